@@ -1,0 +1,1 @@
+"""The agent's adapters to each kind of cluster."""

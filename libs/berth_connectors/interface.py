@@ -1,0 +1,137 @@
+"""What the agent needs of a cluster. tests/support/connector_contract.py holds every connector to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from berth_core.model import Ability, Node, RunStatus, Shape
+
+
+class RunTemplate(NamedTuple):
+    """What many runs have in common. Equal ones are often the same object."""
+
+    shape: Shape
+    pod: bytes  # `Template.pod`.
+    user: str
+
+
+class Launch(NamedTuple):
+    """A run to create."""
+
+    key: str  # Unique for all time; lower-case letters, digits and dashes, up to 48 characters.
+    job_id: int
+    job_name: str
+    node: str
+    template: RunTemplate
+
+
+class RefusalKind(IntEnum):
+    """Numbered and explained as in the protos."""
+
+    CONFLICT = 1
+    WAIT = 2
+    REJECTED = 3
+
+
+class Refusal(NamedTuple):
+    kind: RefusalKind
+    message: str
+
+
+class FoundRun(NamedTuple):
+    """A run that an earlier life of the agent created and did not forget."""
+
+    uid: str
+    job_id: int
+    node: str
+    shape: Shape
+    status: RunStatus
+
+
+class Resident(NamedTuple):
+    """Something that holds room on a node."""
+
+    key: str  # A run's UID, or any other id that is unique in the cluster.
+    node: str
+    shape: Shape
+
+
+class ClusterEvents(Protocol):
+    """How a connector tells the agent what it sees. Call these on the event loop; none of them blocks."""
+
+    def nodes_changed(self, nodes: Sequence[Node]) -> None:
+        """These nodes are new, or differ from before."""
+
+    def nodes_removed(self, names: Sequence[str]) -> None: ...
+
+    def runs_found(self, runs: Sequence[FoundRun]) -> None:
+        """These runs exist although no `create` of this life returned them. Inert ones expire in time."""
+
+    def runs_changed(self, statuses: Mapping[str, RunStatus]) -> None:
+        """These runs, by UID, have moved on. What a method has returned need not be told again."""
+
+    def residents_changed(self, residents: Sequence[Resident]) -> None:
+        """Pods that others placed are new or differ, or the cluster has changed what one of Berth's runs takes."""
+
+    def residents_removed(self, keys: Sequence[str]) -> None:
+        """Pods that others placed hold no room any more."""
+
+    def staleness_changed(self, reason: str) -> None:
+        """The view of the cluster cannot be trusted for this reason, or can again if it is empty."""
+
+
+class Connector(ABC):
+    """An adapter to one kind of cluster.
+
+    Methods take batches and may overlap, even for one UID. Each change is durable before it is returned or told.
+    The agent never cancels a call, except `read_log`. An exception settles nothing: the agent asks again.
+    A connector does not check room; the agent has.
+    """
+
+    # The kinds of job that this kind of cluster can ever run.
+    abilities: frozenset[Ability]
+    # Names the place where the runs are kept, and is the same in every life that sees the same runs. Set by `open`.
+    store_id: str
+
+    @abstractmethod
+    async def open(self, events: ClusterEvents) -> None:
+        """Tell every node and every run that is not forgotten, then return, and go on telling changes.
+
+        Raises InputError for a cause that the operator must mend.
+        """
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Let go of the cluster. Runs go on."""
+
+    @abstractmethod
+    async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
+        """Make an inert object for each, and return its UID, which is never reused. A key is given only once."""
+
+    @abstractmethod
+    async def start(self, uids: Sequence[str]) -> list[RunStatus]:
+        """Start each object that is inert, atomically and once, and return the status of all. Never create one.
+
+        An unknown UID is GONE. INERT means that the outcome is not known yet. A run that its node turns away
+        ends as REFUSED.
+        """
+
+    @abstractmethod
+    async def abort(self, uids: Sequence[str]) -> list[RunStatus]:
+        """Delete each object that is still inert, which makes it GONE, and return the status of all."""
+
+    @abstractmethod
+    async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
+        """Like `abort`, but also ask started runs to stop, without waiting. Those end as CANCELLED."""
+
+    @abstractmethod
+    async def forget(self, uids: Sequence[str]) -> None:
+        """Drop these ended runs, whose results are in the ledger. Their logs stay readable."""
+
+    @abstractmethod
+    def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
+        """Yield the run's output from a byte offset, up to what there is or, with `follow`, until the run ends.
+
+        A run with no log, such as an unknown one, yields nothing. Pieces are at most 256 KiB.
+        """

@@ -1,0 +1,177 @@
+"""Jobs' shapes and nodes: all that scheduling looks at.
+
+A shape's JSON is stored in the ledger, so a new field needs a default and no field may be renamed.
+"""
+
+import functools
+from collections.abc import Mapping
+from enum import IntEnum, StrEnum
+from typing import Literal
+
+import msgspec
+
+CPU = "cpu"
+MEMORY = "memory"
+PODS = "pods"
+GPU = "nvidia.com/gpu"
+POOL_LABEL = "berth/pool"
+DEFAULT_PRIORITY = 50
+MAX_PRIORITY = 16_000_000
+
+# Sorted by key, so that equal content is an equal value.
+Labels = tuple[tuple[str, str], ...]
+Amounts = tuple[tuple[str, int], ...]
+Operator = Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+
+
+class Ability(StrEnum):
+    """A kind of job that only some clusters can run."""
+
+    PROCESSES = "processes"  # A command with no image.
+    CONTAINERS = "containers"  # An image.
+    POD_FEATURES = "pod-features"  # Known fields that take a kubelet: volumes, sidecars, probes and the like.
+    UNKNOWN_FIELDS = "unknown-fields"  # Fields that Berth has never heard of, which the cluster must validate.
+
+
+class JobState(IntEnum):
+    """Numbered as in the protos, and stored by number."""
+
+    QUEUED = 1
+    COMMITTING = 2
+    PLACED = 3
+    RUNNING = 4
+    SUCCEEDED = 5
+    FAILED = 6
+    CANCELLED = 7
+
+
+class EndReason(IntEnum):
+    """Why a run ended. Numbered and explained as in the protos, and stored by number."""
+
+    COMPLETED = 1
+    FAILED = 2
+    CANCELLED = 3
+    TIME_LIMIT = 4
+    OUT_OF_MEMORY = 5
+    START_FAILED = 6
+    REFUSED = 7
+    RESERVATION_LOST = 8
+    NODE_LOST = 9
+    EVICTED = 10
+    DELETED = 11
+
+
+class Phase(IntEnum):
+    """How far a run has come in its cluster. Numbered as in the protos; it only ever grows."""
+
+    INERT = 1
+    PLACED = 2
+    RUNNING = 3
+    ENDED = 4
+    GONE = 5  # An uncached read did not find the UID.
+
+
+class Value(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """Immutable and quick to hash, so that it can key a cache."""
+
+
+class RunStatus(Value, frozen=True):
+    """What a cluster says of a run. Times are seconds since 1970, and 0 where unknown."""
+
+    phase: Phase
+    reason: EndReason | None = None
+    exit_code: int | None = None
+    message: str = ""
+    started_at: float = 0.0
+    ended_at: float = 0.0
+
+
+class Requirement(Value, frozen=True):
+    key: str
+    operator: Operator
+    values: tuple[str, ...] = ()
+
+
+# Every requirement must hold, so an empty selector matches everything.
+Selector = tuple[Requirement, ...]
+
+
+class NodeTerm(Value, frozen=True):
+    """One node affinity term. An empty one matches no node."""
+
+    labels: Selector = ()
+    names: Selector = ()  # matchFields on metadata.name.
+    weight: int = 0  # From 1 to 100 in a preferred term.
+
+
+class Taint(Value, frozen=True):
+    key: str
+    value: str
+    effect: str
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.value}:{self.effect}" if self.value else f"{self.key}:{self.effect}"
+
+
+class Toleration(Value, frozen=True):
+    key: str = ""
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class HostPort(Value, frozen=True):
+    port: int
+    protocol: str = "TCP"
+    ip: str = "0.0.0.0"
+
+
+class Rules(Value, frozen=True):
+    """All that decides where a job may go, apart from its requests."""
+
+    pool: str = ""
+    needs: tuple[Ability, ...] = ()
+    namespace: str = ""  # Empty leaves the choice to the cluster.
+    labels: Labels = ()
+    cluster_selector: Selector = ()
+    node_selector: Selector = ()
+    required_nodes: tuple[NodeTerm, ...] | None = None  # Any one must match. None sets no rule.
+    preferred_nodes: tuple[NodeTerm, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    host_ports: tuple[HostPort, ...] = ()
+
+
+class Shape(Value, frozen=True):
+    """Jobs of one shape can take each other's place, so they are sampled together."""
+
+    # CPU in millicores and the rest in whole units. Holds one `pods` slot, and no zeros.
+    requests: Amounts
+    rules: Rules = Rules()
+
+    def encode(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+@functools.lru_cache(maxsize=4096)
+def decode_shape(encoded: bytes) -> Shape:
+    return msgspec.json.decode(encoded, type=Shape)
+
+
+class Node(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """A machine, without its load. Nodes may share their mappings, so nothing may change one."""
+
+    name: str
+    capacity: Mapping[str, int]  # What it can allocate, `pods` slots included.
+    labels: Mapping[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    cordoned: bool = False
+    abilities: frozenset[Ability] = frozenset()
+
+
+class Template(Value, frozen=True):
+    """A validated job without its name. Jobs with equal templates share one row of the ledger."""
+
+    pod: bytes  # The Pod as JSON, with defaults filled in and no name.
+    shape: Shape
+    priority: int = DEFAULT_PRIORITY
+    retries: int = 0

@@ -1,0 +1,71 @@
+"""Nodes as columns, which is how every plugin sees them."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from berth_core.model import Node, Rules
+
+Mask = NDArray[np.bool_]
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+T = TypeVar("T", bound=Hashable)
+
+
+class Column(NamedTuple):
+    """One attribute of every node: its distinct values, and each node's index among them."""
+
+    values: list[Any]
+    codes: Ints
+
+    def map(self, function: Callable[[Any], object], dtype: DTypeLike = np.bool_) -> NDArray[Any]:
+        """Return `function` of each node's value, calling it once for each distinct value."""
+        return np.array([function(value) for value in self.values], dtype=dtype)[self.codes]
+
+
+class Catalog:
+    """What is fixed about some nodes. A change to any of them makes a new catalog, and so drops what was cached."""
+
+    def __init__(self, nodes: Sequence[Node], default_pool: str = "") -> None:
+        self.nodes = nodes
+        self.default_pool = default_pool  # The pool of a node that has no pool label.
+        self._columns: dict[Hashable, Column] = {}
+
+    def column(self, key: Hashable, read: Callable[[Node], Hashable]) -> Column:
+        """Return `read` of every node, cached under `key`."""
+        column = self._columns.get(key)
+        if column is None:
+            if len(self._columns) >= 256:  # Users choose label keys, so there is no end to them.
+                self._columns.clear()
+            seen: dict[Hashable, int] = {}
+            codes = [seen.setdefault(read(node), len(seen)) for node in self.nodes]
+            column = self._columns[key] = Column(list(seen), np.array(codes, dtype=np.int64))
+        return column
+
+
+@dataclass(frozen=True, slots=True)
+class Nodes:
+    """Some nodes of one cluster at one moment. Read it, and never write to it."""
+
+    cluster: str
+    catalog: Catalog
+    resources: tuple[str, ...]
+    capacity: Ints  # Shape (resources, nodes).
+    free: Ints  # Shape (resources, nodes). Negative on a node that others have overbooked.
+    idle_seconds: Floats  # Since each node last got a job.
+    # For the rules of each pod that holds room: how many such pods each node has, by index. Empty in Decision.
+    residents: Mapping[Rules, Mapping[int, int]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.catalog.nodes)
+
+    def label(self, key: str) -> Column:
+        """Return a label of every node, with None where a node lacks it."""
+        return self.catalog.column(("label", key), lambda node: node.labels.get(key))
+
+    def attribute(self, name: str) -> Column:
+        """Return `name`, `taints`, `cordoned` or `abilities` of every node."""
+        return self.catalog.column(name, lambda node: getattr(node, name))

@@ -1,0 +1,1 @@
+"""The SQL database that is the scheduler's only durable truth."""

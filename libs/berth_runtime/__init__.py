@@ -1,0 +1,1 @@
+"""What every service needs: configuration, servers, channels, identity and tracing."""

@@ -1,0 +1,24 @@
+"""gRPC settings that clients and servers must agree on."""
+
+MAX_MESSAGE_BYTES = 256 * 2**20
+
+_BOTH_SIDES: list[tuple[str, int]] = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Without pings, a peer that vanished goes unnoticed for hours.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+CLIENT_OPTIONS = [
+    *_BOTH_SIDES,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+]
+SERVER_OPTIONS = [
+    *_BOTH_SIDES,
+    ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+]

@@ -1,0 +1,170 @@
+"""The configuration file's schema. Keys are camelCase in the file; docs/configuration.md explains each."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic.alias_generators import to_camel
+
+
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder / path.expanduser()
+
+
+def _check_address(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
+        raise ValueError(f'"{address}" is not an address; write HOST:PORT, such as 127.0.0.1:7443')
+    return address
+
+
+def _as_text(value: object) -> object:
+    """YAML reads `tier: 1` and `spot: true` as a number and a truth value, but a label is always text."""
+    return str(value).lower() if isinstance(value, bool | int) else value
+
+
+FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
+Address = Annotated[str, AfterValidator(_check_address)]
+Addresses = Annotated[list[Address], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Text = Annotated[str, BeforeValidator(_as_text)]
+Name = Annotated[Text, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, alias_generator=to_camel, allow_inf_nan=False)
+
+
+class PluginEntry(Section):
+    name: str
+    weight: float = Field(default=1, gt=0)
+
+
+class PluginSettings(Section):
+    name: str
+    config: dict[str, Any] = {}
+
+
+PluginRef = Annotated[PluginEntry, BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)]
+
+
+class NodePlugins(Section):
+    pre_filter: list[PluginRef] = []
+    filter: list[PluginRef] = []
+    pre_score: list[PluginRef] = []
+    score: list[PluginRef] = []
+
+
+class SchedulerPlugins(NodePlugins):
+    sort: PluginRef = PluginEntry(name="PrioritySort")
+    sample_nodes: PluginRef = PluginEntry(name="RemoteNodesSampler")
+    reserve: list[PluginRef] = []
+
+
+class SamplingPlugins(NodePlugins):
+    sampling_strategies: list[PluginRef] = []
+    score: list[PluginRef] = [
+        PluginEntry(name=name) for name in ("ResourcesFit", "NodeAffinity", "TaintToleration", "GeoLocation")
+    ]
+
+
+class BindingPlugins(Section):
+    check_conflicts: list[PluginRef] = []
+
+
+class ClusterSettings(Section):
+    name: Name
+    labels: dict[str, Text] = {}
+    pool: Name | None = None
+
+
+class LocalCluster(ClusterSettings):
+    connector: Literal["local"]
+    # Quantities that replace or add to what is found on the machine.
+    capacity: dict[str, Annotated[str, BeforeValidator(str)]] = {}
+    node_labels: dict[str, Text] = {}
+
+
+class SimulatedCluster(ClusterSettings):
+    connector: Literal["simulated"]
+    nodes: FilePath
+
+
+AnyCluster = Annotated[LocalCluster | SimulatedCluster, Field(discriminator="connector")]
+
+
+class RemoteCluster(Section):
+    address: Address
+
+
+class Pool(Section):
+    name: Name
+    purpose: str = ""
+
+
+class Services(Section):
+    """Where the services reach one another. `berth up` fills this in."""
+
+    submit: Addresses = ["127.0.0.1:7443"]
+    sampler: Addresses = ["127.0.0.1:7445"]
+    decision: Addresses = ["127.0.0.1:7446"]
+    commit: Addresses = ["127.0.0.1:7447"]
+    agents: dict[Name, Address] = {}
+
+
+class Config(Section):
+    clusters: list[AnyCluster] = []
+    remote_clusters: dict[Name, RemoteCluster] = {}
+    pools: list[Pool] = []
+    default_pool: Name | None = None
+
+    percentage_of_clusters_to_sample: int | None = Field(default=None, ge=1, le=100)
+    nodes_to_sample_bp: int | None = Field(default=None, ge=1, le=10_000)
+    sampling_strategy: str = "random"
+    commit_candidate_nodes: int = Field(default=3, ge=1, le=16)
+    plugins: SchedulerPlugins = SchedulerPlugins()
+    sampling_plugins: SamplingPlugins = SamplingPlugins()
+    binding_plugins: BindingPlugins = BindingPlugins()
+    plugins_config: list[PluginSettings] = []
+
+    reservation_seconds: float = Field(default=30, gt=0)
+    agent_timeout_seconds: float = Field(default=20, gt=0)
+    traced_jobs_per_second: float = Field(default=20, ge=0)
+
+    state_dir: FilePath | None = None
+    services: Services = Services()
+
+    @property
+    def pool_names(self) -> list[str]:
+        return [pool.name for pool in self.pools] or ["default"]
+
+    @property
+    def default_pool_name(self) -> str:
+        return self.default_pool or "default"
+
+    @property
+    def agent_addresses(self) -> dict[str, str]:
+        """Every cluster that the scheduler serves, by name."""
+        here = {cluster.name: self.services.agents.get(cluster.name, "127.0.0.1:7444") for cluster in self.clusters}
+        return here | {name: remote.address for name, remote in self.remote_clusters.items()}
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for kind, names in (
+            ("cluster", [*(cluster.name for cluster in self.clusters), *self.remote_clusters]),
+            ("pool", self.pool_names),
+            ("pluginsConfig entry", [entry.name for entry in self.plugins_config]),
+        ):
+            if repeated := {name for name in names if names.count(name) > 1}:
+                raise ValueError(f'the {kind} "{min(repeated)}" is defined twice; remove or rename one')
+        pools = ", ".join(self.pool_names)
+        if self.default_pool_name not in self.pool_names:
+            raise ValueError(
+                f'the default pool "{self.default_pool_name}" does not exist; set defaultPool to one of: {pools}'
+            )
+        for cluster in self.clusters:
+            if cluster.pool and cluster.pool not in self.pool_names:
+                raise ValueError(
+                    f'cluster "{cluster.name}" names the unknown pool "{cluster.pool}"; use one of: {pools}'
+                )
+        return self

@@ -1,0 +1,1 @@
+"""Carries out the two-phase commit, and records what agents report."""

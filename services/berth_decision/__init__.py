@@ -1,0 +1,1 @@
+"""Picks the best nodes for each job."""

@@ -1,0 +1,1 @@
+"""Chooses clusters and gathers their samples."""

@@ -1,0 +1,1 @@
+"""The public API, and the owner of each pool's queue."""
