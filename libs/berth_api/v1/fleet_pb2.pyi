@@ -94,6 +94,7 @@ class Cluster(_message.Message):
     RESERVATION_COUNT_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
+    CONFLICT_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in the configuration."""
     connector: _builtins.str
@@ -108,6 +109,8 @@ class Cluster(_message.Message):
     """How many of Berth's runs hold room in it."""
     reservation_count: _builtins.int
     """How many reservations wait for their commit."""
+    conflict_count: _builtins.int
+    """How many reservations its agent has refused as conflicts since it started."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The labels that cluster selectors match."""
@@ -133,10 +136,11 @@ class Cluster(_message.Message):
         reservation_count: _builtins.int = ...,
         capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        conflict_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "connector", b"connector", "labels", b"labels", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "labels", b"labels", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
