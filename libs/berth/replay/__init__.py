@@ -1,0 +1,1 @@
+"""What `berth replay` is made of. Internal: only the command is public."""

@@ -1,0 +1,2 @@
+class ReplayError(Exception):
+    """A replay with good inputs could not be finished."""

@@ -1,0 +1,80 @@
+"""Reads a list of jobs in the columns of Alibaba's GPU cluster trace."""
+
+from typing import NamedTuple
+
+from berth.replay.workload import Workload
+from berth_api.v1.job_pb2 import JobTemplate
+from berth_core.errors import InputError
+from berth_core.label_syntax import check_label_value
+from berth_core.model import CPU, GPU, MEMORY
+from berth_core.node_files import GPU_MODEL_LABEL
+from berth_core.quantities import MAX_AMOUNT
+from berth_core.tables import Row, read_table
+
+_REQUIRED = ("name", "cpu_milli", "memory_mib")
+_OPTIONAL = ("num_gpu", "gpu_milli", "gpu_spec")
+_UNUSED = ("qos", "pod_phase", "creation_time", "deletion_time", "scheduled_time")
+_MAX_NAME_LENGTH = 253
+
+
+class _Needs(NamedTuple):
+    cpu_milli: int
+    memory_mib: int
+    gpus: int
+    gpu_models: tuple[str, ...]
+
+
+def read_jobs(content: bytes, filename: str) -> Workload:
+    rows = read_table(content, filename, (*_REQUIRED, *_OPTIONAL, *_UNUSED), required=_REQUIRED)
+    if not rows:
+        raise InputError(f"{filename} has no jobs; add a row for each under the header")
+    needs = [_read_needs(row) for row in rows]
+    return Workload(
+        names=[_read_name(row) for row in rows],
+        shapes=needs,
+        templates={shape: _template(shape) for shape in set(needs)},
+        notes=_notes(rows),
+    )
+
+
+def _read_name(row: Row) -> str:
+    name = row.text("name")
+    if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
+        raise row.error("name", f"give the job a name of up to {_MAX_NAME_LENGTH} printable characters")
+    return name
+
+
+def _read_needs(row: Row) -> _Needs:
+    memory_mib = row.integer("memory_mib")
+    if memory_mib << 20 > MAX_AMOUNT:
+        raise row.error("memory_mib", "that is too much; write it in MiB, not in bytes")
+    gpus = max(row.integer("num_gpu", 0), (row.integer("gpu_milli", 0) + 999) // 1000)
+    return _Needs(row.integer("cpu_milli"), memory_mib, gpus, _read_models(row))
+
+
+def _read_models(row: Row) -> tuple[str, ...]:
+    models = {model.strip() for model in row.text("gpu_spec").split("|")} - {""}
+    try:
+        return tuple(sorted(map(check_label_value, models)))
+    except InputError as error:
+        raise row.error("gpu_spec", f'join GPU models with "|", as in T4|V100M32 ({error})') from None
+
+
+def _template(needs: _Needs) -> JobTemplate:
+    requests = {CPU: f"{needs.cpu_milli}m", MEMORY: f"{needs.memory_mib}Mi"}
+    if needs.gpus:
+        requests[GPU] = str(needs.gpus)
+    selector = f"{GPU_MODEL_LABEL} in ({','.join(needs.gpu_models)})" if needs.gpu_models else ""
+    # Every job needs a command, though a simulated cluster never runs it.
+    return JobTemplate(command=["true"], requests=requests, node_selector=selector)
+
+
+def _notes(rows: list[Row]) -> list[str]:
+    notes = []
+    if partial := sum(row.integer("gpu_milli", 0) % 1000 > 0 for row in rows):
+        notes.append(f"Berth gives whole GPUs, so gpu_milli is rounded up for {partial:,} of {len(rows):,} jobs.")
+    if unused := [column for column in _UNUSED if column in rows[0].cells]:
+        notes.append(f"jobs go in the file's order and never finish, so this is not used: {', '.join(unused)}.")
+    if repeats := len(rows) - len({row.text("name") for row in rows}):
+        notes.append(f"an earlier job's name is repeated in {repeats:,} of {len(rows):,} rows; each is a separate job.")
+    return notes

@@ -1,0 +1,47 @@
+"""All that a replay needs, read and checked before anything starts."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from berth.replay.fleet import write_clusters
+from berth.replay.job_list import read_jobs
+from berth.replay.private_mesh import PrivateMesh, private_mesh
+from berth.replay.settings import read_settings
+from berth.replay.workload import Workload
+from berth_core.errors import InputError
+from berth_core.model import Node
+from berth_core.node_files import read_nodes
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: list[Node]
+    cluster_count: int
+    workload: Workload
+    settings: dict[str, object]
+
+    @contextlib.contextmanager
+    def mesh(self, folder: Path) -> Iterator[PrivateMesh]:
+        clusters = write_clusters(self.nodes, self.cluster_count, folder / "replay-nodes")
+        with private_mesh(self.settings | {"clusters": clusters}, folder) as mesh:
+            yield mesh
+
+
+def read_plan(nodes_file: Path, jobs_file: Path, cluster_count: int, config_file: Path | None) -> Plan:
+    nodes = read_nodes(_content(nodes_file, "--nodes"), str(nodes_file))
+    if len(nodes) < cluster_count:
+        raise InputError(
+            f"{nodes_file} has too few nodes ({len(nodes):,}) for --clusters {cluster_count}. "
+            "Give each cluster at least one."
+        )
+    workload = read_jobs(_content(jobs_file, "--jobs"), str(jobs_file))
+    return Plan(nodes, cluster_count, workload, read_settings(config_file))
+
+
+def _content(path: Path, option: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{option} {path} cannot be read: {error.strerror}. Check the path.") from None
