@@ -166,7 +166,8 @@ def _load_yaml(text: str, filename: str) -> list[Any]:
             try:
                 builder.take(event)
             except InputError as error:
-                raise InputError(f"{filename}, line {event.start_mark.line + 1}: {error}") from None
+                line = event.start_mark.line if event.start_mark else 0
+                raise InputError(f"{filename}, line {line + 1}: {error}") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         line, column = (mark.line, mark.column) if mark else (0, 0)
@@ -274,7 +275,7 @@ class _Builder:
         elif parent.key is _NO_KEY:
             if value is not _MERGE and not isinstance(value, str):
                 raise InputError(f"a key must be text, not {describe(value)}; is a template left unfilled?")
-            if value in parent.value:
+            if isinstance(value, str) and value in parent.value:
                 raise _duplicate(value)
             parent.key = value
         elif parent.key is _MERGE:

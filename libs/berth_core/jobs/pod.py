@@ -1,0 +1,160 @@
+"""Turns one Pod into a template."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from berth_core.jobs import known_fields as known
+from berth_core.jobs.affinity import pinned_to_node, read_affinity
+from berth_core.jobs.containers import read_containers
+from berth_core.jobs.exports import is_export, without_cluster_additions
+from berth_core.jobs.fields import FieldError, Fields, choice, integer, mapping, parsed, text
+from berth_core.jobs.labels import read_job_labels, read_labels
+from berth_core.jobs.requests import pod_requests
+from berth_core.jobs.resources import check_pod_resources
+from berth_core.jobs.review import Review
+from berth_core.jobs.settings import PRIORITY, RETRIES, read_settings
+from berth_core.jobs.tolerations import read_tolerations
+from berth_core.label_syntax import check_dns_label, check_dns_name
+from berth_core.model import Ability, Requirement, Rules, Shape, Template
+
+MAX_NAME_LENGTH = 253
+MAX_POD_BYTES = 2**20
+ON_FAILURE_RETRIES = 6  # The default backoffLimit of a Kubernetes Job.
+
+_MAX_SECONDS = 2**31 - 1
+_UNSTORED_METADATA = known.SERVER_METADATA | {"name", "generateName"}
+_UNSTORED_SPEC = frozenset({"nodeName", "schedulerName", "priority"})
+_REFUSED_SPEC = {
+    "topologySpreadConstraints": "Berth does not evaluate rules between pods yet; remove it",
+    "ephemeralContainers": "these can only be added to a Pod that is already running; remove them",
+    "priority": f"a cluster sets this field itself; use the annotation {PRIORITY}",
+}
+# Sorted keys make equal Pods equal bytes.
+_ENCODER = msgspec.json.Encoder(order="deterministic", decimal_format="number")
+
+
+class Fleet(NamedTuple):
+    """What jobs are checked against."""
+
+    pools: Sequence[str]
+    default_pool: str
+    abilities: frozenset[Ability]
+
+
+class Job(NamedTuple):
+    name: str
+    template: Template
+    warnings: tuple[str, ...]
+
+
+def read_pod(document: object, fleet: Fleet) -> Job:
+    """Validate a Pod, which is left unchanged. Raise FieldError for the first problem."""
+    pod = mapping(document, "")
+    metadata, spec = mapping(pod.get("metadata"), "metadata"), mapping(pod.get("spec"), "spec")
+    if exported := is_export(metadata):
+        metadata, spec = without_cluster_additions(metadata, spec)
+    review = Review(fleet.abilities, _has_image(spec))
+    if review.has_image:  # No other mistake is worth fixing in a Pod that nothing here can run.
+        review.need_runner("spec.containers[0]")
+    review.check_keys(pod, known.POD, "")
+    choice(pod.get("apiVersion"), "apiVersion", ("v1",))
+    choice(pod.get("kind"), "kind", ("Pod",))
+    review.check_keys(metadata, known.METADATA, "metadata")
+    review.check_keys(spec, known.SPEC, "spec")
+    _check_scalars(spec)
+    host_ports = read_containers(spec, review)
+    if not review.has_image:  # Only now is it clear that the image is absent rather than misspelt.
+        review.need_runner("spec.containers[0]")
+    check_pod_resources(spec, review)
+    settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
+    restart_policy, retries = _read_restarts(spec.get("restartPolicy"), settings.retries, review)
+
+    stored_spec = {key: value for key, value in spec.items() if key not in _UNSTORED_SPEC}
+    stored_spec["restartPolicy"] = restart_policy
+    if exported:  # It is charged for, but the next cluster fills it in again.
+        stored_spec.pop("overhead", None)
+    required, preferred = read_affinity(spec.get("affinity"), review)
+    if node := text(spec.get("nodeName"), "spec.nodeName"):
+        # A Pod that kept its nodeName would start as soon as it was created, before its commit.
+        stored_spec["affinity"] = pinned_to_node(spec.get("affinity"), node)
+        required, preferred = read_affinity(stored_spec["affinity"], review)
+
+    namespace = metadata.get("namespace")
+    node_selector = read_labels(spec.get("nodeSelector"), "spec.nodeSelector")
+    labels = read_job_labels(metadata.get("labels"), "metadata.labels", review)
+    tolerations = read_tolerations(spec.get("tolerations"), review)
+    rules = Rules(
+        pool=settings.pool,
+        needs=tuple(sorted(review.needs)),
+        namespace="" if namespace in (None, "") else parsed(namespace, "metadata.namespace", check_dns_label),
+        labels=labels,
+        cluster_selector=settings.cluster_selector,
+        node_selector=tuple([Requirement(key, "In", (value,)) for key, value in node_selector]),
+        required_nodes=required,
+        preferred_nodes=preferred,
+        tolerations=tolerations,
+        host_ports=host_ports,
+    )
+    template = Template(
+        _encode(pod, metadata, stored_spec), Shape(pod_requests(spec), rules), settings.priority, retries
+    )
+    return Job(_read_name(metadata, spec["containers"][0]), template, tuple(review.warnings))
+
+
+def _has_image(spec: Fields) -> bool:
+    containers = spec.get("containers")
+    return isinstance(containers, list) and any(isinstance(each, dict) and each.get("image") for each in containers)
+
+
+def _check_scalars(spec: Fields) -> None:
+    for key, problem in _REFUSED_SPEC.items():
+        if spec.get(key) not in (None, []):
+            raise FieldError(f"spec.{key}", problem)
+    if spec.get("schedulerName") not in (None, "", "default-scheduler", "berth"):
+        raise FieldError("spec.schedulerName", "Berth picks the node itself, so no other scheduler can; remove it")
+    for key, lowest in (("activeDeadlineSeconds", 1), ("terminationGracePeriodSeconds", 0)):
+        if spec.get(key) is not None:
+            integer(spec[key], f"spec.{key}", lowest, _MAX_SECONDS)
+
+
+def _read_restarts(value: object, retries: int | None, review: Review) -> tuple[str, int]:
+    """Return the policy that the cluster gets, and how often Berth retries."""
+    policy = choice(value, "spec.restartPolicy", ("Never", "OnFailure", "Always"), "Never")
+    if policy == "Always":
+        review.need_pod_features("spec.restartPolicy", '"Always"')
+        review.warnings.append(
+            f"a job with restartPolicy Always runs until it is cancelled; to retry failures only, set {RETRIES} instead"
+        )
+        return policy, retries or 0
+    if retries is None:
+        retries = ON_FAILURE_RETRIES if policy == "OnFailure" else 0
+    return "Never", retries
+
+
+def _read_name(metadata: Fields, container: Fields) -> str:
+    for key, ending in (("name", ""), ("generateName", "-")):
+        if name := text(metadata.get(key), f"metadata.{key}").rstrip(ending):
+            return parsed(name, f"metadata.{key}", check_dns_name)
+    command = container.get("command")
+    program: str = command[0] if command else container["image"]
+    name = program.rpartition("/")[2][:MAX_NAME_LENGTH]
+    if not command:
+        name = name.partition("@")[0].partition(":")[0]
+    return name if name and name.isprintable() else "job"
+
+
+def _encode(pod: Fields, metadata: Fields, spec: Fields) -> bytes:
+    stored = pod | {
+        "metadata": {key: value for key, value in metadata.items() if key not in _UNSTORED_METADATA},
+        "spec": spec,
+    }
+    stored.pop("status", None)
+    try:
+        encoded = _ENCODER.encode(stored)
+    except (ValueError, TypeError, RecursionError):
+        raise FieldError("", "the Pod holds a value that JSON cannot; remove it") from None
+    if len(encoded) > MAX_POD_BYTES:
+        raise FieldError("", f"the job takes {len(encoded):,} bytes as JSON, and the limit is {MAX_POD_BYTES:,}")
+    return encoded

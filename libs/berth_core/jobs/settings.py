@@ -1,0 +1,76 @@
+"""Checks annotations, and reads Berth's own settings from them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from berth_core.jobs.fields import FieldError, child, did_you_mean, mapping, parsed, text
+from berth_core.label_syntax import check_label_key
+from berth_core.model import DEFAULT_PRIORITY, MAX_PRIORITY, Selector
+from berth_core.selectors import parse_selector
+from berth_core.wording import describe, nearest
+
+POOL = "berth/pool"
+PRIORITY = "berth/priority"
+CLUSTER_SELECTOR = "berth/cluster-selector"
+RETRIES = "berth/retries"
+# `berth run` sets these, and the process runner reads them.
+CALLER_HOST = "berth/caller-host"
+CALLER_DIR = "berth/caller-dir"
+CALLER_PATH = "berth/caller-path"
+ANNOTATIONS = (POOL, PRIORITY, CLUSTER_SELECTOR, RETRIES, CALLER_HOST, CALLER_DIR, CALLER_PATH)
+
+MAX_RETRIES = 10_000
+MAX_ANNOTATION_BYTES = 256 * 1024
+
+_PREFIX = "berth/"
+_PATH = "metadata.annotations"
+
+
+class Settings(NamedTuple):
+    pool: str
+    priority: int = DEFAULT_PRIORITY
+    cluster_selector: Selector = ()
+    retries: int | None = None
+
+
+def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
+    found = _read_annotations(value)
+    if not found:
+        return Settings(default_pool)
+    pool = found.get(POOL) or default_pool
+    if pool not in pools:
+        advice = did_you_mean(pool, pools, f"use one of: {', '.join(pools)}")
+        raise FieldError(child(_PATH, POOL), f"there is no pool called {describe(pool)}; {advice}")
+    selector = found.get(CLUSTER_SELECTOR)
+    return Settings(
+        pool,
+        _number(found, PRIORITY, MAX_PRIORITY) if PRIORITY in found else DEFAULT_PRIORITY,
+        parsed(selector, child(_PATH, CLUSTER_SELECTOR), parse_selector) if selector else (),
+        _number(found, RETRIES, MAX_RETRIES) if RETRIES in found else None,
+    )
+
+
+def _read_annotations(value: object) -> dict[str, str]:
+    """Return those that are Berth's."""
+    found = {}
+    size = 0
+    for key, raw in mapping(value, _PATH).items():
+        content = raw if isinstance(raw, str) and "\0" not in raw else text(raw, child(_PATH, key))
+        size += len(key) + len(content.encode(errors="replace"))
+        if key in ANNOTATIONS:
+            found[key] = content
+        elif key.lower().startswith(_PREFIX):
+            guess = nearest(key[len(_PREFIX) :], [known.removeprefix(_PREFIX) for known in ANNOTATIONS], cutoff=0)
+            raise FieldError(child(_PATH, key), f'Berth has no such setting; did you mean "{_PREFIX}{guess}"?')
+        else:
+            parsed(key.lower(), child(_PATH, key), check_label_key)  # Unlike a label's, the prefix may have capitals.
+    if size > MAX_ANNOTATION_BYTES:
+        raise FieldError(_PATH, f"they take {size:,} bytes, and the limit is {MAX_ANNOTATION_BYTES:,}; shorten them")
+    return found
+
+
+def _number(found: dict[str, str], key: str, highest: int) -> int:
+    digits = found[key]
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and int(digits) <= highest):
+        raise FieldError(child(_PATH, key), f"expected a whole number from 0 to {highest:,}, not {describe(digits)}")
+    return int(digits)

@@ -1,0 +1,134 @@
+"""Validates the jobs of one SubmitJobs call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from berth_api.v1 import job_pb2, submit_pb2
+from berth_core.errors import InputError
+from berth_core.jobs.fields import FieldError
+from berth_core.jobs.manifest import read_manifest
+from berth_core.jobs.pod import MAX_NAME_LENGTH, Fleet, Job
+from berth_core.model import Ability, Template
+from berth_core.wording import describe, shorten
+from berth_submit.typed_jobs import read_typed
+
+MAX_JOBS = 10_000
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_REQUEST_ID_LENGTH = 128
+MAX_WARNINGS = 20
+
+# YAML aliases let a small request stand for far more than it holds.
+_MAX_STORED_BYTES = 4 * MAX_REQUEST_BYTES
+_MAX_CACHED_TEMPLATES = 4096
+_MAX_CACHED_BYTES = 4 * 2**20
+_REQUESTS_NOTHING = "a job requests no resources, so a busy node may get it; set resources.requests, such as cpu: 1"
+_TOO_MANY_JOBS = f"one request takes up to {MAX_JOBS:,} jobs, and this has more; submit them in several parts"
+
+
+class Accepted(NamedTuple):
+    names: list[str]
+    templates: list[Template]  # One for each name. Equal templates are the same object.
+    warnings: list[str]
+
+
+class Intake:
+    """Safe to call from several threads: at worst, a race validates a template twice or miscounts the cache."""
+
+    def __init__(self, pools: Sequence[str], default_pool: str) -> None:
+        self._pools = tuple(pools)
+        self._default_pool = default_pool
+        self._cache: dict[bytes, Job] = {}
+        self._cached_bytes = 0
+
+    def read(self, request: submit_pb2.SubmitJobsRequest, abilities: frozenset[Ability]) -> Accepted:
+        """Return every job of the request, typed ones first, or raise InputError for the first that is refused."""
+        _check_limits(request)
+        fleet = Fleet(self._pools, self._default_pool, abilities)
+        batch = _Batch()
+        self._add_typed(request.jobs, fleet, batch)
+        for number, manifest in enumerate(request.manifests, 1):
+            filename = _printable(manifest.filename) or f"manifest {number}"
+            for job in read_manifest(manifest.content, filename, fleet):
+                if len(batch.names) == MAX_JOBS:
+                    raise InputError(_TOO_MANY_JOBS)
+                batch.names.append(job.name)
+                batch.templates.append(batch.share(job.template))
+                asks_only_for_a_slot = len(job.template.shape.requests) == 1
+                for warning in (*job.warnings, _REQUESTS_NOTHING) if asks_only_for_a_slot else job.warnings:
+                    batch.warn(f"{filename}: {warning}")
+        return Accepted(batch.names, batch.templates, batch.warnings)
+
+    def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> None:
+        seen: dict[bytes, tuple[str, Template]] = {}
+        for index, spec in enumerate(specs):
+            name = spec.name
+            key = spec.template.SerializeToString(deterministic=True)
+            try:
+                if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+                    raise FieldError("name", f"use up to {MAX_NAME_LENGTH} printable characters on one line")
+                found = seen.get(key)
+                if found is None:
+                    job = self._read_cached(key, spec.template, fleet)
+                    found = seen[key] = job.name, batch.share(job.template)
+                    for warning in job.warnings:
+                        batch.warn(warning)
+            except FieldError as error:
+                raise InputError(_locate(error, name, index if len(specs) > 1 else None)) from None
+            batch.names.append(name or found[0])
+            batch.templates.append(found[1])
+
+    def _read_cached(self, key: bytes, template: job_pb2.JobTemplate, fleet: Fleet) -> Job:
+        job = self._cache.get(key)
+        # The fleet may have lost an ability since the template was cached.
+        if job is None or not fleet.abilities.issuperset(job.template.shape.rules.needs):
+            job = read_typed(template, fleet)
+            if len(self._cache) >= _MAX_CACHED_TEMPLATES or self._cached_bytes >= _MAX_CACHED_BYTES:
+                self._cache, self._cached_bytes = {}, 0
+            self._cache[key] = job
+            self._cached_bytes += len(key) + len(job.template.pod)
+        return job
+
+
+class _Batch:
+    """What has been accepted of one request so far."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.templates: list[Template] = []
+        self.warnings: list[str] = []
+        self._distinct: dict[Template, Template] = {}
+        self._stored_bytes = 0
+
+    def share(self, template: Template) -> Template:
+        """Return the first template of the batch that equals this one."""
+        first = self._distinct.setdefault(template, template)
+        if first is template:
+            self._stored_bytes += len(template.pod)
+            if self._stored_bytes > _MAX_STORED_BYTES:
+                raise InputError(f"the jobs take more than {_MAX_STORED_BYTES >> 20} MiB; submit them in several parts")
+        return first
+
+    def warn(self, warning: str) -> None:
+        if len(self.warnings) < MAX_WARNINGS and warning not in self.warnings:
+            self.warnings.append(warning)
+
+
+def _check_limits(request: submit_pb2.SubmitJobsRequest) -> None:
+    if not request.jobs and not request.manifests:
+        raise InputError("the request has no jobs; add a job or a manifest")
+    if len(request.jobs) > MAX_JOBS:
+        raise InputError(_TOO_MANY_JOBS)
+    if len(request.request_id) > MAX_REQUEST_ID_LENGTH or not request.request_id.isprintable():
+        raise InputError(f"the request id cannot be used; write up to {MAX_REQUEST_ID_LENGTH} printable characters")
+    if request.ByteSize() > MAX_REQUEST_BYTES:
+        raise InputError(f"the request is larger than {MAX_REQUEST_BYTES >> 20} MiB; submit its jobs in several parts")
+
+
+def _printable(filename: str) -> str:
+    """Unlike `shorten` alone, this keeps a long path whole."""
+    return filename if len(filename) <= 4096 and filename.isprintable() else shorten(filename)
+
+
+def _locate(error: FieldError, name: str, index: int | None) -> str:
+    places = ["" if index is None else f"jobs[{index}]", f"job {describe(name)}" if name else "", error.path]
+    return ": ".join(filter(None, (", ".join(filter(None, places)), error.problem)))

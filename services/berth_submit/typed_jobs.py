@@ -1,0 +1,89 @@
+"""Reads a job in typed fields by writing it as a Pod, so that it meets the same rules as a job file."""
+
+import re
+
+from berth_api.v1 import job_pb2
+from berth_core.jobs import settings
+from berth_core.jobs.affinity import affinity_for_selector
+from berth_core.jobs.fields import FieldError, Fields, parsed
+from berth_core.jobs.pod import Fleet, Job, read_pod
+from berth_core.jobs.resources import needs_equal_limit
+from berth_core.selectors import parse_selector
+
+_SETTINGS = {
+    "pool": settings.POOL,
+    "cluster_selector": settings.CLUSTER_SELECTOR,
+    "priority": settings.PRIORITY,
+    "retries": settings.RETRIES,
+}
+# The caller wrote no Pod, so errors name the typed field. The first prefix that matches wins.
+_TYPED_PATHS = {
+    **{f'metadata.annotations["{annotation}"]': field for field, annotation in _SETTINGS.items()},
+    "metadata.": "",
+    "spec.activeDeadlineSeconds": "time_limit_seconds",
+    "spec.containers[0].workingDir": "working_dir",
+    "spec.containers[0].resources.": "",
+    "spec.containers[0].": "",
+}
+
+
+def read_typed(template: job_pb2.JobTemplate, fleet: Fleet) -> Job:
+    """Raise FieldError with the path of the typed field at fault."""
+    try:
+        return read_pod(_as_pod(template), fleet)
+    except FieldError as error:
+        raise FieldError(_typed_path(error.path), error.problem) from None
+
+
+def _as_pod(template: job_pb2.JobTemplate) -> Fields:
+    metadata: Fields = {}
+    if template.labels:
+        metadata["labels"] = dict(template.labels)
+    if annotations := _annotations(template):
+        metadata["annotations"] = annotations
+    spec: Fields = {"containers": [_container(template)]}
+    if template.time_limit_seconds:
+        spec["activeDeadlineSeconds"] = template.time_limit_seconds
+    if template.node_selector and (selector := parsed(template.node_selector, "node_selector", parse_selector)):
+        spec["affinity"] = affinity_for_selector(selector)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _container(template: job_pb2.JobTemplate) -> Fields:
+    container: Fields = {"name": "main"}
+    if template.image:
+        container["image"] = template.image
+    if template.command:
+        container["command"] = [_escape(word) for word in template.command]
+    if template.env:
+        container["env"] = [{"name": name, "value": _escape(template.env[name])} for name in sorted(template.env)]
+    if template.working_dir:
+        container["workingDir"] = template.working_dir
+    if template.requests:
+        requests = dict(template.requests)
+        limits = {name: amount for name, amount in requests.items() if needs_equal_limit(name)}
+        container["resources"] = {"requests": requests, "limits": limits} if limits else {"requests": requests}
+    return container
+
+
+def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:
+    annotations = dict(template.annotations) if template.annotations else {}
+    for field, annotation in _SETTINGS.items():
+        value = getattr(template, field)
+        if value or (field == "priority" and template.HasField("priority")):
+            if annotations.get(annotation, str(value)) != str(value):
+                raise FieldError(field, f"the annotation {annotation} says otherwise; remove one of the two")
+            annotations[annotation] = str(value)
+    return annotations
+
+
+def _escape(word: str) -> str:
+    """A Pod expands $(NAME), and reads $$ as a plain $."""
+    return word.replace("$", "$$")
+
+
+def _typed_path(path: str) -> str:
+    for prefix, replacement in _TYPED_PATHS.items():
+        if path.startswith(prefix):
+            return re.sub(r"^env\[.*", "env", replacement + path.removeprefix(prefix))
+    return path
