@@ -1,0 +1,1 @@
+"""A cluster that exists only in a node file and a journal."""

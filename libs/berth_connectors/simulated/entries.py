@@ -1,0 +1,70 @@
+"""The lines of the journal. `start` and `end` are public; the rest let the connector carry on after a restart."""
+
+import msgspec
+
+from berth_connectors.simulated.script import Script
+from berth_core.model import RunStatus
+
+
+class _Entry(msgspec.Struct, tag_field="event", tag=str.lower, gc=False):
+    pass
+
+
+class Start(_Entry):
+    uid: str
+    job: int
+    name: str
+    node: str
+    requests: msgspec.Raw
+    time: float
+
+
+class End(_Entry):
+    uid: str
+    job: int
+    node: str
+    reason: str
+    time: float
+
+
+class Template(_Entry):
+    id: int
+    script: Script
+
+
+class Reserve(_Entry):
+    runs: list[tuple[str, int, str, str, int]]  # UID, job, name, node and template.
+
+
+class Checkpoint(_Entry):
+    """A run that an older segment of the journal began."""
+
+    uid: str
+    job: int
+    name: str
+    node: str
+    template: int
+    status: RunStatus
+    stop_asked_at: float
+
+
+class Refuse(_Entry):
+    uid: str
+    message: str
+    time: float
+
+
+class Stop(_Entry):
+    uid: str
+    time: float
+
+
+class Abort(_Entry):
+    uids: list[str]
+
+
+class Forget(_Entry):
+    uids: list[str]
+
+
+Entry = Start | End | Template | Reserve | Checkpoint | Refuse | Stop | Abort | Forget

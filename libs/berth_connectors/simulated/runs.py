@@ -1,0 +1,97 @@
+"""The simulated runs in memory, and how the journal rebuilds them."""
+
+import math
+
+import msgspec
+
+from berth_connectors.simulated import entries
+from berth_connectors.simulated.script import Script
+from berth_core.model import EndReason, Phase, RunStatus
+
+INERT = RunStatus(Phase.INERT)
+_JOURNAL_BYTES_PER_RUN = 400
+_TERMINATED = 143  # What a process that dies of SIGTERM reports.
+
+
+class Run(msgspec.Struct, gc=False):
+    job: int
+    name: str
+    node: str
+    script: Script
+    status: RunStatus = INERT
+    stop_asked_at: float = 0.0
+
+    def next_end(self) -> tuple[float, EndReason]:
+        """Return when and why this started run will end; the time is infinite if it never does."""
+        script, started_at = self.script, self.status.started_at
+        if self.stop_asked_at:
+            return self.stop_asked_at + script.stop_seconds, EndReason.CANCELLED
+        duration = math.inf if script.duration is None else script.duration
+        if script.time_limit is not None and script.time_limit < duration:
+            return started_at + script.time_limit, EndReason.TIME_LIMIT
+        return started_at + duration, EndReason.FAILED if script.exit_code else EndReason.COMPLETED
+
+    def end(self, reason: EndReason, time: float) -> None:
+        exit_code: int | None = self.script.exit_code
+        message = ""
+        if reason is EndReason.CANCELLED:
+            exit_code = _TERMINATED
+        elif reason is EndReason.TIME_LIMIT:
+            exit_code, message = _TERMINATED, f"passed its time limit of {self.script.time_limit:g} s"
+        elif reason is EndReason.NODE_LOST:
+            exit_code, message = None, f'the node "{self.node}" is no longer in the node file'
+        self.status = RunStatus(Phase.ENDED, reason, exit_code, message, self.status.started_at, time)
+
+    def refuse(self, message: str, time: float) -> None:
+        self.status = RunStatus(Phase.ENDED, EndReason.REFUSED, message=message, ended_at=time)
+
+
+class RunTable:
+    def __init__(self) -> None:
+        self.runs: dict[str, Run] = {}
+        self.template_ids: dict[Script, int] = {}
+        self._scripts: dict[int, Script] = {}
+        self._last_template_id = 0
+
+    def add_template(self, script: Script) -> entries.Template:
+        entry = entries.Template(self._last_template_id + 1, script)
+        self.replay(entry)
+        return entry
+
+    def replay(self, entry: entries.Entry) -> None:
+        match entry:
+            case entries.Start():
+                self.runs[entry.uid].status = RunStatus(Phase.RUNNING, started_at=entry.time)
+            case entries.End():
+                self.runs[entry.uid].end(EndReason[entry.reason.upper()], entry.time)
+            case entries.Reserve():
+                for uid, job, name, node, template in entry.runs:
+                    self.runs[uid] = Run(job, name, node, self._scripts[template])
+            case entries.Abort() | entries.Forget():
+                for uid in entry.uids:
+                    del self.runs[uid]
+            case entries.Template():
+                self._scripts[entry.id] = entry.script
+                self.template_ids[entry.script] = entry.id
+                self._last_template_id = max(self._last_template_id, entry.id)
+            case entries.Checkpoint():
+                script = self._scripts[entry.template]
+                self.runs[entry.uid] = Run(entry.job, entry.name, entry.node, script, entry.status, entry.stop_asked_at)
+            case entries.Refuse():
+                self.runs[entry.uid].refuse(entry.message, entry.time)
+            case entries.Stop():
+                self.runs[entry.uid].stop_asked_at = entry.time
+
+    def checkpoint(self, journal_bytes: int) -> list[entries.Entry] | None:
+        """Return entries that rebuild this table, unless most of the journal is still needed."""
+        if journal_bytes < 2 * _JOURNAL_BYTES_PER_RUN * len(self.runs):
+            return None
+        ids = self.template_ids = {run.script: self.template_ids[run.script] for run in self.runs.values()}
+        self._scripts = {number: script for script, number in ids.items()}
+        return [
+            *(entries.Template(number, script) for script, number in ids.items()),
+            *(
+                entries.Checkpoint(uid, run.job, run.name, run.node, ids[run.script], run.status, run.stop_asked_at)
+                for uid, run in self.runs.items()
+            ),
+        ]
