@@ -1,0 +1,145 @@
+"""One run's files, which the runner shares with the run's shim. Every method blocks."""
+
+import contextlib
+import marshal
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from berth_connectors.durable import sync_folder, write_atomically
+from berth_connectors.local import shim
+from berth_connectors.local.orphans import RUN_ID_VARIABLE, kill_orphans
+from berth_core.errors import InputError
+from berth_core.model import EndReason, Phase, RunStatus
+
+
+class Command(msgspec.Struct, frozen=True):
+    """What to run. It is stored, so a new field needs a default."""
+
+    argv: list[str]
+    env: dict[str, str]  # The whole environment.
+    workdir: str = ""  # Relative to a fresh folder of the run.
+    time_limit: float | None = None
+    grace_seconds: float = 30.0
+    note: str = ""  # Whatever the caller needs to recognise the run after a restart.
+
+
+class RunFolder:
+    def __init__(self, path: Path, output: Path) -> None:
+        self.path = path
+        self._output = output
+
+    def create(self, command: Command) -> None:
+        """The caller syncs the parent folder, once for a batch."""
+        self.path.mkdir(mode=0o700)
+        os.mkfifo(self.path / shim.EVENTS, 0o600)
+        os.mkfifo(self.path / shim.CONTROL, 0o600)
+        write_atomically(self.path / shim.INERT, msgspec.json.encode(command))
+
+    def stage(self) -> str | None:
+        """Return the record's name. A folder with none was being made or removed."""
+        # In the order of the renames, so that one in between cannot hide the record.
+        return next((name for name in (shim.INERT, shim.COMMITTED, shim.CLAIMED) if (self.path / name).exists()), None)
+
+    def read_command(self) -> Command | None:
+        for name in (shim.INERT, shim.COMMITTED, shim.CLAIMED):
+            try:
+                return msgspec.json.decode((self.path / name).read_bytes(), type=Command)
+            except FileNotFoundError:
+                continue
+            except msgspec.DecodeError as error:
+                raise InputError(f"{self.path / name} is damaged ({error}); remove {self.path} to give it up") from None
+        return None
+
+    def commit(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # An earlier try renamed it, and then failed to sync.
+            (self.path / shim.INERT).rename(self.path / shim.COMMITTED)
+        sync_folder(self.path)
+
+    def remove(self) -> None:
+        if stage := self.stage():
+            (self.path / stage).unlink()
+            sync_folder(self.path)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def open_events(self) -> int:
+        """Return a descriptor that reads as ended exactly when no shim lives."""
+        return os.open(self.path / shim.EVENTS, os.O_RDONLY | os.O_NONBLOCK)
+
+    def spawn_shim(self, command: Command) -> subprocess.Popen[bytes]:
+        fresh_folder = self._output / "work"
+        workdir = fresh_folder / command.workdir
+        (self._output if os.path.isabs(command.workdir) else fresh_folder).mkdir(parents=True, exist_ok=True)
+        env = {"PWD": os.path.normpath(workdir)} | command.env | {RUN_ID_VARIABLE: self.path.name}
+        order = (
+            [os.fsencode(word) for word in command.argv],
+            {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
+            os.fsencode(workdir),
+            command.time_limit,
+            command.grace_seconds,
+        )
+        (self.path / shim.ORDER).write_bytes(marshal.dumps(order))
+        with open(self.path / shim.EVENTS, "r+b", buffering=0) as events, open(self._output / "log", "ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-I", "-S", shim.__file__, self.path],
+                stdin=events,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                # Some builds of Python cannot start without their library path.
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+
+    def ask_to_stop(self) -> None:
+        if not (self.path / shim.STOP).exists():
+            (self.path / shim.STOP).touch()
+            sync_folder(self.path)
+        # With no shim listening yet, the file is enough: it looks before it starts the job.
+        control = os.open(self.path / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
+        try:
+            with contextlib.suppress(BlockingIOError):
+                os.write(control, b"x")
+        finally:
+            os.close(control)
+
+    def status_so_far(self) -> RunStatus:
+        """Return the status of a committed run that has not ended."""
+        started_at, _, _ = self._read_started()
+        return RunStatus(Phase.RUNNING, started_at=started_at) if started_at else RunStatus(Phase.PLACED)
+
+    def result(self) -> RunStatus | None:
+        try:
+            text = (self.path / shim.RESULT).read_text(encoding="utf-8")
+        except FileNotFoundError:
+            return None
+        reason, code, started_at, ended_at, message = text.split(" ", 4)
+        exit_code = None if code == "-" else int(code)
+        return RunStatus(Phase.ENDED, EndReason[reason], exit_code, message, float(started_at), float(ended_at))
+
+    def settle(self, launch_error: str = "") -> RunStatus | None:
+        """Return how a run with no shim ended, or None if some of its processes were still alive."""
+        if result := self.result():
+            return result
+        started_at, pid, identity = self._read_started()
+        if self.stage() == shim.COMMITTED:
+            reason = EndReason.REFUSED
+            message = f"its supervising process could not start: {launch_error or 'see the log'}"
+        elif kill_orphans(self.path.name, pid, identity):
+            return None
+        else:
+            reason, message = EndReason.NODE_LOST, "its supervising process was killed, or the machine restarted"
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # In case someone removed it.
+        shim.write_result(str(self.path), reason.name, None, started_at, message)
+        return self.result()
+
+    def _read_started(self) -> tuple[float, int, str]:
+        try:
+            started_at, pid, identity = (self.path / shim.STARTED).read_text().split(" ")
+            return float(started_at), int(pid), identity
+        except (FileNotFoundError, ValueError):  # It is not synced, so a power cut can leave it empty.
+            return 0.0, 0, ""

@@ -1,0 +1,258 @@
+"""Supervises one run, and outlives the agent: `python -I -S shim.py RUN_FOLDER`.
+
+It starts once per run, so it imports only what loads in a millisecond or two. Its output is the run's log, which the
+job inherits. Its standard input is the writing end of the folder's EVENTS pipe, which the runner opened before this
+process existed: the pipe has a writer exactly as long as a shim lives, so it serves as both lock and doorbell.
+"""
+
+import _signal  # type: ignore[import-not-found]  # `signal` imports `enum`, which is slow.
+import marshal
+import os
+import select
+import sys
+import time
+
+# Files in a run's folder. The record has one of the first three names, and only ever moves on to the next.
+INERT = "inert"
+COMMITTED = "committed"
+CLAIMED = "claimed"
+ORDER = "order"  # What to run, marshalled for the shim.
+STARTED = "started"  # The time, the job's pid and its identity.
+RESULT = "result"  # The reason, exit code, start, end and message.
+STOP = "stop"
+EVENTS = "events"
+CONTROL = "control"  # A byte on this pipe makes the shim look for STOP.
+ENDED_EVENT = b"e"
+
+_EVENTS_DESCRIPTOR = 0
+_LEFTOVER_GRACE_SECONDS = 2.0
+_PR_SET_CHILD_SUBREAPER = 36
+_SHUTDOWN_SIGNALS = (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP)
+
+
+def _stat_fields(pid: int) -> list[bytes]:
+    """Return what follows the command's name in /proc/PID/stat, or nothing if there is no such file."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stream:
+            return stream.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def process_identity(pid: int) -> str:
+    """Return what tells a process from any other that has or will have its pid, or "" if that is unknown."""
+    fields = _stat_fields(pid)
+    try:
+        with open("/proc/sys/kernel/random/boot_id", "rb") as stream:
+            return f"{stream.read().strip().decode()}/{int(fields[19])}"
+    except (OSError, IndexError):
+        return ""
+
+
+def write_result(folder: str, reason: str, exit_code: int | None, started_at: float, message: str) -> None:
+    text = f"{reason} {'-' if exit_code is None else exit_code} {started_at!r} {time.time()!r} {message}"
+    _publish(folder, RESULT, text, durable=True)
+
+
+def _publish(folder: str, name: str, text: str, durable: bool) -> None:
+    with open(f"{folder}/{name}.draft", "wb") as stream:
+        stream.write(text.encode(errors="replace"))
+        stream.flush()
+        if durable:
+            os.fsync(stream.fileno())
+    os.rename(f"{folder}/{name}.draft", f"{folder}/{name}")
+    if durable:
+        _sync_folder(folder)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def _adopt_orphans() -> None:
+    """Make every descendant stay one, even if it calls setsid or its parent exits."""
+    if sys.platform == "linux":
+        try:
+            import ctypes
+        except ImportError:
+            return
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _exec_job(argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, errors: int) -> None:
+    """Become the job, or write the exit code and the cause to `errors`."""
+    what = f'enter the working folder "{os.fsdecode(workdir)}"'
+    try:
+        os.setsid()
+        for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
+            _signal.signal(number, _signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.chdir(workdir)
+        what = f'run "{os.fsdecode(argv[0])}"'
+        os.execvpe(argv[0], argv, env)
+    except (OSError, ValueError) as error:
+        missing = isinstance(error, FileNotFoundError)
+        cause = getattr(error, "strerror", None) or str(error)
+        if missing and what.startswith("run"):
+            if b"/" not in argv[0]:
+                cause = f"command not found in PATH ({os.fsdecode(env.get(b'PATH', b''))})"
+            elif os.path.exists(argv[0]):
+                cause = "the interpreter that it names does not exist; check its first line and its line endings"
+        os.write(errors, f"{127 if missing else 126} cannot {what}: {cause}".encode(errors="replace"))
+
+
+class _Job:
+    """The job's main process and all that descend from it."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.pid = 0
+        self.exit_code: int | None = None
+        self.told_to_shut_down = False
+        self._control = os.open(f"{folder}/{CONTROL}", os.O_RDWR | os.O_NONBLOCK)
+        _signal.set_wakeup_fd(self._control, warn_on_full_buffer=False)
+        _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        for number in _SHUTDOWN_SIGNALS:
+            _signal.signal(number, self._note_shutdown)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+
+    def _note_shutdown(self, *_: object) -> None:
+        self.told_to_shut_down = True
+
+    def is_cancelled(self) -> bool:
+        return os.path.exists(f"{self.folder}/{STOP}")
+
+    def start(self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes) -> str:
+        """Return "" once the command runs, or else an exit code and a message."""
+        reader, writer = os.pipe()
+        try:
+            self.pid = os.fork()
+        except OSError as error:
+            return f"126 cannot make a process: {error.strerror}"
+        if self.pid == 0:
+            try:
+                _exec_job(argv, env, workdir, writer)
+            finally:
+                os._exit(126)
+        os.close(writer)
+        with open(reader, "rb") as stream:
+            return stream.read().decode()
+
+    def wait_for_end(self, time_limit: float | None) -> str:
+        deadline = None if time_limit is None else time.monotonic() + time_limit
+        while True:
+            self._reap()
+            if self.told_to_shut_down and self.exit_code != 0:
+                return "NODE_LOST"
+            if self.exit_code is not None:
+                return "FAILED" if self.exit_code else "COMPLETED"
+            if self.is_cancelled():
+                return "CANCELLED"
+            if deadline is not None and time.monotonic() >= deadline:
+                return "TIME_LIMIT"
+            self._sleep(None if deadline is None else deadline - time.monotonic())
+
+    def end_tree(self, grace: float) -> None:
+        """Return only when nothing of the job is alive, since its room is then given to another."""
+        deadline = time.monotonic() + grace
+        if grace and self._reap():
+            self._signal_tree(_signal.SIGTERM, _signal.SIGCONT)
+        while self._reap() and time.monotonic() < deadline:
+            self._sleep(deadline - time.monotonic())
+        pause = 0.02
+        while self._reap():
+            self._signal_tree(_signal.SIGKILL)
+            self._sleep(pause)
+            pause = min(2 * pause, 5)
+        if sys.platform != "linux":
+            self._signal_tree(_signal.SIGKILL)  # Orphans are not this process's children here.
+
+    def _sleep(self, seconds: float | None) -> None:
+        if select.select([self._control], [], [], None if seconds is None else min(max(seconds, 0), 86400))[0]:
+            os.read(self._control, 4096)
+
+    def _reap(self) -> bool:
+        """Collect the children that have ended, and return whether any is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self.pid and self.exit_code is None:
+                code = os.waitstatus_to_exitcode(status)
+                self.exit_code = code if code >= 0 else 128 - code
+
+    def _signal_tree(self, *signals: int) -> None:
+        # By group, which a fork cannot outrun. The job has its own session, so its groups hold no stranger.
+        for group in self._process_groups():
+            for number in signals:
+                try:
+                    os.killpg(group, number)
+                except (ProcessLookupError, PermissionError):
+                    break
+
+    def _process_groups(self) -> set[int]:
+        if sys.platform != "linux":
+            return {self.pid}
+        children: dict[int, list[tuple[int, int]]] = {}
+        for name in os.listdir("/proc"):
+            if name.isdigit() and (fields := _stat_fields(int(name))):
+                children.setdefault(int(fields[1]), []).append((int(name), int(fields[2])))
+        descendants = children.pop(os.getpid(), [])
+        for pid, _ in descendants:
+            descendants.extend(children.pop(pid, ()))
+        return {group for _, group in descendants} - {0, os.getpgrp()}
+
+
+def _run(folder: str) -> tuple[str, int | None, float, str]:
+    with open(f"{folder}/{ORDER}", "rb") as stream:
+        argv, env, workdir, time_limit, grace = marshal.load(stream)
+    job = _Job(folder)
+    _adopt_orphans()
+    # Only one rename can succeed, and it is on disk before the command starts: so no run starts twice.
+    os.rename(f"{folder}/{COMMITTED}", f"{folder}/{CLAIMED}")
+    _sync_folder(folder)
+    if job.is_cancelled():
+        return "CANCELLED", None, 0.0, ""
+    started_at = time.time()
+    if failure := job.start(argv, env, workdir):
+        code, _, message = failure.partition(" ")
+        if job.pid:
+            os.waitpid(job.pid, 0)
+        print(f"berth: {message}", file=sys.stderr, flush=True)
+        return "START_FAILED", int(code), 0.0, message
+    try:
+        _publish(folder, STARTED, f"{started_at!r} {job.pid} {process_identity(job.pid)}", durable=False)
+        os.write(_EVENTS_DESCRIPTOR, b"s")
+    except OSError:
+        pass  # A full disk is no reason to leave the job unsupervised.
+    reason = job.wait_for_end(time_limit)
+    job.end_tree(min(grace, _LEFTOVER_GRACE_SECONDS) if reason in ("COMPLETED", "FAILED") else grace)
+    message = ""
+    if reason == "TIME_LIMIT":
+        message = f"passed its time limit of {time_limit:g} s"
+    elif reason == "NODE_LOST":
+        message = "its supervising process was told to stop, as when the machine shuts down"
+    return reason, job.exit_code, started_at, message
+
+
+def main(folder: str) -> None:
+    outcome = _run(folder)
+    while True:
+        try:
+            write_result(folder, *outcome)
+            break
+        except FileNotFoundError:
+            return  # Someone removed the state folder.
+        except OSError:
+            time.sleep(1)  # The disk is full, and this is the only copy of the result.
+    os.write(_EVENTS_DESCRIPTOR, ENDED_EVENT)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
+    os._exit(0)
