@@ -11,6 +11,7 @@ from berth_core.errors import InputError
 from berth_core.model import CPU, GPU, MEMORY, PODS, Ability, Node, Taint
 from berth_core.quantities import parse_quantity
 from berth_core.tables import Row, read_table
+from berth_core.wording import describe
 
 GPU_MODEL_LABEL = "nvidia.com/gpu.product"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
@@ -20,6 +21,7 @@ SIMULATED_ABILITIES = frozenset({Ability.PROCESSES, Ability.CONTAINERS, Ability.
 
 _COLUMNS = ("name", "cpu_milli", "memory_mib", "cpu", "memory", "gpu", "model", "pods", "labels", "taints")
 _ALIASES = {"sn": "name", GPU: "gpu"}
+_TOTALS = ("Total", "TOTAL", "Totals", "Sum", "SUM")
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _LIST_SEPARATOR = re.compile(r"[,;|\n]")
 _LABEL_KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]*")
@@ -56,7 +58,7 @@ def read_nodes(content: bytes, filename: str) -> list[Node]:
     nodes: dict[str, Node] = {}
     for where, node in (_from_table if is_table else _from_documents)(content, filename):
         if not _NODE_NAME.fullmatch(node.name):
-            raise InputError(f'{where}: the name is "{node.name}"; write 1 to 253 characters with no spaces')
+            raise InputError(f"{where}: the name is {describe(node.name)}; write 1 to 253 characters with no spaces")
         if node.name in nodes:
             raise InputError(f'{where}: the node "{node.name}" is listed twice; rename or remove one')
         if len(nodes) == MAX_NODES:
@@ -77,7 +79,10 @@ def _from_table(content: bytes, filename: str) -> Iterator[tuple[str, Node]]:
     # A fleet has few kinds of node, so each kind is parsed once.
     kinds: dict[tuple[str, ...], tuple[dict[str, int], dict[str, str], tuple[Taint, ...]]] = {}
     capacities: dict[tuple[tuple[str, int], ...], dict[str, int]] = {}
-    for row in read_table(content, filename, _COLUMNS, required=["name"], aliases=_ALIASES):
+    rows = read_table(content, filename, _COLUMNS, required=["name"], aliases=_ALIASES)
+    if len(rows) > 1 and rows[-1].text("name").rstrip(":") in _TOTALS:
+        raise rows[-1].error("name", "that looks like a row of sums, so remove or rename it")
+    for row in rows:
         key = tuple([text for column, text in row.cells.items() if column and column != "name"])
         if key not in kinds:
             capacity = _row_capacity(row)
@@ -120,7 +125,7 @@ def _row_labels(row: Row) -> dict[str, str]:
     labels = {GPU_MODEL_LABEL: row.text("model")} if row.text("model") else {}
     for item in _items(row.text("labels")):
         key, equals, value = (part.strip() for part in item.partition("="))
-        if not equals or "=" in value or not _LABEL_KEY.fullmatch(key):
+        if not equals or "=" in value or not value.isprintable() or not _LABEL_KEY.fullmatch(key):
             raise row.error("labels", 'write KEY=VALUE pairs with ";" between them, such as zone=a;disk=ssd')
         if labels.setdefault(key, value) != value:
             raise row.error("labels", f'the label "{key}" gets two values, so remove one')

@@ -10,11 +10,13 @@ from typing import NamedTuple
 
 from berth_core.documents import decode_text
 from berth_core.errors import InputError
+from berth_core.wording import describe
 
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_ROWS = 50
 # Spreadsheets write 4 as 4.0 or 4,00. With three zeros, it could as well mean 4000.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(?:[.,]0{1,2})?")
+_SCIENTIFIC = re.compile(r"([0-9])[.,]([0-9]{1,17})[eE]\+?([0-9]{1,2})")
 
 
 class Row(NamedTuple):
@@ -33,10 +35,13 @@ class Row(NamedTuple):
             return default
         if match := _WHOLE_NUMBER.fullmatch(text):
             return int(match[1])
+        # 3.2000E+04 shows every digit, whereas 2.6214E+05 has lost one.
+        if (match := _SCIENTIFIC.fullmatch(text)) and len(match[2].rstrip("0")) <= int(match[3]) <= len(match[2]):
+            return int(match[1] + match[2][: int(match[3])])
         raise self.error(column, "write a whole number of zero or more in plain digits, such as 4000")
 
     def error(self, column: str, remedy: str) -> InputError:
-        value = f'"{text}"' if (text := self.text(column)) else "empty"
+        value = describe(text) if (text := self.text(column)) else "empty"
         return InputError(f"{self.filename}, line {self.line}: {column} is {value}; {remedy}")
 
 

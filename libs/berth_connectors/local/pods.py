@@ -11,10 +11,8 @@ import msgspec
 
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
+from berth_core.jobs.settings import CALLER_DIR, CALLER_HOST, CALLER_PATH
 
-CALLER_HOST = "berth/caller-host"
-CALLER_DIR = "berth/caller-dir"
-CALLER_PATH = "berth/caller-path"
 DEFAULT_GRACE_SECONDS = 30.0
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
