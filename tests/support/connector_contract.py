@@ -1,0 +1,254 @@
+"""What every connector must do. To join, write a Driver and subclass ConnectorContract with a `driver` fixture."""
+
+import asyncio
+import functools
+import itertools
+import json
+import secrets
+from abc import ABC, abstractmethod
+
+import pytest
+import uvloop
+
+from berth_connectors.interface import FoundRun, Launch, RunTemplate
+from berth_core.model import EndReason, Phase, Shape
+
+SMALL = Shape((("cpu", 10), ("memory", 2**20), ("pods", 1)))
+PATIENCE_SECONDS = 60
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while not (result := condition()):
+            await asyncio.sleep(0.005)
+    return result
+
+
+def with_open_driver(test):
+    """Run an async test on the services' event loop, with its driver open, and leave nothing running."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        async def scenario():
+            driver = kwargs["driver"]
+            await driver.open()
+            try:
+                await test(*args, **kwargs)
+            finally:
+                await driver.clean_up()
+
+        uvloop.run(scenario())
+
+    return run
+
+
+class Driver(ABC):
+    """Plays the agent: opens a connector, and remembers what it returns and tells."""
+
+    def __init__(self):
+        self.connector = None
+        self.uids = []
+        self._job_ids = itertools.count(1)
+
+    @abstractmethod
+    def make_connector(self):
+        """Return a new connector on the same cluster and state."""
+
+    @abstractmethod
+    def pod(self, exit_code=None, **spec):
+        """Return a pod that soon exits with this code, or with None runs until it is stopped."""
+
+    @abstractmethod
+    def times_started(self, uid):
+        """Count the starts of a run that has ended, by evidence that does not come from the connector's answers."""
+
+    async def open(self):
+        self.nodes, self.found, self.statuses = {}, {}, {}
+        connector = self.make_connector()
+        await connector.open(self)
+        self.connector = connector
+
+    async def close(self):
+        if self.connector:
+            await self.connector.close()
+            self.connector = None
+
+    async def restart(self):
+        await self.close()
+        await self.open()
+
+    async def clean_up(self):
+        if self.connector:
+            await self.call("stop", *self.uids)
+            await until(lambda: all(self.statuses[uid].phase >= Phase.ENDED for uid in self.uids))
+        await self.close()
+
+    def launch(self, pod, shape=SMALL, node=None):
+        job_id = next(self._job_ids)
+        template = RunTemplate(shape, json.dumps(pod).encode(), "ada")
+        return Launch(secrets.token_hex(8), job_id, f"job-{job_id}", node or next(iter(self.nodes)), template)
+
+    async def create(self, pod, **options):
+        (result,) = await self.connector.create([self.launch(pod, **options)])
+        if isinstance(result, str):
+            self.uids.append(result)
+        return result
+
+    async def call(self, method, *uids):
+        statuses = await getattr(self.connector, method)(uids)
+        self.runs_changed(dict(zip(uids, statuses, strict=True)))
+        return statuses
+
+    async def phases(self, method, *uids):
+        return [status.phase for status in await self.call(method, *uids)]
+
+    async def run(self, pod, **options):
+        uid = await self.create(pod, **options)
+        await self.call("start", uid)
+        return uid
+
+    async def reach(self, uid, phase=Phase.ENDED):
+        await until(lambda: uid in self.statuses and self.statuses[uid].phase >= phase)
+        return self.statuses[uid]
+
+    async def log(self, uid, offset=0, follow=False):
+        return b"".join([piece async for piece in self.connector.read_log(uid, offset, follow)])
+
+    def nodes_changed(self, nodes):
+        self.nodes.update({node.name: node for node in nodes})
+
+    def nodes_removed(self, names):
+        for name in names:
+            del self.nodes[name]
+
+    def runs_found(self, runs):
+        self.found.update({run.uid: run for run in runs})
+        self.runs_changed({run.uid: run.status for run in runs})
+
+    def runs_changed(self, statuses):
+        for uid, status in statuses.items():
+            if uid not in self.statuses or status.phase >= self.statuses[uid].phase:
+                self.statuses[uid] = status
+
+    def residents_changed(self, residents):
+        return None
+
+    def residents_removed(self, keys):
+        return None
+
+    def staleness_changed(self, reason):
+        return None
+
+
+class ConnectorContract:
+    @with_open_driver
+    async def test_open_tells_nodes_and_a_lasting_store_id(self, driver):
+        store_id = driver.connector.store_id
+        await driver.restart()
+        assert driver.connector.store_id == store_id != ""
+        assert driver.nodes
+        for node in driver.nodes.values():
+            assert min(node.capacity[resource] for resource in ("cpu", "memory", "pods")) > 0
+            assert node.labels["kubernetes.io/hostname"]
+            assert node.abilities <= driver.connector.abilities
+
+    @pytest.mark.parametrize(("code", "reason"), [(0, EndReason.COMPLETED), (3, EndReason.FAILED)])
+    @with_open_driver
+    async def test_a_run_ends_with_its_exit_code(self, driver, code, reason):
+        status = await driver.reach(await driver.run(driver.pod(code)))
+        assert (status.phase, status.reason, status.exit_code) == (Phase.ENDED, reason, code)
+        assert 0 < status.started_at <= status.ended_at
+
+    @with_open_driver
+    async def test_a_batch_is_answered_in_order(self, driver):
+        uids = await driver.connector.create([driver.launch(driver.pod(code)) for code in range(4)])
+        await driver.call("abort", uids[1])
+        phases = await driver.phases("start", *uids)
+        assert [phase is Phase.GONE for phase in phases] == [False, True, False, False]
+        assert [(await driver.reach(uid)).exit_code for uid in uids] == [0, None, 2, 3]
+
+    @with_open_driver
+    async def test_a_run_starts_once_however_often_it_is_asked(self, driver):
+        uid = await driver.create(driver.pod(0))
+        await asyncio.gather(driver.call("start", uid, uid), driver.call("start", uid))
+        await driver.restart()
+        await driver.call("start", uid)
+        ended = await driver.reach(uid)
+        assert await driver.call("start", uid) == [ended]
+        assert driver.times_started(uid) == 1
+
+    @pytest.mark.parametrize("method", ["start", "abort", "stop"])
+    @with_open_driver
+    async def test_an_unknown_uid_is_gone_and_is_not_created(self, driver, method):
+        assert await driver.phases(method, "unknown") == [Phase.GONE]
+        assert await driver.phases(method) == []
+        await driver.connector.forget(["unknown"])
+        assert await driver.log("unknown", follow=True) == b""
+        await driver.restart()
+        assert driver.found == {}
+
+    @pytest.mark.parametrize("method", ["abort", "stop"])
+    @with_open_driver
+    async def test_a_deleted_object_never_starts(self, driver, method):
+        uid = await driver.create(driver.pod(0))
+        assert await driver.phases(method, uid, uid) == [Phase.GONE, Phase.GONE]
+        assert await driver.phases("start", uid) == [Phase.GONE]
+        await driver.restart()
+        assert await driver.phases("start", uid) == [Phase.GONE]
+        assert driver.times_started(uid) == 0
+
+    @pytest.mark.parametrize("methods", [("start", "abort"), ("abort", "start")])
+    @with_open_driver
+    async def test_racing_start_and_abort_agree(self, driver, methods):
+        uid = await driver.create(driver.pod(0))
+        first, second = await asyncio.gather(*(driver.phases(method, uid) for method in methods))
+        assert (first == [Phase.GONE]) == (second == [Phase.GONE])
+        await driver.reach(uid)
+        assert driver.times_started(uid) == (0 if first == [Phase.GONE] else 1)
+
+    @with_open_driver
+    async def test_abort_and_forget_leave_a_live_run_alone(self, driver):
+        uid = await driver.run(driver.pod())
+        await driver.reach(uid, Phase.RUNNING)
+        await driver.connector.forget([uid])
+        assert await driver.phases("abort", uid) == [Phase.RUNNING]
+
+    @with_open_driver
+    async def test_an_inert_object_survives_a_restart(self, driver):
+        launch = driver.launch(driver.pod(0))
+        (uid,) = await driver.connector.create([launch])
+        await driver.restart()
+        assert driver.found == {uid: FoundRun(uid, launch.job_id, launch.node, SMALL, driver.statuses[uid])}
+        assert driver.statuses[uid].phase is Phase.INERT
+        await driver.call("start", uid)
+        assert (await driver.reach(uid)).reason is EndReason.COMPLETED
+
+    @with_open_driver
+    async def test_a_live_run_is_picked_up_and_can_be_stopped(self, driver):
+        uid = await driver.run(driver.pod())
+        running = await driver.reach(uid, Phase.RUNNING)
+        await driver.restart()
+        assert driver.found[uid].status == running
+        await driver.call("stop", uid)
+        await driver.call("stop", uid)
+        assert (await driver.reach(uid)).reason is EndReason.CANCELLED
+
+    @with_open_driver
+    async def test_a_result_is_kept_until_it_is_forgotten(self, driver):
+        uid = await driver.run(driver.pod(3))
+        ended = await driver.reach(uid)
+        assert await driver.call("stop", uid) == [ended]
+        await driver.restart()
+        assert driver.found[uid].status == ended
+        await driver.connector.forget([uid, uid])
+        assert await driver.phases("start", uid) == [Phase.GONE]
+        await driver.restart()
+        assert driver.found == {}
+
+    @with_open_driver
+    async def test_a_time_limit_holds_across_a_restart(self, driver):
+        uid = await driver.run(driver.pod(activeDeadlineSeconds=1))
+        await driver.restart()
+        status = await driver.reach(uid)
+        assert status.reason is EndReason.TIME_LIMIT
+        assert status.ended_at - status.started_at >= 0.99

@@ -1,0 +1,59 @@
+"""The drivers that put the simulated and local connectors through the contract."""
+
+import json
+
+from berth_connectors.factory import make_connector
+from berth_runtime.config import LocalCluster, SimulatedCluster
+from tests.support.connector_contract import Driver
+
+
+class SimulatedDriver(Driver):
+    def __init__(self, folder):
+        super().__init__()
+        self.state_dir = folder / "state"
+        self.state_dir.mkdir()
+        self.node_file = folder / "nodes.csv"
+        self.node_file.write_text("name,cpu,memory,labels\na,4,8Gi,\nbroken,4,8Gi,simulated.berth/refuses=bad-disk\n")
+
+    def make_connector(self):
+        return make_connector(SimulatedCluster(name="sim", connector="simulated", nodes=self.node_file), self.state_dir)
+
+    def pod(self, exit_code=None, **spec):
+        return self.scripted_pod({} if exit_code is None else {"duration": 0.01, "exit-code": exit_code}, **spec)
+
+    def scripted_pod(self, script, **spec):
+        annotations = {f"simulated.berth/{key}": str(value) for key, value in script.items()}
+        return {"metadata": {"annotations": annotations}, "spec": {"containers": [{"image": "any"}], **spec}}
+
+    def journal(self, *events):
+        lines = map(json.loads, (self.state_dir / "journal.jsonl").read_text().splitlines())
+        return [line for line in lines if line["event"] in events]
+
+    def times_started(self, uid):
+        return sum(line["uid"] == uid for line in self.journal("start"))
+
+
+class LocalDriver(Driver):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.state_dir = folder / "state"
+        self.state_dir.mkdir(exist_ok=True)
+        self.settings = {}
+
+    def make_connector(self):
+        return make_connector(LocalCluster(name="here", connector="local", **self.settings), self.state_dir)
+
+    def pod(self, exit_code=None, **spec):
+        ending = "exec sleep 300" if exit_code is None else f"exit {exit_code}"
+        return self.shell_pod(f"echo $BERTH_RUN_ID >> '{self.folder}/starts'; {ending}", **spec)
+
+    def shell_pod(self, script, **spec):
+        return self.command_pod({"command": ["sh", "-c"], "args": [script.replace("$", "$$")]}, **spec)
+
+    def command_pod(self, container, annotations=None, **spec):
+        return {"metadata": {"annotations": annotations or {}}, "spec": {"containers": [container], **spec}}
+
+    def times_started(self, uid):
+        starts = self.folder / "starts"
+        return starts.read_text().split().count(uid) if starts.exists() else 0

@@ -1,0 +1,16 @@
+import pytest
+
+from tests.support.connector_contract import ConnectorContract
+from tests.support.connector_drivers import LocalDriver, SimulatedDriver
+
+
+class TestSimulated(ConnectorContract):
+    @pytest.fixture
+    def driver(self, tmp_path):
+        return SimulatedDriver(tmp_path)
+
+
+class TestLocal(ConnectorContract):
+    @pytest.fixture
+    def driver(self, tmp_path):
+        return LocalDriver(tmp_path)
