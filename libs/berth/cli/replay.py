@@ -1,11 +1,14 @@
 """`berth replay`: try a list of jobs on a simulated fleet."""
 
 import signal
-import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
+
+from berth.cli.exit_status import ExitStatus
+from berth.cli.options import Output
+from berth.cli.output import tell
 
 
 def replay(
@@ -17,7 +20,7 @@ def replay(
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the ledger, journals and logs in this new folder.")
     ] = None,
-    output: Annotated[Literal["table", "json"], typer.Option("--output", "-o", help="How to report.")] = "table",
+    output: Output = "table",
 ) -> None:
     """Place a list of jobs on simulated nodes, with a mesh of its own, and report what fitted and how fast."""
     from berth.replay import report
@@ -41,20 +44,21 @@ def replay(
                 outcome = play(mesh, plan.workload, progress)
                 rows = fetch_placements(mesh) if placements else []
     except ReplayError as error:
-        _tell("error", [str(error)])
-        raise typer.Exit(1) from None
+        logs = f"Its logs are in {state_dir}." if state_dir else "To keep its logs, run it again with --state-dir."
+        tell(f"error: {error}\n{logs}")
+        raise typer.Exit(ExitStatus.ERROR) from None
     _tell("warning", outcome.warnings)
     if placements:
         write_placements(placements, rows)
     if output == "json":
-        report.print_json(outcome)
+        report.print_for_scripts(outcome)
     else:
-        report.print_table(outcome)
+        report.print_for_people(outcome)
 
 
 def _tell(kind: str, messages: list[str]) -> None:
     for message in messages:
-        print(f"{kind}: {message}", file=sys.stderr)
+        tell(f"{kind}: {message}")
 
 
 def _unwind_on_signals() -> None:

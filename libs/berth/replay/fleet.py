@@ -14,19 +14,16 @@ def write_clusters(nodes: Sequence[Node], count: int, folder: Path) -> list[dict
     for index in range(count):
         name = f"cluster-{index + 1}"
         file = folder / f"{name}.json"
-        items = [_manifest(node) for node in nodes[index::count]]
-        file.write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": items}), encoding="utf-8")
+        file.write_text(json.dumps([_entry(node) for node in nodes[index::count]]), encoding="utf-8")
         clusters.append({"name": name, "connector": "simulated", "nodes": str(file)})
     return clusters
 
 
-def _manifest(node: Node) -> dict[str, object]:
-    taints = [{"key": taint.key, "value": taint.value, "effect": taint.effect} for taint in node.taints]
-    allocatable = {name: f"{amount}m" if name == CPU else str(amount) for name, amount in node.capacity.items()}
+def _entry(node: Node) -> dict[str, object]:
     return {
-        "apiVersion": "v1",
-        "kind": "Node",
-        "metadata": {"name": node.name, "labels": dict(node.labels)},
-        "spec": {"taints": taints, "unschedulable": node.cordoned},
-        "status": {"allocatable": allocatable},
+        "name": node.name,
+        "capacity": {name: f"{amount}m" if name == CPU else str(amount) for name, amount in node.capacity.items()},
+        "labels": dict(node.labels),
+        "taints": [{"key": taint.key, "value": taint.value, "effect": taint.effect} for taint in node.taints],
+        "cordoned": node.cordoned,
     }

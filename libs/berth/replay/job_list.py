@@ -25,12 +25,14 @@ class _Needs(NamedTuple):
 
 
 def read_jobs(content: bytes, filename: str) -> Workload:
+    if filename.lower().endswith((".yaml", ".yml", ".json")):
+        raise InputError(f"{filename}: a replay reads jobs only from CSV; give it the columns {', '.join(_REQUIRED)}")
     rows = read_table(content, filename, (*_REQUIRED, *_OPTIONAL, *_UNUSED), required=_REQUIRED)
     if not rows:
         raise InputError(f"{filename} has no jobs; add a row for each under the header")
-    needs = [_read_needs(row) for row in rows]
+    names, needs = [_read_name(row) for row in rows], [_read_needs(row) for row in rows]
     return Workload(
-        names=[_read_name(row) for row in rows],
+        names=names,
         shapes=needs,
         templates={shape: _template(shape) for shape in set(needs)},
         notes=_notes(rows),

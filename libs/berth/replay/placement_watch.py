@@ -38,10 +38,7 @@ class PlacementWatch:
         with self._changed:
             self._changed.wait_for(lambda: len(self.placed) > count or self._failure is not None, seconds)
             if self._failure is not None:
-                raise ReplayError(
-                    f"the replay lost contact with its mesh: {self._failure}\n"
-                    "Run it again with --state-dir to keep the services' logs."
-                )
+                raise ReplayError(f"the replay lost contact with its mesh: {self._failure}")
             return len(self.placed)
 
     def _follow(self) -> None:

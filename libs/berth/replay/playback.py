@@ -86,7 +86,7 @@ def _await_end(mesh: PrivateMesh, watch: PlacementWatch, shapes: dict[str, Hasha
             if time.monotonic() - moved_at > STALL_SECONDS:
                 raise ReplayError(
                     f"the replay gave up after {placed:,} of {len(shapes):,} jobs: none was placed for "
-                    f"{STALL_SECONDS:.0f} s, yet {obstacle}\nRun it again with --state-dir to keep the services' logs."
+                    f"{STALL_SECONDS:.0f} s, yet {obstacle}"
                 )
         quiet = min(quiet * 2, LONGEST_QUIET_SECONDS)
     observer.paused()

@@ -88,7 +88,7 @@ def _await_clusters(mesh: PrivateMesh, deadline: float) -> None:
 
 def _last_words(log: Path) -> str:
     lines = log.read_text(errors="replace").splitlines()[-10:]
-    return "".join(f"\n  {line}" for line in lines if not line.startswith("ready"))
+    return "".join(f"\n  {line.removeprefix('error: ')}" for line in lines if not line.startswith("ready"))
 
 
 def _stop(supervisor: subprocess.Popen[bytes]) -> None:

@@ -1,11 +1,9 @@
 """What a replay shows: its progress on standard error, and its result on standard output."""
 
-import json
-
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
+from berth.cli.output import print_json, print_table
 from berth.replay.playback import Observer, Outcome
 
 
@@ -35,19 +33,19 @@ class ProgressBar(Observer):
         self.display.update(self._task, description="Checking for room")
 
 
-def print_json(outcome: Outcome) -> None:
+def print_for_scripts(outcome: Outcome) -> None:
     fields = ("placed", "unplaced", "conflicts", "seconds", "gpus_allocated", "gpus_total")
-    print(json.dumps({field: getattr(outcome, field) for field in fields}, indent=2))
+    print_json({field: getattr(outcome, field) for field in fields})
 
 
-def print_table(outcome: Outcome) -> None:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold")
-    table.add_row("Placed", f"{outcome.placed:,} of {outcome.placed + outcome.unplaced:,} jobs")
-    table.add_row("No room", f"{outcome.unplaced:,}")
+def print_for_people(outcome: Outcome) -> None:
+    facts = {
+        "Placed:": f"{outcome.placed:,} of {outcome.placed + outcome.unplaced:,} jobs",
+        "No room:": f"{outcome.unplaced:,}",
+    }
     if outcome.gpus_total:
         share = outcome.gpus_allocated / outcome.gpus_total
-        table.add_row("GPUs allocated", f"{outcome.gpus_allocated:,} of {outcome.gpus_total:,} ({share:.1%})")
-    table.add_row("Conflicts", f"{outcome.conflicts:,}")
-    table.add_row("Time", f"{outcome.seconds:.2f} s ({outcome.placements_per_second:,.0f} placements a second)")
-    Console(highlight=False).print(table)
+        facts["GPUs allocated:"] = f"{outcome.gpus_allocated:,} of {outcome.gpus_total:,} ({share:.1%})"
+    facts["Conflicts:"] = f"{outcome.conflicts:,}"
+    facts["Time:"] = f"{outcome.seconds:.2f} s ({outcome.placements_per_second:,.0f} placements a second)"
+    print_table(None, facts.items())
