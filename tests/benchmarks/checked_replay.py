@@ -1,0 +1,39 @@
+"""One timed replay, by the code of `berth replay`, judged afterwards by the independent checker."""
+
+from pathlib import Path
+
+from berth.replay.placements import fetch_placements, write_placements
+from berth.replay.plan import read_plan
+from berth.replay.playback import play
+from tests.benchmarks.figures import Figure, WrongResultError
+from tests.benchmarks.process_usage import ProcessUsage
+from tests.support.placement_checker import find_faults
+
+RATE_TARGET = 1.0
+
+
+def checked_replay(
+    folder: Path, yardstick: float, nodes: Path, jobs: Path, clusters: int, config: Path | None = None
+) -> list[Figure]:
+    plan = read_plan(nodes, jobs, clusters, config)
+    state_dir, placements = folder / "state", folder / "placements.csv"
+    state_dir.mkdir(mode=0o700)
+    with plan.mesh(state_dir) as mesh:
+        usage = ProcessUsage(state_dir)
+        outcome = play(mesh, plan.workload, usage)
+        write_placements(placements, rows := fetch_placements(mesh))
+        usage_figures = usage.figures()
+    if len(rows) != outcome.placed:
+        raise WrongResultError(f"{outcome.placed:,} placements were timed, but the ledger has {len(rows):,}")
+    if faults := find_faults(nodes, jobs, placements, state_dir):
+        raise WrongResultError(f"the checker found {len(faults):,} faults, first {faults[0]}")
+    rate = outcome.placements_per_second
+    gpus = Figure("GPUs allocated", outcome.gpus_allocated, f"of {outcome.gpus_total:,}")
+    return [
+        Figure("durable placements", rate, "per s"),
+        Figure("against the yardstick", rate / yardstick, "times", decimals=2, at_least=RATE_TARGET),
+        Figure("placed", outcome.placed, f"of {len(plan.workload):,}"),
+        *([gpus] if outcome.gpus_total else []),
+        Figure("conflicts", outcome.conflicts, ""),
+        *usage_figures,
+    ]
