@@ -166,6 +166,7 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     taints: tuple[Taint, ...] = ()
     cordoned: bool = False
     abilities: frozenset[Ability] = frozenset()
+    trouble: str = ""  # Why it takes no jobs for now, to follow a count of nodes: "are not ready".
 
 
 class Template(Value, frozen=True):

@@ -31,7 +31,7 @@ class _OutcomeKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OutcomeKi
     OUTCOME_KIND_LEFT_QUEUE: _OutcomeKind.ValueType  # 1
     """The job is no longer queued: a run was recorded, or it was cancelled or refused."""
     OUTCOME_KIND_NO_ROOM: _OutcomeKind.ValueType  # 2
-    """Every node in contact was looked at, and none can take the shape. Wait for a newer version."""
+    """Every node in contact was looked at, and none can take the shape. Wait for news of room."""
     OUTCOME_KIND_CROWDED: _OutcomeKind.ValueType  # 3
     """The sample was used up, but there may be room elsewhere. Try again with a wide one."""
     OUTCOME_KIND_CONFLICT: _OutcomeKind.ValueType  # 4
@@ -47,7 +47,7 @@ OUTCOME_KIND_UNSPECIFIED: OutcomeKind.ValueType  # 0
 OUTCOME_KIND_LEFT_QUEUE: OutcomeKind.ValueType  # 1
 """The job is no longer queued: a run was recorded, or it was cancelled or refused."""
 OUTCOME_KIND_NO_ROOM: OutcomeKind.ValueType  # 2
-"""Every node in contact was looked at, and none can take the shape. Wait for a newer version."""
+"""Every node in contact was looked at, and none can take the shape. Wait for news of room."""
 OUTCOME_KIND_CROWDED: OutcomeKind.ValueType  # 3
 """The sample was used up, but there may be room elsewhere. Try again with a wide one."""
 OUTCOME_KIND_CONFLICT: OutcomeKind.ValueType  # 4
@@ -148,7 +148,7 @@ class Demand(_message.Message):
     count: _builtins.int
     """How many jobs."""
     wide: _builtins.bool
-    """Ask every cluster for every eligible node, because a narrower sample did not do."""
+    """Look at every cluster and every node, because a narrower sample did not do."""
     def __init__(
         self,
         *,
@@ -211,6 +211,7 @@ class ClusterSample(_message.Message):
     DETAILS_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     REJECTIONS_FIELD_NUMBER: _builtins.int
+    ELIGIBLE_NODES_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -225,6 +226,8 @@ class ClusterSample(_message.Message):
     """The nodes' labels, taints and the like, as a JSON array. Only if the request asked for details."""
     idle_seconds: _builtins.bytes
     """Seconds since each node last got a job, as little-endian float64. Only if the request asked for details."""
+    eligible_nodes: _builtins.int
+    """How many of all its nodes can take the first shape. Only if the request asked for reasons."""
     @_builtins.property
     def version(self) -> Global___CacheVersion:
         """The cache as it was sampled."""
@@ -277,10 +280,11 @@ class ClusterSample(_message.Message):
         details: _builtins.bytes = ...,
         idle_seconds: _builtins.bytes = ...,
         rejections: _abc.Iterable[_fleet_pb2.NodeRejection] | None = ...,
+        eligible_nodes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -322,31 +326,9 @@ class Outcome(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class VersionsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        @_builtins.property
-        def value(self) -> Global___CacheVersion: ...
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: Global___CacheVersion | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     BATCH_ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     JOB_IDS_FIELD_NUMBER: _builtins.int
-    VERSIONS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     kind: Global___OutcomeKind.ValueType
@@ -355,21 +337,16 @@ class Outcome(_message.Message):
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The jobs."""
 
-    @_builtins.property
-    def versions(self) -> _containers.MessageMap[_builtins.str, Global___CacheVersion]:
-        """With NO_ROOM: the version of each cluster that was looked at."""
-
     def __init__(
         self,
         *,
         batch_id: _builtins.int = ...,
         kind: Global___OutcomeKind.ValueType = ...,
         job_ids: _abc.Iterable[_builtins.int] | None = ...,
-        versions: _abc.Mapping[_builtins.str, Global___CacheVersion] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,25 +358,45 @@ class ClusterSummary(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RoomCountersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLUSTER_FIELD_NUMBER: _builtins.int
-    ROOM_VERSION_FIELD_NUMBER: _builtins.int
+    ROOM_COUNTERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def cluster(self) -> _fleet_pb2.Cluster:
         """What users see of it."""
 
     @_builtins.property
-    def room_version(self) -> Global___CacheVersion:
-        """The last change that may have made room for a waiting job."""
+    def room_counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By pool, the cache's counter at the last change that may have made room for a waiting job."""
 
     def __init__(
         self,
         *,
         cluster: _fleet_pb2.Cluster | None = ...,
-        room_version: Global___CacheVersion | None = ...,
+        room_counters: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "room_version", b"room_version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "room_version", b"room_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "room_counters", b"room_counters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,31 +55,9 @@ class DecideRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class RoomVersionsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        @_builtins.property
-        def value(self) -> _attempt_pb2.CacheVersion: ...
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _attempt_pb2.CacheVersion | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     BATCH_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     COVERAGE_FIELD_NUMBER: _builtins.int
-    ROOM_VERSIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def batch(self) -> _attempt_pb2.AttemptBatch:
         """The attempts."""
@@ -92,21 +70,16 @@ class DecideRequest(_message.Message):
     def coverage(self) -> _containers.RepeatedScalarFieldContainer[Global___Coverage.ValueType]:
         """One for each of the batch's demands."""
 
-    @_builtins.property
-    def room_versions(self) -> _containers.MessageMap[_builtins.str, _attempt_pb2.CacheVersion]:
-        """The room_version of every cluster in contact, from before the samples were asked for."""
-
     def __init__(
         self,
         *,
         batch: _attempt_pb2.AttemptBatch | None = ...,
         samples: _abc.Iterable[_attempt_pb2.ClusterSample] | None = ...,
         coverage: _abc.Iterable[Global___Coverage.ValueType] | None = ...,
-        room_versions: _abc.Mapping[_builtins.str, _attempt_pb2.CacheVersion] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "coverage", b"coverage", "room_versions", b"room_versions", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "coverage", b"coverage", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

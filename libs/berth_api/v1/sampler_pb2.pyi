@@ -26,7 +26,10 @@ class ScheduleRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    POOL_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """In the first request, which has no batch: the pool that this stream serves."""
     @_builtins.property
     def batch(self) -> _attempt_pb2.AttemptBatch:
         """The attempts."""
@@ -34,11 +37,12 @@ class ScheduleRequest(_message.Message):
     def __init__(
         self,
         *,
+        pool: _builtins.str = ...,
         batch: _attempt_pb2.AttemptBatch | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -50,46 +54,23 @@ class ScheduleResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class RoomVersionsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        @_builtins.property
-        def value(self) -> _attempt_pb2.CacheVersion: ...
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _attempt_pb2.CacheVersion | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     OUTCOMES_FIELD_NUMBER: _builtins.int
-    ROOM_VERSIONS_FIELD_NUMBER: _builtins.int
+    ROOM_CHANGED_FIELD_NUMBER: _builtins.int
+    room_changed: _builtins.bool
+    """There may be new room in the pool. Always set in the first response."""
     @_builtins.property
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Outcome]:
         """Attempts that have ended."""
-
-    @_builtins.property
-    def room_versions(self) -> _containers.MessageMap[_builtins.str, _attempt_pb2.CacheVersion]:
-        """The room_version of clusters where it has changed, and of all in the first response."""
 
     def __init__(
         self,
         *,
         outcomes: _abc.Iterable[_attempt_pb2.Outcome] | None = ...,
-        room_versions: _abc.Mapping[_builtins.str, _attempt_pb2.CacheVersion] | None = ...,
+        room_changed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcomes", b"outcomes", "room_versions", b"room_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcomes", b"outcomes", "room_changed", b"room_changed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

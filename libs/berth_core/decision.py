@@ -1,0 +1,221 @@
+"""The decision pipeline: the best nodes for each job of a batch, in rank order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from berth_core.fit import fit_table, request_matrix
+from berth_core.model import Shape
+from berth_core.neighbours import Neighbours
+from berth_core.nodes import Floats, Ints, Mask
+from berth_core.pipeline import Pipeline, Weighted, room_scores
+from berth_core.plugin_api import RoomScore
+from berth_core.sampling import Sample
+
+NONE = -1
+
+
+class Assumed(NamedTuple):
+    """Earlier choices in one cluster that a sample does not count yet."""
+
+    nodes: Sequence[str]
+    shapes: Sequence[Shape]
+    shape_indexes: Ints  # For each of the nodes.
+
+
+class Source(NamedTuple):
+    sample: Sample
+    shape_indexes: Sequence[int]  # Which of the batch's shapes the sample's rows are.
+    assumed: Sequence[Assumed] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Choices:
+    candidates: Ints  # Shape (jobs, width): indexes in `nodes`, best first, then NONE.
+    scores: Floats  # The candidates' final scores.
+    nodes: list[str]
+    sources: Ints  # For each of the nodes, the index of its source.
+    sampled: Mask  # For each shape: did any cluster offer a node?
+    passed: Mask  # For each shape: did one of those pass the global filters?
+
+
+def decide(
+    pipeline: Pipeline,
+    shapes: Sequence[Shape],
+    jobs: Sequence[int],
+    sources: Sequence[Source],
+    width: int,
+    random: np.random.Generator,
+) -> Choices:
+    """Give up to `width` candidates to each job, named by the index of its shape."""
+    board = _Board(pipeline, shapes, sources, random)
+    candidates = np.full((len(jobs), width), NONE, dtype=np.int64)
+    scores = np.zeros((len(jobs), width))
+    if board.size:
+        candidates[:, 0], scores[:, 0] = board.choose(jobs)
+        board.add_fallbacks(np.array(jobs), candidates, scores)
+
+    chosen = candidates != NONE
+    used, candidates[chosen] = np.unique(candidates[chosen], return_inverse=True)
+    origins = board.order[used]
+    names = [board.names[origin] for origin in origins.tolist()]
+    return Choices(candidates, scores, names, board.source_of[origins], board.sampled, board.passed)
+
+
+class _Board:
+    """The final score of every shape on every sampled node, kept current as jobs are given nodes."""
+
+    def __init__(
+        self, pipeline: Pipeline, shapes: Sequence[Shape], sources: Sequence[Source], random: np.random.Generator
+    ) -> None:
+        self._resources = tuple(dict.fromkeys(name for source in sources for name in source.sample.resources))
+        self._requests, _ = request_matrix(shapes, self._resources)
+        self.names = [name for source in sources for name in source.sample.names]
+        self.size = len(self.names)
+        self.source_of = np.repeat(np.arange(len(sources)), [len(source.sample.names) for source in sources])
+        self.sampled = np.zeros(len(shapes), dtype=bool)
+        self.passed = self.sampled.copy()
+        self._neighbours = Neighbours(shapes, self.size)
+
+        # A node's state is its scorers, its capacity and its room. Nodes in one state score alike.
+        self._scorers: list[tuple[list[Weighted[RoomScore]], float]] = []
+        states = np.zeros((1 + 2 * len(self._resources), self.size), dtype=np.int64)
+        fixed = np.full((len(shapes), self.size), -np.inf)
+        scores = np.empty_like(fixed)
+        start = 0
+        for source in sources:
+            part = slice(start, start + len(source.sample.names))
+            if source.sample.names:
+                self._lay_out(pipeline, shapes, source, states[:, part], fixed[:, part], start)
+                scores[:, part] = fixed[:, part] + self._score_room(states[:, part])
+            start = part.stop
+
+        # argmax takes the first of equals, so a random order breaks ties at random.
+        self.order = random.permutation(self.size)
+        self._neighbours.reorder(self.order)
+        self._scores = scores.take(self.order, axis=1)
+        self._fixed = fixed.T[self.order]
+        self._states = np.ascontiguousarray(states.T[self.order])
+
+    def _lay_out(
+        self, pipeline: Pipeline, shapes: Sequence[Shape], source: Source, states: Ints, fixed: Floats, start: int
+    ) -> None:
+        sample = source.sample
+        room_scorers = [*sample.room_scorers, *pipeline.room_scorers]
+        weight = sample.fixed_weight + pipeline.fixed_weight + sum(scorer.weight for scorer in room_scorers)
+        scorers = (room_scorers, weight or 1.0)
+        if scorers not in self._scorers:
+            self._scorers.append(scorers)
+        states[0] = self._scorers.index(scorers)
+        capacity, free = self._split(states)
+        rows = [self._resources.index(name) for name in sample.resources]
+        capacity[rows], free[rows] = sample.capacity, sample.free
+
+        if source.assumed:
+            places = {name: place for place, name in enumerate(sample.names)}
+            for assumed in source.assumed:
+                found = np.array([places.get(name, NONE) for name in assumed.nodes], dtype=np.int64)
+                here = found != NONE
+                requests, _ = request_matrix(assumed.shapes, self._resources)
+                for room, amounts in zip(free, requests[:, assumed.shape_indexes[here]], strict=True):
+                    np.subtract.at(room, found[here], amounts)
+                self._neighbours.assume(assumed.shapes, assumed.shape_indexes[here], found[here] + start)
+
+        indexes = list(source.shape_indexes)
+        members = sample.members
+        sums = np.empty(members.shape)
+        for row, agent_scores in zip(sums, sample.fixed_scores, strict=True):
+            row[:] = agent_scores
+        self.sampled[indexes] |= members.any(axis=1)
+        if pipeline.reads_nodes:
+            nodes, members = sample.nodes(), members.copy()
+            for index, row, member in zip(indexes, sums, members, strict=True):
+                if (allowed := pipeline.allowed(shapes[index], nodes)) is not None:
+                    member &= allowed
+                row[member] += pipeline.fixed_scores(shapes[index], nodes, member)
+        self.passed[indexes] |= members.any(axis=1)
+        fixed[indexes] = np.where(members, sums / scorers[1], -np.inf)
+
+    def _split(self, states: Ints) -> tuple[Ints, Ints]:
+        return states[1 : 1 + len(self._resources)], states[1 + len(self._resources) :]
+
+    def _score_room(self, states: Ints) -> Floats:
+        """Return the part of the final score that depends on room, for nodes that have the same scorers."""
+        scorers, weight = self._scorers[states[0, 0]]
+        capacity, free = self._split(states)
+        scores = room_scores(scorers, self._resources, self._requests, capacity, free)
+        return np.where(fit_table(self._requests, free), scores / weight, -np.inf)
+
+    def choose(self, jobs: Sequence[int]) -> tuple[list[int], list[float]]:
+        """Give each job the best node, which is then scored again for the jobs after it."""
+        scores, fixed, neighbours = self._scores, self._fixed, self._neighbours
+        rows = list(scores)
+        steps = np.zeros((len(rows), self._states.shape[1]), dtype=np.int64)
+        steps[:, 1 + len(self._resources) :] = self._requests.T
+        node_states: dict[int, bytes] = {}
+        # Fleets have few kinds of node and of job, so most steps have been worked out before.
+        known_steps: dict[tuple[bytes, int], tuple[bytes, Floats]] = {}
+        known_scores: dict[bytes, Floats] = {}
+        choices, final_scores = [], []
+        lowest, add = -np.inf, np.add
+        for shape in jobs:
+            row = neighbours.restrict(shape, rows[shape]) if shape in neighbours.restricted else rows[shape]
+            node = int(row.argmax())
+            score = row.item(node)
+            final_scores.append(score)
+            if score == lowest:
+                choices.append(NONE)
+                continue
+            choices.append(node)
+            state = node_states.get(node) or self._states[node].tobytes()
+            step = known_steps.get((state, shape))
+            if step is None:
+                after = np.frombuffer(state, dtype=np.int64) - steps[shape]
+                key = after.tobytes()
+                column = known_scores.get(key)
+                if column is None:
+                    column = known_scores[key] = self._score_room(after[:, None])[:, 0]
+                step = known_steps[state, shape] = key, column
+            node_states[node] = step[0]
+            add(fixed[node], step[1], out=scores[:, node])
+            if shape in neighbours.watched:
+                neighbours.place(shape, node)
+        return choices, final_scores
+
+    def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats) -> None:
+        """Fill in the later candidates from the room that the whole batch leaves.
+
+        Agents reserve every first choice before any fallback, so a node that a later job takes would be no use.
+        The jobs of a shape share out its best nodes, or their fallbacks would all collide.
+        """
+        spare = candidates.shape[1] - 1
+        placed = np.flatnonzero(candidates[:, 0] != NONE)
+        if not spare or not len(placed):
+            return
+        ranked = np.full((len(jobs), spare + 1), NONE, dtype=np.int64)
+        ranked_scores = np.zeros(ranked.shape)
+        placed = placed[np.argsort(jobs[placed], kind="stable")]
+        shapes, starts = np.unique(jobs[placed], return_index=True)
+        ends = [*starts[1:].tolist(), len(placed)]
+        columns = np.arange(spare + 1)
+        for shape, start, end in zip(shapes.tolist(), starts.tolist(), ends, strict=True):
+            row = self._scores[shape]
+            if shape in self._neighbours.restricted:
+                row = self._neighbours.restrict(shape, row)
+            wanted = min((end - start) * (spare + 1), self.size)
+            best = row.argpartition(-wanted)[-wanted:]
+            best = best[np.argsort(-row[best], kind="stable")]
+            best = best[row[best] > -np.inf]
+            # One more than is needed, since a job's own first choice may be among them.
+            taken = min(spare + 1, len(best))
+            if taken:
+                picks = (np.arange(end - start)[:, None] * taken + columns[:taken]) % len(best)
+                picks.sort(axis=1)
+                ranked[placed[start:end], :taken] = best[picks]
+                ranked_scores[placed[start:end], :taken] = row[best[picks]]
+        ranked[ranked == candidates[:, :1]] = NONE
+        order = np.argsort(ranked == NONE, axis=1, kind="stable")[:, :spare]
+        candidates[:, 1:] = np.take_along_axis(ranked, order, axis=1)
+        final_scores[:, 1:] = np.take_along_axis(ranked_scores, order, axis=1)

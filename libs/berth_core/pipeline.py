@@ -1,0 +1,129 @@
+"""Runs the plugins from PreFilter to NormalizeScores. Agents and Decision each have their own set."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from berth_core.model import Rules, Shape
+from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
+from berth_core.plugin_api import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
+from berth_core.plugins.resources_fit import ResourcesFit
+
+_CACHE_BYTES = 32 * 2**20
+_ROOM = ResourcesFit({})
+P = TypeVar("P")
+
+
+@dataclass(frozen=True)
+class Weighted(Generic[P]):
+    plugin: P
+    weight: float
+    name: str = ""
+    config: str = "{}"  # As JSON, so that Decision can make the same plugin as the agent.
+
+
+class _StaticAnswers(NamedTuple):
+    allowed: Mask | None  # None if every node is.
+    common_score: float  # The weighted sum of the plugins that score all nodes alike.
+    node_scores: list[tuple[Weighted[Score], Floats]]
+
+
+def room_scores(
+    scorers: Sequence[Weighted[RoomScore]], resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints
+) -> Floats:
+    """Return the weighted sum, with shape (jobs, nodes)."""
+    total = np.zeros((requests.shape[1], free.shape[1]))
+    for scorer in scorers:
+        total += scorer.weight * scorer.plugin.score_room(resources, requests, capacity, free)
+    return total
+
+
+class Pipeline:
+    def __init__(
+        self,
+        pre_filters: Sequence[PreFilter] = (),
+        filters: Sequence[Filter] = (),
+        pre_scores: Sequence[PreScore] = (),
+        scores: Sequence[Weighted[Score]] = (),
+        room_scorers: Sequence[Weighted[RoomScore]] = (),
+    ) -> None:
+        self._pre_filters = pre_filters
+        # Callers test room for many shapes at once, with the function that ResourcesFit uses.
+        self._filters = [plugin for plugin in filters if type(plugin) is not ResourcesFit]
+        self._changing_filters = [plugin for plugin in self._filters if not plugin.static]
+        self._pre_scores = pre_scores
+        self._scores = scores
+        self._changing_scores = [entry for entry in scores if not entry.plugin.static]
+        self.room_scorers = room_scorers
+        self.fixed_weight = sum(entry.weight for entry in scores)
+        self.reads_nodes = bool(pre_filters or self._filters or pre_scores or scores)
+        self._catalog: Catalog | None = None
+        self._static: dict[Rules, _StaticAnswers] = {}
+
+    def allowed(self, shape: Shape, nodes: Nodes) -> Mask | None:
+        """Return the nodes that pass every filter but that of room, or None if all do. Do not write to it."""
+        if any(plugin.pre_filter(shape) is not None for plugin in self._pre_filters):
+            return np.zeros(len(nodes), dtype=bool)
+        return _narrow(self._static_answers(shape, nodes).allowed, self._changing_filters, shape, nodes)
+
+    def looks_at_load(self, shape: Shape, nodes: Nodes) -> bool:
+        """Say whether placing another job can change what `allowed` returns."""
+        return any(plugin.applies(shape, nodes) for plugin in self._changing_filters)
+
+    def rejections(self, shape: Shape, nodes: Nodes) -> Iterator[Rejection]:
+        """Yield every reason that keeps the job off some nodes, room included."""
+        for pre_filter in self._pre_filters:
+            if (reason := pre_filter.pre_filter(shape)) is not None:
+                yield Rejection(np.ones(len(nodes), dtype=bool), f"are ruled out ({reason})")
+        for plugin in (*self._filters, _ROOM):
+            if plugin.applies(shape, nodes):
+                yield from plugin.filter(shape, nodes)
+
+    def fixed_scores(self, shape: Shape, nodes: Nodes, members: Mask) -> Floats | float:
+        """Return the weighted sum of the scores that do not depend on room: one for each member, or one for all."""
+        answers = self._static_answers(shape, nodes)
+        total: Floats | float = answers.common_score
+        if not (answers.node_scores or self._changing_scores or self._pre_scores) or not members.any():
+            return total
+        for plugin in self._pre_scores:
+            plugin.pre_score(shape, nodes, np.flatnonzero(members))
+        fresh = [(entry, entry.plugin.score(shape, nodes)) for entry in self._changing_scores]
+        for entry, raw in (*answers.node_scores, *fresh):
+            total = total + (_finish(entry, raw[members]) if isinstance(raw, np.ndarray) else _finish_one(entry, raw))
+        return total
+
+    def _static_answers(self, shape: Shape, nodes: Nodes) -> _StaticAnswers:
+        if nodes.catalog is not self._catalog:
+            self._catalog = nodes.catalog
+            self._static.clear()
+        answers = self._static.get(shape.rules)
+        if answers is None:
+            if len(self._static) * (16 * len(nodes) + 2048) > _CACHE_BYTES:
+                self._static.clear()
+            allowed = _narrow(None, [plugin for plugin in self._filters if plugin.static], shape, nodes)
+            raw = [(entry, entry.plugin.score(shape, nodes)) for entry in self._scores if entry.plugin.static]
+            answers = self._static[shape.rules] = _StaticAnswers(
+                None if allowed is None or allowed.all() else allowed,
+                sum(_finish_one(entry, value) for entry, value in raw if not isinstance(value, np.ndarray)),
+                [(entry, value) for entry, value in raw if isinstance(value, np.ndarray)],
+            )
+        return answers
+
+
+def _narrow(allowed: Mask | None, filters: Sequence[Filter], shape: Shape, nodes: Nodes) -> Mask | None:
+    for plugin in filters:
+        if plugin.applies(shape, nodes):
+            for rejection in plugin.filter(shape, nodes):
+                allowed = ~rejection.nodes if allowed is None else allowed & ~rejection.nodes
+    return allowed
+
+
+def _finish(entry: Weighted[Score], raw: Floats) -> Floats:
+    # fmax also turns NaN into 0, which would otherwise win every comparison.
+    return entry.weight * np.minimum(np.fmax(entry.plugin.normalize_scores(raw), 0.0), 100.0)
+
+
+def _finish_one(entry: Weighted[Score], raw: float) -> float:
+    return float(_finish(entry, np.array([raw], dtype=np.float64))[0])

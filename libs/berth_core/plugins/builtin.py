@@ -1,0 +1,29 @@
+from berth_core.plugin_api import Plugin
+from berth_core.plugins.battery_level import BatteryLevel
+from berth_core.plugins.geo_location import GeoLocation
+from berth_core.plugins.host_ports import NodePorts
+from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
+from berth_core.plugins.membership import NodeAbilities, NodePool
+from berth_core.plugins.node_affinity import NodeAffinity
+from berth_core.plugins.node_health import NodeHealth
+from berth_core.plugins.priority_sort import PrioritySort
+from berth_core.plugins.resources_fit import ResourcesFit
+from berth_core.plugins.strategies import RandomNodes, RemoteNodesSampler, RoundRobinNodes
+from berth_core.plugins.taints import NodeUnschedulable, TaintToleration
+
+# These run at the agent whatever the configuration lists, since a job's hard rules are never ignored.
+# An explanation counts a node under the first that rejects it.
+REQUIRED_FILTERS: list[type[Plugin]] = [
+    NodePool,
+    NodeAbilities,
+    NodeAffinity,
+    GeoLocation,
+    BatteryLevel,
+    NodeHealth,
+    NodeUnschedulable,
+    TaintToleration,
+    NodePorts,
+]
+STRATEGIES: dict[str, type[Plugin]] = {"random": RandomNodes, "round-robin": RoundRobinNodes}
+_OPTIONAL: list[type[Plugin]] = [ResourcesFit, LeastRecentlyUsedNode, PrioritySort, RemoteNodesSampler]
+BUILTIN = STRATEGIES | {plugin.__name__: plugin for plugin in REQUIRED_FILTERS + _OPTIONAL}

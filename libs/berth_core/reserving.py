@@ -1,0 +1,63 @@
+"""The agent's commit pipeline: takes room for runs, one after another, unless they are in conflict."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from berth_core.fit import fits, request_matrix
+from berth_core.model import Shape
+from berth_core.node_cache import NodeCache
+from berth_core.nodes import Ints, Mask, Nodes
+from berth_core.pipeline import Pipeline
+from berth_core.reasons import counted
+
+
+def take_room(
+    cache: NodeCache, pipeline: Pipeline, keys: Sequence[str], names: Sequence[str], shapes: Sequence[Shape], now: float
+) -> dict[int, str]:
+    """Charge each run to its node under its key. Return the conflicts by index; those take nothing."""
+    rows = cache.rows(names)
+    clear = _clear_together(pipeline, cache.view(now), rows, shapes)
+    if clear.all():
+        cache.add(keys, names, shapes, now)
+        return {}
+    taken = np.flatnonzero(clear).tolist()
+    cache.add([keys[i] for i in taken], [names[i] for i in taken], [shapes[i] for i in taken], now)
+
+    conflicts = {}
+    for index in np.flatnonzero(~clear).tolist():
+        row = rows[index]
+        if row < 0:
+            conflicts[index] = "the node is gone"
+            continue
+        found = next((found for found in pipeline.rejections(shapes[index], cache.view(now)) if found.nodes[row]), None)
+        if found is None:
+            cache.add([keys[index]], [names[index]], [shapes[index]], now)
+        else:
+            conflicts[index] = counted("the node", found.reason, singular=True)
+    return conflicts
+
+
+def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequence[Shape]) -> Mask:
+    """Find the runs that pass in any order, which is nearly all, so that only the rest go one by one."""
+    clear = rows >= 0
+    if not clear.any():
+        return clear
+    distinct: dict[Shape, int] = {}
+    columns = np.array([distinct.setdefault(shape, len(distinct)) for shape in shapes])
+    requests, unlisted = request_matrix(list(distinct), nodes.resources)
+    for column, shape in enumerate(distinct):
+        if column in unlisted or pipeline.looks_at_load(shape, nodes):
+            clear[columns == column] = False
+        elif (allowed := pipeline.allowed(shape, nodes)) is not None:
+            clear &= (columns != column) | allowed[rows]
+    asked = requests[:, columns]
+    clear &= fits(asked, nodes.free[:, rows])
+
+    touched, places = np.unique(rows, return_inverse=True)
+    totals = np.zeros((len(nodes.resources), len(touched)), dtype=np.int64)
+    for total, amounts in zip(totals, asked, strict=True):
+        np.add.at(total, places[clear], amounts[clear])
+    roomy = fits(totals, nodes.free[:, touched])
+    roomy[places[~clear]] = False  # Keep the order among all the runs of a node.
+    return roomy[places]

@@ -1,0 +1,112 @@
+"""The agent's sampling pipeline, for all the shapes of a batch at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from berth_core.fit import fit_table, request_matrix
+from berth_core.model import Shape
+from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
+from berth_core.pipeline import Pipeline, Weighted, room_scores
+from berth_core.plugin_api import RoomScore, SamplingStrategy
+from berth_core.plugins.strategies import nodes_to_sample
+
+# Far below any difference between scores that means something.
+_TIE_BREAK = 1e-7
+
+
+class Demand(NamedTuple):
+    shape: Shape
+    jobs: int
+    wide: bool = False
+
+
+class SamplingPlan(NamedTuple):
+    strategy: SamplingStrategy
+    basis_points: int = 0  # With 0, every node is scanned and the best are returned.
+    spare_nodes: int = 0
+    details: bool = False  # The scheduler's own plugins will look at the nodes.
+
+
+@dataclass(slots=True)
+class Sample:
+    """One cluster's answer for some shapes, over one table of nodes."""
+
+    cluster: str
+    names: Sequence[str]
+    resources: tuple[str, ...]
+    capacity: Ints
+    free: Ints
+    members: Mask  # Shape (shapes, nodes).
+    fixed_scores: list[Floats]  # For each shape: one for each node, or one for all.
+    fixed_weight: float
+    room_scorers: Sequence[Weighted[RoomScore]]
+    details: tuple[Catalog, Floats] | None = None  # With the nodes' idle seconds.
+
+    def nodes(self) -> Nodes:
+        """Return the table as plugins see it. The sample must have been taken with details."""
+        assert self.details is not None
+        return Nodes(self.cluster, self.details[0], self.resources, self.capacity, self.free, self.details[1])
+
+
+def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) -> tuple[Mask, Ints]:
+    """Return which nodes can take each shape, with shape (shapes, nodes), and the shapes' requests."""
+    requests, unlisted = request_matrix(shapes, nodes.resources)
+    eligible = fit_table(requests, nodes.free)
+    eligible[unlisted] = False
+    for row, shape in zip(eligible, shapes, strict=True):
+        if (allowed := pipeline.allowed(shape, nodes)) is not None:
+            row &= allowed
+    return eligible, requests
+
+
+def take_sample(
+    pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, plan: SamplingPlan, random: np.random.Generator
+) -> Sample:
+    members, requests = eligible_nodes(pipeline, [demand.shape for demand in demands], nodes)
+    counts = np.count_nonzero(members, axis=1).tolist()
+    # The shapes break ties alike, so that their best nodes overlap and the table stays small.
+    noise = None
+    for index, demand in enumerate(demands):
+        row = members[index]
+        if plan.basis_points and not demand.wide:
+            picked = plan.strategy.pick(row, demand.jobs * nodes_to_sample(plan.basis_points, len(nodes)), random)
+        elif counts[index] <= demand.jobs + plan.spare_nodes or (demand.wide and plan.details):
+            continue
+        else:
+            if noise is None:
+                noise = random.random(len(nodes)) * _TIE_BREAK
+            request = requests[:, index : index + 1]
+            scores = room_scores(pipeline.room_scorers, nodes.resources, request, nodes.capacity, nodes.free)[0]
+            scores = (scores + noise)[row] + pipeline.fixed_scores(demand.shape, nodes, row)
+            wanted = demand.jobs + plan.spare_nodes
+            picked = np.flatnonzero(row)[np.argpartition(scores, -wanted)[-wanted:]]
+        kept = row[picked]
+        row[:] = False
+        row[picked] = kept
+
+    table = np.flatnonzero(members.any(axis=0))
+    table_members = members[:, table]
+    fixed_scores = []
+    for demand, row, table_row in zip(demands, members, table_members, strict=True):
+        fixed = pipeline.fixed_scores(demand.shape, nodes, row)
+        if isinstance(fixed, np.ndarray):
+            fixed_scores.append(np.zeros(len(table)))
+            fixed_scores[-1][table_row] = fixed
+        else:
+            fixed_scores.append(np.array([fixed], dtype=np.float64))
+    sampled = [nodes.catalog.nodes[row] for row in table.tolist()]
+    return Sample(
+        cluster=nodes.cluster,
+        names=[node.name for node in sampled],
+        resources=nodes.resources,
+        capacity=nodes.capacity[:, table],
+        free=nodes.free[:, table],
+        members=table_members,
+        fixed_scores=fixed_scores,
+        fixed_weight=pipeline.fixed_weight,
+        room_scorers=pipeline.room_scorers,
+        details=(Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]) if plan.details else None,
+    )

@@ -1,0 +1,126 @@
+"""What the ledger needs of a database. The other modules are plain functions of a transaction."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from berth_core.errors import UnavailableError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Row = tuple[Any, ...]
+_MAX_WRITES_TOGETHER = 64
+
+
+class LedgerFullError(UnavailableError):
+    """The ledger's disk is full. Nothing of the write was stored."""
+
+
+class Transaction(ABC):
+    """Writing transactions run one at a time across all processes, so what one reads stays true until it commits.
+
+    Statements mark parameters with `?`, and `IN ?` takes a list.
+    """
+
+    now: float  # Seconds since 1970, when the transaction began.
+    announce = False  # Set this to wake those who wait for events, once the transaction has committed.
+
+    @abstractmethod
+    def query(self, sql: str, *parameters: object) -> list[Row]: ...
+
+    @abstractmethod
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None: ...
+
+    def execute(self, sql: str, *parameters: object) -> None:
+        self.query(sql, *parameters)
+
+    def value(self, sql: str, *parameters: object) -> Any:
+        """Return the first column of the first row, or None if there is no row."""
+        rows = self.query(sql, *parameters)
+        return rows[0][0] if rows else None
+
+    def take_numbers(self, counter: str, count: int) -> range:
+        """Return numbers that were never used, and that follow the order of commits."""
+        last = self.value("UPDATE counters SET value = value + ? WHERE name = ? RETURNING value", count, counter)
+        return range(last - count + 1, last + 1)
+
+
+_Write = tuple[Callable[[Transaction], Any], "asyncio.Future[Any]"]
+
+
+class Ledger(ABC):
+    """Runs transactions off the event loop. Writes that wait together share one commit, and so one flush to disk."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._readers = ThreadPoolExecutor(2, "ledger-reader")
+        self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._serve_writes, name="ledger-writer", daemon=True)
+        self._writer.start()
+
+    @abstractmethod
+    def transaction(self, *, writing: bool) -> AbstractContextManager[Transaction]:
+        """Begin one on this thread's connection. Raises UnavailableError for the database's own failures."""
+
+    @abstractmethod
+    def listen(self, wake: Callable[[], None]) -> AbstractContextManager[None]:
+        """Call `wake` on the event loop after any process's announcement. One may be missed, so also poll."""
+
+    async def read(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `work` on one consistent snapshot."""
+
+        def run() -> T:
+            with self.transaction(writing=False) as transaction:
+                return work(transaction, *args, **kwargs)
+
+        return await self._loop.run_in_executor(self._readers, run)
+
+    async def write(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Return once the work is on disk. It may be run more than once, but takes effect at most once."""
+        done: asyncio.Future[T] = self._loop.create_future()
+        self._writes.put((lambda transaction: work(transaction, *args, **kwargs), done))
+        return await done
+
+    async def close(self) -> None:
+        self._writes.put(None)
+        await asyncio.to_thread(self._writer.join, 5)
+        self._readers.shutdown(wait=False, cancel_futures=True)
+
+    def _serve_writes(self) -> None:
+        while (first := self._writes.get()) is not None:
+            writes = [first]
+            while len(writes) < _MAX_WRITES_TOGETHER and not self._writes.empty():
+                if (write := self._writes.get()) is None:
+                    self._writes.put(None)
+                    break
+                writes.append(write)
+            self._commit(writes)
+
+    def _commit(self, writes: list[_Write]) -> None:
+        try:
+            with self.transaction(writing=True) as transaction:
+                results = [work(transaction) for work, _ in writes]
+        except Exception as error:
+            if len(writes) > 1 and not isinstance(error, UnavailableError):
+                for write in writes:  # One bad write must not fail the others.
+                    self._commit([write])
+                return
+            results = [error] * len(writes)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(_deliver, writes, results)
+
+
+def _deliver(writes: list[_Write], results: list[Any]) -> None:
+    for (_, done), result in zip(writes, results, strict=True):
+        if done.cancelled():
+            continue
+        if isinstance(result, Exception):
+            done.set_exception(result)
+        else:
+            done.set_result(result)

@@ -1,0 +1,39 @@
+"""The ordered record of changes. One row covers all the jobs that one write changed in the same way."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from berth_ledger.database import Transaction
+
+# An event's kind is the JobState that its jobs reached, or this: their runs are to be stopped.
+STOP_REQUESTED = 100
+_JOBS_PER_EVENT = 10_000
+
+
+class Event(NamedTuple):
+    id: int  # They count up without a gap, in the order of commits.
+    kind: int
+    job_ids: tuple[int, ...]
+
+
+def emit(transaction: Transaction, kind: int, job_ids: Sequence[int]) -> None:
+    for start in range(0, len(job_ids), _JOBS_PER_EVENT):
+        some = job_ids[start : start + _JOBS_PER_EVENT]
+        transaction.execute(
+            "INSERT INTO events (id, kind, job_ids, happened_at) VALUES (?, ?, ?, ?)",
+            transaction.take_numbers("event", 1)[0],
+            int(kind),
+            struct.pack(f"<{len(some)}q", *some),
+            transaction.now,
+        )
+        transaction.announce = True
+
+
+def latest(transaction: Transaction) -> int:
+    return int(transaction.value("SELECT value FROM counters WHERE name = 'event'"))
+
+
+def after(transaction: Transaction, cursor: int, limit: int) -> list[Event]:
+    rows = transaction.query("SELECT id, kind, job_ids FROM events WHERE id > ? ORDER BY id LIMIT ?", cursor, limit)
+    return [Event(number, kind, struct.unpack(f"<{len(packed) // 8}q", packed)) for number, kind, packed in rows]

@@ -1,0 +1,50 @@
+"""Follows the ledger's events once for a whole process, however many readers it has."""
+
+import asyncio
+from collections import deque
+
+from berth_ledger import events
+from berth_ledger.database import Ledger
+from berth_ledger.events import Event
+from berth_runtime.tasks import keep_running, wait_for_event
+
+_POLL_SECONDS = 1.0
+_PAGE = 64
+_KEPT = 64
+
+
+class EventFeed:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._recent: deque[Event] = deque(maxlen=_KEPT)
+        self._latest = -1
+        self._advanced = asyncio.Event()
+
+    async def run(self) -> None:
+        await keep_running("following the ledger's events", self._follow)
+
+    async def after(self, cursor: int) -> list[Event]:
+        """Wait for the next events after a cursor, and return at least one."""
+        while self._latest <= cursor:
+            await self._advanced.wait()
+        if self._recent and self._recent[0].id <= cursor + 1:
+            return [event for event in self._recent if event.id > cursor]
+        return await self._ledger.read(events.after, cursor, _PAGE)
+
+    async def _follow(self) -> None:
+        rung = asyncio.Event()
+        with self._ledger.listen(rung.set):
+            if self._latest < 0:
+                self._advance(await self._ledger.read(events.latest))
+            while True:
+                found = await self._ledger.read(events.after, self._latest, _PAGE)
+                if found:
+                    self._recent.extend(found)
+                    self._advance(found[-1].id)
+                if len(found) < _PAGE:
+                    await wait_for_event(rung, _POLL_SECONDS)
+
+    def _advance(self, latest: int) -> None:
+        self._latest = latest
+        self._advanced.set()
+        self._advanced = asyncio.Event()

@@ -1,0 +1,181 @@
+"""Recording runs, and what their agents report of them."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from berth_core.lifecycle import Sequel, after_run
+from berth_core.model import EndReason, JobState, Phase, RunStatus
+from berth_ledger import clusters, events, jobs, leases
+from berth_ledger.database import Row, Transaction
+from berth_ledger.schema import RUNS_PER_JOB
+
+# A status, the ids of the jobs that it is about, and the UIDs of their runs.
+Report = tuple[RunStatus, Sequence[int], Sequence[str]]
+
+
+class Reserved(NamedTuple):
+    """Reservations of one cluster, for jobs of one pool."""
+
+    pool: str
+    fence: int
+    cluster: str
+    incarnation: int
+    job_ids: list[int]
+    nodes: Sequence[str]
+    uids: Sequence[str]
+
+
+class OpenRun(NamedTuple):
+    job_id: int
+    uid: str
+    to_stop: bool
+
+
+def record(transaction: Transaction, reserved: Reserved) -> set[int] | None:
+    """Write a run for each job that is still queued, and return those jobs.
+
+    Return None, with nothing written, if the pool's owner or the cluster's agent has been replaced.
+    """
+    if not leases.is_current(transaction, "pool", reserved.pool, reserved.fence):
+        return None
+    if not clusters.is_current(transaction, reserved.cluster, reserved.incarnation):
+        return None
+    numbers: dict[int, int] = dict(
+        transaction.query(
+            "UPDATE jobs SET state = ?, runs = runs + 1, message = NULL WHERE id IN ? AND state = ? RETURNING id, runs",
+            int(JobState.COMMITTING),
+            reserved.job_ids,
+            int(JobState.QUEUED),
+        )
+    )
+    cluster, now = reserved.cluster, transaction.now
+    transaction.insert(
+        "runs",
+        ("id", "cluster", "node", "uid", "recorded_at"),
+        [
+            (job_id * RUNS_PER_JOB + numbers[job_id], cluster, node, uid, now)
+            for job_id, node, uid in zip(reserved.job_ids, reserved.nodes, reserved.uids, strict=True)
+            if job_id in numbers
+        ],
+    )
+    events.emit(transaction, JobState.COMMITTING, list(numbers))
+    return set(numbers)
+
+
+def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[Report]) -> list[tuple[int, str]]:
+    """Change the open runs that the reports name, and no other. Late and repeated reports change nothing.
+
+    Return the jobs and UIDs of runs that are said to be alive, although the ledger has ended them or never had them.
+    """
+    strays = []
+    for status, job_ids, uids in reports:
+        if status.phase is Phase.INERT:
+            continue
+        rows = transaction.query(
+            f"""SELECT r.uid, r.id, r.phase FROM jobs j JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs
+            WHERE j.id IN ? AND r.ended_at IS NULL AND r.cluster || '' = ?""",  # The || keeps the planner on the ids.
+            list(job_ids),
+            cluster,
+        )
+        named = set(uids)
+        rows = [row for row in rows if row[0] in named]
+        if status.phase >= Phase.ENDED:
+            _end(transaction, [run_id for _, run_id, _ in rows], status)
+            continue
+        _advance(transaction, rows, status)
+        if len(rows) < len(named):
+            known = {row[0] for row in rows}
+            strays += [(job_id, uid) for job_id, uid in zip(job_ids, uids, strict=True) if uid not in known]
+    return strays
+
+
+def open_runs(transaction: Transaction, cluster: str) -> list[OpenRun]:
+    return _open_runs(transaction, "", cluster)
+
+
+def unsettled_runs(transaction: Transaction, cluster: str, age: float) -> list[OpenRun]:
+    """Return the runs that are to be stopped, and those that have been committing for `age` seconds."""
+    condition = "AND (placed_at IS NULL OR stop_reason IS NOT NULL) AND (stop_reason IS NOT NULL OR recorded_at <= ?)"
+    return _open_runs(transaction, condition, cluster, transaction.now - age)
+
+
+def _open_runs(transaction: Transaction, condition: str, *parameters: object) -> list[OpenRun]:
+    rows = transaction.query(
+        f"SELECT id, uid, stop_reason FROM runs WHERE cluster = ? AND ended_at IS NULL {condition}", *parameters
+    )
+    return [OpenRun(run_id // RUNS_PER_JOB, uid, stop_reason is not None) for run_id, uid, stop_reason in rows]
+
+
+def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> None:
+    message = jobs.storable(status.message) or None
+    if level := [run_id for _, run_id, phase in rows if phase == status.phase]:
+        transaction.execute(
+            "UPDATE runs SET message = ? WHERE id IN ? AND coalesce(message, '') != ?", message, level, message or ""
+        )
+    behind = [run_id for _, run_id, phase in rows if phase < status.phase]
+    if not behind:
+        return
+    running = status.phase is Phase.RUNNING
+    transaction.execute(
+        "UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = ?, message = ? WHERE id IN ?",
+        int(status.phase),
+        min(status.started_at or transaction.now, transaction.now),
+        (status.started_at or transaction.now) if running else None,
+        message,
+        behind,
+    )
+    state = JobState.RUNNING if running else JobState.PLACED
+    job_ids = [run_id // RUNS_PER_JOB for run_id in behind]
+    transaction.execute("UPDATE jobs SET state = ? WHERE id IN ?", int(state), job_ids)
+    events.emit(transaction, state, job_ids)
+
+
+def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> None:
+    if not run_ids:
+        return
+    by_reason: dict[EndReason, list[int]] = {}
+    by_sequel: dict[Sequel, list[int]] = {}
+    for run_id, phase, stop_reason, cancelled_at, failures, retries in transaction.query(
+        f"""SELECT r.id, r.phase, r.stop_reason, j.cancelled_at, j.failures, t.retries FROM runs r
+        JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id WHERE r.id IN ?""",
+        run_ids,
+    ):
+        reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
+        by_reason.setdefault(reason, []).append(run_id)
+        sequel = after_run(reason, cancelled=cancelled_at is not None, failures=failures, retries=retries)
+        by_sequel.setdefault(sequel, []).append(run_id // RUNS_PER_JOB)
+
+    started_at = status.started_at or None
+    for reason, ended in by_reason.items():
+        transaction.execute(
+            """UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = coalesce(started_at, ?),
+            ended_at = ?, end_reason = ?, exit_code = ?, message = ? WHERE id IN ?""",
+            int(Phase.ENDED),
+            started_at,
+            started_at,
+            status.ended_at or transaction.now,
+            int(reason),
+            status.exit_code,
+            jobs.storable(status.message) or None,
+            ended,
+        )
+    for sequel, job_ids in by_sequel.items():
+        queued = sequel.state is JobState.QUEUED
+        transaction.execute(
+            "UPDATE jobs SET state = ?, failures = ?, not_before = ?, finished_at = ? WHERE id IN ?",
+            int(sequel.state),
+            sequel.failures,
+            transaction.now + sequel.delay if sequel.delay else 0.0,
+            None if queued else transaction.now,
+            job_ids,
+        )
+        events.emit(transaction, sequel.state, job_ids)
+
+
+def _end_reason(status: RunStatus, phase: Phase, stop_reason: EndReason | None) -> EndReason:
+    if status.reason is None or status.reason is EndReason.CANCELLED:
+        # Only the ledger knows why Berth stopped a run.
+        return (
+            stop_reason or status.reason or (EndReason.RESERVATION_LOST if phase is Phase.INERT else EndReason.DELETED)
+        )
+    return status.reason

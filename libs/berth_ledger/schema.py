@@ -1,0 +1,115 @@
+"""The ledger's tables. Once a version is released its statements never change: a new version is added after it."""
+
+from collections.abc import Collection, Mapping
+
+from berth_core.errors import InputError
+from berth_ledger.database import Transaction
+
+# A run's id is its job's id times this, plus its number. A job's runs are thus found with no further index.
+RUNS_PER_JOB = 2**20
+
+SQLITE_TYPES = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "time": "REAL"}
+
+_VERSION_1 = """
+CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
+INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0);
+
+CREATE TABLE templates (
+    id {key},
+    digest {bytes} NOT NULL UNIQUE,
+    pod {bytes} NOT NULL,
+    shape {bytes} NOT NULL,
+    priority INTEGER NOT NULL,
+    retries INTEGER NOT NULL
+);
+
+CREATE TABLE jobs (
+    id {key},
+    name TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    pool TEXT NOT NULL,
+    template_id BIGINT NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    runs INTEGER NOT NULL DEFAULT 0,
+    failures INTEGER NOT NULL DEFAULT 0,
+    not_before {time} NOT NULL DEFAULT 0,
+    submitted_at {time} NOT NULL,
+    finished_at {time},
+    cancelled_at {time},
+    cancelled_by TEXT,
+    cancel_reason TEXT,
+    message TEXT,
+    traceparent TEXT
+);
+CREATE INDEX jobs_unfinished ON jobs (pool, id) WHERE finished_at IS NULL;
+
+CREATE TABLE runs (
+    id {key},
+    cluster TEXT NOT NULL,
+    node TEXT NOT NULL,
+    uid TEXT NOT NULL,
+    phase INTEGER NOT NULL DEFAULT 1,
+    stop_reason INTEGER,
+    recorded_at {time} NOT NULL,
+    placed_at {time},
+    started_at {time},
+    ended_at {time},
+    end_reason INTEGER,
+    exit_code INTEGER,
+    message TEXT
+);
+CREATE INDEX runs_open ON runs (cluster) WHERE ended_at IS NULL;
+CREATE INDEX runs_unsettled ON runs (cluster) WHERE ended_at IS NULL AND (placed_at IS NULL OR stop_reason IS NOT NULL);
+
+CREATE TABLE events (id {key}, kind INTEGER NOT NULL, job_ids {bytes} NOT NULL, happened_at {time} NOT NULL);
+
+CREATE TABLE requests (
+    owner TEXT NOT NULL,
+    request_id TEXT NOT NULL,
+    digest {bytes} NOT NULL,
+    first_id BIGINT NOT NULL,
+    id_count INTEGER NOT NULL,
+    received_at {time} NOT NULL,
+    PRIMARY KEY (owner, request_id)
+);
+
+CREATE TABLE leases (
+    name TEXT PRIMARY KEY,
+    seat TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    fence BIGINT NOT NULL,
+    expires_at {time} NOT NULL
+);
+
+CREATE TABLE clusters (
+    name TEXT PRIMARY KEY,
+    incarnation BIGINT NOT NULL,
+    store_id TEXT NOT NULL,
+    abilities TEXT NOT NULL
+)
+"""
+
+MIGRATIONS = [_VERSION_1]
+VERSION = len(MIGRATIONS)
+
+
+def stored_version(transaction: Transaction, tables: Collection[str], where: str) -> int:
+    """Return the format of a database with these tables: 0 if it is empty. Refuse one that this Berth cannot read."""
+    if not tables:
+        return 0
+    version = transaction.value("SELECT value FROM counters WHERE name = 'format'") if "counters" in tables else None
+    if version is None:
+        raise InputError(f"{where} holds tables that are not a Berth ledger's. It was not changed; use an empty one.")
+    if version > VERSION:
+        raise InputError(
+            f"the ledger {where} has format {version}, and this Berth reads formats up to {VERSION}. "
+            "It was not changed; upgrade Berth."
+        )
+    return int(version)
+
+
+def migrate(transaction: Transaction, version: int, types: Mapping[str, str]) -> None:
+    for migration in MIGRATIONS[version:]:
+        for statement in migration.format_map(types).split(";"):
+            transaction.execute(statement)
+    transaction.execute("UPDATE counters SET value = ? WHERE name = 'format'", len(MIGRATIONS))

@@ -1,0 +1,119 @@
+"""The ledger in one SQLite file, shared by the processes of one machine."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import apsw
+import msgspec
+
+from berth_core.errors import InputError, UnavailableError
+from berth_ledger import schema
+from berth_ledger.database import Ledger, LedgerFullError, Row, Transaction
+from berth_ledger.doorbell import Doorbell
+
+_BUSY_SECONDS = 20
+_FAILURES = (apsw.BusyError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError, apsw.CorruptError, apsw.NotADBError)
+
+
+@functools.lru_cache(maxsize=512)
+def _translate(sql: str) -> str:
+    return sql.replace("IN ?", "IN (SELECT value FROM json_each(?))")
+
+
+class _SqliteTransaction(Transaction):
+    def __init__(self, connection: apsw.Connection) -> None:
+        self._connection = connection
+        self.now = time.time()
+
+    def query(self, sql: str, *parameters: object) -> list[Row]:
+        bound: list[Any] = [
+            msgspec.json.encode(each).decode() if isinstance(each, list) else each for each in parameters
+        ]
+        return self._connection.execute(_translate(sql), bound).fetchall()
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
+        marks = ", ".join("?" * len(columns))
+        self._connection.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", rows)
+
+
+class SqliteLedger(Ledger):
+    def __init__(self, path: Path) -> None:
+        """Open the file, making or upgrading it as needed. Raises InputError if it cannot be used."""
+        self._path = path
+        self._local = threading.local()
+        self._doorbell = Doorbell(path.with_name(f"{path.name}-listeners"))
+        try:
+            # Jobs' environments may hold secrets. SQLite gives its other files the same mode.
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._upgrade()
+        except (UnavailableError, OSError, apsw.Error) as error:
+            raise InputError(
+                f"cannot open the ledger {path}: {error}. Restore it, or use another state folder."
+            ) from None
+        super().__init__()
+
+    def _upgrade(self) -> None:
+        with self.transaction(writing=False) as transaction:
+            if self._version(transaction) == schema.VERSION:
+                return
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                self._connection().execute("PRAGMA journal_mode = WAL").fetchall()
+                break
+            except apsw.BusyError:  # Two first starts can meet here, where SQLite does not wait by itself.
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+        with self.transaction(writing=True) as transaction:
+            schema.migrate(transaction, self._version(transaction), schema.SQLITE_TYPES)
+
+    def _version(self, transaction: Transaction) -> int:
+        tables = [name for (name,) in transaction.query("SELECT name FROM sqlite_schema WHERE type = 'table'")]
+        return schema.stored_version(transaction, tables, str(self._path))
+
+    @contextlib.contextmanager
+    def transaction(self, *, writing: bool) -> Iterator[Transaction]:
+        try:
+            connection = self._connection()
+            connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
+            try:
+                transaction = _SqliteTransaction(connection)
+                yield transaction
+                connection.execute("COMMIT")
+            finally:
+                if connection.in_transaction:
+                    connection.execute("ROLLBACK")
+        except apsw.FullError:
+            raise LedgerFullError(f"the disk that holds the ledger {self._path} is full") from None
+        except _FAILURES as error:
+            raise UnavailableError(f"the ledger cannot be used ({error})") from None
+        if transaction.announce:
+            self._doorbell.ring()
+
+    def listen(self, wake: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        return self._doorbell.listen(wake)
+
+    def _connection(self) -> apsw.Connection:
+        connection: apsw.Connection | None = getattr(self._local, "connection", None)
+        if connection is None:
+            connection = apsw.Connection(str(self._path))
+            connection.set_busy_handler(_wait_for_lock)
+            for pragma in ("synchronous = FULL", "fullfsync = ON", "temp_store = MEMORY", "cache_size = -8000"):
+                connection.execute(f"PRAGMA {pragma}")
+            connection.execute(f"PRAGMA journal_size_limit = {32 * 2**20}").fetchall()
+            self._local.connection = connection
+        return connection
+
+
+def _wait_for_lock(tries: int) -> bool:
+    # SQLite's own handler soon sleeps for 100 ms at a time, though another's write lasts only a few.
+    time.sleep(0.0005 if tries < 100 else 0.005)
+    return tries < _BUSY_SECONDS / 0.005

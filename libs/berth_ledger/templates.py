@@ -1,0 +1,53 @@
+"""Jobs that differ only in name share one stored template, which never changes."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from berth_core.model import Template
+from berth_ledger.database import Transaction
+
+_CACHE_BYTES = 16 * 2**20
+
+
+class StoredTemplate(NamedTuple):
+    pod: bytes
+    shape: bytes
+    priority: int
+    retries: int
+
+
+def store(transaction: Transaction, templates: Sequence[Template]) -> list[int]:
+    """Return each template's id, adding those that are new."""
+    ids: dict[Template, int] = {}
+    for template in dict.fromkeys(templates):
+        shape = template.shape.encode()
+        digest = hashlib.sha256(b"%d %d %b %b" % (template.priority, template.retries, shape, template.pod)).digest()
+        template_id = transaction.value("SELECT id FROM templates WHERE digest = ?", digest)
+        if template_id is None:
+            template_id = transaction.take_numbers("template", 1)[0]
+            row = (template_id, digest, template.pod, shape, template.priority, template.retries)
+            transaction.insert("templates", ("id", "digest", "pod", "shape", "priority", "retries"), [row])
+        ids[template] = template_id
+    return [ids[template] for template in templates]
+
+
+class TemplateCache:
+    """Safe to share between the ledger's threads."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, StoredTemplate] = {}
+        self._bytes = 0
+
+    def load(self, transaction: Transaction, ids: Iterable[int]) -> dict[int, StoredTemplate]:
+        known = self._known
+        wanted = set(ids)
+        if missing := [template_id for template_id in wanted if template_id not in known]:
+            for template_id, *row in transaction.query(
+                "SELECT id, pod, shape, priority, retries FROM templates WHERE id IN ?", missing
+            ):
+                known[template_id] = template = StoredTemplate(*row)
+                self._bytes += len(template.pod) + len(template.shape) + 300
+            if self._bytes > _CACHE_BYTES:
+                self._known, self._bytes = {}, 0
+        return {template_id: known[template_id] for template_id in wanted}

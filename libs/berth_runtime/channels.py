@@ -1,0 +1,75 @@
+"""Connections from one service to the others."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import grpc
+import tenacity
+
+from berth_core.errors import UnavailableError
+from berth_runtime.channel_options import CLIENT_OPTIONS
+from berth_runtime.failures import describe
+
+T = TypeVar("T")
+
+
+class _SignedChannel:
+    """Adds the credential to every call. An interceptor would cost a task for each."""
+
+    def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
+        self._channel = channel
+        self._metadata = (("authorization", f"Bearer {token}"),)
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return functools.partial(getattr(self._channel, kind)(*args, **kwargs), metadata=self._metadata)
+
+        return method
+
+
+class Channels:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._open: dict[str, grpc.aio.Channel] = {}
+
+    def to(self, address: str) -> grpc.aio.Channel:
+        if address not in self._open:
+            self._open[address] = grpc.aio.insecure_channel(address, options=CLIENT_OPTIONS)
+        return cast(grpc.aio.Channel, _SignedChannel(self._open[address], self._token))
+
+    async def close(self) -> None:
+        for channel in self._open.values():
+            await channel.close(None)
+
+    async def ask_any(self, name: str, addresses: Sequence[str], call: Callable[[grpc.aio.Channel], Awaitable[T]]) -> T:
+        """Make a call that changes nothing on the first copy of a service that answers."""
+        problem = "it has no address"
+        for address in addresses:
+            try:
+                return await call(self.to(address))
+            except grpc.aio.AioRpcError as error:
+                problem = describe(error)
+        raise UnavailableError(f"the {name} service is out of contact ({problem})")
+
+
+def _is_unavailable(error: BaseException) -> bool:
+    return isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.UNAVAILABLE
+
+
+async def with_retries(call: Callable[[], Awaitable[T]], seconds: float) -> T:
+    """Repeat a call that is safe to repeat, for as long as its service is unavailable, up to a deadline."""
+    try:
+        return await call()  # Nearly always enough, and spares setting up the retries.
+    except grpc.aio.AioRpcError as error:
+        if not _is_unavailable(error):
+            raise
+    async for attempt in tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(_is_unavailable),
+        wait=tenacity.wait_random_exponential(multiplier=0.05, max=0.5),
+        stop=tenacity.stop_before_delay(seconds),
+        reraise=True,
+    ):
+        with attempt:
+            return await call()
+    raise AssertionError("tenacity ends by returning or by raising")

@@ -1,0 +1,92 @@
+"""Runs one service as this process."""
+
+import asyncio
+import contextlib
+import gc
+import importlib
+import ipaddress
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from berth_core.errors import InputError
+from berth_runtime.config import Config
+from berth_runtime.state_dir import StateDir
+
+_FLUSH_SECONDS = 3
+
+
+def run_service(service: str, config: Config, *, listen: str | None = None, cluster: str | None = None) -> None:
+    """Serve until SIGTERM or SIGINT. Raises InputError for what keeps it from starting."""
+    # The matrices are small, and threads would only fight the other services for the cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {service} %(levelname)s %(message)s")
+    if service == "agent":
+        cluster = _choose_cluster(config, cluster)
+        listen = listen or config.agent_addresses[cluster]
+    elif cluster:
+        raise InputError(f'--cluster is for an agent. Leave it out for "{service}".')
+    listen = listen or getattr(config.services, service)[0]
+    assert listen is not None
+    if not is_loopback(listen):
+        raise InputError(f"{listen} is not a loopback address, and tokens would travel unencrypted. Use 127.0.0.1.")
+    state = StateDir(config.state_dir)
+    try:
+        state.prepare()
+        token = state.service_token.read_text().strip()
+    except OSError as error:
+        raise InputError(f"cannot use the state folder {state.path}: {error.strerror}. Choose another.") from None
+
+    from berth_runtime.channels import Channels
+    from berth_runtime.identity import Caller, one_token
+    from berth_runtime.service import Service
+    from berth_runtime.tracing import Tracer
+
+    serve: Callable[[Service], Coroutine[Any, Any, None]] = importlib.import_module(f"berth_{service}.main").serve
+    tracer = Tracer(service)
+    channels = Channels(token)
+    handed = Service(config, state, listen, cluster or "", channels, one_token(token, Caller("service")), tracer)
+
+    async def main() -> None:
+        task = asyncio.create_task(serve(handed))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        finally:
+            await channels.close()
+
+    # Batches make many short-lived containers and few cycles, so collecting by default is mostly wasted work.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    uvloop.run(main())
+    flush = threading.Thread(target=tracer.close, daemon=True)
+    flush.start()
+    flush.join(_FLUSH_SECONDS)
+
+
+def is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _choose_cluster(config: Config, name: str | None) -> str:
+    names = [cluster.name for cluster in config.clusters]
+    if not names:
+        raise InputError('an agent needs a cluster to serve. Add an entry to "clusters" in the configuration.')
+    if name is None and len(names) == 1:
+        return names[0]
+    if name not in names:
+        raise InputError(f"say which cluster this agent serves, with --cluster and one of: {', '.join(names)}.")
+    assert name is not None
+    return name

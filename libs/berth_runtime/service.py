@@ -1,0 +1,26 @@
+"""What a service is handed when it starts."""
+
+import socket
+from dataclasses import dataclass
+
+from berth_runtime.channels import Channels
+from berth_runtime.config import Config
+from berth_runtime.identity import Authenticator
+from berth_runtime.state_dir import StateDir
+from berth_runtime.tracing import Tracer
+
+
+@dataclass(frozen=True)
+class Service:
+    config: Config
+    state: StateDir
+    listen: str
+    cluster: str  # The one that an agent serves.
+    channels: Channels
+    peers: Authenticator  # Admits the other services, and no user.
+    tracer: Tracer
+
+    @property
+    def seat(self) -> str:
+        """Only one process at a time can listen here, so it may take over the leases of the one before at once."""
+        return f"{socket.gethostname()}/{self.listen}"

@@ -1,0 +1,138 @@
+"""The long-lived streams that carry batches forward and their outcomes back."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+import grpc
+
+from berth_api.v1.attempt_pb2 import OUTCOME_KIND_BACK_OFF, Outcome
+from berth_runtime.channels import Channels
+from berth_runtime.tasks import keep_running, until_first_ends
+
+_CONNECT_SECONDS = 2.0
+
+
+class _HasOutcomes(Protocol):
+    @property
+    def outcomes(self) -> Sequence[Outcome]: ...
+
+
+Message = TypeVar("Message")
+Request = TypeVar("Request")
+Response = TypeVar("Response", bound=_HasOutcomes)
+
+
+class Outbox(Generic[Message]):
+    """Gathers news into one message while the one before is being written, since a stream takes one write at a time."""
+
+    def __init__(self, empty: Callable[[], Message]) -> None:
+        self._empty = empty
+        self._message = empty()
+        self._filled = asyncio.Event()
+
+    def next(self) -> Message:
+        """Return the message that goes out next, to add to."""
+        self._filled.set()
+        return self._message
+
+    async def drain(self, write: Callable[[Message], Awaitable[None]]) -> None:
+        while True:
+            await self._filled.wait()
+            self._filled.clear()
+            message, self._message = self._message, self._empty()
+            await write(message)
+
+
+class _Link(Generic[Request]):
+    def __init__(self) -> None:
+        self.requests: asyncio.Queue[Request] = asyncio.Queue()  # Bounded by the queue owner's window.
+        self.owed: dict[int, set[int]] = {}  # By batch, the jobs that have no outcome yet.
+        self.load = 0
+
+
+class Fanout(Generic[Request, Response]):
+    """Streams to every copy of the next service. Each job that is sent gets exactly one outcome, whatever breaks."""
+
+    def __init__(
+        self,
+        name: str,
+        channels: Channels,
+        addresses: Sequence[str],
+        method: Callable[[grpc.aio.Channel], grpc.aio.StreamStreamMultiCallable[Request, Response]],
+        on_response: Callable[[Response], None],
+        on_lost: Callable[[Outcome], None],
+        greeting: Request | None = None,
+    ) -> None:
+        self._name = name
+        self._channels = channels
+        self._addresses = addresses
+        self._method = method
+        self._on_response = on_response
+        self._on_lost = on_lost
+        self._greeting = greeting
+        self._links: list[_Link[Request]] = []
+        self._connected = asyncio.Event()
+
+    async def run(self) -> None:
+        await until_first_ends(
+            *(
+                keep_running(f"the stream to {self._name} at {address}", functools.partial(self._keep_link, address))
+                for address in self._addresses
+            )
+        )
+
+    async def connected(self) -> None:
+        await self._connected.wait()
+
+    async def send(self, batch_id: int, job_ids: Iterable[int], request: Request) -> None:
+        if not self._links:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._connected.wait(), _CONNECT_SECONDS)
+        if not self._links:
+            self._lose(batch_id, job_ids)
+            return
+        link = min(self._links, key=lambda link: link.load)
+        self._links.remove(link)
+        self._links.append(link)  # Equally busy copies take turns.
+        owed = link.owed[batch_id] = set(job_ids)
+        link.load += len(owed)
+        link.requests.put_nowait(request)
+
+    async def _keep_link(self, address: str) -> None:
+        call = self._method(self._channels.to(address))(wait_for_ready=True)
+        link: _Link[Request] = _Link()
+        try:
+            await call.wait_for_connection()
+            if self._greeting is not None:
+                link.requests.put_nowait(self._greeting)
+            self._links.append(link)
+            self._connected.set()
+            await until_first_ends(self._write(call, link), self._read(call, link))
+        finally:
+            call.cancel()
+            if link in self._links:
+                self._links.remove(link)
+            if not self._links:
+                self._connected.clear()
+            for batch_id, job_ids in link.owed.items():
+                self._lose(batch_id, job_ids)
+
+    async def _write(self, call: Any, link: _Link[Request]) -> None:
+        while True:
+            await call.write(await link.requests.get())
+
+    async def _read(self, call: Any, link: _Link[Request]) -> None:
+        async for response in call:
+            for outcome in response.outcomes:
+                owed = link.owed[outcome.batch_id]
+                owed.difference_update(outcome.job_ids)
+                link.load -= len(outcome.job_ids)
+                if not owed:
+                    del link.owed[outcome.batch_id]
+            self._on_response(response)
+
+    def _lose(self, batch_id: int, job_ids: Iterable[int]) -> None:
+        self._on_lost(Outcome(batch_id=batch_id, kind=OUTCOME_KIND_BACK_OFF, job_ids=job_ids))

@@ -1,0 +1,116 @@
+"""Converts between the core's values and the internal messages."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+import numpy as np
+
+from berth_api.v1 import job_pb2
+from berth_api.v1.attempt_pb2 import ClusterSample, RoomScorer
+from berth_api.v1.cluster_agent_pb2 import RunPhase, RunReport
+from berth_api.v1.fleet_pb2 import NodeRejection
+from berth_core.model import EndReason, Node, Phase, RunStatus
+from berth_core.nodes import Catalog
+from berth_core.reasons import Tally
+from berth_core.sampling import Sample
+from berth_runtime.plugin_loader import Plugins
+
+_DETAILS = msgspec.json.Decoder(tuple[str, list[Node]])
+
+
+def write_sample(sample: Sample, message: ClusterSample) -> None:
+    message.cluster = sample.cluster
+    message.nodes.extend(sample.names)
+    message.resources.extend(sample.resources)
+    message.capacity = sample.capacity.astype("<i8", copy=False).tobytes()
+    message.free = sample.free.astype("<i8", copy=False).tobytes()
+    message.members = np.packbits(sample.members, axis=1).tobytes()
+    message.fixed_scores.extend(scores.astype("<f8", copy=False).tobytes() for scores in sample.fixed_scores)
+    message.fixed_weight = sample.fixed_weight
+    message.room_scorers.extend(
+        RoomScorer(name=scorer.name, weight=scorer.weight, config=scorer.config) for scorer in sample.room_scorers
+    )
+    if sample.details is not None:
+        catalog, idle_seconds = sample.details
+        message.details = msgspec.json.encode((catalog.default_pool, catalog.nodes))
+        message.idle_seconds = idle_seconds.astype("<f8", copy=False).tobytes()
+
+
+def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
+    names = message.nodes[:]
+    columns = (len(message.resources), len(names))
+    bits = np.frombuffer(message.members, dtype=np.uint8).reshape(len(message.fixed_scores), -(-len(names) // 8))
+    details = None
+    if message.details:
+        default_pool, nodes = _DETAILS.decode(message.details)
+        details = Catalog(nodes, default_pool), np.frombuffer(message.idle_seconds, dtype="<f8")
+    return Sample(
+        cluster=message.cluster,
+        names=names,
+        resources=tuple(message.resources),
+        capacity=np.frombuffer(message.capacity, dtype="<i8").reshape(columns),
+        free=np.frombuffer(message.free, dtype="<i8").reshape(columns),
+        members=np.unpackbits(bits, axis=1, count=len(names)).view(np.bool_),
+        fixed_scores=[np.frombuffer(scores, dtype="<f8") for scores in message.fixed_scores],
+        fixed_weight=message.fixed_weight,
+        room_scorers=[plugins.room_scorer(each.name, each.weight, each.config) for each in message.room_scorers],
+        details=details,
+    )
+
+
+def write_tallies(tallies: Iterable[Tally]) -> list[NodeRejection]:
+    return [
+        NodeRejection(
+            count=each.nodes,
+            reason=each.reason,
+            remedy=each.remedy,
+            resource=each.resource,
+            most_free=each.most_free,
+            most_free_node=each.most_free_node,
+            total_free=each.total_free,
+            largest=each.largest,
+        )
+        for each in tallies
+    ]
+
+
+def read_tallies(messages: Iterable[NodeRejection]) -> list[Tally]:
+    return [Tally(each.count, *(getattr(each, field) for field in Tally._fields[1:])) for each in messages]
+
+
+def write_reports(job_ids: Sequence[int], uids: Sequence[str], statuses: Sequence[RunStatus]) -> list[RunReport]:
+    groups: dict[RunStatus, list[int]] = {}
+    for index, status in enumerate(statuses):
+        groups.setdefault(status, []).append(index)
+    return [
+        RunReport(
+            job_ids=[job_ids[index] for index in indexes],
+            uids=[uids[index] for index in indexes],
+            phase=RunPhase.ValueType(status.phase),
+            end_reason=job_pb2.EndReason.ValueType(status.reason or 0),
+            exit_code=status.exit_code,
+            message=status.message,
+            start_time=status.started_at,
+            end_time=status.ended_at,
+        )
+        for status, indexes in groups.items()
+    ]
+
+
+def read_reports(reports: Iterable[RunReport]) -> list[tuple[RunStatus, list[int], list[str]]]:
+    """Return each status with the ids of its jobs and the UIDs of their runs."""
+    return [
+        (
+            RunStatus(
+                Phase(report.phase),
+                EndReason(report.end_reason) if report.end_reason else None,
+                report.exit_code if report.HasField("exit_code") else None,
+                report.message,
+                report.start_time,
+                report.end_time,
+            ),
+            report.job_ids[:],
+            report.uids[:],
+        )
+        for report in reports
+    ]

@@ -1,0 +1,109 @@
+"""The agent's cluster: its node cache, whether it can be trusted, and who wants to hear of changes."""
+
+import asyncio
+import contextlib
+import heapq
+import time
+from collections.abc import Iterator
+
+from berth_api.v1 import fleet_pb2
+from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
+from berth_core.errors import UnavailableError
+from berth_core.node_cache import NodeCache
+from berth_core.nodes import Nodes
+from berth_runtime.config import AnyCluster
+
+_FIRST_PASS_OVER_SECONDS, _LONGEST_PASS_OVER_SECONDS = 10.0, 300.0
+
+
+class Cluster:
+    def __init__(self, settings: AnyCluster, default_pool: str, incarnation: int) -> None:
+        self.settings = settings
+        self.incarnation = incarnation
+        self.cache = NodeCache(settings.name, default_pool)
+        self.accepted = False  # By the ledger, as this cluster's one agent.
+        self.stale = ""
+        self._watchers: set[asyncio.Event] = set()
+        self._passed_over: dict[str, tuple[float, asyncio.TimerHandle]] = {}
+
+    @property
+    def problem(self) -> str:
+        """Why no reservation is taken, or nothing if they are."""
+        return self.stale or ("" if self.accepted else "its agent has not been accepted by a Commit service")
+
+    def require_ready(self) -> None:
+        if self.problem:
+            raise UnavailableError(self.problem)
+
+    def view(self) -> Nodes:
+        return self.cache.view(time.monotonic())
+
+    def version(self) -> CacheVersion:
+        return CacheVersion(incarnation=self.incarnation, counter=self.cache.counter)
+
+    def changed(self) -> None:
+        for watcher in self._watchers:
+            watcher.set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[asyncio.Event]:
+        watcher = asyncio.Event()
+        self._watchers.add(watcher)
+        try:
+            yield watcher
+        finally:
+            self._watchers.discard(watcher)
+
+    def pass_over(self, node: str, message: str) -> None:
+        """Keep jobs off a node that has refused a launch, for longer each time that it does so again soon."""
+        loop = asyncio.get_running_loop()
+        seconds = _FIRST_PASS_OVER_SECONDS
+        if node in self._passed_over:
+            before, timer = self._passed_over[node]
+            if loop.time() < timer.when():
+                return
+            if loop.time() < timer.when() + _LONGEST_PASS_OVER_SECONDS:
+                seconds = min(2 * before, _LONGEST_PASS_OVER_SECONDS)
+        self._set_trouble(node, f"have just refused a launch ({message[:200]})")
+        self._passed_over[node] = seconds, loop.call_later(seconds, self._set_trouble, node, "")
+
+    def _set_trouble(self, node: str, trouble: str) -> None:
+        self.cache.set_trouble(node, trouble)
+        self.changed()
+
+    def summary(self) -> ClusterSummary:
+        nodes = self.view()
+
+        def totals(sums: list[float]) -> dict[str, int]:
+            return {name: min(int(total), 2**62) for name, total in zip(nodes.resources, sums, strict=True)}
+
+        cluster = fleet_pb2.Cluster(
+            name=self.settings.name,
+            connector=self.settings.connector,
+            labels=self.settings.labels,
+            ready=not self.problem,
+            message=self.problem,
+            node_count=len(nodes),
+            capacity=totals(nodes.capacity.sum(axis=1, dtype=float).tolist()),
+            used=totals((nodes.capacity - nodes.free).sum(axis=1, dtype=float).tolist()),
+        )
+        return ClusterSummary(cluster=cluster, room_counters=self.cache.room_counters)
+
+    def describe_nodes(self, after: str, limit: int) -> Iterator[fleet_pb2.Node]:
+        nodes = self.view()
+        later = ((node.name, row) for row, node in enumerate(nodes.catalog.nodes) if node.name > after)
+        for _, row in heapq.nsmallest(limit, later):
+            node = nodes.catalog.nodes[row]
+            used = (nodes.capacity[:, row] - nodes.free[:, row]).tolist()
+            yield fleet_pb2.Node(
+                cluster=self.settings.name,
+                name=node.name,
+                pool=self.cache.pool_of(node),
+                labels=node.labels,
+                taints=map(str, node.taints),
+                cordoned=node.cordoned,
+                capacity=node.capacity,
+                used={
+                    name: amount for name, amount in zip(nodes.resources, used, strict=True) if name in node.capacity
+                },
+            )

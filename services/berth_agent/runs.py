@@ -1,0 +1,196 @@
+"""The agent's runs, from the reservation until the ledger has their result."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from berth_agent.cluster import Cluster
+from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
+from berth_core.model import EndReason, Node, Phase, RunStatus
+from berth_core.pipeline import Pipeline
+from berth_core.reserving import take_room
+from berth_runtime.tasks import wait_for_event
+
+_INERT = RunStatus(Phase.INERT)
+_EXPIRY_RETRY_SECONDS = 1.0
+
+
+class _Run:
+    __slots__ = ("job_id", "node", "status")
+
+    def __init__(self, job_id: int, node: str, status: RunStatus = _INERT) -> None:
+        self.job_id = job_id
+        self.node = node
+        self.status = status
+
+
+class Runs:
+    """Room is freed only on the connector's word that a run has ended or is gone, never by a timer alone.
+
+    It is also the connector's ClusterEvents.
+    """
+
+    def __init__(self, cluster: Cluster, connector: Connector, checks: Pipeline, reservation_seconds: float) -> None:
+        self._cluster = cluster
+        self._cache = cluster.cache
+        self._connector = connector
+        self._checks = checks
+        self._reservation_seconds = reservation_seconds
+        self._runs: dict[str, _Run] = {}
+        self._expiries: deque[tuple[float, list[str]]] = deque()
+        self._reserved = asyncio.Event()
+        self.reservation_count = 0
+        self.run_count = 0
+        self.conflict_count = 0
+        # Told the job, UID and status of each change that no reply to a Commit call is sure to carry.
+        self.listeners: set[Callable[[int, str, RunStatus], None]] = set()
+
+    def started(self) -> list[tuple[int, str, RunStatus]]:
+        return [(run.job_id, uid, run.status) for uid, run in self._runs.items() if run.status.phase > Phase.INERT]
+
+    def take_room(self, launches: Sequence[Launch]) -> dict[int, str]:
+        """Return the conflicts by index. `create` must follow."""
+        keys, nodes = [launch.key for launch in launches], [launch.node for launch in launches]
+        shapes = [launch.template.shape for launch in launches]
+        conflicts = take_room(self._cache, self._checks, keys, nodes, shapes, time.monotonic())
+        self.conflict_count += len(conflicts)
+        self.reservation_count += len(launches) - len(conflicts)
+        return conflicts
+
+    async def create(self, launches: Sequence[Launch], conflicts: Mapping[int, str]) -> list[str | Refusal]:
+        taken = [launch for index, launch in enumerate(launches) if index not in conflicts] if conflicts else launches
+        try:
+            created = await self._connector.create(taken) if taken else []
+        except Exception:
+            # What was made after all is inert, and cannot start, since nobody learns its UID.
+            self._release([launch.key for launch in taken])
+            raise
+        renamed, refused = [], []
+        for launch, uid in zip(taken, created, strict=True):
+            if isinstance(uid, str):
+                self._runs[uid] = _Run(launch.job_id, launch.node)
+                renamed.append((launch.key, uid))
+            else:
+                refused.append(launch.key)
+        self._cache.rename(renamed)
+        self._release(refused)
+        self._expire_later([uid for _, uid in renamed], self._reservation_seconds)
+        if not conflicts:
+            return created
+        rest = iter(created)
+        return [
+            Refusal(RefusalKind.CONFLICT, conflicts[i]) if i in conflicts else next(rest) for i in range(len(launches))
+        ]
+
+    async def act(
+        self, action: Callable[[Sequence[str]], Awaitable[list[RunStatus]]], uids: Sequence[str]
+    ) -> list[RunStatus]:
+        """Start, abort or stop runs through the connector, and return what is then known of each."""
+        return self._absorb(uids, await action(uids), replying=True)
+
+    async def forget(self, uids: Sequence[str]) -> None:
+        ended = [uid for uid in uids if uid in self._runs and self._runs[uid].status.phase is Phase.ENDED]
+        if ended:
+            await self._connector.forget(ended)
+        for uid in ended:
+            self._runs.pop(uid, None)
+
+    async def expire_reservations(self) -> None:
+        while True:
+            wait = self._expiries[0][0] - time.monotonic() if self._expiries else None
+            if wait is None:
+                await wait_for_event(self._reserved, None)
+            elif wait > 0:
+                await asyncio.sleep(wait)
+            elif inert := self._inert(self._expiries.popleft()[1]):
+                try:
+                    await self.act(self._connector.abort, inert)
+                finally:
+                    self._expire_later(self._inert(inert), _EXPIRY_RETRY_SECONDS)
+
+    def _inert(self, uids: Sequence[str]) -> list[str]:
+        return [uid for uid in uids if (run := self._runs.get(uid)) is not None and run.status.phase is Phase.INERT]
+
+    def _expire_later(self, uids: list[str], seconds: float) -> None:
+        if uids:
+            self._expiries.append((time.monotonic() + seconds, uids))
+            self._reserved.set()
+
+    def _release(self, keys: Sequence[str]) -> None:
+        if keys:
+            self.reservation_count -= len(keys)
+            self._cache.remove(keys)
+            self._cluster.changed()
+
+    def _absorb(self, uids: Sequence[str], statuses: Sequence[RunStatus], *, replying: bool) -> list[RunStatus]:
+        known, freed = [], []
+        for uid, status in zip(uids, statuses, strict=True):
+            run = self._runs.get(uid)
+            if run is None:
+                known.append(status)
+                continue
+            before = run.status.phase
+            if before is Phase.ENDED or status.phase < before or status == run.status:
+                known.append(run.status)
+                continue
+            run.status = status
+            known.append(status)
+            if before is Phase.INERT and status.phase is not Phase.INERT:
+                self.reservation_count -= 1
+                self.run_count += 1
+            if status.phase >= Phase.ENDED:
+                self.run_count -= 1
+                freed.append(uid)
+                if status.reason is EndReason.REFUSED:
+                    self._cluster.pass_over(run.node, status.message)
+                if status.phase is Phase.GONE:
+                    del self._runs[uid]
+            # If the reply to a first start is lost, Commit asks again, so that one need not be told twice.
+            if not (replying and before is Phase.INERT and status.phase is not Phase.ENDED):
+                self._tell(run.job_id, uid, status)
+        if freed:
+            self._cache.remove(freed)
+            self._cluster.changed()
+        return known
+
+    def _tell(self, job_id: int, uid: str, status: RunStatus) -> None:
+        for listener in self.listeners:
+            listener(job_id, uid, status)
+
+    def nodes_changed(self, nodes: Sequence[Node]) -> None:
+        self._cache.set_nodes(nodes)
+        self._cluster.changed()
+
+    def nodes_removed(self, names: Sequence[str]) -> None:
+        self._cache.remove_nodes(names)
+        self._cluster.changed()
+
+    def runs_found(self, runs: Sequence[FoundRun]) -> None:
+        new = [run for run in runs if run.uid not in self._runs]
+        for run in new:
+            self._runs[run.uid] = _Run(run.job_id, run.node, run.status)
+            self._tell(run.job_id, run.uid, run.status)
+        live = [run for run in new if run.status.phase < Phase.ENDED]
+        self._cache.add([run.uid for run in live], [run.node for run in live], [run.shape for run in live])
+        inert = self._inert([run.uid for run in live])
+        self.reservation_count += len(inert)
+        self.run_count += len(live) - len(inert)
+        self._expire_later(inert, self._reservation_seconds)
+
+    def runs_changed(self, statuses: Mapping[str, RunStatus]) -> None:
+        self._absorb(list(statuses), list(statuses.values()), replying=False)
+
+    def residents_changed(self, residents: Sequence[Resident]) -> None:
+        keys = [resident.key for resident in residents]
+        self._cache.remove(keys)
+        self._cache.add(keys, [resident.node for resident in residents], [resident.shape for resident in residents])
+        self._cluster.changed()
+
+    def residents_removed(self, keys: Sequence[str]) -> None:
+        self._cache.remove(keys)
+        self._cluster.changed()
+
+    def staleness_changed(self, reason: str) -> None:
+        self._cluster.stale = reason
+        self._cluster.changed()

@@ -1,0 +1,188 @@
+"""The ClusterAgent service's calls."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from berth_agent.cluster import Cluster
+from berth_agent.runs import Runs
+from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_api.v1.attempt_pb2 import ClusterSummary
+from berth_connectors.interface import Connector, Launch, RunTemplate
+from berth_core.errors import InputError, UnavailableError
+from berth_core.model import RunStatus, decode_shape
+from berth_core.reasons import tally
+from berth_core.sampling import Demand, SamplingPlan, take_sample
+from berth_runtime.plugin_loader import Plugins
+from berth_runtime.server import Context
+from berth_runtime.streams import Outbox
+from berth_runtime.tasks import Background, until_first_ends, wait_for_event
+from berth_runtime.tracing import Tracer
+from berth_runtime.wire import write_reports, write_sample, write_tallies
+
+T = TypeVar("T")
+_HEARTBEAT_SECONDS = 5.0
+_SUMMARY_GAP_SECONDS = 0.01
+_RESERVATIONS_REMEMBERED = 256
+_BATCHES_LISTED = 32
+
+
+class AgentServicer:
+    def __init__(
+        self,
+        cluster: Cluster,
+        runs: Runs,
+        connector: Connector,
+        plugins: Plugins,
+        background: Background,
+        tracer: Tracer,
+    ) -> None:
+        self._cluster = cluster
+        self._runs = runs
+        self._connector = connector
+        self._pipeline = plugins.sampling()
+        self._strategies = plugins.strategies()
+        self._background = background
+        self._tracer = tracer
+        self._random = np.random.default_rng()
+        self._reservations: dict[int, asyncio.Task[pb.ReserveResponse]] = {}
+        self._reserved_batches: deque[int] = deque(maxlen=_BATCHES_LISTED)
+
+    async def Sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
+        self._cluster.require_ready()
+        if request.strategy not in self._strategies:
+            raise InputError(f'its agent lacks the sampling strategy "{request.strategy}"; list it in samplingPlugins')
+        spans = self._tracer.start("agent.sample", dict(enumerate(request.traceparents)))
+        nodes = self._cluster.view()
+        demands = [Demand(decode_shape(each.shape), each.count, each.wide) for each in request.demands]
+        strategy = self._strategies[request.strategy]
+        plan = SamplingPlan(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
+        response = pb.SampleResponse()
+        write_sample(take_sample(self._pipeline, demands, nodes, plan, self._random), response.sample)
+        response.sample.version.CopyFrom(self._cluster.version())
+        response.sample.reserved_batch_ids.extend(self._reserved_batches)
+        response.sample.demand_indexes.extend(request.demand_indexes)
+        if request.reasons:
+            tallies, response.sample.eligible_nodes = tally(self._pipeline.rejections(demands[0].shape, nodes), nodes)
+            response.sample.rejections.extend(write_tallies(tallies))
+        spans.end({"berth.cluster": nodes.cluster, "berth.nodes": len(nodes)})
+        return response
+
+    async def Reserve(self, request: pb.ReserveRequest, context: Context) -> pb.ReserveResponse:
+        reservation = self._reservations.get(request.request_id)
+        if reservation is None:
+            self._cluster.require_ready()
+            reservation = self._reservations[request.request_id] = self._background.start(self._reserve(request))
+            if len(self._reservations) > _RESERVATIONS_REMEMBERED:
+                del self._reservations[next(iter(self._reservations))]
+        return await asyncio.shield(reservation)
+
+    async def _reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
+        spans = self._tracer.start(
+            "agent.reserve", request.traceparents, {"berth.cluster": self._cluster.settings.name}
+        )
+        templates = [RunTemplate(decode_shape(each.shape), each.pod, each.user) for each in request.templates]
+        # Not the request's id, which a very late repeat could bring again.
+        stem = f"{self._random.integers(2**63):x}"
+        launches = [
+            Launch(f"{job_id}-{stem}", job_id, name, node, templates[template])
+            for job_id, name, node, template in zip(
+                request.job_ids, request.job_names, request.nodes, request.template_indexes, strict=True
+            )
+        ]
+        conflicts = self._runs.take_room(launches)
+        response = pb.ReserveResponse(version=self._cluster.version())
+        if request.first_choice:
+            self._reserved_batches.append(request.batch_id)
+        try:
+            results = await self._runs.create(launches, conflicts)
+        finally:
+            spans.end()
+        response.uids.extend([result if isinstance(result, str) else "" for result in results])
+        for launch, result in zip(launches, results, strict=True):
+            if not isinstance(result, str):
+                refusal = pb.Refusal(kind=pb.RefusalKind.ValueType(result.kind), message=result.message)
+                response.refusals[launch.job_id].CopyFrom(refusal)
+        return response
+
+    async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
+        spans = self._tracer.start("agent.commit", dict(enumerate(request.traceparents)))
+        uids = request.uids[:]
+        try:
+            statuses = await self._to_the_end(self._runs.act(self._connector.start, uids))
+        finally:
+            spans.end({"berth.cluster": self._cluster.settings.name})
+        return pb.CommitResponse(reports=write_reports(request.job_ids[:], uids, statuses))
+
+    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        await self._to_the_end(self._runs.act(self._connector.abort, request.uids[:]))
+        return pb.AbortResponse()
+
+    async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
+        uids = request.uids[:]
+        statuses = await self._to_the_end(self._runs.act(self._connector.stop, uids))
+        return pb.StopResponse(reports=write_reports(request.job_ids[:], uids, statuses))
+
+    async def _to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """Finish a change even if the caller gives up, or the cache would miss its result."""
+        if not self._cluster.accepted:  # This agent may be looking at the wrong store, where every run seems gone.
+            work.close()
+            raise UnavailableError(self._cluster.problem)
+        result: T = await asyncio.shield(self._background.start(work))
+        return result
+
+    async def WatchRuns(self, requests: AsyncIterator[pb.WatchRunsRequest], context: Context) -> None:
+        changes: Outbox[list[tuple[int, str, RunStatus]]] = Outbox(list)
+
+        def listener(job_id: int, uid: str, status: RunStatus) -> None:
+            changes.next().append((job_id, uid, status))
+
+        async def report(some: Sequence[tuple[int, str, RunStatus]], identity: pb.AgentIdentity | None = None) -> None:
+            reports = write_reports(*zip(*some, strict=True)) if some else []
+            await context.write(pb.WatchRunsResponse(identity=identity, reports=reports))
+
+        async def obey() -> None:
+            async for request in requests:
+                if request.accepted:
+                    self._cluster.accepted = True
+                    self._cluster.changed()
+                if request.recorded_uids:
+                    self._background.start(self._runs.forget(request.recorded_uids[:]))
+
+        identity = pb.AgentIdentity(
+            cluster=self._cluster.settings.name,
+            incarnation=self._cluster.incarnation,
+            store_id=self._connector.store_id,
+            abilities=sorted(self._connector.abilities),
+        )
+        self._runs.listeners.add(listener)
+        try:
+            await report(self._runs.started(), identity)
+            await until_first_ends(obey(), changes.drain(report))
+        finally:
+            self._runs.listeners.discard(listener)
+
+    async def WatchCluster(self, request: pb.WatchClusterRequest, context: Context) -> None:
+        with self._cluster.watching() as changed:
+            while True:
+                await context.write(pb.WatchClusterResponse(summary=self._summary()))
+                await asyncio.sleep(_SUMMARY_GAP_SECONDS)
+                await wait_for_event(changed, _HEARTBEAT_SECONDS)
+
+    async def DescribeCluster(self, request: pb.DescribeClusterRequest, context: Context) -> pb.DescribeClusterResponse:
+        nodes = self._cluster.describe_nodes(request.after_node, request.node_limit) if request.node_limit else None
+        return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes)
+
+    async def ReadRunLog(self, request: pb.ReadRunLogRequest, context: Context) -> None:
+        async for data in self._connector.read_log(request.uid, request.offset, request.follow):
+            await context.write(pb.ReadRunLogResponse(data=data))
+
+    def _summary(self) -> ClusterSummary:
+        summary = self._cluster.summary()
+        summary.cluster.run_count = self._runs.run_count
+        summary.cluster.reservation_count = self._runs.reservation_count
+        summary.cluster.conflict_count = self._runs.conflict_count
+        return summary

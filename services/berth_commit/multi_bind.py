@@ -1,0 +1,228 @@
+"""The two-phase commit of one batch: reserve, record, commit, and on a conflict the next candidate."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import grpc
+
+from berth_api.v1 import attempt_pb2
+from berth_api.v1 import cluster_agent_pb2 as agent_pb
+from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
+from berth_core.errors import UnavailableError
+from berth_ledger import jobs, queries, runs
+from berth_ledger.database import Ledger
+from berth_ledger.templates import StoredTemplate, TemplateCache
+from berth_runtime.channels import with_retries
+from berth_runtime.failures import describe
+from berth_runtime.streams import Outbox
+from berth_runtime.tasks import Background
+from berth_runtime.tracing import JobSpans, Tracer
+from berth_runtime.wire import read_reports
+
+if TYPE_CHECKING:
+    from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0
+_COMMIT_PATIENCE_SECONDS = 2.0  # A slower commit goes on without holding up the queue's window.
+_WAIT_SECONDS = 3.0  # When a cluster tells a job to wait.
+
+
+class Tools(NamedTuple):
+    ledger: Ledger
+    templates: TemplateCache
+    agents: "Mapping[str, ClusterAgentServiceAsyncStub]"
+    timeout: float
+    tracer: Tracer
+    background: Background
+
+
+class MultiBind:
+    """Each cluster's share goes at its own pace, so that a slow cluster holds up no other's jobs."""
+
+    def __init__(self, tools: Tools, request: MultiBindRequest, news: Outbox[MultiBindResponse]) -> None:
+        self._tools = tools
+        self._request = request
+        self._batch = request.batch
+        self._news = news
+        self._traceparents = dict(request.batch.traceparents)
+        self._nodes = request.nodes[:]
+        self._node_clusters = request.node_clusters[:]
+        self._owed = set(request.batch.job_ids)
+        self._unsettled = set(request.clusters)
+        self._jobs: dict[int, tuple[str, tuple[int, str]]] = {}  # The name, and the template with its owner.
+        self._templates: dict[int, StoredTemplate] = {}
+
+    async def run(self) -> None:
+        try:
+            job_ids = self._batch.job_ids[:]
+            queued, self._templates = await self._tools.ledger.read(
+                queries.queued_among, self._tools.templates, self._batch.pool, job_ids
+            )
+            facts = zip(queued.names, zip(queued.template_ids, queued.owners, strict=True), strict=True)
+            self._jobs = dict(zip(queued.ids, facts, strict=True))
+            if len(self._jobs) < len(job_ids):
+                self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, self._owed - self._jobs.keys())
+            await self._try_choice(0, [job_id for job_id in job_ids if job_id in self._jobs])
+        finally:
+            for cluster in list(self._unsettled):
+                self._settle(cluster, None)
+            self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, self._owed)
+
+    async def _try_choice(self, choice: int, job_ids: Sequence[int]) -> None:
+        width = self._request.width
+        column = self._request.candidates[choice::width] if choice < width else []
+        candidates = dict(zip(self._batch.job_ids, column, strict=False))
+        shares: dict[int, dict[int, str]] = {}
+        exhausted = []
+        for job_id in job_ids:
+            node = candidates.get(job_id, -1)
+            if node < 0:
+                exhausted.append(job_id)
+            else:
+                shares.setdefault(self._node_clusters[node], {})[job_id] = self._nodes[node]
+        self._end(attempt_pb2.OUTCOME_KIND_CONFLICT, exhausted)
+        clusters = self._request.clusters
+        await asyncio.gather(*(self._try_cluster(choice, clusters[index], share) for index, share in shares.items()))
+
+    async def _try_cluster(self, choice: int, cluster: str, nodes: dict[int, str]) -> None:
+        try:
+            reply = await self._reserve(choice, cluster, nodes)
+        except grpc.aio.AioRpcError as error:
+            # Whatever was reserved stays inert and expires, since it is never recorded.
+            log.warning("cluster %s reserved nothing: %s", cluster, describe(error))
+            reply = None
+        if choice == 0:
+            self._settle(cluster, reply.version if reply is not None else None)
+        if reply is None:
+            self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, nodes)
+            return
+        uids = {job_id: uid for job_id, uid in zip(nodes, reply.uids, strict=True) if uid}
+        if len(uids) == len(nodes):
+            await self._record(choice, cluster, reply.version.incarnation, nodes, uids)
+        else:
+            refusals = {job_id: reply.refusals[job_id] for job_id in nodes if job_id not in uids}
+            await asyncio.gather(
+                self._record(choice, cluster, reply.version.incarnation, nodes, uids),
+                self._heed(choice, cluster, refusals),
+            )
+
+    async def _reserve(self, choice: int, cluster: str, nodes: dict[int, str]) -> agent_pb.ReserveResponse:
+        spans = self._spans("reserve", cluster, nodes, {"berth.candidate": choice + 1})
+        facts = [self._jobs[job_id] for job_id in nodes]
+        indexes: dict[tuple[int, str], int] = {}
+        request = agent_pb.ReserveRequest(
+            batch_id=self._batch.id,
+            request_id=random.getrandbits(63),
+            first_choice=choice == 0,
+            job_ids=nodes.keys(),
+            job_names=[name for name, _ in facts],
+            template_indexes=[indexes.setdefault(template, len(indexes)) for _, template in facts],
+            nodes=nodes.values(),
+            traceparents=spans.traceparents,
+        )
+        for template_id, owner in indexes:
+            template = self._templates[template_id]
+            request.templates.add(shape=template.shape, pod=template.pod, user=owner)
+        agent = self._tools.agents[cluster]
+        try:
+            reply = await with_retries(lambda: agent.Reserve(request, timeout=self._tools.timeout), _RETRY_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            spans.end({"error.type": error.code().name})
+            raise
+        for job_id in spans.traceparents.keys() & reply.refusals.keys():
+            refusal = reply.refusals[job_id]
+            result = agent_pb.RefusalKind.Name(refusal.kind).removeprefix("REFUSAL_KIND_").lower()
+            spans.end({"berth.result": result, "berth.reason": refusal.message}, [job_id])
+        spans.end({"berth.result": "reserved"})
+        return reply
+
+    async def _heed(self, choice: int, cluster: str, refusals: Mapping[int, agent_pb.Refusal]) -> None:
+        conflicts = [job_id for job_id, refusal in refusals.items() if refusal.kind == agent_pb.REFUSAL_KIND_CONFLICT]
+        others: dict[tuple[int, str], list[int]] = {}
+        for job_id, refusal in refusals.items():
+            if refusal.kind != agent_pb.REFUSAL_KIND_CONFLICT:
+                others.setdefault((refusal.kind, f'cluster "{cluster}": {refusal.message}'), []).append(job_id)
+
+        async def store(kind: int, message: str, job_ids: list[int]) -> None:
+            if kind == agent_pb.REFUSAL_KIND_WAIT:
+                await self._tools.ledger.write(jobs.delay, job_ids, message, _WAIT_SECONDS)
+            else:
+                await self._tools.ledger.write(jobs.reject, job_ids, message)
+            self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
+
+        await asyncio.gather(
+            self._try_choice(choice + 1, conflicts), *(store(*key, ids) for key, ids in others.items())
+        )
+
+    async def _record(
+        self, choice: int, cluster: str, incarnation: int, nodes: dict[int, str], uids: dict[int, str]
+    ) -> None:
+        if not uids:
+            return
+        spans = self._spans(
+            "commit", cluster, {job_id: nodes[job_id] for job_id in self._traceparents if job_id in uids}
+        )
+        job_ids, names = list(uids), [nodes[job_id] for job_id in uids]
+        reserved = runs.Reserved(
+            self._batch.pool, self._batch.fence, cluster, incarnation, job_ids, names, list(uids.values())
+        )
+        try:
+            recorded = await self._tools.ledger.write(runs.record, reserved)
+        except UnavailableError as error:
+            # Aborting is safe even if the write did go through: the runs are then found gone, and placed again.
+            log.warning("recorded nothing: %s", error)
+            recorded = None
+        if recorded is None or len(recorded) < len(uids):
+            dropped = [job_id for job_id in job_ids if job_id not in (recorded or ())]
+            request = agent_pb.AbortRequest(uids=[uids.pop(job_id) for job_id in dropped])
+            self._tools.background.start(self._abort(cluster, request))
+            spans.end({"berth.result": "aborted"}, dropped)
+        if uids:
+            self._news.next().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
+            commit = self._tools.background.start(self._commit(cluster, uids, spans))
+            await asyncio.wait([commit], timeout=_COMMIT_PATIENCE_SECONDS)
+        self._end(
+            attempt_pb2.OUTCOME_KIND_BACK_OFF if recorded is None else attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids
+        )
+
+    async def _commit(self, cluster: str, uids: dict[int, str], spans: JobSpans) -> None:
+        """Start recorded runs. A failure settles nothing: the holder of the cluster's lease keeps asking."""
+        request = agent_pb.CommitRequest(
+            job_ids=uids.keys(), uids=uids.values(), traceparents=spans.traceparents.values()
+        )
+        agent = self._tools.agents[cluster]
+        try:
+            reply = await with_retries(lambda: agent.Commit(request, timeout=self._tools.timeout), _RETRY_SECONDS)
+            reports = read_reports(reply.reports)
+            await self._tools.ledger.write(runs.apply_reports, cluster, reports)
+            for status, job_ids, _ in reports:
+                spans.end({"berth.result": status.phase.name.lower()}, job_ids)
+        finally:
+            spans.end({"berth.result": "unknown"})
+
+    async def _abort(self, cluster: str, request: agent_pb.AbortRequest) -> None:
+        agent = self._tools.agents[cluster]
+        await with_retries(lambda: agent.Abort(request, timeout=self._tools.timeout), _RETRY_SECONDS)
+
+    def _spans(
+        self, name: str, cluster: str, nodes: Mapping[int, str], more: Mapping[str, int] | None = None
+    ) -> JobSpans:
+        parents = {job_id: parent for job_id, parent in self._traceparents.items() if job_id in nodes}
+        spans = self._tools.tracer.start(name, parents, {"berth.cluster": cluster, **(more or {})})
+        for job_id in parents:
+            spans.set(job_id, {"berth.node": nodes[job_id]})
+        return spans
+
+    def _settle(self, cluster: str, version: attempt_pb2.CacheVersion | None) -> None:
+        self._unsettled.discard(cluster)
+        self._news.next().settlements.add(batch_id=self._batch.id, cluster=cluster, version=version)
+
+    def _end(self, kind: attempt_pb2.OutcomeKind.ValueType, job_ids: Iterable[int]) -> None:
+        if ending := self._owed.intersection(job_ids):
+            self._owed = self._owed - ending
+            self._news.next().outcomes.add(batch_id=self._batch.id, kind=kind, job_ids=ending)

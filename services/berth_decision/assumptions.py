@@ -1,0 +1,47 @@
+"""First choices that are on their way to an agent, and that its samples may not count yet."""
+
+from dataclasses import dataclass
+
+from berth_api.v1.attempt_pb2 import ClusterSample
+from berth_api.v1.commit_pb2 import Settlement
+from berth_core.decision import Assumed
+
+_KEPT_SECONDS = 30.0
+
+
+@dataclass(slots=True)
+class _Assumption:
+    assumed: Assumed
+    expires_at: float
+    counted_from: tuple[int, int] | None = None  # The first version of the agent's cache that has them.
+
+
+class Assumptions:
+    def __init__(self) -> None:
+        self._by_cluster: dict[str, dict[int, _Assumption]] = {}
+
+    def add(self, cluster: str, batch_id: int, assumed: Assumed, now: float) -> None:
+        self._by_cluster.setdefault(cluster, {})[batch_id] = _Assumption(assumed, now + _KEPT_SECONDS)
+
+    def settle(self, settlement: Settlement) -> None:
+        batches = self._by_cluster.get(settlement.cluster, {})
+        if not settlement.HasField("version"):
+            batches.pop(settlement.batch_id, None)
+        elif settlement.batch_id in batches:
+            batches[settlement.batch_id].counted_from = settlement.version.incarnation, settlement.version.counter
+
+    def abandon(self, batch_id: int) -> None:
+        """No word will come of this batch."""
+        for batches in self._by_cluster.values():
+            if batch_id in batches and batches[batch_id].counted_from is None:
+                del batches[batch_id]
+
+    def missing_from(self, sample: ClusterSample, now: float) -> list[Assumed]:
+        """Return what the sample does not count, and drop the rest."""
+        batches = self._by_cluster.get(sample.cluster, {})
+        version = sample.version.incarnation, sample.version.counter
+        reserved = set(sample.reserved_batch_ids)
+        for batch_id, each in list(batches.items()):
+            if batch_id in reserved or each.expires_at <= now or (each.counted_from and each.counted_from <= version):
+                del batches[batch_id]
+        return [each.assumed for each in batches.values()]

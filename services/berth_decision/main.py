@@ -1,0 +1,11 @@
+import asyncio
+
+from berth_api.v1.decision_pb2_grpc import add_DecisionServiceServicer_to_server as register
+from berth_decision.servicer import DecisionServicer
+from berth_runtime.server import serving
+from berth_runtime.service import Service
+
+
+async def serve(service: Service) -> None:
+    async with serving(service.listen, "DecisionService", register, DecisionServicer(service), service.peers):
+        await asyncio.Event().wait()

@@ -1,0 +1,40 @@
+"""The Reserve extension point: plugins hear of each candidate, and again of each that was not used."""
+
+from collections.abc import Iterable, Sequence
+
+from berth_api.v1.commit_pb2 import Binding, MultiBindRequest
+from berth_core.model import decode_shape
+from berth_core.plugin_api import Candidate, Reserve
+
+
+class Reservations:
+    def __init__(self, plugins: Sequence[Reserve]) -> None:
+        self._plugins = plugins
+        self._open: dict[tuple[int, int], list[Candidate]] = {}
+
+    def reserve(self, request: MultiBindRequest) -> None:
+        if not self._plugins:
+            return
+        batch, width = request.batch, request.width
+        for position, (job_id, demand) in enumerate(zip(batch.job_ids, batch.demand_indexes, strict=True)):
+            shape = decode_shape(batch.demands[demand].shape)
+            candidates = self._open[batch.id, job_id] = [
+                Candidate(job_id, shape, request.clusters[request.node_clusters[node]], request.nodes[node])
+                for node in request.candidates[position * width : (position + 1) * width]
+                if node >= 0
+            ]
+            for candidate in candidates:
+                for plugin in self._plugins:
+                    plugin.reserve(candidate)
+
+    def use(self, binding: Binding) -> None:
+        if self._open:
+            for job_id in binding.job_ids:
+                del self._open[binding.batch_id, job_id][binding.choice]
+
+    def unreserve(self, batch_id: int, job_ids: Iterable[int]) -> None:
+        if self._open:
+            for job_id in job_ids:
+                for candidate in self._open.pop((batch_id, job_id)):
+                    for plugin in reversed(self._plugins):
+                        plugin.unreserve(candidate)

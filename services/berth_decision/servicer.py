@@ -1,0 +1,154 @@
+"""The Decision service's calls."""
+
+import time
+from collections.abc import AsyncIterator, Sequence
+
+import numpy as np
+
+from berth_api.v1 import attempt_pb2
+from berth_api.v1 import decision_pb2 as pb
+from berth_api.v1.attempt_pb2 import AttemptBatch, Outcome
+from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
+from berth_api.v1.commit_pb2_grpc import CommitServiceStub
+from berth_core.decision import NONE, Assumed, Choices, Source, decide
+from berth_core.model import Shape, decode_shape
+from berth_core.reasons import tally
+from berth_decision.assumptions import Assumptions
+from berth_decision.reservations import Reservations
+from berth_runtime.plugin_loader import Plugins
+from berth_runtime.server import Context
+from berth_runtime.service import Service
+from berth_runtime.streams import Fanout, Outbox
+from berth_runtime.tasks import until_first_ends
+from berth_runtime.tracing import JobSpans
+from berth_runtime.wire import read_sample, write_tallies
+
+
+class DecisionServicer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._plugins = Plugins(service.config)
+        self._pipeline = self._plugins.decision()
+        self._reservations = Reservations(self._plugins.reserve())
+        self._assumptions = Assumptions()
+        self._random = np.random.default_rng()
+
+    async def Decide(self, requests: AsyncIterator[pb.DecideRequest], context: Context) -> None:
+        await context.send_initial_metadata(())
+        news = Outbox(pb.DecideResponse)
+
+        def relay(outcome: Outcome) -> None:
+            self._reservations.unreserve(outcome.batch_id, outcome.job_ids)
+            news.next().outcomes.append(outcome)
+
+        def answered(response: MultiBindResponse) -> None:
+            for settlement in response.settlements:
+                self._assumptions.settle(settlement)
+            for binding in response.bindings:
+                self._reservations.use(binding)
+            for outcome in response.outcomes:
+                relay(outcome)
+
+        def lost(outcome: Outcome) -> None:
+            self._assumptions.abandon(outcome.batch_id)
+            relay(outcome)
+
+        commits: Fanout[MultiBindRequest, MultiBindResponse] = Fanout(
+            "Commit",
+            self._service.channels,
+            self._service.config.services.commit,
+            lambda channel: CommitServiceStub(channel).MultiBind,
+            answered,
+            lost,
+        )
+
+        async def decide_each() -> None:
+            async for request in requests:
+                binding, unplaced = self._decide(request)
+                if unplaced:
+                    news.next().outcomes.extend(unplaced)
+                if binding.batch.job_ids:
+                    self._reservations.reserve(binding)
+                    await commits.send(binding.batch.id, binding.batch.job_ids, binding)
+
+        await until_first_ends(decide_each(), commits.run(), news.drain(context.write))
+
+    async def ExplainSamples(self, request: pb.ExplainSamplesRequest, context: Context) -> pb.ExplainSamplesResponse:
+        response = pb.ExplainSamplesResponse()
+        for message in request.samples:
+            nodes = read_sample(message, self._plugins).nodes()
+            tallies, passing = tally(self._pipeline.rejections(decode_shape(request.shape), nodes), nodes)
+            response.fitting_nodes += passing
+            response.rejections.extend(write_tallies(tallies))
+        return response
+
+    def _decide(self, request: pb.DecideRequest) -> tuple[MultiBindRequest, list[Outcome]]:
+        batch, now = request.batch, time.monotonic()
+        spans = self._service.tracer.start("decision", batch.traceparents)
+        shapes = [decode_shape(demand.shape) for demand in batch.demands]
+        sources = [
+            Source(read_sample(each, self._plugins), each.demand_indexes[:], self._assumptions.missing_from(each, now))
+            for each in request.samples
+        ]
+        width = self._service.config.commit_candidate_nodes
+        jobs = batch.demand_indexes[:]
+        choices = decide(self._pipeline, shapes, jobs, sources, width, self._random)
+        clusters = [source.sample.cluster for source in sources]
+        self._assume(batch.id, choices, clusters, shapes, jobs, now)
+        if spans:
+            _describe_choices(spans, batch, choices, clusters)
+            spans.end()
+
+        placed = choices.candidates[:, 0] != NONE
+        binding = MultiBindRequest(
+            batch=batch,
+            clusters=clusters,
+            nodes=choices.nodes,
+            node_clusters=choices.sources.tolist(),
+            width=width,
+            candidates=choices.candidates[placed].ravel().tolist(),
+        )
+        if placed.all():
+            return binding, []
+        job_ids, demand_indexes = np.array(batch.job_ids), np.array(jobs)
+        binding.batch.job_ids[:] = job_ids[placed].tolist()
+        binding.batch.demand_indexes[:] = demand_indexes[placed].tolist()
+        kinds = [_without_node(request, choices, index) for index in range(len(shapes))]
+        job_kinds = np.where(placed, 0, np.array(kinds)[demand_indexes])
+        unplaced = [(kind, job_ids[job_kinds == kind].tolist()) for kind in set(kinds)]
+        return binding, [Outcome(batch_id=batch.id, kind=kind, job_ids=ids) for kind, ids in unplaced if ids]
+
+    def _assume(
+        self,
+        batch_id: int,
+        choices: Choices,
+        clusters: Sequence[str],
+        shapes: Sequence[Shape],
+        jobs: list[int],
+        now: float,
+    ) -> None:
+        first = choices.candidates[:, 0]
+        nodes, shape_indexes = first[first != NONE], np.array(jobs)[first != NONE]
+        for index, cluster in enumerate(clusters):
+            here = choices.sources[nodes] == index
+            if names := [choices.nodes[node] for node in nodes[here].tolist()]:
+                self._assumptions.add(cluster, batch_id, Assumed(names, shapes, shape_indexes[here]), now)
+
+
+def _without_node(request: pb.DecideRequest, choices: Choices, index: int) -> attempt_pb2.OutcomeKind.ValueType:
+    """Say what follows for the jobs of one demand that got no candidate."""
+    wide = request.batch.demands[index].wide
+    none_anywhere = not choices.passed[index] and (wide or not choices.sampled[index])
+    if none_anywhere and request.coverage[index] == pb.COVERAGE_ALL:
+        return attempt_pb2.OUTCOME_KIND_NO_ROOM
+    return attempt_pb2.OUTCOME_KIND_BACK_OFF if wide else attempt_pb2.OUTCOME_KIND_CROWDED
+
+
+def _describe_choices(spans: JobSpans, batch: AttemptBatch, choices: Choices, clusters: Sequence[str]) -> None:
+    for position, job_id in enumerate(batch.job_ids):
+        if job_id in spans.traceparents:
+            nodes = [node for node in choices.candidates[position].tolist() if node != NONE]
+            names = [f"{clusters[choices.sources[node]]}/{choices.nodes[node]}" for node in nodes]
+            spans.set(
+                job_id, {"berth.candidates": names, "berth.scores": choices.scores[position, : len(nodes)].tolist()}
+            )

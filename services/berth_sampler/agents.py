@@ -1,0 +1,74 @@
+"""What the Sampler knows of each cluster, from the summaries that its agent streams."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+
+import grpc
+
+from berth_api.v1.attempt_pb2 import ClusterSummary
+from berth_api.v1.cluster_agent_pb2 import WatchClusterRequest
+from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
+from berth_core.errors import UnavailableError
+from berth_core.model import Selector
+from berth_core.selectors import matches
+from berth_runtime.failures import describe
+from berth_runtime.service import Service
+from berth_runtime.tasks import keep_running, until_first_ends
+
+
+class Agent:
+    def __init__(self, name: str, channel: grpc.aio.Channel) -> None:
+        self.name = name
+        self.stub = ClusterAgentServiceStub(channel)
+        self.labels: dict[str, str] | None = None  # None until the first contact.
+        self.problem = "no contact yet"  # Empty while it takes runs.
+        self.room_counters: dict[str, int] = {}
+        self.overdue_calls = 0
+        self.slow_until = 0.0
+
+    def may_match(self, selector: Selector) -> bool:
+        return not selector or self.labels is None or matches(selector, self.labels)
+
+
+class Agents:
+    def __init__(self, service: Service) -> None:
+        addresses = service.config.agent_addresses
+        self.all = {name: Agent(name, service.channels.to(address)) for name, address in addresses.items()}
+        self.listeners: set[Callable[[str], None]] = set()  # Told each pool in which there may be new room.
+
+    async def watch(self) -> None:
+        watches = [
+            keep_running(f"watching cluster {agent.name}", functools.partial(self._watch_one, agent))
+            for agent in self.all.values()
+        ]
+        await until_first_ends(*watches, _for_ever())
+
+    async def _watch_one(self, agent: Agent) -> None:
+        call = agent.stub.WatchCluster(WatchClusterRequest(), wait_for_ready=True)
+        try:
+            async for response in call:
+                self._note(agent, response.summary)
+            raise UnavailableError("its agent has stopped")
+        except Exception as error:
+            agent.problem = describe(error)
+            raise
+        finally:
+            call.cancel()
+
+    def _note(self, agent: Agent, summary: ClusterSummary) -> None:
+        if summary.cluster.name != agent.name:
+            raise UnavailableError(f'the agent at its address serves the cluster "{summary.cluster.name}"')
+        before = {} if agent.problem else agent.room_counters
+        agent.labels = dict(summary.cluster.labels)
+        agent.problem = summary.cluster.message if not summary.cluster.ready else ""
+        agent.room_counters = dict(summary.room_counters)
+        if not agent.problem:
+            for pool, counter in agent.room_counters.items():
+                if before.get(pool) != counter:
+                    for listener in self.listeners:
+                        listener(pool)
+
+
+async def _for_ever() -> None:
+    await asyncio.Event().wait()

@@ -1,0 +1,120 @@
+"""Asks the chosen clusters for samples at once, and merges what arrives in time."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+import grpc
+import numpy as np
+
+from berth_api.v1 import decision_pb2
+from berth_api.v1.attempt_pb2 import AttemptBatch, ClusterSample
+from berth_api.v1.cluster_agent_pb2 import SampleRequest
+from berth_core.model import decode_shape
+from berth_core.plugins.strategies import clusters_to_sample
+from berth_runtime.failures import describe
+from berth_runtime.plugin_loader import Plugins
+from berth_runtime.service import Service
+from berth_runtime.tasks import Background
+from berth_sampler.agents import Agent, Agents
+
+log = logging.getLogger(__name__)
+
+_DEADLINE_SECONDS = 1.0
+_LAST_RESORT_SECONDS = 4.0  # More, for a batch that would otherwise have no node at all.
+_SLOW_SECONDS = 10.0  # For this long, a cluster that was late is asked only for jobs that found no room elsewhere.
+_SPARE_NODES = 16
+
+
+class Gatherer:
+    def __init__(self, service: Service, agents: Agents) -> None:
+        plugins = Plugins(service.config)
+        self._config = service.config
+        self._tracer = service.tracer
+        self._agents = agents
+        self._chooser = plugins.sample_nodes()
+        self._random = np.random.default_rng()
+        self._background = Background()
+        self.details = plugins.decision().reads_nodes
+
+    async def gather(self, batch: AttemptBatch) -> decision_pb2.DecideRequest:
+        asked, coverage = self._choose_clusters(batch)
+        calls = {name: self._background.start(self._ask(self._agents.all[name], batch, asked[name])) for name in asked}
+        if calls:
+            _, late = await asyncio.wait(calls.values(), timeout=_DEADLINE_SECONDS)
+            if late and not any(sample is not None and sample.nodes for sample in map(_answer, calls.values())):
+                await asyncio.wait(late, timeout=_LAST_RESORT_SECONDS)
+        samples = []
+        for name, call in calls.items():
+            if (sample := _answer(call)) is not None:
+                samples.append(sample)
+                continue
+            for index in asked[name]:
+                coverage[index] = decision_pb2.COVERAGE_TIMED_OUT
+            if not call.done():
+                _mark_late(self._agents.all[name], call)
+        return decision_pb2.DecideRequest(batch=batch, samples=samples, coverage=coverage)
+
+    def _choose_clusters(
+        self, batch: AttemptBatch
+    ) -> tuple[dict[str, list[int]], list[decision_pb2.Coverage.ValueType]]:
+        """Return the demands that each cluster is asked for, and how much of the fleet that covers for each demand."""
+        now = time.monotonic()
+        ready = [agent for agent in self._agents.all.values() if not agent.problem]
+        asked: dict[str, list[int]] = {}
+        coverage = []
+        for index, demand in enumerate(batch.demands):
+            shape = decode_shape(demand.shape)
+            matching = [agent for agent in ready if agent.may_match(shape.rules.cluster_selector)]
+            chosen: Sequence[str]
+            if demand.wide:
+                chosen = [agent.name for agent in matching if not agent.overdue_calls]
+                partly = decision_pb2.COVERAGE_TIMED_OUT
+            else:
+                names = [agent.name for agent in matching if not agent.overdue_calls and agent.slow_until <= now]
+                count = clusters_to_sample(self._config.percentage_of_clusters_to_sample, len(names))
+                chosen = self._chooser.choose_clusters(shape, names, count, self._random)
+                partly = decision_pb2.COVERAGE_SOME
+            coverage.append(decision_pb2.COVERAGE_ALL if len(chosen) == len(matching) else partly)
+            for name in chosen:
+                asked.setdefault(name, []).append(index)
+        return asked, coverage
+
+    async def _ask(self, agent: Agent, batch: AttemptBatch, indexes: list[int]) -> ClusterSample | None:
+        parents = {}
+        if batch.traceparents:
+            demand_of, wanted = dict(zip(batch.job_ids, batch.demand_indexes, strict=True)), set(indexes)
+            parents = {job_id: parent for job_id, parent in batch.traceparents.items() if demand_of[job_id] in wanted}
+        spans = self._tracer.start("sample", parents, {"berth.cluster": agent.name})
+        request = SampleRequest(
+            demands=batch.demands if len(indexes) == len(batch.demands) else [batch.demands[i] for i in indexes],
+            demand_indexes=indexes,
+            strategy=self._config.sampling_strategy,
+            nodes_to_sample_bp=self._config.nodes_to_sample_bp or 0,
+            # Any job that goes before may take one of a shape's best nodes.
+            spare_nodes=batch.jobs_ahead + len(batch.job_ids) + _SPARE_NODES,
+            details=self.details,
+            traceparents=spans.traceparents.values(),
+        )
+        try:
+            sample = (await agent.stub.Sample(request, timeout=self._config.agent_timeout_seconds)).sample
+        except grpc.aio.AioRpcError as error:
+            log.warning("cluster %s gave no sample: %s", agent.name, describe(error))
+            spans.end({"error.type": error.code().name})
+            return None
+        spans.end({"berth.sampled_nodes": len(sample.nodes)})
+        return sample
+
+
+def _answer(call: "asyncio.Task[ClusterSample | None]") -> ClusterSample | None:
+    return call.result() if call.done() and not call.cancelled() else None
+
+
+def _mark_late(agent: Agent, call: "asyncio.Task[ClusterSample | None]") -> None:
+    def answered(_: object) -> None:
+        agent.overdue_calls -= 1
+
+    agent.overdue_calls += 1
+    agent.slow_until = time.monotonic() + _SLOW_SECONDS
+    call.add_done_callback(answered)

@@ -1,0 +1,102 @@
+"""The Sampler service's calls."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+
+from berth_api.v1 import sampler_pb2 as pb
+from berth_api.v1.attempt_pb2 import ClusterSample, Demand
+from berth_api.v1.cluster_agent_pb2 import SampleRequest
+from berth_api.v1.decision_pb2 import DecideRequest, DecideResponse, ExplainSamplesRequest
+from berth_api.v1.decision_pb2_grpc import DecisionServiceStub
+from berth_core.model import decode_shape
+from berth_runtime.failures import describe
+from berth_runtime.server import Context
+from berth_runtime.service import Service
+from berth_runtime.streams import Fanout, Outbox
+from berth_runtime.tasks import until_first_ends
+from berth_sampler.agents import Agent, Agents
+from berth_sampler.gathering import Gatherer
+
+_EXPLAIN_SECONDS = 4.0
+
+
+class SamplerServicer:
+    def __init__(self, service: Service, agents: Agents) -> None:
+        self._service = service
+        self._agents = agents
+        self._gatherer = Gatherer(service, agents)
+
+    async def Schedule(self, requests: AsyncIterator[pb.ScheduleRequest], context: Context) -> None:
+        await context.send_initial_metadata(())
+        greeting = await anext(requests, None)
+        if greeting is None:
+            return
+        pool = greeting.pool
+        news = Outbox(pb.ScheduleResponse)
+        decisions: Fanout[DecideRequest, DecideResponse] = Fanout(
+            "Decision",
+            self._service.channels,
+            self._service.config.services.decision,
+            lambda channel: DecisionServiceStub(channel).Decide,
+            on_response=lambda response: news.next().outcomes.extend(response.outcomes),
+            on_lost=lambda outcome: news.next().outcomes.append(outcome),
+        )
+
+        def room_changed(changed_pool: str) -> None:
+            if changed_pool == pool:
+                news.next().room_changed = True
+
+        async def sample() -> None:
+            async for request in requests:
+                await decisions.send(
+                    request.batch.id, request.batch.job_ids, await self._gatherer.gather(request.batch)
+                )
+
+        room_changed(pool)
+        self._agents.listeners.add(room_changed)
+        try:
+            await until_first_ends(sample(), decisions.run(), news.drain(context.write))
+        finally:
+            self._agents.listeners.discard(room_changed)
+
+    async def ExplainShape(self, request: pb.ExplainShapeRequest, context: Context) -> pb.ExplainShapeResponse:
+        selector = decode_shape(request.shape).rules.cluster_selector
+        agents = [agent for agent in self._agents.all.values() if agent.may_match(selector)]
+        response = pb.ExplainShapeResponse()
+        samples = []
+        answers = await asyncio.gather(*(self._reasons(agent, request.shape) for agent in agents))
+        for agent, answer in zip(agents, answers, strict=True):
+            if isinstance(answer, str):
+                response.silent_clusters[agent.name] = answer
+            else:
+                samples.append(answer)
+                response.rejections.extend(answer.rejections)
+        response.answered_clusters = len(samples)
+        response.fitting_nodes = sum(sample.eligible_nodes for sample in samples)
+        if self._gatherer.details and response.fitting_nodes:
+            question = ExplainSamplesRequest(shape=request.shape, samples=samples)
+            verdict = await self._service.channels.ask_any(
+                "Decision",
+                self._service.config.services.decision,
+                lambda channel: DecisionServiceStub(channel).ExplainSamples(question, timeout=_EXPLAIN_SECONDS),
+            )
+            response.fitting_nodes = verdict.fitting_nodes
+            response.rejections.extend(verdict.rejections)
+        return response
+
+    async def _reasons(self, agent: Agent, shape: bytes) -> ClusterSample | str:
+        if agent.problem:
+            return agent.problem
+        request = SampleRequest(
+            demands=[Demand(shape=shape, count=1, wide=True)],
+            demand_indexes=[0],
+            strategy=self._service.config.sampling_strategy,
+            details=self._gatherer.details,
+            reasons=True,
+        )
+        try:
+            return (await agent.stub.Sample(request, timeout=_EXPLAIN_SECONDS)).sample
+        except grpc.aio.AioRpcError as error:
+            return describe(error)

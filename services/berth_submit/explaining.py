@@ -1,0 +1,107 @@
+"""Says why a job is in its state. For a queued job, it asks the fleet as it is now."""
+
+import math
+import time
+
+from berth_api.v1 import submit_pb2 as pb
+from berth_api.v1.sampler_pb2 import ExplainShapeRequest
+from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
+from berth_core import reasons
+from berth_core.errors import UnavailableError
+from berth_core.model import EndReason, JobState, decode_shape
+from berth_ledger.queries import RunRow, StoredJob
+from berth_runtime.service import Service
+from berth_runtime.wire import read_tallies, write_tallies
+from berth_submit.fleet import Fleet
+from berth_submit.views import write_state
+
+_ANSWER_SECONDS = 10.0
+
+
+async def explain(service: Service, fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
+    if job.row.state == JobState.QUEUED:
+        response = await _queued(service, job)
+    elif job.row.finished_at is None:
+        response = await _live(fleet, job)
+    else:
+        response = _finished(job)
+    response.state = write_state(job.row.state)
+    return response
+
+
+async def _queued(service: Service, job: StoredJob) -> pb.ExplainJobResponse:
+    if job.row.message:
+        remedy = "Berth tries again every few seconds. Free or raise that limit, or cancel the job."
+        return pb.ExplainJobResponse(
+            reason=pb.WAIT_REASON_DELAYED, summary=f"told to wait by {job.row.message}", remedy=remedy
+        )
+    if job.runs and (seconds := math.ceil(job.row.not_before - time.time())) > 0:
+        summary = f"it is tried again in {seconds} s; its last run {_how_it_ended(job.runs[-1])}"
+        return pb.ExplainJobResponse(reason=pb.WAIT_REASON_DELAYED, summary=summary)
+    question = ExplainShapeRequest(shape=job.template.shape)
+    try:
+        answer = await service.channels.ask_any(
+            "Sampler",
+            service.config.services.sampler,
+            lambda channel: SamplerServiceStub(channel).ExplainShape(question, timeout=_ANSWER_SECONDS),
+        )
+    except UnavailableError as error:
+        remedy = "Start that service, or read its log. The job is kept."
+        return pb.ExplainJobResponse(reason=pb.WAIT_REASON_OUT_OF_CONTACT, summary=str(error), remedy=remedy)
+
+    tallies = reasons.merge(read_tallies(answer.rejections))
+    response = pb.ExplainJobResponse(rejections=write_tallies(tallies), fitting_nodes=answer.fitting_nodes)
+    if answer.fitting_nodes:
+        nodes = reasons.counted(
+            f"{answer.fitting_nodes:,} node{'s' * (answer.fitting_nodes > 1)}", "have room", answer.fitting_nodes == 1
+        )
+        response.reason, response.summary = pb.WAIT_REASON_IN_LINE, f"{nodes} for it, and its turn is coming"
+    elif answer.silent_clusters:
+        parts = [f'cluster "{name}" takes no jobs ({why})' for name, why in sorted(answer.silent_clusters.items())]
+        response.reason = pb.WAIT_REASON_OUT_OF_CONTACT
+        response.summary = "; ".join([reasons.summarise(tallies), *parts] if tallies else parts)
+        response.remedy = 'Check that the agent runs and can be reached; "berth clusters" shows which are in contact.'
+    elif not answer.answered_clusters:
+        response.reason, response.summary = pb.WAIT_REASON_NO_CLUSTER, "no cluster matches its cluster selector"
+        response.remedy = 'Add such a cluster, or submit it with another selector; "berth clusters" shows the labels.'
+    else:
+        response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, reasons.summarise(tallies)
+        response.remedy = reasons.remedy(decode_shape(job.template.shape), tallies)
+    return response
+
+
+async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
+    run = job.runs[-1]
+    doing = {JobState.COMMITTING: "being started", JobState.PLACED: "waiting to start"}.get(
+        JobState(job.row.state), "running"
+    )
+    if job.row.cancelled_at is not None:
+        doing = "being stopped"
+    response = pb.ExplainJobResponse(summary=f"it is {doing} on {run.cluster}/{run.node}")
+    if run.message:
+        response.summary += f": {run.message}"
+    cluster = await fleet.cluster(run.cluster)
+    if not cluster.ready:
+        response.summary += f"; that is the last word from its cluster: {cluster.message}"
+        response.remedy = "The run keeps its room until the cluster answers. Check its agent."
+    return response
+
+
+def _finished(job: StoredJob) -> pb.ExplainJobResponse:
+    row = job.row
+    if row.state == JobState.CANCELLED:
+        return pb.ExplainJobResponse(
+            summary=f"{row.cancelled_by} cancelled it{f': {row.cancel_reason}' if row.cancel_reason else ''}"
+        )
+    if row.message:
+        return pb.ExplainJobResponse(
+            summary=f"it was refused by {row.message}", remedy="Mend that, and submit it again."
+        )
+    remedy = f'"berth logs {row.id}" shows its output.' if row.state == JobState.FAILED else ""
+    return pb.ExplainJobResponse(summary=f"its last run {_how_it_ended(job.runs[-1])}", remedy=remedy)
+
+
+def _how_it_ended(run: RunRow) -> str:
+    reason = EndReason(run.end_reason or EndReason.FAILED).name.lower().replace("_", " ")
+    code = "" if run.exit_code is None else f", exit code {run.exit_code}"
+    return f"ended on {run.cluster}/{run.node} ({reason}{code}){f': {run.message}' if run.message else ''}"

@@ -1,0 +1,64 @@
+"""Clusters and nodes, straight from their agents."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+import grpc
+
+from berth_api.v1 import submit_pb2 as pb
+from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest
+from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
+from berth_api.v1.fleet_pb2 import Cluster
+from berth_runtime.failures import CallError, describe
+from berth_runtime.service import Service
+from berth_submit.views import page_size
+
+if TYPE_CHECKING:
+    from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub
+
+_ANSWER_SECONDS = 4.0
+
+
+class Fleet:
+    def __init__(self, service: Service) -> None:
+        addresses = sorted(service.config.agent_addresses.items())
+        self._agents = {name: ClusterAgentServiceStub(service.channels.to(address)) for name, address in addresses}
+
+    def agent(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
+        if cluster not in self._agents:
+            message = f'there is no cluster "{cluster[:80]}". "berth clusters" shows the names.'
+            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_CLUSTER", message)
+        return self._agents[cluster]
+
+    async def cluster(self, name: str) -> Cluster:
+        if name not in self._agents:
+            return Cluster(name=name, message="it is no longer in the configuration")
+        try:
+            return (
+                await self._agents[name].DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
+            ).summary.cluster
+        except grpc.aio.AioRpcError as error:
+            return Cluster(name=name, message=f"out of contact ({describe(error)})")
+
+    async def list_clusters(self, request: pb.ListClustersRequest) -> pb.ListClustersResponse:
+        later = [name for name in self._agents if name > request.page_token]
+        names = later[: page_size(request.page_size)]
+        clusters = await asyncio.gather(*map(self.cluster, names))
+        return pb.ListClustersResponse(clusters=clusters, next_page_token=names[-1] if len(later) > len(names) else "")
+
+    async def list_nodes(self, request: pb.ListNodesRequest) -> pb.ListNodesResponse:
+        first, _, after = request.page_token.partition("/")
+        response = pb.ListNodesResponse()
+        for name in [request.cluster] if request.cluster else [name for name in self._agents if name >= first]:
+            room = page_size(request.page_size) - len(response.nodes)
+            question = DescribeClusterRequest(node_limit=room + 1, after_node=after if name == first else "")
+            try:
+                nodes = (await self.agent(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)).nodes
+            except grpc.aio.AioRpcError:
+                response.unreachable_clusters.append(name)
+                continue
+            response.nodes.extend(nodes[:room])
+            if len(nodes) > room:
+                response.next_page_token = f"{name}/{nodes[room - 1].name if room else ''}"
+                break
+        return response

@@ -1,0 +1,42 @@
+import contextlib
+import getpass
+
+from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
+from berth_ledger import leases
+from berth_ledger.feed import EventFeed
+from berth_ledger.sqlite import SqliteLedger
+from berth_ledger.templates import TemplateCache
+from berth_runtime.identity import Caller, one_token
+from berth_runtime.plugin_loader import Plugins
+from berth_runtime.server import serving
+from berth_runtime.service import Service
+from berth_runtime.tasks import keep_running, until_first_ends
+from berth_submit.dispatcher import Dispatcher
+from berth_submit.servicer import SubmitServicer
+from berth_submit.store import Store
+
+
+async def serve(service: Service) -> None:
+    sort = Plugins(service.config).sort()
+    async with contextlib.AsyncExitStack() as stack:
+        ledger = SqliteLedger(service.state.ledger)
+        stack.push_async_callback(ledger.close)
+        store = Store(ledger, EventFeed(ledger), TemplateCache())
+        users = one_token(service.state.token.read_text().strip(), Caller(_owner(), admin=True))
+        await stack.enter_async_context(
+            serving(service.listen, "SubmitService", register, SubmitServicer(service, store), users)
+        )
+
+        async def dispatch(pool: str, fence: int) -> None:
+            await keep_running(f"the queue of pool {pool}", lambda: Dispatcher(service, store, sort, pool, fence).run())
+
+        await until_first_ends(
+            store.feed.run(), leases.hold(ledger, service.seat, "pool", service.config.pool_names, dispatch)
+        )
+
+
+def _owner() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return "admin"

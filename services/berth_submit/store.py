@@ -1,0 +1,50 @@
+"""The ledger as Submit's parts share it, and job ids as users see them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import grpc
+
+from berth_ledger import queries
+from berth_ledger.database import Ledger
+from berth_ledger.feed import EventFeed
+from berth_ledger.queries import StoredJob
+from berth_ledger.templates import TemplateCache
+from berth_runtime.failures import CallError
+
+
+class Store(NamedTuple):
+    ledger: Ledger
+    feed: EventFeed
+    templates: TemplateCache
+
+    async def job(self, job_id: int) -> StoredJob:
+        found = await self.ledger.read(queries.load_jobs, self.templates, [job_id])
+        if not found:
+            raise no_such_job(str(job_id))
+        return found[0]
+
+    async def states(self, job_ids: Sequence[int]) -> dict[int, int]:
+        """Return each job's state, or raise for the first that does not exist."""
+        states = await self.ledger.read(queries.states, job_ids)
+        for job_id in job_ids:
+            if job_id not in states:
+                raise no_such_job(str(job_id))
+        return states
+
+
+def parse_number(text: str) -> int | None:
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= 18 else None
+
+
+def parse_id(text: str) -> int:
+    job_id = parse_number(text)
+    if job_id is None:
+        raise no_such_job(text)
+    return job_id
+
+
+def no_such_job(text: str) -> CallError:
+    return CallError(
+        grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", f'there is no job "{text[:80]}". "berth list" shows the ids.'
+    )

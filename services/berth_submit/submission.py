@@ -1,0 +1,109 @@
+"""Validates a request, and stores its jobs."""
+
+import asyncio
+import hashlib
+import re
+import time
+
+import grpc
+
+from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
+from berth_core.errors import InputError
+from berth_core.model import Ability
+from berth_ledger import clusters, jobs
+from berth_ledger.database import LedgerFullError
+from berth_runtime.failures import CallError
+from berth_runtime.service import Service
+from berth_runtime.tracing import JobSpans
+from berth_submit.intake import Accepted, Intake
+from berth_submit.store import Store
+
+_INLINE_JOBS = 32  # More are read on a thread, so that the other calls go on.
+_ABILITIES_SECONDS = 5.0
+_TRACE_BURST_SECONDS = 5.0
+_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
+
+
+class Submitter:
+    def __init__(self, service: Service, store: Store) -> None:
+        self._config = service.config
+        self._tracer = service.tracer
+        self._ledger = store.ledger
+        self._intake = Intake(service.config.pool_names, service.config.default_pool_name)
+        self._abilities = (frozenset(Ability), 0.0)
+        self._trace_budget = (0.0, float("-inf"))
+
+    async def submit(self, request: SubmitJobsRequest, user: str, traceparent: str) -> SubmitJobsResponse:
+        try:
+            return await self._submit(request, user, traceparent)
+        except jobs.RequestReusedError:
+            raise CallError(
+                grpc.StatusCode.ALREADY_EXISTS,
+                "REQUEST_ID_REUSED",
+                f'nothing was submitted: the request id "{request.request_id}" was used before, for other jobs. '
+                "Use a new request id.",
+            ) from None
+        except LedgerFullError as error:
+            message = f"nothing was submitted: {error}. Free some space there, then submit again."
+            raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
+
+    async def _submit(self, request: SubmitJobsRequest, user: str, traceparent: str) -> SubmitJobsResponse:
+        digest = _digest(request) if request.request_id else b""
+        try:
+            accepted = await self._read(request)
+        except InputError:
+            # A repeat gets the first answer, even if the fleet has changed so that it would now be refused.
+            if "\0" in request.request_id:
+                raise
+            earlier = await self._ledger.read(jobs.earlier_submission, user, request.request_id, digest)
+            if earlier is None:
+                raise
+            return SubmitJobsResponse(ids=map(str, earlier))
+        spans = self._start_traces(len(accepted.names), traceparent)
+        submission = jobs.Submission(
+            user, request.request_id, digest, accepted.names, accepted.templates, spans.traceparents
+        )
+        try:
+            ids = await self._ledger.write(jobs.submit, submission)
+            for position in spans.traceparents:
+                spans.set(position, {"berth.job.id": str(ids[position]), "berth.job.name": accepted.names[position]})
+        finally:
+            spans.end({"berth.user": user})
+        return SubmitJobsResponse(ids=map(str, ids), warnings=accepted.warnings)
+
+    async def _read(self, request: SubmitJobsRequest) -> Accepted:
+        abilities = await self._fleet_abilities()
+        if request.manifests or len(request.jobs) > _INLINE_JOBS:
+            return await asyncio.to_thread(self._intake.read, request, abilities)
+        return self._intake.read(request, abilities)
+
+    async def _fleet_abilities(self) -> frozenset[Ability]:
+        if time.monotonic() >= self._abilities[1]:
+            known = await self._ledger.read(clusters.abilities)
+            names = self._config.agent_addresses.keys()
+            if not names or not names <= known.keys():
+                return frozenset(Ability)  # A cluster that has never been in contact may be able to run anything.
+            able = frozenset(ability for ability in Ability if any(ability in known[name] for name in names))
+            self._abilities = able, time.monotonic() + _ABILITIES_SECONDS
+        return self._abilities[0]
+
+    def _start_traces(self, count: int, traceparent: str) -> JobSpans:
+        if not self._tracer.enabled:
+            return JobSpans({}, {})
+        valid = _TRACEPARENT.fullmatch(traceparent)
+        if valid and int(valid[1], 16) & 1:
+            return self._tracer.start("submit", dict.fromkeys(range(count), traceparent))
+        rate, now = self._config.traced_jobs_per_second, time.monotonic()
+        budget, since = self._trace_budget
+        budget = min(budget + rate * min(now - since, 1e6), max(rate * _TRACE_BURST_SECONDS, 1))
+        traced = min(count, int(budget))
+        self._trace_budget = budget - traced, now
+        return self._tracer.start("submit", dict.fromkeys(range(traced), ""))
+
+
+def _digest(request: SubmitJobsRequest) -> bytes:
+    """Sum up a request's content. A file's name is not part of it."""
+    digest = hashlib.sha256(SubmitJobsRequest(jobs=request.jobs).SerializeToString(deterministic=True))
+    for manifest in request.manifests:
+        digest.update(hashlib.sha256(manifest.content).digest())
+    return digest.digest()

@@ -1,0 +1,90 @@
+"""Stored jobs as the API shows them, and the API's filters as the ledger takes them."""
+
+from typing import cast
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from berth_api.v1 import job_pb2
+from berth_core.errors import InputError
+from berth_core.model import PODS, JobState, decode_shape
+from berth_core.selectors import parse_selector
+from berth_ledger.queries import JobFilter, StoredJob
+from berth_submit.store import parse_id
+
+_MAX_IDS = 10_000
+_DEFAULT_PAGE, _MAX_PAGE = 500, 5000
+
+
+def page_size(asked: int) -> int:
+    return min(asked or _DEFAULT_PAGE, _MAX_PAGE)
+
+
+def plain_text(text: str, what: str, limit: int) -> str:
+    if "\0" in text or len(text) > limit:
+        raise InputError(f"{what} must be at most {limit:,} characters, with no NUL among them. Shorten or mend it.")
+    return text
+
+
+def read_filter(message: job_pb2.JobFilter) -> JobFilter:
+    if len(message.ids) > _MAX_IDS:
+        raise InputError(f"the filter names {len(message.ids):,} jobs, and the limit is {_MAX_IDS:,}. Split the call.")
+    return JobFilter(
+        ids=[parse_id(text) for text in message.ids] or None,
+        states=tuple(message.states),
+        user=plain_text(message.user, "the filter's user", 253),
+        pool=plain_text(message.pool, "the filter's pool", 253),
+        cluster=plain_text(message.cluster, "the filter's cluster", 253),
+        node=plain_text(message.node, "the filter's node", 253),
+        labels=parse_selector(message.label_selector),
+    )
+
+
+def write_state(state: int) -> job_pb2.JobState.ValueType:
+    return cast(job_pb2.JobState.ValueType, int(state))
+
+
+def write_job(job: StoredJob) -> job_pb2.Job:
+    row, shape = job.row, decode_shape(job.template.shape)
+    message = job_pb2.Job(
+        id=str(row.id),
+        name=row.name,
+        user=row.owner,
+        pool=row.pool,
+        state=write_state(row.state),
+        priority=job.template.priority,
+        requests={resource: amount for resource, amount in shape.requests if resource != PODS},
+        labels=dict(shape.rules.labels),
+        submit_time=_time(row.submitted_at),
+        finish_time=_time(row.finished_at),
+        message=row.message or "",
+        trace_id=row.traceparent.split("-")[1] if row.traceparent else "",
+    )
+    for number, run in enumerate(job.runs, 1):
+        message.runs.add(
+            number=number,
+            cluster=run.cluster,
+            node=run.node,
+            uid=run.uid,
+            record_time=_time(run.recorded_at),
+            place_time=_time(run.placed_at),
+            start_time=_time(run.started_at),
+            end_time=_time(run.ended_at),
+            end_reason=run.end_reason,
+            exit_code=run.exit_code,
+            message=run.message,
+        )
+    if job.runs and row.state != JobState.QUEUED:
+        last = job.runs[-1]
+        message.cluster, message.node = last.cluster, last.node
+        if row.finished_at is not None and last.exit_code is not None:
+            message.exit_code = last.exit_code
+    if row.cancelled_at is not None:
+        cancellation = job_pb2.Cancellation(
+            user=row.cancelled_by or "", reason=row.cancel_reason or "", time=_time(row.cancelled_at)
+        )
+        message.cancellation.CopyFrom(cancellation)
+    return message
+
+
+def _time(seconds: float | None) -> Timestamp | None:
+    return None if seconds is None else Timestamp(seconds=int(seconds), nanos=int(seconds % 1 * 1e6) * 1000)

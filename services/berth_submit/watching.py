@@ -1,0 +1,84 @@
+"""Streams changes of state from the ledger's events."""
+
+import dataclasses
+from collections.abc import AsyncIterator, Sequence
+
+import grpc
+
+from berth_api.v1.submit_pb2 import WatchJobsRequest, WatchJobsResponse
+from berth_core.model import JobState
+from berth_ledger import events, queries
+from berth_ledger.database import Transaction
+from berth_ledger.events import Event
+from berth_ledger.queries import JobFilter
+from berth_runtime.failures import CallError
+from berth_submit.store import Store, no_such_job, parse_number
+from berth_submit.views import read_filter, write_state
+
+_EVENTS_PER_RESPONSE = 20_000
+
+
+async def watch_jobs(store: Store, request: WatchJobsRequest) -> AsyncIterator[WatchJobsResponse]:
+    wanted = read_filter(request.filter)
+    cursor, present = await store.ledger.read(_snapshot, wanted.ids or ())
+    for job_id in wanted.ids or ():
+        if job_id not in present:
+            raise no_such_job(str(job_id))
+    selector = _Selector(store, wanted)
+    if request.cursor:
+        cursor = _resume(request.cursor, cursor)
+        yield WatchJobsResponse(cursor=request.cursor)
+    else:
+        yield await selector.respond([Event(cursor, state, (job_id,)) for job_id, state in present.items()], cursor)
+    while True:
+        found, size = [], 0
+        for event in await store.feed.after(cursor):
+            if event.id != cursor + 1:
+                raise _out_of_range(str(cursor))
+            found.append(event)
+            cursor, size = event.id, size + len(event.job_ids)
+            if size >= _EVENTS_PER_RESPONSE:
+                break
+        response = await selector.respond(found, cursor)
+        if response.events:
+            yield response
+
+
+class _Selector:
+    def __init__(self, store: Store, wanted: JobFilter) -> None:
+        self._store = store
+        self._states = set(wanted.states or JobState)
+        self._ids = None if wanted.ids is None else set(wanted.ids)
+        self._rest = dataclasses.replace(wanted, ids=None, states=())
+
+    async def respond(self, found: Sequence[Event], cursor: int) -> WatchJobsResponse:
+        found = [event for event in found if event.kind in self._states]
+        keep = self._ids
+        if found and self._rest != JobFilter():
+            named = {job_id for event in found for job_id in event.job_ids if keep is None or job_id in keep}
+            wanted = dataclasses.replace(self._rest, ids=list(named))
+            page = await self._store.ledger.read(queries.find_jobs, self._store.templates, wanted, 0, len(named) + 1)
+            keep = set(page.ids)
+        response = WatchJobsResponse(cursor=str(cursor))
+        add = response.events.add
+        for event in found:
+            state = write_state(event.kind)
+            for job_id in event.job_ids if keep is None else filter(keep.__contains__, event.job_ids):
+                add(job_id=str(job_id), state=state)
+        return response
+
+
+def _snapshot(transaction: Transaction, job_ids: Sequence[int]) -> tuple[int, dict[int, int]]:
+    return events.latest(transaction), queries.states(transaction, job_ids)
+
+
+def _resume(text: str, latest: int) -> int:
+    cursor = parse_number(text)
+    if cursor is None or cursor > latest:
+        raise _out_of_range(text)
+    return cursor
+
+
+def _out_of_range(cursor: str) -> CallError:
+    message = f'the cursor "{cursor[:40]}" is not among the events that are kept. Watch again without a cursor.'
+    return CallError(grpc.StatusCode.OUT_OF_RANGE, "CURSOR_OUT_OF_RANGE", message)
