@@ -1,0 +1,117 @@
+"""Reads a configuration file, and says what is wrong with it in the file's own terms."""
+
+import difflib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from berth_core.documents import load_documents
+from berth_core.errors import InputError
+from berth_core.wording import describe
+from berth_runtime.config import Config
+
+_MAX_PROBLEMS = 10
+_EXPECTED = {
+    "model_type": "a mapping of keys to values",
+    "model_attributes_type": "a mapping of keys to values",
+    "dict_type": "a mapping of keys to values",
+    "list_type": "a list",
+    "string_type": "text",
+    "path_type": "a path",
+    "int_type": "a whole number",
+    "int_parsing": "a whole number",
+    "int_from_float": "a whole number",
+    "float_type": "a number",
+    "float_parsing": "a number",
+    "string_pattern_mismatch": 'up to 63 letters, digits, ".", "_" and "-", with a letter or digit at each end',
+}
+
+Location = tuple[int | str, ...]
+
+
+def load_config(path: Path) -> Config:
+    """Relative paths in the file are taken from its folder. An empty file is the default configuration."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read the configuration {path}: {error.strerror}") from None
+    documents = load_documents(content, str(path))
+    if len(documents) > 1:
+        raise InputError(f'{path}: it has {len(documents)} documents, but a configuration is one; remove the "---"')
+    document = documents[0] if documents else {}
+    try:
+        return Config.model_validate(document, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        # A misspelt key is often why another is missing, so it goes first.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        lines = [f"{path}: {_explain(problem)}" for problem in problems[:_MAX_PROBLEMS]]
+        if len(problems) > _MAX_PROBLEMS:
+            lines.append(f"and {len(problems) - _MAX_PROBLEMS} more problems")
+        raise InputError("\n".join(lines)) from None
+    except RuntimeError as error:  # From a path that starts with the home of an unknown user.
+        raise InputError(f'{path}: a path that starts with "~" cannot be resolved: {error}') from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    keys, section = _follow(problem["loc"])
+    value, context = problem["input"], problem.get("ctx", {})
+    match problem["type"]:
+        case "extra_forbidden":
+            known = [field.alias or name for name, field in section.model_fields.items()]
+            text = f"unknown key; {_suggest(str(keys[-1]), known)}"
+        case "missing":
+            text = "this key is required"
+        case "union_tag_not_found":
+            keys, text = (*keys, "connector"), "this key is required"
+            if near := difflib.get_close_matches("connector", list(value) if isinstance(value, dict) else [], n=1):
+                keys, text = (*keys[:-1], near[0]), 'unknown key; did you mean "connector"?'
+        case "union_tag_invalid":
+            connectors = context["expected_tags"].replace("'", "")
+            keys, text = (*keys, "connector"), f"{describe(context['tag'])} is unknown; use one of: {connectors}"
+        case "value_error":
+            text = str(context["error"])
+        case kind if kind in _EXPECTED and value is None:
+            text = f"it is empty; give it {_EXPECTED[kind]}, or remove it"
+        case kind if kind in _EXPECTED:
+            text = f"expected {_EXPECTED[kind]}, not {describe(value)}"
+        case _:
+            text = f"{problem['msg'].replace('Input should', 'it should')}, not {describe(value)}"
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+    return f"{place}: {text}" if place else text
+
+
+def _suggest(key: str, known: list[str]) -> str:
+    def likeness(other: str) -> float:
+        return difflib.SequenceMatcher(None, key.lower(), other.lower()).ratio()
+
+    nearest = max(known, key=likeness)
+    if likeness(nearest) >= 0.6:
+        return f'did you mean "{nearest}"?'
+    return f'the nearest is "{nearest}", and the keys here are: {", ".join(known)}'
+
+
+def _follow(location: Location) -> tuple[Location, type[BaseModel]]:
+    """Return the location without pydantic's own steps, and the section that its last key is in."""
+    keys: list[int | str] = []
+    section: type[BaseModel] = Config
+    inside: list[type[BaseModel]] = [Config]
+    for step in location:
+        if len(inside) > 1 and isinstance(step, str):  # Among alternatives, a step names the one that was chosen.
+            inside = [model for model in inside if step in get_args(model.model_fields["connector"].annotation)]
+        elif step != "[key]":
+            keys.append(step)
+            if len(inside) == 1:
+                section = inside[0]
+                if field := next((each for each in section.model_fields.values() if each.alias == step), None):
+                    inside = list(_sections_in(field.annotation))
+    return tuple(keys), section
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)
