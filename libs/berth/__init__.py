@@ -1,1 +1,73 @@
-"""Berth's Python client."""
+"""Berth's Python client. The names in `__all__` and the module `berth.plugins` are public; the rest is internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from berth._errors import (
+    BerthError,
+    InvalidRequestError,
+    NotFoundError,
+    SubmitUnknownError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+
+if TYPE_CHECKING:
+    from berth._async_client import AsyncClient
+    from berth._client import Client
+    from berth._types import (
+        Cancellation,
+        Cluster,
+        EndReason,
+        Explanation,
+        Job,
+        JobEvent,
+        JobSpec,
+        JobState,
+        LogChunk,
+        Manifest,
+        Node,
+        NodeList,
+        NodeRejection,
+        Run,
+        Submission,
+        WaitReason,
+    )
+
+__all__ = [
+    "AsyncClient",
+    "BerthError",
+    "Cancellation",
+    "Client",
+    "Cluster",
+    "EndReason",
+    "Explanation",
+    "InvalidRequestError",
+    "Job",
+    "JobEvent",
+    "JobSpec",
+    "JobState",
+    "LogChunk",
+    "Manifest",
+    "Node",
+    "NodeList",
+    "NodeRejection",
+    "NotFoundError",
+    "Run",
+    "Submission",
+    "SubmitUnknownError",
+    "UnavailableError",
+    "WaitReason",
+    "WaitTimeoutError",
+]
+
+if not TYPE_CHECKING:
+    # The supervisor and the plugins import this package too, and should not pay for gRPC.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'berth' has no attribute {name!r}")
+        module = {"Client": "_client", "AsyncClient": "_async_client"}.get(name, "_types")
+        return getattr(import_module(f"berth.{module}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

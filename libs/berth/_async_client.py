@@ -1,0 +1,142 @@
+"""The asyncio client."""
+
+import os
+import warnings
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
+from contextlib import aclosing
+from typing import Self, Unpack
+
+from berth import _requests, _results
+from berth._async_transport import AsyncTransport
+from berth._endpoint import Locator
+from berth._errors import UnavailableError
+from berth._policy import RETRY_SECONDS, Contact
+from berth._types import Cluster, Explanation, Job, JobEvent, JobFilter, JobSpec, LogChunk, NodeList, Submission
+from berth._waiting import OnEnd, Waiting
+from berth_api.v1 import submit_pb2
+
+
+class AsyncClient:
+    """`Client` for asyncio, with the same arguments, results and errors. Use it on one event loop."""
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        self._transport = AsyncTransport(Contact(Locator(address, token, state_dir), retry_seconds))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def submit(self, job: JobSpec, *, request_id: str | None = None) -> str:
+        submission = await self.submit_many([job], request_id=request_id)
+        for warning in submission.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return submission.ids[0]
+
+    async def submit_many(self, jobs: Iterable[JobSpec], *, request_id: str | None = None) -> Submission:
+        request = _requests.submit_jobs(jobs, request_id)
+        return _results.submission(request, await self._transport.call("SubmitJobs", request))
+
+    async def submit_files(self, *files: _requests.JobFile, request_id: str | None = None) -> Submission:
+        request = _requests.submit_files(files, request_id)
+        return _results.submission(request, await self._transport.call("SubmitJobs", request))
+
+    async def get(self, job_id: str) -> Job:
+        return _results.job((await self._transport.call("GetJob", submit_pb2.GetJobRequest(id=job_id))).job)
+
+    def list(self, **where: Unpack[JobFilter]) -> AsyncIterator[Job]:
+        return self._list(_requests.list_jobs(where))
+
+    async def watch(self, *, cursor: str = "", **where: Unpack[JobFilter]) -> AsyncGenerator[JobEvent, None]:
+        """Await this to start the watch, then iterate over what it returns."""
+        request = _requests.watch_jobs(where, cursor)
+        responses = self._transport.stream("WatchJobs", request)
+        return self._events(request, await anext(responses), responses, cursor)
+
+    async def logs(self, job_id: str, *, follow: bool = False, cursor: str = "") -> AsyncGenerator[LogChunk, None]:
+        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor)
+        async with aclosing(self._transport.stream("ReadLogs", request)) as responses:
+            async for response in responses:
+                if response.data:
+                    yield _results.log_chunk(response)
+
+    async def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
+        return (await self.wait_many([job_id], timeout=timeout))[0]
+
+    async def wait_many(
+        self, ids: Iterable[str], *, timeout: float | None = None, on_end: OnEnd | None = None
+    ) -> tuple[Job, ...]:
+        waiting = Waiting(timeout, on_end)
+        jobs = await self._get_many(_requests.as_list(ids), waiting.first_look_deadline)
+        waiting.begin(jobs)
+        if waiting.is_over:
+            return jobs
+        try:
+            while not waiting.is_over:
+                stream = self._transport.stream("WatchJobs", waiting.next_watch(), deadline=waiting.deadline)
+                async with aclosing(stream) as responses:
+                    async for response in responses:
+                        if waiting.take(response):
+                            break
+        except UnavailableError as error:
+            raise waiting.explain(error) from None
+        return await self._get_many([job.id for job in jobs], None)
+
+    async def cancel(self, ids: str | Iterable[str], *, reason: str = "") -> tuple[str, ...]:
+        responses = [
+            await self._transport.call("CancelJobs", request) for request in _requests.cancel_jobs(ids, reason)
+        ]
+        return tuple(job_id for response in responses for job_id in response.ids)
+
+    async def explain(self, job_id: str) -> Explanation:
+        return _results.explanation(await self._transport.call("ExplainJob", submit_pb2.ExplainJobRequest(id=job_id)))
+
+    async def clusters(self) -> tuple[Cluster, ...]:
+        request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)
+        return _results.clusters([page async for page in self._transport.pages("ListClusters", request)])
+
+    async def nodes(self, *, cluster: str = "") -> NodeList:
+        request = submit_pb2.ListNodesRequest(cluster=cluster, page_size=_requests.PAGE_SIZE)
+        return _results.nodes([page async for page in self._transport.pages("ListNodes", request)])
+
+    async def _list(
+        self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None
+    ) -> AsyncIterator[Job]:
+        for request in requests:
+            async for page in self._transport.pages("ListJobs", request, deadline=deadline):
+                for job in page.jobs:
+                    yield _results.job(job)
+
+    async def _get_many(self, ids: Sequence[str], deadline: float | None) -> tuple[Job, ...]:
+        found = {job.id: job async for job in self._list(_requests.list_jobs({"ids": ids}), deadline)}
+        # A list leaves out an unknown id, where `get` raises the error for it.
+        return tuple([found.get(job_id) or await self.get(job_id) for job_id in ids])
+
+    async def _events(
+        self,
+        request: submit_pb2.WatchJobsRequest,
+        first: submit_pb2.WatchJobsResponse,
+        responses: AsyncGenerator[submit_pb2.WatchJobsResponse, None],
+        cursor: str,
+    ) -> AsyncGenerator[JobEvent, None]:
+        for event in _results.events(first, cursor):
+            yield event
+        while True:
+            cursor = request.cursor
+            async with aclosing(responses):
+                async for response in responses:
+                    for event in _results.events(response, cursor):
+                        yield event
+                    cursor = request.cursor
+            responses = self._transport.stream("WatchJobs", request)  # A server that drains ends its streams.

@@ -1,0 +1,88 @@
+"""The asyncio twin of `berth._transport`."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+import grpc
+
+from berth._errors import BerthError
+from berth._policy import CALL_SECONDS, Contact, Operation
+from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
+from berth_runtime.channel_options import CLIENT_OPTIONS
+
+T = TypeVar("T")
+
+
+class AsyncTransport:
+    def __init__(self, contact: Contact) -> None:
+        self._contact = contact
+        self._channels: list[grpc.aio.Channel] = []
+        self._stubs: dict[str, object] = {}
+
+    async def close(self) -> None:
+        self._contact.closed = True
+        while self._channels:
+            await self._channels.pop().close(None)
+
+    async def call(self, method: str, request: Any, *, deadline: float | None = None) -> Any:
+        operation = Operation(self._contact, deadline, request_id=getattr(request, "request_id", ""))
+
+        async def attempt() -> Any:
+            return await self._invoke(operation, method, request, CALL_SECONDS)
+
+        return await self._repeat(operation, attempt)
+
+    async def pages(self, method: str, request: Any, *, deadline: float | None = None) -> AsyncIterator[Any]:
+        while True:
+            page = await self.call(method, request, deadline=deadline)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+    async def stream(self, method: str, request: Any, *, deadline: float | None = None) -> AsyncGenerator[Any, None]:
+        """Yield responses until the server ends the stream, keeping `request.cursor` current."""
+        operation = Operation(self._contact, deadline, stream=True)
+        call: Any = None
+
+        async def read() -> Any:
+            nonlocal call
+            if call is None:
+                call = self._invoke(operation, method, request, None)
+            try:
+                return await call.read()
+            except grpc.RpcError:
+                call = None
+                raise
+
+        try:
+            while (response := await self._repeat(operation, read)) is not grpc.aio.EOF:
+                request.cursor = response.cursor or request.cursor
+                yield response
+        finally:
+            if call is not None:
+                call.cancel()
+
+    def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
+        endpoint = operation.begin_attempt()
+        if endpoint.address not in self._stubs:
+            channel = grpc.aio.insecure_channel(endpoint.address, CLIENT_OPTIONS)
+            self._channels.append(channel)
+            self._stubs[endpoint.address] = SubmitServiceStub(channel)
+        rpc = getattr(self._stubs[endpoint.address], method)
+        return rpc(request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
+
+    async def _repeat(self, operation: Operation, attempt: Callable[[], Awaitable[T]]) -> T:
+        try:
+            try:
+                result = await attempt()
+            except (grpc.RpcError, BerthError) as error:
+                if not operation.should_repeat(error):
+                    raise
+                import tenacity
+
+                result = await tenacity.AsyncRetrying(**operation.retry_settings())(attempt)
+        except (grpc.RpcError, BerthError) as error:
+            raise operation.failure(error) from None
+        operation.answered()
+        return result

@@ -1,0 +1,149 @@
+"""The blocking client."""
+
+import os
+import warnings
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import Self, Unpack
+
+from berth import _requests, _results
+from berth._endpoint import Locator
+from berth._errors import UnavailableError
+from berth._policy import RETRY_SECONDS, Contact
+from berth._transport import Transport
+from berth._types import Cluster, Explanation, Job, JobEvent, JobFilter, JobSpec, LogChunk, NodeList, Submission
+from berth._waiting import OnEnd, Waiting
+from berth_api.v1 import submit_pb2
+
+
+class Client:
+    """A connection to a mesh, which threads may share.
+
+    With no arguments it uses BERTH_ADDRESS and BERTH_TOKEN, or else the mesh that `berth up` runs in BERTH_STATE_DIR.
+    While the mesh is out of reach, calls are repeated for up to `retry_seconds`.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        self._transport = Transport(Contact(Locator(address, token, state_dir), retry_seconds))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def submit(self, job: JobSpec, *, request_id: str | None = None) -> str:
+        """Store one job and return its id. The server's warnings become Python warnings."""
+        submission = self.submit_many([job], request_id=request_id)
+        for warning in submission.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return submission.ids[0]
+
+    def submit_many(self, jobs: Iterable[JobSpec], *, request_id: str | None = None) -> Submission:
+        """Store all the jobs or none. A repeat with the same `request_id` returns the same ids."""
+        request = _requests.submit_jobs(jobs, request_id)
+        return _results.submission(request, self._transport.call("SubmitJobs", request))
+
+    def submit_files(self, *files: _requests.JobFile, request_id: str | None = None) -> Submission:
+        """Store all the jobs of these paths and manifests, or none."""
+        request = _requests.submit_files(files, request_id)
+        return _results.submission(request, self._transport.call("SubmitJobs", request))
+
+    def get(self, job_id: str) -> Job:
+        return _results.job(self._transport.call("GetJob", submit_pb2.GetJobRequest(id=job_id)).job)
+
+    def list(self, **where: Unpack[JobFilter]) -> Iterator[Job]:
+        """Yield the matching jobs, oldest first, fetching pages as they are needed."""
+        return self._list(_requests.list_jobs(where))
+
+    def watch(self, *, cursor: str = "", **where: Unpack[JobFilter]) -> Generator[JobEvent, None, None]:
+        """Yield each change of state from now, or from `cursor`, without end. It is under way when this returns.
+
+        With `ids` and no cursor, the present state of each of those jobs comes first.
+        """
+        request = _requests.watch_jobs(where, cursor)
+        responses = self._transport.stream("WatchJobs", request)
+        return self._events(request, next(responses), responses, cursor)
+
+    def logs(self, job_id: str, *, follow: bool = False, cursor: str = "") -> Generator[LogChunk, None, None]:
+        """Yield a job's output, run after run. With `follow`, go on until the job has ended."""
+        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor)
+        with closing(self._transport.stream("ReadLogs", request)) as responses:
+            yield from (_results.log_chunk(response) for response in responses if response.data)
+
+    def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
+        """Return the job once it has ended, in whichever way. Raise WaitTimeoutError after `timeout` seconds."""
+        return self.wait_many([job_id], timeout=timeout)[0]
+
+    def wait_many(
+        self, ids: Iterable[str], *, timeout: float | None = None, on_end: OnEnd | None = None
+    ) -> tuple[Job, ...]:
+        """Return the jobs, in the order given, once all have ended. `on_end` gets each one's id and final state."""
+        waiting = Waiting(timeout, on_end)
+        jobs = self._get_many(_requests.as_list(ids), waiting.first_look_deadline)
+        waiting.begin(jobs)
+        if waiting.is_over:
+            return jobs
+        try:
+            while not waiting.is_over:
+                stream = self._transport.stream("WatchJobs", waiting.next_watch(), deadline=waiting.deadline)
+                with closing(stream) as responses:
+                    for response in responses:
+                        if waiting.take(response):
+                            break
+        except UnavailableError as error:
+            raise waiting.explain(error) from None
+        return self._get_many([job.id for job in jobs], None)
+
+    def cancel(self, ids: str | Iterable[str], *, reason: str = "") -> tuple[str, ...]:
+        """Ask for jobs to be cancelled, and return the ids of those that had not ended. Running ones take a while."""
+        responses = [self._transport.call("CancelJobs", request) for request in _requests.cancel_jobs(ids, reason)]
+        return tuple(job_id for response in responses for job_id in response.ids)
+
+    def explain(self, job_id: str) -> Explanation:
+        """Say why a job is in its state, and what would let it start."""
+        return _results.explanation(self._transport.call("ExplainJob", submit_pb2.ExplainJobRequest(id=job_id)))
+
+    def clusters(self) -> tuple[Cluster, ...]:
+        request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)
+        return _results.clusters([*self._transport.pages("ListClusters", request)])
+
+    def nodes(self, *, cluster: str = "") -> NodeList:
+        request = submit_pb2.ListNodesRequest(cluster=cluster, page_size=_requests.PAGE_SIZE)
+        return _results.nodes([*self._transport.pages("ListNodes", request)])
+
+    def _list(self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None) -> Iterator[Job]:
+        for request in requests:
+            for page in self._transport.pages("ListJobs", request, deadline=deadline):
+                yield from map(_results.job, page.jobs)
+
+    def _get_many(self, ids: Sequence[str], deadline: float | None) -> tuple[Job, ...]:
+        found = {job.id: job for job in self._list(_requests.list_jobs({"ids": ids}), deadline)}
+        # A list leaves out an unknown id, where `get` raises the error for it.
+        return tuple(found.get(job_id) or self.get(job_id) for job_id in ids)
+
+    def _events(
+        self,
+        request: submit_pb2.WatchJobsRequest,
+        first: submit_pb2.WatchJobsResponse,
+        responses: Generator[submit_pb2.WatchJobsResponse, None, None],
+        cursor: str,
+    ) -> Generator[JobEvent, None, None]:
+        yield from _results.events(first, cursor)
+        while True:
+            cursor = request.cursor
+            with closing(responses):
+                for response in responses:
+                    yield from _results.events(response, cursor)
+                    cursor = request.cursor
+            responses = self._transport.stream("WatchJobs", request)  # A server that drains ends its streams.

@@ -1,0 +1,168 @@
+"""Turns messages into the client's results."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from berth._types import (
+    Cancellation,
+    Cluster,
+    EndReason,
+    Explanation,
+    Job,
+    JobEvent,
+    JobState,
+    LogChunk,
+    Node,
+    NodeList,
+    NodeRejection,
+    Run,
+    Submission,
+    WaitReason,
+)
+from berth_api.v1 import fleet_pb2, job_pb2, submit_pb2
+
+Member = TypeVar("Member", bound=StrEnum)
+
+
+def _by_number(members: type[Member], wire: Iterable[tuple[str, int]], prefix: str) -> dict[int, Member]:
+    numbers = dict(wire)
+    return {numbers[prefix + member.name]: member for member in members if member.name != "UNKNOWN"}
+
+
+_STATES = _by_number(JobState, job_pb2.JobState.items(), "JOB_STATE_")
+_END_REASONS = _by_number(EndReason, job_pb2.EndReason.items(), "END_REASON_")
+_WAIT_REASONS = _by_number(WaitReason, submit_pb2.WaitReason.items(), "WAIT_REASON_")
+
+
+def submission(request: submit_pb2.SubmitJobsRequest, response: submit_pb2.SubmitJobsResponse) -> Submission:
+    return Submission(ids=tuple(response.ids), warnings=tuple(response.warnings), request_id=request.request_id)
+
+
+def job(message: job_pb2.Job) -> Job:
+    return Job(
+        id=message.id,
+        name=message.name,
+        user=message.user,
+        pool=message.pool,
+        state=_STATES.get(message.state, JobState.UNKNOWN),
+        cluster=message.cluster or None,
+        node=message.node or None,
+        exit_code=message.exit_code if message.HasField("exit_code") else None,
+        priority=message.priority,
+        requests=_sorted(message.requests),
+        labels=_sorted(message.labels),
+        runs=tuple(map(_run, message.runs)),
+        submit_time=_time(message.submit_time),
+        finish_time=_time(message.finish_time),
+        cancellation=_cancellation(message.cancellation) if message.HasField("cancellation") else None,
+        message=message.message,
+        trace_id=message.trace_id or None,
+    )
+
+
+def events(response: submit_pb2.WatchJobsResponse, cursor_before: str) -> Iterator[JobEvent]:
+    for number, event in enumerate(response.events, 1):
+        # The response's cursor lies past all its events, so only the last one may carry it.
+        cursor = response.cursor if number == len(response.events) else cursor_before
+        yield JobEvent(job_id=event.job_id, state=_STATES.get(event.state, JobState.UNKNOWN), cursor=cursor)
+
+
+def log_chunk(response: submit_pb2.ReadLogsResponse) -> LogChunk:
+    return LogChunk(data=response.data, run=response.run, cursor=response.cursor)
+
+
+def explanation(response: submit_pb2.ExplainJobResponse) -> Explanation:
+    return Explanation(
+        state=_STATES.get(response.state, JobState.UNKNOWN),
+        reason=_WAIT_REASONS.get(response.reason, WaitReason.UNKNOWN) if response.reason else None,
+        summary=response.summary,
+        remedy=response.remedy,
+        rejections=tuple(map(_rejection, response.rejections)),
+        fitting_nodes=response.fitting_nodes,
+    )
+
+
+def clusters(pages: Sequence[submit_pb2.ListClustersResponse]) -> tuple[Cluster, ...]:
+    return tuple(_cluster(cluster) for page in pages for cluster in page.clusters)
+
+
+def nodes(pages: Sequence[submit_pb2.ListNodesResponse]) -> NodeList:
+    return NodeList(
+        nodes=tuple(_node(node) for page in pages for node in page.nodes),
+        unreachable_clusters=tuple(sorted({name for page in pages for name in page.unreachable_clusters})),
+    )
+
+
+def _run(message: job_pb2.Run) -> Run:
+    return Run(
+        number=message.number,
+        cluster=message.cluster,
+        node=message.node,
+        uid=message.uid,
+        record_time=_time(message.record_time),
+        place_time=_time(message.place_time),
+        start_time=_time(message.start_time),
+        end_time=_time(message.end_time),
+        end_reason=_END_REASONS.get(message.end_reason, EndReason.UNKNOWN) if message.end_reason else None,
+        exit_code=message.exit_code if message.HasField("exit_code") else None,
+        message=message.message,
+    )
+
+
+def _cancellation(message: job_pb2.Cancellation) -> Cancellation:
+    return Cancellation(user=message.user, reason=message.reason, time=_time(message.time))
+
+
+def _rejection(message: fleet_pb2.NodeRejection) -> NodeRejection:
+    return NodeRejection(
+        count=message.count,
+        reason=message.reason,
+        remedy=message.remedy,
+        resource=message.resource or None,
+        most_free=message.most_free,
+        most_free_node=message.most_free_node or None,
+        total_free=message.total_free,
+        largest=message.largest,
+    )
+
+
+def _cluster(message: fleet_pb2.Cluster) -> Cluster:
+    return Cluster(
+        name=message.name,
+        connector=message.connector or None,
+        labels=_sorted(message.labels),
+        ready=message.ready,
+        message=message.message,
+        node_count=message.node_count,
+        run_count=message.run_count,
+        reservation_count=message.reservation_count,
+        conflict_count=message.conflict_count,
+        capacity=_sorted(message.capacity),
+        used=_sorted(message.used),
+    )
+
+
+def _node(message: fleet_pb2.Node) -> Node:
+    return Node(
+        cluster=message.cluster,
+        name=message.name,
+        pool=message.pool,
+        labels=_sorted(message.labels),
+        taints=tuple(message.taints),
+        cordoned=message.cordoned,
+        capacity=_sorted(message.capacity),
+        used=_sorted(message.used),
+    )
+
+
+def _sorted(entries: Any) -> dict[str, Any]:
+    """A map on the wire has no order, and output should not change from one call to the next."""
+    return {key: entries[key] for key in sorted(entries)}
+
+
+def _time(stamp: Timestamp) -> datetime | None:
+    return datetime.fromtimestamp(stamp.seconds + stamp.nanos / 1e9, UTC) if stamp.seconds else None

@@ -1,0 +1,44 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from berth.cli import fleet, jobs, mesh, replay, run, submit
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"berth {version('berth-scheduler')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+def berth(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """One queue in front of many clusters. Start with "berth up --detach", then "berth run -- COMMAND"."""
+
+
+app.command()(mesh.up)
+app.command()(mesh.down)
+app.command()(mesh.serve)
+# Options after the job's program belong to that program, even with no "--" before it.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(submit.submit)
+app.command()(submit.wait)
+app.command("list")(jobs.list_jobs)
+app.command()(jobs.get)
+app.command()(jobs.logs)
+app.command()(jobs.watch)
+app.command()(jobs.why)
+app.command()(jobs.cancel)
+app.command()(fleet.clusters)
+app.command()(fleet.nodes)
+app.command()(replay.replay)

@@ -1,0 +1,63 @@
+"""Tells the caller of `berth run` what the job's output cannot: why it waits, and that it runs elsewhere."""
+
+import socket
+import threading
+from contextlib import suppress
+from typing import Self
+
+from berth import BerthError, Client, Job, JobState
+from berth.cli.output import harmless, tell
+
+_FIRST_LOOK_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 10.0
+
+
+class Commentary:
+    def __init__(self, client: Client, job_id: str) -> None:
+        self._client = client
+        self._job_id = job_id
+        self._over = threading.Event()
+        self._lock = threading.Lock()
+        self._told: set[object] = set()
+
+    def __enter__(self) -> Self:
+        for task in (self._explain_waiting, self._watch_placements):
+            threading.Thread(target=task, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._over.set()
+
+    def note_place(self, job: Job) -> None:
+        host = socket.gethostname().lower()
+        if job.node and job.node.lower() not in (host, host.partition(".")[0]):
+            self._tell_once(
+                job.node,
+                f'job {job.id} is on node "{job.node}" of cluster "{job.cluster}", not on this machine. '
+                "Nothing is uploaded: its program and files must be there already.",
+            )
+
+    def _watch_placements(self) -> None:
+        # An outage is for the thread that follows the output to report.
+        with suppress(BerthError, ValueError):
+            for event in self._client.watch(ids=[self._job_id]):
+                if event.state.is_final or self._over.is_set():
+                    return
+                if event.state in (JobState.PLACED, JobState.RUNNING):
+                    self.note_place(self._client.get(self._job_id))
+
+    def _explain_waiting(self) -> None:
+        pause = _FIRST_LOOK_SECONDS
+        while not self._over.wait(pause):
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            with suppress(BerthError, ValueError):  # gRPC raises ValueError once the client is closed.
+                why = self._client.explain(self._job_id)
+                if why.state is JobState.QUEUED:
+                    self._tell_once(why.reason, f"job {self._job_id} is waiting: {why.summary}", why.remedy)
+
+    def _tell_once(self, subject: object, *lines: str) -> None:
+        with self._lock:
+            if subject not in self._told and not self._over.is_set():
+                self._told.add(subject)
+                tell("\n".join(f"berth: {harmless(line)}" for line in lines if line))

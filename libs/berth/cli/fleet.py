@@ -1,0 +1,83 @@
+"""`berth clusters` and `nodes`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from berth.cli.options import Output, StateDir, connect
+from berth.cli.output import print_json_array, print_table, tell
+
+if TYPE_CHECKING:
+    from berth import Cluster, Node
+
+_HEADINGS = {"cpu": "CPU", "memory": "MEMORY", "nvidia.com/gpu": "GPU"}
+_BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
+
+
+def clusters(output: Output = "table", state_dir: StateDir = None) -> None:
+    """List the clusters, with what is used of what they have."""
+    with connect(state_dir) as client:
+        found = client.clusters()
+    if output == "json":
+        print_json_array(found)
+        return
+    resources = _resources(found)
+    print_table(
+        ("NAME", "CONNECTOR", "NODES", "RUNS", *(_HEADINGS.get(name, name) for name in resources), "LABELS", "STATUS"),
+        (_cluster_row(cluster, resources) for cluster in found),
+    )
+
+
+def nodes(
+    cluster: Annotated[str, typer.Option(metavar="NAME", help="Only this cluster's nodes.")] = "",
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """List the nodes, with what is used of what they have."""
+    with connect(state_dir) as client:
+        found = client.nodes(cluster=cluster)
+    for name in found.unreachable_clusters:
+        tell(f'warning: cluster "{name}" is out of contact, so its nodes are missing')
+    if output == "json":
+        print_json_array(found.nodes)
+        return
+    resources = _resources(found.nodes)
+    print_table(
+        ("CLUSTER", "NAME", "POOL", "STATUS", *(_HEADINGS.get(name, name) for name in resources), "TAINTS"),
+        (_node_row(node, resources) for node in found.nodes),
+    )
+
+
+def _cluster_row(cluster: "Cluster", resources: list[str]) -> tuple[object, ...]:
+    labels = ",".join(f"{key}={value}" for key, value in cluster.labels.items())
+    status = "ready" if cluster.ready else f"not ready: {cluster.message}"
+    usage = [_usage(cluster, resource) for resource in resources]
+    return (cluster.name, cluster.connector, cluster.node_count, cluster.run_count, *usage, labels, status)
+
+
+def _node_row(node: "Node", resources: list[str]) -> tuple[object, ...]:
+    usage = [_usage(node, resource) for resource in resources]
+    return (node.cluster, node.name, node.pool, "cordoned" if node.cordoned else "open", *usage, ",".join(node.taints))
+
+
+def _resources(holders: Sequence["Cluster | Node"]) -> list[str]:
+    present = {name for holder in holders for name, amount in holder.capacity.items() if amount} - {"pods"}
+    return [name for name in _HEADINGS if name in present] + sorted(present - _HEADINGS.keys())
+
+
+def _usage(holder: "Cluster | Node", resource: str) -> str | None:
+    if not holder.capacity.get(resource):
+        return None
+    return f"{_rounded(resource, holder.used.get(resource, 0))}/{_rounded(resource, holder.capacity[resource])}"
+
+
+def _rounded(resource: str, amount: int) -> str:
+    """A machine's memory is seldom a round number, and 16310784Ki tells a reader little."""
+    from berth_core.quantities import format_amount, is_bytes
+
+    if is_bytes(resource):
+        for suffix, size in _BYTE_UNITS:
+            if amount >= size:
+                return f"{round(amount / size, 1):g}{suffix}"
+    return format_amount(resource, amount)

@@ -1,0 +1,85 @@
+"""Attends a job as a shell attends a command: shows its output, passes on Ctrl-C and returns its status."""
+
+import signal
+import sys
+from collections.abc import Callable
+
+from berth import BerthError, Client, EndReason, Job, JobState, UnavailableError
+from berth.cli.commentary import Commentary
+from berth.cli.exit_status import ExitStatus
+from berth.cli.job_views import describe_end
+from berth.cli.output import tell
+
+
+def run_in_foreground(client: Client, submit: Callable[[], str]) -> int:
+    """`submit` must return the same job each time it is called."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    attendant = _Attendant(client, submit)
+    try:
+        try:
+            return _exit_status(attendant.attend())
+        except KeyboardInterrupt:
+            attendant.interrupt()
+            return ExitStatus.INTERRUPTED
+        except BrokenPipeError:
+            # In a pipeline such as `berth run -- yes | head`, the command is meant to end with its reader.
+            client.cancel(attendant.job_id, reason="the reader of its output went away")
+            raise
+    except UnavailableError as error:
+        if not attendant.job_id:
+            raise
+        advice = f'Job {attendant.job_id} may still be running; "berth logs --follow {attendant.job_id}" shows it.'
+        raise BerthError(f"{error}\n{advice}", error.reason) from None
+
+
+class _Attendant:
+    def __init__(self, client: Client, submit: Callable[[], str]) -> None:
+        self.job_id = ""
+        self._client = client
+        self._submit = submit
+        self._cursor = ""
+        self._run = 0
+
+    def attend(self) -> Job:
+        self.job_id = self._submit()
+        with Commentary(self._client, self.job_id) as commentary:
+            job = self._follow()
+            commentary.note_place(job)
+        return job
+
+    def interrupt(self) -> None:
+        is_asked = False
+        try:
+            tell("berth: cancelling the job; press Ctrl-C again to leave without waiting")
+            # A submit that was cut short may have stored the job, and repeating it is the way to learn its id.
+            self.job_id = self.job_id or self._submit()
+            self._client.cancel(self.job_id, reason="berth run was interrupted")
+            is_asked = True
+            tell(f"berth: {describe_end(self._follow())}")
+        except KeyboardInterrupt:
+            if is_asked:
+                tell(f'berth: job {self.job_id} is still stopping; "berth wait {self.job_id}" tells when it has')
+            else:
+                tell('berth: the job may not have been cancelled; look for it with "berth list"')
+
+    def _follow(self) -> Job:
+        for chunk in self._client.logs(self.job_id, follow=True, cursor=self._cursor):
+            if self._run not in (0, chunk.run):
+                tell(f"berth: job {self.job_id} was started again, as run {chunk.run}")
+            self._cursor, self._run = chunk.cursor, chunk.run
+            sys.stdout.buffer.write(chunk.data)
+            sys.stdout.buffer.flush()
+        return self._client.wait(self.job_id)
+
+
+def _exit_status(job: Job) -> int:
+    if job.state is JobState.SUCCEEDED:
+        return ExitStatus.OK
+    # A command that fails by itself has said all there is to say.
+    by_itself = job.state is JobState.FAILED and job.runs and job.runs[-1].end_reason is EndReason.FAILED
+    if not by_itself or not 0 < (job.exit_code or 0) <= 128:
+        tell(f"berth: {describe_end(job)}")
+    if job.exit_code and 0 < job.exit_code < 256:
+        return job.exit_code
+    return ExitStatus.JOB_CANCELLED if job.state is JobState.CANCELLED else ExitStatus.JOB_FAILED

@@ -1,0 +1,39 @@
+"""Options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from berth import Client
+
+_DURATION_PART = r"([0-9]{1,10}(?:\.[0-9]+)?|\.[0-9]+)(ms|[smhd]|$)"
+_UNIT_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def parse_duration(text: str) -> float:
+    if not re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        raise typer.BadParameter(f'"{text}" is not a duration; write seconds, or a form such as 90s, 15m or 1h30m')
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
+
+
+def connect(state_dir: Path | None) -> "Client":
+    from berth import Client
+
+    return Client(state_dir=state_dir)
+
+
+Output = Annotated[Literal["table", "json"], typer.Option("--output", "-o", help="How to report.")]
+StateDir = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The mesh's state folder. Default: BERTH_STATE_DIR.")
+]
+JobId = Annotated[str, typer.Argument(metavar="ID")]
+JobIds = Annotated[list[str], typer.Argument(metavar="ID...")]
+RequestId = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Makes a repeat safe: the same id gives the same jobs back.")
+]
+Timeout = Annotated[
+    float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop waiting after this long.")
+]

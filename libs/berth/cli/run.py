@@ -1,0 +1,109 @@
+"""`berth run`: turns its options into a job."""
+
+import math
+import os
+from typing import Annotated
+
+import typer
+
+from berth.cli.options import Output, RequestId, StateDir, connect, parse_duration
+from berth.cli.output import print_json, tell
+from berth.cli.submit import advice_on_repeating
+
+
+def run(
+    command: Annotated[list[str] | None, typer.Argument(metavar="COMMAND", help="No shell reads it.")] = None,
+    name: Annotated[str, typer.Option(metavar="TEXT", help="A name for people. Default: the command's.")] = "",
+    cpu: Annotated[str | None, typer.Option(metavar="QUANTITY", help="CPUs to ask for, such as 2 or 500m.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")] = None,
+    gpu: Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs to ask for.")] = None,
+    pool: Annotated[str, typer.Option(metavar="NAME", help="The pool to run in.")] = "",
+    cluster_selector: Annotated[str, typer.Option(metavar="SELECTOR", help="Labels the cluster must match.")] = "",
+    node_selector: Annotated[str, typer.Option(metavar="SELECTOR", help="Labels the node must match.")] = "",
+    image: Annotated[str, typer.Option(metavar="NAME", help="Run in this container image.")] = "",
+    env: Annotated[
+        list[str] | None, typer.Option("--env", "-e", metavar="KEY[=VALUE]", help="Set a variable, or pass yours on.")
+    ] = None,
+    workdir: Annotated[str, typer.Option(metavar="DIR", help="The folder to start in. Default: this one.")] = "",
+    label: Annotated[list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Add a label.")] = None,
+    retries: Annotated[int, typer.Option(min=0, metavar="N", help="How often to try again after a failure.")] = 0,
+    time_limit: Annotated[
+        float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop a run after this long.")
+    ] = None,
+    priority: Annotated[int | None, typer.Option(min=0, metavar="N", help="Higher goes first. Default: 50.")] = None,
+    request_id: RequestId = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Run a command as a job. Shows its output and exits with its status; Ctrl-C cancels it."""
+    from berth import JobSpec
+    from berth._requests import new_request_id
+    from berth.cli.foreground import run_in_foreground
+
+    if not command and not image:
+        raise typer.BadParameter("give one, as in: berth run -- python train.py", param_hint="COMMAND")
+    if output == "json" and not detach:
+        raise typer.BadParameter("json needs --detach, as standard output is otherwise the job's", param_hint="-o")
+    requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu}
+    job = JobSpec(
+        command or (),
+        name=name,
+        image=image,
+        env=dict(map(_variable, env or ())),
+        working_dir=os.path.abspath(workdir) if workdir and not image else workdir,
+        requests={resource: amount for resource, amount in requests.items() if amount is not None},
+        labels=dict(map(_label, label or ())),
+        annotations={} if image else _caller(),
+        node_selector=node_selector,
+        cluster_selector=cluster_selector,
+        pool=pool,
+        priority=priority,
+        retries=retries,
+        time_limit_seconds=math.ceil(time_limit or 0),
+    )
+    request_id = request_id or new_request_id()
+    with connect(state_dir) as client:
+
+        def submit() -> str:
+            with advice_on_repeating():
+                submission = client.submit_many([job], request_id=request_id)
+            for warning in submission.warnings:
+                tell(f"warning: {warning}")
+            return submission.ids[0]
+
+        if not detach:
+            raise typer.Exit(run_in_foreground(client, submit))
+        if output == "json":
+            print_json({"id": submit()})
+        else:
+            print(submit())
+
+
+def _caller() -> dict[str, str]:
+    """A node that is this very host starts the job as the caller's shell would."""
+    import socket
+
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        raise typer.BadParameter("the current folder has been removed; change to another") from None
+    return {
+        "berth/caller-host": socket.gethostname(),
+        "berth/caller-dir": folder,
+        "berth/caller-path": os.environ.get("PATH", os.defpath),
+    }
+
+
+def _variable(entry: str) -> tuple[str, str]:
+    key, equals, value = entry.partition("=")
+    if not equals and key not in os.environ:
+        raise typer.BadParameter(f'"{key}" is not set here; write {key}=VALUE', param_hint="--env")
+    return key, value if equals else os.environ[key]
+
+
+def _label(entry: str) -> tuple[str, str]:
+    key, equals, value = entry.partition("=")
+    if not equals:
+        raise typer.BadParameter(f'"{entry}" has no value; write {entry}=VALUE', param_hint="--label")
+    return key, value

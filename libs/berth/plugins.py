@@ -1,0 +1,44 @@
+"""The public interface for writing plugins."""
+
+from berth_core.model import Node, Rules, Shape, Taint
+from berth_core.nodes import Column, Floats, Ints, Mask, Nodes
+from berth_core.plugin_api import (
+    Candidate,
+    Filter,
+    Plugin,
+    PreFilter,
+    PreScore,
+    QueuedJob,
+    Rejection,
+    Reserve,
+    RoomScore,
+    SampleNodes,
+    SamplingStrategy,
+    Score,
+    Sort,
+)
+
+__all__ = [
+    "Candidate",
+    "Column",
+    "Filter",
+    "Floats",
+    "Ints",
+    "Mask",
+    "Node",
+    "Nodes",
+    "Plugin",
+    "PreFilter",
+    "PreScore",
+    "QueuedJob",
+    "Rejection",
+    "Reserve",
+    "RoomScore",
+    "Rules",
+    "SampleNodes",
+    "SamplingStrategy",
+    "Score",
+    "Shape",
+    "Sort",
+    "Taint",
+]

@@ -1,0 +1,1 @@
+"""`berth up` and `berth down`: one mesh on this machine. Internal."""

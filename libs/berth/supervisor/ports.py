@@ -1,0 +1,82 @@
+"""Chooses the loopback addresses of a mesh."""
+
+import ipaddress
+import random
+import socket
+import sys
+
+from berth_core.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 7443
+# Below the ephemeral range, so that no outgoing connection takes the port of a service that is restarting.
+_PRIVATE_PORTS = range(10_000, 32_768)
+
+
+def split_loopback(address: str, source: str) -> tuple[str, int]:
+    """Return the host and port of an address that only this machine can reach."""
+    host, _, port = address.rpartition(":")
+    if not host or not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+        raise InputError(f'{source}: "{address}" is not an address; write HOST:PORT, such as {LOOPBACK}:{DEFAULT_PORT}')
+    if not _is_loopback(host):
+        raise InputError(
+            f'{source}: "{host}" is not a loopback address. Berth has no TLS yet, so its credentials would cross the '
+            f"network unencrypted. Listen on {LOOPBACK}:{port}, and reach it from elsewhere through an SSH tunnel."
+        )
+    return host, int(port)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
+
+
+class Ports:
+    """Hands out free ports. Keep `claims` open for as long as the mesh uses them."""
+
+    def __init__(self) -> None:
+        self.claims: list[socket.socket] = []
+        self._taken: set[int] = set()
+
+    def exactly(self, address: str, source: str) -> str:
+        host, port = split_loopback(address, source)
+        if port == 0:
+            return self.any(host)
+        try:
+            self._take(host, port)
+        except OSError as error:
+            raise InputError(
+                f"{source}: cannot listen on {address}: {error.strerror}. Choose another port, or 0 for any."
+            ) from None
+        return address
+
+    def any(self, host: str = LOOPBACK, *, prefer: int | None = None) -> str:
+        problem = None
+        for port in [*([prefer] if prefer else []), *random.sample(_PRIVATE_PORTS, 200)]:
+            try:
+                self._take(host, port)
+            except OSError as error:
+                problem = error.strerror
+            else:
+                return f"{host}:{port}"
+        raise InputError(f"found no port to listen on at {host}: {problem}")
+
+    def _take(self, host: str, port: int) -> None:
+        if port in self._taken:
+            raise OSError(0, "Another service of this mesh has it")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.socket(family) as trial:
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.bind((host.strip("[]"), port))
+        if sys.platform == "linux":
+            # A service binds its port seconds from now. This name keeps other meshes off the port meanwhile.
+            claim = socket.socket(socket.AF_UNIX)
+            try:
+                claim.bind(f"\0berth-port-{host}:{port}")
+            except OSError:
+                claim.close()
+                raise
+            self.claims.append(claim)
+        self._taken.add(port)
