@@ -1,0 +1,60 @@
+import os
+
+import pytest
+
+from tests.support.mesh import Mesh
+
+
+@pytest.fixture(autouse=True)
+def _own_state_folder(monkeypatch, tmp_path_factory):
+    """No test may reach the mesh of the person who runs it."""
+    monkeypatch.delenv("BERTH_ADDRESS", raising=False)
+    monkeypatch.delenv("BERTH_TOKEN", raising=False)
+    monkeypatch.setenv("BERTH_STATE_DIR", str(tmp_path_factory.getbasetemp() / "no-mesh"))
+
+
+@pytest.fixture
+def make_mesh(tmp_path):
+    """Make meshes that are closed when the test ends. Each is started unless `start` is false."""
+    meshes = []
+
+    def make(config=None, *, env=None, start=True):
+        meshes.append(Mesh(tmp_path / f"mesh-{len(meshes)}", config, env))
+        if start:
+            meshes[-1].up()
+        return meshes[-1]
+
+    yield make
+    for mesh in meshes:
+        mesh.close()
+
+
+@pytest.fixture(scope="module")
+def module_mesh(request, tmp_path_factory):
+    with Mesh(tmp_path_factory.mktemp("mesh"), getattr(request.module, "MESH_CONFIG", None)) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def mesh(module_mesh):
+    """The module's one mesh, configured by its MESH_CONFIG. Jobs that a test leaves are cancelled."""
+    yield module_mesh
+    module_mesh.cancel_all()
+
+
+def _fail_skip_in_ci(report):
+    """A skip in CI means that something is not installed there, and nobody would notice."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"a test may not be skipped in CI: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_skip_in_ci((yield))
