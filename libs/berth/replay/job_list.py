@@ -5,6 +5,7 @@ from typing import NamedTuple
 from berth.replay.workload import Workload
 from berth_api.v1.job_pb2 import JobTemplate
 from berth_core.errors import InputError
+from berth_core.jobs.pod import MAX_NAME_LENGTH
 from berth_core.label_syntax import check_label_value
 from berth_core.model import CPU, GPU, MEMORY
 from berth_core.node_files import GPU_MODEL_LABEL
@@ -14,7 +15,7 @@ from berth_core.tables import Row, read_table
 _REQUIRED = ("name", "cpu_milli", "memory_mib")
 _OPTIONAL = ("num_gpu", "gpu_milli", "gpu_spec")
 _UNUSED = ("qos", "pod_phase", "creation_time", "deletion_time", "scheduled_time")
-_MAX_NAME_LENGTH = 253
+_NAMES_OF_SUMS = ("total", "totals", "sum", "grand total")
 
 
 class _Needs(NamedTuple):
@@ -31,6 +32,8 @@ def read_jobs(content: bytes, filename: str) -> Workload:
     if not rows:
         raise InputError(f"{filename} has no jobs; add a row for each under the header")
     names, needs = [_read_name(row) for row in rows], [_read_needs(row) for row in rows]
+    if names[-1].casefold() in _NAMES_OF_SUMS and needs[-1].cpu_milli == sum(job.cpu_milli for job in needs[:-1]):
+        raise rows[-1].error("name", "this looks like a row of sums, so remove or rename it")
     return Workload(
         names=names,
         shapes=needs,
@@ -41,8 +44,8 @@ def read_jobs(content: bytes, filename: str) -> Workload:
 
 def _read_name(row: Row) -> str:
     name = row.text("name")
-    if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
-        raise row.error("name", f"give the job a name of up to {_MAX_NAME_LENGTH} printable characters")
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise row.error("name", f"give the job a name of up to {MAX_NAME_LENGTH} printable characters")
     return name
 
 
