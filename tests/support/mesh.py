@@ -97,11 +97,11 @@ class Mesh:
     def json(self, command, *arguments):
         return json.loads(self.cli(command, "-o", "json", *arguments).stdout)
 
-    def spawn(self, *arguments, **options):
+    def spawn(self, *arguments, env=None, **options):
         """Start a command and return its Popen, with text pipes."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [*BERTH, *map(str, arguments)]
-        process = subprocess.Popen(command, text=True, env=self.env, cwd=self.folder, **pipes | options)
+        process = subprocess.Popen(command, text=True, env=self.env | (env or {}), cwd=self.folder, **pipes | options)
         self._processes.append(process)
         return process
 

@@ -11,7 +11,7 @@ from berth_core.errors import InputError
 
 def main() -> None:
     # gRPC would write its own remarks on lost connections among the command's.
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         try:
             from berth.cli.app import app

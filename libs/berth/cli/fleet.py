@@ -11,7 +11,7 @@ from berth.cli.output import print_json_array, print_table, tell
 if TYPE_CHECKING:
     from berth import Cluster, Node
 
-_HEADINGS = {"cpu": "CPU", "memory": "MEMORY", "nvidia.com/gpu": "GPU"}
+_HEADINGS = {"cpu": "CPU", "memory": "MEMORY", "nvidia.com/gpu": "GPU", "ephemeral-storage": "DISK"}
 _BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
 
 

@@ -1,7 +1,9 @@
 """Attends a job as a shell attends a command: shows its output, passes on Ctrl-C and returns its status."""
 
+import math
 import signal
 import sys
+import time
 from collections.abc import Callable
 
 from berth import BerthError, Client, EndReason, Job, JobState, UnavailableError
@@ -10,11 +12,13 @@ from berth.cli.exit_status import ExitStatus
 from berth.cli.job_views import describe_end
 from berth.cli.output import tell
 
+# A wrapper such as timeout(1) signals its child and then the whole group. That is one request, not two.
+_ECHO_SECONDS = 0.25
+
 
 def run_in_foreground(client: Client, submit: Callable[[], str]) -> int:
     """`submit` must return the same job each time it is called."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    _interrupt_on_signals()
     attendant = _Attendant(client, submit)
     try:
         try:
@@ -31,6 +35,19 @@ def run_in_foreground(client: Client, submit: Callable[[], str]) -> int:
             raise
         advice = f'Job {attendant.job_id} may still be running; "berth logs --follow {attendant.job_id}" shows it.'
         raise BerthError(f"{error}\n{advice}", error.reason) from None
+
+
+def _interrupt_on_signals() -> None:
+    latest = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal latest
+        if time.monotonic() - latest > _ECHO_SECONDS:
+            latest = time.monotonic()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    signal.signal(signal.SIGTERM, interrupt)
 
 
 class _Attendant:

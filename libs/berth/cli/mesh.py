@@ -41,10 +41,9 @@ def serve(
     state_dir: StateDir = None,
 ) -> None:
     """Run one service in the foreground."""
-    from berth_runtime.launch import run_service
-
     from berth.supervisor.ports import split_loopback
     from berth_runtime.config_file import load_config
+    from berth_runtime.launch import run_service
 
     if cluster is not None and service != "agent":
         raise typer.BadParameter("only an agent acts for one cluster", param_hint="--cluster")

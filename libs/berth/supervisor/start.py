@@ -6,8 +6,6 @@ import subprocess
 from pathlib import Path
 from typing import Any, NoReturn
 
-from berth_runtime.plugin_loader import check_plugins
-
 from berth.supervisor import lock
 from berth.supervisor.files import MeshDir, replace_text
 from berth.supervisor.plan import SCHEDULER_SERVICES, python_command
@@ -16,6 +14,7 @@ from berth.supervisor.stop import end_leftovers
 from berth_core.errors import InputError
 from berth_runtime.config import Config, LocalCluster
 from berth_runtime.config_file import load_config
+from berth_runtime.plugin_loader import check_plugins
 
 
 def start_mesh(config_file: Path | None, state_dir: Path | None, listen: str | None, *, detach: bool) -> int:
