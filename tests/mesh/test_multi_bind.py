@@ -1,0 +1,115 @@
+"""Candidates, conflicts and their traces, through five real processes and a real OTLP receiver."""
+
+import grpc
+import pytest
+
+from berth import JobSpec
+from berth_api.v1 import job_pb2, submit_pb2, submit_pb2_grpc
+from tests.support.mesh import Mesh, wait_until
+from tests.support.otlp import Receiver
+from tests.support.simulated import journal, reach, simulated
+from tests.support.traps import INJECTED
+
+
+@pytest.fixture(scope="module")
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="module")
+def module_mesh(tmp_path_factory, receiver):
+    folder = tmp_path_factory.mktemp("graded")
+
+    def cluster(name, *grades):
+        nodes = [(f"n{grade}", {"cpu": 4}, {"grade": str(grade)}) for grade in grades]
+        return simulated(folder, name, nodes, labels={"side": name})
+
+    config = {
+        "clusters": [cluster("east", 90, 50), cluster("west", 70, 30)],
+        "samplingPlugins": {"score": ["Grade"]},
+        "bindingPlugins": {"checkConflicts": ["ResourcesFit", "Contested"]},
+        "plugins": {"reserve": ["Diary"]},
+        "pluginsConfig": [{"name": "Diary", "config": {"path": str(folder / "diary")}}],
+    }
+    with Mesh(folder, config, receiver.env | {"PYTHONPATH": INJECTED}) as mesh:
+        yield mesh
+
+
+def submit(mesh, contested=100, **more):
+    return mesh.client().submit(JobSpec(["true"], requests={"cpu": 1}, labels={"contested": str(contested)}, **more))
+
+
+def named(spans, name):
+    return [span for span in spans if span.name == name]
+
+
+def test_one_trace_spans_five_services_and_shows_a_conflict_and_then_the_second_candidate(mesh, receiver):
+    job = reach(mesh.client(), submit(mesh, contested=90), "running")
+    assert (job.cluster, job.node) == ("west", "n70")
+    assert job.trace_id in mesh.cli("get", job.id).stdout
+    spans = wait_until(lambda: len(found := receiver.trace(job.trace_id)) >= 13 and found)
+
+    by_id = {span.id: span for span in spans}
+    assert sorted((span.service, span.name, by_id[span.parent].name if span.parent else None) for span in spans) == [
+        ("berth-agent", "agent.commit", "commit"),
+        *[("berth-agent", "agent.reserve", "reserve")] * 2,
+        *[("berth-agent", "agent.sample", "sample")] * 2,
+        ("berth-commit", "commit", "attempt"),
+        *[("berth-commit", "reserve", "attempt")] * 2,
+        ("berth-decision", "decision", "attempt"),
+        *[("berth-sampler", "sample", "attempt")] * 2,
+        ("berth-submit", "attempt", "submit"),
+        ("berth-submit", "submit", None),
+    ]
+    assert named(spans, "submit")[0].attributes["berth.job.id"] == job.id
+    assert {span.attributes["berth.cluster"] for span in named(spans, "sample")} == {"east", "west"}
+    assert named(spans, "decision")[0].attributes == {
+        "berth.candidates": ["east/n90", "west/n70", "east/n50"],
+        "berth.scores": [90, 70, 50],
+    }
+    first, second = (span.attributes for span in named(spans, "reserve"))
+    assert (first["berth.node"], first["berth.result"]) == ("n90", "conflict")
+    assert first["berth.reason"] == "the node is contested"
+    assert (second["berth.candidate"], second["berth.node"], second["berth.result"]) == (2, "n70", "reserved")
+
+
+def test_after_two_conflicts_the_job_starts_on_the_third_candidate_and_the_others_are_unreserved(mesh):
+    job = reach(mesh.client(), submit(mesh, contested=70), "running")
+    assert (job.node, len(job.runs)) == ("n50", 1)
+
+    def diary():
+        lines = (line.split(" ", 1) for line in (mesh.folder / "diary").read_text().splitlines())
+        return [entry for job_id, entry in lines if job_id == job.id]
+
+    wait_until(lambda: len(diary()) == 5)
+    assert diary() == ["reserve n90", "reserve n70", "reserve n50", "unreserve n90", "unreserve n70"]
+
+
+def test_when_all_candidates_conflict_the_job_is_requeued_and_nothing_stays_reserved(mesh, receiver):
+    client = mesh.client()
+    job = client.get(submit(mesh, contested=50))
+    attempts = wait_until(lambda: len(found := named(receiver.trace(job.trace_id), "attempt")) >= 2 and found)
+    assert {attempt.attributes["berth.outcome"] for attempt in attempts} == {"conflict"}
+    wait_until(lambda: len(named(receiver.trace(job.trace_id), "reserve")) >= 6)
+    tried = {span.attributes["berth.node"] for span in named(receiver.trace(job.trace_id), "reserve")}
+    assert tried == {"n90", "n70", "n50"}
+    assert (client.get(job.id).state, client.get(job.id).runs) == ("queued", ())
+    assert [(cluster.reservation_count, cluster.used["cpu"]) for cluster in client.clusters()] == [(0, 0), (0, 0)]
+    assert journal(mesh, "east", job.id) == journal(mesh, "west", job.id) == []
+
+
+def test_a_callers_sampled_traceparent_is_the_parent_of_the_job(mesh, receiver):
+    trace_id, span_id = "ab" * 16, "cd" * 8
+    request = submit_pb2.SubmitJobsRequest(jobs=[job_pb2.JobSpec(template=job_pb2.JobTemplate(command=["true"]))])
+    metadata = [("authorization", f"Bearer {mesh.token}"), ("traceparent", f"00-{trace_id}-{span_id}-01")]
+    with grpc.insecure_channel(mesh.address, options=[("grpc.enable_http_proxy", 0)]) as channel:
+        (job_id,) = submit_pb2_grpc.SubmitServiceStub(channel).SubmitJobs(request, metadata=metadata).ids
+    assert mesh.client().get(job_id).trace_id == trace_id
+    assert wait_until(lambda: named(receiver.trace(trace_id), "submit"))[0].parent == span_id
+
+
+def test_a_cluster_selector_steers_a_job_or_makes_it_wait(mesh):
+    client = mesh.client()
+    assert reach(client, submit(mesh, cluster_selector="side!=east"), "running").node == "n70"
+    assert client.explain(submit(mesh, cluster_selector="side=north")).reason == "no_cluster"

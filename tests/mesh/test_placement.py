@@ -1,0 +1,86 @@
+"""Where jobs go, and in which order."""
+
+import json
+
+import pytest
+
+from berth import JobSpec, Manifest
+from tests.support.mesh import Mesh
+from tests.support.simulated import journal, reach, simulated
+
+GPU = "nvidia.com/gpu"
+
+
+@pytest.fixture(scope="module")
+def module_mesh(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mesh")
+    nodes = [
+        ("broken", {"cpu": 64}, {"case": "5", "best": "yes", "simulated.berth/refuses": "device-is-broken"}),
+        ("healthy", {"cpu": 4}, {"case": "5"}),
+        ("eight", {"cpu": 4, GPU: 8}, {"case": "11"}),
+        ("sixteen", {"cpu": 4, GPU: 16}, {"case": "11"}),
+        ("cheap", {"cpu": 4}, {"berth/pool": "spot"}),
+        *((f"web-{number}", {"cpu": 64}, {"case": "ports"}) for number in range(3)),
+    ]
+    config = {
+        "clusters": [simulated(folder, "sim", nodes)],
+        "pools": [{"name": "main"}, {"name": "spot"}],
+        "defaultPool": "main",
+    }
+    with Mesh(folder, config) as mesh:
+        yield mesh
+
+
+def submit_pods(client, case, container, count=1, **spec):
+    spec |= {"nodeSelector": {"case": case}, "containers": [{"name": "main", "image": "box", **container}]}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec}
+    return client.submit_files(Manifest(json.dumps({"apiVersion": "v1", "kind": "List", "items": [pod] * count}))).ids
+
+
+def test_field_case_5_a_node_that_refuses_launches_costs_no_retry_and_is_passed_over(mesh):
+    client = mesh.client()
+    liking = {"weight": 100, "preference": {"matchExpressions": [{"key": "best", "operator": "Exists"}]}}
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [liking]}}
+    job = reach(client, *submit_pods(client, "5", {}, affinity=affinity), "running")
+    refused, started = job.runs
+    assert (refused.node, refused.end_reason, refused.message) == ("broken", "refused", "device-is-broken")
+    assert started.node == "healthy"
+    later = reach(client, *submit_pods(client, "5", {}, affinity=affinity), "running")
+    assert [run.node for run in later.runs] == ["healthy"]
+
+
+@pytest.mark.parametrize(("policy", "gpus"), [({"restartPolicy": "Always"}, 16), ({}, 8)])
+def test_field_case_11_a_sidecar_counts_beside_the_main_container(mesh, policy, gpus):
+    client = mesh.client()
+    resources = {"resources": {"limits": {GPU: 8}}}
+    init = [{"name": "side", "image": "box", **resources, **policy}]
+    job = reach(client, *submit_pods(client, "11", resources, initContainers=init), "running")
+    assert job.requests[GPU] == gpus
+    assert job.node == "sixteen" or gpus == 8
+    assert client.clusters()[0].used[GPU] == gpus
+
+
+def test_a_pool_keeps_to_its_nodes_and_freed_room_goes_by_priority_and_then_age(mesh):
+    client = mesh.client()
+
+    def submit(priority):
+        return client.submit(JobSpec(["work"], requests={"cpu": 4}, pool="spot", priority=priority))
+
+    running = reach(client, submit(1), "running").id
+    low, older, newer = submit(10), submit(90), submit(90)
+    assert client.explain(low).summary == (
+        'no room on 8 nodes: 7 are not in the pool "spot", 1 has too little CPU free'
+    )
+    for expected in (older, newer, low):
+        client.cancel(running)
+        running = reach(client, expected, "running").id
+    assert journal(mesh, "sim")[-7:] == [("start", "cheap"), ("end", "cheap")] * 3 + [("start", "cheap")]
+
+
+def test_jobs_of_one_batch_do_not_share_a_host_port(mesh):
+    client = mesh.client()
+    conflicts = client.clusters()[0].conflict_count
+    *placed, waiting = submit_pods(client, "ports", {"ports": [{"containerPort": 80, "hostPort": 80}]}, count=4)
+    assert {reach(client, job_id, "running").node for job_id in placed} == {"web-0", "web-1", "web-2"}
+    assert client.explain(waiting).reason == "no_room"
+    assert client.clusters()[0].conflict_count == conflicts

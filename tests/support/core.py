@@ -1,0 +1,43 @@
+"""Builders for tests of the scheduling core."""
+
+import numpy as np
+
+from berth_core.decision import NONE, Source, decide
+from berth_core.model import Node, Rules, Shape
+from berth_core.node_cache import NodeCache
+from berth_core.pipeline import Pipeline
+from berth_core.plugins.strategies import RandomNodes
+from berth_core.sampling import Demand, SamplingPlan, take_sample
+
+
+def make_shape(rules=None, **requests):
+    return Shape(
+        tuple(sorted({"pods": 1, **{name: n for name, n in requests.items() if n}}.items())), rules or Rules("main")
+    )
+
+
+def make_node(name, labels=None, **capacity):
+    return Node(name, {"pods": 110, **capacity}, labels or {})
+
+
+def make_cache(nodes, name="east"):
+    cache = NodeCache(name, "main")
+    cache.set_nodes(nodes)
+    return cache
+
+
+def sample_all(cache, pipeline, shapes, seed=0):
+    plan = SamplingPlan(RandomNodes({}), spare_nodes=10**6, details=True)
+    return take_sample(
+        pipeline, [Demand(shape, 1) for shape in shapes], cache.view(0), plan, np.random.default_rng(seed)
+    )
+
+
+def candidates(samples, shapes, jobs, pipeline=None, assumed=(), seed=0):
+    """Return each job's candidates, as pairs of node and score."""
+    sources = [Source(sample, range(len(shapes)), assumed) for sample in samples]
+    choices = decide(pipeline or Pipeline(), shapes, jobs, sources, 3, np.random.default_rng(seed))
+    return [
+        [(choices.nodes[node], score) for node, score in zip(row, scores, strict=True) if node != NONE]
+        for row, scores in zip(choices.candidates.tolist(), choices.scores.tolist(), strict=True)
+    ]

@@ -1,0 +1,51 @@
+"""Lays traps in the services of a test's mesh, so that the product needs no hooks. See tests/support/traps.py."""
+
+import os
+import sys
+
+
+def _lay_traps(folder, service):
+    import asyncio
+    import functools
+    import signal
+
+    async def reach(point):
+        trap = os.path.join(folder, point)
+        try:
+            with open(trap) as stream:
+                action = stream.read()
+        except FileNotFoundError:
+            return
+        with open(f"{trap}.reached", "a") as marks:
+            marks.write("x")
+        if action == "kill":
+            os.unlink(trap)
+            os.kill(os.getpid(), signal.SIGKILL)
+        while os.path.exists(trap):
+            await asyncio.sleep(0.01)
+
+    def surround(owner, method, name):
+        original = getattr(owner, method)
+
+        @functools.wraps(original)
+        async def trapped(self, *args, **kwargs):
+            await reach(f"before-{name(*args)}")
+            result = await original(self, *args, **kwargs)
+            await reach(f"after-{name(*args)}")
+            return result
+
+        setattr(owner, method, trapped)
+
+    if service in ("submit", "commit"):
+        from berth_ledger.database import Ledger
+
+        surround(Ledger, "write", lambda work, *_: work.__name__)
+    if service == "agent":
+        from berth_connectors.simulated.connector import SimulatedConnector
+
+        for method in ("create", "start", "abort"):
+            surround(SimulatedConnector, method, lambda *_, method=method: method)
+
+
+if "TEST_TRAPS" in os.environ and "serve" in sys.orig_argv:
+    _lay_traps(os.environ["TEST_TRAPS"], sys.orig_argv[sys.orig_argv.index("serve") + 1])

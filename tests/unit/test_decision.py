@@ -1,0 +1,92 @@
+import random
+from collections import Counter
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from berth_core.decision import Assumed
+from berth_core.pipeline import Pipeline, Weighted
+from berth_core.plugin_api import Score
+from berth_core.plugins.resources_fit import ResourcesFit
+from tests.support.core import candidates, make_cache, make_node, make_shape, sample_all
+
+
+class FromLabel(Score):
+    def __init__(self, label):
+        self._label = label
+
+    def score(self, shape, nodes):
+        return nodes.label(self._label).map(float, float)
+
+
+def test_the_final_score_is_the_weighted_mean_of_the_agents_and_the_schedulers():
+    cache = make_cache([make_node("P", {"x": "80", "y": "40"}), make_node("Q", {"x": "20", "y": "70"})])
+    sample = sample_all(cache, Pipeline(scores=[Weighted(FromLabel("x"), 1)]), [make_shape()])
+    scheduler = Pipeline(scores=[Weighted(FromLabel("y"), 3)])
+    assert candidates([sample], [make_shape()], [0], scheduler) == [[("Q", 57.5), ("P", 50)]]
+
+
+def test_with_no_score_plugin_all_score_0_and_ties_fall_at_random():
+    sample = sample_all(make_cache(make_node(name) for name in "abcd"), Pipeline(), [make_shape()])
+    firsts = {candidates([sample], [make_shape()], [0], seed=seed)[0][0] for seed in range(40)}
+    assert firsts == {(name, 0) for name in "abcd"}
+
+
+@pytest.mark.parametrize(("cpus", "placed"), [(32, 32), (33, 33), (31, 31)])
+def test_a_batch_does_not_collide_with_itself(cpus, placed):
+    shapes = [make_shape(cpu=1)]
+    sample = sample_all(make_cache([make_node("n", cpu=cpus)]), Pipeline(), shapes)
+    assert [bool(row) for row in candidates([sample], shapes, [0] * 33)] == [True] * placed + [False] * (33 - placed)
+
+
+def test_room_that_an_earlier_batch_was_given_is_not_given_again():
+    shapes = [make_shape(cpu=4)]
+    sample = sample_all(make_cache([make_node("a", cpu=4), make_node("b", cpu=4)]), Pipeline(), shapes)
+    assumed = [Assumed(["a", "elsewhere"], [make_shape(cpu=1)], np.array([0, 0]))]
+    assert candidates([sample], shapes, [0, 0], assumed=assumed) == [[("b", 0)], []]
+
+
+@pytest.mark.parametrize("mode", ["LeastAllocated", "MostAllocated"])
+@pytest.mark.parametrize("seed", range(25))
+def test_each_job_gets_a_best_node_as_a_slow_exact_scheduler_sees_it(seed, mode):
+    dice = random.Random(seed)
+
+    def amounts(most):
+        return {"cpu": dice.randint(1, most), "memory": dice.randint(1, most), "gpu": dice.choice([0, 0, 1, most // 3])}
+
+    capacity = {f"{cluster}{number}": amounts(16) for cluster in "ew" for number in range(dice.randint(1, 6))}
+    asks = [amounts(6) for _ in range(4)]
+    shapes, jobs = [make_shape(**ask) for ask in asks], [dice.randrange(4) for _ in range(40)]
+    pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({"scoringMode": mode}), 2)])
+    samples = []
+    for cluster in "ew":
+        nodes = [
+            make_node(name, **{r: n for r, n in has.items() if n})
+            for name, has in capacity.items()
+            if name[0] == cluster
+        ]
+        samples.append(sample_all(make_cache(nodes, cluster), pipeline, shapes))
+    used = {name: Counter() for name in capacity}
+
+    def scores(ask):
+        counted = [resource for resource, amount in ask.items() if amount]
+        found = {}
+        for name, has in capacity.items():
+            if all(used[name][resource] + ask[resource] <= has[resource] for resource in counted):
+                percent = 100 * sum(Fraction(used[name][r], has[r]) for r in counted) // len(counted)
+                found[name] = percent if mode == "MostAllocated" else 100 - percent
+        return found
+
+    rows = candidates(samples, shapes, jobs, seed=seed)
+    for job, row in zip(jobs, rows, strict=True):
+        expected = scores(asks[job])
+        assert bool(row) == bool(expected)
+        if row:
+            node, score = row[0]
+            assert score == expected[node] == max(expected.values())
+            used[node].update(asks[job])
+    for job, row in zip(jobs, rows, strict=True):
+        assert len(dict(row)) == len(row)
+        assert dict(row[1:]).items() <= scores(asks[job]).items()
+        assert [score for _, score in row[1:]] == sorted((score for _, score in row[1:]), reverse=True)

@@ -1,0 +1,118 @@
+import numpy as np
+import pytest
+
+from berth_core.pipeline import Pipeline, Weighted
+from berth_core.plugins.resources_fit import ResourcesFit
+from berth_core.plugins.strategies import (
+    RandomNodes,
+    RemoteNodesSampler,
+    RoundRobinNodes,
+    clusters_to_sample,
+    nodes_to_sample,
+)
+from berth_core.reasons import merge, remedy, summarise, tally
+from berth_core.sampling import Demand, SamplingPlan, take_sample
+from tests.support.core import make_cache, make_node, make_shape
+
+GPU = "nvidia.com/gpu"
+
+
+def sample(cache, demand, plan, pipeline=None):
+    return take_sample(pipeline or Pipeline(), [demand], cache.view(0), plan, np.random.default_rng(1)).names
+
+
+@pytest.mark.parametrize(("percentage", "clusters", "expected"), [(33, 10, 4), (33, 3, 1), (50, 10, 5), (7, 100, 7)])
+def test_clusters_to_sample(percentage, clusters, expected):
+    count = clusters_to_sample(percentage, clusters)
+    names = [f"c{number}" for number in range(clusters)]
+    chosen = RemoteNodesSampler({}).choose_clusters(make_shape(), names, count, np.random.default_rng(0))
+    assert len(set(chosen)) == len(chosen) == expected
+
+
+@pytest.mark.parametrize(
+    ("basis_points", "nodes", "expected"),
+    [(200, 2000, 40), (400, 2000, 80), (200, 149, 2), (200, 10, 1), (2900, 100, 29)],
+)
+def test_nodes_to_sample(basis_points, nodes, expected):
+    assert nodes_to_sample(basis_points, nodes) == expected
+    cache = make_cache(make_node(f"n{number}", cpu=1) for number in range(nodes))
+    plan = SamplingPlan(RandomNodes({}), basis_points)
+    assert len(set(sample(cache, Demand(make_shape(cpu=1), 1), plan))) == expected
+    assert len(set(sample(cache, Demand(make_shape(cpu=1), 3), plan))) == 3 * expected
+
+
+def test_a_sample_has_every_eligible_node_when_there_are_few():
+    cache = make_cache(make_node(f"n{number}", cpu=2 if number in (7, 900) else 1) for number in range(1000))
+    assert sample(cache, Demand(make_shape(cpu=2), 1), SamplingPlan(RandomNodes({}), 400)) == ["n7", "n900"]
+
+
+def test_round_robin_walks_the_nodes_and_wraps_round():
+    cache = make_cache(make_node(str(number), cpu=1) for number in range(5))
+    plan = SamplingPlan(RoundRobinNodes({}), 4000)
+    samples = [set(sample(cache, Demand(make_shape(cpu=1), 1), plan)) for _ in range(3)]
+    assert samples == [{"0", "1"}, {"2", "3"}, {"4", "0"}]
+
+
+def test_without_basis_points_only_the_best_nodes_travel():
+    cache = make_cache(make_node(str(number), cpu=10) for number in range(10))
+    cache.add(list("0123456789"), list("0123456789"), [make_shape(cpu=number) for number in range(10)])
+    pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({}), 1)])
+    plan = SamplingPlan(RandomNodes({}), spare_nodes=1)
+    assert sample(cache, Demand(make_shape(cpu=1), 2), plan, pipeline) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("mode", "used", "expected"),
+    [("LeastAllocated", (25, 50), 63), ("MostAllocated", (25, 50), 37), ("MostAllocated", (29, 29), 29)],
+)
+def test_resources_fit_scores(mode, used, expected):
+    capacity = np.array([[100], [100], [110], [8]])
+    free = capacity - np.array([[used[0]], [used[1]], [100], [8]])
+    plugin = ResourcesFit({"scoringMode": mode})
+    scores = plugin.score_room(("cpu", "memory", "pods", GPU), np.array([[1], [0], [1], [0]]), capacity, free)
+    assert scores.tolist() == [[expected]]
+
+
+@pytest.mark.parametrize(
+    ("used", "requests", "fits"),
+    [
+        pytest.param({"cpu": 1}, {"cpu": 3}, True, id="an exact fit"),
+        pytest.param({"cpu": 2}, {"cpu": 3}, False, id="one short"),
+        pytest.param({"cpu": 9}, {"memory": 1}, True, id="an overbooked resource that is not asked for"),
+        pytest.param({"pods": 110}, {}, False, id="no pod slot, even for a job with no requests"),
+        pytest.param({}, {"example.com/fpga": 1}, False, id="a resource that no node lists"),
+    ],
+)
+def test_fit(used, requests, fits):
+    cache = make_cache([make_node("n", cpu=4, memory=4)])
+    cache.add(["resident"], ["n"], [make_shape(**used)])
+    assert sample(cache, Demand(make_shape(**requests), 1), SamplingPlan(RandomNodes({}))) == ["n"] * fits
+
+
+@pytest.mark.parametrize(
+    ("gpus", "advice"),
+    [
+        (
+            8,
+            "It starts when one node has 8 GPUs free. "
+            "Wait for other jobs to end, ask for at most 4 GPUs, or add nodes.",
+        ),
+        (
+            12,
+            "It asks for 12 GPUs on one node, and the largest that it may use has 8. "
+            "Ask for less, or add a larger node.",
+        ),
+    ],
+)
+def test_reasons_add_up_over_clusters(gpus, advice):
+    east = make_cache([make_node("e1", **{GPU: 8}), make_node("e2", cpu=1)])
+    west = make_cache([make_node("w1", **{GPU: 8}), make_node("w2", **{GPU: 2})], "west")
+    east.add(["a"], ["e1"], [make_shape(**{GPU: 7})])
+    west.add(["b"], ["w1"], [make_shape(**{GPU: 4})])
+    shape = make_shape(**{GPU: gpus})
+    views = [east.view(0), west.view(0)]
+    tallies = merge(each for view in views for each in tally(Pipeline().rejections(shape, view), view)[0])
+    assert summarise(tallies) == (
+        "no room on 4 nodes: 3 have too few GPUs free (most free: 4, on w1; 7 free in all), 1 has no GPUs"
+    )
+    assert remedy(shape, tallies) == advice
