@@ -43,6 +43,11 @@ _KEYWORDS: dict[str, bool | None] = {
 }
 _INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9_]*|(?P<octal>0o?[0-7]+)|0x[0-9a-fA-F]+|0b[01]+)")
 _FRACTION = re.compile(r"[+-]?(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-][0-9]{1,4})?")
+_HINTS = {
+    "```": "remove the Markdown fence",
+    "\xa0": "replace the no-break spaces with plain ones",
+    "\t": "indent with spaces, not tabs",
+}
 _MERGE = object()
 _NO_KEY = object()
 
@@ -172,8 +177,7 @@ def _load_yaml(text: str, filename: str) -> list[Any]:
         mark = error.problem_mark
         line, column = (mark.line, mark.column) if mark else (0, 0)
         problem = " ".join(filter(None, (error.problem, error.context)))
-        if "\t" in "".join(text.split("\n")[line : line + 1]):
-            problem += "; indent with spaces, not tabs"
+        problem += _hint(text, line)
         raise InputError(
             f"{filename}, line {line + 1}, column {column + 1}: this is not valid YAML: {problem}"
         ) from None
@@ -185,6 +189,14 @@ def _load_yaml(text: str, filename: str) -> list[Any]:
             raise
         raise InputError(f"{filename}: this is not valid YAML: {error}") from None
     return builder.documents
+
+
+def _hint(text: str, line: int) -> str:
+    """Name the likely cause of a syntax error, which can be a line before the one that the parser blames."""
+    nearby = "\n".join(text.split("\n", line + 1)[max(0, line - 1) : line + 1])
+    if text.lstrip().startswith("//"):
+        return "; remove the // comment"
+    return next((f"; {hint}" for sign, hint in _HINTS.items() if sign in nearby), "")
 
 
 class _Anchored(NamedTuple):

@@ -1,6 +1,7 @@
 """Reads a job in typed fields by writing it as a Pod, so that it meets the same rules as a job file."""
 
 import re
+from collections.abc import Mapping
 
 from berth_api.v1 import job_pb2
 from berth_core.jobs import settings
@@ -38,7 +39,7 @@ def read_typed(template: job_pb2.JobTemplate, fleet: Fleet) -> Job:
 def _as_pod(template: job_pb2.JobTemplate) -> Fields:
     metadata: Fields = {}
     if template.labels:
-        metadata["labels"] = dict(template.labels)
+        metadata["labels"] = _as_dict(template.labels)
     if annotations := _annotations(template):
         metadata["annotations"] = annotations
     spec: Fields = {"containers": [_container(template)]}
@@ -60,14 +61,14 @@ def _container(template: job_pb2.JobTemplate) -> Fields:
     if template.working_dir:
         container["workingDir"] = template.working_dir
     if template.requests:
-        requests = dict(template.requests)
+        requests = _as_dict(template.requests)
         limits = {name: amount for name, amount in requests.items() if needs_equal_limit(name)}
         container["resources"] = {"requests": requests, "limits": limits} if limits else {"requests": requests}
     return container
 
 
 def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:
-    annotations = dict(template.annotations) if template.annotations else {}
+    annotations = _as_dict(template.annotations)
     for field, annotation in _SETTINGS.items():
         value = getattr(template, field)
         if value or (field == "priority" and template.HasField("priority")):
@@ -75,6 +76,11 @@ def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:
                 raise FieldError(field, f"the annotation {annotation} says otherwise; remove one of the two")
             annotations[annotation] = str(value)
     return annotations
+
+
+def _as_dict(field: Mapping[str, str]) -> dict[str, str]:
+    """On a protobuf map, this is quicker than `dict`."""
+    return {key: field[key] for key in field}
 
 
 def _escape(word: str) -> str:

@@ -12,6 +12,8 @@ MAX_LABELS = 256
 
 
 def read_labels(value: object, path: str) -> Labels:
+    if value is None:
+        return ()
     fields = mapping(value, path)
     if len(fields) > MAX_LABELS:
         raise FieldError(path, f"it has {len(fields):,} labels, and the limit is {MAX_LABELS}")

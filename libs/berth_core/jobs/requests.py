@@ -53,7 +53,7 @@ def is_pod_level(resource: str) -> bool:
 
 def _container_requests(container: Section, status: Section) -> Thousandths:
     resources = container.get("resources") or {}
-    requests = _read(resources.get("limits")) | _read(resources.get("requests"))
+    requests = _read({**(resources.get("limits") or {}), **(resources.get("requests") or {})})
     if not status:
         return requests
     granted: Thousandths = {}

@@ -64,7 +64,7 @@ def _read_quantities(value: object, path: str, review: Review) -> Thousandths:
             raise FieldError(child(path, name), str(error)) from None
         if amount % 1000 and _is_extended(name):
             raise FieldError(child(path, name), f"{quantity} is a fraction, but this resource comes in whole units")
-        if is_bytes(name) and isinstance(quantity, str) and quantity.endswith("m"):
+        if isinstance(quantity, str) and quantity.endswith("m") and is_bytes(name):
             review.warnings.append(
                 f'{name} "{quantity}" counts thousandths of a byte; for mebibytes, write {quantity[:-1]}Mi'
             )

@@ -14,6 +14,8 @@ _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 
 def read_tolerations(value: object, review: Review) -> tuple[Toleration, ...]:
     """Return them sorted, so that their order does not make a new shape."""
+    if value is None:
+        return ()
     found = {_read(fields, path, review) for path, fields in entries(value, "spec.tolerations")}
     return tuple(sorted(found, key=lambda each: (each.key, each.operator, each.value, each.effect)))
 

@@ -1,0 +1,116 @@
+import json
+
+import pytest
+
+from berth_api.v1.job_pb2 import JobSpec, JobTemplate, Manifest
+from berth_api.v1.submit_pb2 import SubmitJobsRequest
+from berth_core.errors import InputError
+from berth_core.model import Ability, NodeTerm
+from berth_core.selectors import parse_selector
+from berth_submit.intake import Intake
+
+EVERYTHING = frozenset(Ability)
+POD = "{apiVersion: v1, kind: Pod, metadata: {name: p}, spec: {containers: [{name: main, command: [x], %s}]}}\n---\n"
+
+
+def read(*jobs, intake=None, abilities=EVERYTHING, **fields):
+    intake = intake or Intake(["default", "spot"], "default")
+    return intake.read(SubmitJobsRequest(jobs=jobs, **fields), abilities)
+
+
+def job(name="", command=("x",), **fields):
+    return JobSpec(name=name, template=JobTemplate(command=command, **fields))
+
+
+def manifest(text):
+    return Manifest(filename="f.yaml", content=text.encode())
+
+
+def test_a_typed_job_becomes_a_pod():
+    accepted = read(
+        job(
+            command=["/bin/echo", "$(A) $$"],
+            env={"A": "$(B)"},
+            working_dir="/w",
+            requests={"cpu": "500m", "nvidia.com/gpu": "2"},
+            node_selector="zone in (a,b),!spot,cores>4,tag=",
+            pool="spot",
+            priority=0,
+            retries=3,
+            time_limit_seconds=9,
+        )
+    )
+    [template] = accepted.templates
+    spec = json.loads(template.pod)["spec"]
+    assert accepted.names == ["echo"]
+    assert spec["containers"] == [
+        {
+            "name": "main",
+            "command": ["/bin/echo", "$$(A) $$$$"],
+            "env": [{"name": "A", "value": "$$(B)"}],
+            "workingDir": "/w",
+            "resources": {"requests": {"cpu": "500m", "nvidia.com/gpu": "2"}, "limits": {"nvidia.com/gpu": "2"}},
+        }
+    ]
+    assert (spec["activeDeadlineSeconds"], list(spec["affinity"])) == (9, ["nodeAffinity"])
+    assert template.shape.rules.required_nodes == (NodeTerm(parse_selector("zone in (a,b),!spot,cores>4,tag=")),)
+    assert (template.shape.rules.pool, template.priority, template.retries) == ("spot", 0, 3)
+
+
+def test_a_job_with_only_an_image_is_named_after_it():
+    assert read(job(command=[], image="example.com:5000/team/train:v2")).names == ["train"]
+
+
+def test_equal_templates_are_one_object_whichever_way_they_came():
+    accepted = read(job("a"), job("b"), manifests=[manifest(POD % "" * 2)])
+    assert accepted.names == ["a", "b", "p", "p"]
+    assert len({id(template) for template in accepted.templates}) == 1
+
+
+def test_each_warning_is_given_once():
+    text = POD % "" * 3 + POD % "resources: {requests: {memory: 400m}}" * 3
+    nothing, millibytes = read(manifests=[manifest(text)]).warnings
+    assert "requests no resources" in nothing
+    assert "400Mi" in millibytes
+    assert read(job()).warnings == []
+
+
+def test_a_cached_template_is_refused_once_the_fleet_cannot_run_it():
+    intake = Intake(["default"], "default")
+    assert read(job(image="i"), intake=intake).templates[0] is read(job(image="i"), intake=intake).templates[0]
+    with pytest.raises(InputError, match="no cluster here runs containers"):
+        read(job(image="i"), intake=intake, abilities=frozenset({Ability.PROCESSES}))
+
+
+@pytest.mark.parametrize(
+    ("bad", "start"),
+    [
+        (job("t", requests={"cpu": "lots"}), 'jobs[1], job "t", requests.cpu: "lots" is not a quantity'),
+        (job(pool="nope"), 'jobs[1], pool: there is no pool called "nope"; use one of: default, spot'),
+        (job(priority=16_000_001), "jobs[1], priority: expected a whole number from 0 to 16,000,000"),
+        (job(node_selector="a in b"), 'jobs[1], node_selector: "a in b" is not a label selector'),
+        (job(pool="spot", annotations={"berth/pool": "default"}), "jobs[1], pool: the annotation berth/pool"),
+        (job(env={"A": "\0"}), "jobs[1], env: it has a NUL"),
+        (job(command=[]), "jobs[1], command: there is nothing to run"),
+        (job(command=["x" * 2**20]), "jobs[1]: the job takes"),
+        (job("n" * 254), 'jobs[1], job "nnn'),
+    ],
+)
+def test_a_refusal_names_the_typed_field(bad, start):
+    with pytest.raises(InputError) as refusal:
+        read(job(), bad)
+    assert str(refusal.value).startswith(start)
+
+
+def test_the_limits_of_a_request():
+    most = [job()] * 10_000
+    assert len(read(*most, request_id="r" * 128).names) == 10_000
+    for jobs, fields, words in [
+        ([], {}, "no jobs"),
+        ([*most, job()], {}, "up to 10,000 jobs"),
+        (most, {"manifests": [manifest(POD % "")]}, "up to 10,000 jobs"),
+        ([job()], {"request_id": "r" * 129}, "up to 128"),
+        ([], {"manifests": [manifest(" " * 2**24)]}, "16 MiB"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            read(*jobs, **fields)
