@@ -1,14 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+TOOLS := .tools/bin
 
-.PHONY: setup test lint stubs demo bench
+.PHONY: setup tools test lint lint-protos stubs demo bench
 
 setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Programs that some checks need, from conda-forge.
+tools: .tools/.ready
+
+.tools/.ready: tools/conda-packages.txt
+	rm -rf .tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge --file $<
 	touch $@
 
 test: $(READY)
@@ -20,6 +29,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python tools/generate_stubs.py --check
+
+lint-protos: tools
+	$(TOOLS)/buf lint protos
 
 stubs: $(READY)
 	$(BIN)/python tools/generate_stubs.py
