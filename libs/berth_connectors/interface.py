@@ -32,6 +32,7 @@ class RefusalKind(IntEnum):
     CONFLICT = 1
     WAIT = 2
     REJECTED = 3
+    BUSY = 4
 
 
 class Refusal(NamedTuple):
@@ -77,6 +78,12 @@ class ClusterEvents(Protocol):
     def residents_removed(self, keys: Sequence[str]) -> None:
         """Pods that others placed hold no room any more."""
 
+    def namespaces_changed(self, labels: Mapping[str, Mapping[str, str]]) -> None:
+        """These are now all the namespaces, each with its labels."""
+
+    def admission_changed(self) -> None:
+        """`admit` may now take a shape that it turned away before."""
+
     def staleness_changed(self, reason: str) -> None:
         """The view of the cluster cannot be trusted for this reason, or can again if it is empty."""
 
@@ -104,6 +111,13 @@ class Connector(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Let go of the cluster. Runs go on."""
+
+    def admit(self, shape: Shape) -> Shape | str:
+        """Return a shape as this cluster will see it, such as in its namespace, or why it cannot go here for now.
+
+        Called for every shape of every sample and reservation, so it must be quick. Launches carry what it returns.
+        """
+        return shape
 
     @abstractmethod
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:

@@ -31,6 +31,7 @@ class Ability(StrEnum):
     CONTAINERS = "containers"  # An image.
     POD_FEATURES = "pod-features"  # Known fields that take a kubelet: volumes, sidecars, probes and the like.
     UNKNOWN_FIELDS = "unknown-fields"  # Fields that Berth has never heard of, which the cluster must validate.
+    HOST_ACCESS = "host-access"  # A pod that could take over its node: privileged, host paths, host namespaces.
 
 
 class JobState(IntEnum):
@@ -126,6 +127,29 @@ class HostPort(Value, frozen=True):
     ip: str = "0.0.0.0"
 
 
+class PodTerm(Value, frozen=True):
+    """One pod affinity or anti-affinity term. Keys of matchLabelKeys are already part of the selector."""
+
+    topology_key: str
+    selector: Selector | None = None  # None matches no pod.
+    # With neither of these, the term looks in its own pod's namespace.
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: Selector | None = None
+    weight: int = 0  # In a preferred term: from 1 to 100, or from -1 to -100 for anti-affinity.
+
+
+class Spread(Value, frozen=True):
+    """One topology spread constraint. Keys of matchLabelKeys are already part of the selector."""
+
+    topology_key: str
+    max_skew: int
+    selector: Selector | None = None  # None matches no pod.
+    required: bool = True  # DoNotSchedule.
+    min_domains: int = 1
+    honour_affinity: bool = True
+    honour_taints: bool = False
+
+
 class Rules(Value, frozen=True):
     """All that decides where a job may go, apart from its requests."""
 
@@ -139,6 +163,12 @@ class Rules(Value, frozen=True):
     preferred_nodes: tuple[NodeTerm, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     host_ports: tuple[HostPort, ...] = ()
+    pod_affinity: tuple[PodTerm, ...] = ()
+    pod_anti_affinity: tuple[PodTerm, ...] = ()
+    preferred_pods: tuple[PodTerm, ...] = ()
+    spread: tuple[Spread, ...] = ()
+    user: str = ""  # Set for a job with an image, since clusters that run those map users to namespaces.
+    terminating: bool = False  # Of a resident that is being deleted, which topology spread does not count.
 
 
 class Shape(Value, frozen=True):

@@ -191,6 +191,14 @@ class Runs:
         self._cache.remove(keys)
         self._cluster.changed()
 
+    def namespaces_changed(self, labels: Mapping[str, Mapping[str, str]]) -> None:
+        self._cache.namespaces = labels
+        self.admission_changed()
+
+    def admission_changed(self) -> None:
+        self._cache.note_room_everywhere()
+        self._cluster.changed()
+
     def staleness_changed(self, reason: str) -> None:
         self._cluster.stale = reason
         self._cluster.changed()

@@ -36,6 +36,8 @@ class _RefusalKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RefusalKi
     """This cluster cannot take the job for now, whatever the node."""
     REFUSAL_KIND_REJECTED: _RefusalKind.ValueType  # 3
     """The cluster will never take this job as it is."""
+    REFUSAL_KIND_BUSY: _RefusalKind.ValueType  # 4
+    """The cluster has more work in hand than it can do in time, or did not answer. Try again after a pause."""
 
 class RefusalKind(_RefusalKind, metaclass=_RefusalKindEnumTypeWrapper):
     """Why a reservation was not made."""
@@ -48,6 +50,8 @@ REFUSAL_KIND_WAIT: RefusalKind.ValueType  # 2
 """This cluster cannot take the job for now, whatever the node."""
 REFUSAL_KIND_REJECTED: RefusalKind.ValueType  # 3
 """The cluster will never take this job as it is."""
+REFUSAL_KIND_BUSY: RefusalKind.ValueType  # 4
+"""The cluster has more work in hand than it can do in time, or did not answer. Try again after a pause."""
 Global___RefusalKind: _TypeAlias = RefusalKind  # noqa: Y015
 
 class _RunPhase:
