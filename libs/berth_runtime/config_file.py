@@ -70,7 +70,7 @@ def _explain(problem: ErrorDetails) -> str:
                 keys, text = (*keys[:-1], near[0]), 'unknown key; did you mean "connector"?'
         case "union_tag_invalid":
             connectors = context["expected_tags"].replace("'", "")
-            keys, text = (*keys, "connector"), f"{describe(context['tag'])} is unknown; use one of: {connectors}"
+            keys, text = (*keys, "connector"), f"{describe(value['connector'])} is unknown; use one of: {connectors}"
         case "value_error":
             text = str(context["error"])
         case kind if kind in _EXPECTED and value is None:
