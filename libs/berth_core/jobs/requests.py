@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from berth_core.errors import InputError
 from berth_core.model import CPU, MEMORY, PODS, Amounts
-from berth_core.quantities import parse_thousandths, to_amount
+from berth_core.quantities import MAX_AMOUNT, parse_thousandths, to_amount
 
 Section = Mapping[str, Any]
 Thousandths = dict[str, int]
@@ -74,7 +75,20 @@ def _resize_is_infeasible(status: Section) -> bool:
 
 
 def _read(quantities: Section | None) -> Thousandths:
-    return {name: parse_thousandths(name, value) for name, value in quantities.items()} if quantities else {}
+    if not quantities:
+        return {}
+    try:
+        return {name: parse_thousandths(name, value) for name, value in quantities.items()}
+    except InputError:
+        return {name: _read_leniently(name, value) for name, value in quantities.items()}
+
+
+def _read_leniently(resource: str, value: object) -> int:
+    """An API server holds quantities that no job may have: hundreds of digits, or a negative one in a status."""
+    try:
+        return parse_thousandths(resource, value)
+    except InputError:
+        return MAX_AMOUNT * 1000 if isinstance(value, str) and value[:1].isdigit() else 0
 
 
 def _add(totals: Thousandths, more: Thousandths) -> None:
