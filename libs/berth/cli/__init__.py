@@ -14,9 +14,9 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         try:
-            from berth.cli.app import build_app
+            from berth.cli.app import app
 
-            build_app(sys.argv[1:])(prog_name="berth")
+            app(prog_name="berth")
         finally:
             sys.stdout.flush()
     except (BerthError, InputError) as error:
