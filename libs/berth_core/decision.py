@@ -77,7 +77,9 @@ class _Board:
         self.source_of = np.repeat(np.arange(len(sources)), [len(source.sample.names) for source in sources])
         self.sampled = np.zeros(len(shapes), dtype=bool)
         self.passed = self.sampled.copy()
-        self._neighbours = Neighbours(shapes, self.size)
+        # argmax takes the first of equals, so a random order breaks ties at random.
+        self.order = random.permutation(self.size)
+        self._neighbours = Neighbours(self.order)
 
         # A node's state is its scorers, its capacity and its room. Nodes in one state score alike.
         self._scorers: list[tuple[list[Weighted[RoomScore]], float]] = []
@@ -92,9 +94,6 @@ class _Board:
                 scores[:, part] = fixed[:, part] + self._score_room(states[:, part])
             start = part.stop
 
-        # argmax takes the first of equals, so a random order breaks ties at random.
-        self.order = random.permutation(self.size)
-        self._neighbours.reorder(self.order)
         self._scores = scores.take(self.order, axis=1)
         self._fixed = fixed.T[self.order]
         self._states = np.ascontiguousarray(states.T[self.order])
@@ -113,6 +112,7 @@ class _Board:
         rows = [self._resources.index(name) for name in sample.resources]
         capacity[rows], free[rows] = sample.capacity, sample.free
 
+        self._neighbours.track(sample.rules, source.shape_indexes, start, scorers[1])
         if source.assumed:
             places = {name: place for place, name in enumerate(sample.names)}
             for assumed in source.assumed:
@@ -121,7 +121,10 @@ class _Board:
                 requests, _ = request_matrix(assumed.shapes, self._resources)
                 for room, amounts in zip(free, requests[:, assumed.shape_indexes[here]], strict=True):
                     np.subtract.at(room, found[here], amounts)
-                self._neighbours.assume(assumed.shapes, assumed.shape_indexes[here], found[here] + start)
+                if sample.rules:
+                    indexes_now = {shape: index for index, shape in enumerate(shapes)}
+                    for earlier, node in zip(assumed.shape_indexes[here].tolist(), found[here].tolist(), strict=True):
+                        self._neighbours.count(indexes_now.get(assumed.shapes[earlier], NONE), node + start)
 
         indexes = list(source.shape_indexes)
         members = sample.members

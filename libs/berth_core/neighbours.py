@@ -1,38 +1,58 @@
 """Keeps Decision's own choices from breaking rules between pods. The agent has the last word when it reserves."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from berth_core.model import Shape
+from berth_core.batch_rules import BatchRule
+from berth_core.domains import NO_DOMAIN, DomainRule, Kind
 from berth_core.nodes import Floats, Ints
-from berth_core.plugins.host_ports import ports_clash
+
+
+@dataclass(slots=True)
+class _Tracked:
+    rule: DomainRule
+    start: int  # Where its cluster's nodes begin among all that were sampled.
+    weight: float  # The sum of the weights behind its cluster's scores.
 
 
 class Neighbours:
-    def __init__(self, shapes: Sequence[Shape], size: int) -> None:
-        self._shapes = shapes
-        self._barred = {
-            index: np.zeros(size, dtype=bool) for index, shape in enumerate(shapes) if shape.rules.host_ports
-        }
-        self.restricted = set(self._barred)  # Shapes whose scores need `restrict`.
-        self.watched = set(self._barred)  # Shapes whose choices need `place`.
+    """Nodes are numbered as they were sampled, except in `restrict` and `place`, which take the board's order."""
 
-    def assume(self, shapes: Sequence[Shape], shape_indexes: Ints, nodes: Ints) -> None:
-        if self._barred:
-            for index, shape in enumerate(shapes):
-                self._bar(shape, nodes[shape_indexes == index])
+    def __init__(self, order: Ints) -> None:
+        self._order = order
+        self._places: Ints | None = None
+        self.restricted: dict[int, list[_Tracked]] = {}  # Shapes whose scores need `restrict`.
+        self.watched: dict[int, list[_Tracked]] = {}  # Shapes whose choices need `place`.
 
-    def reorder(self, order: Ints) -> None:
-        self._barred = {index: barred[order] for index, barred in self._barred.items()}
+    def track(self, rules: Sequence[BatchRule], shapes: Sequence[int], start: int, weight: float) -> None:
+        """Take in one sample's rules. `shapes` are the batch's indexes of the sample's shapes."""
+        for rule, binds, counts in rules:
+            tracked = _Tracked(replace(rule, counts=rule.counts.copy()), start, weight)
+            for index in binds:
+                self.restricted.setdefault(shapes[index], []).append(tracked)
+            for index in counts:
+                self.watched.setdefault(shapes[index], []).append(tracked)
+
+    def count(self, shape: int, sampled_node: int) -> None:
+        for tracked in self.watched.get(shape, ()):
+            node = sampled_node - tracked.start
+            if 0 <= node < len(tracked.rule.codes) and (code := tracked.rule.codes[node]) != NO_DOMAIN:
+                tracked.rule.counts[code] += 1
 
     def place(self, shape: int, node: int) -> None:
-        self._bar(self._shapes[shape], node)
+        self.count(shape, int(self._order[node]))
 
     def restrict(self, shape: int, scores: Floats) -> Floats:
-        return np.where(self._barred[shape], -np.inf, scores)
-
-    def _bar(self, placed: Shape, nodes: Ints | int) -> None:
-        for index, barred in self._barred.items():
-            if ports_clash(placed.rules.host_ports, self._shapes[index].rules.host_ports):
-                barred[nodes] = True
+        if self._places is None:
+            self._places = np.argsort(self._order)
+        scores = scores.copy()
+        for tracked in self.restricted[shape]:
+            rule = tracked.rule
+            places = self._places[tracked.start : tracked.start + len(rule.codes)]
+            if rule.kind is Kind.PREFER:
+                scores[places] += rule.amount / tracked.weight * rule.per_node()
+            else:
+                scores[places[~rule.allowed()]] = -np.inf
+        return scores

@@ -1,6 +1,6 @@
 """An agent's picture of its cluster: the nodes, and all that holds room on them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -19,6 +19,8 @@ class NodeCache:
     def __init__(self, cluster: str, default_pool: str) -> None:
         self.counter = 0  # Grows with every change.
         self.room_counters: dict[str, int] = {}  # By pool, the last change that may have made room.
+        self.namespaces: Mapping[str, Mapping[str, str]] = {}
+        self.awaits_arrival = False  # A job waits that another pod's coming could let in.
         self._cluster = cluster
         self._default_pool = default_pool
         self._nodes: dict[str, Node] = {}
@@ -33,6 +35,7 @@ class NodeCache:
         self._used = self._capacity.copy()
         self._last_used = np.zeros(0)  # NaN until the node is first looked at.
         self._by_rules: dict[Rules, dict[int, int]] = {}
+        self._choosy: dict[Rules, dict[int, int]] = {}
 
     def set_nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -67,6 +70,9 @@ class NodeCache:
         rows = self._charge(nodes, shapes, 1)
         if now is not None:
             self._last_used[rows] = now
+        if keys and self.awaits_arrival:
+            self.awaits_arrival = False
+            self.note_room_everywhere()
 
     def rename(self, keys: Iterable[tuple[str, str]]) -> None:
         """Give residents new keys, as pairs of old and new."""
@@ -79,8 +85,8 @@ class NodeCache:
         gone = [resident for key in keys if (resident := self._residents.pop(key, None)) is not None]
         if gone:
             nodes, shapes = zip(*gone, strict=True)
-            self._charge(nodes, shapes, -1)
             self._note_room(nodes)
+            self._charge(nodes, shapes, -1)
 
     def note_room_everywhere(self) -> None:
         self.counter += 1
@@ -104,13 +110,16 @@ class NodeCache:
             self._last_used[np.isnan(self._last_used)] = now
         free = self._capacity - self._used
         idle = now - self._last_used
-        return Nodes(self._cluster, self._catalog, self._resources, self._capacity, free, idle, self._by_rules)
+        pods = self._by_rules, self._choosy, self.namespaces
+        return Nodes(self._cluster, self._catalog, self._resources, self._capacity, free, idle, *pods)
 
     def pool_of(self, node: Node) -> str:
         return node.labels.get(POOL_LABEL, self._default_pool)
 
     def _note_room(self, names: Iterable[str]) -> None:
         self.counter += 1
+        if self._choosy or self.awaits_arrival:  # Rules between pods reach across pools.
+            self.note_room_everywhere()
         for name in names:
             if (node := self._nodes.get(name)) is not None:
                 self.room_counters[self.pool_of(node)] = self.counter
@@ -126,14 +135,18 @@ class NodeCache:
                 continue
             rows.append(row)
             columns.append(distinct.setdefault(shape, len(distinct)))
-            counts = self._by_rules.get(shape.rules)
+            rules = shape.rules
+            counts = self._by_rules.get(rules)
             if counts is None:
-                counts = self._by_rules[shape.rules] = {}
+                counts = self._by_rules[rules] = {}
+                if rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods:
+                    self._choosy[rules] = counts
             counts[row] = count = counts.get(row, 0) + sign
             if not count:
                 del counts[row]
                 if not counts:
-                    del self._by_rules[shape.rules]
+                    del self._by_rules[rules]
+                    self._choosy.pop(rules, None)
         # A resource that no node lists needs no column: a node that brings one causes a new layout.
         requests, _ = request_matrix(list(distinct), self._resources)
         amounts = sign * np.minimum(requests, _MAX_AMOUNT)[:, columns]
@@ -154,7 +167,7 @@ class NodeCache:
         self._last_used = np.append(self._last_used, np.nan)[[self._rows.get(name, -1) for name in self._nodes]]
         self._rows = {name: row for row, name in enumerate(self._nodes)}
         self._catalog = None
-        self._by_rules = {}
+        self._by_rules, self._choosy = {}, {}
         self._laid_out = True
         residents = self._residents.values()
         self._charge([node for node, _ in residents], [shape for _, shape in residents], 1)

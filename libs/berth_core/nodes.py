@@ -58,6 +58,9 @@ class Nodes:
     idle_seconds: Floats  # Since each node last got a job.
     # For the rules of each pod that holds room: how many such pods each node has, by index. Empty in Decision.
     residents: Mapping[Rules, Mapping[int, int]] = field(default_factory=dict)
+    # Those of the residents that have pod affinity or anti-affinity of their own.
+    choosy: Mapping[Rules, Mapping[int, int]] = field(default_factory=dict)
+    namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # Their labels.
 
     def __len__(self) -> int:
         return len(self.catalog.nodes)

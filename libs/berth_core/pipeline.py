@@ -40,6 +40,10 @@ def room_scores(
     return total
 
 
+def ruled_out(reason: str, nodes: Nodes) -> Rejection:
+    return Rejection(np.ones(len(nodes), dtype=bool), f"are ruled out ({reason})")
+
+
 class Pipeline:
     def __init__(
         self,
@@ -58,6 +62,7 @@ class Pipeline:
         self._changing_scores = [entry for entry in scores if not entry.plugin.static]
         self.room_scorers = room_scorers
         self.fixed_weight = sum(entry.weight for entry in scores)
+        self.weights = {entry.name: entry.weight for entry in scores}
         self.reads_nodes = bool(pre_filters or self._filters or pre_scores or scores)
         self._catalog: Catalog | None = None
         self._static: dict[Rules, _StaticAnswers] = {}
@@ -76,7 +81,7 @@ class Pipeline:
         """Yield every reason that keeps the job off some nodes, room included."""
         for pre_filter in self._pre_filters:
             if (reason := pre_filter.pre_filter(shape)) is not None:
-                yield Rejection(np.ones(len(nodes), dtype=bool), f"are ruled out ({reason})")
+                yield ruled_out(reason, nodes)
         for plugin in (*self._filters, _ROOM):
             if plugin.applies(shape, nodes):
                 yield from plugin.filter(shape, nodes)
@@ -85,13 +90,16 @@ class Pipeline:
         """Return the weighted sum of the scores that do not depend on room: one for each member, or one for all."""
         answers = self._static_answers(shape, nodes)
         total: Floats | float = answers.common_score
-        if not (answers.node_scores or self._changing_scores or self._pre_scores) or not members.any():
+        if not (answers.node_scores or self._changing_scores or self._pre_scores):
             return total
         for plugin in self._pre_scores:
             plugin.pre_score(shape, nodes, np.flatnonzero(members))
         fresh = [(entry, entry.plugin.score(shape, nodes)) for entry in self._changing_scores]
         for entry, raw in (*answers.node_scores, *fresh):
-            total = total + (_finish(entry, raw[members]) if isinstance(raw, np.ndarray) else _finish_one(entry, raw))
+            if not isinstance(raw, np.ndarray):
+                total = total + _finish_one(entry, raw)
+            elif members.any():
+                total = total + _finish(entry, raw[members])
         return total
 
     def _static_answers(self, shape: Shape, nodes: Nodes) -> _StaticAnswers:
@@ -126,4 +134,6 @@ def _finish(entry: Weighted[Score], raw: Floats) -> Floats:
 
 
 def _finish_one(entry: Weighted[Score], raw: float) -> float:
+    if 0 <= raw <= 100 and type(entry.plugin).normalize_scores is Score.normalize_scores:
+        return entry.weight * raw
     return float(_finish(entry, np.array([raw], dtype=np.float64))[0])

@@ -1,11 +1,13 @@
 """The agent's sampling pipeline, for all the shapes of a batch at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
+from berth_core.batch_rules import BatchRule, batch_rules
 from berth_core.fit import fit_table, request_matrix
 from berth_core.model import Shape
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
@@ -21,6 +23,7 @@ class Demand(NamedTuple):
     shape: Shape
     jobs: int
     wide: bool = False
+    admitted: bool = True  # False if the cluster turns the shape away, whatever the node.
 
 
 class SamplingPlan(NamedTuple):
@@ -43,6 +46,7 @@ class Sample:
     fixed_scores: list[Floats]  # For each shape: one for each node, or one for all.
     fixed_weight: float
     room_scorers: Sequence[Weighted[RoomScore]]
+    rules: Sequence[BatchRule] = ()
     details: tuple[Catalog, Floats] | None = None  # With the nodes' idle seconds.
 
     def nodes(self) -> Nodes:
@@ -65,7 +69,14 @@ def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) ->
 def take_sample(
     pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, plan: SamplingPlan, random: np.random.Generator
 ) -> Sample:
-    members, requests = eligible_nodes(pipeline, [demand.shape for demand in demands], nodes)
+    shapes = [demand.shape for demand in demands]
+    members, requests = eligible_nodes(pipeline, shapes, nodes)
+    members[[index for index, demand in enumerate(demands) if not demand.admitted]] = False
+    rules = batch_rules(shapes, nodes, pipeline.weights)
+    bound = {index for rule in rules for index in rule.binds}
+    for index in bound:
+        if shapes[index].rules.spread and members[index].any():
+            members[index] = _eligible_once_level(pipeline, shapes[index], nodes)
     counts = np.count_nonzero(members, axis=1).tolist()
     # The shapes break ties alike, so that their best nodes overlap and the table stays small.
     noise = None
@@ -75,6 +86,8 @@ def take_sample(
             picked = plan.strategy.pick(row, demand.jobs * nodes_to_sample(plan.basis_points, len(nodes)), random)
         elif counts[index] <= demand.jobs + plan.spare_nodes or (demand.wide and plan.details):
             continue
+        elif index in bound:
+            continue  # Its best nodes may all be in one domain.
         else:
             if noise is None:
                 noise = random.random(len(nodes)) * _TIE_BREAK
@@ -108,5 +121,13 @@ def take_sample(
         fixed_scores=fixed_scores,
         fixed_weight=pipeline.fixed_weight,
         room_scorers=pipeline.room_scorers,
+        rules=[each._replace(rule=replace(each.rule, codes=each.rule.codes[table])) for each in rules],
         details=(Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]) if plan.details else None,
     )
+
+
+def _eligible_once_level(pipeline: Pipeline, shape: Shape, nodes: Nodes) -> Mask:
+    """Include the domains that are too full now, since they open up as the batch fills the others."""
+    unspread = Shape(shape.requests, msgspec.structs.replace(shape.rules, spread=()))
+    eligible: Mask = eligible_nodes(pipeline, [unspread], nodes)[0][0]
+    return eligible

@@ -64,7 +64,8 @@ class SchedulerPlugins(NodePlugins):
 class SamplingPlugins(NodePlugins):
     sampling_strategies: list[PluginRef] = []
     score: list[PluginRef] = [
-        PluginEntry(name=name) for name in ("ResourcesFit", "NodeAffinity", "TaintToleration", "GeoLocation")
+        *(PluginEntry(name=name) for name in ("ResourcesFit", "NodeAffinity", "TaintToleration", "GeoLocation")),
+        *(PluginEntry(name=name, weight=2) for name in ("InterPodAffinity", "PodTopologySpread")),
     ]
 
 

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 import msgspec
 import numpy as np
 
-from berth_api.v1 import job_pb2
+from berth_api.v1 import attempt_pb2, job_pb2
 from berth_api.v1.attempt_pb2 import ClusterSample, RoomScorer
 from berth_api.v1.cluster_agent_pb2 import RunPhase, RunReport
 from berth_api.v1.fleet_pb2 import NodeRejection
+from berth_core.batch_rules import BatchRule
+from berth_core.domains import DomainRule, Kind
 from berth_core.model import EndReason, Node, Phase, RunStatus
 from berth_core.nodes import Catalog
 from berth_core.reasons import Tally
@@ -30,6 +32,16 @@ def write_sample(sample: Sample, message: ClusterSample) -> None:
     message.room_scorers.extend(
         RoomScorer(name=scorer.name, weight=scorer.weight, config=scorer.config) for scorer in sample.room_scorers
     )
+    for rule, binds, counted in sample.rules:
+        message.rules.add(
+            kind=int(rule.kind),
+            codes=rule.codes.astype("<i8", copy=False).tobytes(),
+            counts=rule.counts.astype("<i8", copy=False).tobytes(),
+            amount=float(rule.amount),
+            lowest_is_zero=rule.lowest_is_zero,
+            binds=binds,
+            counted=counted,
+        )
     if sample.details is not None:
         catalog, idle_seconds = sample.details
         message.details = msgspec.json.encode((catalog.default_pool, catalog.nodes))
@@ -54,8 +66,15 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         fixed_scores=[np.frombuffer(scores, dtype="<f8") for scores in message.fixed_scores],
         fixed_weight=message.fixed_weight,
         room_scorers=[plugins.room_scorer(each.name, each.weight, each.config) for each in message.room_scorers],
+        rules=[_read_rule(each) for each in message.rules],
         details=details,
     )
+
+
+def _read_rule(message: attempt_pb2.DomainRule) -> BatchRule:
+    codes, counts = np.frombuffer(message.codes, dtype="<i8"), np.frombuffer(message.counts, dtype="<i8")
+    rule = DomainRule(Kind(message.kind), codes, counts, message.amount, message.lowest_is_zero)
+    return BatchRule(rule, message.binds[:], message.counted[:])
 
 
 def write_tallies(tallies: Iterable[Tally]) -> list[NodeRejection]:

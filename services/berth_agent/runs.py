@@ -49,11 +49,17 @@ class Runs:
     def started(self) -> list[tuple[int, str, RunStatus]]:
         return [(run.job_id, uid, run.status) for uid, run in self._runs.items() if run.status.phase > Phase.INERT]
 
-    def take_room(self, launches: Sequence[Launch]) -> dict[int, str]:
-        """Return the conflicts by index. `create` must follow."""
-        keys, nodes = [launch.key for launch in launches], [launch.node for launch in launches]
-        shapes = [launch.template.shape for launch in launches]
-        conflicts = take_room(self._cache, self._checks, keys, nodes, shapes, time.monotonic())
+    def take_room(self, launches: Sequence[Launch], objections: Mapping[int, str]) -> dict[int, str]:
+        """Return the conflicts by index, beginning with the cluster's own objections. `create` must follow."""
+        indexes = [index for index in range(len(launches)) if index not in objections]
+        rest = [launches[index] for index in indexes]
+        keys, nodes = [launch.key for launch in rest], [launch.node for launch in rest]
+        shapes = [launch.template.shape for launch in rest]
+        awaited = self._cache.awaits_arrival
+        found = take_room(self._cache, self._checks, keys, nodes, shapes, time.monotonic())
+        if awaited:
+            self._cluster.changed()
+        conflicts = {**objections, **{indexes[index]: reason for index, reason in found.items()}}
         self.conflict_count += len(conflicts)
         self.reservation_count += len(launches) - len(conflicts)
         return conflicts

@@ -13,7 +13,8 @@ from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_connectors.interface import Connector, Launch, RunTemplate
 from berth_core.errors import InputError, UnavailableError
-from berth_core.model import RunStatus, decode_shape
+from berth_core.model import RunStatus, Shape, decode_shape
+from berth_core.pipeline import ruled_out
 from berth_core.reasons import tally
 from berth_core.sampling import Demand, SamplingPlan, take_sample
 from berth_runtime.plugin_loader import Plugins
@@ -57,19 +58,33 @@ class AgentServicer:
             raise InputError(f'its agent lacks the sampling strategy "{request.strategy}"; list it in samplingPlugins')
         spans = self._tracer.start("agent.sample", dict(enumerate(request.traceparents)))
         nodes = self._cluster.view()
-        demands = [Demand(decode_shape(each.shape), each.count, each.wide) for each in request.demands]
+        admitted = [self._admit(each.shape) for each in request.demands]
+        demands = [
+            Demand(shape, each.count, each.wide, not objection)
+            for (shape, objection), each in zip(admitted, request.demands, strict=True)
+        ]
         strategy = self._strategies[request.strategy]
         plan = SamplingPlan(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
         response = pb.SampleResponse()
         write_sample(take_sample(self._pipeline, demands, nodes, plan, self._random), response.sample)
+        if any(shape.rules.pod_affinity or shape.rules.spread for shape, _ in admitted):
+            self._cluster.cache.awaits_arrival = True
         response.sample.version.CopyFrom(self._cluster.version())
         response.sample.reserved_batch_ids.extend(self._reserved_batches)
         response.sample.demand_indexes.extend(request.demand_indexes)
         if request.reasons:
-            tallies, response.sample.eligible_nodes = tally(self._pipeline.rejections(demands[0].shape, nodes), nodes)
+            shape, objection = admitted[0]
+            rejections = [ruled_out(objection, nodes)] if objection else self._pipeline.rejections(shape, nodes)
+            tallies, response.sample.eligible_nodes = tally(rejections, nodes)
             response.sample.rejections.extend(write_tallies(tallies))
         spans.end({"berth.cluster": nodes.cluster, "berth.nodes": len(nodes)})
         return response
+
+    def _admit(self, encoded: bytes) -> tuple[Shape, str]:
+        """Return a shape as the cluster sees it, and what the cluster has against it, if anything."""
+        shape = decode_shape(encoded)
+        admitted = self._connector.admit(shape)
+        return (shape, admitted) if isinstance(admitted, str) else (admitted, "")
 
     async def Reserve(self, request: pb.ReserveRequest, context: Context) -> pb.ReserveResponse:
         reservation = self._reservations.get(request.request_id)
@@ -84,7 +99,11 @@ class AgentServicer:
         spans = self._tracer.start(
             "agent.reserve", request.traceparents, {"berth.cluster": self._cluster.settings.name}
         )
-        templates = [RunTemplate(decode_shape(each.shape), each.pod, each.user) for each in request.templates]
+        admitted = [self._admit(each.shape) for each in request.templates]
+        templates = [
+            RunTemplate(shape, each.pod, each.user)
+            for (shape, _), each in zip(admitted, request.templates, strict=True)
+        ]
         # Not the request's id, which a very late repeat could bring again.
         stem = f"{self._random.integers(2**63):x}"
         launches = [
@@ -93,7 +112,10 @@ class AgentServicer:
                 request.job_ids, request.job_names, request.nodes, request.template_indexes, strict=True
             )
         ]
-        conflicts = self._runs.take_room(launches)
+        objections = {}
+        if any(objection for _, objection in admitted):
+            objections = {i: admitted[t][1] for i, t in enumerate(request.template_indexes) if admitted[t][1]}
+        conflicts = self._runs.take_room(launches, objections)
         response = pb.ReserveResponse(version=self._cluster.version())
         if request.first_choice:
             self._reserved_batches.append(request.batch_id)

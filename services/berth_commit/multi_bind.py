@@ -149,7 +149,9 @@ class MultiBind:
                 others.setdefault((refusal.kind, f'cluster "{cluster}": {refusal.message}'), []).append(job_id)
 
         async def store(kind: int, message: str, job_ids: list[int]) -> None:
-            if kind == agent_pb.REFUSAL_KIND_WAIT:
+            if kind == agent_pb.REFUSAL_KIND_BUSY:
+                self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids)
+            elif kind == agent_pb.REFUSAL_KIND_WAIT:
                 await self._tools.ledger.write(jobs.delay, job_ids, message, _WAIT_SECONDS)
             else:
                 await self._tools.ledger.write(jobs.reject, job_ids, message)

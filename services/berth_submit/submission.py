@@ -6,10 +6,11 @@ import re
 import time
 
 import grpc
+from msgspec.structs import replace
 
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError
-from berth_core.model import Ability
+from berth_core.model import Ability, Shape, Template
 from berth_ledger import clusters, jobs
 from berth_ledger.database import LedgerFullError
 from berth_runtime.failures import CallError
@@ -59,10 +60,9 @@ class Submitter:
             if earlier is None:
                 raise
             return SubmitJobsResponse(ids=map(str, earlier))
+        templates = _for_user(accepted.templates, user)
         spans = self._start_traces(len(accepted.names), traceparent)
-        submission = jobs.Submission(
-            user, request.request_id, digest, accepted.names, accepted.templates, spans.traceparents
-        )
+        submission = jobs.Submission(user, request.request_id, digest, accepted.names, templates, spans.traceparents)
         try:
             ids = await self._ledger.write(jobs.submit, submission)
             for position in spans.traceparents:
@@ -99,6 +99,16 @@ class Submitter:
         traced = min(count, int(budget))
         self._trace_budget = budget - traced, now
         return self._tracer.start("submit", dict.fromkeys(range(traced), ""))
+
+
+def _for_user(templates: list[Template], user: str) -> list[Template]:
+    """Name the user in the shapes of jobs with an image. Other jobs share their shapes with everyone's."""
+    owned = {
+        template: replace(template, shape=Shape(template.shape.requests, replace(template.shape.rules, user=user)))
+        for template in set(templates)
+        if Ability.CONTAINERS in template.shape.rules.needs
+    }
+    return [owned.get(template, template) for template in templates] if owned else templates
 
 
 def _digest(request: SubmitJobsRequest) -> bytes:

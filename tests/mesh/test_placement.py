@@ -31,9 +31,9 @@ def module_mesh(tmp_path_factory):
         yield mesh
 
 
-def submit_pods(client, case, container, count=1, **spec):
+def submit_pods(client, case, container, count=1, labels=None, **spec):
     spec |= {"nodeSelector": {"case": case}, "containers": [{"name": "main", "image": "box", **container}]}
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}, "spec": spec}
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod", "labels": labels or {}}, "spec": spec}
     return client.submit_files(Manifest(json.dumps({"apiVersion": "v1", "kind": "List", "items": [pod] * count}))).ids
 
 
@@ -83,4 +83,22 @@ def test_jobs_of_one_batch_do_not_share_a_host_port(mesh):
     *placed, waiting = submit_pods(client, "ports", {"ports": [{"containerPort": 80, "hostPort": 80}]}, count=4)
     assert {reach(client, job_id, "running").node for job_id in placed} == {"web-0", "web-1", "web-2"}
     assert client.explain(waiting).reason == "no_room"
+    assert client.clusters()[0].conflict_count == conflicts
+
+
+def test_rules_between_pods_hold_within_a_batch_and_a_follower_starts_when_its_leader_does(mesh):
+    client = mesh.client()
+
+    def submit(app, count, **affinity):
+        term = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "leader"}}}
+        rules = {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]} for kind in affinity}
+        return submit_pods(client, "ports", {}, count, labels={"app": app}, affinity=rules)
+
+    (follower,) = submit("follower", 1, podAffinity=True)
+    assert "3 are not near the pods that its affinity requires" in client.explain(follower).summary
+    conflicts = client.clusters()[0].conflict_count
+    *leaders, extra = submit("leader", 4, podAntiAffinity=True)
+    assert {reach(client, job_id, "running").node for job_id in leaders} == {"web-0", "web-1", "web-2"}
+    assert reach(client, follower, "running").node.startswith("web-")
+    assert "3 are near a pod that its anti-affinity rules out" in client.explain(extra).summary
     assert client.clusters()[0].conflict_count == conflicts

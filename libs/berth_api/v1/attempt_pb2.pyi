@@ -20,6 +20,38 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _DomainRuleKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DomainRuleKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DomainRuleKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DOMAIN_RULE_KIND_UNSPECIFIED: _DomainRuleKind.ValueType  # 0
+    """Never sent."""
+    DOMAIN_RULE_KIND_APART: _DomainRuleKind.ValueType  # 1
+    """It holds no pod that counts."""
+    DOMAIN_RULE_KIND_TOGETHER: _DomainRuleKind.ValueType  # 2
+    """It holds one. If amount is above 0 and no domain holds any, each will do."""
+    DOMAIN_RULE_KIND_SPREAD: _DomainRuleKind.ValueType  # 3
+    """Its count is at most amount above the lowest."""
+    DOMAIN_RULE_KIND_PREFER: _DomainRuleKind.ValueType  # 4
+    """Nothing, but each pod that counts adds amount to the weighted sum of scores."""
+
+class DomainRuleKind(_DomainRuleKind, metaclass=_DomainRuleKindEnumTypeWrapper):
+    """What a DomainRule demands of a node's domain."""
+
+DOMAIN_RULE_KIND_UNSPECIFIED: DomainRuleKind.ValueType  # 0
+"""Never sent."""
+DOMAIN_RULE_KIND_APART: DomainRuleKind.ValueType  # 1
+"""It holds no pod that counts."""
+DOMAIN_RULE_KIND_TOGETHER: DomainRuleKind.ValueType  # 2
+"""It holds one. If amount is above 0 and no domain holds any, each will do."""
+DOMAIN_RULE_KIND_SPREAD: DomainRuleKind.ValueType  # 3
+"""Its count is at most amount above the lowest."""
+DOMAIN_RULE_KIND_PREFER: DomainRuleKind.ValueType  # 4
+"""Nothing, but each pod that counts adds amount to the weighted sum of scores."""
+Global___DomainRuleKind: _TypeAlias = DomainRuleKind  # noqa: Y015
+
 class _OutcomeKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -212,6 +244,7 @@ class ClusterSample(_message.Message):
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
     REJECTIONS_FIELD_NUMBER: _builtins.int
     ELIGIBLE_NODES_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -262,6 +295,10 @@ class ClusterSample(_message.Message):
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.NodeRejection]:
         """Why the other nodes cannot take the first shape. Only if the request asked for reasons."""
 
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___DomainRule]:
+        """How placing one of these shapes changes where the others may go."""
+
     def __init__(
         self,
         *,
@@ -281,14 +318,65 @@ class ClusterSample(_message.Message):
         idle_seconds: _builtins.bytes = ...,
         rejections: _abc.Iterable[_fleet_pb2.NodeRejection] | None = ...,
         eligible_nodes: _builtins.int = ...,
+        rules: _abc.Iterable[Global___DomainRule] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterSample: _TypeAlias = ClusterSample  # noqa: Y015
+
+@_typing.final
+class DomainRule(_message.Message):
+    """A rule between pods, reduced to counts of pods in topology domains."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    CODES_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    LOWEST_IS_ZERO_FIELD_NUMBER: _builtins.int
+    BINDS_FIELD_NUMBER: _builtins.int
+    COUNTED_FIELD_NUMBER: _builtins.int
+    kind: Global___DomainRuleKind.ValueType
+    """What it demands."""
+    codes: _builtins.bytes
+    """Each sampled node's domain, or -1 for none, as little-endian int64."""
+    counts: _builtins.bytes
+    """The pods that count in each domain, as little-endian int64."""
+    amount: _builtins.float
+    """See the kinds."""
+    lowest_is_zero: _builtins.bool
+    """With SPREAD: take the lowest count as 0, since there are too few domains."""
+    @_builtins.property
+    def binds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shapes that must obey it, by their place in the sample."""
+
+    @_builtins.property
+    def counted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shapes whose jobs add to its counts, by their place in the sample."""
+
+    def __init__(
+        self,
+        *,
+        kind: Global___DomainRuleKind.ValueType = ...,
+        codes: _builtins.bytes = ...,
+        counts: _builtins.bytes = ...,
+        amount: _builtins.float = ...,
+        lowest_is_zero: _builtins.bool = ...,
+        binds: _abc.Iterable[_builtins.int] | None = ...,
+        counted: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "binds", b"binds", "codes", b"codes", "counted", b"counted", "counts", b"counts", "kind", b"kind", "lowest_is_zero", b"lowest_is_zero"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DomainRule: _TypeAlias = DomainRule  # noqa: Y015
 
 @_typing.final
 class RoomScorer(_message.Message):

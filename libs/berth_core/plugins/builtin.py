@@ -6,10 +6,12 @@ from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
 from berth_core.plugins.membership import NodeAbilities, NodePool
 from berth_core.plugins.node_affinity import NodeAffinity
 from berth_core.plugins.node_health import NodeHealth
+from berth_core.plugins.pod_affinity import InterPodAffinity
 from berth_core.plugins.priority_sort import PrioritySort
 from berth_core.plugins.resources_fit import ResourcesFit
 from berth_core.plugins.strategies import RandomNodes, RemoteNodesSampler, RoundRobinNodes
 from berth_core.plugins.taints import NodeUnschedulable, TaintToleration
+from berth_core.plugins.topology_spread import PodTopologySpread
 
 # These run at the agent whatever the configuration lists, since a job's hard rules are never ignored.
 # An explanation counts a node under the first that rejects it.
@@ -23,6 +25,8 @@ REQUIRED_FILTERS: list[type[Plugin]] = [
     NodeUnschedulable,
     TaintToleration,
     NodePorts,
+    InterPodAffinity,
+    PodTopologySpread,
 ]
 STRATEGIES: dict[str, type[Plugin]] = {"random": RandomNodes, "round-robin": RoundRobinNodes}
 _OPTIONAL: list[type[Plugin]] = [ResourcesFit, LeastRecentlyUsedNode, PrioritySort, RemoteNodesSampler]
