@@ -1,0 +1,28 @@
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.kubernetes.control_plane import ControlPlane
+from tests.support.kubernetes.programs import CannotRunError
+from tests.support.kubernetes.real_cluster import RealCluster
+
+
+@pytest.fixture(scope="session")
+def real_cluster(tmp_path_factory):
+    """One node, `node1`, that runs containers of the image `localhost/box:1`."""
+    yield from _run_or_skip(RealCluster(tmp_path_factory.mktemp("cluster")))
+
+
+@pytest.fixture(scope="module")
+def control_plane(tmp_path_factory):
+    """An API server with no nodes, no scheduler and no controllers."""
+    yield from _run_or_skip(ControlPlane(tmp_path_factory.mktemp("control-plane")))
+
+
+def _run_or_skip(cluster):
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(cluster)
+        except CannotRunError as reason:
+            pytest.skip(str(reason))
+        yield cluster

@@ -1,0 +1,1 @@
+"""Real Kubernetes for tests and benchmarks: a control plane alone, or a whole cluster of one node."""

@@ -1,0 +1,56 @@
+"""etcd and an API server on loopback. Nodes are only objects here, so a bound pod stays Pending."""
+
+import socket
+from contextlib import ExitStack
+
+from tests.support.kubernetes import daemons
+from tests.support.kubernetes.cluster import Cluster
+
+# Both plugins count on controllers, which do not run here.
+NO_CONTROLLERS = "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
+
+
+class ControlPlane(Cluster):
+    def __init__(self, folder, *api_server_flags):
+        super().__init__(folder)
+        self._flags = api_server_flags
+        self._processes = {}
+
+    def pids(self):
+        return {name: process.pid for name, process in self._processes.items()}
+
+    def start_api_server(self):
+        process = daemons.start_api_server(self.folder, self.port, self._etcd_port, NO_CONTROLLERS, *self._flags)
+        self._processes["kube-apiserver"] = process
+        self._wait_for(lambda: self.api.has("/readyz") and self.api.has("/api/v1/namespaces/default"), process)
+
+    def stop_api_server(self):
+        self._kill("kube-apiserver")
+
+    def start_scheduler(self, *flags, **settings):
+        """Start kube-scheduler and return at once. `settings` are fields of KubeSchedulerConfiguration."""
+        self.stop_scheduler()
+        self._processes["kube-scheduler"] = daemons.start_scheduler(self.folder, self.kubeconfig, *flags, **settings)
+
+    def stop_scheduler(self):
+        self._kill("kube-scheduler")
+
+    def close(self):
+        for name in reversed(list(self._processes)):
+            self._kill(name)
+
+    def _start(self):
+        port, self._etcd_port, peer_port = _free_ports(3)
+        self._make_credentials(port)
+        self._processes["etcd"] = daemons.start_etcd(self.folder, self._etcd_port, peer_port)
+        self.start_api_server()
+
+    def _kill(self, name):
+        if process := self._processes.pop(name, None):
+            process.kill()
+            process.wait()
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
