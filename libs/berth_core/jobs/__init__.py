@@ -1,1 +1,1 @@
-"""Turns job files into templates. `manifest` reads a file, `pod` one Pod, and `requests` also serves foreign pods."""
+"""Turns job files into templates. `manifest` reads a file, `pod` one Pod, and `residents` a cluster's own pods."""

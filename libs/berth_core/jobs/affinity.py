@@ -16,14 +16,11 @@ _PATH = "spec.affinity.nodeAffinity"
 
 
 def read_affinity(value: object, review: Review) -> tuple[tuple[NodeTerm, ...] | None, tuple[NodeTerm, ...]]:
-    """Return the required and the preferred terms of `spec.affinity`."""
+    """Return the required and the preferred node terms of `spec.affinity`."""
     if value is None:
         return None, ()
     affinity = mapping(value, "spec.affinity")
     review.check_keys(affinity, known.AFFINITY, "spec.affinity")
-    for key in ("podAffinity", "podAntiAffinity"):
-        if affinity.get(key) not in (None, {}):
-            raise FieldError(f"spec.affinity.{key}", "Berth does not evaluate rules between pods yet; remove it")
     node_affinity = mapping(affinity.get("nodeAffinity"), _PATH)
     review.check_keys(node_affinity, known.NODE_AFFINITY, _PATH)
     return (
@@ -81,16 +78,18 @@ def _read_term(value: object, path: str, weight: int, review: Review) -> NodeTer
     expressions = entries(term.get("matchExpressions"), f"{path}.matchExpressions")
     fields = entries(term.get("matchFields"), f"{path}.matchFields")
     return NodeTerm(
-        tuple([_read_expression(expression, at, review) for at, expression in expressions]),
+        tuple([read_expression(expression, at, review) for at, expression in expressions]),
         tuple([_read_field(field, at, review) for at, field in fields]),
         weight,
     )
 
 
-def _read_expression(expression: Fields, path: str, review: Review) -> Requirement:
+def read_expression(
+    expression: Fields, path: str, review: Review, operators: tuple[Operator, ...] = _OPERATORS
+) -> Requirement:
     review.check_keys(expression, known.REQUIREMENT, path)
     key = text(expression.get("key"), f"{path}.key")
-    operator = choice(expression.get("operator"), f"{path}.operator", _OPERATORS)
+    operator = choice(expression.get("operator"), f"{path}.operator", operators)
     values = texts(expression.get("values"), f"{path}.values")
     try:
         return make_requirement(key, operator, values)

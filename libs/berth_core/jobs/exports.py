@@ -27,6 +27,8 @@ _CONTROLLER_LABELS = (
 )
 _LAST_APPLIED = ("kubectl.kubernetes.io/last-applied-configuration",)
 _TOKEN_VOLUME_PREFIX = "kube-api-access-"
+_RULES_BETWEEN_PODS = ("affinity", "topologySpreadConstraints")
+_MERGED_AS = (("mismatchLabelKeys", "NotIn"), ("matchLabelKeys", "In"))
 
 
 def is_export(metadata: Fields) -> bool:
@@ -35,6 +37,8 @@ def is_export(metadata: Fields) -> bool:
 
 def without_cluster_additions(metadata: Fields, spec: Fields) -> tuple[Fields, Fields]:
     """Return cleaned copies. Whatever is malformed stays, for validation to report."""
+    if isinstance(labels := metadata.get("labels"), dict):
+        spec = spec | {key: _unmerged(spec[key], labels) for key in _RULES_BETWEEN_PODS if key in spec}
     metadata = _without(metadata, _OWNERSHIP)
     for section, keys in (("labels", _CONTROLLER_LABELS), ("annotations", _LAST_APPLIED)):
         if isinstance(metadata.get(section), dict):
@@ -46,6 +50,28 @@ def without_cluster_additions(metadata: Fields, spec: Fields) -> tuple[Fields, F
         if isinstance(spec.get(section), list):
             spec[section] = [_clean_container(each) if isinstance(each, dict) else each for each in spec[section]]
     return metadata, spec
+
+
+def _unmerged(value: object, labels: Fields) -> object:
+    """Undo the merge of label keys in every rule within `value`. A server refuses a rule that is merged twice."""
+    if isinstance(value, list):
+        return [_unmerged(item, labels) for item in value]
+    if not isinstance(value, dict):
+        return value
+    selector = value.get("labelSelector")
+    if not isinstance(selector, dict):
+        return {key: _unmerged(item, labels) for key, item in value.items()}
+    if not isinstance(selector.get("matchExpressions"), list):
+        return value
+    expressions = list(selector["matchExpressions"])
+    # The server appended one expression for each key that the pod has, so they come off in reverse.
+    for field, operator in _MERGED_AS:
+        for key in reversed(keys) if isinstance(keys := value.get(field), list) else ():
+            last = expressions[-1] if expressions and isinstance(expressions[-1], dict) else {}
+            if isinstance(key, str) and key in labels and (last.get("key"), last.get("operator")) == (key, operator):
+                expressions.pop()
+    selector = _without(selector, ("matchExpressions",)) | ({"matchExpressions": expressions} if expressions else {})
+    return value | {"labelSelector": selector}
 
 
 def _clean_container(container: Fields) -> Fields:

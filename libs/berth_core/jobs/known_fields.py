@@ -67,3 +67,10 @@ NODE_SELECTOR = Schema("nodeSelectorTerms")
 PREFERRED_TERM = Schema("preference weight")
 TERM = Schema("matchExpressions matchFields")
 REQUIREMENT = Schema("key operator values")
+POD_AFFINITY = Schema(f"{REQUIRED} {PREFERRED}")
+WEIGHTED_POD_TERM = Schema("podAffinityTerm weight")
+POD_TERM = Schema("labelSelector matchLabelKeys mismatchLabelKeys namespaceSelector namespaces topologyKey")
+LABEL_SELECTOR = Schema("matchExpressions matchLabels")
+SPREAD = Schema(
+    "labelSelector matchLabelKeys maxSkew minDomains nodeAffinityPolicy nodeTaintsPolicy topologyKey whenUnsatisfiable"
+)

@@ -10,7 +10,9 @@ from berth_core.jobs.affinity import pinned_to_node, read_affinity
 from berth_core.jobs.containers import read_containers
 from berth_core.jobs.exports import is_export, without_cluster_additions
 from berth_core.jobs.fields import FieldError, Fields, choice, integer, mapping, parsed, text
+from berth_core.jobs.host_access import check_host_access
 from berth_core.jobs.labels import read_job_labels, read_labels
+from berth_core.jobs.pod_rules import read_pod_rules
 from berth_core.jobs.requests import pod_requests
 from berth_core.jobs.resources import check_pod_resources
 from berth_core.jobs.review import Review
@@ -27,7 +29,6 @@ _MAX_SECONDS = 2**31 - 1
 _UNSTORED_METADATA = known.SERVER_METADATA | {"name", "generateName"}
 _UNSTORED_SPEC = frozenset({"nodeName", "schedulerName", "priority"})
 _REFUSED_SPEC = {
-    "topologySpreadConstraints": "Berth does not evaluate rules between pods yet; remove it",
     "ephemeralContainers": "these can only be added to a Pod that is already running; remove them",
     "priority": f"a cluster sets this field itself; use the annotation {PRIORITY}",
 }
@@ -69,6 +70,12 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         review.need_runner("spec.containers[0]")
     check_pod_resources(spec, review)
     settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
+    check_host_access(metadata, spec, review)
+    if spec.get("priorityClassName") or spec.get("preemptionPolicy") == "PreemptLowerPriority":
+        review.warnings.append(
+            "priorityClassName and preemptionPolicy go to the cluster, but Berth neither orders jobs by them nor "
+            f"preempts for them; to go first in the queue, set {PRIORITY}"
+        )
     restart_policy, retries = _read_restarts(spec.get("restartPolicy"), settings.retries, review)
 
     stored_spec = {key: value for key, value in spec.items() if key not in _UNSTORED_SPEC}
@@ -85,6 +92,7 @@ def read_pod(document: object, fleet: Fleet) -> Job:
     node_selector = read_labels(spec.get("nodeSelector"), "spec.nodeSelector")
     labels = read_job_labels(metadata.get("labels"), "metadata.labels", review)
     tolerations = read_tolerations(spec.get("tolerations"), review)
+    between_pods = read_pod_rules(spec, labels, review)
     rules = Rules(
         pool=settings.pool,
         needs=tuple(sorted(review.needs)),
@@ -96,6 +104,10 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         preferred_nodes=preferred,
         tolerations=tolerations,
         host_ports=host_ports,
+        pod_affinity=between_pods.affinity,
+        pod_anti_affinity=between_pods.anti_affinity,
+        preferred_pods=between_pods.preferred,
+        spread=between_pods.spread,
     )
     template = Template(
         _encode(pod, metadata, stored_spec), Shape(pod_requests(spec), rules), settings.priority, retries

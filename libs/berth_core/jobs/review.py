@@ -11,6 +11,8 @@ _HOMES = dict.fromkeys(SPEC.known, "directly under spec") | dict.fromkeys(CONTAI
 _HOMES |= dict.fromkeys(("labels", "annotations", "namespace"), "under metadata")
 _HOMES |= dict.fromkeys(("requests", "limits"), "under a container's resources")
 _HOMES |= dict.fromkeys(("cpu", "memory"), "under a container's resources.requests")
+# A cluster accepts a newer field here, but only its scheduler, which Berth replaces, would act on it.
+_PLACEMENT_RULES = ("spec.affinity.", "spec.tolerations[", "spec.topologySpreadConstraints[", "spec.workloadRef")
 
 
 class Review:
@@ -48,6 +50,15 @@ class Review:
             raise FieldError(path, f"no cluster here can honour {subject}; remove it, or add a Kubernetes cluster")
         self.needs.add(Ability.POD_FEATURES)
 
+    def need_host_access(self, path: str, subject: str) -> None:
+        if Ability.HOST_ACCESS not in self._abilities:
+            raise FieldError(
+                path,
+                f"{subject} could let the job take over its node, and no cluster here allows that; "
+                "remove it, or ask an operator to set allowHostAccess on a Kubernetes cluster",
+            )
+        self.needs.add(Ability.HOST_ACCESS)
+
     def need_runner(self, path: str) -> None:
         """Note that the Pod's first container, at `path`, needs something to run it."""
         need = Ability.CONTAINERS if self.has_image else Ability.PROCESSES
@@ -66,6 +77,8 @@ class Review:
             raise unknown_field(path, key, schema)
         if Ability.UNKNOWN_FIELDS not in self.needs and (guess := nearest(key, schema.known)):
             self.warnings.append(f'{path}: Berth does not know this field, and passes it on; did you mean "{guess}"?')
+        if path.startswith(_PLACEMENT_RULES):
+            self.warnings.append(f"{path}: Berth picks the node without this field, which it does not know")
         self.needs.add(Ability.UNKNOWN_FIELDS)
 
 
