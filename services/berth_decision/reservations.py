@@ -30,7 +30,8 @@ class Reservations:
     def use(self, binding: Binding) -> None:
         if self._open:
             for job_id in binding.job_ids:
-                del self._open[binding.batch_id, job_id][binding.choice]
+                if candidates := self._open.get((binding.batch_id, job_id)):
+                    del candidates[binding.choice]
 
     def unreserve(self, batch_id: int, job_ids: Iterable[int]) -> None:
         if self._open:
