@@ -8,7 +8,18 @@ from berth_core.jobs.known_fields import REQUIRED
 from berth_core.jobs.pod import read_pod
 from berth_core.model import Ability, PodTerm, Spread
 from berth_core.selectors import parse_selector
-from tests.support.pod_cases import EVERY_RULE, EVERYTHING, INVALID_RULES, WEB, expression, near, pod, spread, term
+from tests.support.pod_cases import (
+    EVERY_RULE,
+    EVERYTHING,
+    INVALID_RULES,
+    TAKEOVERS,
+    WEB,
+    expression,
+    near,
+    pod,
+    spread,
+    term,
+)
 
 
 def test_rules_become_terms_with_the_pods_own_labels_merged_in():
@@ -62,3 +73,26 @@ def test_an_invalid_rule_is_refused_at_its_field(document, path):
 def test_what_will_not_steer_placement_gets_a_warning(document, words):
     (warning,) = read_pod(document, EVERYTHING).warnings
     assert words in warning
+
+
+def with_one_part_replaced(value, odd):
+    yield odd
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from (value | {key: changed} for changed in with_one_part_replaced(part, odd))
+    elif isinstance(value, list):
+        for index, part in enumerate(value):
+            yield from ([*value[:index], changed, *value[index + 1 :]] for changed in with_one_part_replaced(part, odd))
+
+
+@pytest.mark.parametrize("odd", [None, True, -1, "", [], [[]], {}, {"a": {}}])
+def test_a_value_of_the_wrong_type_is_refused_or_harmless(odd):
+    export = EVERY_RULE | {"metadata": EVERY_RULE["metadata"] | {"uid": "1"}}
+    refused = 0
+    for document in [EVERY_RULE, export, *(document for document, _ in TAKEOVERS)]:
+        for changed in with_one_part_replaced(document, odd):
+            try:
+                read_pod(changed, EVERYTHING)
+            except FieldError:
+                refused += 1
+    assert refused
