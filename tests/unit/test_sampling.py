@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from berth_core.model import Ability, Rules
 from berth_core.pipeline import Pipeline, Weighted
+from berth_core.plugins.membership import NodeAbilities
 from berth_core.plugins.resources_fit import ResourcesFit
 from berth_core.plugins.strategies import (
     RandomNodes,
@@ -116,3 +118,10 @@ def test_reasons_add_up_over_clusters(gpus, advice):
         "no room on 4 nodes: 3 have too few GPUs free (most free: 4, on w1; 7 free in all), 1 has no GPUs"
     )
     assert remedy(shape, tallies) == advice
+
+
+@pytest.mark.parametrize("ability", Ability)
+def test_every_ability_that_a_node_lacks_has_a_reason_and_a_remedy(ability):
+    view = make_cache([make_node("n")]).view(0)
+    (found,), passing = tally(NodeAbilities({}).filter(make_shape(Rules(needs=(ability,))), view), view)
+    assert (found.reason.startswith("do not"), bool(found.remedy), passing) == (True, True, 0)

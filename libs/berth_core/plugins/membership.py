@@ -13,6 +13,10 @@ _LACKS = {
         "do not support Pod features such as volumes and sidecars",
         "Remove those fields from the job, or add a Kubernetes cluster.",
     ),
+    Ability.HOST_ACCESS: (
+        "do not allow pods access to the host",
+        "Remove the job's privileges and host paths, or ask the operator to set allowHostAccess.",
+    ),
     Ability.UNKNOWN_FIELDS: (
         "do not take fields that Berth does not know",
         "Remove those fields from the job, or add a Kubernetes cluster.",
