@@ -29,6 +29,8 @@ Address = Annotated[str, AfterValidator(_check_address)]
 Addresses = Annotated[list[Address], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Text = Annotated[str, BeforeValidator(_as_text)]
 Name = Annotated[Text, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
+Namespace = Annotated[Text, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
+ObjectName = Annotated[Text, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")]
 
 
 class Section(BaseModel):
@@ -91,7 +93,38 @@ class SimulatedCluster(ClusterSettings):
     nodes: FilePath
 
 
-AnyCluster = Annotated[LocalCluster | SimulatedCluster, Field(discriminator="connector")]
+class KubernetesAccount(Section):
+    namespace: Namespace
+    service_account: ObjectName | None = None
+
+
+class KubernetesCluster(ClusterSettings):
+    connector: Literal["kubernetes"]
+    kubeconfig: FilePath | None = None
+    context: Text | None = None
+    # For users who are not listed. Left out, it is the context's; an explicit null keeps such users out.
+    namespace: Namespace | None = None
+    service_account: ObjectName | None = None
+    users: dict[Text, KubernetesAccount] = {}
+    allow_host_access: bool = False
+    allowed_service_accounts: list[ObjectName] = []
+    scheduling_deadline_seconds: float = Field(default=120, gt=0)
+    log_limit_bytes: int = Field(default=16 * 2**20, ge=1)
+
+    @property
+    def admits_unlisted_users(self) -> bool:
+        return self.namespace is not None or "namespace" not in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _check_mapping(self) -> Self:
+        if not self.admits_unlisted_users and not self.users:
+            raise ValueError("with namespace null and no users, nobody could run a job; set one of them")
+        if not self.admits_unlisted_users and self.service_account:
+            raise ValueError("serviceAccount has no effect while namespace is null; set it for each entry of users")
+        return self
+
+
+AnyCluster = Annotated[LocalCluster | SimulatedCluster | KubernetesCluster, Field(discriminator="connector")]
 
 
 class RemoteCluster(Section):

@@ -1,0 +1,54 @@
+# All that a Berth agent may do. It reads the whole cluster, and writes only where berth-agent-jobs is bound.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: berth
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: berth-agent
+  namespace: berth
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: berth-agent-view
+rules:
+  # Every pod takes room, whoever placed it. Rules between pods select namespaces by their labels.
+  - apiGroups: [""]
+    resources: [namespaces, nodes, pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: berth-agent-view
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-view}
+subjects:
+  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: berth-agent-jobs
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, get, delete, patch] # patch removes Berth's scheduling gate.
+  - apiGroups: [""]
+    resources: [pods/binding]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+---
+# Repeat this for each namespace that users are mapped to.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: berth-agent-jobs
+  namespace: default
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-jobs}
+subjects:
+  - {kind: ServiceAccount, name: berth-agent, namespace: berth}

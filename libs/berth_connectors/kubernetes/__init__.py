@@ -1,0 +1,1 @@
+"""Runs jobs as pods of a Kubernetes cluster."""

@@ -1,0 +1,93 @@
+"""Starts, aborts and stops single runs. The API server's preconditions settle every race between them."""
+
+import msgspec
+
+from berth_connectors.kubernetes.api import MERGE_PATCH, Api, Reply
+from berth_connectors.kubernetes.logs import Logs
+from berth_connectors.kubernetes.objects import GATE, decode_pod
+from berth_connectors.kubernetes.removal import delete_pod
+from berth_connectors.kubernetes.run import Run
+from berth_connectors.kubernetes.statuses import PLACED, Cause
+from berth_connectors.kubernetes.tracker import Tracker
+from berth_core.errors import UnavailableError
+from berth_core.model import EndReason, Phase
+
+_TRIES = 4
+
+
+class Actions:
+    def __init__(self, api: Api, tracker: Tracker, logs: Logs) -> None:
+        self._api = api
+        self._tracker = tracker
+        self._logs = logs
+
+    async def start(self, run: Run) -> None:
+        for _ in range(_TRIES):
+            if run.status.phase is not Phase.INERT:
+                return
+            version = run.pod.metadata.resource_version
+            reply = await (self._release(run) if run.pod.is_gated else self._bind(run))
+            if reply.ok:
+                if run.status.phase is Phase.INERT:
+                    run.status = PLACED
+                return
+            if reply.status >= 500 or reply.status in (401, 429):
+                raise reply.error()
+            await self._tracker.refresh(run)
+            is_unchanged = run.status.phase is Phase.INERT and run.pod.metadata.resource_version == version
+            if is_unchanged and reply.status not in (404, 409):
+                await self._give_up(run, reply.message)
+
+    async def abort(self, run: Run) -> None:
+        for _ in range(_TRIES):
+            if run.status.phase is not Phase.INERT:
+                return
+            await self.delete(run, None, if_unchanged=True)
+
+    async def stop(self, run: Run) -> None:
+        await self.abort(run)
+        if run.status.phase in (Phase.PLACED, Phase.RUNNING) and run.ending is None:
+            cause = EndReason.CANCELLED, ""
+            if run.interrupted:
+                run.cause = run.cause or cause
+                return
+            await self._logs.prepare_for_deletion(run)
+            # With no grace at all the pod would vanish before its kubelet had stopped it.
+            await self.delete(run, cause, grace_seconds=max(1, run.pod.spec.termination_grace_period_seconds))
+
+    async def delete(
+        self, run: Run, cause: Cause | None, *, if_unchanged: bool = False, grace_seconds: int | None = None
+    ) -> None:
+        earlier = run.cause
+        run.cause = earlier or cause  # Set first, since the watch can overtake the reply.
+        reply = await delete_pod(self._api, run.pod, if_unchanged=if_unchanged, grace_seconds=grace_seconds)
+        if reply.ok:
+            self._tracker.see(decode_pod(reply.body), reply.body)
+            return
+        if reply.status == 409:
+            run.cause = earlier
+        await self._tracker.refresh(run)
+
+    async def _bind(self, run: Run) -> Reply:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": run.pod.metadata.name, "uid": run.uid},
+            "target": {"kind": "Node", "name": run.node},
+        }
+        return await self._api.call("POST", f"{run.pod.path}/binding", msgspec.json.encode(binding))
+
+    async def _release(self, run: Run) -> Reply:
+        patch = {
+            "metadata": {"uid": run.uid, "resourceVersion": run.pod.metadata.resource_version},
+            "spec": {"schedulingGates": [gate for gate in run.pod.spec.scheduling_gates if gate["name"] != GATE]},
+        }
+        return await self._api.call("PATCH", run.pod.path, msgspec.json.encode(patch), content_type=MERGE_PATCH)
+
+    async def _give_up(self, run: Run, words: str) -> None:
+        """End a run whose start the cluster forbids. Left inert, it would be tried for ever in silence."""
+        try:
+            await self.delete(run, (EndReason.REFUSED, words), if_unchanged=True)
+        except UnavailableError:
+            run.cause = None
+            raise

@@ -1,0 +1,84 @@
+"""Turns a template into the bodies of inert pods."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from berth_connectors.interface import Launch, RunTemplate
+from berth_connectors.kubernetes import objects
+from berth_connectors.kubernetes.admission import Account
+from berth_core.edge_labels import TARGET_LOCATION
+from berth_core.errors import InputError
+from berth_core.jobs.affinity import pinned_to_node
+
+_LONGEST_NAME = 63  # A longer one would be cut short as the pod's host name.
+_NOT_FOR_NAMES = re.compile(r"[^a-z0-9]+")
+_encode = msgspec.json.Encoder().encode
+
+
+class Blueprint:
+    """All that the pods of one template have in common. Raises InputError for a pod that may not run."""
+
+    def __init__(self, template: RunTemplate, account: Account, cluster: str, allowed: Collection[str]) -> None:
+        pod = msgspec.json.decode(template.pod)
+        metadata, spec = pod.get("metadata") or {}, pod["spec"]
+        labels, self._annotations = _unmarked(metadata.get("labels")), _unmarked(metadata.get("annotations"))
+        if labels.get(TARGET_LOCATION, "").startswith("-"):  # A southern latitude is no valid label there.
+            self._annotations[TARGET_LOCATION] = labels.pop(TARGET_LOCATION)
+        self._annotations[objects.SHAPE] = template.shape.encode().decode()
+        self._metadata = metadata | {
+            "namespace": account.namespace,
+            "labels": labels | {objects.CLUSTER_LABEL: cluster},
+        }
+        _set_service_account(spec, account, allowed)
+        spec.pop("nodeName", None)
+        spec.setdefault("restartPolicy", "Never")
+        gates = [gate for gate in spec.pop("schedulingGates", None) or () if gate != {"name": objects.GATE}]
+        self.needs_scheduler = bool(gates) or _has_claims(spec)
+        if self.needs_scheduler:
+            spec |= {"schedulerName": "default-scheduler", "schedulingGates": [*gates, {"name": objects.GATE}]}
+        else:
+            spec["schedulerName"] = objects.NO_SCHEDULER
+        self.namespace = account.namespace
+        self._spec = spec
+        self._pod = pod | {"apiVersion": "v1", "kind": "Pod", "spec": msgspec.Raw(_encode(spec))}
+
+    def body(self, launch: Launch, name: str) -> bytes:
+        marks = {objects.JOB_ID: str(launch.job_id), objects.NODE: launch.node, objects.POD_NAME: name}
+        pod = self._pod | {"metadata": self._metadata | {"name": name, "annotations": self._annotations | marks}}
+        if self.needs_scheduler:
+            pod["spec"] = self._spec | {"affinity": pinned_to_node(self._spec.get("affinity"), launch.node)}
+        return _encode(pod)
+
+
+def pod_name(launch: Launch) -> str:
+    stem = _NOT_FOR_NAMES.sub("-", launch.job_name.lower())[: _LONGEST_NAME - len(launch.key) - 1]
+    return f"{stem.strip('-') or 'job'}-{launch.key}"
+
+
+def _unmarked(fields: dict[str, str] | None) -> dict[str, str]:
+    return {key: value for key, value in (fields or {}).items() if not key.startswith(objects.MARK_PREFIX)}
+
+
+def _set_service_account(spec: dict[str, Any], account: Account, allowed: Collection[str]) -> None:
+    own = account.service_account or "default"
+    old_spelling = spec.pop("serviceAccount", None)
+    named = spec.get("serviceAccountName") or old_spelling
+    if named and named != own and named not in allowed:
+        raise InputError(
+            f'the job names the service account "{named}", but its user runs as "{own}". Remove '
+            "spec.serviceAccountName, or ask an operator to list it in the cluster's allowedServiceAccounts"
+        )
+    if chosen := named or account.service_account:
+        spec["serviceAccountName"] = chosen
+
+
+def _has_claims(spec: dict[str, Any]) -> bool:
+    """Even a bound claim counts: only the cluster's scheduler checks that its volume can reach the node."""
+    volumes = spec.get("volumes")
+    return bool(spec.get("resourceClaims")) or any(
+        isinstance(volume, dict) and (volume.get("persistentVolumeClaim") or volume.get("ephemeral"))
+        for volume in (volumes if isinstance(volumes, list) else ())
+    )

@@ -1,0 +1,77 @@
+"""Ends the runs that the cluster would leave hanging: pods that it never binds, and pods of lost nodes."""
+
+import asyncio
+import logging
+import time
+
+from berth_connectors.kubernetes.actions import Actions
+from berth_connectors.kubernetes.api import Api
+from berth_connectors.kubernetes.feed import list_all
+from berth_connectors.kubernetes.nodes import NodeMirror
+from berth_connectors.kubernetes.objects import NO_SCHEDULER
+from berth_connectors.kubernetes.run import Run
+from berth_connectors.kubernetes.statuses import scheduling_obstacle
+from berth_connectors.kubernetes.tracker import Tracker
+from berth_core.errors import UnavailableError
+from berth_core.model import EndReason, Phase
+
+log = logging.getLogger(__name__)
+
+_ROUND_SECONDS = 1.0
+_REMOVED_NODE_SECONDS = 10.0  # A kubelet may register its node again.
+_SILENT_NODE_SECONDS = 30.0  # Counted from the end of the pod's grace period.
+
+
+class Deadlines:
+    def __init__(
+        self, api: Api, tracker: Tracker, nodes: NodeMirror, actions: Actions, scheduling_seconds: float
+    ) -> None:
+        self._api = api
+        self._tracker = tracker
+        self._nodes = nodes
+        self._actions = actions
+        self._scheduling_seconds = scheduling_seconds
+
+    async def enforce(self, trusted: asyncio.Event) -> None:
+        since: dict[tuple[str, float], float] = {}
+        while True:
+            await asyncio.sleep(_ROUND_SECONDS)
+            await trusted.wait()
+            now = time.monotonic()
+            waits = [(run, seconds) for run in self._tracker.runs.values() if (seconds := self._patience(run))]
+            since = {(run.uid, seconds): since.get((run.uid, seconds), now) for run, seconds in waits}
+            await asyncio.gather(
+                *(self._end(run) for run, seconds in waits if now >= since[run.uid, seconds] + seconds)
+            )
+
+    def _patience(self, run: Run) -> float:
+        """Return how long a run may stay as it is, or 0 for as long as it likes."""
+        if run.ending is not None or run.status.phase not in (Phase.PLACED, Phase.RUNNING):
+            return 0
+        if _awaits_scheduler(run):
+            return self._scheduling_seconds
+        if run.node not in self._nodes.nodes:
+            return _REMOVED_NODE_SECONDS
+        due = run.pod.metadata.deletion_timestamp
+        return _SILENT_NODE_SECONDS if due and self._nodes.is_lost(run.node) and due.timestamp() < time.time() else 0
+
+    async def _end(self, run: Run) -> None:
+        try:
+            if _awaits_scheduler(run):
+                words = f"the cluster's scheduler did not bind the pod in {self._scheduling_seconds:g} s"
+                cause = EndReason.REFUSED, words + scheduling_obstacle(run.pod)
+                await self._actions.delete(run, cause, if_unchanged=True)
+            elif run.node in self._nodes.nodes:
+                await self._force_out(run, "stopped answering")
+            elif not (await list_all(self._api, "/api/v1/nodes", fieldSelector=f"metadata.name={run.node}"))[0]:
+                await self._force_out(run, "was removed")
+        except UnavailableError as error:
+            log.warning("ending the run of job %d: %s", run.job_id, error)
+
+    async def _force_out(self, run: Run, what_happened: str) -> None:
+        words = f"the node {run.node} {what_happened}; the pod was deleted by force, and may still be running there"
+        await self._actions.delete(run, (EndReason.NODE_LOST, words), grace_seconds=0)
+
+
+def _awaits_scheduler(run: Run) -> bool:
+    return not run.pod.spec.node_name and run.pod.spec.scheduler_name != NO_SCHEDULER

@@ -1,0 +1,87 @@
+"""Finds out what the cluster has changed in a pod, as far as placement cares."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from berth_connectors.kubernetes.admission import larger_amounts
+from berth_connectors.kubernetes.objects import CLUSTER_LABEL, Part
+from berth_core.jobs.requests import pod_requests
+from berth_core.jobs.residents import admitted_rules, resident_shape
+from berth_core.model import Requirement, Shape
+
+_BINDING_RULES = ("node_selector", "host_ports", "pod_affinity", "pod_anti_affinity", "spread")
+_ABSENT = msgspec.Raw(b"null")
+
+
+class _Container(Part, frozen=True):
+    resources: msgspec.Raw = _ABSENT
+    ports: msgspec.Raw = _ABSENT
+    restart_policy: str = ""
+
+
+class _Spec(Part, frozen=True):
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
+    resources: msgspec.Raw = _ABSENT
+    overhead: msgspec.Raw = _ABSENT
+    node_selector: msgspec.Raw = _ABSENT
+    affinity: msgspec.Raw = _ABSENT
+    topology_spread_constraints: msgspec.Raw = _ABSENT
+    host_network: bool = False
+
+
+class _Metadata(Part, frozen=True):
+    labels: msgspec.Raw = _ABSENT
+
+
+class _Pod(Part, frozen=True):
+    metadata: _Metadata
+    spec: _Spec
+
+
+_decode = msgspec.json.Decoder(_Pod).decode
+
+
+def fingerprint(pod: bytes) -> bytes:
+    """Return, far faster than `admitted_shape`, a value that is equal for pods with equal shapes."""
+    return msgspec.json.encode(_decode(pod))
+
+
+def admitted_shape(reserved: Shape, sent: bytes, created: bytes, pinned_to: str | None) -> Shape:
+    """Return the reserved shape with the created pod's requests, and with each rule that admission has edited."""
+    pod = _without_mark(created)
+    before, after = admitted_rules(_without_mark(sent), reserved.rules), admitted_rules(pod, reserved.rules)
+    edits = {
+        field: getattr(after, field)
+        for field in (*_BINDING_RULES, "labels", "required_nodes")
+        if getattr(after, field) != getattr(before, field)
+        and set(getattr(after, field) or ()) != set(getattr(reserved.rules, field) or ())
+    }
+    if pinned_to and edits.get("required_nodes"):
+        pin = Requirement("metadata.name", "In", (pinned_to,))
+        terms = [replace(term, names=tuple(n for n in term.names if n != pin)) for term in edits["required_nodes"]]
+        edits["required_nodes"] = tuple(terms) if all(term.labels or term.names for term in terms) else None
+    return Shape(pod_requests(pod["spec"]), replace(reserved.rules, **edits))
+
+
+def needs_more(actual: Shape, reserved: Shape) -> bool:
+    """Say whether a node that was checked for `reserved` might not do for `actual`. Labels are left to the caller."""
+    return (
+        larger_amounts(actual.requests, reserved.requests) != reserved.requests
+        or actual.rules.required_nodes not in (None, reserved.rules.required_nodes)
+        or any(set(getattr(actual.rules, field)) - set(getattr(reserved.rules, field)) for field in _BINDING_RULES)
+    )
+
+
+def current_shape(known: Shape, raw: bytes | msgspec.Raw) -> Shape:
+    """Return a run's shape with what can change in a live pod: its size, its labels, and whether it is ending."""
+    live = resident_shape(_without_mark(raw))
+    return Shape(live.requests, replace(known.rules, labels=live.rules.labels, terminating=live.rules.terminating))
+
+
+def _without_mark(raw: bytes | msgspec.Raw) -> dict[str, Any]:
+    pod: dict[str, Any] = msgspec.json.decode(raw)
+    pod["metadata"].get("labels", {}).pop(CLUSTER_LABEL, None)
+    return pod

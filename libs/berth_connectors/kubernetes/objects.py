@@ -1,0 +1,127 @@
+"""The few parts of a pod that Berth follows. Decoding skips the rest, which is most of it."""
+
+from datetime import datetime
+
+import msgspec
+
+# Not "berth/", where the job parser refuses unknown keys: an export of one of these pods must be a valid job.
+MARK_PREFIX = "run.berth/"
+CLUSTER_LABEL = MARK_PREFIX + "cluster"
+JOB_ID = MARK_PREFIX + "job-id"
+NODE = MARK_PREFIX + "node"
+SHAPE = MARK_PREFIX + "shape"
+POD_NAME = MARK_PREFIX + "pod-name"  # Tells Berth's pod from a copy that someone made of it.
+GATE = MARK_PREFIX + "reserved"
+NO_SCHEDULER = "berth-reserved"
+
+
+class Part(msgspec.Struct, frozen=True, rename="camel", gc=False):
+    pass
+
+
+class Metadata(Part, frozen=True):
+    name: str
+    uid: str
+    namespace: str = ""
+    resource_version: str = ""
+    generation: int = 0
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    deletion_timestamp: datetime | None = None  # When the grace period ends.
+    deletion_grace_period_seconds: int | None = None
+
+
+class Condition(Part, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+
+
+class Container(Part, frozen=True):
+    name: str = ""
+    restart_policy: str = ""
+
+
+class Spec(Part, frozen=True):
+    node_name: str = ""
+    scheduler_name: str = ""
+    scheduling_gates: tuple[dict[str, str], ...] = ()
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    termination_grace_period_seconds: int = 30
+
+
+class StateDetails(Part, frozen=True):
+    reason: str = ""
+    message: str = ""
+    exit_code: int = 0
+    finished_at: datetime | None = None
+
+
+class ContainerState(Part, frozen=True):
+    waiting: StateDetails | None = None
+    running: StateDetails | None = None
+    terminated: StateDetails | None = None
+
+
+class ContainerStatus(Part, frozen=True):
+    name: str = ""
+    state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
+
+    @property
+    def has_started(self) -> bool:
+        ended = self.state.terminated or self.last_state.terminated
+        return bool(self.state.running or (ended and ended.reason != "ContainerStatusUnknown"))
+
+
+class Status(Part, frozen=True):
+    phase: str = ""
+    reason: str = ""
+    message: str = ""
+    start_time: datetime | None = None
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class Pod(Part, frozen=True):
+    metadata: Metadata
+    spec: Spec = Spec()
+    status: Status = Status()
+
+    @property
+    def path(self) -> str:
+        return pod_path(self.metadata.namespace, self.metadata.name)
+
+    @property
+    def is_terminal(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+    @property
+    def is_gated(self) -> bool:
+        return {"name": GATE} in self.spec.scheduling_gates
+
+    @property
+    def is_inert(self) -> bool:
+        return not self.spec.node_name and (self.spec.scheduler_name == NO_SCHEDULER or self.is_gated)
+
+    @property
+    def is_as_good_as_deleted(self) -> bool:
+        """Only a finalizer can be keeping it. It will never be bound, and nobody waits for its kubelet."""
+        return self.metadata.deletion_timestamp is not None and not self.metadata.deletion_grace_period_seconds
+
+    @property
+    def container_statuses(self) -> tuple[ContainerStatus, ...]:
+        return self.status.init_container_statuses + self.status.container_statuses
+
+    def condition(self, kind: str, status: str) -> Condition | None:
+        return next((each for each in self.status.conditions if each.type == kind and each.status == status), None)
+
+
+decode_pod = msgspec.json.Decoder(Pod).decode
+
+
+def pod_path(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/pods/{name}"

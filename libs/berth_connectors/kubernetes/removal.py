@@ -1,0 +1,18 @@
+"""The one way in which Berth deletes a pod: by UID, so that a namesake is never hit."""
+
+import msgspec
+
+from berth_connectors.kubernetes.api import Api, Reply
+from berth_connectors.kubernetes.objects import Pod
+
+
+async def delete_pod(api: Api, pod: Pod, *, if_unchanged: bool = False, grace_seconds: int | None = None) -> Reply:
+    """Return the pod's last state, or 404 or 409 if the pod is not there or not as it was. Raise for all else."""
+    preconditions = {"uid": pod.metadata.uid}
+    if if_unchanged:
+        preconditions["resourceVersion"] = pod.metadata.resource_version
+    options = {"preconditions": preconditions, "gracePeriodSeconds": grace_seconds}
+    reply = await api.call("DELETE", pod.path, msgspec.json.encode(options))
+    if not reply.ok and reply.status not in (404, 409):
+        raise reply.error()
+    return reply

@@ -1,0 +1,120 @@
+"""What a pod's state means for its run."""
+
+from berth_connectors.kubernetes.objects import Pod, StateDetails
+from berth_core.model import EndReason, Phase, RunStatus
+
+INERT, PLACED, GONE = RunStatus(Phase.INERT), RunStatus(Phase.PLACED), RunStatus(Phase.GONE)
+
+_REFUSALS = ("OutOf", "NodeAffinity", "NodePorts", "TaintToleration", "UnexpectedAdmissionError", "Evicted")
+_NODE_ENDINGS = ("NodeLost", "NodeShutdown", "Shutdown", "Terminated")
+_CONTAINER_ENDINGS = {
+    "OOMKilled": EndReason.OUT_OF_MEMORY,
+    "StartError": EndReason.START_FAILED,
+    "ContainerCannotRun": EndReason.START_FAILED,
+    "ContainerStatusUnknown": EndReason.NODE_LOST,
+}
+_ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
+
+Cause = tuple[EndReason, str]
+
+
+def live_status(pod: Pod) -> RunStatus:
+    """Return the status of a pod whose end has not been settled."""
+    if pod.is_inert:
+        return INERT
+    if not pod.spec.node_name:
+        return RunStatus(Phase.PLACED, message=f"waiting for the cluster's scheduler{scheduling_obstacle(pod)}")
+    trouble = _container_trouble(pod)
+    if pod.status.phase == "Running":
+        return RunStatus(Phase.RUNNING, message=trouble, started_at=_started_at(pod))
+    return RunStatus(Phase.PLACED, message=trouble) if trouble else PLACED
+
+
+def scheduling_obstacle(pod: Pod) -> str:
+    """Return what keeps the cluster's scheduler from binding a pod, to follow a clause, or nothing."""
+    if gates := pod.spec.scheduling_gates:
+        return f": the pod has the scheduling gate {', '.join(gate['name'] for gate in gates)}"
+    condition = pod.condition("PodScheduled", "False")
+    return f": {condition.message}" if condition and condition.message and condition.reason != "SchedulingGated" else ""
+
+
+def final_status(pod: Pod, now: float, *, interrupted: bool, node_is_lost: bool, cause: Cause | None) -> RunStatus:
+    """Return how a pod that is terminal or deleted ended.
+
+    `interrupted` says that its deletion was seen to begin while it ran, and `cause` is why Berth deleted it, if it did.
+    """
+    endings = _endings(pod)
+    failure = next(((name, ending) for name, ending in endings if ending.exit_code), None)
+    finished_at = max((ending.finished_at.timestamp() for _, ending in endings if ending.finished_at), default=0.0)
+    has_run = pod.status.phase in ("Running", "Succeeded") or any(each.has_started for each in pod.container_statuses)
+    exit_code = failure[1].exit_code if failure and has_run else 0 if pod.status.phase == "Succeeded" else None
+    if interrupted or not pod.is_terminal or finished_at > _deletion_began_at(pod):
+        reason, message = cause or _disruption(pod, node_is_lost) or _deletion(pod, node_is_lost)
+    elif pod.status.phase == "Succeeded" and not pod.status.reason:
+        reason, message = EndReason.COMPLETED, ""
+    else:
+        reason, message = _kubelet_verdict(pod, has_run) or _disruption(pod, node_is_lost) or _failure(pod, failure)
+    started_at = _started_at(pod) if has_run or reason is EndReason.TIME_LIMIT else 0.0
+    ended_at = finished_at if finished_at > 0 and pod.is_terminal else now
+    return RunStatus(Phase.ENDED, reason, exit_code, message, started_at, max(started_at, ended_at))
+
+
+def _started_at(pod: Pod) -> float:
+    return pod.status.start_time.timestamp() if pod.status.start_time else 0.0
+
+
+def _deletion_began_at(pod: Pod) -> float:
+    deadline = pod.metadata.deletion_timestamp
+    return deadline.timestamp() - (pod.metadata.deletion_grace_period_seconds or 0) if deadline else float("inf")
+
+
+def _container_trouble(pod: Pod) -> str:
+    for container in pod.container_statuses:
+        if (waiting := container.state.waiting) and waiting.reason not in _ORDINARY_WAITS:
+            problem = "cannot pull its image" if "Image" in waiting.reason else "cannot start"
+            return f'container "{container.name}" {problem} ({waiting.reason}): {waiting.message}'.removesuffix(": ")
+    return ""
+
+
+def _endings(pod: Pod) -> list[tuple[str, StateDetails]]:
+    """In the spec's order. Sidecars are left out, since they are killed when the work is done."""
+    ended = {each.name: each.state.terminated for each in pod.container_statuses if each.state.terminated}
+    steps = [each for each in pod.spec.init_containers if each.restart_policy != "Always"]
+    return [(each.name, ended[each.name]) for each in (*steps, *pod.spec.containers) if each.name in ended]
+
+
+def _kubelet_verdict(pod: Pod, has_run: bool) -> Cause | None:
+    reason = pod.status.reason
+    message = f"{reason}: {pod.status.message}".removesuffix(": ")
+    if reason == "DeadlineExceeded":
+        return EndReason.TIME_LIMIT, pod.status.message
+    if reason.startswith(_REFUSALS) or pod.status.message.startswith("Pod was rejected"):
+        # A kubelet that restarts judges its running pods again.
+        return EndReason.EVICTED if has_run else EndReason.REFUSED, message
+    if reason in _NODE_ENDINGS:
+        return EndReason.NODE_LOST, message
+    return (EndReason.EVICTED, message) if reason == "Preempting" else None
+
+
+def _disruption(pod: Pod, node_is_lost: bool) -> Cause | None:
+    condition = pod.condition("DisruptionTarget", "True")
+    if condition is None:
+        return None
+    lost = condition.reason == "DeletionByPodGC" or (condition.reason == "DeletionByTaintManager" and node_is_lost)
+    return EndReason.NODE_LOST if lost else EndReason.EVICTED, condition.message or condition.reason
+
+
+def _deletion(pod: Pod, node_is_lost: bool) -> Cause:
+    if node_is_lost and pod.spec.node_name:
+        return EndReason.NODE_LOST, f"its pod was deleted while the node {pod.spec.node_name} was lost"
+    return EndReason.DELETED, f"someone deleted its pod {pod.metadata.namespace}/{pod.metadata.name}"
+
+
+def _failure(pod: Pod, failure: tuple[str, StateDetails] | None) -> Cause:
+    if failure is None:
+        return EndReason.FAILED, pod.status.message
+    name, ending = failure
+    if ending.reason in _CONTAINER_ENDINGS:
+        return _CONTAINER_ENDINGS[ending.reason], f'container "{name}": {ending.message or ending.reason}'
+    is_alone = len(pod.spec.containers) + len(pod.spec.init_containers) == 1
+    return EndReason.FAILED, ending.message or ("" if is_alone else f'container "{name}" failed')

@@ -1,0 +1,176 @@
+"""Follows Berth's own pods, from whatever the watch or a reply shows of them, and tells the agent."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+
+import msgspec
+
+from berth_connectors.interface import ClusterEvents, FoundRun, Resident
+from berth_connectors.kubernetes import objects
+from berth_connectors.kubernetes.admission import larger_amounts
+from berth_connectors.kubernetes.api import Api
+from berth_connectors.kubernetes.edits import current_shape
+from berth_connectors.kubernetes.logs import Logs
+from berth_connectors.kubernetes.nodes import NodeMirror
+from berth_connectors.kubernetes.objects import Pod, decode_pod
+from berth_connectors.kubernetes.results import Result, Results
+from berth_connectors.kubernetes.run import Run
+from berth_connectors.kubernetes.statuses import GONE, PLACED, final_status, live_status
+from berth_core.model import Phase, RunStatus, Shape, decode_shape
+from berth_runtime.tasks import Background
+
+_GONE_REMEMBERED = 50_000
+
+Json = bytes | msgspec.Raw
+Sighting = tuple[Pod, Json, bool]
+
+
+class Tracker:
+    def __init__(
+        self,
+        api: Api,
+        events: ClusterEvents,
+        cluster: str,
+        nodes: NodeMirror,
+        results: Results,
+        background: Background,
+        logs: Logs,
+    ) -> None:
+        self.runs: dict[str, Run] = {}
+        self.gone: OrderedDict[str, None] = OrderedDict()  # UIDs that the server has said are no more.
+        self._api = api
+        self._events = events
+        self._cluster = cluster
+        self._nodes = nodes
+        self._results = results
+        self._background = background
+        self._logs = logs
+        self._held: dict[str, list[Sighting]] = {}  # By pod name.
+
+    def restore(self, results: Iterable[Result]) -> None:
+        found = [Run(each.pod, each.job_id, each.node, each.shape, each.status) for each in results]
+        self.runs.update({run.uid: run for run in found})
+        self._events.runs_found([FoundRun(run.uid, run.job_id, run.node, run.shape, run.status) for run in found])
+
+    def hold(self, names: Iterable[str]) -> None:
+        """Keep back what is seen of these pods, whose UIDs the agent does not have yet."""
+        self._held.update({name: [] for name in names})
+
+    def release(self, names: Iterable[str]) -> None:
+        for sighting in [sighting for name in names for sighting in self._held.pop(name)]:
+            self.see(*sighting)
+
+    def see(self, pod: Pod, raw: Json, deleted: bool = False) -> bool:
+        """Take in one state of a pod, and say whether the pod is Berth's."""
+        metadata = pod.metadata
+        run = self.runs.get(metadata.uid)
+        if run is None and not self._is_marked(pod):
+            return False
+        if metadata.name in self._held:
+            self._held[metadata.name].append((pod, raw, deleted))
+        elif run is not None:
+            self._update(run, pod, raw, deleted or pod.is_as_good_as_deleted)
+        elif metadata.uid not in self.gone and not (deleted or pod.is_as_good_as_deleted):
+            return self._adopt(pod, raw)
+        return True
+
+    async def refresh(self, run: Run) -> None:
+        """Read a run's pod past every cache."""
+        reply = await self._api.call("GET", run.pod.path)
+        if not reply.ok and not (reply.status == 404 and run.pod.metadata.name in reply.message):
+            raise reply.error()  # Also for the 404 of a proxy, which does not name the pod.
+        if reply.ok and (pod := decode_pod(reply.body)).metadata.uid == run.uid:
+            self.see(pod, reply.body)
+        elif self._is_open(run):
+            self._close(run)
+
+    def advance(self, run: Run, status: RunStatus) -> None:
+        if run.status.phase <= status.phase and status != run.status:
+            run.status = status
+            self._events.runs_changed({run.uid: status})
+
+    def reshape(self, run: Run, node: str, shape: Shape) -> None:
+        if self._is_open(run) and (node, shape) != (run.node, run.shape):
+            run.node, run.shape = node, shape
+            self._events.residents_changed([Resident(run.uid, node, shape)])
+
+    def drop(self, run: Run) -> None:
+        self.runs.pop(run.uid, None)
+        self.note_gone(run.uid)
+
+    def note_gone(self, uid: str) -> None:
+        self.gone[uid] = None
+        if len(self.gone) > _GONE_REMEMBERED:
+            self.gone.popitem(last=False)
+
+    def _is_open(self, run: Run) -> bool:
+        return run.ending is None and run.status.phase < Phase.ENDED
+
+    def _is_marked(self, pod: Pod) -> bool:
+        metadata = pod.metadata
+        return (
+            metadata.labels.get(objects.CLUSTER_LABEL) == self._cluster
+            and metadata.annotations.get(objects.POD_NAME) == metadata.name
+        )
+
+    def _adopt(self, pod: Pod, raw: Json) -> bool:
+        marks = pod.metadata.annotations
+        try:
+            job_id, recorded = int(marks[objects.JOB_ID]), decode_shape(marks[objects.SHAPE].encode())
+            node = pod.spec.node_name or marks[objects.NODE]
+        except (KeyError, ValueError, msgspec.DecodeError):
+            return False
+        if not 0 < job_id < 2**48:
+            return False
+        actual = current_shape(recorded, raw)
+        rules = msgspec.structs.replace(actual.rules, namespace=recorded.rules.namespace and pod.metadata.namespace)
+        shape = Shape(larger_amounts(recorded.requests, actual.requests), rules)
+        run = self.runs[pod.metadata.uid] = Run(pod, job_id, node, shape, live_status(pod))
+        if pod.is_terminal:
+            run.status = self._final_status(run)
+            run.ending = self._background.start(self._end(run, run.status))
+        run.interrupted = pod.metadata.deletion_timestamp is not None
+        self._events.runs_found([FoundRun(run.uid, job_id, node, shape, run.status)])
+        return True
+
+    def _update(self, run: Run, pod: Pod, raw: Json, deleted: bool) -> None:
+        before = run.pod
+        if not self._is_open(run) or (before.spec.node_name and not pod.spec.node_name):
+            return  # The watch can be behind a reply.
+        run.pod = pod
+        if deleted or pod.is_terminal:
+            self._close(run)
+            return
+        now, then = pod.metadata, before.metadata
+        if now.deletion_timestamp is not None:
+            run.interrupted = True
+            self._logs.follow(run)
+        node = pod.spec.node_name or run.node
+        # Until a pod runs, a resize shows in its generation. Later it also moves through its status.
+        if (
+            pod.status.phase == "Running"
+            or (now.generation, now.labels, node) != (then.generation, then.labels, run.node)
+            or run.interrupted
+        ):
+            self.reshape(run, node, current_shape(run.shape, raw))
+        self.advance(run, live_status(pod))
+
+    def _close(self, run: Run) -> None:
+        if run.status.phase is Phase.INERT and run.pod.is_inert and run.cause is None:
+            self.drop(run)
+            self.advance(run, GONE)
+            return
+        if run.status.phase is Phase.INERT:
+            run.status = PLACED
+        run.ending = self._background.start(self._end(run, self._final_status(run)))
+
+    def _final_status(self, run: Run) -> RunStatus:
+        lost = self._nodes.is_lost(run.node)
+        return final_status(run.pod, time.time(), interrupted=run.interrupted, node_is_lost=lost, cause=run.cause)
+
+    async def _end(self, run: Run, status: RunStatus) -> None:
+        self._logs.save(run)
+        await asyncio.to_thread(self._results.keep, Result(run.pod, run.job_id, run.node, run.shape, status))
+        self.advance(run, status)
