@@ -39,6 +39,7 @@ class Runs:
         self._reservation_seconds = reservation_seconds
         self._runs: dict[str, _Run] = {}
         self._expiries: deque[tuple[float, list[str]]] = deque()
+        self._starting: set[str] = set()
         self._reserved = asyncio.Event()
         self.reservation_count = 0
         self.run_count = 0
@@ -94,6 +95,19 @@ class Runs:
     ) -> list[RunStatus]:
         """Start, abort or stop runs through the connector, and return what is then known of each."""
         return self._absorb(uids, await action(uids), replying=True)
+
+    async def start(self, uids: Sequence[str]) -> list[RunStatus]:
+        """Commit asks again about a slow start. Passing that on would only make a busy cluster busier."""
+        fresh = [uid for uid in uids if uid not in self._starting] if self._starting else uids
+        self._starting.update(fresh)
+        try:
+            statuses = await self.act(self._connector.start, fresh) if fresh else []
+        finally:
+            self._starting.difference_update(fresh)
+        if len(fresh) == len(uids):
+            return statuses
+        known = dict(zip(fresh, statuses, strict=True))
+        return [known.get(uid, _INERT) for uid in uids]
 
     async def forget(self, uids: Sequence[str]) -> None:
         ended = [uid for uid in uids if uid in self._runs and self._runs[uid].status.phase is Phase.ENDED]

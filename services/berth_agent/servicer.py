@@ -134,7 +134,7 @@ class AgentServicer:
         spans = self._tracer.start("agent.commit", dict(enumerate(request.traceparents)))
         uids = request.uids[:]
         try:
-            statuses = await self._to_the_end(self._runs.act(self._connector.start, uids))
+            statuses = await self._to_the_end(self._runs.start(uids))
         finally:
             spans.end({"berth.cluster": self._cluster.settings.name})
         return pb.CommitResponse(reports=write_reports(request.job_ids[:], uids, statuses))

@@ -116,13 +116,13 @@ def test_field_case_3_a_cancel_during_a_retry_leaves_nothing_running(mesh, traps
 
 def test_field_case_4_a_slow_launch_keeps_its_room_past_every_timeout(mesh, traps):
     client = mesh.client()
+    timeouts = mesh.log("commit").count("no answer in time")
     with traps.holding("after-start"), traps.holding("after-abort"):
         first = client.submit(whole_node())
         traps.wait_for("after-start")
         second = client.submit(whole_node())
-        # Commit asks again only after its call and the reservation have both timed out.
-        traps.wait_for("after-start", times=2)
-        traps.wait_for("after-abort")
+        traps.wait_for("after-abort")  # The reservation has expired.
+        wait_until(lambda: mesh.log("commit").count("no answer in time") > timeouts)
         assert client.explain(second).reason == "no_room"
         assert journal(mesh, "sim", second) == []
     assert len(reach(client, first, "running").runs) == 1
