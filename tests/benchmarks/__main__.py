@@ -13,10 +13,11 @@ from rich.console import Console
 
 from berth.replay.errors import ReplayError
 from berth.replay.work_folder import is_in_memory
-from tests.benchmarks import lone_job, report, trace_replay, vela_testbed
+from tests.benchmarks import kubernetes, lone_job, report, trace_replay, vela_testbed
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 
-BENCHMARKS = {"trace": trace_replay, "testbed": vela_testbed, "lone-job": lone_job}
+BENCHMARKS = {"trace": trace_replay, "testbed": vela_testbed, "lone-job": lone_job, "kubernetes": kubernetes}
+DEFAULT_RUNS = 3
 HERE = Path(__file__).resolve().parent
 WORK = HERE.parents[1] / ".bench"
 
@@ -26,25 +27,23 @@ console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
-    parser.add_argument("--runs", type=int, default=3, metavar="N", help="runs of each benchmark (default: 3)")
+    parser.add_argument("--runs", type=int, metavar="N", help="runs of each benchmark (default: 3; kubernetes: 1)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f'there is no benchmark "{unknown[0]}"; choose from {", ".join(BENCHMARKS)}')
-    if arguments.runs < 1:
+    if arguments.runs is not None and arguments.runs < 1:
         parser.error("--runs must be 1 or more")
     WORK.mkdir(exist_ok=True)
     if is_in_memory(WORK):
         parser.error(f"{WORK} is in memory, where no write is durable; make it a link to a folder on a disk")
-    console.print(
-        f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {platform.python_version()}, "
-        f"runs of each benchmark: {arguments.runs}\n"
-    )
+    console.print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {platform.python_version()}\n")
     correct = [run_benchmark(name, arguments.runs) for name in arguments.names or BENCHMARKS]
     return 0 if all(correct) else 1
 
 
-def run_benchmark(name: str, run_count: int) -> bool:
-    console.print(f"[bold]{name}[/]: {BENCHMARKS[name].__doc__}")
+def run_benchmark(name: str, run_count: int | None) -> bool:
+    run_count = run_count or getattr(BENCHMARKS[name], "RUNS", DEFAULT_RUNS)
+    console.print(f"[bold]{name}[/] (runs: {run_count}): {BENCHMARKS[name].__doc__}")
     runs = []
     for number in range(1, run_count + 1):
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=WORK))
@@ -54,7 +53,7 @@ def run_benchmark(name: str, run_count: int) -> bool:
                 yardstick = measure_yardstick()
                 figures = BENCHMARKS[name].run(folder, yardstick)
         except UnavailableError as reason:
-            folder.rmdir()
+            shutil.rmtree(folder)
             console.print(f"skipped: {reason}\n", markup=False)
             return True
         except (WrongResultError, ReplayError) as error:

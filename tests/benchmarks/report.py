@@ -1,5 +1,6 @@
 """Turns a benchmark's runs into a table."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ def table(runs: Sequence[Sequence[Figure]]) -> Table:
 
 def row(same_figure: Sequence[Figure]) -> tuple[str, ...]:
     figure, values = same_figure[0], [each.value for each in same_figure]
+    if any(map(math.isnan, values)):
+        return figure.name, "none", figure.unit, "", "", "[bold red]not reached[/]"
     median = statistics.median(values)
     low, middle, high = (f"{value:,.{figure.decimals}f}" for value in (min(values), median, max(values)))
     target = verdict = ""

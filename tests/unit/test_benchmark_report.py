@@ -20,3 +20,8 @@ def test_a_target_is_judged_by_the_median(values, target, verdict):
 def test_a_row_shows_the_median_and_the_range():
     runs = [Figure("rate", value, "per s") for value in (9000, 1000, 2000)]
     assert row(runs) == ("rate", "2,000", "per s", "1,000 to 9,000", "", "")
+
+
+def test_one_run_that_never_got_there_is_not_hidden_by_the_median():
+    runs = [Figure("time", value, "s") for value in (float("nan"), 1.0, 2.0)]
+    assert "not reached" in row(runs)[-1]
