@@ -142,7 +142,8 @@ class KubernetesConnector(Connector):
             self._doubt = ""
             for feed in self._feeds:
                 await feed.list()
-                feed.trust()
+            for feed in self._feeds:
+                feed.problem = ""
         except DeniedError as error:
             raise InputError(f'cluster "{self._settings.name}": {error}') from None
         except UnavailableError as error:

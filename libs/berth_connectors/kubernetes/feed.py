@@ -85,9 +85,6 @@ class Feed:
         await self._mirror.replace(objects)
         self._version = version
 
-    def trust(self) -> None:
-        self._set_problem("")
-
     async def follow(self) -> None:
         pause = _FIRST_PAUSE_SECONDS
         while True:
@@ -111,7 +108,7 @@ class Feed:
         async with self._api.stream(path, _SILENCE_SECONDS) as response:
             if response.status != 200:
                 raise self._failure(Reply(response.status, await response.read()))
-            caught_up = asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self.trust)
+            caught_up = asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self._set_problem, "")
             try:
                 unfinished = b""
                 async for data in response.content.iter_any():

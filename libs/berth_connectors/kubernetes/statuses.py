@@ -6,6 +6,8 @@ from berth_core.model import EndReason, Phase, RunStatus
 INERT, PLACED, GONE = RunStatus(Phase.INERT), RunStatus(Phase.PLACED), RunStatus(Phase.GONE)
 
 _REFUSALS = ("OutOf", "NodeAffinity", "NodePorts", "TaintToleration", "UnexpectedAdmissionError", "Evicted")
+# Refusals that the job brings on itself. Were these free, it would go round the nodes for ever.
+_UNRUNNABLE = ("SysctlForbidden", "AppArmor", "PodOSNotSupported", "PodOSSelectorNodeLabelDoesNotMatch")
 _NODE_ENDINGS = ("NodeLost", "NodeShutdown", "Shutdown", "Terminated")
 _CONTAINER_ENDINGS = {
     "OOMKilled": EndReason.OUT_OF_MEMORY,
@@ -88,6 +90,8 @@ def _kubelet_verdict(pod: Pod, has_run: bool) -> Cause | None:
     message = f"{reason}: {pod.status.message}".removesuffix(": ")
     if reason == "DeadlineExceeded":
         return EndReason.TIME_LIMIT, pod.status.message
+    if reason in _UNRUNNABLE:
+        return EndReason.START_FAILED, message
     if reason.startswith(_REFUSALS) or pod.status.message.startswith("Pod was rejected"):
         # A kubelet that restarts judges its running pods again.
         return EndReason.EVICTED if has_run else EndReason.REFUSED, message
