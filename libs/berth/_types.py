@@ -36,6 +36,7 @@ class EndReason(StrEnum):
     NODE_LOST = auto()
     EVICTED = auto()
     DELETED = auto()
+    NOT_BOUND = auto()
 
 
 class WaitReason(StrEnum):

@@ -60,6 +60,7 @@ class EndReason(IntEnum):
     NODE_LOST = 9
     EVICTED = 10
     DELETED = 11
+    NOT_BOUND = 12
 
 
 class Phase(IntEnum):

@@ -20,6 +20,7 @@ class NodeCache:
         self.counter = 0  # Grows with every change.
         self.room_counters: dict[str, int] = {}  # By pool, the last change that may have made room.
         self.namespaces: Mapping[str, Mapping[str, str]] = {}
+        self.unbound: dict[Rules, set[str]] = {}
         self.awaits_arrival = False  # A job waits that another pod's coming could let in.
         self._cluster = cluster
         self._default_pool = default_pool
@@ -110,8 +111,11 @@ class NodeCache:
             self._last_used[np.isnan(self._last_used)] = now
         free = self._capacity - self._used
         idle = now - self._last_used
-        pods = self._by_rules, self._choosy, self.namespaces
+        pods = self._by_rules, self._choosy, self.namespaces, self.unbound
         return Nodes(self._cluster, self._catalog, self._resources, self._capacity, free, idle, *pods)
+
+    def shape_of(self, key: str) -> Shape:
+        return self._residents[key][1]
 
     def pool_of(self, node: Node) -> str:
         return node.labels.get(POOL_LABEL, self._default_pool)

@@ -1,6 +1,6 @@
 """Nodes as columns, which is how every plugin sees them."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,6 +61,8 @@ class Nodes:
     # Those of the residents that have pod affinity or anti-affinity of their own.
     choosy: Mapping[Rules, Mapping[int, int]] = field(default_factory=dict)
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # Their labels.
+    # By a job's rules, the names of the nodes to which the cluster's own scheduler lately did not bind such a job.
+    unbound: Mapping[Rules, Set[str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.catalog.nodes)

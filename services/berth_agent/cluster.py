@@ -6,6 +6,8 @@ import heapq
 import time
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_core.errors import UnavailableError
@@ -66,6 +68,20 @@ class Cluster:
                 seconds = min(2 * before, _LONGEST_PASS_OVER_SECONDS)
         self._set_trouble(node, f"have just refused a launch ({message[:200]})")
         self._passed_over[node] = seconds, loop.call_later(seconds, self._set_trouble, node, "")
+
+    def pass_over_for_run(self, node: str, uid: str) -> None:
+        """Keep only jobs like this run off a node, since the cause may lie with the job."""
+        rules, unbound = replace(self.cache.shape_of(uid).rules, terminating=False), self.cache.unbound
+        unbound.setdefault(rules, set()).add(node)
+
+        def lapse() -> None:
+            unbound.get(rules, set()).discard(node)
+            if not unbound.get(rules):
+                unbound.pop(rules, None)
+            self.cache.note_room_everywhere()
+            self.changed()
+
+        asyncio.get_running_loop().call_later(_FIRST_PASS_OVER_SECONDS, lapse)
 
     def _set_trouble(self, node: str, trouble: str) -> None:
         self.cache.set_trouble(node, trouble)

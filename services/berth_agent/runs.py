@@ -164,6 +164,8 @@ class Runs:
                 freed.append(uid)
                 if status.reason is EndReason.REFUSED:
                     self._cluster.pass_over(run.node, status.message)
+                elif status.reason is EndReason.NOT_BOUND:
+                    self._cluster.pass_over_for_run(run.node, uid)
                 if status.phase is Phase.GONE:
                     del self._runs[uid]
             # If the reply to a first start is lost, Commit asks again, so that one need not be told twice.

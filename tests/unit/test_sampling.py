@@ -4,6 +4,7 @@ import pytest
 from berth_core.model import Ability, Rules
 from berth_core.pipeline import Pipeline, Weighted
 from berth_core.plugins.membership import NodeAbilities
+from berth_core.plugins.node_health import RecentlyUnbound
 from berth_core.plugins.resources_fit import ResourcesFit
 from berth_core.plugins.strategies import (
     RandomNodes,
@@ -125,3 +126,11 @@ def test_every_ability_that_a_node_lacks_has_a_reason_and_a_remedy(ability):
     view = make_cache([make_node("n")]).view(0)
     (found,), passing = tally(NodeAbilities({}).filter(make_shape(Rules(needs=(ability,))), view), view)
     assert (found.reason.startswith("do not"), bool(found.remedy), passing) == (True, True, 0)
+
+
+def test_a_node_that_a_scheduler_did_not_bind_is_closed_to_that_job_alone():
+    cache = make_cache([make_node("a"), make_node("b")])
+    stuck, other = make_shape(Rules(labels=(("app", "stuck"),))), make_shape()
+    cache.unbound[stuck.rules] = {"a"}
+    pipeline, plan = Pipeline(filters=[RecentlyUnbound({})]), SamplingPlan(RandomNodes({}), spare_nodes=9)
+    assert [sample(cache, Demand(shape, 1), plan, pipeline) for shape in (stuck, other)] == [["b"], ["a", "b"]]

@@ -94,6 +94,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """The cluster evicted it. Costs a retry."""
     END_REASON_DELETED: _EndReason.ValueType  # 11
     """Someone other than Berth removed it from the cluster. Costs a retry."""
+    END_REASON_NOT_BOUND: _EndReason.ValueType  # 12
+    """It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper):
     """Why a run ended."""
@@ -122,6 +124,8 @@ END_REASON_EVICTED: EndReason.ValueType  # 10
 """The cluster evicted it. Costs a retry."""
 END_REASON_DELETED: EndReason.ValueType  # 11
 """Someone other than Berth removed it from the cluster. Costs a retry."""
+END_REASON_NOT_BOUND: EndReason.ValueType  # 12
+"""It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final

@@ -59,7 +59,7 @@ class Deadlines:
         try:
             if _awaits_scheduler(run):
                 words = f"the cluster's scheduler did not bind the pod in {self._scheduling_seconds:g} s"
-                cause = EndReason.REFUSED, words + scheduling_obstacle(run.pod)
+                cause = EndReason.NOT_BOUND, words + scheduling_obstacle(run.pod)
                 await self._actions.delete(run, cause, if_unchanged=True)
             elif run.node in self._nodes.nodes:
                 await self._force_out(run, "stopped answering")

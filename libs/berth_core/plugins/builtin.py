@@ -5,7 +5,7 @@ from berth_core.plugins.host_ports import NodePorts
 from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
 from berth_core.plugins.membership import NodeAbilities, NodePool
 from berth_core.plugins.node_affinity import NodeAffinity
-from berth_core.plugins.node_health import NodeHealth
+from berth_core.plugins.node_health import NodeHealth, RecentlyUnbound
 from berth_core.plugins.pod_affinity import InterPodAffinity
 from berth_core.plugins.priority_sort import PrioritySort
 from berth_core.plugins.resources_fit import ResourcesFit
@@ -22,6 +22,7 @@ REQUIRED_FILTERS: list[type[Plugin]] = [
     GeoLocation,
     BatteryLevel,
     NodeHealth,
+    RecentlyUnbound,
     NodeUnschedulable,
     TaintToleration,
     NodePorts,

@@ -15,3 +15,17 @@ class NodeHealth(Filter):
         for code, trouble in enumerate(troubles.values):
             if trouble:
                 yield Rejection(troubles.codes == code, trouble, "Wait for those nodes to recover, or mend them.")
+
+
+class RecentlyUnbound(Filter):
+    """Sends a job elsewhere when a cluster's own scheduler would not bind it. Other jobs still use the node."""
+
+    def applies(self, shape: Shape, nodes: Nodes) -> bool:
+        return bool(nodes.unbound) and shape.rules in nodes.unbound
+
+    def filter(self, shape: Shape, nodes: Nodes) -> Iterator[Rejection]:
+        yield Rejection(
+            nodes.attribute("name").map(nodes.unbound[shape.rules].__contains__),
+            "were just tried, and the cluster's scheduler did not bind the pod there",
+            '"berth get" shows what the scheduler said; check the job\'s claims and scheduling gates.',
+        )
