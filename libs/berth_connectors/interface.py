@@ -24,6 +24,7 @@ class Launch(NamedTuple):
     job_name: str
     node: str
     template: RunTemplate
+    completion_index: int = -1  # From 0 for a member of an indexed group.
 
 
 class RefusalKind(IntEnum):

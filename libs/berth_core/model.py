@@ -61,6 +61,7 @@ class EndReason(IntEnum):
     EVICTED = 10
     DELETED = 11
     NOT_BOUND = 12
+    GROUP_FAILED = 13
 
 
 class Phase(IntEnum):
@@ -207,3 +208,15 @@ class Template(Value, frozen=True):
     shape: Shape
     priority: int = DEFAULT_PRIORITY
     retries: int = 0
+
+
+class GroupPlan(Value, frozen=True):
+    """How a group runs its members, whose own retries are their template's. Stored in the ledger as JSON."""
+
+    size: int
+    parallelism: int  # From 1 to size.
+    indexed: bool = False
+    max_failed_runs: int | None = None  # backoffLimit.
+    max_failed_members: int | None = None  # maxFailedIndexes.
+    deadline_seconds: int = 0
+    one_success_is_enough: bool = False  # A work queue: after it, failures are neither retried nor held against it.

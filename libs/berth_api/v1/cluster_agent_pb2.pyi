@@ -235,6 +235,7 @@ class ReserveRequest(_message.Message):
     TEMPLATE_INDEXES_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     TRACEPARENTS_FIELD_NUMBER: _builtins.int
+    COMPLETION_INDEXES_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     request_id: _builtins.int
@@ -265,6 +266,10 @@ class ReserveRequest(_message.Message):
     def traceparents(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """The W3C traceparent of the reservation, by job id, for the jobs that are traced."""
 
+    @_builtins.property
+    def completion_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its JOB_COMPLETION_INDEX, or -1 for none. The list is empty if no run has one."""
+
     def __init__(
         self,
         *,
@@ -277,10 +282,11 @@ class ReserveRequest(_message.Message):
         template_indexes: _abc.Iterable[_builtins.int] | None = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         traceparents: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        completion_indexes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "first_choice", b"first_choice", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

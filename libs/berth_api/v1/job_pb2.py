@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12\x62\x65rth/v1/job.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"@\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x08template\x18\x02 \x01(\x0b\x32\x15.berth.v1.JobTemplate\"\xe6\x04\n\x0bJobTemplate\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12+\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x1e.berth.v1.JobTemplate.EnvEntry\x12\x13\n\x0bworking_dir\x18\x04 \x01(\t\x12\x35\n\x08requests\x18\x05 \x03(\x0b\x32#.berth.v1.JobTemplate.RequestsEntry\x12\x31\n\x06labels\x18\x06 \x03(\x0b\x32!.berth.v1.JobTemplate.LabelsEntry\x12;\n\x0b\x61nnotations\x18\x07 \x03(\x0b\x32&.berth.v1.JobTemplate.AnnotationsEntry\x12\x15\n\rnode_selector\x18\x08 \x01(\t\x12\x18\n\x10\x63luster_selector\x18\t \x01(\t\x12\x0c\n\x04pool\x18\n \x01(\t\x12\x15\n\x08priority\x18\x0b \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07retries\x18\x0c \x01(\r\x12\x1a\n\x12time_limit_seconds\x18\r \x01(\r\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_priority\"-\n\x08Manifest\x12\x10\n\x08\x66ilename\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"\xe0\x02\n\x03Run\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12/\n\x0brecord_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nplace_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstart_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\nend_reason\x18\t \x01(\x0e\x32\x13.berth.v1.EndReason\x12\x16\n\texit_code\x18\n \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x0b \x01(\tB\x0c\n\n_exit_code\"\xbf\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12!\n\x05state\x18\x05 \x01(\x0e\x32\x12.berth.v1.JobState\x12\x10\n\x08priority\x18\x06 \x01(\r\x12-\n\x08requests\x18\x07 \x03(\x0b\x32\x1b.berth.v1.Job.RequestsEntry\x12)\n\x06labels\x18\x08 \x03(\x0b\x32\x19.berth.v1.Job.LabelsEntry\x12\x0f\n\x07\x63luster\x18\t \x01(\t\x12\x0c\n\x04node\x18\n \x01(\t\x12\x16\n\texit_code\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x04runs\x18\x0c \x03(\x0b\x32\r.berth.v1.Run\x12/\n\x0bsubmit_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inish_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x0c\x63\x61ncellation\x18\x0f \x01(\x0b\x32\x16.berth.v1.Cancellation\x12\x0f\n\x07message\x18\x10 \x01(\t\x12\x10\n\x08trace_id\x18\x11 \x01(\t\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_exit_code\"V\n\x0c\x43\x61ncellation\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x8f\x01\n\tJobFilter\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\"\n\x06states\x18\x02 \x03(\x0e\x32\x12.berth.v1.JobState\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x0f\n\x07\x63luster\x18\x05 \x01(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x16\n\x0elabel_selector\x18\x07 \x01(\t\"=\n\x08JobEvent\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12!\n\x05state\x18\x02 \x01(\x0e\x32\x12.berth.v1.JobState*\xca\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x18\n\x14JOB_STATE_COMMITTING\x10\x02\x12\x14\n\x10JOB_STATE_PLACED\x10\x03\x12\x15\n\x11JOB_STATE_RUNNING\x10\x04\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x05\x12\x14\n\x10JOB_STATE_FAILED\x10\x06\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x07*\xe5\x02\n\tEndReason\x12\x1a\n\x16\x45ND_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x45ND_REASON_COMPLETED\x10\x01\x12\x15\n\x11\x45ND_REASON_FAILED\x10\x02\x12\x18\n\x14\x45ND_REASON_CANCELLED\x10\x03\x12\x19\n\x15\x45ND_REASON_TIME_LIMIT\x10\x04\x12\x1c\n\x18\x45ND_REASON_OUT_OF_MEMORY\x10\x05\x12\x1b\n\x17\x45ND_REASON_START_FAILED\x10\x06\x12\x16\n\x12\x45ND_REASON_REFUSED\x10\x07\x12\x1f\n\x1b\x45ND_REASON_RESERVATION_LOST\x10\x08\x12\x18\n\x14\x45ND_REASON_NODE_LOST\x10\t\x12\x16\n\x12\x45ND_REASON_EVICTED\x10\n\x12\x16\n\x12\x45ND_REASON_DELETED\x10\x0b\x12\x18\n\x14\x45ND_REASON_NOT_BOUND\x10\x0c\x42\x33\n\x08\x62\x65rth.v1B\x08JobProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12\x62\x65rth/v1/job.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"d\n\x07JobSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x08template\x18\x02 \x01(\x0b\x32\x15.berth.v1.JobTemplate\x12\"\n\x05group\x18\x03 \x01(\x0b\x32\x13.berth.v1.GroupSpec\"\xb5\x01\n\tGroupSpec\x12\x13\n\x0b\x63ompletions\x18\x01 \x01(\r\x12\x13\n\x0bparallelism\x18\x02 \x01(\r\x12\x1a\n\rbackoff_limit\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x1f\n\x12max_failed_indexes\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x18\n\x10\x64\x65\x61\x64line_seconds\x18\x05 \x01(\rB\x10\n\x0e_backoff_limitB\x15\n\x13_max_failed_indexes\"\xe6\x04\n\x0bJobTemplate\x12\x0f\n\x07\x63ommand\x18\x01 \x03(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12+\n\x03\x65nv\x18\x03 \x03(\x0b\x32\x1e.berth.v1.JobTemplate.EnvEntry\x12\x13\n\x0bworking_dir\x18\x04 \x01(\t\x12\x35\n\x08requests\x18\x05 \x03(\x0b\x32#.berth.v1.JobTemplate.RequestsEntry\x12\x31\n\x06labels\x18\x06 \x03(\x0b\x32!.berth.v1.JobTemplate.LabelsEntry\x12;\n\x0b\x61nnotations\x18\x07 \x03(\x0b\x32&.berth.v1.JobTemplate.AnnotationsEntry\x12\x15\n\rnode_selector\x18\x08 \x01(\t\x12\x18\n\x10\x63luster_selector\x18\t \x01(\t\x12\x0c\n\x04pool\x18\n \x01(\t\x12\x15\n\x08priority\x18\x0b \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07retries\x18\x0c \x01(\r\x12\x1a\n\x12time_limit_seconds\x18\r \x01(\r\x1a*\n\x08\x45nvEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0b\n\t_priority\"-\n\x08Manifest\x12\x10\n\x08\x66ilename\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\"\xe0\x02\n\x03Run\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x04 \x01(\t\x12/\n\x0brecord_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nplace_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nstart_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x08\x65nd_time\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\'\n\nend_reason\x18\t \x01(\x0e\x32\x13.berth.v1.EndReason\x12\x16\n\texit_code\x18\n \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x0b \x01(\tB\x0c\n\n_exit_code\"\x8f\x05\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12!\n\x05state\x18\x05 \x01(\x0e\x32\x12.berth.v1.JobState\x12\x10\n\x08priority\x18\x06 \x01(\r\x12-\n\x08requests\x18\x07 \x03(\x0b\x32\x1b.berth.v1.Job.RequestsEntry\x12)\n\x06labels\x18\x08 \x03(\x0b\x32\x19.berth.v1.Job.LabelsEntry\x12\x0f\n\x07\x63luster\x18\t \x01(\t\x12\x0c\n\x04node\x18\n \x01(\t\x12\x16\n\texit_code\x18\x0b \x01(\x05H\x00\x88\x01\x01\x12\x1b\n\x04runs\x18\x0c \x03(\x0b\x32\r.berth.v1.Run\x12/\n\x0bsubmit_time\x18\r \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inish_time\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x0c\x63\x61ncellation\x18\x0f \x01(\x0b\x32\x16.berth.v1.Cancellation\x12\x0f\n\x07message\x18\x10 \x01(\t\x12\x10\n\x08trace_id\x18\x11 \x01(\t\x12\x10\n\x08group_id\x18\x12 \x01(\t\x12\x12\n\x05index\x18\x13 \x01(\rH\x01\x88\x01\x01\x12\x1e\n\x05group\x18\x14 \x01(\x0b\x32\x0f.berth.v1.Group\x1a/\n\rRequestsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0c\n\n_exit_codeB\x08\n\x06_index\"\x87\x01\n\x05Group\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x13\n\x0bparallelism\x18\x02 \x01(\r\x12\x0f\n\x07indexed\x18\x03 \x01(\x08\x12$\n\x06\x63ounts\x18\x04 \x03(\x0b\x32\x14.berth.v1.StateCount\x12$\n\rfirst_failure\x18\x05 \x01(\x0b\x32\r.berth.v1.Job\">\n\nStateCount\x12!\n\x05state\x18\x01 \x01(\x0e\x32\x12.berth.v1.JobState\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"i\n\x0c\x43\x61ncellation\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\twithdrawn\x18\x04 \x01(\x08\"\xb1\x01\n\tJobFilter\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\"\n\x06states\x18\x02 \x03(\x0e\x32\x12.berth.v1.JobState\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0c\n\x04pool\x18\x04 \x01(\t\x12\x0f\n\x07\x63luster\x18\x05 \x01(\t\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x16\n\x0elabel_selector\x18\x07 \x01(\t\x12\x10\n\x08group_id\x18\x08 \x01(\t\x12\x0e\n\x06groups\x18\t \x01(\x08\"=\n\x08JobEvent\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12!\n\x05state\x18\x02 \x01(\x0e\x32\x12.berth.v1.JobState*\xca\x01\n\x08JobState\x12\x19\n\x15JOB_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10JOB_STATE_QUEUED\x10\x01\x12\x18\n\x14JOB_STATE_COMMITTING\x10\x02\x12\x14\n\x10JOB_STATE_PLACED\x10\x03\x12\x15\n\x11JOB_STATE_RUNNING\x10\x04\x12\x17\n\x13JOB_STATE_SUCCEEDED\x10\x05\x12\x14\n\x10JOB_STATE_FAILED\x10\x06\x12\x17\n\x13JOB_STATE_CANCELLED\x10\x07*\x82\x03\n\tEndReason\x12\x1a\n\x16\x45ND_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x45ND_REASON_COMPLETED\x10\x01\x12\x15\n\x11\x45ND_REASON_FAILED\x10\x02\x12\x18\n\x14\x45ND_REASON_CANCELLED\x10\x03\x12\x19\n\x15\x45ND_REASON_TIME_LIMIT\x10\x04\x12\x1c\n\x18\x45ND_REASON_OUT_OF_MEMORY\x10\x05\x12\x1b\n\x17\x45ND_REASON_START_FAILED\x10\x06\x12\x16\n\x12\x45ND_REASON_REFUSED\x10\x07\x12\x1f\n\x1b\x45ND_REASON_RESERVATION_LOST\x10\x08\x12\x18\n\x14\x45ND_REASON_NODE_LOST\x10\t\x12\x16\n\x12\x45ND_REASON_EVICTED\x10\n\x12\x16\n\x12\x45ND_REASON_DELETED\x10\x0b\x12\x18\n\x14\x45ND_REASON_NOT_BOUND\x10\x0c\x12\x1b\n\x17\x45ND_REASON_GROUP_FAILED\x10\rB3\n\x08\x62\x65rth.v1B\x08JobProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,36 +45,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_JOB_REQUESTSENTRY']._serialized_options = b'8\001'
   _globals['_JOB_LABELSENTRY']._loaded_options = None
   _globals['_JOB_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_JOBSTATE']._serialized_start=2026
-  _globals['_JOBSTATE']._serialized_end=2228
-  _globals['_ENDREASON']._serialized_start=2231
-  _globals['_ENDREASON']._serialized_end=2588
+  _globals['_JOBSTATE']._serialized_start=2581
+  _globals['_JOBSTATE']._serialized_end=2783
+  _globals['_ENDREASON']._serialized_start=2786
+  _globals['_ENDREASON']._serialized_end=3172
   _globals['_JOBSPEC']._serialized_start=65
-  _globals['_JOBSPEC']._serialized_end=129
-  _globals['_JOBTEMPLATE']._serialized_start=132
-  _globals['_JOBTEMPLATE']._serialized_end=746
-  _globals['_JOBTEMPLATE_ENVENTRY']._serialized_start=543
-  _globals['_JOBTEMPLATE_ENVENTRY']._serialized_end=585
-  _globals['_JOBTEMPLATE_REQUESTSENTRY']._serialized_start=587
-  _globals['_JOBTEMPLATE_REQUESTSENTRY']._serialized_end=634
-  _globals['_JOBTEMPLATE_LABELSENTRY']._serialized_start=636
-  _globals['_JOBTEMPLATE_LABELSENTRY']._serialized_end=681
-  _globals['_JOBTEMPLATE_ANNOTATIONSENTRY']._serialized_start=683
-  _globals['_JOBTEMPLATE_ANNOTATIONSENTRY']._serialized_end=733
-  _globals['_MANIFEST']._serialized_start=748
-  _globals['_MANIFEST']._serialized_end=793
-  _globals['_RUN']._serialized_start=796
-  _globals['_RUN']._serialized_end=1148
-  _globals['_JOB']._serialized_start=1151
-  _globals['_JOB']._serialized_end=1726
-  _globals['_JOB_REQUESTSENTRY']._serialized_start=1618
-  _globals['_JOB_REQUESTSENTRY']._serialized_end=1665
-  _globals['_JOB_LABELSENTRY']._serialized_start=636
-  _globals['_JOB_LABELSENTRY']._serialized_end=681
-  _globals['_CANCELLATION']._serialized_start=1728
-  _globals['_CANCELLATION']._serialized_end=1814
-  _globals['_JOBFILTER']._serialized_start=1817
-  _globals['_JOBFILTER']._serialized_end=1960
-  _globals['_JOBEVENT']._serialized_start=1962
-  _globals['_JOBEVENT']._serialized_end=2023
+  _globals['_JOBSPEC']._serialized_end=165
+  _globals['_GROUPSPEC']._serialized_start=168
+  _globals['_GROUPSPEC']._serialized_end=349
+  _globals['_JOBTEMPLATE']._serialized_start=352
+  _globals['_JOBTEMPLATE']._serialized_end=966
+  _globals['_JOBTEMPLATE_ENVENTRY']._serialized_start=763
+  _globals['_JOBTEMPLATE_ENVENTRY']._serialized_end=805
+  _globals['_JOBTEMPLATE_REQUESTSENTRY']._serialized_start=807
+  _globals['_JOBTEMPLATE_REQUESTSENTRY']._serialized_end=854
+  _globals['_JOBTEMPLATE_LABELSENTRY']._serialized_start=856
+  _globals['_JOBTEMPLATE_LABELSENTRY']._serialized_end=901
+  _globals['_JOBTEMPLATE_ANNOTATIONSENTRY']._serialized_start=903
+  _globals['_JOBTEMPLATE_ANNOTATIONSENTRY']._serialized_end=953
+  _globals['_MANIFEST']._serialized_start=968
+  _globals['_MANIFEST']._serialized_end=1013
+  _globals['_RUN']._serialized_start=1016
+  _globals['_RUN']._serialized_end=1368
+  _globals['_JOB']._serialized_start=1371
+  _globals['_JOB']._serialized_end=2026
+  _globals['_JOB_REQUESTSENTRY']._serialized_start=1908
+  _globals['_JOB_REQUESTSENTRY']._serialized_end=1955
+  _globals['_JOB_LABELSENTRY']._serialized_start=856
+  _globals['_JOB_LABELSENTRY']._serialized_end=901
+  _globals['_GROUP']._serialized_start=2029
+  _globals['_GROUP']._serialized_end=2164
+  _globals['_STATECOUNT']._serialized_start=2166
+  _globals['_STATECOUNT']._serialized_end=2228
+  _globals['_CANCELLATION']._serialized_start=2230
+  _globals['_CANCELLATION']._serialized_end=2335
+  _globals['_JOBFILTER']._serialized_start=2338
+  _globals['_JOBFILTER']._serialized_end=2515
+  _globals['_JOBEVENT']._serialized_start=2517
+  _globals['_JOBEVENT']._serialized_end=2578
 # @@protoc_insertion_point(module_scope)

@@ -96,6 +96,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """Someone other than Berth removed it from the cluster. Costs a retry."""
     END_REASON_NOT_BOUND: _EndReason.ValueType  # 12
     """It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
+    END_REASON_GROUP_FAILED: _EndReason.ValueType  # 13
+    """Berth stopped it because its group had failed."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper):
     """Why a run ended."""
@@ -126,6 +128,8 @@ END_REASON_DELETED: EndReason.ValueType  # 11
 """Someone other than Berth removed it from the cluster. Costs a retry."""
 END_REASON_NOT_BOUND: EndReason.ValueType  # 12
 """It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
+END_REASON_GROUP_FAILED: EndReason.ValueType  # 13
+"""Berth stopped it because its group had failed."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
@@ -136,25 +140,76 @@ class JobSpec(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name for people, up to 253 characters. It need not be unique. Default: the command's or the image's name."""
     @_builtins.property
     def template(self) -> Global___JobTemplate:
         """What to run and where. Jobs with equal templates are validated and stored once."""
 
+    @_builtins.property
+    def group(self) -> Global___GroupSpec:
+        """Makes it a group of jobs with this template."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         template: Global___JobTemplate | None = ...,
+        group: Global___GroupSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["template", b"template"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "name", b"name", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
+
+@_typing.final
+class GroupSpec(_message.Message):
+    """A sweep: members that differ only in JOB_COMPLETION_INDEX. The template's retries apply to each member."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPLETIONS_FIELD_NUMBER: _builtins.int
+    PARALLELISM_FIELD_NUMBER: _builtins.int
+    BACKOFF_LIMIT_FIELD_NUMBER: _builtins.int
+    MAX_FAILED_INDEXES_FIELD_NUMBER: _builtins.int
+    DEADLINE_SECONDS_FIELD_NUMBER: _builtins.int
+    completions: _builtins.int
+    """How many members, from 1 to 1,000,000."""
+    parallelism: _builtins.int
+    """How many may be under way at once. Default: 0, all."""
+    backoff_limit: _builtins.int
+    """The group fails, and the rest is stopped, once more runs than this have failed. Default: no limit."""
+    max_failed_indexes: _builtins.int
+    """The same, once more members than this have failed for good. Default: no limit."""
+    deadline_seconds: _builtins.int
+    """The same, this many seconds after it was submitted. Default: 0, no limit."""
+    def __init__(
+        self,
+        *,
+        completions: _builtins.int = ...,
+        parallelism: _builtins.int = ...,
+        backoff_limit: _builtins.int | None = ...,
+        max_failed_indexes: _builtins.int | None = ...,
+        deadline_seconds: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "max_failed_indexes", b"max_failed_indexes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "completions", b"completions", "deadline_seconds", b"deadline_seconds", "max_failed_indexes", b"max_failed_indexes", "parallelism", b"parallelism"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__backoff_limit: _TypeAlias = _typing.Literal["backoff_limit"]  # noqa: Y015
+    _WhichOneofArgType__backoff_limit: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit"]  # noqa: Y015
+    _WhichOneofReturnType__max_failed_indexes: _TypeAlias = _typing.Literal["max_failed_indexes"]  # noqa: Y015
+    _WhichOneofArgType__max_failed_indexes: _TypeAlias = _typing.Literal["_max_failed_indexes", b"_max_failed_indexes"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__backoff_limit) -> _WhichOneofReturnType__backoff_limit | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_failed_indexes) -> _WhichOneofReturnType__max_failed_indexes | None: ...
+
+Global___GroupSpec: _TypeAlias = GroupSpec  # noqa: Y015
 
 @_typing.final
 class JobTemplate(_message.Message):
@@ -418,7 +473,7 @@ Global___Run: _TypeAlias = Run  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
-    """A submitted job."""
+    """A submitted job, or a group. A group is running from its first member's placement until its last member's end."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -479,6 +534,9 @@ class Job(_message.Message):
     CANCELLATION_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique and never reused. Treat it as opaque text."""
     name: _builtins.str
@@ -496,11 +554,17 @@ class Job(_message.Message):
     node: _builtins.str
     """The node of its latest run. Empty while it is queued, or if it never ran."""
     exit_code: _builtins.int
-    """The exit code of its last run, once the job has ended. Unset if there is none."""
+    """The exit code of its last run, once the job has ended; for a group that failed, that of its first failure.
+    Unset if there is none.
+    """
     message: _builtins.str
-    """A cluster's words on why it refused the job, if one did."""
+    """A cluster's words on why it refused the job, or why Berth stopped it or its group."""
     trace_id: _builtins.str
     """The id of its OpenTelemetry trace, as 32 hex digits. Empty if it is not traced."""
+    group_id: _builtins.str
+    """The group that it is a member of, if any."""
+    index: _builtins.int
+    """Its place in that group, from 0."""
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it needs of a node: CPU in millicores, and the rest in whole units, such as bytes."""
@@ -525,6 +589,10 @@ class Job(_message.Message):
     def cancellation(self) -> Global___Cancellation:
         """Set once a cancel was asked for. The state follows when nothing of the job runs any more."""
 
+    @_builtins.property
+    def group(self) -> Global___Group:
+        """Set if this is itself a group, which has no runs of its own. Its requests are those of one member."""
+
     def __init__(
         self,
         *,
@@ -545,16 +613,92 @@ class Job(_message.Message):
         cancellation: Global___Cancellation | None = ...,
         message: _builtins.str = ...,
         trace_id: _builtins.str = ...,
+        group_id: _builtins.str = ...,
+        index: _builtins.int | None = ...,
+        group: Global___Group | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cancellation", b"cancellation", "exit_code", b"exit_code", "finish_time", b"finish_time", "submit_time", b"submit_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "index", b"index", "submit_time", b"submit_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cancellation", b"cancellation", "cluster", b"cluster", "exit_code", b"exit_code", "finish_time", b"finish_time", "id", b"id", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "trace_id", b"trace_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "cluster", b"cluster", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "trace_id", b"trace_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
+    _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__index) -> _WhichOneofReturnType__index | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Group(_message.Message):
+    """The members of a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: _builtins.int
+    PARALLELISM_FIELD_NUMBER: _builtins.int
+    INDEXED_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    FIRST_FAILURE_FIELD_NUMBER: _builtins.int
+    size: _builtins.int
+    """How many there are."""
+    parallelism: _builtins.int
+    """How many may be under way at once."""
+    indexed: _builtins.bool
+    """Whether each gets its index as JOB_COMPLETION_INDEX."""
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateCount]:
+        """How many are in each state. States with none are left out."""
+
+    @_builtins.property
+    def first_failure(self) -> Global___Job:
+        """The member that failed first, with its runs. Unset if none has failed."""
+
+    def __init__(
+        self,
+        *,
+        size: _builtins.int = ...,
+        parallelism: _builtins.int = ...,
+        indexed: _builtins.bool = ...,
+        counts: _abc.Iterable[Global___StateCount] | None = ...,
+        first_failure: Global___Job | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["first_failure", b"first_failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "first_failure", b"first_failure", "indexed", b"indexed", "parallelism", b"parallelism", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Group: _TypeAlias = Group  # noqa: Y015
+
+@_typing.final
+class StateCount(_message.Message):
+    """How many members are in one state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    state: Global___JobState.ValueType
+    """The state."""
+    count: _builtins.int
+    """The number of members."""
+    def __init__(
+        self,
+        *,
+        state: Global___JobState.ValueType = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateCount: _TypeAlias = StateCount  # noqa: Y015
 
 @_typing.final
 class Cancellation(_message.Message):
@@ -565,10 +709,13 @@ class Cancellation(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
+    WITHDRAWN_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Who asked."""
     reason: _builtins.str
     """The reason they gave, if any."""
+    withdrawn: _builtins.bool
+    """A retry has since queued the job again."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When they asked."""
@@ -579,10 +726,11 @@ class Cancellation(_message.Message):
         user: _builtins.str = ...,
         reason: _builtins.str = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
+        withdrawn: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "time", b"time", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "time", b"time", "user", b"user", "withdrawn", b"withdrawn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -590,7 +738,7 @@ Global___Cancellation: _TypeAlias = Cancellation  # noqa: Y015
 
 @_typing.final
 class JobFilter(_message.Message):
-    """Selects jobs. A job must match every field that is set."""
+    """Selects jobs. A job must match every field that is set. Groups are selected only through ids or groups."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -601,6 +749,8 @@ class JobFilter(_message.Message):
     CLUSTER_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     LABEL_SELECTOR_FIELD_NUMBER: _builtins.int
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """This owner."""
     pool: _builtins.str
@@ -611,9 +761,13 @@ class JobFilter(_message.Message):
     """The latest run is on this node."""
     label_selector: _builtins.str
     """A Kubernetes label selector over the job's labels."""
+    group_id: _builtins.str
+    """A member of this group."""
+    groups: _builtins.bool
+    """Groups, in place of jobs."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Any of these jobs, up to 10,000."""
+        """Any of these jobs or groups, up to 10,000."""
 
     @_builtins.property
     def states(self) -> _containers.RepeatedScalarFieldContainer[Global___JobState.ValueType]:
@@ -629,10 +783,12 @@ class JobFilter(_message.Message):
         cluster: _builtins.str = ...,
         node: _builtins.str = ...,
         label_selector: _builtins.str = ...,
+        group_id: _builtins.str = ...,
+        groups: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "ids", b"ids", "label_selector", b"label_selector", "node", b"node", "pool", b"pool", "states", b"states", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "group_id", b"group_id", "groups", b"groups", "ids", b"ids", "label_selector", b"label_selector", "node", b"node", "pool", b"pool", "states", b"states", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -647,7 +803,7 @@ class JobEvent(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
-    """The job."""
+    """The job or group."""
     state: Global___JobState.ValueType
     """Its new state."""
     def __init__(

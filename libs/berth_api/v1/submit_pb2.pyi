@@ -39,6 +39,8 @@ class _WaitReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitReason
     """No node that answered can take it, and a cluster or a service is out of contact."""
     WAIT_REASON_DELAYED: _WaitReason.ValueType  # 5
     """It waits out a delay after a failed run, or after a cluster told it to wait."""
+    WAIT_REASON_PARALLELISM: _WaitReason.ValueType  # 6
+    """As many members of its group as may be are under way."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper):
     """What keeps a job in the queue."""
@@ -55,11 +57,13 @@ WAIT_REASON_OUT_OF_CONTACT: WaitReason.ValueType  # 4
 """No node that answered can take it, and a cluster or a service is out of contact."""
 WAIT_REASON_DELAYED: WaitReason.ValueType  # 5
 """It waits out a delay after a failed run, or after a cluster told it to wait."""
+WAIT_REASON_PARALLELISM: WaitReason.ValueType  # 6
+"""As many members of its group as may be are under way."""
 Global___WaitReason: _TypeAlias = WaitReason  # noqa: Y015
 
 @_typing.final
 class SubmitJobsRequest(_message.Message):
-    """Up to 10,000 jobs and 16 MiB."""
+    """Up to 10,000 jobs or groups, 1,000,000 members of groups, and 16 MiB."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -103,7 +107,7 @@ class SubmitJobsResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """One id for each entry of jobs, then one for each Pod or Job of the manifests, in order."""
+        """One id for each entry of jobs, then one for each Pod or Job of the manifests, in order. A group has one id."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -328,7 +332,7 @@ class CancelJobsResponse(_message.Message):
     IDS_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     count: _builtins.int
-    """How many such jobs there were."""
+    """How many jobs that is, with a group counted as its members that had not ended."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The jobs that matched and had not ended, up to the first 10,000."""
@@ -348,6 +352,58 @@ class CancelJobsResponse(_message.Message):
 Global___CancelJobsResponse: _TypeAlias = CancelJobsResponse  # noqa: Y015
 
 @_typing.final
+class RetryJobRequest(_message.Message):
+    """Names what to run again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FAILED_ONLY_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The job or group."""
+    failed_only: _builtins.bool
+    """Leave out what was cancelled, or stopped when its group failed."""
+    request_id: _builtins.str
+    """Makes the call safe to repeat, as in SubmitJobsRequest."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        failed_only: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_only", b"failed_only", "id", b"id", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryJobRequest: _TypeAlias = RetryJobRequest  # noqa: Y015
+
+@_typing.final
+class RetryJobResponse(_message.Message):
+    """What was queued again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How many jobs. With 0, nothing has changed."""
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryJobResponse: _TypeAlias = RetryJobResponse  # noqa: Y015
+
+@_typing.final
 class ReadLogsRequest(_message.Message):
     """Asks for a job's output."""
 
@@ -359,7 +415,7 @@ class ReadLogsRequest(_message.Message):
     id: _builtins.str
     """The job."""
     follow: _builtins.bool
-    """Keep the stream open until the job has ended."""
+    """Keep the stream open until the job has ended. Up to 64 members of a group are followed at once, lowest first."""
     cursor: _builtins.str
     """Resumes after the response that carried this cursor. Empty starts at the first run's first byte."""
     def __init__(
@@ -386,24 +442,34 @@ class ReadLogsResponse(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes as the job wrote them. A piece can end in the middle of a line or a character."""
     run: _builtins.int
     """The number of the run that wrote them."""
     cursor: _builtins.str
     """Resumes after this piece."""
+    job_id: _builtins.str
+    """The job that wrote them."""
+    index: _builtins.int
+    """That job's place in the group whose output was asked for. Unset if a job's was."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         run: _builtins.int = ...,
         cursor: _builtins.str = ...,
+        job_id: _builtins.str = ...,
+        index: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "data", b"data", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "cursor", b"cursor", "data", b"data", "index", b"index", "job_id", b"job_id", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
+    _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__index) -> _WhichOneofReturnType__index | None: ...
 
 Global___ReadLogsResponse: _TypeAlias = ReadLogsResponse  # noqa: Y015
 

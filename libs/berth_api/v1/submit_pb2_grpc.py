@@ -61,6 +61,11 @@ class SubmitServiceStub:
                 request_serializer=berth_dot_v1_dot_submit__pb2.CancelJobsRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_submit__pb2.CancelJobsResponse.FromString,
                 _registered_method=True)
+        self.RetryJob = channel.unary_unary(
+                '/berth.v1.SubmitService/RetryJob',
+                request_serializer=berth_dot_v1_dot_submit__pb2.RetryJobRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_submit__pb2.RetryJobResponse.FromString,
+                _registered_method=True)
         self.ReadLogs = channel.unary_stream(
                 '/berth.v1.SubmitService/ReadLogs',
                 request_serializer=berth_dot_v1_dot_submit__pb2.ReadLogsRequest.SerializeToString,
@@ -123,8 +128,16 @@ class SubmitServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RetryJob(self, request, context):
+        """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadLogs(self, request, context):
-        """Streams a job's output, run after run. Standard output and standard error are merged.
+        """Streams a job's output, run after run, or that of a group's members.
+        Standard output and standard error are merged.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -178,6 +191,11 @@ def add_SubmitServiceServicer_to_server(servicer, server):
                     servicer.CancelJobs,
                     request_deserializer=berth_dot_v1_dot_submit__pb2.CancelJobsRequest.FromString,
                     response_serializer=berth_dot_v1_dot_submit__pb2.CancelJobsResponse.SerializeToString,
+            ),
+            'RetryJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryJob,
+                    request_deserializer=berth_dot_v1_dot_submit__pb2.RetryJobRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_submit__pb2.RetryJobResponse.SerializeToString,
             ),
             'ReadLogs': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadLogs,
@@ -337,6 +355,33 @@ class SubmitService:
             '/berth.v1.SubmitService/CancelJobs',
             berth_dot_v1_dot_submit__pb2.CancelJobsRequest.SerializeToString,
             berth_dot_v1_dot_submit__pb2.CancelJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetryJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SubmitService/RetryJob',
+            berth_dot_v1_dot_submit__pb2.RetryJobRequest.SerializeToString,
+            berth_dot_v1_dot_submit__pb2.RetryJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

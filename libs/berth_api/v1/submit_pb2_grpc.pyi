@@ -45,8 +45,12 @@ class SubmitServiceStub:
     """Streams changes of state, in the order in which they reached the disk."""
     CancelJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.CancelJobsRequest, _submit_pb2.CancelJobsResponse]
     """Cancels jobs: queued ones at once, the others once their run has stopped."""
+    RetryJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.RetryJobRequest, _submit_pb2.RetryJobResponse]
+    """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
     ReadLogs: _grpc.UnaryStreamMultiCallable[_submit_pb2.ReadLogsRequest, _submit_pb2.ReadLogsResponse]
-    """Streams a job's output, run after run. Standard output and standard error are merged."""
+    """Streams a job's output, run after run, or that of a group's members.
+    Standard output and standard error are merged.
+    """
     ExplainJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]
     """Says why a job is in its state, and what would let it start."""
     ListClusters: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ListClustersRequest, _submit_pb2.ListClustersResponse]
@@ -71,8 +75,12 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     """Streams changes of state, in the order in which they reached the disk."""
     CancelJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.CancelJobsRequest, _submit_pb2.CancelJobsResponse]  # type: ignore[assignment]
     """Cancels jobs: queued ones at once, the others once their run has stopped."""
+    RetryJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.RetryJobRequest, _submit_pb2.RetryJobResponse]  # type: ignore[assignment]
+    """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
     ReadLogs: _aio.UnaryStreamMultiCallable[_submit_pb2.ReadLogsRequest, _submit_pb2.ReadLogsResponse]  # type: ignore[assignment]
-    """Streams a job's output, run after run. Standard output and standard error are merged."""
+    """Streams a job's output, run after run, or that of a group's members.
+    Standard output and standard error are merged.
+    """
     ExplainJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]  # type: ignore[assignment]
     """Says why a job is in its state, and what would let it start."""
     ListClusters: _aio.UnaryUnaryMultiCallable[_submit_pb2.ListClustersRequest, _submit_pb2.ListClustersResponse]  # type: ignore[assignment]
@@ -126,12 +134,22 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         """Cancels jobs: queued ones at once, the others once their run has stopped."""
 
     @_abc_1.abstractmethod
+    def RetryJob(
+        self,
+        request: _submit_pb2.RetryJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_submit_pb2.RetryJobResponse, _abc.Awaitable[_submit_pb2.RetryJobResponse]]:
+        """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
+
+    @_abc_1.abstractmethod
     def ReadLogs(
         self,
         request: _submit_pb2.ReadLogsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_submit_pb2.ReadLogsResponse], _abc.AsyncIterator[_submit_pb2.ReadLogsResponse]]:
-        """Streams a job's output, run after run. Standard output and standard error are merged."""
+        """Streams a job's output, run after run, or that of a group's members.
+        Standard output and standard error are merged.
+        """
 
     @_abc_1.abstractmethod
     def ExplainJob(
