@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol
 
 from berth_core.model import Ability, Node, RunStatus, Shape
 
+# Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
+INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
+
 
 class RunTemplate(NamedTuple):
     """What many runs have in common. Equal ones are often the same object."""

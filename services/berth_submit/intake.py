@@ -6,11 +6,12 @@ from typing import NamedTuple
 from berth_api.v1 import job_pb2, submit_pb2
 from berth_core.errors import InputError
 from berth_core.jobs.fields import FieldError
+from berth_core.jobs.group_plan import MAX_MEMBERS
 from berth_core.jobs.manifest import read_manifest
 from berth_core.jobs.pod import MAX_NAME_LENGTH, Fleet, Job
-from berth_core.model import Ability, Template
+from berth_core.model import Ability, GroupPlan, Template
 from berth_core.wording import describe, shorten
-from berth_submit.typed_jobs import read_typed
+from berth_submit.typed_jobs import read_typed, read_typed_group
 
 MAX_JOBS = 10_000
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -29,6 +30,7 @@ class Accepted(NamedTuple):
     names: list[str]
     templates: list[Template]  # One for each name. Equal templates are the same object.
     warnings: list[str]
+    groups: dict[int, GroupPlan]  # By position in `names`.
 
 
 class Intake:
@@ -51,12 +53,14 @@ class Intake:
             for job in read_manifest(manifest.content, filename, fleet):
                 if len(batch.names) == MAX_JOBS:
                     raise InputError(_TOO_MANY_JOBS)
+                if job.plan is not None:
+                    batch.plan_next(job.plan)
                 batch.names.append(job.name)
                 batch.templates.append(batch.share(job.template))
                 asks_only_for_a_slot = len(job.template.shape.requests) == 1
                 for warning in (*job.warnings, _REQUESTS_NOTHING) if asks_only_for_a_slot else job.warnings:
                     batch.warn(f"{filename}: {warning}")
-        return Accepted(batch.names, batch.templates, batch.warnings)
+        return Accepted(batch.names, batch.templates, batch.warnings, batch.groups)
 
     def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> None:
         seen: dict[bytes, tuple[str, Template]] = {}
@@ -72,6 +76,8 @@ class Intake:
                     found = seen[key] = job.name, batch.share(job.template)
                     for warning in job.warnings:
                         batch.warn(warning)
+                if spec.HasField("group"):
+                    batch.plan_next(read_typed_group(spec.group))
             except FieldError as error:
                 raise InputError(_locate(error, name, index if len(specs) > 1 else None)) from None
             batch.names.append(name or found[0])
@@ -96,6 +102,8 @@ class _Batch:
         self.names: list[str] = []
         self.templates: list[Template] = []
         self.warnings: list[str] = []
+        self.groups: dict[int, GroupPlan] = {}
+        self._members = 0
         self._distinct: dict[Template, Template] = {}
         self._stored_bytes = 0
 
@@ -107,6 +115,13 @@ class _Batch:
             if self._stored_bytes > _MAX_STORED_BYTES:
                 raise InputError(f"the jobs take more than {_MAX_STORED_BYTES >> 20} MiB; submit them in several parts")
         return first
+
+    def plan_next(self, plan: GroupPlan) -> None:
+        """Make a group of the job whose name is added next."""
+        self._members += plan.size
+        if self._members > MAX_MEMBERS:
+            raise InputError(f"the groups have more than {MAX_MEMBERS:,} members in all; submit them in several parts")
+        self.groups[len(self.names)] = plan
 
     def warn(self, warning: str) -> None:
         if len(self.warnings) < MAX_WARNINGS and warning not in self.warnings:

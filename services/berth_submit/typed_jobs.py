@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from berth_api.v1 import job_pb2
 from berth_core.jobs import settings
 from berth_core.jobs.affinity import affinity_for_selector
-from berth_core.jobs.fields import FieldError, Fields, parsed
+from berth_core.jobs.fields import FieldError, Fields, integer, parsed
+from berth_core.jobs.group_plan import MAX_MEMBERS
 from berth_core.jobs.pod import Fleet, Job, read_pod
 from berth_core.jobs.resources import needs_equal_limit
+from berth_core.model import GroupPlan
 from berth_core.selectors import parse_selector
 
 _SETTINGS = {
@@ -34,6 +36,18 @@ def read_typed(template: job_pb2.JobTemplate, fleet: Fleet) -> Job:
         return read_pod(_as_pod(template), fleet)
     except FieldError as error:
         raise FieldError(_typed_path(error.path), error.problem) from None
+
+
+def read_typed_group(group: job_pb2.GroupSpec) -> GroupPlan:
+    size = integer(group.completions, "group.completions", 1, MAX_MEMBERS)
+    return GroupPlan(
+        size=size,
+        parallelism=min(group.parallelism or size, size),
+        indexed=True,
+        max_failed_runs=group.backoff_limit if group.HasField("backoff_limit") else None,
+        max_failed_members=group.max_failed_indexes if group.HasField("max_failed_indexes") else None,
+        deadline_seconds=group.deadline_seconds,
+    )
 
 
 def _as_pod(template: job_pb2.JobTemplate) -> Fields:

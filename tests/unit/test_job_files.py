@@ -194,7 +194,7 @@ REFUSALS = [
     (pod(metadata=annotated(prio="1")), 'metadata.annotations["berth/prio"]', 'did you mean "berth/priority"?'),
     (pod(metadata=annotated(pool="spott")), 'metadata.annotations["berth/pool"]', 'did you mean "spot"?'),
     (pod(metadata=annotated(priority="16000001")), 'metadata.annotations["berth/priority"]', "to 16,000,000"),
-    ({"apiVersion": "batch/v1", "kind": "Job"}, "kind", "does not run a batch/v1 Job yet"),
+    ({"apiVersion": "batch/v1", "kind": "Job"}, "spec.template", "it is missing"),
     ({"apiVersion": "v1", "kind": "List", "items": [pod(), pod(priority=1)]}, "items[1].spec.priority", "annotation"),
 ]
 
@@ -218,7 +218,7 @@ def test_a_plain_process_takes_no_unknown_field_in_any_fleet():
 
 
 def test_a_file_with_no_pod_is_refused():
-    with pytest.raises(InputError, match="no Pod in this file"):
+    with pytest.raises(InputError, match="no Pod or Job in this file"):
         read_file()
 
 

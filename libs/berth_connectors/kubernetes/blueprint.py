@@ -1,5 +1,6 @@
 """Turns a template into the bodies of inert pods."""
 
+import functools
 import re
 from collections.abc import Collection
 from typing import Any
@@ -9,6 +10,7 @@ import msgspec
 from berth_connectors.interface import Launch, RunTemplate
 from berth_connectors.kubernetes import objects
 from berth_connectors.kubernetes.admission import Account
+from berth_connectors.kubernetes.completion_index import INDEX_ANNOTATION, with_index_variable
 from berth_core.edge_labels import TARGET_LOCATION
 from berth_core.errors import InputError
 from berth_core.jobs.affinity import pinned_to_node
@@ -47,10 +49,20 @@ class Blueprint:
 
     def body(self, launch: Launch, name: str) -> bytes:
         marks = {objects.JOB_ID: str(launch.job_id), objects.NODE: launch.node, objects.POD_NAME: name}
-        pod = self._pod | {"metadata": self._metadata | {"name": name, "annotations": self._annotations | marks}}
+        spec, pod = self._spec, self._pod
+        if launch.completion_index >= 0:
+            marks[INDEX_ANNOTATION] = str(launch.completion_index)
+            spec, pod = self._indexed
+        pod = pod | {"metadata": self._metadata | {"name": name, "annotations": self._annotations | marks}}
         if self.needs_scheduler:
-            pod["spec"] = self._spec | {"affinity": pinned_to_node(self._spec.get("affinity"), launch.node)}
+            pod["spec"] = spec | {"affinity": pinned_to_node(spec.get("affinity"), launch.node)}
         return _encode(pod)
+
+    @functools.cached_property
+    def _indexed(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The spec and the pod of every member of an indexed group."""
+        spec = with_index_variable(self._spec)
+        return spec, self._pod | {"spec": msgspec.Raw(_encode(spec))}
 
 
 def pod_name(launch: Launch) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from berth_connectors.durable import open_store
-from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_connectors.interface import INDEX_VARIABLE, ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_connectors.local.machine import inspect_machine
 from berth_connectors.local.pods import build_command, clean_environment
 from berth_connectors.local.run_folder import Command
@@ -94,6 +94,8 @@ class LocalConnector(Connector):
         if len(gpu_ids) < wanted:
             return Refusal(RefusalKind.CONFLICT, f"{wanted} GPUs were asked for, and {len(gpu_ids)} are free")
         defaults = dict(self._environment)
+        if launch.completion_index >= 0:
+            defaults[INDEX_VARIABLE] = str(launch.completion_index)
         fixed = {"BERTH_JOB_ID": str(launch.job_id), "BERTH_JOB_NAME": launch.job_name, "BERTH_RUN_ID": launch.key}
         if self._gpu_ids:
             # A job that asks for none sees none. The order is the one in which nvidia-smi counts.

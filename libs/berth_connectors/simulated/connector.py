@@ -64,9 +64,9 @@ class SimulatedConnector(Connector):
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
         results: list[str | Refusal] = []
-        reserved = []
+        reserved, indexes = [], {}
         runs, template_ids = self._runs, self._table.template_ids
-        for uid, job, name, node, template in launches:  # A key is unique for all time, so it serves as the UID.
+        for uid, job, name, node, template, index in launches:  # A key is never reused, so it serves as the UID.
             try:
                 script = read_script(template.shape, template.pod)
             except InputError as error:
@@ -75,11 +75,13 @@ class SimulatedConnector(Connector):
             if script not in template_ids:
                 self._journal.append([self._table.add_template(script)])
             if uid not in runs:
-                runs[uid] = Run(job, name, node, script)
+                runs[uid] = Run(job, name, node, script, INERT, 0.0, index)
+                if index >= 0:
+                    indexes[uid] = index
                 reserved.append((uid, job, name, node, template_ids[script]))
             results.append(uid)
         if reserved:
-            self._journal.append([entries.Reserve(reserved)])
+            self._journal.append([entries.Reserve(reserved, indexes)])
         try:
             await self._journal.sync()
         except OSError:
@@ -100,7 +102,7 @@ class SimulatedConnector(Connector):
                 lines.append(entries.Refuse(uid, run.status.message, now))
                 continue
             run.status, script = running, run.script
-            lines.append(entries.Start(uid, run.job, run.name, run.node, encode_requests(script.shape), now))
+            lines.append(entries.Start(uid, run.job, run.name, run.node, encode_requests(script.shape), now, run.index))
             if script.duration is not None or script.time_limit is not None:
                 self._schedule(uid, run)
         self._journal.append(lines)

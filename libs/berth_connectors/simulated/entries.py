@@ -10,13 +10,14 @@ class _Entry(msgspec.Struct, tag_field="event", tag=str.lower, gc=False):
     pass
 
 
-class Start(_Entry):
+class Start(_Entry, omit_defaults=True):
     uid: str
     job: int
     name: str
     node: str
     requests: msgspec.Raw
     time: float
+    index: int = -1
 
 
 class End(_Entry):
@@ -32,11 +33,12 @@ class Template(_Entry):
     script: Script
 
 
-class Reserve(_Entry):
+class Reserve(_Entry, omit_defaults=True):
     runs: list[tuple[str, int, str, str, int]]  # UID, job, name, node and template.
+    indexes: dict[str, int] = {}  # By UID, for the runs that have one.
 
 
-class Checkpoint(_Entry):
+class Checkpoint(_Entry, omit_defaults=True):
     """A run that an older segment of the journal began."""
 
     uid: str
@@ -46,6 +48,7 @@ class Checkpoint(_Entry):
     template: int
     status: RunStatus
     stop_asked_at: float
+    index: int = -1
 
 
 class Refuse(_Entry):

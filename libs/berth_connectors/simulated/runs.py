@@ -20,6 +20,7 @@ class Run(msgspec.Struct, gc=False):
     script: Script
     status: RunStatus = INERT
     stop_asked_at: float = 0.0
+    index: int = -1
 
     def next_end(self) -> tuple[float, EndReason]:
         """Return when and why this started run will end; the time is infinite if it never does."""
@@ -66,7 +67,7 @@ class RunTable:
                 self.runs[entry.uid].end(EndReason[entry.reason.upper()], entry.time)
             case entries.Reserve():
                 for uid, job, name, node, template in entry.runs:
-                    self.runs[uid] = Run(job, name, node, self._scripts[template])
+                    self.runs[uid] = Run(job, name, node, self._scripts[template], index=entry.indexes.get(uid, -1))
             case entries.Abort() | entries.Forget():
                 for uid in entry.uids:
                     del self.runs[uid]
@@ -76,7 +77,9 @@ class RunTable:
                 self._last_template_id = max(self._last_template_id, entry.id)
             case entries.Checkpoint():
                 script = self._scripts[entry.template]
-                self.runs[entry.uid] = Run(entry.job, entry.name, entry.node, script, entry.status, entry.stop_asked_at)
+                self.runs[entry.uid] = Run(
+                    entry.job, entry.name, entry.node, script, entry.status, entry.stop_asked_at, entry.index
+                )
             case entries.Refuse():
                 self.runs[entry.uid].refuse(entry.message, entry.time)
             case entries.Stop():
@@ -91,7 +94,9 @@ class RunTable:
         return [
             *(entries.Template(number, script) for script, number in ids.items()),
             *(
-                entries.Checkpoint(uid, run.job, run.name, run.node, ids[run.script], run.status, run.stop_asked_at)
+                entries.Checkpoint(
+                    uid, run.job, run.name, run.node, ids[run.script], run.status, run.stop_asked_at, run.index
+                )
                 for uid, run in self.runs.items()
             ),
         ]

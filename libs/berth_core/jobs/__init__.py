@@ -1,1 +1,1 @@
-"""Turns job files into templates. `manifest` reads a file, `pod` one Pod, and `residents` a cluster's own pods."""
+"""Turns job files into templates. `manifest` reads a file, `pod` a Pod, `batch_job` a Job, `residents` others' pods."""

@@ -1,9 +1,11 @@
-"""Takes what a cluster added out of a Pod that `kubectl get` exported, so that it can run again elsewhere."""
+"""Takes what a cluster added out of a Pod or Job that `kubectl get` exported, so that it can run again elsewhere."""
 
 from collections.abc import Callable, Collection
 from typing import Any
 
 from berth_core.jobs.fields import Fields
+
+JOB_NAME_LABELS = ("batch.kubernetes.io/job-name", "job-name")
 
 _SERVER_SPEC = ("nodeName", "priority", "preemptionPolicy", "schedulerName", "ephemeralContainers")
 _SPEC_DEFAULTS = {
@@ -19,12 +21,8 @@ _DEFAULT_TOLERATIONS = [
 ]
 # With these, the controller of the original would adopt the copy, and might delete it.
 _OWNERSHIP = ("ownerReferences", "finalizers")
-_CONTROLLER_LABELS = (
-    "batch.kubernetes.io/controller-uid",
-    "controller-uid",
-    "controller-revision-hash",
-    "pod-template-hash",
-)
+_JOB_UID_LABELS = ("batch.kubernetes.io/controller-uid", "controller-uid")
+_CONTROLLER_LABELS = (*_JOB_UID_LABELS, "controller-revision-hash", "pod-template-hash")
 _LAST_APPLIED = ("kubectl.kubernetes.io/last-applied-configuration",)
 _TOKEN_VOLUME_PREFIX = "kube-api-access-"
 _RULES_BETWEEN_PODS = ("affinity", "topologySpreadConstraints")
@@ -46,10 +44,31 @@ def without_cluster_additions(metadata: Fields, spec: Fields) -> tuple[Fields, F
     spec = _without_defaults(_without(spec, _SERVER_SPEC), _SPEC_DEFAULTS)
     _drop_items(spec, "tolerations", _DEFAULT_TOLERATIONS.__contains__)
     _drop_items(spec, "volumes", _is_token_volume)
-    for section in ("containers", "initContainers"):
-        if isinstance(spec.get(section), list):
-            spec[section] = [_clean_container(each) if isinstance(each, dict) else each for each in spec[section]]
-    return metadata, spec
+    return metadata, _with_clean_containers(spec)
+
+
+def is_generated_selector(selector: object) -> bool:
+    labels = selector.get("matchLabels") if isinstance(selector, dict) and len(selector) == 1 else None
+    return isinstance(labels, dict) and bool(labels) and all(key in _JOB_UID_LABELS for key in labels)
+
+
+def job_without_cluster_additions(
+    metadata: Fields, pod_metadata: Fields, spec: Fields
+) -> tuple[Fields, Fields, Fields]:
+    """Return cleaned copies of a Job's metadata and its template's parts. A template gets defaults, but no node."""
+    metadata, pod_metadata = _without(metadata, _OWNERSHIP), dict(pod_metadata)
+    for each in (metadata, pod_metadata):
+        if isinstance(each.get("labels"), dict):
+            each["labels"] = _without(each["labels"], (*_JOB_UID_LABELS, *JOB_NAME_LABELS))
+    return metadata, pod_metadata, _with_clean_containers(_without_defaults(spec, _SPEC_DEFAULTS))
+
+
+def _with_clean_containers(spec: Fields) -> Fields:
+    return spec | {
+        section: [_clean_container(each) if isinstance(each, dict) else each for each in spec[section]]
+        for section in ("containers", "initContainers")
+        if isinstance(spec.get(section), list)
+    }
 
 
 def _unmerged(value: object, labels: Fields) -> object:

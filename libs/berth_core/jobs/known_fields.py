@@ -1,4 +1,4 @@
-"""The fields of a Kubernetes 1.34 Pod, down to the level at which Berth stops looking."""
+"""The fields of a Kubernetes 1.34 Pod and Job, down to the level at which Berth stops looking."""
 
 from collections.abc import Mapping
 
@@ -17,6 +17,11 @@ TRUE_BY_DEFAULT = frozenset({"automountServiceAccountToken", "enableServiceLinks
 
 LIST = Schema("apiVersion kind metadata items")
 POD = Schema("apiVersion kind metadata spec status")
+POD_TEMPLATE = Schema("metadata spec")
+JOB_SPEC = Schema(
+    """activeDeadlineSeconds backoffLimit backoffLimitPerIndex completionMode completions maxFailedIndexes parallelism
+    template"""
+)
 # The server sets these, so they say nothing about the job.
 SERVER_METADATA = frozenset(
     {

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 
 from berth_core.documents import load_documents
 from berth_core.errors import InputError
+from berth_core.jobs.batch_job import read_batch_job
 from berth_core.jobs.fields import FieldError, Fields, child, choice, did_you_mean
 from berth_core.jobs.known_fields import LIST, POD
 from berth_core.jobs.pod import Fleet, Job, read_pod
 from berth_core.jobs.review import unknown_field
 from berth_core.wording import describe, nearest
 
-_KINDS = ("Pod", "List", "PodList")
-_POD_HEADER = {"apiVersion": "v1", "kind": "Pod"}
+_KINDS = ("Pod", "Job", "List", "PodList", "JobList")
+# The API server leaves the header out of these lists' items.
+_ITEM_HEADERS = {"PodList": {"apiVersion": "v1", "kind": "Pod"}, "JobList": {"apiVersion": "batch/v1", "kind": "Job"}}
 
 
 def read_manifest(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
@@ -26,22 +28,25 @@ def read_manifest(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
             where = f"{filename}, document {number}" + (f", {error.path}" if error.path else "")
             raise InputError(f"{where}: {error.problem}") from None
     if is_empty:
-        raise InputError(f"{filename}: there is no Pod in this file")
+        raise InputError(f"{filename}: there is no Pod or Job in this file")
 
 
 def _read_object(document: object, fleet: Fleet) -> Iterator[Job]:
     if not isinstance(document, dict):
         advice = 'make it the items of a "kind: List"' if isinstance(document, list) else 'start it with "kind: Pod"'
-        raise FieldError("", f"expected a Pod or a List, not {describe(document)}; {advice}")
+        raise FieldError("", f"expected a Pod, a Job or a List, not {describe(document)}; {advice}")
     kind = document.get("kind")
     if kind == "Pod":
         yield read_pod(document, fleet)
+    elif kind == "Job":
+        yield read_batch_job(document, fleet)
     elif kind in _KINDS:
         yield from _read_list(document, fleet)
-    elif kind == "Job":
-        raise FieldError("kind", 'Berth does not run a batch/v1 Job yet; submit its spec.template as a "kind: Pod"')
     elif kind is not None:
-        raise FieldError("kind", f"Berth cannot run {describe(kind)}; {did_you_mean(kind, _KINDS, 'use Pod or List')}")
+        advice = did_you_mean(kind, _KINDS, "use Pod, Job or List")
+        if kind == "CronJob":
+            advice = 'submit its spec.jobTemplate as a "kind: Job" each time that it should run'
+        raise FieldError("kind", f"Berth cannot run {describe(kind)}; {advice}")
     elif misspelt := nearest("kind", document.keys() - {"kind"}):
         raise unknown_field(child("", misspelt), misspelt, POD)
     else:
@@ -52,16 +57,17 @@ def _read_list(document: Fields, fleet: Fleet) -> Iterator[Job]:
     for key in document:
         if key not in LIST.read:
             raise unknown_field(child("", key), key, LIST)
-    choice(document.get("apiVersion"), "apiVersion", ("v1",))
+    header = _ITEM_HEADERS.get(document["kind"], {})
+    choice(document.get("apiVersion"), "apiVersion", (header.get("apiVersion", "v1"),))
     metadata, members = document.get("metadata"), document.get("items")
     for key in ("labels", "annotations", "namespace"):
         if isinstance(metadata, dict) and metadata.get(key):
-            raise FieldError(f"metadata.{key}", "a List hands nothing down to its items; move this to each Pod")
+            raise FieldError(f"metadata.{key}", "a List hands nothing down to its items; move this to each item")
     if not isinstance(members, list):
-        raise FieldError("items", f"expected a list of Pods, not {describe(members)}")
+        raise FieldError("items", f"expected a list of Pods or Jobs, not {describe(members)}")
     for index, member in enumerate(members):
-        if document["kind"] == "PodList" and isinstance(member, dict):  # The API server leaves their header out.
-            member = _POD_HEADER | member
+        if header and isinstance(member, dict):
+            member = header | member
         try:
             yield from _read_object(member, fleet)
         except FieldError as error:

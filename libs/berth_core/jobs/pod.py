@@ -19,7 +19,7 @@ from berth_core.jobs.review import Review
 from berth_core.jobs.settings import PRIORITY, RETRIES, read_settings
 from berth_core.jobs.tolerations import read_tolerations
 from berth_core.label_syntax import check_dns_label, check_dns_name
-from berth_core.model import Ability, Requirement, Rules, Shape, Template
+from berth_core.model import Ability, GroupPlan, Requirement, Rules, Shape, Template
 
 MAX_NAME_LENGTH = 253
 MAX_POD_BYTES = 2**20
@@ -48,6 +48,7 @@ class Job(NamedTuple):
     name: str
     template: Template
     warnings: tuple[str, ...]
+    plan: GroupPlan | None = None  # Set for a group, whose members all have the template.
 
 
 def read_pod(document: object, fleet: Fleet) -> Job:
