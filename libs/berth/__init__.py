@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from berth._client import Client
     from berth._types import (
         Cancellation,
+        CancelResult,
         Cluster,
         EndReason,
         Explanation,
+        Group,
+        GroupSpec,
         Job,
         JobEvent,
         JobSpec,
@@ -37,11 +40,14 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "BerthError",
+    "CancelResult",
     "Cancellation",
     "Client",
     "Cluster",
     "EndReason",
     "Explanation",
+    "Group",
+    "GroupSpec",
     "InvalidRequestError",
     "Job",
     "JobEvent",

@@ -11,7 +11,18 @@ from berth._async_transport import AsyncTransport
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
 from berth._policy import RETRY_SECONDS, Contact
-from berth._types import Cluster, Explanation, Job, JobEvent, JobFilter, JobSpec, LogChunk, NodeList, Submission
+from berth._types import (
+    CancelResult,
+    Cluster,
+    Explanation,
+    Job,
+    JobEvent,
+    JobFilter,
+    JobSpec,
+    LogChunk,
+    NodeList,
+    Submission,
+)
 from berth._waiting import OnEnd, Waiting
 from berth_api.v1 import submit_pb2
 
@@ -94,10 +105,17 @@ class AsyncClient:
         return await self._get_many([job.id for job in jobs], None)
 
     async def cancel(self, ids: str | Iterable[str], *, reason: str = "") -> tuple[str, ...]:
-        responses = [
-            await self._transport.call("CancelJobs", request) for request in _requests.cancel_jobs(ids, reason)
-        ]
-        return tuple(job_id for response in responses for job_id in response.ids)
+        return (await self.cancel_matching(ids=_requests.as_list(ids), reason=reason)).ids
+
+    async def cancel_matching(
+        self, *, reason: str = "", dry_run: bool = False, **where: Unpack[JobFilter]
+    ) -> CancelResult:
+        requests = _requests.cancel_jobs(where, reason, dry_run)
+        return _results.cancel_result([await self._transport.call("CancelJobs", request) for request in requests])
+
+    async def retry(self, job_id: str, *, failed_only: bool = False, request_id: str | None = None) -> int:
+        request = _requests.retry_job(job_id, failed_only, request_id)
+        return int((await self._transport.call("RetryJob", request)).count)
 
     async def explain(self, job_id: str) -> Explanation:
         return _results.explanation(await self._transport.call("ExplainJob", submit_pb2.ExplainJobRequest(id=job_id)))

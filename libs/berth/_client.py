@@ -11,7 +11,18 @@ from berth._endpoint import Locator
 from berth._errors import UnavailableError
 from berth._policy import RETRY_SECONDS, Contact
 from berth._transport import Transport
-from berth._types import Cluster, Explanation, Job, JobEvent, JobFilter, JobSpec, LogChunk, NodeList, Submission
+from berth._types import (
+    CancelResult,
+    Cluster,
+    Explanation,
+    Job,
+    JobEvent,
+    JobFilter,
+    JobSpec,
+    LogChunk,
+    NodeList,
+    Submission,
+)
 from berth._waiting import OnEnd, Waiting
 from berth_api.v1 import submit_pb2
 
@@ -76,7 +87,7 @@ class Client:
         return self._events(request, next(responses), responses, cursor)
 
     def logs(self, job_id: str, *, follow: bool = False, cursor: str = "") -> Generator[LogChunk, None, None]:
-        """Yield a job's output, run after run. With `follow`, go on until the job has ended."""
+        """Yield a job's output, run after run, or that of a group's members. With `follow`, go on until its end."""
         request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor)
         with closing(self._transport.stream("ReadLogs", request)) as responses:
             yield from (_results.log_chunk(response) for response in responses if response.data)
@@ -107,8 +118,17 @@ class Client:
 
     def cancel(self, ids: str | Iterable[str], *, reason: str = "") -> tuple[str, ...]:
         """Ask for jobs to be cancelled, and return the ids of those that had not ended. Running ones take a while."""
-        responses = [self._transport.call("CancelJobs", request) for request in _requests.cancel_jobs(ids, reason)]
-        return tuple(job_id for response in responses for job_id in response.ids)
+        return (self.cancel_matching(ids=_requests.as_list(ids), reason=reason)).ids
+
+    def cancel_matching(self, *, reason: str = "", dry_run: bool = False, **where: Unpack[JobFilter]) -> CancelResult:
+        """Cancel the jobs that match, or with `dry_run` only report them. No filter, or a blank one, is refused."""
+        requests = _requests.cancel_jobs(where, reason, dry_run)
+        return _results.cancel_result([self._transport.call("CancelJobs", request) for request in requests])
+
+    def retry(self, job_id: str, *, failed_only: bool = False, request_id: str | None = None) -> int:
+        """Queue a failed or cancelled job again, or such members of a group, and return how many that is."""
+        request = _requests.retry_job(job_id, failed_only, request_id)
+        return int((self._transport.call("RetryJob", request)).count)
 
     def explain(self, job_id: str) -> Explanation:
         """Say why a job is in its state, and what would let it start."""

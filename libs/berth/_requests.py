@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from berth._errors import InvalidRequestError
-from berth._types import JobFilter, JobSpec, JobState, Manifest
+from berth._types import GroupSpec, JobFilter, JobSpec, JobState, Manifest
 from berth_api.v1 import job_pb2, submit_pb2
 
 PAGE_SIZE = 2_000
@@ -44,9 +44,22 @@ def watch_jobs(where: JobFilter, cursor: str) -> submit_pb2.WatchJobsRequest:
     raise InvalidRequestError(f"one watch takes up to {MAX_IDS:,} ids; select by label instead", "INVALID_ARGUMENT")
 
 
-def cancel_jobs(ids: Iterable[str], reason: str) -> list[submit_pb2.CancelJobsRequest]:
+def cancel_jobs(where: JobFilter, reason: str, dry_run: bool = False) -> list[submit_pb2.CancelJobsRequest]:
+    filters = _filters(where)
+    for key, value in where.items():
+        # On the wire a blank means "any", so a variable that was never set would widen the cancel.
+        if value is None or (isinstance(value, str) and not value.replace(",", "").strip()):
+            message = f'nothing was cancelled: the filter "{key}" is empty; give it a value or leave it out'
+            raise InvalidRequestError(message, "INVALID_ARGUMENT")
+    if not where.keys() - {"groups"}:
+        raise InvalidRequestError("nothing was cancelled: say which jobs, by id or by a filter", "INVALID_ARGUMENT")
     with _encoding():
-        return [submit_pb2.CancelJobsRequest(filter=part, reason=reason) for part in _filters({"ids": ids})]
+        return [submit_pb2.CancelJobsRequest(filter=part, reason=reason, dry_run=dry_run) for part in filters]
+
+
+def retry_job(job_id: str, failed_only: bool, request_id: str | None) -> submit_pb2.RetryJobRequest:
+    with _encoding():
+        return submit_pb2.RetryJobRequest(id=job_id, failed_only=failed_only, request_id=request_id or new_request_id())
 
 
 def as_list(values: Iterable[str]) -> list[str]:
@@ -76,6 +89,8 @@ def _filters(where: JobFilter) -> list[job_pb2.JobFilter]:
                 cluster=where.get("cluster", ""),
                 node=where.get("node", ""),
                 label_selector=where.get("label_selector", ""),
+                group_id=where.get("group", ""),
+                groups=where.get("groups", False),
             )
             for batch in ([()] if ids is None else in_batches(list(dict.fromkeys(as_list(ids)))))
         ]
@@ -106,7 +121,17 @@ def _job(job: JobSpec) -> job_pb2.JobSpec:
         retries=job.retries,
         time_limit_seconds=job.time_limit_seconds,
     )
-    return job_pb2.JobSpec(name=job.name, template=template)
+    return job_pb2.JobSpec(name=job.name, template=template, group=_group(job.group) if job.group else None)
+
+
+def _group(group: GroupSpec) -> job_pb2.GroupSpec:
+    return job_pb2.GroupSpec(
+        completions=group.completions,
+        parallelism=group.parallelism,
+        backoff_limit=group.backoff_limit,
+        max_failed_indexes=group.max_failed_indexes,
+        deadline_seconds=group.deadline_seconds,
+    )
 
 
 def _manifest(file: JobFile) -> job_pb2.Manifest:

@@ -9,9 +9,11 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from berth._types import (
     Cancellation,
+    CancelResult,
     Cluster,
     EndReason,
     Explanation,
+    Group,
     Job,
     JobEvent,
     JobState,
@@ -61,6 +63,16 @@ def job(message: job_pb2.Job) -> Job:
         cancellation=_cancellation(message.cancellation) if message.HasField("cancellation") else None,
         message=message.message,
         trace_id=message.trace_id or None,
+        group_id=message.group_id or None,
+        index=message.index if message.HasField("index") else None,
+        group=_group(message.group) if message.HasField("group") else None,
+    )
+
+
+def cancel_result(responses: Sequence[submit_pb2.CancelJobsResponse]) -> CancelResult:
+    return CancelResult(
+        ids=tuple(job_id for response in responses for job_id in response.ids),
+        count=sum(response.count for response in responses),
     )
 
 
@@ -72,7 +84,8 @@ def events(response: submit_pb2.WatchJobsResponse, cursor_before: str) -> Iterat
 
 
 def log_chunk(response: submit_pb2.ReadLogsResponse) -> LogChunk:
-    return LogChunk(data=response.data, run=response.run, cursor=response.cursor)
+    index = response.index if response.HasField("index") else None
+    return LogChunk(data=response.data, job_id=response.job_id, index=index, run=response.run, cursor=response.cursor)
 
 
 def explanation(response: submit_pb2.ExplainJobResponse) -> Explanation:
@@ -114,7 +127,21 @@ def _run(message: job_pb2.Run) -> Run:
 
 
 def _cancellation(message: job_pb2.Cancellation) -> Cancellation:
-    return Cancellation(user=message.user, reason=message.reason, time=_time(message.time))
+    return Cancellation(user=message.user, reason=message.reason, time=_time(message.time), withdrawn=message.withdrawn)
+
+
+def _group(message: job_pb2.Group) -> Group:
+    counts = dict.fromkeys(_STATES.values(), 0)
+    for entry in message.counts:
+        state = _STATES.get(entry.state, JobState.UNKNOWN)
+        counts[state] = counts.get(state, 0) + entry.count
+    return Group(
+        size=message.size,
+        parallelism=message.parallelism,
+        indexed=message.indexed,
+        counts=counts,
+        first_failure=job(message.first_failure) if message.HasField("first_failure") else None,
+    )
 
 
 def _rejection(message: fleet_pb2.NodeRejection) -> NodeRejection:

@@ -37,6 +37,7 @@ class EndReason(StrEnum):
     EVICTED = auto()
     DELETED = auto()
     NOT_BOUND = auto()
+    GROUP_FAILED = auto()
 
 
 class WaitReason(StrEnum):
@@ -46,6 +47,18 @@ class WaitReason(StrEnum):
     NO_CLUSTER = auto()
     OUT_OF_CONTACT = auto()
     DELAYED = auto()
+    PARALLELISM = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSpec:
+    """Makes a job a sweep, whose members differ only in JOB_COMPLETION_INDEX. Passing a limit stops the rest."""
+
+    completions: int = field(kw_only=False)
+    parallelism: int = 0  # 0 is all at once.
+    backoff_limit: int | None = None  # On failed runs.
+    max_failed_indexes: int | None = None  # On members that failed for good.
+    deadline_seconds: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +79,7 @@ class JobSpec:
     priority: int | None = None
     retries: int = 0
     time_limit_seconds: int = 0
+    group: GroupSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,8 @@ class JobFilter(TypedDict, total=False):
     cluster: str
     node: str
     label_selector: str
+    group: str  # The members of this group.
+    groups: bool  # Groups, in place of jobs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +109,12 @@ class Submission:
     ids: tuple[str, ...]
     warnings: tuple[str, ...]
     request_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CancelResult:
+    ids: tuple[str, ...]  # What had not ended. A filter gives only the first 10,000.
+    count: int  # All of it, with a group counted as its members that had not ended.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +139,18 @@ class Cancellation:
     user: str
     reason: str
     time: datetime | None
+    withdrawn: bool  # A retry has since queued the job again.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """The members of a group."""
+
+    size: int
+    parallelism: int
+    indexed: bool
+    counts: Mapping[JobState, int]  # Has every state, also those that no member is in.
+    first_failure: "Job | None"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +172,9 @@ class Job:
     cancellation: Cancellation | None
     message: str
     trace_id: str | None
+    group_id: str | None  # With `index`, set for a member of a group.
+    index: int | None
+    group: Group | None  # Set if this is itself a group.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,6 +187,8 @@ class JobEvent:
 @dataclass(frozen=True, kw_only=True)
 class LogChunk:
     data: bytes  # May end in the middle of a line or a character.
+    job_id: str
+    index: int | None  # Set if a group's output was asked for.
     run: int
     cursor: str  # Reading from here gives exactly the bytes after these.
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from berth.cli import fleet, jobs, mesh, replay, run, submit
+from berth.cli import changes, fleet, jobs, mesh, replay, run, submit
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -38,7 +38,8 @@ app.command()(jobs.get)
 app.command()(jobs.logs)
 app.command()(jobs.watch)
 app.command()(jobs.why)
-app.command()(jobs.cancel)
+app.command()(changes.cancel)
+app.command()(changes.retry)
 app.command()(fleet.clusters)
 app.command()(fleet.nodes)
 app.command()(replay.replay)

@@ -2,7 +2,6 @@
 
 import math
 import signal
-import sys
 import time
 from collections.abc import Callable
 
@@ -10,6 +9,7 @@ from berth import BerthError, Client, EndReason, Job, JobState, UnavailableError
 from berth.cli.commentary import Commentary
 from berth.cli.exit_status import ExitStatus
 from berth.cli.job_views import describe_end
+from berth.cli.log_writer import LogWriter
 from berth.cli.output import tell
 
 # A wrapper such as timeout(1) signals its child and then the whole group. That is one request, not two.
@@ -57,12 +57,13 @@ class _Attendant:
         self._submit = submit
         self._cursor = ""
         self._run = 0
+        self._writer = LogWriter()
 
     def attend(self) -> Job:
         self.job_id = self._submit()
         with Commentary(self._client, self.job_id) as commentary:
             job = self._follow()
-            commentary.note_place(job)
+            commentary.note_place((job.group and job.group.first_failure) or job)
         return job
 
     def interrupt(self) -> None:
@@ -82,11 +83,11 @@ class _Attendant:
 
     def _follow(self) -> Job:
         for chunk in self._client.logs(self.job_id, follow=True, cursor=self._cursor):
-            if self._run not in (0, chunk.run):
+            if chunk.index is None and self._run not in (0, chunk.run):
                 tell(f"berth: job {self.job_id} was started again, as run {chunk.run}")
             self._cursor, self._run = chunk.cursor, chunk.run
-            sys.stdout.buffer.write(chunk.data)
-            sys.stdout.buffer.flush()
+            self._writer.write(chunk)
+        self._writer.finish()
         return self._client.wait(self.job_id)
 
 

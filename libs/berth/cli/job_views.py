@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from berth.cli.group_views import describe_counts
 from berth.cli.output import harmless, print_table
 
 if TYPE_CHECKING:
@@ -11,25 +12,29 @@ if TYPE_CHECKING:
 
 
 def print_jobs(jobs: Iterable["Job"]) -> None:
-    print_table(
-        ("ID", "NAME", "USER", "POOL", "STATE", "CLUSTER", "NODE", "EXIT", "AGE"),
-        (
-            (job.id, job.name, job.user, job.pool, job.state, job.cluster, job.node, job.exit_code, _age(job))
-            for job in jobs
-        ),
-    )
+    header = ("ID", "NAME", "USER", "POOL", "STATE", "CLUSTER", "NODE", "EXIT", "AGE", "MEMBERS")
+    rows = [_job_row(job) for job in jobs]
+    width = None if any(row[-1] for row in rows) else -1
+    print_table(header[:width], (row[:width] for row in rows))
 
 
-def print_story(job: "Job") -> None:
+def print_story(job: "Job", failed_indexes: str = "") -> None:
     from berth_core.quantities import format_amount
 
-    cancel = job.cancellation
+    cancel, group = job.cancellation, job.group
+    is_stopping = cancel and not cancel.withdrawn and not job.state.is_final
     facts = {
-        "Job": job.id,
+        "Group" if group else "Job": job.id,
         "Name": job.name,
-        "State": f"{job.state}, being cancelled" if cancel and not job.state.is_final else job.state,
+        "State": f"{job.state}, being cancelled" if is_stopping else job.state,
+        "Member of": job.group_id,
+        "Index": job.index,
+        "Members": group and f"{group.size:,}: {describe_counts(group.counts)}",
+        "Parallelism": group and group.parallelism,
+        "First failure": group and group.first_failure and _describe_member(group.first_failure),
+        "Failed indexes": failed_indexes,
         "Exit code": job.exit_code,
-        "Message": job.message,
+        "Stopped" if group and job.state != "queued" else "Message": job.message,
         "User": job.user,
         "Pool": job.pool,
         "Priority": job.priority,
@@ -38,6 +43,7 @@ def print_story(job: "Job") -> None:
         "Submitted": job.submit_time,
         "Cancel asked": cancel and cancel.time,
         "Cancelled by": cancel and _with_detail(cancel.user, cancel.reason),
+        "Cancel withdrawn": "by a retry" if cancel and cancel.withdrawn else None,
         "Finished": job.finish_time,
         "Trace": job.trace_id,
     }
@@ -49,20 +55,40 @@ def print_story(job: "Job") -> None:
 
 
 def describe_end(job: "Job") -> str:
-    """Say in one line how a job that did not succeed came to its end."""
-    if job.state == "cancelled" and job.cancellation:
-        ending = _with_detail(f"was cancelled by {job.cancellation.user}", job.cancellation.reason)
-    elif job.message or not job.runs:
-        ending = _with_detail(job.state, job.message)
-    else:
-        run = job.runs[-1]
-        ending = str(job.state)
-        if run.end_reason and run.end_reason != "failed":
-            ending += f" ({run.end_reason.replace('_', ' ')})"
-        if run.exit_code is not None:
-            ending += f" with exit code {run.exit_code}"
-        ending = _with_detail(ending, run.message)
-    return harmless(f"job {job.id} {ending}")
+    """Say in one line how a job or a group that did not succeed came to its end."""
+    if job.group is None:
+        return harmless(f"job {job.id} {_ending(job)}")
+    text = f"group {job.id} {_ending(job)} ({describe_counts(job.group.counts)})"
+    if job.group.first_failure:
+        text += f"; first failure: {_describe_member(job.group.first_failure)}"
+    return harmless(text)
+
+
+def _describe_member(job: "Job") -> str:
+    # The run tells what went wrong, also when the member was stopped afterwards while it waited for another try.
+    failures = [run for run in job.runs if run.end_reason not in (None, "cancelled", "group_failed")]
+    return f"index {job.index}, job {job.id}, {_run_ending('failed', failures[-1]) if failures else _ending(job)}"
+
+
+def _ending(job: "Job") -> str:
+    if job.state == "cancelled" and job.cancellation and not job.cancellation.withdrawn:
+        return _with_detail(f"was cancelled by {job.cancellation.user}", job.cancellation.reason)
+    if job.message or not job.runs:
+        return _with_detail(job.state, job.message)
+    return _run_ending(job.state, job.runs[-1])
+
+
+def _run_ending(ending: str, run: "Run") -> str:
+    if run.end_reason and run.end_reason != "failed":
+        ending += f" ({run.end_reason.replace('_', ' ')})"
+    if run.exit_code is not None:
+        ending += f" with exit code {run.exit_code}"
+    return _with_detail(ending, run.message)
+
+
+def _job_row(job: "Job") -> tuple[object, ...]:
+    members = job.group and describe_counts(job.group.counts)
+    return (job.id, job.name, job.user, job.pool, job.state, job.cluster, job.node, job.exit_code, _age(job), members)
 
 
 def _run_row(run: "Run") -> tuple[object, ...]:

@@ -1,43 +1,41 @@
-"""`berth list`, `get`, `logs`, `watch`, `why` and `cancel`."""
+"""`berth list`, `get`, `logs`, `watch` and `why`."""
 
-import sys
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from berth.cli.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
+from berth.cli.group_views import describe_indexes
 from berth.cli.job_views import print_jobs, print_story
-from berth.cli.options import JobId, JobIds, Output, StateDir, connect
-from berth.cli.output import harmless, print_json, print_json_array, tell
+from berth.cli.log_writer import LogWriter
+from berth.cli.options import JobId, Output, StateDir, connect
+from berth.cli.output import harmless, print_json, print_json_array
 
 if TYPE_CHECKING:
+    from berth import Client, Job, JobEvent
     from berth._types import JobFilter
 
-SomeJobIds = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Only these jobs.")]
-States = Annotated[list[str] | None, typer.Option("--state", metavar="STATE,...", help="Only jobs in these states.")]
-User = Annotated[str, typer.Option(metavar="NAME", help="Only this user's jobs.")]
-Pool = Annotated[str, typer.Option(metavar="NAME", help="Only jobs of this pool.")]
-Cluster = Annotated[str, typer.Option(metavar="NAME", help="Only jobs whose latest run is in this cluster.")]
-Node = Annotated[str, typer.Option(metavar="NAME", help="Only jobs whose latest run is on this node.")]
-Labels = Annotated[
-    list[str] | None,
-    typer.Option("--label", "--selector", "-l", metavar="SELECTOR", help="Only jobs whose labels match."),
-]
+_MAX_INDEXES_SHOWN = 2_000
 
 
 def list_jobs(
     ids: SomeJobIds = None,
     states: States = None,
-    user: User = "",
-    pool: Pool = "",
-    cluster: Cluster = "",
-    node: Node = "",
+    user: User = None,
+    pool: Pool = None,
+    cluster: Cluster = None,
+    node: Node = None,
     labels: Labels = None,
+    group: Group = None,
+    groups: Groups = False,
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
-    """List jobs, oldest first."""
+    """List jobs, oldest first. One group's id lists its members."""
+    where = job_filter(ids, states, user, pool, cluster, node, labels, group, groups)
     with connect(state_dir) as client:
-        jobs = client.list(**_job_filter(ids, states, user, pool, cluster, node, labels))
+        jobs = client.list(**_open_lone_group(client, where))
         if output == "json":
             print_json_array(jobs)
         else:
@@ -45,13 +43,17 @@ def list_jobs(
 
 
 def get(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> None:
-    """Show a job and each of its runs."""
+    """Show a job and each of its runs, or a group and how its members stand."""
+    from berth import JobState
+
     with connect(state_dir) as client:
         job = client.get(job_id)
+        failed = job.group.counts[JobState.FAILED] if job.group else 0
+        indexes = _failed_indexes(client, job, None if output == "json" else _MAX_INDEXES_SHOWN) if failed else []
     if output == "json":
-        print_json(job)
+        print_json({**vars(job), "failed_indexes": indexes} if job.group else job)
     else:
-        print_story(job)
+        print_story(job, describe_indexes(indexes, failed))
 
 
 def logs(
@@ -59,32 +61,46 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job has ended.")] = False,
     state_dir: StateDir = None,
 ) -> None:
-    """Print a job's output as it wrote it, run after run."""
+    """Print a job's output as it wrote it, run after run. A group's lines begin with the member's index."""
+    writer = LogWriter()
     with connect(state_dir) as client:
-        for chunk in client.logs(job_id, follow=follow):
-            sys.stdout.buffer.write(chunk.data)
-            sys.stdout.buffer.flush()
+        try:
+            for chunk in client.logs(job_id, follow=follow):
+                writer.write(chunk)
+        finally:
+            writer.finish()
 
 
 def watch(
     ids: SomeJobIds = None,
     states: States = None,
-    user: User = "",
-    pool: Pool = "",
-    cluster: Cluster = "",
-    node: Node = "",
+    user: User = None,
+    pool: Pool = None,
+    cluster: Cluster = None,
+    node: Node = None,
     labels: Labels = None,
+    group: Group = None,
+    groups: Groups = False,
     cursor: Annotated[str, typer.Option(metavar="TEXT", help="Resume from the cursor of a JSON event.")] = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
-    """Print changes of state as they happen, until interrupted."""
+    """Print changes of state as they happen, until interrupted. With one group's id, follow it until its end."""
+    from berth.cli.group_watch import watch_group
+
+    def report(event: "JobEvent") -> None:
+        if output == "json":
+            print_json(event, one_line=True)
+        else:
+            print(f"{event.job_id}  {event.state}", flush=True)
+
     with connect(state_dir) as client:
-        for event in client.watch(cursor=cursor, **_job_filter(ids, states, user, pool, cluster, node, labels)):
-            if output == "json":
-                print_json(event, one_line=True)
-            else:
-                print(f"{event.job_id}  {event.state}", flush=True)
+        where = _open_lone_group(client, job_filter(ids, states, user, pool, cluster, node, labels, group, groups))
+        if where.get("group"):
+            watch_group(client, where, cursor, report, wants_events=output == "json")
+        else:
+            for event in client.watch(cursor=cursor, **where):
+                report(event)
 
 
 def why(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> None:
@@ -99,38 +115,17 @@ def why(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> 
         print(harmless(explanation.remedy))
 
 
-def cancel(
-    ids: JobIds,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the jobs' history.")] = "",
-    output: Output = "table",
-    state_dir: StateDir = None,
-) -> None:
-    """Cancel jobs. Prints the ids of those that had not ended; "berth wait" tells when they have stopped."""
-    with connect(state_dir) as client:
-        cancelled = client.cancel(ids, reason=reason)
-    if output == "json":
-        print_json({"ids": cancelled})
-    elif cancelled:
-        print("\n".join(cancelled))
-    if ended := len(set(ids)) - len(cancelled):
-        tell("1 job had already ended" if ended == 1 else f"{ended:,} jobs had already ended")
+def _open_lone_group(client: "Client", where: "JobFilter") -> "JobFilter":
+    """Turn the id of one group, given alone, into a filter for its members."""
+    ids = list(where.get("ids") or ())
+    if len(ids) != 1 or "groups" in where or "group" in where or not any(job.group for job in client.list(ids=ids)):
+        return where
+    members = where.copy()
+    del members["ids"]
+    members["group"] = ids[0]
+    return members
 
 
-def _job_filter(
-    ids: list[str] | None,
-    states: list[str] | None,
-    user: str,
-    pool: str,
-    cluster: str,
-    node: str,
-    labels: list[str] | None,
-) -> "JobFilter":
-    return {
-        "ids": ids or None,
-        "states": [state.strip() for state in ",".join(states).split(",")] if states else None,
-        "user": user,
-        "pool": pool,
-        "cluster": cluster,
-        "node": node,
-        "label_selector": ",".join(labels or ()),
-    }
+def _failed_indexes(client: "Client", job: "Job", limit: int | None) -> list[int]:
+    failed = islice(client.list(group=job.id, states=["failed"]), limit)
+    return sorted(member.index for member in failed if member.index is not None)

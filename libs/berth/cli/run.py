@@ -31,13 +31,19 @@ def run(
         float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop a run after this long.")
     ] = None,
     priority: Annotated[int | None, typer.Option(min=0, metavar="N", help="Higher goes first. Default: 50.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run it N times as a group, each with JOB_COMPLETION_INDEX.")
+    ] = None,
+    parallelism: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="How many of --count may run at once. Default: all.")
+    ] = None,
     request_id: RequestId = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Run a command as a job. Shows its output and exits with its status; Ctrl-C cancels it."""
-    from berth import JobSpec
+    from berth import GroupSpec, JobSpec
     from berth._requests import new_request_id
     from berth.cli.foreground import run_in_foreground
 
@@ -45,6 +51,8 @@ def run(
         raise typer.BadParameter("give one, as in: berth run -- python train.py", param_hint="COMMAND")
     if output == "json" and not detach:
         raise typer.BadParameter("json needs --detach, as standard output is otherwise the job's", param_hint="-o")
+    if parallelism and not count:
+        raise typer.BadParameter("it limits --count, which is not given", param_hint="--parallelism")
     requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu}
     job = JobSpec(
         command or (),
@@ -61,6 +69,7 @@ def run(
         priority=priority,
         retries=retries,
         time_limit_seconds=math.ceil(time_limit or 0),
+        group=GroupSpec(count, parallelism=parallelism or 0) if count else None,
     )
     request_id = request_id or new_request_id()
     with connect(state_dir) as client:

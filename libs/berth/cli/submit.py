@@ -1,7 +1,7 @@
 """`berth submit` and `wait`."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,7 +53,7 @@ def submit(
 
 
 def wait(ids: JobIds, timeout: Timeout = None, output: Output = "table", state_dir: StateDir = None) -> None:
-    """Wait until jobs have ended.
+    """Wait until jobs or groups have ended.
 
     Exits with 0 if all succeeded, 3 if any failed, 4 if none failed but some were cancelled, 124 after --timeout,
     and 1 if Berth could not find out.
@@ -76,26 +76,14 @@ def advice_on_repeating() -> Iterator[None]:
 
 
 def _wait_for(client: "Client", ids: Sequence[str], timeout: float | None) -> Sequence["Job"]:
+    from berth.cli.progress import progress_bar
+
     try:
-        with _progress_bar(len(ids)) as advance:
-            return client.wait_many(ids, timeout=timeout, on_end=lambda *_: advance())
+        with progress_bar(client, ids) as note_end:
+            return client.wait_many(ids, timeout=timeout, on_end=note_end)
     except WaitTimeoutError as error:
         tell(f"error: {error}. Nothing was cancelled.")
         raise typer.Exit(ExitStatus.TIMED_OUT) from None
-
-
-@contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[], None]]:
-    if not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
-    columns = ("Jobs ended", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task("", total=total)
-        yield lambda: progress.advance(task)
 
 
 def _exit_by_outcome(jobs: Sequence["Job"]) -> None:

@@ -1,0 +1,73 @@
+"""`berth cancel` and `retry`."""
+
+from typing import Annotated
+
+import typer
+
+from berth.cli.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
+from berth.cli.options import JobId, Output, RequestId, StateDir, connect
+from berth.cli.output import print_json, tell
+from berth.cli.submit import advice_on_repeating
+
+
+def cancel(
+    ids: SomeJobIds = None,
+    states: States = None,
+    user: User = None,
+    pool: Pool = None,
+    cluster: Cluster = None,
+    node: Node = None,
+    labels: Labels = None,
+    group: Group = None,
+    groups: Groups = False,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the jobs' history.")] = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be cancelled.")] = False,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Cancel jobs or groups, by id or by filter.
+
+    Prints the ids of those that had not ended; "berth wait" tells when they have stopped.
+    """
+    from berth._requests import MAX_IDS
+
+    where = job_filter(ids, states, user, pool, cluster, node, labels, group, groups)
+    if not where.keys() - {"groups"}:
+        raise typer.BadParameter("say which jobs, by id or by a filter such as --label or --state", param_hint="ID")
+    with connect(state_dir) as client:
+        result = client.cancel_matching(reason=reason, dry_run=dry_run, **where)
+    if output == "json":
+        print_json({**vars(result), "dry_run": dry_run})
+    elif result.ids:
+        print("\n".join(result.ids), flush=True)
+    by_id = where.keys() == {"ids"}
+    if dry_run or not by_id or result.count != len(result.ids):
+        is_cut = not ids and len(result.ids) == MAX_IDS < result.count
+        note = f"; the first {MAX_IDS:,} ids are shown" if is_cut else ""
+        tell(f"{'would cancel' if dry_run else 'cancelled'} {_jobs(result.count)}{note}")
+    if by_id and (ended := len(set(ids or ())) - len(result.ids)) > 0:
+        tell(f"{_jobs(ended)} had already ended")
+
+
+def retry(
+    job_id: JobId,
+    failed: Annotated[
+        bool, typer.Option("--failed", help="Leave out what was cancelled, or stopped when its group failed.")
+    ] = False,
+    request_id: RequestId = None,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Run a failed or cancelled job again, or such members of a group. Ids and indexes stay the same."""
+    with connect(state_dir) as client, advice_on_repeating():
+        count = client.retry(job_id, failed_only=failed, request_id=request_id)
+    if output == "json":
+        print_json({"id": job_id, "count": count})
+    elif count:
+        print(f"queued {_jobs(count)} again")
+    else:
+        tell(f"nothing to retry: no job of {job_id} has failed{'' if failed else ' or was cancelled'}")
+
+
+def _jobs(count: int) -> str:
+    return "1 job" if count == 1 else f"{count:,} jobs"
