@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from berth_ledger.database import Transaction
 
-# An event's kind is the JobState that its jobs reached, or this: their runs are to be stopped.
-STOP_REQUESTED = 100
+# An event's kind is the JobState that its jobs reached, or one of these.
+STOP_REQUESTED = 100  # Their runs are to be stopped.
+RELEASED = 101  # They were queued already, and their pool's queue must read them again.
 _JOBS_PER_EVENT = 10_000
 
 

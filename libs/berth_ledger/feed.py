@@ -31,6 +31,14 @@ class EventFeed:
             return [event for event in self._recent if event.id > cursor]
         return await self._ledger.read(events.after, cursor, _PAGE)
 
+    async def change_to(self, job_id: int, cursor: int) -> None:
+        """Wait for an event after a cursor that names this job."""
+        while True:
+            found = await self.after(cursor)
+            if any(job_id in event.job_ids for event in found):
+                return
+            cursor = found[-1].id
+
     async def _follow(self) -> None:
         rung = asyncio.Event()
         with self._ledger.listen(rung.set):

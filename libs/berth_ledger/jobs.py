@@ -1,48 +1,36 @@
-"""Writes that change jobs while they have no run: submitting, cancelling, delaying and rejecting."""
+"""Writes that change jobs while they have no run: submitting, cancelling, retrying, delaying and rejecting."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from berth_core.model import EndReason, JobState, Template
-from berth_ledger import events, templates
+from berth_core.model import EndReason, GroupPlan, JobState, Template
+from berth_ledger import events, groups, requests, templates
 from berth_ledger.database import Transaction
-from berth_ledger.schema import RUNS_PER_JOB
+from berth_ledger.requests import Request
+from berth_ledger.schema import Kind, Stopping
+from berth_ledger.stops import stop_runs
 
 
-class RequestReusedError(Exception):
-    """The request id was used before, for other content."""
+class StillStoppingError(Exception):
+    """A group cannot be retried while its runs are being stopped."""
 
 
 class Submission(NamedTuple):
-    owner: str
-    request_id: str
-    digest: bytes  # Of the request's content.
+    request: Request
     names: Sequence[str]
     templates: Sequence[Template]
+    groups: Mapping[int, GroupPlan] = {}  # By position.
     traceparents: Mapping[int, str] = {}  # By position.
-
-
-def earlier_submission(transaction: Transaction, owner: str, request_id: str, digest: bytes) -> range | None:
-    """Return the ids that this request was given before, if it was."""
-    rows = transaction.query(
-        "SELECT digest, first_id, id_count FROM requests WHERE owner = ? AND request_id = ?", owner, request_id
-    )
-    if not rows:
-        return None
-    stored_digest, first_id, count = rows[0]
-    if stored_digest != digest:
-        raise RequestReusedError
-    return range(first_id, first_id + count)
 
 
 def submit(transaction: Transaction, submission: Submission) -> range:
     """Store the jobs together with their request id, and return their ids."""
-    owner, request_id, digest = submission[:3]
-    if request_id and (earlier := earlier_submission(transaction, owner, request_id, digest)) is not None:
+    if (earlier := requests.earlier_answer(transaction, submission.request)) is not None:
         return earlier
     ids = transaction.take_numbers("job", len(submission.names))
     template_ids = templates.store(transaction, submission.templates)
-    now = transaction.now
+    owner, now = submission.request.owner, transaction.now
     transaction.insert(
         "jobs",
         ("id", "name", "owner", "pool", "template_id", "submitted_at"),
@@ -55,32 +43,78 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     )
     for position, traceparent in submission.traceparents.items():
         transaction.execute("UPDATE jobs SET traceparent = ? WHERE id = ?", traceparent, ids[position])
-    if request_id:
-        columns = ("owner", "request_id", "digest", "first_id", "id_count", "received_at")
-        transaction.insert("requests", columns, [(owner, request_id, digest, ids.start, len(ids), now)])
+    requests.remember(transaction, submission.request, ids)
     events.emit(transaction, JobState.QUEUED, ids)
+    for position, plan in submission.groups.items():
+        groups.create(transaction, ids[position], plan)
     return ids
 
 
-def cancel(transaction: Transaction, job_ids: list[int], user: str, reason: str) -> None:
-    """End the jobs that are queued, and ask for the runs of the others to be stopped."""
+def count_jobs(transaction: Transaction, ids: list[int]) -> int:
+    """Count unfinished jobs, a group as its unfinished members, and none twice."""
+    rows = transaction.query("SELECT id, kind, group_id FROM jobs WHERE id IN ?", ids)
+    named = {job_id for job_id, kind, _ in rows if kind == Kind.GROUP}
+    alone = sum(kind != Kind.GROUP and group_id not in named for _, kind, group_id in rows)
+    return alone + sum(groups.count_unfinished(transaction, group_id) for group_id in named)
+
+
+def cancel(transaction: Transaction, ids: list[int], user: str, reason: str) -> None:
+    """End the jobs that are queued, and ask for the runs of the others to be stopped. Groups cancel their members."""
     rows = transaction.query(
-        """UPDATE jobs SET cancelled_at = ?, cancelled_by = ?, cancel_reason = ?
-        WHERE id IN ? AND finished_at IS NULL AND cancelled_at IS NULL RETURNING id, state, runs""",
+        f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?
+        WHERE id IN ? AND finished_at IS NULL AND stopping = 0 RETURNING id, kind, state, runs, group_id""",
         transaction.now,
         user,
         reason,
-        job_ids,
+        ids,
     )
-    finish(transaction, [job_id for job_id, state, _ in rows if state == JobState.QUEUED], JobState.CANCELLED)
-    if live := {job_id: job_id * RUNS_PER_JOB + runs for job_id, state, runs in rows if state != JobState.QUEUED}:
-        transaction.execute(
-            "UPDATE runs SET stop_reason = ? WHERE id IN ?", int(EndReason.CANCELLED), list(live.values())
-        )
-        events.emit(transaction, events.STOP_REQUESTED, list(live))
+    named = {row[0] for row in rows if row[1] == Kind.GROUP}
+    rows = [row for row in rows if row[1] != Kind.GROUP]
+    _finish(transaction, [row[0] for row in rows if row[2] == JobState.QUEUED], JobState.CANCELLED)
+    stop_runs(transaction, [(row[0], row[3]) for row in rows if row[2] != JobState.QUEUED], EndReason.CANCELLED)
+    for group_id in named:
+        groups.cancel_members(transaction, group_id, user, reason)
+    groups.advance(transaction, named | {row[4] for row in rows if row[4]})
 
 
-def finish(transaction: Transaction, job_ids: list[int], state: JobState) -> None:
+def retry(transaction: Transaction, request: Request, job_id: int, failed_only: bool) -> int:
+    """Queue a job again, or a group's members, if they did not succeed. Return how many that was."""
+    if (earlier := requests.earlier_answer(transaction, request)) is not None:
+        return len(earlier)
+    ((kind, group_id),) = transaction.query("SELECT kind, group_id FROM jobs WHERE id = ?", job_id)
+    group = groups.load(transaction, group_id or job_id) if kind != Kind.JOB else None
+    if group and group.stopping and groups.count_unfinished(transaction, group.id):
+        raise StillStoppingError
+    rows = transaction.query(
+        f"""UPDATE jobs SET state = {JobState.QUEUED:d}, held = ?, failures = 0, not_before = 0, finished_at = NULL,
+        stopping = 0, message = NULL WHERE id BETWEEN ? AND ? AND state IN ? RETURNING id""",
+        int(group is not None),
+        *(group.members if group and kind == Kind.GROUP else (job_id, job_id)),
+        [int(JobState.FAILED)] if failed_only else [int(JobState.FAILED), int(JobState.CANCELLED)],
+    )
+    events.emit(transaction, JobState.QUEUED, [each for (each,) in rows])
+    if group and rows:
+        groups.reopen(transaction, group)
+    requests.remember(transaction, request, range(len(rows)))
+    return len(rows)
+
+
+def reject(transaction: Transaction, job_ids: list[int], message: str) -> None:
+    """Fail queued jobs that a cluster will never take."""
+    rejected = _note(transaction, job_ids, message, 0.0)
+    _finish(transaction, list(rejected), JobState.FAILED)
+    failures = Counter(filter(None, rejected.values()))
+    for group_id, count in failures.items():
+        groups.note_failures(transaction, group_id, count, count)
+    groups.advance(transaction, failures)
+
+
+def delay(transaction: Transaction, job_ids: list[int], message: str, seconds: float) -> None:
+    """Keep queued jobs back for a while, because a cluster told them to wait."""
+    events.emit(transaction, events.RELEASED, list(_note(transaction, job_ids, message, transaction.now + seconds)))
+
+
+def _finish(transaction: Transaction, job_ids: list[int], state: JobState) -> None:
     if job_ids:
         transaction.execute(
             "UPDATE jobs SET state = ?, finished_at = ? WHERE id IN ?", int(state), transaction.now, job_ids
@@ -88,25 +122,16 @@ def finish(transaction: Transaction, job_ids: list[int], state: JobState) -> Non
         events.emit(transaction, state, job_ids)
 
 
-def reject(transaction: Transaction, job_ids: list[int], message: str) -> None:
-    """Fail queued jobs that a cluster will never take."""
-    finish(transaction, _note(transaction, job_ids, message, 0.0), JobState.FAILED)
-
-
-def delay(transaction: Transaction, job_ids: list[int], message: str, seconds: float) -> None:
-    """Keep queued jobs back for a while, because a cluster told them to wait."""
-    events.emit(transaction, JobState.QUEUED, _note(transaction, job_ids, message, transaction.now + seconds))
-
-
-def _note(transaction: Transaction, job_ids: list[int], message: str, not_before: float) -> list[int]:
+def _note(transaction: Transaction, job_ids: list[int], message: str, not_before: float) -> dict[int, int | None]:
+    """Return those of the jobs that are queued, each with its group."""
     rows = transaction.query(
-        "UPDATE jobs SET message = ?, not_before = ? WHERE id IN ? AND state = ? RETURNING id",
+        f"""UPDATE jobs SET message = ?, not_before = ?
+        WHERE id IN ? AND state = {JobState.QUEUED:d} RETURNING id, group_id""",
         storable(message),
         not_before,
         job_ids,
-        int(JobState.QUEUED),
     )
-    return [job_id for (job_id,) in rows]
+    return dict(rows)
 
 
 def storable(message: str) -> str:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from berth_core.model import JobState, Selector, decode_shape
 from berth_core.selectors import matches
+from berth_ledger import groups
 from berth_ledger.database import Transaction
-from berth_ledger.schema import RUNS_PER_JOB
+from berth_ledger.schema import RUNS_PER_JOB, Kind
 from berth_ledger.templates import StoredTemplate, TemplateCache
 
 
@@ -41,12 +42,25 @@ class JobRow(NamedTuple):
     cancel_reason: str | None
     message: str | None
     traceparent: str | None
+    stopping: int
+    kind: int
+    held: int
+    group_id: int | None
+    member_index: int | None
 
 
-class StoredJob(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class StoredJob:
     row: JobRow
     template: StoredTemplate
     runs: list[RunRow]
+    members: "Members | None" = None  # Of a group.
+
+
+class Members(NamedTuple):
+    group: groups.Group
+    counts: dict[int, int]  # By state.
+    first_failure: StoredJob | None
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,8 @@ class JobFilter:
     node: str = ""
     labels: Selector = ()
     unfinished: bool = False
+    group_id: int | None = None
+    groups: bool = False  # Groups in place of jobs. Without it, they are found only by their ids.
 
 
 class Page(NamedTuple):
@@ -75,9 +91,11 @@ class Queued(NamedTuple):
     template_ids: Sequence[int] = ()
     not_before: Sequence[float] = ()
     traceparents: Sequence[str | None] = ()
+    completion_indexes: Sequence[int] = ()  # -1 for none.
 
 
-_QUEUED = "SELECT id, name, owner, template_id, not_before, traceparent FROM jobs WHERE"
+_QUEUED = f"""SELECT id, name, owner, template_id, not_before, traceparent,
+CASE kind WHEN {Kind.INDEXED_MEMBER:d} THEN member_index ELSE -1 END FROM jobs WHERE held = 0 AND"""
 
 
 def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]) -> list[StoredJob]:
@@ -89,7 +107,20 @@ def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]
     run_ids = [job.id * RUNS_PER_JOB + number for job in jobs for number in range(1, job.runs + 1)]
     for row in transaction.query(f"SELECT {', '.join(RunRow._fields)} FROM runs WHERE id IN ? ORDER BY id", run_ids):
         runs[row[0] // RUNS_PER_JOB].append(RunRow(*row))
-    return [StoredJob(job, templates[job.template_id], runs[job.id]) for job in jobs]
+    members = {job.id: _members(transaction, cache, job.id) for job in jobs if job.kind == Kind.GROUP}
+    return [StoredJob(job, templates[job.template_id], runs[job.id], members.get(job.id)) for job in jobs]
+
+
+def _members(transaction: Transaction, cache: TemplateCache, group_id: int) -> Members:
+    group = groups.load(transaction, group_id)
+    counts = groups.counts(transaction, group)
+    failure = groups.first_failure(transaction, group) if JobState.FAILED in counts else None
+    return Members(group, counts, load_jobs(transaction, cache, [failure])[0] if failure else None)
+
+
+def kind(transaction: Transaction, job_id: int) -> int | None:
+    found: int | None = transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id)
+    return found
 
 
 def states(transaction: Transaction, ids: Sequence[int]) -> dict[int, int]:
@@ -105,7 +136,16 @@ def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter,
         conditions["j.state IN ?"] = [int(state) for state in wanted.states]
     texts = {"j.owner": wanted.user, "j.pool": wanted.pool, "r.cluster": wanted.cluster, "r.node": wanted.node}
     conditions |= {f"{column} = ?": text for column, text in texts.items() if text}
+    if wanted.group_id is not None:
+        if kind(transaction, wanted.group_id) != Kind.GROUP:
+            return Page([], None)
+        first, last_member = groups.load(transaction, wanted.group_id).members
+        conditions |= {"j.id > ?": max(after, first - 1), "j.id <= ?": last_member}
     clauses = list(conditions)
+    if wanted.groups:
+        clauses.append("j.id IN (SELECT id FROM job_groups)")
+    elif wanted.ids is None:
+        clauses.append(f"j.kind != {Kind.GROUP:d}")
     if wanted.unfinished:
         clauses.append("j.finished_at IS NULL")
     join = ""

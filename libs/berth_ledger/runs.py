@@ -1,11 +1,12 @@
 """Recording runs, and what their agents report of them."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from berth_core.lifecycle import Sequel, after_run
 from berth_core.model import EndReason, JobState, Phase, RunStatus
-from berth_ledger import clusters, events, jobs, leases
+from berth_ledger import clusters, events, groups, jobs, leases
 from berth_ledger.database import Row, Transaction
 from berth_ledger.schema import RUNS_PER_JOB
 
@@ -40,14 +41,12 @@ def record(transaction: Transaction, reserved: Reserved) -> set[int] | None:
         return None
     if not clusters.is_current(transaction, reserved.cluster, reserved.incarnation):
         return None
-    numbers: dict[int, int] = dict(
-        transaction.query(
-            "UPDATE jobs SET state = ?, runs = runs + 1, message = NULL WHERE id IN ? AND state = ? RETURNING id, runs",
-            int(JobState.COMMITTING),
-            reserved.job_ids,
-            int(JobState.QUEUED),
-        )
+    rows = transaction.query(
+        f"""UPDATE jobs SET state = {JobState.COMMITTING:d}, runs = runs + 1, message = NULL
+        WHERE id IN ? AND state = {JobState.QUEUED:d} AND held = 0 RETURNING id, runs, group_id""",
+        reserved.job_ids,
     )
+    numbers = {job_id: number for job_id, number, _ in rows}
     cluster, now = reserved.cluster, transaction.now
     transaction.insert(
         "runs",
@@ -59,6 +58,8 @@ def record(transaction: Transaction, reserved: Reserved) -> set[int] | None:
         ],
     )
     events.emit(transaction, JobState.COMMITTING, list(numbers))
+    if group_ids := {group_id for _, _, group_id in rows} - {None}:
+        groups.note_started(transaction, list(group_ids))
     return set(numbers)
 
 
@@ -135,15 +136,19 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
         return
     by_reason: dict[EndReason, list[int]] = {}
     by_sequel: dict[Sequel, list[int]] = {}
-    for run_id, phase, stop_reason, cancelled_at, failures, retries in transaction.query(
-        f"""SELECT r.id, r.phase, r.stop_reason, j.cancelled_at, j.failures, t.retries FROM runs r
+    failed_runs, failed_members = Counter[int](), Counter[int]()
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id in transaction.query(
+        f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id WHERE r.id IN ?""",
         run_ids,
     ):
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
         by_reason.setdefault(reason, []).append(run_id)
-        sequel = after_run(reason, cancelled=cancelled_at is not None, failures=failures, retries=retries)
+        sequel = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
         by_sequel.setdefault(sequel, []).append(run_id // RUNS_PER_JOB)
+        if group_id is not None:
+            failed_runs[group_id] += sequel.failures - failures
+            failed_members[group_id] += sequel.state is JobState.FAILED
 
     started_at = status.started_at or None
     for reason, ended in by_reason.items():
@@ -170,6 +175,10 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
             job_ids,
         )
         events.emit(transaction, sequel.state, job_ids)
+    for group_id, count in failed_runs.items():
+        if count:
+            groups.note_failures(transaction, group_id, count, failed_members[group_id])
+    groups.advance(transaction, failed_runs)
 
 
 def _end_reason(status: RunStatus, phase: Phase, stop_reason: EndReason | None) -> EndReason:

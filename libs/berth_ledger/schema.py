@@ -1,12 +1,28 @@
 """The ledger's tables. Once a version is released its statements never change: a new version is added after it."""
 
 from collections.abc import Collection, Mapping
+from enum import IntEnum
 
 from berth_core.errors import InputError
 from berth_ledger.database import Transaction
 
 # A run's id is its job's id times this, plus its number. A job's runs are thus found with no further index.
 RUNS_PER_JOB = 2**20
+
+
+class Kind(IntEnum):
+    JOB = 0
+    MEMBER = 1
+    INDEXED_MEMBER = 2
+    GROUP = 3
+
+
+class Stopping(IntEnum):
+    """Who has asked for a job or a group to end. A retry sets it back to 0."""
+
+    BY_USER = 1
+    BY_BERTH = 2
+
 
 SQLITE_TYPES = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "time": "REAL"}
 
@@ -39,9 +55,25 @@ CREATE TABLE jobs (
     cancelled_by TEXT,
     cancel_reason TEXT,
     message TEXT,
-    traceparent TEXT
+    traceparent TEXT,
+    stopping INTEGER NOT NULL DEFAULT 0,
+    kind INTEGER NOT NULL DEFAULT 0,
+    held INTEGER NOT NULL DEFAULT 0,
+    group_id BIGINT,
+    member_index INTEGER
 );
-CREATE INDEX jobs_unfinished ON jobs (pool, id) WHERE finished_at IS NULL;
+CREATE INDEX jobs_released ON jobs (pool, id) WHERE finished_at IS NULL AND held = 0;
+CREATE INDEX members_unfinished ON jobs (group_id, held, id) WHERE group_id IS NOT NULL AND finished_at IS NULL;
+
+CREATE TABLE job_groups (
+    id {key},
+    plan TEXT NOT NULL,
+    first_member BIGINT NOT NULL,
+    failed_runs BIGINT NOT NULL DEFAULT 0,
+    failed_members INTEGER NOT NULL DEFAULT 0,
+    deadline_at {time}
+);
+CREATE INDEX group_deadlines ON job_groups (deadline_at) WHERE deadline_at IS NOT NULL;
 
 CREATE TABLE runs (
     id {key},

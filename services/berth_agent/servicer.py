@@ -106,10 +106,11 @@ class AgentServicer:
         ]
         # Not the request's id, which a very late repeat could bring again.
         stem = f"{self._random.integers(2**63):x}"
+        indexes = request.completion_indexes or [-1] * len(request.job_ids)
         launches = [
-            Launch(f"{job_id}-{stem}", job_id, name, node, templates[template])
-            for job_id, name, node, template in zip(
-                request.job_ids, request.job_names, request.nodes, request.template_indexes, strict=True
+            Launch(f"{job_id}-{stem}", job_id, name, node, templates[template], index)
+            for job_id, name, node, template, index in zip(
+                request.job_ids, request.job_names, request.nodes, request.template_indexes, indexes, strict=True
             )
         ]
         objections = {}

@@ -56,6 +56,7 @@ class MultiBind:
         self._unsettled = set(request.clusters)
         self._jobs: dict[int, tuple[str, tuple[int, str]]] = {}  # The name, and the template with its owner.
         self._templates: dict[int, StoredTemplate] = {}
+        self._completion_indexes: dict[int, int] = {}
 
     async def run(self) -> None:
         try:
@@ -65,6 +66,8 @@ class MultiBind:
             )
             facts = zip(queued.names, zip(queued.template_ids, queued.owners, strict=True), strict=True)
             self._jobs = dict(zip(queued.ids, facts, strict=True))
+            if max(queued.completion_indexes, default=-1) >= 0:
+                self._completion_indexes = dict(zip(queued.ids, queued.completion_indexes, strict=True))
             if len(self._jobs) < len(job_ids):
                 self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, self._owed - self._jobs.keys())
             await self._try_choice(0, [job_id for job_id in job_ids if job_id in self._jobs])
@@ -123,6 +126,9 @@ class MultiBind:
             job_names=[name for name, _ in facts],
             template_indexes=[indexes.setdefault(template, len(indexes)) for _, template in facts],
             nodes=nodes.values(),
+            completion_indexes=[self._completion_indexes[job_id] for job_id in nodes]
+            if self._completion_indexes
+            else (),
             traceparents=spans.traceparents,
         )
         for template_id, owner in indexes:

@@ -76,9 +76,9 @@ class Dispatcher:
             arrived: list[int] = []
             for event in await self._store.feed.after(cursor):
                 cursor = event.id
-                if event.kind == JobState.QUEUED:
+                if event.kind in (JobState.QUEUED, events.RELEASED):
                     arrived += event.job_ids
-                elif event.kind == JobState.CANCELLED:
+                elif event.kind in (JobState.CANCELLED, JobState.FAILED):
                     self._queue.remove(event.job_ids)
                     for job_id in self._traceparents.keys() & event.job_ids:
                         del self._traceparents[job_id]
@@ -127,6 +127,8 @@ class Dispatcher:
         spans = self._tracer.start(
             "attempt", parents, {"berth.pool": self._pool, "berth.batch_size": len(batch.job_ids)}
         )
+        for job_id in parents:
+            spans.set(job_id, {"berth.job.id": str(job_id)})
         request = ScheduleRequest()
         message = request.batch
         message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._fence

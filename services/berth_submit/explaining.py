@@ -9,17 +9,22 @@ from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core import reasons
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, JobState, decode_shape
-from berth_ledger.queries import RunRow, StoredJob
+from berth_ledger import groups
+from berth_ledger.queries import JobRow, Members, RunRow, StoredJob
+from berth_ledger.schema import Stopping
 from berth_runtime.service import Service
 from berth_runtime.wire import read_tallies, write_tallies
 from berth_submit.fleet import Fleet
+from berth_submit.store import Store
 from berth_submit.views import write_state
 
 _ANSWER_SECONDS = 10.0
 
 
-async def explain(service: Service, fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
-    if job.row.state == JobState.QUEUED:
+async def explain(service: Service, store: Store, fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
+    if job.members is not None:
+        response = await _group(service, store, job.row, job.members)
+    elif job.row.state == JobState.QUEUED:
         response = await _queued(service, job)
     elif job.row.finished_at is None:
         response = await _live(fleet, job)
@@ -29,7 +34,32 @@ async def explain(service: Service, fleet: Fleet, job: StoredJob) -> pb.ExplainJ
     return response
 
 
+async def _group(service: Service, store: Store, row: JobRow, members: Members) -> pb.ExplainJobResponse:
+    parts = [", ".join(f"{count:,} {JobState(state).name.lower()}" for state, count in sorted(members.counts.items()))]
+    response = pb.ExplainJobResponse()
+    if row.stopping:
+        parts.append(_who_stopped_it(row))
+    elif waiting := await store.ledger.read(groups.first_released, row.id):
+        member = await store.job(waiting)
+        response = await _queued(service, member)
+        parts.append(f"index {member.row.member_index}: {response.summary}")
+    elif JobState.QUEUED in members.counts:
+        response.reason = pb.WAIT_REASON_PARALLELISM
+        parts.append(f"its parallelism lets {members.group.plan.parallelism:,} be under way at once")
+    if (failure := members.first_failure) and row.state == JobState.FAILED:
+        parts.append(f"the first to fail was index {failure.row.member_index}: {_finished(failure).summary}")
+        response.remedy = (
+            f'"berth logs {failure.row.id}" shows its output, and "berth retry {row.id}" runs the rest again.'
+        )
+    response.summary = "; ".join(parts)
+    return response
+
+
 async def _queued(service: Service, job: StoredJob) -> pb.ExplainJobResponse:
+    if job.row.held:
+        summary = f"as many members of group {job.row.group_id} are under way as its parallelism allows"
+        remedy = "It starts when the members before it have ended."
+        return pb.ExplainJobResponse(reason=pb.WAIT_REASON_PARALLELISM, summary=summary, remedy=remedy)
     if job.row.message:
         remedy = "Berth tries again every few seconds. Free or raise that limit, or cancel the job."
         return pb.ExplainJobResponse(
@@ -75,7 +105,7 @@ async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
     doing = {JobState.COMMITTING: "being started", JobState.PLACED: "waiting to start"}.get(
         JobState(job.row.state), "running"
     )
-    if job.row.cancelled_at is not None:
+    if job.row.stopping:
         doing = "being stopped"
     response = pb.ExplainJobResponse(summary=f"it is {doing} on {run.cluster}/{run.node}")
     if run.message:
@@ -89,16 +119,20 @@ async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
 
 def _finished(job: StoredJob) -> pb.ExplainJobResponse:
     row = job.row
-    if row.state == JobState.CANCELLED:
-        return pb.ExplainJobResponse(
-            summary=f"{row.cancelled_by} cancelled it{f': {row.cancel_reason}' if row.cancel_reason else ''}"
-        )
-    if row.message:
+    if row.state == JobState.CANCELLED and row.stopping:
+        return pb.ExplainJobResponse(summary=_who_stopped_it(row))
+    if row.message and not row.stopping:
         return pb.ExplainJobResponse(
             summary=f"it was refused by {row.message}", remedy="Mend that, and submit it again."
         )
     remedy = f'"berth logs {row.id}" shows its output.' if row.state == JobState.FAILED else ""
     return pb.ExplainJobResponse(summary=f"its last run {_how_it_ended(job.runs[-1])}", remedy=remedy)
+
+
+def _who_stopped_it(row: JobRow) -> str:
+    if row.stopping == Stopping.BY_BERTH:
+        return f"Berth stopped it, since {row.message}"
+    return f"{row.cancelled_by} cancelled it{f': {row.cancel_reason}' if row.cancel_reason else ''}"
 
 
 def _how_it_ended(run: RunRow) -> str:

@@ -11,6 +11,7 @@ from berth_runtime.plugin_loader import Plugins
 from berth_runtime.server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
+from berth_submit.deadlines import enforce_deadlines
 from berth_submit.dispatcher import Dispatcher
 from berth_submit.servicer import SubmitServicer
 from berth_submit.store import Store
@@ -31,7 +32,9 @@ async def serve(service: Service) -> None:
             await keep_running(f"the queue of pool {pool}", lambda: Dispatcher(service, store, sort, pool, fence).run())
 
         await until_first_ends(
-            store.feed.run(), leases.hold(ledger, service.seat, "pool", service.config.pool_names, dispatch)
+            store.feed.run(),
+            keep_running("enforcing deadlines", lambda: enforce_deadlines(ledger)),
+            leases.hold(ledger, service.seat, "pool", service.config.pool_names, dispatch),
         )
 
 

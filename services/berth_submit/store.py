@@ -8,7 +8,8 @@ import grpc
 from berth_ledger import queries
 from berth_ledger.database import Ledger
 from berth_ledger.feed import EventFeed
-from berth_ledger.queries import StoredJob
+from berth_ledger.queries import JobFilter, StoredJob
+from berth_ledger.schema import Kind
 from berth_ledger.templates import TemplateCache
 from berth_runtime.failures import CallError
 
@@ -23,6 +24,13 @@ class Store(NamedTuple):
         if not found:
             raise no_such_job(str(job_id))
         return found[0]
+
+    async def checked(self, wanted: JobFilter) -> JobFilter:
+        """Return a filter, unless it names a group that does not exist."""
+        if wanted.group_id is not None and await self.ledger.read(queries.kind, wanted.group_id) != Kind.GROUP:
+            message = f'there is no group "{wanted.group_id}". "berth list --groups" shows the ids.'
+            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", message)
+        return wanted
 
     async def states(self, job_ids: Sequence[int]) -> dict[int, int]:
         """Return each job's state, or raise for the first that does not exist."""
@@ -48,3 +56,8 @@ def no_such_job(text: str) -> CallError:
     return CallError(
         grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", f'there is no job "{text[:80]}". "berth list" shows the ids.'
     )
+
+
+def request_id_reused(request_id: str) -> CallError:
+    message = f'nothing was changed: the request id "{request_id}" was used before, for other jobs. Use a new one.'
+    return CallError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError
 from berth_core.model import Ability, Shape, Template
-from berth_ledger import clusters, jobs
+from berth_ledger import clusters, jobs, requests
 from berth_ledger.database import LedgerFullError
 from berth_runtime.failures import CallError
 from berth_runtime.service import Service
 from berth_runtime.tracing import JobSpans
 from berth_submit.intake import Accepted, Intake
-from berth_submit.store import Store
+from berth_submit.store import Store, request_id_reused
 
 _INLINE_JOBS = 32  # More are read on a thread, so that the other calls go on.
 _ABILITIES_SECONDS = 5.0
@@ -37,32 +37,27 @@ class Submitter:
     async def submit(self, request: SubmitJobsRequest, user: str, traceparent: str) -> SubmitJobsResponse:
         try:
             return await self._submit(request, user, traceparent)
-        except jobs.RequestReusedError:
-            raise CallError(
-                grpc.StatusCode.ALREADY_EXISTS,
-                "REQUEST_ID_REUSED",
-                f'nothing was submitted: the request id "{request.request_id}" was used before, for other jobs. '
-                "Use a new request id.",
-            ) from None
+        except requests.RequestReusedError:
+            raise request_id_reused(request.request_id) from None
         except LedgerFullError as error:
             message = f"nothing was submitted: {error}. Free some space there, then submit again."
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
 
     async def _submit(self, request: SubmitJobsRequest, user: str, traceparent: str) -> SubmitJobsResponse:
-        digest = _digest(request) if request.request_id else b""
+        key = requests.Request(user, request.request_id, _digest(request) if request.request_id else b"")
         try:
             accepted = await self._read(request)
         except InputError:
             # A repeat gets the first answer, even if the fleet has changed so that it would now be refused.
             if "\0" in request.request_id:
                 raise
-            earlier = await self._ledger.read(jobs.earlier_submission, user, request.request_id, digest)
+            earlier = await self._ledger.read(requests.earlier_answer, key)
             if earlier is None:
                 raise
             return SubmitJobsResponse(ids=map(str, earlier))
         templates = _for_user(accepted.templates, user)
         spans = self._start_traces(len(accepted.names), traceparent)
-        submission = jobs.Submission(user, request.request_id, digest, accepted.names, templates, spans.traceparents)
+        submission = jobs.Submission(key, accepted.names, templates, accepted.groups, spans.traceparents)
         try:
             ids = await self._ledger.write(jobs.submit, submission)
             for position in spans.traceparents:

@@ -8,7 +8,8 @@ from berth_api.v1 import job_pb2
 from berth_core.errors import InputError
 from berth_core.model import PODS, JobState, decode_shape
 from berth_core.selectors import parse_selector
-from berth_ledger.queries import JobFilter, StoredJob
+from berth_ledger.queries import JobFilter, Members, StoredJob
+from berth_ledger.schema import Stopping
 from berth_submit.store import parse_id
 
 _MAX_IDS = 10_000
@@ -36,6 +37,8 @@ def read_filter(message: job_pb2.JobFilter) -> JobFilter:
         cluster=plain_text(message.cluster, "the filter's cluster", 253),
         node=plain_text(message.node, "the filter's node", 253),
         labels=parse_selector(message.label_selector),
+        group_id=parse_id(message.group_id) if message.group_id else None,
+        groups=message.groups,
     )
 
 
@@ -58,6 +61,9 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         finish_time=_time(row.finished_at),
         message=row.message or "",
         trace_id=row.traceparent.split("-")[1] if row.traceparent else "",
+        group_id=str(row.group_id or ""),
+        index=row.member_index,
+        group=_write_group(job.members) if job.members else None,
     )
     for number, run in enumerate(job.runs, 1):
         message.runs.add(
@@ -78,12 +84,28 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         message.cluster, message.node = last.cluster, last.node
         if row.finished_at is not None and last.exit_code is not None:
             message.exit_code = last.exit_code
+    if row.state == JobState.FAILED and message.group.first_failure.HasField("exit_code"):
+        message.exit_code = message.group.first_failure.exit_code
+    elif row.state == JobState.SUCCEEDED and job.members:
+        message.exit_code = 0
     if row.cancelled_at is not None:
         cancellation = job_pb2.Cancellation(
             user=row.cancelled_by or "", reason=row.cancel_reason or "", time=_time(row.cancelled_at)
         )
+        cancellation.withdrawn = row.stopping != Stopping.BY_USER
         message.cancellation.CopyFrom(cancellation)
     return message
+
+
+def _write_group(members: Members) -> job_pb2.Group:
+    plan = members.group.plan
+    return job_pb2.Group(
+        size=plan.size,
+        parallelism=plan.parallelism,
+        indexed=plan.indexed,
+        counts=[job_pb2.StateCount(state=write_state(state), count=n) for state, n in sorted(members.counts.items())],
+        first_failure=write_job(members.first_failure) if members.first_failure else None,
+    )
 
 
 def _time(seconds: float | None) -> Timestamp | None:

@@ -19,7 +19,7 @@ _EVENTS_PER_RESPONSE = 20_000
 
 
 async def watch_jobs(store: Store, request: WatchJobsRequest) -> AsyncIterator[WatchJobsResponse]:
-    wanted = read_filter(request.filter)
+    wanted = await store.checked(read_filter(request.filter))
     cursor, present = await store.ledger.read(_snapshot, wanted.ids or ())
     for job_id in wanted.ids or ():
         if job_id not in present:

@@ -7,60 +7,18 @@ from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2
 from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError, UnavailableError
 from berth_core.job_queue import Outcome
-from berth_core.model import EndReason, JobState, Phase, RunStatus, Template
-from berth_ledger import clusters, events, jobs, leases, queries, runs, schema
+from berth_core.model import EndReason, JobState, Phase
+from berth_ledger import clusters, events, jobs, leases, runs, schema
+from berth_ledger.requests import RequestReusedError
 from berth_ledger.sqlite import SqliteLedger
-from berth_ledger.templates import TemplateCache
-from tests.support.core import make_shape
-
-
-class Books:
-    """A ledger with one pool and one cluster, called without `await`."""
-
-    def __init__(self, runner, make):
-        async def open_ledger():
-            return make()
-
-        self.run = runner.run
-        self.ledger = self.run(open_ledger())
-        self.write(leases.acquire, ["pool/main", "cluster/east"], "seat", "holder")
-        self.write(clusters.accept_agent, "east", 1, 10, "store", [])
-
-    def write(self, work, *arguments):
-        return self.run(self.ledger.write(work, *arguments))
-
-    def read(self, work, *arguments):
-        return self.run(self.ledger.read(work, *arguments))
-
-    def submit(self, count=1, retries=0, request_id="", digest=b"", owner="team"):
-        template = Template(b"{}", make_shape(cpu=1), retries=retries)
-        return list(
-            self.write(jobs.submit, jobs.Submission(owner, request_id, digest, ["job"] * count, [template] * count))
-        )
-
-    def record(self, job_id, uid, fence=1, incarnation=10):
-        return self.write(runs.record, runs.Reserved("main", fence, "east", incarnation, [job_id], ["n"], [uid]))
-
-    def report(self, job_id, uid, *status):
-        return self.write(runs.apply_reports, "east", [(RunStatus(*status), [job_id], [uid])])
-
-    def job(self, job_id):
-        return self.read(queries.load_jobs, TemplateCache(), [job_id])[0]
-
-
-@pytest.fixture
-def books(tmp_path):
-    with asyncio.Runner() as runner:
-        books = Books(runner, lambda: SqliteLedger(tmp_path / "ledger.db"))
-        yield books
-        runner.run(books.ledger.close())
+from tests.support.books import Books
 
 
 def test_a_request_id_belongs_to_its_user_and_its_content(books):
     first = books.submit(2, request_id="r", digest=b"a")
     assert books.submit(2, request_id="r", digest=b"a") == first == [1, 2]
     assert books.submit(2, request_id="r", digest=b"a", owner="other") == [3, 4]
-    with pytest.raises(jobs.RequestReusedError):
+    with pytest.raises(RequestReusedError):
         books.submit(2, request_id="r", digest=b"b")
 
 

@@ -1,0 +1,56 @@
+"""Cancelling and retrying."""
+
+import dataclasses
+
+import grpc
+
+from berth_api.v1 import submit_pb2 as pb
+from berth_core.errors import InputError
+from berth_ledger import jobs, queries, requests
+from berth_ledger.database import Transaction
+from berth_ledger.queries import JobFilter
+from berth_runtime.failures import CallError
+from berth_submit.intake import MAX_REQUEST_ID_LENGTH
+from berth_submit.store import Store, parse_id, request_id_reused
+from berth_submit.views import plain_text, read_filter
+
+_CANCELS_PER_WRITE = 10_000
+
+
+async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, user: str) -> pb.CancelJobsResponse:
+    wanted, reason = await store.checked(read_filter(request.filter)), plain_text(request.reason, "the reason", 1000)
+    if wanted == JobFilter():
+        raise InputError("nothing was cancelled, since the filter is empty. Name some jobs, or give a condition.")
+    if wanted.ids:
+        await store.states(wanted.ids)
+    wanted = dataclasses.replace(wanted, unfinished=True)
+
+    def cancel_page(transaction: Transaction, after: int) -> tuple[queries.Page, int]:
+        page = queries.find_jobs(transaction, store.templates, wanted, after, _CANCELS_PER_WRITE)
+        count = jobs.count_jobs(transaction, page.ids)
+        if not request.dry_run:
+            jobs.cancel(transaction, page.ids, user, reason)
+        return page, count
+
+    response, last = pb.CancelJobsResponse(), 0
+    while True:
+        page, count = await (store.ledger.read if request.dry_run else store.ledger.write)(cancel_page, last)
+        response.ids.extend(map(str, page.ids[: _CANCELS_PER_WRITE - len(response.ids)]))
+        response.count += count
+        if page.last is None:
+            return response
+        last = page.last
+
+
+async def retry_job(store: Store, request: pb.RetryJobRequest, user: str) -> pb.RetryJobResponse:
+    job_id = parse_id(request.id)
+    await store.states([job_id])
+    request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
+    key = requests.Request(user, request_id, b"retry %d %d" % (job_id, request.failed_only))
+    try:
+        return pb.RetryJobResponse(count=await store.ledger.write(jobs.retry, key, job_id, request.failed_only))
+    except requests.RequestReusedError:
+        raise request_id_reused(request_id) from None
+    except jobs.StillStoppingError:
+        message = "nothing was retried, since the group is still being stopped. Wait for its end, then retry."
+        raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "STILL_STOPPING", message) from None
