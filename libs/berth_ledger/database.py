@@ -8,13 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from berth_core.errors import UnavailableError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Row = tuple[Any, ...]
+Topic = Literal["events", "orders"]  # New events, or something new to tell an agent.
 _MAX_WRITES_TOGETHER = 64
 
 
@@ -29,7 +30,11 @@ class Transaction(ABC):
     """
 
     now: float  # Seconds since 1970, when the transaction began.
-    announce = False  # Set this to wake those who wait for events, once the transaction has committed.
+    topics: frozenset[Topic] = frozenset()
+
+    def announce(self, topic: Topic) -> None:
+        """Wake those who listen for this, in any process, once the transaction has committed."""
+        self.topics |= {topic}
 
     @abstractmethod
     def query(self, sql: str, *parameters: object) -> list[Row]: ...
@@ -69,7 +74,7 @@ class Ledger(ABC):
         """Begin one on this thread's connection. Raises UnavailableError for the database's own failures."""
 
     @abstractmethod
-    def listen(self, wake: Callable[[], None]) -> AbstractContextManager[None]:
+    def listen(self, topic: Topic, wake: Callable[[], None]) -> AbstractContextManager[None]:
         """Call `wake` on the event loop after any process's announcement. One may be missed, so also poll."""
 
     async def read(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:

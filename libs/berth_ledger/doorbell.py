@@ -10,25 +10,25 @@ from pathlib import Path
 
 
 class Doorbell:
-    """Each listener keeps a named pipe in one folder."""
+    """Each listener keeps a named pipe in one folder, with its topic as the suffix."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def ring(self) -> None:
+    def ring(self, topic: str) -> None:
         with contextlib.suppress(OSError):
             for entry in os.scandir(self._folder):
-                if entry.name.endswith(".pipe"):
+                if entry.name.endswith(f".{topic}"):
                     _ring_one(entry.path)
 
     @contextlib.contextmanager
-    def listen(self, wake: Callable[[], None]) -> Iterator[None]:
+    def listen(self, topic: str, wake: Callable[[], None]) -> Iterator[None]:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         # A pipe with no reader is taken for a dead process's, so it gets its real name only once it is open.
         draft = self._folder / secrets.token_hex(8)
         os.mkfifo(draft, 0o600)
         descriptor = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
-        pipe = draft.rename(draft.with_suffix(".pipe"))
+        pipe = draft.rename(draft.with_suffix(f".{topic}"))
 
         def rung() -> None:
             with contextlib.suppress(BlockingIOError):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from berth_ledger.database import Transaction
 
-# An event's kind is the JobState that its jobs reached, or one of these.
-STOP_REQUESTED = 100  # Their runs are to be stopped.
-RELEASED = 101  # They were queued already, and their pool's queue must read them again.
+# An event's kind is the JobState that its jobs reached, or this: they were queued already, and their pool's queue
+# must read them again.
+RELEASED = 100
 _JOBS_PER_EVENT = 10_000
 
 
@@ -28,7 +28,7 @@ def emit(transaction: Transaction, kind: int, job_ids: Sequence[int]) -> None:
             struct.pack(f"<{len(some)}q", *some),
             transaction.now,
         )
-        transaction.announce = True
+        transaction.announce("events")
 
 
 def latest(transaction: Transaction) -> int:

@@ -41,7 +41,7 @@ class EventFeed:
 
     async def _follow(self) -> None:
         rung = asyncio.Event()
-        with self._ledger.listen(rung.set):
+        with self._ledger.listen("events", rung.set):
             if self._latest < 0:
                 self._advance(await self._ledger.read(events.latest))
             while True:

@@ -14,7 +14,7 @@ import msgspec
 
 from berth_core.errors import InputError, UnavailableError
 from berth_ledger import schema
-from berth_ledger.database import Ledger, LedgerFullError, Row, Transaction
+from berth_ledger.database import Ledger, LedgerFullError, Row, Topic, Transaction
 from berth_ledger.doorbell import Doorbell
 
 _BUSY_SECONDS = 20
@@ -95,11 +95,11 @@ class SqliteLedger(Ledger):
             raise LedgerFullError(f"the disk that holds the ledger {self._path} is full") from None
         except _FAILURES as error:
             raise UnavailableError(f"the ledger cannot be used ({error})") from None
-        if transaction.announce:
-            self._doorbell.ring()
+        for topic in transaction.topics:
+            self._doorbell.ring(topic)
 
-    def listen(self, wake: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-        return self._doorbell.listen(wake)
+    def listen(self, topic: Topic, wake: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+        return self._doorbell.listen(topic, wake)
 
     def _connection(self) -> apsw.Connection:
         connection: apsw.Connection | None = getattr(self._local, "connection", None)

@@ -1,7 +1,6 @@
 """A stop is a stored request, which Commit repeats to the agent until the run has ended."""
 
 from berth_core.model import EndReason
-from berth_ledger import events
 from berth_ledger.database import Transaction
 from berth_ledger.schema import RUNS_PER_JOB
 
@@ -11,4 +10,4 @@ def stop_runs(transaction: Transaction, jobs: list[tuple[int, int]], reason: End
     if jobs:
         run_ids = [job_id * RUNS_PER_JOB + number for job_id, number in jobs]
         transaction.execute("UPDATE runs SET stop_reason = ? WHERE id IN ?", int(reason), run_ids)
-        events.emit(transaction, events.STOP_REQUESTED, [job_id for job_id, _ in jobs])
+        transaction.announce("orders")

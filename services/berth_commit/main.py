@@ -1,13 +1,14 @@
 import contextlib
+import functools
 
 from berth_api.v1.commit_pb2_grpc import add_CommitServiceServicer_to_server as register
-from berth_commit.reports import Reporter
+from berth_commit.reports import follow_cluster
 from berth_commit.servicer import CommitServicer
 from berth_ledger import leases
 from berth_ledger.sqlite import SqliteLedger
 from berth_runtime.server import serving
 from berth_runtime.service import Service
-from berth_runtime.tasks import Background, until_first_ends
+from berth_runtime.tasks import Background
 
 
 async def serve(service: Service) -> None:
@@ -18,6 +19,5 @@ async def serve(service: Service) -> None:
         stack.push_async_callback(background.finish, 2)
         servicer = CommitServicer(service, ledger, background)
         await stack.enter_async_context(serving(service.listen, "CommitService", register, servicer, service.peers))
-        reporter = Reporter(service, ledger)
         clusters = list(service.config.agent_addresses)
-        await until_first_ends(reporter.run(), leases.hold(ledger, service.seat, "cluster", clusters, reporter.follow))
+        await leases.hold(ledger, service.seat, "cluster", clusters, functools.partial(follow_cluster, service, ledger))

@@ -7,9 +7,8 @@ from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
-from berth_ledger import clusters, events, runs
+from berth_ledger import clusters, runs
 from berth_ledger.database import Ledger
-from berth_ledger.feed import EventFeed
 from berth_ledger.runs import OpenRun
 from berth_runtime.channels import with_retries
 from berth_runtime.service import Service
@@ -21,39 +20,18 @@ _ASK_AGAIN_SECONDS = 2.0
 _RUNS_PER_CALL = 1000
 
 
-class Reporter:
-    def __init__(self, service: Service, ledger: Ledger) -> None:
-        self._service = service
-        self._ledger = ledger
-        self._feed = EventFeed(ledger)
-        self._stop_requested = {name: asyncio.Event() for name in service.config.agent_addresses}
-
-    async def run(self) -> None:
-        await until_first_ends(self._feed.run(), keep_running("watching for cancels", self._notice_stops))
-
-    async def follow(self, cluster: str, fence: int) -> None:
-        await keep_running(
-            f"following the runs of cluster {cluster}",
-            lambda: _Session(self._service, self._ledger, cluster, self._stop_requested[cluster]).run(fence),
-        )
-
-    async def _notice_stops(self) -> None:
-        cursor = await self._ledger.read(events.latest)
-        while True:
-            found = await self._feed.after(cursor)
-            cursor = found[-1].id
-            if any(event.kind == events.STOP_REQUESTED for event in found):
-                for requested in self._stop_requested.values():
-                    requested.set()
+async def follow_cluster(service: Service, ledger: Ledger, cluster: str, fence: int) -> None:
+    await keep_running(
+        f"following the runs of cluster {cluster}", lambda: _Session(service, ledger, cluster).run(fence)
+    )
 
 
 class _Session:
     """One WatchRuns stream."""
 
-    def __init__(self, service: Service, ledger: Ledger, cluster: str, stop_requested: asyncio.Event) -> None:
+    def __init__(self, service: Service, ledger: Ledger, cluster: str) -> None:
         self._ledger = ledger
         self._cluster = cluster
-        self._stop_requested = stop_requested
         self._agent = ClusterAgentServiceStub(service.channels.to(service.config.agent_addresses[cluster]))
         self._timeout = service.config.agent_timeout_seconds
         self._orders = Outbox(pb.WatchRunsRequest)
@@ -99,10 +77,12 @@ class _Session:
         await self._ask([OpenRun(job_id, uid, to_stop=True) for job_id, uid in strays])
 
     async def _keep_asking(self, unlisted: list[OpenRun]) -> None:
-        await self._ask(unlisted)
-        while True:
-            await self._ask(await self._ledger.read(runs.unsettled_runs, self._cluster, _ASK_AGAIN_SECONDS))
-            await wait_for_event(self._stop_requested, _ASK_AGAIN_SECONDS)
+        rung = asyncio.Event()
+        with self._ledger.listen("orders", rung.set):
+            await self._ask(unlisted)
+            while True:
+                await self._ask(await self._ledger.read(runs.unsettled_runs, self._cluster, _ASK_AGAIN_SECONDS))
+                await wait_for_event(rung, _ASK_AGAIN_SECONDS)
 
     async def _ask(self, open_runs: Sequence[OpenRun]) -> None:
         """Commit and Stop never create anything, so each is also the way to learn what became of a run."""
