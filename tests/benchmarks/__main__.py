@@ -13,10 +13,16 @@ from rich.console import Console
 
 from berth.replay.errors import ReplayError
 from berth.replay.work_folder import is_in_memory
-from tests.benchmarks import kubernetes, lone_job, report, trace_replay, vela_testbed
+from tests.benchmarks import kubernetes, lone_job, report, sweep, trace_replay, vela_testbed
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 
-BENCHMARKS = {"trace": trace_replay, "testbed": vela_testbed, "lone-job": lone_job, "kubernetes": kubernetes}
+BENCHMARKS = {
+    "trace": trace_replay,
+    "testbed": vela_testbed,
+    "lone-job": lone_job,
+    "sweep": sweep,
+    "kubernetes": kubernetes,
+}
 DEFAULT_RUNS = 3
 HERE = Path(__file__).resolve().parent
 WORK = HERE.parents[1] / ".bench"

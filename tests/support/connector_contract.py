@@ -62,6 +62,13 @@ class Driver(ABC):
     def times_started(self, uid):
         """Count the starts of a run that has ended, by evidence that does not come from the connector's answers."""
 
+    @abstractmethod
+    async def index_seen(self, uid):
+        """Return the index that an ended run of `index_pod` was given, or None."""
+
+    def index_pod(self):
+        return self.pod(0)
+
     async def open(self):
         self.nodes, self.found, self.statuses = {}, {}, {}
         connector = self.make_connector()
@@ -83,10 +90,11 @@ class Driver(ABC):
             await until(lambda: all(self.statuses[uid].phase >= Phase.ENDED for uid in self.uids))
         await self.close()
 
-    def launch(self, pod, shape=SMALL, node=None):
+    def launch(self, pod, shape=SMALL, node=None, index=-1):
         job_id = next(self._job_ids)
         template = RunTemplate(shape, json.dumps(pod).encode(), "ada")
-        return Launch(secrets.token_hex(8), job_id, f"job-{job_id}", node or next(iter(self.nodes)), template)
+        node = node or next(iter(self.nodes))
+        return Launch(secrets.token_hex(8), job_id, f"job-{job_id}", node, template, index)
 
     async def create(self, pod, **options):
         (result,) = await self.connector.create([self.launch(pod, **options)])
@@ -140,6 +148,25 @@ class Driver(ABC):
         return None
 
 
+class ProcessDriver(Driver):
+    """For a cluster that really runs the command."""
+
+    def index_pod(self):
+        pod = self.pod(0)
+        script = 'echo "${JOB_COMPLETION_INDEX-none}" "$0" "$LATER"'
+        pod["spec"]["containers"][0] |= {
+            "command": ["sh", "-c", script],
+            "args": ["$(JOB_COMPLETION_INDEX)"],
+            "env": [{"name": "LATER", "value": "$(JOB_COMPLETION_INDEX)"}],
+        }
+        return pod
+
+    async def index_seen(self, uid):
+        variable, *expanded = (await self.log(uid, follow=True)).decode().split()
+        assert expanded == ["$(JOB_COMPLETION_INDEX)" if variable == "none" else variable] * 2
+        return None if variable == "none" else int(variable)
+
+
 class ConnectorContract:
     @with_open_driver
     async def test_open_tells_nodes_and_a_lasting_store_id(self, driver):
@@ -166,6 +193,14 @@ class ConnectorContract:
         phases = await driver.phases("start", *uids)
         assert [phase is Phase.GONE for phase in phases] == [False, True, False, False]
         assert [(await driver.reach(uid)).exit_code for uid in uids] == [0, None, 2, 3]
+
+    @with_open_driver
+    async def test_a_run_gets_its_own_index_even_after_a_restart(self, driver):
+        uids = [await driver.create(driver.index_pod(), index=index) for index in (0, -1, 41)]
+        await driver.restart()
+        await driver.call("start", *uids)
+        assert [(await driver.reach(uid)).exit_code for uid in uids] == [0, 0, 0]
+        assert [await driver.index_seen(uid) for uid in uids] == [0, None, 41]
 
     @with_open_driver
     async def test_a_run_starts_once_however_often_it_is_asked(self, driver):

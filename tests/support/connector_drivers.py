@@ -4,7 +4,7 @@ import json
 
 from berth_connectors.factory import make_connector
 from berth_runtime.config import LocalCluster, SimulatedCluster
-from tests.support.connector_contract import Driver
+from tests.support.connector_contract import Driver, ProcessDriver
 
 
 class SimulatedDriver(Driver):
@@ -29,11 +29,14 @@ class SimulatedDriver(Driver):
         lines = map(json.loads, (self.state_dir / "journal.jsonl").read_text().splitlines())
         return [line for line in lines if line["event"] in events]
 
+    async def index_seen(self, uid):
+        return next(line.get("index") for line in self.journal("start") if line["uid"] == uid)
+
     def times_started(self, uid):
         return sum(line["uid"] == uid for line in self.journal("start"))
 
 
-class LocalDriver(Driver):
+class LocalDriver(ProcessDriver):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from berth_connectors.factory import make_connector
 from berth_runtime.config import KubernetesCluster
-from tests.support.connector_contract import Driver
+from tests.support.connector_contract import ProcessDriver
 from tests.support.mesh import wait_until
 
 RBAC = Path(__file__).resolve().parents[2] / "deploy" / "kubernetes" / "agent" / "rbac.yaml"
@@ -30,7 +30,7 @@ def make_namespace(cluster, name, labels=None):
         wait_until(lambda needed=needed: cluster.api.has(f"/api/v1/namespaces/{name}/{needed}"))
 
 
-class KubernetesDriver(Driver):
+class KubernetesDriver(ProcessDriver):
     def __init__(self, cluster, kubeconfig, folder):
         super().__init__()
         self.cluster = cluster
