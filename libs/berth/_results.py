@@ -168,6 +168,7 @@ def _cluster(message: fleet_pb2.Cluster) -> Cluster:
         run_count=message.run_count,
         reservation_count=message.reservation_count,
         conflict_count=message.conflict_count,
+        cordoned=message.cordoned,
         capacity=_sorted(message.capacity),
         used=_sorted(message.used),
     )

@@ -38,6 +38,7 @@ class EndReason(StrEnum):
     DELETED = auto()
     NOT_BOUND = auto()
     GROUP_FAILED = auto()
+    GIVEN_UP = auto()
 
 
 class WaitReason(StrEnum):
@@ -228,6 +229,7 @@ class Cluster:
     run_count: int
     reservation_count: int
     conflict_count: int
+    cordoned: bool
     capacity: Mapping[str, int]
     used: Mapping[str, int]
 

@@ -62,6 +62,7 @@ class EndReason(IntEnum):
     DELETED = 11
     NOT_BOUND = 12
     GROUP_FAILED = 13
+    GIVEN_UP = 14
 
 
 class Phase(IntEnum):

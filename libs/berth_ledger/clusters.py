@@ -1,10 +1,12 @@
-"""Which agent may act for each cluster."""
+"""Which agent may act for each cluster, and what operators have closed."""
 
 from collections.abc import Iterable
 
 from berth_core.errors import UnavailableError
 from berth_ledger import leases
 from berth_ledger.database import Transaction
+
+WHOLE_CLUSTER = ""  # In place of a node's name.
 
 
 def accept_agent(
@@ -23,7 +25,7 @@ def accept_agent(
             "SELECT 1 FROM runs WHERE cluster = ? AND ended_at IS NULL LIMIT 1", cluster
         ):
             raise UnavailableError(
-                "its agent has other state than the one that holds its open runs; restore that state"
+                "its agent has other state than the one that holds its open runs; restore that, or give the cluster up"
             )
     transaction.execute(
         """INSERT INTO clusters (name, incarnation, store_id, abilities) VALUES (?, ?, ?, ?)
@@ -43,3 +45,19 @@ def is_current(transaction: Transaction, cluster: str, incarnation: int) -> bool
 def abilities(transaction: Transaction) -> dict[str, list[str]]:
     """Return what each cluster that has ever been in contact can run."""
     return {name: listed.split() for name, listed in transaction.query("SELECT name, abilities FROM clusters")}
+
+
+def cordons(transaction: Transaction, cluster: str) -> frozenset[str]:
+    """Return the names of the nodes that are closed to new runs, and WHOLE_CLUSTER if that is."""
+    return frozenset(node for (node,) in transaction.query("SELECT node FROM cordons WHERE cluster = ?", cluster))
+
+
+def has_cordon(transaction: Transaction, cluster: str, node: str) -> bool:
+    return node in cordons(transaction, cluster)
+
+
+def set_cordon(transaction: Transaction, cluster: str, node: str, cordoned: bool) -> None:
+    transaction.execute("DELETE FROM cordons WHERE cluster = ? AND node = ?", cluster, node)
+    if cordoned:
+        transaction.insert("cordons", ("cluster", "node"), [(cluster, node)])
+    transaction.announce("orders")

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from berth_core.errors import UnavailableError
@@ -40,7 +40,11 @@ def is_current(transaction: Transaction, kind: str, name: str, fence: int) -> bo
 
 
 async def hold(
-    ledger: Ledger, seat: str, kind: str, names: Sequence[str], work: Callable[[str, int], Coroutine[Any, Any, None]]
+    ledger: Ledger,
+    seat: str,
+    kind: str,
+    names: Callable[[], Iterable[str]],
+    work: Callable[[str, int], Coroutine[Any, Any, None]],
 ) -> None:
     """Run `work(name, fence)` for each lease, for as long as this process holds it."""
     holder = secrets.token_hex(8)
@@ -48,7 +52,7 @@ async def hold(
     try:
         while True:
             try:
-                leases = [f"{kind}/{name}" for name in names]
+                leases = [f"{kind}/{name}" for name in names()]
                 held = await ledger.write(acquire, leases, seat, holder) if leases else {}
             except UnavailableError as error:
                 # The work goes on: if another takes the lease meanwhile, the fence stops this one's writes.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from berth_core.lifecycle import Sequel, after_run
 from berth_core.model import EndReason, JobState, Phase, RunStatus
-from berth_ledger import clusters, events, groups, jobs, leases
+from berth_ledger import clusters, events, groups, jobs, leases, requests
 from berth_ledger.database import Row, Transaction
-from berth_ledger.schema import RUNS_PER_JOB
+from berth_ledger.schema import MAX_RUNS, RUNS_PER_JOB
 
 # A status, the ids of the jobs that it is about, and the UIDs of their runs.
 Report = tuple[RunStatus, Sequence[int], Sequence[str]]
@@ -35,11 +35,15 @@ class OpenRun(NamedTuple):
 def record(transaction: Transaction, reserved: Reserved) -> set[int] | None:
     """Write a run for each job that is still queued, and return those jobs.
 
-    Return None, with nothing written, if the pool's owner or the cluster's agent has been replaced.
+    Return None, with nothing written, if the pool's owner or the cluster's agent has been replaced, or if a cordon
+    has come between.
     """
     if not leases.is_current(transaction, "pool", reserved.pool, reserved.fence):
         return None
     if not clusters.is_current(transaction, reserved.cluster, reserved.incarnation):
+        return None
+    closed = clusters.cordons(transaction, reserved.cluster)
+    if closed and not closed.isdisjoint([clusters.WHOLE_CLUSTER, *reserved.nodes]):
         return None
     rows = transaction.query(
         f"""UPDATE jobs SET state = {JobState.COMMITTING:d}, runs = runs + 1, message = NULL
@@ -82,6 +86,8 @@ def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[Repo
         rows = [row for row in rows if row[0] in named]
         if status.phase >= Phase.ENDED:
             _end(transaction, [run_id for _, run_id, _ in rows], status)
+            if len(rows) < len(named):
+                transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, list(named))
             continue
         _advance(transaction, rows, status)
         if len(rows) < len(named):
@@ -97,7 +103,28 @@ def open_runs(transaction: Transaction, cluster: str) -> list[OpenRun]:
 def unsettled_runs(transaction: Transaction, cluster: str, age: float) -> list[OpenRun]:
     """Return the runs that are to be stopped, and those that have been committing for `age` seconds."""
     condition = "AND (placed_at IS NULL OR stop_reason IS NOT NULL) AND (stop_reason IS NOT NULL OR recorded_at <= ?)"
-    return _open_runs(transaction, condition, cluster, transaction.now - age)
+    unconfirmed = transaction.query("SELECT job_id, uid FROM given_up WHERE cluster = ?", cluster)
+    found = _open_runs(transaction, condition, cluster, transaction.now - age)
+    return found + [OpenRun(job_id, uid, to_stop=True) for job_id, uid in unconfirmed]
+
+
+def open_on(transaction: Transaction, cluster: str, node: str) -> list[OpenRun]:
+    return _open_runs(transaction, "AND node = ?", cluster, node) if node else open_runs(transaction, cluster)
+
+
+def give_up(transaction: Transaction, request: requests.Request, cluster: str, node: str) -> int:
+    """End runs without their cluster's word, and return how many. Each is stopped when its agent answers again."""
+    if (earlier := requests.earlier_answer(transaction, request)) is not None:
+        return len(earlier)
+    lost = open_on(transaction, cluster, node)
+    what = f'the node "{node}"' if node else f'the cluster "{cluster}"'
+    message = f"{request.owner} gave up {what}; this run may have gone on beside the next"
+    status = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message=message)
+    apply_reports(transaction, cluster, [(status, [run.job_id for run in lost], [run.uid for run in lost])])
+    transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
+    requests.remember(transaction, request, range(len(lost)))
+    transaction.announce("orders")
+    return len(lost)
 
 
 def _open_runs(transaction: Transaction, condition: str, *parameters: object) -> list[OpenRun]:
@@ -145,6 +172,8 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
         by_reason.setdefault(reason, []).append(run_id)
         sequel = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
+        if sequel.state is JobState.QUEUED and run_id % RUNS_PER_JOB >= MAX_RUNS:
+            sequel = sequel._replace(state=JobState.FAILED)
         by_sequel.setdefault(sequel, []).append(run_id // RUNS_PER_JOB)
         if group_id is not None:
             failed_runs[group_id] += sequel.failures - failures

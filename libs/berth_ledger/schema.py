@@ -8,6 +8,7 @@ from berth_ledger.database import Transaction
 
 # A run's id is its job's id times this, plus its number. A job's runs are thus found with no further index.
 RUNS_PER_JOB = 2**20
+MAX_RUNS = 1_000_000  # After this many, a job is not queued again by itself.
 
 
 class Kind(IntEnum):
@@ -60,7 +61,9 @@ CREATE TABLE jobs (
     kind INTEGER NOT NULL DEFAULT 0,
     held INTEGER NOT NULL DEFAULT 0,
     group_id BIGINT,
-    member_index INTEGER
+    member_index INTEGER,
+    submitted_with TEXT,
+    cancelled_with TEXT
 );
 CREATE INDEX jobs_released ON jobs (pool, id) WHERE finished_at IS NULL AND held = 0;
 CREATE INDEX members_unfinished ON jobs (group_id, held, id) WHERE group_id IS NOT NULL AND finished_at IS NULL;
@@ -118,6 +121,22 @@ CREATE TABLE clusters (
     incarnation BIGINT NOT NULL,
     store_id TEXT NOT NULL,
     abilities TEXT NOT NULL
+);
+
+CREATE TABLE cordons (cluster TEXT NOT NULL, node TEXT NOT NULL, PRIMARY KEY (cluster, node));
+
+CREATE TABLE given_up (cluster TEXT NOT NULL, uid TEXT NOT NULL, job_id BIGINT NOT NULL, PRIMARY KEY (cluster, uid));
+
+CREATE TABLE tokens (
+    digest {bytes} PRIMARY KEY,
+    owner TEXT NOT NULL,
+    name TEXT NOT NULL,
+    admin INTEGER NOT NULL,
+    created_by TEXT NOT NULL,
+    created_at {time} NOT NULL,
+    expires_at {time},
+    revoked_at {time},
+    UNIQUE (owner, name)
 )
 """
 

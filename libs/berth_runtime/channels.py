@@ -1,6 +1,7 @@
 """Connections from one service to the others."""
 
 import functools
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -45,7 +46,7 @@ class Channels:
     async def ask_any(self, name: str, addresses: Sequence[str], call: Callable[[grpc.aio.Channel], Awaitable[T]]) -> T:
         """Make a call that changes nothing on the first copy of a service that answers."""
         problem = "it has no address"
-        for address in addresses:
+        for address in random.sample(addresses, len(addresses)):
             try:
                 return await call(self.to(address))
             except grpc.aio.AioRpcError as error:

@@ -146,6 +146,29 @@ class Services(Section):
     agents: dict[Name, Address] = {}
 
 
+class Tls(Section):
+    """A service's files from `berth certs`, or their like."""
+
+    ca: FilePath
+    cert: FilePath
+    key: FilePath
+    # What Submit shows to users, if not the certificate above.
+    public_cert: FilePath | None = None
+    public_key: FilePath | None = None
+
+
+class Limits(Section):
+    calls_per_second_per_user: float = Field(default=1000, gt=0)
+    streams_per_user: int = Field(default=1000, ge=1)
+    unfinished_jobs_per_user: int = Field(default=2_000_000, ge=1)
+    unfinished_jobs: int = Field(default=5_000_000, ge=1)
+
+
+class Retention(Section):
+    job_seconds: float = Field(default=14 * 86_400, gt=0)
+    event_seconds: float = Field(default=86_400, gt=0)
+
+
 class Config(Section):
     clusters: list[AnyCluster] = []
     remote_clusters: dict[Name, RemoteCluster] = {}
@@ -167,6 +190,11 @@ class Config(Section):
 
     state_dir: FilePath | None = None
     services: Services = Services()
+    ledger: str | None = Field(default=None, repr=False)  # A PostgreSQL URL, which may hold a password.
+    tls: Tls | None = None
+    allow_unencrypted_off_loopback: bool = False
+    limits: Limits = Limits()
+    retention: Retention = Retention()
 
     @property
     def pool_names(self) -> list[str]:

@@ -5,6 +5,10 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import grpc
+
+from berth_runtime.failures import CallError
+
 
 class Caller(NamedTuple):
     user: str
@@ -22,3 +26,12 @@ def one_token(expected: str, owner: Caller) -> Authenticator:
         return owner if token and hmac.compare_digest(token.encode(), expected.encode()) else None
 
     return authenticate
+
+
+def require_admin(doing: str) -> Caller:
+    """Return the caller, or refuse the call if they are no administrator."""
+    found = caller.get()
+    if not found.admin:
+        message = f"only an administrator may {doing}. Ask one, or use an administrator's token."
+        raise CallError(grpc.StatusCode.PERMISSION_DENIED, "NOT_AN_ADMINISTRATOR", message)
+    return found

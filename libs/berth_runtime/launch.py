@@ -10,6 +10,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -21,7 +22,14 @@ from berth_runtime.state_dir import StateDir
 _FLUSH_SECONDS = 3
 
 
-def run_service(service: str, config: Config, *, listen: str | None = None, cluster: str | None = None) -> None:
+def run_service(
+    service: str,
+    config: Config,
+    *,
+    listen: str | None = None,
+    cluster: str | None = None,
+    config_path: Path | None = None,
+) -> None:
     """Serve until SIGTERM or SIGINT. Raises InputError for what keeps it from starting."""
     # The matrices are small, and threads would only fight the other services for the cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -45,15 +53,22 @@ def run_service(service: str, config: Config, *, listen: str | None = None, clus
 
     from berth_runtime.channels import Channels
     from berth_runtime.identity import Caller, one_token
+    from berth_runtime.roster import Roster
     from berth_runtime.service import Service
     from berth_runtime.tracing import Tracer
 
     serve: Callable[[Service], Coroutine[Any, Any, None]] = importlib.import_module(f"berth_{service}.main").serve
     tracer = Tracer(service)
     channels = Channels(token)
-    handed = Service(config, state, listen, cluster or "", channels, one_token(token, Caller("service")), tracer)
+    roster = Roster(config, config_path)
+    peers = one_token(token, Caller("service"))
+    handed = Service(service, config, state, listen, cluster or "", channels, peers, tracer, roster)
 
     async def main() -> None:
+        following = None
+        if service != "agent":
+            await roster.resolve()
+            following = asyncio.create_task(roster.run())
         task = asyncio.create_task(serve(handed))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
@@ -61,6 +76,8 @@ def run_service(service: str, config: Config, *, listen: str | None = None, clus
             with contextlib.suppress(asyncio.CancelledError):
                 await task
         finally:
+            if following:
+                following.cancel()
             await channels.close()
 
     # Batches make many short-lived containers and few cycles, so collecting by default is mostly wasted work.

@@ -1,17 +1,20 @@
 """What a service is handed when it starts."""
 
 import socket
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 from berth_runtime.channels import Channels
 from berth_runtime.config import Config
 from berth_runtime.identity import Authenticator
+from berth_runtime.roster import Roster
 from berth_runtime.state_dir import StateDir
 from berth_runtime.tracing import Tracer
 
 
 @dataclass(frozen=True)
 class Service:
+    name: str
     config: Config
     state: StateDir
     listen: str
@@ -19,6 +22,8 @@ class Service:
     channels: Channels
     peers: Authenticator  # Admits the other services, and no user.
     tracer: Tracer
+    roster: Roster
+    counters: Counter[str] = field(default_factory=Counter)
 
     @property
     def seat(self) -> str:

@@ -25,8 +25,6 @@ async def serve(service: Service) -> None:
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)
         await connector.open(runs)
         stack.push_async_callback(connector.close)
-        stack.push_async_callback(background.finish, 2)
-        await stack.enter_async_context(
-            serving(service.listen, "ClusterAgentService", register, servicer, service.peers)
-        )
+        stack.push_async_callback(background.finish, 5)
+        await stack.enter_async_context(serving(service, [("ClusterAgentService", register, servicer)], service.peers))
         await keep_running("expiring reservations", runs.expire_reservations)

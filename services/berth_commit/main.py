@@ -5,7 +5,7 @@ from berth_api.v1.commit_pb2_grpc import add_CommitServiceServicer_to_server as 
 from berth_commit.reports import follow_cluster
 from berth_commit.servicer import CommitServicer
 from berth_ledger import leases
-from berth_ledger.sqlite import SqliteLedger
+from berth_ledger.opening import open_ledger
 from berth_runtime.server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
@@ -13,11 +13,16 @@ from berth_runtime.tasks import Background
 
 async def serve(service: Service) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        ledger = SqliteLedger(service.state.ledger)
+        ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
         background = Background()
-        stack.push_async_callback(background.finish, 2)
+        stack.push_async_callback(background.finish, 5)
         servicer = CommitServicer(service, ledger, background)
-        await stack.enter_async_context(serving(service.listen, "CommitService", register, servicer, service.peers))
-        clusters = list(service.config.agent_addresses)
-        await leases.hold(ledger, service.seat, "cluster", clusters, functools.partial(follow_cluster, service, ledger))
+        await stack.enter_async_context(serving(service, [("CommitService", register, servicer)], service.peers))
+        await leases.hold(
+            ledger,
+            service.seat,
+            "cluster",
+            lambda: service.roster.agents,
+            functools.partial(follow_cluster, service, ledger),
+        )

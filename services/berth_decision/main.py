@@ -7,5 +7,5 @@ from berth_runtime.service import Service
 
 
 async def serve(service: Service) -> None:
-    async with serving(service.listen, "DecisionService", register, DecisionServicer(service), service.peers):
+    async with serving(service, [("DecisionService", register, DecisionServicer(service))], service.peers):
         await asyncio.Event().wait()

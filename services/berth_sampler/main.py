@@ -7,5 +7,5 @@ from berth_sampler.servicer import SamplerServicer
 
 async def serve(service: Service) -> None:
     agents = Agents(service)
-    async with serving(service.listen, "SamplerService", register, SamplerServicer(service, agents), service.peers):
+    async with serving(service, [("SamplerService", register, SamplerServicer(service, agents))], service.peers):
         await agents.watch()

@@ -21,27 +21,40 @@ _ANSWER_SECONDS = 4.0
 
 class Fleet:
     def __init__(self, service: Service) -> None:
-        addresses = sorted(service.config.agent_addresses.items())
-        self._agents = {name: ClusterAgentServiceStub(service.channels.to(address)) for name, address in addresses}
+        self._channels = service.channels
+        self._roster = service.roster
 
     def agent(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
-        if cluster not in self._agents:
+        if cluster not in self._roster.agents:
             message = f'there is no cluster "{cluster[:80]}". "berth clusters" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_CLUSTER", message)
-        return self._agents[cluster]
+        return ClusterAgentServiceStub(self._channels.to(self._roster.agents[cluster]))
+
+    async def require(self, cluster: str, node: str) -> None:
+        """Refuse a name that is surely wrong. A node of a silent cluster gets the benefit of the doubt."""
+        agent = self.agent(cluster)
+        if not node:
+            return
+        try:
+            answer = await agent.DescribeCluster(DescribeClusterRequest(node=node), timeout=_ANSWER_SECONDS)
+        except grpc.aio.AioRpcError:
+            return
+        if not answer.nodes:
+            message = f'cluster "{cluster}" has no node "{node}". "berth nodes" shows the names.'
+            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_NODE", message)
 
     async def cluster(self, name: str) -> Cluster:
-        if name not in self._agents:
+        if name not in self._roster.agents:
             return Cluster(name=name, message="it is no longer in the configuration")
         try:
             return (
-                await self._agents[name].DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
+                await self.agent(name).DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
             ).summary.cluster
         except grpc.aio.AioRpcError as error:
             return Cluster(name=name, message=f"out of contact ({describe(error)})")
 
     async def list_clusters(self, request: pb.ListClustersRequest) -> pb.ListClustersResponse:
-        later = [name for name in self._agents if name > request.page_token]
+        later = [name for name in sorted(self._roster.agents) if name > request.page_token]
         names = later[: page_size(request.page_size)]
         clusters = await asyncio.gather(*map(self.cluster, names))
         return pb.ListClustersResponse(clusters=clusters, next_page_token=names[-1] if len(later) > len(names) else "")
@@ -49,7 +62,9 @@ class Fleet:
     async def list_nodes(self, request: pb.ListNodesRequest) -> pb.ListNodesResponse:
         first, _, after = request.page_token.partition("/")
         response = pb.ListNodesResponse()
-        for name in [request.cluster] if request.cluster else [name for name in self._agents if name >= first]:
+        for name in (
+            [request.cluster] if request.cluster else [name for name in sorted(self._roster.agents) if name >= first]
+        ):
             room = page_size(request.page_size) - len(response.nodes)
             question = DescribeClusterRequest(node_limit=room + 1, after_node=after if name == first else "")
             try:

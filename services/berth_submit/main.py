@@ -1,18 +1,20 @@
 import contextlib
 import getpass
 
+from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
 from berth_ledger import leases
 from berth_ledger.feed import EventFeed
-from berth_ledger.sqlite import SqliteLedger
+from berth_ledger.opening import open_ledger
 from berth_ledger.templates import TemplateCache
 from berth_runtime.identity import Caller, one_token
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
-from berth_submit.deadlines import enforce_deadlines
+from berth_submit.admin import AdminServicer
 from berth_submit.dispatcher import Dispatcher
+from berth_submit.housekeeping import keep_house
 from berth_submit.servicer import SubmitServicer
 from berth_submit.store import Store
 
@@ -20,12 +22,19 @@ from berth_submit.store import Store
 async def serve(service: Service) -> None:
     sort = Plugins(service.config).sort()
     async with contextlib.AsyncExitStack() as stack:
-        ledger = SqliteLedger(service.state.ledger)
+        ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         users = one_token(service.state.token.read_text().strip(), Caller(_owner(), admin=True))
         await stack.enter_async_context(
-            serving(service.listen, "SubmitService", register, SubmitServicer(service, store), users)
+            serving(
+                service,
+                [
+                    ("SubmitService", register, SubmitServicer(service, store)),
+                    ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
+                ],
+                users,
+            )
         )
 
         async def dispatch(pool: str, fence: int) -> None:
@@ -33,8 +42,8 @@ async def serve(service: Service) -> None:
 
         await until_first_ends(
             store.feed.run(),
-            keep_running("enforcing deadlines", lambda: enforce_deadlines(ledger)),
-            leases.hold(ledger, service.seat, "pool", service.config.pool_names, dispatch),
+            keep_running("housekeeping", lambda: keep_house(service.config, ledger)),
+            leases.hold(ledger, service.seat, "pool", lambda: service.config.pool_names, dispatch),
         )
 
 

@@ -1,6 +1,5 @@
 """The public API's calls."""
 
-
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger import queries

@@ -28,6 +28,7 @@ _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9
 class Submitter:
     def __init__(self, service: Service, store: Store) -> None:
         self._config = service.config
+        self._roster = service.roster
         self._tracer = service.tracer
         self._ledger = store.ledger
         self._intake = Intake(service.config.pool_names, service.config.default_pool_name)
@@ -75,7 +76,7 @@ class Submitter:
     async def _fleet_abilities(self) -> frozenset[Ability]:
         if time.monotonic() >= self._abilities[1]:
             known = await self._ledger.read(clusters.abilities)
-            names = self._config.agent_addresses.keys()
+            names = self._roster.agents.keys()
             if not names or not names <= known.keys():
                 return frozenset(Ability)  # A cluster that has never been in contact may be able to run anything.
             able = frozenset(ability for ability in Ability if any(ability in known[name] for name in names))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from berth.cli import changes, fleet, jobs, mesh, replay, run, submit
+from berth.cli import admin, certs, changes, jobs, ledger, mesh, replay, run, submit, tokens
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -40,6 +40,6 @@ app.command()(jobs.watch)
 app.command()(jobs.why)
 app.command()(changes.cancel)
 app.command()(changes.retry)
-app.command()(fleet.clusters)
-app.command()(fleet.nodes)
 app.command()(replay.replay)
+for commands in (admin, tokens, certs, ledger):
+    commands.register(app)

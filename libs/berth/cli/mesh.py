@@ -52,4 +52,4 @@ def serve(
     settings = load_config(config)
     if state_dir:
         settings = settings.model_copy(update={"state_dir": state_dir.expanduser().absolute()})
-    run_service(service, settings, listen=listen, cluster=cluster)
+    run_service(service, settings, listen=listen, cluster=cluster, config_path=config)

@@ -498,6 +498,9 @@ class AbortRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     UIDS_FIELD_NUMBER: _builtins.int
+    SUPERSEDED_INCARNATION_FIELD_NUMBER: _builtins.int
+    superseded_incarnation: _builtins.int
+    """Set if they were not recorded because a later agent than this incarnation acts for the cluster."""
     @_builtins.property
     def uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The inert objects."""
@@ -506,10 +509,11 @@ class AbortRequest(_message.Message):
         self,
         *,
         uids: _abc.Iterable[_builtins.str] | None = ...,
+        superseded_incarnation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["uids", b"uids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["superseded_incarnation", b"superseded_incarnation", "uids", b"uids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -594,25 +598,63 @@ class WatchRunsRequest(_message.Message):
 
     ACCEPTED_FIELD_NUMBER: _builtins.int
     RECORDED_UIDS_FIELD_NUMBER: _builtins.int
+    CORDONS_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     accepted: _builtins.bool
     """The ledger has recorded this incarnation, and the agent may reserve."""
+    refusal: _builtins.str
+    """Why the ledger does not accept this agent, which must reserve nothing more."""
     @_builtins.property
     def recorded_uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ended runs whose result is in the ledger, so that the agent need not keep it."""
+
+    @_builtins.property
+    def cordons(self) -> Global___Cordons:
+        """All that operators have closed. Comes with accepted, and after each change."""
 
     def __init__(
         self,
         *,
         accepted: _builtins.bool = ...,
         recorded_uids: _abc.Iterable[_builtins.str] | None = ...,
+        cordons: Global___Cordons | None = ...,
+        refusal: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cordons", b"cordons"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "recorded_uids", b"recorded_uids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cordons", b"cordons", "recorded_uids", b"recorded_uids", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchRunsRequest: _TypeAlias = WatchRunsRequest  # noqa: Y015
+
+@_typing.final
+class Cordons(_message.Message):
+    """What is closed to new runs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.bool
+    """The whole cluster."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These nodes."""
+
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.bool = ...,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "nodes", b"nodes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cordons: _TypeAlias = Cordons  # noqa: Y015
 
 @_typing.final
 class WatchRunsResponse(_message.Message):
@@ -729,19 +771,23 @@ class DescribeClusterRequest(_message.Message):
 
     NODE_LIMIT_FIELD_NUMBER: _builtins.int
     AFTER_NODE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     node_limit: _builtins.int
     """At most this many nodes, in order of name. Default: none."""
     after_node: _builtins.str
     """Only nodes whose name sorts after this."""
+    node: _builtins.str
+    """In place of the two above: just this node, if there is one."""
     def __init__(
         self,
         *,
         node_limit: _builtins.int = ...,
         after_node: _builtins.str = ...,
+        node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "node_limit", b"node_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "node", b"node", "node_limit", b"node_limit"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

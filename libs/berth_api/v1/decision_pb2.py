@@ -26,7 +26,7 @@ from berth_api.v1 import attempt_pb2 as berth_dot_v1_dot_attempt__pb2
 from berth_api.v1 import fleet_pb2 as berth_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x65rth/v1/decision.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x14\x62\x65rth/v1/fleet.proto\"\x86\x01\n\rDecideRequest\x12%\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x16.berth.v1.AttemptBatch\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.berth.v1.ClusterSample\x12$\n\x08\x63overage\x18\x03 \x03(\x0e\x32\x12.berth.v1.Coverage\"5\n\x0e\x44\x65\x63ideResponse\x12#\n\x08outcomes\x18\x01 \x03(\x0b\x32\x11.berth.v1.Outcome\"P\n\x15\x45xplainSamplesRequest\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.berth.v1.ClusterSample\"\\\n\x16\x45xplainSamplesResponse\x12\x15\n\rfitting_nodes\x18\x01 \x01(\r\x12+\n\nrejections\x18\x02 \x03(\x0b\x32\x17.berth.v1.NodeRejection*a\n\x08\x43overage\x12\x18\n\x14\x43OVERAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x43OVERAGE_ALL\x10\x01\x12\x11\n\rCOVERAGE_SOME\x10\x02\x12\x16\n\x12\x43OVERAGE_TIMED_OUT\x10\x03\x32\xa7\x01\n\x0f\x44\x65\x63isionService\x12?\n\x06\x44\x65\x63ide\x12\x17.berth.v1.DecideRequest\x1a\x18.berth.v1.DecideResponse(\x01\x30\x01\x12S\n\x0e\x45xplainSamples\x12\x1f.berth.v1.ExplainSamplesRequest\x1a .berth.v1.ExplainSamplesResponseB8\n\x08\x62\x65rth.v1B\rDecisionProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x65rth/v1/decision.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x14\x62\x65rth/v1/fleet.proto\"\x9a\x01\n\rDecideRequest\x12%\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x16.berth.v1.AttemptBatch\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.berth.v1.ClusterSample\x12$\n\x08\x63overage\x18\x03 \x03(\x0e\x32\x12.berth.v1.Coverage\x12\x12\n\nhas_rivals\x18\x04 \x01(\x08\"Y\n\x0e\x44\x65\x63ideResponse\x12#\n\x08outcomes\x18\x01 \x03(\x0b\x32\x11.berth.v1.Outcome\x12\x15\n\x08headroom\x18\x02 \x01(\rH\x00\x88\x01\x01\x42\x0b\n\t_headroom\"P\n\x15\x45xplainSamplesRequest\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.berth.v1.ClusterSample\"\\\n\x16\x45xplainSamplesResponse\x12\x15\n\rfitting_nodes\x18\x01 \x01(\r\x12+\n\nrejections\x18\x02 \x03(\x0b\x32\x17.berth.v1.NodeRejection*a\n\x08\x43overage\x12\x18\n\x14\x43OVERAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0c\x43OVERAGE_ALL\x10\x01\x12\x11\n\rCOVERAGE_SOME\x10\x02\x12\x16\n\x12\x43OVERAGE_TIMED_OUT\x10\x03\x32\xa7\x01\n\x0f\x44\x65\x63isionService\x12?\n\x06\x44\x65\x63ide\x12\x17.berth.v1.DecideRequest\x1a\x18.berth.v1.DecideResponse(\x01\x30\x01\x12S\n\x0e\x45xplainSamples\x12\x1f.berth.v1.ExplainSamplesRequest\x1a .berth.v1.ExplainSamplesResponseB8\n\x08\x62\x65rth.v1B\rDecisionProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,16 +34,16 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'berth.v1.decision_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\rDecisionProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
-  _globals['_COVERAGE']._serialized_start=451
-  _globals['_COVERAGE']._serialized_end=548
+  _globals['_COVERAGE']._serialized_start=507
+  _globals['_COVERAGE']._serialized_end=604
   _globals['_DECIDEREQUEST']._serialized_start=84
-  _globals['_DECIDEREQUEST']._serialized_end=218
-  _globals['_DECIDERESPONSE']._serialized_start=220
-  _globals['_DECIDERESPONSE']._serialized_end=273
-  _globals['_EXPLAINSAMPLESREQUEST']._serialized_start=275
-  _globals['_EXPLAINSAMPLESREQUEST']._serialized_end=355
-  _globals['_EXPLAINSAMPLESRESPONSE']._serialized_start=357
-  _globals['_EXPLAINSAMPLESRESPONSE']._serialized_end=449
-  _globals['_DECISIONSERVICE']._serialized_start=551
-  _globals['_DECISIONSERVICE']._serialized_end=718
+  _globals['_DECIDEREQUEST']._serialized_end=238
+  _globals['_DECIDERESPONSE']._serialized_start=240
+  _globals['_DECIDERESPONSE']._serialized_end=329
+  _globals['_EXPLAINSAMPLESREQUEST']._serialized_start=331
+  _globals['_EXPLAINSAMPLESREQUEST']._serialized_end=411
+  _globals['_EXPLAINSAMPLESRESPONSE']._serialized_start=413
+  _globals['_EXPLAINSAMPLESRESPONSE']._serialized_end=505
+  _globals['_DECISIONSERVICE']._serialized_start=607
+  _globals['_DECISIONSERVICE']._serialized_end=774
 # @@protoc_insertion_point(module_scope)

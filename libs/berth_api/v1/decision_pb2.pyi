@@ -58,6 +58,9 @@ class DecideRequest(_message.Message):
     BATCH_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
     COVERAGE_FIELD_NUMBER: _builtins.int
+    HAS_RIVALS_FIELD_NUMBER: _builtins.int
+    has_rivals: _builtins.bool
+    """There are other Decisions, which know nothing of this one's choices."""
     @_builtins.property
     def batch(self) -> _attempt_pb2.AttemptBatch:
         """The attempts."""
@@ -76,10 +79,11 @@ class DecideRequest(_message.Message):
         batch: _attempt_pb2.AttemptBatch | None = ...,
         samples: _abc.Iterable[_attempt_pb2.ClusterSample] | None = ...,
         coverage: _abc.Iterable[Global___Coverage.ValueType] | None = ...,
+        has_rivals: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "coverage", b"coverage", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "coverage", b"coverage", "has_rivals", b"has_rivals", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -92,6 +96,9 @@ class DecideResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     OUTCOMES_FIELD_NUMBER: _builtins.int
+    HEADROOM_FIELD_NUMBER: _builtins.int
+    headroom: _builtins.int
+    """With rivals: about how many more such jobs the latest batch's samples would have held."""
     @_builtins.property
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Outcome]:
         """Attempts that have ended."""
@@ -100,12 +107,15 @@ class DecideResponse(_message.Message):
         self,
         *,
         outcomes: _abc.Iterable[_attempt_pb2.Outcome] | None = ...,
+        headroom: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcomes", b"outcomes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom", "outcomes", b"outcomes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__headroom: _TypeAlias = _typing.Literal["headroom"]  # noqa: Y015
+    _WhichOneofArgType__headroom: _TypeAlias = _typing.Literal["_headroom", b"_headroom"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__headroom) -> _WhichOneofReturnType__headroom | None: ...
 
 Global___DecideResponse: _TypeAlias = DecideResponse  # noqa: Y015
 

@@ -95,12 +95,13 @@ class Cluster(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     CONFLICT_COUNT_FIELD_NUMBER: _builtins.int
+    CORDONED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in the configuration."""
     connector: _builtins.str
     """The kind of cluster, such as "local". Empty if its agent cannot be reached."""
     ready: _builtins.bool
-    """Whether it takes new runs."""
+    """Whether its agent is in contact and has a current view."""
     message: _builtins.str
     """Why it is not ready."""
     node_count: _builtins.int
@@ -111,6 +112,8 @@ class Cluster(_message.Message):
     """How many reservations wait for their commit."""
     conflict_count: _builtins.int
     """How many reservations its agent has refused as conflicts since it started."""
+    cordoned: _builtins.bool
+    """An operator has closed it to new runs."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The labels that cluster selectors match."""
@@ -137,10 +140,11 @@ class Cluster(_message.Message):
         capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         conflict_count: _builtins.int = ...,
+        cordoned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "labels", b"labels", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "cordoned", b"cordoned", "labels", b"labels", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -98,6 +98,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
     END_REASON_GROUP_FAILED: _EndReason.ValueType  # 13
     """Berth stopped it because its group had failed."""
+    END_REASON_GIVEN_UP: _EndReason.ValueType  # 14
+    """An operator gave up its cluster or its node. It may have gone on for a while. The job is placed again at no cost."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper):
     """Why a run ended."""
@@ -130,6 +132,8 @@ END_REASON_NOT_BOUND: EndReason.ValueType  # 12
 """It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
 END_REASON_GROUP_FAILED: EndReason.ValueType  # 13
 """Berth stopped it because its group had failed."""
+END_REASON_GIVEN_UP: EndReason.ValueType  # 14
+"""An operator gave up its cluster or its node. It may have gone on for a while. The job is placed again at no cost."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
@@ -738,7 +742,9 @@ Global___Cancellation: _TypeAlias = Cancellation  # noqa: Y015
 
 @_typing.final
 class JobFilter(_message.Message):
-    """Selects jobs. A job must match every field that is set. Groups are selected only through ids or groups."""
+    """Selects jobs. A job must match every field that is set. A list or a cancel takes groups only
+    through ids or groups; a watch also reports each group that matches.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

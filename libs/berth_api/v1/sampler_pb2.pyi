@@ -56,8 +56,11 @@ class ScheduleResponse(_message.Message):
 
     OUTCOMES_FIELD_NUMBER: _builtins.int
     ROOM_CHANGED_FIELD_NUMBER: _builtins.int
+    HEADROOM_FIELD_NUMBER: _builtins.int
     room_changed: _builtins.bool
     """There may be new room in the pool. Always set in the first response."""
+    headroom: _builtins.int
+    """As in DecideResponse."""
     @_builtins.property
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Outcome]:
         """Attempts that have ended."""
@@ -67,12 +70,15 @@ class ScheduleResponse(_message.Message):
         *,
         outcomes: _abc.Iterable[_attempt_pb2.Outcome] | None = ...,
         room_changed: _builtins.bool = ...,
+        headroom: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outcomes", b"outcomes", "room_changed", b"room_changed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__headroom: _TypeAlias = _typing.Literal["headroom"]  # noqa: Y015
+    _WhichOneofArgType__headroom: _TypeAlias = _typing.Literal["_headroom", b"_headroom"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__headroom) -> _WhichOneofReturnType__headroom | None: ...
 
 Global___ScheduleResponse: _TypeAlias = ScheduleResponse  # noqa: Y015
 

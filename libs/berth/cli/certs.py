@@ -1,0 +1,7 @@
+"""`berth certs`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,7 @@
+"""`berth migrate` and `backup`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

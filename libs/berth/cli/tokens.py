@@ -1,0 +1,7 @@
+"""`berth token`."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass

@@ -1,0 +1,81 @@
+"""The Admin service's calls."""
+
+import asyncio
+
+import grpc
+
+from berth_api.v1 import admin_pb2 as pb
+from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
+from berth_api.v1.status_pb2_grpc import StatusServiceStub
+from berth_ledger import clusters, requests, runs
+from berth_runtime.failures import CallError, describe
+from berth_runtime.identity import require_admin
+from berth_runtime.server import Context
+from berth_runtime.service import Service
+from berth_runtime.status import status_of
+from berth_submit.fleet import Fleet
+from berth_submit.intake import MAX_REQUEST_ID_LENGTH
+from berth_submit.store import Store, request_id_reused
+from berth_submit.views import plain_text
+
+_ANSWER_SECONDS = 4.0
+
+
+class AdminServicer:
+    def __init__(self, service: Service, store: Store) -> None:
+        self._service = service
+        self._ledger = store.ledger
+        self._fleet = Fleet(service)
+
+    async def SetCordon(self, request: pb.SetCordonRequest, context: Context) -> pb.SetCordonResponse:
+        require_admin("cordon clusters and nodes")
+        cluster, node = _names(request)
+        if not await self._ledger.read(clusters.has_cordon, cluster, node):
+            await self._fleet.require(cluster, node)
+        await self._ledger.write(clusters.set_cordon, cluster, node, request.cordoned)
+        return pb.SetCordonResponse()
+
+    async def GiveUp(self, request: pb.GiveUpRequest, context: Context) -> pb.GiveUpResponse:
+        user = require_admin("give up clusters and nodes").user
+        cluster, node = _names(request)
+        if not await self._ledger.read(runs.open_on, cluster, node):
+            await self._fleet.require(cluster, node)
+        if not node and not request.force and (await self._fleet.cluster(cluster)).ready:
+            raise CallError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "CLUSTER_IN_CONTACT",
+                f'nothing was given up: cluster "{cluster}" is in contact, and its jobs would run twice for a while. '
+                "Cordon it and cancel its jobs instead, or force this.",
+            )
+        request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
+        key = requests.Request(user, request_id, f"give up {cluster}/{node}".encode())
+        try:
+            return pb.GiveUpResponse(run_count=await self._ledger.write(runs.give_up, key, cluster, node))
+        except requests.RequestReusedError:
+            raise request_id_reused(request_id) from None
+
+    async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
+        require_admin("list the services")
+        roster = self._service.roster
+        copies = {"sampler": roster.samplers, "decision": roster.decisions, "commit": roster.commits}
+        expected = [
+            ServiceStatus(service=name, address=each) for name, members in copies.items() for each in members.now
+        ]
+        expected += [ServiceStatus(service="agent", cluster=name, address=each) for name, each in roster.clusters.now]
+        return pb.ListServicesResponse(
+            services=[status_of(self._service), *await asyncio.gather(*map(self._ask, expected))]
+        )
+
+    async def _ask(self, expected: ServiceStatus) -> ServiceStatus:
+        stub = StatusServiceStub(self._service.channels.to(expected.address))
+        try:
+            status = (await stub.GetStatus(GetStatusRequest(), timeout=_ANSWER_SECONDS)).status
+        except grpc.aio.AioRpcError as error:
+            expected.message = describe(error)
+            return expected
+        status.address = expected.address
+        return status
+
+
+def _names(request: pb.SetCordonRequest | pb.GiveUpRequest) -> tuple[str, str]:
+    return plain_text(request.cluster, "the cluster's name", 253), plain_text(request.node, "the node's name", 253)
