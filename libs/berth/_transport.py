@@ -1,5 +1,6 @@
 """Blocking calls, pages and streams that carry on across a restart of the server."""
 
+import importlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
@@ -7,17 +8,25 @@ import grpc
 
 from berth._errors import BerthError
 from berth._policy import CALL_SECONDS, Contact, Operation
-from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
 from berth_runtime.channel_options import CLIENT_OPTIONS
 
 T = TypeVar("T")
+
+
+def _stub_type(request: Any) -> type:
+    """Each service at Submit's address has a proto file of its own, which also defines its requests."""
+    file = request.DESCRIPTOR.file
+    (service,) = file.services_by_name
+    module = importlib.import_module(f"berth_api.v1.{file.name.rpartition('/')[2].removesuffix('.proto')}_pb2_grpc")
+    stub: type = getattr(module, f"{service}Stub")
+    return stub
 
 
 class Transport:
     def __init__(self, contact: Contact) -> None:
         self._contact = contact
         self._channels: list[grpc.Channel] = []
-        self._stubs: dict[str, SubmitServiceStub] = {}
+        self._stubs: dict[tuple[str, type], Any] = {}
 
     def close(self) -> None:
         self._contact.closed = True
@@ -61,11 +70,12 @@ class Transport:
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
         endpoint = operation.begin_attempt()
-        if endpoint.address not in self._stubs:
+        key = (endpoint.address, _stub_type(request))
+        if key not in self._stubs:
             channel = grpc.insecure_channel(endpoint.address, CLIENT_OPTIONS)
             self._channels.append(channel)
-            self._stubs[endpoint.address] = SubmitServiceStub(channel)
-        rpc = getattr(self._stubs[endpoint.address], method)
+            self._stubs[key] = key[1](channel)
+        rpc = getattr(self._stubs[key], method)
         return rpc(request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
 
     def _repeat(self, operation: Operation, attempt: Callable[[], T]) -> T:
