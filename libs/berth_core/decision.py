@@ -1,6 +1,6 @@
 """The decision pipeline: the best nodes for each job of a batch, in rank order."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,18 @@ class Choices:
     sources: Ints  # For each of the nodes, the index of its source.
     sampled: Mask  # For each shape: did any cluster offer a node?
     passed: Mask  # For each shape: did one of those pass the global filters?
+    headroom: int | None = None  # If it was measured: about how many more such jobs the samples would hold.
+
+
+def use_as_last_resort(sources: Sequence[Source], clusters: Set[str], shape_count: int) -> None:
+    """Take these clusters' nodes out of the sample of each shape that has nodes elsewhere."""
+    elsewhere = np.zeros(shape_count, dtype=bool)
+    for sample, indexes, _ in sources:
+        if sample.cluster not in clusters:
+            elsewhere[list(indexes)] |= sample.members.any(axis=1)
+    for sample, indexes, _ in sources:
+        if sample.cluster in clusters:
+            sample.members = sample.members & ~elsewhere[list(indexes)][:, None]
 
 
 def decide(
@@ -48,6 +60,8 @@ def decide(
     sources: Sequence[Source],
     width: int,
     random: np.random.Generator,
+    *,
+    measure: bool = False,
 ) -> Choices:
     """Give up to `width` candidates to each job, named by the index of its shape."""
     board = _Board(pipeline, shapes, sources, random)
@@ -58,10 +72,11 @@ def decide(
         board.add_fallbacks(np.array(jobs), candidates, scores)
 
     chosen = candidates != NONE
+    headroom = board.headroom(np.array(jobs)[chosen[:, 0]], candidates[chosen[:, 0], 0]) if measure else None
     used, candidates[chosen] = np.unique(candidates[chosen], return_inverse=True)
     origins = board.order[used]
     names = [board.names[origin] for origin in origins.tolist()]
-    return Choices(candidates, scores, names, board.source_of[origins], board.sampled, board.passed)
+    return Choices(candidates, scores, names, board.source_of[origins], board.sampled, board.passed, headroom)
 
 
 class _Board:
@@ -186,6 +201,20 @@ class _Board:
             if shape in neighbours.watched:
                 neighbours.place(shape, node)
         return choices, final_scores
+
+    def headroom(self, jobs: Ints, nodes: Ints) -> int | None:
+        """Return the room left once these jobs are on these nodes, in jobs. The shapes with least room weigh most."""
+        if not len(jobs):
+            return None
+        free = self._split(self._states.T)[1].copy()
+        for room, amounts in zip(free, self._requests[:, jobs], strict=True):
+            np.subtract.at(room, nodes, amounts)
+        crowding = 0.0
+        for shape, count in zip(*np.unique(jobs, return_counts=True), strict=True):
+            asked = self._requests[:, shape]
+            slots = (free[asked > 0][:, self._scores[shape] > -np.inf] // asked[asked > 0, None]).min(axis=0)
+            crowding += count / len(jobs) / max(float(slots.sum(dtype=float)), 1.0)
+        return min(round(1 / crowding), 2**31)
 
     def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats) -> None:
         """Fill in the later candidates from the room that the whole batch leaves.

@@ -22,10 +22,12 @@ class NodeCache:
         self.namespaces: Mapping[str, Mapping[str, str]] = {}
         self.unbound: dict[Rules, set[str]] = {}
         self.awaits_arrival = False  # A job waits that another pod's coming could let in.
+        self.closed = False  # By an operator, as a whole.
         self._cluster = cluster
         self._default_pool = default_pool
         self._nodes: dict[str, Node] = {}
         self._troubles: dict[str, str] = {}
+        self._closed_nodes: frozenset[str] = frozenset()
         self._residents: dict[str, tuple[str, Shape]] = {}  # The node may be one that is not known.
 
         self._laid_out = True
@@ -63,6 +65,15 @@ class NodeCache:
             self._troubles.pop(name, None)
         self._catalog = None
         self._note_room([name])
+
+    def set_closed(self, whole: bool, nodes: frozenset[str]) -> None:
+        """Take the operators' cordons, which unlike a cluster's own no job can tolerate."""
+        self.closed, self._closed_nodes = whole, nodes
+        self._catalog = None
+        self.note_room_everywhere()
+
+    def is_closed(self, name: str) -> bool:
+        return self.closed or name in self._closed_nodes
 
     def add(self, keys: Sequence[str], nodes: Sequence[str], shapes: Sequence[Shape], now: float | None = None) -> None:
         """Charge new residents to their nodes. With `now`, those count as just given a job."""
@@ -104,7 +115,8 @@ class NodeCache:
         self._lay_out()
         if self._catalog is None:
             nodes = list(self._nodes.values())
-            for name, trouble in self._troubles.items():
+            closed = dict.fromkeys(self._nodes if self.closed else self._closed_nodes, "are cordoned by an operator")
+            for name, trouble in (self._troubles | closed).items():
                 if (row := self._rows.get(name)) is not None:
                     nodes[row] = msgspec.structs.replace(nodes[row], trouble=trouble)
             self._catalog = Catalog(nodes, self._default_pool)

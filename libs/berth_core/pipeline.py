@@ -69,32 +69,49 @@ class Pipeline:
 
     def allowed(self, shape: Shape, nodes: Nodes) -> Mask | None:
         """Return the nodes that pass every filter but that of room, or None if all do. Do not write to it."""
-        if any(plugin.pre_filter(shape) is not None for plugin in self._pre_filters):
-            return np.zeros(len(nodes), dtype=bool)
-        return _narrow(self._static_answers(shape, nodes).allowed, self._changing_filters, shape, nodes)
+        try:
+            if all(plugin.pre_filter(shape) is None for plugin in self._pre_filters):
+                return _narrow(self._static_answers(shape, nodes).allowed, self._changing_filters, shape, nodes)
+        except Exception:
+            pass  # A job that breaks a plugin must not stop its batch. It waits, and `rejections` tells why.
+        return np.zeros(len(nodes), dtype=bool)
 
     def looks_at_load(self, shape: Shape, nodes: Nodes) -> bool:
         """Say whether placing another job can change what `allowed` returns."""
-        return any(plugin.applies(shape, nodes) for plugin in self._changing_filters)
+        try:
+            return any(plugin.applies(shape, nodes) for plugin in self._changing_filters)
+        except Exception:
+            return True
 
     def rejections(self, shape: Shape, nodes: Nodes) -> Iterator[Rejection]:
         """Yield every reason that keeps the job off some nodes, room included."""
-        for pre_filter in self._pre_filters:
-            if (reason := pre_filter.pre_filter(shape)) is not None:
-                yield ruled_out(reason, nodes)
-        for plugin in (*self._filters, _ROOM):
-            if plugin.applies(shape, nodes):
-                yield from plugin.filter(shape, nodes)
+        plugin: PreFilter | Filter | None = None
+        try:
+            for plugin in self._pre_filters:
+                if (reason := plugin.pre_filter(shape)) is not None:
+                    yield ruled_out(reason, nodes)
+            for plugin in (*self._filters, _ROOM):
+                if plugin.applies(shape, nodes):
+                    yield from plugin.filter(shape, nodes)
+        except Exception as error:
+            reason = f"the plugin {type(plugin).__name__} fails on this job: {error!r:.200}"
+            yield ruled_out(reason, nodes)._replace(remedy="Change the job, or ask an operator to mend that plugin.")
 
     def fixed_scores(self, shape: Shape, nodes: Nodes, members: Mask) -> Floats | float:
         """Return the weighted sum of the scores that do not depend on room: one for each member, or one for all."""
+        try:
+            return self._fixed_scores(shape, nodes, members)
+        except Exception:
+            return 0.0
+
+    def _fixed_scores(self, shape: Shape, nodes: Nodes, members: Mask) -> Floats | float:
         answers = self._static_answers(shape, nodes)
         total: Floats | float = answers.common_score
         if not (answers.node_scores or self._changing_scores or self._pre_scores):
             return total
         for plugin in self._pre_scores:
             plugin.pre_score(shape, nodes, np.flatnonzero(members))
-        fresh = [(entry, entry.plugin.score(shape, nodes)) for entry in self._changing_scores]
+        fresh = [(entry, _score(entry.plugin, shape, nodes)) for entry in self._changing_scores]
         for entry, raw in (*answers.node_scores, *fresh):
             if not isinstance(raw, np.ndarray):
                 total = total + _finish_one(entry, raw)
@@ -111,7 +128,7 @@ class Pipeline:
             if len(self._static) * (16 * len(nodes) + 2048) > _CACHE_BYTES:
                 self._static.clear()
             allowed = _narrow(None, [plugin for plugin in self._filters if plugin.static], shape, nodes)
-            raw = [(entry, entry.plugin.score(shape, nodes)) for entry in self._scores if entry.plugin.static]
+            raw = [(entry, _score(entry.plugin, shape, nodes)) for entry in self._scores if entry.plugin.static]
             answers = self._static[shape.rules] = _StaticAnswers(
                 None if allowed is None or allowed.all() else allowed,
                 sum(_finish_one(entry, value) for entry, value in raw if not isinstance(value, np.ndarray)),
@@ -126,6 +143,13 @@ def _narrow(allowed: Mask | None, filters: Sequence[Filter], shape: Shape, nodes
             for rejection in plugin.filter(shape, nodes):
                 allowed = ~rejection.nodes if allowed is None else allowed & ~rejection.nodes
     return allowed
+
+
+def _score(plugin: Score, shape: Shape, nodes: Nodes) -> Floats | float:
+    try:
+        return plugin.score(shape, nodes)
+    except Exception:
+        return 0.0  # A preference is not worth keeping the job, or its batch, from running.
 
 
 def _finish(entry: Weighted[Score], raw: Floats) -> Floats:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from berth_core.errors import UnavailableError
+from berth_core.errors import SUPERSEDED, UnavailableError
 from berth_ledger import leases
 from berth_ledger.database import Transaction
 
@@ -11,22 +11,20 @@ WHOLE_CLUSTER = ""  # In place of a node's name.
 
 def accept_agent(
     transaction: Transaction, cluster: str, fence: int, incarnation: int, store_id: str, abilities: Iterable[str]
-) -> None:
-    """Make this agent the cluster's one, or raise UnavailableError with the reason why it cannot be."""
+) -> str | None:
+    """Make this agent the cluster's one, or return the reason why it cannot be."""
     if not leases.is_current(transaction, "cluster", cluster, fence):
         raise UnavailableError("another Commit has taken over the cluster")
     for known_incarnation, known_store in transaction.query(
         "SELECT incarnation, store_id FROM clusters WHERE name = ?", cluster
     ):
         if incarnation < known_incarnation:
-            raise UnavailableError("a later agent has acted for this cluster; restart this one, or stop it")
+            return SUPERSEDED
         # It would answer "gone" for every run of the other, and they would all be started again.
         if store_id != known_store and transaction.value(
             "SELECT 1 FROM runs WHERE cluster = ? AND ended_at IS NULL LIMIT 1", cluster
         ):
-            raise UnavailableError(
-                "its agent has other state than the one that holds its open runs; restore that, or give the cluster up"
-            )
+            return "its agent lacks the state that holds its open runs; restore that, or give the cluster up"
     transaction.execute(
         """INSERT INTO clusters (name, incarnation, store_id, abilities) VALUES (?, ?, ?, ?)
         ON CONFLICT (name) DO UPDATE
@@ -36,10 +34,15 @@ def accept_agent(
         store_id,
         " ".join(abilities),
     )
+    return None
 
 
 def is_current(transaction: Transaction, cluster: str, incarnation: int) -> bool:
     return bool(transaction.value("SELECT incarnation FROM clusters WHERE name = ?", cluster) == incarnation)
+
+
+def is_superseded(transaction: Transaction, cluster: str, incarnation: int) -> bool:
+    return bool(transaction.value("SELECT 1 FROM clusters WHERE name = ? AND incarnation > ?", cluster, incarnation))
 
 
 def abilities(transaction: Transaction) -> dict[str, list[str]]:

@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-import functools
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
-from berth_api.v1.attempt_pb2 import OUTCOME_KIND_BACK_OFF, Outcome
+from berth_api.v1.attempt_pb2 import OUTCOME_KIND_BACK_OFF, AttemptBatch, Outcome
 from berth_runtime.channels import Channels
+from berth_runtime.roster import Members
 from berth_runtime.tasks import keep_running, until_first_ends
 
 _CONNECT_SECONDS = 2.0
@@ -60,7 +60,7 @@ class Fanout(Generic[Request, Response]):
         self,
         name: str,
         channels: Channels,
-        addresses: Sequence[str],
+        addresses: Members[str],
         method: Callable[[grpc.aio.Channel], grpc.aio.StreamStreamMultiCallable[Request, Response]],
         on_response: Callable[[Response], None],
         on_lost: Callable[[Outcome], None],
@@ -73,31 +73,29 @@ class Fanout(Generic[Request, Response]):
         self._on_response = on_response
         self._on_lost = on_lost
         self._greeting = greeting
-        self._links: list[_Link[Request]] = []
+        self._links: dict[str, _Link[Request]] = {}
         self._connected = asyncio.Event()
 
     async def run(self) -> None:
-        await until_first_ends(
-            *(
-                keep_running(f"the stream to {self._name} at {address}", functools.partial(self._keep_link, address))
-                for address in self._addresses
-            )
+        await self._addresses.for_each(
+            lambda address: keep_running(f"the stream to {self._name} at {address}", lambda: self._keep_link(address))
         )
 
     async def connected(self) -> None:
         await self._connected.wait()
 
-    async def send(self, batch_id: int, job_ids: Iterable[int], request: Request) -> None:
+    async def send(self, batch: AttemptBatch, request: Request) -> None:
+        """Send to the least busy copy. One that has stalled keeps its load, and so gets no more."""
         if not self._links:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._connected.wait(), _CONNECT_SECONDS)
         if not self._links:
-            self._lose(batch_id, job_ids)
+            self._lose(batch.id, batch.job_ids)
             return
-        link = min(self._links, key=lambda link: link.load)
-        self._links.remove(link)
-        self._links.append(link)  # Equally busy copies take turns.
-        owed = link.owed[batch_id] = set(job_ids)
+        links = [link for _, link in sorted(self._links.items())]
+        turn = batch.sequence % len(links)
+        link = min(links[turn:] + links[:turn], key=lambda link: link.load)
+        owed = link.owed[batch.id] = set(batch.job_ids)
         link.load += len(owed)
         link.requests.put_nowait(request)
 
@@ -108,13 +106,12 @@ class Fanout(Generic[Request, Response]):
             await call.wait_for_connection()
             if self._greeting is not None:
                 link.requests.put_nowait(self._greeting)
-            self._links.append(link)
+            self._links[address] = link
             self._connected.set()
             await until_first_ends(self._write(call, link), self._read(call, link))
         finally:
             call.cancel()
-            if link in self._links:
-                self._links.remove(link)
+            self._links.pop(address, None)
             if not self._links:
                 self._connected.clear()
             for batch_id, job_ids in link.owed.items():

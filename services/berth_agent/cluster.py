@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import heapq
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
@@ -23,7 +23,8 @@ class Cluster:
         self.settings = settings
         self.incarnation = incarnation
         self.cache = NodeCache(settings.name, default_pool)
-        self.accepted = False  # By the ledger, as this cluster's one agent.
+        # Why the ledger does not have this as the cluster's one agent. Empty once it does.
+        self.refusal = "its agent has not been accepted by a Commit service"
         self.stale = ""
         self._watchers: set[asyncio.Event] = set()
         self._passed_over: dict[str, tuple[float, asyncio.TimerHandle]] = {}
@@ -31,11 +32,15 @@ class Cluster:
     @property
     def problem(self) -> str:
         """Why no reservation is taken, or nothing if they are."""
-        return self.stale or ("" if self.accepted else "its agent has not been accepted by a Commit service")
+        return self.stale or self.refusal
 
     def require_ready(self) -> None:
         if self.problem:
             raise UnavailableError(self.problem)
+
+    def set_refusal(self, refusal: str) -> None:
+        self.refusal = refusal
+        self.changed()
 
     def view(self) -> Nodes:
         return self.cache.view(time.monotonic())
@@ -99,16 +104,17 @@ class Cluster:
             labels=self.settings.labels,
             ready=not self.problem,
             message=self.problem,
+            cordoned=self.cache.closed,
             node_count=len(nodes),
             capacity=totals(nodes.capacity.sum(axis=1, dtype=float).tolist()),
             used=totals((nodes.capacity - nodes.free).sum(axis=1, dtype=float).tolist()),
         )
         return ClusterSummary(cluster=cluster, room_counters=self.cache.room_counters)
 
-    def describe_nodes(self, after: str, limit: int) -> Iterator[fleet_pb2.Node]:
+    def describe_nodes(self, wanted: Callable[[str], bool], limit: int) -> Iterator[fleet_pb2.Node]:
         nodes = self.view()
-        later = ((node.name, row) for row, node in enumerate(nodes.catalog.nodes) if node.name > after)
-        for _, row in heapq.nsmallest(limit, later):
+        matching = ((node.name, row) for row, node in enumerate(nodes.catalog.nodes) if wanted(node.name))
+        for _, row in heapq.nsmallest(limit, matching):
             node = nodes.catalog.nodes[row]
             used = (nodes.capacity[:, row] - nodes.free[:, row]).tolist()
             yield fleet_pb2.Node(
@@ -117,7 +123,7 @@ class Cluster:
                 pool=self.cache.pool_of(node),
                 labels=node.labels,
                 taints=map(str, node.taints),
-                cordoned=node.cordoned,
+                cordoned=node.cordoned or self.cache.is_closed(node.name),
                 capacity=node.capacity,
                 used={
                     name: amount for name, amount in zip(nodes.resources, used, strict=True) if name in node.capacity

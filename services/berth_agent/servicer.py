@@ -12,7 +12,7 @@ from berth_agent.runs import Runs
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_connectors.interface import Connector, Launch, RunTemplate
-from berth_core.errors import InputError, UnavailableError
+from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import RunStatus, Shape, decode_shape
 from berth_core.pipeline import ruled_out
 from berth_core.reasons import tally
@@ -132,6 +132,7 @@ class AgentServicer:
         return response
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
+        self._require_cluster(request.cluster)
         spans = self._tracer.start("agent.commit", dict(enumerate(request.traceparents)))
         uids = request.uids[:]
         try:
@@ -142,16 +143,23 @@ class AgentServicer:
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         await self._to_the_end(self._runs.act(self._connector.abort, request.uids[:]))
+        if request.superseded_incarnation == self._cluster.incarnation:
+            self._cluster.set_refusal(SUPERSEDED)
         return pb.AbortResponse()
 
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
+        self._require_cluster(request.cluster)
         uids = request.uids[:]
         statuses = await self._to_the_end(self._runs.act(self._connector.stop, uids))
         return pb.StopResponse(reports=write_reports(request.job_ids[:], uids, statuses))
 
+    def _require_cluster(self, name: str) -> None:
+        if name != self._cluster.settings.name:
+            raise InputError(f'the agent at its address serves the cluster "{self._cluster.settings.name}"')
+
     async def _to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
         """Finish a change even if the caller gives up, or the cache would miss its result."""
-        if not self._cluster.accepted:  # This agent may be looking at the wrong store, where every run seems gone.
+        if self._cluster.refusal:  # This agent may be looking at the wrong store, where every run seems gone.
             work.close()
             raise UnavailableError(self._cluster.problem)
         result: T = await asyncio.shield(self._background.start(work))
@@ -169,9 +177,11 @@ class AgentServicer:
 
         async def obey() -> None:
             async for request in requests:
-                if request.accepted:
-                    self._cluster.accepted = True
+                if request.HasField("cordons"):
+                    self._cluster.cache.set_closed(request.cordons.cluster, frozenset(request.cordons.nodes))
                     self._cluster.changed()
+                if request.accepted or request.refusal:
+                    self._cluster.set_refusal(request.refusal)
                 if request.recorded_uids:
                     self._background.start(self._runs.forget(request.recorded_uids[:]))
 
@@ -196,7 +206,8 @@ class AgentServicer:
                 await wait_for_event(changed, _HEARTBEAT_SECONDS)
 
     async def DescribeCluster(self, request: pb.DescribeClusterRequest, context: Context) -> pb.DescribeClusterResponse:
-        nodes = self._cluster.describe_nodes(request.after_node, request.node_limit) if request.node_limit else None
+        wanted, limit = (request.node.__eq__, 1) if request.node else (request.after_node.__lt__, request.node_limit)
+        nodes = self._cluster.describe_nodes(wanted, limit) if limit else None
         return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes)
 
     async def ReadRunLog(self, request: pb.ReadRunLogRequest, context: Context) -> None:

@@ -4,40 +4,33 @@ import asyncio
 import logging
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
-
-import grpc
+from typing import NamedTuple
 
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as agent_pb
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
+from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
-from berth_ledger import jobs, queries, runs
+from berth_ledger import clusters, jobs, queries, runs
 from berth_ledger.database import Ledger
 from berth_ledger.templates import StoredTemplate, TemplateCache
-from berth_runtime.channels import with_retries
-from berth_runtime.failures import describe
+from berth_runtime.service import Service
 from berth_runtime.streams import Outbox
 from berth_runtime.tasks import Background
-from berth_runtime.tracing import JobSpans, Tracer
+from berth_runtime.tracing import JobSpans
 from berth_runtime.wire import read_reports
-
-if TYPE_CHECKING:
-    from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 2.0
 _COMMIT_PATIENCE_SECONDS = 2.0  # A slower commit goes on without holding up the queue's window.
 _WAIT_SECONDS = 3.0  # When a cluster tells a job to wait.
 
 
 class Tools(NamedTuple):
+    service: Service
     ledger: Ledger
     templates: TemplateCache
-    agents: "Mapping[str, ClusterAgentServiceAsyncStub]"
-    timeout: float
-    tracer: Tracer
+    agents: Agents
     background: Background
 
 
@@ -70,6 +63,7 @@ class MultiBind:
                 self._completion_indexes = dict(zip(queued.ids, queued.completion_indexes, strict=True))
             if len(self._jobs) < len(job_ids):
                 self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, self._owed - self._jobs.keys())
+            self._tools.service.counters["attempts"] += len(self._jobs)
             await self._try_choice(0, [job_id for job_id in job_ids if job_id in self._jobs])
         finally:
             for cluster in list(self._unsettled):
@@ -88,22 +82,22 @@ class MultiBind:
                 exhausted.append(job_id)
             else:
                 shares.setdefault(self._node_clusters[node], {})[job_id] = self._nodes[node]
+        self._tools.service.counters["attempts_all_in_conflict"] += len(exhausted)
         self._end(attempt_pb2.OUTCOME_KIND_CONFLICT, exhausted)
-        clusters = self._request.clusters
-        await asyncio.gather(*(self._try_cluster(choice, clusters[index], share) for index, share in shares.items()))
+        names = self._request.clusters
+        await asyncio.gather(*(self._try_cluster(choice, names[index], share) for index, share in shares.items()))
 
     async def _try_cluster(self, choice: int, cluster: str, nodes: dict[int, str]) -> None:
         try:
             reply = await self._reserve(choice, cluster, nodes)
-        except grpc.aio.AioRpcError as error:
+        except UnavailableError as error:
             # Whatever was reserved stays inert and expires, since it is never recorded.
-            log.warning("cluster %s reserved nothing: %s", cluster, describe(error))
-            reply = None
-        if choice == 0:
-            self._settle(cluster, reply.version if reply is not None else None)
-        if reply is None:
+            log.warning("cluster %s reserved nothing: %s", cluster, error)
+            self._settle(cluster, None, failed=True)
             self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, nodes)
             return
+        if choice == 0:
+            self._settle(cluster, reply.version)
         uids = {job_id: uid for job_id, uid in zip(nodes, reply.uids, strict=True) if uid}
         if len(uids) == len(nodes):
             await self._record(choice, cluster, reply.version.incarnation, nodes, uids)
@@ -126,19 +120,17 @@ class MultiBind:
             job_names=[name for name, _ in facts],
             template_indexes=[indexes.setdefault(template, len(indexes)) for _, template in facts],
             nodes=nodes.values(),
-            completion_indexes=[self._completion_indexes[job_id] for job_id in nodes]
-            if self._completion_indexes
-            else (),
             traceparents=spans.traceparents,
         )
+        if self._completion_indexes:
+            request.completion_indexes.extend([self._completion_indexes[job_id] for job_id in nodes])
         for template_id, owner in indexes:
             template = self._templates[template_id]
             request.templates.add(shape=template.shape, pod=template.pod, user=owner)
-        agent = self._tools.agents[cluster]
         try:
-            reply = await with_retries(lambda: agent.Reserve(request, timeout=self._tools.timeout), _RETRY_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            spans.end({"error.type": error.code().name})
+            reply = await self._tools.agents.reserve(cluster, request)
+        except UnavailableError as error:
+            spans.end({"error.type": "unavailable", "berth.reason": str(error)})
             raise
         for job_id in spans.traceparents.keys() & reply.refusals.keys():
             refusal = reply.refusals[job_id]
@@ -188,7 +180,7 @@ class MultiBind:
         if recorded is None or len(recorded) < len(uids):
             dropped = [job_id for job_id in job_ids if job_id not in (recorded or ())]
             request = agent_pb.AbortRequest(uids=[uids.pop(job_id) for job_id in dropped])
-            self._tools.background.start(self._abort(cluster, request))
+            self._tools.background.start(self._abort(cluster, incarnation, request))
             spans.end({"berth.result": "aborted"}, dropped)
         if uids:
             self._news.next().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
@@ -203,9 +195,8 @@ class MultiBind:
         request = agent_pb.CommitRequest(
             job_ids=uids.keys(), uids=uids.values(), traceparents=spans.traceparents.values()
         )
-        agent = self._tools.agents[cluster]
         try:
-            reply = await with_retries(lambda: agent.Commit(request, timeout=self._tools.timeout), _RETRY_SECONDS)
+            reply = await self._tools.agents.commit(cluster, request)
             reports = read_reports(reply.reports)
             await self._tools.ledger.write(runs.apply_reports, cluster, reports)
             for status, job_ids, _ in reports:
@@ -213,22 +204,25 @@ class MultiBind:
         finally:
             spans.end({"berth.result": "unknown"})
 
-    async def _abort(self, cluster: str, request: agent_pb.AbortRequest) -> None:
-        agent = self._tools.agents[cluster]
-        await with_retries(lambda: agent.Abort(request, timeout=self._tools.timeout), _RETRY_SECONDS)
+    async def _abort(self, cluster: str, incarnation: int, request: agent_pb.AbortRequest) -> None:
+        try:
+            if await self._tools.ledger.read(clusters.is_superseded, cluster, incarnation):
+                request.superseded_incarnation = incarnation
+        finally:
+            await self._tools.agents.abort(cluster, request)
 
     def _spans(
         self, name: str, cluster: str, nodes: Mapping[int, str], more: Mapping[str, int] | None = None
     ) -> JobSpans:
         parents = {job_id: parent for job_id, parent in self._traceparents.items() if job_id in nodes}
-        spans = self._tools.tracer.start(name, parents, {"berth.cluster": cluster, **(more or {})})
+        spans = self._tools.service.tracer.start(name, parents, {"berth.cluster": cluster, **(more or {})})
         for job_id in parents:
             spans.set(job_id, {"berth.node": nodes[job_id]})
         return spans
 
-    def _settle(self, cluster: str, version: attempt_pb2.CacheVersion | None) -> None:
+    def _settle(self, cluster: str, version: attempt_pb2.CacheVersion | None, *, failed: bool = False) -> None:
         self._unsettled.discard(cluster)
-        self._news.next().settlements.add(batch_id=self._batch.id, cluster=cluster, version=version)
+        self._news.next().settlements.add(batch_id=self._batch.id, cluster=cluster, version=version, failed=failed)
 
     def _end(self, kind: attempt_pb2.OutcomeKind.ValueType, job_ids: Iterable[int]) -> None:
         if ending := self._owed.intersection(job_ids):

@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Sequence
 
 from berth_api.v1 import cluster_agent_pb2 as pb
-from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
+from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
 from berth_ledger import clusters, runs
-from berth_ledger.database import Ledger
+from berth_ledger.database import Ledger, Transaction
 from berth_ledger.runs import OpenRun
-from berth_runtime.channels import with_retries
 from berth_runtime.service import Service
 from berth_runtime.streams import Outbox
 from berth_runtime.tasks import keep_running, until_first_ends, wait_for_event
@@ -21,23 +20,27 @@ _RUNS_PER_CALL = 1000
 
 
 async def follow_cluster(service: Service, ledger: Ledger, cluster: str, fence: int) -> None:
-    await keep_running(
-        f"following the runs of cluster {cluster}", lambda: _Session(service, ledger, cluster).run(fence)
-    )
+    async def follow(member: tuple[str, str]) -> None:
+        name, address = member
+        if name == cluster:
+            what = f"following the runs of cluster {cluster}"
+            await keep_running(what, lambda: _Session(Agents(service), ledger, cluster).run(address, fence))
+
+    await service.roster.clusters.for_each(follow)  # Its address may change.
 
 
 class _Session:
     """One WatchRuns stream."""
 
-    def __init__(self, service: Service, ledger: Ledger, cluster: str) -> None:
+    def __init__(self, agents: Agents, ledger: Ledger, cluster: str) -> None:
+        self._agents = agents
         self._ledger = ledger
         self._cluster = cluster
-        self._agent = ClusterAgentServiceStub(service.channels.to(service.config.agent_addresses[cluster]))
-        self._timeout = service.config.agent_timeout_seconds
         self._orders = Outbox(pb.WatchRunsRequest)
+        self._cordons: frozenset[str] = frozenset()
 
-    async def run(self, fence: int) -> None:
-        call = self._agent.WatchRuns(wait_for_ready=True)
+    async def run(self, address: str, fence: int) -> None:
+        call = self._agents.at(address).WatchRuns(wait_for_ready=True)
         try:
             responses = aiter(call)
             first = await anext(responses, None)
@@ -46,7 +49,7 @@ class _Session:
             identity = first.identity
             if identity.cluster != self._cluster:
                 raise UnavailableError(f'the agent at its address serves the cluster "{identity.cluster}"')
-            await self._ledger.write(
+            refusal = await self._ledger.write(
                 clusters.accept_agent,
                 self._cluster,
                 fence,
@@ -54,7 +57,12 @@ class _Session:
                 identity.store_id,
                 identity.abilities[:],
             )
-            await call.write(pb.WatchRunsRequest(accepted=True))
+            if refusal:
+                await call.write(pb.WatchRunsRequest(refusal=refusal))
+                await asyncio.sleep(_ASK_AGAIN_SECONDS)
+                raise UnavailableError(refusal)
+            self._cordons = await self._ledger.read(clusters.cordons, self._cluster)
+            await call.write(pb.WatchRunsRequest(accepted=True, cordons=_write_cordons(self._cordons)))
             await self._record(first.reports)
             listed = {uid for report in first.reports for uid in report.uids}
             unlisted = [run for run in await self._ledger.read(runs.open_runs, self._cluster) if run.uid not in listed]
@@ -81,7 +89,11 @@ class _Session:
         with self._ledger.listen("orders", rung.set):
             await self._ask(unlisted)
             while True:
-                await self._ask(await self._ledger.read(runs.unsettled_runs, self._cluster, _ASK_AGAIN_SECONDS))
+                cordons, unsettled = await self._ledger.read(self._read_orders)
+                if cordons != self._cordons:
+                    self._cordons = cordons
+                    self._orders.next().cordons.CopyFrom(_write_cordons(cordons))
+                await self._ask(unsettled)
                 await wait_for_event(rung, _ASK_AGAIN_SECONDS)
 
     async def _ask(self, open_runs: Sequence[OpenRun]) -> None:
@@ -94,10 +106,17 @@ class _Session:
     async def _ask_some(self, chosen: Sequence[OpenRun], to_stop: bool) -> None:
         job_ids, uids = [run.job_id for run in chosen], [run.uid for run in chosen]
 
-        async def call() -> pb.StopResponse | pb.CommitResponse:
-            if to_stop:
-                return await self._agent.Stop(pb.StopRequest(job_ids=job_ids, uids=uids), timeout=self._timeout)
-            return await self._agent.Commit(pb.CommitRequest(job_ids=job_ids, uids=uids), timeout=self._timeout)
-
-        reply = await with_retries(call, _ASK_AGAIN_SECONDS)
+        reply: pb.StopResponse | pb.CommitResponse
+        if to_stop:
+            reply = await self._agents.stop(self._cluster, pb.StopRequest(job_ids=job_ids, uids=uids))
+        else:
+            reply = await self._agents.commit(self._cluster, pb.CommitRequest(job_ids=job_ids, uids=uids))
         await self._ledger.write(runs.apply_reports, self._cluster, read_reports(reply.reports))
+
+    def _read_orders(self, transaction: Transaction) -> tuple[frozenset[str], list[OpenRun]]:
+        unsettled = runs.unsettled_runs(transaction, self._cluster, _ASK_AGAIN_SECONDS)
+        return clusters.cordons(transaction, self._cluster), unsettled
+
+
+def _write_cordons(closed: frozenset[str]) -> pb.Cordons:
+    return pb.Cordons(cluster=clusters.WHOLE_CLUSTER in closed, nodes=closed - {clusters.WHOLE_CLUSTER})

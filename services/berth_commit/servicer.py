@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator
 
-from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
+from berth_commit.agents import Agents
 from berth_commit.multi_bind import MultiBind, Tools
 from berth_ledger.database import Ledger
 from berth_ledger.templates import TemplateCache
@@ -15,10 +15,7 @@ from berth_runtime.tasks import Background, until_first_ends
 
 class CommitServicer:
     def __init__(self, service: Service, ledger: Ledger, background: Background) -> None:
-        addresses = service.config.agent_addresses
-        agents = {name: ClusterAgentServiceStub(service.channels.to(address)) for name, address in addresses.items()}
-        timeout = service.config.agent_timeout_seconds
-        self._tools = Tools(ledger, TemplateCache(), agents, timeout, service.tracer, background)
+        self._tools = Tools(service, ledger, TemplateCache(), Agents(service), background)
 
     async def MultiBind(self, requests: AsyncIterator[MultiBindRequest], context: Context) -> None:
         await context.send_initial_metadata(())

@@ -7,6 +7,8 @@ from berth_api.v1.commit_pb2 import Settlement
 from berth_core.decision import Assumed
 
 _KEPT_SECONDS = 30.0
+_SLOW_ANSWER_SECONDS = 2.0
+_FAILURE_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -19,11 +21,22 @@ class _Assumption:
 class Assumptions:
     def __init__(self) -> None:
         self._by_cluster: dict[str, dict[int, _Assumption]] = {}
+        self._unanswered: dict[str, dict[int, float]] = {}  # By cluster and batch, since when.
+        self._failed_until: dict[str, float] = {}
 
     def add(self, cluster: str, batch_id: int, assumed: Assumed, now: float) -> None:
         self._by_cluster.setdefault(cluster, {})[batch_id] = _Assumption(assumed, now + _KEPT_SECONDS)
+        self._unanswered.setdefault(cluster, {})[batch_id] = now
 
-    def settle(self, settlement: Settlement) -> None:
+    def is_slow(self, cluster: str, now: float) -> bool:
+        """Say whether a cluster is behind with its reservations, or has lately failed to answer one."""
+        oldest = next(iter(self._unanswered.get(cluster, {}).values()), now)
+        return now - oldest > _SLOW_ANSWER_SECONDS or now < self._failed_until.get(cluster, 0)
+
+    def settle(self, settlement: Settlement, now: float) -> None:
+        self._unanswered.get(settlement.cluster, {}).pop(settlement.batch_id, None)
+        if settlement.failed:
+            self._failed_until[settlement.cluster] = now + _FAILURE_SECONDS
         batches = self._by_cluster.get(settlement.cluster, {})
         if not settlement.HasField("version"):
             batches.pop(settlement.batch_id, None)
@@ -32,6 +45,8 @@ class Assumptions:
 
     def abandon(self, batch_id: int) -> None:
         """No word will come of this batch."""
+        for unanswered in self._unanswered.values():
+            unanswered.pop(batch_id, None)
         for batches in self._by_cluster.values():
             if batch_id in batches and batches[batch_id].counted_from is None:
                 del batches[batch_id]

@@ -10,7 +10,7 @@ from berth_api.v1 import decision_pb2 as pb
 from berth_api.v1.attempt_pb2 import AttemptBatch, Outcome
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_api.v1.commit_pb2_grpc import CommitServiceStub
-from berth_core.decision import NONE, Assumed, Choices, Source, decide
+from berth_core.decision import NONE, Assumed, Choices, Source, decide, use_as_last_resort
 from berth_core.model import Shape, decode_shape
 from berth_core.reasons import tally
 from berth_decision.assumptions import Assumptions
@@ -43,7 +43,7 @@ class DecisionServicer:
 
         def answered(response: MultiBindResponse) -> None:
             for settlement in response.settlements:
-                self._assumptions.settle(settlement)
+                self._assumptions.settle(settlement, time.monotonic())
             for binding in response.bindings:
                 self._reservations.use(binding)
             for outcome in response.outcomes:
@@ -56,7 +56,7 @@ class DecisionServicer:
         commits: Fanout[MultiBindRequest, MultiBindResponse] = Fanout(
             "Commit",
             self._service.channels,
-            self._service.config.services.commit,
+            self._service.roster.commits,
             lambda channel: CommitServiceStub(channel).MultiBind,
             answered,
             lost,
@@ -64,12 +64,15 @@ class DecisionServicer:
 
         async def decide_each() -> None:
             async for request in requests:
-                binding, unplaced = self._decide(request)
+                binding, unplaced, headroom = self._decide(request)
+                if headroom is not None:
+                    news.next().headroom = headroom
                 if unplaced:
                     news.next().outcomes.extend(unplaced)
                 if binding.batch.job_ids:
                     self._reservations.reserve(binding)
-                    await commits.send(binding.batch.id, binding.batch.job_ids, binding)
+                    self._service.counters["attempts"] += len(binding.batch.job_ids)
+                    await commits.send(binding.batch, binding)
 
         await until_first_ends(decide_each(), commits.run(), news.drain(context.write))
 
@@ -82,7 +85,7 @@ class DecisionServicer:
             response.rejections.extend(write_tallies(tallies))
         return response
 
-    def _decide(self, request: pb.DecideRequest) -> tuple[MultiBindRequest, list[Outcome]]:
+    def _decide(self, request: pb.DecideRequest) -> tuple[MultiBindRequest, list[Outcome], int | None]:
         batch, now = request.batch, time.monotonic()
         spans = self._service.tracer.start("decision", batch.traceparents)
         shapes = [decode_shape(demand.shape) for demand in batch.demands]
@@ -92,8 +95,10 @@ class DecisionServicer:
         ]
         width = self._service.config.commit_candidate_nodes
         jobs = batch.demand_indexes[:]
-        choices = decide(self._pipeline, shapes, jobs, sources, width, self._random)
         clusters = [source.sample.cluster for source in sources]
+        if slow := {cluster for cluster in clusters if self._assumptions.is_slow(cluster, now)}:
+            use_as_last_resort(sources, slow, len(shapes))
+        choices = decide(self._pipeline, shapes, jobs, sources, width, self._random, measure=request.has_rivals)
         self._assume(batch.id, choices, clusters, shapes, jobs, now)
         if spans:
             _describe_choices(spans, batch, choices, clusters)
@@ -109,14 +114,18 @@ class DecisionServicer:
             candidates=choices.candidates[placed].ravel().tolist(),
         )
         if placed.all():
-            return binding, []
+            return binding, [], choices.headroom
         job_ids, demand_indexes = np.array(batch.job_ids), np.array(jobs)
         binding.batch.job_ids[:] = job_ids[placed].tolist()
         binding.batch.demand_indexes[:] = demand_indexes[placed].tolist()
         kinds = [_without_node(request, choices, index) for index in range(len(shapes))]
         job_kinds = np.where(placed, 0, np.array(kinds)[demand_indexes])
         unplaced = [(kind, job_ids[job_kinds == kind].tolist()) for kind in set(kinds)]
-        return binding, [Outcome(batch_id=batch.id, kind=kind, job_ids=ids) for kind, ids in unplaced if ids]
+        return (
+            binding,
+            [Outcome(batch_id=batch.id, kind=kind, job_ids=ids) for kind, ids in unplaced if ids],
+            choices.headroom,
+        )
 
     def _assume(
         self,

@@ -1,8 +1,9 @@
 """What the Sampler knows of each cluster, from the summaries that its agent streams."""
 
 import asyncio
-import functools
-from collections.abc import Callable
+import contextlib
+import time
+from collections.abc import Callable, Iterator
 
 import grpc
 
@@ -14,7 +15,7 @@ from berth_core.model import Selector
 from berth_core.selectors import matches
 from berth_runtime.failures import describe
 from berth_runtime.service import Service
-from berth_runtime.tasks import keep_running, until_first_ends
+from berth_runtime.tasks import keep_running
 
 
 class Agent:
@@ -27,22 +28,44 @@ class Agent:
         self.overdue_calls = 0
         self.slow_until = 0.0
 
+    @contextlib.contextmanager
+    def calling(self, overdue_after: float, slow_for: float) -> Iterator[None]:
+        """Count a call that takes too long as overdue while it lasts, and the agent as slow for a while."""
+        overdue = False
+
+        def mark() -> None:
+            nonlocal overdue
+            overdue = True
+            self.overdue_calls += 1
+            self.slow_until = time.monotonic() + slow_for
+
+        timer = asyncio.get_running_loop().call_later(overdue_after, mark)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            self.overdue_calls -= overdue
+
     def may_match(self, selector: Selector) -> bool:
         return not selector or self.labels is None or matches(selector, self.labels)
 
 
 class Agents:
     def __init__(self, service: Service) -> None:
-        addresses = service.config.agent_addresses
-        self.all = {name: Agent(name, service.channels.to(address)) for name, address in addresses.items()}
+        self._service = service
+        self.all: dict[str, Agent] = {}
         self.listeners: set[Callable[[str], None]] = set()  # Told each pool in which there may be new room.
 
     async def watch(self) -> None:
-        watches = [
-            keep_running(f"watching cluster {agent.name}", functools.partial(self._watch_one, agent))
-            for agent in self.all.values()
-        ]
-        await until_first_ends(*watches, _for_ever())
+        await self._service.roster.clusters.for_each(self._keep)
+
+    async def _keep(self, cluster: tuple[str, str]) -> None:
+        name, address = cluster
+        agent = self.all[name] = Agent(name, self._service.channels.to(address))
+        try:
+            await keep_running(f"watching cluster {name}", lambda: self._watch_one(agent))
+        finally:
+            del self.all[name]
 
     async def _watch_one(self, agent: Agent) -> None:
         call = agent.stub.WatchCluster(WatchClusterRequest(), wait_for_ready=True)
@@ -68,7 +91,3 @@ class Agents:
                 if before.get(pool) != counter:
                     for listener in self.listeners:
                         listener(pool)
-
-
-async def _for_ever() -> None:
-    await asyncio.Event().wait()

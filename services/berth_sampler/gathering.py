@@ -21,8 +21,9 @@ from berth_sampler.agents import Agent, Agents
 
 log = logging.getLogger(__name__)
 
-_DEADLINE_SECONDS = 1.0
-_LAST_RESORT_SECONDS = 4.0  # More, for a batch that would otherwise have no node at all.
+_PATIENCE_SECONDS = 0.25  # For the other clusters, once one has offered nodes.
+_LAST_RESORT_SECONDS = 5.0  # While none has.
+_SLOW_CALL_SECONDS = 1.0
 _SLOW_SECONDS = 10.0  # For this long, a cluster that was late is asked only for jobs that found no room elsewhere.
 _SPARE_NODES = 16
 
@@ -33,6 +34,7 @@ class Gatherer:
         self._config = service.config
         self._tracer = service.tracer
         self._agents = agents
+        self._decisions = service.roster.decisions
         self._chooser = plugins.sample_nodes()
         self._random = np.random.default_rng()
         self._background = Background()
@@ -41,20 +43,23 @@ class Gatherer:
     async def gather(self, batch: AttemptBatch) -> decision_pb2.DecideRequest:
         asked, coverage = self._choose_clusters(batch)
         calls = {name: self._background.start(self._ask(self._agents.all[name], batch, asked[name])) for name in asked}
-        if calls:
-            _, late = await asyncio.wait(calls.values(), timeout=_DEADLINE_SECONDS)
-            if late and not any(sample is not None and sample.nodes for sample in map(_answer, calls.values())):
-                await asyncio.wait(late, timeout=_LAST_RESORT_SECONDS)
+        began, late = time.monotonic(), set(calls.values())
+        deadline = began + _LAST_RESORT_SECONDS
+        while late and (now := time.monotonic()) < deadline:
+            done, late = await asyncio.wait(late, timeout=deadline - now, return_when=asyncio.FIRST_COMPLETED)
+            if any(sample is not None and sample.nodes for sample in map(_answer, done)):
+                # Some jobs can go now. Those that need a late cluster come again, and are then given longer.
+                patience = _SLOW_CALL_SECONDS if any(demand.wide for demand in batch.demands) else _PATIENCE_SECONDS
+                deadline = min(deadline, time.monotonic() + patience)
         samples = []
         for name, call in calls.items():
             if (sample := _answer(call)) is not None:
                 samples.append(sample)
-                continue
-            for index in asked[name]:
-                coverage[index] = decision_pb2.COVERAGE_TIMED_OUT
-            if not call.done():
-                _mark_late(self._agents.all[name], call)
-        return decision_pb2.DecideRequest(batch=batch, samples=samples, coverage=coverage)
+            else:
+                for index in asked[name]:
+                    coverage[index] = decision_pb2.COVERAGE_TIMED_OUT
+        has_rivals = len(self._decisions.now) > 1
+        return decision_pb2.DecideRequest(batch=batch, samples=samples, coverage=coverage, has_rivals=has_rivals)
 
     def _choose_clusters(
         self, batch: AttemptBatch
@@ -98,7 +103,8 @@ class Gatherer:
             traceparents=spans.traceparents.values(),
         )
         try:
-            sample = (await agent.stub.Sample(request, timeout=self._config.agent_timeout_seconds)).sample
+            with agent.calling(_SLOW_CALL_SECONDS, _SLOW_SECONDS):
+                sample = (await agent.stub.Sample(request, timeout=self._config.agent_timeout_seconds)).sample
         except grpc.aio.AioRpcError as error:
             log.warning("cluster %s gave no sample: %s", agent.name, describe(error))
             spans.end({"error.type": error.code().name})
@@ -109,12 +115,3 @@ class Gatherer:
 
 def _answer(call: "asyncio.Task[ClusterSample | None]") -> ClusterSample | None:
     return call.result() if call.done() and not call.cancelled() else None
-
-
-def _mark_late(agent: Agent, call: "asyncio.Task[ClusterSample | None]") -> None:
-    def answered(_: object) -> None:
-        agent.overdue_calls -= 1
-
-    agent.overdue_calls += 1
-    agent.slow_until = time.monotonic() + _SLOW_SECONDS
-    call.add_done_callback(answered)

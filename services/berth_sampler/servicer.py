@@ -35,12 +35,18 @@ class SamplerServicer:
             return
         pool = greeting.pool
         news = Outbox(pb.ScheduleResponse)
+
+        def relay(response: DecideResponse) -> None:
+            news.next().outcomes.extend(response.outcomes)
+            if response.HasField("headroom"):
+                news.next().headroom = response.headroom
+
         decisions: Fanout[DecideRequest, DecideResponse] = Fanout(
             "Decision",
             self._service.channels,
-            self._service.config.services.decision,
+            self._service.roster.decisions,
             lambda channel: DecisionServiceStub(channel).Decide,
-            on_response=lambda response: news.next().outcomes.extend(response.outcomes),
+            on_response=relay,
             on_lost=lambda outcome: news.next().outcomes.append(outcome),
         )
 
@@ -50,9 +56,8 @@ class SamplerServicer:
 
         async def sample() -> None:
             async for request in requests:
-                await decisions.send(
-                    request.batch.id, request.batch.job_ids, await self._gatherer.gather(request.batch)
-                )
+                self._service.counters["attempts"] += len(request.batch.job_ids)
+                await decisions.send(request.batch, await self._gatherer.gather(request.batch))
 
         room_changed(pool)
         self._agents.listeners.add(room_changed)
@@ -79,7 +84,7 @@ class SamplerServicer:
             question = ExplainSamplesRequest(shape=request.shape, samples=samples)
             verdict = await self._service.channels.ask_any(
                 "Decision",
-                self._service.config.services.decision,
+                self._service.roster.decisions.now,
                 lambda channel: DecisionServiceStub(channel).ExplainSamples(question, timeout=_EXPLAIN_SECONDS),
             )
             response.fitting_nodes = verdict.fitting_nodes

@@ -1,6 +1,7 @@
 """Owns one pool's queue: mirrors it from the ledger, and keeps a bounded window of attempts in flight."""
 
 import asyncio
+import itertools
 import random
 import time
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.job_queue import Batch, JobQueue, Outcome
 from berth_core.model import JobState, decode_shape
 from berth_core.plugin_api import QueuedJob, Sort
+from berth_core.window import Window
 from berth_ledger import events, queries
 from berth_ledger.templates import StoredTemplate
 from berth_runtime.service import Service
@@ -19,12 +21,8 @@ from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.tracing import JobSpans
 from berth_submit.store import Store
 
-_BATCH_JOBS = 1000
 _BATCH_SHAPES = 256
-_WINDOW_JOBS = 3000
-# Few batches at a time keep each one large under load. One that is stuck on a slow cluster soon stops counting.
-_ACTIVE_BATCHES = 3
-_ACTIVE_SECONDS = 1.0
+_ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.
 _LOAD_PAGE = 20_000
 
 
@@ -43,14 +41,17 @@ class Dispatcher:
         self._sort = sort
         self._pool = pool
         self._fence = fence
+        self._decisions = service.roster.decisions
         self._queue = JobQueue()
+        self._window = Window()
+        self._sequence = itertools.count()
         self._traceparents: dict[int, str] = {}
         self._flights: dict[int, _Flight] = {}
         self._changed = asyncio.Event()
         self._samplers: Fanout[ScheduleRequest, ScheduleResponse] = Fanout(
             "Sampler",
             service.channels,
-            service.config.services.sampler,
+            service.roster.samplers,
             lambda channel: SamplerServiceStub(channel).Schedule,
             self._hear,
             self._settle,
@@ -107,13 +108,14 @@ class Dispatcher:
         while True:
             await self._samplers.connected()
             now = time.time()
-            active = [until for flight in self._flights.values() if (until := flight.sent_at + _ACTIVE_SECONDS) > now]
-            room = min(_BATCH_JOBS, _WINDOW_JOBS - self._queue.in_flight)
-            due: float | None = None
-            if len(active) >= _ACTIVE_BATCHES:
-                due = min(active)
-            elif room:
-                ahead = self._queue.in_flight
+            active = [flight for flight in self._flights.values() if flight.sent_at + _ACTIVE_SECONDS > now]
+            ahead = self._queue.in_flight
+            rivals = len(self._decisions.now) > 1
+            room = self._window.next_batch(
+                [each.owed for each in active], ahead, len(self._queue) - ahead, rivals=rivals
+            )
+            due = active[0].sent_at + _ACTIVE_SECONDS if active else None
+            if room:
                 batch = self._queue.take(now, room, _BATCH_SHAPES)
                 if batch.job_ids:
                     await self._send(batch, ahead, now)
@@ -132,16 +134,20 @@ class Dispatcher:
         request = ScheduleRequest()
         message = request.batch
         message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._fence
-        message.jobs_ahead = jobs_ahead
+        message.jobs_ahead, message.sequence = jobs_ahead, next(self._sequence) % 2**32
+        self._window.note_batch()
         message.job_ids.extend(batch.job_ids)
         message.demand_indexes.extend(batch.shape_indexes)
         message.traceparents.update(spans.traceparents)
         for shape, count, wide in batch.demands:
             message.demands.add(shape=shape, count=count, wide=wide)
         self._flights[message.id] = _Flight(len(batch.job_ids), batch.news, now, spans)
-        await self._samplers.send(message.id, batch.job_ids, request)
+        await self._samplers.send(message, request)
 
     def _hear(self, response: ScheduleResponse) -> None:
+        if response.HasField("headroom"):
+            self._window.headroom = response.headroom
+            self._changed.set()
         if response.room_changed:
             self._queue.note_room()
             self._changed.set()
@@ -151,6 +157,8 @@ class Dispatcher:
     def _settle(self, message: attempt_pb2.Outcome) -> None:
         flight, outcome, job_ids = self._flights[message.batch_id], Outcome(message.kind), message.job_ids[:]
         self._queue.settle(job_ids, outcome, flight.news, time.time())
+        if outcome is Outcome.CONFLICT:
+            self._window.note_conflict()
         flight.spans.end({"berth.outcome": outcome.name.lower()}, job_ids)
         for job_id in flight.spans.traceparents.keys() & job_ids:
             if job_id not in self._queue:

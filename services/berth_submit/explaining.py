@@ -72,7 +72,7 @@ async def _queued(service: Service, job: StoredJob) -> pb.ExplainJobResponse:
     try:
         answer = await service.channels.ask_any(
             "Sampler",
-            service.config.services.sampler,
+            service.roster.samplers.now,
             lambda channel: SamplerServiceStub(channel).ExplainShape(question, timeout=_ANSWER_SECONDS),
         )
     except UnavailableError as error:

@@ -5,10 +5,12 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from berth_core.decision import Assumed
+from berth_core.decision import Assumed, Source, decide, use_as_last_resort
+from berth_core.model import Rules
 from berth_core.pipeline import Pipeline, Weighted
-from berth_core.plugin_api import Score
+from berth_core.plugin_api import Filter, Score
 from berth_core.plugins.resources_fit import ResourcesFit
+from berth_core.window import Window
 from tests.support.core import candidates, make_cache, make_node, make_shape, sample_all
 
 
@@ -90,3 +92,50 @@ def test_each_job_gets_a_best_node_as_a_slow_exact_scheduler_sees_it(seed, mode)
         assert len(dict(row)) == len(row)
         assert dict(row[1:]).items() <= scores(asks[job]).items()
         assert [score for _, score in row[1:]] == sorted((score for _, score in row[1:]), reverse=True)
+
+
+def test_a_job_that_breaks_a_plugin_waits_with_the_reason_and_its_batch_goes_on():
+    class Picky(Filter):
+        def filter(self, shape, nodes):
+            float(dict(shape.rules.labels)["size"])
+            return []
+
+    shapes = [make_shape(Rules(labels=(("size", size),))) for size in ("large", "1")]
+    pipeline = Pipeline(filters=[Picky({})], scores=[Weighted(FromLabel("missing"), 1)])
+    cache = make_cache([make_node("n")])
+    assert candidates([sample_all(cache, pipeline, shapes)], shapes, [0, 1]) == [[], [("n", 0)]]
+    (rejection,) = pipeline.rejections(shapes[0], cache.view(0))
+    assert "Picky fails on this job: ValueError" in rejection.reason
+
+
+def test_a_slow_cluster_gets_only_the_jobs_that_can_go_nowhere_else():
+    shapes = [make_shape(cpu=1), make_shape(cpu=8)]
+    caches = [make_cache([make_node("small", cpu=4)], "quick"), make_cache([make_node("large", cpu=64)], "slow")]
+    samples = [sample_all(cache, Pipeline(), shapes) for cache in caches]
+    use_as_last_resort([Source(sample, [0, 1]) for sample in samples], {"slow"}, 2)
+    assert candidates(samples, shapes, [0, 1]) == [[("small", 0)], [("large", 0)]]
+
+
+def test_headroom_is_the_number_of_like_jobs_that_would_still_fit():
+    shapes = [make_shape(cpu=2)]
+    sample = sample_all(make_cache([make_node("a", cpu=9), make_node("b", cpu=20)]), Pipeline(), shapes)
+    choices = decide(Pipeline(), shapes, [0] * 3, [Source(sample, [0])], 3, np.random.default_rng(0), measure=True)
+    assert choices.headroom == 11
+
+
+@pytest.mark.parametrize(
+    ("headroom", "active", "waiting", "rivals", "expected"),
+    [
+        pytest.param(0, [1000], 9000, False, 1000, id="one Decision sees all its own choices"),
+        pytest.param(0, [1, 1, 1], 9000, False, 0, id="three batches at most"),
+        pytest.param(100_000, [1000], 9000, True, 1000, id="rivals with plenty of room"),
+        pytest.param(4500, [300], 9000, True, 300, id="smaller batches as room runs out"),
+        pytest.param(1000, [10], 9000, True, 0, id="then one at a time"),
+        pytest.param(1000, [], 9000, True, 1000, id="which may be a full one"),
+        pytest.param(1000, [10], 5, True, 66, id="a trickle need not wait"),
+    ],
+)
+def test_window(headroom, active, waiting, rivals, expected):
+    window = Window()
+    window.headroom = headroom
+    assert window.next_batch(active, sum(active), waiting, rivals=rivals) == expected

@@ -85,10 +85,11 @@ def test_a_lease_passes_to_another_seat_only_once_it_has_lapsed(books):
 
 def test_an_older_agent_and_one_that_lacks_the_open_runs_are_refused(books):
     books.record(*books.submit(), "u")
-    with pytest.raises(UnavailableError, match="a later agent"):
-        books.write(clusters.accept_agent, "east", 1, 9, "store", [])
-    with pytest.raises(UnavailableError, match="other state"):
-        books.write(clusters.accept_agent, "east", 1, 11, "another store", [])
+    assert "a later agent" in books.write(clusters.accept_agent, "east", 1, 9, "store", [])
+    assert "lacks the state" in books.write(clusters.accept_agent, "east", 1, 11, "another store", [])
+    with pytest.raises(UnavailableError, match="another Commit"):
+        books.write(clusters.accept_agent, "east", 0, 11, "store", [])
+    assert books.read(clusters.is_current, "east", 10)
 
 
 def test_a_failing_write_takes_no_other_with_it(books):

@@ -249,7 +249,6 @@ class ClusterSample(_message.Message):
     REJECTIONS_FIELD_NUMBER: _builtins.int
     ELIGIBLE_NODES_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
-    BUSY_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -266,8 +265,6 @@ class ClusterSample(_message.Message):
     """Seconds since each node last got a job, as little-endian float64. Only if the request asked for details."""
     eligible_nodes: _builtins.int
     """How many of all its nodes can take the first shape. Only if the request asked for reasons."""
-    busy: _builtins.bool
-    """The cluster is slow to reserve just now, so jobs that can should go elsewhere."""
     @_builtins.property
     def version(self) -> Global___CacheVersion:
         """The cache as it was sampled."""
@@ -326,11 +323,10 @@ class ClusterSample(_message.Message):
         rejections: _abc.Iterable[_fleet_pb2.NodeRejection] | None = ...,
         eligible_nodes: _builtins.int = ...,
         rules: _abc.Iterable[Global___DomainRule] | None = ...,
-        busy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ from berth_api.v1 import fleet_pb2 as berth_dot_v1_dot_fleet__pb2
 from berth_api.v1 import job_pb2 as berth_dot_v1_dot_job__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x65rth/v1/cluster_agent.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x14\x62\x65rth/v1/fleet.proto\x1a\x12\x62\x65rth/v1/job.proto\"\xc5\x01\n\rSampleRequest\x12!\n\x07\x64\x65mands\x18\x01 \x03(\x0b\x32\x10.berth.v1.Demand\x12\x16\n\x0e\x64\x65mand_indexes\x18\x02 \x03(\r\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x1a\n\x12nodes_to_sample_bp\x18\x04 \x01(\r\x12\x13\n\x0bspare_nodes\x18\x05 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x06 \x01(\x08\x12\x0f\n\x07reasons\x18\x07 \x01(\x08\x12\x14\n\x0ctraceparents\x18\x08 \x03(\t\"9\n\x0eSampleResponse\x12\'\n\x06sample\x18\x01 \x01(\x0b\x32\x17.berth.v1.ClusterSample\"7\n\x0bRunTemplate\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\x0b\n\x03pod\x18\x02 \x01(\x0c\x12\x0c\n\x04user\x18\x03 \x01(\t\"\xd6\x02\n\x0eReserveRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\x03\x12\x14\n\x0c\x66irst_choice\x18\x03 \x01(\x08\x12(\n\ttemplates\x18\x04 \x03(\x0b\x32\x15.berth.v1.RunTemplate\x12\x0f\n\x07job_ids\x18\x05 \x03(\x03\x12\x11\n\tjob_names\x18\x06 \x03(\t\x12\x18\n\x10template_indexes\x18\x07 \x03(\r\x12\r\n\x05nodes\x18\x08 \x03(\t\x12@\n\x0ctraceparents\x18\t \x03(\x0b\x32*.berth.v1.ReserveRequest.TraceparentsEntry\x12\x1a\n\x12\x63ompletion_indexes\x18\n \x03(\x11\x1a\x33\n\x11TraceparentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x07Refusal\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.berth.v1.RefusalKind\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc7\x01\n\x0fReserveResponse\x12\x0c\n\x04uids\x18\x01 \x03(\t\x12\x39\n\x08refusals\x18\x02 \x03(\x0b\x32\'.berth.v1.ReserveResponse.RefusalsEntry\x12\'\n\x07version\x18\x03 \x01(\x0b\x32\x16.berth.v1.CacheVersion\x1a\x42\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.berth.v1.Refusal:\x02\x38\x01\"\xd3\x01\n\tRunReport\x12\x0f\n\x07job_ids\x18\x01 \x03(\x03\x12\x0c\n\x04uids\x18\x02 \x03(\t\x12!\n\x05phase\x18\x03 \x01(\x0e\x32\x12.berth.v1.RunPhase\x12\'\n\nend_reason\x18\x04 \x01(\x0e\x32\x13.berth.v1.EndReason\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nstart_time\x18\x07 \x01(\x01\x12\x10\n\x08\x65nd_time\x18\x08 \x01(\x01\x42\x0c\n\n_exit_code\"D\n\rCommitRequest\x12\x0f\n\x07job_ids\x18\x01 \x03(\x03\x12\x0c\n\x04uids\x18\x02 \x03(\t\x12\x14\n\x0ctraceparents\x18\x03 \x03(\t\"6\n\x0e\x43ommitResponse\x12$\n\x07reports\x18\x01 \x03(\x0b\x32\x13.berth.v1.RunReport\"<\n\x0c\x41\x62ortRequest\x12\x0c\n\x04uids\x18\x01 \x03(\t\x12\x1e\n\x16superseded_incarnation\x18\x02 \x01(\x03\"\x0f\n\rAbortResponse\",\n\x0bStopRequest\x12\x0f\n\x07job_ids\x18\x01 \x03(\x03\x12\x0c\n\x04uids\x18\x02 \x03(\t\"4\n\x0cStopResponse\x12$\n\x07reports\x18\x01 \x03(\x0b\x32\x13.berth.v1.RunReport\"p\n\x10WatchRunsRequest\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x15\n\rrecorded_uids\x18\x02 \x03(\t\x12\"\n\x07\x63ordons\x18\x03 \x01(\x0b\x32\x11.berth.v1.Cordons\x12\x0f\n\x07refusal\x18\x04 \x01(\t\")\n\x07\x43ordons\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x08\x12\r\n\x05nodes\x18\x02 \x03(\t\"d\n\x11WatchRunsResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.berth.v1.AgentIdentity\x12$\n\x07reports\x18\x02 \x03(\x0b\x32\x13.berth.v1.RunReport\"Z\n\rAgentIdentity\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x03\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x11\n\tabilities\x18\x04 \x03(\t\"\x15\n\x13WatchClusterRequest\"A\n\x14WatchClusterResponse\x12)\n\x07summary\x18\x01 \x01(\x0b\x32\x18.berth.v1.ClusterSummary\"N\n\x16\x44\x65scribeClusterRequest\x12\x12\n\nnode_limit\x18\x01 \x01(\r\x12\x12\n\nafter_node\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\"c\n\x17\x44\x65scribeClusterResponse\x12)\n\x07summary\x18\x01 \x01(\x0b\x32\x18.berth.v1.ClusterSummary\x12\x1d\n\x05nodes\x18\x02 \x03(\x0b\x32\x0e.berth.v1.Node\"@\n\x11ReadRunLogRequest\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\"\n\x12ReadRunLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*\x8f\x01\n\x0bRefusalKind\x12\x1c\n\x18REFUSAL_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15REFUSAL_KIND_CONFLICT\x10\x01\x12\x15\n\x11REFUSAL_KIND_WAIT\x10\x02\x12\x19\n\x15REFUSAL_KIND_REJECTED\x10\x03\x12\x15\n\x11REFUSAL_KIND_BUSY\x10\x04*\x90\x01\n\x08RunPhase\x12\x19\n\x15RUN_PHASE_UNSPECIFIED\x10\x00\x12\x13\n\x0fRUN_PHASE_INERT\x10\x01\x12\x14\n\x10RUN_PHASE_PLACED\x10\x02\x12\x15\n\x11RUN_PHASE_RUNNING\x10\x03\x12\x13\n\x0fRUN_PHASE_ENDED\x10\x04\x12\x12\n\x0eRUN_PHASE_GONE\x10\x05\x32\xfe\x04\n\x13\x43lusterAgentService\x12;\n\x06Sample\x12\x17.berth.v1.SampleRequest\x1a\x18.berth.v1.SampleResponse\x12>\n\x07Reserve\x12\x18.berth.v1.ReserveRequest\x1a\x19.berth.v1.ReserveResponse\x12;\n\x06\x43ommit\x12\x17.berth.v1.CommitRequest\x1a\x18.berth.v1.CommitResponse\x12\x38\n\x05\x41\x62ort\x12\x16.berth.v1.AbortRequest\x1a\x17.berth.v1.AbortResponse\x12\x35\n\x04Stop\x12\x15.berth.v1.StopRequest\x1a\x16.berth.v1.StopResponse\x12H\n\tWatchRuns\x12\x1a.berth.v1.WatchRunsRequest\x1a\x1b.berth.v1.WatchRunsResponse(\x01\x30\x01\x12O\n\x0cWatchCluster\x12\x1d.berth.v1.WatchClusterRequest\x1a\x1e.berth.v1.WatchClusterResponse0\x01\x12V\n\x0f\x44\x65scribeCluster\x12 .berth.v1.DescribeClusterRequest\x1a!.berth.v1.DescribeClusterResponse\x12I\n\nReadRunLog\x12\x1b.berth.v1.ReadRunLogRequest\x1a\x1c.berth.v1.ReadRunLogResponse0\x01\x42<\n\x08\x62\x65rth.v1B\x11\x43lusterAgentProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62\x65rth/v1/cluster_agent.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x14\x62\x65rth/v1/fleet.proto\x1a\x12\x62\x65rth/v1/job.proto\"\xc5\x01\n\rSampleRequest\x12!\n\x07\x64\x65mands\x18\x01 \x03(\x0b\x32\x10.berth.v1.Demand\x12\x16\n\x0e\x64\x65mand_indexes\x18\x02 \x03(\r\x12\x10\n\x08strategy\x18\x03 \x01(\t\x12\x1a\n\x12nodes_to_sample_bp\x18\x04 \x01(\r\x12\x13\n\x0bspare_nodes\x18\x05 \x01(\r\x12\x0f\n\x07\x64\x65tails\x18\x06 \x01(\x08\x12\x0f\n\x07reasons\x18\x07 \x01(\x08\x12\x14\n\x0ctraceparents\x18\x08 \x03(\t\"9\n\x0eSampleResponse\x12\'\n\x06sample\x18\x01 \x01(\x0b\x32\x17.berth.v1.ClusterSample\"7\n\x0bRunTemplate\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\x0b\n\x03pod\x18\x02 \x01(\x0c\x12\x0c\n\x04user\x18\x03 \x01(\t\"\xd6\x02\n\x0eReserveRequest\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12\x12\n\nrequest_id\x18\x02 \x01(\x03\x12\x14\n\x0c\x66irst_choice\x18\x03 \x01(\x08\x12(\n\ttemplates\x18\x04 \x03(\x0b\x32\x15.berth.v1.RunTemplate\x12\x0f\n\x07job_ids\x18\x05 \x03(\x03\x12\x11\n\tjob_names\x18\x06 \x03(\t\x12\x18\n\x10template_indexes\x18\x07 \x03(\r\x12\r\n\x05nodes\x18\x08 \x03(\t\x12@\n\x0ctraceparents\x18\t \x03(\x0b\x32*.berth.v1.ReserveRequest.TraceparentsEntry\x12\x1a\n\x12\x63ompletion_indexes\x18\n \x03(\x11\x1a\x33\n\x11TraceparentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x07Refusal\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.berth.v1.RefusalKind\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc7\x01\n\x0fReserveResponse\x12\x0c\n\x04uids\x18\x01 \x03(\t\x12\x39\n\x08refusals\x18\x02 \x03(\x0b\x32\'.berth.v1.ReserveResponse.RefusalsEntry\x12\'\n\x07version\x18\x03 \x01(\x0b\x32\x16.berth.v1.CacheVersion\x1a\x42\n\rRefusalsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.berth.v1.Refusal:\x02\x38\x01\"\xd3\x01\n\tRunReport\x12\x0f\n\x07job_ids\x18\x01 \x03(\x03\x12\x0c\n\x04uids\x18\x02 \x03(\t\x12!\n\x05phase\x18\x03 \x01(\x0e\x32\x12.berth.v1.RunPhase\x12\'\n\nend_reason\x18\x04 \x01(\x0e\x32\x13.berth.v1.EndReason\x12\x16\n\texit_code\x18\x05 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x12\n\nstart_time\x18\x07 \x01(\x01\x12\x10\n\x08\x65nd_time\x18\x08 \x01(\x01\x42\x0c\n\n_exit_code\"U\n\rCommitRequest\x12\x0f\n\x07job_ids\x18\x01 \x03(\x03\x12\x0c\n\x04uids\x18\x02 \x03(\t\x12\x14\n\x0ctraceparents\x18\x03 \x03(\t\x12\x0f\n\x07\x63luster\x18\x04 \x01(\t\"6\n\x0e\x43ommitResponse\x12$\n\x07reports\x18\x01 \x03(\x0b\x32\x13.berth.v1.RunReport\"<\n\x0c\x41\x62ortRequest\x12\x0c\n\x04uids\x18\x01 \x03(\t\x12\x1e\n\x16superseded_incarnation\x18\x02 \x01(\x03\"\x0f\n\rAbortResponse\"=\n\x0bStopRequest\x12\x0f\n\x07job_ids\x18\x01 \x03(\x03\x12\x0c\n\x04uids\x18\x02 \x03(\t\x12\x0f\n\x07\x63luster\x18\x03 \x01(\t\"4\n\x0cStopResponse\x12$\n\x07reports\x18\x01 \x03(\x0b\x32\x13.berth.v1.RunReport\"p\n\x10WatchRunsRequest\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x08\x12\x15\n\rrecorded_uids\x18\x02 \x03(\t\x12\"\n\x07\x63ordons\x18\x03 \x01(\x0b\x32\x11.berth.v1.Cordons\x12\x0f\n\x07refusal\x18\x04 \x01(\t\")\n\x07\x43ordons\x12\x0f\n\x07\x63luster\x18\x01 \x01(\x08\x12\r\n\x05nodes\x18\x02 \x03(\t\"d\n\x11WatchRunsResponse\x12)\n\x08identity\x18\x01 \x01(\x0b\x32\x17.berth.v1.AgentIdentity\x12$\n\x07reports\x18\x02 \x03(\x0b\x32\x13.berth.v1.RunReport\"Z\n\rAgentIdentity\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\x03\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x11\n\tabilities\x18\x04 \x03(\t\"\x15\n\x13WatchClusterRequest\"A\n\x14WatchClusterResponse\x12)\n\x07summary\x18\x01 \x01(\x0b\x32\x18.berth.v1.ClusterSummary\"N\n\x16\x44\x65scribeClusterRequest\x12\x12\n\nnode_limit\x18\x01 \x01(\r\x12\x12\n\nafter_node\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\"c\n\x17\x44\x65scribeClusterResponse\x12)\n\x07summary\x18\x01 \x01(\x0b\x32\x18.berth.v1.ClusterSummary\x12\x1d\n\x05nodes\x18\x02 \x03(\x0b\x32\x0e.berth.v1.Node\"@\n\x11ReadRunLogRequest\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\"\"\n\x12ReadRunLogResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c*\x8f\x01\n\x0bRefusalKind\x12\x1c\n\x18REFUSAL_KIND_UNSPECIFIED\x10\x00\x12\x19\n\x15REFUSAL_KIND_CONFLICT\x10\x01\x12\x15\n\x11REFUSAL_KIND_WAIT\x10\x02\x12\x19\n\x15REFUSAL_KIND_REJECTED\x10\x03\x12\x15\n\x11REFUSAL_KIND_BUSY\x10\x04*\x90\x01\n\x08RunPhase\x12\x19\n\x15RUN_PHASE_UNSPECIFIED\x10\x00\x12\x13\n\x0fRUN_PHASE_INERT\x10\x01\x12\x14\n\x10RUN_PHASE_PLACED\x10\x02\x12\x15\n\x11RUN_PHASE_RUNNING\x10\x03\x12\x13\n\x0fRUN_PHASE_ENDED\x10\x04\x12\x12\n\x0eRUN_PHASE_GONE\x10\x05\x32\xfe\x04\n\x13\x43lusterAgentService\x12;\n\x06Sample\x12\x17.berth.v1.SampleRequest\x1a\x18.berth.v1.SampleResponse\x12>\n\x07Reserve\x12\x18.berth.v1.ReserveRequest\x1a\x19.berth.v1.ReserveResponse\x12;\n\x06\x43ommit\x12\x17.berth.v1.CommitRequest\x1a\x18.berth.v1.CommitResponse\x12\x38\n\x05\x41\x62ort\x12\x16.berth.v1.AbortRequest\x1a\x17.berth.v1.AbortResponse\x12\x35\n\x04Stop\x12\x15.berth.v1.StopRequest\x1a\x16.berth.v1.StopResponse\x12H\n\tWatchRuns\x12\x1a.berth.v1.WatchRunsRequest\x1a\x1b.berth.v1.WatchRunsResponse(\x01\x30\x01\x12O\n\x0cWatchCluster\x12\x1d.berth.v1.WatchClusterRequest\x1a\x1e.berth.v1.WatchClusterResponse0\x01\x12V\n\x0f\x44\x65scribeCluster\x12 .berth.v1.DescribeClusterRequest\x1a!.berth.v1.DescribeClusterResponse\x12I\n\nReadRunLog\x12\x1b.berth.v1.ReadRunLogRequest\x1a\x1c.berth.v1.ReadRunLogResponse0\x01\x42<\n\x08\x62\x65rth.v1B\x11\x43lusterAgentProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,10 +39,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESERVEREQUEST_TRACEPARENTSENTRY']._serialized_options = b'8\001'
   _globals['_RESERVERESPONSE_REFUSALSENTRY']._loaded_options = None
   _globals['_RESERVERESPONSE_REFUSALSENTRY']._serialized_options = b'8\001'
-  _globals['_REFUSALKIND']._serialized_start=2280
-  _globals['_REFUSALKIND']._serialized_end=2423
-  _globals['_RUNPHASE']._serialized_start=2426
-  _globals['_RUNPHASE']._serialized_end=2570
+  _globals['_REFUSALKIND']._serialized_start=2314
+  _globals['_REFUSALKIND']._serialized_end=2457
+  _globals['_RUNPHASE']._serialized_start=2460
+  _globals['_RUNPHASE']._serialized_end=2604
   _globals['_SAMPLEREQUEST']._serialized_start=109
   _globals['_SAMPLEREQUEST']._serialized_end=306
   _globals['_SAMPLERESPONSE']._serialized_start=308
@@ -62,37 +62,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RUNREPORT']._serialized_start=1037
   _globals['_RUNREPORT']._serialized_end=1248
   _globals['_COMMITREQUEST']._serialized_start=1250
-  _globals['_COMMITREQUEST']._serialized_end=1318
-  _globals['_COMMITRESPONSE']._serialized_start=1320
-  _globals['_COMMITRESPONSE']._serialized_end=1374
-  _globals['_ABORTREQUEST']._serialized_start=1376
-  _globals['_ABORTREQUEST']._serialized_end=1436
-  _globals['_ABORTRESPONSE']._serialized_start=1438
-  _globals['_ABORTRESPONSE']._serialized_end=1453
-  _globals['_STOPREQUEST']._serialized_start=1455
-  _globals['_STOPREQUEST']._serialized_end=1499
-  _globals['_STOPRESPONSE']._serialized_start=1501
-  _globals['_STOPRESPONSE']._serialized_end=1553
-  _globals['_WATCHRUNSREQUEST']._serialized_start=1555
-  _globals['_WATCHRUNSREQUEST']._serialized_end=1667
-  _globals['_CORDONS']._serialized_start=1669
-  _globals['_CORDONS']._serialized_end=1710
-  _globals['_WATCHRUNSRESPONSE']._serialized_start=1712
-  _globals['_WATCHRUNSRESPONSE']._serialized_end=1812
-  _globals['_AGENTIDENTITY']._serialized_start=1814
-  _globals['_AGENTIDENTITY']._serialized_end=1904
-  _globals['_WATCHCLUSTERREQUEST']._serialized_start=1906
-  _globals['_WATCHCLUSTERREQUEST']._serialized_end=1927
-  _globals['_WATCHCLUSTERRESPONSE']._serialized_start=1929
-  _globals['_WATCHCLUSTERRESPONSE']._serialized_end=1994
-  _globals['_DESCRIBECLUSTERREQUEST']._serialized_start=1996
-  _globals['_DESCRIBECLUSTERREQUEST']._serialized_end=2074
-  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_start=2076
-  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_end=2175
-  _globals['_READRUNLOGREQUEST']._serialized_start=2177
-  _globals['_READRUNLOGREQUEST']._serialized_end=2241
-  _globals['_READRUNLOGRESPONSE']._serialized_start=2243
-  _globals['_READRUNLOGRESPONSE']._serialized_end=2277
-  _globals['_CLUSTERAGENTSERVICE']._serialized_start=2573
-  _globals['_CLUSTERAGENTSERVICE']._serialized_end=3211
+  _globals['_COMMITREQUEST']._serialized_end=1335
+  _globals['_COMMITRESPONSE']._serialized_start=1337
+  _globals['_COMMITRESPONSE']._serialized_end=1391
+  _globals['_ABORTREQUEST']._serialized_start=1393
+  _globals['_ABORTREQUEST']._serialized_end=1453
+  _globals['_ABORTRESPONSE']._serialized_start=1455
+  _globals['_ABORTRESPONSE']._serialized_end=1470
+  _globals['_STOPREQUEST']._serialized_start=1472
+  _globals['_STOPREQUEST']._serialized_end=1533
+  _globals['_STOPRESPONSE']._serialized_start=1535
+  _globals['_STOPRESPONSE']._serialized_end=1587
+  _globals['_WATCHRUNSREQUEST']._serialized_start=1589
+  _globals['_WATCHRUNSREQUEST']._serialized_end=1701
+  _globals['_CORDONS']._serialized_start=1703
+  _globals['_CORDONS']._serialized_end=1744
+  _globals['_WATCHRUNSRESPONSE']._serialized_start=1746
+  _globals['_WATCHRUNSRESPONSE']._serialized_end=1846
+  _globals['_AGENTIDENTITY']._serialized_start=1848
+  _globals['_AGENTIDENTITY']._serialized_end=1938
+  _globals['_WATCHCLUSTERREQUEST']._serialized_start=1940
+  _globals['_WATCHCLUSTERREQUEST']._serialized_end=1961
+  _globals['_WATCHCLUSTERRESPONSE']._serialized_start=1963
+  _globals['_WATCHCLUSTERRESPONSE']._serialized_end=2028
+  _globals['_DESCRIBECLUSTERREQUEST']._serialized_start=2030
+  _globals['_DESCRIBECLUSTERREQUEST']._serialized_end=2108
+  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_start=2110
+  _globals['_DESCRIBECLUSTERRESPONSE']._serialized_end=2209
+  _globals['_READRUNLOGREQUEST']._serialized_start=2211
+  _globals['_READRUNLOGREQUEST']._serialized_end=2275
+  _globals['_READRUNLOGRESPONSE']._serialized_start=2277
+  _globals['_READRUNLOGRESPONSE']._serialized_end=2311
+  _globals['_CLUSTERAGENTSERVICE']._serialized_start=2607
+  _globals['_CLUSTERAGENTSERVICE']._serialized_end=3245
 # @@protoc_insertion_point(module_scope)

@@ -116,10 +116,13 @@ class Settlement(_message.Message):
     BATCH_ID_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     cluster: _builtins.str
     """The cluster's name."""
+    failed: _builtins.bool
+    """The cluster gave no answer, so jobs that can should go elsewhere for a while."""
     @_builtins.property
     def version(self) -> _attempt_pb2.CacheVersion:
         """The first version that counts them. Unset if nothing is known to be reserved."""
@@ -130,10 +133,11 @@ class Settlement(_message.Message):
         batch_id: _builtins.int = ...,
         cluster: _builtins.str = ...,
         version: _attempt_pb2.CacheVersion | None = ...,
+        failed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "cluster", b"cluster", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "cluster", b"cluster", "failed", b"failed", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,7 +14,7 @@ class NodeHealth(Filter):
         troubles = nodes.attribute("trouble")
         for code, trouble in enumerate(troubles.values):
             if trouble:
-                yield Rejection(troubles.codes == code, trouble, "Wait for those nodes to recover, or mend them.")
+                yield Rejection(troubles.codes == code, trouble, "Wait for those nodes, or ask an operator about them.")
 
 
 class RecentlyUnbound(Filter):

@@ -1,0 +1,37 @@
+"""How many attempts a pool keeps in flight."""
+
+from collections.abc import Sequence
+
+BATCH_JOBS = 1000
+_WINDOW_JOBS = 3000
+# Few batches at a time keep each one large under load.
+_ACTIVE_BATCHES = 3
+_SMALLEST_RIVAL_BATCH = 200
+# If rivals take this share of the room, all of three candidates are lost to them less than once in a hundred times.
+_SAFE_SHARE, _LEAST_SHARE = 0.2, 0.005
+
+
+class Window:
+    """Copies of Decision cannot see one another's choices, so as room runs out, they are given fewer at once."""
+
+    def __init__(self) -> None:
+        self.headroom = 0
+        self._share = _SAFE_SHARE
+
+    def note_conflict(self) -> None:
+        """Rivals may all prefer the same few nodes, however much room there is."""
+        self._share = max(self._share / 2, _LEAST_SHARE)
+
+    def note_batch(self) -> None:
+        self._share = min(self._share * 1.05, _SAFE_SHARE)
+
+    def next_batch(self, active: Sequence[int], in_flight: int, waiting: int, *, rivals: bool) -> int:
+        """Return how many jobs may go now. `active` are the sizes of the batches in flight that have not stalled."""
+        size = min(BATCH_JOBS, _WINDOW_JOBS - in_flight) if len(active) < _ACTIVE_BATCHES else 0
+        if not rivals:
+            return size
+        budget = int(self.headroom * self._share)
+        share = min(size, budget // _ACTIVE_BATCHES, budget - sum(active))
+        if share >= min(_SMALLEST_RIVAL_BATCH, max(waiting, 1)):
+            return share
+        return 0 if active else size

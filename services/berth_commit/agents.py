@@ -1,0 +1,57 @@
+"""Commit's calls to agents. Each is safe to repeat, and each failure is an UnavailableError that settles nothing."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
+import grpc
+
+from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
+from berth_core.errors import UnavailableError
+from berth_runtime.channels import with_retries
+from berth_runtime.failures import describe
+from berth_runtime.service import Service
+
+if TYPE_CHECKING:
+    from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub as Stub
+
+T = TypeVar("T")
+_RETRY_SECONDS = 2.0
+_RESERVE_RETRY_SECONDS = 0.5  # Its jobs are still free to go elsewhere.
+
+
+class Agents:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._timeout = service.config.agent_timeout_seconds
+        self._stubs: dict[str, Stub] = {}
+
+    def at(self, address: str) -> "Stub":
+        if address not in self._stubs:
+            self._stubs[address] = ClusterAgentServiceStub(self._service.channels.to(address))
+        return self._stubs[address]
+
+    async def reserve(self, cluster: str, request: pb.ReserveRequest) -> pb.ReserveResponse:
+        return await self._call(
+            cluster, lambda stub: stub.Reserve(request, timeout=self._timeout), _RESERVE_RETRY_SECONDS
+        )
+
+    async def commit(self, cluster: str, request: pb.CommitRequest) -> pb.CommitResponse:
+        request.cluster = cluster
+        return await self._call(cluster, lambda stub: stub.Commit(request, timeout=self._timeout))
+
+    async def abort(self, cluster: str, request: pb.AbortRequest) -> None:
+        await self._call(cluster, lambda stub: stub.Abort(request, timeout=self._timeout))
+
+    async def stop(self, cluster: str, request: pb.StopRequest) -> pb.StopResponse:
+        request.cluster = cluster
+        return await self._call(cluster, lambda stub: stub.Stop(request, timeout=self._timeout))
+
+    async def _call(self, cluster: str, call: "Callable[[Stub], Awaitable[T]]", seconds: float = _RETRY_SECONDS) -> T:
+        address = self._service.roster.agents.get(cluster)
+        if address is None:
+            raise UnavailableError("it is not in this service's configuration")
+        try:
+            return await with_retries(lambda: call(self.at(address)), seconds)
+        except grpc.aio.AioRpcError as error:
+            raise UnavailableError(describe(error)) from None
