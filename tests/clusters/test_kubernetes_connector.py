@@ -66,12 +66,12 @@ async def test_users_go_only_where_they_are_mapped(driver):
     def admit(user, namespace=""):
         return driver.connector.admit(Shape(SMALL.requests, Rules(user=user, namespace=namespace)))
 
-    assert admit("bob").rules.namespace == "default"
-    driver.settings |= {"namespace": None, "users": {"ada": {"namespace": "lab"}}}
+    assert admit("speech").rules.namespace == "default"
+    driver.settings |= {"namespace": None, "users": {"vision": {"namespace": "lab"}}}
     await driver.restart()
-    assert admit("ada").rules.namespace == admit("ada", "lab").rules.namespace == "lab"
-    assert "is not mapped" in admit("bob")
-    assert 'names the namespace "default"' in admit("ada", "default")
+    assert admit("vision").rules.namespace == admit("vision", "lab").rules.namespace == "lab"
+    assert "is not mapped" in admit("speech")
+    assert 'names the namespace "default"' in admit("vision", "default")
 
 
 @with_open_driver

@@ -92,7 +92,7 @@ class Driver(ABC):
 
     def launch(self, pod, shape=SMALL, node=None, index=-1):
         job_id = next(self._job_ids)
-        template = RunTemplate(shape, json.dumps(pod).encode(), "ada")
+        template = RunTemplate(shape, json.dumps(pod).encode(), "vision")
         node = node or next(iter(self.nodes))
         return Launch(secrets.token_hex(8), job_id, f"job-{job_id}", node, template, index)
 

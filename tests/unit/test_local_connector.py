@@ -295,10 +295,10 @@ async def test_each_job_gets_its_own_gpus(driver, tmp_path, monkeypatch):
 
 @with_open_driver
 async def test_the_configuration_overrides_what_is_found(driver):
-    driver.settings = {"capacity": {"cpu": 64, "example.com/licence": 2}, "nodeLabels": {"desk": "ada"}}
+    driver.settings = {"capacity": {"cpu": 64, "example.com/licence": 2}, "nodeLabels": {"desk": "east"}}
     await driver.restart()
     node = driver.nodes[socket.gethostname()]
-    assert (node.capacity["cpu"], node.capacity["example.com/licence"], node.labels["desk"]) == (64_000, 2, "ada")
+    assert (node.capacity["cpu"], node.capacity["example.com/licence"], node.labels["desk"]) == (64_000, 2, "east")
     driver.settings = {"capacity": {"memory": "8 GB"}}
     with pytest.raises(InputError, match=r'cluster "here".*memory.*8Gi'):
         await driver.restart()
