@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TOOLS := .tools/bin
 
-.PHONY: setup tools test lint lint-protos stubs demo bench
+.PHONY: setup tools test lint lint-protos stubs demo bench chaos
 
 setup: $(READY)
 
@@ -41,3 +41,6 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks $(BENCH)
+
+chaos: $(READY)
+	$(BIN)/python -m tests.faults.chaos $(CHAOS)

@@ -29,9 +29,20 @@ class Traps:
         finally:
             (self._folder / point).unlink()
 
-    def wait_for(self, point, times=1):
+    def disarm(self, point):
+        """Take back a kill, and return whether that came in time."""
+        try:
+            (self._folder / point).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def reached(self, point):
         marks = self._folder / f"{point}.reached"
-        wait_until(lambda: marks.exists() and marks.stat().st_size >= times)
+        return marks.stat().st_size if marks.exists() else 0
+
+    def wait_for(self, point, times=1):
+        wait_until(lambda: self.reached(point) >= times)
 
     def _set(self, point, action):
         (self._folder / f"{point}.reached").unlink(missing_ok=True)

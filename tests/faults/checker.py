@@ -1,0 +1,227 @@
+"""Judges a saved history: `python -m tests.faults.checker history.json`. It imports nothing of Berth."""
+
+import json
+import math
+import sys
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+_FINAL = ("succeeded", "failed", "cancelled")
+_SHOWN_PER_RULE = 5
+
+
+@dataclass
+class _Run:
+    """What a cluster really ran."""
+
+    cluster: str
+    node: str
+    uid: str
+    start: float
+    end: float = math.inf
+    reason: str = "alive"
+
+
+class _Facts:
+    def __init__(self, history):
+        self.history = history
+        self.jobs = {job["id"]: job for job in history["jobs"]}
+        self.asked = {entry["name"]: entry for submit in history["submits"] for entry in submit["jobs"]}
+        self.members = defaultdict(list)
+        for job in history["jobs"]:
+            if job["group"]:
+                self.members[job["group"]].append(job)
+        self.runs = {}  # By job, oldest first.
+        for cluster, journal in history["journals"].items():
+            started = {}
+            for entry in journal:
+                if entry["event"] == "start":
+                    run = started[entry["uid"]] = _Run(cluster, entry["node"], entry["uid"], entry["time"])
+                    self.runs.setdefault(str(entry["job"]), []).append(run)
+                elif run := started.get(entry["uid"]):
+                    run.end, run.reason = entry["time"], entry["reason"]
+        for runs in self.runs.values():
+            runs.sort(key=lambda run: run.start)
+
+    def request_of(self, job):
+        """Return what a client asked for, which for a member is its group. None if nobody did."""
+        return self.asked.get(self.jobs.get(job["group"], job)["name"])
+
+
+def _lost(facts):
+    stored = {job["name"] for job in facts.jobs.values()}
+    for submit in facts.history["submits"]:
+        for ids in submit["answers"]:
+            if len(ids) != len(submit["jobs"]):
+                yield f"request {submit['request']} got {len(ids)} ids for {len(submit['jobs'])} jobs"
+            for job_id, entry in zip(ids, submit["jobs"], strict=False):
+                if facts.jobs.get(job_id, {}).get("name") != entry["name"]:
+                    yield f"{entry['name']} was acknowledged as job {job_id}, and is not there"
+                elif len(facts.members[job_id]) < entry["members"]:
+                    yield f"group {job_id} has {len(facts.members[job_id])} of its {entry['members']} members"
+        # A request that was never answered may or may not have been stored, but not in part.
+        if not submit["answers"] and len({entry["name"] in stored for entry in submit["jobs"]}) > 1:
+            yield f"only a part of request {submit['request']} was stored"
+
+
+def _doubled(facts):
+    for submit in facts.history["submits"]:
+        if len(set(map(tuple, submit["answers"]))) > 1:
+            yield f"request {submit['request']} got different answers: {submit['answers']}"
+    for name, count in Counter(job["name"] for job in facts.jobs.values()).items():
+        if count > 1:
+            yield f"{name} is stored {count} times"
+    for job in facts.jobs.values():
+        request = facts.request_of(job)
+        if request is None or len(facts.members[job["id"]]) > request["members"]:
+            yield f"job {job['id']} is more than any client asked for"
+
+
+def _unfinished(facts):
+    return (f"job {job['id']} is still {job['state']}" for job in facts.jobs.values() if job["state"] not in _FINAL)
+
+
+def _two_live_runs(facts):
+    for job_id, runs in facts.runs.items():
+        for position, later in enumerate(runs):
+            for earlier in runs[:position]:
+                if later.start < earlier.end:
+                    yield f"job {job_id} started as {later.uid} while {earlier.uid} ran in {earlier.cluster}"
+
+
+def _started_twice(facts):
+    starts = Counter((run.cluster, run.uid) for runs in facts.runs.values() for run in runs)
+    return (f"{cluster} started {uid} {count} times" for (cluster, uid), count in starts.items() if count > 1)
+
+
+def _too_many_starts(facts):
+    for job_id, runs in facts.runs.items():
+        request = job_id in facts.jobs and facts.request_of(facts.jobs[job_id])
+        if request and len(runs) > request["retries"] + 1:
+            yield f"job {job_id} started {len(runs)} times with {request['retries']} retries"
+
+
+def node_loads(history):
+    """Yield each start with its cluster, and its node's use and capacity just after it."""
+    for cluster, journal in history["journals"].items():
+        used, live = defaultdict(Counter), {}
+        for entry in journal:
+            node = entry["node"]
+            if entry["event"] == "start":
+                live[entry["uid"]] = entry["requests"]
+                used[node].update(entry["requests"])
+                yield cluster, entry, used[node], history["nodes"][cluster].get(node, {})
+            else:
+                used[node].subtract(live.pop(entry["uid"], {}))
+
+
+def _overbooked(facts):
+    for cluster, start, used, capacity in node_loads(facts.history):
+        for resource, amount in used.items():
+            if amount > capacity.get(resource, 0):
+                yield f"{start['uid']} took {cluster}/{start['node']} to {amount} {resource}"
+
+
+def _alive_after_cancel(facts):
+    for read in facts.history["reads"]:
+        if read["state"] == "cancelled":
+            for job_id in [read["id"], *(member["id"] for member in facts.members[read["id"]])]:
+                for run in facts.runs.get(job_id, ()):
+                    if run.end > read["time"]:
+                        yield f"job {job_id} ran as {run.uid} after a client read it as cancelled"
+
+
+def _final_state_changed(facts):
+    for read in facts.history["reads"]:
+        state = facts.jobs.get(read["id"], {}).get("state", "missing")
+        if read["state"] in _FINAL and state != read["state"]:
+            yield f"job {read['id']} was read as {read['state']}, and is now {state}"
+
+
+def _disagrees(facts):
+    cancels = set(facts.history["cancels"])
+    for job_id in facts.runs.keys() - facts.jobs.keys():
+        yield f"job {job_id} ran, and the ledger does not have it"
+    for job in facts.jobs.values():
+        request = facts.request_of(job)
+        if job["state"] not in _FINAL or request is None:
+            continue  # Other rules name these.
+        cancelled = not cancels.isdisjoint([job["id"], job["group"]])
+        if members := facts.members[job["id"]]:
+            evidence = sorted({member["state"] for member in members})
+            allowed = {
+                "succeeded": evidence == ["succeeded"],
+                "failed": "failed" in evidence,
+                "cancelled": cancelled and evidence != ["succeeded"],
+            }
+        else:
+            runs = facts.runs.get(job["id"], [])
+            yield from _compare_runs(job, runs)
+            evidence = [run.reason for run in runs]
+            allowed = {
+                "succeeded": evidence[-1:] == ["completed"] and evidence.count("completed") == 1,
+                "failed": evidence == ["failed"] * (request["retries"] + 1),
+                "cancelled": cancelled and "completed" not in evidence,
+            }
+        if not allowed[job["state"]]:
+            yield f"job {job['id']} is {job['state']} after {evidence}, with {'a' if cancelled else 'no'} cancel"
+
+
+def _compare_runs(job, runs):
+    real = {(run.cluster, run.node, run.uid): run.reason for run in runs}
+    told = {(run["cluster"], run["node"], run["uid"]): run["reason"] for run in job["runs"]}
+    for key in real.keys() | told.keys():
+        never_started = key not in real and told[key] in ("reservation_lost", "cancelled")
+        if not never_started and real.get(key) != told.get(key):
+            yield f"run {key[2]} of job {job['id']} is {told.get(key)} in the ledger, {real.get(key)} in the journal"
+
+
+def _left_over(facts):
+    clusters = {cluster["name"]: cluster for cluster in facts.history["clusters"]}
+    for name in facts.history["nodes"]:
+        cluster = clusters.get(name)
+        if not (cluster and cluster["ready"]):
+            yield f"{name} does not say what it holds"
+        elif cluster["runs"] or cluster["reserved"] or any(cluster["used"].values()):
+            yield f"{name} has {cluster['runs']} runs and {cluster['reserved']} reservations, using {cluster['used']}"
+    for job_id, runs in facts.runs.items():
+        yield from (f"run {run.uid} of job {job_id} never ended" for run in runs if run.end == math.inf)
+
+
+RULES = {
+    "lost": _lost,
+    "doubled": _doubled,
+    "unfinished": _unfinished,
+    "two-live-runs": _two_live_runs,
+    "started-twice": _started_twice,
+    "too-many-starts": _too_many_starts,
+    "overbooked": _overbooked,
+    "alive-after-cancel": _alive_after_cancel,
+    "final-state-changed": _final_state_changed,
+    "disagrees": _disagrees,
+    "left-over": _left_over,
+    "trouble": lambda facts: facts.history["troubles"],
+}
+
+
+def check(history):
+    """Return the violations of each rule that is broken."""
+    facts = _Facts(history)
+    return {name: found for name, rule in RULES.items() if (found := list(rule(facts)))}
+
+
+def judge(history):
+    """Print the verdict, and return an exit status."""
+    violations = check(history)
+    for name in RULES:
+        found = violations.get(name, [])
+        print(f"  {name:<30}{len(found):>7}", *found[:_SHOWN_PER_RULE], sep="\n      ")
+    print("FAILED" if violations else "every rule holds")
+    return int(bool(violations))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: python -m tests.faults.checker HISTORY")
+    sys.exit(judge(json.loads(Path(sys.argv[1]).read_text())))

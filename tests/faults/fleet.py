@@ -1,0 +1,157 @@
+"""The processes of a chaos run, each behind a relay and restarted whenever it ends."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import AsyncExitStack
+from urllib.parse import urlsplit
+
+from tests.faults.relay import Relay
+from tests.support.mesh import BERTH
+from tests.support.traps import Traps
+
+SCHEDULER = ("submit", "sampler", "decision", "commit")
+NODE = {"cpu": 16_000, "memory": 32 * 2**30, "nvidia.com/gpu": 4, "pods": 14}
+
+
+async def until(condition, seconds):
+    """Return whether the condition came true in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(0.03)
+    return True
+
+
+class Member:
+    def __init__(self, name, service, port, front):
+        self.name = name
+        self.service = service
+        self.port = port
+        self.front = front
+        self.to_database = None
+        self.process = None
+        self.listening = False
+        self.draining = False
+
+    @property
+    def serving(self):
+        return self.listening and self.process.poll() is None
+
+
+class Fleet:
+    """`postgres` is a running server, or None for SQLite. `sabotage` names a patch in sitecustomize.py."""
+
+    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, sabotage=""):
+        self.folder = folder
+        self.postgres = postgres
+        self.state_dir = folder / "state"
+        self.traps = Traps(folder)
+        self.clusters = [f"cluster-{number}" for number in range(clusters)]
+        self.members = []
+        self.troubles = []
+        self._copies = copies
+        self._nodes = nodes
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("BERTH_", "OTEL_"))}
+        self._env = inherited | self.traps.env | {"TEST_SABOTAGE": sabotage}
+
+    async def __aenter__(self):
+        async with AsyncExitStack() as stack:
+            (self.folder / "logs").mkdir(exist_ok=True)
+            names = [(f"{service}-{copy}", service) for service in SCHEDULER for copy in range(self._copies)]
+            for name, service in names + [(cluster, "agent") for cluster in self.clusters]:
+                port = stack.enter_context(_keep_a_port()).getsockname()[1]
+                self.members.append(Member(name, service, port, await stack.enter_async_context(Relay(name, port))))
+            await self._configure(stack)
+            keepers = [asyncio.create_task(self._keep_running(member)) for member in self.members]
+            stack.push_async_callback(_cancel, keepers)
+            if not await until(lambda: all(member.serving for member in self.members), 120):
+                raise RuntimeError(f"the services did not start; see {self.folder / 'logs'}")
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+
+    @property
+    def token(self):
+        return (self.state_dir / "token").read_text().strip()
+
+    def copies_of(self, service):
+        return [member for member in self.members if member.service == service]
+
+    def node_file(self, cluster):
+        return self.folder / f"{cluster}.csv"
+
+    async def _configure(self, stack):
+        row = f"{NODE['cpu']},{NODE['memory'] // 2**20},{NODE['nvidia.com/gpu']},{NODE['pods']}"
+        for cluster in self.clusters:
+            rows = [f"node-{number},{row}\n" for number in range(self._nodes)]
+            self.node_file(cluster).write_text("name,cpu_milli,memory_mib,gpu,pods\n" + "".join(rows))
+        services = {service: [member.front.address for member in self.copies_of(service)] for service in SCHEDULER}
+        config = {
+            "clusters": [
+                {"name": name, "connector": "simulated", "nodes": str(self.node_file(name))} for name in self.clusters
+            ],
+            "services": services | {"agents": {agent.name: agent.front.address for agent in self.copies_of("agent")}},
+            "stateDir": str(self.state_dir),
+            # Shorter than many faults, so that calls time out and reservations expire.
+            "agentTimeoutSeconds": 1.5,
+            "reservationSeconds": 2,
+        }
+        url = urlsplit(await asyncio.to_thread(self.postgres.new_database)) if self.postgres else None
+        for member in self.members:
+            own = {}
+            if url and member.service in ("submit", "commit"):
+                # A relay for each, so that one copy can lose the database while the other takes its leases.
+                relay = await stack.enter_async_context(Relay(f"{member.name} to the database", self.postgres.port))
+                member.to_database = relay
+                user, at, _ = url.netloc.rpartition("@")
+                own["ledger"] = url._replace(netloc=user + at + relay.address).geturl()
+            (self.folder / f"{member.name}.yaml").write_text(json.dumps(config | own))
+
+    async def _keep_running(self, member):
+        command = [*BERTH, "serve", member.service, "--config", self.folder / f"{member.name}.yaml"]
+        command += ["--listen", f"127.0.0.1:{member.port}"]
+        command += ["--cluster", member.name] if member.service == "agent" else []
+        while True:
+            member.listening = member.draining = False
+            with open(self.folder / "logs" / f"{member.name}.log", "a") as log:
+                process = subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            member.process = process
+            try:
+                while process.poll() is None:
+                    member.listening = member.listening or _accepts(member.port)
+                    await asyncio.sleep(0.05)
+            finally:
+                process.kill()
+                process.wait()
+            # Refusing to start while the database is away is fair. Ending later, unasked, is not.
+            expected = (-signal.SIGKILL, 0) if member.draining else (-signal.SIGKILL,)
+            if member.listening and process.returncode not in expected:
+                self.troubles.append(f"{member.name} ended with status {process.returncode}")
+
+
+def _keep_a_port():
+    """A bound socket that does not listen keeps others off the port while its service is down."""
+    keeper = socket.socket()
+    keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    keeper.bind(("127.0.0.1", 0))
+    return keeper
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        probe.settimeout(0.2)
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+async def _cancel(tasks):
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,89 @@
+"""Gathers what the checker reads, as plain data. docs/chaos.md describes it."""
+
+import asyncio
+import csv
+import json
+import time
+
+from berth_api.v1 import job_pb2, submit_pb2
+from tests.faults.traffic import state_of
+
+_UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMMITTING", "PLACED", "RUNNING")]
+_READ_SECONDS = 30
+
+
+async def wait_for_quiet(traffic, seconds):
+    """Give up silently at the deadline: the checker names whatever is left."""
+    deadline = time.monotonic() + seconds
+    request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(states=_UNFINISHED), page_size=1)
+    while time.monotonic() < deadline:
+        page = await traffic.call("ListJobs", request, _READ_SECONDS)
+        if not (page.jobs or page.next_page_token) and all(map(_is_empty, await _clusters(traffic))):
+            return
+        await asyncio.sleep(0.3)
+
+
+async def gather(fleet, traffic, faults=()):
+    return {
+        "faults": list(faults),
+        "submits": traffic.submits,
+        "cancels": traffic.cancels,
+        "reads": traffic.reads,
+        "errors": dict(traffic.errors),
+        "jobs": await _jobs(traffic, groups=False) + await _jobs(traffic, groups=True),
+        "clusters": await _clusters(traffic),
+        "journals": {cluster: journal(fleet, cluster) for cluster in fleet.clusters},
+        "nodes": {cluster: _nodes(fleet.node_file(cluster)) for cluster in fleet.clusters},
+        "troubles": fleet.troubles,
+    }
+
+
+def journal(fleet, cluster):
+    # Older segments have numbers in their names, which sort before "journal.jsonl".
+    files = sorted((fleet.state_dir / "clusters" / cluster).glob("journal*.jsonl"))
+    lines = [line for file in files for line in file.read_text().split("\n")[:-1]]
+    return [entry for entry in map(json.loads, lines) if entry["event"] in ("start", "end")]
+
+
+async def _jobs(traffic, groups):
+    request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(groups=groups), page_size=5000)
+    jobs = []
+    for _ in range(10_000):
+        page = await traffic.call("ListJobs", request, _READ_SECONDS)
+        jobs += [
+            {"id": j.id, "name": j.name, "state": state_of(j), "group": j.group_id, "runs": list(map(_run, j.runs))}
+            for j in page.jobs
+        ]
+        if not page.next_page_token:
+            return jobs
+        request.page_token = page.next_page_token
+    raise RuntimeError("the list of jobs has no last page")
+
+
+def _run(run):
+    reason = job_pb2.EndReason.Name(run.end_reason).removeprefix("END_REASON_").lower()
+    return {"uid": run.uid, "cluster": run.cluster, "node": run.node, "reason": reason}
+
+
+async def _clusters(traffic):
+    reply = await traffic.call("ListClusters", submit_pb2.ListClustersRequest(), _READ_SECONDS)
+    return [
+        {"name": c.name, "ready": c.ready, "runs": c.run_count, "reserved": c.reservation_count, "used": dict(c.used)}
+        for c in reply.clusters
+    ]
+
+
+def _is_empty(cluster):
+    return cluster["ready"] and not (cluster["runs"] or cluster["reserved"] or any(cluster["used"].values()))
+
+
+def _nodes(file):
+    return {
+        row["name"]: {
+            "cpu": int(row["cpu_milli"]),
+            "memory": int(row["memory_mib"]) * 2**20,
+            "nvidia.com/gpu": int(row["gpu"]),
+            "pods": int(row["pods"]),
+        }
+        for row in csv.DictReader(file.read_text().splitlines())
+    }

@@ -1,0 +1,57 @@
+"""Short chaos runs, and builds with a planted bug that the checker has to catch."""
+
+import asyncio
+import json
+
+import pytest
+
+from tests.faults import chaos, history
+from tests.faults.checker import check
+from tests.faults.fleet import Fleet, until
+from tests.faults.nemesis import deck
+from tests.faults.traffic import Traffic, job_spec
+
+
+@pytest.mark.timeout(420)
+@pytest.mark.parametrize("ledger", ["sqlite", "postgresql"])
+def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
+    kinds = deck(postgres=ledger == "postgresql")
+    chaos.run(tmp_path, seed=1, faults=len(kinds), jobs=600, ledger=ledger, patience=90)
+    saved = json.loads((tmp_path / "history.json").read_text())
+    assert check(saved) == {}
+    assert {fault["kind"] for fault in saved["faults"]} == set(kinds)
+    assert len(saved["jobs"]) >= 600
+    assert {job["state"] for job in saved["jobs"]} == {"succeeded", "failed", "cancelled"}
+    assert any(read["state"] == "cancelled" for read in saved["reads"])
+
+
+def judge_sabotage(folder, sabotage, scenario):
+    async def record():
+        async with Fleet(folder, copies=1, clusters=1, sabotage=sabotage) as fleet, Traffic(fleet) as traffic:
+            await scenario(fleet, traffic)
+            return await history.gather(fleet, traffic)
+
+    return check(asyncio.run(record()))
+
+
+def test_the_checker_catches_a_build_that_takes_a_commit_timeout_for_a_conflict(tmp_path):
+    async def withhold_the_reply_to_a_start(fleet, traffic):
+        with fleet.traps.holding("after-start"):
+            await traffic.submit("r", [job_spec("endless")])
+            assert await until(lambda: fleet.traps.reached("after-start"), 60)
+            await until(lambda: len(history.journal(fleet, "cluster-0")) > 1, 30)
+
+    violations = judge_sabotage(tmp_path, "timeout-is-conflict", withhold_the_reply_to_a_start)
+    assert {"two-live-runs", "too-many-starts"} <= violations.keys()
+
+
+def test_the_checker_catches_a_build_that_acknowledges_before_the_write(tmp_path):
+    async def kill_submit_short_of_the_write(fleet, traffic):
+        (submit,) = fleet.copies_of("submit")
+        with fleet.traps.holding("before-submit"):
+            await asyncio.wait_for(traffic.submit("r", [job_spec("brief", seconds=0.05)]), 60)
+            submit.process.kill()
+            submit.process.wait(30)
+
+    violations = judge_sabotage(tmp_path, "early-acknowledgement", kill_submit_short_of_the_write)
+    assert violations["lost"] == ["brief was acknowledged as job 1, and is not there"]
