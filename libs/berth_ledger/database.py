@@ -22,6 +22,9 @@ _MAX_WRITES_TOGETHER = 64
 class LedgerFullError(UnavailableError):
     """The ledger's disk is full. Nothing of the write was stored."""
 
+    def __init__(self, ledger: object) -> None:
+        super().__init__(f"the disk that holds the ledger {ledger} is full; free some space on it, and try again")
+
 
 class Transaction(ABC):
     """Writing transactions run one at a time across all processes, so what one reads stays true until it commits.

@@ -78,7 +78,7 @@ def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[Repo
             continue
         rows = transaction.query(
             f"""SELECT r.uid, r.id, r.phase FROM jobs j JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs
-            WHERE j.id IN ? AND r.ended_at IS NULL AND r.cluster || '' = ?""",  # The || keeps the planner on the ids.
+            WHERE j.id IN ? AND r.ended_at + 0 IS NULL AND r.cluster || '' = ?""",  # + and || keep the plan on ids.
             list(job_ids),
             cluster,
         )

@@ -25,7 +25,13 @@ class Stopping(IntEnum):
     BY_BERTH = 2
 
 
-SQLITE_TYPES = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "time": "REAL"}
+SQLITE_TYPES = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "time": "REAL", "roomy": ""}
+POSTGRES_TYPES = {
+    "key": "BIGINT PRIMARY KEY",
+    "bytes": "BYTEA",
+    "time": "DOUBLE PRECISION",
+    "roomy": "WITH (fillfactor = 45)",  # A row's next version fits on its page, so the indexes need no change.
+}
 
 _VERSION_1 = """
 CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
@@ -64,7 +70,8 @@ CREATE TABLE jobs (
     member_index INTEGER,
     submitted_with TEXT,
     cancelled_with TEXT
-);
+) {roomy};
+CREATE INDEX jobs_finished ON jobs (finished_at) WHERE finished_at IS NOT NULL AND group_id IS NULL;
 CREATE INDEX jobs_released ON jobs (pool, id) WHERE finished_at IS NULL AND held = 0;
 CREATE INDEX members_unfinished ON jobs (group_id, held, id) WHERE group_id IS NOT NULL AND finished_at IS NULL;
 

@@ -92,7 +92,7 @@ class SqliteLedger(Ledger):
                 if connection.in_transaction:
                     connection.execute("ROLLBACK")
         except apsw.FullError:
-            raise LedgerFullError(f"the disk that holds the ledger {self._path} is full") from None
+            raise LedgerFullError(self._path) from None
         except _FAILURES as error:
             raise UnavailableError(f"the ledger cannot be used ({error})") from None
         for topic in transaction.topics:

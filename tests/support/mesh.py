@@ -39,15 +39,21 @@ class Mesh:
     """As a context manager it starts the mesh, and at the end cancels its jobs and stops it.
 
     `config` is the configuration as a dict, with paths relative to `folder`. `env` is added for every process.
+    `ledger` is "sqlite" or "postgres"; the variable TEST_LEDGER sets the default for a whole run.
     """
 
-    def __init__(self, folder, config=None, env=None):
+    def __init__(self, folder, config=None, env=None, ledger=None):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.state_dir = self.folder / "state"
         self.config = config
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("BERTH_", "OTEL_"))}
         self.env = inherited | {"BERTH_STATE_DIR": str(self.state_dir)} | (env or {})
+        named = "BERTH_LEDGER" in self.env or "ledger" in (config or {})
+        if (ledger or os.environ.get("TEST_LEDGER")) == "postgres" and not named:
+            from tests.support.postgres import shared_postgres
+
+            self.env["BERTH_LEDGER"] = shared_postgres().new_database()
         self._clients = []
         self._processes = []
 

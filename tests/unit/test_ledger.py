@@ -106,6 +106,7 @@ def test_a_failing_write_takes_no_other_with_it(books):
     assert [result for result in books.run(together()) if isinstance(result, int)] == list(range(1, 21))
 
 
+@pytest.mark.parametrize("books", ["sqlite"], indirect=True)
 def test_a_later_version_upgrades_a_ledger_whole_and_an_earlier_one_then_refuses_it(books, tmp_path, monkeypatch):
     (job_id,) = books.submit()
     before = books.job(job_id)

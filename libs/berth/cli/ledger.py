@@ -1,7 +1,59 @@
 """`berth migrate` and `backup`."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
+
+from berth.cli.options import StateDir
+from berth_core.errors import InputError
+
+ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The configuration that names the ledger.")]
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command()(migrate)
+    app.command()(backup)
+
+
+def migrate(config: ConfigFile = None) -> None:
+    """Make a PostgreSQL ledger's tables, or upgrade them to this version's format."""
+    from berth_ledger import opening, postgres, schema
+    from berth_runtime.config import Config
+    from berth_runtime.config_file import load_config
+
+    url = opening.ledger_url(load_config(config) if config else Config())
+    if url is None:
+        raise InputError(
+            'no PostgreSQL ledger is named. Give its URL as "ledger" in the file of --config, or in BERTH_LEDGER. '
+            "A SQLite ledger needs no migration: the services make and upgrade it."
+        )
+    name, before = postgres.migrate(url)
+    if before == schema.VERSION:
+        print(f"the ledger {name} has format {before} already")
+    elif before:
+        print(f"upgraded the ledger {name} from format {before} to {schema.VERSION}")
+    else:
+        print(f"made the ledger {name}, in format {schema.VERSION}")
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write the copy. It must not exist.")],
+    config: ConfigFile = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Copy a SQLite ledger, whether or not its services are running."""
+    from berth.supervisor.files import MeshDir
+    from berth_ledger.backup import back_up
+    from berth_ledger.opening import ledger_url
+    from berth_runtime.config import Config
+    from berth_runtime.config_file import load_config
+
+    settings = load_config(config) if config else Config()
+    folder = MeshDir(state_dir or settings.state_dir)
+    if not config and folder.config.exists():
+        settings = load_config(folder.config)
+    if ledger_url(settings) is not None:
+        raise InputError('the ledger is in PostgreSQL, and "berth backup" copies only SQLite. Use pg_dump instead.')
+    back_up(folder.ledger, file)
+    print(f"copied {folder.ledger} to {file}")
