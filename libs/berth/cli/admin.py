@@ -1,10 +1,153 @@
 """What an operator does to clusters and nodes, and `berth services`."""
 
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from berth._errors import BerthError, InvalidRequestError, NotFoundError, SubmitUnknownError
 from berth.cli import fleet
+from berth.cli.options import Output, StateDir, connect
+from berth.cli.output import harmless, print_json, print_json_array, print_table
+
+ClusterName = Annotated[str, typer.Argument(metavar="NAME")]
+NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's name, or CLUSTER/NODE.")]
+InCluster = Annotated[str, typer.Option(metavar="NAME", help="The node's cluster. Default: the only one that has it.")]
+
+clusters = typer.Typer()
+nodes = typer.Typer()
 
 
 def register(app: typer.Typer) -> None:
-    app.command()(fleet.clusters)
-    app.command()(fleet.nodes)
+    clusters.callback(invoke_without_command=True)(fleet.clusters)
+    nodes.callback(invoke_without_command=True)(fleet.nodes)
+    app.add_typer(clusters, name="clusters")
+    app.add_typer(nodes, name="nodes")
+    app.command()(services)
+
+
+@clusters.command("cordon")
+def cordon_cluster(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Close a cluster to new runs. Its runs go on."""
+    _set_cordon(name, "", True, output, state_dir)
+
+
+@clusters.command("uncordon")
+def uncordon_cluster(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Open a cluster to new runs again."""
+    _set_cordon(name, "", False, output, state_dir)
+
+
+@clusters.command("give-up")
+def give_up_cluster(
+    name: ClusterName,
+    force: Annotated[bool, typer.Option("--force", help="Also if the cluster is in contact.")] = False,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Place a silent cluster's jobs again. Each may run twice until the cluster's agent returns."""
+    _give_up(name, "", force, output, state_dir)
+
+
+@nodes.command("cordon")
+def cordon_node(node: NodeName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+    """Close a node to new runs. Its runs go on."""
+    _set_cordon(*_locate(node, cluster, state_dir), True, output, state_dir)
+
+
+@nodes.command("uncordon")
+def uncordon_node(
+    node: NodeName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None
+) -> None:
+    """Open a node to new runs again."""
+    _set_cordon(*_locate(node, cluster, state_dir), False, output, state_dir)
+
+
+@nodes.command("give-up")
+def give_up_node(node: NodeName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+    """Place a node's jobs again. Each may run twice until its old run is stopped."""
+    _give_up(*_locate(node, cluster, state_dir), False, output, state_dir)
+
+
+def services(output: Output = "table", state_dir: StateDir = None) -> None:
+    """List the copies of the services, with their versions."""
+    from berth_api.v1.admin_pb2 import ListServicesRequest
+
+    found = _call("ListServices", ListServicesRequest(), state_dir).services
+    if output == "json":
+        print_json_array(
+            {
+                "service": each.service,
+                "cluster": each.cluster or None,
+                "address": each.address,
+                "version": each.version or None,
+                "message": each.message,
+                "counters": dict(sorted(each.counters.items())),
+            }
+            for each in found
+        )
+        return
+    states = ["serving" if each.version else f"no answer: {each.message}" for each in found]
+    print_table(
+        ("SERVICE", "CLUSTER", "ADDRESS", "VERSION", "STATUS"),
+        ((each.service, each.cluster, each.address, each.version, s) for each, s in zip(found, states, strict=True)),
+    )
+
+
+def _set_cordon(cluster: str, node: str, cordoned: bool, output: str, state_dir: Path | None) -> None:
+    from berth_api.v1.admin_pb2 import SetCordonRequest
+
+    _call("SetCordon", SetCordonRequest(cluster=cluster, node=node, cordoned=cordoned), state_dir)
+    if output == "json":
+        print_json({"cluster": cluster, "node": node or None, "cordoned": cordoned})
+    else:
+        print(harmless(f"{'cordoned' if cordoned else 'uncordoned'} {_title(cluster, node)}"))
+
+
+def _give_up(cluster: str, node: str, force: bool, output: str, state_dir: Path | None) -> None:
+    from berth._requests import new_request_id
+    from berth_api.v1.admin_pb2 import GiveUpRequest
+
+    request = GiveUpRequest(cluster=cluster, node=node, force=force, request_id=new_request_id())
+    try:
+        count = _call("GiveUp", request, state_dir).run_count
+    except SubmitUnknownError as error:
+        cause = str(error).rpartition("\n")[0]  # Its last line is advice on submitting.
+        raise BerthError(f"{cause}\nThe runs may or may not have been given up. Repeat this.", error.reason) from None
+    if output == "json":
+        print_json({"cluster": cluster, "node": node or None, "run_count": count})
+    else:
+        print(harmless(f"gave up {count:,} run{'' if count == 1 else 's'} on {_title(cluster, node)}"))
+
+
+def _locate(name: str, cluster: str, state_dir: Path | None) -> tuple[str, str]:
+    """Return the cluster and the node. A node's own name may hold a slash, so --cluster settles that."""
+    prefix, slash, rest = name.partition("/")
+    if slash and cluster in ("", prefix):
+        cluster, name = prefix, rest
+    if not name:  # The server would take it for the whole cluster.
+        raise InvalidRequestError("the node's name is empty; write NODE or CLUSTER/NODE", "NO_NODE")
+    if cluster:
+        return cluster, name
+    with connect(state_dir) as client:
+        found = client.nodes()
+    homes = [node.cluster for node in found.nodes if node.name == name]
+    if len(homes) > 1:
+        message = f'there is a node "{name}" in each of {", ".join(homes)}. Choose one with --cluster.'
+        raise InvalidRequestError(message, "AMBIGUOUS_NODE")
+    if silent := ", ".join(found.unreachable_clusters):
+        message = f'"{name}" may be in a cluster that is out of contact ({silent}). Name its cluster with --cluster.'
+        raise InvalidRequestError(message, "AMBIGUOUS_NODE")
+    if not homes:
+        message = f'there is no node "{name}". "berth nodes" shows the names; for a node that has left, add --cluster.'
+        raise NotFoundError(message, "NO_SUCH_NODE")
+    return homes[0], name
+
+
+def _title(cluster: str, node: str) -> str:
+    return f"node {cluster}/{node}" if node else f"cluster {cluster}"
+
+
+def _call(method: str, request: Any, state_dir: Path | None) -> Any:
+    with connect(state_dir) as client:
+        return client._transport.call(method, request)

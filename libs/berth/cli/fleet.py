@@ -15,8 +15,10 @@ _HEADINGS = {"cpu": "CPU", "memory": "MEMORY", "nvidia.com/gpu": "GPU", "ephemer
 _BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
 
 
-def clusters(output: Output = "table", state_dir: StateDir = None) -> None:
+def clusters(context: typer.Context, output: Output = "table", state_dir: StateDir = None) -> None:
     """List the clusters, with what is used of what they have."""
+    if _hands_over(context):
+        return
     with connect(state_dir) as client:
         found = client.clusters()
     if output == "json":
@@ -30,11 +32,14 @@ def clusters(output: Output = "table", state_dir: StateDir = None) -> None:
 
 
 def nodes(
+    context: typer.Context,
     cluster: Annotated[str, typer.Option(metavar="NAME", help="Only this cluster's nodes.")] = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """List the nodes, with what is used of what they have."""
+    if _hands_over(context):
+        return
     with connect(state_dir) as client:
         found = client.nodes(cluster=cluster)
     for name in found.unreachable_clusters:
@@ -49,9 +54,20 @@ def nodes(
     )
 
 
+def _hands_over(context: typer.Context) -> bool:
+    """An option before a subcommand would be lost, and the subcommand might then act on another mesh or cluster."""
+    if subcommand := context.invoked_subcommand:
+        for option in context.command.params:
+            if context.params[option.name or ""] != option.default:
+                raise typer.BadParameter(f'put it after "{subcommand}"', param_hint=option.opts[0])
+    return subcommand is not None
+
+
 def _cluster_row(cluster: "Cluster", resources: list[str]) -> tuple[object, ...]:
     labels = ",".join(f"{key}={value}" for key, value in cluster.labels.items())
     status = "ready" if cluster.ready else f"not ready: {cluster.message}"
+    if cluster.cordoned:
+        status = "cordoned" if cluster.ready else f"cordoned, {status}"
     usage = [_usage(cluster, resource) for resource in resources]
     return (cluster.name, cluster.connector, cluster.node_count, cluster.run_count, *usage, labels, status)
 
