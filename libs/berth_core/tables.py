@@ -12,6 +12,8 @@ from berth_core.documents import decode_text
 from berth_core.errors import InputError
 from berth_core.wording import describe
 
+# Skipping any other unknown column could hide a misspelt one.
+_FOR_PEOPLE = ("comment", "comments", "description", "note", "notes", "remark", "remarks")
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_ROWS = 50
 # Spreadsheets write 4 as 4.0 or 4,00. With three zeros, it could as well mean 4000.
@@ -53,7 +55,7 @@ def read_table(
     required: Collection[str] = (),
     aliases: Mapping[str, str] | None = None,
 ) -> list[Row]:
-    """Return the rows under the header. Any column that is not in `columns` or `aliases` is refused.
+    """Return the rows under the header. A column of notes is skipped, and any other unknown one is refused.
 
     `aliases` maps another heading to one of `columns`. Titles above the header and empty rows are skipped.
     """
@@ -63,7 +65,8 @@ def read_table(
     records = _records(text, filename, separator)
     headings = next(cells for line, cells in records if line == header_line)
     names = _name_columns(headings, f"{filename}, line {header_line}", known, required)
-    unnamed = [index for index, name in enumerate(names) if not name and index]  # The first may number the rows.
+    # The first column may number the rows.
+    unnamed = [index for index, name in enumerate(names) if not name and index and not headings[index]]
     rows = []
     for line, cells in records:
         if cells == headings or _is_comment(cells):  # Files that were joined repeat their header.
@@ -126,7 +129,7 @@ def _name_columns(headings: list[str], where: str, known: Mapping[str, str], req
     names: list[str] = []
     for heading in headings:
         name = known.get(_normalise(heading), "")
-        if heading and not name:
+        if heading and not name and _normalise(heading) not in _FOR_PEOPLE:
             nearest = difflib.get_close_matches(_normalise(heading), known, n=1)
             choices = ", ".join(dict.fromkeys(known.values()))
             remedy = f'did you mean "{known[nearest[0]]}"?' if nearest else f"remove it, or use one of: {choices}"

@@ -43,3 +43,8 @@ def test_a_table_reads_the_same_however_it_was_saved(content):
 def test_errors_name_the_place_and_the_remedy(content, message):
     with pytest.raises(InputError, match=f"^t.csv.*{message}"):
         read(content)
+
+
+def test_a_column_of_notes_is_skipped():
+    (row,) = read_table(b'name,Remarks,gpu\na,"new, in rack 4",2\n', "f.csv", ("name", "gpu"))
+    assert (row.text("name"), row.integer("gpu")) == ("a", 2)
