@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from berth._errors import (
+    AccessDeniedError,
     BerthError,
     InvalidRequestError,
     NotFoundError,
+    OverloadedError,
     SubmitUnknownError,
     UnavailableError,
     WaitTimeoutError,
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "AccessDeniedError",
     "AsyncClient",
     "BerthError",
     "CancelResult",
@@ -59,6 +62,7 @@ __all__ = [
     "NodeList",
     "NodeRejection",
     "NotFoundError",
+    "OverloadedError",
     "Run",
     "Submission",
     "SubmitUnknownError",

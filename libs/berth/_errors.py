@@ -17,6 +17,18 @@ class NotFoundError(BerthError):
     """There is no such job or cluster."""
 
 
+class AccessDeniedError(BerthError):
+    """The token is not valid, or its user may not do this."""
+
+
+class OverloadedError(BerthError):
+    """A limit was reached. The same call may succeed in `retry_after` seconds; if that is None, waiting won't help."""
+
+    def __init__(self, message: str, reason: str = "", retry_after: float | None = None) -> None:
+        super().__init__(message, reason)
+        self.retry_after = retry_after
+
+
 class UnavailableError(BerthError):
     """No mesh was found, or it did not answer in time."""
 

@@ -1,13 +1,25 @@
 """What both clients do about a call that fails: whether to repeat it, for how long, and what to raise."""
 
+import dataclasses
+import random
 import time
+from contextvars import ContextVar
 from typing import Any
 
 import grpc
 from grpc import StatusCode
 
+from berth._dialling import handshake_advice
 from berth._endpoint import Endpoint, Locator
-from berth._errors import BerthError, InvalidRequestError, NotFoundError, SubmitUnknownError, UnavailableError
+from berth._errors import (
+    AccessDeniedError,
+    BerthError,
+    InvalidRequestError,
+    NotFoundError,
+    OverloadedError,
+    SubmitUnknownError,
+    UnavailableError,
+)
 
 RETRY_SECONDS = 60.0
 CALL_SECONDS = 120.0
@@ -23,17 +35,34 @@ _ERRORS: dict[StatusCode, type[BerthError]] = {
     StatusCode.FAILED_PRECONDITION: InvalidRequestError,
     StatusCode.OUT_OF_RANGE: InvalidRequestError,
     StatusCode.NOT_FOUND: NotFoundError,
+    StatusCode.UNAUTHENTICATED: AccessDeniedError,
+    StatusCode.PERMISSION_DENIED: AccessDeniedError,
     StatusCode.UNAVAILABLE: UnavailableError,
     StatusCode.CANCELLED: UnavailableError,
     StatusCode.DEADLINE_EXCEEDED: UnavailableError,
 }
 _UNSETTLED = (*_TRANSIENT, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNKNOWN, StatusCode.INTERNAL)
 
+# The command line's --as, for every client that a command makes.
+acting_for: ContextVar[str | None] = ContextVar("acting_for", default=None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _ActingEndpoint(Endpoint):
+    user: str
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (*super().metadata, ("berth-as", self.user))
+
 
 class Contact:
     """What a client knows of its mesh."""
 
-    def __init__(self, locator: Locator, retry_seconds: float) -> None:
+    def __init__(self, locator: Locator, retry_seconds: float, as_user: str | None = None) -> None:
+        user = self._as_user = acting_for.get() if as_user is None else as_user
+        if user is not None and not (user.strip() and user.isascii() and user.isprintable()):
+            raise InvalidRequestError("the user to act for has no valid name; write it in plain ASCII", "BAD_USER")
         self.locator = locator
         self.retry_seconds = retry_seconds
         self.has_answered = False
@@ -43,8 +72,15 @@ class Contact:
     def endpoint(self) -> Endpoint:
         if self.closed:
             raise BerthError("the client is closed", "CLIENT_CLOSED")
-        endpoint = self._endpoint = self._endpoint or self.locator.find()
+        endpoint = self._endpoint = self._endpoint or self._find()
         return endpoint
+
+    def _find(self) -> Endpoint:
+        found = self.locator.find()
+        if self._as_user is None:
+            return found
+        values = {field.name: getattr(found, field.name) for field in dataclasses.fields(found) if field.init}
+        return _ActingEndpoint(**values, user=self._as_user)
 
     def is_transient(self, error: BaseException) -> bool:
         if isinstance(error, grpc.RpcError):
@@ -64,14 +100,19 @@ class Operation:
         self._request_id = request_id
         self._stream = stream
         self._address = ""
+        self._endpoint: Endpoint | None = None
         self._in_doubt = False
         self._attempt_start = 0.0
         self._outage_start: float | None = None
+        self._pushback: grpc.RpcError | None = None
+        self._not_before = 0.0
 
     def begin_attempt(self) -> Endpoint:
+        if self._pushback is not None and time.monotonic() < self._not_before:
+            raise self._pushback  # The first repeat comes with no pause, and this sends it round to wait.
         self._attempt_start = time.monotonic()
         endpoint = self._contact.endpoint()
-        self._address = endpoint.address
+        self._address, self._endpoint = endpoint.address, endpoint
         return endpoint
 
     def timeout(self, longest: float | None) -> float | None:
@@ -90,14 +131,26 @@ class Operation:
             self._outage_start = now
         if isinstance(error, grpc.RpcError) and error.code() in _UNSETTLED:
             self._in_doubt = True
+            self._contact.locator.pass_over(self._address)
+        if error is self._pushback:
+            return True
+        if isinstance(error, grpc.RpcError) and error.code() is StatusCode.RESOURCE_EXHAUSTED:
+            _, hint = _details(error)
+            if hint is None or self._contact.closed:
+                return False
+            self._contact.has_answered = True
+            # Clients that were refused together should not return together.
+            self._pushback, self._not_before = error, now + hint * random.uniform(1, 1.25)
+            return True
         return self._contact.is_transient(error)
 
     def retry_settings(self) -> dict[str, Any]:
         import tenacity  # Slow to import, and most calls succeed at once.
 
+        backoff = tenacity.wait_random_exponential(multiplier=0.05, max=1)
         return {
             "retry": tenacity.retry_if_exception(self.should_repeat),
-            "wait": tenacity.wait_random_exponential(multiplier=0.05, max=1),
+            "wait": lambda state: max(backoff(state), self._pause()),
             "stop": self._is_out_of_time,
             "reraise": True,
         }
@@ -113,28 +166,41 @@ class Operation:
             )
         return failure
 
+    def _pause(self) -> float:
+        return max(0.0, self._not_before - time.monotonic())
+
     def _is_out_of_time(self, _: object) -> bool:
         contact = self._contact
         seconds = contact.retry_seconds
         if contact.locator.fixed_address and not contact.has_answered:
             seconds = min(seconds, _FIRST_CONTACT_SECONDS)
-        return self.timeout(None) == 0 or time.monotonic() - (self._outage_start or 0) >= seconds
+        left, pause = self.timeout(None), self._pause()
+        return (left is not None and left <= pause) or time.monotonic() + pause - (self._outage_start or 0) >= seconds
 
     def _translate(self, error: grpc.RpcError) -> BerthError:
-        code, reason = error.code(), _reason(error)
+        code, (reason, hint) = error.code(), _details(error)
         kind, message = _ERRORS.get(code, BerthError), error.details() or code.name
+        if code is StatusCode.RESOURCE_EXHAUSTED:
+            if not reason and "larger than max" in message:  # gRPC's own refusal.
+                message = f"the message is too large ({message}). A request takes up to 16 MiB; send it in parts."
+                return InvalidRequestError(message, "TOO_LARGE")
+            return OverloadedError(message, reason or code.name, hint)
         if kind is UnavailableError and not reason:
+            if self._endpoint and (advice := handshake_advice(self._endpoint, message)):
+                return kind(f"cannot connect to Berth at {self._address}: {advice}", "HANDSHAKE_FAILED")
             message = f'Berth at {self._address} did not answer. Is it running? "berth up" starts it. ({message})'
         return kind(message, reason or code.name)
 
 
-def _reason(error: grpc.RpcError) -> str:
+def _details(error: grpc.RpcError) -> tuple[str, float | None]:
+    """Return an error's reason, and the seconds to wait if it has a retry hint."""
     from google.rpc import error_details_pb2, status_pb2
 
+    info, retry, hint = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo(), None
     trailers: Any = error.trailing_metadata() or ()
     for key, value in trailers:
         if key == "grpc-status-details-bin":
-            info = error_details_pb2.ErrorInfo()
-            if any(detail.Unpack(info) for detail in status_pb2.Status.FromString(value).details):
-                return str(info.reason)
-    return ""
+            for detail in status_pb2.Status.FromString(value).details:
+                if not detail.Unpack(info) and detail.Unpack(retry):
+                    hint = retry.retry_delay.ToNanoseconds() / 1e9
+    return str(info.reason), hint

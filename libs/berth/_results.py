@@ -66,6 +66,8 @@ def job(message: job_pb2.Job) -> Job:
         group_id=message.group_id or None,
         index=message.index if message.HasField("index") else None,
         group=_group(message.group) if message.HasField("group") else None,
+        submitted_with=message.submitted_with or None,
+        redacted=message.redacted,
     )
 
 
@@ -127,7 +129,13 @@ def _run(message: job_pb2.Run) -> Run:
 
 
 def _cancellation(message: job_pb2.Cancellation) -> Cancellation:
-    return Cancellation(user=message.user, reason=message.reason, time=_time(message.time), withdrawn=message.withdrawn)
+    return Cancellation(
+        user=message.user,
+        reason=message.reason,
+        time=_time(message.time),
+        withdrawn=message.withdrawn,
+        cancelled_with=message.cancelled_with or None,
+    )
 
 
 def _group(message: job_pb2.Group) -> Group:

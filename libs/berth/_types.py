@@ -69,7 +69,7 @@ class JobSpec:
     command: Sequence[str] = field(default=(), kw_only=False)
     name: str = ""
     image: str = ""
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # Values may be secrets.
     working_dir: str | PathLike[str] = ""
     requests: Mapping[str, str | float] = field(default_factory=dict)
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -141,6 +141,7 @@ class Cancellation:
     reason: str
     time: datetime | None
     withdrawn: bool  # A retry has since queued the job again.
+    cancelled_with: str | None = None  # A token, as in `Job.submitted_with`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +177,8 @@ class Job:
     group_id: str | None  # With `index`, set for a member of a group.
     index: int | None
     group: Group | None  # Set if this is itself a group.
+    submitted_with: str | None = None  # A token's name, or ADMINISTRATOR/NAME if one acted for the user.
+    redacted: bool = False  # It is another user's, so its name, labels, messages and the like are left out.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,8 +51,10 @@ def create(transaction: Transaction, group_id: int, plan: GroupPlan) -> None:
     transaction.execute(f"UPDATE jobs SET kind = {Kind.GROUP:d}, held = 1 WHERE id = ?", group_id)
     transaction.execute(
         f"""WITH RECURSIVE places (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM places WHERE i + 1 < ?)
-        INSERT INTO jobs (id, name, owner, pool, template_id, submitted_at, kind, group_id, member_index, held)
+        INSERT INTO jobs (id, name, owner, pool, template_id, submitted_at,
+            submitted_with, kind, group_id, member_index, held)
         SELECT CAST(? AS BIGINT) + i, substr(name, 1, 245) || '-' || i, owner, pool, template_id, submitted_at,
+            submitted_with,
             {Kind.INDEXED_MEMBER if plan.indexed else Kind.MEMBER:d}, id, i, CASE WHEN i < ? THEN 0 ELSE 1 END
         FROM jobs CROSS JOIN places WHERE id = ?""",
         plan.size,
@@ -99,9 +101,10 @@ def advance(transaction: Transaction, group_ids: Iterable[int]) -> None:
             _finish(transaction, load(transaction, group_id))
 
 
-def cancel_members(transaction: Transaction, group_id: int, user: str, reason: str) -> None:
+def cancel_members(transaction: Transaction, group_id: int, user: str, reason: str, token: str) -> None:
     marks = f"stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?"
-    _stop_members(transaction, group_id, EndReason.CANCELLED, marks, transaction.now, user, reason)
+    marks += ", cancelled_with = ?"
+    _stop_members(transaction, group_id, EndReason.CANCELLED, marks, transaction.now, user, reason, token)
 
 
 def reopen(transaction: Transaction, group: Group) -> None:

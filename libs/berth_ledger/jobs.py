@@ -22,6 +22,7 @@ class Submission(NamedTuple):
     templates: Sequence[Template]
     groups: Mapping[int, GroupPlan] = {}  # By position.
     traceparents: Mapping[int, str] = {}  # By position.
+    token: str = ""  # Its name.
 
 
 def submit(transaction: Transaction, submission: Submission) -> range:
@@ -33,9 +34,9 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     owner, now = submission.request.owner, transaction.now
     transaction.insert(
         "jobs",
-        ("id", "name", "owner", "pool", "template_id", "submitted_at"),
+        ("id", "name", "owner", "pool", "template_id", "submitted_at", "submitted_with"),
         [
-            (job_id, name, owner, template.shape.rules.pool, template_id, now)
+            (job_id, name, owner, template.shape.rules.pool, template_id, now, submission.token)
             for job_id, name, template, template_id in zip(
                 ids, submission.names, submission.templates, template_ids, strict=True
             )
@@ -50,6 +51,19 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     return ids
 
 
+def owners(transaction: Transaction, ids: Sequence[int]) -> dict[int, str]:
+    return dict(transaction.query("SELECT id, owner FROM jobs WHERE id IN ?", list(ids)))
+
+
+def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
+    """Count each user's unfinished jobs, a group as its members. Also return the newest id."""
+    counts: Counter[str] = Counter()
+    for indexed in ("held = 0", "group_id IS NOT NULL AND held = 1"):  # Neither index holds finished jobs.
+        sql = f"SELECT owner, count(*) FROM jobs WHERE finished_at IS NULL AND {indexed} GROUP BY owner"
+        counts.update(dict(transaction.query(sql)))
+    return counts, transaction.value("SELECT value FROM counters WHERE name = 'job'")
+
+
 def count_jobs(transaction: Transaction, ids: list[int]) -> int:
     """Count unfinished jobs, a group as its unfinished members, and none twice."""
     rows = transaction.query("SELECT id, kind, group_id FROM jobs WHERE id IN ?", ids)
@@ -58,14 +72,16 @@ def count_jobs(transaction: Transaction, ids: list[int]) -> int:
     return alone + sum(groups.count_unfinished(transaction, group_id) for group_id in named)
 
 
-def cancel(transaction: Transaction, ids: list[int], user: str, reason: str) -> None:
+def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
     """End the jobs that are queued, and ask for the runs of the others to be stopped. Groups cancel their members."""
     rows = transaction.query(
-        f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?
+        f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?,
+        cancelled_with = ?
         WHERE id IN ? AND finished_at IS NULL AND stopping = 0 RETURNING id, kind, state, runs, group_id""",
         transaction.now,
         user,
         reason,
+        token,
         ids,
     )
     named = {row[0] for row in rows if row[1] == Kind.GROUP}
@@ -73,7 +89,7 @@ def cancel(transaction: Transaction, ids: list[int], user: str, reason: str) -> 
     _finish(transaction, [row[0] for row in rows if row[2] == JobState.QUEUED], JobState.CANCELLED)
     stop_runs(transaction, [(row[0], row[3]) for row in rows if row[2] != JobState.QUEUED], EndReason.CANCELLED)
     for group_id in named:
-        groups.cancel_members(transaction, group_id, user, reason)
+        groups.cancel_members(transaction, group_id, user, reason, token)
     groups.advance(transaction, named | {row[4] for row in rows if row[4]})
 
 
@@ -90,13 +106,25 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
         stopping = 0, message = NULL WHERE id BETWEEN ? AND ? AND state IN ? RETURNING id""",
         int(group is not None),
         *(group.members if group and kind == Kind.GROUP else (job_id, job_id)),
-        [int(JobState.FAILED)] if failed_only else [int(JobState.FAILED), int(JobState.CANCELLED)],
+        _retried_states(failed_only),
     )
     events.emit(transaction, JobState.QUEUED, [each for (each,) in rows])
     if group and rows:
         groups.reopen(transaction, group)
     requests.remember(transaction, request, range(len(rows)))
     return len(rows)
+
+
+def count_retries(transaction: Transaction, job_id: int, failed_only: bool) -> int:
+    """Return how many jobs a retry would queue."""
+    is_group = transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP
+    ids = groups.load(transaction, job_id).members if is_group else (job_id, job_id)
+    sql = "SELECT count(*) FROM jobs WHERE id BETWEEN ? AND ? AND state IN ?"
+    return int(transaction.value(sql, *ids, _retried_states(failed_only)))
+
+
+def _retried_states(failed_only: bool) -> list[int]:
+    return [int(JobState.FAILED)] if failed_only else [int(JobState.FAILED), int(JobState.CANCELLED)]
 
 
 def reject(transaction: Transaction, job_ids: list[int], message: str) -> None:

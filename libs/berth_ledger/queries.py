@@ -47,6 +47,8 @@ class JobRow(NamedTuple):
     held: int
     group_id: int | None
     member_index: int | None
+    submitted_with: str | None
+    cancelled_with: str | None
 
 
 @dataclass(frozen=True, slots=True)

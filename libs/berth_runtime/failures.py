@@ -10,6 +10,7 @@ class CallError(Exception):
         super().__init__(message)
         self.code = code
         self.reason = reason
+        self.retry_seconds: float | None = None
 
     def status(self) -> grpc.Status:
         from google.rpc import error_details_pb2, status_pb2
@@ -20,8 +21,20 @@ class CallError(Exception):
             encoded = encoded[: _MAX_MESSAGE_BYTES // 2] + b" ... " + encoded[-_MAX_MESSAGE_BYTES // 2 :]
         status = status_pb2.Status(code=self.code.value[0], message=encoded.decode(errors="ignore"))
         status.details.add().Pack(error_details_pb2.ErrorInfo(reason=self.reason, domain="berth"))
+        if self.retry_seconds is not None:
+            hint = error_details_pb2.RetryInfo()
+            hint.retry_delay.FromNanoseconds(int(self.retry_seconds * 1e9))
+            status.details.add().Pack(hint)
         converted: grpc.Status = rpc_status.to_status(status)
         return converted
+
+
+class OverloadError(CallError):
+    """Nothing was done, and the same call may succeed after a while."""
+
+    def __init__(self, reason: str, message: str, retry_seconds: float) -> None:
+        super().__init__(grpc.StatusCode.RESOURCE_EXHAUSTED, reason, message)
+        self.retry_seconds = retry_seconds
 
 
 def describe(error: BaseException) -> str:

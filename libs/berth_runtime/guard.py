@@ -6,29 +6,28 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from berth_core.errors import InputError, UnavailableError
 from berth_runtime.failures import CallError
-from berth_runtime.identity import Authenticator, caller
+from berth_runtime.gate import Gate
+from berth_runtime.identity import Authenticator, act_for, caller
 from berth_runtime.tasks import until_first_ends
 
 log = logging.getLogger(__name__)
 
 # A servicer's methods are all coroutines: one that streams calls `write` on this.
 Context = grpc.aio.ServicerContext[Any, Any]
+_Method = Callable[[Any, Context], Coroutine[Any, Any, Any]]
+_RECHECK_SECONDS = 1.0
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
-
-
-class Gate:
-    """The limits of an endpoint that users reach."""
-
-    max_message_bytes: int
 
 
 class Guard(grpc.aio.ServerInterceptor):
     def __init__(self, authenticate: Authenticator, draining: asyncio.Event, gate: Gate | None = None) -> None:
         self._authenticate = authenticate
         self._draining = draining
+        self._gate = gate
         self._handlers: dict[str, Any] = {}
 
     async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
@@ -40,25 +39,37 @@ class Guard(grpc.aio.ServerInterceptor):
         if handler is None or method.startswith(("/grpc.health.", "/grpc.reflection.")):
             return handler
         kind = next(kind for kind in _KINDS if getattr(handler, kind))
+        behaviour, parse = getattr(handler, kind), handler.request_deserializer
+        answer = self._answering(behaviour, handler.response_streaming)
+        if self._gate is not None:
+            answer = _through(self._gate, answer, parse, handler.response_streaming)
+            # gRPC reads a single request before the handler runs, but a stream of them only when asked.
+            kind, parse = kind.replace("unary_", "stream_"), None
         self._handlers[method] = getattr(grpc, f"{kind}_rpc_method_handler")(
-            self._guard(getattr(handler, kind), handler.response_streaming),
-            handler.request_deserializer,
-            handler.response_serializer,
+            self._guard(answer, behaviour.__name__), parse, handler.response_serializer
         )
         return self._handlers[method]
+
+    def _answering(self, method: _Method, streams: bool) -> _Method:
+        async def stream(request: Any, context: Context) -> None:
+            watchers = [self._until_refused(context)] if self._gate else []
+            await until_first_ends(method(request, context), self._until_draining(), *watchers)
+
+        return stream if streams else method
 
     async def _until_draining(self) -> None:
         await self._draining.wait()
         raise UnavailableError("this copy of the service is stopping")
 
-    def _guard(
-        self, method: Callable[[Any, Context], Coroutine[Any, Any, Any]], streams: bool
-    ) -> Callable[[Any, Context], Awaitable[Any]]:
+    async def _until_refused(self, context: Context) -> None:
+        while True:
+            await asyncio.sleep(_RECHECK_SECONDS)
+            await self._identify(context)
+
+    def _guard(self, method: _Method, name: str) -> _Method:
         async def guarded(request: Any, context: Context) -> Any:
             try:
                 await self._identify(context)
-                if streams:
-                    return await until_first_ends(method(request, context), self._until_draining())
                 return await method(request, context)
             except CallError as error:
                 failure = error
@@ -69,7 +80,7 @@ class Guard(grpc.aio.ServerInterceptor):
             except Exception:
                 if context.done():
                     return None  # The caller has gone, which makes reads and writes fail.
-                log.exception("%s failed", method.__name__)
+                log.exception("%s failed", name)
                 failure = CallError(
                     grpc.StatusCode.INTERNAL, "INTERNAL", "Berth met a fault of its own. The service's log has it."
                 )
@@ -82,13 +93,29 @@ class Guard(grpc.aio.ServerInterceptor):
         scheme, _, token = header(context, "authorization").partition(" ")
         found = await self._authenticate(token.strip()) if scheme.lower() == "bearer" else None
         if found is None:
-            problem = "its token is not valid here" if scheme else "it has no token"
+            problem = "its token is unknown here, revoked or expired" if scheme else "it has no token"
             raise CallError(
                 grpc.StatusCode.UNAUTHENTICATED,
                 "UNAUTHENTICATED",
                 f'the call was refused: {problem}. Set BERTH_TOKEN, or send "authorization: Bearer TOKEN".',
             )
         caller.set(found)
+        if self._gate and (user := header(context, "berth-as")):
+            act_for(user)
+
+
+def _through(gate: Gate, method: _Method, parse: Callable[[bytes], Any], streams: bool) -> _Method:
+    async def gated(_: Any, context: Context) -> Any:
+        def answer(data: bytes) -> Awaitable[Any]:
+            try:
+                request = parse(data)
+            except DecodeError:
+                raise InputError("the request is not a message of this call's type. Check the client.") from None
+            return method(request, context)
+
+        return await gate.admit(caller.get().user, streams, context.read, answer)
+
+    return gated
 
 
 def header(context: Context, name: str) -> str:

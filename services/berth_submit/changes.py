@@ -10,6 +10,9 @@ from berth_ledger import jobs, queries, requests
 from berth_ledger.database import Transaction
 from berth_ledger.queries import JobFilter
 from berth_runtime.failures import CallError
+from berth_runtime.identity import Caller
+from berth_submit.access import own_only, require_own
+from berth_submit.backlog import Backlog
 from berth_submit.intake import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store, parse_id, request_id_reused
 from berth_submit.views import plain_text, read_filter
@@ -17,19 +20,19 @@ from berth_submit.views import plain_text, read_filter
 _CANCELS_PER_WRITE = 10_000
 
 
-async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, user: str) -> pb.CancelJobsResponse:
+async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) -> pb.CancelJobsResponse:
     wanted, reason = await store.checked(read_filter(request.filter)), plain_text(request.reason, "the reason", 1000)
     if wanted == JobFilter():
         raise InputError("nothing was cancelled, since the filter is empty. Name some jobs, or give a condition.")
-    if wanted.ids:
-        await store.states(wanted.ids)
-    wanted = dataclasses.replace(wanted, unfinished=True)
+    if named := [*(wanted.ids or ()), *filter(None, [wanted.group_id])]:
+        await require_own(store, named, "cancel it")
+    wanted = dataclasses.replace(own_only(wanted, "cancel"), unfinished=True)
 
     def cancel_page(transaction: Transaction, after: int) -> tuple[queries.Page, int]:
         page = queries.find_jobs(transaction, store.templates, wanted, after, _CANCELS_PER_WRITE)
         count = jobs.count_jobs(transaction, page.ids)
         if not request.dry_run:
-            jobs.cancel(transaction, page.ids, user, reason)
+            jobs.cancel(transaction, page.ids, who.user, reason, who.token)
         return page, count
 
     response, last = pb.CancelJobsResponse(), 0
@@ -42,13 +45,18 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, user: str) ->
         last = page.last
 
 
-async def retry_job(store: Store, request: pb.RetryJobRequest, user: str) -> pb.RetryJobResponse:
+async def retry_job(store: Store, backlog: Backlog, request: pb.RetryJobRequest, user: str) -> pb.RetryJobResponse:
     job_id = parse_id(request.id)
-    await store.states([job_id])
+    owner = (await require_own(store, [job_id], "retry it"))[job_id]
     request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
     key = requests.Request(user, request_id, b"retry %d %d" % (job_id, request.failed_only))
     try:
-        return pb.RetryJobResponse(count=await store.ledger.write(jobs.retry, key, job_id, request.failed_only))
+        if (earlier := await store.ledger.read(requests.earlier_answer, key)) is not None:
+            return pb.RetryJobResponse(count=len(earlier))
+        async with backlog.room_for(owner, await store.ledger.read(jobs.count_retries, job_id, request.failed_only)):
+            count = await store.ledger.write(jobs.retry, key, job_id, request.failed_only)
+            backlog.note(owner, count)
+        return pb.RetryJobResponse(count=count)
     except requests.RequestReusedError:
         raise request_id_reused(request_id) from None
     except jobs.StillStoppingError:

@@ -14,6 +14,7 @@ from berth_ledger.groups import Group
 from berth_ledger.queries import RunRow
 from berth_runtime.failures import describe
 from berth_runtime.tasks import until_first_ends
+from berth_submit.access import require_own
 from berth_submit.fleet import Fleet
 from berth_submit.store import Store, parse_id, parse_number
 
@@ -29,7 +30,9 @@ class LogReader:
         self._request = request
 
     async def send(self, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
-        job = await self._store.job(parse_id(self._request.id))
+        job_id = parse_id(self._request.id)
+        await require_own(self._store, [job_id], "read its output")
+        job = await self._store.job(job_id)
         if job.members is not None:
             await self._send_group(job.members.group, write)
             return

@@ -3,20 +3,25 @@ import getpass
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
+from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
 from berth_ledger import leases
 from berth_ledger.feed import EventFeed
 from berth_ledger.opening import open_ledger
 from berth_ledger.templates import TemplateCache
-from berth_runtime.identity import Caller, one_token
+from berth_runtime.gate import Gate
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_submit.admin import AdminServicer
+from berth_submit.backlog import Backlog
+from berth_submit.credentials import Credentials
 from berth_submit.dispatcher import Dispatcher
 from berth_submit.housekeeping import keep_house
+from berth_submit.intake import MAX_REQUEST_BYTES
 from berth_submit.servicer import SubmitServicer
 from berth_submit.store import Store
+from berth_submit.tokens import TokenServicer
 
 
 async def serve(service: Service) -> None:
@@ -25,15 +30,19 @@ async def serve(service: Service) -> None:
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
         store = Store(ledger, EventFeed(ledger), TemplateCache())
-        users = one_token(service.state.token.read_text().strip(), Caller(_owner(), admin=True))
+        credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
+        backlog = Backlog(service.config.limits, ledger)
         await stack.enter_async_context(
             serving(
                 service,
                 [
-                    ("SubmitService", register, SubmitServicer(service, store)),
+                    ("SubmitService", register, SubmitServicer(service, store, backlog)),
                     ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
+                    ("TokenService", add_TokenServiceServicer_to_server, TokenServicer(ledger, credentials)),
                 ],
-                users,
+                credentials.authenticate,
+                # A request that is slightly too large still arrives, and is told what to do.
+                gate=Gate(service.config.limits, MAX_REQUEST_BYTES + 2 * 2**20),
             )
         )
 
@@ -42,6 +51,8 @@ async def serve(service: Service) -> None:
 
         await until_first_ends(
             store.feed.run(),
+            keep_running("reading the tokens", credentials.run),
+            keep_running("counting unfinished jobs", backlog.run),
             keep_running("housekeeping", lambda: keep_house(service.config, ledger)),
             leases.hold(ledger, service.seat, "pool", lambda: service.config.pool_names, dispatch),
         )

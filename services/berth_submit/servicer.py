@@ -8,6 +8,8 @@ from berth_ledger.queries import StoredJob
 from berth_runtime.identity import caller
 from berth_runtime.server import Context, header
 from berth_runtime.service import Service
+from berth_submit.access import searchable, visible, visible_explanation
+from berth_submit.backlog import Backlog
 from berth_submit.changes import cancel_jobs, retry_job
 from berth_submit.explaining import explain
 from berth_submit.fleet import Fleet
@@ -19,20 +21,22 @@ from berth_submit.watching import watch_jobs
 
 
 class SubmitServicer:
-    def __init__(self, service: Service, store: Store) -> None:
+    def __init__(self, service: Service, store: Store, backlog: Backlog) -> None:
+        self._backlog = backlog
         self._service = service
         self._store = store
         self._fleet = Fleet(service)
-        self._submitter = Submitter(service, store)
+        self._submitter = Submitter(service, store, backlog)
 
     async def SubmitJobs(self, request: pb.SubmitJobsRequest, context: Context) -> pb.SubmitJobsResponse:
-        return await self._submitter.submit(request, caller.get().user, header(context, "traceparent"))
+        return await self._submitter.submit(request, caller.get(), header(context, "traceparent"))
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
-        return pb.GetJobResponse(job=write_job(await self._store.job(parse_id(request.id))))
+        return pb.GetJobResponse(job=visible(write_job(await self._store.job(parse_id(request.id)))))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
-        wanted, after = await self._store.checked(read_filter(request.filter)), parse_number(request.page_token or "0")
+        wanted = await self._store.checked(searchable(read_filter(request.filter)))
+        after = parse_number(request.page_token or "0")
         if after is None:
             raise InputError("the page token is not one that Berth gave out. Start again without one.")
 
@@ -41,23 +45,25 @@ class SubmitServicer:
             return queries.load_jobs(transaction, self._store.templates, page.ids), page.last
 
         found, last = await self._store.ledger.read(read_page)
-        return pb.ListJobsResponse(jobs=map(write_job, found), next_page_token="" if last is None else str(last))
+        jobs = (visible(write_job(job)) for job in found)
+        return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last))
 
     async def WatchJobs(self, request: pb.WatchJobsRequest, context: Context) -> None:
         async for response in watch_jobs(self._store, request):
             await context.write(response)
 
     async def CancelJobs(self, request: pb.CancelJobsRequest, context: Context) -> pb.CancelJobsResponse:
-        return await cancel_jobs(self._store, request, caller.get().user)
+        return await cancel_jobs(self._store, request, caller.get())
 
     async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.RetryJobResponse:
-        return await retry_job(self._store, request, caller.get().user)
+        return await retry_job(self._store, self._backlog, request, caller.get().user)
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> None:
         await LogReader(self._store, self._fleet, request).send(context.write)
 
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.ExplainJobResponse:
-        return await explain(self._service, self._store, self._fleet, await self._store.job(parse_id(request.id)))
+        job = await self._store.job(parse_id(request.id))
+        return visible_explanation(await explain(self._service, self._store, self._fleet, job), job.row.owner)
 
     async def ListClusters(self, request: pb.ListClustersRequest, context: Context) -> pb.ListClustersResponse:
         return await self._fleet.list_clusters(request)

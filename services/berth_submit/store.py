@@ -1,11 +1,10 @@
 """The ledger as Submit's parts share it, and job ids as users see them."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import grpc
 
-from berth_ledger import queries
+from berth_ledger import queries, retention
 from berth_ledger.database import Ledger
 from berth_ledger.feed import EventFeed
 from berth_ledger.queries import JobFilter, StoredJob
@@ -22,7 +21,7 @@ class Store(NamedTuple):
     async def job(self, job_id: int) -> StoredJob:
         found = await self.ledger.read(queries.load_jobs, self.templates, [job_id])
         if not found:
-            raise no_such_job(str(job_id))
+            raise await self.ledger.read(retention.no_longer_kept, job_id) or no_such_job(str(job_id))
         return found[0]
 
     async def checked(self, wanted: JobFilter) -> JobFilter:
@@ -31,14 +30,6 @@ class Store(NamedTuple):
             message = f'there is no group "{wanted.group_id}". "berth list --groups" shows the ids.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", message)
         return wanted
-
-    async def states(self, job_ids: Sequence[int]) -> dict[int, int]:
-        """Return each job's state, or raise for the first that does not exist."""
-        states = await self.ledger.read(queries.states, job_ids)
-        for job_id in job_ids:
-            if job_id not in states:
-                raise no_such_job(str(job_id))
-        return states
 
 
 def parse_number(text: str) -> int | None:

@@ -14,8 +14,10 @@ from berth_core.model import Ability, Shape, Template
 from berth_ledger import clusters, jobs, requests
 from berth_ledger.database import LedgerFullError
 from berth_runtime.failures import CallError
+from berth_runtime.identity import Caller
 from berth_runtime.service import Service
 from berth_runtime.tracing import JobSpans
+from berth_submit.backlog import Backlog
 from berth_submit.intake import Accepted, Intake
 from berth_submit.store import Store, request_id_reused
 
@@ -26,7 +28,8 @@ _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9
 
 
 class Submitter:
-    def __init__(self, service: Service, store: Store) -> None:
+    def __init__(self, service: Service, store: Store, backlog: Backlog) -> None:
+        self._backlog = backlog
         self._config = service.config
         self._roster = service.roster
         self._tracer = service.tracer
@@ -35,37 +38,45 @@ class Submitter:
         self._abilities = (frozenset(Ability), 0.0)
         self._trace_budget = (0.0, float("-inf"))
 
-    async def submit(self, request: SubmitJobsRequest, user: str, traceparent: str) -> SubmitJobsResponse:
+    async def submit(self, request: SubmitJobsRequest, who: Caller, traceparent: str) -> SubmitJobsResponse:
         try:
-            return await self._submit(request, user, traceparent)
+            return await self._submit(request, who, traceparent)
         except requests.RequestReusedError:
             raise request_id_reused(request.request_id) from None
         except LedgerFullError as error:
             message = f"nothing was submitted: {error}. Free some space there, then submit again."
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
 
-    async def _submit(self, request: SubmitJobsRequest, user: str, traceparent: str) -> SubmitJobsResponse:
-        key = requests.Request(user, request.request_id, _digest(request) if request.request_id else b"")
+    async def _submit(self, request: SubmitJobsRequest, who: Caller, traceparent: str) -> SubmitJobsResponse:
+        key = requests.Request(who.user, request.request_id, _digest(request) if request.request_id else b"")
         try:
             accepted = await self._read(request)
-        except InputError:
-            # A repeat gets the first answer, even if the fleet has changed so that it would now be refused.
+            members = sum(plan.size for plan in accepted.groups.values())
+            count = len(accepted.names) - len(accepted.groups) + members
+            async with self._backlog.room_for(who.user, count):
+                ids = await self._store(key, accepted, who, traceparent)
+                self._backlog.note(who.user, count, ids[-1] + members)
+        except (InputError, CallError):
+            # A repeat gets the first answer, even if the fleet or the backlog has changed so that it is now refused.
             if "\0" in request.request_id:
                 raise
             earlier = await self._ledger.read(requests.earlier_answer, key)
             if earlier is None:
                 raise
             return SubmitJobsResponse(ids=map(str, earlier))
-        templates = _for_user(accepted.templates, user)
+        return SubmitJobsResponse(ids=map(str, ids), warnings=accepted.warnings)
+
+    async def _store(self, key: requests.Request, accepted: Accepted, who: Caller, traceparent: str) -> range:
+        templates = _for_user(accepted.templates, who.user)
         spans = self._start_traces(len(accepted.names), traceparent)
-        submission = jobs.Submission(key, accepted.names, templates, accepted.groups, spans.traceparents)
+        submission = jobs.Submission(key, accepted.names, templates, accepted.groups, spans.traceparents, who.token)
         try:
             ids = await self._ledger.write(jobs.submit, submission)
             for position in spans.traceparents:
                 spans.set(position, {"berth.job.id": str(ids[position]), "berth.job.name": accepted.names[position]})
         finally:
-            spans.end({"berth.user": user})
-        return SubmitJobsResponse(ids=map(str, ids), warnings=accepted.warnings)
+            spans.end({"berth.user": who.user})
+        return ids
 
     async def _read(self, request: SubmitJobsRequest) -> Accepted:
         abilities = await self._fleet_abilities()

@@ -57,12 +57,13 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         priority=job.template.priority,
         requests={resource: amount for resource, amount in shape.requests if resource != PODS},
         labels=dict(shape.rules.labels),
-        submit_time=_time(row.submitted_at),
-        finish_time=_time(row.finished_at),
+        submit_time=write_time(row.submitted_at),
+        finish_time=write_time(row.finished_at),
         message=row.message or "",
         trace_id=row.traceparent.split("-")[1] if row.traceparent else "",
         group_id=str(row.group_id or ""),
         index=row.member_index,
+        submitted_with=row.submitted_with or "",
         group=_write_group(job.members) if job.members else None,
     )
     for number, run in enumerate(job.runs, 1):
@@ -71,10 +72,10 @@ def write_job(job: StoredJob) -> job_pb2.Job:
             cluster=run.cluster,
             node=run.node,
             uid=run.uid,
-            record_time=_time(run.recorded_at),
-            place_time=_time(run.placed_at),
-            start_time=_time(run.started_at),
-            end_time=_time(run.ended_at),
+            record_time=write_time(run.recorded_at),
+            place_time=write_time(run.placed_at),
+            start_time=write_time(run.started_at),
+            end_time=write_time(run.ended_at),
             end_reason=run.end_reason,
             exit_code=run.exit_code,
             message=run.message,
@@ -90,8 +91,9 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         message.exit_code = 0
     if row.cancelled_at is not None:
         cancellation = job_pb2.Cancellation(
-            user=row.cancelled_by or "", reason=row.cancel_reason or "", time=_time(row.cancelled_at)
+            user=row.cancelled_by or "", reason=row.cancel_reason or "", time=write_time(row.cancelled_at)
         )
+        cancellation.cancelled_with = row.cancelled_with or ""
         cancellation.withdrawn = row.stopping != Stopping.BY_USER
         message.cancellation.CopyFrom(cancellation)
     return message
@@ -108,5 +110,5 @@ def _write_group(members: Members) -> job_pb2.Group:
     )
 
 
-def _time(seconds: float | None) -> Timestamp | None:
+def write_time(seconds: float | None) -> Timestamp | None:
     return None if seconds is None else Timestamp(seconds=int(seconds), nanos=int(seconds % 1 * 1e6) * 1000)

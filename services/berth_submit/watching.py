@@ -12,6 +12,7 @@ from berth_ledger.database import Transaction
 from berth_ledger.events import Event
 from berth_ledger.queries import JobFilter
 from berth_runtime.failures import CallError
+from berth_submit.access import searchable
 from berth_submit.store import Store, no_such_job, parse_number
 from berth_submit.views import read_filter, write_state
 
@@ -19,7 +20,7 @@ _EVENTS_PER_RESPONSE = 20_000
 
 
 async def watch_jobs(store: Store, request: WatchJobsRequest) -> AsyncIterator[WatchJobsResponse]:
-    wanted = await store.checked(read_filter(request.filter))
+    wanted = await store.checked(searchable(read_filter(request.filter)))
     cursor, present = await store.ledger.read(_snapshot, wanted.ids or ())
     for job_id in wanted.ids or ():
         if job_id not in present:

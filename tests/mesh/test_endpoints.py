@@ -1,5 +1,6 @@
 """What each service offers to a caller with no credential, or with the wrong one."""
 
+import contextlib
 import json
 
 import grpc
@@ -9,6 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from berth import JobSpec
+from tests.support.users import bearer, channel_to, make_token, revoke_token
 
 SERVICES = {
     "submit": "SubmitService",
@@ -34,20 +36,51 @@ def test_health_and_reflection_are_open(endpoint):
     assert service in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
-def test_every_call_refuses_a_missing_a_wrong_and_the_other_kind_of_token(endpoint, module_mesh):
+@pytest.fixture(scope="module")
+def tokens(module_mesh):
+    made = {name: make_token(module_mesh, "tester", name) for name in ("plain", "revoked")}
+    made["expired"] = make_token(module_mesh, "tester", "expired", admin=True, lifetime_seconds=0.001)
+    made["admin"] = make_token(module_mesh, "tester", "admin", admin=True)
+    revoke_token(module_mesh, "tester", "revoked")
+    return made
+
+
+def every_method(channel):
+    database = ProtoReflectionDescriptorDatabase(channel)
+    pool = descriptor_pool.DescriptorPool(database)
+    services = [name for name in database.get_services() if not name.startswith(("grpc.health.", "grpc.reflection."))]
+    return [f"/{name}/{method.name}" for name in services for method in pool.FindServiceByName(name).methods]
+
+
+def code_of(channel, method, token):
+    call = channel.stream_stream(method)(iter([b""]), metadata=[] if token is None else bearer(token), timeout=30)
+    with contextlib.suppress(grpc.RpcError):
+        list(call)
+    return call.code()
+
+
+def test_every_call_refuses_every_token_that_is_not_good_there(endpoint, module_mesh, tokens):
     channel, service = endpoint
-    other = (module_mesh.state_dir / ("service-token" if service.endswith("SubmitService") else "token")).read_text()
-    methods = (
-        descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel)).FindServiceByName(service).methods
-    )
-    assert methods
+    bad = {"none": None, "empty": "", "wrong": "guess", "well formed": "berth_" + "x" * 43}
+    bad |= {kind: tokens[kind] for kind in ("expired", "revoked")}
+    if service.endswith("SubmitService"):
+        bad["a service's"] = (module_mesh.state_dir / "service-token").read_text().strip()
+    else:
+        bad |= {"the folder's": module_mesh.token, "a user's": tokens["plain"], "an admin's": tokens["admin"]}
+    methods = every_method(channel)
+    assert {method.split("/")[1] for method in methods} >= {service, "berth.v1.StatusService"}
     for method in methods:
-        for token in (None, "", "guess", other.strip()):
-            metadata = [] if token is None else [("authorization", f"Bearer {token}")]
-            call = channel.stream_stream(f"/{service}/{method.name}")(iter([b""]), metadata=metadata, timeout=30)
-            with pytest.raises(grpc.RpcError) as refusal:
-                next(call)
-            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, method.name
+        for kind, token in bad.items():
+            assert code_of(channel, method, token) == grpc.StatusCode.UNAUTHENTICATED, (method, kind)
+
+
+def test_every_administrators_call_refuses_a_plain_user(module_mesh, tokens):
+    with channel_to(module_mesh.address) as channel:
+        methods = [each for each in every_method(channel) if "AdminService" in each or each.endswith("CreateToken")]
+        assert len(methods) >= 4
+        for method in methods:
+            assert code_of(channel, method, tokens["plain"]) == grpc.StatusCode.PERMISSION_DENIED, method
+            assert code_of(channel, method, tokens["admin"]) != grpc.StatusCode.PERMISSION_DENIED, method
 
 
 def test_tracing_is_off_without_the_otel_variables(mesh):

@@ -5,8 +5,11 @@ from typing import Annotated
 import typer
 
 from berth.cli import admin, certs, changes, jobs, ledger, mesh, replay, run, submit, tokens
+from berth.cli.acting import ActingGroup
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=ActingGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -27,6 +30,7 @@ def berth(
 
 
 app.command()(mesh.up)
+app.command()(mesh.reload)
 app.command()(mesh.down)
 app.command()(mesh.serve)
 # Options after the job's program belong to that program, even with no "--" before it.

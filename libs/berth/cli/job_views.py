@@ -41,11 +41,14 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         "Requests": ", ".join(f"{name}={format_amount(name, amount)}" for name, amount in job.requests.items()),
         "Labels": ", ".join(f"{key}={value}" for key, value in job.labels.items()),
         "Submitted": job.submit_time,
+        "Submitted with": _describe_token(job.submitted_with, job.user),
         "Cancel asked": cancel and cancel.time,
         "Cancelled by": cancel and _with_detail(cancel.user, cancel.reason),
+        "Cancelled with": cancel and _describe_token(cancel.cancelled_with, cancel.user),
         "Cancel withdrawn": "by a retry" if cancel and cancel.withdrawn else None,
         "Finished": job.finish_time,
         "Trace": job.trace_id,
+        "Note": f"only {job.user} or an administrator sees more" if job.redacted else None,
     }
     print_table(None, ((f"{name}:", value) for name, value in facts.items() if value not in (None, "")))
     if job.runs:
@@ -62,6 +65,13 @@ def describe_end(job: "Job") -> str:
     if job.group.first_failure:
         text += f"; first failure: {_describe_member(job.group.first_failure)}"
     return harmless(text)
+
+
+def _describe_token(recorded: str | None, user: str) -> str | None:
+    if not recorded:
+        return None
+    administrator, _, name = recorded.rpartition("/")
+    return f"token {name} of {administrator}, acting for {user}" if administrator else f"token {name}"
 
 
 def _describe_member(job: "Job") -> str:

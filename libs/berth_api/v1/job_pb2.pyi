@@ -541,6 +541,8 @@ class Job(_message.Message):
     GROUP_ID_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    SUBMITTED_WITH_FIELD_NUMBER: _builtins.int
+    REDACTED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique and never reused. Treat it as opaque text."""
     name: _builtins.str
@@ -569,6 +571,10 @@ class Job(_message.Message):
     """The group that it is a member of, if any."""
     index: _builtins.int
     """Its place in that group, from 0."""
+    submitted_with: _builtins.str
+    """The name of the token that submitted it; ADMINISTRATOR/NAME if an administrator acted for its owner."""
+    redacted: _builtins.bool
+    """It is another user's, so its name, labels, messages, exit codes, trace and tokens are left out."""
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it needs of a node: CPU in millicores, and the rest in whole units, such as bytes."""
@@ -620,10 +626,12 @@ class Job(_message.Message):
         group_id: _builtins.str = ...,
         index: _builtins.int | None = ...,
         group: Global___Group | None = ...,
+        submitted_with: _builtins.str = ...,
+        redacted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "index", b"index", "submit_time", b"submit_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "cluster", b"cluster", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "trace_id", b"trace_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "cluster", b"cluster", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -714,12 +722,15 @@ class Cancellation(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     WITHDRAWN_FIELD_NUMBER: _builtins.int
+    CANCELLED_WITH_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Who asked."""
     reason: _builtins.str
     """The reason they gave, if any."""
     withdrawn: _builtins.bool
     """A retry has since queued the job again."""
+    cancelled_with: _builtins.str
+    """The name of the token that asked; ADMINISTRATOR/NAME if an administrator acted for the user."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When they asked."""
@@ -731,10 +742,11 @@ class Cancellation(_message.Message):
         reason: _builtins.str = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
         withdrawn: _builtins.bool = ...,
+        cancelled_with: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "time", b"time", "user", b"user", "withdrawn", b"withdrawn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_with", b"cancelled_with", "reason", b"reason", "time", b"time", "user", b"user", "withdrawn", b"withdrawn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -766,7 +778,7 @@ class JobFilter(_message.Message):
     node: _builtins.str
     """The latest run is on this node."""
     label_selector: _builtins.str
-    """A Kubernetes label selector over the job's labels."""
+    """A Kubernetes label selector over the job's labels. It finds the caller's jobs only, but all for an administrator."""
     group_id: _builtins.str
     """A member of this group."""
     groups: _builtins.bool

@@ -28,6 +28,8 @@ if _version_not_supported:
 class SubmitServiceStub:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
     def __init__(self, channel):
@@ -91,6 +93,8 @@ class SubmitServiceStub:
 class SubmitServiceServicer:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
     def SubmitJobs(self, request, context):
@@ -123,6 +127,7 @@ class SubmitServiceServicer:
 
     def CancelJobs(self, request, context):
         """Cancels jobs: queued ones at once, the others once their run has stopped.
+        A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,7 +142,7 @@ class SubmitServiceServicer:
 
     def ReadLogs(self, request, context):
         """Streams a job's output, run after run, or that of a group's members.
-        Standard output and standard error are merged.
+        Standard output and standard error are merged. Only for the job's owner and administrators.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -228,6 +233,8 @@ def add_SubmitServiceServicer_to_server(servicer, server):
 class SubmitService:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
     @staticmethod

@@ -29,6 +29,8 @@ GRPC_VERSION: str
 class SubmitServiceStub:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
     @_typing.overload
@@ -44,12 +46,14 @@ class SubmitServiceStub:
     WatchJobs: _grpc.UnaryStreamMultiCallable[_submit_pb2.WatchJobsRequest, _submit_pb2.WatchJobsResponse]
     """Streams changes of state, in the order in which they reached the disk."""
     CancelJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.CancelJobsRequest, _submit_pb2.CancelJobsResponse]
-    """Cancels jobs: queued ones at once, the others once their run has stopped."""
+    """Cancels jobs: queued ones at once, the others once their run has stopped.
+    A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
+    """
     RetryJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.RetryJobRequest, _submit_pb2.RetryJobResponse]
     """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
     ReadLogs: _grpc.UnaryStreamMultiCallable[_submit_pb2.ReadLogsRequest, _submit_pb2.ReadLogsResponse]
     """Streams a job's output, run after run, or that of a group's members.
-    Standard output and standard error are merged.
+    Standard output and standard error are merged. Only for the job's owner and administrators.
     """
     ExplainJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]
     """Says why a job is in its state, and what would let it start."""
@@ -62,6 +66,8 @@ class SubmitServiceStub:
 class SubmitServiceAsyncStub(SubmitServiceStub):
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -74,12 +80,14 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     WatchJobs: _aio.UnaryStreamMultiCallable[_submit_pb2.WatchJobsRequest, _submit_pb2.WatchJobsResponse]  # type: ignore[assignment]
     """Streams changes of state, in the order in which they reached the disk."""
     CancelJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.CancelJobsRequest, _submit_pb2.CancelJobsResponse]  # type: ignore[assignment]
-    """Cancels jobs: queued ones at once, the others once their run has stopped."""
+    """Cancels jobs: queued ones at once, the others once their run has stopped.
+    A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
+    """
     RetryJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.RetryJobRequest, _submit_pb2.RetryJobResponse]  # type: ignore[assignment]
     """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
     ReadLogs: _aio.UnaryStreamMultiCallable[_submit_pb2.ReadLogsRequest, _submit_pb2.ReadLogsResponse]  # type: ignore[assignment]
     """Streams a job's output, run after run, or that of a group's members.
-    Standard output and standard error are merged.
+    Standard output and standard error are merged. Only for the job's owner and administrators.
     """
     ExplainJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]  # type: ignore[assignment]
     """Says why a job is in its state, and what would let it start."""
@@ -91,6 +99,8 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
 class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
     @_abc_1.abstractmethod
@@ -131,7 +141,9 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _submit_pb2.CancelJobsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.CancelJobsResponse, _abc.Awaitable[_submit_pb2.CancelJobsResponse]]:
-        """Cancels jobs: queued ones at once, the others once their run has stopped."""
+        """Cancels jobs: queued ones at once, the others once their run has stopped.
+        A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
+        """
 
     @_abc_1.abstractmethod
     def RetryJob(
@@ -148,7 +160,7 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_submit_pb2.ReadLogsResponse], _abc.AsyncIterator[_submit_pb2.ReadLogsResponse]]:
         """Streams a job's output, run after run, or that of a group's members.
-        Standard output and standard error are merged.
+        Standard output and standard error are merged. Only for the job's owner and administrators.
         """
 
     @_abc_1.abstractmethod

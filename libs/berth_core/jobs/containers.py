@@ -52,16 +52,26 @@ def _check_container(container: Fields, path: str, review: Review) -> str:
     texts(container.get("args"), f"{path}.args")
     text(container.get("workingDir"), f"{path}.workingDir")
     choice(container.get("restartPolicy"), f"{path}.restartPolicy", ("Always", "OnFailure", "Never"), "Never")
+    _check_env_form(container.get("env"), f"{path}.env")
     for at, variable in entries(container.get("env"), f"{path}.env"):
         _check_variable(variable, at, review)
     check_resources(container.get("resources"), f"{path}.resources", review)
     return name
 
 
+def _check_env_form(env: object, path: str) -> None:
+    """The usual errors would quote KEY=VALUE, and a value may be a secret."""
+    if isinstance(env, str) or (isinstance(env, list) and any(isinstance(entry, str) for entry in env)):
+        raise FieldError(path, "expected a list of mappings; write each variable as {name: KEY, value: VALUE}")
+
+
 def _check_variable(variable: Fields, path: str, review: Review) -> None:
     review.check_keys(variable, ENV, path)
     name = text(variable.get("name"), f"{path}.name")
     if not name or "=" in name or not (name.isascii() and name.isprintable()):
-        raise FieldError(f"{path}.name", f'{describe(name)} is not a variable name; use printable ASCII other than "="')
+        shown = describe(name.partition("=")[0] + "=..." if "=" in name else name)
+        raise FieldError(f"{path}.name", f'{shown} is not a variable name; use printable ASCII other than "="')
+    if not isinstance(variable.get("value"), str | None):  # The usual error would quote what may be a secret.
+        raise FieldError(f"{path}.value", "expected text; put it in quotes")
     if text(variable.get("value"), f"{path}.value") and variable.get("valueFrom"):
         raise FieldError(path, "it has both value and valueFrom; remove one")

@@ -1,0 +1,114 @@
+"""The limits of an endpoint that users reach: how often they call, and how much it holds for them at once."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from berth_core.errors import InputError, UnavailableError
+from berth_runtime.config import Limits
+from berth_runtime.failures import OverloadError
+
+_BURST_SECONDS = 10.0
+# One user may take half of each, which leaves room for the others.
+_MAX_CALLS = 4096
+_MAX_BYTES = 128 * 2**20
+_MAX_RECEIVING = 16  # A request's size is known only once it is here.
+_MAX_STREAMS = 10_000
+_RECEIVE_SECONDS = 60.0
+_BUSY_SECONDS = 0.25
+_STREAM_RETRY_SECONDS = 2.0
+_FEW_USERS = 1024
+
+
+@dataclass(slots=True)
+class _Load:
+    receiving: asyncio.Semaphore
+    calls: int = 0
+    streams: int = 0
+    size: int = 0
+    # The token bucket: each call moves this on by its share of a second, and a burst may move it only so far ahead.
+    paid_until: float = field(default_factory=time.monotonic)
+
+
+class Gate:
+    def __init__(self, limits: Limits, max_message_bytes: int) -> None:
+        self.server_options = {
+            "grpc.max_receive_message_length": max_message_bytes,
+            "grpc.http2.bdp_probe": 0,  # Or gRPC widens its windows, and buffers requests that nobody has asked for.
+        }
+        self._limits = limits
+        self._all = _Load(asyncio.Semaphore(_MAX_RECEIVING))
+        self._users: dict[str, _Load] = {}
+        self._sweep_at = _FEW_USERS
+
+    async def admit(
+        self, user: str, stream: bool, receive: Callable[[], Awaitable[Any]], answer: Callable[[bytes], Awaitable[Any]]
+    ) -> Any:
+        """Receive a request and answer it, or raise OverloadError."""
+        own = self._users.get(user) or self._add_user(user)
+        self._check_room(user, own, stream)
+        self._charge(user, own)
+        size = 0
+        self._hold(own, not stream, stream, 0)
+        try:
+            request = await self._receive(own, receive)
+            if own.size + len(request) > _MAX_BYTES // 2 or self._all.size + len(request) > _MAX_BYTES:
+                message = "Berth holds as many bytes of requests as it may. Send fewer large ones at once."
+                raise OverloadError("TOO_MANY_BYTES", message, _BUSY_SECONDS)
+            size = len(request)
+            self._hold(own, 0, 0, size)
+            return await answer(request)
+        finally:
+            self._hold(own, -(not stream), -stream, -size)
+
+    async def _receive(self, own: _Load, receive: Callable[[], Awaitable[Any]]) -> bytes:
+        try:
+            async with own.receiving, self._all.receiving, asyncio.timeout(_RECEIVE_SECONDS):
+                request = await receive()
+        except TimeoutError:
+            raise UnavailableError(f"the request did not arrive within {_RECEIVE_SECONDS:g} s") from None
+        if not isinstance(request, bytes):
+            raise InputError("the call has no request. Send one message.")
+        return request
+
+    def _hold(self, own: _Load, calls: int, streams: int, size: int) -> None:
+        for load in (own, self._all):
+            load.calls += calls
+            load.streams += streams
+            load.size += size
+
+    def _check_room(self, user: str, own: _Load, stream: bool) -> None:
+        if not stream:
+            if own.calls >= _MAX_CALLS // 2 or self._all.calls >= _MAX_CALLS:
+                message = "Berth is busy with as many calls as it takes. Make fewer at once."
+                raise OverloadError("TOO_MANY_CALLS", message, _BUSY_SECONDS)
+        elif own.streams >= (limit := self._limits.streams_per_user):
+            message = (
+                f"{user} has {limit:,} watches and logs open, which is the limit. "
+                "Close some, or have limits.streamsPerUser raised."
+            )
+            raise OverloadError("TOO_MANY_STREAMS", message, _STREAM_RETRY_SECONDS)
+        elif self._all.streams >= max(_MAX_STREAMS, 2 * limit):
+            message = "Berth has as many watches and logs open as it takes. Try again later."
+            raise OverloadError("TOO_MANY_STREAMS", message, _STREAM_RETRY_SECONDS)
+
+    def _charge(self, user: str, own: _Load) -> None:
+        now, rate = time.monotonic(), self._limits.calls_per_second_per_user
+        if (early := own.paid_until - now - _BURST_SECONDS) > 0:
+            message = (
+                f"{user} makes more than {rate:g} calls a second. "
+                "Put more jobs in each call, or have limits.callsPerSecondPerUser raised."
+            )
+            raise OverloadError("RATE_LIMITED", message, max(early, 0.01))
+        own.paid_until = max(own.paid_until, now) + 1 / rate
+
+    def _add_user(self, user: str) -> _Load:
+        if len(self._users) >= self._sweep_at:
+            now = time.monotonic()
+            self._users = {
+                name: load for name, load in self._users.items() if load.calls or load.streams or load.paid_until > now
+            }
+            self._sweep_at = max(_FEW_USERS, 2 * len(self._users))
+        return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING // 2)))

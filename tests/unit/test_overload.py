@@ -1,0 +1,77 @@
+"""What Submit holds at once stays bounded."""
+
+import asyncio
+import time
+from collections import Counter
+
+import pytest
+
+from berth_ledger.tokens import Token
+from berth_runtime.config import Limits
+from berth_runtime.failures import OverloadError
+from berth_runtime.gate import Gate
+from berth_submit.backlog import Backlog
+from berth_submit.credentials import Credentials, digest, new_secret
+
+
+class CountingLedger:
+    def __init__(self, answer):
+        self.answer, self.reads = answer, 0
+
+    async def read(self, _work):
+        self.reads += 1
+        return self.answer.copy() if isinstance(self.answer, dict) else self.answer
+
+
+@pytest.mark.parametrize(("size", "held", "reason"), [(1, 2048, "TOO_MANY_CALLS"), (16 << 20, 4, "TOO_MANY_BYTES")])
+def test_one_user_gets_half_of_what_is_held_at_once(size, held, reason):
+    async def scenario():
+        gate, request, release = Gate(Limits(), 0), bytes(size), asyncio.Event()
+
+        async def receive():
+            return request
+
+        def call(user):
+            return asyncio.create_task(gate.admit(user, False, receive, lambda _: release.wait()))
+
+        calls = [*(call("greedy") for _ in range(held)), call("modest")]
+        with pytest.raises(OverloadError) as refusal:
+            await call("greedy")
+        assert refusal.value.reason == reason
+        release.set()
+        assert all(await asyncio.gather(*calls))
+        assert await call("greedy")
+
+    asyncio.run(scenario())
+
+
+def test_wrong_tokens_share_one_read_and_a_change_made_elsewhere_arrives():
+    async def scenario():
+        secret, ledger = new_secret(), CountingLedger({})
+        credentials = Credentials(ledger, "folder", "root")
+        running = asyncio.create_task(credentials.run())
+        flood = (credentials.authenticate(new_secret()) for _ in range(2000))
+        answers = await asyncio.gather(*flood, return_exceptions=True)
+        assert Counter(type(answer) for answer in answers) == {type(None): 256, OverloadError: 1744}
+        assert ledger.reads <= 2
+        ledger.answer[digest(secret)] = Token("user", "name", 0, "root", time.time(), None, None)
+        assert (await credentials.authenticate(secret)).user == "user"
+        ledger.answer.clear()
+        async with asyncio.timeout(10):
+            while await credentials.authenticate(secret):
+                await asyncio.sleep(0.05)
+        running.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_jobs_are_not_counted_again_far_from_a_limit():
+    async def scenario():
+        ledger = CountingLedger((Counter(), 0))
+        backlog = Backlog(Limits(), ledger)
+        for number in range(1, 1000):
+            async with backlog.room_for("user", 1):
+                backlog.note("user", 1, number)
+        assert ledger.reads == 1
+
+    asyncio.run(scenario())
