@@ -13,12 +13,14 @@ from rich.console import Console
 
 from berth.replay.errors import ReplayError
 from berth.replay.work_folder import is_in_memory
-from tests.benchmarks import kubernetes, lone_job, report, sweep, trace_replay, vela_testbed
+from tests.benchmarks import copies, kubernetes, lone_job, postgresql, report, sweep, trace_replay, vela_testbed
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 
 BENCHMARKS = {
     "trace": trace_replay,
     "testbed": vela_testbed,
+    "postgresql": postgresql,
+    "copies": copies,
     "lone-job": lone_job,
     "sweep": sweep,
     "kubernetes": kubernetes,

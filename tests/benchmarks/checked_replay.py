@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from berth.replay.placements import fetch_placements, write_placements
-from berth.replay.plan import read_plan
-from berth.replay.playback import play
+from berth.replay.plan import Plan, read_plan
+from berth.replay.playback import Outcome, play
+from berth.replay.private_mesh import PrivateMesh
 from tests.benchmarks.figures import Figure, WrongResultError
 from tests.benchmarks.process_usage import ProcessUsage
 from tests.support.placement_checker import find_faults
@@ -16,17 +17,7 @@ def checked_replay(
     folder: Path, yardstick: float, nodes: Path, jobs: Path, clusters: int, config: Path | None = None
 ) -> list[Figure]:
     plan = read_plan(nodes, jobs, clusters, config)
-    state_dir, placements = folder / "state", folder / "placements.csv"
-    state_dir.mkdir(mode=0o700)
-    with plan.mesh(state_dir) as mesh:
-        usage = ProcessUsage(state_dir)
-        outcome = play(mesh, plan.workload, usage)
-        write_placements(placements, rows := fetch_placements(mesh))
-        usage_figures = usage.figures()
-    if len(rows) != outcome.placed:
-        raise WrongResultError(f"{outcome.placed:,} placements were timed, but the ledger has {len(rows):,}")
-    if faults := find_faults(nodes, jobs, placements, state_dir):
-        raise WrongResultError(f"the checker found {len(faults):,} faults, first {faults[0]}")
+    outcome, usage_figures = replay(folder, plan, nodes, jobs)
     rate = outcome.placements_per_second
     gpus = Figure("GPUs allocated", outcome.gpus_allocated, f"of {outcome.gpus_total:,}")
     return [
@@ -37,3 +28,22 @@ def checked_replay(
         Figure("conflicts", outcome.conflicts, ""),
         *usage_figures,
     ]
+
+
+def replay(folder: Path, plan: Plan, nodes: Path, jobs: Path) -> tuple[Outcome, list[Figure]]:
+    """Return the outcome, if it is right, and what the processes used."""
+    state_dir = folder / "state"
+    state_dir.mkdir(mode=0o700, parents=True)
+    with plan.mesh(state_dir) as mesh:
+        usage = ProcessUsage(state_dir)
+        outcome = play(mesh, plan.workload, usage)
+        check(mesh, outcome, nodes, jobs, folder / "placements.csv")
+        return outcome, usage.figures()
+
+
+def check(mesh: PrivateMesh, outcome: Outcome, nodes: Path, jobs: Path, placements: Path) -> None:
+    write_placements(placements, rows := fetch_placements(mesh))
+    if len(rows) != outcome.placed:
+        raise WrongResultError(f"{outcome.placed:,} placements were timed, but the ledger has {len(rows):,}")
+    if faults := find_faults(nodes, jobs, placements, mesh.state.path):
+        raise WrongResultError(f"the checker found {len(faults):,} faults, first {faults[0]}")

@@ -13,6 +13,7 @@ class Figure:
     decimals: int = 0
     at_least: float | None = None
     under: float | None = None
+    at_most: float | None = None
 
 
 class UnavailableError(Exception):

@@ -30,6 +30,8 @@ def row(same_figure: Sequence[Figure]) -> tuple[str, ...]:
         target, verdict = f">= {figure.at_least:g}", _verdict(median >= figure.at_least)
     elif figure.under is not None:
         target, verdict = f"< {figure.under:g}", _verdict(median < figure.under)
+    elif figure.at_most is not None:
+        target, verdict = f"<= {figure.at_most:g}", _verdict(median <= figure.at_most)
     return figure.name, middle, figure.unit, "" if low == high else f"{low} to {high}", target, verdict
 
 
