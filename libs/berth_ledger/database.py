@@ -23,7 +23,7 @@ class LedgerFullError(UnavailableError):
     """The ledger's disk is full. Nothing of the write was stored."""
 
     def __init__(self, ledger: object) -> None:
-        super().__init__(f"the disk that holds the ledger {ledger} is full; free some space on it, and try again")
+        super().__init__(f"the disk that holds the ledger {ledger} is full")
 
 
 class Transaction(ABC):

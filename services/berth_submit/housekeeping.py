@@ -1,15 +1,83 @@
-import asyncio
+"""Deadlines and retention. Every Submit does this, and the first to get there acts."""
 
-from berth_ledger import groups
-from berth_ledger.database import Ledger
-from berth_runtime.config import Config
+import asyncio
+import time
+from collections.abc import Callable, Sized
+
+from berth_ledger import groups, retention
+from berth_ledger.database import Ledger, Transaction
+from berth_runtime.config import Config, Retention
+from berth_runtime.tasks import keep_running, until_first_ends
 
 _CHECK_SECONDS = 1.0
+_LONGEST_PRUNING_PAUSE = 60.0
+_LONGEST_SWEEP_PAUSE = 3600.0
+_TEMPLATES_AT_ONCE = 1000
 
 
 async def keep_house(config: Config, ledger: Ledger) -> None:
-    """Fail groups that have run out of time. Every Submit does this, and the first to get there acts."""
+    await until_first_ends(
+        keep_running("enforcing deadlines", lambda: _enforce_deadlines(ledger)),
+        keep_running("retention", lambda: _retain(ledger, config.retention)),
+    )
+
+
+async def _enforce_deadlines(ledger: Ledger) -> None:
     while True:
         if await ledger.read(groups.overdue):
             await ledger.write(groups.enforce_deadlines)
         await asyncio.sleep(_CHECK_SECONDS)
+
+
+async def _retain(ledger: Ledger, kept: Retention) -> None:
+    pause = min(max(min(kept.job_seconds, kept.event_seconds) / 4, 0.1), _LONGEST_PRUNING_PAUSE)
+    sweep_pause = min(kept.job_seconds, _LONGEST_SWEEP_PAUSE)
+    swept_at = time.monotonic()
+    while True:
+        await asyncio.sleep(pause)
+        await prune(ledger, kept)
+        if time.monotonic() - swept_at >= sweep_pause:
+            await sweep(ledger, kept)
+            swept_at = time.monotonic()
+
+
+async def prune(ledger: Ledger, kept: Retention) -> None:
+    """Remove old jobs and events. Indexes find both, so this is cheap when there are none."""
+    await _remove_all(ledger, retention.old_jobs, retention.remove_jobs, kept.job_seconds)
+    await _remove_all(ledger, retention.old_events, retention.remove_events, kept.event_seconds)
+
+
+async def _remove_all(
+    ledger: Ledger,
+    find: Callable[[Transaction, float], Sized],
+    remove: Callable[[Transaction, float], None],
+    seconds: float,
+) -> None:
+    began = time.monotonic()
+    # What grows old meanwhile waits for the next round, or a busy ledger would keep this one going for ever.
+    while await ledger.read(find, seconds + (writing_from := time.monotonic()) - began):
+        await ledger.write(remove, seconds)
+        await asyncio.sleep(min(time.monotonic() - writing_from, 1))  # Leaves the lock to others half the time.
+
+
+async def sweep(ledger: Ledger, kept: Retention) -> None:
+    """Remove the request ids and templates that no job needs. An index for this would slow every submission."""
+    after: retention.RequestKey | None = ("", "")
+    while after:
+        spent, after = await ledger.read(retention.spent_requests, kept.job_seconds, after)
+        if spent:
+            await ledger.write(retention.remove_requests, kept.job_seconds, spent)
+    last = 0
+    while templates := await ledger.read(retention.templates_after, last):
+        await _remove_unused(ledger, set(templates))
+        last = templates[-1]
+
+
+async def _remove_unused(ledger: Ledger, templates: set[int]) -> None:
+    last_job, more = 0, True
+    while more and templates:
+        used, last_job, more = await ledger.read(retention.templates_in_use, last_job)
+        templates -= used
+    unused = list(templates)
+    for start in range(0, len(unused), _TEMPLATES_AT_ONCE):
+        await ledger.write(retention.remove_templates, unused[start : start + _TEMPLATES_AT_ONCE], last_job)

@@ -8,40 +8,82 @@ from collections import deque
 from collections.abc import Container
 from pathlib import Path
 
+from berth_connectors.local.shim import LOG_HEAD_BYTES
+
 KEPT_OUTPUTS = 10_000
+KEPT_BYTES = 16 * 2**30
 PIECE_BYTES = 256 * 1024
 UID_PATTERN = re.compile(r"[a-z0-9-]{1,64}")
+_WORK_SIZE = "work-size"  # Saves walking every kept working folder at each start.
 
 
 class Outputs:
-    def __init__(self, folder: Path, kept: int) -> None:
+    def __init__(self, folder: Path, kept: int, kept_bytes: int = KEPT_BYTES) -> None:
         self.folder = folder
         self._kept = kept
-        self._retired: deque[str] = deque()  # Oldest first.
+        self._kept_bytes = kept_bytes
+        self._retired: deque[tuple[str, int]] = deque()  # With their sizes, oldest first.
+        self._retired_bytes = 0
 
     def load(self, live_uids: Container[str]) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)
         with os.scandir(self.folder) as entries:
             ages = sorted((entry.stat().st_mtime_ns, entry.name) for entry in entries if entry.name not in live_uids)
-        self._retired.extend(uid for _, uid in ages)
+        for _, uid in ages:
+            work_bytes = 0
+            with contextlib.suppress(OSError, ValueError):
+                work_bytes = int((self.folder / uid / _WORK_SIZE).read_bytes())
+            self._count(uid, work_bytes)
 
     def retire(self, uid: str) -> None:
-        """Keep a forgotten run's output in place of the oldest."""
+        """Keep a forgotten run's output in place of the oldest. The newest stays, whatever its size."""
+        work, work_bytes = self.folder / uid / "work", 0
         with contextlib.suppress(OSError):
-            (self.folder / uid / "work").rmdir()  # Only if the job left nothing in it.
+            work.rmdir()  # Only if the job left nothing in it.
+        for parent, folders, files in os.walk(work):
+            work_bytes += sum(_bytes_on_disk(os.path.join(parent, name)) for name in folders + files)
+        if work_bytes:
+            with contextlib.suppress(OSError):
+                (self.folder / uid / _WORK_SIZE).write_text(str(work_bytes))
         with contextlib.suppress(FileNotFoundError):
             os.utime(self.folder / uid)
-            self._retired.append(uid)
-        while len(self._retired) > self._kept:
-            shutil.rmtree(self.folder / self._retired.popleft(), ignore_errors=True)
+            self._count(uid, work_bytes)
+        while len(self._retired) > self._kept or (self._retired_bytes > self._kept_bytes and len(self._retired) > 1):
+            oldest, size = self._retired.popleft()
+            self._retired_bytes -= size
+            shutil.rmtree(self.folder / oldest, ignore_errors=True)
 
-    def read(self, uid: str, offset: int) -> bytes:
+    def read(self, uid: str, offset: int) -> tuple[bytes, int]:
+        """Return the log's next piece, and the offset of the one after. A note stands for what has been trimmed."""
         if not UID_PATTERN.fullmatch(uid):
-            return b""
+            return b"", offset
         try:
             with open(self.folder / uid / "log", "rb", buffering=0) as log:
-                if offset >= os.fstat(log.fileno()).st_size:
-                    return b""
-                return os.pread(log.fileno(), PIECE_BYTES, offset)
+                return _read_piece(log.fileno(), offset)
         except FileNotFoundError:
-            return b""
+            return b"", offset
+
+    def _count(self, uid: str, work_bytes: int) -> None:
+        size = work_bytes + _bytes_on_disk(self.folder / uid / "log")
+        self._retired.append((uid, size))
+        self._retired_bytes += size
+
+
+def _bytes_on_disk(path: str | Path) -> int:
+    try:
+        return os.lstat(path).st_blocks * 512
+    except OSError:
+        return 0
+
+
+def _read_piece(log: int, offset: int) -> tuple[bytes, int]:
+    if offset >= os.fstat(log).st_size:
+        return b"", offset
+    piece = os.pread(log, PIECE_BYTES, offset)
+    if offset + len(piece) > LOG_HEAD_BYTES and b"\0" in piece:
+        # Asked after the read, since the shim may trim at any moment. It fails if the job has shortened its log.
+        with contextlib.suppress(OSError):
+            if (data := os.lseek(log, offset, os.SEEK_DATA)) > offset:
+                return f"\n[berth: {data - offset:,} bytes of this log were not kept]\n".encode(), data
+            piece = piece[: os.lseek(log, offset, os.SEEK_HOLE) - offset]
+    return piece, offset + len(piece)

@@ -107,8 +107,8 @@ class ProcessRunner:
         while True:
             # Looked at before the read, so that the last words of a run are never missed.
             more_may_come = follow and run is not None and not run.over.is_set()
-            if piece := await asyncio.to_thread(self._outputs.read, uid, offset):
-                offset += len(piece)
+            piece, offset = await asyncio.to_thread(self._outputs.read, uid, offset)
+            if piece:
                 pause = _SHORTEST_PAUSE
                 yield piece
             elif run is not None and more_may_come:

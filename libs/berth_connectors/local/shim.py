@@ -23,8 +23,14 @@ STOP = "stop"
 EVENTS = "events"
 CONTROL = "control"  # A byte on this pipe makes the shim look for STOP.
 ENDED_EVENT = b"e"
+# A log keeps its start and its end. Both are whole numbers of any file system's blocks.
+LOG_HEAD_BYTES = 16 * 2**20
+LOG_TAIL_BYTES = 48 * 2**20
 
 _EVENTS_DESCRIPTOR = 0
+_LOG_DESCRIPTOR = 1
+_LOG_CHECK_SECONDS = 1.0
+_PUNCH_HOLE_AND_KEEP_SIZE = 3
 _LEFTOVER_GRACE_SECONDS = 2.0
 _PR_SET_CHILD_SUBREAPER = 36
 _SHUTDOWN_SIGNALS = (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP)
@@ -79,6 +85,19 @@ def _adopt_orphans() -> None:
         except ImportError:
             return
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def _trim_log() -> None:
+    """Give a long log's middle back to the disk. No byte moves, so the job can write meanwhile."""
+    excess = (os.fstat(_LOG_DESCRIPTOR).st_size - LOG_HEAD_BYTES - LOG_TAIL_BYTES) // 2**20 * 2**20
+    if excess > 0 and sys.platform == "linux":
+        try:
+            import ctypes
+
+            span = map(ctypes.c_long, (LOG_HEAD_BYTES, excess))
+            ctypes.CDLL(None).fallocate(_LOG_DESCRIPTOR, _PUNCH_HOLE_AND_KEEP_SIZE, *span)
+        except (ImportError, OSError):
+            return
 
 
 def _exec_job(argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, errors: int) -> None:
@@ -170,8 +189,10 @@ class _Job:
             self._signal_tree(_signal.SIGKILL)  # Orphans are not this process's children here.
 
     def _sleep(self, seconds: float | None) -> None:
-        if select.select([self._control], [], [], None if seconds is None else min(max(seconds, 0), 86400))[0]:
+        seconds = _LOG_CHECK_SECONDS if seconds is None else min(max(seconds, 0), _LOG_CHECK_SECONDS)
+        if select.select([self._control], [], [], seconds)[0]:
             os.read(self._control, 4096)
+        _trim_log()
 
     def _reap(self) -> bool:
         """Collect the children that have ended, and return whether any is left."""
