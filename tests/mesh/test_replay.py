@@ -110,7 +110,8 @@ def test_production_trace(tmp_path, name):
 
 
 def test_table_for_people_and_placements_for_spreadsheets(tmp_path, sandbox):
-    done = replay(*sandbox.inputs, "--clusters", 2, "--placements", tmp_path / "out.csv", env=sandbox.env)
+    env = sandbox.env | {"BERTH_LEDGER": "a replay that used this would fail"}
+    done = replay(*sandbox.inputs, "--clusters", 2, "--placements", tmp_path / "out.csv", env=env)
     assert (done.returncode, done.stderr) == (0, "")
     assert "1 of 2 jobs" in done.stdout
     assert "2 of 2 (100.0%)" in done.stdout

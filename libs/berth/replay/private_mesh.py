@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -55,6 +56,8 @@ def private_mesh(config: Mapping[str, object], folder: Path) -> Iterator[Private
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
+            # With the operator's BERTH_LEDGER, the replay's jobs would land in a real queue.
+            env={name: value for name, value in os.environ.items() if not name.startswith("BERTH_")},
         )
     try:
         deadline = time.monotonic() + START_SECONDS
