@@ -12,12 +12,17 @@ from tests.support.traps import Traps
 
 
 @pytest.fixture(scope="module")
-def traps(tmp_path_factory):
+def traps(tmp_path_factory, ledger):
     return Traps(tmp_path_factory.mktemp("faults"))
 
 
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def ledger(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def module_mesh(tmp_path_factory, traps):
+def module_mesh(tmp_path_factory, traps, ledger):
     folder = tmp_path_factory.mktemp("mesh")
     nodes = [
         ("solo", {"cpu": 4}, {"case": "solo"}),
@@ -25,7 +30,7 @@ def module_mesh(tmp_path_factory, traps):
         ("b", {"cpu": 8}, {"case": "pair"}),
     ]
     config = {"clusters": [simulated(folder, "sim", nodes)], "reservationSeconds": 1, "agentTimeoutSeconds": 1}
-    with Mesh(folder, config, traps.env) as mesh:
+    with Mesh(folder, config, traps.env, ledger) as mesh:
         yield mesh
 
 
