@@ -36,9 +36,13 @@ class AsyncClient:
         *,
         token: str | None = None,
         state_dir: str | os.PathLike[str] | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        allow_unencrypted_off_loopback: bool = False,
         retry_seconds: float = RETRY_SECONDS,
+        as_user: str | None = None,
     ) -> None:
-        self._transport = AsyncTransport(Contact(Locator(address, token, state_dir), retry_seconds))
+        locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback)
+        self._transport = AsyncTransport(Contact(locator, retry_seconds, as_user))
 
     async def __aenter__(self) -> Self:
         return self

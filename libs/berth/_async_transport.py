@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 
 import grpc
 
+from berth._dialling import dial
+from berth._endpoint import Endpoint
 from berth._errors import BerthError
 from berth._policy import CALL_SECONDS, Contact, Operation
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
-from berth_runtime.channel_options import CLIENT_OPTIONS
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ class AsyncTransport:
     def __init__(self, contact: Contact) -> None:
         self._contact = contact
         self._channels: list[grpc.aio.Channel] = []
-        self._stubs: dict[str, object] = {}
+        self._stubs: dict[Endpoint, object] = {}
 
     async def close(self) -> None:
         self._contact.closed = True
@@ -65,11 +66,11 @@ class AsyncTransport:
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
         endpoint = operation.begin_attempt()
-        if endpoint.address not in self._stubs:
-            channel = grpc.aio.insecure_channel(endpoint.address, CLIENT_OPTIONS)
+        if endpoint not in self._stubs:
+            channel = dial(endpoint, grpc.aio.insecure_channel, grpc.aio.secure_channel)
             self._channels.append(channel)
-            self._stubs[endpoint.address] = SubmitServiceStub(channel)
-        rpc = getattr(self._stubs[endpoint.address], method)
+            self._stubs[endpoint] = SubmitServiceStub(channel)
+        rpc = getattr(self._stubs[endpoint], method)
         return rpc(request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
 
     async def _repeat(self, operation: Operation, attempt: Callable[[], Awaitable[T]]) -> T:

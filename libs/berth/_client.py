@@ -31,6 +31,7 @@ class Client:
     """A connection to a mesh, which threads may share.
 
     With no arguments it uses BERTH_ADDRESS and BERTH_TOKEN, or else the mesh that `berth up` runs in BERTH_STATE_DIR.
+    `address` may list several, with commas. TLS is used with `ca_file` or BERTH_CA_FILE, and off loopback.
     While the mesh is out of reach, calls are repeated for up to `retry_seconds`.
     """
 
@@ -40,9 +41,13 @@ class Client:
         *,
         token: str | None = None,
         state_dir: str | os.PathLike[str] | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        allow_unencrypted_off_loopback: bool = False,
         retry_seconds: float = RETRY_SECONDS,
+        as_user: str | None = None,
     ) -> None:
-        self._transport = Transport(Contact(Locator(address, token, state_dir), retry_seconds))
+        locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback)
+        self._transport = Transport(Contact(locator, retry_seconds, as_user))
 
     def __enter__(self) -> Self:
         return self

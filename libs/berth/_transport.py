@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import grpc
 
+from berth._dialling import dial
+from berth._endpoint import Endpoint
 from berth._errors import BerthError
 from berth._policy import CALL_SECONDS, Contact, Operation
-from berth_runtime.channel_options import CLIENT_OPTIONS
 
 T = TypeVar("T")
 
@@ -26,7 +27,7 @@ class Transport:
     def __init__(self, contact: Contact) -> None:
         self._contact = contact
         self._channels: list[grpc.Channel] = []
-        self._stubs: dict[tuple[str, type], Any] = {}
+        self._stubs: dict[tuple[Endpoint, type], Any] = {}
 
     def close(self) -> None:
         self._contact.closed = True
@@ -70,9 +71,9 @@ class Transport:
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
         endpoint = operation.begin_attempt()
-        key = (endpoint.address, _stub_type(request))
+        key = (endpoint, _stub_type(request))
         if key not in self._stubs:
-            channel = grpc.insecure_channel(endpoint.address, CLIENT_OPTIONS)
+            channel = dial(endpoint, grpc.insecure_channel, grpc.secure_channel)
             self._channels.append(channel)
             self._stubs[key] = key[1](channel)
         rpc = getattr(self._stubs[key], method)

@@ -1,6 +1,8 @@
 """gRPC settings that clients and servers must agree on."""
 
 MAX_MESSAGE_BYTES = 256 * 2**20
+# Services dial bare IP addresses, so they check this name instead. No public authority may issue it.
+SERVICE_NAME = "service.berth.internal"
 
 _BOTH_SIDES: list[tuple[str, int]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -22,3 +24,8 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
+
+
+def expecting(name: str) -> tuple[str, str]:
+    """Return the option that checks a server's certificate for this name, whatever address was dialled."""
+    return ("grpc.ssl_target_name_override", name)

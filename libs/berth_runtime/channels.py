@@ -1,6 +1,7 @@
 """Connections from one service to the others."""
 
 import functools
+import logging
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -8,11 +9,15 @@ from typing import Any, TypeVar, cast
 import grpc
 import tenacity
 
-from berth_core.errors import UnavailableError
-from berth_runtime.channel_options import CLIENT_OPTIONS
+from berth_core.errors import InputError, UnavailableError
+from berth_runtime.addresses import dialable, require_loopback
+from berth_runtime.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
 from berth_runtime.failures import describe
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+_NOWHERE = "unix:/dev/null"
 
 
 class _SignedChannel:
@@ -30,14 +35,28 @@ class _SignedChannel:
 
 
 class Channels:
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, tls: grpc.ChannelCredentials | None = None, *, loopback_only: bool = True) -> None:
         self._token = token
+        self._tls = tls
+        self._loopback_only = loopback_only
         self._open: dict[str, grpc.aio.Channel] = {}
 
     def to(self, address: str) -> grpc.aio.Channel:
         if address not in self._open:
-            self._open[address] = grpc.aio.insecure_channel(address, options=CLIENT_OPTIONS)
+            self._open[address] = self._connect(dialable(address))
         return cast(grpc.aio.Channel, _SignedChannel(self._open[address], self._token))
+
+    def _connect(self, address: str) -> grpc.aio.Channel:
+        if self._tls:
+            return grpc.aio.secure_channel(address, self._tls, [*CLIENT_OPTIONS, expecting(SERVICE_NAME)])
+        try:
+            if self._loopback_only:
+                require_loopback(address, "not connecting")
+        except InputError as error:
+            # The address came after the start. It counts as out of contact, and the others carry on.
+            log.error("%s", error)
+            address = _NOWHERE
+        return grpc.aio.insecure_channel(address, options=CLIENT_OPTIONS)
 
     async def close(self) -> None:
         for channel in self._open.values():

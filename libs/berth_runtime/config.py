@@ -156,6 +156,12 @@ class Tls(Section):
     public_cert: FilePath | None = None
     public_key: FilePath | None = None
 
+    @model_validator(mode="after")
+    def _check_pair(self) -> Self:
+        if (self.public_cert is None) != (self.public_key is None):
+            raise ValueError("publicCert and publicKey go together; set both or neither")
+        return self
+
 
 class Limits(Section):
     calls_per_second_per_user: float = Field(default=1000, gt=0)
@@ -195,6 +201,10 @@ class Config(Section):
     allow_unencrypted_off_loopback: bool = False
     limits: Limits = Limits()
     retention: Retention = Retention()
+
+    @property
+    def loopback_only(self) -> bool:
+        return self.tls is None and not self.allow_unencrypted_off_loopback
 
     @property
     def pool_names(self) -> list[str]:

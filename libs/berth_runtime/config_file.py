@@ -1,6 +1,7 @@
 """Reads a configuration file, and says what is wrong with it in the file's own terms."""
 
 import difflib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +15,8 @@ from berth_core.wording import describe
 from berth_runtime.config import Config
 
 _MAX_PROBLEMS = 10
+# A slip can put the database's URL anywhere in the file, and so into any message.
+_SECRET = re.compile(r"(postgres(?:ql)?://|password=)[^\s\"]*", re.IGNORECASE)
 _EXPECTED = {
     "model_type": "a mapping of keys to values",
     "model_attributes_type": "a mapping of keys to values",
@@ -34,6 +37,13 @@ Location = tuple[int | str, ...]
 
 def load_config(path: Path) -> Config:
     """Relative paths in the file are taken from its folder. An empty file is the default configuration."""
+    try:
+        return _load(path)
+    except InputError as error:
+        raise InputError(_SECRET.sub(r"\1...", str(error))) from None
+
+
+def _load(path: Path) -> Config:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -62,6 +72,8 @@ def _explain(problem: ErrorDetails) -> str:
         case "extra_forbidden":
             known = [field.alias or name for name, field in section.model_fields.items()]
             text = f"unknown key; {_suggest(str(keys[-1]), known)}"
+        case "string_type" if keys == ("ledger",):
+            text = "expected a URL, as text"
         case "missing":
             text = "this key is required"
         case "union_tag_not_found":

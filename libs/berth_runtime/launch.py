@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import importlib
-import ipaddress
 import logging
 import os
 import signal
@@ -16,7 +15,9 @@ from typing import Any
 import uvloop
 
 from berth_core.errors import InputError
+from berth_runtime.addresses import require_loopback
 from berth_runtime.config import Config
+from berth_runtime.peers import BY_CERTIFICATE, check_peer_addresses, service_token
 from berth_runtime.state_dir import StateDir
 
 _FLUSH_SECONDS = 3
@@ -29,6 +30,7 @@ def run_service(
     listen: str | None = None,
     cluster: str | None = None,
     config_path: Path | None = None,
+    health_listen: str | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises InputError for what keeps it from starting."""
     # The matrices are small, and threads would only fight the other services for the cores.
@@ -42,14 +44,21 @@ def run_service(
         raise InputError(f'--cluster is for an agent. Leave it out for "{service}".')
     listen = listen or getattr(config.services, service)[0]
     assert listen is not None
-    if not is_loopback(listen):
-        raise InputError(f"{listen} is not a loopback address, and tokens would travel unencrypted. Use 127.0.0.1.")
+    if config.loopback_only:
+        require_loopback(listen, f"cannot serve {service}")
+    if service != "agent":
+        check_peer_addresses(config)
+    tls = None
+    if config.tls:
+        from berth_runtime.tls import load_credentials
+
+        tls = load_credentials(config.tls, service)
     state = StateDir(config.state_dir)
     try:
         state.prepare()
-        token = state.service_token.read_text().strip()
     except OSError as error:
         raise InputError(f"cannot use the state folder {state.path}: {error.strerror}. Choose another.") from None
+    token = BY_CERTIFICATE if tls else service_token(state)
 
     from berth_runtime.channels import Channels
     from berth_runtime.identity import Caller, one_token
@@ -59,10 +68,23 @@ def run_service(
 
     serve: Callable[[Service], Coroutine[Any, Any, None]] = importlib.import_module(f"berth_{service}.main").serve
     tracer = Tracer(service)
-    channels = Channels(token)
+    channels = Channels(token, tls.for_channel() if tls else None, loopback_only=config.loopback_only)
     roster = Roster(config, config_path)
-    peers = one_token(token, Caller("service"))
-    handed = Service(service, config, state, listen, cluster or "", channels, peers, tracer, roster)
+    # Submit asks for no certificate, so with TLS it takes nobody for a service.
+    peers = one_token("" if tls and tls.public else token, Caller("service"))
+    handed = Service(
+        service,
+        config,
+        state,
+        listen,
+        cluster or "",
+        channels,
+        peers,
+        tracer,
+        roster,
+        tls=tls.for_server() if tls else None,
+        health_listen=health_listen,
+    )
 
     async def main() -> None:
         following = None
@@ -87,14 +109,6 @@ def run_service(
     flush = threading.Thread(target=tracer.close, daemon=True)
     flush.start()
     flush.join(_FLUSH_SECONDS)
-
-
-def is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _choose_cluster(config: Config, name: str | None) -> str:

@@ -13,8 +13,9 @@ from grpc_reflection.v1alpha import reflection
 from berth_api.v1.status_pb2_grpc import add_StatusServiceServicer_to_server
 from berth_core.errors import InputError
 from berth_runtime.channel_options import SERVER_OPTIONS
+from berth_runtime.gate import Gate
 from berth_runtime.guard import Context as Context
-from berth_runtime.guard import Gate, Guard
+from berth_runtime.guard import Guard
 from berth_runtime.guard import header as header
 from berth_runtime.identity import Authenticator
 from berth_runtime.service import Service
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 # A proto service's name, its generated function that adds a servicer to a server, and the servicer.
 Offer = tuple[str, Callable[[Any, grpc.aio.Server], None], Any]
 _DRAIN_SECONDS = 5.0
+_PROBE_OPTIONS = list((dict(SERVER_OPTIONS) | {"grpc.max_receive_message_length": 1024}).items())
 
 
 @contextlib.asynccontextmanager
@@ -33,7 +35,7 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serve for the length of the block, and then drain: end the streams, and let the other calls finish."""
     draining = asyncio.Event()
-    options = dict(SERVER_OPTIONS) | ({"grpc.max_receive_message_length": gate.max_message_bytes} if gate else {})
+    options = dict(SERVER_OPTIONS) | (gate.server_options if gate else {})
     server = grpc.aio.server(options=list(options.items()), interceptors=[Guard(authenticate, draining, gate)])
     checker = health.aio.HealthServicer()
     names = []
@@ -46,13 +48,14 @@ async def serving(
         await checker.set(names[-1], health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    try:
-        server.add_insecure_port(service.listen)
-    except RuntimeError:
-        raise InputError(
-            f"cannot listen on {service.listen}. Stop what is using it, or choose another with --listen."
-        ) from None
-    await server.start()
+    _bind(server, service.listen, service.tls, "--listen")
+    servers = [server]
+    if service.health_listen:
+        servers.append(grpc.aio.server(options=_PROBE_OPTIONS))
+        health_pb2_grpc.add_HealthServicer_to_server(checker, servers[-1])
+        _bind(servers[-1], service.health_listen, None, "--health-listen")
+    for each in servers:
+        await each.start()
     log.info("Berth %s serves %s on %s", status_of(service).version, offers[0][0], service.listen)
     try:
         yield
@@ -60,3 +63,17 @@ async def serving(
         await checker.enter_graceful_shutdown()
         draining.set()
         await server.stop(_DRAIN_SECONDS)
+        for probes in servers[1:]:
+            await probes.stop(None)
+
+
+def _bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None, option: str) -> None:
+    try:
+        if tls:
+            server.add_secure_port(address, tls)
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        raise InputError(
+            f"cannot listen on {address}. Stop what is using it, or choose another with {option}."
+        ) from None

@@ -4,6 +4,8 @@ import socket
 from collections import Counter
 from dataclasses import dataclass, field
 
+import grpc
+
 from berth_runtime.channels import Channels
 from berth_runtime.config import Config
 from berth_runtime.identity import Authenticator
@@ -24,6 +26,8 @@ class Service:
     tracer: Tracer
     roster: Roster
     counters: Counter[str] = field(default_factory=Counter)
+    tls: grpc.ServerCredentials | None = None
+    health_listen: str | None = None  # For probes that have no TLS.
 
     @property
     def seat(self) -> str:

@@ -13,7 +13,7 @@ class StateDir:
         self.path = path.expanduser().absolute()
         self.address = self.path / "address"  # HOST:PORT of Submit, written by `berth up`.
         self.token = self.path / "token"  # The credential of this folder's owner, who is an administrator.
-        self.service_token = self.path / "service-token"  # The credential between services.
+        self.service_token = self.path / "service-token"  # The credential between services, without TLS.
         self.ledger = self.path / "ledger.db"
 
     def cluster(self, name: str) -> Path:

@@ -123,7 +123,7 @@ def test_leftovers_are_ended_only_when_they_are_surely_this_meshs(make_mesh):
         config.write_text(json.dumps({"services": services}))
     ours = mesh.spawn("serve", "decision", "--config", folder.config)
     stranger = mesh.spawn("serve", "decision", "--config", mesh.folder / "other.yaml", "--listen", ports.any())
-    assert all("serving" in process.stderr.readline() for process in (ours, stranger))
+    assert all("serves" in process.stderr.readline() for process in (ours, stranger))
     folder.pids.write_text(json.dumps({"supervisor": stranger.pid, "decision": ours.pid, "commit": stranger.pid}))
 
     mesh.up()

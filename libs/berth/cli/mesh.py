@@ -1,4 +1,4 @@
-"""`berth up`, `down` and `serve`."""
+"""`berth up`, `reload`, `down` and `serve`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 import typer
 
 from berth.cli.options import StateDir
+from berth.cli.output import tell
 
-Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="A loopback address to serve on.")]
+Listen = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where to serve. Off loopback, it needs TLS.")]
 
 
 def up(
@@ -24,6 +25,22 @@ def up(
     raise typer.Exit(start_mesh(config, state_dir, listen, detach=detach))
 
 
+def reload(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The configuration. Default: the file that was used last.")
+    ] = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Add, change and remove clusters under "berth up", with no restart of the scheduler."""
+    from berth.supervisor.reload import reload_mesh
+
+    changes = reload_mesh(config, state_dir)
+    done = {"added": changes.added, "changed": changes.changed, "removed": changes.removed}
+    print("\n".join(f"{verb} {name}" for verb, names in done.items() for name in names) or "no cluster has changed")
+    if changes.need_restart:
+        tell(f'warning: these take effect only after "berth down" and "berth up": {", ".join(changes.need_restart)}')
+
+
 def down(state_dir: StateDir = None) -> None:
     """Stop the services. Jobs keep running, and the next "berth up" finds them."""
     from berth.supervisor.files import MeshDir
@@ -38,18 +55,22 @@ def serve(
     config: Annotated[Path, typer.Option(metavar="FILE", help="The configuration.")],
     listen: Listen = None,
     cluster: Annotated[str | None, typer.Option(metavar="NAME", help="The cluster that an agent acts for.")] = None,
+    health_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Also answer health checks here, without TLS.")
+    ] = None,
     state_dir: StateDir = None,
 ) -> None:
     """Run one service in the foreground."""
-    from berth.supervisor.ports import split_loopback
+    from berth.supervisor.ports import split_address
     from berth_runtime.config_file import load_config
     from berth_runtime.launch import run_service
 
     if cluster is not None and service != "agent":
         raise typer.BadParameter("only an agent acts for one cluster", param_hint="--cluster")
-    if listen is not None:
-        split_loopback(listen, "--listen")
+    for option, address in (("--listen", listen), ("--health-listen", health_listen)):
+        if address is not None:
+            split_address(address, option)
     settings = load_config(config)
     if state_dir:
         settings = settings.model_copy(update={"state_dir": state_dir.expanduser().absolute()})
-    run_service(service, settings, listen=listen, cluster=cluster, config_path=config)
+    run_service(service, settings, listen=listen, cluster=cluster, config_path=config, health_listen=health_listen)

@@ -1,4 +1,4 @@
-"""The supervisor: starts the services, restarts those that die, and stops them.
+"""The supervisor: starts the services, restarts those that die, follows a reload, and stops them.
 
 It has one thread, imports only the standard library, and sleeps until a child writes or a signal comes.
 """
@@ -11,14 +11,14 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import TextIO
 
 from berth.supervisor.child import Child
 from berth.supervisor.files import MeshDir, replace_text
 from berth.supervisor.log_file import append_to_log
-from berth.supervisor.plan import python_command, read_services
-
-_STOP_GRACE_SECONDS = 15
+from berth.supervisor.plan import STOP_GRACE_SECONDS, Service, python_command, read_services
+from berth_runtime.addresses import dialable
 
 
 class StartError(Exception):
@@ -30,10 +30,11 @@ class Supervisor:
         self._folder = folder
         self._ready_pipe = ready_pipe
         self._stopping = False
+        self._reload_wanted = False
         self._selector = selectors.DefaultSelector()
         services = read_services(folder)
-        self._address = services[0].address
-        self._services = [self._child(service.name, service.command(folder)) for service in services]
+        self._address = dialable(services[0].address)
+        self._plan = {service: self._child_for(service) for service in services}
         # The check needs gRPC, whose threads and memory the supervisor is better without.
         self._readiness = self._child("readiness", python_command("berth.supervisor.readiness", str(folder.path)))
 
@@ -48,6 +49,13 @@ class Supervisor:
         finally:
             self._stop()
         return 0
+
+    @property
+    def _services(self) -> list[Child]:
+        return list(self._plan.values())
+
+    def _child_for(self, service: Service) -> Child:
+        return self._child(service.name, service.command(self._folder))
 
     def _child(self, name: str, command: list[str]) -> Child:
         return Child(name, command, self._folder.log(name), self._selector)
@@ -66,6 +74,7 @@ class Supervisor:
             if (status := self._readiness.reap()) is not None:
                 if status != 0:
                     raise StartError(f"{self._readiness.last_error()}\nThe logs are in {self._folder.logs}")
+                self._write_applied()
                 self._announce()
                 return
 
@@ -87,12 +96,31 @@ class Supervisor:
 
     def _keep_alive(self) -> None:
         while not self._stopping:
+            if self._reload_wanted:
+                self._reload()
+                continue  # It may have slept through a signal.
             for service in self._services:
                 if (status := service.reap()) is not None:
                     self._restart_later(service, _describe_exit(status))
                 elif service.restart_at is not None and service.restart_at <= time.monotonic():
                     self._restart(service)
             self._sleep(min((each.restart_at for each in self._services if each.restart_at), default=None))
+
+    def _reload(self) -> None:
+        self._reload_wanted = False
+        try:
+            wanted = read_services(self._folder)
+        except (OSError, ValueError, KeyError, TypeError):
+            self._say(f"warning: {self._folder.config} is damaged, so nothing was reloaded", sys.stderr)
+            return
+        # A changed cluster's old agent must have gone before its new one starts.
+        self._end([child for service, child in self._plan.items() if service not in wanted])
+        kept, self._plan = self._plan, {each: self._plan.get(each) or self._child_for(each) for each in wanted}
+        for service, child in self._plan.items():
+            if service not in kept:
+                self._restart(child)
+        self._write_pids()
+        self._write_applied()
 
     def _restart(self, service: Child) -> None:
         try:
@@ -108,8 +136,12 @@ class Supervisor:
         self._say(f"warning: {service.name} {event}; restarting it in {delay:g} s. See {service.log}", sys.stderr)
 
     def _stop(self) -> None:
-        children = [*self._services, self._readiness]
-        for number, deadline in ((signal.SIGTERM, time.monotonic() + _STOP_GRACE_SECONDS), (signal.SIGKILL, None)):
+        self._end([*self._services, self._readiness])
+        for file in (self._folder.address, self._folder.pids, self._folder.applied):
+            file.unlink(missing_ok=True)
+
+    def _end(self, children: list[Child]) -> None:
+        for number, deadline in ((signal.SIGTERM, time.monotonic() + STOP_GRACE_SECONDS), (signal.SIGKILL, None)):
             for child in children:
                 child.send_signal(number)
             while deadline is None or time.monotonic() < deadline:
@@ -117,8 +149,6 @@ class Supervisor:
                 if not children:
                     break
                 self._sleep(deadline)
-        self._folder.address.unlink(missing_ok=True)
-        self._folder.pids.unlink(missing_ok=True)
 
     def _catch_signals(self) -> None:
         reader, writer = os.pipe()
@@ -126,6 +156,7 @@ class Supervisor:
         signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         self._selector.register(reader, selectors.EVENT_READ, lambda: os.read(reader, 4096))
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGUSR1, self._request_reload)
         signal.signal(signal.SIGTERM, self._request_stop)
         signal.signal(signal.SIGINT, self._request_stop)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
@@ -134,14 +165,23 @@ class Supervisor:
     def _request_stop(self, *_: object) -> None:
         self._stopping = True
 
+    def _request_reload(self, *_: object) -> None:
+        self._reload_wanted = True
+
     def _sleep(self, until: float | None) -> None:
         for key, _ in self._selector.select(None if until is None else max(0, until - time.monotonic())):
             key.data()
 
     def _write_pids(self) -> None:
+        self._record_processes(self._folder.pids)
+
+    def _write_applied(self) -> None:
+        self._record_processes(self._folder.applied)
+
+    def _record_processes(self, file: Path) -> None:
         pids = {service.name: service.process.pid for service in self._services if service.process}
         with suppress(OSError):  # A full disk is no reason to stop restarting services.
-            replace_text(self._folder.pids, json.dumps({"supervisor": os.getpid(), **pids}) + "\n")
+            replace_text(file, json.dumps({"supervisor": os.getpid(), **pids}) + "\n")
 
     def _say(self, message: str, stream: TextIO) -> None:
         line = message.encode(errors="replace") + b"\n"

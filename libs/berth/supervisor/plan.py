@@ -7,12 +7,14 @@ from typing import NamedTuple
 from berth.supervisor.files import MeshDir
 
 SCHEDULER_SERVICES = ("submit", "sampler", "decision", "commit")
+STOP_GRACE_SECONDS = 20  # A service drains for up to about 10 s, and then sends its last spans.
 
 
 class Service(NamedTuple):
     name: str
     address: str
     cluster: str | None = None
+    settings: str = ""  # An agent is restarted when they change.
 
     def command(self, folder: MeshDir) -> list[str]:
         role = ["agent", "--cluster", self.cluster] if self.cluster else [self.name]
@@ -26,8 +28,10 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 def read_services(folder: MeshDir) -> list[Service]:
     """Return every service, Submit first."""
-    addresses = json.loads(folder.config.read_bytes())["services"]
+    config = json.loads(folder.config.read_bytes())
+    addresses = config["services"]
+    settings = {cluster["name"]: json.dumps(cluster, sort_keys=True) for cluster in config.get("clusters", [])}
     return [
         *(Service(name, addresses[name]) for name in SCHEDULER_SERVICES),
-        *(Service(f"agent-{cluster}", address, cluster) for cluster, address in addresses["agents"].items()),
+        *(Service(f"agent-{name}", address, name, settings[name]) for name, address in addresses["agents"].items()),
     ]

@@ -1,6 +1,5 @@
-"""Chooses the loopback addresses of a mesh."""
+"""Chooses the addresses of a mesh."""
 
-import ipaddress
 import random
 import socket
 import sys
@@ -13,24 +12,11 @@ DEFAULT_PORT = 7443
 _PRIVATE_PORTS = range(10_000, 32_768)
 
 
-def split_loopback(address: str, source: str) -> tuple[str, int]:
-    """Return the host and port of an address that only this machine can reach."""
+def split_address(address: str, source: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not host or not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
         raise InputError(f'{source}: "{address}" is not an address; write HOST:PORT, such as {LOOPBACK}:{DEFAULT_PORT}')
-    if not _is_loopback(host):
-        raise InputError(
-            f'{source}: "{host}" is not a loopback address. Berth has no TLS yet, so its credentials would cross the '
-            f"network unencrypted. Listen on {LOOPBACK}:{port}, and reach it from elsewhere through an SSH tunnel."
-        )
     return host, int(port)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False
 
 
 class Ports:
@@ -41,7 +27,7 @@ class Ports:
         self._taken: set[int] = set()
 
     def exactly(self, address: str, source: str) -> str:
-        host, port = split_loopback(address, source)
+        host, port = split_address(address, source)
         if port == 0:
             return self.any(host)
         try:

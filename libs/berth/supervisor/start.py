@@ -1,43 +1,40 @@
 """Checks and resolves a configuration, then hands over to the supervisor."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from berth.supervisor import lock
 from berth.supervisor.files import MeshDir, replace_text
-from berth.supervisor.plan import SCHEDULER_SERVICES, python_command
-from berth.supervisor.ports import DEFAULT_PORT, Ports, split_loopback
+from berth.supervisor.plan import python_command
+from berth.supervisor.ports import Ports, split_address
+from berth.supervisor.resolve import as_document, as_text, choose_addresses, fixed_addresses, read_config
 from berth.supervisor.stop import end_leftovers
 from berth_core.errors import InputError
-from berth_runtime.config import Config, LocalCluster
-from berth_runtime.config_file import load_config
-from berth_runtime.plugin_loader import check_plugins
+from berth_runtime.addresses import require_loopback
+from berth_runtime.config import Config
 
 
 def start_mesh(config_file: Path | None, state_dir: Path | None, listen: str | None, *, detach: bool) -> int:
     """Return an exit status once a detached mesh is ready or has failed. Otherwise, become the supervisor."""
+    config = read_config(config_file)
     if listen is not None:
-        split_loopback(listen, "--listen")
-    config = load_config(config_file) if config_file else Config()
-    if not config.clusters and not config.remote_clusters:
-        config = config.model_copy(update={"clusters": [LocalCluster(name="local", connector="local")]})
-    try:
-        check_plugins(config)
-    except InputError as error:
-        raise InputError(f"{config_file}: {error}" if config_file else str(error)) from None
+        split_address(listen, "--listen")
+        if config.loopback_only:
+            require_loopback(listen, "--listen")
+    trust = _trust(config)
 
     folder = MeshDir(state_dir or config.state_dir)
     held_lock = _take_over(folder)
     ports = Ports()
-    resolved = config.model_dump(mode="json", by_alias=True, exclude_unset=True) | {
-        "stateDir": str(folder.path),
-        "services": _choose_addresses(config, listen, ports),
-    }
-    # JSON is YAML too, and the supervisor can read it with no further library.
-    replace_text(folder.config, json.dumps(resolved, indent=2, ensure_ascii=False) + "\n")
+    resolved = as_document(config) | {"stateDir": str(folder.path), "services": choose_addresses(config, listen, ports)}
+    replace_text(folder.config, as_text(resolved))
+    origin = {"file": config_file and str(config_file.absolute()), "services": fixed_addresses(config)}
+    replace_text(folder.origin, as_text(origin))
+    folder.trust.unlink(missing_ok=True)
+    if trust:
+        replace_text(folder.trust, as_text(trust))
 
     command = python_command("berth.supervisor", str(folder.path), str(held_lock))
     descriptors = [held_lock, *(claim.fileno() for claim in ports.claims)]
@@ -68,24 +65,14 @@ def _take_over(folder: MeshDir) -> int:
     return held_lock
 
 
-def _choose_addresses(config: Config, listen: str | None, ports: Ports) -> dict[str, Any]:
-    """Keep the addresses that the user has fixed, and pick the others."""
-    services = config.services
-    fixed = {"submit": ports.exactly(listen, "--listen")} if listen else {}
-    for name in SCHEDULER_SERVICES:
-        if name in services.model_fields_set and name not in fixed:
-            addresses = getattr(services, name)
-            if len(addresses) != 1:
-                raise InputError(f'services.{name}: "berth up" runs one copy, so give one address or leave it out')
-            fixed[name] = ports.exactly(addresses[0], f"services.{name}")
-    clusters = [cluster.name for cluster in config.clusters]
-    if strangers := services.agents.keys() - clusters:
-        raise InputError(f"services.agents.{min(strangers)}: no entry of clusters has this name")
-    agents = {name: ports.exactly(address, f"services.agents.{name}") for name, address in services.agents.items()}
-    return {
-        name: fixed.get(name) or ports.any(prefer=DEFAULT_PORT if name == "submit" else None)
-        for name in SCHEDULER_SERVICES
-    } | {"agents": {name: agents.get(name) or ports.any() for name in clusters}}
+def _trust(config: Config) -> dict[str, str] | None:
+    """Check the TLS files, and return what a client in the state folder needs to know of them."""
+    if config.tls is None:
+        return None
+    from berth_runtime.tls import load_credentials, public_identity
+
+    name, authority = public_identity(load_credentials(config.tls, "submit"))
+    return {"name": name, "authority": authority}
 
 
 def _detach(command: list[str], descriptors: list[int]) -> int:

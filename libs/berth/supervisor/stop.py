@@ -10,9 +10,10 @@ import psutil
 
 from berth.supervisor import lock
 from berth.supervisor.files import MeshDir
+from berth.supervisor.plan import STOP_GRACE_SECONDS
 from berth_core.errors import InputError
 
-_SUPERVISOR_GRACE_SECONDS = 30
+_SUPERVISOR_GRACE_SECONDS = 2 * STOP_GRACE_SECONDS
 _KILL_SECONDS = 10
 
 
@@ -23,7 +24,7 @@ def stop_mesh(folder: MeshDir) -> bool:
     was_running = False
     deadline = time.monotonic() + _KILL_SECONDS
     while (held_lock := lock.acquire(folder.lock)) is None:
-        if supervisor := _lock_holder(folder):
+        if supervisor := lock_holder(folder):
             was_running = True
             _end(supervisor, grace=_SUPERVISOR_GRACE_SECONDS)
         elif time.monotonic() > deadline:
@@ -42,13 +43,14 @@ def end_leftovers(folder: MeshDir) -> bool:
         pids = []
     leftovers = [process for pid in pids if (process := _service_of(folder, pid))]
     for process in leftovers:
-        _end(process, grace=2)
+        _end(process, grace=STOP_GRACE_SECONDS)
     folder.address.unlink(missing_ok=True)
     folder.pids.unlink(missing_ok=True)
+    folder.applied.unlink(missing_ok=True)
     return bool(leftovers)
 
 
-def _lock_holder(folder: MeshDir) -> psutil.Process | None:
+def lock_holder(folder: MeshDir) -> psutil.Process | None:
     with suppress(psutil.Error):
         if pid := lock.signer(folder.lock):
             process = psutil.Process(pid)
