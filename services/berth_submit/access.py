@@ -12,7 +12,7 @@ from berth_ledger import jobs
 from berth_ledger.queries import JobFilter
 from berth_runtime.failures import CallError
 from berth_runtime.identity import caller
-from berth_submit.store import Store, no_such_job
+from berth_submit.store import Store
 
 # Lists of what is shown, so that a new field is private until it is added here.
 _OPEN_FIELDS = {
@@ -36,7 +36,7 @@ async def require_own(store: Store, job_ids: Sequence[int], doing: str) -> dict[
     owners = await store.ledger.read(jobs.owners, job_ids)
     for job_id in job_ids:
         if job_id not in owners:
-            raise no_such_job(str(job_id))
+            raise await store.missing(job_id)
         if not has_rights_of(owners[job_id]):
             raise _denied(f"job {job_id} belongs to {owners[job_id]}, and only they or an administrator may {doing}")
     return owners

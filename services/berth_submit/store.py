@@ -21,8 +21,11 @@ class Store(NamedTuple):
     async def job(self, job_id: int) -> StoredJob:
         found = await self.ledger.read(queries.load_jobs, self.templates, [job_id])
         if not found:
-            raise await self.ledger.read(retention.no_longer_kept, job_id) or no_such_job(str(job_id))
+            raise await self.missing(job_id)
         return found[0]
+
+    async def missing(self, job_id: int) -> CallError:
+        return await self.ledger.read(retention.no_longer_kept, job_id) or no_such_job(str(job_id))
 
     async def checked(self, wanted: JobFilter) -> JobFilter:
         """Return a filter, unless it names a group that does not exist."""

@@ -13,7 +13,7 @@ from berth_ledger.events import Event
 from berth_ledger.queries import JobFilter
 from berth_runtime.failures import CallError
 from berth_submit.access import searchable
-from berth_submit.store import Store, no_such_job, parse_number
+from berth_submit.store import Store, parse_number
 from berth_submit.views import read_filter, write_state
 
 _EVENTS_PER_RESPONSE = 20_000
@@ -24,7 +24,7 @@ async def watch_jobs(store: Store, request: WatchJobsRequest) -> AsyncIterator[W
     cursor, present = await store.ledger.read(_snapshot, wanted.ids or ())
     for job_id in wanted.ids or ():
         if job_id not in present:
-            raise no_such_job(str(job_id))
+            raise await store.missing(job_id)
     selector = _Selector(store, wanted)
     if request.cursor:
         cursor = _resume(request.cursor, cursor)
