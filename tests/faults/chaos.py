@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import math
+import os
 import random
 import signal
 import sys
@@ -12,6 +13,9 @@ import time
 from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
+
+# Restarting PostgreSQL forks, and gRPC's fork handlers can abort the child. gRPC reads this when it is imported.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 from tests.faults import checker, history
 from tests.faults.fleet import Fleet
@@ -23,7 +27,7 @@ _JOBS_PER_SECOND_PER_NODE = 9  # Fills the nodes whenever a fault has held the q
 _PROGRESS_SECONDS = 20
 
 
-def run(folder, *, seed, faults, jobs, ledger, patience=180):
+def run(folder, *, seed, faults, jobs, ledger, patience):
     """Return the history, which is also saved in the folder."""
     with Postgres(folder / "logs") if ledger == "postgresql" else nullcontext() as postgres:
         rate = jobs / (faults * SECONDS_APART)
@@ -90,12 +94,15 @@ def main():
     parser.add_argument("--jobs", type=_count, default=50_000, help="at least this many")
     parser.add_argument("--ledger", choices=["postgresql", "sqlite"], default="postgresql")
     parser.add_argument("--patience", type=_count, default=180, help="seconds to wait for quiet after the last fault")
+    parser.add_argument("--folder", type=Path, help="a new folder for the logs and the history")
     options = parser.parse_args()
+    if options.folder and options.folder.exists():
+        parser.error(f"{options.folder} exists; name a new folder")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the fleet is stopped.
-    folder = Path(tempfile.mkdtemp(prefix="berth-chaos-"))
+    folder = options.folder = Path(options.folder or tempfile.mkdtemp(prefix="berth-chaos-")).absolute()
     print(f"seed {options.seed} on {options.ledger}; the logs and history.json go to {folder}", flush=True)
     began = time.monotonic()
-    recorded = run(folder, **vars(options))
+    recorded = run(**vars(options))
     _summarise(recorded)
     print(f"violations after {time.monotonic() - began:.0f} s")
     return checker.judge(recorded)

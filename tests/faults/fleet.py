@@ -16,6 +16,7 @@ from tests.support.traps import Traps
 
 SCHEDULER = ("submit", "sampler", "decision", "commit")
 NODE = {"cpu": 16_000, "memory": 32 * 2**30, "nvidia.com/gpu": 4, "pods": 14}
+_NOT_INHERITED = ("BERTH_", "OTEL_", "GRPC_")
 
 
 async def until(condition, seconds):
@@ -57,7 +58,7 @@ class Fleet:
         self.troubles = []
         self._copies = copies
         self._nodes = nodes
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("BERTH_", "OTEL_"))}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self._env = inherited | self.traps.env | {"TEST_SABOTAGE": sabotage}
 
     async def __aenter__(self):

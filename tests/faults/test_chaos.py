@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from tests.faults import chaos, history
+from tests.faults import history
 from tests.faults.checker import check
 from tests.faults.fleet import Fleet, until
 from tests.faults.nemesis import deck
@@ -16,8 +19,14 @@ from tests.faults.traffic import Traffic, job_spec
 @pytest.mark.parametrize("ledger", ["sqlite", "postgresql"])
 def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     kinds = deck(postgres=ledger == "postgresql")
-    chaos.run(tmp_path, seed=1, faults=len(kinds), jobs=600, ledger=ledger, patience=90)
-    saved = json.loads((tmp_path / "history.json").read_text())
+    options = f"--seed 1 --faults {len(kinds)} --jobs 600 --ledger {ledger} --patience 90".split()
+    command = [sys.executable, "-m", "tests.faults.chaos", *options, "--folder", tmp_path / "run"]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
+        try:
+            assert process.wait(400) == 0
+        finally:
+            process.terminate()  # A kill would leave its fleet running.
+    saved = json.loads((tmp_path / "run" / "history.json").read_text())
     assert check(saved) == {}
     assert {fault["kind"] for fault in saved["faults"]} == set(kinds)
     assert len(saved["jobs"]) >= 600
