@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from berth_core.errors import SUPERSEDED, UnavailableError
+from berth_core.errors import SUPERSEDED
 from berth_ledger import leases
-from berth_ledger.database import Transaction
+from berth_ledger.database import LeaseLostError, Transaction
 
 WHOLE_CLUSTER = ""  # In place of a node's name.
 
@@ -14,7 +14,7 @@ def accept_agent(
 ) -> str | None:
     """Make this agent the cluster's one, or return the reason why it cannot be."""
     if not leases.is_current(transaction, "cluster", cluster, fence):
-        raise UnavailableError("another Commit has taken over the cluster")
+        raise LeaseLostError("another Commit has taken over the cluster")
     for known_incarnation, known_store in transaction.query(
         "SELECT incarnation, store_id FROM clusters WHERE name = ?", cluster
     ):

@@ -26,6 +26,10 @@ class LedgerFullError(UnavailableError):
         super().__init__(f"the disk that holds the ledger {ledger} is full")
 
 
+class LeaseLostError(UnavailableError):
+    """One write came under a lease that has passed to another process. The database itself is sound."""
+
+
 class Transaction(ABC):
     """Writing transactions run one at a time across all processes, so what one reads stays true until it commits.
 
@@ -115,7 +119,7 @@ class Ledger(ABC):
             with self.transaction(writing=True) as transaction:
                 results = [work(transaction) for work, _ in writes]
         except Exception as error:
-            if len(writes) > 1 and not isinstance(error, UnavailableError):
+            if len(writes) > 1 and (isinstance(error, LeaseLostError) or not isinstance(error, UnavailableError)):
                 for write in writes:  # One bad write must not fail the others.
                     self._commit([write])
                 return
