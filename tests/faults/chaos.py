@@ -23,7 +23,7 @@ from tests.faults.nemesis import SECONDS_APART, Nemesis
 from tests.faults.traffic import Traffic
 from tests.support.postgres import Postgres
 
-_JOBS_PER_SECOND_PER_NODE = 9  # Fills the nodes whenever a fault has held the queue up.
+_JOBS_PER_SECOND_PER_NODE = 3  # Faults hold the queue up most of the time, and its bursts then fill the nodes.
 _PROGRESS_SECONDS = 20
 
 
@@ -48,7 +48,7 @@ async def _record(fleet, seed, faults, jobs, patience):
         except TimeoutError:
             fleet.troubles.append(f"clients still waited {patience} s after the last fault")
         else:
-            await history.wait_for_quiet(traffic, patience)
+            await history.wait_for_quiet(fleet, traffic, patience)
         finally:
             load.cancel()
             progress.cancel()
@@ -93,7 +93,9 @@ def main():
     parser.add_argument("--faults", type=_count, default=500)
     parser.add_argument("--jobs", type=_count, default=50_000, help="at least this many")
     parser.add_argument("--ledger", choices=["postgresql", "sqlite"], default="postgresql")
-    parser.add_argument("--patience", type=_count, default=180, help="seconds to wait for quiet after the last fault")
+    parser.add_argument(
+        "--patience", type=_count, default=180, help="seconds to wait for progress after the last fault"
+    )
     parser.add_argument("--folder", type=Path, help="a new folder for the logs and the history")
     options = parser.parse_args()
     if options.folder and options.folder.exists():

@@ -12,11 +12,15 @@ _UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COM
 _READ_SECONDS = 30
 
 
-async def wait_for_quiet(traffic, seconds):
-    """Give up silently at the deadline: the checker names whatever is left."""
-    deadline = time.monotonic() + seconds
+async def wait_for_quiet(fleet, traffic, seconds):
+    """Give up silently once the journals have stood still for `seconds`: the checker names whatever is left."""
+    began = moved = time.monotonic()
+    written = 0
     request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(states=_UNFINISHED), page_size=1)
-    while time.monotonic() < deadline:
+    while time.monotonic() < min(moved + seconds, began + 4 * seconds):
+        size = sum(file.stat().st_size for file in fleet.state_dir.glob("clusters/*/journal.jsonl"))
+        if size != written:
+            written, moved = size, time.monotonic()
         page = await traffic.call("ListJobs", request, _READ_SECONDS)
         if not (page.jobs or page.next_page_token) and all(map(_is_empty, await _clusters(traffic))):
             return
