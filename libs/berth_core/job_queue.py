@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 _GROWTH = 4  # After a wait, each success lets this many more jobs of the shape go.
 _FREE_ALLOWANCE = 4096
 _QUICK_RETRIES = 2
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 2.0
+_AFTER_PAUSE = 64  # A pause, unlike parking, does not mean that room is short.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
 # News of room costs one attempt for each parked shape. This spaces the news so that they cost at most 2,000 a second.
 _SECONDS_PER_PROBE = 0.0005
 
@@ -108,6 +109,13 @@ class JobQueue:
         self._news += 1
         self._news_pending = True
 
+    def note_stalled(self, job_ids: Iterable[int]) -> None:
+        """These attempts are slow to come back. Their shapes need not wait for them to send more."""
+        for job_id in job_ids:
+            if (entry := self._in_flight.get(job_id)) is not None and not entry[2].resting:
+                entry[2].allowance += 1
+                self._list(entry[2])
+
     def next_due(self) -> float | None:
         """Return the time at which `take` may find more although nothing else has happened."""
         times = [timers[0][0] for timers in (self._delayed, self._paused) if timers]
@@ -203,15 +211,15 @@ class JobQueue:
                 heappush(entry[2].heap, entry)
                 self._list(entry[2])
         while self._paused and self._paused[0][0] <= now:
-            self._probe(heappop(self._paused)[1])
+            self._probe(heappop(self._paused)[1], _AFTER_PAUSE)
         if self._news_pending and now >= self._next_probe:
             self._news_pending = False
             self._next_probe = now + len(self._parked) * _SECONDS_PER_PROBE
             while self._parked:
-                self._probe(self._parked.pop())
+                self._probe(self._parked.pop(), 1)
 
-    def _probe(self, line: _Line) -> None:
-        line.allowance, line.resting = 1, False
+    def _probe(self, line: _Line, jobs: int) -> None:
+        line.allowance, line.resting = jobs, False
         self._list(line)
 
     def _list(self, line: _Line) -> None:

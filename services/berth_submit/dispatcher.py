@@ -32,6 +32,8 @@ class _Flight:
     news: int
     sent_at: float
     spans: JobSpans
+    job_ids: list[int]
+    active: bool = True
 
 
 class Dispatcher:
@@ -108,7 +110,11 @@ class Dispatcher:
         while True:
             await self._samplers.connected()
             now = time.time()
-            active = [flight for flight in self._flights.values() if flight.sent_at + _ACTIVE_SECONDS > now]
+            for flight in self._flights.values():
+                if flight.active and flight.sent_at + _ACTIVE_SECONDS <= now:
+                    flight.active = False
+                    self._queue.note_stalled(flight.job_ids)
+            active = [flight for flight in self._flights.values() if flight.active]
             ahead = self._queue.in_flight
             rivals = len(self._decisions.now) > 1
             room = self._window.next_batch(
@@ -120,7 +126,7 @@ class Dispatcher:
                 if batch.job_ids:
                     await self._send(batch, ahead, now)
                     continue
-                due = self._queue.next_due()
+                due = min(filter(None, (due, self._queue.next_due())), default=None)
             await wait_for_event(self._changed, None if due is None else max(due - now, 0.001))
 
     async def _send(self, batch: Batch, jobs_ahead: int, now: float) -> None:
@@ -141,7 +147,7 @@ class Dispatcher:
         message.traceparents.update(spans.traceparents)
         for shape, count, wide in batch.demands:
             message.demands.add(shape=shape, count=count, wide=wide)
-        self._flights[message.id] = _Flight(len(batch.job_ids), batch.news, now, spans)
+        self._flights[message.id] = _Flight(len(batch.job_ids), batch.news, now, spans, batch.job_ids)
         await self._samplers.send(message, request)
 
     def _hear(self, response: ScheduleResponse) -> None:

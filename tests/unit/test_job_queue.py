@@ -92,3 +92,12 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
     drained = [job_id for turn in range(1, 12) for job_id in attempt(queue, Outcome.LEFT_QUEUE, now + 10 * turn)]
     assert sorted(drained) == sorted(queued)
     assert len(queue) == 0
+
+
+def test_an_attempt_that_stalls_does_not_hold_up_the_rest_of_its_shape():
+    queue = queue_of(*[(50, b"a")] * 3)
+    attempt(queue, Outcome.NO_ROOM)
+    queue.note_room()
+    assert [queue.take(0, 10, 10).job_ids for _ in range(2)] == [[0], []]
+    queue.note_stalled([0])
+    assert queue.take(0, 10, 10).job_ids == [1]
