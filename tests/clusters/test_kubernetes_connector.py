@@ -143,7 +143,7 @@ async def test_a_pod_with_a_claim_is_pinned_released_and_given_a_deadline(driver
     assert not {"schedulingGates", "nodeName"} & spec.keys()
     assert '{"key": "metadata.name", "operator": "In", "values": ["a"]}' in json.dumps(spec["affinity"])
     assert await driver.phases("abort", uid) == [Phase.PLACED]
-    assert ((await driver.reach(uid)).reason, driver.pods()) == (EndReason.REFUSED, {})
+    assert ((await driver.reach(uid)).reason, driver.pods()) == (EndReason.NOT_BOUND, {})
 
 
 @with_open_driver

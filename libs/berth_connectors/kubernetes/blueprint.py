@@ -17,6 +17,11 @@ from berth_core.jobs.affinity import pinned_to_node
 
 _LONGEST_NAME = 63  # A longer one would be cut short as the pod's host name.
 _NOT_FOR_NAMES = re.compile(r"[^a-z0-9]+")
+# Volumes whose zone, attach limits or exclusive use only the cluster's scheduler checks.
+_SCHEDULED_VOLUMES = (
+    *("persistentVolumeClaim", "ephemeral", "awsElasticBlockStore", "azureDisk"),
+    *("cinder", "gcePersistentDisk", "iscsi", "rbd"),
+)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -91,6 +96,6 @@ def _has_claims(spec: dict[str, Any]) -> bool:
     """Even a bound claim counts: only the cluster's scheduler checks that its volume can reach the node."""
     volumes = spec.get("volumes")
     return bool(spec.get("resourceClaims")) or any(
-        isinstance(volume, dict) and (volume.get("persistentVolumeClaim") or volume.get("ephemeral"))
+        isinstance(volume, dict) and any(map(volume.get, _SCHEDULED_VOLUMES))
         for volume in (volumes if isinstance(volumes, list) else ())
     )
