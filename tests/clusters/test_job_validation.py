@@ -14,6 +14,8 @@ from tests.support.pod_cases import CONFINED, EVERY_RULE, EVERYTHING, INVALID_RU
 KINDS = {
     "Pod": known.POD,
     "PodList": known.LIST,
+    "PodTemplateSpec": known.POD_TEMPLATE,
+    "JobSpec": known.JOB_SPEC,
     "ObjectMeta": known.METADATA,
     "PodSpec": known.SPEC,
     "Container": known.CONTAINER,
@@ -40,6 +42,7 @@ TYPES = {"array": list, "object": dict, "string": str, "boolean": bool, "integer
 
 def test_the_known_fields_are_those_of_the_servers_schema(control_plane):
     schemas = control_plane.api.get("/openapi/v3/api/v1")["components"]["schemas"]
+    schemas |= control_plane.api.get("/openapi/v3/apis/batch/v1")["components"]["schemas"]
     by_kind = {name.rpartition(".")[2]: schema for name, schema in schemas.items()}
     assert set(KINDS.values()) == {value for value in vars(known).values() if isinstance(value, known.Schema)}
     for kind, schema in KINDS.items():

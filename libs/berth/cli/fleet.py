@@ -58,7 +58,7 @@ def _hands_over(context: typer.Context) -> bool:
     """An option before a subcommand would be lost, and the subcommand might then act on another mesh or cluster."""
     if subcommand := context.invoked_subcommand:
         for option in context.command.params:
-            if context.params[option.name or ""] != option.default:
+            if option.name in context.params and context.params[option.name] != option.default:
                 raise typer.BadParameter(f'put it after "{subcommand}"', param_hint=option.opts[0])
     return subcommand is not None
 
