@@ -5,6 +5,7 @@ import json
 import pytest
 
 from berth_core.jobs import known_fields as known
+from berth_core.jobs.batch_job import NOT_HONOURED
 from berth_core.jobs.pod import read_pod
 from berth_core.jobs.residents import admitted_rules
 from tests.support.kubernetes.api import ApiError
@@ -47,7 +48,8 @@ def test_the_known_fields_are_those_of_the_servers_schema(control_plane):
     assert set(KINDS.values()) == {value for value in vars(known).values() if isinstance(value, known.Schema)}
     for kind, schema in KINDS.items():
         fields = by_kind[kind]["properties"]
-        assert schema.known == sorted(fields), kind
+        refused = NOT_HONOURED if kind == "JobSpec" else ()
+        assert sorted([*schema.known, *refused]) == sorted(fields), kind
         assert schema.passed_on == {key: TYPES[fields[key].get("type", "object")] for key in schema.passed_on}, kind
 
 

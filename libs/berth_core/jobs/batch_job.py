@@ -16,7 +16,7 @@ _LONGEST_LABEL = 63
 _BERTH_PREFIXES = ("berth/", "simulated.berth/")
 _NO_SELECTOR = "Berth keeps track of a group's members itself; remove it"
 # For each field, the values that ask for nothing more than Berth does anyway, and what to do about any other.
-_NOT_HONOURED: dict[str, tuple[tuple[object, ...], str]] = {
+NOT_HONOURED: dict[str, tuple[tuple[object, ...], str]] = {
     "managedBy": (("kubernetes.io/job-controller",), "Berth runs the members itself; remove it"),
     "manualSelector": ((False,), _NO_SELECTOR),
     "podFailurePolicy": ((), "every failure counts alike; remove it, and use backoffLimit or backoffLimitPerIndex"),
@@ -64,8 +64,8 @@ def _check_keys(fields: Fields, schema: known.Schema, path: str) -> None:
 def _check_spec(spec: Fields) -> None:
     for key, value in spec.items():
         at = child("spec", key)
-        if key in _NOT_HONOURED:
-            harmless, advice = _NOT_HONOURED[key]
+        if key in NOT_HONOURED:
+            harmless, advice = NOT_HONOURED[key]
             is_harmless = value is None or any(value == each and type(value) is type(each) for each in harmless)
             if not is_harmless and not (key == "selector" and is_generated_selector(value)):
                 raise FieldError(at, f"Berth does not honour this field; {advice}")
@@ -74,7 +74,7 @@ def _check_spec(spec: Fields) -> None:
         elif key in known.SPEC.known:
             raise FieldError(at, f"this field belongs under {_TEMPLATE}.spec; move it there")
         else:
-            advice = did_you_mean(key, [*known.JOB_SPEC.known, *_NOT_HONOURED], "remove it")
+            advice = did_you_mean(key, [*known.JOB_SPEC.known, *NOT_HONOURED], "remove it")
             raise FieldError(at, f"unknown field; {advice}")
 
 
