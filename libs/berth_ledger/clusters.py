@@ -37,10 +37,6 @@ def accept_agent(
     return None
 
 
-def is_current(transaction: Transaction, cluster: str, incarnation: int) -> bool:
-    return bool(transaction.value("SELECT incarnation FROM clusters WHERE name = ?", cluster) == incarnation)
-
-
 def is_superseded(transaction: Transaction, cluster: str, incarnation: int) -> bool:
     return bool(transaction.value("SELECT 1 FROM clusters WHERE name = ? AND incarnation > ?", cluster, incarnation))
 

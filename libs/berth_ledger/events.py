@@ -21,9 +21,11 @@ class Event(NamedTuple):
 def emit(transaction: Transaction, kind: int, job_ids: Sequence[int]) -> None:
     for start in range(0, len(job_ids), _JOBS_PER_EVENT):
         some = job_ids[start : start + _JOBS_PER_EVENT]
+        # Not take_numbers, whose answer would cost a round trip.
+        transaction.execute("UPDATE counters SET value = value + 1 WHERE name = 'event'")
         transaction.execute(
-            "INSERT INTO events (id, kind, job_ids, happened_at) VALUES (?, ?, ?, ?)",
-            transaction.take_numbers("event", 1)[0],
+            """INSERT INTO events (id, kind, job_ids, happened_at)
+            SELECT value, ?, ?, ? FROM counters WHERE name = 'event'""",
             int(kind),
             struct.pack(f"<{len(some)}q", *some),
             transaction.now,

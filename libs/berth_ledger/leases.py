@@ -16,6 +16,10 @@ _LEASE_SECONDS = 5.0
 _RENEW_SECONDS = 1.5
 
 
+def name_of(kind: str, name: str) -> str:
+    return f"{kind}/{name}"
+
+
 def acquire(transaction: Transaction, names: Sequence[str], seat: str, holder: str) -> dict[str, int]:
     """Take or renew those leases that can be had, and return their fencing numbers."""
     rows = transaction.query(
@@ -36,7 +40,7 @@ def release(transaction: Transaction, holder: str) -> None:
 
 
 def is_current(transaction: Transaction, kind: str, name: str, fence: int) -> bool:
-    return bool(transaction.value("SELECT fence FROM leases WHERE name = ?", f"{kind}/{name}") == fence)
+    return bool(transaction.value("SELECT fence FROM leases WHERE name = ?", name_of(kind, name)) == fence)
 
 
 async def hold(
@@ -52,7 +56,7 @@ async def hold(
     try:
         while True:
             try:
-                leases = [f"{kind}/{name}" for name in names()]
+                leases = [name_of(kind, name) for name in names()]
                 held = await ledger.write(acquire, leases, seat, holder) if leases else {}
             except UnavailableError as error:
                 # The work goes on: if another takes the lease meanwhile, the fence stops this one's writes.

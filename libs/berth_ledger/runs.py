@@ -38,12 +38,19 @@ def record(transaction: Transaction, reserved: Reserved) -> set[int] | None:
     Return None, with nothing written, if the pool's owner or the cluster's agent has been replaced, or if a cordon
     has come between.
     """
-    if not leases.is_current(transaction, "pool", reserved.pool, reserved.fence):
+    ((fence, incarnation, cordon),) = transaction.query(
+        """SELECT (SELECT fence FROM leases WHERE name = ?), (SELECT incarnation FROM clusters WHERE name = ?),
+        (SELECT node FROM cordons WHERE cluster = ? LIMIT 1)""",
+        leases.name_of("pool", reserved.pool),
+        reserved.cluster,
+        reserved.cluster,
+    )
+    if (fence, incarnation) != (reserved.fence, reserved.incarnation):
         return None
-    if not clusters.is_current(transaction, reserved.cluster, reserved.incarnation):
-        return None
-    closed = clusters.cordons(transaction, reserved.cluster)
-    if closed and not closed.isdisjoint([clusters.WHOLE_CLUSTER, *reserved.nodes]):
+    if cordon is not None and clusters.cordons(transaction, reserved.cluster) & {
+        clusters.WHOLE_CLUSTER,
+        *reserved.nodes,
+    }:
         return None
     rows = transaction.query(
         f"""UPDATE jobs SET state = {JobState.COMMITTING:d}, runs = runs + 1, message = NULL

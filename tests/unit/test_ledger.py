@@ -89,7 +89,7 @@ def test_an_older_agent_and_one_that_lacks_the_open_runs_are_refused(books):
     assert "lacks the state" in books.write(clusters.accept_agent, "east", 1, 11, "another store", [])
     with pytest.raises(UnavailableError, match="another Commit"):
         books.write(clusters.accept_agent, "east", 0, 11, "store", [])
-    assert books.read(clusters.is_current, "east", 10)
+    assert not books.read(clusters.is_superseded, "east", 10)
 
 
 def test_a_failing_write_takes_no_other_with_it(books):
@@ -145,3 +145,10 @@ def test_a_file_that_is_no_ledger_is_refused_untouched(tmp_path, kind):
 )
 def test_enums_are_numbered_as_in_the_protos(ours, wire, prefix):
     assert {prefix + each.name: each.value for each in ours} | {prefix + "UNSPECIFIED": 0} == dict(wire.items())
+
+
+@pytest.mark.parametrize(("closed", "recorded"), [(clusters.WHOLE_CLUSTER, False), ("n", False), ("another", True)])
+def test_nothing_is_recorded_behind_a_cordon(books, closed, recorded):
+    (job_id,) = books.submit()
+    books.write(clusters.set_cordon, "east", closed, True)
+    assert books.record(job_id, "u") == ({job_id} if recorded else None)
