@@ -25,6 +25,7 @@ _PATIENCE_SECONDS = 0.25  # For the other clusters, once one has offered nodes.
 _LAST_RESORT_SECONDS = 5.0  # While none has.
 _SLOW_CALL_SECONDS = 1.0
 _SLOW_SECONDS = 10.0  # For this long, a cluster that was late is asked only for jobs that found no room elsewhere.
+_USUAL_TIMEOUT_SECONDS = 20.0
 _SPARE_NODES = 16
 
 
@@ -38,19 +39,21 @@ class Gatherer:
         self._chooser = plugins.sample_nodes()
         self._random = np.random.default_rng()
         self._background = Background()
+        # An operator who expects slow agents raises their timeout, and the waits here grow with it.
+        self._stretch = max(service.config.agent_timeout_seconds / _USUAL_TIMEOUT_SECONDS, 1.0)
         self.details = plugins.decision().reads_nodes
 
     async def gather(self, batch: AttemptBatch) -> decision_pb2.DecideRequest:
         asked, coverage = self._choose_clusters(batch)
         calls = {name: self._background.start(self._ask(self._agents.all[name], batch, asked[name])) for name in asked}
         began, late = time.monotonic(), set(calls.values())
-        deadline = began + _LAST_RESORT_SECONDS
+        deadline = began + _LAST_RESORT_SECONDS * self._stretch
         while late and (now := time.monotonic()) < deadline:
             done, late = await asyncio.wait(late, timeout=deadline - now, return_when=asyncio.FIRST_COMPLETED)
             if any(sample is not None and sample.nodes for sample in map(_answer, done)):
                 # Some jobs can go now. Those that need a late cluster come again, and are then given longer.
                 patience = _SLOW_CALL_SECONDS if any(demand.wide for demand in batch.demands) else _PATIENCE_SECONDS
-                deadline = min(deadline, time.monotonic() + patience)
+                deadline = min(deadline, time.monotonic() + patience * self._stretch)
         samples = []
         for name, call in calls.items():
             if (sample := _answer(call)) is not None:
@@ -103,7 +106,7 @@ class Gatherer:
             traceparents=spans.traceparents.values(),
         )
         try:
-            with agent.calling(_SLOW_CALL_SECONDS, _SLOW_SECONDS):
+            with agent.calling(_SLOW_CALL_SECONDS * self._stretch, _SLOW_SECONDS):
                 sample = (await agent.stub.Sample(request, timeout=self._config.agent_timeout_seconds)).sample
         except grpc.aio.AioRpcError as error:
             log.warning("cluster %s gave no sample: %s", agent.name, describe(error))

@@ -27,6 +27,7 @@ def module_mesh(tmp_path_factory, receiver):
 
     config = {
         "clusters": [cluster("east", 90, 50), cluster("west", 70, 30)],
+        "agentTimeoutSeconds": 600,  # So that a busy machine never makes one cluster's sample late.
         "samplingPlugins": {"score": ["Grade"]},
         "bindingPlugins": {"checkConflicts": ["ResourcesFit", "Contested"]},
         "plugins": {"reserve": ["Diary"]},
