@@ -2,11 +2,16 @@
 
 from typing import NamedTuple
 
+import grpc
+
 from berth_ledger.database import Transaction
+from berth_runtime.failures import CallError
 
 
-class RequestReusedError(Exception):
-    """The request id was used before, for other content."""
+class RequestReusedError(CallError):
+    def __init__(self, request_id: str) -> None:
+        message = f'nothing was changed: the request id "{request_id}" was used before, for other jobs. Use a new one.'
+        super().__init__(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
 
 
 class Request(NamedTuple):
@@ -22,7 +27,7 @@ def earlier_answer(transaction: Transaction, request: Request) -> range | None:
         "SELECT digest, first_id, id_count FROM requests WHERE owner = ? AND request_id = ?", request.owner, request.id
     ):
         if digest != request.digest:
-            raise RequestReusedError
+            raise RequestReusedError(request.id)
         return range(first, first + count)
     return None
 

@@ -1,6 +1,5 @@
 """One trace for each job. Its context travels as a traceparent inside batches, so untraced jobs cost nothing."""
 
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,8 +10,6 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
     from opentelemetry.trace import Span
-
-log = logging.getLogger(__name__)
 
 
 class JobSpans:

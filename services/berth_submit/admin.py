@@ -15,7 +15,7 @@ from berth_runtime.service import Service
 from berth_runtime.status import status_of
 from berth_submit.fleet import Fleet
 from berth_submit.intake import MAX_REQUEST_ID_LENGTH
-from berth_submit.store import Store, request_id_reused
+from berth_submit.store import Store
 from berth_submit.views import plain_text
 
 _ANSWER_SECONDS = 4.0
@@ -49,10 +49,7 @@ class AdminServicer:
             )
         request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
         key = requests.Request(user, request_id, f"give up {cluster}/{node}".encode())
-        try:
-            return pb.GiveUpResponse(run_count=await self._ledger.write(runs.give_up, key, cluster, node))
-        except requests.RequestReusedError:
-            raise request_id_reused(request_id) from None
+        return pb.GiveUpResponse(run_count=await self._ledger.write(runs.give_up, key, cluster, node))
 
     async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
         require_admin("list the services")

@@ -14,7 +14,7 @@ from berth_runtime.identity import Caller
 from berth_submit.access import own_only, require_own
 from berth_submit.backlog import Backlog
 from berth_submit.intake import MAX_REQUEST_ID_LENGTH
-from berth_submit.store import Store, parse_id, request_id_reused
+from berth_submit.store import Store, parse_id
 from berth_submit.views import plain_text, read_filter
 
 _CANCELS_PER_WRITE = 10_000
@@ -57,8 +57,6 @@ async def retry_job(store: Store, backlog: Backlog, request: pb.RetryJobRequest,
             count = await store.ledger.write(jobs.retry, key, job_id, request.failed_only)
             backlog.note(owner, count)
         return pb.RetryJobResponse(count=count)
-    except requests.RequestReusedError:
-        raise request_id_reused(request_id) from None
     except jobs.StillStoppingError:
         message = "nothing was retried, since the group is still being stopped. Wait for its end, then retry."
         raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "STILL_STOPPING", message) from None

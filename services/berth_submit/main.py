@@ -53,7 +53,7 @@ async def serve(service: Service) -> None:
             store.feed.run(),
             keep_running("reading the tokens", credentials.run),
             keep_running("counting unfinished jobs", backlog.run),
-            keep_running("housekeeping", lambda: keep_house(service.config, ledger)),
+            keep_house(service.config, ledger),
             leases.hold(ledger, service.seat, "pool", lambda: service.config.pool_names, dispatch),
         )
 

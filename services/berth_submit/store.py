@@ -50,8 +50,3 @@ def no_such_job(text: str) -> CallError:
     return CallError(
         grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", f'there is no job "{text[:80]}". "berth list" shows the ids.'
     )
-
-
-def request_id_reused(request_id: str) -> CallError:
-    message = f'nothing was changed: the request id "{request_id}" was used before, for other jobs. Use a new one.'
-    return CallError(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)

@@ -19,7 +19,7 @@ from berth_runtime.service import Service
 from berth_runtime.tracing import JobSpans
 from berth_submit.backlog import Backlog
 from berth_submit.intake import Accepted, Intake
-from berth_submit.store import Store, request_id_reused
+from berth_submit.store import Store
 
 _INLINE_JOBS = 32  # More are read on a thread, so that the other calls go on.
 _ABILITIES_SECONDS = 5.0
@@ -41,8 +41,6 @@ class Submitter:
     async def submit(self, request: SubmitJobsRequest, who: Caller, traceparent: str) -> SubmitJobsResponse:
         try:
             return await self._submit(request, who, traceparent)
-        except requests.RequestReusedError:
-            raise request_id_reused(request.request_id) from None
         except LedgerFullError as error:
             message = f"nothing was submitted: {error}. Free some space there, then submit again."
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
