@@ -39,6 +39,7 @@ class EndReason(StrEnum):
     NOT_BOUND = auto()
     GROUP_FAILED = auto()
     GIVEN_UP = auto()
+    PREEMPTED = auto()
 
 
 class WaitReason(StrEnum):
@@ -49,6 +50,9 @@ class WaitReason(StrEnum):
     OUT_OF_CONTACT = auto()
     DELAYED = auto()
     PARALLELISM = auto()
+    QUOTA = auto()
+    POOL_CLOSED = auto()
+    ROOM_KEPT = auto()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,14 @@ class RunTemplate(NamedTuple):
     user: str
 
 
+class GangPlace(NamedTuple):
+    """A run's part in a gang. All the members come in one call of `create`, by rank, and later in one of `start`."""
+
+    gang_id: int
+    rank: int
+    size: int
+
+
 class Launch(NamedTuple):
     """A run to create."""
 
@@ -28,6 +36,7 @@ class Launch(NamedTuple):
     node: str
     template: RunTemplate
     completion_index: int = -1  # From 0 for a member of an indexed group.
+    gang: GangPlace | None = None
 
 
 class RefusalKind(IntEnum):

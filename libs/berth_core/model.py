@@ -63,6 +63,7 @@ class EndReason(IntEnum):
     NOT_BOUND = 12
     GROUP_FAILED = 13
     GIVEN_UP = 14
+    PREEMPTED = 15
 
 
 class Phase(IntEnum):
@@ -221,3 +222,5 @@ class GroupPlan(Value, frozen=True):
     max_failed_members: int | None = None  # maxFailedIndexes.
     deadline_seconds: int = 0
     one_success_is_enough: bool = False  # A work queue: after it, failures are neither retried nor held against it.
+    gang: bool = False  # Its members start together or not at all, and are retried and preempted together.
+    topology_key: str = ""  # A gang's nodes all have one value of this label.

@@ -9,6 +9,8 @@ from berth_ledger.database import Transaction
 # An event's kind is the JobState that its jobs reached, or this: they were queued already, and their pool's queue
 # must read them again.
 RELEASED = 100
+# These name no job. Each pool's queue must read its state and limits again, or its holds.
+POLICY_CHANGED, HOLDS_CHANGED = 101, 102
 _JOBS_PER_EVENT = 10_000
 
 
@@ -31,6 +33,10 @@ def emit(transaction: Transaction, kind: int, job_ids: Sequence[int]) -> None:
             transaction.now,
         )
         transaction.announce("events")
+
+
+def signal(transaction: Transaction, kind: int) -> None:
+    emit(transaction, kind, [0])
 
 
 def latest(transaction: Transaction) -> int:

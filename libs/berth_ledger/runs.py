@@ -1,13 +1,14 @@
 """Recording runs, and what their agents report of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle import Sequel, after_run
 from berth_core.model import EndReason, JobState, Phase, RunStatus
-from berth_ledger import clusters, events, groups, jobs, leases, requests
+from berth_ledger import clusters, events, groups, holds, jobs, leases, requests, usage
 from berth_ledger.database import Row, Transaction
+from berth_ledger.pools import PoolState
 from berth_ledger.schema import MAX_RUNS, RUNS_PER_JOB
 
 # A status, the ids of the jobs that it is about, and the UIDs of their runs.
@@ -32,30 +33,39 @@ class OpenRun(NamedTuple):
     to_stop: bool
 
 
-def record(transaction: Transaction, reserved: Reserved) -> set[int] | None:
-    """Write a run for each job that is still queued, and return those jobs.
+class Recorded(NamedTuple):
+    started: Set[int] = frozenset()
+    turned_back: Set[int] = frozenset()  # These are still queued. The rest had left the queue.
 
-    Return None, with nothing written, if the pool's owner or the cluster's agent has been replaced, or if a cordon
-    has come between.
+
+def record(transaction: Transaction, reserved: Reserved) -> Recorded:
+    """Write a run for each job that is still queued and fits its quotas.
+
+    All are turned back if the pool's owner or the cluster's agent has been replaced, or if the pool or a node has
+    been closed.
     """
-    ((fence, incarnation, cordon),) = transaction.query(
+    ((fence, incarnation, cordon, state, has_quotas, hold),) = transaction.query(
         """SELECT (SELECT fence FROM leases WHERE name = ?), (SELECT incarnation FROM clusters WHERE name = ?),
-        (SELECT node FROM cordons WHERE cluster = ? LIMIT 1)""",
+        (SELECT node FROM cordons WHERE cluster = ? LIMIT 1), (SELECT state FROM pools WHERE name = ?),
+        (SELECT has_quotas FROM pools WHERE name = ?), (SELECT job_id FROM holds LIMIT 1)""",
         leases.name_of("pool", reserved.pool),
         reserved.cluster,
         reserved.cluster,
+        reserved.pool,
+        reserved.pool,
     )
-    if (fence, incarnation) != (reserved.fence, reserved.incarnation):
-        return None
+    if (fence, incarnation) != (reserved.fence, reserved.incarnation) or state not in (None, PoolState.ACTIVE):
+        return Recorded(turned_back=set(reserved.job_ids))
     if cordon is not None and clusters.cordons(transaction, reserved.cluster) & {
         clusters.WHOLE_CLUSTER,
         *reserved.nodes,
     }:
-        return None
+        return Recorded(turned_back=set(reserved.job_ids))
+    over_quota = usage.charge(transaction, reserved.pool, reserved.job_ids) if has_quotas else set()
     rows = transaction.query(
         f"""UPDATE jobs SET state = {JobState.COMMITTING:d}, runs = runs + 1, message = NULL
         WHERE id IN ? AND state = {JobState.QUEUED:d} AND held = 0 RETURNING id, runs, group_id""",
-        reserved.job_ids,
+        [job_id for job_id in reserved.job_ids if job_id not in over_quota] if over_quota else reserved.job_ids,
     )
     numbers = {job_id: number for job_id, number, _ in rows}
     cluster, now = reserved.cluster, transaction.now
@@ -71,7 +81,9 @@ def record(transaction: Transaction, reserved: Reserved) -> set[int] | None:
     events.emit(transaction, JobState.COMMITTING, list(numbers))
     if group_ids := {group_id for _, _, group_id in rows} - {None}:
         groups.note_started(transaction, list(group_ids))
-    return set(numbers)
+    if hold is not None:
+        holds.release(transaction, list(numbers))
+    return Recorded(numbers.keys(), over_quota)
 
 
 def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[Report]) -> list[tuple[int, str]]:
@@ -171,11 +183,15 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
     by_reason: dict[EndReason, list[int]] = {}
     by_sequel: dict[Sequel, list[int]] = {}
     failed_runs, failed_members = Counter[int](), Counter[int]()
-    for run_id, phase, stop_reason, stopping, failures, retries, group_id in transaction.query(
-        f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id FROM runs r
-        JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id WHERE r.id IN ?""",
+    charged = []
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas in transaction.query(
+        f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas FROM runs r
+        JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
+        LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
         run_ids,
     ):
+        if has_quotas:
+            charged.append(run_id // RUNS_PER_JOB)
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
         by_reason.setdefault(reason, []).append(run_id)
         sequel = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
@@ -186,6 +202,7 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
             failed_runs[group_id] += sequel.failures - failures
             failed_members[group_id] += sequel.state is JobState.FAILED
 
+    usage.refund(transaction, charged)
     started_at = status.started_at or None
     for reason, ended in by_reason.items():
         transaction.execute(

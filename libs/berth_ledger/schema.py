@@ -35,7 +35,7 @@ POSTGRES_TYPES = {
 
 _VERSION_1 = """
 CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
-INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0);
+INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0), ('hold', 0);
 
 CREATE TABLE templates (
     id {key},
@@ -133,6 +133,38 @@ CREATE TABLE clusters (
 CREATE TABLE cordons (cluster TEXT NOT NULL, node TEXT NOT NULL, PRIMARY KEY (cluster, node));
 
 CREATE TABLE given_up (cluster TEXT NOT NULL, uid TEXT NOT NULL, job_id BIGINT NOT NULL, PRIMARY KEY (cluster, uid));
+
+CREATE TABLE pools (
+    name TEXT PRIMARY KEY,
+    purpose TEXT NOT NULL,
+    dru_mode TEXT NOT NULL,
+    is_default INTEGER NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    has_quotas INTEGER NOT NULL DEFAULT 0
+);
+
+CREATE TABLE limits (
+    kind INTEGER NOT NULL,
+    pool TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    amounts TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    changed_by TEXT NOT NULL,
+    changed_at {time} NOT NULL,
+    PRIMARY KEY (kind, pool, owner)
+);
+
+CREATE TABLE usage (pool TEXT NOT NULL, owner TEXT NOT NULL, amounts TEXT NOT NULL, PRIMARY KEY (pool, owner));
+
+CREATE TABLE holds (
+    job_id {key},
+    holder_id BIGINT NOT NULL,
+    kind INTEGER NOT NULL,
+    pool TEXT NOT NULL,
+    cluster TEXT NOT NULL,
+    node TEXT NOT NULL,
+    made_at {time} NOT NULL
+);
 
 CREATE TABLE tokens (
     digest {bytes} PRIMARY KEY,

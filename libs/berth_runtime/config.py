@@ -131,9 +131,24 @@ class RemoteCluster(Section):
     address: Address
 
 
+class Preemption(Section):
+    interval_seconds: float = Field(default=30, gt=0)
+    safe_dru_threshold: float = Field(default=1, ge=0)
+    min_dru_diff: float = Field(default=0.5, ge=0)
+    max_preemption: int = Field(default=64, ge=1)
+
+
 class Pool(Section):
     name: Name
     purpose: str = ""
+    dru_mode: Literal["default", "gpu"] = "default"
+    keep_room_after_seconds: float = Field(default=300, gt=0)
+    preemption: Preemption | None = None
+    # Each replaces the key of the same name at the top of the file.
+    plugins: SchedulerPlugins | None = None
+    sampling_plugins: SamplingPlugins | None = None
+    binding_plugins: BindingPlugins | None = None
+    plugins_config: list[PluginSettings] | None = None
 
 
 class Services(Section):
@@ -207,8 +222,19 @@ class Config(Section):
         return self.tls is None and not self.allow_unencrypted_off_loopback
 
     @property
+    def all_pools(self) -> list[Pool]:
+        return self.pools or [Pool(name="default")]
+
+    @property
     def pool_names(self) -> list[str]:
-        return [pool.name for pool in self.pools] or ["default"]
+        return [pool.name for pool in self.all_pools]
+
+    def for_pool(self, name: str) -> "Config":
+        """Return the configuration with a pool's own plugins in force: this very object if it has none."""
+        pool = next((pool for pool in self.pools if pool.name == name), None)
+        keys = ("plugins", "sampling_plugins", "binding_plugins", "plugins_config")
+        own = {key: value for key in keys if (value := getattr(pool, key, None)) is not None}
+        return self.model_copy(update=own) if own else self
 
     @property
     def default_pool_name(self) -> str:

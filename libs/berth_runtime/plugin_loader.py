@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from berth_core.errors import InputError
 from berth_core.pipeline import Pipeline, Weighted
@@ -23,6 +23,7 @@ from berth_core.plugins.builtin import BUILTIN, REQUIRED_FILTERS, STRATEGIES
 from berth_runtime.config import Config, NodePlugins, PluginEntry
 
 P = TypeVar("P", bound=Plugin)
+T = TypeVar("T")
 _GROUP = "berth.plugins"
 
 
@@ -111,9 +112,27 @@ class Plugins:
         return cast(P, plugin)
 
 
+class PerPool(Generic[T]):
+    """Something made from each pool's plugins. Pools with no plugins of their own share one."""
+
+    def __init__(self, config: Config, make: Callable[[Plugins], T]) -> None:
+        self._shared = make(Plugins(config))
+        configs = {name: config.for_pool(name) for name in config.pool_names}
+        self._own = {name: make(Plugins(each)) for name, each in configs.items() if each is not config}
+
+    def __getitem__(self, pool: str) -> T:
+        return self._own.get(pool, self._shared)
+
+
 def check_plugins(config: Config) -> None:
     """Raise InputError unless every plugin that the configuration names can be made."""
     Plugins(config).check()
+    for pool in config.pool_names:
+        if (own := config.for_pool(pool)) is not config:
+            try:
+                Plugins(own).check()
+            except InputError as error:
+                raise InputError(f'in the pool "{pool}", {error}') from None
 
 
 def _once(filters: Iterable[Filter]) -> list[Filter]:

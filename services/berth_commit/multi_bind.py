@@ -176,9 +176,9 @@ class MultiBind:
         except UnavailableError as error:
             # Aborting is safe even if the write did go through: the runs are then found gone, and placed again.
             log.warning("recorded nothing: %s", error)
-            recorded = None
-        if recorded is None or len(recorded) < len(uids):
-            dropped = [job_id for job_id in job_ids if job_id not in (recorded or ())]
+            recorded = runs.Recorded(turned_back=set(job_ids))
+        if len(recorded.started) < len(uids):
+            dropped = [job_id for job_id in job_ids if job_id not in recorded.started]
             request = agent_pb.AbortRequest(uids=[uids.pop(job_id) for job_id in dropped])
             self._tools.background.start(self._abort(cluster, incarnation, request))
             spans.end({"berth.result": "aborted"}, dropped)
@@ -186,9 +186,8 @@ class MultiBind:
             self._news.next().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
             commit = self._tools.background.start(self._commit(cluster, uids, spans))
             await asyncio.wait([commit], timeout=_COMMIT_PATIENCE_SECONDS)
-        self._end(
-            attempt_pb2.OUTCOME_KIND_BACK_OFF if recorded is None else attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids
-        )
+        self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, recorded.turned_back)
+        self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
 
     async def _commit(self, cluster: str, uids: dict[int, str], spans: JobSpans) -> None:
         """Start recorded runs. A failure settles nothing: the holder of the cluster's lease keeps asking."""

@@ -24,10 +24,10 @@ def test_a_request_id_belongs_to_its_user_and_its_content(books):
 
 def test_a_job_gets_one_live_run_and_only_under_the_current_lease_and_agent(books):
     (job_id,) = books.submit()
-    assert books.record(job_id, "u0", fence=0) is None
-    assert books.record(job_id, "u0", incarnation=9) is None
-    assert books.record(job_id, "u1") == {job_id}
-    assert books.record(job_id, "u2") == set()
+    assert books.record(job_id, "u0", fence=0).turned_back == {job_id}
+    assert books.record(job_id, "u0", incarnation=9).turned_back == {job_id}
+    assert books.record(job_id, "u1") == ({job_id}, set())
+    assert books.record(job_id, "u2") == (set(), set())
     assert [run.uid for run in books.job(job_id).runs] == ["u1"]
 
 
@@ -151,4 +151,4 @@ def test_enums_are_numbered_as_in_the_protos(ours, wire, prefix):
 def test_nothing_is_recorded_behind_a_cordon(books, closed, recorded):
     (job_id,) = books.submit()
     books.write(clusters.set_cordon, "east", closed, True)
-    assert books.record(job_id, "u") == ({job_id} if recorded else None)
+    assert books.record(job_id, "u") == (({job_id}, set()) if recorded else (set(), {job_id}))

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from berth_api.v1 import fleet_pb2 as berth_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x65rth/v1/attempt.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/fleet.proto\"\x9e\x02\n\x0c\x41ttemptBatch\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x03\x12!\n\x07\x64\x65mands\x18\x04 \x03(\x0b\x32\x10.berth.v1.Demand\x12\x0f\n\x07job_ids\x18\x05 \x03(\x03\x12\x16\n\x0e\x64\x65mand_indexes\x18\x06 \x03(\r\x12>\n\x0ctraceparents\x18\x07 \x03(\x0b\x32(.berth.v1.AttemptBatch.TraceparentsEntry\x12\x12\n\njobs_ahead\x18\x08 \x01(\r\x12\x10\n\x08sequence\x18\t \x01(\r\x1a\x33\n\x11TraceparentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"4\n\x06\x44\x65mand\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04wide\x18\x03 \x01(\x08\"4\n\x0c\x43\x61\x63heVersion\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12\x0f\n\x07\x63ounter\x18\x02 \x01(\x03\"\xb9\x03\n\rClusterSample\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\'\n\x07version\x18\x02 \x01(\x0b\x32\x16.berth.v1.CacheVersion\x12\x1a\n\x12reserved_batch_ids\x18\x03 \x03(\x03\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x11\n\tresources\x18\x05 \x03(\t\x12\x10\n\x08\x63\x61pacity\x18\x06 \x01(\x0c\x12\x0c\n\x04\x66ree\x18\x07 \x01(\x0c\x12\x16\n\x0e\x64\x65mand_indexes\x18\x08 \x03(\r\x12\x0f\n\x07members\x18\t \x01(\x0c\x12\x14\n\x0c\x66ixed_scores\x18\n \x03(\x0c\x12\x14\n\x0c\x66ixed_weight\x18\x0b \x01(\x01\x12*\n\x0croom_scorers\x18\x0c \x03(\x0b\x32\x14.berth.v1.RoomScorer\x12\x0f\n\x07\x64\x65tails\x18\r \x01(\x0c\x12\x14\n\x0cidle_seconds\x18\x0e \x01(\x0c\x12+\n\nrejections\x18\x0f \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x16\n\x0e\x65ligible_nodes\x18\x10 \x01(\r\x12#\n\x05rules\x18\x11 \x03(\x0b\x32\x14.berth.v1.DomainRule\"\x9b\x01\n\nDomainRule\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.berth.v1.DomainRuleKind\x12\r\n\x05\x63odes\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x0c\x12\x0e\n\x06\x61mount\x18\x04 \x01(\x01\x12\x16\n\x0elowest_is_zero\x18\x05 \x01(\x08\x12\r\n\x05\x62inds\x18\x06 \x03(\r\x12\x0f\n\x07\x63ounted\x18\x07 \x03(\r\":\n\nRoomScorer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x0e\n\x06\x63onfig\x18\x03 \x01(\t\"Q\n\x07Outcome\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.berth.v1.OutcomeKind\x12\x0f\n\x07job_ids\x18\x03 \x03(\x03\"\xac\x01\n\x0e\x43lusterSummary\x12\"\n\x07\x63luster\x18\x01 \x01(\x0b\x32\x11.berth.v1.Cluster\x12\x41\n\rroom_counters\x18\x02 \x03(\x0b\x32*.berth.v1.ClusterSummary.RoomCountersEntry\x1a\x33\n\x11RoomCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*\xa7\x01\n\x0e\x44omainRuleKind\x12 \n\x1c\x44OMAIN_RULE_KIND_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x44OMAIN_RULE_KIND_APART\x10\x01\x12\x1d\n\x19\x44OMAIN_RULE_KIND_TOGETHER\x10\x02\x12\x1b\n\x17\x44OMAIN_RULE_KIND_SPREAD\x10\x03\x12\x1b\n\x17\x44OMAIN_RULE_KIND_PREFER\x10\x04*\xb2\x01\n\x0bOutcomeKind\x12\x1c\n\x18OUTCOME_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17OUTCOME_KIND_LEFT_QUEUE\x10\x01\x12\x18\n\x14OUTCOME_KIND_NO_ROOM\x10\x02\x12\x18\n\x14OUTCOME_KIND_CROWDED\x10\x03\x12\x19\n\x15OUTCOME_KIND_CONFLICT\x10\x04\x12\x19\n\x15OUTCOME_KIND_BACK_OFF\x10\x05\x42\x37\n\x08\x62\x65rth.v1B\x0c\x41ttemptProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x65rth/v1/attempt.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/fleet.proto\"\xd1\x02\n\x0c\x41ttemptBatch\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0c\n\x04pool\x18\x02 \x01(\t\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x03\x12!\n\x07\x64\x65mands\x18\x04 \x03(\x0b\x32\x10.berth.v1.Demand\x12\x0f\n\x07job_ids\x18\x05 \x03(\x03\x12\x16\n\x0e\x64\x65mand_indexes\x18\x06 \x03(\r\x12>\n\x0ctraceparents\x18\x07 \x03(\x0b\x32(.berth.v1.AttemptBatch.TraceparentsEntry\x12\x12\n\njobs_ahead\x18\x08 \x01(\r\x12\x10\n\x08sequence\x18\t \x01(\r\x12\x0c\n\x04held\x18\n \x01(\x08\x12#\n\x04gang\x18\x0b \x01(\x0b\x32\x15.berth.v1.GangAttempt\x1a\x33\n\x11TraceparentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"/\n\x0bGangAttempt\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x14\n\x0ctopology_key\x18\x02 \x01(\t\"D\n\x04Hold\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x0f\n\x07gang_id\x18\x02 \x01(\x03\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x01(\x0c\"4\n\x06\x44\x65mand\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0c\n\x04wide\x18\x03 \x01(\x08\"4\n\x0c\x43\x61\x63heVersion\x12\x13\n\x0bincarnation\x18\x01 \x01(\x03\x12\x0f\n\x07\x63ounter\x18\x02 \x01(\x03\"\xcd\x03\n\rClusterSample\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\'\n\x07version\x18\x02 \x01(\x0b\x32\x16.berth.v1.CacheVersion\x12\x1a\n\x12reserved_batch_ids\x18\x03 \x03(\x03\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x11\n\tresources\x18\x05 \x03(\t\x12\x10\n\x08\x63\x61pacity\x18\x06 \x01(\x0c\x12\x0c\n\x04\x66ree\x18\x07 \x01(\x0c\x12\x16\n\x0e\x64\x65mand_indexes\x18\x08 \x03(\r\x12\x0f\n\x07members\x18\t \x01(\x0c\x12\x14\n\x0c\x66ixed_scores\x18\n \x03(\x0c\x12\x14\n\x0c\x66ixed_weight\x18\x0b \x01(\x01\x12*\n\x0croom_scorers\x18\x0c \x03(\x0b\x32\x14.berth.v1.RoomScorer\x12\x0f\n\x07\x64\x65tails\x18\r \x01(\x0c\x12\x14\n\x0cidle_seconds\x18\x0e \x01(\x0c\x12+\n\nrejections\x18\x0f \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x16\n\x0e\x65ligible_nodes\x18\x10 \x01(\r\x12#\n\x05rules\x18\x11 \x03(\x0b\x32\x14.berth.v1.DomainRule\x12\x12\n\nheld_nodes\x18\x12 \x03(\t\"\x9b\x01\n\nDomainRule\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.berth.v1.DomainRuleKind\x12\r\n\x05\x63odes\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x0c\x12\x0e\n\x06\x61mount\x18\x04 \x01(\x01\x12\x16\n\x0elowest_is_zero\x18\x05 \x01(\x08\x12\r\n\x05\x62inds\x18\x06 \x03(\r\x12\x0f\n\x07\x63ounted\x18\x07 \x03(\r\":\n\nRoomScorer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\x12\x0e\n\x06\x63onfig\x18\x03 \x01(\t\"Q\n\x07Outcome\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12#\n\x04kind\x18\x02 \x01(\x0e\x32\x15.berth.v1.OutcomeKind\x12\x0f\n\x07job_ids\x18\x03 \x03(\x03\"\xac\x01\n\x0e\x43lusterSummary\x12\"\n\x07\x63luster\x18\x01 \x01(\x0b\x32\x11.berth.v1.Cluster\x12\x41\n\rroom_counters\x18\x02 \x03(\x0b\x32*.berth.v1.ClusterSummary.RoomCountersEntry\x1a\x33\n\x11RoomCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01*\xa7\x01\n\x0e\x44omainRuleKind\x12 \n\x1c\x44OMAIN_RULE_KIND_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x44OMAIN_RULE_KIND_APART\x10\x01\x12\x1d\n\x19\x44OMAIN_RULE_KIND_TOGETHER\x10\x02\x12\x1b\n\x17\x44OMAIN_RULE_KIND_SPREAD\x10\x03\x12\x1b\n\x17\x44OMAIN_RULE_KIND_PREFER\x10\x04*\xb2\x01\n\x0bOutcomeKind\x12\x1c\n\x18OUTCOME_KIND_UNSPECIFIED\x10\x00\x12\x1b\n\x17OUTCOME_KIND_LEFT_QUEUE\x10\x01\x12\x18\n\x14OUTCOME_KIND_NO_ROOM\x10\x02\x12\x18\n\x14OUTCOME_KIND_CROWDED\x10\x03\x12\x19\n\x15OUTCOME_KIND_CONFLICT\x10\x04\x12\x19\n\x15OUTCOME_KIND_BACK_OFF\x10\x05\x42\x37\n\x08\x62\x65rth.v1B\x0c\x41ttemptProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,28 +37,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTEMPTBATCH_TRACEPARENTSENTRY']._serialized_options = b'8\001'
   _globals['_CLUSTERSUMMARY_ROOMCOUNTERSENTRY']._loaded_options = None
   _globals['_CLUSTERSUMMARY_ROOMCOUNTERSENTRY']._serialized_options = b'8\001'
-  _globals['_DOMAINRULEKIND']._serialized_start=1376
-  _globals['_DOMAINRULEKIND']._serialized_end=1543
-  _globals['_OUTCOMEKIND']._serialized_start=1546
-  _globals['_OUTCOMEKIND']._serialized_end=1724
+  _globals['_DOMAINRULEKIND']._serialized_start=1566
+  _globals['_DOMAINRULEKIND']._serialized_end=1733
+  _globals['_OUTCOMEKIND']._serialized_start=1736
+  _globals['_OUTCOMEKIND']._serialized_end=1914
   _globals['_ATTEMPTBATCH']._serialized_start=59
-  _globals['_ATTEMPTBATCH']._serialized_end=345
-  _globals['_ATTEMPTBATCH_TRACEPARENTSENTRY']._serialized_start=294
-  _globals['_ATTEMPTBATCH_TRACEPARENTSENTRY']._serialized_end=345
-  _globals['_DEMAND']._serialized_start=347
-  _globals['_DEMAND']._serialized_end=399
-  _globals['_CACHEVERSION']._serialized_start=401
-  _globals['_CACHEVERSION']._serialized_end=453
-  _globals['_CLUSTERSAMPLE']._serialized_start=456
-  _globals['_CLUSTERSAMPLE']._serialized_end=897
-  _globals['_DOMAINRULE']._serialized_start=900
-  _globals['_DOMAINRULE']._serialized_end=1055
-  _globals['_ROOMSCORER']._serialized_start=1057
-  _globals['_ROOMSCORER']._serialized_end=1115
-  _globals['_OUTCOME']._serialized_start=1117
-  _globals['_OUTCOME']._serialized_end=1198
-  _globals['_CLUSTERSUMMARY']._serialized_start=1201
-  _globals['_CLUSTERSUMMARY']._serialized_end=1373
-  _globals['_CLUSTERSUMMARY_ROOMCOUNTERSENTRY']._serialized_start=1322
-  _globals['_CLUSTERSUMMARY_ROOMCOUNTERSENTRY']._serialized_end=1373
+  _globals['_ATTEMPTBATCH']._serialized_end=396
+  _globals['_ATTEMPTBATCH_TRACEPARENTSENTRY']._serialized_start=345
+  _globals['_ATTEMPTBATCH_TRACEPARENTSENTRY']._serialized_end=396
+  _globals['_GANGATTEMPT']._serialized_start=398
+  _globals['_GANGATTEMPT']._serialized_end=445
+  _globals['_HOLD']._serialized_start=447
+  _globals['_HOLD']._serialized_end=515
+  _globals['_DEMAND']._serialized_start=517
+  _globals['_DEMAND']._serialized_end=569
+  _globals['_CACHEVERSION']._serialized_start=571
+  _globals['_CACHEVERSION']._serialized_end=623
+  _globals['_CLUSTERSAMPLE']._serialized_start=626
+  _globals['_CLUSTERSAMPLE']._serialized_end=1087
+  _globals['_DOMAINRULE']._serialized_start=1090
+  _globals['_DOMAINRULE']._serialized_end=1245
+  _globals['_ROOMSCORER']._serialized_start=1247
+  _globals['_ROOMSCORER']._serialized_end=1305
+  _globals['_OUTCOME']._serialized_start=1307
+  _globals['_OUTCOME']._serialized_end=1388
+  _globals['_CLUSTERSUMMARY']._serialized_start=1391
+  _globals['_CLUSTERSUMMARY']._serialized_end=1563
+  _globals['_CLUSTERSUMMARY_ROOMCOUNTERSENTRY']._serialized_start=1512
+  _globals['_CLUSTERSUMMARY_ROOMCOUNTERSENTRY']._serialized_end=1563
 # @@protoc_insertion_point(module_scope)

@@ -123,6 +123,8 @@ class AttemptBatch(_message.Message):
     TRACEPARENTS_FIELD_NUMBER: _builtins.int
     JOBS_AHEAD_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Random, and new for each batch."""
     pool: _builtins.str
@@ -133,6 +135,8 @@ class AttemptBatch(_message.Message):
     """How many earlier jobs are in flight, and may take the best nodes first."""
     sequence: _builtins.int
     """Counts the sender's batches, so that equally busy copies of a service take turns."""
+    held: _builtins.bool
+    """The batch is one job or one gang for which holds keep room. It may use that room."""
     @_builtins.property
     def demands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Demand]:
         """The jobs' distinct shapes."""
@@ -149,6 +153,10 @@ class AttemptBatch(_message.Message):
     def traceparents(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """The W3C traceparent of the attempt, by job id, for the jobs that are traced."""
 
+    @_builtins.property
+    def gang(self) -> Global___GangAttempt:
+        """Set if the batch is one whole gang. Its jobs are then the members, by rank."""
+
     def __init__(
         self,
         *,
@@ -161,14 +169,76 @@ class AttemptBatch(_message.Message):
         traceparents: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         jobs_ahead: _builtins.int = ...,
         sequence: _builtins.int = ...,
+        held: _builtins.bool = ...,
+        gang: Global___GangAttempt | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "fence", b"fence", "id", b"id", "job_ids", b"job_ids", "jobs_ahead", b"jobs_ahead", "pool", b"pool", "sequence", b"sequence", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "fence", b"fence", "gang", b"gang", "held", b"held", "id", b"id", "job_ids", b"job_ids", "jobs_ahead", b"jobs_ahead", "pool", b"pool", "sequence", b"sequence", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttemptBatch: _TypeAlias = AttemptBatch  # noqa: Y015
+
+@_typing.final
+class GangAttempt(_message.Message):
+    """Jobs that get nodes together, in one cluster, or not at all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_KEY_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The gang's own id."""
+    topology_key: _builtins.str
+    """If set, all its nodes must have one value of this label."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        topology_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "topology_key", b"topology_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GangAttempt: _TypeAlias = GangAttempt  # noqa: Y015
+
+@_typing.final
+class Hold(_message.Message):
+    """Room on a node that is kept for one job, even while others still use it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    GANG_ID_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.int
+    """The job."""
+    gang_id: _builtins.int
+    """Its gang, or 0."""
+    node: _builtins.str
+    """The node's name."""
+    shape: _builtins.bytes
+    """The job's shape, as in Demand."""
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.int = ...,
+        gang_id: _builtins.int = ...,
+        node: _builtins.str = ...,
+        shape: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "job_id", b"job_id", "node", b"node", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hold: _TypeAlias = Hold  # noqa: Y015
 
 @_typing.final
 class Demand(_message.Message):
@@ -249,6 +319,7 @@ class ClusterSample(_message.Message):
     REJECTIONS_FIELD_NUMBER: _builtins.int
     ELIGIBLE_NODES_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
+    HELD_NODES_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -303,6 +374,10 @@ class ClusterSample(_message.Message):
     def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___DomainRule]:
         """How placing one of these shapes changes where the others may go."""
 
+    @_builtins.property
+    def held_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The node that is kept for each of the request's holder_ids. Empty unless all have one here. They are in the table."""
+
     def __init__(
         self,
         *,
@@ -323,10 +398,11 @@ class ClusterSample(_message.Message):
         rejections: _abc.Iterable[_fleet_pb2.NodeRejection] | None = ...,
         eligible_nodes: _builtins.int = ...,
         rules: _abc.Iterable[Global___DomainRule] | None = ...,
+        held_nodes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

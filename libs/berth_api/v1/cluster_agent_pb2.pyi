@@ -22,6 +22,34 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _RoomQuestion:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RoomQuestionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RoomQuestion.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ROOM_QUESTION_UNSPECIFIED: _RoomQuestion.ValueType  # 0
+    """Never sent."""
+    ROOM_QUESTION_EVER: _RoomQuestion.ValueType  # 1
+    """Would it fit with none of Berth's runs and no holds? Cordons and passing troubles do not count."""
+    ROOM_QUESTION_SOONEST: _RoomQuestion.ValueType  # 2
+    """Which nodes come closest to having room, if all of Berth's runs end in time?"""
+    ROOM_QUESTION_PREEMPT: _RoomQuestion.ValueType  # 3
+    """Which nodes have room after the shortest run of the victims, from the first?"""
+
+class RoomQuestion(_RoomQuestion, metaclass=_RoomQuestionEnumTypeWrapper):
+    """What FindRoom is asked."""
+
+ROOM_QUESTION_UNSPECIFIED: RoomQuestion.ValueType  # 0
+"""Never sent."""
+ROOM_QUESTION_EVER: RoomQuestion.ValueType  # 1
+"""Would it fit with none of Berth's runs and no holds? Cordons and passing troubles do not count."""
+ROOM_QUESTION_SOONEST: RoomQuestion.ValueType  # 2
+"""Which nodes come closest to having room, if all of Berth's runs end in time?"""
+ROOM_QUESTION_PREEMPT: RoomQuestion.ValueType  # 3
+"""Which nodes have room after the shortest run of the victims, from the first?"""
+Global___RoomQuestion: _TypeAlias = RoomQuestion  # noqa: Y015
+
 class _RefusalKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -104,6 +132,9 @@ class SampleRequest(_message.Message):
     DETAILS_FIELD_NUMBER: _builtins.int
     REASONS_FIELD_NUMBER: _builtins.int
     TRACEPARENTS_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    HOLDER_IDS_FIELD_NUMBER: _builtins.int
+    EVERY_NODE_FIELD_NUMBER: _builtins.int
     strategy: _builtins.str
     """The sampling strategy's name."""
     nodes_to_sample_bp: _builtins.int
@@ -114,6 +145,10 @@ class SampleRequest(_message.Message):
     """Include the nodes' details, for the scheduler's own plugins."""
     reasons: _builtins.bool
     """Say why the other nodes cannot take the first shape."""
+    pool: _builtins.str
+    """The jobs' pool, which may have plugins of its own."""
+    every_node: _builtins.bool
+    """Return every eligible node, not only the best."""
     @_builtins.property
     def demands(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Demand]:
         """The shapes and their counts."""
@@ -126,6 +161,10 @@ class SampleRequest(_message.Message):
     def traceparents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The W3C traceparent of each traced job's sampling."""
 
+    @_builtins.property
+    def holder_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The room that is kept for these jobs counts as free."""
+
     def __init__(
         self,
         *,
@@ -137,10 +176,13 @@ class SampleRequest(_message.Message):
         details: _builtins.bool = ...,
         reasons: _builtins.bool = ...,
         traceparents: _abc.Iterable[_builtins.str] | None = ...,
+        pool: _builtins.str = ...,
+        holder_ids: _abc.Iterable[_builtins.int] | None = ...,
+        every_node: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "details", b"details", "nodes_to_sample_bp", b"nodes_to_sample_bp", "reasons", b"reasons", "spare_nodes", b"spare_nodes", "strategy", b"strategy", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "details", b"details", "every_node", b"every_node", "holder_ids", b"holder_ids", "nodes_to_sample_bp", b"nodes_to_sample_bp", "pool", b"pool", "reasons", b"reasons", "spare_nodes", b"spare_nodes", "strategy", b"strategy", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,6 +211,194 @@ class SampleResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SampleResponse: _TypeAlias = SampleResponse  # noqa: Y015
+
+@_typing.final
+class Seeker(_message.Message):
+    """A job, or the members of a gang, that cannot start as things are."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_IDS_FIELD_NUMBER: _builtins.int
+    SHAPES_FIELD_NUMBER: _builtins.int
+    SHAPE_INDEXES_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_KEY_FIELD_NUMBER: _builtins.int
+    topology_key: _builtins.str
+    """As in GangAttempt."""
+    @_builtins.property
+    def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The jobs, by rank. The room that is kept for them counts as free."""
+
+    @_builtins.property
+    def shapes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Their distinct shapes, as in Demand."""
+
+    @_builtins.property
+    def shape_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each job, its index in shapes."""
+
+    def __init__(
+        self,
+        *,
+        job_ids: _abc.Iterable[_builtins.int] | None = ...,
+        shapes: _abc.Iterable[_builtins.bytes] | None = ...,
+        shape_indexes: _abc.Iterable[_builtins.int] | None = ...,
+        topology_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_ids", b"job_ids", "shape_indexes", b"shape_indexes", "shapes", b"shapes", "topology_key", b"topology_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Seeker: _TypeAlias = Seeker  # noqa: Y015
+
+@_typing.final
+class Victim(_message.Message):
+    """Runs that can only be stopped together: one job's, or a gang's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UIDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The runs."""
+
+    def __init__(
+        self,
+        *,
+        uids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["uids", b"uids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Victim: _TypeAlias = Victim  # noqa: Y015
+
+@_typing.final
+class FindRoomRequest(_message.Message):
+    """Asks where there would be room."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUESTION_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    SEEKERS_FIELD_NUMBER: _builtins.int
+    LEAVING_UIDS_FIELD_NUMBER: _builtins.int
+    VICTIMS_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
+    BARRED_NODES_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
+    question: Global___RoomQuestion.ValueType
+    """What is asked."""
+    pool: _builtins.str
+    """The seekers' pool."""
+    details: _builtins.bool
+    """In place of an answer, return all nodes with their details, so that the caller can run those filters."""
+    @_builtins.property
+    def seekers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Seeker]:
+        """Each is answered as if it were the only one."""
+
+    @_builtins.property
+    def leaving_uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Runs that are on their way out, whose room counts as free."""
+
+    @_builtins.property
+    def victims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Victim]:
+        """With PREEMPT: what may be stopped, the first choice first."""
+
+    @_builtins.property
+    def holds(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Hold]:
+        """Holds that may not have reached the agent yet. Each replaces any other of its job."""
+
+    @_builtins.property
+    def barred_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Nodes that the scheduler's own filters rule out."""
+
+    def __init__(
+        self,
+        *,
+        question: Global___RoomQuestion.ValueType = ...,
+        pool: _builtins.str = ...,
+        seekers: _abc.Iterable[Global___Seeker] | None = ...,
+        leaving_uids: _abc.Iterable[_builtins.str] | None = ...,
+        victims: _abc.Iterable[Global___Victim] | None = ...,
+        holds: _abc.Iterable[_attempt_pb2.Hold] | None = ...,
+        barred_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        details: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["barred_nodes", b"barred_nodes", "details", b"details", "holds", b"holds", "leaving_uids", b"leaving_uids", "pool", b"pool", "question", b"question", "seekers", b"seekers", "victims", b"victims"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindRoomRequest: _TypeAlias = FindRoomRequest  # noqa: Y015
+
+@_typing.final
+class Room(_message.Message):
+    """Where a seeker would fit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: _builtins.int
+    VICTIMS_FIELD_NUMBER: _builtins.int
+    SHORTFALL_FIELD_NUMBER: _builtins.int
+    shortfall: _builtins.float
+    """With SOONEST: the share of its requests that is not free on those nodes yet, from 0 to 1."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A node for each of its jobs. Empty if it would fit nowhere."""
+
+    @_builtins.property
+    def victims(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With PREEMPT: the indexes of the victims that must stop, in order. None of them could be spared."""
+
+    def __init__(
+        self,
+        *,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+        victims: _abc.Iterable[_builtins.int] | None = ...,
+        shortfall: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "shortfall", b"shortfall", "victims", b"victims"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Room: _TypeAlias = Room  # noqa: Y015
+
+@_typing.final
+class FindRoomResponse(_message.Message):
+    """Where there would be room."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROOMS_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def rooms(self) -> _containers.RepeatedCompositeFieldContainer[Global___Room]:
+        """One for each seeker."""
+
+    @_builtins.property
+    def nodes(self) -> _attempt_pb2.ClusterSample:
+        """Only if the request asked for details: the nodes, with no shapes."""
+
+    def __init__(
+        self,
+        *,
+        rooms: _abc.Iterable[Global___Room] | None = ...,
+        nodes: _attempt_pb2.ClusterSample | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "rooms", b"rooms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindRoomResponse: _TypeAlias = FindRoomResponse  # noqa: Y015
 
 @_typing.final
 class RunTemplate(_message.Message):
@@ -236,12 +466,21 @@ class ReserveRequest(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     TRACEPARENTS_FIELD_NUMBER: _builtins.int
     COMPLETION_INDEXES_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    GANG_ID_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     request_id: _builtins.int
     """Random, and the same when the call is repeated."""
     first_choice: _builtins.bool
     """Whether these are the batch's first choices."""
+    pool: _builtins.str
+    """The jobs' pool."""
+    held: _builtins.bool
+    """As in AttemptBatch."""
+    gang_id: _builtins.int
+    """If not 0, the runs are this gang's members, by rank. Either all are reserved, or all get the same refusal."""
     @_builtins.property
     def templates(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunTemplate]:
         """What the runs have in common."""
@@ -283,10 +522,13 @@ class ReserveRequest(_message.Message):
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         traceparents: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         completion_indexes: _abc.Iterable[_builtins.int] | None = ...,
+        pool: _builtins.str = ...,
+        held: _builtins.bool = ...,
+        gang_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "gang_id", b"gang_id", "held", b"held", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "pool", b"pool", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -549,6 +791,7 @@ class StopRequest(_message.Message):
     JOB_IDS_FIELD_NUMBER: _builtins.int
     UIDS_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster, as in CommitRequest."""
     @_builtins.property
@@ -559,16 +802,21 @@ class StopRequest(_message.Message):
     def uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The runs' UIDs, in the same order."""
 
+    @_builtins.property
+    def holds(self) -> Global___Holds:
+        """The cluster's holds, if it has any. They take effect first, so that nobody else gets a victim's room."""
+
     def __init__(
         self,
         *,
         job_ids: _abc.Iterable[_builtins.int] | None = ...,
         uids: _abc.Iterable[_builtins.str] | None = ...,
         cluster: _builtins.str = ...,
+        holds: Global___Holds | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "job_ids", b"job_ids", "uids", b"uids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "holds", b"holds", "job_ids", b"job_ids", "uids", b"uids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -608,6 +856,7 @@ class WatchRunsRequest(_message.Message):
     RECORDED_UIDS_FIELD_NUMBER: _builtins.int
     CORDONS_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
     accepted: _builtins.bool
     """The ledger has recorded this incarnation, and the agent may reserve."""
     refusal: _builtins.str
@@ -620,6 +869,10 @@ class WatchRunsRequest(_message.Message):
     def cordons(self) -> Global___Cordons:
         """All that operators have closed. Comes with accepted, and after each change."""
 
+    @_builtins.property
+    def holds(self) -> Global___Holds:
+        """Comes with accepted, and after each change."""
+
     def __init__(
         self,
         *,
@@ -627,14 +880,43 @@ class WatchRunsRequest(_message.Message):
         recorded_uids: _abc.Iterable[_builtins.str] | None = ...,
         cordons: Global___Cordons | None = ...,
         refusal: _builtins.str = ...,
+        holds: Global___Holds | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cordons", b"cordons"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cordons", b"cordons", "holds", b"holds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cordons", b"cordons", "recorded_uids", b"recorded_uids", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cordons", b"cordons", "holds", b"holds", "recorded_uids", b"recorded_uids", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchRunsRequest: _TypeAlias = WatchRunsRequest  # noqa: Y015
+
+@_typing.final
+class Holds(_message.Message):
+    """All the holds of one cluster."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    """Grows with each change. An older list is ignored, unless it comes with accepted."""
+    @_builtins.property
+    def holds(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Hold]:
+        """The holds."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        holds: _abc.Iterable[_attempt_pb2.Hold] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Holds: _TypeAlias = Holds  # noqa: Y015
 
 @_typing.final
 class Cordons(_message.Message):

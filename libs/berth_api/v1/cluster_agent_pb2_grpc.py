@@ -40,6 +40,11 @@ class ClusterAgentServiceStub:
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.SampleRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.SampleResponse.FromString,
                 _registered_method=True)
+        self.FindRoom = channel.unary_unary(
+                '/berth.v1.ClusterAgentService/FindRoom',
+                request_serializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomResponse.FromString,
+                _registered_method=True)
         self.Reserve = channel.unary_unary(
                 '/berth.v1.ClusterAgentService/Reserve',
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.ReserveRequest.SerializeToString,
@@ -88,6 +93,13 @@ class ClusterAgentServiceServicer:
 
     def Sample(self, request, context):
         """Returns eligible, scored nodes for some shapes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindRoom(self, request, context):
+        """Says where a job or a gang would fit without some runs. It changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -156,6 +168,11 @@ def add_ClusterAgentServiceServicer_to_server(servicer, server):
                     servicer.Sample,
                     request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.SampleRequest.FromString,
                     response_serializer=berth_dot_v1_dot_cluster__agent__pb2.SampleResponse.SerializeToString,
+            ),
+            'FindRoom': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindRoom,
+                    request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomResponse.SerializeToString,
             ),
             'Reserve': grpc.unary_unary_rpc_method_handler(
                     servicer.Reserve,
@@ -226,6 +243,33 @@ class ClusterAgentService:
             '/berth.v1.ClusterAgentService/Sample',
             berth_dot_v1_dot_cluster__agent__pb2.SampleRequest.SerializeToString,
             berth_dot_v1_dot_cluster__agent__pb2.SampleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindRoom(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.ClusterAgentService/FindRoom',
+            berth_dot_v1_dot_cluster__agent__pb2.FindRoomRequest.SerializeToString,
+            berth_dot_v1_dot_cluster__agent__pb2.FindRoomResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class ClusterAgentServiceStub:
     def __new__(cls, channel: _aio.Channel) -> ClusterAgentServiceAsyncStub: ...
     Sample: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.SampleRequest, _cluster_agent_pb2.SampleResponse]
     """Returns eligible, scored nodes for some shapes."""
+    FindRoom: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.FindRoomRequest, _cluster_agent_pb2.FindRoomResponse]
+    """Says where a job or a gang would fit without some runs. It changes nothing."""
     Reserve: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.ReserveRequest, _cluster_agent_pb2.ReserveResponse]
     """Takes room and creates an inert object for each run. A repeat gives the first result again."""
     Commit: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.CommitRequest, _cluster_agent_pb2.CommitResponse]
@@ -59,6 +61,8 @@ class ClusterAgentServiceAsyncStub(ClusterAgentServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Sample: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.SampleRequest, _cluster_agent_pb2.SampleResponse]  # type: ignore[assignment]
     """Returns eligible, scored nodes for some shapes."""
+    FindRoom: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.FindRoomRequest, _cluster_agent_pb2.FindRoomResponse]  # type: ignore[assignment]
+    """Says where a job or a gang would fit without some runs. It changes nothing."""
     Reserve: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.ReserveRequest, _cluster_agent_pb2.ReserveResponse]  # type: ignore[assignment]
     """Takes room and creates an inert object for each run. A repeat gives the first result again."""
     Commit: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.CommitRequest, _cluster_agent_pb2.CommitResponse]  # type: ignore[assignment]
@@ -86,6 +90,14 @@ class ClusterAgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_agent_pb2.SampleResponse, _abc.Awaitable[_cluster_agent_pb2.SampleResponse]]:
         """Returns eligible, scored nodes for some shapes."""
+
+    @_abc_1.abstractmethod
+    def FindRoom(
+        self,
+        request: _cluster_agent_pb2.FindRoomRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_agent_pb2.FindRoomResponse, _abc.Awaitable[_cluster_agent_pb2.FindRoomResponse]]:
+        """Says where a job or a gang would fit without some runs. It changes nothing."""
 
     @_abc_1.abstractmethod
     def Reserve(

@@ -97,9 +97,11 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     END_REASON_NOT_BOUND: _EndReason.ValueType  # 12
     """It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
     END_REASON_GROUP_FAILED: _EndReason.ValueType  # 13
-    """Berth stopped it because its group had failed."""
+    """Berth stopped it because its group had failed, or another member of its gang had stopped."""
     END_REASON_GIVEN_UP: _EndReason.ValueType  # 14
     """An operator gave up its cluster or its node. It may have gone on for a while. The job is placed again at no cost."""
+    END_REASON_PREEMPTED: _EndReason.ValueType  # 15
+    """Berth stopped it to make room for a job with a better claim. The job is placed again at no cost."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper):
     """Why a run ended."""
@@ -131,9 +133,11 @@ END_REASON_DELETED: EndReason.ValueType  # 11
 END_REASON_NOT_BOUND: EndReason.ValueType  # 12
 """It was left to the cluster's own scheduler, which did not bind it in time. The job is placed again at no cost."""
 END_REASON_GROUP_FAILED: EndReason.ValueType  # 13
-"""Berth stopped it because its group had failed."""
+"""Berth stopped it because its group had failed, or another member of its gang had stopped."""
 END_REASON_GIVEN_UP: EndReason.ValueType  # 14
 """An operator gave up its cluster or its node. It may have gone on for a while. The job is placed again at no cost."""
+END_REASON_PREEMPTED: EndReason.ValueType  # 15
+"""Berth stopped it to make room for a job with a better claim. The job is placed again at no cost."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
@@ -172,7 +176,7 @@ Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
 
 @_typing.final
 class GroupSpec(_message.Message):
-    """A sweep: members that differ only in JOB_COMPLETION_INDEX. The template's retries apply to each member."""
+    """A sweep or a gang: members that differ only in JOB_COMPLETION_INDEX. The template's retries apply to each member."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -181,6 +185,8 @@ class GroupSpec(_message.Message):
     BACKOFF_LIMIT_FIELD_NUMBER: _builtins.int
     MAX_FAILED_INDEXES_FIELD_NUMBER: _builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_KEY_FIELD_NUMBER: _builtins.int
     completions: _builtins.int
     """How many members, from 1 to 1,000,000."""
     parallelism: _builtins.int
@@ -191,6 +197,12 @@ class GroupSpec(_message.Message):
     """The same, once more members than this have failed for good. Default: no limit."""
     deadline_seconds: _builtins.int
     """The same, this many seconds after it was submitted. Default: 0, no limit."""
+    gang: _builtins.bool
+    """Makes it a gang of up to 1,000 members, which start together in one cluster or not at all. The template's retries
+    then apply to the gang as a whole, and parallelism, backoff_limit and max_failed_indexes must be unset.
+    """
+    topology_key: _builtins.str
+    """For a gang: all its nodes must have one value of this label. Default: any nodes of the cluster."""
     def __init__(
         self,
         *,
@@ -199,10 +211,12 @@ class GroupSpec(_message.Message):
         backoff_limit: _builtins.int | None = ...,
         max_failed_indexes: _builtins.int | None = ...,
         deadline_seconds: _builtins.int = ...,
+        gang: _builtins.bool = ...,
+        topology_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "max_failed_indexes", b"max_failed_indexes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "completions", b"completions", "deadline_seconds", b"deadline_seconds", "max_failed_indexes", b"max_failed_indexes", "parallelism", b"parallelism"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "completions", b"completions", "deadline_seconds", b"deadline_seconds", "gang", b"gang", "max_failed_indexes", b"max_failed_indexes", "parallelism", b"parallelism", "topology_key", b"topology_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__backoff_limit: _TypeAlias = _typing.Literal["backoff_limit"]  # noqa: Y015
     _WhichOneofArgType__backoff_limit: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit"]  # noqa: Y015
@@ -655,12 +669,15 @@ class Group(_message.Message):
     INDEXED_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
     FIRST_FAILURE_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     """How many there are."""
     parallelism: _builtins.int
     """How many may be under way at once."""
     indexed: _builtins.bool
     """Whether each gets its index as JOB_COMPLETION_INDEX."""
+    gang: _builtins.bool
+    """Whether its members start together or not at all."""
     @_builtins.property
     def counts(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateCount]:
         """How many are in each state. States with none are left out."""
@@ -677,10 +694,11 @@ class Group(_message.Message):
         indexed: _builtins.bool = ...,
         counts: _abc.Iterable[Global___StateCount] | None = ...,
         first_failure: Global___Job | None = ...,
+        gang: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_failure", b"first_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "first_failure", b"first_failure", "indexed", b"indexed", "parallelism", b"parallelism", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "first_failure", b"first_failure", "gang", b"gang", "indexed", b"indexed", "parallelism", b"parallelism", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

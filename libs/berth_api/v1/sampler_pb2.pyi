@@ -28,21 +28,27 @@ class ScheduleRequest(_message.Message):
 
     POOL_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
+    STANDINGS_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """In the first request, which has no batch: the pool that this stream serves."""
     @_builtins.property
     def batch(self) -> _attempt_pb2.AttemptBatch:
         """The attempts."""
 
+    @_builtins.property
+    def standings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Standing]:
+        """In place of a batch: the answers to standings_wanted."""
+
     def __init__(
         self,
         *,
         pool: _builtins.str = ...,
         batch: _attempt_pb2.AttemptBatch | None = ...,
+        standings: _abc.Iterable[Global___Standing] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "pool", b"pool"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "pool", b"pool", "standings", b"standings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -57,6 +63,7 @@ class ScheduleResponse(_message.Message):
     OUTCOMES_FIELD_NUMBER: _builtins.int
     ROOM_CHANGED_FIELD_NUMBER: _builtins.int
     HEADROOM_FIELD_NUMBER: _builtins.int
+    STANDINGS_WANTED_FIELD_NUMBER: _builtins.int
     room_changed: _builtins.bool
     """There may be new room in the pool. Always set in the first response."""
     headroom: _builtins.int
@@ -65,16 +72,21 @@ class ScheduleResponse(_message.Message):
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Outcome]:
         """Attempts that have ended."""
 
+    @_builtins.property
+    def standings_wanted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Jobs whose standing another Submit has asked for."""
+
     def __init__(
         self,
         *,
         outcomes: _abc.Iterable[_attempt_pb2.Outcome] | None = ...,
         room_changed: _builtins.bool = ...,
         headroom: _builtins.int | None = ...,
+        standings_wanted: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed", "standings_wanted", b"standings_wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__headroom: _TypeAlias = _typing.Literal["headroom"]  # noqa: Y015
     _WhichOneofArgType__headroom: _TypeAlias = _typing.Literal["_headroom", b"_headroom"]  # noqa: Y015
@@ -83,22 +95,160 @@ class ScheduleResponse(_message.Message):
 Global___ScheduleResponse: _TypeAlias = ScheduleResponse  # noqa: Y015
 
 @_typing.final
+class GetStandingRequest(_message.Message):
+    """Names a queued job or gang."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """Its pool."""
+    job_id: _builtins.int
+    """Its id."""
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        job_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStandingRequest: _TypeAlias = GetStandingRequest  # noqa: Y015
+
+@_typing.final
+class GetStandingResponse(_message.Message):
+    """Where it stands."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STANDING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def standing(self) -> Global___Standing:
+        """Unset if no Submit that ranks the pool answered."""
+
+    def __init__(
+        self,
+        *,
+        standing: Global___Standing | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["standing", b"standing"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["standing", b"standing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStandingResponse: _TypeAlias = GetStandingResponse  # noqa: Y015
+
+@_typing.final
+class Standing(_message.Message):
+    """Where a job stands in its pool's queue."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    DRU_FIELD_NUMBER: _builtins.int
+    EXCESS_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.int
+    """The job."""
+    place: _builtins.int
+    """Its place, from 1. 0 if it does not wait there."""
+    waiting: _builtins.int
+    """How many wait."""
+    dru: _builtins.float
+    """Its dominant resource usage."""
+    @_builtins.property
+    def excess(self) -> Global___Excess:
+        """The quota that holds it back, if one does."""
+
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.int = ...,
+        place: _builtins.int = ...,
+        waiting: _builtins.int = ...,
+        dru: _builtins.float = ...,
+        excess: Global___Excess | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["excess", b"excess"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dru", b"dru", "excess", b"excess", "job_id", b"job_id", "place", b"place", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Standing: _TypeAlias = Standing  # noqa: Y015
+
+@_typing.final
+class Excess(_message.Message):
+    """A quota that a job does not fit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_WIDE_FIELD_NUMBER: _builtins.int
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    ASKED_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    AHEAD_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    pool_wide: _builtins.bool
+    """It is the pool's, not the user's."""
+    resource: _builtins.str
+    """The resource."""
+    asked: _builtins.int
+    """What the job asks for."""
+    used: _builtins.int
+    """What running jobs use."""
+    ahead: _builtins.int
+    """What the waiting jobs ahead of it ask for."""
+    limit: _builtins.int
+    """The quota."""
+    def __init__(
+        self,
+        *,
+        pool_wide: _builtins.bool = ...,
+        resource: _builtins.str = ...,
+        asked: _builtins.int = ...,
+        used: _builtins.int = ...,
+        ahead: _builtins.int = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "asked", b"asked", "limit", b"limit", "pool_wide", b"pool_wide", "resource", b"resource", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Excess: _TypeAlias = Excess  # noqa: Y015
+
+@_typing.final
 class ExplainShapeRequest(_message.Message):
     """Names a shape."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SHAPE_FIELD_NUMBER: _builtins.int
+    HOLDER_IDS_FIELD_NUMBER: _builtins.int
     shape: _builtins.bytes
     """The shape, as in Demand."""
+    @_builtins.property
+    def holder_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in SampleRequest."""
+
     def __init__(
         self,
         *,
         shape: _builtins.bytes = ...,
+        holder_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder_ids", b"holder_ids", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,6 +45,11 @@ class SamplerServiceStub:
                 request_serializer=berth_dot_v1_dot_sampler__pb2.ExplainShapeRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_sampler__pb2.ExplainShapeResponse.FromString,
                 _registered_method=True)
+        self.GetStanding = channel.unary_unary(
+                '/berth.v1.SamplerService/GetStanding',
+                request_serializer=berth_dot_v1_dot_sampler__pb2.GetStandingRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_sampler__pb2.GetStandingResponse.FromString,
+                _registered_method=True)
 
 
 class SamplerServiceServicer:
@@ -65,6 +70,13 @@ class SamplerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStanding(self, request, context):
+        """Asks the Submit that ranks a pool where a job stands, along that Submit's Schedule stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SamplerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_SamplerServiceServicer_to_server(servicer, server):
                     servicer.ExplainShape,
                     request_deserializer=berth_dot_v1_dot_sampler__pb2.ExplainShapeRequest.FromString,
                     response_serializer=berth_dot_v1_dot_sampler__pb2.ExplainShapeResponse.SerializeToString,
+            ),
+            'GetStanding': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStanding,
+                    request_deserializer=berth_dot_v1_dot_sampler__pb2.GetStandingRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_sampler__pb2.GetStandingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class SamplerService:
             '/berth.v1.SamplerService/ExplainShape',
             berth_dot_v1_dot_sampler__pb2.ExplainShapeRequest.SerializeToString,
             berth_dot_v1_dot_sampler__pb2.ExplainShapeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStanding(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SamplerService/GetStanding',
+            berth_dot_v1_dot_sampler__pb2.GetStandingRequest.SerializeToString,
+            berth_dot_v1_dot_sampler__pb2.GetStandingResponse.FromString,
             options,
             channel_credentials,
             insecure,

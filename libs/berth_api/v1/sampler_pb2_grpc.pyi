@@ -37,6 +37,8 @@ class SamplerServiceStub:
     """Takes batches, and returns an outcome for each job. If the stream breaks, the caller sends those without one again."""
     ExplainShape: _grpc.UnaryUnaryMultiCallable[_sampler_pb2.ExplainShapeRequest, _sampler_pb2.ExplainShapeResponse]
     """Counts the nodes that can and cannot take a shape."""
+    GetStanding: _grpc.UnaryUnaryMultiCallable[_sampler_pb2.GetStandingRequest, _sampler_pb2.GetStandingResponse]
+    """Asks the Submit that ranks a pool where a job stands, along that Submit's Schedule stream."""
 
 @_typing.type_check_only
 class SamplerServiceAsyncStub(SamplerServiceStub):
@@ -47,6 +49,8 @@ class SamplerServiceAsyncStub(SamplerServiceStub):
     """Takes batches, and returns an outcome for each job. If the stream breaks, the caller sends those without one again."""
     ExplainShape: _aio.UnaryUnaryMultiCallable[_sampler_pb2.ExplainShapeRequest, _sampler_pb2.ExplainShapeResponse]  # type: ignore[assignment]
     """Counts the nodes that can and cannot take a shape."""
+    GetStanding: _aio.UnaryUnaryMultiCallable[_sampler_pb2.GetStandingRequest, _sampler_pb2.GetStandingResponse]  # type: ignore[assignment]
+    """Asks the Submit that ranks a pool where a job stands, along that Submit's Schedule stream."""
 
 class SamplerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Chooses clusters, gathers their samples and hands them to a Decision. Internal: needs the services' credential."""
@@ -66,5 +70,13 @@ class SamplerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sampler_pb2.ExplainShapeResponse, _abc.Awaitable[_sampler_pb2.ExplainShapeResponse]]:
         """Counts the nodes that can and cannot take a shape."""
+
+    @_abc_1.abstractmethod
+    def GetStanding(
+        self,
+        request: _sampler_pb2.GetStandingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sampler_pb2.GetStandingResponse, _abc.Awaitable[_sampler_pb2.GetStandingResponse]]:
+        """Asks the Submit that ranks a pool where a job stands, along that Submit's Schedule stream."""
 
 def add_SamplerServiceServicer_to_server(servicer: SamplerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -41,6 +41,12 @@ class _WaitReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitReason
     """It waits out a delay after a failed run, or after a cluster told it to wait."""
     WAIT_REASON_PARALLELISM: _WaitReason.ValueType  # 6
     """As many members of its group as may be are under way."""
+    WAIT_REASON_QUOTA: _WaitReason.ValueType  # 7
+    """It does not fit its user's quota, or its pool's."""
+    WAIT_REASON_POOL_CLOSED: _WaitReason.ValueType  # 8
+    """Its pool is paused or stopped."""
+    WAIT_REASON_ROOM_KEPT: _WaitReason.ValueType  # 9
+    """Room is kept for it, and other jobs have yet to leave that room."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper):
     """What keeps a job in the queue."""
@@ -59,6 +65,12 @@ WAIT_REASON_DELAYED: WaitReason.ValueType  # 5
 """It waits out a delay after a failed run, or after a cluster told it to wait."""
 WAIT_REASON_PARALLELISM: WaitReason.ValueType  # 6
 """As many members of its group as may be are under way."""
+WAIT_REASON_QUOTA: WaitReason.ValueType  # 7
+"""It does not fit its user's quota, or its pool's."""
+WAIT_REASON_POOL_CLOSED: WaitReason.ValueType  # 8
+"""Its pool is paused or stopped."""
+WAIT_REASON_ROOM_KEPT: WaitReason.ValueType  # 9
+"""Room is kept for it, and other jobs have yet to leave that room."""
 Global___WaitReason: _TypeAlias = WaitReason  # noqa: Y015
 
 @_typing.final
@@ -507,6 +519,7 @@ class ExplainJobResponse(_message.Message):
     REMEDY_FIELD_NUMBER: _builtins.int
     REJECTIONS_FIELD_NUMBER: _builtins.int
     FITTING_NODES_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     state: _job_pb2.JobState.ValueType
     """The job's state."""
     reason: Global___WaitReason.ValueType
@@ -517,6 +530,8 @@ class ExplainJobResponse(_message.Message):
     """For people: what would let it start. Empty if nothing needs doing."""
     fitting_nodes: _builtins.int
     """How many nodes could take it now."""
+    place: _builtins.int
+    """Its place in its pool's queue, from 1. A gang counts once. 0 if it is not known."""
     @_builtins.property
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.NodeRejection]:
         """The nodes that cannot take it, by reason, largest count first."""
@@ -530,10 +545,11 @@ class ExplainJobResponse(_message.Message):
         remedy: _builtins.str = ...,
         rejections: _abc.Iterable[_fleet_pb2.NodeRejection] | None = ...,
         fitting_nodes: _builtins.int = ...,
+        place: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fitting_nodes", b"fitting_nodes", "reason", b"reason", "rejections", b"rejections", "remedy", b"remedy", "state", b"state", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fitting_nodes", b"fitting_nodes", "place", b"place", "reason", b"reason", "rejections", b"rejections", "remedy", b"remedy", "state", b"state", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

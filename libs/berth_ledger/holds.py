@@ -1,0 +1,63 @@
+"""Holds: room on a node that is kept for a named job, even while others still use it."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from berth_ledger import events
+from berth_ledger.database import Transaction
+
+
+class HoldKind(IntEnum):
+    """Stored by number."""
+
+    PASSED_OVER = 1
+    PREEMPTION = 2
+
+
+class Hold(NamedTuple):
+    job_id: int
+    holder_id: int  # The job's gang, or the job itself.
+    kind: int
+    pool: str
+    cluster: str
+    node: str
+    made_at: float
+
+
+def put(transaction: Transaction, holds: Sequence[Hold]) -> None:
+    """Replace whatever is kept for these holders."""
+    transaction.execute("DELETE FROM holds WHERE holder_id IN ?", list({hold.holder_id for hold in holds}))
+    transaction.insert("holds", Hold._fields, holds)
+    _note_change(transaction)
+
+
+def release(transaction: Transaction, ids: list[int]) -> None:
+    """Drop the holds of these jobs or gangs."""
+    if transaction.query("DELETE FROM holds WHERE job_id IN ? OR holder_id IN ? RETURNING job_id", ids, ids):
+        _note_change(transaction)
+
+
+def of_pool(transaction: Transaction, pool: str) -> list[Hold]:
+    rows = transaction.query(f"SELECT {', '.join(Hold._fields)} FROM holds WHERE pool = ? ORDER BY job_id", pool)
+    return [Hold(*row) for row in rows]
+
+
+def version(transaction: Transaction) -> int:
+    """Return a number that grows with every change to any hold."""
+    return int(transaction.value("SELECT value FROM counters WHERE name = 'hold'"))
+
+
+def in_cluster(transaction: Transaction, cluster: str) -> list[tuple[int, int, str, bytes]]:
+    """Return each hold's job, holder, node and shape."""
+    return transaction.query(
+        """SELECT h.job_id, h.holder_id, h.node, t.shape FROM holds h JOIN jobs j ON j.id = h.job_id
+        JOIN templates t ON t.id = j.template_id WHERE h.cluster = ?""",
+        cluster,
+    )
+
+
+def _note_change(transaction: Transaction) -> None:
+    transaction.execute("UPDATE counters SET value = value + 1 WHERE name = 'hold'")
+    events.signal(transaction, events.HOLDS_CHANGED)
+    transaction.announce("orders")
