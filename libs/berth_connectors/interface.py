@@ -20,7 +20,11 @@ class RunTemplate(NamedTuple):
 
 
 class GangPlace(NamedTuple):
-    """A run's part in a gang. All the members come in one call of `create`, by rank, and later in one of `start`."""
+    """A run's part in a gang. `berth_connectors.gangs` names the variables that tell it to the run.
+
+    All the members come in one call of `create`, by rank. The first `start` has them all, but a repeat, such as after a
+    crash, may bring any of them. A member can stay INERT until rank 0 has an address, so ask again until it has moved.
+    """
 
     gang_id: int
     rank: int

@@ -1,4 +1,4 @@
-"""The `local` connector: the process runner, with this machine as its node and its GPUs to hand out."""
+"""The `local` connector: the process runner, with this machine as its node and GPUs and ports to hand out."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -7,9 +7,11 @@ from pathlib import Path
 import msgspec
 
 from berth_connectors.durable import open_store
+from berth_connectors.gangs import GANG_PORTS, gang_environment
 from berth_connectors.interface import INDEX_VARIABLE, ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_connectors.local.machine import inspect_machine
 from berth_connectors.local.pods import build_command, clean_environment
+from berth_connectors.local.ports import LOOPBACK, free_port
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError
@@ -23,6 +25,7 @@ class _Note(msgspec.Struct):
     job_id: int
     shape: Shape
     gpu_ids: list[str]
+    gang_port: int | None = None
 
 
 class LocalConnector(Connector):
@@ -34,6 +37,7 @@ class LocalConnector(Connector):
         self._runner = ProcessRunner(state_dir, self._tell)
         self._environment = clean_environment()
         self._gpus_of_run: dict[str, list[str]] = {}
+        self._gang_port_of_run: dict[str, int] = {}
 
     async def open(self, events: ClusterEvents) -> None:
         self._events = events
@@ -49,6 +53,8 @@ class LocalConnector(Connector):
             note = msgspec.json.decode(command.note, type=_Note)
             if note.gpu_ids and status.phase < Phase.ENDED:
                 self._gpus_of_run[uid] = note.gpu_ids
+            if note.gang_port and status.phase < Phase.ENDED:
+                self._gang_port_of_run[uid] = note.gang_port
             found.append(FoundRun(uid, note.job_id, self._node.name, note.shape, status))
         events.nodes_changed([self._node])
         events.runs_found(found)
@@ -57,7 +63,8 @@ class LocalConnector(Connector):
         await self._runner.close()
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
-        prepared = [self._prepare(launch) for launch in launches]
+        ports = self._choose_ports(launches)
+        prepared = [self._prepare(launch, ports) for launch in launches]
         commands = {
             launch.key: item for launch, item in zip(launches, prepared, strict=True) if isinstance(item, Command)
         }
@@ -65,7 +72,7 @@ class LocalConnector(Connector):
             await self._runner.create(commands)
         except Exception:
             for uid in commands:
-                self._gpus_of_run.pop(uid, None)
+                self._release(uid)
             raise
         # A key is unique for all time, so it serves as the UID.
         return [item if isinstance(item, Refusal) else run.key for run, item in zip(launches, prepared, strict=True)]
@@ -74,10 +81,10 @@ class LocalConnector(Connector):
         return await self._runner.start(uids)
 
     async def abort(self, uids: Sequence[str]) -> list[RunStatus]:
-        return self._release_gpus(uids, await self._runner.abort(uids))
+        return self._release_ended(uids, await self._runner.abort(uids))
 
     async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
-        return self._release_gpus(uids, await self._runner.stop(uids))
+        return self._release_ended(uids, await self._runner.stop(uids))
 
     async def forget(self, uids: Sequence[str]) -> None:
         await self._runner.forget(uids)
@@ -85,8 +92,16 @@ class LocalConnector(Connector):
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._runner.read_log(uid, offset, follow)
 
-    def _prepare(self, launch: Launch) -> Command | Refusal:
-        """Build the command, and take the run's GPUs."""
+    def _choose_ports(self, launches: Sequence[Launch]) -> dict[int, int]:
+        """Return a port by gang id, for as many gangs as there are ports."""
+        ports: dict[int, int] = {}
+        for gang_id in {launch.gang.gang_id for launch in launches if launch.gang}:
+            if port := free_port({*self._gang_port_of_run.values(), *ports.values()}):
+                ports[gang_id] = port
+        return ports
+
+    def _prepare(self, launch: Launch, gang_ports: dict[int, int]) -> Command | Refusal:
+        """Build the command, and take the run's GPUs and its gang's port."""
         shape = launch.template.shape
         wanted = dict(shape.requests).get(GPU, 0)
         taken = {gpu for gpus in self._gpus_of_run.values() for gpu in gpus}
@@ -97,6 +112,13 @@ class LocalConnector(Connector):
         if launch.completion_index >= 0:
             defaults[INDEX_VARIABLE] = str(launch.completion_index)
         fixed = {"BERTH_JOB_ID": str(launch.job_id), "BERTH_JOB_NAME": launch.job_name, "BERTH_RUN_ID": launch.key}
+        port = None
+        if launch.gang:
+            if (port := gang_ports.get(launch.gang.gang_id)) is None:
+                return Refusal(RefusalKind.BUSY, f"no port from {GANG_PORTS[0]} to {GANG_PORTS[-1]} is free for rank 0")
+            gang_defaults, gang_fixed = gang_environment(launch.gang, LOOPBACK, port)
+            defaults |= gang_defaults
+            fixed |= gang_fixed
         if self._gpu_ids:
             # A job that asks for none sees none. The order is the one in which nvidia-smi counts.
             devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -107,14 +129,21 @@ class LocalConnector(Connector):
             return Refusal(RefusalKind.REJECTED, str(error))
         if gpu_ids:
             self._gpus_of_run[launch.key] = gpu_ids
-        return msgspec.structs.replace(command, note=msgspec.json.encode(_Note(launch.job_id, shape, gpu_ids)).decode())
+        if port:
+            self._gang_port_of_run[launch.key] = port
+        note = _Note(launch.job_id, shape, gpu_ids, port)
+        return msgspec.structs.replace(command, note=msgspec.json.encode(note).decode())
 
-    def _release_gpus(self, uids: Sequence[str], statuses: list[RunStatus]) -> list[RunStatus]:
+    def _release(self, uid: str) -> None:
+        self._gpus_of_run.pop(uid, None)
+        self._gang_port_of_run.pop(uid, None)
+
+    def _release_ended(self, uids: Sequence[str], statuses: list[RunStatus]) -> list[RunStatus]:
         for uid, status in zip(uids, statuses, strict=True):
             if status.phase >= Phase.ENDED:
-                self._gpus_of_run.pop(uid, None)
+                self._release(uid)
         return statuses
 
     def _tell(self, uid: str, status: RunStatus) -> None:
-        self._release_gpus([uid], [status])
+        self._release_ended([uid], [status])
         self._events.runs_changed({uid: status})

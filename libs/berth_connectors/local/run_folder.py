@@ -95,11 +95,13 @@ class RunFolder:
                 start_new_session=True,
             )
 
-    def ask_to_stop(self) -> None:
+    def record_stop(self) -> None:
         if not (self.path / shim.STOP).exists():
             (self.path / shim.STOP).touch()
             sync_folder(self.path)
-        # With no shim listening yet, the file is enough: it looks before it starts the job.
+
+    def wake_shim(self) -> None:
+        """Have it look for a stop. One that is not listening yet looks before it starts the job."""
         control = os.open(self.path / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
         try:
             with contextlib.suppress(BlockingIOError):

@@ -93,8 +93,11 @@ class ProcessRunner:
     async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
         async with self._changing:
             await self._remove(self._in_phase(uids, Phase.INERT))
-            for run in self._in_phase(uids, Phase.PLACED, Phase.RUNNING).values():
-                await asyncio.to_thread(run.folder.ask_to_stop)
+            started = self._in_phase(uids, Phase.PLACED, Phase.RUNNING).values()
+            for run in started:  # All before any is woken: one that exits because another did was stopped too.
+                await asyncio.to_thread(run.folder.record_stop)
+            for run in started:
+                await asyncio.to_thread(run.folder.wake_shim)
             return self._statuses(uids)
 
     async def forget(self, uids: Sequence[str]) -> None:

@@ -163,12 +163,12 @@ class _Job:
         deadline = None if time_limit is None else time.monotonic() + time_limit
         while True:
             self._reap()
+            if self.is_cancelled():  # First, since a member of a gang may exit on seeing another one stop.
+                return "CANCELLED"
             if self.told_to_shut_down and self.exit_code != 0:
                 return "NODE_LOST"
             if self.exit_code is not None:
                 return "FAILED" if self.exit_code else "COMPLETED"
-            if self.is_cancelled():
-                return "CANCELLED"
             if deadline is not None and time.monotonic() >= deadline:
                 return "TIME_LIMIT"
             self._sleep(None if deadline is None else deadline - time.monotonic())

@@ -64,9 +64,9 @@ class SimulatedConnector(Connector):
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
         results: list[str | Refusal] = []
-        reserved, indexes = [], {}
+        reserved, indexes, gangs = [], {}, {}
         runs, template_ids = self._runs, self._table.template_ids
-        for uid, job, name, node, template, index, _ in launches:  # A key is never reused, so it serves as the UID.
+        for uid, job, name, node, template, index, gang in launches:  # A key is never reused, so it serves as the UID.
             try:
                 script = read_script(template.shape, template.pod)
             except InputError as error:
@@ -75,13 +75,15 @@ class SimulatedConnector(Connector):
             if script not in template_ids:
                 self._journal.append([self._table.add_template(script)])
             if uid not in runs:
-                runs[uid] = Run(job, name, node, script, INERT, 0.0, index)
+                runs[uid] = Run(job, name, node, script, INERT, 0.0, index, gang)
                 if index >= 0:
                     indexes[uid] = index
+                if gang:
+                    gangs[uid] = gang
                 reserved.append((uid, job, name, node, template_ids[script]))
             results.append(uid)
         if reserved:
-            self._journal.append([entries.Reserve(reserved, indexes)])
+            self._journal.append([entries.Reserve(reserved, indexes, gangs)])
         try:
             await self._journal.sync()
         except OSError:
@@ -102,7 +104,10 @@ class SimulatedConnector(Connector):
                 lines.append(entries.Refuse(uid, run.status.message, now))
                 continue
             run.status, script = running, run.script
-            lines.append(entries.Start(uid, run.job, run.name, run.node, encode_requests(script.shape), now, run.index))
+            line = entries.Start(uid, run.job, run.name, run.node, encode_requests(script.shape), now, run.index)
+            if run.gang:
+                line.gang, line.rank, line.size = run.gang
+            lines.append(line)
             if script.duration is not None or script.time_limit is not None:
                 self._schedule(uid, run)
         self._journal.append(lines)

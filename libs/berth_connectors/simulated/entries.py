@@ -2,6 +2,7 @@
 
 import msgspec
 
+from berth_connectors.interface import GangPlace
 from berth_connectors.simulated.script import Script
 from berth_core.model import RunStatus
 
@@ -18,6 +19,9 @@ class Start(_Entry, omit_defaults=True):
     requests: msgspec.Raw
     time: float
     index: int = -1
+    gang: int | None = None
+    rank: int | None = None
+    size: int | None = None
 
 
 class End(_Entry):
@@ -36,6 +40,7 @@ class Template(_Entry):
 class Reserve(_Entry, omit_defaults=True):
     runs: list[tuple[str, int, str, str, int]]  # UID, job, name, node and template.
     indexes: dict[str, int] = {}  # By UID, for the runs that have one.
+    gangs: dict[str, GangPlace] = {}  # Likewise.
 
 
 class Checkpoint(_Entry, omit_defaults=True):
@@ -49,6 +54,7 @@ class Checkpoint(_Entry, omit_defaults=True):
     status: RunStatus
     stop_asked_at: float
     index: int = -1
+    gang: GangPlace | None = None
 
 
 class Refuse(_Entry):

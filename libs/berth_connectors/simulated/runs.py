@@ -4,6 +4,7 @@ import math
 
 import msgspec
 
+from berth_connectors.interface import GangPlace
 from berth_connectors.simulated import entries
 from berth_connectors.simulated.script import Script
 from berth_core.model import EndReason, Phase, RunStatus
@@ -21,6 +22,7 @@ class Run(msgspec.Struct, gc=False):
     status: RunStatus = INERT
     stop_asked_at: float = 0.0
     index: int = -1
+    gang: GangPlace | None = None
 
     def next_end(self) -> tuple[float, EndReason]:
         """Return when and why this started run will end; the time is infinite if it never does."""
@@ -67,7 +69,8 @@ class RunTable:
                 self.runs[entry.uid].end(EndReason[entry.reason.upper()], entry.time)
             case entries.Reserve():
                 for uid, job, name, node, template in entry.runs:
-                    self.runs[uid] = Run(job, name, node, self._scripts[template], index=entry.indexes.get(uid, -1))
+                    index, gang = entry.indexes.get(uid, -1), entry.gangs.get(uid)
+                    self.runs[uid] = Run(job, name, node, self._scripts[template], index=index, gang=gang)
             case entries.Abort() | entries.Forget():
                 for uid in entry.uids:
                     del self.runs[uid]
@@ -78,7 +81,14 @@ class RunTable:
             case entries.Checkpoint():
                 script = self._scripts[entry.template]
                 self.runs[entry.uid] = Run(
-                    entry.job, entry.name, entry.node, script, entry.status, entry.stop_asked_at, entry.index
+                    entry.job,
+                    entry.name,
+                    entry.node,
+                    script,
+                    entry.status,
+                    entry.stop_asked_at,
+                    entry.index,
+                    entry.gang,
                 )
             case entries.Refuse():
                 self.runs[entry.uid].refuse(entry.message, entry.time)
@@ -95,7 +105,15 @@ class RunTable:
             *(entries.Template(number, script) for script, number in ids.items()),
             *(
                 entries.Checkpoint(
-                    uid, run.job, run.name, run.node, ids[run.script], run.status, run.stop_asked_at, run.index
+                    uid,
+                    run.job,
+                    run.name,
+                    run.node,
+                    ids[run.script],
+                    run.status,
+                    run.stop_asked_at,
+                    run.index,
+                    run.gang,
                 )
                 for uid, run in self.runs.items()
             ),
