@@ -10,6 +10,7 @@ from berth_core.model import JobState, decode_shape
 from berth_ledger import limits
 from berth_ledger.database import Transaction
 from berth_ledger.limits import LimitKind
+from berth_ledger.schema import RUNS_PER_JOB, Kind
 
 
 def charge(transaction: Transaction, pool: str, job_ids: Sequence[int], *, together: bool = False) -> set[int]:
@@ -50,6 +51,35 @@ def refund(transaction: Transaction, job_ids: list[int]) -> None:
     for pool, returned in add_up(transaction, "j.id IN ?", job_ids).items():
         used = _load(transaction, pool, returned)
         _store(transaction, pool, {owner: used[owner] - amounts for owner, amounts in returned.items()})
+
+
+def of_open_runs(transaction: Transaction, pools: Sequence[str]) -> dict[str, defaultdict[str, Counter[str]]]:
+    """Add up the jobs that hold room, as `add_up` does. Just those have an open run, and a group's row never has."""
+    holding = f"SELECT id / {RUNS_PER_JOB} FROM runs WHERE ended_at IS NULL"
+    return add_up(transaction, f"j.id IN ({holding}) AND j.pool IN ?", list(pools))
+
+
+def count_waiting(transaction: Transaction) -> dict[str, Counter[str]]:
+    """Count the queued jobs, a group as its members, by pool and by user or WHOLE_POOL."""
+    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for indexed in ("held = 0", "group_id IS NOT NULL AND held = 1"):  # Neither index holds finished jobs.
+        for pool, owner, jobs in transaction.query(
+            f"""SELECT pool, owner, count(*) FROM jobs WHERE finished_at IS NULL AND {indexed}
+            AND state = {JobState.QUEUED:d} AND kind != {Kind.GROUP:d} GROUP BY pool, owner"""
+        ):
+            counts[pool].update({owner: jobs, WHOLE_POOL: jobs})
+    return dict(counts)
+
+
+def follow_quotas(transaction: Transaction, pool: str, *, afresh: bool = False) -> None:
+    """Start to keep a pool's usage with its first quota, and stop with its last."""
+    has_quotas = bool(limits.in_force(transaction, LimitKind.QUOTA, pool).records)
+    if not afresh and has_quotas == transaction.value("SELECT has_quotas FROM pools WHERE name = ?", pool):
+        return
+    transaction.execute("UPDATE pools SET has_quotas = ? WHERE name = ?", int(has_quotas), pool)
+    transaction.execute("DELETE FROM usage WHERE pool = ?", pool)
+    if has_quotas and (used := of_open_runs(transaction, [pool])):
+        _store(transaction, pool, used[pool])
 
 
 def add_up(transaction: Transaction, condition: str, *values: object) -> dict[str, defaultdict[str, Counter[str]]]:

@@ -2,6 +2,7 @@ import contextlib
 import getpass
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
 from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
 from berth_ledger import leases
@@ -20,6 +21,7 @@ from berth_submit.dispatcher import Dispatcher
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake import MAX_REQUEST_BYTES
 from berth_submit.servicer import SubmitServicer
+from berth_submit.sharing import SharingServicer, store_pools
 from berth_submit.store import Store
 from berth_submit.tokens import TokenServicer
 
@@ -29,6 +31,7 @@ async def serve(service: Service) -> None:
     async with contextlib.AsyncExitStack() as stack:
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
+        await store_pools(service.config, ledger)
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
         backlog = Backlog(service.config.limits, ledger)
@@ -38,6 +41,7 @@ async def serve(service: Service) -> None:
                 [
                     ("SubmitService", register, SubmitServicer(service, store, backlog)),
                     ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
+                    ("SharingService", add_SharingServiceServicer_to_server, SharingServicer(service.config, ledger)),
                     ("TokenService", add_TokenServiceServicer_to_server, TokenServicer(ledger, credentials)),
                 ],
                 credentials.authenticate,

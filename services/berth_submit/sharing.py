@@ -1,0 +1,153 @@
+"""The Sharing service's calls."""
+
+import logging
+from collections.abc import Iterator
+
+import grpc
+
+from berth_api.v1 import sharing_pb2 as pb
+from berth_core.errors import InputError
+from berth_core.limit_input import read_amounts, read_resource
+from berth_core.limits import RANKED_RESOURCES, WHOLE_POOL, Limit
+from berth_core.quantities import is_bytes
+from berth_core.wording import describe
+from berth_ledger import limit_changes, pools
+from berth_ledger.database import Ledger
+from berth_ledger.limit_changes import Change
+from berth_ledger.limits import LimitKind
+from berth_ledger.pools import PoolState
+from berth_runtime.config import Config, Pool
+from berth_runtime.failures import CallError
+from berth_runtime.guard import Context
+from berth_runtime.identity import caller, checked_name, require_admin
+from berth_submit import sharing_reports
+from berth_submit.sharing_reports import Scope
+from berth_submit.views import plain_text
+
+log = logging.getLogger(__name__)
+
+_MAX_REASON_LENGTH = 1000
+_FEWEST_LIKELY_BYTES = 2**20
+
+
+async def store_pools(config: Config, ledger: Ledger) -> None:
+    stranded = await ledger.write(pools.store, config.all_pools, config.default_pool_name)
+    for name, count in stranded.items():
+        log.warning(
+            'the pool "%s" has left the configuration with %d unfinished job(s), and none of them will start. '
+            'Put it back, or run "berth cancel --pool %s".',
+            *(name, count, name),
+        )
+
+
+class SharingServicer:
+    def __init__(self, config: Config, ledger: Ledger) -> None:
+        self._config = config
+        self._ledger = ledger
+
+    async def ListPools(self, request: pb.ListPoolsRequest, context: Context) -> pb.ListPoolsResponse:
+        return pb.ListPoolsResponse(pools=await self._ledger.read(sharing_reports.of_pools, self._config.all_pools))
+
+    async def SetPoolState(self, request: pb.SetPoolStateRequest, context: Context) -> pb.SetPoolStateResponse:
+        user = require_admin("start, pause and stop pools").user
+        pool = self._pool(request.pool)
+        if request.state not in set(PoolState):
+            raise InputError("a pool's state must be active, paused or stopped. Name one of them.")
+        state = PoolState(request.state)
+        await self._ledger.write(pools.set_state, pool.name, state)
+        log.info('%s made the pool "%s" %s', user, pool.name, state.name.lower())
+        (now,) = await self._ledger.read(sharing_reports.of_pools, [pool])
+        return pb.SetPoolStateResponse(pool=now)
+
+    async def GetLimit(self, request: pb.GetLimitRequest, context: Context) -> pb.GetLimitResponse:
+        kind, owner, scope = _kind(request), _owner(request.subject), self._scope(request.subject)
+        return pb.GetLimitResponse(report=await self._ledger.read(sharing_reports.of_limit, kind, owner, scope))
+
+    async def SetLimit(self, request: pb.SetLimitRequest, context: Context) -> pb.SetLimitResponse:
+        change, scope, amounts = _change(request), self._scope(request.subject), read_amounts(request.amounts)
+        if change.kind is LimitKind.SHARE and not all(amounts.values()):
+            raise InputError('a share must be above 0. To keep a user out, use "berth quota set USER count=0".')
+        overridden = await self._ledger.write(limit_changes.merge, change, amounts)
+        report = await self._report(change, scope, f"set {amounts} in")
+        report.warnings.extend(_doubts(change.kind, amounts, scope.top))
+        if overridden:
+            report.warnings.append(
+                f'this has no effect now: a {change.kind.name.lower()} that names the pool "{scope.top.name}" '
+                f"overrides one that names no pool. Repeat this with --pool {scope.top.name}."
+            )
+        return pb.SetLimitResponse(report=report)
+
+    async def DeleteLimit(self, request: pb.DeleteLimitRequest, context: Context) -> pb.DeleteLimitResponse:
+        change, scope = _change(request), self._scope(request.subject)
+        resources = {read_resource(name) for name in request.resources}
+        was_set = await self._ledger.write(limit_changes.delete, change, resources)
+        report = await self._report(change, scope, f"deleted {sorted(resources) or 'all'} from")
+        if not was_set:
+            report.warnings.append(
+                f'nothing was deleted: no such {change.kind.name.lower()} is set in pool "{scope.top.name}"'
+            )
+        return pb.DeleteLimitResponse(report=report)
+
+    async def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
+        if request.all_users:
+            require_admin("see every user's usage")
+            if request.subject.user or request.subject.whole_pool:
+                raise InputError("ask for one user, the whole pool or all users, not for two of them")
+        owner, scope = None if request.all_users else _owner(request.subject), self._scope(request.subject)
+        return pb.GetUsageResponse(reports=await self._ledger.read(sharing_reports.of_usage, owner, scope))
+
+    async def _report(self, change: Change, scope: Scope, deed: str) -> pb.LimitReport:
+        what = f"{change.kind.name.lower()} of {change.owner or 'all users'}"
+        log.info('%s %s the %s in pool "%s", with the reason %r', change.by, deed, what, scope.top.name, change.reason)
+        return await self._ledger.read(sharing_reports.of_limit, change.kind, change.owner, scope)
+
+    def _scope(self, subject: pb.Subject) -> Scope:
+        top = self._pool(subject.pool or self._config.default_pool_name)
+        return Scope([top] if subject.pool else self._config.all_pools, top)
+
+    def _pool(self, name: str) -> Pool:
+        for pool in self._config.all_pools:
+            if pool.name == name:
+                return pool
+        message = f"there is no pool {describe(name)}; use one of: {', '.join(self._config.pool_names)}"
+        raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_POOL", message)
+
+
+def _kind(request: pb.GetLimitRequest | pb.SetLimitRequest | pb.DeleteLimitRequest) -> LimitKind:
+    if request.kind not in set(LimitKind):
+        raise InputError("a limit's kind must be share or quota. Name one of them.")
+    kind = LimitKind(request.kind)
+    if kind is LimitKind.SHARE and request.subject.whole_pool:
+        raise InputError('a whole pool has no share. Name a user, or "default" for all who have none.')
+    return kind
+
+
+def _owner(subject: pb.Subject) -> str:
+    if subject.whole_pool:
+        if subject.user:
+            raise InputError("name a user or the whole pool, not both")
+        return WHOLE_POOL
+    if subject.user in ("", caller.get().user):
+        return caller.get().user
+    require_admin("see another user's limits and usage")
+    return checked_name(subject.user, "a user's")
+
+
+def _change(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> Change:
+    by, subject = require_admin("change shares and quotas").user, request.subject
+    if not subject.user and not subject.whole_pool:
+        raise InputError('nothing was changed: name a user, or "default" for all who have no limit of their own')
+    reason = plain_text(request.reason, "the reason", _MAX_REASON_LENGTH)
+    return Change(_kind(request), subject.pool, _owner(subject), by, reason)
+
+
+def _doubts(kind: LimitKind, amounts: Limit, pool: Pool) -> Iterator[str]:
+    ranked = RANKED_RESOURCES[pool.dru_mode]
+    for resource, amount in sorted(amounts.items()):
+        if is_bytes(resource) and 0 < amount < _FEWEST_LIKELY_BYTES:
+            yield f"{resource} was set to only {amount:,} bytes. For more, add a suffix such as Mi or Gi."
+        if kind is LimitKind.SHARE and resource not in ranked:
+            yield (
+                f'a share of {resource} has no effect in pool "{pool.name}", whose druMode "{pool.dru_mode}" '
+                f"ranks by {' and '.join(ranked)} only."
+            )

@@ -1,0 +1,86 @@
+"""Reads pools, limits and usage from one snapshot of the ledger, as the API shows them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from berth_api.v1 import sharing_pb2 as pb
+from berth_core.limits import COUNT, WHOLE_POOL, Limit, Limits, dominant_share
+from berth_core.quantities import MAX_AMOUNT
+from berth_ledger import limits, pools, usage
+from berth_ledger.database import Transaction
+from berth_ledger.limits import LimitKind
+from berth_runtime.config import Pool
+from berth_submit.views import write_time
+
+
+class Scope(NamedTuple):
+    """The pools that a report covers, and the one at its top level."""
+
+    pools: Sequence[Pool]
+    top: Pool
+
+
+def of_pools(transaction: Transaction, wanted: Sequence[Pool]) -> list[pb.Pool]:
+    counts, default = pools.count_jobs(transaction, [pool.name for pool in wanted]), pools.default(transaction)
+    return [
+        pb.Pool(
+            name=pool.name,
+            purpose=pool.purpose,
+            state=f"POOL_STATE_{pools.state(transaction, pool.name).name}",
+            is_default=pool.name == default,
+            dru_mode=pool.dru_mode,
+            preempts=pool.preemption is not None,
+            queued=counts[pool.name][0],
+            running=counts[pool.name][1],
+        )
+        for pool in wanted
+    ]
+
+
+def of_limit(transaction: Transaction, kind: LimitKind, owner: str, scope: Scope) -> pb.LimitReport:
+    found = {}
+    for name in (pool.name for pool in scope.pools):
+        found[name] = pb.Limit(pool=name, amounts=_limit_of(limits.in_force(transaction, kind, name, [owner]), owner))
+        if record := limits.prevailing(limits.records(transaction, kind, name, owner)):
+            when = write_time(record.changed_at)
+            found[name].MergeFrom(
+                pb.Limit(own=record.amounts, reason=record.reason, changed_by=record.changed_by, change_time=when)
+            )
+    return pb.LimitReport(user=owner, limit=found[scope.top.name], pools=found.values())
+
+
+def of_usage(transaction: Transaction, owner: str | None, scope: Scope) -> list[pb.UsageReport]:
+    """Report on one owner, or with None on every user who has jobs or limits."""
+    names, only = [pool.name for pool in scope.pools], None if owner is None else [owner]
+    shares = {name: limits.in_force(transaction, LimitKind.SHARE, name, only) for name in names}
+    quotas = {name: limits.in_force(transaction, LimitKind.QUOTA, name, only) for name in names}
+    used, waiting = usage.of_open_runs(transaction, names), usage.count_waiting(transaction)
+
+    def in_pool(user: str, pool: Pool) -> pb.Usage:
+        amounts = used[pool.name][user] if pool.name in used else Counter()
+        share = _limit_of(shares[pool.name], user)
+        return pb.Usage(
+            pool=pool.name,
+            used={resource: min(amount, MAX_AMOUNT) for resource, amount in amounts.items()},
+            share=share,
+            quota=_limit_of(quotas[pool.name], user),
+            dru=float(dominant_share(amounts, share, pool.dru_mode)),
+            queued=waiting[pool.name][user] if pool.name in waiting else 0,
+            running=amounts[COUNT],
+        )
+
+    known = {
+        user
+        for name in names
+        for by_user in (shares[name].records, quotas[name].records, used.get(name, ()), waiting.get(name, ()))
+        for user in by_user
+    }
+    return [
+        pb.UsageReport(user=user, usage=in_pool(user, scope.top), pools=[in_pool(user, pool) for pool in scope.pools])
+        for user in only or sorted(known - {WHOLE_POOL})
+    ]
+
+
+def _limit_of(in_force: Limits, owner: str) -> Limit:
+    return in_force.of_pool if owner == WHOLE_POOL else in_force.of(owner)
