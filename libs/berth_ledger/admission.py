@@ -1,16 +1,22 @@
 """Refuses work that a pool's state or its quotas would never let start."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import grpc
 
-from berth_core.limits import COUNT, Limit, exceeded
+from berth_core.limits import COUNT, Limit, charge_of, exceeded
 from berth_core.quantities import format_amount
-from berth_ledger import limits
+from berth_ledger import jobs, limits
 from berth_ledger.database import Transaction
 from berth_ledger.limits import LimitKind
 from berth_ledger.pools import PoolState
 from berth_runtime.failures import CallError
+
+
+def submit(transaction: Transaction, submission: jobs.Submission) -> range:
+    """Store the jobs unless one is refused. In one transaction, so that none gets in after a stop was answered."""
+    check(transaction, submission.request.owner, _demands(submission))
+    return jobs.submit(transaction, submission)
 
 
 def check(transaction: Transaction, owner: str, demands: Iterable[tuple[str, Mapping[str, int]]]) -> None:
@@ -35,6 +41,13 @@ def check(transaction: Transaction, owner: str, demands: Iterable[tuple[str, Map
         _require_within(shared, charge, f'the quota of the whole pool "{pool}"', f"--whole-pool --pool {pool}")
 
 
+def _demands(submission: jobs.Submission) -> Iterator[tuple[str, Mapping[str, int]]]:
+    gangs = {position: plan.size for position, plan in submission.groups.items() if plan.gang}
+    sized = ((template.shape, gangs.get(position, 1)) for position, template in enumerate(submission.templates))
+    for shape, size in dict.fromkeys(sized):
+        yield shape.rules.pool, charge_of(shape, size)
+
+
 def _require_within(quota: Limit, charge: Mapping[str, int], title: str, arguments: str) -> None:
     if (resource := exceeded(quota, {}, charge)) is None:
         return
@@ -44,7 +57,7 @@ def _require_within(quota: Limit, charge: Mapping[str, int], title: str, argumen
     raise _refusal(
         "EXCEEDS_QUOTA",
         f"{what} needs {resource}={asked}, and {title} is {resource}={most}, so it could never start. "
-        f'{first}, or ask an administrator to run "berth quota set {arguments} {resource}={asked}".',
+        f'{first}, or ask an administrator to run "berth quota set {arguments} {resource}={asked} --reason WHY".',
     )
 
 

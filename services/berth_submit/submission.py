@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError
 from berth_core.model import Ability, Shape, Template
-from berth_ledger import clusters, jobs, requests
+from berth_ledger import admission, clusters, jobs, requests
 from berth_ledger.database import LedgerFullError
 from berth_runtime.failures import CallError
 from berth_runtime.identity import Caller
@@ -69,7 +69,7 @@ class Submitter:
         spans = self._start_traces(len(accepted.names), traceparent)
         submission = jobs.Submission(key, accepted.names, templates, accepted.groups, spans.traceparents, who.token)
         try:
-            ids = await self._ledger.write(jobs.submit, submission)
+            ids = await self._ledger.write(admission.submit, submission)
             for position in spans.traceparents:
                 spans.set(position, {"berth.job.id": str(ids[position]), "berth.job.name": accepted.names[position]})
         finally:
