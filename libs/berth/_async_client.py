@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
 from typing import Self, Unpack
 
-from berth import _requests, _results
+from berth import _requests, _results, _sharing
 from berth._async_transport import AsyncTransport
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
@@ -19,9 +19,14 @@ from berth._types import (
     JobEvent,
     JobFilter,
     JobSpec,
+    LimitKind,
+    LimitReport,
     LogChunk,
     NodeList,
+    Pool,
+    PoolState,
     Submission,
+    UsageReport,
 )
 from berth._waiting import OnEnd, Waiting
 from berth_api.v1 import submit_pb2
@@ -131,6 +136,57 @@ class AsyncClient:
     async def nodes(self, *, cluster: str = "") -> NodeList:
         request = submit_pb2.ListNodesRequest(cluster=cluster, page_size=_requests.PAGE_SIZE)
         return _results.nodes([page async for page in self._transport.pages("ListNodes", request)])
+
+    async def pools(self) -> tuple[Pool, ...]:
+        response = await self._transport.call("ListPools", _sharing.list_pools())
+        return tuple(map(_sharing.pool, response.pools))
+
+    async def set_pool_state(self, pool: str, state: PoolState | str) -> Pool:
+        response = await self._transport.call("SetPoolState", _sharing.set_pool_state(pool, state))
+        return _sharing.pool(response.pool)
+
+    async def limit(self, kind: LimitKind, user: str = "", *, pool: str = "", whole_pool: bool = False) -> LimitReport:
+        response = await self._transport.call(
+            "GetLimit", _sharing.get_limit(kind, _sharing.subject(user, pool, whole_pool))
+        )
+        return _sharing.limit_report(response.report)
+
+    async def set_limit(
+        self,
+        kind: LimitKind,
+        user: str = "",
+        *,
+        amounts: _sharing.Amounts,
+        reason: str,
+        pool: str = "",
+        whole_pool: bool = False,
+    ) -> LimitReport:
+        request = _sharing.set_limit(kind, _sharing.subject(user, pool, whole_pool), amounts, reason)
+        response = await self._transport.call("SetLimit", request)
+        return _sharing.limit_report(response.report)
+
+    async def delete_limit(
+        self,
+        kind: LimitKind,
+        user: str = "",
+        *,
+        reason: str,
+        resources: Iterable[str] | None = None,
+        pool: str = "",
+        whole_pool: bool = False,
+    ) -> LimitReport:
+        request = _sharing.delete_limit(kind, _sharing.subject(user, pool, whole_pool), resources, reason)
+        response = await self._transport.call("DeleteLimit", request)
+        return _sharing.limit_report(response.report)
+
+    async def usage(self, user: str = "", *, pool: str = "", whole_pool: bool = False) -> UsageReport:
+        response = await self._transport.call("GetUsage", _sharing.get_usage(_sharing.subject(user, pool, whole_pool)))
+        return _sharing.usage_report(response.reports[0])
+
+    async def usage_by_user(self, *, pool: str = "") -> tuple[UsageReport, ...]:
+        request = _sharing.get_usage(_sharing.subject("", pool, whole_pool=False), all_users=True)
+        response = await self._transport.call("GetUsage", request)
+        return tuple(map(_sharing.usage_report, response.reports))
 
     async def _list(
         self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None

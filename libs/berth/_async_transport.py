@@ -5,11 +5,10 @@ from typing import Any, TypeVar
 
 import grpc
 
-from berth._dialling import dial
+from berth._dialling import dial, stub_type
 from berth._endpoint import Endpoint
 from berth._errors import BerthError
 from berth._policy import CALL_SECONDS, Contact, Operation
-from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
 
 T = TypeVar("T")
 
@@ -18,7 +17,7 @@ class AsyncTransport:
     def __init__(self, contact: Contact) -> None:
         self._contact = contact
         self._channels: list[grpc.aio.Channel] = []
-        self._stubs: dict[Endpoint, object] = {}
+        self._stubs: dict[tuple[Endpoint, type], Any] = {}
 
     async def close(self) -> None:
         self._contact.closed = True
@@ -66,11 +65,12 @@ class AsyncTransport:
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
         endpoint = operation.begin_attempt()
-        if endpoint not in self._stubs:
+        key = (endpoint, stub_type(request))
+        if key not in self._stubs:
             channel = dial(endpoint, grpc.aio.insecure_channel, grpc.aio.secure_channel)
             self._channels.append(channel)
-            self._stubs[endpoint] = SubmitServiceStub(channel)
-        rpc = getattr(self._stubs[endpoint], method)
+            self._stubs[key] = key[1](channel)
+        rpc = getattr(self._stubs[key], method)
         return rpc(request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
 
     async def _repeat(self, operation: Operation, attempt: Callable[[], Awaitable[T]]) -> T:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Self, Unpack
 
-from berth import _requests, _results
+from berth import _requests, _results, _sharing
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
 from berth._policy import RETRY_SECONDS, Contact
@@ -19,9 +19,14 @@ from berth._types import (
     JobEvent,
     JobFilter,
     JobSpec,
+    LimitKind,
+    LimitReport,
     LogChunk,
     NodeList,
+    Pool,
+    PoolState,
     Submission,
+    UsageReport,
 )
 from berth._waiting import OnEnd, Waiting
 from berth_api.v1 import submit_pb2
@@ -146,6 +151,61 @@ class Client:
     def nodes(self, *, cluster: str = "") -> NodeList:
         request = submit_pb2.ListNodesRequest(cluster=cluster, page_size=_requests.PAGE_SIZE)
         return _results.nodes([*self._transport.pages("ListNodes", request)])
+
+    def pools(self) -> tuple[Pool, ...]:
+        response = self._transport.call("ListPools", _sharing.list_pools())
+        return tuple(map(_sharing.pool, response.pools))
+
+    def set_pool_state(self, pool: str, state: PoolState | str) -> Pool:
+        """Make a pool active, paused or stopped. Only for administrators."""
+        response = self._transport.call("SetPoolState", _sharing.set_pool_state(pool, state))
+        return _sharing.pool(response.pool)
+
+    def limit(self, kind: LimitKind, user: str = "", *, pool: str = "", whole_pool: bool = False) -> LimitReport:
+        """Return a "share" or a "quota": yours, a user's, or that of all users together."""
+        response = self._transport.call("GetLimit", _sharing.get_limit(kind, _sharing.subject(user, pool, whole_pool)))
+        return _sharing.limit_report(response.report)
+
+    def set_limit(
+        self,
+        kind: LimitKind,
+        user: str = "",
+        *,
+        amounts: _sharing.Amounts,
+        reason: str,
+        pool: str = "",
+        whole_pool: bool = False,
+    ) -> LimitReport:
+        """Set some resources, as Kubernetes quantities, and keep the others. Only for administrators."""
+        request = _sharing.set_limit(kind, _sharing.subject(user, pool, whole_pool), amounts, reason)
+        response = self._transport.call("SetLimit", request)
+        return _sharing.limit_report(response.report)
+
+    def delete_limit(
+        self,
+        kind: LimitKind,
+        user: str = "",
+        *,
+        reason: str,
+        resources: Iterable[str] | None = None,
+        pool: str = "",
+        whole_pool: bool = False,
+    ) -> LimitReport:
+        """Remove some resources, or else all. Only for administrators."""
+        request = _sharing.delete_limit(kind, _sharing.subject(user, pool, whole_pool), resources, reason)
+        response = self._transport.call("DeleteLimit", request)
+        return _sharing.limit_report(response.report)
+
+    def usage(self, user: str = "", *, pool: str = "", whole_pool: bool = False) -> UsageReport:
+        """Return what the jobs that hold room request, beside the limits."""
+        response = self._transport.call("GetUsage", _sharing.get_usage(_sharing.subject(user, pool, whole_pool)))
+        return _sharing.usage_report(response.reports[0])
+
+    def usage_by_user(self, *, pool: str = "") -> tuple[UsageReport, ...]:
+        """Return the usage of every user who has unfinished jobs or limits. Only for administrators."""
+        request = _sharing.get_usage(_sharing.subject("", pool, whole_pool=False), all_users=True)
+        response = self._transport.call("GetUsage", request)
+        return tuple(map(_sharing.usage_report, response.reports))
 
     def _list(self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None) -> Iterator[Job]:
         for request in requests:

@@ -1,7 +1,8 @@
 """Opens a client's channel, and explains a handshake that fails."""
 
+import importlib
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
@@ -24,6 +25,15 @@ def dial(endpoint: Endpoint, plain: Callable[..., T], secure: Callable[..., T]) 
         return plain(endpoint.address, _OPTIONS)
     options = [*_OPTIONS, expecting(trust.name)] if trust.name else _OPTIONS
     return secure(endpoint.address, grpc.ssl_channel_credentials(trust.roots), options)
+
+
+def stub_type(request: Any) -> type:
+    """Each service at Submit's address has a proto file of its own, which also defines its requests."""
+    file = request.DESCRIPTOR.file
+    (service,) = file.services_by_name
+    module = importlib.import_module(f"berth_api.v1.{file.name.rpartition('/')[2].removesuffix('.proto')}_pb2_grpc")
+    stub: type = getattr(module, f"{service}Stub")
+    return stub
 
 
 def handshake_advice(endpoint: Endpoint, details: str) -> str | None:

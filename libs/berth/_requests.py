@@ -21,13 +21,13 @@ def new_request_id() -> str:
 
 
 def submit_jobs(jobs: Iterable[JobSpec], request_id: str | None) -> submit_pb2.SubmitJobsRequest:
-    with _encoding():
+    with encoding():
         return submit_pb2.SubmitJobsRequest(request_id=request_id or new_request_id(), jobs=map(_job, jobs))
 
 
 def submit_files(files: Iterable[JobFile], request_id: str | None) -> submit_pb2.SubmitJobsRequest:
     manifests = [_manifest(file) for file in files]
-    with _encoding():
+    with encoding():
         return submit_pb2.SubmitJobsRequest(request_id=request_id or new_request_id(), manifests=manifests)
 
 
@@ -53,12 +53,12 @@ def cancel_jobs(where: JobFilter, reason: str, dry_run: bool = False) -> list[su
             raise InvalidRequestError(message, "INVALID_ARGUMENT")
     if not where.keys() - {"groups"}:
         raise InvalidRequestError("nothing was cancelled: say which jobs, by id or by a filter", "INVALID_ARGUMENT")
-    with _encoding():
+    with encoding():
         return [submit_pb2.CancelJobsRequest(filter=part, reason=reason, dry_run=dry_run) for part in filters]
 
 
 def retry_job(job_id: str, failed_only: bool, request_id: str | None) -> submit_pb2.RetryJobRequest:
-    with _encoding():
+    with encoding():
         return submit_pb2.RetryJobRequest(id=job_id, failed_only=failed_only, request_id=request_id or new_request_id())
 
 
@@ -79,7 +79,7 @@ def _filters(where: JobFilter) -> list[job_pb2.JobFilter]:
     state_names = [_state_name(state) for state in as_list(states or ())]
     if states is not None and not state_names:
         return []
-    with _encoding():
+    with encoding():
         return [
             job_pb2.JobFilter(
                 ids=batch,
@@ -145,7 +145,7 @@ def _manifest(file: JobFile) -> job_pb2.Manifest:
 
 
 @contextmanager
-def _encoding() -> Iterator[None]:
+def encoding() -> Iterator[None]:
     try:
         yield
     except ValueError as error:

@@ -30,14 +30,14 @@ from berth_api.v1 import fleet_pb2, job_pb2, submit_pb2
 Member = TypeVar("Member", bound=StrEnum)
 
 
-def _by_number(members: type[Member], wire: Iterable[tuple[str, int]], prefix: str) -> dict[int, Member]:
+def by_number(members: type[Member], wire: Iterable[tuple[str, int]], prefix: str) -> dict[int, Member]:
     numbers = dict(wire)
     return {numbers[prefix + member.name]: member for member in members if member.name != "UNKNOWN"}
 
 
-_STATES = _by_number(JobState, job_pb2.JobState.items(), "JOB_STATE_")
-_END_REASONS = _by_number(EndReason, job_pb2.EndReason.items(), "END_REASON_")
-_WAIT_REASONS = _by_number(WaitReason, submit_pb2.WaitReason.items(), "WAIT_REASON_")
+_STATES = by_number(JobState, job_pb2.JobState.items(), "JOB_STATE_")
+_END_REASONS = by_number(EndReason, job_pb2.EndReason.items(), "END_REASON_")
+_WAIT_REASONS = by_number(WaitReason, submit_pb2.WaitReason.items(), "WAIT_REASON_")
 
 
 def submission(request: submit_pb2.SubmitJobsRequest, response: submit_pb2.SubmitJobsResponse) -> Submission:
@@ -55,11 +55,11 @@ def job(message: job_pb2.Job) -> Job:
         node=message.node or None,
         exit_code=message.exit_code if message.HasField("exit_code") else None,
         priority=message.priority,
-        requests=_sorted(message.requests),
-        labels=_sorted(message.labels),
+        requests=sorted_map(message.requests),
+        labels=sorted_map(message.labels),
         runs=tuple(map(_run, message.runs)),
-        submit_time=_time(message.submit_time),
-        finish_time=_time(message.finish_time),
+        submit_time=read_time(message.submit_time),
+        finish_time=read_time(message.finish_time),
         cancellation=_cancellation(message.cancellation) if message.HasField("cancellation") else None,
         message=message.message,
         trace_id=message.trace_id or None,
@@ -118,10 +118,10 @@ def _run(message: job_pb2.Run) -> Run:
         cluster=message.cluster,
         node=message.node,
         uid=message.uid,
-        record_time=_time(message.record_time),
-        place_time=_time(message.place_time),
-        start_time=_time(message.start_time),
-        end_time=_time(message.end_time),
+        record_time=read_time(message.record_time),
+        place_time=read_time(message.place_time),
+        start_time=read_time(message.start_time),
+        end_time=read_time(message.end_time),
         end_reason=_END_REASONS.get(message.end_reason, EndReason.UNKNOWN) if message.end_reason else None,
         exit_code=message.exit_code if message.HasField("exit_code") else None,
         message=message.message,
@@ -132,7 +132,7 @@ def _cancellation(message: job_pb2.Cancellation) -> Cancellation:
     return Cancellation(
         user=message.user,
         reason=message.reason,
-        time=_time(message.time),
+        time=read_time(message.time),
         withdrawn=message.withdrawn,
         cancelled_with=message.cancelled_with or None,
     )
@@ -169,7 +169,7 @@ def _cluster(message: fleet_pb2.Cluster) -> Cluster:
     return Cluster(
         name=message.name,
         connector=message.connector or None,
-        labels=_sorted(message.labels),
+        labels=sorted_map(message.labels),
         ready=message.ready,
         message=message.message,
         node_count=message.node_count,
@@ -177,8 +177,8 @@ def _cluster(message: fleet_pb2.Cluster) -> Cluster:
         reservation_count=message.reservation_count,
         conflict_count=message.conflict_count,
         cordoned=message.cordoned,
-        capacity=_sorted(message.capacity),
-        used=_sorted(message.used),
+        capacity=sorted_map(message.capacity),
+        used=sorted_map(message.used),
     )
 
 
@@ -187,18 +187,18 @@ def _node(message: fleet_pb2.Node) -> Node:
         cluster=message.cluster,
         name=message.name,
         pool=message.pool,
-        labels=_sorted(message.labels),
+        labels=sorted_map(message.labels),
         taints=tuple(message.taints),
         cordoned=message.cordoned,
-        capacity=_sorted(message.capacity),
-        used=_sorted(message.used),
+        capacity=sorted_map(message.capacity),
+        used=sorted_map(message.used),
     )
 
 
-def _sorted(entries: Any) -> dict[str, Any]:
+def sorted_map(entries: Any) -> dict[str, Any]:
     """A map on the wire has no order, and output should not change from one call to the next."""
     return {key: entries[key] for key in sorted(entries)}
 
 
-def _time(stamp: Timestamp) -> datetime | None:
+def read_time(stamp: Timestamp) -> datetime | None:
     return datetime.fromtimestamp(stamp.seconds + stamp.nanos / 1e9, UTC) if stamp.seconds else None

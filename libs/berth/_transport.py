@@ -1,26 +1,16 @@
 """Blocking calls, pages and streams that carry on across a restart of the server."""
 
-import importlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
 import grpc
 
-from berth._dialling import dial
+from berth._dialling import dial, stub_type
 from berth._endpoint import Endpoint
 from berth._errors import BerthError
 from berth._policy import CALL_SECONDS, Contact, Operation
 
 T = TypeVar("T")
-
-
-def _stub_type(request: Any) -> type:
-    """Each service at Submit's address has a proto file of its own, which also defines its requests."""
-    file = request.DESCRIPTOR.file
-    (service,) = file.services_by_name
-    module = importlib.import_module(f"berth_api.v1.{file.name.rpartition('/')[2].removesuffix('.proto')}_pb2_grpc")
-    stub: type = getattr(module, f"{service}Stub")
-    return stub
 
 
 class Transport:
@@ -71,7 +61,7 @@ class Transport:
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
         endpoint = operation.begin_attempt()
-        key = (endpoint, _stub_type(request))
+        key = (endpoint, stub_type(request))
         if key not in self._stubs:
             channel = dial(endpoint, grpc.insecure_channel, grpc.secure_channel)
             self._channels.append(channel)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum, auto
 from os import PathLike
-from typing import TypedDict
+from typing import Literal, TypedDict
+
+LimitKind = Literal["share", "quota"]
 
 
 class JobState(StrEnum):
@@ -53,6 +55,13 @@ class WaitReason(StrEnum):
     QUOTA = auto()
     POOL_CLOSED = auto()
     ROOM_KEPT = auto()
+
+
+class PoolState(StrEnum):
+    UNKNOWN = auto()
+    ACTIVE = auto()
+    PAUSED = auto()  # It accepts jobs, and places none.
+    STOPPED = auto()  # It refuses new jobs, and places none.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,3 +266,57 @@ class Node:
 class NodeList:
     nodes: tuple[Node, ...]
     unreachable_clusters: tuple[str, ...]  # Their nodes are missing.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pool:
+    name: str
+    purpose: str
+    state: PoolState
+    is_default: bool
+    dru_mode: str
+    preempts: bool
+    queued: int
+    running: int  # Committing and placed jobs too.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limit:
+    """A share or a quota in one pool."""
+
+    pool: str
+    amounts: Mapping[str, int]  # What is in force. A resource that is left out is unlimited.
+    own: Mapping[str, int]  # The part that does not come from the user "default".
+    reason: str
+    changed_by: str | None
+    change_time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitReport(Limit):
+    """The limit in the pool that was named, or else in the default one, with every pool's under `pools`."""
+
+    user: str | None  # None for a whole pool.
+    pools: Mapping[str, Limit]
+    warnings: tuple[str, ...]  # After a change: why it may not do what was meant.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """What the jobs that hold room in one pool request, beside the limits."""
+
+    pool: str
+    used: Mapping[str, int]
+    share: Mapping[str, int]
+    quota: Mapping[str, int]
+    dru: float
+    queued: int
+    running: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class UsageReport(Usage):
+    """Laid out as `LimitReport` is. Pools are never added up."""
+
+    user: str | None
+    pools: Mapping[str, Usage]

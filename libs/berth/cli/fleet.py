@@ -17,7 +17,7 @@ _BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki"
 
 def clusters(context: typer.Context, output: Output = "table", state_dir: StateDir = None) -> None:
     """List the clusters, with what is used of what they have."""
-    if _hands_over(context):
+    if hands_over(context):
         return
     with connect(state_dir) as client:
         found = client.clusters()
@@ -38,7 +38,7 @@ def nodes(
     state_dir: StateDir = None,
 ) -> None:
     """List the nodes, with what is used of what they have."""
-    if _hands_over(context):
+    if hands_over(context):
         return
     with connect(state_dir) as client:
         found = client.nodes(cluster=cluster)
@@ -54,7 +54,7 @@ def nodes(
     )
 
 
-def _hands_over(context: typer.Context) -> bool:
+def hands_over(context: typer.Context) -> bool:
     """An option before a subcommand would be lost, and the subcommand might then act on another mesh or cluster."""
     if subcommand := context.invoked_subcommand:
         for option in context.command.params:

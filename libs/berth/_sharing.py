@@ -1,0 +1,112 @@
+"""Turns the client's arguments about pools, limits and usage into messages, and the answers into results."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from berth._errors import InvalidRequestError
+from berth._requests import as_list, encoding
+from berth._results import by_number, read_time, sorted_map
+from berth._types import Limit, LimitKind, LimitReport, Pool, PoolState, Usage, UsageReport
+from berth_api.v1 import sharing_pb2 as pb
+
+Amounts = Mapping[str, str | float]
+
+_STATES = by_number(PoolState, pb.PoolState.items(), "POOL_STATE_")
+_KINDS = {"share": pb.LIMIT_KIND_SHARE, "quota": pb.LIMIT_KIND_QUOTA}
+
+
+def list_pools() -> pb.ListPoolsRequest:
+    return pb.ListPoolsRequest()
+
+
+def set_pool_state(name: str, state: str) -> pb.SetPoolStateRequest:
+    number = _chosen(state, {member.value: number for number, member in _STATES.items()}, "a pool's state")
+    with encoding():
+        return pb.SetPoolStateRequest(pool=name, state=number)
+
+
+def subject(user: str, pool: str, whole_pool: bool) -> pb.Subject:
+    with encoding():
+        return pb.Subject(user=user, pool=pool, whole_pool=whole_pool)
+
+
+def get_limit(kind: LimitKind, whose: pb.Subject) -> pb.GetLimitRequest:
+    return pb.GetLimitRequest(kind=_kind(kind), subject=whose)
+
+
+def set_limit(kind: LimitKind, whose: pb.Subject, amounts: Amounts, reason: str) -> pb.SetLimitRequest:
+    quantities = {resource: str(amount) for resource, amount in amounts.items()}
+    with encoding():
+        return pb.SetLimitRequest(kind=_kind(kind), subject=whose, amounts=quantities, reason=reason)
+
+
+def delete_limit(
+    kind: LimitKind, whose: pb.Subject, resources: Iterable[str] | None, reason: str
+) -> pb.DeleteLimitRequest:
+    names = None if resources is None else as_list(resources)
+    if names == []:  # On the wire that means all of them.
+        message = "nothing was deleted: the list of resources is empty; name some, or leave it out to delete all"
+        raise InvalidRequestError(message, "INVALID_ARGUMENT")
+    with encoding():
+        return pb.DeleteLimitRequest(kind=_kind(kind), subject=whose, resources=names, reason=reason)
+
+
+def get_usage(whose: pb.Subject, *, all_users: bool = False) -> pb.GetUsageRequest:
+    return pb.GetUsageRequest(subject=whose, all_users=all_users)
+
+
+def pool(message: pb.Pool) -> Pool:
+    return Pool(
+        name=message.name,
+        purpose=message.purpose,
+        state=_STATES.get(message.state, PoolState.UNKNOWN),
+        is_default=message.is_default,
+        dru_mode=message.dru_mode,
+        preempts=message.preempts,
+        queued=message.queued,
+        running=message.running,
+    )
+
+
+def limit_report(message: pb.LimitReport) -> LimitReport:
+    pools = {each.pool: _limit(each) for each in message.pools}
+    top = vars(_limit(message.limit))
+    return LimitReport(**top, user=message.user or None, pools=pools, warnings=tuple(message.warnings))
+
+
+def usage_report(message: pb.UsageReport) -> UsageReport:
+    pools = {each.pool: _usage(each) for each in message.pools}
+    return UsageReport(**vars(_usage(message.usage)), user=message.user or None, pools=pools)
+
+
+def _limit(message: pb.Limit) -> Limit:
+    return Limit(
+        pool=message.pool,
+        amounts=sorted_map(message.amounts),
+        own=sorted_map(message.own),
+        reason=message.reason,
+        changed_by=message.changed_by or None,
+        change_time=read_time(message.change_time),
+    )
+
+
+def _usage(message: pb.Usage) -> Usage:
+    return Usage(
+        pool=message.pool,
+        used=sorted_map(message.used),
+        share=sorted_map(message.share),
+        quota=sorted_map(message.quota),
+        dru=message.dru,
+        queued=message.queued,
+        running=message.running,
+    )
+
+
+def _kind(kind: str) -> Any:
+    return _chosen(kind, _KINDS, "a kind of limit")
+
+
+def _chosen(name: str, numbers: Mapping[str, int], what: str) -> Any:
+    if name not in numbers:
+        raise InvalidRequestError(f'"{name}" is not {what}; use one of: {", ".join(numbers)}', "INVALID_ARGUMENT")
+    return numbers[name]

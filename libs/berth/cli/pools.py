@@ -1,0 +1,67 @@
+"""`berth pools`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from berth.cli.fleet import hands_over
+from berth.cli.options import Output, StateDir, connect
+from berth.cli.output import print_json, print_json_array, print_table
+
+PoolName = Annotated[str, typer.Argument(metavar="NAME")]
+
+commands = typer.Typer()
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(commands, name="pools")
+
+
+@commands.callback(invoke_without_command=True)
+def pools(context: typer.Context, output: Output = "table", state_dir: StateDir = None) -> None:
+    """List the pools, with their states and jobs."""
+    if hands_over(context):
+        return
+    with connect(state_dir) as client:
+        found = client.pools()
+    if output == "json":
+        print_json_array(found)
+        return
+    print_table(
+        ("NAME", "STATE", "DEFAULT", "RUNNING", "QUEUED", "DRU-MODE", "PREEMPTS", "PURPOSE"),
+        (
+            (
+                *(pool.name, pool.state, "yes" if pool.is_default else "no", pool.running, pool.queued),
+                *(pool.dru_mode, "yes" if pool.preempts else "no", pool.purpose),
+            )
+            for pool in found
+        ),
+    )
+
+
+@commands.command()
+def start(name: PoolName, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Accept and place jobs again."""
+    _set_state(name, "active", output, state_dir)
+
+
+@commands.command()
+def pause(name: PoolName, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Accept jobs, but place none. Running ones go on."""
+    _set_state(name, "paused", output, state_dir)
+
+
+@commands.command()
+def stop(name: PoolName, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Refuse new jobs and place none. Queued ones are kept, and running ones go on."""
+    _set_state(name, "stopped", output, state_dir)
+
+
+def _set_state(name: str, state: str, output: str, state_dir: Path | None) -> None:
+    with connect(state_dir) as client:
+        pool = client.set_pool_state(name, state)
+    if output == "json":
+        print_json(pool)
+    else:
+        print(f"pool {pool.name} is {pool.state}, with {pool.running:,} running and {pool.queued:,} queued")
