@@ -138,6 +138,8 @@ def _change(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> Change:
     if not subject.user and not subject.whole_pool:
         raise InputError('nothing was changed: name a user, or "default" for all who have no limit of their own')
     reason = plain_text(request.reason, "the reason", _MAX_REASON_LENGTH)
+    if not reason.strip():
+        raise InputError("nothing was changed: each change needs a reason. Say why, as with --reason TEXT.")
     return Change(_kind(request), subject.pool, _owner(subject), by, reason)
 
 

@@ -458,7 +458,7 @@ class SetLimitRequest(_message.Message):
     kind: Global___LimitKind.ValueType
     """Which of the two."""
     reason: _builtins.str
-    """Why, in up to 1,000 characters. It is kept with the caller's name and the time."""
+    """Why, in 1 to 1,000 characters. It is kept with the caller's name and the time."""
     @_builtins.property
     def subject(self) -> Global___Subject:
         """Whose, and where."""
