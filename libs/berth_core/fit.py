@@ -7,6 +7,9 @@ import numpy as np
 from berth_core.model import Shape
 from berth_core.nodes import Ints, Mask
 
+# 4 PiB. With amounts capped here, no sum over a batch overflows an int64.
+MAX_AMOUNT = 2**52
+
 
 def fits(requests: Ints, free: Ints) -> Mask:
     """Compare along the first axis, the resources, and broadcast over the others. An exact fit is a fit."""

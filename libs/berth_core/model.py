@@ -191,6 +191,15 @@ def decode_shape(encoded: bytes) -> Shape:
     return msgspec.json.decode(encoded, type=Shape)
 
 
+class Hold(Value, frozen=True):
+    """Room on a node that is kept for one job, even while others still use it."""
+
+    job_id: int
+    holder_id: int  # The job's gang, or the job itself.
+    node: str
+    shape: Shape
+
+
 class Node(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A machine, without its load. Nodes may share their mappings, so nothing may change one."""
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from berth_core.model import Node, Rules
+from berth_core.model import Hold, Node, Rules
 
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
@@ -46,6 +46,14 @@ class Catalog:
         return column
 
 
+class Kept(NamedTuple):
+    """The holds that count in a view, each with its node's index."""
+
+    amounts: Ints  # Shape (resources, nodes).
+    holds: Sequence[tuple[int, Hold]]
+    choosy: Sequence[tuple[int, Hold]]  # Those with host ports or pod anti-affinity.
+
+
 @dataclass(frozen=True, slots=True)
 class Nodes:
     """Some nodes of one cluster at one moment. Read it, and never write to it."""
@@ -54,7 +62,7 @@ class Nodes:
     catalog: Catalog
     resources: tuple[str, ...]
     capacity: Ints  # Shape (resources, nodes).
-    free: Ints  # Shape (resources, nodes). Negative on a node that others have overbooked.
+    free: Ints  # Shape (resources, nodes). Less what is kept for other jobs, so it can be negative.
     idle_seconds: Floats  # Since each node last got a job.
     # For the rules of each pod that holds room: how many such pods each node has, by index. Empty in Decision.
     residents: Mapping[Rules, Mapping[int, int]] = field(default_factory=dict)
@@ -63,6 +71,7 @@ class Nodes:
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # Their labels.
     # By a job's rules, the names of the nodes to which the cluster's own scheduler lately did not bind such a job.
     unbound: Mapping[Rules, Set[str]] = field(default_factory=dict)
+    kept: Kept | None = None
 
     def __len__(self) -> int:
         return len(self.catalog.nodes)

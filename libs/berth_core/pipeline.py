@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from berth_core.holds import clashes_with_holders, hold_rejections, without_holds
 from berth_core.model import Rules, Shape
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.plugin_api import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
@@ -71,7 +72,11 @@ class Pipeline:
         """Return the nodes that pass every filter but that of room, or None if all do. Do not write to it."""
         try:
             if all(plugin.pre_filter(shape) is None for plugin in self._pre_filters):
-                return _narrow(self._static_answers(shape, nodes).allowed, self._changing_filters, shape, nodes)
+                allowed = _narrow(self._static_answers(shape, nodes).allowed, self._changing_filters, shape, nodes)
+                if nodes.kept is not None:
+                    for clash in clashes_with_holders(shape.rules, nodes):
+                        allowed = ~clash.nodes if allowed is None else allowed & ~clash.nodes
+                return allowed
         except Exception:
             pass  # A job that breaks a plugin must not stop its batch. It waits, and `rejections` tells why.
         return np.zeros(len(nodes), dtype=bool)
@@ -84,15 +89,18 @@ class Pipeline:
             return True
 
     def rejections(self, shape: Shape, nodes: Nodes) -> Iterator[Rejection]:
-        """Yield every reason that keeps the job off some nodes, room included."""
+        """Yield every reason that keeps the job off some nodes, room and holds included."""
         plugin: PreFilter | Filter | None = None
         try:
             for plugin in self._pre_filters:
                 if (reason := plugin.pre_filter(shape)) is not None:
                     yield ruled_out(reason, nodes)
-            for plugin in (*self._filters, _ROOM):
+            for plugin in self._filters:
                 if plugin.applies(shape, nodes):
                     yield from plugin.filter(shape, nodes)
+            plugin = _ROOM
+            yield from _ROOM.filter(shape, without_holds(nodes))
+            yield from hold_rejections(shape, nodes)
         except Exception as error:
             reason = f"the plugin {type(plugin).__name__} fails on this job: {error!r:.200}"
             yield ruled_out(reason, nodes)._replace(remedy="Change the job, or ask an operator to mend that plugin.")

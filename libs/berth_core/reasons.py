@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from berth_core.holds import KEPT_FOR
 from berth_core.model import Shape
 from berth_core.nodes import Mask, Nodes
 from berth_core.plugin_api import Rejection
@@ -85,6 +86,8 @@ def summarise(tallies: Sequence[Tally]) -> str:
 
 def remedy(shape: Shape, tallies: Sequence[Tally]) -> str:
     """Say what would let the job start, beginning with the nodes that came closest."""
+    if behind := next((each for each in tallies if each.reason.startswith(KEPT_FOR)), None):
+        return behind.remedy
     requests = dict(shape.requests)
     short = [each for each in tallies if each.resource in requests]
     for each in short:

@@ -1,6 +1,6 @@
 """The agent's commit pipeline: takes room for runs, one after another, unless they are in conflict."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import numpy as np
 
@@ -13,11 +13,20 @@ from berth_core.reasons import counted
 
 
 def take_room(
-    cache: NodeCache, pipeline: Pipeline, keys: Sequence[str], names: Sequence[str], shapes: Sequence[Shape], now: float
+    cache: NodeCache,
+    pipeline: Pipeline,
+    keys: Sequence[str],
+    names: Sequence[str],
+    shapes: Sequence[Shape],
+    now: float,
+    holders: Set[int] = frozenset(),
 ) -> dict[int, str]:
-    """Charge each run to its node under its key. Return the conflicts by index; those take nothing."""
+    """Charge each run to its node under its key. Return the conflicts by index; those take nothing.
+
+    The runs may use the room that is kept for the jobs in `holders`.
+    """
     rows = cache.rows(names)
-    clear = _clear_together(pipeline, cache.view(now), rows, shapes)
+    clear = _clear_together(pipeline, cache.view(now, holders), rows, shapes)
     if clear.all():
         cache.add(keys, names, shapes, now)
         return {}
@@ -30,12 +39,35 @@ def take_room(
         if row < 0:
             conflicts[index] = "the node is gone"
             continue
-        found = next((found for found in pipeline.rejections(shapes[index], cache.view(now)) if found.nodes[row]), None)
+        rejections = pipeline.rejections(shapes[index], cache.view(now, holders))
+        found = next((found for found in rejections if found.nodes[row]), None)
         if found is None:
             cache.add([keys[index]], [names[index]], [shapes[index]], now)
         else:
             conflicts[index] = counted("the node", found.reason, singular=True)
     return conflicts
+
+
+def take_room_together(
+    cache: NodeCache,
+    pipeline: Pipeline,
+    keys: Sequence[str],
+    names: Sequence[str],
+    shapes: Sequence[Shape],
+    now: float,
+    holders: Set[int] = frozenset(),
+) -> dict[int, str]:
+    """Like `take_room`, for a gang: if one member is in conflict then all are, and nothing is taken."""
+    waiting = list(range(len(keys)))
+    while waiting:  # A rule between members may let one in only after another.
+        some = [keys[i] for i in waiting], [names[i] for i in waiting], [shapes[i] for i in waiting]
+        conflicts = take_room(cache, pipeline, *some, now, holders)
+        if len(conflicts) == len(waiting):
+            cache.remove(keys)
+            rank = waiting[0]
+            return dict.fromkeys(range(len(keys)), f"for rank {rank} on {names[rank]}, {conflicts[0]}")
+        waiting = [waiting[index] for index in conflicts]
+    return {}
 
 
 def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequence[Shape]) -> Mask:

@@ -1,6 +1,6 @@
 """The agent's sampling pipeline, for all the shapes of a batch at once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from berth_core.batch_rules import BatchRule, batch_rules
+from berth_core.domains import Kind
 from berth_core.fit import fit_table, request_matrix
 from berth_core.model import Shape
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
@@ -31,6 +32,8 @@ class SamplingPlan(NamedTuple):
     basis_points: int = 0  # With 0, every node is scanned and the best are returned.
     spare_nodes: int = 0
     details: bool = False  # The scheduler's own plugins will look at the nodes.
+    every_node: bool = False  # Return all that are eligible, for a gang or a holder.
+    held_rows: Sequence[int] = ()  # The node that is kept for each job. These are in the table, eligible or not.
 
 
 @dataclass(slots=True)
@@ -48,6 +51,7 @@ class Sample:
     room_scorers: Sequence[Weighted[RoomScore]]
     rules: Sequence[BatchRule] = ()
     details: tuple[Catalog, Floats] | None = None  # With the nodes' idle seconds.
+    held_nodes: Sequence[str] = ()
 
     def nodes(self) -> Nodes:
         """Return the table as plugins see it. The sample must have been taken with details."""
@@ -66,12 +70,30 @@ def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) ->
     return eligible, requests
 
 
+def eligible_together(
+    pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]
+) -> tuple[Mask, Ints, list[BatchRule]]:
+    """Like `eligible_nodes`, with the nodes that open up as other members are placed, and the rules that say when."""
+    rules = batch_rules(shapes, nodes, weights)
+    loosened = list(shapes)
+    for rule, binds, _ in rules:
+        if field := {Kind.SPREAD: "spread", Kind.TOGETHER: "pod_affinity"}.get(rule.kind):
+            shape = loosened[binds[0]]
+            loosened[binds[0]] = Shape(shape.requests, msgspec.structs.replace(shape.rules, **{field: ()}))
+    return *eligible_nodes(pipeline, loosened, nodes), rules
+
+
 def take_sample(
     pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, plan: SamplingPlan, random: np.random.Generator
 ) -> Sample:
     shapes = [demand.shape for demand in demands]
+    turned_away = [index for index, demand in enumerate(demands) if not demand.admitted]
+    if plan.every_node:
+        members, _, rules = eligible_together(pipeline, shapes, nodes, pipeline.weights)
+        members[turned_away] = False
+        return _tabulate(pipeline, demands, nodes, plan, members, rules)
     members, requests = eligible_nodes(pipeline, shapes, nodes)
-    members[[index for index, demand in enumerate(demands) if not demand.admitted]] = False
+    members[turned_away] = False
     rules = batch_rules(shapes, nodes, pipeline.weights)
     bound = {index for rule in rules for index in rule.binds}
     for index in bound:
@@ -99,8 +121,20 @@ def take_sample(
         kept = row[picked]
         row[:] = False
         row[picked] = kept
+    return _tabulate(pipeline, demands, nodes, plan, members, rules)
 
+
+def _tabulate(
+    pipeline: Pipeline,
+    demands: Sequence[Demand],
+    nodes: Nodes,
+    plan: SamplingPlan,
+    members: Mask,
+    rules: Sequence[BatchRule],
+) -> Sample:
     table = np.flatnonzero(members.any(axis=0))
+    if plan.held_rows:
+        table = np.union1d(table, plan.held_rows)
     table_members = members[:, table]
     fixed_scores = []
     for demand, row, table_row in zip(demands, members, table_members, strict=True):
@@ -123,7 +157,15 @@ def take_sample(
         room_scorers=pipeline.room_scorers,
         rules=[each._replace(rule=replace(each.rule, codes=each.rule.codes[table])) for each in rules],
         details=(Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]) if plan.details else None,
+        held_nodes=[nodes.catalog.nodes[row].name for row in plan.held_rows],
     )
+
+
+def every_node(nodes: Nodes) -> Sample:
+    """Return all the nodes with their details, and no shapes."""
+    names, nobody = [node.name for node in nodes.catalog.nodes], np.zeros((0, len(nodes)), dtype=bool)
+    details = nodes.catalog, nodes.idle_seconds
+    return Sample(nodes.cluster, names, nodes.resources, nodes.capacity, nodes.free, nobody, [], 0, (), details=details)
 
 
 def _eligible_once_level(pipeline: Pipeline, shape: Shape, nodes: Nodes) -> Mask:

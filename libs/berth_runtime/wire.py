@@ -29,6 +29,8 @@ def write_sample(sample: Sample, message: ClusterSample) -> None:
     message.members = np.packbits(sample.members, axis=1).tobytes()
     message.fixed_scores.extend(scores.astype("<f8", copy=False).tobytes() for scores in sample.fixed_scores)
     message.fixed_weight = sample.fixed_weight
+    if sample.held_nodes:
+        message.held_nodes.extend(sample.held_nodes)
     message.room_scorers.extend(
         RoomScorer(name=scorer.name, weight=scorer.weight, config=scorer.config) for scorer in sample.room_scorers
     )
@@ -68,6 +70,7 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         room_scorers=[plugins.room_scorer(each.name, each.weight, each.config) for each in message.room_scorers],
         rules=[_read_rule(each) for each in message.rules],
         details=details,
+        held_nodes=message.held_nodes,
     )
 
 

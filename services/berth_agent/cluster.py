@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import heapq
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 
 from msgspec.structs import replace
 
@@ -26,6 +26,7 @@ class Cluster:
         # Why the ledger does not have this as the cluster's one agent. Empty once it does.
         self.refusal = "its agent has not been accepted by a Commit service"
         self.stale = ""
+        self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
         self._watchers: set[asyncio.Event] = set()
         self._passed_over: dict[str, tuple[float, asyncio.TimerHandle]] = {}
 
@@ -42,8 +43,8 @@ class Cluster:
         self.refusal = refusal
         self.changed()
 
-    def view(self) -> Nodes:
-        return self.cache.view(time.monotonic())
+    def view(self, holders: Set[int] = frozenset()) -> Nodes:
+        return self.cache.view(time.monotonic(), holders)
 
     def version(self) -> CacheVersion:
         return CacheVersion(incarnation=self.incarnation, counter=self.cache.counter)
@@ -93,7 +94,7 @@ class Cluster:
         self.changed()
 
     def summary(self) -> ClusterSummary:
-        nodes = self.view()
+        nodes = self.cache.actual(time.monotonic())
 
         def totals(sums: list[float]) -> dict[str, int]:
             return {name: min(int(total), 2**62) for name, total in zip(nodes.resources, sums, strict=True)}
@@ -112,7 +113,7 @@ class Cluster:
         return ClusterSummary(cluster=cluster, room_counters=self.cache.room_counters)
 
     def describe_nodes(self, wanted: Callable[[str], bool], limit: int) -> Iterator[fleet_pb2.Node]:
-        nodes = self.view()
+        nodes = self.cache.actual(time.monotonic())
         matching = ((node.name, row) for row, node in enumerate(nodes.catalog.nodes) if wanted(node.name))
         for _, row in heapq.nsmallest(limit, matching):
             node = nodes.catalog.nodes[row]

@@ -3,10 +3,10 @@ import contextlib
 from berth_agent.cluster import Cluster
 from berth_agent.life import one_life
 from berth_agent.runs import Runs
-from berth_agent.servicer import AgentServicer
+from berth_agent.servicer import AgentPlugins, AgentServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
 from berth_connectors.factory import make_connector
-from berth_runtime.plugin_loader import Plugins
+from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running
@@ -15,12 +15,12 @@ from berth_runtime.tasks import Background, keep_running
 async def serve(service: Service) -> None:
     settings = next(cluster for cluster in service.config.clusters if cluster.name == service.cluster)
     folder = service.state.cluster(settings.name)
-    plugins = Plugins(service.config)
+    plugins = PerPool(service.config, AgentPlugins)
     async with contextlib.AsyncExitStack() as stack:
         incarnation = stack.enter_context(one_life(folder))
         connector = make_connector(settings, folder)
         cluster = Cluster(settings, settings.pool or service.config.default_pool_name, incarnation)
-        runs = Runs(cluster, connector, plugins.check_conflicts(), service.config.reservation_seconds)
+        runs = Runs(cluster, connector, service.config.reservation_seconds)
         background = Background()
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)
         await connector.open(runs)

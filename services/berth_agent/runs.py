@@ -9,7 +9,7 @@ from berth_agent.cluster import Cluster
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
 from berth_core.model import EndReason, Node, Phase, RunStatus
 from berth_core.pipeline import Pipeline
-from berth_core.reserving import take_room
+from berth_core.reserving import take_room, take_room_together
 from berth_runtime.tasks import wait_for_event
 
 _INERT = RunStatus(Phase.INERT)
@@ -31,11 +31,10 @@ class Runs:
     It is also the connector's ClusterEvents.
     """
 
-    def __init__(self, cluster: Cluster, connector: Connector, checks: Pipeline, reservation_seconds: float) -> None:
+    def __init__(self, cluster: Cluster, connector: Connector, reservation_seconds: float) -> None:
         self._cluster = cluster
         self._cache = cluster.cache
         self._connector = connector
-        self._checks = checks
         self._reservation_seconds = reservation_seconds
         self._runs: dict[str, _Run] = {}
         self._expiries: deque[tuple[float, list[str]]] = deque()
@@ -50,15 +49,24 @@ class Runs:
     def started(self) -> list[tuple[int, str, RunStatus]]:
         return [(run.job_id, uid, run.status) for uid, run in self._runs.items() if run.status.phase > Phase.INERT]
 
-    def take_room(self, launches: Sequence[Launch], objections: Mapping[int, str]) -> dict[int, str]:
+    def take_room(
+        self, launches: Sequence[Launch], objections: Mapping[int, str], checks: Pipeline, *, held: bool
+    ) -> dict[int, str]:
         """Return the conflicts by index, beginning with the cluster's own objections. `create` must follow."""
+        together = _is_gang(launches)
+        if together and objections:
+            objections = dict.fromkeys(range(len(launches)), next(iter(objections.values())))
         indexes = [index for index in range(len(launches)) if index not in objections]
         rest = [launches[index] for index in indexes]
         keys, nodes = [launch.key for launch in rest], [launch.node for launch in rest]
         shapes = [launch.template.shape for launch in rest]
         awaited = self._cache.awaits_arrival
-        found = take_room(self._cache, self._checks, keys, nodes, shapes, time.monotonic())
-        if awaited:
+        holders = frozenset(launch.job_id for launch in rest) if held else frozenset()
+        take = take_room_together if together else take_room
+        found = take(self._cache, checks, keys, nodes, shapes, time.monotonic(), holders)
+        if self._cache.holds:
+            self._cache.claim((launch.key, launch.job_id) for index, launch in enumerate(rest) if index not in found)
+        if awaited or together or self._cache.holds:
             self._cluster.changed()
         conflicts = {**objections, **{indexes[index]: reason for index, reason in found.items()}}
         self.conflict_count += len(conflicts)
@@ -83,12 +91,21 @@ class Runs:
         self._cache.rename(renamed)
         self._release(refused)
         self._expire_later([uid for _, uid in renamed], self._reservation_seconds)
+        if refused and _is_gang(launches):
+            return [await self._disband(created)] * len(launches)
         if not conflicts:
             return created
         rest = iter(created)
         return [
             Refusal(RefusalKind.CONFLICT, conflicts[i]) if i in conflicts else next(rest) for i in range(len(launches))
         ]
+
+    async def _disband(self, created: Sequence[str | Refusal]) -> Refusal:
+        """Give back what a gang got in part, and return the refusal that stands for all its members."""
+        if uids := [uid for uid in created if isinstance(uid, str)]:
+            await self.act(self._connector.abort, uids)
+        refusals = [each for each in created if not isinstance(each, str)]
+        return next((each for each in refusals if each.kind is RefusalKind.REJECTED), refusals[0])
 
     async def act(
         self, action: Callable[[Sequence[str]], Awaitable[list[RunStatus]]], uids: Sequence[str]
@@ -205,11 +222,13 @@ class Runs:
 
     def residents_changed(self, residents: Sequence[Resident]) -> None:
         keys = [resident.key for resident in residents]
+        self._cluster.foreign_pods.update(keys)
         self._cache.remove(keys)
         self._cache.add(keys, [resident.node for resident in residents], [resident.shape for resident in residents])
         self._cluster.changed()
 
     def residents_removed(self, keys: Sequence[str]) -> None:
+        self._cluster.foreign_pods.difference_update(keys)
         self._cache.remove(keys)
         self._cluster.changed()
 
@@ -224,3 +243,7 @@ class Runs:
     def staleness_changed(self, reason: str) -> None:
         self._cluster.stale = reason
         self._cluster.changed()
+
+
+def _is_gang(launches: Sequence[Launch]) -> bool:
+    return bool(launches) and launches[0].gang is not None

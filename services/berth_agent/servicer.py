@@ -1,6 +1,7 @@
 """The ClusterAgent service's calls."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -8,16 +9,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from berth_agent.cluster import Cluster
+from berth_agent.room import find_room, read_holds
 from berth_agent.runs import Runs
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterSummary
-from berth_connectors.interface import Connector, Launch, RunTemplate
+from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import RunStatus, Shape, decode_shape
 from berth_core.pipeline import ruled_out
 from berth_core.reasons import tally
-from berth_core.sampling import Demand, SamplingPlan, take_sample
-from berth_runtime.plugin_loader import Plugins
+from berth_core.sampling import Demand, SamplingPlan, every_node, take_sample
+from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.server import Context
 from berth_runtime.streams import Outbox
 from berth_runtime.tasks import Background, until_first_ends, wait_for_event
@@ -31,21 +33,32 @@ _RESERVATIONS_REMEMBERED = 256
 _BATCHES_LISTED = 32
 
 
+class AgentPlugins:
+    """One pool's plugins."""
+
+    def __init__(self, plugins: Plugins) -> None:
+        self.sampling = plugins.sampling()
+        self.strategies = plugins.strategies()
+        self.checks = plugins.check_conflicts()
+        # A pipeline caches its answers for one catalog, and FindRoom has a second, without cordons.
+        self.at_best = plugins.sampling()
+
+
 class AgentServicer:
     def __init__(
         self,
         cluster: Cluster,
         runs: Runs,
         connector: Connector,
-        plugins: Plugins,
+        plugins: PerPool[AgentPlugins],
         background: Background,
         tracer: Tracer,
     ) -> None:
         self._cluster = cluster
         self._runs = runs
         self._connector = connector
-        self._pipeline = plugins.sampling()
-        self._strategies = plugins.strategies()
+        self._plugins = plugins
+        self._holds_version = -1
         self._background = background
         self._tracer = tracer
         self._random = np.random.default_rng()
@@ -54,19 +67,24 @@ class AgentServicer:
 
     async def Sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
         self._cluster.require_ready()
-        if request.strategy not in self._strategies:
+        plugins = self._plugins[request.pool]
+        if request.strategy not in plugins.strategies:
             raise InputError(f'its agent lacks the sampling strategy "{request.strategy}"; list it in samplingPlugins')
         spans = self._tracer.start("agent.sample", dict(enumerate(request.traceparents)))
-        nodes = self._cluster.view()
+        holders = request.holder_ids[:]
+        nodes = self._cluster.view(frozenset(holders))
         admitted = [self._admit(each.shape) for each in request.demands]
         demands = [
             Demand(shape, each.count, each.wide, not objection)
             for (shape, objection), each in zip(admitted, request.demands, strict=True)
         ]
-        strategy = self._strategies[request.strategy]
+        strategy = plugins.strategies[request.strategy]
         plan = SamplingPlan(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
+        if holders or request.every_node:
+            # An explanation is about the nodes as they are, not as they would be with other members in place.
+            plan = plan._replace(every_node=not request.reasons, held_rows=self._cluster.cache.held_rows(holders))
         response = pb.SampleResponse()
-        write_sample(take_sample(self._pipeline, demands, nodes, plan, self._random), response.sample)
+        write_sample(take_sample(plugins.sampling, demands, nodes, plan, self._random), response.sample)
         if any(shape.rules.pod_affinity or shape.rules.spread for shape, _ in admitted):
             self._cluster.cache.awaits_arrival = True
         response.sample.version.CopyFrom(self._cluster.version())
@@ -74,11 +92,29 @@ class AgentServicer:
         response.sample.demand_indexes.extend(request.demand_indexes)
         if request.reasons:
             shape, objection = admitted[0]
-            rejections = [ruled_out(objection, nodes)] if objection else self._pipeline.rejections(shape, nodes)
+            rejections = [ruled_out(objection, nodes)] if objection else plugins.sampling.rejections(shape, nodes)
             tallies, response.sample.eligible_nodes = tally(rejections, nodes)
             response.sample.rejections.extend(write_tallies(tallies))
         spans.end({"berth.cluster": nodes.cluster, "berth.nodes": len(nodes)})
         return response
+
+    async def FindRoom(self, request: pb.FindRoomRequest, context: Context) -> pb.FindRoomResponse:
+        self._cluster.require_ready()
+        response = pb.FindRoomResponse()
+        if request.details:
+            write_sample(every_node(self._cluster.cache.actual(time.monotonic())), response.nodes)
+            return response
+        plugins = self._plugins[request.pool]
+        pipeline = plugins.at_best if request.question == pb.ROOM_QUESTION_EVER else plugins.sampling
+        for room in await find_room(self._cluster, pipeline, self._admit, request):
+            response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall)
+        return response
+
+    def _set_holds(self, holds: pb.Holds, *, anew: bool = False) -> None:
+        if anew or holds.version > self._holds_version:
+            self._holds_version = holds.version
+            self._cluster.cache.set_holds(read_holds(holds.holds, self._admit))
+            self._cluster.changed()
 
     def _admit(self, encoded: bytes) -> tuple[Shape, str]:
         """Return a shape as the cluster sees it, and what the cluster has against it, if anything."""
@@ -113,10 +149,13 @@ class AgentServicer:
                 request.job_ids, request.job_names, request.nodes, request.template_indexes, indexes, strict=True
             )
         ]
+        if gang_id := request.gang_id:
+            size = len(launches)
+            launches = [each._replace(gang=GangPlace(gang_id, rank, size)) for rank, each in enumerate(launches)]
         objections = {}
         if any(objection for _, objection in admitted):
             objections = {i: admitted[t][1] for i, t in enumerate(request.template_indexes) if admitted[t][1]}
-        conflicts = self._runs.take_room(launches, objections)
+        conflicts = self._runs.take_room(launches, objections, self._plugins[request.pool].checks, held=request.held)
         response = pb.ReserveResponse(version=self._cluster.version())
         if request.first_choice:
             self._reserved_batches.append(request.batch_id)
@@ -149,6 +188,8 @@ class AgentServicer:
 
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         self._require_cluster(request.cluster)
+        if request.HasField("holds"):
+            self._set_holds(request.holds)
         uids = request.uids[:]
         statuses = await self._to_the_end(self._runs.act(self._connector.stop, uids))
         return pb.StopResponse(reports=write_reports(request.job_ids[:], uids, statuses))
@@ -180,6 +221,8 @@ class AgentServicer:
                 if request.HasField("cordons"):
                     self._cluster.cache.set_closed(request.cordons.cluster, frozenset(request.cordons.nodes))
                     self._cluster.changed()
+                if request.HasField("holds"):
+                    self._set_holds(request.holds, anew=request.accepted)
                 if request.accepted or request.refusal:
                     self._cluster.set_refusal(request.refusal)
                 if request.recorded_uids:

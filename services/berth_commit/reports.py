@@ -7,7 +7,7 @@ from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
-from berth_ledger import clusters, runs
+from berth_ledger import clusters, holds, runs
 from berth_ledger.database import Ledger, Transaction
 from berth_ledger.runs import OpenRun
 from berth_runtime.service import Service
@@ -38,6 +38,7 @@ class _Session:
         self._cluster = cluster
         self._orders = Outbox(pb.WatchRunsRequest)
         self._cordons: frozenset[str] = frozenset()
+        self._holds = pb.Holds(version=-1)
 
     async def run(self, address: str, fence: int) -> None:
         call = self._agents.at(address).WatchRuns(wait_for_ready=True)
@@ -62,7 +63,9 @@ class _Session:
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
                 raise UnavailableError(refusal)
             self._cordons = await self._ledger.read(clusters.cordons, self._cluster)
-            await call.write(pb.WatchRunsRequest(accepted=True, cordons=_write_cordons(self._cordons)))
+            self._holds = await self._ledger.read(self._read_holds)
+            cordons = _write_cordons(self._cordons)
+            await call.write(pb.WatchRunsRequest(accepted=True, cordons=cordons, holds=self._holds))
             await self._record(first.reports)
             listed = {uid for report in first.reports for uid in report.uids}
             unlisted = [run for run in await self._ledger.read(runs.open_runs, self._cluster) if run.uid not in listed]
@@ -87,14 +90,22 @@ class _Session:
     async def _keep_asking(self, unlisted: list[OpenRun]) -> None:
         rung = asyncio.Event()
         with self._ledger.listen("orders", rung.set):
+            self._pass_on(await self._ledger.read(self._read_holds))
             await self._ask(unlisted)
             while True:
-                cordons, unsettled = await self._ledger.read(self._read_orders)
+                cordons, unsettled, latest = await self._ledger.read(self._read_orders)
+                self._pass_on(latest)
                 if cordons != self._cordons:
                     self._cordons = cordons
                     self._orders.next().cordons.CopyFrom(_write_cordons(cordons))
                 await self._ask(unsettled)
                 await wait_for_event(rung, _ASK_AGAIN_SECONDS)
+
+    def _pass_on(self, latest: pb.Holds) -> None:
+        if latest.version > self._holds.version:
+            if latest.holds != self._holds.holds:
+                self._orders.next().holds.CopyFrom(latest)
+            self._holds = latest
 
     async def _ask(self, open_runs: Sequence[OpenRun]) -> None:
         """Commit and Stop never create anything, so each is also the way to learn what became of a run."""
@@ -108,14 +119,26 @@ class _Session:
 
         reply: pb.StopResponse | pb.CommitResponse
         if to_stop:
-            reply = await self._agents.stop(self._cluster, pb.StopRequest(job_ids=job_ids, uids=uids))
+            # This call may overtake the stream, and a victim's room must never be free without its hold.
+            request = pb.StopRequest(job_ids=job_ids, uids=uids, holds=self._holds if self._holds.holds else None)
+            reply = await self._agents.stop(self._cluster, request)
         else:
             reply = await self._agents.commit(self._cluster, pb.CommitRequest(job_ids=job_ids, uids=uids))
         await self._ledger.write(runs.apply_reports, self._cluster, read_reports(reply.reports))
 
-    def _read_orders(self, transaction: Transaction) -> tuple[frozenset[str], list[OpenRun]]:
+    def _read_orders(self, transaction: Transaction) -> tuple[frozenset[str], list[OpenRun], pb.Holds]:
         unsettled = runs.unsettled_runs(transaction, self._cluster, _ASK_AGAIN_SECONDS)
-        return clusters.cordons(transaction, self._cluster), unsettled
+        return clusters.cordons(transaction, self._cluster), unsettled, self._read_holds(transaction)
+
+    def _read_holds(self, transaction: Transaction) -> pb.Holds:
+        """Read these after the runs to stop, so that they include the holds that those runs make way for."""
+        version = holds.version(transaction)
+        if version == self._holds.version:
+            return self._holds
+        message = pb.Holds(version=version)
+        for job_id, holder_id, node, shape in sorted(holds.in_cluster(transaction, self._cluster)):
+            message.holds.add(job_id=job_id, gang_id=0 if holder_id == job_id else holder_id, node=node, shape=shape)
+        return message
 
 
 def _write_cordons(closed: frozenset[str]) -> pb.Cordons:
