@@ -1,5 +1,7 @@
 """Refuses work that a pool's state or its quotas would never let start."""
 
+from collections import Counter
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import grpc
@@ -21,7 +23,7 @@ def submit(transaction: Transaction, submission: jobs.Submission) -> range:
 
 def check(transaction: Transaction, owner: str, demands: Iterable[tuple[str, Mapping[str, int]]]) -> None:
     """A demand is a pool, and the charge of one job or one whole gang. They are not read unless a pool can refuse."""
-    states = dict(
+    states: dict[str, int] = dict(
         transaction.query(f"SELECT name, state FROM pools WHERE has_quotas = 1 OR state = {PoolState.STOPPED:d}")
     )
     if not states:
@@ -43,9 +45,20 @@ def check(transaction: Transaction, owner: str, demands: Iterable[tuple[str, Map
 
 def _demands(submission: jobs.Submission) -> Iterator[tuple[str, Mapping[str, int]]]:
     gangs = {position: plan.size for position, plan in submission.groups.items() if plan.gang}
-    sized = ((template.shape, gangs.get(position, 1)) for position, template in enumerate(submission.templates))
+    for position, members in submission.members.items():
+        del gangs[position]
+        charge = sum((charge_of(template.shape) for _, template in members), Counter[str]())
+        yield submission.templates[position].shape.rules.pool, charge
+    sized = (
+        (template.shape, gangs.get(position, 1))
+        for position, template in enumerate(submission.templates)
+        if position not in submission.members
+    )
     for shape, size in dict.fromkeys(sized):
         yield shape.rules.pool, charge_of(shape, size)
+    for position, members in submission.members.items():
+        total = sum((charge_of(template.shape) for _, template in members), Counter[str]())
+        yield submission.templates[position].shape.rules.pool, total
 
 
 def _require_within(quota: Limit, charge: Mapping[str, int], title: str, arguments: str) -> None:

@@ -38,7 +38,7 @@ def store(transaction: Transaction, pools: Sequence[Pool], default_pool: str) ->
     Such a pool keeps its row, since it may return, and a Submit that has not restarted yet still serves it.
     """
     names = [pool.name for pool in pools]
-    known = dict(transaction.query("SELECT name, is_default FROM pools"))
+    known: dict[str, int] = dict(transaction.query("SELECT name, is_default FROM pools"))
     transaction.execute("UPDATE pools SET is_default = 0")
     for pool in pools:
         transaction.execute(

@@ -51,7 +51,7 @@ class SharingServicer:
     async def SetPoolState(self, request: pb.SetPoolStateRequest, context: Context) -> pb.SetPoolStateResponse:
         user = require_admin("start, pause and stop pools").user
         pool = self._pool(request.pool)
-        if request.state not in set(PoolState):
+        if request.state not in map(int, PoolState):
             raise InputError("a pool's state must be active, paused or stopped. Name one of them.")
         state = PoolState(request.state)
         await self._ledger.write(pools.set_state, pool.name, state)
@@ -114,7 +114,7 @@ class SharingServicer:
 
 
 def _kind(request: pb.GetLimitRequest | pb.SetLimitRequest | pb.DeleteLimitRequest) -> LimitKind:
-    if request.kind not in set(LimitKind):
+    if request.kind not in map(int, LimitKind):
         raise InputError("a limit's kind must be share or quota. Name one of them.")
     kind = LimitKind(request.kind)
     if kind is LimitKind.SHARE and request.subject.whole_pool:

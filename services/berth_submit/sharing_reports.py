@@ -27,7 +27,7 @@ def of_pools(transaction: Transaction, wanted: Sequence[Pool]) -> list[pb.Pool]:
         pb.Pool(
             name=pool.name,
             purpose=pool.purpose,
-            state=f"POOL_STATE_{pools.state(transaction, pool.name).name}",
+            state=pb.PoolState.ValueType(pools.state(transaction, pool.name)),
             is_default=pool.name == default,
             dru_mode=pool.dru_mode,
             preempts=pool.preemption is not None,

@@ -128,6 +128,19 @@ def test_work_that_could_never_start_is_refused(books):
     assert record(books, [1]).turned_back == {1}
 
 
+def test_a_gang_of_unlike_members_counts_as_their_sum(books):
+    def gang(*cpus):
+        members = [("member", Template(b"{}", make_shape(cpu=cpu))) for cpu in cpus]
+        return submission("a", plan=GroupPlan(2, 2, indexed=True, gang=True), cpu=cpus[0])._replace(
+            members={0: members}
+        )
+
+    set_limit(books, "a", cpu=10)
+    with pytest.raises(CallError, match="a gang needs cpu=11m"):
+        books.write(admission.submit, gang(1, 10))
+    assert list(books.write(admission.submit, gang(9, 1))) == [1]
+
+
 def test_a_first_quota_counts_the_jobs_that_already_run(books):
     first, second, third = submit(books, "a", 3, cpu=4)
     record(books, [first, second])

@@ -1,0 +1,176 @@
+"""Pools, quotas, shares and usage, through the command line and the clients."""
+
+import asyncio
+import json
+
+import pytest
+
+import berth
+from tests.support.mesh import Mesh
+from tests.support.simulated import reach, simulated
+from tests.support.users import client_with, make_token
+
+WHY = ("--reason", "a test")
+
+
+@pytest.fixture(scope="module")
+def module_mesh(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pools")
+    big = {"cpu": 16}
+    clusters = [
+        simulated(folder, "east", [("plain", big), ("tagged", big, {"berth/pool": "tag"})]),
+        simulated(folder, "west", [("inherits", big), ("overrides", big, {"berth/pool": "main"})], pool="spare"),
+    ]
+    pools = [{"name": "main", "purpose": "Everyday work"}, {"name": "spare"}, {"name": "tag", "druMode": "gpu"}]
+    with Mesh(folder, {"clusters": clusters, "pools": pools, "defaultPool": "main"}) as mesh:
+        yield mesh
+
+
+def job(pool="", cpu=1):
+    return berth.JobSpec(["work"], pool=pool, requests={"cpu": cpu}, annotations={"simulated.berth/duration": "3600"})
+
+
+def report(mesh, *arguments):
+    return json.loads(mesh.cli(*arguments, "-o", "json").stdout)
+
+
+def test_a_job_runs_on_the_nodes_that_a_label_or_a_cluster_gives_its_pool(mesh):
+    client = mesh.client()
+    homes = {"plain": "main", "overrides": "main", "inherits": "spare", "tagged": "tag"}
+    assert {node.name: node.pool for node in client.nodes().nodes} == homes
+    ids = client.submit_many([job("", 16), job("main", 16), job("spare"), job("tag")]).ids
+    assert {(each := reach(client, job_id, "running")).node: each.pool for job_id in ids} == homes
+    rows = [line.split() for line in mesh.cli("pools").stdout.splitlines()]
+    assert rows[1] == ["main", "active", "yes", "2", "0", "default", "no", "Everyday", "work"]
+    with pytest.raises(berth.InvalidRequestError, match="spare"):
+        client.submit(job("spar"))
+
+
+def test_a_quota_caps_running_jobs_until_it_is_deleted(mesh):
+    ada = mesh.client(as_user="ada")
+    first = ada.submit(job())
+    reach(ada, first, "running")
+    mesh.cli("quota", "set", "ada", "cpu=4", "count=2", *WHY)
+    mesh.cli("share", "set", "ada", "--pool", "main", "cpu=4", *WHY)
+    with pytest.raises(berth.InvalidRequestError, match=r"cpu=5.*cpu=4"):
+        ada.submit_many([job(), job(cpu=5)])
+    second, third = ada.submit_many([job(), job()]).ids
+    reach(ada, second, "running")
+    reach(ada, ada.submit(job("spare", cpu=5)), "running")
+    usage = report(mesh, "usage", "ada")
+    assert (usage["used"], usage["queued"], usage["dru"]) == ({"count": 2, "cpu": 2000}, 1, 0.5)
+    assert usage["pools"]["spare"]["used"] == {"count": 1, "cpu": 5000}
+    assert "ada main 2 1 0.50 count=2,cpu=2 cpu=4 count=2,cpu=4" in " ".join(mesh.cli("usage", "--all").stdout.split())
+    assert report(mesh, "quota", "delete", "ada", "count", *WHY)["amounts"] == {"cpu": 4000}
+    reach(ada, third, "running")
+
+
+def test_a_limit_shows_where_each_amount_comes_from_and_why(mesh):
+    mesh.cli("quota", "set", "default", "--pool", "tag", "cpu=5", "memory=64Gi", *WHY)
+    mesh.cli("quota", "set", "bo", "--pool", "tag", "cpu=10", "gpu=1", "--reason", "it's \x1b[2J urgent")
+    table = mesh.cli("quota", "get", "--as", "bo").stdout
+    assert ["bo", "tag", "memory", "64Gi", "default", "-", "-", "-"] in [line.split() for line in table.splitlines()]
+    assert r"it's \x1b[2J urgent" in table
+    found = mesh.client().limit("quota", "bo")
+    assert (found.pool, found.amounts) == ("main", {})
+    assert found.pools["tag"].amounts == {"cpu": 10_000, "memory": 64 * 2**30, "nvidia.com/gpu": 1}
+    assert "has no effect" in mesh.cli("share", "set", "bo", "--pool", "tag", "cpu=1", *WHY).stderr
+
+
+def test_a_pool_wide_quota_counts_all_users(mesh):
+    assert report(mesh, "quota", "set", "--whole-pool", "--pool", "spare", "count=1", *WHY)["user"] is None
+    client = mesh.client()
+    reach(client, first := mesh.client(as_user="cy").submit(job("spare")), "running")
+    second = mesh.client(as_user="di").submit(job("spare"))
+    reach(client, client.submit(job()), "running")
+    usage = client.usage(pool="spare", whole_pool=True)
+    assert (usage.running, usage.queued, usage.quota) == (1, 1, {"count": 1})
+    client.cancel(first)
+    reach(client, second, "running")
+    assert report(mesh, "quota", "delete", "--whole-pool", "--pool", "spare", *WHY)["amounts"] == {}
+
+
+def test_a_user_sees_their_own_limits_and_changes_none(mesh):
+    with client_with(mesh, make_token(mesh, "eve")) as eve:
+        assert (eve.limit("share").user, eve.usage().user, eve.usage(whole_pool=True).user) == ("eve", "eve", None)
+        assert len(eve.pools()) == 3
+        for refused in (
+            lambda: eve.set_limit("quota", "eve", amounts={"cpu": 99}, reason="more"),
+            lambda: eve.delete_limit("share", "eve", reason="more"),
+            lambda: eve.set_pool_state("main", "stopped"),
+            lambda: eve.limit("quota", "ada"),
+            lambda: eve.usage("ada"),
+            eve.usage_by_user,
+        ):
+            with pytest.raises(berth.AccessDeniedError):
+                refused()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"amounts": {"cpu": 0}}, "above 0"),
+        ({"amounts": {"mem": 1}}, 'did you mean "memory"'),
+        ({"amounts": {"memory": "4GB"}}, "did you mean 4Gi"),
+        ({"amounts": {"count": 1.5}}, "whole number"),
+        ({"amounts": {"cpu": -1}}, "negative"),
+        ({"amounts": {}}, "such as cpu=4"),
+        ({"reason": " "}, "needs a reason"),
+        ({"pool": "nope"}, "main, spare, tag"),
+        ({"user": ""}, "name a user"),
+        ({"user": "", "whole_pool": True}, "has no share"),
+        ({"kind": "cap"}, "share, quota"),
+    ],
+)
+def test_a_bad_change_names_its_cause(module_mesh, change, message):
+    good = {"kind": "share", "user": "flo", "amounts": {"cpu": 1}, "reason": "a test"}
+    with pytest.raises(berth.BerthError, match=message):
+        module_mesh.client().set_limit(**good | change)
+    assert module_mesh.client().limit("share", "flo").amounts == {}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [(["cpu=4"], "name a user"), (["flo", "cpu"], "has no amount"), (["flo", "cpu=1", "--pool", ""], "is empty")],
+)
+def test_a_slip_on_the_command_line_names_its_cause(module_mesh, words, message):
+    result = module_mesh.cli("quota", "set", *words, *WHY, check=False)
+    assert (result.returncode, message in result.stderr) == (2, True)
+
+
+def test_a_watch_passes_over_changes_of_policy(mesh):
+    client = mesh.client()
+    changes = client.watch()
+    client.set_limit("share", "hal", amounts={"cpu": 1}, reason="a test")
+    job_id = client.submit(job())
+    assert next(changes).job_id == job_id
+    changes.close()
+
+
+def test_the_async_client_has_the_same_calls(mesh):
+    async def calls():
+        async with berth.AsyncClient(state_dir=mesh.state_dir) as client:
+            await client.set_limit("share", "gus", amounts={"cpu": 0.5}, reason="a test")
+            assert (await client.limit("share", "gus")).own == (await client.usage("gus")).share == {"cpu": 500}
+            assert "gus" in [each.user for each in await client.usage_by_user()]
+            assert (await client.delete_limit("share", "gus", reason="left")).reason == "left"
+            assert await client.set_pool_state("main", berth.PoolState.ACTIVE) == (await client.pools())[0]
+
+    asyncio.run(calls())
+
+
+def test_a_closed_pool_keeps_its_jobs_and_its_state_through_a_restart(mesh):
+    client = mesh.client()
+    reach(client, running := client.submit(job()), "running")
+    mesh.cli("pools", "pause", "main")
+    waiting = client.submit(job(), request_id="before-the-stop")
+    assert report(mesh, "pools", "stop", "main")["state"] == "stopped"
+    mesh.kill("submit")
+    assert client.pools()[0].state is berth.PoolState.STOPPED
+    with pytest.raises(berth.InvalidRequestError, match="berth pools start main"):
+        client.submit(job())
+    assert client.submit(job(), request_id="before-the-stop") == waiting
+    reach(client, client.submit(job("spare")), "running")
+    assert (client.get(running).state, client.get(waiting).runs) == ("running", ())
+    mesh.cli("pools", "start", "main")
+    reach(client, waiting, "running")
