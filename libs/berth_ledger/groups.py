@@ -10,7 +10,7 @@ import msgspec
 
 from berth_core.groups import final_state, why_it_fails
 from berth_core.model import EndReason, GroupPlan, JobState
-from berth_ledger import events
+from berth_ledger import events, holds
 from berth_ledger.database import Transaction
 from berth_ledger.schema import Kind, Stopping
 from berth_ledger.stops import stop_runs
@@ -48,7 +48,7 @@ def create(transaction: Transaction, group_id: int, plan: GroupPlan) -> None:
     members = transaction.take_numbers("job", plan.size)
     row = group_id, msgspec.json.encode(plan).decode(), members.start, _deadline(transaction, plan)
     transaction.insert("job_groups", ("id", "plan", "first_member", "deadline_at"), [row])
-    transaction.execute(f"UPDATE jobs SET kind = {Kind.GROUP:d}, held = 1 WHERE id = ?", group_id)
+    transaction.execute(f"UPDATE jobs SET kind = {Kind.GROUP:d}, held = ? WHERE id = ?", int(not plan.gang), group_id)
     transaction.execute(
         f"""WITH RECURSIVE places (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM places WHERE i + 1 < ?)
         INSERT INTO jobs (id, name, owner, pool, template_id, submitted_at,
@@ -59,7 +59,7 @@ def create(transaction: Transaction, group_id: int, plan: GroupPlan) -> None:
         FROM jobs CROSS JOIN places WHERE id = ?""",
         plan.size,
         members.start,
-        plan.parallelism,
+        0 if plan.gang else plan.parallelism,
         group_id,
     )
     if traceparent := transaction.value("SELECT traceparent FROM jobs WHERE id = ?", group_id):
@@ -90,11 +90,11 @@ def advance(transaction: Transaction, group_ids: Iterable[int]) -> None:
     """Do what follows from changes to these groups' members: give up, release more, or finish."""
     for group_id in group_ids:
         group = load(transaction, group_id)
-        if not group.stopping:
+        if not group.stopping and not group.plan.gang:
             if group.plan.one_success_is_enough and _first_in_state(transaction, group, JobState.SUCCEEDED):
                 _end_queued(transaction, group_id, JobState.FAILED, "failures > 0")
             elif why := why_it_fails(group.plan, group.failed_runs, group.failed_members):
-                _give_up(transaction, group_id, why)
+                give_up(transaction, group, why)
             else:
                 _release(transaction, group)
         if not transaction.value(f"SELECT 1 FROM jobs WHERE {_UNFINISHED} LIMIT 1", group_id):
@@ -107,13 +107,36 @@ def cancel_members(transaction: Transaction, group_id: int, user: str, reason: s
     _stop_members(transaction, group_id, EndReason.CANCELLED, marks, transaction.now, user, reason, token)
 
 
-def reopen(transaction: Transaction, group: Group) -> None:
-    """Start afresh with the members that a retry has queued again."""
+def give_up(transaction: Transaction, group: Group, why: str) -> None:
+    marks = f"stopping = {Stopping.BY_BERTH:d}, message = ?"
+    transaction.execute(f"UPDATE jobs SET {marks} WHERE id = ?", why, group.id)
+    # A member that waits for its retry has failed, not been stopped.
+    _end_queued(transaction, group.id, JobState.FAILED, "failures > 0")
+    lead = "stopped by Berth, since its gang has failed" if group.plan.gang else "its group has failed"
+    _stop_members(transaction, group.id, EndReason.GROUP_FAILED, marks, f"{lead}: {why}")
+
+
+def finish_jobs(transaction: Transaction, job_ids: list[int], state: JobState) -> None:
+    """End jobs that have no open run. The caller must advance their groups."""
+    if job_ids:
+        transaction.execute(
+            "UPDATE jobs SET state = ?, finished_at = ? WHERE id IN ?", int(state), transaction.now, job_ids
+        )
+        events.emit(transaction, state, job_ids)
+        holds.release_finished(transaction)
+
+
+def reset_limits(transaction: Transaction, group: Group) -> None:
     transaction.execute(
         "UPDATE job_groups SET failed_runs = 0, failed_members = 0, deadline_at = ? WHERE id = ?",
         _deadline(transaction, group.plan),
         group.id,
     )
+
+
+def reopen(transaction: Transaction, group: Group) -> None:
+    """Start afresh with the members that a retry has queued again."""
+    reset_limits(transaction, group)
     if transaction.query(
         f"""UPDATE jobs SET state = {JobState.QUEUED:d}, finished_at = NULL, stopping = 0, message = NULL
         WHERE id = ? AND finished_at IS NOT NULL RETURNING id""",
@@ -132,7 +155,7 @@ def enforce_deadlines(transaction: Transaction) -> None:
         transaction.execute("UPDATE job_groups SET deadline_at = NULL WHERE id = ?", group_id)
         group = load(transaction, group_id)
         if not group.stopping:
-            _give_up(transaction, group_id, f"it has passed its deadline of {group.plan.deadline_seconds:,} s")
+            give_up(transaction, group, f"it has passed its deadline of {group.plan.deadline_seconds:,} s")
             advance(transaction, [group_id])
 
 
@@ -181,14 +204,6 @@ def _release(transaction: Transaction, group: Group) -> None:
     events.emit(transaction, events.RELEASED, released)
 
 
-def _give_up(transaction: Transaction, group_id: int, why: str) -> None:
-    marks = f"stopping = {Stopping.BY_BERTH:d}, message = ?"
-    transaction.execute(f"UPDATE jobs SET {marks} WHERE id = ?", why, group_id)
-    # A member that waits for its retry has failed, not been stopped.
-    _end_queued(transaction, group_id, JobState.FAILED, "failures > 0")
-    _stop_members(transaction, group_id, EndReason.GROUP_FAILED, marks, f"its group has failed: {why}")
-
-
 def _stop_members(transaction: Transaction, group_id: int, reason: EndReason, marks: str, *values: object) -> None:
     _end_queued(transaction, group_id, JobState.CANCELLED, "1 = 1", f", {marks}", *values)
     live = transaction.query(
@@ -207,6 +222,8 @@ def _end_queued(
         group_id,
     )
     events.emit(transaction, state, [job_id for (job_id,) in rows])
+    if rows:
+        holds.release_finished(transaction)
 
 
 def _finish(transaction: Transaction, group: Group) -> None:
@@ -214,6 +231,6 @@ def _finish(transaction: Transaction, group: Group) -> None:
     state = final_state(group.plan, counts(transaction, group), cancelled=cancelled, gave_up=gave_up)
     transaction.execute("UPDATE job_groups SET deadline_at = NULL WHERE id = ?", group.id)
     transaction.execute(
-        "UPDATE jobs SET state = ?, finished_at = ? WHERE id = ?", int(state), transaction.now, group.id
+        "UPDATE jobs SET state = ?, finished_at = ?, held = 1 WHERE id = ?", int(state), transaction.now, group.id
     )
     events.emit(transaction, state, [group.id])

@@ -38,6 +38,13 @@ def release(transaction: Transaction, ids: list[int]) -> None:
         _note_change(transaction)
 
 
+def release_finished(transaction: Transaction) -> None:
+    """Drop the holds of jobs that have ended."""
+    sql = "SELECT job_id FROM holds WHERE (SELECT finished_at FROM jobs WHERE id = job_id) IS NOT NULL"
+    if rows := transaction.query(sql):
+        release(transaction, [job_id for (job_id,) in rows])
+
+
 def of_pool(transaction: Transaction, pool: str) -> list[Hold]:
     rows = transaction.query(f"SELECT {', '.join(Hold._fields)} FROM holds WHERE pool = ? ORDER BY job_id", pool)
     return [Hold(*row) for row in rows]

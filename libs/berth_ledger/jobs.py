@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.model import EndReason, GroupPlan, JobState, Template
-from berth_ledger import events, groups, requests, templates
+from berth_ledger import events, gangs, groups, requests, templates
 from berth_ledger.database import Transaction
 from berth_ledger.requests import Request
 from berth_ledger.schema import Kind, Stopping
@@ -23,6 +23,7 @@ class Submission(NamedTuple):
     groups: Mapping[int, GroupPlan] = {}  # By position.
     traceparents: Mapping[int, str] = {}  # By position.
     token: str = ""  # Its name.
+    members: Mapping[int, Sequence[tuple[str, Template]]] = {}  # By position, for gangs whose members differ.
 
 
 def submit(transaction: Transaction, submission: Submission) -> range:
@@ -48,6 +49,9 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     events.emit(transaction, JobState.QUEUED, ids)
     for position, plan in submission.groups.items():
         groups.create(transaction, ids[position], plan)
+    for position, members in submission.members.items():
+        names, own = zip(*members, strict=True)
+        gangs.set_members(transaction, ids[position], list(zip(names, templates.store(transaction, own), strict=True)))
     return ids
 
 
@@ -58,7 +62,8 @@ def owners(transaction: Transaction, ids: Sequence[int]) -> dict[int, str]:
 def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
     """Count each user's unfinished jobs, a group as its members. Also return the newest id."""
     counts: Counter[str] = Counter()
-    for indexed in ("held = 0", "group_id IS NOT NULL AND held = 1"):  # Neither index holds finished jobs.
+    # Neither index holds finished jobs.
+    for indexed in (f"held = 0 AND kind != {Kind.GROUP:d}", "group_id IS NOT NULL AND held = 1"):
         sql = f"SELECT owner, count(*) FROM jobs WHERE finished_at IS NULL AND {indexed} GROUP BY owner"
         counts.update(dict(transaction.query(sql)))
     return counts, transaction.value("SELECT value FROM counters WHERE name = 'job'")
@@ -66,14 +71,17 @@ def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
 
 def count_jobs(transaction: Transaction, ids: list[int]) -> int:
     """Count unfinished jobs, a group as its unfinished members, and none twice."""
-    rows = transaction.query("SELECT id, kind, group_id FROM jobs WHERE id IN ?", ids)
+    rows = transaction.query("SELECT id, kind, group_id FROM jobs WHERE id IN ?", gangs.widen(transaction, ids))
     named = {job_id for job_id, kind, _ in rows if kind == Kind.GROUP}
     alone = sum(kind != Kind.GROUP and group_id not in named for _, kind, group_id in rows)
     return alone + sum(groups.count_unfinished(transaction, group_id) for group_id in named)
 
 
 def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
-    """End the jobs that are queued, and ask for the runs of the others to be stopped. Groups cancel their members."""
+    """End the jobs that are queued, and ask for the runs of the others to be stopped.
+
+    A group cancels its members, and a member of a gang cancels the gang.
+    """
     rows = transaction.query(
         f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?,
         cancelled_with = ?
@@ -82,11 +90,11 @@ def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, tok
         user,
         reason,
         token,
-        ids,
+        gangs.widen(transaction, ids),
     )
     named = {row[0] for row in rows if row[1] == Kind.GROUP}
     rows = [row for row in rows if row[1] != Kind.GROUP]
-    _finish(transaction, [row[0] for row in rows if row[2] == JobState.QUEUED], JobState.CANCELLED)
+    groups.finish_jobs(transaction, [row[0] for row in rows if row[2] == JobState.QUEUED], JobState.CANCELLED)
     stop_runs(transaction, [(row[0], row[3]) for row in rows if row[2] != JobState.QUEUED], EndReason.CANCELLED)
     for group_id in named:
         groups.cancel_members(transaction, group_id, user, reason, token)
@@ -101,6 +109,10 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
     group = groups.load(transaction, group_id or job_id) if kind != Kind.JOB else None
     if group and group.stopping and groups.count_unfinished(transaction, group.id):
         raise StillStoppingError
+    if group and group.plan.gang:
+        count = gangs.retry(transaction, group, _retried_states(failed_only))
+        requests.remember(transaction, request, range(count))
+        return count
     rows = transaction.query(
         f"""UPDATE jobs SET state = {JobState.QUEUED:d}, held = ?, failures = 0, not_before = 0, finished_at = NULL,
         stopping = 0, message = NULL WHERE id BETWEEN ? AND ? AND state IN ? RETURNING id""",
@@ -117,8 +129,12 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
 
 def count_retries(transaction: Transaction, job_id: int, failed_only: bool) -> int:
     """Return how many jobs a retry would queue."""
-    is_group = transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP
-    ids = groups.load(transaction, job_id).members if is_group else (job_id, job_id)
+    (job_id,) = gangs.widen(transaction, [job_id])
+    ((kind, state),) = transaction.query("SELECT kind, state FROM jobs WHERE id = ?", job_id) or [(Kind.JOB, 0)]
+    group = groups.load(transaction, job_id) if kind == Kind.GROUP else None
+    if group and group.plan.gang:
+        return group.plan.size if state in _retried_states(failed_only) else 0
+    ids = group.members if group else (job_id, job_id)
     sql = "SELECT count(*) FROM jobs WHERE id BETWEEN ? AND ? AND state IN ?"
     return int(transaction.value(sql, *ids, _retried_states(failed_only)))
 
@@ -130,24 +146,23 @@ def _retried_states(failed_only: bool) -> list[int]:
 def reject(transaction: Transaction, job_ids: list[int], message: str) -> None:
     """Fail queued jobs that a cluster will never take."""
     rejected = _note(transaction, job_ids, message, 0.0)
-    _finish(transaction, list(rejected), JobState.FAILED)
+    groups.finish_jobs(transaction, list(rejected), JobState.FAILED)
     failures = Counter(filter(None, rejected.values()))
     for group_id, count in failures.items():
         groups.note_failures(transaction, group_id, count, count)
     groups.advance(transaction, failures)
 
 
+def reject_gang(transaction: Transaction, gang_id: int, message: str) -> None:
+    """Fail a waiting gang that a cluster will never take."""
+    if _note(transaction, [gang_id], message, 0.0):
+        first, last = groups.load(transaction, gang_id).members
+        reject(transaction, list(range(first, last + 1)), message)
+
+
 def delay(transaction: Transaction, job_ids: list[int], message: str, seconds: float) -> None:
-    """Keep queued jobs back for a while, because a cluster told them to wait."""
+    """Keep queued jobs or gangs back for a while, because a cluster told them to wait."""
     events.emit(transaction, events.RELEASED, list(_note(transaction, job_ids, message, transaction.now + seconds)))
-
-
-def _finish(transaction: Transaction, job_ids: list[int], state: JobState) -> None:
-    if job_ids:
-        transaction.execute(
-            "UPDATE jobs SET state = ?, finished_at = ? WHERE id IN ?", int(state), transaction.now, job_ids
-        )
-        events.emit(transaction, state, job_ids)
 
 
 def _note(transaction: Transaction, job_ids: list[int], message: str, not_before: float) -> dict[int, int | None]:

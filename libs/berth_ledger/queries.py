@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from berth_core.model import JobState, Selector, decode_shape
 from berth_core.selectors import matches
-from berth_ledger import groups
+from berth_ledger import gangs, groups
 from berth_ledger.database import Transaction
 from berth_ledger.schema import RUNS_PER_JOB, Kind
 from berth_ledger.templates import StoredTemplate, TemplateCache
@@ -97,7 +97,8 @@ class Queued(NamedTuple):
 
 
 _QUEUED = f"""SELECT id, name, owner, template_id, not_before, traceparent,
-CASE kind WHEN {Kind.INDEXED_MEMBER:d} THEN member_index ELSE -1 END FROM jobs WHERE held = 0 AND"""
+CASE kind WHEN {Kind.INDEXED_MEMBER:d} THEN member_index ELSE -1 END FROM jobs"""
+_RELEASED = f"{_QUEUED} WHERE held = 0 AND kind != {Kind.GROUP:d} AND"
 
 
 def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]) -> list[StoredJob]:
@@ -176,7 +177,16 @@ def queued_among(
     transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequence[int]
 ) -> tuple[Queued, dict[int, StoredTemplate]]:
     """Return those of the jobs that are queued in the pool, with their templates."""
-    rows = transaction.query(f"{_QUEUED} id IN ? AND pool = ? AND state = {int(JobState.QUEUED)}", list(ids), pool)
+    rows = transaction.query(f"{_RELEASED} id IN ? AND pool = ? AND state = {int(JobState.QUEUED)}", list(ids), pool)
+    queued = Queued(*zip(*rows, strict=True))
+    return queued, cache.load(transaction, queued.template_ids)
+
+
+def queued_gang(
+    transaction: Transaction, cache: TemplateCache, pool: str, gang_id: int
+) -> tuple[Queued, dict[int, StoredTemplate]]:
+    """Return a gang's members with their templates, or none unless it waits as a whole in the pool."""
+    rows = transaction.query(f"{_QUEUED} WHERE id IN ?", gangs.waiting_members(transaction, gang_id, pool))
     queued = Queued(*zip(*rows, strict=True))
     return queued, cache.load(transaction, queued.template_ids)
 
@@ -186,7 +196,7 @@ def queued_after(
 ) -> tuple[Queued, dict[int, StoredTemplate]]:
     """Return the next of the pool's queued jobs, oldest first, with their templates."""
     rows = transaction.query(
-        f"{_QUEUED} pool = ? AND id > ? AND finished_at IS NULL AND state = {int(JobState.QUEUED)} ORDER BY id LIMIT ?",
+        f"{_RELEASED} pool = ? AND id > ? AND finished_at IS NULL AND state = {JobState.QUEUED:d} ORDER BY id LIMIT ?",
         pool,
         after,
         limit,

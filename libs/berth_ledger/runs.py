@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from berth_core.lifecycle import Sequel, after_run
 from berth_core.model import EndReason, JobState, Phase, RunStatus
-from berth_ledger import clusters, events, groups, holds, jobs, leases, requests, usage
+from berth_ledger import clusters, events, gangs, groups, holds, jobs, leases, requests, usage
 from berth_ledger.database import Row, Transaction
 from berth_ledger.pools import PoolState
-from berth_ledger.schema import MAX_RUNS, RUNS_PER_JOB
+from berth_ledger.schema import MAX_RUNS, RUNS_PER_JOB, Kind
 
 # A status, the ids of the jobs that it is about, and the UIDs of their runs.
 Report = tuple[RunStatus, Sequence[int], Sequence[str]]
@@ -25,6 +25,7 @@ class Reserved(NamedTuple):
     job_ids: list[int]
     nodes: Sequence[str]
     uids: Sequence[str]
+    gang_id: int = 0  # If set, the jobs are all this gang's members, by rank.
 
 
 class OpenRun(NamedTuple):
@@ -42,7 +43,7 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     """Write a run for each job that is still queued and fits its quotas.
 
     All are turned back if the pool's owner or the cluster's agent has been replaced, or if the pool or a node has
-    been closed.
+    been closed. A gang is recorded whole or not at all.
     """
     ((fence, incarnation, cordon, state, has_quotas, hold),) = transaction.query(
         """SELECT (SELECT fence FROM leases WHERE name = ?), (SELECT incarnation FROM clusters WHERE name = ?),
@@ -61,10 +62,20 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
         *reserved.nodes,
     }:
         return Recorded(turned_back=set(reserved.job_ids))
-    over_quota = usage.charge(transaction, reserved.pool, reserved.job_ids) if has_quotas else set()
+    gang_id = reserved.gang_id
+    if gang_id and gangs.waiting_members(transaction, gang_id, reserved.pool) != reserved.job_ids:
+        return Recorded()
+    over_quota = (
+        usage.charge(transaction, reserved.pool, reserved.job_ids, together=bool(gang_id)) if has_quotas else set()
+    )
+    if gang_id:
+        if over_quota:
+            return Recorded(turned_back=over_quota)
+        gangs.leave_queue(transaction, gang_id, reserved.job_ids)
     rows = transaction.query(
         f"""UPDATE jobs SET state = {JobState.COMMITTING:d}, runs = runs + 1, message = NULL
-        WHERE id IN ? AND state = {JobState.QUEUED:d} AND held = 0 RETURNING id, runs, group_id""",
+        WHERE id IN ? AND state = {JobState.QUEUED:d} AND held = 0 AND kind != {Kind.GROUP:d}
+        RETURNING id, runs, group_id""",
         [job_id for job_id in reserved.job_ids if job_id not in over_quota] if over_quota else reserved.job_ids,
     )
     numbers = {job_id: number for job_id, number, _ in rows}
@@ -184,16 +195,24 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
     by_sequel: dict[Sequel, list[int]] = {}
     failed_runs, failed_members = Counter[int](), Counter[int]()
     charged = []
-    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas in transaction.query(
+    rows = transaction.query(
         f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
         LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
         run_ids,
-    ):
+    )
+    gang_ends: dict[int, list[gangs.End]] = {
+        gang_id: [] for gang_id in gangs.among(transaction, {row[6] for row in rows} - {None})
+    }
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
         by_reason.setdefault(reason, []).append(run_id)
+        if group_id in gang_ends:
+            job_id, number = divmod(run_id, RUNS_PER_JOB)
+            gang_ends[group_id].append(gangs.End(job_id, number, reason, was_asked=stop_reason is not None))
+            continue
         sequel = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
         if sequel.state is JobState.QUEUED and run_id % RUNS_PER_JOB >= MAX_RUNS:
             sequel = sequel._replace(state=JobState.FAILED)
@@ -232,6 +251,8 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
         if count:
             groups.note_failures(transaction, group_id, count, failed_members[group_id])
     groups.advance(transaction, failed_runs)
+    for gang_id, ends in gang_ends.items():
+        gangs.after_runs(transaction, gang_id, ends)
 
 
 def _end_reason(status: RunStatus, phase: Phase, stop_reason: EndReason | None) -> EndReason:

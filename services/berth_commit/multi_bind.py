@@ -35,12 +35,16 @@ class Tools(NamedTuple):
 
 
 class MultiBind:
-    """Each cluster's share goes at its own pace, so that a slow cluster holds up no other's jobs."""
+    """Each cluster's share goes at its own pace, so that a slow cluster holds up no other's jobs.
+
+    A gang is always one share: its agent reserves all the members or none, and the ledger records all or none.
+    """
 
     def __init__(self, tools: Tools, request: MultiBindRequest, news: Outbox[MultiBindResponse]) -> None:
         self._tools = tools
         self._request = request
         self._batch = request.batch
+        self._gang_id = request.batch.gang.id  # 0 for other batches.
         self._news = news
         self._traceparents = dict(request.batch.traceparents)
         self._nodes = request.nodes[:]
@@ -54,9 +58,7 @@ class MultiBind:
     async def run(self) -> None:
         try:
             job_ids = self._batch.job_ids[:]
-            queued, self._templates = await self._tools.ledger.read(
-                queries.queued_among, self._tools.templates, self._batch.pool, job_ids
-            )
+            queued, self._templates = await self._read_queued(job_ids)
             facts = zip(queued.names, zip(queued.template_ids, queued.owners, strict=True), strict=True)
             self._jobs = dict(zip(queued.ids, facts, strict=True))
             if max(queued.completion_indexes, default=-1) >= 0:
@@ -70,6 +72,12 @@ class MultiBind:
                 self._settle(cluster, None)
             self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, self._owed)
 
+    async def _read_queued(self, job_ids: list[int]) -> tuple[queries.Queued, dict[int, StoredTemplate]]:
+        ledger, cache = self._tools.ledger, self._tools.templates
+        if self._gang_id:
+            return await ledger.read(queries.queued_gang, cache, self._batch.pool, self._gang_id)
+        return await ledger.read(queries.queued_among, cache, self._batch.pool, job_ids)
+
     async def _try_choice(self, choice: int, job_ids: Sequence[int]) -> None:
         width = self._request.width
         column = self._request.candidates[choice::width] if choice < width else []
@@ -82,6 +90,8 @@ class MultiBind:
                 exhausted.append(job_id)
             else:
                 shares.setdefault(self._node_clusters[node], {})[job_id] = self._nodes[node]
+        if self._gang_id and (exhausted or len(shares) > 1):
+            exhausted, shares = list(job_ids), {}
         self._tools.service.counters["attempts_all_in_conflict"] += len(exhausted)
         self._end(attempt_pb2.OUTCOME_KIND_CONFLICT, exhausted)
         names = self._request.clusters
@@ -121,6 +131,9 @@ class MultiBind:
             template_indexes=[indexes.setdefault(template, len(indexes)) for _, template in facts],
             nodes=nodes.values(),
             traceparents=spans.traceparents,
+            pool=self._batch.pool,
+            held=self._batch.held,
+            gang_id=self._gang_id,
         )
         if self._completion_indexes:
             request.completion_indexes.extend([self._completion_indexes[job_id] for job_id in nodes])
@@ -150,7 +163,10 @@ class MultiBind:
             if kind == agent_pb.REFUSAL_KIND_BUSY:
                 self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids)
             elif kind == agent_pb.REFUSAL_KIND_WAIT:
-                await self._tools.ledger.write(jobs.delay, job_ids, message, _WAIT_SECONDS)
+                waiting = [self._gang_id] if self._gang_id else job_ids
+                await self._tools.ledger.write(jobs.delay, waiting, message, _WAIT_SECONDS)
+            elif self._gang_id:
+                await self._tools.ledger.write(jobs.reject_gang, self._gang_id, message)
             else:
                 await self._tools.ledger.write(jobs.reject, job_ids, message)
             self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
@@ -169,7 +185,14 @@ class MultiBind:
         )
         job_ids, names = list(uids), [nodes[job_id] for job_id in uids]
         reserved = runs.Reserved(
-            self._batch.pool, self._batch.fence, cluster, incarnation, job_ids, names, list(uids.values())
+            self._batch.pool,
+            self._batch.fence,
+            cluster,
+            incarnation,
+            job_ids,
+            names,
+            list(uids.values()),
+            self._gang_id,
         )
         try:
             recorded = await self._tools.ledger.write(runs.record, reserved)

@@ -20,7 +20,7 @@ class Sweep:
 
     def start(self, *indexes):
         for index in indexes:
-            assert self.books.record(self.first + index, f"u{index}") == {self.first + index}
+            assert self.books.record(self.first + index, f"u{index}").started == {self.first + index}
             self.books.report(self.first + index, f"u{index}", Phase.RUNNING)
 
     def end(self, index, reason=EndReason.COMPLETED):
@@ -44,7 +44,7 @@ class Sweep:
 def test_parallelism_5_of_8_with_6_done_leaves_2_under_way(books):
     sweep = Sweep(books, size=8, parallelism=5)
     assert sweep.released() == [0, 1, 2, 3, 4]
-    assert books.record(sweep.first + 5, "early") == set()
+    assert books.record(sweep.first + 5, "early").started == set()
     for index in range(6):
         sweep.run(index)
     assert (sweep.released(), sweep.picture()) == ([6, 7], ("running", "SSSSSSQQ"))
