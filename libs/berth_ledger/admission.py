@@ -1,7 +1,6 @@
 """Refuses work that a pool's state or its quotas would never let start."""
 
 from collections import Counter
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import grpc
@@ -46,7 +45,6 @@ def check(transaction: Transaction, owner: str, demands: Iterable[tuple[str, Map
 def _demands(submission: jobs.Submission) -> Iterator[tuple[str, Mapping[str, int]]]:
     gangs = {position: plan.size for position, plan in submission.groups.items() if plan.gang}
     for position, members in submission.members.items():
-        del gangs[position]
         charge = sum((charge_of(template.shape) for _, template in members), Counter[str]())
         yield submission.templates[position].shape.rules.pool, charge
     sized = (
@@ -56,9 +54,6 @@ def _demands(submission: jobs.Submission) -> Iterator[tuple[str, Mapping[str, in
     )
     for shape, size in dict.fromkeys(sized):
         yield shape.rules.pool, charge_of(shape, size)
-    for position, members in submission.members.items():
-        total = sum((charge_of(template.shape) for _, template in members), Counter[str]())
-        yield submission.templates[position].shape.rules.pool, total
 
 
 def _require_within(quota: Limit, charge: Mapping[str, int], title: str, arguments: str) -> None:
