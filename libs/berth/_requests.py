@@ -131,6 +131,8 @@ def _group(group: GroupSpec) -> job_pb2.GroupSpec:
         backoff_limit=group.backoff_limit,
         max_failed_indexes=group.max_failed_indexes,
         deadline_seconds=group.deadline_seconds,
+        gang=group.gang,
+        topology_key=group.topology_key,
     )
 
 

@@ -147,6 +147,7 @@ def _group(message: job_pb2.Group) -> Group:
         size=message.size,
         parallelism=message.parallelism,
         indexed=message.indexed,
+        gang=message.gang,
         counts=counts,
         first_failure=job(message.first_failure) if message.HasField("first_failure") else None,
     )

@@ -66,13 +66,15 @@ class PoolState(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupSpec:
-    """Makes a job a sweep, whose members differ only in JOB_COMPLETION_INDEX. Passing a limit stops the rest."""
+    """Makes a job a sweep or a gang, whose members differ in JOB_COMPLETION_INDEX. Passing a limit stops the rest."""
 
     completions: int = field(kw_only=False)
     parallelism: int = 0  # 0 is all at once.
     backoff_limit: int | None = None  # On failed runs.
     max_failed_indexes: int | None = None  # On members that failed for good.
     deadline_seconds: int = 0
+    gang: bool = False  # The members start together or not at all, and are retried together.
+    topology_key: str = ""  # A gang's nodes all have one value of this label.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +166,7 @@ class Group:
     size: int
     parallelism: int
     indexed: bool
+    gang: bool
     counts: Mapping[JobState, int]  # Has every state, also those that no member is in.
     first_failure: "Job | None"
 

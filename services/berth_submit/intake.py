@@ -6,6 +6,7 @@ from typing import NamedTuple
 from berth_api.v1 import job_pb2, submit_pb2
 from berth_core.errors import InputError
 from berth_core.jobs.fields import FieldError
+from berth_core.jobs.gangs import GangRoll
 from berth_core.jobs.group_plan import MAX_MEMBERS
 from berth_core.jobs.manifest import read_manifest
 from berth_core.jobs.pod import MAX_NAME_LENGTH, Fleet, Job
@@ -31,6 +32,7 @@ class Accepted(NamedTuple):
     templates: list[Template]  # One for each name. Equal templates are the same object.
     warnings: list[str]
     groups: dict[int, GroupPlan]  # By position in `names`.
+    members: dict[int, list[tuple[str, Template]]]  # The same, for gangs of Pods.
 
 
 class Intake:
@@ -51,16 +53,11 @@ class Intake:
         for number, manifest in enumerate(request.manifests, 1):
             filename = _printable(manifest.filename) or f"manifest {number}"
             for job in read_manifest(manifest.content, filename, fleet):
-                if len(batch.names) == MAX_JOBS:
-                    raise InputError(_TOO_MANY_JOBS)
-                if job.plan is not None:
-                    batch.plan_next(job.plan)
-                batch.names.append(job.name)
-                batch.templates.append(batch.share(job.template))
+                batch.add(job, filename)
                 asks_only_for_a_slot = len(job.template.shape.requests) == 1
                 for warning in (*job.warnings, _REQUESTS_NOTHING) if asks_only_for_a_slot else job.warnings:
                     batch.warn(f"{filename}: {warning}")
-        return Accepted(batch.names, batch.templates, batch.warnings, batch.groups)
+        return batch.finish()
 
     def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> None:
         seen: dict[bytes, tuple[str, Template]] = {}
@@ -104,8 +101,39 @@ class _Batch:
         self.warnings: list[str] = []
         self.groups: dict[int, GroupPlan] = {}
         self._members = 0
+        self._gangs = GangRoll()
+        self._pod_gangs: dict[int, str] = {}  # Their names, by position.
+        self._later_pods = 0  # Those that joined a gang, and so have no position.
         self._distinct: dict[Template, Template] = {}
         self._stored_bytes = 0
+
+    def add(self, job: Job, filename: str) -> None:
+        """Add a job of a file. A gang of Pods takes the position of its first."""
+        if len(self.names) + self._later_pods == MAX_JOBS:
+            raise InputError(_TOO_MANY_JOBS)
+        name, template, plan = job.name, self.share(job.template), job.plan
+        if job.gang:
+            try:
+                plan = self._gangs.add(job._replace(template=template))
+            except InputError as error:
+                raise InputError(f"{filename}: {error}") from None
+            if plan is None:
+                self._later_pods += 1
+                return
+            if job.plan is None:
+                name = self._pod_gangs[len(self.names)] = job.gang.name
+        if plan is not None:
+            self.plan_next(plan)
+        self.names.append(name)
+        self.templates.append(template)
+
+    def finish(self) -> Accepted:
+        self._gangs.check_complete()
+        members = {
+            position: [(pod.name, pod.template) for pod in self._gangs.pods[name]]
+            for position, name in self._pod_gangs.items()
+        }
+        return Accepted(self.names, self.templates, self.warnings, self.groups, members)
 
     def share(self, template: Template) -> Template:
         """Return the first template of the batch that equals this one."""

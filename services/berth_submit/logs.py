@@ -50,6 +50,8 @@ class LogReader:
             raise self._bad_cursor()
         resumed = sorted(places, reverse=True)
         readers = min(_MEMBERS_FOLLOWED, group.plan.size) if self._request.follow else 1
+        # With more members than readers, one that waited for its gang's end would keep the later ones unread.
+        gang_id = group.id if group.plan.gang and group.plan.size <= readers else None
         writing, finished = asyncio.Lock(), asyncio.Barrier(readers)
 
         async def read_members() -> None:
@@ -60,7 +62,8 @@ class LogReader:
                 else:
                     index, following = following, following + 1
                 job_id = group.first_member + index
-                async with contextlib.aclosing(self._read_job(job_id, *places.setdefault(index, _START))) as pieces:
+                reading = self._read_job(job_id, *places.setdefault(index, _START), gang_id)
+                async with contextlib.aclosing(reading) as pieces:
                     async for data, place in pieces:
                         async with writing:
                             places[index] = place
@@ -75,12 +78,15 @@ class LogReader:
 
         await until_first_ends(*(read_members() for _ in range(readers)))
 
-    async def _read_job(self, job_id: int, number: int, offset: int) -> AsyncGenerator[tuple[bytes, _Place]]:
-        """Yield each piece with the place after it."""
+    async def _read_job(
+        self, job_id: int, number: int, offset: int, gang_id: int | None = None
+    ) -> AsyncGenerator[tuple[bytes, _Place]]:
+        """Yield each piece with the place after it. A member that has succeeded may run again until its gang ends."""
         if number < 1:
             raise self._bad_cursor()
         while True:
             seen = await self._store.ledger.read(events.latest) if self._request.follow else 0
+            gang_has_ended = gang_id and (await self._store.job(gang_id)).row.finished_at is not None
             job = await self._store.job(job_id)
             for run in job.runs[number - 1 :]:
                 if run.placed_at is not None or run.ended_at is not None:
@@ -91,9 +97,14 @@ class LogReader:
                 if run.ended_at is None:
                     break
                 number, offset = number + 1, 0
-            if not self._request.follow or job.row.finished_at is not None:
+            if not self._request.follow:
                 return
-            await self._store.feed.change_to(job_id, seen)
+            if job.row.finished_at is None:
+                await self._store.feed.change_to(job_id, seen)
+            elif gang_id is None or gang_has_ended:
+                return
+            else:
+                await self._store.feed.change_to(gang_id, seen)
 
     async def _read_run(self, run: RunRow, offset: int) -> AsyncGenerator[bytes]:
         follow = self._request.follow and run.ended_at is None

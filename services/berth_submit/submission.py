@@ -66,8 +66,11 @@ class Submitter:
 
     async def _store(self, key: requests.Request, accepted: Accepted, who: Caller, traceparent: str) -> range:
         templates = _for_user(accepted.templates, who.user)
+        members = {position: _members_for_user(pods, who.user) for position, pods in accepted.members.items()}
         spans = self._start_traces(len(accepted.names), traceparent)
-        submission = jobs.Submission(key, accepted.names, templates, accepted.groups, spans.traceparents, who.token)
+        submission = jobs.Submission(
+            key, accepted.names, templates, accepted.groups, spans.traceparents, who.token, members
+        )
         try:
             ids = await self._ledger.write(admission.submit, submission)
             for position in spans.traceparents:
@@ -114,6 +117,11 @@ def _for_user(templates: list[Template], user: str) -> list[Template]:
         if Ability.CONTAINERS in template.shape.rules.needs
     }
     return [owned.get(template, template) for template in templates] if owned else templates
+
+
+def _members_for_user(members: list[tuple[str, Template]], user: str) -> list[tuple[str, Template]]:
+    templates = _for_user([template for _, template in members], user)
+    return [(name, template) for (name, _), template in zip(members, templates, strict=True)]
 
 
 def _digest(request: SubmitJobsRequest) -> bytes:

@@ -10,6 +10,7 @@ from berth_core.jobs.fields import FieldError, Fields, integer, parsed
 from berth_core.jobs.group_plan import MAX_MEMBERS
 from berth_core.jobs.pod import Fleet, Job, read_pod
 from berth_core.jobs.resources import needs_equal_limit
+from berth_core.label_syntax import check_label_key
 from berth_core.model import GroupPlan
 from berth_core.selectors import parse_selector
 
@@ -33,12 +34,19 @@ _TYPED_PATHS = {
 def read_typed(template: job_pb2.JobTemplate, fleet: Fleet) -> Job:
     """Raise FieldError with the path of the typed field at fault."""
     try:
-        return read_pod(_as_pod(template), fleet)
+        job = read_pod(_as_pod(template), fleet)
     except FieldError as error:
         raise FieldError(_typed_path(error.path), error.problem) from None
+    if job.gang:
+        raise FieldError("annotations", f"{settings.GANG} is for job files; set group.gang, or use --gang")
+    return job
 
 
 def read_typed_group(group: job_pb2.GroupSpec) -> GroupPlan:
+    if group.gang:
+        return _read_gang(group)
+    if group.topology_key:
+        raise FieldError("group.topology_key", "it is only for a gang; set group.gang, or remove it")
     size = integer(group.completions, "group.completions", 1, MAX_MEMBERS)
     return GroupPlan(
         size=size,
@@ -48,6 +56,17 @@ def read_typed_group(group: job_pb2.GroupSpec) -> GroupPlan:
         max_failed_members=group.max_failed_indexes if group.HasField("max_failed_indexes") else None,
         deadline_seconds=group.deadline_seconds,
     )
+
+
+def _read_gang(group: job_pb2.GroupSpec) -> GroupPlan:
+    size = integer(group.completions, "group.completions", 1, settings.MAX_GANG_SIZE)
+    if 0 < group.parallelism < size:
+        raise FieldError("group.parallelism", f"all {size:,} members of a gang run at once; leave it unset")
+    for field in ("backoff_limit", "max_failed_indexes"):
+        if group.HasField(field):
+            raise FieldError(f"group.{field}", "a gang fails and is retried as a whole; use retries")
+    key = group.topology_key and parsed(group.topology_key, "group.topology_key", check_label_key)
+    return GroupPlan(size, size, indexed=True, deadline_seconds=group.deadline_seconds, gang=True, topology_key=key)
 
 
 def _as_pod(template: job_pb2.JobTemplate) -> Fields:

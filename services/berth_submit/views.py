@@ -105,6 +105,7 @@ def _write_group(members: Members) -> job_pb2.Group:
         size=plan.size,
         parallelism=plan.parallelism,
         indexed=plan.indexed,
+        gang=plan.gang,
         counts=[job_pb2.StateCount(state=write_state(state), count=n) for state, n in sorted(members.counts.items())],
         first_failure=write_job(members.first_failure) if members.first_failure else None,
     )

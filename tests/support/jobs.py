@@ -21,3 +21,8 @@ def pod(name, script="true", cpu="10m"):
     container = {"name": "main", "command": ["sh", "-c", script], "resources": {"requests": {"cpu": cpu}}}
     spec = {"restartPolicy": "Never", "containers": [container]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+
+
+def gang_pod(name, gang, size, annotations=None, **fields):
+    marks = {"berth/gang": gang, "berth/gang-size": str(size), **(annotations or {})}
+    return pod(name, **fields) | {"metadata": {"name": name, "annotations": marks}}

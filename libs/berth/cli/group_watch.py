@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from berth import Client, InvalidRequestError, Job, JobEvent
 from berth._types import JobFilter
 from berth.cli.group_views import describe_counts
-from berth.cli.job_views import describe_end
+from berth.cli.job_views import describe_end, noun
 from berth.cli.output import tell
 from berth.cli.progress import progress_bar
 
@@ -35,7 +35,7 @@ def watch_group(
         with nullcontext() if on_screen else progress_bar(client, [group_id]):
             job = _report_members(client, where, cursor, report)
     if job.state == "succeeded" and job.group:
-        tell(f"group {job.id} succeeded ({describe_counts(job.group.counts)})")
+        tell(f"{noun(job)} {job.id} succeeded ({describe_counts(job.group.counts)})")
     else:
         tell(describe_end(job))
 

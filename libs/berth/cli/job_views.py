@@ -24,14 +24,14 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
     cancel, group = job.cancellation, job.group
     is_stopping = cancel and not cancel.withdrawn and not job.state.is_final
     facts = {
-        "Group" if group else "Job": job.id,
+        noun(job).capitalize(): job.id,
         "Name": job.name,
         "State": f"{job.state}, being cancelled" if is_stopping else job.state,
         "Member of": job.group_id,
         "Index": job.index,
         "Members": group and f"{group.size:,}: {describe_counts(group.counts)}",
-        "Parallelism": group and group.parallelism,
-        "First failure": group and group.first_failure and _describe_member(group.first_failure),
+        "Parallelism": group.parallelism if group and not group.gang else None,
+        "First failure": _describe_first_failure(job),
         "Failed indexes": failed_indexes,
         "Exit code": job.exit_code,
         "Stopped" if group and job.state != "queued" else "Message": job.message,
@@ -57,13 +57,17 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         print_table(header, map(_run_row, job.runs))
 
 
+def noun(job: "Job") -> str:
+    return "job" if job.group is None else "gang" if job.group.gang else "group"
+
+
 def describe_end(job: "Job") -> str:
     """Say in one line how a job or a group that did not succeed came to its end."""
     if job.group is None:
         return harmless(f"job {job.id} {_ending(job)}")
-    text = f"group {job.id} {_ending(job)} ({describe_counts(job.group.counts)})"
+    text = f"{noun(job)} {job.id} {_ending(job)} ({describe_counts(job.group.counts)})"
     if job.group.first_failure:
-        text += f"; first failure: {_describe_member(job.group.first_failure)}"
+        text += f"; first failure: {_describe_first_failure(job)}"
     return harmless(text)
 
 
@@ -74,10 +78,13 @@ def _describe_token(recorded: str | None, user: str) -> str | None:
     return f"token {name} of {administrator}, acting for {user}" if administrator else f"token {name}"
 
 
-def _describe_member(job: "Job") -> str:
+def _describe_first_failure(parent: "Job") -> str | None:
+    if not parent.group or not (job := parent.group.first_failure):
+        return None
     # The run tells what went wrong, also when the member was stopped afterwards while it waited for another try.
-    failures = [run for run in job.runs if run.end_reason not in (None, "cancelled", "group_failed")]
-    return f"index {job.index}, job {job.id}, {_run_ending('failed', failures[-1]) if failures else _ending(job)}"
+    failures = [run for run in job.runs if run.end_reason not in (None, "cancelled", "group_failed", "preempted")]
+    place = "rank" if parent.group.gang else "index"
+    return f"{place} {job.index}, job {job.id}, {_run_ending('failed', failures[-1]) if failures else _ending(job)}"
 
 
 def _ending(job: "Job") -> str:

@@ -37,6 +37,12 @@ def run(
     parallelism: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="How many of --count may run at once. Default: all.")
     ] = None,
+    gang: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run N copies that start together, each with BERTH_RANK.")
+    ] = None,
+    gang_topology: Annotated[
+        str, typer.Option(metavar="LABEL", help="Keep --gang on nodes with one value of this label.")
+    ] = "",
     request_id: RequestId = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
     output: Output = "table",
@@ -53,6 +59,11 @@ def run(
         raise typer.BadParameter("json needs --detach, as standard output is otherwise the job's", param_hint="-o")
     if parallelism and not count:
         raise typer.BadParameter("it limits --count, which is not given", param_hint="--parallelism")
+    if gang and count:
+        raise typer.BadParameter("it is the number of members itself; leave out --count", param_hint="--gang")
+    if gang_topology and not gang:
+        raise typer.BadParameter("it places --gang, which is not given", param_hint="--gang-topology")
+    size = gang or count
     requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu}
     job = JobSpec(
         command or (),
@@ -69,7 +80,9 @@ def run(
         priority=priority,
         retries=retries,
         time_limit_seconds=math.ceil(time_limit or 0),
-        group=GroupSpec(count, parallelism=parallelism or 0) if count else None,
+        group=GroupSpec(size, parallelism=parallelism or 0, gang=bool(gang), topology_key=gang_topology)
+        if size
+        else None,
     )
     request_id = request_id or new_request_id()
     with connect(state_dir) as client:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from berth_core.jobs import known_fields as known
 from berth_core.jobs.exports import JOB_NAME_LABELS, is_export, is_generated_selector, job_without_cluster_additions
 from berth_core.jobs.fields import FieldError, Fields, child, choice, did_you_mean, mapping
-from berth_core.jobs.group_plan import read_plan
+from berth_core.jobs.group_plan import as_gang, read_plan
 from berth_core.jobs.pod import Fleet, Job, read_pod
 from berth_core.jobs.review import unknown_field
 from berth_core.jobs.settings import RETRIES
@@ -47,8 +47,10 @@ def read_batch_job(job: Fields, fleet: Fleet) -> Job:
         metadata, pod_metadata, pod_spec = job_without_cluster_additions(metadata, pod_metadata, pod_spec)
     _check_keys(metadata, known.METADATA, "metadata")
     member = _read_member(metadata, pod_metadata, pod_spec, fleet)
+    if member.gang:
+        plan = as_gang(plan, spec, member.gang)
     warnings = tuple(f"{_TEMPLATE}.{each}" if each.startswith("spec.") else each for each in member.warnings)
-    return Job(member.name, replace(member.template, retries=retries), warnings, plan)
+    return Job(member.name, replace(member.template, retries=retries), warnings, plan, member.gang)
 
 
 def _check_keys(fields: Fields, schema: known.Schema, path: str) -> None:

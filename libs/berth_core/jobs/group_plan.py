@@ -1,7 +1,10 @@
 """Reads the fields of a batch/v1 Job's spec that say how its members run."""
 
+from msgspec.structs import replace
+
 from berth_core.jobs.fields import FieldError, Fields, choice, integer
 from berth_core.jobs.pod import ON_FAILURE_RETRIES
+from berth_core.jobs.settings import GANG_SIZE, MAX_GANG_SIZE, GangMark
 from berth_core.model import GroupPlan
 
 MAX_MEMBERS = 1_000_000
@@ -36,6 +39,24 @@ def read_plan(spec: Fields) -> tuple[GroupPlan, int]:
         one_success_is_enough=is_work_queue,
     )
     return plan, shared_limit if own_limit is None else own_limit
+
+
+def as_gang(plan: GroupPlan, spec: Fields, mark: GangMark) -> GroupPlan:
+    """Return the plan of a Job that is marked as a gang. Its backoffLimit counts retries of the whole."""
+    size = plan.size
+    if not plan.indexed:
+        raise FieldError("spec.completionMode", 'the members of a gang have ranks; add "completionMode: Indexed"')
+    if size > MAX_GANG_SIZE:
+        raise FieldError("spec.completions", f"a gang has up to {MAX_GANG_SIZE:,} members, not {size:,}; use fewer")
+    if spec.get("parallelism") is not None and plan.parallelism < size:
+        raise FieldError(
+            "spec.parallelism", f"all {size:,} members of a gang run at once; make it {size}, or remove it"
+        )
+    if spec.get("backoffLimitPerIndex") is not None:
+        raise FieldError("spec.backoffLimitPerIndex", "a gang is retried as a whole; use backoffLimit")
+    if mark.size not in (None, size):
+        raise FieldError("spec.completions", f"it is {size:,}, but {GANG_SIZE} is {mark.size:,}; remove {GANG_SIZE}")
+    return replace(plan, parallelism=size, max_failed_runs=None, gang=True, topology_key=mark.topology_key)
 
 
 def _number(spec: Fields, key: str, lowest: int, highest: int = _MAX_INT32) -> int | None:

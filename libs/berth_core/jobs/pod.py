@@ -16,7 +16,7 @@ from berth_core.jobs.pod_rules import read_pod_rules
 from berth_core.jobs.requests import pod_requests
 from berth_core.jobs.resources import check_pod_resources
 from berth_core.jobs.review import Review
-from berth_core.jobs.settings import PRIORITY, RETRIES, read_settings
+from berth_core.jobs.settings import PRIORITY, RETRIES, GangMark, read_settings
 from berth_core.jobs.tolerations import read_tolerations
 from berth_core.label_syntax import check_dns_label, check_dns_name
 from berth_core.model import Ability, GroupPlan, Requirement, Rules, Shape, Template
@@ -49,6 +49,7 @@ class Job(NamedTuple):
     template: Template
     warnings: tuple[str, ...]
     plan: GroupPlan | None = None  # Set for a group, whose members all have the template.
+    gang: GangMark | None = None
 
 
 def read_pod(document: object, fleet: Fleet) -> Job:
@@ -113,7 +114,7 @@ def read_pod(document: object, fleet: Fleet) -> Job:
     template = Template(
         _encode(pod, metadata, stored_spec), Shape(pod_requests(spec), rules), settings.priority, retries
     )
-    return Job(_read_name(metadata, spec["containers"][0]), template, tuple(review.warnings))
+    return Job(_read_name(metadata, spec["containers"][0]), template, tuple(review.warnings), gang=settings.gang)
 
 
 def _has_image(spec: Fields) -> bool:

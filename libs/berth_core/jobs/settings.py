@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from berth_core.jobs.fields import FieldError, child, did_you_mean, mapping, parsed, text
-from berth_core.label_syntax import check_label_key
+from berth_core.label_syntax import check_dns_name, check_label_key
 from berth_core.model import DEFAULT_PRIORITY, MAX_PRIORITY, Selector
 from berth_core.selectors import parse_selector
 from berth_core.wording import describe, nearest
@@ -13,17 +13,38 @@ POOL = "berth/pool"
 PRIORITY = "berth/priority"
 CLUSTER_SELECTOR = "berth/cluster-selector"
 RETRIES = "berth/retries"
+GANG = "berth/gang"
+GANG_SIZE = "berth/gang-size"
+GANG_TOPOLOGY = "berth/gang-topology"
 # `berth run` sets these, and the process runner reads them.
 CALLER_HOST = "berth/caller-host"
 CALLER_DIR = "berth/caller-dir"
 CALLER_PATH = "berth/caller-path"
-ANNOTATIONS = (POOL, PRIORITY, CLUSTER_SELECTOR, RETRIES, CALLER_HOST, CALLER_DIR, CALLER_PATH)
+ANNOTATIONS = (
+    POOL,
+    PRIORITY,
+    CLUSTER_SELECTOR,
+    RETRIES,
+    GANG,
+    GANG_SIZE,
+    GANG_TOPOLOGY,
+    CALLER_HOST,
+    CALLER_DIR,
+    CALLER_PATH,
+)
 
 MAX_RETRIES = 10_000
+MAX_GANG_SIZE = 1000
 MAX_ANNOTATION_BYTES = 256 * 1024
 
 _PREFIX = "berth/"
 _PATH = "metadata.annotations"
+
+
+class GangMark(NamedTuple):
+    name: str
+    size: int | None
+    topology_key: str
 
 
 class Settings(NamedTuple):
@@ -31,6 +52,7 @@ class Settings(NamedTuple):
     priority: int = DEFAULT_PRIORITY
     cluster_selector: Selector = ()
     retries: int | None = None
+    gang: GangMark | None = None
 
 
 def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
@@ -47,6 +69,22 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         _number(found, PRIORITY, MAX_PRIORITY) if PRIORITY in found else DEFAULT_PRIORITY,
         parsed(selector, child(_PATH, CLUSTER_SELECTOR), parse_selector) if selector else (),
         _number(found, RETRIES, MAX_RETRIES) if RETRIES in found else None,
+        _read_gang(found),
+    )
+
+
+def _read_gang(found: dict[str, str]) -> GangMark | None:
+    if GANG not in found:
+        for key in (GANG_SIZE, GANG_TOPOLOGY):
+            if key in found:
+                raise FieldError(child(_PATH, key), f"it is only for a gang; add {GANG} with the gang's name")
+        return None
+    if found[GANG] in ("", "false"):
+        raise FieldError(child(_PATH, GANG), "it makes a gang, whatever it says; write the gang's name, or remove it")
+    return GangMark(
+        parsed(found[GANG], child(_PATH, GANG), check_dns_name),
+        _number(found, GANG_SIZE, MAX_GANG_SIZE, lowest=1) if GANG_SIZE in found else None,
+        parsed(found[GANG_TOPOLOGY], child(_PATH, GANG_TOPOLOGY), check_label_key) if GANG_TOPOLOGY in found else "",
     )
 
 
@@ -69,8 +107,9 @@ def _read_annotations(value: object) -> dict[str, str]:
     return found
 
 
-def _number(found: dict[str, str], key: str, highest: int) -> int:
+def _number(found: dict[str, str], key: str, highest: int, lowest: int = 0) -> int:
     digits = found[key]
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and int(digits) <= highest):
-        raise FieldError(child(_PATH, key), f"expected a whole number from 0 to {highest:,}, not {describe(digits)}")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and lowest <= int(digits) <= highest):
+        problem = f"expected a whole number from {lowest} to {highest:,}, not {describe(digits)}"
+        raise FieldError(child(_PATH, key), problem)
     return int(digits)
