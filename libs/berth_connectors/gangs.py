@@ -12,15 +12,11 @@ DEFAULT_VARIABLES = (HOST, PORT)  # A pod's own values win.
 GANG_PORTS = range(20_000, 30_000)
 
 
-def place_variables(place: GangPlace) -> dict[str, str]:
-    return {RANK: str(place.rank), SIZE: str(place.size)}
-
-
 def address_variables(host: str, port: int) -> dict[str, str]:
     return {ADDRESS: f"[{host}]:{port}" if ":" in host else f"{host}:{port}", HOST: host, PORT: str(port)}
 
 
 def gang_environment(place: GangPlace, host: str, port: int) -> tuple[dict[str, str], dict[str, str]]:
     """Return the variables that a member's pod may replace, and those that it may not."""
-    values = place_variables(place) | address_variables(host, port)
+    values = {RANK: str(place.rank), SIZE: str(place.size)} | address_variables(host, port)
     return {name: values[name] for name in DEFAULT_VARIABLES}, {name: values[name] for name in FIXED_VARIABLES}

@@ -9,6 +9,7 @@ from berth_core.model import Ability, Node, RunStatus, Shape
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
+DEFAULT_GRACE_SECONDS = 30.0
 
 
 class RunTemplate(NamedTuple):
@@ -23,7 +24,7 @@ class GangPlace(NamedTuple):
     """A run's part in a gang. `berth_connectors.gangs` names the variables that tell it to the run.
 
     All the members come in one call of `create`, by rank. The first `start` has them all, but a repeat, such as after a
-    crash, may bring any of them. A member can stay INERT until rank 0 has an address, so ask again until it has moved.
+    crash, may bring any of them. If one ends, the connector leaves it to the caller to stop the others.
     """
 
     gang_id: int
@@ -154,7 +155,10 @@ class Connector(ABC):
 
     @abstractmethod
     async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
-        """Like `abort`, but also ask started runs to stop, without waiting. Those end as CANCELLED."""
+        """Like `abort`, but also ask started runs to stop, without waiting.
+
+        Those get their grace period, and end as CANCELLED whatever their exit code.
+        """
 
     @abstractmethod
     async def forget(self, uids: Sequence[str]) -> None:

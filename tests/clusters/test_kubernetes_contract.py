@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.connector_contract import ConnectorContract
+from tests.support.connector_contract import ProcessContract
 from tests.support.kubernetes_agent import KubernetesDriver, agent_kubeconfig
 
 
@@ -18,5 +18,5 @@ def driver(real_cluster, kubeconfig, tmp_path):
     driver.remove_pods()
 
 
-class TestKubernetes(ConnectorContract):
+class TestKubernetes(ProcessContract):
     pass

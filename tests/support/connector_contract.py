@@ -5,12 +5,13 @@ import functools
 import itertools
 import json
 import secrets
+import time
 from abc import ABC, abstractmethod
 
 import pytest
 import uvloop
 
-from berth_connectors.interface import FoundRun, Launch, RunTemplate
+from berth_connectors.interface import FoundRun, GangPlace, Launch, RefusalKind, RunTemplate
 from berth_core.model import EndReason, Phase, Shape
 
 SMALL = Shape((("cpu", 10), ("memory", 2**20), ("pods", 1)))
@@ -66,7 +67,22 @@ class Driver(ABC):
     async def index_seen(self, uid):
         """Return the index that an ended run of `index_pod` was given, or None."""
 
+    @abstractmethod
+    async def place_seen(self, uid):
+        """Return the rank and the size that an ended run of `member_pod` was given."""
+
+    @abstractmethod
+    def slow_stopping_pod(self, seconds, grace):
+        """Return a pod that, once asked to stop, takes this long to exit with 0."""
+
+    async def await_readiness(self, uid):
+        """Wait until a run of `slow_stopping_pod` can take the request."""
+        await self.reach(uid, Phase.RUNNING)
+
     def index_pod(self):
+        return self.pod(0)
+
+    def member_pod(self):
         return self.pod(0)
 
     async def open(self):
@@ -101,6 +117,15 @@ class Driver(ABC):
         if isinstance(result, str):
             self.uids.append(result)
         return result
+
+    async def create_gang(self, *pods):
+        gang_id = next(self._job_ids)
+        launches = [
+            self.launch(pod)._replace(gang=GangPlace(gang_id, rank, len(pods))) for rank, pod in enumerate(pods)
+        ]
+        results = await self.connector.create(launches)
+        self.uids += [result for result in results if isinstance(result, str)]
+        return results
 
     async def call(self, method, *uids):
         statuses = await getattr(self.connector, method)(uids)
@@ -165,6 +190,32 @@ class ProcessDriver(Driver):
         variable, *expanded = (await self.log(uid, follow=True)).decode().split()
         assert expanded == ["$(JOB_COMPLETION_INDEX)" if variable == "none" else variable] * 2
         return None if variable == "none" else int(variable)
+
+    def script_pod(self, script, env=None, **spec):
+        pod = self.pod(0, **spec)
+        variables = [{"name": name, "value": value} for name, value in (env or {}).items()]
+        pod["spec"]["containers"][0] |= {"command": ["sh", "-c", script], "args": [], "env": variables}
+        return pod
+
+    def member_pod(self, **env):
+        return self.script_pod("echo $BERTH_RANK $BERTH_GANG_SIZE $BERTH_GANG_ADDRESS $MASTER_ADDR $MASTER_PORT", env)
+
+    async def words(self, uid):
+        await self.reach(uid)
+        return (await self.log(uid, follow=True)).decode().split()
+
+    async def place_seen(self, uid):
+        return tuple(map(int, (await self.words(uid))[:2]))
+
+    def slow_stopping_pod(self, seconds, grace):
+        script = f"trap 'sleep {seconds}; exit 0' TERM; echo ready; sleep 300 & wait"
+        return self.script_pod(script, terminationGracePeriodSeconds=grace)
+
+    async def await_readiness(self, uid):
+        await self.reach(uid, Phase.RUNNING)
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while b"ready" not in await self.log(uid):
+                await asyncio.sleep(0.02)
 
 
 class ConnectorContract:
@@ -287,3 +338,69 @@ class ConnectorContract:
         status = await driver.reach(uid)
         assert status.reason is EndReason.TIME_LIMIT
         assert status.ended_at - status.started_at >= 0.99
+
+    @with_open_driver
+    async def test_a_stopped_run_gets_its_grace_and_no_more_and_ends_as_stopped_across_a_restart(self, driver):
+        polite, deaf = uids = [await driver.run(driver.slow_stopping_pod(*each)) for each in ((2, 300), (300, 2))]
+        for uid in uids:
+            await driver.await_readiness(uid)
+        asked_at = time.time()
+        await driver.call("stop", *uids)
+        await driver.restart()
+        for uid in (polite, deaf):
+            status = await driver.reach(uid)
+            assert status.reason is EndReason.CANCELLED
+            assert status.ended_at >= asked_at + 1  # Kubernetes rounds times down to seconds.
+
+    @with_open_driver
+    async def test_members_learn_their_places_though_a_restart_splits_their_start(self, driver):
+        uids = await driver.create_gang(*[driver.member_pod()] * 3)
+        await driver.restart()
+        await driver.call("start", uids[2])
+        await driver.restart()
+        assert Phase.INERT not in await driver.phases("start", *uids)
+        assert [(await driver.reach(uid)).reason for uid in uids] == [EndReason.COMPLETED] * 3
+        assert [await driver.place_seen(uid) for uid in uids] == [(0, 3), (1, 3), (2, 3)]
+        assert [driver.times_started(uid) for uid in uids] == [1, 1, 1]
+
+    @with_open_driver
+    async def test_an_aborted_gang_never_starts(self, driver):
+        uids = await driver.create_gang(driver.pod(0), driver.pod(0))
+        assert await driver.phases("abort", *uids) == await driver.phases("start", *uids) == [Phase.GONE] * 2
+        assert [driver.times_started(uid) for uid in uids] == [0, 0]
+
+    @with_open_driver
+    async def test_a_failed_member_keeps_its_code_and_the_rest_end_as_stopped(self, driver):
+        first, failing, last = uids = await driver.create_gang(driver.pod(), driver.pod(7), driver.pod())
+        await driver.call("start", *uids)
+        await driver.reach(failing)
+        await driver.call("stop", *uids)
+        assert (driver.statuses[failing].reason, driver.statuses[failing].exit_code) == (EndReason.FAILED, 7)
+        assert [(await driver.reach(uid)).reason for uid in (first, last)] == [EndReason.CANCELLED] * 2
+
+
+class ProcessContract(ConnectorContract):
+    """The rest of the contract, for a ProcessDriver."""
+
+    @with_open_driver
+    async def test_each_gang_has_one_address_and_a_pod_may_replace_the_defaults(self, driver):
+        one = await driver.create_gang(driver.member_pod(), driver.member_pod(MASTER_PORT="1$(BERTH_RANK)"))
+        await driver.restart()
+        other = await driver.create_gang(driver.member_pod(MASTER_ADDR="mine"))
+        await driver.call("start", *one, *other)
+        plain, own_port, own_host = [(await driver.words(uid))[2:] for uid in (*one, *other)]
+        address, host, port = plain
+        assert address == f"{host}:{port}"
+        assert own_port == [address, host, "11"]
+        assert own_host[0] != address
+        assert own_host[1] == "mine"
+
+    @with_open_driver
+    async def test_a_member_may_not_set_its_own_rank(self, driver):
+        (refusal,) = await driver.create_gang(driver.member_pod(BERTH_RANK="5"))
+        assert refusal == (RefusalKind.REJECTED, "Berth sets BERTH_RANK for this job; remove it from env")
+
+    @with_open_driver
+    async def test_a_run_outside_a_gang_gets_none_of_its_variables(self, driver):
+        uid = await driver.run(driver.member_pod())
+        assert (await driver.words(uid), driver.statuses[uid].exit_code) == ([], 0)

@@ -32,6 +32,14 @@ class SimulatedDriver(Driver):
     async def index_seen(self, uid):
         return next(line.get("index") for line in self.journal("start") if line["uid"] == uid)
 
+    async def place_seen(self, uid):
+        starts = self.journal("start")
+        assert len({line["gang"] for line in starts}) == 1
+        return next((line["rank"], line["size"]) for line in starts if line["uid"] == uid)
+
+    def slow_stopping_pod(self, seconds, grace):
+        return self.scripted_pod({"stop-seconds": seconds}, terminationGracePeriodSeconds=grace)
+
     def times_started(self, uid):
         return sum(line["uid"] == uid for line in self.journal("start"))
 
@@ -50,6 +58,9 @@ class LocalDriver(ProcessDriver):
     def pod(self, exit_code=None, **spec):
         ending = "exec sleep 300" if exit_code is None else f"exit {exit_code}"
         return self.shell_pod(f"echo $BERTH_RUN_ID >> '{self.folder}/starts'; {ending}", **spec)
+
+    def script_pod(self, script, env=None, **spec):
+        return super().script_pod(f"echo $BERTH_RUN_ID >> '{self.folder}/starts'; {script}", env, **spec)
 
     def shell_pod(self, script, **spec):
         return self.command_pod({"command": ["sh", "-c"], "args": [script.replace("$", "$$")]}, **spec)

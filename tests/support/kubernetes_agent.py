@@ -6,6 +6,7 @@ from pathlib import Path
 from berth_connectors.factory import make_connector
 from berth_runtime.config import KubernetesCluster
 from tests.support.connector_contract import ProcessDriver
+from tests.support.kubernetes.api import ApiError
 from tests.support.mesh import wait_until
 
 RBAC = Path(__file__).resolve().parents[2] / "deploy" / "kubernetes" / "agent" / "rbac.yaml"
@@ -70,7 +71,11 @@ class KubernetesDriver(ProcessDriver):
     def remove_pods(self):
         for pod in self.pods().values():
             path = "/api/v1/namespaces/{namespace}/pods/{name}".format(**pod["metadata"])
-            self.cluster.api.delete(path, {"gracePeriodSeconds": 0})
+            try:
+                self.cluster.api.delete(path, {"gracePeriodSeconds": 0})
+            except ApiError as error:
+                if error.status != 404:  # Its kubelet may just have finished a deletion.
+                    raise
 
     def residents_changed(self, residents):
         self.residents.update({resident.key: resident for resident in residents})

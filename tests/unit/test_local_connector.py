@@ -210,6 +210,15 @@ async def test_a_run_whose_shim_dies_is_lost_once_nothing_of_it_lives(driver, ag
 
 
 @with_open_driver
+async def test_a_run_whose_shim_dies_in_its_grace_period_ends_as_stopped(driver):
+    uid = await driver.run(driver.shell_pod("trap '' TERM; echo $PPID $$; exec sleep 300"))
+    shim, pid = await printed_pids(driver, uid)
+    await driver.call("stop", uid)
+    os.kill(shim, signal.SIGKILL)
+    assert ((await driver.reach(uid)).reason, is_alive(pid)) == (EndReason.CANCELLED, False)
+
+
+@with_open_driver
 async def test_after_a_reboot_a_stranger_with_the_same_pid_is_spared(driver):
     uid = await driver.create(driver.pod(0))
     await driver.close()

@@ -35,13 +35,16 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [create, get, delete, patch] # patch removes Berth's scheduling gate.
+    verbs: [create, get, delete, patch] # patch removes Berth's scheduling gate, and adds its annotations.
   - apiGroups: [""]
     resources: [pods/binding]
     verbs: [create]
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [create] # One tells a gang the address of its rank 0.
 ---
 # Repeat this for each namespace that users are mapped to.
 apiVersion: rbac.authorization.k8s.io/v1

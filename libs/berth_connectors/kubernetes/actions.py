@@ -4,10 +4,11 @@ import msgspec
 
 from berth_connectors.kubernetes.api import MERGE_PATCH, Api, Reply
 from berth_connectors.kubernetes.logs import Logs
-from berth_connectors.kubernetes.objects import GATE, decode_pod
+from berth_connectors.kubernetes.marking import mark_pod
+from berth_connectors.kubernetes.objects import GANG, GATE, STOPPED, decode_pod
 from berth_connectors.kubernetes.removal import delete_pod
 from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import PLACED, Cause
+from berth_connectors.kubernetes.statuses import PLACED, STOP, Cause
 from berth_connectors.kubernetes.tracker import Tracker
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
@@ -47,13 +48,14 @@ class Actions:
     async def stop(self, run: Run) -> None:
         await self.abort(run)
         if run.status.phase in (Phase.PLACED, Phase.RUNNING) and run.ending is None:
-            cause = EndReason.CANCELLED, ""
+            run.stop_asked = GANG in run.pod.metadata.annotations
             if run.interrupted:
-                run.cause = run.cause or cause
+                run.cause = run.cause or STOP
                 return
             await self._logs.prepare_for_deletion(run)
+            await mark_pod(self._api, run.pod, STOPPED, "true")  # If it is denied, the stop matters more.
             # With no grace at all the pod would vanish before its kubelet had stopped it.
-            await self.delete(run, cause, grace_seconds=max(1, run.pod.spec.termination_grace_period_seconds))
+            await self.delete(run, STOP, grace_seconds=max(1, run.pod.spec.termination_grace_period_seconds))
 
     async def delete(
         self, run: Run, cause: Cause | None, *, if_unchanged: bool = False, grace_seconds: int | None = None

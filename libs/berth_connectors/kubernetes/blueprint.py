@@ -11,6 +11,7 @@ from berth_connectors.interface import Launch, RunTemplate
 from berth_connectors.kubernetes import objects
 from berth_connectors.kubernetes.admission import Account
 from berth_connectors.kubernetes.completion_index import INDEX_ANNOTATION, with_index_variable
+from berth_connectors.kubernetes.gang_pods import gang_marks, with_gang_variables
 from berth_core.edge_labels import TARGET_LOCATION
 from berth_core.errors import InputError
 from berth_core.jobs.affinity import pinned_to_node
@@ -52,12 +53,16 @@ class Blueprint:
         self._spec = spec
         self._pod = pod | {"apiVersion": "v1", "kind": "Pod", "spec": msgspec.Raw(_encode(spec))}
 
-    def body(self, launch: Launch, name: str) -> bytes:
+    def body(self, launch: Launch, name: str, gang_map: str) -> bytes:
         marks = {objects.JOB_ID: str(launch.job_id), objects.NODE: launch.node, objects.POD_NAME: name}
         spec, pod = self._spec, self._pod
         if launch.completion_index >= 0:
             marks[INDEX_ANNOTATION] = str(launch.completion_index)
             spec, pod = self._indexed
+        if launch.gang:
+            marks |= gang_marks(launch.gang, gang_map)
+            spec = with_gang_variables(spec, gang_map)
+            pod = pod | {"spec": spec}
         pod = pod | {"metadata": self._metadata | {"name": name, "annotations": self._annotations | marks}}
         if self.needs_scheduler:
             pod["spec"] = spec | {"affinity": pinned_to_node(spec.get("affinity"), launch.node)}

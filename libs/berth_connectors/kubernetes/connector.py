@@ -17,6 +17,7 @@ from berth_connectors.kubernetes.creation import Created, Creator
 from berth_connectors.kubernetes.credentials import load_credentials
 from berth_connectors.kubernetes.deadlines import Deadlines
 from berth_connectors.kubernetes.feed import Feed, Mirror, list_all
+from berth_connectors.kubernetes.gang_pods import map_names
 from berth_connectors.kubernetes.identity import Identity
 from berth_connectors.kubernetes.log_files import LogFiles
 from berth_connectors.kubernetes.logs import Logs
@@ -91,7 +92,10 @@ class KubernetesConnector(Connector):
         self._tracker.hold(names)
         try:
             outcomes = await asyncio.gather(
-                *(self._creator.create(launch, name, began_at) for launch, name in zip(launches, names, strict=True))
+                *(
+                    self._creator.create(launch, name, gang_map, began_at)
+                    for launch, name, gang_map in zip(launches, names, map_names(launches), strict=True)
+                )
             )
             return [
                 self._register(launch, outcome) if isinstance(outcome, Created) else outcome

@@ -41,12 +41,15 @@ class Creator:
         self._admitted: dict[tuple[Blueprint, bytes], Shape] = {}
         self._warned_at = float("-inf")
 
-    async def create(self, launch: Launch, name: str, began_at: float) -> Created | Refusal:
+    async def create(self, launch: Launch, name: str, gang_map: str, began_at: float) -> Created | Refusal:
         """A pod can exist despite a refusal. The watch then finds it, and it expires."""
         blueprint = self._blueprint(launch.template)
         if isinstance(blueprint, Refusal):
             return blueprint
-        body = blueprint.body(launch, name)
+        try:
+            body = blueprint.body(launch, name, gang_map)
+        except InputError as error:
+            return Refusal(RefusalKind.REJECTED, str(error))
         try:
             async with asyncio.timeout(began_at + _SETTLE_SECONDS - time.monotonic()):
                 reply = await self._post(blueprint.namespace, name, body, began_at + _SEND_SECONDS)

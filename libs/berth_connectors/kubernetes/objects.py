@@ -11,6 +11,11 @@ JOB_ID = MARK_PREFIX + "job-id"
 NODE = MARK_PREFIX + "node"
 SHAPE = MARK_PREFIX + "shape"
 POD_NAME = MARK_PREFIX + "pod-name"  # Tells Berth's pod from a copy that someone made of it.
+GANG = MARK_PREFIX + "gang"  # The name of the gang's ConfigMap.
+GANG_RANK = MARK_PREFIX + "gang-rank"
+GANG_SIZE = MARK_PREFIX + "gang-size"
+GANG_ADDRESS = MARK_PREFIX + "gang-address"
+STOPPED = MARK_PREFIX + "stopped"  # Tells a later agent that the deletion was Berth's.
 GATE = MARK_PREFIX + "reserved"
 NO_SCHEDULER = "berth-reserved"
 
@@ -50,6 +55,7 @@ class Spec(Part, frozen=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     termination_grace_period_seconds: int = 30
+    host_network: bool = False
 
 
 class StateDetails(Part, frozen=True):
@@ -81,6 +87,7 @@ class Status(Part, frozen=True):
     reason: str = ""
     message: str = ""
     start_time: datetime | None = None
+    pod_ip: str = msgspec.field(default="", name="podIP")
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()

@@ -8,7 +8,19 @@ from berth_core.model import RunStatus, Shape
 
 
 class Run:
-    __slots__ = ("cause", "ending", "interrupted", "job_id", "node", "pod", "shape", "status", "uid")
+    __slots__ = (
+        "cause",
+        "ending",
+        "interrupted",
+        "job_id",
+        "node",
+        "obstacle",
+        "pod",
+        "shape",
+        "status",
+        "stop_asked",
+        "uid",
+    )
 
     def __init__(self, pod: Pod, job_id: int, node: str, shape: Shape, status: RunStatus) -> None:
         self.uid = pod.metadata.uid
@@ -18,5 +30,7 @@ class Run:
         self.shape = shape
         self.status = status
         self.interrupted = False  # Its deletion began before it ended.
+        self.stop_asked = False  # Only for a member of a gang, which may exit on seeing another one stop.
+        self.obstacle = ""  # What keeps its gang from starting.
         self.cause: Cause | None = None  # Why Berth deletes it.
         self.ending: asyncio.Task[None] | None = None  # Puts the result on disk, and then into `status`.

@@ -1,6 +1,6 @@
 """What a pod's state means for its run."""
 
-from berth_connectors.kubernetes.objects import Pod, StateDetails
+from berth_connectors.kubernetes.objects import GANG, Pod, StateDetails
 from berth_core.model import EndReason, Phase, RunStatus
 
 INERT, PLACED, GONE = RunStatus(Phase.INERT), RunStatus(Phase.PLACED), RunStatus(Phase.GONE)
@@ -18,15 +18,16 @@ _CONTAINER_ENDINGS = {
 _ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 
 Cause = tuple[EndReason, str]
+STOP: Cause = EndReason.CANCELLED, ""
 
 
-def live_status(pod: Pod) -> RunStatus:
+def live_status(pod: Pod, gang_obstacle: str = "") -> RunStatus:
     """Return the status of a pod whose end has not been settled."""
     if pod.is_inert:
         return INERT
     if not pod.spec.node_name:
         return RunStatus(Phase.PLACED, message=f"waiting for the cluster's scheduler{scheduling_obstacle(pod)}")
-    trouble = _container_trouble(pod)
+    trouble = _container_trouble(pod, gang_obstacle)
     if pod.status.phase == "Running":
         return RunStatus(Phase.RUNNING, message=trouble, started_at=_started_at(pod))
     return RunStatus(Phase.PLACED, message=trouble) if trouble else PLACED
@@ -70,9 +71,12 @@ def _deletion_began_at(pod: Pod) -> float:
     return deadline.timestamp() - (pod.metadata.deletion_grace_period_seconds or 0) if deadline else float("inf")
 
 
-def _container_trouble(pod: Pod) -> str:
+def _container_trouble(pod: Pod, gang_obstacle: str) -> str:
+    gang_map = pod.metadata.annotations.get(GANG)
     for container in pod.container_statuses:
         if (waiting := container.state.waiting) and waiting.reason not in _ORDINARY_WAITS:
+            if gang_map and f'"{gang_map}" not found' in waiting.message:
+                return gang_obstacle or "waiting until all the pods of its gang are set up"
             problem = "cannot pull its image" if "Image" in waiting.reason else "cannot start"
             return f'container "{container.name}" {problem} ({waiting.reason}): {waiting.message}'.removesuffix(": ")
     return ""

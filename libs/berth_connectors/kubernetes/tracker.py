@@ -15,9 +15,10 @@ from berth_connectors.kubernetes.edits import current_shape
 from berth_connectors.kubernetes.logs import Logs
 from berth_connectors.kubernetes.nodes import NodeMirror
 from berth_connectors.kubernetes.objects import Pod, decode_pod
+from berth_connectors.kubernetes.rendezvous import Rendezvous
 from berth_connectors.kubernetes.results import Result, Results
 from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import GONE, PLACED, final_status, live_status
+from berth_connectors.kubernetes.statuses import GONE, PLACED, STOP, final_status, live_status
 from berth_core.model import Phase, RunStatus, Shape, decode_shape
 from berth_runtime.tasks import Background
 
@@ -47,6 +48,7 @@ class Tracker:
         self._results = results
         self._background = background
         self._logs = logs
+        self._rendezvous = Rendezvous(api, background, self._show_obstacle)
         self._held: dict[str, list[Sighting]] = {}  # By pod name.
 
     def restore(self, results: Iterable[Result]) -> None:
@@ -133,6 +135,7 @@ class Tracker:
             run.ending = self._background.start(self._end(run, run.status))
         run.interrupted = pod.metadata.deletion_timestamp is not None
         self._events.runs_found([FoundRun(run.uid, job_id, node, shape, run.status)])
+        self._rendezvous.see(run)
         return True
 
     def _update(self, run: Run, pod: Pod, raw: Json, deleted: bool) -> None:
@@ -155,7 +158,12 @@ class Tracker:
             or run.interrupted
         ):
             self.reshape(run, node, current_shape(run.shape, raw))
-        self.advance(run, live_status(pod))
+        self.advance(run, live_status(pod, run.obstacle))
+        self._rendezvous.see(run)
+
+    def _show_obstacle(self, run: Run) -> None:
+        if self._is_open(run):
+            self.advance(run, live_status(run.pod, run.obstacle))
 
     def _close(self, run: Run) -> None:
         if run.status.phase is Phase.INERT and run.pod.is_inert and run.cause is None:
@@ -165,10 +173,13 @@ class Tracker:
         if run.status.phase is Phase.INERT:
             run.status = PLACED
         run.ending = self._background.start(self._end(run, self._final_status(run)))
+        self._rendezvous.see(run)
 
     def _final_status(self, run: Run) -> RunStatus:
         lost = self._nodes.is_lost(run.node)
-        return final_status(run.pod, time.time(), interrupted=run.interrupted, node_is_lost=lost, cause=run.cause)
+        cause = run.cause or (STOP if run.stop_asked or objects.STOPPED in run.pod.metadata.annotations else None)
+        interrupted = run.interrupted or run.stop_asked
+        return final_status(run.pod, time.time(), interrupted=interrupted, node_is_lost=lost, cause=cause)
 
     async def _end(self, run: Run, status: RunStatus) -> None:
         self._logs.save(run)

@@ -9,11 +9,10 @@ from typing import Any
 
 import msgspec
 
+from berth_connectors.interface import DEFAULT_GRACE_SECONDS
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
 from berth_core.jobs.settings import CALLER_DIR, CALLER_HOST, CALLER_PATH
-
-DEFAULT_GRACE_SECONDS = 30.0
 
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")

@@ -2,27 +2,27 @@
 
 import random
 import socket
-from collections.abc import Container, Sequence
+from collections.abc import Container
 
 from berth_connectors.gangs import GANG_PORTS
 
 LOOPBACK = "127.0.0.1"
 
 
-def free_port(promised: Container[int], host: str = LOOPBACK, ports: Sequence[int] = GANG_PORTS) -> int | None:
+def free_port(promised: Container[int]) -> int | None:
     """Return a port that is neither in use nor promised to a gang that may have yet to listen."""
-    first = random.randrange(len(ports))  # Other agents on this machine make promises too.
-    for step in range(len(ports)):
-        port = ports[(first + step) % len(ports)]
-        if port not in promised and _can_bind(host, port):
+    first = random.randrange(len(GANG_PORTS))  # Other agents on this machine make promises too.
+    for step in range(len(GANG_PORTS)):
+        port = GANG_PORTS[(first + step) % len(GANG_PORTS)]
+        if port not in promised and _can_bind(port):
             return port
     return None
 
 
-def _can_bind(host: str, port: int) -> bool:
+def _can_bind(port: int) -> bool:
     try:
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            probe.bind((host, port))
+        with socket.socket() as probe:
+            probe.bind((LOOPBACK, port))
     except OSError:
         return False
     return True

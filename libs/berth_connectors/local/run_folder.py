@@ -134,7 +134,8 @@ class RunFolder:
         elif kill_orphans(self.path.name, pid, identity):
             return None
         else:
-            reason, message = EndReason.NODE_LOST, "its supervising process was killed, or the machine restarted"
+            reason = EndReason.CANCELLED if (self.path / shim.STOP).exists() else EndReason.NODE_LOST
+            message = "its supervising process was killed, or the machine restarted"
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # In case someone removed it.
         shim.write_result(str(self.path), reason.name, None, started_at, message)
         return self.result()

@@ -5,6 +5,7 @@ import math
 
 import msgspec
 
+from berth_connectors.interface import DEFAULT_GRACE_SECONDS
 from berth_core.errors import InputError
 from berth_core.model import CPU, MEMORY, Shape, Value
 
@@ -29,6 +30,7 @@ class _Metadata(msgspec.Struct):
 
 class _Spec(msgspec.Struct, rename="camel"):
     active_deadline_seconds: float | None = None
+    termination_grace_period_seconds: float | None = None
 
 
 class _Pod(msgspec.Struct):
@@ -49,11 +51,13 @@ def read_script(shape: Shape, pod_json: bytes) -> Script:
     exit_code = annotations.get(EXIT_CODE, "0")
     if not (exit_code.isdecimal() and len(exit_code) <= 3 and int(exit_code) <= 255):
         raise InputError(f'the annotation {EXIT_CODE} is "{exit_code}"; write a whole number from 0 to 255')
+    grace = pod.spec.termination_grace_period_seconds
+    longest_stop = DEFAULT_GRACE_SECONDS if grace is None else max(grace, 0.0)
     return Script(
         shape,
         duration=_seconds(annotations, DURATION),
         exit_code=int(exit_code),
-        stop_seconds=_seconds(annotations, STOP_SECONDS) or 0.0,
+        stop_seconds=min(_seconds(annotations, STOP_SECONDS) or 0.0, longest_stop),
         time_limit=pod.spec.active_deadline_seconds,
     )
 
