@@ -79,6 +79,39 @@ def decide(
     return Choices(candidates, scores, names, board.source_of[origins], board.sampled, board.passed, headroom)
 
 
+def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list[tuple[Assumed, Ints, Ints]]:
+    """Take earlier choices off a sample's room. Return each with the indexes of its shapes and nodes in the sample."""
+    if not source.assumed:
+        return []
+    places = {name: place for place, name in enumerate(source.sample.names)}
+    charged = []
+    for assumed in source.assumed:
+        found = np.array([places.get(name, NONE) for name in assumed.nodes], dtype=np.int64)
+        here = found != NONE
+        shapes, nodes = assumed.shape_indexes[here], found[here]
+        requests, _ = request_matrix(assumed.shapes, resources)
+        for room, amounts in zip(free, requests[:, shapes], strict=True):
+            np.subtract.at(room, nodes, amounts)
+        charged.append((assumed, shapes, nodes))
+    return charged
+
+
+def apply_plugins(pipeline: Pipeline, shapes: Sequence[Shape], source: Source) -> tuple[Mask, Floats]:
+    """Return the sample's members that pass Decision's filters, and the sums of its and the agent's fixed scores."""
+    sample = source.sample
+    members = sample.members
+    sums = np.empty(members.shape)
+    for row, agent_scores in zip(sums, sample.fixed_scores, strict=True):
+        row[:] = agent_scores
+    if pipeline.reads_nodes:
+        nodes, members = sample.nodes(), members.copy()
+        for index, row, member in zip(source.shape_indexes, sums, members, strict=True):
+            if (allowed := pipeline.allowed(shapes[index], nodes)) is not None:
+                member &= allowed
+            row[member] += pipeline.fixed_scores(shapes[index], nodes, member)
+    return members, sums
+
+
 class _Board:
     """The final score of every shape on every sampled node, kept current as jobs are given nodes."""
 
@@ -128,31 +161,15 @@ class _Board:
         capacity[rows], free[rows] = sample.capacity, sample.free
 
         self._neighbours.track(sample.rules, source.shape_indexes, start, scorers[1])
-        if source.assumed:
-            places = {name: place for place, name in enumerate(sample.names)}
-            for assumed in source.assumed:
-                found = np.array([places.get(name, NONE) for name in assumed.nodes], dtype=np.int64)
-                here = found != NONE
-                requests, _ = request_matrix(assumed.shapes, self._resources)
-                for room, amounts in zip(free, requests[:, assumed.shape_indexes[here]], strict=True):
-                    np.subtract.at(room, found[here], amounts)
-                if sample.rules:
-                    indexes_now = {shape: index for index, shape in enumerate(shapes)}
-                    for earlier, node in zip(assumed.shape_indexes[here].tolist(), found[here].tolist(), strict=True):
-                        self._neighbours.count(indexes_now.get(assumed.shapes[earlier], NONE), node + start)
+        for assumed, earlier, nodes in charge_assumed(free, self._resources, source):
+            if sample.rules:
+                indexes_now = {shape: index for index, shape in enumerate(shapes)}
+                for shape, node in zip(earlier.tolist(), nodes.tolist(), strict=True):
+                    self._neighbours.count(indexes_now.get(assumed.shapes[shape], NONE), node + start)
 
         indexes = list(source.shape_indexes)
-        members = sample.members
-        sums = np.empty(members.shape)
-        for row, agent_scores in zip(sums, sample.fixed_scores, strict=True):
-            row[:] = agent_scores
-        self.sampled[indexes] |= members.any(axis=1)
-        if pipeline.reads_nodes:
-            nodes, members = sample.nodes(), members.copy()
-            for index, row, member in zip(indexes, sums, members, strict=True):
-                if (allowed := pipeline.allowed(shapes[index], nodes)) is not None:
-                    member &= allowed
-                row[member] += pipeline.fixed_scores(shapes[index], nodes, member)
+        members, sums = apply_plugins(pipeline, shapes, source)
+        self.sampled[indexes] |= sample.members.any(axis=1)
         self.passed[indexes] |= members.any(axis=1)
         fixed[indexes] = np.where(members, sums / scorers[1], -np.inf)
 

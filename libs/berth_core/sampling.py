@@ -17,7 +17,7 @@ from berth_core.plugin_api import RoomScore, SamplingStrategy
 from berth_core.plugins.strategies import nodes_to_sample
 
 # Far below any difference between scores that means something.
-_TIE_BREAK = 1e-7
+TIE_BREAK = 1e-7
 
 
 class Demand(NamedTuple):
@@ -112,7 +112,7 @@ def take_sample(
             continue  # Its best nodes may all be in one domain.
         else:
             if noise is None:
-                noise = random.random(len(nodes)) * _TIE_BREAK
+                noise = random.random(len(nodes)) * TIE_BREAK
             request = requests[:, index : index + 1]
             scores = room_scores(pipeline.room_scorers, nodes.resources, request, nodes.capacity, nodes.free)[0]
             scores = (scores + noise)[row] + pipeline.fixed_scores(demand.shape, nodes, row)

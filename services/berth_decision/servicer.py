@@ -11,11 +11,13 @@ from berth_api.v1.attempt_pb2 import AttemptBatch, Outcome
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_api.v1.commit_pb2_grpc import CommitServiceStub
 from berth_core.decision import NONE, Assumed, Choices, Source, decide, use_as_last_resort
+from berth_core.finding_room import Seeker
+from berth_core.gang_decision import decide_together
 from berth_core.model import Shape, decode_shape
 from berth_core.reasons import tally
 from berth_decision.assumptions import Assumptions
 from berth_decision.reservations import Reservations
-from berth_runtime.plugin_loader import Plugins
+from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.server import Context
 from berth_runtime.service import Service
 from berth_runtime.streams import Fanout, Outbox
@@ -24,12 +26,18 @@ from berth_runtime.tracing import JobSpans
 from berth_runtime.wire import read_sample, write_tallies
 
 
+class _PoolPlugins:
+    def __init__(self, plugins: Plugins) -> None:
+        self.all = plugins
+        self.pipeline = plugins.decision()
+        self.reserve = plugins.reserve()
+
+
 class DecisionServicer:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._plugins = Plugins(service.config)
-        self._pipeline = self._plugins.decision()
-        self._reservations = Reservations(self._plugins.reserve())
+        self._plugins = PerPool(service.config, _PoolPlugins)
+        self._reservations = Reservations()
         self._assumptions = Assumptions()
         self._random = np.random.default_rng()
 
@@ -70,7 +78,7 @@ class DecisionServicer:
                 if unplaced:
                     news.next().outcomes.extend(unplaced)
                 if binding.batch.job_ids:
-                    self._reservations.reserve(binding)
+                    self._reservations.reserve(binding, self._plugins[binding.batch.pool].reserve)
                     self._service.counters["attempts"] += len(binding.batch.job_ids)
                     await commits.send(binding.batch, binding)
 
@@ -78,9 +86,11 @@ class DecisionServicer:
 
     async def ExplainSamples(self, request: pb.ExplainSamplesRequest, context: Context) -> pb.ExplainSamplesResponse:
         response = pb.ExplainSamplesResponse()
+        shape = decode_shape(request.shape)
+        plugins = self._plugins[shape.rules.pool]
         for message in request.samples:
-            nodes = read_sample(message, self._plugins).nodes()
-            tallies, passing = tally(self._pipeline.rejections(decode_shape(request.shape), nodes), nodes)
+            nodes = read_sample(message, plugins.all).nodes()
+            tallies, passing = tally(plugins.pipeline.rejections(shape, nodes), nodes)
             response.fitting_nodes += passing
             response.rejections.extend(write_tallies(tallies))
         return response
@@ -89,16 +99,23 @@ class DecisionServicer:
         batch, now = request.batch, time.monotonic()
         spans = self._service.tracer.start("decision", batch.traceparents)
         shapes = [decode_shape(demand.shape) for demand in batch.demands]
+        plugins = self._plugins[batch.pool]
         sources = [
-            Source(read_sample(each, self._plugins), each.demand_indexes[:], self._assumptions.missing_from(each, now))
+            Source(read_sample(each, plugins.all), each.demand_indexes[:], self._assumptions.missing_from(each, now))
             for each in request.samples
         ]
         width = self._service.config.commit_candidate_nodes
         jobs = batch.demand_indexes[:]
         clusters = [source.sample.cluster for source in sources]
-        if slow := {cluster for cluster in clusters if self._assumptions.is_slow(cluster, now)}:
-            use_as_last_resort(sources, slow, len(shapes))
-        choices = decide(self._pipeline, shapes, jobs, sources, width, self._random, measure=request.has_rivals)
+        slow = {cluster for cluster in clusters if self._assumptions.is_slow(cluster, now)}
+        together = batch.held or batch.HasField("gang")
+        if together:
+            gang = Seeker(shapes, jobs, batch.gang.topology_key)
+            choices = decide_together(plugins.pipeline, gang, sources, width, self._random, slow)
+        else:
+            if slow:
+                use_as_last_resort(sources, slow, len(shapes))
+            choices = decide(plugins.pipeline, shapes, jobs, sources, width, self._random, measure=request.has_rivals)
         self._assume(batch.id, choices, clusters, shapes, jobs, now)
         if spans:
             _describe_choices(spans, batch, choices, clusters)
@@ -115,6 +132,10 @@ class DecisionServicer:
         )
         if placed.all():
             return binding, [], choices.headroom
+        if together:
+            full = not choices.passed.any() and all(each == pb.COVERAGE_ALL for each in request.coverage)
+            outcome = attempt_pb2.OUTCOME_KIND_NO_ROOM if full else attempt_pb2.OUTCOME_KIND_BACK_OFF
+            return MultiBindRequest(), [Outcome(batch_id=batch.id, kind=outcome, job_ids=batch.job_ids)], None
         job_ids, demand_indexes = np.array(batch.job_ids), np.array(jobs)
         binding.batch.job_ids[:] = job_ids[placed].tolist()
         binding.batch.demand_indexes[:] = demand_indexes[placed].tolist()

@@ -14,7 +14,7 @@ from berth_api.v1.cluster_agent_pb2 import SampleRequest
 from berth_core.model import decode_shape
 from berth_core.plugins.strategies import clusters_to_sample
 from berth_runtime.failures import describe
-from berth_runtime.plugin_loader import Plugins
+from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 from berth_sampler.agents import Agent, Agents
@@ -31,17 +31,20 @@ _SPARE_NODES = 16
 
 class Gatherer:
     def __init__(self, service: Service, agents: Agents) -> None:
-        plugins = Plugins(service.config)
         self._config = service.config
         self._tracer = service.tracer
         self._agents = agents
         self._decisions = service.roster.decisions
-        self._chooser = plugins.sample_nodes()
+        self._choosers = PerPool(service.config, Plugins.sample_nodes)
         self._random = np.random.default_rng()
         self._background = Background()
         # An operator who expects slow agents raises their timeout, and the waits here grow with it.
         self._stretch = max(service.config.agent_timeout_seconds / _USUAL_TIMEOUT_SECONDS, 1.0)
-        self.details = plugins.decision().reads_nodes
+        self._details = PerPool(service.config, lambda plugins: plugins.decision().reads_nodes)
+
+    def needs_details(self, pool: str) -> bool:
+        """Say whether a pool has plugins at Decision that look at the nodes."""
+        return self._details[pool]
 
     async def gather(self, batch: AttemptBatch) -> decision_pb2.DecideRequest:
         asked, coverage = self._choose_clusters(batch)
@@ -52,7 +55,8 @@ class Gatherer:
             done, late = await asyncio.wait(late, timeout=deadline - now, return_when=asyncio.FIRST_COMPLETED)
             if any(sample is not None and sample.nodes for sample in map(_answer, done)):
                 # Some jobs can go now. Those that need a late cluster come again, and are then given longer.
-                patience = _SLOW_CALL_SECONDS if any(demand.wide for demand in batch.demands) else _PATIENCE_SECONDS
+                wide = _needs_every_node(batch) or any(demand.wide for demand in batch.demands)
+                patience = _SLOW_CALL_SECONDS if wide else _PATIENCE_SECONDS
                 deadline = min(deadline, time.monotonic() + patience * self._stretch)
         samples = []
         for name, call in calls.items():
@@ -72,17 +76,18 @@ class Gatherer:
         ready = [agent for agent in self._agents.all.values() if not agent.problem]
         asked: dict[str, list[int]] = {}
         coverage = []
+        everywhere, chooser = _needs_every_node(batch), self._choosers[batch.pool]
         for index, demand in enumerate(batch.demands):
             shape = decode_shape(demand.shape)
             matching = [agent for agent in ready if agent.may_match(shape.rules.cluster_selector)]
             chosen: Sequence[str]
-            if demand.wide:
+            if demand.wide or everywhere:
                 chosen = [agent.name for agent in matching if not agent.overdue_calls]
                 partly = decision_pb2.COVERAGE_TIMED_OUT
             else:
                 names = [agent.name for agent in matching if not agent.overdue_calls and agent.slow_until <= now]
                 count = clusters_to_sample(self._config.percentage_of_clusters_to_sample, len(names))
-                chosen = self._chooser.choose_clusters(shape, names, count, self._random)
+                chosen = chooser.choose_clusters(shape, names, count, self._random)
                 partly = decision_pb2.COVERAGE_SOME
             coverage.append(decision_pb2.COVERAGE_ALL if len(chosen) == len(matching) else partly)
             for name in chosen:
@@ -102,7 +107,10 @@ class Gatherer:
             nodes_to_sample_bp=self._config.nodes_to_sample_bp or 0,
             # Any job that goes before may take one of a shape's best nodes.
             spare_nodes=batch.jobs_ahead + len(batch.job_ids) + _SPARE_NODES,
-            details=self.details,
+            details=self._details[batch.pool] or bool(batch.gang.topology_key),
+            pool=batch.pool,
+            holder_ids=batch.job_ids if batch.held else None,
+            every_node=_needs_every_node(batch),
             traceparents=spans.traceparents.values(),
         )
         try:
@@ -114,6 +122,11 @@ class Gatherer:
             return None
         spans.end({"berth.sampled_nodes": len(sample.nodes)})
         return sample
+
+
+def _needs_every_node(batch: AttemptBatch) -> bool:
+    """A gang may fit in one way only, and a holder's room is in one cluster, so a sample could miss either."""
+    return batch.held or batch.HasField("gang")
 
 
 def _answer(call: "asyncio.Task[ClusterSample | None]") -> ClusterSample | None:

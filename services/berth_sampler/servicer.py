@@ -80,7 +80,7 @@ class SamplerServicer:
                 response.rejections.extend(answer.rejections)
         response.answered_clusters = len(samples)
         response.fitting_nodes = sum(sample.eligible_nodes for sample in samples)
-        if self._gatherer.details and response.fitting_nodes:
+        if self._gatherer.needs_details(decode_shape(request.shape).rules.pool) and response.fitting_nodes:
             question = ExplainSamplesRequest(shape=request.shape, samples=samples)
             verdict = await self._service.channels.ask_any(
                 "Decision",
@@ -94,11 +94,13 @@ class SamplerServicer:
     async def _reasons(self, agent: Agent, shape: bytes) -> ClusterSample | str:
         if agent.problem:
             return agent.problem
+        pool = decode_shape(shape).rules.pool
         request = SampleRequest(
             demands=[Demand(shape=shape, count=1, wide=True)],
             demand_indexes=[0],
             strategy=self._service.config.sampling_strategy,
-            details=self._gatherer.details,
+            details=self._gatherer.needs_details(pool),
+            pool=pool,
             reasons=True,
         )
         try:
