@@ -40,9 +40,10 @@ def among(transaction: Transaction, group_ids: Collection[int]) -> set[int]:
 
 def widen(transaction: Transaction, ids: list[int]) -> list[int]:
     """Put each gang in the place of its members."""
-    parents = dict(transaction.query("SELECT id, group_id FROM jobs WHERE id IN ? AND group_id IS NOT NULL", ids))
+    sql = "SELECT id, group_id FROM jobs WHERE id IN ? AND group_id IS NOT NULL"
+    parents: dict[int, int] = dict(transaction.query(sql, ids))
     gang_ids = among(transaction, set(parents.values()))
-    return list(dict.fromkeys(parents[each] if parents.get(each) in gang_ids else each for each in ids))
+    return list(dict.fromkeys(parents[each] if parents.get(each, 0) in gang_ids else each for each in ids))
 
 
 def set_members(transaction: Transaction, gang_id: int, members: Sequence[tuple[str, int]]) -> None:

@@ -23,7 +23,7 @@ def clean(books, kept=AT_ONCE):
 
 
 def finish(books, job_id):
-    assert books.record(job_id, f"u{job_id}") == {job_id}
+    assert books.record(job_id, f"u{job_id}").started == {job_id}
     books.report(job_id, f"u{job_id}", Phase.ENDED, EndReason.COMPLETED)
 
 
