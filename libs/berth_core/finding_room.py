@@ -36,6 +36,10 @@ class Victims(NamedTuple):
     runs: Load
     indexes: Ints  # For each run, its victim's place in the order of choice.
 
+    def only(self, indexes: Sequence[int]) -> "Victims":
+        chosen = np.isin(self.indexes, indexes)
+        return Victims(self.runs.only(chosen), self.indexes[chosen])
+
 
 class Finder:
     """Answers for one seeker. `nodes` is the cluster with others' holds, and without the runs that are leaving."""
@@ -73,7 +77,7 @@ class Finder:
         order: list[int] = np.unique(victims.indexes).tolist()
 
         def view(stopped: Sequence[int]) -> Nodes:
-            return without(self._nodes, victims.runs.only(np.isin(victims.indexes, stopped)), room_only=room_only)
+            return without(self._nodes, victims.only(stopped).runs, room_only=room_only)
 
         def place(stopped: Sequence[int]) -> Ints | None:
             return next(self._assignments(view(stopped)), None)
@@ -84,7 +88,10 @@ class Finder:
         if found is None:
             return Room()
         length, rows = found
-        needed = _needed(order[:length], lambda stopped: stands(self._space(view(stopped)), rows))
+        victims = victims.only(order[:length])
+        if room_only:
+            victims = victims.only(victims.indexes[np.isin(victims.runs.rows, rows)].tolist())
+        needed = _needed(np.unique(victims.indexes).tolist(), lambda stopped: stands(self._space(view(stopped)), rows))
         # Other nodes may do with only some of these.
         untried = needed[:] if 1 < len(needed) <= _TRIED_ONE_BY_ONE else []
         while untried:

@@ -6,8 +6,11 @@ from berth_core.decision import NONE, Source, decide
 from berth_core.model import Node, Rules, Shape
 from berth_core.node_cache import NodeCache
 from berth_core.pipeline import Pipeline
+from berth_core.plugins.builtin import REQUIRED_FILTERS
 from berth_core.plugins.strategies import RandomNodes
 from berth_core.sampling import Demand, SamplingPlan, take_sample
+
+REAL_FILTERS = Pipeline(filters=[plugin({}) for plugin in REQUIRED_FILTERS])
 
 
 def make_shape(rules=None, **requests):
