@@ -13,7 +13,18 @@ from rich.console import Console
 
 from berth.replay.errors import ReplayError
 from berth.replay.work_folder import is_in_memory
-from tests.benchmarks import copies, kubernetes, lone_job, postgresql, report, sweep, trace_replay, vela_testbed
+from tests.benchmarks import (
+    copies,
+    kubernetes,
+    lone_job,
+    pools,
+    postgresql,
+    ranking,
+    report,
+    sweep,
+    trace_replay,
+    vela_testbed,
+)
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 
 BENCHMARKS = {
@@ -23,6 +34,8 @@ BENCHMARKS = {
     "copies": copies,
     "lone-job": lone_job,
     "sweep": sweep,
+    "pools": pools,
+    "ranking": ranking,
     "kubernetes": kubernetes,
 }
 DEFAULT_RUNS = 3

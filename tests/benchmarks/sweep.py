@@ -7,16 +7,15 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from berth.replay.placement_watch import PlacementWatch
-from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh, private_mesh
+from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh
 from berth_api.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_QUEUED, JobFilter, JobSpec, JobTemplate, Manifest
 from berth_api.v1.submit_pb2 import CancelJobsRequest, GetJobRequest, SubmitJobsRequest
 from berth_submit.intake import MAX_JOBS
 from tests.benchmarks.figures import Figure, WrongResultError
+from tests.benchmarks.plain_fleet import JOBS_PER_NODE, NODE_CPUS, mesh_of, starts_in
 
 SIZE = 100_000
 SMALL_PARALLELISM = 20
-CLUSTERS, JOBS_PER_NODE = 4, 100
-NODE_CPUS = 128
 TARGET_CALLS = 5000
 
 
@@ -41,15 +40,7 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
 
 
 def _mesh(folder: Path) -> AbstractContextManager[PrivateMesh]:
-    folder.mkdir(mode=0o700)
-    clusters = []
-    for number in range(CLUSTERS):
-        nodes = folder / f"nodes-{number}.json"
-        capacity = {"cpu": str(NODE_CPUS), "memory": "512Gi", "pods": "110"}
-        names = [f"node-{number}-{index}" for index in range(SIZE // JOBS_PER_NODE // CLUSTERS)]
-        nodes.write_text(json.dumps([{"name": name, "capacity": capacity} for name in names]))
-        clusters.append({"name": f"sim-{number}", "connector": "simulated", "nodes": nodes})
-    return private_mesh({"clusters": clusters}, folder)
+    return mesh_of(folder, {"default": SIZE // JOBS_PER_NODE})
 
 
 def _sweep(parallelism: int, cpus: int) -> SubmitJobsRequest:
@@ -99,9 +90,7 @@ def _placement_rate(folder: Path, requests: Sequence[SubmitJobsRequest], indexes
             if (latest := watch.wait_for_more(placed, CALL_SECONDS)) == placed:
                 raise WrongResultError(f"placing stopped after {placed:,} of {SIZE:,} jobs")
             placed = latest
-    journals = folder.glob("clusters/*/journal*.jsonl")
-    lines = (json.loads(line) for journal in journals for line in journal.read_text().split("\n")[:-1])
-    starts = [line for line in lines if line["event"] == "start"]
+    starts = starts_in(folder)
     if {str(start["job"]) for start in starts} != watch.placed - groups:
         raise WrongResultError("the clusters did not start the jobs that were timed")
     if sorted(start.get("index", -1) for start in starts) != indexes:
