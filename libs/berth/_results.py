@@ -98,6 +98,7 @@ def explanation(response: submit_pb2.ExplainJobResponse) -> Explanation:
         remedy=response.remedy,
         rejections=tuple(map(_rejection, response.rejections)),
         fitting_nodes=response.fitting_nodes,
+        place=response.place or None,
     )
 
 

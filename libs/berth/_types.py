@@ -235,6 +235,7 @@ class Explanation:
     remedy: str
     rejections: tuple[NodeRejection, ...]
     fitting_nodes: int
+    place: int | None
 
 
 @dataclass(frozen=True, kw_only=True)

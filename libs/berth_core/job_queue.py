@@ -1,241 +1,298 @@
-"""A pool's queued jobs in rank order, with those that cannot start set aside by shape."""
+"""Hands out a pool's queued jobs in rank order, going past those that cannot start.
 
-import math
+A heap of users, by the rank of their next job, sits over a heap of lanes for each user. A lane holds one user's jobs
+of one need, so that all of them are passed over in one step.
+"""
+
+from collections import Counter
 from collections.abc import Iterable
-from enum import IntEnum
 from heapq import heapify, heappop, heappush, heapreplace
 from typing import Any, NamedTuple
 
-_GROWTH = 4  # After a wait, each success lets this many more jobs of the shape go.
-_FREE_ALLOWANCE = 4096
-_QUICK_RETRIES = 2
-_AFTER_PAUSE = 64  # A pause, unlike parking, does not mean that room is short.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
-# News of room costs one attempt for each parked shape. This spaces the news so that they cost at most 2,000 a second.
-_SECONDS_PER_PROBE = 0.0005
+from berth_core.pacing import Line, Need, Outcome, Pacing
+from berth_core.ranking import Account, Claim, Policy, Rank, Ranking
+
+_STEPS_PER_TAKE = 5000  # Bounds the time for which one pool keeps the process from the others.
+_FIRST_HORIZON = 64
 
 
-class Outcome(IntEnum):
-    """Numbered and explained as OutcomeKind in the protos."""
+class Lane(Claim):
+    __slots__ = ("heap", "jobs", "line", "listed")
 
-    LEFT_QUEUE = 1
-    NO_ROOM = 2
-    CROWDED = 3
-    CONFLICT = 4
-    BACK_OFF = 5
-
-
-class _Line:
-    """The jobs of one shape."""
-
-    __slots__ = ("allowance", "failures", "heap", "jobs", "listed", "resting", "shape", "wide")
-
-    def __init__(self, shape: bytes) -> None:
-        self.shape = shape
-        self.heap: list[_Entry] = []  # Entries of jobs that were removed stay until they surface.
-        self.jobs = 0  # Waiting or in flight.
-        self.listed: _Entry | None = None  # The entry that stands for this line among the heads.
-        self.allowance: float = math.inf  # How many more may go before an outcome comes back.
-        self.resting = False  # Parked or paused.
-        self.wide = False
-        self.failures = 0
-
-    def __lt__(self, other: object) -> bool:
-        return False  # Reached only when a job meets its own dead entry.
+    def __init__(self, account: Account, line: Line, weight: int) -> None:
+        super().__init__(account, line.amounts, weight)
+        self.line = line
+        self.hopeless = line.hopeless
+        self.heap: list[_Entry] = []  # Entries of jobs that have left stay until they surface.
+        self.jobs = 0  # Waiting, in flight or not.
+        self.listed: _Entry | None = None  # The entry that stands for this lane among its user's.
 
 
-_Entry = tuple[Any, int, _Line]  # Sort key, job id, line.
+_Entry = tuple[Any, int, Lane]
+_Turn = tuple[Rank, _Entry]
 
 
 class Batch(NamedTuple):
-    job_ids: list[int]
-    shape_indexes: list[int]
-    demands: list[tuple[bytes, int, bool]]  # Shape, number of jobs, wide.
+    job_ids: list[int]  # Of a gang, its own id alone.
+    demand_indexes: list[int]
+    demands: list[tuple[Need, int, bool]]  # Need, number of jobs, wide.
     news: int  # Give it back with the outcomes.
 
 
 class JobQueue:
+    """A job counts as waiting, in flight or not, until it is started or removed."""
+
     def __init__(self) -> None:
-        self._lines: dict[bytes, _Line] = {}
-        self._heads: list[_Entry] = []
-        self._waiting: dict[int, _Entry] = {}
+        self.ranking: Ranking[Lane] = Ranking()
+        self.pacing = Pacing(self._reopen)
+        self.lines: dict[Need, Line] = {}
+        self.over_quota: dict[Account, Line] = {}  # With the line of the first job that is kept back.
+        self.over_pool_quota: Line | None = None
+        self.not_before: dict[int, float] = {}
+        self._heads: dict[Account, list[_Entry]] = {}
+        self._turns: list[_Turn] = []
+        self._turn_of: dict[Account, _Turn] = {}
+        self._changed: set[Account] = set()
+        self._passed_over: dict[Line, list[Lane]] = {}
         self._in_flight: dict[int, _Entry] = {}
-        # Jobs that were added (or, with None, removed) in flight. That overrules their outcome.
-        self._overruled: dict[int, tuple[Any, bytes, float] | None] = {}
         self._delayed: list[tuple[float, _Entry]] = []
-        self._paused: list[tuple[float, _Line]] = []
-        self._parked: set[_Line] = set()
-        self._news = 0
-        self._news_pending = False
-        self._next_probe = 0.0
+        self._interrupted = False
 
     @property
     def in_flight(self) -> int:
         return len(self._in_flight)
 
     def __len__(self) -> int:
-        return len(self._waiting) + len(self._in_flight)
+        return len(self.ranking.waiting)
 
     def __contains__(self, job_id: int) -> bool:
-        return job_id in self._waiting or job_id in self._in_flight
+        return job_id in self.ranking.waiting
 
-    def add(self, job_id: int, key: Any, shape: bytes, not_before: float = 0.0) -> None:
-        if job_id in self._in_flight:
-            self._overruled[job_id] = key, shape, not_before
-            return
-        if job_id in self._waiting:
+    def set_policy(self, policy: Policy) -> None:
+        self.ranking.set_policy(policy)
+        self._changed.update(self._heads)
+
+    def set_hopeless(self, verdicts: Iterable[tuple[Line, bool]]) -> None:
+        accounts = set()
+        for line, hopeless in verdicts:
+            if line.hopeless != hopeless:
+                line.hopeless = hopeless
+                for lane in line.lanes.values():
+                    lane.hopeless = hopeless
+                    accounts.add(lane.account)
+        self.ranking.reweigh(accounts)
+        self._changed |= accounts
+
+    def add(self, job_id: int, user: str, key: Any, need: Need, not_before: float = 0.0) -> None:
+        """Queue a job, in place of whatever was known of it."""
+        if job_id in self.ranking.waiting or job_id in self.ranking.running:
             self.remove([job_id])
-        line = self._lines.get(shape)
+        line = self.lines.get(need)
         if line is None:
-            line = self._lines[shape] = _Line(shape)
-        line.jobs += 1
-        entry = self._waiting[job_id] = key, job_id, line
+            line = self.lines[need] = Line(need)
+            self.pacing.open.add(line)
+        lane = line.lanes.get(user)
+        if lane is None:
+            if len(self.ranking.accounts) == 1:  # A lone user's turn has no true rank.
+                self._changed.update(self._heads)
+            lane = line.lanes[user] = Lane(self.ranking.account(user), line, self.ranking.weigh(line.amounts))
+        lane.jobs += 1
+        entry = key, job_id, lane
+        self.ranking.add(entry)
+        self._changed.add(lane.account)
         if not_before:
+            self.not_before[job_id] = not_before
             heappush(self._delayed, (not_before, entry))
-        else:
-            heappush(line.heap, entry)
-            if line.heap[0] is not line.listed:
-                self._list(line)
+        elif job_id not in self._in_flight:
+            self._offer(entry)
+
+    def set_held(self, job_id: int, held: bool) -> None:
+        """A job for which room is kept can go where others of its shape cannot, so it gets a line of its own."""
+        if (entry := self.ranking.waiting.get(job_id)) is not None:
+            key, _, lane = entry
+            need = lane.line.need._replace(holder=job_id if held else 0)
+            self.add(job_id, lane.account.user, key, need, self.not_before.get(job_id, 0.0))
+
+    def start(self, job_ids: Iterable[int]) -> None:
+        """Count these jobs as running. Unknown ones are ignored, here and in `remove`."""
+        waiting = self.ranking.waiting
+        for job_id in job_ids:
+            if (entry := waiting.get(job_id)) is not None:
+                self.ranking.start(job_id)
+                self._leave(entry)
 
     def remove(self, job_ids: Iterable[int]) -> None:
+        waiting, running = self.ranking.waiting, self.ranking.running
         for job_id in job_ids:
-            if job_id in self._in_flight:
-                self._overruled[job_id] = None
-            elif (entry := self._waiting.pop(job_id, None)) is not None:
-                self._leave(entry[2], 1)
-
-    def note_room(self) -> None:
-        """There may be new room, so parked shapes get another try."""
-        self._news += 1
-        self._news_pending = True
+            if job_id in running:
+                self._changed.add(self.ranking.remove(job_id))
+            elif (entry := waiting.get(job_id)) is not None:
+                self.ranking.remove(job_id)
+                self._leave(entry)
 
     def note_stalled(self, job_ids: Iterable[int]) -> None:
-        """These attempts are slow to come back. Their shapes need not wait for them to send more."""
+        """These attempts are slow to come back. Their lines need not wait for them to send more."""
         for job_id in job_ids:
-            if (entry := self._in_flight.get(job_id)) is not None and not entry[2].resting:
-                entry[2].allowance += 1
-                self._list(entry[2])
+            if (entry := self._in_flight.get(job_id)) is not None and entry[2].line.lanes:
+                self.pacing.note_stalled(entry[2].line)
 
     def next_due(self) -> float | None:
         """Return the time at which `take` may find more although nothing else has happened."""
-        times = [timers[0][0] for timers in (self._delayed, self._paused) if timers]
-        if self._news_pending and self._parked:
-            times.append(self._next_probe)
-        return min(times, default=None)
+        if self._interrupted:
+            return 0.0
+        times = (self.pacing.next_due(), self._delayed[0][0] if self._delayed else None)
+        return min((time for time in times if time is not None), default=None)
 
     def take(self, now: float, max_jobs: int, max_shapes: int) -> Batch:
         """Return the next jobs in rank order. Each is in flight until it is settled."""
         self._advance(now)
-        heads, waiting, in_flight = self._heads, self._waiting, self._in_flight
+        turns, open_lines = self._turns, self.pacing.open
         job_ids: list[int] = []
-        shape_indexes: list[int] = []
-        lines: dict[_Line, int] = {}
-        while heads and len(job_ids) < max_jobs:
-            entry = heads[0]
-            _, job_id, line = entry
-            if entry is not line.listed:
-                heappop(heads)
+        indexes: list[int] = []
+        lines: dict[Line, int] = {}
+        horizon, cutoff, final = _FIRST_HORIZON, (0.0, 0, 0) if self.ranking.pool_quota else None, False
+        self.over_pool_quota, self._interrupted, steps = None, False, 0
+        while turns and open_lines and len(job_ids) < max_jobs:
+            turn = turns[0]
+            rank, entry = turn
+            lane = entry[2]
+            line = lane.line
+            if self._turn_of.get(lane.account) is not turn:
+                heappop(turns)
                 continue
-            if waiting.get(job_id) is entry:
-                if len(lines) == max_shapes and line not in lines:
+            if line.allowance > 0:
+                if cutoff is not None and rank >= cutoff:
+                    if final:
+                        self.over_pool_quota = line
+                        break
+                    cutoff, final = self.ranking.pool_cutoff(horizon)
+                    horizon *= 4
+                    continue
+                if line not in lines and lines and (line.alone or len(lines) == max_shapes):
                     break
-                in_flight[job_id] = waiting.pop(job_id)
-                job_ids.append(job_id)
-                shape_indexes.append(lines.setdefault(line, len(lines)))
+                self._in_flight[entry[1]] = entry
+                job_ids.append(entry[1])
+                indexes.append(lines.setdefault(line, len(lines)))
                 line.allowance -= 1
-            heappop(line.heap)
-            if line.heap and line.allowance > 0:
-                line.listed = line.heap[0]
-                heapreplace(heads, line.listed)
-            else:
-                line.listed = None
-                heappop(heads)
-        counts = [0] * len(lines)
-        for index in shape_indexes:
-            counts[index] += 1
-        return Batch(
-            job_ids, shape_indexes, [(line.shape, counts[i], line.wide) for line, i in lines.items()], self._news
-        )
+                if line.allowance <= 0:
+                    open_lines.discard(line)
+                if line.alone:
+                    max_jobs = 1
+            elif line.flowing:
+                break
+            elif (steps := steps + 1) > _STEPS_PER_TAKE:
+                self._interrupted = True
+                break
+            heappop(turns)
+            self._find_turn(lane.account)
+        counts = Counter(indexes)
+        demands = [(line.need, counts[index], line.wide) for line, index in lines.items()]
+        return Batch(job_ids, indexes, demands, self.pacing.news)
 
     def settle(self, job_ids: Iterable[int], outcome: Outcome, news: int, now: float) -> None:
-        settled: dict[_Line, int] = {}
-        left: dict[_Line, int] = {}
-        again = []
+        settled: dict[Line, int] = {}
         for job_id in job_ids:
-            entry = self._in_flight.pop(job_id)
-            line = entry[2]
+            sent = self._in_flight.pop(job_id)
+            line = sent[2].line
             settled[line] = settled.get(line, 0) + 1
-            if job_id in self._overruled:
-                if (added := self._overruled.pop(job_id)) is not None:
-                    again.append((job_id, *added))
-            elif outcome is not Outcome.LEFT_QUEUE:
-                self._waiting[job_id] = entry
-                heappush(line.heap, entry)
+            entry = self.ranking.waiting.get(job_id)
+            if entry is None or job_id in self.not_before:
                 continue
-            left[line] = left.get(line, 0) + 1
+            if entry is not sent or outcome is not Outcome.LEFT_QUEUE:  # Being added again overrules the outcome.
+                self._offer(entry)
         for line, count in settled.items():
-            if not line.resting:
-                self._learn(line, count, outcome, news, now)
-            self._list(line)
-        for line, count in left.items():
-            self._leave(line, count)
-        for job in again:
-            self.add(*job)
-
-    def _learn(self, line: _Line, count: int, outcome: Outcome, news: int, now: float) -> None:
+            if line.lanes:
+                self.pacing.learn(line, count, outcome, news, now)
         if outcome is Outcome.LEFT_QUEUE:
-            line.failures = 0
-            line.allowance += _GROWTH * count
-            if line.allowance > _FREE_ALLOWANCE:
-                line.allowance, line.wide = math.inf, False
-            return
-        line.wide |= outcome is not Outcome.CONFLICT
-        if outcome is Outcome.NO_ROOM:
-            line.allowance, line.resting, line.failures = 0, True, 0
-            self._parked.add(line)
-            # Room that appeared after the sample was taken must not be missed.
-            self._news_pending |= news != self._news
-            return
-        line.failures += 1
-        if outcome is Outcome.BACK_OFF or line.failures > _QUICK_RETRIES:
-            line.allowance, line.resting = 0, True
-            pause = min(_FIRST_PAUSE * 2 ** min(line.failures, 16), _LONGEST_PAUSE)
-            heappush(self._paused, (now + pause, line))
-        else:
-            line.allowance = count if line.allowance == math.inf else line.allowance + count
+            self.set_hopeless((line, False) for line in settled)
 
     def _advance(self, now: float) -> None:
         while self._delayed and self._delayed[0][0] <= now:
             entry = heappop(self._delayed)[1]
-            if self._waiting.get(entry[1]) is entry:
-                heappush(entry[2].heap, entry)
-                self._list(entry[2])
-        while self._paused and self._paused[0][0] <= now:
-            self._probe(heappop(self._paused)[1], _AFTER_PAUSE)
-        if self._news_pending and now >= self._next_probe:
-            self._news_pending = False
-            self._next_probe = now + len(self._parked) * _SECONDS_PER_PROBE
-            while self._parked:
-                self._probe(self._parked.pop(), 1)
+            if self.ranking.waiting.get(entry[1]) is entry:
+                del self.not_before[entry[1]]
+                if entry[1] not in self._in_flight:
+                    self._offer(entry)
+        self.pacing.advance(now)
+        while self._changed:
+            self._find_turn(self._changed.pop())
+        if len(self._turns) > 2 * len(self._turn_of) + 64:
+            self._turns = sorted(self._turn_of.values())
 
-    def _probe(self, line: _Line, jobs: int) -> None:
-        line.allowance, line.resting = jobs, False
-        self._list(line)
+    def _find_turn(self, account: Account) -> None:
+        """Rank a user's first job that may be tried."""
+        self.over_quota.pop(account, None)
+        entry = self._first_of(account)
+        if entry is not None:
+            ranking = self.ranking
+            if len(ranking.accounts) == 1 and not account.quota and not ranking.pool_quota:
+                turn = self._turn_of[account] = (0.0, 0, 0), entry
+                heappush(self._turns, turn)
+                return
+            ahead = account.waiting.before(entry)
+            if ranking.excess(entry, ahead) is None:
+                turn = self._turn_of[account] = ranking.rank(entry, ahead), entry
+                heappush(self._turns, turn)
+                return
+            self.over_quota[account] = entry[2].line
+        self._turn_of.pop(account, None)
 
-    def _list(self, line: _Line) -> None:
-        head = line.heap[0] if line.heap and line.allowance > 0 else None
-        if head is not line.listed:
-            line.listed = head
-            if head is not None:
-                heappush(self._heads, head)
+    def _first_of(self, account: Account) -> _Entry | None:
+        heads = self._heads.get(account)
+        while heads:
+            entry = heads[0]
+            _, job_id, lane = entry
+            if entry is not lane.listed:
+                heappop(heads)
+            elif job_id in self._in_flight or self.ranking.waiting.get(job_id) is not entry:
+                heappop(lane.heap)
+                if lane.heap:
+                    lane.listed = lane.heap[0]
+                    heapreplace(heads, lane.listed)
+                else:
+                    lane.listed = None
+                    heappop(heads)
+            elif lane.line.allowance > 0 or lane.line.flowing:
+                return entry
+            else:
+                lane.listed = None
+                heappop(heads)
+                self._passed_over.setdefault(lane.line, []).append(lane)
+        self._heads.pop(account, None)
+        return None
 
-    def _leave(self, line: _Line, count: int) -> None:
-        line.jobs -= count
-        if not line.jobs:
-            del self._lines[line.shape]
-            self._parked.discard(line)
-            line.heap, line.listed = [], None
-        elif len(line.heap) > 2 * line.jobs + 64:
-            line.heap = [entry for entry in line.heap if self._waiting.get(entry[1]) is entry]
-            heapify(line.heap)
-            self._list(line)
+    def _offer(self, entry: _Entry) -> None:
+        lane = entry[2]
+        heappush(lane.heap, entry)
+        # A lane that has jobs and is not listed has been passed over, and returns when its line opens.
+        if lane.heap[0] is not lane.listed and (lane.listed is not None or len(lane.heap) == 1):
+            self._list(lane)
+
+    def _list(self, lane: Lane) -> None:
+        lane.listed = lane.heap[0] if lane.heap else None
+        if lane.listed is not None:
+            heappush(self._heads.setdefault(lane.account, []), lane.listed)
+        self._changed.add(lane.account)
+
+    def _reopen(self, line: Line) -> None:
+        for lane in self._passed_over.pop(line, ()):
+            self._list(lane)
+
+    def _leave(self, entry: _Entry) -> None:
+        lane = entry[2]
+        self._changed.add(lane.account)
+        self.not_before.pop(entry[1], None)
+        lane.jobs -= 1
+        if not lane.jobs:
+            line = lane.line
+            lane.heap, lane.listed = [], None
+            del line.lanes[lane.account.user]
+            if not line.lanes:
+                del self.lines[line.need]
+                self._passed_over.pop(line, None)
+                self.pacing.forget(line)
+        elif len(lane.heap) > 2 * lane.jobs + 64:
+            lane.heap = [entry for entry in lane.heap if self.ranking.waiting.get(entry[1]) is entry]
+            heapify(lane.heap)
+            if lane.listed is not None:
+                self._list(lane)

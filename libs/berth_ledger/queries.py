@@ -189,17 +189,3 @@ def queued_gang(
     rows = transaction.query(f"{_QUEUED} WHERE id IN ?", gangs.waiting_members(transaction, gang_id, pool))
     queued = Queued(*zip(*rows, strict=True))
     return queued, cache.load(transaction, queued.template_ids)
-
-
-def queued_after(
-    transaction: Transaction, cache: TemplateCache, pool: str, after: int, limit: int
-) -> tuple[Queued, dict[int, StoredTemplate]]:
-    """Return the next of the pool's queued jobs, oldest first, with their templates."""
-    rows = transaction.query(
-        f"{_RELEASED} pool = ? AND id > ? AND finished_at IS NULL AND state = {JobState.QUEUED:d} ORDER BY id LIMIT ?",
-        pool,
-        after,
-        limit,
-    )
-    queued = Queued(*zip(*rows, strict=True))
-    return queued, cache.load(transaction, queued.template_ids)

@@ -99,6 +99,11 @@ class Fanout(Generic[Request, Response]):
         link.load += len(owed)
         link.requests.put_nowait(request)
 
+    def broadcast(self, request: Request) -> None:
+        """Send every copy a request that is owed no outcome."""
+        for link in self._links.values():
+            link.requests.put_nowait(request)
+
     async def _keep_link(self, address: str) -> None:
         call = self._method(self._channels.to(address))(wait_for_ready=True)
         link: _Link[Request] = _Link()

@@ -18,6 +18,7 @@ from berth_runtime.streams import Fanout, Outbox
 from berth_runtime.tasks import until_first_ends
 from berth_sampler.agents import Agent, Agents
 from berth_sampler.gathering import Gatherer
+from berth_sampler.standings import Standings
 
 _EXPLAIN_SECONDS = 4.0
 
@@ -27,6 +28,7 @@ class SamplerServicer:
         self._service = service
         self._agents = agents
         self._gatherer = Gatherer(service, agents)
+        self._standings = Standings()
 
     async def Schedule(self, requests: AsyncIterator[pb.ScheduleRequest], context: Context) -> None:
         await context.send_initial_metadata(())
@@ -56,22 +58,29 @@ class SamplerServicer:
 
         async def sample() -> None:
             async for request in requests:
+                if request.standings:
+                    self._standings.hear(request.standings)
+                    continue
                 self._service.counters["attempts"] += len(request.batch.job_ids)
                 await decisions.send(request.batch, await self._gatherer.gather(request.batch))
 
         room_changed(pool)
         self._agents.listeners.add(room_changed)
         try:
-            await until_first_ends(sample(), decisions.run(), news.drain(context.write))
+            with self._standings.stream(pool, news):
+                await until_first_ends(sample(), decisions.run(), news.drain(context.write))
         finally:
             self._agents.listeners.discard(room_changed)
+
+    async def GetStanding(self, request: pb.GetStandingRequest, context: Context) -> pb.GetStandingResponse:
+        return pb.GetStandingResponse(standing=await self._standings.ask(request.pool, request.job_id))
 
     async def ExplainShape(self, request: pb.ExplainShapeRequest, context: Context) -> pb.ExplainShapeResponse:
         selector = decode_shape(request.shape).rules.cluster_selector
         agents = [agent for agent in self._agents.all.values() if agent.may_match(selector)]
         response = pb.ExplainShapeResponse()
         samples = []
-        answers = await asyncio.gather(*(self._reasons(agent, request.shape) for agent in agents))
+        answers = await asyncio.gather(*(self._reasons(agent, request) for agent in agents))
         for agent, answer in zip(agents, answers, strict=True):
             if isinstance(answer, str):
                 response.silent_clusters[agent.name] = answer
@@ -91,16 +100,17 @@ class SamplerServicer:
             response.rejections.extend(verdict.rejections)
         return response
 
-    async def _reasons(self, agent: Agent, shape: bytes) -> ClusterSample | str:
+    async def _reasons(self, agent: Agent, question: pb.ExplainShapeRequest) -> ClusterSample | str:
         if agent.problem:
             return agent.problem
-        pool = decode_shape(shape).rules.pool
+        pool = decode_shape(question.shape).rules.pool
         request = SampleRequest(
-            demands=[Demand(shape=shape, count=1, wide=True)],
+            demands=[Demand(shape=question.shape, count=1, wide=True)],
             demand_indexes=[0],
             strategy=self._service.config.sampling_strategy,
             details=self._gatherer.needs_details(pool),
             pool=pool,
+            holder_ids=question.holder_ids,
             reasons=True,
         )
         try:

@@ -1,29 +1,25 @@
-"""Owns one pool's queue: mirrors it from the ledger, and keeps a bounded window of attempts in flight."""
+"""Feeds one pool's queue to the Samplers, keeping a bounded window of attempts in flight."""
 
-import asyncio
 import itertools
 import random
 import time
+from collections import Counter
 from dataclasses import dataclass
 
-from berth_api.v1 import attempt_pb2
+from berth_api.v1 import attempt_pb2, sampler_pb2
 from berth_api.v1.sampler_pb2 import ScheduleRequest, ScheduleResponse
 from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
-from berth_core.job_queue import Batch, JobQueue, Outcome
-from berth_core.model import JobState, decode_shape
-from berth_core.plugin_api import QueuedJob, Sort
+from berth_core.job_queue import Batch
+from berth_core.pacing import Outcome
 from berth_core.window import Window
-from berth_ledger import events, queries
-from berth_ledger.templates import StoredTemplate
 from berth_runtime.service import Service
 from berth_runtime.streams import Fanout
 from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.tracing import JobSpans
-from berth_submit.store import Store
+from berth_submit.queue_mirror import QueueMirror
 
 _BATCH_SHAPES = 256
 _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.
-_LOAD_PAGE = 20_000
 
 
 @dataclass(slots=True)
@@ -32,24 +28,22 @@ class _Flight:
     news: int
     sent_at: float
     spans: JobSpans
-    job_ids: list[int]
+    job_ids: list[int]  # As the queue knows them.
+    gang: bool
     active: bool = True
 
 
 class Dispatcher:
-    def __init__(self, service: Service, store: Store, sort: Sort, pool: str, fence: int) -> None:
+    def __init__(self, service: Service, mirror: QueueMirror) -> None:
         self._tracer = service.tracer
-        self._store = store
-        self._sort = sort
-        self._pool = pool
-        self._fence = fence
+        self._mirror = mirror
+        self._pool = mirror.pool.name
+        self._queue = mirror.queue
+        self._changed = mirror.changed
         self._decisions = service.roster.decisions
-        self._queue = JobQueue()
         self._window = Window()
         self._sequence = itertools.count()
-        self._traceparents: dict[int, str] = {}
         self._flights: dict[int, _Flight] = {}
-        self._changed = asyncio.Event()
         self._samplers: Fanout[ScheduleRequest, ScheduleResponse] = Fanout(
             "Sampler",
             service.channels,
@@ -57,54 +51,11 @@ class Dispatcher:
             lambda channel: SamplerServiceStub(channel).Schedule,
             self._hear,
             self._settle,
-            greeting=ScheduleRequest(pool=pool),
+            greeting=ScheduleRequest(pool=self._pool),
         )
 
     async def run(self) -> None:
-        ledger = self._store.ledger
-        cursor = await ledger.read(events.latest)
-        last = 0
-        while True:
-            queued, templates = await ledger.read(
-                queries.queued_after, self._store.templates, self._pool, last, _LOAD_PAGE
-            )
-            self._add(queued, templates)
-            if len(queued.ids) < _LOAD_PAGE:
-                break
-            last = queued.ids[-1]
-        await until_first_ends(self._follow_ledger(cursor), self._samplers.run(), self._send_batches())
-
-    async def _follow_ledger(self, cursor: int) -> None:
-        while True:
-            arrived: list[int] = []
-            for event in await self._store.feed.after(cursor):
-                cursor = event.id
-                if event.kind in (JobState.QUEUED, events.RELEASED):
-                    arrived += event.job_ids
-                elif event.kind in (JobState.CANCELLED, JobState.FAILED):
-                    self._queue.remove(event.job_ids)
-                    for job_id in self._traceparents.keys() & event.job_ids:
-                        del self._traceparents[job_id]
-                if len(arrived) >= _LOAD_PAGE:
-                    break
-            if arrived:
-                self._add(
-                    *await self._store.ledger.read(queries.queued_among, self._store.templates, self._pool, arrived)
-                )
-
-    def _add(self, queued: queries.Queued, templates: dict[int, StoredTemplate]) -> None:
-        kinds = {key: (each.priority, each.shape, decode_shape(each.shape)) for key, each in templates.items()}
-        add, sort_key = self._queue.add, self._sort.sort_key
-        for job_id, owner, template_id, not_before in zip(
-            queued.ids, queued.owners, queued.template_ids, queued.not_before, strict=True
-        ):
-            priority, encoded, shape = kinds[template_id]
-            add(job_id, sort_key(QueuedJob(job_id, priority, owner, shape)), encoded, not_before)
-        if any(queued.traceparents):
-            self._traceparents |= {
-                i: parent for i, parent in zip(queued.ids, queued.traceparents, strict=True) if parent
-            }
-        self._changed.set()
+        await until_first_ends(self._samplers.run(), self._send_batches())
 
     async def _send_batches(self) -> None:
         while True:
@@ -121,33 +72,43 @@ class Dispatcher:
                 [each.owed for each in active], ahead, len(self._queue) - ahead, rivals=rivals
             )
             due = active[0].sent_at + _ACTIVE_SECONDS if active else None
-            if room:
+            if room and self._mirror.active:
                 batch = self._queue.take(now, room, _BATCH_SHAPES)
                 if batch.job_ids:
                     await self._send(batch, ahead, now)
                     continue
-                due = min(filter(None, (due, self._queue.next_due())), default=None)
+                due = min((each for each in (due, self._queue.next_due()) if each is not None), default=None)
             await wait_for_event(self._changed, None if due is None else max(due - now, 0.001))
 
     async def _send(self, batch: Batch, jobs_ahead: int, now: float) -> None:
-        traced = self._traceparents
-        parents = {job_id: traced[job_id] for job_id in batch.job_ids if job_id in traced} if traced else {}
-        spans = self._tracer.start(
-            "attempt", parents, {"berth.pool": self._pool, "berth.batch_size": len(batch.job_ids)}
-        )
-        for job_id in parents:
-            spans.set(job_id, {"berth.job.id": str(job_id)})
         request = ScheduleRequest()
         message = request.batch
-        message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._fence
+        message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._mirror.fence
         message.jobs_ahead, message.sequence = jobs_ahead, next(self._sequence) % 2**32
         self._window.note_batch()
-        message.job_ids.extend(batch.job_ids)
-        message.demand_indexes.extend(batch.shape_indexes)
+        traced = self._mirror.traceparents
+        parents = {job_id: traced[job_id] for job_id in batch.job_ids if job_id in traced} if traced else {}
+        first, _, wide = batch.demands[0]
+        message.held = bool(first.holder)
+        if first.gang:
+            message.gang.id, message.gang.topology_key = batch.job_ids[0], first.topology_key
+            message.job_ids.extend(self._mirror.job_ids(message.gang.id))
+            message.demand_indexes.extend(first.shape_indexes)
+            counts = Counter(first.shape_indexes)
+            for index, shape in enumerate(first.shapes):
+                message.demands.add(shape=shape, count=counts[index], wide=wide)
+            parents = {message.job_ids[0]: parents[message.gang.id]} if parents else {}
+        else:
+            message.job_ids.extend(batch.job_ids)
+            message.demand_indexes.extend(batch.demand_indexes)
+            for need, count, wide in batch.demands:
+                message.demands.add(shape=need.shapes[0], count=count, wide=wide or message.held)
+        size = len(message.job_ids)
+        spans = self._tracer.start("attempt", parents, {"berth.pool": self._pool, "berth.batch_size": size})
+        for job_id in parents:
+            spans.set(job_id, {"berth.job.id": str(job_id)})
         message.traceparents.update(spans.traceparents)
-        for shape, count, wide in batch.demands:
-            message.demands.add(shape=shape, count=count, wide=wide)
-        self._flights[message.id] = _Flight(len(batch.job_ids), batch.news, now, spans, batch.job_ids)
+        self._flights[message.id] = _Flight(size, batch.news, now, spans, batch.job_ids, first.gang)
         await self._samplers.send(message, request)
 
     def _hear(self, response: ScheduleResponse) -> None:
@@ -155,21 +116,31 @@ class Dispatcher:
             self._window.headroom = response.headroom
             self._changed.set()
         if response.room_changed:
-            self._queue.note_room()
+            self._queue.pacing.note_room()
             self._changed.set()
         for outcome in response.outcomes:
             self._settle(outcome)
+        if response.standings_wanted:
+            self._samplers.broadcast(ScheduleRequest(standings=map(self._standing, response.standings_wanted)))
+
+    def _standing(self, job_id: int) -> sampler_pb2.Standing:
+        message = sampler_pb2.Standing(job_id=job_id)
+        if standing := self._queue.ranking.standing(job_id):
+            message.place, message.waiting, message.dru = standing[:3]
+            if excess := standing.excess:
+                message.excess.pool_wide, message.excess.resource = excess.pool_wide, excess.resource
+                for field in ("asked", "used", "ahead", "limit"):
+                    setattr(message.excess, field, min(getattr(excess, field), 2**63 - 1))
+        return message
 
     def _settle(self, message: attempt_pb2.Outcome) -> None:
         flight, outcome, job_ids = self._flights[message.batch_id], Outcome(message.kind), message.job_ids[:]
-        self._queue.settle(job_ids, outcome, flight.news, time.time())
+        flight.owed -= len(job_ids)
+        if not (flight.gang and flight.owed):
+            self._queue.settle(flight.job_ids if flight.gang else job_ids, outcome, flight.news, time.time())
         if outcome is Outcome.CONFLICT:
             self._window.note_conflict()
         flight.spans.end({"berth.outcome": outcome.name.lower()}, job_ids)
-        for job_id in flight.spans.traceparents.keys() & job_ids:
-            if job_id not in self._queue:
-                self._traceparents.pop(job_id, None)
-        flight.owed -= len(job_ids)
         if not flight.owed:
             del self._flights[message.batch_id]
         self._changed.set()

@@ -1,31 +1,32 @@
-"""Says why a job is in its state. For a queued job, it asks the fleet as it is now."""
+"""Says why a job is in its state."""
 
 import math
 import time
 
 from berth_api.v1 import submit_pb2 as pb
-from berth_api.v1.sampler_pb2 import ExplainShapeRequest
-from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
-from berth_core import reasons
-from berth_core.errors import UnavailableError
-from berth_core.model import EndReason, JobState, decode_shape
+from berth_core.model import EndReason, JobState
 from berth_ledger import groups
 from berth_ledger.queries import JobRow, Members, RunRow, StoredJob
 from berth_ledger.schema import Stopping
 from berth_runtime.service import Service
-from berth_runtime.wire import read_tallies, write_tallies
+from berth_submit.explaining_waits import explain_wait
 from berth_submit.fleet import Fleet
 from berth_submit.store import Store
 from berth_submit.views import write_state
 
-_ANSWER_SECONDS = 10.0
-
 
 async def explain(service: Service, store: Store, fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
-    if job.members is not None:
-        response = await _group(service, store, job.row, job.members)
+    if job.row.held and job.row.group_id and job.row.state == JobState.QUEUED:
+        group = await store.job(job.row.group_id)
+        if group.members and group.members.group.plan.gang:
+            response = await _group(service, store, group, group.members)
+            response.summary = f"it starts with its gang {group.row.id}: {response.summary}"
+        else:
+            response = _held_back(job.row)
+    elif job.members is not None:
+        response = await _group(service, store, job, job.members)
     elif job.row.state == JobState.QUEUED:
-        response = await _queued(service, job)
+        response = await _queued(service, store, job)
     elif job.row.finished_at is None:
         response = await _live(fleet, job)
     else:
@@ -34,14 +35,23 @@ async def explain(service: Service, store: Store, fleet: Fleet, job: StoredJob) 
     return response
 
 
-async def _group(service: Service, store: Store, row: JobRow, members: Members) -> pb.ExplainJobResponse:
+async def _group(service: Service, store: Store, group: StoredJob, members: Members) -> pb.ExplainJobResponse:
+    row = group.row
     parts = [", ".join(f"{count:,} {JobState(state).name.lower()}" for state, count in sorted(members.counts.items()))]
     response = pb.ExplainJobResponse()
     if row.stopping:
         parts.append(_who_stopped_it(row))
+    elif members.group.plan.gang:
+        parts += [row.message] if row.message else []
+        if not row.held and row.state == JobState.QUEUED:
+            if (seconds := math.ceil(row.not_before - time.time())) > 0:
+                response.reason, response.summary = pb.WAIT_REASON_DELAYED, f"it is tried again in {seconds} s"
+            else:
+                response = await explain_wait(service, store, group)
+            parts.append(response.summary)
     elif waiting := await store.ledger.read(groups.first_released, row.id):
         member = await store.job(waiting)
-        response = await _queued(service, member)
+        response = await _queued(service, store, member)
         parts.append(f"index {member.row.member_index}: {response.summary}")
     elif JobState.QUEUED in members.counts:
         response.reason = pb.WAIT_REASON_PARALLELISM
@@ -55,11 +65,13 @@ async def _group(service: Service, store: Store, row: JobRow, members: Members) 
     return response
 
 
-async def _queued(service: Service, job: StoredJob) -> pb.ExplainJobResponse:
-    if job.row.held:
-        summary = f"as many members of group {job.row.group_id} are under way as its parallelism allows"
-        remedy = "It starts when the members before it have ended."
-        return pb.ExplainJobResponse(reason=pb.WAIT_REASON_PARALLELISM, summary=summary, remedy=remedy)
+def _held_back(row: JobRow) -> pb.ExplainJobResponse:
+    summary = f"as many members of group {row.group_id} are under way as its parallelism allows"
+    remedy = "It starts when the members before it have ended."
+    return pb.ExplainJobResponse(reason=pb.WAIT_REASON_PARALLELISM, summary=summary, remedy=remedy)
+
+
+async def _queued(service: Service, store: Store, job: StoredJob) -> pb.ExplainJobResponse:
     if job.row.message:
         remedy = "Berth tries again every few seconds. Free or raise that limit, or cancel the job."
         return pb.ExplainJobResponse(
@@ -68,36 +80,7 @@ async def _queued(service: Service, job: StoredJob) -> pb.ExplainJobResponse:
     if job.runs and (seconds := math.ceil(job.row.not_before - time.time())) > 0:
         summary = f"it is tried again in {seconds} s; its last run {_how_it_ended(job.runs[-1])}"
         return pb.ExplainJobResponse(reason=pb.WAIT_REASON_DELAYED, summary=summary)
-    question = ExplainShapeRequest(shape=job.template.shape)
-    try:
-        answer = await service.channels.ask_any(
-            "Sampler",
-            service.roster.samplers.now,
-            lambda channel: SamplerServiceStub(channel).ExplainShape(question, timeout=_ANSWER_SECONDS),
-        )
-    except UnavailableError as error:
-        remedy = "Start that service, or read its log. The job is kept."
-        return pb.ExplainJobResponse(reason=pb.WAIT_REASON_OUT_OF_CONTACT, summary=str(error), remedy=remedy)
-
-    tallies = reasons.merge(read_tallies(answer.rejections))
-    response = pb.ExplainJobResponse(rejections=write_tallies(tallies), fitting_nodes=answer.fitting_nodes)
-    if answer.fitting_nodes:
-        nodes = reasons.counted(
-            f"{answer.fitting_nodes:,} node{'s' * (answer.fitting_nodes > 1)}", "have room", answer.fitting_nodes == 1
-        )
-        response.reason, response.summary = pb.WAIT_REASON_IN_LINE, f"{nodes} for it, and its turn is coming"
-    elif answer.silent_clusters:
-        parts = [f'cluster "{name}" takes no jobs ({why})' for name, why in sorted(answer.silent_clusters.items())]
-        response.reason = pb.WAIT_REASON_OUT_OF_CONTACT
-        response.summary = "; ".join([reasons.summarise(tallies), *parts] if tallies else parts)
-        response.remedy = 'Check that the agent runs and can be reached; "berth clusters" shows which are in contact.'
-    elif not answer.answered_clusters:
-        response.reason, response.summary = pb.WAIT_REASON_NO_CLUSTER, "no cluster matches its cluster selector"
-        response.remedy = 'Add such a cluster, or submit it with another selector; "berth clusters" shows the labels.'
-    else:
-        response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, reasons.summarise(tallies)
-        response.remedy = reasons.remedy(decode_shape(job.template.shape), tallies)
-    return response
+    return await explain_wait(service, store, job)
 
 
 async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:

@@ -10,16 +10,16 @@ from berth_ledger.feed import EventFeed
 from berth_ledger.opening import open_ledger
 from berth_ledger.templates import TemplateCache
 from berth_runtime.gate import Gate
-from berth_runtime.plugin_loader import Plugins
+from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_submit.admin import AdminServicer
 from berth_submit.backlog import Backlog
 from berth_submit.credentials import Credentials
-from berth_submit.dispatcher import Dispatcher
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake import MAX_REQUEST_BYTES
+from berth_submit.pool_owner import own_pool
 from berth_submit.servicer import SubmitServicer
 from berth_submit.sharing import SharingServicer, store_pools
 from berth_submit.store import Store
@@ -27,7 +27,7 @@ from berth_submit.tokens import TokenServicer
 
 
 async def serve(service: Service) -> None:
-    sort = Plugins(service.config).sort()
+    plugins = PerPool(service.config, lambda each: each)
     async with contextlib.AsyncExitStack() as stack:
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
@@ -51,7 +51,9 @@ async def serve(service: Service) -> None:
         )
 
         async def dispatch(pool: str, fence: int) -> None:
-            await keep_running(f"the queue of pool {pool}", lambda: Dispatcher(service, store, sort, pool, fence).run())
+            await keep_running(
+                f"the queue of pool {pool}", lambda: own_pool(service, store, plugins[pool], pool, fence)
+            )
 
         await until_first_ends(
             store.feed.run(),

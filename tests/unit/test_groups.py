@@ -15,7 +15,7 @@ class Sweep:
         self.first = self.id + 1
 
     def released(self):
-        queued, _ = self.books.read(queries.queued_after, TemplateCache(), "main", 0, 1000)
+        queued, _ = self.books.read(queries.queued_among, TemplateCache(), "main", range(1000))
         return list(queued.completion_indexes)
 
     def start(self, *indexes):

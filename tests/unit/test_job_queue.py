@@ -2,72 +2,79 @@ import random
 
 import pytest
 
-from berth_core.job_queue import JobQueue, Outcome
+from berth_core.job_queue import JobQueue
+from berth_core.pacing import Need, Outcome
+from tests.support.core import make_shape
+
+NEEDS = [Need((make_shape(cpu=cpu).encode(),)) for cpu in range(1, 5)]
+A, B, SMALL, BIG = NEEDS
 
 
 def queue_of(*jobs):
     queue = JobQueue()
     for job_id, (priority, shape) in enumerate(jobs):
-        queue.add(job_id, -priority, shape)
+        queue.add(job_id, "ada", -priority, shape)
     return queue
 
 
 def attempt(queue, outcome, now=0.0, limit=1000):
     batch = queue.take(now, limit, 100)
     queue.settle(batch.job_ids, outcome, batch.news, now)
+    if outcome is Outcome.LEFT_QUEUE:
+        queue.start(batch.job_ids)
     return batch.job_ids
 
 
 def test_higher_priority_goes_first_and_then_the_older_job():
-    batch = queue_of((50, b"a"), (90, b"b"), (50, b"b"), (90, b"a")).take(0, 10, 10)
-    assert (batch.job_ids, batch.shape_indexes) == ([1, 3, 0, 2], [0, 1, 1, 0])
-    assert batch.demands == [(b"b", 2, False), (b"a", 2, False)]
+    batch = queue_of((50, A), (90, B), (50, B), (90, A)).take(0, 10, 10)
+    assert (batch.job_ids, batch.demand_indexes) == ([1, 3, 0, 2], [0, 1, 1, 0])
+    assert batch.demands == [(B, 2, False), (A, 2, False)]
 
 
 def test_a_parked_shape_costs_nothing_until_there_is_room_and_then_goes_a_few_at_a_time():
-    queue = queue_of(*[(50, b"big")] * 100)
+    queue = queue_of(*[(50, BIG)] * 100)
     attempt(queue, Outcome.NO_ROOM)
-    queue.add(100, -50, b"small")
-    queue.add(101, -50, b"big")
+    queue.add(100, "ada", -50, SMALL)
+    queue.add(101, "ada", -50, BIG)
     assert attempt(queue, Outcome.LEFT_QUEUE, now=1e6) == [100]
     assert queue.next_due() is None
-    queue.note_room()
+    queue.pacing.note_room()
     assert [len(attempt(queue, Outcome.LEFT_QUEUE, now=1e6)) for _ in range(5)] == [1, 4, 16, 64, 16]
 
 
 def test_room_that_appears_during_an_attempt_is_not_missed():
-    queue = queue_of((50, b"a"))
+    queue = queue_of((50, A))
     batch = queue.take(0, 10, 10)
-    queue.note_room()
+    queue.pacing.note_room()
     queue.take(0, 10, 10)
     queue.settle([0], Outcome.NO_ROOM, batch.news, 0)
     assert queue.take(0, 10, 10).job_ids == [0]
 
 
 def test_a_timeout_pauses_a_shape_and_never_parks_it():
-    queue = queue_of((50, b"a"))
+    queue = queue_of((50, A))
     attempt(queue, Outcome.BACK_OFF)
     assert queue.take(0, 10, 10).job_ids == []
-    assert queue.take(queue.next_due(), 10, 10).demands == [(b"a", 1, True)]
+    assert queue.take(queue.next_due(), 10, 10).demands == [(A, 1, True)]
 
 
 def test_a_job_that_is_queued_again_before_its_outcome_arrives_is_kept():
-    queue = queue_of((50, b"a"))
+    queue = queue_of((50, A))
     batch = queue.take(0, 10, 10)
-    queue.add(0, -50, b"a", not_before=5)
+    queue.add(0, "ada", -50, A, not_before=5)
     queue.settle([0], Outcome.LEFT_QUEUE, batch.news, 0)
     assert (queue.take(4, 10, 10).job_ids, queue.take(5, 10, 10).job_ids) == ([], [0])
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_no_job_is_lost_or_in_flight_twice(seed):
-    dice = random.Random(seed)
+    dice, users = random.Random(seed), 1 + seed % 5
     queue, queued, flights, now = JobQueue(), set(), [], 0.0
     for _ in range(400):
         now += dice.random() * 0.02
         job_id, step = dice.randrange(40), dice.random()
         if step < 0.35:
-            queue.add(job_id, job_id % 3, b"%d" % (job_id % 4), dice.choice([0, 0, now + 0.1]))
+            queue.add(job_id, f"user{job_id % users}", job_id % 3, NEEDS[job_id % 4], dice.choice([0, 0, now + 0.1]))
             queued.add(job_id)
             for _, _, requeued in flights:
                 requeued.add(job_id)
@@ -75,7 +82,7 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
             queue.remove([job_id])
             queued.discard(job_id)
         elif step < 0.5:
-            queue.note_room()
+            queue.pacing.note_room()
         elif step < 0.75:
             batch = queue.take(now, dice.randint(1, 8), 3)
             assert set(batch.job_ids) <= queued - {each for job_ids, _, _ in flights for each in job_ids}
@@ -86,18 +93,19 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
             queue.settle(job_ids, outcome, news, now)
             if outcome is Outcome.LEFT_QUEUE:
                 queued -= set(job_ids) - requeued
+                queue.start(set(job_ids) - requeued)
     for job_ids, news, _ in flights:
         queue.settle(job_ids, Outcome.CONFLICT, news, now)
-    queue.note_room()
+    queue.pacing.note_room()
     drained = [job_id for turn in range(1, 12) for job_id in attempt(queue, Outcome.LEFT_QUEUE, now + 10 * turn)]
     assert sorted(drained) == sorted(queued)
     assert len(queue) == 0
 
 
 def test_an_attempt_that_stalls_does_not_hold_up_the_rest_of_its_shape():
-    queue = queue_of(*[(50, b"a")] * 3)
+    queue = queue_of(*[(50, A)] * 3)
     attempt(queue, Outcome.NO_ROOM)
-    queue.note_room()
+    queue.pacing.note_room()
     assert [queue.take(0, 10, 10).job_ids for _ in range(2)] == [[0], []]
     queue.note_stalled([0])
     assert queue.take(0, 10, 10).job_ids == [1]

@@ -1,0 +1,147 @@
+"""How many jobs of one need may be tried at once, given how their earlier attempts ended."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from berth_core.limits import charge_of
+from berth_core.model import decode_shape
+
+_GROWTH = 4  # After a wait, each success lets this many more jobs of the line go.
+_FREE_ALLOWANCE = 4096
+_QUICK_RETRIES = 2
+_AFTER_PAUSE = 64  # A pause, unlike parking, does not mean that room is short.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
+# Lines that compete for freed room each send enough jobs that rank decides who gets it, and not one each.
+_RIVAL_PROBE, _PROBE_BUDGET = 32, 1000
+# News of room costs an attempt for each parked line, and a look at each of its users. These space the news.
+_SECONDS_PER_PROBE, _SECONDS_PER_LANE = 0.0005, 0.00002
+
+
+class Outcome(IntEnum):
+    """Numbered and explained as OutcomeKind in the protos."""
+
+    LEFT_QUEUE = 1
+    NO_ROOM = 2
+    CROWDED = 3
+    CONFLICT = 4
+    BACK_OFF = 5
+
+
+class Need(NamedTuple):
+    """What a job or a gang needs. Those with equal needs can take each other's place."""
+
+    shapes: tuple[bytes, ...]
+    shape_indexes: tuple[int, ...] = (0,)  # For each member of a gang.
+    gang: bool = False
+    topology_key: str = ""
+    holder: int = 0  # The job's own id, if room is kept for it.
+
+    def charge(self) -> Counter[str]:
+        total = Counter[str]()
+        for index, count in Counter(self.shape_indexes).items():
+            total.update(charge_of(decode_shape(self.shapes[index]), count))
+        return total
+
+
+class Line:
+    """The waiting jobs of one need."""
+
+    __slots__ = ("allowance", "alone", "amounts", "failures", "flowing", "hopeless", "lanes", "need", "resting", "wide")
+
+    def __init__(self, need: Need) -> None:
+        self.need = need
+        self.amounts = need.charge()
+        self.alone = need.gang or bool(need.holder)  # Each travels as a batch of its own.
+        self.lanes: dict[str, Any] = {}  # By user.
+        self.allowance: float = math.inf  # How many more may go before an outcome comes back.
+        self.resting = False  # Parked or paused.
+        self.flowing = False  # Its last outcome was a success, so lower ranks wait for its next.
+        self.hopeless = False
+        self.wide = False
+        self.failures = 0
+
+
+class Pacing:
+    def __init__(self, on_open: Callable[[Line], None]) -> None:
+        self._on_open = on_open
+        self.open: set[Line] = set()  # Those with an allowance.
+        self.parked: set[Line] = set()
+        self.news = 0
+        self._paused: dict[Line, float] = {}
+        self._news_pending = False
+        self._next_probe = 0.0
+
+    def forget(self, line: Line) -> None:
+        self.open.discard(line)
+        self.parked.discard(line)
+        self._paused.pop(line, None)
+
+    def note_room(self) -> None:
+        self.news += 1
+        self._news_pending = True
+
+    def note_stalled(self, line: Line) -> None:
+        if not line.resting:
+            line.flowing = False
+            self._allow(line, line.allowance + 1)
+
+    def next_due(self) -> float | None:
+        probe = [self._next_probe] if self._news_pending and self.parked else []
+        return min([*self._paused.values(), *probe], default=None)
+
+    def learn(self, line: Line, count: int, outcome: Outcome, news: int, now: float) -> None:
+        if line.resting:
+            return
+        line.flowing = outcome is Outcome.LEFT_QUEUE
+        if line.flowing:
+            line.failures = 0
+            self._allow(line, line.allowance + _GROWTH * count)
+            if line.allowance > _FREE_ALLOWANCE:
+                line.allowance, line.wide = math.inf, False
+            return
+        line.wide |= outcome is not Outcome.CONFLICT
+        if outcome is Outcome.NO_ROOM:
+            self._rest(line)
+            line.failures = 0
+            self.parked.add(line)
+            # Room that appeared after the sample was taken must not be missed.
+            self._news_pending |= news != self.news
+            return
+        line.failures += 1
+        if outcome is Outcome.BACK_OFF or line.failures > _QUICK_RETRIES:
+            self._rest(line)
+            self._paused[line] = now + min(_FIRST_PAUSE * 2 ** min(line.failures, 16), _LONGEST_PAUSE)
+        else:
+            self._allow(line, count if line.allowance == math.inf else line.allowance + count)
+
+    def advance(self, now: float) -> None:
+        waking = [line for line, until in self._paused.items() if until <= now]
+        if self._news_pending and now >= self._next_probe:
+            self._news_pending = False
+            parked, self.parked = self.parked, set()
+            self._next_probe = now + sum(_SECONDS_PER_PROBE + len(line.lanes) * _SECONDS_PER_LANE for line in parked)
+            if parked:
+                # One that has paused once must not lose the room to lower ranks. More pauses point to a fault.
+                waking = [
+                    line for line, until in self._paused.items() if until <= now or line.failures <= _QUICK_RETRIES
+                ]
+            rivals = len(parked) + len(waking) + len(self.open)
+            jobs = max(min(_RIVAL_PROBE, _PROBE_BUDGET // rivals), 1) if rivals > 1 else 1
+            for line in parked:
+                self._allow(line, 1 if line.alone else jobs)
+        for line in waking:
+            del self._paused[line]
+            self._allow(line, 1 if line.alone else _AFTER_PAUSE)
+
+    def _allow(self, line: Line, allowance: float) -> None:
+        line.allowance, line.resting = allowance, False
+        if line not in self.open:
+            self.open.add(line)
+            self._on_open(line)
+
+    def _rest(self, line: Line) -> None:
+        line.allowance, line.resting = 0, True
+        self.open.discard(line)

@@ -1,0 +1,169 @@
+"""Makes room for the first jobs of a pool's queue, by evicting jobs that are far over their user's share."""
+
+import asyncio
+import functools
+import itertools
+import logging
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_api.v1.attempt_pb2 import Hold
+from berth_core.limits import charge_of
+from berth_core.model import decode_shape
+from berth_core.pacing import Need
+from berth_core.preemption import Round, Tenant, Victim
+from berth_ledger import queue_rows
+from berth_ledger.holds import HoldKind
+from berth_ledger.queue_rows import LiveRun
+from berth_ledger.room_making import Grant
+from berth_runtime.config import Preemption
+from berth_submit.queue_mirror import QueueMirror
+from berth_submit.room_finder import RoomFinder, seeker_of
+
+log = logging.getLogger(__name__)
+
+
+class Preemptor:
+    def __init__(self, mirror: QueueMirror, finder: RoomFinder, settings: Preemption) -> None:
+        self._mirror = mirror
+        self._ranking = mirror.queue.ranking
+        self._finder = finder
+        self._settings = settings
+        # A victim's DRU can drop below that of the job for which it left. It must not take its place back.
+        self._evicted_for: dict[int, set[int]] = {}
+        # These last for one round, and `_leaving` and `_claims` are by cluster.
+        self._runs: defaultdict[int, list[LiveRun]] = defaultdict(list)
+        self._leaving: defaultdict[str, list[str]] = defaultdict(list)
+        self._claims: defaultdict[str, list[Hold]] = defaultdict(list)
+
+    async def run(self, turn: asyncio.Lock) -> None:
+        while True:
+            await asyncio.sleep(self._settings.interval_seconds)
+            if self._mirror.active and self._ranking.waiting:
+                async with turn:
+                    try:
+                        await self._go_round()
+                    finally:
+                        for each in (self._runs, self._leaving, self._claims):
+                            each.clear()
+
+    async def _go_round(self) -> None:
+        settings, waiting = self._settings, self._ranking.waiting
+        tenants = await self._read_tenants()
+        promised = await self._review_holds()
+        tenants += [self._as_tenant(job_id)._replace(evictable=False) for job_id in promised if job_id in waiting]
+        self._evicted_for = {
+            job: others for job, others in self._evicted_for.items() if job in waiting or job in self._runs
+        }
+        state = Round(self._ranking.policy, settings.safe_dru_threshold, settings.min_dru_diff, tenants)
+        in_order = (entry for _, entry in self._ranking.in_order(within_quota=False))
+        seekers = (each for each in in_order if each[1] not in promised and each[1] not in self._runs)
+        head = [
+            (self._as_tenant(job_id), lane.line.need)
+            for _, job_id, lane in itertools.islice(seekers, settings.max_preemption)
+        ]
+        if not any(state.victims_for(job) for job, _ in head):
+            return
+        for job, need in head:
+            ready = job.id in waiting and job.id not in self._mirror.queue.not_before
+            victims = await self._make_room(state, job, need) if ready else None
+            if victims is None:
+                state.pass_over(job)
+            else:
+                state.admit(job, victims)
+
+    async def _read_tenants(self) -> list[Tenant]:
+        store = self._mirror.store
+        runs, templates = await store.ledger.read(queue_rows.live_runs, store.templates, self._mirror.pool.name)
+        charges = {key: charge_of(decode_shape(template.shape)) for key, template in templates.items()}
+        for run in runs:
+            self._runs[run.unit_id].append(run)
+        tenants = []
+        for unit_id, members in self._runs.items():
+            first = members[0]
+            if any(run.stopping for run in members):
+                self._leaving[first.cluster] += [run.uid for run in members]
+                continue
+            amounts = charges[first.template_id]
+            if len(members) > 1:
+                amounts = sum((charges[run.template_id] for run in members), Counter())
+            key = self._mirror.sort_key(unit_id, first.owner, templates[first.template_id])
+            tenants.append(Tenant(key, first.recorded_at, unit_id, first.owner, amounts))
+        return tenants
+
+    async def _review_holds(self) -> set[int]:
+        """Withdraw the holds that no longer lead anywhere, and return the jobs whose holds stand."""
+        mirror, standing = self._mirror, set()
+        for job_id, (hold, *_) in list(mirror.holds.items()):
+            if hold.kind != HoldKind.PREEMPTION:
+                continue
+            stands = False
+            if (place := self._ranking.standing(job_id)) and (self._leaving or not place.excess):
+                answers = await self._ask(job_id, self._ranking.waiting[job_id][2].line.need, [])
+                silent = hold.cluster in answers and answers[hold.cluster] is None
+                stands = any(room and room.nodes for room in answers.values()) or (
+                    silent and time.time() - hold.made_at < mirror.pool.keep_room_after_seconds
+                )
+            if stands:
+                standing.add(job_id)
+            else:
+                await mirror.withdraw(job_id)
+        return standing
+
+    async def _make_room(self, state: Round, job: Tenant, need: Need) -> list[Victim] | None:
+        """Return the jobs that were evicted for this one, or None if it gets no room."""
+        allowed = state.victims_for(job, self._evicted_for.get(job.id, ()))
+        job_ids = self._mirror.job_ids(job.id)
+        options = []
+        for cluster, room in (await self._ask(job.id, need, allowed)).items():
+            if room and room.nodes:
+                here = self._in_cluster(allowed, cluster)
+                victims = state.within_quotas(job, [here[index] for index in room.victims], allowed)
+                if victims is not None:
+                    options.append((min((each.dru for each in victims), default=math.inf), cluster, room, victims))
+        if not options:
+            return None
+        _, cluster, room, victims = max(options, key=lambda option: (option[0], -len(option[3])))
+        runs = [run for victim in victims for run in self._runs[victim.tenant.id]]
+        nodes = dict(zip(job_ids, room.nodes, strict=True))
+        # With nobody on the way out, the room is free already, and the job's next attempt takes it.
+        if runs or self._leaving:
+            stops = [(run.job_id, run.number) for run in runs]
+            if not await self._mirror.grant(Grant(job.id, HoldKind.PREEMPTION, cluster, nodes, stops)):
+                return None
+        if runs:
+            log.info("preempts %d runs in cluster %s for job %d", len(runs), cluster, job.id)
+        for run in runs:
+            self._leaving[run.cluster].append(run.uid)
+            self._evicted_for.setdefault(run.unit_id, set()).add(job.id)
+        self._claims[cluster] += [
+            Hold(job_id=job_id, gang_id=job.id if need.gang else 0, node=node, shape=need.shapes[index])
+            for (job_id, node), index in zip(nodes.items(), need.shape_indexes, strict=True)
+        ]
+        return victims
+
+    async def _ask(self, job_id: int, need: Need, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
+        seeker = seeker_of(need, self._mirror.job_ids(job_id))
+        return await self._finder.ask(functools.partial(self._question, seeker, victims))
+
+    def _question(self, seeker: pb.Seeker, victims: Sequence[Victim], cluster: str) -> pb.FindRoomRequest:
+        return pb.FindRoomRequest(
+            question=pb.ROOM_QUESTION_PREEMPT,
+            seekers=[seeker],
+            leaving_uids=self._leaving.get(cluster, ()),
+            holds=self._claims.get(cluster, ()),
+            victims=[
+                pb.Victim(uids=[run.uid for run in self._runs[victim.tenant.id]])
+                for victim in self._in_cluster(victims, cluster)
+            ],
+        )
+
+    def _in_cluster(self, victims: Sequence[Victim], cluster: str) -> list[Victim]:
+        return [victim for victim in victims if self._runs[victim.tenant.id][0].cluster == cluster]
+
+    def _as_tenant(self, job_id: int) -> Tenant:
+        key, _, lane = self._ranking.waiting[job_id]
+        return Tenant(key, math.inf, job_id, lane.account.user, lane.amounts)

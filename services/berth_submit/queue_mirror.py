@@ -1,0 +1,147 @@
+"""Keeps a pool's queue in memory in step with the ledger."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from berth_core.job_queue import JobQueue
+from berth_core.model import JobState, decode_shape
+from berth_core.pacing import Need
+from berth_core.plugin_api import QueuedJob, Sort
+from berth_core.ranking import Policy
+from berth_ledger import events, holds, queue_rows, room_making
+from berth_ledger.holds import Hold
+from berth_ledger.pools import PoolState
+from berth_ledger.queue_rows import QueueRows, WaitingGang
+from berth_ledger.templates import StoredTemplate
+from berth_runtime.config import Pool
+from berth_submit.store import Store
+
+_LOAD_PAGE = 20_000
+_ENDS = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
+
+
+class QueueMirror:
+    def __init__(self, store: Store, sort: Sort, pool: Pool, fence: int) -> None:
+        self.store = store
+        self.pool = pool
+        self.fence = fence
+        self.queue = JobQueue()
+        self.active = False
+        self.holds: dict[int, list[Hold]] = {}  # By holder.
+        self.traceparents: dict[int, str] = {}
+        self.changed = asyncio.Event()
+        self._members: dict[int, range] = {}  # Of the gangs that wait.
+        self._sort = sort
+        self._cursor = 0
+        self._reading_holds = asyncio.Lock()
+
+    def job_ids(self, job_id: int) -> Sequence[int]:
+        """Return a waiting gang's members, or else the job itself."""
+        return self._members.get(job_id, (job_id,))
+
+    def sort_key(self, job_id: int, owner: str, template: StoredTemplate) -> Any:
+        return self._sort.sort_key(QueuedJob(job_id, template.priority, owner, decode_shape(template.shape)))
+
+    async def load(self) -> None:
+        ledger = self.store.ledger
+        self._cursor = await ledger.read(events.latest)
+        await self._read_policy()
+        await self._read_holds()
+        last = 0
+        while True:
+            rows = await ledger.read(queue_rows.after, self.store.templates, self.pool.name, last, _LOAD_PAGE)
+            self._add(rows)
+            if len(rows.jobs) < _LOAD_PAGE:
+                return
+            last = rows.jobs[-1][0]
+
+    async def follow(self) -> None:
+        queue = self.queue
+        while True:
+            named: list[int] = []
+            signals = set()
+            for event in await self.store.feed.after(self._cursor):
+                self._cursor = event.id
+                if event.kind in (JobState.QUEUED, events.RELEASED):
+                    named += event.job_ids
+                elif event.kind == JobState.COMMITTING and len(queue):
+                    queue.start(event.job_ids)
+                    self._drop_extras(event.job_ids)
+                elif event.kind in _ENDS and queue.ranking.accounts:
+                    queue.remove(event.job_ids)
+                    self._drop_extras(event.job_ids)
+                elif event.kind in (events.POLICY_CHANGED, events.HOLDS_CHANGED):
+                    signals.add(event.kind)
+                if len(named) >= _LOAD_PAGE:
+                    break
+            if events.POLICY_CHANGED in signals:
+                await self._read_policy()
+            if events.HOLDS_CHANGED in signals:
+                await self._read_holds()
+            if named:
+                rows = await self.store.ledger.read(queue_rows.among, self.store.templates, self.pool.name, named)
+                if len(rows.jobs) < len(named) and queue.ranking.accounts:
+                    gone = set(named).difference(row[0] for row in rows.jobs)
+                    queue.remove(gone)
+                    self._drop_extras(list(gone))
+                self._add(rows)
+            if len(queue) > queue.in_flight:
+                self.changed.set()
+
+    async def grant(self, room: room_making.Grant) -> bool:
+        granted = await self.store.ledger.write(room_making.grant, self.pool.name, self.fence, room)
+        await self._read_holds()
+        return granted
+
+    async def withdraw(self, holder_id: int) -> None:
+        await self.store.ledger.write(room_making.withdraw, self.pool.name, self.fence, [holder_id])
+        await self._read_holds()
+
+    async def _read_holds(self) -> None:
+        found: dict[int, list[Hold]] = {}
+        async with self._reading_holds:  # An older answer must not replace a newer one.
+            for hold in await self.store.ledger.read(holds.of_pool, self.pool.name):
+                found.setdefault(hold.holder_id, []).append(hold)
+        before, self.holds = self.holds, found
+        for holder_id in before.keys() ^ found.keys():
+            self.queue.set_held(holder_id, holder_id in found)
+        self.changed.set()
+
+    async def _read_policy(self) -> None:
+        state, shares, quotas = await self.store.ledger.read(queue_rows.policy, self.pool.name)
+        self.active = state is PoolState.ACTIVE
+        self.queue.set_policy(Policy(shares, quotas, self.pool.dru_mode))
+        self.changed.set()
+
+    def _add(self, rows: QueueRows) -> None:
+        kinds = {
+            key: (each.priority, decode_shape(each.shape), Need((each.shape,))) for key, each in rows.templates.items()
+        }
+        add, sort_key, held = self.queue.add, self._sort.sort_key, self.holds
+        started = []
+        for job_id, owner, template_id, state, not_before, traceparent, _ in rows.jobs:
+            priority, shape, need = kinds[template_id]
+            if job_id in rows.gangs:
+                need = need_of(rows.gangs[job_id], rows.templates)
+                self._members[job_id] = rows.gangs[job_id].members
+            if job_id in held:
+                need = need._replace(holder=job_id)
+            add(job_id, owner, sort_key(QueuedJob(job_id, priority, owner, shape)), need, not_before)
+            if state != JobState.QUEUED:
+                started.append(job_id)
+            elif traceparent:
+                self.traceparents[job_id] = traceparent
+        self.queue.start(started)
+
+    def _drop_extras(self, job_ids: Sequence[int]) -> None:
+        for extras in (self.traceparents, self._members):
+            if extras:
+                for job_id in job_ids:
+                    extras.pop(job_id, None)
+
+
+def need_of(gang: WaitingGang, templates: dict[int, StoredTemplate]) -> Need:
+    shapes: dict[bytes, int] = {}
+    indexes = tuple(shapes.setdefault(templates[each].shape, len(shapes)) for each in gang.template_ids)
+    return Need(tuple(shapes), indexes, True, gang.topology_key)

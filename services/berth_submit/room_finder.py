@@ -1,0 +1,71 @@
+"""Asks the agents where a job that cannot start now would fit."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import grpc
+import numpy as np
+
+from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_core.model import decode_shape
+from berth_core.pacing import Need
+from berth_runtime.plugin_loader import Plugins
+from berth_runtime.service import Service
+from berth_runtime.wire import read_sample
+from berth_submit.fleet import Fleet
+
+_ANSWER_SECONDS = 5.0
+
+
+def seeker_of(need: Need, job_ids: Sequence[int]) -> pb.Seeker:
+    return pb.Seeker(
+        job_ids=job_ids, shapes=need.shapes, shape_indexes=need.shape_indexes, topology_key=need.topology_key
+    )
+
+
+class RoomFinder:
+    def __init__(self, service: Service, plugins: Plugins, pool: str) -> None:
+        self._fleet = Fleet(service)
+        self._roster = service.roster
+        self._plugins = plugins
+        self._filters = plugins.decision()
+        self._pool = pool
+
+    async def could_ever_fit(self, needs: Sequence[Need]) -> list[bool]:
+        """A cluster that does not answer might hold anything."""
+        if self._filters.reads_nodes and len(needs) > 1:  # Each has barred nodes of its own.
+            return [(await self.could_ever_fit([need]))[0] for need in needs]
+        seekers = [seeker_of(need, [0] * len(need.shape_indexes)) for need in needs]
+        question = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=seekers)
+        answers = await asyncio.gather(*(self._ask(name, question) for name in self._roster.agents))
+        return [any(rooms is None or rooms[index].nodes for rooms in answers) for index in range(len(needs))]
+
+    async def ask(self, question_for: Callable[[str], pb.FindRoomRequest]) -> dict[str, pb.Room | None]:
+        """Ask every cluster about one seeker. None stands for no answer."""
+        names = sorted(self._roster.agents)
+        answers = await asyncio.gather(*(self._ask(name, question_for(name)) for name in names))
+        return {name: rooms[0] if rooms else None for name, rooms in zip(names, answers, strict=True)}
+
+    async def _ask(self, cluster: str, question: pb.FindRoomRequest) -> Sequence[pb.Room] | None:
+        agent = self._fleet.agent(cluster)
+        request = pb.FindRoomRequest(pool=self._pool)
+        request.MergeFrom(question)
+        try:
+            if self._filters.reads_nodes:
+                listing = pb.FindRoomRequest(question=request.question, pool=self._pool, details=True)
+                details = await agent.FindRoom(listing, timeout=_ANSWER_SECONDS)
+                request.barred_nodes.extend(self._barred(details, request.seekers[0]))
+            return (await agent.FindRoom(request, timeout=_ANSWER_SECONDS)).rooms
+        except grpc.aio.AioRpcError:
+            return None
+
+    def _barred(self, details: pb.FindRoomResponse, seeker: pb.Seeker) -> list[str]:
+        sample = read_sample(details.nodes, self._plugins)
+        if sample.details is None:
+            return []
+        nodes = sample.nodes()
+        barred = np.zeros(len(nodes), dtype=bool)
+        for shape in seeker.shapes:
+            if (allowed := self._filters.allowed(decode_shape(shape), nodes)) is not None:
+                barred |= ~allowed
+        return [sample.names[row] for row in np.flatnonzero(barred).tolist()]
