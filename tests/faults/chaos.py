@@ -17,7 +17,8 @@ from pathlib import Path
 # Restarting PostgreSQL forks, and gRPC's fork handlers can abort the child. gRPC reads this when it is imported.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
-from tests.faults import checker, history
+from tests.faults import books, checker, history, sharing_rules
+from tests.faults.facts import Facts
 from tests.faults.fleet import Fleet
 from tests.faults.nemesis import SECONDS_APART, Nemesis
 from tests.faults.traffic import Traffic
@@ -39,7 +40,9 @@ def run(folder, *, seed, faults, jobs, ledger, patience):
 
 async def _record(fleet, seed, faults, jobs, patience):
     async with fleet, Traffic(fleet, seed) as traffic:
-        nemesis = Nemesis(fleet, seed, faults)
+        await traffic.set_limits()
+        nemesis, readings = Nemesis(fleet, seed, faults), []
+        reader = asyncio.create_task(books.keep_reading(fleet, readings))
         progress = asyncio.create_task(_show_progress(nemesis, traffic))
         load = asyncio.create_task(traffic.flow(jobs, nemesis.seconds_left))
         try:
@@ -52,7 +55,8 @@ async def _record(fleet, seed, faults, jobs, patience):
         finally:
             load.cancel()
             progress.cancel()
-        return await history.gather(fleet, traffic, nemesis.faults)
+            reader.cancel()
+        return await history.gather(fleet, traffic, nemesis.faults, readings)
 
 
 async def _show_progress(nemesis, traffic):
@@ -76,6 +80,7 @@ def _summarise(recorded):
         f"{len(jobs)} jobs": Counter(job["state"] for job in jobs),
         "runs in the ledger": Counter(run["reason"] for job in jobs for run in job["runs"]),
         "starts in the journals": starts,
+        "sharing the fleet": sharing_rules.tally(Facts(recorded)),
         "failed calls": recorded["errors"],
     }.items():
         print(title, *(f"  {name:<30}{count:>7}" for name, count in sorted(counts.items())), sep="\n")

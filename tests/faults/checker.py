@@ -4,49 +4,12 @@ import json
 import math
 import sys
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
-_FINAL = ("succeeded", "failed", "cancelled")
+from tests.faults import sharing_rules
+from tests.faults.facts import FINAL, Facts
+
 _SHOWN_PER_RULE = 5
-
-
-@dataclass
-class _Run:
-    """What a cluster really ran."""
-
-    cluster: str
-    node: str
-    uid: str
-    start: float
-    end: float = math.inf
-    reason: str = "alive"
-
-
-class _Facts:
-    def __init__(self, history):
-        self.history = history
-        self.jobs = {job["id"]: job for job in history["jobs"]}
-        self.asked = {entry["name"]: entry for submit in history["submits"] for entry in submit["jobs"]}
-        self.members = defaultdict(list)
-        for job in history["jobs"]:
-            if job["group"]:
-                self.members[job["group"]].append(job)
-        self.runs = {}  # By job, oldest first.
-        for cluster, journal in history["journals"].items():
-            started = {}
-            for entry in journal:
-                if entry["event"] == "start":
-                    run = started[entry["uid"]] = _Run(cluster, entry["node"], entry["uid"], entry["time"])
-                    self.runs.setdefault(str(entry["job"]), []).append(run)
-                elif run := started.get(entry["uid"]):
-                    run.end, run.reason = entry["time"], entry["reason"]
-        for runs in self.runs.values():
-            runs.sort(key=lambda run: run.start)
-
-    def request_of(self, job):
-        """Return what a client asked for, which for a member is its group. None if nobody did."""
-        return self.asked.get(self.jobs.get(job["group"], job)["name"])
 
 
 def _lost(facts):
@@ -79,7 +42,7 @@ def _doubled(facts):
 
 
 def _unfinished(facts):
-    return (f"job {job['id']} is still {job['state']}" for job in facts.jobs.values() if job["state"] not in _FINAL)
+    return (f"job {job['id']} is still {job['state']}" for job in facts.jobs.values() if job["state"] not in FINAL)
 
 
 def _two_live_runs(facts):
@@ -96,10 +59,15 @@ def _started_twice(facts):
 
 
 def _too_many_starts(facts):
-    for job_id, runs in facts.runs.items():
-        request = job_id in facts.jobs and facts.request_of(facts.jobs[job_id])
-        if request and len(runs) > request["retries"] + 1:
-            yield f"job {job_id} started {len(runs)} times with {request['retries']} retries"
+    for job in facts.jobs.values():
+        if job["id"] in facts.gangs:
+            starts = sum(bool(attempt.runs) and not attempt.was_free for attempt in facts.gangs[job["id"]])
+        elif job["group"] in facts.gangs:
+            continue
+        else:
+            starts = sum(run.told != "preempted" for run in facts.runs.get(job["id"], ()))
+        if (request := facts.request_of(job)) and starts > request["retries"] + 1:
+            yield f"job {job['id']} started {starts} times with {request['retries']} retries"
 
 
 def node_loads(history):
@@ -135,7 +103,7 @@ def _alive_after_cancel(facts):
 def _final_state_changed(facts):
     for read in facts.history["reads"]:
         state = facts.jobs.get(read["id"], {}).get("state", "missing")
-        if read["state"] in _FINAL and state != read["state"]:
+        if read["state"] in FINAL and state != read["state"]:
             yield f"job {read['id']} was read as {read['state']}, and is now {state}"
 
 
@@ -145,7 +113,7 @@ def _disagrees(facts):
         yield f"job {job_id} ran, and the ledger does not have it"
     for job in facts.jobs.values():
         request = facts.request_of(job)
-        if job["state"] not in _FINAL or request is None:
+        if job["state"] not in FINAL or request is None:
             continue  # Other rules name these.
         cancelled = not cancels.isdisjoint([job["id"], job["group"]])
         if members := facts.members[job["id"]]:
@@ -157,8 +125,10 @@ def _disagrees(facts):
             }
         else:
             runs = facts.runs.get(job["id"], [])
-            yield from _compare_runs(job, runs)
-            evidence = [run.reason for run in runs]
+            yield from _compare_runs(job, runs, in_gang=job["group"] in facts.gangs)
+            if job["group"] in facts.gangs:
+                continue  # Its state follows from its gang's attempts, which other rules judge.
+            evidence = [run.reason for run in runs if run.told != "preempted"]
             allowed = {
                 "succeeded": evidence[-1:] == ["completed"] and evidence.count("completed") == 1,
                 "failed": evidence == ["failed"] * (request["retries"] + 1),
@@ -168,12 +138,13 @@ def _disagrees(facts):
             yield f"job {job['id']} is {job['state']} after {evidence}, with {'a' if cancelled else 'no'} cancel"
 
 
-def _compare_runs(job, runs):
+def _compare_runs(job, runs, in_gang):
+    stops = ["cancelled", "preempted", *["group_failed"] * in_gang]  # A journal has all these as cancelled.
     real = {(run.cluster, run.node, run.uid): run.reason for run in runs}
     told = {(run["cluster"], run["node"], run["uid"]): run["reason"] for run in job["runs"]}
     for key in real.keys() | told.keys():
-        never_started = key not in real and told[key] in ("reservation_lost", "cancelled")
-        if not never_started and real.get(key) != told.get(key):
+        fitting = {None: ["reservation_lost", *stops], "cancelled": stops}.get(real.get(key), [real.get(key)])
+        if told.get(key) not in fitting:
             yield f"run {key[2]} of job {job['id']} is {told.get(key)} in the ledger, {real.get(key)} in the journal"
 
 
@@ -201,13 +172,14 @@ RULES = {
     "final-state-changed": _final_state_changed,
     "disagrees": _disagrees,
     "left-over": _left_over,
+    **sharing_rules.RULES,
     "trouble": lambda facts: facts.history["troubles"],
 }
 
 
 def check(history):
     """Return the violations of each rule that is broken."""
-    facts = _Facts(history)
+    facts = Facts(history)
     return {name: found for name, rule in RULES.items() if (found := list(rule(facts)))}
 
 

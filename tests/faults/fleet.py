@@ -58,6 +58,8 @@ class Fleet:
         self.troubles = []
         self._copies = copies
         self._nodes = nodes
+        self.node_count = nodes * clusters
+        self.ledger_url = None  # Of PostgreSQL, past the relays.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
         self._env = inherited | self.traps.env | {"TEST_SABOTAGE": sabotage}
 
@@ -104,8 +106,11 @@ class Fleet:
             # Shorter than many faults, so that calls time out and reservations expire.
             "agentTimeoutSeconds": 1.5,
             "reservationSeconds": 2,
+            "pools": [{"name": "default", "keepRoomAfterSeconds": 1, "preemption": {"intervalSeconds": 0.5}}],
         }
-        url = urlsplit(await asyncio.to_thread(self.postgres.new_database)) if self.postgres else None
+        if self.postgres:
+            self.ledger_url = await asyncio.to_thread(self.postgres.new_database)
+        url = urlsplit(self.ledger_url) if self.postgres else None
         for member in self.members:
             own = {}
             if url and member.service in ("submit", "commit"):

@@ -6,9 +6,9 @@ import json
 import time
 
 from berth_api.v1 import job_pb2, submit_pb2
-from tests.faults.traffic import state_of
+from tests.faults import books
+from tests.faults.traffic import UNFINISHED, state_of
 
-_UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMMITTING", "PLACED", "RUNNING")]
 _READ_SECONDS = 30
 
 
@@ -16,18 +16,19 @@ async def wait_for_quiet(fleet, traffic, seconds):
     """Give up silently once the journals have stood still for `seconds`: the checker names whatever is left."""
     began = moved = time.monotonic()
     written = 0
-    request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(states=_UNFINISHED), page_size=1)
+    request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(states=UNFINISHED), page_size=1)
     while time.monotonic() < min(moved + seconds, began + 4 * seconds):
         size = sum(file.stat().st_size for file in fleet.state_dir.glob("clusters/*/journal.jsonl"))
         if size != written:
             written, moved = size, time.monotonic()
         page = await traffic.call("ListJobs", request, _READ_SECONDS)
-        if not (page.jobs or page.next_page_token) and all(map(_is_empty, await _clusters(traffic))):
+        busy = page.jobs or page.next_page_token or (await books.read(fleet))["holds"]
+        if not busy and all(map(_is_empty, await _clusters(traffic))):
             return
         await asyncio.sleep(0.3)
 
 
-async def gather(fleet, traffic, faults=()):
+async def gather(fleet, traffic, faults=(), readings=()):
     return {
         "faults": list(faults),
         "submits": traffic.submits,
@@ -38,6 +39,10 @@ async def gather(fleet, traffic, faults=()):
         "clusters": await _clusters(traffic),
         "journals": {cluster: journal(fleet, cluster) for cluster in fleet.clusters},
         "nodes": {cluster: _nodes(fleet.node_file(cluster)) for cluster in fleet.clusters},
+        "quotas": traffic.quotas,
+        "books": [*readings, await books.read(fleet)],
+        "failures": await books.failures(fleet),
+        "victims": await books.victims(fleet),
         "troubles": fleet.troubles,
     }
 

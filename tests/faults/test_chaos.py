@@ -12,7 +12,8 @@ from tests.faults import history
 from tests.faults.checker import check
 from tests.faults.fleet import Fleet, until
 from tests.faults.nemesis import deck
-from tests.faults.traffic import Traffic, job_spec
+from tests.faults.traffic import Traffic
+from tests.faults.workload import order
 
 
 @pytest.mark.timeout(420)
@@ -46,7 +47,7 @@ def judge_sabotage(folder, sabotage, scenario):
 def test_the_checker_catches_a_build_that_takes_a_commit_timeout_for_a_conflict(tmp_path):
     async def withhold_the_reply_to_a_start(fleet, traffic):
         with fleet.traps.holding("after-start"):
-            await traffic.submit("r", [job_spec("endless")])
+            await traffic.submit("r", [order("endless")])
             assert await until(lambda: fleet.traps.reached("after-start"), 60)
             await until(lambda: len(history.journal(fleet, "cluster-0")) > 1, 30)
 
@@ -58,7 +59,7 @@ def test_the_checker_catches_a_build_that_acknowledges_before_the_write(tmp_path
     async def kill_submit_short_of_the_write(fleet, traffic):
         (submit,) = fleet.copies_of("submit")
         with fleet.traps.holding("before-submit"):
-            await asyncio.wait_for(traffic.submit("r", [job_spec("brief", seconds=0.05)]), 60)
+            await asyncio.wait_for(traffic.submit("r", [order("brief", seconds=0.05)]), 60)
             submit.process.kill()
             submit.process.wait(30)
 

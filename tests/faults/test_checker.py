@@ -3,10 +3,10 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.faults import checker
 from tests.faults.checker import RULES, check
 
 
@@ -23,23 +23,49 @@ def job(number, name, state, *runs, group=""):
     return {"id": str(number), "name": name, "state": state, "group": group, "runs": runs}
 
 
-def asked(name, retries=0, members=0):
-    return {"name": name, "retries": retries, "members": members}
+def asked(name, retries=0, members=0, gang=False):
+    return {"name": name, "requests": {"cpu": 2}, "retries": retries, "members": members, "gang": gang}
+
+
+def submit(request, user, jobs, *answers):
+    noted = {"request": request, "user": user, "jobs": jobs, "answers": list(answers)}
+    return noted | ({"acknowledged": 0} if answers else {})
+
+
+def runs_of(*reasons, prefix):
+    return [("c", f"{prefix}{number}", reason) for number, reason in enumerate(reasons, 1)]
 
 
 def sound():
-    """A retry in another cluster, a cancel, and a group. Node n of "a" is exactly full from time 1 to 2."""
+    """A retry in another cluster, a cancel, and a group. Node n of "a" is exactly full from time 1 to 2.
+
+    In "c", a gang is preempted, fails and succeeds, and then a job with no retries is preempted and succeeds.
+    That job has waited for the gang, which fills their user's quota.
+    """
+    in_use = {"count": 2, "cpu": 4}
     return {
         "submits": [
-            {"request": "r1", "jobs": [asked("flop", retries=1), asked("stop")], "answers": [["1", "2"], ["1", "2"]]},
-            {"request": "r2", "jobs": [asked("sweep", members=1)], "answers": [["3"]]},
+            submit("r1", "team-a", [asked("flop", retries=1), asked("stop")], ["1", "2"], ["1", "2"]),
+            submit("r2", "team-b", [asked("sweep", members=1)], ["3"]),
+            submit("r4", "vision", [asked("gang", retries=1, members=2, gang=True), asked("meek")], ["5", "8"]),
         ],
+        "quotas": {"team-a": {"count": 2}, "default": {"count": 1, "cpu": 4}, "vision": {"count": 2}, "": {"count": 3}},
+        "books": [
+            {"usage": {"team-a": dict(in_use), "": dict(in_use)}, "open_runs": ["1", "2"], "holds": ["4"]},
+            {"usage": {}, "open_runs": [], "holds": []},
+        ],
+        "failures": {"1": 2, "6": 1, "7": 1},
+        "victims": ["x1", "y1", "z1"],
         "cancels": ["2"],
         "reads": [{"id": "2", "state": "cancelled", "time": 4}],
         "jobs": [
             job(1, "flop", "failed", ("a", "u0", "reservation_lost"), ("a", "u1", "failed"), ("b", "u2", "failed")),
             job(2, "stop", "cancelled", ("a", "u3", "cancelled")),
             job(3, "sweep", "succeeded"),
+            job(5, "gang", "succeeded"),
+            job(6, "gang-0", "succeeded", *runs_of("preempted", "failed", "completed", prefix="x"), group="5"),
+            job(7, "gang-1", "succeeded", *runs_of("preempted", "group_failed", "completed", prefix="y"), group="5"),
+            job(8, "meek", "succeeded", *runs_of("preempted", "completed", prefix="z")),
             job(4, "sweep-0", "succeeded", ("a", "u4", "completed"), group="3"),
         ],
         "journals": {
@@ -48,15 +74,22 @@ def sound():
                 *(end("u3", 2, 3, "cancelled"), end("u4", 4, 5, "completed")),
             ],
             "b": [start("u2", 1, 2), end("u2", 1, 3, "failed")],
+            "c": [
+                *(start("x1", 6, 10), start("y1", 7, 10), end("x1", 6, 11, "cancelled"), end("y1", 7, 11, "cancelled")),
+                *(start("x2", 6, 12), start("y2", 7, 12), end("x2", 6, 13, "failed"), end("y2", 7, 14, "cancelled")),
+                *(start("x3", 6, 15), start("y3", 7, 15), end("x3", 6, 16, "completed"), end("y3", 7, 99, "completed")),
+                *(start("z1", 8, 100), end("z1", 8, 101, "cancelled")),
+                *(start("z2", 8, 102), end("z2", 8, 103, "completed")),
+            ],
         },
-        "nodes": {"a": {"n": {"cpu": 4}}, "b": {"n": {"cpu": 4}}},
-        "clusters": [{"name": name, "ready": True, "runs": 0, "reserved": 0, "used": {"cpu": 0}} for name in "ab"],
+        "nodes": {name: {"n": {"cpu": 4}} for name in "abc"},
+        "clusters": [{"name": name, "ready": True, "runs": 0, "reserved": 0, "used": {"cpu": 0}} for name in "abc"],
         "troubles": [],
     }
 
 
 def unanswered(history, *names):
-    history["submits"].append({"request": "r3", "jobs": list(map(asked, names)), "answers": []})
+    history["submits"].append(submit("r3", "team-a", list(map(asked, names))))
 
 
 def store(history, name):
@@ -66,6 +99,18 @@ def store(history, name):
 
 def cancel_the_group_early(history):
     history["reads"].append({"id": "3", "state": "cancelled", "time": 4})
+
+
+def named(history, name):
+    return next(job for job in history["jobs"] if job["name"] == name)
+
+
+def line(history, event, uid):
+    return next(entry for entry in history["journals"]["c"] if (entry["event"], entry["uid"]) == (event, uid))
+
+
+def never_start(history, uid):
+    history["journals"]["c"] = [entry for entry in history["journals"]["c"] if entry["uid"] != uid]
 
 
 FLAWS = [
@@ -100,6 +145,32 @@ FLAWS = [
     ("left-over", "'cpu': 2", lambda h: h["clusters"][0].update(used={"cpu": 2})),
     ("left-over", "does not say", lambda h: h["clusters"][0].update(ready=False)),
     ("left-over", "never ended", lambda h: h["journals"]["b"].pop()),
+    ("too-many-starts", "5 started 2 times", lambda h: h["submits"][2]["jobs"][0].update(retries=0)),
+    ("too-many-starts", "8 started 2 times", lambda h: named(h, "meek")["runs"][0].update(reason="cancelled")),
+    ("disagrees", "preempted in the ledger", lambda h: line(h, "end", "z1").update(reason="failed")),
+    ("disagrees", "group_failed in the", lambda h: named(h, "stop")["runs"][0].update(reason="group_failed")),
+    ("over-quota", "u2 took team-a to 2 count", lambda h: h["quotas"]["team-a"].update(count=1)),  # In two clusters.
+    ("over-quota", "vision to 4 cpu", lambda h: h["quotas"]["default"].update(cpu=3)),
+    ("over-quota", "the pool to 3 count", lambda h: h["quotas"][""].update(count=2)),
+    ("gang-in-part", "for 1 of its 2", lambda h: named(h, "gang-1")["runs"].pop()),
+    ("gang-in-part", "spread over", lambda h: named(h, "gang-1")["runs"][0].update(cluster="a")),
+    ("gang-in-part", "2 of gang 5 ran on in part for 67 s", lambda h: line(h, "end", "y2").update(time=80)),
+    ("gang-in-part", "for ever", lambda h: h["journals"]["c"].remove(line(h, "end", "y2"))),
+    ("gang-in-part", "3 of gang 5 ran on in part for 84 s", lambda h: never_start(h, "x3")),
+    ("gang-in-part", "started again", lambda h: line(h, "start", "x3").update(time=13.5)),
+    ("gang-in-part", "succeeded, though", lambda h: line(h, "end", "y3").update(reason="cancelled")),
+    ("retry-taken", "8 failed 0 times", lambda h: h["failures"].update({"8": 1})),
+    ("retry-taken", "6 failed 1 times", lambda h: h["failures"].update({"6": 2})),
+    ("retry-taken", "8 is failed after 0", lambda h: named(h, "meek").update(state="failed")),
+    ("retry-taken", "5 is failed after 1", lambda h: named(h, "gang").update(state="failed")),
+    ("usage-drifted", "1 charges team-a", lambda h: h["books"][0]["usage"]["team-a"].update(cpu=2)),
+    ("usage-drifted", "1 charges the pool", lambda h: h["books"][0]["usage"].pop("")),
+    ("usage-drifted", "2 charges vision", lambda h: h["books"][1]["usage"].update(vision={"count": 1})),
+    ("hold-left", "job 8", lambda h: h["books"][1]["holds"].append("8")),
+    ("proves-nothing", "no gangs", lambda h: h["submits"][2]["jobs"][0].update(gang=False)),
+    ("proves-nothing", "no preempted", lambda h: [never_start(h, uid) for uid in ("x1", "y1", "z1")]),
+    ("proves-nothing", "held by a user's quota", lambda h: h.update(quotas={"": {"count": 3}})),
+    ("proves-nothing", "held by a user's quota", lambda h: h["submits"][2].update(acknowledged=99.5)),  # None waited.
     ("trouble", "status 1", lambda h: h["troubles"].append("commit-0 ended with status 1")),
 ]
 
@@ -127,11 +198,21 @@ def test_a_request_with_no_answer_may_or_may_not_have_been_stored():
     assert check(history) == {}
 
 
+def test_a_gang_that_fails_as_it_is_being_preempted_keeps_its_retry():
+    history = sound()
+    for name, uid in (("gang-0", "x1"), ("gang-1", "y1")):
+        named(history, name)["runs"][0]["reason"] = line(history, "end", uid)["reason"] = "failed"
+    assert check(history) == {}
+    history["victims"] = ["z1"]
+    assert list(check(history)) == ["too-many-starts"]
+
+
 def test_a_saved_history_is_judged_with_only_the_standard_library(tmp_path):
     history, file = sound(), tmp_path / "history.json"
     statuses = []
     for troubles in ([], ["a service died"]):
         file.write_text(json.dumps(history | {"troubles": troubles}))
-        result = subprocess.run([sys.executable, "-I", "-S", checker.__file__, file], capture_output=True, timeout=60)
+        command = [sys.executable, "-E", "-S", "-m", "tests.faults.checker", file]
+        result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=60)
         statuses.append((result.returncode, result.stdout.splitlines()[-1]))
     assert statuses == [(0, b"every rule holds"), (1, b"FAILED")]

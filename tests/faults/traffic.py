@@ -1,26 +1,26 @@
 """The clients of a chaos run. They use the public API, and write down what they ask and are told."""
 
 import asyncio
+import itertools
 import random
 import time
 from collections import Counter
 
 import grpc
 
-from berth_api.v1 import job_pb2, submit_pb2
+from berth_api.v1 import job_pb2, sharing_pb2, submit_pb2
+from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
+from tests.faults import workload
+from tests.faults.facts import FINAL
+from tests.faults.workload import HOARDER, SQUATTER
 
-FINAL = ("succeeded", "failed", "cancelled")
+UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMMITTING", "PLACED", "RUNNING")]
 _CALL_SECONDS = 3
 _MAX_CALLS = 400  # For one request.
 _MAX_OPEN_SUBMITS = 48
-_SIZES = [
-    {"cpu": "500m", "memory": "1Gi"},
-    {"cpu": "1", "memory": "1Gi"},
-    {"cpu": "1", "memory": "6Gi"},
-    {"cpu": "3", "memory": "2Gi"},
-    {"cpu": "2", "memory": "2Gi", "nvidia.com/gpu": "2"},
-]
+_SQUAT_SECONDS = 20  # At most.
+_LAST_WAVE_SECONDS = 3
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -33,17 +33,6 @@ def state_of(job):
     return job_pb2.JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
 
 
-def job_spec(name, *, size=_SIZES[1], seconds=None, exit_code=0, retries=0, stop_seconds=0, members=0, priority=50):
-    """Without `seconds`, the job runs until it is cancelled."""
-    script = {"duration": seconds, "exit-code": exit_code, "stop-seconds": stop_seconds}
-    annotations = {f"simulated.berth/{key}": str(value) for key, value in script.items() if value}
-    template = job_pb2.JobTemplate(
-        command=["work"], requests=size, annotations=annotations, retries=retries, priority=priority
-    )
-    group = job_pb2.GroupSpec(completions=members, parallelism=(members + 1) // 2) if members else None
-    return job_pb2.JobSpec(name=name, template=template, group=group)
-
-
 class NoAnswerError(Exception):
     pass
 
@@ -51,6 +40,7 @@ class NoAnswerError(Exception):
 class Traffic:
     def __init__(self, fleet, seed=0):
         self.submits, self.cancels, self.reads = [], [], []
+        self.quotas = {}
         self.errors = Counter()
         self.sent = 0
         self._fleet = fleet
@@ -61,7 +51,7 @@ class Traffic:
     async def __aenter__(self):
         addresses = [member.front.address for member in self._fleet.copies_of("submit")]
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
-        self._stubs = [SubmitServiceStub(channel) for channel in self._channels]
+        self._stubs = [(SubmitServiceStub(channel), SharingServiceStub(channel)) for channel in self._channels]
         self._metadata = (("authorization", f"Bearer {self._fleet.token}"),)
         return self
 
@@ -69,26 +59,42 @@ class Traffic:
         for channel in self._channels:
             await channel.close()
 
-    async def call(self, method, request, seconds=_CALL_SECONDS):
+    async def call(self, method, request, seconds=_CALL_SECONDS, user=None):
         """Repeat a call, on any copy of Submit, until it is answered."""
+        metadata = (*self._metadata, ("berth-as", user)) if user else self._metadata
         for attempt in range(_MAX_CALLS):
             try:
-                stub = self._random.choice(self._stubs)
-                return await getattr(stub, method)(request, timeout=seconds, metadata=self._metadata)
+                stub = next(each for each in self._random.choice(self._stubs) if hasattr(each, method))
+                return await getattr(stub, method)(request, timeout=seconds, metadata=metadata)
             except grpc.aio.AioRpcError as error:
                 self.errors[error.code().name] += 1
-                if error.code() is grpc.StatusCode.NOT_FOUND:
-                    break
+                if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
+                    raise NoAnswerError(f"{method} was refused: {error.details()}") from None
                 await asyncio.sleep(min(0.05 * 2**attempt, 1))
         raise NoAnswerError(f"{method} kept failing")
 
-    async def submit(self, request_id, specs, times=1):
-        entries = [{"name": s.name, "retries": s.template.retries, "members": s.group.completions} for s in specs]
+    async def set_limits(self):
+        self.quotas = workload.quotas(self._fleet.node_count)
+        shares = workload.shares(self._fleet.node_count)
+        for kind, limits in ((sharing_pb2.LIMIT_KIND_QUOTA, self.quotas), (sharing_pb2.LIMIT_KIND_SHARE, shares)):
+            for user, amounts in limits.items():
+                subject = sharing_pb2.Subject(user=user, whole_pool=not user)
+                request = sharing_pb2.SetLimitRequest(
+                    kind=kind, subject=subject, amounts=workload.quantities(amounts), reason="chaos"
+                )
+                await self.call("SetLimit", request)
+
+    async def submit(self, request_id, orders, times=1, user="team-a"):
         answers = []
-        self.submits.append({"request": request_id, "jobs": entries, "answers": answers})
-        request = submit_pb2.SubmitJobsRequest(request_id=request_id, jobs=specs)
+        entries = [order.entry for order in orders]
+        noted = {"request": request_id, "user": user, "jobs": entries, "answers": answers}
+        self.submits.append(noted)
+        request = submit_pb2.SubmitJobsRequest(request_id=request_id)
+        for _, message in orders:
+            (request.jobs if isinstance(message, job_pb2.JobSpec) else request.manifests).append(message)
         for _ in range(times):
-            answers.append(list((await self.call("SubmitJobs", request)).ids))
+            answers.append(list((await self.call("SubmitJobs", request, user=user)).ids))
+            noted.setdefault("acknowledged", time.time())
         return answers[0]
 
     async def cancel(self, ids):
@@ -110,25 +116,29 @@ class Traffic:
         """Spread `jobs` over the time that the faults still need, and go on thinly if they need more."""
         plan = random.Random(f"{self._seed}/jobs")
         async with asyncio.TaskGroup() as clients:
+            settled = asyncio.Event()
+            clients.create_task(self._squat(settled, seconds_left))
+            clients.create_task(self._hoard(seconds_left))
+            await settled.wait()
             number = 0
             while (left := seconds_left()) or self.sent < jobs:
                 if self._open_submits >= _MAX_OPEN_SUBMITS:
                     await asyncio.sleep(0.05)
                     continue
                 number += 1
-                specs, doomed = _draw_request(plan, f"r{number}")
-                count = sum(spec.group.completions or 1 for spec in specs)
+                user, orders, doomed = workload.draw_request(plan, f"r{number}")
+                count = sum(order.entry["members"] or 1 for order in orders)
                 rate = max((jobs - self.sent) / max(left, 3), 30)
                 self.sent += count
                 self._open_submits += 1
                 times, wait = 1 + (plan.random() < 0.1), plan.choice([0, 0.02, 0.1, 0.5, 1.5])
-                clients.create_task(self._act(f"r{number}", specs, times, doomed, wait))
+                clients.create_task(self._act(f"r{number}", user, orders, times, doomed, wait))
                 await asyncio.sleep(count / rate)
 
-    async def _act(self, request_id, specs, times, doomed, wait):
+    async def _act(self, request_id, user, orders, times, doomed, wait):
         try:
             try:
-                ids = await self.submit(request_id, specs, times)
+                ids = await self.submit(request_id, orders, times, user)
             finally:
                 self._open_submits -= 1
             if doomed := [ids[position] for position in doomed]:
@@ -138,19 +148,48 @@ class Traffic:
         except NoAnswerError as error:
             self._fleet.troubles.append(f"request {request_id}: {error}")
 
+    async def _hoard(self, seconds_left):
+        """Keep one user at its quota, with more jobs waiting."""
+        try:
+            for wave in itertools.count():
+                await self.read_until_final(await self.submit(f"h{wave}", workload.hoard(f"h{wave}"), user=HOARDER))
+                if seconds_left() < _LAST_WAVE_SECONDS:
+                    return
+        except NoAnswerError as error:
+            self._fleet.troubles.append(f"the hoarder: {error}")
 
-def _draw_request(plan, request_id):
-    """Return some jobs, and the positions of those to cancel."""
-    specs, doomed = [], []
-    for position in range(plan.choice([1, 4, 16, 32])):
-        script = {"size": plan.choice(_SIZES), "seconds": plan.choice([0.05, 0.3, 1])}
-        if plan.random() < 0.1:
-            script |= {"exit_code": 1, "retries": plan.choice([0, 1, 2])}
-        if plan.random() < 0.02:
-            script["members"] = plan.choice([3, 10])
-        if plan.random() < 0.12:
-            doomed.append(position)
-            script["priority"] = 90  # Or nearly every cancel would find its job still queued.
-            script |= plan.choice([{}, {"seconds": None}, {"seconds": None, "stop_seconds": 0.5}])
-        specs.append(job_spec(f"{request_id}-j{position}", **script))
-    return specs, doomed
+    async def _squat(self, settled, seconds_left):
+        """Take every GPU, stay until some run is preempted, leave, and come back."""
+        try:
+            for wave in itertools.count():
+                # The first wave is the more patient, so that even a short run on a slow machine has a preemption.
+                most = _SQUAT_SECONDS if wave else 3 * _SQUAT_SECONDS
+                deadline, ids = time.monotonic() + most, []
+                parts = workload.squatters(f"s{wave}", len(self._fleet.clusters), self._fleet.node_count)
+                for number, orders in enumerate(parts):  # Sent together, the jobs could leave a gang no cluster.
+                    ids += await self.submit(f"s{wave}-{number}", orders, user=SQUATTER)
+                    if not wave:
+                        await self._await_run(ids[-1:], lambda run: run.HasField("start_time"), deadline)
+                settled.set()
+                if wave:
+                    deadline = min(deadline, time.monotonic() + seconds_left())
+                await self._await_run(ids, lambda run: run.end_reason == job_pb2.END_REASON_PREEMPTED, deadline)
+                await asyncio.sleep(1)
+                await self.cancel(ids)
+                await self.read_until_final(ids)
+                if seconds_left() < _LAST_WAVE_SECONDS:
+                    return
+                await asyncio.sleep(3)
+        except NoAnswerError as error:
+            self._fleet.troubles.append(f"the squatter: {error}")
+        finally:
+            settled.set()
+
+    async def _await_run(self, ids, condition, deadline):
+        """Wait for a run of these jobs, or of the members of these gangs."""
+        request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(user=SQUATTER, states=UNFINISHED), page_size=5000)
+        while time.monotonic() < deadline:
+            jobs = (await self.call("ListJobs", request)).jobs
+            if any(condition(run) for job in jobs if (job.group_id or job.id) in ids for run in job.runs):
+                return
+            await asyncio.sleep(0.2)

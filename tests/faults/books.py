@@ -1,0 +1,55 @@
+"""Reads what the API does not show straight from a fleet's ledger, with plain SQL."""
+
+import asyncio
+import json
+import sqlite3
+from contextlib import closing, suppress
+
+import psycopg
+
+from berth_core.model import EndReason
+from berth_ledger.schema import RUNS_PER_JOB
+
+_SECONDS_APART = 1
+# One statement, so that all three are of one instant.
+_BOOKS = f"""SELECT 'usage', owner, amounts FROM usage
+    UNION ALL SELECT 'run', CAST(id / {RUNS_PER_JOB} AS TEXT), '' FROM runs WHERE ended_at IS NULL
+    UNION ALL SELECT 'hold', CAST(job_id AS TEXT), '' FROM holds"""
+
+
+async def read(fleet):
+    rows = await asyncio.to_thread(_query, fleet, _BOOKS)
+    return {
+        "usage": {owner: json.loads(amounts) for table, owner, amounts in rows if table == "usage"},
+        "open_runs": [job_id for table, job_id, _ in rows if table == "run"],
+        "holds": [job_id for table, job_id, _ in rows if table == "hold"],
+    }
+
+
+async def keep_reading(fleet, readings):
+    """At the end all is zero, which would hide a charge that was too small."""
+    while True:
+        with suppress(psycopg.OperationalError, sqlite3.OperationalError):  # A fault has the database down.
+            readings.append(await read(fleet))
+        await asyncio.sleep(_SECONDS_APART)
+
+
+async def failures(fleet):
+    """Return how many failures are counted against each job that has any."""
+    rows = await asyncio.to_thread(_query, fleet, "SELECT id, failures FROM jobs WHERE failures > 0")
+    return {str(job_id): count for job_id, count in rows}
+
+
+async def victims(fleet):
+    """Return the UIDs of the runs that were told to yield, also those that then ended by themselves."""
+    rows = await asyncio.to_thread(_query, fleet, f"SELECT uid FROM runs WHERE stop_reason = {EndReason.PREEMPTED:d}")
+    return [uid for (uid,) in rows]
+
+
+def _query(fleet, sql):
+    if fleet.ledger_url:
+        connection = psycopg.connect(fleet.ledger_url, autocommit=True, connect_timeout=10)
+    else:
+        connection = sqlite3.connect(f"{(fleet.state_dir / 'ledger.db').as_uri()}?mode=ro", uri=True)
+    with closing(connection):
+        return connection.execute(sql).fetchall()

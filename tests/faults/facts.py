@@ -1,0 +1,91 @@
+"""A saved history, indexed for the checker's rules. It imports nothing of Berth."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+FINAL = ("succeeded", "failed", "cancelled")
+_FREE = {"preempted", "reservation_lost"}
+
+
+@dataclass
+class Run:
+    """What a cluster really ran."""
+
+    job: str
+    cluster: str
+    node: str
+    uid: str
+    requests: dict
+    start: float
+    end: float = math.inf
+    reason: str = "alive"
+    told: str = "nothing"  # The ledger's reason. Only the ledger knows why Berth stopped a run.
+
+
+@dataclass
+class Attempt:
+    """The runs that a gang's members have under one number."""
+
+    recorded: list  # As the ledger has them.
+    runs: list  # Those that really started.
+    was_free: bool  # It costs no retry, even if a member failed as it was being stopped.
+
+    @property
+    def failed(self):
+        return any(run.reason == "failed" for run in self.runs)
+
+
+class Facts:
+    def __init__(self, history):
+        self.history = history
+        self.jobs = {job["id"]: job for job in history["jobs"]}
+        self.asked = {
+            entry["name"]: entry | {"user": submit["user"], "acknowledged": submit.get("acknowledged", math.inf)}
+            for submit in history["submits"]
+            for entry in submit["jobs"]
+        }
+        self.members = defaultdict(list)
+        for job in history["jobs"]:
+            if job["group"]:
+                self.members[job["group"]].append(job)
+        self.runs = {}  # By job, oldest first.
+        started = {}
+        for cluster, journal in history["journals"].items():
+            for entry in journal:
+                key = cluster, entry["uid"]
+                if entry["event"] == "start":
+                    run = Run(str(entry["job"]), cluster, entry["node"], entry["uid"], entry["requests"], entry["time"])
+                    started[key] = run
+                    self.runs.setdefault(run.job, []).append(run)
+                elif run := started.get(key):
+                    run.end, run.reason = entry["time"], entry["reason"]
+        for runs in self.runs.values():
+            runs.sort(key=lambda run: run.start)
+        for job in history["jobs"]:
+            for told in job["runs"]:
+                if run := started.get((told["cluster"], told["uid"])):
+                    run.told = told["reason"]
+        victims = set(history["victims"])
+        self.gangs = {  # The attempts of each, oldest first.
+            job["id"]: _attempts(self.members[job["id"]], started, victims)
+            for job in history["jobs"]
+            if self.asked.get(job["name"], {}).get("gang") and not job["group"]
+        }
+
+    def request_of(self, job):
+        """Return what a client asked for, which for a member is its group. None if nobody did."""
+        return self.asked.get(self.jobs.get(job["group"], job)["name"])
+
+    def request_by_id(self, job_id):
+        return self.request_of(self.jobs[job_id]) if job_id in self.jobs else None
+
+
+def _attempts(members, started, victims):
+    attempts = []
+    for number in range(max((len(member["runs"]) for member in members), default=0)):
+        recorded = [member["runs"][number] for member in members if number < len(member["runs"])]
+        runs = [started[key] for run in recorded if (key := (run["cluster"], run["uid"])) in started]
+        was_free = any(run["reason"] in _FREE or run["uid"] in victims for run in recorded)
+        attempts.append(Attempt(recorded, runs, was_free))
+    return attempts

@@ -1,0 +1,115 @@
+"""Who shares the fleet of a chaos run, and what they ask for."""
+
+import json
+from typing import NamedTuple
+
+from berth_api.v1 import job_pb2
+
+GPU, GIB = "nvidia.com/gpu", 2**30
+SQUATTER, HOARDER = "batch", "intern"
+_USERS = {"team-a": 3, "team-b": 3, "vision": 3, SQUATTER: 1}  # With how often each sends a request.
+_SIZES = [
+    {"cpu": 500, "memory": GIB},
+    {"cpu": 1000, "memory": GIB},
+    {"cpu": 1000, "memory": 6 * GIB},
+    {"cpu": 3000, "memory": 2 * GIB},
+    {"cpu": 2000, "memory": 2 * GIB, GPU: 2},
+]
+_ALL_GPUS = {"cpu": 1000, "memory": GIB, GPU: 4}
+
+
+def quotas(nodes):
+    """Return them by user, and the pool's under "". Only the hoarder's is sure to bind on a slow machine."""
+    return {
+        "team-a": {"count": 2 * nodes},
+        "team-b": {"cpu": 3000 * nodes},
+        SQUATTER: {GPU: 4 * nodes},
+        HOARDER: {"count": 3},
+        "default": {"memory": 10 * GIB * nodes, GPU: 2 * nodes},
+        "": {"count": 5 * nodes},
+    }
+
+
+def shares(nodes):
+    """Any job of the squatter is far over its share. The others pass theirs before they reach their quotas."""
+    cpu = {"team-a": 1500 * nodes, "team-b": 2000 * nodes, "default": 4000 * nodes, SQUATTER: 50}
+    return {user: {"cpu": amount} for user, amount in cpu.items()}
+
+
+def quantities(amounts):
+    return {resource: f"{amount}m" if resource == "cpu" else str(amount) for resource, amount in amounts.items()}
+
+
+class Order(NamedTuple):
+    """A job or a group: as the history notes it, and as it is sent."""
+
+    entry: dict
+    message: job_pb2.JobSpec | job_pb2.Manifest
+
+
+def order(name, *, size=_SIZES[1], retries=0, members=0, gang=False, priority=50, **script):
+    """Without `seconds`, the job runs until it is stopped."""
+    template = job_pb2.JobTemplate(
+        command=["work"], requests=quantities(size), annotations=_script(**script), retries=retries, priority=priority
+    )
+    parallelism = 0 if gang else (members + 1) // 2
+    group = job_pb2.GroupSpec(completions=members, parallelism=parallelism, gang=gang) if members else None
+    entry = {"name": name, "requests": size, "retries": retries, "members": members, "gang": gang}
+    return Order(entry, job_pb2.JobSpec(name=name, template=template, group=group))
+
+
+def _script(seconds=None, exit_code=0, stop_seconds=0):
+    script = {"duration": seconds, "exit-code": exit_code, "stop-seconds": stop_seconds}
+    return {f"simulated.berth/{key}": str(value) for key, value in script.items() if value}
+
+
+def _gang_with_a_failing_member(plan, name):
+    """The others never end by themselves, so Berth has to stop them."""
+    size, members, retries = plan.choice(_SIZES), plan.choice([2, 3, 4]), plan.choice([0, 1])
+    failing, pods = plan.randrange(members), []
+    marks = {"berth/gang": name, "berth/gang-size": str(members), "berth/retries": str(retries)}
+    for rank in range(members):
+        script = _script(0.3, exit_code=1) if rank == failing else _script(stop_seconds=plan.choice([0, 0.5]))
+        container = {"name": "main", "command": ["work"], "resources": {"limits": quantities(size)}}
+        metadata = {"name": f"{name}-{rank}", "annotations": marks | script}
+        spec = {"restartPolicy": "Never", "containers": [container]}
+        pods.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+    content = json.dumps({"apiVersion": "v1", "kind": "List", "items": pods}).encode()
+    entry = {"name": name, "requests": size, "retries": retries, "members": members, "gang": True}
+    return Order(entry, job_pb2.Manifest(filename=f"{name}.json", content=content))
+
+
+def draw_request(plan, request_id):
+    """Return a user, some orders, and the positions of those to cancel."""
+    (user,) = plan.choices(list(_USERS), list(_USERS.values()))
+    orders, doomed = [], []
+    for position in range(plan.choice([1, 4, 16, 32])):
+        script = {"size": plan.choice(_SIZES), "seconds": plan.choice([0.05, 0.3, 1])}
+        if plan.random() < 0.1:
+            script |= {"exit_code": 1, "retries": plan.choice([0, 1, 2])}
+        if (kind := plan.random()) < 0.02:
+            script["members"] = plan.choice([3, 10])
+        elif kind < 0.05:
+            script |= {"members": plan.choice([2, 3, 4]), "gang": True}
+        if plan.random() < 0.12:
+            doomed.append(position)
+            script["priority"] = 90  # Or nearly every cancel would find its job still queued.
+            script |= plan.choice([{}, {"seconds": None}, {"seconds": None, "stop_seconds": 0.5}])
+        orders.append(order(f"{request_id}-j{position}", **script))
+    if plan.random() < 0.15:
+        orders.append(_gang_with_a_failing_member(plan, f"{request_id}-gang"))  # Last, as a manifest's id is.
+    return user, orders, doomed
+
+
+def squatters(request_id, clusters, nodes):
+    """Return endless gangs, and endless jobs. They take every GPU, so that others get one only by preemption."""
+    script = {"size": _ALL_GPUS, "priority": 10}
+    gangs = [order(f"{request_id}-g{number}", members=2, gang=True, **script) for number in range(clusters - 1)]
+    singles = range(nodes - 2 * len(gangs))
+    return gangs, [order(f"{request_id}-j{number}", stop_seconds=number % 2 / 2, **script) for number in singles]
+
+
+def hoard(request_id):
+    """Return a gang and some jobs, which together are three times the hoarder's quota."""
+    gang = order(f"{request_id}-g", members=2, gang=True, seconds=0.5)
+    return [gang, *(order(f"{request_id}-j{number}", seconds=0.5) for number in range(7))]
