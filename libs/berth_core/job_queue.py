@@ -89,7 +89,7 @@ class JobQueue:
             self.remove([job_id])
         line = self.lines.get(need)
         if line is None:
-            line = self.lines[need] = Line(need)
+            line = self.lines[need] = Line.of(need)
             self.pacing.open.add(line)
         lane = line.lanes.get(user)
         if lane is None:
@@ -178,7 +178,7 @@ class JobQueue:
                     open_lines.discard(line)
                 if line.alone:
                     max_jobs = 1
-            elif line.flowing:
+            elif line.awaited:
                 break
             elif (steps := steps + 1) > _STEPS_PER_TAKE:
                 self._interrupted = True
@@ -252,7 +252,7 @@ class JobQueue:
                 else:
                     lane.listed = None
                     heappop(heads)
-            elif lane.line.allowance > 0 or lane.line.flowing:
+            elif lane.line.allowance > 0 or lane.line.awaited:
                 return entry
             else:
                 lane.listed = None

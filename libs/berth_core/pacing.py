@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from berth_core.model import decode_shape
 _GROWTH = 4  # After a wait, each success lets this many more jobs of the line go.
 _FREE_ALLOWANCE = 4096
 _QUICK_RETRIES = 2
+_CHANCES = 4  # After so many rests with no success, the room that is being freed is taken not to suit a line.
 _AFTER_PAUSE = 64  # A pause, unlike parking, does not mean that room is short.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
 # Lines that compete for freed room each send enough jobs that rank decides who gets it, and not one each.
@@ -46,37 +48,47 @@ class Need(NamedTuple):
         return total
 
 
+@dataclass(slots=True, eq=False)
 class Line:
     """The waiting jobs of one need."""
 
-    __slots__ = ("allowance", "alone", "amounts", "failures", "flowing", "hopeless", "lanes", "need", "resting", "wide")
+    need: Need
+    amounts: Mapping[str, int]
+    alone: bool  # Each travels as a batch of its own.
+    lanes: dict[str, Any] = field(default_factory=dict)  # By user.
+    allowance: float = math.inf  # How many more may go before an outcome comes back.
+    resting: bool = False  # Parked or paused.
+    contended: bool = False  # It has had to rest.
+    chances: int = _CHANCES
+    awaited: bool = False  # When its allowance is used up, lower ranks wait for its outcomes.
+    hopeless: bool = False
+    wide: bool = False
+    failures: int = 0
 
-    def __init__(self, need: Need) -> None:
-        self.need = need
-        self.amounts = need.charge()
-        self.alone = need.gang or bool(need.holder)  # Each travels as a batch of its own.
-        self.lanes: dict[str, Any] = {}  # By user.
-        self.allowance: float = math.inf  # How many more may go before an outcome comes back.
-        self.resting = False  # Parked or paused.
-        self.flowing = False  # Its last outcome was a success, so lower ranks wait for its next.
-        self.hopeless = False
-        self.wide = False
-        self.failures = 0
+    @classmethod
+    def of(cls, need: Need) -> "Line":
+        return cls(need, need.charge(), need.gang or bool(need.holder))
 
 
 class Pacing:
+    """Room is freed a moment before the news of it comes, so a line that rests could lose it to any that does not.
+
+    So when a line that has chances left must rest, its rivals send one job each, and if one starts, the line wakes.
+    """
+
     def __init__(self, on_open: Callable[[Line], None]) -> None:
         self._on_open = on_open
         self.open: set[Line] = set()  # Those with an allowance.
         self.parked: set[Line] = set()
         self.news = 0
         self._paused: dict[Line, float] = {}
+        self._watchful: set[Line] = set()  # Resting, with chances left.
         self._news_pending = False
         self._next_probe = 0.0
 
     def forget(self, line: Line) -> None:
-        self.open.discard(line)
-        self.parked.discard(line)
+        for lines in (self.open, self.parked, self._watchful):
+            lines.discard(line)
         self._paused.pop(line, None)
 
     def note_room(self) -> None:
@@ -85,7 +97,7 @@ class Pacing:
 
     def note_stalled(self, line: Line) -> None:
         if not line.resting:
-            line.flowing = False
+            line.awaited = False
             self._allow(line, line.allowance + 1)
 
     def next_due(self) -> float | None:
@@ -93,14 +105,19 @@ class Pacing:
         return min([*self._paused.values(), *probe], default=None)
 
     def learn(self, line: Line, count: int, outcome: Outcome, news: int, now: float) -> None:
-        if line.resting:
-            return
-        line.flowing = outcome is Outcome.LEFT_QUEUE
-        if line.flowing:
-            line.failures = 0
+        if outcome is Outcome.LEFT_QUEUE:
+            line.chances = _CHANCES
+            if line.resting:
+                self._watchful.add(line)
+                return
+            line.failures, line.awaited = 0, True
             self._allow(line, line.allowance + _GROWTH * count)
             if line.allowance > _FREE_ALLOWANCE:
                 line.allowance, line.wide = math.inf, False
+            if line.contended:
+                self._wake(list(self._watchful))
+            return
+        if line.resting:
             return
         line.wide |= outcome is not Outcome.CONFLICT
         if outcome is Outcome.NO_ROOM:
@@ -121,20 +138,21 @@ class Pacing:
         waking = [line for line, until in self._paused.items() if until <= now]
         if self._news_pending and now >= self._next_probe:
             self._news_pending = False
-            parked, self.parked = self.parked, set()
-            self._next_probe = now + sum(_SECONDS_PER_PROBE + len(line.lanes) * _SECONDS_PER_LANE for line in parked)
-            if parked:
-                # One that has paused once must not lose the room to lower ranks. More pauses point to a fault.
-                waking = [
-                    line for line, until in self._paused.items() if until <= now or line.failures <= _QUICK_RETRIES
-                ]
-            rivals = len(parked) + len(waking) + len(self.open)
-            jobs = max(min(_RIVAL_PROBE, _PROBE_BUDGET // rivals), 1) if rivals > 1 else 1
-            for line in parked:
-                self._allow(line, 1 if line.alone else jobs)
-        for line in waking:
-            del self._paused[line]
-            self._allow(line, 1 if line.alone else _AFTER_PAUSE)
+            self._next_probe = now + sum(
+                _SECONDS_PER_PROBE + len(each.lanes) * _SECONDS_PER_LANE for each in self.parked
+            )
+            waking = list({*waking, *self.parked, *self._watchful})
+        if waking:
+            self._wake(waking)
+
+    def _wake(self, lines: list[Line]) -> None:
+        rivals = len(lines) + len(self.open)
+        probe = max(min(_RIVAL_PROBE, _PROBE_BUDGET // rivals), 1) if rivals > 1 else 1
+        for line in lines:
+            jobs = probe if line in self.parked else _AFTER_PAUSE
+            self.forget(line)
+            line.awaited = line.chances > 0
+            self._allow(line, 1 if line.alone else jobs)
 
     def _allow(self, line: Line, allowance: float) -> None:
         line.allowance, line.resting = allowance, False
@@ -143,5 +161,11 @@ class Pacing:
             self._on_open(line)
 
     def _rest(self, line: Line) -> None:
-        line.allowance, line.resting = 0, True
+        line.allowance, line.resting, line.contended, line.awaited = 0, True, True, False
         self.open.discard(line)
+        line.chances = max(line.chances - 1, 0)
+        if line.chances:
+            self._watchful.add(line)
+            for rival in self.open:
+                if rival.contended:
+                    rival.allowance = 1

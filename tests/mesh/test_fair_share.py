@@ -1,0 +1,126 @@
+"""Ranking, quotas and kept room, as users meet them."""
+
+import pytest
+
+import berth
+from tests.support.mesh import Mesh, wait_until
+from tests.support.sharing import FAIR_NODES, assert_split_follows_shares, set_limit, waits_for, work
+from tests.support.simulated import reach, simulated
+
+EIGHT_GPUS = {"cpu": 64, "nvidia.com/gpu": 8}
+EAGER = {"intervalSeconds": 0.1}
+
+
+@pytest.fixture(scope="module")
+def module_mesh(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fair")
+    nodes = [
+        *FAIR_NODES,
+        *((f"gpu-{number}", EIGHT_GPUS, {"berth/pool": "gpu"}) for number in range(2)),
+        *((name, {"cpu": 8}, {"berth/pool": "evict", "host": name}) for name in ("h1", "h2")),
+    ]
+    pools = [{"name": "fair"}, {"name": "gpu", "keepRoomAfterSeconds": 0.5}, {"name": "evict", "preemption": EAGER}]
+    with Mesh(folder, {"clusters": [simulated(folder, "east", nodes)], "pools": pools, "defaultPool": "fair"}) as mesh:
+        yield mesh
+
+
+def test_three_users_get_the_fleet_in_proportion_to_their_shares(mesh):
+    assert_split_follows_shares(mesh.client(), lambda user: mesh.client(as_user=user))
+
+
+def test_a_newcomer_goes_ahead_of_100_000_queued_jobs(mesh):
+    admin, sweeps = mesh.client(), []
+    set_limit(admin, "share", "default", "fair", cpu=1)
+    admin.set_pool_state("fair", "paused")
+    for user, size in (("eve", 33_500), ("fay", 33_500), ("gus", 33_160)):
+        sweeps.append(mesh.client(as_user=user).submit(work("fair", group=berth.GroupSpec(size))))
+    admin.set_pool_state("fair", "active")
+    running = wait_until(lambda: len(jobs := list(admin.list(states=["running"]))) == 160 and jobs, interval=0.2)
+    newcomer = mesh.client(as_user="dan").submit(work("fair"))
+    wait_until(lambda: admin.explain(newcomer).place == 1)
+    assert 'number 1 of 100,001 in the pool "fair"' in mesh.cli("why", newcomer).stdout
+    admin.cancel(running[0].id)
+    reach(admin, newcomer, "running")
+    assert admin.usage(pool="fair", whole_pool=True).queued == 100_000
+    admin.cancel(sweeps)
+
+
+def test_field_case_6_small_jobs_do_not_starve_a_large_gang(mesh):
+    client = mesh.client(as_user="six")
+    small = list(client.submit_many([work("gpu", gpu=1)] * 16).ids)
+    for job_id in small:
+        reach(client, job_id, "running")
+    large = work("gpu", gpu=8, priority=90, group=berth.GroupSpec(2, gang=True))
+
+    gang, later = client.submit_many([large, work("gpu", gpu=1)]).ids
+    assert "east/gpu-" in waits_for(client, gang, "room_kept").summary
+    client.cancel(small.pop())
+    wait_until(lambda: f"waits behind job {gang}" in client.explain(later).remedy)
+    client.cancel(gang)
+    reach(client, later, "running")
+
+    gang, *arrivals = client.submit_many([large, *[work("gpu", gpu=1)] * 16]).ids
+    waits_for(client, gang, "room_kept")
+    for job_id in [*small, later]:
+        client.cancel(job_id)
+        client.wait(job_id, timeout=60)
+    reach(client, gang, "running")
+    assert not any(job.runs for job in client.list(ids=arrivals))
+
+
+def test_field_case_12_the_reason_names_the_quota_and_its_numbers(mesh):
+    client = mesh.client(as_user="twelve")
+    set_limit(mesh.client(), "quota", "twelve", "gpu", gpu=4, cpu=100)
+    first = client.submit(work("gpu", gpu=3))
+    reach(client, first, "running")
+    gang = client.submit(work("gpu", gpu=1, group=berth.GroupSpec(2, gang=True)))
+    assert not waits_for(client, gang, "quota").rejections
+    answer = mesh.cli("why", gang).stdout
+    assert 'twelve\'s quota of nvidia.com/gpu in the pool "gpu": 2 GPUs asked, 3 used, limit 4' in answer
+    assert "node" not in answer
+    client.cancel(first)
+    reach(client, gang, "running")
+
+
+def test_a_job_that_no_node_could_hold_does_not_use_up_its_users_quota(mesh):
+    client = mesh.client(as_user="hopeful")
+    set_limit(mesh.client(), "quota", "hopeful", "gpu", gpu=9)
+    too_large, small = client.submit_many([work("gpu", gpu=9), work("gpu", gpu=1)]).ids
+    reach(client, small, "running")
+    assert client.explain(too_large).reason == "no_room"
+
+
+def test_a_gang_says_when_its_members_fit_only_one_at_a_time(mesh):
+    client = mesh.client(as_user="wide")
+    gang = client.submit(work("gpu", gpu=8, group=berth.GroupSpec(3, gang=True)))
+    why = waits_for(client, gang, "no_room")
+    assert "no cluster has room for all 3 members" in why.summary
+    assert "Not even an empty cluster" in why.remedy
+    assert f"starts with its gang {gang}" in client.explain(next(client.list(group=gang)).id).summary
+
+
+def test_a_paused_pool_says_so(mesh):
+    client = mesh.client()
+    client.set_pool_state("gpu", "paused")
+    job_id = client.submit(work("gpu"))
+    assert "berth pools start gpu" in waits_for(client, job_id, "pool_closed").remedy
+    client.set_pool_state("gpu", "active")
+    reach(client, job_id, "running")
+
+
+def test_preemption_takes_the_highest_dru_and_nobody_in_vain(mesh):
+    admin, a, b, c = mesh.client(), *(mesh.client(as_user=user) for user in "ABC")
+    set_limit(admin, "share", "default", "evict", cpu=10)
+    runs = [
+        reach(a, a.submit(work("evict", cpu=4, node_selector=f"host={host}")), "running").id
+        for host in ("h1", "h2", "h2", "h1")
+    ]
+    set_limit(admin, "share", "C", "evict", cpu=1000)  # So that it ranks first.
+    in_vain = c.submit(work("evict", cpu=8))
+    urgent = reach(b, b.submit(work("evict", cpu=4)), "running")
+    victim = reach(a, runs[3], "queued")
+    assert (urgent.node, [run.end_reason for run in victim.runs]) == ("h1", ["preempted"])
+    assert [(job.state, len(job.runs)) for job in a.list(ids=runs[:3])] == [("running", 1)] * 3
+    assert c.explain(in_vain).reason == "no_room"
+    b.cancel(urgent.id)
+    reach(a, victim.id, "running")  # It allows no retry, so the eviction cost it none.
