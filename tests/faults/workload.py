@@ -104,7 +104,8 @@ def draw_request(plan, request_id):
 def squatters(request_id, clusters, nodes):
     """Return endless gangs, and endless jobs. They take every GPU, so that others get one only by preemption."""
     script = {"size": _ALL_GPUS, "priority": 10}
-    gangs = [order(f"{request_id}-g{number}", members=2, gang=True, **script) for number in range(clusters - 1)]
+    gang = script | {"members": 2, "gang": True, "priority": 5}  # Last in the user's order, and so the first victims.
+    gangs = [order(f"{request_id}-g{number}", **gang) for number in range(clusters - 1)]
     singles = range(nodes - 2 * len(gangs))
     return gangs, [order(f"{request_id}-j{number}", stop_seconds=number % 2 / 2, **script) for number in singles]
 
