@@ -1,40 +1,10 @@
 """The configuration file's schema. Keys are camelCase in the file; docs/configuration.md explains each."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import BeforeValidator, Field, model_validator
 
-
-def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
-
-
-def _check_address(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
-        raise ValueError(f'"{address}" is not an address; write HOST:PORT, such as 127.0.0.1:7443')
-    return address
-
-
-def _as_text(value: object) -> object:
-    """YAML reads `tier: 1` and `spot: true` as a number and a truth value, but a label is always text."""
-    return str(value).lower() if isinstance(value, bool | int) else value
-
-
-FilePath = Annotated[Path, AfterValidator(_beside_the_file)]
-Address = Annotated[str, AfterValidator(_check_address)]
-Addresses = Annotated[list[Address], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Text = Annotated[str, BeforeValidator(_as_text)]
-Name = Annotated[Text, Field(pattern=r"^[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?$")]
-Namespace = Annotated[Text, Field(pattern=r"^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$")]
-ObjectName = Annotated[Text, Field(pattern=r"^[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, alias_generator=to_camel, allow_inf_nan=False)
+from berth_runtime.config_base import Address, Addresses, FilePath, Name, Namespace, ObjectName, Section, Text
 
 
 class PluginEntry(Section):
