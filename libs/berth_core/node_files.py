@@ -134,12 +134,12 @@ def _row_labels(row: Row) -> dict[str, str]:
 
 def _row_taints(row: Row) -> tuple[Taint, ...]:
     try:
-        return tuple(_taint(item) for item in _items(row.text("taints")))
+        return tuple(parse_taint(item) for item in _items(row.text("taints")))
     except InputError as error:
         raise row.error("taints", str(error)) from None
 
 
-def _taint(entry: str | _TaintEntry) -> Taint:
+def parse_taint(entry: str | _TaintEntry) -> Taint:
     if isinstance(entry, str):
         pair, _, effect = entry.rpartition(":")
         key, _, value = pair.partition("=")
@@ -166,7 +166,7 @@ def _from_documents(content: bytes, filename: str) -> Iterator[tuple[str, Node]]
             key = repr(entry.capacity)
             if key not in capacities:
                 capacities[key] = parse_capacity(entry.capacity, defaults={PODS: DEFAULT_POD_SLOTS})
-            taints = tuple(_taint(taint) for taint in entry.taints or ())
+            taints = tuple(parse_taint(taint) for taint in entry.taints or ())
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         labels = {key: _text(value) for key, value in (entry.labels or {}).items()}

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from berth_runtime.config_base import Address, Addresses, FilePath, Name, Namespace, ObjectName, Section, Text
+from berth_runtime.config_capacity import CapacitySettings
 
 
 class PluginEntry(Section):
@@ -45,7 +46,7 @@ class BindingPlugins(Section):
     check_conflicts: list[PluginRef] = []
 
 
-class ClusterSettings(Section):
+class ClusterSettings(CapacitySettings):
     name: Name
     labels: dict[str, Text] = {}
     pool: Name | None = None
