@@ -10,10 +10,11 @@ from heapq import heapify, heappop, heappush, heapreplace
 from typing import Any, NamedTuple
 
 from berth_core.pacing import Line, Need, Outcome, Pacing
-from berth_core.ranking import Account, Claim, Policy, Rank, Ranking
+from berth_core.ranking import Account, Claim, Policy, Ranking
 
 _STEPS_PER_TAKE = 5000  # Bounds the time for which one pool keeps the process from the others.
 _FIRST_HORIZON = 64
+_ALONE_PER_TAKE = 8
 
 
 class Lane(Claim):
@@ -29,7 +30,7 @@ class Lane(Claim):
 
 
 _Entry = tuple[Any, int, Lane]
-_Turn = tuple[Rank, _Entry]
+_Turn = tuple[float, int, int, _Entry]  # A rank, and the job that has it.
 
 
 class Batch(NamedTuple):
@@ -143,41 +144,49 @@ class JobQueue:
         times = (self.pacing.next_due(), self._delayed[0][0] if self._delayed else None)
         return min((time for time in times if time is not None), default=None)
 
-    def take(self, now: float, max_jobs: int, max_shapes: int) -> Batch:
-        """Return the next jobs in rank order. Each is in flight until it is settled."""
+    def take(self, now: float, max_jobs: int, max_shapes: int) -> list[Batch]:
+        """Return the next jobs in rank order. Each is in flight until it is settled.
+
+        A gang, or a job for which room is kept, is a batch by itself. It follows the one batch of all other jobs unless
+        it ranks before them all, since cutting that batch at each gang would cost a round trip each time.
+        """
         self._advance(now)
         turns, open_lines = self._turns, self.pacing.open
         job_ids: list[int] = []
         indexes: list[int] = []
         lines: dict[Line, int] = {}
+        alone: list[Batch] = []
+        leading = 0
         horizon, cutoff, final = _FIRST_HORIZON, (0.0, 0, 0) if self.ranking.pool_quota else None, False
         self.over_pool_quota, self._interrupted, steps = None, False, 0
-        while turns and open_lines and len(job_ids) < max_jobs:
+        while turns and open_lines and len(job_ids) < max_jobs and len(alone) < _ALONE_PER_TAKE:
             turn = turns[0]
-            rank, entry = turn
+            entry = turn[3]
             lane = entry[2]
             line = lane.line
             if self._turn_of.get(lane.account) is not turn:
                 heappop(turns)
                 continue
             if line.allowance > 0:
-                if cutoff is not None and rank >= cutoff:
+                if cutoff is not None and turn[:3] >= cutoff:
                     if final:
                         self.over_pool_quota = line
                         break
                     cutoff, final = self.ranking.pool_cutoff(horizon)
                     horizon *= 4
                     continue
-                if line not in lines and lines and (line.alone or len(lines) == max_shapes):
+                if line.alone:
+                    alone.append(Batch([entry[1]], [0], [(line.need, 1, line.wide)], self.pacing.news))
+                    leading += not job_ids
+                elif len(lines) == max_shapes and line not in lines:
                     break
+                else:
+                    job_ids.append(entry[1])
+                    indexes.append(lines.setdefault(line, len(lines)))
                 self._in_flight[entry[1]] = entry
-                job_ids.append(entry[1])
-                indexes.append(lines.setdefault(line, len(lines)))
                 line.allowance -= 1
                 if line.allowance <= 0:
                     open_lines.discard(line)
-                if line.alone:
-                    max_jobs = 1
             elif line.awaited:
                 break
             elif (steps := steps + 1) > _STEPS_PER_TAKE:
@@ -187,7 +196,8 @@ class JobQueue:
             self._find_turn(lane.account)
         counts = Counter(indexes)
         demands = [(line.need, counts[index], line.wide) for line, index in lines.items()]
-        return Batch(job_ids, indexes, demands, self.pacing.news)
+        together = [Batch(job_ids, indexes, demands, self.pacing.news)] if job_ids else []
+        return [*alone[:leading], *together, *alone[leading:]]
 
     def settle(self, job_ids: Iterable[int], outcome: Outcome, news: int, now: float) -> None:
         settled: dict[Line, int] = {}
@@ -226,12 +236,12 @@ class JobQueue:
         if entry is not None:
             ranking = self.ranking
             if len(ranking.accounts) == 1 and not account.quota and not ranking.pool_quota:
-                turn = self._turn_of[account] = (0.0, 0, 0), entry
+                turn = self._turn_of[account] = 0.0, 0, 0, entry
                 heappush(self._turns, turn)
                 return
             ahead = account.waiting.before(entry)
-            if ranking.excess(entry, ahead) is None:
-                turn = self._turn_of[account] = ranking.rank(entry, ahead), entry
+            if not account.quota or ranking.excess(entry, ahead) is None:
+                turn = self._turn_of[account] = *ranking.rank(entry, ahead), entry
                 heappush(self._turns, turn)
                 return
             self.over_quota[account] = entry[2].line

@@ -4,7 +4,6 @@ Amounts of several resources are packed side by side into one integer, a weight,
 """
 
 import heapq
-import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -135,10 +134,11 @@ class Ranking(Generic[C]):
     def rank(self, entry: Entry[C], ahead: int) -> Rank:
         """`ahead` is the weight of its user's waiting jobs before it."""
         key, job_id, claim = entry
-        before = claim.account.running.before((key, math.inf)) + ahead
+        before = claim.account.running.up_to(key) + ahead
         total, dru = before + claim.weight, 0.0
         for _, shift, share in claim.account.share:
-            dru = max(dru, (total >> shift & _FIELD) / share)
+            if (part := (total >> shift & _FIELD) / share) > dru:
+                dru = part
         return dru, before & _FIELD, job_id
 
     def excess(self, entry: Entry[C], ahead: int) -> Excess | None:

@@ -1,5 +1,6 @@
 """A sorted list that can add up the weights of all that comes before an item."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -69,10 +70,18 @@ class SummedList(Generic[Item]):
 
     def before(self, bound: tuple[Any, ...]) -> int:
         """Add up the weights of the items that sort before a bound."""
+        if len(self._chunks) == 1:
+            return sum(self._weights[0][: bisect_left(self._chunks[0], bound)])
         at = bisect_left(self._lasts, bound)
         if at == len(self._lasts):
             return self.total
         return sum(self._weights[at][: bisect_left(self._chunks[at], bound)], sum(self._sums[:at]))
+
+    def up_to(self, key: Any) -> int:
+        """Add up the weights of the items whose first part is at most a key."""
+        if not self._lasts or not key < self._lasts[-1][0]:
+            return self.total
+        return self.before((key, math.inf))
 
     def walk(self, mask: int) -> Iterator[tuple[Item, int]]:
         """Yield each item whose weight has a bit of the mask, with the sum of all weights before it."""

@@ -106,8 +106,10 @@ class SqliteLedger(Ledger):
         if connection is None:
             connection = apsw.Connection(str(self._path))
             connection.set_busy_handler(_wait_for_lock)
-            for pragma in ("synchronous = FULL", "fullfsync = ON", "temp_store = MEMORY", "cache_size = -8000"):
+            for pragma in ("synchronous = FULL", "fullfsync = ON", "temp_store = MEMORY", "cache_size = -16000"):
                 connection.execute(f"PRAGMA {pragma}")
+            # Many users' jobs lie on many pages. Rarer checkpoints copy each of those once for several writes.
+            connection.execute("PRAGMA wal_autocheckpoint = 6000").fetchall()
             connection.execute(f"PRAGMA journal_size_limit = {32 * 2**20}").fetchall()
             self._local.connection = connection
         return connection

@@ -73,14 +73,15 @@ class Dispatcher:
             )
             due = active[0].sent_at + _ACTIVE_SECONDS if active else None
             if room and self._mirror.active:
-                batch = self._queue.take(now, room, _BATCH_SHAPES)
-                if batch.job_ids:
-                    await self._send(batch, ahead, now)
+                if batches := self._queue.take(now, room, _BATCH_SHAPES):
+                    # All are written before any is sent, since a gang may be cancelled during a wait.
+                    for request in [self._write(batch, ahead, now) for batch in batches]:
+                        await self._samplers.send(request.batch, request)
                     continue
                 due = min((each for each in (due, self._queue.next_due()) if each is not None), default=None)
             await wait_for_event(self._changed, None if due is None else max(due - now, 0.001))
 
-    async def _send(self, batch: Batch, jobs_ahead: int, now: float) -> None:
+    def _write(self, batch: Batch, jobs_ahead: int, now: float) -> ScheduleRequest:
         request = ScheduleRequest()
         message = request.batch
         message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._mirror.fence
@@ -109,7 +110,7 @@ class Dispatcher:
             spans.set(job_id, {"berth.job.id": str(job_id)})
         message.traceparents.update(spans.traceparents)
         self._flights[message.id] = _Flight(size, batch.news, now, spans, batch.job_ids, first.gang)
-        await self._samplers.send(message, request)
+        return request
 
     def _hear(self, response: ScheduleResponse) -> None:
         if response.HasField("headroom"):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from berth_core.decision import NONE, Source, decide
+from berth_core.job_queue import Batch
 from berth_core.model import Node, Rules, Shape
 from berth_core.node_cache import NodeCache
 from berth_core.pipeline import Pipeline
@@ -44,3 +45,9 @@ def candidates(samples, shapes, jobs, pipeline=None, assumed=(), seed=0):
         [(choices.nodes[node], score) for node, score in zip(row, scores, strict=True) if node != NONE]
         for row, scores in zip(choices.candidates.tolist(), choices.scores.tolist(), strict=True)
     ]
+
+
+def take(queue, *limits):
+    """Return the one batch of a queue with no gangs, which may be empty."""
+    (batch,) = queue.take(*limits) or [Batch([], [], [], 0)]
+    return batch

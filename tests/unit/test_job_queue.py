@@ -4,7 +4,7 @@ import pytest
 
 from berth_core.job_queue import JobQueue
 from berth_core.pacing import Need, Outcome
-from tests.support.core import make_shape
+from tests.support.core import make_shape, take
 
 NEEDS = [Need((make_shape(cpu=cpu).encode(),)) for cpu in range(1, 5)]
 A, B, SMALL, BIG = NEEDS
@@ -18,7 +18,7 @@ def queue_of(*jobs):
 
 
 def attempt(queue, outcome, now=0.0, limit=1000):
-    batch = queue.take(now, limit, 100)
+    batch = take(queue, now, limit, 100)
     queue.settle(batch.job_ids, outcome, batch.news, now)
     if outcome is Outcome.LEFT_QUEUE:
         queue.start(batch.job_ids)
@@ -26,7 +26,7 @@ def attempt(queue, outcome, now=0.0, limit=1000):
 
 
 def test_higher_priority_goes_first_and_then_the_older_job():
-    batch = queue_of((50, A), (90, B), (50, B), (90, A)).take(0, 10, 10)
+    batch = take(queue_of((50, A), (90, B), (50, B), (90, A)), 0, 10, 10)
     assert (batch.job_ids, batch.demand_indexes) == ([1, 3, 0, 2], [0, 1, 1, 0])
     assert batch.demands == [(B, 2, False), (A, 2, False)]
 
@@ -44,26 +44,26 @@ def test_a_parked_shape_costs_nothing_until_there_is_room_and_then_goes_a_few_at
 
 def test_room_that_appears_during_an_attempt_is_not_missed():
     queue = queue_of((50, A))
-    batch = queue.take(0, 10, 10)
+    batch = take(queue, 0, 10, 10)
     queue.pacing.note_room()
-    queue.take(0, 10, 10)
+    take(queue, 0, 10, 10)
     queue.settle([0], Outcome.NO_ROOM, batch.news, 0)
-    assert queue.take(0, 10, 10).job_ids == [0]
+    assert take(queue, 0, 10, 10).job_ids == [0]
 
 
 def test_a_timeout_pauses_a_shape_and_never_parks_it():
     queue = queue_of((50, A))
     attempt(queue, Outcome.BACK_OFF)
-    assert queue.take(0, 10, 10).job_ids == []
-    assert queue.take(queue.next_due(), 10, 10).demands == [(A, 1, True)]
+    assert take(queue, 0, 10, 10).job_ids == []
+    assert take(queue, queue.next_due(), 10, 10).demands == [(A, 1, True)]
 
 
 def test_a_job_that_is_queued_again_before_its_outcome_arrives_is_kept():
     queue = queue_of((50, A))
-    batch = queue.take(0, 10, 10)
+    batch = take(queue, 0, 10, 10)
     queue.add(0, "ada", -50, A, not_before=5)
     queue.settle([0], Outcome.LEFT_QUEUE, batch.news, 0)
-    assert (queue.take(4, 10, 10).job_ids, queue.take(5, 10, 10).job_ids) == ([], [0])
+    assert (take(queue, 4, 10, 10).job_ids, take(queue, 5, 10, 10).job_ids) == ([], [0])
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -84,7 +84,7 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
         elif step < 0.5:
             queue.pacing.note_room()
         elif step < 0.75:
-            batch = queue.take(now, dice.randint(1, 8), 3)
+            batch = take(queue, now, dice.randint(1, 8), 3)
             assert set(batch.job_ids) <= queued - {each for job_ids, _, _ in flights for each in job_ids}
             flights.append((batch.job_ids, batch.news, set()))
         elif flights:
@@ -106,6 +106,12 @@ def test_an_attempt_that_stalls_does_not_hold_up_the_rest_of_its_shape():
     queue = queue_of(*[(50, A)] * 3)
     attempt(queue, Outcome.NO_ROOM)
     queue.pacing.note_room()
-    assert [queue.take(0, 10, 10).job_ids for _ in range(2)] == [[0], []]
+    assert [take(queue, 0, 10, 10).job_ids for _ in range(2)] == [[0], []]
     queue.note_stalled([0])
-    assert queue.take(0, 10, 10).job_ids == [1]
+    assert take(queue, 0, 10, 10).job_ids == [1]
+
+
+def test_gangs_travel_alone_without_cutting_the_batch_of_other_jobs():
+    gang = Need(A.shapes, (0, 0), gang=True)
+    queue = queue_of((50, gang), (50, A), (50, gang), (50, B))
+    assert [batch.job_ids for batch in queue.take(0, 10, 10)] == [[0], [1, 3], [2]]

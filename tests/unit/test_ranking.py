@@ -11,7 +11,7 @@ from berth_core.model import GPU
 from berth_core.pacing import Need, Outcome
 from berth_core.ranking import Policy
 from berth_core.summed_list import SummedList
-from tests.support.core import make_shape
+from tests.support.core import make_shape, take
 
 
 def need(**requests):
@@ -32,7 +32,7 @@ class Pool:
             self.queue.start([len(self.names) - 1])
 
     def take(self):
-        return [self.names[job_id] for job_id in self.queue.take(0, 1000, 100).job_ids]
+        return [self.names[job_id] for job_id in take(self.queue, 0, 1000, 100).job_ids]
 
     def standing(self, name):
         return self.queue.ranking.standing(self.names.index(name))
@@ -100,7 +100,7 @@ def test_freed_room_goes_by_rank_and_not_one_job_to_each_shape():
     for number in range(200):
         pool.add(f"a{number}", cpu=1, memory=1)
         pool.add(f"b{number}", cpu=1, memory=2)
-    pool.queue.settle(pool.queue.take(0, 1000, 100).job_ids, Outcome.NO_ROOM, 0, 0)
+    pool.queue.settle(take(pool.queue, 0, 1000, 100).job_ids, Outcome.NO_ROOM, 0, 0)
     pool.queue.pacing.note_room()
     assert Counter(name[0] for name in pool.take()[:20]) == {"a": 2, "b": 18}
 
@@ -135,7 +135,7 @@ def test_the_queue_agrees_with_the_rules_worked_out_in_full(seed):
     standings = [pool.queue.ranking.standing(number) for number in order]
     assert [each.place for each in standings] == list(range(1, len(order) + 1))
     assert [number for number, each in zip(order, standings, strict=True) if not each.excess] == expected
-    assert pool.queue.take(0, 1000, 100).job_ids == expected
+    assert take(pool.queue, 0, 1000, 100).job_ids == expected
 
 
 @pytest.mark.parametrize("seed", range(3))
