@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from berth_core.model import PodTerm, Rules
-from berth_core.nodes import Ints, Mask, Nodes
+from berth_core.nodes import Floats, Ints, Mask, Nodes
 from berth_core.selectors import matches
 
 NO_DOMAIN = -1
@@ -20,6 +20,12 @@ class Kind(IntEnum):
     TOGETHER = 2
     SPREAD = 3
     PREFER = 4
+    BALANCED = 5
+    PREFER_APART = 6
+    PREFER_BALANCED = 7
+
+
+PREFERENCES = frozenset({Kind.PREFER, Kind.PREFER_APART, Kind.PREFER_BALANCED})
 
 
 @dataclass(slots=True)
@@ -29,6 +35,7 @@ class DomainRule:
     counts: Ints  # The pods that count, in each domain.
     # TOGETHER: above 0 if the job may start the group. SPREAD: how far above the lowest count a domain may be.
     # PREFER: what each pod that is added does to the weighted sum of scores.
+    # BALANCED: how many domains should be in use. PREFER_APART, PREFER_BALANCED: what the best domain adds to that sum.
     amount: float = 0
     lowest_is_zero: bool = False  # SPREAD: there are fewer domains than the job calls for.
 
@@ -43,8 +50,20 @@ class DomainRule:
         inside: Mask = self.codes != NO_DOMAIN
         if self.kind is Kind.TOGETHER:
             return inside if self.amount and not self.counts.any() else here > 0
+        if self.kind is Kind.BALANCED:
+            used = self.counts[self.counts > 0]
+            level = not len(used) or (len(used) >= self.amount and used.min() == used.max())
+            return inside if level else inside & (here < used.max())
         lowest = 0 if self.lowest_is_zero or not len(self.counts) else int(self.counts.min())
         return inside & (here - lowest <= self.amount)
+
+    def preference(self) -> Floats:
+        """Return what one of the PREFERENCES adds to each node's weighted sum of scores."""
+        here = self.per_node()
+        if self.kind is Kind.PREFER:
+            return np.multiply(here, float(self.amount))
+        met = here == 0 if self.kind is Kind.PREFER_APART else 1 - here / max(int(self.counts.sum()), 1)
+        return np.where(self.codes == NO_DOMAIN, 0.0, self.amount * met)
 
 
 def count_by_domain(nodes: Nodes, key: str, pods: Ints, among: Mask | None = None) -> tuple[Ints, Ints]:

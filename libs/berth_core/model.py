@@ -14,6 +14,8 @@ CPU = "cpu"
 MEMORY = "memory"
 PODS = "pods"
 GPU = "nvidia.com/gpu"
+NETWORK = "berth/network"
+PORTS = "berth/ports"
 POOL_LABEL = "berth/pool"
 DEFAULT_PRIORITY = 50
 MAX_PRIORITY = 16_000_000
@@ -154,6 +156,25 @@ class Spread(Value, frozen=True):
     honour_taints: bool = False
 
 
+ConstraintKind = Literal["HostAttrValue", "UniqueHostAttr", "ExclusiveHost", "BalancedHostAttr"]
+
+
+class HostConstraint(Value, frozen=True):
+    kind: ConstraintKind
+    attribute: str = ""  # A label of nodes. Empty stands for the host's name.
+    value: str = ""  # HostAttrValue.
+    set_name: str = ""  # UniqueHostAttr and BalancedHostAttr. Naming a set makes a task one of its members.
+    expected: int = 0  # BalancedHostAttr: how many values there should be. With 0, as many as the hosts have.
+    soft: bool = False
+
+
+class Fitness(Value, frozen=True):
+    """How full a host would be, as the mean over some resources. Spreading prefers the emptiest."""
+
+    resources: tuple[str, ...] = (CPU, MEMORY)
+    spread: bool = False
+
+
 class Rules(Value, frozen=True):
     """All that decides where a job may go, apart from its requests."""
 
@@ -171,6 +192,8 @@ class Rules(Value, frozen=True):
     pod_anti_affinity: tuple[PodTerm, ...] = ()
     preferred_pods: tuple[PodTerm, ...] = ()
     spread: tuple[Spread, ...] = ()
+    host_constraints: tuple[HostConstraint, ...] = ()
+    fitness: Fitness | None = None
     user: str = ""  # Set for a job with an image, since clusters that run those map users to namespaces.
     terminating: bool = False  # Of a resident that is being deleted, which topology spread does not count.
 

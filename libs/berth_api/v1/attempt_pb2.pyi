@@ -36,6 +36,12 @@ class _DomainRuleKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Domain
     """Its count is at most amount above the lowest."""
     DOMAIN_RULE_KIND_PREFER: _DomainRuleKind.ValueType  # 4
     """Nothing, but each pod that counts adds amount to the weighted sum of scores."""
+    DOMAIN_RULE_KIND_BALANCED: _DomainRuleKind.ValueType  # 5
+    """Its count is below the highest, unless at least amount domains are in use and all of those are level."""
+    DOMAIN_RULE_KIND_PREFER_APART: _DomainRuleKind.ValueType  # 6
+    """Nothing, but a domain with no pod that counts is worth amount in the weighted sum of scores."""
+    DOMAIN_RULE_KIND_PREFER_BALANCED: _DomainRuleKind.ValueType  # 7
+    """Nothing, but a domain is worth amount times the part of the pods that count that are elsewhere."""
 
 class DomainRuleKind(_DomainRuleKind, metaclass=_DomainRuleKindEnumTypeWrapper):
     """What a DomainRule demands of a node's domain."""
@@ -50,6 +56,12 @@ DOMAIN_RULE_KIND_SPREAD: DomainRuleKind.ValueType  # 3
 """Its count is at most amount above the lowest."""
 DOMAIN_RULE_KIND_PREFER: DomainRuleKind.ValueType  # 4
 """Nothing, but each pod that counts adds amount to the weighted sum of scores."""
+DOMAIN_RULE_KIND_BALANCED: DomainRuleKind.ValueType  # 5
+"""Its count is below the highest, unless at least amount domains are in use and all of those are level."""
+DOMAIN_RULE_KIND_PREFER_APART: DomainRuleKind.ValueType  # 6
+"""Nothing, but a domain with no pod that counts is worth amount in the weighted sum of scores."""
+DOMAIN_RULE_KIND_PREFER_BALANCED: DomainRuleKind.ValueType  # 7
+"""Nothing, but a domain is worth amount times the part of the pods that count that are elsewhere."""
 Global___DomainRuleKind: _TypeAlias = DomainRuleKind  # noqa: Y015
 
 class _OutcomeKind:
