@@ -4,6 +4,9 @@ import pytest
 
 from tests.support.mesh import Mesh
 
+# Only the tests of containers use an engine, and they bring their own.
+os.environ["BERTH_CONTAINER_ENGINE"] = "none"
+
 
 @pytest.fixture(autouse=True)
 def _own_state_folder(monkeypatch, tmp_path_factory):

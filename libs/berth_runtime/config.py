@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from berth_runtime.config_base import Address, Addresses, FilePath, Name, Namespace, ObjectName, Section, Text
 from berth_runtime.config_capacity import CapacitySettings
+from berth_runtime.config_runner import PortRange, RunnerSettings, parse_port_range
 
 
 class PluginEntry(Section):
@@ -52,11 +53,16 @@ class ClusterSettings(CapacitySettings):
     pool: Name | None = None
 
 
-class LocalCluster(ClusterSettings):
+class LocalCluster(ClusterSettings, RunnerSettings):
     connector: Literal["local"]
     # Quantities that replace or add to what is found on the machine.
     capacity: dict[str, Annotated[str, BeforeValidator(str)]] = {}
     node_labels: dict[str, Text] = {}
+    ports: PortRange = "31000-31999"
+
+    @property
+    def port_range(self) -> range:
+        return parse_port_range(self.ports)
 
 
 class SimulatedCluster(ClusterSettings):

@@ -7,15 +7,15 @@ from pathlib import Path
 import msgspec
 
 from berth_connectors.durable import open_store
-from berth_connectors.gangs import GANG_PORTS, gang_environment
-from berth_connectors.interface import INDEX_VARIABLE, ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_connectors.gangs import GANG_PORTS
+from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.machine import inspect_machine
-from berth_connectors.local.pods import build_command, clean_environment
-from berth_connectors.local.ports import LOOPBACK, free_port
+from berth_connectors.local.ports import LOOPBACK, free_ports
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError
-from berth_core.model import GPU, Ability, Phase, RunStatus, Shape
+from berth_core.model import GPU, PORTS, Ability, Phase, RunStatus, Shape
 from berth_runtime.config import LocalCluster
 
 FORMAT_VERSION = 1
@@ -26,6 +26,7 @@ class _Note(msgspec.Struct):
     shape: Shape
     gpu_ids: list[str]
     gang_port: int | None = None
+    ports: list[int] = []
 
 
 class LocalConnector(Connector):
@@ -35,26 +36,20 @@ class LocalConnector(Connector):
         self._cluster = cluster
         self._state_dir = state_dir
         self._runner = ProcessRunner(state_dir, self._tell)
-        self._environment = clean_environment()
-        self._gpus_of_run: dict[str, list[str]] = {}
-        self._gang_port_of_run: dict[str, int] = {}
+        self._holdings: dict[str, _Note] = {}  # Of the runs that have not ended.
 
     async def open(self, events: ClusterEvents) -> None:
         self._events = events
         self.store_id = await asyncio.to_thread(open_store, self._state_dir, "local", FORMAT_VERSION)
         try:
-            self._node, self._gpu_ids = await asyncio.to_thread(
-                inspect_machine, self._cluster.capacity, self._cluster.node_labels, self._state_dir
-            )
+            await asyncio.to_thread(self._inspect)
         except InputError as error:
             raise InputError(f'cluster "{self._cluster.name}" in the configuration: {error}') from None
         found = []
         for uid, (command, status) in (await self._runner.open()).items():
             note = msgspec.json.decode(command.note, type=_Note)
-            if note.gpu_ids and status.phase < Phase.ENDED:
-                self._gpus_of_run[uid] = note.gpu_ids
-            if note.gang_port and status.phase < Phase.ENDED:
-                self._gang_port_of_run[uid] = note.gang_port
+            if status.phase < Phase.ENDED:
+                self._holdings[uid] = note
             found.append(FoundRun(uid, note.job_id, self._node.name, note.shape, status))
         events.nodes_changed([self._node])
         events.runs_found(found)
@@ -92,51 +87,56 @@ class LocalConnector(Connector):
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._runner.read_log(uid, offset, follow)
 
+    def _inspect(self) -> None:
+        quantities = {PORTS: str(len(self._cluster.port_range))} | self._cluster.capacity
+        node, self._gpu_ids = inspect_machine(quantities, self._cluster.node_labels, self._state_dir)
+        self._launcher = Launcher(self._cluster, self._state_dir, node.name, bool(self._gpu_ids))
+        self.abilities = self._launcher.abilities
+        self._node = msgspec.structs.replace(node, abilities=self._launcher.abilities)
+
+    def _granted_ports(self) -> set[int]:
+        return {port for note in self._holdings.values() for port in (*note.ports, note.gang_port) if port}
+
+    def _promised_ports(self) -> set[int]:
+        named = {port.port for note in self._holdings.values() for port in note.shape.rules.host_ports}
+        return named | self._granted_ports()
+
     def _choose_ports(self, launches: Sequence[Launch]) -> dict[int, int]:
         """Return a port by gang id, for as many gangs as there are ports."""
         ports: dict[int, int] = {}
         for gang_id in {launch.gang.gang_id for launch in launches if launch.gang}:
-            if port := free_port({*self._gang_port_of_run.values(), *ports.values()}):
+            for port in free_ports(GANG_PORTS, 1, {*self._promised_ports(), *ports.values()}):
                 ports[gang_id] = port
         return ports
 
     def _prepare(self, launch: Launch, gang_ports: dict[int, int]) -> Command | Refusal:
-        """Build the command, and take the run's GPUs and its gang's port."""
+        """Build the command, and take the run's GPUs and ports."""
         shape = launch.template.shape
         wanted = dict(shape.requests).get(GPU, 0)
-        taken = {gpu for gpus in self._gpus_of_run.values() for gpu in gpus}
+        taken = {gpu for note in self._holdings.values() for gpu in note.gpu_ids}
         gpu_ids = [gpu for gpu in self._gpu_ids if gpu not in taken][:wanted]
         if len(gpu_ids) < wanted:
             return Refusal(RefusalKind.CONFLICT, f"{wanted} GPUs were asked for, and {len(gpu_ids)} are free")
-        defaults = dict(self._environment)
-        if launch.completion_index >= 0:
-            defaults[INDEX_VARIABLE] = str(launch.completion_index)
-        fixed = {"BERTH_JOB_ID": str(launch.job_id), "BERTH_JOB_NAME": launch.job_name, "BERTH_RUN_ID": launch.key}
+        named = {port.port for port in shape.rules.host_ports}
+        port_count = dict(shape.requests).get(PORTS, 0)
+        promised = named.union(self._promised_ports(), gang_ports.values()) if port_count else named
+        ports = free_ports(self._cluster.port_range, port_count, promised)
+        if len(ports) < port_count:
+            return Refusal(RefusalKind.BUSY, f"{port_count} ports were asked for, and {len(ports)} are free")
+        if named and (clash := named & self._granted_ports()):
+            return Refusal(RefusalKind.BUSY, f"port {min(clash)} has been given to another job")
         port = None
-        if launch.gang:
-            if (port := gang_ports.get(launch.gang.gang_id)) is None:
-                return Refusal(RefusalKind.BUSY, f"no port from {GANG_PORTS[0]} to {GANG_PORTS[-1]} is free for rank 0")
-            gang_defaults, gang_fixed = gang_environment(launch.gang, LOOPBACK, port)
-            defaults |= gang_defaults
-            fixed |= gang_fixed
-        if self._gpu_ids:
-            # A job that asks for none sees none. The order is the one in which nvidia-smi counts.
-            devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpu_ids), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-            (fixed if wanted else defaults).update(devices)
+        if launch.gang and (port := gang_ports.get(launch.gang.gang_id)) is None:
+            return Refusal(RefusalKind.BUSY, f"no port from {GANG_PORTS[0]} to {GANG_PORTS[-1]} is free for rank 0")
         try:
-            command = build_command(launch.template.pod, self._node.name, defaults, fixed)
+            command = self._launcher.command(launch, Grant(gpu_ids, ports, (LOOPBACK, port) if port else None))
         except InputError as error:
             return Refusal(RefusalKind.REJECTED, str(error))
-        if gpu_ids:
-            self._gpus_of_run[launch.key] = gpu_ids
-        if port:
-            self._gang_port_of_run[launch.key] = port
-        note = _Note(launch.job_id, shape, gpu_ids, port)
+        note = self._holdings[launch.key] = _Note(launch.job_id, shape, gpu_ids, port, ports)
         return msgspec.structs.replace(command, note=msgspec.json.encode(note).decode())
 
     def _release(self, uid: str) -> None:
-        self._gpus_of_run.pop(uid, None)
-        self._gang_port_of_run.pop(uid, None)
+        self._holdings.pop(uid, None)
 
     def _release_ended(self, uids: Sequence[str], statuses: list[RunStatus]) -> list[RunStatus]:
         for uid, status in zip(uids, statuses, strict=True):

@@ -5,9 +5,7 @@ import os
 
 import psutil
 
-from berth_connectors.local.shim import process_identity
-
-RUN_ID_VARIABLE = "BERTH_RUN_ID"
+from berth_connectors.local.shim import RUN_ID_VARIABLE, process_identity
 
 
 def kill_orphans(uid: str, main_pid: int, main_identity: str) -> bool:

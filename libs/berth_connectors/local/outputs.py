@@ -39,7 +39,7 @@ class Outputs:
         """Keep a forgotten run's output in place of the oldest. The newest stays, whatever its size."""
         work, work_bytes = self.folder / uid / "work", 0
         with contextlib.suppress(OSError):
-            work.rmdir()  # Only if the job left nothing in it.
+            work.resolve().rmdir()  # Only if the job left nothing in it.
         for parent, folders, files in os.walk(work):
             work_bytes += sum(_bytes_on_disk(os.path.join(parent, name)) for name in folders + files)
         if work_bytes:
@@ -51,6 +51,8 @@ class Outputs:
         while len(self._retired) > self._kept or (self._retired_bytes > self._kept_bytes and len(self._retired) > 1):
             oldest, size = self._retired.popleft()
             self._retired_bytes -= size
+            if (link := self.folder / oldest / "work").is_symlink() and link.readlink().name == oldest:
+                shutil.rmtree(link.readlink(), ignore_errors=True)  # That of a job with an account of its own.
             shutil.rmtree(self.folder / oldest, ignore_errors=True)
 
     def read(self, uid: str, offset: int) -> tuple[bytes, int]:

@@ -1,21 +1,40 @@
-"""Turns a pod into the command that runs it on this machine."""
+"""Reads from a pod what to run on this machine."""
 
 import functools
 import os
 import pwd
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from berth_connectors.interface import DEFAULT_GRACE_SECONDS
-from berth_connectors.local.run_folder import Command
+from berth_connectors.local.cgroups import Limits
 from berth_core.errors import InputError
 from berth_core.jobs.settings import CALLER_DIR, CALLER_HOST, CALLER_PATH
+from berth_core.model import CPU, MEMORY
+from berth_core.quantities import parse_quantity
 
+PLAIN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
+
+
+class Task(NamedTuple):
+    image: str
+    command: list[str]
+    args: list[str]
+    env: dict[str, str]
+    workdir: str
+    limits: Limits
+    time_limit: float | None
+    grace_seconds: float
+
+
+class _Resources(msgspec.Struct):
+    requests: dict[str, Any] | None = None
+    limits: dict[str, Any] | None = None
 
 
 class _Variable(msgspec.Struct, rename="camel"):
@@ -30,6 +49,7 @@ class _Container(msgspec.Struct, rename="camel"):
     args: list[str] | None = None
     env: list[_Variable] | None = None
     working_dir: str | None = None
+    resources: _Resources | None = None
 
 
 class _Spec(msgspec.Struct, rename="camel"):
@@ -50,7 +70,7 @@ class _Pod(msgspec.Struct):
 
 def clean_environment() -> dict[str, str]:
     """Return the little that a job takes from this process. Naming what passes keeps every credential out."""
-    env = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
+    env = dict(PLAIN_ENVIRONMENT)
     try:
         user = pwd.getpwuid(os.getuid())
         env |= {"HOME": user.pw_dir, "USER": user.pw_name, "LOGNAME": user.pw_name}
@@ -64,12 +84,14 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     return _REFERENCE.sub(lambda match: "$" if match[1] is None else variables.get(match[1], match[0]), text)
 
 
-def build_command(pod_json: bytes, host: str, defaults: Mapping[str, str], fixed: Mapping[str, str]) -> Command:
+def read_task(
+    pod_json: bytes, host: str, defaults: Mapping[str, str], fixed: Mapping[str, str], cap_at_requests: bool
+) -> Task:
     """The pod's `env` may replace the variables in `defaults`, but not those in `fixed`."""
     pod = _read_pod(pod_json)
     container = pod.spec.containers[0]
     annotations = pod.metadata.annotations or {}
-    caller = annotations if annotations.get(CALLER_HOST) == host else {}
+    caller = annotations if annotations.get(CALLER_HOST) == host and not container.image else {}
     env = {**defaults, **fixed}
     if CALLER_PATH in caller:
         env["PATH"] = caller[CALLER_PATH]
@@ -77,11 +99,16 @@ def build_command(pod_json: bytes, host: str, defaults: Mapping[str, str], fixed
         if variable.name in fixed:
             raise InputError(f"Berth sets {variable.name} for this job; remove it from env")
         env[variable.name] = expand(variable.value or "", env)
+    resources = container.resources or _Resources()
+    caps = ((resources.requests or {}) if cap_at_requests else {}) | (resources.limits or {})
     grace = pod.spec.termination_grace_period_seconds
-    return Command(
-        argv=[expand(word, env) for word in (container.command or []) + (container.args or [])],
+    return Task(
+        image=container.image or "",
+        command=[expand(word, env) for word in container.command or ()],
+        args=[expand(word, env) for word in container.args or ()],
         env=env,
         workdir=os.path.join(caller.get(CALLER_DIR, ""), container.working_dir or ""),
+        limits=Limits(*(parse_quantity(name, caps[name]) if name in caps else 0 for name in (CPU, MEMORY))),
         time_limit=pod.spec.active_deadline_seconds,
         grace_seconds=DEFAULT_GRACE_SECONDS if grace is None else max(grace, 0),
     )
@@ -94,13 +121,11 @@ def _read_pod(pod_json: bytes) -> _Pod:
     except msgspec.DecodeError as error:
         raise InputError(f"the pod cannot be read: {error}") from None
     if len(pod.spec.containers) != 1 or pod.spec.init_containers:
-        raise InputError("a local cluster runs pods with exactly one container; split the pod into several jobs")
+        raise InputError("this node runs pods with exactly one container; split the pod into several jobs")
     container = pod.spec.containers[0]
-    if container.image:
-        raise InputError(f'a local cluster cannot run the image "{container.image}"; remove it to run the command here')
-    if not (container.command or container.args):
+    if not (container.image or container.command or container.args):
         raise InputError("the container has no command; add one")
     for variable in container.env or ():
         if variable.value_from is not None:
-            raise InputError(f"a local cluster cannot fill {variable.name} from valueFrom; give it a value")
+            raise InputError(f"this node cannot fill {variable.name} from valueFrom; give it a value")
     return pod

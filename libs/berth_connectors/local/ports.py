@@ -1,22 +1,20 @@
-"""Finds a port of this machine for a gang's rank 0."""
+"""Finds free ports of this machine."""
 
+import itertools
 import random
 import socket
-from collections.abc import Container
-
-from berth_connectors.gangs import GANG_PORTS
+from collections.abc import Container, Sequence
 
 LOOPBACK = "127.0.0.1"
 
 
-def free_port(promised: Container[int]) -> int | None:
-    """Return a port that is neither in use nor promised to a gang that may have yet to listen."""
-    first = random.randrange(len(GANG_PORTS))  # Other agents on this machine make promises too.
-    for step in range(len(GANG_PORTS)):
-        port = GANG_PORTS[(first + step) % len(GANG_PORTS)]
-        if port not in promised and _can_bind(port):
-            return port
-    return None
+def free_ports(among: Sequence[int], count: int, promised: Container[int]) -> list[int]:
+    """Return up to `count` ports that are neither in use nor promised to a run that may have yet to listen."""
+    if not among or not count:
+        return []
+    first = random.randrange(len(among))  # Other agents on this machine make promises too.
+    in_turn = itertools.chain(among[first:], among[:first])
+    return sorted(itertools.islice((port for port in in_turn if port not in promised and _can_bind(port)), count))
 
 
 def _can_bind(port: int) -> bool:

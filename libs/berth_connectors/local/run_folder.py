@@ -12,9 +12,19 @@ import msgspec
 
 from berth_connectors.durable import sync_folder, write_atomically
 from berth_connectors.local import shim
-from berth_connectors.local.orphans import RUN_ID_VARIABLE, kill_orphans
+from berth_connectors.local.accounts import Account
+from berth_connectors.local.cgroups import Cgroup
+from berth_connectors.local.container_shim import Handle
+from berth_connectors.local.engines import Container
+from berth_connectors.local.orphans import kill_orphans
 from berth_core.errors import InputError
 from berth_core.model import EndReason, Phase, RunStatus
+
+_CONTAINER_SHIM = [
+    "-c",
+    "import sys; sys.path.append(sys.argv[1]); from berth_connectors.local.container_shim import main; main(sys.argv[2])",
+    str(Path(__file__).parents[2]),
+]
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -26,6 +36,10 @@ class Command(msgspec.Struct, frozen=True):
     time_limit: float | None = None
     grace_seconds: float = 30.0
     note: str = ""  # Whatever the caller needs to recognise the run after a restart.
+    account: Account | None = None
+    work_folder: str = ""  # Where the fresh folder goes, for an account that cannot reach the runner's.
+    cgroups: list[Cgroup] = []
+    container: Container | None = None  # Runs in place of `argv`.
 
 
 class RunFolder:
@@ -71,21 +85,15 @@ class RunFolder:
         return os.open(self.path / shim.EVENTS, os.O_RDONLY | os.O_NONBLOCK)
 
     def spawn_shim(self, command: Command) -> subprocess.Popen[bytes]:
-        fresh_folder = self._output / "work"
-        workdir = fresh_folder / command.workdir
-        (self._output if os.path.isabs(command.workdir) else fresh_folder).mkdir(parents=True, exist_ok=True)
-        env = {"PWD": os.path.normpath(workdir)} | command.env | {RUN_ID_VARIABLE: self.path.name}
-        order = (
-            [os.fsencode(word) for word in command.argv],
-            {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
-            os.fsencode(workdir),
-            command.time_limit,
-            command.grace_seconds,
-        )
-        (self.path / shim.ORDER).write_bytes(marshal.dumps(order))
+        self._output.mkdir(parents=True, exist_ok=True)
+        if command.container:
+            program, order = _CONTAINER_SHIM, self._prepare_container(command, command.container)
+        else:
+            program, order = [shim.__file__], self._prepare_process(command)
+        (self.path / shim.ORDER).write_bytes(order)
         with open(self.path / shim.EVENTS, "r+b", buffering=0) as events, open(self._output / "log", "ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-I", "-S", shim.__file__, self.path],
+                [sys.executable, "-I", "-S", *program, self.path],
                 stdin=events,
                 stdout=log,
                 stderr=log,
@@ -94,6 +102,37 @@ class RunFolder:
                 env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                 start_new_session=True,
             )
+
+    def _prepare_process(self, command: Command) -> bytes:
+        fresh_folder, account = self._output / "work", command.account
+        if account:
+            if not fresh_folder.is_symlink():
+                fresh_folder.symlink_to(command.work_folder)
+            fresh_folder = Path(command.work_folder)
+            fresh_folder.mkdir(mode=0o700, exist_ok=True)
+            os.chown(fresh_folder, account.uid, account.gid, follow_symlinks=False)
+        elif not os.path.isabs(command.workdir):
+            fresh_folder.mkdir(exist_ok=True)
+        for cgroup in command.cgroups:
+            cgroup.create()
+        workdir = fresh_folder / command.workdir
+        env = {"PWD": os.path.normpath(workdir)} | command.env | {shim.RUN_ID_VARIABLE: self.path.name}
+        order = (
+            [os.fsencode(word) for word in command.argv],
+            {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
+            os.fsencode(workdir),
+            command.time_limit,
+            command.grace_seconds,
+            account and (account.uid, account.gid, account.groups),
+            [cgroup.path for cgroup in command.cgroups],
+        )
+        return marshal.dumps(order)
+
+    def _prepare_container(self, command: Command, container: Container) -> bytes:
+        (self.path / "env").write_bytes(container.env_file.encode())
+        creation = [*container.options, f"--env-file={self.path / 'env'}", "--", container.image, *container.arguments]
+        order = (container.engine, container.engine_env, creation, command.time_limit, command.grace_seconds)
+        return marshal.dumps(order)
 
     def record_stop(self) -> None:
         if not (self.path / shim.STOP).exists():
@@ -123,15 +162,16 @@ class RunFolder:
         exit_code = None if code == "-" else int(code)
         return RunStatus(Phase.ENDED, EndReason[reason], exit_code, message, float(started_at), float(ended_at))
 
-    def settle(self, launch_error: str = "") -> RunStatus | None:
+    def settle(self, command: Command, launch_error: str = "") -> RunStatus | None:
         """Return how a run with no shim ended, or None if some of its processes were still alive."""
+        emptied = all([cgroup.remove() for cgroup in command.cgroups])  # noqa: C419  # Every one is tried.
         if result := self.result():
             return result
         started_at, pid, identity = self._read_started()
         if self.stage() == shim.COMMITTED:
             reason = EndReason.REFUSED
             message = f"its supervising process could not start: {launch_error or 'see the log'}"
-        elif kill_orphans(self.path.name, pid, identity):
+        elif not self._remove_container(command) or kill_orphans(self.path.name, pid, identity) or not emptied:
             return None
         else:
             reason = EndReason.CANCELLED if (self.path / shim.STOP).exists() else EndReason.NODE_LOST
@@ -139,6 +179,10 @@ class RunFolder:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # In case someone removed it.
         shim.write_result(str(self.path), reason.name, None, started_at, message)
         return self.result()
+
+    def _remove_container(self, command: Command) -> bool:
+        container = command.container
+        return not container or Handle(self.path.name, container.engine, container.engine_env).remove()
 
     def _read_started(self) -> tuple[float, int, str]:
         try:

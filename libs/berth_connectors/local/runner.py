@@ -171,7 +171,7 @@ class ProcessRunner:
         if not _shim_is_at_work(run.events):
             os.close(run.events)
             run.events = None
-            if result := run.folder.result():
+            if run.folder.result() and (result := run.folder.settle(run.command)):
                 run.status = result
                 run.over.set()
                 return
@@ -229,7 +229,7 @@ class ProcessRunner:
         if run.shim_process:
             run.shim_process.wait()
         try:
-            return run.folder.settle(run.launch_error)
+            return run.folder.settle(run.command, run.launch_error)
         except OSError as error:
             _log.warning("could not record the end of the run in %s, and will try again: %s", run.folder.path, error)
             return None

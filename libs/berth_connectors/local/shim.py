@@ -23,6 +23,7 @@ STOP = "stop"
 EVENTS = "events"
 CONTROL = "control"  # A byte on this pipe makes the shim look for STOP.
 ENDED_EVENT = b"e"
+RUN_ID_VARIABLE = "BERTH_RUN_ID"
 # A log keeps its start and its end. Both are whole numbers of any file system's blocks.
 LOG_HEAD_BYTES = 16 * 2**20
 LOG_TAIL_BYTES = 48 * 2**20
@@ -33,7 +34,11 @@ _LOG_CHECK_SECONDS = 1.0
 _PUNCH_HOLE_AND_KEEP_SIZE = 3
 _LEFTOVER_GRACE_SECONDS = 2.0
 _PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NO_NEW_PRIVS = 38
 _SHUTDOWN_SIGNALS = (_signal.SIGTERM, _signal.SIGINT, _signal.SIGHUP)
+
+Outcome = tuple[str, int | None, float, str]  # The reason, exit code, start and message.
+_Ids = tuple[int, int, tuple[int, ...]] | None  # A user, a group and further groups.
 
 
 def _stat_fields(pid: int) -> list[bytes]:
@@ -100,14 +105,45 @@ def _trim_log() -> None:
             return
 
 
-def _exec_job(argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, errors: int) -> None:
+def _ran_out_of_memory(cgroup: str) -> bool:
+    for name in ("memory.events", "memory.oom_control"):
+        try:
+            with open(f"{cgroup}/{name}", "rb") as stream:
+                return any(line.startswith(b"oom_kill ") and int(line.split()[1]) for line in stream)
+        except OSError:
+            continue
+    return False
+
+
+def _become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
+    """Give up root for good: not even a setuid program brings it back."""
+    import ctypes
+
+    if ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        raise OSError("the kernel cannot forbid new privileges")
+    os.fchown(_LOG_DESCRIPTOR, uid, gid)  # Or the job could not open /dev/stdout.
+    os.setgroups(groups)
+    os.setgid(gid)
+    os.setuid(uid)
+
+
+def _exec_job(
+    argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, account: _Ids, cgroups: list[str], errors: int
+) -> None:
     """Become the job, or write the exit code and the cause to `errors`."""
-    what = f'enter the working folder "{os.fsdecode(workdir)}"'
+    what = "take on the job's limits and Unix account"
     try:
         os.setsid()
         for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
             _signal.signal(number, _signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        for cgroup in cgroups:
+            os.write(os.open(f"{cgroup}/cgroup.procs", os.O_WRONLY), b"0")
+        if account:
+            import warnings  # noqa: F401  # execvpe imports it, and the account may be unable to read Python's files.
+
+            _become(*account)
+        what = f'enter the working folder "{os.fsdecode(workdir)}"'
         os.chdir(workdir)
         what = f'run "{os.fsdecode(argv[0])}"'
         os.execvpe(argv[0], argv, env)
@@ -122,7 +158,7 @@ def _exec_job(argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, errors
         os.write(errors, f"{127 if missing else 126} cannot {what}: {cause}".encode(errors="replace"))
 
 
-class _Job:
+class Job:
     """The job's main process and all that descend from it."""
 
     def __init__(self, folder: str) -> None:
@@ -143,26 +179,20 @@ class _Job:
     def is_cancelled(self) -> bool:
         return os.path.exists(f"{self.folder}/{STOP}")
 
-    def start(self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes) -> str:
-        """Return "" once the command runs, or else an exit code and a message."""
-        reader, writer = os.pipe()
+    def run(self) -> Outcome:
+        raise NotImplementedError
+
+    def announce(self, started_at: float) -> None:
         try:
-            self.pid = os.fork()
-        except OSError as error:
-            return f"126 cannot make a process: {error.strerror}"
-        if self.pid == 0:
-            try:
-                _exec_job(argv, env, workdir, writer)
-            finally:
-                os._exit(126)
-        os.close(writer)
-        with open(reader, "rb") as stream:
-            return stream.read().decode()
+            _publish(self.folder, STARTED, f"{started_at!r} {self.pid} {process_identity(self.pid)}", durable=False)
+            os.write(_EVENTS_DESCRIPTOR, b"s")
+        except OSError:
+            pass  # A full disk is no reason to leave the job unsupervised.
 
     def wait_for_end(self, time_limit: float | None) -> str:
         deadline = None if time_limit is None else time.monotonic() + time_limit
         while True:
-            self._reap()
+            self.reap()
             if self.is_cancelled():  # First, since a member of a gang may exit on seeing another one stop.
                 return "CANCELLED"
             if self.told_to_shut_down and self.exit_code != 0:
@@ -171,30 +201,30 @@ class _Job:
                 return "FAILED" if self.exit_code else "COMPLETED"
             if deadline is not None and time.monotonic() >= deadline:
                 return "TIME_LIMIT"
-            self._sleep(None if deadline is None else deadline - time.monotonic())
+            self.sleep(None if deadline is None else deadline - time.monotonic())
 
     def end_tree(self, grace: float) -> None:
         """Return only when nothing of the job is alive, since its room is then given to another."""
         deadline = time.monotonic() + grace
-        if grace and self._reap():
+        if grace and self.reap():
             self._signal_tree(_signal.SIGTERM, _signal.SIGCONT)
-        while self._reap() and time.monotonic() < deadline:
-            self._sleep(deadline - time.monotonic())
+        while self.reap() and time.monotonic() < deadline:
+            self.sleep(deadline - time.monotonic())
         pause = 0.02
-        while self._reap():
+        while self.reap():
             self._signal_tree(_signal.SIGKILL)
-            self._sleep(pause)
+            self.sleep(pause)
             pause = min(2 * pause, 5)
         if sys.platform != "linux":
             self._signal_tree(_signal.SIGKILL)  # Orphans are not this process's children here.
 
-    def _sleep(self, seconds: float | None) -> None:
+    def sleep(self, seconds: float | None) -> None:
         seconds = _LOG_CHECK_SECONDS if seconds is None else min(max(seconds, 0), _LOG_CHECK_SECONDS)
         if select.select([self._control], [], [], seconds)[0]:
             os.read(self._control, 4096)
         _trim_log()
 
-    def _reap(self) -> bool:
+    def reap(self) -> bool:
         """Collect the children that have ended, and return whether any is left."""
         while True:
             try:
@@ -229,40 +259,59 @@ class _Job:
         return {group for _, group in descendants} - {0, os.getpgrp()}
 
 
-def _run(folder: str) -> tuple[str, int | None, float, str]:
-    with open(f"{folder}/{ORDER}", "rb") as stream:
-        argv, env, workdir, time_limit, grace = marshal.load(stream)
-    job = _Job(folder)
-    _adopt_orphans()
+class _ProcessJob(Job):
+    def run(self) -> Outcome:
+        with open(f"{self.folder}/{ORDER}", "rb") as stream:
+            # An order that an earlier version wrote ends after the grace period.
+            argv, env, workdir, time_limit, grace, account, cgroups = (*marshal.load(stream), None, [])[:7]
+        _adopt_orphans()
+        started_at = time.time()
+        if failure := self._start(argv, env, workdir, account, cgroups):
+            code, _, message = failure.partition(" ")
+            if self.pid:
+                os.waitpid(self.pid, 0)
+            print(f"berth: {message}", file=sys.stderr, flush=True)
+            return "START_FAILED", int(code), 0.0, message
+        self.announce(started_at)
+        reason = self.wait_for_end(time_limit)
+        self.end_tree(min(grace, _LEFTOVER_GRACE_SECONDS) if reason in ("COMPLETED", "FAILED") else grace)
+        if reason == "FAILED" and any(map(_ran_out_of_memory, cgroups)):
+            reason = "OUT_OF_MEMORY"
+        return reason, self.exit_code, started_at, explain(reason, time_limit)
+
+    def _start(
+        self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, account: _Ids, cgroups: list[str]
+    ) -> str:
+        """Return "" once the command runs, or else an exit code and a message."""
+        reader, writer = os.pipe()
+        try:
+            self.pid = os.fork()
+        except OSError as error:
+            return f"126 cannot make a process: {error.strerror}"
+        if self.pid == 0:
+            try:
+                _exec_job(argv, env, workdir, account, cgroups, writer)
+            finally:
+                os._exit(126)
+        os.close(writer)
+        with open(reader, "rb") as stream:
+            return stream.read().decode()
+
+
+def explain(reason: str, time_limit: float | None) -> str:
+    return {
+        "TIME_LIMIT": f"passed its time limit of {time_limit or 0:g} s",
+        "NODE_LOST": "its supervising process was told to stop, as when the machine shuts down",
+        "OUT_OF_MEMORY": "ran out of memory; raise its memory limit",
+    }.get(reason, "")
+
+
+def main(job: Job) -> None:
+    folder = job.folder
     # Only one rename can succeed, and it is on disk before the command starts: so no run starts twice.
     os.rename(f"{folder}/{COMMITTED}", f"{folder}/{CLAIMED}")
     _sync_folder(folder)
-    if job.is_cancelled():
-        return "CANCELLED", None, 0.0, ""
-    started_at = time.time()
-    if failure := job.start(argv, env, workdir):
-        code, _, message = failure.partition(" ")
-        if job.pid:
-            os.waitpid(job.pid, 0)
-        print(f"berth: {message}", file=sys.stderr, flush=True)
-        return "START_FAILED", int(code), 0.0, message
-    try:
-        _publish(folder, STARTED, f"{started_at!r} {job.pid} {process_identity(job.pid)}", durable=False)
-        os.write(_EVENTS_DESCRIPTOR, b"s")
-    except OSError:
-        pass  # A full disk is no reason to leave the job unsupervised.
-    reason = job.wait_for_end(time_limit)
-    job.end_tree(min(grace, _LEFTOVER_GRACE_SECONDS) if reason in ("COMPLETED", "FAILED") else grace)
-    message = ""
-    if reason == "TIME_LIMIT":
-        message = f"passed its time limit of {time_limit:g} s"
-    elif reason == "NODE_LOST":
-        message = "its supervising process was told to stop, as when the machine shuts down"
-    return reason, job.exit_code, started_at, message
-
-
-def main(folder: str) -> None:
-    outcome = _run(folder)
+    outcome: Outcome = ("CANCELLED", None, 0.0, "") if job.is_cancelled() else job.run()
     while True:
         try:
             write_result(folder, *outcome)
@@ -275,5 +324,5 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(_ProcessJob(sys.argv[1]))
     os._exit(0)

@@ -1,0 +1,131 @@
+"""The shim of a run with an image. The container is no child of this process, so all goes through the engine."""
+
+import json
+import marshal
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from berth_connectors.local import shim
+
+_ENGINE_SECONDS = 60
+_RETRY_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 5
+
+
+class Handle:
+    """One run's container, whether or not it exists."""
+
+    def __init__(self, uid: str, engine: Sequence[str], env: Mapping[str, str]) -> None:
+        self.name = f"berth-{uid}"
+        self._engine = engine
+        self._env = env
+
+    def ask(self, *arguments: str) -> bytes | None:
+        """Return the engine's answer, or None if it failed."""
+        try:
+            return subprocess.check_output(
+                [*self._engine, *arguments],
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                timeout=_ENGINE_SECONDS,
+            )
+        except (OSError, subprocess.SubprocessError):
+            return None
+
+    def remove(self) -> bool:
+        """Kill and remove it, and return whether it is certainly gone."""
+        if self.ask("rm", "--force", "--volumes", self.name) is not None:
+            return True
+        return self.ask("ps", "--all", "--quiet", f"--filter=name=^{self.name}$") == b""
+
+
+class _ContainerJob(shim.Job):
+    """Its main process is the engine's client: first the one that makes the container, then the one that follows it."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+        with open(f"{folder}/{shim.ORDER}", "rb") as stream:
+            self._engine, env, self._creation, self._time_limit, self._grace = marshal.load(stream)
+        uid = os.path.basename(folder)
+        self._handle = Handle(uid, self._engine, env)
+        self._client_env = env | {shim.RUN_ID_VARIABLE: uid}  # By which a client is found if this process is killed.
+
+    def run(self) -> shim.Outcome:
+        try:
+            return self._create_and_follow()
+        finally:
+            self.end_tree(0)
+            pause = _RETRY_SECONDS
+            while not self._handle.remove() and os.path.exists(self.folder):  # Its room is then given to another.
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+
+    def _create_and_follow(self) -> shim.Outcome:
+        began = time.monotonic()
+        reason = self._call(["create", "--quiet", f"--name={self._handle.name}", *self._creation], quiet=True)
+        reason = reason or self.wait_for_end(self._time_limit)
+        if reason == "FAILED":
+            return self._start_failure()
+        if reason != "COMPLETED":
+            return reason, None, 0.0, shim.explain(reason, self._time_limit)
+        started_at = time.time()
+        if self._call(["start", "--attach", self._handle.name], quiet=False):
+            return self._start_failure()
+        self.announce(started_at)
+        reason = self.wait_for_end(self._time_limit and self._time_limit - (time.monotonic() - began))
+        if reason not in ("COMPLETED", "FAILED"):
+            self._stop()
+        elif reason == "FAILED":  # The client's code may be the job's, or its own.
+            state = json.loads(
+                self._handle.ask("container", "inspect", "--format={{json .State}}", self._handle.name) or "{}"
+            )
+            if not state or state["Running"]:
+                return "NODE_LOST", None, started_at, "the container engine lost touch with it"
+            if state["StartedAt"].startswith("0001-"):
+                return self._start_failure()
+            self.exit_code = state["ExitCode"]
+            if not self.exit_code:
+                reason = "COMPLETED"
+            elif state["OOMKilled"]:
+                reason = "OUT_OF_MEMORY"
+        return reason, self.exit_code, started_at, shim.explain(reason, self._time_limit)
+
+    def _call(self, arguments: list[str], quiet: bool) -> str:
+        """Start a client. Return "FAILED" if that is impossible."""
+        self.exit_code = None
+        nothing = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in ((0, 1) if quiet else (0,))]
+        try:
+            self.pid = os.posix_spawn(
+                self._engine[0], [*self._engine, *arguments], self._client_env, file_actions=nothing, setsid=True
+            )
+        except OSError as error:
+            print(f"berth: cannot run {self._engine[0]}: {error.strerror}", file=sys.stderr, flush=True)
+            return "FAILED"
+        return ""
+
+    def _stop(self) -> None:
+        if self._grace:
+            self._signal("TERM", self._grace)
+        self._signal("KILL", _ENGINE_SECONDS)
+
+    def _signal(self, name: str, patience: float) -> None:
+        deadline, delivered = time.monotonic() + patience, False
+        while self.reap() and time.monotonic() < deadline:
+            # It fails until the container has started.
+            delivered = delivered or self._handle.ask("kill", f"--signal={name}", self._handle.name) is not None
+            self.sleep(deadline - time.monotonic() if delivered else _RETRY_SECONDS)
+
+    def _start_failure(self) -> shim.Outcome:
+        """Nothing but the engine has written to the log."""
+        with open("/proc/self/fd/2", "rb") as log:
+            words = log.read(2**16).decode(errors="replace").strip().rpartition("\n")[2][-500:]
+        missing = any(sign in words for sign in ("executable file not found", "no such file", "does not exist"))
+        return "START_FAILED", 127 if missing else 126, 0.0, f"cannot start the container: {words}"
+
+
+def main(folder: str) -> None:
+    shim.main(_ContainerJob(folder))

@@ -1,0 +1,119 @@
+"""Turns a launch into a command for the runner, with the account, limits and engine that this machine has for it."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from berth_connectors.gangs import gang_environment
+from berth_connectors.interface import INDEX_VARIABLE, Launch
+from berth_connectors.local.accounts import EVERYONE_ELSE, Account, find_accounts, open_work_root, require_private
+from berth_connectors.local.cgroups import Cgroups
+from berth_connectors.local.engines import find_engine
+from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, read_task
+from berth_connectors.local.run_folder import Command
+from berth_core.errors import InputError
+from berth_core.model import Ability
+from berth_runtime.config_runner import RunnerSettings
+
+_log = logging.getLogger(__name__)
+
+
+class Grant(NamedTuple):
+    """What a run has to itself. The caller picks these, and keeps them in `Command.note` to know them again."""
+
+    gpu_ids: Sequence[str] = ()
+    ports: Sequence[int] = ()
+    gang_address: tuple[str, int] | None = None  # Where rank 0 listens. Needed for a member of a gang.
+
+
+class Launcher:
+    def __init__(
+        self, settings: RunnerSettings, folder: Path, node: str, has_gpus: bool, secrets: Sequence[Path] = ()
+    ) -> None:
+        """Look the machine over. `folder` is the runner's, and `secrets` are files that no job may read.
+
+        Blocks, and raises InputError for a cause that the operator must mend.
+        """
+        self._node = node
+        self._has_gpus = has_gpus
+        self._environment = clean_environment()
+        self._accounts = find_accounts(settings.users)
+        if self._accounts:
+            folder.chmod(0o700)
+            require_private([folder, *secrets])
+            self._work_root = open_work_root(settings.work_dir, folder)
+        self._cgroups = Cgroups()
+        if missing := {"cpu", "memory"} - self._cgroups.parents.keys():
+            level = logging.WARNING if self._accounts else logging.INFO
+            _log.log(level, "processes get no %s limit, since no cgroup here allows one", " or ".join(sorted(missing)))
+        self._engine = find_engine(settings.container_engine, self._cgroups.is_version_1)
+        self.abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS} if self._engine else {Ability.PROCESSES})
+        # Whose jobs may run here. None means everybody's.
+        self.users = None if not self._accounts or EVERYONE_ELSE in self._accounts else frozenset(self._accounts)
+
+    def command(self, launch: Launch, grant: Grant) -> Command:
+        """Raise InputError for a job that cannot run here."""
+        account = self._account(launch.template.user)
+        in_container = Ability.CONTAINERS in launch.template.shape.rules.needs
+        defaults, fixed = self._variables(launch, grant, in_container)
+        work_folder = str(self._work_root / launch.key) if account else ""
+        if in_container:
+            inherited = {"PYTHONUNBUFFERED": "1"}
+        elif account:
+            name = account.name or str(account.uid)
+            inherited = PLAIN_ENVIRONMENT | {"HOME": account.home or work_folder, "USER": name, "LOGNAME": name}
+        else:
+            inherited = self._environment
+        # Where users share a machine, nobody may take more than was booked unless the job says so.
+        task = read_task(launch.template.pod, self._node, inherited | defaults, fixed, cap_at_requests=bool(account))
+        command = Command([*task.command, *task.args], task.env, task.workdir, task.time_limit, task.grace_seconds)
+        if not task.image and not in_container:
+            cgroups = self._cgroups.plan(launch.key, task.limits)
+            return replace(command, account=account, work_folder=work_folder, cgroups=cgroups)
+        if not (self._engine and in_container):
+            raise InputError(
+                f'{self._node} cannot run the image "{task.image}"; install podman or docker there, '
+                "or remove the image to run the command as a plain process"
+            )
+        container = self._engine.container(
+            image=task.image,
+            command=task.command,
+            args=task.args,
+            env=task.env,
+            workdir=task.workdir,
+            account=account,
+            limits=task.limits,
+            gpu_ids=grant.gpu_ids,
+        )
+        # With no command of its own, a record cannot be mistaken for a process's.
+        return replace(command, argv=[], env={}, workdir=os.curdir, container=container)
+
+    def _account(self, user: str) -> Account | None:
+        account = self._accounts.get(user) or self._accounts.get(EVERYONE_ELSE)
+        if self._accounts and not account:
+            raise InputError(f'{self._node} has no Unix account for the user "{user}"; ask its operator to map one')
+        return account
+
+    def _variables(self, launch: Launch, grant: Grant, in_container: bool) -> tuple[dict[str, str], dict[str, str]]:
+        """Return those that the pod may replace, and those that it may not."""
+        defaults = {INDEX_VARIABLE: str(launch.completion_index)} if launch.completion_index >= 0 else {}
+        fixed = {"BERTH_JOB_ID": str(launch.job_id), "BERTH_JOB_NAME": launch.job_name, "BERTH_RUN_ID": launch.key}
+        if launch.gang and grant.gang_address:
+            gang_defaults, gang_fixed = gang_environment(launch.gang, *grant.gang_address)
+            defaults |= gang_defaults
+            fixed |= gang_fixed
+        if grant.ports:
+            fixed["BERTH_PORTS"] = ",".join(map(str, grant.ports))
+            fixed |= {f"BERTH_PORT_{index}": str(port) for index, port in enumerate(grant.ports)}
+        if in_container:  # NVIDIA's runtime mounts whichever GPUs this names, so neither job nor image may set it.
+            fixed["NVIDIA_VISIBLE_DEVICES"] = ",".join(grant.gpu_ids) or "void"
+        if self._has_gpus or grant.gpu_ids:
+            # A job that asks for none sees none. The order is the one in which nvidia-smi counts.
+            visible = map(str, range(len(grant.gpu_ids))) if in_container else grant.gpu_ids
+            devices = {"CUDA_VISIBLE_DEVICES": ",".join(visible), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            (fixed if grant.gpu_ids else defaults).update(devices)
+        return defaults, fixed
