@@ -34,6 +34,7 @@ class Ability(StrEnum):
     POD_FEATURES = "pod-features"  # Known fields that take a kubelet: volumes, sidecars, probes and the like.
     UNKNOWN_FIELDS = "unknown-fields"  # Fields that Berth has never heard of, which the cluster must validate.
     HOST_ACCESS = "host-access"  # A pod that could take over its node: privileged, host paths, host namespaces.
+    USER_ACCOUNTS = "user-accounts"  # No job needs it. A cluster that has it must know whose each process is.
 
 
 class JobState(IntEnum):
@@ -91,6 +92,7 @@ class RunStatus(Value, frozen=True):
     message: str = ""
     started_at: float = 0.0
     ended_at: float = 0.0
+    node: str = ""  # Where it was bound, if it was reserved on a stand-in.
 
 
 class Requirement(Value, frozen=True):
@@ -194,8 +196,9 @@ class Rules(Value, frozen=True):
     spread: tuple[Spread, ...] = ()
     host_constraints: tuple[HostConstraint, ...] = ()
     fitness: Fitness | None = None
-    user: str = ""  # Set for a job with an image, since clusters that run those map users to namespaces.
+    user: str = ""  # Set where a cluster may map it: to a namespace for an image, or to a Unix account.
     terminating: bool = False  # Of a resident that is being deleted, which topology spread does not count.
+    plan: str = ""  # A job under a plan tries the most allocatable cluster first.
 
 
 class Shape(Value, frozen=True):
@@ -232,6 +235,7 @@ class Node(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     taints: tuple[Taint, ...] = ()
     cordoned: bool = False
     abilities: frozenset[Ability] = frozenset()
+    users: frozenset[str] | None = None  # Whose jobs it has a Unix account for. None means everybody's.
     trouble: str = ""  # Why it takes no jobs for now, to follow a count of nodes: "are not ready".
 
 

@@ -51,7 +51,7 @@ class Kept(NamedTuple):
 
     amounts: Ints  # Shape (resources, nodes).
     holds: Sequence[tuple[int, Hold]]
-    choosy: Sequence[tuple[int, Hold]]  # Those with host ports or pod anti-affinity.
+    choosy: Sequence[tuple[int, Hold]]  # Those with host ports, pod anti-affinity or host constraints.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,7 @@ class Nodes:
     idle_seconds: Floats  # Since each node last got a job.
     # For the rules of each pod that holds room: how many such pods each node has, by index. Empty in Decision.
     residents: Mapping[Rules, Mapping[int, int]] = field(default_factory=dict)
-    # Those of the residents that have pod affinity or anti-affinity of their own.
+    # Those of the residents that have pod affinity or anti-affinity of their own, or a hard ExclusiveHost.
     choosy: Mapping[Rules, Mapping[int, int]] = field(default_factory=dict)
     namespaces: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # Their labels.
     # By a job's rules, the names of the nodes to which the cluster's own scheduler lately did not bind such a job.
@@ -81,5 +81,5 @@ class Nodes:
         return self.catalog.column(("label", key), lambda node: node.labels.get(key))
 
     def attribute(self, name: str) -> Column:
-        """Return `name`, `taints`, `cordoned` or `abilities` of every node."""
+        """Return `name`, `taints`, `cordoned`, `abilities` or `users` of every node."""
         return self.catalog.column(name, lambda node: getattr(node, name))

@@ -34,7 +34,7 @@ class Submitter:
         self._roster = service.roster
         self._tracer = service.tracer
         self._ledger = store.ledger
-        self._intake = Intake(service.config.pool_names, service.config.default_pool_name)
+        self._intake = Intake(service.config.pool_names, service.config.default_pool_name, service.config.presets())
         self._abilities = (frozenset(Ability), 0.0)
         self._trace_budget = (0.0, float("-inf"))
 
@@ -65,8 +65,9 @@ class Submitter:
         return SubmitJobsResponse(ids=map(str, ids), warnings=accepted.warnings)
 
     async def _store(self, key: requests.Request, accepted: Accepted, who: Caller, traceparent: str) -> range:
-        templates = _for_user(accepted.templates, who.user)
-        members = {position: _members_for_user(pods, who.user) for position, pods in accepted.members.items()}
+        always = Ability.USER_ACCOUNTS in await self._fleet_abilities()
+        templates = _for_user(accepted.templates, who.user, always)
+        members = {position: _members_for_user(pods, who.user, always) for position, pods in accepted.members.items()}
         spans = self._start_traces(len(accepted.names), traceparent)
         submission = jobs.Submission(
             key, accepted.names, templates, accepted.groups, spans.traceparents, who.token, members
@@ -109,18 +110,18 @@ class Submitter:
         return self._tracer.start("submit", dict.fromkeys(range(traced), ""))
 
 
-def _for_user(templates: list[Template], user: str) -> list[Template]:
-    """Name the user in the shapes of jobs with an image. Other jobs share their shapes with everyone's."""
+def _for_user(templates: list[Template], user: str, always: bool) -> list[Template]:
+    """Name the user in the shapes that a cluster may need it in. Other jobs share their shapes with everyone's."""
     owned = {
         template: replace(template, shape=Shape(template.shape.requests, replace(template.shape.rules, user=user)))
         for template in set(templates)
-        if Ability.CONTAINERS in template.shape.rules.needs
+        if always or Ability.CONTAINERS in template.shape.rules.needs
     }
     return [owned.get(template, template) for template in templates] if owned else templates
 
 
-def _members_for_user(members: list[tuple[str, Template]], user: str) -> list[tuple[str, Template]]:
-    templates = _for_user([template for _, template in members], user)
+def _members_for_user(members: list[tuple[str, Template]], user: str, always: bool) -> list[tuple[str, Template]]:
+    templates = _for_user([template for _, template in members], user, always)
     return [(name, template) for (name, _), template in zip(members, templates, strict=True)]
 
 

@@ -48,7 +48,7 @@ class Mesh:
         self.state_dir = self.folder / "state"
         self.config = config
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("BERTH_", "OTEL_"))}
-        self.env = inherited | {"BERTH_STATE_DIR": str(self.state_dir)} | (env or {})
+        self.env = inherited | {"BERTH_STATE_DIR": str(self.state_dir), "BERTH_CONTAINER_ENGINE": "none"} | (env or {})
         named = "BERTH_LEDGER" in self.env or "ledger" in (config or {})
         if (ledger or os.environ.get("TEST_LEDGER")) == "postgres" and not named:
             from tests.support.postgres import shared_postgres

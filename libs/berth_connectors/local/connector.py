@@ -33,6 +33,8 @@ class LocalConnector(Connector):
     abilities = frozenset({Ability.PROCESSES})
 
     def __init__(self, cluster: LocalCluster, state_dir: Path) -> None:
+        # A cluster's folder is clusters/NAME in the state folder, which holds the tokens and the ledger.
+        self._secrets = [state_dir.parents[1]] if state_dir.parent.name == "clusters" else []
         self._cluster = cluster
         self._state_dir = state_dir
         self._runner = ProcessRunner(state_dir, self._tell)
@@ -90,9 +92,9 @@ class LocalConnector(Connector):
     def _inspect(self) -> None:
         quantities = {PORTS: str(len(self._cluster.port_range))} | self._cluster.capacity
         node, self._gpu_ids = inspect_machine(quantities, self._cluster.node_labels, self._state_dir)
-        self._launcher = Launcher(self._cluster, self._state_dir, node.name, bool(self._gpu_ids))
-        self.abilities = self._launcher.abilities
-        self._node = msgspec.structs.replace(node, abilities=self._launcher.abilities)
+        self._launcher = Launcher(self._cluster, self._state_dir, node.name, bool(self._gpu_ids), self._secrets)
+        self._node = msgspec.structs.replace(node, abilities=self._launcher.abilities, users=self._launcher.users)
+        self.abilities = self._node.abilities | (set() if self._node.users is None else {Ability.USER_ACCOUNTS})
 
     def _granted_ports(self) -> set[int]:
         return {port for note in self._holdings.values() for port in (*note.ports, note.gang_port) if port}

@@ -52,7 +52,8 @@ class Launcher:
             _log.log(level, "processes get no %s limit, since no cgroup here allows one", " or ".join(sorted(missing)))
         self._engine = find_engine(settings.container_engine, self._cgroups.is_version_1)
         self.abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS} if self._engine else {Ability.PROCESSES})
-        # Whose jobs may run here. None means everybody's.
+        # Whose jobs may run here. None means everybody's. It goes in `Node.users`, and works
+        # only if the connector has Ability.USER_ACCOUNTS.
         self.users = None if not self._accounts or EVERYONE_ELSE in self._accounts else frozenset(self._accounts)
 
     def command(self, launch: Launch, grant: Grant) -> Command:

@@ -22,7 +22,8 @@ from berth_core.model import EndReason, Phase, RunStatus
 
 _CONTAINER_SHIM = [
     "-c",
-    "import sys; sys.path.append(sys.argv[1]); from berth_connectors.local.container_shim import main; main(sys.argv[2])",
+    "import sys; sys.path.append(sys.argv[1])\n"
+    "from berth_connectors.local.container_shim import main; main(sys.argv[2])",
     str(Path(__file__).parents[2]),
 ]
 

@@ -36,6 +36,8 @@ def check_host_access(metadata: Fields, spec: Fields, review: Review) -> None:
             confined = not profile or profile == "runtime/default" or profile.startswith("localhost/")
             if key.startswith(_APPARMOR_PREFIX) and not confined:
                 review.need_host_access(child("metadata.annotations", key), "running without AppArmor")
+            elif key.startswith(_APPARMOR_PREFIX) and profile:
+                review.need_pod_features(child("metadata.annotations", key), "an AppArmor profile")
     if Ability.POD_FEATURES in review.needs:  # Each of the other fields is one of those.
         for path, subject in _in_spec(spec):
             review.need_host_access(path, subject)

@@ -31,6 +31,8 @@ def read_host_ports(value: object, path: str, on_host_network: bool, review: Rev
                     f"this job uses its node's network, where no port is mapped; set it to {inside}, or remove it",
                 )
             outside = inside
+        elif outside != inside:  # Podman and docker nodes run containers on their own network.
+            review.need_pod_features(at, "a containerPort without an equal hostPort")
         if outside:
             found.append((at, HostPort(outside, protocol, address)))
     return found

@@ -22,6 +22,7 @@ _LACKS = {
         "Remove those fields from the job, or add a Kubernetes cluster.",
     ),
 }
+_OWNER_UNKNOWN = ("began to map users to Unix accounts after this job was submitted", "Submit the job again.")
 
 
 class NodePool(Filter):
@@ -44,9 +45,19 @@ class NodeAbilities(Filter):
     static = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
-        return not all(abilities.issuperset(shape.rules.needs) for abilities in nodes.attribute("abilities").values)
+        able = all(abilities.issuperset(shape.rules.needs) for abilities in nodes.attribute("abilities").values)
+        return not able or any(users is not None for users in nodes.attribute("users").values)
 
     def filter(self, shape: Shape, nodes: Nodes) -> Iterable[Rejection]:
         column = nodes.attribute("abilities")
         for need in shape.rules.needs:
             yield Rejection(~column.map(frozenset([need]).issubset), *_LACKS[need])
+        user = shape.rules.user
+        yield Rejection(
+            nodes.attribute("users").map(lambda users: users is not None and user not in users),
+            *(_no_account(user) if user else _OWNER_UNKNOWN),
+        )
+
+
+def _no_account(user: str) -> tuple[str, str]:
+    return f'have no Unix account for the user "{user}"', "Ask the operator to map this user to one."
