@@ -29,10 +29,10 @@ def evaluate(
     advice = []
     for rule in ordered:
         name = rule.name
-        reach = machines[name].pack(shares[name]) if shares.get(name) else {}
-        shortfall = max(0, max(reach.values(), default=0) - after[name].promised)
+        reach, provided = _packed(machines[name], shares[name], after[name]) if shares.get(name) else ({}, 0)
+        shortfall = max(0, max(reach.values(), default=0) - provided)
         verdict, history = advise(rule, members[name], after[name], shortfall, now)
-        after[name] = _counting(history, [key for key, count in reach.items() if count <= history.promised])
+        after[name] = _counting(history, [key for key, count in reach.items() if count <= provided + verdict.add])
         advice.append(verdict)
     return advice, after
 
@@ -66,6 +66,15 @@ def _share_out(
                     shares[name].append(job)
                     break
     return shares
+
+
+def _packed(machines: Machines, jobs: Sequence[Waiting], history: History) -> tuple[dict[JobKey, int], int]:
+    """Return how many hosts it takes to reach each job, and how many need not be asked for."""
+    counted = {key for request in history.requests if request.pending for key in request.jobs}
+    # Some of the counted jobs' hosts may have only just joined. Those jobs must not ask again.
+    old = machines.pack([job for job in jobs if job.id in counted])
+    reach = old if all(job.id in counted for job in jobs) else machines.pack(jobs)
+    return reach, max([history.promised, *old.values()])
 
 
 def _counting(history: History, covered: Sequence[JobKey]) -> History:

@@ -166,6 +166,8 @@ CREATE TABLE holds (
     made_at {time} NOT NULL
 );
 
+CREATE TABLE scale_groups (name TEXT PRIMARY KEY, rule TEXT, changed_by TEXT, history TEXT, report TEXT);
+
 CREATE TABLE tokens (
     digest {bytes} PRIMARY KEY,
     owner TEXT NOT NULL,

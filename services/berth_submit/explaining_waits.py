@@ -55,6 +55,10 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
             response = await _ask_fleet_for_gang(service, store, job, holder_ids)
         if kept and response.reason == pb.WAIT_REASON_NO_ROOM:
             _say_room_is_kept(response, kept)
+        if service.config.autoscaling and not response.fitting_nodes:
+            from berth_submit.autoscaling.requests import requests_for
+
+            response.summary = "; ".join([response.summary, *await requests_for(service.config, store.ledger, row.id)])
     if standing.place:
         response.place = standing.place
         response.summary += f'; it is number {standing.place:,} of {standing.waiting:,} in the pool "{row.pool}"'

@@ -11,7 +11,7 @@ from berth_ledger.opening import open_ledger
 from berth_ledger.templates import TemplateCache
 from berth_runtime.gate import Gate
 from berth_runtime.plugin_loader import PerPool
-from berth_runtime.server import serving
+from berth_runtime.server import Offer, serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_submit.admin import AdminServicer
@@ -43,6 +43,7 @@ async def serve(service: Service) -> None:
                     ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
                     ("SharingService", add_SharingServiceServicer_to_server, SharingServicer(service.config, ledger)),
                     ("TokenService", add_TokenServiceServicer_to_server, TokenServicer(ledger, credentials)),
+                    *_autoscaling(service, store),
                 ],
                 credentials.authenticate,
                 # A request that is slightly too large still arrives, and is told what to do.
@@ -62,6 +63,17 @@ async def serve(service: Service) -> None:
             keep_house(service.config, ledger),
             leases.hold(ledger, service.seat, "pool", lambda: service.config.pool_names, dispatch),
         )
+
+
+def _autoscaling(service: Service, store: Store) -> list[Offer]:
+    if service.config.autoscaling is None:
+        return []
+    from berth_api.v1.autoscaling_pb2_grpc import add_AutoscalingServiceServicer_to_server
+    from berth_submit.autoscaling.servicer import AutoscalingServicer
+
+    return [
+        ("AutoscalingService", add_AutoscalingServiceServicer_to_server, AutoscalingServicer(service, store.ledger))
+    ]
 
 
 def _owner() -> str:

@@ -30,4 +30,9 @@ async def own_pool(service: Service, store: Store, plugins: Plugins, name: str, 
     if pool.preemption:
         preemptor = Preemptor(mirror, finder, pool.preemption)
         work.append(keep_running(f"preemption in pool {name}", lambda: preemptor.run(turn)))
+    if service.config.autoscaling:
+        from berth_submit.autoscaling.scaler import Scaler
+
+        scaler = Scaler(service, service.config.autoscaling, mirror)
+        work.append(keep_running(f"autoscaling in pool {name}", scaler.run))
     await until_first_ends(*work)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from berth.cli import admin, certs, changes, jobs, ledger, limits, mesh, pools, replay, run, submit, tokens
+from berth.cli import admin, autoscale, certs, changes, jobs, ledger, limits, mesh, pools, replay, run, submit, tokens
 from berth.cli.acting import ActingGroup
 
 app = typer.Typer(
@@ -45,5 +45,5 @@ app.command()(jobs.why)
 app.command()(changes.cancel)
 app.command()(changes.retry)
 app.command()(replay.replay)
-for commands in (admin, pools, limits, tokens, certs, ledger):
+for commands in (admin, autoscale, pools, limits, tokens, certs, ledger):
     commands.register(app)

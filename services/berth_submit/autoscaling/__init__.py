@@ -1,0 +1,1 @@
+"""Scales groups of plain hosts. Imported only if the configuration has rules."""

@@ -1,0 +1,22 @@
+"""Puts requests for hosts into words."""
+
+from berth_core.scale_rules import Request, count_hosts
+from berth_ledger import scale_groups
+from berth_ledger.database import Ledger
+from berth_runtime.config import Config
+from berth_submit.autoscaling.groups import groups_in_force
+
+
+def describe_failure(group: str, request: Request) -> str:
+    return f'the request for {count_hosts(request.hosts)} in the group "{group}" failed ({request.failure})'
+
+
+async def requests_for(config: Config, ledger: Ledger, job_id: int) -> list[str]:
+    """Return what has become of the hosts that were asked for on a job's behalf, oldest first."""
+    found = []
+    for name, group in groups_in_force(config, await ledger.read(scale_groups.load)).items():
+        for request in history.requests if (history := group.history) else ():
+            if request.missing and job_id in request.jobs:
+                waiting = f'waiting for {count_hosts(request.missing)} to join the group "{name}"'
+                found.append((request.at, describe_failure(name, request) if request.failure else waiting))
+    return list(dict.fromkeys(text for _, text in sorted(found)))
