@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from berth_core.model import Ability, Node, RunStatus, Shape
+from berth_core.model import Ability, Node, NodeTerm, RunStatus, Shape
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
@@ -42,6 +42,8 @@ class Launch(NamedTuple):
     template: RunTemplate
     completion_index: int = -1  # From 0 for a member of an indexed group.
     gang: GangPlace | None = None
+    # Set if `node` is a stand-in. The cluster then picks a node that meets one of these, and the status names it.
+    node_terms: tuple[NodeTerm, ...] = ()
 
 
 class RefusalKind(IntEnum):

@@ -9,7 +9,7 @@ import numpy as np
 from berth_core.fit import MAX_AMOUNT, request_matrix
 from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, Rules, Shape
 from berth_core.nodes import Catalog, Ints, Kept, Nodes
-from berth_core.supposing import keeping, kept_by
+from berth_core.supposing import bears_on_newcomers, keeping, kept_by
 
 _CONDITION_TAINTS = "node.kubernetes.io/"  # Kubernetes sets these while a node is cordoned or unwell.
 
@@ -24,6 +24,7 @@ class NodeCache:
         self.unbound: dict[Rules, set[str]] = {}
         self.awaits_arrival = False  # A job waits that another pod's coming could let in.
         self.closed = False  # By an operator, as a whole.
+        self._growing_pools: set[str] = set()
         self._cluster = cluster
         self._default_pool = default_pool
         self._nodes: dict[str, Node] = {}
@@ -127,6 +128,12 @@ class NodeCache:
         self.counter += 1
         self.room_counters = dict.fromkeys(self.room_counters, self.counter)
 
+    def grow_in(self, pools: Set[str]) -> None:
+        """Take pools that may get new nodes. Their room depends on the whole cluster's, and they may have no node."""
+        for pool in pools - self._growing_pools:
+            self._growing_pools.add(pool)
+            self.room_counters[pool] = self.counter
+
     def rows(self, names: Sequence[str]) -> Ints:
         """Return each node's index in the view, or -1 if it is not known."""
         self._lay_out()
@@ -188,6 +195,10 @@ class NodeCache:
     def shape_of(self, key: str) -> Shape:
         return self._residents[key][1]
 
+    def node_of(self, key: str) -> str:
+        """Return the name of a resident's node, or nothing if there is no such resident."""
+        return self._residents[key][0] if key in self._residents else ""
+
     def pool_of(self, node: Node) -> str:
         return node.labels.get(POOL_LABEL, self._default_pool)
 
@@ -199,6 +210,8 @@ class NodeCache:
         self.counter += 1
         if self._choosy or self.awaits_arrival:  # Rules between pods reach across pools.
             self.note_room_everywhere()
+        for pool in self._growing_pools:
+            self.room_counters[pool] = self.counter
         for name in names:
             if (node := self._nodes.get(name)) is not None:
                 self.room_counters[self.pool_of(node)] = self.counter
@@ -218,7 +231,7 @@ class NodeCache:
             counts = self._by_rules.get(rules)
             if counts is None:
                 counts = self._by_rules[rules] = {}
-                if rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods:
+                if bears_on_newcomers(rules):
                     self._choosy[rules] = counts
             counts[row] = count = counts.get(row, 0) + sign
             if not count:

@@ -9,6 +9,7 @@ import numpy as np
 from berth_core.fit import MAX_AMOUNT, request_matrix
 from berth_core.model import Hold, Rules, Shape
 from berth_core.nodes import Ints, Kept, Mask, Nodes
+from berth_core.plugins.host_constraints import is_exclusive
 
 
 class Load(NamedTuple):
@@ -45,14 +46,27 @@ def kept_by(holds: Sequence[tuple[int, Hold]], resources: Sequence[str], node_co
     if not holds:
         return None
     amounts = Load.of([(row, hold.shape) for row, hold in holds], resources).per_node(node_count)
-    choosy = [(row, hold) for row, hold in holds if hold.shape.rules.host_ports or hold.shape.rules.pod_anti_affinity]
-    return Kept(amounts, holds, choosy)
+    return Kept(amounts, holds, [(row, hold) for row, hold in holds if _needs_distance(hold.shape.rules)])
+
+
+def bears_on_newcomers(rules: Rules) -> bool:
+    """Say whether a resident belongs in `Nodes.choosy`."""
+    between_pods = rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods
+    return bool(between_pods or (rules.host_constraints and is_exclusive(rules.host_constraints)))
+
+
+def _needs_distance(rules: Rules) -> bool:
+    return bool(rules.host_ports or rules.pod_anti_affinity or rules.host_constraints)
 
 
 def without(nodes: Nodes, load: Load, *, room_only: bool = False) -> Nodes:
     """Leave out some residents. `room_only` is quicker, and enough if no filter looks at who they are."""
     freed = replace(nodes, free=nodes.free + load.per_node(len(nodes)))
     return freed if room_only else _recount(freed, load, -1)
+
+
+def with_more(nodes: Nodes, load: Load) -> Nodes:
+    return _recount(replace(nodes, free=nodes.free - load.per_node(len(nodes))), load, 1)
 
 
 def with_only(nodes: Nodes, load: Load) -> Nodes:
@@ -70,9 +84,5 @@ def _recount(nodes: Nodes, load: Load, sign: int) -> Nodes:
         if not counts[row]:
             del counts[row]
     residents = {rules: counts for rules, counts in {**nodes.residents, **changed}.items() if counts}
-    choosy = {
-        rules: counts
-        for rules, counts in residents.items()
-        if rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods
-    }
+    choosy = {rules: counts for rules, counts in residents.items() if bears_on_newcomers(rules)}
     return replace(nodes, residents=residents, choosy=choosy)

@@ -114,6 +114,8 @@ def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[Repo
         )
         named = set(uids)
         rows = [row for row in rows if row[0] in named]
+        if status.node and rows:
+            transaction.execute("UPDATE runs SET node = ? WHERE id IN ?", status.node, [row[1] for row in rows])
         if status.phase >= Phase.ENDED:
             _end(transaction, [run_id for _, run_id, _ in rows], status)
             if len(rows) < len(named):

@@ -114,6 +114,7 @@ def write_reports(job_ids: Sequence[int], uids: Sequence[str], statuses: Sequenc
             message=status.message,
             start_time=status.started_at,
             end_time=status.ended_at,
+            node=status.node,
         )
         for status, indexes in groups.items()
     ]
@@ -130,6 +131,7 @@ def read_reports(reports: Iterable[RunReport]) -> list[tuple[RunStatus, list[int
                 report.message,
                 report.start_time,
                 report.end_time,
+                report.node,
             ),
             report.job_ids[:],
             report.uids[:],

@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.model import EndReason, JobState
+from berth_core.stand_ins import is_stand_in
 from berth_ledger import groups
 from berth_ledger.queries import JobRow, Members, RunRow, StoredJob
 from berth_ledger.schema import Stopping
@@ -80,7 +82,9 @@ async def _queued(service: Service, store: Store, job: StoredJob) -> pb.ExplainJ
     if job.runs and (seconds := math.ceil(job.row.not_before - time.time())) > 0:
         summary = f"it is tried again in {seconds} s; its last run {_how_it_ended(job.runs[-1])}"
         return pb.ExplainJobResponse(reason=pb.WAIT_REASON_DELAYED, summary=summary)
-    return await explain_wait(service, store, job)
+    response = await explain_wait(service, store, job)
+    response.summary += _withdrawal(job.runs[-1:])
+    return response
 
 
 async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
@@ -91,13 +95,28 @@ async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
     if job.row.stopping:
         doing = "being stopped"
     response = pb.ExplainJobResponse(summary=f"it is {doing} on {run.cluster}/{run.node}")
-    if run.message:
+    if is_stand_in(run.node) and not job.row.stopping:
+        details = run.message.partition(": ")[2] if run.message else ""
+        response.summary = f'no node has room for it, so it waits for the cluster "{run.cluster}" to add one'
+        response.summary += f"; that cluster's scheduler says: {details}" if details else ""
+        response.remedy = "If none comes within the cluster's schedulingDeadlineSeconds, Berth tries elsewhere."
+    elif run.message:
         response.summary += f": {run.message}"
+    response.summary += _withdrawal(job.runs[-2:-1])
     cluster = await fleet.cluster(run.cluster)
     if not cluster.ready:
         response.summary += f"; that is the last word from its cluster: {cluster.message}"
         response.remedy = "The run keeps its room until the cluster answers. Check its agent."
     return response
+
+
+def _withdrawal(runs: Sequence[RunRow]) -> str:
+    """Tell of a wait for a new node that was in vain, to follow a summary."""
+    return "".join(
+        f'; before that it waited for the cluster "{run.cluster}" to grow, at no cost in retries, but {run.message}'
+        for run in runs
+        if run.end_reason == EndReason.NOT_BOUND and is_stand_in(run.node)
+    )
 
 
 def _finished(job: StoredJob) -> pb.ExplainJobResponse:

@@ -8,7 +8,7 @@ from berth_connectors.kubernetes.marking import mark_pod
 from berth_connectors.kubernetes.objects import GANG, GATE, STOPPED, decode_pod
 from berth_connectors.kubernetes.removal import delete_pod
 from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import PLACED, STOP, Cause
+from berth_connectors.kubernetes.statuses import PLACED, STOP, Cause, is_for_growth, unbound_status
 from berth_connectors.kubernetes.tracker import Tracker
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
@@ -30,7 +30,7 @@ class Actions:
             reply = await (self._release(run) if run.pod.is_gated else self._bind(run))
             if reply.ok:
                 if run.status.phase is Phase.INERT:
-                    run.status = PLACED
+                    run.status = unbound_status(run.pod) if is_for_growth(run.pod) else PLACED
                 return
             if reply.status >= 500 or reply.status in (401, 429):
                 raise reply.error()

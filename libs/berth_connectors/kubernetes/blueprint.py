@@ -14,7 +14,7 @@ from berth_connectors.kubernetes.completion_index import INDEX_ANNOTATION, with_
 from berth_connectors.kubernetes.gang_pods import gang_marks, with_gang_variables
 from berth_core.edge_labels import TARGET_LOCATION
 from berth_core.errors import InputError
-from berth_core.jobs.affinity import pinned_to_node
+from berth_core.jobs.affinity import narrowed_to, pinned_to_node
 
 _LONGEST_NAME = 63  # A longer one would be cut short as the pod's host name.
 _NOT_FOR_NAMES = re.compile(r"[^a-z0-9]+")
@@ -45,8 +45,9 @@ class Blueprint:
         spec.setdefault("restartPolicy", "Never")
         gates = [gate for gate in spec.pop("schedulingGates", None) or () if gate != {"name": objects.GATE}]
         self.needs_scheduler = bool(gates) or _has_claims(spec)
+        self._gated = {"schedulerName": "default-scheduler", "schedulingGates": [*gates, {"name": objects.GATE}]}
         if self.needs_scheduler:
-            spec |= {"schedulerName": "default-scheduler", "schedulingGates": [*gates, {"name": objects.GATE}]}
+            spec |= self._gated
         else:
             spec["schedulerName"] = objects.NO_SCHEDULER
         self.namespace = account.namespace
@@ -64,7 +65,10 @@ class Blueprint:
             spec = with_gang_variables(spec, gang_map)
             pod = pod | {"spec": spec}
         pod = pod | {"metadata": self._metadata | {"name": name, "annotations": self._annotations | marks}}
-        if self.needs_scheduler:
+        if launch.node_terms:
+            # An autoscaler acts only on a pod that a scheduler has marked Unschedulable, and that a new node suits.
+            pod["spec"] = spec | self._gated | {"affinity": narrowed_to(spec.get("affinity"), launch.node_terms)}
+        elif self.needs_scheduler:
             pod["spec"] = spec | {"affinity": pinned_to_node(spec.get("affinity"), launch.node)}
         return _encode(pod)
 

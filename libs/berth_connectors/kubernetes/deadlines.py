@@ -10,7 +10,7 @@ from berth_connectors.kubernetes.feed import list_all
 from berth_connectors.kubernetes.nodes import NodeMirror
 from berth_connectors.kubernetes.objects import NO_SCHEDULER
 from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import scheduling_obstacle
+from berth_connectors.kubernetes.statuses import is_for_growth, scheduling_obstacle
 from berth_connectors.kubernetes.tracker import Tracker
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
@@ -40,9 +40,8 @@ class Deadlines:
             now = time.monotonic()
             waits = [(run, seconds) for run in self._tracker.runs.values() if (seconds := self._patience(run))]
             since = {(run.uid, seconds): since.get((run.uid, seconds), now) for run, seconds in waits}
-            await asyncio.gather(
-                *(self._end(run) for run, seconds in waits if now >= since[run.uid, seconds] + seconds)
-            )
+            due = [run for run, seconds in waits if now >= since[run.uid, seconds] + seconds]
+            await asyncio.gather(*(self._end(run, unbound=_awaits_scheduler(run)) for run in due))
 
     def _patience(self, run: Run) -> float:
         """Return how long a run may stay as it is, or 0 for as long as it likes."""
@@ -55,10 +54,14 @@ class Deadlines:
         due = run.pod.metadata.deletion_timestamp
         return _SILENT_NODE_SECONDS if due and self._nodes.is_lost(run.node) and due.timestamp() < time.time() else 0
 
-    async def _end(self, run: Run) -> None:
+    async def _end(self, run: Run, *, unbound: bool) -> None:
+        if unbound != _awaits_scheduler(run):
+            return  # The watch has shown its binding since it fell due.
         try:
-            if _awaits_scheduler(run):
+            if unbound:
                 words = f"the cluster's scheduler did not bind the pod in {self._scheduling_seconds:g} s"
+                if is_for_growth(run.pod):
+                    words = f"no node came for it in {self._scheduling_seconds:g} s, so Berth withdrew the pod"
                 cause = EndReason.NOT_BOUND, words + scheduling_obstacle(run.pod)
                 await self._actions.delete(run, cause, if_unchanged=True)
             elif run.node in self._nodes.nodes:

@@ -1,7 +1,8 @@
 """What a pod's state means for its run."""
 
-from berth_connectors.kubernetes.objects import GANG, Pod, StateDetails
+from berth_connectors.kubernetes.objects import GANG, NODE, Pod, StateDetails
 from berth_core.model import EndReason, Phase, RunStatus
+from berth_core.stand_ins import is_stand_in
 
 INERT, PLACED, GONE = RunStatus(Phase.INERT), RunStatus(Phase.PLACED), RunStatus(Phase.GONE)
 
@@ -26,11 +27,20 @@ def live_status(pod: Pod, gang_obstacle: str = "") -> RunStatus:
     if pod.is_inert:
         return INERT
     if not pod.spec.node_name:
-        return RunStatus(Phase.PLACED, message=f"waiting for the cluster's scheduler{scheduling_obstacle(pod)}")
-    trouble = _container_trouble(pod, gang_obstacle)
+        return unbound_status(pod)
+    trouble, node = _container_trouble(pod, gang_obstacle), _node_found(pod)
     if pod.status.phase == "Running":
-        return RunStatus(Phase.RUNNING, message=trouble, started_at=_started_at(pod))
-    return RunStatus(Phase.PLACED, message=trouble) if trouble else PLACED
+        return RunStatus(Phase.RUNNING, message=trouble, started_at=_started_at(pod), node=node)
+    return RunStatus(Phase.PLACED, message=trouble, node=node) if trouble or node else PLACED
+
+
+def unbound_status(pod: Pod) -> RunStatus:
+    awaited = "the cluster to add a node" if is_for_growth(pod) else "the cluster's scheduler"
+    return RunStatus(Phase.PLACED, message=f"waiting for {awaited}{'' if pod.is_gated else scheduling_obstacle(pod)}")
+
+
+def is_for_growth(pod: Pod) -> bool:
+    return is_stand_in(pod.metadata.annotations.get(NODE, ""))
 
 
 def scheduling_obstacle(pod: Pod) -> str:
@@ -59,7 +69,11 @@ def final_status(pod: Pod, now: float, *, interrupted: bool, node_is_lost: bool,
         reason, message = _kubelet_verdict(pod, has_run) or _disruption(pod, node_is_lost) or _failure(pod, failure)
     started_at = _started_at(pod) if has_run or reason is EndReason.TIME_LIMIT else 0.0
     ended_at = finished_at if finished_at > 0 and pod.is_terminal else now
-    return RunStatus(Phase.ENDED, reason, exit_code, message, started_at, max(started_at, ended_at))
+    return RunStatus(Phase.ENDED, reason, exit_code, message, started_at, max(started_at, ended_at), _node_found(pod))
+
+
+def _node_found(pod: Pod) -> str:
+    return pod.spec.node_name if is_for_growth(pod) else ""
 
 
 def _started_at(pod: Pod) -> float:

@@ -19,7 +19,7 @@ from berth_connectors.kubernetes.rendezvous import Rendezvous
 from berth_connectors.kubernetes.results import Result, Results
 from berth_connectors.kubernetes.run import Run
 from berth_connectors.kubernetes.statuses import GONE, PLACED, STOP, final_status, live_status
-from berth_core.model import Phase, RunStatus, Shape, decode_shape
+from berth_core.model import EndReason, Phase, RunStatus, Shape, decode_shape
 from berth_runtime.tasks import Background
 
 _GONE_REMEMBERED = 50_000
@@ -143,6 +143,8 @@ class Tracker:
         if not self._is_open(run) or (before.spec.node_name and not pod.spec.node_name):
             return  # The watch can be behind a reply.
         run.pod = pod
+        if pod.spec.node_name and run.cause and run.cause[0] is EndReason.NOT_BOUND:
+            run.cause = None  # The binding has beaten the withdrawal, whose reply may never come.
         if deleted or pod.is_terminal:
             self._close(run)
             return
@@ -176,7 +178,7 @@ class Tracker:
         self._rendezvous.see(run)
 
     def _final_status(self, run: Run) -> RunStatus:
-        lost = self._nodes.is_lost(run.node)
+        lost = self._nodes.is_lost(run.pod.spec.node_name or run.node)
         cause = run.cause or (STOP if run.stop_asked or objects.STOPPED in run.pod.metadata.annotations else None)
         interrupted = run.interrupted or run.stop_asked
         return final_status(run.pod, time.time(), interrupted=interrupted, node_is_lost=lost, cause=cause)

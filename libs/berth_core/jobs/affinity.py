@@ -1,6 +1,9 @@
 """Reads node affinity, and writes it for the other ways to say the same thing."""
 
+from collections.abc import Sequence
 from typing import get_args
+
+import msgspec
 
 from berth_core.errors import InputError
 from berth_core.jobs import known_fields as known
@@ -40,13 +43,23 @@ def affinity_for_selector(selector: Selector) -> Fields:
 
 def pinned_to_node(affinity: Fields | None, node: str) -> Fields:
     """Return a copy of a valid `spec.affinity` whose every required term also names the node."""
+    return narrowed_to(affinity, [NodeTerm(names=(Requirement(_NAME_FIELD, "In", (node,)),))])
+
+
+def narrowed_to(affinity: Fields | None, choices: Sequence[NodeTerm]) -> Fields:
+    """Return a copy of a valid `spec.affinity` that also requires one of these terms."""
     affinity = affinity or {}
     node_affinity = affinity.get("nodeAffinity") or {}
     required = node_affinity.get(known.REQUIRED) or {}
-    pin = {"key": _NAME_FIELD, "operator": "In", "values": [node]}
     terms = [
-        term | {"matchFields": [*(term.get("matchFields") or ()), pin]}
+        term
+        | {
+            key: [*(term.get(key) or ()), *msgspec.json.decode(msgspec.json.encode(more))]
+            for key, more in (("matchExpressions", choice.labels), ("matchFields", choice.names))
+            if more
+        }
         for term in required.get("nodeSelectorTerms") or [{}]
+        for choice in choices
     ]
     return affinity | {"nodeAffinity": node_affinity | {known.REQUIRED: required | {"nodeSelectorTerms": terms}}}
 

@@ -1,0 +1,31 @@
+"""Gives stand-ins to the jobs for which no cluster has a real node with room."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from berth_core.decision import NONE, Choices, Source, decide
+from berth_core.model import Shape
+from berth_core.nodes import Mask
+from berth_core.pipeline import Pipeline
+
+
+def with_growth(
+    choices: Choices,
+    pipeline: Pipeline,
+    shapes: Sequence[Shape],
+    jobs: Sequence[int],
+    roomless: Mask,
+    sources: Sequence[Source],
+    source_indexes: Sequence[int],
+    random: np.random.Generator,
+) -> Choices:
+    """Decide again for the jobs of the roomless shapes. `source_indexes` are the places of the sources' clusters."""
+    left = np.flatnonzero(roomless[list(jobs)])
+    more = decide(pipeline, shapes, [jobs[i] for i in left.tolist()], sources, choices.candidates.shape[1], random)
+    candidates, scores = choices.candidates.copy(), choices.scores.copy()
+    candidates[left] = np.where(more.candidates == NONE, NONE, more.candidates + len(choices.nodes))
+    scores[left] = more.scores
+    origins = np.append(choices.sources, np.array(source_indexes)[more.sources])
+    passed = choices.passed | (more.passed & roomless)
+    return Choices(candidates, scores, choices.nodes + more.nodes, origins, choices.sampled, passed, choices.headroom)
