@@ -8,7 +8,7 @@ import numpy as np
 from berth_core.domains import DomainRule, Kind, count_by_domain, term_matches
 from berth_core.model import Rules, Shape
 from berth_core.nodes import Nodes
-from berth_core.plugins import pod_affinity
+from berth_core.plugins import host_constraints, pod_affinity
 from berth_core.plugins.host_ports import ports_clash
 from berth_core.plugins.topology_spread import spread_rules
 
@@ -24,28 +24,37 @@ class BatchRule(NamedTuple):
 
 
 def is_choosy(rules: Rules) -> bool:
-    return bool(
-        rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods or rules.spread or rules.host_ports
-    )
+    between_pods = rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods or rules.spread
+    return bool(between_pods or rules.host_ports or rules.host_constraints)
+
+
+def may_await_others(rules: Rules) -> bool:
+    """Say whether another job's coming could open a node to this one."""
+    balanced = rules.host_constraints and host_constraints.is_balanced(rules.host_constraints)
+    return bool(rules.pod_affinity or rules.spread or balanced)
 
 
 def batch_rules(shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]) -> list[BatchRule]:
     """`weights` are those of the score plugins, by name."""
     everyone = [shape.rules for shape in shapes]
-    found = []
+    found, exclusive = [], []
     for index, rules in enumerate(everyone):
         if not is_choosy(rules):
             continue
         for rule, counted in _own_rules(rules, nodes, weights):
             adding = [other for other, pod in enumerate(everyone) if counted(pod)]
             # The sample lets a spread's full domains through, so that rule is needed even if nothing adds to it.
-            if adding or rule.kind is Kind.SPREAD:
+            if adding or rule.kind in (Kind.SPREAD, Kind.BALANCED):
                 found.append(BatchRule(rule, [index], adding))
         for term in rules.pod_anti_affinity:
             if repelled := [
                 i for i, pod in enumerate(everyone) if i != index and term_matches(term, rules, pod, nodes)
             ]:
                 found.append(BatchRule(_from_zero(Kind.APART, term.topology_key, nodes), repelled, [index]))
+        if host_constraints.is_exclusive(rules.host_constraints):
+            exclusive.append(index)
+    if exclusive:
+        found.append(BatchRule(_each_node_apart(nodes), list(range(len(shapes))), exclusive))
     return found
 
 
@@ -53,8 +62,8 @@ def _own_rules(
     rules: Rules, nodes: Nodes, weights: Mapping[str, float]
 ) -> Iterator[tuple[DomainRule, Callable[[Rules], bool]]]:
     if rules.host_ports:
-        each_node = DomainRule(Kind.APART, np.arange(len(nodes)), np.zeros(len(nodes), dtype=np.int64))
-        yield each_node, lambda pod: ports_clash(rules.host_ports, pod.host_ports)
+        yield _each_node_apart(nodes), lambda pod: ports_clash(rules.host_ports, pod.host_ports)
+    yield from host_constraints.counting_rules(rules, nodes, weights.get("HostConstraints", 0))
     yield from pod_affinity.together_rules(rules, nodes)
     yield from pod_affinity.apart_rules(rules, nodes)
     for _, rule, counted in spread_rules(rules, nodes, required=True):
@@ -68,6 +77,10 @@ def _own_rules(
         for spread, _, counted in spread_rules(rules, nodes, required=False):
             step = -weight * _FIRST_POD_SPREAD_SCORE / spread.max_skew
             yield _from_zero(Kind.PREFER, spread.topology_key, nodes, step), counted
+
+
+def _each_node_apart(nodes: Nodes) -> DomainRule:
+    return DomainRule(Kind.APART, np.arange(len(nodes)), np.zeros(len(nodes), dtype=np.int64))
 
 
 def _from_zero(kind: Kind, key: str, nodes: Nodes, amount: float = 0) -> DomainRule:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from berth_core.cluster_turns import ClusterOrder, Turns
 from berth_core.fit import fit_table, request_matrix
 from berth_core.model import Shape
 from berth_core.neighbours import Neighbours
 from berth_core.nodes import Floats, Ints, Mask
-from berth_core.pipeline import Pipeline, Weighted, room_scores
+from berth_core.pipeline import Pipeline, Weighted, own_fitness, room_scores
 from berth_core.plugin_api import RoomScore
 from berth_core.sampling import Sample
 
@@ -62,14 +63,16 @@ def decide(
     random: np.random.Generator,
     *,
     measure: bool = False,
+    order: ClusterOrder | None = None,
 ) -> Choices:
     """Give up to `width` candidates to each job, named by the index of its shape."""
     board = _Board(pipeline, shapes, sources, random)
     candidates = np.full((len(jobs), width), NONE, dtype=np.int64)
     scores = np.zeros((len(jobs), width))
     if board.size:
-        candidates[:, 0], scores[:, 0] = board.choose(jobs)
-        board.add_fallbacks(np.array(jobs), candidates, scores)
+        turns = Turns(order, shapes, board.source_of[board.order]) if order else None
+        candidates[:, 0], scores[:, 0] = board.choose(jobs, turns)
+        board.add_fallbacks(np.array(jobs), candidates, scores, turns)
 
     chosen = candidates != NONE
     headroom = board.headroom(np.array(jobs)[chosen[:, 0]], candidates[chosen[:, 0], 0]) if measure else None
@@ -120,6 +123,7 @@ class _Board:
     ) -> None:
         self._resources = tuple(dict.fromkeys(name for source in sources for name in source.sample.resources))
         self._requests, _ = request_matrix(shapes, self._resources)
+        self._fitness = own_fitness(shapes)
         self.names = [name for source in sources for name in source.sample.names]
         self.size = len(self.names)
         self.source_of = np.repeat(np.arange(len(sources)), [len(source.sample.names) for source in sources])
@@ -180,10 +184,10 @@ class _Board:
         """Return the part of the final score that depends on room, for nodes that have the same scorers."""
         scorers, weight = self._scorers[states[0, 0]]
         capacity, free = self._split(states)
-        scores = room_scores(scorers, self._resources, self._requests, capacity, free)
+        scores = room_scores(scorers, self._resources, self._requests, capacity, free, self._fitness)
         return np.where(fit_table(self._requests, free), scores / weight, -np.inf)
 
-    def choose(self, jobs: Sequence[int]) -> tuple[list[int], list[float]]:
+    def choose(self, jobs: Sequence[int], turns: Turns | None) -> tuple[list[int], list[float]]:
         """Give each job the best node, which is then scored again for the jobs after it."""
         scores, fixed, neighbours = self._scores, self._fixed, self._neighbours
         rows = list(scores)
@@ -197,8 +201,11 @@ class _Board:
         lowest, add = -np.inf, np.add
         for shape in jobs:
             row = neighbours.restrict(shape, rows[shape]) if shape in neighbours.restricted else rows[shape]
-            node = int(row.argmax())
-            score = row.item(node)
+            if turns is None:
+                node = int(row.argmax())
+                score = row.item(node)
+            else:
+                node, score = turns.take(shape, row)
             final_scores.append(score)
             if score == lowest:
                 choices.append(NONE)
@@ -233,7 +240,7 @@ class _Board:
             crowding += count / len(jobs) / max(float(slots.sum(dtype=float)), 1.0)
         return min(round(1 / crowding), 2**31)
 
-    def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats) -> None:
+    def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats, turns: Turns | None) -> None:
         """Fill in the later candidates from the room that the whole batch leaves.
 
         Agents reserve every first choice before any fallback, so a node that a later job takes would be no use.
@@ -254,9 +261,10 @@ class _Board:
             if shape in self._neighbours.restricted:
                 row = self._neighbours.restrict(shape, row)
             wanted = min((end - start) * (spare + 1), self.size)
-            best = row.argpartition(-wanted)[-wanted:]
-            best = best[np.argsort(-row[best], kind="stable")]
-            best = best[row[best] > -np.inf]
+            merit = row if turns is None else turns.restrict(shape, row)
+            best = merit.argpartition(-wanted)[-wanted:]
+            best = best[np.argsort(-merit[best], kind="stable")]
+            best = best[merit[best] > -np.inf]
             # One more than is needed, since a job's own first choice may be among them.
             taken = min(spare + 1, len(best))
             if taken:

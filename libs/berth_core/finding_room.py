@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from berth_core.batch_rules import may_await_others
 from berth_core.model import Shape
 from berth_core.nodes import Floats, Ints, Mask, Nodes
 from berth_core.packing import Space, assignments, domains_of, stands
@@ -83,7 +84,7 @@ class Finder:
             return next(self._assignments(view(stopped)), None)
 
         # Stopping more can take away a pod that the seeker must be near, or unbalance its spread.
-        fickle = any(shape.rules.pod_affinity or shape.rules.spread for shape in self._shapes)
+        fickle = any(may_await_others(shape.rules) for shape in self._shapes)
         found = _shortest(len(order), lambda length: place(order[:length]), _TRIED_ONE_BY_ONE if fickle else 0)
         if found is None:
             return Room()

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from berth_core.cluster_choice import total_requests
+from berth_core.cluster_turns import ClusterOrder
 from berth_core.decision import NONE, Choices, Source, apply_plugins, charge_assumed
 from berth_core.finding_room import Seeker
 from berth_core.fit import request_matrix
 from berth_core.nodes import Floats, Ints
 from berth_core.packing import Space, assignments, domains_of, stands
-from berth_core.pipeline import Pipeline, room_scores
+from berth_core.pipeline import Pipeline, own_fitness, room_scores
 from berth_core.sampling import TIE_BREAK
 
 
@@ -30,6 +32,7 @@ def decide_together(
     width: int,
     random: np.random.Generator,
     slow: Set[str] = frozenset(),
+    order: ClusterOrder | None = None,
 ) -> Choices:
     """Make each column of candidates one whole assignment in one cluster. Held nodes come first, slow clusters last.
 
@@ -41,7 +44,10 @@ def decide_together(
         if list(source.shape_indexes) == list(range(len(gang.shapes))) and source.sample.names
     }
     options = [option for index, cluster in clusters.items() for option in islice(cluster.options(index), width)]
-    options.sort(key=lambda each: (not each.held, sources[each.source].sample.cluster in slow, -each.scores.mean()))
+    options.sort(key=lambda each: -each.scores.mean())
+    if order:
+        options = _in_cluster_order(options, gang, order)
+    options.sort(key=lambda each: (not each.held, sources[each.source].sample.cluster in slow))
 
     candidates = np.full((len(gang.members), width), NONE, dtype=np.int64)
     scores = np.zeros(candidates.shape)
@@ -55,11 +61,22 @@ def decide_together(
     return Choices(candidates, scores, names, origins, fits, fits)
 
 
+def _in_cluster_order(options: list[_Option], gang: Seeker, order: ClusterOrder) -> list[_Option]:
+    requests = total_requests((gang.shapes[member].requests, 1) for member in gang.members)
+    loads = {source: load for source, load in enumerate(order.loads) if load}
+    full = {source for source, load in loads.items() if load.capped and load.lacks(requests)}
+    options = [each for each in options if each.source not in full]
+    if any(order.ranked) and len(loads) == len(order.loads):
+        options.sort(key=lambda each: loads[each.source].rank(requests))
+    return options
+
+
 class _Cluster:
     def __init__(self, pipeline: Pipeline, gang: Seeker, source: Source, random: np.random.Generator) -> None:
         self._sample = sample = source.sample
         self._scorers = [*sample.room_scorers, *pipeline.room_scorers]
         self._weight = sample.fixed_weight + pipeline.fixed_weight + sum(each.weight for each in self._scorers) or 1.0
+        self._fitness = own_fitness(gang.shapes)
         eligible, fixed = apply_plugins(pipeline, gang.shapes, source)
         self._fixed = fixed + random.random(len(sample.names)) * TIE_BREAK
         domains = np.zeros(len(sample.names), dtype=np.int64)
@@ -92,6 +109,6 @@ class _Cluster:
         return _Option(held, scores / self._weight, source, rows)
 
     def _score(self, columns: Ints, free: Ints) -> Floats:
-        sample = self._sample
-        room = room_scores(self._scorers, sample.resources, self._space.requests, sample.capacity[:, columns], free)
+        resources, capacity = self._sample.resources, self._sample.capacity[:, columns]
+        room = room_scores(self._scorers, resources, self._space.requests, capacity, free, self._fitness)
         return self._fixed[:, columns] + room

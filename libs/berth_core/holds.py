@@ -10,6 +10,7 @@ from berth_core.fit import fits, request_matrix
 from berth_core.model import Rules, Shape
 from berth_core.nodes import Mask, Nodes
 from berth_core.plugin_api import Rejection
+from berth_core.plugins.host_constraints import clashes_with_held
 from berth_core.plugins.host_ports import ports_clash
 
 KEPT_FOR = "are kept for job"
@@ -34,13 +35,15 @@ def hold_rejections(shape: Shape, nodes: Nodes) -> Iterator[Rejection]:
 
 
 def clashes_with_holders(rules: Rules, nodes: Nodes) -> Iterator[Rejection]:
-    """Yield the nodes where this job's host ports or anti-affinity, or a holder's, would shut that holder out."""
+    """Yield the nodes where this job's rules about other jobs, or a holder's, would shut that holder out."""
     if nodes.kept is None:
         return
-    for row, hold in nodes.kept.holds if rules.pod_anti_affinity else nodes.kept.choosy:
+    for row, hold in nodes.kept.holds if rules.pod_anti_affinity or rules.host_constraints else nodes.kept.choosy:
         theirs = hold.shape.rules
         if ports_clash(rules.host_ports, theirs.host_ports):
             yield _kept_for(hold.holder_id, _mask(nodes, [row]))
+        for clash in clashes_with_held(rules, theirs, row, nodes):
+            yield _kept_for(hold.holder_id, clash)
         for owner, other in ((rules, theirs), (theirs, rules)):
             for term in owner.pod_anti_affinity:
                 values, codes = nodes.label(term.topology_key)

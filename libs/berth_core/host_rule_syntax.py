@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from berth_core.errors import InputError
 from berth_core.label_syntax import check_label_key
@@ -20,6 +21,19 @@ _ARGUMENTS: dict[ConstraintKind, tuple[str, ...]] = {
     "BalancedHostAttr": ("set", "attribute", "expected"),
 }
 _RESOURCES = {"cpu": CPU, "memory": MEMORY, "network": NETWORK}
+
+
+class HostRules(NamedTuple):
+    """What a job or a pool asks for."""
+
+    constraints: tuple[HostConstraint, ...] = ()
+    fitness: Fitness | None = None
+
+    def within(self, pool: "HostRules | None") -> "HostRules":
+        """Return a job's rules in a pool, whose constraints it cannot shed and whose fitness is its default."""
+        if pool is None:
+            return self
+        return HostRules(tuple(dict.fromkeys(pool.constraints + self.constraints)), self.fitness or pool.fitness)
 
 
 def parse_constraints(text: str, *, soft: bool = False) -> tuple[HostConstraint, ...]:

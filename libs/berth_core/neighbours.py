@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from berth_core.batch_rules import BatchRule
-from berth_core.domains import NO_DOMAIN, DomainRule, Kind
+from berth_core.domains import NO_DOMAIN, PREFERENCES, DomainRule
 from berth_core.nodes import Floats, Ints
 
 
@@ -15,6 +15,7 @@ class _Tracked:
     rule: DomainRule
     start: int  # Where its cluster's nodes begin among all that were sampled.
     weight: float  # The sum of the weights behind its cluster's scores.
+    scored: Floats | None  # Of a preference, the part that the sample's scores hold already.
 
 
 class Neighbours:
@@ -29,7 +30,8 @@ class Neighbours:
     def track(self, rules: Sequence[BatchRule], shapes: Sequence[int], start: int, weight: float) -> None:
         """Take in one sample's rules. `shapes` are the batch's indexes of the sample's shapes."""
         for rule, binds, counts in rules:
-            tracked = _Tracked(replace(rule, counts=rule.counts.copy()), start, weight)
+            scored = rule.preference() if rule.kind in PREFERENCES else None
+            tracked = _Tracked(replace(rule, counts=rule.counts.copy()), start, weight, scored)
             for index in binds:
                 self.restricted.setdefault(shapes[index], []).append(tracked)
             for index in counts:
@@ -51,8 +53,8 @@ class Neighbours:
         for tracked in self.restricted[shape]:
             rule = tracked.rule
             places = self._places[tracked.start : tracked.start + len(rule.codes)]
-            if rule.kind is Kind.PREFER:
-                scores[places] += rule.amount / tracked.weight * rule.per_node()
+            if tracked.scored is not None:
+                scores[places] += (rule.preference() - tracked.scored) / tracked.weight
             else:
                 scores[places[~rule.allowed()]] = -np.inf
         return scores

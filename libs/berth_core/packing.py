@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from berth_core.batch_rules import BatchRule
-from berth_core.domains import NO_DOMAIN, Kind, count_by_domain
+from berth_core.domains import NO_DOMAIN, PREFERENCES, Kind, count_by_domain
 from berth_core.fit import fit_table, fits
 from berth_core.nodes import Floats, Ints, Mask, Nodes
 
@@ -133,7 +133,7 @@ class _Packing:
     def open_to(self, shape: int) -> Mask:
         nodes: Mask = self.slots[shape] > 0
         for rule, binds, _ in self.rules:
-            if shape in binds and rule.kind is not Kind.PREFER:
+            if shape in binds and rule.kind not in PREFERENCES:
                 nodes &= rule.allowed()
         return nodes
 
@@ -161,9 +161,9 @@ def _by_score(space: Space, columns: Ints, scorer: Scorer) -> Ints | None:
     for rank in packing.order():
         shape = int(space.members[rank])
         candidates = np.where(packing.open_to(shape), scores[shape], -np.inf)
-        for rule, binds, _ in packing.rules:
-            if rule.kind is Kind.PREFER and shape in binds:
-                candidates += rule.amount * rule.per_node()
+        for (rule, binds, _), at_first in zip(packing.rules, space.rules, strict=True):
+            if rule.kind in PREFERENCES and shape in binds:
+                candidates += rule.preference() - at_first.rule.preference()
         row = rows[rank] = int(candidates.argmax())
         if candidates[row] == -np.inf:
             return None

@@ -1,15 +1,16 @@
 """Runs the plugins from PreFilter to NormalizeScores. Agents and Decision each have their own set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from berth_core.holds import clashes_with_holders, hold_rejections, without_holds
-from berth_core.model import Rules, Shape
+from berth_core.model import Fitness, Rules, Shape
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.plugin_api import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
+from berth_core.plugins.fitness import HostFitness, fitness_of
 from berth_core.plugins.resources_fit import ResourcesFit
 
 _CACHE_BYTES = 32 * 2**20
@@ -31,13 +32,35 @@ class _StaticAnswers(NamedTuple):
     node_scores: list[tuple[Weighted[Score], Floats]]
 
 
+def own_fitness(shapes: Sequence[Shape]) -> dict[Fitness, list[int]]:
+    """Return each fitness that some shapes ask for, with their indexes."""
+    found: dict[Fitness, list[int]] = {}
+    for index, shape in enumerate(shapes):
+        if shape.rules.fitness is not None:
+            found.setdefault(shape.rules.fitness, []).append(index)
+    return found
+
+
 def room_scores(
-    scorers: Sequence[Weighted[RoomScore]], resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints
+    scorers: Sequence[Weighted[RoomScore]],
+    resources: tuple[str, ...],
+    requests: Ints,
+    capacity: Ints,
+    free: Ints,
+    own: Mapping[Fitness, list[int]],
 ) -> Floats:
-    """Return the weighted sum, with shape (jobs, nodes)."""
+    """Return the weighted sum, with shape (jobs, nodes). A job's `own` fitness replaces the built-in room scores."""
     total = np.zeros((requests.shape[1], free.shape[1]))
+    replaced = 0.0
     for scorer in scorers:
-        total += scorer.weight * scorer.plugin.score_room(resources, requests, capacity, free)
+        scores = scorer.weight * scorer.plugin.score_room(resources, requests, capacity, free)
+        if own and isinstance(scorer.plugin, ResourcesFit | HostFitness):
+            replaced += scorer.weight
+            for jobs in own.values():
+                scores[jobs] = 0
+        total += scores
+    for fitness, jobs in own.items():
+        total[jobs] += 100 * (replaced or 1) * fitness_of(fitness, resources, requests[:, jobs], capacity, free)
     return total
 
 

@@ -12,8 +12,9 @@ from berth_core.domains import Kind
 from berth_core.fit import fit_table, request_matrix
 from berth_core.model import Shape
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
-from berth_core.pipeline import Pipeline, Weighted, room_scores
+from berth_core.pipeline import Pipeline, Weighted, own_fitness, room_scores
 from berth_core.plugin_api import RoomScore, SamplingStrategy
+from berth_core.plugins.host_constraints import is_balanced, unbalanced
 from berth_core.plugins.strategies import nodes_to_sample
 
 # Far below any difference between scores that means something.
@@ -80,6 +81,9 @@ def eligible_together(
         if field := {Kind.SPREAD: "spread", Kind.TOGETHER: "pod_affinity"}.get(rule.kind):
             shape = loosened[binds[0]]
             loosened[binds[0]] = Shape(shape.requests, msgspec.structs.replace(shape.rules, **{field: ()}))
+        elif rule.kind is Kind.BALANCED:
+            shape = loosened[binds[0]]
+            loosened[binds[0]] = Shape(shape.requests, unbalanced(shape.rules))
     return *eligible_nodes(pipeline, loosened, nodes), rules
 
 
@@ -97,7 +101,8 @@ def take_sample(
     rules = batch_rules(shapes, nodes, pipeline.weights)
     bound = {index for rule in rules for index in rule.binds}
     for index in bound:
-        if shapes[index].rules.spread and members[index].any():
+        own = shapes[index].rules
+        if (own.spread or is_balanced(own.host_constraints)) and members[index].any():
             members[index] = _eligible_once_level(pipeline, shapes[index], nodes)
     counts = np.count_nonzero(members, axis=1).tolist()
     # The shapes break ties alike, so that their best nodes overlap and the table stays small.
@@ -113,9 +118,9 @@ def take_sample(
         else:
             if noise is None:
                 noise = random.random(len(nodes)) * TIE_BREAK
-            request = requests[:, index : index + 1]
-            scores = room_scores(pipeline.room_scorers, nodes.resources, request, nodes.capacity, nodes.free)[0]
-            scores = (scores + noise)[row] + pipeline.fixed_scores(demand.shape, nodes, row)
+            request, fitness = requests[:, index : index + 1], own_fitness([demand.shape])
+            scores = room_scores(pipeline.room_scorers, nodes.resources, request, nodes.capacity, nodes.free, fitness)
+            scores = (scores[0] + noise)[row] + pipeline.fixed_scores(demand.shape, nodes, row)
             wanted = demand.jobs + plan.spare_nodes
             picked = np.flatnonzero(row)[np.argpartition(scores, -wanted)[-wanted:]]
         kept = row[picked]
@@ -170,6 +175,6 @@ def every_node(nodes: Nodes) -> Sample:
 
 def _eligible_once_level(pipeline: Pipeline, shape: Shape, nodes: Nodes) -> Mask:
     """Include the domains that are too full now, since they open up as the batch fills the others."""
-    unspread = Shape(shape.requests, msgspec.structs.replace(shape.rules, spread=()))
+    unspread = Shape(shape.requests, msgspec.structs.replace(unbalanced(shape.rules), spread=()))
     eligible: Mask = eligible_nodes(pipeline, [unspread], nodes)[0][0]
     return eligible

@@ -4,8 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from berth_runtime.config_autoscaling import Autoscaling
 from berth_runtime.config_base import Address, Addresses, FilePath, Name, Namespace, ObjectName, Section, Text
 from berth_runtime.config_capacity import CapacitySettings
+from berth_runtime.config_host_rules import HostRuleSettings
+from berth_runtime.config_plans import SelectionSettings
 from berth_runtime.config_runner import PortRange, RunnerSettings, parse_port_range
 
 
@@ -40,6 +43,7 @@ class SamplingPlugins(NodePlugins):
     score: list[PluginRef] = [
         *(PluginEntry(name=name) for name in ("ResourcesFit", "NodeAffinity", "TaintToleration", "GeoLocation")),
         *(PluginEntry(name=name, weight=2) for name in ("InterPodAffinity", "PodTopologySpread")),
+        PluginEntry(name="HostConstraints", weight=50 / 35),  # The matching round's ratio of soft score to fitness.
     ]
 
 
@@ -86,6 +90,7 @@ class KubernetesCluster(ClusterSettings):
     allow_host_access: bool = False
     allowed_service_accounts: list[ObjectName] = []
     scheduling_deadline_seconds: float = Field(default=120, gt=0)
+    growth_pause_seconds: float = Field(default=300, gt=0)
     log_limit_bytes: int = Field(default=16 * 2**20, ge=1)
 
     @property
@@ -115,7 +120,7 @@ class Preemption(Section):
     max_preemption: int = Field(default=64, ge=1)
 
 
-class Pool(Section):
+class Pool(HostRuleSettings):
     name: Name
     purpose: str = ""
     dru_mode: Literal["default", "gpu"] = "default"
@@ -167,11 +172,12 @@ class Retention(Section):
     event_seconds: float = Field(default=86_400, gt=0)
 
 
-class Config(Section):
+class Config(SelectionSettings):
     clusters: list[AnyCluster] = []
     remote_clusters: dict[Name, RemoteCluster] = {}
     pools: list[Pool] = []
     default_pool: Name | None = None
+    autoscaling: Autoscaling | None = None
 
     percentage_of_clusters_to_sample: int | None = Field(default=None, ge=1, le=100)
     nodes_to_sample_bp: int | None = Field(default=None, ge=1, le=10_000)
@@ -232,6 +238,8 @@ class Config(Section):
         ):
             if repeated := {name for name in names if names.count(name) > 1}:
                 raise ValueError(f'the {kind} "{min(repeated)}" is defined twice; remove or rename one')
+        for rule in self.autoscaling.rules if self.autoscaling else ():
+            rule.check_names(self.agent_addresses, self.pool_names)
         pools = ", ".join(self.pool_names)
         if self.default_pool_name not in self.pool_names:
             raise ValueError(

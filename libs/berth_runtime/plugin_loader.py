@@ -47,8 +47,13 @@ class Plugins:
     def reserve(self) -> list[Reserve]:
         return self._list(self._config.plugins.reserve, Reserve, "plugins.reserve")
 
-    def sampling(self) -> Pipeline:
-        return self._pipeline(self._config.sampling_plugins, "samplingPlugins", self._required())
+    def sampling(self, *, offers: bool = False) -> Pipeline:
+        """A cluster of `offers` bin-packs, unless the configuration says how to score room."""
+        points = self._config.sampling_plugins
+        if offers and "score" not in points.model_fields_set and "ResourcesFit" not in self._settings:
+            score = [PluginEntry(name="HostFitness") if each.name == "ResourcesFit" else each for each in points.score]
+            points = points.model_copy(update={"score": score})
+        return self._pipeline(points, "samplingPlugins", self._required())
 
     def strategies(self) -> dict[str, SamplingStrategy]:
         names = [*STRATEGIES, *(entry.name for entry in self._config.sampling_plugins.sampling_strategies)]

@@ -6,6 +6,7 @@ from berth_agent.runs import Runs
 from berth_agent.servicer import AgentPlugins, AgentServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
 from berth_connectors.factory import make_connector
+from berth_core.growing import Growing
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server import serving
 from berth_runtime.service import Service
@@ -15,11 +16,13 @@ from berth_runtime.tasks import Background, keep_running
 async def serve(service: Service) -> None:
     settings = next(cluster for cluster in service.config.clusters if cluster.name == service.cluster)
     folder = service.state.cluster(settings.name)
-    plugins = PerPool(service.config, AgentPlugins)
+    plugins = PerPool(service.config, lambda each: AgentPlugins(each, offers=settings.connector == "hosts"))
     async with contextlib.AsyncExitStack() as stack:
         incarnation = stack.enter_context(one_life(folder))
         connector = make_connector(settings, folder)
         cluster = Cluster(settings, settings.pool or service.config.default_pool_name, incarnation)
+        if settings.connector == "kubernetes" and (settings.total_capacity or settings.worker_groups):
+            cluster.growing = Growing(cluster.cache, settings.total(), settings.groups(), connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)
         background = Background()
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)

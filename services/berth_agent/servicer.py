@@ -1,6 +1,7 @@
 """The ClusterAgent service's calls."""
 
 import asyncio
+import functools
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Sequence
@@ -11,14 +12,17 @@ import numpy as np
 from berth_agent.cluster import Cluster
 from berth_agent.room import find_room, read_holds
 from berth_agent.runs import Runs
+from berth_agent.totals import within_capacity
 from berth_api.v1 import cluster_agent_pb2 as pb
-from berth_api.v1.attempt_pb2 import ClusterSummary
+from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
 from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
+from berth_core.batch_rules import may_await_others
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import RunStatus, Shape, decode_shape
-from berth_core.pipeline import ruled_out
+from berth_core.pipeline import Pipeline, ruled_out
 from berth_core.reasons import tally
 from berth_core.sampling import Demand, SamplingPlan, every_node, take_sample
+from berth_core.stand_ins import is_stand_in
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.server import Context
 from berth_runtime.streams import Outbox
@@ -36,12 +40,18 @@ _BATCHES_LISTED = 32
 class AgentPlugins:
     """One pool's plugins."""
 
-    def __init__(self, plugins: Plugins) -> None:
-        self.sampling = plugins.sampling()
+    def __init__(self, plugins: Plugins, *, offers: bool = False) -> None:
+        self.sampling = plugins.sampling(offers=offers)
         self.strategies = plugins.strategies()
         self.checks = plugins.check_conflicts()
         # A pipeline caches its answers for one catalog, and FindRoom has a second, without cordons.
         self.at_best = plugins.sampling()
+        self._plugins = plugins
+
+    @functools.cached_property
+    def growth(self) -> Pipeline:
+        """For the catalog that has stand-ins."""
+        return self._plugins.sampling()
 
 
 class AgentServicer:
@@ -72,8 +82,16 @@ class AgentServicer:
             raise InputError(f'its agent lacks the sampling strategy "{request.strategy}"; list it in samplingPlugins')
         spans = self._tracer.start("agent.sample", dict(enumerate(request.traceparents)))
         holders = request.holder_ids[:]
+        self._settle_waiting_pods()
         nodes = self._cluster.view(frozenset(holders))
         admitted = [self._admit(each.shape) for each in request.demands]
+        load = None
+        if request.load or self._cluster.totals.is_capped(nodes):
+            instances = self._runs.run_count + self._runs.reservation_count
+            load = self._cluster.totals.load(self._cluster.cache.actual(time.monotonic()), instances)
+            if load.capped:
+                members = [each.count for each in request.demands] if request.every_node else None
+                admitted = within_capacity(load, admitted, members)
         demands = [
             Demand(shape, each.count, each.wide, not objection)
             for (shape, objection), each in zip(admitted, request.demands, strict=True)
@@ -84,9 +102,21 @@ class AgentServicer:
             # An explanation is about the nodes as they are, not as they would be with other members in place.
             plan = plan._replace(every_node=not request.reasons, held_rows=self._cluster.cache.held_rows(holders))
         response = pb.SampleResponse()
-        write_sample(take_sample(plugins.sampling, demands, nodes, plan, self._random), response.sample)
-        if any(shape.rules.pod_affinity or shape.rules.spread for shape, _ in admitted):
+        sample = take_sample(plugins.sampling, demands, nodes, plan, self._random)
+        write_sample(sample, response.sample)
+        if (growing := self._cluster.growing) and not (holders or request.every_node or request.reasons):
+            # With details, Decision's own filters may yet remove every real node.
+            lacking = [
+                each._replace(admitted=each.admitted and (not row.any() or (each.wide and plan.details)))
+                for each, row in zip(demands, sample.members, strict=True)
+            ]
+            if growth := growing.sample(plugins.growth, lacking, plan, time.monotonic(), self._random):
+                write_sample(growth, response.sample.growth)
+        if any(may_await_others(shape.rules) for shape, _ in admitted):
             self._cluster.cache.awaits_arrival = True
+        if load:
+            message = ClusterLoad(allocatable=load.allocatable, instances=load.instances, capped=load.capped)
+            response.sample.load.CopyFrom(message)
         response.sample.version.CopyFrom(self._cluster.version())
         response.sample.reserved_batch_ids.extend(self._reserved_batches)
         response.sample.demand_indexes.extend(request.demand_indexes)
@@ -109,6 +139,10 @@ class AgentServicer:
         for room in await find_room(self._cluster, pipeline, self._admit, request):
             response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall)
         return response
+
+    def _settle_waiting_pods(self) -> None:
+        if self._cluster.growing:
+            self._cluster.growing.settle(lambda pool: self._plugins[pool].sampling, time.monotonic())
 
     def _set_holds(self, holds: pb.Holds, *, anew: bool = False) -> None:
         if anew or holds.version > self._holds_version:
@@ -155,7 +189,12 @@ class AgentServicer:
         objections = {}
         if any(objection for _, objection in admitted):
             objections = {i: admitted[t][1] for i, t in enumerate(request.template_indexes) if admitted[t][1]}
-        conflicts = self._runs.take_room(launches, objections, self._plugins[request.pool].checks, held=request.held)
+        plugins = self._plugins[request.pool]
+        self._settle_waiting_pods()
+        if self._cluster.growing and any(map(is_stand_in, request.nodes)):
+            conflicts = self._runs.take_room_or_growth(launches, objections, plugins.checks, plugins.growth)
+        else:
+            conflicts = self._runs.take_room(launches, objections, plugins.checks, held=request.held)
         response = pb.ReserveResponse(version=self._cluster.version())
         if request.first_choice:
             self._reserved_batches.append(request.batch_id)

@@ -1,14 +1,16 @@
 """Validates the jobs of one SubmitJobs call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from berth_api.v1 import job_pb2, submit_pb2
 from berth_core.errors import InputError
+from berth_core.host_rule_syntax import HostRules
 from berth_core.jobs.fields import FieldError
 from berth_core.jobs.gangs import GangRoll
 from berth_core.jobs.group_plan import MAX_MEMBERS
 from berth_core.jobs.manifest import read_manifest
+from berth_core.jobs.plans import Presets
 from berth_core.jobs.pod import MAX_NAME_LENGTH, Fleet, Job
 from berth_core.model import Ability, GroupPlan, Template
 from berth_core.wording import describe, shorten
@@ -38,7 +40,15 @@ class Accepted(NamedTuple):
 class Intake:
     """Safe to call from several threads: at worst, a race validates a template twice or miscounts the cache."""
 
-    def __init__(self, pools: Sequence[str], default_pool: str) -> None:
+    def __init__(
+        self,
+        pools: Sequence[str],
+        default_pool: str,
+        presets: Presets | None = None,
+        host_rules: Mapping[str, HostRules] | None = None,
+    ) -> None:
+        self._host_rules = host_rules or {}
+        self._presets = presets or Presets()
         self._pools = tuple(pools)
         self._default_pool = default_pool
         self._cache: dict[bytes, Job] = {}
@@ -47,7 +57,7 @@ class Intake:
     def read(self, request: submit_pb2.SubmitJobsRequest, abilities: frozenset[Ability]) -> Accepted:
         """Return every job of the request, typed ones first, or raise InputError for the first that is refused."""
         _check_limits(request)
-        fleet = Fleet(self._pools, self._default_pool, abilities)
+        fleet = Fleet(self._pools, self._default_pool, abilities, self._presets, host_rules=self._host_rules)
         batch = _Batch()
         self._add_typed(request.jobs, fleet, batch)
         for number, manifest in enumerate(request.manifests, 1):

@@ -34,7 +34,10 @@ class Submitter:
         self._roster = service.roster
         self._tracer = service.tracer
         self._ledger = store.ledger
-        self._intake = Intake(service.config.pool_names, service.config.default_pool_name, service.config.presets())
+        host_rules = {pool.name: pool.host_rules for pool in service.config.pools}
+        self._intake = Intake(
+            service.config.pool_names, service.config.default_pool_name, service.config.presets(), host_rules=host_rules
+        )
         self._abilities = (frozenset(Ability), 0.0)
         self._trace_budget = (0.0, float("-inf"))
 

@@ -1,10 +1,11 @@
 """Turns one Pod into a template."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
+from berth_core.host_rule_syntax import HostRules
 from berth_core.jobs import known_fields as known
 from berth_core.jobs.affinity import pinned_to_node, read_affinity
 from berth_core.jobs.containers import read_containers
@@ -12,6 +13,7 @@ from berth_core.jobs.exports import is_export, without_cluster_additions
 from berth_core.jobs.fields import FieldError, Fields, choice, integer, mapping, parsed, text
 from berth_core.jobs.host_access import check_host_access
 from berth_core.jobs.labels import read_job_labels, read_labels
+from berth_core.jobs.plans import Presets, selector_under, with_preset_requests
 from berth_core.jobs.pod_rules import read_pod_rules
 from berth_core.jobs.requests import pod_requests
 from berth_core.jobs.resources import check_pod_resources
@@ -42,6 +44,8 @@ class Fleet(NamedTuple):
     pools: Sequence[str]
     default_pool: str
     abilities: frozenset[Ability]
+    presets: Presets = Presets()
+    host_rules: Mapping[str, HostRules] = {}  # By pool.
 
 
 class Job(NamedTuple):
@@ -72,6 +76,8 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         review.need_runner("spec.containers[0]")
     check_pod_resources(spec, review)
     settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
+    plan = fleet.presets.plan(settings.plan) if settings.plan else None
+    spec = with_preset_requests(spec, plan, fleet.presets.default_requests, review)
     check_host_access(metadata, spec, review)
     if spec.get("priorityClassName") or spec.get("preemptionPolicy") == "PreemptLowerPriority":
         review.warnings.append(
@@ -95,12 +101,14 @@ def read_pod(document: object, fleet: Fleet) -> Job:
     labels = read_job_labels(metadata.get("labels"), "metadata.labels", review)
     tolerations = read_tolerations(spec.get("tolerations"), review)
     between_pods = read_pod_rules(spec, labels, review)
+    host_rules = settings.host_rules.within(fleet.host_rules.get(settings.pool))
     rules = Rules(
         pool=settings.pool,
         needs=tuple(sorted(review.needs)),
         namespace="" if namespace in (None, "") else parsed(namespace, "metadata.namespace", check_dns_label),
         labels=labels,
-        cluster_selector=settings.cluster_selector,
+        cluster_selector=selector_under(plan, settings.cluster_selector, labels) if plan else settings.cluster_selector,
+        plan=plan.name if plan else "",
         node_selector=tuple([Requirement(key, "In", (value,)) for key, value in node_selector]),
         required_nodes=required,
         preferred_nodes=preferred,
@@ -110,6 +118,8 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         pod_anti_affinity=between_pods.anti_affinity,
         preferred_pods=between_pods.preferred,
         spread=between_pods.spread,
+        host_constraints=host_rules.constraints,
+        fitness=host_rules.fitness,
     )
     template = Template(
         _encode(pod, metadata, stored_spec), Shape(pod_requests(spec), rules), settings.priority, retries

@@ -1,8 +1,10 @@
 """Checks annotations, and reads Berth's own settings from them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
+from berth_core.host_rule_syntax import HostRules, parse_constraints, parse_fitness
 from berth_core.jobs.fields import FieldError, child, did_you_mean, mapping, parsed, text
 from berth_core.label_syntax import check_dns_name, check_label_key
 from berth_core.model import DEFAULT_PRIORITY, MAX_PRIORITY, Selector
@@ -12,10 +14,14 @@ from berth_core.wording import describe, nearest
 POOL = "berth/pool"
 PRIORITY = "berth/priority"
 CLUSTER_SELECTOR = "berth/cluster-selector"
+PLAN = "berth/plan"
 RETRIES = "berth/retries"
 GANG = "berth/gang"
 GANG_SIZE = "berth/gang-size"
 GANG_TOPOLOGY = "berth/gang-topology"
+HOST_CONSTRAINTS = "berth/host-constraints"
+SOFT_HOST_CONSTRAINTS = "berth/soft-host-constraints"
+FITNESS = "berth/fitness"
 # `berth run` sets these, and the process runner reads them.
 CALLER_HOST = "berth/caller-host"
 CALLER_DIR = "berth/caller-dir"
@@ -24,10 +30,14 @@ ANNOTATIONS = (
     POOL,
     PRIORITY,
     CLUSTER_SELECTOR,
+    PLAN,
     RETRIES,
     GANG,
     GANG_SIZE,
     GANG_TOPOLOGY,
+    HOST_CONSTRAINTS,
+    SOFT_HOST_CONSTRAINTS,
+    FITNESS,
     CALLER_HOST,
     CALLER_DIR,
     CALLER_PATH,
@@ -53,6 +63,8 @@ class Settings(NamedTuple):
     cluster_selector: Selector = ()
     retries: int | None = None
     gang: GangMark | None = None
+    plan: str = ""
+    host_rules: HostRules = HostRules()
 
 
 def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
@@ -70,7 +82,19 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         parsed(selector, child(_PATH, CLUSTER_SELECTOR), parse_selector) if selector else (),
         _number(found, RETRIES, MAX_RETRIES) if RETRIES in found else None,
         _read_gang(found),
+        found.get(PLAN, ""),
+        _read_host_rules(found),
     )
+
+
+def _read_host_rules(found: dict[str, str]) -> HostRules:
+    if found.keys().isdisjoint((HOST_CONSTRAINTS, SOFT_HOST_CONSTRAINTS, FITNESS)):
+        return HostRules()
+    hard = parsed(found.get(HOST_CONSTRAINTS), child(_PATH, HOST_CONSTRAINTS), parse_constraints)
+    read_soft = partial(parse_constraints, soft=True)
+    soft = parsed(found.get(SOFT_HOST_CONSTRAINTS), child(_PATH, SOFT_HOST_CONSTRAINTS), read_soft)
+    fitness = parsed(found[FITNESS], child(_PATH, FITNESS), parse_fitness) if found.get(FITNESS) else None
+    return HostRules(hard + soft, fitness)
 
 
 def _read_gang(found: dict[str, str]) -> GangMark | None:

@@ -1,6 +1,8 @@
 from berth_core.plugin_api import Plugin
 from berth_core.plugins.battery_level import BatteryLevel
+from berth_core.plugins.fitness import HostFitness
 from berth_core.plugins.geo_location import GeoLocation
+from berth_core.plugins.host_constraints import HostConstraints
 from berth_core.plugins.host_ports import NodePorts
 from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
 from berth_core.plugins.membership import NodeAbilities, NodePool
@@ -28,7 +30,8 @@ REQUIRED_FILTERS: list[type[Plugin]] = [
     NodePorts,
     InterPodAffinity,
     PodTopologySpread,
+    HostConstraints,
 ]
 STRATEGIES: dict[str, type[Plugin]] = {"random": RandomNodes, "round-robin": RoundRobinNodes}
-_OPTIONAL: list[type[Plugin]] = [ResourcesFit, LeastRecentlyUsedNode, PrioritySort, RemoteNodesSampler]
+_OPTIONAL: list[type[Plugin]] = [ResourcesFit, HostFitness, LeastRecentlyUsedNode, PrioritySort, RemoteNodesSampler]
 BUILTIN = STRATEGIES | {plugin.__name__: plugin for plugin in REQUIRED_FILTERS + _OPTIONAL}
