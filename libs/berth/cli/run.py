@@ -17,7 +17,9 @@ def run(
     cpu: Annotated[str | None, typer.Option(metavar="QUANTITY", help="CPUs to ask for, such as 2 or 500m.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")] = None,
     gpu: Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs to ask for.")] = None,
+    ports: Annotated[int | None, typer.Option(min=1, metavar="N", help="Free ports, named in BERTH_PORTS.")] = None,
     pool: Annotated[str, typer.Option(metavar="NAME", help="The pool to run in.")] = "",
+    plan: Annotated[str, typer.Option(metavar="NAME", help="A preset of requests and clusters.")] = "",
     cluster_selector: Annotated[str, typer.Option(metavar="SELECTOR", help="Labels the cluster must match.")] = "",
     node_selector: Annotated[str, typer.Option(metavar="SELECTOR", help="Labels the node must match.")] = "",
     image: Annotated[str, typer.Option(metavar="NAME", help="Run in this container image.")] = "",
@@ -64,7 +66,7 @@ def run(
     if gang_topology and not gang:
         raise typer.BadParameter("it places --gang, which is not given", param_hint="--gang-topology")
     size = gang or count
-    requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu}
+    requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu, "berth/ports": ports}
     job = JobSpec(
         command or (),
         name=name,
@@ -76,6 +78,7 @@ def run(
         annotations={} if image else _caller(),
         node_selector=node_selector,
         cluster_selector=cluster_selector,
+        plan=plan,
         pool=pool,
         priority=priority,
         retries=retries,

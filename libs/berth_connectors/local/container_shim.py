@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from berth_connectors.local import shim
 
+# Podman's monitor leaves this in its working folder, even where `inspect` then says nothing of it.
+_OUT_OF_MEMORY_MARK = "oom"
 _ENGINE_SECONDS = 60
 _RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 5
@@ -90,7 +92,7 @@ class _ContainerJob(shim.Job):
             self.exit_code = state["ExitCode"]
             if not self.exit_code:
                 reason = "COMPLETED"
-            elif state["OOMKilled"]:
+            elif state["OOMKilled"] or os.path.exists(_OUT_OF_MEMORY_MARK):
                 reason = "OUT_OF_MEMORY"
         return reason, self.exit_code, started_at, shim.explain(reason, self._time_limit)
 
@@ -128,4 +130,5 @@ class _ContainerJob(shim.Job):
 
 
 def main(folder: str) -> None:
+    os.chdir(folder)
     shim.main(_ContainerJob(folder))

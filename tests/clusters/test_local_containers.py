@@ -1,0 +1,129 @@
+"""The runner with real podman containers."""
+
+import asyncio
+import os
+import tempfile
+
+import psutil
+import pytest
+
+from berth_connectors.interface import RefusalKind
+from berth_connectors.local.cgroups import Cgroups
+from berth_connectors.local.engines import find_engine
+from berth_core.errors import InputError
+from berth_core.model import PORTS, Ability, EndReason, Phase, Rules, Shape
+from tests.support.connector_contract import until, with_open_driver
+from tests.support.connector_drivers import LocalDriver
+from tests.support.mesh import wait_until
+from tests.support.podman import IMAGE, private_podman
+from tests.support.users import make_token
+
+SHAPE = Shape(((PORTS, 1), ("pods", 1)), Rules(needs=(Ability.CONTAINERS,)))
+
+
+@pytest.fixture(scope="module")
+def podman():
+    with private_podman() as podman:
+        yield podman
+
+
+@pytest.fixture
+def driver(tmp_path, podman, monkeypatch):
+    for name, value in podman.env.items():
+        monkeypatch.setenv(name, value)
+    yield LocalDriver(tmp_path)
+    assert podman.containers() == []
+
+
+def pod(script=None, spec=None, **container):
+    command = {"command": ["sh", "-c", script.replace("$", "$$")]} if script else {}
+    return {"spec": {"containers": [{"image": IMAGE} | command | container], **(spec or {})}}
+
+
+async def ending(driver, pod):
+    uid = await driver.run(pod, shape=SHAPE)
+    status = await driver.reach(uid, Phase.ENDED)
+    return status, (await driver.log(uid)).decode()
+
+
+async def ready(driver, pod):
+    uid = await driver.run(pod, shape=SHAPE)
+    async for piece in driver.connector.read_log(uid, 0, follow=True):
+        assert piece == b"ready\n"
+        return uid
+
+
+@with_open_driver
+async def test_a_users_text_stays_text(driver):
+    values = {"A": " --privileged 'x\" #", "B": "one\n--volume=/:/host", "CONTAINERS_CONF": "/missing"}
+    script = f'printf "%s|" "$0" "$1" "$A" "$B" "$CONTAINERS_CONF" "$PWD"; test -e {driver.folder} || exit 125'
+    env = [{"name": name, "value": value} for name, value in values.items()]
+    status, log = await ending(driver, pod(script, args=["--rm", "-v"], env=env, workingDir="/tmp"))
+    assert log.split("|") == ["--rm", "-v", *values.values(), "/tmp", ""]
+    assert (status.reason, status.exit_code) == (EndReason.FAILED, 125)  # Also the engine's code for its own faults.
+
+    for image in ("--privileged", "oci:folder", "docker-archive:/box.tar", "dir:5000/a", "/a", "a/../b"):
+        refusal = await driver.create(pod("true", image=image), shape=SHAPE)
+        assert (refusal.kind, "is not the name of one" in refusal.message) == (RefusalKind.REJECTED, True)
+    for name in ("#A", "A*", " A", "NVIDIA_VISIBLE_DEVICES", "BERTH_PORTS"):
+        assert name in (await driver.create(pod("true", env=[{"name": name}]), shape=SHAPE)).message
+
+
+@with_open_driver
+async def test_each_way_to_fail_has_its_reason(driver):
+    hungry = pod("head -c 200000000 /dev/zero | tail", resources={"limits": {"memory": "24Mi", "cpu": "900m"}})
+    late = pod(spec={"activeDeadlineSeconds": 2, "terminationGracePeriodSeconds": 0})
+    pods = [pod(command=["missing"]), pod("true", image="localhost/absent:1"), hungry, late]
+    missing, absent, hungry, late = [status for status, _ in await asyncio.gather(*(ending(driver, p) for p in pods))]
+    assert (missing.reason, missing.exit_code) == (EndReason.START_FAILED, 127)
+    assert (absent.reason, "localhost/absent:1" in absent.message) == (EndReason.START_FAILED, True)
+    assert (hungry.reason, hungry.exit_code) == (EndReason.OUT_OF_MEMORY, 137)
+    assert late.reason == EndReason.TIME_LIMIT
+
+
+@with_open_driver
+async def test_a_container_outlives_the_agent_and_gets_its_grace(driver, podman):
+    uid = await ready(driver, pod("trap 'echo bye; exit 7' TERM; echo ready; sleep 300 & wait"))
+    if (cgroups := Cgroups()).is_version_1:
+        pid = podman("inspect", "--format={{.State.Pid}}", f"berth-{uid}").strip()
+        assert any(pid in procs.read_text().split() for procs in cgroups.parents["memory"].glob("*/cgroup.procs"))
+    await driver.restart()
+    assert driver.found[uid].status.phase == Phase.RUNNING
+    await driver.call("stop", uid)
+    status = await driver.reach(uid, Phase.ENDED)
+    assert (status.reason, status.exit_code, await driver.log(uid)) == (EndReason.CANCELLED, 7, b"ready\nbye\n")
+
+
+@with_open_driver
+async def test_a_container_does_not_outlive_its_shim(driver):
+    uid = await ready(driver, pod("echo ready; sleep 300"))
+    folder = str(driver.state_dir / "runs" / uid)
+    shims = await until(lambda: [child for child in psutil.Process().children() if child.cmdline()[-1:] == [folder]])
+    shims[0].kill()
+    assert (await driver.reach(uid, Phase.ENDED)).reason == EndReason.NODE_LOST
+
+
+def test_a_docker_client_with_no_engine_does_not_count(tmp_path, monkeypatch):
+    (tmp_path / "docker").write_text("""#!/bin/sh\necho '{"ServerVersion": ""}'; echo cannot connect >&2\n""")
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("BERTH_CONTAINER_ENGINE", "auto")
+    assert find_engine("auto", False) is None
+    with pytest.raises(InputError, match="docker cannot run containers here: cannot connect"):
+        find_engine("docker", False)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_mesh_runs_mapped_users_jobs_and_tells_the_others_why_not(make_mesh, podman):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o711)
+        cluster = {"name": "here", "connector": "local", "users": {"ann": "61001"}, "workDir": folder}
+        mesh = make_mesh({"clusters": [cluster]}, env=podman.env)
+        ann, bob = ({"BERTH_ADDRESS": mesh.address, "BERTH_TOKEN": make_token(mesh, user)} for user in ("ann", "bob"))
+        script = ["sh", "-c", "id -u; grep CapEff /proc/self/status; echo $BERTH_PORTS"]
+        for place in (["--image", IMAGE], ["--workdir", "/"]):
+            uid, _, capabilities, ports = mesh.cli("run", *place, "--ports=2", "--", *script, env=ann).stdout.split()
+            assert (uid, int(capabilities, 16), len(set(ports.split(",")))) == ("61001", 0, 2)
+        job_id = mesh.cli("run", "--detach", "--", "true", env=bob).stdout.strip()
+        wait_until(lambda: 'no Unix account for the user "bob"' in mesh.cli("why", job_id, env=bob).stdout)
+        mesh.down()
