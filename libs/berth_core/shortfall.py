@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from berth_core.fit import MAX_AMOUNT, fits, request_matrix
 from berth_core.model import PODS, Node, Shape
 from berth_core.node_cache import NodeCache
+from berth_core.node_files import HOSTNAME_LABEL
 from berth_core.nodes import Ints, Nodes
 from berth_core.pipeline import Pipeline
 from berth_core.scale_rules import JobKey, ScaleRule
 from berth_core.selectors import matches
-
-_HOSTNAME = "kubernetes.io/hostname"
 
 
 class Waiting(NamedTuple):
@@ -100,7 +99,7 @@ class Machines:
 
     def _pieces(self, job: Waiting) -> tuple[Shape, ...]:
         """A gang that must share a host is packed as one piece."""
-        if job.topology_key != _HOSTNAME:
+        if job.topology_key != HOSTNAME_LABEL:
             return job.shapes
         total: dict[str, int] = {}
         for resource, amount in (request for shape in job.shapes for request in shape.requests):
@@ -114,5 +113,5 @@ class Machines:
 
     def _host(self, index: int) -> Node:
         rule, name = self._rule, f"(new host {index})"
-        labels = {**rule.machine.labels, rule.attribute: rule.name, _HOSTNAME: name}
+        labels = {**rule.machine.labels, rule.attribute: rule.name, HOSTNAME_LABEL: name}
         return replace(rule.machine, name=name, labels=labels, capacity={PODS: MAX_AMOUNT, **rule.machine.capacity})

@@ -75,7 +75,7 @@ class ScaleRuleSettings(Section):
     cluster: Name
     pool: Name | None = None
     attribute: LabelKey = "group"
-    min_idle: HostCount = Field(ge=1)
+    min_idle: int = Field(ge=1)
     max_idle: HostCount
     cooldown_seconds: Seconds
     min_size: HostCount = 0

@@ -99,9 +99,7 @@ def _call(method: str, state_dir: Path | None, **fields: Any) -> Any:
     except BerthError as error:
         if error.reason != "UNIMPLEMENTED":
             raise
-        message = (
-            'autoscaling is off. Add an "autoscaling" section with a rule to the configuration, and restart Berth.'
-        )
+        message = 'autoscaling is off. Add an "autoscaling" section to the configuration, and restart Berth.'
         raise BerthError(message, "AUTOSCALING_OFF") from None
 
 

@@ -79,9 +79,7 @@ class Scaler:
         for name, group in groups.items():
             cluster = clusters[group.settings.cluster]
             if cluster.problem:
-                advice.append(
-                    Advice(name, f'nothing is known of cluster "{group.settings.cluster}": {cluster.problem}')
-                )
+                advice.append(Advice(name, f'cannot scale in cluster "{group.settings.cluster}": {cluster.problem}'))
             else:
                 rules.append(rule_of(group, self._service.config, cluster.labels))
                 hosts += [_host(each) for each in cluster.hosts if each.attributes.get(rules[-1].attribute) == name]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import grpc
+import msgspec
 from pydantic import ValidationError
 
 from berth_api.v1 import autoscaling_pb2 as pb
@@ -89,12 +90,8 @@ class AutoscalingServicer:
         if group.pool not in self._config.pool_names:
             message.change, message.reason = 0, f'its pool "{group.pool}" is no longer in the configuration'
         if action := report.last_action:
-            fields: dict[str, Any] = {key: getattr(action, key) for key in ("id", "change", "hosts", "reason")}
-            message.last_action.CopyFrom(
-                pb.ScaleAction(
-                    **fields, start_time=write_time(action.at), outcome=action.outcome, message=action.message
-                )
-            )
+            fields = msgspec.structs.asdict(action)
+            message.last_action.CopyFrom(pb.ScaleAction(start_time=write_time(fields.pop("at")), **fields))
         return message
 
 
