@@ -4,7 +4,6 @@ from array import array
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from berth_core.fit import MAX_AMOUNT, fits
+from berth_core.fit import MAX_AMOUNT, fit_table, fits
 from berth_core.model import PORTS, Amounts, Fitness, HostConstraint, Node
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.plugins.fitness import fitness_of
@@ -21,7 +20,7 @@ from berth_core.plugins.host_constraints import FITNESS_WEIGHT, SOFT_WEIGHT, is_
 # Scores are compared in whole steps, so that the rounding of floats does not decide a tie.
 _STEPS = 1e9
 _BEST = (SOFT_WEIGHT + FITNESS_WEIGHT) * _STEPS
-_CACHE_BYTES = 64 * 2**20
+_TABLE_BYTES, _TABLE_ROWS = 32 * 2**20, 1024
 _EXCLUSIVE = HostConstraint("ExclusiveHost")
 # A column that every task needs one of, and that a host lacks if it has no offers or is taken by ExclusiveHost.
 _OPEN = ""
@@ -111,10 +110,10 @@ def match(
     board, usage = _Board(tasks, hosts, fitness), _GroupUsage(caps or {}, hosts)
     level = None if good_enough is None else float(np.rint(good_enough * _BEST))
     result = Matching({}, [])
-    for task in tasks:
+    for turn, task in enumerate(tasks):
         if over_cap := usage.excess(task):
             result.failures.append(Failure(task, board, over_cap))
-        elif (choice := board.choose(task, level)) is None:
+        elif (choice := board.choose(turn, level)) is None:
             result.failures.append(Failure(task, board))
         else:
             row, score = choice
@@ -162,14 +161,40 @@ class _Whereabouts:
         return np.array(self._rows[: bisect_left(self._steps, step)], dtype=np.int64)
 
 
-@dataclass(slots=True)
-class _Ranking:
-    """The scores of all hosts for one set of requests, as they stood at a step. -inf where it does not fit."""
+class _Table:
+    """For some sets of requests, the score of every host if a task has no constraints. -inf where it does not fit."""
 
-    requests: Ints  # Shape (resources, 1).
-    ports: int
-    scores: Floats
-    step: int
+    def __init__(
+        self, wanted: Sequence[Amounts], resources: tuple[str, ...], state: Ints, fitness: Fitness | None
+    ) -> None:
+        self.places = {amounts: place for place, amounts in enumerate(wanted)}
+        asked = [{**dict(amounts), _OPEN: 1} for amounts in wanted]
+        self.requests = np.array([[min(each.get(name, 0), MAX_AMOUNT + 1) for each in asked] for name in resources])
+        self.ports = [each.get(PORTS, 0) for each in asked]
+        self._resources, self._state, self._fitness = resources, state, fitness
+        self._scores = np.empty((len(wanted), state.shape[1]))
+        for place in range(len(wanted)):  # One at a time, the arrays stay in the processor's cache.
+            self._scores[place] = self._score(self.requests[:, place : place + 1], state)
+        self.rows = list(self._scores)
+        self._known: dict[bytes, Floats] = {}
+
+    def rescore(self, row: int) -> None:
+        """Follow a change to one host. Hosts of a kind pass through the same states, so those are remembered."""
+        state = self._state[:, row : row + 1]
+        column = self._known.get(key := state.tobytes())
+        if column is None:
+            if len(self._known) * 8 * len(self.rows) > _TABLE_BYTES:
+                self._known.clear()
+            column = self._known[key] = self._score(self.requests, state)[:, 0]
+        self._scores[:, row] = column
+
+    def _score(self, requests: Ints, state: Ints) -> Floats:
+        free, capacity = state[: len(requests)], state[len(requests) :]
+        scores: Floats | float = _BEST
+        if self._fitness is not None:
+            fitness = fitness_of(self._fitness, self._resources, requests, capacity, free)
+            scores = np.rint(fitness * (FITNESS_WEIGHT * _STEPS) + SOFT_WEIGHT * _STEPS)
+        return np.where(fit_table(requests, free), scores, -np.inf)
 
 
 class _Board:
@@ -177,7 +202,7 @@ class _Board:
 
     def __init__(self, tasks: Sequence[Task], hosts: Sequence[Host], fitness: Fitness | None) -> None:
         self._hosts = hosts = sorted(hosts, key=lambda host: host.name)
-        self._fitness = fitness
+        self._tasks, self._fitness = tasks, fitness
         self.names = [host.name for host in hosts]
         self.offering = {host.name: row for row, host in enumerate(hosts) if host.offered is not None}
         self.step = 0
@@ -189,9 +214,7 @@ class _Board:
         self._state = np.vstack([self._offered, self._offered])
         self._free, self._capacity = np.split(self._state, 2)
 
-        self._changed = np.empty(len(tasks), dtype=np.int64)  # The host of each step.
         self._assigned: defaultdict[int, list[tuple[int, Task]]] = defaultdict(list)
-        self._rankings: dict[Amounts, _Ranking] = {}
         self._unused_ports: dict[int, Iterator[int]] = {}
         self._everyone, self._exclusive = _Whereabouts(), _Whereabouts()
         self._sets: defaultdict[str, _Whereabouts] = defaultdict(_Whereabouts)
@@ -201,11 +224,16 @@ class _Board:
                 for resource, amount in task.requests if fitness else ():
                     if resource in self._places:
                         self._capacity[self._places[resource], row] += min(amount, MAX_AMOUNT)
+        self._table = self._table_from(0)
 
-    def choose(self, task: Task, level: float | None) -> tuple[int, float] | None:
+    def choose(self, turn: int, level: float | None) -> tuple[int, float] | None:
+        """Return the host for the task with this index, and its score."""
         if not self.offering:
             return None
-        scores = self._ranking(task.requests).scores
+        task = self._tasks[turn]
+        if (place := self._table.places.get(task.requests)) is None:
+            self._table, place = self._table_from(turn), 0
+        scores = self._table.rows[place]
         if task.constraints and scores.max() > -np.inf:
             scores = self._constrained(task, scores)
         row = int(scores.argmax())
@@ -217,18 +245,19 @@ class _Board:
 
     def assign(self, task: Task, row: int) -> tuple[int, ...]:
         """Give the task that was just chosen for its host. Return its ports."""
-        ranking = self._rankings[task.requests]
-        self._free[:, row] -= ranking.requests[:, 0]
+        table = self._table
+        place = table.places[task.requests]
+        self._free[:, row] -= table.requests[:, place]
         self._settle(task, row, self.step)
+        table.rescore(row)
         self._assigned[row].append((self.step, task))
-        self._changed[self.step] = row
         self.step += 1
-        if not ranking.ports:
+        if not table.ports[place]:
             return ()
         if row not in self._unused_ports:
             ranges = [range(first, last + 1) for first, last in self._hosts[row].ports]
             self._unused_ports[row] = chain.from_iterable(ranges)
-        return tuple(islice(self._unused_ports[row], ranking.ports))
+        return tuple(islice(self._unused_ports[row], table.ports[place]))
 
     def verdicts(self, task: Task, step: int) -> list[tuple[HostConstraint, Mask]]:
         """Return each of the task's hard constraints with the hosts that met it at a step."""
@@ -273,40 +302,24 @@ class _Board:
 
     def _rivals(self, constraint: HostConstraint, step: int) -> Ints:
         if constraint.kind == "HostAttrValue":
-            return self._changed[:0]
+            return np.zeros(0, dtype=np.int64)
         return (self._everyone if constraint.kind == "ExclusiveHost" else self._sets[constraint.set_name]).before(step)
 
-    def _ranking(self, amounts: Amounts) -> _Ranking:
-        """Score only the hosts that have changed since such a task last came."""
-        ranking = self._rankings.get(amounts)
-        if ranking is None:
-            if len(self._rankings) * 8 * len(self._hosts) > _CACHE_BYTES:
-                del self._rankings[next(iter(self._rankings))]
-            asked = {_OPEN: 1, **dict(amounts)}
-            requests = np.array([[min(asked.get(name, 0), MAX_AMOUNT + 1)] for name in self._resources])
-            scores = self._score(requests, self._state)
-            ranking = self._rankings[amounts] = _Ranking(requests, asked.get(PORTS, 0), scores, self.step)
-        elif ranking.step < self.step:
-            rows = self._changed[ranking.step : self.step]
-            ranking.scores[rows] = self._score(ranking.requests, self._state.take(rows, axis=1))
-            ranking.step = self.step
-        return ranking
-
-    def _score(self, requests: Ints, state: Ints) -> Floats:
-        """Return the scores of a task that has no soft constraints."""
-        free, capacity = state[: len(requests)], state[len(requests) :]
-        if self._fitness is None:
-            return np.where(fits(requests, free), _BEST, -np.inf)
-        fitness = fitness_of(self._fitness, self._resources, requests, capacity, free)[0]
-        scores = np.rint(fitness * (FITNESS_WEIGHT * _STEPS) + SOFT_WEIGHT * _STEPS)
-        return np.where(fits(requests, free), scores, -np.inf)
+    def _table_from(self, turn: int) -> _Table:
+        """Return a table for as many of the coming tasks as one can hold."""
+        most = min(max(_TABLE_BYTES // (8 * len(self._hosts) + 1), 1), _TABLE_ROWS)
+        wanted: dict[Amounts, None] = {}
+        while turn < len(self._tasks) and len(wanted) < most:
+            wanted[self._tasks[turn].requests] = None
+            turn += 1
+        return _Table(list(wanted), self._resources, self._state, self._fitness)
 
     def _constrained(self, task: Task, scores: Floats) -> Floats:
         if soft := [each for each in task.constraints if each.soft]:
             met = sum(soft_score(each, self._nodes, self._rivals(each, self.step)) for each in soft) / len(soft)
             fitness: Floats | float = 1.0
             if self._fitness is not None:  # Worked out anew, since rounding twice could split a tie.
-                requests = self._rankings[task.requests].requests
+                requests = self._table.requests[:, [self._table.places[task.requests]]]
                 fitness = fitness_of(self._fitness, self._resources, requests, self._capacity, self._free)[0]
             weighted = np.rint((SOFT_WEIGHT * met + FITNESS_WEIGHT * fitness) * _STEPS)
             scores = np.where(scores > -np.inf, weighted, -np.inf)

@@ -198,3 +198,19 @@ def test_it_agrees_with_a_naive_matcher(seed):
     for assigned in result.assignments.values():
         ports = [port for each in assigned for port in each.ports]
         assert ports == list(range(10, 10 + total([each.task for each in assigned], PORTS)))
+
+
+def test_more_kinds_of_request_than_one_table_holds():
+    hosts = [Host(f"h{number}", {"cpu": 300_000 + number, "memory": 0}) for number in range(3)]
+    tasks = [task(f"t{number}", cpu=number * 7 % 1500) for number in range(1500)]
+    result = match(tasks, hosts, fitness=Fitness())
+    free = {host.name: host.offered["cpu"] for host in hosts}
+    expected = {}
+    for each in tasks:
+        cpu = total([each], "cpu")
+        if fitting := [host for host in hosts if free[host.name] >= cpu]:
+            best = min(fitting, key=lambda host: Fraction(free[host.name] - cpu, host.offered["cpu"]))
+            expected[each.id] = best.name
+            free[best.name] -= cpu
+    assert placed(result) == expected
+    assert match([], hosts) == ({}, [])
