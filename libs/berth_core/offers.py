@@ -15,10 +15,8 @@ from msgspec.structs import replace
 
 from berth_core.errors import InputError
 from berth_core.fit import MAX_AMOUNT
-from berth_core.model import GPU
+from berth_core.model import GPU, PORTS
 from berth_core.port_ranges import MAX_PORT, PortRanges, count_ports, join_ranges, lowest_ports, split_ranges
-
-PORTS = "berth/ports"  # The resource by which a job asks for a number of ports.
 
 _time = attrgetter("time")
 
