@@ -1,4 +1,4 @@
-"""Berth's Python client. The names in `__all__` and the module `berth.plugins` are public; the rest is internal."""
+"""Berth's Python client. The names in `__all__`, `berth.plugins` and `berth.matcher` are public, and nothing else."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
