@@ -48,9 +48,8 @@ async def ending(driver, pod):
 
 async def ready(driver, pod):
     uid = await driver.run(pod, shape=SHAPE)
-    async for piece in driver.connector.read_log(uid, 0, follow=True):
-        assert piece == b"ready\n"
-        return uid
+    assert await anext(driver.connector.read_log(uid, 0, follow=True)) == b"ready\n"
+    return uid
 
 
 @with_open_driver

@@ -51,8 +51,7 @@ def limited(driver, script, **resources):
 
 
 async def first_line(driver, uid):
-    async for piece in driver.connector.read_log(uid, 0, follow=True):
-        return piece.decode().strip()
+    return (await anext(driver.connector.read_log(uid, 0, follow=True))).decode().strip()
 
 
 @configured(ports="30110-30114")

@@ -124,7 +124,7 @@ class RunFolder:
             os.fsencode(workdir),
             command.time_limit,
             command.grace_seconds,
-            account and (account.uid, account.gid, account.groups),
+            (account.uid, account.gid, account.groups) if account else None,
             [cgroup.path for cgroup in command.cgroups],
         )
         return marshal.dumps(order)

@@ -262,8 +262,7 @@ class Job:
 class _ProcessJob(Job):
     def run(self) -> Outcome:
         with open(f"{self.folder}/{ORDER}", "rb") as stream:
-            # An order that an earlier version wrote ends after the grace period.
-            argv, env, workdir, time_limit, grace, account, cgroups = (*marshal.load(stream), None, [])[:7]
+            argv, env, workdir, time_limit, grace, account, cgroups = marshal.load(stream)
         _adopt_orphans()
         started_at = time.time()
         if failure := self._start(argv, env, workdir, account, cgroups):
