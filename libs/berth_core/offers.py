@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from berth_core.errors import InputError
 from berth_core.fit import MAX_AMOUNT
-from berth_core.model import GPU, PORTS
+from berth_core.model import GPU
+from berth_core.model import PORTS as PORTS
 from berth_core.port_ranges import MAX_PORT, PortRanges, count_ports, join_ranges, lowest_ports, split_ranges
 
 _time = attrgetter("time")
@@ -61,8 +62,9 @@ class Taken(msgspec.Struct, frozen=True):
 def merge(offers: Sequence[Offer]) -> HostOffers:
     """Add up one host's offers. A port or GPU id that is offered twice counts once."""
     first = offers[0]
-    if len(offers) == 1 and not first.ports and not first.gpus:
-        return HostOffers(first.host, (first,), first.amounts, (), (), first.attributes)
+    if len(offers) == 1 and len(first.ports) <= 1 and not first.gpus:  # The usual case, with nothing to join.
+        whole = {**first.amounts, PORTS: count_ports(first.ports)} if first.ports else first.amounts
+        return HostOffers(first.host, (first,), whole, first.ports, (), first.attributes)
     by_age = tuple(sorted(offers, key=_time))
     amounts: dict[str, int] = {}
     attributes: dict[str, str] = {}
