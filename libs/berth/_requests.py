@@ -116,6 +116,7 @@ def _job(job: JobSpec) -> job_pb2.JobSpec:
         annotations=job.annotations,
         node_selector=job.node_selector,
         cluster_selector=job.cluster_selector,
+        plan=job.plan,
         pool=job.pool,
         priority=job.priority,
         retries=job.retries,

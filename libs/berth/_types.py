@@ -91,6 +91,7 @@ class JobSpec:
     annotations: Mapping[str, str] = field(default_factory=dict)
     node_selector: str = ""
     cluster_selector: str = ""
+    plan: str = ""
     pool: str = ""
     priority: int | None = None
     retries: int = 0
@@ -250,8 +251,11 @@ class Cluster:
     reservation_count: int
     conflict_count: int
     cordoned: bool
-    capacity: Mapping[str, int]
+    total_capacity: Mapping[str, int]  # With the room to grow.
+    capacity: Mapping[str, int]  # Of its current nodes.
     used: Mapping[str, int]
+    allocatable: Mapping[str, int]
+    largest_room: Mapping[str, int]  # On one node.
 
 
 @dataclass(frozen=True, kw_only=True)

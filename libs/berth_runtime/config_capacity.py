@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from berth_core.capacity import WorkerGroup
 from berth_core.errors import InputError
+from berth_core.jobs.resources import check_resource_name
 from berth_core.label_syntax import check_label_key, check_label_value
 from berth_core.model import CPU, MEMORY, PODS, Node
 from berth_core.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
@@ -14,8 +15,8 @@ from berth_runtime.config_base import Name, Section, Text
 
 def _check_quantities(quantities: dict[str, str]) -> dict[str, str]:
     try:
-        for name in parse_capacity(quantities, {}):
-            check_label_key(name)
+        for name in parse_capacity(quantities, {}).keys() - {PODS}:
+            check_resource_name(name)
     except InputError as error:
         raise ValueError(str(error).removeprefix("capacity of ")) from None
     return quantities

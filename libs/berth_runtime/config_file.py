@@ -13,6 +13,7 @@ from berth_core.documents import load_documents
 from berth_core.errors import InputError
 from berth_core.wording import describe
 from berth_runtime.config import Config
+from berth_runtime.config_documents import read_entries
 
 _MAX_PROBLEMS = 10
 # A slip can put the database's URL anywhere in the file, and so into any message.
@@ -52,12 +53,26 @@ def _load(path: Path) -> Config:
     if len(documents) > 1:
         raise InputError(f'{path}: it has {len(documents)} documents, but a configuration is one; remove the "---"')
     document = documents[0] if documents else {}
+    folder = path.absolute().parent
+    config = _validate(document, folder, str(path))
+    if not config.documents and not config.kubeconfigs:
+        return config
+    assert isinstance(document, dict)
+    whole = {key: value for key, value in document.items() if key not in ("documents", "kubeconfigs")}
+    for file in config.documents:
+        for where, key, settings in read_entries(file, config.kubeconfigs):
+            _validate({key: [settings]}, folder, where, skipped=2)
+            whole[key] = [*whole.get(key, ()), settings]
+    return _validate(whole, folder, str(path))
+
+
+def _validate(document: object, folder: Path, path: str, skipped: int = 0) -> Config:
     try:
-        return Config.model_validate(document, context={"folder": path.absolute().parent})
+        return Config.model_validate(document, context={"folder": folder})
     except ValidationError as error:
         # A misspelt key is often why another is missing, so it goes first.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        lines = [f"{path}: {_explain(problem)}" for problem in problems[:_MAX_PROBLEMS]]
+        lines = [f"{path}: {_explain(problem, skipped)}" for problem in problems[:_MAX_PROBLEMS]]
         if len(problems) > _MAX_PROBLEMS:
             lines.append(f"and {len(problems) - _MAX_PROBLEMS} more problems")
         raise InputError("\n".join(lines)) from None
@@ -65,7 +80,8 @@ def _load(path: Path) -> Config:
         raise InputError(f'{path}: a path that starts with "~" cannot be resolved: {error}') from None
 
 
-def _explain(problem: ErrorDetails) -> str:
+def _explain(problem: ErrorDetails, skipped: int) -> str:
+    """The first `skipped` keys of its place are not in the file that is named."""
     keys, section = _follow(problem["loc"])
     value, context = problem["input"], problem.get("ctx", {})
     match problem["type"]:
@@ -91,7 +107,7 @@ def _explain(problem: ErrorDetails) -> str:
             text = f"expected {_EXPECTED[kind]}, not {describe(value)}"
         case _:
             text = f"{problem['msg'].replace('Input should', 'it should')}, not {describe(value)}"
-    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys[skipped:]).removeprefix(".")
     return f"{place}: {text}" if place else text
 
 

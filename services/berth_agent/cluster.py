@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator, Set
 
 from msgspec.structs import replace
 
+from berth_agent.totals import Totals
 from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_core.errors import UnavailableError
+from berth_core.growing import Growing
+from berth_core.model import Shape
 from berth_core.node_cache import NodeCache
 from berth_core.nodes import Nodes
 from berth_runtime.config import AnyCluster
@@ -22,10 +25,13 @@ class Cluster:
     def __init__(self, settings: AnyCluster, default_pool: str, incarnation: int) -> None:
         self.settings = settings
         self.incarnation = incarnation
+        self.totals = Totals(settings)
         self.cache = NodeCache(settings.name, default_pool)
         # Why the ledger does not have this as the cluster's one agent. Empty once it does.
         self.refusal = "its agent has not been accepted by a Commit service"
         self.stale = ""
+        self.growing: Growing | None = None  # Only for a cluster whose autoscaler answers unbound pods.
+        self._growth_pauses: dict[str | Shape, asyncio.TimerHandle] = {}
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
         self._watchers: set[asyncio.Event] = set()
         self._passed_over: dict[str, tuple[float, asyncio.TimerHandle]] = {}
@@ -45,6 +51,10 @@ class Cluster:
 
     def view(self, holders: Set[int] = frozenset()) -> Nodes:
         return self.cache.view(time.monotonic(), holders)
+
+    def unbound_shapes(self) -> list[Shape]:
+        """Return the shapes of the pods that wait for a new node."""
+        return self.growing.waiting_shapes() if self.growing else []
 
     def version(self) -> CacheVersion:
         return CacheVersion(incarnation=self.incarnation, counter=self.cache.counter)
@@ -89,16 +99,31 @@ class Cluster:
 
         asyncio.get_running_loop().call_later(_FIRST_PASS_OVER_SECONDS, lapse)
 
+    def pass_over_growth(self, uid: str) -> None:
+        """Send no more pods after this one, for which no node came, for a while."""
+        growing = self.growing
+        if growing is None or self.settings.connector != "kubernetes":
+            return
+
+        def lapse(blamed: str | Shape) -> None:
+            del self._growth_pauses[blamed]
+            growing.passed_over.discard(blamed)
+            self.cache.note_room_everywhere()
+            self.changed()
+
+        loop = asyncio.get_running_loop()
+        for blamed in growing.blamed_for(uid):
+            if earlier := self._growth_pauses.get(blamed):
+                earlier.cancel()
+            growing.passed_over.add(blamed)
+            self._growth_pauses[blamed] = loop.call_later(self.settings.growth_pause_seconds, lapse, blamed)
+
     def _set_trouble(self, node: str, trouble: str) -> None:
         self.cache.set_trouble(node, trouble)
         self.changed()
 
     def summary(self) -> ClusterSummary:
         nodes = self.cache.actual(time.monotonic())
-
-        def totals(sums: list[float]) -> dict[str, int]:
-            return {name: min(int(total), 2**62) for name, total in zip(nodes.resources, sums, strict=True)}
-
         cluster = fleet_pb2.Cluster(
             name=self.settings.name,
             connector=self.settings.connector,
@@ -107,10 +132,13 @@ class Cluster:
             message=self.problem,
             cordoned=self.cache.closed,
             node_count=len(nodes),
-            capacity=totals(nodes.capacity.sum(axis=1, dtype=float).tolist()),
-            used=totals((nodes.capacity - nodes.free).sum(axis=1, dtype=float).tolist()),
         )
-        return ClusterSummary(cluster=cluster, room_counters=self.cache.room_counters)
+        counters = self.cache.room_counters
+        if counters and self.totals.is_capped(nodes):  # All pools share the stated capacity.
+            counters = dict.fromkeys(counters, max(counters.values()))
+        summary = ClusterSummary(cluster=cluster, room_counters=counters)
+        self.totals.write(nodes, summary, self.unbound_shapes())
+        return summary
 
     def describe_nodes(self, wanted: Callable[[str], bool], limit: int) -> Iterator[fleet_pb2.Node]:
         nodes = self.cache.actual(time.monotonic())

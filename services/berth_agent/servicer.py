@@ -88,7 +88,8 @@ class AgentServicer:
         load = None
         if request.load or self._cluster.totals.is_capped(nodes):
             instances = self._runs.run_count + self._runs.reservation_count
-            load = self._cluster.totals.load(self._cluster.cache.actual(time.monotonic()), instances)
+            actual = self._cluster.cache.actual(time.monotonic())
+            load = self._cluster.totals.load(actual, instances, self._cluster.unbound_shapes())
             if load.capped:
                 members = [each.count for each in request.demands] if request.every_node else None
                 admitted = within_capacity(load, admitted, members)

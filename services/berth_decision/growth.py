@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from berth_core.cluster_turns import ClusterOrder
 from berth_core.decision import NONE, Choices, Source, decide
 from berth_core.model import Shape
 from berth_core.nodes import Mask
@@ -19,10 +20,13 @@ def with_growth(
     sources: Sequence[Source],
     source_indexes: Sequence[int],
     random: np.random.Generator,
+    order: ClusterOrder | None = None,
 ) -> Choices:
     """Decide again for the jobs of the roomless shapes. `source_indexes` are the places of the sources' clusters."""
     left = np.flatnonzero(roomless[list(jobs)])
-    more = decide(pipeline, shapes, [jobs[i] for i in left.tolist()], sources, choices.candidates.shape[1], random)
+    order = order and order._replace(loads=[order.loads[index] for index in source_indexes])
+    width = choices.candidates.shape[1]
+    more = decide(pipeline, shapes, [jobs[i] for i in left.tolist()], sources, width, random, order=order)
     candidates, scores = choices.candidates.copy(), choices.scores.copy()
     candidates[left] = np.where(more.candidates == NONE, NONE, more.candidates + len(choices.nodes))
     scores[left] = more.scores

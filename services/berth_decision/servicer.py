@@ -16,6 +16,8 @@ from berth_core.gang_decision import decide_together
 from berth_core.model import Shape, decode_shape
 from berth_core.reasons import tally
 from berth_decision.assumptions import Assumptions
+from berth_decision.cluster_order import cluster_order
+from berth_decision.growth import with_growth
 from berth_decision.reservations import Reservations
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.server import Context
@@ -108,14 +110,26 @@ class DecisionServicer:
         jobs = batch.demand_indexes[:]
         clusters = [source.sample.cluster for source in sources]
         slow = {cluster for cluster in clusters if self._assumptions.is_slow(cluster, now)}
+        order = cluster_order(request.samples, sources, shapes, self._service.config.ranks_every_job)
         together = batch.held or batch.HasField("gang")
         if together:
             gang = Seeker(shapes, jobs, batch.gang.topology_key)
-            choices = decide_together(plugins.pipeline, gang, sources, width, self._random, slow)
+            choices = decide_together(plugins.pipeline, gang, sources, width, self._random, slow, order)
         else:
             if slow:
                 use_as_last_resort(sources, slow, len(shapes))
-            choices = decide(plugins.pipeline, shapes, jobs, sources, width, self._random, measure=request.has_rivals)
+            choices = decide(
+                plugins.pipeline, shapes, jobs, sources, width, self._random, measure=request.has_rivals, order=order
+            )
+            if growing := [index for index, each in enumerate(request.samples) if each.HasField("growth")]:
+                outcomes = np.array([_without_node(request, choices, index) for index in range(len(shapes))])
+                if (roomless := outcomes == attempt_pb2.OUTCOME_KIND_NO_ROOM).any():
+                    grown = [
+                        sources[i]._replace(sample=read_sample(request.samples[i].growth, plugins.all)) for i in growing
+                    ]
+                    choices = with_growth(
+                        choices, plugins.pipeline, shapes, jobs, roomless, grown, growing, self._random, order
+                    )
         self._assume(batch.id, choices, clusters, shapes, jobs, now)
         if spans:
             _describe_choices(spans, batch, choices, clusters)

@@ -10,6 +10,7 @@ import grpc
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_api.v1.cluster_agent_pb2 import WatchClusterRequest
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
+from berth_core.cluster_choice import Load, Outline
 from berth_core.errors import UnavailableError
 from berth_core.model import Selector
 from berth_core.selectors import matches
@@ -27,6 +28,20 @@ class Agent:
         self.room_counters: dict[str, int] = {}
         self.overdue_calls = 0
         self.slow_until = 0.0
+        self._summary = ClusterSummary()
+        self._outline: Outline | None = None
+
+    def set_summary(self, summary: ClusterSummary) -> None:
+        self._summary, self._outline = summary, None
+
+    def outline(self) -> Outline:
+        """Most summaries are replaced before anything asks, so they are read only now."""
+        if self._outline is None:
+            cluster = self._summary.cluster
+            load = Load(self.name, dict(cluster.allocatable), cluster.run_count + cluster.reservation_count)
+            machines = [dict(machine.capacity) for machine in self._summary.growth]
+            self._outline = Outline(load, [dict(cluster.largest_room), *machines])
+        return self._outline
 
     @contextlib.contextmanager
     def calling(self, overdue_after: float, slow_for: float) -> Iterator[None]:
@@ -83,6 +98,7 @@ class Agents:
         if summary.cluster.name != agent.name:
             raise UnavailableError(f'the agent at its address serves the cluster "{summary.cluster.name}"')
         before = {} if agent.problem else agent.room_counters
+        agent.set_summary(summary)
         agent.labels = dict(summary.cluster.labels)
         agent.problem = summary.cluster.message if not summary.cluster.ready else ""
         agent.room_counters = dict(summary.room_counters)

@@ -3,21 +3,18 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
 
 import grpc
-import numpy as np
 
 from berth_api.v1 import decision_pb2
 from berth_api.v1.attempt_pb2 import AttemptBatch, ClusterSample
 from berth_api.v1.cluster_agent_pb2 import SampleRequest
-from berth_core.model import decode_shape
-from berth_core.plugins.strategies import clusters_to_sample
 from berth_runtime.failures import describe
-from berth_runtime.plugin_loader import PerPool, Plugins
+from berth_runtime.plugin_loader import PerPool
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 from berth_sampler.agents import Agent, Agents
+from berth_sampler.choosing import Chooser, needs_every_node
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +32,7 @@ class Gatherer:
         self._tracer = service.tracer
         self._agents = agents
         self._decisions = service.roster.decisions
-        self._choosers = PerPool(service.config, Plugins.sample_nodes)
-        self._random = np.random.default_rng()
+        self._chooser = Chooser(service.config, agents)
         self._background = Background()
         # An operator who expects slow agents raises their timeout, and the waits here grow with it.
         self._stretch = max(service.config.agent_timeout_seconds / _USUAL_TIMEOUT_SECONDS, 1.0)
@@ -47,15 +43,17 @@ class Gatherer:
         return self._details[pool]
 
     async def gather(self, batch: AttemptBatch) -> decision_pb2.DecideRequest:
-        asked, coverage = self._choose_clusters(batch)
-        calls = {name: self._background.start(self._ask(self._agents.all[name], batch, asked[name])) for name in asked}
+        asked, coverage, ranks = self._chooser.choose(batch)
+        calls = {
+            name: self._background.start(self._ask(self._agents.all[name], batch, asked[name], ranks)) for name in asked
+        }
         began, late = time.monotonic(), set(calls.values())
         deadline = began + _LAST_RESORT_SECONDS * self._stretch
         while late and (now := time.monotonic()) < deadline:
             done, late = await asyncio.wait(late, timeout=deadline - now, return_when=asyncio.FIRST_COMPLETED)
             if any(sample is not None and sample.nodes for sample in map(_answer, done)):
                 # Some jobs can go now. Those that need a late cluster come again, and are then given longer.
-                wide = _needs_every_node(batch) or any(demand.wide for demand in batch.demands)
+                wide = needs_every_node(batch) or any(demand.wide for demand in batch.demands)
                 patience = _SLOW_CALL_SECONDS if wide else _PATIENCE_SECONDS
                 deadline = min(deadline, time.monotonic() + patience * self._stretch)
         samples = []
@@ -68,33 +66,7 @@ class Gatherer:
         has_rivals = len(self._decisions.now) > 1
         return decision_pb2.DecideRequest(batch=batch, samples=samples, coverage=coverage, has_rivals=has_rivals)
 
-    def _choose_clusters(
-        self, batch: AttemptBatch
-    ) -> tuple[dict[str, list[int]], list[decision_pb2.Coverage.ValueType]]:
-        """Return the demands that each cluster is asked for, and how much of the fleet that covers for each demand."""
-        now = time.monotonic()
-        ready = [agent for agent in self._agents.all.values() if not agent.problem]
-        asked: dict[str, list[int]] = {}
-        coverage = []
-        everywhere, chooser = _needs_every_node(batch), self._choosers[batch.pool]
-        for index, demand in enumerate(batch.demands):
-            shape = decode_shape(demand.shape)
-            matching = [agent for agent in ready if agent.may_match(shape.rules.cluster_selector)]
-            chosen: Sequence[str]
-            if demand.wide or everywhere:
-                chosen = [agent.name for agent in matching if not agent.overdue_calls]
-                partly = decision_pb2.COVERAGE_TIMED_OUT
-            else:
-                names = [agent.name for agent in matching if not agent.overdue_calls and agent.slow_until <= now]
-                count = clusters_to_sample(self._config.percentage_of_clusters_to_sample, len(names))
-                chosen = chooser.choose_clusters(shape, names, count, self._random)
-                partly = decision_pb2.COVERAGE_SOME
-            coverage.append(decision_pb2.COVERAGE_ALL if len(chosen) == len(matching) else partly)
-            for name in chosen:
-                asked.setdefault(name, []).append(index)
-        return asked, coverage
-
-    async def _ask(self, agent: Agent, batch: AttemptBatch, indexes: list[int]) -> ClusterSample | None:
+    async def _ask(self, agent: Agent, batch: AttemptBatch, indexes: list[int], load: bool) -> ClusterSample | None:
         parents = {}
         if batch.traceparents:
             demand_of, wanted = dict(zip(batch.job_ids, batch.demand_indexes, strict=True)), set(indexes)
@@ -109,8 +81,9 @@ class Gatherer:
             spare_nodes=batch.jobs_ahead + len(batch.job_ids) + _SPARE_NODES,
             details=self._details[batch.pool] or bool(batch.gang.topology_key),
             pool=batch.pool,
+            load=load,
             holder_ids=batch.job_ids if batch.held else None,
-            every_node=_needs_every_node(batch),
+            every_node=needs_every_node(batch),
             traceparents=spans.traceparents.values(),
         )
         try:
@@ -122,11 +95,6 @@ class Gatherer:
             return None
         spans.end({"berth.sampled_nodes": len(sample.nodes)})
         return sample
-
-
-def _needs_every_node(batch: AttemptBatch) -> bool:
-    """A gang may fit in one way only, and a holder's room is in one cluster, so a sample could miss either."""
-    return batch.held or batch.HasField("gang")
 
 
 def _answer(call: "asyncio.Task[ClusterSample | None]") -> ClusterSample | None:

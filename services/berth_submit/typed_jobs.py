@@ -17,6 +17,7 @@ from berth_core.selectors import parse_selector
 _SETTINGS = {
     "pool": settings.POOL,
     "cluster_selector": settings.CLUSTER_SELECTOR,
+    "plan": settings.PLAN,
     "priority": settings.PRIORITY,
     "retries": settings.RETRIES,
 }

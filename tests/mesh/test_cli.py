@@ -257,7 +257,7 @@ def test_clusters_and_nodes(mesh):
     (cluster,), (node,) = mesh.json("clusters"), mesh.json("nodes")
     assert (cluster["name"], cluster["ready"], cluster["labels"]) == ("here", True, {"kind": "real"})
     assert (node["name"], node["capacity"]["cpu"]) == (socket.gethostname(), 4000)
-    assert re.search(r"here +local +1 +0 +0/4 .*kind=real +ready", mesh.cli("clusters").stdout)
+    assert re.search(r"(?s)here +local +1 +0 +kind=real +ready.*here +cpu +4 +4 +0 +4\n", mesh.cli("clusters").stdout)
     assert re.search(r"here .* default +open +0/4 ", mesh.cli("nodes").stdout)
 
 

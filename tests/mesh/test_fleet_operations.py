@@ -137,7 +137,8 @@ def test_cordons_hold_across_the_restart_of_an_agent(mesh, client):
     mesh.restore()
     assert {(each.cluster, each.node) for each in running(client, 8)} == {("west", "west-1")}
     assert (client.get(waiting).state, client.get(earlier.id).state) == ("queued", "running")
-    assert [line.split()[-1] for line in mesh.cli("clusters").stdout.splitlines()] == ["STATUS", "cordoned", "ready"]
+    lines = mesh.cli("clusters").stdout.partition("\n\n")[0].splitlines()
+    assert [line.split()[-1] for line in lines] == ["STATUS", "cordoned", "ready"]
     assert [node["name"] for node in mesh.json("nodes", "--cluster", "west") if node["cordoned"]] == ["twin"]
 
     mesh.cli("clusters", "uncordon", "east")

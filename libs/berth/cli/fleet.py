@@ -1,6 +1,6 @@
 """`berth clusters` and `nodes`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,7 +16,7 @@ _BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki"
 
 
 def clusters(context: typer.Context, output: Output = "table", state_dir: StateDir = None) -> None:
-    """List the clusters, with what is used of what they have."""
+    """List the clusters, with their total, current, used and allocatable resources."""
     if hands_over(context):
         return
     with connect(state_dir) as client:
@@ -24,11 +24,10 @@ def clusters(context: typer.Context, output: Output = "table", state_dir: StateD
     if output == "json":
         print_json_array(found)
         return
-    resources = _resources(found)
-    print_table(
-        ("NAME", "CONNECTOR", "NODES", "RUNS", *(_HEADINGS.get(name, name) for name in resources), "LABELS", "STATUS"),
-        (_cluster_row(cluster, resources) for cluster in found),
-    )
+    print_table(("NAME", "CONNECTOR", "NODES", "RUNS", "LABELS", "STATUS"), map(_cluster_row, found))
+    if rows := [_capacity_row(cluster, name) for cluster in found for name in _resources([cluster.total_capacity])]:
+        print()
+        print_table(("CLUSTER", "RESOURCE", "TOTAL", "CURRENT", "USED", "ALLOCATABLE"), rows)
 
 
 def nodes(
@@ -47,7 +46,7 @@ def nodes(
     if output == "json":
         print_json_array(found.nodes)
         return
-    resources = _resources(found.nodes)
+    resources = _resources([node.capacity for node in found.nodes])
     print_table(
         ("CLUSTER", "NAME", "POOL", "STATUS", *(_HEADINGS.get(name, name) for name in resources), "TAINTS"),
         (_node_row(node, resources) for node in found.nodes),
@@ -63,13 +62,17 @@ def hands_over(context: typer.Context) -> bool:
     return subcommand is not None
 
 
-def _cluster_row(cluster: "Cluster", resources: list[str]) -> tuple[object, ...]:
+def _cluster_row(cluster: "Cluster") -> tuple[object, ...]:
     labels = ",".join(f"{key}={value}" for key, value in cluster.labels.items())
     status = "ready" if cluster.ready else f"not ready: {cluster.message}"
     if cluster.cordoned:
         status = "cordoned" if cluster.ready else f"cordoned, {status}"
-    usage = [_usage(cluster, resource) for resource in resources]
-    return (cluster.name, cluster.connector, cluster.node_count, cluster.run_count, *usage, labels, status)
+    return (cluster.name, cluster.connector, cluster.node_count, cluster.run_count, labels, status)
+
+
+def _capacity_row(cluster: "Cluster", resource: str) -> tuple[object, ...]:
+    columns = (cluster.total_capacity, cluster.capacity, cluster.used, cluster.allocatable)
+    return (cluster.name, resource, *(_precise(resource, amounts.get(resource, 0)) for amounts in columns))
 
 
 def _node_row(node: "Node", resources: list[str]) -> tuple[object, ...]:
@@ -77,15 +80,22 @@ def _node_row(node: "Node", resources: list[str]) -> tuple[object, ...]:
     return (node.cluster, node.name, node.pool, "cordoned" if node.cordoned else "open", *usage, ",".join(node.taints))
 
 
-def _resources(holders: Sequence["Cluster | Node"]) -> list[str]:
-    present = {name for holder in holders for name, amount in holder.capacity.items() if amount} - {"pods"}
+def _resources(capacities: Sequence[Mapping[str, int]]) -> list[str]:
+    present = {name for capacity in capacities for name, amount in capacity.items() if amount} - {"pods"}
     return [name for name in _HEADINGS if name in present] + sorted(present - _HEADINGS.keys())
 
 
-def _usage(holder: "Cluster | Node", resource: str) -> str | None:
+def _usage(holder: "Node", resource: str) -> str | None:
     if not holder.capacity.get(resource):
         return None
     return f"{_rounded(resource, holder.used.get(resource, 0))}/{_rounded(resource, holder.capacity[resource])}"
+
+
+def _precise(resource: str, amount: int) -> str:
+    """Return the exact amount, less any odd bytes beyond whole mebibytes."""
+    from berth_core.quantities import format_amount, is_bytes
+
+    return format_amount(resource, amount >> 20 << 20 if is_bytes(resource) and amount >> 20 else amount)
 
 
 def _rounded(resource: str, amount: int) -> str:

@@ -332,6 +332,8 @@ class ClusterSample(_message.Message):
     ELIGIBLE_NODES_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     HELD_NODES_FIELD_NUMBER: _builtins.int
+    GROWTH_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -390,6 +392,14 @@ class ClusterSample(_message.Message):
     def held_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The node that is kept for each of the request's holder_ids. Empty unless all have one here. They are in the table."""
 
+    @_builtins.property
+    def growth(self) -> Global___ClusterSample:
+        """Stand-ins for the nodes that the cluster could add, for the same shapes. Used only if no cluster has a real node."""
+
+    @_builtins.property
+    def load(self) -> Global___ClusterLoad:
+        """Only if the request asked for it, or the cluster is capped."""
+
     def __init__(
         self,
         *,
@@ -411,10 +421,12 @@ class ClusterSample(_message.Message):
         eligible_nodes: _builtins.int = ...,
         rules: _abc.Iterable[Global___DomainRule] | None = ...,
         held_nodes: _abc.Iterable[_builtins.str] | None = ...,
+        growth: Global___ClusterSample | None = ...,
+        load: Global___ClusterLoad | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["growth", b"growth", "load", b"load", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -560,6 +572,7 @@ class ClusterSummary(_message.Message):
 
     CLUSTER_FIELD_NUMBER: _builtins.int
     ROOM_COUNTERS_FIELD_NUMBER: _builtins.int
+    GROWTH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def cluster(self) -> _fleet_pb2.Cluster:
         """What users see of it."""
@@ -568,16 +581,117 @@ class ClusterSummary(_message.Message):
     def room_counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By pool, the cache's counter at the last change that may have made room for a waiting job."""
 
+    @_builtins.property
+    def growth(self) -> _containers.RepeatedCompositeFieldContainer[Global___Machine]:
+        """The types of node that it can still add."""
+
     def __init__(
         self,
         *,
         cluster: _fleet_pb2.Cluster | None = ...,
         room_counters: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        growth: _abc.Iterable[Global___Machine] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "room_counters", b"room_counters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "growth", b"growth", "room_counters", b"room_counters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterSummary: _TypeAlias = ClusterSummary  # noqa: Y015
+
+@_typing.final
+class Machine(_message.Message):
+    """A type of node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class CapacityEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    CAPACITY_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def capacity(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """What it can allocate."""
+
+    def __init__(
+        self,
+        *,
+        capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Machine: _TypeAlias = Machine  # noqa: Y015
+
+@_typing.final
+class ClusterLoad(_message.Message):
+    """A cluster as a whole, at the moment of a sample."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AllocatableEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ALLOCATABLE_FIELD_NUMBER: _builtins.int
+    INSTANCES_FIELD_NUMBER: _builtins.int
+    CAPPED_FIELD_NUMBER: _builtins.int
+    instances: _builtins.int
+    """How many of Berth's runs and reservations it has."""
+    capped: _builtins.bool
+    """It states less capacity than its nodes have, so a free node does not prove that it has room."""
+    @_builtins.property
+    def allocatable(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """As in Cluster."""
+
+    def __init__(
+        self,
+        *,
+        allocatable: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        instances: _builtins.int = ...,
+        capped: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "capped", b"capped", "instances", b"instances"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClusterLoad: _TypeAlias = ClusterLoad  # noqa: Y015

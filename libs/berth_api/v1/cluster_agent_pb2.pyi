@@ -135,6 +135,7 @@ class SampleRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     HOLDER_IDS_FIELD_NUMBER: _builtins.int
     EVERY_NODE_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     strategy: _builtins.str
     """The sampling strategy's name."""
     nodes_to_sample_bp: _builtins.int
@@ -149,6 +150,8 @@ class SampleRequest(_message.Message):
     """The jobs' pool, which may have plugins of its own."""
     every_node: _builtins.bool
     """Return every eligible node, not only the best."""
+    load: _builtins.bool
+    """Also return the cluster's load."""
     @_builtins.property
     def demands(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Demand]:
         """The shapes and their counts."""
@@ -179,10 +182,11 @@ class SampleRequest(_message.Message):
         pool: _builtins.str = ...,
         holder_ids: _abc.Iterable[_builtins.int] | None = ...,
         every_node: _builtins.bool = ...,
+        load: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "details", b"details", "every_node", b"every_node", "holder_ids", b"holder_ids", "nodes_to_sample_bp", b"nodes_to_sample_bp", "pool", b"pool", "reasons", b"reasons", "spare_nodes", b"spare_nodes", "strategy", b"strategy", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "details", b"details", "every_node", b"every_node", "holder_ids", b"holder_ids", "load", b"load", "nodes_to_sample_bp", b"nodes_to_sample_bp", "pool", b"pool", "reasons", b"reasons", "spare_nodes", b"spare_nodes", "strategy", b"strategy", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -631,6 +635,7 @@ class RunReport(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     phase: Global___RunPhase.ValueType
     """How far they have come."""
     end_reason: _job_pb2.EndReason.ValueType
@@ -643,6 +648,8 @@ class RunReport(_message.Message):
     """When they started, in seconds since 1970. 0 if they have not, or if it is not known."""
     end_time: _builtins.float
     """When they ended, in seconds since 1970. 0 if they have not, or if it is not known."""
+    node: _builtins.str
+    """Where they were bound, if they were reserved on a stand-in."""
     @_builtins.property
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The runs' jobs."""
@@ -662,10 +669,11 @@ class RunReport(_message.Message):
         message: _builtins.str = ...,
         start_time: _builtins.float = ...,
         end_time: _builtins.float = ...,
+        node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "job_ids", b"job_ids", "message", b"message", "phase", b"phase", "start_time", b"start_time", "uids", b"uids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "job_ids", b"job_ids", "message", b"message", "node", b"node", "phase", b"phase", "start_time", b"start_time", "uids", b"uids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

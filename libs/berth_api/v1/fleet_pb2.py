@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/fleet.proto\x12\x08\x62\x65rth.v1\"\xd0\x03\n\x07\x43luster\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnector\x18\x02 \x01(\t\x12-\n\x06labels\x18\x03 \x03(\x0b\x32\x1d.berth.v1.Cluster.LabelsEntry\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x12\n\nnode_count\x18\x06 \x01(\r\x12\x11\n\trun_count\x18\x07 \x01(\r\x12\x19\n\x11reservation_count\x18\x08 \x01(\r\x12\x31\n\x08\x63\x61pacity\x18\t \x03(\x0b\x32\x1f.berth.v1.Cluster.CapacityEntry\x12)\n\x04used\x18\n \x03(\x0b\x32\x1b.berth.v1.Cluster.UsedEntry\x12\x16\n\x0e\x63onflict_count\x18\x0b \x01(\x04\x12\x10\n\x08\x63ordoned\x18\x0c \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xe6\x02\n\x04Node\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12*\n\x06labels\x18\x04 \x03(\x0b\x32\x1a.berth.v1.Node.LabelsEntry\x12\x0e\n\x06taints\x18\x05 \x03(\t\x12\x10\n\x08\x63ordoned\x18\x06 \x01(\x08\x12.\n\x08\x63\x61pacity\x18\x07 \x03(\x0b\x32\x1c.berth.v1.Node.CapacityEntry\x12&\n\x04used\x18\x08 \x03(\x0b\x32\x18.berth.v1.Node.UsedEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xa0\x01\n\rNodeRejection\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\x10\n\x08resource\x18\x04 \x01(\t\x12\x11\n\tmost_free\x18\x05 \x01(\x03\x12\x16\n\x0emost_free_node\x18\x06 \x01(\t\x12\x12\n\ntotal_free\x18\x07 \x01(\x03\x12\x0f\n\x07largest\x18\x08 \x01(\x03\x42\x35\n\x08\x62\x65rth.v1B\nFleetProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/fleet.proto\x12\x08\x62\x65rth.v1\"\x9f\x06\n\x07\x43luster\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnector\x18\x02 \x01(\t\x12-\n\x06labels\x18\x03 \x03(\x0b\x32\x1d.berth.v1.Cluster.LabelsEntry\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x12\n\nnode_count\x18\x06 \x01(\r\x12\x11\n\trun_count\x18\x07 \x01(\r\x12\x19\n\x11reservation_count\x18\x08 \x01(\r\x12\x31\n\x08\x63\x61pacity\x18\t \x03(\x0b\x32\x1f.berth.v1.Cluster.CapacityEntry\x12)\n\x04used\x18\n \x03(\x0b\x32\x1b.berth.v1.Cluster.UsedEntry\x12\x16\n\x0e\x63onflict_count\x18\x0b \x01(\x04\x12\x10\n\x08\x63ordoned\x18\x0c \x01(\x08\x12<\n\x0etotal_capacity\x18\r \x03(\x0b\x32$.berth.v1.Cluster.TotalCapacityEntry\x12\x37\n\x0b\x61llocatable\x18\x0e \x03(\x0b\x32\".berth.v1.Cluster.AllocatableEntry\x12\x38\n\x0clargest_room\x18\x0f \x03(\x0b\x32\".berth.v1.Cluster.LargestRoomEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x34\n\x12TotalCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10\x41llocatableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10LargestRoomEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xe6\x02\n\x04Node\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12*\n\x06labels\x18\x04 \x03(\x0b\x32\x1a.berth.v1.Node.LabelsEntry\x12\x0e\n\x06taints\x18\x05 \x03(\t\x12\x10\n\x08\x63ordoned\x18\x06 \x01(\x08\x12.\n\x08\x63\x61pacity\x18\x07 \x03(\x0b\x32\x1c.berth.v1.Node.CapacityEntry\x12&\n\x04used\x18\x08 \x03(\x0b\x32\x18.berth.v1.Node.UsedEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xa0\x01\n\rNodeRejection\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\x10\n\x08resource\x18\x04 \x01(\t\x12\x11\n\tmost_free\x18\x05 \x01(\x03\x12\x16\n\x0emost_free_node\x18\x06 \x01(\t\x12\x12\n\ntotal_free\x18\x07 \x01(\x03\x12\x0f\n\x07largest\x18\x08 \x01(\x03\x42\x35\n\x08\x62\x65rth.v1B\nFleetProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,6 +38,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLUSTER_CAPACITYENTRY']._serialized_options = b'8\001'
   _globals['_CLUSTER_USEDENTRY']._loaded_options = None
   _globals['_CLUSTER_USEDENTRY']._serialized_options = b'8\001'
+  _globals['_CLUSTER_TOTALCAPACITYENTRY']._loaded_options = None
+  _globals['_CLUSTER_TOTALCAPACITYENTRY']._serialized_options = b'8\001'
+  _globals['_CLUSTER_ALLOCATABLEENTRY']._loaded_options = None
+  _globals['_CLUSTER_ALLOCATABLEENTRY']._serialized_options = b'8\001'
+  _globals['_CLUSTER_LARGESTROOMENTRY']._loaded_options = None
+  _globals['_CLUSTER_LARGESTROOMENTRY']._serialized_options = b'8\001'
   _globals['_NODE_LABELSENTRY']._loaded_options = None
   _globals['_NODE_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_NODE_CAPACITYENTRY']._loaded_options = None
@@ -45,21 +51,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODE_USEDENTRY']._loaded_options = None
   _globals['_NODE_USEDENTRY']._serialized_options = b'8\001'
   _globals['_CLUSTER']._serialized_start=35
-  _globals['_CLUSTER']._serialized_end=499
-  _globals['_CLUSTER_LABELSENTRY']._serialized_start=360
-  _globals['_CLUSTER_LABELSENTRY']._serialized_end=405
-  _globals['_CLUSTER_CAPACITYENTRY']._serialized_start=407
-  _globals['_CLUSTER_CAPACITYENTRY']._serialized_end=454
-  _globals['_CLUSTER_USEDENTRY']._serialized_start=456
-  _globals['_CLUSTER_USEDENTRY']._serialized_end=499
-  _globals['_NODE']._serialized_start=502
-  _globals['_NODE']._serialized_end=860
-  _globals['_NODE_LABELSENTRY']._serialized_start=360
-  _globals['_NODE_LABELSENTRY']._serialized_end=405
-  _globals['_NODE_CAPACITYENTRY']._serialized_start=407
-  _globals['_NODE_CAPACITYENTRY']._serialized_end=454
-  _globals['_NODE_USEDENTRY']._serialized_start=456
-  _globals['_NODE_USEDENTRY']._serialized_end=499
-  _globals['_NODEREJECTION']._serialized_start=863
-  _globals['_NODEREJECTION']._serialized_end=1023
+  _globals['_CLUSTER']._serialized_end=834
+  _globals['_CLUSTER_LABELSENTRY']._serialized_start=537
+  _globals['_CLUSTER_LABELSENTRY']._serialized_end=582
+  _globals['_CLUSTER_CAPACITYENTRY']._serialized_start=584
+  _globals['_CLUSTER_CAPACITYENTRY']._serialized_end=631
+  _globals['_CLUSTER_USEDENTRY']._serialized_start=633
+  _globals['_CLUSTER_USEDENTRY']._serialized_end=676
+  _globals['_CLUSTER_TOTALCAPACITYENTRY']._serialized_start=678
+  _globals['_CLUSTER_TOTALCAPACITYENTRY']._serialized_end=730
+  _globals['_CLUSTER_ALLOCATABLEENTRY']._serialized_start=732
+  _globals['_CLUSTER_ALLOCATABLEENTRY']._serialized_end=782
+  _globals['_CLUSTER_LARGESTROOMENTRY']._serialized_start=784
+  _globals['_CLUSTER_LARGESTROOMENTRY']._serialized_end=834
+  _globals['_NODE']._serialized_start=837
+  _globals['_NODE']._serialized_end=1195
+  _globals['_NODE_LABELSENTRY']._serialized_start=537
+  _globals['_NODE_LABELSENTRY']._serialized_end=582
+  _globals['_NODE_CAPACITYENTRY']._serialized_start=584
+  _globals['_NODE_CAPACITYENTRY']._serialized_end=631
+  _globals['_NODE_USEDENTRY']._serialized_start=633
+  _globals['_NODE_USEDENTRY']._serialized_end=676
+  _globals['_NODEREJECTION']._serialized_start=1198
+  _globals['_NODEREJECTION']._serialized_end=1358
 # @@protoc_insertion_point(module_scope)

@@ -84,6 +84,66 @@ class Cluster(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TotalCapacityEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class AllocatableEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LargestRoomEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     CONNECTOR_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
@@ -96,6 +156,9 @@ class Cluster(_message.Message):
     USED_FIELD_NUMBER: _builtins.int
     CONFLICT_COUNT_FIELD_NUMBER: _builtins.int
     CORDONED_FIELD_NUMBER: _builtins.int
+    TOTAL_CAPACITY_FIELD_NUMBER: _builtins.int
+    ALLOCATABLE_FIELD_NUMBER: _builtins.int
+    LARGEST_ROOM_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in the configuration."""
     connector: _builtins.str
@@ -126,6 +189,18 @@ class Cluster(_message.Message):
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The sum of the requests of all that holds room in it, Berth's or not."""
 
+    @_builtins.property
+    def total_capacity(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """For each resource: its totalCapacity, else the sum of its worker groups at their largest, else capacity."""
+
+    @_builtins.property
+    def allocatable(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """total_capacity less used, and at least 0."""
+
+    @_builtins.property
+    def largest_room(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """For each resource, the most that is free on one node."""
+
     def __init__(
         self,
         *,
@@ -141,10 +216,13 @@ class Cluster(_message.Message):
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         conflict_count: _builtins.int = ...,
         cordoned: _builtins.bool = ...,
+        total_capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        allocatable: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        largest_room: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "cordoned", b"cordoned", "labels", b"labels", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "cordoned", b"cordoned", "labels", b"labels", "largest_room", b"largest_room", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "total_capacity", b"total_capacity", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

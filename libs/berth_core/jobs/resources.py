@@ -54,11 +54,16 @@ def check_pod_resources(spec: Fields, review: Review) -> None:
                 raise FieldError(path, f"the containers ask for {_show(name, totals[name])}; raise it to that or more")
 
 
+def check_requests(requests: Fields) -> None:
+    """Check requests that are to be written into jobs."""
+    _read_quantities(requests, "", Review(frozenset(), has_image=False))
+
+
 def _read_quantities(value: object, path: str, review: Review) -> Thousandths:
     amounts: Thousandths = {}
     for name, quantity in mapping(value, path).items():
         try:
-            _check_name(name)
+            check_resource_name(name)
             amount = amounts[name] = parse_thousandths(name, quantity)
         except InputError as error:
             raise FieldError(child(path, name), str(error)) from None
@@ -72,7 +77,7 @@ def _read_quantities(value: object, path: str, review: Review) -> Thousandths:
 
 
 @functools.lru_cache(maxsize=256)
-def _check_name(name: str) -> None:
+def check_resource_name(name: str) -> None:
     if "/" in name:
         check_label_key(name)
     elif name.startswith("hugepages-"):

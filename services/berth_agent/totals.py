@@ -1,0 +1,84 @@
+"""The cluster as a whole: its capacity, its usage and the nodes by which it can grow."""
+
+from collections.abc import Mapping, Sequence
+
+from berth_api.v1.attempt_pb2 import ClusterSummary
+from berth_core.capacity import growth, stated_capacity
+from berth_core.cluster_choice import Load, total_requests
+from berth_core.model import PODS, Shape
+from berth_core.nodes import Catalog, Ints, Nodes
+from berth_runtime.config_capacity import CapacitySettings
+
+
+class Totals:
+    """What depends only on the nodes is worked out when they change, and not for each summary."""
+
+    def __init__(self, settings: CapacitySettings) -> None:
+        self._total, self._groups = settings.total(), settings.groups()
+        self._stated = stated_capacity(self._total, self._groups)
+        self._catalog: Catalog | None = None
+        self._current: dict[str, int] = {}
+        self._capacity: dict[str, int] = {}
+        self._machines: list[Mapping[str, int]] = []
+        self._capped = False
+
+    def write(self, nodes: Nodes, summary: ClusterSummary, unbound: Sequence[Shape] = ()) -> None:
+        self._follow(nodes)
+        used, cluster = _used(nodes, unbound), summary.cluster
+        cluster.capacity.update(self._current)
+        cluster.total_capacity.update(self._capacity)
+        cluster.used.update(used)
+        cluster.allocatable.update(self._allocatable(used))
+        cluster.largest_room.update(zip(nodes.resources, nodes.free.max(axis=1, initial=0).tolist(), strict=True))
+        for machine in self._machines:
+            summary.growth.add(capacity=machine)
+
+    def is_capped(self, nodes: Nodes) -> bool:
+        if self._stated:
+            self._follow(nodes)
+        return self._capped
+
+    def load(self, nodes: Nodes, instances: int, unbound: Sequence[Shape] = ()) -> Load:
+        self._follow(nodes)
+        return Load(nodes.cluster, self._allocatable(_used(nodes, unbound)), instances, self._capped)
+
+    def _allocatable(self, used: Mapping[str, int]) -> dict[str, int]:
+        return {name: max(amount - used.get(name, 0), 0) for name, amount in self._capacity.items()}
+
+    def _follow(self, nodes: Nodes) -> None:
+        if nodes.catalog is self._catalog:
+            return
+        self._catalog = nodes.catalog
+        self._current = _sums(nodes, nodes.capacity)
+        self._capacity = self._current | self._stated
+        self._capped = any(
+            name != PODS and amount < self._current.get(name, 0) for name, amount in self._stated.items()
+        )
+        self._machines = [each.machine.capacity for each in growth(self._total, self._groups, nodes.catalog.nodes)]
+
+
+def within_capacity(
+    load: Load, admitted: Sequence[tuple[Shape, str]], gang_counts: Sequence[int] | None
+) -> list[tuple[Shape, str]]:
+    """Add an objection to each shape that the stated capacity has no room for. A gang needs room for all members."""
+    together = gang_counts and total_requests(zip((shape.requests for shape, _ in admitted), gang_counts, strict=True))
+    judged = []
+    for shape, objection in admitted:
+        if not objection and (resource := load.lacks(together or shape.requests)):
+            objection = f"their cluster has too little {resource} left of the capacity that it states"
+        judged.append((shape, objection))
+    return judged
+
+
+def _used(nodes: Nodes, unbound: Sequence[Shape]) -> dict[str, int]:
+    """Pods that wait for a new node count too."""
+    used = _sums(nodes, nodes.capacity - nodes.free)
+    for shape in unbound:
+        for name, amount in shape.requests:
+            used[name] = min(used.get(name, 0) + amount, 2**62)
+    return used
+
+
+def _sums(nodes: Nodes, amounts: Ints) -> dict[str, int]:
+    sums = amounts.sum(axis=1, dtype=float).tolist()
+    return {name: min(int(total), 2**62) for name, total in zip(nodes.resources, sums, strict=True)}

@@ -1,0 +1,76 @@
+"""Chooses which clusters are asked for each shape of a batch."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from berth_api.v1 import decision_pb2
+from berth_api.v1.attempt_pb2 import AttemptBatch
+from berth_core.cluster_choice import leading_clusters
+from berth_core.model import Shape, decode_shape
+from berth_core.plugins.strategies import clusters_to_sample
+from berth_runtime.config import Config
+from berth_runtime.plugin_loader import PerPool, Plugins
+from berth_sampler.agents import Agent, Agents
+
+
+class Choice(NamedTuple):
+    asked: dict[str, list[int]]  # The demands, by cluster.
+    coverage: list[decision_pb2.Coverage.ValueType]  # How much of the fleet that is, for each demand.
+    ranks: bool  # Decision will put the clusters in order, and needs their loads.
+
+
+class Chooser:
+    """Summaries only narrow a first attempt. A job that finds no node comes again as wide, and then all are asked."""
+
+    def __init__(self, config: Config, agents: Agents) -> None:
+        self._config = config
+        self._agents = agents
+        self._plugins = PerPool(config, Plugins.sample_nodes)
+        self._random = np.random.default_rng()
+
+    def choose(self, batch: AttemptBatch) -> Choice:
+        now = time.monotonic()
+        ready = [agent for agent in self._agents.all.values() if not agent.problem]
+        asked: dict[str, list[int]] = {}
+        coverage = []
+        everywhere, ranks = needs_every_node(batch), False
+        for index, demand in enumerate(batch.demands):
+            shape = decode_shape(demand.shape)
+            ranks |= self._is_ranked(shape)
+            matching = [agent for agent in ready if agent.may_match(shape.rules.cluster_selector)]
+            chosen: Sequence[str]
+            if demand.wide or everywhere:
+                chosen = [agent.name for agent in matching if not agent.overdue_calls]
+                partly = decision_pb2.COVERAGE_TIMED_OUT
+            else:
+                prompt = [agent for agent in matching if not agent.overdue_calls and agent.slow_until <= now]
+                chosen = self._narrow(batch, shape, demand.count, prompt)
+                partly = decision_pb2.COVERAGE_SOME
+            coverage.append(decision_pb2.COVERAGE_ALL if len(chosen) == len(matching) else partly)
+            for name in chosen:
+                asked.setdefault(name, []).append(index)
+        return Choice(asked, coverage, ranks and len(asked) > 1)
+
+    def _is_ranked(self, shape: Shape) -> bool:
+        return bool(shape.rules.plan) or self._config.ranks_every_job
+
+    def _narrow(self, batch: AttemptBatch, shape: Shape, jobs: int, agents: list[Agent]) -> Sequence[str]:
+        if len(agents) > 1:
+            # If none seems to have room, their own word on that lets the job be parked at once.
+            agents = [agent for agent in agents if agent.outline().has_room(shape.requests)] or agents
+        count = clusters_to_sample(self._config.percentage_of_clusters_to_sample, len(agents))
+        if count < len(agents):
+            if self._is_ranked(shape):
+                # No summary counts the jobs that are still in flight.
+                burst = batch.jobs_ahead + len(batch.job_ids)
+                return leading_clusters([agent.outline().load for agent in agents], shape.requests, count, burst)
+            count = max(count, min(jobs, 2))  # One draw must not send a whole batch to one cluster.
+        return self._plugins[batch.pool].choose_clusters(shape, [agent.name for agent in agents], count, self._random)
+
+
+def needs_every_node(batch: AttemptBatch) -> bool:
+    """A gang may fit in one way only, and a holder's room is in one cluster, so a sample could miss either."""
+    return batch.held or batch.HasField("gang")
