@@ -19,6 +19,7 @@ from berth_core.plugins.host_constraints import FITNESS_WEIGHT, SOFT_WEIGHT, is_
 
 # Scores are compared in whole steps, so that the rounding of floats does not decide a tie.
 _STEPS = 1e9
+_OFF_CENTRE = 0.1180339887  # Round amounts often fall exactly half way between two steps, but never here.
 _BEST = (SOFT_WEIGHT + FITNESS_WEIGHT) * _STEPS
 _TABLE_BYTES, _TABLE_ROWS = 32 * 2**20, 1024
 _EXCLUSIVE = HostConstraint("ExclusiveHost")
@@ -108,7 +109,7 @@ def match(
     `caps` are by group. With no `fitness`, that of every host is 1.
     """
     board, usage = _Board(tasks, hosts, fitness), _GroupUsage(caps or {}, hosts)
-    level = None if good_enough is None else float(np.rint(good_enough * _BEST))
+    level = None if good_enough is None else float(np.rint(good_enough * _BEST + _OFF_CENTRE))
     result = Matching({}, [])
     for turn, task in enumerate(tasks):
         if over_cap := usage.excess(task):
@@ -193,7 +194,7 @@ class _Table:
         scores: Floats | float = _BEST
         if self._fitness is not None:
             fitness = fitness_of(self._fitness, self._resources, requests, capacity, free)
-            scores = np.rint(fitness * (FITNESS_WEIGHT * _STEPS) + SOFT_WEIGHT * _STEPS)
+            scores = np.rint(fitness * (FITNESS_WEIGHT * _STEPS) + (SOFT_WEIGHT * _STEPS + _OFF_CENTRE))
         return np.where(fit_table(requests, free), scores, -np.inf)
 
 
@@ -321,7 +322,7 @@ class _Board:
             if self._fitness is not None:  # Worked out anew, since rounding twice could split a tie.
                 requests = self._table.requests[:, [self._table.places[task.requests]]]
                 fitness = fitness_of(self._fitness, self._resources, requests, self._capacity, self._free)[0]
-            weighted = np.rint((SOFT_WEIGHT * met + FITNESS_WEIGHT * fitness) * _STEPS)
+            weighted = np.rint((SOFT_WEIGHT * met + FITNESS_WEIGHT * fitness) * _STEPS + _OFF_CENTRE)
             scores = np.where(scores > -np.inf, weighted, -np.inf)
         for _, allowed in self.verdicts(task, self.step):
             scores = np.where(allowed, scores, -np.inf)

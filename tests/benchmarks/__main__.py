@@ -17,6 +17,7 @@ from tests.benchmarks import (
     copies,
     kubernetes,
     lone_job,
+    offers,
     pools,
     postgresql,
     ranking,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "sweep": sweep,
     "pools": pools,
     "ranking": ranking,
+    "offers": offers,
     "kubernetes": kubernetes,
 }
 DEFAULT_RUNS = 3
