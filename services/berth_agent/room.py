@@ -29,6 +29,7 @@ class _Picture(NamedTuple):
     nodes: Nodes
     emptied: Nodes
     victims: Victims
+    grown: Nodes | None  # For EVER, in a cluster that can grow.
 
 
 def read_holds(messages: Iterable[attempt_pb2.Hold], admit: Admit) -> list[Hold]:
@@ -46,7 +47,10 @@ async def find_room(cluster: Cluster, pipeline: Pipeline, admit: Admit, request:
             return Room()
         seeker = Seeker([shape for shape, _ in admitted], message.shape_indexes, message.topology_key)
         if request.question == pb.ROOM_QUESTION_EVER:
-            return Finder(pipeline, seeker, picture.emptied, barred).now()
+            room = Finder(pipeline, seeker, picture.emptied, barred).now()
+            if not room.nodes and picture.grown and len(seeker.members) == 1:  # A gang makes no cluster grow.
+                return Finder(pipeline, seeker, picture.grown).now()
+            return room
         kept = cache.kept(frozenset(message.job_ids), holds)
         finder = Finder(pipeline, seeker, keeping(picture.nodes, kept), barred)
         if request.question == pb.ROOM_QUESTION_SOONEST:
@@ -78,4 +82,6 @@ def _take_picture(cluster: Cluster, request: pb.FindRoomRequest) -> _Picture:
     indexes = np.array([places[uid] for uid in runs], dtype=np.int64)
     victims = Victims(Load.of(list(runs.values()), nodes.resources), indexes)
     emptied = nodes if request.question == pb.ROOM_QUESTION_PREEMPT else with_only(nodes, load(cluster.foreign_pods))
-    return _Picture(cache.counter, without(nodes, load(leaving)) if leaving else nodes, emptied, victims)
+    growing = cluster.growing if request.question == pb.ROOM_QUESTION_EVER else None
+    grown = growing.at_best(emptied, now) if growing else None
+    return _Picture(cache.counter, without(nodes, load(leaving)) if leaving else nodes, emptied, victims, grown)

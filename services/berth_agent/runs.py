@@ -10,6 +10,7 @@ from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, Ref
 from berth_core.model import EndReason, Node, Phase, RunStatus
 from berth_core.pipeline import Pipeline
 from berth_core.reserving import take_room, take_room_together
+from berth_core.stand_ins import is_stand_in
 from berth_runtime.tasks import wait_for_event
 
 _INERT = RunStatus(Phase.INERT)
@@ -73,6 +74,28 @@ class Runs:
         self.reservation_count += len(launches) - len(conflicts)
         return conflicts
 
+    def take_room_or_growth(
+        self, launches: list[Launch], objections: Mapping[int, str], checks: Pipeline, growth_checks: Pipeline
+    ) -> dict[int, str]:
+        """Like `take_room`, for launches of which some name stand-ins. Those are given their node terms in place."""
+        growing, conflicts = self._cluster.growing, dict(objections)
+        assert growing is not None
+        unbound = {i: each for i, each in enumerate(launches) if is_stand_in(each.node) and i not in objections}
+        real = [i for i in range(len(launches)) if i not in unbound and i not in objections]
+        found = self.take_room([launches[i] for i in real], {}, checks, held=False) if real else {}
+        keys, names = [each.key for each in unbound.values()], [each.node for each in unbound.values()]
+        shapes = [each.template.shape for each in unbound.values()]
+        results = growing.take_room(growth_checks, keys, names, shapes, time.monotonic())
+        for index, result in zip(unbound, results, strict=True):
+            if isinstance(result, str):
+                conflicts[index] = result
+            else:
+                launches[index] = launches[index]._replace(node_terms=result)
+                self.reservation_count += 1
+        self.conflict_count += len(conflicts)
+        self._cluster.changed()
+        return conflicts | {real[index]: reason for index, reason in found.items()}
+
     async def create(self, launches: Sequence[Launch], conflicts: Mapping[int, str]) -> list[str | Refusal]:
         taken = [launch for index, launch in enumerate(launches) if index not in conflicts] if conflicts else launches
         try:
@@ -89,6 +112,8 @@ class Runs:
             else:
                 refused.append(launch.key)
         self._cache.rename(renamed)
+        if self._cluster.growing:
+            self._cluster.growing.rename(renamed)
         self._release(refused)
         self._expire_later([uid for _, uid in renamed], self._reservation_seconds)
         if refused and _is_gang(launches):
@@ -172,6 +197,7 @@ class Runs:
                 known.append(run.status)
                 continue
             run.status = status
+            run.node = status.node or run.node
             known.append(status)
             if before is Phase.INERT and status.phase is not Phase.INERT:
                 self.reservation_count -= 1
@@ -181,6 +207,8 @@ class Runs:
                 freed.append(uid)
                 if status.reason is EndReason.REFUSED:
                     self._cluster.pass_over(run.node, status.message)
+                elif status.reason is EndReason.NOT_BOUND and is_stand_in(run.node):
+                    self._cluster.pass_over_growth(uid)
                 elif status.reason is EndReason.NOT_BOUND:
                     self._cluster.pass_over_for_run(run.node, uid)
                 if status.phase is Phase.GONE:
@@ -212,6 +240,8 @@ class Runs:
             self._tell(run.job_id, run.uid, run.status)
         live = [run for run in new if run.status.phase < Phase.ENDED]
         self._cache.add([run.uid for run in live], [run.node for run in live], [run.shape for run in live])
+        if self._cluster.growing:
+            self._cluster.growing.expect(run.uid for run in live)
         inert = self._inert([run.uid for run in live])
         self.reservation_count += len(inert)
         self.run_count += len(live) - len(inert)
@@ -222,9 +252,11 @@ class Runs:
 
     def residents_changed(self, residents: Sequence[Resident]) -> None:
         keys = [resident.key for resident in residents]
-        self._cluster.foreign_pods.update(keys)
+        self._cluster.foreign_pods.update(key for key in keys if key not in self._runs)
         self._cache.remove(keys)
         self._cache.add(keys, [resident.node for resident in residents], [resident.shape for resident in residents])
+        if self._cluster.growing:
+            self._cluster.growing.expect(keys)
         self._cluster.changed()
 
     def residents_removed(self, keys: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ import uvloop
 
 from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError
-from berth_core.model import EndReason, Phase, Rules, Shape, Taint
+from berth_core.model import EndReason, NodeTerm, Phase, Requirement, Rules, Shape, Taint
 from tests.support.connector_contract import SMALL, until, with_open_driver
 from tests.support.kubernetes.objects import NODES, PODS, ready_node
 from tests.support.kubernetes_agent import KubernetesDriver
@@ -144,6 +144,25 @@ async def test_a_pod_with_a_claim_is_pinned_released_and_given_a_deadline(driver
     assert '{"key": "metadata.name", "operator": "In", "values": ["a"]}' in json.dumps(spec["affinity"])
     assert await driver.phases("abort", uid) == [Phase.PLACED]
     assert ((await driver.reach(uid)).reason, driver.pods()) == (EndReason.NOT_BOUND, {})
+
+
+@with_open_driver
+async def test_a_binding_beats_a_withdrawal_that_has_not_seen_it(driver, api):
+    launch = driver.launch(driver.pod(), node="(new big #1)")
+    terms = (NodeTerm((Requirement("berth/pool", "DoesNotExist"),)),)
+    (uid,) = await driver.connector.create([launch._replace(node_terms=terms)])
+    assert await driver.phases("start", uid) == [Phase.PLACED]
+    run = driver.connector._tracker.runs[uid]
+    await until(lambda: not run.pod.is_gated)
+
+    # This call blocks the loop, so the watch cannot tell of the binding before the withdrawal is sent.
+    api.post(f"{driver.path(uid)}/binding", {"metadata": {"name": run.pod.metadata.name}, "target": {"name": "a"}})
+    await driver.connector._deadlines._end(run, unbound=True)
+    await driver.connector._deadlines._end(run, unbound=True)  # And this one fell due before the binding was seen.
+    assert "deletionTimestamp" not in driver.pods()[uid]["metadata"]
+    api.patch(f"{driver.path(uid)}/status", {"status": ended(0, "Completed")})
+    status = await driver.reach(uid)
+    assert (status.reason, status.node) == (EndReason.COMPLETED, "a")
 
 
 @with_open_driver

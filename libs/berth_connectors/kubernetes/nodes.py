@@ -77,5 +77,5 @@ class NodeMirror:
             tuple(Taint(taint.key, taint.value, taint.effect) for taint in node.spec.taints),
             node.spec.unschedulable,
             self._abilities,
-            "are not ready" if unready else "",
+            trouble="are not ready" if unready else "",
         )
