@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import assert_never
 
 from berth_connectors.interface import Connector
-from berth_runtime.config import AnyCluster, KubernetesCluster, LocalCluster, SimulatedCluster
+from berth_runtime.config import AnyCluster, HostsCluster, KubernetesCluster, LocalCluster, SimulatedCluster
 
 
 def make_connector(cluster: AnyCluster, state_dir: Path) -> Connector:
@@ -22,5 +22,9 @@ def make_connector(cluster: AnyCluster, state_dir: Path) -> Connector:
             from berth_connectors.kubernetes.connector import KubernetesConnector
 
             return KubernetesConnector(cluster, state_dir)
+        case HostsCluster():
+            from berth_connectors.hosts.connector import HostsConnector
+
+            return HostsConnector(cluster, state_dir)
         case _:
             assert_never(cluster)

@@ -74,6 +74,16 @@ class SimulatedCluster(ClusterSettings):
     nodes: FilePath
 
 
+class HostsCluster(ClusterSettings):
+    connector: Literal["hosts"]
+    worker_listen: Address | None = None  # Left out, a port on loopback that the agent picks and keeps.
+    worker_token_file: FilePath | None = None  # Left out, a token that the agent makes.
+    lease_offer_expiry_secs: float = Field(default=120, ge=1)
+    max_offers_to_reject: int = Field(default=4, ge=0)
+    reject_all_expired_offers: bool = False
+    forget_idle_host_seconds: float = Field(default=300, gt=0)
+
+
 class KubernetesAccount(Section):
     namespace: Namespace
     service_account: ObjectName | None = None
@@ -106,7 +116,9 @@ class KubernetesCluster(ClusterSettings):
         return self
 
 
-AnyCluster = Annotated[LocalCluster | SimulatedCluster | KubernetesCluster, Field(discriminator="connector")]
+AnyCluster = Annotated[
+    LocalCluster | SimulatedCluster | KubernetesCluster | HostsCluster, Field(discriminator="connector")
+]
 
 
 class RemoteCluster(Section):

@@ -8,7 +8,7 @@ from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_
 from berth_connectors.factory import make_connector
 from berth_core.growing import Growing
 from berth_runtime.plugin_loader import PerPool
-from berth_runtime.server import serving
+from berth_runtime.server import Offer, serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running
 
@@ -29,5 +29,10 @@ async def serve(service: Service) -> None:
         await connector.open(runs)
         stack.push_async_callback(connector.close)
         stack.push_async_callback(background.finish, 5)
-        await stack.enter_async_context(serving(service, [("ClusterAgentService", register, servicer)], service.peers))
+        offered: list[Offer] = [("ClusterAgentService", register, servicer)]
+        if settings.connector == "hosts":
+            from berth_agent.hosts import hosting
+
+            offered += await stack.enter_async_context(hosting(service, cluster, connector))
+        await stack.enter_async_context(serving(service, offered, service.peers))
         await keep_running("expiring reservations", runs.expire_reservations)

@@ -14,6 +14,7 @@ from berth_runtime.server import Context
 from berth_runtime.service import Service
 from berth_runtime.status import status_of
 from berth_submit.fleet import Fleet
+from berth_submit.hosts import release_host
 from berth_submit.intake import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store
 from berth_submit.views import plain_text
@@ -49,7 +50,10 @@ class AdminServicer:
             )
         request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
         key = requests.Request(user, request_id, f"give up {cluster}/{node}".encode())
-        return pb.GiveUpResponse(run_count=await self._ledger.write(runs.give_up, key, cluster, node))
+        count = await self._ledger.write(runs.give_up, key, cluster, node)
+        if node:
+            await release_host(self._service, cluster, node)
+        return pb.GiveUpResponse(run_count=count)
 
     async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
         require_admin("list the services")

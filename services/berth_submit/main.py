@@ -2,6 +2,7 @@ import contextlib
 import getpass
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server
 from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
 from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
@@ -17,6 +18,7 @@ from berth_runtime.tasks import keep_running, until_first_ends
 from berth_submit.admin import AdminServicer
 from berth_submit.backlog import Backlog
 from berth_submit.credentials import Credentials
+from berth_submit.hosts import HostServicer
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake import MAX_REQUEST_BYTES
 from berth_submit.pool_owner import own_pool
@@ -41,6 +43,7 @@ async def serve(service: Service) -> None:
                 [
                     ("SubmitService", register, SubmitServicer(service, store, backlog)),
                     ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
+                    ("HostService", add_HostServiceServicer_to_server, HostServicer(service)),
                     ("SharingService", add_SharingServiceServicer_to_server, SharingServicer(service.config, ledger)),
                     ("TokenService", add_TokenServiceServicer_to_server, TokenServicer(ledger, credentials)),
                     *_autoscaling(service, store),

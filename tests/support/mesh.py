@@ -144,7 +144,7 @@ class Mesh:
     def close(self):
         try:
             # Real processes outlive a mesh. Simulated ones need no ending.
-            if any(cluster["connector"] == "local" for cluster in self._clusters()):
+            if any(cluster["connector"] in ("local", "hosts") for cluster in self._clusters()):
                 with suppress(berth.BerthError):
                     self.cancel_all()
         finally:

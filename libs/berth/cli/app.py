@@ -4,7 +4,23 @@ from typing import Annotated
 
 import typer
 
-from berth.cli import admin, autoscale, certs, changes, jobs, ledger, limits, mesh, pools, replay, run, submit, tokens
+from berth.cli import (
+    admin,
+    autoscale,
+    certs,
+    changes,
+    hosts,
+    jobs,
+    ledger,
+    limits,
+    mesh,
+    pools,
+    replay,
+    run,
+    submit,
+    tokens,
+    worker,
+)
 from berth.cli.acting import ActingGroup
 
 app = typer.Typer(
@@ -33,6 +49,7 @@ app.command()(mesh.up)
 app.command()(mesh.reload)
 app.command()(mesh.down)
 app.command()(mesh.serve)
+app.command()(worker.worker)
 # Options after the job's program belong to that program, even with no "--" before it.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(submit.submit)
@@ -45,5 +62,5 @@ app.command()(jobs.why)
 app.command()(changes.cancel)
 app.command()(changes.retry)
 app.command()(replay.replay)
-for commands in (admin, autoscale, pools, limits, tokens, certs, ledger):
+for commands in (admin, hosts, autoscale, pools, limits, tokens, certs, ledger):
     commands.register(app)

@@ -203,6 +203,7 @@ class HostHello(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     RUNS_PROCESSES_FIELD_NUMBER: _builtins.int
     RUNS_CONTAINERS_FIELD_NUMBER: _builtins.int
+    USERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name: a DNS name in lower case."""
     store_id: _builtins.str
@@ -225,6 +226,10 @@ class HostHello(_message.Message):
     def total(self) -> Global___Resources:
         """All that it would offer with no runs."""
 
+    @_builtins.property
+    def users(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The users whose jobs it runs. Default: everybody."""
+
     def __init__(
         self,
         *,
@@ -237,10 +242,11 @@ class HostHello(_message.Message):
         total: Global___Resources | None = ...,
         runs_processes: _builtins.bool = ...,
         runs_containers: _builtins.bool = ...,
+        users: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "cluster_store_id", b"cluster_store_id", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "total", b"total", "vm_id", b"vm_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "cluster_store_id", b"cluster_store_id", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -472,6 +478,7 @@ class PrepareRun(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     COMPLETION_INDEX_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    IN_CONTAINER_FIELD_NUMBER: _builtins.int
     uid: _builtins.str
     """Never reused. Up to 64 lower-case letters, digits and dashes."""
     job_id: _builtins.int
@@ -484,6 +491,8 @@ class PrepareRun(_message.Message):
     """The job as a Kubernetes Pod, in JSON."""
     completion_index: _builtins.int
     """Its JOB_COMPLETION_INDEX, if it has one."""
+    in_container: _builtins.bool
+    """Whether the job has an image, and so runs in a container."""
     @_builtins.property
     def resources(self) -> Global___Resources:
         """What it takes from the host's offers. The host offers this again once the run has ended or is gone."""
@@ -503,10 +512,11 @@ class PrepareRun(_message.Message):
         resources: Global___Resources | None = ...,
         completion_index: _builtins.int | None = ...,
         gang: Global___GangSeat | None = ...,
+        in_container: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "gang", b"gang", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "gang", b"gang", "job_id", b"job_id", "job_name", b"job_name", "pod", b"pod", "resources", b"resources", "uid", b"uid", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "gang", b"gang", "in_container", b"in_container", "job_id", b"job_id", "job_name", b"job_name", "pod", b"pod", "resources", b"resources", "uid", b"uid", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__completion_index: _TypeAlias = _typing.Literal["completion_index"]  # noqa: Y015
     _WhichOneofArgType__completion_index: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index"]  # noqa: Y015

@@ -1,0 +1,216 @@
+"""`berth hosts` and `berth offers`."""
+
+from datetime import UTC
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from berth._errors import InvalidRequestError, NotFoundError
+from berth.cli.fleet import hands_over
+from berth.cli.options import Output, StateDir, connect, parse_duration
+from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
+
+if TYPE_CHECKING:
+    from berth_api.v1.hosts_pb2 import HeldOffer, Host
+
+HostName = Annotated[str, typer.Argument(metavar="HOST", help="A host's name or VM id.")]
+InCluster = Annotated[str, typer.Option(metavar="NAME", help="Only in this cluster.")]
+_COLUMNS = {"cpu": "CPU", "memory": "MEMORY", "ephemeral-storage": "DISK"}
+
+hosts = typer.Typer()
+offers = typer.Typer()
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(hosts, name="hosts")
+    app.add_typer(offers, name="offers")
+
+
+@hosts.callback(invoke_without_command=True)
+def list_hosts(
+    context: typer.Context, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None
+) -> None:
+    """List the workers' hosts, with what they offer of what they have."""
+    if hands_over(context):
+        return
+    found = [_host_view(host) for host in _hosts(cluster, state_dir)]
+    if output == "json":
+        print_json_array(found)
+        return
+    columns = _COLUMNS | {"nvidia.com/gpu": "GPU", "berth/ports": "PORTS"}
+    print_table(
+        ("CLUSTER", "NAME", "ADDRESS", "RUNS", *columns.values(), "STATUS"),
+        (
+            (
+                *(host[key] for key in ("cluster", "name", "address", "run_count")),
+                *(_share(name, host["offered"], host["total"]) for name in columns),
+                _status(host),
+            )
+            for host in found
+        ),
+    )
+
+
+@hosts.command()
+def disable(
+    host: HostName,
+    duration: Annotated[float, typer.Option("--for", parser=parse_duration, metavar="DURATION", help="How long.")],
+    cluster: InCluster = "",
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Reject a host's offers for a time. Its runs go on."""
+    _disable(host, duration, cluster, output, state_dir)
+
+
+@hosts.command()
+def enable(host: HostName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+    """Take a disabled host's offers again."""
+    _disable(host, 0, cluster, output, state_dir)
+
+
+@offers.callback(invoke_without_command=True)
+def list_offers(
+    context: typer.Context,
+    cluster: InCluster = "",
+    host: Annotated[str, typer.Option(metavar="NAME", help="Only this host's.")] = "",
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """List the offers that the agents hold."""
+    if hands_over(context):
+        return
+    found = [_offer_view(each, offer) for each in _hosts(cluster, state_dir, host, True) for offer in each.offers]
+    if output == "json":
+        print_json_array(found)
+        return
+    print_table(
+        ("ID", "CLUSTER", "HOST", "OFFERED", *_COLUMNS.values(), "GPUS", "PORTS"),
+        (
+            (
+                *(offer[key] for key in ("id", "cluster", "host", "offer_time")),
+                *(_amount(name, offer["amounts"].get(name, 0)) for name in _COLUMNS),
+                ",".join(offer["gpu_ids"]),
+                ",".join(str(first) if first == last else f"{first}-{last}" for first, last in offer["ports"]),
+            )
+            for offer in found
+        ),
+    )
+
+
+@offers.command()
+def expire(
+    offer_id: Annotated[str, typer.Argument(metavar="[ID]", help="One offer.", show_default=False)] = "",
+    host: Annotated[str, typer.Option(metavar="NAME", help="The offers of the host with this name or VM id.")] = "",
+    every: Annotated[bool, typer.Option("--all", help="All offers.")] = False,
+    cluster: InCluster = "",
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Give offers back to their hosts, which then offer the room anew."""
+    from berth_api.v1.hosts_pb2 import ExpireOffersRequest
+
+    if sum(map(bool, (offer_id, host, every))) != 1:
+        raise typer.BadParameter("give exactly one of an offer's id, --host and --all")
+    if host:
+        requests = [ExpireOffersRequest(cluster=cluster or _cluster_of(host, state_dir), host=host)]
+    elif every:
+        names = {cluster} if cluster else {each.cluster for each in _hosts("", state_dir)}
+        requests = [ExpireOffersRequest(cluster=name, all=True) for name in sorted(names)]
+    else:
+        holders = (
+            each.cluster for each in _hosts(cluster, state_dir, "", True) if any(o.id == offer_id for o in each.offers)
+        )
+        if not (home := cluster or next(holders, "")):
+            message = f'there is no offer "{offer_id}". It may be used up; "berth offers" shows the ids.'
+            raise NotFoundError(message, "NO_SUCH_OFFER")
+        requests = [ExpireOffersRequest(cluster=home, offer_id=offer_id)]
+    with connect(state_dir) as client:
+        ids = [each for request in requests for each in client._transport.call("ExpireOffers", request).offer_ids]
+    if output == "json":
+        print_json({"offer_ids": ids})
+    else:
+        print(f"expired {len(ids):,} offer{'' if len(ids) == 1 else 's'}")
+
+
+def _hosts(cluster: str, state_dir: Path | None, host: str = "", with_offers: bool = False) -> list["Host"]:
+    from berth_api.v1.hosts_pb2 import ListHostsRequest
+
+    request = ListHostsRequest(cluster=cluster, host=host, with_offers=with_offers)
+    with connect(state_dir) as client:
+        pages = list(client._transport.pages("ListHosts", request))
+    for name in sorted({name for page in pages for name in page.unreachable_clusters}):
+        tell(f'warning: cluster "{name}" is out of contact, so any hosts of it are missing')
+    return [each for page in pages for each in page.hosts]
+
+
+def _cluster_of(host: str, state_dir: Path | None) -> str:
+    homes = sorted({each.cluster for each in _hosts("", state_dir) if host and host in (each.name, each.vm_id)})
+    if len(homes) > 1:
+        message = f'there is a host "{host}" in each of {", ".join(homes)}. Choose one with --cluster.'
+        raise InvalidRequestError(message, "AMBIGUOUS_HOST")
+    if not homes:
+        raise NotFoundError(f'there is no host "{host}". "berth hosts" shows the names.', "NO_SUCH_HOST")
+    return homes[0]
+
+
+def _disable(host: str, seconds: float, cluster: str, output: str, state_dir: Path | None) -> None:
+    from berth_api.v1.hosts_pb2 import DisableHostRequest
+
+    request = DisableHostRequest(cluster=cluster or _cluster_of(host, state_dir), host=host, seconds=seconds)
+    with connect(state_dir) as client:
+        view = _host_view(client._transport.call("DisableHost", request).host)
+    if output == "json":
+        print_json(view)
+    else:
+        print(harmless(f"{view['cluster']}/{view['name']} is {_status(view) if seconds else 'enabled'}"))
+
+
+def _host_view(host: "Host") -> dict[str, Any]:
+    return {
+        "cluster": host.cluster,
+        "name": host.name,
+        "pool": host.pool,
+        "vm_id": host.vm_id or None,
+        "address": host.address,
+        "attributes": dict(sorted(host.attributes.items())),
+        "abilities": list(host.abilities),
+        "total": dict(sorted(host.total.items())),
+        "offered": dict(sorted(host.offered.items())),
+        "connected": host.connected,
+        "run_count": host.run_count,
+        "idle": host.idle,
+        "disabled_until": host.disabled_until.ToDatetime(UTC) if host.HasField("disabled_until") else None,
+    }
+
+
+def _offer_view(host: "Host", offer: "HeldOffer") -> dict[str, Any]:
+    return {
+        "id": offer.id,
+        "cluster": host.cluster,
+        "host": host.name,
+        "offer_time": offer.offer_time.ToDatetime(UTC),
+        "amounts": dict(sorted(offer.resources.amounts.items())),
+        "ports": [[span.first, span.last] for span in offer.resources.ports],
+        "gpu_ids": list(offer.resources.gpu_ids),
+    }
+
+
+def _status(host: dict[str, Any]) -> str:
+    states = [] if host["connected"] else ["out of contact"]
+    if until := host["disabled_until"]:
+        states.append(f"disabled until {until.astimezone():%Y-%m-%d %H:%M:%S}")
+    return ", ".join(states) or ("idle" if host["idle"] else "busy")
+
+
+def _share(resource: str, offered: dict[str, int], total: dict[str, int]) -> str | None:
+    if not total.get(resource):
+        return None
+    return f"{_amount(resource, offered.get(resource, 0))}/{_amount(resource, total[resource])}"
+
+
+def _amount(resource: str, amount: int) -> str:
+    from berth.cli.fleet import _rounded
+
+    return _rounded(resource, amount)

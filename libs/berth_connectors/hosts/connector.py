@@ -1,0 +1,331 @@
+"""The runs of a hosts cluster.
+
+A run is recorded twice: by its host, which starts it at most once and never creates it on a start, and by the agent,
+which alone decides whether it starts. So an inert run can be deleted while its host is silent, and a started one ends
+only on its host's word or an operator's.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from berth_api.v1 import offers_pb2 as pb
+from berth_connectors.durable import open_store
+from berth_connectors.gangs import GANG_PORTS
+from berth_connectors.hosts.admission import check_hello, check_inventory
+from berth_connectors.hosts.link import Link
+from berth_connectors.hosts.records import Records, RunRecord
+from berth_connectors.hosts.roll import Host, Roll, tag_of
+from berth_connectors.hosts.room import write_room
+from berth_connectors.hosts.wire import read_hello, read_status
+from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_core.errors import UnavailableError
+from berth_core.model import Ability, EndReason, Phase, RunStatus
+from berth_runtime.config import HostsCluster
+from berth_runtime.tasks import keep_running
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_GONE = RunStatus(Phase.GONE)
+_PREPARE_SECONDS = 10.0
+_TICK_SECONDS = 0.25
+_MAX_REFUSAL = 2000
+
+
+class HostsConnector(Connector):
+    abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS, Ability.USER_ACCOUNTS})
+
+    def __init__(self, cluster: HostsCluster, state_dir: Path) -> None:
+        self.settings = cluster
+        self.state_dir = state_dir
+        self._records = Records(state_dir / "hosts.db")
+        self._runs: dict[str, RunRecord] = {}  # From when they are prepared until they are forgotten.
+        self._preparing: dict[str, asyncio.Future[str | Refusal]] = {}
+        self._links: dict[str, Link] = {}  # The newest stream under each name, which may owe its inventory.
+
+    async def open(self, events: ClusterEvents) -> None:
+        self._events = events
+        self.store_id = await asyncio.to_thread(open_store, self.state_dir, "hosts", FORMAT_VERSION)
+        stored = await self._records.open()
+        self.roll = Roll(self.settings, self._records, stored, events)
+        for run in stored.runs:
+            self._runs[run.uid] = run
+            if run.status.phase < Phase.ENDED:
+                self.roll.hosts[run.host].hold(run)
+        self.roll.show(self.roll.hosts.values())
+        events.runs_found([FoundRun(run.uid, run.job_id, run.host, run.shape, run.status) for run in stored.runs])
+        self._ticking = asyncio.create_task(keep_running("expiring offers", self._tick))
+
+    async def close(self) -> None:
+        self._ticking.cancel()
+        await asyncio.gather(self._ticking, return_exceptions=True)
+        for link in list(self._links.values()):
+            self.drop(link, "the agent is stopping")
+        await self._records.close()
+
+    async def save(self) -> None:
+        await self._records.save()
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.roll.let_time_pass()
+            await self.save()
+
+    async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
+        # The offers are taken before the first await, in one step with the agent's own check of room.
+        seats = self._seats(launches)
+        orders: dict[str, pb.JoinResponse] = {}
+        answers = [self._reserve(launch, seats, orders) for launch in launches]
+        links = {name: self._links[name] for name in orders}
+        for name, order in orders.items():
+            links[name].send(order)
+        if pending := [answer for answer in answers if not answer.done()]:
+            await asyncio.wait(pending, timeout=_PREPARE_SECONDS)
+        for launch, answer in zip(launches, answers, strict=True):
+            if not answer.done():
+                self.drop(links[launch.node], f"it did not prepare a run within {_PREPARE_SECONDS:g} s")
+        results = [answer.result() for answer in answers]
+        try:
+            await self.save()
+        except UnavailableError:
+            self._delete([self._runs[uid] for uid in results if isinstance(uid, str) and uid in self._runs])
+            raise
+        return results
+
+    def _seats(self, launches: Sequence[Launch]) -> dict[int, tuple[str, int]]:
+        """Return where each gang's rank 0 listens. No two gangs get one port, since hosts may share a machine."""
+        firsts = {launch.gang.gang_id: launch.node for launch in launches if launch.gang and not launch.gang.rank}
+        if not firsts:
+            return {}
+        hosts = self.roll.hosts
+        free = list(set(GANG_PORTS) - {run.gang_port for host in hosts.values() for run in host.live.values()})
+        ports = random.sample(free, min(len(free), len(firsts)))
+        return {
+            gang_id: (hosts[name].record.address, port)
+            for (gang_id, name), port in zip(firsts.items(), ports, strict=False)
+            if name in hosts
+        }
+
+    def _reserve(
+        self, launch: Launch, seats: Mapping[int, tuple[str, int]], orders: dict[str, pb.JoinResponse]
+    ) -> asyncio.Future[str | Refusal]:
+        answer: asyncio.Future[str | Refusal] = asyncio.get_running_loop().create_future()
+        host, template = self.roll.hosts.get(launch.node), launch.template
+        if launch.gang and launch.gang.gang_id not in seats:
+            answer.set_result(Refusal(RefusalKind.BUSY, "there is no host or no free port for rank 0"))
+            return answer
+        if host is None or (room := self.roll.take(host, template.shape)) is None:
+            answer.set_result(Refusal(RefusalKind.CONFLICT, "the host does not offer that much now"))
+            return answer
+        run = RunRecord(f"{launch.key}-{tag_of(host.name)}", launch.job_id, host.name, template.shape)
+        order = orders.setdefault(host.name, pb.JoinResponse()).prepare.add(
+            uid=run.uid,
+            job_id=launch.job_id,
+            job_name=launch.job_name,
+            user=template.user,
+            pod=template.pod,
+            in_container=Ability.CONTAINERS in template.shape.rules.needs,
+            resources=write_room(room),
+            completion_index=launch.completion_index if launch.completion_index >= 0 else None,
+        )
+        if launch.gang:
+            address, run.gang_port = seats[launch.gang.gang_id]
+            seat = pb.GangSeat(rank=launch.gang.rank, size=launch.gang.size, host=address, port=run.gang_port)
+            order.gang.CopyFrom(seat)
+        host.hold(run)
+        self._preparing[run.uid] = answer
+        return answer
+
+    async def start(self, uids: Sequence[str]) -> list[RunStatus]:
+        for run in self._in_phase(uids, Phase.INERT):
+            # On a silent host it stays inert, and expires: the job can then go elsewhere with no operator.
+            if self.roll.hosts[run.host].link:
+                self._set_status(run, RunStatus(Phase.PLACED))
+        return await self._save_and_order(uids)
+
+    async def abort(self, uids: Sequence[str]) -> list[RunStatus]:
+        self._delete(self._in_phase(uids, Phase.INERT))
+        statuses = self._statuses(uids)
+        await self.save()
+        return statuses
+
+    async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
+        self._delete(self._in_phase(uids, Phase.INERT))
+        for run in self._in_phase(uids, Phase.PLACED, Phase.RUNNING):
+            if not run.stopping:
+                run.stopping = True
+                self._records.set_run(run.uid, run)
+        return await self._save_and_order(uids)
+
+    async def forget(self, uids: Sequence[str]) -> None:
+        ended = self._in_phase(uids, Phase.ENDED)
+        for run in ended:
+            del self._runs[run.uid]
+            self._records.set_run(run.uid, None)
+        await self.save()
+        for host, runs in self._by_host(ended):
+            host.send(pb.JoinResponse(forget_uids=[run.uid for run in runs]))
+
+    async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
+        if (host := self.roll.by_tag.get(uid.rpartition("-")[2])) is None:
+            return
+        if host.link is None:
+            if uid not in self._runs:  # Its job may have run again since, and that log must stay within reach.
+                if not offset:
+                    yield f'[berth: the host "{host.name}", which keeps this log, is out of contact]\n'.encode()
+                return
+            raise UnavailableError(f'the host "{host.name}" is out of contact')
+        async for piece in host.link.read_log(uid, offset, follow):
+            yield piece
+
+    async def release(self, name: str) -> None:
+        """End the runs of a silent host on an operator's word. They are stopped if its worker ever returns."""
+        if (host := self.roll.hosts.get(name)) is None or host.link:
+            return
+        given_up = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message="an operator gave up the host")
+        changes = {uid: given_up if run.status.phase > Phase.INERT else _GONE for uid, run in host.live.items()}
+        for uid, status in changes.items():
+            self._set_status(self._runs[uid], status)
+        self.roll.remove(host)
+        self._events.runs_changed(changes)
+        await self.save()
+
+    async def _save_and_order(self, uids: Sequence[str]) -> list[RunStatus]:
+        """Only what was decided before the save began is sure to be durable after it."""
+        statuses, orders = self._statuses(uids), self._orders(self._in_phase(uids, Phase.PLACED, Phase.RUNNING))
+        await self.save()
+        for host, order in orders:
+            host.send(order)
+        return statuses
+
+    def _orders(self, runs: Iterable[RunRecord]) -> list[tuple[Host, pb.JoinResponse]]:
+        """Return what the hosts may yet have to do about these runs."""
+        return [
+            (
+                host,
+                pb.JoinResponse(
+                    start_uids=[run.uid for run in some if run.status.phase is Phase.PLACED and not run.stopping],
+                    stop_uids=[run.uid for run in some if run.stopping],
+                ),
+            )
+            for host, some in self._by_host(runs)
+        ]
+
+    def _in_phase(self, uids: Sequence[str], *phases: Phase) -> list[RunRecord]:
+        return [run for uid in dict.fromkeys(uids) if (run := self._runs.get(uid)) and run.status.phase in phases]
+
+    def _statuses(self, uids: Sequence[str]) -> list[RunStatus]:
+        return [self._runs[uid].status if uid in self._runs else _GONE for uid in uids]
+
+    def _by_host(self, runs: Iterable[RunRecord]) -> list[tuple[Host, list[RunRecord]]]:
+        groups: dict[str, list[RunRecord]] = {}
+        for run in runs:
+            groups.setdefault(run.host, []).append(run)
+        return [(self.roll.hosts[name], some) for name, some in groups.items() if name in self.roll.hosts]
+
+    def _set_status(self, run: RunRecord, status: RunStatus) -> None:
+        run.status = status
+        self._records.set_run(run.uid, None if status.phase is Phase.GONE else run)
+        if status.phase >= Phase.ENDED and (host := self.roll.hosts.get(run.host)):
+            host.release(run)
+        if status.phase is Phase.GONE:
+            del self._runs[run.uid]
+
+    def _delete(self, inert: Sequence[RunRecord]) -> None:
+        for run in inert:
+            self._set_status(run, _GONE)
+        for host, runs in self._by_host(inert):
+            host.send(pb.JoinResponse(stop_uids=[run.uid for run in runs]))
+            self.roll.show([host])
+
+    def greet(self, hello: pb.HostHello) -> Link:
+        """The inventory is taken only after the welcome, so that it cannot be older than anything heard before."""
+        read_hello(hello)
+        check_hello(hello, self.roll.hosts.get(hello.name), self.settings.name, self.store_id)
+        if earlier := self._links.get(hello.name):
+            self.drop(earlier, "it has connected again")
+        link = self._links[hello.name] = Link(hello.name)
+        link.send(pb.JoinResponse(welcome=pb.Welcome(cluster=self.settings.name, cluster_store_id=self.store_id)))
+        return link
+
+    async def take_inventory(self, link: Link, hello: pb.HostHello, inventory: pb.JoinRequest) -> None:
+        if link.closed.is_set():
+            return
+        listed = {run.uid: read_status(run) for run in inventory.runs}
+        check_inventory(listed, self.roll.hosts.get(link.name), self.settings.name)
+        host = self.roll.connect(read_hello(hello), link)
+        log.info('the host "%s" has joined, with %d runs', host.name, len(listed))
+        await self._take_news(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
+        if host.link is link:
+            await self._save_and_order(list(host.live))
+
+    async def take_news(self, link: Link, news: pb.JoinRequest) -> None:
+        if link.closed.is_set():
+            return
+        link.take_logs(news.logs)
+        if news.runs or news.offers or news.failures:
+            statuses: dict[str, RunStatus] = {}
+            for uid, status in [(run.uid, read_status(run)) for run in news.runs]:
+                if uid not in statuses or status.phase > statuses[uid].phase:
+                    statuses[uid] = status
+            await self._take_news(self.roll.hosts[link.name], news, statuses)
+
+    async def _take_news(self, host: Host, news: pb.JoinRequest, statuses: Mapping[str, RunStatus]) -> None:
+        self.roll.add_offers(host, news.offers)
+        for failure in news.failures:
+            kind = RefusalKind.REJECTED if failure.permanent else RefusalKind.CONFLICT
+            self._refuse(host, failure.uid, Refusal(kind, failure.message[:_MAX_REFUSAL]))
+        changes, cleanup = {}, pb.JoinResponse()
+        for uid, status in statuses.items():
+            if (run := host.live.get(uid)) is None:
+                known = self._runs.get(uid)
+                if status.phase < Phase.ENDED:  # Aborted while the host was silent, never recorded, or given up.
+                    cleanup.stop_uids.append(uid)
+                elif status.phase is Phase.ENDED and (known is None or known.status.reason is EndReason.GIVEN_UP):
+                    cleanup.forget_uids.append(uid)
+            elif uid in self._preparing:
+                if status.phase is Phase.INERT:
+                    self._runs[uid] = run
+                    self._records.set_run(uid, run)
+                    self._preparing.pop(uid).set_result(uid)
+            elif status.phase > run.status.phase:
+                changes[uid] = _vanished(run) if status.phase is Phase.GONE else status
+                self._set_status(run, changes[uid])
+        self.roll.show([host])
+        if changes:
+            self._events.runs_changed(changes)  # The host has them durably, and tells them again after any crash.
+        if cleanup.ListFields():
+            await self.save()
+            host.send(cleanup)
+
+    def drop(self, link: Link, reason: str) -> None:
+        link.close(reason)
+        if self._links.get(link.name) is not link:
+            return
+        del self._links[link.name]
+        if (host := self.roll.hosts.get(link.name)) and host.link is link:
+            log.info('the host "%s" is out of contact: %s', host.name, reason)
+            for uid in list(host.live):
+                self._refuse(host, uid, Refusal(RefusalKind.CONFLICT, f"the host is out of contact: {reason}"))
+            self.roll.disconnect(host)
+
+    def _refuse(self, host: Host, uid: str, refusal: Refusal) -> None:
+        if uid in host.live and uid in self._preparing:
+            host.release(host.live[uid])
+            self._preparing.pop(uid).set_result(refusal)
+
+
+def _vanished(run: RunRecord) -> RunStatus:
+    """Return what it means that the run's own host has no record of it."""
+    if run.status.phase is Phase.INERT:
+        return _GONE
+    if run.stopping:
+        return RunStatus(
+            Phase.ENDED, EndReason.CANCELLED, message="it was stopped before it started", ended_at=time.time()
+        )
+    return RunStatus(Phase.ENDED, EndReason.NODE_LOST, message="its host has no record of it", ended_at=time.time())

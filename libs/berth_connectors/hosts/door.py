@@ -1,0 +1,107 @@
+"""Where workers dial in. It has a port and a token of its own, and serves nothing but the offer stream."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import random
+import secrets
+from collections.abc import AsyncIterator
+
+import grpc
+
+from berth_api.v1 import offers_pb2 as pb
+from berth_api.v1.offers_pb2_grpc import add_OfferServiceServicer_to_server
+from berth_connectors.durable import write_atomically
+from berth_connectors.hosts.connector import HostsConnector
+from berth_connectors.hosts.files import ADDRESS_FILE, TOKEN_FILE, read_token
+from berth_core.errors import InputError, UnavailableError
+from berth_runtime.addresses import dialable
+from berth_runtime.channel_options import SERVER_OPTIONS
+from berth_runtime.guard import Context, Guard
+from berth_runtime.identity import Caller, one_token
+from berth_runtime.tasks import until_first_ends
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = list((dict(SERVER_OPTIONS) | {"grpc.max_receive_message_length": 32 * 2**20}).items())
+_PRIVATE_PORTS = range(10_000, 20_000)  # Below those of gangs, of jobs and of outgoing connections.
+
+
+class _OfferServicer:
+    def __init__(self, connector: HostsConnector) -> None:
+        self._connector = connector
+
+    async def Join(self, requests: AsyncIterator[pb.JoinRequest], context: Context) -> None:
+        messages = aiter(requests)
+        first = await anext(messages, None)
+        if first is None or not first.HasField("hello"):
+            raise InputError("the stream must begin with a hello")
+        link = self._connector.greet(first.hello)
+
+        async def listen() -> None:
+            if (inventory := await anext(messages, None)) is not None:
+                await self._connector.take_inventory(link, first.hello, inventory)
+                async for news in messages:
+                    await self._connector.take_news(link, news)
+
+        async def speak() -> None:
+            while True:
+                await context.write(await link.orders.get())
+
+        async def until_dropped() -> None:
+            await link.closed.wait()
+            raise UnavailableError(f"the agent has dropped this connection: {link.close_reason}")
+
+        try:
+            await until_first_ends(listen(), speak(), until_dropped())
+        finally:
+            self._connector.drop(link, "its connection has ended")
+
+
+@contextlib.asynccontextmanager
+async def admitting_workers(connector: HostsConnector, tls: grpc.ServerCredentials | None) -> AsyncIterator[None]:
+    """Serve the workers of an open connector for the length of the block."""
+    draining = asyncio.Event()
+    guard = Guard(one_token(worker_token(connector), Caller("worker")), draining)
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[guard])
+    add_OfferServiceServicer_to_server(_OfferServicer(connector), server)  # type: ignore[arg-type]
+    address = _bind(server, connector, tls)
+    await server.start()
+    write_atomically(connector.state_dir / ADDRESS_FILE, f"{dialable(address)}\n".encode())
+    log.info("workers can join on %s", address)
+    try:
+        yield
+    finally:
+        draining.set()
+        await server.stop(1)
+
+
+def worker_token(connector: HostsConnector) -> str:
+    if named := connector.settings.worker_token_file:
+        return read_token(named)
+    file = connector.state_dir / TOKEN_FILE
+    if not file.exists():
+        draft = file.with_suffix(".new")
+        with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
+            stream.write(secrets.token_urlsafe(32) + "\n")
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(file)
+    return read_token(file)
+
+
+def _bind(server: grpc.aio.Server, connector: HostsConnector, tls: grpc.ServerCredentials | None) -> str:
+    """With no address configured, keep to the loopback port of the last life, which workers may have been told."""
+    if configured := connector.settings.worker_listen:
+        choices = [configured]
+    else:
+        choices = [f"127.0.0.1:{port}" for port in random.sample(_PRIVATE_PORTS, 50)]
+        with contextlib.suppress(OSError, ValueError):
+            last_port = int((connector.state_dir / ADDRESS_FILE).read_text().rpartition(":")[2])
+            choices.insert(0, f"127.0.0.1:{last_port}")
+    for address in choices:
+        with contextlib.suppress(RuntimeError):
+            server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+            return address
+    raise InputError(f"cannot listen for workers on {choices[0]}. Stop what is using it, or change workerListen.")

@@ -1,0 +1,103 @@
+"""The Host service's calls, each of which goes on to an agent."""
+
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, TypeVar
+
+import grpc
+
+from berth_api.v1 import hosts_pb2 as pb
+from berth_api.v1.host_agent_pb2 import ReleaseHostRequest
+from berth_api.v1.host_agent_pb2_grpc import HostAgentServiceStub
+from berth_api.v1.hosts_pb2_grpc import HostServiceStub
+from berth_core.errors import InputError, UnavailableError
+from berth_runtime.failures import CallError, describe
+from berth_runtime.identity import require_admin
+from berth_runtime.server import Context
+from berth_runtime.service import Service
+from berth_submit.fleet import Fleet
+from berth_submit.views import page_size, plain_text
+
+if TYPE_CHECKING:
+    from berth_api.v1.hosts_pb2_grpc import HostServiceAsyncStub
+
+T = TypeVar("T")
+_ANSWER_SECONDS = 4.0
+
+
+class HostServicer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._fleet = Fleet(service)
+
+    async def ListHosts(self, request: pb.ListHostsRequest, context: Context) -> pb.ListHostsResponse:
+        require_admin("list hosts and offers")
+        first, _, after = request.page_token.partition("/")
+        every = [name for name in sorted(self._service.roster.agents) if name >= first]
+        response = pb.ListHostsResponse()
+        for name in [request.cluster] if request.cluster else every:
+            room = page_size(request.page_size) - len(response.hosts)
+            question = pb.ListHostsRequest(
+                host=plain_text(request.host, "the host's name", 256),
+                with_offers=request.with_offers,
+                page_size=room + 1,
+                page_token=after if name == first else "",
+            )
+            try:
+                hosts = (await self._agent(name).ListHosts(question, timeout=_ANSWER_SECONDS)).hosts
+            except grpc.aio.AioRpcError as error:
+                if error.code() is not grpc.StatusCode.UNIMPLEMENTED:
+                    response.unreachable_clusters.append(name)
+                elif request.cluster:
+                    raise _has_no_hosts(name) from None
+                continue
+            response.hosts.extend(hosts[:room])
+            if len(hosts) > room:
+                response.next_page_token = f"{name}/{hosts[room - 1].name if room else ''}"
+                break
+        return response
+
+    async def ExpireOffers(self, request: pb.ExpireOffersRequest, context: Context) -> pb.ExpireOffersResponse:
+        require_admin("expire offers")
+        call = self._agent(request.cluster).ExpireOffers(request, timeout=_ANSWER_SECONDS)
+        return await _relayed(request.cluster, call, "NO_SUCH_HOST" if request.host else "NO_SUCH_OFFER")
+
+    async def DisableHost(self, request: pb.DisableHostRequest, context: Context) -> pb.DisableHostResponse:
+        require_admin("disable hosts")
+        call = self._agent(request.cluster).DisableHost(request, timeout=_ANSWER_SECONDS)
+        return await _relayed(request.cluster, call, "NO_SUCH_HOST")
+
+    def _agent(self, cluster: str) -> "HostServiceAsyncStub":
+        self._fleet.agent(cluster)  # Refuses an unknown name.
+        return HostServiceStub(self._service.channels.to(self._service.roster.agents[cluster]))
+
+
+async def release_host(service: Service, cluster: str, node: str) -> None:
+    """Tell an agent that a node was given up, which lets a new worker take its name.
+
+    The ledger has already placed its jobs again, so a failure is no error: giving it up once more repeats this.
+    """
+    if address := service.roster.agents.get(cluster):
+        stub = HostAgentServiceStub(service.channels.to(address))
+        try:
+            await stub.ReleaseHost(ReleaseHostRequest(cluster=cluster, host=node), timeout=_ANSWER_SECONDS)
+        except grpc.aio.AioRpcError:
+            return
+
+
+async def _relayed(cluster: str, call: Awaitable[T], missing: str) -> T:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        match error.code():
+            case grpc.StatusCode.UNIMPLEMENTED:
+                raise _has_no_hosts(cluster) from None
+            case grpc.StatusCode.NOT_FOUND:
+                raise CallError(grpc.StatusCode.NOT_FOUND, missing, describe(error)) from None
+            case grpc.StatusCode.INVALID_ARGUMENT:
+                raise InputError(describe(error)) from None
+        raise UnavailableError(f'cluster "{cluster}" is out of contact ({describe(error)})') from None
+
+
+def _has_no_hosts(cluster: str) -> CallError:
+    message = f'cluster "{cluster}" does not have the hosts connector. "berth clusters" shows which do.'
+    return CallError(grpc.StatusCode.FAILED_PRECONDITION, "NOT_A_HOSTS_CLUSTER", message)

@@ -1,0 +1,118 @@
+"""One connection to the agent, from the inventory on. Its offers end with it."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from msgspec.structs import replace
+
+from berth_api.v1 import offers_pb2 as pb
+from berth_connectors.hosts.room import Room, read_room, write_room
+from berth_connectors.hosts.wire import write_status
+from berth_connectors.local.ports import free_ports
+from berth_core.model import RunStatus
+from berth_core.port_ranges import MAX_PORT, join_ranges, lowest_ports
+from berth_runtime.tasks import Background, until_first_ends, wait_for_event
+from berth_worker.runs import Runs
+
+_LOOK_AGAIN_SECONDS = 5.0  # At ports that another program had.
+_LOG_PIECES_AT_ONCE = 8
+
+
+class Session:
+    def __init__(self, runs: Runs, total: Room, write: Callable[[pb.JoinRequest], Awaitable[None]]) -> None:
+        self._runs = runs
+        self._total = total
+        self._write = write
+        self._offered = Room()  # What the agent holds, or soon will.
+        self._paused = False
+        self._changes: dict[str, RunStatus] = {}
+        self._failures: list[pb.PrepareFailure] = []
+        self._pieces: list[pb.LogPiece] = []
+        self._news = asyncio.Event()
+        self._logs: dict[int, AsyncIterator[bytes]] = {}
+        self._reading: dict[int, asyncio.Task[None]] = {}
+        self._readers = Background()
+
+    async def run(self, orders: AsyncIterator[pb.JoinResponse]) -> None:
+        self._changes = dict(self._runs.statuses)
+        self._runs.listener = self._note
+        try:
+            await self._write(self._gather())  # The inventory goes even if it is empty.
+            await until_first_ends(self._obey(orders), self._report())
+        finally:
+            self._runs.listener = None
+            await self._readers.finish(0)
+
+    def _note(self, uid: str, status: RunStatus) -> None:
+        self._changes[uid] = status
+        self._news.set()
+
+    async def _report(self) -> None:
+        while True:
+            await wait_for_event(self._news, _LOOK_AGAIN_SECONDS)
+            while (news := self._gather()).ListFields():
+                await self._write(news)
+
+    def _gather(self) -> pb.JoinRequest:
+        news = pb.JoinRequest(
+            runs=[write_status(uid, status) for uid, status in self._changes.items()],
+            failures=self._failures,
+            logs=self._pieces[:_LOG_PIECES_AT_ONCE],
+        )
+        self._changes, self._failures, self._pieces = {}, [], self._pieces[_LOG_PIECES_AT_ONCE:]
+        if not self._paused and (free := self._free()):
+            self._offered += free
+            news.offers.add(id=secrets.token_hex(8), resources=write_room(free))
+        return news
+
+    def _free(self) -> Room:
+        free = self._total - self._runs.used() - self._offered
+        ports = lowest_ports(free.ports, MAX_PORT)
+        return replace(free, ports=join_ranges((port, port) for port in free_ports(ports, len(ports), ())))
+
+    async def _obey(self, orders: AsyncIterator[pb.JoinResponse]) -> None:
+        async for order in orders:
+            doing = asyncio.create_task(self._carry_out(order))
+            try:
+                await asyncio.shield(doing)
+            finally:
+                await asyncio.wait([doing])  # The next inventory must show all that an order has done.
+
+    async def _carry_out(self, order: pb.JoinResponse) -> None:
+        if order.HasField("offers_paused"):
+            self._paused = order.offers_paused
+        for resources in [each.resources for each in order.rejected_offers] + [
+            each.resources for each in order.prepare
+        ]:
+            self._offered -= read_room(resources)
+        if order.prepare:
+            failures = await self._runs.prepare(order.prepare)
+            self._failures += failures
+        if order.start_uids:
+            await self._runs.start(order.start_uids)
+        if order.stop_uids:
+            await self._runs.stop(order.stop_uids)
+        if order.forget_uids:
+            await self._runs.forget(order.forget_uids)
+        for read in order.read_logs:
+            self._read_log(read)
+        self._news.set()
+
+    def _read_log(self, read: pb.ReadLog) -> None:
+        if read.close:
+            self._logs.pop(read.read_id, None)
+            if task := self._reading.pop(read.read_id, None):
+                task.cancel()
+            return
+        if read.read_id not in self._logs:
+            self._logs[read.read_id] = self._runs.runner.read_log(read.uid, read.offset, read.follow)
+        self._reading[read.read_id] = self._readers.start(self._send_piece(read.read_id, self._logs[read.read_id]))
+
+    async def _send_piece(self, read_id: int, pieces: AsyncIterator[bytes]) -> None:
+        try:
+            data = await anext(pieces, b"")
+        except OSError as error:
+            data = f"\n[berth: the host cannot read this log: {error.strerror}]\n".encode()
+        self._pieces.append(pb.LogPiece(read_id=read_id, data=data))
+        self._news.set()
