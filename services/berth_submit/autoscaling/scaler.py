@@ -86,6 +86,7 @@ class Scaler:
         now = time.time()
         histories = {name: history for name, group in groups.items() if (history := group.history)}
         waiting = self._waiting(rules, histories, parked, now)
+        # A host that two rules match by different attributes has been listed twice.
         hosts = list({(host.name, *sorted(host.attributes.items())): host for host in hosts}.values())
         verdicts, after = await asyncio.to_thread(evaluate, rules, hosts, waiting, histories, now, self._filters)
         reports = {each.group: _report(groups[each.group].report, each, now) for each in (*advice, *verdicts)}
