@@ -33,7 +33,9 @@ def run(folder, *, seed, faults, jobs, ledger, patience):
     with Postgres(folder / "logs") if ledger == "postgresql" else nullcontext() as postgres:
         rate = jobs / (faults * SECONDS_APART)
         nodes = min(max(math.ceil(rate / _JOBS_PER_SECOND_PER_NODE / 3), 2), 50)
-        recorded = asyncio.run(_record(Fleet(folder, postgres, nodes=nodes), seed, faults, jobs, patience))
+        recorded = asyncio.run(
+            _record(Fleet(folder, postgres, nodes=nodes, workers=True), seed, faults, jobs, patience)
+        )
     (folder / "history.json").write_text(json.dumps({"seed": seed, "ledger": ledger} | recorded))
     return recorded
 
@@ -81,6 +83,8 @@ def _summarise(recorded):
         "runs in the ledger": Counter(run["reason"] for job in jobs for run in job["runs"]),
         "starts in the journals": starts,
         "sharing the fleet": sharing_rules.tally(Facts(recorded)),
+        "faults that hit a worker": Counter(f["kind"] for f in recorded["faults"] if "worker" in f["target"]),
+        "real runs on workers": Counter(e["reason"] for e in recorded["journals"]["hosts"] if e["event"] == "end"),
         "failed calls": recorded["errors"],
     }.items():
         print(title, *(f"  {name:<30}{count:>7}" for name, count in sorted(counts.items())), sep="\n")

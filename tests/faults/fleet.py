@@ -10,6 +10,7 @@ import time
 from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
+from tests.faults import host_work
 from tests.faults.relay import Relay
 from tests.support.mesh import BERTH
 from tests.support.traps import Traps
@@ -48,7 +49,7 @@ class Member:
 class Fleet:
     """`postgres` is a running server, or None for SQLite. `sabotage` names a patch in sitecustomize.py."""
 
-    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, sabotage=""):
+    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, workers=False, sabotage=""):
         self.folder = folder
         self.postgres = postgres
         self.state_dir = folder / "state"
@@ -56,6 +57,8 @@ class Fleet:
         self.clusters = [f"cluster-{number}" for number in range(clusters)]
         self.members = []
         self.troubles = []
+        self.workers = workers
+        self.host_journal = folder / "hosts.jsonl"
         self._copies = copies
         self._nodes = nodes
         self.node_count = nodes * clusters
@@ -67,9 +70,17 @@ class Fleet:
         async with AsyncExitStack() as stack:
             (self.folder / "logs").mkdir(exist_ok=True)
             names = [(f"{service}-{copy}", service) for service in SCHEDULER for copy in range(self._copies)]
-            for name, service in names + [(cluster, "agent") for cluster in self.clusters]:
+            clusters = [*self.clusters, host_work.CLUSTER] if self.workers else self.clusters
+            for name, service in names + [(cluster, "agent") for cluster in clusters]:
                 port = stack.enter_context(_keep_a_port()).getsockname()[1]
                 self.members.append(Member(name, service, port, await stack.enter_async_context(Relay(name, port))))
+            if self.workers:  # They dial out, so a worker's relay leads to its agent.
+                self.host_journal.touch()
+                port = stack.enter_context(_keep_a_port()).getsockname()[1]
+                for name in host_work.WORKERS:
+                    self.members.append(
+                        Member(name, "worker", port, await stack.enter_async_context(Relay(name, port)))
+                    )
             await self._configure(stack)
             keepers = [asyncio.create_task(self._keep_running(member)) for member in self.members]
             stack.push_async_callback(_cancel, keepers)
@@ -108,6 +119,11 @@ class Fleet:
             "reservationSeconds": 2,
             "pools": [{"name": "default", "keepRoomAfterSeconds": 1, "preemption": {"intervalSeconds": 0.5}}],
         }
+        if self.workers:
+            listen = f"127.0.0.1:{self.copies_of('worker')[0].port}"
+            hosts = {"name": host_work.CLUSTER, "connector": "hosts", "pool": host_work.POOL, "workerListen": listen}
+            config["clusters"].append(hosts | {"leaseOfferExpirySecs": 5})
+            config["pools"].append({"name": host_work.POOL})
         if self.postgres:
             self.ledger_url = await asyncio.to_thread(self.postgres.new_database)
         url = urlsplit(self.ledger_url) if self.postgres else None
@@ -121,18 +137,35 @@ class Fleet:
                 own["ledger"] = url._replace(netloc=user + at + relay.address).geturl()
             (self.folder / f"{member.name}.yaml").write_text(json.dumps(config | own))
 
-    async def _keep_running(self, member):
+    def _command(self, member):
+        if member.service == "worker":
+            command = [*BERTH, "worker", "--agent", member.front.address, "--token-file", self._worker_token]
+            command += ["--name", member.name, "--worker-dir", self.folder / member.name, "--no-isolation"]
+            return [*command, "--capacity", f"cpu={host_work.CAPACITY['cpu']}m"]
         command = [*BERTH, "serve", member.service, "--config", self.folder / f"{member.name}.yaml"]
         command += ["--listen", f"127.0.0.1:{member.port}"]
-        command += ["--cluster", member.name] if member.service == "agent" else []
+        return command + (["--cluster", member.name] if member.service == "agent" else [])
+
+    @property
+    def _worker_token(self):
+        return self.state_dir / "clusters" / host_work.CLUSTER / "worker-token"
+
+    async def _keep_running(self, member):
+        command, is_worker = self._command(member), member.service == "worker"
+        env = self._env | {"LOGNAME": member.name, "BERTH_CONTAINER_ENGINE": "none"}
+        if is_worker:
+            await until(self._worker_token.exists, 120)
         while True:
             member.listening = member.draining = False
+            old_links = set(member.front.links)
             with open(self.folder / "logs" / f"{member.name}.log", "a") as log:
-                process = subprocess.Popen(command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             member.process = process
             try:
                 while process.poll() is None:
-                    member.listening = member.listening or _accepts(member.port)
+                    member.listening = member.listening or (
+                        bool(member.front.links - old_links) if is_worker else _accepts(member.port)
+                    )
                     await asyncio.sleep(0.05)
             finally:
                 process.kill()

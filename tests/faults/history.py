@@ -6,7 +6,7 @@ import json
 import time
 
 from berth_api.v1 import job_pb2, submit_pb2
-from tests.faults import books
+from tests.faults import books, host_work
 from tests.faults.traffic import UNFINISHED, state_of
 
 _READ_SECONDS = 30
@@ -29,6 +29,11 @@ async def wait_for_quiet(fleet, traffic, seconds):
 
 
 async def gather(fleet, traffic, faults=(), readings=()):
+    journals = {cluster: journal(fleet, cluster) for cluster in fleet.clusters}
+    nodes = {cluster: _nodes(fleet.node_file(cluster)) for cluster in fleet.clusters}
+    if fleet.workers:
+        journals[host_work.CLUSTER] = list(map(json.loads, fleet.host_journal.read_text().splitlines()))
+        nodes[host_work.CLUSTER] = dict.fromkeys(host_work.WORKERS, host_work.CAPACITY)
     return {
         "faults": list(faults),
         "submits": traffic.submits,
@@ -37,8 +42,8 @@ async def gather(fleet, traffic, faults=(), readings=()):
         "errors": dict(traffic.errors),
         "jobs": await _jobs(traffic, groups=False) + await _jobs(traffic, groups=True),
         "clusters": await _clusters(traffic),
-        "journals": {cluster: journal(fleet, cluster) for cluster in fleet.clusters},
-        "nodes": {cluster: _nodes(fleet.node_file(cluster)) for cluster in fleet.clusters},
+        "journals": journals,
+        "nodes": nodes,
         "quotas": traffic.quotas,
         "books": [*readings, await books.read(fleet)],
         "failures": await books.failures(fleet),

@@ -17,8 +17,8 @@ STEPS = [
     for side in ("before", "after")
 ]
 # How many of each are in a deck. Starting a process costs over a second of CPU, so those kinds are the rarer.
-_CHEAP = {"reset": 10, "black-hole": 8, "delay": 8, "drop-replies": 9, "pause": 8, "stall": 4}
-_COSTLY = {"kill": 3, "drain": 2, "database-restart": 1} | {f"crash-{step}": 1 for step in STEPS}
+_CHEAP = {"reset": 10, "black-hole": 8, "delay": 8, "drop-replies": 9, "pause": 8, "stall": 4, "cut-worker": 3}
+_COSTLY = {"kill": 3, "kill-worker": 2, "drain": 2, "database-restart": 1} | {f"crash-{step}": 1 for step in STEPS}
 SECONDS_APART = 0.65
 _AT_ONCE = 5
 _LONG_SECONDS = 6.5  # Outlasts a lease.
@@ -74,10 +74,15 @@ class Nemesis:
             target = await self._stall(dice.choice(STEPS), seconds)
         elif kind == "database-restart":
             target = await self._restart_database(dice)
+        elif kind == "kill-worker":
+            target = await self._signal("kill", dice, seconds, self._fleet.copies_of("worker"))
+        elif kind == "cut-worker":
+            how = dice.choice(["reset", "black-hole", "drop-replies"])
+            target = await self._impair(how, dice, seconds, self._fleet.copies_of("worker"))
         elif kind in ("pause", "kill", "drain"):
-            target = await self._signal(kind, dice, seconds)
+            target = await self._signal(kind, dice, seconds, self._fleet.members)
         else:
-            target = await self._impair(kind, dice, seconds)
+            target = await self._impair(kind, dice, seconds, self._fleet.members)
         if target:
             self.faults.append({"kind": kind, "target": target, "began": began, "healed": time.time()})
         else:
@@ -91,9 +96,9 @@ class Nemesis:
         finally:
             self._busy.difference_update(things)
 
-    async def _impair(self, kind, dice, seconds):
+    async def _impair(self, kind, dice, seconds, among):
         choices = []
-        for member in self._fleet.members:
+        for member in among:
             choices.append([member.front])
             if member.to_database:
                 choices += [[member.to_database], [member.front, member.to_database]]
@@ -112,8 +117,8 @@ class Nemesis:
                 await asyncio.sleep(seconds)
         return sum(relay.harmed for relay in relays) > before and " and ".join(relay.name for relay in relays)
 
-    async def _signal(self, kind, dice, seconds):
-        members = [member for member in self._fleet.members if member.serving and member not in self._busy]
+    async def _signal(self, kind, dice, seconds, among):
+        members = [member for member in among if member.serving and member not in self._busy]
         if not members:
             return None
         member = dice.choice(members)

@@ -13,6 +13,11 @@ def _charge(requests):
     return {"count": 1} | {resource: amount for resource, amount in requests.items() if resource != "pods"}
 
 
+def _charged_for(request):
+    """Only the default pool has quotas."""
+    return [] if request.get("pool") else [request["user"], POOL]
+
+
 def _name(owner):
     return owner or "the pool"
 
@@ -25,7 +30,7 @@ def _quota_loads(facts):
     used = defaultdict(Counter)
     for _, starts, run in sorted(changes, key=lambda change: change[:2]):
         request = facts.request_by_id(run.job)
-        for owner in [request["user"], POOL] if request else [POOL]:
+        for owner in _charged_for(request) if request else [POOL]:
             if starts:
                 used[owner].update(_charge(run.requests))
                 fallback = {} if owner == POOL else quotas.get("default", {})
@@ -89,7 +94,7 @@ def _usage_drifted(facts):
     for number, books in enumerate(facts.history["books"], 1):
         due = defaultdict(Counter)
         for request in filter(None, map(facts.request_by_id, books["open_runs"])):
-            for owner in (request["user"], POOL):
+            for owner in _charged_for(request):
                 due[owner].update(_charge(request["requests"]))
         for owner in due.keys() | books["usage"].keys():
             if (kept := Counter(books["usage"].get(owner, {}))) != due[owner]:
@@ -112,7 +117,7 @@ def _held_back(facts):
         while arrivals and arrivals[-1][0] <= run.start:
             _, job_id = arrivals.pop()
             request = facts.request_by_id(job_id)
-            for each in (request["user"], POOL):
+            for each in _charged_for(request):
                 waiting[each][tuple(_charge(request["requests"]).items())].append(job_id)
         for size, jobs in waiting[owner].items():
             if any(used[resource] + amount > quota.get(resource, math.inf) for resource, amount in size):

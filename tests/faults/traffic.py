@@ -11,7 +11,7 @@ import grpc
 from berth_api.v1 import job_pb2, sharing_pb2, submit_pb2
 from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
-from tests.faults import workload
+from tests.faults import host_work, workload
 from tests.faults.facts import FINAL
 from tests.faults.workload import HOARDER, SQUATTER
 
@@ -119,6 +119,7 @@ class Traffic:
             settled = asyncio.Event()
             clients.create_task(self._squat(settled, seconds_left))
             clients.create_task(self._hoard(seconds_left))
+            clients.create_task(self._keep_workers_busy(seconds_left))
             await settled.wait()
             number = 0
             while (left := seconds_left()) or self.sent < jobs:
@@ -147,6 +148,25 @@ class Traffic:
                 await self.read_until_final(doomed)
         except NoAnswerError as error:
             self._fleet.troubles.append(f"request {request_id}: {error}")
+
+    async def _keep_workers_busy(self, seconds_left):
+        plan = random.Random(f"{self._seed}/hosts")
+
+        async def client(name):
+            for wave in itertools.count():
+                orders, doomed = host_work.draw_request(plan, f"{name}{wave}", self._fleet.host_journal)
+                ids = await self.submit(f"{name}{wave}", orders, user=host_work.USER)
+                if doomed:
+                    await asyncio.sleep(plan.choice([0.05, 1.5]))
+                    await self.cancel([ids[position] for position in doomed])
+                await self.read_until_final(ids)
+                if seconds_left() < _LAST_WAVE_SECONDS:
+                    return
+
+        try:
+            await asyncio.gather(client("v"), client("w"))
+        except NoAnswerError as error:
+            self._fleet.troubles.append(f"the workers' client: {error}")
 
     async def _hoard(self, seconds_left):
         """Keep one user at its quota, with more jobs waiting."""

@@ -1,0 +1,49 @@
+"""The real jobs that a chaos run gives its workers. Each run writes its own start and end into a journal."""
+
+from berth_api.v1 import job_pb2
+from tests.faults.workload import Order
+
+CLUSTER = POOL = "hosts"
+USER = "ops"
+WORKERS = ("worker-0", "worker-1")
+CAPACITY = {"cpu": 3000}
+_ENDLESS_SECONDS = 900  # So that a run which is broken off leaves nothing behind for good.
+
+# LOGNAME is the worker's name. Only builtins write, since a stop signals every process of the job.
+_SCRIPT = r"""
+note() {
+  printf '{"event":"%s","reason":"%s","uid":"%s","job":%s,"node":"%s","requests":{"cpu":1000},"time":%s}\n' \
+    "$1" "$2" "$BERTH_RUN_ID" "$BERTH_JOB_ID" "$LOGNAME" "${EPOCHREALTIME/,/.}" >> "$JOURNAL"
+}
+trap 'note end cancelled; exit 143' TERM
+note start
+sleep "$1" & wait $! || { note end cancelled; exit 143; }
+if [ "$2" = 0 ]; then note end completed; else note end failed; fi
+exit "$2"
+"""
+
+
+def draw_request(plan, request_id, journal):
+    """Return some orders, and the positions of those to cancel.
+
+    Only endless jobs are cancelled: one that ends as it is stopped could not know which of the two it was.
+    """
+    orders, doomed = [], []
+    for position in range(4):
+        seconds, exit_code, retries = plan.choice([0.05, 0.5, 2]), 0, 0
+        if (kind := plan.random()) < 0.2:
+            seconds = _ENDLESS_SECONDS
+            doomed.append(position)
+        elif kind < 0.35:
+            exit_code, retries = 1, plan.choice([0, 1])
+        template = job_pb2.JobTemplate(
+            command=["bash", "-c", _SCRIPT, "work", str(seconds), str(exit_code)],
+            env={"JOURNAL": str(journal)},
+            requests={"cpu": "1"},
+            retries=retries,
+            pool=POOL,
+        )
+        name = f"{request_id}-j{position}"
+        entry = {"name": name, "requests": {"cpu": 1000}, "retries": retries, "members": 0, "gang": False, "pool": POOL}
+        orders.append(Order(entry, job_pb2.JobSpec(name=name, template=template)))
+    return orders, doomed
