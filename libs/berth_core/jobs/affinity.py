@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import get_args
 
-import msgspec
-
 from berth_core.errors import InputError
 from berth_core.jobs import known_fields as known
 from berth_core.jobs.fields import FieldError, Fields, choice, entries, integer, mapping, text, texts
@@ -54,7 +52,7 @@ def narrowed_to(affinity: Fields | None, choices: Sequence[NodeTerm]) -> Fields:
     terms = [
         term
         | {
-            key: [*(term.get(key) or ()), *msgspec.json.decode(msgspec.json.encode(more))]
+            key: [*(term.get(key) or ()), *map(_written, more)]
             for key, more in (("matchExpressions", choice.labels), ("matchFields", choice.names))
             if more
         }
@@ -118,3 +116,8 @@ def _read_field(field: Fields, path: str, review: Review) -> Requirement:
     if len(values) != 1:
         raise FieldError(f"{path}.values", "matchFields takes exactly one value; write a term for each node")
     return Requirement(_NAME_FIELD, operator, tuple(values))
+
+
+def _written(requirement: Requirement) -> Fields:
+    values = {"values": list(requirement.values)} if requirement.values else {}
+    return {"key": requirement.key, "operator": requirement.operator, **values}
