@@ -72,7 +72,8 @@ class Machines:
             elif grown:  # A rule between jobs, such as one for each zone, that no further host would satisfy.
                 break
             else:
-                more = 1 if one_by_one else -(-left // self._slots_when_empty(shape))
+                # Each growth lays the cache out anew. Spare hosts stay empty, unless a job spreads over all there are.
+                more = max(len(nodes) // 16, 1 if one_by_one else -(-left // self._slots_when_empty(shape)))
                 cache.set_nodes([self._host(index) for index in range(len(nodes), len(nodes) + more)])
             grown = not found
         return rows

@@ -7,7 +7,7 @@ import pytest
 
 from berth_core.autoscaling import evaluate
 from berth_core.errors import InputError
-from berth_core.model import HostPort, Node, PodTerm, Rules, Taint, Toleration
+from berth_core.model import HostConstraint, HostPort, Node, PodTerm, Rules, Taint, Toleration
 from berth_core.scale_rules import History, Host, ScaleRule, advise
 from berth_core.selectors import parse_selector
 from berth_core.shortfall import Waiting
@@ -121,6 +121,8 @@ def test_packing_obeys_rules_between_jobs():
     assert Rounds(sized()).at(0, jobs(5, cpu=1, host_ports=(HostPort(80),))) == {"a": 5}
     assert Rounds(sized()).at(0, jobs(5, cpu=1, **apart(HOSTNAME))) == {"a": 5}
     assert Rounds(sized(labels={"zone": "x"})).at(0, jobs(5, cpu=1, **apart("zone"))) == {"a": 1}
+    exclusive = jobs(2, cpu=1, host_constraints=(HostConstraint("ExclusiveHost"),))
+    assert Rounds(sized()).at(0, [*exclusive, *jobs(3, 2)]) == {"a": 3}
 
 
 def test_a_gang_counts_with_all_its_members():
