@@ -18,7 +18,7 @@ from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Records, RunRecord
-from berth_connectors.hosts.roll import Host, Roll, tag_of
+from berth_connectors.hosts.roll import TAG_LENGTH, Host, Roll, tag_of
 from berth_connectors.hosts.room import write_room
 from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
@@ -172,16 +172,16 @@ class HostsConnector(Connector):
             host.send(pb.JoinResponse(forget_uids=[run.uid for run in runs]))
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
-        if (host := self.roll.by_tag.get(uid.rpartition("-")[2])) is None:
-            return
-        if host.link is None:
-            if uid not in self._runs:  # Its job may have run again since, and that log must stay within reach.
-                if not offset:
-                    yield f'[berth: the host "{host.name}", which keeps this log, is out of contact]\n'.encode()
-                return
+        tag = uid.rpartition("-")[2]
+        host = self.roll.by_tag.get(tag)
+        if host and host.link:
+            async for piece in host.link.read_log(uid, offset, follow):
+                yield piece
+        elif host and uid in host.live:
             raise UnavailableError(f'the host "{host.name}" is out of contact')
-        async for piece in host.link.read_log(uid, offset, follow):
-            yield piece
+        elif len(tag) == TAG_LENGTH and not offset:  # No error, which would hide the logs of the job's later runs.
+            where = f'"{host.name}", which is out of contact' if host else "a host that has left the cluster"
+            yield f"[berth: this run's log is on {where}]\n".encode()
 
     async def release(self, name: str) -> None:
         """End the runs of a silent host on an operator's word. They are stopped if its worker ever returns."""

@@ -17,6 +17,7 @@ from berth_core.offers import PORTS, Offer, OfferBook
 from berth_core.port_ranges import join_ranges
 from berth_runtime.config import HostsCluster
 
+TAG_LENGTH = 12
 _MAX_OFFER_ID = 128
 _MOST_OFFERS_APART = 64  # Each run that ends leaves one, and every reservation goes through them all.
 
@@ -49,7 +50,7 @@ class Host:
 
 def tag_of(name: str) -> str:
     """Ends the UID of each of a host's runs, which leads to the log when the run has long been forgotten."""
-    return hashlib.sha256(name.encode()).hexdigest()[:12]
+    return hashlib.sha256(name.encode()).hexdigest()[:TAG_LENGTH]
 
 
 def room_of(offer: Offer) -> Room:

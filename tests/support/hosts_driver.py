@@ -1,0 +1,84 @@
+"""Puts the hosts connector through the contract, with a worker on the same event loop and a real stream between."""
+
+import asyncio
+import contextlib
+import random
+
+from berth_connectors.factory import make_connector
+from berth_connectors.hosts.door import admitting_workers
+from berth_runtime.config import HostsCluster
+from berth_runtime.config_runner import RunnerSettings
+from berth_worker.main import work
+from berth_worker.settings import Contact, WorkerSettings
+from tests.support.connector_contract import until
+from tests.support.connector_drivers import LocalDriver
+
+
+class HostsDriver(LocalDriver):
+    """A restart is one of both the agent and the worker."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.capacity = {}
+        self.workers = []
+        first = random.randrange(5_000, 9_980)  # Below those of meshes, and apart from other tests'.
+        self._ports = range(first, first + 20)
+        self._door = contextlib.AsyncExitStack()
+
+    def make_connector(self):
+        return make_connector(HostsCluster(name="metal", connector="hosts", **self.settings), self.state_dir)
+
+    @property
+    def address(self):
+        return (self.state_dir / "worker-address").read_text().strip()
+
+    async def open(self):
+        await self.open_agent()
+        self.start_worker()
+        await self.connected()
+
+    async def open_agent(self):
+        await super().open()
+        await self._door.enter_async_context(admitting_workers(self.connector, None))
+
+    async def close(self):
+        await self.stop_workers()
+        await self._door.aclose()
+        await super().close()
+
+    def start_worker(self, folder="worker", name="one", address=None):
+        contact = Contact(
+            address=address or self.address,
+            address_file=None,
+            token_file=self.state_dir / "worker-token",
+            ca_file=None,
+            allow_unencrypted=False,
+        )
+        settings = WorkerSettings(
+            contact=contact,
+            name=name,
+            folder=self.folder / folder,
+            runner=RunnerSettings(),
+            secrets=(),
+            vm_id="",
+            address="",
+            attributes={},
+            capacity=self.capacity,
+            ports=self._ports,
+        )
+        self.workers.append(asyncio.create_task(work(settings)))
+        return self.workers[-1]
+
+    async def stop_workers(self):
+        for worker in self.workers:
+            worker.cancel()
+        await asyncio.gather(*self.workers, return_exceptions=True)
+        self.workers = []
+
+    async def connected(self, name="one"):
+        await until(
+            lambda: name in self.connector.roll.book.hosts or (self.workers[-1].done() and self.workers[-1].result())
+        )
+
+    async def silent(self, name="one"):
+        await until(lambda: self.nodes[name].trouble == "are out of contact")
