@@ -59,7 +59,11 @@ class Folder:
 
 @contextlib.contextmanager
 def own_folder(path: Path, name: str) -> Iterator[Folder]:
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (path / "worker.lock").touch()
+    except OSError as error:
+        raise InputError(f"cannot use the folder {path}: {error.strerror}. Choose another with --worker-dir.") from None
     with open(path / "worker.lock", "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

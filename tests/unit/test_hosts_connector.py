@@ -127,6 +127,22 @@ async def test_a_start_that_is_lost_on_the_way_is_made_up_for(driver, stopped):
 
 
 @with_open_driver
+async def test_a_reservation_on_a_host_that_is_cut_off_is_refused_and_never_starts(driver, monkeypatch):
+    await silence(driver)
+    async with Relay("worker", int(driver.address.rpartition(":")[2])) as relay:
+        driver.start_worker(address=relay.address)
+        await driver.connected()
+        whole = offered(driver)["cpu"]
+        with monkeypatch.context() as patch, relay.impaired("black-hole"):
+            patch.setattr("berth_connectors.hosts.connector._PREPARE_SECONDS", 0.1)
+            assert (await driver.create(driver.pod(0))).kind is RefusalKind.CONFLICT
+            assert driver.nodes["one"].trouble == "are out of contact"
+        await until(lambda: offered(driver).get("cpu") == whole)  # The order came late, and was undone.
+        assert not any((driver.folder / "worker/runs").iterdir())
+        assert not (driver.folder / "starts").exists()
+
+
+@with_open_driver
 async def test_a_second_worker_cannot_take_a_name(driver):
     uid = await running(driver)
     with pytest.raises(InputError, match='another worker is connected as "one"'):

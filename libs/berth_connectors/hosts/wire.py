@@ -58,7 +58,7 @@ def write_status(uid: str, status: RunStatus) -> pb.HostRun:
 
 def read_status(run: pb.HostRun) -> RunStatus:
     ended = run.state == pb.HOST_RUN_STATE_ENDED
-    if not Phase.INERT <= run.state <= Phase.GONE or (ended and run.end_reason not in _HOST_REASONS):
+    if not Phase.INERT <= run.state <= Phase.GONE or (ended and int(run.end_reason) not in _HOST_REASONS):
         raise InputError(f"run {describe(run.uid)} needs a state and, once it has ended, a reason that a host may give")
     if not all(math.isfinite(time) and 0 <= time < _MAX_TIME for time in (run.start_time, run.end_time)):
         raise InputError(f"run {describe(run.uid)} has a time that is no date; give seconds since 1970, or 0")
