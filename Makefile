@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 TOOLS := .tools/bin
+# Tests start thousands of processes, and without cached bytecode each would compile Berth again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup tools test lint lint-protos stubs demo bench chaos
 
