@@ -14,6 +14,7 @@ from berth.cli import (
     ledger,
     limits,
     mesh,
+    moves,
     pools,
     replay,
     run,
@@ -62,5 +63,5 @@ app.command()(jobs.why)
 app.command()(changes.cancel)
 app.command()(changes.retry)
 app.command()(replay.replay)
-for commands in (admin, hosts, autoscale, pools, limits, tokens, certs, ledger):
+for commands in (admin, hosts, autoscale, pools, limits, moves, tokens, certs, ledger):
     commands.register(app)
