@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from berth_connectors.workloads import Workloads
 from berth_core.model import Ability, Node, NodeTerm, RunStatus, Shape
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
@@ -120,6 +121,8 @@ class Connector(ABC):
     abilities: frozenset[Ability]
     # Names the place where the runs are kept, and is the same in every life that sees the same runs. Set by `open`.
     store_id: str
+    # Only where the cluster has pods and budgets of its own. Set by `open`.
+    workloads: Workloads | None = None
 
     @abstractmethod
     async def open(self, events: ClusterEvents) -> None:
