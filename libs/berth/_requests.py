@@ -120,6 +120,7 @@ def _job(job: JobSpec) -> job_pb2.JobSpec:
         pool=job.pool,
         priority=job.priority,
         retries=job.retries,
+        movable=job.movable,
         time_limit_seconds=job.time_limit_seconds,
     )
     return job_pb2.JobSpec(name=job.name, template=template, group=_group(job.group) if job.group else None)

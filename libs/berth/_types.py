@@ -95,6 +95,7 @@ class JobSpec:
     pool: str = ""
     priority: int | None = None
     retries: int = 0
+    movable: bool = False
     time_limit_seconds: int = 0
     group: GroupSpec | None = None
 

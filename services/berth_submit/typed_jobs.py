@@ -20,6 +20,7 @@ _SETTINGS = {
     "plan": settings.PLAN,
     "priority": settings.PRIORITY,
     "retries": settings.RETRIES,
+    "movable": settings.MOVABLE,
 }
 # The caller wrote no Pod, so errors name the typed field. The first prefix that matches wins.
 _TYPED_PATHS = {
@@ -106,9 +107,10 @@ def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:
     for field, annotation in _SETTINGS.items():
         value = getattr(template, field)
         if value or (field == "priority" and template.HasField("priority")):
-            if annotations.get(annotation, str(value)) != str(value):
+            written = "true" if value is True else str(value)
+            if annotations.get(annotation, written) != written:
                 raise FieldError(field, f"the annotation {annotation} says otherwise; remove one of the two")
-            annotations[annotation] = str(value)
+            annotations[annotation] = written
     return annotations
 
 

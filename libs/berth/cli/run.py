@@ -29,6 +29,7 @@ def run(
     workdir: Annotated[str, typer.Option(metavar="DIR", help="The folder to start in. Default: this one.")] = "",
     label: Annotated[list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Add a label.")] = None,
     retries: Annotated[int, typer.Option(min=0, metavar="N", help="How often to try again after a failure.")] = 0,
+    movable: Annotated[bool, typer.Option("--movable", help="Let a plan restart it on another node.")] = False,
     time_limit: Annotated[
         float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop a run after this long.")
     ] = None,
@@ -82,6 +83,7 @@ def run(
         pool=pool,
         priority=priority,
         retries=retries,
+        movable=movable,
         time_limit_seconds=math.ceil(time_limit or 0),
         group=GroupSpec(size, parallelism=parallelism or 0, gang=bool(gang), topology_key=gang_topology)
         if size

@@ -329,6 +329,7 @@ class JobTemplate(_message.Message):
     RETRIES_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
+    MOVABLE_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """A container image. Empty runs the command as a plain process."""
     working_dir: _builtins.str
@@ -347,6 +348,8 @@ class JobTemplate(_message.Message):
     """Seconds after which a run is stopped and counts as failed. Default: 0, no limit."""
     plan: _builtins.str
     """A plan of the configuration, which gives the least requests and a cluster selector. Default: none."""
+    movable: _builtins.bool
+    """Lets a plan of moves stop the job and start it again on another node. Default: false."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them, and nothing in them is expanded."""
@@ -384,10 +387,11 @@ class JobTemplate(_message.Message):
         retries: _builtins.int = ...,
         time_limit_seconds: _builtins.int = ...,
         plan: _builtins.str = ...,
+        movable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "annotations", b"annotations", "cluster_selector", b"cluster_selector", "command", b"command", "env", b"env", "image", b"image", "labels", b"labels", "node_selector", b"node_selector", "plan", b"plan", "pool", b"pool", "priority", b"priority", "requests", b"requests", "retries", b"retries", "time_limit_seconds", b"time_limit_seconds", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "annotations", b"annotations", "cluster_selector", b"cluster_selector", "command", b"command", "env", b"env", "image", b"image", "labels", b"labels", "movable", b"movable", "node_selector", b"node_selector", "plan", b"plan", "pool", b"pool", "priority", b"priority", "requests", b"requests", "retries", b"retries", "time_limit_seconds", b"time_limit_seconds", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015

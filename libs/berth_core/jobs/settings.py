@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
+
 from berth_core.host_rule_syntax import HostRules, parse_constraints, parse_fitness
 from berth_core.jobs.fields import FieldError, child, did_you_mean, mapping, parsed, text
 from berth_core.label_syntax import check_dns_name, check_label_key
@@ -16,6 +18,7 @@ PRIORITY = "berth/priority"
 CLUSTER_SELECTOR = "berth/cluster-selector"
 PLAN = "berth/plan"
 RETRIES = "berth/retries"
+MOVABLE = "berth/movable"
 GANG = "berth/gang"
 GANG_SIZE = "berth/gang-size"
 GANG_TOPOLOGY = "berth/gang-topology"
@@ -32,6 +35,7 @@ ANNOTATIONS = (
     CLUSTER_SELECTOR,
     PLAN,
     RETRIES,
+    MOVABLE,
     GANG,
     GANG_SIZE,
     GANG_TOPOLOGY,
@@ -75,6 +79,8 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
     if pool not in pools:
         advice = did_you_mean(pool, pools, f"use one of: {', '.join(pools)}")
         raise FieldError(child(_PATH, POOL), f"there is no pool called {describe(pool)}; {advice}")
+    if found.get(MOVABLE, "false") not in ("true", "false"):
+        raise FieldError(child(_PATH, MOVABLE), f'expected "true" or "false", not {describe(found[MOVABLE])}')
     selector = found.get(CLUSTER_SELECTOR)
     return Settings(
         pool,
@@ -85,6 +91,14 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         found.get(PLAN, ""),
         _read_host_rules(found),
     )
+
+
+def is_movable(pod: bytes) -> bool:
+    """Say whether a template's Pod has opted in to moves."""
+    if MOVABLE.encode() not in pod:
+        return False
+    annotations = msgspec.json.decode(pod)["metadata"].get("annotations") or {}
+    return annotations.get(MOVABLE) == "true"
 
 
 def _read_host_rules(found: dict[str, str]) -> HostRules:
