@@ -42,6 +42,7 @@ class EndReason(StrEnum):
     GROUP_FAILED = auto()
     GIVEN_UP = auto()
     PREEMPTED = auto()
+    MOVED = auto()
 
 
 class WaitReason(StrEnum):

@@ -6,7 +6,14 @@ from berth_core.model import EndReason, JobState
 
 # The job had no chance to fail, so these cost it no retry.
 _FREE = frozenset(
-    {EndReason.REFUSED, EndReason.RESERVATION_LOST, EndReason.NOT_BOUND, EndReason.GIVEN_UP, EndReason.PREEMPTED}
+    {
+        EndReason.REFUSED,
+        EndReason.RESERVATION_LOST,
+        EndReason.NOT_BOUND,
+        EndReason.GIVEN_UP,
+        EndReason.PREEMPTED,
+        EndReason.MOVED,
+    }
 )
 _LONGEST_DELAY = 60.0
 

@@ -67,6 +67,7 @@ class EndReason(IntEnum):
     GROUP_FAILED = 13
     GIVEN_UP = 14
     PREEMPTED = 15
+    MOVED = 16
 
 
 class Phase(IntEnum):

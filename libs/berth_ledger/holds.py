@@ -13,6 +13,8 @@ class HoldKind(IntEnum):
 
     PASSED_OVER = 1
     PREEMPTION = 2
+    MOVE = 3  # The target of a job that is being moved.
+    MADE_ROOM = 4  # What a plan of moves clears for a waiting job.
 
 
 class Hold(NamedTuple):
@@ -35,6 +37,13 @@ def put(transaction: Transaction, holds: Sequence[Hold]) -> None:
 def release(transaction: Transaction, ids: list[int]) -> None:
     """Drop the holds of these jobs or gangs."""
     if transaction.query("DELETE FROM holds WHERE job_id IN ? OR holder_id IN ? RETURNING job_id", ids, ids):
+        _note_change(transaction)
+
+
+def release_kind(transaction: Transaction, holder_ids: list[int], kind: HoldKind) -> None:
+    """Drop the holds of these jobs or gangs, unless they have since been kept for another reason."""
+    sql = "DELETE FROM holds WHERE holder_id IN ? AND kind = ? RETURNING job_id"
+    if transaction.query(sql, holder_ids, int(kind)):
         _note_change(transaction)
 
 

@@ -35,7 +35,7 @@ POSTGRES_TYPES = {
 
 _VERSION_1 = """
 CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
-INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0), ('hold', 0);
+INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0), ('hold', 0), ('plan', 0);
 
 CREATE TABLE templates (
     id {key},
@@ -165,6 +165,45 @@ CREATE TABLE holds (
     node TEXT NOT NULL,
     made_at {time} NOT NULL
 );
+
+CREATE TABLE plans (
+    id {key},
+    cluster TEXT NOT NULL,
+    draft TEXT NOT NULL,
+    details {bytes} NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    outcome INTEGER,
+    reason TEXT NOT NULL DEFAULT '',
+    streaming INTEGER NOT NULL DEFAULT 0,
+    move_seconds {time} NOT NULL,
+    created_at {time} NOT NULL,
+    applied_by TEXT NOT NULL DEFAULT '',
+    applied_at {time},
+    finished_at {time},
+    traceparent TEXT NOT NULL DEFAULT '',
+    version BIGINT NOT NULL DEFAULT 1
+);
+CREATE INDEX plans_active ON plans (id) WHERE applied_at IS NOT NULL AND finished_at IS NULL;
+
+CREATE TABLE moves (
+    plan_id BIGINT NOT NULL,
+    number INTEGER NOT NULL,
+    pod TEXT NOT NULL,
+    workload TEXT NOT NULL,
+    source TEXT NOT NULL,
+    target TEXT NOT NULL,
+    uid TEXT NOT NULL,
+    job_id BIGINT NOT NULL,
+    batch INTEGER NOT NULL,
+    ring INTEGER NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    message TEXT NOT NULL DEFAULT '',
+    run_number INTEGER,
+    started_at {time},
+    finished_at {time},
+    PRIMARY KEY (plan_id, number)
+);
+CREATE INDEX moves_under_way ON moves (plan_id) WHERE state = 2;
 
 CREATE TABLE scale_groups (name TEXT PRIMARY KEY, rule TEXT, changed_by TEXT, history TEXT, report TEXT);
 

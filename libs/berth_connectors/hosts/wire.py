@@ -19,7 +19,12 @@ _MAX_TIME = 2**37  # Beyond it, a time is no date.
 _ADDRESS = re.compile(r"[A-Za-z0-9._:-]{1,253}")
 _ID = re.compile(r"[!-~]{1,256}")
 # The others are the scheduler's to give.
-_HOST_REASONS = frozenset(EndReason) - {EndReason.GROUP_FAILED, EndReason.GIVEN_UP, EndReason.PREEMPTED}
+_HOST_REASONS = frozenset(EndReason) - {
+    EndReason.GROUP_FAILED,
+    EndReason.GIVEN_UP,
+    EndReason.PREEMPTED,
+    EndReason.MOVED,
+}
 
 
 def read_hello(hello: pb.HostHello) -> HostRecord:
