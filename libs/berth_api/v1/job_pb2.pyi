@@ -102,6 +102,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """An operator gave up its cluster or its node. It may have gone on for a while. The job is placed again at no cost."""
     END_REASON_PREEMPTED: _EndReason.ValueType  # 15
     """Berth stopped it to make room for a job with a better claim. The job is placed again at no cost."""
+    END_REASON_MOVED: _EndReason.ValueType  # 16
+    """Berth stopped it to move the job to another node. The job is placed again at no cost."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper):
     """Why a run ended."""
@@ -138,6 +140,8 @@ END_REASON_GIVEN_UP: EndReason.ValueType  # 14
 """An operator gave up its cluster or its node. It may have gone on for a while. The job is placed again at no cost."""
 END_REASON_PREEMPTED: EndReason.ValueType  # 15
 """Berth stopped it to make room for a job with a better claim. The job is placed again at no cost."""
+END_REASON_MOVED: EndReason.ValueType  # 16
+"""Berth stopped it to move the job to another node. The job is placed again at no cost."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
