@@ -1,16 +1,18 @@
 """The settings that say how large a cluster may become."""
 
-from typing import Annotated, Self
+from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from berth_core.capacity import WorkerGroup
 from berth_core.errors import InputError
 from berth_core.jobs.resources import check_resource_name
 from berth_core.label_syntax import check_label_key, check_label_value
 from berth_core.model import CPU, MEMORY, PODS, Node
 from berth_core.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
 from berth_runtime.config_base import Name, Section, Text
+
+if TYPE_CHECKING:
+    from berth_core.capacity import WorkerGroup
 
 
 def _check_quantities(quantities: dict[str, str]) -> dict[str, str]:
@@ -36,8 +38,10 @@ class WorkerGroupSettings(Section):
     min: int = Field(default=0, ge=0)
     max: int = Field(ge=0, le=MAX_NODES)
 
-    def group(self) -> WorkerGroup:
+    def group(self) -> "WorkerGroup":
         """Its machine has no abilities, which are the connector's to say."""
+        from berth_core.capacity import WorkerGroup  # It brings NumPy, which most readers of a configuration never use.
+
         capacity = parse_capacity({CPU: self.cpu, MEMORY: self.memory, **self.resources}, {PODS: DEFAULT_POD_SLOTS})
         labels = {check_label_key(key): check_label_value(value) for key, value in self.labels.items()}
         machine = Node(self.name, capacity, labels, tuple(map(parse_taint, self.taints)))
@@ -63,7 +67,7 @@ class CapacitySettings(Section):
     def total(self) -> dict[str, int]:
         return parse_capacity(self.total_capacity, {})
 
-    def groups(self) -> list[WorkerGroup]:
+    def groups(self) -> list["WorkerGroup"]:
         return [each.group() for each in self.worker_groups]
 
     @model_validator(mode="after")

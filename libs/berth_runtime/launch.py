@@ -33,8 +33,6 @@ def run_service(
     health_listen: str | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises InputError for what keeps it from starting."""
-    # The matrices are small, and threads would only fight the other services for the cores.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {service} %(levelname)s %(message)s")
     if service == "agent":

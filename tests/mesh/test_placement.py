@@ -5,7 +5,7 @@ import json
 import pytest
 
 from berth import JobSpec, Manifest
-from tests.support.mesh import Mesh
+from tests.support.mesh import Mesh, wait_until
 from tests.support.simulated import journal, reach, simulated
 
 GPU = "nvidia.com/gpu"
@@ -68,8 +68,10 @@ def test_a_pool_keeps_to_its_nodes_and_freed_room_goes_by_priority_and_then_age(
 
     running = reach(client, submit(1), "running").id
     low, older, newer = submit(10), submit(90), submit(90)
+    wait_until(lambda: client.explain(newer).place == 2)
     assert client.explain(low).summary == (
-        'no room on 8 nodes: 7 are not in the pool "spot", 1 has too little CPU free'
+        'no room on 8 nodes: 7 are not in the pool "spot", 1 has too little CPU free; '
+        'it is number 3 of 3 in the pool "spot"'
     )
     for expected in (older, newer, low):
         client.cancel(running)

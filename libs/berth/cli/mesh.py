@@ -1,5 +1,6 @@
 """`berth up`, `reload`, `down` and `serve`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -61,6 +62,8 @@ def serve(
     state_dir: StateDir = None,
 ) -> None:
     """Run one service in the foreground."""
+    # The matrices are small, and threads would only fight the other services for the cores. NumPy reads this on import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from berth.supervisor.ports import split_address
     from berth_runtime.config_file import load_config
     from berth_runtime.launch import run_service
