@@ -22,6 +22,7 @@ from berth._types import (
     LimitKind,
     LimitReport,
     LogChunk,
+    MovePlan,
     NodeList,
     Pool,
     PoolState,
@@ -187,6 +188,74 @@ class AsyncClient:
         request = _sharing.get_usage(_sharing.subject("", pool, whole_pool=False), all_users=True)
         response = await self._transport.call("GetUsage", request)
         return tuple(map(_sharing.usage_report, response.reports))
+
+    async def plan_moves(
+        self,
+        *,
+        drain: Iterable[str] = (),
+        make_room: str = "",
+        consolidate: bool = False,
+        moves: Iterable[tuple[str, str, str]] = (),
+        cluster: str = "",
+        force: bool = False,
+        max_per_batch: int | None = None,
+        max_per_workload: int | None = None,
+        request_id: str | None = None,
+    ) -> MovePlan:
+        from berth import _plans
+
+        request = _plans.create(
+            drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
+        )
+        with _plans.naming_the_doubt():
+            return _plans.plan((await self._transport.call("CreatePlan", request)).plan)
+
+    async def get_plan(self, plan_id: str) -> MovePlan:
+        return await self._on_plan("GetPlan", id=plan_id)
+
+    async def plans(self) -> tuple[MovePlan, ...]:
+        from berth import _plans
+
+        pages = self._transport.pages("ListPlans", _plans.request_for("ListPlans"))
+        return tuple([_plans.plan(each) async for page in pages for each in page.plans])
+
+    async def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
+        return await self._on_plan("ApplyPlan", id=plan_id, stream=stream)
+
+    async def watch_plan(self, plan_id: str) -> AsyncGenerator[MovePlan, None]:
+        from berth import _plans
+
+        request = _plans.request_for("WatchPlan", id=plan_id)
+        while True:  # A server that drains ends its streams.
+            async with aclosing(self._transport.stream("WatchPlan", request)) as responses:
+                async for response in responses:
+                    plan = _plans.plan(response.plan)
+                    yield plan
+                    if plan.finish_time:
+                        return
+
+    async def pause_plan(self, plan_id: str) -> MovePlan:
+        return await self._on_plan("PausePlan", id=plan_id)
+
+    async def resume_plan(self, plan_id: str) -> MovePlan:
+        return await self._on_plan("ResumePlan", id=plan_id)
+
+    async def cancel_plan(self, plan_id: str) -> MovePlan:
+        return await self._on_plan("CancelPlan", id=plan_id)
+
+    async def join_plan(
+        self, plan_id: str, moves: Iterable[tuple[str, str, str]], *, force: bool = False, request_id: str | None = None
+    ) -> MovePlan:
+        from berth import _plans
+
+        request = _plans.join(plan_id, moves, force, request_id)
+        with _plans.naming_the_doubt():
+            return _plans.plan((await self._transport.call("JoinPlan", request)).plan)
+
+    async def _on_plan(self, method: str, **fields: object) -> MovePlan:
+        from berth import _plans
+
+        return _plans.plan((await self._transport.call(method, _plans.request_for(method, **fields))).plan)
 
     async def _list(
         self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None

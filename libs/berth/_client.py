@@ -22,6 +22,7 @@ from berth._types import (
     LimitKind,
     LimitReport,
     LogChunk,
+    MovePlan,
     NodeList,
     Pool,
     PoolState,
@@ -206,6 +207,84 @@ class Client:
         request = _sharing.get_usage(_sharing.subject("", pool, whole_pool=False), all_users=True)
         response = self._transport.call("GetUsage", request)
         return tuple(map(_sharing.usage_report, response.reports))
+
+    def plan_moves(
+        self,
+        *,
+        drain: Iterable[str] = (),
+        make_room: str = "",
+        consolidate: bool = False,
+        moves: Iterable[tuple[str, str, str]] = (),
+        cluster: str = "",
+        force: bool = False,
+        max_per_batch: int | None = None,
+        max_per_workload: int | None = None,
+        request_id: str | None = None,
+    ) -> MovePlan:
+        """Store a plan to drain nodes, make room for a job, consolidate, or make (subject, source, target) moves.
+
+        Nothing moves until it is applied. `force` also moves jobs that did not opt in. Plans are for administrators.
+        """
+        from berth import _plans
+
+        request = _plans.create(
+            drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
+        )
+        with _plans.naming_the_doubt():
+            return _plans.plan(self._transport.call("CreatePlan", request).plan)
+
+    def get_plan(self, plan_id: str) -> MovePlan:
+        return self._on_plan("GetPlan", id=plan_id)
+
+    def plans(self) -> tuple[MovePlan, ...]:
+        """Return the plans, newest first, without their moves and fixed work."""
+        from berth import _plans
+
+        pages = self._transport.pages("ListPlans", _plans.request_for("ListPlans"))
+        return tuple(_plans.plan(each) for page in pages for each in page.plans)
+
+    def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
+        """Start a plan, batch by batch or as a stream, and return at once."""
+        return self._on_plan("ApplyPlan", id=plan_id, stream=stream)
+
+    def watch_plan(self, plan_id: str) -> Generator[MovePlan, None, None]:
+        """Yield a plan as it is, and again whenever it changes. The last one has ended."""
+        from berth import _plans
+
+        request = _plans.request_for("WatchPlan", id=plan_id)
+        while True:  # A server that drains ends its streams.
+            with closing(self._transport.stream("WatchPlan", request)) as responses:
+                for response in responses:
+                    plan = _plans.plan(response.plan)
+                    yield plan
+                    if plan.finish_time:
+                        return
+
+    def pause_plan(self, plan_id: str) -> MovePlan:
+        """Start no further move. Those under way go on."""
+        return self._on_plan("PausePlan", id=plan_id)
+
+    def resume_plan(self, plan_id: str) -> MovePlan:
+        return self._on_plan("ResumePlan", id=plan_id)
+
+    def cancel_plan(self, plan_id: str) -> MovePlan:
+        """End a plan. Moves that were made stay made."""
+        return self._on_plan("CancelPlan", id=plan_id)
+
+    def join_plan(
+        self, plan_id: str, moves: Iterable[tuple[str, str, str]], *, force: bool = False, request_id: str | None = None
+    ) -> MovePlan:
+        """Add (subject, source, target) moves to a plan that runs as a stream."""
+        from berth import _plans
+
+        request = _plans.join(plan_id, moves, force, request_id)
+        with _plans.naming_the_doubt():
+            return _plans.plan(self._transport.call("JoinPlan", request).plan)
+
+    def _on_plan(self, method: str, **fields: object) -> MovePlan:
+        from berth import _plans
+
+        return _plans.plan(self._transport.call(method, _plans.request_for(method, **fields)).plan)
 
     def _list(self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None) -> Iterator[Job]:
         for request in requests:

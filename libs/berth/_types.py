@@ -330,3 +330,68 @@ class UsageReport(Usage):
 
     user: str | None
     pools: Mapping[str, Usage]
+
+
+class PlanState(StrEnum):
+    UNKNOWN = auto()
+    PROPOSED = auto()
+    RUNNING = auto()
+    PAUSED = auto()
+    DONE = auto()
+    HALTED = auto()
+    CANCELLED = auto()
+
+    @property
+    def is_final(self) -> bool:
+        return self in (PlanState.DONE, PlanState.HALTED, PlanState.CANCELLED)
+
+
+class MoveState(StrEnum):
+    UNKNOWN = auto()
+    PENDING = auto()
+    MOVING = auto()
+    DONE = auto()
+    SKIPPED = auto()  # It was not needed, as when its job had ended.
+    FAILED = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlannedMove:
+    subject: str  # A job's id, or a pod's "namespace/name".
+    workload: str
+    source: str
+    target: str
+    batch: int  # From 1.
+    ring: int | None  # The moves of one ring start together.
+    state: MoveState
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedWork:
+    subject: str
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class MovePlan:
+    """If nothing would be gained, `gain` says why, and the plan is not stored and has no id, state or moves."""
+
+    id: str | None
+    cluster: str
+    purpose: str
+    gain: str
+    state: PlanState | None
+    message: str
+    stream: bool
+    move_count: int
+    done_count: int
+    max_per_batch: int
+    max_per_workload: int | None
+    user: str
+    create_time: datetime | None
+    finish_time: datetime | None
+    trace_id: str | None
+    moves: tuple[PlannedMove, ...]
+    fixed: tuple[FixedWork, ...]
