@@ -1,0 +1,1 @@
+"""Choosing moves, and putting them in a safe order."""
