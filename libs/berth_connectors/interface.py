@@ -1,7 +1,7 @@
 """What the agent needs of a cluster. tests/support/connector_contract.py holds every connector to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -164,6 +164,10 @@ class Connector(ABC):
 
         Those get their grace period, and end as CANCELLED whatever their exit code.
         """
+
+    async def stop_for_moves(self, uids: Sequence[str], moved: Set[str]) -> list[RunStatus]:
+        """Like `stop`, but those that are `moved` go on running for as long as a disruption budget needs them."""
+        return await self.stop(uids)
 
     @abstractmethod
     async def forget(self, uids: Sequence[str]) -> None:

@@ -58,5 +58,7 @@ def _mask(nodes: Nodes, rows: list[int]) -> Mask:
 
 
 def _kept_for(holder_id: int, mask: Mask) -> Rejection:
+    if holder_id < 0:
+        return Rejection(mask, "are kept for a pod that a plan moves", "It waits until that move has ended.")
     remedy = f"It waits behind job {holder_id}, for which room is kept until that job starts or is cancelled."
     return Rejection(mask, f"{KEPT_FOR} {holder_id}", remedy)

@@ -82,7 +82,14 @@ class NodeCache:
         return self.closed or name in self._closed_nodes
 
     def set_holds(self, holds: Iterable[Hold]) -> None:
-        """Replace all holds."""
+        """Replace all the holds of jobs."""
+        self._replace_holds([*holds, *(hold for hold in self.holds.values() if hold.job_id < 0)])
+
+    def set_pod_holds(self, holds: Iterable[Hold]) -> None:
+        """Replace all the holds of the cluster's own pods, which have negative ids."""
+        self._replace_holds([*(hold for hold in self.holds.values() if hold.job_id >= 0), *holds])
+
+    def _replace_holds(self, holds: Iterable[Hold]) -> None:
         before, self.holds = self.holds, {hold.job_id: hold for hold in holds}
         if changed := set(before.values()) ^ set(self.holds.values()):
             self._claims = {key: job_id for key, job_id in self._claims.items() if job_id in self.holds}
@@ -168,6 +175,9 @@ class NodeCache:
         self._lay_out()
         residents, rows = self._residents, self._rows
         return {key: (rows[found[0]], found[1]) for key in keys if (found := residents.get(key)) and found[0] in rows}
+
+    def locate_all(self) -> dict[str, tuple[int, Shape]]:
+        return self.locate(self._residents)
 
     def at_best(self, now: float) -> Nodes:
         """Return the nodes with no holds, no cordons and no passing troubles."""

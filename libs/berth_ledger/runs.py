@@ -32,6 +32,7 @@ class OpenRun(NamedTuple):
     job_id: int
     uid: str
     to_stop: bool
+    moved: bool = False
 
 
 class Recorded(NamedTuple):
@@ -163,7 +164,7 @@ def _open_runs(transaction: Transaction, condition: str, *parameters: object) ->
     rows = transaction.query(
         f"SELECT id, uid, stop_reason FROM runs WHERE cluster = ? AND ended_at IS NULL {condition}", *parameters
     )
-    return [OpenRun(run_id // RUNS_PER_JOB, uid, stop_reason is not None) for run_id, uid, stop_reason in rows]
+    return [OpenRun(run_id // RUNS_PER_JOB, uid, why is not None, why == EndReason.MOVED) for run_id, uid, why in rows]
 
 
 def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> None:

@@ -1,10 +1,14 @@
 import contextlib
 
+from berth_agent.binder import Binder
 from berth_agent.cluster import Cluster
 from berth_agent.life import one_life
+from berth_agent.pod_moves import PodMoves
 from berth_agent.runs import Runs
 from berth_agent.servicer import AgentPlugins, AgentServicer
+from berth_agent.workload_servicer import WorkloadServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
+from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_connectors.factory import make_connector
 from berth_core.growing import Growing
 from berth_runtime.plugin_loader import PerPool
@@ -19,8 +23,9 @@ async def serve(service: Service) -> None:
     plugins = PerPool(service.config, lambda each: AgentPlugins(each, offers=settings.connector == "hosts"))
     async with contextlib.AsyncExitStack() as stack:
         incarnation = stack.enter_context(one_life(folder))
-        connector = make_connector(settings, folder)
-        cluster = Cluster(settings, settings.pool or service.config.default_pool_name, incarnation)
+        pool = settings.pool or service.config.default_pool_name
+        connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
+        cluster = Cluster(settings, pool, incarnation)
         if settings.connector == "kubernetes" and (settings.total_capacity or settings.worker_groups):
             cluster.growing = Growing(cluster.cache, settings.total(), settings.groups(), connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)
@@ -30,6 +35,15 @@ async def serve(service: Service) -> None:
         stack.push_async_callback(connector.close)
         stack.push_async_callback(background.finish, 5)
         offered: list[Offer] = [("ClusterAgentService", register, servicer)]
+        workloads, pod_moves = connector.workloads, None
+        if workloads is not None:
+            pod_moves = PodMoves(cluster, runs, workloads, plugins, folder / "pod-moves.json")
+            binder, binding = Binder(cluster, workloads, pod_moves, plugins, servicer.settle_waiting_pods), Background()
+            binding.start(keep_running("binding workload pods", binder.run))
+            stack.push_async_callback(binding.finish, 0)
+        offered.append(
+            ("WorkloadService", register_workloads, WorkloadServicer(cluster, workloads, pod_moves, background))
+        )
         if settings.connector == "hosts":
             from berth_agent.hosts import hosting
 

@@ -82,7 +82,7 @@ class AgentServicer:
             raise InputError(f'its agent lacks the sampling strategy "{request.strategy}"; list it in samplingPlugins')
         spans = self._tracer.start("agent.sample", dict(enumerate(request.traceparents)))
         holders = request.holder_ids[:]
-        self._settle_waiting_pods()
+        self.settle_waiting_pods()
         nodes = self._cluster.view(frozenset(holders))
         admitted = [self._admit(each.shape) for each in request.demands]
         load = None
@@ -141,7 +141,7 @@ class AgentServicer:
             response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall)
         return response
 
-    def _settle_waiting_pods(self) -> None:
+    def settle_waiting_pods(self) -> None:
         if self._cluster.growing:
             self._cluster.growing.settle(lambda pool: self._plugins[pool].sampling, time.monotonic())
 
@@ -191,7 +191,7 @@ class AgentServicer:
         if any(objection for _, objection in admitted):
             objections = {i: admitted[t][1] for i, t in enumerate(request.template_indexes) if admitted[t][1]}
         plugins = self._plugins[request.pool]
-        self._settle_waiting_pods()
+        self.settle_waiting_pods()
         if self._cluster.growing and any(map(is_stand_in, request.nodes)):
             conflicts = self._runs.take_room_or_growth(launches, objections, plugins.checks, plugins.growth)
         else:
@@ -231,7 +231,8 @@ class AgentServicer:
         if request.HasField("holds"):
             self._set_holds(request.holds)
         uids = request.uids[:]
-        statuses = await self._to_the_end(self._runs.act(self._connector.stop, uids))
+        stop = functools.partial(self._connector.stop_for_moves, moved=frozenset(request.moved_uids))
+        statuses = await self._to_the_end(self._runs.act(stop if request.moved_uids else self._connector.stop, uids))
         return pb.StopResponse(reports=write_reports(request.job_ids[:], uids, statuses))
 
     def _require_cluster(self, name: str) -> None:

@@ -121,6 +121,7 @@ class _Session:
         if to_stop:
             # This call may overtake the stream, and a victim's room must never be free without its hold.
             request = pb.StopRequest(job_ids=job_ids, uids=uids, holds=self._holds if self._holds.holds else None)
+            request.moved_uids.extend(run.uid for run in chosen if run.moved)
             reply = await self._agents.stop(self._cluster, request)
         else:
             reply = await self._agents.commit(self._cluster, pb.CommitRequest(job_ids=job_ids, uids=uids))

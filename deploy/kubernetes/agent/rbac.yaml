@@ -1,4 +1,4 @@
-# All that a Berth agent may do. It reads the whole cluster, and writes only where berth-agent-jobs is bound.
+# All that a Berth agent may do. It reads the whole cluster, and writes only where one of the other two roles is bound.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -19,6 +19,9 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, pods]
     verbs: [list, watch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list] # Only plans of moves need it.
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -37,8 +40,8 @@ rules:
     resources: [pods]
     verbs: [create, get, delete, patch] # patch removes Berth's scheduling gate, and adds its annotations.
   - apiGroups: [""]
-    resources: [pods/binding]
-    verbs: [create]
+    resources: [pods/binding, pods/eviction]
+    verbs: [create] # Only a job that is moved is evicted.
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
@@ -53,5 +56,27 @@ metadata:
   name: berth-agent-jobs
   namespace: default
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-jobs}
+subjects:
+  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: berth-agent-workloads
+rules:
+  - apiGroups: [""]
+    resources: [pods/binding, pods/eviction]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch] # Says why a pod has no node.
+---
+# Repeat this for each namespace whose pods name `schedulerName: berth`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: berth-agent-workloads
+  namespace: default
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-workloads}
 subjects:
   - {kind: ServiceAccount, name: berth-agent, namespace: berth}

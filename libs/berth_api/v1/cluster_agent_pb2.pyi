@@ -800,6 +800,7 @@ class StopRequest(_message.Message):
     UIDS_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
     HOLDS_FIELD_NUMBER: _builtins.int
+    MOVED_UIDS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster, as in CommitRequest."""
     @_builtins.property
@@ -814,6 +815,10 @@ class StopRequest(_message.Message):
     def holds(self) -> Global___Holds:
         """The cluster's holds, if it has any. They take effect first, so that nobody else gets a victim's room."""
 
+    @_builtins.property
+    def moved_uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of the runs that a plan moves. They are stopped only when their disruption budgets allow."""
+
     def __init__(
         self,
         *,
@@ -821,10 +826,11 @@ class StopRequest(_message.Message):
         uids: _abc.Iterable[_builtins.str] | None = ...,
         cluster: _builtins.str = ...,
         holds: Global___Holds | None = ...,
+        moved_uids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "holds", b"holds", "job_ids", b"job_ids", "uids", b"uids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "holds", b"holds", "job_ids", b"job_ids", "moved_uids", b"moved_uids", "uids", b"uids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

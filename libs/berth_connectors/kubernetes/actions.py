@@ -3,17 +3,30 @@
 import msgspec
 
 from berth_connectors.kubernetes.api import MERGE_PATCH, Api, Reply
+from berth_connectors.kubernetes.budgets import evict_pod
 from berth_connectors.kubernetes.logs import Logs
 from berth_connectors.kubernetes.marking import mark_pod
-from berth_connectors.kubernetes.objects import GANG, GATE, STOPPED, decode_pod
+from berth_connectors.kubernetes.objects import GANG, GATE, STOPPED, Pod, decode_pod
 from berth_connectors.kubernetes.removal import delete_pod
 from berth_connectors.kubernetes.run import Run
 from berth_connectors.kubernetes.statuses import PLACED, STOP, Cause, is_for_growth, unbound_status
 from berth_connectors.kubernetes.tracker import Tracker
+from berth_connectors.workloads import Denial
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
 
 _TRIES = 4
+_ROLE = "berth-agent-jobs"
+
+
+async def bind_pod(api: Api, pod: Pod, node: str) -> Reply:
+    binding = {
+        "apiVersion": "v1",
+        "kind": "Binding",
+        "metadata": {"name": pod.metadata.name, "uid": pod.metadata.uid},
+        "target": {"kind": "Node", "name": node},
+    }
+    return await api.call("POST", f"{pod.path}/binding", msgspec.json.encode(binding))
 
 
 class Actions:
@@ -27,7 +40,7 @@ class Actions:
             if run.status.phase is not Phase.INERT:
                 return
             version = run.pod.metadata.resource_version
-            reply = await (self._release(run) if run.pod.is_gated else self._bind(run))
+            reply = await (self._release(run) if run.pod.is_gated else bind_pod(self._api, run.pod, run.node))
             if reply.ok:
                 if run.status.phase is Phase.INERT:
                     run.status = unbound_status(run.pod) if is_for_growth(run.pod) else PLACED
@@ -57,6 +70,23 @@ class Actions:
             # With no grace at all the pod would vanish before its kubelet had stopped it.
             await self.delete(run, STOP, grace_seconds=max(1, run.pod.spec.termination_grace_period_seconds))
 
+    async def evict(self, run: Run, *, dry_run: bool) -> Denial | None:
+        """Like `stop`, but only if the pod's disruption budget allows."""
+        if run.status.phase is not Phase.RUNNING or run.ending or run.interrupted:  # No budget counts on it.
+            if not dry_run:
+                await self.stop(run)
+            return None
+        denial = await evict_pod(self._api, run.pod, _ROLE, dry_run=True)
+        if denial or dry_run:
+            return denial
+        await self._logs.prepare_for_deletion(run)
+        await mark_pod(self._api, run.pod, STOPPED, "true")
+        earlier, grace_seconds = run.cause, max(1, run.pod.spec.termination_grace_period_seconds)
+        run.cause = earlier or STOP  # Set first, since the watch can overtake the reply.
+        if denial := await evict_pod(self._api, run.pod, _ROLE, dry_run=False, grace_seconds=grace_seconds):
+            run.cause = earlier
+        return denial
+
     async def delete(
         self, run: Run, cause: Cause | None, *, if_unchanged: bool = False, grace_seconds: int | None = None
     ) -> None:
@@ -69,15 +99,6 @@ class Actions:
         if reply.status == 409:
             run.cause = earlier
         await self._tracker.refresh(run)
-
-    async def _bind(self, run: Run) -> Reply:
-        binding = {
-            "apiVersion": "v1",
-            "kind": "Binding",
-            "metadata": {"name": run.pod.metadata.name, "uid": run.uid},
-            "target": {"kind": "Node", "name": run.node},
-        }
-        return await self._api.call("POST", f"{run.pod.path}/binding", msgspec.json.encode(binding))
 
     async def _release(self, run: Run) -> Reply:
         patch = {

@@ -152,7 +152,8 @@ class Api:
                 allow_redirects=False,
                 **options,
             )
-            if response.status == 429:
+            # A budget refuses an eviction with the same status, which must not hold up other requests.
+            if response.status == 429 and b'"DisruptionBudget"' not in await response.read():
                 asked = response.headers.get("Retry-After", "")
                 pause = min(int(asked), _LONGEST_PAUSE_SECONDS) if asked.isdecimal() else 1.0
                 self._throttled_until = max(self._throttled_until, time.monotonic() + pause)

@@ -44,7 +44,7 @@ class Blueprint:
         spec.pop("nodeName", None)
         spec.setdefault("restartPolicy", "Never")
         gates = [gate for gate in spec.pop("schedulingGates", None) or () if gate != {"name": objects.GATE}]
-        self.needs_scheduler = bool(gates) or _has_claims(spec)
+        self.needs_scheduler = bool(gates) or has_claims(spec)
         self._gated = {"schedulerName": "default-scheduler", "schedulingGates": [*gates, {"name": objects.GATE}]}
         if self.needs_scheduler:
             spec |= self._gated
@@ -101,7 +101,7 @@ def _set_service_account(spec: dict[str, Any], account: Account, allowed: Collec
         spec["serviceAccountName"] = chosen
 
 
-def _has_claims(spec: dict[str, Any]) -> bool:
+def has_claims(spec: dict[str, Any]) -> bool:
     """Even a bound claim counts: only the cluster's scheduler checks that its volume can reach the node."""
     volumes = spec.get("volumes")
     return bool(spec.get("resourceClaims")) or any(

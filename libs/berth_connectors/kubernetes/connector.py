@@ -4,7 +4,7 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
 from pathlib import Path
 
 from berth_connectors.durable import open_store
@@ -30,6 +30,7 @@ from berth_connectors.kubernetes.results import Results
 from berth_connectors.kubernetes.run import Run
 from berth_connectors.kubernetes.statuses import GONE, INERT
 from berth_connectors.kubernetes.tracker import Tracker
+from berth_connectors.kubernetes.workloads import KubernetesWorkloads
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, RunStatus, Shape
 from berth_runtime.config import KubernetesCluster
@@ -113,6 +114,15 @@ class KubernetesConnector(Connector):
     async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
         return await self._act(self._actions.stop, uids)
 
+    async def stop_for_moves(self, uids: Sequence[str], moved: Set[str]) -> list[RunStatus]:
+        async def stop(run: Run) -> None:
+            if run.uid not in moved:
+                await self._actions.stop(run)
+            elif (denial := await self._actions.evict(run, dry_run=False)) and not denial.passing:
+                raise UnavailableError(denial.message)
+
+        return await self._act(stop, uids)
+
     async def forget(self, uids: Sequence[str]) -> None:
         runs = [run for uid in set(uids) if (run := self._tracker.runs.get(uid)) and run.status.phase is Phase.ENDED]
         await asyncio.gather(*map(self._remove, runs))
@@ -131,10 +141,11 @@ class KubernetesConnector(Connector):
         self._tracker = Tracker(api, events, settings.name, nodes, self._results, self._chores, self._logs)
         self._actions = Actions(api, self._tracker, self._logs)
         self._deadlines = Deadlines(api, self._tracker, nodes, self._actions, settings.scheduling_deadline_seconds)
+        self.workloads = workloads = KubernetesWorkloads(api, self._tracker, self._actions, settings.pool or "")
         mirrors: dict[str, Mirror] = {
             "namespaces": NamespaceMirror(events),
             "nodes": nodes,
-            "pods": PodMirror(events, self._tracker),
+            "pods": PodMirror(events, self._tracker, workloads),
         }
         self._feeds = [Feed(api, kind, mirror, self._tell_staleness) for kind, mirror in mirrors.items()]
 

@@ -24,6 +24,13 @@ class Part(msgspec.Struct, frozen=True, rename="camel", gc=False):
     pass
 
 
+class Owner(Part, frozen=True):
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
 class Metadata(Part, frozen=True):
     name: str
     uid: str
@@ -34,6 +41,7 @@ class Metadata(Part, frozen=True):
     annotations: dict[str, str] = {}
     deletion_timestamp: datetime | None = None  # When the grace period ends.
     deletion_grace_period_seconds: int | None = None
+    owner_references: tuple[Owner, ...] = ()
 
 
 class Condition(Part, frozen=True):

@@ -8,6 +8,8 @@ import msgspec
 from berth_connectors.interface import ClusterEvents, Resident
 from berth_connectors.kubernetes.objects import decode_pod
 from berth_connectors.kubernetes.tracker import Tracker
+from berth_connectors.kubernetes.workload_pods import takes_part
+from berth_connectors.kubernetes.workloads import KubernetesWorkloads
 from berth_core.jobs.residents import resident_shape
 from berth_core.model import Phase
 
@@ -15,9 +17,10 @@ _PODS_PER_STEP = 500
 
 
 class PodMirror:
-    def __init__(self, events: ClusterEvents, tracker: Tracker) -> None:
+    def __init__(self, events: ClusterEvents, tracker: Tracker, workloads: KubernetesWorkloads) -> None:
         self._events = events
         self._tracker = tracker
+        self._workloads = workloads
         self._residents: dict[str, Resident] = {}
 
     async def replace(self, objects: Sequence[msgspec.Raw]) -> None:
@@ -26,6 +29,7 @@ class PodMirror:
             listed.update(self._take([(raw, False) for raw in objects[start : start + _PODS_PER_STEP]]))
             await asyncio.sleep(0)  # The agent must go on answering while a large cluster is read.
         self._tell(dict.fromkeys(self._residents.keys() - listed))
+        self._workloads.keep_only(listed)
         # One that is missing may only be newer than the list.
         missing = [run for run in self._tracker.runs.values() if run.uid not in listed]
         await asyncio.gather(*(self._tracker.refresh(run) for run in missing if run.status.phase < Phase.ENDED))
@@ -43,10 +47,14 @@ class PodMirror:
             # A resident stays one, whatever marks someone gives it later.
             if uid not in self._residents and self._tracker.see(pod, raw, deleted):
                 latest.pop(uid, None)
-            elif deleted or pod.is_terminal or not pod.spec.node_name:
+                self._workloads.drop(uid)
+            elif deleted or pod.is_terminal or not (pod.spec.node_name or takes_part(pod)):
                 latest[uid] = None
+                self._workloads.drop(uid)
             else:
-                latest[uid] = Resident(uid, pod.spec.node_name, resident_shape(msgspec.json.decode(raw)))
+                node, whole = pod.spec.node_name, msgspec.json.decode(raw)
+                latest[uid] = Resident(uid, node, resident_shape(whole)) if node else None
+                self._workloads.see(pod, whole)
         self._tell(latest)
         return uids
 

@@ -90,7 +90,7 @@ def _requirements(expressions: list[Fields] | None) -> Selector:
     return tuple(found)
 
 
-def _selector(selector: Fields | None) -> Selector | None:
+def label_selector(selector: Fields | None) -> Selector | None:
     if selector is None:
         return None
     return in_order(_equalities(selector.get("matchLabels")) + _requirements(selector.get("matchExpressions")))
@@ -122,15 +122,15 @@ def _pod_term(term: Fields | None, weight: int = 0) -> PodTerm:
     term = term or _NOTHING
     return PodTerm(
         term.get("topologyKey") or "",
-        _selector(term.get("labelSelector")),
+        label_selector(term.get("labelSelector")),
         tuple(sorted(set(term.get("namespaces") or ()))),
-        _selector(term.get("namespaceSelector")),
+        label_selector(term.get("namespaceSelector")),
         weight,
     )
 
 
 def _spread(constraint: Fields, labels: Fields) -> Spread:
-    selector = _selector(constraint.get("labelSelector"))
+    selector = label_selector(constraint.get("labelSelector"))
     if selector is not None:  # Servers before 1.34 leave this merge to the scheduler.
         own = {key: labels[key] for key in constraint.get("matchLabelKeys") or () if key in labels}
         selector = in_order(selector + _equalities(own))
