@@ -1,4 +1,4 @@
-"""Berth's Python client. The names in `__all__`, `berth.plugins` and `berth.matcher` are public, and nothing else."""
+"""Berth's Python client. Only the names in `__all__`, `berth.plugins`, `berth.matcher` and `berth.moves` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -17,6 +17,7 @@ from tests.benchmarks import (
     copies,
     kubernetes,
     lone_job,
+    moves,
     offers,
     pools,
     postgresql,
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "pools": pools,
     "ranking": ranking,
     "offers": offers,
+    "moves": moves,
     "kubernetes": kubernetes,
 }
 DEFAULT_RUNS = 3

@@ -1,4 +1,4 @@
-"""Splits moves into batches, so that no move enters a node later moves have yet to leave."""
+"""Splits moves into batches, so that no move enters a node before those that leave it."""
 
 import gc
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,0 +1,53 @@
+"""`berth moves order`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from berth.cli.options import Output
+from berth.cli.output import print_json, print_table, tell
+from berth_core.errors import InputError
+
+_MAX_BUDGETS_NAMED = 5
+
+
+def order(
+    file: Annotated[str, typer.Argument(metavar="FILE", help='Moves in YAML or JSON, or "-" for standard input.')],
+    output: Output = "table",
+) -> None:
+    """Order the moves in a file into batches. It needs no server, and moves nothing."""
+    from berth import moves
+    from berth_core.moves.move_file import MAX_BYTES, idle_budgets, read_move_file
+    from berth_core.wording import describe
+
+    name = "standard input" if file == "-" else file
+    try:
+        given, constraints = read_move_file(_read(file, MAX_BYTES + 1), name)
+        ordered = moves.order(given, constraints)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
+    except (moves.InvalidMovesError, moves.NoOrderError) as error:
+        raise InputError(f"{name}: {error}") from None
+    if idle := idle_budgets(given, constraints):
+        named = ", ".join(map(describe, idle[:_MAX_BUDGETS_NAMED])) + (", ..." * (len(idle) > _MAX_BUDGETS_NAMED))
+        tell(f"warning: perWorkload names workloads that have no move: {named}")
+    if output == "json":
+        print_json({"batches": [[move.pod for move in batch] for batch in ordered.batches]}, one_line=True)
+        return
+    ring_of = {move.pod: number for number, ring in enumerate(ordered.rings, 1) for move in ring}
+    print_table(
+        ("BATCH", "POD", "WORKLOAD", "FROM", "TO", "RING"),
+        (
+            (number, move.pod, move.workload, move.source, move.target, ring_of.get(move.pod))
+            for number, batch in enumerate(ordered.batches, 1)
+            for move in batch
+        ),
+    )
+
+
+def _read(file: str, most: int) -> bytes:
+    if file == "-":
+        return sys.stdin.buffer.read(most)
+    with open(file, "rb") as stream:
+        return stream.read(most)

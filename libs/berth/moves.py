@@ -1,0 +1,19 @@
+"""Orders moves between nodes, in batches or as a stream, with no server. See docs/move-order.md."""
+
+from berth_core.moves.constraints import BatchLimit, CountLimit, DisruptionBudget
+from berth_core.moves.model import Constraint, InvalidMovesError, Move, NoOrderError, Order
+from berth_core.moves.ordering import order
+from berth_core.moves.streaming import Stream
+
+__all__ = [
+    "BatchLimit",
+    "Constraint",
+    "CountLimit",
+    "DisruptionBudget",
+    "InvalidMovesError",
+    "Move",
+    "NoOrderError",
+    "Order",
+    "Stream",
+    "order",
+]
