@@ -10,9 +10,10 @@ import numpy as np
 from berth_agent.cluster import Cluster
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_connectors.interface import Connector
 from berth_core.errors import InputError
 from berth_core.finding_room import Finder, Room, Seeker, Victims
-from berth_core.model import Hold, Shape
+from berth_core.model import Hold, Shape, decode_shape
 from berth_core.nodes import Nodes
 from berth_core.pipeline import Pipeline
 from berth_core.supposing import Load, keeping, with_only, without
@@ -30,6 +31,12 @@ class _Picture(NamedTuple):
     emptied: Nodes
     victims: Victims
     grown: Nodes | None  # For EVER, in a cluster that can grow.
+
+
+def admit(connector: Connector, encoded: bytes) -> tuple[Shape, str]:
+    shape = decode_shape(encoded)
+    admitted = connector.admit(shape)
+    return (shape, admitted) if isinstance(admitted, str) else (admitted, "")
 
 
 def read_holds(messages: Iterable[attempt_pb2.Hold], admit: Admit) -> list[Hold]:

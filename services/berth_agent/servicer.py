@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from berth_agent.cluster import Cluster
-from berth_agent.room import find_room, read_holds
+from berth_agent.room import admit, find_room, read_holds
 from berth_agent.runs import Runs
 from berth_agent.totals import within_capacity
 from berth_api.v1 import cluster_agent_pb2 as pb
@@ -18,7 +18,7 @@ from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
 from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
 from berth_core.batch_rules import may_await_others
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
-from berth_core.model import RunStatus, Shape, decode_shape
+from berth_core.model import RunStatus
 from berth_core.pipeline import Pipeline, ruled_out
 from berth_core.reasons import tally
 from berth_core.sampling import Demand, SamplingPlan, every_node, take_sample
@@ -67,6 +67,7 @@ class AgentServicer:
         self._cluster = cluster
         self._runs = runs
         self._connector = connector
+        self._admit = functools.partial(admit, connector)
         self._plugins = plugins
         self._holds_version = -1
         self._background = background
@@ -150,12 +151,6 @@ class AgentServicer:
             self._holds_version = holds.version
             self._cluster.cache.set_holds(read_holds(holds.holds, self._admit))
             self._cluster.changed()
-
-    def _admit(self, encoded: bytes) -> tuple[Shape, str]:
-        """Return a shape as the cluster sees it, and what the cluster has against it, if anything."""
-        shape = decode_shape(encoded)
-        admitted = self._connector.admit(shape)
-        return (shape, admitted) if isinstance(admitted, str) else (admitted, "")
 
     async def Reserve(self, request: pb.ReserveRequest, context: Context) -> pb.ReserveResponse:
         reservation = self._reservations.get(request.request_id)
