@@ -337,22 +337,24 @@ class PlanState(StrEnum):
     PROPOSED = auto()
     RUNNING = auto()
     PAUSED = auto()
-    DONE = auto()
+    STOPPING = auto()  # It was cancelled or has failed, and sees the moves under way to their end.
+    SUCCEEDED = auto()
     HALTED = auto()
     CANCELLED = auto()
 
     @property
     def is_final(self) -> bool:
-        return self in (PlanState.DONE, PlanState.HALTED, PlanState.CANCELLED)
+        return self in (PlanState.SUCCEEDED, PlanState.HALTED, PlanState.CANCELLED)
 
 
 class MoveState(StrEnum):
     UNKNOWN = auto()
-    PENDING = auto()
+    WAITING = auto()
     MOVING = auto()
     DONE = auto()
     SKIPPED = auto()  # It was not needed, as when its job had ended.
     FAILED = auto()
+    CANCELLED = auto()  # Its plan ended before it began.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -393,5 +395,6 @@ class MovePlan:
     create_time: datetime | None
     finish_time: datetime | None
     trace_id: str | None
+    fixed_count: int
     moves: tuple[PlannedMove, ...]
-    fixed: tuple[FixedWork, ...]
+    fixed: tuple[FixedWork, ...]  # At most 1,000.

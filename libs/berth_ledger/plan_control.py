@@ -31,7 +31,6 @@ def apply(
     by: str,
     *,
     streaming: bool = False,
-    move_seconds: float | None = None,
     traceparent: str = "",
 ) -> Plan:
     """Hand a plan to the Rebalancers. Cordon what it drains, and hold the room that it makes."""
@@ -46,11 +45,10 @@ def apply(
     if plan.draft.room_for:
         _hold_room(transaction, plan)
     transaction.execute(
-        "UPDATE plans SET applied_by = ?, applied_at = ?, streaming = ?, move_seconds = ?, traceparent = ? WHERE id = ?",
+        "UPDATE plans SET applied_by = ?, applied_at = ?, streaming = ?, traceparent = ? WHERE id = ?",
         by,
         transaction.now,
         int(streaming),
-        move_seconds or plan.move_seconds,
         traceparent,
         plan_id,
     )
@@ -78,6 +76,15 @@ def cancel(transaction: Transaction, plan_id: int, by: str) -> Plan:
     return plans.load(transaction, plan_id)
 
 
+def joinable(transaction: Transaction, plan_id: int) -> Plan:
+    """Return a plan, or refuse unless it runs as a stream."""
+    plan = plans.load(transaction, plan_id)
+    _require(plan, "joined", *_LIVE)
+    if not plan.streaming:
+        raise _refusal(f"plan {plan_id} runs batch by batch, and moves can join only a stream. Make a new plan.")
+    return plan
+
+
 def add_moves(
     transaction: Transaction,
     plan_id: int,
@@ -87,10 +94,7 @@ def add_moves(
     budgets: Mapping[str, int] | None = None,
 ) -> Plan:
     """Let moves join a running stream, with the nodes that they drain and their workloads' budgets."""
-    plan = plans.load(transaction, plan_id)
-    _require(plan, "joined", *_LIVE)
-    if not plan.streaming:
-        raise _refusal(f"plan {plan_id} runs batch by batch, and moves can join only a stream. Make a new plan.")
+    plan = joinable(transaction, plan_id)
     sql = f"SELECT uid, target FROM moves WHERE plan_id = ? AND uid IN ? AND state <= {MoveState.MOVING:d}"
     known = dict(transaction.query(sql, plan_id, [move.uid for move in moves]))
     for move in moves:
@@ -122,14 +126,29 @@ def stop(transaction: Transaction, plan_id: int, outcome: PlanState, reason: str
         jobs.storable(reason),
         plan_id,
     )
-    transaction.execute(
+    dropped = transaction.query(
         f"""UPDATE moves SET state = {MoveState.CANCELLED:d}, message = '', finished_at = ?
-        WHERE plan_id = ? AND state = {MoveState.WAITING:d}""",
+        WHERE plan_id = ? AND state = {MoveState.WAITING:d} RETURNING job_id""",
         transaction.now,
         plan_id,
     )
+    if plans.load(transaction, plan_id).applied_at is not None:
+        release_targets(transaction, [job_id for (job_id,) in dropped])
     plans.note_change(transaction, plan_id)
     finish_if_done(transaction, plan_id)
+
+
+def release_targets(transaction: Transaction, job_ids: list[int]) -> None:
+    """Drop what moves hold for these jobs, unless another plan is moving them."""
+    moving = {job_id for (job_id,) in transaction.query(f"SELECT job_id FROM moves WHERE state = {MoveState.MOVING:d}")}
+    if idle := set(job_ids) - moving - {0}:
+        holds.release_kind(transaction, list(idle), HoldKind.MOVE)
+
+
+def pool_of_waiting(transaction: Transaction, job_id: int) -> str | None:
+    sql = f"SELECT pool FROM jobs WHERE id = ? AND state = {JobState.QUEUED:d} AND held = 0"
+    pool: str | None = transaction.value(sql, job_id)
+    return pool
 
 
 def finish_if_done(transaction: Transaction, plan_id: int) -> None:
@@ -154,8 +173,7 @@ def _cordon(transaction: Transaction, plan: Plan, nodes: Sequence[str]) -> None:
 
 def _hold_room(transaction: Transaction, plan: Plan) -> None:
     draft = plan.draft
-    sql = f"SELECT pool FROM jobs WHERE id = ? AND state = {JobState.QUEUED:d} AND held = 0"
-    if (pool := transaction.value(sql, draft.room_for)) is None:
+    if (pool := pool_of_waiting(transaction, draft.room_for)) is None:
         raise _refusal(f"plan {plan.id} was not applied: job {draft.room_for} no longer waits, so it needs no room.")
     for other in plans.active(transaction):
         if other.draft.room_for == draft.room_for:

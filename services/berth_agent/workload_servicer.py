@@ -41,6 +41,21 @@ class WorkloadServicer:
         budgets = await self._workloads.budgets()
         return pb.ReadBudgetsResponse(budgets=[pb.DisruptionBudget(**each._asdict()) for each in budgets])
 
+    async def FindPods(self, request: pb.FindPodsRequest, context: Context) -> pb.FindPodsResponse:
+        if self._workloads is None or not request.names:
+            return pb.FindPodsResponse()
+        self._cluster.require_ready()
+        names = set(request.names)
+        found = {
+            pod.name: pb.FoundPod(uid=pod.uid, node=pod.node, workload=pod.workload, fixed_reason=pod.fixed)
+            for pod in self._workloads.pods.values()
+            if pod.name in names and pod.node and not pod.leaving
+        }
+        for fixed in self._workloads.fixed():
+            if fixed.name in names:
+                found[fixed.name] = pb.FoundPod(uid=fixed.uid, node=fixed.node, fixed_reason=fixed.reason)
+        return pb.FindPodsResponse(pods=found)
+
     async def CheckEvictions(self, request: pb.CheckEvictionsRequest, context: Context) -> pb.CheckEvictionsResponse:
         if self._workloads is None:
             return pb.CheckEvictionsResponse()

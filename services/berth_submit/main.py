@@ -3,6 +3,7 @@ import getpass
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server
+from berth_api.v1.moves_pb2_grpc import add_MovesServiceServicer_to_server
 from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
 from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
@@ -21,6 +22,7 @@ from berth_submit.credentials import Credentials
 from berth_submit.hosts import HostServicer
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake import MAX_REQUEST_BYTES
+from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_owner import own_pool
 from berth_submit.servicer import SubmitServicer
 from berth_submit.sharing import SharingServicer, store_pools
@@ -44,6 +46,7 @@ async def serve(service: Service) -> None:
                     ("SubmitService", register, SubmitServicer(service, store, backlog)),
                     ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
                     ("HostService", add_HostServiceServicer_to_server, HostServicer(service)),
+                    ("MovesService", add_MovesServiceServicer_to_server, MovesServicer(service, store, plugins)),
                     ("SharingService", add_SharingServiceServicer_to_server, SharingServicer(service.config, ledger)),
                     ("TokenService", add_TokenServiceServicer_to_server, TokenServicer(ledger, credentials)),
                     *_autoscaling(service, store),

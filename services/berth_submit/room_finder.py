@@ -46,6 +46,14 @@ class RoomFinder:
         answers = await asyncio.gather(*(self._ask(name, question_for(name)) for name in names))
         return {name: rooms[0] if rooms else None for name, rooms in zip(names, answers, strict=True)}
 
+    async def barred_by_shape(self, cluster: str, shapes: Sequence[bytes]) -> dict[bytes, list[str]]:
+        """Return the nodes that the scheduler's own filters rule out. Raises AioRpcError."""
+        if not self._filters.reads_nodes:
+            return {}
+        listing = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, pool=self._pool, details=True)
+        details = await self._fleet.agent(cluster).FindRoom(listing, timeout=_ANSWER_SECONDS)
+        return {shape: self._barred(details, pb.Seeker(shapes=[shape])) for shape in shapes}
+
     async def _ask(self, cluster: str, question: pb.FindRoomRequest) -> Sequence[pb.Room] | None:
         agent = self._fleet.agent(cluster)
         request = pb.FindRoomRequest(pool=self._pool)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-_WITHOUT_A_CALLER = ("up", "down", "serve", "reload", "replay", "certs", "ledger", "backup", "migrate", "moves")
+_WITHOUT_A_CALLER = ("up", "down", "serve", "reload", "replay", "certs", "ledger", "backup", "migrate")
 
 
 def _act_for(user: str | None) -> None:
@@ -35,4 +35,4 @@ class ActingGroup(TyperGroup):
         while commands:
             command = commands.pop()
             command.params.append(option)
-            commands += getattr(command, "commands", {}).values()
+            commands += [each for name, each in getattr(command, "commands", {}).items() if name != "order"]

@@ -1,12 +1,199 @@
 """`berth moves`."""
 
+from typing import TYPE_CHECKING, Annotated, Literal
+
 import typer
 
+from berth._errors import InvalidRequestError
 from berth.cli import moves_order
+from berth.cli.exit_status import ExitStatus
+from berth.cli.options import Output, StateDir, connect, parse_duration
+from berth.cli.output import print_json, print_json_array, tell
+
+if TYPE_CHECKING:
+    from berth import Client, MovePlan
+
+_NO_LIMIT = 10_000  # As many moves as one call may name.
+
+PlanId = Annotated[str, typer.Argument(metavar="PLAN")]
+Review = Annotated[Literal["table", "json", "mermaid", "dot"], typer.Option("--output", "-o", help="How to report.")]
+Force = Annotated[bool, typer.Option("--force", help="Also move jobs that did not opt in with berth/movable.")]
+RequestId = Annotated[str | None, typer.Option(metavar="TEXT", help="Makes a repeat safe: nothing is stored twice.")]
 
 commands = typer.Typer(no_args_is_help=True, help="Plan moves between nodes, review them and carry them out.")
 
 
 def register(app: typer.Typer) -> None:
-    commands.command()(moves_order.order)
     app.add_typer(commands, name="moves")
+
+
+@commands.command()
+def plan(
+    drain: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help="Empty this node. Repeat it, or use commas.")
+    ] = None,
+    make_room: Annotated[str, typer.Option(metavar="JOB", help="Make room for this waiting job.")] = "",
+    consolidate: Annotated[bool, typer.Option("--consolidate", help="Empty as many nodes as possible.")] = False,
+    file: Annotated[
+        str, typer.Option("--file", "-f", metavar="FILE", help='Make these moves, written as for "order".')
+    ] = "",
+    cluster: Annotated[str, typer.Option(metavar="NAME", help="Needed if there are several.")] = "",
+    force: Force = False,
+    max_per_batch: Annotated[int | None, typer.Option(min=1, metavar="N", help="Moves at once. Default: 4.")] = None,
+    max_per_workload: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Moves of one workload at once.")
+    ] = None,
+    request_id: RequestId = None,
+    output: Review = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Choose moves for one purpose, and store them as a plan. Nothing moves until it is applied."""
+    from berth.cli.plan_views import print_plan
+
+    if sum(map(bool, (drain, make_room, consolidate, file))) != 1:
+        raise typer.BadParameter("give exactly one of --drain, --make-room, --consolidate and --file")
+    moves, file_limit = _read_moves(file) if file else ([], None)
+    with connect(state_dir) as client:
+        made = client.plan_moves(
+            drain=[node.strip() for nodes in drain or () for node in nodes.split(",")],
+            make_room=make_room,
+            consolidate=consolidate,
+            moves=moves,
+            cluster=cluster,
+            force=force,
+            max_per_batch=max_per_batch or file_limit,
+            max_per_workload=max_per_workload,
+            request_id=request_id,
+        )
+    print_plan(made, output)
+
+
+@commands.command("list")
+def list_plans(output: Output = "table", state_dir: StateDir = None) -> None:
+    """List the plans, newest first."""
+    from berth.cli.plan_views import print_plans
+
+    with connect(state_dir) as client:
+        (print_json_array if output == "json" else print_plans)(client.plans())
+
+
+@commands.command()
+def show(plan_id: PlanId, output: Review = "table", state_dir: StateDir = None) -> None:
+    """Show a plan's moves, its gain and what it leaves in place."""
+    from berth.cli.plan_views import print_plan
+
+    with connect(state_dir) as client:
+        print_plan(client.get_plan(plan_id), output)
+
+
+@commands.command()
+def apply(
+    plan_id: PlanId,
+    stream: Annotated[bool, typer.Option("--stream", help="Start each move as soon as it may.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not wait for the end.")] = False,
+    move_timeout: Annotated[
+        float | None,
+        typer.Option(parser=parse_duration, metavar="DURATION", help="Halt if a move takes longer. Default: 10m."),
+    ] = None,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Carry a plan out, batch by batch or as a stream, and show its progress."""
+    if move_timeout == 0:
+        raise typer.BadParameter("it must be above 0", param_hint="--move-timeout")
+    with connect(state_dir) as client:
+        started = client.apply_plan(plan_id, stream=stream, move_seconds=move_timeout)
+        if detach:
+            _report(started, output)
+        else:
+            _follow(client, plan_id, output)
+
+
+@commands.command()
+def watch(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Show a plan's progress until it ends."""
+    with connect(state_dir) as client:
+        _follow(client, plan_id, output)
+
+
+@commands.command()
+def pause(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Start no further move. Those under way go on."""
+    with connect(state_dir) as client:
+        _report(client.pause_plan(plan_id), output)
+
+
+@commands.command()
+def resume(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Let a paused plan go on."""
+    with connect(state_dir) as client:
+        _report(client.resume_plan(plan_id), output)
+
+
+@commands.command()
+def cancel(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None) -> None:
+    """End a plan once the moves under way have ended. Moves that were made stay made."""
+    with connect(state_dir) as client:
+        _report(client.cancel_plan(plan_id), output)
+
+
+@commands.command()
+def join(
+    plan_id: PlanId,
+    file: Annotated[str, typer.Argument(metavar="FILE", help='Moves, written as for "order".')],
+    force: Force = False,
+    request_id: RequestId = None,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Add moves to a plan that runs as a stream. They come under that plan's limits."""
+    moves, file_limit = _read_moves(file)
+    if file_limit:
+        tell("warning: the file's movesPerBatch is not used, since the plan keeps its own limits")
+    with connect(state_dir) as client:
+        _report(client.join_plan(plan_id, moves, force=force, request_id=request_id), output)
+
+
+commands.command()(moves_order.order)
+
+
+def _read_moves(file: str) -> tuple[list[tuple[str, str, str]], int | None]:
+    """Return a file's moves, and its limit per batch unless that is the default."""
+    from berth_core.moves.constraints import DEFAULT_MOVES_PER_BATCH, BatchLimit, DisruptionBudget
+    from berth_core.moves.move_file import MAX_BYTES, read_move_file
+
+    name = "standard input" if file == "-" else file
+    try:
+        moves, constraints = read_move_file(moves_order.read_bytes(file, MAX_BYTES + 1), name)
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from None
+    if not moves:
+        raise InvalidRequestError(f'{name} has no moves. List some under "moves".')
+    if any(isinstance(each, DisruptionBudget) and each.per_workload for each in constraints):
+        raise InvalidRequestError(
+            f'{name} sets "perWorkload", but a plan takes workloads and their budgets from the cluster. '
+            'Remove it. "berth moves plan --max-per-workload N" limits every workload.'
+        )
+    limit = next((each.moves for each in constraints if isinstance(each, BatchLimit)), _NO_LIMIT)
+    return [(move.pod, move.source, move.target) for move in moves], None if limit == DEFAULT_MOVES_PER_BATCH else limit
+
+
+def _report(changed: "MovePlan", output: str) -> None:
+    from berth.cli.plan_views import status_line
+
+    if output == "json":
+        print_json(changed)
+    else:
+        print(status_line(changed))
+
+
+def _follow(client: "Client", plan_id: str, output: str) -> None:
+    from berth.cli.plan_views import follow
+
+    try:
+        last = follow(client.watch_plan(plan_id), output)
+    except KeyboardInterrupt:
+        tell(f'The plan goes on. "berth moves cancel {plan_id}" ends it.')
+        raise
+    if last.state != "succeeded":
+        raise typer.Exit(ExitStatus.JOB_CANCELLED if last.state == "cancelled" else ExitStatus.JOB_FAILED)

@@ -23,7 +23,7 @@ def order(
 
     name = "standard input" if file == "-" else file
     try:
-        given, constraints = read_move_file(_read(file, MAX_BYTES + 1), name)
+        given, constraints = read_move_file(read_bytes(file, MAX_BYTES + 1), name)
         ordered = moves.order(given, constraints)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from None
@@ -46,7 +46,7 @@ def order(
     )
 
 
-def _read(file: str, most: int) -> bytes:
+def read_bytes(file: str, most: int) -> bytes:
     if file == "-":
         return sys.stdin.buffer.read(most)
     with open(file, "rb") as stream:

@@ -49,8 +49,8 @@ def _caption(plan: MovePlan) -> Iterator[str]:
     yield f"{'Gain' if plan.id else 'Nothing would be gained'}: {plan.gain}"
     for each in plan.fixed[:_MOST_FIXED]:
         yield f"Fixed: {each.subject} on {each.node} ({each.reason})"
-    if len(plan.fixed) > _MOST_FIXED:
-        yield f"Fixed: {len(plan.fixed) - _MOST_FIXED:,} more"
+    if plan.fixed_count > _MOST_FIXED:
+        yield f"Fixed: {plan.fixed_count - _MOST_FIXED:,} more"
 
 
 def _node_ids(plan: MovePlan) -> dict[str, str]:

@@ -45,7 +45,7 @@ def follow(versions: Iterable[MovePlan], output: str) -> MovePlan:
             print_json(plan, one_line=True)
             continue
         for move in plan.moves:
-            if move not in seen and (move.state is not MoveState.PENDING or move.message):
+            if move not in seen and (move.state is not MoveState.WAITING or move.message):
                 line = f"{move.subject}: {move.source} -> {move.target}: {move.state}"
                 print(harmless(f"{line} ({move.message})" if move.message else line), flush=True)
         seen = set(plan.moves)
@@ -84,7 +84,7 @@ def _print_tables(plan: MovePlan) -> None:
         print()
         shown = plan.fixed[:_MOST_FIXED]
         print_table(("FIXED", "NODE", "WHY"), ((each.subject, each.node, each.reason) for each in shown))
-        if len(plan.fixed) > len(shown):
-            print(f'and {len(plan.fixed) - len(shown):,} more, which "-o json" lists')
+        if plan.fixed_count > len(shown):
+            print(f'and {plan.fixed_count - len(shown):,} more. "-o json" lists up to 1,000.')
     if plan.state is PlanState.PROPOSED:
         print(f'\nNothing has moved. "berth moves apply {plan.id}" carries it out.')

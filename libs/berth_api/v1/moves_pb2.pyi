@@ -34,11 +34,13 @@ class _PlanStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PlanState.V
     """Being carried out."""
     PLAN_STATE_PAUSED: _PlanState.ValueType  # 3
     """No further move starts until it is resumed."""
-    PLAN_STATE_DONE: _PlanState.ValueType  # 4
+    PLAN_STATE_STOPPING: _PlanState.ValueType  # 4
+    """It was cancelled or has failed, and sees the moves under way to their end."""
+    PLAN_STATE_SUCCEEDED: _PlanState.ValueType  # 5
     """It has ended, with no move left to make."""
-    PLAN_STATE_HALTED: _PlanState.ValueType  # 5
+    PLAN_STATE_HALTED: _PlanState.ValueType  # 6
     """It has ended, because a move could not be made."""
-    PLAN_STATE_CANCELLED: _PlanState.ValueType  # 6
+    PLAN_STATE_CANCELLED: _PlanState.ValueType  # 7
     """An administrator ended it."""
 
 class PlanState(_PlanState, metaclass=_PlanStateEnumTypeWrapper):
@@ -52,11 +54,13 @@ PLAN_STATE_RUNNING: PlanState.ValueType  # 2
 """Being carried out."""
 PLAN_STATE_PAUSED: PlanState.ValueType  # 3
 """No further move starts until it is resumed."""
-PLAN_STATE_DONE: PlanState.ValueType  # 4
+PLAN_STATE_STOPPING: PlanState.ValueType  # 4
+"""It was cancelled or has failed, and sees the moves under way to their end."""
+PLAN_STATE_SUCCEEDED: PlanState.ValueType  # 5
 """It has ended, with no move left to make."""
-PLAN_STATE_HALTED: PlanState.ValueType  # 5
+PLAN_STATE_HALTED: PlanState.ValueType  # 6
 """It has ended, because a move could not be made."""
-PLAN_STATE_CANCELLED: PlanState.ValueType  # 6
+PLAN_STATE_CANCELLED: PlanState.ValueType  # 7
 """An administrator ended it."""
 Global___PlanState: _TypeAlias = PlanState  # noqa: Y015
 
@@ -68,7 +72,7 @@ class _MoveStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MoveState.V
     DESCRIPTOR: _descriptor.EnumDescriptor
     MOVE_STATE_UNSPECIFIED: _MoveState.ValueType  # 0
     """Never sent."""
-    MOVE_STATE_PENDING: _MoveState.ValueType  # 1
+    MOVE_STATE_WAITING: _MoveState.ValueType  # 1
     """It has not started."""
     MOVE_STATE_MOVING: _MoveState.ValueType  # 2
     """It has started, and the replacement is not ready."""
@@ -78,13 +82,15 @@ class _MoveStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MoveState.V
     """It was not needed, as when its job had ended."""
     MOVE_STATE_FAILED: _MoveState.ValueType  # 5
     """It could not be made."""
+    MOVE_STATE_CANCELLED: _MoveState.ValueType  # 6
+    """Its plan ended before it began."""
 
 class MoveState(_MoveState, metaclass=_MoveStateEnumTypeWrapper):
     """Where a move stands."""
 
 MOVE_STATE_UNSPECIFIED: MoveState.ValueType  # 0
 """Never sent."""
-MOVE_STATE_PENDING: MoveState.ValueType  # 1
+MOVE_STATE_WAITING: MoveState.ValueType  # 1
 """It has not started."""
 MOVE_STATE_MOVING: MoveState.ValueType  # 2
 """It has started, and the replacement is not ready."""
@@ -94,6 +100,8 @@ MOVE_STATE_SKIPPED: MoveState.ValueType  # 4
 """It was not needed, as when its job had ended."""
 MOVE_STATE_FAILED: MoveState.ValueType  # 5
 """It could not be made."""
+MOVE_STATE_CANCELLED: MoveState.ValueType  # 6
+"""Its plan ended before it began."""
 Global___MoveState: _TypeAlias = MoveState  # noqa: Y015
 
 @_typing.final
@@ -199,6 +207,7 @@ class MovePlan(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     FINISH_TIME_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
+    FIXED_COUNT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Empty if it was not stored, since nothing would be gained."""
     cluster: _builtins.str
@@ -225,13 +234,15 @@ class MovePlan(_message.Message):
     """Who made it."""
     trace_id: _builtins.str
     """Its trace, if it is traced."""
+    fixed_count: _builtins.int
+    """How many stay in all."""
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedMove]:
         """By batch."""
 
     @_builtins.property
     def fixed(self) -> _containers.RepeatedCompositeFieldContainer[Global___FixedWork]:
-        """What stays, and why."""
+        """What stays, and why. At most 1,000 are listed."""
 
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
@@ -261,10 +272,11 @@ class MovePlan(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         finish_time: _timestamp_pb2.Timestamp | None = ...,
         trace_id: _builtins.str = ...,
+        fixed_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "finish_time", b"finish_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "create_time", b"create_time", "done_count", b"done_count", "finish_time", b"finish_time", "fixed", b"fixed", "gain", b"gain", "id", b"id", "max_per_batch", b"max_per_batch", "max_per_workload", b"max_per_workload", "message", b"message", "move_count", b"move_count", "moves", b"moves", "purpose", b"purpose", "state", b"state", "stream", b"stream", "trace_id", b"trace_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "create_time", b"create_time", "done_count", b"done_count", "finish_time", b"finish_time", "fixed", b"fixed", "fixed_count", b"fixed_count", "gain", b"gain", "id", b"id", "max_per_batch", b"max_per_batch", "max_per_workload", b"max_per_workload", "message", b"message", "move_count", b"move_count", "moves", b"moves", "purpose", b"purpose", "state", b"state", "stream", b"stream", "trace_id", b"trace_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -490,19 +502,23 @@ class ApplyPlanRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    MOVE_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     stream: _builtins.bool
     """Start each move as soon as it may, in place of batch by batch."""
+    move_seconds: _builtins.float
+    """Halt if one move takes longer than this. Default: 600."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         stream: _builtins.bool = ...,
+        move_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "move_seconds", b"move_seconds", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

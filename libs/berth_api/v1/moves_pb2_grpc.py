@@ -138,7 +138,7 @@ class MovesServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CancelPlan(self, request, context):
-        """Ends a plan. Moves that were made stay made.
+        """Ends a plan once the moves under way have ended. Moves that were made stay made.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -50,7 +50,7 @@ class MovesServiceStub:
     ResumePlan: _grpc.UnaryUnaryMultiCallable[_moves_pb2.ResumePlanRequest, _moves_pb2.ResumePlanResponse]
     """Lets a paused plan go on."""
     CancelPlan: _grpc.UnaryUnaryMultiCallable[_moves_pb2.CancelPlanRequest, _moves_pb2.CancelPlanResponse]
-    """Ends a plan. Moves that were made stay made."""
+    """Ends a plan once the moves under way have ended. Moves that were made stay made."""
     JoinPlan: _grpc.UnaryUnaryMultiCallable[_moves_pb2.JoinPlanRequest, _moves_pb2.JoinPlanResponse]
     """Adds moves to a plan that runs as a stream."""
 
@@ -76,7 +76,7 @@ class MovesServiceAsyncStub(MovesServiceStub):
     ResumePlan: _aio.UnaryUnaryMultiCallable[_moves_pb2.ResumePlanRequest, _moves_pb2.ResumePlanResponse]  # type: ignore[assignment]
     """Lets a paused plan go on."""
     CancelPlan: _aio.UnaryUnaryMultiCallable[_moves_pb2.CancelPlanRequest, _moves_pb2.CancelPlanResponse]  # type: ignore[assignment]
-    """Ends a plan. Moves that were made stay made."""
+    """Ends a plan once the moves under way have ended. Moves that were made stay made."""
     JoinPlan: _aio.UnaryUnaryMultiCallable[_moves_pb2.JoinPlanRequest, _moves_pb2.JoinPlanResponse]  # type: ignore[assignment]
     """Adds moves to a plan that runs as a stream."""
 
@@ -147,7 +147,7 @@ class MovesServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _moves_pb2.CancelPlanRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_moves_pb2.CancelPlanResponse, _abc.Awaitable[_moves_pb2.CancelPlanResponse]]:
-        """Ends a plan. Moves that were made stay made."""
+        """Ends a plan once the moves under way have ended. Moves that were made stay made."""
 
     @_abc_1.abstractmethod
     def JoinPlan(

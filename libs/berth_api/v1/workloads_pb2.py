@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x65rth/v1/workloads.proto\x12\x08\x62\x65rth.v1\"&\n\x07PodMove\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\"U\n\x0fMovePodsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\x03\x12 \n\x05moves\x18\x03 \x03(\x0b\x32\x11.berth.v1.PodMove\"l\n\rPodMoveStatus\x12%\n\x05state\x18\x01 \x01(\x0e\x32\x16.berth.v1.PodMoveState\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06\x62udget\x18\x03 \x01(\t\x12\x13\n\x0breplacement\x18\x04 \x01(\t\"=\n\x10MovePodsResponse\x12)\n\x08statuses\x18\x01 \x03(\x0b\x32\x17.berth.v1.PodMoveStatus\"%\n\x12ReleasePodsRequest\x12\x0f\n\x07plan_id\x18\x01 \x01(\x03\"\x15\n\x13ReleasePodsResponse\"\x14\n\x12ReadBudgetsRequest\"s\n\x10\x44isruptionBudget\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61llowed\x18\x02 \x01(\r\x12\x0f\n\x07healthy\x18\x03 \x01(\r\x12\x0f\n\x07\x64\x65sired\x18\x04 \x01(\r\x12\x10\n\x08\x65xpected\x18\x05 \x01(\r\x12\x0c\n\x04uids\x18\x06 \x03(\t\"B\n\x13ReadBudgetsResponse\x12+\n\x07\x62udgets\x18\x01 \x03(\x0b\x32\x1a.berth.v1.DisruptionBudget\"%\n\x15\x43heckEvictionsRequest\x12\x0c\n\x04uids\x18\x01 \x03(\t\"B\n\x0e\x45victionDenial\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0f\n\x07passing\x18\x02 \x01(\x08\x12\x0e\n\x06\x62udget\x18\x03 \x01(\t\"\xa2\x01\n\x16\x43heckEvictionsResponse\x12>\n\x07\x64\x65nials\x18\x01 \x03(\x0b\x32-.berth.v1.CheckEvictionsResponse.DenialsEntry\x1aH\n\x0c\x44\x65nialsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.berth.v1.EvictionDenial:\x02\x38\x01*\xb5\x01\n\x0cPodMoveState\x12\x1e\n\x1aPOD_MOVE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16POD_MOVE_STATE_WAITING\x10\x01\x12\x1a\n\x16POD_MOVE_STATE_EVICTED\x10\x02\x12\x18\n\x14POD_MOVE_STATE_BOUND\x10\x03\x12\x18\n\x14POD_MOVE_STATE_READY\x10\x04\x12\x19\n\x15POD_MOVE_STATE_FAILED\x10\x05\x32\xc1\x02\n\x0fWorkloadService\x12\x41\n\x08MovePods\x12\x19.berth.v1.MovePodsRequest\x1a\x1a.berth.v1.MovePodsResponse\x12J\n\x0bReleasePods\x12\x1c.berth.v1.ReleasePodsRequest\x1a\x1d.berth.v1.ReleasePodsResponse\x12J\n\x0bReadBudgets\x12\x1c.berth.v1.ReadBudgetsRequest\x1a\x1d.berth.v1.ReadBudgetsResponse\x12S\n\x0e\x43heckEvictions\x12\x1f.berth.v1.CheckEvictionsRequest\x1a .berth.v1.CheckEvictionsResponseB9\n\x08\x62\x65rth.v1B\x0eWorkloadsProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x62\x65rth/v1/workloads.proto\x12\x08\x62\x65rth.v1\"&\n\x07PodMove\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\"U\n\x0fMovePodsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0f\n\x07plan_id\x18\x02 \x01(\x03\x12 \n\x05moves\x18\x03 \x03(\x0b\x32\x11.berth.v1.PodMove\"l\n\rPodMoveStatus\x12%\n\x05state\x18\x01 \x01(\x0e\x32\x16.berth.v1.PodMoveState\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06\x62udget\x18\x03 \x01(\t\x12\x13\n\x0breplacement\x18\x04 \x01(\t\"=\n\x10MovePodsResponse\x12)\n\x08statuses\x18\x01 \x03(\x0b\x32\x17.berth.v1.PodMoveStatus\"%\n\x12ReleasePodsRequest\x12\x0f\n\x07plan_id\x18\x01 \x01(\x03\"\x15\n\x13ReleasePodsResponse\"\x14\n\x12ReadBudgetsRequest\"s\n\x10\x44isruptionBudget\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61llowed\x18\x02 \x01(\r\x12\x0f\n\x07healthy\x18\x03 \x01(\r\x12\x0f\n\x07\x64\x65sired\x18\x04 \x01(\r\x12\x10\n\x08\x65xpected\x18\x05 \x01(\r\x12\x0c\n\x04uids\x18\x06 \x03(\t\"B\n\x13ReadBudgetsResponse\x12+\n\x07\x62udgets\x18\x01 \x03(\x0b\x32\x1a.berth.v1.DisruptionBudget\"%\n\x15\x43heckEvictionsRequest\x12\x0c\n\x04uids\x18\x01 \x03(\t\"B\n\x0e\x45victionDenial\x12\x0f\n\x07message\x18\x01 \x01(\t\x12\x0f\n\x07passing\x18\x02 \x01(\x08\x12\x0e\n\x06\x62udget\x18\x03 \x01(\t\"\xa2\x01\n\x16\x43heckEvictionsResponse\x12>\n\x07\x64\x65nials\x18\x01 \x03(\x0b\x32-.berth.v1.CheckEvictionsResponse.DenialsEntry\x1aH\n\x0c\x44\x65nialsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.berth.v1.EvictionDenial:\x02\x38\x01\" \n\x0f\x46indPodsRequest\x12\r\n\x05names\x18\x01 \x03(\t\"M\n\x08\x46oundPod\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08workload\x18\x03 \x01(\t\x12\x14\n\x0c\x66ixed_reason\x18\x04 \x01(\t\"\x87\x01\n\x10\x46indPodsResponse\x12\x32\n\x04pods\x18\x01 \x03(\x0b\x32$.berth.v1.FindPodsResponse.PodsEntry\x1a?\n\tPodsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.berth.v1.FoundPod:\x02\x38\x01*\xb5\x01\n\x0cPodMoveState\x12\x1e\n\x1aPOD_MOVE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16POD_MOVE_STATE_WAITING\x10\x01\x12\x1a\n\x16POD_MOVE_STATE_EVICTED\x10\x02\x12\x18\n\x14POD_MOVE_STATE_BOUND\x10\x03\x12\x18\n\x14POD_MOVE_STATE_READY\x10\x04\x12\x19\n\x15POD_MOVE_STATE_FAILED\x10\x05\x32\x84\x03\n\x0fWorkloadService\x12\x41\n\x08MovePods\x12\x19.berth.v1.MovePodsRequest\x1a\x1a.berth.v1.MovePodsResponse\x12J\n\x0bReleasePods\x12\x1c.berth.v1.ReleasePodsRequest\x1a\x1d.berth.v1.ReleasePodsResponse\x12J\n\x0bReadBudgets\x12\x1c.berth.v1.ReadBudgetsRequest\x1a\x1d.berth.v1.ReadBudgetsResponse\x12\x41\n\x08\x46indPods\x12\x19.berth.v1.FindPodsRequest\x1a\x1a.berth.v1.FindPodsResponse\x12S\n\x0e\x43heckEvictions\x12\x1f.berth.v1.CheckEvictionsRequest\x1a .berth.v1.CheckEvictionsResponseB9\n\x08\x62\x65rth.v1B\x0eWorkloadsProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\016WorkloadsProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
   _globals['_CHECKEVICTIONSRESPONSE_DENIALSENTRY']._loaded_options = None
   _globals['_CHECKEVICTIONSRESPONSE_DENIALSENTRY']._serialized_options = b'8\001'
-  _globals['_PODMOVESTATE']._serialized_start=880
-  _globals['_PODMOVESTATE']._serialized_end=1061
+  _globals['_FINDPODSRESPONSE_PODSENTRY']._loaded_options = None
+  _globals['_FINDPODSRESPONSE_PODSENTRY']._serialized_options = b'8\001'
+  _globals['_PODMOVESTATE']._serialized_start=1131
+  _globals['_PODMOVESTATE']._serialized_end=1312
   _globals['_PODMOVE']._serialized_start=38
   _globals['_PODMOVE']._serialized_end=76
   _globals['_MOVEPODSREQUEST']._serialized_start=78
@@ -62,6 +64,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHECKEVICTIONSRESPONSE']._serialized_end=877
   _globals['_CHECKEVICTIONSRESPONSE_DENIALSENTRY']._serialized_start=805
   _globals['_CHECKEVICTIONSRESPONSE_DENIALSENTRY']._serialized_end=877
-  _globals['_WORKLOADSERVICE']._serialized_start=1064
-  _globals['_WORKLOADSERVICE']._serialized_end=1385
+  _globals['_FINDPODSREQUEST']._serialized_start=879
+  _globals['_FINDPODSREQUEST']._serialized_end=911
+  _globals['_FOUNDPOD']._serialized_start=913
+  _globals['_FOUNDPOD']._serialized_end=990
+  _globals['_FINDPODSRESPONSE']._serialized_start=993
+  _globals['_FINDPODSRESPONSE']._serialized_end=1128
+  _globals['_FINDPODSRESPONSE_PODSENTRY']._serialized_start=1065
+  _globals['_FINDPODSRESPONSE_PODSENTRY']._serialized_end=1128
+  _globals['_WORKLOADSERVICE']._serialized_start=1315
+  _globals['_WORKLOADSERVICE']._serialized_end=1703
 # @@protoc_insertion_point(module_scope)

@@ -393,3 +393,106 @@ class CheckEvictionsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CheckEvictionsResponse: _TypeAlias = CheckEvictionsResponse  # noqa: Y015
+
+@_typing.final
+class FindPodsRequest(_message.Message):
+    """Names pods."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each as NAMESPACE/NAME."""
+
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindPodsRequest: _TypeAlias = FindPodsRequest  # noqa: Y015
+
+@_typing.final
+class FoundPod(_message.Message):
+    """A pod that has a node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UID_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    WORKLOAD_FIELD_NUMBER: _builtins.int
+    FIXED_REASON_FIELD_NUMBER: _builtins.int
+    uid: _builtins.str
+    """Its UID."""
+    node: _builtins.str
+    """Its node."""
+    workload: _builtins.str
+    """What shares a budget with it."""
+    fixed_reason: _builtins.str
+    """Why it cannot be moved. Empty if it can."""
+    def __init__(
+        self,
+        *,
+        uid: _builtins.str = ...,
+        node: _builtins.str = ...,
+        workload: _builtins.str = ...,
+        fixed_reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_reason", b"fixed_reason", "node", b"node", "uid", b"uid", "workload", b"workload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FoundPod: _TypeAlias = FoundPod  # noqa: Y015
+
+@_typing.final
+class FindPodsResponse(_message.Message):
+    """The pods that were found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PodsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___FoundPod: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___FoundPod | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    PODS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pods(self) -> _containers.MessageMap[_builtins.str, Global___FoundPod]:
+        """By NAMESPACE/NAME."""
+
+    def __init__(
+        self,
+        *,
+        pods: _abc.Mapping[_builtins.str, Global___FoundPod] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pods", b"pods"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindPodsResponse: _TypeAlias = FindPodsResponse  # noqa: Y015

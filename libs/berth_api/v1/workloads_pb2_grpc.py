@@ -50,6 +50,11 @@ class WorkloadServiceStub:
                 request_serializer=berth_dot_v1_dot_workloads__pb2.ReadBudgetsRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_workloads__pb2.ReadBudgetsResponse.FromString,
                 _registered_method=True)
+        self.FindPods = channel.unary_unary(
+                '/berth.v1.WorkloadService/FindPods',
+                request_serializer=berth_dot_v1_dot_workloads__pb2.FindPodsRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_workloads__pb2.FindPodsResponse.FromString,
+                _registered_method=True)
         self.CheckEvictions = channel.unary_unary(
                 '/berth.v1.WorkloadService/CheckEvictions',
                 request_serializer=berth_dot_v1_dot_workloads__pb2.CheckEvictionsRequest.SerializeToString,
@@ -83,6 +88,13 @@ class WorkloadServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindPods(self, request, context):
+        """Looks pods up by name, for moves that an administrator names.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CheckEvictions(self, request, context):
         """Says which of some runs could not be evicted now. It changes nothing. Ask before a job is stopped for a move.
         """
@@ -107,6 +119,11 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
                     servicer.ReadBudgets,
                     request_deserializer=berth_dot_v1_dot_workloads__pb2.ReadBudgetsRequest.FromString,
                     response_serializer=berth_dot_v1_dot_workloads__pb2.ReadBudgetsResponse.SerializeToString,
+            ),
+            'FindPods': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindPods,
+                    request_deserializer=berth_dot_v1_dot_workloads__pb2.FindPodsRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_workloads__pb2.FindPodsResponse.SerializeToString,
             ),
             'CheckEvictions': grpc.unary_unary_rpc_method_handler(
                     servicer.CheckEvictions,
@@ -196,6 +213,33 @@ class WorkloadService:
             '/berth.v1.WorkloadService/ReadBudgets',
             berth_dot_v1_dot_workloads__pb2.ReadBudgetsRequest.SerializeToString,
             berth_dot_v1_dot_workloads__pb2.ReadBudgetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindPods(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.WorkloadService/FindPods',
+            berth_dot_v1_dot_workloads__pb2.FindPodsRequest.SerializeToString,
+            berth_dot_v1_dot_workloads__pb2.FindPodsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class WorkloadServiceStub:
     """Forgets a plan's moves and frees the room kept for them. A replacement that has no node yet then goes anywhere."""
     ReadBudgets: _grpc.UnaryUnaryMultiCallable[_workloads_pb2.ReadBudgetsRequest, _workloads_pb2.ReadBudgetsResponse]
     """Returns the budgets as they are now. INVALID_ARGUMENT names the right that the agent lacks, if it may not read them."""
+    FindPods: _grpc.UnaryUnaryMultiCallable[_workloads_pb2.FindPodsRequest, _workloads_pb2.FindPodsResponse]
+    """Looks pods up by name, for moves that an administrator names."""
     CheckEvictions: _grpc.UnaryUnaryMultiCallable[_workloads_pb2.CheckEvictionsRequest, _workloads_pb2.CheckEvictionsResponse]
     """Says which of some runs could not be evicted now. It changes nothing. Ask before a job is stopped for a move."""
 
@@ -57,6 +59,8 @@ class WorkloadServiceAsyncStub(WorkloadServiceStub):
     """Forgets a plan's moves and frees the room kept for them. A replacement that has no node yet then goes anywhere."""
     ReadBudgets: _aio.UnaryUnaryMultiCallable[_workloads_pb2.ReadBudgetsRequest, _workloads_pb2.ReadBudgetsResponse]  # type: ignore[assignment]
     """Returns the budgets as they are now. INVALID_ARGUMENT names the right that the agent lacks, if it may not read them."""
+    FindPods: _aio.UnaryUnaryMultiCallable[_workloads_pb2.FindPodsRequest, _workloads_pb2.FindPodsResponse]  # type: ignore[assignment]
+    """Looks pods up by name, for moves that an administrator names."""
     CheckEvictions: _aio.UnaryUnaryMultiCallable[_workloads_pb2.CheckEvictionsRequest, _workloads_pb2.CheckEvictionsResponse]  # type: ignore[assignment]
     """Says which of some runs could not be evicted now. It changes nothing. Ask before a job is stopped for a move."""
 
@@ -88,6 +92,14 @@ class WorkloadServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_workloads_pb2.ReadBudgetsResponse, _abc.Awaitable[_workloads_pb2.ReadBudgetsResponse]]:
         """Returns the budgets as they are now. INVALID_ARGUMENT names the right that the agent lacks, if it may not read them."""
+
+    @_abc_1.abstractmethod
+    def FindPods(
+        self,
+        request: _workloads_pb2.FindPodsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workloads_pb2.FindPodsResponse, _abc.Awaitable[_workloads_pb2.FindPodsResponse]]:
+        """Looks pods up by name, for moves that an administrator names."""
 
     @_abc_1.abstractmethod
     def CheckEvictions(

@@ -1,0 +1,1 @@
+"""Makes plans of moves, and serves the calls about them. The Rebalancer carries them out."""

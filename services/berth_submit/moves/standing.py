@@ -1,0 +1,99 @@
+"""What the ledger says about a cluster when a plan is made: its runs, which of them may move, and who waits."""
+
+from typing import NamedTuple
+
+import grpc
+
+from berth_api.v1.cluster_agent_pb2 import Seeker
+from berth_core.jobs.settings import MOVABLE, is_movable
+from berth_core.model import JobState
+from berth_core.pacing import Need
+from berth_ledger import groups, plans, pools, queue_rows
+from berth_ledger.database import Transaction
+from berth_ledger.plans import MoveState
+from berth_ledger.pools import PoolState
+from berth_ledger.queries import StoredJob
+from berth_ledger.schema import RUNS_PER_JOB, Kind
+from berth_ledger.templates import TemplateCache
+from berth_runtime.failures import CallError
+from berth_submit.queue_mirror import need_of
+from berth_submit.room_finder import seeker_of
+
+
+class OpenRun(NamedTuple):
+    uid: str
+    job_id: int
+    workload: str
+    node: str
+    pool: str
+    shape: bytes
+    fixed_reason: str  # Empty if it may move.
+
+
+class Standing(NamedTuple):
+    runs: list[OpenRun]
+    leaving_uids: list[str]
+    draining: list[str]  # The nodes that applied plans empty.
+    moved_by: dict[str, int]  # The applied plan that has still to move a run or a pod, by UID.
+
+
+def read_standing(transaction: Transaction, cache: TemplateCache, cluster: str, force: bool) -> Standing:
+    applied = [plan for plan in plans.active(transaction) if plan.draft.cluster == cluster]
+    moved_by = {
+        move.planned.uid: plan.id
+        for plan in applied
+        for move in plans.moves_of(transaction, plan.id)
+        if move.state <= MoveState.MOVING
+    }
+    rows = transaction.query(
+        f"""SELECT r.uid, j.id, j.group_id, j.pool, j.template_id, j.state, r.node, r.stop_reason IS NOT NULL
+        FROM runs r JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB}
+        WHERE r.ended_at IS NULL AND r.cluster || '' = ? ORDER BY j.id""",
+        cluster,
+    )
+    templates = cache.load(transaction, (row[4] for row in rows))
+    opted_in = {key for key, template in templates.items() if force or is_movable(template.pod)}
+    gangs = {each for each in {row[2] for row in rows} if each and groups.load(transaction, each).plan.gang}
+    pool_states = {pool: pools.state(transaction, pool) for pool in {row[3] for row in rows}}
+    runs, leaving = [], []
+    for uid, job_id, group_id, pool, template_id, state, node, stopping in rows:
+        reason = ""
+        if stopping:
+            reason = "it is being stopped"
+            leaving.append(uid)
+        elif uid in moved_by:
+            reason = f"plan {moved_by[uid]} is moving it"
+        elif group_id in gangs:
+            reason = f"it is a member of gang {group_id}, and gangs are not moved"
+        elif template_id not in opted_in:
+            reason = f"it did not opt in with {MOVABLE}"
+        elif state != JobState.RUNNING:
+            reason = "it has not started yet"
+        elif pool_states[pool] is not PoolState.ACTIVE:
+            reason = f'its pool "{pool}" is {pool_states[pool].name.lower()}, so it could not start again'
+        workload = f"sweep {group_id}" if group_id else f"job {job_id}"
+        runs.append(OpenRun(uid, job_id, workload, node, pool, templates[template_id].shape, reason))
+    return Standing(runs, leaving, [node for plan in applied for node in plan.draft.drain], moved_by)
+
+
+def read_seeker(transaction: Transaction, cache: TemplateCache, job: StoredJob) -> Seeker:
+    """Describe a job or a gang that waits for room, or refuse it."""
+    row = job.row
+    if row.state != JobState.QUEUED:
+        raise _not_waiting(f"job {row.id} is {JobState(row.state).name.lower()}, so it needs no room")
+    if row.group_id and groups.load(transaction, row.group_id).plan.gang:
+        raise _not_waiting(f"job {row.id} starts only with its gang. Make room for {row.group_id}")
+    if row.kind == Kind.GROUP and not groups.load(transaction, row.id).plan.gang:
+        raise _not_waiting(f'{row.id} is a sweep. Name one of its members, which "berth list --group {row.id}" shows')
+    if (state := pools.state(transaction, row.pool)) is not PoolState.ACTIVE:
+        raise _not_waiting(f'job {row.id} waits because its pool is {state.name.lower()}. Run "berth pools start"')
+    found = queue_rows.among(transaction, cache, row.pool, [row.id])
+    if not found.jobs:
+        raise _not_waiting(f'job {row.id} does not wait for room. "berth why {row.id}" says what it waits for')
+    if gang := found.gangs.get(row.id):
+        return seeker_of(need_of(gang, found.templates), gang.members)
+    return seeker_of(Need((job.template.shape,), (0,)), [row.id])
+
+
+def _not_waiting(message: str) -> CallError:
+    return CallError(grpc.StatusCode.FAILED_PRECONDITION, "NOT_WAITING", f"{message}.")

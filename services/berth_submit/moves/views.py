@@ -1,0 +1,62 @@
+"""Stored plans as the API shows them."""
+
+from collections.abc import Mapping
+
+from berth_api.v1 import moves_pb2 as pb
+from berth_ledger import plans
+from berth_ledger.database import Transaction
+from berth_ledger.plans import MoveState, Plan
+from berth_submit.views import write_time
+
+
+def review_of(plan: Plan) -> pb.MovePlan:
+    """Return the fields that only Submit reads: the gain, what is fixed and the limit per workload."""
+    return pb.MovePlan.FromString(plan.draft.details)
+
+
+def whole(transaction: Transaction, plan_id: int) -> pb.MovePlan:
+    message = _summary(plans.load(transaction, plan_id), plans.count_moves(transaction, [plan_id])[plan_id])
+    for stored in sorted(plans.moves_of(transaction, plan_id), key=lambda each: each.planned.batch):
+        move = stored.planned
+        message.moves.add(
+            subject=move.pod,
+            workload=move.workload,
+            source=move.source,
+            target=move.target,
+            batch=move.batch,
+            ring=move.ring,
+            state=pb.MoveState.ValueType(stored.state),
+            message=stored.message,
+        )
+    return message
+
+
+def page(transaction: Transaction, size: int, before: int) -> pb.ListPlansResponse:
+    found = plans.newest(transaction, size + 1, before)
+    counts = plans.count_moves(transaction, [plan.id for plan in found])
+    response = pb.ListPlansResponse(next_page_token=str(found[size - 1].id) if len(found) > size else "")
+    for plan in found[:size]:
+        summary = _summary(plan, counts[plan.id])
+        summary.ClearField("fixed")
+        response.plans.append(summary)
+    return response
+
+
+def _summary(plan: Plan, counts: Mapping[MoveState, int]) -> pb.MovePlan:
+    message = pb.MovePlan(
+        id=str(plan.id),
+        cluster=plan.draft.cluster,
+        purpose=plan.draft.purpose,
+        state=pb.PlanState.ValueType(plan.state),
+        message=plan.reason,
+        stream=plan.streaming,
+        move_count=sum(counts.values()),
+        done_count=counts.get(MoveState.DONE, 0) + counts.get(MoveState.SKIPPED, 0),
+        max_per_batch=plan.draft.moves_per_batch,
+        user=plan.draft.created_by,
+        create_time=write_time(plan.created_at),
+        finish_time=write_time(plan.finished_at),
+        trace_id=plan.traceparent.split("-")[1] if plan.traceparent else "",
+    )
+    message.MergeFrom(review_of(plan))
+    return message
