@@ -9,6 +9,7 @@ from berth_runtime.failures import CallError
 
 _JOBS = 1000
 _EVENTS = 200
+_PLANS = 10
 _REQUESTS = 1000
 _SCANNED = 20_000
 
@@ -53,6 +54,22 @@ def no_longer_kept(transaction: Transaction, job_id: int) -> CallError | None:
         return None
     message = f'the job "{job_id}" has finished and is no longer kept. retention.jobSeconds sets how long jobs stay.'
     return CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", message)
+
+
+def old_plans(transaction: Transaction, seconds: float) -> list[int]:
+    """Return some plans of moves that ended long enough ago, or were made as long ago and never applied."""
+    rows = transaction.query(
+        "SELECT id FROM plans WHERE coalesce(finished_at, CASE WHEN applied_at IS NULL THEN created_at END) < ? LIMIT ?",
+        transaction.now - seconds,
+        _PLANS,
+    )
+    return [plan_id for (plan_id,) in rows]
+
+
+def remove_plans(transaction: Transaction, seconds: float) -> None:
+    plan_ids = old_plans(transaction, seconds)
+    transaction.execute("DELETE FROM moves WHERE plan_id IN ?", plan_ids)
+    transaction.execute("DELETE FROM plans WHERE id IN ?", plan_ids)
 
 
 def old_events(transaction: Transaction, seconds: float) -> list[int]:

@@ -152,6 +152,7 @@ class Services(Section):
     sampler: Addresses = ["127.0.0.1:7445"]
     decision: Addresses = ["127.0.0.1:7446"]
     commit: Addresses = ["127.0.0.1:7447"]
+    rebalancer: Addresses = ["127.0.0.1:7449"]  # Expected only if this is set. With [], `berth up` starts none.
     agents: dict[Name, Address] = {}
 
 
@@ -202,6 +203,7 @@ class Config(SelectionSettings):
 
     reservation_seconds: float = Field(default=30, gt=0)
     agent_timeout_seconds: float = Field(default=20, gt=0)
+    move_deadline_seconds: float = Field(default=600, gt=0)
     traced_jobs_per_second: float = Field(default=20, ge=0)
 
     state_dir: FilePath | None = None

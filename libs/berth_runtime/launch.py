@@ -40,8 +40,9 @@ def run_service(
         listen = listen or config.agent_addresses[cluster]
     elif cluster:
         raise InputError(f'--cluster is for an agent. Leave it out for "{service}".')
-    listen = listen or getattr(config.services, service)[0]
-    assert listen is not None
+    listen = listen or next(iter(getattr(config.services, service)), None)
+    if listen is None:
+        raise InputError(f"services.{service} lists no address to serve on. Add one, or use --listen.")
     if config.loopback_only:
         require_loopback(listen, f"cannot serve {service}")
     if service != "agent":

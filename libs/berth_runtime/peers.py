@@ -35,7 +35,7 @@ def check_peer_addresses(config: Config) -> None:
     """Refuse a configuration that would have the scheduler send its token over a network unencrypted."""
     if not config.loopback_only:
         return
-    for name in ("sampler", "decision", "commit"):
+    for name in ("sampler", "decision", "commit", "rebalancer"):
         for address in getattr(config.services, name):
             require_loopback(dialable(address), f"services.{name}")
     for name, address in config.agent_addresses.items():

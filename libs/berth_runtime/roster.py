@@ -61,6 +61,7 @@ class Roster:
         self.agents = config.agent_addresses
         self.clusters = Members(sorted(self.agents.items()))  # Pairs of name and address.
         self.samplers, self.decisions, self.commits = Members[str](), Members[str](), Members[str]()
+        self.rebalancers = Members[str]()
 
     async def run(self) -> None:
         while True:
@@ -74,6 +75,7 @@ class Roster:
             (self.samplers, services.sampler),
             (self.decisions, services.decision),
             (self.commits, services.commit),
+            (self.rebalancers, services.rebalancer if "rebalancer" in services.model_fields_set else []),
         ):
             members.set(sorted({address for entry in listed for address in await self._addresses(entry)}))
 

@@ -56,7 +56,7 @@ async def serving(
         _bind(servers[-1], service.health_listen, None, "--health-listen")
     for each in servers:
         await each.start()
-    log.info("Berth %s serves %s on %s", status_of(service).version, offers[0][0], service.listen)
+    log.info("Berth %s serves %s on %s", status_of(service).version, names[0].removeprefix("berth.v1."), service.listen)
     try:
         yield
     finally:

@@ -43,7 +43,13 @@ class Tracer:
         self._provider = _make_provider(service)
         self.enabled = self._provider is not None
 
-    def start(self, name: str, parents: Mapping[int, str], attributes: Mapping[str, Any] | None = None) -> JobSpans:
+    def start(
+        self,
+        name: str,
+        parents: Mapping[int, str],
+        attributes: Mapping[str, Any] | None = None,
+        since: float | None = None,  # Seconds since 1970, for a step that began earlier.
+    ) -> JobSpans:
         """Start a span under each job's traceparent. An empty one begins a new trace."""
         if self._provider is None or not parents:
             return JobSpans({}, dict(parents) if parents else {})
@@ -54,7 +60,9 @@ class Tracer:
         spans, traceparents = {}, {}
         for job_id, parent in parents.items():
             context = propagator.extract({"traceparent": parent}, Context())
-            span = tracer.start_span(name, context, attributes=attributes)
+            span = tracer.start_span(
+                name, context, attributes=attributes, start_time=int(since * 1e9) if since else None
+            )
             ids = span.get_span_context()
             if ids.trace_flags.sampled:
                 spans[job_id] = span

@@ -59,6 +59,7 @@ class AdminServicer:
         require_admin("list the services")
         roster = self._service.roster
         copies = {"sampler": roster.samplers, "decision": roster.decisions, "commit": roster.commits}
+        copies["rebalancer"] = roster.rebalancers
         expected = [
             ServiceStatus(service=name, address=each) for name, members in copies.items() for each in members.now
         ]

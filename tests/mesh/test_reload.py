@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.mesh import Mesh, is_alive
 
-SCHEDULER = ("supervisor", "submit", "sampler", "decision", "commit")
+SCHEDULER = ("supervisor", "submit", "sampler", "decision", "commit", "rebalancer")
 
 
 def local(name, **settings):

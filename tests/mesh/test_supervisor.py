@@ -17,7 +17,7 @@ from tests.support.jobs import shell, until_exists
 from tests.support.mesh import is_alive, wait_until
 
 ONE_CPU = {"clusters": [{"name": "local", "connector": "local", "capacity": {"cpu": 1}}]}
-SERVICES = ["submit", "sampler", "decision", "commit", "agent-local"]
+SERVICES = ["submit", "sampler", "decision", "commit", "rebalancer", "agent-local"]
 
 
 def processes_of(mesh):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from berth.supervisor.files import MeshDir
 
-SCHEDULER_SERVICES = ("submit", "sampler", "decision", "commit")
+SCHEDULER_SERVICES = ("submit", "sampler", "decision", "commit", "rebalancer")
 STOP_GRACE_SECONDS = 20  # A service drains for up to about 10 s, and then sends its last spans.
 
 
@@ -32,6 +32,6 @@ def read_services(folder: MeshDir) -> list[Service]:
     addresses = config["services"]
     settings = {cluster["name"]: json.dumps(cluster, sort_keys=True) for cluster in config.get("clusters", [])}
     return [
-        *(Service(name, addresses[name]) for name in SCHEDULER_SERVICES),
+        *(Service(name, addresses[name]) for name in SCHEDULER_SERVICES if addresses.get(name)),
         *(Service(f"agent-{name}", address, name, settings[name]) for name, address in addresses["agents"].items()),
     ]

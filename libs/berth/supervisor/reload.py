@@ -67,7 +67,7 @@ def _change_to(folder: MeshDir, wanted: Config, addresses_at_start: dict[str, li
     old: dict[str, Any] = json.loads(folder.config.read_bytes())
     need_restart = _other_differences(running, wanted)
     need_restart += [
-        f"services.{name}" for name, now in fixed_addresses(wanted).items() if now != addresses_at_start[name]
+        f"services.{name}" for name, now in fixed_addresses(wanted).items() if now != addresses_at_start.get(name, now)
     ]
     ports = Ports()
     # The other keys stay as they are, or a service that crashed would come back unlike the rest.

@@ -54,7 +54,9 @@ def fixed_addresses(config: Config) -> dict[str, list[str]]:
 def choose_addresses(config: Config, listen: str | None, ports: Ports) -> dict[str, Any]:
     """Keep the addresses that the user has fixed, and pick the others."""
     services = config.services
-    fixed = {"submit": ports.exactly(listen, "--listen")} if listen else {}
+    fixed: dict[str, str | list[str]] = {"submit": ports.exactly(listen, "--listen")} if listen else {}
+    if not services.rebalancer:
+        fixed["rebalancer"] = []
     for name in SCHEDULER_SERVICES:
         if name in services.model_fields_set and name not in fixed:
             addresses = getattr(services, name)
@@ -63,7 +65,7 @@ def choose_addresses(config: Config, listen: str | None, ports: Ports) -> dict[s
             fixed[name] = ports.exactly(addresses[0], f"services.{name}")
     agents = choose_agent_addresses(config, {}, ports)
     return {
-        name: fixed.get(name) or ports.any(prefer=DEFAULT_PORT if name == "submit" else None)
+        name: fixed[name] if name in fixed else ports.any(prefer=DEFAULT_PORT if name == "submit" else None)
         for name in SCHEDULER_SERVICES
     } | {"agents": agents}
 

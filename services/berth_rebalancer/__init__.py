@@ -1,0 +1,1 @@
+"""The Rebalancer: carries out the plans of moves that have been applied."""

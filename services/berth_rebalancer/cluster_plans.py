@@ -1,0 +1,36 @@
+"""Runs one cluster's plans, for as long as this process holds the cluster's lease."""
+
+import asyncio
+
+from berth_ledger import plans
+from berth_ledger.database import Ledger
+from berth_ledger.moving import Lease
+from berth_rebalancer.agent import Agent
+from berth_rebalancer.plan_run import PlanRun
+from berth_runtime.service import Service
+from berth_runtime.tasks import Background, keep_running, wait_for_event
+
+_POLL_SECONDS = 0.25  # Agents say how pods fare only when they are asked.
+_REST_SECONDS = 0.02  # A busy queue wakes this loop without end.
+
+
+async def run_plans(service: Service, ledger: Ledger, background: Background, cluster: str, fence: int) -> None:
+    agent, lease = Agent(service, cluster, background), Lease(cluster, fence)
+    runs: dict[int, PlanRun] = {}
+
+    async def take_turns() -> None:
+        """One plan at a time, so that each one's check sees the holds of the one before."""
+        rung = asyncio.Event()
+        with ledger.listen("orders", rung.set), ledger.listen("events", rung.set):
+            while True:
+                active = [plan.id for plan in await ledger.read(plans.active) if plan.draft.cluster == cluster]
+                for plan_id in runs.keys() - active:
+                    del runs[plan_id]
+                for plan_id in active:
+                    if plan_id not in runs:
+                        runs[plan_id] = PlanRun(service, ledger, agent, lease, plan_id)
+                    await runs[plan_id].take_turn()
+                await asyncio.sleep(_REST_SECONDS)
+                await wait_for_event(rung, _POLL_SECONDS)
+
+    await keep_running(f"running the plans of cluster {cluster}", take_turns)
