@@ -219,8 +219,8 @@ class AsyncClient:
         pages = self._transport.pages("ListPlans", _plans.request_for("ListPlans"))
         return tuple([_plans.plan(each) async for page in pages for each in page.plans])
 
-    async def apply_plan(self, plan_id: str, *, stream: bool = False, move_seconds: float | None = None) -> MovePlan:
-        return await self._on_plan("ApplyPlan", id=plan_id, stream=stream, move_seconds=move_seconds)
+    async def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
+        return await self._on_plan("ApplyPlan", id=plan_id, stream=stream)
 
     async def watch_plan(self, plan_id: str) -> AsyncGenerator[MovePlan, None]:
         from berth import _plans

@@ -243,9 +243,9 @@ class Client:
         pages = self._transport.pages("ListPlans", _plans.request_for("ListPlans"))
         return tuple(_plans.plan(each) for page in pages for each in page.plans)
 
-    def apply_plan(self, plan_id: str, *, stream: bool = False, move_seconds: float | None = None) -> MovePlan:
-        """Start a plan, batch by batch or as a stream, and return at once. It halts if a move takes `move_seconds`."""
-        return self._on_plan("ApplyPlan", id=plan_id, stream=stream, move_seconds=move_seconds)
+    def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
+        """Start a plan, batch by batch or as a stream, and return at once."""
+        return self._on_plan("ApplyPlan", id=plan_id, stream=stream)
 
     def watch_plan(self, plan_id: str) -> Generator[MovePlan, None, None]:
         """Yield a plan as it is, and again whenever it changes. The last one has ended."""

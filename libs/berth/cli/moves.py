@@ -7,7 +7,7 @@ import typer
 from berth._errors import InvalidRequestError
 from berth.cli import moves_order
 from berth.cli.exit_status import ExitStatus
-from berth.cli.options import Output, StateDir, connect, parse_duration
+from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import print_json, print_json_array, tell
 
 if TYPE_CHECKING:
@@ -91,18 +91,12 @@ def apply(
     plan_id: PlanId,
     stream: Annotated[bool, typer.Option("--stream", help="Start each move as soon as it may.")] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not wait for the end.")] = False,
-    move_timeout: Annotated[
-        float | None,
-        typer.Option(parser=parse_duration, metavar="DURATION", help="Halt if a move takes longer. Default: 10m."),
-    ] = None,
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Carry a plan out, batch by batch or as a stream, and show its progress."""
-    if move_timeout == 0:
-        raise typer.BadParameter("it must be above 0", param_hint="--move-timeout")
     with connect(state_dir) as client:
-        started = client.apply_plan(plan_id, stream=stream, move_seconds=move_timeout)
+        started = client.apply_plan(plan_id, stream=stream)
         if detach:
             _report(started, output)
         else:

@@ -502,23 +502,19 @@ class ApplyPlanRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
-    MOVE_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     stream: _builtins.bool
     """Start each move as soon as it may, in place of batch by batch."""
-    move_seconds: _builtins.float
-    """Halt if one move takes longer than this. Default: 600."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         stream: _builtins.bool = ...,
-        move_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "move_seconds", b"move_seconds", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1  # Between a watch's looks, since every placement rings the same bell.
-_LONGEST_MOVE_SECONDS = 7 * 86_400
 
 
 class MovesServicer:
@@ -50,8 +49,6 @@ class MovesServicer:
 
     async def ApplyPlan(self, request: pb.ApplyPlanRequest, context: Context) -> pb.ApplyPlanResponse:
         user = require_admin("apply plans").user
-        if not 0 <= request.move_seconds <= _LONGEST_MOVE_SECONDS:
-            raise InputError("the time for one move must be above 0 and at most 7 days")
         spans = self._tracer.start("plan.apply", {0: ""}, {"berth.plan": _plan_id(request.id)})
 
         def apply(transaction: Transaction, plan_id: int) -> None:
@@ -59,14 +56,8 @@ class MovesServicer:
             # A repeat whose first answer was lost may find the plan done.
             if plan.state is plans.PlanState.SUCCEEDED and plan.streaming == request.stream:
                 return
-            plan_control.apply(
-                transaction,
-                plan_id,
-                user,
-                streaming=request.stream,
-                move_seconds=request.move_seconds,
-                traceparent=spans.traceparents.get(0, ""),
-            )
+            traceparent = spans.traceparents.get(0, "")
+            plan_control.apply(transaction, plan_id, user, streaming=request.stream, traceparent=traceparent)
 
         try:
             return pb.ApplyPlanResponse(plan=await self._change(request.id, f"{user} applied", apply))
