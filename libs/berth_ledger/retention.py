@@ -59,7 +59,8 @@ def no_longer_kept(transaction: Transaction, job_id: int) -> CallError | None:
 def old_plans(transaction: Transaction, seconds: float) -> list[int]:
     """Return some plans of moves that ended long enough ago, or were made as long ago and never applied."""
     rows = transaction.query(
-        "SELECT id FROM plans WHERE coalesce(finished_at, CASE WHEN applied_at IS NULL THEN created_at END) < ? LIMIT ?",
+        """SELECT id FROM plans WHERE coalesce(finished_at, CASE WHEN applied_at IS NULL THEN created_at END) < ?
+        LIMIT ?""",
         transaction.now - seconds,
         _PLANS,
     )

@@ -42,7 +42,7 @@ async def _retain(ledger: Ledger, kept: Retention) -> None:
 
 
 async def prune(ledger: Ledger, kept: Retention) -> None:
-    """Remove old jobs, plans and events. Plans are few and indexes find the rest, so this is cheap when there are none."""
+    """Remove old jobs, plans and events. Plans are few and indexes find the rest, so this is cheap."""
     await _remove_all(ledger, retention.old_jobs, retention.remove_jobs, kept.job_seconds)
     await _remove_all(ledger, retention.old_plans, retention.remove_plans, kept.job_seconds)
     await _remove_all(ledger, retention.old_events, retention.remove_events, kept.event_seconds)
