@@ -17,6 +17,7 @@ from tests.benchmarks import (
     copies,
     kubernetes,
     lone_job,
+    make_room,
     moves,
     offers,
     pools,
@@ -40,6 +41,7 @@ BENCHMARKS = {
     "ranking": ranking,
     "offers": offers,
     "moves": moves,
+    "make-room": make_room,
     "kubernetes": kubernetes,
 }
 DEFAULT_RUNS = 3
@@ -52,7 +54,7 @@ console = Console(highlight=False, width=None if sys.stdout.isatty() else 120)
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
-    parser.add_argument("--runs", type=int, metavar="N", help="runs of each benchmark (default: 3; kubernetes: 1)")
+    parser.add_argument("--runs", type=int, metavar="N", help="runs of each benchmark (default: 3, or 1 if slow)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f'there is no benchmark "{unknown[0]}"; choose from {", ".join(BENCHMARKS)}')

@@ -5,6 +5,7 @@ import pytest
 from berth_api.v1.job_pb2 import JobSpec, JobTemplate, Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
 from berth_core.errors import InputError
+from berth_core.jobs.settings import is_movable
 from berth_core.model import Ability, NodeTerm
 from berth_core.selectors import parse_selector
 from berth_submit.intake import Intake
@@ -90,6 +91,7 @@ def test_a_cached_template_is_refused_once_the_fleet_cannot_run_it():
         (job(priority=16_000_001), "jobs[1], priority: expected a whole number from 0 to 16,000,000"),
         (job(node_selector="a in b"), 'jobs[1], node_selector: "a in b" is not a label selector'),
         (job(pool="spot", annotations={"berth/pool": "default"}), "jobs[1], pool: the annotation berth/pool"),
+        (job(annotations={"berth/movable": "yes"}), 'jobs[1], movable: expected "true" or "false", not "yes"'),
         (job(env={"A": "\0"}), "jobs[1], env: it has a NUL"),
         (job(command=[]), "jobs[1], command: there is nothing to run"),
         (job(command=["x" * 2**20]), "jobs[1]: the job takes"),
@@ -100,6 +102,17 @@ def test_a_refusal_names_the_typed_field(bad, start):
     with pytest.raises(InputError) as refusal:
         read(job(), bad)
     assert str(refusal.value).startswith(start)
+
+
+def test_a_job_is_movable_only_if_it_opts_in():
+    typed = [job(movable=True), job(annotations={"berth/movable": "false"}), job(command=["berth/movable"])]
+    assert [is_movable(template.pod) for template in read(*typed).templates] == [True, False, False]
+    marked = "metadata: {name: p, annotations: {berth/movable: 'true'}}"
+    pod = (POD % "").replace("metadata: {name: p}", marked)
+    spec = "{template: {spec: {restartPolicy: Never, containers: [{name: main, command: [x]}]}}}"
+    sweep = f"{{apiVersion: batch/v1, kind: Job, {marked}, spec: {spec}}}"
+    for text in (pod, sweep):
+        assert is_movable(read(manifests=[manifest(text)]).templates[0].pod)
 
 
 def test_the_limits_of_a_request():
