@@ -32,13 +32,22 @@ def test_the_example_as_a_table_and_as_json_saved_on_windows():
 def test_no_order_prints_the_ring_and_no_plan():
     status, answer, errors = berth("-", given=EXAMPLE.read_bytes().replace(b"Batch: 3", b"Batch: 1"))
     assert (status, answer) == (1, "")
-    assert "ring of web/2 (node-b > node-c), db/1 (node-c > node-b)" in errors and "per batch is 1" in errors
+    assert "ring of web/2 (node-b > node-c), db/1 (node-c > node-b)" in errors
+    assert "per batch is 1" in errors
     assert "Traceback" not in errors
+
+
+def test_names_that_look_alike_get_a_warning():
+    moves, constraints = read_move_file(EXAMPLE.read_bytes().replace(b"to: node-b", b"to: Node-B", 1), "f")
+    assert list(move_file.doubts(moves, constraints)) == [
+        '"Node-B" and "node-b" look alike, and are taken as two nodes'
+    ]
 
 
 def test_a_budget_that_names_no_moving_workload_gets_a_warning():
     status, _, errors = berth("-", given=f"{ONE}limits: {{perWorkload: {{W: 0}}}}".encode())
-    assert status == 0 and 'no move: "W"' in errors
+    assert status == 0
+    assert 'no move: "W"' in errors
 
 
 @pytest.mark.parametrize(

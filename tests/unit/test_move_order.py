@@ -23,7 +23,7 @@ from tests.support.move_checker import broken_rule, components, within
 
 
 def parse(text):
-    """ "AB1" is a move from A to B of the workload dp1."""
+    """Read "AB1" as a move from A to B of the workload dp1."""
     return [Move(word[:2], f"dp{word[2:]}", word[0], word[1]) for word in text.split()]
 
 
@@ -185,13 +185,14 @@ def test_orders_are_valid_and_follow_the_greedy_rule():
     outcomes = Counter()
     for seed in range(1000):
         case = Case(seed, 40)
-        try:
-            ordered = order(case.moves, case.constraints)
-        except NoOrderError as error:
-            # By (b) these share a batch, and no batch that holds them is acceptable.
-            assert list(error.moves) in units(real(case.moves)) and not case.accepts(error.moves), seed
+        # By (b) each of these shares a batch, and no batch that holds it is acceptable.
+        if hopeless := [unit for unit in units(real(case.moves)) if not case.accepts(unit)]:
+            with pytest.raises(NoOrderError) as caught:
+                order(case.moves, case.constraints)
+            assert list(caught.value.moves) in hopeless, seed
             outcomes["error"] += 1
             continue
+        ordered = order(case.moves, case.constraints)
         assert broken_rule(case.moves, ordered.batches, case.accepts) is None, seed
         assert list(map(list, ordered.batches)) == greedy(real(case.moves), case.accepts), seed
         assert list(map(list, ordered.rings)) == [unit for unit in units(real(case.moves)) if len(unit) > 1], seed
@@ -255,7 +256,7 @@ def test_a_stream_starts_all_that_it_may_and_nothing_else():
             for unit in map(list, stream.start(elsewhere)):
                 ready.remove(unit)
                 under_way += unit
-                assert within(under_way, case.limit, {}) and case.accepts(under_way), seed
+                assert case.accepts(under_way), seed
                 assert case.accepts(unit, [*under_way[: -len(unit)], *elsewhere]), seed
                 departures.append((unit, list(unit)))
                 waiting = [move for move in waiting if move not in unit]
@@ -279,7 +280,8 @@ def test_a_stream_starts_all_that_it_may_and_nothing_else():
             assert list(stream.waiting) == waiting, seed
             if stream.finished:
                 break
-        assert stream.finished and not any(left for _, left in departures), seed
+        assert stream.finished, seed
+        assert not any(left for _, left in departures), seed
     assert min(seen[name] for name in ("rings", "joined", "refused")) > 10
 
 

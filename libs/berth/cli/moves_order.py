@@ -9,7 +9,7 @@ from berth.cli.options import Output
 from berth.cli.output import print_json, print_table, tell
 from berth_core.errors import InputError
 
-_MAX_BUDGETS_NAMED = 5
+_MAX_WARNINGS = 5
 
 
 def order(
@@ -18,8 +18,7 @@ def order(
 ) -> None:
     """Order the moves in a file into batches. It needs no server, and moves nothing."""
     from berth import moves
-    from berth_core.moves.move_file import MAX_BYTES, idle_budgets, read_move_file
-    from berth_core.wording import describe
+    from berth_core.moves.move_file import MAX_BYTES, doubts, read_move_file
 
     name = "standard input" if file == "-" else file
     try:
@@ -29,9 +28,11 @@ def order(
         raise InputError(f"cannot read {name}: {error.strerror}") from None
     except (moves.InvalidMovesError, moves.NoOrderError) as error:
         raise InputError(f"{name}: {error}") from None
-    if idle := idle_budgets(given, constraints):
-        named = ", ".join(map(describe, idle[:_MAX_BUDGETS_NAMED])) + (", ..." * (len(idle) > _MAX_BUDGETS_NAMED))
-        tell(f"warning: perWorkload names workloads that have no move: {named}")
+    warnings = list(doubts(given, constraints))
+    for warning in warnings[:_MAX_WARNINGS]:
+        tell(f"warning: {warning}")
+    if len(warnings) > _MAX_WARNINGS:
+        tell(f"and {len(warnings) - _MAX_WARNINGS:,} more warnings")
     if output == "json":
         print_json({"batches": [[move.pod for move in batch] for batch in ordered.batches]}, one_line=True)
         return

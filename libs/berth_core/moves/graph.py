@@ -1,5 +1,9 @@
-"""The directed graph whose edges are moves: its components, their depths, and its NodeSets."""
+"""The directed graph whose edges are moves: its components, their depths, and its NodeSets.
 
+Numbers are kept in arrays. A search jumps about in them, and lists of boxed integers soon outgrow the CPU's cache.
+"""
+
+from array import array
 from collections.abc import Iterable, Sequence
 
 from berth_core.moves.model import InvalidMovesError, Move
@@ -23,12 +27,12 @@ class MoveGraph:
     def __init__(self, moves: Sequence[Move]) -> None:
         self._nodes: dict[str, int] = {}
         nodes = self._nodes
-        sources = [nodes.setdefault(move.source, len(nodes)) for move in moves]
-        targets = [nodes.setdefault(move.target, len(nodes)) for move in moves]
+        sources = array("i", [nodes.setdefault(move.source, len(nodes)) for move in moves])
+        targets = array("i", [nodes.setdefault(move.target, len(nodes)) for move in moves])
         self._components, self.component_count = _find_components(len(nodes), sources, targets)
         # By move, the component that it leaves and the one that it enters.
-        self.leaves = [self._components[node] for node in sources]
-        self.enters = [self._components[node] for node in targets]
+        self.leaves = array("i", [self._components[node] for node in sources])
+        self.enters = array("i", [self._components[node] for node in targets])
         # By component, its inner moves. Rings are in the order of their first moves.
         self.rings: dict[int, list[int]] = {}
         self.crossings: list[int] = []
@@ -51,7 +55,7 @@ class MoveGraph:
 
     def node_sets(self) -> list[int]:
         """By component, a number that it shares with those joined to it by moves in either direction."""
-        parents = list(range(self.component_count))
+        parents = array("i", range(self.component_count))
 
         def root(component: int) -> int:
             while parents[component] != component:
@@ -65,18 +69,18 @@ class MoveGraph:
         return [root(component) for component in range(self.component_count)]
 
 
-def _find_components(node_count: int, sources: list[int], targets: list[int]) -> tuple[list[int], int]:
+def _find_components(node_count: int, sources: Sequence[int], targets: Sequence[int]) -> tuple[Sequence[int], int]:
     """Tarjan's search, with the path in a list so that a long chain cannot overflow the call stack."""
-    # Each node's unexplored moves are a linked list in two flat ones, which spares a container for every node.
-    next_move = [-1] * node_count
-    move_after = [-1] * len(sources)
+    # Each node's unexplored moves are a linked list in two arrays, which spares a container for every node.
+    next_move = array("i", [-1]) * node_count
+    move_after = array("i", [-1]) * len(sources)
     for move, source in enumerate(sources):
         move_after[move] = next_move[source]
         next_move[source] = move
 
-    components = [-1] * node_count
-    found_at = [0] * node_count
-    reaches = [0] * node_count
+    components = array("i", [-1]) * node_count
+    found_at = array("i", [0]) * node_count
+    reaches = array("i", [0]) * node_count
     unassigned: list[int] = []
     visits = count = 0
     for start in range(node_count):

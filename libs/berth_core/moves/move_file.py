@@ -1,6 +1,7 @@
 """Reads the file that `berth moves order` takes."""
 
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from berth_core.documents import load_documents
@@ -33,11 +34,21 @@ def read_move_file(content: bytes, filename: str) -> tuple[list[Move], list[Cons
         raise InputError(f"{filename}: {error}") from None
 
 
-def idle_budgets(moves: Sequence[Move], constraints: Sequence[Constraint]) -> list[str]:
-    """The workloads that have a budget and no move. A misspelt name would otherwise lift a budget unnoticed."""
-    moving = {move.workload for move in moves}
-    budgets = [constraint for constraint in constraints if isinstance(constraint, DisruptionBudget)]
-    return [workload for budget in budgets for workload in budget.per_workload if workload not in moving]
+def doubts(moves: Sequence[Move], constraints: Sequence[Constraint]) -> Iterator[str]:
+    """Point out likely slips in names, which would lift a budget or hide a dependency unnoticed."""
+    workloads = dict.fromkeys(move.workload for move in moves)
+    nodes = dict.fromkeys(node for move in moves for node in (move.source, move.target))
+    for kind, names in (("workloads", workloads), ("nodes", nodes)):
+        spellings: dict[str, str] = {}
+        for name in names:
+            first = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".,;"), name)
+            if first != name:
+                yield f"{describe(first)} and {describe(name)} look alike, and are taken as two {kind}"
+    for constraint in constraints:
+        if isinstance(constraint, DisruptionBudget):
+            for workload in constraint.per_workload:
+                if workload not in workloads:
+                    yield f"perWorkload names a workload that has no move: {describe(workload)}"
 
 
 def _moves(entries: object) -> list[Move]:
