@@ -31,7 +31,6 @@ def apply(
     by: str,
     *,
     streaming: bool = False,
-    move_seconds: float | None = None,
     traceparent: str = "",
 ) -> Plan:
     """Hand a plan to the Rebalancers. Cordon what it drains, and hold the room that it makes."""
@@ -46,12 +45,10 @@ def apply(
     if plan.draft.room_for:
         _hold_room(transaction, plan)
     transaction.execute(
-        """UPDATE plans SET applied_by = ?, applied_at = ?, streaming = ?, move_seconds = ?, traceparent = ?
-        WHERE id = ?""",
+        "UPDATE plans SET applied_by = ?, applied_at = ?, streaming = ?, traceparent = ? WHERE id = ?",
         by,
         transaction.now,
         int(streaming),
-        move_seconds or plan.move_seconds,
         traceparent,
         plan_id,
     )

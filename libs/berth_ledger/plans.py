@@ -10,8 +10,6 @@ import grpc
 from berth_ledger.database import Row, Transaction
 from berth_runtime.failures import CallError
 
-DEFAULT_MOVE_SECONDS = 600.0
-
 
 class PlanState(IntEnum):
     """Stored by number."""
@@ -56,7 +54,6 @@ class Plan(NamedTuple):
     state: PlanState
     reason: str  # Why it halted, was cancelled, or succeeded early.
     streaming: bool
-    move_seconds: float  # How long a move may take, and how long the plan may stand still.
     created_at: float
     applied_by: str
     applied_at: float | None
@@ -94,8 +91,8 @@ def store(transaction: Transaction, draft: Draft, moves: Sequence[PlannedMove]) 
     (plan_id,) = transaction.take_numbers("plan", 1)
     transaction.insert(
         "plans",
-        ("id", "cluster", "draft", "details", "move_seconds", "created_at"),
-        [(plan_id, draft.cluster, encode_draft(draft), draft.details, DEFAULT_MOVE_SECONDS, transaction.now)],
+        ("id", "cluster", "draft", "details", "created_at"),
+        [(plan_id, draft.cluster, encode_draft(draft), draft.details, transaction.now)],
     )
     insert_moves(transaction, plan_id, moves)
     return plan_id

@@ -175,7 +175,6 @@ CREATE TABLE plans (
     outcome INTEGER,
     reason TEXT NOT NULL DEFAULT '',
     streaming INTEGER NOT NULL DEFAULT 0,
-    move_seconds {time} NOT NULL,
     created_at {time} NOT NULL,
     applied_by TEXT NOT NULL DEFAULT '',
     applied_at {time},

@@ -203,6 +203,7 @@ class Config(SelectionSettings):
 
     reservation_seconds: float = Field(default=30, gt=0)
     agent_timeout_seconds: float = Field(default=20, gt=0)
+    move_deadline_seconds: float = Field(default=600, gt=0)
     traced_jobs_per_second: float = Field(default=20, ge=0)
 
     state_dir: FilePath | None = None

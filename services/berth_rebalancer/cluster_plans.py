@@ -23,12 +23,12 @@ async def run_plans(service: Service, ledger: Ledger, background: Background, cl
         rung = asyncio.Event()
         with ledger.listen("orders", rung.set), ledger.listen("events", rung.set):
             while True:
-                active = {plan.id: plan for plan in await ledger.read(plans.active) if plan.draft.cluster == cluster}
-                for plan_id in runs.keys() - active.keys():
+                active = [plan.id for plan in await ledger.read(plans.active) if plan.draft.cluster == cluster]
+                for plan_id in runs.keys() - active:
                     del runs[plan_id]
-                for plan_id, plan in active.items():
+                for plan_id in active:
                     if plan_id not in runs:
-                        runs[plan_id] = PlanRun(service, ledger, agent, lease, plan)
+                        runs[plan_id] = PlanRun(service, ledger, agent, lease, plan_id)
                     await runs[plan_id].take_turn()
                 await asyncio.sleep(_REST_SECONDS)
                 await wait_for_event(rung, _POLL_SECONDS)

@@ -18,13 +18,13 @@ _REFUSAL_SECONDS = 3.0  # An agent hears of released holds and lifted cordons a 
 
 
 class PlanRun:
-    def __init__(self, service: Service, ledger: Ledger, agent: Agent, lease: Lease, plan: Plan) -> None:
+    def __init__(self, service: Service, ledger: Ledger, agent: Agent, lease: Lease, plan_id: int) -> None:
         self._service = service
         self._ledger = ledger
         self._agent = agent
         self._lease = lease
-        self._id = plan.id
-        self._deadline = plan.move_seconds
+        self._id = plan_id
+        self._deadline = service.config.move_deadline_seconds
         # Deadlines count from when this process saw a thing, so that time with no Rebalancer halts no plan.
         self._moving_since: dict[int, float] = {}
         self._stuck_since: dict[bool, float] = {}  # By whether the cause is one that will not pass.
