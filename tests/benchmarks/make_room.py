@@ -74,7 +74,7 @@ def make_room(client: berth.Client, job_id: str) -> int:
     client.apply_plan(plan.id)
     try:
         ended = wait_until(lambda: (now := client.get_plan(plan.id)).finish_time and now)
-        if ended.state != "done":
+        if ended.state is not berth.PlanState.SUCCEEDED:
             raise WrongResultError(f"plan {plan.id} is {ended.state}: {ended.message}")
         wait_until(lambda: client.get(job_id).state == "running")
     except AssertionError:
