@@ -3,14 +3,14 @@ import contextlib
 from berth_agent.binder import Binder
 from berth_agent.cluster import Cluster
 from berth_agent.life import one_life
-from berth_agent.pod_moves import PodMoves
 from berth_agent.move_choice import MoveChoiceServicer
+from berth_agent.pod_moves import PodMoves
 from berth_agent.runs import Runs
 from berth_agent.servicer import AgentPlugins, AgentServicer
 from berth_agent.workload_servicer import WorkloadServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
-from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_api.v1.move_choice_pb2_grpc import add_MoveChoiceServiceServicer_to_server as register_choice
+from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_connectors.factory import make_connector
 from berth_core.growing import Growing
 from berth_runtime.plugin_loader import PerPool
