@@ -14,7 +14,6 @@ from berth_ledger.plans import MoveState, PlannedMove
 from berth_runtime.channels import with_retries
 from berth_runtime.failures import describe
 from berth_runtime.service import Service
-from berth_runtime.tasks import Background
 
 T = TypeVar("T")
 _RELEASE_RETRY_SECONDS = 30.0
@@ -32,10 +31,9 @@ class AgentError(UnavailableError):
 
 
 class Agent:
-    def __init__(self, service: Service, cluster: str, background: Background) -> None:
+    def __init__(self, service: Service, cluster: str) -> None:
         self._service = service
         self._cluster = cluster
-        self._background = background
         self._timeout = service.config.agent_timeout_seconds
 
     async def check(
@@ -70,15 +68,11 @@ class Agent:
         reply = await self._answer(WorkloadServiceStub(self._channel()).MovePods(request, timeout=self._timeout))
         return [_progress(status) for status in reply.statuses]
 
-    def release_pods(self, plan_id: int) -> None:
-        """This outlives the lease, which goes with the last plan. If it fails, the agent forgets by itself."""
-
-        async def release() -> None:
-            call = WorkloadServiceStub(self._channel()).ReleasePods
-            request = workloads_pb2.ReleasePodsRequest(plan_id=plan_id)
-            await with_retries(lambda: call(request, timeout=self._timeout), _RELEASE_RETRY_SECONDS)
-
-        self._background.start(release())
+    async def release_pods(self, plan_id: int) -> None:
+        """If this fails, the agent forgets the plan's moves by itself after a while."""
+        call = WorkloadServiceStub(self._channel()).ReleasePods
+        request = workloads_pb2.ReleasePodsRequest(plan_id=plan_id)
+        await with_retries(lambda: call(request, timeout=self._timeout), _RELEASE_RETRY_SECONDS)
 
     def _channel(self) -> grpc.aio.Channel:
         if (address := self._service.roster.agents.get(self._cluster)) is None:

@@ -5,7 +5,6 @@ import asyncio
 from berth_ledger import plans
 from berth_ledger.database import Ledger
 from berth_ledger.moving import Lease
-from berth_rebalancer.agent import Agent
 from berth_rebalancer.plan_run import PlanRun
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running, wait_for_event
@@ -15,7 +14,7 @@ _REST_SECONDS = 0.02  # A busy queue wakes this loop without end.
 
 
 async def run_plans(service: Service, ledger: Ledger, background: Background, cluster: str, fence: int) -> None:
-    agent, lease = Agent(service, cluster, background), Lease(cluster, fence)
+    lease = Lease(cluster, fence)
     runs: dict[int, PlanRun] = {}
 
     async def take_turns() -> None:
@@ -28,7 +27,7 @@ async def run_plans(service: Service, ledger: Ledger, background: Background, cl
                     del runs[plan_id]
                 for plan_id in active:
                     if plan_id not in runs:
-                        runs[plan_id] = PlanRun(service, ledger, agent, lease, plan_id)
+                        runs[plan_id] = PlanRun(service, ledger, background, lease, plan_id)
                     await runs[plan_id].take_turn()
                 await asyncio.sleep(_REST_SECONDS)
                 await wait_for_event(rung, _POLL_SECONDS)

@@ -1,5 +1,6 @@
 """Carries out one plan, a turn at a time. Each turn starts from the ledger, so any process can take the next."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from berth_ledger.plans import MoveState, Plan, PlanState, StoredMove
 from berth_rebalancer.agent import Agent, AgentError
 from berth_rebalancer.next_moves import Situation, Wait, choose, read_situation
 from berth_runtime.service import Service
+from berth_runtime.tasks import Background
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +20,11 @@ _REFUSAL_SECONDS = 3.0  # An agent hears of released holds and lifted cordons a 
 
 
 class PlanRun:
-    def __init__(self, service: Service, ledger: Ledger, agent: Agent, lease: Lease, plan_id: int) -> None:
+    def __init__(self, service: Service, ledger: Ledger, background: Background, lease: Lease, plan_id: int) -> None:
         self._service = service
         self._ledger = ledger
-        self._agent = agent
+        self._background = background
+        self._agent = Agent(service, lease.cluster)
         self._lease = lease
         self._id = plan_id
         self._deadline = service.config.move_deadline_seconds
@@ -29,16 +32,11 @@ class PlanRun:
         self._moving_since: dict[int, float] = {}
         self._stuck_since: dict[bool, float] = {}  # By whether the cause is one that will not pass.
         self._traceparent: str | None = None
-        self._has_pods = False
 
     async def take_turn(self) -> None:
         await self._follow()
         now = await self._ledger.read(read_situation, self._id)
-        if now.plan.finished_at is not None:
-            log.info("plan %d: %s %s", self._id, now.plan.state.name.lower(), now.plan.reason)
-            if self._has_pods:
-                self._agent.release_pods(self._id)
-        elif now.plan.state is PlanState.RUNNING and now.due:
+        if now.plan.state is PlanState.RUNNING and now.due:
             try:
                 await self._start_next(now)
             except AgentError as error:
@@ -53,7 +51,6 @@ class PlanRun:
             await self._join_trace(plan)
         under_way = [move for move in moves if move.state is MoveState.MOVING]
         if pods := [move for move in under_way if not move.planned.job_id]:
-            self._has_pods = True
             try:
                 answers = await self._agent.move_pods(self._id, [move.planned for move in pods])
             except AgentError as error:
@@ -118,9 +115,19 @@ class PlanRun:
         changed = {number: progress for number, progress in news.items() if progress != known[number]}
         if not changed and any(move.state <= MoveState.MOVING for move in moves):
             return
-        for move in await self._ledger.write(moving.record, self._lease, self._id, changed):
+        has_pods = any(move.started_at and not move.planned.job_id for move in moves)
+        # The write that ends the last plan also ends the lease, and with it this task.
+        await asyncio.shield(self._background.start(self._store(changed, has_pods)))
+
+    async def _store(self, news: Mapping[int, Progress], has_pods: bool) -> None:
+        for move in await self._ledger.write(moving.record, self._lease, self._id, news):
             self._service.counters[f"moves_{move.state.name.lower()}"] += 1
             self._trace(move)
+        plan = await self._ledger.read(plans.load, self._id)
+        if plan.finished_at is not None:
+            log.info("plan %d: %s %s", self._id, plan.state.name.lower(), plan.reason)
+            if has_pods:
+                self._background.start(self._agent.release_pods(self._id))
 
     async def _join_trace(self, plan: Plan) -> None:
         """Each Rebalancer that takes a plan up marks that in the plan's one trace. The first may have to begin it."""

@@ -70,7 +70,7 @@ def test_a_stored_plan_reads_back_and_changes_nothing(desk):
     assert desk.read(plans.load, plan_id).draft == draft
     assert [each.planned for each in desk.read(plans.moves_of, plan_id)] == [move]
     assert desk.start(plan_id, 1) == "the plan is not running"
-    assert not (desk.holds() or desk.stops() or desk.read(clusters.cordons, "east") or desk.read(plans.active))
+    assert not any([desk.holds(), desk.stops(), desk.read(clusters.cordons, "east"), desk.read(plans.active)])
 
 
 def test_a_ring_is_held_and_stopped_in_one_write_once_and_costs_no_retry(desk):
@@ -85,7 +85,7 @@ def test_a_ring_is_held_and_stopped_in_one_write_once_and_costs_no_retry(desk):
     assert desk.settle(plan_id) == (PlanState.SUCCEEDED, [MoveState.DONE] * 2)
     job = desk.books.job(1)
     assert (job.row.state, [run.end_reason for run in job.runs]) == (JobState.RUNNING, [EndReason.MOVED, None])
-    assert not (desk.holds() or desk.stops())
+    assert (desk.holds(), desk.stops()) == ({}, set())
 
 
 def test_only_the_current_lease_starts_a_move(desk):
@@ -121,7 +121,7 @@ def test_a_paused_plan_a_paused_pool_and_a_cordon_start_nothing(desk):
     desk.write(pools.set_state, "main", PoolState.ACTIVE)
     desk.write(clusters.set_cordon, "east", "b", True)
     assert desk.start(plan_id, 1) == "b is cordoned"
-    assert not (desk.holds() or desk.stops())
+    assert (desk.holds(), desk.stops()) == ({}, set())
 
 
 def test_jobs_that_end_by_themselves_are_skipped_and_leave_no_hold(desk):
