@@ -52,14 +52,17 @@ def plan(
 
     if sum(map(bool, (drain, make_room, consolidate, file))) != 1:
         raise typer.BadParameter("give exactly one of --drain, --make-room, --consolidate and --file")
+    named = [node.strip().rpartition("/") for nodes in drain or () for node in nodes.split(",")]
+    if len(clusters := {cluster, *(prefix for prefix, _, _ in named)} - {""}) > 1:
+        raise typer.BadParameter("a plan stays within one cluster; make one for each")
     moves, file_limit = _read_moves(file) if file else ([], None)
     with connect(state_dir) as client:
         made = client.plan_moves(
-            drain=[node.strip() for nodes in drain or () for node in nodes.split(",")],
+            drain=[node for _, _, node in named],
             make_room=make_room,
             consolidate=consolidate,
             moves=moves,
-            cluster=cluster,
+            cluster=min(clusters, default=""),
             force=force,
             max_per_batch=max_per_batch or file_limit,
             max_per_workload=max_per_workload,
