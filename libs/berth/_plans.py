@@ -40,8 +40,8 @@ def create(
             consolidate=consolidate,
             moves=_requested(moves),
             force=force,
-            max_per_batch=max_per_batch,
-            max_per_workload=max_per_workload,
+            max_per_batch=max_per_batch or 0,
+            max_per_workload=max_per_workload or 0,
             request_id=request_id or new_request_id(),
         )
 

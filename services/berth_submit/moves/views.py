@@ -52,7 +52,7 @@ def _summary(plan: Plan, counts: Mapping[MoveState, int]) -> pb.MovePlan:
         stream=plan.streaming,
         move_count=sum(counts.values()),
         done_count=counts.get(MoveState.DONE, 0) + counts.get(MoveState.SKIPPED, 0),
-        max_per_batch=plan.draft.moves_per_batch,
+        max_per_batch=plan.draft.moves_per_batch or 0,
         user=plan.draft.created_by,
         create_time=write_time(plan.created_at),
         finish_time=write_time(plan.finished_at),
