@@ -33,9 +33,7 @@ def run(folder, *, seed, faults, jobs, ledger, patience):
     with Postgres(folder / "logs") if ledger == "postgresql" else nullcontext() as postgres:
         rate = jobs / (faults * SECONDS_APART)
         nodes = min(max(math.ceil(rate / _JOBS_PER_SECOND_PER_NODE / 3), 2), 50)
-        recorded = asyncio.run(
-            _record(Fleet(folder, postgres, nodes=nodes, workers=True), seed, faults, jobs, patience)
-        )
+        recorded = asyncio.run(_record(Fleet(folder, postgres, nodes=nodes, whole=True), seed, faults, jobs, patience))
     (folder / "history.json").write_text(json.dumps({"seed": seed, "ledger": ledger} | recorded))
     return recorded
 
@@ -43,7 +41,7 @@ def run(folder, *, seed, faults, jobs, ledger, patience):
 async def _record(fleet, seed, faults, jobs, patience):
     async with fleet, Traffic(fleet, seed) as traffic:
         await traffic.set_limits()
-        nemesis, readings = Nemesis(fleet, seed, faults), []
+        nemesis, readings = Nemesis(fleet, seed, faults, traffic.mover), []
         reader = asyncio.create_task(books.keep_reading(fleet, readings))
         progress = asyncio.create_task(_show_progress(nemesis, traffic))
         load = asyncio.create_task(traffic.flow(jobs, nemesis.seconds_left))
@@ -85,6 +83,8 @@ def _summarise(recorded):
         "sharing the fleet": sharing_rules.tally(Facts(recorded)),
         "faults that hit a worker": Counter(f["kind"] for f in recorded["faults"] if "worker" in f["target"]),
         "real runs on workers": Counter(e["reason"] for e in recorded["journals"]["hosts"] if e["event"] == "end"),
+        "plans": Counter(plan["state"] for plan in recorded["plans"].values()),
+        "moves": Counter(move["state"] for plan in recorded["plans"].values() for move in plan["moves"]),
         "failed calls": recorded["errors"],
     }.items():
         print(title, *(f"  {name:<30}{count:>7}" for name, count in sorted(counts.items())), sep="\n")

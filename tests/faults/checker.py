@@ -10,6 +10,7 @@ from tests.faults import sharing_rules
 from tests.faults.facts import FINAL, Facts
 
 _SHOWN_PER_RULE = 5
+_YIELDED = ("preempted", "moved")
 
 
 def _lost(facts):
@@ -65,7 +66,7 @@ def _too_many_starts(facts):
         elif job["group"] in facts.gangs:
             continue
         else:
-            starts = sum(run.told != "preempted" for run in facts.runs.get(job["id"], ()))
+            starts = sum(run.told not in _YIELDED for run in facts.runs.get(job["id"], ()))
         if (request := facts.request_of(job)) and starts > request["retries"] + 1:
             yield f"job {job['id']} started {starts} times with {request['retries']} retries"
 
@@ -128,7 +129,7 @@ def _disagrees(facts):
             yield from _compare_runs(job, runs, in_gang=job["group"] in facts.gangs)
             if job["group"] in facts.gangs:
                 continue  # Its state follows from its gang's attempts, which other rules judge.
-            evidence = [run.reason for run in runs if run.told != "preempted"]
+            evidence = [run.reason for run in runs if run.told not in _YIELDED]
             allowed = {
                 "succeeded": evidence[-1:] == ["completed"] and evidence.count("completed") == 1,
                 "failed": evidence == ["failed"] * (request["retries"] + 1),
@@ -139,7 +140,7 @@ def _disagrees(facts):
 
 
 def _compare_runs(job, runs, in_gang):
-    stops = ["cancelled", "preempted", *["group_failed"] * in_gang]  # A journal has all these as cancelled.
+    stops = ["cancelled", *_YIELDED, *["group_failed"] * in_gang]  # A journal has all these as cancelled.
     real = {(run.cluster, run.node, run.uid): run.reason for run in runs}
     told = {(run["cluster"], run["node"], run["uid"]): run["reason"] for run in job["runs"]}
     for key in real.keys() | told.keys():
@@ -160,6 +161,18 @@ def _left_over(facts):
         yield from (f"run {run.uid} of job {job_id} never ended" for run in runs if run.end == math.inf)
 
 
+def _miscounted_moves(facts):
+    """Each move that is done stopped its job once, and only one that failed may have stopped it besides."""
+    moves = Counter((move["job"], move["state"]) for plan in facts.history["plans"].values() for move in plan["moves"])
+    for job_id in facts.runs.keys() | {job_id for job_id, _ in moves}:
+        stops, done = sum(run.told == "moved" for run in facts.runs.get(job_id, ())), moves[job_id, "done"]
+        if not done <= stops <= done + moves[job_id, "failed"]:
+            yield f"job {job_id} was stopped {stops} times for {done} moves"
+    for plan_id, plan in facts.history["plans"].items():
+        if plan["state"] not in ("succeeded", "halted"):
+            yield f"plan {plan_id} is still {plan['state']}"
+
+
 RULES = {
     "lost": _lost,
     "doubled": _doubled,
@@ -172,6 +185,7 @@ RULES = {
     "final-state-changed": _final_state_changed,
     "disagrees": _disagrees,
     "left-over": _left_over,
+    "miscounted-moves": _miscounted_moves,
     **sharing_rules.RULES,
     "trouble": lambda facts: facts.history["troubles"],
 }

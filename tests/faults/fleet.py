@@ -10,13 +10,14 @@ import time
 from contextlib import AsyncExitStack
 from urllib.parse import urlsplit
 
-from tests.faults import host_work
+from tests.faults import host_work, mover
 from tests.faults.relay import Relay
 from tests.support.mesh import BERTH
 from tests.support.traps import Traps
 
 SCHEDULER = ("submit", "sampler", "decision", "commit")
 NODE = {"cpu": 16_000, "memory": 32 * 2**30, "nvidia.com/gpu": 4, "pods": 14}
+_HEADER = "name,cpu_milli,memory_mib,gpu,pods\n"
 _NOT_INHERITED = ("BERTH_", "OTEL_", "GRPC_")
 
 
@@ -47,9 +48,12 @@ class Member:
 
 
 class Fleet:
-    """`postgres` is a running server, or None for SQLite. `sabotage` names a patch in sitecustomize.py."""
+    """`postgres` is a running server, or None for SQLite. `sabotage` names a patch in sitecustomize.py.
 
-    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, workers=False, sabotage=""):
+    A `whole` fleet also has Rebalancers with a cluster of their own, and workers.
+    """
+
+    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, whole=False, sabotage=""):
         self.folder = folder
         self.postgres = postgres
         self.state_dir = folder / "state"
@@ -57,8 +61,9 @@ class Fleet:
         self.clusters = [f"cluster-{number}" for number in range(clusters)]
         self.members = []
         self.troubles = []
-        self.workers = workers
+        self.whole = whole
         self.host_journal = folder / "hosts.jsonl"
+        self._services = (*SCHEDULER, "rebalancer") if whole else SCHEDULER
         self._copies = copies
         self._nodes = nodes
         self.node_count = nodes * clusters
@@ -69,12 +74,12 @@ class Fleet:
     async def __aenter__(self):
         async with AsyncExitStack() as stack:
             (self.folder / "logs").mkdir(exist_ok=True)
-            names = [(f"{service}-{copy}", service) for service in SCHEDULER for copy in range(self._copies)]
-            clusters = [*self.clusters, host_work.CLUSTER] if self.workers else self.clusters
+            names = [(f"{service}-{copy}", service) for service in self._services for copy in range(self._copies)]
+            clusters = [*self.clusters, host_work.CLUSTER, mover.CLUSTER] if self.whole else self.clusters
             for name, service in names + [(cluster, "agent") for cluster in clusters]:
                 port = stack.enter_context(_keep_a_port()).getsockname()[1]
                 self.members.append(Member(name, service, port, await stack.enter_async_context(Relay(name, port))))
-            if self.workers:  # They dial out, so a worker's relay leads to its agent.
+            if self.whole:  # They dial out, so a worker's relay leads to its agent.
                 self.host_journal.touch()
                 port = stack.enter_context(_keep_a_port()).getsockname()[1]
                 for name in host_work.WORKERS:
@@ -106,8 +111,8 @@ class Fleet:
         row = f"{NODE['cpu']},{NODE['memory'] // 2**20},{NODE['nvidia.com/gpu']},{NODE['pods']}"
         for cluster in self.clusters:
             rows = [f"node-{number},{row}\n" for number in range(self._nodes)]
-            self.node_file(cluster).write_text("name,cpu_milli,memory_mib,gpu,pods\n" + "".join(rows))
-        services = {service: [member.front.address for member in self.copies_of(service)] for service in SCHEDULER}
+            self.node_file(cluster).write_text(_HEADER + "".join(rows))
+        services = {service: [member.front.address for member in self.copies_of(service)] for service in self._services}
         config = {
             "clusters": [
                 {"name": name, "connector": "simulated", "nodes": str(self.node_file(name))} for name in self.clusters
@@ -119,17 +124,21 @@ class Fleet:
             "reservationSeconds": 2,
             "pools": [{"name": "default", "keepRoomAfterSeconds": 1, "preemption": {"intervalSeconds": 0.5}}],
         }
-        if self.workers:
+        if self.whole:
             listen = f"127.0.0.1:{self.copies_of('worker')[0].port}"
             hosts = {"name": host_work.CLUSTER, "connector": "hosts", "pool": host_work.POOL, "workerListen": listen}
             config["clusters"].append(hosts | {"leaseOfferExpirySecs": 5})
-            config["pools"].append({"name": host_work.POOL})
+            rows = [f"node-{number},{1000 * mover.JOBS_PER_NODE},4096,0,9\n" for number in range(mover.NODES)]
+            (nodes := self.node_file(mover.CLUSTER)).write_text(_HEADER + "".join(rows))
+            moves = {"name": mover.CLUSTER, "connector": "simulated", "nodes": str(nodes), "pool": mover.POOL}
+            config["clusters"].append(moves)
+            config["pools"] += [{"name": host_work.POOL}, {"name": mover.POOL}]
         if self.postgres:
             self.ledger_url = await asyncio.to_thread(self.postgres.new_database)
         url = urlsplit(self.ledger_url) if self.postgres else None
         for member in self.members:
             own = {}
-            if url and member.service in ("submit", "commit"):
+            if url and member.service in ("submit", "commit", "rebalancer"):
                 # A relay for each, so that one copy can lose the database while the other takes its leases.
                 relay = await stack.enter_async_context(Relay(f"{member.name} to the database", self.postgres.port))
                 member.to_database = relay

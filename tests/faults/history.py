@@ -6,7 +6,7 @@ import json
 import time
 
 from berth_api.v1 import job_pb2, submit_pb2
-from tests.faults import books, host_work
+from tests.faults import books, host_work, mover
 from tests.faults.traffic import UNFINISHED, state_of
 
 _READ_SECONDS = 30
@@ -29,9 +29,10 @@ async def wait_for_quiet(fleet, traffic, seconds):
 
 
 async def gather(fleet, traffic, faults=(), readings=()):
-    journals = {cluster: journal(fleet, cluster) for cluster in fleet.clusters}
-    nodes = {cluster: _nodes(fleet.node_file(cluster)) for cluster in fleet.clusters}
-    if fleet.workers:
+    simulated = [*fleet.clusters, mover.CLUSTER] if fleet.whole else fleet.clusters
+    journals = {cluster: journal(fleet, cluster) for cluster in simulated}
+    nodes = {cluster: _nodes(fleet.node_file(cluster)) for cluster in simulated}
+    if fleet.whole:
         journals[host_work.CLUSTER] = list(map(json.loads, fleet.host_journal.read_text().splitlines()))
         nodes[host_work.CLUSTER] = dict.fromkeys(host_work.WORKERS, host_work.CAPACITY)
     return {
@@ -48,6 +49,7 @@ async def gather(fleet, traffic, faults=(), readings=()):
         "books": [*readings, await books.read(fleet)],
         "failures": await books.failures(fleet),
         "victims": await books.victims(fleet),
+        "plans": traffic.mover.plans,
         "troubles": fleet.troubles,
     }
 

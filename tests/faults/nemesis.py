@@ -18,7 +18,9 @@ STEPS = [
 ]
 # How many of each are in a deck. Starting a process costs over a second of CPU, so those kinds are the rarer.
 _CHEAP = {"reset": 10, "black-hole": 8, "delay": 8, "drop-replies": 9, "pause": 8, "stall": 4, "cut-worker": 3}
-_COSTLY = {"kill": 3, "kill-worker": 2, "drain": 2, "database-restart": 1} | {f"crash-{step}": 1 for step in STEPS}
+_COSTLY = {"kill": 3, "kill-worker": 2, "kill-rebalancers": 1, "drain": 2, "database-restart": 1} | {
+    f"crash-{step}": 1 for step in STEPS
+}
 SECONDS_APART = 0.65
 _AT_ONCE = 5
 _LONG_SECONDS = 6.5  # Outlasts a lease.
@@ -31,10 +33,11 @@ def deck(postgres):
 
 
 class Nemesis:
-    def __init__(self, fleet, seed, count):
+    def __init__(self, fleet, seed, count, mover):
         self.faults = []
         self._fleet = fleet
         self._count = count
+        self._mover = mover
         self._random = random.Random(f"{seed}/faults")
         self._busy = set()
         self._over = False
@@ -76,6 +79,8 @@ class Nemesis:
             target = await self._restart_database(dice)
         elif kind == "kill-worker":
             target = await self._signal("kill", dice, seconds, self._fleet.copies_of("worker"))
+        elif kind == "kill-rebalancers":
+            target = await self._kill_rebalancers()
         elif kind == "cut-worker":
             how = dice.choice(["reset", "black-hole", "drop-replies"])
             target = await self._impair(how, dice, seconds, self._fleet.copies_of("worker"))
@@ -134,6 +139,21 @@ class Nemesis:
             await until(lambda: member.serving, _START_SECONDS)
         # A trap may have killed it in mid-drain.
         return (kind == "kill" or process.returncode == 0) and member.name
+
+    async def _kill_rebalancers(self):
+        """Every copy goes, so that the one which runs the plan surely does."""
+        members = self._fleet.copies_of("rebalancer")
+        if not self._busy.isdisjoint(members):
+            return None
+        with self._using(*members):
+            if not await until(lambda: self._mover.in_mid_plan and all(each.serving for each in members), 5):
+                return None
+            processes = [member.process for member in members]
+            for process in processes:
+                process.kill()
+            await until(lambda: all(process.poll() is not None for process in processes), _DRAIN_SECONDS)
+            await until(lambda: all(member.serving for member in members), _START_SECONDS)
+        return "every rebalancer"
 
     async def _crash(self, step):
         if step in self._busy:

@@ -31,6 +31,7 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     assert check(saved) == {}
     assert {fault["kind"] for fault in saved["faults"]} == set(kinds)
     assert len(saved["jobs"]) >= 600
+    assert any(move["state"] == "done" for plan in saved["plans"].values() for move in plan["moves"])
     assert any(entry["reason"] == "completed" for entry in saved["journals"]["hosts"])
     assert {job["state"] for job in saved["jobs"]} == {"succeeded", "failed", "cancelled"}
     assert any(read["state"] == "cancelled" for read in saved["reads"])

@@ -32,6 +32,10 @@ def submit(request, user, jobs, *answers):
     return noted | ({"acknowledged": 0} if answers else {})
 
 
+def plan(state, move_state):
+    return {"state": state, "moves": [{"job": "8", "state": move_state}]}
+
+
 def runs_of(*reasons, prefix):
     return [("c", f"{prefix}{number}", reason) for number, reason in enumerate(reasons, 1)]
 
@@ -57,6 +61,7 @@ def sound():
         "failures": {"1": 2, "6": 1, "7": 1},
         "victims": ["x1", "y1", "z1"],
         "cancels": ["2"],
+        "plans": {},
         "reads": [{"id": "2", "state": "cancelled", "time": 4}],
         "jobs": [
             job(1, "flop", "failed", ("a", "u0", "reservation_lost"), ("a", "u1", "failed"), ("b", "u2", "failed")),
@@ -171,6 +176,9 @@ FLAWS = [
     ("proves-nothing", "no preempted", lambda h: [never_start(h, uid) for uid in ("x1", "y1", "z1")]),
     ("proves-nothing", "held by a user's quota", lambda h: h.update(quotas={"": {"count": 3}})),
     ("proves-nothing", "held by a user's quota", lambda h: h["submits"][2].update(acknowledged=99.5)),  # None waited.
+    ("miscounted-moves", "8 was stopped 1 times", lambda h: named(h, "meek")["runs"][0].update(reason="moved")),
+    ("miscounted-moves", "0 times for 1", lambda h: h["plans"].update(p=plan("succeeded", "done"))),
+    ("miscounted-moves", "still running", lambda h: h["plans"].update(p=plan("running", "waiting"))),
     ("trouble", "status 1", lambda h: h["troubles"].append("commit-0 ended with status 1")),
 ]
 

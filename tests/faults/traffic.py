@@ -9,13 +9,16 @@ from collections import Counter
 import grpc
 
 from berth_api.v1 import job_pb2, sharing_pb2, submit_pb2
+from berth_api.v1.moves_pb2_grpc import MovesServiceStub
 from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
 from tests.faults import host_work, workload
 from tests.faults.facts import FINAL
-from tests.faults.workload import HOARDER, SQUATTER
+from tests.faults.mover import Mover
+from tests.faults.workload import HOARDER, SQUATTER, NoAnswerError
 
 UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMMITTING", "PLACED", "RUNNING")]
+_STUBS = (SubmitServiceStub, SharingServiceStub, MovesServiceStub)
 _CALL_SECONDS = 3
 _MAX_CALLS = 400  # For one request.
 _MAX_OPEN_SUBMITS = 48
@@ -33,16 +36,13 @@ def state_of(job):
     return job_pb2.JobState.Name(job.state).removeprefix("JOB_STATE_").lower()
 
 
-class NoAnswerError(Exception):
-    pass
-
-
 class Traffic:
     def __init__(self, fleet, seed=0):
         self.submits, self.cancels, self.reads = [], [], []
         self.quotas = {}
         self.errors = Counter()
         self.sent = 0
+        self.mover = Mover(self, seed)
         self._fleet = fleet
         self._seed = seed
         self._random = random.Random(f"{seed}/calls")
@@ -51,7 +51,7 @@ class Traffic:
     async def __aenter__(self):
         addresses = [member.front.address for member in self._fleet.copies_of("submit")]
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
-        self._stubs = [(SubmitServiceStub(channel), SharingServiceStub(channel)) for channel in self._channels]
+        self._stubs = [[stub(channel) for stub in _STUBS] for channel in self._channels]
         self._metadata = (("authorization", f"Bearer {self._fleet.token}"),)
         return self
 
@@ -120,6 +120,7 @@ class Traffic:
             clients.create_task(self._squat(settled, seconds_left))
             clients.create_task(self._hoard(seconds_left))
             clients.create_task(self._keep_workers_busy(seconds_left))
+            clients.create_task(self._keep_moving(seconds_left))
             await settled.wait()
             number = 0
             while (left := seconds_left()) or self.sent < jobs:
@@ -167,6 +168,12 @@ class Traffic:
             await asyncio.gather(client("v"), client("w"))
         except NoAnswerError as error:
             self._fleet.troubles.append(f"the workers' client: {error}")
+
+    async def _keep_moving(self, seconds_left):
+        try:
+            await self.mover.run(seconds_left)
+        except NoAnswerError as error:
+            self._fleet.troubles.append(f"the mover: {error}")
 
     async def _hoard(self, seconds_left):
         """Keep one user at its quota, with more jobs waiting."""

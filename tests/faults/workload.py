@@ -40,6 +40,10 @@ def quantities(amounts):
     return {resource: f"{amount}m" if resource == "cpu" else str(amount) for resource, amount in amounts.items()}
 
 
+class NoAnswerError(Exception):
+    """A call was refused, or kept failing."""
+
+
 class Order(NamedTuple):
     """A job or a group: as the history notes it, and as it is sent."""
 
