@@ -69,7 +69,8 @@ def choose(now: Situation, live: Sequence[LiveBudget]) -> tuple[list[StoredMove]
     done = [_edge(move.planned) for move in now.moves if move.state is MoveState.DONE and move.planned.ring in rings]
     if units := startable(waiting, constraints, under_way=here, done=done, elsewhere=elsewhere):
         return [due[move.pod] for unit in units for move in unit], {}
-    waits, shared = {}, {move.workload for move in elsewhere}
+    waits: dict[int, Wait] = {}
+    shared = {move.workload for move in elsewhere}
     for unit in () if here else startable(waiting, ()):
         excused = any(barred.key(move) or move.workload in shared for move in unit)
         wait = Wait(refusal(unit) or "waiting for its turn", has_deadline=not excused)

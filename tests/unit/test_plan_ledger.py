@@ -1,5 +1,6 @@
 import pytest
 
+from berth_api.v1.workloads_pb2 import DisruptionBudget
 from berth_core.model import EndReason, JobState, Phase
 from berth_ledger import clusters, holds, leases, moving, plan_control, plans, pools, retention, runs
 from berth_ledger.database import LeaseLostError
@@ -7,6 +8,7 @@ from berth_ledger.holds import HoldKind
 from berth_ledger.moving import Lease, Progress
 from berth_ledger.plans import Draft, MoveState, PlannedMove, PlanState
 from berth_ledger.pools import PoolState
+from berth_rebalancer.next_moves import choose, read_situation
 from berth_runtime.config import Pool
 from berth_runtime.failures import CallError
 
@@ -108,6 +110,18 @@ def test_a_budget_holds_across_plans_and_no_job_is_in_two_moves(desk):
     desk.run_on(1, "b")
     desk.settle(strict)
     assert desk.start(lax, 1) is None
+
+
+def test_a_batch_goes_in_parts_or_waits_as_the_clusters_budget_allows(desk):
+    moves = [desk.move("a", "b"), desk.move("b", "c")]
+    now = desk.read(read_situation, desk.applied(*moves))
+
+    def choice(allowed):
+        chosen, waits = choose(now, [DisruptionBudget(name="shop/web", allowed=allowed, uids=[m.uid for m in moves])])
+        return [move.number for move in chosen], waits
+
+    assert (choice(2), choice(1)) == (([1, 2], {}), ([2], {}))
+    assert choice(0) == ([], {2: ("the number of disruptions that shop/web allows is 0, and this needs 1", True)})
 
 
 def test_a_paused_plan_a_paused_pool_and_a_cordon_start_nothing(desk):
