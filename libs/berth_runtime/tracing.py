@@ -83,7 +83,7 @@ def _make_provider(service: str) -> "TracerProvider | None":
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-    # One environment serves all five processes, so the name is a stem.
+    # One environment serves all the services, so the name is a stem.
     resource = Resource.create({"service.name": f"{os.environ.get('OTEL_SERVICE_NAME') or 'berth'}-{service}"})
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     queue = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else 16_384
