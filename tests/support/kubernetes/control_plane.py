@@ -35,6 +35,12 @@ class ControlPlane(Cluster):
     def stop_scheduler(self):
         self._kill("kube-scheduler")
 
+    def start_controllers(self, *names):
+        """Start kube-controller-manager with just these controllers, and return at once."""
+        self._processes["kube-controller-manager"] = daemons.start_controller_manager(
+            self.folder, self.kubeconfig, f"--controllers={','.join(names)}", "--kube-api-qps=500"
+        )
+
     def close(self):
         for name in reversed(list(self._processes)):
             self._kill(name)

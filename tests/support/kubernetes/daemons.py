@@ -1,4 +1,4 @@
-"""How etcd, the API server and the scheduler are started, in either kind of cluster."""
+"""How etcd, the API server, the scheduler and the controllers are started, in either kind of cluster."""
 
 import json
 
@@ -53,3 +53,16 @@ def start_scheduler(folder, kubeconfig, *flags, **settings):
     path = folder / "scheduler.json"
     path.write_text(json.dumps(configuration | settings))
     return spawn(folder, "kube-scheduler", f"--config={path}", "--secure-port=0", *flags)
+
+
+def start_controller_manager(folder, kubeconfig, *flags):
+    return spawn(
+        folder,
+        "kube-controller-manager",
+        f"--kubeconfig={kubeconfig}",
+        f"--root-ca-file={folder}/server.crt",
+        f"--flex-volume-plugin-dir={folder}/flex-volumes",
+        "--leader-elect=false",
+        "--secure-port=0",
+        *flags,
+    )

@@ -125,15 +125,7 @@ def _start_clients_of_api_server(folder, kubeconfig):
         f"--node-ip={NODE_ADDRESS}",
     )
     daemons.start_scheduler(folder, kubeconfig)
-    spawn(
-        folder,
-        "kube-controller-manager",
-        f"--kubeconfig={kubeconfig}",
-        f"--root-ca-file={folder}/server.crt",
-        f"--flex-volume-plugin-dir={folder}/flex-volumes",
-        "--leader-elect=false",
-        "--secure-port=0",
-    )
+    daemons.start_controller_manager(folder, kubeconfig)
 
 
 def _run_until_it_works(*command):
