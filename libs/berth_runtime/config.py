@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from berth_runtime.config_autoscaling import Autoscaling
-from berth_runtime.config_base import Address, Addresses, FilePath, Name, Namespace, ObjectName, Section, Text
+from berth_runtime.config_base import Address, Addresses, FilePath, Name, Namespace, ObjectName, PageUrl, Section, Text
 from berth_runtime.config_capacity import CapacitySettings
 from berth_runtime.config_host_rules import HostRuleSettings
 from berth_runtime.config_plans import SelectionSettings
@@ -205,6 +205,7 @@ class Config(SelectionSettings):
     agent_timeout_seconds: float = Field(default=20, gt=0)
     move_deadline_seconds: float = Field(default=600, gt=0)
     traced_jobs_per_second: float = Field(default=20, ge=0)
+    jaeger_url: PageUrl | None = None  # Of its pages, as users reach them.
 
     state_dir: FilePath | None = None
     services: Services = Services()

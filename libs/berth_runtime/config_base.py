@@ -1,7 +1,9 @@
 """The kinds of value, and the base class, that all parts of the configuration share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 from pydantic.alias_generators import to_camel
@@ -37,3 +39,15 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, alias_generator=to_camel, allow_inf_nan=False, defer_build=True
     )
+
+
+def _check_page_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[\s?#]", url):
+        raise ValueError("this is not the address of a site; write http://HOST:PORT or https://HOST/PATH")
+    if "@" in parts.netloc:
+        raise ValueError("every user is shown this address, so leave the name and password out of it")
+    return url.rstrip("/")
+
+
+PageUrl = Annotated[str, AfterValidator(_check_page_url)]
