@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import importlib
-import logging
 import os
 import signal
 import threading
@@ -17,6 +16,7 @@ import uvloop
 from berth_core.errors import InputError
 from berth_runtime.addresses import require_loopback
 from berth_runtime.config import Config
+from berth_runtime.logs import start_logging
 from berth_runtime.peers import BY_CERTIFICATE, check_peer_addresses, service_token
 from berth_runtime.state_dir import StateDir
 
@@ -31,15 +31,16 @@ def run_service(
     cluster: str | None = None,
     config_path: Path | None = None,
     health_listen: str | None = None,
+    metrics_listen: str | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises InputError for what keeps it from starting."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {service} %(levelname)s %(message)s")
     if service == "agent":
         cluster = _choose_cluster(config, cluster)
         listen = listen or config.agent_addresses[cluster]
     elif cluster:
         raise InputError(f'--cluster is for an agent. Leave it out for "{service}".')
+    start_logging(service, cluster or "")
     listen = listen or next(iter(getattr(config.services, service)), None)
     if listen is None:
         raise InputError(f"services.{service} lists no address to serve on. Add one, or use --listen.")
@@ -61,6 +62,7 @@ def run_service(
 
     from berth_runtime.channels import Channels
     from berth_runtime.identity import Caller, one_token
+    from berth_runtime.metrics import Metrics
     from berth_runtime.roster import Roster
     from berth_runtime.service import Service
     from berth_runtime.tracing import Tracer
@@ -83,14 +85,21 @@ def run_service(
         roster,
         tls=tls.for_server() if tls else None,
         health_listen=health_listen,
+        metrics=Metrics(enabled=metrics_listen is not None),
     )
+
+    async def serve_with_metrics(address: str) -> None:
+        from berth_runtime.metrics_server import serving_metrics
+
+        with serving_metrics(handed, address):
+            await serve(handed)
 
     async def main() -> None:
         following = None
         if service != "agent":
             await roster.resolve()
             following = asyncio.create_task(roster.run())
-        task = asyncio.create_task(serve(handed))
+        task = asyncio.create_task(serve_with_metrics(metrics_listen) if metrics_listen else serve(handed))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
         try:

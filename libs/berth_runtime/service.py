@@ -9,6 +9,7 @@ import grpc
 from berth_runtime.channels import Channels
 from berth_runtime.config import Config
 from berth_runtime.identity import Authenticator
+from berth_runtime.metrics import Metrics
 from berth_runtime.roster import Roster
 from berth_runtime.state_dir import StateDir
 from berth_runtime.tracing import Tracer
@@ -28,6 +29,7 @@ class Service:
     counters: Counter[str] = field(default_factory=Counter)
     tls: grpc.ServerCredentials | None = None
     health_listen: str | None = None  # For probes that have no TLS.
+    metrics: Metrics = field(default_factory=Metrics)
 
     @property
     def seat(self) -> str:

@@ -12,6 +12,7 @@ class StateDir:
             path = Path(os.environ.get("BERTH_STATE_DIR") or xdg / "berth")
         self.path = path.expanduser().absolute()
         self.address = self.path / "address"  # HOST:PORT of Submit, written by `berth up`.
+        self.metrics_targets = self.path / "metrics"  # For the file-based discovery of Prometheus.
         self.token = self.path / "token"  # The credential of this folder's owner, who is an administrator.
         self.service_token = self.path / "service-token"  # The credential between services, without TLS.
         self.ledger = self.path / "ledger.db"

@@ -19,6 +19,7 @@ from berth_core.errors import InputError, UnavailableError
 from berth_core.model import GPU, PORTS, Ability
 from berth_core.node_files import HOSTNAME_LABEL
 from berth_runtime.failures import describe
+from berth_runtime.logs import start_logging
 from berth_runtime.tasks import keep_running
 from berth_worker.dialling import Dialler
 from berth_worker.folder import Folder, own_folder
@@ -40,7 +41,7 @@ _MISTAKES = {
 
 def run_worker(settings: WorkerSettings) -> None:
     """Work until SIGTERM or SIGINT, which leave the runs going. Raises InputError for what keeps it from starting."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s worker %(levelname)s %(message)s")
+    start_logging("worker")
 
     async def main() -> None:
         task = asyncio.create_task(work(settings))

@@ -19,11 +19,12 @@ def up(
     state_dir: StateDir = None,
     listen: Listen = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Return once ready, and leave it running.")] = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="Serve Prometheus metrics, on loopback.")] = False,
 ) -> None:
     """Start the services on this machine, and keep them running."""
     from berth.supervisor.start import start_mesh
 
-    raise typer.Exit(start_mesh(config, state_dir, listen, detach=detach))
+    raise typer.Exit(start_mesh(config, state_dir, listen, detach=detach, metrics=metrics))
 
 
 def reload(
@@ -59,6 +60,9 @@ def serve(
     health_listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Also answer health checks here, without TLS.")
     ] = None,
+    metrics_listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here, without TLS.")
+    ] = None,
     state_dir: StateDir = None,
 ) -> None:
     """Run one service in the foreground."""
@@ -70,10 +74,19 @@ def serve(
 
     if cluster is not None and service != "agent":
         raise typer.BadParameter("only an agent acts for one cluster", param_hint="--cluster")
-    for option, address in (("--listen", listen), ("--health-listen", health_listen)):
+    addresses = {"--listen": listen, "--health-listen": health_listen, "--metrics-listen": metrics_listen}
+    for option, address in addresses.items():
         if address is not None:
             split_address(address, option)
     settings = load_config(config)
     if state_dir:
         settings = settings.model_copy(update={"state_dir": state_dir.expanduser().absolute()})
-    run_service(service, settings, listen=listen, cluster=cluster, config_path=config, health_listen=health_listen)
+    run_service(
+        service,
+        settings,
+        listen=listen,
+        cluster=cluster,
+        config_path=config,
+        health_listen=health_listen,
+        metrics_listen=metrics_listen,
+    )

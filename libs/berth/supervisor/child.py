@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from berth.supervisor.log_file import append_to_log
+from berth_runtime.logs import readable
 
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_SECONDS = 10.0
@@ -92,7 +93,7 @@ class Child:
 
     def lines(self) -> list[str]:
         """Return the end of what the latest process wrote."""
-        return self._tail.decode(errors="replace").strip().splitlines()
+        return [readable(line) for line in self._tail.decode(errors="replace").strip().splitlines()]
 
     def last_error(self) -> str:
         lines = self.lines()

@@ -15,10 +15,12 @@ class Service(NamedTuple):
     address: str
     cluster: str | None = None
     settings: str = ""  # An agent is restarted when they change.
+    metrics: bool = False
 
     def command(self, folder: MeshDir) -> list[str]:
         role = ["agent", "--cluster", self.cluster] if self.cluster else [self.name]
-        return python_command("berth", "serve", *role, "--config", str(folder.config), "--listen", self.address)
+        listen = ["--listen", self.address, *(["--metrics-listen", "127.0.0.1:0"] if self.metrics else [])]
+        return python_command("berth", "serve", *role, "--config", str(folder.config), *listen)
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -31,7 +33,9 @@ def read_services(folder: MeshDir) -> list[Service]:
     config = json.loads(folder.config.read_bytes())
     addresses = config["services"]
     settings = {cluster["name"]: json.dumps(cluster, sort_keys=True) for cluster in config.get("clusters", [])}
-    return [
+    metrics = json.loads(folder.origin.read_bytes()).get("metrics", False)
+    services = [
         *(Service(name, addresses[name]) for name in SCHEDULER_SERVICES if addresses.get(name)),
         *(Service(f"agent-{name}", address, name, settings[name]) for name, address in addresses["agents"].items()),
     ]
+    return [service._replace(metrics=metrics) for service in services]

@@ -29,6 +29,7 @@ from berth.supervisor.stop import lock_holder
 from berth_core.errors import InputError
 from berth_runtime.config import Config
 from berth_runtime.config_file import load_config
+from berth_runtime.logs import readable
 
 _CLUSTER_KEYS = ("clusters", "remoteClusters")
 _APPLY_SECONDS = 60
@@ -136,7 +137,7 @@ def _watch(folder: MeshDir, service: Service, pid: int | None) -> Callable[[], N
                 return
         log, cause = folder.log(service.name), "it ended"
         with suppress(OSError, IndexError):
-            cause = log.read_text(errors="replace").strip().splitlines()[-1].removeprefix("error: ")
+            cause = readable(log.read_text(errors="replace").strip().splitlines()[-1]).removeprefix("error: ")
         raise InputError(f"{service.name} did not start: {cause}\nIts log is {log}")
 
     return check

@@ -16,7 +16,9 @@ from berth_runtime.addresses import require_loopback
 from berth_runtime.config import Config
 
 
-def start_mesh(config_file: Path | None, state_dir: Path | None, listen: str | None, *, detach: bool) -> int:
+def start_mesh(
+    config_file: Path | None, state_dir: Path | None, listen: str | None, *, detach: bool, metrics: bool = False
+) -> int:
     """Return an exit status once a detached mesh is ready or has failed. Otherwise, become the supervisor."""
     config = read_config(config_file)
     if listen is not None:
@@ -31,7 +33,7 @@ def start_mesh(config_file: Path | None, state_dir: Path | None, listen: str | N
     resolved = as_document(config) | {"stateDir": str(folder.path), "services": choose_addresses(config, listen, ports)}
     replace_text(folder.config, as_text(resolved))
     origin = {"file": config_file and str(config_file.absolute()), "services": fixed_addresses(config)}
-    replace_text(folder.origin, as_text(origin))
+    replace_text(folder.origin, as_text(origin | {"metrics": metrics}))
     folder.trust.unlink(missing_ok=True)
     if trust:
         replace_text(folder.trust, as_text(trust))
@@ -60,6 +62,8 @@ def _take_over(folder: MeshDir) -> int:
         end_leftovers(folder)
         folder.prepare()
         folder.logs.mkdir(mode=0o700, exist_ok=True)
+        for target in folder.metrics_targets.glob("*.json"):  # Those of services that were killed.
+            target.unlink()
     except OSError as error:
         raise InputError(f"cannot use {folder.path} as the state folder: {error.strerror}") from None
     return held_lock
