@@ -9,6 +9,7 @@ from berth.cli import (
     autoscale,
     certs,
     changes,
+    health,
     hosts,
     jobs,
     ledger,
@@ -50,6 +51,7 @@ app.command()(mesh.up)
 app.command()(mesh.reload)
 app.command()(mesh.down)
 app.command()(mesh.serve)
+app.command()(health.health)
 app.command()(worker.worker)
 # Options after the job's program belong to that program, even with no "--" before it.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
