@@ -5,7 +5,7 @@ TOOLS := .tools/bin
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools test lint lint-protos stubs demo bench chaos
+.PHONY: setup tools test test-deploy lint lint-protos stubs demo bench chaos
 
 setup: $(READY)
 
@@ -25,6 +25,10 @@ tools: .tools/.ready
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
+test-deploy: $(READY)
+	$(BIN)/pytest tests/deploy/check_containers.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,6 +38,7 @@ lint: $(READY)
 
 lint-protos: tools
 	$(TOOLS)/buf lint protos
+	PATH="$(CURDIR)/$(TOOLS):$$PATH" tools/check_breaking.sh
 
 stubs: $(READY)
 	$(BIN)/python tools/generate_stubs.py
