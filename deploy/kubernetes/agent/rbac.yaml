@@ -3,6 +3,9 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: berth
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    pod-security.kubernetes.io/warn: restricted
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -1,0 +1,21 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: berth
+data:
+  # Running services follow remoteClusters. After any other change: kubectl -n berth-scheduler rollout restart deployment
+  berth.yaml: |
+    remoteClusters:
+      main: {address: "berth-agent.berth.svc:7444"} # The agent in this same cluster.
+    services: # Headless Services, so each name stands for every ready copy.
+      sampler: berth-sampler:7445
+      decision: berth-decision:7446
+      commit: berth-commit:7447
+      rebalancer: berth-rebalancer:7449
+    stateDir: /var/lib/berth
+    tls:
+      ca: /etc/berth/tls/ca.crt
+      cert: /etc/berth/tls/service.crt
+      key: /etc/berth/tls/service.key
+      publicCert: /etc/berth/public-tls/public.crt
+      publicKey: /etc/berth/public-tls/public.key

@@ -1,0 +1,18 @@
+# Edit config.yaml, and then: kubectl apply -k deploy/kubernetes/scheduler
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: berth-scheduler
+resources:
+  - namespace.yaml
+  - config.yaml
+  - migrate.yaml
+  - submit.yaml
+  - sampler.yaml
+  - decision.yaml
+  - commit.yaml
+  - rebalancer.yaml
+  - network-policies.yaml
+patches:
+  - {path: every-deployment.yaml, target: {kind: Deployment}}
+images:
+  - {name: berth, newName: berth, newTag: latest} # Where this cluster pulls your build from.

@@ -1,0 +1,124 @@
+# This shuts Berth's pods off from all but metrics, DNS and traces. The policies below open the rest.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-everyone
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: berth}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: 7441}]
+      from:
+        - namespaceSelector: {matchLabels: {berth/scrapes-metrics: "true"}}
+  egress:
+    - ports: [{port: 53, protocol: UDP}, {port: 53}]
+    - ports: [{port: 4317}, {port: 4318}] # A collector of traces.
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-submit
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: submit}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: 7443}] # Users, from anywhere.
+  egress:
+    - ports: [{port: 7445}]
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: sampler}}
+    - ports: [{port: 7446}] # Only to ask for its status.
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: decision}}
+    - ports: [{port: 7447}] # Only to ask for its status.
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: commit}}
+    - ports: [{port: 7449}] # Only to ask for its status.
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: rebalancer}}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-sampler
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: sampler}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: 7445}]
+      from:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: submit}}
+  egress:
+    - ports: [{port: 7446}]
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: decision}}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-decision
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: decision}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: 7446}]
+      from:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: sampler}}
+        - podSelector: {matchLabels: {app.kubernetes.io/component: submit}}
+  egress:
+    - ports: [{port: 7447}]
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: commit}}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-commit
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: commit}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 7447}]
+      from:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: decision}}
+        - podSelector: {matchLabels: {app.kubernetes.io/component: submit}}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-rebalancer
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: rebalancer}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 7449}]
+      from:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: submit}}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-to-agents
+spec:
+  podSelector:
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [submit, sampler, commit, rebalancer]}]
+  policyTypes: [Egress]
+  egress:
+    - ports: [{port: 7444}] # Every port in remoteClusters. Add `to` with an ipBlock to narrow it.
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-to-ledger
+spec:
+  podSelector:
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [submit, commit, rebalancer, migrate]}]
+  policyTypes: [Egress]
+  egress:
+    - ports: [{port: 5432}] # The port in the ledger's URL. Add `to` with an ipBlock to narrow it.
