@@ -4,16 +4,27 @@ import json
 import logging
 import os
 import sys
+from collections import OrderedDict
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from berth_core.errors import InputError
 
 _IDS = ("job_id", "trace_id")
+_TRACES_REMEMBERED = 20_000
+_traceparents: OrderedDict[int, str] = OrderedDict()
+
+
+def remember_traces(traceparents: Mapping[int, str]) -> None:
+    """For later lines about these jobs, from code that knows only their ids."""
+    _traceparents.update(traceparents)
+    while len(_traceparents) > _TRACES_REMEMBERED:
+        _traceparents.popitem(last=False)
 
 
 def about(job_id: int, traceparent: str = "") -> dict[str, str]:
     """Return the `extra` of a line about a job."""
-    return {"job_id": str(job_id), "trace_id": traceparent[3:35]}
+    return {"job_id": str(job_id), "trace_id": (traceparent or _traceparents.get(job_id, ""))[3:35]}
 
 
 def start_logging(service: str, cluster: str = "") -> None:

@@ -1,17 +1,23 @@
 """A service's measurements. They are recorded for whole batches, or worked out when somebody scrapes them."""
 
+import asyncio
 import contextlib
+import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from berth_core.errors import UnavailableError
+from berth_core.model import CPU, GPU, MEMORY
 from berth_runtime.metric_names import PHASE, Metric
 
 Labels = tuple[str, ...]
 Reading = tuple[Metric, Labels, float]
+
+_FETCH_SECONDS = 3.0
 
 
 class Histogram:
@@ -36,6 +42,7 @@ class Metrics:
         self.histograms: dict[tuple[Metric, Labels], Histogram] = {}
         self._counts: Counter[tuple[Metric, Labels]] = Counter()
         self._sources: list[Callable[[], Iterable[Reading]]] = []
+        self._slow_sources: list[Callable[[], Awaitable[Iterable[Reading]]]] = []
 
     def count(self, metric: Metric, labels: Labels = (), amount: int = 1) -> None:
         if self.enabled:
@@ -64,7 +71,30 @@ class Metrics:
         finally:
             self._sources.remove(source)
 
-    def read(self) -> dict[tuple[Metric, Labels], float]:
+    @contextlib.contextmanager
+    def asking(self, source: Callable[[], Awaitable[Iterable[Reading]]]) -> Iterator[None]:
+        """Like `reporting`, for what must be fetched. A scrape does without it if it is late or out of reach."""
+        self._slow_sources.append(source)
+        try:
+            yield
+        finally:
+            self._slow_sources.remove(source)
+
+    async def read(self) -> dict[tuple[Metric, Labels], float]:
         """Return the counters and the gauges."""
-        gauges = {(metric, labels): value for source in self._sources for metric, labels, value in source()}
-        return {**self._counts, **gauges}
+        fetched = await asyncio.gather(*(_or_nothing(source()) for source in self._slow_sources))
+        readings = itertools.chain(*fetched, *(source() for source in self._sources))
+        return {**self._counts, **{(metric, labels): value for metric, labels, value in readings}}
+
+
+def by_resource(metric: Metric, owner: str, amounts: Mapping[str, int]) -> list[Reading]:
+    """In cores, bytes and devices. Other resources are left out, since anybody can invent a name for one."""
+    scales = {CPU: 1000, MEMORY: 1, GPU: 1}
+    return [(metric, (owner, name), amounts.get(name, 0) / scale) for name, scale in scales.items()]
+
+
+async def _or_nothing(readings: Awaitable[Iterable[Reading]]) -> Iterable[Reading]:
+    try:
+        return await asyncio.wait_for(readings, _FETCH_SECONDS)
+    except (TimeoutError, UnavailableError):
+        return ()

@@ -74,7 +74,7 @@ class _Collector(Collector):
 
     async def _read(self) -> list[Family]:
         numbers: dict[Metric, CounterMetricFamily | GaugeMetricFamily] = {}
-        for (metric, labels), value in self._metrics.read().items():
+        for (metric, labels), value in (await self._metrics.read()).items():
             if metric not in numbers:
                 kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
                 numbers[metric] = kind(metric.name, metric.help, labels=metric.labels)

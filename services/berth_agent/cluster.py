@@ -30,6 +30,7 @@ class Cluster:
         # Why the ledger does not have this as the cluster's one agent. Empty once it does.
         self.refusal = "its agent has not been accepted by a Commit service"
         self.stale = ""
+        self.stale_since = 0.0
         self.growing: Growing | None = None  # Only for a cluster whose autoscaler answers unbound pods.
         self._growth_pauses: dict[str | Shape, asyncio.TimerHandle] = {}
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.

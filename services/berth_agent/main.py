@@ -2,6 +2,7 @@ import contextlib
 
 from berth_agent.binder import Binder
 from berth_agent.cluster import Cluster
+from berth_agent.cluster_metrics import read_cluster
 from berth_agent.life import one_life
 from berth_agent.move_choice import MoveChoiceServicer
 from berth_agent.pod_moves import PodMoves
@@ -35,6 +36,7 @@ async def serve(service: Service) -> None:
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)
         await connector.open(runs)
         stack.push_async_callback(connector.close)
+        stack.enter_context(service.metrics.reporting(lambda: read_cluster(cluster, runs)))
         stack.push_async_callback(background.finish, 5)
         offered: list[Offer] = [("ClusterAgentService", register, servicer)]
         workloads, pod_moves = connector.workloads, None

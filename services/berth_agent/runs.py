@@ -273,6 +273,8 @@ class Runs:
         self._cluster.changed()
 
     def staleness_changed(self, reason: str) -> None:
+        if not self._cluster.stale:
+            self._cluster.stale_since = time.monotonic()
         self._cluster.stale = reason
         self._cluster.changed()
 

@@ -23,6 +23,7 @@ from berth_core.pipeline import Pipeline, ruled_out
 from berth_core.reasons import tally
 from berth_core.sampling import Demand, SamplingPlan, every_node, take_sample
 from berth_core.stand_ins import is_stand_in
+from berth_runtime.logs import remember_traces
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.server import Context
 from berth_runtime.streams import Outbox
@@ -162,6 +163,7 @@ class AgentServicer:
         return await asyncio.shield(reservation)
 
     async def _reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
+        remember_traces(request.traceparents)
         spans = self._tracer.start(
             "agent.reserve", request.traceparents, {"berth.cluster": self._cluster.settings.name}
         )

@@ -6,14 +6,18 @@ import random
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as agent_pb
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
-from berth_ledger import clusters, jobs, queries, runs
+from berth_ledger import clusters, jobs, queries, runs, waits
 from berth_ledger.database import Ledger
 from berth_ledger.templates import StoredTemplate, TemplateCache
+from berth_runtime.logs import about
+from berth_runtime.metric_names import CONFLICTS, PLACED, WAIT
 from berth_runtime.service import Service
 from berth_runtime.streams import Outbox
 from berth_runtime.tasks import Background
@@ -42,6 +46,7 @@ class MultiBind:
 
     def __init__(self, tools: Tools, request: MultiBindRequest, news: Outbox[MultiBindResponse]) -> None:
         self._tools = tools
+        self._metrics = tools.service.metrics
         self._request = request
         self._batch = request.batch
         self._gang_id = request.batch.gang.id  # 0 for other batches.
@@ -141,7 +146,8 @@ class MultiBind:
             template = self._templates[template_id]
             request.templates.add(shape=template.shape, pod=template.pod, user=owner)
         try:
-            reply = await self._tools.agents.reserve(cluster, request)
+            with self._metrics.timing("reserve"):
+                reply = await self._tools.agents.reserve(cluster, request)
         except UnavailableError as error:
             spans.end({"error.type": "unavailable", "berth.reason": str(error)})
             raise
@@ -154,6 +160,7 @@ class MultiBind:
 
     async def _heed(self, choice: int, cluster: str, refusals: Mapping[int, agent_pb.Refusal]) -> None:
         conflicts = [job_id for job_id, refusal in refusals.items() if refusal.kind == agent_pb.REFUSAL_KIND_CONFLICT]
+        self._metrics.count(CONFLICTS, (self._batch.pool, cluster), len(conflicts))
         others: dict[tuple[int, str], list[int]] = {}
         for job_id, refusal in refusals.items():
             if refusal.kind != agent_pb.REFUSAL_KIND_CONFLICT:
@@ -195,7 +202,8 @@ class MultiBind:
             self._gang_id,
         )
         try:
-            recorded = await self._tools.ledger.write(runs.record, reserved)
+            with self._metrics.timing("record"):
+                recorded = await self._tools.ledger.write(runs.record, reserved)
         except UnavailableError as error:
             # Aborting is safe even if the write did go through: the runs are then found gone, and placed again.
             log.warning("recorded nothing: %s", error)
@@ -208,9 +216,24 @@ class MultiBind:
         if uids:
             self._news.next().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
             commit = self._tools.background.start(self._commit(cluster, uids, spans))
+            self._note_placed(cluster, nodes, uids)
             await asyncio.wait([commit], timeout=_COMMIT_PATIENCE_SECONDS)
         self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, recorded.turned_back)
         self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
+
+    def _note_placed(self, cluster: str, nodes: dict[int, str], uids: dict[int, str]) -> None:
+        for job_id, traceparent in self._traceparents.items():
+            if job_id in uids:
+                log.info("job %d goes to %s/%s", job_id, cluster, nodes[job_id], extra=about(job_id, traceparent))
+        if self._metrics.enabled:
+            self._metrics.count(PLACED, (self._batch.pool, cluster), len(uids))
+            self._metrics.count(CONFLICTS, (self._batch.pool, cluster), 0)  # So that rate() sees the first.
+            self._tools.background.start(self._measure_waits(list(uids)))
+
+    async def _measure_waits(self, job_ids: list[int]) -> None:
+        if rows := await self._tools.ledger.read(waits.before_latest_runs, job_ids):
+            seconds, counts = zip(*rows, strict=True)
+            self._metrics.observe(WAIT, (self._batch.pool,), np.repeat(seconds, counts))
 
     async def _commit(self, cluster: str, uids: dict[int, str], spans: JobSpans) -> None:
         """Start recorded runs. A failure settles nothing: the holder of the cluster's lease keeps asking."""
@@ -218,7 +241,8 @@ class MultiBind:
             job_ids=uids.keys(), uids=uids.values(), traceparents=spans.traceparents.values()
         )
         try:
-            reply = await self._tools.agents.commit(cluster, request)
+            with self._metrics.timing("commit"):
+                reply = await self._tools.agents.commit(cluster, request)
             reports = read_reports(reply.reports)
             await self._tools.ledger.write(runs.apply_reports, cluster, reports)
             for status, job_ids, _ in reports:

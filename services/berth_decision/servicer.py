@@ -74,7 +74,8 @@ class DecisionServicer:
 
         async def decide_each() -> None:
             async for request in requests:
-                binding, unplaced, headroom = self._decide(request)
+                with self._service.metrics.timing("decision"):
+                    binding, unplaced, headroom = self._decide(request)
                 if headroom is not None:
                     news.next().headroom = headroom
                 if unplaced:

@@ -6,6 +6,8 @@ from berth_core.errors import UnavailableError
 from berth_ledger import leases, moving, plan_control
 from berth_ledger.database import Ledger
 from berth_ledger.opening import open_ledger
+from berth_ledger.plans import MoveState
+from berth_runtime.metric_names import MOVES_ENDED, MOVES_STARTED
 from berth_runtime.server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running, until_first_ends, wait_for_event
@@ -15,6 +17,10 @@ _LOOK_SECONDS = 5.0  # In case a wake-up is missed.
 
 
 async def serve(service: Service) -> None:
+    # A counter's first increase is lost to rate() unless a zero came before it.
+    service.metrics.count(MOVES_STARTED, (), 0)
+    for state in (MoveState.DONE, MoveState.SKIPPED, MoveState.FAILED):
+        service.metrics.count(MOVES_ENDED, (state.name.lower(),), 0)
     async with contextlib.AsyncExitStack() as stack:
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)

@@ -11,6 +11,7 @@ from berth_ledger.moving import Lease, Progress
 from berth_ledger.plans import MoveState, Plan, PlanState, StoredMove
 from berth_rebalancer.agent import Agent, AgentError
 from berth_rebalancer.next_moves import Situation, Wait, choose, read_situation
+from berth_runtime.metric_names import MOVES_ENDED, MOVES_STARTED
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 
@@ -89,6 +90,7 @@ class PlanRun:
             return await self._wait(now, {numbers[0]: Wait(obstacle, has_deadline=True)})
         self._stuck_since.clear()
         self._service.counters["moves_started"] += len(numbers)
+        self._service.metrics.count(MOVES_STARTED, (), len(numbers))
         if len(runs) < len(chosen):
             await self._follow()  # At once, so that the pods' targets are kept before the jobs' room is free.
         return None
@@ -122,6 +124,7 @@ class PlanRun:
     async def _store(self, news: Mapping[int, Progress], has_pods: bool) -> None:
         for move in await self._ledger.write(moving.record, self._lease, self._id, news):
             self._service.counters[f"moves_{move.state.name.lower()}"] += 1
+            self._service.metrics.count(MOVES_ENDED, (move.state.name.lower(),))
             self._trace(move)
         plan = await self._ledger.read(plans.load, self._id)
         if plan.finished_at is not None:

@@ -15,6 +15,8 @@ from berth_core.errors import UnavailableError
 from berth_core.model import Selector
 from berth_core.selectors import matches
 from berth_runtime.failures import describe
+from berth_runtime.metric_names import REACHABLE, SUMMARY_AGE
+from berth_runtime.metrics import Reading
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running
 
@@ -28,11 +30,13 @@ class Agent:
         self.room_counters: dict[str, int] = {}
         self.overdue_calls = 0
         self.slow_until = 0.0
+        self.heard_at = time.monotonic()
         self._summary = ClusterSummary()
         self._outline: Outline | None = None
 
     def set_summary(self, summary: ClusterSummary) -> None:
         self._summary, self._outline = summary, None
+        self.heard_at = time.monotonic()
 
     def outline(self) -> Outline:
         """Most summaries are replaced before anything asks, so they are read only now."""
@@ -72,7 +76,13 @@ class Agents:
         self.listeners: set[Callable[[str], None]] = set()  # Told each pool in which there may be new room.
 
     async def watch(self) -> None:
-        await self._service.roster.clusters.for_each(self._keep)
+        with self._service.metrics.reporting(self._health):
+            await self._service.roster.clusters.for_each(self._keep)
+
+    def _health(self) -> Iterator[Reading]:
+        for name, agent in self.all.items():
+            yield REACHABLE, (name,), not agent.problem
+            yield SUMMARY_AGE, (name,), time.monotonic() - agent.heard_at
 
     async def _keep(self, cluster: tuple[str, str]) -> None:
         name, address = cluster

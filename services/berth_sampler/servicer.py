@@ -62,7 +62,9 @@ class SamplerServicer:
                     self._standings.hear(request.standings)
                     continue
                 self._service.counters["attempts"] += len(request.batch.job_ids)
-                await decisions.send(request.batch, await self._gatherer.gather(request.batch))
+                with self._service.metrics.timing("sample"):
+                    samples = await self._gatherer.gather(request.batch)
+                await decisions.send(request.batch, samples)
 
         room_changed(pool)
         self._agents.listeners.add(room_changed)

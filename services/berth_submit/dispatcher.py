@@ -12,6 +12,7 @@ from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.job_queue import Batch
 from berth_core.pacing import Outcome
 from berth_core.window import Window
+from berth_runtime.metric_names import ATTEMPTS, PHASE
 from berth_runtime.service import Service
 from berth_runtime.streams import Fanout
 from berth_runtime.tasks import until_first_ends, wait_for_event
@@ -36,6 +37,7 @@ class _Flight:
 class Dispatcher:
     def __init__(self, service: Service, mirror: QueueMirror) -> None:
         self._tracer = service.tracer
+        self._metrics = service.metrics
         self._mirror = mirror
         self._pool = mirror.pool.name
         self._queue = mirror.queue
@@ -137,6 +139,7 @@ class Dispatcher:
     def _settle(self, message: attempt_pb2.Outcome) -> None:
         flight, outcome, job_ids = self._flights[message.batch_id], Outcome(message.kind), message.job_ids[:]
         flight.owed -= len(job_ids)
+        self._metrics.count(ATTEMPTS, (self._pool, outcome.name.lower()), len(job_ids))
         if not (flight.gang and flight.owed):
             self._queue.settle(flight.job_ids if flight.gang else job_ids, outcome, flight.news, time.time())
         if outcome is Outcome.CONFLICT:
@@ -144,4 +147,5 @@ class Dispatcher:
         flight.spans.end({"berth.outcome": outcome.name.lower()}, job_ids)
         if not flight.owed:
             del self._flights[message.batch_id]
+            self._metrics.observe(PHASE, ("attempt",), [time.time() - flight.sent_at])
         self._changed.set()

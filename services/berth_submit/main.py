@@ -8,10 +8,13 @@ from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
 from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
 from berth_ledger import leases
+from berth_ledger.checks import check_ledger
 from berth_ledger.feed import EventFeed
 from berth_ledger.opening import open_ledger
 from berth_ledger.templates import TemplateCache
+from berth_runtime.checks_of_peers import check_peers
 from berth_runtime.gate import Gate
+from berth_runtime.metric_names import POOL_OWNED
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server import Offer, serving
 from berth_runtime.service import Service
@@ -33,9 +36,13 @@ from berth_submit.tokens import TokenServicer
 async def serve(service: Service) -> None:
     plugins = PerPool(service.config, lambda each: each)
     async with contextlib.AsyncExitStack() as stack:
+        unowned = [(POOL_OWNED, (pool,), 0) for pool in service.config.pool_names]
+        stack.enter_context(service.metrics.reporting(lambda: unowned))
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
         await store_pools(service.config, ledger)
+        service.examiners.append(lambda: check_ledger(service.config, in_use=True))
+        service.examiners.append(lambda: check_peers(service.channels, service.roster))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
         backlog = Backlog(service.config.limits, ledger)

@@ -7,6 +7,7 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_submit.dispatcher import Dispatcher
 from berth_submit.outlook import Outlook
+from berth_submit.pool_metrics import PoolMetrics
 from berth_submit.preemptor import Preemptor
 from berth_submit.queue_mirror import QueueMirror
 from berth_submit.room_finder import RoomFinder
@@ -28,11 +29,12 @@ async def own_pool(service: Service, store: Store, plugins: Plugins, name: str, 
         keep_running(f"keeping room in pool {name}", lambda: keeper.run(turn)),
     ]
     if pool.preemption:
-        preemptor = Preemptor(mirror, finder, pool.preemption)
+        preemptor = Preemptor(mirror, finder, pool.preemption, service.metrics)
         work.append(keep_running(f"preemption in pool {name}", lambda: preemptor.run(turn)))
     if service.config.autoscaling:
         from berth_submit.autoscaling.scaler import Scaler
 
         scaler = Scaler(service, service.config.autoscaling, mirror)
         work.append(keep_running(f"autoscaling in pool {name}", scaler.run))
-    await until_first_ends(*work)
+    with PoolMetrics(mirror).shown_in(service.metrics):
+        await until_first_ends(*work)

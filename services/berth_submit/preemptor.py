@@ -20,6 +20,9 @@ from berth_ledger.holds import HoldKind
 from berth_ledger.queue_rows import LiveRun
 from berth_ledger.room_making import Grant
 from berth_runtime.config import Preemption
+from berth_runtime.logs import about
+from berth_runtime.metric_names import PREEMPTED
+from berth_runtime.metrics import Metrics
 from berth_submit.queue_mirror import QueueMirror
 from berth_submit.room_finder import RoomFinder, seeker_of
 
@@ -27,7 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Preemptor:
-    def __init__(self, mirror: QueueMirror, finder: RoomFinder, settings: Preemption) -> None:
+    def __init__(self, mirror: QueueMirror, finder: RoomFinder, settings: Preemption, metrics: Metrics) -> None:
+        self._metrics = metrics
         self._mirror = mirror
         self._ranking = mirror.queue.ranking
         self._finder = finder
@@ -135,7 +139,9 @@ class Preemptor:
             if not await self._mirror.grant(Grant(job.id, HoldKind.PREEMPTION, cluster, nodes, stops)):
                 return None
         if runs:
-            log.info("preempts %d runs in cluster %s for job %d", len(runs), cluster, job.id)
+            self._metrics.count(PREEMPTED, (self._mirror.pool.name,), len(runs))
+            ids = about(job.id, self._mirror.traceparents.get(job.id, ""))
+            log.info("preempts %d runs in cluster %s for job %d", len(runs), cluster, job.id, extra=ids)
         for run in runs:
             self._leaving[run.cluster].append(run.uid)
             self._evicted_for.setdefault(run.unit_id, set()).add(job.id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import re
 import time
 
@@ -15,11 +16,14 @@ from berth_ledger import admission, clusters, jobs, requests
 from berth_ledger.database import LedgerFullError
 from berth_runtime.failures import CallError
 from berth_runtime.identity import Caller
+from berth_runtime.logs import about
 from berth_runtime.service import Service
 from berth_runtime.tracing import JobSpans
 from berth_submit.backlog import Backlog
 from berth_submit.intake import Accepted, Intake
 from berth_submit.store import Store
+
+log = logging.getLogger(__name__)
 
 _INLINE_JOBS = 32  # More are read on a thread, so that the other calls go on.
 _ABILITIES_SECONDS = 5.0
@@ -33,6 +37,7 @@ class Submitter:
         self._config = service.config
         self._roster = service.roster
         self._tracer = service.tracer
+        self._metrics = service.metrics
         self._ledger = store.ledger
         host_rules = {pool.name: pool.host_rules for pool in service.config.pools}
         self._intake = Intake(
@@ -43,7 +48,8 @@ class Submitter:
 
     async def submit(self, request: SubmitJobsRequest, who: Caller, traceparent: str) -> SubmitJobsResponse:
         try:
-            return await self._submit(request, who, traceparent)
+            with self._metrics.timing("submit"):
+                return await self._submit(request, who, traceparent)
         except LedgerFullError as error:
             message = f"nothing was submitted: {error}. Free some space there, then submit again."
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
@@ -77,8 +83,10 @@ class Submitter:
         )
         try:
             ids = await self._ledger.write(admission.submit, submission)
-            for position in spans.traceparents:
-                spans.set(position, {"berth.job.id": str(ids[position]), "berth.job.name": accepted.names[position]})
+            for position, parent in spans.traceparents.items():
+                job_id, name = ids[position], accepted.names[position]
+                spans.set(position, {"berth.job.id": str(job_id), "berth.job.name": name})
+                log.info('%s submitted job %d, "%s"', who.user, job_id, name, extra=about(job_id, parent))
         finally:
             spans.end({"berth.user": who.user})
         return ids

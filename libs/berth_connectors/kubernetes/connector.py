@@ -27,13 +27,16 @@ from berth_connectors.kubernetes.objects import CLUSTER_LABEL, decode_pod
 from berth_connectors.kubernetes.pods import PodMirror
 from berth_connectors.kubernetes.removal import delete_pod
 from berth_connectors.kubernetes.results import Results
+from berth_connectors.kubernetes.rights import check_rights
 from berth_connectors.kubernetes.run import Run
 from berth_connectors.kubernetes.statuses import GONE, INERT
 from berth_connectors.kubernetes.tracker import Tracker
 from berth_connectors.kubernetes.workloads import KubernetesWorkloads
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, RunStatus, Shape
+from berth_runtime.checks import Check
 from berth_runtime.config import KubernetesCluster
+from berth_runtime.logs import about
 from berth_runtime.tasks import Background
 
 log = logging.getLogger(__name__)
@@ -65,6 +68,7 @@ class KubernetesConnector(Connector):
         load = functools.partial(load_credentials, self._settings.kubeconfig, self._settings.context)
         credentials = await load()
         self._api = Api(credentials, load)
+        self._default_namespace = self._settings.namespace or credentials.namespace
         try:
             self._assemble(events, credentials.namespace)
             await asyncio.to_thread(self._log_files.load)
@@ -82,6 +86,12 @@ class KubernetesConnector(Connector):
         await self._loops.finish(0)
         await self._chores.finish(_CLOSE_SECONDS)
         await self._api.close()
+
+    async def check_rights(self) -> list[Check]:
+        namespaces = {account.namespace for account in self._settings.users.values()}
+        if self._settings.admits_unlisted_users:
+            namespaces.add(self._default_namespace)
+        return await check_rights(self._api, namespaces)
 
     def admit(self, shape: Shape) -> Shape | str:
         return self._admission.admit(shape)
@@ -238,14 +248,16 @@ class KubernetesConnector(Connector):
                 break
             await asyncio.sleep(_RETRY_SECONDS)
         else:
-            log.warning("the log of job %d could not be fetched from the node %s", run.job_id, run.node)
+            log.warning(
+                "the log of job %d could not be fetched from the node %s", run.job_id, run.node, extra=about(run.job_id)
+            )
         pause = _RETRY_SECONDS
         while True:  # Nobody asks twice for a run to be forgotten.
             try:
                 await delete_pod(self._api, run.pod)
                 break
             except UnavailableError as error:
-                log.warning("removing the pod of job %d: %s", run.job_id, error)
+                log.warning("removing the pod of job %d: %s", run.job_id, error, extra=about(run.job_id))
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, 60)
                 await self._trusted.wait()

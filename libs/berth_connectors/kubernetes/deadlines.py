@@ -14,6 +14,7 @@ from berth_connectors.kubernetes.statuses import is_for_growth, scheduling_obsta
 from berth_connectors.kubernetes.tracker import Tracker
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
+from berth_runtime.logs import about
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Deadlines:
             elif not (await list_all(self._api, "/api/v1/nodes", fieldSelector=f"metadata.name={run.node}"))[0]:
                 await self._force_out(run, "was removed")
         except UnavailableError as error:
-            log.warning("ending the run of job %d: %s", run.job_id, error)
+            log.warning("ending the run of job %d: %s", run.job_id, error, extra=about(run.job_id))
 
     async def _force_out(self, run: Run, what_happened: str) -> None:
         words = f"the node {run.node} {what_happened}; the pod was deleted by force, and may still be running there"

@@ -11,6 +11,7 @@ from berth_connectors.kubernetes.log_files import Line, LogFiles
 from berth_connectors.kubernetes.run import Run
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
+from berth_runtime.logs import about
 from berth_runtime.tasks import Background
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ class Logs:
                 async with self._copying:
                     await self._copy(run, container, follow=False)
             except UnavailableError as error:
-                log.debug("no log of job %d: %s", run.job_id, error)
+                log.debug("no log of job %d: %s", run.job_id, error, extra=about(run.job_id))
                 is_whole = False
         return is_whole
 

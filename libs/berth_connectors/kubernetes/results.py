@@ -8,6 +8,7 @@ import msgspec
 from berth_connectors.durable import write_atomically
 from berth_connectors.kubernetes.objects import Pod
 from berth_core.model import RunStatus, Shape
+from berth_runtime.logs import about
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Results:
         try:
             write_atomically(self._folder / f"{result.pod.metadata.uid}.json", msgspec.json.encode(result))
         except OSError as error:  # Holding the result back would only make it likelier to be lost.
-            log.warning("the result of job %d is not on disk: %s", result.job_id, error)
+            log.warning("the result of job %d is not on disk: %s", result.job_id, error, extra=about(result.job_id))
 
     def drop(self, uid: str) -> None:
         (self._folder / f"{uid}.json").unlink(missing_ok=True)

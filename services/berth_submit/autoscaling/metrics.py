@@ -1,29 +1,29 @@
 """Autoscaling's metrics, each also kept among the service's status counters."""
 
-import collections
 from collections.abc import Mapping
 
-from prometheus_client import Counter, Gauge
+from berth_runtime.metric_names import AUTOSCALE_ACTIONS, WANTED_HOSTS
+from berth_runtime.metrics import Reading
+from berth_runtime.service import Service
 
-_ACTIONS = Counter("berth_autoscale_actions", "Autoscaling actions that have ended.", ["group", "action", "outcome"])
-_WANTED = Gauge("berth_autoscale_wanted_hosts", "The size that a host group is advised to have.", ["group"])
 
-
-class Metrics:
-    def __init__(self, counters: collections.Counter[str]) -> None:
-        self._counters = counters
-        self._shown: set[str] = set()
+class ScalingMetrics:
+    def __init__(self, service: Service) -> None:
+        self._metrics = service.metrics
+        self._counters = service.counters
+        self._wanted: Mapping[str, int] = {}
 
     def count_action(self, group: str, action: str, outcome: str) -> None:
-        _ACTIONS.labels(group, action, outcome).inc()
+        self._metrics.count(AUTOSCALE_ACTIONS, (group, action, outcome))
         self._counters[f"autoscale_actions/{group}/{action}/{outcome}"] += 1
 
     def show_wanted(self, sizes: Mapping[str, int]) -> None:
         """Groups that are left out lose their gauge, so that only the process that evaluates one reports it."""
-        for group in self._shown - sizes.keys():
-            _WANTED.remove(group)
+        for group in self._wanted.keys() - sizes.keys():
             del self._counters[f"autoscale_wanted_hosts/{group}"]
         for group, size in sizes.items():
-            _WANTED.labels(group).set(size)
             self._counters[f"autoscale_wanted_hosts/{group}"] = size
-        self._shown = set(sizes)
+        self._wanted = sizes
+
+    def read(self) -> list[Reading]:
+        return [(WANTED_HOSTS, (group,), size) for group, size in self._wanted.items()]

@@ -28,7 +28,7 @@ from berth_runtime.service import Service
 from berth_submit.autoscaling.delivery import Delivery, deliver
 from berth_submit.autoscaling.demand import short_of_room
 from berth_submit.autoscaling.groups import Action, Group, Report, encode, groups_in_force, rule_of
-from berth_submit.autoscaling.metrics import Metrics
+from berth_submit.autoscaling.metrics import ScalingMetrics
 from berth_submit.fleet import Fleet
 from berth_submit.queue_mirror import QueueMirror
 
@@ -53,14 +53,15 @@ class Scaler:
         self._ledger = mirror.store.ledger
         self._pool = mirror.pool.name
         self._filters = _all_filters(service.config.for_pool(self._pool))
-        self._metrics = Metrics(service.counters)
+        self._metrics = ScalingMetrics(service)
 
     async def run(self) -> None:
         try:
-            while True:
-                parked = await self._watch_queue()
-                groups = groups_in_force(self._service.config, await self._ledger.read(scale_groups.load))
-                await self._round({name: each for name, each in groups.items() if each.pool == self._pool}, parked)
+            with self._service.metrics.reporting(self._metrics.read):
+                while True:
+                    parked = await self._watch_queue()
+                    groups = groups_in_force(self._service.config, await self._ledger.read(scale_groups.load))
+                    await self._round({name: each for name, each in groups.items() if each.pool == self._pool}, parked)
         finally:
             self._metrics.show_wanted({})
 

@@ -1,0 +1,21 @@
+"""What an agent reports of its cluster at a scrape."""
+
+import time
+
+from berth_agent.cluster import Cluster
+from berth_agent.runs import Runs
+from berth_runtime import metric_names as names
+from berth_runtime.metrics import Reading, by_resource
+
+
+def read_cluster(cluster: Cluster, runs: Runs) -> list[Reading]:
+    summary = cluster.summary().cluster
+    labels = (summary.name,)
+    return [
+        (names.READY, labels, summary.ready),
+        (names.CACHE_AGE, labels, time.monotonic() - cluster.stale_since if cluster.stale else 0),
+        (names.NODES, labels, summary.node_count),
+        (names.RUNS, labels, runs.run_count),
+        *by_resource(names.CAPACITY, summary.name, summary.capacity),
+        *by_resource(names.USED, summary.name, summary.used),
+    ]

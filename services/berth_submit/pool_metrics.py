@@ -1,0 +1,55 @@
+"""What the owner of a pool reports of it. Nothing here goes over the whole queue."""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+
+from berth_core.limits import COUNT
+from berth_core.pacing import Outcome
+from berth_ledger import usage, waits
+from berth_runtime import metric_names as names
+from berth_runtime.metrics import Metrics, Reading, by_resource
+from berth_submit.queue_mirror import QueueMirror
+
+_EARLIEST_JOBS = 100
+
+
+class PoolMetrics:
+    def __init__(self, mirror: QueueMirror) -> None:
+        self._mirror = mirror
+        self._pool = mirror.pool.name
+        self._longest_waiter = 0
+
+    @contextlib.contextmanager
+    def shown_in(self, metrics: Metrics) -> Iterator[None]:
+        # A counter's first increase is lost to rate() unless a zero came before it.
+        metrics.count(names.PREEMPTED, (self._pool,), 0)
+        for outcome in Outcome:
+            metrics.count(names.ATTEMPTS, (self._pool, outcome.name.lower()), 0)
+        with metrics.reporting(self._from_memory), metrics.asking(self._from_ledger):
+            yield
+
+    def _from_memory(self) -> list[Reading]:
+        pool, queue = (self._pool,), self._mirror.queue
+        return [
+            (names.POOL_OWNED, pool, 1),
+            (names.POOL_ACTIVE, pool, self._mirror.active),
+            (names.QUEUED, pool, len(queue)),
+            (names.IN_FLIGHT, pool, queue.in_flight),
+        ]
+
+    async def _from_ledger(self) -> list[Reading]:
+        ledger, pool = self._mirror.store.ledger, (self._pool,)
+        # Jobs are listed in the order in which they joined, but gaining or losing a hold sends one to the back.
+        earliest = itertools.islice(self._mirror.queue.ranking.waiting, _EARLIEST_JOBS)
+        suspects = [*earliest, *self._mirror.holds, self._longest_waiter]
+        seconds, self._longest_waiter = await ledger.read(waits.longest, suspects)
+        used: Counter[str] = Counter()
+        for amounts in (await ledger.read(usage.of_open_runs, [self._pool])).get(self._pool, {}).values():
+            used.update(amounts)
+        return [
+            (names.LONGEST_WAIT, pool, seconds),
+            (names.RUNNING, pool, used[COUNT]),
+            *by_resource(names.POOL_USED, self._pool, used),
+        ]
