@@ -42,7 +42,8 @@ class Mesh:
     `ledger` is "sqlite" or "postgres"; the variable TEST_LEDGER sets the default for a whole run.
     """
 
-    def __init__(self, folder, config=None, env=None, ledger=None):
+    def __init__(self, folder, config=None, env=None, ledger=None, metrics=False):
+        self.metrics = metrics
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.state_dir = self.folder / "state"
@@ -74,6 +75,8 @@ class Mesh:
 
     def up_arguments(self):
         arguments = ["up", "--listen", "127.0.0.1:0"]
+        if self.metrics:
+            arguments.append("--metrics")
         if self.config is not None:
             (self.folder / "berth.yaml").write_text(json.dumps(self.config, default=str))
             arguments += ["--config", "berth.yaml"]
