@@ -18,6 +18,7 @@ from berth_runtime.guard import Context as Context
 from berth_runtime.guard import Guard
 from berth_runtime.guard import header as header
 from berth_runtime.identity import Authenticator
+from berth_runtime.reflection_pool import ReflectionPool
 from berth_runtime.service import Service
 from berth_runtime.status import StatusServicer, status_of
 
@@ -47,7 +48,8 @@ async def serving(
         register(servicer, server)
         await checker.set(names[-1], health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(listed, server, ReflectionPool())
     _bind(server, service.listen, service.tls, "--listen")
     servers = [server]
     if service.health_listen:
