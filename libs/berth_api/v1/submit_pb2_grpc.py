@@ -27,8 +27,8 @@ if _version_not_supported:
 
 class SubmitServiceStub:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
-    A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
-    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
+    google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
@@ -92,8 +92,8 @@ class SubmitServiceStub:
 
 class SubmitServiceServicer:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
-    A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
-    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
+    google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
@@ -232,8 +232,8 @@ def add_SubmitServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class SubmitService:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
-    A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
-    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
+    google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 

@@ -28,8 +28,8 @@ GRPC_VERSION: str
 
 class SubmitServiceStub:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
-    A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
-    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
+    google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
@@ -65,8 +65,8 @@ class SubmitServiceStub:
 @_typing.type_check_only
 class SubmitServiceAsyncStub(SubmitServiceStub):
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
-    A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
-    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
+    google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
@@ -98,8 +98,8 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
 
 class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
-    A call that fails with UNAVAILABLE is safe to repeat. Errors carry a google.rpc.ErrorInfo with a stable reason.
-    So is one that fails with RESOURCE_EXHAUSTED and a google.rpc.RetryInfo, after the delay that this gives.
+    A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
+    google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
