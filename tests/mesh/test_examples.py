@@ -1,0 +1,52 @@
+"""Every example is run by a test. This file says by which, and runs those that have no better home."""
+
+import csv
+import os
+from pathlib import Path
+
+from tests.support.mesh import Mesh
+
+TESTS = Path(__file__).resolve().parents[1]
+EXAMPLES = TESTS.parent / "examples"
+MADE_BY_TOOLS = {"__pycache__", "gen", "node_modules"}
+RUN_BY = {
+    "mesh/test_demo.py::test_the_demo_runs_from_any_folder_and_cleans_up": "demo.py berth.yaml",
+    "mesh/test_example_plugin.py::test_the_plugin_ranks_and_filters_nodes_and_gives_its_reason": (
+        "plugin/berth_node_price.py plugin/pyproject.toml"
+    ),
+    "mesh/test_examples.py::test_the_example_jobs_are_replayed_on_the_example_nodes": "jobs.csv nodes.csv",
+    "mesh/test_other_languages.py::test_grpcurl_finds_the_api_by_reflection_and_runs_a_job": "grpcurl/calls.sh",
+    "mesh/test_other_languages.py::test_the_node_client_watches_a_job_and_prints_its_output_through_a_restart": (
+        "node/client.js node/buf.gen.yaml node/package.json node/package-lock.json"
+    ),
+    "mesh/test_readme.py::test_the_commands_and_the_python_do_what_it_says": "jobs/hello.yaml",
+    "mesh/test_sweep.py::test_the_example_prints_every_square": "jobs/sweep.yaml",
+    "unit/test_matcher_library.py::test_the_example_framework_runs_real_commands_and_shares_no_port": (
+        "framework/framework.py"
+    ),
+    "unit/test_move_file.py::test_the_example_as_a_table_and_as_json_saved_on_windows": "moves.yaml",
+}
+
+
+def example_files():
+    for folder, below, names in os.walk(EXAMPLES):
+        below[:] = [name for name in below if name not in MADE_BY_TOOLS and not name.startswith(".")]
+        for name in names:
+            if name != "README.md" and not name.startswith("."):
+                yield str(Path(folder, name).relative_to(EXAMPLES))
+
+
+def test_every_example_has_a_test():
+    listed = {name for names in RUN_BY.values() for name in names.split()}
+    assert set(example_files()) == listed, "write a test that runs each new example, and name it in RUN_BY"
+    for test in RUN_BY:
+        file, name = test.split("::")
+        assert f"\ndef {name}(" in (TESTS / file).read_text(), f"{test} is gone"
+
+
+def test_the_example_jobs_are_replayed_on_the_example_nodes(tmp_path):
+    files = ("--nodes", EXAMPLES / "nodes.csv", "--jobs", EXAMPLES / "jobs.csv", "--placements", "placements.csv")
+    result = Mesh(tmp_path).json("replay", *files)
+    assert (result["placed"], result["unplaced"], result["gpus_allocated"]) == (4, 1, 14)
+    with open(tmp_path / "placements.csv") as stream:
+        assert {row["job"]: row["node"] for row in csv.DictReader(stream)}["pretrain"] == "gpu-3"
