@@ -98,8 +98,12 @@ def local_endpoint(folder: MeshDir, address: str, token: str, ca_file: FileName 
     if not (text := _read(folder.trust)):
         return Endpoint(address, token)
     trust = json.loads(text)
-    roots = trust["authority"].encode() or _roots(ca_file or os.environ.get("BERTH_CA_FILE"))
+    roots = trust["authority"].encode() or trusted_roots(ca_file)
     return Endpoint(address, token, Trust(roots, trust["name"]))
+
+
+def trusted_roots(ca_file: FileName | None = None) -> bytes | None:
+    return _roots(ca_file or os.environ.get("BERTH_CA_FILE"))
 
 
 def _check_address(address: str) -> None:

@@ -91,6 +91,7 @@ def plan(message: pb.MovePlan) -> MovePlan:
         create_time=read_time(message.create_time),
         finish_time=read_time(message.finish_time),
         trace_id=message.trace_id or None,
+        trace_url=message.trace_url or None,
         fixed_count=message.fixed_count,
         moves=tuple(map(_move, message.moves)),
         fixed=tuple(FixedWork(subject=each.subject, node=each.node, reason=each.reason) for each in message.fixed),

@@ -63,6 +63,7 @@ def job(message: job_pb2.Job) -> Job:
         cancellation=_cancellation(message.cancellation) if message.HasField("cancellation") else None,
         message=message.message,
         trace_id=message.trace_id or None,
+        trace_url=message.trace_url or None,
         group_id=message.group_id or None,
         index=message.index if message.HasField("index") else None,
         group=_group(message.group) if message.HasField("group") else None,

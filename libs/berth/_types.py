@@ -198,6 +198,7 @@ class Job:
     group: Group | None  # Set if this is itself a group.
     submitted_with: str | None = None  # A token's name, or ADMINISTRATOR/NAME if one acted for the user.
     redacted: bool = False  # It is another user's, so its name, labels, messages and the like are left out.
+    trace_url: str | None = None  # Its trace in Jaeger. Only `get` sets it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -398,3 +399,4 @@ class MovePlan:
     fixed_count: int
     moves: tuple[PlannedMove, ...]
     fixed: tuple[FixedWork, ...]  # At most 1,000.
+    trace_url: str | None = None  # Its trace in Jaeger. Set only when one plan is asked for.

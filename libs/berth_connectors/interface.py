@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from berth_connectors.workloads import Workloads
 from berth_core.model import Ability, Node, NodeTerm, RunStatus, Shape
+from berth_runtime.checks import Check
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
@@ -134,6 +135,10 @@ class Connector(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Let go of the cluster. Runs go on."""
+
+    async def check_rights(self) -> list[Check]:
+        """Say whether the cluster lets the agent do what it must, where a cluster grants rights. Change nothing."""
+        return []
 
     def admit(self, shape: Shape) -> Shape | str:
         """Return a shape as this cluster will see it, such as in its namespace, or why it cannot go here for now.

@@ -116,6 +116,13 @@ def migrate(url: str) -> tuple[str, int]:
 
 
 @contextlib.contextmanager
+def glance(server: Server) -> Iterator[tuple[Transaction, int]]:
+    """Yield a view that cannot write, and the format. It does not wait for a server that is starting."""
+    with contextlib.closing(Link(server)) as link, _transaction(_begin(link, writing=False)) as transaction:
+        yield transaction, _version(transaction, server)
+
+
+@contextlib.contextmanager
 def _opened(server: Server) -> Iterator[Link]:
     try:
         with contextlib.closing(_await_server(server)) as link:

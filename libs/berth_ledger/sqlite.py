@@ -61,7 +61,7 @@ class SqliteLedger(Ledger):
 
     def _upgrade(self) -> None:
         with self.transaction(writing=False) as transaction:
-            if self._version(transaction) == schema.VERSION:
+            if _version(transaction, self._path) == schema.VERSION:
                 return
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
@@ -73,11 +73,7 @@ class SqliteLedger(Ledger):
                     raise
                 time.sleep(0.01)
         with self.transaction(writing=True) as transaction:
-            schema.migrate(transaction, self._version(transaction), schema.SQLITE_TYPES)
-
-    def _version(self, transaction: Transaction) -> int:
-        tables = [name for (name,) in transaction.query("SELECT name FROM sqlite_schema WHERE type = 'table'")]
-        return schema.stored_version(transaction, tables, str(self._path))
+            schema.migrate(transaction, _version(transaction, self._path), schema.SQLITE_TYPES)
 
     @contextlib.contextmanager
     def transaction(self, *, writing: bool) -> Iterator[Transaction]:
@@ -113,6 +109,24 @@ class SqliteLedger(Ledger):
             connection.execute(f"PRAGMA journal_size_limit = {32 * 2**20}").fetchall()
             self._local.connection = connection
         return connection
+
+
+@contextlib.contextmanager
+def glance(path: Path, *, at_rest: bool) -> Iterator[tuple[Transaction, int]]:
+    """Yield a view that cannot write, and the format. For a file `at_rest`, SQLite makes no other file beside it."""
+    flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+    try:
+        with contextlib.closing(apsw.Connection(f"{path.as_uri()}?immutable={at_rest:d}", flags=flags)) as connection:
+            connection.set_busy_handler(_wait_for_lock)
+            transaction = _SqliteTransaction(connection)
+            yield transaction, _version(transaction, path)
+    except apsw.Error as error:
+        raise InputError(f"cannot read the ledger {path}: {error}. Restore it from a backup.") from None
+
+
+def _version(transaction: Transaction, path: Path) -> int:
+    tables = [name for (name,) in transaction.query("SELECT name FROM sqlite_schema WHERE type = 'table'")]
+    return schema.stored_version(transaction, tables, str(path))
 
 
 def _wait_for_lock(tries: int) -> bool:

@@ -234,6 +234,9 @@ class Config(SelectionSettings):
         own = {key: value for key in keys if (value := getattr(pool, key, None)) is not None}
         return self.model_copy(update=own) if own else self
 
+    def trace_url(self, trace_id: str) -> str:
+        return f"{self.jaeger_url}/trace/{trace_id}" if self.jaeger_url and trace_id else ""
+
     @property
     def default_pool_name(self) -> str:
         return self.default_pool or "default"

@@ -61,6 +61,7 @@ def run_service(
     token = BY_CERTIFICATE if tls else service_token(state)
 
     from berth_runtime.channels import Channels
+    from berth_runtime.checks_of_files import check_own_files
     from berth_runtime.identity import Caller, one_token
     from berth_runtime.metrics import Metrics
     from berth_runtime.roster import Roster
@@ -93,6 +94,8 @@ def run_service(
 
         with serving_metrics(handed, address):
             await serve(handed)
+
+    handed.examiners.append(lambda: check_own_files(service, config, config_path, tls))
 
     async def main() -> None:
         following = None

@@ -63,6 +63,11 @@ class Roster:
         self.samplers, self.decisions, self.commits = Members[str](), Members[str](), Members[str]()
         self.rebalancers = Members[str]()
 
+    @property
+    def copies(self) -> dict[str, tuple[str, ...]]:
+        named = {"sampler": self.samplers, "decision": self.decisions, "commit": self.commits}
+        return {name: members.now for name, members in (named | {"rebalancer": self.rebalancers}).items()}
+
     async def run(self) -> None:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
@@ -77,9 +82,9 @@ class Roster:
             (self.commits, services.commit),
             (self.rebalancers, services.rebalancer if "rebalancer" in services.model_fields_set else []),
         ):
-            members.set(sorted({address for entry in listed for address in await self._addresses(entry)}))
+            members.set(sorted({address for entry in listed for address in await self.addresses_of(entry)}))
 
-    async def _addresses(self, entry: str) -> list[str]:
+    async def addresses_of(self, entry: str) -> list[str]:
         """gRPC would look a name up again only when a connection drops, and never see a new copy."""
         host, _, port = entry.rpartition(":")
         try:

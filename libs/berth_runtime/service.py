@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import grpc
 
 from berth_runtime.channels import Channels
+from berth_runtime.checks import Examiner
 from berth_runtime.config import Config
 from berth_runtime.identity import Authenticator
 from berth_runtime.metrics import Metrics
@@ -29,6 +30,7 @@ class Service:
     counters: Counter[str] = field(default_factory=Counter)
     tls: grpc.ServerCredentials | None = None
     health_listen: str | None = None  # For probes that have no TLS.
+    examiners: list[Examiner] = field(default_factory=list)  # What it checks for `berth doctor`.
     metrics: Metrics = field(default_factory=Metrics)
 
     @property

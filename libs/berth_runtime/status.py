@@ -1,8 +1,11 @@
 """The Status service, which every process has."""
 
+import time
 from importlib.metadata import version
 
-from berth_api.v1.status_pb2 import GetStatusRequest, GetStatusResponse, ServiceStatus
+from berth_api.v1.status_pb2 import ExamineRequest, ExamineResponse, GetStatusRequest, GetStatusResponse, ServiceStatus
+from berth_runtime.checks import together
+from berth_runtime.identity import require_admin
 from berth_runtime.service import Service
 
 
@@ -22,3 +25,11 @@ class StatusServicer:
 
     async def GetStatus(self, request: GetStatusRequest, context: object) -> GetStatusResponse:
         return GetStatusResponse(status=status_of(self._service))
+
+    async def Examine(self, request: ExamineRequest, context: object) -> ExamineResponse:
+        if self._service.name == "submit":  # The others admit no user.
+            require_admin("examine the mesh")
+        checks = await together(examine() for examine in self._service.examiners)
+        response = ExamineResponse(status=status_of(self._service), checks=checks)
+        response.time.FromNanoseconds(int(time.time() * 1e9))
+        return response

@@ -18,7 +18,7 @@ from berth_runtime.config import Tls
 
 log = logging.getLogger(__name__)
 
-_WARN_BEFORE = timedelta(days=30)
+WARN_BEFORE = timedelta(days=30)
 _REMEDY = 'Run "berth certs DIR", and use the files as it says.'
 
 
@@ -116,7 +116,7 @@ def _check_dates(certificate: x509.Certificate, subject: str) -> None:
         raise InputError(f"{subject} is not valid until {start:%Y-%m-%d %H:%M} UTC. Check this machine's clock.")
     if now > end:
         raise InputError(f"{subject} expired on {end:%Y-%m-%d}. {renew}")
-    if now > end - _WARN_BEFORE:
+    if now > end - WARN_BEFORE:
         log.warning("%s expires on %s. %s", subject, f"{end:%Y-%m-%d}", renew)
 
 

@@ -1,6 +1,7 @@
 import contextlib
 
 from berth_agent.binder import Binder
+from berth_agent.checks import check_cluster
 from berth_agent.cluster import Cluster
 from berth_agent.cluster_metrics import read_cluster
 from berth_agent.life import one_life
@@ -36,6 +37,7 @@ async def serve(service: Service) -> None:
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)
         await connector.open(runs)
         stack.push_async_callback(connector.close)
+        service.examiners.append(lambda: check_cluster(cluster, connector))
         stack.enter_context(service.metrics.reporting(lambda: read_cluster(cluster, runs)))
         stack.push_async_callback(background.finish, 5)
         offered: list[Offer] = [("ClusterAgentService", register, servicer)]

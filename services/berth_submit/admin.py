@@ -8,6 +8,7 @@ from berth_api.v1 import admin_pb2 as pb
 from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_ledger import clusters, requests, runs
+from berth_runtime.checks_of_peers import expected_peers
 from berth_runtime.failures import CallError, describe
 from berth_runtime.identity import require_admin
 from berth_runtime.server import Context
@@ -57,13 +58,7 @@ class AdminServicer:
 
     async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
         require_admin("list the services")
-        roster = self._service.roster
-        copies = {"sampler": roster.samplers, "decision": roster.decisions, "commit": roster.commits}
-        copies["rebalancer"] = roster.rebalancers
-        expected = [
-            ServiceStatus(service=name, address=each) for name, members in copies.items() for each in members.now
-        ]
-        expected += [ServiceStatus(service="agent", cluster=name, address=each) for name, each in roster.clusters.now]
+        expected = expected_peers(self._service.roster)
         return pb.ListServicesResponse(
             services=[status_of(self._service), *await asyncio.gather(*map(self._ask, expected))]
         )

@@ -32,7 +32,9 @@ class SubmitServicer:
         return await self._submitter.submit(request, caller.get(), header(context, "traceparent"))
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
-        return pb.GetJobResponse(job=visible(write_job(await self._store.job(parse_id(request.id)))))
+        job = visible(write_job(await self._store.job(parse_id(request.id))))
+        job.trace_url = self._service.config.trace_url(job.trace_id)
+        return pb.GetJobResponse(job=job)
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         wanted = await self._store.checked(searchable(read_filter(request.filter)))

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import berth
+from tests.support.doctor import Report
 from tests.support.gang_jobs import log_of, members_of, submit_gang
 from tests.support.kubernetes_agent import agent_kubeconfig, make_namespace
 from tests.support.mesh import Mesh, wait_until
@@ -90,3 +91,16 @@ def test_a_node_changes_pool_with_its_label(mesh, real_cluster):
         assert (client.wait(job_id, timeout=60).state, the_node(client).pool) == ("succeeded", "spare")
     finally:
         real_cluster.api.patch(path, {"metadata": {"labels": {"berth/pool": None}}})
+
+
+def test_doctor_names_the_rights_that_the_agent_lacks(mesh, real_cluster):
+    assert Report.of_command(mesh).one("ok", "rights", "agent lab")
+    path = "/apis/rbac.authorization.k8s.io/v1/namespaces/sharing/rolebindings"
+    binding = real_cluster.api.get(f"{path}/berth-agent-jobs")
+    real_cluster.api.delete(f"{path}/berth-agent-jobs")
+    try:
+        (lacking,) = wait_until(lambda: Report.of_command(mesh).all("fault", "rights"))
+    finally:
+        real_cluster.api.post(path, binding | {"metadata": {"name": "berth-agent-jobs"}})
+    assert "may not create pods, get pods, delete pods" in lacking
+    assert 'in namespace "sharing"' in lacking

@@ -60,6 +60,9 @@ def outward(placed, empty):
     return [(job_id, source, target) for (job_id, source), target in zip(placed.items(), empty, strict=False)]
 
 
+JAEGER = "https://jaeger.example.org"
+
+
 def lab(folder, **settings):
     nodes = [(name, {"cpu": 1}, {"zone": str(index // 4)}) for index, name in enumerate(NODES)]
     return {"clusters": [simulated(folder, "lab", nodes)], **settings}
@@ -68,7 +71,7 @@ def lab(folder, **settings):
 @pytest.fixture(scope="module")
 def yard(tmp_path_factory):
     folder = tmp_path_factory.mktemp("rebalancer")
-    with Receiver() as receiver, Mesh(folder, lab(folder), receiver.env) as mesh:
+    with Receiver() as receiver, Mesh(folder, lab(folder, jaegerUrl=JAEGER), receiver.env) as mesh:
         yield Yard(mesh, receiver)
 
 
@@ -104,6 +107,7 @@ def test_a_chain_survives_a_kill_in_one_trace(yard, stream):
         return {span.attributes.get("berth.subject") for span in yard.receiver.trace(plan.trace_id)}
 
     wait_until(lambda: traced() >= {job_id for job_id, _, _ in moves[1:]})  # The kill may have taken the first's.
+    assert f"{JAEGER}/trace/{plan.trace_id}" in yard.mesh.cli("moves", "show", plan_id).stdout
 
 
 def test_a_plan_halts_before_any_stop_when_its_target_has_filled(yard):

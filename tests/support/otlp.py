@@ -15,6 +15,7 @@ class Span(NamedTuple):
     parent: str
     start: int
     attributes: dict
+    end: int
 
 
 def _plain(value):
@@ -45,10 +46,14 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
     def trace(self, trace_id):
         return sorted((span for span in self.spans if span.trace_id == trace_id), key=lambda span: span.start)
 
+    def take(self, span):
+        self.spans.append(span)
+
     def Export(self, request, context):
         for resource in request.resource_spans:
             service = _attributes(resource.resource)["service.name"]
             for span in (span for scope in resource.scope_spans for span in scope.spans):
                 ids = (span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex())
-                self.spans.append(Span(service, span.name, *ids, span.start_time_unix_nano, _attributes(span)))
+                start, end = span.start_time_unix_nano, span.end_time_unix_nano
+                self.take(Span(service, span.name, *ids, start, _attributes(span), end))
         return trace_service_pb2.ExportTraceServiceResponse()

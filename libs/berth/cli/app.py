@@ -9,6 +9,7 @@ from berth.cli import (
     autoscale,
     certs,
     changes,
+    doctor,
     health,
     hosts,
     jobs,
@@ -65,5 +66,5 @@ app.command()(jobs.why)
 app.command()(changes.cancel)
 app.command()(changes.retry)
 app.command()(replay.replay)
-for commands in (admin, hosts, autoscale, pools, limits, moves, tokens, certs, ledger):
+for commands in (admin, hosts, autoscale, pools, limits, moves, tokens, certs, ledger, doctor):
     commands.register(app)

@@ -47,7 +47,7 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         "Cancelled with": cancel and _describe_token(cancel.cancelled_with, cancel.user),
         "Cancel withdrawn": "by a retry" if cancel and cancel.withdrawn else None,
         "Finished": job.finish_time,
-        "Trace": job.trace_id,
+        "Trace": job.trace_url or job.trace_id,
         "Note": f"only {job.user} or an administrator sees more" if job.redacted else None,
     }
     print_table(None, ((f"{name}:", value) for name, value in facts.items() if value not in (None, "")))

@@ -69,7 +69,7 @@ def _print_tables(plan: MovePlan) -> None:
             "State:": f"{plan.state}{' (a stream)' if plan.stream else ''}",
             "Reason:": plan.message,
             "Limits:": limits,
-            "Trace:": plan.trace_id,
+            "Trace:": plan.trace_url or plan.trace_id,
         }
         print_table(None, (fact for fact in facts.items() if fact[1]))
         print()

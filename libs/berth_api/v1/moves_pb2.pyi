@@ -208,6 +208,7 @@ class MovePlan(_message.Message):
     FINISH_TIME_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     FIXED_COUNT_FIELD_NUMBER: _builtins.int
+    TRACE_URL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Empty if it was not stored, since nothing would be gained."""
     cluster: _builtins.str
@@ -236,6 +237,8 @@ class MovePlan(_message.Message):
     """Its trace, if it is traced."""
     fixed_count: _builtins.int
     """How many stay in all."""
+    trace_url: _builtins.str
+    """Its trace's page in Jaeger. Only GetPlan sets it, if the plan is traced and jaegerUrl is configured."""
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedMove]:
         """By batch."""
@@ -273,10 +276,11 @@ class MovePlan(_message.Message):
         finish_time: _timestamp_pb2.Timestamp | None = ...,
         trace_id: _builtins.str = ...,
         fixed_count: _builtins.int = ...,
+        trace_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "finish_time", b"finish_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "create_time", b"create_time", "done_count", b"done_count", "finish_time", b"finish_time", "fixed", b"fixed", "fixed_count", b"fixed_count", "gain", b"gain", "id", b"id", "max_per_batch", b"max_per_batch", "max_per_workload", b"max_per_workload", "message", b"message", "move_count", b"move_count", "moves", b"moves", "purpose", b"purpose", "state", b"state", "stream", b"stream", "trace_id", b"trace_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "create_time", b"create_time", "done_count", b"done_count", "finish_time", b"finish_time", "fixed", b"fixed", "fixed_count", b"fixed_count", "gain", b"gain", "id", b"id", "max_per_batch", b"max_per_batch", "max_per_workload", b"max_per_workload", "message", b"message", "move_count", b"move_count", "moves", b"moves", "purpose", b"purpose", "state", b"state", "stream", b"stream", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/status.proto\x12\x08\x62\x65rth.v1\"\x12\n\x10GetStatusRequest\"<\n\x11GetStatusResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.berth.v1.ServiceStatus\"\xce\x01\n\rServiceStatus\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x37\n\x08\x63ounters\x18\x06 \x03(\x0b\x32%.berth.v1.ServiceStatus.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32U\n\rStatusService\x12\x44\n\tGetStatus\x12\x1a.berth.v1.GetStatusRequest\x1a\x1b.berth.v1.GetStatusResponseB6\n\x08\x62\x65rth.v1B\x0bStatusProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/status.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetStatusRequest\"<\n\x11GetStatusResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.berth.v1.ServiceStatus\"\xce\x01\n\rServiceStatus\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x37\n\x08\x63ounters\x18\x06 \x03(\x0b\x32%.berth.v1.ServiceStatus.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x10\n\x0e\x45xamineRequest\"\x85\x01\n\x0f\x45xamineResponse\x12\'\n\x06status\x18\x01 \x01(\x0b\x32\x17.berth.v1.ServiceStatus\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x1f\n\x06\x63hecks\x18\x03 \x03(\x0b\x32\x0f.berth.v1.Check\"\\\n\x05\x43heck\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\r\n\x05topic\x18\x02 \x01(\t\x12\"\n\x07verdict\x18\x03 \x01(\x0e\x32\x11.berth.v1.Verdict\x12\x0f\n\x07message\x18\x04 \x01(\t*Z\n\x07Verdict\x12\x17\n\x13VERDICT_UNSPECIFIED\x10\x00\x12\x0e\n\nVERDICT_OK\x10\x01\x12\x13\n\x0fVERDICT_WARNING\x10\x02\x12\x11\n\rVERDICT_FAULT\x10\x03\x32\x95\x01\n\rStatusService\x12\x44\n\tGetStatus\x12\x1a.berth.v1.GetStatusRequest\x1a\x1b.berth.v1.GetStatusResponse\x12>\n\x07\x45xamine\x12\x18.berth.v1.ExamineRequest\x1a\x19.berth.v1.ExamineResponseB6\n\x08\x62\x65rth.v1B\x0bStatusProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,14 +35,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\013StatusProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
   _globals['_SERVICESTATUS_COUNTERSENTRY']._loaded_options = None
   _globals['_SERVICESTATUS_COUNTERSENTRY']._serialized_options = b'8\001'
-  _globals['_GETSTATUSREQUEST']._serialized_start=35
-  _globals['_GETSTATUSREQUEST']._serialized_end=53
-  _globals['_GETSTATUSRESPONSE']._serialized_start=55
-  _globals['_GETSTATUSRESPONSE']._serialized_end=115
-  _globals['_SERVICESTATUS']._serialized_start=118
-  _globals['_SERVICESTATUS']._serialized_end=324
-  _globals['_SERVICESTATUS_COUNTERSENTRY']._serialized_start=277
-  _globals['_SERVICESTATUS_COUNTERSENTRY']._serialized_end=324
-  _globals['_STATUSSERVICE']._serialized_start=326
-  _globals['_STATUSSERVICE']._serialized_end=411
+  _globals['_VERDICT']._serialized_start=607
+  _globals['_VERDICT']._serialized_end=697
+  _globals['_GETSTATUSREQUEST']._serialized_start=68
+  _globals['_GETSTATUSREQUEST']._serialized_end=86
+  _globals['_GETSTATUSRESPONSE']._serialized_start=88
+  _globals['_GETSTATUSRESPONSE']._serialized_end=148
+  _globals['_SERVICESTATUS']._serialized_start=151
+  _globals['_SERVICESTATUS']._serialized_end=357
+  _globals['_SERVICESTATUS_COUNTERSENTRY']._serialized_start=310
+  _globals['_SERVICESTATUS_COUNTERSENTRY']._serialized_end=357
+  _globals['_EXAMINEREQUEST']._serialized_start=359
+  _globals['_EXAMINEREQUEST']._serialized_end=375
+  _globals['_EXAMINERESPONSE']._serialized_start=378
+  _globals['_EXAMINERESPONSE']._serialized_end=511
+  _globals['_CHECK']._serialized_start=513
+  _globals['_CHECK']._serialized_end=605
+  _globals['_STATUSSERVICE']._serialized_start=700
+  _globals['_STATUSSERVICE']._serialized_end=849
 # @@protoc_insertion_point(module_scope)

@@ -40,6 +40,11 @@ class StatusServiceStub:
                 request_serializer=berth_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.Examine = channel.unary_unary(
+                '/berth.v1.StatusService/Examine',
+                request_serializer=berth_dot_v1_dot_status__pb2.ExamineRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_status__pb2.ExamineResponse.FromString,
+                _registered_method=True)
 
 
 class StatusServiceServicer:
@@ -53,6 +58,14 @@ class StatusServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Examine(self, request, context):
+        """Has this process check itself, and changes nothing. Submit also checks the ledger and every other service that it
+        knows of, and does so for administrators only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StatusServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +73,11 @@ def add_StatusServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=berth_dot_v1_dot_status__pb2.GetStatusRequest.FromString,
                     response_serializer=berth_dot_v1_dot_status__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Examine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Examine,
+                    request_deserializer=berth_dot_v1_dot_status__pb2.ExamineRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_status__pb2.ExamineResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +108,33 @@ class StatusService:
             '/berth.v1.StatusService/GetStatus',
             berth_dot_v1_dot_status__pb2.GetStatusRequest.SerializeToString,
             berth_dot_v1_dot_status__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Examine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.StatusService/Examine',
+            berth_dot_v1_dot_status__pb2.ExamineRequest.SerializeToString,
+            berth_dot_v1_dot_status__pb2.ExamineResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,10 @@ class StatusServiceStub:
     def __new__(cls, channel: _aio.Channel) -> StatusServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]
     """Says what this process is."""
+    Examine: _grpc.UnaryUnaryMultiCallable[_status_pb2.ExamineRequest, _status_pb2.ExamineResponse]
+    """Has this process check itself, and changes nothing. Submit also checks the ledger and every other service that it
+    knows of, and does so for administrators only.
+    """
 
 @_typing.type_check_only
 class StatusServiceAsyncStub(StatusServiceStub):
@@ -43,6 +47,10 @@ class StatusServiceAsyncStub(StatusServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_status_pb2.GetStatusRequest, _status_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Says what this process is."""
+    Examine: _aio.UnaryUnaryMultiCallable[_status_pb2.ExamineRequest, _status_pb2.ExamineResponse]  # type: ignore[assignment]
+    """Has this process check itself, and changes nothing. Submit also checks the ledger and every other service that it
+    knows of, and does so for administrators only.
+    """
 
 class StatusServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every process, under the same credential as its own service."""
@@ -54,5 +62,15 @@ class StatusServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_status_pb2.GetStatusResponse, _abc.Awaitable[_status_pb2.GetStatusResponse]]:
         """Says what this process is."""
+
+    @_abc_1.abstractmethod
+    def Examine(
+        self,
+        request: _status_pb2.ExamineRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_status_pb2.ExamineResponse, _abc.Awaitable[_status_pb2.ExamineResponse]]:
+        """Has this process check itself, and changes nothing. Submit also checks the ledger and every other service that it
+        knows of, and does so for administrators only.
+        """
 
 def add_StatusServiceServicer_to_server(servicer: StatusServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -30,6 +30,7 @@ _PAUSE_SECONDS = 0.1  # Between a watch's looks, since every placement rings the
 
 class MovesServicer:
     def __init__(self, service: Service, store: Store, plugins: PerPool[Plugins]) -> None:
+        self._config = service.config
         self._tracer = service.tracer
         self._ledger = store.ledger
         self._planner = Planner(service, store, plugins)
@@ -39,7 +40,9 @@ class MovesServicer:
 
     async def GetPlan(self, request: pb.GetPlanRequest, context: Context) -> pb.GetPlanResponse:
         require_admin("see plans")
-        return pb.GetPlanResponse(plan=await self._ledger.read(views.whole, _plan_id(request.id)))
+        plan = await self._ledger.read(views.whole, _plan_id(request.id))
+        plan.trace_url = self._config.trace_url(plan.trace_id)
+        return pb.GetPlanResponse(plan=plan)
 
     async def ListPlans(self, request: pb.ListPlansRequest, context: Context) -> pb.ListPlansResponse:
         require_admin("see plans")

@@ -1,0 +1,1 @@
+"""`berth doctor`: finds what is wrong with a configuration or a mesh, and changes nothing."""

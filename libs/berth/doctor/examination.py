@@ -1,0 +1,112 @@
+"""Decides what can be examined from here, and gathers the checks."""
+
+import json
+import os
+from pathlib import Path
+
+from berth._endpoint import Endpoint, Locator
+from berth._errors import BerthError
+from berth.doctor.addressed import check_addressed, listed_submits
+from berth.doctor.submits import check_submit, copies_of
+from berth.supervisor.files import MeshDir
+from berth_api.v1.status_pb2 import VERDICT_FAULT, VERDICT_OK
+from berth_core.errors import InputError
+from berth_ledger.checks import check_ledger
+from berth_runtime.checks import Check, about, blocking, fault, fine, together
+from berth_runtime.checks_of_files import READ_REMEDY, check_certificates_and_disk
+from berth_runtime.config import Config
+from berth_runtime.config_file import load_config
+from berth_runtime.peers import check_peer_addresses
+from berth_runtime.plugin_loader import check_plugins
+
+_HERE = "here"
+
+
+async def examine(file: Path | None, state_dir: Path | None, *, agent: bool = False) -> list[Check]:
+    remote = state_dir is None and bool(os.environ.get("BERTH_ADDRESS"))
+    checks: list[Check] = []
+    config = None
+    if chosen := file or (None if remote else _last_file(MeshDir(state_dir))):
+        config, checks = await _read(chosen, agent)
+        if config is None and file:
+            return about(_HERE, checks)
+    if config and (state_dir or not file):
+        config = config.model_copy(update={"state_dir": MeshDir(state_dir).path})
+    if config:
+        groups = [check_certificates_and_disk("agent" if agent else "submit", config)]
+        checks += await together(groups if agent else [*groups, check_ledger(config)])
+    if not agent:
+        folder = MeshDir(config.state_dir if config else state_dir)
+        try:
+            checks += await _check_mesh(config, folder, remote=remote, should_run=remote or not file)
+        except (BerthError, InputError) as error:
+            if not any(check.message == str(error) for check in checks):
+                checks.append(fault("contact", str(error)))
+    # Several Submits report on the same peers.
+    distinct = {(each.subject, each.topic, each.message): each for each in about(_HERE, checks)}
+    return list(distinct.values())
+
+
+def _last_file(folder: MeshDir) -> Path | None:
+    """Return the file that `berth up` was given, or else the one that it wrote."""
+    try:
+        return Path(json.loads(folder.origin.read_bytes())["file"] or folder.config)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+async def _read(file: Path, agent: bool) -> tuple[Config | None, list[Check]]:
+    loaded: list[Config] = []
+
+    def read() -> list[Check]:
+        loaded.append(config := load_config(file))
+        problems = list(_missing_files(config, agent))
+        if agent and not config.clusters:
+            problems.append('an agent needs a cluster to serve. Add an entry to "clusters".')
+        for check in (check_plugins,) if agent else (check_plugins, check_peer_addresses):
+            try:
+                check(config)
+            except InputError as error:
+                problems.append(str(error))
+        faults = [fault("configuration", f"{file}: {problem}") for problem in problems]
+        return faults or [fine("configuration", f"{file} is valid, and its plugins load")]
+
+    checks = await blocking("configuration", read, READ_REMEDY)
+    return next(iter(loaded), None), checks
+
+
+def _missing_files(config: Config, agent: bool) -> list[str]:
+    return [
+        f'cluster "{cluster.name}" cannot read {path}. Put the file there, or mend the path.'
+        for cluster in config.clusters
+        if agent or cluster.name not in config.services.agents  # One with an address may be on another machine.
+        for key in ("nodes", "kubeconfig", "worker_token_file")
+        if (path := getattr(cluster, key, None)) and not os.access(path, os.R_OK)
+    ]
+
+
+async def _check_mesh(config: Config | None, folder: MeshDir, *, remote: bool, should_run: bool) -> list[Check]:
+    locator = Locator(None, None, None if remote else folder.path)
+    supervised = not remote and locator.is_supervised()
+    if config and not (should_run or supervised):
+        return await check_addressed(config, should_run=False)
+    submits = [copy for each in _endpoints(locator) for copy in await copies_of(each)]
+    if remote and config:
+        asked = {each.address for each in submits}
+        submits += [each for each in await listed_submits(config) if each.address not in asked]
+    checks = await together(map(check_submit, submits))
+    examined = any(check.verdict == VERDICT_OK and check.topic != "contact" for check in checks)
+    if not examined and any(check.verdict == VERDICT_FAULT for check in checks):
+        if supervised:
+            config = load_config(folder.config).model_copy(update={"state_dir": folder.path})
+        if config:
+            checks += await check_addressed(config, should_run=True)
+    return checks
+
+
+def _endpoints(locator: Locator) -> list[Endpoint]:
+    found: list[Endpoint] = []
+    while (endpoint := locator.find()) not in found:
+        found.append(endpoint)
+        locator.pass_over(endpoint.address)
+    return sorted(found, key=lambda each: each.address)

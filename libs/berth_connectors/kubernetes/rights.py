@@ -1,0 +1,57 @@
+"""Asks the API server which of the rights that an agent needs it lacks. A review stores nothing."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from berth_connectors.kubernetes.api import Api
+from berth_runtime.checks import Check, fault, fine, warning
+
+
+class Right(NamedTuple):
+    verb: str
+    resource: str
+    group: str = ""
+    only_for: str = ""  # Empty if every job needs it.
+
+
+_VIEW = [
+    *(Right(verb, resource) for resource in ("namespaces", "nodes", "pods") for verb in ("list", "watch")),
+    Right("list", "poddisruptionbudgets", "policy", only_for="moves"),
+]
+_JOBS = [
+    *(Right(verb, "pods") for verb in ("create", "get", "delete", "patch")),
+    Right("create", "pods/binding"),
+    Right("get", "pods/log"),
+    Right("create", "pods/eviction", only_for="moves"),
+    Right("create", "configmaps", only_for="gangs"),
+]
+
+
+async def check_rights(api: Api, namespaces: Iterable[str]) -> list[Check]:
+    needed = [("", right) for right in _VIEW] + [(name, right) for name in sorted(namespaces) for right in _JOBS]
+    lacking: dict[tuple[str, str], list[str]] = defaultdict(list)
+    answers = await asyncio.gather(*(_is_allowed(api, *each) for each in needed))
+    for (namespace, right), allowed in zip(needed, answers, strict=True):
+        if not allowed:
+            lacking[namespace, right.only_for].append(f"{right.verb} {right.resource}")
+    checks = []
+    for (namespace, only_for), rights in lacking.items():
+        where, role = (f'in namespace "{namespace}"', "jobs") if namespace else ("across the cluster", "view")
+        problem = f"it may not {', '.join(rights)} {where}{f', which {only_for} need' if only_for else ''}"
+        remedy = f"Bind the role berth-agent-{role} of deploy/kubernetes/agent/rbac.yaml there."
+        checks.append((warning if only_for else fault)("rights", f"{problem}. {remedy}"))
+    return checks or [fine("rights", "it has the Kubernetes rights that jobs need")]
+
+
+async def _is_allowed(api: Api, namespace: str, right: Right) -> bool:
+    resource, _, subresource = right.resource.partition("/")
+    asked = {"verb": right.verb, "group": right.group, "resource": resource, "subresource": subresource}
+    review = msgspec.json.encode({"spec": {"resourceAttributes": asked | {"namespace": namespace}}})
+    reply = await api.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review)
+    if not reply.ok:
+        raise reply.error()
+    return bool(msgspec.json.decode(reply.body)["status"]["allowed"])
