@@ -33,7 +33,7 @@ AUTOSCALE_ACTIONS = Metric(
 WANTED_HOSTS = Metric("gauge", "berth_autoscale_wanted_hosts", ("group",), "The size advised for a host group.")
 
 REACHABLE = Metric("gauge", "berth_cluster_up", _CLUSTER, "1 if this Sampler hears that the cluster takes runs.")
-SUMMARY_AGE = Metric("gauge", "berth_cluster_summary_age_seconds", _CLUSTER, "Since this Sampler heard the agent.")
+SILENCE = Metric("gauge", "berth_cluster_silence_seconds", _CLUSTER, "Since this Sampler heard the agent.")
 
 WAIT = Metric("histogram", "berth_queue_wait_seconds", _POOL, "From being queued to having a node, by job.", _LONG)
 PLACED = Metric("counter", "berth_runs_placed_total", ("pool", "cluster"), "Runs that were recorded in the ledger.")

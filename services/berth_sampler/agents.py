@@ -15,7 +15,7 @@ from berth_core.errors import UnavailableError
 from berth_core.model import Selector
 from berth_core.selectors import matches
 from berth_runtime.failures import describe
-from berth_runtime.metric_names import REACHABLE, SUMMARY_AGE
+from berth_runtime.metric_names import REACHABLE, SILENCE
 from berth_runtime.metrics import Reading
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running
@@ -82,7 +82,7 @@ class Agents:
     def _health(self) -> Iterator[Reading]:
         for name, agent in self.all.items():
             yield REACHABLE, (name,), not agent.problem
-            yield SUMMARY_AGE, (name,), time.monotonic() - agent.heard_at
+            yield SILENCE, (name,), time.monotonic() - agent.heard_at
 
     async def _keep(self, cluster: tuple[str, str]) -> None:
         name, address = cluster

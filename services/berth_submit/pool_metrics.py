@@ -2,10 +2,9 @@
 
 import contextlib
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from berth_core.limits import COUNT
+from berth_core.limits import COUNT, WHOLE_POOL
 from berth_core.pacing import Outcome
 from berth_ledger import usage, waits
 from berth_runtime import metric_names as names
@@ -45,11 +44,10 @@ class PoolMetrics:
         earliest = itertools.islice(self._mirror.queue.ranking.waiting, _EARLIEST_JOBS)
         suspects = [*earliest, *self._mirror.holds, self._longest_waiter]
         seconds, self._longest_waiter = await ledger.read(waits.longest, suspects)
-        used: Counter[str] = Counter()
-        for amounts in (await ledger.read(usage.of_open_runs, [self._pool])).get(self._pool, {}).values():
-            used.update(amounts)
+        by_pool = await ledger.read(usage.of_open_runs, [self._pool])
+        used: Mapping[str, int] = by_pool[self._pool][WHOLE_POOL] if self._pool in by_pool else {}
         return [
             (names.LONGEST_WAIT, pool, seconds),
-            (names.RUNNING, pool, used[COUNT]),
+            (names.RUNNING, pool, used.get(COUNT, 0)),
             *by_resource(names.POOL_USED, self._pool, used),
         ]

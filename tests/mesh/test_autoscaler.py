@@ -15,6 +15,7 @@ from berth_api.v1.autoscaling_pb2 import ListScaleGroupsRequest
 from tests.support import scale_command
 from tests.support.copies import Copies
 from tests.support.mesh import is_alive, wait_until
+from tests.support.prometheus import scrape
 from tests.support.sharing import set_limit, waits_for
 from tests.support.workers import hosts_cluster
 
@@ -33,7 +34,7 @@ def module_mesh(tmp_path_factory):
         "pools": [{"name": "default"}, {"name": "spare"}],
         "autoscaling": {"intervalSeconds": 0.2, "action": {"command": command}, "rules": [REAL | {"machine": MACHINE}]},
     }
-    mesh = Copies(folder, config, 2)
+    mesh = Copies(folder, config, 2, metrics=True)
     try:
         with mesh:
             yield mesh
@@ -100,6 +101,10 @@ def test_a_backlog_starts_workers_and_the_idle_ones_are_stopped(mesh):
     assert [(bool(host["disabled_until"]), host["run_count"]) for host in removed] == [(True, 0)] * 2
     wait_until(lambda: sum(mesh.counts("submit", "autoscale_actions/real/down/done")))
     assert sum(mesh.counts("submit", "autoscale_wanted_hosts/real")) == 1
+    pages = [scrape(mesh.metrics_addresses[name]) for name in mesh.copies["submit"]]
+    (owner,) = [page for page in pages if ("berth_autoscale_wanted_hosts", "real") in page]
+    assert owner["berth_autoscale_wanted_hosts", "real"] == 1
+    assert owner["berth_autoscale_actions_total", "down", "real", "done"] >= 1
 
 
 def test_field_case_14_promised_nodes_never_arrive(mesh, add_group):

@@ -7,6 +7,7 @@ from berth import JobSpec
 from berth_api.v1 import job_pb2, submit_pb2, submit_pb2_grpc
 from tests.support.mesh import Mesh, wait_until
 from tests.support.otlp import Receiver
+from tests.support.prometheus import metrics_address, scrape
 from tests.support.simulated import journal, reach, simulated
 from tests.support.traps import INJECTED
 
@@ -33,7 +34,7 @@ def module_mesh(tmp_path_factory, receiver):
         "plugins": {"reserve": ["Diary"]},
         "pluginsConfig": [{"name": "Diary", "config": {"path": str(folder / "diary")}}],
     }
-    with Mesh(folder, config, receiver.env | {"PYTHONPATH": INJECTED}) as mesh:
+    with Mesh(folder, config, receiver.env | {"PYTHONPATH": INJECTED}, metrics=True) as mesh:
         yield mesh
 
 
@@ -76,8 +77,14 @@ def test_one_trace_spans_five_services_and_shows_a_conflict_and_then_the_second_
 
 
 def test_after_two_conflicts_the_job_starts_on_the_third_candidate_and_the_others_are_unreserved(mesh):
+    def conflicts():
+        page = scrape(metrics_address(mesh, "commit"))
+        return [page.get(("berth_conflicts_total", cluster, "default"), 0) for cluster in ("east", "west")]
+
+    before = conflicts()
     job = reach(mesh.client(), submit(mesh, contested=70), "running")
     assert (job.node, len(job.runs)) == ("n50", 1)
+    assert conflicts() == [count + 1 for count in before]
 
     def diary():
         lines = (line.split(" ", 1) for line in (mesh.folder / "diary").read_text().splitlines())

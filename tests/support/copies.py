@@ -28,14 +28,16 @@ def free_addresses(count):
 class Copies(Mesh):
     """Processes are named as in `decision-0` and `agent-east`. Services in `by_name` are listed under localhost."""
 
-    def __init__(self, folder, config, copies=1, *, by_name=(), env=None):
-        super().__init__(folder, config, env)
+    def __init__(self, folder, config, copies=1, *, by_name=(), env=None, metrics=False):
+        super().__init__(folder, config, env, metrics=metrics)
         state = StateDir(self.state_dir)
         state.prepare()
         self.copies = {service: [f"{service}-{number}" for number in range(copies)] for service in SCHEDULER}
         clusters = [cluster["name"] for cluster in config["clusters"]]
         names = [*(name for names in self.copies.values() for name in names), *(f"agent-{name}" for name in clusters)]
-        self.addresses = dict(zip(names, free_addresses(len(names)), strict=True))
+        free = free_addresses(2 * len(names))
+        self.addresses = dict(zip(names, free[::2], strict=True))
+        self.metrics_addresses = dict(zip(names, free[1::2], strict=True))
         services = {"agents": {cluster: self.addresses[f"agent-{cluster}"] for cluster in clusters}}
         for service, members in self.copies.items():
             host = "localhost" if service in by_name else "127.0.0.1"
@@ -79,6 +81,8 @@ class Copies(Mesh):
         service, _, rest = name.partition("-")
         role = [service, "--cluster", rest] if service == "agent" else [service]
         command = [*BERTH, "serve", *role, "--config", config, "--listen", listen or self.addresses[name], *options]
+        if self.metrics:
+            command += ["--metrics-listen", self.metrics_addresses[name]]
         with open(self.folder / f"{name}.log", "ab") as log:
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, cwd=self.folder
