@@ -16,9 +16,10 @@ RUN --mount=type=secret,id=pip-cert \
     if [ -s /run/secrets/pip-cert ]; then export PIP_CERT=/run/secrets/pip-cert; fi \
     && /opt/pip/bin/pip wheel --quiet --no-deps --wheel-dir /wheel . \
     && /opt/pip/bin/pip --python /opt/berth/bin/python install --quiet --no-compile /wheel/*.whl
+# A quarter of what is installed, and never imported: NumPy's tests and the Kubernetes library's second client.
+RUN cd /opt/berth/lib/*/site-packages && rm -rf kubernetes/aio && find numpy -type d -name tests -prune -exec rm -r {} +
 # A read-only root cannot cache bytecode. Unchecked, it stays valid whatever a builder does to the files' times.
-RUN find /opt/berth/lib/*/site-packages/numpy -type d -name tests -prune -exec rm -r {} + \
-    && python3 -m compileall -q -f -j 0 --invalidation-mode unchecked-hash /opt/berth/lib
+RUN python3 -m compileall -q -f -j 0 --invalidation-mode unchecked-hash /opt/berth/lib
 
 FROM ${BASE}
 # Python's own images come without the standard library's bytecode.

@@ -1,0 +1,114 @@
+"""Podman with storage, settings and a network namespace of its own, and the images that the Compose file names."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+INDEX_SETTINGS = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST")
+_STAND_INS = Path(__file__).with_name("stand_ins")
+_SETTINGS = """
+[containers]
+default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
+default_sysctls = []
+log_driver = "k8s-file"
+[network]
+network_backend = "netavark"
+network_config_dir = "{folder}/networks"
+[engine]
+runtime = "runc"
+cgroup_manager = "cgroupfs"
+events_logger = "none"
+lock_type = "file"
+pull_policy = "never"
+tmp_dir = "{folder}/tmp"
+"""
+_STORAGE = """
+[storage]
+driver = "overlay"
+graphroot = "{folder}/images"
+runroot = "{folder}/run"
+"""
+
+
+class Engine:
+    def __init__(self, folder):
+        self.folder = folder
+        self.namespace = folder.name
+        (folder / "containers.conf").write_text(_SETTINGS.format(folder=folder))
+        (folder / "storage.conf").write_text(_STORAGE.format(folder=folder))
+        self._env = {
+            "CONTAINERS_CONF": str(folder / "containers.conf"),
+            "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
+        }
+
+    def run(self, *command, env=None, check=True, online=False):
+        """Run a command in the namespace, whose loopback gets the published ports. Only downloads run outside."""
+        enter = [] if online else ["nsenter", f"--net=/run/netns/{self.namespace}"]
+        done = subprocess.run(
+            [*enter, *map(str, command)],
+            env=os.environ | self._env | (env or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        assert not check or done.returncode == 0, f"{command}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
+        return done
+
+    def podman(self, *arguments, **options):
+        return self.run("podman", *arguments, **options).stdout
+
+    def build(self, tag, *arguments):
+        # Podman's own format has no place for a health check.
+        options = ["--format=docker", "--network=host", "--pull-never", "--layers=false"]
+        self.podman("build", *options, "--tag", tag, *arguments, online=True)
+
+    def import_base(self):
+        def bootstrap(file):
+            root = self.folder / "base"
+            packages = "--include=python3,python3-venv,ca-certificates"
+            self.run("debootstrap", "--variant=minbase", packages, "bookworm", root, online=True)
+            unwanted = ("var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale", "usr/share/man")
+            self.run("tar", "-cf", file, "-C", root, *(f"--exclude=./{each}/*" for each in unwanted), ".")
+
+        path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+        self.podman("import", "--change", path, self._cached("base.tar", bootstrap), "berth-base")
+
+    def build_berth(self):
+        options = [f"--build-arg={name}" for name in INDEX_SETTINGS if os.environ.get(name)]
+        if authority := os.environ.get("PIP_CERT"):
+            options.append(f"--secret=id=pip-cert,src={authority}")
+        self.build("berth", "--build-arg=BASE=berth-base", *options, ROOT)
+
+    def build_stand_in(self, service, tag):
+        self.build(tag, "--file", _STAND_INS / f"{service}.Dockerfile", _STAND_INS)
+
+    def _cached(self, name, make):
+        file = Path(os.environ.get("DEPLOY_CACHE") or self.folder).absolute() / name
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            make(file.with_suffix(".part"))
+            file.with_suffix(".part").rename(file)
+        return file
+
+
+@contextlib.contextmanager
+def private_engine():
+    programs = ("podman", "podman-compose", "runc", "catatonit", "debootstrap", "ip", "iptables", "nsenter", "curl")
+    missing = [name for name in programs if not shutil.which(name)]
+    assert not missing, f"install {', '.join(missing)}; docs/deploy-compose.md lists the packages"
+    assert os.geteuid() == 0, "debootstrap and network namespaces need root"
+    with contextlib.ExitStack() as undo:
+        # Podman takes no runroot of over 50 characters.
+        engine = Engine(Path(tempfile.mkdtemp(prefix="berth-deploy-")))
+        undo.callback(shutil.rmtree, engine.folder)
+        undo.callback(engine.run, "umount", engine.folder / "images/overlay", check=False, online=True)
+        engine.run("ip", "netns", "add", engine.namespace, online=True)
+        undo.callback(engine.run, "ip", "netns", "delete", engine.namespace, online=True)
+        engine.run("ip", "link", "set", "lo", "up")
+        undo.callback(engine.podman, "rm", "--all", "--force", "--time=0", check=False)
+        undo.callback(engine.podman, "pod", "rm", "--all", "--force", "--time=0", check=False)
+        yield engine
