@@ -96,7 +96,7 @@ def add_moves(
     """Let moves join a running stream, with the nodes that they drain and their workloads' budgets."""
     plan = joinable(transaction, plan_id)
     sql = f"SELECT uid, target FROM moves WHERE plan_id = ? AND uid IN ? AND state <= {MoveState.MOVING:d}"
-    known = dict(transaction.query(sql, plan_id, [move.uid for move in moves]))
+    known: dict[str, str] = dict(transaction.query(sql, plan_id, [move.uid for move in moves]))
     for move in moves:
         if known.get(move.uid, move.target) != move.target:
             raise _refusal(f"nothing was added: plan {plan_id} already moves {move.pod} to {known[move.uid]}.")
