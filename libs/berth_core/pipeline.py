@@ -1,6 +1,7 @@
 """Runs the plugins from PreFilter to NormalizeScores. Agents and Decision each have their own set."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ from berth_core.model import Fitness, Rules, Shape
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.plugin_api import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
 from berth_core.plugins.fitness import HostFitness, fitness_of
+from berth_core.plugins.least_stranded import LeastStranded
 from berth_core.plugins.resources_fit import ResourcesFit
 
 _CACHE_BYTES = 32 * 2**20
@@ -50,11 +52,13 @@ def room_scores(
     own: Mapping[Fitness, list[int]],
 ) -> Floats:
     """Return the weighted sum, with shape (jobs, nodes). A job's `own` fitness replaces the built-in room scores."""
+    if len(scorers) == 1 and scorers[0].weight == 1 and not own:
+        return scorers[0].plugin.score_room(resources, requests, capacity, free)
     total = np.zeros((requests.shape[1], free.shape[1]))
     replaced = 0.0
     for scorer in scorers:
         scores = scorer.weight * scorer.plugin.score_room(resources, requests, capacity, free)
-        if own and isinstance(scorer.plugin, ResourcesFit | HostFitness):
+        if own and isinstance(scorer.plugin, LeastStranded | ResourcesFit | HostFitness):
             replaced += scorer.weight
             for jobs in own.values():
                 scores[jobs] = 0
@@ -90,6 +94,12 @@ class Pipeline:
         self.reads_nodes = bool(pre_filters or self._filters or pre_scores or scores)
         self._catalog: Catalog | None = None
         self._static: dict[Rules, _StaticAnswers] = {}
+
+    def learn(self, shapes: Sequence[Shape], counts: Sequence[int], others: Iterable[Weighted[RoomScore]] = ()) -> None:
+        """Tell each score plugin, and these others, of a batch's jobs."""
+        for plugin in {entry.plugin for entries in (self._scores, self.room_scorers, others) for entry in entries}:
+            with contextlib.suppress(Exception):  # As with its scores, a plugin's fault must not stop the batch.
+                plugin.learn(shapes, counts)
 
     def allowed(self, shape: Shape, nodes: Nodes) -> Mask | None:
         """Return the nodes that pass every filter but that of room, or None if all do. Do not write to it."""

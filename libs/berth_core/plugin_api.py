@@ -50,6 +50,9 @@ class Plugin:
         if config:
             raise InputError(f"it takes no settings, but was given {', '.join(config)}")
 
+    def learn(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
+        """For a score plugin: hear how many jobs of each shape a batch had, once that batch has been scored."""
+
 
 class Sort(Plugin, ABC):
     @abstractmethod

@@ -19,6 +19,7 @@ from berth_core.plugins.strategies import nodes_to_sample
 
 # Far below any difference between scores that means something.
 TIE_BREAK = 1e-7
+_SCORES_AT_ONCE = 2**17  # So many stay in the processor's cache.
 
 
 class Demand(NamedTuple):
@@ -105,28 +106,36 @@ def take_sample(
         if (own.spread or is_balanced(own.host_constraints)) and members[index].any():
             members[index] = _eligible_once_level(pipeline, shapes[index], nodes)
     counts = np.count_nonzero(members, axis=1).tolist()
-    # The shapes break ties alike, so that their best nodes overlap and the table stays small.
-    noise = None
+    plentiful = []
     for index, demand in enumerate(demands):
-        row = members[index]
         if plan.basis_points and not demand.wide:
-            picked = plan.strategy.pick(row, demand.jobs * nodes_to_sample(plan.basis_points, len(nodes)), random)
-        elif counts[index] <= demand.jobs + plan.spare_nodes or (demand.wide and plan.details):
-            continue
-        elif index in bound:
-            continue  # Its best nodes may all be in one domain.
-        else:
-            if noise is None:
-                noise = random.random(len(nodes)) * TIE_BREAK
-            request, fitness = requests[:, index : index + 1], own_fitness([demand.shape])
-            scores = room_scores(pipeline.room_scorers, nodes.resources, request, nodes.capacity, nodes.free, fitness)
-            scores = (scores[0] + noise)[row] + pipeline.fixed_scores(demand.shape, nodes, row)
-            wanted = demand.jobs + plan.spare_nodes
-            picked = np.flatnonzero(row)[np.argpartition(scores, -wanted)[-wanted:]]
-        kept = row[picked]
-        row[:] = False
-        row[picked] = kept
+            wanted = demand.jobs * nodes_to_sample(plan.basis_points, len(nodes))
+            _keep(members[index], plan.strategy.pick(members[index], wanted, random))
+        # The best nodes of a shape that is bound by a rule may all be in one domain.
+        elif (
+            counts[index] > demand.jobs + plan.spare_nodes and index not in bound and not (demand.wide and plan.details)
+        ):
+            plentiful.append(index)
+    if plentiful:
+        # The shapes break ties alike, so that their best nodes overlap and the table stays small.
+        noise = random.random(len(nodes)) * TIE_BREAK
+        step = max(_SCORES_AT_ONCE // len(nodes), 1)
+        for some in (plentiful[start : start + step] for start in range(0, len(plentiful), step)):
+            fitness = own_fitness([shapes[index] for index in some])
+            room = requests[:, some], nodes.capacity, nodes.free
+            for index, scores in zip(
+                some, room_scores(pipeline.room_scorers, nodes.resources, *room, fitness) + noise, strict=True
+            ):
+                row, wanted = members[index], demands[index].jobs + plan.spare_nodes
+                final = scores[row] + pipeline.fixed_scores(shapes[index], nodes, row)
+                _keep(row, np.flatnonzero(row)[np.argpartition(final, -wanted)[-wanted:]])
     return _tabulate(pipeline, demands, nodes, plan, members, rules)
+
+
+def _keep(row: Mask, picked: Ints) -> None:
+    kept = row[picked]
+    row[:] = False
+    row[picked] = kept
 
 
 def _tabulate(

@@ -41,7 +41,8 @@ class SchedulerPlugins(NodePlugins):
 class SamplingPlugins(NodePlugins):
     sampling_strategies: list[PluginRef] = []
     score: list[PluginRef] = [
-        *(PluginEntry(name=name) for name in ("ResourcesFit", "NodeAffinity", "TaintToleration", "GeoLocation")),
+        *(PluginEntry(name=name) for name in ("LeastStranded", "ScarceNodes")),
+        *(PluginEntry(name=name) for name in ("NodeAffinity", "TaintToleration", "GeoLocation")),
         *(PluginEntry(name=name, weight=2) for name in ("InterPodAffinity", "PodTopologySpread")),
         PluginEntry(name="HostConstraints", weight=50 / 35),  # The matching round's ratio of soft score to fitness.
     ]

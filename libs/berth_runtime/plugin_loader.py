@@ -25,6 +25,7 @@ from berth_runtime.config import Config, NodePlugins, PluginEntry
 P = TypeVar("P", bound=Plugin)
 T = TypeVar("T")
 _GROUP = "berth.plugins"
+_AGAINST_STRANDING = ("LeastStranded", "ScarceNodes")
 
 
 class Plugins:
@@ -48,10 +49,11 @@ class Plugins:
         return self._list(self._config.plugins.reserve, Reserve, "plugins.reserve")
 
     def sampling(self, *, offers: bool = False) -> Pipeline:
-        """A cluster of `offers` bin-packs, unless the configuration says how to score room."""
+        """Settings for ResourcesFit put that in the default's place. Without them, a cluster of `offers` bin-packs."""
         points = self._config.sampling_plugins
-        if offers and "score" not in points.model_fields_set and "ResourcesFit" not in self._settings:
-            score = [PluginEntry(name="HostFitness") if each.name == "ResourcesFit" else each for each in points.score]
+        room = "ResourcesFit" if "ResourcesFit" in self._settings else "HostFitness" if offers else ""
+        if room and "score" not in points.model_fields_set:
+            score = [PluginEntry(name=room), *(each for each in points.score if each.name not in _AGAINST_STRANDING)]
             points = points.model_copy(update={"score": score})
         return self._pipeline(points, "samplingPlugins", self._required())
 
@@ -118,15 +120,14 @@ class Plugins:
 
 
 class PerPool(Generic[T]):
-    """Something made from each pool's plugins. Pools with no plugins of their own share one."""
+    """Something made from each pool's plugins. No two pools share one, since plugins learn from the jobs."""
 
     def __init__(self, config: Config, make: Callable[[Plugins], T]) -> None:
-        self._shared = make(Plugins(config))
-        configs = {name: config.for_pool(name) for name in config.pool_names}
-        self._own = {name: make(Plugins(each)) for name, each in configs.items() if each is not config}
+        self._own = {name: make(Plugins(config.for_pool(name))) for name in config.pool_names}
+        self._for_others = make(Plugins(config))  # A remote agent's configuration need not list the pools.
 
     def __getitem__(self, pool: str) -> T:
-        return self._own.get(pool, self._shared)
+        return self._own.get(pool, self._for_others)
 
 
 def check_plugins(config: Config) -> None:

@@ -13,6 +13,9 @@ from berth_core.batch_rules import BatchRule
 from berth_core.domains import DomainRule, Kind
 from berth_core.model import EndReason, Node, Phase, RunStatus
 from berth_core.nodes import Catalog
+from berth_core.pipeline import Weighted
+from berth_core.plugin_api import RoomScore
+from berth_core.plugins.least_stranded import LeastStranded
 from berth_core.reasons import Tally
 from berth_core.sampling import Sample
 from berth_runtime.plugin_loader import Plugins
@@ -31,9 +34,7 @@ def write_sample(sample: Sample, message: ClusterSample) -> None:
     message.fixed_weight = sample.fixed_weight
     if sample.held_nodes:
         message.held_nodes.extend(sample.held_nodes)
-    message.room_scorers.extend(
-        RoomScorer(name=scorer.name, weight=scorer.weight, config=scorer.config) for scorer in sample.room_scorers
-    )
+    message.room_scorers.extend(map(_write_scorer, sample.room_scorers))
     for rule, binds, counted in sample.rules:
         message.rules.add(
             kind=int(rule.kind),
@@ -67,11 +68,27 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         members=np.unpackbits(bits, axis=1, count=len(names)).view(np.bool_),
         fixed_scores=[np.frombuffer(scores, dtype="<f8") for scores in message.fixed_scores],
         fixed_weight=message.fixed_weight,
-        room_scorers=[plugins.room_scorer(each.name, each.weight, each.config) for each in message.room_scorers],
+        room_scorers=[_read_scorer(each, plugins) for each in message.room_scorers],
         rules=[_read_rule(each) for each in message.rules],
         details=details,
         held_nodes=message.held_nodes,
     )
+
+
+def _write_scorer(scorer: Weighted[RoomScore]) -> RoomScorer:
+    message = RoomScorer(name=scorer.name, weight=scorer.weight, config=scorer.config)
+    if isinstance(scorer.plugin, LeastStranded):
+        for resource, figures in scorer.plugin.usual_nodes().items():
+            message.usual_nodes.add(resource=resource, figures=figures)
+    return message
+
+
+def _read_scorer(message: RoomScorer, plugins: Plugins) -> Weighted[RoomScore]:
+    scorer = plugins.room_scorer(message.name, message.weight, message.config)
+    if isinstance(scorer.plugin, LeastStranded):
+        for usual in message.usual_nodes:
+            scorer.plugin.see_usual_node(usual.resource, usual.figures[:])
+    return scorer
 
 
 def _read_rule(message: attempt_pb2.DomainRule) -> BatchRule:

@@ -107,6 +107,8 @@ class AgentServicer:
         response = pb.SampleResponse()
         sample = take_sample(plugins.sampling, demands, nodes, plan, self._random)
         write_sample(sample, response.sample)
+        # A wide demand has been here before.
+        plugins.sampling.learn([each.shape for each in demands], [0 if each.wide else each.jobs for each in demands])
         if (growing := self._cluster.growing) and not (holders or request.every_node or request.reasons):
             # With details, Decision's own filters may yet remove every real node.
             lacking = [

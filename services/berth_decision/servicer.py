@@ -137,6 +137,8 @@ class DecisionServicer:
             spans.end()
 
         placed = choices.candidates[:, 0] != NONE
+        counts = np.bincount(np.array(jobs)[placed], minlength=len(shapes)).tolist()
+        plugins.pipeline.learn(shapes, counts, (each for source in sources for each in source.sample.room_scorers))
         binding = MultiBindRequest(
             batch=batch,
             clusters=clusters,

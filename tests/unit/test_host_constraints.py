@@ -120,14 +120,15 @@ def test_the_worked_examples_of_fitness(asked, node):
 
 
 def test_each_job_of_a_batch_has_its_own_fitness():
-    assert batch(cluster("h1 h2", h1=[shape(cpu=4)]), [shape(fitness="bin-pack"), shape()] * 2) == ["h1", "h2"] * 2
+    assert batch(cluster("h1 h2", h1=[shape(cpu=4)]), [shape(fitness="spread"), shape()] * 2) == ["h2", "h1"] * 2
 
 
 def test_a_cluster_of_offers_bin_packs_unless_told_otherwise():
     def choice(**options):
         return batch(cluster("h1 h2", h1=[shape(cpu=4)]), [shape()], **options)
 
-    assert (choice(), choice(offers=True)) == (["h2"], ["h1"])
+    assert choice(offers=True) == ["h1"]
+    assert [each.name for each in Plugins(Config()).sampling(offers=True).room_scorers] == ["HostFitness"]
     assert choice(offers=True, config={"samplingPlugins": {"score": ["ResourcesFit"]}}) == ["h2"]
 
 

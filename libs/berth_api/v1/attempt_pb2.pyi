@@ -491,26 +491,60 @@ class RoomScorer(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
+    USUAL_NODES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The plugin's name."""
     weight: _builtins.float
     """Its weight."""
     config: _builtins.str
     """Its settings, as JSON."""
+    @_builtins.property
+    def usual_nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsualNode]:
+        """For LeastStranded: the cluster's usual node for each scarce resource."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         weight: _builtins.float = ...,
         config: _builtins.str = ...,
+        usual_nodes: _abc.Iterable[Global___UsualNode] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "name", b"name", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "name", b"name", "usual_nodes", b"usual_nodes", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RoomScorer: _TypeAlias = RoomScorer  # noqa: Y015
+
+@_typing.final
+class UsualNode(_message.Message):
+    """The median of the nodes that have some scarce resource."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    FIGURES_FIELD_NUMBER: _builtins.int
+    resource: _builtins.str
+    """The resource."""
+    @_builtins.property
+    def figures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """CPU and memory for each of its units, and how many units count as one device."""
+
+    def __init__(
+        self,
+        *,
+        resource: _builtins.str = ...,
+        figures: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["figures", b"figures", "resource", b"resource"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UsualNode: _TypeAlias = UsualNode  # noqa: Y015
 
 @_typing.final
 class Outcome(_message.Message):

@@ -5,12 +5,14 @@ from berth_core.plugins.geo_location import GeoLocation
 from berth_core.plugins.host_constraints import HostConstraints
 from berth_core.plugins.host_ports import NodePorts
 from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
+from berth_core.plugins.least_stranded import LeastStranded
 from berth_core.plugins.membership import NodeAbilities, NodePool
 from berth_core.plugins.node_affinity import NodeAffinity
 from berth_core.plugins.node_health import NodeHealth, RecentlyUnbound
 from berth_core.plugins.pod_affinity import InterPodAffinity
 from berth_core.plugins.priority_sort import PrioritySort
 from berth_core.plugins.resources_fit import ResourcesFit
+from berth_core.plugins.scarce_nodes import ScarceNodes
 from berth_core.plugins.strategies import RandomNodes, RemoteNodesSampler, RoundRobinNodes
 from berth_core.plugins.taints import NodeUnschedulable, TaintToleration
 from berth_core.plugins.topology_spread import PodTopologySpread
@@ -33,5 +35,13 @@ REQUIRED_FILTERS: list[type[Plugin]] = [
     HostConstraints,
 ]
 STRATEGIES: dict[str, type[Plugin]] = {"random": RandomNodes, "round-robin": RoundRobinNodes}
-_OPTIONAL: list[type[Plugin]] = [ResourcesFit, HostFitness, LeastRecentlyUsedNode, PrioritySort, RemoteNodesSampler]
+_OPTIONAL: list[type[Plugin]] = [
+    LeastStranded,
+    ScarceNodes,
+    ResourcesFit,
+    HostFitness,
+    LeastRecentlyUsedNode,
+    PrioritySort,
+    RemoteNodesSampler,
+]
 BUILTIN = STRATEGIES | {plugin.__name__: plugin for plugin in REQUIRED_FILTERS + _OPTIONAL}
