@@ -24,6 +24,8 @@ from tests.benchmarks import (
     postgresql,
     ranking,
     report,
+    scale,
+    shapes,
     sweep,
     trace_replay,
     vela_testbed,
@@ -33,6 +35,8 @@ from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 BENCHMARKS = {
     "trace": trace_replay,
     "testbed": vela_testbed,
+    "scale": scale,
+    "shapes": shapes,
     "postgresql": postgresql,
     "copies": copies,
     "lone-job": lone_job,

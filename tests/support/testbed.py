@@ -16,14 +16,14 @@ JOBS_THAT_FIT = 11_200
 NODE_HEADER = "sn,cpu_milli,memory_mib,gpu,model"
 
 
-def node_rows(cluster: str) -> list[str]:
-    sizes = [(cpus, gib) for count, cpus, gib in CLUSTERS[cluster] for _ in range(count)]
+def node_rows(cluster: str, times: int = 1) -> list[str]:
+    sizes = [(cpus, gib) for count, cpus, gib in CLUSTERS[cluster] for _ in range(count * times)]
     return [f"{cluster}-{index:04},{cpus * 1000},{gib * 1024},0," for index, (cpus, gib) in enumerate(sizes)]
 
 
-def write_nodes(path: Path) -> Path:
+def write_nodes(path: Path, times: int = 1) -> Path:
     """Write the whole fleet, interleaved so that dealing it round ten clusters gives the testbed's own."""
-    rounds = zip(*map(node_rows, CLUSTERS), strict=True)
+    rounds = zip(*(node_rows(cluster, times) for cluster in CLUSTERS), strict=True)
     return _write(path, [NODE_HEADER, *(row for one_round in rounds for row in one_round)])
 
 
