@@ -14,6 +14,7 @@ from rich.console import Console
 from berth.replay.errors import ReplayError
 from berth.replay.work_folder import is_in_memory
 from tests.benchmarks import (
+    backlog,
     copies,
     kubernetes,
     lone_job,
@@ -26,8 +27,10 @@ from tests.benchmarks import (
     report,
     scale,
     shapes,
+    steady,
     sweep,
     trace_replay,
+    tracing,
     vela_testbed,
 )
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
@@ -40,6 +43,9 @@ BENCHMARKS = {
     "postgresql": postgresql,
     "copies": copies,
     "lone-job": lone_job,
+    "backlog": backlog,
+    "steady": steady,
+    "tracing": tracing,
     "sweep": sweep,
     "pools": pools,
     "ranking": ranking,

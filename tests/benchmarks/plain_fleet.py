@@ -18,7 +18,9 @@ NODE_CPUS = 128
 _SIZES = [("500m", "1Gi"), ("500m", "4Gi"), ("1", "1Gi"), ("1", "4Gi")]
 
 
-def mesh_of(folder: Path, nodes_by_pool: Mapping[str, int]) -> AbstractContextManager[PrivateMesh]:
+def mesh_of(
+    folder: Path, nodes_by_pool: Mapping[str, int], settings: Mapping[str, object] | None = None
+) -> AbstractContextManager[PrivateMesh]:
     """Every cluster gets its part of each pool's nodes. The first pool is the default."""
     folder.mkdir(mode=0o700)
     capacity = {"cpu": str(NODE_CPUS), "memory": "512Gi", "pods": "110"}
@@ -33,7 +35,7 @@ def mesh_of(folder: Path, nodes_by_pool: Mapping[str, int]) -> AbstractContextMa
         file.write_text(json.dumps(nodes))
         clusters.append({"name": f"sim-{number}", "connector": "simulated", "nodes": file})
     pools = [{"name": pool} for pool in nodes_by_pool]
-    return private_mesh({"clusters": clusters, "pools": pools, "defaultPool": default}, folder)
+    return private_mesh({"clusters": clusters, "pools": pools, "defaultPool": default, **(settings or {})}, folder)
 
 
 def mixed_jobs(count: int, pool: str = "") -> list[SubmitJobsRequest]:
@@ -67,3 +69,8 @@ def starts_in(folder: Path) -> list[dict[str, Any]]:
     journals = folder.glob("clusters/*/journal*.jsonl")
     lines = (json.loads(line) for journal in journals for line in journal.read_text().split("\n")[:-1])
     return [line for line in lines if line["event"] == "start"]
+
+
+def check_starts(folder: Path, job_ids: Sequence[str]) -> None:
+    if sorted(str(start["job"]) for start in starts_in(folder)) != sorted(job_ids):
+        raise WrongResultError("the clusters did not start just the jobs that had room, each once")

@@ -41,16 +41,20 @@ class ProcessUsage(Observer):
             Figure("CPU, all processes", sum(cpu.values()), "s", decimals=2),
             *(Figure(f"CPU, {name}", seconds, "s", decimals=2) for name, seconds in cpu.items()),
             *(
-                Figure(f"peak memory, {name}", _peak_mib(pid), "MiB", under=MEMORY_TARGET_MIB)
+                Figure(f"peak memory, {name}", peak_mib(pid), "MiB", under=MEMORY_TARGET_MIB)
                 for name, pid in self._pids.items()
             ),
         ]
 
     def _cpu_seconds(self) -> dict[str, float]:
-        times = {name: psutil.Process(pid).cpu_times() for name, pid in self._pids.items()}
-        return {"client": time.process_time()} | {name: used.user + used.system for name, used in times.items()}
+        return {"client": time.process_time()} | {name: cpu_seconds(pid) for name, pid in self._pids.items()}
 
 
-def _peak_mib(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
+    used = psutil.Process(pid).cpu_times()
+    return used.user + used.system
+
+
+def peak_mib(pid: int) -> float:
     (kib,) = re.findall(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     return int(kib) / 1024
