@@ -7,6 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
 INDEX_SETTINGS = ("PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST")
 _STAND_INS = Path(__file__).with_name("stand_ins")
@@ -101,6 +103,9 @@ def private_engine():
     missing = [name for name in programs if not shutil.which(name)]
     assert not missing, f"install {', '.join(missing)}; docs/deploy-compose.md lists the packages"
     assert os.geteuid() == 0, "debootstrap and network namespaces need root"
+    # Podman keeps one name server for all of root's networks, and it could not listen in the new namespace.
+    running = {process.info["name"] for process in psutil.process_iter(["name"])}
+    assert "aardvark-dns" not in running, "stop root's other podman containers first; podman shares their name server"
     with contextlib.ExitStack() as undo:
         # Podman takes no runroot of over 50 characters.
         engine = Engine(Path(tempfile.mkdtemp(prefix="berth-deploy-")))
