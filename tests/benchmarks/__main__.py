@@ -21,12 +21,14 @@ from tests.benchmarks import (
     make_room,
     moves,
     offers,
+    packing,
     pools,
     postgresql,
     ranking,
     report,
     scale,
     shapes,
+    start_up,
     steady,
     sweep,
     trace_replay,
@@ -40,12 +42,14 @@ BENCHMARKS = {
     "testbed": vela_testbed,
     "scale": scale,
     "shapes": shapes,
+    "packing": packing,
     "postgresql": postgresql,
     "copies": copies,
     "lone-job": lone_job,
     "backlog": backlog,
     "steady": steady,
     "tracing": tracing,
+    "start-up": start_up,
     "sweep": sweep,
     "pools": pools,
     "ranking": ranking,
@@ -65,6 +69,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--runs", type=int, metavar="N", help="runs of each benchmark (default: 3, or 1 if slow)")
+    parser.add_argument("--peers", action="store_true", help="in packing, run kube-scheduler too, which takes minutes")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f'there is no benchmark "{unknown[0]}"; choose from {", ".join(BENCHMARKS)}')
@@ -74,11 +79,12 @@ def main() -> int:
     if is_in_memory(WORK):
         parser.error(f"{WORK} is in memory, where no write is durable; make it a link to a folder on a disk")
     console.print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {platform.python_version()}\n")
-    correct = [run_benchmark(name, arguments.runs) for name in arguments.names or BENCHMARKS]
+    correct = [run_benchmark(name, arguments.runs, arguments.peers) for name in arguments.names or BENCHMARKS]
     return 0 if all(correct) else 1
 
 
-def run_benchmark(name: str, run_count: int | None) -> bool:
+def run_benchmark(name: str, run_count: int | None, peers: bool) -> bool:
+    options = {"peers": peers} if BENCHMARKS[name] is packing else {}
     run_count = run_count or getattr(BENCHMARKS[name], "RUNS", DEFAULT_RUNS)
     console.print(f"[bold]{name}[/] (runs: {run_count}): {BENCHMARKS[name].__doc__}")
     runs = []
@@ -88,7 +94,7 @@ def run_benchmark(name: str, run_count: int | None) -> bool:
             with console.status(f"run {number} of {run_count}", refresh_per_second=2):
                 # Taken anew before each run, since a machine's speed drifts.
                 yardstick = measure_yardstick()
-                figures = BENCHMARKS[name].run(folder, yardstick)
+                figures = BENCHMARKS[name].run(folder, yardstick, **options)
         except UnavailableError as reason:
             shutil.rmtree(folder)
             console.print(f"skipped: {reason}\n", markup=False)

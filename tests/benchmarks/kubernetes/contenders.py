@@ -22,13 +22,17 @@ class Contender(NamedTuple):
     pids: Mapping[str, int]  # Its processes, other than the control plane's.
 
 
-@contextmanager
-def kube_scheduler(plane: ControlPlane, nodes: Named, jobs: Named) -> Iterator[Contender]:
-    plane.start_scheduler()
+def start_scheduler(plane: ControlPlane, **settings: object) -> None:
+    plane.start_scheduler(**settings)
     # It binds nothing until it has read every node, and that is not to be timed.
     plane.api.post(PODS, manifests.pod("probe", (1, 1, 0, 1)))
     wait_until(lambda: plane.api.get(f"{PODS}/probe")["spec"].get("nodeName"), interval=0.2)
     plane.api.delete(f"{PODS}/probe", gracePeriodSeconds=0)
+
+
+@contextmanager
+def kube_scheduler(plane: ControlPlane, nodes: Named, jobs: Named) -> Iterator[Contender]:
+    start_scheduler(plane)
     chains = [[encode_post(plane.api, PODS, manifests.pod(name, needs))] for name, needs in jobs.items()]
     with connected(plane.api) as send:
         yield Contender(lambda: send(chains), {})
