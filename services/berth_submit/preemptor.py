@@ -103,6 +103,8 @@ class Preemptor:
         mirror, standing = self._mirror, set()
         for job_id, (hold, *_) in list(mirror.holds.items()):
             if hold.kind != HoldKind.PREEMPTION:
+                if hold.kind != HoldKind.PASSED_OVER:  # A plan of moves is making its room.
+                    standing.add(job_id)
                 continue
             stands = False
             if (place := self._ranking.standing(job_id)) and (self._leaving or not place.excess):
