@@ -1,5 +1,6 @@
 """The decision pipeline: the best nodes for each job of a batch, in rank order."""
 
+import itertools
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -86,7 +87,8 @@ def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list
     """Take earlier choices off a sample's room. Return each with the indexes of its shapes and nodes in the sample."""
     if not source.assumed:
         return []
-    places = {name: place for place, name in enumerate(source.sample.names)}
+    wanted = {name for assumed in source.assumed for name in assumed.nodes}  # Far fewer than a large sample has.
+    places = {name: place for place, name in enumerate(source.sample.names) if name in wanted}
     charged = []
     for assumed in source.assumed:
         found = np.array([places.get(name, NONE) for name in assumed.nodes], dtype=np.int64)
@@ -104,8 +106,11 @@ def apply_plugins(pipeline: Pipeline, shapes: Sequence[Shape], source: Source) -
     sample = source.sample
     members = sample.members
     sums = np.empty(members.shape)
-    for row, agent_scores in zip(sums, sample.fixed_scores, strict=True):
-        row[:] = agent_scores
+    if set(map(len, sample.fixed_scores)) == {1}:
+        sums[:] = np.concatenate(sample.fixed_scores)[:, None]
+    else:
+        for row, agent_scores in zip(sums, sample.fixed_scores, strict=True):
+            row[:] = agent_scores
     if pipeline.reads_nodes:
         nodes, members = sample.nodes(), members.copy()
         for index, row, member in zip(source.shape_indexes, sums, members, strict=True):
@@ -124,7 +129,7 @@ class _Board:
         self._resources = tuple(dict.fromkeys(name for source in sources for name in source.sample.resources))
         self._requests, _ = request_matrix(shapes, self._resources)
         self._fitness = own_fitness(shapes)
-        self.names = [name for source in sources for name in source.sample.names]
+        self.names = list(itertools.chain.from_iterable(source.sample.names for source in sources))
         self.size = len(self.names)
         self.source_of = np.repeat(np.arange(len(sources)), [len(source.sample.names) for source in sources])
         self.sampled = np.zeros(len(shapes), dtype=bool)
@@ -143,12 +148,12 @@ class _Board:
             part = slice(start, start + len(source.sample.names))
             if source.sample.names:
                 self._lay_out(pipeline, shapes, source, states[:, part], fixed[:, part], start)
-                scores[:, part] = fixed[:, part] + self._score_room(states[:, part])
+                np.add(fixed[:, part], self._score_room(states[:, part]), out=scores[:, part])
             start = part.stop
 
         self._scores = scores.take(self.order, axis=1)
-        self._fixed = fixed.T[self.order]
-        self._states = np.ascontiguousarray(states.T[self.order])
+        # These two are read only for the nodes that are chosen, so they stay in the samples' order.
+        self._fixed, self._states = fixed.T, states.T
 
     def _lay_out(
         self, pipeline: Pipeline, shapes: Sequence[Shape], source: Source, states: Ints, fixed: Floats, start: int
@@ -175,7 +180,9 @@ class _Board:
         members, sums = apply_plugins(pipeline, shapes, source)
         self.sampled[indexes] |= sample.members.any(axis=1)
         self.passed[indexes] |= members.any(axis=1)
-        fixed[indexes] = np.where(members, sums / scorers[1], -np.inf)
+        sums /= scorers[1]
+        np.putmask(sums, ~members, -np.inf)
+        fixed[indexes] = sums
 
     def _split(self, states: Ints) -> tuple[Ints, Ints]:
         return states[1 : 1 + len(self._resources)], states[1 + len(self._resources) :]
@@ -198,7 +205,7 @@ class _Board:
         known_steps: dict[tuple[bytes, int], tuple[bytes, Floats]] = {}
         known_scores: dict[bytes, Floats] = {}
         choices, final_scores = [], []
-        lowest, add = -np.inf, np.add
+        lowest, add, origin_of = -np.inf, np.add, self.order.item
         for shape in jobs:
             row = neighbours.restrict(shape, rows[shape]) if shape in neighbours.restricted else rows[shape]
             if turns is None:
@@ -211,7 +218,8 @@ class _Board:
                 choices.append(NONE)
                 continue
             choices.append(node)
-            state = node_states.get(node) or self._states[node].tobytes()
+            origin = origin_of(node)
+            state = node_states.get(node) or self._states[origin].tobytes()
             step = known_steps.get((state, shape))
             if step is None:
                 after = np.frombuffer(state, dtype=np.int64) - steps[shape]
@@ -221,7 +229,7 @@ class _Board:
                     column = known_scores[key] = self._score_room(after[:, None])[:, 0]
                 step = known_steps[state, shape] = key, column
             node_states[node] = step[0]
-            add(fixed[node], step[1], out=scores[:, node])
+            add(fixed[origin], step[1], out=scores[:, node])
             if shape in neighbours.watched:
                 neighbours.place(shape, node)
         return choices, final_scores
@@ -230,7 +238,7 @@ class _Board:
         """Return the room left once these jobs are on these nodes, in jobs. The shapes with least room weigh most."""
         if not len(jobs):
             return None
-        free = self._split(self._states.T)[1].copy()
+        free = self._split(self._states.T)[1].take(self.order, axis=1)
         for room, amounts in zip(free, self._requests[:, jobs], strict=True):
             np.subtract.at(room, nodes, amounts)
         crowding = 0.0
@@ -239,6 +247,16 @@ class _Board:
             slots = (free[asked > 0][:, self._scores[shape] > -np.inf] // asked[asked > 0, None]).min(axis=0)
             crowding += count / len(jobs) / max(float(slots.sum(dtype=float)), 1.0)
         return min(round(1 / crowding), 2**31)
+
+    def _best(self, shapes: Ints, count: int) -> tuple[Ints, Floats]:
+        """Return the few best nodes of many shapes at once, with their scores."""
+        scores, rows = self._scores[shapes], np.arange(len(shapes))
+        nodes, best = np.empty((len(shapes), count), dtype=np.int64), np.empty((len(shapes), count))
+        for place in range(count):
+            nodes[:, place] = found = scores.argmax(axis=1)
+            best[:, place] = scores[rows, found]
+            scores[rows, found] = -np.inf
+        return np.where(best > -np.inf, nodes, NONE), np.where(best > -np.inf, best, 0.0)
 
     def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats, turns: Turns | None) -> None:
         """Fill in the later candidates from the room that the whole batch leaves.
@@ -252,9 +270,13 @@ class _Board:
             return
         ranked = np.full((len(jobs), spare + 1), NONE, dtype=np.int64)
         ranked_scores = np.zeros(ranked.shape)
+        if turns is None and not self._neighbours.restricted:
+            alone = np.bincount(jobs[placed])[jobs[placed]] == 1
+            ranked[placed[alone]], ranked_scores[placed[alone]] = self._best(jobs[placed[alone]], spare + 1)
+            placed = placed[~alone]
         placed = placed[np.argsort(jobs[placed], kind="stable")]
-        shapes, starts = np.unique(jobs[placed], return_index=True)
-        ends = [*starts[1:].tolist(), len(placed)]
+        shapes, starts, counts = np.unique(jobs[placed], return_index=True, return_counts=True)
+        ends = (starts + counts).tolist()
         columns = np.arange(spare + 1)
         for shape, start, end in zip(shapes.tolist(), starts.tolist(), ends, strict=True):
             row = self._scores[shape]

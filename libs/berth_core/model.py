@@ -213,9 +213,19 @@ class Shape(Value, frozen=True):
         return msgspec.json.encode(self)
 
 
+_SHAPES = msgspec.json.Decoder(Shape)
+
+
 @functools.lru_cache(maxsize=4096)
 def decode_shape(encoded: bytes) -> Shape:
-    return msgspec.json.decode(encoded, type=Shape)
+    shape = _SHAPES.decode(encoded)
+    return Shape(shape.requests, _first_equal(shape.rules))
+
+
+@functools.lru_cache(maxsize=1024)
+def _first_equal(rules: Rules) -> Rules:
+    """Shapes mostly differ in requests alone. If they share their rules, look-ups by those compare no fields."""
+    return rules
 
 
 class Hold(Value, frozen=True):

@@ -159,7 +159,9 @@ def _text(value: _Scalar) -> str:
 def _from_documents(content: bytes, filename: str) -> Iterator[tuple[str, Node]]:
     capacities: dict[str, dict[str, int]] = {}
     items = [item for document in load_documents(content, filename) for item in _unwrap(document)]
-    for number, item in enumerate(items, start=1):
+    items.reverse()
+    for number in range(1, len(items) + 1):
+        item = items.pop()  # An entry is larger than its node, which can then reuse its memory.
         where = f"{filename}, entry {number}"
         try:
             entry = _convert(_flatten_kubernetes_node(item) if _is_kubernetes(item) else item, _NodeEntry)

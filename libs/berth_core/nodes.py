@@ -1,5 +1,6 @@
 """Nodes as columns, which is how every plugin sees them."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +34,10 @@ class Catalog:
         self.nodes = nodes
         self.default_pool = default_pool  # The pool of a node that has no pool label.
         self._columns: dict[Hashable, Column] = {}
+
+    @functools.cached_property
+    def names(self) -> NDArray[np.object_]:
+        return np.array([node.name for node in self.nodes], dtype=object)
 
     def column(self, key: Hashable, read: Callable[[Node], Hashable]) -> Column:
         """Return `read` of every node, cached under `key`."""

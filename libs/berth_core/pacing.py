@@ -42,6 +42,8 @@ class Need(NamedTuple):
     holder: int = 0  # The job's own id, if room is kept for it.
 
     def charge(self) -> Counter[str]:
+        if len(self.shape_indexes) == 1:
+            return charge_of(decode_shape(self.shapes[0]))
         total = Counter[str]()
         for index, count in Counter(self.shape_indexes).items():
             total.update(charge_of(decode_shape(self.shapes[index]), count))

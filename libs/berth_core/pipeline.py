@@ -11,6 +11,7 @@ from berth_core.holds import clashes_with_holders, hold_rejections, without_hold
 from berth_core.model import Fitness, Rules, Shape
 from berth_core.nodes import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.plugin_api import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
+from berth_core.plugins.builtin import BUILTIN
 from berth_core.plugins.fitness import HostFitness, fitness_of
 from berth_core.plugins.least_stranded import LeastStranded
 from berth_core.plugins.resources_fit import ResourcesFit
@@ -92,6 +93,9 @@ class Pipeline:
         self.fixed_weight = sum(entry.weight for entry in scores)
         self.weights = {entry.name: entry.weight for entry in scores}
         self.reads_nodes = bool(pre_filters or self._filters or pre_scores or scores)
+        plugins = [*pre_filters, *self._filters, *pre_scores, *(entry.plugin for entry in scores)]
+        # Of the built-in plugins, only those of room look at how much a job requests. Any other plugin might.
+        self._ignores_amounts = all(type(plugin) in BUILTIN.values() for plugin in plugins)
         self._catalog: Catalog | None = None
         self._static: dict[Rules, _StaticAnswers] = {}
 
@@ -100,6 +104,15 @@ class Pipeline:
         for plugin in {entry.plugin for entries in (self._scores, self.room_scorers, others) for entry in entries}:
             with contextlib.suppress(Exception):  # As with its scores, a plugin's fault must not stop the batch.
                 plugin.learn(shapes, counts)
+
+    def alike(self, shapes: Sequence[Shape]) -> list[list[int]]:
+        """Group the indexes of shapes that only room tells apart, so that plugins are asked once for each group."""
+        if not self._ignores_amounts:
+            return [[index] for index in range(len(shapes))]
+        groups: dict[tuple[object, ...], list[int]] = {}
+        for index, shape in enumerate(shapes):
+            groups.setdefault((shape.rules, *dict(shape.requests)), []).append(index)
+        return list(groups.values())
 
     def allowed(self, shape: Shape, nodes: Nodes) -> Mask | None:
         """Return the nodes that pass every filter but that of room, or None if all do. Do not write to it."""

@@ -77,12 +77,14 @@ def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequen
         return clear
     distinct: dict[Shape, int] = {}
     columns = np.array([distinct.setdefault(shape, len(distinct)) for shape in shapes])
-    requests, unlisted = request_matrix(list(distinct), nodes.resources)
-    for column, shape in enumerate(distinct):
-        if column in unlisted or pipeline.looks_at_load(shape, nodes):
-            clear[columns == column] = False
+    listed = list(distinct)
+    requests, unlisted = request_matrix(listed, nodes.resources)
+    for group in pipeline.alike(listed):
+        shape = listed[group[0]]
+        if group[0] in unlisted or pipeline.looks_at_load(shape, nodes):
+            clear[np.isin(columns, group)] = False
         elif (allowed := pipeline.allowed(shape, nodes)) is not None:
-            clear &= (columns != column) | allowed[rows]
+            clear &= ~np.isin(columns, group) | allowed[rows]
     asked = requests[:, columns]
     clear &= fits(asked, nodes.free[:, rows])
 

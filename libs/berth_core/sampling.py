@@ -19,6 +19,7 @@ from berth_core.plugins.strategies import nodes_to_sample
 
 # Far below any difference between scores that means something.
 TIE_BREAK = 1e-7
+_DRAW_SENT_WHOLE = 1024  # Up to so many nodes cost less to send than to rank.
 _SCORES_AT_ONCE = 2**17  # So many stay in the processor's cache.
 
 
@@ -66,9 +67,9 @@ def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) ->
     requests, unlisted = request_matrix(shapes, nodes.resources)
     eligible = fit_table(requests, nodes.free)
     eligible[unlisted] = False
-    for row, shape in zip(eligible, shapes, strict=True):
-        if (allowed := pipeline.allowed(shape, nodes)) is not None:
-            row &= allowed
+    for group in pipeline.alike(shapes):
+        if (allowed := pipeline.allowed(shapes[group[0]], nodes)) is not None:
+            eligible[group] &= allowed
     return eligible, requests
 
 
@@ -106,30 +107,46 @@ def take_sample(
         if (own.spread or is_balanced(own.host_constraints)) and members[index].any():
             members[index] = _eligible_once_level(pipeline, shapes[index], nodes)
     counts = np.count_nonzero(members, axis=1).tolist()
-    plentiful = []
+    limits = {}
     for index, demand in enumerate(demands):
+        count, useful, filtered_later = counts[index], demand.jobs + plan.spare_nodes, demand.wide and plan.details
         if plan.basis_points and not demand.wide:
-            wanted = demand.jobs * nodes_to_sample(plan.basis_points, len(nodes))
-            _keep(members[index], plan.strategy.pick(members[index], wanted, random))
+            for_one = nodes_to_sample(plan.basis_points, len(nodes))
+            _keep(members[index], plan.strategy.pick(members[index], demand.jobs * for_one, random))
+            # A draw grows with both the cluster and the batch, yet Decision can use only the best of it.
+            count, useful = min(count, demand.jobs * for_one), max(useful, for_one, _DRAW_SENT_WHOLE)
+            filtered_later = plan.details
         # The best nodes of a shape that is bound by a rule may all be in one domain.
-        elif (
-            counts[index] > demand.jobs + plan.spare_nodes and index not in bound and not (demand.wide and plan.details)
-        ):
-            plentiful.append(index)
-    if plentiful:
-        # The shapes break ties alike, so that their best nodes overlap and the table stays small.
-        noise = random.random(len(nodes)) * TIE_BREAK
-        step = max(_SCORES_AT_ONCE // len(nodes), 1)
-        for some in (plentiful[start : start + step] for start in range(0, len(plentiful), step)):
-            fitness = own_fitness([shapes[index] for index in some])
-            room = requests[:, some], nodes.capacity, nodes.free
-            for index, scores in zip(
-                some, room_scores(pipeline.room_scorers, nodes.resources, *room, fitness) + noise, strict=True
-            ):
-                row, wanted = members[index], demands[index].jobs + plan.spare_nodes
-                final = scores[row] + pipeline.fixed_scores(shapes[index], nodes, row)
-                _keep(row, np.flatnonzero(row)[np.argpartition(final, -wanted)[-wanted:]])
+        if count > useful and index not in bound and not filtered_later:
+            limits[index] = useful
+    if limits:
+        _keep_best(pipeline, shapes, requests, nodes, members, limits, random)
     return _tabulate(pipeline, demands, nodes, plan, members, rules)
+
+
+def _keep_best(
+    pipeline: Pipeline,
+    shapes: Sequence[Shape],
+    requests: Ints,
+    nodes: Nodes,
+    members: Mask,
+    limits: Mapping[int, int],
+    random: np.random.Generator,
+) -> None:
+    """Cut the members of some shapes, named by index, down to so many."""
+    # The shapes break ties alike, so that their best nodes overlap and the table stays small.
+    noise = random.random(len(nodes)) * TIE_BREAK
+    plentiful, step = list(limits), max(_SCORES_AT_ONCE // len(nodes), 1)
+    for some in (plentiful[start : start + step] for start in range(0, len(plentiful), step)):
+        fitness = own_fitness([shapes[index] for index in some])
+        room = requests[:, some], nodes.capacity, nodes.free
+        for index, scores in zip(
+            some, room_scores(pipeline.room_scorers, nodes.resources, *room, fitness) + noise, strict=True
+        ):
+            row, wanted = members[index], limits[index]
+            eligible = np.flatnonzero(row)
+            final = scores[eligible] + pipeline.fixed_scores(shapes[index], nodes, row)
+            _keep(row, eligible[np.argpartition(final, -wanted)[-wanted:]])
 
 
 def _keep(row: Mask, picked: Ints) -> None:
@@ -149,30 +166,45 @@ def _tabulate(
     table = np.flatnonzero(members.any(axis=0))
     if plan.held_rows:
         table = np.union1d(table, plan.held_rows)
-    table_members = members[:, table]
-    fixed_scores = []
-    for demand, row, table_row in zip(demands, members, table_members, strict=True):
-        fixed = pipeline.fixed_scores(demand.shape, nodes, row)
-        if isinstance(fixed, np.ndarray):
-            fixed_scores.append(np.zeros(len(table)))
-            fixed_scores[-1][table_row] = fixed
-        else:
-            fixed_scores.append(np.array([fixed], dtype=np.float64))
-    sampled = [nodes.catalog.nodes[row] for row in table.tolist()]
+    details = None
+    if plan.details:
+        sampled = [nodes.catalog.nodes[row] for row in table.tolist()]
+        details = Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]
     return Sample(
         cluster=nodes.cluster,
-        names=[node.name for node in sampled],
+        names=nodes.catalog.names[table].tolist(),
         resources=nodes.resources,
-        capacity=nodes.capacity[:, table],
-        free=nodes.free[:, table],
-        members=table_members,
-        fixed_scores=fixed_scores,
+        capacity=nodes.capacity.take(table, axis=1),
+        free=nodes.free.take(table, axis=1),
+        members=members.take(table, axis=1),
+        fixed_scores=_fixed_scores(pipeline, [demand.shape for demand in demands], nodes, members, table),
         fixed_weight=pipeline.fixed_weight,
         room_scorers=pipeline.room_scorers,
         rules=[each._replace(rule=replace(each.rule, codes=each.rule.codes[table])) for each in rules],
-        details=(Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]) if plan.details else None,
+        details=details,
         held_nodes=[nodes.catalog.nodes[row].name for row in plan.held_rows],
     )
+
+
+def _fixed_scores(
+    pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes, members: Mask, table: Ints
+) -> list[Floats]:
+    def in_table(fixed: Floats | float, row: Mask) -> Floats:
+        if not isinstance(fixed, np.ndarray):
+            return np.array([fixed], dtype=np.float64)
+        scores = np.zeros(len(table))
+        scores[row[table]] = fixed
+        return scores
+
+    found: dict[int, Floats] = {}
+    for group in pipeline.alike(shapes):
+        shape, anywhere = shapes[group[0]], members[group].any(axis=0)
+        fixed = pipeline.fixed_scores(shape, nodes, anywhere)
+        if len(group) > 1 and isinstance(fixed, np.ndarray):  # Scores are normalised among each shape's own members.
+            found |= {i: in_table(pipeline.fixed_scores(shape, nodes, members[i]), members[i]) for i in group}
+        else:
+            found |= dict.fromkeys(group, in_table(fixed, anywhere))
+    return [found[index] for index in range(len(shapes))]
 
 
 def every_node(nodes: Nodes) -> Sample:

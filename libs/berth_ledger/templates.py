@@ -8,6 +8,7 @@ from berth_core.model import Template
 from berth_ledger.database import Transaction
 
 _CACHE_BYTES = 16 * 2**20
+_DIGESTS_PER_QUERY = 100
 
 
 class StoredTemplate(NamedTuple):
@@ -19,17 +20,28 @@ class StoredTemplate(NamedTuple):
 
 def store(transaction: Transaction, templates: Sequence[Template]) -> list[int]:
     """Return each template's id, adding those that are new."""
-    ids: dict[Template, int] = {}
+    digests: dict[Template, bytes] = {}
+    rows = {}
     for template in dict.fromkeys(templates):
         shape = template.shape.encode()
         digest = hashlib.sha256(b"%d %d %b %b" % (template.priority, template.retries, shape, template.pod)).digest()
-        template_id = transaction.value("SELECT id FROM templates WHERE digest = ?", digest)
-        if template_id is None:
-            template_id = transaction.take_numbers("template", 1)[0]
-            row = (template_id, digest, template.pod, shape, template.priority, template.retries)
-            transaction.insert("templates", ("id", "digest", "pod", "shape", "priority", "retries"), [row])
-        ids[template] = template_id
-    return [ids[template] for template in templates]
+        digests[template] = digest
+        rows[digest] = digest, template.pod, shape, template.priority, template.retries
+    ids = _known_ids(transaction, list(rows))
+    if new := [digest for digest in rows if digest not in ids]:
+        ids.update(zip(new, transaction.take_numbers("template", len(new)), strict=True))
+        columns = "id", "digest", "pod", "shape", "priority", "retries"
+        transaction.insert("templates", columns, [(ids[digest], *rows[digest]) for digest in new])
+    return [ids[digests[template]] for template in templates]
+
+
+def _known_ids(transaction: Transaction, digests: Sequence[bytes]) -> dict[bytes, int]:
+    ids: dict[bytes, int] = {}
+    for start in range(0, len(digests), _DIGESTS_PER_QUERY):
+        some = digests[start : start + _DIGESTS_PER_QUERY]
+        marks = ", ".join("?" * len(some))  # `IN ?` takes only numbers and text.
+        ids.update(transaction.query(f"SELECT digest, id FROM templates WHERE digest IN ({marks})", *some))
+    return ids
 
 
 class TemplateCache:

@@ -55,6 +55,8 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
     names = message.nodes[:]
     columns = (len(message.resources), len(names))
     bits = np.frombuffer(message.members, dtype=np.uint8).reshape(len(message.fixed_scores), -(-len(names) // 8))
+    fixed_scores = message.fixed_scores[:]
+    arrays = {scores: np.frombuffer(scores, dtype="<f8") for scores in set(fixed_scores)}  # Most are equal.
     details = None
     if message.details:
         default_pool, nodes = _DETAILS.decode(message.details)
@@ -66,7 +68,7 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         capacity=np.frombuffer(message.capacity, dtype="<i8").reshape(columns),
         free=np.frombuffer(message.free, dtype="<i8").reshape(columns),
         members=np.unpackbits(bits, axis=1, count=len(names)).view(np.bool_),
-        fixed_scores=[np.frombuffer(scores, dtype="<f8") for scores in message.fixed_scores],
+        fixed_scores=[arrays[scores] for scores in fixed_scores],
         fixed_weight=message.fixed_weight,
         room_scorers=[_read_scorer(each, plugins) for each in message.room_scorers],
         rules=[_read_rule(each) for each in message.rules],

@@ -14,7 +14,7 @@ from berth_core.jobs.plans import Presets
 from berth_core.jobs.pod import MAX_NAME_LENGTH, Fleet, Job
 from berth_core.model import Ability, GroupPlan, Template
 from berth_core.wording import describe, shorten
-from berth_submit.typed_jobs import read_typed, read_typed_group
+from berth_submit.typed_jobs import TypedReader, read_typed_group
 
 MAX_JOBS = 10_000
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -71,6 +71,7 @@ class Intake:
 
     def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> None:
         seen: dict[bytes, tuple[str, Template]] = {}
+        reader = TypedReader(fleet)
         for index, spec in enumerate(specs):
             name = spec.name
             key = spec.template.SerializeToString(deterministic=True)
@@ -79,7 +80,7 @@ class Intake:
                     raise FieldError("name", f"use up to {MAX_NAME_LENGTH} printable characters on one line")
                 found = seen.get(key)
                 if found is None:
-                    job = self._read_cached(key, spec.template, fleet)
+                    job = self._read_cached(key, spec.template, reader)
                     found = seen[key] = job.name, batch.share(job.template)
                     for warning in job.warnings:
                         batch.warn(warning)
@@ -90,11 +91,11 @@ class Intake:
             batch.names.append(name or found[0])
             batch.templates.append(found[1])
 
-    def _read_cached(self, key: bytes, template: job_pb2.JobTemplate, fleet: Fleet) -> Job:
+    def _read_cached(self, key: bytes, template: job_pb2.JobTemplate, reader: TypedReader) -> Job:
         job = self._cache.get(key)
         # The fleet may have lost an ability since the template was cached.
-        if job is None or not fleet.abilities.issuperset(job.template.shape.rules.needs):
-            job = read_typed(template, fleet)
+        if job is None or not reader.fleet.abilities.issuperset(job.template.shape.rules.needs):
+            job = reader.read(template)
             if len(self._cache) >= _MAX_CACHED_TEMPLATES or self._cached_bytes >= _MAX_CACHED_BYTES:
                 self._cache, self._cached_bytes = {}, 0
             self._cache[key] = job

@@ -8,7 +8,7 @@ from berth_core.jobs import settings
 from berth_core.jobs.affinity import affinity_for_selector
 from berth_core.jobs.fields import FieldError, Fields, integer, parsed
 from berth_core.jobs.group_plan import MAX_MEMBERS
-from berth_core.jobs.pod import Fleet, Job, read_pod
+from berth_core.jobs.pod import Fleet, Job, read_pod, with_resources
 from berth_core.jobs.resources import needs_equal_limit
 from berth_core.label_syntax import check_label_key
 from berth_core.model import GroupPlan
@@ -42,6 +42,26 @@ def read_typed(template: job_pb2.JobTemplate, fleet: Fleet) -> Job:
     if job.gang:
         raise FieldError("annotations", f"{settings.GANG} is for job files; set group.gang, or use --gang")
     return job
+
+
+class TypedReader:
+    """Reads the templates of one request. Of those that differ only in amounts, it checks all the rest just once."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = fleet
+        self._first: dict[tuple[bytes | str, ...], tuple[Job, Fields]] = {}
+        self._rest = job_pb2.JobTemplate()
+
+    def read(self, template: job_pb2.JobTemplate) -> Job:
+        resources = _resources(template)
+        self._rest.CopyFrom(template)
+        self._rest.ClearField("requests")
+        key = self._rest.SerializeToString(deterministic=True), *sorted(resources["requests"])
+        first = self._first.get(key)
+        if first is None or (job := with_resources(*first, resources)) is None:
+            job = read_typed(template, self.fleet)
+            self._first[key] = job, resources
+        return job
 
 
 def read_typed_group(group: job_pb2.GroupSpec) -> GroupPlan:
@@ -96,10 +116,14 @@ def _container(template: job_pb2.JobTemplate) -> Fields:
     if template.working_dir:
         container["workingDir"] = template.working_dir
     if template.requests:
-        requests = _as_dict(template.requests)
-        limits = {name: amount for name, amount in requests.items() if needs_equal_limit(name)}
-        container["resources"] = {"requests": requests, "limits": limits} if limits else {"requests": requests}
+        container["resources"] = _resources(template)
     return container
+
+
+def _resources(template: job_pb2.JobTemplate) -> Fields:
+    requests = _as_dict(template.requests)
+    limits = {name: amount for name, amount in requests.items() if needs_equal_limit(name)}
+    return {"requests": requests, "limits": limits} if limits else {"requests": requests}
 
 
 def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:

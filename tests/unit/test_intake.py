@@ -1,10 +1,12 @@
 import json
+import random
 
 import pytest
 
 from berth_api.v1.job_pb2 import JobSpec, JobTemplate, Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
 from berth_core.errors import InputError
+from berth_core.jobs.plans import Presets
 from berth_core.jobs.settings import is_movable
 from berth_core.model import Ability, NodeTerm
 from berth_core.selectors import parse_selector
@@ -127,3 +129,22 @@ def test_the_limits_of_a_request():
     ]:
         with pytest.raises(InputError, match=words):
             read(*jobs, **fields)
+
+
+@pytest.mark.parametrize("presets", [Presets(), Presets(default_requests={"memory": 2**20})])
+def test_a_job_is_read_the_same_after_one_that_differs_only_in_amounts(presets):
+    def outcome(*jobs):
+        try:
+            accepted = read(*jobs, intake=Intake(["default"], "default", presets))
+        except InputError as error:
+            return str(error).partition('job "last"')[2]
+        return accepted.templates[-1], accepted.warnings
+
+    draw = random.Random(1)
+    amounts = ["0", "1", "2", "500m", "1Gi", "0.5", "-1", "lots", "", "1e30", '"']
+    for _ in range(300):
+        resources = draw.sample(["cpu", "memory", "nvidia.com/gpu", "hugepages-2Mi"], draw.randint(0, 3))
+        rest = {"priority": 7, "retries": 2, "command": ['"resources":{"requests":{"cpu":"1"}}']}
+        first = job(requests=dict.fromkeys(resources, "1"), **rest)
+        last = job("last", requests={name: draw.choice(amounts) for name in resources}, **rest)
+        assert outcome(first, last) == outcome(last)

@@ -3,6 +3,8 @@ import pytest
 
 from berth_core.model import Ability, Rules
 from berth_core.pipeline import Pipeline, Weighted
+from berth_core.plugin_api import Filter, Rejection
+from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
 from berth_core.plugins.membership import NodeAbilities
 from berth_core.plugins.node_health import RecentlyUnbound
 from berth_core.plugins.resources_fit import ResourcesFit
@@ -134,3 +136,39 @@ def test_a_node_that_a_scheduler_did_not_bind_is_closed_to_that_job_alone():
     cache.unbound[stuck.rules] = {"a"}
     pipeline, plan = Pipeline(filters=[RecentlyUnbound({})]), SamplingPlan(RandomNodes({}), spare_nodes=9)
     assert [sample(cache, Demand(shape, 1), plan, pipeline) for shape in (stuck, other)] == [["b"], ["a", "b"]]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "basis_points", "details", "expected"),
+    [(1, 5000, False, 2000), (3, 5000, False, 2000), (1500, 400, False, 1510), (1500, 400, True, 4000)],
+)
+def test_of_a_large_draw_only_the_best_nodes_travel(jobs, basis_points, details, expected):
+    cache = make_cache(make_node(str(number), cpu=10) for number in range(4000))
+    busy = [str(number) for number in range(0, 4000, 2)]
+    cache.add(busy, busy, [make_shape(cpu=5)] * len(busy))
+    pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({}), 1)])
+    plan = SamplingPlan(RandomNodes({}), basis_points, spare_nodes=10, details=details)
+    names = sample(cache, Demand(make_shape(cpu=1), jobs), plan, pipeline)
+    assert len(set(names)) == expected
+    assert set(busy).isdisjoint(names) == (jobs > 1 and not details)
+
+
+def test_a_plugin_from_outside_is_asked_about_each_shape():
+    class NoLargeJobs(Filter):
+        def filter(self, shape, nodes):
+            yield Rejection(np.full(len(nodes), dict(shape.requests)["cpu"] > 1), "take no large jobs")
+
+    demands = [Demand(make_shape(cpu=1), 1), Demand(make_shape(cpu=2), 1)]
+    nodes, plan = make_cache([make_node("a", cpu=4)]).view(0), SamplingPlan(RandomNodes({}))
+    taken = take_sample(Pipeline(filters=[NoLargeJobs({})]), demands, nodes, plan, np.random.default_rng(1))
+    assert taken.members.tolist() == [[True], [False]]
+
+
+def test_shapes_that_differ_only_in_amounts_are_scored_among_their_own_nodes():
+    cache = make_cache([make_node("small", cpu=1), make_node("large", cpu=4)])
+    cache.view(0)
+    cache.add(["run"], ["large"], [make_shape()], now=30)
+    pipeline = Pipeline(scores=[Weighted(LeastRecentlyUsedNode({}), 1)])
+    demands = [Demand(make_shape(cpu=1), 2), Demand(make_shape(cpu=2), 2)]
+    taken = take_sample(pipeline, demands, cache.view(60), SamplingPlan(RandomNodes({})), np.random.default_rng(1))
+    assert [scores.tolist() for scores in taken.fixed_scores] == [[100, 50], [0, 100]]

@@ -15,8 +15,8 @@ from berth_core.jobs.host_access import check_host_access
 from berth_core.jobs.labels import read_job_labels, read_labels
 from berth_core.jobs.plans import Presets, selector_under, with_preset_requests
 from berth_core.jobs.pod_rules import read_pod_rules
-from berth_core.jobs.requests import pod_requests
-from berth_core.jobs.resources import check_pod_resources
+from berth_core.jobs.requests import as_requests, pod_requests
+from berth_core.jobs.resources import check_pod_resources, check_resources
 from berth_core.jobs.review import Review
 from berth_core.jobs.settings import PRIORITY, RETRIES, GangMark, read_settings
 from berth_core.jobs.tolerations import read_tolerations
@@ -125,6 +125,27 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         _encode(pod, metadata, stored_spec), Shape(pod_requests(spec), rules), settings.priority, retries
     )
     return Job(_read_name(metadata, spec["containers"][0]), template, tuple(review.warnings), gang=settings.gang)
+
+
+def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
+    """Return what `read_pod` would if the job's only container had other amounts of the same resources.
+
+    The Pod must have no other requests or overhead. Return None where it takes `read_pod` to tell.
+    """
+    template = job.template
+    if job.warnings or template.shape.rules.plan:  # A default or a plan may have rewritten its requests.
+        return None
+    review = Review(frozenset(), has_image=False)
+    try:
+        requests, _ = check_resources(after, "", review)
+    except FieldError:
+        return None
+    old, new = (b'"resources":' + _ENCODER.encode(each) for each in (before, after))
+    pod = template.pod.replace(old, new)
+    if review.warnings or template.pod.count(old) != 1 or len(pod) > MAX_POD_BYTES:
+        return None
+    shape = Shape(as_requests(requests), template.shape.rules)
+    return Job(job.name, Template(pod, shape, template.priority, template.retries), ())
 
 
 def _has_image(spec: Fields) -> bool:

@@ -21,7 +21,11 @@ def pod_requests(spec: Section, status: Section | None = None) -> Amounts:
         limits = {name: amount for name, amount in _read(own.get("limits")).items() if name not in totals}
         totals |= {name: amount for name, amount in (limits | _read(own.get("requests"))).items() if is_pod_level(name)}
     _add(totals, _read(spec.get("overhead")))
-    totals[PODS] = 1000
+    return as_requests(totals)
+
+
+def as_requests(totals: Thousandths) -> Amounts:
+    totals = totals | {PODS: 1000}
     return tuple(sorted([(name, to_amount(name, amount)) for name, amount in totals.items() if amount]))
 
 
