@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-_WITHOUT_A_CALLER = ("up", "down", "serve", "reload", "replay", "certs", "ledger", "backup", "migrate")
+_WITHOUT_A_CALLER = ("up", "down", "serve", "reload", "replay", "certs", "backup", "migrate", "health", "worker")
 
 
 def _act_for(user: str | None) -> None:

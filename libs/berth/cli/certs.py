@@ -24,7 +24,7 @@ def certs(
         list[str] | None, typer.Option(metavar="NAME", help="A name or IP address that users reach Submit by.")
     ] = None,
 ) -> None:
-    """Make the certificates for TLS, or renew them, and print the configuration that uses them."""
+    """Make or renew the certificates for TLS. Prints the configuration that uses them."""
     from berth._cert_set import make_set
     from berth_runtime.tls import hosts_of
 

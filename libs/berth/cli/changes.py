@@ -58,7 +58,7 @@ def retry(
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
-    """Run a failed or cancelled job again, or such members of a group. Ids and indexes stay the same."""
+    """Run failed or cancelled jobs again. Takes a job or a group; ids and indexes stay the same."""
     with connect(state_dir) as client, advice_on_repeating():
         count = client.retry(job_id, failed_only=failed, request_id=request_id)
     if output == "json":

@@ -18,7 +18,7 @@ def doctor(
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
-    """Check the configuration, certificates, ledger, services and agents, and say what to mend."""
+    """Say what to mend. Checks the configuration, certificates, ledger, services and agents."""
     import logging
 
     import uvloop

@@ -16,7 +16,7 @@ _BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki"
 
 
 def clusters(context: typer.Context, output: Output = "table", state_dir: StateDir = None) -> None:
-    """List the clusters, with their total, current, used and allocatable resources."""
+    """List the clusters. Shows their total, current, used and allocatable resources."""
     if hands_over(context):
         return
     with connect(state_dir) as client:

@@ -31,7 +31,7 @@ def register(app: typer.Typer) -> None:
 def list_hosts(
     context: typer.Context, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None
 ) -> None:
-    """List the workers' hosts, with what they offer of what they have."""
+    """List the workers' hosts, with what they offer and have."""
     if hands_over(context):
         return
     found = [_host_view(host) for host in _hosts(cluster, state_dir)]

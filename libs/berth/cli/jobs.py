@@ -43,7 +43,7 @@ def list_jobs(
 
 
 def get(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> None:
-    """Show a job and each of its runs, or a group and how its members stand."""
+    """Show a job and its runs, or a group and its members' states."""
     from berth import JobState
 
     with connect(state_dir) as client:

@@ -17,7 +17,7 @@ def register(app: typer.Typer) -> None:
 
 
 def migrate(config: ConfigFile = None) -> None:
-    """Make a PostgreSQL ledger's tables, or upgrade them to this version's format."""
+    """Make or upgrade a PostgreSQL ledger's tables."""
     from berth_ledger import opening, postgres, schema
     from berth_runtime.config import Config
     from berth_runtime.config_file import load_config

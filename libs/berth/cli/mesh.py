@@ -33,7 +33,7 @@ def reload(
     ] = None,
     state_dir: StateDir = None,
 ) -> None:
-    """Add, change and remove clusters under "berth up", with no restart of the scheduler."""
+    """Add, change and remove clusters under "berth up". The scheduler does not restart."""
     from berth.supervisor.reload import reload_mesh
 
     changes = reload_mesh(config, state_dir)

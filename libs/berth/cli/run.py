@@ -33,7 +33,9 @@ def run(
     time_limit: Annotated[
         float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop a run after this long.")
     ] = None,
-    priority: Annotated[int | None, typer.Option(min=0, metavar="N", help="Higher goes first. Default: 50.")] = None,
+    priority: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Higher goes first among your jobs. Default: 50.")
+    ] = None,
     count: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run it N times as a group, each with JOB_COMPLETION_INDEX.")
     ] = None,

@@ -25,7 +25,7 @@ def create(
     admin: Annotated[bool, typer.Option("--admin", help="Give it an administrator's rights.")] = False,
     expires: Annotated[
         float | None,
-        typer.Option(parser=parse_duration, metavar="DURATION", help="How long it lasts, such as 90d. Default: ever."),
+        typer.Option(parser=parse_duration, metavar="DURATION", help="Its lifetime, such as 90d. Default: no end."),
     ] = None,
     output: Output = "table",
     state_dir: StateDir = None,
