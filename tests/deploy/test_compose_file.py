@@ -3,7 +3,7 @@
 import pytest
 import typer.main
 
-from berth.cli.app import app
+from berth.cli.app import build_app
 from berth_runtime.config_file import load_config
 from tests.deploy.stack import COMPOSE, SERVERS, SERVICES
 
@@ -14,7 +14,7 @@ AGENT = load_config(COMPOSE / "config/agent.yaml")
 def options_of(service):
     """Parse a service's command as `berth` would."""
     name, *arguments = SERVICES[service]["command"].split()
-    return typer.main.get_command(app).commands[name].make_context(name, arguments).params
+    return typer.main.get_command(build_app(name)).commands[name].make_context(name, arguments).params
 
 
 def volumes_of(service):

@@ -1,5 +1,6 @@
 """The `berth` command. Each command imports what it needs when it runs, so that all of them start quickly."""
 
+import gc
 import os
 import sys
 
@@ -8,16 +9,22 @@ from berth.cli.exit_status import ExitStatus
 from berth.cli.output import tell
 from berth_core.errors import InputError
 
+_LONG_LIVED = ("up", "serve", "worker", "replay")
+
 
 def main() -> None:
+    chosen = sys.argv[1] if len(sys.argv) > 1 else ""
+    if chosen not in _LONG_LIVED:
+        gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     # gRPC would write its own remarks on lost connections among the command's.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         try:
-            from berth.cli.app import app
+            from berth.cli.app import build_app
 
-            app(prog_name="berth")
+            build_app(chosen)(prog_name="berth")
         finally:
+            gc.freeze()  # Spares Python a search through every module's objects as it exits.
             sys.stdout.flush()
     except (BerthError, InputError) as error:
         tell(f"error: {error}")

@@ -1,34 +1,54 @@
-"""The list of commands."""
+"""The list of commands. Only the module of the chosen one is loaded."""
 
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
 
-from berth.cli import (
-    admin,
-    autoscale,
-    certs,
-    changes,
-    doctor,
-    health,
-    hosts,
-    jobs,
-    ledger,
-    limits,
-    mesh,
-    moves,
-    pools,
-    replay,
-    run,
-    submit,
-    tokens,
-    worker,
-)
 from berth.cli.acting import ActingGroup
+from berth.cli.plain_values import skip_needless_checks
 
-app = typer.Typer(
-    cls=ActingGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+# Each command's module and function, in the order of the help.
+FUNCTIONS = {
+    "up": "mesh.up",
+    "reload": "mesh.reload",
+    "down": "mesh.down",
+    "serve": "mesh.serve",
+    "health": "health.health",
+    "worker": "worker.worker",
+    "run": "run.run",
+    "submit": "submit.submit",
+    "wait": "submit.wait",
+    "list": "jobs.list_jobs",
+    "get": "jobs.get",
+    "logs": "jobs.logs",
+    "watch": "jobs.watch",
+    "why": "jobs.why",
+    "cancel": "changes.cancel",
+    "retry": "changes.retry",
+    "replay": "replay.replay",
+}
+# The modules with a `register` function, and the commands that it adds.
+FAMILIES = {
+    "admin": ("clusters", "nodes", "services"),
+    "hosts": ("hosts", "offers"),
+    "autoscale": ("autoscale",),
+    "pools": ("pools",),
+    "limits": ("quota", "share", "usage"),
+    "moves": ("moves",),
+    "tokens": ("token",),
+    "certs": ("certs",),
+    "ledger": ("migrate", "backup"),
+    "doctor": ("doctor",),
+}
+# Options after the job's program belong to that program, even with no "--" before it.
+_SETTINGS = {"run": {"allow_interspersed_args": False}}
+
+
+class _Group(ActingGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        skip_needless_checks(self)
 
 
 def _print_version(wanted: bool) -> None:
@@ -39,7 +59,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 def berth(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -48,23 +67,19 @@ def berth(
     """One queue in front of many clusters. Start with "berth up --detach", then "berth run -- COMMAND"."""
 
 
-app.command()(mesh.up)
-app.command()(mesh.reload)
-app.command()(mesh.down)
-app.command()(mesh.serve)
-app.command()(health.health)
-app.command()(worker.worker)
-# Options after the job's program belong to that program, even with no "--" before it.
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
-app.command()(submit.submit)
-app.command()(submit.wait)
-app.command("list")(jobs.list_jobs)
-app.command()(jobs.get)
-app.command()(jobs.logs)
-app.command()(jobs.watch)
-app.command()(jobs.why)
-app.command()(changes.cancel)
-app.command()(changes.retry)
-app.command()(replay.replay)
-for commands in (admin, hosts, autoscale, pools, limits, moves, tokens, certs, ledger, doctor):
-    commands.register(app)
+def build_app(chosen: str = "") -> typer.Typer:
+    """Return an app that has the chosen command. If there is none of that name it has them all, to list or suggest."""
+    app = typer.Typer(
+        cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})(berth)
+    names = [chosen] if chosen in FUNCTIONS else []
+    families = [family for family, commands in FAMILIES.items() if chosen in commands]
+    if not names and not families:
+        names, families = list(FUNCTIONS), list(FAMILIES)
+    for name in names:
+        module, function = FUNCTIONS[name].split(".")
+        app.command(name, context_settings=_SETTINGS.get(name))(getattr(import_module(f"berth.cli.{module}"), function))
+    for family in families:
+        import_module(f"berth.cli.{family}").register(app)
+    return app
