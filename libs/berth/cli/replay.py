@@ -1,64 +1,120 @@
 """`berth replay`: try a list of jobs on a simulated fleet."""
 
+import os
 import signal
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from berth.cli.exit_status import ExitStatus
 from berth.cli.options import Output
-from berth.cli.output import tell
+from berth.cli.output import harmless, tell
+from berth_core.errors import InputError
+
+if TYPE_CHECKING:
+    from berth.replay.plan import Plan
+    from berth.replay.trial import Trial
+
+_DEFAULTS = "defaults"
 
 
 def replay(
     nodes: Annotated[Path, typer.Option(metavar="FILE", help="The fleet: CSV, or Nodes as YAML or JSON.")],
     jobs: Annotated[Path, typer.Option(metavar="FILE", help="The jobs as CSV, in order of arrival.")],
     clusters: Annotated[int, typer.Option(min=1, metavar="N", help="Deal the nodes round this many clusters.")] = 1,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="The scheduler's settings.")] = None,
+    config: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help=f'The scheduler\'s settings, or "{_DEFAULTS}". Repeat it to compare them.'),
+    ] = None,
     placements: Annotated[Path | None, typer.Option(metavar="OUT", help="Write job,cluster,node as CSV.")] = None,
+    report: Annotated[Path | None, typer.Option(metavar="FILE", help="Write an HTML page with plots.")] = None,
     state_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keep the ledger, journals and logs in this new folder.")
     ] = None,
     output: Output = "table",
 ) -> None:
     """Place a list of jobs on simulated nodes, with a mesh of its own, and report what fitted and how fast."""
-    from berth.replay import report
-    from berth.replay.errors import ReplayError
-    from berth.replay.placements import check_destination, fetch_placements, write_placements
+    from berth.replay.destinations import check_destination, writing
+    from berth.replay.page import render_page
     from berth.replay.plan import read_plan
-    from berth.replay.playback import play
+    from berth.replay.report import print_for_people, print_for_scripts
+    from berth.replay.settings import read_settings
+
+    plan = read_plan(nodes, jobs, clusters, None)
+    files = _named_files(config or [_DEFAULTS])
+    plans = {name: replace(plan, settings=read_settings(file)) for name, file in files.items()}
+    for option, path in (("--placements", placements), ("--report", report)):
+        if path:
+            check_destination(option, path, inputs=filter(None, (nodes, jobs, *files.values())))
+    if placements and report and os.path.realpath(placements) == os.path.realpath(report):
+        raise InputError(f"--placements and --report both name {report}. Give each a file of its own.")
+    for note in plan.workload.notes:
+        tell(f"note: {note}")
+    _unwind_on_signals()
+    trials = _run_trials(plans, state_dir, in_detail=bool(placements or report or len(plans) > 1))
+    if placements:
+        _write_placements(placements, trials)
+    if output == "json":
+        print_for_scripts(trials)
+    else:
+        print_for_people(trials)
+    if report:
+        page = render_page(plan, nodes, jobs, trials)
+        with writing("--report", report) as stream:
+            stream.write(page)
+
+
+def _named_files(configs: list[str]) -> dict[str, Path | None]:
+    """Name each configuration as it was typed. One that is repeated, to see how much is chance, gets a number."""
+    files: dict[str, Path | None] = {}
+    for config in configs:
+        name, count = harmless(config), 1
+        while name in files:
+            count += 1
+            name = f"{harmless(config)}#{count}"
+        files[name] = None if config == _DEFAULTS else Path(config)
+    return files
+
+
+def _run_trials(plans: dict[str, "Plan"], state_dir: Path | None, *, in_detail: bool) -> list["Trial"]:
+    from berth.replay.errors import ReplayError
+    from berth.replay.report import ProgressBar
+    from berth.replay.trial import run_trial
     from berth.replay.work_folder import is_in_memory, work_folder
 
-    plan = read_plan(nodes, jobs, clusters, config)
-    if placements:
-        check_destination(placements, inputs=filter(None, (nodes, jobs, config)))
-    _tell("note", plan.workload.notes)
-    _unwind_on_signals()
-    progress = report.ProgressBar(len(plan.workload))
-    try:
-        with work_folder(state_dir) as folder:
-            if is_in_memory(folder):
-                _tell("warning", [f"{folder} is in memory, so the time leaves out the cost of writing to a disk."])
-            with progress.display, plan.mesh(folder) as mesh:
-                outcome = play(mesh, plan.workload, progress)
-                rows = fetch_placements(mesh) if placements else []
-    except ReplayError as error:
-        logs = f"Its logs are in {state_dir}." if state_dir else "To keep its logs, run it again with --state-dir."
-        tell(f"error: {error}\n{logs}")
-        raise typer.Exit(ExitStatus.ERROR) from None
-    _tell("warning", outcome.warnings)
-    if placements:
-        write_placements(placements, rows)
-    if output == "json":
-        report.print_for_scripts(outcome)
+    trials = []
+    several = len(plans) > 1
+    with work_folder(state_dir) as top:
+        if is_in_memory(top):
+            tell(f"warning: {top} is in memory, so the time leaves out the cost of writing to a disk.")
+        for number, (name, plan) in enumerate(plans.items(), start=1):
+            folder, whose = (top / str(number), f"with {name}, ") if several else (top, "")
+            folder.mkdir(mode=0o700, exist_ok=True)
+            progress = ProgressBar(len(plan.workload), f"{number} of {len(plans)}: " if several else "")
+            try:
+                with progress.display:
+                    trials.append(run_trial(name, plan, folder, progress, in_detail=in_detail))
+            except ReplayError as error:
+                tell(f"error: {whose}{error}")
+                tell(
+                    f"Its logs are in {state_dir}." if state_dir else "To keep its logs, run it again with --state-dir."
+                )
+                raise typer.Exit(ExitStatus.ERROR) from None
+            for warning in trials[-1].outcome.warnings:
+                tell(f"warning: {whose}{warning}")
+    return trials
+
+
+def _write_placements(path: Path, trials: list["Trial"]) -> None:
+    from berth.replay.placements import COLUMNS, write_placements
+
+    if len(trials) == 1:
+        write_placements(path, trials[0].placements)
     else:
-        report.print_for_people(outcome)
-
-
-def _tell(kind: str, messages: list[str]) -> None:
-    for message in messages:
-        tell(f"{kind}: {message}")
+        rows = [(trial.name, *placement) for trial in trials for placement in trial.placements]
+        write_placements(path, rows, ("config", *COLUMNS))
 
 
 def _unwind_on_signals() -> None:

@@ -18,7 +18,7 @@ _UNUSED = ("qos", "pod_phase", "creation_time", "deletion_time", "scheduled_time
 _NAMES_OF_SUMS = ("total", "totals", "sum", "grand total")
 
 
-class _Needs(NamedTuple):
+class Needs(NamedTuple):
     cpu_milli: int
     memory_mib: int
     gpus: int
@@ -49,12 +49,12 @@ def _read_name(row: Row) -> str:
     return name
 
 
-def _read_needs(row: Row) -> _Needs:
+def _read_needs(row: Row) -> Needs:
     memory_mib = row.integer("memory_mib")
     if memory_mib << 20 > MAX_AMOUNT:
         raise row.error("memory_mib", "that is too much; write it in MiB, not in bytes")
     gpus = max(row.integer("num_gpu", 0), (row.integer("gpu_milli", 0) + 999) // 1000)
-    return _Needs(row.integer("cpu_milli"), memory_mib, gpus, _read_models(row))
+    return Needs(row.integer("cpu_milli"), memory_mib, gpus, _read_models(row))
 
 
 def _read_models(row: Row) -> tuple[str, ...]:
@@ -65,7 +65,7 @@ def _read_models(row: Row) -> tuple[str, ...]:
         raise row.error("gpu_spec", f'join GPU models with "|", as in T4|V100M32 ({error})') from None
 
 
-def _template(needs: _Needs) -> JobTemplate:
+def _template(needs: Needs) -> JobTemplate:
     requests = {CPU: f"{needs.cpu_milli}m", MEMORY: f"{needs.memory_mib}Mi"}
     if needs.gpus:
         requests[GPU] = str(needs.gpus)

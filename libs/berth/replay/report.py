@@ -1,18 +1,21 @@
 """What a replay shows: its progress on standard error, and its result on standard output."""
 
+from collections.abc import Sequence
+
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from berth.cli.output import print_json, print_table
+from berth.cli.output import print_json, print_json_array, print_table
 from berth.replay.playback import Observer, Outcome
+from berth.replay.trial import Trial
 
 
 class ProgressBar(Observer):
-    def __init__(self, job_count: int) -> None:
+    def __init__(self, job_count: int, prefix: str = "") -> None:
         console = Console(stderr=True)
         self.display = Progress(
             SpinnerColumn(),
-            TextColumn("{task.description}"),
+            TextColumn(prefix + "{task.description}"),
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
@@ -33,12 +36,27 @@ class ProgressBar(Observer):
         self.display.update(self._task, description="Checking for room")
 
 
-def print_for_scripts(outcome: Outcome) -> None:
+def print_for_scripts(trials: Sequence[Trial]) -> None:
+    if len(trials) == 1:
+        print_json(_fields(trials[0].outcome))
+        return
+    print_json_array(
+        {"config": trial.name, **_fields(trial.outcome), "gpus_stranded": round(trial.curve[-1].gpus_stranded, 1)}
+        for trial in trials
+    )
+
+
+def _fields(outcome: Outcome) -> dict[str, object]:
     fields = ("placed", "unplaced", "conflicts", "seconds", "gpus_allocated", "gpus_total")
-    print_json({field: getattr(outcome, field) for field in fields})
+    return {field: getattr(outcome, field) for field in fields}
 
 
-def print_for_people(outcome: Outcome) -> None:
+def print_for_people(trials: Sequence[Trial]) -> None:
+    if len(trials) > 1:
+        header, rows = results_table(trials)
+        print_table([label.upper().replace(" ", "-") for label in header], rows)
+        return
+    outcome = trials[0].outcome
     facts = {
         "Placed:": f"{outcome.placed:,} of {outcome.placed + outcome.unplaced:,} jobs",
         "No room:": f"{outcome.unplaced:,}",
@@ -49,3 +67,18 @@ def print_for_people(outcome: Outcome) -> None:
     facts["Conflicts:"] = f"{outcome.conflicts:,}"
     facts["Time:"] = f"{outcome.seconds:.2f} s ({outcome.placements_per_second:,.0f} placements a second)"
     print_table(None, facts.items())
+
+
+def results_table(trials: Sequence[Trial]) -> tuple[list[str], list[list[str]]]:
+    rows = [_result(trial) for trial in trials]
+    return list(rows[0]), [list(row.values()) for row in rows]
+
+
+def _result(trial: Trial) -> dict[str, str]:
+    outcome = trial.outcome
+    row = {"Config": trial.name, "Placed": f"{outcome.placed:,}", "No room": f"{outcome.unplaced:,}"}
+    if outcome.gpus_total:
+        row["GPUs allocated"] = f"{outcome.gpus_allocated:,}"
+        row["Of fleet"] = f"{outcome.gpus_allocated / outcome.gpus_total:.2%}"
+        row["GPUs stranded"] = f"{trial.curve[-1].gpus_stranded:,.1f}"
+    return row | {"Conflicts": f"{outcome.conflicts:,}", "Seconds": f"{outcome.seconds:.2f}"}
