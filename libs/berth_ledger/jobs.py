@@ -69,6 +69,12 @@ def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
     return counts, transaction.value("SELECT value FROM counters WHERE name = 'job'")
 
 
+def newest_and_retries(transaction: Transaction) -> tuple[int, int]:
+    """Return the newest id, and the number of retries so far. Unless one grows, no more jobs are unfinished."""
+    counters = dict(transaction.query("SELECT name, value FROM counters"))
+    return counters["job"], counters.get("retry", 0)
+
+
 def count_jobs(transaction: Transaction, ids: list[int]) -> int:
     """Count unfinished jobs, a group as its unfinished members, and none twice."""
     rows = transaction.query("SELECT id, kind, group_id FROM jobs WHERE id IN ?", gangs.widen(transaction, ids))
@@ -109,6 +115,7 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
     group = groups.load(transaction, group_id or job_id) if kind != Kind.JOB else None
     if group and group.stopping and groups.count_unfinished(transaction, group.id):
         raise StillStoppingError
+    transaction.execute("UPDATE counters SET value = value + 1 WHERE name = 'retry'")
     if group and group.plan.gang:
         count = gangs.retry(transaction, group, _retried_states(failed_only))
         requests.remember(transaction, request, range(count))

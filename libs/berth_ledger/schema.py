@@ -35,7 +35,8 @@ POSTGRES_TYPES = {
 
 _VERSION_1 = """
 CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
-INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0), ('hold', 0), ('plan', 0);
+INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0), ('hold', 0), ('plan', 0),
+    ('retry', 0);
 
 CREATE TABLE templates (
     id {key},

@@ -1,4 +1,4 @@
-"""Holds unfinished jobs to their limits. It counts them rarely, unless a limit may be near."""
+"""Holds unfinished jobs to their limits. Counting reads them all, so it is done only when a limit may be near."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from berth_ledger.database import Ledger
 from berth_runtime.config import Limits
 from berth_runtime.failures import CallError, OverloadError
 
-_ROUTINE_SECONDS = 60.0  # This finds what other Submits have queued again, which takes no new ids.
+_ROUTINE_SECONDS = 60.0
 _REST_SECONDS = 0.2
 _REST_PER_SECOND_COUNTING = 10
 _RETRY_SECONDS = 60.0
@@ -34,8 +34,14 @@ class Backlog:
         self._rest_until = 0.0
 
     async def run(self) -> None:
+        """Follow what other Submits add. A retry takes no new ids, so only a count tells what it added."""
+        retries_counted = None
         while True:
-            await self._count()
+            newest, retries = await self._ledger.read(jobs.newest_and_retries)
+            self._newest = max(self._newest, newest)
+            if retries != retries_counted:
+                await self._count(at_once=True)
+                retries_counted = retries
             await asyncio.sleep(_ROUTINE_SECONDS)
 
     @contextlib.asynccontextmanager
@@ -87,10 +93,10 @@ class Backlog:
                 )
                 raise OverloadError("TOO_MANY_JOBS", message, _RETRY_SECONDS)
 
-    async def _count(self) -> None:
+    async def _count(self, *, at_once: bool = False) -> None:
         async with self._counting:
             began = time.monotonic()
-            if began < self._rest_until:
+            if began < self._rest_until and not at_once:
                 return
             covered = self._added.copy()
             self._counted, self._counted_to = await self._ledger.read(jobs.unfinished)
