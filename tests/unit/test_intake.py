@@ -138,7 +138,7 @@ def test_a_job_is_read_the_same_after_one_that_differs_only_in_amounts(presets):
             accepted = read(*jobs, intake=Intake(["default"], "default", presets))
         except InputError as error:
             return str(error).partition('job "last"')[2]
-        return accepted.templates[-1], accepted.warnings
+        return accepted.templates[-1], set(accepted.warnings)
 
     draw = random.Random(1)
     amounts = ["0", "1", "2", "500m", "1Gi", "0.5", "-1", "lots", "", "1e30", '"']
