@@ -37,6 +37,8 @@ def may_await_others(rules: Rules) -> bool:
 def batch_rules(shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]) -> list[BatchRule]:
     """`weights` are those of the score plugins, by name."""
     everyone = [shape.rules for shape in shapes]
+    if not any(map(is_choosy, set(everyone))):
+        return []
     found, exclusive = [], []
     for index, rules in enumerate(everyone):
         if not is_choosy(rules):

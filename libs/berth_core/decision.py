@@ -94,8 +94,9 @@ def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list
         found = np.array([places.get(name, NONE) for name in assumed.nodes], dtype=np.int64)
         here = found != NONE
         shapes, nodes = assumed.shape_indexes[here], found[here]
-        requests, _ = request_matrix(assumed.shapes, resources)
-        for room, amounts in zip(free, requests[:, shapes], strict=True):
+        used, columns = np.unique(shapes, return_inverse=True)
+        requests, _ = request_matrix([assumed.shapes[index] for index in used.tolist()], resources)
+        for room, amounts in zip(free, requests[:, columns], strict=True):
             np.subtract.at(room, nodes, amounts)
         charged.append((assumed, shapes, nodes))
     return charged

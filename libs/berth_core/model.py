@@ -213,19 +213,24 @@ class Shape(Value, frozen=True):
         return msgspec.json.encode(self)
 
 
-_SHAPES = msgspec.json.Decoder(Shape)
+class _ShapeParts(msgspec.Struct, gc=False):
+    requests: Amounts
+    rules: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_SHAPE_PARTS = msgspec.json.Decoder(_ShapeParts)
 
 
 @functools.lru_cache(maxsize=4096)
 def decode_shape(encoded: bytes) -> Shape:
-    shape = _SHAPES.decode(encoded)
-    return Shape(shape.requests, _first_equal(shape.rules))
+    parts = _SHAPE_PARTS.decode(encoded)
+    return Shape(parts.requests, _decode_rules(bytes(parts.rules)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _first_equal(rules: Rules) -> Rules:
+def _decode_rules(encoded: bytes) -> Rules:
     """Shapes mostly differ in requests alone. If they share their rules, look-ups by those compare no fields."""
-    return rules
+    return msgspec.json.decode(encoded, type=Rules)
 
 
 class Hold(Value, frozen=True):

@@ -86,18 +86,19 @@ class AgentServicer:
         holders = request.holder_ids[:]
         self.settle_waiting_pods()
         nodes = self._cluster.view(frozenset(holders))
-        admitted = [self._admit(each.shape) for each in request.demands]
+        asked = request.demands[:]
+        admitted = [self._admit(each.shape) for each in asked]
         load = None
         if request.load or self._cluster.totals.is_capped(nodes):
             instances = self._runs.run_count + self._runs.reservation_count
             actual = self._cluster.cache.actual(time.monotonic())
             load = self._cluster.totals.load(actual, instances, self._cluster.unbound_shapes())
             if load.capped:
-                members = [each.count for each in request.demands] if request.every_node else None
+                members = [each.count for each in asked] if request.every_node else None
                 admitted = within_capacity(load, admitted, members)
         demands = [
             Demand(shape, each.count, each.wide, not objection)
-            for (shape, objection), each in zip(admitted, request.demands, strict=True)
+            for (shape, objection), each in zip(admitted, asked, strict=True)
         ]
         strategy = plugins.strategies[request.strategy]
         plan = SamplingPlan(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
@@ -117,7 +118,7 @@ class AgentServicer:
             ]
             if growth := growing.sample(plugins.growth, lacking, plan, time.monotonic(), self._random):
                 write_sample(growth, response.sample.growth)
-        if any(may_await_others(shape.rules) for shape, _ in admitted):
+        if any(map(may_await_others, {shape.rules for shape, _ in admitted})):
             self._cluster.cache.awaits_arrival = True
         if load:
             message = ClusterLoad(allocatable=load.allocatable, instances=load.instances, capped=load.capped)

@@ -9,7 +9,7 @@ import numpy as np
 from berth_api.v1 import decision_pb2
 from berth_api.v1.attempt_pb2 import AttemptBatch
 from berth_core.cluster_choice import leading_clusters
-from berth_core.model import Shape, decode_shape
+from berth_core.model import Selector, Shape, decode_shape
 from berth_core.plugins.strategies import clusters_to_sample
 from berth_runtime.config import Config
 from berth_runtime.plugin_loader import PerPool, Plugins
@@ -37,16 +37,20 @@ class Chooser:
         asked: dict[str, list[int]] = {}
         coverage = []
         everywhere, ranks = needs_every_node(batch), False
+        by_selector: dict[Selector, tuple[list[Agent], list[Agent]]] = {}
         for index, demand in enumerate(batch.demands):
             shape = decode_shape(demand.shape)
             ranks |= self._is_ranked(shape)
-            matching = [agent for agent in ready if agent.may_match(shape.rules.cluster_selector)]
+            if (selector := shape.rules.cluster_selector) not in by_selector:
+                matching = [agent for agent in ready if agent.may_match(selector)]
+                prompt = [agent for agent in matching if not agent.overdue_calls and agent.slow_until <= now]
+                by_selector[selector] = matching, prompt
+            matching, prompt = by_selector[selector]
             chosen: Sequence[str]
             if demand.wide or everywhere:
                 chosen = [agent.name for agent in matching if not agent.overdue_calls]
                 partly = decision_pb2.COVERAGE_TIMED_OUT
             else:
-                prompt = [agent for agent in matching if not agent.overdue_calls and agent.slow_until <= now]
                 chosen = self._narrow(batch, shape, demand.count, prompt)
                 partly = decision_pb2.COVERAGE_SOME
             coverage.append(decision_pb2.COVERAGE_ALL if len(chosen) == len(matching) else partly)
