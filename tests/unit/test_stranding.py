@@ -62,6 +62,25 @@ def test_a_scarce_model_is_kept_for_the_jobs_that_name_it():
     assert choice(nodes, job(1, 1), seen=[(job(1, 1), 100), (choosy, 10)]) == "common"
 
 
+def naming(model):
+    return job(1, 1, rules=Rules("main", node_selector=(Requirement("model", "In", (model,)),)))
+
+
+def test_other_jobs_use_up_no_model_while_another_has_plenty():
+    cache = make_cache([node(f"{model}-{number}", 96, 1, model=model) for model in "ab" for number in range(20)])
+    pipeline, shape = Plugins(Config()).sampling(), job(1, 1)
+    sample_all(cache, pipeline, [shape])
+    pipeline.learn([shape, naming("a"), naming("b")], [70, 10, 20])
+    models = [row[0][0][0] for row in candidates([sample_all(cache, pipeline, [shape])], [shape], [0] * 28)]
+    assert (20 - models.count("a"), 20 - models.count("b")) == (4, 8)
+
+
+@pytest.mark.parametrize("begun", "ab")
+def test_naming_the_only_model_does_not_disturb_packing(begun):
+    nodes = [node(name, 96, 8, model="only") for name in "ab"]
+    assert choice(nodes, job(1, 1), seen=[(naming("only"), 100)], running=[(begun, job(1, 1))]) == begun
+
+
 def test_decision_learns_the_usual_node_from_the_agent_and_not_from_a_sample():
     nodes = [node(f"usual-{number}", 96, 8) for number in range(30)] + [node(name, 104, 2) for name in "abcd"]
     agent, message = Plugins(Config()).sampling(), ClusterSample()

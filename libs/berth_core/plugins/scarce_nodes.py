@@ -1,7 +1,13 @@
-"""Keeps nodes with devices, such as one model of GPU, for the jobs that select them."""
+"""Keeps nodes with devices, such as one model of GPU, for the jobs that select them.
+
+The nodes of a selection are given up in a fixed order, each at a higher price than the one before. So other jobs
+draw on all selections in step, and none runs out long before the rest, however stale a batch's view of free room is.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from berth_core.model import Rules, Shape
 from berth_core.nodes import Catalog, Floats, Nodes
@@ -11,7 +17,7 @@ from berth_core.plugins.scarcity import Tally, is_scarce
 
 _ANY_NODE = Rules()
 _SELECTIONS_KEPT = 32
-_POINTS = 20.0  # For nodes whose share of the devices equals the share of the demand that selects them.
+_POINTS = 20.0
 
 
 class ScarceNodes(Score):
@@ -47,9 +53,15 @@ class ScarceNodes(Score):
     def _work_out(self, resource: str, nodes: Nodes) -> Floats | float:
         demand = self._demand.setdefault(resource, Tally())
         devices = nodes.capacity[nodes.resources.index(resource)].astype(float)
-        scale = devices.sum() / (sum(demand.sums.values()) or 1)
-        pressure: Floats | float = 0.0
+        total = devices.sum()
+        scale = total / (sum(demand.sums.values()) or 1)
+        pressure: Floats | None = None
         for selection, asked in demand.largest(_SELECTIONS_KEPT):
-            if selection != _ANY_NODE and (supply := devices @ (mask := node_affinity_mask(selection, nodes))):
-                pressure = pressure + mask * (asked * scale / supply)
-        return 100 - _POINTS * pressure
+            if selection != _ANY_NODE:
+                mask = node_affinity_mask(selection, nodes)
+                left = np.cumsum(devices * mask)  # What the selection still has when each node's turn comes.
+                # If it has every device here, an order would keep nothing for it and only disturb the packing.
+                supply = total if total in left[-1:] else left
+                part = mask * (asked * scale / np.maximum(supply, 1))
+                pressure = part if pressure is None else pressure + part
+        return 100.0 if pressure is None else np.maximum(100 - _POINTS * np.log1p(pressure), 0)
