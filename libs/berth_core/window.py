@@ -7,8 +7,16 @@ _WINDOW_JOBS = 3000
 # Few batches at a time keep each one large under load.
 _ACTIVE_BATCHES = 3
 _SMALLEST_RIVAL_BATCH = 200
+# A batch costs as much as some hundreds of jobs, whatever its size, so small ones that overlap only slow one another.
+_WORTH_OVERLAPPING = 500
+_FOLLOW_SECONDS = 0.1  # A few jobs wait no longer than this for the batch before them.
 # If rivals take this share of the room, all of three candidates are lost to them less than once in a hundred times.
 _SAFE_SHARE, _LEAST_SHARE = 0.2, 0.005
+
+
+def follow_at(last_sent_at: float, waiting: int) -> float:
+    """Return the time from which the waiting jobs may go although an earlier batch is still in flight."""
+    return last_sent_at + _FOLLOW_SECONDS if 0 < waiting < _WORTH_OVERLAPPING else 0.0
 
 
 class Window:

@@ -11,7 +11,7 @@ from berth_api.v1.sampler_pb2 import ScheduleRequest, ScheduleResponse
 from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.job_queue import Batch
 from berth_core.pacing import Outcome
-from berth_core.window import Window
+from berth_core.window import Window, follow_at
 from berth_runtime.metric_names import ATTEMPTS, PHASE
 from berth_runtime.service import Service
 from berth_runtime.streams import Fanout
@@ -74,7 +74,9 @@ class Dispatcher:
                 [each.owed for each in active], ahead, len(self._queue) - ahead, rivals=rivals
             )
             due = active[0].sent_at + _ACTIVE_SECONDS if active else None
-            if room and self._mirror.active:
+            if due and (turn := follow_at(active[-1].sent_at, len(self._queue) - ahead)) > now:
+                due = min(due, turn)
+            elif room and self._mirror.active:
                 if batches := self._queue.take(now, room, _BATCH_SHAPES):
                     # All are written before any is sent, since a gang may be cancelled during a wait.
                     for request in [self._write(batch, ahead, now) for batch in batches]:

@@ -25,7 +25,7 @@ from berth_submit.store import Store
 
 log = logging.getLogger(__name__)
 
-_INLINE_JOBS = 32  # More are read on a thread, so that the other calls go on.
+_INLINE_JOBS = 128  # More are read on a thread, so that the other calls go on.
 _ABILITIES_SECONDS = 5.0
 _TRACE_BURST_SECONDS = 5.0
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")

@@ -10,7 +10,7 @@ from berth_core.model import Rules
 from berth_core.pipeline import Pipeline, Weighted
 from berth_core.plugin_api import Filter, Score
 from berth_core.plugins.resources_fit import ResourcesFit
-from berth_core.window import Window
+from berth_core.window import Window, follow_at
 from tests.support.core import candidates, make_cache, make_node, make_shape, sample_all
 
 
@@ -139,3 +139,8 @@ def test_window(headroom, active, waiting, rivals, expected):
     window = Window()
     window.headroom = headroom
     assert window.next_batch(active, sum(active), waiting, rivals=rivals) == expected
+
+
+def test_only_a_small_batch_waits_for_the_one_before_and_not_for_long():
+    assert 50.0 < follow_at(50.0, waiting=3) < 50.2
+    assert follow_at(50.0, waiting=1000) <= 50.0
