@@ -1,5 +1,6 @@
 """Jobs that run for a second arrive at random, at half the rate that the mesh can sustain"""
 
+import functools
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -72,11 +73,12 @@ def _send_steadily(mesh: PrivateMesh, jobs: Sequence[JobSpec], rate: float) -> t
     """Send without waiting for answers, so that a slow mesh does not slow its own arrivals."""
     offsets = np.random.default_rng(SEED).uniform(0, STEADY_SECONDS, int(rate * STEADY_SECONDS))
     due_at = np.sort(offsets) + time.perf_counter()
+    request_of = functools.cache(lambda count: SubmitJobsRequest(jobs=jobs[:count]))
     calls, sent = [], 0
     while sent < len(due_at):
         time.sleep(TICK_SECONDS - time.perf_counter() % TICK_SECONDS)
         if count := min(int(due_at.searchsorted(time.perf_counter())) - sent, len(jobs)):
-            request = SubmitJobsRequest(jobs=jobs[:count])
+            request = request_of(count)
             calls.append(mesh.api.SubmitJobs.future(request, metadata=mesh.credential, timeout=CALL_SECONDS))
             sent += count
     return [job_id for call in calls for job_id in call.result().ids], due_at
