@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 BATCH_JOBS = 1000
 _WINDOW_JOBS = 3000
+# Agents and Decision keep tables of shapes by nodes, so the larger the fleet, the fewer shapes a batch may have.
+_TABLE_CELLS, _FEWEST_SHAPES = 2**21, 256
 # Few batches at a time keep each one large under load.
 _ACTIVE_BATCHES = 3
 _SMALLEST_RIVAL_BATCH = 200
@@ -24,7 +26,11 @@ class Window:
 
     def __init__(self) -> None:
         self.headroom = 0
+        self.batch_shapes = _FEWEST_SHAPES
         self._share = _SAFE_SHARE
+
+    def note_fleet(self, nodes: int) -> None:
+        self.batch_shapes = max(_TABLE_CELLS // nodes, _FEWEST_SHAPES)
 
     def note_conflict(self) -> None:
         """Rivals may all prefer the same few nodes, however much room there is."""

@@ -28,6 +28,7 @@ class Agent:
         self.labels: dict[str, str] | None = None  # None until the first contact.
         self.problem = "no contact yet"  # Empty while it takes runs.
         self.room_counters: dict[str, int] = {}
+        self.node_count = 0
         self.overdue_calls = 0
         self.slow_until = 0.0
         self.heard_at = time.monotonic()
@@ -36,6 +37,7 @@ class Agent:
 
     def set_summary(self, summary: ClusterSummary) -> None:
         self._summary, self._outline = summary, None
+        self.node_count = summary.cluster.node_count
         self.heard_at = time.monotonic()
 
     def outline(self) -> Outline:

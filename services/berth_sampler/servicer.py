@@ -40,6 +40,7 @@ class SamplerServicer:
 
         def relay(response: DecideResponse) -> None:
             news.next().outcomes.extend(response.outcomes)
+            news.next().fleet_nodes = sum(agent.node_count for agent in self._agents.all.values())
             if response.HasField("headroom"):
                 news.next().headroom = response.headroom
 

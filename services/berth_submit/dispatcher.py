@@ -19,7 +19,6 @@ from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.tracing import JobSpans
 from berth_submit.queue_mirror import QueueMirror
 
-_BATCH_SHAPES = 256
 _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.
 
 
@@ -77,7 +76,7 @@ class Dispatcher:
             if due and (turn := follow_at(active[-1].sent_at, len(self._queue) - ahead)) > now:
                 due = min(due, turn)
             elif room and self._mirror.active:
-                if batches := self._queue.take(now, room, _BATCH_SHAPES):
+                if batches := self._queue.take(now, room, self._window.batch_shapes):
                     # All are written before any is sent, since a gang may be cancelled during a wait.
                     for request in [self._write(batch, ahead, now) for batch in batches]:
                         await self._samplers.send(request.batch, request)
@@ -120,6 +119,8 @@ class Dispatcher:
         if response.HasField("headroom"):
             self._window.headroom = response.headroom
             self._changed.set()
+        if response.fleet_nodes:
+            self._window.note_fleet(response.fleet_nodes)
         if response.room_changed:
             self._queue.pacing.note_room()
             self._changed.set()

@@ -141,7 +141,7 @@ class SampleRequest(_message.Message):
     nodes_to_sample_bp: _builtins.int
     """Nodes for each job, in ten-thousandths of the cluster. With 0, all are scanned and the best are returned."""
     spare_nodes: _builtins.int
-    """With 0 basis points: how many nodes to return beyond one for each job."""
+    """Where only the best nodes are returned: how many, beyond one for each job."""
     details: _builtins.bool
     """Include the nodes' details, for the scheduler's own plugins."""
     reasons: _builtins.bool

@@ -64,10 +64,13 @@ class ScheduleResponse(_message.Message):
     ROOM_CHANGED_FIELD_NUMBER: _builtins.int
     HEADROOM_FIELD_NUMBER: _builtins.int
     STANDINGS_WANTED_FIELD_NUMBER: _builtins.int
+    FLEET_NODES_FIELD_NUMBER: _builtins.int
     room_changed: _builtins.bool
     """There may be new room in the pool. Always set in the first response."""
     headroom: _builtins.int
     """As in DecideResponse."""
+    fleet_nodes: _builtins.int
+    """How many nodes all the clusters have. Set with the outcomes that Decision sends."""
     @_builtins.property
     def outcomes(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Outcome]:
         """Attempts that have ended."""
@@ -83,10 +86,11 @@ class ScheduleResponse(_message.Message):
         room_changed: _builtins.bool = ...,
         headroom: _builtins.int | None = ...,
         standings_wanted: _abc.Iterable[_builtins.int] | None = ...,
+        fleet_nodes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed", "standings_wanted", b"standings_wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "fleet_nodes", b"fleet_nodes", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed", "standings_wanted", b"standings_wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__headroom: _TypeAlias = _typing.Literal["headroom"]  # noqa: Y015
     _WhichOneofArgType__headroom: _TypeAlias = _typing.Literal["_headroom", b"_headroom"]  # noqa: Y015
