@@ -71,7 +71,7 @@ def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
 
 def newest_and_retries(transaction: Transaction) -> tuple[int, int]:
     """Return the newest id, and the number of retries so far. Unless one grows, no more jobs are unfinished."""
-    counters = dict(transaction.query("SELECT name, value FROM counters"))
+    counters: dict[str, int] = dict(transaction.query("SELECT name, value FROM counters"))
     return counters["job"], counters.get("retry", 0)
 
 
