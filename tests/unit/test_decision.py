@@ -144,3 +144,11 @@ def test_window(headroom, active, waiting, rivals, expected):
 def test_only_a_small_batch_waits_for_the_one_before_and_not_for_long():
     assert 50.0 < follow_at(50.0, waiting=3) < 50.2
     assert follow_at(50.0, waiting=1000) <= 50.0
+
+
+def test_jobs_that_all_differ_fall_back_on_their_best_nodes_that_have_room():
+    sizes = {"a": 9, "b": 5, "c": 3, "d": 2}
+    cache = make_cache(make_node(name, {"x": str(10 * cpus)}, cpu=cpus) for name, cpus in sizes.items())
+    shapes = [make_shape(cpu=cpus) for cpus in (1, 4, 10)]
+    sample = sample_all(cache, Pipeline(scores=[Weighted(FromLabel("x"), 1)]), shapes)
+    assert candidates([sample], shapes, [0, 1, 2]) == [[("a", 90), ("b", 50), ("c", 30)], [("a", 90), ("b", 50)], []]
