@@ -198,7 +198,7 @@ def _fixed_scores(
 
     found: dict[int, Floats] = {}
     for group in pipeline.alike(shapes):
-        shape, anywhere = shapes[group[0]], members[group].any(axis=0)
+        shape, anywhere = shapes[group[0]], np.logical_or.reduce(members[group])
         fixed = pipeline.fixed_scores(shape, nodes, anywhere)
         if len(group) > 1 and isinstance(fixed, np.ndarray):  # Scores are normalised among each shape's own members.
             found |= {i: in_table(pipeline.fixed_scores(shape, nodes, members[i]), members[i]) for i in group}
