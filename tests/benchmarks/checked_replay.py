@@ -10,7 +10,7 @@ from tests.benchmarks.figures import Figure, WrongResultError
 from tests.benchmarks.process_usage import ProcessUsage
 from tests.support.placement_checker import find_faults
 
-RATE_TARGET = 1.0
+RATE_TARGET = 2.0
 
 
 def checked_replay(

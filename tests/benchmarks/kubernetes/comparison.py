@@ -17,7 +17,7 @@ from tests.support.kubernetes.binding_watch import BindingWatch
 from tests.support.kubernetes.control_plane import ControlPlane
 from tests.support.kubernetes.objects import NODES
 
-TARGET_MULTIPLE = 2.5
+TARGET_MULTIPLE, TARGET_CEILING_PERCENT = 3, 80  # Either will do.
 TIMED_PERCENT = 99
 STALL_SECONDS = 60.0  # With no binding for this long, a contender has given up.
 SETTLE_SECONDS = 3.0  # The same for the last 1%, which is counted but not timed.
@@ -41,7 +41,9 @@ def compare(folder: Path, nodes: Named, jobs: Named) -> list[Figure]:
         *(Figure(f"{name}: placed", row.placed, total, at_least=timed) for name, row in rows.items()),
         Figure("Berth against kube-scheduler", theirs.seconds / ours.seconds, "times", 2, at_least=TARGET_MULTIPLE),
         Figure("ceiling against kube-scheduler", theirs.seconds / ceiling.seconds, "times", decimals=2),
-        Figure("Berth's share of the ceiling", 100 * ceiling.seconds / ours.seconds, "%"),
+        Figure(
+            "Berth's share of the ceiling", 100 * ceiling.seconds / ours.seconds, "%", at_least=TARGET_CEILING_PERCENT
+        ),
         *(
             Figure(f"{name}: CPU, {process}", seconds, "s", decimals=2)
             for name, row in rows.items()
