@@ -23,7 +23,7 @@ tools: .tools/.ready
 	touch $@
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
 test-deploy: $(READY)
