@@ -9,7 +9,7 @@ def test_each_pool_scores_filters_and_reserves_with_its_own_plugins(make_mesh, t
 
     diary = tmp_path / "diary"
     pools = [
-        {"name": "plain"},
+        {"name": "plain", "samplingPlugins": {"score": ["ResourcesFit"]}},
         {
             "name": "picky",
             "samplingPlugins": {"score": []},

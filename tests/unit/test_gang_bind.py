@@ -14,6 +14,7 @@ from berth_commit.multi_bind import MultiBind, Tools
 from berth_core.model import GroupPlan, JobState
 from berth_ledger import runs
 from berth_ledger.templates import TemplateCache
+from berth_runtime.metrics import Metrics
 from berth_runtime.tracing import JobSpans
 
 GANG, MEMBERS = 1, [2, 3]
@@ -33,7 +34,7 @@ def bind(books, refusals, fence=1):
         return reply
 
     agents = AsyncMock(reserve=AsyncMock(side_effect=reserve), commit=AsyncMock(return_value=pb.CommitResponse()))
-    service = SimpleNamespace(counters=Counter(), tracer=Mock(start=lambda *_: JobSpans({}, {})))
+    service = SimpleNamespace(counters=Counter(), metrics=Metrics(), tracer=Mock(start=lambda *_: JobSpans({}, {})))
     batch = attempt_pb2.AttemptBatch(pool="main", fence=fence, job_ids=MEMBERS, held=True, gang={"id": GANG})
     request = MultiBindRequest(
         batch=batch,
