@@ -36,8 +36,9 @@ class _History:
 
     def see_nodes(self, devices: Ints, companions: Ints) -> None:
         if (having := devices > 0).any():
-            usual = np.median(companions[:, having] / devices[having], axis=1)
-            self.see_usual_node(usual.tolist(), float(np.median(devices[having])) / _USUAL_DEVICES)
+            figures = np.vstack([companions[:, having] / devices[having], devices[having] / _USUAL_DEVICES])
+            *proportions, unit = np.sort(figures)[:, figures.shape[1] // 2].tolist()  # np.median is slow to load.
+            self.see_usual_node(proportions, unit)
 
     def see_usual_node(self, proportions: Sequence[float], unit: float) -> None:
         # A sample leans towards the nodes with most to spare, so the lowest figure is the nearest to the fleet's.
