@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 TOOLS := .tools/bin
+# In the order of the folders, so that the tests of real clusters run together and the quick ones come last.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools test test-deploy lint lint-protos stubs demo bench chaos
+.PHONY: setup tools test test-slow test-deploy lint lint-protos stubs demo bench chaos
 
 setup: $(READY)
 
@@ -23,7 +25,10 @@ tools: .tools/.ready
 	touch $@
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
 
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
 test-deploy: $(READY)

@@ -7,7 +7,7 @@ from tests.support.kubernetes.programs import CannotRunError
 from tests.support.kubernetes.real_cluster import RealCluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")  # Even idle it takes CPU, so it ends with this folder's tests.
 def real_cluster(tmp_path_factory):
     """One node, `node1`, that runs containers of the image `localhost/box:1`."""
     yield from _run_or_skip(RealCluster(tmp_path_factory.mktemp("cluster")))

@@ -34,7 +34,8 @@ def test_a_sweep_spreads_over_both_and_one_cancel_stops_it(real_cluster, tmp_pat
     make_namespace(real_cluster, "sweep")
     lab = {"name": "lab", "connector": "kubernetes", "kubeconfig": kubeconfig, "namespace": "sweep"}
     sim = simulated(tmp_path, "sim", [("big", {"cpu": "1000", "pods": str(SIMULATED_SLOTS)})])
-    with Mesh(tmp_path / "mesh", {"clusters": [lab, sim]}) as mesh:
+    spreading = {"score": ["ResourcesFit"]}
+    with Mesh(tmp_path / "mesh", {"clusters": [lab, sim], "samplingPlugins": spreading}) as mesh:
         client = mesh.client()
         wait_until(lambda: [cluster.ready for cluster in client.clusters()] == [True, True])
         (group,) = client.submit_files(berth.Manifest(json.dumps(sweep()))).ids

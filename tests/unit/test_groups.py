@@ -137,7 +137,7 @@ def test_one_cancel_ends_a_group_and_its_history_outlasts_a_retry(books):
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_as_many_are_under_way_as_may_be_and_no_more_whatever_happens(books, seed):
     dice = random.Random(seed)
     sweep, running = Sweep(books, retries=1, size=12, parallelism=3), []

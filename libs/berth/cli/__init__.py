@@ -9,13 +9,10 @@ from berth.cli.exit_status import ExitStatus
 from berth.cli.output import tell
 from berth_core.errors import InputError
 
-_LONG_LIVED = ("up", "serve", "worker", "replay")
-
 
 def main() -> None:
     chosen = sys.argv[1] if len(sys.argv) > 1 else ""
-    if chosen not in _LONG_LIVED:
-        gc.set_threshold(100_000)  # Imports make many objects and little garbage.
+    gc.set_threshold(100_000)  # Imports make many objects and little garbage.
     # gRPC would write its own remarks on lost connections among the command's.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
