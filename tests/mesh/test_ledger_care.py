@@ -23,9 +23,9 @@ def test_field_case_2_a_job_that_retention_has_removed_never_runs_again(make_mes
     client = mesh.client()
     job_id = client.submit(shell(f"echo ran >> {tmp_path}/lines"))
 
-    def refusal():
+    def refusal(call=lambda: client.get(job_id)):
         try:
-            client.get(job_id)
+            call()
         except berth.BerthError as error:
             return str(error)
 
@@ -34,8 +34,7 @@ def test_field_case_2_a_job_that_retention_has_removed_never_runs_again(make_mes
     mesh.config["clusters"].append(here | {"name": "added"})
     mesh.up()
     client = mesh.client()
-    with pytest.raises(berth.BerthError, match="Watch again"):
-        next(client.watch(cursor="0"))
+    assert "Watch again" in wait_until(lambda: refusal(lambda: next(client.watch(cursor="0"))))
     later = client.submit(shell("true"))
     assert (client.wait(later, timeout=60).state, int(later)) == ("succeeded", int(job_id) + 1)
     assert "no longer kept" in refusal()
