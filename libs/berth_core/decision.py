@@ -1,7 +1,7 @@
 """The decision pipeline: the best nodes for each job of a batch, in rank order."""
 
 import itertools
-from collections.abc import Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from berth_core.plugin_api import RoomScore
 from berth_core.sampling import Sample
 
 NONE = -1
+_STREAK, _FURTHEST_AHEAD = 3, 64
 
 
 class Assumed(NamedTuple):
@@ -207,7 +208,8 @@ class _Board:
         known_scores: dict[bytes, Floats] = {}
         choices, final_scores = [], []
         lowest, add, origin_of = -np.inf, np.add, self.order.item
-        for shape in jobs:
+        previous, streak = NONE, 0
+        for place, shape in enumerate(jobs):
             row = neighbours.restrict(shape, rows[shape]) if shape in neighbours.restricted else rows[shape]
             if turns is None:
                 node = int(row.argmax())
@@ -219,21 +221,31 @@ class _Board:
                 choices.append(NONE)
                 continue
             choices.append(node)
+            streak, previous = streak + 1 if node == previous else 1, node
             origin = origin_of(node)
             state = node_states.get(node) or self._states[origin].tobytes()
             step = known_steps.get((state, shape))
             if step is None:
                 after = np.frombuffer(state, dtype=np.int64) - steps[shape]
                 key = after.tobytes()
-                column = known_scores.get(key)
-                if column is None:
-                    column = known_scores[key] = self._score_room(after[:, None])[:, 0]
-                step = known_steps[state, shape] = key, column
+                if key not in known_scores:
+                    if streak < _STREAK:
+                        known_scores[key] = self._score_room(after[:, None])[:, 0]
+                    else:
+                        ahead = list(jobs[place + 1 : place + min(4 * streak, _FURTHEST_AHEAD)])
+                        known_scores.update(self._score_ahead(after, steps[ahead]))
+                step = known_steps[state, shape] = key, known_scores[key]
             node_states[node] = step[0]
             add(fixed[origin], step[1], out=scores[:, node])
             if shape in neighbours.watched:
                 neighbours.place(shape, node)
         return choices, final_scores
+
+    def _score_ahead(self, state: Ints, steps: Ints) -> Iterator[tuple[bytes, Floats]]:
+        """Score a node as it is, and as it will be if it goes on winning. Many states cost little more than one."""
+        later = state - steps.cumsum(axis=0)
+        states = np.vstack([state, later[(later >= np.minimum(state, 0)).all(axis=1)]])
+        return zip(map(np.ndarray.tobytes, states), self._score_room(states.T).T, strict=True)
 
     def headroom(self, jobs: Ints, nodes: Ints) -> int | None:
         """Return the room left once these jobs are on these nodes, in jobs. The shapes with least room weigh most."""

@@ -57,7 +57,8 @@ def test_each_job_gets_a_best_node_as_a_slow_exact_scheduler_sees_it(seed, mode)
     def amounts(most):
         return {"cpu": dice.randint(1, most), "memory": dice.randint(1, most), "gpu": dice.choice([0, 0, 1, most // 3])}
 
-    capacity = {f"{cluster}{number}": amounts(16) for cluster in "ew" for number in range(dice.randint(1, 6))}
+    size = 16 if seed % 2 else 100  # A large node wins many jobs in a row.
+    capacity = {f"{cluster}{number}": amounts(size) for cluster in "ew" for number in range(dice.randint(1, 6))}
     asks = [amounts(6) for _ in range(4)]
     shapes, jobs = [make_shape(**ask) for ask in asks], [dice.randrange(4) for _ in range(40)]
     pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({"scoringMode": mode}), 2)])
