@@ -7,7 +7,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile 
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools test test-slow test-deploy lint lint-protos stubs demo bench chaos
+.PHONY: setup tools test test-deploy lint lint-protos stubs demo bench chaos
 
 setup: $(READY)
 
@@ -25,10 +25,7 @@ tools: .tools/.ready
 	touch $@
 
 test: $(READY)
-	$(PYTEST) -m "not slow"
-
-test-slow: $(READY)
-	$(PYTEST) -m slow
+	$(PYTEST)
 
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
 test-deploy: $(READY)

@@ -10,7 +10,6 @@ NODES = {f"node-{number}": (8000, 16384, 2, 110) for number in range(20)}
 JOBS = {f"job-{number}": (1500, 1024, number % 2, 1) for number in range(40)}
 
 
-@pytest.mark.slow
 def test_every_row_places_every_pod(tmp_path):
     try:
         figures = {figure.name: figure.value for figure in compare(tmp_path, NODES, JOBS)}

@@ -17,7 +17,7 @@ from tests.faults.workload import order
 
 
 @pytest.mark.timeout(420)
-@pytest.mark.parametrize("ledger", [pytest.param("sqlite", marks=pytest.mark.slow), "postgresql"])
+@pytest.mark.parametrize("ledger", ["sqlite", "postgresql"])
 def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     kinds = deck(postgres=ledger == "postgresql")
     options = f"--seed 1 --faults {len(kinds)} --jobs 600 --ledger {ledger} --patience 90".split()
