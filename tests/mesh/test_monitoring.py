@@ -150,8 +150,13 @@ def test_only_the_owner_reports_a_queue_and_the_next_owner_takes_that_over(watch
     assert standby["berth_pool_owned", "main"] == 0
     assert not [key for key in standby if key[0].startswith("berth_queue")]
 
-    os.kill(mesh.pids()["submit"], signal.SIGTERM)
-    wait_until(lambda: scrape(address).get(("berth_queue_jobs", "main")) == 7, interval=0.1)
+    pids = mesh.pids()
+    os.kill(pids["supervisor"], signal.SIGSTOP)  # Or it would restart the owner, which could take its lease back.
+    try:
+        os.kill(pids["submit"], signal.SIGTERM)
+        wait_until(lambda: scrape(address).get(("berth_queue_jobs", "main")) == 7, interval=0.1)
+    finally:
+        os.kill(pids["supervisor"], signal.SIGCONT)
 
 
 def test_an_address_that_cannot_be_used_is_refused_with_its_cause(watched):
