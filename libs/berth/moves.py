@@ -1,9 +1,9 @@
 """Orders moves between nodes, in batches or as a stream, with no server. See docs/move-order.md."""
 
-from berth_core.moves.constraints import BatchLimit, CountLimit, DisruptionBudget
 from berth_core.moves.model import Constraint, InvalidMovesError, Move, NoOrderError, Order
-from berth_core.moves.ordering import order
-from berth_core.moves.streaming import Stream
+from berth_core.moves.ordering.batches import order
+from berth_core.moves.ordering.constraints import BatchLimit, CountLimit, DisruptionBudget
+from berth_core.moves.ordering.stream import Stream
 
 __all__ = [
     "BatchLimit",

@@ -1,8 +1,6 @@
 """The public interface for writing plugins."""
 
-from berth_core.model import Node, Rules, Shape, Taint
-from berth_core.nodes import Column, Floats, Ints, Mask, Nodes
-from berth_core.plugin_api import (
+from berth_core.framework.interface import (
     Candidate,
     Filter,
     Plugin,
@@ -17,6 +15,8 @@ from berth_core.plugin_api import (
     Score,
     Sort,
 )
+from berth_core.framework.node_table import Column, Floats, Ints, Mask, Nodes
+from berth_core.model import Node, Rules, Shape, Taint
 
 __all__ = [
     "Candidate",

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import grpc
 
-from berth_core.limits import COUNT, Limit, charge_of, exceeded
-from berth_core.quantities import format_amount
+from berth_core.queue.limits import COUNT, Limit, charge_of, exceeded
+from berth_core.syntax.quantities import format_amount
 from berth_ledger import jobs, limits
 from berth_ledger.database import Transaction
 from berth_ledger.limits import LimitKind

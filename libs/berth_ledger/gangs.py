@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_core.lifecycle import after_run
+from berth_core.lifecycle.job import after_run
 from berth_core.model import EndReason, GroupPlan, JobState
 from berth_ledger import events, groups
 from berth_ledger.database import Transaction

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_core.groups import final_state, why_it_fails
+from berth_core.lifecycle.group import final_state, why_it_fails
 from berth_core.model import EndReason, GroupPlan, JobState
 from berth_ledger import events, holds
 from berth_ledger.database import Transaction

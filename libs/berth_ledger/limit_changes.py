@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from berth_core.limits import Limit
+from berth_core.queue.limits import Limit
 from berth_ledger import events, limits, pools, usage
 from berth_ledger.database import Transaction
 from berth_ledger.limits import NO_POOL, LimitKind, Record

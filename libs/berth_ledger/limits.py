@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_core.limits import DEFAULT_USER, WHOLE_POOL, Limit, Limits
+from berth_core.queue.limits import DEFAULT_USER, WHOLE_POOL, Limit, Limits
 from berth_ledger.database import Transaction
 
 NO_POOL = ""  # A record that names no pool applies to the default one, unless that has a record of its own.

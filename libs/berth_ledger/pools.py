@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
-from berth_core.limits import COUNT, WHOLE_POOL
+from berth_core.queue.limits import COUNT, WHOLE_POOL
 from berth_ledger import events, holds, usage
 from berth_ledger.database import Transaction
 from berth_runtime.config import Pool

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from berth_core.model import JobState, Selector, decode_shape
-from berth_core.selectors import matches
+from berth_core.syntax.selectors import matches
 from berth_ledger import gangs, groups
 from berth_ledger.database import Transaction
 from berth_ledger.schema import RUNS_PER_JOB, Kind

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from berth_core.limits import Limits
 from berth_core.model import JobState
+from berth_core.queue.limits import Limits
 from berth_ledger import groups, limits, pools
 from berth_ledger.database import Row, Transaction
 from berth_ledger.limits import LimitKind

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
-from berth_core.lifecycle import Sequel, after_run
+from berth_core.lifecycle.job import Sequel, after_run
 from berth_core.model import EndReason, JobState, Phase, RunStatus
 from berth_ledger import clusters, events, gangs, groups, holds, jobs, leases, requests, usage
 from berth_ledger.database import Row, Transaction

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
-from berth_core.limits import WHOLE_POOL, charge_of, exceeded
 from berth_core.model import JobState, decode_shape
+from berth_core.queue.limits import WHOLE_POOL, charge_of, exceeded
 from berth_ledger import limits
 from berth_ledger.database import Transaction
 from berth_ledger.limits import LimitKind

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from berth_core.label_syntax import check_label_key, check_label_value
 from berth_core.model import CPU, MEMORY, PODS, Ability, Node
-from berth_core.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
+from berth_core.syntax.labels import check_label_key, check_label_value
+from berth_core.syntax.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
 from berth_runtime.config_base import FilePath, Name, Section, Text
 from berth_runtime.config_capacity import Quantities, Quantity
 

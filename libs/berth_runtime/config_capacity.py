@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from berth_core.errors import InputError
-from berth_core.jobs.resources import check_resource_name
-from berth_core.label_syntax import check_label_key, check_label_value
+from berth_core.jobspec.resources import check_resource_name
 from berth_core.model import CPU, MEMORY, PODS, Node
-from berth_core.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
+from berth_core.syntax.labels import check_label_key, check_label_value
+from berth_core.syntax.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
 from berth_runtime.config_base import Name, Section, Text
 
 if TYPE_CHECKING:
-    from berth_core.capacity import WorkerGroup
+    from berth_core.scale_up.capacity import WorkerGroup
 
 
 def _check_quantities(quantities: dict[str, str]) -> dict[str, str]:
@@ -40,7 +40,9 @@ class WorkerGroupSettings(Section):
 
     def group(self) -> "WorkerGroup":
         """Its machine has no abilities, which are the connector's to say."""
-        from berth_core.capacity import WorkerGroup  # It brings NumPy, which most readers of a configuration never use.
+        from berth_core.scale_up.capacity import (
+            WorkerGroup,  # It brings NumPy, which most readers of a configuration never use.
+        )
 
         capacity = parse_capacity({CPU: self.cpu, MEMORY: self.memory, **self.resources}, {PODS: DEFAULT_POD_SLOTS})
         labels = {check_label_key(key): check_label_value(value) for key, value in self.labels.items()}

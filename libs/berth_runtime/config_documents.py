@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from berth_core.documents import load_documents
+from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.jobs.fields import FieldError, Fields, choice, entries, mapping, text
-from berth_core.wording import describe
+from berth_core.jobspec.fields import FieldError, Fields, choice, entries, mapping, text
+from berth_core.syntax.yaml_json import load_documents
 
 
 class Entry(NamedTuple):

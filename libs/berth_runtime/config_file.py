@@ -9,9 +9,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from berth_core.documents import load_documents
+from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.wording import describe
+from berth_core.syntax.yaml_json import load_documents
 from berth_runtime.config import Config
 from berth_runtime.config_documents import read_entries
 

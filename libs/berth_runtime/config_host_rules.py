@@ -2,7 +2,7 @@
 
 from pydantic import field_validator
 
-from berth_core.host_rule_syntax import HostRules, parse_constraints, parse_fitness
+from berth_core.syntax.host_rules import HostRules, parse_constraints, parse_fitness
 from berth_runtime.config_base import Section
 
 

@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, field_validator, model_validator
 
 from berth_core.errors import InputError
-from berth_core.jobs.fields import FieldError
-from berth_core.jobs.plans import Plan, Presets
-from berth_core.jobs.resources import check_requests
+from berth_core.jobspec.fields import FieldError
+from berth_core.jobspec.presets import Plan, Presets
+from berth_core.jobspec.resources import check_requests
 from berth_core.model import GPU
-from berth_core.node_files import parse_capacity
+from berth_core.syntax.node_files import parse_capacity
 from berth_runtime.config_base import FilePath, Name, Section, Text
 from berth_runtime.config_capacity import Quantity
 

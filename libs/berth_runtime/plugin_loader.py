@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar, cast
 
 from berth_core.errors import InputError
-from berth_core.pipeline import Pipeline, Weighted
-from berth_core.plugin_api import (
+from berth_core.framework.interface import (
     Filter,
     Plugin,
     PreFilter,
@@ -19,7 +18,8 @@ from berth_core.plugin_api import (
     Score,
     Sort,
 )
-from berth_core.plugins.builtin import BUILTIN, REQUIRED_FILTERS, STRATEGIES
+from berth_core.placement.pipeline import Pipeline, Weighted
+from berth_core.plugins.registry import BUILTIN, REQUIRED_FILTERS, STRATEGIES
 from berth_runtime.config import Config, NodePlugins, PluginEntry
 
 P = TypeVar("P", bound=Plugin)

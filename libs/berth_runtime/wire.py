@@ -9,15 +9,15 @@ from berth_api.v1 import attempt_pb2, job_pb2
 from berth_api.v1.attempt_pb2 import ClusterSample, RoomScorer
 from berth_api.v1.cluster_agent_pb2 import RunPhase, RunReport
 from berth_api.v1.fleet_pb2 import NodeRejection
-from berth_core.batch_rules import BatchRule
-from berth_core.domains import DomainRule, Kind
+from berth_core.framework.interface import RoomScore
+from berth_core.framework.node_table import Catalog
+from berth_core.framework.topology_domains import DomainRule, Kind
 from berth_core.model import EndReason, Node, Phase, RunStatus
-from berth_core.nodes import Catalog
-from berth_core.pipeline import Weighted
-from berth_core.plugin_api import RoomScore
+from berth_core.placement.diagnosis import Tally
+from berth_core.placement.inter_pod_rules import BatchRule
+from berth_core.placement.pipeline import Weighted
+from berth_core.placement.sampling import Sample
 from berth_core.plugins.least_stranded import LeastStranded
-from berth_core.reasons import Tally
-from berth_core.sampling import Sample
 from berth_runtime.plugin_loader import Plugins
 
 _DETAILS = msgspec.json.Decoder(tuple[str, list[Node]])

@@ -14,10 +14,10 @@ from berth_agent.servicer import AgentPlugins
 from berth_connectors.workloads import WorkloadPod, Workloads
 from berth_core.errors import UnavailableError
 from berth_core.model import Shape
-from berth_core.pipeline import own_fitness, room_scores
-from berth_core.reasons import merge, summarise, tally
-from berth_core.reserving import take_room
-from berth_core.sampling import TIE_BREAK, eligible_nodes
+from berth_core.placement.diagnosis import merge, summarise, tally
+from berth_core.placement.pipeline import own_fitness, room_scores
+from berth_core.placement.reserve import take_room
+from berth_core.placement.sampling import TIE_BREAK, eligible_nodes
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.tasks import wait_for_event
 

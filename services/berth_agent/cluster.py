@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from berth_agent.totals import Totals
 from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
+from berth_core.cache.node_cache import NodeCache
 from berth_core.errors import UnavailableError
-from berth_core.growing import Growing
+from berth_core.framework.node_table import Nodes
 from berth_core.model import Shape
-from berth_core.node_cache import NodeCache
-from berth_core.nodes import Nodes
+from berth_core.scale_up.upcoming_capacity import Growing
 from berth_runtime.config import AnyCluster
 
 _FIRST_PASS_OVER_SECONDS, _LONGEST_PASS_OVER_SECONDS = 10.0, 300.0

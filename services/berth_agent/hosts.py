@@ -16,9 +16,9 @@ from berth_connectors.hosts.door import admitting_workers, worker_token
 from berth_connectors.hosts.roll import Host, room_of
 from berth_connectors.hosts.room import write_room
 from berth_connectors.interface import Connector
+from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.model import Node
-from berth_core.wording import describe
 from berth_runtime.addresses import require_loopback
 from berth_runtime.failures import CallError
 from berth_runtime.server import Context, Offer

@@ -14,7 +14,7 @@ from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_
 from berth_api.v1.move_choice_pb2_grpc import add_MoveChoiceServiceServicer_to_server as register_choice
 from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_connectors.factory import make_connector
-from berth_core.growing import Growing
+from berth_core.scale_up.upcoming_capacity import Growing
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server import Offer, serving
 from berth_runtime.service import Service

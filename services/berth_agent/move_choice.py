@@ -12,14 +12,14 @@ from berth_api.v1 import attempt_pb2
 from berth_api.v1 import move_choice_pb2 as pb
 from berth_connectors.interface import Connector
 from berth_connectors.workloads import Budget
+from berth_core.cache.what_if import Load, keeping, without
 from berth_core.errors import InputError
-from berth_core.finding_room import Seeker
-from berth_core.moves.checking import check_moves
-from berth_core.moves.choosing import Proposal, consolidate, drain, make_room
-from berth_core.moves.layout import Layout, Occupant
-from berth_core.nodes import Nodes
-from berth_core.pipeline import Pipeline
-from berth_core.supposing import Load, keeping, without
+from berth_core.framework.node_table import Nodes
+from berth_core.moves.planning.cluster_snapshot import Layout, Occupant
+from berth_core.moves.planning.proposals import Proposal, consolidate, drain, make_room
+from berth_core.moves.planning.validation import check_moves
+from berth_core.placement.dry_run import Seeker
+from berth_core.placement.pipeline import Pipeline
 from berth_runtime.config import Config
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server import Context

@@ -14,10 +14,10 @@ from berth_agent.servicer import AgentPlugins
 from berth_api.v1 import workloads_pb2 as pb
 from berth_connectors.durable import write_atomically
 from berth_connectors.workloads import Denial, WorkloadPod, Workloads
+from berth_core.cache.what_if import Load, without
 from berth_core.errors import InputError
 from berth_core.model import Hold, Shape
-from berth_core.reasons import counted
-from berth_core.supposing import Load, without
+from berth_core.placement.diagnosis import counted
 from berth_runtime.plugin_loader import PerPool
 
 log = logging.getLogger(__name__)

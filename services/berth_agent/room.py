@@ -11,12 +11,12 @@ from berth_agent.cluster import Cluster
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_connectors.interface import Connector
+from berth_core.cache.what_if import Load, keeping, with_only, without
 from berth_core.errors import InputError
-from berth_core.finding_room import Finder, Room, Seeker, Victims
+from berth_core.framework.node_table import Nodes
 from berth_core.model import Hold, Shape, decode_shape
-from berth_core.nodes import Nodes
-from berth_core.pipeline import Pipeline
-from berth_core.supposing import Load, keeping, with_only, without
+from berth_core.placement.dry_run import Finder, Room, Seeker, Victims
+from berth_core.placement.pipeline import Pipeline
 
 # Returns a shape as the cluster sees it, and what the cluster has against it, if anything.
 Admit = Callable[[bytes], tuple[Shape, str]]

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from berth_agent.cluster import Cluster
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
 from berth_core.model import EndReason, Node, Phase, RunStatus
-from berth_core.pipeline import Pipeline
-from berth_core.reserving import take_room, take_room_together
-from berth_core.stand_ins import is_stand_in
+from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.reserve import take_room, take_room_together
+from berth_core.scale_up.template_nodes import is_stand_in
 from berth_runtime.tasks import wait_for_event
 
 _INERT = RunStatus(Phase.INERT)

@@ -16,13 +16,13 @@ from berth_agent.totals import within_capacity
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
 from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
-from berth_core.batch_rules import may_await_others
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import RunStatus
-from berth_core.pipeline import Pipeline, ruled_out
-from berth_core.reasons import tally
-from berth_core.sampling import Demand, SamplingPlan, every_node, take_sample
-from berth_core.stand_ins import is_stand_in
+from berth_core.placement.diagnosis import tally
+from berth_core.placement.inter_pod_rules import may_await_others
+from berth_core.placement.pipeline import Pipeline, ruled_out
+from berth_core.placement.sampling import Demand, SamplingPlan, every_node, take_sample
+from berth_core.scale_up.template_nodes import is_stand_in
 from berth_runtime.logs import remember_traces
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.server import Context

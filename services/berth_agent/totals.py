@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from berth_api.v1.attempt_pb2 import ClusterSummary
-from berth_core.capacity import growth, stated_capacity
-from berth_core.cluster_choice import Load, total_requests
+from berth_core.framework.node_table import Catalog, Ints, Nodes
 from berth_core.model import PODS, Shape
-from berth_core.nodes import Catalog, Ints, Nodes
+from berth_core.placement.cluster_load import Load, total_requests
+from berth_core.scale_up.capacity import growth, stated_capacity
 from berth_runtime.config_capacity import CapacitySettings
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from berth_api.v1.attempt_pb2 import ClusterSample
 from berth_api.v1.commit_pb2 import Settlement
-from berth_core.decision import Assumed
+from berth_core.placement.decision import Assumed
 
 _KEPT_SECONDS = 30.0
 _SLOW_ANSWER_SECONDS = 2.0

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from berth_api.v1.attempt_pb2 import ClusterSample
-from berth_core.cluster_choice import Load
-from berth_core.cluster_turns import ClusterOrder
-from berth_core.decision import Source
 from berth_core.model import Shape
+from berth_core.placement.cluster_load import Load
+from berth_core.placement.cluster_order import ClusterOrder
+from berth_core.placement.decision import Source
 
 
 def cluster_order(

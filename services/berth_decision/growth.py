@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from berth_core.cluster_turns import ClusterOrder
-from berth_core.decision import NONE, Choices, Source, decide
+from berth_core.framework.node_table import Mask
 from berth_core.model import Shape
-from berth_core.nodes import Mask
-from berth_core.pipeline import Pipeline
+from berth_core.placement.cluster_order import ClusterOrder
+from berth_core.placement.decision import NONE, Choices, Source, decide
+from berth_core.placement.pipeline import Pipeline
 
 
 def with_growth(

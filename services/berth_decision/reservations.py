@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from berth_api.v1.commit_pb2 import Binding, MultiBindRequest
+from berth_core.framework.interface import Candidate, Reserve
 from berth_core.model import decode_shape
-from berth_core.plugin_api import Candidate, Reserve
 
 
 class Reservations:

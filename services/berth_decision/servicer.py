@@ -10,11 +10,11 @@ from berth_api.v1 import decision_pb2 as pb
 from berth_api.v1.attempt_pb2 import AttemptBatch, Outcome
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_api.v1.commit_pb2_grpc import CommitServiceStub
-from berth_core.decision import NONE, Assumed, Choices, Source, decide, use_as_last_resort
-from berth_core.finding_room import Seeker
-from berth_core.gang_decision import decide_together
 from berth_core.model import Shape, decode_shape
-from berth_core.reasons import tally
+from berth_core.placement.decision import NONE, Assumed, Choices, Source, decide, use_as_last_resort
+from berth_core.placement.diagnosis import tally
+from berth_core.placement.dry_run import Seeker
+from berth_core.placement.gang_decision import decide_together
 from berth_decision.assumptions import Assumptions
 from berth_decision.cluster_order import cluster_order
 from berth_decision.growth import with_growth

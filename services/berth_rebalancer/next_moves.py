@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from berth_api.v1.workloads_pb2 import DisruptionBudget as LiveBudget
-from berth_core.moves.constraints import BatchLimit, CountLimit, DisruptionBudget
 from berth_core.moves.model import Constraint, Move
-from berth_core.moves.streaming import startable
+from berth_core.moves.ordering.constraints import BatchLimit, CountLimit, DisruptionBudget
+from berth_core.moves.ordering.stream import startable
 from berth_ledger import holds, moving, plans
 from berth_ledger.database import Transaction
 from berth_ledger.moving import Subject, UnderWay

@@ -10,10 +10,10 @@ import grpc
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_api.v1.cluster_agent_pb2 import WatchClusterRequest
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
-from berth_core.cluster_choice import Load, Outline
 from berth_core.errors import UnavailableError
 from berth_core.model import Selector
-from berth_core.selectors import matches
+from berth_core.placement.cluster_load import Load, Outline
+from berth_core.syntax.selectors import matches
 from berth_runtime.failures import describe
 from berth_runtime.metric_names import REACHABLE, SILENCE
 from berth_runtime.metrics import Reading

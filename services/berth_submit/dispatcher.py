@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from berth_api.v1 import attempt_pb2, sampler_pb2
 from berth_api.v1.sampler_pb2 import ScheduleRequest, ScheduleResponse
 from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
-from berth_core.job_queue import Batch
-from berth_core.pacing import Outcome
-from berth_core.window import Window, follow_at
+from berth_core.queue.backoff import Outcome
+from berth_core.queue.in_flight_window import Window, follow_at
+from berth_core.queue.job_queue import Batch
 from berth_runtime.metric_names import ATTEMPTS, PHASE
 from berth_runtime.service import Service
 from berth_runtime.streams import Fanout

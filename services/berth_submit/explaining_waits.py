@@ -8,13 +8,13 @@ from berth_api.v1 import submit_pb2 as pb
 from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_PREEMPT, FindRoomRequest
 from berth_api.v1.sampler_pb2 import Excess, ExplainShapeRequest, GetStandingRequest, Standing
 from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
-from berth_core import reasons
 from berth_core.errors import UnavailableError
-from berth_core.limits import COUNT
 from berth_core.model import decode_shape
-from berth_core.pacing import Need
+from berth_core.placement import diagnosis
 from berth_core.plugins.resources_fit import resource_noun
-from berth_core.quantities import format_amount
+from berth_core.queue.backoff import Need
+from berth_core.queue.limits import COUNT
+from berth_core.syntax.quantities import format_amount
 from berth_ledger import holds, pools, queue_rows
 from berth_ledger.holds import Hold, HoldKind
 from berth_ledger.pools import PoolState
@@ -152,22 +152,22 @@ async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> p
         remedy = "Start that service, or read its log. The job is kept."
         return pb.ExplainJobResponse(reason=pb.WAIT_REASON_OUT_OF_CONTACT, summary=str(error), remedy=remedy)
 
-    tallies = reasons.merge(read_tallies(answer.rejections))
+    tallies = diagnosis.merge(read_tallies(answer.rejections))
     response = pb.ExplainJobResponse(rejections=write_tallies(tallies), fitting_nodes=answer.fitting_nodes)
     if answer.fitting_nodes:
-        nodes = reasons.counted(
+        nodes = diagnosis.counted(
             f"{answer.fitting_nodes:,} node{'s' * (answer.fitting_nodes > 1)}", "have room", answer.fitting_nodes == 1
         )
         response.reason, response.summary = pb.WAIT_REASON_IN_LINE, f"{nodes} for it, and its turn is coming"
     elif answer.silent_clusters:
         parts = [f'cluster "{name}" takes no jobs ({why})' for name, why in sorted(answer.silent_clusters.items())]
         response.reason = pb.WAIT_REASON_OUT_OF_CONTACT
-        response.summary = "; ".join([reasons.summarise(tallies), *parts] if tallies else parts)
+        response.summary = "; ".join([diagnosis.summarise(tallies), *parts] if tallies else parts)
         response.remedy = 'Check that the agent runs and can be reached; "berth clusters" shows which are in contact.'
     elif not answer.answered_clusters:
         response.reason, response.summary = pb.WAIT_REASON_NO_CLUSTER, "no cluster matches its cluster selector"
         response.remedy = 'Add such a cluster, or submit it with another selector; "berth clusters" shows the labels.'
     else:
-        response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, reasons.summarise(tallies)
-        response.remedy = reasons.remedy(decode_shape(shape), tallies)
+        response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, diagnosis.summarise(tallies)
+        response.remedy = diagnosis.remedy(decode_shape(shape), tallies)
     return response

@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from berth_api.v1 import job_pb2, submit_pb2
+from berth_core.error_text import describe, shorten
 from berth_core.errors import InputError
-from berth_core.host_rule_syntax import HostRules
-from berth_core.jobs.fields import FieldError
-from berth_core.jobs.gangs import GangRoll
-from berth_core.jobs.group_plan import MAX_MEMBERS
-from berth_core.jobs.manifest import read_manifest
-from berth_core.jobs.plans import Presets
-from berth_core.jobs.pod import MAX_NAME_LENGTH, Fleet, Job
+from berth_core.jobspec.fields import FieldError
+from berth_core.jobspec.gangs import GangRoll
+from berth_core.jobspec.group_policy import MAX_MEMBERS
+from berth_core.jobspec.manifest import read_manifest
+from berth_core.jobspec.pod import MAX_NAME_LENGTH, Fleet, Job
+from berth_core.jobspec.presets import Presets
 from berth_core.model import Ability, GroupPlan, Template
-from berth_core.wording import describe, shorten
+from berth_core.syntax.host_rules import HostRules
 from berth_submit.typed_jobs import TypedReader, read_typed_group
 
 MAX_JOBS = 10_000

@@ -5,8 +5,8 @@ import itertools
 import time
 from collections.abc import Iterable
 
-from berth_core.job_queue import JobQueue
-from berth_core.pacing import Line
+from berth_core.queue.backoff import Line
+from berth_core.queue.job_queue import JobQueue
 from berth_submit.room_finder import RoomFinder
 
 _LOOK_SECONDS = 0.25

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 
-from berth_core.limits import COUNT, WHOLE_POOL
-from berth_core.pacing import Outcome
+from berth_core.queue.backoff import Outcome
+from berth_core.queue.limits import COUNT, WHOLE_POOL
 from berth_ledger import usage, waits
 from berth_runtime import metric_names as names
 from berth_runtime.metrics import Metrics, Reading, by_resource

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import Hold
-from berth_core.limits import charge_of
 from berth_core.model import decode_shape
-from berth_core.pacing import Need
-from berth_core.preemption import Round, Tenant, Victim
+from berth_core.queue.backoff import Need
+from berth_core.queue.limits import charge_of
+from berth_core.queue.preemption import Round, Tenant, Victim
 from berth_ledger import queue_rows
 from berth_ledger.holds import HoldKind
 from berth_ledger.queue_rows import LiveRun

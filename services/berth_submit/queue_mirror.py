@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from berth_core.job_queue import JobQueue
+from berth_core.framework.interface import QueuedJob, Sort
 from berth_core.model import JobState, decode_shape
-from berth_core.pacing import Need
-from berth_core.plugin_api import QueuedJob, Sort
-from berth_core.ranking import Policy
+from berth_core.queue.backoff import Need
+from berth_core.queue.fair_share import Policy
+from berth_core.queue.job_queue import JobQueue
 from berth_ledger import events, holds, queue_rows, room_making
 from berth_ledger.holds import Hold
 from berth_ledger.pools import PoolState

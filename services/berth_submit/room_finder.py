@@ -8,7 +8,7 @@ import numpy as np
 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_core.model import decode_shape
-from berth_core.pacing import Need
+from berth_core.queue.backoff import Need
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.service import Service
 from berth_runtime.wire import read_sample

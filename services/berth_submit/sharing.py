@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import grpc
 
 from berth_api.v1 import sharing_pb2 as pb
+from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.limit_input import read_amounts, read_resource
-from berth_core.limits import RANKED_RESOURCES, WHOLE_POOL, Limit
-from berth_core.quantities import is_bytes
-from berth_core.wording import describe
+from berth_core.queue.limit_parsing import read_amounts, read_resource
+from berth_core.queue.limits import RANKED_RESOURCES, WHOLE_POOL, Limit
+from berth_core.syntax.quantities import is_bytes
 from berth_ledger import limit_changes, pools
 from berth_ledger.database import Ledger
 from berth_ledger.limit_changes import Change

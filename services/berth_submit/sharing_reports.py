@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from berth_api.v1 import sharing_pb2 as pb
-from berth_core.limits import COUNT, WHOLE_POOL, Limit, Limits, dominant_share
-from berth_core.quantities import MAX_AMOUNT
+from berth_core.queue.limits import COUNT, WHOLE_POOL, Limit, Limits, dominant_share
+from berth_core.syntax.quantities import MAX_AMOUNT
 from berth_ledger import limits, pools, usage
 from berth_ledger.database import Transaction
 from berth_ledger.limits import LimitKind

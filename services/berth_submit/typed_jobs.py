@@ -4,15 +4,15 @@ import re
 from collections.abc import Mapping
 
 from berth_api.v1 import job_pb2
-from berth_core.jobs import settings
-from berth_core.jobs.affinity import affinity_for_selector
-from berth_core.jobs.fields import FieldError, Fields, integer, parsed
-from berth_core.jobs.group_plan import MAX_MEMBERS
-from berth_core.jobs.pod import Fleet, Job, read_pod, with_resources
-from berth_core.jobs.resources import needs_equal_limit
-from berth_core.label_syntax import check_label_key
+from berth_core.jobspec import annotations as settings
+from berth_core.jobspec.affinity import affinity_for_selector
+from berth_core.jobspec.fields import FieldError, Fields, integer, parsed
+from berth_core.jobspec.group_policy import MAX_MEMBERS
+from berth_core.jobspec.pod import Fleet, Job, read_pod, with_resources
+from berth_core.jobspec.resources import needs_equal_limit
 from berth_core.model import GroupPlan
-from berth_core.selectors import parse_selector
+from berth_core.syntax.labels import check_label_key
+from berth_core.syntax.selectors import parse_selector
 
 _SETTINGS = {
     "pool": settings.POOL,

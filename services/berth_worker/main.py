@@ -17,7 +17,7 @@ from berth_connectors.local.launcher import Launcher
 from berth_connectors.local.machine import inspect_machine
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import GPU, PORTS, Ability
-from berth_core.node_files import HOSTNAME_LABEL
+from berth_core.syntax.node_files import HOSTNAME_LABEL
 from berth_runtime.failures import describe
 from berth_runtime.logs import start_logging
 from berth_runtime.tasks import keep_running

@@ -14,7 +14,7 @@ from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError
 from berth_core.model import Ability, Phase, Rules, RunStatus, Shape
-from berth_core.port_ranges import MAX_PORT, lowest_ports
+from berth_core.offers.port_ranges import MAX_PORT, lowest_ports
 
 
 class _Note(msgspec.Struct):

@@ -11,7 +11,7 @@ from berth_connectors.hosts.room import Room, read_room, write_room
 from berth_connectors.hosts.wire import write_status
 from berth_connectors.local.ports import free_ports
 from berth_core.model import RunStatus
-from berth_core.port_ranges import MAX_PORT, join_ranges, lowest_ports
+from berth_core.offers.port_ranges import MAX_PORT, join_ranges, lowest_ports
 from berth_runtime.tasks import Background, until_first_ends, wait_for_event
 from berth_worker.runs import Runs
 

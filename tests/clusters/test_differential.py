@@ -15,13 +15,13 @@ from typing import NamedTuple
 import pytest
 from msgspec.structs import replace
 
-from berth_core.jobs.known_fields import REQUIRED
-from berth_core.jobs.pod import read_pod
-from berth_core.jobs.residents import admitted_rules, resident_shape
+from berth_core.cache.node_cache import NodeCache
+from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
+from berth_core.jobspec.known_fields import REQUIRED
+from berth_core.jobspec.pod import read_pod
 from berth_core.model import GPU, PODS, Node, Taint
-from berth_core.node_cache import NodeCache
-from berth_core.quantities import parse_quantity
-from berth_core.sampling import eligible_nodes
+from berth_core.placement.sampling import eligible_nodes
+from berth_core.syntax.quantities import parse_quantity
 from berth_runtime.config import Config
 from berth_runtime.plugin_loader import Plugins
 from tests.support.generated_pods import HOST, NAMESPACES, UNAUDITED, Generator

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from berth_core.jobs import known_fields as known
-from berth_core.jobs.batch_job import NOT_HONOURED
-from berth_core.jobs.pod import read_pod
-from berth_core.jobs.residents import admitted_rules
+from berth_core.jobspec import known_fields as known
+from berth_core.jobspec.batch_job import NOT_HONOURED
+from berth_core.jobspec.foreign_pods import admitted_rules
+from berth_core.jobspec.pod import read_pod
 from tests.support.kubernetes.api import ApiError
 from tests.support.kubernetes.objects import PODS
 from tests.support.pod_cases import CONFINED, EVERY_RULE, EVERYTHING, INVALID_RULES, ODD_BUT_VALID_RULES, TAKEOVERS

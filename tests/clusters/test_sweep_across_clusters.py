@@ -3,8 +3,8 @@
 import json
 
 import berth
-from berth_core.jobs.manifest import read_manifest
-from berth_core.jobs.pod import Fleet
+from berth_core.jobspec.manifest import read_manifest
+from berth_core.jobspec.pod import Fleet
 from berth_core.model import Ability
 from tests.support.kubernetes_agent import agent_kubeconfig, make_namespace
 from tests.support.mesh import Mesh, wait_until

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from berth_core.decision import NONE, Source, decide
-from berth_core.job_queue import Batch
+from berth_core.cache.node_cache import NodeCache
 from berth_core.model import Node, Rules, Shape
-from berth_core.node_cache import NodeCache
-from berth_core.pipeline import Pipeline
-from berth_core.plugins.builtin import REQUIRED_FILTERS
-from berth_core.plugins.strategies import RandomNodes
-from berth_core.sampling import Demand, SamplingPlan, take_sample
+from berth_core.placement.decision import NONE, Source, decide
+from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
+from berth_core.plugins.registry import REQUIRED_FILTERS
+from berth_core.plugins.sampling_strategies import RandomNodes
+from berth_core.queue.job_queue import Batch
 
 REAL_FILTERS = Pipeline(filters=[plugin({}) for plugin in REQUIRED_FILTERS])
 

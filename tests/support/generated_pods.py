@@ -2,7 +2,7 @@
 
 import random
 
-from berth_core.jobs.known_fields import PREFERRED, REQUIRED
+from berth_core.jobspec.known_fields import PREFERRED, REQUIRED
 from berth_core.model import GPU
 
 HOST = "kubernetes.io/hostname"

@@ -1,7 +1,7 @@
 """Pods that both the parser's tests and a real API server pass judgement on."""
 
-from berth_core.jobs.known_fields import PREFERRED, REQUIRED
-from berth_core.jobs.pod import Fleet
+from berth_core.jobspec.known_fields import PREFERRED, REQUIRED
+from berth_core.jobspec.pod import Fleet
 from berth_core.model import Ability
 
 EVERYTHING = Fleet(["default"], "default", frozenset(Ability))

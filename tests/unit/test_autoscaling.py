@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from berth_core.autoscaling import evaluate
+from berth_core.autoscaling.estimator import Waiting
+from berth_core.autoscaling.evaluate import evaluate
+from berth_core.autoscaling.rules import History, Host, ScaleRule, advise
 from berth_core.errors import InputError
 from berth_core.model import HostConstraint, HostPort, Node, PodTerm, Rules, Taint, Toleration
-from berth_core.scale_rules import History, Host, ScaleRule, advise
-from berth_core.selectors import parse_selector
-from berth_core.shortfall import Waiting
+from berth_core.syntax.selectors import parse_selector
 from tests.support.core import REAL_FILTERS, make_shape
 
 HOSTNAME = "kubernetes.io/hostname"

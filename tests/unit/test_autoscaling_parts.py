@@ -10,10 +10,10 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from berth_core.errors import InputError
-from berth_core.job_queue import JobQueue
-from berth_core.limits import WHOLE_POOL, Limits
-from berth_core.pacing import Need
-from berth_core.ranking import Policy
+from berth_core.queue.backoff import Need
+from berth_core.queue.fair_share import Policy
+from berth_core.queue.job_queue import JobQueue
+from berth_core.queue.limits import WHOLE_POOL, Limits
 from berth_ledger import leases, scale_groups
 from berth_ledger.opening import open_ledger
 from berth_ledger.scale_groups import Progress
@@ -136,4 +136,4 @@ def test_submit_imports_no_autoscaler_by_itself():
     script = "import sys, berth_submit.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "berth_submit.pool_owner" in loaded
-    assert not {"berth_submit.autoscaling", "berth_core.autoscaling", "prometheus_client"}.intersection(loaded)
+    assert not {"berth_submit.autoscaling", "berth_core.autoscaling.evaluate", "prometheus_client"}.intersection(loaded)

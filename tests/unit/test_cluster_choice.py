@@ -8,10 +8,10 @@ import pytest
 from berth_agent.cluster import Cluster
 from berth_api.v1.attempt_pb2 import AttemptBatch, Demand
 from berth_api.v1.decision_pb2 import COVERAGE_ALL, COVERAGE_SOME
-from berth_core.capacity import growth
-from berth_core.cluster_choice import Load, leading_clusters
 from berth_core.model import Node, Rules, Shape
-from berth_core.selectors import parse_selector
+from berth_core.placement.cluster_load import Load, leading_clusters
+from berth_core.scale_up.capacity import growth
+from berth_core.syntax.selectors import parse_selector
 from berth_runtime.config import Config, LocalCluster
 from berth_sampler.agents import Agent
 from berth_sampler.choosing import Chooser

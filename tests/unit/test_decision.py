@@ -5,12 +5,12 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from berth_core.decision import Assumed, Source, decide, use_as_last_resort
+from berth_core.framework.interface import Filter, Score
 from berth_core.model import Rules
-from berth_core.pipeline import Pipeline, Weighted
-from berth_core.plugin_api import Filter, Score
+from berth_core.placement.decision import Assumed, Source, decide, use_as_last_resort
+from berth_core.placement.pipeline import Pipeline, Weighted
 from berth_core.plugins.resources_fit import ResourcesFit
-from berth_core.window import Window, follow_at
+from berth_core.queue.in_flight_window import Window, follow_at
 from tests.support.core import candidates, make_cache, make_node, make_shape, sample_all
 
 

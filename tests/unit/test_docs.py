@@ -10,7 +10,7 @@ import typer
 from pydantic import BaseModel
 
 from berth.cli.app import build_app
-from berth_core.jobs.settings import ANNOTATIONS
+from berth_core.jobspec.annotations import ANNOTATIONS
 from berth_runtime.config import Config
 
 ROOT = Path(__file__).resolve().parents[2]

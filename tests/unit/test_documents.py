@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth_core.documents import load_documents
 from berth_core.errors import InputError
-from berth_core.quantities import parse_quantity
+from berth_core.syntax.quantities import parse_quantity
+from berth_core.syntax.yaml_json import load_documents
 
 
 def load(text, filename="f.yaml"):

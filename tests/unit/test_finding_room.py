@@ -4,15 +4,15 @@ import random
 import numpy as np
 import pytest
 
-from berth_core.decision import NONE, Assumed, Source
-from berth_core.finding_room import Finder, Room, Seeker, Victims
-from berth_core.gang_decision import decide_together
+from berth_core.cache.what_if import Load, with_only
 from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
-from berth_core.pipeline import Pipeline
-from berth_core.plugins.strategies import RandomNodes
-from berth_core.reserving import take_room_together
-from berth_core.sampling import Demand, SamplingPlan, take_sample
-from berth_core.supposing import Load, with_only
+from berth_core.placement.decision import NONE, Assumed, Source
+from berth_core.placement.dry_run import Finder, Room, Seeker, Victims
+from berth_core.placement.gang_decision import decide_together
+from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.reserve import take_room_together
+from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
+from berth_core.plugins.sampling_strategies import RandomNodes
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
 

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from berth_agent.cluster import Cluster
 from berth_agent.room import find_room
 from berth_api.v1 import cluster_agent_pb2 as pb
-from berth_core.capacity import WorkerGroup
-from berth_core.growing import Growing
 from berth_core.model import Ability, PodTerm, Requirement, Rules, Taint, Toleration, decode_shape
-from berth_core.plugins.strategies import RandomNodes
-from berth_core.sampling import Demand, SamplingPlan
+from berth_core.placement.sampling import Demand, SamplingPlan
+from berth_core.plugins.sampling_strategies import RandomNodes
+from berth_core.scale_up.capacity import WorkerGroup
+from berth_core.scale_up.upcoming_capacity import Growing
 from berth_runtime.config import KubernetesCluster
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 

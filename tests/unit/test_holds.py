@@ -3,8 +3,8 @@ import random
 import pytest
 
 from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
-from berth_core.reasons import remedy, summarise, tally
-from berth_core.reserving import take_room, take_room_together
+from berth_core.placement.diagnosis import remedy, summarise, tally
+from berth_core.placement.reserve import take_room, take_room_together
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape, sample_all
 
 

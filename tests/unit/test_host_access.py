@@ -1,7 +1,7 @@
 import pytest
 
-from berth_core.jobs.fields import FieldError
-from berth_core.jobs.pod import read_pod
+from berth_core.jobspec.fields import FieldError
+from berth_core.jobspec.pod import read_pod
 from berth_core.model import Ability
 from tests.support.pod_cases import CONFINED, EVERYTHING, TAKEOVERS, pod, secured
 

@@ -5,16 +5,16 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from berth_core.decision import NONE, Source, decide
 from berth_core.errors import InputError
-from berth_core.finding_room import Seeker
-from berth_core.gang_decision import decide_together
-from berth_core.host_rule_syntax import parse_constraints, parse_fitness
 from berth_core.model import Hold, Rules
-from berth_core.pipeline import Pipeline
-from berth_core.plugins.strategies import RandomNodes
-from berth_core.reserving import take_room
-from berth_core.sampling import Demand, SamplingPlan, take_sample
+from berth_core.placement.decision import NONE, Source, decide
+from berth_core.placement.dry_run import Seeker
+from berth_core.placement.gang_decision import decide_together
+from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.reserve import take_room
+from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
+from berth_core.plugins.sampling_strategies import RandomNodes
+from berth_core.syntax.host_rules import parse_constraints, parse_fitness
 from berth_runtime.config import Config
 from berth_runtime.plugin_loader import Plugins
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape

@@ -16,7 +16,7 @@ from berth_connectors.hosts.room import Room, read_room, write_room
 from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError
 from berth_core.model import GPU, PORTS, EndReason, Phase, Shape
-from berth_core.port_ranges import join_ranges, lowest_ports
+from berth_core.offers.port_ranges import join_ranges, lowest_ports
 from berth_runtime.channel_options import CLIENT_OPTIONS
 from tests.faults.relay import Relay
 from tests.support.connector_contract import ProcessContract, until, with_open_driver

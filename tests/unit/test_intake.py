@@ -6,10 +6,10 @@ import pytest
 from berth_api.v1.job_pb2 import JobSpec, JobTemplate, Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
 from berth_core.errors import InputError
-from berth_core.jobs.plans import Presets
-from berth_core.jobs.settings import is_movable
+from berth_core.jobspec.annotations import is_movable
+from berth_core.jobspec.presets import Presets
 from berth_core.model import Ability, NodeTerm
-from berth_core.selectors import parse_selector
+from berth_core.syntax.selectors import parse_selector
 from berth_submit.intake import Intake
 
 EVERYTHING = frozenset(Ability)

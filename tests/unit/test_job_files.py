@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from berth_core.edge_labels import MAX_DISTANCE, MIN_BATTERY_LEVEL, TARGET_LOCATION
 from berth_core.errors import InputError
-from berth_core.jobs.known_fields import PREFERRED, REQUIRED
-from berth_core.jobs.manifest import read_manifest
-from berth_core.jobs.pod import Fleet, read_pod
+from berth_core.jobspec.known_fields import PREFERRED, REQUIRED
+from berth_core.jobspec.manifest import read_manifest
+from berth_core.jobspec.pod import Fleet, read_pod
 from berth_core.model import Ability, HostPort, NodeTerm, Requirement
-from berth_core.selectors import parse_selector
+from berth_core.syntax.edge_labels import MAX_DISTANCE, MIN_BATTERY_LEVEL, TARGET_LOCATION
+from berth_core.syntax.selectors import parse_selector
 
 POOLS = ["default", "spot"]
 EVERYTHING = Fleet(POOLS, "default", frozenset(Ability))

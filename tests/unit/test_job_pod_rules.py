@@ -3,11 +3,11 @@ import json
 
 import pytest
 
-from berth_core.jobs.fields import FieldError
-from berth_core.jobs.known_fields import REQUIRED
-from berth_core.jobs.pod import read_pod
+from berth_core.jobspec.fields import FieldError
+from berth_core.jobspec.known_fields import REQUIRED
+from berth_core.jobspec.pod import read_pod
 from berth_core.model import Ability, PodTerm, Spread
-from berth_core.selectors import parse_selector
+from berth_core.syntax.selectors import parse_selector
 from tests.support.pod_cases import (
     EVERY_RULE,
     EVERYTHING,

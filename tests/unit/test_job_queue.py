@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from berth_core.job_queue import JobQueue
-from berth_core.pacing import Need, Outcome
+from berth_core.queue.backoff import Need, Outcome
+from berth_core.queue.job_queue import JobQueue
 from tests.support.core import make_shape, take
 
 NEEDS = [Need((make_shape(cpu=cpu).encode(),)) for cpu in range(1, 5)]

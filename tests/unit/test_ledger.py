@@ -7,7 +7,7 @@ from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2
 from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import EndReason, JobState, Phase
-from berth_core.pacing import Outcome
+from berth_core.queue.backoff import Outcome
 from berth_ledger import clusters, events, jobs, leases, runs, schema
 from berth_ledger.requests import RequestReusedError
 from berth_ledger.sqlite import SqliteLedger

@@ -4,9 +4,9 @@ from fractions import Fraction
 
 import pytest
 
-from berth_core.host_rule_syntax import parse_constraints, parse_fitness
-from berth_core.matching import Host, HostFailure, Shortage, Task, match
 from berth_core.model import NETWORK, PORTS, Fitness, HostConstraint
+from berth_core.offers.matching import Host, HostFailure, Shortage, Task, match
+from berth_core.syntax.host_rules import parse_constraints, parse_fitness
 
 
 def task(name="t", hard="", soft="", group="", ports=0, **requests):

@@ -4,11 +4,11 @@ from collections import Counter
 import pytest
 
 from berth_core.errors import InputError
-from berth_core.finding_room import Seeker
 from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
-from berth_core.moves.checking import check_moves
-from berth_core.moves.choosing import consolidate, drain, make_room
-from berth_core.moves.layout import Layout, Occupant
+from berth_core.moves.planning.cluster_snapshot import Layout, Occupant
+from berth_core.moves.planning.proposals import consolidate, drain, make_room
+from berth_core.moves.planning.validation import check_moves
+from berth_core.placement.dry_run import Seeker
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
 APP = (Requirement("app", "In", ("web",)),)

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from berth_core.errors import InputError
-from berth_core.moves import move_file
-from berth_core.moves.move_file import read_move_file
-from berth_core.moves.ordering import order
+from berth_core.moves.ordering import move_file
+from berth_core.moves.ordering.batches import order
+from berth_core.moves.ordering.move_file import read_move_file
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "moves.yaml"
 ONE = "moves: [{pod: p, workload: w, from: a, to: b}]\n"

@@ -16,8 +16,8 @@ from berth.moves import (
     Stream,
     order,
 )
-from berth_core.moves.graph import MoveGraph
-from berth_core.moves.streaming import startable
+from berth_core.moves.ordering.graph import MoveGraph
+from berth_core.moves.ordering.stream import startable
 from tests.benchmarks import moves as benchmark
 from tests.support.move_checker import broken_rule, components, within
 

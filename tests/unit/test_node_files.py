@@ -4,7 +4,7 @@ import pytest
 
 from berth_core.errors import InputError
 from berth_core.model import GPU, Node, Taint
-from berth_core.node_files import GPU_MODEL_LABEL, SIMULATED_ABILITIES, read_nodes
+from berth_core.syntax.node_files import GPU_MODEL_LABEL, SIMULATED_ABILITIES, read_nodes
 
 LABELS = {"kubernetes.io/hostname": "a", GPU_MODEL_LABEL: "T4", "spot": "true"}
 KUBERNETES_NODE = {

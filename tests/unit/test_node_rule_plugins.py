@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
 
-from berth_core import edge_labels as edge
+from berth_core.framework.node_table import Catalog, Nodes
 from berth_core.model import Ability, HostPort, Node, NodeTerm, Requirement, Rules, Shape, Taint, Toleration
-from berth_core.nodes import Catalog, Nodes
 from berth_core.plugins.battery_level import BatteryLevel
 from berth_core.plugins.geo_location import GeoLocation
 from berth_core.plugins.host_ports import NodePorts, ports_clash
 from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
-from berth_core.plugins.membership import NodeAbilities, NodePool
 from berth_core.plugins.node_affinity import NodeAffinity, node_affinity_mask
+from berth_core.plugins.pool_and_abilities import NodeAbilities, NodePool
 from berth_core.plugins.taints import NodeUnschedulable, TaintToleration
-from berth_core.selectors import parse_selector
+from berth_core.syntax import edge_labels as edge
+from berth_core.syntax.selectors import parse_selector
 
 
 def cluster(*nodes, idle=None, residents=None):

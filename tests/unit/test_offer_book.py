@@ -5,7 +5,7 @@ import pytest
 
 from berth_core.errors import InputError
 from berth_core.model import GPU, PORTS
-from berth_core.offers import DuplicateOfferError, Offer, OfferBook
+from berth_core.offers.offer_book import DuplicateOfferError, Offer, OfferBook
 
 
 def ports_in(offers):

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 
 from berth.replay.job_list import read_jobs
 from berth_api.v1.job_pb2 import GroupSpec, JobTemplate
-from berth_core.documents import load_documents
 from berth_core.errors import InputError
-from berth_core.jobs.manifest import read_manifest
-from berth_core.jobs.pod import Fleet
+from berth_core.jobspec.manifest import read_manifest
+from berth_core.jobspec.pod import Fleet
 from berth_core.model import Ability
-from berth_core.node_files import read_nodes
-from berth_core.quantities import MAX_AMOUNT, parse_quantity
-from berth_core.selectors import matches, parse_selector
-from berth_core.tables import read_table
+from berth_core.syntax.csv_tables import read_table
+from berth_core.syntax.node_files import read_nodes
+from berth_core.syntax.quantities import MAX_AMOUNT, parse_quantity
+from berth_core.syntax.selectors import matches, parse_selector
+from berth_core.syntax.yaml_json import load_documents
 from berth_runtime.config import Config
 from berth_runtime.config_file import load_config
 from berth_submit.typed_jobs import read_typed, read_typed_group

@@ -7,11 +7,11 @@ import pytest
 
 from berth.supervisor.resolve import as_document, as_text
 from berth_core.errors import InputError
-from berth_core.jobs.plans import Plan, Presets
-from berth_core.jobs.pod import Fleet, read_pod
-from berth_core.jobs.requests import pod_requests
+from berth_core.jobspec.pod import Fleet, read_pod
+from berth_core.jobspec.presets import Plan, Presets
+from berth_core.jobspec.requests import pod_requests
 from berth_core.model import Ability
-from berth_core.selectors import parse_selector
+from berth_core.syntax.selectors import parse_selector
 from berth_runtime.config_file import load_config
 
 SMALL = Plan("small", {"cpu": 1000, "memory": 2**28}, "zone={{ .labels.zone }}")

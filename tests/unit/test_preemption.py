@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from berth_core.finding_room import Finder, Seeker, Victims
-from berth_core.limits import WHOLE_POOL, Limits
-from berth_core.preemption import Round, Tenant
-from berth_core.ranking import Policy
-from berth_core.supposing import Load
+from berth_core.cache.what_if import Load
+from berth_core.placement.dry_run import Finder, Seeker, Victims
+from berth_core.queue.fair_share import Policy
+from berth_core.queue.limits import WHOLE_POOL, Limits
+from berth_core.queue.preemption import Round, Tenant
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
 SHARES = Limits({"default": {"cpu": 10}})

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth_core.errors import InputError
-from berth_core.quantities import MAX_AMOUNT, format_amount, parse_quantity
+from berth_core.syntax.quantities import MAX_AMOUNT, format_amount, parse_quantity
 
 CPU = [("100m", 100), ("0.1", 100), (".5", 500), ("5.", 5000), ("0.1m", 1), ("100u", 1), ("1.0005", 1001)]
 CPU += [("2.007", 2007), (2.007, 2007), (2, 2000), (Decimal("1.00000000000000000001"), 1001), ("+1", 1000), ("-0", 0)]

@@ -9,8 +9,8 @@ from threading import Barrier
 
 import pytest
 
-from berth_core.limits import WHOLE_POOL
 from berth_core.model import EndReason, GroupPlan, Phase, Template
+from berth_core.queue.limits import WHOLE_POOL
 from berth_ledger import admission, events, jobs, limit_changes, limits, pools, runs
 from berth_ledger.limit_changes import Change
 from berth_ledger.limits import NO_POOL, LimitKind

@@ -5,12 +5,12 @@ from fractions import Fraction
 
 import pytest
 
-from berth_core.job_queue import JobQueue
-from berth_core.limits import WHOLE_POOL, Excess, Limits
 from berth_core.model import GPU
-from berth_core.pacing import Need, Outcome
-from berth_core.ranking import Policy
-from berth_core.summed_list import SummedList
+from berth_core.queue.backoff import Need, Outcome
+from berth_core.queue.fair_share import Policy
+from berth_core.queue.job_queue import JobQueue
+from berth_core.queue.limits import WHOLE_POOL, Excess, Limits
+from berth_core.queue.prefix_sums import SummedList
 from tests.support.core import make_shape, take
 
 

@@ -2,7 +2,7 @@ from collections import Counter
 from pathlib import Path
 
 from berth.replay.fleet import write_clusters
-from berth_core.node_files import read_nodes
+from berth_core.syntax.node_files import read_nodes
 from tests.support import testbed
 
 FLEET = b"""

@@ -2,7 +2,7 @@ import pytest
 
 from berth.replay.job_list import read_jobs
 from berth_core.errors import InputError
-from berth_core.node_files import GPU_MODEL_LABEL
+from berth_core.syntax.node_files import GPU_MODEL_LABEL
 
 HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec"
 

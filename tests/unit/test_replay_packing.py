@@ -5,7 +5,7 @@ import pytest
 from berth.replay.job_list import Needs
 from berth.replay.packing import MAX_POINTS, packing_curve
 from berth_core.model import CPU, GPU, MEMORY, PODS, Node, Taint
-from berth_core.node_files import GPU_MODEL_LABEL
+from berth_core.syntax.node_files import GPU_MODEL_LABEL
 
 
 def node(name, cpus, gpus, model="T4", pods=110, **more):

@@ -4,10 +4,10 @@ from collections import Counter
 import pytest
 
 from berth_core.model import HostPort, Rules
-from berth_core.pipeline import Pipeline
+from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.reserve import take_room
 from berth_core.plugins.host_ports import NodePorts
-from berth_core.plugins.membership import NodePool
-from berth_core.reserving import take_room
+from berth_core.plugins.pool_and_abilities import NodePool
 from tests.support.core import make_cache, make_node, make_shape
 
 CHECKS = Pipeline(filters=[NodePool({}), NodePorts({})])

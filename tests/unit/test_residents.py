@@ -3,12 +3,12 @@ import copy
 import pytest
 from msgspec.structs import replace
 
-from berth_core.jobs.known_fields import REQUIRED
-from berth_core.jobs.pod import read_pod
-from berth_core.jobs.residents import admitted_rules, resident_shape
+from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
+from berth_core.jobspec.known_fields import REQUIRED
+from berth_core.jobspec.pod import read_pod
 from berth_core.model import HostPort, PodTerm, Rules, Shape
-from berth_core.quantities import MAX_AMOUNT
-from berth_core.selectors import matches, parse_selector
+from berth_core.syntax.quantities import MAX_AMOUNT
+from berth_core.syntax.selectors import matches, parse_selector
 from tests.support.pod_cases import EVERY_RULE, EVERYTHING, expression, near, pod, term
 
 

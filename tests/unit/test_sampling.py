@@ -1,22 +1,22 @@
 import numpy as np
 import pytest
 
+from berth_core.framework.interface import Filter, Rejection
 from berth_core.model import Ability, Rules
-from berth_core.pipeline import Pipeline, Weighted
-from berth_core.plugin_api import Filter, Rejection
+from berth_core.placement.diagnosis import merge, remedy, summarise, tally
+from berth_core.placement.pipeline import Pipeline, Weighted
+from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
 from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
-from berth_core.plugins.membership import NodeAbilities
 from berth_core.plugins.node_health import RecentlyUnbound
+from berth_core.plugins.pool_and_abilities import NodeAbilities
 from berth_core.plugins.resources_fit import ResourcesFit
-from berth_core.plugins.strategies import (
+from berth_core.plugins.sampling_strategies import (
     RandomNodes,
     RemoteNodesSampler,
     RoundRobinNodes,
     clusters_to_sample,
     nodes_to_sample,
 )
-from berth_core.reasons import merge, remedy, summarise, tally
-from berth_core.sampling import Demand, SamplingPlan, take_sample
 from tests.support.core import make_cache, make_node, make_shape
 
 GPU = "nvidia.com/gpu"

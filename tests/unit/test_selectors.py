@@ -1,7 +1,7 @@
 import pytest
 
 from berth_core.errors import InputError
-from berth_core.selectors import matches, parse_selector
+from berth_core.syntax.selectors import matches, parse_selector
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from berth_core.errors import InputError
-from berth_core.tables import read_table
+from berth_core.syntax.csv_tables import read_table
 
 
 def read(content):

@@ -1,6 +1,6 @@
 import pytest
 
-from berth_core.window import BATCH_JOBS, Window
+from berth_core.queue.in_flight_window import BATCH_JOBS, Window
 
 
 @pytest.mark.parametrize(("nodes", "shapes"), [(1, BATCH_JOBS), (2000, BATCH_JOBS), (4096, 512), (200_000, 256)])

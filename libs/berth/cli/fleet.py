@@ -93,14 +93,14 @@ def _usage(holder: "Node", resource: str) -> str | None:
 
 def _precise(resource: str, amount: int) -> str:
     """Return the exact amount, less any odd bytes beyond whole mebibytes."""
-    from berth_core.quantities import format_amount, is_bytes
+    from berth_core.syntax.quantities import format_amount, is_bytes
 
     return format_amount(resource, amount >> 20 << 20 if is_bytes(resource) and amount >> 20 else amount)
 
 
 def _rounded(resource: str, amount: int) -> str:
     """A machine's memory is seldom a round number, and 16310784Ki tells a reader little."""
-    from berth_core.quantities import format_amount, is_bytes
+    from berth_core.syntax.quantities import format_amount, is_bytes
 
     if is_bytes(resource):
         for suffix, size in _BYTE_UNITS:

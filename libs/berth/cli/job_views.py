@@ -19,7 +19,7 @@ def print_jobs(jobs: Iterable["Job"]) -> None:
 
 
 def print_story(job: "Job", failed_indexes: str = "") -> None:
-    from berth_core.quantities import format_amount
+    from berth_core.syntax.quantities import format_amount
 
     cancel, group = job.cancellation, job.group
     is_stopping = cancel and not cancel.withdrawn and not job.state.is_final

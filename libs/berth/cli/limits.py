@@ -159,7 +159,7 @@ def _show(report: "LimitReport", output: str) -> None:
 
 
 def _rows(limit: "Limit") -> Iterator[tuple[object, ...]]:
-    from berth_core.quantities import format_amount
+    from berth_core.syntax.quantities import format_amount
 
     change = (limit.changed_by, limit.change_time, limit.reason)
     if not limit.amounts:
@@ -170,6 +170,6 @@ def _rows(limit: "Limit") -> Iterator[tuple[object, ...]]:
 
 
 def _written(amounts: Mapping[str, int]) -> str:
-    from berth_core.quantities import format_amount
+    from berth_core.syntax.quantities import format_amount
 
     return ",".join(f"{resource}={format_amount(resource, amount)}" for resource, amount in amounts.items())

@@ -156,8 +156,8 @@ commands.command()(moves_order.order)
 
 def _read_moves(file: str) -> tuple[list[tuple[str, str, str]], int | None]:
     """Return a file's moves, and its limit per batch unless that is the default."""
-    from berth_core.moves.constraints import DEFAULT_MOVES_PER_BATCH, BatchLimit, DisruptionBudget
-    from berth_core.moves.move_file import MAX_BYTES, read_move_file
+    from berth_core.moves.ordering.constraints import DEFAULT_MOVES_PER_BATCH, BatchLimit, DisruptionBudget
+    from berth_core.moves.ordering.move_file import MAX_BYTES, read_move_file
 
     name = "standard input" if file == "-" else file
     try:

@@ -18,7 +18,7 @@ def order(
 ) -> None:
     """Order the moves in a file into batches. It needs no server, and moves nothing."""
     from berth import moves
-    from berth_core.moves.move_file import MAX_BYTES, doubts, read_move_file
+    from berth_core.moves.ordering.move_file import MAX_BYTES, doubts, read_move_file
 
     name = "standard input" if file == "-" else file
     try:

@@ -59,7 +59,7 @@ def worker(
     from berth.supervisor.files import MeshDir
     from berth.supervisor.ports import split_address
     from berth_connectors.hosts.files import ADDRESS_FILE, TOKEN_FILE
-    from berth_core.label_syntax import check_dns_name
+    from berth_core.syntax.labels import check_dns_name
     from berth_runtime.config_runner import RunnerSettings, parse_port_range
 
     users = _read_pairs(user, "--user")

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth.matcher._scaling import ScaleDown, ScaleRule, ScaleUp
-from berth_core import matching
-from berth_core.autoscaling import evaluate
+from berth_core.autoscaling.estimator import Waiting
+from berth_core.autoscaling.evaluate import evaluate
+from berth_core.autoscaling.rules import History, Host
 from berth_core.model import PODS, Rules, Shape
-from berth_core.offers import HostOffers
-from berth_core.pipeline import Pipeline
+from berth_core.offers import matching
+from berth_core.offers.offer_book import HostOffers
+from berth_core.placement.pipeline import Pipeline
 from berth_core.plugins.host_constraints import HostConstraints
-from berth_core.scale_rules import History, Host
-from berth_core.shortfall import Waiting
 
 _POOL = "matcher"  # Constraints count only tasks that have a pool.
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Set
 
-from berth_core import matching
-from berth_core.offers import HostOffers
+from berth_core.offers import matching
+from berth_core.offers.offer_book import HostOffers
 
 
 class KnownHosts:

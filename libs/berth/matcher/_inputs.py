@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from berth.matcher._constraints import Constraint, to_core
 from berth.matcher._values import Quantity, check_name, invalid, public_name, read_amounts, read_attributes
-from berth_core import matching, offers
 from berth_core.errors import InputError
+from berth_core.offers import matching, offer_book
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class Offer:
     attributes: Mapping[str, str] = field(default_factory=dict, hash=False)
     vm_id: str = ""
     time: float | None = None  # When it was made, on the matcher's clock. None is the time of its first round.
-    _core: offers.Offer = field(init=False, repr=False, compare=False)
+    _core: offer_book.Offer = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         owner = f"offer {check_name('the id of an offer', self.id)!r}"
@@ -61,7 +61,7 @@ class Offer:
             raise invalid(f"{owner} has the ports {self.ports!r}; give ranges, as in ports=[(8000, 8099)]")
         if not isinstance(self.time, int | float | None):
             raise invalid(f"{owner} has the time {self.time!r}; give a number of seconds, or leave it out")
-        core = offers.Offer(
+        core = offer_book.Offer(
             self.id,
             self.host,
             self.time or 0.0,
@@ -71,7 +71,7 @@ class Offer:
             vm_id=self.vm_id,
         )
         try:
-            offers.check_offer(core)
+            offer_book.check_offer(core)
         except InputError as error:
             raise invalid(str(error)) from None
         object.__setattr__(self, "_core", core)

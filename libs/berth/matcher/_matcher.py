@@ -15,10 +15,10 @@ from berth.matcher._inputs import Offer, Task
 from berth.matcher._results import AssignedTask, Assignment, Result, describe_failure
 from berth.matcher._scaling import ScaleDown, ScaleRule, ScaleUp
 from berth.matcher._values import Quantity, check_name, check_seconds, invalid, read_amounts, read_attributes
-from berth_core import matching
-from berth_core import offers as book
 from berth_core.errors import InputError
-from berth_core.host_rule_syntax import parse_fitness
+from berth_core.offers import matching
+from berth_core.offers import offer_book as book
+from berth_core.syntax.host_rules import parse_fitness
 
 
 class Matcher:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from berth.matcher._constraints import Constraint, from_core
 from berth.matcher._inputs import Offer, Task
 from berth.matcher._values import public_name
-from berth_core import matching
+from berth_core.offers import matching
 
 
 @dataclass(frozen=True, slots=True)

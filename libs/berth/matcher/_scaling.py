@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from berth.matcher._values import Quantity, check_name, invalid, read_amounts, read_attributes
-from berth_core import scale_rules
+from berth_core.autoscaling import rules
 from berth_core.errors import InputError
 from berth_core.model import Node
 
@@ -29,12 +29,12 @@ class ScaleRule:
     arrival: float = 600.0  # How long a host that was asked for may take to make its first offer.
     machine: Mapping[str, Quantity] = field(default_factory=dict, hash=False)  # What a new host offers, if known.
     machine_attributes: Mapping[str, str] = field(default_factory=dict, hash=False)
-    _core: scale_rules.ScaleRule = field(init=False, repr=False, compare=False)
+    _core: rules.ScaleRule = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         owner = f"rule {check_name('the name of a rule', self.name)!r}"
         try:
-            core = scale_rules.ScaleRule(
+            core = rules.ScaleRule(
                 name=self.name,
                 min_idle=self.min_idle,
                 max_idle=self.max_idle,

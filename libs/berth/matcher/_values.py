@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from berth._errors import InvalidRequestError
 from berth_core.errors import InputError
-from berth_core.fit import MAX_AMOUNT
+from berth_core.framework.fit import MAX_AMOUNT
 from berth_core.model import NETWORK, PORTS
-from berth_core.quantities import parse_quantity
+from berth_core.syntax.quantities import parse_quantity
 
 Quantity = int | float | str
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 from berth.replay.workload import Workload
 from berth_api.v1.job_pb2 import JobTemplate
 from berth_core.errors import InputError
-from berth_core.jobs.pod import MAX_NAME_LENGTH
-from berth_core.label_syntax import check_label_value
+from berth_core.jobspec.pod import MAX_NAME_LENGTH
 from berth_core.model import CPU, GPU, MEMORY
-from berth_core.node_files import GPU_MODEL_LABEL
-from berth_core.quantities import MAX_AMOUNT
-from berth_core.tables import Row, read_table
+from berth_core.syntax.csv_tables import Row, read_table
+from berth_core.syntax.labels import check_label_value
+from berth_core.syntax.node_files import GPU_MODEL_LABEL
+from berth_core.syntax.quantities import MAX_AMOUNT
 
 _REQUIRED = ("name", "cpu_milli", "memory_mib")
 _OPTIONAL = ("num_gpu", "gpu_milli", "gpu_spec")

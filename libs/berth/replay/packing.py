@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from berth.replay.job_list import Needs
-from berth_core.fit import fits
+from berth_core.framework.fit import fits
 from berth_core.model import CPU, GPU, MEMORY, PODS, Node
-from berth_core.node_files import GPU_MODEL_LABEL
+from berth_core.syntax.node_files import GPU_MODEL_LABEL
 
 MAX_POINTS = 400
 _RESOURCES = (CPU, MEMORY, GPU, PODS)

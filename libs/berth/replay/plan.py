@@ -12,7 +12,7 @@ from berth.replay.settings import read_settings
 from berth.replay.workload import Workload
 from berth_core.errors import InputError
 from berth_core.model import Node
-from berth_core.node_files import read_nodes
+from berth_core.syntax.node_files import read_nodes
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from berth_connectors.hosts.room import Room, read_room, write_room
 from berth_connectors.interface import ClusterEvents
 from berth_core.errors import InputError
 from berth_core.model import GPU, Node, Shape
-from berth_core.offers import PORTS, Offer, OfferBook
-from berth_core.port_ranges import join_ranges
+from berth_core.offers.offer_book import PORTS, Offer, OfferBook
+from berth_core.offers.port_ranges import join_ranges
 from berth_runtime.config import HostsCluster
 
 TAG_LENGTH = 12

@@ -6,11 +6,11 @@ import msgspec
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_core.errors import InputError
-from berth_core.fit import MAX_AMOUNT
-from berth_core.label_syntax import check_label_key
+from berth_core.framework.fit import MAX_AMOUNT
 from berth_core.model import GPU
-from berth_core.offers import PORTS
-from berth_core.port_ranges import MAX_PORT, PortRanges, count_ports, join_ranges, split_ranges
+from berth_core.offers.offer_book import PORTS
+from berth_core.offers.port_ranges import MAX_PORT, PortRanges, count_ports, join_ranges, split_ranges
+from berth_core.syntax.labels import check_label_key
 
 _MAX_KINDS = 64
 _MAX_GPUS = 1024

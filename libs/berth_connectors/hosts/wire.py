@@ -7,11 +7,11 @@ from berth_api.v1 import job_pb2
 from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.hosts.records import HostRecord
 from berth_connectors.hosts.room import read_room
+from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.label_syntax import check_dns_name, check_label_key, check_label_value
 from berth_core.model import Ability, EndReason, Phase, RunStatus
-from berth_core.node_files import HOSTNAME_LABEL
-from berth_core.wording import describe
+from berth_core.syntax.labels import check_dns_name, check_label_key, check_label_value
+from berth_core.syntax.node_files import HOSTNAME_LABEL
 
 _MAX_ATTRIBUTES = 256
 _MAX_MESSAGE = 2000

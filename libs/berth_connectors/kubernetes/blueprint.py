@@ -12,9 +12,9 @@ from berth_connectors.kubernetes import objects
 from berth_connectors.kubernetes.admission import Account
 from berth_connectors.kubernetes.completion_index import INDEX_ANNOTATION, with_index_variable
 from berth_connectors.kubernetes.gang_pods import gang_marks, with_gang_variables
-from berth_core.edge_labels import TARGET_LOCATION
 from berth_core.errors import InputError
-from berth_core.jobs.affinity import narrowed_to, pinned_to_node
+from berth_core.jobspec.affinity import narrowed_to, pinned_to_node
+from berth_core.syntax.edge_labels import TARGET_LOCATION
 
 _LONGEST_NAME = 63  # A longer one would be cut short as the pod's host name.
 _NOT_FOR_NAMES = re.compile(r"[^a-z0-9]+")

@@ -11,8 +11,8 @@ from berth_connectors.kubernetes.feed import list_all
 from berth_connectors.kubernetes.objects import Metadata, Part, Pod
 from berth_connectors.workloads import Budget, Denial
 from berth_core.errors import InputError
-from berth_core.jobs.residents import label_selector
-from berth_core.selectors import matches
+from berth_core.jobspec.foreign_pods import label_selector
+from berth_core.syntax.selectors import matches
 
 _NAMED = re.compile(r"[Tt]he disruption budget (\S+) ")
 

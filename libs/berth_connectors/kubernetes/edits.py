@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from berth_connectors.kubernetes.admission import larger_amounts
 from berth_connectors.kubernetes.objects import CLUSTER_LABEL, Part
-from berth_core.jobs.requests import pod_requests
-from berth_core.jobs.residents import admitted_rules, resident_shape
+from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
+from berth_core.jobspec.requests import pod_requests
 from berth_core.model import Requirement, Shape
 
 _BINDING_RULES = ("node_selector", "host_ports", "pod_affinity", "pod_anti_affinity", "spread")

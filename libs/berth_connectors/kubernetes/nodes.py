@@ -7,7 +7,7 @@ import msgspec
 from berth_connectors.interface import ClusterEvents
 from berth_connectors.kubernetes.objects import Condition, Part
 from berth_core.model import Ability, Node, Taint
-from berth_core.quantities import parse_thousandths, to_amount
+from berth_core.syntax.quantities import parse_thousandths, to_amount
 
 
 class _Metadata(Part, frozen=True):

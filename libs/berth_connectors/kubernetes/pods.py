@@ -10,7 +10,7 @@ from berth_connectors.kubernetes.objects import decode_pod
 from berth_connectors.kubernetes.tracker import Tracker
 from berth_connectors.kubernetes.workload_pods import takes_part
 from berth_connectors.kubernetes.workloads import KubernetesWorkloads
-from berth_core.jobs.residents import resident_shape
+from berth_core.jobspec.foreign_pods import resident_shape
 from berth_core.model import Phase
 
 _PODS_PER_STEP = 500

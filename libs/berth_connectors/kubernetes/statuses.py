@@ -2,7 +2,7 @@
 
 from berth_connectors.kubernetes.objects import GANG, NODE, Pod, StateDetails
 from berth_core.model import EndReason, Phase, RunStatus
-from berth_core.stand_ins import is_stand_in
+from berth_core.scale_up.template_nodes import is_stand_in
 
 INERT, PLACED, GONE = RunStatus(Phase.INERT), RunStatus(Phase.PLACED), RunStatus(Phase.GONE)
 

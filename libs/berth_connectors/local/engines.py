@@ -13,8 +13,8 @@ import msgspec
 
 from berth_connectors.local.accounts import Account
 from berth_connectors.local.cgroups import Limits
+from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.wording import describe
 
 ENGINE_VARIABLE = "BERTH_CONTAINER_ENGINE"  # Decides in place of the setting "auto".
 _KINDS = ("podman", "docker")

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from berth_core.model import CPU, GPU, MEMORY, PODS, Ability, Node
-from berth_core.node_files import DEFAULT_POD_SLOTS, GPU_MODEL_LABEL, HOSTNAME_LABEL, parse_capacity
+from berth_core.syntax.node_files import DEFAULT_POD_SLOTS, GPU_MODEL_LABEL, HOSTNAME_LABEL, parse_capacity
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _CGROUP_ROOT = Path("/sys/fs/cgroup")

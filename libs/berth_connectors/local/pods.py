@@ -12,9 +12,9 @@ import msgspec
 from berth_connectors.interface import DEFAULT_GRACE_SECONDS
 from berth_connectors.local.cgroups import Limits
 from berth_core.errors import InputError
-from berth_core.jobs.settings import CALLER_DIR, CALLER_HOST, CALLER_PATH
+from berth_core.jobspec.annotations import CALLER_DIR, CALLER_HOST, CALLER_PATH
 from berth_core.model import CPU, MEMORY
-from berth_core.quantities import parse_quantity
+from berth_core.syntax.quantities import parse_quantity
 
 PLAIN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")

@@ -21,7 +21,7 @@ from berth_connectors.simulated.runs import INERT, Run, RunTable
 from berth_connectors.simulated.script import encode_requests, read_script
 from berth_core.errors import InputError
 from berth_core.model import EndReason, Node, Phase, RunStatus
-from berth_core.node_files import SIMULATED_ABILITIES, read_nodes
+from berth_core.syntax.node_files import SIMULATED_ABILITIES, read_nodes
 
 FORMAT_VERSION = 1
 REFUSES_LABEL = "simulated.berth/refuses"

@@ -6,7 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from berth_core.edge_labels import (
+from berth_core.errors import InputError
+from berth_core.framework.interface import Filter, Rejection
+from berth_core.framework.node_table import Nodes
+from berth_core.model import Shape
+from berth_core.syntax.edge_labels import (
     BATTERY_CAPACITY,
     BATTERY_LEVEL,
     MIN_BATTERY_CAPACITY,
@@ -14,10 +18,6 @@ from berth_core.edge_labels import (
     parse_battery_capacity,
     parse_battery_level,
 )
-from berth_core.errors import InputError
-from berth_core.model import Shape
-from berth_core.nodes import Nodes
-from berth_core.plugin_api import Filter, Rejection
 
 
 class BatteryLevel(Filter):

@@ -5,11 +5,18 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from berth_core.edge_labels import LOCATION, MAX_DISTANCE, TARGET_LOCATION, Location, parse_distance, parse_location
 from berth_core.errors import InputError
+from berth_core.framework.interface import Filter, Rejection, Score
+from berth_core.framework.node_table import Floats, Nodes
 from berth_core.model import Node, Shape
-from berth_core.nodes import Floats, Nodes
-from berth_core.plugin_api import Filter, Rejection, Score
+from berth_core.syntax.edge_labels import (
+    LOCATION,
+    MAX_DISTANCE,
+    TARGET_LOCATION,
+    Location,
+    parse_distance,
+    parse_location,
+)
 
 _EARTH_RADIUS_KM = 6371
 _DEFAULT_DISTANCE_KM = "10"

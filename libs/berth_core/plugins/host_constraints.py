@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 import numpy as np
 
-from berth_core.domains import NO_DOMAIN, DomainRule, Kind, add_up, pods_per_node
+from berth_core.framework.interface import Filter, Rejection, Score
+from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
+from berth_core.framework.topology_domains import NO_DOMAIN, DomainRule, Kind, add_up, pods_per_node
 from berth_core.model import POOL_LABEL, HostConstraint, Rules, Shape
-from berth_core.nodes import Floats, Ints, Mask, Nodes
-from berth_core.plugin_api import Filter, Rejection, Score
 from berth_core.plugins.node_affinity import node_affinity_mask
 
 SOFT_WEIGHT, FITNESS_WEIGHT = 50, 35

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from berth_core.framework.interface import Filter, Rejection
+from berth_core.framework.node_table import Nodes
 from berth_core.model import HostPort, Shape
-from berth_core.nodes import Nodes
-from berth_core.plugin_api import Filter, Rejection
 
 _EVERY_ADDRESS = "0.0.0.0"
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from berth_core.framework.interface import Score
+from berth_core.framework.node_table import Floats, Nodes
 from berth_core.model import Shape
-from berth_core.nodes import Floats, Nodes
-from berth_core.plugin_api import Score
 
 
 class LeastRecentlyUsedNode(Score):

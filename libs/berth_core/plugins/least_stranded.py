@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from berth_core.framework.interface import RoomScore
+from berth_core.framework.node_table import Floats, Ints
 from berth_core.model import CPU, MEMORY, Shape
-from berth_core.nodes import Floats, Ints
-from berth_core.plugin_api import RoomScore
 from berth_core.plugins.scarcity import Tally, is_scarce
 
 _COMPANIONS = (CPU, MEMORY)

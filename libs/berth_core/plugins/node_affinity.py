@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from berth_core.framework.interface import Filter, Rejection, Score
+from berth_core.framework.node_table import Floats, Mask, Nodes
 from berth_core.model import NodeTerm, Rules, Selector, Shape
-from berth_core.nodes import Floats, Mask, Nodes
-from berth_core.plugin_api import Filter, Rejection, Score
-from berth_core.selectors import requirement_matches
+from berth_core.syntax.selectors import requirement_matches
 
 
 class NodeAffinity(Filter, Score):

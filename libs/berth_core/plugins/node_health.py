@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
+from berth_core.framework.interface import Filter, Rejection
+from berth_core.framework.node_table import Nodes
 from berth_core.model import Shape
-from berth_core.nodes import Nodes
-from berth_core.plugin_api import Filter, Rejection
 
 
 class NodeHealth(Filter):

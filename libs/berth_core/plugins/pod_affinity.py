@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from berth_core.domains import DomainRule, Kind, add_up, count_by_domain, pods_per_node, term_matches
+from berth_core.framework.interface import Filter, Rejection, Score
+from berth_core.framework.node_table import Floats, Nodes
+from berth_core.framework.topology_domains import DomainRule, Kind, add_up, count_by_domain, pods_per_node, term_matches
 from berth_core.model import PodTerm, Rules, Shape
-from berth_core.nodes import Floats, Nodes
-from berth_core.plugin_api import Filter, Rejection, Score
 
 NEUTRAL_SCORE = 50.0
 _HALF_WAY = 0.25  # The pull at which a score is half way from neutral to its bound.

@@ -1,4 +1,4 @@
-from berth_core.plugin_api import QueuedJob, Sort
+from berth_core.framework.interface import QueuedJob, Sort
 
 
 class PrioritySort(Sort):

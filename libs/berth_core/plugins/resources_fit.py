@@ -4,10 +4,10 @@ from typing import Any
 import numpy as np
 
 from berth_core.errors import InputError
-from berth_core.fit import fits
+from berth_core.framework.fit import fits
+from berth_core.framework.interface import Filter, Rejection, RoomScore
+from berth_core.framework.node_table import Floats, Ints, Nodes
 from berth_core.model import CPU, GPU, MEMORY, PODS, Shape
-from berth_core.nodes import Floats, Ints, Nodes
-from berth_core.plugin_api import Filter, Rejection, RoomScore
 
 _COMMON = (CPU, MEMORY, PODS)
 # What a resource is called, and whether it is counted or measured.

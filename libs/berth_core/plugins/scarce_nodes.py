@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from berth_core.framework.interface import Score
+from berth_core.framework.node_table import Catalog, Floats, Nodes
 from berth_core.model import Rules, Shape
-from berth_core.nodes import Catalog, Floats, Nodes
-from berth_core.plugin_api import Score
 from berth_core.plugins.node_affinity import node_affinity_mask
 from berth_core.plugins.scarcity import Tally, is_scarce
 

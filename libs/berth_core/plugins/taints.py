@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from berth_core.framework.interface import Filter, Rejection, Score
+from berth_core.framework.node_table import Floats, Nodes
 from berth_core.model import Shape, Taint, Toleration
-from berth_core.nodes import Floats, Nodes
-from berth_core.plugin_api import Filter, Rejection, Score
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
 _PREFERENCE = "PreferNoSchedule"

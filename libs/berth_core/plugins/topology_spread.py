@@ -5,13 +5,20 @@ from functools import partial
 
 import numpy as np
 
-from berth_core.domains import NO_DOMAIN, DomainRule, Kind, count_by_domain, namespace_of, pods_per_node
+from berth_core.framework.interface import Filter, Rejection, Score
+from berth_core.framework.node_table import Floats, Nodes
+from berth_core.framework.topology_domains import (
+    NO_DOMAIN,
+    DomainRule,
+    Kind,
+    count_by_domain,
+    namespace_of,
+    pods_per_node,
+)
 from berth_core.model import POOL_LABEL, Rules, Shape, Spread
-from berth_core.nodes import Floats, Nodes
-from berth_core.plugin_api import Filter, Rejection, Score
 from berth_core.plugins.node_affinity import node_affinity_mask
 from berth_core.plugins.taints import tolerates
-from berth_core.selectors import matches
+from berth_core.syntax.selectors import matches
 
 
 class PodTopologySpread(Filter, Score):

@@ -5,13 +5,13 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 
-from berth_core.job_queue import JobQueue, Lane
-from berth_core.limits import exceeded
+from berth_core.autoscaling.estimator import Waiting
+from berth_core.autoscaling.rules import JobKey
 from berth_core.model import decode_shape
-from berth_core.pacing import Line
-from berth_core.ranking import Account, Entry, Rank
-from berth_core.scale_rules import JobKey
-from berth_core.shortfall import Waiting
+from berth_core.queue.backoff import Line
+from berth_core.queue.fair_share import Account, Entry, Rank
+from berth_core.queue.job_queue import JobQueue, Lane
+from berth_core.queue.limits import exceeded
 
 # These bound one evaluation. The jobs beyond them count in later ones.
 _NEW_JOBS = 5000

@@ -9,9 +9,9 @@ import msgspec
 from msgspec.structs import replace
 from pydantic import ValidationError
 
+from berth_core.autoscaling.rules import Advice, History, ScaleRule
 from berth_core.model import POOL_LABEL
-from berth_core.node_files import parse_capacity
-from berth_core.scale_rules import Advice, History, ScaleRule
+from berth_core.syntax.node_files import parse_capacity
 from berth_ledger.scale_groups import DELETED, GroupRow
 from berth_runtime.config import Config
 from berth_runtime.config_autoscaling import ScaleRuleSettings

@@ -1,6 +1,6 @@
 """Puts requests for hosts into words."""
 
-from berth_core.scale_rules import Request, count_hosts
+from berth_core.autoscaling.rules import Request, count_hosts
 from berth_ledger import scale_groups
 from berth_ledger.database import Ledger
 from berth_runtime.config import Config

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from berth_api.v1 import hosts_pb2
 from berth_api.v1.hosts_pb2_grpc import HostServiceStub
-from berth_core.autoscaling import evaluate, settled_jobs
-from berth_core.pacing import Line
-from berth_core.pipeline import Pipeline
-from berth_core.scale_rules import Advice, History, Host, ScaleRule
-from berth_core.shortfall import Machines, Waiting
+from berth_core.autoscaling.estimator import Machines, Waiting
+from berth_core.autoscaling.evaluate import evaluate, settled_jobs
+from berth_core.autoscaling.rules import Advice, History, Host, ScaleRule
+from berth_core.placement.pipeline import Pipeline
+from berth_core.queue.backoff import Line
 from berth_ledger import scale_groups
 from berth_ledger.scale_groups import Progress
 from berth_runtime.config import Config, SamplingPlugins

@@ -10,8 +10,8 @@ import msgspec
 from pydantic import ValidationError
 
 from berth_api.v1 import autoscaling_pb2 as pb
+from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.wording import describe
 from berth_ledger import scale_groups
 from berth_ledger.database import Ledger, Transaction
 from berth_runtime.config import Config

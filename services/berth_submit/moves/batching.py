@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import grpc
 
-from berth_core.moves.constraints import BatchLimit, DisruptionBudget
 from berth_core.moves.model import Move, NoOrderError
-from berth_core.moves.ordering import order
+from berth_core.moves.ordering.batches import order
+from berth_core.moves.ordering.constraints import BatchLimit, DisruptionBudget
 from berth_ledger.plans import PlannedMove
 from berth_runtime.failures import CallError
 from berth_submit.moves.proposals import Proposal

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from berth_api.v1 import moves_pb2 as pb
 from berth_api.v1.move_choice_pb2 import ProposeMovesRequest
 from berth_core.errors import InputError
-from berth_core.moves.constraints import DEFAULT_MOVES_PER_BATCH
+from berth_core.moves.ordering.constraints import DEFAULT_MOVES_PER_BATCH
 from berth_ledger import plan_control, plans, requests
 from berth_ledger.database import Transaction
 from berth_ledger.plans import Draft, PlannedMove

@@ -11,9 +11,9 @@ from berth_api.v1 import moves_pb2 as pb
 from berth_api.v1 import workloads_pb2
 from berth_api.v1.move_choice_pb2_grpc import MoveChoiceServiceStub
 from berth_api.v1.workloads_pb2_grpc import WorkloadServiceStub
+from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.model import decode_shape
-from berth_core.wording import describe
 from berth_ledger.plans import MoveState, PlannedMove, StoredMove
 from berth_runtime import failures
 from berth_runtime.failures import CallError

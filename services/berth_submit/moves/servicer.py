@@ -8,8 +8,8 @@ from contextlib import suppress
 import grpc
 
 from berth_api.v1 import moves_pb2 as pb
+from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.wording import describe
 from berth_ledger import plan_control, plans
 from berth_ledger.database import Transaction
 from berth_runtime.failures import CallError

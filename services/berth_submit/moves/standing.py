@@ -5,9 +5,9 @@ from typing import NamedTuple
 import grpc
 
 from berth_api.v1.cluster_agent_pb2 import Seeker
-from berth_core.jobs.settings import MOVABLE, is_movable
+from berth_core.jobspec.annotations import MOVABLE, is_movable
 from berth_core.model import JobState
-from berth_core.pacing import Need
+from berth_core.queue.backoff import Need
 from berth_ledger import groups, plans, pools, queue_rows
 from berth_ledger.database import Transaction
 from berth_ledger.plans import MoveState

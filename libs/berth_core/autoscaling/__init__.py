@@ -1,0 +1,1 @@
+"""Berth's autoscaler for plain hosts."""

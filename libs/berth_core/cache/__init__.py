@@ -1,0 +1,1 @@
+"""An agent's picture of its cluster."""

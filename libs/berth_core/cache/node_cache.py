@@ -1,0 +1,282 @@
+"""An agent's picture of its cluster: the nodes, and all that holds room on them."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from berth_core.cache.what_if import bears_on_newcomers, keeping, kept_by
+from berth_core.framework.fit import MAX_AMOUNT, request_matrix
+from berth_core.framework.node_table import Catalog, Ints, Kept, Nodes
+from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, Rules, Shape
+
+_CONDITION_TAINTS = "node.kubernetes.io/"  # Kubernetes sets these while a node is cordoned or unwell.
+
+
+class NodeCache:
+    """The nodes and residents are the truth. The columns follow them, and are laid out anew when nodes come or go."""
+
+    def __init__(self, cluster: str, default_pool: str) -> None:
+        self.counter = 0  # Grows with every change.
+        self.room_counters: dict[str, int] = {}  # By pool, the last change that may have made room.
+        self.namespaces: Mapping[str, Mapping[str, str]] = {}
+        self.unbound: dict[Rules, set[str]] = {}
+        self.awaits_arrival = False  # A job waits that another pod's coming could let in.
+        self.closed = False  # By an operator, as a whole.
+        self._growing_pools: set[str] = set()
+        self._cluster = cluster
+        self._default_pool = default_pool
+        self._nodes: dict[str, Node] = {}
+        self._troubles: dict[str, str] = {}
+        self._closed_nodes: frozenset[str] = frozenset()
+        self._residents: dict[str, tuple[str, Shape]] = {}  # The node may be one that is not known.
+        self.holds: dict[int, Hold] = {}  # By job.
+        self._claims: dict[str, int] = {}  # The reservations that have taken a hold's place, with their jobs.
+
+        self._kept: list[Kept | None] = []  # What the holds come to, once that has been worked out.
+        self._best_catalog: tuple[Catalog, Catalog] | None = None  # After the catalog that it was made from.
+        self._laid_out = True
+        self._rows: dict[str, int] = {}
+        self._catalog: Catalog | None = None
+        self._resources: tuple[str, ...] = (CPU, MEMORY, PODS)
+        self._capacity = np.zeros((len(self._resources), 0), dtype=np.int64)
+        self._used = self._capacity.copy()
+        self._last_used = np.zeros(0)  # NaN until the node is first looked at.
+        self._by_rules: dict[Rules, dict[int, int]] = {}
+        self._choosy: dict[Rules, dict[int, int]] = {}
+
+    def set_nodes(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            before = self._nodes.get(node.name)
+            if before == node:
+                continue
+            self._nodes[node.name] = node
+            self._catalog = None
+            if before is None or before.capacity != node.capacity:
+                self._laid_out = False
+            self._note_room([node.name])
+
+    def remove_nodes(self, names: Sequence[str]) -> None:
+        self._note_room(names)  # One domain less can satisfy a rule between pods.
+        for name in names:
+            self._nodes.pop(name, None)
+        self._laid_out = False
+
+    def set_trouble(self, name: str, trouble: str) -> None:
+        """Keep jobs off a node for this reason, or let them on again if it is empty."""
+        if trouble:
+            self._troubles[name] = trouble
+        else:
+            self._troubles.pop(name, None)
+        self._catalog = None
+        self._note_room([name])
+
+    def set_closed(self, whole: bool, nodes: frozenset[str]) -> None:
+        """Take the operators' cordons, which unlike a cluster's own no job can tolerate."""
+        self.closed, self._closed_nodes = whole, nodes
+        self._catalog = None
+        self.note_room_everywhere()
+
+    def is_closed(self, name: str) -> bool:
+        return self.closed or name in self._closed_nodes
+
+    def set_holds(self, holds: Iterable[Hold]) -> None:
+        """Replace all the holds of jobs."""
+        self._replace_holds([*holds, *(hold for hold in self.holds.values() if hold.job_id < 0)])
+
+    def set_pod_holds(self, holds: Iterable[Hold]) -> None:
+        """Replace all the holds of the cluster's own pods, which have negative ids."""
+        self._replace_holds([*(hold for hold in self.holds.values() if hold.job_id >= 0), *holds])
+
+    def _replace_holds(self, holds: Iterable[Hold]) -> None:
+        before, self.holds = self.holds, {hold.job_id: hold for hold in holds}
+        if changed := set(before.values()) ^ set(self.holds.values()):
+            self._claims = {key: job_id for key, job_id in self._claims.items() if job_id in self.holds}
+            self._holds_changed(changed)
+
+    def claim(self, keys: Iterable[tuple[str, int]]) -> None:
+        """Take new reservations with their jobs. A job's hold does not count for as long as that resident stays."""
+        if claims := {key: job_id for key, job_id in keys if job_id in self.holds}:
+            self._claims.update(claims)
+            self._holds_changed([self.holds[job_id] for job_id in claims.values()])
+
+    def add(self, keys: Sequence[str], nodes: Sequence[str], shapes: Sequence[Shape], now: float | None = None) -> None:
+        """Charge new residents to their nodes. With `now`, those count as just given a job."""
+        self._residents.update(zip(keys, zip(nodes, shapes, strict=True), strict=True))
+        self.counter += 1
+        rows = self._charge(nodes, shapes, 1)
+        if now is not None:
+            self._last_used[rows] = now
+        if keys and self.awaits_arrival:
+            self.awaits_arrival = False
+            self.note_room_everywhere()
+
+    def rename(self, keys: Sequence[tuple[str, str]]) -> None:
+        """Give residents new keys, as pairs of old and new."""
+        residents = self._residents
+        for old, new in keys:
+            residents[new] = residents.pop(old)
+        if self._claims:
+            renamed = dict(keys)
+            self._claims = {renamed.get(key, key): job_id for key, job_id in self._claims.items()}
+
+    def remove(self, keys: Iterable[str]) -> None:
+        """Free the room of those that hold any."""
+        gone = [resident for key in keys if (resident := self._residents.pop(key, None)) is not None]
+        if gone:
+            nodes, shapes = zip(*gone, strict=True)
+            self._note_room(nodes)
+            self._charge(nodes, shapes, -1)
+            if self._claims and (lapsed := [key for key in self._claims if key not in self._residents]):
+                self._holds_changed([self.holds[self._claims.pop(key)] for key in lapsed])
+
+    def note_room_everywhere(self) -> None:
+        self.counter += 1
+        self.room_counters = dict.fromkeys(self.room_counters, self.counter)
+
+    def grow_in(self, pools: Set[str]) -> None:
+        """Take pools that may get new nodes. Their room depends on the whole cluster's, and they may have no node."""
+        for pool in pools - self._growing_pools:
+            self._growing_pools.add(pool)
+            self.room_counters[pool] = self.counter
+
+    def rows(self, names: Sequence[str]) -> Ints:
+        """Return each node's index in the view, or -1 if it is not known."""
+        self._lay_out()
+        rows = self._rows
+        return np.array([rows.get(name, -1) for name in names], dtype=np.int64)
+
+    def view(self, now: float, holders: Set[int] = frozenset()) -> Nodes:
+        """Return the nodes with held room hidden, except that of these jobs. A view is good until the next change."""
+        return keeping(self.actual(now), self.kept(holders)) if self.holds else self.actual(now)
+
+    def kept(self, holders: Set[int] = frozenset(), newer: Sequence[Hold] = ()) -> Kept | None:
+        """Return what is kept for all but these jobs. Each of the `newer` holds replaces any other of its job."""
+        self._lay_out()
+        usual = not newer and holders.isdisjoint(self.holds)
+        if usual and self._kept:
+            return self._kept[0]
+        spent = {*holders, *self._claims.values()}
+        holds = self.holds | {hold.job_id: hold for hold in newer}
+        counting = [hold for job_id, hold in holds.items() if job_id not in spent and hold.node in self._rows]
+        kept = kept_by([(self._rows[hold.node], hold) for hold in counting], self._resources, len(self._rows))
+        if usual:
+            self._kept = [kept]
+        return kept
+
+    def held_rows(self, job_ids: Sequence[int]) -> list[int]:
+        """Return the index of the node that is kept for each job, or nothing unless all have one."""
+        rows: list[int] = self.rows([self.holds[each].node for each in job_ids if each in self.holds]).tolist()
+        return rows if len(rows) == len(job_ids) and -1 not in rows else []
+
+    def locate(self, keys: Iterable[str]) -> dict[str, tuple[int, Shape]]:
+        """Return the node's index and the shape of those residents that hold room on a known node."""
+        self._lay_out()
+        residents, rows = self._residents, self._rows
+        return {key: (rows[found[0]], found[1]) for key in keys if (found := residents.get(key)) and found[0] in rows}
+
+    def locate_all(self) -> dict[str, tuple[int, Shape]]:
+        return self.locate(self._residents)
+
+    def at_best(self, now: float) -> Nodes:
+        """Return the nodes with no holds, no cordons and no passing troubles."""
+        nodes = self.actual(now)
+        if self._best_catalog is None or self._best_catalog[0] is not nodes.catalog:
+            self._best_catalog = nodes.catalog, Catalog(list(map(_healed, nodes.catalog.nodes)), self._default_pool)
+        return replace(nodes, catalog=self._best_catalog[1], unbound={})
+
+    def actual(self, now: float) -> Nodes:
+        """Return the nodes as they are now, with no regard to holds."""
+        self._lay_out()
+        if self._catalog is None:
+            nodes = list(self._nodes.values())
+            closed = dict.fromkeys(self._nodes if self.closed else self._closed_nodes, "are cordoned by an operator")
+            for name, trouble in (self._troubles | closed).items():
+                if (row := self._rows.get(name)) is not None:
+                    nodes[row] = msgspec.structs.replace(nodes[row], trouble=trouble)
+            self._catalog = Catalog(nodes, self._default_pool)
+            self._last_used[np.isnan(self._last_used)] = now
+        free = self._capacity - self._used
+        idle = now - self._last_used
+        pods = self._by_rules, self._choosy, self.namespaces, self.unbound
+        return Nodes(self._cluster, self._catalog, self._resources, self._capacity, free, idle, *pods)
+
+    def shape_of(self, key: str) -> Shape:
+        return self._residents[key][1]
+
+    def node_of(self, key: str) -> str:
+        """Return the name of a resident's node, or nothing if there is no such resident."""
+        return self._residents[key][0] if key in self._residents else ""
+
+    def pool_of(self, node: Node) -> str:
+        return node.labels.get(POOL_LABEL, self._default_pool)
+
+    def _holds_changed(self, holds: Iterable[Hold]) -> None:
+        self._kept = []
+        self._note_room([hold.node for hold in holds])
+
+    def _note_room(self, names: Iterable[str]) -> None:
+        self.counter += 1
+        if self._choosy or self.awaits_arrival:  # Rules between pods reach across pools.
+            self.note_room_everywhere()
+        for pool in self._growing_pools:
+            self.room_counters[pool] = self.counter
+        for name in names:
+            if (node := self._nodes.get(name)) is not None:
+                self.room_counters[self.pool_of(node)] = self.counter
+
+    def _charge(self, nodes: Sequence[str], shapes: Sequence[Shape], sign: int) -> list[int]:
+        if not self._laid_out:
+            return []
+        rows, columns = [], []
+        distinct: dict[Shape, int] = {}
+        for name, shape in zip(nodes, shapes, strict=True):
+            row = self._rows.get(name)
+            if row is None:
+                continue
+            rows.append(row)
+            columns.append(distinct.setdefault(shape, len(distinct)))
+            rules = shape.rules
+            counts = self._by_rules.get(rules)
+            if counts is None:
+                counts = self._by_rules[rules] = {}
+                if bears_on_newcomers(rules):
+                    self._choosy[rules] = counts
+            counts[row] = count = counts.get(row, 0) + sign
+            if not count:
+                del counts[row]
+                if not counts:
+                    del self._by_rules[rules]
+                    self._choosy.pop(rules, None)
+        # A resource that no node lists needs no column: a node that brings one causes a new layout.
+        requests, _ = request_matrix(list(distinct), self._resources)
+        amounts = sign * np.minimum(requests, MAX_AMOUNT)[:, columns]
+        indexes = np.array(rows, dtype=np.int64)
+        for used, amount in zip(self._used, amounts, strict=True):
+            np.add.at(used, indexes, amount)
+        return rows
+
+    def _lay_out(self) -> None:
+        if self._laid_out:
+            return
+        nodes = list(self._nodes.values())
+        listed = {resource for node in nodes for resource in node.capacity}
+        self._resources = (CPU, MEMORY, PODS, *sorted(listed - {CPU, MEMORY, PODS}))
+        columns = [[min(node.capacity.get(name, 0), MAX_AMOUNT) for node in nodes] for name in self._resources]
+        self._capacity = np.array(columns, dtype=np.int64)
+        self._used = np.zeros_like(self._capacity)
+        self._last_used = np.append(self._last_used, np.nan)[[self._rows.get(name, -1) for name in self._nodes]]
+        self._rows = {name: row for row, name in enumerate(self._nodes)}
+        self._catalog = None
+        self._by_rules, self._choosy, self._kept = {}, {}, []
+        self._laid_out = True
+        residents = self._residents.values()
+        self._charge([node for node, _ in residents], [shape for _, shape in residents], 1)
+
+
+def _healed(node: Node) -> Node:
+    if not (node.trouble or node.cordoned or node.taints):
+        return node
+    taints = tuple(taint for taint in node.taints if not taint.key.startswith(_CONDITION_TAINTS))
+    return msgspec.structs.replace(node, trouble="", cordoned=False, taints=taints)

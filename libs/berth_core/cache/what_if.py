@@ -1,0 +1,88 @@
+"""Views of a cluster as it would be with some pods gone or added. The cache itself stays as it is."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from berth_core.framework.fit import MAX_AMOUNT, request_matrix
+from berth_core.framework.node_table import Ints, Kept, Mask, Nodes
+from berth_core.model import Hold, Rules, Shape
+from berth_core.plugins.host_constraints import is_exclusive
+
+
+class Load(NamedTuple):
+    """Pods on nodes, as columns."""
+
+    rows: Ints
+    amounts: Ints  # Shape (resources, pods).
+    kinds: Ints  # Each pod's index in `shapes`.
+    shapes: list[Shape]
+
+    @classmethod
+    def of(cls, pods: Sequence[tuple[int, Shape]], resources: Sequence[str]) -> "Load":
+        distinct: dict[Shape, int] = {}
+        kinds = np.array([distinct.setdefault(shape, len(distinct)) for _, shape in pods], dtype=np.int64)
+        amounts = np.minimum(request_matrix(list(distinct), resources)[0], MAX_AMOUNT)[:, kinds]
+        return cls(np.array([row for row, _ in pods], dtype=np.int64), amounts, kinds, list(distinct))
+
+    def only(self, chosen: Mask) -> "Load":
+        return Load(self.rows[chosen], self.amounts[:, chosen], self.kinds[chosen], self.shapes)
+
+    def per_node(self, node_count: int) -> Ints:
+        totals = np.zeros((len(self.amounts), node_count), dtype=np.int64)
+        for total, amounts in zip(totals, self.amounts, strict=True):
+            np.add.at(total, self.rows, amounts)
+        return totals
+
+
+def keeping(nodes: Nodes, kept: Kept | None) -> Nodes:
+    """Hide held room in a view that has no holds yet."""
+    return nodes if kept is None else replace(nodes, free=nodes.free - kept.amounts, kept=kept)
+
+
+def kept_by(holds: Sequence[tuple[int, Hold]], resources: Sequence[str], node_count: int) -> Kept | None:
+    if not holds:
+        return None
+    amounts = Load.of([(row, hold.shape) for row, hold in holds], resources).per_node(node_count)
+    return Kept(amounts, holds, [(row, hold) for row, hold in holds if _needs_distance(hold.shape.rules)])
+
+
+def bears_on_newcomers(rules: Rules) -> bool:
+    """Say whether a resident belongs in `Nodes.choosy`."""
+    between_pods = rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods
+    return bool(between_pods or (rules.host_constraints and is_exclusive(rules.host_constraints)))
+
+
+def _needs_distance(rules: Rules) -> bool:
+    return bool(rules.host_ports or rules.pod_anti_affinity or rules.host_constraints)
+
+
+def without(nodes: Nodes, load: Load, *, room_only: bool = False) -> Nodes:
+    """Leave out some residents. `room_only` is quicker, and enough if no filter looks at who they are."""
+    freed = replace(nodes, free=nodes.free + load.per_node(len(nodes)))
+    return freed if room_only else _recount(freed, load, -1)
+
+
+def with_more(nodes: Nodes, load: Load) -> Nodes:
+    return _recount(replace(nodes, free=nodes.free - load.per_node(len(nodes))), load, 1)
+
+
+def with_only(nodes: Nodes, load: Load) -> Nodes:
+    """Leave out all residents but these, from a view that has no holds."""
+    return _recount(replace(nodes, free=nodes.capacity - load.per_node(len(nodes)), residents={}, choosy={}), load, 1)
+
+
+def _recount(nodes: Nodes, load: Load, sign: int) -> Nodes:
+    changed: dict[Rules, dict[int, int]] = {}
+    for row, kind in zip(load.rows.tolist(), load.kinds.tolist(), strict=True):
+        rules = load.shapes[kind].rules
+        if (counts := changed.get(rules)) is None:
+            counts = changed[rules] = dict(nodes.residents.get(rules, {}))
+        counts[row] = counts.get(row, 0) + sign
+        if not counts[row]:
+            del counts[row]
+    residents = {rules: counts for rules, counts in {**nodes.residents, **changed}.items() if counts}
+    choosy = {rules: counts for rules, counts in residents.items() if bears_on_newcomers(rules)}
+    return replace(nodes, residents=residents, choosy=choosy)

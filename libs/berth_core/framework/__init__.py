@@ -1,0 +1,1 @@
+"""What a plugin sees. Nothing here imports a plugin."""

@@ -1,0 +1,37 @@
+"""Whether requests fit what is free. Samples, decisions, reservations and explanations all ask here."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from berth_core.framework.node_table import Ints, Mask
+from berth_core.model import Shape
+
+# 4 PiB. With amounts capped here, no sum over a batch overflows an int64.
+MAX_AMOUNT = 2**52
+
+
+def fits(requests: Ints, free: Ints) -> Mask:
+    """Compare along the first axis, the resources, and broadcast over the others. An exact fit is a fit."""
+    # A resource that is overbooked must not turn away a job that asks for none of it.
+    fitting: Mask = np.logical_and.reduce(requests <= np.maximum(free, 0), axis=0)
+    return fitting
+
+
+def fit_table(requests: Ints, free: Ints) -> Mask:
+    """Return shape (jobs, nodes) from requests of shape (resources, jobs) and room of shape (resources, nodes)."""
+    return fits(requests[:, :, None], free[:, None, :])
+
+
+def request_matrix(shapes: Sequence[Shape], resources: Sequence[str]) -> tuple[Ints, list[int]]:
+    """Return the requests with shape (resources, jobs), and the jobs that ask for a resource that is not listed."""
+    rows = {resource: [0] * len(shapes) for resource in resources}
+    unlisted = []
+    for index, shape in enumerate(shapes):
+        for resource, amount in shape.requests:
+            row = rows.get(resource)
+            if row is None:
+                unlisted.append(index)
+            else:
+                row[index] = amount
+    return np.array(list(rows.values()), dtype=np.int64).reshape(len(resources), len(shapes)), unlisted

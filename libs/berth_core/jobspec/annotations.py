@@ -1,0 +1,153 @@
+"""Checks annotations, and reads Berth's own settings from them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from berth_core.error_text import describe, nearest
+from berth_core.jobspec.fields import FieldError, child, did_you_mean, mapping, parsed, text
+from berth_core.model import DEFAULT_PRIORITY, MAX_PRIORITY, Selector
+from berth_core.syntax.host_rules import HostRules, parse_constraints, parse_fitness
+from berth_core.syntax.labels import check_dns_name, check_label_key
+from berth_core.syntax.selectors import parse_selector
+
+POOL = "berth/pool"
+PRIORITY = "berth/priority"
+CLUSTER_SELECTOR = "berth/cluster-selector"
+PLAN = "berth/plan"
+RETRIES = "berth/retries"
+MOVABLE = "berth/movable"
+GANG = "berth/gang"
+GANG_SIZE = "berth/gang-size"
+GANG_TOPOLOGY = "berth/gang-topology"
+HOST_CONSTRAINTS = "berth/host-constraints"
+SOFT_HOST_CONSTRAINTS = "berth/soft-host-constraints"
+FITNESS = "berth/fitness"
+# `berth run` sets these, and the process runner reads them.
+CALLER_HOST = "berth/caller-host"
+CALLER_DIR = "berth/caller-dir"
+CALLER_PATH = "berth/caller-path"
+ANNOTATIONS = (
+    POOL,
+    PRIORITY,
+    CLUSTER_SELECTOR,
+    PLAN,
+    RETRIES,
+    MOVABLE,
+    GANG,
+    GANG_SIZE,
+    GANG_TOPOLOGY,
+    HOST_CONSTRAINTS,
+    SOFT_HOST_CONSTRAINTS,
+    FITNESS,
+    CALLER_HOST,
+    CALLER_DIR,
+    CALLER_PATH,
+)
+
+MAX_RETRIES = 10_000
+MAX_GANG_SIZE = 1000
+MAX_ANNOTATION_BYTES = 256 * 1024
+
+_PREFIX = "berth/"
+_PATH = "metadata.annotations"
+
+
+class GangMark(NamedTuple):
+    name: str
+    size: int | None
+    topology_key: str
+
+
+class Settings(NamedTuple):
+    pool: str
+    priority: int = DEFAULT_PRIORITY
+    cluster_selector: Selector = ()
+    retries: int | None = None
+    gang: GangMark | None = None
+    plan: str = ""
+    host_rules: HostRules = HostRules()
+
+
+def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
+    found = _read_annotations(value)
+    if not found:
+        return Settings(default_pool)
+    pool = found.get(POOL) or default_pool
+    if pool not in pools:
+        advice = did_you_mean(pool, pools, f"use one of: {', '.join(pools)}")
+        raise FieldError(child(_PATH, POOL), f"there is no pool called {describe(pool)}; {advice}")
+    if found.get(MOVABLE, "false") not in ("true", "false"):
+        raise FieldError(child(_PATH, MOVABLE), f'expected "true" or "false", not {describe(found[MOVABLE])}')
+    selector = found.get(CLUSTER_SELECTOR)
+    return Settings(
+        pool,
+        _number(found, PRIORITY, MAX_PRIORITY) if PRIORITY in found else DEFAULT_PRIORITY,
+        parsed(selector, child(_PATH, CLUSTER_SELECTOR), parse_selector) if selector else (),
+        _number(found, RETRIES, MAX_RETRIES) if RETRIES in found else None,
+        _read_gang(found),
+        found.get(PLAN, ""),
+        _read_host_rules(found),
+    )
+
+
+def is_movable(pod: bytes) -> bool:
+    """Say whether a template's Pod has opted in to moves."""
+    if MOVABLE.encode() not in pod:
+        return False
+    annotations = msgspec.json.decode(pod)["metadata"].get("annotations") or {}
+    return annotations.get(MOVABLE) == "true"
+
+
+def _read_host_rules(found: dict[str, str]) -> HostRules:
+    if found.keys().isdisjoint((HOST_CONSTRAINTS, SOFT_HOST_CONSTRAINTS, FITNESS)):
+        return HostRules()
+    hard = parsed(found.get(HOST_CONSTRAINTS), child(_PATH, HOST_CONSTRAINTS), parse_constraints)
+    read_soft = partial(parse_constraints, soft=True)
+    soft = parsed(found.get(SOFT_HOST_CONSTRAINTS), child(_PATH, SOFT_HOST_CONSTRAINTS), read_soft)
+    fitness = parsed(found[FITNESS], child(_PATH, FITNESS), parse_fitness) if found.get(FITNESS) else None
+    return HostRules(hard + soft, fitness)
+
+
+def _read_gang(found: dict[str, str]) -> GangMark | None:
+    if GANG not in found:
+        for key in (GANG_SIZE, GANG_TOPOLOGY):
+            if key in found:
+                raise FieldError(child(_PATH, key), f"it is only for a gang; add {GANG} with the gang's name")
+        return None
+    if found[GANG] in ("", "false"):
+        raise FieldError(child(_PATH, GANG), "it makes a gang, whatever it says; write the gang's name, or remove it")
+    return GangMark(
+        parsed(found[GANG], child(_PATH, GANG), check_dns_name),
+        _number(found, GANG_SIZE, MAX_GANG_SIZE, lowest=1) if GANG_SIZE in found else None,
+        parsed(found[GANG_TOPOLOGY], child(_PATH, GANG_TOPOLOGY), check_label_key) if GANG_TOPOLOGY in found else "",
+    )
+
+
+def _read_annotations(value: object) -> dict[str, str]:
+    """Return those that are Berth's."""
+    found = {}
+    size = 0
+    for key, raw in mapping(value, _PATH).items():
+        content = raw if isinstance(raw, str) and "\0" not in raw else text(raw, child(_PATH, key))
+        size += len(key) + len(content.encode(errors="replace"))
+        if key in ANNOTATIONS:
+            found[key] = content
+        elif key.lower().startswith(_PREFIX):
+            guess = nearest(key[len(_PREFIX) :], [known.removeprefix(_PREFIX) for known in ANNOTATIONS], cutoff=0)
+            raise FieldError(child(_PATH, key), f'Berth has no such setting; did you mean "{_PREFIX}{guess}"?')
+        else:
+            parsed(key.lower(), child(_PATH, key), check_label_key)  # Unlike a label's, the prefix may have capitals.
+    if size > MAX_ANNOTATION_BYTES:
+        raise FieldError(_PATH, f"they take {size:,} bytes, and the limit is {MAX_ANNOTATION_BYTES:,}; shorten them")
+    return found
+
+
+def _number(found: dict[str, str], key: str, highest: int, lowest: int = 0) -> int:
+    digits = found[key]
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 20 and lowest <= int(digits) <= highest):
+        problem = f"expected a whole number from {lowest} to {highest:,}, not {describe(digits)}"
+        raise FieldError(child(_PATH, key), problem)
+    return int(digits)

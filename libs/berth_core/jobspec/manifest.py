@@ -1,0 +1,74 @@
+"""Finds the jobs in a job file."""
+
+from collections.abc import Iterator
+
+from berth_core.error_text import describe, nearest
+from berth_core.errors import InputError
+from berth_core.jobspec.batch_job import read_batch_job
+from berth_core.jobspec.capabilities import unknown_field
+from berth_core.jobspec.fields import FieldError, Fields, child, choice, did_you_mean
+from berth_core.jobspec.known_fields import LIST, POD
+from berth_core.jobspec.pod import Fleet, Job, read_pod
+from berth_core.syntax.yaml_json import load_documents
+
+_KINDS = ("Pod", "Job", "List", "PodList", "JobList")
+# The API server leaves the header out of these lists' items.
+_ITEM_HEADERS = {"PodList": {"apiVersion": "v1", "kind": "Pod"}, "JobList": {"apiVersion": "batch/v1", "kind": "Job"}}
+
+
+def read_manifest(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
+    """Yield the file's jobs in order. An InputError names the file, the document and the path."""
+    is_empty = True
+    for number, document in enumerate(load_documents(content, filename), 1):
+        try:
+            for job in _read_object(document, fleet):
+                is_empty = False
+                yield job
+        except FieldError as error:
+            where = f"{filename}, document {number}" + (f", {error.path}" if error.path else "")
+            raise InputError(f"{where}: {error.problem}") from None
+    if is_empty:
+        raise InputError(f"{filename}: there is no Pod or Job in this file")
+
+
+def _read_object(document: object, fleet: Fleet) -> Iterator[Job]:
+    if not isinstance(document, dict):
+        advice = 'make it the items of a "kind: List"' if isinstance(document, list) else 'start it with "kind: Pod"'
+        raise FieldError("", f"expected a Pod, a Job or a List, not {describe(document)}; {advice}")
+    kind = document.get("kind")
+    if kind == "Pod":
+        yield read_pod(document, fleet)
+    elif kind == "Job":
+        yield read_batch_job(document, fleet)
+    elif kind in _KINDS:
+        yield from _read_list(document, fleet)
+    elif kind is not None:
+        advice = did_you_mean(kind, _KINDS, "use Pod, Job or List")
+        if kind == "CronJob":
+            advice = 'submit its spec.jobTemplate as a "kind: Job" each time that it should run'
+        raise FieldError("kind", f"Berth cannot run {describe(kind)}; {advice}")
+    elif misspelt := nearest("kind", document.keys() - {"kind"}):
+        raise unknown_field(child("", misspelt), misspelt, POD)
+    else:
+        raise FieldError("kind", 'it is missing; add "kind: Pod"')
+
+
+def _read_list(document: Fields, fleet: Fleet) -> Iterator[Job]:
+    for key in document:
+        if key not in LIST.read:
+            raise unknown_field(child("", key), key, LIST)
+    header = _ITEM_HEADERS.get(document["kind"], {})
+    choice(document.get("apiVersion"), "apiVersion", (header.get("apiVersion", "v1"),))
+    metadata, members = document.get("metadata"), document.get("items")
+    for key in ("labels", "annotations", "namespace"):
+        if isinstance(metadata, dict) and metadata.get(key):
+            raise FieldError(f"metadata.{key}", "a List hands nothing down to its items; move this to each item")
+    if not isinstance(members, list):
+        raise FieldError("items", f"expected a list of Pods or Jobs, not {describe(members)}")
+    for index, member in enumerate(members):
+        if header and isinstance(member, dict):
+            member = header | member
+        try:
+            yield from _read_object(member, fleet)
+        except FieldError as error:
+            raise FieldError(f"items[{index}].{error.path}".removesuffix("."), error.problem) from None

@@ -1,0 +1,205 @@
+"""Turns one Pod into a template."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from berth_core.jobspec import known_fields as known
+from berth_core.jobspec.affinity import pinned_to_node, read_affinity
+from berth_core.jobspec.annotations import PRIORITY, RETRIES, GangMark, read_settings
+from berth_core.jobspec.capabilities import Review
+from berth_core.jobspec.containers import read_containers
+from berth_core.jobspec.exported import is_export, without_cluster_additions
+from berth_core.jobspec.fields import FieldError, Fields, choice, integer, mapping, parsed, text
+from berth_core.jobspec.host_access import check_host_access
+from berth_core.jobspec.labels import read_job_labels, read_labels
+from berth_core.jobspec.pod_rules import read_pod_rules
+from berth_core.jobspec.presets import Presets, selector_under, with_preset_requests
+from berth_core.jobspec.requests import as_requests, pod_requests
+from berth_core.jobspec.resources import check_pod_resources, check_resources
+from berth_core.jobspec.tolerations import read_tolerations
+from berth_core.model import Ability, GroupPlan, Requirement, Rules, Shape, Template
+from berth_core.syntax.host_rules import HostRules
+from berth_core.syntax.labels import check_dns_label, check_dns_name
+
+MAX_NAME_LENGTH = 253
+MAX_POD_BYTES = 2**20
+ON_FAILURE_RETRIES = 6  # The default backoffLimit of a Kubernetes Job.
+
+_MAX_SECONDS = 2**31 - 1
+_UNSTORED_METADATA = known.SERVER_METADATA | {"name", "generateName"}
+_UNSTORED_SPEC = frozenset({"nodeName", "schedulerName", "priority"})
+_REFUSED_SPEC = {
+    "ephemeralContainers": "these can only be added to a Pod that is already running; remove them",
+    "priority": f"a cluster sets this field itself; use the annotation {PRIORITY}",
+}
+# Sorted keys make equal Pods equal bytes.
+_ENCODER = msgspec.json.Encoder(order="deterministic", decimal_format="number")
+
+
+class Fleet(NamedTuple):
+    """What jobs are checked against."""
+
+    pools: Sequence[str]
+    default_pool: str
+    abilities: frozenset[Ability]
+    presets: Presets = Presets()
+    host_rules: Mapping[str, HostRules] = {}  # By pool.
+
+
+class Job(NamedTuple):
+    name: str
+    template: Template
+    warnings: tuple[str, ...]
+    plan: GroupPlan | None = None  # Set for a group, whose members all have the template.
+    gang: GangMark | None = None
+
+
+def read_pod(document: object, fleet: Fleet) -> Job:
+    """Validate a Pod, which is left unchanged. Raise FieldError for the first problem."""
+    pod = mapping(document, "")
+    metadata, spec = mapping(pod.get("metadata"), "metadata"), mapping(pod.get("spec"), "spec")
+    if exported := is_export(metadata):
+        metadata, spec = without_cluster_additions(metadata, spec)
+    review = Review(fleet.abilities, _has_image(spec))
+    if review.has_image:  # No other mistake is worth fixing in a Pod that nothing here can run.
+        review.need_runner("spec.containers[0]")
+    review.check_keys(pod, known.POD, "")
+    choice(pod.get("apiVersion"), "apiVersion", ("v1",))
+    choice(pod.get("kind"), "kind", ("Pod",))
+    review.check_keys(metadata, known.METADATA, "metadata")
+    review.check_keys(spec, known.SPEC, "spec")
+    _check_scalars(spec)
+    host_ports = read_containers(spec, review)
+    if not review.has_image:  # Only now is it clear that the image is absent rather than misspelt.
+        review.need_runner("spec.containers[0]")
+    check_pod_resources(spec, review)
+    settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
+    plan = fleet.presets.plan(settings.plan) if settings.plan else None
+    spec = with_preset_requests(spec, plan, fleet.presets.default_requests, review)
+    check_host_access(metadata, spec, review)
+    if spec.get("priorityClassName") or spec.get("preemptionPolicy") == "PreemptLowerPriority":
+        review.warnings.append(
+            "priorityClassName and preemptionPolicy go to the cluster, but Berth neither orders jobs by them nor "
+            f"preempts for them; to go first in the queue, set {PRIORITY}"
+        )
+    restart_policy, retries = _read_restarts(spec.get("restartPolicy"), settings.retries, review)
+
+    stored_spec = {key: value for key, value in spec.items() if key not in _UNSTORED_SPEC}
+    stored_spec["restartPolicy"] = restart_policy
+    if exported:  # It is charged for, but the next cluster fills it in again.
+        stored_spec.pop("overhead", None)
+    required, preferred = read_affinity(spec.get("affinity"), review)
+    if node := text(spec.get("nodeName"), "spec.nodeName"):
+        # A Pod that kept its nodeName would start as soon as it was created, before its commit.
+        stored_spec["affinity"] = pinned_to_node(spec.get("affinity"), node)
+        required, preferred = read_affinity(stored_spec["affinity"], review)
+
+    namespace = metadata.get("namespace")
+    node_selector = read_labels(spec.get("nodeSelector"), "spec.nodeSelector")
+    labels = read_job_labels(metadata.get("labels"), "metadata.labels", review)
+    tolerations = read_tolerations(spec.get("tolerations"), review)
+    between_pods = read_pod_rules(spec, labels, review)
+    host_rules = settings.host_rules.within(fleet.host_rules.get(settings.pool))
+    rules = Rules(
+        pool=settings.pool,
+        needs=tuple(sorted(review.needs)),
+        namespace="" if namespace in (None, "") else parsed(namespace, "metadata.namespace", check_dns_label),
+        labels=labels,
+        cluster_selector=selector_under(plan, settings.cluster_selector, labels) if plan else settings.cluster_selector,
+        plan=plan.name if plan else "",
+        node_selector=tuple([Requirement(key, "In", (value,)) for key, value in node_selector]),
+        required_nodes=required,
+        preferred_nodes=preferred,
+        tolerations=tolerations,
+        host_ports=host_ports,
+        pod_affinity=between_pods.affinity,
+        pod_anti_affinity=between_pods.anti_affinity,
+        preferred_pods=between_pods.preferred,
+        spread=between_pods.spread,
+        host_constraints=host_rules.constraints,
+        fitness=host_rules.fitness,
+    )
+    template = Template(
+        _encode(pod, metadata, stored_spec), Shape(pod_requests(spec), rules), settings.priority, retries
+    )
+    return Job(_read_name(metadata, spec["containers"][0]), template, tuple(review.warnings), gang=settings.gang)
+
+
+def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
+    """Return what `read_pod` would if the job's only container had other amounts of the same resources.
+
+    The Pod must have no other requests or overhead. Return None where it takes `read_pod` to tell.
+    """
+    template = job.template
+    if job.warnings or template.shape.rules.plan:  # A default or a plan may have rewritten its requests.
+        return None
+    review = Review(frozenset(), has_image=False)
+    try:
+        requests, _ = check_resources(after, "", review)
+    except FieldError:
+        return None
+    old, new = (b'"resources":' + _ENCODER.encode(each) for each in (before, after))
+    pod = template.pod.replace(old, new)
+    if review.warnings or template.pod.count(old) != 1 or len(pod) > MAX_POD_BYTES:
+        return None
+    shape = Shape(as_requests(requests), template.shape.rules)
+    return Job(job.name, Template(pod, shape, template.priority, template.retries), ())
+
+
+def _has_image(spec: Fields) -> bool:
+    containers = spec.get("containers")
+    return isinstance(containers, list) and any(isinstance(each, dict) and each.get("image") for each in containers)
+
+
+def _check_scalars(spec: Fields) -> None:
+    for key, problem in _REFUSED_SPEC.items():
+        if spec.get(key) not in (None, []):
+            raise FieldError(f"spec.{key}", problem)
+    if spec.get("schedulerName") not in (None, "", "default-scheduler", "berth"):
+        raise FieldError("spec.schedulerName", "Berth picks the node itself, so no other scheduler can; remove it")
+    for key, lowest in (("activeDeadlineSeconds", 1), ("terminationGracePeriodSeconds", 0)):
+        if spec.get(key) is not None:
+            integer(spec[key], f"spec.{key}", lowest, _MAX_SECONDS)
+
+
+def _read_restarts(value: object, retries: int | None, review: Review) -> tuple[str, int]:
+    """Return the policy that the cluster gets, and how often Berth retries."""
+    policy = choice(value, "spec.restartPolicy", ("Never", "OnFailure", "Always"), "Never")
+    if policy == "Always":
+        review.need_pod_features("spec.restartPolicy", '"Always"')
+        review.warnings.append(
+            f"a job with restartPolicy Always runs until it is cancelled; to retry failures only, set {RETRIES} instead"
+        )
+        return policy, retries or 0
+    if retries is None:
+        retries = ON_FAILURE_RETRIES if policy == "OnFailure" else 0
+    return "Never", retries
+
+
+def _read_name(metadata: Fields, container: Fields) -> str:
+    for key, ending in (("name", ""), ("generateName", "-")):
+        if name := text(metadata.get(key), f"metadata.{key}").rstrip(ending):
+            return parsed(name, f"metadata.{key}", check_dns_name)
+    command = container.get("command")
+    program: str = command[0] if command else container["image"]
+    name = program.rpartition("/")[2][:MAX_NAME_LENGTH]
+    if not command:
+        name = name.partition("@")[0].partition(":")[0]
+    return name if name and name.isprintable() else "job"
+
+
+def _encode(pod: Fields, metadata: Fields, spec: Fields) -> bytes:
+    stored = pod | {
+        "metadata": {key: value for key, value in metadata.items() if key not in _UNSTORED_METADATA},
+        "spec": spec,
+    }
+    stored.pop("status", None)
+    try:
+        encoded = _ENCODER.encode(stored)
+    except (ValueError, TypeError, RecursionError):
+        raise FieldError("", "the Pod holds a value that JSON cannot; remove it") from None
+    if len(encoded) > MAX_POD_BYTES:
+        raise FieldError("", f"the job takes {len(encoded):,} bytes as JSON, and the limit is {MAX_POD_BYTES:,}")
+    return encoded

@@ -1,0 +1,97 @@
+"""Checks requests, limits and overhead."""
+
+import functools
+
+from berth_core.errors import InputError
+from berth_core.jobspec.capabilities import Review
+from berth_core.jobspec.fields import FieldError, Fields, child, did_you_mean, mapping
+from berth_core.jobspec.known_fields import RESOURCES
+from berth_core.jobspec.requests import Thousandths, container_totals, is_pod_level
+from berth_core.model import CPU, GPU, MEMORY
+from berth_core.syntax.labels import check_label_key
+from berth_core.syntax.quantities import format_amount, is_bytes, parse_quantity, parse_thousandths, to_amount
+
+_STANDARD = (CPU, MEMORY, "ephemeral-storage")
+_NICKNAMES = {"gpu": GPU, "gpus": GPU, "mem": MEMORY, "ram": MEMORY, "disk": "ephemeral-storage"}
+
+
+def needs_equal_limit(resource: str) -> bool:
+    """Say whether Kubernetes forbids overcommitting this resource."""
+    return _is_extended(resource) or resource.startswith("hugepages-")
+
+
+def check_resources(value: object, path: str, review: Review) -> tuple[Thousandths, Thousandths]:
+    """Check a `resources` field, and return its requests and limits."""
+    resources = mapping(value, path)
+    review.check_keys(resources, RESOURCES, path)
+    requests = _read_quantities(resources.get("requests"), f"{path}.requests", review)
+    limits = _read_quantities(resources.get("limits"), f"{path}.limits", review)
+    for name, request in requests.items():
+        limit = limits.get(name)
+        if needs_equal_limit(name) and limit != request:
+            problem = f"this resource needs a limit equal to its request; set {name}: {_show(name, request)} in limits"
+        elif limit is not None and request > limit:
+            problem = f"{_show(name, request)} is above the limit of {_show(name, limit)}; lower it, or raise the limit"
+        else:
+            continue
+        raise FieldError(child(f"{path}.requests", name), problem)
+    return requests, limits
+
+
+def check_pod_resources(spec: Fields, review: Review) -> None:
+    """Check the amounts that belong to the whole Pod. Its containers must have been checked."""
+    _read_quantities(spec.get("overhead"), "spec.overhead", review)
+    if not spec.get("resources"):
+        return
+    totals = container_totals(spec)
+    requests, limits = check_resources(spec["resources"], "spec.resources", review)
+    for section, amounts in (("requests", requests), ("limits", limits)):
+        for name, amount in amounts.items():
+            path = child(f"spec.resources.{section}", name)
+            if not is_pod_level(name):
+                raise FieldError(path, "a whole Pod takes only cpu, memory and hugepages; move this to a container")
+            if amount < totals.get(name, 0):
+                raise FieldError(path, f"the containers ask for {_show(name, totals[name])}; raise it to that or more")
+
+
+def check_requests(requests: Fields) -> None:
+    """Check requests that are to be written into jobs."""
+    _read_quantities(requests, "", Review(frozenset(), has_image=False))
+
+
+def _read_quantities(value: object, path: str, review: Review) -> Thousandths:
+    amounts: Thousandths = {}
+    for name, quantity in mapping(value, path).items():
+        try:
+            check_resource_name(name)
+            amount = amounts[name] = parse_thousandths(name, quantity)
+        except InputError as error:
+            raise FieldError(child(path, name), str(error)) from None
+        if amount % 1000 and _is_extended(name):
+            raise FieldError(child(path, name), f"{quantity} is a fraction, but this resource comes in whole units")
+        if isinstance(quantity, str) and quantity.endswith("m") and is_bytes(name):
+            review.warnings.append(
+                f'{name} "{quantity}" counts thousandths of a byte; for mebibytes, write {quantity[:-1]}Mi'
+            )
+    return amounts
+
+
+@functools.lru_cache(maxsize=256)
+def check_resource_name(name: str) -> None:
+    if "/" in name:
+        check_label_key(name)
+    elif name.startswith("hugepages-"):
+        parse_quantity(MEMORY, name.removeprefix("hugepages-"))
+    elif name not in _STANDARD:
+        otherwise = f"use {', '.join(_STANDARD)}, hugepages-SIZE or a name with a domain, such as {GPU}"
+        raise InputError(
+            f"unknown resource; {did_you_mean(_NICKNAMES.get(name.lower(), name), (*_STANDARD, GPU), otherwise)}"
+        )
+
+
+def _is_extended(resource: str) -> bool:
+    return "/" in resource and "kubernetes.io/" not in resource
+
+
+def _show(resource: str, thousandths: int) -> str:
+    return format_amount(resource, to_amount(resource, thousandths))

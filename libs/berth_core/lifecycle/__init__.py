@@ -1,0 +1,1 @@
+"""The states of jobs and groups, and whether the end of a run leads to a retry."""

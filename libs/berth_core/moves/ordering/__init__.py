@@ -1,0 +1,1 @@
+"""Puts moves in an order that keeps within their budgets."""

@@ -1,0 +1,1 @@
+"""Chooses which work to move, and where to."""

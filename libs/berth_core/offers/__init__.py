@@ -1,0 +1,1 @@
+"""Hosts' offers of room, and the matching of tasks to them."""

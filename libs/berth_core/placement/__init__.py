@@ -1,0 +1,1 @@
+"""Samples nodes, decides between them, and reserves room."""

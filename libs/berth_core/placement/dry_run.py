@@ -1,0 +1,156 @@
+"""Where a job or a gang would fit without some runs: ever, soonest, or after preemption."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from berth_core.cache.what_if import Load, without
+from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
+from berth_core.model import Shape
+from berth_core.placement.gang_packing import Space, assignments, domains_of, stands
+from berth_core.placement.inter_pod_rules import may_await_others
+from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.sampling import eligible_together
+
+_DOMAINS_COMPARED = 4
+_TRIED_ONE_BY_ONE = 64  # Victims. Each try looks at every node.
+
+
+class Seeker(NamedTuple):
+    shapes: Sequence[Shape]
+    members: Sequence[int]  # Each job's index in `shapes`, by rank.
+    topology_key: str = ""
+
+
+class Room(NamedTuple):
+    """Explained in the protos."""
+
+    nodes: Sequence[str] = ()
+    victims: Sequence[int] = ()
+    shortfall: float = 0.0
+
+
+class Victims(NamedTuple):
+    runs: Load
+    indexes: Ints  # For each run, its victim's place in the order of choice.
+
+    def only(self, indexes: Sequence[int]) -> "Victims":
+        chosen = np.isin(self.indexes, indexes)
+        return Victims(self.runs.only(chosen), self.indexes[chosen])
+
+
+class Finder:
+    """Answers for one seeker. `nodes` is the cluster with others' holds, and without the runs that are leaving."""
+
+    def __init__(self, pipeline: Pipeline, seeker: Seeker, nodes: Nodes, barred: Collection[str] = ()) -> None:
+        self._pipeline = pipeline
+        self._shapes = seeker.shapes
+        self._members = np.array(seeker.members, dtype=np.int64)
+        self._nodes = nodes
+        self._domains = domains_of(nodes, seeker.topology_key)
+        self._open: Mask | bool = ~nodes.attribute("name").map(barred.__contains__) if barred else True
+
+    def now(self) -> Room:
+        rows = next(self._assignments(self._nodes), None)
+        return Room() if rows is None else Room(self._names(rows))
+
+    def soonest(self, emptied: Nodes) -> Room:
+        """Return the nodes that lack least now, among those that would hold the seeker in `emptied`."""
+        if (room := self.now()).nodes:
+            return room
+        # The pods that it must be near may be runs, too.
+        views = [emptied, replace(self._nodes, free=emptied.free)]
+        for view in views if any(shape.rules.pod_affinity for shape in self._shapes) else views[:1]:
+            space = self._space(view)
+            found = islice(self._assignments(view), _DOMAINS_COMPARED)
+            if rooms := [Room(self._names(rows), shortfall=self._shortfall(space.taken(rows))) for rows in found]:
+                return min(rooms, key=lambda room: room.shortfall)
+        return Room()
+
+    def preempting(self, victims: Victims) -> Room:
+        """Take the fewest victims from the front that make room, then spare all that the room does not need."""
+        if (room := self.now()).nodes:
+            return room
+        room_only = not any(self._pipeline.looks_at_load(shape, self._nodes) for shape in self._shapes)
+        order: list[int] = np.unique(victims.indexes).tolist()
+
+        def view(stopped: Sequence[int]) -> Nodes:
+            return without(self._nodes, victims.only(stopped).runs, room_only=room_only)
+
+        def place(stopped: Sequence[int]) -> Ints | None:
+            return next(self._assignments(view(stopped)), None)
+
+        # Stopping more can take away a pod that the seeker must be near, or unbalance its spread.
+        fickle = any(may_await_others(shape.rules) for shape in self._shapes)
+        found = _shortest(len(order), lambda length: place(order[:length]), _TRIED_ONE_BY_ONE if fickle else 0)
+        if found is None:
+            return Room()
+        length, rows = found
+        victims = victims.only(order[:length])
+        if room_only:
+            victims = victims.only(victims.indexes[np.isin(victims.runs.rows, rows)].tolist())
+        needed = _needed(np.unique(victims.indexes).tolist(), lambda stopped: stands(self._space(view(stopped)), rows))
+        # Other nodes may do with only some of these.
+        untried = needed[:] if 1 < len(needed) <= _TRIED_ONE_BY_ONE else []
+        while untried:
+            spared = untried.pop()
+            fewer = [victim for victim in needed if victim != spared]
+            if (elsewhere := place(fewer)) is not None:
+                needed, rows, untried = fewer, elsewhere, fewer[:] if fickle else untried
+        return Room(self._names(rows), needed)
+
+    def _space(self, view: Nodes) -> Space:
+        eligible, requests, rules = eligible_together(self._pipeline, self._shapes, view, {})
+        return Space(self._members, requests, eligible & self._open, view.free, rules, self._domains)
+
+    def _assignments(self, view: Nodes) -> Iterator[Ints]:
+        space, in_use = self._space(view), view.free - self._nodes.free
+        asked = space.requests[:, :, None]
+
+        def nearness(columns: Ints, free: Ints) -> Floats:
+            lacking = np.maximum(asked - (free - in_use[:, columns])[:, None, :], 0) / np.maximum(asked, 1)
+            lacking *= asked > 0
+            scores: Floats = -lacking.max(axis=0) - lacking.mean(axis=0) / 1000
+            return scores
+
+        return assignments(space, nearness)
+
+    def _shortfall(self, taken: Ints) -> float:
+        lacking = np.maximum(taken - np.maximum(self._nodes.free, 0), 0).sum(axis=1, dtype=float)
+        return float((lacking / np.maximum(taken.sum(axis=1, dtype=float), 1)).max())
+
+    def _names(self, rows: Ints) -> list[str]:
+        return [self._nodes.catalog.nodes[row].name for row in rows.tolist()]
+
+
+def _shortest(most: int, place: Callable[[int], Ints | None], one_by_one: int) -> tuple[int, Ints] | None:
+    """Return the least length from 1 to `most` that gives an assignment, with that assignment."""
+    low = min(one_by_one, most)
+    for length in range(1, low + 1):
+        if (rows := place(length)) is not None:
+            return length, rows
+    if low == most or (best := place(most)) is None:
+        return None
+    while most - low > 1:
+        middle = (low + most) // 2
+        if (rows := place(middle)) is None:
+            low = middle
+        else:
+            most, best = middle, rows
+    return most, best
+
+
+def _needed(victims: list[int], is_enough: Callable[[list[int]], bool]) -> list[int]:
+    """Spare victims in ever smaller groups, the last choices first."""
+    groups = [victims]
+    while groups:
+        group = groups.pop()
+        spared = set(group)
+        if is_enough(rest := [victim for victim in victims if victim not in spared]):
+            victims = rest
+        elif len(group) > 1:
+            groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+    return victims

@@ -1,0 +1,1 @@
+"""Which job goes next: fair share, limits, back-off and preemption."""

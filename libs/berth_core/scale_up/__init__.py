@@ -1,0 +1,1 @@
+"""Nodes that a cluster's own autoscaler could add."""

@@ -1,0 +1,1 @@
+"""Turns text into values: documents, tables, quantities, labels and selectors."""

@@ -1,0 +1,83 @@
+"""Kubernetes quantities, in exact arithmetic."""
+
+import functools
+import re
+from decimal import Decimal
+
+from berth_core.error_text import describe
+from berth_core.errors import InputError
+from berth_core.model import CPU, MEMORY
+
+MAX_AMOUNT = 2**63 - 1
+
+_MAX_THOUSANDTHS = MAX_AMOUNT * 1000
+_MAX_LENGTH = 100
+_POWERS_OF_TEN = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
+_POWERS_OF_TWO = {"Ki": 10, "Mi": 20, "Gi": 30, "Ti": 40, "Pi": 50, "Ei": 60}
+_QUANTITY = re.compile(r"([+-]?)(?=\.?\d)(\d*)(?:\.(\d*))?(?:[eE]([+-]?\d+)|([KMGTPE]i|[numkMGTPE]))?", re.ASCII)
+_NEAR_MISS = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGTP])i?B?\s*", re.ASCII | re.IGNORECASE)
+
+
+def parse_quantity(resource: str, value: object) -> int:
+    """Return millicores for CPU and whole units for the rest, rounded up and capped at MAX_AMOUNT."""
+    return to_amount(resource, parse_thousandths(resource, value))
+
+
+def parse_thousandths(resource: str, value: object) -> int:
+    """Return thousandths of a unit, rounded up. Kubernetes adds up a pod's containers at this precision."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        thousandths: int | None = min(value * 1000, _MAX_THOUSANDTHS)
+    elif isinstance(value, str | float | Decimal) and len(text := str(value)) <= _MAX_LENGTH:
+        thousandths = _read(text)
+    else:
+        thousandths = None
+    if thousandths is None:
+        raise InputError(f"{describe(value)} is not a quantity; {_advice(resource, value)}")
+    if thousandths < 0:
+        raise InputError(f"{describe(value)} is negative; write an amount of 0 or more")
+    return thousandths
+
+
+def to_amount(resource: str, thousandths: int) -> int:
+    """Round thousandths up to the unit that Berth counts the resource in."""
+    return min(thousandths if resource == CPU else -(-thousandths // 1000), MAX_AMOUNT)
+
+
+def format_amount(resource: str, amount: int) -> str:
+    """Return a quantity that reads back as exactly this amount, such as 500m, 4 or 16Gi."""
+    if resource == CPU:
+        return f"{amount}m" if amount % 1000 else str(amount // 1000)
+    if not amount or not is_bytes(resource):
+        return str(amount)
+    units = [(suffix, 2**power) for suffix, power in _POWERS_OF_TWO.items()]
+    units += [(suffix, 10**power) for suffix, power in _POWERS_OF_TEN.items() if power >= 0]
+    suffix, size = max((unit for unit in units if amount % unit[1] == 0), key=lambda unit: unit[1])
+    return f"{amount // size}{suffix}"
+
+
+def is_bytes(resource: str) -> bool:
+    return resource in (MEMORY, "ephemeral-storage") or resource.startswith("hugepages-")
+
+
+@functools.lru_cache(maxsize=4096)
+def _read(text: str) -> int | None:
+    match = _QUANTITY.fullmatch(text)
+    if not match:
+        return None
+    sign, whole, fraction, exponent, suffix = match.groups("")
+    digits = int(whole + fraction) << _POWERS_OF_TWO.get(suffix, 0)
+    power = int(exponent or 0) + _POWERS_OF_TEN.get(suffix, 0) - len(fraction) + 3
+    # Past these bounds the answer is the cap or one thousandth anyway, and 10**power would take for ever.
+    power = max(-2 * _MAX_LENGTH, min(power, _MAX_LENGTH))
+    thousandths: int = digits * 10**power if power >= 0 else -(-digits // 10**-power)
+    return -thousandths if sign == "-" else min(thousandths, _MAX_THOUSANDTHS)
+
+
+def _advice(resource: str, value: object) -> str:
+    if resource == CPU:
+        return "write cores or millicores, such as 2, 0.5 or 500m"
+    if not is_bytes(resource):
+        return "write a whole number, such as 1"
+    if isinstance(value, str) and (match := _NEAR_MISS.fullmatch(value[:_MAX_LENGTH])):
+        return f"did you mean {match[1]}{match[2].upper()}i?"
+    return "write a number of bytes with a suffix, such as 512Mi or 2Gi"
