@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from berth_core.errors import SUPERSEDED
 from berth_ledger import leases
-from berth_ledger.database import LeaseLostError, Transaction
+from berth_ledger.db.database import LeaseLostError, Transaction
 
 WHOLE_CLUSTER = ""  # In place of a node's name.
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from berth_core.errors import UnavailableError
-from berth_ledger.database import Ledger, Transaction
+from berth_ledger.db.database import Ledger, Transaction
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from berth_ledger import leases
-from berth_ledger.database import Transaction
+from berth_ledger.db.database import Transaction
 
 DELETED = ""  # In place of a rule, to switch off the configuration's.
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from berth_ledger.database import Row, Transaction
+from berth_ledger.db.database import Row, Transaction
 
 
 class Token(NamedTuple):

@@ -13,9 +13,10 @@ from berth_api.v1 import cluster_agent_pb2 as agent_pb
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
-from berth_ledger import clusters, jobs, queries, runs, waits
-from berth_ledger.database import Ledger
-from berth_ledger.templates import StoredTemplate, TemplateCache
+from berth_ledger import clusters
+from berth_ledger.db.database import Ledger
+from berth_ledger.jobs import queries, runs, wait_times, writes
+from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.logs import about
 from berth_runtime.metric_names import CONFLICTS, PLACED, WAIT
 from berth_runtime.service import Service
@@ -171,11 +172,11 @@ class MultiBind:
                 self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids)
             elif kind == agent_pb.REFUSAL_KIND_WAIT:
                 waiting = [self._gang_id] if self._gang_id else job_ids
-                await self._tools.ledger.write(jobs.delay, waiting, message, _WAIT_SECONDS)
+                await self._tools.ledger.write(writes.delay, waiting, message, _WAIT_SECONDS)
             elif self._gang_id:
-                await self._tools.ledger.write(jobs.reject_gang, self._gang_id, message)
+                await self._tools.ledger.write(writes.reject_gang, self._gang_id, message)
             else:
-                await self._tools.ledger.write(jobs.reject, job_ids, message)
+                await self._tools.ledger.write(writes.reject, job_ids, message)
             self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
 
         await asyncio.gather(
@@ -231,7 +232,7 @@ class MultiBind:
             self._tools.background.start(self._measure_waits(list(uids)))
 
     async def _measure_waits(self, job_ids: list[int]) -> None:
-        if rows := await self._tools.ledger.read(waits.before_latest_runs, job_ids):
+        if rows := await self._tools.ledger.read(wait_times.before_latest_runs, job_ids):
             seconds, counts = zip(*rows, strict=True)
             self._metrics.observe(WAIT, (self._batch.pool,), np.repeat(seconds, counts))
 

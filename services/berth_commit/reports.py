@@ -7,9 +7,11 @@ from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
-from berth_ledger import clusters, holds, runs
-from berth_ledger.database import Ledger, Transaction
-from berth_ledger.runs import OpenRun
+from berth_ledger import clusters
+from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.jobs import runs
+from berth_ledger.jobs.runs import OpenRun
+from berth_ledger.sharing import holds
 from berth_runtime.service import Service
 from berth_runtime.streams import Outbox
 from berth_runtime.tasks import keep_running, until_first_ends, wait_for_event

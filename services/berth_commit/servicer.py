@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_commit.multi_bind import MultiBind, Tools
-from berth_ledger.database import Ledger
-from berth_ledger.templates import TemplateCache
+from berth_ledger.db.database import Ledger
+from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.server import Context
 from berth_runtime.service import Service
 from berth_runtime.streams import Outbox

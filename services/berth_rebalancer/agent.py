@@ -9,8 +9,8 @@ from berth_api.v1 import move_choice_pb2, workloads_pb2
 from berth_api.v1.move_choice_pb2_grpc import MoveChoiceServiceStub
 from berth_api.v1.workloads_pb2_grpc import WorkloadServiceStub
 from berth_core.errors import UnavailableError
-from berth_ledger.moving import Progress, Subject
-from berth_ledger.plans import MoveState, PlannedMove
+from berth_ledger.moves.execution import Progress, Subject
+from berth_ledger.moves.plans import MoveState, PlannedMove
 from berth_runtime.channels import with_retries
 from berth_runtime.failures import describe
 from berth_runtime.service import Service

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from berth_ledger import plans
-from berth_ledger.database import Ledger
-from berth_ledger.moving import Lease
+from berth_ledger.db.database import Ledger
+from berth_ledger.moves import plans
+from berth_ledger.moves.execution import Lease
 from berth_rebalancer.plan_run import PlanRun
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running, wait_for_event

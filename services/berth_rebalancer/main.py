@@ -3,10 +3,11 @@ import contextlib
 import functools
 
 from berth_core.errors import UnavailableError
-from berth_ledger import leases, moving, plan_control
-from berth_ledger.database import Ledger
-from berth_ledger.opening import open_ledger
-from berth_ledger.plans import MoveState
+from berth_ledger import leases
+from berth_ledger.db.database import Ledger
+from berth_ledger.db.open import open_ledger
+from berth_ledger.moves import execution, plan_control
+from berth_ledger.moves.plans import MoveState
 from berth_runtime.metric_names import MOVES_ENDED, MOVES_STARTED
 from berth_runtime.server import serving
 from berth_runtime.service import Service
@@ -53,7 +54,7 @@ async def _work_when_needed(service: Service, ledger: Ledger, background: Backgr
 
     async def look_until(*, busy: bool) -> None:
         while True:
-            clusters[:] = await ledger.read(moving.busy_clusters)
+            clusters[:] = await ledger.read(execution.busy_clusters)
             if bool(clusters) == busy:
                 return
             await wait_for_event(rung, _LOOK_SECONDS)
@@ -65,5 +66,5 @@ async def _work_when_needed(service: Service, ledger: Ledger, background: Backgr
 
             work = functools.partial(run_plans, service, ledger, background)
             await until_first_ends(
-                look_until(busy=False), leases.hold(ledger, service.seat, moving.LEASE_KIND, lambda: clusters, work)
+                look_until(busy=False), leases.hold(ledger, service.seat, execution.LEASE_KIND, lambda: clusters, work)
             )

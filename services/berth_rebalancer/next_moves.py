@@ -7,10 +7,11 @@ from berth_api.v1.workloads_pb2 import DisruptionBudget as LiveBudget
 from berth_core.moves.model import Constraint, Move
 from berth_core.moves.ordering.constraints import BatchLimit, CountLimit, DisruptionBudget
 from berth_core.moves.ordering.stream import startable
-from berth_ledger import holds, moving, plans
-from berth_ledger.database import Transaction
-from berth_ledger.moving import Subject, UnderWay
-from berth_ledger.plans import MoveState, Plan, PlannedMove, StoredMove
+from berth_ledger.db.database import Transaction
+from berth_ledger.moves import execution, plans
+from berth_ledger.moves.execution import Subject, UnderWay
+from berth_ledger.moves.plans import MoveState, Plan, PlannedMove, StoredMove
+from berth_ledger.sharing import holds
 
 
 class Situation(NamedTuple):
@@ -34,14 +35,14 @@ def read_situation(transaction: Transaction, plan_id: int) -> Situation:
     plan, moves = plans.load(transaction, plan_id), plans.moves_of(transaction, plan_id)
     batch = min((move.planned.batch for move in moves if move.state <= MoveState.MOVING), default=0)
     due = [m for m in moves if m.state is MoveState.WAITING and (plan.streaming or m.planned.batch == batch)]
-    under_way = moving.under_way(transaction, plan.draft.cluster)
+    under_way = execution.under_way(transaction, plan.draft.cluster)
     return Situation(
         plan,
         moves,
         due,
         under_way,
-        moving.subjects(transaction, [move.planned for move in due]),
-        moving.budgets_in_force(transaction, plan, under_way),
+        execution.subjects(transaction, [move.planned for move in due]),
+        execution.budgets_in_force(transaction, plan, under_way),
         holds.in_cluster(transaction, plan.draft.cluster),
     )
 

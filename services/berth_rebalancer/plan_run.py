@@ -5,10 +5,10 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 
-from berth_ledger import moving, plans
-from berth_ledger.database import Ledger, Transaction
-from berth_ledger.moving import Lease, Progress
-from berth_ledger.plans import MoveState, Plan, PlanState, StoredMove
+from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.moves import execution, plans
+from berth_ledger.moves.execution import Lease, Progress
+from berth_ledger.moves.plans import MoveState, Plan, PlanState, StoredMove
 from berth_rebalancer.agent import Agent, AgentError
 from berth_rebalancer.next_moves import Situation, Wait, choose, read_situation
 from berth_runtime.metric_names import MOVES_ENDED, MOVES_STARTED
@@ -66,7 +66,7 @@ class PlanRun:
 
     def _read_progress(self, transaction: Transaction) -> tuple[Plan, list[StoredMove], dict[int, Progress]]:
         plan, moves = plans.load(transaction, self._id), plans.moves_of(transaction, self._id)
-        return plan, moves, moving.job_progress(transaction, plan, moves)
+        return plan, moves, execution.job_progress(transaction, plan, moves)
 
     async def _start_next(self, now: Situation) -> None:
         chosen, waits = choose(now, await self._agent.budgets())
@@ -86,7 +86,7 @@ class PlanRun:
             waits = {runs[uid]: Wait(denial.message, has_deadline=True) for uid, denial in denials.items()}
             return await self._wait(now, waits, lasting=not all(denial.passing for denial in denials.values()))
         numbers = [move.number for move in chosen]
-        if obstacle := await self._ledger.write(moving.start, self._lease, self._id, numbers):
+        if obstacle := await self._ledger.write(execution.start, self._lease, self._id, numbers):
             return await self._wait(now, {numbers[0]: Wait(obstacle, has_deadline=True)})
         self._stuck_since.clear()
         self._service.counters["moves_started"] += len(numbers)
@@ -122,7 +122,7 @@ class PlanRun:
         await asyncio.shield(self._background.start(self._store(changed, has_pods)))
 
     async def _store(self, news: Mapping[int, Progress], has_pods: bool) -> None:
-        for move in await self._ledger.write(moving.record, self._lease, self._id, news):
+        for move in await self._ledger.write(execution.record, self._lease, self._id, news):
             self._service.counters[f"moves_{move.state.name.lower()}"] += 1
             self._service.metrics.count(MOVES_ENDED, (move.state.name.lower(),))
             self._trace(move)
@@ -138,7 +138,7 @@ class PlanRun:
         spans = self._service.tracer.start("rebalancer.plan", {plan.id: plan.traceparent}, attributes)
         traceparent = plan.traceparent or spans.traceparents.get(plan.id, "")
         if traceparent != plan.traceparent:
-            await self._ledger.write(moving.set_trace, self._lease, plan.id, traceparent)
+            await self._ledger.write(execution.set_trace, self._lease, plan.id, traceparent)
         spans.end()
         self._traceparent = traceparent
 

@@ -8,8 +8,8 @@ import grpc
 from berth_api.v1 import job_pb2
 from berth_api.v1.submit_pb2 import ExplainJobResponse, WaitReason
 from berth_core.model import JobState
-from berth_ledger import jobs
-from berth_ledger.queries import JobFilter
+from berth_ledger.jobs import writes
+from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.failures import CallError
 from berth_runtime.identity import caller
 from berth_submit.store import Store
@@ -33,7 +33,7 @@ def has_rights_of(owner: str) -> bool:
 
 async def require_own(store: Store, job_ids: Sequence[int], doing: str) -> dict[int, str]:
     """Return the owners, or refuse the call unless each job exists and is the caller's to handle."""
-    owners = await store.ledger.read(jobs.owners, job_ids)
+    owners = await store.ledger.read(writes.owners, job_ids)
     for job_id in job_ids:
         if job_id not in owners:
             raise await store.missing(job_id)

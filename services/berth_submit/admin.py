@@ -7,7 +7,8 @@ import grpc
 from berth_api.v1 import admin_pb2 as pb
 from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
-from berth_ledger import clusters, requests, runs
+from berth_ledger import clusters, idempotency
+from berth_ledger.jobs import runs
 from berth_runtime.checks_of_peers import expected_peers
 from berth_runtime.failures import CallError, describe
 from berth_runtime.identity import require_admin
@@ -50,7 +51,7 @@ class AdminServicer:
                 "Cordon it and cancel its jobs instead, or force this.",
             )
         request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
-        key = requests.Request(user, request_id, f"give up {cluster}/{node}".encode())
+        key = idempotency.Request(user, request_id, f"give up {cluster}/{node}".encode())
         count = await self._ledger.write(runs.give_up, key, cluster, node)
         if node:
             await release_host(self._service, cluster, node)

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from berth_ledger import jobs
-from berth_ledger.database import Ledger
+from berth_ledger.db.database import Ledger
+from berth_ledger.jobs import writes
 from berth_runtime.config import Limits
 from berth_runtime.failures import CallError, OverloadError
 
@@ -37,7 +37,7 @@ class Backlog:
         """Follow what other Submits add. A retry takes no new ids, so only a count tells what it added."""
         retries_counted = None
         while True:
-            newest, retries = await self._ledger.read(jobs.newest_and_retries)
+            newest, retries = await self._ledger.read(writes.newest_and_retries)
             self._newest = max(self._newest, newest)
             if retries != retries_counted:
                 await self._count(at_once=True)
@@ -99,7 +99,7 @@ class Backlog:
             if began < self._rest_until and not at_once:
                 return
             covered = self._added.copy()
-            self._counted, self._counted_to = await self._ledger.read(jobs.unfinished)
+            self._counted, self._counted_to = await self._ledger.read(writes.unfinished)
             self._added -= covered
             self._counted_total, self._added_total = self._counted.total(), self._added.total()
             now = time.monotonic()

@@ -6,9 +6,10 @@ import grpc
 
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
-from berth_ledger import jobs, queries, requests
-from berth_ledger.database import Transaction
-from berth_ledger.queries import JobFilter
+from berth_ledger import idempotency
+from berth_ledger.db.database import Transaction
+from berth_ledger.jobs import queries, writes
+from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.failures import CallError
 from berth_runtime.identity import Caller
 from berth_submit.access import own_only, require_own
@@ -30,9 +31,9 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
 
     def cancel_page(transaction: Transaction, after: int) -> tuple[queries.Page, int]:
         page = queries.find_jobs(transaction, store.templates, wanted, after, _CANCELS_PER_WRITE)
-        count = jobs.count_jobs(transaction, page.ids)
+        count = writes.count_jobs(transaction, page.ids)
         if not request.dry_run:
-            jobs.cancel(transaction, page.ids, who.user, reason, who.token)
+            writes.cancel(transaction, page.ids, who.user, reason, who.token)
         return page, count
 
     response, last = pb.CancelJobsResponse(), 0
@@ -49,14 +50,14 @@ async def retry_job(store: Store, backlog: Backlog, request: pb.RetryJobRequest,
     job_id = parse_id(request.id)
     owner = (await require_own(store, [job_id], "retry it"))[job_id]
     request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
-    key = requests.Request(user, request_id, b"retry %d %d" % (job_id, request.failed_only))
+    key = idempotency.Request(user, request_id, b"retry %d %d" % (job_id, request.failed_only))
     try:
-        if (earlier := await store.ledger.read(requests.earlier_answer, key)) is not None:
+        if (earlier := await store.ledger.read(idempotency.earlier_answer, key)) is not None:
             return pb.RetryJobResponse(count=len(earlier))
-        async with backlog.room_for(owner, await store.ledger.read(jobs.count_retries, job_id, request.failed_only)):
-            count = await store.ledger.write(jobs.retry, key, job_id, request.failed_only)
+        async with backlog.room_for(owner, await store.ledger.read(writes.count_retries, job_id, request.failed_only)):
+            count = await store.ledger.write(writes.retry, key, job_id, request.failed_only)
             backlog.note(owner, count)
         return pb.RetryJobResponse(count=count)
-    except jobs.StillStoppingError:
+    except writes.StillStoppingError:
         message = "nothing was retried, since the group is still being stopped. Wait for its end, then retry."
         raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "STILL_STOPPING", message) from None

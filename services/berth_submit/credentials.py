@@ -9,7 +9,7 @@ import time
 
 from berth_core.errors import UnavailableError
 from berth_ledger import tokens
-from berth_ledger.database import Ledger
+from berth_ledger.db.database import Ledger
 from berth_runtime.failures import OverloadError
 from berth_runtime.identity import Caller
 from berth_runtime.tasks import wait_for_event

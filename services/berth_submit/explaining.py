@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.model import EndReason, JobState
 from berth_core.scale_up.template_nodes import is_stand_in
-from berth_ledger import groups
-from berth_ledger.queries import JobRow, Members, RunRow, StoredJob
-from berth_ledger.schema import Stopping
+from berth_ledger.db.schema import Stopping
+from berth_ledger.jobs import groups
+from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
 from berth_runtime.service import Service
 from berth_submit.explaining_waits import explain_wait
 from berth_submit.fleet import Fleet

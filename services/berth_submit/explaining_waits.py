@@ -15,10 +15,11 @@ from berth_core.plugins.resources_fit import resource_noun
 from berth_core.queue.backoff import Need
 from berth_core.queue.limits import COUNT
 from berth_core.syntax.quantities import format_amount
-from berth_ledger import holds, pools, queue_rows
-from berth_ledger.holds import Hold, HoldKind
-from berth_ledger.pools import PoolState
-from berth_ledger.queries import JobRow, StoredJob
+from berth_ledger.jobs import queue_rows
+from berth_ledger.jobs.queries import JobRow, StoredJob
+from berth_ledger.sharing import holds, pools
+from berth_ledger.sharing.holds import Hold, HoldKind
+from berth_ledger.sharing.pools import PoolState
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.service import Service
 from berth_runtime.wire import read_tallies, write_tallies

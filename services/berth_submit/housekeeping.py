@@ -4,8 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable, Sized
 
-from berth_ledger import groups, retention
-from berth_ledger.database import Ledger, Transaction
+from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.jobs import groups, retention
 from berth_runtime.config import Config, Retention
 from berth_runtime.tasks import keep_running, until_first_ends
 

@@ -9,9 +9,9 @@ import grpc
 from berth_api.v1.cluster_agent_pb2 import ReadRunLogRequest
 from berth_api.v1.submit_pb2 import ReadLogsRequest, ReadLogsResponse
 from berth_core.errors import InputError, UnavailableError
-from berth_ledger import events
-from berth_ledger.groups import Group
-from berth_ledger.queries import RunRow
+from berth_ledger.events import event_log
+from berth_ledger.jobs.groups import Group
+from berth_ledger.jobs.queries import RunRow
 from berth_runtime.failures import describe
 from berth_runtime.tasks import until_first_ends
 from berth_submit.access import require_own
@@ -85,7 +85,7 @@ class LogReader:
         if number < 1:
             raise self._bad_cursor()
         while True:
-            seen = await self._store.ledger.read(events.latest) if self._request.follow else 0
+            seen = await self._store.ledger.read(event_log.latest) if self._request.follow else 0
             gang_has_ended = gang_id and (await self._store.job(gang_id)).row.finished_at is not None
             job = await self._store.job(job_id)
             for run in job.runs[number - 1 :]:

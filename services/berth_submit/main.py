@@ -8,10 +8,10 @@ from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
 from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
 from berth_ledger import leases
-from berth_ledger.checks import check_ledger
-from berth_ledger.feed import EventFeed
-from berth_ledger.opening import open_ledger
-from berth_ledger.templates import TemplateCache
+from berth_ledger.db.checks import check_ledger
+from berth_ledger.db.open import open_ledger
+from berth_ledger.events.feed import EventFeed
+from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.checks_of_peers import check_peers
 from berth_runtime.gate import Gate
 from berth_runtime.metric_names import POOL_OWNED

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from berth_core.queue.backoff import Outcome
 from berth_core.queue.limits import COUNT, WHOLE_POOL
-from berth_ledger import usage, waits
+from berth_ledger.jobs import wait_times
+from berth_ledger.sharing import usage
 from berth_runtime import metric_names as names
 from berth_runtime.metrics import Metrics, Reading, by_resource
 from berth_submit.queue_mirror import QueueMirror
@@ -43,7 +44,7 @@ class PoolMetrics:
         # Jobs are listed in the order in which they joined, but gaining or losing a hold sends one to the back.
         earliest = itertools.islice(self._mirror.queue.ranking.waiting, _EARLIEST_JOBS)
         suspects = [*earliest, *self._mirror.holds, self._longest_waiter]
-        seconds, self._longest_waiter = await ledger.read(waits.longest, suspects)
+        seconds, self._longest_waiter = await ledger.read(wait_times.longest, suspects)
         by_pool = await ledger.read(usage.of_open_runs, [self._pool])
         used: Mapping[str, int] = by_pool[self._pool][WHOLE_POOL] if self._pool in by_pool else {}
         return [

@@ -15,10 +15,10 @@ from berth_core.model import decode_shape
 from berth_core.queue.backoff import Need
 from berth_core.queue.limits import charge_of
 from berth_core.queue.preemption import Round, Tenant, Victim
-from berth_ledger import queue_rows
-from berth_ledger.holds import HoldKind
-from berth_ledger.queue_rows import LiveRun
-from berth_ledger.room_making import Grant
+from berth_ledger.jobs import queue_rows
+from berth_ledger.jobs.evictions import Grant
+from berth_ledger.jobs.queue_rows import LiveRun
+from berth_ledger.sharing.holds import HoldKind
 from berth_runtime.config import Preemption
 from berth_runtime.logs import about
 from berth_runtime.metric_names import PREEMPTED

@@ -9,11 +9,13 @@ from berth_core.model import JobState, decode_shape
 from berth_core.queue.backoff import Need
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
-from berth_ledger import events, holds, queue_rows, room_making
-from berth_ledger.holds import Hold
-from berth_ledger.pools import PoolState
-from berth_ledger.queue_rows import QueueRows, WaitingGang
-from berth_ledger.templates import StoredTemplate
+from berth_ledger.events import event_log
+from berth_ledger.jobs import evictions, queue_rows
+from berth_ledger.jobs.queue_rows import QueueRows, WaitingGang
+from berth_ledger.jobs.templates import StoredTemplate
+from berth_ledger.sharing import holds
+from berth_ledger.sharing.holds import Hold
+from berth_ledger.sharing.pools import PoolState
 from berth_runtime.config import Pool
 from berth_submit.store import Store
 
@@ -45,7 +47,7 @@ class QueueMirror:
 
     async def load(self) -> None:
         ledger = self.store.ledger
-        self._cursor = await ledger.read(events.latest)
+        self._cursor = await ledger.read(event_log.latest)
         await self._read_policy()
         await self._read_holds()
         last = 0
@@ -63,7 +65,7 @@ class QueueMirror:
             signals = set()
             for event in await self.store.feed.after(self._cursor):
                 self._cursor = event.id
-                if event.kind in (JobState.QUEUED, events.RELEASED):
+                if event.kind in (JobState.QUEUED, event_log.RELEASED):
                     named += event.job_ids
                 elif event.kind == JobState.COMMITTING and len(queue):
                     queue.start(event.job_ids)
@@ -71,13 +73,13 @@ class QueueMirror:
                 elif event.kind in _ENDS and queue.ranking.accounts:
                     queue.remove(event.job_ids)
                     self._drop_extras(event.job_ids)
-                elif event.kind in (events.POLICY_CHANGED, events.HOLDS_CHANGED):
+                elif event.kind in (event_log.POLICY_CHANGED, event_log.HOLDS_CHANGED):
                     signals.add(event.kind)
                 if len(named) >= _LOAD_PAGE:
                     break
-            if events.POLICY_CHANGED in signals:
+            if event_log.POLICY_CHANGED in signals:
                 await self._read_policy()
-            if events.HOLDS_CHANGED in signals:
+            if event_log.HOLDS_CHANGED in signals:
                 await self._read_holds()
             if named:
                 rows = await self.store.ledger.read(queue_rows.among, self.store.templates, self.pool.name, named)
@@ -89,13 +91,13 @@ class QueueMirror:
             if len(queue) > queue.in_flight:
                 self.changed.set()
 
-    async def grant(self, room: room_making.Grant) -> bool:
-        granted = await self.store.ledger.write(room_making.grant, self.pool.name, self.fence, room)
+    async def grant(self, room: evictions.Grant) -> bool:
+        granted = await self.store.ledger.write(evictions.grant, self.pool.name, self.fence, room)
         await self._read_holds()
         return granted
 
     async def withdraw(self, holder_id: int) -> None:
-        await self.store.ledger.write(room_making.withdraw, self.pool.name, self.fence, [holder_id])
+        await self.store.ledger.write(evictions.withdraw, self.pool.name, self.fence, [holder_id])
         await self._read_holds()
 
     async def _read_holds(self) -> None:

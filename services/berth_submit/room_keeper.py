@@ -5,8 +5,8 @@ import itertools
 import time
 
 from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_SOONEST, FindRoomRequest
-from berth_ledger import room_making
-from berth_ledger.holds import HoldKind
+from berth_ledger.jobs import evictions
+from berth_ledger.sharing.holds import HoldKind
 from berth_submit.outlook import Outlook
 from berth_submit.queue_mirror import QueueMirror
 from berth_submit.room_finder import RoomFinder, seeker_of
@@ -67,5 +67,5 @@ class RoomKeeper:
         cluster = min(rooms, key=lambda name: (rooms[name].shortfall, name != here))
         nodes = dict(zip(job_ids, rooms[cluster].nodes, strict=True))
         if cluster != here or nodes != {hold.job_id: hold.node for hold in held}:
-            await self._mirror.grant(room_making.Grant(job_id, HoldKind.PASSED_OVER, cluster, nodes))
+            await self._mirror.grant(evictions.Grant(job_id, HoldKind.PASSED_OVER, cluster, nodes))
         return True

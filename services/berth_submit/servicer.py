@@ -2,9 +2,9 @@
 
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
-from berth_ledger import queries
-from berth_ledger.database import Transaction
-from berth_ledger.queries import StoredJob
+from berth_ledger.db.database import Transaction
+from berth_ledger.jobs import queries
+from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.identity import caller
 from berth_runtime.server import Context, header
 from berth_runtime.service import Service

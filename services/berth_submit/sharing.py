@@ -11,11 +11,11 @@ from berth_core.errors import InputError
 from berth_core.queue.limit_parsing import read_amounts, read_resource
 from berth_core.queue.limits import RANKED_RESOURCES, WHOLE_POOL, Limit
 from berth_core.syntax.quantities import is_bytes
-from berth_ledger import limit_changes, pools
-from berth_ledger.database import Ledger
-from berth_ledger.limit_changes import Change
-from berth_ledger.limits import LimitKind
-from berth_ledger.pools import PoolState
+from berth_ledger.db.database import Ledger
+from berth_ledger.sharing import limit_changes, pools
+from berth_ledger.sharing.limit_changes import Change
+from berth_ledger.sharing.limits import LimitKind
+from berth_ledger.sharing.pools import PoolState
 from berth_runtime.config import Config, Pool
 from berth_runtime.failures import CallError
 from berth_runtime.guard import Context

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from berth_api.v1 import sharing_pb2 as pb
 from berth_core.queue.limits import COUNT, WHOLE_POOL, Limit, Limits, dominant_share
 from berth_core.syntax.quantities import MAX_AMOUNT
-from berth_ledger import limits, pools, usage
-from berth_ledger.database import Transaction
-from berth_ledger.limits import LimitKind
+from berth_ledger.db.database import Transaction
+from berth_ledger.sharing import limits, pools, usage
+from berth_ledger.sharing.limits import LimitKind
 from berth_runtime.config import Pool
 from berth_submit.views import write_time
 

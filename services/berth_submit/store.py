@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import grpc
 
-from berth_ledger import queries, retention
-from berth_ledger.database import Ledger
-from berth_ledger.feed import EventFeed
-from berth_ledger.queries import JobFilter, StoredJob
-from berth_ledger.schema import Kind
-from berth_ledger.templates import TemplateCache
+from berth_ledger.db.database import Ledger
+from berth_ledger.db.schema import Kind
+from berth_ledger.events.feed import EventFeed
+from berth_ledger.jobs import queries, retention
+from berth_ledger.jobs.queries import JobFilter, StoredJob
+from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.failures import CallError
 
 

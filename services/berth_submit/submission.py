@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError
 from berth_core.model import Ability, Shape, Template
-from berth_ledger import admission, clusters, jobs, requests
-from berth_ledger.database import LedgerFullError
+from berth_ledger import clusters, idempotency
+from berth_ledger.db.database import LedgerFullError
+from berth_ledger.jobs import admission, writes
 from berth_runtime.failures import CallError
 from berth_runtime.identity import Caller
 from berth_runtime.logs import about
@@ -55,7 +56,7 @@ class Submitter:
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
 
     async def _submit(self, request: SubmitJobsRequest, who: Caller, traceparent: str) -> SubmitJobsResponse:
-        key = requests.Request(who.user, request.request_id, _digest(request) if request.request_id else b"")
+        key = idempotency.Request(who.user, request.request_id, _digest(request) if request.request_id else b"")
         try:
             accepted = await self._read(request)
             members = sum(plan.size for plan in accepted.groups.values())
@@ -67,18 +68,18 @@ class Submitter:
             # A repeat gets the first answer, even if the fleet or the backlog has changed so that it is now refused.
             if "\0" in request.request_id:
                 raise
-            earlier = await self._ledger.read(requests.earlier_answer, key)
+            earlier = await self._ledger.read(idempotency.earlier_answer, key)
             if earlier is None:
                 raise
             return SubmitJobsResponse(ids=map(str, earlier))
         return SubmitJobsResponse(ids=map(str, ids), warnings=accepted.warnings)
 
-    async def _store(self, key: requests.Request, accepted: Accepted, who: Caller, traceparent: str) -> range:
+    async def _store(self, key: idempotency.Request, accepted: Accepted, who: Caller, traceparent: str) -> range:
         always = Ability.USER_ACCOUNTS in await self._fleet_abilities()
         templates = _for_user(accepted.templates, who.user, always)
         members = {position: _members_for_user(pods, who.user, always) for position, pods in accepted.members.items()}
         spans = self._start_traces(len(accepted.names), traceparent)
-        submission = jobs.Submission(
+        submission = writes.Submission(
             key, accepted.names, templates, accepted.groups, spans.traceparents, who.token, members
         )
         try:

@@ -5,7 +5,7 @@ import grpc
 from berth_api.v1 import token_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger import tokens
-from berth_ledger.database import Ledger
+from berth_ledger.db.database import Ledger
 from berth_runtime.failures import CallError
 from berth_runtime.guard import Context
 from berth_runtime.identity import caller, checked_name, require_admin

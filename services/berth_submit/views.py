@@ -8,8 +8,8 @@ from berth_api.v1 import job_pb2
 from berth_core.errors import InputError
 from berth_core.model import PODS, JobState, decode_shape
 from berth_core.syntax.selectors import parse_selector
-from berth_ledger.queries import JobFilter, Members, StoredJob
-from berth_ledger.schema import Stopping
+from berth_ledger.db.schema import Stopping
+from berth_ledger.jobs.queries import JobFilter, Members, StoredJob
 from berth_submit.store import parse_id
 
 _MAX_IDS = 10_000

@@ -7,10 +7,11 @@ import grpc
 
 from berth_api.v1.submit_pb2 import WatchJobsRequest, WatchJobsResponse
 from berth_core.model import JobState
-from berth_ledger import events, queries
-from berth_ledger.database import Transaction
-from berth_ledger.events import Event
-from berth_ledger.queries import JobFilter
+from berth_ledger.db.database import Transaction
+from berth_ledger.events import event_log
+from berth_ledger.events.event_log import Event
+from berth_ledger.jobs import queries
+from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.failures import CallError
 from berth_submit.access import searchable
 from berth_submit.store import Store, parse_number
@@ -70,7 +71,7 @@ class _Selector:
 
 
 def _snapshot(transaction: Transaction, job_ids: Sequence[int]) -> tuple[int, dict[int, int]]:
-    return events.latest(transaction), queries.states(transaction, job_ids)
+    return event_log.latest(transaction), queries.states(transaction, job_ids)
 
 
 def _resume(text: str, latest: int) -> int:

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import psycopg
 
 from berth_core.model import EndReason
-from berth_ledger.schema import RUNS_PER_JOB
+from berth_ledger.db.schema import RUNS_PER_JOB
 
 _SECONDS_APART = 1
 # One statement, so that all three are of one instant.

@@ -5,7 +5,7 @@ import threading
 
 from berth_core.errors import UnavailableError
 from berth_ledger import clusters, leases
-from berth_ledger.sqlite import SqliteLedger
+from berth_ledger.db.sqlite import SqliteLedger
 
 
 def test_a_write_under_a_lost_lease_does_not_fail_the_writes_that_share_its_flush(tmp_path):

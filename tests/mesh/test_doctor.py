@@ -13,8 +13,8 @@ import psycopg
 import pytest
 
 from berth import _cert_set
-from berth_ledger import schema
-from berth_ledger.sqlite import _SqliteTransaction
+from berth_ledger.db import schema
+from berth_ledger.db.sqlite import _SqliteTransaction
 from tests.support.copies import Copies, free_addresses
 from tests.support.doctor import Report
 from tests.support.mesh import BERTH, Mesh, wait_until

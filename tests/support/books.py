@@ -1,9 +1,10 @@
 """A real ledger that a test can call directly."""
 
 from berth_core.model import RunStatus, Template
-from berth_ledger import clusters, jobs, leases, queries, runs
-from berth_ledger.requests import Request
-from berth_ledger.templates import TemplateCache
+from berth_ledger import clusters, leases
+from berth_ledger.idempotency import Request
+from berth_ledger.jobs import queries, runs, writes
+from berth_ledger.jobs.templates import TemplateCache
 from tests.support.core import make_shape
 
 
@@ -28,7 +29,7 @@ class Books:
     def submit(self, count=1, retries=0, request_id="", digest=b"", owner="team", group=None):
         template = Template(b"{}", make_shape(cpu=1), retries=retries)
         request, plans = Request(owner, request_id, digest), {0: group} if group else {}
-        return list(self.write(jobs.submit, jobs.Submission(request, ["job"] * count, [template] * count, plans)))
+        return list(self.write(writes.submit, writes.Submission(request, ["job"] * count, [template] * count, plans)))
 
     def record(self, job_id, uid, fence=1, incarnation=10):
         return self.write(runs.record, runs.Reserved("main", fence, "east", incarnation, [job_id], ["n"], [uid]))

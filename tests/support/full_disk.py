@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 import berth
-from berth_ledger.postgres import migrate
+from berth_ledger.db.postgres import migrate
 from tests.support.mesh import Mesh
 from tests.support.postgres import Postgres
 from tests.support.simulated import reach, simulated

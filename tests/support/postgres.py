@@ -18,7 +18,7 @@ import psutil
 import psycopg
 import pytest
 
-from berth_ledger.postgres import migrate
+from berth_ledger.db.postgres import migrate
 
 _SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from berth_ledger.postgres import PostgresLedger
-from berth_ledger.sqlite import SqliteLedger
+from berth_ledger.db.postgres import PostgresLedger
+from berth_ledger.db.sqlite import SqliteLedger
 from tests.support.books import Books
 from tests.support.postgres import shared_postgres
 

@@ -15,7 +15,7 @@ from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.limits import WHOLE_POOL, Limits
 from berth_ledger import leases, scale_groups
-from berth_ledger.opening import open_ledger
+from berth_ledger.db.open import open_ledger
 from berth_ledger.scale_groups import Progress
 from berth_runtime.config import Config
 from berth_runtime.config_autoscaling import ScaleAction

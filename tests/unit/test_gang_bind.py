@@ -12,8 +12,8 @@ from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.multi_bind import MultiBind, Tools
 from berth_core.model import GroupPlan, JobState
-from berth_ledger import runs
-from berth_ledger.templates import TemplateCache
+from berth_ledger.jobs import runs
+from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.metrics import Metrics
 from berth_runtime.tracing import JobSpans
 

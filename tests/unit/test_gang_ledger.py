@@ -3,11 +3,13 @@ import random
 import pytest
 
 from berth_core.model import EndReason, GroupPlan, JobState, Phase, Template
-from berth_ledger import admission, events, holds, jobs, queries, retention, runs, stops, usage
-from berth_ledger.limits import LimitKind
-from berth_ledger.requests import Request
-from berth_ledger.schema import RUNS_PER_JOB
-from berth_ledger.templates import TemplateCache
+from berth_ledger.db.schema import RUNS_PER_JOB
+from berth_ledger.events import event_log
+from berth_ledger.idempotency import Request
+from berth_ledger.jobs import admission, queries, retention, runs, stops, writes
+from berth_ledger.jobs.templates import TemplateCache
+from berth_ledger.sharing import holds, usage
+from berth_ledger.sharing.limits import LimitKind
 from berth_runtime.failures import CallError
 from tests.support.core import make_shape
 
@@ -69,13 +71,15 @@ class Gang:
 
 def test_a_gang_is_recorded_whole_or_not_at_all(books):
     gang = Gang(books)
-    assert books.read(jobs.unfinished)[0] == {"team": 3}
+    assert books.read(writes.unfinished)[0] == {"team": 3}
     assert books.record(gang.members[0], "alone").started == books.record(gang.id, "own").started == set()
     assert gang.record(gang.members[:2]) == (set(), set())
     assert gang.record(fence=0) == (set(), set(gang.members))
-    cursor = books.read(events.latest)
+    cursor = books.read(event_log.latest)
     assert gang.record().started == set(gang.members)
-    assert (events.RELEASED, (gang.id, *gang.members)) in [each[1:] for each in books.read(events.after, cursor, 9)]
+    assert (event_log.RELEASED, (gang.id, *gang.members)) in [
+        each[1:] for each in books.read(event_log.after, cursor, 9)
+    ]
     assert (gang.record(), gang.waits(), gang.picture()) == ((set(), set()), False, ("running", "CCC"))
 
 
@@ -88,7 +92,7 @@ def test_the_first_failure_stops_the_others_and_is_the_only_one(books):
     gang.end(2)
     assert gang.picture() == ("failed", "XFX")
     assert books.job(gang.members[2]).runs[0].end_reason == EndReason.GROUP_FAILED
-    assert books.write(jobs.retry, Request("team", ""), gang.members[2], True) == 3
+    assert books.write(writes.retry, Request("team", ""), gang.members[2], True) == 3
     assert (gang.waits(), gang.picture(), gang.failures()) == (True, ("queued", "QQQ"), 0)
 
 
@@ -98,10 +102,10 @@ def test_a_retry_costs_one_and_waits_for_the_last_member(books):
     gang.end(0, EndReason.COMPLETED)
     gang.end(1, EndReason.NODE_LOST)
     assert (gang.waits(), gang.to_stop()) == (False, [2])
-    cursor = books.read(events.latest)
+    cursor = books.read(event_log.latest)
     gang.end(2, EndReason.FAILED, 1)
     assert (gang.waits(), gang.picture(), gang.failures()) == (True, ("queued", "QQQ"), 1)
-    assert any(gang.id in event.job_ids for event in books.read(events.after, cursor, 9))
+    assert any(gang.id in event.job_ids for event in books.read(event_log.after, cursor, 9))
     gang.record()
     for rank in range(3):
         gang.end(rank, EndReason.FAILED, 1)
@@ -135,11 +139,11 @@ def test_cancelling_a_member_cancels_the_gang_and_frees_its_room(books):
     gang, (alone,) = Gang(books), books.submit()
     kept = [(member, gang.id) for member in gang.members] + [(alone, alone)]
     books.write(holds.put, [holds.Hold(*ids, 1, "main", "east", "n", 0.0) for ids in kept])
-    assert books.read(jobs.count_jobs, gang.members[:1]) == 3
-    books.write(jobs.cancel, gang.members[:1], "team", "")
+    assert books.read(writes.count_jobs, gang.members[:1]) == 3
+    books.write(writes.cancel, gang.members[:1], "team", "")
     assert (gang.picture(), gang.record()) == (("cancelled", "XXX"), (set(), set()))
     assert [hold.job_id for hold in books.read(holds.of_pool, "main")] == [alone]
-    books.write(jobs.cancel, [alone], "team", "")
+    books.write(writes.cancel, [alone], "team", "")
     assert books.read(holds.of_pool, "main") == []
     books.write(retention.remove_jobs, -1)
     assert sql(books, "SELECT id FROM jobs") == sql(books, "SELECT id FROM job_groups") == []
@@ -147,7 +151,7 @@ def test_cancelling_a_member_cancels_the_gang_and_frees_its_room(books):
 
 def test_a_rejected_gang_fails_whole(books):
     gang = Gang(books, retries=3)
-    books.write(jobs.reject_gang, gang.id, "no such namespace")
+    books.write(writes.reject_gang, gang.id, "no such namespace")
     assert (gang.picture(), books.job(gang.id).row.message) == (("failed", "FFF"), "no such namespace")
 
 
@@ -157,7 +161,9 @@ def test_a_quota_counts_the_whole_gang(books):
     for size, members in ((5, {}), (2, {0: [("a", small), ("b", large)]})):
         plans = {0: GroupPlan(size, size, gang=True)}
         with pytest.raises(CallError, match="a gang needs cpu=5m"):
-            books.write(admission.submit, jobs.Submission(Request("team", ""), ["g"], [small], plans, members=members))
+            books.write(
+                admission.submit, writes.Submission(Request("team", ""), ["g"], [small], plans, members=members)
+            )
     first, second = Gang(books), Gang(books)
     assert first.record().started
     assert (second.record(), second.waits()) == ((set(), set(second.members)), True)
@@ -198,12 +204,12 @@ def test_no_gang_is_ever_partly_queued_and_usage_matches_open_runs(books, seed):
         elif roll < 0.85:
             gang.preempt()
         elif roll < 0.88:
-            books.write(jobs.cancel, [chance.choice([gang.id, *gang.members])], "team", "")
+            books.write(writes.cancel, [chance.choice([gang.id, *gang.members])], "team", "")
         elif roll < 0.9:
-            books.write(jobs.reject_gang, gang.id, "no")
+            books.write(writes.reject_gang, gang.id, "no")
         elif books.job(gang.id).row.state == JobState.SUCCEEDED:
             gangs[gangs.index(gang)] = Gang(books, len(gang.members), retries=1)
         elif not gang.to_stop():
-            books.write(jobs.retry, Request("team", ""), gang.id, False)
+            books.write(writes.retry, Request("team", ""), gang.id, False)
         check_books(books, gangs)
     assert len(sql(books, "SELECT id FROM runs")) > 15

@@ -3,9 +3,9 @@ import random
 import pytest
 
 from berth_core.model import EndReason, GroupPlan, JobState, Phase
-from berth_ledger import groups, jobs, queries
-from berth_ledger.requests import Request
-from berth_ledger.templates import TemplateCache
+from berth_ledger.idempotency import Request
+from berth_ledger.jobs import groups, queries, writes
+from berth_ledger.jobs.templates import TemplateCache
 
 
 class Sweep:
@@ -31,7 +31,7 @@ class Sweep:
         self.end(index, reason)
 
     def retry(self, failed_only=True, request_id=""):
-        return self.books.write(jobs.retry, Request("team", request_id), self.id, failed_only)
+        return self.books.write(writes.retry, Request("team", request_id), self.id, failed_only)
 
     def picture(self):
         """Return the group's state, and the first letter of each member's, with X for cancelled."""
@@ -65,7 +65,7 @@ def test_a_group_past_its_shared_limit_stops_the_rest_and_ends_when_they_have(bo
     sweep.run(1, EndReason.FAILED)
     sweep.run(2, EndReason.FAILED)
     assert sweep.picture() == ("running", "RFFXX")
-    with pytest.raises(jobs.StillStoppingError):
+    with pytest.raises(writes.StillStoppingError):
         sweep.retry()
     sweep.end(0, EndReason.CANCELLED)
     assert sweep.picture() == ("failed", "XFFXX")
@@ -123,8 +123,8 @@ def test_a_deadline_fails_a_group_that_is_not_done(books, later, expected):
 def test_one_cancel_ends_a_group_and_its_history_outlasts_a_retry(books):
     sweep = Sweep(books, size=3, parallelism=1)
     sweep.start(0)
-    assert books.read(jobs.count_jobs, [sweep.id, sweep.first]) == 3
-    books.write(jobs.cancel, [sweep.id], "admin", "wrong input")
+    assert books.read(writes.count_jobs, [sweep.id, sweep.first]) == 3
+    books.write(writes.cancel, [sweep.id], "admin", "wrong input")
     assert sweep.picture() == ("running", "RXX")
     sweep.end(0, EndReason.CANCELLED)
     assert (sweep.picture(), sweep.retry(), sweep.retry(failed_only=False)) == (("cancelled", "XXX"), 0, 3)
@@ -149,7 +149,7 @@ def test_as_many_are_under_way_as_may_be_and_no_more_whatever_happens(books, see
         elif step < 0.8 and running:
             sweep.end(running.pop(dice.randrange(len(running))), dice.choice([EndReason.COMPLETED, EndReason.FAILED]))
         elif step < 0.93:
-            books.write(jobs.cancel, [sweep.first + dice.randrange(12)], "team", "")
+            books.write(writes.cancel, [sweep.first + dice.randrange(12)], "team", "")
         else:
             sweep.retry(failed_only=dice.random() < 0.5)
         state, members = sweep.picture()

@@ -8,9 +8,12 @@ from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import EndReason, JobState, Phase
 from berth_core.queue.backoff import Outcome
-from berth_ledger import clusters, events, jobs, leases, runs, schema
-from berth_ledger.requests import RequestReusedError
-from berth_ledger.sqlite import SqliteLedger
+from berth_ledger import clusters, leases
+from berth_ledger.db import schema
+from berth_ledger.db.sqlite import SqliteLedger
+from berth_ledger.events import event_log
+from berth_ledger.idempotency import RequestReusedError
+from berth_ledger.jobs import runs, writes
 from tests.support.books import Books
 
 
@@ -41,7 +44,7 @@ def test_a_report_changes_only_the_run_that_it_names_and_never_goes_back(books):
     books.report(job_id, "second", Phase.PLACED)
     assert books.report(job_id, "first", Phase.RUNNING) == [(job_id, "first")]
     assert books.job(job_id).row.state == JobState.RUNNING
-    assert [JobState(event.kind).name for event in books.read(events.after, 0, 99)] == [
+    assert [JobState(event.kind).name for event in books.read(event_log.after, 0, 99)] == [
         *("QUEUED", "COMMITTING") * 2,
         "RUNNING",
     ]
@@ -66,7 +69,7 @@ def test_what_the_end_of_a_run_makes_of_a_job_with_no_retries(books, started, ca
     if started:
         books.report(job_id, "u", Phase.RUNNING)
     if cancelled:
-        books.write(jobs.cancel, [job_id], "team", "")
+        books.write(writes.cancel, [job_id], "team", "")
         assert books.job(job_id).row.finished_at is None
         assert books.read(runs.unsettled_runs, "east", 1e6) == [runs.OpenRun(job_id, "u", to_stop=True)]
     books.report(job_id, "u", *ending)

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from berth_ledger import jobs
-from berth_ledger.requests import Request
+from berth_ledger.idempotency import Request
+from berth_ledger.jobs import writes
 from berth_ledger.tokens import Token
 from berth_runtime.config import Limits
 from berth_runtime.failures import OverloadError
@@ -83,15 +83,15 @@ def test_jobs_are_not_counted_again_far_from_a_limit():
 def test_the_routine_counts_only_after_a_retry_and_still_sees_what_other_submits_add(books, monkeypatch, retried):
     counts, looks = [], []
     for name, calls in (("unfinished", counts), ("newest_and_retries", looks)):
-        real = getattr(jobs, name)
+        real = getattr(writes, name)
         monkeypatch.setattr(
-            jobs, name, lambda transaction, real=real, calls=calls: calls.append(1) or real(transaction)
+            writes, name, lambda transaction, real=real, calls=calls: calls.append(1) or real(transaction)
         )
     monkeypatch.setattr("berth_submit.backlog._ROUTINE_SECONDS", 0.001)
     monkeypatch.setattr("berth_submit.backlog._REST_SECONDS", 0)
     monkeypatch.setattr("berth_submit.backlog._REST_PER_SECOND_COUNTING", 0)
     (cancelled,) = books.submit()
-    books.write(jobs.cancel, [cancelled], "team", "")
+    books.write(writes.cancel, [cancelled], "team", "")
     backlog = Backlog(Limits(unfinishedJobsPerUser=1), books.ledger)
 
     async def follow():
@@ -110,7 +110,7 @@ def test_the_routine_counts_only_after_a_retry_and_still_sees_what_other_submits
     routine = books.run(start())
     books.run(follow())
     if retried:
-        books.write(jobs.retry, Request("team", ""), cancelled, False)
+        books.write(writes.retry, Request("team", ""), cancelled, False)
     else:
         books.submit()
     books.run(follow())

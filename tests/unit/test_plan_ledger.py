@@ -2,12 +2,15 @@ import pytest
 
 from berth_api.v1.workloads_pb2 import DisruptionBudget
 from berth_core.model import EndReason, JobState, Phase
-from berth_ledger import clusters, holds, leases, moving, plan_control, plans, pools, retention, runs
-from berth_ledger.database import LeaseLostError
-from berth_ledger.holds import HoldKind
-from berth_ledger.moving import Lease, Progress
-from berth_ledger.plans import Draft, MoveState, PlannedMove, PlanState
-from berth_ledger.pools import PoolState
+from berth_ledger import clusters, leases
+from berth_ledger.db.database import LeaseLostError
+from berth_ledger.jobs import retention, runs
+from berth_ledger.moves import execution, plan_control, plans
+from berth_ledger.moves.execution import Lease, Progress
+from berth_ledger.moves.plans import Draft, MoveState, PlannedMove, PlanState
+from berth_ledger.sharing import holds, pools
+from berth_ledger.sharing.holds import HoldKind
+from berth_ledger.sharing.pools import PoolState
 from berth_rebalancer.next_moves import choose, read_situation
 from berth_runtime.config import Pool
 from berth_runtime.failures import CallError
@@ -45,14 +48,14 @@ class Desk:
         return plan_id
 
     def start(self, plan_id, *numbers):
-        return self.write(moving.start, LEASE, plan_id, list(numbers))
+        return self.write(execution.start, LEASE, plan_id, list(numbers))
 
     def stopped(self, move):
         self.books.report(move.job_id, move.uid, Phase.ENDED, EndReason.CANCELLED)
 
     def settle(self, plan_id):
-        news = self.read(moving.job_progress, self.read(plans.load, plan_id), self.read(plans.moves_of, plan_id))
-        self.write(moving.record, LEASE, plan_id, news)
+        news = self.read(execution.job_progress, self.read(plans.load, plan_id), self.read(plans.moves_of, plan_id))
+        self.write(execution.record, LEASE, plan_id, news)
         return self.states(plan_id)
 
     def states(self, plan_id):
@@ -168,7 +171,7 @@ def test_room_for_a_waiting_job_outlasts_only_a_success(desk, outcome, kept):
     plan_id = desk.applied(move, room_for=waiting, room={waiting: "a"})
     assert [hold.kind for hold in desk.read(holds.of_pool, "main")] == [HoldKind.MADE_ROOM]
     desk.start(plan_id, 1)
-    desk.write(moving.record, LEASE, plan_id, {1: Progress(outcome, "no room")})
+    desk.write(execution.record, LEASE, plan_id, {1: Progress(outcome, "no room")})
     assert desk.holds() == ({waiting: "a"} if kept else {})
     assert desk.read(plans.load, plan_id).reason == ("" if kept else "cannot move 1 to b: no room")
 

@@ -8,9 +8,10 @@ import pytest
 
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Phase, RunStatus
-from berth_ledger import runs, schema
-from berth_ledger.database import LedgerFullError
-from berth_ledger.postgres import PostgresLedger, migrate
+from berth_ledger.db import schema
+from berth_ledger.db.database import LedgerFullError
+from berth_ledger.db.postgres import PostgresLedger, migrate
+from berth_ledger.jobs import runs
 from tests.support.books import Books
 from tests.support.postgres import Postgres
 

@@ -11,13 +11,15 @@ import pytest
 
 from berth_core.model import EndReason, GroupPlan, Phase, Template
 from berth_core.queue.limits import WHOLE_POOL
-from berth_ledger import admission, events, jobs, limit_changes, limits, pools, runs
-from berth_ledger.limit_changes import Change
-from berth_ledger.limits import NO_POOL, LimitKind
-from berth_ledger.pools import PoolState
-from berth_ledger.postgres import PostgresLedger
-from berth_ledger.requests import Request
-from berth_ledger.sqlite import SqliteLedger
+from berth_ledger.db.postgres import PostgresLedger
+from berth_ledger.db.sqlite import SqliteLedger
+from berth_ledger.events import event_log
+from berth_ledger.idempotency import Request
+from berth_ledger.jobs import admission, runs, writes
+from berth_ledger.sharing import limit_changes, limits, pools
+from berth_ledger.sharing.limit_changes import Change
+from berth_ledger.sharing.limits import NO_POOL, LimitKind
+from berth_ledger.sharing.pools import PoolState
 from berth_runtime.config import Pool
 from berth_runtime.failures import CallError
 from tests.support.books import Books
@@ -48,7 +50,7 @@ def limit_of(books, owner, pool="main", kind=QUOTA):
 
 def submission(owner, count=1, plan=None, retries=0, **requests):
     templates = [Template(b"{}", make_shape(**requests), retries=retries)] * count
-    return jobs.Submission(Request(owner, "", b""), ["job"] * count, templates, {0: plan} if plan else {})
+    return writes.Submission(Request(owner, "", b""), ["job"] * count, templates, {0: plan} if plan else {})
 
 
 def submit(books, *arguments, **settings):
@@ -101,13 +103,13 @@ def test_a_record_with_no_pool_moves_with_the_default_and_a_state_stays(books):
 
 
 def test_each_change_is_signalled_once(books):
-    before = books.read(events.latest)
+    before = books.read(event_log.latest)
     set_limit(books, "a", cpu=1)
     set_limit(books, "a", kind=LimitKind.SHARE, cpu=1)
     for _ in range(2):  # The repeats change nothing.
         delete_quota(books, "a")
         books.write(pools.set_state, "main", PoolState.STOPPED)
-    assert [event.kind for event in books.read(events.after, before, 10)] == [events.POLICY_CHANGED] * 4
+    assert [event.kind for event in books.read(event_log.after, before, 10)] == [event_log.POLICY_CHANGED] * 4
 
 
 def test_work_that_could_never_start_is_refused(books):
@@ -199,7 +201,7 @@ def test_usage_is_always_the_sum_over_the_open_runs(books, seed):
         some = rng.sample(sorted(asks), min(len(asks), 5))
         if step == "submit":
             owner, requests = rng.choice("ab"), {rng.choice(["cpu", "memory"]): rng.randint(1, 4)}
-            ids = books.write(jobs.submit, submission(owner, 3, retries=1, **requests))
+            ids = books.write(writes.submit, submission(owner, 3, retries=1, **requests))
             asks |= dict.fromkeys(ids, (owner, requests))
         elif step == "record" and some:
             started, used = record(books, some).started, open_usage()
@@ -209,7 +211,7 @@ def test_usage_is_always_the_sum_over_the_open_runs(books, seed):
             for job_id in some:  # Some have no run, as with a late or repeated report.
                 end(books, job_id, rng.choice([EndReason.COMPLETED, EndReason.FAILED, EndReason.PREEMPTED]))
         elif step == "cancel" and some:
-            books.write(jobs.cancel, some[:1], "ops", "")
+            books.write(writes.cancel, some[:1], "ops", "")
         elif step == "set":
             owner, amounts = rng.choice(["a", "b", WHOLE_POOL]), {rng.choice(["cpu", "count"]): rng.randint(2, 9)}
             set_limit(books, owner, **amounts)

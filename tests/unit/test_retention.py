@@ -3,9 +3,10 @@ import asyncio
 import pytest
 
 from berth_core.model import EndReason, GroupPlan, JobState, Phase, Template
-from berth_ledger import events, jobs, queries, retention
-from berth_ledger.feed import EventFeed, EventsPrunedError
-from berth_ledger.requests import Request
+from berth_ledger.events import event_log
+from berth_ledger.events.feed import EventFeed, EventsPrunedError
+from berth_ledger.idempotency import Request
+from berth_ledger.jobs import queries, retention, writes
 from berth_runtime.config import Retention
 from berth_submit.housekeeping import prune, sweep
 from tests.support.core import make_shape
@@ -82,8 +83,8 @@ def test_a_reader_whose_events_are_gone_is_told_so(books, later_events, feed_was
             with pytest.raises(EventsPrunedError):
                 await feed.after(0)
             await feed.change_to(99, 0)
-            cursor = await books.ledger.read(events.latest)
-            await books.ledger.write(events.emit, JobState.QUEUED, [7])
+            cursor = await books.ledger.read(event_log.latest)
+            await books.ledger.write(event_log.emit, JobState.QUEUED, [7])
             assert [event.job_ids for event in await feed.after(cursor)] == [(7,)]
         following.cancel()
 
@@ -95,9 +96,11 @@ def test_field_case_16_rows_and_disk_use_level_off_and_the_waiting_job_stays(boo
     pages = []
     for number in range(10):
         templates = [Template(b'{"n": %d}' % (number * 20 + i), make_shape(cpu=1)) for i in range(20)]
-        ids = books.write(jobs.submit, jobs.Submission(Request("team", f"r{number}"), ["job"] * 1000, templates * 50))
+        ids = books.write(
+            writes.submit, writes.Submission(Request("team", f"r{number}"), ["job"] * 1000, templates * 50)
+        )
         finish(books, ids[0])
-        books.write(jobs.cancel, list(ids), "team", "")
+        books.write(writes.cancel, list(ids), "team", "")
         assert clean(books) == {"jobs": 1, "requests": 1, "templates": 1}
         if (tmp_path / "ledger.db").exists():  # PostgreSQL reuses its space only after autovacuum has been by.
             pages.append(books.read(lambda transaction: transaction.value("PRAGMA page_count")))

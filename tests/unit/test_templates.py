@@ -1,5 +1,5 @@
 from berth_core.model import Template
-from berth_ledger import templates
+from berth_ledger.jobs import templates
 from tests.support.core import make_shape
 
 

@@ -18,11 +18,11 @@ def register(app: typer.Typer) -> None:
 
 def migrate(config: ConfigFile = None) -> None:
     """Make or upgrade a PostgreSQL ledger's tables."""
-    from berth_ledger import opening, postgres, schema
+    from berth_ledger.db import open, postgres, schema
     from berth_runtime.config import Config
     from berth_runtime.config_file import load_config
 
-    url = opening.ledger_url(load_config(config) if config else Config())
+    url = open.ledger_url(load_config(config) if config else Config())
     if url is None:
         raise InputError(
             'no PostgreSQL ledger is named. Give its URL as "ledger" in the file of --config, or in BERTH_LEDGER. '
@@ -44,8 +44,8 @@ def backup(
 ) -> None:
     """Copy a SQLite ledger, whether or not its services are running."""
     from berth.supervisor.files import MeshDir
-    from berth_ledger.backup import back_up
-    from berth_ledger.opening import ledger_url
+    from berth_ledger.db.backup import back_up
+    from berth_ledger.db.open import ledger_url
     from berth_runtime.config import Config
     from berth_runtime.config_file import load_config
 

@@ -11,7 +11,7 @@ from berth.doctor.submits import check_submit, copies_of
 from berth.supervisor.files import MeshDir
 from berth_api.v1.status_pb2 import VERDICT_FAULT, VERDICT_OK
 from berth_core.errors import InputError
-from berth_ledger.checks import check_ledger
+from berth_ledger.db.checks import check_ledger
 from berth_runtime.checks import Check, about, blocking, fault, fine, together
 from berth_runtime.checks_of_files import READ_REMEDY, check_certificates_and_disk
 from berth_runtime.config import Config

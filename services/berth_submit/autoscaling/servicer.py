@@ -13,7 +13,7 @@ from berth_api.v1 import autoscaling_pb2 as pb
 from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_ledger import scale_groups
-from berth_ledger.database import Ledger, Transaction
+from berth_ledger.db.database import Ledger, Transaction
 from berth_runtime.config import Config
 from berth_runtime.config_autoscaling import MachineSettings, ScaleRuleSettings
 from berth_runtime.failures import CallError

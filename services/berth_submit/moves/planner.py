@@ -8,9 +8,10 @@ from berth_api.v1 import moves_pb2 as pb
 from berth_api.v1.move_choice_pb2 import ProposeMovesRequest
 from berth_core.errors import InputError
 from berth_core.moves.ordering.constraints import DEFAULT_MOVES_PER_BATCH
-from berth_ledger import plan_control, plans, requests
-from berth_ledger.database import Transaction
-from berth_ledger.plans import Draft, PlannedMove
+from berth_ledger import idempotency
+from berth_ledger.db.database import Transaction
+from berth_ledger.moves import plan_control, plans
+from berth_ledger.moves.plans import Draft, PlannedMove
 from berth_runtime.failures import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
@@ -34,7 +35,7 @@ class Planner:
 
     async def create(self, request: pb.CreatePlanRequest, user: str) -> pb.MovePlan:
         ledger, key, purpose = self._store.ledger, _key(request, user), _purpose(request)
-        if earlier := await ledger.read(requests.earlier_answer, key):
+        if earlier := await ledger.read(idempotency.earlier_answer, key):
             return await ledger.read(views.whole, earlier[0])
         proposal = await self._propose(request)
         review = pb.MovePlan(
@@ -67,7 +68,7 @@ class Planner:
         if not request.moves:
             raise InputError("there are no moves to add. Name at least one.")
         _check_names(request.moves, ())
-        if not await ledger.read(requests.earlier_answer, key):
+        if not await ledger.read(idempotency.earlier_answer, key):
             plan = await ledger.read(plan_control.joinable, plan_id)
             stream = await ledger.read(plans.moves_of, plan_id)
             proposal = await self._proposer.check(plan.draft.cluster, request.moves, request.force, stream)
@@ -138,23 +139,27 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_NODES_SHOWN]) + f" and {len(names) - _NODES_SHOWN:,} more" * (len(names) > _NODES_SHOWN)
 
 
-def _key(request: pb.CreatePlanRequest | pb.JoinPlanRequest, user: str) -> requests.Request:
+def _key(request: pb.CreatePlanRequest | pb.JoinPlanRequest, user: str) -> idempotency.Request:
     content = request.DESCRIPTOR.name.encode() + request.SerializeToString(deterministic=True)
     request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
-    return requests.Request(user, request_id, hashlib.sha256(content).digest())
+    return idempotency.Request(user, request_id, hashlib.sha256(content).digest())
 
 
-def _store_once(transaction: Transaction, key: requests.Request, draft: Draft, moves: Sequence[PlannedMove]) -> int:
-    if earlier := requests.earlier_answer(transaction, key):
+def _store_once(transaction: Transaction, key: idempotency.Request, draft: Draft, moves: Sequence[PlannedMove]) -> int:
+    if earlier := idempotency.earlier_answer(transaction, key):
         return earlier[0]
     plan_id = plans.store(transaction, draft, moves)
-    requests.remember(transaction, key, range(plan_id, plan_id + 1))
+    idempotency.remember(transaction, key, range(plan_id, plan_id + 1))
     return plan_id
 
 
 def _join_once(
-    transaction: Transaction, key: requests.Request, plan_id: int, moves: Sequence[PlannedMove], budgets: dict[str, int]
+    transaction: Transaction,
+    key: idempotency.Request,
+    plan_id: int,
+    moves: Sequence[PlannedMove],
+    budgets: dict[str, int],
 ) -> None:
-    if not requests.earlier_answer(transaction, key):
+    if not idempotency.earlier_answer(transaction, key):
         plan_control.add_moves(transaction, plan_id, moves, budgets=budgets)
-        requests.remember(transaction, key, range(plan_id, plan_id + 1))
+        idempotency.remember(transaction, key, range(plan_id, plan_id + 1))

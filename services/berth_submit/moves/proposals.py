@@ -14,7 +14,7 @@ from berth_api.v1.workloads_pb2_grpc import WorkloadServiceStub
 from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.model import decode_shape
-from berth_ledger.plans import MoveState, PlannedMove, StoredMove
+from berth_ledger.moves.plans import MoveState, PlannedMove, StoredMove
 from berth_runtime import failures
 from berth_runtime.failures import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins

@@ -10,8 +10,8 @@ import grpc
 from berth_api.v1 import moves_pb2 as pb
 from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_ledger import plan_control, plans
-from berth_ledger.database import Transaction
+from berth_ledger.db.database import Transaction
+from berth_ledger.moves import plan_control, plans
 from berth_runtime.failures import CallError
 from berth_runtime.guard import Context
 from berth_runtime.identity import require_admin

@@ -8,13 +8,15 @@ from berth_api.v1.cluster_agent_pb2 import Seeker
 from berth_core.jobspec.annotations import MOVABLE, is_movable
 from berth_core.model import JobState
 from berth_core.queue.backoff import Need
-from berth_ledger import groups, plans, pools, queue_rows
-from berth_ledger.database import Transaction
-from berth_ledger.plans import MoveState
-from berth_ledger.pools import PoolState
-from berth_ledger.queries import StoredJob
-from berth_ledger.schema import RUNS_PER_JOB, Kind
-from berth_ledger.templates import TemplateCache
+from berth_ledger.db.database import Transaction
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.jobs import groups, queue_rows
+from berth_ledger.jobs.queries import StoredJob
+from berth_ledger.jobs.templates import TemplateCache
+from berth_ledger.moves import plans
+from berth_ledger.moves.plans import MoveState
+from berth_ledger.sharing import pools
+from berth_ledger.sharing.pools import PoolState
 from berth_runtime.failures import CallError
 from berth_submit.queue_mirror import need_of
 from berth_submit.room_finder import seeker_of

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from berth_api.v1 import moves_pb2 as pb
-from berth_ledger import plans
-from berth_ledger.database import Transaction
-from berth_ledger.plans import MoveState, Plan
+from berth_ledger.db.database import Transaction
+from berth_ledger.moves import plans
+from berth_ledger.moves.plans import MoveState, Plan
 from berth_submit.views import write_time
 
 

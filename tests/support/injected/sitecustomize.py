@@ -41,7 +41,7 @@ def _lay_traps(folder, service):
         setattr(owner, method, trapped)
 
     if service in ("submit", "commit"):
-        from berth_ledger.database import Ledger
+        from berth_ledger.db.database import Ledger
 
         surround(Ledger, "write", lambda work, *_: work.__name__)
     if service == "agent":
@@ -82,7 +82,7 @@ def _acknowledge_before_the_write():
     """Submit answers with the ids that the jobs are about to get, and stores them afterwards."""
     import asyncio
 
-    from berth_ledger.database import Ledger
+    from berth_ledger.db.database import Ledger
 
     write, pending = Ledger.write, []
 

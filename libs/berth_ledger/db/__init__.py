@@ -1,0 +1,1 @@
+"""Connections, SQL dialects and the schema."""

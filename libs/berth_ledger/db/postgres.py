@@ -1,0 +1,181 @@
+"""The ledger in a PostgreSQL database, shared by the processes of any number of machines."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from berth_core.errors import InputError, UnavailableError
+from berth_ledger.db import postgres_literals, schema
+from berth_ledger.db.database import Ledger, Row, Topic, Transaction
+from berth_ledger.db.postgres_connection import LOCK_SECONDS, STALL_SECONDS, Link, LockBusyError, Server, StatementError
+
+log = logging.getLogger(__name__)
+
+_BUSY_SECONDS = 20
+_START_SECONDS = 10
+_ANSWER_SECONDS = LOCK_SECONDS + 3
+_LOCK = int.from_bytes(b"brth")
+_NOW = b"SELECT date_part('epoch', clock_timestamp())"
+_BEGIN_READING = b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; " + _NOW
+# A snapshot for the whole transaction would be taken before the lock is granted, and miss the last holder's work.
+_BEGIN_WRITING = b"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(%d); %b" % (_LOCK, _NOW)
+# No timeout of the server's ends a session whose client has stopped reading in the middle of a long answer.
+_EVICT = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE locktype = 'advisory' AND objid = {_LOCK} AND granted AND datname = current_database()
+AND wait_event = 'ClientWrite' AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'""".encode()
+
+
+class _PostgresTransaction(Transaction):
+    """Statements that return nothing travel with the next one that does, or with the commit."""
+
+    def __init__(self, link: Link, now: float) -> None:
+        self.link = link
+        self.now = now
+        self._unsent: list[bytes] = []
+
+    def query(self, sql: str, *parameters: object) -> list[Row]:
+        self.execute(sql, *parameters)
+        statements, self._unsent = self._unsent, []
+        return self.link.run(b"\n;".join(statements))
+
+    def execute(self, sql: str, *parameters: object) -> None:
+        self._unsent.append(postgres_literals.statement(sql, parameters))
+
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
+        if rows:
+            self._unsent.append(postgres_literals.insertion(table, columns, rows))
+
+
+class PostgresLedger(Ledger):
+    def __init__(self, url: str) -> None:
+        """Raises InputError unless the database answers, and holds a ledger in this Berth's format."""
+        self._server = Server(url)
+        self._links: dict[int, Link] = {}  # By thread.
+        with _opened(self._server) as link, _transaction(_begin(link, writing=False)) as transaction:
+            version = _version(transaction, self._server)
+        if version < schema.VERSION:
+            found = f"has format {version}, and this Berth needs {schema.VERSION}" if version else "is empty"
+            raise InputError(
+                f'the ledger {self._server} {found}. It was not changed; run "berth migrate --config FILE" first.'
+            )
+        super().__init__()
+
+    def transaction(self, *, writing: bool) -> contextlib.AbstractContextManager[Transaction]:
+        thread = threading.get_ident()
+        if (link := self._links.get(thread)) and not link.closed:
+            try:
+                return _transaction(_begin(link, writing=writing))
+            except UnavailableError:
+                # A restart of the server shows only now. No work has run yet, so it is safe to begin again.
+                if not link.closed:
+                    raise
+        link = self._links[thread] = Link(self._server)
+        return _transaction(_begin(link, writing=writing))
+
+    @contextlib.contextmanager
+    def listen(self, topic: Topic, wake: Callable[[], None]) -> Iterator[None]:
+        ended = threading.Event()
+
+        def ring() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(lambda: None if ended.is_set() else wake())
+
+        threading.Thread(target=self._listen, args=(topic, ring, ended), name="ledger-listener", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    async def close(self) -> None:
+        await super().close()
+        self._links.clear()  # A link closes once the last thread that uses it has let go.
+
+    def _listen(self, topic: Topic, ring: Callable[[], None], ended: threading.Event) -> None:
+        while not ended.is_set():
+            with contextlib.suppress(UnavailableError), contextlib.closing(Link(self._server)) as link:
+                link.run(f"LISTEN berth_{topic}".encode(), _ANSWER_SECONDS)
+                ring()  # For what was announced while nobody listened.
+                while not ended.is_set():
+                    if link.notified(1):
+                        ring()
+            ended.wait(0.25)
+
+
+def migrate(url: str) -> tuple[str, int]:
+    """Make or upgrade a ledger, wholly or not at all. Return its name for a message, and its format before."""
+    server = Server(url)
+    with _opened(server) as link, _transaction(_begin(link, writing=True)) as transaction:
+        if (encoding := transaction.value("SHOW server_encoding")) != "UTF8":
+            raise InputError(f"{server} has the encoding {encoding}. Create the database with ENCODING 'UTF8'.")
+        version = _version(transaction, server)
+        if version < schema.VERSION:
+            schema.migrate(transaction, version, schema.POSTGRES_TYPES)
+    return str(server), version
+
+
+@contextlib.contextmanager
+def glance(server: Server) -> Iterator[tuple[Transaction, int]]:
+    """Yield a view that cannot write, and the format. It does not wait for a server that is starting."""
+    with contextlib.closing(Link(server)) as link, _transaction(_begin(link, writing=False)) as transaction:
+        yield transaction, _version(transaction, server)
+
+
+@contextlib.contextmanager
+def _opened(server: Server) -> Iterator[Link]:
+    try:
+        with contextlib.closing(_await_server(server)) as link:
+            yield link
+    except (UnavailableError, StatementError) as error:
+        raise InputError(f"{error}. Check the server, the ledger's URL and the rights of its user.") from None
+
+
+def _await_server(server: Server) -> Link:
+    """Wait a little for a server that is starting, but not for one that has refused us."""
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        try:
+            return Link(server)
+        except UnavailableError as error:
+            starting = any(sign in str(error) for sign in ("refused", "closed", "the database system"))
+            if not starting or time.monotonic() > deadline:
+                raise
+        time.sleep(0.2)
+
+
+def _version(transaction: Transaction, server: Server) -> int:
+    rows = transaction.query("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
+    return schema.stored_version(transaction, [name for (name,) in rows], str(server))
+
+
+def _begin(link: Link, *, writing: bool) -> _PostgresTransaction:
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            ((now,),) = link.run(_BEGIN_WRITING if writing else _BEGIN_READING, _ANSWER_SECONDS)
+            return _PostgresTransaction(link, now)
+        except Exception as error:
+            _roll_back(link)
+            if not isinstance(error, LockBusyError) or time.monotonic() > deadline:
+                raise
+        if link.run(_EVICT, _ANSWER_SECONDS):
+            log.warning("ended the write of a process that had stalled with the ledger's lock")
+
+
+@contextlib.contextmanager
+def _transaction(transaction: _PostgresTransaction) -> Iterator[Transaction]:
+    try:
+        yield transaction
+        for topic in transaction.topics:
+            transaction.execute(f"NOTIFY berth_{topic}")
+        transaction.query("COMMIT")
+    except BaseException:
+        _roll_back(transaction.link)
+        raise
+
+
+def _roll_back(link: Link) -> None:
+    if not link.closed:
+        with contextlib.suppress(UnavailableError):
+            link.run(b"ROLLBACK", _ANSWER_SECONDS)

@@ -1,0 +1,246 @@
+"""The ledger's tables. Once a version is released its statements never change: a new version is added after it."""
+
+from collections.abc import Collection, Mapping
+from enum import IntEnum
+
+from berth_core.errors import InputError
+from berth_ledger.db.database import Transaction
+
+# A run's id is its job's id times this, plus its number. A job's runs are thus found with no further index.
+RUNS_PER_JOB = 2**20
+MAX_RUNS = 1_000_000  # After this many, a job is not queued again by itself.
+
+
+class Kind(IntEnum):
+    JOB = 0
+    MEMBER = 1
+    INDEXED_MEMBER = 2
+    GROUP = 3
+
+
+class Stopping(IntEnum):
+    """Who has asked for a job or a group to end. A retry sets it back to 0."""
+
+    BY_USER = 1
+    BY_BERTH = 2
+
+
+SQLITE_TYPES = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "time": "REAL", "roomy": ""}
+POSTGRES_TYPES = {
+    "key": "BIGINT PRIMARY KEY",
+    "bytes": "BYTEA",
+    "time": "DOUBLE PRECISION",
+    "roomy": "WITH (fillfactor = 45)",  # A row's next version fits on its page, so the indexes need no change.
+}
+
+_VERSION_1 = """
+CREATE TABLE counters (name TEXT PRIMARY KEY, value BIGINT NOT NULL);
+INSERT INTO counters VALUES ('format', 0), ('job', 0), ('template', 0), ('event', 0), ('hold', 0), ('plan', 0),
+    ('retry', 0);
+
+CREATE TABLE templates (
+    id {key},
+    digest {bytes} NOT NULL UNIQUE,
+    pod {bytes} NOT NULL,
+    shape {bytes} NOT NULL,
+    priority INTEGER NOT NULL,
+    retries INTEGER NOT NULL
+);
+
+CREATE TABLE jobs (
+    id {key},
+    name TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    pool TEXT NOT NULL,
+    template_id BIGINT NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    runs INTEGER NOT NULL DEFAULT 0,
+    failures INTEGER NOT NULL DEFAULT 0,
+    not_before {time} NOT NULL DEFAULT 0,
+    submitted_at {time} NOT NULL,
+    finished_at {time},
+    cancelled_at {time},
+    cancelled_by TEXT,
+    cancel_reason TEXT,
+    message TEXT,
+    traceparent TEXT,
+    stopping INTEGER NOT NULL DEFAULT 0,
+    kind INTEGER NOT NULL DEFAULT 0,
+    held INTEGER NOT NULL DEFAULT 0,
+    group_id BIGINT,
+    member_index INTEGER,
+    submitted_with TEXT,
+    cancelled_with TEXT
+) {roomy};
+CREATE INDEX jobs_finished ON jobs (finished_at) WHERE finished_at IS NOT NULL AND group_id IS NULL;
+CREATE INDEX jobs_released ON jobs (pool, id) WHERE finished_at IS NULL AND held = 0;
+CREATE INDEX members_unfinished ON jobs (group_id, held, id) WHERE group_id IS NOT NULL AND finished_at IS NULL;
+
+CREATE TABLE job_groups (
+    id {key},
+    plan TEXT NOT NULL,
+    first_member BIGINT NOT NULL,
+    failed_runs BIGINT NOT NULL DEFAULT 0,
+    failed_members INTEGER NOT NULL DEFAULT 0,
+    deadline_at {time}
+);
+CREATE INDEX group_deadlines ON job_groups (deadline_at) WHERE deadline_at IS NOT NULL;
+
+CREATE TABLE runs (
+    id {key},
+    cluster TEXT NOT NULL,
+    node TEXT NOT NULL,
+    uid TEXT NOT NULL,
+    phase INTEGER NOT NULL DEFAULT 1,
+    stop_reason INTEGER,
+    recorded_at {time} NOT NULL,
+    placed_at {time},
+    started_at {time},
+    ended_at {time},
+    end_reason INTEGER,
+    exit_code INTEGER,
+    message TEXT
+);
+CREATE INDEX runs_open ON runs (cluster) WHERE ended_at IS NULL;
+CREATE INDEX runs_unsettled ON runs (cluster) WHERE ended_at IS NULL AND (placed_at IS NULL OR stop_reason IS NOT NULL);
+
+CREATE TABLE events (id {key}, kind INTEGER NOT NULL, job_ids {bytes} NOT NULL, happened_at {time} NOT NULL);
+
+CREATE TABLE requests (
+    owner TEXT NOT NULL,
+    request_id TEXT NOT NULL,
+    digest {bytes} NOT NULL,
+    first_id BIGINT NOT NULL,
+    id_count INTEGER NOT NULL,
+    received_at {time} NOT NULL,
+    PRIMARY KEY (owner, request_id)
+);
+
+CREATE TABLE leases (
+    name TEXT PRIMARY KEY,
+    seat TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    fence BIGINT NOT NULL,
+    expires_at {time} NOT NULL
+);
+
+CREATE TABLE clusters (
+    name TEXT PRIMARY KEY,
+    incarnation BIGINT NOT NULL,
+    store_id TEXT NOT NULL,
+    abilities TEXT NOT NULL
+);
+
+CREATE TABLE cordons (cluster TEXT NOT NULL, node TEXT NOT NULL, PRIMARY KEY (cluster, node));
+
+CREATE TABLE given_up (cluster TEXT NOT NULL, uid TEXT NOT NULL, job_id BIGINT NOT NULL, PRIMARY KEY (cluster, uid));
+
+CREATE TABLE pools (
+    name TEXT PRIMARY KEY,
+    purpose TEXT NOT NULL,
+    dru_mode TEXT NOT NULL,
+    is_default INTEGER NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    has_quotas INTEGER NOT NULL DEFAULT 0
+);
+
+CREATE TABLE limits (
+    kind INTEGER NOT NULL,
+    pool TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    amounts TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    changed_by TEXT NOT NULL,
+    changed_at {time} NOT NULL,
+    PRIMARY KEY (kind, pool, owner)
+);
+
+CREATE TABLE usage (pool TEXT NOT NULL, owner TEXT NOT NULL, amounts TEXT NOT NULL, PRIMARY KEY (pool, owner));
+
+CREATE TABLE holds (
+    job_id {key},
+    holder_id BIGINT NOT NULL,
+    kind INTEGER NOT NULL,
+    pool TEXT NOT NULL,
+    cluster TEXT NOT NULL,
+    node TEXT NOT NULL,
+    made_at {time} NOT NULL
+);
+
+CREATE TABLE plans (
+    id {key},
+    cluster TEXT NOT NULL,
+    draft TEXT NOT NULL,
+    details {bytes} NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    outcome INTEGER,
+    reason TEXT NOT NULL DEFAULT '',
+    streaming INTEGER NOT NULL DEFAULT 0,
+    created_at {time} NOT NULL,
+    applied_by TEXT NOT NULL DEFAULT '',
+    applied_at {time},
+    finished_at {time},
+    traceparent TEXT NOT NULL DEFAULT '',
+    version BIGINT NOT NULL DEFAULT 1
+);
+CREATE INDEX plans_active ON plans (id) WHERE applied_at IS NOT NULL AND finished_at IS NULL;
+
+CREATE TABLE moves (
+    plan_id BIGINT NOT NULL,
+    number INTEGER NOT NULL,
+    pod TEXT NOT NULL,
+    workload TEXT NOT NULL,
+    source TEXT NOT NULL,
+    target TEXT NOT NULL,
+    uid TEXT NOT NULL,
+    job_id BIGINT NOT NULL,
+    batch INTEGER NOT NULL,
+    ring INTEGER NOT NULL,
+    state INTEGER NOT NULL DEFAULT 1,
+    message TEXT NOT NULL DEFAULT '',
+    run_number INTEGER,
+    started_at {time},
+    finished_at {time},
+    PRIMARY KEY (plan_id, number)
+);
+CREATE INDEX moves_under_way ON moves (plan_id) WHERE state = 2;
+
+CREATE TABLE scale_groups (name TEXT PRIMARY KEY, rule TEXT, changed_by TEXT, history TEXT, report TEXT);
+
+CREATE TABLE tokens (
+    digest {bytes} PRIMARY KEY,
+    owner TEXT NOT NULL,
+    name TEXT NOT NULL,
+    admin INTEGER NOT NULL,
+    created_by TEXT NOT NULL,
+    created_at {time} NOT NULL,
+    expires_at {time},
+    revoked_at {time},
+    UNIQUE (owner, name)
+)
+"""
+
+MIGRATIONS = [_VERSION_1]
+VERSION = len(MIGRATIONS)
+
+
+def stored_version(transaction: Transaction, tables: Collection[str], where: str) -> int:
+    """Return the format of a database with these tables: 0 if it is empty. Refuse one that this Berth cannot read."""
+    if not tables:
+        return 0
+    version = transaction.value("SELECT value FROM counters WHERE name = 'format'") if "counters" in tables else None
+    if version is None:
+        raise InputError(f"{where} holds tables that are not a Berth ledger's. It was not changed; use an empty one.")
+    if version > VERSION:
+        raise InputError(
+            f"the ledger {where} has format {version}, and this Berth reads formats up to {VERSION}. "
+            "It was not changed; upgrade Berth."
+        )
+    return int(version)
+
+
+def migrate(transaction: Transaction, version: int, types: Mapping[str, str]) -> None:
+    for migration in MIGRATIONS[version:]:
+        for statement in migration.format_map(types).split(";"):
+            transaction.execute(statement)
+    transaction.execute("UPDATE counters SET value = ? WHERE name = 'format'", len(MIGRATIONS))

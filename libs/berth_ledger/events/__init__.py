@@ -1,0 +1,1 @@
+"""The ordered record of changes, and the feed that follows it."""

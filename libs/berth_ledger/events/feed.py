@@ -1,0 +1,87 @@
+"""Follows the ledger's events once for a whole process, however many readers it has."""
+
+import asyncio
+from collections import deque
+
+import grpc
+
+from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.events import event_log
+from berth_ledger.events.event_log import Event
+from berth_runtime.failures import CallError
+from berth_runtime.tasks import keep_running, wait_for_event
+
+_POLL_SECONDS = 1.0
+_PAGE = 64
+_KEPT = 64
+
+
+class EventsPrunedError(CallError):
+    """Retention has removed events that a reader had yet to see. It must start again from the present state."""
+
+    def __init__(self, cursor: int) -> None:
+        message = f'the events after the cursor "{cursor}" are no longer kept. Watch again without a cursor.'
+        super().__init__(grpc.StatusCode.OUT_OF_RANGE, "CURSOR_OUT_OF_RANGE", message)
+
+
+def _page_after(transaction: Transaction, cursor: int) -> list[Event]:
+    found = event_log.after(transaction, cursor, _PAGE)
+    if (found[0].id if found else event_log.latest(transaction) + 1) > cursor + 1:
+        raise EventsPrunedError(cursor)
+    return found
+
+
+class EventFeed:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._recent: deque[Event] = deque(maxlen=_KEPT)
+        self._latest = -1
+        self._advanced = asyncio.Event()
+
+    async def run(self) -> None:
+        await keep_running("following the ledger's events", self._follow)
+
+    async def after(self, cursor: int) -> list[Event]:
+        """Wait for the next events after a cursor, and return at least one. Raises EventsPrunedError."""
+        while self._latest <= cursor:
+            await self._advanced.wait()
+        if self._recent and self._recent[0].id <= cursor + 1:
+            return [event for event in self._recent if event.id > cursor]
+        if found := await self._ledger.read(_page_after, cursor):
+            return found
+        raise EventsPrunedError(cursor)  # The ledger has been put back to an earlier state.
+
+    async def change_to(self, job_id: int, cursor: int) -> None:
+        """Wait for an event after a cursor that names this job, or may have."""
+        while True:
+            try:
+                found = await self.after(cursor)
+            except EventsPrunedError:
+                return
+            if any(job_id in event.job_ids for event in found):
+                return
+            cursor = found[-1].id
+
+    async def _follow(self) -> None:
+        rung = asyncio.Event()
+        with self._ledger.listen("events", rung.set):
+            if self._latest < 0:
+                self._advance(await self._ledger.read(event_log.latest))
+            while True:
+                try:
+                    found = await self._ledger.read(_page_after, self._latest)
+                except EventsPrunedError:
+                    # Each reader that was behind then meets the gap for itself.
+                    self._recent.clear()
+                    self._advance(await self._ledger.read(event_log.latest))
+                    continue
+                if found:
+                    self._recent.extend(found)
+                    self._advance(found[-1].id)
+                if len(found) < _PAGE:
+                    await wait_for_event(rung, _POLL_SECONDS)
+
+    def _advance(self, latest: int) -> None:
+        self._latest = latest
+        self._advanced.set()
+        self._advanced = asyncio.Event()

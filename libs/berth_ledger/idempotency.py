@@ -1,0 +1,38 @@
+"""Request ids, which make a call safe to repeat. Each is stored in the transaction that does the call's work."""
+
+from typing import NamedTuple
+
+import grpc
+
+from berth_ledger.db.database import Transaction
+from berth_runtime.failures import CallError
+
+
+class RequestReusedError(CallError):
+    def __init__(self, request_id: str) -> None:
+        message = f'nothing was changed: the request id "{request_id}" was used before, for other jobs. Use a new one.'
+        super().__init__(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
+
+
+class Request(NamedTuple):
+    owner: str
+    id: str = ""  # Empty if the caller gave none.
+    digest: bytes = b""  # Of its content.
+
+
+def earlier_answer(transaction: Transaction, request: Request) -> range | None:
+    if not request.id:
+        return None
+    for digest, first, count in transaction.query(
+        "SELECT digest, first_id, id_count FROM requests WHERE owner = ? AND request_id = ?", request.owner, request.id
+    ):
+        if digest != request.digest:
+            raise RequestReusedError(request.id)
+        return range(first, first + count)
+    return None
+
+
+def remember(transaction: Transaction, request: Request, answer: range) -> None:
+    if request.id:
+        columns = ("owner", "request_id", "digest", "first_id", "id_count", "received_at")
+        transaction.insert("requests", columns, [(*request, answer.start, len(answer), transaction.now)])

@@ -1,0 +1,191 @@
+"""Reading jobs back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from berth_core.model import JobState, Selector, decode_shape
+from berth_core.syntax.selectors import matches
+from berth_ledger.db.database import Transaction
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.jobs import gangs, groups
+from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
+
+
+class RunRow(NamedTuple):
+    id: int
+    cluster: str
+    node: str
+    uid: str
+    recorded_at: float
+    placed_at: float | None
+    started_at: float | None
+    ended_at: float | None
+    end_reason: int | None
+    exit_code: int | None
+    message: str | None
+
+
+class JobRow(NamedTuple):
+    id: int
+    name: str
+    owner: str
+    pool: str
+    template_id: int
+    state: int
+    runs: int
+    not_before: float
+    submitted_at: float
+    finished_at: float | None
+    cancelled_at: float | None
+    cancelled_by: str | None
+    cancel_reason: str | None
+    message: str | None
+    traceparent: str | None
+    stopping: int
+    kind: int
+    held: int
+    group_id: int | None
+    member_index: int | None
+    submitted_with: str | None
+    cancelled_with: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class StoredJob:
+    row: JobRow
+    template: StoredTemplate
+    runs: list[RunRow]
+    members: "Members | None" = None  # Of a group.
+
+
+class Members(NamedTuple):
+    group: groups.Group
+    counts: dict[int, int]  # By state.
+    first_failure: StoredJob | None
+
+
+@dataclass(frozen=True)
+class JobFilter:
+    ids: Sequence[int] | None = None
+    states: Sequence[int] = ()
+    user: str = ""
+    pool: str = ""
+    cluster: str = ""
+    node: str = ""
+    labels: Selector = ()
+    unfinished: bool = False
+    group_id: int | None = None
+    groups: bool = False  # Groups in place of jobs. Without it, they are found only by their ids.
+
+
+class Page(NamedTuple):
+    ids: list[int]
+    last: int | None  # Go on after this id. None at the end.
+
+
+class Queued(NamedTuple):
+    """Columns of queued jobs."""
+
+    ids: Sequence[int] = ()
+    names: Sequence[str] = ()
+    owners: Sequence[str] = ()
+    template_ids: Sequence[int] = ()
+    not_before: Sequence[float] = ()
+    traceparents: Sequence[str | None] = ()
+    completion_indexes: Sequence[int] = ()  # -1 for none.
+
+
+_QUEUED = f"""SELECT id, name, owner, template_id, not_before, traceparent,
+CASE kind WHEN {Kind.INDEXED_MEMBER:d} THEN member_index ELSE -1 END FROM jobs"""
+_RELEASED = f"{_QUEUED} WHERE held = 0 AND kind != {Kind.GROUP:d} AND"
+
+
+def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]) -> list[StoredJob]:
+    """Return those of the jobs that exist, oldest first."""
+    rows = transaction.query(f"SELECT {', '.join(JobRow._fields)} FROM jobs WHERE id IN ? ORDER BY id", list(ids))
+    jobs = [JobRow(*row) for row in rows]
+    templates = cache.load(transaction, (job.template_id for job in jobs))
+    runs: dict[int, list[RunRow]] = {job.id: [] for job in jobs}
+    run_ids = [job.id * RUNS_PER_JOB + number for job in jobs for number in range(1, job.runs + 1)]
+    for row in transaction.query(f"SELECT {', '.join(RunRow._fields)} FROM runs WHERE id IN ? ORDER BY id", run_ids):
+        runs[row[0] // RUNS_PER_JOB].append(RunRow(*row))
+    members = {job.id: _members(transaction, cache, job.id) for job in jobs if job.kind == Kind.GROUP}
+    return [StoredJob(job, templates[job.template_id], runs[job.id], members.get(job.id)) for job in jobs]
+
+
+def _members(transaction: Transaction, cache: TemplateCache, group_id: int) -> Members:
+    group = groups.load(transaction, group_id)
+    counts = groups.counts(transaction, group)
+    failure = groups.first_failure(transaction, group) if JobState.FAILED in counts else None
+    return Members(group, counts, load_jobs(transaction, cache, [failure])[0] if failure else None)
+
+
+def kind(transaction: Transaction, job_id: int) -> int | None:
+    found: int | None = transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id)
+    return found
+
+
+def states(transaction: Transaction, ids: Sequence[int]) -> dict[int, int]:
+    return dict(transaction.query("SELECT id, state FROM jobs WHERE id IN ?", list(ids)))
+
+
+def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter, after: int, limit: int) -> Page:
+    """Return up to `limit` matching ids. Labels are tested after the limit, so a page can be short."""
+    conditions: dict[str, object] = {"j.id > ?": after}
+    if wanted.ids is not None:
+        conditions["j.id IN ?"] = list(wanted.ids)
+    if wanted.states:
+        conditions["j.state IN ?"] = [int(state) for state in wanted.states]
+    texts = {"j.owner": wanted.user, "j.pool": wanted.pool, "r.cluster": wanted.cluster, "r.node": wanted.node}
+    conditions |= {f"{column} = ?": text for column, text in texts.items() if text}
+    if wanted.group_id is not None:
+        if kind(transaction, wanted.group_id) != Kind.GROUP:
+            return Page([], None)
+        first, last_member = groups.load(transaction, wanted.group_id).members
+        conditions |= {"j.id > ?": max(after, first - 1), "j.id <= ?": last_member}
+    clauses = list(conditions)
+    if wanted.groups:
+        clauses.append("j.id IN (SELECT id FROM job_groups)")
+    elif wanted.ids is None:
+        clauses.append(f"j.kind != {Kind.GROUP:d}")
+    if wanted.unfinished:
+        clauses.append("j.finished_at IS NULL")
+    join = ""
+    if wanted.cluster or wanted.node:
+        join = f"JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs"
+        clauses.append(f"j.state != {int(JobState.QUEUED)}")
+    rows = transaction.query(
+        f"SELECT j.id, j.template_id FROM jobs j {join} WHERE {' AND '.join(clauses)} ORDER BY j.id LIMIT ?",
+        *conditions.values(),
+        limit + 1,
+    )
+    last = rows[limit - 1][0] if len(rows) > limit else None
+    rows = rows[:limit]
+    if wanted.labels:
+        templates = cache.load(transaction, (template_id for _, template_id in rows))
+        matching = {
+            template_id
+            for template_id, template in templates.items()
+            if matches(wanted.labels, dict(decode_shape(template.shape).rules.labels))
+        }
+        rows = [row for row in rows if row[1] in matching]
+    return Page([job_id for job_id, _ in rows], last)
+
+
+def queued_among(
+    transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequence[int]
+) -> tuple[Queued, dict[int, StoredTemplate]]:
+    """Return those of the jobs that are queued in the pool, with their templates."""
+    rows = transaction.query(f"{_RELEASED} id IN ? AND pool = ? AND state = {int(JobState.QUEUED)}", list(ids), pool)
+    queued = Queued(*zip(*rows, strict=True))
+    return queued, cache.load(transaction, queued.template_ids)
+
+
+def queued_gang(
+    transaction: Transaction, cache: TemplateCache, pool: str, gang_id: int
+) -> tuple[Queued, dict[int, StoredTemplate]]:
+    """Return a gang's members with their templates, or none unless it waits as a whole in the pool."""
+    rows = transaction.query(f"{_QUEUED} WHERE id IN ?", gangs.waiting_members(transaction, gang_id, pool))
+    queued = Queued(*zip(*rows, strict=True))
+    return queued, cache.load(transaction, queued.template_ids)

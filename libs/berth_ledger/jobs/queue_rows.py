@@ -1,0 +1,80 @@
+"""What the owner of a pool's queue reads: the jobs that wait or hold room there, and the pool's policy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from berth_core.model import JobState
+from berth_core.queue.limits import Limits
+from berth_ledger.db.database import Row, Transaction
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.jobs import groups
+from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
+from berth_ledger.sharing import limits, pools
+from berth_ledger.sharing.limits import LimitKind
+
+_ROWS = """SELECT id, owner, template_id, state, not_before, traceparent, kind FROM jobs
+WHERE held = 0 AND finished_at IS NULL AND"""
+
+
+class WaitingGang(NamedTuple):
+    members: range
+    template_ids: list[int]
+    topology_key: str
+
+
+class QueueRows(NamedTuple):
+    jobs: list[Row]  # Id, owner, template, state, not before, traceparent, kind.
+    gangs: dict[int, WaitingGang]
+    templates: dict[int, StoredTemplate]
+
+
+class LiveRun(NamedTuple):
+    job_id: int
+    number: int
+    unit_id: int  # Its gang, or the job itself.
+    owner: str
+    template_id: int
+    cluster: str
+    uid: str
+    recorded_at: float
+    stopping: bool
+
+
+def among(transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequence[int]) -> QueueRows:
+    return _complete(transaction, cache, transaction.query(f"{_ROWS} id IN ? AND pool || '' = ?", list(ids), pool))
+
+
+def after(transaction: Transaction, cache: TemplateCache, pool: str, last: int, limit: int) -> QueueRows:
+    rows = transaction.query(f"{_ROWS} pool = ? AND id > ? ORDER BY id LIMIT ?", pool, last, limit)
+    return _complete(transaction, cache, rows)
+
+
+def policy(transaction: Transaction, pool: str) -> tuple[pools.PoolState, Limits, Limits]:
+    """Return the pool's state, shares and quotas."""
+    shares, quotas = (limits.in_force(transaction, kind, pool) for kind in (LimitKind.SHARE, LimitKind.QUOTA))
+    return pools.state(transaction, pool), shares, quotas
+
+
+def live_runs(
+    transaction: Transaction, cache: TemplateCache, pool: str
+) -> tuple[list[LiveRun], dict[int, StoredTemplate]]:
+    rows = transaction.query(
+        f"""SELECT j.id, j.runs, j.group_id, j.owner, j.template_id, r.cluster, r.uid, r.recorded_at,
+        r.stop_reason IS NOT NULL FROM runs r JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB}
+        WHERE r.ended_at IS NULL AND j.pool || '' = ?""",
+        pool,
+    )
+    gang_ids = {each for each in {row[2] for row in rows} if each and groups.load(transaction, each).plan.gang}
+    runs = [LiveRun(row[0], row[1], row[2] if row[2] in gang_ids else row[0], *row[3:]) for row in rows]
+    return runs, cache.load(transaction, (run.template_id for run in runs))
+
+
+def _complete(transaction: Transaction, cache: TemplateCache, rows: list[Row]) -> QueueRows:
+    template_ids, gangs = {row[2] for row in rows}, {}
+    for gang_id in [row[0] for row in rows if row[6] == Kind.GROUP and row[3] == JobState.QUEUED]:
+        gang = groups.load(transaction, gang_id)
+        first, last = gang.members
+        members = transaction.query("SELECT template_id FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id", first, last)
+        gangs[gang_id] = WaitingGang(range(first, last + 1), [each for (each,) in members], gang.plan.topology_key)
+        template_ids.update(gangs[gang_id].template_ids)
+    return QueueRows(rows, gangs, cache.load(transaction, template_ids))

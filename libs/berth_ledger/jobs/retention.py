@@ -1,0 +1,136 @@
+"""Removes what has outlived its use. Each function is one short transaction, and storing a job does no work for it."""
+
+import grpc
+
+from berth_ledger.db.database import Transaction
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.jobs import groups
+from berth_runtime.failures import CallError
+
+_JOBS = 1000
+_EVENTS = 200
+_PLANS = 10
+_REQUESTS = 1000
+_SCANNED = 20_000
+
+RequestKey = tuple[str, str]  # The owner and the id.
+
+
+def old_jobs(transaction: Transaction, seconds: float) -> list[tuple[int, int, int]]:
+    """Return the id, kind and count of runs of some that finished long enough ago. Members go with their group."""
+    return transaction.query(
+        """SELECT id, kind, runs FROM jobs WHERE finished_at IS NOT NULL AND group_id IS NULL AND finished_at < ?
+        ORDER BY finished_at LIMIT ?""",
+        transaction.now - seconds,
+        _JOBS,
+    )
+
+
+def remove_jobs(transaction: Transaction, seconds: float) -> None:
+    job_ids, run_ids, size = [], list[int](), 0
+    for job_id, kind, runs in old_jobs(transaction, seconds):
+        job_ids.append(job_id)
+        run_ids += range(job_id * RUNS_PER_JOB + 1, job_id * RUNS_PER_JOB + runs + 1)
+        size += 1 + (_remove_members(transaction, job_id) if kind == Kind.GROUP else runs // 2)
+        if size >= _JOBS:
+            break
+    transaction.execute("DELETE FROM runs WHERE id IN ?", run_ids)
+    transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
+
+
+def _remove_members(transaction: Transaction, group_id: int) -> int:
+    first, last = groups.load(transaction, group_id).members
+    for start in range(first, last + 1, _SCANNED):  # So that no statement nears its time limit.
+        end = min(start + _SCANNED, last + 1)
+        transaction.query("DELETE FROM runs WHERE id >= ? AND id < ?", start * RUNS_PER_JOB, end * RUNS_PER_JOB)
+        transaction.query("DELETE FROM jobs WHERE id >= ? AND id < ?", start, end)
+    transaction.execute("DELETE FROM job_groups WHERE id = ?", group_id)
+    return last + 1 - first
+
+
+def no_longer_kept(transaction: Transaction, job_id: int) -> CallError | None:
+    """Return the error for a missing job, if it ever existed. Ids are given out with no gaps."""
+    if not 0 < job_id <= transaction.value("SELECT value FROM counters WHERE name = 'job'"):
+        return None
+    message = f'the job "{job_id}" has finished and is no longer kept. retention.jobSeconds sets how long jobs stay.'
+    return CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", message)
+
+
+def old_plans(transaction: Transaction, seconds: float) -> list[int]:
+    """Return some plans of moves that ended long enough ago, or were made as long ago and never applied."""
+    rows = transaction.query(
+        """SELECT id FROM plans WHERE coalesce(finished_at, CASE WHEN applied_at IS NULL THEN created_at END) < ?
+        LIMIT ?""",
+        transaction.now - seconds,
+        _PLANS,
+    )
+    return [plan_id for (plan_id,) in rows]
+
+
+def remove_plans(transaction: Transaction, seconds: float) -> None:
+    plan_ids = old_plans(transaction, seconds)
+    transaction.execute("DELETE FROM moves WHERE plan_id IN ?", plan_ids)
+    transaction.execute("DELETE FROM plans WHERE id IN ?", plan_ids)
+
+
+def old_events(transaction: Transaction, seconds: float) -> list[int]:
+    """Return only the very oldest, so that those that stay have no gap even if the clock has been set back."""
+    old = []
+    for number, happened_at in transaction.query("SELECT id, happened_at FROM events ORDER BY id LIMIT ?", _EVENTS):
+        if happened_at >= transaction.now - seconds:
+            break
+        old.append(number)
+    return old
+
+
+def remove_events(transaction: Transaction, seconds: float) -> None:
+    transaction.execute("DELETE FROM events WHERE id IN ?", old_events(transaction, seconds))
+
+
+def spent_requests(
+    transaction: Transaction, seconds: float, after: RequestKey
+) -> tuple[list[RequestKey], RequestKey | None]:
+    """Look at a page of requests. Return the old ones with no job left, and where to go on, or None at the end."""
+    rows = transaction.query(
+        """SELECT owner, request_id, received_at < ? AND (first_id = 0 OR
+            (SELECT id FROM jobs WHERE id >= first_id AND id < first_id + id_count LIMIT 1) IS NULL)
+        FROM requests WHERE (owner, request_id) > (?, ?) ORDER BY owner, request_id LIMIT ?""",
+        transaction.now - seconds,
+        *after,
+        _REQUESTS,
+    )
+    return [(owner, name) for owner, name, spent in rows if spent], rows[-1][:2] if len(rows) == _REQUESTS else None
+
+
+def remove_requests(transaction: Transaction, seconds: float, spent: list[RequestKey]) -> None:
+    for owner in {owner for owner, _ in spent}:
+        transaction.execute(
+            # Since it was found, another process may have removed it, and its owner used the id anew.
+            "DELETE FROM requests WHERE owner = ? AND request_id IN ? AND received_at < ?",
+            owner,
+            [name for whose, name in spent if whose == owner],
+            transaction.now - seconds,
+        )
+
+
+def templates_after(transaction: Transaction, after: int) -> list[int]:
+    rows = transaction.query("SELECT id FROM templates WHERE id > ? ORDER BY id LIMIT ?", after, _SCANNED)
+    return [template_id for (template_id,) in rows]
+
+
+def templates_in_use(transaction: Transaction, after_job: int) -> tuple[set[int], int, bool]:
+    """Look at a page of jobs. Return their templates, the last job looked at, and whether there are more."""
+    rows = transaction.query(
+        """SELECT template_id, max(id), count(*)
+        FROM (SELECT id, template_id FROM jobs WHERE id > ? ORDER BY id LIMIT ?) page GROUP BY template_id""",
+        after_job,
+        _SCANNED,
+    )
+    last = max((row[1] for row in rows), default=after_job)
+    return {row[0] for row in rows}, last, sum(row[2] for row in rows) == _SCANNED
+
+
+def remove_templates(transaction: Transaction, unused: list[int], up_to_job: int) -> None:
+    """Remove templates that no job up to an id uses, but for those that a later one does."""
+    revived = transaction.query("SELECT DISTINCT template_id FROM jobs WHERE id > ?", up_to_job)
+    transaction.execute("DELETE FROM templates WHERE id IN ?", list(set(unused) - {row[0] for row in revived}))

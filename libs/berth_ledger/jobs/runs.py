@@ -1,0 +1,270 @@
+"""Recording runs, and what their agents report of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence, Set
+from typing import NamedTuple
+
+from berth_core.lifecycle.job import Sequel, after_run
+from berth_core.model import EndReason, JobState, Phase, RunStatus
+from berth_ledger import clusters, idempotency, leases
+from berth_ledger.db.database import Row, Transaction
+from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
+from berth_ledger.events import event_log
+from berth_ledger.jobs import gangs, groups, writes
+from berth_ledger.sharing import holds, usage
+from berth_ledger.sharing.pools import PoolState
+
+# A status, the ids of the jobs that it is about, and the UIDs of their runs.
+Report = tuple[RunStatus, Sequence[int], Sequence[str]]
+
+
+class Reserved(NamedTuple):
+    """Reservations of one cluster, for jobs of one pool."""
+
+    pool: str
+    fence: int
+    cluster: str
+    incarnation: int
+    job_ids: list[int]
+    nodes: Sequence[str]
+    uids: Sequence[str]
+    gang_id: int = 0  # If set, the jobs are all this gang's members, by rank.
+
+
+class OpenRun(NamedTuple):
+    job_id: int
+    uid: str
+    to_stop: bool
+    moved: bool = False
+
+
+class Recorded(NamedTuple):
+    started: Set[int] = frozenset()
+    turned_back: Set[int] = frozenset()  # These are still queued. The rest had left the queue.
+
+
+def record(transaction: Transaction, reserved: Reserved) -> Recorded:
+    """Write a run for each job that is still queued and fits its quotas.
+
+    All are turned back if the pool's owner or the cluster's agent has been replaced, or if the pool or a node has
+    been closed. A gang is recorded whole or not at all.
+    """
+    ((fence, incarnation, cordon, state, has_quotas, hold),) = transaction.query(
+        """SELECT (SELECT fence FROM leases WHERE name = ?), (SELECT incarnation FROM clusters WHERE name = ?),
+        (SELECT node FROM cordons WHERE cluster = ? LIMIT 1), (SELECT state FROM pools WHERE name = ?),
+        (SELECT has_quotas FROM pools WHERE name = ?), (SELECT job_id FROM holds LIMIT 1)""",
+        leases.name_of("pool", reserved.pool),
+        reserved.cluster,
+        reserved.cluster,
+        reserved.pool,
+        reserved.pool,
+    )
+    if (fence, incarnation) != (reserved.fence, reserved.incarnation) or state not in (None, PoolState.ACTIVE):
+        return Recorded(turned_back=set(reserved.job_ids))
+    if cordon is not None and clusters.cordons(transaction, reserved.cluster) & {
+        clusters.WHOLE_CLUSTER,
+        *reserved.nodes,
+    }:
+        return Recorded(turned_back=set(reserved.job_ids))
+    gang_id = reserved.gang_id
+    if gang_id and gangs.waiting_members(transaction, gang_id, reserved.pool) != reserved.job_ids:
+        return Recorded()
+    over_quota = (
+        usage.charge(transaction, reserved.pool, reserved.job_ids, together=bool(gang_id)) if has_quotas else set()
+    )
+    if gang_id:
+        if over_quota:
+            return Recorded(turned_back=over_quota)
+        gangs.leave_queue(transaction, gang_id, reserved.job_ids)
+    rows = transaction.query(
+        f"""UPDATE jobs SET state = {JobState.COMMITTING:d}, runs = runs + 1, message = NULL
+        WHERE id IN ? AND state = {JobState.QUEUED:d} AND held = 0 AND kind != {Kind.GROUP:d}
+        RETURNING id, runs, group_id""",
+        [job_id for job_id in reserved.job_ids if job_id not in over_quota] if over_quota else reserved.job_ids,
+    )
+    numbers = {job_id: number for job_id, number, _ in rows}
+    cluster, now = reserved.cluster, transaction.now
+    transaction.insert(
+        "runs",
+        ("id", "cluster", "node", "uid", "recorded_at"),
+        [
+            (job_id * RUNS_PER_JOB + numbers[job_id], cluster, node, uid, now)
+            for job_id, node, uid in zip(reserved.job_ids, reserved.nodes, reserved.uids, strict=True)
+            if job_id in numbers
+        ],
+    )
+    event_log.emit(transaction, JobState.COMMITTING, list(numbers))
+    if group_ids := {group_id for _, _, group_id in rows} - {None}:
+        groups.note_started(transaction, list(group_ids))
+    if hold is not None:
+        holds.release(transaction, list(numbers))
+    return Recorded(numbers.keys(), over_quota)
+
+
+def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[Report]) -> list[tuple[int, str]]:
+    """Change the open runs that the reports name, and no other. Late and repeated reports change nothing.
+
+    Return the jobs and UIDs of runs that are said to be alive, although the ledger has ended them or never had them.
+    """
+    strays = []
+    for status, job_ids, uids in reports:
+        if status.phase is Phase.INERT:
+            continue
+        rows = transaction.query(
+            f"""SELECT r.uid, r.id, r.phase FROM jobs j JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs
+            WHERE j.id IN ? AND r.ended_at + 0 IS NULL AND r.cluster || '' = ?""",  # + and || keep the plan on ids.
+            list(job_ids),
+            cluster,
+        )
+        named = set(uids)
+        rows = [row for row in rows if row[0] in named]
+        if status.node and rows:
+            transaction.execute("UPDATE runs SET node = ? WHERE id IN ?", status.node, [row[1] for row in rows])
+        if status.phase >= Phase.ENDED:
+            _end(transaction, [run_id for _, run_id, _ in rows], status)
+            if len(rows) < len(named):
+                transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, list(named))
+            continue
+        _advance(transaction, rows, status)
+        if len(rows) < len(named):
+            known = {row[0] for row in rows}
+            strays += [(job_id, uid) for job_id, uid in zip(job_ids, uids, strict=True) if uid not in known]
+    return strays
+
+
+def open_runs(transaction: Transaction, cluster: str) -> list[OpenRun]:
+    return _open_runs(transaction, "", cluster)
+
+
+def unsettled_runs(transaction: Transaction, cluster: str, age: float) -> list[OpenRun]:
+    """Return the runs that are to be stopped, and those that have been committing for `age` seconds."""
+    condition = "AND (placed_at IS NULL OR stop_reason IS NOT NULL) AND (stop_reason IS NOT NULL OR recorded_at <= ?)"
+    unconfirmed = transaction.query("SELECT job_id, uid FROM given_up WHERE cluster = ?", cluster)
+    found = _open_runs(transaction, condition, cluster, transaction.now - age)
+    return found + [OpenRun(job_id, uid, to_stop=True) for job_id, uid in unconfirmed]
+
+
+def open_on(transaction: Transaction, cluster: str, node: str) -> list[OpenRun]:
+    return _open_runs(transaction, "AND node = ?", cluster, node) if node else open_runs(transaction, cluster)
+
+
+def give_up(transaction: Transaction, request: idempotency.Request, cluster: str, node: str) -> int:
+    """End runs without their cluster's word, and return how many. Each is stopped when its agent answers again."""
+    if (earlier := idempotency.earlier_answer(transaction, request)) is not None:
+        return len(earlier)
+    lost = open_on(transaction, cluster, node)
+    what = f'the node "{node}"' if node else f'the cluster "{cluster}"'
+    message = f"{request.owner} gave up {what}; this run may have gone on beside the next"
+    status = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message=message)
+    apply_reports(transaction, cluster, [(status, [run.job_id for run in lost], [run.uid for run in lost])])
+    transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
+    idempotency.remember(transaction, request, range(len(lost)))
+    transaction.announce("orders")
+    return len(lost)
+
+
+def _open_runs(transaction: Transaction, condition: str, *parameters: object) -> list[OpenRun]:
+    rows = transaction.query(
+        f"SELECT id, uid, stop_reason FROM runs WHERE cluster = ? AND ended_at IS NULL {condition}", *parameters
+    )
+    return [OpenRun(run_id // RUNS_PER_JOB, uid, why is not None, why == EndReason.MOVED) for run_id, uid, why in rows]
+
+
+def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> None:
+    message = writes.storable(status.message) or None
+    if level := [run_id for _, run_id, phase in rows if phase == status.phase]:
+        transaction.execute(
+            "UPDATE runs SET message = ? WHERE id IN ? AND coalesce(message, '') != ?", message, level, message or ""
+        )
+    behind = [run_id for _, run_id, phase in rows if phase < status.phase]
+    if not behind:
+        return
+    running = status.phase is Phase.RUNNING
+    transaction.execute(
+        "UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = ?, message = ? WHERE id IN ?",
+        int(status.phase),
+        min(status.started_at or transaction.now, transaction.now),
+        (status.started_at or transaction.now) if running else None,
+        message,
+        behind,
+    )
+    state = JobState.RUNNING if running else JobState.PLACED
+    job_ids = [run_id // RUNS_PER_JOB for run_id in behind]
+    transaction.execute("UPDATE jobs SET state = ? WHERE id IN ?", int(state), job_ids)
+    event_log.emit(transaction, state, job_ids)
+
+
+def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> None:
+    if not run_ids:
+        return
+    by_reason: dict[EndReason, list[int]] = {}
+    by_sequel: dict[Sequel, list[int]] = {}
+    failed_runs, failed_members = Counter[int](), Counter[int]()
+    charged = []
+    rows = transaction.query(
+        f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas FROM runs r
+        JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
+        LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
+        run_ids,
+    )
+    gang_ends: dict[int, list[gangs.End]] = {
+        gang_id: [] for gang_id in gangs.among(transaction, {row[6] for row in rows} - {None})
+    }
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas in rows:
+        if has_quotas:
+            charged.append(run_id // RUNS_PER_JOB)
+        reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
+        by_reason.setdefault(reason, []).append(run_id)
+        if group_id in gang_ends:
+            job_id, number = divmod(run_id, RUNS_PER_JOB)
+            gang_ends[group_id].append(gangs.End(job_id, number, reason, was_asked=stop_reason is not None))
+            continue
+        sequel = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
+        if sequel.state is JobState.QUEUED and run_id % RUNS_PER_JOB >= MAX_RUNS:
+            sequel = sequel._replace(state=JobState.FAILED)
+        by_sequel.setdefault(sequel, []).append(run_id // RUNS_PER_JOB)
+        if group_id is not None:
+            failed_runs[group_id] += sequel.failures - failures
+            failed_members[group_id] += sequel.state is JobState.FAILED
+
+    usage.refund(transaction, charged)
+    started_at = status.started_at or None
+    for reason, ended in by_reason.items():
+        transaction.execute(
+            """UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = coalesce(started_at, ?),
+            ended_at = ?, end_reason = ?, exit_code = ?, message = ? WHERE id IN ?""",
+            int(Phase.ENDED),
+            started_at,
+            started_at,
+            status.ended_at or transaction.now,
+            int(reason),
+            status.exit_code,
+            writes.storable(status.message) or None,
+            ended,
+        )
+    for sequel, job_ids in by_sequel.items():
+        queued = sequel.state is JobState.QUEUED
+        transaction.execute(
+            "UPDATE jobs SET state = ?, failures = ?, not_before = ?, finished_at = ? WHERE id IN ?",
+            int(sequel.state),
+            sequel.failures,
+            transaction.now + sequel.delay if sequel.delay else 0.0,
+            None if queued else transaction.now,
+            job_ids,
+        )
+        event_log.emit(transaction, sequel.state, job_ids)
+    for group_id, count in failed_runs.items():
+        if count:
+            groups.note_failures(transaction, group_id, count, failed_members[group_id])
+    groups.advance(transaction, failed_runs)
+    for gang_id, ends in gang_ends.items():
+        gangs.after_runs(transaction, gang_id, ends)
+
+
+def _end_reason(status: RunStatus, phase: Phase, stop_reason: EndReason | None) -> EndReason:
+    if status.reason is None or status.reason is EndReason.CANCELLED:
+        # Only the ledger knows why Berth stopped a run.
+        return (
+            stop_reason or status.reason or (EndReason.RESERVATION_LOST if phase is Phase.INERT else EndReason.DELETED)
+        )
+    return status.reason

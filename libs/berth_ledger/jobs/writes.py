@@ -1,0 +1,193 @@
+"""Writes that change jobs while they have no run: submitting, cancelling, retrying, delaying and rejecting."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from berth_core.model import EndReason, GroupPlan, JobState, Template
+from berth_ledger import idempotency
+from berth_ledger.db.database import Transaction
+from berth_ledger.db.schema import Kind, Stopping
+from berth_ledger.events import event_log
+from berth_ledger.idempotency import Request
+from berth_ledger.jobs import gangs, groups, templates
+from berth_ledger.jobs.stops import stop_runs
+
+
+class StillStoppingError(Exception):
+    """A group cannot be retried while its runs are being stopped."""
+
+
+class Submission(NamedTuple):
+    request: Request
+    names: Sequence[str]
+    templates: Sequence[Template]
+    groups: Mapping[int, GroupPlan] = {}  # By position.
+    traceparents: Mapping[int, str] = {}  # By position.
+    token: str = ""  # Its name.
+    members: Mapping[int, Sequence[tuple[str, Template]]] = {}  # By position, for gangs whose members differ.
+
+
+def submit(transaction: Transaction, submission: Submission) -> range:
+    """Store the jobs together with their request id, and return their ids."""
+    if (earlier := idempotency.earlier_answer(transaction, submission.request)) is not None:
+        return earlier
+    ids = transaction.take_numbers("job", len(submission.names))
+    template_ids = templates.store(transaction, submission.templates)
+    owner, now = submission.request.owner, transaction.now
+    transaction.insert(
+        "jobs",
+        ("id", "name", "owner", "pool", "template_id", "submitted_at", "submitted_with"),
+        [
+            (job_id, name, owner, template.shape.rules.pool, template_id, now, submission.token)
+            for job_id, name, template, template_id in zip(
+                ids, submission.names, submission.templates, template_ids, strict=True
+            )
+        ],
+    )
+    for position, traceparent in submission.traceparents.items():
+        transaction.execute("UPDATE jobs SET traceparent = ? WHERE id = ?", traceparent, ids[position])
+    idempotency.remember(transaction, submission.request, ids)
+    event_log.emit(transaction, JobState.QUEUED, ids)
+    for position, plan in submission.groups.items():
+        groups.create(transaction, ids[position], plan)
+    for position, members in submission.members.items():
+        names, own = zip(*members, strict=True)
+        gangs.set_members(transaction, ids[position], list(zip(names, templates.store(transaction, own), strict=True)))
+    return ids
+
+
+def owners(transaction: Transaction, ids: Sequence[int]) -> dict[int, str]:
+    return dict(transaction.query("SELECT id, owner FROM jobs WHERE id IN ?", list(ids)))
+
+
+def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
+    """Count each user's unfinished jobs, a group as its members. Also return the newest id."""
+    counts: Counter[str] = Counter()
+    # Neither index holds finished jobs.
+    for indexed in (f"held = 0 AND kind != {Kind.GROUP:d}", "group_id IS NOT NULL AND held = 1"):
+        sql = f"SELECT owner, count(*) FROM jobs WHERE finished_at IS NULL AND {indexed} GROUP BY owner"
+        counts.update(dict(transaction.query(sql)))
+    return counts, transaction.value("SELECT value FROM counters WHERE name = 'job'")
+
+
+def newest_and_retries(transaction: Transaction) -> tuple[int, int]:
+    """Return the newest id, and the number of retries so far. Unless one grows, no more jobs are unfinished."""
+    counters: dict[str, int] = dict(transaction.query("SELECT name, value FROM counters"))
+    return counters["job"], counters.get("retry", 0)
+
+
+def count_jobs(transaction: Transaction, ids: list[int]) -> int:
+    """Count unfinished jobs, a group as its unfinished members, and none twice."""
+    rows = transaction.query("SELECT id, kind, group_id FROM jobs WHERE id IN ?", gangs.widen(transaction, ids))
+    named = {job_id for job_id, kind, _ in rows if kind == Kind.GROUP}
+    alone = sum(kind != Kind.GROUP and group_id not in named for _, kind, group_id in rows)
+    return alone + sum(groups.count_unfinished(transaction, group_id) for group_id in named)
+
+
+def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
+    """End the jobs that are queued, and ask for the runs of the others to be stopped.
+
+    A group cancels its members, and a member of a gang cancels the gang.
+    """
+    rows = transaction.query(
+        f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?,
+        cancelled_with = ?
+        WHERE id IN ? AND finished_at IS NULL AND stopping = 0 RETURNING id, kind, state, runs, group_id""",
+        transaction.now,
+        user,
+        reason,
+        token,
+        gangs.widen(transaction, ids),
+    )
+    named = {row[0] for row in rows if row[1] == Kind.GROUP}
+    rows = [row for row in rows if row[1] != Kind.GROUP]
+    groups.finish_jobs(transaction, [row[0] for row in rows if row[2] == JobState.QUEUED], JobState.CANCELLED)
+    stop_runs(transaction, [(row[0], row[3]) for row in rows if row[2] != JobState.QUEUED], EndReason.CANCELLED)
+    for group_id in named:
+        groups.cancel_members(transaction, group_id, user, reason, token)
+    groups.advance(transaction, named | {row[4] for row in rows if row[4]})
+
+
+def retry(transaction: Transaction, request: Request, job_id: int, failed_only: bool) -> int:
+    """Queue a job again, or a group's members, if they did not succeed. Return how many that was."""
+    if (earlier := idempotency.earlier_answer(transaction, request)) is not None:
+        return len(earlier)
+    ((kind, group_id),) = transaction.query("SELECT kind, group_id FROM jobs WHERE id = ?", job_id)
+    group = groups.load(transaction, group_id or job_id) if kind != Kind.JOB else None
+    if group and group.stopping and groups.count_unfinished(transaction, group.id):
+        raise StillStoppingError
+    transaction.execute("UPDATE counters SET value = value + 1 WHERE name = 'retry'")
+    if group and group.plan.gang:
+        count = gangs.retry(transaction, group, _retried_states(failed_only))
+        idempotency.remember(transaction, request, range(count))
+        return count
+    rows = transaction.query(
+        f"""UPDATE jobs SET state = {JobState.QUEUED:d}, held = ?, failures = 0, not_before = 0, finished_at = NULL,
+        stopping = 0, message = NULL WHERE id BETWEEN ? AND ? AND state IN ? RETURNING id""",
+        int(group is not None),
+        *(group.members if group and kind == Kind.GROUP else (job_id, job_id)),
+        _retried_states(failed_only),
+    )
+    event_log.emit(transaction, JobState.QUEUED, [each for (each,) in rows])
+    if group and rows:
+        groups.reopen(transaction, group)
+    idempotency.remember(transaction, request, range(len(rows)))
+    return len(rows)
+
+
+def count_retries(transaction: Transaction, job_id: int, failed_only: bool) -> int:
+    """Return how many jobs a retry would queue."""
+    (job_id,) = gangs.widen(transaction, [job_id])
+    ((kind, state),) = transaction.query("SELECT kind, state FROM jobs WHERE id = ?", job_id) or [(Kind.JOB, 0)]
+    group = groups.load(transaction, job_id) if kind == Kind.GROUP else None
+    if group and group.plan.gang:
+        return group.plan.size if state in _retried_states(failed_only) else 0
+    ids = group.members if group else (job_id, job_id)
+    sql = "SELECT count(*) FROM jobs WHERE id BETWEEN ? AND ? AND state IN ?"
+    return int(transaction.value(sql, *ids, _retried_states(failed_only)))
+
+
+def _retried_states(failed_only: bool) -> list[int]:
+    return [int(JobState.FAILED)] if failed_only else [int(JobState.FAILED), int(JobState.CANCELLED)]
+
+
+def reject(transaction: Transaction, job_ids: list[int], message: str) -> None:
+    """Fail queued jobs that a cluster will never take."""
+    rejected = _note(transaction, job_ids, message, 0.0)
+    groups.finish_jobs(transaction, list(rejected), JobState.FAILED)
+    failures = Counter(filter(None, rejected.values()))
+    for group_id, count in failures.items():
+        groups.note_failures(transaction, group_id, count, count)
+    groups.advance(transaction, failures)
+
+
+def reject_gang(transaction: Transaction, gang_id: int, message: str) -> None:
+    """Fail a waiting gang that a cluster will never take."""
+    if _note(transaction, [gang_id], message, 0.0):
+        first, last = groups.load(transaction, gang_id).members
+        reject(transaction, list(range(first, last + 1)), message)
+
+
+def delay(transaction: Transaction, job_ids: list[int], message: str, seconds: float) -> None:
+    """Keep queued jobs or gangs back for a while, because a cluster told them to wait."""
+    event_log.emit(
+        transaction, event_log.RELEASED, list(_note(transaction, job_ids, message, transaction.now + seconds))
+    )
+
+
+def _note(transaction: Transaction, job_ids: list[int], message: str, not_before: float) -> dict[int, int | None]:
+    """Return those of the jobs that are queued, each with its group."""
+    rows = transaction.query(
+        f"""UPDATE jobs SET message = ?, not_before = ?
+        WHERE id IN ? AND state = {JobState.QUEUED:d} RETURNING id, group_id""",
+        storable(message),
+        not_before,
+        job_ids,
+    )
+    return dict(rows)
+
+
+def storable(message: str) -> str:
+    """Make a cluster's words fit for a text column."""
+    return message.replace("\0", " ")[:4000]

@@ -1,0 +1,1 @@
+"""Plans of moves, and their execution."""

@@ -1,0 +1,1 @@
+"""Pools, limits, usage and holds."""

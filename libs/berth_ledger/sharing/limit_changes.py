@@ -1,0 +1,58 @@
+"""Setting and deleting shares and quotas, with all that must follow in the same transaction."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from berth_core.queue.limits import Limit
+from berth_ledger.db.database import Transaction
+from berth_ledger.events import event_log
+from berth_ledger.sharing import limits, pools, usage
+from berth_ledger.sharing.limits import NO_POOL, LimitKind, Record
+
+
+class Change(NamedTuple):
+    kind: LimitKind
+    pool: str  # Or NO_POOL.
+    owner: str  # A user, or WHOLE_POOL.
+    by: str
+    reason: str = ""
+
+
+def merge(transaction: Transaction, change: Change, amounts: Limit) -> bool:
+    """Set some resources and keep the rest. Return whether a record that names the pool overrides this one."""
+    pool = change.pool or pools.default(transaction)
+    found = limits.records(transaction, change.kind, pool, change.owner)
+    # A first record that names the default pool takes over from one that names none, and must not lift its limits.
+    before = limits.prevailing(found) if change.pool else found.get(NO_POOL)
+    _put(transaction, change, change.pool, {**(before.amounts if before else {}), **amounts})
+    _settle(transaction, change, pool)
+    return not change.pool and pool in found and bool(found[pool].amounts)
+
+
+def delete(transaction: Transaction, change: Change, resources: Collection[str] = ()) -> bool:
+    """Remove some resources, or else all, from every record that bears on the pool. Return whether any was set."""
+    pool = change.pool or pools.default(transaction)
+    found = limits.records(transaction, change.kind, pool, change.owner)
+    current = limits.prevailing(found)
+    # If the record in force goes, one that it overrode must not come to light.
+    whole = not resources or (current is not None and current.amounts.keys() <= set(resources))
+    changed = False
+    for named, record in found.items():
+        rest = {} if whole else {name: amount for name, amount in record.amounts.items() if name not in resources}
+        if rest != record.amounts:
+            _put(transaction, change, named, rest)
+            changed = True
+    if changed:
+        _settle(transaction, change, pool)
+    return changed
+
+
+def _put(transaction: Transaction, change: Change, named: str, amounts: Limit) -> None:
+    record = Record(amounts, change.reason, change.by, transaction.now)
+    limits.put(transaction, change.kind, named, change.owner, record)
+
+
+def _settle(transaction: Transaction, change: Change, pool: str) -> None:
+    if change.kind is LimitKind.QUOTA:
+        usage.follow_quotas(transaction, pool)
+    event_log.signal(transaction, event_log.POLICY_CHANGED)
