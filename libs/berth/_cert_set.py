@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from berth_core.errors import InputError
-from berth_runtime.channel_options import SERVICE_NAME
-from berth_runtime.tls import hosts_of
+from berth_runtime.rpc.channel_options import SERVICE_NAME
+from berth_runtime.rpc.tls import hosts_of
 
 Key = ec.EllipticCurvePrivateKey
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import grpc
 
 from berth._endpoint import Endpoint
-from berth_runtime.channel_options import CLIENT_OPTIONS, expecting
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, expecting
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from berth._errors import BerthError, UnavailableError
 from berth.supervisor.files import MeshDir
-from berth_runtime.addresses import is_loopback
+from berth_runtime.rpc.addresses import is_loopback
 
 FileName = str | os.PathLike[str]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import assert_never
 
 from berth_connectors.interface import Connector
-from berth_runtime.config import AnyCluster, HostsCluster, KubernetesCluster, LocalCluster, SimulatedCluster
+from berth_runtime.config.schema import AnyCluster, HostsCluster, KubernetesCluster, LocalCluster, SimulatedCluster
 
 
 def make_connector(cluster: AnyCluster, state_dir: Path) -> Connector:

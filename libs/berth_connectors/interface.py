@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from berth_connectors.workloads import Workloads
 from berth_core.model import Ability, Node, NodeTerm, RunStatus, Shape
-from berth_runtime.checks import Check
+from berth_runtime.doctor.report import Check
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"

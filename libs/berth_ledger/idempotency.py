@@ -5,7 +5,7 @@ from typing import NamedTuple
 import grpc
 
 from berth_ledger.db.database import Transaction
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 
 class RequestReusedError(CallError):

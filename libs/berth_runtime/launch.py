@@ -14,11 +14,11 @@ from typing import Any
 import uvloop
 
 from berth_core.errors import InputError
-from berth_runtime.addresses import require_loopback
-from berth_runtime.config import Config
-from berth_runtime.logs import start_logging
-from berth_runtime.peers import BY_CERTIFICATE, check_peer_addresses, service_token
+from berth_runtime.config.schema import Config
+from berth_runtime.rpc.addresses import require_loopback
+from berth_runtime.rpc.service_auth import BY_CERTIFICATE, check_peer_addresses, service_token
 from berth_runtime.state_dir import StateDir
+from berth_runtime.telemetry.logs import start_logging
 
 _FLUSH_SECONDS = 3
 
@@ -50,7 +50,7 @@ def run_service(
         check_peer_addresses(config)
     tls = None
     if config.tls:
-        from berth_runtime.tls import load_credentials
+        from berth_runtime.rpc.tls import load_credentials
 
         tls = load_credentials(config.tls, service)
     state = StateDir(config.state_dir)
@@ -60,13 +60,13 @@ def run_service(
         raise InputError(f"cannot use the state folder {state.path}: {error.strerror}. Choose another.") from None
     token = BY_CERTIFICATE if tls else service_token(state)
 
-    from berth_runtime.channels import Channels
-    from berth_runtime.checks_of_files import check_own_files
-    from berth_runtime.identity import Caller, one_token
-    from berth_runtime.metrics import Metrics
-    from berth_runtime.roster import Roster
+    from berth_runtime.doctor.files import check_own_files
+    from berth_runtime.rpc.channels import Channels
+    from berth_runtime.rpc.discovery import Roster
+    from berth_runtime.rpc.identity import Caller, one_token
     from berth_runtime.service import Service
-    from berth_runtime.tracing import Tracer
+    from berth_runtime.telemetry.metrics import Metrics
+    from berth_runtime.telemetry.tracing import Tracer
 
     serve: Callable[[Service], Coroutine[Any, Any, None]] = importlib.import_module(f"berth_{service}.main").serve
     tracer = Tracer(service)
@@ -90,7 +90,7 @@ def run_service(
     )
 
     async def serve_with_metrics(address: str) -> None:
-        from berth_runtime.metrics_server import serving_metrics
+        from berth_runtime.server.metrics_server import serving_metrics
 
         with serving_metrics(handed, address):
             await serve(handed)

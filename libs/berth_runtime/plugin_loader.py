@@ -20,7 +20,7 @@ from berth_core.framework.interface import (
 )
 from berth_core.placement.pipeline import Pipeline, Weighted
 from berth_core.plugins.registry import BUILTIN, REQUIRED_FILTERS, STRATEGIES
-from berth_runtime.config import Config, NodePlugins, PluginEntry
+from berth_runtime.config.schema import Config, NodePlugins, PluginEntry
 
 P = TypeVar("P", bound=Plugin)
 T = TypeVar("T")

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from berth_runtime.channels import Channels
-from berth_runtime.checks import Examiner
-from berth_runtime.config import Config
-from berth_runtime.identity import Authenticator
-from berth_runtime.metrics import Metrics
-from berth_runtime.roster import Roster
+from berth_runtime.config.schema import Config
+from berth_runtime.doctor.report import Examiner
+from berth_runtime.rpc.channels import Channels
+from berth_runtime.rpc.discovery import Roster
+from berth_runtime.rpc.identity import Authenticator
 from berth_runtime.state_dir import StateDir
-from berth_runtime.tracing import Tracer
+from berth_runtime.telemetry.metrics import Metrics
+from berth_runtime.telemetry.tracing import Tracer
 
 
 @dataclass(frozen=True)

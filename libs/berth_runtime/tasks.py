@@ -11,7 +11,7 @@ import grpc
 import tenacity
 
 from berth_core.errors import UnavailableError
-from berth_runtime.failures import describe
+from berth_runtime.errors import describe
 
 log = logging.getLogger(__name__)
 

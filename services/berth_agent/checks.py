@@ -2,7 +2,7 @@
 
 from berth_agent.cluster import Cluster
 from berth_connectors.interface import Connector
-from berth_runtime.checks import Check, bounded, fault, fine
+from berth_runtime.doctor.report import Check, bounded, fault, fine
 
 
 async def check_cluster(cluster: Cluster, connector: Connector) -> list[Check]:

@@ -16,7 +16,7 @@ from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
 from berth_core.model import Shape
 from berth_core.scale_up.upcoming_capacity import Growing
-from berth_runtime.config import AnyCluster
+from berth_runtime.config.schema import AnyCluster
 
 _FIRST_PASS_OVER_SECONDS, _LONGEST_PASS_OVER_SECONDS = 10.0, 300.0
 

@@ -4,8 +4,8 @@ import time
 
 from berth_agent.cluster import Cluster
 from berth_agent.runs import Runs
-from berth_runtime import metric_names as names
-from berth_runtime.metrics import Reading, by_resource
+from berth_runtime.telemetry import metric_names as names
+from berth_runtime.telemetry.metrics import Reading, by_resource
 
 
 def read_cluster(cluster: Cluster, runs: Runs) -> list[Reading]:

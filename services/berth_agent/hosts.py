@@ -19,9 +19,9 @@ from berth_connectors.interface import Connector
 from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.model import Node
-from berth_runtime.addresses import require_loopback
-from berth_runtime.failures import CallError
-from berth_runtime.server import Context, Offer
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.addresses import require_loopback
+from berth_runtime.server.grpc_server import Context, Offer
 from berth_runtime.service import Service
 
 _LONGEST_DISABLING = 366 * 86_400
@@ -33,7 +33,7 @@ async def hosting(service: Service, cluster: Cluster, connector: Connector) -> A
     assert isinstance(connector, HostsConnector)
     tls = None
     if service.config.tls:
-        from berth_runtime.tls import load_credentials
+        from berth_runtime.rpc.tls import load_credentials
 
         # Workers show a token and no certificate, since one that passed here would pass at every service.
         own = load_credentials(service.config.tls, "agent").own

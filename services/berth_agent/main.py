@@ -16,7 +16,7 @@ from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_serve
 from berth_connectors.factory import make_connector
 from berth_core.scale_up.upcoming_capacity import Growing
 from berth_runtime.plugin_loader import PerPool
-from berth_runtime.server import Offer, serving
+from berth_runtime.server.grpc_server import Offer, serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running
 

@@ -20,9 +20,9 @@ from berth_core.moves.planning.proposals import Proposal, consolidate, drain, ma
 from berth_core.moves.planning.validation import check_moves
 from berth_core.placement.dry_run import Seeker
 from berth_core.placement.pipeline import Pipeline
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import PerPool
-from berth_runtime.server import Context
+from berth_runtime.server.grpc_server import Context
 
 _FIXED_LISTED = 1000
 

@@ -23,13 +23,13 @@ from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline, ruled_out
 from berth_core.placement.sampling import Demand, SamplingPlan, every_node, take_sample
 from berth_core.scale_up.template_nodes import is_stand_in
-from berth_runtime.logs import remember_traces
 from berth_runtime.plugin_loader import PerPool, Plugins
-from berth_runtime.server import Context
-from berth_runtime.streams import Outbox
+from berth_runtime.proto_codec import write_reports, write_sample, write_tallies
+from berth_runtime.rpc.batch_streams import Outbox
+from berth_runtime.server.grpc_server import Context
 from berth_runtime.tasks import Background, until_first_ends, wait_for_event
-from berth_runtime.tracing import Tracer
-from berth_runtime.wire import write_reports, write_sample, write_tallies
+from berth_runtime.telemetry.logs import remember_traces
+from berth_runtime.telemetry.tracing import Tracer
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 5.0

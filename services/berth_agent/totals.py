@@ -7,7 +7,7 @@ from berth_core.framework.node_table import Catalog, Ints, Nodes
 from berth_core.model import PODS, Shape
 from berth_core.placement.cluster_load import Load, total_requests
 from berth_core.scale_up.capacity import growth, stated_capacity
-from berth_runtime.config_capacity import CapacitySettings
+from berth_runtime.config.capacity import CapacitySettings
 
 
 class Totals:

@@ -7,7 +7,7 @@ from berth_agent.pod_moves import PodMoves
 from berth_api.v1 import workloads_pb2 as pb
 from berth_connectors.workloads import Workloads
 from berth_core.errors import InputError
-from berth_runtime.server import Context
+from berth_runtime.server.grpc_server import Context
 from berth_runtime.tasks import Background
 
 

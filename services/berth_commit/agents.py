@@ -8,8 +8,8 @@ import grpc
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
 from berth_core.errors import UnavailableError
-from berth_runtime.channels import with_retries
-from berth_runtime.failures import describe
+from berth_runtime.errors import describe
+from berth_runtime.rpc.channels import with_retries
 from berth_runtime.service import Service
 
 if TYPE_CHECKING:

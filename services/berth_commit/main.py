@@ -6,7 +6,7 @@ from berth_commit.reports import follow_cluster
 from berth_commit.servicer import CommitServicer
 from berth_ledger import leases
 from berth_ledger.db.open import open_ledger
-from berth_runtime.server import serving
+from berth_runtime.server.grpc_server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 

@@ -17,13 +17,13 @@ from berth_ledger import clusters
 from berth_ledger.db.database import Ledger
 from berth_ledger.jobs import queries, runs, wait_times, writes
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
-from berth_runtime.logs import about
-from berth_runtime.metric_names import CONFLICTS, PLACED, WAIT
+from berth_runtime.proto_codec import read_reports
+from berth_runtime.rpc.batch_streams import Outbox
 from berth_runtime.service import Service
-from berth_runtime.streams import Outbox
 from berth_runtime.tasks import Background
-from berth_runtime.tracing import JobSpans
-from berth_runtime.wire import read_reports
+from berth_runtime.telemetry.logs import about
+from berth_runtime.telemetry.metric_names import CONFLICTS, PLACED, WAIT
+from berth_runtime.telemetry.tracing import JobSpans
 
 log = logging.getLogger(__name__)
 

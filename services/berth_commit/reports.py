@@ -12,10 +12,10 @@ from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import runs
 from berth_ledger.jobs.runs import OpenRun
 from berth_ledger.sharing import holds
+from berth_runtime.proto_codec import read_reports
+from berth_runtime.rpc.batch_streams import Outbox
 from berth_runtime.service import Service
-from berth_runtime.streams import Outbox
 from berth_runtime.tasks import keep_running, until_first_ends, wait_for_event
-from berth_runtime.wire import read_reports
 
 _ASK_AGAIN_SECONDS = 2.0
 _RUNS_PER_CALL = 1000

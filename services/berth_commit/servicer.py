@@ -7,9 +7,9 @@ from berth_commit.agents import Agents
 from berth_commit.multi_bind import MultiBind, Tools
 from berth_ledger.db.database import Ledger
 from berth_ledger.jobs.templates import TemplateCache
-from berth_runtime.server import Context
+from berth_runtime.rpc.batch_streams import Outbox
+from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
-from berth_runtime.streams import Outbox
 from berth_runtime.tasks import Background, until_first_ends
 
 

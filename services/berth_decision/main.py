@@ -2,7 +2,7 @@ import asyncio
 
 from berth_api.v1.decision_pb2_grpc import add_DecisionServiceServicer_to_server as register
 from berth_decision.servicer import DecisionServicer
-from berth_runtime.server import serving
+from berth_runtime.server.grpc_server import serving
 from berth_runtime.service import Service
 
 

@@ -20,12 +20,12 @@ from berth_decision.cluster_order import cluster_order
 from berth_decision.growth import with_growth
 from berth_decision.reservations import Reservations
 from berth_runtime.plugin_loader import PerPool, Plugins
-from berth_runtime.server import Context
+from berth_runtime.proto_codec import read_sample, write_tallies
+from berth_runtime.rpc.batch_streams import Fanout, Outbox
+from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
-from berth_runtime.streams import Fanout, Outbox
 from berth_runtime.tasks import until_first_ends
-from berth_runtime.tracing import JobSpans
-from berth_runtime.wire import read_sample, write_tallies
+from berth_runtime.telemetry.tracing import JobSpans
 
 
 class _PoolPlugins:

@@ -11,8 +11,8 @@ from berth_api.v1.workloads_pb2_grpc import WorkloadServiceStub
 from berth_core.errors import UnavailableError
 from berth_ledger.moves.execution import Progress, Subject
 from berth_ledger.moves.plans import MoveState, PlannedMove
-from berth_runtime.channels import with_retries
-from berth_runtime.failures import describe
+from berth_runtime.errors import describe
+from berth_runtime.rpc.channels import with_retries
 from berth_runtime.service import Service
 
 T = TypeVar("T")

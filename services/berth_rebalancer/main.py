@@ -8,10 +8,10 @@ from berth_ledger.db.database import Ledger
 from berth_ledger.db.open import open_ledger
 from berth_ledger.moves import execution, plan_control
 from berth_ledger.moves.plans import MoveState
-from berth_runtime.metric_names import MOVES_ENDED, MOVES_STARTED
-from berth_runtime.server import serving
+from berth_runtime.server.grpc_server import serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running, until_first_ends, wait_for_event
+from berth_runtime.telemetry.metric_names import MOVES_ENDED, MOVES_STARTED
 
 _PRESENCE_SECONDS = 10.0
 _LOOK_SECONDS = 5.0  # In case a wake-up is missed.

@@ -11,9 +11,9 @@ from berth_ledger.moves.execution import Lease, Progress
 from berth_ledger.moves.plans import MoveState, Plan, PlanState, StoredMove
 from berth_rebalancer.agent import Agent, AgentError
 from berth_rebalancer.next_moves import Situation, Wait, choose, read_situation
-from berth_runtime.metric_names import MOVES_ENDED, MOVES_STARTED
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
+from berth_runtime.telemetry.metric_names import MOVES_ENDED, MOVES_STARTED
 
 log = logging.getLogger(__name__)
 

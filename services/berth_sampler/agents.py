@@ -14,11 +14,11 @@ from berth_core.errors import UnavailableError
 from berth_core.model import Selector
 from berth_core.placement.cluster_load import Load, Outline
 from berth_core.syntax.selectors import matches
-from berth_runtime.failures import describe
-from berth_runtime.metric_names import REACHABLE, SILENCE
-from berth_runtime.metrics import Reading
+from berth_runtime.errors import describe
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running
+from berth_runtime.telemetry.metric_names import REACHABLE, SILENCE
+from berth_runtime.telemetry.metrics import Reading
 
 
 class Agent:

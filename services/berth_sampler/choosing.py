@@ -11,7 +11,7 @@ from berth_api.v1.attempt_pb2 import AttemptBatch
 from berth_core.model import Selector, Shape, decode_shape
 from berth_core.placement.cluster_load import leading_clusters
 from berth_core.plugins.sampling_strategies import clusters_to_sample
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_sampler.agents import Agent, Agents
 

@@ -9,7 +9,7 @@ import grpc
 from berth_api.v1 import decision_pb2
 from berth_api.v1.attempt_pb2 import AttemptBatch, ClusterSample
 from berth_api.v1.cluster_agent_pb2 import SampleRequest
-from berth_runtime.failures import describe
+from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background

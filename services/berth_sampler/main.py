@@ -1,5 +1,5 @@
 from berth_api.v1.sampler_pb2_grpc import add_SamplerServiceServicer_to_server as register
-from berth_runtime.server import serving
+from berth_runtime.server.grpc_server import serving
 from berth_runtime.service import Service
 from berth_sampler.agents import Agents
 from berth_sampler.servicer import SamplerServicer

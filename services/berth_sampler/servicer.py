@@ -11,10 +11,10 @@ from berth_api.v1.cluster_agent_pb2 import SampleRequest
 from berth_api.v1.decision_pb2 import DecideRequest, DecideResponse, ExplainSamplesRequest
 from berth_api.v1.decision_pb2_grpc import DecisionServiceStub
 from berth_core.model import decode_shape
-from berth_runtime.failures import describe
-from berth_runtime.server import Context
+from berth_runtime.errors import describe
+from berth_runtime.rpc.batch_streams import Fanout, Outbox
+from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
-from berth_runtime.streams import Fanout, Outbox
 from berth_runtime.tasks import until_first_ends
 from berth_sampler.agents import Agent, Agents
 from berth_sampler.gathering import Gatherer

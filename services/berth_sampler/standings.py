@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from berth_api.v1.sampler_pb2 import ScheduleResponse, Standing
-from berth_runtime.streams import Outbox
+from berth_runtime.rpc.batch_streams import Outbox
 
 _ANSWER_SECONDS = 2.0
 

@@ -10,8 +10,8 @@ from berth_api.v1.submit_pb2 import ExplainJobResponse, WaitReason
 from berth_core.model import JobState
 from berth_ledger.jobs import writes
 from berth_ledger.jobs.queries import JobFilter
-from berth_runtime.failures import CallError
-from berth_runtime.identity import caller
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.identity import caller
 from berth_submit.store import Store
 
 # Lists of what is shown, so that a new field is private until it is added here.

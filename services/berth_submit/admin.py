@@ -9,12 +9,12 @@ from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_ledger import clusters, idempotency
 from berth_ledger.jobs import runs
-from berth_runtime.checks_of_peers import expected_peers
-from berth_runtime.failures import CallError, describe
-from berth_runtime.identity import require_admin
-from berth_runtime.server import Context
+from berth_runtime.doctor.peers import expected_peers
+from berth_runtime.errors import CallError, describe
+from berth_runtime.rpc.identity import require_admin
+from berth_runtime.server.grpc_server import Context
+from berth_runtime.server.status import status_of
 from berth_runtime.service import Service
-from berth_runtime.status import status_of
 from berth_submit.fleet import Fleet
 from berth_submit.hosts import release_host
 from berth_submit.intake import MAX_REQUEST_ID_LENGTH

@@ -10,8 +10,8 @@ import grpc
 
 from berth_ledger.db.database import Ledger
 from berth_ledger.jobs import writes
-from berth_runtime.config import Limits
-from berth_runtime.failures import CallError, OverloadError
+from berth_runtime.config.schema import Limits
+from berth_runtime.errors import CallError, OverloadError
 
 _ROUTINE_SECONDS = 60.0
 _REST_SECONDS = 0.2

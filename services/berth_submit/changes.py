@@ -10,8 +10,8 @@ from berth_ledger import idempotency
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import queries, writes
 from berth_ledger.jobs.queries import JobFilter
-from berth_runtime.failures import CallError
-from berth_runtime.identity import Caller
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.identity import Caller
 from berth_submit.access import own_only, require_own
 from berth_submit.backlog import Backlog
 from berth_submit.intake import MAX_REQUEST_ID_LENGTH

@@ -10,8 +10,8 @@ import time
 from berth_core.errors import UnavailableError
 from berth_ledger import tokens
 from berth_ledger.db.database import Ledger
-from berth_runtime.failures import OverloadError
-from berth_runtime.identity import Caller
+from berth_runtime.errors import OverloadError
+from berth_runtime.rpc.identity import Caller
 from berth_runtime.tasks import wait_for_event
 
 STATE_FOLDER_TOKEN = "state-folder"

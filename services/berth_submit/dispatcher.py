@@ -12,11 +12,11 @@ from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.queue.backoff import Outcome
 from berth_core.queue.in_flight_window import Window, follow_at
 from berth_core.queue.job_queue import Batch
-from berth_runtime.metric_names import ATTEMPTS, PHASE
+from berth_runtime.rpc.batch_streams import Fanout
 from berth_runtime.service import Service
-from berth_runtime.streams import Fanout
 from berth_runtime.tasks import until_first_ends, wait_for_event
-from berth_runtime.tracing import JobSpans
+from berth_runtime.telemetry.metric_names import ATTEMPTS, PHASE
+from berth_runtime.telemetry.tracing import JobSpans
 from berth_submit.queue_mirror import QueueMirror
 
 _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.

@@ -21,8 +21,8 @@ from berth_ledger.sharing import holds, pools
 from berth_ledger.sharing.holds import Hold, HoldKind
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.plugin_loader import Plugins
+from berth_runtime.proto_codec import read_tallies, write_tallies
 from berth_runtime.service import Service
-from berth_runtime.wire import read_tallies, write_tallies
 from berth_submit.queue_mirror import need_of
 from berth_submit.room_finder import RoomFinder, seeker_of
 from berth_submit.store import Store

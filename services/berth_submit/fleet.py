@@ -9,7 +9,7 @@ from berth_api.v1 import submit_pb2 as pb
 from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
 from berth_api.v1.fleet_pb2 import Cluster
-from berth_runtime.failures import CallError, describe
+from berth_runtime.errors import CallError, describe
 from berth_runtime.service import Service
 from berth_submit.views import page_size
 

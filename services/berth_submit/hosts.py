@@ -10,9 +10,9 @@ from berth_api.v1.host_agent_pb2 import ReleaseHostRequest
 from berth_api.v1.host_agent_pb2_grpc import HostAgentServiceStub
 from berth_api.v1.hosts_pb2_grpc import HostServiceStub
 from berth_core.errors import InputError, UnavailableError
-from berth_runtime.failures import CallError, describe
-from berth_runtime.identity import require_admin
-from berth_runtime.server import Context
+from berth_runtime.errors import CallError, describe
+from berth_runtime.rpc.identity import require_admin
+from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_submit.fleet import Fleet
 from berth_submit.views import page_size, plain_text

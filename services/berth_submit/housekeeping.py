@@ -6,7 +6,7 @@ from collections.abc import Callable, Sized
 
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import groups, retention
-from berth_runtime.config import Config, Retention
+from berth_runtime.config.schema import Config, Retention
 from berth_runtime.tasks import keep_running, until_first_ends
 
 _CHECK_SECONDS = 1.0

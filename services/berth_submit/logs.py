@@ -12,7 +12,7 @@ from berth_core.errors import InputError, UnavailableError
 from berth_ledger.events import event_log
 from berth_ledger.jobs.groups import Group
 from berth_ledger.jobs.queries import RunRow
-from berth_runtime.failures import describe
+from berth_runtime.errors import describe
 from berth_runtime.tasks import until_first_ends
 from berth_submit.access import require_own
 from berth_submit.fleet import Fleet

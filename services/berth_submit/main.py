@@ -12,13 +12,13 @@ from berth_ledger.db.checks import check_ledger
 from berth_ledger.db.open import open_ledger
 from berth_ledger.events.feed import EventFeed
 from berth_ledger.jobs.templates import TemplateCache
-from berth_runtime.checks_of_peers import check_peers
-from berth_runtime.gate import Gate
-from berth_runtime.metric_names import POOL_OWNED
+from berth_runtime.doctor.peers import check_peers
 from berth_runtime.plugin_loader import PerPool
-from berth_runtime.server import Offer, serving
+from berth_runtime.server.grpc_server import Offer, serving
+from berth_runtime.server.rate_limits import Gate
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
+from berth_runtime.telemetry.metric_names import POOL_OWNED
 from berth_submit.admin import AdminServicer
 from berth_submit.backlog import Backlog
 from berth_submit.credentials import Credentials

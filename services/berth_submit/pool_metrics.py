@@ -8,8 +8,8 @@ from berth_core.queue.backoff import Outcome
 from berth_core.queue.limits import COUNT, WHOLE_POOL
 from berth_ledger.jobs import wait_times
 from berth_ledger.sharing import usage
-from berth_runtime import metric_names as names
-from berth_runtime.metrics import Metrics, Reading, by_resource
+from berth_runtime.telemetry import metric_names as names
+from berth_runtime.telemetry.metrics import Metrics, Reading, by_resource
 from berth_submit.queue_mirror import QueueMirror
 
 _EARLIEST_JOBS = 100

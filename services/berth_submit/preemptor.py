@@ -19,10 +19,10 @@ from berth_ledger.jobs import queue_rows
 from berth_ledger.jobs.evictions import Grant
 from berth_ledger.jobs.queue_rows import LiveRun
 from berth_ledger.sharing.holds import HoldKind
-from berth_runtime.config import Preemption
-from berth_runtime.logs import about
-from berth_runtime.metric_names import PREEMPTED
-from berth_runtime.metrics import Metrics
+from berth_runtime.config.schema import Preemption
+from berth_runtime.telemetry.logs import about
+from berth_runtime.telemetry.metric_names import PREEMPTED
+from berth_runtime.telemetry.metrics import Metrics
 from berth_submit.queue_mirror import QueueMirror
 from berth_submit.room_finder import RoomFinder, seeker_of
 

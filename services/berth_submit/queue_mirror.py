@@ -16,7 +16,7 @@ from berth_ledger.jobs.templates import StoredTemplate
 from berth_ledger.sharing import holds
 from berth_ledger.sharing.holds import Hold
 from berth_ledger.sharing.pools import PoolState
-from berth_runtime.config import Pool
+from berth_runtime.config.schema import Pool
 from berth_submit.store import Store
 
 _LOAD_PAGE = 20_000

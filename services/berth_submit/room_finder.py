@@ -10,8 +10,8 @@ from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_core.model import decode_shape
 from berth_core.queue.backoff import Need
 from berth_runtime.plugin_loader import Plugins
+from berth_runtime.proto_codec import read_sample
 from berth_runtime.service import Service
-from berth_runtime.wire import read_sample
 from berth_submit.fleet import Fleet
 
 _ANSWER_SECONDS = 5.0

@@ -5,8 +5,8 @@ from berth_core.errors import InputError
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import queries
 from berth_ledger.jobs.queries import StoredJob
-from berth_runtime.identity import caller
-from berth_runtime.server import Context, header
+from berth_runtime.rpc.identity import caller
+from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
 from berth_submit.access import searchable, visible, visible_explanation
 from berth_submit.backlog import Backlog

@@ -16,10 +16,10 @@ from berth_ledger.sharing import limit_changes, pools
 from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
-from berth_runtime.config import Config, Pool
-from berth_runtime.failures import CallError
-from berth_runtime.guard import Context
-from berth_runtime.identity import caller, checked_name, require_admin
+from berth_runtime.config.schema import Config, Pool
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.identity import caller, checked_name, require_admin
+from berth_runtime.server.interceptor import Context
 from berth_submit import sharing_reports
 from berth_submit.sharing_reports import Scope
 from berth_submit.views import plain_text

@@ -10,7 +10,7 @@ from berth_core.syntax.quantities import MAX_AMOUNT
 from berth_ledger.db.database import Transaction
 from berth_ledger.sharing import limits, pools, usage
 from berth_ledger.sharing.limits import LimitKind
-from berth_runtime.config import Pool
+from berth_runtime.config.schema import Pool
 from berth_submit.views import write_time
 
 

@@ -10,7 +10,7 @@ from berth_ledger.events.feed import EventFeed
 from berth_ledger.jobs import queries, retention
 from berth_ledger.jobs.queries import JobFilter, StoredJob
 from berth_ledger.jobs.templates import TemplateCache
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 
 class Store(NamedTuple):

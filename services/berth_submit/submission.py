@@ -15,11 +15,11 @@ from berth_core.model import Ability, Shape, Template
 from berth_ledger import clusters, idempotency
 from berth_ledger.db.database import LedgerFullError
 from berth_ledger.jobs import admission, writes
-from berth_runtime.failures import CallError
-from berth_runtime.identity import Caller
-from berth_runtime.logs import about
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.identity import Caller
 from berth_runtime.service import Service
-from berth_runtime.tracing import JobSpans
+from berth_runtime.telemetry.logs import about
+from berth_runtime.telemetry.tracing import JobSpans
 from berth_submit.backlog import Backlog
 from berth_submit.intake import Accepted, Intake
 from berth_submit.store import Store

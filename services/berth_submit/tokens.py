@@ -6,9 +6,9 @@ from berth_api.v1 import token_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger import tokens
 from berth_ledger.db.database import Ledger
-from berth_runtime.failures import CallError
-from berth_runtime.guard import Context
-from berth_runtime.identity import caller, checked_name, require_admin
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.identity import caller, checked_name, require_admin
+from berth_runtime.server.interceptor import Context
 from berth_submit.credentials import STATE_FOLDER_TOKEN, Credentials, digest, new_secret
 from berth_submit.views import page_size, plain_text, write_time
 

@@ -7,8 +7,8 @@ import grpc
 
 from berth_connectors.hosts.files import read_token
 from berth_core.errors import InputError
-from berth_runtime.addresses import is_loopback
-from berth_runtime.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
+from berth_runtime.rpc.addresses import is_loopback
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
 from berth_worker.settings import Contact
 
 

@@ -18,9 +18,9 @@ from berth_connectors.local.machine import inspect_machine
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import GPU, PORTS, Ability
 from berth_core.syntax.node_files import HOSTNAME_LABEL
-from berth_runtime.failures import describe
-from berth_runtime.logs import start_logging
+from berth_runtime.errors import describe
 from berth_runtime.tasks import keep_running
+from berth_runtime.telemetry.logs import start_logging
 from berth_worker.dialling import Dialler
 from berth_worker.folder import Folder, own_folder
 from berth_worker.runs import Runs

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from berth_runtime.config_runner import RunnerSettings
+from berth_runtime.config.runner import RunnerSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from berth.replay.job_list import read_jobs
 from berth.replay.playback import Observer, Outcome, play
 from berth.replay.private_mesh import PrivateMesh
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
-from berth_runtime.channel_options import CLIENT_OPTIONS
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS
 from berth_runtime.state_dir import StateDir
 from tests.benchmarks.checked_replay import check
 from tests.benchmarks.database import new_ledger

@@ -10,7 +10,7 @@ from berth.replay.placement_watch import PlacementWatch
 from berth.replay.private_mesh import CALL_SECONDS
 from berth_api.v1 import sharing_pb2 as pb
 from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
-from berth_runtime.channel_options import CLIENT_OPTIONS
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS
 from tests.benchmarks import plain_fleet
 from tests.benchmarks.figures import Figure, WrongResultError
 

@@ -22,7 +22,7 @@ from berth_core.jobspec.pod import read_pod
 from berth_core.model import GPU, PODS, Node, Taint
 from berth_core.placement.sampling import eligible_nodes
 from berth_core.syntax.quantities import parse_quantity
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import Plugins
 from tests.support.generated_pods import HOST, NAMESPACES, UNAUDITED, Generator
 from tests.support.kubernetes.objects import NODES, ready_node

@@ -17,7 +17,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 import berth
 from berth_api.v1.admin_pb2 import ListServicesRequest
 from berth_api.v1.admin_pb2_grpc import AdminServiceStub
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
 from tests.support.kubernetes.api import Api, ApiError
 from tests.support.kubernetes.objects import NODES, PODS, ready_node
 from tests.support.kubernetes.programs import PROJECT

@@ -4,7 +4,7 @@ import pytest
 import typer.main
 
 from berth.cli.app import build_app
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
 from tests.deploy.stack import COMPOSE, SERVERS, SERVICES
 
 SCHEDULER = load_config(COMPOSE / "config/scheduler.yaml")

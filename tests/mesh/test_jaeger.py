@@ -8,7 +8,7 @@ import pytest
 
 import berth
 from berth_core.errors import InputError
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
 from tests.support.jaeger import Jaeger
 from tests.support.kubernetes.programs import CannotRunError
 from tests.support.mesh import Mesh, wait_until

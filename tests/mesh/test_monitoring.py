@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest
 import yaml
 
-from berth_runtime import metric_names
+from berth_runtime.telemetry import metric_names
 from tests.support.kubernetes.programs import PROJECT
 from tests.support.mesh import Mesh, wait_until
 from tests.support.otlp import Receiver

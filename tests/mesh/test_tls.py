@@ -17,12 +17,12 @@ from berth.supervisor.ports import Ports
 from berth_api.v1.status_pb2 import GetStatusRequest
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_core.errors import InputError
-from berth_runtime.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
-from berth_runtime.channels import Channels
-from berth_runtime.config import Tls
-from berth_runtime.config_file import load_config
-from berth_runtime.peers import BY_CERTIFICATE
-from berth_runtime.tls import hosts_of, is_issued_by, load_credentials
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Tls
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
+from berth_runtime.rpc.channels import Channels
+from berth_runtime.rpc.service_auth import BY_CERTIFICATE
+from berth_runtime.rpc.tls import hosts_of, is_issued_by, load_credentials
 from tests.support.mesh import Mesh, wait_until
 
 FAR = {"name": "far", "connector": "local"}

@@ -3,7 +3,7 @@
 import json
 
 from berth_connectors.factory import make_connector
-from berth_runtime.config import LocalCluster, SimulatedCluster
+from berth_runtime.config.schema import LocalCluster, SimulatedCluster
 from tests.support.connector_contract import Driver, ProcessDriver
 
 

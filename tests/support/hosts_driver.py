@@ -6,8 +6,8 @@ import random
 
 from berth_connectors.factory import make_connector
 from berth_connectors.hosts.door import admitting_workers
-from berth_runtime.config import HostsCluster
-from berth_runtime.config_runner import RunnerSettings
+from berth_runtime.config.runner import RunnerSettings
+from berth_runtime.config.schema import HostsCluster
 from berth_worker.main import work
 from berth_worker.settings import Contact, WorkerSettings
 from tests.support.connector_contract import until

@@ -4,7 +4,7 @@ import secrets
 from pathlib import Path
 
 from berth_connectors.factory import make_connector
-from berth_runtime.config import KubernetesCluster
+from berth_runtime.config.schema import KubernetesCluster
 from tests.support.connector_contract import ProcessDriver
 from tests.support.kubernetes.api import ApiError
 from tests.support.mesh import wait_until

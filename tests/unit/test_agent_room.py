@@ -13,11 +13,11 @@ from berth_api.v1.attempt_pb2 import Demand, Hold
 from berth_connectors.factory import make_connector
 from berth_connectors.interface import Resident
 from berth_core.model import Rules
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import PerPool, Plugins
+from berth_runtime.proto_codec import read_sample
 from berth_runtime.tasks import Background
-from berth_runtime.tracing import Tracer
-from berth_runtime.wire import read_sample
+from berth_runtime.telemetry.tracing import Tracer
 from tests.support.core import make_shape
 from tests.support.simulated import simulated
 

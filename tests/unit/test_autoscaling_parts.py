@@ -17,9 +17,9 @@ from berth_core.queue.limits import WHOLE_POOL, Limits
 from berth_ledger import leases, scale_groups
 from berth_ledger.db.open import open_ledger
 from berth_ledger.scale_groups import Progress
-from berth_runtime.config import Config
-from berth_runtime.config_autoscaling import ScaleAction
-from berth_runtime.config_file import load_config
+from berth_runtime.config.autoscaling import ScaleAction
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config
 from berth_runtime.state_dir import StateDir
 from berth_submit.autoscaling.delivery import deliver
 from berth_submit.autoscaling.demand import short_of_room

@@ -12,7 +12,7 @@ from berth_core.model import Node, Rules, Shape
 from berth_core.placement.cluster_load import Load, leading_clusters
 from berth_core.scale_up.capacity import growth
 from berth_core.syntax.selectors import parse_selector
-from berth_runtime.config import Config, LocalCluster
+from berth_runtime.config.schema import Config, LocalCluster
 from berth_sampler.agents import Agent
 from berth_sampler.choosing import Chooser
 

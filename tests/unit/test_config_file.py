@@ -1,8 +1,8 @@
 import pytest
 
 from berth_core.errors import InputError
-from berth_runtime.config import Config
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from berth.cli.app import build_app
 from berth_core.jobspec.annotations import ANNOTATIONS
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"

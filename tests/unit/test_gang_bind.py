@@ -14,8 +14,8 @@ from berth_commit.multi_bind import MultiBind, Tools
 from berth_core.model import GroupPlan, JobState
 from berth_ledger.jobs import runs
 from berth_ledger.jobs.templates import TemplateCache
-from berth_runtime.metrics import Metrics
-from berth_runtime.tracing import JobSpans
+from berth_runtime.telemetry.metrics import Metrics
+from berth_runtime.telemetry.tracing import JobSpans
 
 GANG, MEMBERS = 1, [2, 3]
 

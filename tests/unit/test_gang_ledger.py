@@ -10,7 +10,7 @@ from berth_ledger.jobs import admission, queries, retention, runs, stops, writes
 from berth_ledger.jobs.templates import TemplateCache
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.limits import LimitKind
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 from tests.support.core import make_shape
 
 

@@ -13,7 +13,7 @@ from berth_core.placement.sampling import Demand, SamplingPlan
 from berth_core.plugins.sampling_strategies import RandomNodes
 from berth_core.scale_up.capacity import WorkerGroup
 from berth_core.scale_up.upcoming_capacity import Growing
-from berth_runtime.config import KubernetesCluster
+from berth_runtime.config.schema import KubernetesCluster
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
 

@@ -15,7 +15,7 @@ from berth_core.placement.reserve import take_room
 from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
 from berth_core.plugins.sampling_strategies import RandomNodes
 from berth_core.syntax.host_rules import parse_constraints, parse_fitness
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import Plugins
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 

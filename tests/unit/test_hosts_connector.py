@@ -17,7 +17,7 @@ from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError
 from berth_core.model import GPU, PORTS, EndReason, Phase, Shape
 from berth_core.offers.port_ranges import join_ranges, lowest_ports
-from berth_runtime.channel_options import CLIENT_OPTIONS
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS
 from tests.faults.relay import Relay
 from tests.support.connector_contract import ProcessContract, until, with_open_driver
 from tests.support.hosts_driver import HostsDriver

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth_core.errors import UnavailableError
-from berth_runtime.logs import readable
-from berth_runtime.metric_names import QUEUED, WAIT
-from berth_runtime.metrics import Histogram, Metrics
+from berth_runtime.telemetry.logs import readable
+from berth_runtime.telemetry.metric_names import QUEUED, WAIT
+from berth_runtime.telemetry.metrics import Histogram, Metrics
 
 AWKWARD = 'a "name" %s\n{"level": "error"}\x1b[2J\u2028é'
 LOGGING = f"""
 import logging
-from berth_runtime.logs import about, remember_traces, start_logging
+from berth_runtime.telemetry.logs import about, remember_traces, start_logging
 start_logging("agent", "east")
 remember_traces({{7: "00-{"ab" * 16}-{"cd" * 8}-01"}})
 logging.warning("%s", {AWKWARD!r}, extra=about(7))

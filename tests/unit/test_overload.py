@@ -9,9 +9,9 @@ import pytest
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import writes
 from berth_ledger.tokens import Token
-from berth_runtime.config import Limits
-from berth_runtime.failures import OverloadError
-from berth_runtime.gate import Gate
+from berth_runtime.config.schema import Limits
+from berth_runtime.errors import OverloadError
+from berth_runtime.server.rate_limits import Gate
 from berth_submit.backlog import Backlog
 from berth_submit.credentials import Credentials, digest, new_secret
 

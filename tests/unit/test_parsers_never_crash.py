@@ -19,8 +19,8 @@ from berth_core.syntax.node_files import read_nodes
 from berth_core.syntax.quantities import MAX_AMOUNT, parse_quantity
 from berth_core.syntax.selectors import matches, parse_selector
 from berth_core.syntax.yaml_json import load_documents
-from berth_runtime.config import Config
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config
 from berth_submit.typed_jobs import read_typed, read_typed_group
 
 seeded = settings(

@@ -12,8 +12,8 @@ from berth_ledger.sharing import holds, pools
 from berth_ledger.sharing.holds import HoldKind
 from berth_ledger.sharing.pools import PoolState
 from berth_rebalancer.next_moves import choose, read_situation
-from berth_runtime.config import Pool
-from berth_runtime.failures import CallError
+from berth_runtime.config.schema import Pool
+from berth_runtime.errors import CallError
 
 LEASE = Lease("east", 1)
 

@@ -12,7 +12,7 @@ from berth_core.jobspec.presets import Plan, Presets
 from berth_core.jobspec.requests import pod_requests
 from berth_core.model import Ability
 from berth_core.syntax.selectors import parse_selector
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
 
 SMALL = Plan("small", {"cpu": 1000, "memory": 2**28}, "zone={{ .labels.zone }}")
 DOCUMENTS = """\

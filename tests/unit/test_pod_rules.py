@@ -9,7 +9,7 @@ from berth_core.model import HostPort, PodTerm, Rules, Spread
 from berth_core.placement.reserve import take_room
 from berth_core.placement.sampling import eligible_nodes
 from berth_core.syntax.selectors import parse_selector
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import Plugins
 from tests.support.core import candidates, make_cache, make_node, make_shape, sample_all
 

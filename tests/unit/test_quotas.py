@@ -20,8 +20,8 @@ from berth_ledger.sharing import limit_changes, limits, pools
 from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import NO_POOL, LimitKind
 from berth_ledger.sharing.pools import PoolState
-from berth_runtime.config import Pool
-from berth_runtime.failures import CallError
+from berth_runtime.config.schema import Pool
+from berth_runtime.errors import CallError
 from tests.support.books import Books
 from tests.support.core import make_shape
 from tests.support.postgres import shared_postgres

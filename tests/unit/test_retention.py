@@ -7,7 +7,7 @@ from berth_ledger.events import event_log
 from berth_ledger.events.feed import EventFeed, EventsPrunedError
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import queries, retention, writes
-from berth_runtime.config import Retention
+from berth_runtime.config.schema import Retention
 from berth_submit.housekeeping import prune, sweep
 from tests.support.core import make_shape
 

@@ -7,9 +7,9 @@ from berth_api.v1.attempt_pb2 import ClusterSample
 from berth_core.model import GPU, Requirement, Rules
 from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
 from berth_core.plugins.least_stranded import LeastStranded
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import PerPool, Plugins
-from berth_runtime.wire import read_sample, write_sample
+from berth_runtime.proto_codec import read_sample, write_sample
 from tests.support.core import candidates, make_cache, make_node, make_shape, sample_all
 
 

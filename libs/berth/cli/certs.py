@@ -26,7 +26,7 @@ def certs(
 ) -> None:
     """Make or renew the certificates for TLS. Prints the configuration that uses them."""
     from berth._cert_set import make_set
-    from berth_runtime.tls import hosts_of
+    from berth_runtime.rpc.tls import hosts_of
 
     folder = folder.expanduser().absolute()
     public = make_set(folder, host or [])

@@ -19,8 +19,8 @@ def register(app: typer.Typer) -> None:
 def migrate(config: ConfigFile = None) -> None:
     """Make or upgrade a PostgreSQL ledger's tables."""
     from berth_ledger.db import open, postgres, schema
-    from berth_runtime.config import Config
-    from berth_runtime.config_file import load_config
+    from berth_runtime.config.loader import load_config
+    from berth_runtime.config.schema import Config
 
     url = open.ledger_url(load_config(config) if config else Config())
     if url is None:
@@ -46,8 +46,8 @@ def backup(
     from berth.supervisor.files import MeshDir
     from berth_ledger.db.backup import back_up
     from berth_ledger.db.open import ledger_url
-    from berth_runtime.config import Config
-    from berth_runtime.config_file import load_config
+    from berth_runtime.config.loader import load_config
+    from berth_runtime.config.schema import Config
 
     settings = load_config(config) if config else Config()
     folder = MeshDir(state_dir or settings.state_dir)

@@ -69,7 +69,7 @@ def serve(
     # The matrices are small, and threads would only fight the other services for the cores. NumPy reads this on import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from berth.supervisor.ports import split_address
-    from berth_runtime.config_file import load_config
+    from berth_runtime.config.loader import load_config
     from berth_runtime.launch import run_service
 
     if cluster is not None and service != "agent":

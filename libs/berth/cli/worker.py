@@ -60,7 +60,7 @@ def worker(
     from berth.supervisor.ports import split_address
     from berth_connectors.hosts.files import ADDRESS_FILE, TOKEN_FILE
     from berth_core.syntax.labels import check_dns_name
-    from berth_runtime.config_runner import RunnerSettings, parse_port_range
+    from berth_runtime.config.runner import RunnerSettings, parse_port_range
 
     users = _read_pairs(user, "--user")
     if bool(users) == no_isolation:

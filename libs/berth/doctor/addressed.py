@@ -4,15 +4,15 @@ from berth._endpoint import Endpoint, Trust, trusted_roots
 from berth.doctor.submits import check_submit, copies_of
 from berth_api.v1.status_pb2 import VERDICT_OK
 from berth_core.errors import InputError
-from berth_runtime.addresses import dialable
-from berth_runtime.channels import Channels
-from berth_runtime.checks import Check, together, warning
-from berth_runtime.checks_of_peers import check_peer, expected_peers
-from berth_runtime.config import Config
-from berth_runtime.peers import BY_CERTIFICATE, service_token
-from berth_runtime.roster import Roster
+from berth_runtime.config.schema import Config
+from berth_runtime.doctor.peers import check_peer, expected_peers
+from berth_runtime.doctor.report import Check, together, warning
+from berth_runtime.rpc.addresses import dialable
+from berth_runtime.rpc.channels import Channels
+from berth_runtime.rpc.discovery import Roster
+from berth_runtime.rpc.service_auth import BY_CERTIFICATE, service_token
+from berth_runtime.rpc.tls import load_credentials, public_identity
 from berth_runtime.state_dir import StateDir
-from berth_runtime.tls import load_credentials, public_identity
 
 
 async def listed_submits(config: Config) -> list[Endpoint]:

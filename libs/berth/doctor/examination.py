@@ -12,12 +12,12 @@ from berth.supervisor.files import MeshDir
 from berth_api.v1.status_pb2 import VERDICT_FAULT, VERDICT_OK
 from berth_core.errors import InputError
 from berth_ledger.db.checks import check_ledger
-from berth_runtime.checks import Check, about, blocking, fault, fine, together
-from berth_runtime.checks_of_files import READ_REMEDY, check_certificates_and_disk
-from berth_runtime.config import Config
-from berth_runtime.config_file import load_config
-from berth_runtime.peers import check_peer_addresses
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config
+from berth_runtime.doctor.files import READ_REMEDY, check_certificates_and_disk
+from berth_runtime.doctor.report import Check, about, blocking, fault, fine, together
 from berth_runtime.plugin_loader import check_plugins
+from berth_runtime.rpc.service_auth import check_peer_addresses
 
 _HERE = "here"
 

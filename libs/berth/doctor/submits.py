@@ -9,11 +9,11 @@ from berth._dialling import dial, handshake_advice
 from berth._endpoint import Endpoint
 from berth_api.v1.status_pb2 import ExamineRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
-from berth_runtime.checks import CHECK_SECONDS, Check, about, fault, fine
-from berth_runtime.checks_of_peers import PEER_SECONDS, judge_answer
-from berth_runtime.config import Config
-from berth_runtime.failures import describe
-from berth_runtime.roster import Roster
+from berth_runtime.config.schema import Config
+from berth_runtime.doctor.peers import PEER_SECONDS, judge_answer
+from berth_runtime.doctor.report import CHECK_SECONDS, Check, about, fault, fine
+from berth_runtime.errors import describe
+from berth_runtime.rpc.discovery import Roster
 
 
 async def copies_of(endpoint: Endpoint) -> list[Endpoint]:

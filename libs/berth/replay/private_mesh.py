@@ -16,7 +16,7 @@ from berth.replay.errors import ReplayError
 from berth_api.v1.fleet_pb2 import Cluster
 from berth_api.v1.submit_pb2 import ListClustersRequest
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
-from berth_runtime.channel_options import CLIENT_OPTIONS
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS
 from berth_runtime.state_dir import StateDir
 
 START_SECONDS = 600

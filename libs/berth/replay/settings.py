@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic.alias_generators import to_camel
 
 from berth_core.errors import InputError
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
 from berth_runtime.plugin_loader import check_plugins
 
 _SET_BY_THE_REPLAY = ("clusters", "remote_clusters", "state_dir", "services", "ledger", "tls")

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from berth.supervisor.log_file import append_to_log
-from berth_runtime.logs import readable
+from berth_runtime.telemetry.logs import readable
 
 _FIRST_DELAY_SECONDS = 0.1
 _LONGEST_DELAY_SECONDS = 10.0

@@ -14,8 +14,8 @@ from berth._endpoint import local_endpoint
 from berth.supervisor.files import MeshDir
 from berth.supervisor.plan import Service, read_services
 from berth_core.errors import InputError
-from berth_runtime.addresses import dialable
-from berth_runtime.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
+from berth_runtime.rpc.addresses import dialable
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
 
 _SERVING_SECONDS = 120
 _CLUSTER_SECONDS = 15

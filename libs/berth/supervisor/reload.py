@@ -27,9 +27,9 @@ from berth.supervisor.resolve import (
 )
 from berth.supervisor.stop import lock_holder
 from berth_core.errors import InputError
-from berth_runtime.config import Config
-from berth_runtime.config_file import load_config
-from berth_runtime.logs import readable
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config
+from berth_runtime.telemetry.logs import readable
 
 _CLUSTER_KEYS = ("clusters", "remoteClusters")
 _APPLY_SECONDS = 60

@@ -7,11 +7,11 @@ from typing import Any
 from berth.supervisor.plan import SCHEDULER_SERVICES
 from berth.supervisor.ports import DEFAULT_PORT, Ports
 from berth_core.errors import InputError
-from berth_runtime.addresses import require_loopback
-from berth_runtime.config import Config, LocalCluster
-from berth_runtime.config_file import load_config
-from berth_runtime.peers import check_peer_addresses
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config, LocalCluster
 from berth_runtime.plugin_loader import check_plugins
+from berth_runtime.rpc.addresses import require_loopback
+from berth_runtime.rpc.service_auth import check_peer_addresses
 
 
 def read_config(file: Path | None) -> Config:

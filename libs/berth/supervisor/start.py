@@ -12,8 +12,8 @@ from berth.supervisor.ports import Ports, split_address
 from berth.supervisor.resolve import as_document, as_text, choose_addresses, fixed_addresses, read_config
 from berth.supervisor.stop import end_leftovers
 from berth_core.errors import InputError
-from berth_runtime.addresses import require_loopback
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
+from berth_runtime.rpc.addresses import require_loopback
 
 
 def start_mesh(
@@ -73,7 +73,7 @@ def _trust(config: Config) -> dict[str, str] | None:
     """Check the TLS files, and return what a client in the state folder needs to know of them."""
     if config.tls is None:
         return None
-    from berth_runtime.tls import load_credentials, public_identity
+    from berth_runtime.rpc.tls import load_credentials, public_identity
 
     name, authority = public_identity(load_credentials(config.tls, "submit"))
     return {"name": name, "authority": authority}

@@ -8,7 +8,7 @@ from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.hosts.records import RunRecord
 from berth_connectors.hosts.roll import Host
 from berth_core.model import Phase, RunStatus
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 
 def check_hello(hello: pb.HostHello, host: Host | None, cluster: str, cluster_store_id: str) -> None:

@@ -24,7 +24,7 @@ from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_core.errors import UnavailableError
 from berth_core.model import Ability, EndReason, Phase, RunStatus
-from berth_runtime.config import HostsCluster
+from berth_runtime.config.schema import HostsCluster
 from berth_runtime.tasks import keep_running
 
 log = logging.getLogger(__name__)

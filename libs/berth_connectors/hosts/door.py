@@ -16,10 +16,10 @@ from berth_connectors.durable import write_atomically
 from berth_connectors.hosts.connector import HostsConnector
 from berth_connectors.hosts.files import ADDRESS_FILE, TOKEN_FILE, read_token
 from berth_core.errors import InputError, UnavailableError
-from berth_runtime.addresses import dialable
-from berth_runtime.channel_options import SERVER_OPTIONS
-from berth_runtime.guard import Context, Guard
-from berth_runtime.identity import Caller, one_token
+from berth_runtime.rpc.addresses import dialable
+from berth_runtime.rpc.channel_options import SERVER_OPTIONS
+from berth_runtime.rpc.identity import Caller, one_token
+from berth_runtime.server.interceptor import Context, Guard
 from berth_runtime.tasks import until_first_ends
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from berth_core.errors import InputError
 from berth_core.model import GPU, Node, Shape
 from berth_core.offers.offer_book import PORTS, Offer, OfferBook
 from berth_core.offers.port_ranges import join_ranges
-from berth_runtime.config import HostsCluster
+from berth_runtime.config.schema import HostsCluster
 
 TAG_LENGTH = 12
 _MAX_OFFER_ID = 128

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from berth_core.model import Amounts, Shape
-from berth_runtime.config import KubernetesCluster
+from berth_runtime.config.schema import KubernetesCluster
 
 _QUOTA_SECONDS = 3.0
 _EDIT_SECONDS = 60.0

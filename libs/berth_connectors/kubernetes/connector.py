@@ -34,10 +34,10 @@ from berth_connectors.kubernetes.tracker import Tracker
 from berth_connectors.kubernetes.workloads import KubernetesWorkloads
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, RunStatus, Shape
-from berth_runtime.checks import Check
-from berth_runtime.config import KubernetesCluster
-from berth_runtime.logs import about
+from berth_runtime.config.schema import KubernetesCluster
+from berth_runtime.doctor.report import Check
 from berth_runtime.tasks import Background
+from berth_runtime.telemetry.logs import about
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from berth_connectors.kubernetes.objects import Pod, decode_pod, pod_path
 from berth_connectors.kubernetes.removal import delete_pod
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Shape
-from berth_runtime.config import KubernetesCluster
+from berth_runtime.config.schema import KubernetesCluster
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from berth_connectors.kubernetes.statuses import is_for_growth, scheduling_obsta
 from berth_connectors.kubernetes.tracker import Tracker
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
-from berth_runtime.logs import about
+from berth_runtime.telemetry.logs import about
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from berth_connectors.kubernetes.log_files import Line, LogFiles
 from berth_connectors.kubernetes.run import Run
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
-from berth_runtime.logs import about
 from berth_runtime.tasks import Background
+from berth_runtime.telemetry.logs import about
 
 log = logging.getLogger(__name__)
 

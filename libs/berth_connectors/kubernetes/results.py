@@ -8,7 +8,7 @@ import msgspec
 from berth_connectors.durable import write_atomically
 from berth_connectors.kubernetes.objects import Pod
 from berth_core.model import RunStatus, Shape
-from berth_runtime.logs import about
+from berth_runtime.telemetry.logs import about
 
 log = logging.getLogger(__name__)
 

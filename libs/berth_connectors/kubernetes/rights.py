@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from berth_connectors.kubernetes.api import Api
-from berth_runtime.checks import Check, fault, fine, warning
+from berth_runtime.doctor.report import Check, fault, fine, warning
 
 
 class Right(NamedTuple):

@@ -16,7 +16,7 @@ from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError
 from berth_core.model import GPU, PORTS, Ability, Phase, RunStatus, Shape
-from berth_runtime.config import LocalCluster
+from berth_runtime.config.schema import LocalCluster
 
 FORMAT_VERSION = 1
 

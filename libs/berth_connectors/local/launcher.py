@@ -17,7 +17,7 @@ from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, re
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
 from berth_core.model import Ability
-from berth_runtime.config_runner import RunnerSettings
+from berth_runtime.config.runner import RunnerSettings
 
 _log = logging.getLogger(__name__)
 

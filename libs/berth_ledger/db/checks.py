@@ -6,8 +6,8 @@ from pathlib import Path
 from berth_core.errors import InputError, UnavailableError
 from berth_ledger.db import schema, sqlite
 from berth_ledger.db.open import ledger_url
-from berth_runtime.checks import Check, blocking, fault, fine, warning
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
+from berth_runtime.doctor.report import Check, blocking, fault, fine, warning
 from berth_runtime.state_dir import StateDir
 
 _JOURNAL_BYTE = 18  # Of SQLite's header: 2 with a write-ahead log.

@@ -4,7 +4,7 @@ import os
 
 from berth_ledger.db.database import Ledger
 from berth_ledger.db.sqlite import SqliteLedger
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
 from berth_runtime.state_dir import StateDir
 
 

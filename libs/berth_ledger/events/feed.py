@@ -8,7 +8,7 @@ import grpc
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.events import event_log
 from berth_ledger.events.event_log import Event
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 from berth_runtime.tasks import keep_running, wait_for_event
 
 _POLL_SECONDS = 1.0

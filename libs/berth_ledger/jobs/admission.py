@@ -12,7 +12,7 @@ from berth_ledger.jobs import writes
 from berth_ledger.sharing import limits
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 
 def submit(transaction: Transaction, submission: writes.Submission) -> range:

@@ -5,7 +5,7 @@ import grpc
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 from berth_ledger.jobs import groups
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 _JOBS = 1000
 _EVENTS = 200

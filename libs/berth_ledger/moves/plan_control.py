@@ -12,7 +12,7 @@ from berth_ledger.moves import plans
 from berth_ledger.moves.plans import MoveState, Plan, PlannedMove, PlanState
 from berth_ledger.sharing import holds
 from berth_ledger.sharing.holds import Hold, HoldKind
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 _LIVE = (PlanState.RUNNING, PlanState.PAUSED)
 _PRESENCE_SECONDS = 30.0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import grpc
 
 from berth_ledger.db.database import Row, Transaction
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 
 class PlanState(IntEnum):

@@ -7,7 +7,7 @@ from berth_core.queue.limits import COUNT, WHOLE_POOL
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
 from berth_ledger.sharing import holds, usage
-from berth_runtime.config import Pool
+from berth_runtime.config.schema import Pool
 
 
 class PoolState(IntEnum):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from berth_runtime.config_autoscaling import ScaleAction
+from berth_runtime.config.autoscaling import ScaleAction
 from berth_submit.autoscaling.groups import Outcome
 
 _DETAIL_BYTES = 400

@@ -13,8 +13,8 @@ from berth_core.autoscaling.rules import Advice, History, ScaleRule
 from berth_core.model import POOL_LABEL
 from berth_core.syntax.node_files import parse_capacity
 from berth_ledger.scale_groups import DELETED, GroupRow
-from berth_runtime.config import Config
-from berth_runtime.config_autoscaling import ScaleRuleSettings
+from berth_runtime.config.autoscaling import ScaleRuleSettings
+from berth_runtime.config.schema import Config
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from berth_runtime.metric_names import AUTOSCALE_ACTIONS, WANTED_HOSTS
-from berth_runtime.metrics import Reading
 from berth_runtime.service import Service
+from berth_runtime.telemetry.metric_names import AUTOSCALE_ACTIONS, WANTED_HOSTS
+from berth_runtime.telemetry.metrics import Reading
 
 
 class ScalingMetrics:

@@ -20,9 +20,9 @@ from berth_core.placement.pipeline import Pipeline
 from berth_core.queue.backoff import Line
 from berth_ledger import scale_groups
 from berth_ledger.scale_groups import Progress
-from berth_runtime.config import Config, SamplingPlugins
-from berth_runtime.config_autoscaling import Autoscaling
-from berth_runtime.failures import describe
+from berth_runtime.config.autoscaling import Autoscaling
+from berth_runtime.config.schema import Config, SamplingPlugins
+from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.service import Service
 from berth_submit.autoscaling.delivery import Delivery, deliver

@@ -14,11 +14,11 @@ from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_ledger import scale_groups
 from berth_ledger.db.database import Ledger, Transaction
-from berth_runtime.config import Config
-from berth_runtime.config_autoscaling import MachineSettings, ScaleRuleSettings
-from berth_runtime.failures import CallError
-from berth_runtime.guard import Context
-from berth_runtime.identity import require_admin
+from berth_runtime.config.autoscaling import MachineSettings, ScaleRuleSettings
+from berth_runtime.config.schema import Config
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.identity import require_admin
+from berth_runtime.server.interceptor import Context
 from berth_runtime.service import Service
 from berth_submit.autoscaling.groups import Group, groups_in_force
 from berth_submit.autoscaling.requests import describe_failure

@@ -8,7 +8,7 @@ from berth_core.moves.model import Move, NoOrderError
 from berth_core.moves.ordering.batches import order
 from berth_core.moves.ordering.constraints import BatchLimit, DisruptionBudget
 from berth_ledger.moves.plans import PlannedMove
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 from berth_submit.moves.proposals import Proposal
 
 

@@ -12,7 +12,7 @@ from berth_ledger import idempotency
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plan_control, plans
 from berth_ledger.moves.plans import Draft, PlannedMove
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_submit.intake import MAX_REQUEST_ID_LENGTH

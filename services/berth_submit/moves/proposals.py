@@ -15,8 +15,8 @@ from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.model import decode_shape
 from berth_ledger.moves.plans import MoveState, PlannedMove, StoredMove
-from berth_runtime import failures
-from berth_runtime.failures import CallError
+from berth_runtime import errors
+from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_submit.fleet import Fleet
@@ -169,8 +169,8 @@ def _asking(cluster: str) -> Iterator[None]:
         yield
     except grpc.aio.AioRpcError as error:
         if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
-            raise InputError(failures.describe(error)) from None
-        message = f'cluster "{cluster}" is out of contact ({failures.describe(error)}). Try again when it is back.'
+            raise InputError(errors.describe(error)) from None
+        message = f'cluster "{cluster}" is out of contact ({errors.describe(error)}). Try again when it is back.'
         raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "CLUSTER_OUT_OF_CONTACT", message) from None
 
 

@@ -12,10 +12,10 @@ from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plan_control, plans
-from berth_runtime.failures import CallError
-from berth_runtime.guard import Context
-from berth_runtime.identity import require_admin
+from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
+from berth_runtime.rpc.identity import require_admin
+from berth_runtime.server.interceptor import Context
 from berth_runtime.service import Service
 from berth_submit.moves import views
 from berth_submit.moves.planner import Planner

@@ -17,7 +17,7 @@ from berth_ledger.moves import plans
 from berth_ledger.moves.plans import MoveState
 from berth_ledger.sharing import pools
 from berth_ledger.sharing.pools import PoolState
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 from berth_submit.queue_mirror import need_of
 from berth_submit.room_finder import seeker_of
 

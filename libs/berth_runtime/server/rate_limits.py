@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from berth_core.errors import InputError, UnavailableError
-from berth_runtime.config import Limits
-from berth_runtime.failures import OverloadError
+from berth_runtime.config.schema import Limits
+from berth_runtime.errors import OverloadError
 
 _BURST_SECONDS = 10.0
 # One user may take half of each, which leaves room for the others.

@@ -3,7 +3,7 @@
 from pydantic import field_validator
 
 from berth_core.syntax.host_rules import HostRules, parse_constraints, parse_fitness
-from berth_runtime.config_base import Section
+from berth_runtime.config.base import Section
 
 
 class HostRuleSettings(Section):

@@ -12,8 +12,8 @@ from pydantic_core import ErrorDetails
 from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.syntax.yaml_json import load_documents
-from berth_runtime.config import Config
-from berth_runtime.config_documents import read_entries
+from berth_runtime.config.interoperator import read_entries
+from berth_runtime.config.schema import Config
 
 _MAX_PROBLEMS = 10
 # A slip can put the database's URL anywhere in the file, and so into any message.

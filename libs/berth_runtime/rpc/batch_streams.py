@@ -8,8 +8,8 @@ from typing import Any, Generic, Protocol, TypeVar
 import grpc
 
 from berth_api.v1.attempt_pb2 import OUTCOME_KIND_BACK_OFF, AttemptBatch, Outcome
-from berth_runtime.channels import Channels
-from berth_runtime.roster import Members
+from berth_runtime.rpc.channels import Channels
+from berth_runtime.rpc.discovery import Members
 from berth_runtime.tasks import keep_running, until_first_ends
 
 _CONNECT_SECONDS = 2.0

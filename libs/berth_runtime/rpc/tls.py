@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from berth_core.errors import InputError
-from berth_runtime.channel_options import SERVICE_NAME
-from berth_runtime.config import Tls
+from berth_runtime.config.schema import Tls
+from berth_runtime.rpc.channel_options import SERVICE_NAME
 
 log = logging.getLogger(__name__)
 

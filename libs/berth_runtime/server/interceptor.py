@@ -9,9 +9,9 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from berth_core.errors import InputError, UnavailableError
-from berth_runtime.failures import CallError
-from berth_runtime.gate import Gate
-from berth_runtime.identity import Authenticator, act_for, caller
+from berth_runtime.errors import CallError
+from berth_runtime.rpc.identity import Authenticator, act_for, caller
+from berth_runtime.server.rate_limits import Gate
 from berth_runtime.tasks import until_first_ends
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from berth_core.jobspec.resources import check_resource_name
 from berth_core.model import CPU, MEMORY, PODS, Node
 from berth_core.syntax.labels import check_label_key, check_label_value
 from berth_core.syntax.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
-from berth_runtime.config_base import Name, Section, Text
+from berth_runtime.config.base import Name, Section, Text
 
 if TYPE_CHECKING:
     from berth_core.scale_up.capacity import WorkerGroup

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import grpc
 
 from berth_core.errors import InputError
-from berth_runtime.failures import CallError
+from berth_runtime.errors import CallError
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._@+-]{0,127}")
 

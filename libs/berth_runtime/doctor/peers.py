@@ -8,10 +8,10 @@ import grpc
 
 from berth_api.v1.status_pb2 import ExamineRequest, ExamineResponse, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
-from berth_runtime.channels import Channels
-from berth_runtime.checks import CHECK_SECONDS, Check, about, fault, fine, together, warning
-from berth_runtime.failures import describe
-from berth_runtime.roster import Roster
+from berth_runtime.doctor.report import CHECK_SECONDS, Check, about, fault, fine, together, warning
+from berth_runtime.errors import describe
+from berth_runtime.rpc.channels import Channels
+from berth_runtime.rpc.discovery import Roster
 
 PEER_SECONDS = CHECK_SECONDS + 1
 _CLOCK_SECONDS = 5

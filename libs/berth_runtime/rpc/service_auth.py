@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from berth_core.errors import InputError
-from berth_runtime.addresses import dialable, require_loopback
-from berth_runtime.config import Config
+from berth_runtime.config.schema import Config
+from berth_runtime.rpc.addresses import dialable, require_loopback
 from berth_runtime.state_dir import StateDir
 
 # Sent in place of a token under mutual TLS. It is no secret: the handshake has already admitted the caller.

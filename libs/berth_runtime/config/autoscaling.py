@@ -10,8 +10,8 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 from berth_core.model import CPU, MEMORY, PODS, Ability, Node
 from berth_core.syntax.labels import check_label_key, check_label_value
 from berth_core.syntax.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
-from berth_runtime.config_base import FilePath, Name, Section, Text
-from berth_runtime.config_capacity import Quantities, Quantity
+from berth_runtime.config.base import FilePath, Name, Section, Text
+from berth_runtime.config.capacity import Quantities, Quantity
 
 Seconds = Annotated[float, Field(ge=0, le=30 * 86_400)]
 HostCount = Annotated[int, Field(ge=0, le=MAX_NODES)]

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from berth_core.errors import UnavailableError
 from berth_core.model import CPU, GPU, MEMORY
-from berth_runtime.metric_names import PHASE, Metric
+from berth_runtime.telemetry.metric_names import PHASE, Metric
 
 Labels = tuple[str, ...]
 Reading = tuple[Metric, Labels, float]

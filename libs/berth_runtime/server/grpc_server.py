@@ -12,15 +12,15 @@ from grpc_reflection.v1alpha import reflection
 
 from berth_api.v1.status_pb2_grpc import add_StatusServiceServicer_to_server
 from berth_core.errors import InputError
-from berth_runtime.channel_options import SERVER_OPTIONS
-from berth_runtime.gate import Gate
-from berth_runtime.guard import Context as Context
-from berth_runtime.guard import Guard
-from berth_runtime.guard import header as header
-from berth_runtime.identity import Authenticator
-from berth_runtime.reflection_pool import ReflectionPool
+from berth_runtime.rpc.channel_options import SERVER_OPTIONS
+from berth_runtime.rpc.identity import Authenticator
+from berth_runtime.server.interceptor import Context as Context
+from berth_runtime.server.interceptor import Guard
+from berth_runtime.server.interceptor import header as header
+from berth_runtime.server.rate_limits import Gate
+from berth_runtime.server.reflection import ReflectionPool
+from berth_runtime.server.status import StatusServicer, status_of
 from berth_runtime.service import Service
-from berth_runtime.status import StatusServicer, status_of
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import grpc
 import tenacity
 
 from berth_core.errors import InputError, UnavailableError
-from berth_runtime.addresses import dialable, require_loopback
-from berth_runtime.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
-from berth_runtime.failures import describe
+from berth_runtime.errors import describe
+from berth_runtime.rpc.addresses import dialable, require_loopback
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import time
 from importlib.metadata import version
 
 from berth_api.v1.status_pb2 import ExamineRequest, ExamineResponse, GetStatusRequest, GetStatusResponse, ServiceStatus
-from berth_runtime.checks import together
-from berth_runtime.identity import require_admin
+from berth_runtime.doctor.report import together
+from berth_runtime.rpc.identity import require_admin
 from berth_runtime.service import Service
 
 

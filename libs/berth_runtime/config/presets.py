@@ -10,8 +10,8 @@ from berth_core.jobspec.presets import Plan, Presets
 from berth_core.jobspec.resources import check_requests
 from berth_core.model import GPU
 from berth_core.syntax.node_files import parse_capacity
-from berth_runtime.config_base import FilePath, Name, Section, Text
-from berth_runtime.config_capacity import Quantity
+from berth_runtime.config.base import FilePath, Name, Section, Text
+from berth_runtime.config.capacity import Quantity
 
 
 def _check_requests(requests: dict[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from berth_runtime.config_base import FilePath, Section, Text
+from berth_runtime.config.base import FilePath, Section, Text
 
 
 def parse_port_range(text: str) -> range:

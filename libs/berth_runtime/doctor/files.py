@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from berth_runtime.checks import Check, blocking, fault, fine, together, warning
-from berth_runtime.config import Config, Tls
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config, Tls
+from berth_runtime.doctor.report import Check, blocking, fault, fine, together, warning
 from berth_runtime.state_dir import StateDir
 
 if TYPE_CHECKING:
-    from berth_runtime.tls import Credentials
+    from berth_runtime.rpc.tls import Credentials
 
 READ_REMEDY = "Check that its files can be read."
 _FULL_BYTES = 64 * 2**20  # SQLite's log alone may grow to half of this.
@@ -48,7 +48,7 @@ async def check_certificates_and_disk(service: str, config: Config, held: "Crede
 def _certificates(files: Tls, service: str, held: "Credentials | None") -> list[Check]:
     from cryptography import x509
 
-    from berth_runtime.tls import WARN_BEFORE, hosts_of, load_credentials
+    from berth_runtime.rpc.tls import WARN_BEFORE, hosts_of, load_credentials
 
     stored = load_credentials(files, service)
     used = held or stored

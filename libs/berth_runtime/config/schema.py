@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from berth_runtime.config_autoscaling import Autoscaling
-from berth_runtime.config_base import Address, Addresses, FilePath, Name, Namespace, ObjectName, PageUrl, Section, Text
-from berth_runtime.config_capacity import CapacitySettings
-from berth_runtime.config_host_rules import HostRuleSettings
-from berth_runtime.config_plans import SelectionSettings
-from berth_runtime.config_runner import PortRange, RunnerSettings, parse_port_range
+from berth_runtime.config.autoscaling import Autoscaling
+from berth_runtime.config.base import Address, Addresses, FilePath, Name, Namespace, ObjectName, PageUrl, Section, Text
+from berth_runtime.config.capacity import CapacitySettings
+from berth_runtime.config.host_rules import HostRuleSettings
+from berth_runtime.config.presets import SelectionSettings
+from berth_runtime.config.runner import PortRange, RunnerSettings, parse_port_range
 
 
 class PluginEntry(Section):

@@ -14,10 +14,10 @@ from prometheus_client.core import Metric as Family
 from prometheus_client.registry import Collector
 
 from berth_core.errors import InputError
-from berth_runtime.addresses import dialable
-from berth_runtime.metric_names import INFO, Metric
-from berth_runtime.metrics import Metrics
+from berth_runtime.rpc.addresses import dialable
 from berth_runtime.service import Service
+from berth_runtime.telemetry.metric_names import INFO, Metric
+from berth_runtime.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 

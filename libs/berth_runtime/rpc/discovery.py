@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from berth_core.errors import InputError
-from berth_runtime.config import Config
-from berth_runtime.config_file import load_config
+from berth_runtime.config.loader import load_config
+from berth_runtime.config.schema import Config
 
 log = logging.getLogger(__name__)
 

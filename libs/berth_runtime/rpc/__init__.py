@@ -1,0 +1,1 @@
+"""Reaches other services, and tells which to trust."""

@@ -1,0 +1,1 @@
+"""Serves gRPC, health and metrics."""
