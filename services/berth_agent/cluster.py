@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Set
 
 from msgspec.structs import replace
 
-from berth_agent.totals import Totals
+from berth_agent.cluster_capacity import Totals
 from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_core.cache.node_cache import NodeCache

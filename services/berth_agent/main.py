@@ -1,15 +1,15 @@
 import contextlib
 
-from berth_agent.binder import Binder
 from berth_agent.checks import check_cluster
 from berth_agent.cluster import Cluster
-from berth_agent.cluster_metrics import read_cluster
-from berth_agent.life import one_life
+from berth_agent.incarnation import one_life
+from berth_agent.metrics import read_cluster
 from berth_agent.move_choice import MoveChoiceServicer
-from berth_agent.pod_moves import PodMoves
 from berth_agent.runs import Runs
 from berth_agent.servicer import AgentPlugins, AgentServicer
-from berth_agent.workload_servicer import WorkloadServicer
+from berth_agent.workloads.pod_moves import PodMoves
+from berth_agent.workloads.pod_scheduler import Binder
+from berth_agent.workloads.servicer import WorkloadServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
 from berth_api.v1.move_choice_pb2_grpc import add_MoveChoiceServiceServicer_to_server as register_choice
 from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads

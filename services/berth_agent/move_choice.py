@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 
 from berth_agent.cluster import Cluster
-from berth_agent.room import admit, read_holds
+from berth_agent.dry_run import admit, read_holds
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import move_choice_pb2 as pb
 from berth_connectors.interface import Connector

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from berth_agent.cluster import Cluster
-from berth_agent.room import admit, find_room, read_holds
+from berth_agent.cluster_capacity import within_capacity
+from berth_agent.dry_run import admit, find_room, read_holds
 from berth_agent.runs import Runs
-from berth_agent.totals import within_capacity
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
 from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate

@@ -17,8 +17,8 @@ from berth_core.placement.dry_run import Seeker
 from berth_core.placement.gang_decision import decide_together
 from berth_decision.assumptions import Assumptions
 from berth_decision.cluster_order import cluster_order
-from berth_decision.growth import with_growth
 from berth_decision.reservations import Reservations
+from berth_decision.scale_up import with_growth
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.proto_codec import read_sample, write_tallies
 from berth_runtime.rpc.batch_streams import Fanout, Outbox

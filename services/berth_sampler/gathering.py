@@ -14,7 +14,7 @@ from berth_runtime.plugin_loader import PerPool
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 from berth_sampler.agents import Agent, Agents
-from berth_sampler.choosing import Chooser, needs_every_node
+from berth_sampler.cluster_selection import Chooser, needs_every_node
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends
 from berth_sampler.agents import Agent, Agents
 from berth_sampler.gathering import Gatherer
-from berth_sampler.standings import Standings
+from berth_sampler.queue_position import Standings
 
 _EXPLAIN_SECONDS = 4.0
 

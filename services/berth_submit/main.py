@@ -19,18 +19,18 @@ from berth_runtime.server.rate_limits import Gate
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_runtime.telemetry.metric_names import POOL_OWNED
-from berth_submit.admin import AdminServicer
-from berth_submit.backlog import Backlog
-from berth_submit.credentials import Credentials
-from berth_submit.hosts import HostServicer
+from berth_submit.api.admin import AdminServicer
+from berth_submit.api.authentication import Credentials
+from berth_submit.api.hosts import HostServicer
+from berth_submit.api.jobs import SubmitServicer
+from berth_submit.api.sharing import SharingServicer, store_pools
+from berth_submit.api.tokens import TokenServicer
 from berth_submit.housekeeping import keep_house
-from berth_submit.intake import MAX_REQUEST_BYTES
+from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.validation import MAX_REQUEST_BYTES
 from berth_submit.moves.servicer import MovesServicer
-from berth_submit.pool_owner import own_pool
-from berth_submit.servicer import SubmitServicer
-from berth_submit.sharing import SharingServicer, store_pools
+from berth_submit.pool_leader import own_pool
 from berth_submit.store import Store
-from berth_submit.tokens import TokenServicer
 
 
 async def serve(service: Service) -> None:

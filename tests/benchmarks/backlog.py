@@ -9,7 +9,7 @@ from berth.replay.placement_watch import PlacementWatch
 from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh
 from berth_api.v1.job_pb2 import JobSpec, JobTemplate
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
-from berth_submit.intake import MAX_JOBS
+from berth_submit.intake.validation import MAX_JOBS
 from tests.benchmarks import plain_fleet
 from tests.benchmarks.figures import Figure, WrongResultError
 from tests.benchmarks.process_usage import cpu_seconds, peak_mib

@@ -10,7 +10,7 @@ from berth.replay.placement_watch import PlacementWatch
 from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh, private_mesh
 from berth_api.v1.job_pb2 import JobSpec, JobTemplate
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
-from berth_submit.intake import MAX_JOBS
+from berth_submit.intake.validation import MAX_JOBS
 from tests.benchmarks.figures import WrongResultError
 
 CLUSTERS, JOBS_PER_NODE = 4, 100

@@ -13,7 +13,7 @@ import numpy as np
 from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh
 from berth_api.v1.job_pb2 import JOB_STATE_PLACED, JOB_STATE_RUNNING, JOB_STATE_SUCCEEDED, JobFilter, JobSpec
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, WatchJobsRequest
-from berth_submit.intake import MAX_JOBS
+from berth_submit.intake.validation import MAX_JOBS
 from tests.benchmarks import plain_fleet
 from tests.benchmarks.figures import Figure, WrongResultError
 

@@ -10,7 +10,7 @@ from berth.replay.placement_watch import PlacementWatch
 from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh
 from berth_api.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_QUEUED, JobFilter, JobSpec, JobTemplate, Manifest
 from berth_api.v1.submit_pb2 import CancelJobsRequest, GetJobRequest, SubmitJobsRequest
-from berth_submit.intake import MAX_JOBS
+from berth_submit.intake.validation import MAX_JOBS
 from tests.benchmarks.figures import Figure, WrongResultError
 from tests.benchmarks.plain_fleet import JOBS_PER_NODE, NODE_CPUS, mesh_of, starts_in
 

@@ -21,7 +21,7 @@ from berth_runtime.config.autoscaling import ScaleAction
 from berth_runtime.config.loader import load_config
 from berth_runtime.config.schema import Config
 from berth_runtime.state_dir import StateDir
-from berth_submit.autoscaling.delivery import deliver
+from berth_submit.autoscaling.actions import deliver
 from berth_submit.autoscaling.demand import short_of_room
 from tests.support.core import make_shape
 from tests.support.mesh import is_alive, wait_until
@@ -135,5 +135,5 @@ def test_a_bad_section_is_explained(tmp_path, section, message):
 def test_submit_imports_no_autoscaler_by_itself():
     script = "import sys, berth_submit.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "berth_submit.pool_owner" in loaded
+    assert "berth_submit.pool_leader" in loaded
     assert not {"berth_submit.autoscaling", "berth_core.autoscaling.evaluate", "prometheus_client"}.intersection(loaded)

@@ -7,7 +7,7 @@ from berth_api.v1.job_pb2 import GroupSpec, JobSpec, JobTemplate, Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
 from berth_core.errors import InputError
 from berth_core.model import Ability, GroupPlan
-from berth_submit.intake import Intake
+from berth_submit.intake.validation import Intake
 
 INDEXED = {"completions": 8, "completionMode": "Indexed"}
 TRUE = JobTemplate(command=["true"], retries=2)

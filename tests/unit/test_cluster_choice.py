@@ -14,7 +14,7 @@ from berth_core.scale_up.capacity import growth
 from berth_core.syntax.selectors import parse_selector
 from berth_runtime.config.schema import Config, LocalCluster
 from berth_sampler.agents import Agent
-from berth_sampler.choosing import Chooser
+from berth_sampler.cluster_selection import Chooser
 
 GI = 2**30
 GROUPS = [

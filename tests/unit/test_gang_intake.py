@@ -5,7 +5,7 @@ import pytest
 from berth_api.v1 import job_pb2, submit_pb2
 from berth_core.errors import InputError
 from berth_core.model import Ability, GroupPlan
-from berth_submit.intake import Intake
+from berth_submit.intake.validation import Intake
 from tests.support.jobs import gang_pod, pod
 
 

@@ -6,7 +6,7 @@ import uvloop
 from msgspec.structs import replace
 
 from berth_agent.cluster import Cluster
-from berth_agent.room import find_room
+from berth_agent.dry_run import find_room
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_core.model import Ability, PodTerm, Requirement, Rules, Taint, Toleration, decode_shape
 from berth_core.placement.sampling import Demand, SamplingPlan

@@ -10,7 +10,7 @@ from berth_core.jobspec.annotations import is_movable
 from berth_core.jobspec.presets import Presets
 from berth_core.model import Ability, NodeTerm
 from berth_core.syntax.selectors import parse_selector
-from berth_submit.intake import Intake
+from berth_submit.intake.validation import Intake
 
 EVERYTHING = frozenset(Ability)
 POD = "{apiVersion: v1, kind: Pod, metadata: {name: p}, spec: {containers: [{name: main, command: [x], %s}]}}\n---\n"

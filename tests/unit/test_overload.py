@@ -12,8 +12,8 @@ from berth_ledger.tokens import Token
 from berth_runtime.config.schema import Limits
 from berth_runtime.errors import OverloadError
 from berth_runtime.server.rate_limits import Gate
-from berth_submit.backlog import Backlog
-from berth_submit.credentials import Credentials, digest, new_secret
+from berth_submit.api.authentication import Credentials, digest, new_secret
+from berth_submit.intake.job_limits import Backlog
 
 
 class CountingLedger:
@@ -87,9 +87,9 @@ def test_the_routine_counts_only_after_a_retry_and_still_sees_what_other_submits
         monkeypatch.setattr(
             writes, name, lambda transaction, real=real, calls=calls: calls.append(1) or real(transaction)
         )
-    monkeypatch.setattr("berth_submit.backlog._ROUTINE_SECONDS", 0.001)
-    monkeypatch.setattr("berth_submit.backlog._REST_SECONDS", 0)
-    monkeypatch.setattr("berth_submit.backlog._REST_PER_SECOND_COUNTING", 0)
+    monkeypatch.setattr("berth_submit.intake.job_limits._ROUTINE_SECONDS", 0.001)
+    monkeypatch.setattr("berth_submit.intake.job_limits._REST_SECONDS", 0)
+    monkeypatch.setattr("berth_submit.intake.job_limits._REST_PER_SECOND_COUNTING", 0)
     (cancelled,) = books.submit()
     books.write(writes.cancel, [cancelled], "team", "")
     backlog = Backlog(Limits(unfinishedJobsPerUser=1), books.ledger)

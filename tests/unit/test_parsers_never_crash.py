@@ -21,7 +21,7 @@ from berth_core.syntax.selectors import matches, parse_selector
 from berth_core.syntax.yaml_json import load_documents
 from berth_runtime.config.loader import load_config
 from berth_runtime.config.schema import Config
-from berth_submit.typed_jobs import read_typed, read_typed_group
+from berth_submit.intake.typed_jobs import read_typed, read_typed_group
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=int(os.environ.get("BERTH_FUZZ_EXAMPLES", "100"))

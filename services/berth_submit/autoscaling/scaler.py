@@ -25,12 +25,12 @@ from berth_runtime.config.schema import Config, SamplingPlugins
 from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.service import Service
-from berth_submit.autoscaling.delivery import Delivery, deliver
+from berth_submit.agents import Fleet
+from berth_submit.autoscaling.actions import Delivery, deliver
 from berth_submit.autoscaling.demand import short_of_room
-from berth_submit.autoscaling.groups import Action, Group, Report, encode, groups_in_force, rule_of
+from berth_submit.autoscaling.host_groups import Action, Group, Report, encode, groups_in_force, rule_of
 from berth_submit.autoscaling.metrics import ScalingMetrics
-from berth_submit.fleet import Fleet
-from berth_submit.queue_mirror import QueueMirror
+from berth_submit.pool.queue_cache import QueueMirror
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.interceptor import Context
 from berth_runtime.service import Service
-from berth_submit.autoscaling.groups import Group, groups_in_force
-from berth_submit.autoscaling.requests import describe_failure
+from berth_submit.autoscaling.host_groups import Group, groups_in_force
+from berth_submit.autoscaling.messages import describe_failure
 from berth_submit.views import write_time
 
 log = logging.getLogger(__name__)

@@ -15,11 +15,11 @@ from berth_ledger.moves.plans import Draft, PlannedMove
 from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
-from berth_submit.intake import MAX_REQUEST_ID_LENGTH
+from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.moves import views
 from berth_submit.moves.batching import budgets_of, in_batches
+from berth_submit.moves.cluster_state import read_seeker
 from berth_submit.moves.proposals import Proposal, Proposer
-from berth_submit.moves.standing import read_seeker
 from berth_submit.store import Store, parse_id
 from berth_submit.views import plain_text
 

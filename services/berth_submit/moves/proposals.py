@@ -19,9 +19,9 @@ from berth_runtime import errors
 from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
-from berth_submit.fleet import Fleet
-from berth_submit.moves.standing import OpenRun, Standing, read_standing
-from berth_submit.room_finder import RoomFinder
+from berth_submit.agents import Fleet
+from berth_submit.moves.cluster_state import OpenRun, Standing, read_standing
+from berth_submit.pool.dry_run_client import RoomFinder
 from berth_submit.store import Store, parse_number
 
 _CHOOSE_SECONDS = 90.0

@@ -20,8 +20,8 @@ from berth_runtime.config.schema import Config, Pool
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import caller, checked_name, require_admin
 from berth_runtime.server.interceptor import Context
-from berth_submit import sharing_reports
-from berth_submit.sharing_reports import Scope
+from berth_submit.api import sharing_reports
+from berth_submit.api.sharing_reports import Scope
 from berth_submit.views import plain_text
 
 log = logging.getLogger(__name__)

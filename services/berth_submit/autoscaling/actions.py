@@ -12,7 +12,7 @@ from typing import NamedTuple
 import aiohttp
 
 from berth_runtime.config.autoscaling import ScaleAction
-from berth_submit.autoscaling.groups import Outcome
+from berth_submit.autoscaling.host_groups import Outcome
 
 _DETAIL_BYTES = 400
 

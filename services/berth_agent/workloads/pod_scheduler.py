@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_agent.cluster import Cluster
-from berth_agent.pod_moves import PodMoves
 from berth_agent.servicer import AgentPlugins
+from berth_agent.workloads.pod_moves import PodMoves
 from berth_connectors.workloads import WorkloadPod, Workloads
 from berth_core.errors import UnavailableError
 from berth_core.model import Shape

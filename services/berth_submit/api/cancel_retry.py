@@ -12,9 +12,9 @@ from berth_ledger.jobs import queries, writes
 from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
-from berth_submit.access import own_only, require_own
-from berth_submit.backlog import Backlog
-from berth_submit.intake import MAX_REQUEST_ID_LENGTH
+from berth_submit.api.authorization import own_only, require_own
+from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store, parse_id
 from berth_submit.views import plain_text, read_filter
 

@@ -15,9 +15,9 @@ from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.server.status import status_of
 from berth_runtime.service import Service
-from berth_submit.fleet import Fleet
-from berth_submit.hosts import release_host
-from berth_submit.intake import MAX_REQUEST_ID_LENGTH
+from berth_submit.agents import Fleet
+from berth_submit.api.hosts import release_host
+from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store
 from berth_submit.views import plain_text
 

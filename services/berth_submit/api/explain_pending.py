@@ -23,8 +23,8 @@ from berth_ledger.sharing.pools import PoolState
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_tallies, write_tallies
 from berth_runtime.service import Service
-from berth_submit.queue_mirror import need_of
-from berth_submit.room_finder import RoomFinder, seeker_of
+from berth_submit.pool.dry_run_client import RoomFinder, seeker_of
+from berth_submit.pool.queue_cache import need_of
 from berth_submit.store import Store
 
 _ANSWER_SECONDS = 10.0
@@ -57,7 +57,7 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
         if kept and response.reason == pb.WAIT_REASON_NO_ROOM:
             _say_room_is_kept(response, kept)
         if service.config.autoscaling and not response.fitting_nodes:
-            from berth_submit.autoscaling.requests import requests_for
+            from berth_submit.autoscaling.messages import requests_for
 
             response.summary = "; ".join([response.summary, *await requests_for(service.config, store.ledger, row.id)])
     if standing.place:

@@ -17,7 +17,7 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.telemetry.metric_names import ATTEMPTS, PHASE
 from berth_runtime.telemetry.tracing import JobSpans
-from berth_submit.queue_mirror import QueueMirror
+from berth_submit.pool.queue_cache import QueueMirror
 
 _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.
 

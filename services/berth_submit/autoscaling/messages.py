@@ -4,7 +4,7 @@ from berth_core.autoscaling.rules import Request, count_hosts
 from berth_ledger import scale_groups
 from berth_ledger.db.database import Ledger
 from berth_runtime.config.schema import Config
-from berth_submit.autoscaling.groups import groups_in_force
+from berth_submit.autoscaling.host_groups import groups_in_force
 
 
 def describe_failure(group: str, request: Request) -> str:

@@ -14,7 +14,7 @@ from berth_core.jobspec.pod import MAX_NAME_LENGTH, Fleet, Job
 from berth_core.jobspec.presets import Presets
 from berth_core.model import Ability, GroupPlan, Template
 from berth_core.syntax.host_rules import HostRules
-from berth_submit.typed_jobs import TypedReader, read_typed_group
+from berth_submit.intake.typed_jobs import TypedReader, read_typed_group
 
 MAX_JOBS = 10_000
 MAX_REQUEST_BYTES = 16 * 2**20

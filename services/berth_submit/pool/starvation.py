@@ -7,9 +7,9 @@ import time
 from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_SOONEST, FindRoomRequest
 from berth_ledger.jobs import evictions
 from berth_ledger.sharing.holds import HoldKind
-from berth_submit.outlook import Outlook
-from berth_submit.queue_mirror import QueueMirror
-from berth_submit.room_finder import RoomFinder, seeker_of
+from berth_submit.pool.dry_run_client import RoomFinder, seeker_of
+from berth_submit.pool.feasibility import Outlook
+from berth_submit.pool.queue_cache import QueueMirror
 
 _SHORTEST_TURN, _LONGEST_TURN = 0.1, 5.0
 _JUDGED_AT_ONCE = 256

@@ -23,8 +23,8 @@ from berth_runtime.config.schema import Preemption
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.metric_names import PREEMPTED
 from berth_runtime.telemetry.metrics import Metrics
-from berth_submit.queue_mirror import QueueMirror
-from berth_submit.room_finder import RoomFinder, seeker_of
+from berth_submit.pool.dry_run_client import RoomFinder, seeker_of
+from berth_submit.pool.queue_cache import QueueMirror
 
 log = logging.getLogger(__name__)
 

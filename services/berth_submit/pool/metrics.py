@@ -10,7 +10,7 @@ from berth_ledger.jobs import wait_times
 from berth_ledger.sharing import usage
 from berth_runtime.telemetry import metric_names as names
 from berth_runtime.telemetry.metrics import Metrics, Reading, by_resource
-from berth_submit.queue_mirror import QueueMirror
+from berth_submit.pool.queue_cache import QueueMirror
 
 _EARLIEST_JOBS = 100
 

@@ -20,8 +20,8 @@ from berth_runtime.rpc.identity import Caller
 from berth_runtime.service import Service
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.tracing import JobSpans
-from berth_submit.backlog import Backlog
-from berth_submit.intake import Accepted, Intake
+from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.validation import Accepted, Intake
 from berth_submit.store import Store
 
 log = logging.getLogger(__name__)

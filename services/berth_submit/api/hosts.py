@@ -14,7 +14,7 @@ from berth_runtime.errors import CallError, describe
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
-from berth_submit.fleet import Fleet
+from berth_submit.agents import Fleet
 from berth_submit.views import page_size, plain_text
 
 if TYPE_CHECKING:

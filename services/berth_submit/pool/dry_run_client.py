@@ -12,7 +12,7 @@ from berth_core.queue.backoff import Need
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_sample
 from berth_runtime.service import Service
-from berth_submit.fleet import Fleet
+from berth_submit.agents import Fleet
 
 _ANSWER_SECONDS = 5.0
 

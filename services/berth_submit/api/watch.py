@@ -13,7 +13,7 @@ from berth_ledger.events.event_log import Event
 from berth_ledger.jobs import queries
 from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.errors import CallError
-from berth_submit.access import searchable
+from berth_submit.api.authorization import searchable
 from berth_submit.store import Store, parse_number
 from berth_submit.views import read_filter, write_state
 

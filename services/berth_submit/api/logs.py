@@ -14,8 +14,8 @@ from berth_ledger.jobs.groups import Group
 from berth_ledger.jobs.queries import RunRow
 from berth_runtime.errors import describe
 from berth_runtime.tasks import until_first_ends
-from berth_submit.access import require_own
-from berth_submit.fleet import Fleet
+from berth_submit.agents import Fleet
+from berth_submit.api.authorization import require_own
 from berth_submit.store import Store, parse_id, parse_number
 
 _MEMBERS_FOLLOWED = 64

@@ -5,13 +5,13 @@ import asyncio
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
-from berth_submit.dispatcher import Dispatcher
-from berth_submit.outlook import Outlook
-from berth_submit.pool_metrics import PoolMetrics
-from berth_submit.preemptor import Preemptor
-from berth_submit.queue_mirror import QueueMirror
-from berth_submit.room_finder import RoomFinder
-from berth_submit.room_keeper import RoomKeeper
+from berth_submit.pool.dispatcher import Dispatcher
+from berth_submit.pool.dry_run_client import RoomFinder
+from berth_submit.pool.feasibility import Outlook
+from berth_submit.pool.metrics import PoolMetrics
+from berth_submit.pool.preemptor import Preemptor
+from berth_submit.pool.queue_cache import QueueMirror
+from berth_submit.pool.starvation import RoomKeeper
 from berth_submit.store import Store
 
 

@@ -9,7 +9,7 @@ from berth_ledger.db.database import Ledger
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import caller, checked_name, require_admin
 from berth_runtime.server.interceptor import Context
-from berth_submit.credentials import STATE_FOLDER_TOKEN, Credentials, digest, new_secret
+from berth_submit.api.authentication import STATE_FOLDER_TOKEN, Credentials, digest, new_secret
 from berth_submit.views import page_size, plain_text, write_time
 
 _MAX_LIFETIME_SECONDS = 36_525 * 86_400

@@ -18,8 +18,8 @@ from berth_ledger.moves.plans import MoveState
 from berth_ledger.sharing import pools
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.errors import CallError
-from berth_submit.queue_mirror import need_of
-from berth_submit.room_finder import seeker_of
+from berth_submit.pool.dry_run_client import seeker_of
+from berth_submit.pool.queue_cache import need_of
 
 
 class OpenRun(NamedTuple):

@@ -8,16 +8,16 @@ from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
-from berth_submit.access import searchable, visible, visible_explanation
-from berth_submit.backlog import Backlog
-from berth_submit.changes import cancel_jobs, retry_job
-from berth_submit.explaining import explain
-from berth_submit.fleet import Fleet
-from berth_submit.logs import LogReader
+from berth_submit.agents import Fleet
+from berth_submit.api.authorization import searchable, visible, visible_explanation
+from berth_submit.api.cancel_retry import cancel_jobs, retry_job
+from berth_submit.api.explain import explain
+from berth_submit.api.logs import LogReader
+from berth_submit.api.watch import watch_jobs
+from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.submit import Submitter
 from berth_submit.store import Store, parse_id, parse_number
-from berth_submit.submission import Submitter
 from berth_submit.views import page_size, read_filter, write_job
-from berth_submit.watching import watch_jobs
 
 
 class SubmitServicer:

@@ -3,7 +3,7 @@
 import asyncio
 
 from berth_agent.cluster import Cluster
-from berth_agent.pod_moves import PodMoves
+from berth_agent.workloads.pod_moves import PodMoves
 from berth_api.v1 import workloads_pb2 as pb
 from berth_connectors.workloads import Workloads
 from berth_core.errors import InputError

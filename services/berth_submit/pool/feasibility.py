@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from berth_core.queue.backoff import Line
 from berth_core.queue.job_queue import JobQueue
-from berth_submit.room_finder import RoomFinder
+from berth_submit.pool.dry_run_client import RoomFinder
 
 _LOOK_SECONDS = 0.25
 _VERDICT_SECONDS = 10.0

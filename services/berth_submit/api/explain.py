@@ -11,8 +11,8 @@ from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
 from berth_runtime.service import Service
-from berth_submit.explaining_waits import explain_wait
-from berth_submit.fleet import Fleet
+from berth_submit.agents import Fleet
+from berth_submit.api.explain_pending import explain_wait
 from berth_submit.store import Store
 from berth_submit.views import write_state
 

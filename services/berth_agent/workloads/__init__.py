@@ -1,0 +1,1 @@
+"""Pods that name Berth as their scheduler."""

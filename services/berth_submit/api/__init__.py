@@ -1,0 +1,1 @@
+"""The public calls, which any copy of Submit answers."""

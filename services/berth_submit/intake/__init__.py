@@ -1,0 +1,1 @@
+"""Validates submitted jobs and stores them."""
