@@ -12,9 +12,9 @@ from berth_api.v1.host_agent_pb2 import ReleaseHostRequest, ReleaseHostResponse
 from berth_api.v1.host_agent_pb2_grpc import add_HostAgentServiceServicer_to_server
 from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server
 from berth_connectors.hosts.connector import HostsConnector
-from berth_connectors.hosts.door import admitting_workers, worker_token
-from berth_connectors.hosts.roll import Host, room_of
-from berth_connectors.hosts.room import write_room
+from berth_connectors.hosts.registry import Host, room_of
+from berth_connectors.hosts.resources import write_room
+from berth_connectors.hosts.worker_server import admitting_workers, worker_token
 from berth_connectors.interface import Connector
 from berth_core.error_text import describe
 from berth_core.errors import InputError

@@ -11,7 +11,7 @@ import uvloop
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.offers_pb2_grpc import OfferServiceStub
-from berth_connectors.hosts.room import Room, write_room
+from berth_connectors.hosts.resources import Room, write_room
 from berth_connectors.hosts.wire import read_hello
 from berth_connectors.local.launcher import Launcher
 from berth_connectors.local.machine import inspect_machine

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from berth_api.v1 import offers_pb2 as pb
-from berth_connectors.hosts.room import Room, read_room
+from berth_connectors.hosts.resources import Room, read_room
 from berth_connectors.interface import GangPlace, Launch, RunTemplate
 from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.ports import free_ports

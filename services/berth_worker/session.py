@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from msgspec.structs import replace
 
 from berth_api.v1 import offers_pb2 as pb
-from berth_connectors.hosts.room import Room, read_room, write_room
+from berth_connectors.hosts.resources import Room, read_room, write_room
 from berth_connectors.hosts.wire import write_status
 from berth_connectors.local.ports import free_ports
 from berth_core.model import RunStatus

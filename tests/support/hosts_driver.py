@@ -5,7 +5,7 @@ import contextlib
 import random
 
 from berth_connectors.factory import make_connector
-from berth_connectors.hosts.door import admitting_workers
+from berth_connectors.hosts.worker_server import admitting_workers
 from berth_runtime.config.runner import RunnerSettings
 from berth_runtime.config.schema import HostsCluster
 from berth_worker.main import work

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.offers_pb2_grpc import OfferServiceStub
-from berth_connectors.hosts.room import Room, read_room, write_room
+from berth_connectors.hosts.resources import Room, read_room, write_room
 from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError
 from berth_core.model import GPU, PORTS, EndReason, Phase, Shape

@@ -1,7 +1,7 @@
 import pytest
 
-from berth_connectors.kubernetes import log_files
-from berth_connectors.kubernetes.log_files import LogFiles
+from berth_connectors.kubernetes.runs import log_files
+from berth_connectors.kubernetes.runs.log_files import LogFiles
 
 LINES = [(f"t{number}", f"{number}\n".encode()) for number in range(1, 7)]
 

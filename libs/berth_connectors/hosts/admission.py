@@ -6,7 +6,7 @@ import grpc
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.hosts.records import RunRecord
-from berth_connectors.hosts.roll import Host
+from berth_connectors.hosts.registry import Host
 from berth_core.model import Phase, RunStatus
 from berth_runtime.errors import CallError
 

@@ -18,8 +18,8 @@ from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Records, RunRecord
-from berth_connectors.hosts.roll import TAG_LENGTH, Host, Roll, tag_of
-from berth_connectors.hosts.room import write_room
+from berth_connectors.hosts.registry import TAG_LENGTH, Host, Roll, tag_of
+from berth_connectors.hosts.resources import write_room
 from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_core.errors import UnavailableError

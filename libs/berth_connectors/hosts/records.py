@@ -9,7 +9,7 @@ import apsw
 import msgspec
 
 from berth_connectors.durable import sync_folder
-from berth_connectors.hosts.room import Room
+from berth_connectors.hosts.resources import Room
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, RunStatus, Shape
 

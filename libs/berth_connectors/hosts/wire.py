@@ -6,7 +6,7 @@ import re
 from berth_api.v1 import job_pb2
 from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.hosts.records import HostRecord
-from berth_connectors.hosts.room import read_room
+from berth_connectors.hosts.resources import read_room
 from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.model import Ability, EndReason, Phase, RunStatus

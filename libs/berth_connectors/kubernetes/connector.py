@@ -9,29 +9,29 @@ from pathlib import Path
 
 from berth_connectors.durable import open_store
 from berth_connectors.interface import ClusterEvents, Connector, Launch, Refusal
-from berth_connectors.kubernetes.actions import Actions
-from berth_connectors.kubernetes.admission import Admission
-from berth_connectors.kubernetes.api import Api, DeniedError
-from berth_connectors.kubernetes.blueprint import pod_name
-from berth_connectors.kubernetes.creation import Created, Creator
-from berth_connectors.kubernetes.credentials import load_credentials
-from berth_connectors.kubernetes.deadlines import Deadlines
-from berth_connectors.kubernetes.feed import Feed, Mirror, list_all
-from berth_connectors.kubernetes.gang_pods import map_names
+from berth_connectors.kubernetes.cache.namespaces import NamespaceMirror
+from berth_connectors.kubernetes.cache.nodes import NodeMirror
+from berth_connectors.kubernetes.cache.pods import PodMirror
+from berth_connectors.kubernetes.client.api import Api, DeniedError
+from berth_connectors.kubernetes.client.credentials import load_credentials
+from berth_connectors.kubernetes.client.informer import Feed, Mirror, list_all
+from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, decode_pod
+from berth_connectors.kubernetes.client.rights import check_rights
 from berth_connectors.kubernetes.identity import Identity
-from berth_connectors.kubernetes.log_files import LogFiles
-from berth_connectors.kubernetes.logs import Logs
-from berth_connectors.kubernetes.namespaces import NamespaceMirror
-from berth_connectors.kubernetes.nodes import NodeMirror
-from berth_connectors.kubernetes.objects import CLUSTER_LABEL, decode_pod
-from berth_connectors.kubernetes.pods import PodMirror
-from berth_connectors.kubernetes.removal import delete_pod
-from berth_connectors.kubernetes.results import Results
-from berth_connectors.kubernetes.rights import check_rights
-from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import GONE, INERT
-from berth_connectors.kubernetes.tracker import Tracker
-from berth_connectors.kubernetes.workloads import KubernetesWorkloads
+from berth_connectors.kubernetes.pods.admission import Admission
+from berth_connectors.kubernetes.pods.creation import Created, Creator
+from berth_connectors.kubernetes.pods.gang_pods import map_names
+from berth_connectors.kubernetes.pods.pod_builder import pod_name
+from berth_connectors.kubernetes.pods.pod_writes import delete_pod
+from berth_connectors.kubernetes.runs.actions import Actions
+from berth_connectors.kubernetes.runs.deadlines import Deadlines
+from berth_connectors.kubernetes.runs.log_files import LogFiles
+from berth_connectors.kubernetes.runs.logs import Logs
+from berth_connectors.kubernetes.runs.results import Results
+from berth_connectors.kubernetes.runs.run import Run
+from berth_connectors.kubernetes.runs.statuses import GONE, INERT
+from berth_connectors.kubernetes.runs.tracker import Tracker
+from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, RunStatus, Shape
 from berth_runtime.config.schema import KubernetesCluster

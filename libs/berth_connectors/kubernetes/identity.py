@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from berth_connectors.durable import write_atomically
-from berth_connectors.kubernetes.api import Api, DeniedError
-from berth_connectors.kubernetes.feed import list_all
-from berth_connectors.kubernetes.namespaces import decode_namespace
+from berth_connectors.kubernetes.cache.namespaces import decode_namespace
+from berth_connectors.kubernetes.client.api import Api, DeniedError
+from berth_connectors.kubernetes.client.informer import list_all
 from berth_core.errors import UnavailableError
 
 _ASK_SECONDS = 5.0

@@ -7,12 +7,12 @@ import time
 from typing import NamedTuple
 
 from berth_connectors.interface import Launch, Refusal, RefusalKind, RunTemplate
-from berth_connectors.kubernetes import edits
-from berth_connectors.kubernetes.admission import Admission
-from berth_connectors.kubernetes.api import Api, NotSentError, Reply
-from berth_connectors.kubernetes.blueprint import Blueprint
-from berth_connectors.kubernetes.objects import Pod, decode_pod, pod_path
-from berth_connectors.kubernetes.removal import delete_pod
+from berth_connectors.kubernetes.client.api import Api, NotSentError, Reply
+from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
+from berth_connectors.kubernetes.pods import edits
+from berth_connectors.kubernetes.pods.admission import Admission
+from berth_connectors.kubernetes.pods.pod_builder import Blueprint
+from berth_connectors.kubernetes.pods.pod_writes import delete_pod
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Shape
 from berth_runtime.config.schema import KubernetesCluster

@@ -8,17 +8,17 @@ from collections.abc import Iterable
 import msgspec
 
 from berth_connectors.interface import ClusterEvents, FoundRun, Resident
-from berth_connectors.kubernetes import objects
-from berth_connectors.kubernetes.admission import larger_amounts
-from berth_connectors.kubernetes.api import Api
-from berth_connectors.kubernetes.edits import current_shape
-from berth_connectors.kubernetes.logs import Logs
-from berth_connectors.kubernetes.nodes import NodeMirror
-from berth_connectors.kubernetes.objects import Pod, decode_pod
-from berth_connectors.kubernetes.rendezvous import Rendezvous
-from berth_connectors.kubernetes.results import Result, Results
-from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import GONE, PLACED, STOP, final_status, live_status
+from berth_connectors.kubernetes.cache.nodes import NodeMirror
+from berth_connectors.kubernetes.client import objects
+from berth_connectors.kubernetes.client.api import Api
+from berth_connectors.kubernetes.client.objects import Pod, decode_pod
+from berth_connectors.kubernetes.pods.admission import larger_amounts
+from berth_connectors.kubernetes.pods.edits import current_shape
+from berth_connectors.kubernetes.pods.rendezvous import Rendezvous
+from berth_connectors.kubernetes.runs.logs import Logs
+from berth_connectors.kubernetes.runs.results import Result, Results
+from berth_connectors.kubernetes.runs.run import Run
+from berth_connectors.kubernetes.runs.statuses import GONE, PLACED, STOP, final_status, live_status
 from berth_core.model import EndReason, Phase, RunStatus, Shape, decode_shape
 from berth_runtime.tasks import Background
 

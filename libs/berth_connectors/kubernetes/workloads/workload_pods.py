@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from berth_connectors.kubernetes.blueprint import has_claims
-from berth_connectors.kubernetes.objects import POD_NAME, Owner, Pod
+from berth_connectors.kubernetes.client.objects import POD_NAME, Owner, Pod
+from berth_connectors.kubernetes.pods.pod_builder import has_claims
 from berth_connectors.workloads import FixedPod, WorkloadPod
 from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
 from berth_core.model import POOL_LABEL, Rules, Shape

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import msgspec
 
 from berth_connectors.interface import ClusterEvents, Resident
-from berth_connectors.kubernetes.objects import decode_pod
-from berth_connectors.kubernetes.tracker import Tracker
-from berth_connectors.kubernetes.workload_pods import takes_part
-from berth_connectors.kubernetes.workloads import KubernetesWorkloads
+from berth_connectors.kubernetes.client.objects import decode_pod
+from berth_connectors.kubernetes.runs.tracker import Tracker
+from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
+from berth_connectors.kubernetes.workloads.workload_pods import takes_part
 from berth_core.jobspec.foreign_pods import resident_shape
 from berth_core.model import Phase
 

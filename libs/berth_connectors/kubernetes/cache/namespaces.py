@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from berth_connectors.interface import ClusterEvents
-from berth_connectors.kubernetes.objects import Metadata, Part
+from berth_connectors.kubernetes.client.objects import Metadata, Part
 
 
 class Namespace(Part, frozen=True):

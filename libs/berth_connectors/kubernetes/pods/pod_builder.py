@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from berth_connectors.interface import Launch, RunTemplate
-from berth_connectors.kubernetes import objects
-from berth_connectors.kubernetes.admission import Account
-from berth_connectors.kubernetes.completion_index import INDEX_ANNOTATION, with_index_variable
-from berth_connectors.kubernetes.gang_pods import gang_marks, with_gang_variables
+from berth_connectors.kubernetes.client import objects
+from berth_connectors.kubernetes.pods.admission import Account
+from berth_connectors.kubernetes.pods.completion_index import INDEX_ANNOTATION, with_index_variable
+from berth_connectors.kubernetes.pods.gang_pods import gang_marks, with_gang_variables
 from berth_core.errors import InputError
 from berth_core.jobspec.affinity import narrowed_to, pinned_to_node
 from berth_core.syntax.edge_labels import TARGET_LOCATION

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from berth_connectors.kubernetes.api import Api, Reply
+from berth_connectors.kubernetes.client.api import Api, Reply
 from berth_core.errors import UnavailableError
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from berth_connectors.interface import ClusterEvents
-from berth_connectors.kubernetes.objects import Condition, Part
+from berth_connectors.kubernetes.client.objects import Condition, Part
 from berth_core.model import Ability, Node, Taint
 from berth_core.syntax.quantities import parse_thousandths, to_amount
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from berth_connectors.kubernetes.actions import Actions, bind_pod
-from berth_connectors.kubernetes.api import Api
-from berth_connectors.kubernetes.budgets import evict_pod, lacking, read_budgets
-from berth_connectors.kubernetes.objects import Pod
-from berth_connectors.kubernetes.tracker import Tracker
-from berth_connectors.kubernetes.workload_pods import read_fixed_pod, read_workload_pod, takes_part
+from berth_connectors.kubernetes.client.api import Api
+from berth_connectors.kubernetes.client.objects import Pod
+from berth_connectors.kubernetes.runs.actions import Actions, bind_pod
+from berth_connectors.kubernetes.runs.tracker import Tracker
+from berth_connectors.kubernetes.workloads.budgets import evict_pod, lacking, read_budgets
+from berth_connectors.kubernetes.workloads.workload_pods import read_fixed_pod, read_workload_pod, takes_part
 from berth_connectors.workloads import Budget, Denial, FixedPod, WorkloadPod, Workloads
 from berth_core.model import Phase
 

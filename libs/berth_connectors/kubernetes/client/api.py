@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from berth_connectors.kubernetes.credentials import Credentials
-from berth_connectors.kubernetes.turns import Turns
+from berth_connectors.kubernetes.client.credentials import Credentials
+from berth_connectors.kubernetes.client.request_limiter import Turns
 from berth_core.errors import InputError, UnavailableError
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """What a pod's state means for its run."""
 
-from berth_connectors.kubernetes.objects import GANG, NODE, Pod, StateDetails
+from berth_connectors.kubernetes.client.objects import GANG, NODE, Pod, StateDetails
 from berth_core.model import EndReason, Phase, RunStatus
 from berth_core.scale_up.template_nodes import is_stand_in
 

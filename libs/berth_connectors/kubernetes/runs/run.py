@@ -2,8 +2,8 @@
 
 import asyncio
 
-from berth_connectors.kubernetes.objects import Pod
-from berth_connectors.kubernetes.statuses import Cause
+from berth_connectors.kubernetes.client.objects import Pod
+from berth_connectors.kubernetes.runs.statuses import Cause
 from berth_core.model import RunStatus, Shape
 
 

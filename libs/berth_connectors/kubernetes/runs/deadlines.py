@@ -4,14 +4,14 @@ import asyncio
 import logging
 import time
 
-from berth_connectors.kubernetes.actions import Actions
-from berth_connectors.kubernetes.api import Api
-from berth_connectors.kubernetes.feed import list_all
-from berth_connectors.kubernetes.nodes import NodeMirror
-from berth_connectors.kubernetes.objects import NO_SCHEDULER
-from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import is_for_growth, scheduling_obstacle
-from berth_connectors.kubernetes.tracker import Tracker
+from berth_connectors.kubernetes.cache.nodes import NodeMirror
+from berth_connectors.kubernetes.client.api import Api
+from berth_connectors.kubernetes.client.informer import list_all
+from berth_connectors.kubernetes.client.objects import NO_SCHEDULER
+from berth_connectors.kubernetes.runs.actions import Actions
+from berth_connectors.kubernetes.runs.run import Run
+from berth_connectors.kubernetes.runs.statuses import is_for_growth, scheduling_obstacle
+from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
 from berth_runtime.telemetry.logs import about

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Contents, HostRecord, Records, RunRecord
-from berth_connectors.hosts.room import Room, read_room, write_room
+from berth_connectors.hosts.resources import Room, read_room, write_room
 from berth_connectors.interface import ClusterEvents
 from berth_core.errors import InputError
 from berth_core.model import GPU, Node, Shape

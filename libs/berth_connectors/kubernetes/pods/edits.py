@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from berth_connectors.kubernetes.admission import larger_amounts
-from berth_connectors.kubernetes.objects import CLUSTER_LABEL, Part
+from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, Part
+from berth_connectors.kubernetes.pods.admission import larger_amounts
 from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
 from berth_core.jobspec.requests import pod_requests
 from berth_core.model import Requirement, Shape

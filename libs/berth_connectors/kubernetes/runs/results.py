@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from berth_connectors.durable import write_atomically
-from berth_connectors.kubernetes.objects import Pod
+from berth_connectors.kubernetes.client.objects import Pod
 from berth_core.model import RunStatus, Shape
 from berth_runtime.telemetry.logs import about
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from berth_connectors.kubernetes.api import Api, DeniedError, Reply
-from berth_connectors.kubernetes.feed import list_all
-from berth_connectors.kubernetes.objects import Metadata, Part, Pod
+from berth_connectors.kubernetes.client.api import Api, DeniedError, Reply
+from berth_connectors.kubernetes.client.informer import list_all
+from berth_connectors.kubernetes.client.objects import Metadata, Part, Pod
 from berth_connectors.workloads import Budget, Denial
 from berth_core.errors import InputError
 from berth_core.jobspec.foreign_pods import label_selector

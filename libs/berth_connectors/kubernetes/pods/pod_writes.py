@@ -1,9 +1,9 @@
-"""The one way in which Berth deletes a pod: by UID, so that a namesake is never hit."""
+"""Annotates and deletes pods, always by UID, so that a namesake is never hit."""
 
 import msgspec
 
-from berth_connectors.kubernetes.api import Api, Reply
-from berth_connectors.kubernetes.objects import Pod
+from berth_connectors.kubernetes.client.api import MERGE_PATCH, Api, Reply
+from berth_connectors.kubernetes.client.objects import Pod
 
 
 async def delete_pod(api: Api, pod: Pod, *, if_unchanged: bool = False, grace_seconds: int | None = None) -> Reply:
@@ -16,3 +16,8 @@ async def delete_pod(api: Api, pod: Pod, *, if_unchanged: bool = False, grace_se
     if not reply.ok and reply.status not in (404, 409):
         raise reply.error()
     return reply
+
+
+async def mark_pod(api: Api, pod: Pod, mark: str, value: str) -> Reply:
+    patch = {"metadata": {"uid": pod.metadata.uid, "annotations": {mark: value}}}
+    return await api.call("PATCH", pod.path, msgspec.json.encode(patch), content_type=MERGE_PATCH)

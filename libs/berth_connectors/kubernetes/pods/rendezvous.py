@@ -8,11 +8,11 @@ from collections.abc import Callable
 import msgspec
 
 from berth_connectors.gangs import ADDRESS, GANG_PORTS, address_variables
-from berth_connectors.kubernetes import objects
-from berth_connectors.kubernetes.api import Api
-from berth_connectors.kubernetes.marking import mark_pod
-from berth_connectors.kubernetes.objects import Pod
-from berth_connectors.kubernetes.run import Run
+from berth_connectors.kubernetes.client import objects
+from berth_connectors.kubernetes.client.api import Api
+from berth_connectors.kubernetes.client.objects import Pod
+from berth_connectors.kubernetes.pods.pod_writes import mark_pod
+from berth_connectors.kubernetes.runs.run import Run
 from berth_core.errors import UnavailableError
 from berth_runtime.tasks import Background
 

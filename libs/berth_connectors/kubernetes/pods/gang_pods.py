@@ -5,7 +5,7 @@ from typing import Any
 
 from berth_connectors import gangs
 from berth_connectors.interface import GangPlace, Launch
-from berth_connectors.kubernetes import objects
+from berth_connectors.kubernetes.client import objects
 from berth_core.errors import InputError
 
 _MAP_PREFIX = "berth-gang-"

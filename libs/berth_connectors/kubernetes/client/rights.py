@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_connectors.kubernetes.api import Api
+from berth_connectors.kubernetes.client.api import Api
 from berth_runtime.doctor.report import Check, fault, fine, warning
 
 

@@ -6,9 +6,9 @@ import logging
 import re
 from collections.abc import AsyncIterator
 
-from berth_connectors.kubernetes.api import Api, Reply
-from berth_connectors.kubernetes.log_files import Line, LogFiles
-from berth_connectors.kubernetes.run import Run
+from berth_connectors.kubernetes.client.api import Api, Reply
+from berth_connectors.kubernetes.runs.log_files import Line, LogFiles
+from berth_connectors.kubernetes.runs.run import Run
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
 from berth_runtime.tasks import Background

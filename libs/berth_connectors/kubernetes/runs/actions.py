@@ -2,15 +2,14 @@
 
 import msgspec
 
-from berth_connectors.kubernetes.api import MERGE_PATCH, Api, Reply
-from berth_connectors.kubernetes.budgets import evict_pod
-from berth_connectors.kubernetes.logs import Logs
-from berth_connectors.kubernetes.marking import mark_pod
-from berth_connectors.kubernetes.objects import GANG, GATE, STOPPED, Pod, decode_pod
-from berth_connectors.kubernetes.removal import delete_pod
-from berth_connectors.kubernetes.run import Run
-from berth_connectors.kubernetes.statuses import PLACED, STOP, Cause, is_for_growth, unbound_status
-from berth_connectors.kubernetes.tracker import Tracker
+from berth_connectors.kubernetes.client.api import MERGE_PATCH, Api, Reply
+from berth_connectors.kubernetes.client.objects import GANG, GATE, STOPPED, Pod, decode_pod
+from berth_connectors.kubernetes.pods.pod_writes import delete_pod, mark_pod
+from berth_connectors.kubernetes.runs.logs import Logs
+from berth_connectors.kubernetes.runs.run import Run
+from berth_connectors.kubernetes.runs.statuses import PLACED, STOP, Cause, is_for_growth, unbound_status
+from berth_connectors.kubernetes.runs.tracker import Tracker
+from berth_connectors.kubernetes.workloads.budgets import evict_pod
 from berth_connectors.workloads import Denial
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase

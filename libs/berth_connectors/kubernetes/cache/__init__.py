@@ -1,0 +1,1 @@
+"""Mirrors of the cluster's nodes, namespaces and pods."""

@@ -1,0 +1,1 @@
+"""Builds and writes Berth's pods."""

@@ -1,0 +1,1 @@
+"""Starts, follows and stops runs, and keeps their results and logs."""
