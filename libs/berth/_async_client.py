@@ -10,7 +10,7 @@ from berth import _requests, _results, _sharing
 from berth._async_transport import AsyncTransport
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
-from berth._policy import RETRY_SECONDS, Contact
+from berth._retry import RETRY_SECONDS, Contact
 from berth._types import (
     CancelResult,
     Cluster,
@@ -202,34 +202,34 @@ class AsyncClient:
         max_per_workload: int | None = None,
         request_id: str | None = None,
     ) -> MovePlan:
-        from berth import _plans
+        from berth import _move_plans
 
-        request = _plans.create(
+        request = _move_plans.create(
             drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
         )
-        with _plans.naming_the_doubt():
-            return _plans.plan((await self._transport.call("CreatePlan", request)).plan)
+        with _move_plans.naming_the_doubt():
+            return _move_plans.plan((await self._transport.call("CreatePlan", request)).plan)
 
     async def get_plan(self, plan_id: str) -> MovePlan:
         return await self._on_plan("GetPlan", id=plan_id)
 
     async def plans(self) -> tuple[MovePlan, ...]:
-        from berth import _plans
+        from berth import _move_plans
 
-        pages = self._transport.pages("ListPlans", _plans.request_for("ListPlans"))
-        return tuple([_plans.plan(each) async for page in pages for each in page.plans])
+        pages = self._transport.pages("ListPlans", _move_plans.request_for("ListPlans"))
+        return tuple([_move_plans.plan(each) async for page in pages for each in page.plans])
 
     async def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
         return await self._on_plan("ApplyPlan", id=plan_id, stream=stream)
 
     async def watch_plan(self, plan_id: str) -> AsyncGenerator[MovePlan, None]:
-        from berth import _plans
+        from berth import _move_plans
 
-        request = _plans.request_for("WatchPlan", id=plan_id)
+        request = _move_plans.request_for("WatchPlan", id=plan_id)
         while True:  # A server that drains ends its streams.
             async with aclosing(self._transport.stream("WatchPlan", request)) as responses:
                 async for response in responses:
-                    plan = _plans.plan(response.plan)
+                    plan = _move_plans.plan(response.plan)
                     yield plan
                     if plan.finish_time:
                         return
@@ -246,16 +246,16 @@ class AsyncClient:
     async def join_plan(
         self, plan_id: str, moves: Iterable[tuple[str, str, str]], *, force: bool = False, request_id: str | None = None
     ) -> MovePlan:
-        from berth import _plans
+        from berth import _move_plans
 
-        request = _plans.join(plan_id, moves, force, request_id)
-        with _plans.naming_the_doubt():
-            return _plans.plan((await self._transport.call("JoinPlan", request)).plan)
+        request = _move_plans.join(plan_id, moves, force, request_id)
+        with _move_plans.naming_the_doubt():
+            return _move_plans.plan((await self._transport.call("JoinPlan", request)).plan)
 
     async def _on_plan(self, method: str, **fields: object) -> MovePlan:
-        from berth import _plans
+        from berth import _move_plans
 
-        return _plans.plan((await self._transport.call(method, _plans.request_for(method, **fields))).plan)
+        return _move_plans.plan((await self._transport.call(method, _move_plans.request_for(method, **fields))).plan)
 
     async def _list(
         self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None

@@ -9,7 +9,7 @@ from typing import Self, Unpack
 from berth import _requests, _results, _sharing
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
-from berth._policy import RETRY_SECONDS, Contact
+from berth._retry import RETRY_SECONDS, Contact
 from berth._transport import Transport
 from berth._types import (
     CancelResult,
@@ -225,23 +225,23 @@ class Client:
 
         Nothing moves until it is applied. `force` also moves jobs that did not opt in. Plans are for administrators.
         """
-        from berth import _plans
+        from berth import _move_plans
 
-        request = _plans.create(
+        request = _move_plans.create(
             drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
         )
-        with _plans.naming_the_doubt():
-            return _plans.plan(self._transport.call("CreatePlan", request).plan)
+        with _move_plans.naming_the_doubt():
+            return _move_plans.plan(self._transport.call("CreatePlan", request).plan)
 
     def get_plan(self, plan_id: str) -> MovePlan:
         return self._on_plan("GetPlan", id=plan_id)
 
     def plans(self) -> tuple[MovePlan, ...]:
         """Return the plans, newest first, without their moves and fixed work."""
-        from berth import _plans
+        from berth import _move_plans
 
-        pages = self._transport.pages("ListPlans", _plans.request_for("ListPlans"))
-        return tuple(_plans.plan(each) for page in pages for each in page.plans)
+        pages = self._transport.pages("ListPlans", _move_plans.request_for("ListPlans"))
+        return tuple(_move_plans.plan(each) for page in pages for each in page.plans)
 
     def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
         """Start a plan, batch by batch or as a stream, and return at once."""
@@ -249,13 +249,13 @@ class Client:
 
     def watch_plan(self, plan_id: str) -> Generator[MovePlan, None, None]:
         """Yield a plan as it is, and again whenever it changes. The last one has ended."""
-        from berth import _plans
+        from berth import _move_plans
 
-        request = _plans.request_for("WatchPlan", id=plan_id)
+        request = _move_plans.request_for("WatchPlan", id=plan_id)
         while True:  # A server that drains ends its streams.
             with closing(self._transport.stream("WatchPlan", request)) as responses:
                 for response in responses:
-                    plan = _plans.plan(response.plan)
+                    plan = _move_plans.plan(response.plan)
                     yield plan
                     if plan.finish_time:
                         return
@@ -275,16 +275,16 @@ class Client:
         self, plan_id: str, moves: Iterable[tuple[str, str, str]], *, force: bool = False, request_id: str | None = None
     ) -> MovePlan:
         """Add (subject, source, target) moves to a plan that runs as a stream."""
-        from berth import _plans
+        from berth import _move_plans
 
-        request = _plans.join(plan_id, moves, force, request_id)
-        with _plans.naming_the_doubt():
-            return _plans.plan(self._transport.call("JoinPlan", request).plan)
+        request = _move_plans.join(plan_id, moves, force, request_id)
+        with _move_plans.naming_the_doubt():
+            return _move_plans.plan(self._transport.call("JoinPlan", request).plan)
 
     def _on_plan(self, method: str, **fields: object) -> MovePlan:
-        from berth import _plans
+        from berth import _move_plans
 
-        return _plans.plan(self._transport.call(method, _plans.request_for(method, **fields)).plan)
+        return _move_plans.plan(self._transport.call(method, _move_plans.request_for(method, **fields)).plan)
 
     def _list(self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None) -> Iterator[Job]:
         for request in requests:

@@ -8,7 +8,7 @@ import grpc
 from berth._dialling import dial, stub_type
 from berth._endpoint import Endpoint
 from berth._errors import BerthError
-from berth._policy import CALL_SECONDS, Contact, Operation
+from berth._retry import CALL_SECONDS, Contact, Operation
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from berth.replay.inputs import Plan, read_plan
 from berth.replay.placements import fetch_placements, write_placements
-from berth.replay.plan import Plan, read_plan
 from berth.replay.playback import Outcome, play
 from berth.replay.private_mesh import PrivateMesh
 from tests.benchmarks.figures import Figure, WrongResultError

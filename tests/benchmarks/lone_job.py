@@ -4,8 +4,8 @@ import statistics
 import time
 from pathlib import Path
 
+from berth.replay.inputs import read_plan
 from berth.replay.placement_watch import PlacementWatch
-from berth.replay.plan import read_plan
 from berth.replay.private_mesh import CALL_SECONDS
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
 from tests.benchmarks.figures import Figure, WrongResultError

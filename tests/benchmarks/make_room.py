@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import berth
-from berth.replay.plan import read_plan
+from berth.replay.inputs import read_plan
 from berth.replay.playback import Observer, play
 from tests.benchmarks.checked_replay import check
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError

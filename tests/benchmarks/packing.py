@@ -6,7 +6,7 @@ import random
 from itertools import accumulate
 from pathlib import Path
 
-from berth.replay.plan import read_plan
+from berth.replay.inputs import read_plan
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 from tests.benchmarks.kubernetes import packing_peer

@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from berth.replay.plan import read_plan
+from berth.replay.inputs import read_plan
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.database import new_ledger
 from tests.benchmarks.figures import Figure, WrongResultError

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from berth.replay.plan import read_plan
+from berth.replay.inputs import read_plan
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure, WrongResultError
 from tests.support import testbed

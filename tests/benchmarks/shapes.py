@@ -4,7 +4,7 @@ import csv
 import itertools
 from pathlib import Path
 
-from berth.replay.plan import read_plan
+from berth.replay.inputs import read_plan
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 from tests.support import traces

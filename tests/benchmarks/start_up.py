@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from berth.replay.plan import read_plan
+from berth.replay.inputs import read_plan
 from berth.replay.playback import Observer, play
 from tests.benchmarks.figures import Figure, WrongResultError
 

@@ -136,4 +136,4 @@ def test_submit_imports_no_autoscaler_by_itself():
     script = "import sys, berth_submit.main; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "berth_submit.pool_leader" in loaded
-    assert not {"berth_submit.autoscaling", "berth_core.autoscaling.evaluate", "prometheus_client"}.intersection(loaded)
+    assert not {"berth_submit.autoscaling", "berth_core.autoscaling", "prometheus_client"}.intersection(loaded)

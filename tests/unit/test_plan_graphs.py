@@ -5,8 +5,8 @@ import shutil
 import subprocess
 from xml.etree import ElementTree
 
-from berth import _plans
-from berth.cli.plan_graphs import as_dot, as_mermaid
+from berth import _move_plans
+from berth.cli.moves.plan_graphs import as_dot, as_mermaid
 from berth_api.v1 import moves_pb2 as pb
 
 ODD = ['a"]; x -> y; //', "back\\N\\", "<b>&amp;#35;", "`*x*` %%{init}%% $$y$$ fa:fa-car | end"]
@@ -19,7 +19,7 @@ def plan_with(name):
         pb.PlannedMove(subject="8", source="c", target="b", batch=2),
     ]
     fixed = [pb.FixedWork(subject="9", node="c", reason=name)]
-    return _plans.plan(pb.MovePlan(id="1", gain=name, moves=moves, fixed=fixed, fixed_count=1))
+    return _move_plans.plan(pb.MovePlan(id="1", gain=name, moves=moves, fixed=fixed, fixed_count=1))
 
 
 def test_both_graphs_mark_rings_and_batches_and_state_the_gain_and_what_is_fixed():

@@ -10,7 +10,7 @@ _WITHOUT_A_CALLER = ("up", "down", "serve", "reload", "replay", "certs", "backup
 
 def _act_for(user: str | None) -> None:
     if user is not None:
-        from berth._policy import acting_for
+        from berth._retry import acting_for
 
         acting_for.set(user)
 

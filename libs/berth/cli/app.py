@@ -10,36 +10,36 @@ from berth.cli.plain_values import skip_needless_checks
 
 # Each command's module and function, in the order of the help.
 FUNCTIONS = {
-    "up": "mesh.up",
-    "reload": "mesh.reload",
-    "down": "mesh.down",
-    "serve": "mesh.serve",
-    "health": "health.health",
-    "worker": "worker.worker",
-    "run": "run.run",
-    "submit": "submit.submit",
-    "wait": "submit.wait",
-    "list": "jobs.list_jobs",
-    "get": "jobs.get",
-    "logs": "jobs.logs",
-    "watch": "jobs.watch",
-    "why": "jobs.why",
-    "cancel": "changes.cancel",
-    "retry": "changes.retry",
+    "up": "mesh.up_down.up",
+    "reload": "mesh.up_down.reload",
+    "down": "mesh.up_down.down",
+    "serve": "mesh.up_down.serve",
+    "health": "mesh.health.health",
+    "worker": "fleet.worker.worker",
+    "run": "jobs.run.run",
+    "submit": "jobs.submit.submit",
+    "wait": "jobs.submit.wait",
+    "list": "jobs.queries.list_jobs",
+    "get": "jobs.queries.get",
+    "logs": "jobs.queries.logs",
+    "watch": "jobs.queries.watch",
+    "why": "jobs.queries.why",
+    "cancel": "jobs.cancel_retry.cancel",
+    "retry": "jobs.cancel_retry.retry",
     "replay": "replay.replay",
 }
 # The modules with a `register` function, and the commands that it adds.
 FAMILIES = {
-    "admin": ("clusters", "nodes", "services"),
-    "hosts": ("hosts", "offers"),
-    "autoscale": ("autoscale",),
-    "pools": ("pools",),
-    "limits": ("quota", "share", "usage"),
-    "moves": ("moves",),
-    "tokens": ("token",),
-    "certs": ("certs",),
-    "ledger": ("migrate", "backup"),
-    "doctor": ("doctor",),
+    "fleet.admin": ("clusters", "nodes", "services"),
+    "fleet.hosts": ("hosts", "offers"),
+    "fleet.autoscale": ("autoscale",),
+    "sharing.pools": ("pools",),
+    "sharing.limits": ("quota", "share", "usage"),
+    "moves.plans": ("moves",),
+    "mesh.tokens": ("token",),
+    "mesh.certs": ("certs",),
+    "mesh.ledger": ("migrate", "backup"),
+    "mesh.doctor": ("doctor",),
 }
 # Options after the job's program belong to that program, even with no "--" before it.
 _SETTINGS = {"run": {"allow_interspersed_args": False}}
@@ -78,7 +78,7 @@ def build_app(chosen: str = "") -> typer.Typer:
     if not names and not families:
         names, families = list(FUNCTIONS), list(FAMILIES)
     for name in names:
-        module, function = FUNCTIONS[name].split(".")
+        module, function = FUNCTIONS[name].rsplit(".", 1)
         app.command(name, context_settings=_SETTINGS.get(name))(getattr(import_module(f"berth.cli.{module}"), function))
     for family in families:
         import_module(f"berth.cli.{family}").register(app)

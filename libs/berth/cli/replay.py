@@ -14,7 +14,7 @@ from berth.cli.output import harmless, tell
 from berth_core.errors import InputError
 
 if TYPE_CHECKING:
-    from berth.replay.plan import Plan
+    from berth.replay.inputs import Plan
     from berth.replay.trial import Trial
 
 _DEFAULTS = "defaults"
@@ -37,8 +37,8 @@ def replay(
 ) -> None:
     """Place a list of jobs on simulated nodes, with a mesh of its own, and report what fitted and how fast."""
     from berth.replay.destinations import check_destination, writing
+    from berth.replay.inputs import read_plan
     from berth.replay.page import render_page
-    from berth.replay.plan import read_plan
     from berth.replay.report import print_for_people, print_for_scripts
     from berth.replay.settings import read_settings
 

@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from berth.cli.output import harmless
-from berth.replay.plan import Plan
+from berth.replay.inputs import Plan
 from berth.replay.plots import Line, plot, swatch
 from berth.replay.report import results_table
 from berth.replay.trial import Trial

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from berth.replay.inputs import Plan
 from berth.replay.job_list import Needs
 from berth.replay.packing import Point, packing_curve
 from berth.replay.placements import Placement, fetch_placements_by_id
-from berth.replay.plan import Plan
 from berth.replay.playback import Observer, Outcome, play
 
 

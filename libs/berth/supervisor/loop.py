@@ -17,7 +17,7 @@ from typing import TextIO
 from berth.supervisor.child import Child
 from berth.supervisor.files import MeshDir, replace_text
 from berth.supervisor.log_file import append_to_log
-from berth.supervisor.plan import STOP_GRACE_SECONDS, Service, python_command, read_services
+from berth.supervisor.services import STOP_GRACE_SECONDS, Service, python_command, read_services
 from berth_runtime.rpc.addresses import dialable
 
 

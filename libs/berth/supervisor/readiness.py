@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from berth import BerthError, Client
 from berth._endpoint import local_endpoint
 from berth.supervisor.files import MeshDir
-from berth.supervisor.plan import Service, read_services
+from berth.supervisor.services import Service, read_services
 from berth_core.errors import InputError
 from berth_runtime.rpc.addresses import dialable
 from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting

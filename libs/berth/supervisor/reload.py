@@ -14,7 +14,6 @@ from pydantic import ValidationError
 from berth import Client
 from berth.supervisor import lock
 from berth.supervisor.files import MeshDir, replace_text
-from berth.supervisor.plan import Service, read_services
 from berth.supervisor.ports import Ports
 from berth.supervisor.readiness import wait_for_clusters, wait_until_serving
 from berth.supervisor.resolve import (
@@ -25,6 +24,7 @@ from berth.supervisor.resolve import (
     fixed_addresses,
     read_config,
 )
+from berth.supervisor.services import Service, read_services
 from berth.supervisor.stop import lock_holder
 from berth_core.errors import InputError
 from berth_runtime.config.loader import load_config

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from berth.supervisor.plan import SCHEDULER_SERVICES
 from berth.supervisor.ports import DEFAULT_PORT, Ports
+from berth.supervisor.services import SCHEDULER_SERVICES
 from berth_core.errors import InputError
 from berth_runtime.config.loader import load_config
 from berth_runtime.config.schema import Config, LocalCluster

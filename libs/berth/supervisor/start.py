@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from berth.supervisor import lock
 from berth.supervisor.files import MeshDir, replace_text
-from berth.supervisor.plan import python_command
 from berth.supervisor.ports import Ports, split_address
 from berth.supervisor.resolve import as_document, as_text, choose_addresses, fixed_addresses, read_config
+from berth.supervisor.services import python_command
 from berth.supervisor.stop import end_leftovers
 from berth_core.errors import InputError
 from berth_runtime.config.schema import Config

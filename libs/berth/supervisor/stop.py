@@ -10,7 +10,7 @@ import psutil
 
 from berth.supervisor import lock
 from berth.supervisor.files import MeshDir
-from berth.supervisor.plan import STOP_GRACE_SECONDS
+from berth.supervisor.services import STOP_GRACE_SECONDS
 from berth_core.errors import InputError
 
 _SUPERVISOR_GRACE_SECONDS = 2 * STOP_GRACE_SECONDS

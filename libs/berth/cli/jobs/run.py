@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from berth.cli.jobs.submit import advice_on_repeating
 from berth.cli.options import Output, RequestId, StateDir, connect, parse_duration
 from berth.cli.output import print_json, tell
-from berth.cli.submit import advice_on_repeating
 
 
 def run(
@@ -56,7 +56,7 @@ def run(
     """Run a command as a job. Shows its output and exits with its status; Ctrl-C cancels it."""
     from berth import GroupSpec, JobSpec
     from berth._requests import new_request_id
-    from berth.cli.foreground import run_in_foreground
+    from berth.cli.jobs.foreground import run_in_foreground
 
     if not command and not image:
         raise typer.BadParameter("give one, as in: berth run -- python train.py", param_hint="COMMAND")

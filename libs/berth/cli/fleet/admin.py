@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from berth._errors import BerthError, InvalidRequestError, NotFoundError, SubmitUnknownError
-from berth.cli import fleet
+from berth.cli.fleet import listing
 from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array, print_table
 
@@ -19,8 +19,8 @@ nodes = typer.Typer()
 
 
 def register(app: typer.Typer) -> None:
-    clusters.callback(invoke_without_command=True)(fleet.clusters)
-    nodes.callback(invoke_without_command=True)(fleet.nodes)
+    clusters.callback(invoke_without_command=True)(listing.clusters)
+    nodes.callback(invoke_without_command=True)(listing.nodes)
     app.add_typer(clusters, name="clusters")
     app.add_typer(nodes, name="nodes")
     app.command()(services)

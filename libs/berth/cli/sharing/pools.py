@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from berth.cli.fleet import hands_over
+from berth.cli.fleet.listing import hands_over
 from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import print_json, print_json_array, print_table
 

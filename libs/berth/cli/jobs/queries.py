@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from berth.cli.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
-from berth.cli.group_views import describe_indexes
-from berth.cli.job_views import print_jobs, print_story
-from berth.cli.log_writer import LogWriter
+from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
+from berth.cli.jobs.group_views import describe_indexes
+from berth.cli.jobs.job_views import print_jobs, print_story
+from berth.cli.jobs.log_writer import LogWriter
 from berth.cli.options import JobId, Output, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array
 
@@ -86,7 +86,7 @@ def watch(
     state_dir: StateDir = None,
 ) -> None:
     """Print changes of state as they happen, until interrupted. With one group's id, follow it until its end."""
-    from berth.cli.group_watch import watch_group
+    from berth.cli.jobs.group_watch import watch_group
 
     def report(event: "JobEvent") -> None:
         if output == "json":

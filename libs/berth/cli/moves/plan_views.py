@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from berth import MovePlan, MoveState, PlannedMove, PlanState
+from berth.cli.moves.plan_graphs import as_dot, as_mermaid
 from berth.cli.output import harmless, print_json, print_table
-from berth.cli.plan_graphs import as_dot, as_mermaid
 
 _MOST_FIXED = 20
 

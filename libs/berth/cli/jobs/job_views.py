@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from berth.cli.group_views import describe_counts
+from berth.cli.jobs.group_views import describe_counts
 from berth.cli.output import harmless, print_table
 
 if TYPE_CHECKING:

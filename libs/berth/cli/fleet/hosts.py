@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from berth._errors import InvalidRequestError, NotFoundError
-from berth.cli.fleet import hands_over
+from berth.cli.fleet.listing import hands_over
 from berth.cli.options import Output, StateDir, connect, parse_duration
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
@@ -211,6 +211,6 @@ def _share(resource: str, offered: dict[str, int], total: dict[str, int]) -> str
 
 
 def _amount(resource: str, amount: int) -> str:
-    from berth.cli.fleet import _rounded
+    from berth.cli.fleet.listing import _rounded
 
     return _rounded(resource, amount)

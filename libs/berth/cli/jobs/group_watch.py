@@ -8,10 +8,10 @@ from contextlib import nullcontext, suppress
 
 from berth import Client, InvalidRequestError, Job, JobEvent
 from berth._types import JobFilter
-from berth.cli.group_views import describe_counts
-from berth.cli.job_views import describe_end, noun
+from berth.cli.jobs.group_views import describe_counts
+from berth.cli.jobs.job_views import describe_end, noun
+from berth.cli.jobs.progress import progress_bar
 from berth.cli.output import tell
-from berth.cli.progress import progress_bar
 
 # The group's end comes on another stream than its members' events, and can overtake the last of them.
 _QUIET_SECONDS = 0.5

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from berth._errors import BerthError
-from berth.cli.fleet import hands_over
+from berth.cli.fleet.listing import hands_over
 from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array, print_table
 

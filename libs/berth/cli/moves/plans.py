@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from berth._errors import InvalidRequestError
-from berth.cli import moves_order
 from berth.cli.exit_status import ExitStatus
+from berth.cli.moves import order
 from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import print_json, print_json_array, tell
 
@@ -48,7 +48,7 @@ def plan(
     state_dir: StateDir = None,
 ) -> None:
     """Choose moves for one purpose, and store them as a plan. Nothing moves until it is applied."""
-    from berth.cli.plan_views import print_plan
+    from berth.cli.moves.plan_views import print_plan
 
     if sum(map(bool, (drain, make_room, consolidate, file))) != 1:
         raise typer.BadParameter("give exactly one of --drain, --make-room, --consolidate and --file")
@@ -74,7 +74,7 @@ def plan(
 @commands.command("list")
 def list_plans(output: Output = "table", state_dir: StateDir = None) -> None:
     """List the plans, newest first."""
-    from berth.cli.plan_views import print_plans
+    from berth.cli.moves.plan_views import print_plans
 
     with connect(state_dir) as client:
         (print_json_array if output == "json" else print_plans)(client.plans())
@@ -83,7 +83,7 @@ def list_plans(output: Output = "table", state_dir: StateDir = None) -> None:
 @commands.command()
 def show(plan_id: PlanId, output: Review = "table", state_dir: StateDir = None) -> None:
     """Show a plan's moves, its gain and what it leaves in place."""
-    from berth.cli.plan_views import print_plan
+    from berth.cli.moves.plan_views import print_plan
 
     with connect(state_dir) as client:
         print_plan(client.get_plan(plan_id), output)
@@ -151,7 +151,7 @@ def join(
         _report(client.join_plan(plan_id, moves, force=force, request_id=request_id), output)
 
 
-commands.command()(moves_order.order)
+commands.command()(order.order)
 
 
 def _read_moves(file: str) -> tuple[list[tuple[str, str, str]], int | None]:
@@ -161,7 +161,7 @@ def _read_moves(file: str) -> tuple[list[tuple[str, str, str]], int | None]:
 
     name = "standard input" if file == "-" else file
     try:
-        moves, constraints = read_move_file(moves_order.read_bytes(file, MAX_BYTES + 1), name)
+        moves, constraints = read_move_file(order.read_bytes(file, MAX_BYTES + 1), name)
     except OSError as error:
         raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from None
     if not moves:
@@ -176,7 +176,7 @@ def _read_moves(file: str) -> tuple[list[tuple[str, str, str]], int | None]:
 
 
 def _report(changed: "MovePlan", output: str) -> None:
-    from berth.cli.plan_views import status_line
+    from berth.cli.moves.plan_views import status_line
 
     if output == "json":
         print_json(changed)
@@ -185,7 +185,7 @@ def _report(changed: "MovePlan", output: str) -> None:
 
 
 def _follow(client: "Client", plan_id: str, output: str) -> None:
-    from berth.cli.plan_views import follow
+    from berth.cli.moves.plan_views import follow
 
     try:
         last = follow(client.watch_plan(plan_id), output)

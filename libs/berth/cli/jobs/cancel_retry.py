@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from berth.cli.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
+from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
+from berth.cli.jobs.submit import advice_on_repeating
 from berth.cli.options import JobId, Output, RequestId, StateDir, connect
 from berth.cli.output import print_json, tell
-from berth.cli.submit import advice_on_repeating
 
 
 def cancel(

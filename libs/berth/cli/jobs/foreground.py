@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 
 from berth import BerthError, Client, EndReason, Job, JobState, UnavailableError
-from berth.cli.commentary import Commentary
 from berth.cli.exit_status import ExitStatus
-from berth.cli.job_views import describe_end
-from berth.cli.log_writer import LogWriter
+from berth.cli.jobs.job_views import describe_end
+from berth.cli.jobs.log_writer import LogWriter
+from berth.cli.jobs.run_notices import Commentary
 from berth.cli.output import tell
 
 # A wrapper such as timeout(1) signals its child and then the whole group. That is one request, not two.

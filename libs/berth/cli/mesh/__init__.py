@@ -1,0 +1,1 @@
+"""Commands that start a mesh and look after it."""
