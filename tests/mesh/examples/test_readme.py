@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from tests.support.programs import run
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def blocks(language):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tests.support.mesh import Mesh
 
-TESTS = Path(__file__).resolve().parents[1]
+TESTS = Path(__file__).resolve().parents[2]
 EXAMPLES = TESTS.parent / "examples"
 MADE_BY_TOOLS = {"__pycache__", "gen", "node_modules"}
 RUN_BY = {

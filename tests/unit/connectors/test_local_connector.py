@@ -272,7 +272,7 @@ asyncio.run(main())
 async def test_a_run_outlives_the_killing_of_its_agents_process_group(driver, tmp_path):
     await driver.close()
     agent = subprocess.run(
-        [sys.executable, "-c", AGENT, tmp_path], cwd=Path(__file__).parents[2], start_new_session=True, check=False
+        [sys.executable, "-c", AGENT, tmp_path], cwd=Path(__file__).parents[3], start_new_session=True, check=False
     )
     await driver.open()
     (tmp_path / "go").touch()

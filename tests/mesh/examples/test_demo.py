@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-DEMO = Path(__file__).resolve().parents[2] / "examples" / "demo.py"
+DEMO = Path(__file__).resolve().parents[3] / "examples" / "demo.py"
 
 
 def test_the_demo_runs_from_any_folder_and_cleans_up(tmp_path):

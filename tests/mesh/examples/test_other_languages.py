@@ -11,7 +11,7 @@ import yaml
 from tests.support.mesh import Mesh
 from tests.support.programs import run, skip_without
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 @pytest.fixture(scope="module", params=["plain", "tls"])

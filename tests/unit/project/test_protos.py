@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.programs import run, skip_without
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 PROTOS = sorted((ROOT / "protos").rglob("*.proto"))
 
 

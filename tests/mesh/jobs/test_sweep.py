@@ -12,7 +12,7 @@ from tests.support.mesh import Mesh, wait_until
 
 SIZE, PARALLELISM, LATE = 2000, 20, 1500
 FAILING = [index for index in range(SIZE) if index % 97 == 13]
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "jobs" / "sweep.yaml"
+EXAMPLE = Path(__file__).resolve().parents[3] / "examples" / "jobs" / "sweep.yaml"
 # The gates hold the sweep at its full width, where one member too many would show.
 SCRIPT = f"""
 i=$JOB_COMPLETION_INDEX

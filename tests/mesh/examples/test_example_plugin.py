@@ -8,7 +8,7 @@ import pytest
 from berth import JobSpec
 from tests.support.mesh import wait_until
 
-PLUGIN = Path(__file__).resolve().parents[2] / "examples" / "plugin"
+PLUGIN = Path(__file__).resolve().parents[3] / "examples" / "plugin"
 PRICES = {"dear": 9, "fair": 2, "cheap": 0.5, "dearer": 12}
 
 

@@ -94,5 +94,5 @@ def test_a_full_disk_refuses_new_jobs_damages_nothing_and_is_recovered_from(tmp_
     if os.geteuid() or not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("mounting a small file system needs root and a mount namespace")
     command = ["unshare", "--mount", sys.executable, "-m", "tests.support.full_disk", kind, tmp_path]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

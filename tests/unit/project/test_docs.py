@@ -13,7 +13,7 @@ from berth.cli.app import build_app
 from berth_core.jobspec.annotations import ANNOTATIONS
 from berth_runtime.config.schema import Config
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 WRITTEN = [page for page in DOCS if page.name != "api-reference.md"]

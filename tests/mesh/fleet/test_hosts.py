@@ -15,7 +15,7 @@ from berth_api.v1 import offers_pb2
 from berth_api.v1.hosts_pb2 import DisableHostRequest, ExpireOffersRequest, ListHostsRequest
 from berth_api.v1.hosts_pb2_grpc import HostServiceStub
 from berth_api.v1.offers_pb2_grpc import OfferServiceStub
-from tests.mesh.test_gang_rendezvous import MEMBER
+from tests.mesh.jobs.test_gang_rendezvous import MEMBER
 from tests.support.gang_jobs import log_of, members_of, submit_gang
 from tests.support.mesh import wait_until
 from tests.support.sharing import set_limit

@@ -23,7 +23,7 @@ from berth.matcher import (
     UniqueHostAttr,
 )
 
-FRAMEWORK = Path(__file__).resolve().parents[2] / "examples" / "framework" / "framework.py"
+FRAMEWORK = Path(__file__).resolve().parents[3] / "examples" / "framework" / "framework.py"
 PATIENCE = 60
 
 

@@ -26,7 +26,7 @@ from berth_submit.intake.typed_jobs import read_typed, read_typed_group
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=int(os.environ.get("BERTH_FUZZ_EXAMPLES", "100"))
 )
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[4] / "examples"
 FLEET = Fleet(["default"], "default", frozenset(Ability))
 REFUSED = object()
 

@@ -11,7 +11,7 @@ from berth_core.moves.ordering import move_file
 from berth_core.moves.ordering.batches import order
 from berth_core.moves.ordering.move_file import read_move_file
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "moves.yaml"
+EXAMPLE = Path(__file__).parents[4] / "examples" / "moves.yaml"
 ONE = "moves: [{pod: p, workload: w, from: a, to: b}]\n"
 
 
