@@ -44,7 +44,7 @@ class Launch(NamedTuple):
     template: RunTemplate
     completion_index: int = -1  # From 0 for a member of an indexed group.
     gang: GangPlace | None = None
-    # Set if `node` is a stand-in. The cluster then picks a node that meets one of these, and the status names it.
+    # Set if `node` is a template node. The cluster then picks a node that meets one of these, and the status names it.
     node_terms: tuple[NodeTerm, ...] = ()
 
 

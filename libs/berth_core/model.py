@@ -93,7 +93,7 @@ class RunStatus(Value, frozen=True):
     message: str = ""
     started_at: float = 0.0
     ended_at: float = 0.0
-    node: str = ""  # Where it was bound, if it was reserved on a stand-in.
+    node: str = ""  # Where it was bound, if it was reserved on a template node.
 
 
 class Requirement(Value, frozen=True):
@@ -264,7 +264,7 @@ class Template(Value, frozen=True):
     retries: int = 0
 
 
-class GroupPlan(Value, frozen=True):
+class GroupPolicy(Value, frozen=True):
     """How a group runs its members, whose own retries are their template's. Stored in the ledger as JSON."""
 
     size: int

@@ -62,7 +62,7 @@ def run_service(
 
     from berth_runtime.doctor.files import check_own_files
     from berth_runtime.rpc.channels import Channels
-    from berth_runtime.rpc.discovery import Roster
+    from berth_runtime.rpc.discovery import Discovery
     from berth_runtime.rpc.identity import Caller, one_token
     from berth_runtime.service import Service
     from berth_runtime.telemetry.metrics import Metrics
@@ -71,7 +71,7 @@ def run_service(
     serve: Callable[[Service], Coroutine[Any, Any, None]] = importlib.import_module(f"berth_{service}.main").serve
     tracer = Tracer(service)
     channels = Channels(token, tls.for_channel() if tls else None, loopback_only=config.loopback_only)
-    roster = Roster(config, config_path)
+    discovery = Discovery(config, config_path)
     # Submit asks for no certificate, so with TLS it takes nobody for a service.
     peers = one_token("" if tls and tls.public else token, Caller("service"))
     handed = Service(
@@ -83,7 +83,7 @@ def run_service(
         channels,
         peers,
         tracer,
-        roster,
+        discovery,
         tls=tls.for_server() if tls else None,
         health_listen=health_listen,
         metrics=Metrics(enabled=metrics_listen is not None),
@@ -100,8 +100,8 @@ def run_service(
     async def main() -> None:
         following = None
         if service != "agent":
-            await roster.resolve()
-            following = asyncio.create_task(roster.run())
+            await discovery.resolve()
+            following = asyncio.create_task(discovery.run())
         task = asyncio.create_task(serve_with_metrics(metrics_listen) if metrics_listen else serve(handed))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())

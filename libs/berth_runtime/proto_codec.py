@@ -13,7 +13,7 @@ from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Catalog
 from berth_core.framework.topology_domains import DomainRule, Kind
 from berth_core.model import EndReason, Node, Phase, RunStatus
-from berth_core.placement.diagnosis import Tally
+from berth_core.placement.diagnosis import RejectionCount
 from berth_core.placement.inter_pod_rules import BatchRule
 from berth_core.placement.pipeline import Weighted
 from berth_core.placement.sampling import Sample
@@ -99,7 +99,7 @@ def _read_rule(message: attempt_pb2.DomainRule) -> BatchRule:
     return BatchRule(rule, message.binds[:], message.counted[:])
 
 
-def write_tallies(tallies: Iterable[Tally]) -> list[NodeRejection]:
+def write_tallies(tallies: Iterable[RejectionCount]) -> list[NodeRejection]:
     return [
         NodeRejection(
             count=each.nodes,
@@ -115,8 +115,10 @@ def write_tallies(tallies: Iterable[Tally]) -> list[NodeRejection]:
     ]
 
 
-def read_tallies(messages: Iterable[NodeRejection]) -> list[Tally]:
-    return [Tally(each.count, *(getattr(each, field) for field in Tally._fields[1:])) for each in messages]
+def read_tallies(messages: Iterable[NodeRejection]) -> list[RejectionCount]:
+    return [
+        RejectionCount(each.count, *(getattr(each, field) for field in RejectionCount._fields[1:])) for each in messages
+    ]
 
 
 def write_reports(job_ids: Sequence[int], uids: Sequence[str], statuses: Sequence[RunStatus]) -> list[RunReport]:

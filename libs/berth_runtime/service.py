@@ -9,7 +9,7 @@ import grpc
 from berth_runtime.config.schema import Config
 from berth_runtime.doctor.report import Examiner
 from berth_runtime.rpc.channels import Channels
-from berth_runtime.rpc.discovery import Roster
+from berth_runtime.rpc.discovery import Discovery
 from berth_runtime.rpc.identity import Authenticator
 from berth_runtime.state_dir import StateDir
 from berth_runtime.telemetry.metrics import Metrics
@@ -26,7 +26,7 @@ class Service:
     channels: Channels
     peers: Authenticator  # Admits the other services, and no user.
     tracer: Tracer
-    roster: Roster
+    discovery: Discovery
     counters: Counter[str] = field(default_factory=Counter)
     tls: grpc.ServerCredentials | None = None
     health_listen: str | None = None  # For probes that have no TLS.

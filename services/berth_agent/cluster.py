@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Set
 
 from msgspec.structs import replace
 
-from berth_agent.cluster_capacity import Totals
+from berth_agent.cluster_capacity import ClusterCapacity
 from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_core.cache.node_cache import NodeCache
 from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
 from berth_core.model import Shape
-from berth_core.scale_up.upcoming_capacity import Growing
+from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_runtime.config.schema import AnyCluster
 
 _FIRST_PASS_OVER_SECONDS, _LONGEST_PASS_OVER_SECONDS = 10.0, 300.0
@@ -25,13 +25,13 @@ class Cluster:
     def __init__(self, settings: AnyCluster, default_pool: str, incarnation: int) -> None:
         self.settings = settings
         self.incarnation = incarnation
-        self.totals = Totals(settings)
+        self.totals = ClusterCapacity(settings)
         self.cache = NodeCache(settings.name, default_pool)
         # Why the ledger does not have this as the cluster's one agent. Empty once it does.
         self.refusal = "its agent has not been accepted by a Commit service"
         self.stale = ""
         self.stale_since = 0.0
-        self.growing: Growing | None = None  # Only for a cluster whose autoscaler answers unbound pods.
+        self.growing: UpcomingCapacity | None = None  # Only for a cluster whose autoscaler answers unbound pods.
         self._growth_pauses: dict[str | Shape, asyncio.TimerHandle] = {}
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
         self._watchers: set[asyncio.Event] = set()

@@ -10,7 +10,7 @@ from berth_core.scale_up.capacity import growth, stated_capacity
 from berth_runtime.config.capacity import CapacitySettings
 
 
-class Totals:
+class ClusterCapacity:
     """What depends only on the nodes is worked out when they change, and not for each summary."""
 
     def __init__(self, settings: CapacitySettings) -> None:

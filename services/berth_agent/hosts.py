@@ -21,14 +21,14 @@ from berth_core.errors import InputError
 from berth_core.model import Node
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.addresses import require_loopback
-from berth_runtime.server.grpc_server import Context, Offer
+from berth_runtime.server.grpc_server import Context, ServiceRegistration
 from berth_runtime.service import Service
 
 _LONGEST_DISABLING = 366 * 86_400
 
 
 @contextlib.asynccontextmanager
-async def hosting(service: Service, cluster: Cluster, connector: Connector) -> AsyncIterator[list[Offer]]:
+async def hosting(service: Service, cluster: Cluster, connector: Connector) -> AsyncIterator[list[ServiceRegistration]]:
     """Admit workers for the length of the block, and yield what the agent's own server is to add."""
     assert isinstance(connector, HostsConnector)
     tls = None
@@ -55,19 +55,21 @@ class HostServicer:
     def __init__(self, cluster: Cluster, connector: HostsConnector) -> None:
         self._cluster = cluster
         self._connector = connector
-        self._roll = connector.roll
+        self._registry = connector.registry
 
     async def ListHosts(self, request: pb.ListHostsRequest, context: Context) -> pb.ListHostsResponse:
-        names = sorted(name for name in self._roll.hosts if name > request.page_token and request.host in ("", name))
+        names = sorted(
+            name for name in self._registry.hosts if name > request.page_token and request.host in ("", name)
+        )
         page, kept = names[: request.page_size or None], self._kept_hosts()
         return pb.ListHostsResponse(
-            hosts=[self._describe(self._roll.hosts[name], kept, request.with_offers) for name in page],
+            hosts=[self._describe(self._registry.hosts[name], kept, request.with_offers) for name in page],
             next_page_token=page[-1] if len(page) < len(names) else "",
         )
 
     async def ExpireOffers(self, request: pb.ExpireOffersRequest, context: Context) -> pb.ExpireOffersResponse:
         self._require_cluster(request.cluster)
-        book = self._roll.book
+        book = self._registry.book
         if request.all:
             offers = book.expire_all()
         elif request.host:
@@ -79,7 +81,7 @@ class HostServicer:
                 f'there is no offer {describe(request.offer_id)}. It may be used up; "berth offers" shows the ids.'
             )
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_OFFER", message)
-        self._roll.reject(offers)
+        self._registry.reject(offers)
         return pb.ExpireOffersResponse(offer_ids=[offer.id for offer in offers])
 
     async def DisableHost(self, request: pb.DisableHostRequest, context: Context) -> pb.DisableHostResponse:
@@ -91,9 +93,9 @@ class HostServicer:
         if request.only_if_idle and (host.live or host.name in kept or not host.link):
             return pb.DisableHostResponse(host=self._describe(host, kept))
         if request.seconds:
-            self._roll.disable(host, time.time() + request.seconds)
+            self._registry.disable(host, time.time() + request.seconds)
         else:
-            self._roll.enable(host.name)
+            self._registry.enable(host.name)
         await self._connector.save()
         return pb.DisableHostResponse(disabled=request.seconds > 0, host=self._describe(host, kept))
 
@@ -107,7 +109,7 @@ class HostServicer:
             raise InputError(f'the agent at its address serves the cluster "{self._cluster.settings.name}"')
 
     def _host(self, name: str) -> Host:
-        if (host := self._roll.find(name)) is None:
+        if (host := self._registry.find(name)) is None:
             cluster = self._cluster.settings.name
             message = f'cluster "{cluster}" has no host {describe(name)}. "berth hosts" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_HOST", message)
@@ -117,7 +119,7 @@ class HostServicer:
         return {hold.node for hold in self._cluster.cache.holds.values()}
 
     def _describe(self, host: Host, kept: Set[str], with_offers: bool = False) -> pb.Host:
-        record, held = host.record, self._roll.book.hosts.get(host.name)
+        record, held = host.record, self._registry.book.hosts.get(host.name)
         message = pb.Host(
             cluster=self._cluster.settings.name,
             name=host.name,
@@ -132,7 +134,7 @@ class HostServicer:
             pool=self._cluster.cache.pool_of(Node(host.name, {}, record.attributes)),
             abilities=sorted(record.abilities),
         )
-        if until := self._roll.disabled_until.get(host.name):
+        if until := self._registry.disabled_until.get(host.name):
             message.disabled_until.FromNanoseconds(int(until * 1e9))
         for offer in held.offers if held and with_offers else ():
             entry = message.offers.add(id=offer.id, resources=write_room(room_of(offer)))

@@ -8,15 +8,15 @@ from berth_agent.move_choice import MoveChoiceServicer
 from berth_agent.runs import Runs
 from berth_agent.servicer import AgentPlugins, AgentServicer
 from berth_agent.workloads.pod_moves import PodMoves
-from berth_agent.workloads.pod_scheduler import Binder
+from berth_agent.workloads.pod_scheduler import PodScheduler
 from berth_agent.workloads.servicer import WorkloadServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
 from berth_api.v1.move_choice_pb2_grpc import add_MoveChoiceServiceServicer_to_server as register_choice
 from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_connectors.factory import make_connector
-from berth_core.scale_up.upcoming_capacity import Growing
+from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_runtime.plugin_loader import PerPool
-from berth_runtime.server.grpc_server import Offer, serving
+from berth_runtime.server.grpc_server import ServiceRegistration, serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running
 
@@ -31,7 +31,7 @@ async def serve(service: Service) -> None:
         connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
         cluster = Cluster(settings, pool, incarnation)
         if settings.connector == "kubernetes" and (settings.total_capacity or settings.worker_groups):
-            cluster.growing = Growing(cluster.cache, settings.total(), settings.groups(), connector.abilities)
+            cluster.growing = UpcomingCapacity(cluster.cache, settings.total(), settings.groups(), connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)
         background = Background()
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)
@@ -40,11 +40,14 @@ async def serve(service: Service) -> None:
         service.examiners.append(lambda: check_cluster(cluster, connector))
         stack.enter_context(service.metrics.reporting(lambda: read_cluster(cluster, runs)))
         stack.push_async_callback(background.finish, 5)
-        offered: list[Offer] = [("ClusterAgentService", register, servicer)]
+        offered: list[ServiceRegistration] = [("ClusterAgentService", register, servicer)]
         workloads, pod_moves = connector.workloads, None
         if workloads is not None:
             pod_moves = PodMoves(cluster, runs, workloads, plugins, folder / "pod-moves.json")
-            binder, binding = Binder(cluster, workloads, pod_moves, plugins, servicer.settle_waiting_pods), Background()
+            binder, binding = (
+                PodScheduler(cluster, workloads, pod_moves, plugins, servicer.settle_waiting_pods),
+                Background(),
+            )
             binding.start(keep_running("binding workload pods", binder.run))
             stack.push_async_callback(binding.finish, 0)
         offered.append(

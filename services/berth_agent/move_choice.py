@@ -15,7 +15,7 @@ from berth_connectors.workloads import Budget
 from berth_core.cache.what_if import Load, keeping, without
 from berth_core.errors import InputError
 from berth_core.framework.node_table import Nodes
-from berth_core.moves.planning.cluster_snapshot import Layout, Occupant
+from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant
 from berth_core.moves.planning.proposals import Proposal, consolidate, drain, make_room
 from berth_core.moves.planning.validation import check_moves
 from berth_core.placement.dry_run import Seeker
@@ -55,7 +55,7 @@ class MoveChoiceServicer:
             nodes = self._view(leaving, request.seeker.job_ids, request.holds)
             barred_for = {self._admit(each.shape)[0]: each.nodes for each in request.barred_for_shapes}
             # The search runs in a thread, so it shares no plugin with the event loop.
-            layout = Layout(nodes, occupants, self._new_pipelines(), request.barred_nodes, barred_for)
+            layout = ClusterSnapshot(nodes, occupants, self._new_pipelines(), request.barred_nodes, barred_for)
             if request.drain_nodes:
                 search = partial(drain, layout, request.drain_nodes[:], budgets)
             elif request.consolidate:
@@ -89,7 +89,9 @@ class MoveChoiceServicer:
                 verdicts.append(verdict)
         leaving = self._leaving(request.leaving_uids) - {occupant.uid for occupant, _ in moves}
         nodes = self._view(leaving, [move.job_id for move in request.moves if move.job_id], request.holds)
-        for verdict, problem in zip(verdicts, check_moves(Layout(nodes, (), self._checks), moves), strict=True):
+        for verdict, problem in zip(
+            verdicts, check_moves(ClusterSnapshot(nodes, (), self._checks), moves), strict=True
+        ):
             verdict.problem = problem
         return response
 
@@ -139,7 +141,7 @@ class MoveChoiceServicer:
         return occupants, names
 
 
-async def _in_thread(search: Callable[[], Proposal], layout: Layout) -> Proposal:
+async def _in_thread(search: Callable[[], Proposal], layout: ClusterSnapshot) -> Proposal:
     abandoned = threading.Event()
 
     def give_way() -> None:

@@ -10,7 +10,7 @@ from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, Ref
 from berth_core.model import EndReason, Node, Phase, RunStatus
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room, take_room_together
-from berth_core.scale_up.template_nodes import is_stand_in
+from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.tasks import wait_for_event
 
 _INERT = RunStatus(Phase.INERT)
@@ -77,10 +77,10 @@ class Runs:
     def take_room_or_growth(
         self, launches: list[Launch], objections: Mapping[int, str], checks: Pipeline, growth_checks: Pipeline
     ) -> dict[int, str]:
-        """Like `take_room`, for launches of which some name stand-ins. Those are given their node terms in place."""
+        """Like `take_room`, where some launches name template nodes. Those are given their node terms in place."""
         growing, conflicts = self._cluster.growing, dict(objections)
         assert growing is not None
-        unbound = {i: each for i, each in enumerate(launches) if is_stand_in(each.node) and i not in objections}
+        unbound = {i: each for i, each in enumerate(launches) if is_template_node(each.node) and i not in objections}
         real = [i for i in range(len(launches)) if i not in unbound and i not in objections]
         found = self.take_room([launches[i] for i in real], {}, checks, held=False) if real else {}
         keys, names = [each.key for each in unbound.values()], [each.node for each in unbound.values()]
@@ -207,7 +207,7 @@ class Runs:
                 freed.append(uid)
                 if status.reason is EndReason.REFUSED:
                     self._cluster.pass_over(run.node, status.message)
-                elif status.reason is EndReason.NOT_BOUND and is_stand_in(run.node):
+                elif status.reason is EndReason.NOT_BOUND and is_template_node(run.node):
                     self._cluster.pass_over_growth(uid)
                 elif status.reason is EndReason.NOT_BOUND:
                     self._cluster.pass_over_for_run(run.node, uid)

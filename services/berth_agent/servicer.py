@@ -21,8 +21,8 @@ from berth_core.model import RunStatus
 from berth_core.placement.diagnosis import tally
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline, ruled_out
-from berth_core.placement.sampling import Demand, SamplingPlan, every_node, take_sample
-from berth_core.scale_up.template_nodes import is_stand_in
+from berth_core.placement.sampling import Demand, SamplingOptions, every_node, take_sample
+from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.proto_codec import write_reports, write_sample, write_tallies
 from berth_runtime.rpc.batch_streams import Outbox
@@ -51,7 +51,7 @@ class AgentPlugins:
 
     @functools.cached_property
     def growth(self) -> Pipeline:
-        """For the catalog that has stand-ins."""
+        """For the catalog that has template nodes."""
         return self._plugins.sampling()
 
 
@@ -101,7 +101,7 @@ class AgentServicer:
             for (shape, objection), each in zip(admitted, asked, strict=True)
         ]
         strategy = plugins.strategies[request.strategy]
-        plan = SamplingPlan(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
+        plan = SamplingOptions(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
         if holders or request.every_node:
             # An explanation is about the nodes as they are, not as they would be with other members in place.
             plan = plan._replace(every_node=not request.reasons, held_rows=self._cluster.cache.held_rows(holders))
@@ -192,7 +192,7 @@ class AgentServicer:
             objections = {i: admitted[t][1] for i, t in enumerate(request.template_indexes) if admitted[t][1]}
         plugins = self._plugins[request.pool]
         self.settle_waiting_pods()
-        if self._cluster.growing and any(map(is_stand_in, request.nodes)):
+        if self._cluster.growing and any(map(is_template_node, request.nodes)):
             conflicts = self._runs.take_room_or_growth(launches, objections, plugins.checks, plugins.growth)
         else:
             conflicts = self._runs.take_room(launches, objections, plugins.checks, held=request.held)

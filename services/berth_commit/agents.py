@@ -48,7 +48,7 @@ class Agents:
         return await self._call(cluster, lambda stub: stub.Stop(request, timeout=self._timeout))
 
     async def _call(self, cluster: str, call: "Callable[[Stub], Awaitable[T]]", seconds: float = _RETRY_SECONDS) -> T:
-        address = self._service.roster.agents.get(cluster)
+        address = self._service.discovery.agents.get(cluster)
         if address is None:
             raise UnavailableError("it is not in this service's configuration")
         try:

@@ -23,6 +23,6 @@ async def serve(service: Service) -> None:
             ledger,
             service.seat,
             "cluster",
-            lambda: service.roster.agents,
+            lambda: service.discovery.agents,
             functools.partial(follow_cluster, service, ledger),
         )

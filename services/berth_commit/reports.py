@@ -28,7 +28,7 @@ async def follow_cluster(service: Service, ledger: Ledger, cluster: str, fence: 
             what = f"following the runs of cluster {cluster}"
             await keep_running(what, lambda: _Session(Agents(service), ledger, cluster).run(address, fence))
 
-    await service.roster.clusters.for_each(follow)  # Its address may change.
+    await service.discovery.clusters.for_each(follow)  # Its address may change.
 
 
 class _Session:

@@ -1,4 +1,4 @@
-"""Gives stand-ins to the jobs for which no cluster has a real node with room."""
+"""Gives template nodes to the jobs for which no cluster has a real node with room."""
 
 from collections.abc import Sequence
 

@@ -66,7 +66,7 @@ class DecisionServicer:
         commits: Fanout[MultiBindRequest, MultiBindResponse] = Fanout(
             "Commit",
             self._service.channels,
-            self._service.roster.commits,
+            self._service.discovery.commits,
             lambda channel: CommitServiceStub(channel).MultiBind,
             answered,
             lost,

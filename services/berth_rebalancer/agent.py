@@ -75,7 +75,7 @@ class Agent:
         await with_retries(lambda: call(request, timeout=self._timeout), _RELEASE_RETRY_SECONDS)
 
     def _channel(self) -> grpc.aio.Channel:
-        if (address := self._service.roster.agents.get(self._cluster)) is None:
+        if (address := self._service.discovery.agents.get(self._cluster)) is None:
             raise AgentError(f'the cluster "{self._cluster}" is not in the Rebalancer\'s configuration')
         return self._service.channels.to(address)
 

@@ -10,14 +10,14 @@ from berth_core.moves.ordering.stream import startable
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import execution, plans
 from berth_ledger.moves.execution import Subject, UnderWay
-from berth_ledger.moves.plans import MoveState, Plan, PlannedMove, StoredMove
+from berth_ledger.moves.plans import MovePlan, MoveState, PlannedMove, StoredMove
 from berth_ledger.sharing import holds
 
 
 class Situation(NamedTuple):
     """One reading of the ledger."""
 
-    plan: Plan
+    plan: MovePlan
     moves: list[StoredMove]
     due: list[StoredMove]  # Those that wait: in a stream all, and otherwise the current batch's.
     under_way: list[UnderWay]  # In all plans.

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.moves import execution, plans
 from berth_ledger.moves.execution import Lease, Progress
-from berth_ledger.moves.plans import MoveState, Plan, PlanState, StoredMove
+from berth_ledger.moves.plans import MovePlan, MoveState, PlanState, StoredMove
 from berth_rebalancer.agent import Agent, AgentError
 from berth_rebalancer.next_moves import Situation, Wait, choose, read_situation
 from berth_runtime.service import Service
@@ -64,7 +64,7 @@ class PlanRun:
                 news[move.number] = Progress(MoveState.FAILED, f"not done after {self._deadline:g} s: {message}")
         await self._record(moves, news)
 
-    def _read_progress(self, transaction: Transaction) -> tuple[Plan, list[StoredMove], dict[int, Progress]]:
+    def _read_progress(self, transaction: Transaction) -> tuple[MovePlan, list[StoredMove], dict[int, Progress]]:
         plan, moves = plans.load(transaction, self._id), plans.moves_of(transaction, self._id)
         return plan, moves, execution.job_progress(transaction, plan, moves)
 
@@ -132,7 +132,7 @@ class PlanRun:
             if has_pods:
                 self._background.start(self._agent.release_pods(self._id))
 
-    async def _join_trace(self, plan: Plan) -> None:
+    async def _join_trace(self, plan: MovePlan) -> None:
         """Each Rebalancer that takes a plan up marks that in the plan's one trace. The first may have to begin it."""
         attributes = {"berth.plan": plan.id, "berth.cluster": plan.draft.cluster, "berth.purpose": plan.draft.purpose}
         spans = self._service.tracer.start("rebalancer.plan", {plan.id: plan.traceparent}, attributes)

@@ -79,7 +79,7 @@ class Agents:
 
     async def watch(self) -> None:
         with self._service.metrics.reporting(self._health):
-            await self._service.roster.clusters.for_each(self._keep)
+            await self._service.discovery.clusters.for_each(self._keep)
 
     def _health(self) -> Iterator[Reading]:
         for name, agent in self.all.items():

@@ -31,7 +31,7 @@ class Gatherer:
         self._config = service.config
         self._tracer = service.tracer
         self._agents = agents
-        self._decisions = service.roster.decisions
+        self._decisions = service.discovery.decisions
         self._chooser = Chooser(service.config, agents)
         self._background = Background()
         # An operator who expects slow agents raises their timeout, and the waits here grow with it.

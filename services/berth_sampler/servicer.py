@@ -47,7 +47,7 @@ class SamplerServicer:
         decisions: Fanout[DecideRequest, DecideResponse] = Fanout(
             "Decision",
             self._service.channels,
-            self._service.roster.decisions,
+            self._service.discovery.decisions,
             lambda channel: DecisionServiceStub(channel).Decide,
             on_response=relay,
             on_lost=lambda outcome: news.next().outcomes.append(outcome),
@@ -96,7 +96,7 @@ class SamplerServicer:
             question = ExplainSamplesRequest(shape=request.shape, samples=samples)
             verdict = await self._service.channels.ask_any(
                 "Decision",
-                self._service.roster.decisions.now,
+                self._service.discovery.decisions.now,
                 lambda channel: DecisionServiceStub(channel).ExplainSamples(question, timeout=_EXPLAIN_SECONDS),
             )
             response.fitting_nodes = verdict.fitting_nodes

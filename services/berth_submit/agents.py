@@ -22,13 +22,13 @@ _ANSWER_SECONDS = 4.0
 class Fleet:
     def __init__(self, service: Service) -> None:
         self._channels = service.channels
-        self._roster = service.roster
+        self._discovery = service.discovery
 
     def agent(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
-        if cluster not in self._roster.agents:
+        if cluster not in self._discovery.agents:
             message = f'there is no cluster "{cluster[:80]}". "berth clusters" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_CLUSTER", message)
-        return ClusterAgentServiceStub(self._channels.to(self._roster.agents[cluster]))
+        return ClusterAgentServiceStub(self._channels.to(self._discovery.agents[cluster]))
 
     async def require(self, cluster: str, node: str) -> None:
         """Refuse a name that is surely wrong. A node of a silent cluster gets the benefit of the doubt."""
@@ -44,7 +44,7 @@ class Fleet:
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_NODE", message)
 
     async def cluster(self, name: str) -> Cluster:
-        if name not in self._roster.agents:
+        if name not in self._discovery.agents:
             return Cluster(name=name, message="it is no longer in the configuration")
         try:
             return (
@@ -54,7 +54,7 @@ class Fleet:
             return Cluster(name=name, message=f"out of contact ({describe(error)})")
 
     async def list_clusters(self, request: pb.ListClustersRequest) -> pb.ListClustersResponse:
-        later = [name for name in sorted(self._roster.agents) if name > request.page_token]
+        later = [name for name in sorted(self._discovery.agents) if name > request.page_token]
         names = later[: page_size(request.page_size)]
         clusters = await asyncio.gather(*map(self.cluster, names))
         return pb.ListClustersResponse(clusters=clusters, next_page_token=names[-1] if len(later) > len(names) else "")
@@ -63,7 +63,7 @@ class Fleet:
         first, _, after = request.page_token.partition("/")
         response = pb.ListNodesResponse()
         for name in (
-            [request.cluster] if request.cluster else [name for name in sorted(self._roster.agents) if name >= first]
+            [request.cluster] if request.cluster else [name for name in sorted(self._discovery.agents) if name >= first]
         ):
             room = page_size(request.page_size) - len(response.nodes)
             question = DescribeClusterRequest(node_limit=room + 1, after_node=after if name == first else "")

@@ -14,8 +14,8 @@ from berth_ledger.events.feed import EventFeed
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.doctor.peers import check_peers
 from berth_runtime.plugin_loader import PerPool
-from berth_runtime.server.grpc_server import Offer, serving
-from berth_runtime.server.rate_limits import Gate
+from berth_runtime.server.grpc_server import ServiceRegistration, serving
+from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_runtime.telemetry.metric_names import POOL_OWNED
@@ -26,7 +26,7 @@ from berth_submit.api.jobs import SubmitServicer
 from berth_submit.api.sharing import SharingServicer, store_pools
 from berth_submit.api.tokens import TokenServicer
 from berth_submit.housekeeping import keep_house
-from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.validation import MAX_REQUEST_BYTES
 from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
@@ -42,15 +42,15 @@ async def serve(service: Service) -> None:
         stack.push_async_callback(ledger.close)
         await store_pools(service.config, ledger)
         service.examiners.append(lambda: check_ledger(service.config, in_use=True))
-        service.examiners.append(lambda: check_peers(service.channels, service.roster))
+        service.examiners.append(lambda: check_peers(service.channels, service.discovery))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
-        backlog = Backlog(service.config.limits, ledger)
+        job_limits = JobLimits(service.config.limits, ledger)
         await stack.enter_async_context(
             serving(
                 service,
                 [
-                    ("SubmitService", register, SubmitServicer(service, store, backlog)),
+                    ("SubmitService", register, SubmitServicer(service, store, job_limits)),
                     ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
                     ("HostService", add_HostServiceServicer_to_server, HostServicer(service)),
                     ("MovesService", add_MovesServiceServicer_to_server, MovesServicer(service, store, plugins)),
@@ -60,7 +60,7 @@ async def serve(service: Service) -> None:
                 ],
                 credentials.authenticate,
                 # A request that is slightly too large still arrives, and is told what to do.
-                gate=Gate(service.config.limits, MAX_REQUEST_BYTES + 2 * 2**20),
+                limiter=RateLimiter(service.config.limits, MAX_REQUEST_BYTES + 2 * 2**20),
             )
         )
 
@@ -72,13 +72,13 @@ async def serve(service: Service) -> None:
         await until_first_ends(
             store.feed.run(),
             keep_running("reading the tokens", credentials.run),
-            keep_running("counting unfinished jobs", backlog.run),
+            keep_running("counting unfinished jobs", job_limits.run),
             keep_house(service.config, ledger),
             leases.hold(ledger, service.seat, "pool", lambda: service.config.pool_names, dispatch),
         )
 
 
-def _autoscaling(service: Service, store: Store) -> list[Offer]:
+def _autoscaling(service: Service, store: Store) -> list[ServiceRegistration]:
     if service.config.autoscaling is None:
         return []
     from berth_api.v1.autoscaling_pb2_grpc import add_AutoscalingServiceServicer_to_server

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from berth.replay.inputs import Plan, read_plan
+from berth.replay.inputs import ReplayInputs, read_plan
 from berth.replay.placements import fetch_placements, write_placements
 from berth.replay.playback import Outcome, play
 from berth.replay.private_mesh import PrivateMesh
@@ -30,7 +30,7 @@ def checked_replay(
     ]
 
 
-def replay(folder: Path, plan: Plan, nodes: Path, jobs: Path) -> tuple[Outcome, list[Figure]]:
+def replay(folder: Path, plan: ReplayInputs, nodes: Path, jobs: Path) -> tuple[Outcome, list[Figure]]:
     """Return the outcome, if it is right, and what the processes used."""
     state_dir = folder / "state"
     state_dir.mkdir(mode=0o700, parents=True)

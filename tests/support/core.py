@@ -6,7 +6,7 @@ from berth_core.cache.node_cache import NodeCache
 from berth_core.model import Node, Rules, Shape
 from berth_core.placement.decision import NONE, Source, decide
 from berth_core.placement.pipeline import Pipeline
-from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
+from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.plugins.registry import REQUIRED_FILTERS
 from berth_core.plugins.sampling_strategies import RandomNodes
 from berth_core.queue.job_queue import Batch
@@ -31,7 +31,7 @@ def make_cache(nodes, name="east"):
 
 
 def sample_all(cache, pipeline, shapes, seed=0):
-    plan = SamplingPlan(RandomNodes({}), spare_nodes=10**6, details=True)
+    plan = SamplingOptions(RandomNodes({}), spare_nodes=10**6, details=True)
     return take_sample(
         pipeline, [Demand(shape, 1) for shape in shapes], cache.view(0), plan, np.random.default_rng(seed)
     )

@@ -77,7 +77,9 @@ class HostsDriver(LocalDriver):
 
     async def connected(self, name="one"):
         await until(
-            lambda: name in self.connector.roll.book.hosts or (self.workers[-1].done() and self.workers[-1].result())
+            lambda: (
+                name in self.connector.registry.book.hosts or (self.workers[-1].done() and self.workers[-1].result())
+            )
         )
 
     async def silent(self, name="one"):

@@ -14,7 +14,7 @@ from berth.cli.output import harmless, tell
 from berth_core.errors import InputError
 
 if TYPE_CHECKING:
-    from berth.replay.inputs import Plan
+    from berth.replay.inputs import ReplayInputs
     from berth.replay.trial import Trial
 
 _DEFAULTS = "defaults"
@@ -78,7 +78,7 @@ def _named_files(configs: list[str]) -> dict[str, Path | None]:
     return files
 
 
-def _run_trials(plans: dict[str, "Plan"], state_dir: Path | None, *, in_detail: bool) -> list["Trial"]:
+def _run_trials(plans: dict[str, "ReplayInputs"], state_dir: Path | None, *, in_detail: bool) -> list["Trial"]:
     from berth.replay.errors import ReplayError
     from berth.replay.report import ProgressBar
     from berth.replay.trial import run_trial

@@ -9,7 +9,7 @@ from berth_runtime.doctor.peers import check_peer, expected_peers
 from berth_runtime.doctor.report import Check, together, warning
 from berth_runtime.rpc.addresses import dialable
 from berth_runtime.rpc.channels import Channels
-from berth_runtime.rpc.discovery import Roster
+from berth_runtime.rpc.discovery import Discovery
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE, service_token
 from berth_runtime.rpc.tls import load_credentials, public_identity
 from berth_runtime.state_dir import StateDir
@@ -27,13 +27,13 @@ async def listed_submits(config: Config) -> list[Endpoint]:
 
 async def check_addressed(config: Config, *, should_run: bool) -> list[Check]:
     """Unless it `should_run`, a scheduler of which nothing answers is taken to be not started yet."""
-    roster = Roster(config, None)
-    await roster.resolve()
+    discovery = Discovery(config, None)
+    await discovery.resolve()
     # Default addresses are left alone: `berth up` picks its own, so anything may be listening there.
     named = config.services.agents.keys() | config.remote_clusters.keys()
     peers = [
         each
-        for each in expected_peers(roster)
+        for each in expected_peers(discovery)
         if each.cluster in named or each.service in config.services.model_fields_set
     ]
     calls = [] if should_run else [check_submit(each) for each in await listed_submits(config)]

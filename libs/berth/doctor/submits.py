@@ -13,12 +13,12 @@ from berth_runtime.config.schema import Config
 from berth_runtime.doctor.peers import PEER_SECONDS, judge_answer
 from berth_runtime.doctor.report import CHECK_SECONDS, Check, about, fault, fine
 from berth_runtime.errors import describe
-from berth_runtime.rpc.discovery import Roster
+from berth_runtime.rpc.discovery import Discovery
 
 
 async def copies_of(endpoint: Endpoint) -> list[Endpoint]:
     """A DNS name may stand for several. Each must still show a certificate for the name."""
-    addresses = await Roster(Config(), None).addresses_of(endpoint.address)
+    addresses = await Discovery(Config(), None).addresses_of(endpoint.address)
     if len(addresses) < 2:
         return [endpoint]
     trust = endpoint.trust and endpoint.trust._replace(name=endpoint.trust.name or endpoint.address.rpartition(":")[0])

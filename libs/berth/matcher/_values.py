@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from berth._errors import InvalidRequestError
 from berth_core.errors import InputError
-from berth_core.framework.fit import MAX_AMOUNT
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT
 from berth_core.model import NETWORK, PORTS
 from berth_core.syntax.quantities import parse_quantity
 
@@ -31,7 +31,7 @@ def read_amounts(owner: str, quantities: Mapping[str, Quantity]) -> dict[str, in
             amounts[resource] = parse_quantity(resource, quantity)
         except InputError as error:
             raise invalid(f"{name} of {owner}: {error}") from None
-        if amounts[resource] > MAX_AMOUNT:
+        if amounts[resource] > MAX_COLUMN_AMOUNT:
             raise invalid(f"{name} of {owner} is above the limit of 2**52; give less")
     return amounts
 

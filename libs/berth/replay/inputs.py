@@ -16,7 +16,7 @@ from berth_core.syntax.node_files import read_nodes
 
 
 @dataclass(frozen=True)
-class Plan:
+class ReplayInputs:
     nodes: list[Node]
     cluster_count: int
     workload: Workload
@@ -29,7 +29,7 @@ class Plan:
             yield mesh
 
 
-def read_plan(nodes_file: Path, jobs_file: Path, cluster_count: int, config_file: Path | None) -> Plan:
+def read_plan(nodes_file: Path, jobs_file: Path, cluster_count: int, config_file: Path | None) -> ReplayInputs:
     nodes = read_nodes(_content(nodes_file, "--nodes"), str(nodes_file))
     if len(nodes) < cluster_count:
         raise InputError(
@@ -37,7 +37,7 @@ def read_plan(nodes_file: Path, jobs_file: Path, cluster_count: int, config_file
             "Give each cluster at least one."
         )
     workload = read_jobs(_content(jobs_file, "--jobs"), str(jobs_file))
-    return Plan(nodes, cluster_count, workload, read_settings(config_file))
+    return ReplayInputs(nodes, cluster_count, workload, read_settings(config_file))
 
 
 def _content(path: Path, option: str) -> bytes:

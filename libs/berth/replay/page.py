@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from berth.cli.output import harmless
-from berth.replay.inputs import Plan
+from berth.replay.inputs import ReplayInputs
 from berth.replay.plots import Line, plot, swatch
 from berth.replay.report import results_table
 from berth.replay.trial import Trial
@@ -20,7 +20,7 @@ _STRANDED = (
 _DEMAND = "Demand is what the jobs ask for, added up in the order of the list. Jobs never finish."
 
 
-def render_page(plan: Plan, nodes_file: Path, jobs_file: Path, trials: Sequence[Trial]) -> str:
+def render_page(plan: ReplayInputs, nodes_file: Path, jobs_file: Path, trials: Sequence[Trial]) -> str:
     gpus = trials[0].outcome.gpus_total
     cpus = sum(node.capacity.get(CPU, 0) for node in plan.nodes) / 1000
     end = trials[0].curve[-1]

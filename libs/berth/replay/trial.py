@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from berth.replay.inputs import Plan
+from berth.replay.inputs import ReplayInputs
 from berth.replay.job_list import Needs
 from berth.replay.packing import Point, packing_curve
 from berth.replay.placements import Placement, fetch_placements_by_id
@@ -19,7 +19,7 @@ class Trial:
     curve: list[Point]
 
 
-def run_trial(name: str, plan: Plan, folder: Path, observer: Observer, *, in_detail: bool) -> Trial:
+def run_trial(name: str, plan: ReplayInputs, folder: Path, observer: Observer, *, in_detail: bool) -> Trial:
     """Only `in_detail` does the trial have placements and a curve."""
     with plan.mesh(folder) as mesh:
         outcome = play(mesh, plan.workload, observer)

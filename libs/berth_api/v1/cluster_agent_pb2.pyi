@@ -649,7 +649,7 @@ class RunReport(_message.Message):
     end_time: _builtins.float
     """When they ended, in seconds since 1970. 0 if they have not, or if it is not known."""
     node: _builtins.str
-    """Where they were bound, if they were reserved on a stand-in."""
+    """Where they were bound, if they were reserved on a template node."""
     @_builtins.property
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The runs' jobs."""

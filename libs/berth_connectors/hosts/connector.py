@@ -18,7 +18,7 @@ from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Records, RunRecord
-from berth_connectors.hosts.registry import TAG_LENGTH, Host, Roll, tag_of
+from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_of
 from berth_connectors.hosts.resources import write_room
 from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
@@ -51,12 +51,12 @@ class HostsConnector(Connector):
         self._events = events
         self.store_id = await asyncio.to_thread(open_store, self.state_dir, "hosts", FORMAT_VERSION)
         stored = await self._records.open()
-        self.roll = Roll(self.settings, self._records, stored, events)
+        self.registry = HostRegistry(self.settings, self._records, stored, events)
         for run in stored.runs:
             self._runs[run.uid] = run
             if run.status.phase < Phase.ENDED:
-                self.roll.hosts[run.host].hold(run)
-        self.roll.show(self.roll.hosts.values())
+                self.registry.hosts[run.host].hold(run)
+        self.registry.show(self.registry.hosts.values())
         events.runs_found([FoundRun(run.uid, run.job_id, run.host, run.shape, run.status) for run in stored.runs])
         self._ticking = asyncio.create_task(keep_running("expiring offers", self._tick))
 
@@ -73,7 +73,7 @@ class HostsConnector(Connector):
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self.roll.let_time_pass()
+            self.registry.let_time_pass()
             await self.save()
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
@@ -102,7 +102,7 @@ class HostsConnector(Connector):
         firsts = {launch.gang.gang_id: launch.node for launch in launches if launch.gang and not launch.gang.rank}
         if not firsts:
             return {}
-        hosts = self.roll.hosts
+        hosts = self.registry.hosts
         free = list(set(GANG_PORTS) - {run.gang_port for host in hosts.values() for run in host.live.values()})
         ports = random.sample(free, min(len(free), len(firsts)))
         return {
@@ -115,11 +115,11 @@ class HostsConnector(Connector):
         self, launch: Launch, seats: Mapping[int, tuple[str, int]], orders: dict[str, pb.JoinResponse]
     ) -> asyncio.Future[str | Refusal]:
         answer: asyncio.Future[str | Refusal] = asyncio.get_running_loop().create_future()
-        host, template = self.roll.hosts.get(launch.node), launch.template
+        host, template = self.registry.hosts.get(launch.node), launch.template
         if launch.gang and launch.gang.gang_id not in seats:
             answer.set_result(Refusal(RefusalKind.BUSY, "there is no host or no free port for rank 0"))
             return answer
-        if host is None or (room := self.roll.take(host, template.shape)) is None:
+        if host is None or (room := self.registry.take(host, template.shape)) is None:
             answer.set_result(Refusal(RefusalKind.CONFLICT, "the host does not offer that much now"))
             return answer
         run = RunRecord(f"{launch.key}-{tag_of(host.name)}", launch.job_id, host.name, template.shape)
@@ -144,7 +144,7 @@ class HostsConnector(Connector):
     async def start(self, uids: Sequence[str]) -> list[RunStatus]:
         for run in self._in_phase(uids, Phase.INERT):
             # On a silent host it stays inert, and expires: the job can then go elsewhere with no operator.
-            if self.roll.hosts[run.host].link:
+            if self.registry.hosts[run.host].link:
                 self._set_status(run, RunStatus(Phase.PLACED))
         return await self._save_and_order(uids)
 
@@ -173,7 +173,7 @@ class HostsConnector(Connector):
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         tag = uid.rpartition("-")[2]
-        host = self.roll.by_tag.get(tag)
+        host = self.registry.by_tag.get(tag)
         if host and host.link:
             async for piece in host.link.read_log(uid, offset, follow):
                 yield piece
@@ -185,13 +185,13 @@ class HostsConnector(Connector):
 
     async def release(self, name: str) -> None:
         """End the runs of a silent host on an operator's word. They are stopped if its worker ever returns."""
-        if (host := self.roll.hosts.get(name)) is None or host.link:
+        if (host := self.registry.hosts.get(name)) is None or host.link:
             return
         given_up = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message="an operator gave up the host")
         changes = {uid: given_up if run.status.phase > Phase.INERT else _GONE for uid, run in host.live.items()}
         for uid, status in changes.items():
             self._set_status(self._runs[uid], status)
-        self.roll.remove(host)
+        self.registry.remove(host)
         self._events.runs_changed(changes)
         await self.save()
 
@@ -226,12 +226,12 @@ class HostsConnector(Connector):
         groups: dict[str, list[RunRecord]] = {}
         for run in runs:
             groups.setdefault(run.host, []).append(run)
-        return [(self.roll.hosts[name], some) for name, some in groups.items() if name in self.roll.hosts]
+        return [(self.registry.hosts[name], some) for name, some in groups.items() if name in self.registry.hosts]
 
     def _set_status(self, run: RunRecord, status: RunStatus) -> None:
         run.status = status
         self._records.set_run(run.uid, None if status.phase is Phase.GONE else run)
-        if status.phase >= Phase.ENDED and (host := self.roll.hosts.get(run.host)):
+        if status.phase >= Phase.ENDED and (host := self.registry.hosts.get(run.host)):
             host.release(run)
         if status.phase is Phase.GONE:
             del self._runs[run.uid]
@@ -241,12 +241,12 @@ class HostsConnector(Connector):
             self._set_status(run, _GONE)
         for host, runs in self._by_host(inert):
             host.send(pb.JoinResponse(stop_uids=[run.uid for run in runs]))
-            self.roll.show([host])
+            self.registry.show([host])
 
     def greet(self, hello: pb.HostHello) -> Link:
         """The inventory is taken only after the welcome, so that it cannot be older than anything heard before."""
         read_hello(hello)
-        check_hello(hello, self.roll.hosts.get(hello.name), self.settings.name, self.store_id)
+        check_hello(hello, self.registry.hosts.get(hello.name), self.settings.name, self.store_id)
         if earlier := self._links.get(hello.name):
             self.drop(earlier, "it has connected again")
         link = self._links[hello.name] = Link(hello.name)
@@ -257,8 +257,8 @@ class HostsConnector(Connector):
         if link.closed.is_set():
             return
         listed = {run.uid: read_status(run) for run in inventory.runs}
-        check_inventory(listed, self.roll.hosts.get(link.name), self.settings.name)
-        host = self.roll.connect(read_hello(hello), link)
+        check_inventory(listed, self.registry.hosts.get(link.name), self.settings.name)
+        host = self.registry.connect(read_hello(hello), link)
         log.info('the host "%s" has joined, with %d runs', host.name, len(listed))
         await self._take_news(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
         if host.link is link:
@@ -273,10 +273,10 @@ class HostsConnector(Connector):
             for uid, status in [(run.uid, read_status(run)) for run in news.runs]:
                 if uid not in statuses or status.phase > statuses[uid].phase:
                     statuses[uid] = status
-            await self._take_news(self.roll.hosts[link.name], news, statuses)
+            await self._take_news(self.registry.hosts[link.name], news, statuses)
 
     async def _take_news(self, host: Host, news: pb.JoinRequest, statuses: Mapping[str, RunStatus]) -> None:
-        self.roll.add_offers(host, news.offers)
+        self.registry.add_offers(host, news.offers)
         for failure in news.failures:
             kind = RefusalKind.REJECTED if failure.permanent else RefusalKind.CONFLICT
             self._refuse(host, failure.uid, Refusal(kind, failure.message[:_MAX_REFUSAL]))
@@ -296,7 +296,7 @@ class HostsConnector(Connector):
             elif status.phase > run.status.phase:
                 changes[uid] = _vanished(run) if status.phase is Phase.GONE else status
                 self._set_status(run, changes[uid])
-        self.roll.show([host])
+        self.registry.show([host])
         if changes:
             self._events.runs_changed(changes)  # The host has them durably, and tells them again after any crash.
         if cleanup.ListFields():
@@ -308,11 +308,11 @@ class HostsConnector(Connector):
         if self._links.get(link.name) is not link:
             return
         del self._links[link.name]
-        if (host := self.roll.hosts.get(link.name)) and host.link is link:
+        if (host := self.registry.hosts.get(link.name)) and host.link is link:
             log.info('the host "%s" is out of contact: %s', host.name, reason)
             for uid in list(host.live):
                 self._refuse(host, uid, Refusal(RefusalKind.CONFLICT, f"the host is out of contact: {reason}"))
-            self.roll.disconnect(host)
+            self.registry.disconnect(host)
 
     def _refuse(self, host: Host, uid: str, refusal: Refusal) -> None:
         if uid in host.live and uid in self._preparing:

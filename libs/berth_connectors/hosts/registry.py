@@ -57,7 +57,7 @@ def room_of(offer: Offer) -> Room:
     return Room({name: amount for name, amount in offer.amounts.items() if amount}, offer.ports, offer.gpus)
 
 
-class Roll:
+class HostRegistry:
     def __init__(self, settings: HostsCluster, records: Records, stored: Contents, events: ClusterEvents) -> None:
         limit = None if settings.reject_all_expired_offers else settings.max_offers_to_reject
         self.book = OfferBook(settings.lease_offer_expiry_secs, limit)

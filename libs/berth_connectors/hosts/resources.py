@@ -6,7 +6,7 @@ import msgspec
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_core.errors import InputError
-from berth_core.framework.fit import MAX_AMOUNT
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT
 from berth_core.model import GPU
 from berth_core.offers.offer_book import PORTS
 from berth_core.offers.port_ranges import MAX_PORT, PortRanges, count_ports, join_ranges, split_ranges
@@ -56,7 +56,7 @@ def read_room(message: pb.Resources) -> Room:
     for name, amount in message.amounts.items():
         if check_label_key(name) in (PORTS, GPU):
             raise InputError(f"{name} is not an amount; offer ports as ranges, and GPUs by id")
-        if not 0 <= amount <= MAX_AMOUNT:
+        if not 0 <= amount <= MAX_COLUMN_AMOUNT:
             raise InputError(f"{amount} is no amount of {name}; give a whole number from 0 to 2**52")
     for span in message.ports:
         if not 1 <= span.first <= span.last <= MAX_PORT:

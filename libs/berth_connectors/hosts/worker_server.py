@@ -19,7 +19,7 @@ from berth_core.errors import InputError, UnavailableError
 from berth_runtime.rpc.addresses import dialable
 from berth_runtime.rpc.channel_options import SERVER_OPTIONS
 from berth_runtime.rpc.identity import Caller, one_token
-from berth_runtime.server.interceptor import Context, Guard
+from berth_runtime.server.interceptor import Context, Interceptor
 from berth_runtime.tasks import until_first_ends
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class _OfferServicer:
 async def admitting_workers(connector: HostsConnector, tls: grpc.ServerCredentials | None) -> AsyncIterator[None]:
     """Serve the workers of an open connector for the length of the block."""
     draining = asyncio.Event()
-    guard = Guard(one_token(worker_token(connector), Caller("worker")), draining)
+    guard = Interceptor(one_token(worker_token(connector), Caller("worker")), draining)
     server = grpc.aio.server(options=_OPTIONS, interceptors=[guard])
     add_OfferServiceServicer_to_server(_OfferServicer(connector), server)  # type: ignore[arg-type]
     address = _bind(server, connector, tls)

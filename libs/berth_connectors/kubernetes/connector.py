@@ -14,7 +14,7 @@ from berth_connectors.kubernetes.cache.nodes import NodeMirror
 from berth_connectors.kubernetes.cache.pods import PodMirror
 from berth_connectors.kubernetes.client.api import Api, DeniedError
 from berth_connectors.kubernetes.client.credentials import load_credentials
-from berth_connectors.kubernetes.client.informer import Feed, Mirror, list_all
+from berth_connectors.kubernetes.client.informer import Informer, Mirror, list_all
 from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, decode_pod
 from berth_connectors.kubernetes.client.rights import check_rights
 from berth_connectors.kubernetes.identity import Identity
@@ -157,7 +157,7 @@ class KubernetesConnector(Connector):
             "nodes": nodes,
             "pods": PodMirror(events, self._tracker, workloads),
         }
-        self._feeds = [Feed(api, kind, mirror, self._tell_staleness) for kind, mirror in mirrors.items()]
+        self._feeds = [Informer(api, kind, mirror, self._tell_staleness) for kind, mirror in mirrors.items()]
 
     async def _make_contact(self) -> None:
         """Read the cluster. If that fails for a cause that may pass, go on as stale if its identity is known."""

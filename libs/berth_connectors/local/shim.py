@@ -2,7 +2,7 @@
 
 It starts once per run, so it imports only what loads in a millisecond or two. Its output is the run's log, which the
 job inherits. Its standard input is the writing end of the folder's EVENTS pipe, which the runner opened before this
-process existed: the pipe has a writer exactly as long as a shim lives, so it serves as both lock and doorbell.
+process existed: the pipe has a writer exactly as long as a shim lives, so it serves as both lock and notifier.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` imports `enum`, which is slow.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from berth_core.autoscaling.rules import JobKey, ScaleRule
 from berth_core.cache.node_cache import NodeCache
-from berth_core.framework.fit import MAX_AMOUNT, fits, request_matrix
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fits, request_matrix
 from berth_core.framework.node_table import Ints, Nodes
 from berth_core.model import PODS, Node, Shape
 from berth_core.placement.pipeline import Pipeline
@@ -104,7 +104,7 @@ class Machines:
             return job.shapes
         total: dict[str, int] = {}
         for resource, amount in (request for shape in job.shapes for request in shape.requests):
-            total[resource] = min(total.get(resource, 0) + amount, MAX_AMOUNT)
+            total[resource] = min(total.get(resource, 0) + amount, MAX_COLUMN_AMOUNT)
         return (replace(job.shapes[0], requests=tuple(sorted(total.items()))),)
 
     def _with_one_host(self) -> NodeCache:
@@ -115,4 +115,6 @@ class Machines:
     def _host(self, index: int) -> Node:
         rule, name = self._rule, f"(new host {index})"
         labels = {**rule.machine.labels, rule.attribute: rule.name, HOSTNAME_LABEL: name}
-        return replace(rule.machine, name=name, labels=labels, capacity={PODS: MAX_AMOUNT, **rule.machine.capacity})
+        return replace(
+            rule.machine, name=name, labels=labels, capacity={PODS: MAX_COLUMN_AMOUNT, **rule.machine.capacity}
+        )

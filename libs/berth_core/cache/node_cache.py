@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from berth_core.cache.what_if import bears_on_newcomers, keeping, kept_by
-from berth_core.framework.fit import MAX_AMOUNT, request_matrix
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.node_table import Catalog, Ints, Kept, Nodes
 from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, Rules, Shape
 
@@ -251,7 +251,7 @@ class NodeCache:
                     self._choosy.pop(rules, None)
         # A resource that no node lists needs no column: a node that brings one causes a new layout.
         requests, _ = request_matrix(list(distinct), self._resources)
-        amounts = sign * np.minimum(requests, MAX_AMOUNT)[:, columns]
+        amounts = sign * np.minimum(requests, MAX_COLUMN_AMOUNT)[:, columns]
         indexes = np.array(rows, dtype=np.int64)
         for used, amount in zip(self._used, amounts, strict=True):
             np.add.at(used, indexes, amount)
@@ -263,7 +263,7 @@ class NodeCache:
         nodes = list(self._nodes.values())
         listed = {resource for node in nodes for resource in node.capacity}
         self._resources = (CPU, MEMORY, PODS, *sorted(listed - {CPU, MEMORY, PODS}))
-        columns = [[min(node.capacity.get(name, 0), MAX_AMOUNT) for node in nodes] for name in self._resources]
+        columns = [[min(node.capacity.get(name, 0), MAX_COLUMN_AMOUNT) for node in nodes] for name in self._resources]
         self._capacity = np.array(columns, dtype=np.int64)
         self._used = np.zeros_like(self._capacity)
         self._last_used = np.append(self._last_used, np.nan)[[self._rows.get(name, -1) for name in self._nodes]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from berth_core.framework.fit import MAX_AMOUNT, request_matrix
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.node_table import Ints, Kept, Mask, Nodes
 from berth_core.model import Hold, Rules, Shape
 from berth_core.plugins.host_constraints import is_exclusive
@@ -24,7 +24,7 @@ class Load(NamedTuple):
     def of(cls, pods: Sequence[tuple[int, Shape]], resources: Sequence[str]) -> "Load":
         distinct: dict[Shape, int] = {}
         kinds = np.array([distinct.setdefault(shape, len(distinct)) for _, shape in pods], dtype=np.int64)
-        amounts = np.minimum(request_matrix(list(distinct), resources)[0], MAX_AMOUNT)[:, kinds]
+        amounts = np.minimum(request_matrix(list(distinct), resources)[0], MAX_COLUMN_AMOUNT)[:, kinds]
         return cls(np.array([row for row, _ in pods], dtype=np.int64), amounts, kinds, list(distinct))
 
     def only(self, chosen: Mask) -> "Load":

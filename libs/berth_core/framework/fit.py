@@ -8,7 +8,7 @@ from berth_core.framework.node_table import Ints, Mask
 from berth_core.model import Shape
 
 # 4 PiB. With amounts capped here, no sum over a batch overflows an int64.
-MAX_AMOUNT = 2**52
+MAX_COLUMN_AMOUNT = 2**52
 
 
 def fits(requests: Ints, free: Ints) -> Mask:

@@ -6,7 +6,7 @@ from berth_core.error_text import describe
 from berth_core.errors import InputError
 from berth_core.jobspec.annotations import GANG, GANG_SIZE, GANG_TOPOLOGY, POOL, PRIORITY, RETRIES
 from berth_core.jobspec.pod import Job
-from berth_core.model import GroupPlan
+from berth_core.model import GroupPolicy
 
 _UNNAMED = "true"  # Marks a Job, and may mark several.
 _SHARED: dict[str, Callable[[Job], object]] = {
@@ -19,12 +19,12 @@ _SHARED: dict[str, Callable[[Job], object]] = {
 }
 
 
-class GangRoll:
+class GangCollector:
     def __init__(self) -> None:
         self.pods: dict[str, list[Job]] = {}  # By the gang's name, and then by rank.
         self._whole_jobs: set[str] = set()
 
-    def add(self, job: Job) -> GroupPlan | None:
+    def add(self, job: Job) -> GroupPolicy | None:
         """Note a Pod or a Job that is marked as a gang. Return the gang's plan, unless an earlier Pod has begun it."""
         assert job.gang
         name, size, topology_key = job.gang
@@ -49,7 +49,7 @@ class GangRoll:
                 )
         if len(members) > size:
             raise InputError(f"{subject} is one more than its {GANG_SIZE} of {size:,}; raise that, or remove a Pod")
-        return GroupPlan(size, size, gang=True, topology_key=topology_key) if len(members) == 1 else None
+        return GroupPolicy(size, size, gang=True, topology_key=topology_key) if len(members) == 1 else None
 
     def check_complete(self) -> None:
         for name, members in self.pods.items():

@@ -5,14 +5,14 @@ from msgspec.structs import replace
 from berth_core.jobspec.annotations import GANG_SIZE, MAX_GANG_SIZE, GangMark
 from berth_core.jobspec.fields import FieldError, Fields, choice, integer
 from berth_core.jobspec.pod import ON_FAILURE_RETRIES
-from berth_core.model import GroupPlan
+from berth_core.model import GroupPolicy
 
 MAX_MEMBERS = 1_000_000
 
 _MAX_INT32 = 2**31 - 1  # Kubernetes writes this as the backoffLimit of a Job that has none.
 
 
-def read_plan(spec: Fields) -> tuple[GroupPlan, int]:
+def read_plan(spec: Fields) -> tuple[GroupPolicy, int]:
     """Return the plan, and how often one member may be retried."""
     completions = _number(spec, "completions", 1, MAX_MEMBERS)
     parallelism = _number(spec, "parallelism", 1, MAX_MEMBERS if completions is None else _MAX_INT32)
@@ -29,7 +29,7 @@ def read_plan(spec: Fields) -> tuple[GroupPlan, int]:
         raise FieldError("spec.maxFailedIndexes", "it needs backoffLimitPerIndex; add that, or use backoffLimit")
     if shared_limit is None:
         shared_limit = ON_FAILURE_RETRIES if own_limit is None else _MAX_INT32
-    plan = GroupPlan(
+    plan = GroupPolicy(
         size=size,
         parallelism=min(parallelism or 1, size),
         indexed=indexed == "Indexed",
@@ -41,7 +41,7 @@ def read_plan(spec: Fields) -> tuple[GroupPlan, int]:
     return plan, shared_limit if own_limit is None else own_limit
 
 
-def as_gang(plan: GroupPlan, spec: Fields, mark: GangMark) -> GroupPlan:
+def as_gang(plan: GroupPolicy, spec: Fields, mark: GangMark) -> GroupPolicy:
     """Return the plan of a Job that is marked as a gang. Its backoffLimit counts retries of the whole."""
     size = plan.size
     if not plan.indexed:

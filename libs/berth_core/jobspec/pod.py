@@ -19,7 +19,7 @@ from berth_core.jobspec.presets import Presets, selector_under, with_preset_requ
 from berth_core.jobspec.requests import as_requests, pod_requests
 from berth_core.jobspec.resources import check_pod_resources, check_resources
 from berth_core.jobspec.tolerations import read_tolerations
-from berth_core.model import Ability, GroupPlan, Requirement, Rules, Shape, Template
+from berth_core.model import Ability, GroupPolicy, Requirement, Rules, Shape, Template
 from berth_core.syntax.host_rules import HostRules
 from berth_core.syntax.labels import check_dns_label, check_dns_name
 
@@ -52,7 +52,7 @@ class Job(NamedTuple):
     name: str
     template: Template
     warnings: tuple[str, ...]
-    plan: GroupPlan | None = None  # Set for a group, whose members all have the template.
+    plan: GroupPolicy | None = None  # Set for a group, whose members all have the template.
     gang: GangMark | None = None
 
 

@@ -17,7 +17,7 @@ from berth_core.syntax.selector_templates import fill_selector
 _PATH = child("metadata.annotations", PLAN)
 
 
-class Plan(NamedTuple):
+class Preset(NamedTuple):
     name: str
     requests: Mapping[str, int] = {}  # The least that a job asks for.
     selector_template: str = ""
@@ -34,10 +34,10 @@ class Plan(NamedTuple):
 
 
 class Presets(NamedTuple):
-    plans: Sequence[Plan] = ()
+    plans: Sequence[Preset] = ()
     default_requests: Mapping[str, int] = {}
 
-    def plan(self, name: str) -> Plan:
+    def plan(self, name: str) -> Preset:
         for plan in self.plans:
             if name in (plan.name, plan.id):
                 return plan
@@ -46,7 +46,7 @@ class Presets(NamedTuple):
         raise FieldError(_PATH, f"there is no plan called {describe(name)}; {advice}")
 
 
-def selector_under(plan: Plan, own: Selector, labels: Labels) -> Selector:
+def selector_under(plan: Preset, own: Selector, labels: Labels) -> Selector:
     """A job can narrow its plan's choice of clusters, and never widen it."""
     try:
         both = {*own, *plan.selector(dict(labels))}
@@ -55,7 +55,7 @@ def selector_under(plan: Plan, own: Selector, labels: Labels) -> Selector:
     return tuple(sorted(both, key=lambda each: (each.key, each.operator, each.values)))
 
 
-def with_preset_requests(spec: Fields, plan: Plan | None, defaults: Mapping[str, int], review: Review) -> Fields:
+def with_preset_requests(spec: Fields, plan: Preset | None, defaults: Mapping[str, int], review: Review) -> Fields:
     """Return a checked spec with the requests written in, so that its cluster charges what Berth does."""
     for resource, least in plan.requests.items() if plan else ():
         if dict(pod_requests(spec)).get(resource, 0) < least:

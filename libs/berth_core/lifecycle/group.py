@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from berth_core.model import GroupPlan, JobState
+from berth_core.model import GroupPolicy, JobState
 
 
-def why_it_fails(plan: GroupPlan, failed_runs: int, failed_members: int) -> str | None:
+def why_it_fails(plan: GroupPolicy, failed_runs: int, failed_members: int) -> str | None:
     if plan.max_failed_runs is not None and failed_runs > plan.max_failed_runs:
         return f"more of its runs have failed than its backoffLimit of {plan.max_failed_runs:,}"
     if plan.max_failed_members is not None and failed_members > plan.max_failed_members:
@@ -13,7 +13,7 @@ def why_it_fails(plan: GroupPlan, failed_runs: int, failed_members: int) -> str 
     return None
 
 
-def final_state(plan: GroupPlan, counts: Mapping[int, int], *, cancelled: bool, gave_up: bool) -> JobState:
+def final_state(plan: GroupPolicy, counts: Mapping[int, int], *, cancelled: bool, gave_up: bool) -> JobState:
     succeeded = counts.get(JobState.SUCCEEDED, 0)
     if succeeded == plan.size:
         return JobState.SUCCEEDED

@@ -18,19 +18,19 @@ _FREE = frozenset(
 _LONGEST_DELAY = 60.0
 
 
-class Sequel(NamedTuple):
+class Transition(NamedTuple):
     state: JobState
     failures: int
     delay: float = 0.0  # Seconds before a queued job is tried again.
 
 
-def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int) -> Sequel:
+def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int) -> Transition:
     if reason is EndReason.COMPLETED:
-        return Sequel(JobState.SUCCEEDED, failures)  # Even against a cancel, which came too late.
+        return Transition(JobState.SUCCEEDED, failures)  # Even against a cancel, which came too late.
     if cancelled:
-        return Sequel(JobState.CANCELLED, failures)
+        return Transition(JobState.CANCELLED, failures)
     if reason in _FREE:
-        return Sequel(JobState.QUEUED, failures)
+        return Transition(JobState.QUEUED, failures)
     if failures >= retries:
-        return Sequel(JobState.FAILED, failures + 1)
-    return Sequel(JobState.QUEUED, failures + 1, min(2.0 ** min(failures, 10), _LONGEST_DELAY))
+        return Transition(JobState.FAILED, failures + 1)
+    return Transition(JobState.QUEUED, failures + 1, min(2.0 ** min(failures, 10), _LONGEST_DELAY))

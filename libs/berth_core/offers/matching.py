@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from berth_core.framework.fit import MAX_AMOUNT, fit_table, fits
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fit_table, fits
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.model import PORTS, Amounts, Fitness, HostConstraint, Node
 from berth_core.plugins.host_constraints import FITNESS_WEIGHT, SOFT_WEIGHT, is_exclusive, meets, soft_score
@@ -170,7 +170,9 @@ class _Table:
     ) -> None:
         self.places = {amounts: place for place, amounts in enumerate(wanted)}
         asked = [{**dict(amounts), _OPEN: 1} for amounts in wanted]
-        self.requests = np.array([[min(each.get(name, 0), MAX_AMOUNT + 1) for each in asked] for name in resources])
+        self.requests = np.array(
+            [[min(each.get(name, 0), MAX_COLUMN_AMOUNT + 1) for each in asked] for name in resources]
+        )
         self.ports = [each.get(PORTS, 0) for each in asked]
         self._resources, self._state, self._fitness = resources, state, fitness
         self._scores = np.empty((len(wanted), state.shape[1]))
@@ -224,7 +226,7 @@ class _Board:
                 self._settle(task, row, -1)
                 for resource, amount in task.requests if fitness else ():
                     if resource in self._places:
-                        self._capacity[self._places[resource], row] += min(amount, MAX_AMOUNT)
+                        self._capacity[self._places[resource], row] += min(amount, MAX_COLUMN_AMOUNT)
         self._table = self._table_from(0)
 
     def choose(self, turn: int, level: float | None) -> tuple[int, float] | None:
@@ -276,7 +278,7 @@ class _Board:
         for resource, asked in task.requests:
             used = sum(requests.get(resource, 0) for requests in earlier)
             offered = self._offered.item(self._places[resource], row)
-            if not fits(np.array([min(asked, MAX_AMOUNT + 1)]), np.array([offered - used])):
+            if not fits(np.array([min(asked, MAX_COLUMN_AMOUNT + 1)]), np.array([offered - used])):
                 found.append(Shortage(resource, asked, used, offered))
         return tuple(found)
 
@@ -287,10 +289,10 @@ class _Board:
 
     def _offers_of(self, resource: str) -> list[int]:
         if resource == _OPEN:
-            return [0 if host.offered is None else MAX_AMOUNT for host in self._hosts]
+            return [0 if host.offered is None else MAX_COLUMN_AMOUNT for host in self._hosts]
         if resource == PORTS:
             return [sum(last - first + 1 for first, last in host.ports) for host in self._hosts]
-        return [min(host.offered.get(resource, 0), MAX_AMOUNT) if host.offered else 0 for host in self._hosts]
+        return [min(host.offered.get(resource, 0), MAX_COLUMN_AMOUNT) if host.offered else 0 for host in self._hosts]
 
     def _settle(self, task: Task, row: int, step: int) -> None:
         self._everyone.add(row, step)

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from berth_core.errors import InputError
-from berth_core.framework.fit import MAX_AMOUNT
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT
 from berth_core.model import GPU
 from berth_core.model import PORTS as PORTS
 from berth_core.offers.port_ranges import MAX_PORT, PortRanges, count_ports, join_ranges, lowest_ports, split_ranges
@@ -71,7 +71,7 @@ def merge(offers: Sequence[Offer]) -> HostOffers:
     for offer in by_age:
         attributes.update(offer.attributes)
         for resource, amount in offer.amounts.items():
-            amounts[resource] = min(amounts.get(resource, 0) + amount, MAX_AMOUNT)
+            amounts[resource] = min(amounts.get(resource, 0) + amount, MAX_COLUMN_AMOUNT)
     ports = join_ranges([span for offer in by_age for span in offer.ports])
     gpus = tuple(dict.fromkeys([gpu for offer in by_age for gpu in offer.gpus]))
     if ports:
@@ -88,7 +88,7 @@ def check_offer(offer: Offer) -> None:
     if not math.isfinite(offer.time):
         raise InputError(f"offer {offer.id!r} has the time {offer.time}; give a number of seconds")
     for resource, amount in offer.amounts.items():
-        if type(amount) is not int or not 0 <= amount <= MAX_AMOUNT:
+        if type(amount) is not int or not 0 <= amount <= MAX_COLUMN_AMOUNT:
             raise InputError(f"offer {offer.id!r} has {amount!r} of {resource}; give a whole number from 0 to 2**52")
     if PORTS in offer.amounts:
         raise InputError(f"offer {offer.id!r} has an amount of {PORTS}; offer ports as ranges")

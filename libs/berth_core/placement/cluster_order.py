@@ -17,7 +17,7 @@ class ClusterOrder(NamedTuple):
     ranked: Sequence[bool]  # For each shape.
 
 
-class Turns:
+class ClusterRanking:
     def __init__(self, order: ClusterOrder, shapes: Sequence[Shape], sources: Ints) -> None:
         """`sources` gives the source of each node in a row of scores."""
         self._loads, self._ranked = order

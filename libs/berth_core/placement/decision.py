@@ -11,7 +11,7 @@ from berth_core.framework.fit import fit_table, request_matrix
 from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Floats, Ints, Mask
 from berth_core.model import Shape
-from berth_core.placement.cluster_order import ClusterOrder, Turns
+from berth_core.placement.cluster_order import ClusterOrder, ClusterRanking
 from berth_core.placement.inter_pod_counts import Neighbours
 from berth_core.placement.pipeline import Pipeline, Weighted, own_fitness, room_scores
 from berth_core.placement.sampling import Sample
@@ -72,7 +72,7 @@ def decide(
     candidates = np.full((len(jobs), width), NONE, dtype=np.int64)
     scores = np.zeros((len(jobs), width))
     if board.size:
-        turns = Turns(order, shapes, board.source_of[board.order]) if order else None
+        turns = ClusterRanking(order, shapes, board.source_of[board.order]) if order else None
         candidates[:, 0], scores[:, 0] = board.choose(jobs, turns)
         board.add_fallbacks(np.array(jobs), candidates, scores, turns)
 
@@ -196,7 +196,7 @@ class _Board:
         scores = room_scores(scorers, self._resources, self._requests, capacity, free, self._fitness)
         return np.where(fit_table(self._requests, free), scores / weight, -np.inf)
 
-    def choose(self, jobs: Sequence[int], turns: Turns | None) -> tuple[list[int], list[float]]:
+    def choose(self, jobs: Sequence[int], turns: ClusterRanking | None) -> tuple[list[int], list[float]]:
         """Give each job the best node, which is then scored again for the jobs after it."""
         scores, fixed, neighbours = self._scores, self._fixed, self._neighbours
         rows = list(scores)
@@ -271,7 +271,7 @@ class _Board:
             scores[rows, found] = -np.inf
         return np.where(best > -np.inf, nodes, NONE), np.where(best > -np.inf, best, 0.0)
 
-    def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats, turns: Turns | None) -> None:
+    def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats, turns: ClusterRanking | None) -> None:
         """Fill in the later candidates from the room that the whole batch leaves.
 
         Agents reserve every first choice before any fallback, so a node that a later job takes would be no use.

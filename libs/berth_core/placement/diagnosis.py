@@ -16,7 +16,7 @@ _SINGULAR = {"have": "has", "are": "is", "do": "does", "were": "was"}
 _REASONS_SHOWN = 6
 
 
-class Tally(NamedTuple):
+class RejectionCount(NamedTuple):
     """Explained as NodeRejection in the protos."""
 
     nodes: int
@@ -36,7 +36,7 @@ def counted(subject: str, reason: str, singular: bool) -> str:
     return f"{subject} {verb}{space}{rest}"
 
 
-def tally(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None = None) -> tuple[list[Tally], int]:
+def tally(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None = None) -> tuple[list[RejectionCount], int]:
     """Count each node under its first rejection. Also return how many have none."""
     passing = np.ones(len(nodes), dtype=bool) if among is None else among.copy()
     tallies = []
@@ -45,7 +45,7 @@ def tally(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None = No
         if not len(rows):
             continue
         passing[rows] = False
-        found = Tally(len(rows), rejection.reason, rejection.remedy, rejection.resource)
+        found = RejectionCount(len(rows), rejection.reason, rejection.remedy, rejection.resource)
         if rejection.resource in nodes.resources:
             resource = nodes.resources.index(rejection.resource)
             free = np.maximum(nodes.free[resource, rows], 0)
@@ -59,9 +59,9 @@ def tally(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None = No
     return tallies, int(passing.sum())
 
 
-def merge(tallies: Iterable[Tally]) -> list[Tally]:
+def merge(tallies: Iterable[RejectionCount]) -> list[RejectionCount]:
     """Add up several clusters' tallies, and put the largest first."""
-    merged: dict[str, Tally] = {}
+    merged: dict[str, RejectionCount] = {}
     for new in tallies:
         old = merged.get(new.reason)
         if old is not None:
@@ -74,7 +74,7 @@ def merge(tallies: Iterable[Tally]) -> list[Tally]:
     return sorted(merged.values(), key=lambda each: -each.nodes)
 
 
-def summarise(tallies: Sequence[Tally]) -> str:
+def summarise(tallies: Sequence[RejectionCount]) -> str:
     total = sum(each.nodes for each in tallies)
     if not total:
         return "no room: there are no nodes"
@@ -84,7 +84,7 @@ def summarise(tallies: Sequence[Tally]) -> str:
     return f"no room on {total:,} node{'' if total == 1 else 's'}: {', '.join(parts)}"
 
 
-def remedy(shape: Shape, tallies: Sequence[Tally]) -> str:
+def remedy(shape: Shape, tallies: Sequence[RejectionCount]) -> str:
     """Say what would let the job start, beginning with the nodes that came closest."""
     if behind := next((each for each in tallies if each.reason.startswith(KEPT_FOR)), None):
         return behind.remedy
@@ -113,7 +113,7 @@ def _amount(resource: str, amount: int) -> str:
     return f"{format_amount(resource, amount)} {noun}"
 
 
-def _describe(each: Tally) -> str:
+def _describe(each: RejectionCount) -> str:
     text = counted(f"{each.nodes:,}", each.reason, each.nodes == 1)
     if not each.most_free:
         return text

@@ -147,7 +147,7 @@ class _Packing:
             if shape in counted and rule.codes[row] != NO_DOMAIN:
                 rule.counts[rule.codes[row]] += sign
 
-    def is_hopeless(self) -> bool:
+    def is_infeasible(self) -> bool:
         if (self.slots.sum(axis=1) < self.waiting).any():
             return True
         room = np.maximum(self.free[:, self.slots[self.waiting > 0].any(axis=0)], 0).sum(axis=1, dtype=float)
@@ -187,7 +187,7 @@ def _by_search(space: Space, steps_back: Iterator[int]) -> Ints | None:
     while len(chosen) < len(shapes):
         depth, shape = len(chosen), shapes[len(chosen)]
         if len(untried) == depth:
-            untried.append(packing.open_to(shape) & (not packing.is_hopeless()))
+            untried.append(packing.open_to(shape) & (not packing.is_infeasible()))
             if depth and shapes[depth - 1] == shape and shape not in bound:
                 untried[depth][: chosen[-1]] = False  # Equal members in another order are the same assignment.
         row = int(untried[depth].argmax())

@@ -30,7 +30,7 @@ class Demand(NamedTuple):
     admitted: bool = True  # False if the cluster turns the shape away, whatever the node.
 
 
-class SamplingPlan(NamedTuple):
+class SamplingOptions(NamedTuple):
     strategy: SamplingStrategy
     basis_points: int = 0  # With 0, every node is scanned and the best are returned.
     spare_nodes: int = 0
@@ -90,7 +90,7 @@ def eligible_together(
 
 
 def take_sample(
-    pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, plan: SamplingPlan, random: np.random.Generator
+    pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, plan: SamplingOptions, random: np.random.Generator
 ) -> Sample:
     shapes = [demand.shape for demand in demands]
     turned_away = [index for index, demand in enumerate(demands) if not demand.admitted]
@@ -159,7 +159,7 @@ def _tabulate(
     pipeline: Pipeline,
     demands: Sequence[Demand],
     nodes: Nodes,
-    plan: SamplingPlan,
+    plan: SamplingOptions,
     members: Mask,
     rules: Sequence[BatchRule],
 ) -> Sample:

@@ -12,7 +12,7 @@ import numpy as np
 from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Floats, Ints
 from berth_core.model import CPU, MEMORY, Shape
-from berth_core.plugins.scarcity import Tally, is_scarce
+from berth_core.plugins.scarcity import DecayingCounter, is_scarce
 
 _COMPANIONS = (CPU, MEMORY)
 _NEUTRAL = 50.0
@@ -29,8 +29,8 @@ class _History:
     """What is known of one scarce resource."""
 
     def __init__(self) -> None:
-        self.by_size: Tally[int] = Tally()  # Devices asked for, by how many a job takes.
-        self.companions: Tally[str] = Tally()
+        self.by_size: DecayingCounter[int] = DecayingCounter()  # Devices asked for, by how many a job takes.
+        self.companions: DecayingCounter[str] = DecayingCounter()
         self.proportions = np.full(len(_COMPANIONS), np.inf)  # Of a usual node, for each device.
         self.unit = 1.0
 

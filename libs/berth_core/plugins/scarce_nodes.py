@@ -13,7 +13,7 @@ from berth_core.framework.interface import Score
 from berth_core.framework.node_table import Catalog, Floats, Nodes
 from berth_core.model import Rules, Shape
 from berth_core.plugins.node_affinity import node_affinity_mask
-from berth_core.plugins.scarcity import Tally, is_scarce
+from berth_core.plugins.scarcity import DecayingCounter, is_scarce
 
 _ANY_NODE = Rules()
 _SELECTIONS_KEPT = 32
@@ -23,7 +23,7 @@ _POINTS = 20.0
 class ScarceNodes(Score):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self._demand: dict[str, Tally[Rules]] = {}  # By resource, and by the rules that select nodes.
+        self._demand: dict[str, DecayingCounter[Rules]] = {}  # By resource, and by the rules that select nodes.
         self._catalog: Catalog | None = None
         self._scores: dict[str, Floats | float] = {}
 
@@ -51,7 +51,7 @@ class ScarceNodes(Score):
         return 100.0
 
     def _work_out(self, resource: str, nodes: Nodes) -> Floats | float:
-        demand = self._demand.setdefault(resource, Tally())
+        demand = self._demand.setdefault(resource, DecayingCounter())
         devices = nodes.capacity[nodes.resources.index(resource)].astype(float)
         total = devices.sum()
         scale = total / (sum(demand.sums.values()) or 1)

@@ -13,7 +13,7 @@ def is_scarce(resource: str) -> bool:
     return "/" in resource and not resource.startswith("berth/")
 
 
-class Tally(Generic[K]):
+class DecayingCounter(Generic[K]):
     """Sums by key, in which the older jobs count for less and less."""
 
     def __init__(self) -> None:

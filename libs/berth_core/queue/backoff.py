@@ -32,7 +32,7 @@ class Outcome(IntEnum):
     BACK_OFF = 5
 
 
-class Need(NamedTuple):
+class SchedulingKey(NamedTuple):
     """What a job or a gang needs. Those with equal needs can take each other's place."""
 
     shapes: tuple[bytes, ...]
@@ -51,10 +51,10 @@ class Need(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Line:
+class KeyQueue:
     """The waiting jobs of one need."""
 
-    need: Need
+    need: SchedulingKey
     amounts: Mapping[str, int]
     alone: bool  # Each travels as a batch of its own.
     lanes: dict[str, Any] = field(default_factory=dict)  # By user.
@@ -63,32 +63,32 @@ class Line:
     contended: bool = False  # It has had to rest.
     chances: int = _CHANCES
     awaited: bool = False  # When its allowance is used up, lower ranks wait for its outcomes.
-    hopeless: bool = False
+    infeasible: bool = False
     wide: bool = False
     failures: int = 0
 
     @classmethod
-    def of(cls, need: Need) -> "Line":
+    def of(cls, need: SchedulingKey) -> "KeyQueue":
         return cls(need, need.charge(), need.gang or bool(need.holder))
 
 
-class Pacing:
+class Backoff:
     """Room is freed a moment before the news of it comes, so a line that rests could lose it to any that does not.
 
     So when a line that has chances left must rest, its rivals send one job each, and if one starts, the line wakes.
     """
 
-    def __init__(self, on_open: Callable[[Line], None]) -> None:
+    def __init__(self, on_open: Callable[[KeyQueue], None]) -> None:
         self._on_open = on_open
-        self.open: set[Line] = set()  # Those with an allowance.
-        self.parked: set[Line] = set()
+        self.open: set[KeyQueue] = set()  # Those with an allowance.
+        self.parked: set[KeyQueue] = set()
         self.news = 0
-        self._paused: dict[Line, float] = {}
-        self._watchful: set[Line] = set()  # Resting, with chances left.
+        self._paused: dict[KeyQueue, float] = {}
+        self._watchful: set[KeyQueue] = set()  # Resting, with chances left.
         self._news_pending = False
         self._next_probe = 0.0
 
-    def forget(self, line: Line) -> None:
+    def forget(self, line: KeyQueue) -> None:
         for lines in (self.open, self.parked, self._watchful):
             lines.discard(line)
         self._paused.pop(line, None)
@@ -97,7 +97,7 @@ class Pacing:
         self.news += 1
         self._news_pending = True
 
-    def note_stalled(self, line: Line) -> None:
+    def note_stalled(self, line: KeyQueue) -> None:
         if not line.resting:
             line.awaited = False
             self._allow(line, line.allowance + 1)
@@ -106,7 +106,7 @@ class Pacing:
         probe = [self._next_probe] if self._news_pending and self.parked else []
         return min([*self._paused.values(), *probe], default=None)
 
-    def learn(self, line: Line, count: int, outcome: Outcome, news: int, now: float) -> None:
+    def learn(self, line: KeyQueue, count: int, outcome: Outcome, news: int, now: float) -> None:
         if outcome is Outcome.LEFT_QUEUE:
             line.chances = _CHANCES
             if line.resting:
@@ -147,7 +147,7 @@ class Pacing:
         if waking:
             self._wake(waking)
 
-    def _wake(self, lines: list[Line]) -> None:
+    def _wake(self, lines: list[KeyQueue]) -> None:
         rivals = len(lines) + len(self.open)
         probe = max(min(_RIVAL_PROBE, _PROBE_BUDGET // rivals), 1) if rivals > 1 else 1
         for line in lines:
@@ -156,13 +156,13 @@ class Pacing:
             line.awaited = line.chances > 0
             self._allow(line, 1 if line.alone else jobs)
 
-    def _allow(self, line: Line, allowance: float) -> None:
+    def _allow(self, line: KeyQueue, allowance: float) -> None:
         line.allowance, line.resting = allowance, False
         if line not in self.open:
             self.open.add(line)
             self._on_open(line)
 
-    def _rest(self, line: Line) -> None:
+    def _rest(self, line: KeyQueue) -> None:
         line.allowance, line.resting, line.contended, line.awaited = 0, True, True, False
         self.open.discard(line)
         line.chances = max(line.chances - 1, 0)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from berth_core.queue.limits import COUNT, RANKED_RESOURCES, Excess, Limit, Limits
-from berth_core.queue.prefix_sums import SummedList
+from berth_core.queue.prefix_sums import PrefixSums
 
 _BITS = 96  # Holds the sum of any number of int64 amounts that a machine could store.
 _FIELD = (1 << _BITS) - 1
@@ -26,7 +26,7 @@ class Policy(NamedTuple):
     dru_mode: str = "default"
 
 
-class Standing(NamedTuple):
+class QueuePosition(NamedTuple):
     """Explained in the protos."""
 
     place: int
@@ -42,8 +42,8 @@ class Account:
 
     def __init__(self, user: str) -> None:
         self.user = user
-        self.waiting: SummedList[Any] = SummedList()
-        self.running: SummedList[Any] = SummedList()
+        self.waiting: PrefixSums[Any] = PrefixSums()
+        self.running: PrefixSums[Any] = PrefixSums()
         self.share: _Bounds = []
         self.quota: _Bounds = []
 
@@ -51,13 +51,13 @@ class Account:
 class Claim:
     """What each of some jobs of one user asks for."""
 
-    __slots__ = ("account", "amounts", "hopeless", "weight")
+    __slots__ = ("account", "amounts", "infeasible", "weight")
 
     def __init__(self, account: Account, amounts: Mapping[str, int], weight: int) -> None:
         self.account = account
         self.amounts = amounts
         self.weight = weight
-        self.hopeless = False  # No node could ever hold such a job, so it keeps no other from its quota.
+        self.infeasible = False  # No node could ever hold such a job, so it keeps no other from its quota.
 
     def __lt__(self, other: object) -> bool:
         return False  # Reached only when a job meets its own dead entry.
@@ -74,7 +74,7 @@ class Ranking(Generic[C]):
         self.running: dict[int, Entry[C]] = {}
         self.policy = Policy()
         self.pool_quota: _Bounds = []
-        # A weight's lower fields are for ranking. The upper ones are for quotas, and empty while a job is hopeless.
+        # A weight's lower fields are for ranking. The upper ones are for quotas, and empty while a job is infeasible.
         self._ranked = {COUNT: 0}
         self._capped = {COUNT: _BITS}
         self._ranked_mask = _FIELD
@@ -112,7 +112,7 @@ class Ranking(Generic[C]):
     def add(self, entry: Entry[C]) -> None:
         claim = entry[2]
         self.waiting[entry[1]] = entry
-        claim.account.waiting.add(entry, claim.weight & self._ranked_mask if claim.hopeless else claim.weight)
+        claim.account.waiting.add(entry, claim.weight & self._ranked_mask if claim.infeasible else claim.weight)
 
     def start(self, job_id: int) -> None:
         entry = self.running[job_id] = self.waiting.pop(job_id)
@@ -144,12 +144,12 @@ class Ranking(Generic[C]):
     def excess(self, entry: Entry[C], ahead: int) -> Excess | None:
         """Return what keeps a waiting job from fitting its user's quota."""
         claim = entry[2]
-        if claim.hopeless or not claim.account.quota:
+        if claim.infeasible or not claim.account.quota:
             return None
         return _excess(claim.account.quota, claim.weight, claim.account.running.total, ahead, pool_wide=False)
 
     def in_order(self, *, within_quota: bool) -> Iterator[tuple[Rank, Entry[C]]]:
-        """Yield the waiting jobs that are not hopeless. Nothing may change meanwhile."""
+        """Yield the waiting jobs that are not infeasible. Nothing may change meanwhile."""
         return heapq.merge(*(self._walk(account, within_quota) for account in self.accounts.values()))
 
     def pool_cutoff(self, jobs: int) -> tuple[Rank | None, bool]:
@@ -168,7 +168,7 @@ class Ranking(Generic[C]):
                 return rank, False
         return None, True
 
-    def standing(self, job_id: int) -> Standing | None:
+    def standing(self, job_id: int) -> QueuePosition | None:
         if (entry := self.waiting.get(job_id)) is None:
             return None
         ahead = entry[2].account.waiting.before(entry)
@@ -179,10 +179,10 @@ class Ranking(Generic[C]):
             if self.pool_quota and (count := self._count_before(account, rank, within_quota=True)):
                 last = account.waiting[count - 1]
                 pool_ahead += account.waiting.before(last) + self._waiting_weight(last[2])
-        if excess is None and not entry[2].hopeless:
+        if excess is None and not entry[2].infeasible:
             used = sum(account.running.total for account in self.accounts.values())
             excess = _excess(self.pool_quota, entry[2].weight, used, pool_ahead, pool_wide=True)
-        return Standing(place, len(self.waiting), rank[0], excess)
+        return QueuePosition(place, len(self.waiting), rank[0], excess)
 
     def _count_before(self, account: Account, bound: Rank, *, within_quota: bool) -> int:
         def is_past(index: int) -> bool:
@@ -201,7 +201,7 @@ class Ranking(Generic[C]):
             yield self.rank(entry, ahead), entry
 
     def _waiting_weight(self, claim: Claim) -> int:
-        return claim.weight & self._ranked_mask if claim.hopeless else claim.weight
+        return claim.weight & self._ranked_mask if claim.infeasible else claim.weight
 
     def _set_limits(self, account: Account) -> None:
         share = self.policy.shares.of(account.user)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from heapq import heapify, heappop, heappush, heapreplace
 from typing import Any, NamedTuple
 
-from berth_core.queue.backoff import Line, Need, Outcome, Pacing
+from berth_core.queue.backoff import Backoff, KeyQueue, Outcome, SchedulingKey
 from berth_core.queue.fair_share import Account, Claim, Policy, Ranking
 
 _STEPS_PER_TAKE = 5000  # Bounds the time for which one pool keeps the process from the others.
@@ -17,26 +17,26 @@ _FIRST_HORIZON = 64
 _ALONE_PER_TAKE = 8
 
 
-class Lane(Claim):
+class UserQueue(Claim):
     __slots__ = ("heap", "jobs", "line", "listed")
 
-    def __init__(self, account: Account, line: Line, weight: int) -> None:
+    def __init__(self, account: Account, line: KeyQueue, weight: int) -> None:
         super().__init__(account, line.amounts, weight)
         self.line = line
-        self.hopeless = line.hopeless
+        self.infeasible = line.infeasible
         self.heap: list[_Entry] = []  # Entries of jobs that have left stay until they surface.
         self.jobs = 0  # Waiting, in flight or not.
         self.listed: _Entry | None = None  # The entry that stands for this lane among its user's.
 
 
-_Entry = tuple[Any, int, Lane]
+_Entry = tuple[Any, int, UserQueue]
 _Turn = tuple[float, int, int, _Entry]  # A rank, and the job that has it.
 
 
 class Batch(NamedTuple):
     job_ids: list[int]  # Of a gang, its own id alone.
     demand_indexes: list[int]
-    demands: list[tuple[Need, int, bool]]  # Need, number of jobs, wide.
+    demands: list[tuple[SchedulingKey, int, bool]]  # Need, number of jobs, wide.
     news: int  # Give it back with the outcomes.
 
 
@@ -44,17 +44,17 @@ class JobQueue:
     """A job counts as waiting, in flight or not, until it is started or removed."""
 
     def __init__(self) -> None:
-        self.ranking: Ranking[Lane] = Ranking()
-        self.pacing = Pacing(self._reopen)
-        self.lines: dict[Need, Line] = {}
-        self.over_quota: dict[Account, Line] = {}  # With the line of the first job that is kept back.
-        self.over_pool_quota: Line | None = None
+        self.ranking: Ranking[UserQueue] = Ranking()
+        self.backoff = Backoff(self._reopen)
+        self.lines: dict[SchedulingKey, KeyQueue] = {}
+        self.over_quota: dict[Account, KeyQueue] = {}  # With the line of the first job that is kept back.
+        self.over_pool_quota: KeyQueue | None = None
         self.not_before: dict[int, float] = {}
         self._heads: dict[Account, list[_Entry]] = {}
         self._turns: list[_Turn] = []
         self._turn_of: dict[Account, _Turn] = {}
         self._changed: set[Account] = set()
-        self._passed_over: dict[Line, list[Lane]] = {}
+        self._passed_over: dict[KeyQueue, list[UserQueue]] = {}
         self._in_flight: dict[int, _Entry] = {}
         self._delayed: list[tuple[float, _Entry]] = []
         self._interrupted = False
@@ -73,30 +73,30 @@ class JobQueue:
         self.ranking.set_policy(policy)
         self._changed.update(self._heads)
 
-    def set_hopeless(self, verdicts: Iterable[tuple[Line, bool]]) -> None:
+    def set_infeasible(self, verdicts: Iterable[tuple[KeyQueue, bool]]) -> None:
         accounts = set()
-        for line, hopeless in verdicts:
-            if line.hopeless != hopeless:
-                line.hopeless = hopeless
+        for line, infeasible in verdicts:
+            if line.infeasible != infeasible:
+                line.infeasible = infeasible
                 for lane in line.lanes.values():
-                    lane.hopeless = hopeless
+                    lane.infeasible = infeasible
                     accounts.add(lane.account)
         self.ranking.reweigh(accounts)
         self._changed |= accounts
 
-    def add(self, job_id: int, user: str, key: Any, need: Need, not_before: float = 0.0) -> None:
+    def add(self, job_id: int, user: str, key: Any, need: SchedulingKey, not_before: float = 0.0) -> None:
         """Queue a job, in place of whatever was known of it."""
         if job_id in self.ranking.waiting or job_id in self.ranking.running:
             self.remove([job_id])
         line = self.lines.get(need)
         if line is None:
-            line = self.lines[need] = Line.of(need)
-            self.pacing.open.add(line)
+            line = self.lines[need] = KeyQueue.of(need)
+            self.backoff.open.add(line)
         lane = line.lanes.get(user)
         if lane is None:
             if len(self.ranking.accounts) == 1:  # A lone user's turn has no true rank.
                 self._changed.update(self._heads)
-            lane = line.lanes[user] = Lane(self.ranking.account(user), line, self.ranking.weigh(line.amounts))
+            lane = line.lanes[user] = UserQueue(self.ranking.account(user), line, self.ranking.weigh(line.amounts))
         lane.jobs += 1
         entry = key, job_id, lane
         self.ranking.add(entry)
@@ -135,13 +135,13 @@ class JobQueue:
         """These attempts are slow to come back. Their lines need not wait for them to send more."""
         for job_id in job_ids:
             if (entry := self._in_flight.get(job_id)) is not None and entry[2].line.lanes:
-                self.pacing.note_stalled(entry[2].line)
+                self.backoff.note_stalled(entry[2].line)
 
     def next_due(self) -> float | None:
         """Return the time at which `take` may find more although nothing else has happened."""
         if self._interrupted:
             return 0.0
-        times = (self.pacing.next_due(), self._delayed[0][0] if self._delayed else None)
+        times = (self.backoff.next_due(), self._delayed[0][0] if self._delayed else None)
         return min((time for time in times if time is not None), default=None)
 
     def take(self, now: float, max_jobs: int, max_shapes: int) -> list[Batch]:
@@ -151,10 +151,10 @@ class JobQueue:
         it ranks before them all, since cutting that batch at each gang would cost a round trip each time.
         """
         self._advance(now)
-        turns, open_lines = self._turns, self.pacing.open
+        turns, open_lines = self._turns, self.backoff.open
         job_ids: list[int] = []
         indexes: list[int] = []
-        lines: dict[Line, int] = {}
+        lines: dict[KeyQueue, int] = {}
         alone: list[Batch] = []
         leading = 0
         horizon, cutoff, final = _FIRST_HORIZON, (0.0, 0, 0) if self.ranking.pool_quota else None, False
@@ -176,7 +176,7 @@ class JobQueue:
                     horizon *= 4
                     continue
                 if line.alone:
-                    alone.append(Batch([entry[1]], [0], [(line.need, 1, line.wide)], self.pacing.news))
+                    alone.append(Batch([entry[1]], [0], [(line.need, 1, line.wide)], self.backoff.news))
                     leading += not job_ids
                 elif len(lines) == max_shapes and line not in lines:
                     break
@@ -196,11 +196,11 @@ class JobQueue:
             self._find_turn(lane.account)
         counts = Counter(indexes)
         demands = [(line.need, counts[index], line.wide) for line, index in lines.items()]
-        together = [Batch(job_ids, indexes, demands, self.pacing.news)] if job_ids else []
+        together = [Batch(job_ids, indexes, demands, self.backoff.news)] if job_ids else []
         return [*alone[:leading], *together, *alone[leading:]]
 
     def settle(self, job_ids: Iterable[int], outcome: Outcome, news: int, now: float) -> None:
-        settled: dict[Line, int] = {}
+        settled: dict[KeyQueue, int] = {}
         for job_id in job_ids:
             sent = self._in_flight.pop(job_id)
             line = sent[2].line
@@ -212,9 +212,9 @@ class JobQueue:
                 self._offer(entry)
         for line, count in settled.items():
             if line.lanes:
-                self.pacing.learn(line, count, outcome, news, now)
+                self.backoff.learn(line, count, outcome, news, now)
         if outcome is Outcome.LEFT_QUEUE:
-            self.set_hopeless((line, False) for line in settled)
+            self.set_infeasible((line, False) for line in settled)
 
     def _advance(self, now: float) -> None:
         while self._delayed and self._delayed[0][0] <= now:
@@ -223,7 +223,7 @@ class JobQueue:
                 del self.not_before[entry[1]]
                 if entry[1] not in self._in_flight:
                     self._offer(entry)
-        self.pacing.advance(now)
+        self.backoff.advance(now)
         while self._changed:
             self._find_turn(self._changed.pop())
         if len(self._turns) > 2 * len(self._turn_of) + 64:
@@ -278,13 +278,13 @@ class JobQueue:
         if lane.heap[0] is not lane.listed and (lane.listed is not None or len(lane.heap) == 1):
             self._list(lane)
 
-    def _list(self, lane: Lane) -> None:
+    def _list(self, lane: UserQueue) -> None:
         lane.listed = lane.heap[0] if lane.heap else None
         if lane.listed is not None:
             heappush(self._heads.setdefault(lane.account, []), lane.listed)
         self._changed.add(lane.account)
 
-    def _reopen(self, line: Line) -> None:
+    def _reopen(self, line: KeyQueue) -> None:
         for lane in self._passed_over.pop(line, ()):
             self._list(lane)
 
@@ -300,7 +300,7 @@ class JobQueue:
             if not line.lanes:
                 del self.lines[line.need]
                 self._passed_over.pop(line, None)
-                self.pacing.forget(line)
+                self.backoff.forget(line)
         elif len(lane.heap) > 2 * lane.jobs + 64:
             lane.heap = [entry for entry in lane.heap if self.ranking.waiting.get(entry[1]) is entry]
             heapify(lane.heap)

@@ -10,7 +10,7 @@ Item = TypeVar("Item", bound=tuple[Any, ...])
 _CHUNK = 256
 
 
-class SummedList(Generic[Item]):
+class PrefixSums(Generic[Item]):
     """Kept in chunks, each with its sum, so that no change touches more than one."""
 
     __slots__ = ("_chunks", "_lasts", "_sums", "_weights", "total")

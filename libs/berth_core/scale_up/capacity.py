@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_core.framework.fit import MAX_AMOUNT
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT
 from berth_core.model import CPU, MEMORY, Node
 from berth_core.syntax.node_files import HOSTNAME_LABEL
 
@@ -43,12 +43,12 @@ def growth(total: Mapping[str, int], groups: Sequence[WorkerGroup], nodes: Seque
         found = [Growth(group.machine, group.max - sizes[group.name]) for group in groups]
     elif total and nodes:
         largest = max(nodes, key=lambda node: (node.capacity.get(CPU, 0), node.capacity.get(MEMORY, 0)))
-        found = [Growth(_another_like(largest), MAX_AMOUNT)]
+        found = [Growth(_another_like(largest), MAX_COLUMN_AMOUNT)]
     else:
         return []
     unbuilt = {name: amount - sum(node.capacity.get(name, 0) for node in nodes) for name, amount in total.items()}
     capped = [Growth(machine, min(count, _how_many(machine, unbuilt, count))) for machine, count in found]
-    return [each for each in capped if 0 < each.nodes < MAX_AMOUNT]
+    return [each for each in capped if 0 < each.nodes < MAX_COLUMN_AMOUNT]
 
 
 def group_of(node: Node, groups: Sequence[WorkerGroup]) -> WorkerGroup | None:

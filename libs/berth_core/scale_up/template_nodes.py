@@ -1,4 +1,4 @@
-"""Stand-ins for the nodes that a cluster's autoscaler could add. They exist in views, and never in the node cache."""
+"""Template nodes: nodes that a cluster's autoscaler could add, made up so that the usual filters can judge them."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from berth_core.framework.fit import MAX_AMOUNT
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT
 from berth_core.framework.node_table import Catalog, Ints, Nodes
 from berth_core.model import Node
 from berth_core.scale_up.capacity import Growth
@@ -16,7 +16,7 @@ from berth_core.syntax.node_files import HOSTNAME_LABEL
 _PREFIX = "(new "  # No real node's name has a bracket or a space.
 
 
-def is_stand_in(name: str) -> bool:
+def is_template_node(name: str) -> bool:
     return name.startswith(_PREFIX)
 
 
@@ -24,7 +24,7 @@ def type_of(name: str) -> str:
     return name.removeprefix(_PREFIX).rpartition(" #")[0]
 
 
-def stand_in_names(growth: Growth, taken: Collection[str], most_empty: int) -> list[str]:
+def template_node_names(growth: Growth, taken: Collection[str], most_empty: int) -> list[str]:
     """Return those of the type that are taken, and as many empty ones as the type has left."""
     kind = growth.machine.name
     own = {name for name in taken if type_of(name) == kind}
@@ -35,22 +35,24 @@ def stand_in_names(growth: Growth, taken: Collection[str], most_empty: int) -> l
     return sorted(names, key=lambda name: (len(name), name))
 
 
-def stand_in(machine: Node, name: str) -> Node:
+def template_node(machine: Node, name: str) -> Node:
     return msgspec.structs.replace(machine, name=name, labels={**machine.labels, HOSTNAME_LABEL: name})
 
 
 class Extension:
-    """Adds empty stand-ins to views of one catalog.
+    """Adds empty template nodes to views of one catalog.
 
     The real nodes stay in the view with no room, so that rules between pods still see who is in which zone.
     """
 
-    def __init__(self, real: Nodes, stand_ins: Sequence[Node]) -> None:
-        self.rows = {node.name: row for row, node in enumerate(stand_ins, len(real))}
-        self._catalog = Catalog([*real.catalog.nodes, *stand_ins], real.catalog.default_pool)
-        listed = {name for node in stand_ins for name in node.capacity}
+    def __init__(self, real: Nodes, template_nodes: Sequence[Node]) -> None:
+        self.rows = {node.name: row for row, node in enumerate(template_nodes, len(real))}
+        self._catalog = Catalog([*real.catalog.nodes, *template_nodes], real.catalog.default_pool)
+        listed = {name for node in template_nodes for name in node.capacity}
         self._resources = (*real.resources, *sorted(listed.difference(real.resources)))
-        columns = [[min(node.capacity.get(name, 0), MAX_AMOUNT) for node in stand_ins] for name in self._resources]
+        columns = [
+            [min(node.capacity.get(name, 0), MAX_COLUMN_AMOUNT) for node in template_nodes] for name in self._resources
+        ]
         self._added = np.array(columns, dtype=np.int64)
 
     def of(self, real: Nodes) -> Nodes:

@@ -8,11 +8,11 @@ import numpy as np
 
 from berth_core.cache.node_cache import NodeCache
 from berth_core.cache.what_if import Load, with_more
-from berth_core.framework.fit import MAX_AMOUNT, fit_table, fits, request_matrix
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fit_table, fits, request_matrix
 from berth_core.framework.node_table import Catalog, Ints, Nodes
 from berth_core.model import POOL_LABEL, Ability, NodeTerm, Requirement, Shape
 from berth_core.placement.pipeline import Pipeline
-from berth_core.placement.sampling import Demand, Sample, SamplingPlan, eligible_nodes, take_sample
+from berth_core.placement.sampling import Demand, Sample, SamplingOptions, eligible_nodes, take_sample
 from berth_core.plugins.host_ports import NodePorts
 from berth_core.plugins.node_affinity import NodeAffinity
 from berth_core.plugins.pod_affinity import InterPodAffinity
@@ -20,9 +20,9 @@ from berth_core.plugins.pool_and_abilities import NodePool
 from berth_core.plugins.taints import NodeUnschedulable, TaintToleration
 from berth_core.plugins.topology_spread import PodTopologySpread
 from berth_core.scale_up.capacity import Growth, WorkerGroup, growth, stated_capacity
-from berth_core.scale_up.template_nodes import Extension, is_stand_in, stand_in, stand_in_names, type_of
+from berth_core.scale_up.template_nodes import Extension, is_template_node, template_node, template_node_names, type_of
 
-_MOST_EMPTY = 256  # Stand-ins of one type in a view. A larger batch gets the rest on its next attempt.
+_MOST_EMPTY = 256  # Template nodes of one type in a view. A larger batch gets the rest on its next attempt.
 # What a cluster's own scheduler checks, once the pod names its pool.
 _THEIR_FILTERS = (
     *(NodePool, NodeAffinity, NodeUnschedulable, TaintToleration),
@@ -30,8 +30,8 @@ _THEIR_FILTERS = (
 )
 
 
-class Growing:
-    """A waiting pod is a resident of the cache on a node that the cache does not know: its stand-in."""
+class UpcomingCapacity:
+    """A waiting pod is a resident of the cache on a node that the cache does not know: its template node."""
 
     def __init__(
         self, cache: NodeCache, total: Mapping[str, int], groups: Sequence[WorkerGroup], abilities: frozenset[Ability]
@@ -48,9 +48,9 @@ class Growing:
         cache.grow_in({cache.pool_of(group.machine) for group in groups})
 
     def expect(self, keys: Iterable[str]) -> None:
-        """Take note of those of these residents that are on stand-ins."""
+        """Take note of those of these residents that are on template nodes."""
         for key in keys:
-            if is_stand_in(self._cache.node_of(key)):
+            if is_template_node(self._cache.node_of(key)):
                 self._waiting.setdefault(key, frozenset())
 
     def rename(self, keys: Iterable[tuple[str, str]]) -> None:
@@ -60,9 +60,14 @@ class Growing:
         return [self._cache.shape_of(key) for key in self._places()]
 
     def sample(
-        self, pipeline: Pipeline, demands: Sequence[Demand], plan: SamplingPlan, now: float, random: np.random.Generator
+        self,
+        pipeline: Pipeline,
+        demands: Sequence[Demand],
+        plan: SamplingOptions,
+        now: float,
+        random: np.random.Generator,
     ) -> Sample | None:
-        """Return the stand-ins that would hold each shape, or None if there are none."""
+        """Return the template nodes that would hold each shape, or None if there are none."""
         if not any(each.admitted for each in demands) or (found := self._view(now)) is None:
             return None
         nodes, _ = found
@@ -78,7 +83,7 @@ class Growing:
     def take_room(
         self, pipeline: Pipeline, keys: Sequence[str], names: Sequence[str], shapes: Sequence[Shape], now: float
     ) -> list[tuple[NodeTerm, ...] | str]:
-        """Charge each run to its stand-in. Return the terms that its node must meet one of, or else the conflict."""
+        """Charge each run to its template node. Return the terms that its node must meet one of, or the conflict."""
         if (found := self._view(now)) is None:
             return ["the cluster cannot grow now"] * len(keys)
         nodes, rows = found
@@ -129,19 +134,19 @@ class Growing:
         shape, node = self._cache.shape_of(key), self._cache.node_of(key)
         blamed: set[str | Shape] = {Shape(shape.requests, msgspec.structs.replace(shape.rules, terminating=False))}
         # A claim or a scheduling gate can hold up a pod, and one job must not stop the growth for all.
-        if is_stand_in(node) and Ability.POD_FEATURES not in shape.rules.needs:
+        if is_template_node(node) and Ability.POD_FEATURES not in shape.rules.needs:
             blamed.add(type_of(node))
         return blamed
 
     def at_best(self, emptied: Nodes, now: float) -> Nodes:
         """Return a view in which there is one empty node of each type that could be added, and no other room."""
         types = self._growth(self._cache.actual(now))
-        added = [stand_in(each.machine, name) for each in types for name in stand_in_names(each, (), 1)]
+        added = [template_node(each.machine, name) for each in types for name in template_node_names(each, (), 1)]
         return Extension(emptied, added).of(emptied)
 
     def _places(self) -> dict[str, str]:
-        """Return the stand-in of each pod that still waits, oldest first."""
-        places = {key: node for key in self._waiting if is_stand_in(node := self._cache.node_of(key))}
+        """Return the template node of each pod that still waits, oldest first."""
+        places = {key: node for key in self._waiting if is_template_node(node := self._cache.node_of(key))}
         self._waiting = {key: self._waiting[key] for key in places}
         return places
 
@@ -156,34 +161,34 @@ class Growing:
         return self._types[1]
 
     def _view(self, now: float) -> tuple[Nodes, Mapping[str, int]] | None:
-        """Return the cluster with its stand-ins and the pods on them, and each stand-in's index."""
+        """Return the cluster with its template nodes and the pods on them, and each template node's index."""
         real = self._cache.actual(now)
         types = [each for each in self._growth(real) if each.machine.name not in self.passed_over]
         if not types or self._cache.closed:
             return None
         places = self._places()
         taken = set(places.values())
-        named = [(each.machine, name) for each in types for name in stand_in_names(each, taken, _MOST_EMPTY)]
+        named = [(each.machine, name) for each in types for name in template_node_names(each, taken, _MOST_EMPTY)]
         names = [name for _, name in named]
         if self._extension is None or self._extension[:2] != (real.catalog, names):
-            self._extension = real.catalog, names, Extension(real, [stand_in(*pair) for pair in named])
+            self._extension = real.catalog, names, Extension(real, [template_node(*pair) for pair in named])
         extension = self._extension[2]
         nodes, rows = extension.of(real), extension.rows
         pods = [(rows[node], self._cache.shape_of(key)) for key, node in places.items() if node in rows]
         nodes = with_more(nodes, Load.of(pods, nodes.resources))
         for each in types:
-            # Nodes have come that these pods cannot use yet, so the stand-ins promise more than is left.
+            # Nodes have come that these pods cannot use yet, so the template nodes promise more than is left.
             own = [rows[name] for machine, name in named if machine is each.machine]
             nodes.free[:, own[each.nodes :]] = 0
         return replace(nodes, unbound={}), rows
 
     def _allocatable(self, resources: Sequence[str], now: float) -> Ints:
-        """Return capacity less usage. Where the settings state no capacity, the stand-ins are the only limit."""
+        """Return capacity less usage. Where the settings state no capacity, the template nodes are the only limit."""
         real = self._cache.actual(now)
         used = dict(zip(real.resources, (real.capacity - real.free).sum(axis=1, dtype=float).tolist(), strict=True))
         waiting = request_matrix(self.waiting_shapes(), resources)[0].sum(axis=1, dtype=float).tolist()
         left = [
-            self._stated[name] - int(used.get(name, 0) + asked) if name in self._stated else MAX_AMOUNT
+            self._stated[name] - int(used.get(name, 0) + asked) if name in self._stated else MAX_COLUMN_AMOUNT
             for name, asked in zip(resources, waiting, strict=True)
         ]
         return np.array(left, dtype=np.int64)

@@ -15,7 +15,7 @@ import msgspec
 from berth_core.errors import InputError, UnavailableError
 from berth_ledger.db import schema
 from berth_ledger.db.database import Ledger, LedgerFullError, Row, Topic, Transaction
-from berth_ledger.db.sqlite_notify import Doorbell
+from berth_ledger.db.sqlite_notify import PipeNotifier
 
 _BUSY_SECONDS = 20
 _FAILURES = (apsw.BusyError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError, apsw.CorruptError, apsw.NotADBError)
@@ -47,7 +47,7 @@ class SqliteLedger(Ledger):
         """Open the file, making or upgrading it as needed. Raises InputError if it cannot be used."""
         self._path = path
         self._local = threading.local()
-        self._doorbell = Doorbell(path.with_name(f"{path.name}-listeners"))
+        self._notifier = PipeNotifier(path.with_name(f"{path.name}-listeners"))
         try:
             # Jobs' environments may hold secrets. SQLite gives its other files the same mode.
             with contextlib.suppress(FileExistsError):
@@ -92,10 +92,10 @@ class SqliteLedger(Ledger):
         except _FAILURES as error:
             raise UnavailableError(f"the ledger cannot be used ({error})") from None
         for topic in transaction.topics:
-            self._doorbell.ring(topic)
+            self._notifier.ring(topic)
 
     def listen(self, topic: Topic, wake: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-        return self._doorbell.listen(topic, wake)
+        return self._notifier.listen(topic, wake)
 
     def _connection(self) -> apsw.Connection:
         connection: apsw.Connection | None = getattr(self._local, "connection", None)

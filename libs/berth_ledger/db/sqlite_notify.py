@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
-class Doorbell:
+class PipeNotifier:
     """Each listener keeps a named pipe in one folder, with its topic as the suffix."""
 
     def __init__(self, folder: Path) -> None:

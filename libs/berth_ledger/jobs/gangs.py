@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from berth_core.lifecycle.job import after_run
-from berth_core.model import EndReason, GroupPlan, JobState
+from berth_core.model import EndReason, GroupPolicy, JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import MAX_RUNS
 from berth_ledger.events import event_log
@@ -36,7 +36,7 @@ def among(transaction: Transaction, group_ids: Collection[int]) -> set[int]:
     if not group_ids:
         return set()
     rows = transaction.query("SELECT id, plan FROM job_groups WHERE id IN ?", list(group_ids))
-    return {group_id for group_id, plan in rows if msgspec.json.decode(plan, type=GroupPlan).gang}
+    return {group_id for group_id, plan in rows if msgspec.json.decode(plan, type=GroupPolicy).gang}
 
 
 def widen(transaction: Transaction, ids: list[int]) -> list[int]:
@@ -101,19 +101,19 @@ def _break_up(transaction: Transaction, gang: Group, broken: Sequence[End]) -> N
     ((failures, retries),) = transaction.query(
         "SELECT j.failures, t.retries FROM jobs j JOIN templates t ON t.id = j.template_id WHERE j.id = ?", gang.id
     )
-    sequels = {
+    transitions = {
         end: after_run(end.reason, cancelled=False, failures=failures, retries=retries)
         for end in broken
         if not end.was_asked
     }
-    culprits = [end for end, sequel in sequels.items() if sequel.failures > failures]
-    cause = (culprits or list(sequels) or broken)[0]
+    culprits = [end for end, transition in transitions.items() if transition.failures > failures]
+    cause = (culprits or list(transitions) or broken)[0]
     why = _describe(transaction, gang, cause)
     if culprits:
-        sequel = sequels[cause]
+        transition = transitions[cause]
         sql = "UPDATE jobs SET failures = ?, not_before = ? WHERE id = ?"
-        transaction.execute(sql, sequel.failures, transaction.now + sequel.delay, gang.id)
-    if (culprits and sequels[cause].state is JobState.FAILED) or cause.number >= MAX_RUNS:
+        transaction.execute(sql, transition.failures, transaction.now + transition.delay, gang.id)
+    if (culprits and transitions[cause].state is JobState.FAILED) or cause.number >= MAX_RUNS:
         _finish(transaction, culprits, JobState.FAILED)
         groups.give_up(transaction, gang, why)
         _finish(transaction, [end for end in broken if end not in culprits], JobState.CANCELLED)

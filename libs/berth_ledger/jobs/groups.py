@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from berth_core.lifecycle.group import final_state, why_it_fails
-from berth_core.model import EndReason, GroupPlan, JobState
+from berth_core.model import EndReason, GroupPolicy, JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind, Stopping
 from berth_ledger.events import event_log
@@ -23,7 +23,7 @@ _QUEUED = f"{_UNFINISHED} AND state = {JobState.QUEUED:d}"
 
 class Group(NamedTuple):
     id: int
-    plan: GroupPlan
+    plan: GroupPolicy
     first_member: int
     failed_runs: int
     failed_members: int
@@ -41,10 +41,10 @@ def load(transaction: Transaction, group_id: int) -> Group:
         FROM job_groups g JOIN jobs j ON j.id = g.id WHERE g.id = ?""",
         group_id,
     )
-    return Group(group_id, msgspec.json.decode(plan, type=GroupPlan), *rest)
+    return Group(group_id, msgspec.json.decode(plan, type=GroupPolicy), *rest)
 
 
-def create(transaction: Transaction, group_id: int, plan: GroupPlan) -> None:
+def create(transaction: Transaction, group_id: int, plan: GroupPolicy) -> None:
     """Make a job that was just stored into a group."""
     members = transaction.take_numbers("job", plan.size)
     row = group_id, msgspec.json.encode(plan).decode(), members.start, _deadline(transaction, plan)
@@ -191,7 +191,7 @@ def _first_in_state(transaction: Transaction, group: Group, state: JobState) -> 
     return found
 
 
-def _deadline(transaction: Transaction, plan: GroupPlan) -> float | None:
+def _deadline(transaction: Transaction, plan: GroupPolicy) -> float | None:
     return transaction.now + plan.deadline_seconds if plan.deadline_seconds else None
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
-from berth_core.lifecycle.job import Sequel, after_run
+from berth_core.lifecycle.job import Transition, after_run
 from berth_core.model import EndReason, JobState, Phase, RunStatus
 from berth_ledger import clusters, idempotency, leases
 from berth_ledger.db.database import Row, Transaction
@@ -198,7 +198,7 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
     if not run_ids:
         return
     by_reason: dict[EndReason, list[int]] = {}
-    by_sequel: dict[Sequel, list[int]] = {}
+    by_transition: dict[Transition, list[int]] = {}
     failed_runs, failed_members = Counter[int](), Counter[int]()
     charged = []
     rows = transaction.query(
@@ -219,13 +219,13 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
             job_id, number = divmod(run_id, RUNS_PER_JOB)
             gang_ends[group_id].append(gangs.End(job_id, number, reason, was_asked=stop_reason is not None))
             continue
-        sequel = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
-        if sequel.state is JobState.QUEUED and run_id % RUNS_PER_JOB >= MAX_RUNS:
-            sequel = sequel._replace(state=JobState.FAILED)
-        by_sequel.setdefault(sequel, []).append(run_id // RUNS_PER_JOB)
+        transition = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
+        if transition.state is JobState.QUEUED and run_id % RUNS_PER_JOB >= MAX_RUNS:
+            transition = transition._replace(state=JobState.FAILED)
+        by_transition.setdefault(transition, []).append(run_id // RUNS_PER_JOB)
         if group_id is not None:
-            failed_runs[group_id] += sequel.failures - failures
-            failed_members[group_id] += sequel.state is JobState.FAILED
+            failed_runs[group_id] += transition.failures - failures
+            failed_members[group_id] += transition.state is JobState.FAILED
 
     usage.refund(transaction, charged)
     started_at = status.started_at or None
@@ -242,17 +242,17 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
             writes.storable(status.message) or None,
             ended,
         )
-    for sequel, job_ids in by_sequel.items():
-        queued = sequel.state is JobState.QUEUED
+    for transition, job_ids in by_transition.items():
+        queued = transition.state is JobState.QUEUED
         transaction.execute(
             "UPDATE jobs SET state = ?, failures = ?, not_before = ?, finished_at = ? WHERE id IN ?",
-            int(sequel.state),
-            sequel.failures,
-            transaction.now + sequel.delay if sequel.delay else 0.0,
+            int(transition.state),
+            transition.failures,
+            transaction.now + transition.delay if transition.delay else 0.0,
             None if queued else transaction.now,
             job_ids,
         )
-        event_log.emit(transaction, sequel.state, job_ids)
+        event_log.emit(transaction, transition.state, job_ids)
     for group_id, count in failed_runs.items():
         if count:
             groups.note_failures(transaction, group_id, count, failed_members[group_id])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from berth_core.model import EndReason, GroupPlan, JobState, Template
+from berth_core.model import EndReason, GroupPolicy, JobState, Template
 from berth_ledger import idempotency
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind, Stopping
@@ -22,7 +22,7 @@ class Submission(NamedTuple):
     request: Request
     names: Sequence[str]
     templates: Sequence[Template]
-    groups: Mapping[int, GroupPlan] = {}  # By position.
+    groups: Mapping[int, GroupPolicy] = {}  # By position.
     traceparents: Mapping[int, str] = {}  # By position.
     token: str = ""  # Its name.
     members: Mapping[int, Sequence[tuple[str, Template]]] = {}  # By position, for gangs whose members differ.

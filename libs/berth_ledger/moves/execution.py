@@ -11,7 +11,7 @@ from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.jobs import writes
 from berth_ledger.jobs.stops import stop_runs
 from berth_ledger.moves import plan_control, plans
-from berth_ledger.moves.plans import MoveState, Plan, PlannedMove, PlanState, StoredMove
+from berth_ledger.moves.plans import MovePlan, MoveState, PlannedMove, PlanState, StoredMove
 from berth_ledger.sharing import holds
 from berth_ledger.sharing.holds import Hold, HoldKind
 from berth_ledger.sharing.pools import PoolState
@@ -82,7 +82,7 @@ def _closed(pool: str, state: int | None) -> str:
     return f'the pool "{pool}" is {PoolState(state).name.lower()}' if state and state != PoolState.ACTIVE else ""
 
 
-def budgets_in_force(transaction: Transaction, plan: Plan, others: Sequence[UnderWay]) -> dict[str, int]:
+def budgets_in_force(transaction: Transaction, plan: MovePlan, others: Sequence[UnderWay]) -> dict[str, int]:
     """A plan obeys its own budgets, and another's for as long as that one is moving the workload."""
     budgets = dict(plan.draft.budgets)
     theirs = {each: plans.load(transaction, each).draft.budgets for each in {other.plan_id for other in others}}
@@ -130,7 +130,7 @@ def start(transaction: Transaction, lease: Lease, plan_id: int, numbers: list[in
 
 
 def _obstacle(
-    transaction: Transaction, plan: Plan, moves: Sequence[PlannedMove], found: Mapping[str, Subject]
+    transaction: Transaction, plan: MovePlan, moves: Sequence[PlannedMove], found: Mapping[str, Subject]
 ) -> str | None:
     for subject in found.values():
         if subject.closed_pool:
@@ -155,7 +155,7 @@ def _waiting(transaction: Transaction, plan_id: int, column: str, values: Sequen
     return [PlannedMove(*row) for row in transaction.query(sql, plan_id, int(MoveState.WAITING), values)]
 
 
-def job_progress(transaction: Transaction, plan: Plan, moves: Sequence[StoredMove]) -> dict[int, Progress]:
+def job_progress(transaction: Transaction, plan: MovePlan, moves: Sequence[StoredMove]) -> dict[int, Progress]:
     """Say, by number, how far the moves of jobs have come, and which waiting moves have lost their point."""
     waiting = [move for move in moves if move.state is MoveState.WAITING]
     room_for = plan.draft.room_for

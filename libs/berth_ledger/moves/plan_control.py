@@ -9,7 +9,7 @@ from berth_ledger import clusters, leases
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import writes
 from berth_ledger.moves import plans
-from berth_ledger.moves.plans import MoveState, Plan, PlannedMove, PlanState
+from berth_ledger.moves.plans import MovePlan, MoveState, PlannedMove, PlanState
 from berth_ledger.sharing import holds
 from berth_ledger.sharing.holds import Hold, HoldKind
 from berth_runtime.errors import CallError
@@ -35,7 +35,7 @@ def apply(
     *,
     streaming: bool = False,
     traceparent: str = "",
-) -> Plan:
+) -> MovePlan:
     """Hand a plan to the Rebalancers. Cordon what it drains, and hold the room that it makes."""
     plan = plans.load(transaction, plan_id)
     if plan.state is PlanState.RUNNING and plan.streaming == streaming:
@@ -58,18 +58,18 @@ def apply(
     return _set_state(transaction, plan_id, PlanState.RUNNING)
 
 
-def pause(transaction: Transaction, plan_id: int) -> Plan:
+def pause(transaction: Transaction, plan_id: int) -> MovePlan:
     """No further move starts. Those under way go on."""
     _require(plans.load(transaction, plan_id), "paused", *_LIVE)
     return _set_state(transaction, plan_id, PlanState.PAUSED)
 
 
-def resume(transaction: Transaction, plan_id: int) -> Plan:
+def resume(transaction: Transaction, plan_id: int) -> MovePlan:
     _require(plans.load(transaction, plan_id), "resumed", *_LIVE)
     return _set_state(transaction, plan_id, PlanState.RUNNING)
 
 
-def cancel(transaction: Transaction, plan_id: int, by: str) -> Plan:
+def cancel(transaction: Transaction, plan_id: int, by: str) -> MovePlan:
     """No further move starts, and the plan is STOPPING until those under way have ended."""
     plan = plans.load(transaction, plan_id)
     if plan.state in (PlanState.STOPPING, PlanState.CANCELLED):
@@ -79,7 +79,7 @@ def cancel(transaction: Transaction, plan_id: int, by: str) -> Plan:
     return plans.load(transaction, plan_id)
 
 
-def joinable(transaction: Transaction, plan_id: int) -> Plan:
+def joinable(transaction: Transaction, plan_id: int) -> MovePlan:
     """Return a plan, or refuse unless it runs as a stream."""
     plan = plans.load(transaction, plan_id)
     _require(plan, "joined", *_LIVE)
@@ -95,7 +95,7 @@ def add_moves(
     *,
     drain: Sequence[str] = (),
     budgets: Mapping[str, int] | None = None,
-) -> Plan:
+) -> MovePlan:
     """Let moves join a running stream, with the nodes that they drain and their workloads' budgets."""
     plan = joinable(transaction, plan_id)
     sql = f"SELECT uid, target FROM moves WHERE plan_id = ? AND uid IN ? AND state <= {MoveState.MOVING:d}"
@@ -169,12 +169,12 @@ def finish_if_done(transaction: Transaction, plan_id: int) -> None:
     plans.note_change(transaction, plan_id)
 
 
-def _cordon(transaction: Transaction, plan: Plan, nodes: Sequence[str]) -> None:
+def _cordon(transaction: Transaction, plan: MovePlan, nodes: Sequence[str]) -> None:
     for node in nodes:
         clusters.set_cordon(transaction, plan.draft.cluster, node, True)
 
 
-def _hold_room(transaction: Transaction, plan: Plan) -> None:
+def _hold_room(transaction: Transaction, plan: MovePlan) -> None:
     draft = plan.draft
     if (pool := pool_of_waiting(transaction, draft.room_for)) is None:
         raise _refusal(f"plan {plan.id} was not applied: job {draft.room_for} no longer waits, so it needs no room.")
@@ -190,13 +190,13 @@ def _hold_room(transaction: Transaction, plan: Plan) -> None:
     )
 
 
-def _set_state(transaction: Transaction, plan_id: int, state: PlanState) -> Plan:
+def _set_state(transaction: Transaction, plan_id: int, state: PlanState) -> MovePlan:
     transaction.execute("UPDATE plans SET state = ? WHERE id = ?", int(state), plan_id)
     plans.note_change(transaction, plan_id)
     return plans.load(transaction, plan_id)
 
 
-def _require(plan: Plan, verb: str, *states: PlanState) -> None:
+def _require(plan: MovePlan, verb: str, *states: PlanState) -> None:
     if plan.state in states:
         return
     situation = {

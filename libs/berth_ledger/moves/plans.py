@@ -48,7 +48,7 @@ class Draft(NamedTuple):
     details: bytes = b""  # For the review: the gain, what is fixed. The ledger does not read it.
 
 
-class Plan(NamedTuple):
+class MovePlan(NamedTuple):
     id: int
     draft: Draft
     state: PlanState
@@ -82,7 +82,7 @@ class StoredMove(NamedTuple):
     finished_at: float | None
 
 
-_PLAN_COLUMNS = f"draft, details, id, {', '.join(Plan._fields[2:])}"
+_PLAN_COLUMNS = f"draft, details, id, {', '.join(MovePlan._fields[2:])}"
 MOVE_COLUMNS = f"number, state, message, started_at, finished_at, {', '.join(PlannedMove._fields)}"
 
 
@@ -108,7 +108,7 @@ def encode_draft(draft: Draft) -> str:
     return json.dumps({key: value for key, value in draft._asdict().items() if key != "details"})
 
 
-def load(transaction: Transaction, plan_id: int) -> Plan:
+def load(transaction: Transaction, plan_id: int) -> MovePlan:
     for row in transaction.query(f"SELECT {_PLAN_COLUMNS} FROM plans WHERE id = ?", plan_id):
         return _read_plan(row)
     if 0 < plan_id <= transaction.value("SELECT value FROM counters WHERE name = 'plan'"):
@@ -118,13 +118,13 @@ def load(transaction: Transaction, plan_id: int) -> Plan:
     raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_PLAN", message)
 
 
-def newest(transaction: Transaction, limit: int, before: int = 0) -> list[Plan]:
+def newest(transaction: Transaction, limit: int, before: int = 0) -> list[MovePlan]:
     """Return a page of plans, newest first. `before` is the last id of the page before."""
     sql = f"SELECT {_PLAN_COLUMNS} FROM plans WHERE id < ? ORDER BY id DESC LIMIT ?"
     return [_read_plan(row) for row in transaction.query(sql, before or 2**62, limit)]
 
 
-def active(transaction: Transaction) -> list[Plan]:
+def active(transaction: Transaction) -> list[MovePlan]:
     """Return the plans that have been applied and have not ended, oldest first."""
     sql = f"SELECT {_PLAN_COLUMNS} FROM plans WHERE applied_at IS NOT NULL AND finished_at IS NULL ORDER BY id"
     return [_read_plan(row) for row in transaction.query(sql)]
@@ -159,8 +159,8 @@ def read_move(row: Row) -> StoredMove:
     return StoredMove(number, PlannedMove(*planned), MoveState(state), message, started_at, finished_at)
 
 
-def _read_plan(row: Row) -> Plan:
+def _read_plan(row: Row) -> MovePlan:
     encoded, details, plan_id, state, reason, streaming, *rest = row
     draft = Draft(**json.loads(encoded), details=bytes(details))
     draft = draft._replace(room={int(job_id): node for job_id, node in draft.room.items()})
-    return Plan(plan_id, draft, PlanState(state), reason, bool(streaming), *rest)
+    return MovePlan(plan_id, draft, PlanState(state), reason, bool(streaming), *rest)

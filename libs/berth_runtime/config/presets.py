@@ -6,7 +6,7 @@ from pydantic import AfterValidator, field_validator, model_validator
 
 from berth_core.errors import InputError
 from berth_core.jobspec.fields import FieldError
-from berth_core.jobspec.presets import Plan, Presets
+from berth_core.jobspec.presets import Preset, Presets
 from berth_core.jobspec.resources import check_requests
 from berth_core.model import GPU
 from berth_core.syntax.node_files import parse_capacity
@@ -32,9 +32,9 @@ class PlanSettings(Section):
     id: Name | None = None
     service_id: Name | None = None
 
-    def plan(self) -> Plan:
+    def plan(self) -> Preset:
         requests = parse_capacity(self.requests, {})
-        return Plan(self.name, requests, self.cluster_selector, self.id or "", self.service_id or "")
+        return Preset(self.name, requests, self.cluster_selector, self.id or "", self.service_id or "")
 
     @model_validator(mode="after")
     def _check_selector(self) -> Self:

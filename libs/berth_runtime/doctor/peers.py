@@ -11,7 +11,7 @@ from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_runtime.doctor.report import CHECK_SECONDS, Check, about, fault, fine, together, warning
 from berth_runtime.errors import describe
 from berth_runtime.rpc.channels import Channels
-from berth_runtime.rpc.discovery import Roster
+from berth_runtime.rpc.discovery import Discovery
 
 PEER_SECONDS = CHECK_SECONDS + 1
 _CLOCK_SECONDS = 5
@@ -21,18 +21,20 @@ def subject_of(process: ServiceStatus) -> str:
     return " ".join(filter(None, (process.service, process.cluster, process.address)))
 
 
-def expected_peers(roster: Roster) -> list[ServiceStatus]:
-    copies = [ServiceStatus(service=name, address=each) for name, now in roster.copies.items() for each in now]
-    return copies + [ServiceStatus(service="agent", cluster=name, address=each) for name, each in roster.clusters.now]
+def expected_peers(discovery: Discovery) -> list[ServiceStatus]:
+    copies = [ServiceStatus(service=name, address=each) for name, now in discovery.copies.items() for each in now]
+    return copies + [
+        ServiceStatus(service="agent", cluster=name, address=each) for name, each in discovery.clusters.now
+    ]
 
 
-async def check_peers(channels: Channels, roster: Roster) -> list[Check]:
+async def check_peers(channels: Channels, discovery: Discovery) -> list[Check]:
     lacking = [
         fault("contact", f"services.{name} leads to no address. Mend the entry, or the DNS name in it.")
-        for name, now in roster.copies.items()
+        for name, now in discovery.copies.items()
         if not now and name != "rebalancer"
     ]
-    return lacking + await together(check_peer(channels, each) for each in expected_peers(roster))
+    return lacking + await together(check_peer(channels, each) for each in expected_peers(discovery))
 
 
 async def check_peer(channels: Channels, expected: ServiceStatus) -> list[Check]:

@@ -50,7 +50,7 @@ class Members(Generic[T]):
             await asyncio.gather(*tasks.values(), return_exceptions=True)
 
 
-class Roster:
+class Discovery:
     """Follows the configuration file and DNS, so that clusters and copies come and go without a restart."""
 
     def __init__(self, config: Config, path: Path | None) -> None:

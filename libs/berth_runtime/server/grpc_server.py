@@ -15,9 +15,9 @@ from berth_core.errors import InputError
 from berth_runtime.rpc.channel_options import SERVER_OPTIONS
 from berth_runtime.rpc.identity import Authenticator
 from berth_runtime.server.interceptor import Context as Context
-from berth_runtime.server.interceptor import Guard
+from berth_runtime.server.interceptor import Interceptor
 from berth_runtime.server.interceptor import header as header
-from berth_runtime.server.rate_limits import Gate
+from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.server.reflection import ReflectionPool
 from berth_runtime.server.status import StatusServicer, status_of
 from berth_runtime.service import Service
@@ -25,19 +25,23 @@ from berth_runtime.service import Service
 log = logging.getLogger(__name__)
 
 # A proto service's name, its generated function that adds a servicer to a server, and the servicer.
-Offer = tuple[str, Callable[[Any, grpc.aio.Server], None], Any]
+ServiceRegistration = tuple[str, Callable[[Any, grpc.aio.Server], None], Any]
 _DRAIN_SECONDS = 5.0
 _PROBE_OPTIONS = list((dict(SERVER_OPTIONS) | {"grpc.max_receive_message_length": 1024}).items())
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    service: Service, offers: Sequence[Offer], authenticate: Authenticator, *, gate: Gate | None = None
+    service: Service,
+    offers: Sequence[ServiceRegistration],
+    authenticate: Authenticator,
+    *,
+    limiter: RateLimiter | None = None,
 ) -> AsyncIterator[None]:
     """Serve for the length of the block, and then drain: end the streams, and let the other calls finish."""
     draining = asyncio.Event()
-    options = dict(SERVER_OPTIONS) | (gate.server_options if gate else {})
-    server = grpc.aio.server(options=list(options.items()), interceptors=[Guard(authenticate, draining, gate)])
+    options = dict(SERVER_OPTIONS) | (limiter.server_options if limiter else {})
+    server = grpc.aio.server(options=list(options.items()), interceptors=[Interceptor(authenticate, draining, limiter)])
     checker = health.aio.HealthServicer()
     names = []
     for name, register, servicer in (

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from berth_core.errors import InputError, UnavailableError
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Authenticator, act_for, caller
-from berth_runtime.server.rate_limits import Gate
+from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.tasks import until_first_ends
 
 log = logging.getLogger(__name__)
@@ -23,11 +23,13 @@ _RECHECK_SECONDS = 1.0
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 
-class Guard(grpc.aio.ServerInterceptor):
-    def __init__(self, authenticate: Authenticator, draining: asyncio.Event, gate: Gate | None = None) -> None:
+class Interceptor(grpc.aio.ServerInterceptor):
+    def __init__(
+        self, authenticate: Authenticator, draining: asyncio.Event, limiter: RateLimiter | None = None
+    ) -> None:
         self._authenticate = authenticate
         self._draining = draining
-        self._gate = gate
+        self._limiter = limiter
         self._handlers: dict[str, Any] = {}
 
     async def intercept_service(self, continuation: Any, handler_call_details: grpc.HandlerCallDetails) -> Any:
@@ -41,8 +43,8 @@ class Guard(grpc.aio.ServerInterceptor):
         kind = next(kind for kind in _KINDS if getattr(handler, kind))
         behaviour, parse = getattr(handler, kind), handler.request_deserializer
         answer = self._answering(behaviour, handler.response_streaming)
-        if self._gate is not None:
-            answer = _through(self._gate, answer, parse, handler.response_streaming)
+        if self._limiter is not None:
+            answer = _through(self._limiter, answer, parse, handler.response_streaming)
             # gRPC reads a single request before the handler runs, but a stream of them only when asked.
             kind, parse = kind.replace("unary_", "stream_"), None
         self._handlers[method] = getattr(grpc, f"{kind}_rpc_method_handler")(
@@ -52,7 +54,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
     def _answering(self, method: _Method, streams: bool) -> _Method:
         async def stream(request: Any, context: Context) -> None:
-            watchers = [self._until_refused(context)] if self._gate else []
+            watchers = [self._until_refused(context)] if self._limiter else []
             await until_first_ends(method(request, context), self._until_draining(), *watchers)
 
         return stream if streams else method
@@ -100,11 +102,11 @@ class Guard(grpc.aio.ServerInterceptor):
                 f'the call was refused: {problem}. Set BERTH_TOKEN, or send "authorization: Bearer TOKEN".',
             )
         caller.set(found)
-        if self._gate and (user := header(context, "berth-as")):
+        if self._limiter and (user := header(context, "berth-as")):
             act_for(user)
 
 
-def _through(gate: Gate, method: _Method, parse: Callable[[bytes], Any], streams: bool) -> _Method:
+def _through(limiter: RateLimiter, method: _Method, parse: Callable[[bytes], Any], streams: bool) -> _Method:
     async def gated(_: Any, context: Context) -> Any:
         def answer(data: bytes) -> Awaitable[Any]:
             try:
@@ -113,7 +115,7 @@ def _through(gate: Gate, method: _Method, parse: Callable[[bytes], Any], streams
                 raise InputError("the request is not a message of this call's type. Check the client.") from None
             return method(request, context)
 
-        return await gate.admit(caller.get().user, streams, context.read, answer)
+        return await limiter.admit(caller.get().user, streams, context.read, answer)
 
     return gated
 

@@ -32,7 +32,7 @@ class _Load:
     paid_until: float = field(default_factory=time.monotonic)
 
 
-class Gate:
+class RateLimiter:
     def __init__(self, limits: Limits, max_message_bytes: int) -> None:
         self.server_options = {
             "grpc.max_receive_message_length": max_message_bytes,

@@ -31,7 +31,7 @@ class _Note(NamedTuple):
     at: float
 
 
-class Binder:
+class PodScheduler:
     """A pod's room is taken under its UID, so the resident that the watch then shows takes its place."""
 
     def __init__(

@@ -59,7 +59,7 @@ class AdminServicer:
 
     async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
         require_admin("list the services")
-        expected = expected_peers(self._service.roster)
+        expected = expected_peers(self._service.discovery)
         return pb.ListServicesResponse(
             services=[status_of(self._service), *await asyncio.gather(*map(self._ask, expected))]
         )

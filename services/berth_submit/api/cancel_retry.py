@@ -13,7 +13,7 @@ from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
 from berth_submit.api.authorization import own_only, require_own
-from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store, parse_id
 from berth_submit.views import plain_text, read_filter
@@ -46,7 +46,7 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
         last = page.last
 
 
-async def retry_job(store: Store, backlog: Backlog, request: pb.RetryJobRequest, user: str) -> pb.RetryJobResponse:
+async def retry_job(store: Store, job_limits: JobLimits, request: pb.RetryJobRequest, user: str) -> pb.RetryJobResponse:
     job_id = parse_id(request.id)
     owner = (await require_own(store, [job_id], "retry it"))[job_id]
     request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
@@ -54,9 +54,11 @@ async def retry_job(store: Store, backlog: Backlog, request: pb.RetryJobRequest,
     try:
         if (earlier := await store.ledger.read(idempotency.earlier_answer, key)) is not None:
             return pb.RetryJobResponse(count=len(earlier))
-        async with backlog.room_for(owner, await store.ledger.read(writes.count_retries, job_id, request.failed_only)):
+        async with job_limits.room_for(
+            owner, await store.ledger.read(writes.count_retries, job_id, request.failed_only)
+        ):
             count = await store.ledger.write(writes.retry, key, job_id, request.failed_only)
-            backlog.note(owner, count)
+            job_limits.note(owner, count)
         return pb.RetryJobResponse(count=count)
     except writes.StillStoppingError:
         message = "nothing was retried, since the group is still being stopped. Wait for its end, then retry."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.model import EndReason, JobState
-from berth_core.scale_up.template_nodes import is_stand_in
+from berth_core.scale_up.template_nodes import is_template_node
 from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
@@ -95,7 +95,7 @@ async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
     if job.row.stopping:
         doing = "being stopped"
     response = pb.ExplainJobResponse(summary=f"it is {doing} on {run.cluster}/{run.node}")
-    if is_stand_in(run.node) and not job.row.stopping:
+    if is_template_node(run.node) and not job.row.stopping:
         details = run.message.partition(": ")[2] if run.message else ""
         response.summary = f'no node has room for it, so it waits for the cluster "{run.cluster}" to add one'
         response.summary += f"; that cluster's scheduler says: {details}" if details else ""
@@ -115,7 +115,7 @@ def _withdrawal(runs: Sequence[RunRow]) -> str:
     return "".join(
         f'; before that it waited for the cluster "{run.cluster}" to grow, at no cost in retries, but {run.message}'
         for run in runs
-        if run.end_reason == EndReason.NOT_BOUND and is_stand_in(run.node)
+        if run.end_reason == EndReason.NOT_BOUND and is_template_node(run.node)
     )
 
 

@@ -12,7 +12,7 @@ from berth_core.errors import UnavailableError
 from berth_core.model import decode_shape
 from berth_core.placement import diagnosis
 from berth_core.plugins.resources_fit import resource_noun
-from berth_core.queue.backoff import Need
+from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.limits import COUNT
 from berth_core.syntax.quantities import format_amount
 from berth_ledger.jobs import queue_rows
@@ -23,8 +23,8 @@ from berth_ledger.sharing.pools import PoolState
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_tallies, write_tallies
 from berth_runtime.service import Service
-from berth_submit.pool.dry_run_client import RoomFinder, seeker_of
-from berth_submit.pool.queue_cache import need_of
+from berth_submit.pool.dry_run_client import DryRunClient, seeker_of
+from berth_submit.pool.queue_cache import scheduling_key_of
 from berth_submit.store import Store
 
 _ANSWER_SECONDS = 10.0
@@ -72,7 +72,7 @@ async def _standing(service: Service, row: JobRow) -> Standing:
     with contextlib.suppress(UnavailableError):
         answer = await service.channels.ask_any(
             "Sampler",
-            service.roster.samplers.now,
+            service.discovery.samplers.now,
             lambda channel: SamplerServiceStub(channel).GetStanding(question, timeout=_ANSWER_SECONDS),
         )
         return answer.standing
@@ -115,7 +115,7 @@ async def _ask_fleet_for_gang(
     pool = job.row.pool
     rows = await store.ledger.read(queue_rows.among, store.templates, pool, [job.row.id])
     gang = rows.gangs.get(job.row.id)
-    need = need_of(gang, rows.templates) if gang else Need((job.template.shape,))
+    need = scheduling_key_of(gang, rows.templates) if gang else SchedulingKey((job.template.shape,))
     for index, shape in enumerate(need.shapes[:_SHAPES_ASKED]):
         response = await _ask_fleet(service, shape, holder_ids)
         if not response.fitting_nodes:
@@ -124,15 +124,15 @@ async def _ask_fleet_for_gang(
     if gang is None:  # It has just left the queue.
         return response
     question = FindRoomRequest(question=ROOM_QUESTION_PREEMPT, seekers=[seeker_of(need, gang.members)])
-    finder = RoomFinder(service, Plugins(service.config.for_pool(pool)), pool)
+    dry_run = DryRunClient(service, Plugins(service.config.for_pool(pool)), pool)
     everyone = f"all {len(gang.members):,} members"
-    if any(room and room.nodes for room in (await finder.ask(lambda _: question)).values()):
+    if any(room and room.nodes for room in (await dry_run.ask(lambda _: question)).values()):
         response.summary = f"there is room for {everyone}, and its turn is coming"
         return response
     within = f' within one value of the label "{need.topology_key}"' if need.topology_key else ""
     response.reason, response.fitting_nodes = pb.WAIT_REASON_NO_ROOM, 0
     response.summary = f"some members would fit, but no cluster has room for {everyone} at once{within}"
-    (possible,) = await finder.could_ever_fit([need])
+    (possible,) = await dry_run.could_ever_fit([need])
     response.remedy = (
         "Wait for other jobs to end, or add nodes."
         if possible
@@ -146,7 +146,7 @@ async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> p
     try:
         answer = await service.channels.ask_any(
             "Sampler",
-            service.roster.samplers.now,
+            service.discovery.samplers.now,
             lambda channel: SamplerServiceStub(channel).ExplainShape(question, timeout=_ANSWER_SECONDS),
         )
     except UnavailableError as error:

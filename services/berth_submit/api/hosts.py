@@ -32,7 +32,7 @@ class HostServicer:
     async def ListHosts(self, request: pb.ListHostsRequest, context: Context) -> pb.ListHostsResponse:
         require_admin("list hosts and offers")
         first, _, after = request.page_token.partition("/")
-        every = [name for name in sorted(self._service.roster.agents) if name >= first]
+        every = [name for name in sorted(self._service.discovery.agents) if name >= first]
         response = pb.ListHostsResponse()
         for name in [request.cluster] if request.cluster else every:
             room = page_size(request.page_size) - len(response.hosts)
@@ -68,7 +68,7 @@ class HostServicer:
 
     def _agent(self, cluster: str) -> "HostServiceAsyncStub":
         self._fleet.agent(cluster)  # Refuses an unknown name.
-        return HostServiceStub(self._service.channels.to(self._service.roster.agents[cluster]))
+        return HostServiceStub(self._service.channels.to(self._service.discovery.agents[cluster]))
 
 
 async def release_host(service: Service, cluster: str, node: str) -> None:
@@ -76,7 +76,7 @@ async def release_host(service: Service, cluster: str, node: str) -> None:
 
     The ledger has already placed its jobs again, so a failure is no error: giving it up once more repeats this.
     """
-    if address := service.roster.agents.get(cluster):
+    if address := service.discovery.agents.get(cluster):
         stub = HostAgentServiceStub(service.channels.to(address))
         try:
             await stub.ReleaseHost(ReleaseHostRequest(cluster=cluster, host=node), timeout=_ANSWER_SECONDS)

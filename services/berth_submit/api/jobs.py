@@ -14,19 +14,19 @@ from berth_submit.api.cancel_retry import cancel_jobs, retry_job
 from berth_submit.api.explain import explain
 from berth_submit.api.logs import LogReader
 from berth_submit.api.watch import watch_jobs
-from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
 from berth_submit.store import Store, parse_id, parse_number
 from berth_submit.views import page_size, read_filter, write_job
 
 
 class SubmitServicer:
-    def __init__(self, service: Service, store: Store, backlog: Backlog) -> None:
-        self._backlog = backlog
+    def __init__(self, service: Service, store: Store, job_limits: JobLimits) -> None:
+        self._job_limits = job_limits
         self._service = service
         self._store = store
         self._fleet = Fleet(service)
-        self._submitter = Submitter(service, store, backlog)
+        self._submitter = Submitter(service, store, job_limits)
 
     async def SubmitJobs(self, request: pb.SubmitJobsRequest, context: Context) -> pb.SubmitJobsResponse:
         return await self._submitter.submit(request, caller.get(), header(context, "traceparent"))
@@ -58,7 +58,7 @@ class SubmitServicer:
         return await cancel_jobs(self._store, request, caller.get())
 
     async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.RetryJobResponse:
-        return await retry_job(self._store, self._backlog, request, caller.get().user)
+        return await retry_job(self._store, self._job_limits, request, caller.get().user)
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> None:
         await LogReader(self._store, self._fleet, request).send(context.write)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from berth_core.autoscaling.estimator import Waiting
 from berth_core.autoscaling.rules import JobKey
 from berth_core.model import decode_shape
-from berth_core.queue.backoff import Line
+from berth_core.queue.backoff import KeyQueue
 from berth_core.queue.fair_share import Account, Entry, Rank
-from berth_core.queue.job_queue import JobQueue, Lane
+from berth_core.queue.job_queue import JobQueue, UserQueue
 from berth_core.queue.limits import exceeded
 
 # These bound one evaluation. The jobs beyond them count in later ones.
@@ -20,7 +20,7 @@ _JOBS_CHECKED_AGAINST_QUOTAS = 50_000
 
 def short_of_room(
     queue: JobQueue,
-    parked: Iterable[Line],
+    parked: Iterable[KeyQueue],
     could_run: Callable[[Waiting], bool],
     settled: Set[JobKey],
     awaiting: Set[JobKey],
@@ -37,16 +37,16 @@ def short_of_room(
     return jobs
 
 
-def _example(line: Line) -> Waiting:
+def _example(line: KeyQueue) -> Waiting:
     shapes = [decode_shape(shape) for shape in line.need.shapes]
     return Waiting(0, tuple(shapes[index] for index in line.need.shape_indexes), line.need.topology_key)
 
 
-def _within_quotas(queue: JobQueue, lines: Mapping[Line, Waiting]) -> Iterator[Entry[Lane]]:
+def _within_quotas(queue: JobQueue, lines: Mapping[KeyQueue, Waiting]) -> Iterator[Entry[UserQueue]]:
     ranking = queue.ranking
     if not lines:
         return
-    lanes: list[Lane] = [lane for line in lines for lane in line.lanes.values()]
+    lanes: list[UserQueue] = [lane for line in lines for lane in line.lanes.values()]
     limited = {lane.account for lane in lanes if lane.account.quota}
     if ranking.pool_quota:
         limited = set(ranking.accounts.values())
@@ -61,10 +61,10 @@ def _within_quotas(queue: JobQueue, lines: Mapping[Line, Waiting]) -> Iterator[E
         for tally in (used.get(lane.account, Counter()), pool_used):
             tally.update({resource: count * amount for resource, amount in lane.amounts.items()})
 
-    def in_turn(account: Account) -> Iterator[tuple[Rank, Entry[Lane]]]:
+    def in_turn(account: Account) -> Iterator[tuple[Rank, Entry[UserQueue]]]:
         quota = ranking.policy.quotas.of(account.user)
         for entry, ahead in itertools.islice(account.waiting.walk(-1), _JOBS_CHECKED_AGAINST_QUOTAS):
-            if entry[2].line in lines or not entry[2].hopeless:
+            if entry[2].line in lines or not entry[2].infeasible:
                 if exceeded(quota, used[account], entry[2].amounts):
                     return
                 used[account].update(entry[2].amounts)

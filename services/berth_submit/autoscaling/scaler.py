@@ -17,7 +17,7 @@ from berth_core.autoscaling.estimator import Machines, Waiting
 from berth_core.autoscaling.evaluate import evaluate, settled_jobs
 from berth_core.autoscaling.rules import Advice, History, Host, ScaleRule
 from berth_core.placement.pipeline import Pipeline
-from berth_core.queue.backoff import Line
+from berth_core.queue.backoff import KeyQueue
 from berth_ledger import scale_groups
 from berth_ledger.scale_groups import Progress
 from berth_runtime.config.autoscaling import Autoscaling
@@ -30,7 +30,7 @@ from berth_submit.autoscaling.actions import Delivery, deliver
 from berth_submit.autoscaling.demand import short_of_room
 from berth_submit.autoscaling.host_groups import Action, Group, Report, encode, groups_in_force, rule_of
 from berth_submit.autoscaling.metrics import ScalingMetrics
-from berth_submit.pool.queue_cache import QueueMirror
+from berth_submit.pool.queue_cache import QueueCache
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +46,12 @@ class _Cluster(NamedTuple):
 
 
 class Scaler:
-    def __init__(self, service: Service, settings: Autoscaling, mirror: QueueMirror) -> None:
+    def __init__(self, service: Service, settings: Autoscaling, queue_cache: QueueCache) -> None:
         self._service = service
         self._settings = settings
-        self._mirror = mirror
-        self._ledger = mirror.store.ledger
-        self._pool = mirror.pool.name
+        self._queue_cache = queue_cache
+        self._ledger = queue_cache.store.ledger
+        self._pool = queue_cache.pool.name
         self._filters = _all_filters(service.config.for_pool(self._pool))
         self._metrics = ScalingMetrics(service)
 
@@ -65,15 +65,15 @@ class Scaler:
         finally:
             self._metrics.show_wanted({})
 
-    async def _watch_queue(self) -> set[Line]:
+    async def _watch_queue(self) -> set[KeyQueue]:
         """A line that has no room is not parked while one of its jobs is tried again, so look more than once."""
-        parked: set[Line] = set()
+        parked: set[KeyQueue] = set()
         for _ in range(looks := math.ceil(self._settings.interval_seconds / _LOOK_SECONDS)):
             await asyncio.sleep(self._settings.interval_seconds / looks)
-            parked |= self._mirror.queue.pacing.parked
+            parked |= self._queue_cache.queue.backoff.parked
         return {line for line in parked if line.allowance <= 0}  # The others have found room meanwhile.
 
-    async def _round(self, groups: Mapping[str, Group], parked: set[Line]) -> None:
+    async def _round(self, groups: Mapping[str, Group], parked: set[KeyQueue]) -> None:
         names = sorted({group.settings.cluster for group in groups.values()})
         clusters = dict(zip(names, await asyncio.gather(*map(self._cluster, names)), strict=True))
         rules, hosts, advice = [], [], []
@@ -105,9 +105,9 @@ class Scaler:
         await asyncio.gather(*(self._act(groups[name], after[name], reports[name]) for name in acting))
 
     def _waiting(
-        self, rules: list[ScaleRule], histories: Mapping[str, History], parked: set[Line], now: float
+        self, rules: list[ScaleRule], histories: Mapping[str, History], parked: set[KeyQueue], now: float
     ) -> list[Waiting]:
-        if not parked or not self._mirror.active:
+        if not parked or not self._queue_cache.active:
             return []
         machines = [Machines(rule, self._filters) for rule in rules if rule.shortfall]
         evaluated = {rule.name for rule in rules}
@@ -117,7 +117,11 @@ class Scaler:
                 if request.pending and (name in evaluated or now < request.deadline):
                     (awaiting if name in evaluated else settled).update(request.jobs)
         return short_of_room(
-            self._mirror.queue, parked, lambda job: any(each.could_run(job) for each in machines), settled, awaiting
+            self._queue_cache.queue,
+            parked,
+            lambda job: any(each.could_run(job) for each in machines),
+            settled,
+            awaiting,
         )
 
     async def _act(self, group: Group, history: History, report: Report) -> None:
@@ -144,13 +148,13 @@ class Scaler:
         await self._record({settings.name: Progress(stored, encode(history), encode(report))})
 
     async def _record(self, progress: Mapping[str, Progress]) -> bool:
-        return await self._ledger.write(scale_groups.record, self._pool, self._mirror.fence, progress)
+        return await self._ledger.write(scale_groups.record, self._pool, self._queue_cache.fence, progress)
 
     async def _disable(self, group: Group, host: str) -> bool:
         cluster, action = group.settings.cluster, self._settings.action
         seconds = max(group.settings.cooldown_seconds, (action.timeout_seconds if action else 0) + _SHUTDOWN_SECONDS)
         request = hosts_pb2.DisableHostRequest(cluster=cluster, host=host, seconds=seconds, only_if_idle=True)
-        if (address := self._service.roster.agents.get(cluster)) is None:
+        if (address := self._service.discovery.agents.get(cluster)) is None:
             return False
         try:
             agent = HostServiceStub(self._service.channels.to(address))
@@ -161,7 +165,7 @@ class Scaler:
 
     async def _cluster(self, name: str) -> _Cluster:
         cluster = await Fleet(self._service).cluster(name)
-        if not cluster.ready or (address := self._service.roster.agents.get(name)) is None:
+        if not cluster.ready or (address := self._service.discovery.agents.get(name)) is None:
             return _Cluster(problem=cluster.message or "it is not ready")
         if cluster.connector != "hosts":
             return _Cluster(problem=f'its connector is "{cluster.connector}", and only "hosts" can be scaled')

@@ -19,7 +19,7 @@ _REST_PER_SECOND_COUNTING = 10
 _RETRY_SECONDS = 60.0
 
 
-class Backlog:
+class JobLimits:
     def __init__(self, limits: Limits, ledger: Ledger) -> None:
         self._limits = limits
         self._ledger = ledger

@@ -20,7 +20,7 @@ from berth_runtime.rpc.identity import Caller
 from berth_runtime.service import Service
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.tracing import JobSpans
-from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.validation import Accepted, Intake
 from berth_submit.store import Store
 
@@ -33,10 +33,10 @@ _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9
 
 
 class Submitter:
-    def __init__(self, service: Service, store: Store, backlog: Backlog) -> None:
-        self._backlog = backlog
+    def __init__(self, service: Service, store: Store, job_limits: JobLimits) -> None:
+        self._job_limits = job_limits
         self._config = service.config
-        self._roster = service.roster
+        self._discovery = service.discovery
         self._tracer = service.tracer
         self._metrics = service.metrics
         self._ledger = store.ledger
@@ -61,9 +61,9 @@ class Submitter:
             accepted = await self._read(request)
             members = sum(plan.size for plan in accepted.groups.values())
             count = len(accepted.names) - len(accepted.groups) + members
-            async with self._backlog.room_for(who.user, count):
+            async with self._job_limits.room_for(who.user, count):
                 ids = await self._store(key, accepted, who, traceparent)
-                self._backlog.note(who.user, count, ids[-1] + members)
+                self._job_limits.note(who.user, count, ids[-1] + members)
         except (InputError, CallError):
             # A repeat gets the first answer, even if the fleet or the backlog has changed so that it is now refused.
             if "\0" in request.request_id:
@@ -101,7 +101,7 @@ class Submitter:
     async def _fleet_abilities(self) -> frozenset[Ability]:
         if time.monotonic() >= self._abilities[1]:
             known = await self._ledger.read(clusters.abilities)
-            names = self._roster.agents.keys()
+            names = self._discovery.agents.keys()
             if not names or not names <= known.keys():
                 return frozenset(Ability)  # A cluster that has never been in contact may be able to run anything.
             able = frozenset(ability for ability in Ability if any(ability in known[name] for name in names))

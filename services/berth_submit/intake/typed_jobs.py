@@ -10,7 +10,7 @@ from berth_core.jobspec.fields import FieldError, Fields, integer, parsed
 from berth_core.jobspec.group_policy import MAX_MEMBERS
 from berth_core.jobspec.pod import Fleet, Job, read_pod, with_resources
 from berth_core.jobspec.resources import needs_equal_limit
-from berth_core.model import GroupPlan
+from berth_core.model import GroupPolicy
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.selectors import parse_selector
 
@@ -64,13 +64,13 @@ class TypedReader:
         return job
 
 
-def read_typed_group(group: job_pb2.GroupSpec) -> GroupPlan:
+def read_typed_group(group: job_pb2.GroupSpec) -> GroupPolicy:
     if group.gang:
         return _read_gang(group)
     if group.topology_key:
         raise FieldError("group.topology_key", "it is only for a gang; set group.gang, or remove it")
     size = integer(group.completions, "group.completions", 1, MAX_MEMBERS)
-    return GroupPlan(
+    return GroupPolicy(
         size=size,
         parallelism=min(group.parallelism or size, size),
         indexed=True,
@@ -80,7 +80,7 @@ def read_typed_group(group: job_pb2.GroupSpec) -> GroupPlan:
     )
 
 
-def _read_gang(group: job_pb2.GroupSpec) -> GroupPlan:
+def _read_gang(group: job_pb2.GroupSpec) -> GroupPolicy:
     size = integer(group.completions, "group.completions", 1, settings.MAX_GANG_SIZE)
     if 0 < group.parallelism < size:
         raise FieldError("group.parallelism", f"all {size:,} members of a gang run at once; leave it unset")
@@ -88,7 +88,7 @@ def _read_gang(group: job_pb2.GroupSpec) -> GroupPlan:
         if group.HasField(field):
             raise FieldError(f"group.{field}", "a gang fails and is retried as a whole; use retries")
     key = group.topology_key and parsed(group.topology_key, "group.topology_key", check_label_key)
-    return GroupPlan(size, size, indexed=True, deadline_seconds=group.deadline_seconds, gang=True, topology_key=key)
+    return GroupPolicy(size, size, indexed=True, deadline_seconds=group.deadline_seconds, gang=True, topology_key=key)
 
 
 def _as_pod(template: job_pb2.JobTemplate) -> Fields:

@@ -7,12 +7,12 @@ from berth_api.v1 import job_pb2, submit_pb2
 from berth_core.error_text import describe, shorten
 from berth_core.errors import InputError
 from berth_core.jobspec.fields import FieldError
-from berth_core.jobspec.gangs import GangRoll
+from berth_core.jobspec.gangs import GangCollector
 from berth_core.jobspec.group_policy import MAX_MEMBERS
 from berth_core.jobspec.manifest import read_manifest
 from berth_core.jobspec.pod import MAX_NAME_LENGTH, Fleet, Job
 from berth_core.jobspec.presets import Presets
-from berth_core.model import Ability, GroupPlan, Template
+from berth_core.model import Ability, GroupPolicy, Template
 from berth_core.syntax.host_rules import HostRules
 from berth_submit.intake.typed_jobs import TypedReader, read_typed_group
 
@@ -33,7 +33,7 @@ class Accepted(NamedTuple):
     names: list[str]
     templates: list[Template]  # One for each name. Equal templates are the same object.
     warnings: list[str]
-    groups: dict[int, GroupPlan]  # By position in `names`.
+    groups: dict[int, GroupPolicy]  # By position in `names`.
     members: dict[int, list[tuple[str, Template]]]  # The same, for gangs of Pods.
 
 
@@ -110,9 +110,9 @@ class _Batch:
         self.names: list[str] = []
         self.templates: list[Template] = []
         self.warnings: list[str] = []
-        self.groups: dict[int, GroupPlan] = {}
+        self.groups: dict[int, GroupPolicy] = {}
         self._members = 0
-        self._gangs = GangRoll()
+        self._gangs = GangCollector()
         self._pod_gangs: dict[int, str] = {}  # Their names, by position.
         self._later_pods = 0  # Those that joined a gang, and so have no position.
         self._distinct: dict[Template, Template] = {}
@@ -155,7 +155,7 @@ class _Batch:
                 raise InputError(f"the jobs take more than {_MAX_STORED_BYTES >> 20} MiB; submit them in several parts")
         return first
 
-    def plan_next(self, plan: GroupPlan) -> None:
+    def plan_next(self, plan: GroupPolicy) -> None:
         """Make a group of the job whose name is added next."""
         self._members += plan.size
         if self._members > MAX_MEMBERS:

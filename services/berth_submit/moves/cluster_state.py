@@ -7,7 +7,7 @@ import grpc
 from berth_api.v1.cluster_agent_pb2 import Seeker
 from berth_core.jobspec.annotations import MOVABLE, is_movable
 from berth_core.model import JobState
-from berth_core.queue.backoff import Need
+from berth_core.queue.backoff import SchedulingKey
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 from berth_ledger.jobs import groups, queue_rows
@@ -19,7 +19,7 @@ from berth_ledger.sharing import pools
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.errors import CallError
 from berth_submit.pool.dry_run_client import seeker_of
-from berth_submit.pool.queue_cache import need_of
+from berth_submit.pool.queue_cache import scheduling_key_of
 
 
 class OpenRun(NamedTuple):
@@ -32,14 +32,14 @@ class OpenRun(NamedTuple):
     fixed_reason: str  # Empty if it may move.
 
 
-class Standing(NamedTuple):
+class ClusterState(NamedTuple):
     runs: list[OpenRun]
     leaving_uids: list[str]
     draining: list[str]  # The nodes that applied plans empty.
     moved_by: dict[str, int]  # The applied plan that has still to move a run or a pod, by UID.
 
 
-def read_standing(transaction: Transaction, cache: TemplateCache, cluster: str, force: bool) -> Standing:
+def read_standing(transaction: Transaction, cache: TemplateCache, cluster: str, force: bool) -> ClusterState:
     applied = [plan for plan in plans.active(transaction) if plan.draft.cluster == cluster]
     moved_by = {
         move.planned.uid: plan.id
@@ -75,7 +75,7 @@ def read_standing(transaction: Transaction, cache: TemplateCache, cluster: str, 
             reason = f'its pool "{pool}" is {pool_states[pool].name.lower()}, so it could not start again'
         workload = f"sweep {group_id}" if group_id else f"job {job_id}"
         runs.append(OpenRun(uid, job_id, workload, node, pool, templates[template_id].shape, reason))
-    return Standing(runs, leaving, [node for plan in applied for node in plan.draft.drain], moved_by)
+    return ClusterState(runs, leaving, [node for plan in applied for node in plan.draft.drain], moved_by)
 
 
 def read_seeker(transaction: Transaction, cache: TemplateCache, job: StoredJob) -> Seeker:
@@ -93,8 +93,8 @@ def read_seeker(transaction: Transaction, cache: TemplateCache, job: StoredJob) 
     if not found.jobs:
         raise _not_waiting(f'job {row.id} does not wait for room. "berth why {row.id}" says what it waits for')
     if gang := found.gangs.get(row.id):
-        return seeker_of(need_of(gang, found.templates), gang.members)
-    return seeker_of(Need((job.template.shape,), (0,)), [row.id])
+        return seeker_of(scheduling_key_of(gang, found.templates), gang.members)
+    return seeker_of(SchedulingKey((job.template.shape,), (0,)), [row.id])
 
 
 def _not_waiting(message: str) -> CallError:

@@ -20,8 +20,8 @@ from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_submit.agents import Fleet
-from berth_submit.moves.cluster_state import OpenRun, Standing, read_standing
-from berth_submit.pool.dry_run_client import RoomFinder
+from berth_submit.moves.cluster_state import ClusterState, OpenRun, read_standing
+from berth_submit.pool.dry_run_client import DryRunClient
 from berth_submit.store import Store, parse_number
 
 _CHOOSE_SECONDS = 90.0
@@ -109,7 +109,7 @@ class Proposer:
         return Proposal(cluster, moves, f"{len(moves):,} move{'s' * (len(moves) > 1)} as asked", budgets)
 
     async def _resolve(
-        self, cluster: str, wanted: Sequence[pb.RequestedMove], standing: Standing
+        self, cluster: str, wanted: Sequence[pb.RequestedMove], standing: ClusterState
     ) -> tuple[list[PlannedMove], dict[str, int]]:
         """Find the run or the pod that each move names, and their workloads' disruption budgets."""
         agent = WorkloadServiceStub(self._channel(cluster))
@@ -155,12 +155,12 @@ class Proposer:
             by_pool.setdefault(decode_shape(shape).rules.pool, []).append(shape)
         barred: dict[bytes, list[str]] = {}
         for pool, own in by_pool.items():
-            barred |= await RoomFinder(self._service, self._plugins[pool], pool).barred_by_shape(cluster, own)
+            barred |= await DryRunClient(self._service, self._plugins[pool], pool).barred_by_shape(cluster, own)
         return barred
 
     def _channel(self, cluster: str) -> grpc.aio.Channel:
         self._fleet.agent(cluster)  # Refuses an unknown name.
-        return self._service.channels.to(self._service.roster.agents[cluster])
+        return self._service.channels.to(self._service.discovery.agents[cluster])
 
 
 @contextmanager

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from berth_api.v1 import moves_pb2 as pb
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plans
-from berth_ledger.moves.plans import MoveState, Plan
+from berth_ledger.moves.plans import MovePlan, MoveState
 from berth_submit.views import write_time
 
 
-def review_of(plan: Plan) -> pb.MovePlan:
+def review_of(plan: MovePlan) -> pb.MovePlan:
     """Return the fields that only Submit reads: the gain, what is fixed and the limit per workload."""
     return pb.MovePlan.FromString(plan.draft.details)
 
@@ -42,7 +42,7 @@ def page(transaction: Transaction, size: int, before: int) -> pb.ListPlansRespon
     return response
 
 
-def _summary(plan: Plan, counts: Mapping[MoveState, int]) -> pb.MovePlan:
+def _summary(plan: MovePlan, counts: Mapping[MoveState, int]) -> pb.MovePlan:
     message = pb.MovePlan(
         id=str(plan.id),
         cluster=plan.draft.cluster,

@@ -17,7 +17,7 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.telemetry.metric_names import ATTEMPTS, PHASE
 from berth_runtime.telemetry.tracing import JobSpans
-from berth_submit.pool.queue_cache import QueueMirror
+from berth_submit.pool.queue_cache import QueueCache
 
 _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.
 
@@ -34,21 +34,21 @@ class _Flight:
 
 
 class Dispatcher:
-    def __init__(self, service: Service, mirror: QueueMirror) -> None:
+    def __init__(self, service: Service, queue_cache: QueueCache) -> None:
         self._tracer = service.tracer
         self._metrics = service.metrics
-        self._mirror = mirror
-        self._pool = mirror.pool.name
-        self._queue = mirror.queue
-        self._changed = mirror.changed
-        self._decisions = service.roster.decisions
+        self._queue_cache = queue_cache
+        self._pool = queue_cache.pool.name
+        self._queue = queue_cache.queue
+        self._changed = queue_cache.changed
+        self._decisions = service.discovery.decisions
         self._window = Window()
         self._sequence = itertools.count()
         self._flights: dict[int, _Flight] = {}
         self._samplers: Fanout[ScheduleRequest, ScheduleResponse] = Fanout(
             "Sampler",
             service.channels,
-            service.roster.samplers,
+            service.discovery.samplers,
             lambda channel: SamplerServiceStub(channel).Schedule,
             self._hear,
             self._settle,
@@ -75,7 +75,7 @@ class Dispatcher:
             due = active[0].sent_at + _ACTIVE_SECONDS if active else None
             if due and (turn := follow_at(active[-1].sent_at, len(self._queue) - ahead)) > now:
                 due = min(due, turn)
-            elif room and self._mirror.active:
+            elif room and self._queue_cache.active:
                 if batches := self._queue.take(now, room, self._window.batch_shapes):
                     # All are written before any is sent, since a gang may be cancelled during a wait.
                     for request in [self._write(batch, ahead, now) for batch in batches]:
@@ -87,16 +87,16 @@ class Dispatcher:
     def _write(self, batch: Batch, jobs_ahead: int, now: float) -> ScheduleRequest:
         request = ScheduleRequest()
         message = request.batch
-        message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._mirror.fence
+        message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._queue_cache.fence
         message.jobs_ahead, message.sequence = jobs_ahead, next(self._sequence) % 2**32
         self._window.note_batch()
-        traced = self._mirror.traceparents
+        traced = self._queue_cache.traceparents
         parents = {job_id: traced[job_id] for job_id in batch.job_ids if job_id in traced} if traced else {}
         first, _, wide = batch.demands[0]
         message.held = bool(first.holder)
         if first.gang:
             message.gang.id, message.gang.topology_key = batch.job_ids[0], first.topology_key
-            message.job_ids.extend(self._mirror.job_ids(message.gang.id))
+            message.job_ids.extend(self._queue_cache.job_ids(message.gang.id))
             message.demand_indexes.extend(first.shape_indexes)
             counts = Counter(first.shape_indexes)
             for index, shape in enumerate(first.shapes):
@@ -122,7 +122,7 @@ class Dispatcher:
         if response.fleet_nodes:
             self._window.note_fleet(response.fleet_nodes)
         if response.room_changed:
-            self._queue.pacing.note_room()
+            self._queue.backoff.note_room()
             self._changed.set()
         for outcome in response.outcomes:
             self._settle(outcome)

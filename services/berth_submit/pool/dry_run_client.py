@@ -8,7 +8,7 @@ import numpy as np
 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_core.model import decode_shape
-from berth_core.queue.backoff import Need
+from berth_core.queue.backoff import SchedulingKey
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_sample
 from berth_runtime.service import Service
@@ -17,32 +17,32 @@ from berth_submit.agents import Fleet
 _ANSWER_SECONDS = 5.0
 
 
-def seeker_of(need: Need, job_ids: Sequence[int]) -> pb.Seeker:
+def seeker_of(need: SchedulingKey, job_ids: Sequence[int]) -> pb.Seeker:
     return pb.Seeker(
         job_ids=job_ids, shapes=need.shapes, shape_indexes=need.shape_indexes, topology_key=need.topology_key
     )
 
 
-class RoomFinder:
+class DryRunClient:
     def __init__(self, service: Service, plugins: Plugins, pool: str) -> None:
         self._fleet = Fleet(service)
-        self._roster = service.roster
+        self._discovery = service.discovery
         self._plugins = plugins
         self._filters = plugins.decision()
         self._pool = pool
 
-    async def could_ever_fit(self, needs: Sequence[Need]) -> list[bool]:
+    async def could_ever_fit(self, needs: Sequence[SchedulingKey]) -> list[bool]:
         """A cluster that does not answer might hold anything."""
         if self._filters.reads_nodes and len(needs) > 1:  # Each has barred nodes of its own.
             return [(await self.could_ever_fit([need]))[0] for need in needs]
         seekers = [seeker_of(need, [0] * len(need.shape_indexes)) for need in needs]
         question = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=seekers)
-        answers = await asyncio.gather(*(self._ask(name, question) for name in self._roster.agents))
+        answers = await asyncio.gather(*(self._ask(name, question) for name in self._discovery.agents))
         return [any(rooms is None or rooms[index].nodes for rooms in answers) for index in range(len(needs))]
 
     async def ask(self, question_for: Callable[[str], pb.FindRoomRequest]) -> dict[str, pb.Room | None]:
         """Ask every cluster about one seeker. None stands for no answer."""
-        names = sorted(self._roster.agents)
+        names = sorted(self._discovery.agents)
         answers = await asyncio.gather(*(self._ask(name, question_for(name)) for name in names))
         return {name: rooms[0] if rooms else None for name, rooms in zip(names, answers, strict=True)}
 

@@ -5,35 +5,37 @@ import itertools
 import time
 from collections.abc import Iterable
 
-from berth_core.queue.backoff import Line
+from berth_core.queue.backoff import KeyQueue
 from berth_core.queue.job_queue import JobQueue
-from berth_submit.pool.dry_run_client import RoomFinder
+from berth_submit.pool.dry_run_client import DryRunClient
 
 _LOOK_SECONDS = 0.25
 _VERDICT_SECONDS = 10.0
 _NEEDS_PER_QUESTION = 256
 
 
-class Outlook:
-    def __init__(self, queue: JobQueue, finder: RoomFinder) -> None:
+class FeasibilityChecker:
+    def __init__(self, queue: JobQueue, dry_run: DryRunClient) -> None:
         self._queue = queue
-        self._finder = finder
-        self._judged: dict[Line, tuple[float, int]] = {}  # When, and after which news of room.
+        self._dry_run = dry_run
+        self._judged: dict[KeyQueue, tuple[float, int]] = {}  # When, and after which news of room.
 
     async def run(self, changed: asyncio.Event) -> None:
-        """The fleet is asked only while a quota keeps jobs back, or after news that may end a hopeless case."""
+        """The fleet is asked only while a quota keeps jobs back, or after news that may end an infeasible case."""
         queue = self._queue
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
             kept_back = [*queue.over_quota.values(), *filter(None, [queue.over_pool_quota])]
-            lines = [*kept_back, *queue.pacing.parked] if kept_back else []
-            lines += [line for line, (_, news) in self._judged.items() if line.hopeless and news != queue.pacing.news]
+            lines = [*kept_back, *queue.backoff.parked] if kept_back else []
+            lines += [
+                line for line, (_, news) in self._judged.items() if line.infeasible and news != queue.backoff.news
+            ]
             if await self.judge(lines):
                 changed.set()
 
-    async def judge(self, lines: Iterable[Line]) -> bool:
+    async def judge(self, lines: Iterable[KeyQueue]) -> bool:
         """Ask about those lines that have no fresh verdict, and say whether any verdict changed."""
-        now, news = time.monotonic(), self._queue.pacing.news
+        now, news = time.monotonic(), self._queue.backoff.news
         self._judged = {line: when for line, when in self._judged.items() if line.lanes}
         stale = (
             line
@@ -42,8 +44,8 @@ class Outlook:
         )
         if not (asked := list(itertools.islice(stale, _NEEDS_PER_QUESTION))):
             return False
-        possible = await self._finder.could_ever_fit([line.need for line in asked])
+        possible = await self._dry_run.could_ever_fit([line.need for line in asked])
         self._judged |= dict.fromkeys(asked, (now, news))
-        changes = [(line, not fits) for line, fits in zip(asked, possible, strict=True) if line.hopeless == fits]
-        self._queue.set_hopeless(changes)
+        changes = [(line, not fits) for line, fits in zip(asked, possible, strict=True) if line.infeasible == fits]
+        self._queue.set_infeasible(changes)
         return bool(changes)

@@ -10,15 +10,15 @@ from berth_ledger.jobs import wait_times
 from berth_ledger.sharing import usage
 from berth_runtime.telemetry import metric_names as names
 from berth_runtime.telemetry.metrics import Metrics, Reading, by_resource
-from berth_submit.pool.queue_cache import QueueMirror
+from berth_submit.pool.queue_cache import QueueCache
 
 _EARLIEST_JOBS = 100
 
 
 class PoolMetrics:
-    def __init__(self, mirror: QueueMirror) -> None:
-        self._mirror = mirror
-        self._pool = mirror.pool.name
+    def __init__(self, queue_cache: QueueCache) -> None:
+        self._queue_cache = queue_cache
+        self._pool = queue_cache.pool.name
         self._longest_waiter = 0
 
     @contextlib.contextmanager
@@ -31,19 +31,19 @@ class PoolMetrics:
             yield
 
     def _from_memory(self) -> list[Reading]:
-        pool, queue = (self._pool,), self._mirror.queue
+        pool, queue = (self._pool,), self._queue_cache.queue
         return [
             (names.POOL_OWNED, pool, 1),
-            (names.POOL_ACTIVE, pool, self._mirror.active),
+            (names.POOL_ACTIVE, pool, self._queue_cache.active),
             (names.QUEUED, pool, len(queue)),
             (names.IN_FLIGHT, pool, queue.in_flight),
         ]
 
     async def _from_ledger(self) -> list[Reading]:
-        ledger, pool = self._mirror.store.ledger, (self._pool,)
+        ledger, pool = self._queue_cache.store.ledger, (self._pool,)
         # Jobs are listed in the order in which they joined, but gaining or losing a hold sends one to the back.
-        earliest = itertools.islice(self._mirror.queue.ranking.waiting, _EARLIEST_JOBS)
-        suspects = [*earliest, *self._mirror.holds, self._longest_waiter]
+        earliest = itertools.islice(self._queue_cache.queue.ranking.waiting, _EARLIEST_JOBS)
+        suspects = [*earliest, *self._queue_cache.holds, self._longest_waiter]
         seconds, self._longest_waiter = await ledger.read(wait_times.longest, suspects)
         by_pool = await ledger.read(usage.of_open_runs, [self._pool])
         used: Mapping[str, int] = by_pool[self._pool][WHOLE_POOL] if self._pool in by_pool else {}

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import Hold
 from berth_core.model import decode_shape
-from berth_core.queue.backoff import Need
+from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.limits import charge_of
 from berth_core.queue.preemption import Round, Tenant, Victim
 from berth_ledger.jobs import queue_rows
@@ -23,18 +23,18 @@ from berth_runtime.config.schema import Preemption
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.metric_names import PREEMPTED
 from berth_runtime.telemetry.metrics import Metrics
-from berth_submit.pool.dry_run_client import RoomFinder, seeker_of
-from berth_submit.pool.queue_cache import QueueMirror
+from berth_submit.pool.dry_run_client import DryRunClient, seeker_of
+from berth_submit.pool.queue_cache import QueueCache
 
 log = logging.getLogger(__name__)
 
 
 class Preemptor:
-    def __init__(self, mirror: QueueMirror, finder: RoomFinder, settings: Preemption, metrics: Metrics) -> None:
+    def __init__(self, queue_cache: QueueCache, dry_run: DryRunClient, settings: Preemption, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._mirror = mirror
-        self._ranking = mirror.queue.ranking
-        self._finder = finder
+        self._queue_cache = queue_cache
+        self._ranking = queue_cache.queue.ranking
+        self._dry_run = dry_run
         self._settings = settings
         # A victim's DRU can drop below that of the job for which it left. It must not take its place back.
         self._evicted_for: dict[int, set[int]] = {}
@@ -46,7 +46,7 @@ class Preemptor:
     async def run(self, turn: asyncio.Lock) -> None:
         while True:
             await asyncio.sleep(self._settings.interval_seconds)
-            if self._mirror.active and self._ranking.waiting:
+            if self._queue_cache.active and self._ranking.waiting:
                 async with turn:
                     try:
                         await self._go_round()
@@ -72,7 +72,7 @@ class Preemptor:
         if not any(state.victims_for(job) for job, _ in head):
             return
         for job, need in head:
-            ready = job.id in waiting and job.id not in self._mirror.queue.not_before
+            ready = job.id in waiting and job.id not in self._queue_cache.queue.not_before
             victims = await self._make_room(state, job, need) if ready else None
             if victims is None:
                 state.pass_over(job)
@@ -80,8 +80,8 @@ class Preemptor:
                 state.admit(job, victims)
 
     async def _read_tenants(self) -> list[Tenant]:
-        store = self._mirror.store
-        runs, templates = await store.ledger.read(queue_rows.live_runs, store.templates, self._mirror.pool.name)
+        store = self._queue_cache.store
+        runs, templates = await store.ledger.read(queue_rows.live_runs, store.templates, self._queue_cache.pool.name)
         charges = {key: charge_of(decode_shape(template.shape)) for key, template in templates.items()}
         for run in runs:
             self._runs[run.unit_id].append(run)
@@ -94,14 +94,14 @@ class Preemptor:
             amounts = charges[first.template_id]
             if len(members) > 1:
                 amounts = sum((charges[run.template_id] for run in members), Counter())
-            key = self._mirror.sort_key(unit_id, first.owner, templates[first.template_id])
+            key = self._queue_cache.sort_key(unit_id, first.owner, templates[first.template_id])
             tenants.append(Tenant(key, first.recorded_at, unit_id, first.owner, amounts))
         return tenants
 
     async def _review_holds(self) -> set[int]:
         """Withdraw the holds that no longer lead anywhere, and return the jobs whose holds stand."""
-        mirror, standing = self._mirror, set()
-        for job_id, (hold, *_) in list(mirror.holds.items()):
+        queue_cache, standing = self._queue_cache, set()
+        for job_id, (hold, *_) in list(queue_cache.holds.items()):
             if hold.kind != HoldKind.PREEMPTION:
                 if hold.kind != HoldKind.PASSED_OVER:  # A plan of moves is making its room.
                     standing.add(job_id)
@@ -111,18 +111,18 @@ class Preemptor:
                 answers = await self._ask(job_id, self._ranking.waiting[job_id][2].line.need, [])
                 silent = hold.cluster in answers and answers[hold.cluster] is None
                 stands = any(room and room.nodes for room in answers.values()) or (
-                    silent and time.time() - hold.made_at < mirror.pool.keep_room_after_seconds
+                    silent and time.time() - hold.made_at < queue_cache.pool.keep_room_after_seconds
                 )
             if stands:
                 standing.add(job_id)
             else:
-                await mirror.withdraw(job_id)
+                await queue_cache.withdraw(job_id)
         return standing
 
-    async def _make_room(self, state: Round, job: Tenant, need: Need) -> list[Victim] | None:
+    async def _make_room(self, state: Round, job: Tenant, need: SchedulingKey) -> list[Victim] | None:
         """Return the jobs that were evicted for this one, or None if it gets no room."""
         allowed = state.victims_for(job, self._evicted_for.get(job.id, ()))
-        job_ids = self._mirror.job_ids(job.id)
+        job_ids = self._queue_cache.job_ids(job.id)
         options = []
         for cluster, room in (await self._ask(job.id, need, allowed)).items():
             if room and room.nodes:
@@ -138,11 +138,11 @@ class Preemptor:
         # With nobody on the way out, the room is free already, and the job's next attempt takes it.
         if runs or self._leaving:
             stops = [(run.job_id, run.number) for run in runs]
-            if not await self._mirror.grant(Grant(job.id, HoldKind.PREEMPTION, cluster, nodes, stops)):
+            if not await self._queue_cache.grant(Grant(job.id, HoldKind.PREEMPTION, cluster, nodes, stops)):
                 return None
         if runs:
-            self._metrics.count(PREEMPTED, (self._mirror.pool.name,), len(runs))
-            ids = about(job.id, self._mirror.traceparents.get(job.id, ""))
+            self._metrics.count(PREEMPTED, (self._queue_cache.pool.name,), len(runs))
+            ids = about(job.id, self._queue_cache.traceparents.get(job.id, ""))
             log.info("preempts %d runs in cluster %s for job %d", len(runs), cluster, job.id, extra=ids)
         for run in runs:
             self._leaving[run.cluster].append(run.uid)
@@ -153,9 +153,9 @@ class Preemptor:
         ]
         return victims
 
-    async def _ask(self, job_id: int, need: Need, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
-        seeker = seeker_of(need, self._mirror.job_ids(job_id))
-        return await self._finder.ask(functools.partial(self._question, seeker, victims))
+    async def _ask(self, job_id: int, need: SchedulingKey, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
+        seeker = seeker_of(need, self._queue_cache.job_ids(job_id))
+        return await self._dry_run.ask(functools.partial(self._question, seeker, victims))
 
     def _question(self, seeker: pb.Seeker, victims: Sequence[Victim], cluster: str) -> pb.FindRoomRequest:
         return pb.FindRoomRequest(

@@ -6,7 +6,7 @@ from typing import Any
 
 from berth_core.framework.interface import QueuedJob, Sort
 from berth_core.model import JobState, decode_shape
-from berth_core.queue.backoff import Need
+from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_ledger.events import event_log
@@ -23,7 +23,7 @@ _LOAD_PAGE = 20_000
 _ENDS = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
 
 
-class QueueMirror:
+class QueueCache:
     def __init__(self, store: Store, sort: Sort, pool: Pool, fence: int) -> None:
         self.store = store
         self.pool = pool
@@ -118,14 +118,15 @@ class QueueMirror:
 
     def _add(self, rows: QueueRows) -> None:
         kinds = {
-            key: (each.priority, decode_shape(each.shape), Need((each.shape,))) for key, each in rows.templates.items()
+            key: (each.priority, decode_shape(each.shape), SchedulingKey((each.shape,)))
+            for key, each in rows.templates.items()
         }
         add, sort_key, held = self.queue.add, self._sort.sort_key, self.holds
         started = []
         for job_id, owner, template_id, state, not_before, traceparent, _ in rows.jobs:
             priority, shape, need = kinds[template_id]
             if job_id in rows.gangs:
-                need = need_of(rows.gangs[job_id], rows.templates)
+                need = scheduling_key_of(rows.gangs[job_id], rows.templates)
                 self._members[job_id] = rows.gangs[job_id].members
             if job_id in held:
                 need = need._replace(holder=job_id)
@@ -143,7 +144,7 @@ class QueueMirror:
                     extras.pop(job_id, None)
 
 
-def need_of(gang: WaitingGang, templates: dict[int, StoredTemplate]) -> Need:
+def scheduling_key_of(gang: WaitingGang, templates: dict[int, StoredTemplate]) -> SchedulingKey:
     shapes: dict[bytes, int] = {}
     indexes = tuple(shapes.setdefault(templates[each].shape, len(shapes)) for each in gang.template_ids)
-    return Need(tuple(shapes), indexes, True, gang.topology_key)
+    return SchedulingKey(tuple(shapes), indexes, True, gang.topology_key)

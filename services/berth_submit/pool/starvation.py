@@ -7,39 +7,39 @@ import time
 from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_SOONEST, FindRoomRequest
 from berth_ledger.jobs import evictions
 from berth_ledger.sharing.holds import HoldKind
-from berth_submit.pool.dry_run_client import RoomFinder, seeker_of
-from berth_submit.pool.feasibility import Outlook
-from berth_submit.pool.queue_cache import QueueMirror
+from berth_submit.pool.dry_run_client import DryRunClient, seeker_of
+from berth_submit.pool.feasibility import FeasibilityChecker
+from berth_submit.pool.queue_cache import QueueCache
 
 _SHORTEST_TURN, _LONGEST_TURN = 0.1, 5.0
 _JUDGED_AT_ONCE = 256
 _MOST_HOLDERS = 8
 
 
-class RoomKeeper:
-    def __init__(self, mirror: QueueMirror, finder: RoomFinder, outlook: Outlook) -> None:
-        self._mirror = mirror
-        self._queue = mirror.queue
-        self._finder = finder
-        self._outlook = outlook
+class StarvationGuard:
+    def __init__(self, queue_cache: QueueCache, dry_run: DryRunClient, feasibility: FeasibilityChecker) -> None:
+        self._queue_cache = queue_cache
+        self._queue = queue_cache.queue
+        self._dry_run = dry_run
+        self._feasibility = feasibility
         # When each job was first seen at the head. It need not stay there: ranks shift as other jobs come and go.
         self._first_since: dict[int, float] = {}
 
     async def run(self, turn: asyncio.Lock) -> None:
-        patience = self._mirror.pool.keep_room_after_seconds
+        patience = self._queue_cache.pool.keep_room_after_seconds
         while True:
             await asyncio.sleep(min(max(patience / 10, _SHORTEST_TURN), _LONGEST_TURN))
-            if self._mirror.active:
+            if self._queue_cache.active:
                 async with turn:
                     await self._look(patience)
 
     async def _look(self, patience: float) -> None:
-        queue, holds = self._queue, self._mirror.holds
+        queue, holds = self._queue, self._queue_cache.holds
         holders = [holder for holder, rows in holds.items() if rows[0].kind == HoldKind.PASSED_OVER]
         for holder in holders:
             standing = queue.ranking.standing(holder)
             if standing is None or standing.excess or not await self._keep(holder):
-                await self._mirror.withdraw(holder)
+                await self._queue_cache.withdraw(holder)
         self._first_since = {job_id: since for job_id, since in self._first_since.items() if job_id in queue}
         in_order = (entry for _, entry in queue.ranking.in_order(within_quota=True))
         first = list(itertools.islice((each for each in in_order if each[1] not in queue.not_before), _JUDGED_AT_ONCE))
@@ -47,7 +47,7 @@ class RoomKeeper:
             return
         now = time.monotonic()
         since = self._first_since.setdefault(head, now)
-        if since == now or await self._outlook.judge(lane.line for _, _, lane in first):
+        if since == now or await self._feasibility.judge(lane.line for _, _, lane in first):
             return
         standing = queue.ranking.standing(head) if now - since >= patience and len(holders) < _MOST_HOLDERS else None
         if standing and not standing.excess:
@@ -57,15 +57,15 @@ class RoomKeeper:
         """Hold the nodes that are closest to having room, and say whether the job has a hold that is of use."""
         if (entry := self._queue.ranking.waiting.get(job_id)) is None:
             return False
-        job_ids, held = self._mirror.job_ids(job_id), self._mirror.holds.get(job_id, [])
+        job_ids, held = self._queue_cache.job_ids(job_id), self._queue_cache.holds.get(job_id, [])
         here = held[0].cluster if held else ""
         question = FindRoomRequest(question=ROOM_QUESTION_SOONEST, seekers=[seeker_of(entry[2].line.need, job_ids)])
-        answers = await self._finder.ask(lambda _: question)
+        answers = await self._dry_run.ask(lambda _: question)
         rooms = {cluster: room for cluster, room in answers.items() if room and room.nodes}
         if not rooms:
             return here in answers and answers[here] is None
         cluster = min(rooms, key=lambda name: (rooms[name].shortfall, name != here))
         nodes = dict(zip(job_ids, rooms[cluster].nodes, strict=True))
         if cluster != here or nodes != {hold.job_id: hold.node for hold in held}:
-            await self._mirror.grant(evictions.Grant(job_id, HoldKind.PASSED_OVER, cluster, nodes))
+            await self._queue_cache.grant(evictions.Grant(job_id, HoldKind.PASSED_OVER, cluster, nodes))
         return True

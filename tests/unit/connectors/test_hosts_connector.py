@@ -34,7 +34,7 @@ class TestHosts(ProcessContract):
 
 
 def offered(driver, name="one"):
-    held = driver.connector.roll.book.hosts.get(name)
+    held = driver.connector.registry.book.hosts.get(name)
     return held.amounts if held else {}
 
 
@@ -73,7 +73,7 @@ async def test_each_run_takes_its_own_ports_and_gpus_and_gives_them_back(driver)
 @with_open_driver
 async def test_a_port_that_another_program_takes_is_not_handed_out(driver):
     shape, pod = Shape(((PORTS, 1), ("pods", 1))), driver.shell_pod("echo $BERTH_PORTS")
-    (lowest,) = lowest_ports(driver.connector.roll.book.hosts["one"].ports, 1)
+    (lowest,) = lowest_ports(driver.connector.registry.book.hosts["one"].ports, 1)
     with socket.create_server(("127.0.0.1", lowest)):
         assert await driver.create(pod, shape=shape) == (RefusalKind.CONFLICT, f"port {lowest} of the host is in use")
         (port,) = await driver.words(await driver.run(pod, shape=shape))
@@ -84,7 +84,7 @@ async def test_a_port_that_another_program_takes_is_not_handed_out(driver):
 async def test_an_old_offer_is_rejected_and_what_is_reserved_stays(driver):
     driver.settings = {"leaseOfferExpirySecs": 1}
     await driver.restart()
-    book = driver.connector.roll.book
+    book = driver.connector.registry.book
     (first,), whole = book.offers, offered(driver)["cpu"]
     uid = await driver.create(driver.pod(0))
     await until(lambda: book.offers and first not in book.offers)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from berth_core.model import EndReason, GroupPlan, JobState, Phase, Template
+from berth_core.model import EndReason, GroupPolicy, JobState, Phase, Template
 from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
@@ -31,7 +31,7 @@ def set_quota(books, amounts):
 class Gang:
     def __init__(self, books, size=3, retries=0):
         self.books = books
-        (self.id,) = books.submit(retries=retries, group=GroupPlan(size, size, gang=True))
+        (self.id,) = books.submit(retries=retries, group=GroupPolicy(size, size, gang=True))
         self.members = list(range(self.id + 1, self.id + 1 + size))
         self.attempts = 0
 
@@ -126,7 +126,7 @@ def test_preemption_and_a_refused_launch_cost_nothing(books):
     assert [run.end_reason for run in books.job(gang.members[0]).runs] == [EndReason.PREEMPTED, EndReason.GROUP_FAILED]
 
 
-@pytest.mark.parametrize("plan", [None, GroupPlan(1, 1, max_failed_runs=0)])
+@pytest.mark.parametrize("plan", [None, GroupPolicy(1, 1, max_failed_runs=0)])
 def test_a_preempted_job_or_member_of_a_sweep_is_queued_again(books, plan):
     job_id = books.submit(group=plan)[0] + bool(plan)
     books.record(job_id, "u")
@@ -159,7 +159,7 @@ def test_a_quota_counts_the_whole_gang(books):
     set_quota(books, '{"cpu": 4}')
     small, large = (Template(b"{}", make_shape(cpu=cpu)) for cpu in (1, 4))
     for size, members in ((5, {}), (2, {0: [("a", small), ("b", large)]})):
-        plans = {0: GroupPlan(size, size, gang=True)}
+        plans = {0: GroupPolicy(size, size, gang=True)}
         with pytest.raises(CallError, match="a gang needs cpu=5m"):
             books.write(
                 admission.submit, writes.Submission(Request("team", ""), ["g"], [small], plans, members=members)

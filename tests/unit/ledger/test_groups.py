@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from berth_core.model import EndReason, GroupPlan, JobState, Phase
+from berth_core.model import EndReason, GroupPolicy, JobState, Phase
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import groups, queries, writes
 from berth_ledger.jobs.templates import TemplateCache
@@ -11,7 +11,7 @@ from berth_ledger.jobs.templates import TemplateCache
 class Sweep:
     def __init__(self, books, retries=0, **plan):
         self.books = books
-        (self.id,) = books.submit(retries=retries, group=GroupPlan(indexed=True, **plan))
+        (self.id,) = books.submit(retries=retries, group=GroupPolicy(indexed=True, **plan))
         self.first = self.id + 1
 
     def released(self):

@@ -9,7 +9,7 @@ from threading import Barrier
 
 import pytest
 
-from berth_core.model import EndReason, GroupPlan, Phase, Template
+from berth_core.model import EndReason, GroupPolicy, Phase, Template
 from berth_core.queue.limits import WHOLE_POOL
 from berth_ledger.db.postgres import PostgresLedger
 from berth_ledger.db.sqlite import SqliteLedger
@@ -122,9 +122,9 @@ def test_work_that_could_never_start_is_refused(books):
     set_limit(books, "banned", count=0)
     set_limit(books, WHOLE_POOL, memory=8)
     assert refusal("a", cpu=11) == refusal("banned") == refusal("b", memory=9) == "EXCEEDS_QUOTA"
-    assert refusal("a", plan=GroupPlan(3, 3, indexed=True, gang=True), cpu=4) == "EXCEEDS_QUOTA"
+    assert refusal("a", plan=GroupPolicy(3, 3, indexed=True, gang=True), cpu=4) == "EXCEEDS_QUOTA"
     assert submit(books, "a", 2, cpu=10) == [1, 2]
-    assert submit(books, "a", plan=GroupPlan(3, 3), cpu=4) == [3]
+    assert submit(books, "a", plan=GroupPolicy(3, 3), cpu=4) == [3]
     books.write(pools.set_state, "main", PoolState.STOPPED)
     assert refusal("b") == "POOL_STOPPED"
     assert record(books, [1]).turned_back == {1}
@@ -133,7 +133,7 @@ def test_work_that_could_never_start_is_refused(books):
 def test_a_gang_of_unlike_members_counts_as_their_sum(books):
     def gang(*cpus):
         members = [("member", Template(b"{}", make_shape(cpu=cpu))) for cpu in cpus]
-        return submission("a", plan=GroupPlan(2, 2, indexed=True, gang=True), cpu=cpus[0])._replace(
+        return submission("a", plan=GroupPolicy(2, 2, indexed=True, gang=True), cpu=cpus[0])._replace(
             members={0: members}
         )
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from berth_core.model import EndReason, GroupPlan, JobState, Phase, Template
+from berth_core.model import EndReason, GroupPolicy, JobState, Phase, Template
 from berth_ledger.events import event_log
 from berth_ledger.events.feed import EventFeed, EventsPrunedError
 from berth_ledger.idempotency import Request
@@ -47,7 +47,7 @@ def test_a_request_id_and_a_template_last_as_long_as_any_of_their_jobs_and_no_id
 
 
 def test_a_group_goes_whole_and_its_neighbours_stay(books):
-    (group,) = books.submit(group=GroupPlan(size=2, parallelism=2))
+    (group,) = books.submit(group=GroupPolicy(size=2, parallelism=2))
     (neighbour,) = books.submit()
     books.record(neighbour, "live")
     finish(books, group + 1)

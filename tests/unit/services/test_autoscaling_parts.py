@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
 from berth_core.errors import InputError
-from berth_core.queue.backoff import Need
+from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.limits import WHOLE_POOL, Limits
@@ -30,7 +30,7 @@ VALUES = {"id": "1f", "action": "up", "group": "a", "cluster": "east", "pool": "
 RULE = {"name": "a", "cluster": "east", "minIdle": 1, "maxIdle": 2, "cooldownSeconds": 5}
 
 
-@pytest.mark.parametrize("hopeless", [False, True])
+@pytest.mark.parametrize("infeasible", [False, True])
 @pytest.mark.parametrize(
     ("quotas", "expected"),
     [
@@ -40,13 +40,13 @@ RULE = {"name": "a", "cluster": "east", "minIdle": 1, "maxIdle": 2, "cooldownSec
         ({WHOLE_POOL: {"count": 3}}, [2, 6]),
     ],
 )
-def test_jobs_that_a_quota_would_hold_back_do_not_count(quotas, expected, hopeless):
+def test_jobs_that_a_quota_would_hold_back_do_not_count(quotas, expected, infeasible):
     queue = JobQueue()
     queue.set_policy(Policy(quotas=Limits(quotas)))
     for job_id in range(1, 9):
-        queue.add(job_id, "ann" if job_id < 6 else "bob", 0, Need((make_shape(cpu=1000).encode(),)))
+        queue.add(job_id, "ann" if job_id < 6 else "bob", 0, SchedulingKey((make_shape(cpu=1000).encode(),)))
     queue.start([1])
-    queue.set_hopeless((line, hopeless) for line in queue.lines.values())
+    queue.set_infeasible((line, infeasible) for line in queue.lines.values())
     found = sorted(job.id for job in short_of_room(queue, queue.lines.values(), lambda _: True, set(), set()))
     assert found == expected
 

@@ -11,7 +11,7 @@ from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.multi_bind import MultiBind, Tools
-from berth_core.model import GroupPlan, JobState
+from berth_core.model import GroupPolicy, JobState
 from berth_ledger.jobs import runs
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.telemetry.metrics import Metrics
@@ -22,7 +22,7 @@ GANG, MEMBERS = 1, [2, 3]
 
 def bind(books, refusals, fence=1):
     """Offer the assignments a+b and c+d, which are refused in turn. Return the agent's record and the outcomes."""
-    books.submit(group=GroupPlan(2, 2, gang=True))
+    books.submit(group=GroupPolicy(2, 2, gang=True))
 
     async def reserve(_, request):
         reply = pb.ReserveResponse(version=attempt_pb2.CacheVersion(incarnation=10))

@@ -4,7 +4,7 @@ import pytest
 
 from berth_api.v1 import job_pb2, submit_pb2
 from berth_core.errors import InputError
-from berth_core.model import Ability, GroupPlan
+from berth_core.model import Ability, GroupPolicy
 from berth_submit.intake.validation import Intake
 from tests.support.jobs import gang_pod, pod
 
@@ -30,13 +30,13 @@ def batch_job(annotations=None, **spec):
 
 def test_pods_of_several_files_become_one_gang_in_the_place_of_the_first():
     accepted = read(pod("before"), member("chief"), pod("between"), gang_pod("worker", "train", 2, cpu="3"))
-    assert (accepted.names, accepted.groups) == (["before", "train", "between"], {1: GroupPlan(2, 2, gang=True)})
+    assert (accepted.names, accepted.groups) == (["before", "train", "between"], {1: GroupPolicy(2, 2, gang=True)})
     members = [(name, dict(template.shape.requests)["cpu"]) for name, template in accepted.members[1]]
     assert members == [("chief", 10), ("worker", 3000)]
 
 
 def test_an_indexed_job_and_a_typed_group_make_the_same_gang():
-    plan = GroupPlan(4, 4, indexed=True, gang=True, topology_key="rack")
+    plan = GroupPolicy(4, 4, indexed=True, gang=True, topology_key="rack")
     job = batch_job({"berth/gang-topology": "rack"}, backoffLimit=2)
     accepted = read(job, completions=4, gang=True, topology_key="rack")
     assert (accepted.groups, accepted.templates[1].retries) == ({0: plan, 1: plan}, 2)

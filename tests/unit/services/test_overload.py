@@ -11,9 +11,9 @@ from berth_ledger.jobs import writes
 from berth_ledger.tokens import Token
 from berth_runtime.config.schema import Limits
 from berth_runtime.errors import OverloadError
-from berth_runtime.server.rate_limits import Gate
+from berth_runtime.server.rate_limits import RateLimiter
 from berth_submit.api.authentication import Credentials, digest, new_secret
-from berth_submit.intake.job_limits import Backlog
+from berth_submit.intake.job_limits import JobLimits
 
 
 class CountingLedger:
@@ -28,7 +28,7 @@ class CountingLedger:
 @pytest.mark.parametrize(("size", "held", "reason"), [(1, 2048, "TOO_MANY_CALLS"), (16 << 20, 4, "TOO_MANY_BYTES")])
 def test_one_user_gets_half_of_what_is_held_at_once(size, held, reason):
     async def scenario():
-        gate, request, release = Gate(Limits(), 0), bytes(size), asyncio.Event()
+        gate, request, release = RateLimiter(Limits(), 0), bytes(size), asyncio.Event()
 
         async def receive():
             return request
@@ -70,7 +70,7 @@ def test_wrong_tokens_share_one_read_and_a_change_made_elsewhere_arrives():
 def test_jobs_are_not_counted_again_far_from_a_limit():
     async def scenario():
         ledger = CountingLedger((Counter(), 0))
-        backlog = Backlog(Limits(), ledger)
+        backlog = JobLimits(Limits(), ledger)
         for number in range(1, 1000):
             async with backlog.room_for("user", 1):
                 backlog.note("user", 1, number)
@@ -92,7 +92,7 @@ def test_the_routine_counts_only_after_a_retry_and_still_sees_what_other_submits
     monkeypatch.setattr("berth_submit.intake.job_limits._REST_PER_SECOND_COUNTING", 0)
     (cancelled,) = books.submit()
     books.write(writes.cancel, [cancelled], "team", "")
-    backlog = Backlog(Limits(unfinishedJobsPerUser=1), books.ledger)
+    backlog = JobLimits(Limits(unfinishedJobsPerUser=1), books.ledger)
 
     async def follow():
         until = len(looks) + 3

@@ -9,7 +9,7 @@ from berth import BerthError, Client, EndReason, Job, JobState, UnavailableError
 from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.job_views import describe_end
 from berth.cli.jobs.log_writer import LogWriter
-from berth.cli.jobs.run_notices import Commentary
+from berth.cli.jobs.run_notices import RunNotices
 from berth.cli.output import tell
 
 # A wrapper such as timeout(1) signals its child and then the whole group. That is one request, not two.
@@ -61,7 +61,7 @@ class _Attendant:
 
     def attend(self) -> Job:
         self.job_id = self._submit()
-        with Commentary(self._client, self.job_id) as commentary:
+        with RunNotices(self._client, self.job_id) as commentary:
             job = self._follow()
             commentary.note_place((job.group and job.group.first_failure) or job)
         return job

@@ -12,7 +12,7 @@ _FIRST_LOOK_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 10.0
 
 
-class Commentary:
+class RunNotices:
     def __init__(self, client: Client, job_id: str) -> None:
         self._client = client
         self._job_id = job_id

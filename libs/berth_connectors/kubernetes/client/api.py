@@ -12,7 +12,7 @@ import msgspec
 from yarl import URL
 
 from berth_connectors.kubernetes.client.credentials import Credentials
-from berth_connectors.kubernetes.client.request_limiter import Turns
+from berth_connectors.kubernetes.client.request_limiter import RequestLimiter
 from berth_core.errors import InputError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Api:
         self._reload = reload
         self._reloading: asyncio.Task[None] | None = None
         self._reloaded_at = time.monotonic()
-        self._turns = Turns(_REQUESTS_IN_FLIGHT)
+        self._limiter = RequestLimiter(_REQUESTS_IN_FLIGHT)
         self._throttled_until = 0.0
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
@@ -105,7 +105,7 @@ class Api:
         send_by: float | None = None,
     ) -> Reply:
         """With `send_by`, a monotonic time, it yields to all requests without one and may raise NotSentError."""
-        await self._turns.take(urgent=send_by is None)
+        await self._limiter.take(urgent=send_by is None)
         try:
             if send_by is not None and max(time.monotonic(), self._throttled_until) > send_by:
                 raise NotSentError("its API server is busy")
@@ -118,7 +118,7 @@ class Api:
         except _TRANSPORT_ERRORS as error:
             raise self._explain(error) from None
         finally:
-            self._turns.give_back()
+            self._limiter.give_back()
 
     @contextlib.asynccontextmanager
     async def stream(self, path: str, silence_seconds: float | None) -> AsyncIterator[aiohttp.ClientResponse]:

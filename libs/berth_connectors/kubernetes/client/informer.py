@@ -71,7 +71,7 @@ async def list_all(api: Api, path: str, **query: str) -> tuple[list[msgspec.Raw]
         query["continue"] = page.metadata.next_page
 
 
-class Feed:
+class Informer:
     def __init__(self, api: Api, kind: str, mirror: Mirror, on_problem_changed: Callable[[], None]) -> None:
         self.problem = f"its {kind} have not been listed yet"
         self._api = api

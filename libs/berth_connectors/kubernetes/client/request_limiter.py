@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 
 
-class Turns:
+class RequestLimiter:
     def __init__(self, count: int) -> None:
         self._free = count
         self._urgent: deque[asyncio.Future[None]] = deque()

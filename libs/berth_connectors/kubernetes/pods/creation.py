@@ -11,7 +11,7 @@ from berth_connectors.kubernetes.client.api import Api, NotSentError, Reply
 from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
 from berth_connectors.kubernetes.pods import edits
 from berth_connectors.kubernetes.pods.admission import Admission
-from berth_connectors.kubernetes.pods.pod_builder import Blueprint
+from berth_connectors.kubernetes.pods.pod_builder import PodBuilder
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Shape
@@ -37,36 +37,36 @@ class Creator:
         self._api = api
         self._admission = admission
         self._settings = settings
-        self._blueprint = functools.lru_cache(_TEMPLATES_REMEMBERED)(self._draw)
-        self._admitted: dict[tuple[Blueprint, bytes], Shape] = {}
+        self._builder = functools.lru_cache(_TEMPLATES_REMEMBERED)(self._draw)
+        self._admitted: dict[tuple[PodBuilder, bytes], Shape] = {}
         self._warned_at = float("-inf")
 
     async def create(self, launch: Launch, name: str, gang_map: str, began_at: float) -> Created | Refusal:
         """A pod can exist despite a refusal. The watch then finds it, and it expires."""
-        blueprint = self._blueprint(launch.template)
-        if isinstance(blueprint, Refusal):
-            return blueprint
+        builder = self._builder(launch.template)
+        if isinstance(builder, Refusal):
+            return builder
         try:
-            body = blueprint.body(launch, name, gang_map)
+            body = builder.body(launch, name, gang_map)
         except InputError as error:
             return Refusal(RefusalKind.REJECTED, str(error))
         try:
             async with asyncio.timeout(began_at + _SETTLE_SECONDS - time.monotonic()):
-                reply = await self._post(blueprint.namespace, name, body, began_at + _SEND_SECONDS)
+                reply = await self._post(builder.namespace, name, body, began_at + _SEND_SECONDS)
                 if reply.ok:
-                    return await self._review(launch, blueprint, body, reply.body)
+                    return await self._review(launch, builder, body, reply.body)
         except (TimeoutError, UnavailableError) as error:
             return Refusal(RefusalKind.BUSY, str(error) or "its API server did not say whether the pod was created")
-        return self._refusal(launch, blueprint, reply.message)
+        return self._refusal(launch, builder, reply.message)
 
-    def _draw(self, template: RunTemplate) -> Blueprint | Refusal:
+    def _draw(self, template: RunTemplate) -> PodBuilder | Refusal:
         account = self._admission.account(template.user, template.shape.rules.namespace)
         if isinstance(account, str):
             return Refusal(RefusalKind.REJECTED, account)
         if Ability.HOST_ACCESS in template.shape.rules.needs and not self._settings.allow_host_access:
             return Refusal(RefusalKind.REJECTED, "the pod could take over its node, and allowHostAccess is not set")
         try:
-            return Blueprint(template, account, self._settings.name, self._settings.allowed_service_accounts)
+            return PodBuilder(template, account, self._settings.name, self._settings.allowed_service_accounts)
         except InputError as error:
             return Refusal(RefusalKind.REJECTED, str(error))
 
@@ -96,14 +96,14 @@ class Creator:
                 self._warn(error)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _review(self, launch: Launch, blueprint: Blueprint, sent: bytes, created: bytes) -> Created | Refusal:
+    async def _review(self, launch: Launch, builder: PodBuilder, sent: bytes, created: bytes) -> Created | Refusal:
         pod, reserved = decode_pod(created), launch.template.shape
-        key = blueprint, edits.fingerprint(created)
+        key = builder, edits.fingerprint(created)
         actual = self._admitted.get(key)
         if actual is None:
             if len(self._admitted) >= _TEMPLATES_REMEMBERED:
                 self._admitted.clear()
-            actual = edits.admitted_shape(reserved, sent, created, launch.node if blueprint.needs_scheduler else None)
+            actual = edits.admitted_shape(reserved, sent, created, launch.node if builder.needs_scheduler else None)
             actual = self._admitted[key] = reserved if actual == reserved else actual
         if not pod.is_inert:
             refusal = Refusal(RefusalKind.REJECTED, "admission gave the pod to another scheduler or to a node")
@@ -120,12 +120,12 @@ class Creator:
         relabelled = actual.rules.labels != reserved.rules.labels and not self._admission.is_edited(reserved)
         return relabelled or edits.needs_more(actual, reserved)
 
-    def _refusal(self, launch: Launch, blueprint: Blueprint, message: str) -> Refusal:
+    def _refusal(self, launch: Launch, builder: PodBuilder, message: str) -> Refusal:
         for words in _QUOTA_WORDS:
             if words in message:
                 details = message[message.index(words) :]
-                self._admission.note_quota(blueprint.namespace, launch.template.shape, details)
-                return Refusal(RefusalKind.WAIT, f'the namespace "{blueprint.namespace}" has {details}')
+                self._admission.note_quota(builder.namespace, launch.template.shape, details)
+                return Refusal(RefusalKind.WAIT, f'the namespace "{builder.namespace}" has {details}')
         return Refusal(RefusalKind.WAIT if "failed calling webhook" in message else RefusalKind.REJECTED, message)
 
     def _warn(self, error: UnavailableError) -> None:

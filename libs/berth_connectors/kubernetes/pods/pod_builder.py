@@ -26,7 +26,7 @@ _SCHEDULED_VOLUMES = (
 _encode = msgspec.json.Encoder().encode
 
 
-class Blueprint:
+class PodBuilder:
     """All that the pods of one template have in common. Raises InputError for a pod that may not run."""
 
     def __init__(self, template: RunTemplate, account: Account, cluster: str, allowed: Collection[str]) -> None:

@@ -2,7 +2,7 @@
 
 from berth_connectors.kubernetes.client.objects import GANG, NODE, Pod, StateDetails
 from berth_core.model import EndReason, Phase, RunStatus
-from berth_core.scale_up.template_nodes import is_stand_in
+from berth_core.scale_up.template_nodes import is_template_node
 
 INERT, PLACED, GONE = RunStatus(Phase.INERT), RunStatus(Phase.PLACED), RunStatus(Phase.GONE)
 
@@ -40,7 +40,7 @@ def unbound_status(pod: Pod) -> RunStatus:
 
 
 def is_for_growth(pod: Pod) -> bool:
-    return is_stand_in(pod.metadata.annotations.get(NODE, ""))
+    return is_template_node(pod.metadata.annotations.get(NODE, ""))
 
 
 def scheduling_obstacle(pod: Pod) -> str:

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from itertools import groupby
 
 from berth_core.moves.model import Constraint, Move, Order
-from berth_core.moves.ordering.budget_usage import Demand, Tally, total
+from berth_core.moves.ordering.budget_usage import BudgetUsage, Demand, total
 from berth_core.moves.ordering.constraints import DEFAULT_CONSTRAINTS
 from berth_core.moves.ordering.graph import MoveGraph, real_moves
-from berth_core.moves.ordering.ready_set import Backlog, Unit
+from berth_core.moves.ordering.ready_set import ReadySet, Unit
 
 
 def order(moves: Iterable[Move], constraints: Iterable[Constraint] = DEFAULT_CONSTRAINTS) -> Order:
@@ -38,17 +38,17 @@ class _Ordering:
     def __init__(self, moves: list[Move], constraints: Sequence[Constraint]) -> None:
         self._moves = moves
         self._graph = MoveGraph(moves)
-        self._tally = Tally(constraints)
-        self._demands = self._tally.without_slack(self._tally.demands(moves))
+        self._usage = BudgetUsage(constraints)
+        self._demands = self._usage.without_slack(self._usage.demands(moves))
         self._batch: list[int] = []
 
     def run(self) -> Order:
         # If each ring and each other move can go alone, they can go one after another: nothing later can fail.
         rings = tuple(self._named(ring) for ring in self._graph.rings.values())
         for named, ring in zip(rings, self._graph.rings.values(), strict=True):
-            self._tally.require_possible(named, self._demand(ring))
+            self._usage.require_possible(named, self._demand(ring))
         for move in self._graph.crossings:
-            self._tally.require_possible((self._moves[move],), self._demands[move])
+            self._usage.require_possible((self._moves[move],), self._demands[move])
         node_sets = [self._batches_of(levels) for levels in self._levels_by_node_set()]
         batches = node_sets[0] if len(node_sets) == 1 else self._merge(node_sets)
         return Order(tuple(map(self._named, batches)), rings)
@@ -68,12 +68,12 @@ class _Ordering:
         batches: list[list[int]] = []
         for level in levels:
             whole = Unit(0, level, self._demand(level))
-            if not self._tally.shortage(whole.demand) and self._acceptable(whole):
-                self._tally.use(whole.demand)
+            if not self._usage.shortage(whole.demand) and self._acceptable(whole):
+                self._usage.use(whole.demand)
                 self._batch += level
             elif len(level) == 1:
                 batches.append(self._close())
-                self._tally.use(whole.demand)
+                self._usage.use(whole.demand)
                 self._batch += level
             else:
                 batches += self._split(level)
@@ -83,7 +83,7 @@ class _Ordering:
     def _split(self, level: list[int]) -> Iterator[list[int]]:
         """Yield the batches that close while the level is cleared. The last one stays open."""
         graph = self._graph
-        backlog = Backlog(self._tally, self._acceptable)
+        ready_set = ReadySet(self._usage, self._acceptable)
         behind_ring: dict[int, list[Unit]] = {}
         for move in level:
             component = graph.enters[move]
@@ -92,38 +92,38 @@ class _Ordering:
                 if component in behind_ring:
                     behind_ring[component].append(unit)
                 else:
-                    backlog.add(unit)
+                    ready_set.add(unit)
             elif component not in behind_ring:
                 behind_ring[component] = []
-                backlog.add(Unit(move, graph.rings[component], self._demand(graph.rings[component])))
-        while backlog:
-            if (taken := backlog.take()) is None:
+                ready_set.add(Unit(move, graph.rings[component], self._demand(graph.rings[component])))
+        while ready_set:
+            if (taken := ready_set.take()) is None:
                 yield self._close()
-                backlog.wake()
+                ready_set.wake()
                 continue
             self._batch += taken.moves
             for unit in behind_ring.pop(graph.enters[taken.moves[0]], ()):
-                backlog.add(unit)
+                ready_set.add(unit)
 
     def _merge(self, node_sets: list[list[list[int]]]) -> list[list[int]]:
         """Fill each batch from the NodeSets' next batches, largest first."""
-        backlog = Backlog(self._tally, self._acceptable)
+        ready_set = ReadySet(self._usage, self._acceptable)
         successors: dict[int, list[int]] = {}
         for batches in node_sets:
             for place in range(1, len(batches)):
                 successors[batches[place - 1][0]] = batches[place]
         arrivals = [batches[0] for batches in node_sets]
         merged = []
-        while arrivals or backlog:
+        while arrivals or ready_set:
             for batch in arrivals:
-                backlog.add(Unit(min(batch) - len(batch) * len(self._moves), batch, self._demand(batch)))
+                ready_set.add(Unit(min(batch) - len(batch) * len(self._moves), batch, self._demand(batch)))
             arrivals = []
-            while taken := backlog.take():
+            while taken := ready_set.take():
                 self._batch += taken.moves
                 if successor := successors.get(taken.moves[0]):
                     arrivals.append(successor)
             merged.append(self._close())
-            backlog.wake()
+            ready_set.wake()
         return merged
 
     def _close(self) -> list[int]:
@@ -133,14 +133,14 @@ class _Ordering:
                 "a constraint refused moves that it had accepted; its answers must depend on the batch alone"
             )
         for move in batch:
-            self._tally.release(self._demands[move])
+            self._usage.release(self._demands[move])
         return batch
 
     def _acceptable(self, unit: Unit) -> bool:
-        if not self._tally.opaque:
+        if not self._usage.opaque:
             return True
         batch = self._named([*self._batch, *unit.moves])
-        return all(constraint.refusal(batch) is None for constraint in self._tally.opaque)
+        return all(constraint.refusal(batch) is None for constraint in self._usage.opaque)
 
     def _demand(self, moves: Sequence[int]) -> Demand:
         return total([self._demands[move] for move in moves])

@@ -10,7 +10,7 @@ from berth_core.moves.ordering.constraints import BatchLimit, CountLimit
 Demand = tuple[tuple[int, int], ...]
 
 
-class Tally:
+class BudgetUsage:
     def __init__(self, constraints: Sequence[Constraint]) -> None:
         self._constraints = constraints
         self._limits: list[tuple[CountLimit, dict[str, int]]] = []

@@ -11,7 +11,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
-from berth_core.moves.ordering.budget_usage import Demand, Tally
+from berth_core.moves.ordering.budget_usage import BudgetUsage, Demand
 
 
 class Unit(NamedTuple):
@@ -37,10 +37,10 @@ class _Line:
     asleep: bool = False
 
 
-class Backlog:
-    def __init__(self, tally: Tally, acceptable: Callable[[Unit], bool]) -> None:
-        """`acceptable` asks the constraints that the tally cannot count."""
-        self._tally = tally
+class ReadySet:
+    def __init__(self, usage: BudgetUsage, acceptable: Callable[[Unit], bool]) -> None:
+        """`acceptable` asks the constraints that `BudgetUsage` cannot count."""
+        self._usage = usage
         self._acceptable = acceptable
         self._tickets = count(1)
         self._kinds: dict[Demand, _Kind] = {}
@@ -60,13 +60,13 @@ class Backlog:
             self._offer(kind, unit.rank)
 
     def take(self) -> Unit | None:
-        """Remove the first unit that fits, and charge it to the tally."""
-        tally = self._tally
-        while self._open and not tally.full:
+        """Remove the first unit that fits, and charge it to the budgets."""
+        usage = self._usage
+        while self._open and not usage.full:
             if (kind := self._next_kind()) is None:
                 continue
             unit = kind.units[0]
-            if shortage := tally.shortage(unit.demand):
+            if shortage := usage.shortage(unit.demand):
                 if (line := self._lines.get(shortage)) is None:
                     line = self._lines[shortage] = _Line(*shortage)
                 heappush(line.kinds, (unit.rank, kind.ticket, kind))
@@ -77,14 +77,14 @@ class Backlog:
                 self._offer(kind, kind.units[0].rank)
             else:
                 del self._kinds[unit.demand]
-            if not tally.opaque or self._acceptable(unit):
-                tally.use(unit.demand)
+            if not usage.opaque or self._acceptable(unit):
+                usage.use(unit.demand)
                 return unit
             self._refused.append(unit)
         return None
 
     def wake(self, counters: Iterable[int] | None = None) -> None:
-        """Call after the tally has released some of these counters; by default, of any."""
+        """Call after some of these counters were released; by default, of any."""
         for counter in list(self._asleep) if counters is None else counters:
             for line in self._asleep.pop(counter, ()):
                 line.asleep = False
@@ -98,7 +98,7 @@ class Backlog:
             return None
         if isinstance(first, _Kind):
             return first
-        if self._tally.room[first.counter] < first.amount:
+        if self._usage.room[first.counter] < first.amount:
             self._put_to_sleep(first)
             return None
         _, ticket, kind = heappop(first.kinds)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from berth_core.moves.model import Constraint, InvalidMovesError, Move
-from berth_core.moves.ordering.budget_usage import Demand, Tally, total
+from berth_core.moves.ordering.budget_usage import BudgetUsage, Demand, total
 from berth_core.moves.ordering.constraints import DEFAULT_CONSTRAINTS
 from berth_core.moves.ordering.graph import MoveGraph, real_moves
-from berth_core.moves.ordering.ready_set import Backlog, Unit
+from berth_core.moves.ordering.ready_set import ReadySet, Unit
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +27,7 @@ class Stream:
     """The moves of one plan. It has no clock: call `start`, and again after each `finish` or `add`."""
 
     def __init__(self, moves: Iterable[Move] = (), constraints: Iterable[Constraint] = DEFAULT_CONSTRAINTS) -> None:
-        self._tally = Tally(tuple(constraints))
+        self._usage = BudgetUsage(tuple(constraints))
         self._waiting: dict[str, Move] = {}
         self._under_way: dict[str, tuple[Move, Demand, _Departure]] = {}
         self._elsewhere: tuple[Move, ...] = ()
@@ -81,13 +81,13 @@ class Stream:
 
     def _plan(self, moves: list[Move], *, must_be_possible: bool) -> None:
         # Moves under way wait for nothing, so they are in no ring with those that do.
-        graph, demands = MoveGraph(moves), self._tally.demands(moves)
+        graph, demands = MoveGraph(moves), self._usage.demands(moves)
         depths = graph.depths()
 
         def unit(members: Sequence[int]) -> Unit:
             demand = total([demands[move] for move in members])
             if must_be_possible:
-                self._tally.require_possible([moves[move] for move in members], demand)
+                self._usage.require_possible([moves[move] for move in members], demand)
             # The deepest have the longest line behind them. Among equals rings lead, being the hardest to fit.
             precedence = 2 * depths[graph.enters[members[0]]] + (len(members) > 1)
             return Unit(members[0] - precedence * len(moves), members, demand)
@@ -107,7 +107,7 @@ class Stream:
         self._moves, self._graph, self._demands = moves, graph, demands
         self._rings, self._entering, self._blockers = rings, entering, blockers
         self._waiting = {move.pod: move for move in moves}
-        self._ready = Backlog(self._tally, self._acceptable)
+        self._ready = ReadySet(self._usage, self._acceptable)
         for component in range(graph.component_count):
             self._admit(component)
 
@@ -128,28 +128,28 @@ class Stream:
         rings = {
             component: _Departure({started[move].source for move in ring}, 0) for component, ring in graph.rings.items()
         }
-        for place, (move, demand) in enumerate(zip(under_way, self._tally.demands(under_way), strict=True)):
+        for place, (move, demand) in enumerate(zip(under_way, self._usage.demands(under_way), strict=True)):
             in_ring = graph.leaves[place] == graph.enters[place]
             departure = rings[graph.leaves[place]] if in_ring else _Departure({move.source}, 0)
             departure.unfinished += 1
-            self._tally.use(demand)
+            self._usage.use(demand)
             self._under_way[move.pod] = (move, demand, departure)
 
     def _count_elsewhere(self, moves: tuple[Move, ...]) -> None:
         if moves != self._elsewhere:
             self._release(self._used_elsewhere)
-            self._elsewhere, self._used_elsewhere = moves, total(self._tally.demands(moves, elsewhere=True))
-            self._tally.use(self._used_elsewhere)
+            self._elsewhere, self._used_elsewhere = moves, total(self._usage.demands(moves, elsewhere=True))
+            self._usage.use(self._used_elsewhere)
 
     def _release(self, demand: Demand) -> None:
-        self._tally.release(demand)
+        self._usage.release(demand)
         self._ready.wake(counter for counter, _ in demand)
 
     def _acceptable(self, unit: Unit) -> bool:
         here = (*self.under_way, *(self._moves[move] for move in unit.moves))
         return all(
             constraint.refusal(self._elsewhere + here if constraint.spans_plans else here) is None
-            for constraint in self._tally.opaque
+            for constraint in self._usage.opaque
         )
 
 

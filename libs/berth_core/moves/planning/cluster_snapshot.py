@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from berth_core.cache.what_if import Load, bears_on_newcomers, keeping, kept_by
-from berth_core.framework.fit import MAX_AMOUNT, fits, request_matrix
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fits, request_matrix
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.model import PODS, Hold, Shape
 from berth_core.placement.pipeline import Pipeline
@@ -31,7 +31,7 @@ class Occupant:
 Step = tuple[Occupant, int]
 
 
-class Layout:
+class ClusterSnapshot:
     """`nodes` is the cluster with its holds, and without what is leaving. Nothing that changes is shared with it."""
 
     def __init__(
@@ -183,7 +183,7 @@ class Layout:
         """Also say whether the cluster knows all of the resources."""
         if (found := self._amounts.get(shape)) is None:
             requests, unlisted = request_matrix([shape], self.nodes.resources)
-            found = self._amounts[shape] = np.minimum(requests, MAX_AMOUNT), not unlisted
+            found = self._amounts[shape] = np.minimum(requests, MAX_COLUMN_AMOUNT), not unlisted
         return found
 
     def _charge(self, shape: Shape, row: int, sign: int) -> None:

@@ -12,7 +12,7 @@ from berth_core.framework.fit import fits
 from berth_core.framework.node_table import Mask
 from berth_core.framework.topology_domains import NO_DOMAIN
 from berth_core.model import Hold
-from berth_core.moves.planning.cluster_snapshot import Layout, Occupant, Step
+from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant, Step
 from berth_core.moves.planning.relocation import Reach, Relocator
 from berth_core.placement.diagnosis import counted, tally
 from berth_core.placement.dry_run import Finder, Seeker
@@ -31,7 +31,7 @@ class Proposal(NamedTuple):
     seeker_nodes: Sequence[str] = ()
 
 
-def drain(layout: Layout, names: Collection[str], budgets: Mapping[str, int]) -> Proposal:
+def drain(layout: ClusterSnapshot, names: Collection[str], budgets: Mapping[str, int]) -> Proposal:
     """Move all that can be moved off these nodes, even if something else has to stay."""
     for name in sorted(set(names).difference(layout.names)):
         guess = nearest(name, layout.names)
@@ -52,7 +52,7 @@ def drain(layout: Layout, names: Collection[str], budgets: Mapping[str, int]) ->
     return Proposal(f"{gain}; {rest}" if staying else gain, layout.steps, unmoved, emptied)
 
 
-def consolidate(layout: Layout, budgets: Mapping[str, int]) -> Proposal:
+def consolidate(layout: ClusterSnapshot, budgets: Mapping[str, int]) -> Proposal:
     """Empty the least used nodes first, each wholly or not at all, onto nodes that stay in use."""
     present = [each for each in layout.occupants if not each.part_of_node]
     in_use = np.zeros(len(layout.names), dtype=bool)
@@ -87,7 +87,7 @@ def consolidate(layout: Layout, budgets: Mapping[str, int]) -> Proposal:
     return Proposal(reason, unmoved=_fixed(present))
 
 
-def make_room(layout: Layout, seeker: Seeker, budgets: Mapping[str, int]) -> Proposal:
+def make_room(layout: ClusterSnapshot, seeker: Seeker, budgets: Mapping[str, int]) -> Proposal:
     """Open nodes to a job or a whole gang. The layout must not have the seeker's own holds."""
     pipeline, others_holds = layout.pipeline_of(seeker.shapes[0].rules.pool), layout.holds()
 
@@ -116,7 +116,7 @@ def make_room(layout: Layout, seeker: Seeker, budgets: Mapping[str, int]) -> Pro
     return best or _no_room(layout, seeker, bool(promising))
 
 
-def _clear_for(layout: Layout, relocator: Relocator, hold: Hold, among: Mask, taken: Mask) -> bool:
+def _clear_for(layout: ClusterSnapshot, relocator: Relocator, hold: Hold, among: Mask, taken: Mask) -> bool:
     """Hold a node for one job and make the fewest moves found that clear it, with a swap only as the last resort."""
     anywhere, start = np.ones(len(layout.names), dtype=bool), len(layout.steps)
     candidates = relocator.clearable(hold.shape, among)
@@ -147,7 +147,7 @@ def _clear_for(layout: Layout, relocator: Relocator, hold: Hold, among: Mask, ta
     return True
 
 
-def _no_room(layout: Layout, seeker: Seeker, could_be_cleared: bool) -> Proposal:
+def _no_room(layout: ClusterSnapshot, seeker: Seeker, could_be_cleared: bool) -> Proposal:
     suitable = np.zeros(len(layout.names), dtype=bool)
     for shape in seeker.shapes:
         large_enough = fits(layout.amounts(shape), layout.nodes.capacity)
@@ -161,7 +161,7 @@ def _no_room(layout: Layout, seeker: Seeker, could_be_cleared: bool) -> Proposal
     return Proposal(reason, unmoved=_fixed(each for each in layout.occupants if suitable[each.row]))
 
 
-def _why_stuck(layout: Layout, occupant: Occupant, targets: Mask) -> str:
+def _why_stuck(layout: ClusterSnapshot, occupant: Occupant, targets: Mask) -> str:
     shape = occupant.shape
     with layout.supposing():
         layout.lift(occupant)
@@ -175,7 +175,7 @@ def _fixed(occupants: Iterable[Occupant]) -> list[tuple[Occupant, str]]:
     return [(each, each.fixed) for each in occupants if each.fixed]
 
 
-def _names(layout: Layout, rows: Iterable[int]) -> list[str]:
+def _names(layout: ClusterSnapshot, rows: Iterable[int]) -> list[str]:
     return sorted(layout.names[row] for row in rows)
 
 

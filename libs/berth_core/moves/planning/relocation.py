@@ -12,7 +12,7 @@ from berth_core.cache.what_if import Load, without
 from berth_core.framework.fit import fits
 from berth_core.framework.node_table import Ints, Mask
 from berth_core.model import Shape
-from berth_core.moves.planning.cluster_snapshot import Layout, Occupant
+from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant
 
 # Packing is NP-hard, so every search is bounded.
 _SETS_EXAMINED = 500  # Of each size, on one node.
@@ -34,7 +34,7 @@ class Reach(IntEnum):
 class Relocator:
     """A method that returns False has left the layout as it was."""
 
-    def __init__(self, layout: Layout, budgets: Mapping[str, int]) -> None:
+    def __init__(self, layout: ClusterSnapshot, budgets: Mapping[str, int]) -> None:
         self._layout = layout
         self._budgets = budgets
         self._looks_left = dict.fromkeys((Reach.CHAIN, Reach.SWAP), _LOOKS_FOR_DETOURS)

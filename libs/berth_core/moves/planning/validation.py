@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from berth_core.moves.planning.cluster_snapshot import Layout, Occupant
+from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant
 from berth_core.placement.diagnosis import counted
 
 
-def check_moves(layout: Layout, moves: Sequence[tuple[Occupant, str]]) -> list[str]:
+def check_moves(layout: ClusterSnapshot, moves: Sequence[tuple[Occupant, str]]) -> list[str]:
     """Return what is wrong with each move's target, or nothing. All leave first, and then each takes its target."""
     rows = {name: row for row, name in enumerate(layout.names)}
     for occupant, _ in moves:

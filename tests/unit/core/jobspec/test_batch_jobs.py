@@ -6,7 +6,7 @@ import pytest
 from berth_api.v1.job_pb2 import GroupSpec, JobSpec, JobTemplate, Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
 from berth_core.errors import InputError
-from berth_core.model import Ability, GroupPlan
+from berth_core.model import Ability, GroupPolicy
 from berth_submit.intake.validation import Intake
 
 INDEXED = {"completions": 8, "completionMode": "Indexed"}
@@ -29,14 +29,14 @@ def accept(*documents, typed=()):
 @pytest.mark.parametrize(
     ("spec", "plan", "retries"),
     [
-        ({}, GroupPlan(1, 1, max_failed_runs=6), 6),
-        ({"completions": 8, "backoffLimit": 0}, GroupPlan(8, 1, max_failed_runs=0), 0),
-        ({"completions": 2, "parallelism": 5}, GroupPlan(2, 2, max_failed_runs=6), 6),
-        ({"parallelism": 5}, GroupPlan(5, 5, max_failed_runs=6, one_success_is_enough=True), 6),
-        (INDEXED | {"activeDeadlineSeconds": 9}, GroupPlan(8, 1, True, 6, deadline_seconds=9), 6),
-        (INDEXED | {"backoffLimitPerIndex": 0, "maxFailedIndexes": 0}, GroupPlan(8, 1, True, None, 0), 0),
-        (INDEXED | {"backoffLimitPerIndex": 1, "backoffLimit": 3}, GroupPlan(8, 1, True, 3), 1),
-        (INDEXED | {"backoffLimitPerIndex": 1, "backoffLimit": 2**31 - 1}, GroupPlan(8, 1, True), 1),
+        ({}, GroupPolicy(1, 1, max_failed_runs=6), 6),
+        ({"completions": 8, "backoffLimit": 0}, GroupPolicy(8, 1, max_failed_runs=0), 0),
+        ({"completions": 2, "parallelism": 5}, GroupPolicy(2, 2, max_failed_runs=6), 6),
+        ({"parallelism": 5}, GroupPolicy(5, 5, max_failed_runs=6, one_success_is_enough=True), 6),
+        (INDEXED | {"activeDeadlineSeconds": 9}, GroupPolicy(8, 1, True, 6, deadline_seconds=9), 6),
+        (INDEXED | {"backoffLimitPerIndex": 0, "maxFailedIndexes": 0}, GroupPolicy(8, 1, True, None, 0), 0),
+        (INDEXED | {"backoffLimitPerIndex": 1, "backoffLimit": 3}, GroupPolicy(8, 1, True, 3), 1),
+        (INDEXED | {"backoffLimitPerIndex": 1, "backoffLimit": 2**31 - 1}, GroupPolicy(8, 1, True), 1),
     ],
 )
 def test_defaults_and_limits(spec, plan, retries):
@@ -114,7 +114,11 @@ def test_groups_are_keyed_by_position():
     listed = {"apiVersion": "batch/v1", "kind": "JobList", "items": [{"spec": job(completions=4)["spec"]}]}
     typed = [JobSpec(template=TRUE), JobSpec(template=TRUE, group=GroupSpec(completions=3, backoff_limit=0))]
     accepted = accept({"apiVersion": "v1", "kind": "List", "items": [job()]}, listed, typed=typed)
-    assert accepted.groups == {1: GroupPlan(3, 3, True, 0), 2: GroupPlan(1, 1, False, 6), 3: GroupPlan(4, 1, False, 6)}
+    assert accepted.groups == {
+        1: GroupPolicy(3, 3, True, 0),
+        2: GroupPolicy(1, 1, False, 6),
+        3: GroupPolicy(4, 1, False, 6),
+    }
     assert accepted.templates[1].retries == 2
 
 

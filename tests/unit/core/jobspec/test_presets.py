@@ -8,13 +8,13 @@ import pytest
 from berth.supervisor.resolve import as_document, as_text
 from berth_core.errors import InputError
 from berth_core.jobspec.pod import Fleet, read_pod
-from berth_core.jobspec.presets import Plan, Presets
+from berth_core.jobspec.presets import Preset, Presets
 from berth_core.jobspec.requests import pod_requests
 from berth_core.model import Ability
 from berth_core.syntax.selectors import parse_selector
 from berth_runtime.config.loader import load_config
 
-SMALL = Plan("small", {"cpu": 1000, "memory": 2**28}, "zone={{ .labels.zone }}")
+SMALL = Preset("small", {"cpu": 1000, "memory": 2**28}, "zone={{ .labels.zone }}")
 DOCUMENTS = """\
 apiVersion: osb.servicefabrik.io/v1alpha1
 kind: SFPlan
@@ -55,7 +55,7 @@ def read(resources=None, plan="small", defaults=None, labels=None, annotations=N
     metadata["annotations"] = {"berth/plan": plan} | (annotations or {})
     containers = [{"name": "main", "image": "x", "resources": resources}, *spec.pop("more", ())]
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": containers, **spec}}
-    presets = Presets([SMALL, Plan("gpu", {"nvidia.com/gpu": 2})], defaults or {})
+    presets = Presets([SMALL, Preset("gpu", {"nvidia.com/gpu": 2})], defaults or {})
     job = read_pod(pod, Fleet(["default"], "default", frozenset(Ability), presets))
     assert pod_requests(json.loads(job.template.pod)["spec"]) == job.template.shape.requests
     return job
@@ -112,7 +112,7 @@ def test_refusals(arguments, message):
 @pytest.mark.parametrize("template", ["zone={{ .labels.z }}", 'zone in (x,{{ index .labels "z" }})'])
 def test_a_label_cannot_bring_selector_syntax(template, value):
     with pytest.raises(InputError, match="not a valid label value"):
-        Plan("p", {}, template).selector({"z": value})
+        Preset("p", {}, template).selector({"z": value})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_label_cannot_bring_selector_syntax(template, value):
 )
 def test_an_optional_label(labels, selector):
     template = "p={{ .instance.spec.planId }},{{ with .labels.z -}} zone={{ . }}{{ else }}!zone{{ end }}"
-    assert Plan("p", {}, template).selector(labels) == parse_selector(selector)
+    assert Preset("p", {}, template).selector(labels) == parse_selector(selector)
 
 
 def test_the_default_is_charged_only_with_neither_request_nor_limit():

@@ -5,7 +5,7 @@ import pytest
 
 from berth_core.errors import InputError
 from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
-from berth_core.moves.planning.cluster_snapshot import Layout, Occupant
+from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant
 from berth_core.moves.planning.proposals import consolidate, drain, make_room
 from berth_core.moves.planning.validation import check_moves
 from berth_core.placement.dry_run import Seeker
@@ -30,7 +30,7 @@ def lay_out(nodes, pods, *, fixed=(), holds=(), **options):
         Occupant(uid, row, shape, shape, uid[0], "it is pinned" if uid in fixed else "")
         for uid, (row, shape) in cache.locate_all().items()
     ]
-    return Layout(cache.view(0), occupants, lambda _: REAL_FILTERS, **options)
+    return ClusterSnapshot(cache.view(0), occupants, lambda _: REAL_FILTERS, **options)
 
 
 def gpu_cluster(loads, size=8, **options):

@@ -11,7 +11,7 @@ from berth_core.placement.dry_run import Finder, Room, Seeker, Victims
 from berth_core.placement.gang_decision import decide_together
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room_together
-from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
+from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.plugins.sampling_strategies import RandomNodes
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
@@ -35,7 +35,7 @@ def decide(caches, who, holders=(), assumed=()):
     """Return the whole assignments, each as its cluster and its nodes, and whether there is room."""
     dice, sources = np.random.default_rng(0), []
     for cache in caches:
-        plan = SamplingPlan(RandomNodes({}), 1, details=True, every_node=True, held_rows=cache.held_rows(holders))
+        plan = SamplingOptions(RandomNodes({}), 1, details=True, every_node=True, held_rows=cache.held_rows(holders))
         demands = [Demand(shape, 1) for shape in who.shapes]
         sample = take_sample(REAL_FILTERS, demands, cache.view(0, set(holders)), plan, dice)
         sources.append(Source(sample, range(len(demands)), assumed))

@@ -5,7 +5,7 @@ from berth_core.framework.interface import Filter, Rejection
 from berth_core.model import Ability, Rules
 from berth_core.placement.diagnosis import merge, remedy, summarise, tally
 from berth_core.placement.pipeline import Pipeline, Weighted
-from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
+from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
 from berth_core.plugins.node_health import RecentlyUnbound
 from berth_core.plugins.pool_and_abilities import NodeAbilities
@@ -41,19 +41,19 @@ def test_clusters_to_sample(percentage, clusters, expected):
 def test_nodes_to_sample(basis_points, nodes, expected):
     assert nodes_to_sample(basis_points, nodes) == expected
     cache = make_cache(make_node(f"n{number}", cpu=1) for number in range(nodes))
-    plan = SamplingPlan(RandomNodes({}), basis_points)
+    plan = SamplingOptions(RandomNodes({}), basis_points)
     assert len(set(sample(cache, Demand(make_shape(cpu=1), 1), plan))) == expected
     assert len(set(sample(cache, Demand(make_shape(cpu=1), 3), plan))) == 3 * expected
 
 
 def test_a_sample_has_every_eligible_node_when_there_are_few():
     cache = make_cache(make_node(f"n{number}", cpu=2 if number in (7, 900) else 1) for number in range(1000))
-    assert sample(cache, Demand(make_shape(cpu=2), 1), SamplingPlan(RandomNodes({}), 400)) == ["n7", "n900"]
+    assert sample(cache, Demand(make_shape(cpu=2), 1), SamplingOptions(RandomNodes({}), 400)) == ["n7", "n900"]
 
 
 def test_round_robin_walks_the_nodes_and_wraps_round():
     cache = make_cache(make_node(str(number), cpu=1) for number in range(5))
-    plan = SamplingPlan(RoundRobinNodes({}), 4000)
+    plan = SamplingOptions(RoundRobinNodes({}), 4000)
     samples = [set(sample(cache, Demand(make_shape(cpu=1), 1), plan)) for _ in range(3)]
     assert samples == [{"0", "1"}, {"2", "3"}, {"4", "0"}]
 
@@ -62,7 +62,7 @@ def test_without_basis_points_only_the_best_nodes_travel():
     cache = make_cache(make_node(str(number), cpu=10) for number in range(10))
     cache.add(list("0123456789"), list("0123456789"), [make_shape(cpu=number) for number in range(10)])
     pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({}), 1)])
-    plan = SamplingPlan(RandomNodes({}), spare_nodes=1)
+    plan = SamplingOptions(RandomNodes({}), spare_nodes=1)
     assert sample(cache, Demand(make_shape(cpu=1), 2), plan, pipeline) == ["0", "1", "2"]
 
 
@@ -91,7 +91,7 @@ def test_resources_fit_scores(mode, used, expected):
 def test_fit(used, requests, fits):
     cache = make_cache([make_node("n", cpu=4, memory=4)])
     cache.add(["resident"], ["n"], [make_shape(**used)])
-    assert sample(cache, Demand(make_shape(**requests), 1), SamplingPlan(RandomNodes({}))) == ["n"] * fits
+    assert sample(cache, Demand(make_shape(**requests), 1), SamplingOptions(RandomNodes({}))) == ["n"] * fits
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_node_that_a_scheduler_did_not_bind_is_closed_to_that_job_alone():
     cache = make_cache([make_node("a"), make_node("b")])
     stuck, other = make_shape(Rules(labels=(("app", "stuck"),))), make_shape()
     cache.unbound[stuck.rules] = {"a"}
-    pipeline, plan = Pipeline(filters=[RecentlyUnbound({})]), SamplingPlan(RandomNodes({}), spare_nodes=9)
+    pipeline, plan = Pipeline(filters=[RecentlyUnbound({})]), SamplingOptions(RandomNodes({}), spare_nodes=9)
     assert [sample(cache, Demand(shape, 1), plan, pipeline) for shape in (stuck, other)] == [["b"], ["a", "b"]]
 
 
@@ -147,7 +147,7 @@ def test_of_a_large_draw_only_the_best_nodes_travel(jobs, basis_points, details,
     busy = [str(number) for number in range(0, 4000, 2)]
     cache.add(busy, busy, [make_shape(cpu=5)] * len(busy))
     pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({}), 1)])
-    plan = SamplingPlan(RandomNodes({}), basis_points, spare_nodes=10, details=details)
+    plan = SamplingOptions(RandomNodes({}), basis_points, spare_nodes=10, details=details)
     names = sample(cache, Demand(make_shape(cpu=1), jobs), plan, pipeline)
     assert len(set(names)) == expected
     assert set(busy).isdisjoint(names) == (jobs > 1 and not details)
@@ -159,7 +159,7 @@ def test_a_plugin_from_outside_is_asked_about_each_shape():
             yield Rejection(np.full(len(nodes), dict(shape.requests)["cpu"] > 1), "take no large jobs")
 
     demands = [Demand(make_shape(cpu=1), 1), Demand(make_shape(cpu=2), 1)]
-    nodes, plan = make_cache([make_node("a", cpu=4)]).view(0), SamplingPlan(RandomNodes({}))
+    nodes, plan = make_cache([make_node("a", cpu=4)]).view(0), SamplingOptions(RandomNodes({}))
     taken = take_sample(Pipeline(filters=[NoLargeJobs({})]), demands, nodes, plan, np.random.default_rng(1))
     assert taken.members.tolist() == [[True], [False]]
 
@@ -170,5 +170,5 @@ def test_shapes_that_differ_only_in_amounts_are_scored_among_their_own_nodes():
     cache.add(["run"], ["large"], [make_shape()], now=30)
     pipeline = Pipeline(scores=[Weighted(LeastRecentlyUsedNode({}), 1)])
     demands = [Demand(make_shape(cpu=1), 2), Demand(make_shape(cpu=2), 2)]
-    taken = take_sample(pipeline, demands, cache.view(60), SamplingPlan(RandomNodes({})), np.random.default_rng(1))
+    taken = take_sample(pipeline, demands, cache.view(60), SamplingOptions(RandomNodes({})), np.random.default_rng(1))
     assert [scores.tolist() for scores in taken.fixed_scores] == [[100, 50], [0, 100]]

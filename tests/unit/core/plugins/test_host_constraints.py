@@ -12,7 +12,7 @@ from berth_core.placement.dry_run import Seeker
 from berth_core.placement.gang_decision import decide_together
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room
-from berth_core.placement.sampling import Demand, SamplingPlan, take_sample
+from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.plugins.sampling_strategies import RandomNodes
 from berth_core.syntax.host_rules import parse_constraints, parse_fitness
 from berth_runtime.config.schema import Config
@@ -40,7 +40,7 @@ def batch(cache, jobs, *, gang=False, offers=False, config=None):
     shapes, random = list(dict.fromkeys(jobs)), np.random.default_rng(0)
     pipeline = Plugins(Config.model_validate(config or {})).sampling(offers=offers)
     demands, indexes = [Demand(each, jobs.count(each)) for each in shapes], [shapes.index(each) for each in jobs]
-    sample = take_sample(pipeline, demands, cache.view(0), SamplingPlan(RandomNodes({}), every_node=gang), random)
+    sample = take_sample(pipeline, demands, cache.view(0), SamplingOptions(RandomNodes({}), every_node=gang), random)
     sources = [Source(sample, range(len(shapes)))]
     if gang:
         choices = decide_together(Pipeline(), Seeker(shapes, indexes), sources, 1, random)

@@ -6,16 +6,16 @@ from fractions import Fraction
 import pytest
 
 from berth_core.model import GPU
-from berth_core.queue.backoff import Need, Outcome
+from berth_core.queue.backoff import Outcome, SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.limits import WHOLE_POOL, Excess, Limits
-from berth_core.queue.prefix_sums import SummedList
+from berth_core.queue.prefix_sums import PrefixSums
 from tests.support.core import make_shape, take
 
 
 def need(**requests):
-    return Need((make_shape(**requests).encode(),))
+    return SchedulingKey((make_shape(**requests).encode(),))
 
 
 class Pool:
@@ -82,7 +82,7 @@ def test_a_job_that_no_node_could_hold_keeps_nobody_from_the_quota():
     assert pool.take() == ["a1"]
     pool.queue.settle([0], Outcome.NO_ROOM, 0, 0)
     assert pool.take() == []
-    pool.queue.set_hopeless([(pool.queue.lines[need(cpu=10)], True)])
+    pool.queue.set_infeasible([(pool.queue.lines[need(cpu=10)], True)])
     assert pool.take() == ["a2"]
 
 
@@ -101,7 +101,7 @@ def test_freed_room_goes_by_rank_and_not_one_job_to_each_shape():
         pool.add(f"a{number}", cpu=1, memory=1)
         pool.add(f"b{number}", cpu=1, memory=2)
     pool.queue.settle(take(pool.queue, 0, 1000, 100).job_ids, Outcome.NO_ROOM, 0, 0)
-    pool.queue.pacing.note_room()
+    pool.queue.backoff.note_room()
     assert Counter(name[0] for name in pool.take()[:20]) == {"a": 2, "b": 18}
 
 
@@ -140,7 +140,7 @@ def test_the_queue_agrees_with_the_rules_worked_out_in_full(seed):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_summed_list_agrees_with_a_plain_one(seed):
-    dice, summed, weights = random.Random(seed), SummedList(), {}
+    dice, summed, weights = random.Random(seed), PrefixSums(), {}
     for number in range(4000):
         item = dice.randrange(3), number
         summed.add(item, weights.setdefault(item, dice.randint(1, 9)))

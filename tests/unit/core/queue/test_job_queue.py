@@ -2,11 +2,11 @@ import random
 
 import pytest
 
-from berth_core.queue.backoff import Need, Outcome
+from berth_core.queue.backoff import Outcome, SchedulingKey
 from berth_core.queue.job_queue import JobQueue
 from tests.support.core import make_shape, take
 
-NEEDS = [Need((make_shape(cpu=cpu).encode(),)) for cpu in range(1, 5)]
+NEEDS = [SchedulingKey((make_shape(cpu=cpu).encode(),)) for cpu in range(1, 5)]
 A, B, SMALL, BIG = NEEDS
 
 
@@ -38,14 +38,14 @@ def test_a_parked_shape_costs_nothing_until_there_is_room_and_then_goes_a_few_at
     queue.add(101, "ada", -50, BIG)
     assert attempt(queue, Outcome.LEFT_QUEUE, now=1e6) == [100]
     assert queue.next_due() is None
-    queue.pacing.note_room()
+    queue.backoff.note_room()
     assert [len(attempt(queue, Outcome.LEFT_QUEUE, now=1e6)) for _ in range(5)] == [1, 4, 16, 64, 16]
 
 
 def test_room_that_appears_during_an_attempt_is_not_missed():
     queue = queue_of((50, A))
     batch = take(queue, 0, 10, 10)
-    queue.pacing.note_room()
+    queue.backoff.note_room()
     take(queue, 0, 10, 10)
     queue.settle([0], Outcome.NO_ROOM, batch.news, 0)
     assert take(queue, 0, 10, 10).job_ids == [0]
@@ -82,7 +82,7 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
             queue.remove([job_id])
             queued.discard(job_id)
         elif step < 0.5:
-            queue.pacing.note_room()
+            queue.backoff.note_room()
         elif step < 0.75:
             batch = take(queue, now, dice.randint(1, 8), 3)
             assert set(batch.job_ids) <= queued - {each for job_ids, _, _ in flights for each in job_ids}
@@ -96,7 +96,7 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
                 queue.start(set(job_ids) - requeued)
     for job_ids, news, _ in flights:
         queue.settle(job_ids, Outcome.CONFLICT, news, now)
-    queue.pacing.note_room()
+    queue.backoff.note_room()
     drained = [job_id for turn in range(1, 12) for job_id in attempt(queue, Outcome.LEFT_QUEUE, now + 10 * turn)]
     assert sorted(drained) == sorted(queued)
     assert len(queue) == 0
@@ -105,13 +105,13 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
 def test_an_attempt_that_stalls_does_not_hold_up_the_rest_of_its_shape():
     queue = queue_of(*[(50, A)] * 3)
     attempt(queue, Outcome.NO_ROOM)
-    queue.pacing.note_room()
+    queue.backoff.note_room()
     assert [take(queue, 0, 10, 10).job_ids for _ in range(2)] == [[0], []]
     queue.note_stalled([0])
     assert take(queue, 0, 10, 10).job_ids == [1]
 
 
 def test_gangs_travel_alone_without_cutting_the_batch_of_other_jobs():
-    gang = Need(A.shapes, (0, 0), gang=True)
+    gang = SchedulingKey(A.shapes, (0, 0), gang=True)
     queue = queue_of((50, gang), (50, A), (50, gang), (50, B))
     assert [batch.job_ids for batch in queue.take(0, 10, 10)] == [[0], [1, 3], [2]]

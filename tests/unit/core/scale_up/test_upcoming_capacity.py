@@ -9,10 +9,10 @@ from berth_agent.cluster import Cluster
 from berth_agent.dry_run import find_room
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_core.model import Ability, PodTerm, Requirement, Rules, Taint, Toleration, decode_shape
-from berth_core.placement.sampling import Demand, SamplingPlan
+from berth_core.placement.sampling import Demand, SamplingOptions
 from berth_core.plugins.sampling_strategies import RandomNodes
 from berth_core.scale_up.capacity import WorkerGroup
-from berth_core.scale_up.upcoming_capacity import Growing
+from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_runtime.config.schema import KubernetesCluster
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
@@ -24,13 +24,13 @@ def group(name, most, labels=None, taints=(), **capacity):
 
 
 def offered(growing, shape):
-    plan = SamplingPlan(RandomNodes({}), spare_nodes=100)
+    plan = SamplingOptions(RandomNodes({}), spare_nodes=100)
     sample = growing.sample(REAL_FILTERS, [Demand(shape, 1)], plan, 0, np.random.default_rng(0))
     return sample.names if sample else []
 
 
 def send(growing, key, shape):
-    """Return the stand-in that took the pod, if one did."""
+    """Return the template node that took the pod, if one did."""
     for name in offered(growing, shape)[:1]:
         (result,) = growing.take_room(REAL_FILTERS, [key], [name], [shape], 0)
         assert not isinstance(result, str)
@@ -41,7 +41,7 @@ def send(growing, key, shape):
 def test_with_only_a_total_the_cluster_grows_by_nodes_like_its_largest():
     cache = make_cache([make_node("a", cpu=4000)])
     cache.add(["old"], ["a"], [make_shape(cpu=4000)])
-    growing = Growing(cache, {"cpu": 14_000}, [], frozenset())
+    growing = UpcomingCapacity(cache, {"cpu": 14_000}, [], frozenset())
     assert not offered(growing, make_shape(cpu=5000))
     assert [bool(send(growing, str(key), make_shape(cpu=2000))) for key in range(5)] == [True] * 4 + [False]
     assert cache.actual(0).capacity[0].tolist() == [4000]
@@ -54,7 +54,7 @@ def test_taints_selectors_pools_and_resources_choose_the_group():
         group("apart", 1, {"berth/pool": "other"}, cpu=4000),
     ]
     cache = make_cache([])
-    growing = Growing(cache, {}, groups, frozenset())
+    growing = UpcomingCapacity(cache, {}, groups, frozenset())
     assert cache.room_counters.keys() == {"main", "other"}  # Or no news of room would reach a pool with no nodes.
     assert offered(growing, make_shape(cpu=1)) == ["(new plain #1)"]
     assert offered(growing, make_shape(Rules("other"), cpu=1)) == ["(new apart #1)"]
@@ -69,13 +69,13 @@ def test_taints_selectors_pools_and_resources_choose_the_group():
 def test_pods_that_must_be_apart_get_a_new_node_each():
     term = PodTerm("kubernetes.io/hostname", (Requirement("app", "Exists"),))
     shape = make_shape(Rules("main", labels=(("app", "x"),), pod_anti_affinity=(term,)), cpu=1)
-    growing = Growing(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset())
+    growing = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset())
     assert [send(growing, key, shape) for key in "abc"] == ["(new g #1)", "(new g #2)", None]
 
 
 def test_the_room_on_a_node_that_comes_is_kept_for_the_pod_that_waits():
     cache = make_cache([])
-    growing = Growing(cache, {}, [group("g", 1, cpu=4000)], frozenset())
+    growing = UpcomingCapacity(cache, {}, [group("g", 1, cpu=4000)], frozenset())
     send(growing, "pod", make_shape(cpu=3000))
     cache.set_nodes([make_node("fresh", {"group": "g"}, cpu=4000)])
     growing.settle(lambda _: REAL_FILTERS, 0)
@@ -83,7 +83,7 @@ def test_the_room_on_a_node_that_comes_is_kept_for_the_pod_that_waits():
 
 
 def test_a_pod_that_may_be_at_fault_does_not_stop_the_growth_for_others():
-    growing = Growing(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset(Ability))
+    growing = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset(Ability))
     plain, gated = make_shape(cpu=1), make_shape(Rules("main", needs=(Ability.POD_FEATURES,)), cpu=1)
     send(growing, "gated", gated)
     growing.passed_over |= growing.blamed_for("gated")
@@ -94,9 +94,9 @@ def test_a_pod_that_may_be_at_fault_does_not_stop_the_growth_for_others():
 
 
 @pytest.mark.parametrize(("cpu", "members", "possible"), [(4000, 1, True), (4001, 1, False), (4000, 2, False)])
-def test_a_job_that_fits_after_growth_is_not_hopeless(cpu, members, possible):
+def test_a_job_that_fits_after_growth_is_not_infeasible(cpu, members, possible):
     cluster = Cluster(KubernetesCluster(name="lab", connector="kubernetes"), "main", 1)
-    cluster.growing = Growing(cluster.cache, {}, [group("g", 2, cpu=4000)], frozenset())
+    cluster.growing = UpcomingCapacity(cluster.cache, {}, [group("g", 2, cpu=4000)], frozenset())
     cluster.growing.passed_over.add("g")
     seeker = pb.Seeker(job_ids=[0] * members, shapes=[make_shape(cpu=cpu).encode()], shape_indexes=[0] * members)
     request = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=[seeker])
@@ -110,7 +110,7 @@ def test_no_more_pods_wait_than_the_growth_could_hold(seed):
     size, most, total = chance.randint(2, 8), chance.randint(1, 4), chance.randint(8, 30)
     cache = make_cache([make_node("a", cpu=3)])
     cache.add(["old"], ["a"], [make_shape(cpu=3)])
-    growing = Growing(cache, {"cpu": total}, [group("g", most, cpu=size)], frozenset())
+    growing = UpcomingCapacity(cache, {"cpu": total}, [group("g", most, cpu=size)], frozenset())
     waiting = {}
     for step in range(30):
         # Any names, as from a Decision whose sample is out of date.
