@@ -1,5 +1,5 @@
 # "buf generate" in this folder writes the Java and C# messages to ../gen. It needs protoc on the PATH.
-# For the calls, or for another language, add that language's plugins: see docs/api.md.
+# For the calls, or for another language, add that language's plugins: see docs/guide/api.md.
 version: v2
 plugins:
   - protoc_builtin: java

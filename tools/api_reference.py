@@ -21,7 +21,7 @@ INTRODUCTION = """\
 <!-- Generated from protos/ by "make stubs". Edit the protos' comments, not this page. -->
 # API reference
 
-The public services of the package `berth.v1`. [Calling Berth from any language](api.md) shows how to use them."""
+The public services of the package `berth.v1`. [Calling Berth from any language](../guide/api.md) shows how to use them."""
 
 
 class Definition(NamedTuple):

@@ -12,7 +12,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 ROOT = Path(__file__).resolve().parent.parent
 STUBS = ROOT / "libs" / "berth_api" / "v1"
-REFERENCE = ROOT / "docs" / "api-reference.md"
+REFERENCE = ROOT / "docs/reference/api-reference.md"
 
 
 def generate() -> dict[Path, str]:

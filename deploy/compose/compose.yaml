@@ -1,4 +1,4 @@
-# Berth on one machine. See docs/deploy-compose.md.
+# Berth on one machine. See docs/operating/deploy-compose.md.
 name: berth
 
 x-berth: &berth

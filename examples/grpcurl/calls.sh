@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Explores the API and runs a job with grpcurl alone. The server describes itself, so no proto file is needed.
-# It reads BERTH_ADDRESS, BERTH_TOKEN and, for a private authority, BERTH_CA_FILE. See docs/api.md.
+# It reads BERTH_ADDRESS, BERTH_TOKEN and, for a private authority, BERTH_CA_FILE. See docs/guide/api.md.
 set -euo pipefail
 : "${BERTH_ADDRESS:?set it to HOST:PORT of the mesh}" "${BERTH_TOKEN:?set it to your token}"
 

@@ -3,7 +3,7 @@
 //   npm ci && npm run generate
 //   node client.js sh -c 'echo hello from Node.js'
 //
-// It reads BERTH_ADDRESS, BERTH_TOKEN and, for a private authority, BERTH_CA_FILE. See docs/api.md.
+// It reads BERTH_ADDRESS, BERTH_TOKEN and, for a private authority, BERTH_CA_FILE. See docs/guide/api.md.
 
 import { randomUUID } from "node:crypto";
 import { readFileSync } from "node:fs";

@@ -1,4 +1,4 @@
-"""Orders moves between nodes, in batches or as a stream, with no server. See docs/move-order.md."""
+"""Orders moves between nodes, in batches or as a stream, with no server. See docs/policy/move-order.md."""
 
 from berth_core.moves.model import Constraint, InvalidMovesError, Move, NoOrderError, Order
 from berth_core.moves.ordering.batches import order

@@ -26,7 +26,7 @@ from tests.support.mesh import BERTH, wait_until
 from tests.support.postgres import shared_postgres
 from tests.support.simulated import reach
 
-PAGE = (PROJECT / "docs" / "deploy-kubernetes.md").read_text()
+PAGE = (PROJECT / "docs/operating/deploy-kubernetes.md").read_text()
 SCHEDULER = ("submit", "sampler", "decision", "commit", "rebalancer")
 OUTSIDE = {"ledger": 5432, "api-server": 6443}
 DIALS = {
@@ -194,7 +194,7 @@ def test_the_agent_has_exactly_the_documented_rights(control_plane):
         rules = review["status"]["resourceRules"]
         return {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
 
-    table = (PROJECT / "docs" / "kubernetes.md").read_text().split("| Where | Resource | Verbs |")[1].split("\n\n")[0]
+    table = (PROJECT / "docs/fleet/kubernetes.md").read_text().split("| Where | Resource | Verbs |")[1].split("\n\n")[0]
     everywhere, listed, place = set(), set(), ""
     for row in table.splitlines()[2:]:
         where, resources, verbs = (cell.split(" (")[0].strip() for cell in row.split("|")[1:4])

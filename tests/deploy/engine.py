@@ -101,7 +101,7 @@ class Engine:
 def private_engine():
     programs = ("podman", "podman-compose", "runc", "catatonit", "debootstrap", "ip", "iptables", "nsenter", "curl")
     missing = [name for name in programs if not shutil.which(name)]
-    assert not missing, f"install {', '.join(missing)}; docs/deploy-compose.md lists the packages"
+    assert not missing, f"install {', '.join(missing)}; docs/operating/deploy-compose.md lists the packages"
     assert os.geteuid() == 0, "debootstrap and network namespaces need root"
     # Podman keeps one name server for all of root's networks, and it could not listen in the new namespace.
     running = {process.info["name"] for process in psutil.process_iter(["name"])}

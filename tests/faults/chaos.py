@@ -1,4 +1,4 @@
-"""Runs a fleet under load and faults, saves its history and judges it. See docs/chaos.md."""
+"""Runs a fleet under load and faults, saves its history and judges it. See docs/design/chaos.md."""
 
 import argparse
 import asyncio

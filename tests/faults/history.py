@@ -1,4 +1,4 @@
-"""Gathers what the checker reads, as plain data. docs/chaos.md describes it."""
+"""Gathers what the checker reads, as plain data. docs/design/chaos.md describes it."""
 
 import asyncio
 import csv

@@ -1,4 +1,4 @@
-"""Where to find Alibaba's GPU cluster trace, which is not part of this repository. docs/replay.md gives its source."""
+"""Finds Alibaba's GPU cluster trace, which is not in this repository. docs/guide/replay.md gives its source."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What a command exits with. Scripts rely on these; docs/cli.md lists them."""
+"""What a command exits with. Scripts rely on these; docs/reference/cli.md lists them."""
 
 from enum import IntEnum
 

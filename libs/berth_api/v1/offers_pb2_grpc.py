@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class OfferServiceStub:
     """Where a host offers its room to the agent of a "hosts" cluster. It is served on the cluster's workerListen address,
-    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/hosts.md has the rules in full.
+    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/fleet/hosts.md has the rules in full.
     """
 
     def __init__(self, channel):
@@ -45,7 +45,7 @@ class OfferServiceStub:
 
 class OfferServiceServicer:
     """Where a host offers its room to the agent of a "hosts" cluster. It is served on the cluster's workerListen address,
-    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/hosts.md has the rules in full.
+    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/fleet/hosts.md has the rules in full.
     """
 
     def Join(self, request_iterator, context):
@@ -74,7 +74,7 @@ def add_OfferServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class OfferService:
     """Where a host offers its room to the agent of a "hosts" cluster. It is served on the cluster's workerListen address,
-    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/hosts.md has the rules in full.
+    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/fleet/hosts.md has the rules in full.
     """
 
     @staticmethod

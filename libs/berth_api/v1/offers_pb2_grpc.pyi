@@ -28,7 +28,7 @@ GRPC_VERSION: str
 
 class OfferServiceStub:
     """Where a host offers its room to the agent of a "hosts" cluster. It is served on the cluster's workerListen address,
-    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/hosts.md has the rules in full.
+    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/fleet/hosts.md has the rules in full.
     """
 
     @_typing.overload
@@ -43,7 +43,7 @@ class OfferServiceStub:
 @_typing.type_check_only
 class OfferServiceAsyncStub(OfferServiceStub):
     """Where a host offers its room to the agent of a "hosts" cluster. It is served on the cluster's workerListen address,
-    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/hosts.md has the rules in full.
+    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/fleet/hosts.md has the rules in full.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -54,7 +54,7 @@ class OfferServiceAsyncStub(OfferServiceStub):
 
 class OfferServiceServicer(metaclass=_abc_1.ABCMeta):
     """Where a host offers its room to the agent of a "hosts" cluster. It is served on the cluster's workerListen address,
-    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/hosts.md has the rules in full.
+    and takes that cluster's worker token as "authorization: Bearer TOKEN". docs/fleet/hosts.md has the rules in full.
     """
 
     @_abc_1.abstractmethod

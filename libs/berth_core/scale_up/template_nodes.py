@@ -1,4 +1,4 @@
-"""Template nodes: nodes that a cluster's autoscaler could add, made up so that the usual filters can judge them."""
+"""Template nodes: those that a cluster's autoscaler could add. They exist in views, and never in the node cache."""
 
 import itertools
 from collections.abc import Collection, Sequence

@@ -1,4 +1,4 @@
-"""The `autoscaling` section of the configuration. docs/autoscaling.md explains each key."""
+"""The `autoscaling` section of the configuration. docs/fleet/autoscaling.md explains each key."""
 
 from collections.abc import Collection
 from pathlib import Path

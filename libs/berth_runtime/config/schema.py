@@ -1,4 +1,4 @@
-"""The configuration file's schema. Keys are camelCase in the file; docs/configuration.md explains each."""
+"""The configuration file's schema. Keys are camelCase in the file; docs/reference/configuration.md explains each."""
 
 from typing import Annotated, Any, Literal, Self
 

@@ -75,7 +75,7 @@ def test_grpcurl_finds_the_api_by_reflection_and_runs_a_job(mesh):
 
 def test_the_manuals_grpcurl_calls_work_and_an_unknown_call_is_not_found(mesh):
     skip_without("grpcurl")
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/guide/api.md").read_text()
     (commands,) = re.findall(r"^```sh\n(grpcurl .*?)^```", manual, re.MULTILINE | re.DOTALL)
     transport = '-cacert "$BERTH_CA_FILE"' if mesh.user["BERTH_CA_FILE"] else "-plaintext"
     printed = run("sh", "-ec", commands.replace("-plaintext", transport), env=mesh.user).stdout

@@ -179,7 +179,7 @@ def test_promtool_accepts_the_shipped_files_and_the_rules_pass_their_tests(tmp_p
 
 
 def test_every_alert_is_tested_and_every_metric_is_documented():
-    manual = (PROJECT / "docs" / "monitoring.md").read_text()
+    manual = (PROJECT / "docs/operating/monitoring.md").read_text()
     for alert in re.findall(r"alert: (\w+)", (SHIPPED / "alerts.yml").read_text()):
         assert alert in (SHIPPED / "alerts_test.yml").read_text()
         assert alert in manual

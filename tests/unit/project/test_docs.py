@@ -15,7 +15,7 @@ from berth_runtime.config.schema import Config
 
 ROOT = Path(__file__).resolve().parents[3]
 README = ROOT / "README.md"
-DOCS = sorted((ROOT / "docs").glob("*.md"))
+DOCS = sorted((ROOT / "docs").rglob("*.md"))
 WRITTEN = [page for page in DOCS if page.name != "api-reference.md"]
 
 
@@ -89,16 +89,19 @@ def test_the_readme_links_to_every_page():
 def test_every_configuration_key_is_described():
     assert missing(set(keys(Config)), quoted(*WRITTEN)) == []
     assert (
-        missing({field.alias for field in Config.model_fields.values()}, quoted(ROOT / "docs/configuration.md")) == []
+        missing(
+            {field.alias for field in Config.model_fields.values()}, quoted(ROOT / "docs/reference/configuration.md")
+        )
+        == []
     )
 
 
 def test_every_annotation_is_described():
-    assert missing(ANNOTATIONS, quoted(ROOT / "docs/jobs.md")) == []
+    assert missing(ANNOTATIONS, quoted(ROOT / "docs/guide/jobs.md")) == []
 
 
 def test_every_command_and_option_is_described():
     found = list(commands(typer.main.get_command(build_app())))
     options = {name for _, command in found for each in command.params for name in each.opts if name.startswith("--")}
-    assert missing({name for name, _ in found}, quoted(ROOT / "docs/cli.md")) == []
+    assert missing({name for name, _ in found}, quoted(ROOT / "docs/reference/cli.md")) == []
     assert missing(options - {"--output"}, quoted(*WRITTEN)) == []  # The manual writes it as -o.

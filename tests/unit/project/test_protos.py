@@ -17,8 +17,8 @@ PROTOS = sorted((ROOT / "protos").rglob("*.proto"))
 def clone(tmp_path):
     for part in ("protos", "tools", "libs/berth_api"):
         shutil.copytree(ROOT / part, tmp_path / part)
-    (tmp_path / "docs").mkdir()
-    shutil.copy(ROOT / "docs/api-reference.md", tmp_path / "docs")
+    (tmp_path / "docs/reference").mkdir(parents=True)
+    shutil.copy(ROOT / "docs/reference/api-reference.md", tmp_path / "docs/reference")
     return tmp_path
 
 
@@ -57,7 +57,7 @@ def test_buf_generates_java_and_csharp(clone):
 
 def test_the_manuals_protoc_command_generates_go_java_and_csharp(clone):
     skip_without("protoc", "protoc-gen-go")
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/api.md").read_text(), re.MULTILINE | re.DOTALL)
+    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/guide/api.md").read_text(), re.MULTILINE | re.DOTALL)
     (commands,) = [block for block in blocks if "\nprotoc " in block]
     run("bash", "-ec", commands, cwd=clone)
     assert_java_and_csharp(clone / "gen")
@@ -66,7 +66,7 @@ def test_the_manuals_protoc_command_generates_go_java_and_csharp(clone):
 
 
 def test_the_reference_has_the_public_services_and_no_dead_link():
-    page = (ROOT / "docs/api-reference.md").read_text()
+    page = (ROOT / "docs/reference/api-reference.md").read_text()
     headings = re.findall(r"^### (.*)", page, re.MULTILINE)
     public = ("Submit", "Admin", "Autoscaling", "Host", "Moves", "Offer", "Sharing", "Status", "Token")
     assert [name for name in headings if name.endswith("Service")] == [f"{name}Service" for name in public]
@@ -79,11 +79,11 @@ def test_stale_stubs_and_a_stale_reference_fail_the_check_until_they_are_generat
     generate = (sys.executable, clone / "tools/generate_stubs.py")
     edit(clone / "protos/berth/v1/job.proto", "// Environment variables.", "// Either a|b or <c>.")
     refusal = run(*generate, "--check", status=1).stderr
-    assert "docs/api-reference.md" in refusal
+    assert "docs/reference/api-reference.md" in refusal
     assert "libs/berth_api/v1/job_pb2.pyi" in refusal
     run(*generate)
     run(*generate, "--check")
-    assert r"| Either a\|b or \<c\>. |" in (clone / "docs/api-reference.md").read_text()
+    assert r"| Either a\|b or \<c\>. |" in (clone / "docs/reference/api-reference.md").read_text()
 
 
 def test_a_breaking_change_fails_once_there_is_a_release(clone):
