@@ -156,7 +156,8 @@ def test_pods_and_jobs_share_room_and_a_pod_that_waits_says_why(lab):
         assert "nodeName" not in lab.kubelets.pods(app)[0]["spec"]
 
 
-def test_field_case_13_a_pdb_allows_one_move_at_a_time(lab):
+def test_a_drain_moves_one_replica_at_a_time_when_the_pdb_allows_no_more(lab):
+    """Three of four replicas must stay up, so each move waits until the last replacement is ready."""
     two_replicas_on_each_of_a_and_b(lab)
     since = lab.mark()
     plan = lab.client.plan_moves(drain=["a", "b"])
@@ -176,7 +177,7 @@ def test_field_case_13_a_pdb_allows_one_move_at_a_time(lab):
     assert len(ever_on_a_or_b) == 4
 
 
-def test_field_case_13_a_replacement_that_never_gets_ready_stops_the_plan_and_names_the_pdb(lab):
+def test_a_replacement_that_never_gets_ready_stops_the_plan_and_names_the_pdb(lab):
     two_replicas_on_each_of_a_and_b(lab)
     lab.kubelets.unready |= {"c", "d"}
     since = lab.mark()

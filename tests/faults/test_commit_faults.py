@@ -44,7 +44,8 @@ def is_empty(client):
 
 
 @pytest.mark.parametrize("point", ["before-submit", "after-submit"])
-def test_field_case_1_a_submit_that_is_cut_off_and_sent_again_makes_one_job(mesh, traps, point):
+def test_a_submit_that_is_cut_off_and_sent_again_makes_one_job(mesh, traps, point):
+    """Submit is killed just before or after its write. The request's id and the job are saved together."""
     client = mesh.client(retry_seconds=60)
     traps.kill_at(point)
     job_id = client.submit(whole_node(name=point), request_id=point)
@@ -55,7 +56,7 @@ def test_field_case_1_a_submit_that_is_cut_off_and_sent_again_makes_one_job(mesh
     assert journal(mesh, "sim", job_id) == [("start", "solo")]
 
 
-def test_field_case_1_one_request_sent_to_two_submits_at_once_makes_one_job(mesh, traps):
+def test_one_request_sent_to_two_submits_at_once_makes_one_job(mesh, traps):
     address = free_address()
     replica = mesh.spawn("serve", "submit", "--config", mesh.state_dir / "mesh.yaml", "--listen", address)
     wait_until(lambda: is_listening(address))
@@ -97,7 +98,8 @@ def test_a_crash_at_any_step_of_the_commit_starts_the_job_once_and_leaves_nothin
     wait_until(lambda: is_empty(client))
 
 
-def test_field_case_3_a_cancel_during_a_retry_leaves_nothing_running(mesh, traps):
+def test_a_cancel_during_a_retry_leaves_nothing_running(mesh, traps):
+    """The second run's launch is delayed, and reaches the cluster only after the job is cancelled."""
     client = mesh.client()
     script = {"simulated.berth/duration": "0.5", "simulated.berth/exit-code": "1"}
     with traps.holding("after-start"):
@@ -119,7 +121,8 @@ def test_field_case_3_a_cancel_during_a_retry_leaves_nothing_running(mesh, traps
     assert {node.name: node.used["cpu"] for node in client.nodes().nodes} == {"a": 0, "b": 0, "solo": 4000}
 
 
-def test_field_case_4_a_slow_launch_keeps_its_room_past_every_timeout(mesh, traps):
+def test_a_slow_launch_keeps_its_room_past_every_timeout(mesh, traps):
+    """The run may have started although no answer came, so a timer alone must not free its room."""
     client = mesh.client()
     timeouts = mesh.log("commit").count("no answer in time")
     with traps.holding("after-start"), traps.holding("after-abort"):

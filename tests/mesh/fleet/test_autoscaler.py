@@ -107,7 +107,8 @@ def test_a_backlog_starts_workers_and_the_idle_ones_are_stopped(mesh):
     assert owner["berth_autoscale_actions_total", "down", "real", "done"] >= 1
 
 
-def test_field_case_14_promised_nodes_never_arrive(mesh, add_group):
+def test_a_host_that_never_joins_is_given_up_and_the_next_group_is_asked(mesh, add_group):
+    """Until its deadline the promised host counts as capacity, so no second one is asked for."""
     add_group("g1", "arrivalSeconds=6")
     add_group("g2")
     client = mesh.client()

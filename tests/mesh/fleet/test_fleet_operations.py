@@ -71,7 +71,7 @@ def refusal(mesh, *arguments):
     return result.stderr
 
 
-def test_field_case_10_a_cluster_goes_quiet(mesh, client):
+def test_a_silent_cluster_keeps_its_runs_and_new_jobs_go_elsewhere(mesh, client):
     first = running_in_the_east(mesh, client, 5)
     mesh.pause("agent-east")
     wait_until(lambda: not cluster(client, "east").ready)

@@ -12,7 +12,7 @@ MESH_CONFIG = {"clusters": [{"name": "here", "connector": "local", "capacity": {
 SMALL = {"cpu": "10m"}
 
 
-def test_field_case_15_a_gang_fails_with_the_code_and_name_of_the_member_that_caused_it(mesh, tmp_path):
+def test_a_gang_fails_with_the_code_and_name_of_the_member_that_caused_it(mesh, tmp_path):
     scripts = {
         "first": f"touch {tmp_path}/0; exec sleep 600",
         "second": f"{until_exists(tmp_path / '0')}; {until_exists(tmp_path / '2')}; echo bad shard >&2; exit 7",

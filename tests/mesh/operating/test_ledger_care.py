@@ -17,7 +17,8 @@ from tests.support.postgres import shared_postgres
 from tests.support.simulated import journal, reach, simulated
 
 
-def test_field_case_2_a_job_that_retention_has_removed_never_runs_again(make_mesh, tmp_path):
+def test_a_job_that_retention_has_removed_never_runs_again(make_mesh, tmp_path):
+    """After a restart, a missing record must not be taken for work that is still to do."""
     here = {"name": "here", "connector": "local"}
     mesh = make_mesh({"clusters": [here], "retention": {"jobSeconds": 3, "eventSeconds": 3}})
     client = mesh.client()

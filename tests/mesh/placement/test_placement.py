@@ -37,7 +37,8 @@ def submit_pods(client, case, container, count=1, labels=None, **spec):
     return client.submit_files(Manifest(json.dumps({"apiVersion": "v1", "kind": "List", "items": [pod] * count}))).ids
 
 
-def test_field_case_5_a_node_that_refuses_launches_costs_no_retry_and_is_passed_over(mesh):
+def test_a_node_that_refuses_launches_costs_no_retry_and_is_passed_over(mesh):
+    """The broken node scores best, and the job allows no retry."""
     client = mesh.client()
     liking = {"weight": 100, "preference": {"matchExpressions": [{"key": "best", "operator": "Exists"}]}}
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [liking]}}
@@ -50,7 +51,8 @@ def test_field_case_5_a_node_that_refuses_launches_costs_no_retry_and_is_passed_
 
 
 @pytest.mark.parametrize(("policy", "gpus"), [({"restartPolicy": "Always"}, 16), ({}, 8)])
-def test_field_case_11_a_sidecar_counts_beside_the_main_container(mesh, policy, gpus):
+def test_a_sidecar_counts_beside_the_main_container(mesh, policy, gpus):
+    """An init container with `restartPolicy: Always` keeps running, so its request is added."""
     client = mesh.client()
     resources = {"resources": {"limits": {GPU: 8}}}
     init = [{"name": "side", "image": "box", **resources, **policy}]

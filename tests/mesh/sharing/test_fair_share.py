@@ -45,7 +45,8 @@ def test_a_newcomer_goes_ahead_of_100_000_queued_jobs(mesh):
     admin.cancel(sweeps)
 
 
-def test_field_case_6_small_jobs_do_not_starve_a_large_gang(mesh):
+def test_small_jobs_do_not_starve_a_large_gang(mesh):
+    """Each freed GPU would fit another small job, so it must be kept for the gang."""
     client = mesh.client(as_user="six")
     small = list(client.submit_many([work("gpu", gpu=1)] * 16).ids)
     for job_id in small:
@@ -68,7 +69,8 @@ def test_field_case_6_small_jobs_do_not_starve_a_large_gang(mesh):
     assert not any(job.runs for job in client.list(ids=arrivals))
 
 
-def test_field_case_12_the_reason_names_the_quota_and_its_numbers(mesh):
+def test_a_gang_over_its_quota_is_told_the_quota_and_its_numbers(mesh):
+    """The nodes have room, so the answer must not blame them."""
     client = mesh.client(as_user="twelve")
     set_limit(mesh.client(), "quota", "twelve", "gpu", gpu=4, cpu=100)
     first = client.submit(work("gpu", gpu=3))

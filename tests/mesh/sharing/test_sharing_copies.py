@@ -41,7 +41,8 @@ def test_either_submit_knows_a_jobs_place(mesh):
     wait_until(lambda: [client.explain(second).place for client in clients] == [2, 2])
 
 
-def test_field_case_8_a_victim_does_not_get_its_place_back(mesh):
+def test_a_victim_does_not_get_its_place_back(mesh):
+    """Another Decision sees the requeued victim, so a hold must keep the freed room for the urgent job."""
     client = mesh.client(as_user="eight")
     set_limit(mesh.client(), "share", "eight", "lone", cpu=4)
     victim = reach(client, client.submit(work("lone", cpu=4, priority=1, stop_seconds=1.5)), "running").id
@@ -55,7 +56,8 @@ def test_field_case_8_a_victim_does_not_get_its_place_back(mesh):
     assert [event for event, node in journal(mesh, "east") if node == "lone"] == ["start", "end", "start"]
 
 
-def test_field_case_7_an_evicted_gang_gives_its_quota_back(mesh):
+def test_an_evicted_gang_gives_its_quota_back(mesh):
+    """At every step, usage equals the sum over the runs that still have room."""
     admin, team = mesh.client(), mesh.client(as_user="seven")
     set_limit(admin, "quota", "seven", "gpu", gpu=8)
     set_limit(admin, "share", "seven", "gpu", gpu=4)

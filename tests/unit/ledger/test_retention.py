@@ -91,7 +91,7 @@ def test_a_reader_whose_events_are_gone_is_told_so(books, later_events, feed_was
     books.run(read())
 
 
-def test_field_case_16_rows_and_disk_use_level_off_and_the_waiting_job_stays(books, tmp_path):
+def test_rows_and_disk_use_level_off_and_the_waiting_job_stays(books, tmp_path):
     (waiting,) = books.submit(request_id="waits")
     pages = []
     for number in range(10):
