@@ -7,7 +7,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile 
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools test test-deploy lint lint-protos stubs demo bench chaos
+.PHONY: setup tools releases test test-deploy lint lint-protos stubs demo bench chaos
 
 setup: $(READY)
 
@@ -24,7 +24,11 @@ tools: .tools/.ready
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge --file $<
 	touch $@
 
-test: $(READY)
+# The released commits, each in an environment of its own, for the compatibility tests.
+releases:
+	PYTHON="$(PYTHON)" tools/install_releases.sh
+
+test: $(READY) releases
 	$(PYTEST)
 
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.

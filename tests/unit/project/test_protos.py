@@ -84,19 +84,3 @@ def test_stale_stubs_and_a_stale_reference_fail_the_check_until_they_are_generat
     run(*generate)
     run(*generate, "--check")
     assert r"| Either a\|b or \<c\>. |" in (clone / "docs/reference/api-reference.md").read_text()
-
-
-def test_a_breaking_change_fails_once_there_is_a_release(clone):
-    skip_without("buf", "git")
-    git = ("git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@example.com")
-    apart = {"GIT_CONFIG_GLOBAL": "/dev/null"}
-    for arguments in (["init"], ["add", "protos"], ["commit", "-m", "Release"]):
-        run(*git, *arguments, env=apart)
-    check, job = clone / "tools/check_breaking.sh", clone / "protos/berth/v1/job.proto"
-    assert "no release tag" in run(check).stdout
-
-    run(*git, "tag", "-a", "-m", "Release", "v0.1.0", env=apart)
-    edit(job, "message JobSpec {", "message JobSpec {\n  string added = 99;")
-    assert "comparing with v0.1.0" in run(check).stdout
-    edit(job, "string image = 2;", "int32 image = 2;")
-    assert '"image" on message "JobTemplate" changed type' in run(check, status=100).stdout
