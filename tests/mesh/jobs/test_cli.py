@@ -215,7 +215,7 @@ def test_wait_shows_progress_on_a_terminal(mesh, tmp_path):
     os.close(terminal)
 
 
-def test_list_filters(mesh):
+def test_list_shows_only_the_jobs_that_match_its_filters(mesh):
     done = mesh.cli("run", "--detach", "--label", "team=filters", "--priority", 70, "--", "true").stdout.strip()
     queued = mesh.json("run", "--detach", "-l", "team=filters", "--node-selector", "nowhere", "--", "true")["id"]
     assert mesh.json("wait", done)[0]["priority"] == 70
@@ -253,7 +253,7 @@ def test_logs_follow_and_watch(mesh, tmp_path):
     assert "succeeded" in (json.loads(line)["state"] for line in watcher.stdout)
 
 
-def test_clusters_and_nodes(mesh):
+def test_clusters_and_nodes_show_labels_and_capacity(mesh):
     (cluster,), (node,) = mesh.json("clusters"), mesh.json("nodes")
     assert (cluster["name"], cluster["ready"], cluster["labels"]) == ("here", True, {"kind": "real"})
     assert (node["name"], node["capacity"]["cpu"]) == (socket.gethostname(), 4000)
@@ -291,7 +291,7 @@ def test_a_closed_pipe_is_quiet(mesh):
     assert process.stderr.read() == ""
 
 
-def test_version(mesh):
+def test_the_version_flag_prints_the_version(mesh):
     assert re.fullmatch(r"berth \d+\.\d+\S*\n", mesh.cli("--version").stdout)
 
 

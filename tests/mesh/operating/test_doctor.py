@@ -80,7 +80,7 @@ def test_mistakes_in_the_file(tmp_path, config, topic, words):
         ({"publicKey": "gone.key"}, "cannot read"),
     ],
 )
-def test_wrong_certificates(tmp_path, changes, words):
+def test_a_wrong_certificate_is_a_fault_that_says_what_is_wrong(tmp_path, changes, words):
     tls_in(tmp_path / "other")
     assert words in Report.of_file(tmp_path, {"tls": tls_in(tmp_path / "certs", **changes)}).one("fault", "certificate")
 
@@ -117,7 +117,7 @@ def test_a_sqlite_ledger_is_judged_and_left_as_it_is(tmp_path, statement, verdic
     assert contents(ledger.parent) == before
 
 
-def test_a_postgres_ledger(tmp_path):
+def test_faults_of_a_postgres_ledger_are_named_without_its_password(tmp_path):
     def faults(url):
         report = Report.of_file(tmp_path, {"ledger": url})
         assert server.password not in str(report.rows)
@@ -139,7 +139,7 @@ def test_a_postgres_ledger(tmp_path):
         assert "refused" in faults(url)
 
 
-def test_a_full_disk(tmp_path):
+def test_a_full_disk_is_reported(tmp_path):
     if os.geteuid() or not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("mounting a small file system needs root and a mount namespace")
     (tmp_path / "small").mkdir()

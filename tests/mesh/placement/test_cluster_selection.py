@@ -71,7 +71,7 @@ def test_worker_groups_give_the_total(mesh):
     assert (z["total_capacity"]["cpu"], z["allocatable"]["cpu"], z["largest_room"]["cpu"]) == (14_000, 13_000, 2000)
 
 
-def test_the_three_errors(mesh):
+def test_a_bad_selector_no_cluster_and_no_room_are_told_apart(mesh):
     client = mesh.client()
     refused = mesh.cli("run", "-d", "--cluster-selector", "plan in (", "--", "work", check=False)
     assert refused.returncode

@@ -15,10 +15,10 @@ GPU = "nvidia.com/gpu"
 def module_mesh(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mesh")
     nodes = [
-        ("broken", {"cpu": 64}, {"case": "5", "best": "yes", "simulated.berth/refuses": "device-is-broken"}),
-        ("healthy", {"cpu": 4}, {"case": "5"}),
-        ("eight", {"cpu": 4, GPU: 8}, {"case": "11"}),
-        ("sixteen", {"cpu": 4, GPU: 16}, {"case": "11"}),
+        ("broken", {"cpu": 64}, {"case": "refusal", "best": "yes", "simulated.berth/refuses": "device-is-broken"}),
+        ("healthy", {"cpu": 4}, {"case": "refusal"}),
+        ("eight", {"cpu": 4, GPU: 8}, {"case": "sidecar"}),
+        ("sixteen", {"cpu": 4, GPU: 16}, {"case": "sidecar"}),
         ("cheap", {"cpu": 4}, {"berth/pool": "spot"}),
         *((f"web-{number}", {"cpu": 64}, {"case": "ports"}) for number in range(3)),
     ]
@@ -42,11 +42,11 @@ def test_a_node_that_refuses_launches_costs_no_retry_and_is_passed_over(mesh):
     client = mesh.client()
     liking = {"weight": 100, "preference": {"matchExpressions": [{"key": "best", "operator": "Exists"}]}}
     affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [liking]}}
-    job = reach(client, *submit_pods(client, "5", {}, affinity=affinity), "running")
+    job = reach(client, *submit_pods(client, "refusal", {}, affinity=affinity), "running")
     refused, started = job.runs
     assert (refused.node, refused.end_reason, refused.message) == ("broken", "refused", "device-is-broken")
     assert started.node == "healthy"
-    later = reach(client, *submit_pods(client, "5", {}, affinity=affinity), "running")
+    later = reach(client, *submit_pods(client, "refusal", {}, affinity=affinity), "running")
     assert [run.node for run in later.runs] == ["healthy"]
 
 
@@ -56,7 +56,7 @@ def test_a_sidecar_counts_beside_the_main_container(mesh, policy, gpus):
     client = mesh.client()
     resources = {"resources": {"limits": {GPU: 8}}}
     init = [{"name": "side", "image": "box", **resources, **policy}]
-    job = reach(client, *submit_pods(client, "11", resources, initContainers=init), "running")
+    job = reach(client, *submit_pods(client, "sidecar", resources, initContainers=init), "running")
     assert job.requests[GPU] == gpus
     assert job.node == "sixteen" or gpus == 8
     assert client.clusters()[0].used[GPU] == gpus

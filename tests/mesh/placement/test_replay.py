@@ -104,7 +104,7 @@ def test_more_demand_than_room(tmp_path, settings):
 
 @pytest.mark.skipif(not traces.NODES.exists(), reason=traces.ABSENT)
 @pytest.mark.parametrize("name", ["default", "gpuspec10"])
-def test_production_trace(tmp_path, name):
+def test_a_replay_of_the_production_trace_passes_the_checker(tmp_path, name):
     result, _ = checked_replay(tmp_path, traces.NODES, traces.job_list(name), "--clusters", 4)
     assert result["gpus_total"] == 6212
 
@@ -134,7 +134,7 @@ def test_table_for_people_and_placements_for_spreadsheets(tmp_path, sandbox):
         ("--config", "{folder}/plugin.yaml", "NoSuchPlugin"),
     ],
 )
-def test_refusal(tmp_path, sandbox, option, value, complaint):
+def test_a_bad_option_is_refused_and_leaves_nothing_behind(tmp_path, sandbox, option, value, complaint):
     write(tmp_path / "fleet.yaml", ["clusters: [{name: here, connector: local}]", "stateDir: state"])
     write(tmp_path / "plugin.yaml", ["plugins: {score: [NoSuchPlugin]}"])
     done = replay(*sandbox.inputs, option, value.format(folder=tmp_path), env=sandbox.env)

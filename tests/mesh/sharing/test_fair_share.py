@@ -47,7 +47,7 @@ def test_a_newcomer_goes_ahead_of_100_000_queued_jobs(mesh):
 
 def test_small_jobs_do_not_starve_a_large_gang(mesh):
     """Each freed GPU would fit another small job, so it must be kept for the gang."""
-    client = mesh.client(as_user="six")
+    client = mesh.client(as_user="mixer")
     small = list(client.submit_many([work("gpu", gpu=1)] * 16).ids)
     for job_id in small:
         reach(client, job_id, "running")
@@ -71,14 +71,14 @@ def test_small_jobs_do_not_starve_a_large_gang(mesh):
 
 def test_a_gang_over_its_quota_is_told_the_quota_and_its_numbers(mesh):
     """The nodes have room, so the answer must not blame them."""
-    client = mesh.client(as_user="twelve")
-    set_limit(mesh.client(), "quota", "twelve", "gpu", gpu=4, cpu=100)
+    client = mesh.client(as_user="capped")
+    set_limit(mesh.client(), "quota", "capped", "gpu", gpu=4, cpu=100)
     first = client.submit(work("gpu", gpu=3))
     reach(client, first, "running")
     gang = client.submit(work("gpu", gpu=1, group=berth.GroupSpec(2, gang=True)))
     assert not waits_for(client, gang, "quota").rejections
     answer = mesh.cli("why", gang).stdout
-    assert 'twelve\'s quota of nvidia.com/gpu in the pool "gpu": 2 GPUs asked, 3 used, limit 4' in answer
+    assert 'capped\'s quota of nvidia.com/gpu in the pool "gpu": 2 GPUs asked, 3 used, limit 4' in answer
     assert "node" not in answer
     client.cancel(first)
     reach(client, gang, "running")

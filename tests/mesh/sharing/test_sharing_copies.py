@@ -43,8 +43,8 @@ def test_either_submit_knows_a_jobs_place(mesh):
 
 def test_a_victim_does_not_get_its_place_back(mesh):
     """Another Decision sees the requeued victim, so a hold must keep the freed room for the urgent job."""
-    client = mesh.client(as_user="eight")
-    set_limit(mesh.client(), "share", "eight", "lone", cpu=4)
+    client = mesh.client(as_user="victim")
+    set_limit(mesh.client(), "share", "victim", "lone", cpu=4)
     victim = reach(client, client.submit(work("lone", cpu=4, priority=1, stop_seconds=1.5)), "running").id
     set_limit(mesh.client(), "share", "boss", "lone", cpu=16)
     urgent = mesh.client(as_user="boss").submit(work("lone", cpu=4, priority=99))
@@ -58,9 +58,9 @@ def test_a_victim_does_not_get_its_place_back(mesh):
 
 def test_an_evicted_gang_gives_its_quota_back(mesh):
     """At every step, usage equals the sum over the runs that still have room."""
-    admin, team = mesh.client(), mesh.client(as_user="seven")
-    set_limit(admin, "quota", "seven", "gpu", gpu=8)
-    set_limit(admin, "share", "seven", "gpu", gpu=4)
+    admin, team = mesh.client(), mesh.client(as_user="evicted")
+    set_limit(admin, "quota", "evicted", "gpu", gpu=8)
+    set_limit(admin, "share", "evicted", "gpu", gpu=4)
     members = berth.GroupSpec(2, gang=True)
     gang = team.submit(work("gpu", gpu=4, stop_seconds=1.5, node_selector="host=g1", group=members))
     wait_until(lambda: [job.state for job in team.list(group=gang)] == ["running"] * 2)
@@ -69,7 +69,7 @@ def test_an_evicted_gang_gives_its_quota_back(mesh):
     waits_for(team, following, "quota")
 
     def open_gpus():
-        jobs = team.list(user="seven")
+        jobs = team.list(user="evicted")
         return sum(8 if job.id == following else 4 for job in jobs if job.runs and not job.runs[-1].end_time)
 
     def usage_is_true_and(condition):

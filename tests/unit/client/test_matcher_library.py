@@ -69,7 +69,7 @@ def test_an_assignment_uses_up_the_merged_offers():
 
 
 @pytest.mark.parametrize(("reject_all", "counts"), [(False, [0, 4, 0, 2]), (True, [0, 6, 0, 0])])
-def test_expiry(reject_all, counts):
+def test_expired_offers_are_rejected_a_few_at_a_time_or_all_at_once(reject_all, counts):
     rig = Rig(reject_all_expired=reject_all)
     rig.at(0, offers=idle_hosts(6))
     assert [len(rig.at(now).rejected) for now in (120, 121, 200, 242)] == counts

@@ -61,6 +61,6 @@ def test_notes_name_each_departure_from_the_file():
         ('a,1,1,1,0,"T4,A10"', 'line 2: gpu_spec is "T4,A10"'),
     ],
 )
-def test_refusal(row, complaint):
+def test_a_bad_row_is_refused_with_its_cause(row, complaint):
     with pytest.raises(InputError, match=complaint):
         read(row)

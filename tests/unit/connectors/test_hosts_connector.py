@@ -257,7 +257,7 @@ rooms = st.builds(Room, amounts, ports, st.sets(st.sampled_from("012")).map(sort
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(rooms, rooms)
-def test_room_adds_up(whole, part):
+def test_room_taken_and_room_left_add_up_to_the_whole(whole, part):
     left = whole - part
     taken = whole - left
     assert (left + taken).counts() == whole.counts()

@@ -67,7 +67,7 @@ async def output(driver, pod, **options):
         ("$(B)", "$(A)"),
     ],
 )
-def test_expansion(text, expected):
+def test_variables_expand_as_in_kubernetes(text, expected):
     assert expand(text, {"A": "1", "B": "$(A)"}) == expected
 
 

@@ -48,7 +48,7 @@ def judge(folder, jobs, placements, journal=None, ended=()):
         ),
     ],
 )
-def test_verdict(tmp_path, jobs, placements, expected):
+def test_the_checker_names_each_planted_fault(tmp_path, jobs, placements, expected):
     assert judge(tmp_path, jobs, placements) == [Fault(*fault) for fault in expected]
 
 

@@ -65,7 +65,7 @@ class Rounds:
         ({"too_small_below": {"cpu": 4001}}, hosts(13), LONG_AGO, 0, 10),
     ],
 )
-def test_the_worked_examples(fields, present, history, shortfall, expected):
+def test_a_rule_adds_or_removes_the_right_number_of_hosts(fields, present, history, shortfall, expected):
     assert change(advise(rule(**fields), present, history, shortfall, 0)[0]) == expected
 
 

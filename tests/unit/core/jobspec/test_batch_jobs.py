@@ -39,7 +39,7 @@ def accept(*documents, typed=()):
         (INDEXED | {"backoffLimitPerIndex": 1, "backoffLimit": 2**31 - 1}, GroupPolicy(8, 1, True), 1),
     ],
 )
-def test_defaults_and_limits(spec, plan, retries):
+def test_a_batch_jobs_fields_set_its_group_policy_and_retries(spec, plan, retries):
     accepted = accept(job(**spec))
     assert (accepted.names, accepted.groups, accepted.templates[0].retries) == (["sweep"], {0: plan}, retries)
 

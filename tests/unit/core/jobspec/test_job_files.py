@@ -74,7 +74,7 @@ def test_settings_come_from_annotations():
         ("Always", None, "Always", 0, 1),
     ],
 )
-def test_restart_policies(policy, metadata, stored, retries, warnings):
+def test_the_restart_policy_decides_retries_and_warnings(policy, metadata, stored, retries, warnings):
     job = read_pod(pod(IMAGE, metadata, restartPolicy=policy), EVERYTHING)
     assert json.loads(job.template.pod)["spec"]["restartPolicy"] == stored
     assert (job.template.retries, len(job.warnings)) == (retries, warnings)

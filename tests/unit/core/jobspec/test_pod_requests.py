@@ -40,7 +40,7 @@ def sidecar(container):
         ({"containers": [asks(memory="8Ei"), asks(memory="8Ei")]}, {"memory": 2**63 - 1}),
     ],
 )
-def test_a_pods_request(spec, expected):
+def test_a_pods_request_is_counted_as_in_kubernetes(spec, expected):
     assert dict(pod_requests(spec)) == expected | {"pods": 1}
 
 

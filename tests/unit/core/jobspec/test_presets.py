@@ -103,7 +103,7 @@ def test_a_jobs_own_selector_narrows_its_plans():
         ({"resources": {"limits": {"cpu": "500m"}}}, "its plan requests 1, which is above this limit"),
     ],
 )
-def test_refusals(arguments, message):
+def test_a_job_that_its_preset_cannot_serve_is_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         read(**arguments)
 
@@ -118,7 +118,7 @@ def test_a_label_cannot_bring_selector_syntax(template, value):
 @pytest.mark.parametrize(
     ("labels", "selector"), [({"z": "notin"}, "p=p,zone=notin"), ({}, "p=p,!zone"), ({"z": ""}, "p=p,!zone")]
 )
-def test_an_optional_label(labels, selector):
+def test_a_selector_template_may_test_for_a_label(labels, selector):
     template = "p={{ .instance.spec.planId }},{{ with .labels.z -}} zone={{ . }}{{ else }}!zone{{ end }}"
     assert Preset("p", {}, template).selector(labels) == parse_selector(selector)
 
@@ -145,7 +145,7 @@ def test_documents_become_plans_and_clusters(tmp_path, content):
     assert load(tmp_path, as_text(as_document(config)), documents="") == config
 
 
-def test_an_encoded_template(tmp_path):
+def test_a_template_in_base64_is_decoded(tmp_path):
     template = {"action": "clusterSelector", "contentEncoded": base64.b64encode(b"plan={{ .plan.name }}").decode()}
     document = {"kind": "SFPlan", "metadata": {"name": "p"}, "spec": {"templates": [template]}}
     config = load(tmp_path, documents=json.dumps({"kind": "List", "items": [document]}))
@@ -162,7 +162,7 @@ def test_an_encoded_template(tmp_path):
         ("plan={{ $id }}", "plan in (", "document 1: its cluster selector is bad"),
     ],
 )
-def test_bad_documents(tmp_path, old, new, message):
+def test_a_bad_document_is_refused_with_its_number(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, documents=DOCUMENTS.replace(old, new))
 
@@ -184,6 +184,6 @@ def test_bad_documents(tmp_path, old, new, message):
         ),
     ],
 )
-def test_bad_settings(tmp_path, config, message):
+def test_a_bad_setting_is_refused_with_its_path(tmp_path, config, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, config)

@@ -51,11 +51,11 @@ GRAPH_2 = parse("AB1 BC2 CD1 AD2 EG3 FG4 GH4 FH3 HI3")
         (parse("AA"), [BatchLimit(4)], []),
     ],
 )
-def test_worked_examples(moves, constraints, expected):
+def test_moves_fall_into_the_expected_batches(moves, constraints, expected):
     assert spell(order(moves, constraints).batches) == expected
 
 
-def test_rings_and_depths():
+def test_the_nodes_of_a_ring_share_one_depth():
     graph = MoveGraph(GRAPH_1)
     assert [graph.depths()[graph.component_of(node)] for node in "ABCDEFGHI"] == [0, 1, 1, 1, 1, 2, 3, 4, 4]
     assert spell(order(GRAPH_1).rings) == ["BC CD DE EB"]

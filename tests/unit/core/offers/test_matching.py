@@ -57,11 +57,11 @@ def zones(*counts):
 
 
 @pytest.mark.parametrize(("counts", "allowed"), [((2, 1, 0), "bc"), ((1, 1, 0), "c"), ((1, 1, 1), "abc")])
-def test_hard_balance(counts, allowed):
+def test_hard_balance_allows_only_zones_that_keep_the_balance(counts, allowed):
     assert list(scores(task(hard=BALANCE), zones(*counts))) == list(allowed)
 
 
-def test_soft_balance():
+def test_soft_balance_scores_emptier_zones_higher():
     expected = {zone: round((50 * soft + 35) / 85, 3) for zone, soft in zip("abc", (1 / 3, 2 / 3, 1), strict=True)}
     assert scores(task(soft=BALANCE), zones(2, 1, 0)) == expected
 

@@ -78,7 +78,7 @@ def choose(agents, shape, jobs=1, wide=False, ahead=0, **config):
         pytest.param([8], [3], {"totalCapacity": {"cpu": 4}}, 2, False, id="a total below the nodes"),
     ],
 )
-def test_room(cpus, used, keys, cpu, fits):
+def test_a_cluster_has_room_only_for_what_it_could_hold(cpus, used, keys, cpu, fits):
     assert agent("a", cpus, used, **keys).outline().has_room(asks(cpu)) is fits
 
 
@@ -129,7 +129,7 @@ def test_a_small_burst_asks_exactly_the_clusters_that_single_jobs_would_take():
 
 
 @pytest.mark.parametrize(("selector", "asked"), [("plan!=a", ["b", "c"]), ("plan=c", []), ("", ["a", "b", "c"])])
-def test_the_selector(selector, asked):
+def test_only_clusters_that_match_the_selector_are_asked(selector, asked):
     agents = [agent("a", [4], labels={"plan": "a"}), agent("b", [4], labels={"plan": "b"}), agent("c", [4])]
     assert choose(agents, Shape(asks(1), Rules(cluster_selector=parse_selector(selector)))) == (asked, COVERAGE_ALL)
 

@@ -136,7 +136,7 @@ def test_headroom_is_the_number_of_like_jobs_that_would_still_fit():
         pytest.param(1000, [10], 5, True, 66, id="a trickle need not wait"),
     ],
 )
-def test_window(headroom, active, waiting, rivals, expected):
+def test_the_next_batch_is_sized_by_headroom_and_rivals(headroom, active, waiting, rivals, expected):
     window = Window()
     window.headroom = headroom
     assert window.next_batch(active, sum(active), waiting, rivals=rivals) == expected

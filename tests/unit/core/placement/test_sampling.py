@@ -27,7 +27,7 @@ def sample(cache, demand, plan, pipeline=None):
 
 
 @pytest.mark.parametrize(("percentage", "clusters", "expected"), [(33, 10, 4), (33, 3, 1), (50, 10, 5), (7, 100, 7)])
-def test_clusters_to_sample(percentage, clusters, expected):
+def test_the_share_of_clusters_to_sample_rounds_up(percentage, clusters, expected):
     count = clusters_to_sample(percentage, clusters)
     names = [f"c{number}" for number in range(clusters)]
     chosen = RemoteNodesSampler({}).choose_clusters(make_shape(), names, count, np.random.default_rng(0))
@@ -38,7 +38,7 @@ def test_clusters_to_sample(percentage, clusters, expected):
     ("basis_points", "nodes", "expected"),
     [(200, 2000, 40), (400, 2000, 80), (200, 149, 2), (200, 10, 1), (2900, 100, 29)],
 )
-def test_nodes_to_sample(basis_points, nodes, expected):
+def test_the_share_of_nodes_to_sample_rounds_down_to_at_least_one(basis_points, nodes, expected):
     assert nodes_to_sample(basis_points, nodes) == expected
     cache = make_cache(make_node(f"n{number}", cpu=1) for number in range(nodes))
     plan = SamplingOptions(RandomNodes({}), basis_points)
@@ -70,7 +70,7 @@ def test_without_basis_points_only_the_best_nodes_travel():
     ("mode", "used", "expected"),
     [("LeastAllocated", (25, 50), 63), ("MostAllocated", (25, 50), 37), ("MostAllocated", (29, 29), 29)],
 )
-def test_resources_fit_scores(mode, used, expected):
+def test_resources_fit_scores_by_the_share_that_is_allocated(mode, used, expected):
     capacity = np.array([[100], [100], [110], [8]])
     free = capacity - np.array([[used[0]], [used[1]], [100], [8]])
     plugin = ResourcesFit({"scoringMode": mode})
@@ -88,7 +88,7 @@ def test_resources_fit_scores(mode, used, expected):
         pytest.param({}, {"example.com/fpga": 1}, False, id="a resource that no node lists"),
     ],
 )
-def test_fit(used, requests, fits):
+def test_a_node_is_sampled_only_if_every_request_fits(used, requests, fits):
     cache = make_cache([make_node("n", cpu=4, memory=4)])
     cache.add(["resident"], ["n"], [make_shape(**used)])
     assert sample(cache, Demand(make_shape(**requests), 1), SamplingOptions(RandomNodes({}))) == ["n"] * fits

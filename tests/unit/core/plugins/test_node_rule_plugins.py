@@ -126,7 +126,7 @@ def test_a_cordon_can_be_tolerated():
         (HostPort(0), HostPort(0), False),
     ],
 )
-def test_which_ports_clash(a, b, clash):
+def test_host_ports_clash_when_number_protocol_and_address_overlap(a, b, clash):
     assert ports_clash((a,), (b,)) == ports_clash((b,), (a,)) == clash
 
 
@@ -135,7 +135,7 @@ def test_a_resident_holds_its_port():
     assert reasons(NodePorts, shape(host_ports=(HostPort(80),)), nodes) == ["have host port 80/TCP in use", None, None]
 
 
-def test_geo_location():
+def test_geo_location_refuses_far_nodes_and_prefers_near_ones():
     places = ["48.2_16.4", "48.245_16.4", "48.3_16.4", "vienna"]
     nodes = labelled(*({edge.LOCATION: place} for place in places), {})
     job = shape(labels=((edge.TARGET_LOCATION, "48.2_16.4"),))
@@ -155,7 +155,7 @@ def test_geo_location():
         ((), [True] * 5),
     ],
 )
-def test_battery_level(labels, expected):
+def test_battery_level_refuses_nodes_below_the_jobs_minimum(labels, expected):
     def battery(level):
         return {edge.BATTERY_LEVEL: level, edge.BATTERY_CAPACITY: "4000"}
 
@@ -163,7 +163,7 @@ def test_battery_level(labels, expected):
     assert passes(BatteryLevel, shape(labels=labels), nodes) == expected
 
 
-def test_least_recently_used():
+def test_the_node_that_was_idle_longest_scores_highest():
     plugin = LeastRecentlyUsedNode({})
     scores = plugin.score(shape(), cluster({}, {}, {}, idle=[10, 30, 60]))
     assert plugin.normalize_scores(scores).tolist() == [16, 50, 100]

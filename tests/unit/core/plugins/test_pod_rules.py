@@ -91,7 +91,7 @@ def place(cache, shapes, jobs, seed=0):
         ),
     ],
 )
-def test_which_nodes_pass(job, residents, expected):
+def test_a_node_passes_only_if_the_rules_between_pods_allow_it(job, residents, expected):
     (row,), _ = eligible_nodes(Plugins(Config()).sampling(), [job], cluster(**residents).view(0))
     assert [name for name, passes in zip(ZONES, row, strict=True) if passes] == expected.split()
 

@@ -112,14 +112,14 @@ JOB_DOCUMENTS = [load_documents(content, "f")[0] for content in JOB_FILES]
 
 @seeded
 @given(st.binary() | damaged(*JOB_FILES, json.dumps(JOB_DOCUMENTS).encode()))
-def test_documents(content):
+def test_documents_are_read_or_refused(content):
     documents = outcome(load_documents, content, "f")
     assert documents is REFUSED or isinstance(documents, list)
 
 
 @seeded
 @given(damaged(*JOB_FILES) | altered(*JOB_DOCUMENTS, {"apiVersion": "v1", "kind": "List", "items": JOB_DOCUMENTS}))
-def test_manifests(content):
+def test_manifests_are_read_or_refused(content):
     assert outcome(lambda: list(read_manifest(content, "f", FLEET)))
 
 
@@ -134,28 +134,28 @@ TYPED_FIELDS = {
 
 @seeded
 @given(st.lists(st.one_of(st.tuples(st.just(name), value) for name, value in TYPED_FIELDS.items()), max_size=2))
-def test_typed_jobs(fields):
+def test_typed_jobs_are_read_or_refused(fields):
     job = outcome(read_typed, JobTemplate(**{"command": ["true"]} | dict(fields)), FLEET)
     assert job is REFUSED or job.template
 
 
 @seeded
 @given(st.builds(GroupSpec, completions=st.integers(0, 9) | WHOLE, parallelism=WHOLE, backoff_limit=WHOLE))
-def test_typed_groups(group):
+def test_typed_groups_are_read_or_refused(group):
     plan = outcome(read_typed_group, group)
     assert plan is REFUSED or 1 <= plan.parallelism <= plan.size
 
 
 @seeded
 @given(TEXT | damaged(b"a=1,b in (x,y),!c,d>3").map(lambda content: content.decode(errors="replace")), TEXT)
-def test_selectors(text, label):
+def test_selectors_are_read_or_refused(text, label):
     selector = outcome(parse_selector, text)
     assert selector is REFUSED or matches(selector, dict.fromkeys("abd", label)) in (True, False)
 
 
 @seeded
 @given(st.sampled_from(["cpu", "memory", "nvidia.com/gpu"]), TEXT | VALUE)
-def test_quantities(resource, value):
+def test_quantities_are_read_or_refused(resource, value):
     amount = outcome(parse_quantity, resource, value)
     assert amount is REFUSED or 0 <= amount <= MAX_AMOUNT
 
@@ -167,7 +167,7 @@ def config_file(tmp_path_factory):
 
 @seeded
 @given(content=damaged(example("berth.yaml")) | altered(CONFIG))
-def test_configurations(config_file, content):
+def test_configurations_are_read_or_refused(config_file, content):
     config_file.write_bytes(content)
     config = outcome(load_config, config_file)
     assert config is REFUSED or config.default_pool_name in config.pool_names
@@ -175,7 +175,7 @@ def test_configurations(config_file, content):
 
 @seeded
 @given(st.binary() | damaged(b'name,cpu\na,1\n"b c",2\n', b"title\n\nname;cpu\na;1,5\n"))
-def test_tables(content):
+def test_tables_are_read_or_refused(content):
     rows = outcome(lambda: read_table(content, "f", ("name", "cpu"), required=("name",)))
     assert rows is REFUSED or all(outcome(row.integer, "cpu", 0) is not None for row in rows)
 
@@ -185,13 +185,13 @@ def test_tables(content):
     damaged(example("nodes.csv"), NODE_TABLE)
     | altered([NODE | {"taints": TAINTS}], {"kind": "List", "items": [KUBERNETES_NODE]})
 )
-def test_node_files(content):
+def test_node_files_are_read_or_refused(content):
     nodes = outcome(read_nodes, content, "nodes")
     assert nodes is REFUSED or all(0 <= amount <= MAX_AMOUNT for node in nodes for amount in node.capacity.values())
 
 
 @seeded
 @given(damaged(example("jobs.csv"), b"name,cpu_milli,memory_mib,gpu_milli\na,1,1,500\n"))
-def test_replay_job_lists(content):
+def test_replay_job_lists_are_read_or_refused(content):
     workload = outcome(read_jobs, content, "jobs.csv")
     assert workload is REFUSED or list(workload.requests())
