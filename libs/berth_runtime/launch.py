@@ -61,6 +61,7 @@ def run_service(
     token = BY_CERTIFICATE if tls else service_token(state)
 
     from berth_runtime.doctor.files import check_own_files
+    from berth_runtime.rpc.agents import AgentChannels
     from berth_runtime.rpc.channels import Channels
     from berth_runtime.rpc.discovery import Discovery
     from berth_runtime.rpc.identity import Caller, one_token
@@ -84,6 +85,7 @@ def run_service(
         peers,
         tracer,
         discovery,
+        AgentChannels(channels, discovery),
         tls=tls.for_server() if tls else None,
         health_listen=health_listen,
         metrics=Metrics(enabled=metrics_listen is not None),

@@ -8,6 +8,7 @@ import grpc
 
 from berth_runtime.config.schema import Config
 from berth_runtime.doctor.report import Examiner
+from berth_runtime.rpc.agents import AgentChannels
 from berth_runtime.rpc.channels import Channels
 from berth_runtime.rpc.discovery import Discovery
 from berth_runtime.rpc.identity import Authenticator
@@ -27,6 +28,7 @@ class Service:
     peers: Authenticator  # Admits the other services, and no user.
     tracer: Tracer
     discovery: Discovery
+    agents: AgentChannels
     counters: Counter[str] = field(default_factory=Counter)
     tls: grpc.ServerCredentials | None = None
     health_listen: str | None = None  # For probes that have no TLS.

@@ -22,14 +22,14 @@ _RESERVE_RETRY_SECONDS = 0.5  # Its jobs are still free to go elsewhere.
 
 class Agents:
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self._agents = service.agents
         self._timeout = service.config.agent_timeout_seconds
-        self._stubs: dict[str, Stub] = {}
+        self._stubs: dict[grpc.aio.Channel, Stub] = {}
 
-    def at(self, address: str) -> "Stub":
-        if address not in self._stubs:
-            self._stubs[address] = ClusterAgentServiceStub(self._service.channels.to(address))
-        return self._stubs[address]
+    def stub(self, channel: grpc.aio.Channel) -> "Stub":
+        if channel not in self._stubs:
+            self._stubs[channel] = ClusterAgentServiceStub(channel)
+        return self._stubs[channel]
 
     async def reserve(self, cluster: str, request: pb.ReserveRequest) -> pb.ReserveResponse:
         return await self._call(
@@ -48,10 +48,10 @@ class Agents:
         return await self._call(cluster, lambda stub: stub.Stop(request, timeout=self._timeout))
 
     async def _call(self, cluster: str, call: "Callable[[Stub], Awaitable[T]]", seconds: float = _RETRY_SECONDS) -> T:
-        address = self._service.discovery.agents.get(cluster)
-        if address is None:
+        channel = self._agents.channel(cluster)
+        if channel is None:
             raise UnavailableError("it is not in this service's configuration")
         try:
-            return await with_retries(lambda: call(self.at(address)), seconds)
+            return await with_retries(lambda: call(self.stub(channel)), seconds)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(describe(error)) from None

@@ -23,6 +23,6 @@ async def serve(service: Service) -> None:
             ledger,
             service.seat,
             "cluster",
-            lambda: service.discovery.agents,
+            lambda: service.agents.clusters,
             functools.partial(follow_cluster, service, ledger),
         )

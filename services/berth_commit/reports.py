@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 
+import grpc
+
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
@@ -22,13 +24,12 @@ _RUNS_PER_CALL = 1000
 
 
 async def follow_cluster(service: Service, ledger: Ledger, cluster: str, fence: int) -> None:
-    async def follow(member: tuple[str, str]) -> None:
-        name, address = member
+    async def follow(name: str, channel: grpc.aio.Channel) -> None:
         if name == cluster:
             what = f"following the runs of cluster {cluster}"
-            await keep_running(what, lambda: _Session(Agents(service), ledger, cluster).run(address, fence))
+            await keep_running(what, lambda: _Session(Agents(service), ledger, cluster).run(channel, fence))
 
-    await service.discovery.clusters.for_each(follow)  # Its address may change.
+    await service.agents.for_each(follow)  # Its agent may move.
 
 
 class _Session:
@@ -42,8 +43,8 @@ class _Session:
         self._cordons: frozenset[str] = frozenset()
         self._holds = pb.Holds(version=-1)
 
-    async def run(self, address: str, fence: int) -> None:
-        call = self._agents.at(address).WatchRuns(wait_for_ready=True)
+    async def run(self, channel: grpc.aio.Channel, fence: int) -> None:
+        call = self._agents.stub(channel).WatchRuns(wait_for_ready=True)
         try:
             responses = aiter(call)
             first = await anext(responses, None)
@@ -90,8 +91,8 @@ class _Session:
         await self._ask([OpenRun(job_id, uid, to_stop=True) for job_id, uid in strays])
 
     async def _keep_asking(self, unlisted: list[OpenRun]) -> None:
-        rung = asyncio.Event()
-        with self._ledger.listen("orders", rung.set):
+        notified = asyncio.Event()
+        with self._ledger.listen("orders", notified.set):
             self._pass_on(await self._ledger.read(self._read_holds))
             await self._ask(unlisted)
             while True:
@@ -101,7 +102,7 @@ class _Session:
                     self._cordons = cordons
                     self._orders.next().cordons.CopyFrom(_write_cordons(cordons))
                 await self._ask(unsettled)
-                await wait_for_event(rung, _ASK_AGAIN_SECONDS)
+                await wait_for_event(notified, _ASK_AGAIN_SECONDS)
 
     def _pass_on(self, latest: pb.Holds) -> None:
         if latest.version > self._holds.version:

@@ -32,7 +32,7 @@ class AgentError(UnavailableError):
 
 class Agent:
     def __init__(self, service: Service, cluster: str) -> None:
-        self._service = service
+        self._agents = service.agents
         self._cluster = cluster
         self._timeout = service.config.agent_timeout_seconds
 
@@ -75,9 +75,9 @@ class Agent:
         await with_retries(lambda: call(request, timeout=self._timeout), _RELEASE_RETRY_SECONDS)
 
     def _channel(self) -> grpc.aio.Channel:
-        if (address := self._service.discovery.agents.get(self._cluster)) is None:
+        if (channel := self._agents.channel(self._cluster)) is None:
             raise AgentError(f'the cluster "{self._cluster}" is not in the Rebalancer\'s configuration')
-        return self._service.channels.to(address)
+        return channel
 
     async def _answer(self, call: Awaitable[T]) -> T:
         try:

@@ -79,16 +79,15 @@ class Agents:
 
     async def watch(self) -> None:
         with self._service.metrics.reporting(self._health):
-            await self._service.discovery.clusters.for_each(self._keep)
+            await self._service.agents.for_each(self._keep)
 
     def _health(self) -> Iterator[Reading]:
         for name, agent in self.all.items():
             yield REACHABLE, (name,), not agent.problem
             yield SILENCE, (name,), time.monotonic() - agent.heard_at
 
-    async def _keep(self, cluster: tuple[str, str]) -> None:
-        name, address = cluster
-        agent = self.all[name] = Agent(name, self._service.channels.to(address))
+    async def _keep(self, name: str, channel: grpc.aio.Channel) -> None:
+        agent = self.all[name] = Agent(name, channel)
         try:
             await keep_running(f"watching cluster {name}", lambda: self._watch_one(agent))
         finally:

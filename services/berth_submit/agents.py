@@ -1,6 +1,7 @@
 """Clusters and nodes, straight from their agents."""
 
 import asyncio
+from collections.abc import Set
 from typing import TYPE_CHECKING
 
 import grpc
@@ -19,20 +20,28 @@ if TYPE_CHECKING:
 _ANSWER_SECONDS = 4.0
 
 
-class Fleet:
-    def __init__(self, service: Service) -> None:
-        self._channels = service.channels
-        self._discovery = service.discovery
+class Agents:
+    """Submit's calls to agents, for names that a user gave."""
 
-    def agent(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
-        if cluster not in self._discovery.agents:
+    def __init__(self, service: Service) -> None:
+        self._channels = service.agents
+
+    @property
+    def clusters(self) -> Set[str]:
+        return self._channels.clusters
+
+    def channel(self, cluster: str) -> grpc.aio.Channel:
+        if (channel := self._channels.channel(cluster)) is None:
             message = f'there is no cluster "{cluster[:80]}". "berth clusters" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_CLUSTER", message)
-        return ClusterAgentServiceStub(self._channels.to(self._discovery.agents[cluster]))
+        return channel
+
+    def stub(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
+        return ClusterAgentServiceStub(self.channel(cluster))
 
     async def require(self, cluster: str, node: str) -> None:
         """Refuse a name that is surely wrong. A node of a silent cluster gets the benefit of the doubt."""
-        agent = self.agent(cluster)
+        agent = self.stub(cluster)
         if not node:
             return
         try:
@@ -44,17 +53,17 @@ class Fleet:
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_NODE", message)
 
     async def cluster(self, name: str) -> Cluster:
-        if name not in self._discovery.agents:
+        if name not in self.clusters:
             return Cluster(name=name, message="it is no longer in the configuration")
         try:
             return (
-                await self.agent(name).DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
+                await self.stub(name).DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
             ).summary.cluster
         except grpc.aio.AioRpcError as error:
             return Cluster(name=name, message=f"out of contact ({describe(error)})")
 
     async def list_clusters(self, request: pb.ListClustersRequest) -> pb.ListClustersResponse:
-        later = [name for name in sorted(self._discovery.agents) if name > request.page_token]
+        later = [name for name in sorted(self.clusters) if name > request.page_token]
         names = later[: page_size(request.page_size)]
         clusters = await asyncio.gather(*map(self.cluster, names))
         return pb.ListClustersResponse(clusters=clusters, next_page_token=names[-1] if len(later) > len(names) else "")
@@ -62,13 +71,11 @@ class Fleet:
     async def list_nodes(self, request: pb.ListNodesRequest) -> pb.ListNodesResponse:
         first, _, after = request.page_token.partition("/")
         response = pb.ListNodesResponse()
-        for name in (
-            [request.cluster] if request.cluster else [name for name in sorted(self._discovery.agents) if name >= first]
-        ):
+        for name in [request.cluster] if request.cluster else [name for name in sorted(self.clusters) if name >= first]:
             room = page_size(request.page_size) - len(response.nodes)
             question = DescribeClusterRequest(node_limit=room + 1, after_node=after if name == first else "")
             try:
-                nodes = (await self.agent(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)).nodes
+                nodes = (await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)).nodes
             except grpc.aio.AioRpcError:
                 response.unreachable_clusters.append(name)
                 continue

@@ -42,7 +42,7 @@ async def serve(service: Service) -> None:
         stack.push_async_callback(ledger.close)
         await store_pools(service.config, ledger)
         service.examiners.append(lambda: check_ledger(service.config, in_use=True))
-        service.examiners.append(lambda: check_peers(service.channels, service.discovery))
+        service.examiners.append(lambda: check_peers(service.channels, service.agents, service.discovery))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
         job_limits = JobLimits(service.config.limits, ledger)

@@ -43,7 +43,7 @@ async def check_addressed(config: Config, *, should_run: bool) -> list[Check]:
         remedy = "Set BERTH_SERVICE_TOKEN, or run this where the services run."
         return [*await together(calls), warning("contact", f"the services were not called: {error}. {remedy}")]
     try:
-        checks = await together([*calls, *(check_peer(channels, each) for each in peers)])
+        checks = await together([*calls, *(check_peer(channels.to(each.address), each) for each in peers)])
     finally:
         await channels.close()
     remote = {f"agent {name} {each.address}" for name, each in config.remote_clusters.items()}

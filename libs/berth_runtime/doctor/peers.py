@@ -10,6 +10,7 @@ from berth_api.v1.status_pb2 import ExamineRequest, ExamineResponse, ServiceStat
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_runtime.doctor.report import CHECK_SECONDS, Check, about, fault, fine, together, warning
 from berth_runtime.errors import describe
+from berth_runtime.rpc.agents import AgentChannels
 from berth_runtime.rpc.channels import Channels
 from berth_runtime.rpc.discovery import Discovery
 
@@ -23,22 +24,26 @@ def subject_of(process: ServiceStatus) -> str:
 
 def expected_peers(discovery: Discovery) -> list[ServiceStatus]:
     copies = [ServiceStatus(service=name, address=each) for name, now in discovery.copies.items() for each in now]
-    return copies + [
-        ServiceStatus(service="agent", cluster=name, address=each) for name, each in discovery.clusters.now
-    ]
+    return copies + [ServiceStatus(service="agent", cluster=name, address=each) for name, each in discovery.agents.now]
 
 
-async def check_peers(channels: Channels, discovery: Discovery) -> list[Check]:
+def channel_to(peer: ServiceStatus, channels: Channels, agents: AgentChannels) -> grpc.aio.Channel:
+    """An agent is reached as its callers reach it, and a copy of any other service by its address."""
+    return agents.channel(peer.cluster) or channels.to(peer.address)
+
+
+async def check_peers(channels: Channels, agents: AgentChannels, discovery: Discovery) -> list[Check]:
     lacking = [
         fault("contact", f"services.{name} leads to no address. Mend the entry, or the DNS name in it.")
         for name, now in discovery.copies.items()
         if not now and name != "rebalancer"
     ]
-    return lacking + await together(check_peer(channels, each) for each in expected_peers(discovery))
+    peers = expected_peers(discovery)
+    return lacking + await together(check_peer(channel_to(each, channels, agents), each) for each in peers)
 
 
-async def check_peer(channels: Channels, expected: ServiceStatus) -> list[Check]:
-    call = StatusServiceStub(channels.to(expected.address)).Examine(ExamineRequest(), timeout=PEER_SECONDS)
+async def check_peer(channel: grpc.aio.Channel, expected: ServiceStatus) -> list[Check]:
+    call = StatusServiceStub(channel).Examine(ExamineRequest(), timeout=PEER_SECONDS)
     try:
         checks = await judge_answer(expected, call)
     except grpc.aio.AioRpcError as error:

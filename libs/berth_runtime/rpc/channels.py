@@ -33,18 +33,22 @@ class _SignedChannel:
 
         return method
 
+    async def close(self) -> None:
+        await self._channel.close(None)
+
 
 class Channels:
     def __init__(self, token: str, tls: grpc.ChannelCredentials | None = None, *, loopback_only: bool = True) -> None:
         self._token = token
         self._tls = tls
         self._loopback_only = loopback_only
-        self._open: dict[str, grpc.aio.Channel] = {}
+        self._open: dict[str, _SignedChannel] = {}
 
     def to(self, address: str) -> grpc.aio.Channel:
+        """An address always gives the same object, so a caller may keep its stubs by channel."""
         if address not in self._open:
-            self._open[address] = self._connect(dialable(address))
-        return cast(grpc.aio.Channel, _SignedChannel(self._open[address], self._token))
+            self._open[address] = _SignedChannel(self._connect(dialable(address)), self._token)
+        return cast(grpc.aio.Channel, self._open[address])
 
     def _connect(self, address: str) -> grpc.aio.Channel:
         if self._tls:
@@ -60,7 +64,7 @@ class Channels:
 
     async def close(self) -> None:
         for channel in self._open.values():
-            await channel.close(None)
+            await channel.close()
 
     async def ask_any(self, name: str, addresses: Sequence[str], call: Callable[[grpc.aio.Channel], Awaitable[T]]) -> T:
         """Make a call that changes nothing on the first copy of a service that answers."""

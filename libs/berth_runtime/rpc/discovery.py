@@ -6,7 +6,7 @@ import logging
 import socket
 from collections.abc import Callable, Coroutine, Hashable, Iterable
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from berth_core.errors import InputError
 from berth_runtime.config.loader import load_config
@@ -50,6 +50,15 @@ class Members(Generic[T]):
             await asyncio.gather(*tasks.values(), return_exceptions=True)
 
 
+class AgentAddress(NamedTuple):
+    cluster: str
+    address: str
+
+
+def _in_order(addresses: dict[str, str]) -> list[AgentAddress]:
+    return sorted(map(AgentAddress._make, addresses.items()))
+
+
 class Discovery:
     """Follows the configuration file and DNS, so that clusters and copies come and go without a restart."""
 
@@ -58,8 +67,9 @@ class Discovery:
         self._path = path
         self._content: bytes | None = None
         self._resolved: dict[str, list[str]] = {}
-        self.agents = config.agent_addresses
-        self.clusters = Members(sorted(self.agents.items()))  # Pairs of name and address.
+        # Services reach agents through `AgentChannels`, and leave these two alone.
+        self.agent_addresses = config.agent_addresses
+        self.agents = Members(_in_order(self.agent_addresses))
         self.samplers, self.decisions, self.commits = Members[str](), Members[str](), Members[str]()
         self.rebalancers = Members[str]()
 
@@ -117,8 +127,8 @@ class Discovery:
             return
         if config.model_dump(exclude=_LIVE_KEYS) != self._config.model_dump(exclude=_LIVE_KEYS):
             log.warning("%s has changed; all but clusters and addresses takes effect at the next start", self._path)
-        if config.agent_addresses != self.agents:
+        if config.agent_addresses != self.agent_addresses:
             log.info("the clusters are now: %s", ", ".join(config.agent_addresses) or "none")
         self._config = config
-        self.agents = config.agent_addresses
-        self.clusters.set(sorted(self.agents.items()))
+        self.agent_addresses = config.agent_addresses
+        self.agents.set(_in_order(self.agent_addresses))

@@ -9,13 +9,13 @@ from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_ledger import clusters, idempotency
 from berth_ledger.jobs import runs
-from berth_runtime.doctor.peers import expected_peers
+from berth_runtime.doctor.peers import channel_to, expected_peers
 from berth_runtime.errors import CallError, describe
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.server.status import status_of
 from berth_runtime.service import Service
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 from berth_submit.api.hosts import release_host
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store
@@ -28,13 +28,13 @@ class AdminServicer:
     def __init__(self, service: Service, store: Store) -> None:
         self._service = service
         self._ledger = store.ledger
-        self._fleet = Fleet(service)
+        self._agents = Agents(service)
 
     async def SetCordon(self, request: pb.SetCordonRequest, context: Context) -> pb.SetCordonResponse:
         require_admin("cordon clusters and nodes")
         cluster, node = _names(request)
         if not await self._ledger.read(clusters.has_cordon, cluster, node):
-            await self._fleet.require(cluster, node)
+            await self._agents.require(cluster, node)
         await self._ledger.write(clusters.set_cordon, cluster, node, request.cordoned)
         return pb.SetCordonResponse()
 
@@ -42,8 +42,8 @@ class AdminServicer:
         user = require_admin("give up clusters and nodes").user
         cluster, node = _names(request)
         if not await self._ledger.read(runs.open_on, cluster, node):
-            await self._fleet.require(cluster, node)
-        if not node and not request.force and (await self._fleet.cluster(cluster)).ready:
+            await self._agents.require(cluster, node)
+        if not node and not request.force and (await self._agents.cluster(cluster)).ready:
             raise CallError(
                 grpc.StatusCode.FAILED_PRECONDITION,
                 "CLUSTER_IN_CONTACT",
@@ -65,7 +65,7 @@ class AdminServicer:
         )
 
     async def _ask(self, expected: ServiceStatus) -> ServiceStatus:
-        stub = StatusServiceStub(self._service.channels.to(expected.address))
+        stub = StatusServiceStub(channel_to(expected, self._service.channels, self._service.agents))
         try:
             status = (await stub.GetStatus(GetStatusRequest(), timeout=_ANSWER_SECONDS)).status
         except grpc.aio.AioRpcError as error:

@@ -11,13 +11,13 @@ from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
 from berth_runtime.service import Service
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 from berth_submit.api.explain_pending import explain_wait
 from berth_submit.store import Store
 from berth_submit.views import write_state
 
 
-async def explain(service: Service, store: Store, fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
+async def explain(service: Service, store: Store, agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
     if job.row.held and job.row.group_id and job.row.state == JobState.QUEUED:
         group = await store.job(job.row.group_id)
         if group.members and group.members.group.plan.gang:
@@ -30,7 +30,7 @@ async def explain(service: Service, store: Store, fleet: Fleet, job: StoredJob) 
     elif job.row.state == JobState.QUEUED:
         response = await _queued(service, store, job)
     elif job.row.finished_at is None:
-        response = await _live(fleet, job)
+        response = await _live(agents, job)
     else:
         response = _finished(job)
     response.state = write_state(job.row.state)
@@ -87,7 +87,7 @@ async def _queued(service: Service, store: Store, job: StoredJob) -> pb.ExplainJ
     return response
 
 
-async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
+async def _live(agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
     run = job.runs[-1]
     doing = {JobState.COMMITTING: "being started", JobState.PLACED: "waiting to start"}.get(
         JobState(job.row.state), "running"
@@ -103,7 +103,7 @@ async def _live(fleet: Fleet, job: StoredJob) -> pb.ExplainJobResponse:
     elif run.message:
         response.summary += f": {run.message}"
     response.summary += _withdrawal(job.runs[-2:-1])
-    cluster = await fleet.cluster(run.cluster)
+    cluster = await agents.cluster(run.cluster)
     if not cluster.ready:
         response.summary += f"; that is the last word from its cluster: {cluster.message}"
         response.remedy = "The run keeps its room until the cluster answers. Check its agent."

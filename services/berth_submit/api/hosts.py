@@ -14,7 +14,7 @@ from berth_runtime.errors import CallError, describe
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 from berth_submit.views import page_size, plain_text
 
 if TYPE_CHECKING:
@@ -26,13 +26,12 @@ _ANSWER_SECONDS = 4.0
 
 class HostServicer:
     def __init__(self, service: Service) -> None:
-        self._service = service
-        self._fleet = Fleet(service)
+        self._agents = Agents(service)
 
     async def ListHosts(self, request: pb.ListHostsRequest, context: Context) -> pb.ListHostsResponse:
         require_admin("list hosts and offers")
         first, _, after = request.page_token.partition("/")
-        every = [name for name in sorted(self._service.discovery.agents) if name >= first]
+        every = [name for name in sorted(self._agents.clusters) if name >= first]
         response = pb.ListHostsResponse()
         for name in [request.cluster] if request.cluster else every:
             room = page_size(request.page_size) - len(response.hosts)
@@ -67,8 +66,7 @@ class HostServicer:
         return await _relayed(request.cluster, call, "NO_SUCH_HOST")
 
     def _agent(self, cluster: str) -> "HostServiceAsyncStub":
-        self._fleet.agent(cluster)  # Refuses an unknown name.
-        return HostServiceStub(self._service.channels.to(self._service.discovery.agents[cluster]))
+        return HostServiceStub(self._agents.channel(cluster))
 
 
 async def release_host(service: Service, cluster: str, node: str) -> None:
@@ -76,8 +74,8 @@ async def release_host(service: Service, cluster: str, node: str) -> None:
 
     The ledger has already placed its jobs again, so a failure is no error: giving it up once more repeats this.
     """
-    if address := service.discovery.agents.get(cluster):
-        stub = HostAgentServiceStub(service.channels.to(address))
+    if channel := service.agents.channel(cluster):
+        stub = HostAgentServiceStub(channel)
         try:
             await stub.ReleaseHost(ReleaseHostRequest(cluster=cluster, host=node), timeout=_ANSWER_SECONDS)
         except grpc.aio.AioRpcError:

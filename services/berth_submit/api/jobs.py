@@ -8,7 +8,7 @@ from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 from berth_submit.api.authorization import searchable, visible, visible_explanation
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
 from berth_submit.api.explain import explain
@@ -25,7 +25,7 @@ class SubmitServicer:
         self._job_limits = job_limits
         self._service = service
         self._store = store
-        self._fleet = Fleet(service)
+        self._agents = Agents(service)
         self._submitter = Submitter(service, store, job_limits)
 
     async def SubmitJobs(self, request: pb.SubmitJobsRequest, context: Context) -> pb.SubmitJobsResponse:
@@ -61,14 +61,14 @@ class SubmitServicer:
         return await retry_job(self._store, self._job_limits, request, caller.get().user)
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> None:
-        await LogReader(self._store, self._fleet, request).send(context.write)
+        await LogReader(self._store, self._agents, request).send(context.write)
 
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.ExplainJobResponse:
         job = await self._store.job(parse_id(request.id))
-        return visible_explanation(await explain(self._service, self._store, self._fleet, job), job.row.owner)
+        return visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
 
     async def ListClusters(self, request: pb.ListClustersRequest, context: Context) -> pb.ListClustersResponse:
-        return await self._fleet.list_clusters(request)
+        return await self._agents.list_clusters(request)
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
-        return await self._fleet.list_nodes(request)
+        return await self._agents.list_nodes(request)

@@ -14,7 +14,7 @@ from berth_ledger.jobs.groups import Group
 from berth_ledger.jobs.queries import RunRow
 from berth_runtime.errors import describe
 from berth_runtime.tasks import until_first_ends
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 from berth_submit.api.authorization import require_own
 from berth_submit.store import Store, parse_id, parse_number
 
@@ -24,9 +24,9 @@ _START = (1, 0)
 
 
 class LogReader:
-    def __init__(self, store: Store, fleet: Fleet, request: ReadLogsRequest) -> None:
+    def __init__(self, store: Store, agents: Agents, request: ReadLogsRequest) -> None:
         self._store = store
-        self._fleet = fleet
+        self._agents = agents
         self._request = request
 
     async def send(self, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
@@ -108,7 +108,7 @@ class LogReader:
 
     async def _read_run(self, run: RunRow, offset: int) -> AsyncGenerator[bytes]:
         follow = self._request.follow and run.ended_at is None
-        call = self._fleet.agent(run.cluster).ReadRunLog(ReadRunLogRequest(uid=run.uid, offset=offset, follow=follow))
+        call = self._agents.stub(run.cluster).ReadRunLog(ReadRunLogRequest(uid=run.uid, offset=offset, follow=follow))
         try:
             async for response in call:
                 yield response.data

@@ -25,7 +25,7 @@ from berth_runtime.config.schema import Config, SamplingPlugins
 from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.service import Service
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 from berth_submit.autoscaling.actions import Delivery, deliver
 from berth_submit.autoscaling.demand import short_of_room
 from berth_submit.autoscaling.host_groups import Action, Group, Report, encode, groups_in_force, rule_of
@@ -154,25 +154,25 @@ class Scaler:
         cluster, action = group.settings.cluster, self._settings.action
         seconds = max(group.settings.cooldown_seconds, (action.timeout_seconds if action else 0) + _SHUTDOWN_SECONDS)
         request = hosts_pb2.DisableHostRequest(cluster=cluster, host=host, seconds=seconds, only_if_idle=True)
-        if (address := self._service.discovery.agents.get(cluster)) is None:
+        if (channel := self._service.agents.channel(cluster)) is None:
             return False
         try:
-            agent = HostServiceStub(self._service.channels.to(address))
+            agent = HostServiceStub(channel)
             return (await agent.DisableHost(request, timeout=_ANSWER_SECONDS)).disabled
         except grpc.aio.AioRpcError as error:
             log.warning('cannot disable the host "%s": %s', host, describe(error))
             return False
 
     async def _cluster(self, name: str) -> _Cluster:
-        cluster = await Fleet(self._service).cluster(name)
-        if not cluster.ready or (address := self._service.discovery.agents.get(name)) is None:
+        cluster = await Agents(self._service).cluster(name)
+        if not cluster.ready or (channel := self._service.agents.channel(name)) is None:
             return _Cluster(problem=cluster.message or "it is not ready")
         if cluster.connector != "hosts":
             return _Cluster(problem=f'its connector is "{cluster.connector}", and only "hosts" can be scaled')
         if cluster.cordoned:
             return _Cluster(problem="it is cordoned")
         try:
-            agent = HostServiceStub(self._service.channels.to(address))
+            agent = HostServiceStub(channel)
             listed = await agent.ListHosts(hosts_pb2.ListHostsRequest(cluster=name), timeout=_ANSWER_SECONDS)
         except grpc.aio.AioRpcError as error:
             return _Cluster(problem=describe(error))

@@ -38,7 +38,7 @@ _PLAIN_KEYS = {
 class AutoscalingServicer:
     def __init__(self, service: Service, ledger: Ledger) -> None:
         self._config = service.config
-        self._discovery = service.discovery
+        self._agents = service.agents
         self._ledger = ledger
 
     async def ListScaleGroups(self, request: pb.ListScaleGroupsRequest, context: Context) -> pb.ListScaleGroupsResponse:
@@ -52,7 +52,7 @@ class AutoscalingServicer:
             raise InputError(
                 f"give from 1 to {_MAX_SETTINGS} settings of up to {_MAX_LENGTH:,} characters, as maxIdle=4"
             )
-        group = await self._ledger.write(_set, self._config, set(self._discovery.agents), request.name, changes, by)
+        group = await self._ledger.write(_set, self._config, set(self._agents.clusters), request.name, changes, by)
         log.info('%s set %r in the autoscaling rule "%s"', by, changes, request.name)
         return pb.SetScaleRuleResponse(group=self._write(group))
 

@@ -36,7 +36,7 @@ class Submitter:
     def __init__(self, service: Service, store: Store, job_limits: JobLimits) -> None:
         self._job_limits = job_limits
         self._config = service.config
-        self._discovery = service.discovery
+        self._agents = service.agents
         self._tracer = service.tracer
         self._metrics = service.metrics
         self._ledger = store.ledger
@@ -101,7 +101,7 @@ class Submitter:
     async def _fleet_abilities(self) -> frozenset[Ability]:
         if time.monotonic() >= self._abilities[1]:
             known = await self._ledger.read(clusters.abilities)
-            names = self._discovery.agents.keys()
+            names = self._agents.clusters
             if not names or not names <= known.keys():
                 return frozenset(Ability)  # A cluster that has never been in contact may be able to run anything.
             able = frozenset(ability for ability in Ability if any(ability in known[name] for name in names))

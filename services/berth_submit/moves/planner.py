@@ -29,7 +29,7 @@ _NODES_SHOWN = 5
 
 class Planner:
     def __init__(self, service: Service, store: Store, plugins: PerPool[Plugins]) -> None:
-        self._discovery = service.discovery
+        self._agents = service.agents
         self._store = store
         self._proposer = Proposer(service, store, plugins)
 
@@ -91,7 +91,7 @@ class Planner:
         """Take the cluster that needs the fewest moves."""
         seeker = await self._store.ledger.read(read_seeker, self._store.templates, await self._store.job(job_id))
         purpose = ProposeMovesRequest(seeker=seeker)
-        names = [cluster] if cluster else sorted(self._discovery.agents)
+        names = [cluster] if cluster else sorted(self._agents.clusters)
         if len(names) == 1:
             return await self._proposer.choose(names[0], purpose, force=False)
 
@@ -107,7 +107,7 @@ class Planner:
         return Proposal("", [], "; ".join(f"in {answer.cluster}, {answer.gain}" for answer in answers))
 
     def _only_cluster(self) -> str:
-        names = sorted(self._discovery.agents)
+        names = sorted(self._agents.clusters)
         if len(names) != 1:
             raise InputError(f"a plan stays within one cluster. Name it, as with --cluster: {_some(names)}")
         return names[0]

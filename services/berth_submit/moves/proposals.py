@@ -19,7 +19,7 @@ from berth_runtime import errors
 from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 from berth_submit.moves.cluster_state import ClusterState, OpenRun, read_standing
 from berth_submit.pool.dry_run_client import DryRunClient
 from berth_submit.store import Store, parse_number
@@ -44,10 +44,10 @@ class Proposer:
         self._service = service
         self._store = store
         self._plugins = plugins
-        self._fleet = Fleet(service)
+        self._agents = Agents(service)
 
     async def choose(self, cluster: str, purpose: choice.ProposeMovesRequest, force: bool) -> Proposal:
-        agent = MoveChoiceServiceStub(self._channel(cluster))
+        agent = MoveChoiceServiceStub(self._agents.channel(cluster))
         standing = await self._store.ledger.read(read_standing, self._store.templates, cluster, force)
         request = choice.ProposeMovesRequest(leaving_uids=standing.leaving_uids, barred_nodes=standing.draining)
         request.MergeFrom(purpose)
@@ -84,7 +84,7 @@ class Proposer:
         self, cluster: str, wanted: Sequence[pb.RequestedMove], force: bool, stream: Sequence[StoredMove] = ()
     ) -> Proposal:
         """Refuse the moves unless all could be made, after those of the stream that they join."""
-        channel = self._channel(cluster)
+        channel = self._agents.channel(cluster)
         standing = await self._store.ledger.read(read_standing, self._store.templates, cluster, force)
         runs = {run.uid: run for run in standing.runs}
         with _asking(cluster):
@@ -112,7 +112,7 @@ class Proposer:
         self, cluster: str, wanted: Sequence[pb.RequestedMove], standing: ClusterState
     ) -> tuple[list[PlannedMove], dict[str, int]]:
         """Find the run or the pod that each move names, and their workloads' disruption budgets."""
-        agent = WorkloadServiceStub(self._channel(cluster))
+        agent = WorkloadServiceStub(self._agents.channel(cluster))
         runs = {run.job_id: run for run in standing.runs}
         question = workloads_pb2.FindPodsRequest(names=[move.subject for move in wanted if "/" in move.subject])
         pods = (await agent.FindPods(question, timeout=_CHECK_SECONDS)).pods
@@ -157,10 +157,6 @@ class Proposer:
         for pool, own in by_pool.items():
             barred |= await DryRunClient(self._service, self._plugins[pool], pool).barred_by_shape(cluster, own)
         return barred
-
-    def _channel(self, cluster: str) -> grpc.aio.Channel:
-        self._fleet.agent(cluster)  # Refuses an unknown name.
-        return self._service.channels.to(self._service.discovery.agents[cluster])
 
 
 @contextmanager

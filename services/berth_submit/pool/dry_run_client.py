@@ -12,7 +12,7 @@ from berth_core.queue.backoff import SchedulingKey
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_sample
 from berth_runtime.service import Service
-from berth_submit.agents import Fleet
+from berth_submit.agents import Agents
 
 _ANSWER_SECONDS = 5.0
 
@@ -25,8 +25,7 @@ def seeker_of(need: SchedulingKey, job_ids: Sequence[int]) -> pb.Seeker:
 
 class DryRunClient:
     def __init__(self, service: Service, plugins: Plugins, pool: str) -> None:
-        self._fleet = Fleet(service)
-        self._discovery = service.discovery
+        self._agents = Agents(service)
         self._plugins = plugins
         self._filters = plugins.decision()
         self._pool = pool
@@ -37,12 +36,12 @@ class DryRunClient:
             return [(await self.could_ever_fit([need]))[0] for need in needs]
         seekers = [seeker_of(need, [0] * len(need.shape_indexes)) for need in needs]
         question = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=seekers)
-        answers = await asyncio.gather(*(self._ask(name, question) for name in self._discovery.agents))
+        answers = await asyncio.gather(*(self._ask(name, question) for name in self._agents.clusters))
         return [any(rooms is None or rooms[index].nodes for rooms in answers) for index in range(len(needs))]
 
     async def ask(self, question_for: Callable[[str], pb.FindRoomRequest]) -> dict[str, pb.Room | None]:
         """Ask every cluster about one seeker. None stands for no answer."""
-        names = sorted(self._discovery.agents)
+        names = sorted(self._agents.clusters)
         answers = await asyncio.gather(*(self._ask(name, question_for(name)) for name in names))
         return {name: rooms[0] if rooms else None for name, rooms in zip(names, answers, strict=True)}
 
@@ -51,11 +50,11 @@ class DryRunClient:
         if not self._filters.reads_nodes:
             return {}
         listing = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, pool=self._pool, details=True)
-        details = await self._fleet.agent(cluster).FindRoom(listing, timeout=_ANSWER_SECONDS)
+        details = await self._agents.stub(cluster).FindRoom(listing, timeout=_ANSWER_SECONDS)
         return {shape: self._barred(details, pb.Seeker(shapes=[shape])) for shape in shapes}
 
     async def _ask(self, cluster: str, question: pb.FindRoomRequest) -> Sequence[pb.Room] | None:
-        agent = self._fleet.agent(cluster)
+        agent = self._agents.stub(cluster)
         request = pb.FindRoomRequest(pool=self._pool)
         request.MergeFrom(question)
         try:

@@ -1,0 +1,33 @@
+"""The one way from a service to a cluster's agent: callers give the cluster's name, and never see an address."""
+
+from collections.abc import Callable, Coroutine, Set
+from typing import Any
+
+import grpc
+
+from berth_runtime.rpc.channels import Channels
+from berth_runtime.rpc.discovery import AgentAddress, Discovery
+
+
+class AgentChannels:
+    def __init__(self, channels: Channels, discovery: Discovery) -> None:
+        self._channels = channels
+        self._discovery = discovery
+
+    @property
+    def clusters(self) -> Set[str]:
+        """The names of the clusters that there are now, whether or not their agents are in contact."""
+        return self._discovery.agent_addresses.keys()
+
+    def channel(self, cluster: str) -> grpc.aio.Channel | None:
+        """None if there is no such cluster. Ask again for each call, since an agent may move."""
+        address = self._discovery.agent_addresses.get(cluster)
+        return None if address is None else self._channels.to(address)
+
+    async def for_each(self, work: Callable[[str, grpc.aio.Channel], Coroutine[Any, Any, None]]) -> None:
+        """Run `work` for each cluster until it is removed, and start it afresh whenever its agent moves."""
+
+        async def work_on(agent: AgentAddress) -> None:
+            await work(agent.cluster, self._channels.to(agent.address))
+
+        await self._discovery.agents.for_each(work_on)
