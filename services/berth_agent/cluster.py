@@ -31,6 +31,7 @@ class Cluster:
         self.refusal = "its agent has not been accepted by a Commit service"
         self.stale = ""
         self.stale_since = 0.0
+        self.scale_up = settings.scale_up()
         self.growing: UpcomingCapacity | None = None  # Only for a cluster whose autoscaler answers unbound pods.
         self._growth_pauses: dict[str | Shape, asyncio.TimerHandle] = {}
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
@@ -103,7 +104,7 @@ class Cluster:
     def pass_over_growth(self, uid: str) -> None:
         """Send no more pods after this one, for which no node came, for a while."""
         growing = self.growing
-        if growing is None or self.settings.connector != "kubernetes":
+        if growing is None or self.scale_up is None:
             return
 
         def lapse(blamed: str | Shape) -> None:
@@ -117,7 +118,7 @@ class Cluster:
             if earlier := self._growth_pauses.get(blamed):
                 earlier.cancel()
             growing.passed_over.add(blamed)
-            self._growth_pauses[blamed] = loop.call_later(self.settings.growth_pause_seconds, lapse, blamed)
+            self._growth_pauses[blamed] = loop.call_later(self.scale_up.pause_seconds, lapse, blamed)
 
     def _set_trouble(self, node: str, trouble: str) -> None:
         self.cache.set_trouble(node, trouble)

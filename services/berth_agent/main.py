@@ -24,14 +24,14 @@ from berth_runtime.tasks import Background, keep_running
 async def serve(service: Service) -> None:
     settings = next(cluster for cluster in service.config.clusters if cluster.name == service.cluster)
     folder = service.state.cluster(settings.name)
-    plugins = PerPool(service.config, lambda each: AgentPlugins(each, offers=settings.connector == "hosts"))
+    plugins = PerPool(service.config, lambda each: AgentPlugins(each, offers=settings.takes_offers))
     async with contextlib.AsyncExitStack() as stack:
         incarnation = stack.enter_context(one_life(folder))
         pool = settings.pool or service.config.default_pool_name
         connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
         cluster = Cluster(settings, pool, incarnation)
-        if settings.connector == "kubernetes" and (settings.total_capacity or settings.worker_groups):
-            cluster.growing = UpcomingCapacity(cluster.cache, settings.total(), settings.groups(), connector.abilities)
+        if scale_up := cluster.scale_up:
+            cluster.growing = UpcomingCapacity(cluster.cache, scale_up.total, scale_up.groups, connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)
         background = Background()
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)
@@ -54,7 +54,7 @@ async def serve(service: Service) -> None:
             ("WorkloadService", register_workloads, WorkloadServicer(cluster, workloads, pod_moves, background))
         )
         offered.append(("MoveChoiceService", register_choice, MoveChoiceServicer(cluster, connector, service.config)))
-        if settings.connector == "hosts":
+        if settings.takes_offers:
             from berth_agent.hosts import hosting
 
             offered += await stack.enter_async_context(hosting(service, cluster, connector))

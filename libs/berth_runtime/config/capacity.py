@@ -1,6 +1,6 @@
 """The settings that say how large a cluster may become."""
 
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -60,6 +60,12 @@ class WorkerGroupSettings(Section):
         except InputError as error:
             raise ValueError(str(error).removeprefix("capacity of ")) from None
         return self
+
+
+class ScaleUp(NamedTuple):
+    total: dict[str, int]
+    groups: list["WorkerGroup"]
+    pause_seconds: float  # How long a group for which no node came is passed over.
 
 
 class CapacitySettings(Section):

@@ -1,12 +1,12 @@
 """The configuration file's schema. Keys are camelCase in the file; docs/reference/configuration.md explains each."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from berth_runtime.config.autoscaling import Autoscaling
 from berth_runtime.config.base import Address, Addresses, FilePath, Name, Namespace, ObjectName, PageUrl, Section, Text
-from berth_runtime.config.capacity import CapacitySettings
+from berth_runtime.config.capacity import CapacitySettings, ScaleUp
 from berth_runtime.config.host_rules import HostRuleSettings
 from berth_runtime.config.presets import SelectionSettings
 from berth_runtime.config.runner import PortRange, RunnerSettings, parse_port_range
@@ -53,9 +53,16 @@ class BindingPlugins(Section):
 
 
 class ClusterSettings(CapacitySettings):
+    # Each connector's class declares here what the services may ask of it, since most of them import no connector.
+    takes_offers: ClassVar[bool] = False  # Its nodes are hosts whose workers join, and offer their resources.
+
     name: Name
     labels: dict[str, Text] = {}
     pool: Name | None = None
+
+    def scale_up(self) -> ScaleUp | None:
+        """How far the cluster's own autoscaler adds nodes for unbound pods, if it does."""
+        return None
 
 
 class LocalCluster(ClusterSettings, RunnerSettings):
@@ -76,6 +83,8 @@ class SimulatedCluster(ClusterSettings):
 
 
 class HostsCluster(ClusterSettings):
+    takes_offers: ClassVar[bool] = True
+
     connector: Literal["hosts"]
     worker_listen: Address | None = None  # Left out, a port on loopback that the agent picks and keeps.
     worker_token_file: FilePath | None = None  # Left out, a token that the agent makes.
@@ -104,6 +113,11 @@ class KubernetesCluster(ClusterSettings):
     growth_pause_seconds: float = Field(default=300, gt=0)
     log_limit_bytes: int = Field(default=16 * 2**20, ge=1)
 
+    def scale_up(self) -> ScaleUp | None:
+        if not self.total_capacity and not self.worker_groups:
+            return None
+        return ScaleUp(self.total(), self.groups(), self.growth_pause_seconds)
+
     @property
     def admits_unlisted_users(self) -> bool:
         return self.namespace is not None or "namespace" not in self.model_fields_set
@@ -120,6 +134,14 @@ class KubernetesCluster(ClusterSettings):
 AnyCluster = Annotated[
     LocalCluster | SimulatedCluster | KubernetesCluster | HostsCluster, Field(discriminator="connector")
 ]
+
+# The names of the connectors that take offers, for those who know only what a cluster reports or a file says.
+OFFER_CONNECTORS: tuple[str, ...] = tuple(
+    name
+    for kind in get_args(get_args(AnyCluster)[0])
+    if kind.takes_offers
+    for name in get_args(kind.model_fields["connector"].annotation)
+)
 
 
 class RemoteCluster(Section):

@@ -21,7 +21,7 @@ from berth_core.queue.backoff import KeyQueue
 from berth_ledger import scale_groups
 from berth_ledger.scale_groups import Progress
 from berth_runtime.config.autoscaling import Autoscaling
-from berth_runtime.config.schema import Config, SamplingPlugins
+from berth_runtime.config.schema import OFFER_CONNECTORS, Config, SamplingPlugins
 from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.service import Service
@@ -167,8 +167,9 @@ class Scaler:
         cluster = await Agents(self._service).cluster(name)
         if not cluster.ready or (channel := self._service.agents.channel(name)) is None:
             return _Cluster(problem=cluster.message or "it is not ready")
-        if cluster.connector != "hosts":
-            return _Cluster(problem=f'its connector is "{cluster.connector}", and only "hosts" can be scaled')
+        if cluster.connector not in OFFER_CONNECTORS:
+            scalable = " or ".join(f'"{each}"' for each in OFFER_CONNECTORS)
+            return _Cluster(problem=f'its connector is "{cluster.connector}", and only {scalable} can be scaled')
         if cluster.cordoned:
             return _Cluster(problem="it is cordoned")
         try:

@@ -2,7 +2,7 @@ import pytest
 
 from berth_core.errors import InputError
 from berth_runtime.config.loader import load_config
-from berth_runtime.config.schema import Config
+from berth_runtime.config.schema import OFFER_CONNECTORS, Config
 
 
 @pytest.fixture
@@ -68,3 +68,23 @@ def test_a_problem_names_the_file_and_the_key(load, tmp_path, text, expected):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"cannot read the configuration .*gone\.yaml: No such file"):
         load_config(tmp_path / "gone.yaml")
+
+
+@pytest.mark.parametrize(
+    ("entry", "takes_offers", "scale_up"),
+    [
+        pytest.param("connector: hosts, totalCapacity: {cpu: 8}", True, None, id="hosts take offers"),
+        pytest.param("connector: local, totalCapacity: {cpu: 8}", False, None, id="one machine cannot grow"),
+        pytest.param("connector: kubernetes", False, None, id="Kubernetes with no stated size does not scale up"),
+        pytest.param(
+            "connector: kubernetes, totalCapacity: {cpu: 8}, growthPauseSeconds: 7",
+            False,
+            ({"cpu": 8000}, [], 7),
+            id="Kubernetes scales up to its stated size",
+        ),
+    ],
+)
+def test_a_cluster_declares_what_its_connector_can_do(load, entry, takes_offers, scale_up):
+    (cluster,) = load(f"clusters: [{{name: a, {entry}}}]").clusters
+    assert (cluster.takes_offers, cluster.scale_up()) == (takes_offers, scale_up)
+    assert (cluster.connector in OFFER_CONNECTORS) == takes_offers

@@ -126,12 +126,13 @@ def _read_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
 def _local_cluster(state: Path, resolved: Path, wanted: str, agent: str | None) -> tuple[Path, dict[str, Any]]:
     """Find a hosts cluster of `berth up`. Its token goes to no address but its own."""
     from berth_connectors.hosts.files import ADDRESS_FILE
+    from berth_runtime.config.schema import OFFER_CONNECTORS
 
     config = json.loads(resolved.read_bytes()) if resolved.exists() else {}
     found = {
         each["name"]: each
         for each in config.get("clusters", [])
-        if each["connector"] == "hosts"
+        if each["connector"] in OFFER_CONNECTORS
         and wanted in ("", each["name"])
         and (file := state / "clusters" / each["name"] / ADDRESS_FILE).exists()
         and agent in (None, file.read_text().strip())
