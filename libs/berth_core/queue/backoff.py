@@ -1,25 +1,25 @@
-"""How many jobs of one need may be tried at once, given how their earlier attempts ended."""
+"""How many jobs of one scheduling key may be tried at once, given how their earlier attempts ended."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 from berth_core.model import decode_shape
 from berth_core.queue.limits import charge_of
 
-_GROWTH = 4  # After a wait, each success lets this many more jobs of the line go.
+_GROWTH = 4  # After a wait, each success lets this many more jobs of the key go.
 _FREE_ALLOWANCE = 4096
 _QUICK_RETRIES = 2
-_CHANCES = 4  # After so many rests with no success, the room that is being freed is taken not to suit a line.
+_CHANCES = 4  # After so many waits with no success, the room that is being freed is taken not to suit a key.
 _AFTER_PAUSE = 64  # A pause, unlike parking, does not mean that room is short.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 1.0
-# Lines that compete for freed room each send enough jobs that rank decides who gets it, and not one each.
+# Keys that compete for freed room each send enough jobs that rank decides who gets it, and not one each.
 _RIVAL_PROBE, _PROBE_BUDGET = 32, 1000
-# News of room costs an attempt for each parked line, and a look at each of its users. These space the news.
-_SECONDS_PER_PROBE, _SECONDS_PER_LANE = 0.0005, 0.00002
+# A probe costs an attempt for each parked key, and a look at each of its users. These space the probes.
+_SECONDS_PER_PROBE, _SECONDS_PER_USER = 0.0005, 0.00002
 
 
 class Outcome(IntEnum):
@@ -33,7 +33,7 @@ class Outcome(IntEnum):
 
 
 class SchedulingKey(NamedTuple):
-    """What a job or a gang needs. Those with equal needs can take each other's place."""
+    """What a job or a gang needs. Those with equal keys can take each other's place."""
 
     shapes: tuple[bytes, ...]
     shape_indexes: tuple[int, ...] = (0,)  # For each member of a gang.
@@ -50,124 +50,147 @@ class SchedulingKey(NamedTuple):
         return total
 
 
+class KeyState(Enum):
+    ACTIVE = auto()  # Its jobs go while it has an allowance. After that, lower ranks go past them.
+    BLOCKING = auto()  # Likewise, but lower ranks then wait for the outcomes of its attempts.
+    PAUSED = auto()  # Suspended for a time, after conflicts or a timeout.
+    PARKED = auto()  # Suspended until room may have appeared.
+
+
+_SUSPENDED = (KeyState.PAUSED, KeyState.PARKED)
+
+
 @dataclass(slots=True, eq=False)
 class KeyQueue:
-    """The waiting jobs of one need."""
+    """The waiting jobs of one scheduling key."""
 
-    need: SchedulingKey
+    key: SchedulingKey
     amounts: Mapping[str, int]
     alone: bool  # Each travels as a batch of its own.
-    lanes: dict[str, Any] = field(default_factory=dict)  # By user.
+    user_queues: dict[str, Any] = field(default_factory=dict)  # By user.
     allowance: float = math.inf  # How many more may go before an outcome comes back.
-    resting: bool = False  # Parked or paused.
-    contended: bool = False  # It has had to rest.
+    state: KeyState = KeyState.ACTIVE
+    # The rest is what its attempts have shown, which outlasts any state.
+    contended: bool = False  # It has been suspended before.
     chances: int = _CHANCES
-    awaited: bool = False  # When its allowance is used up, lower ranks wait for its outcomes.
-    infeasible: bool = False
-    wide: bool = False
+    infeasible: bool = False  # No node could ever hold such a job.
+    wide: bool = False  # Its samples must cover every node.
     failures: int = 0
 
+    @property
+    def suspended(self) -> bool:
+        return self.state in _SUSPENDED
+
     @classmethod
-    def of(cls, need: SchedulingKey) -> "KeyQueue":
-        return cls(need, need.charge(), need.gang or bool(need.holder))
+    def of(cls, key: SchedulingKey) -> "KeyQueue":
+        return cls(key, key.charge(), key.gang or bool(key.holder))
 
 
 class Backoff:
-    """Room is freed a moment before the news of it comes, so a line that rests could lose it to any that does not.
+    """Room is freed a moment before the queue hears of it, so a suspended key could lose it to any other.
 
-    So when a line that has chances left must rest, its rivals send one job each, and if one starts, the line wakes.
+    So when a key that has chances left is suspended, its rivals send one job each, and if one starts, the key wakes.
     """
 
     def __init__(self, on_open: Callable[[KeyQueue], None]) -> None:
         self._on_open = on_open
         self.open: set[KeyQueue] = set()  # Those with an allowance.
         self.parked: set[KeyQueue] = set()
-        self.news = 0
+        self.capacity_generation = 0  # Goes up whenever room may have appeared.
         self._paused: dict[KeyQueue, float] = {}
-        self._watchful: set[KeyQueue] = set()  # Resting, with chances left.
-        self._news_pending = False
+        self._may_wake_early: set[KeyQueue] = set()  # Suspended, with chances left.
+        self._probe_pending = False
         self._next_probe = 0.0
 
-    def forget(self, line: KeyQueue) -> None:
-        for lines in (self.open, self.parked, self._watchful):
-            lines.discard(line)
-        self._paused.pop(line, None)
+    def forget(self, key_queue: KeyQueue) -> None:
+        for key_queues in (self.open, self.parked, self._may_wake_early):
+            key_queues.discard(key_queue)
+        self._paused.pop(key_queue, None)
 
     def note_room(self) -> None:
-        self.news += 1
-        self._news_pending = True
+        self.capacity_generation += 1
+        self._probe_pending = True
 
-    def note_stalled(self, line: KeyQueue) -> None:
-        if not line.resting:
-            line.awaited = False
-            self._allow(line, line.allowance + 1)
+    def note_stalled(self, key_queue: KeyQueue) -> None:
+        if not key_queue.suspended:
+            key_queue.state = KeyState.ACTIVE
+            self._allow(key_queue, key_queue.allowance + 1)
 
     def next_due(self) -> float | None:
-        probe = [self._next_probe] if self._news_pending and self.parked else []
+        probe = [self._next_probe] if self._probe_pending and self.parked else []
         return min([*self._paused.values(), *probe], default=None)
 
-    def learn(self, line: KeyQueue, count: int, outcome: Outcome, news: int, now: float) -> None:
+    def learn(self, key_queue: KeyQueue, count: int, outcome: Outcome, capacity_generation: int, now: float) -> None:
         if outcome is Outcome.LEFT_QUEUE:
-            line.chances = _CHANCES
-            if line.resting:
-                self._watchful.add(line)
+            key_queue.chances = _CHANCES
+            if key_queue.suspended:
+                self._may_wake_early.add(key_queue)
                 return
-            line.failures, line.awaited = 0, True
-            self._allow(line, line.allowance + _GROWTH * count)
-            if line.allowance > _FREE_ALLOWANCE:
-                line.allowance, line.wide = math.inf, False
-            if line.contended:
-                self._wake(list(self._watchful))
+            key_queue.failures, key_queue.state = 0, KeyState.BLOCKING
+            self._allow(key_queue, key_queue.allowance + _GROWTH * count)
+            if key_queue.allowance > _FREE_ALLOWANCE:
+                key_queue.allowance, key_queue.wide = math.inf, False
+            if key_queue.contended:
+                self._wake(list(self._may_wake_early))
             return
-        if line.resting:
+        if key_queue.suspended:
             return
-        line.wide |= outcome is not Outcome.CONFLICT
+        key_queue.wide |= outcome is not Outcome.CONFLICT
         if outcome is Outcome.NO_ROOM:
-            self._rest(line)
-            line.failures = 0
-            self.parked.add(line)
+            self._suspend(key_queue, KeyState.PARKED)
+            key_queue.failures = 0
+            self.parked.add(key_queue)
             # Room that appeared after the sample was taken must not be missed.
-            self._news_pending |= news != self.news
+            self._probe_pending |= capacity_generation != self.capacity_generation
             return
-        line.failures += 1
-        if outcome is Outcome.BACK_OFF or line.failures > _QUICK_RETRIES:
-            self._rest(line)
-            self._paused[line] = now + min(_FIRST_PAUSE * 2 ** min(line.failures, 16), _LONGEST_PAUSE)
+        key_queue.failures += 1
+        if outcome is Outcome.BACK_OFF or key_queue.failures > _QUICK_RETRIES:
+            self._suspend(key_queue, KeyState.PAUSED)
+            self._paused[key_queue] = now + min(_FIRST_PAUSE * 2 ** min(key_queue.failures, 16), _LONGEST_PAUSE)
         else:
-            self._allow(line, count if line.allowance == math.inf else line.allowance + count)
+            self._allow(key_queue, count if key_queue.allowance == math.inf else key_queue.allowance + count)
 
     def advance(self, now: float) -> None:
-        waking = [line for line, until in self._paused.items() if until <= now]
-        if self._news_pending and now >= self._next_probe:
-            self._news_pending = False
+        waking = [key_queue for key_queue, until in self._paused.items() if until <= now]
+        if self._probe_pending and now >= self._next_probe:
+            self._probe_pending = False
             self._next_probe = now + sum(
-                _SECONDS_PER_PROBE + len(each.lanes) * _SECONDS_PER_LANE for each in self.parked
+                _SECONDS_PER_PROBE + len(each.user_queues) * _SECONDS_PER_USER for each in self.parked
             )
-            waking = list({*waking, *self.parked, *self._watchful})
+            waking = list({*waking, *self.parked, *self._may_wake_early})
         if waking:
             self._wake(waking)
 
-    def _wake(self, lines: list[KeyQueue]) -> None:
-        rivals = len(lines) + len(self.open)
+    def validate_state(self, key_queues: Collection[KeyQueue]) -> None:
+        """Check the sets here against the states of all the key queues that have jobs."""
+        assert self.open == {each for each in key_queues if each.allowance > 0}, "open keys"
+        assert self.parked == {each for each in key_queues if each.state is KeyState.PARKED}, "parked keys"
+        assert self._paused.keys() == {each for each in key_queues if each.state is KeyState.PAUSED}, "paused keys"
+        suspended = {*self.parked, *self._paused}
+        assert all(each.contended and not each.allowance for each in suspended), "a suspended key has an allowance"
+        assert self._may_wake_early == {each for each in suspended if each.chances}, "keys that may wake early"
+
+    def _wake(self, key_queues: list[KeyQueue]) -> None:
+        rivals = len(key_queues) + len(self.open)
         probe = max(min(_RIVAL_PROBE, _PROBE_BUDGET // rivals), 1) if rivals > 1 else 1
-        for line in lines:
-            jobs = probe if line in self.parked else _AFTER_PAUSE
-            self.forget(line)
-            line.awaited = line.chances > 0
-            self._allow(line, 1 if line.alone else jobs)
+        for key_queue in key_queues:
+            jobs = probe if key_queue.state is KeyState.PARKED else _AFTER_PAUSE
+            self.forget(key_queue)
+            key_queue.state = KeyState.BLOCKING if key_queue.chances else KeyState.ACTIVE
+            self._allow(key_queue, 1 if key_queue.alone else jobs)
 
-    def _allow(self, line: KeyQueue, allowance: float) -> None:
-        line.allowance, line.resting = allowance, False
-        if line not in self.open:
-            self.open.add(line)
-            self._on_open(line)
+    def _allow(self, key_queue: KeyQueue, allowance: float) -> None:
+        key_queue.allowance = allowance
+        if key_queue not in self.open:
+            self.open.add(key_queue)
+            self._on_open(key_queue)
 
-    def _rest(self, line: KeyQueue) -> None:
-        line.allowance, line.resting, line.contended, line.awaited = 0, True, True, False
-        self.open.discard(line)
-        line.chances = max(line.chances - 1, 0)
-        if line.chances:
-            self._watchful.add(line)
+    def _suspend(self, key_queue: KeyQueue, state: KeyState) -> None:
+        key_queue.allowance, key_queue.state, key_queue.contended = 0, state, True
+        self.open.discard(key_queue)
+        key_queue.chances = max(key_queue.chances - 1, 0)
+        if key_queue.chances:
+            self._may_wake_early.add(key_queue)
             for rival in self.open:
                 if rival.contended:
                     rival.allowance = 1

@@ -8,16 +8,23 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from msgspec import Struct
+
 from berth_core.queue.limits import COUNT, RANKED_RESOURCES, Excess, Limit, Limits
 from berth_core.queue.prefix_sums import PrefixSums
 
 _BITS = 96  # Holds the sum of any number of int64 amounts that a machine could store.
 _FIELD = (1 << _BITS) - 1
+_AFTER_ANY_ID = 2**63
 
-# DRU, how many of its user's jobs it comes after, and its id. A quotient of integers is correctly rounded, so DRUs
-# that are equal as fractions are equal here.
-Rank = tuple[float, int, int]
-_Bounds = list[tuple[str, int, int]]  # A resource, its field's shift, and its limit.
+
+class _Bound(Struct):
+    resource: str
+    shift: int  # Of its field in a weight.
+    limit: int
+
+
+_Bounds = list[_Bound]
 
 
 class Policy(NamedTuple):
@@ -64,7 +71,24 @@ class Claim:
 
 
 C = TypeVar("C", bound=Claim)
-Entry = tuple[Any, int, C]  # Sort key, job id, claim.
+
+
+# These two are made for every job. A Struct is as quick as a plain tuple, and a NamedTuple is not.
+class Entry(Struct, Generic[C], order=True):
+    """A job, in its user's order. Each time that a job is queued it gets a new entry, and the old one is dead."""
+
+    sort_key: Any
+    job_id: int
+    claim: C
+
+
+class Rank(Struct, Generic[C], order=True):
+    """A job, in the pool's order."""
+
+    dru: float  # A quotient of integers is correctly rounded, so DRUs that are equal as fractions are equal here.
+    jobs_ahead: int  # Of the same user, running or waiting.
+    job_id: int
+    entry: Entry[C]
 
 
 class Ranking(Generic[C]):
@@ -88,71 +112,75 @@ class Ranking(Generic[C]):
             self._ranked = {name: index * _BITS for index, name in enumerate(ranked)}
             self._capped = {name: index * _BITS for index, name in enumerate(capped, len(ranked))}
             self._ranked_mask = (1 << len(ranked) * _BITS) - 1
-            for claim in {entry[2] for jobs in (self.waiting, self.running) for entry in jobs.values()}:
+            for claim in {entry.claim for jobs in (self.waiting, self.running) for entry in jobs.values()}:
                 claim.weight = self.weigh(claim.amounts)
             self.reweigh(self.accounts.values())
         self.pool_quota = _bounds(policy.quotas.of_pool, self._capped)
         for account in self.accounts.values():
-            self._set_limits(account)
+            account.share, account.quota = self._share_and_quota(account.user)
 
     def weigh(self, amounts: Mapping[str, int]) -> int:
         return sum(amounts.get(name, 0) << at for part in (self._ranked, self._capped) for name, at in part.items())
 
     def reweigh(self, accounts: Iterable[Account]) -> None:
         for account in accounts:
-            account.waiting.reweigh(lambda entry: self._waiting_weight(entry[2]))
-            account.running.reweigh(lambda entry: entry[2].weight)
+            account.waiting.reweigh(lambda entry: self._waiting_weight(entry.claim))
+            account.running.reweigh(lambda entry: entry.claim.weight)
 
     def account(self, user: str) -> Account:
         if (account := self.accounts.get(user)) is None:
             account = self.accounts[user] = Account(user)
-            self._set_limits(account)
+            account.share, account.quota = self._share_and_quota(user)
         return account
 
     def add(self, entry: Entry[C]) -> None:
-        claim = entry[2]
-        self.waiting[entry[1]] = entry
+        claim = entry.claim
+        self.waiting[entry.job_id] = entry
         claim.account.waiting.add(entry, claim.weight & self._ranked_mask if claim.infeasible else claim.weight)
 
     def start(self, job_id: int) -> None:
         entry = self.running[job_id] = self.waiting.pop(job_id)
-        account = entry[2].account
+        account = entry.claim.account
         account.waiting.remove(entry)
-        account.running.add(entry, entry[2].weight)
+        account.running.add(entry, entry.claim.weight)
 
     def remove(self, job_id: int) -> Account:
         if (entry := self.waiting.pop(job_id, None)) is not None:
-            entry[2].account.waiting.remove(entry)
+            entry.claim.account.waiting.remove(entry)
         else:
             entry = self.running.pop(job_id)
-            entry[2].account.running.remove(entry)
-        account = entry[2].account
+            entry.claim.account.running.remove(entry)
+        account = entry.claim.account
         if not account.waiting.total and not account.running.total:
             del self.accounts[account.user]
         return account
 
-    def rank(self, entry: Entry[C], ahead: int) -> Rank:
+    def rank(self, entry: Entry[C], ahead: int) -> Rank[C]:
         """`ahead` is the weight of its user's waiting jobs before it."""
-        key, job_id, claim = entry
-        before = claim.account.running.up_to(key) + ahead
+        claim = entry.claim
+        running = claim.account.running
+        if (last := running.ceiling()) is not None and entry.sort_key < last.sort_key:
+            before = ahead + running.before(Entry(entry.sort_key, _AFTER_ANY_ID, claim))
+        else:
+            before = ahead + running.total
         total, dru = before + claim.weight, 0.0
-        for _, shift, share in claim.account.share:
-            if (part := (total >> shift & _FIELD) / share) > dru:
+        for share in claim.account.share:
+            if (part := (total >> share.shift & _FIELD) / share.limit) > dru:
                 dru = part
-        return dru, before & _FIELD, job_id
+        return Rank(dru, before & _FIELD, entry.job_id, entry)
 
     def excess(self, entry: Entry[C], ahead: int) -> Excess | None:
         """Return what keeps a waiting job from fitting its user's quota."""
-        claim = entry[2]
+        claim = entry.claim
         if claim.infeasible or not claim.account.quota:
             return None
         return _excess(claim.account.quota, claim.weight, claim.account.running.total, ahead, pool_wide=False)
 
-    def in_order(self, *, within_quota: bool) -> Iterator[tuple[Rank, Entry[C]]]:
+    def in_order(self, *, within_quota: bool) -> Iterator[Rank[C]]:
         """Yield the waiting jobs that are not infeasible. Nothing may change meanwhile."""
         return heapq.merge(*(self._walk(account, within_quota) for account in self.accounts.values()))
 
-    def pool_cutoff(self, jobs: int) -> tuple[Rank | None, bool]:
+    def pool_cutoff(self, jobs: int) -> tuple[Rank[C] | None, bool]:
         """Look at so many jobs for the first that the pool's quota keeps out.
 
         Return the rank before which all fit (None if every job does), and whether that is the job's.
@@ -160,68 +188,84 @@ class Ranking(Generic[C]):
         total = sum(account.running.total for account in self.accounts.values())
         if not _over(self.pool_quota, sum((account.waiting.total for account in self.accounts.values()), total)):
             return None, True
-        for index, (rank, entry) in enumerate(self.in_order(within_quota=True)):
-            total += entry[2].weight
+        for index, rank in enumerate(self.in_order(within_quota=True)):
+            total += rank.entry.claim.weight
             if _over(self.pool_quota, total):
                 return rank, True
             if index == jobs:
                 return rank, False
         return None, True
 
-    def standing(self, job_id: int) -> QueuePosition | None:
+    def position(self, job_id: int) -> QueuePosition | None:
         if (entry := self.waiting.get(job_id)) is None:
             return None
-        ahead = entry[2].account.waiting.before(entry)
+        ahead = entry.claim.account.waiting.before(entry)
         rank, excess = self.rank(entry, ahead), self.excess(entry, ahead)
         place, pool_ahead = 1, 0
         for account in self.accounts.values():
             place += self._count_before(account, rank, within_quota=False)
             if self.pool_quota and (count := self._count_before(account, rank, within_quota=True)):
                 last = account.waiting[count - 1]
-                pool_ahead += account.waiting.before(last) + self._waiting_weight(last[2])
-        if excess is None and not entry[2].infeasible:
+                pool_ahead += account.waiting.before(last) + self._waiting_weight(last.claim)
+        if excess is None and not entry.claim.infeasible:
             used = sum(account.running.total for account in self.accounts.values())
-            excess = _excess(self.pool_quota, entry[2].weight, used, pool_ahead, pool_wide=True)
-        return QueuePosition(place, len(self.waiting), rank[0], excess)
+            excess = _excess(self.pool_quota, entry.claim.weight, used, pool_ahead, pool_wide=True)
+        return QueuePosition(place, len(self.waiting), rank.dru, excess)
 
-    def _count_before(self, account: Account, bound: Rank, *, within_quota: bool) -> int:
+    def validate_state(self) -> None:
+        """Recount every account from the jobs and the policy."""
+        assert not self.waiting.keys() & self.running.keys(), "a job both waits and runs"
+        jobs = [*self.waiting.items(), *self.running.items()]
+        assert all(job_id == entry.job_id for job_id, entry in jobs), "a job is filed under another's id"
+        claims = {entry.claim for _, entry in jobs}
+        assert {claim.account for claim in claims} == set(self.accounts.values()), "accounts"
+        assert all(claim.weight == self.weigh(claim.amounts) for claim in claims), "weights"
+        assert self.pool_quota == _bounds(self.policy.quotas.of_pool, self._capped), "the pool's quota"
+        for user, account in self.accounts.items():
+            assert (account.share, account.quota) == self._share_and_quota(user), f"the limits of {user}"
+            waiting = [entry for entry in self.waiting.values() if entry.claim.account is account]
+            running = [entry for entry in self.running.values() if entry.claim.account is account]
+            account.waiting.validate_state(waiting, lambda entry: self._waiting_weight(entry.claim))
+            account.running.validate_state(running, lambda entry: entry.claim.weight)
+
+    def _count_before(self, account: Account, bound: Rank[C], *, within_quota: bool) -> int:
         def is_past(index: int) -> bool:
             entry = account.waiting[index]
             ahead = account.waiting.before(entry)
-            if within_quota and _over(account.quota, account.running.total + ahead + self._waiting_weight(entry[2])):
+            if within_quota and _over(account.quota, account.running.total + ahead + self._waiting_weight(entry.claim)):
                 return True
             return self.rank(entry, ahead) >= bound
 
         return bisect_left(range(len(account.waiting)), True, key=is_past)
 
-    def _walk(self, account: Account, within_quota: bool) -> Iterator[tuple[Rank, Entry[C]]]:
+    def _walk(self, account: Account, within_quota: bool) -> Iterator[Rank[C]]:
         for entry, ahead in account.waiting.walk(~self._ranked_mask):
             if within_quota and self.excess(entry, ahead):
                 return
-            yield self.rank(entry, ahead), entry
+            yield self.rank(entry, ahead)
 
     def _waiting_weight(self, claim: Claim) -> int:
         return claim.weight & self._ranked_mask if claim.infeasible else claim.weight
 
-    def _set_limits(self, account: Account) -> None:
-        share = self.policy.shares.of(account.user)
-        account.share = _bounds({name: share[name] for name in share if name != COUNT}, self._ranked)
-        account.quota = _bounds(self.policy.quotas.of(account.user), self._capped)
+    def _share_and_quota(self, user: str) -> tuple[_Bounds, _Bounds]:
+        share = self.policy.shares.of(user)
+        ranked = {name: share[name] for name in share if name != COUNT}
+        return _bounds(ranked, self._ranked), _bounds(self.policy.quotas.of(user), self._capped)
 
 
 def _bounds(limit: Limit, shifts: Mapping[str, int]) -> _Bounds:
-    return [(name, shifts[name], most) for name, most in limit.items() if name in shifts]
+    return [_Bound(name, shifts[name], most) for name, most in limit.items() if name in shifts]
 
 
 def _over(bounds: _Bounds, weight: int) -> bool:
-    return any(weight >> shift & _FIELD > most for _, shift, most in bounds)
+    return any(weight >> bound.shift & _FIELD > bound.limit for bound in bounds)
 
 
 def _excess(bounds: _Bounds, asked: int, used: int, ahead: int, *, pool_wide: bool) -> Excess | None:
     total = asked + used + ahead
-    for name, shift, most in bounds:
-        if total >> shift & _FIELD > most:
-            return Excess(
-                pool_wide, name, asked >> shift & _FIELD, used >> shift & _FIELD, ahead >> shift & _FIELD, most
-            )
+    for bound in bounds:
+        shift = bound.shift
+        if total >> shift & _FIELD > bound.limit:
+            amounts = asked >> shift & _FIELD, used >> shift & _FIELD, ahead >> shift & _FIELD
+            return Excess(pool_wide, bound.resource, *amounts, bound.limit)
     return None

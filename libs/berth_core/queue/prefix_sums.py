@@ -1,12 +1,16 @@
 """A sorted list that can add up the weights of all that comes before an item."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-Item = TypeVar("Item", bound=tuple[Any, ...])
+
+class _Ordered(Protocol):
+    def __lt__(self, other: Any, /) -> bool: ...
+
+
+Item = TypeVar("Item", bound=_Ordered)
 _CHUNK = 256
 
 
@@ -68,7 +72,7 @@ class PrefixSums(Generic[Item]):
         else:
             del self._chunks[at], self._weights[at], self._sums[at], self._lasts[at]
 
-    def before(self, bound: tuple[Any, ...]) -> int:
+    def before(self, bound: Item) -> int:
         """Add up the weights of the items that sort before a bound."""
         if len(self._chunks) == 1:
             return sum(self._weights[0][: bisect_left(self._chunks[0], bound)])
@@ -77,11 +81,9 @@ class PrefixSums(Generic[Item]):
             return self.total
         return sum(self._weights[at][: bisect_left(self._chunks[at], bound)], sum(self._sums[:at]))
 
-    def up_to(self, key: Any) -> int:
-        """Add up the weights of the items whose first part is at most a key."""
-        if not self._lasts or not key < self._lasts[-1][0]:
-            return self.total
-        return self.before((key, math.inf))
+    def ceiling(self) -> Item | None:
+        """Return an item, perhaps one that was removed, than which none is greater. None if the list is empty."""
+        return self._lasts[-1] if self._lasts else None
 
     def walk(self, mask: int) -> Iterator[tuple[Item, int]]:
         """Yield each item whose weight has a bit of the mask, with the sum of all weights before it."""
@@ -99,6 +101,15 @@ class PrefixSums(Generic[Item]):
         self._weights = [list(map(weigh, chunk)) for chunk in self._chunks]
         self._sums = list(map(sum, self._weights))
         self.total = sum(self._sums)
+
+    def validate_state(self, items: list[Item], weigh: Callable[[Item], int]) -> None:
+        """Check that the list holds exactly these items, in order and with these weights."""
+        assert [item for chunk in self._chunks for item in chunk] == sorted(items), "the items of a sorted list"
+        assert self._weights == [list(map(weigh, chunk)) for chunk in self._chunks], "weights"
+        assert self._sums == list(map(sum, self._weights)), "sums of weights"
+        assert self.total == sum(self._sums), "sums of weights"
+        assert not any(last < chunk[-1] for last, chunk in zip(self._lasts, self._chunks, strict=True)), "chunk bounds"
+        assert all(last < chunk[0] for last, chunk in zip(self._lasts, self._chunks[1:], strict=False)), "chunk bounds"
 
     def _split(self, at: int) -> None:
         chunk, weights = self._chunks[at], self._weights[at]

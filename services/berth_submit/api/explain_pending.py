@@ -115,24 +115,24 @@ async def _ask_fleet_for_gang(
     pool = job.row.pool
     rows = await store.ledger.read(queue_rows.among, store.templates, pool, [job.row.id])
     gang = rows.gangs.get(job.row.id)
-    need = scheduling_key_of(gang, rows.templates) if gang else SchedulingKey((job.template.shape,))
-    for index, shape in enumerate(need.shapes[:_SHAPES_ASKED]):
+    key = scheduling_key_of(gang, rows.templates) if gang else SchedulingKey((job.template.shape,))
+    for index, shape in enumerate(key.shapes[:_SHAPES_ASKED]):
         response = await _ask_fleet(service, shape, holder_ids)
         if not response.fitting_nodes:
-            response.summary = f"rank {need.shape_indexes.index(index)}: {response.summary}"
+            response.summary = f"rank {key.shape_indexes.index(index)}: {response.summary}"
             return response
     if gang is None:  # It has just left the queue.
         return response
-    question = FindRoomRequest(question=ROOM_QUESTION_PREEMPT, seekers=[seeker_of(need, gang.members)])
+    question = FindRoomRequest(question=ROOM_QUESTION_PREEMPT, seekers=[seeker_of(key, gang.members)])
     dry_run = DryRunClient(service, Plugins(service.config.for_pool(pool)), pool)
     everyone = f"all {len(gang.members):,} members"
     if any(room and room.nodes for room in (await dry_run.ask(lambda _: question)).values()):
         response.summary = f"there is room for {everyone}, and its turn is coming"
         return response
-    within = f' within one value of the label "{need.topology_key}"' if need.topology_key else ""
+    within = f' within one value of the label "{key.topology_key}"' if key.topology_key else ""
     response.reason, response.fitting_nodes = pb.WAIT_REASON_NO_ROOM, 0
     response.summary = f"some members would fit, but no cluster has room for {everyone} at once{within}"
-    (possible,) = await dry_run.could_ever_fit([need])
+    (possible,) = await dry_run.could_ever_fit([key])
     response.remedy = (
         "Wait for other jobs to end, or add nodes."
         if possible

@@ -66,12 +66,12 @@ class Scaler:
             self._metrics.show_wanted({})
 
     async def _watch_queue(self) -> set[KeyQueue]:
-        """A line that has no room is not parked while one of its jobs is tried again, so look more than once."""
+        """A key that has no room is not parked while one of its jobs is tried again, so look more than once."""
         parked: set[KeyQueue] = set()
         for _ in range(looks := math.ceil(self._settings.interval_seconds / _LOOK_SECONDS)):
             await asyncio.sleep(self._settings.interval_seconds / looks)
             parked |= self._queue_cache.queue.backoff.parked
-        return {line for line in parked if line.allowance <= 0}  # The others have found room meanwhile.
+        return {key_queue for key_queue in parked if key_queue.allowance <= 0}  # The others have found room meanwhile.
 
     async def _round(self, groups: Mapping[str, Group], parked: set[KeyQueue]) -> None:
         names = sorted({group.settings.cluster for group in groups.values()})

@@ -25,7 +25,7 @@ _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops hold
 @dataclass(slots=True)
 class _Flight:
     owed: int
-    news: int
+    capacity_generation: int
     sent_at: float
     spans: JobSpans
     job_ids: list[int]  # As the queue knows them.
@@ -73,8 +73,8 @@ class Dispatcher:
                 [each.owed for each in active], ahead, len(self._queue) - ahead, rivals=rivals
             )
             due = active[0].sent_at + _ACTIVE_SECONDS if active else None
-            if due and (turn := follow_at(active[-1].sent_at, len(self._queue) - ahead)) > now:
-                due = min(due, turn)
+            if due and (follow_time := follow_at(active[-1].sent_at, len(self._queue) - ahead)) > now:
+                due = min(due, follow_time)
             elif room and self._queue_cache.active:
                 if batches := self._queue.take(now, room, self._window.batch_shapes):
                     # All are written before any is sent, since a gang may be cancelled during a wait.
@@ -92,8 +92,8 @@ class Dispatcher:
         self._window.note_batch()
         traced = self._queue_cache.traceparents
         parents = {job_id: traced[job_id] for job_id in batch.job_ids if job_id in traced} if traced else {}
-        first, _, wide = batch.demands[0]
-        message.held = bool(first.holder)
+        first, wide = batch.demands[0].key, batch.demands[0].wide
+        message.held = has_hold = bool(first.holder)
         if first.gang:
             message.gang.id, message.gang.topology_key = batch.job_ids[0], first.topology_key
             message.job_ids.extend(self._queue_cache.job_ids(message.gang.id))
@@ -105,14 +105,14 @@ class Dispatcher:
         else:
             message.job_ids.extend(batch.job_ids)
             message.demand_indexes.extend(batch.demand_indexes)
-            for need, count, wide in batch.demands:
-                message.demands.add(shape=need.shapes[0], count=count, wide=wide or message.held)
+            for demand in batch.demands:
+                message.demands.add(shape=demand.key.shapes[0], count=demand.jobs, wide=demand.wide or has_hold)
         size = len(message.job_ids)
         spans = self._tracer.start("attempt", parents, {"berth.pool": self._pool, "berth.batch_size": size})
         for job_id in parents:
             spans.set(job_id, {"berth.job.id": str(job_id)})
         message.traceparents.update(spans.traceparents)
-        self._flights[message.id] = _Flight(size, batch.news, now, spans, batch.job_ids, first.gang)
+        self._flights[message.id] = _Flight(size, batch.capacity_generation, now, spans, batch.job_ids, first.gang)
         return request
 
     def _hear(self, response: ScheduleResponse) -> None:
@@ -127,13 +127,13 @@ class Dispatcher:
         for outcome in response.outcomes:
             self._settle(outcome)
         if response.standings_wanted:
-            self._samplers.broadcast(ScheduleRequest(standings=map(self._standing, response.standings_wanted)))
+            self._samplers.broadcast(ScheduleRequest(standings=map(self._position, response.standings_wanted)))
 
-    def _standing(self, job_id: int) -> sampler_pb2.Standing:
+    def _position(self, job_id: int) -> sampler_pb2.Standing:
         message = sampler_pb2.Standing(job_id=job_id)
-        if standing := self._queue.ranking.standing(job_id):
-            message.place, message.waiting, message.dru = standing[:3]
-            if excess := standing.excess:
+        if position := self._queue.ranking.position(job_id):
+            message.place, message.waiting, message.dru = position.place, position.waiting, position.dru
+            if excess := position.excess:
                 message.excess.pool_wide, message.excess.resource = excess.pool_wide, excess.resource
                 for field in ("asked", "used", "ahead", "limit"):
                     setattr(message.excess, field, min(getattr(excess, field), 2**63 - 1))
@@ -144,7 +144,9 @@ class Dispatcher:
         flight.owed -= len(job_ids)
         self._metrics.count(ATTEMPTS, (self._pool, outcome.name.lower()), len(job_ids))
         if not (flight.gang and flight.owed):
-            self._queue.settle(flight.job_ids if flight.gang else job_ids, outcome, flight.news, time.time())
+            self._queue.settle(
+                flight.job_ids if flight.gang else job_ids, outcome, flight.capacity_generation, time.time()
+            )
         if outcome is Outcome.CONFLICT:
             self._window.note_conflict()
         flight.spans.end({"berth.outcome": outcome.name.lower()}, job_ids)

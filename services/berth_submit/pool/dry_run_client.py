@@ -17,10 +17,8 @@ from berth_submit.agents import Agents
 _ANSWER_SECONDS = 5.0
 
 
-def seeker_of(need: SchedulingKey, job_ids: Sequence[int]) -> pb.Seeker:
-    return pb.Seeker(
-        job_ids=job_ids, shapes=need.shapes, shape_indexes=need.shape_indexes, topology_key=need.topology_key
-    )
+def seeker_of(key: SchedulingKey, job_ids: Sequence[int]) -> pb.Seeker:
+    return pb.Seeker(job_ids=job_ids, shapes=key.shapes, shape_indexes=key.shape_indexes, topology_key=key.topology_key)
 
 
 class DryRunClient:
@@ -30,14 +28,14 @@ class DryRunClient:
         self._filters = plugins.decision()
         self._pool = pool
 
-    async def could_ever_fit(self, needs: Sequence[SchedulingKey]) -> list[bool]:
+    async def could_ever_fit(self, keys: Sequence[SchedulingKey]) -> list[bool]:
         """A cluster that does not answer might hold anything."""
-        if self._filters.reads_nodes and len(needs) > 1:  # Each has barred nodes of its own.
-            return [(await self.could_ever_fit([need]))[0] for need in needs]
-        seekers = [seeker_of(need, [0] * len(need.shape_indexes)) for need in needs]
+        if self._filters.reads_nodes and len(keys) > 1:  # Each has barred nodes of its own.
+            return [(await self.could_ever_fit([key]))[0] for key in keys]
+        seekers = [seeker_of(key, [0] * len(key.shape_indexes)) for key in keys]
         question = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=seekers)
         answers = await asyncio.gather(*(self._ask(name, question) for name in self._agents.clusters))
-        return [any(rooms is None or rooms[index].nodes for rooms in answers) for index in range(len(needs))]
+        return [any(rooms is None or rooms[index].nodes for rooms in answers) for index in range(len(keys))]
 
     async def ask(self, question_for: Callable[[str], pb.FindRoomRequest]) -> dict[str, pb.Room | None]:
         """Ask every cluster about one seeker. None stands for no answer."""

@@ -8,6 +8,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import Hold
@@ -29,6 +30,15 @@ from berth_submit.pool.queue_cache import QueueCache
 log = logging.getLogger(__name__)
 
 
+class _Option(NamedTuple):
+    """A way to make room in one cluster."""
+
+    cluster: str
+    room: pb.Room
+    victims: list[Victim]
+    lowest_dru: float  # Among the victims.
+
+
 class Preemptor:
     def __init__(self, queue_cache: QueueCache, dry_run: DryRunClient, settings: Preemption, metrics: Metrics) -> None:
         self._metrics = metrics
@@ -43,11 +53,11 @@ class Preemptor:
         self._leaving: defaultdict[str, list[str]] = defaultdict(list)
         self._claims: defaultdict[str, list[Hold]] = defaultdict(list)
 
-    async def run(self, turn: asyncio.Lock) -> None:
+    async def run(self, lock: asyncio.Lock) -> None:
         while True:
             await asyncio.sleep(self._settings.interval_seconds)
             if self._queue_cache.active and self._ranking.waiting:
-                async with turn:
+                async with lock:
                     try:
                         await self._go_round()
                     finally:
@@ -63,17 +73,17 @@ class Preemptor:
             job: others for job, others in self._evicted_for.items() if job in waiting or job in self._runs
         }
         state = Round(self._ranking.policy, settings.safe_dru_threshold, settings.min_dru_diff, tenants)
-        in_order = (entry for _, entry in self._ranking.in_order(within_quota=False))
-        seekers = (each for each in in_order if each[1] not in promised and each[1] not in self._runs)
+        in_order = (rank.entry for rank in self._ranking.in_order(within_quota=False))
+        pending = (each for each in in_order if each.job_id not in promised and each.job_id not in self._runs)
         head = [
-            (self._as_tenant(job_id), lane.line.need)
-            for _, job_id, lane in itertools.islice(seekers, settings.max_preemption)
+            (self._as_tenant(entry.job_id), entry.claim.key_queue.key)
+            for entry in itertools.islice(pending, settings.max_preemption)
         ]
         if not any(state.victims_for(job) for job, _ in head):
             return
-        for job, need in head:
+        for job, key in head:
             ready = job.id in waiting and job.id not in self._queue_cache.queue.not_before
-            victims = await self._make_room(state, job, need) if ready else None
+            victims = await self._make_room(state, job, key) if ready else None
             if victims is None:
                 state.pass_over(job)
             else:
@@ -94,45 +104,46 @@ class Preemptor:
             amounts = charges[first.template_id]
             if len(members) > 1:
                 amounts = sum((charges[run.template_id] for run in members), Counter())
-            key = self._queue_cache.sort_key(unit_id, first.owner, templates[first.template_id])
-            tenants.append(Tenant(key, first.recorded_at, unit_id, first.owner, amounts))
+            sort_key = self._queue_cache.sort_key(unit_id, first.owner, templates[first.template_id])
+            tenants.append(Tenant(sort_key, first.recorded_at, unit_id, first.owner, amounts))
         return tenants
 
     async def _review_holds(self) -> set[int]:
         """Withdraw the holds that no longer lead anywhere, and return the jobs whose holds stand."""
-        queue_cache, standing = self._queue_cache, set()
+        queue_cache, valid = self._queue_cache, set()
         for job_id, (hold, *_) in list(queue_cache.holds.items()):
             if hold.kind != HoldKind.PREEMPTION:
                 if hold.kind != HoldKind.PASSED_OVER:  # A plan of moves is making its room.
-                    standing.add(job_id)
+                    valid.add(job_id)
                 continue
-            stands = False
-            if (place := self._ranking.standing(job_id)) and (self._leaving or not place.excess):
-                answers = await self._ask(job_id, self._ranking.waiting[job_id][2].line.need, [])
+            is_valid = False
+            if (position := self._ranking.position(job_id)) and (self._leaving or not position.excess):
+                answers = await self._ask(job_id, self._ranking.waiting[job_id].claim.key_queue.key, [])
                 silent = hold.cluster in answers and answers[hold.cluster] is None
-                stands = any(room and room.nodes for room in answers.values()) or (
+                is_valid = any(room and room.nodes for room in answers.values()) or (
                     silent and time.time() - hold.made_at < queue_cache.pool.keep_room_after_seconds
                 )
-            if stands:
-                standing.add(job_id)
+            if is_valid:
+                valid.add(job_id)
             else:
                 await queue_cache.withdraw(job_id)
-        return standing
+        return valid
 
-    async def _make_room(self, state: Round, job: Tenant, need: SchedulingKey) -> list[Victim] | None:
+    async def _make_room(self, state: Round, job: Tenant, key: SchedulingKey) -> list[Victim] | None:
         """Return the jobs that were evicted for this one, or None if it gets no room."""
         allowed = state.victims_for(job, self._evicted_for.get(job.id, ()))
         job_ids = self._queue_cache.job_ids(job.id)
         options = []
-        for cluster, room in (await self._ask(job.id, need, allowed)).items():
+        for cluster, room in (await self._ask(job.id, key, allowed)).items():
             if room and room.nodes:
                 here = self._in_cluster(allowed, cluster)
                 victims = state.within_quotas(job, [here[index] for index in room.victims], allowed)
                 if victims is not None:
-                    options.append((min((each.dru for each in victims), default=math.inf), cluster, room, victims))
+                    lowest_dru = min((each.dru for each in victims), default=math.inf)
+                    options.append(_Option(cluster, room, victims, lowest_dru))
         if not options:
             return None
-        _, cluster, room, victims = max(options, key=lambda option: (option[0], -len(option[3])))
+        cluster, room, victims, _ = max(options, key=lambda option: (option.lowest_dru, -len(option.victims)))
         runs = [run for victim in victims for run in self._runs[victim.tenant.id]]
         nodes = dict(zip(job_ids, room.nodes, strict=True))
         # With nobody on the way out, the room is free already, and the job's next attempt takes it.
@@ -148,13 +159,13 @@ class Preemptor:
             self._leaving[run.cluster].append(run.uid)
             self._evicted_for.setdefault(run.unit_id, set()).add(job.id)
         self._claims[cluster] += [
-            Hold(job_id=job_id, gang_id=job.id if need.gang else 0, node=node, shape=need.shapes[index])
-            for (job_id, node), index in zip(nodes.items(), need.shape_indexes, strict=True)
+            Hold(job_id=job_id, gang_id=job.id if key.gang else 0, node=node, shape=key.shapes[index])
+            for (job_id, node), index in zip(nodes.items(), key.shape_indexes, strict=True)
         ]
         return victims
 
-    async def _ask(self, job_id: int, need: SchedulingKey, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
-        seeker = seeker_of(need, self._queue_cache.job_ids(job_id))
+    async def _ask(self, job_id: int, key: SchedulingKey, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
+        seeker = seeker_of(key, self._queue_cache.job_ids(job_id))
         return await self._dry_run.ask(functools.partial(self._question, seeker, victims))
 
     def _question(self, seeker: pb.Seeker, victims: Sequence[Victim], cluster: str) -> pb.FindRoomRequest:
@@ -173,5 +184,5 @@ class Preemptor:
         return [victim for victim in victims if self._runs[victim.tenant.id][0].cluster == cluster]
 
     def _as_tenant(self, job_id: int) -> Tenant:
-        key, _, lane = self._ranking.waiting[job_id]
-        return Tenant(key, math.inf, job_id, lane.account.user, lane.amounts)
+        entry = self._ranking.waiting[job_id]
+        return Tenant(entry.sort_key, math.inf, job_id, entry.claim.account.user, entry.claim.amounts)

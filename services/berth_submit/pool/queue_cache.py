@@ -107,7 +107,7 @@ class QueueCache:
                 found.setdefault(hold.holder_id, []).append(hold)
         before, self.holds = self.holds, found
         for holder_id in before.keys() ^ found.keys():
-            self.queue.set_held(holder_id, holder_id in found)
+            self.queue.set_has_hold(holder_id, holder_id in found)
         self.changed.set()
 
     async def _read_policy(self) -> None:
@@ -118,19 +118,19 @@ class QueueCache:
 
     def _add(self, rows: QueueRows) -> None:
         kinds = {
-            key: (each.priority, decode_shape(each.shape), SchedulingKey((each.shape,)))
-            for key, each in rows.templates.items()
+            template_id: (each.priority, decode_shape(each.shape), SchedulingKey((each.shape,)))
+            for template_id, each in rows.templates.items()
         }
-        add, sort_key, held = self.queue.add, self._sort.sort_key, self.holds
+        add, sort_key, holders = self.queue.add, self._sort.sort_key, self.holds
         started = []
         for job_id, owner, template_id, state, not_before, traceparent, _ in rows.jobs:
-            priority, shape, need = kinds[template_id]
+            priority, shape, key = kinds[template_id]
             if job_id in rows.gangs:
-                need = scheduling_key_of(rows.gangs[job_id], rows.templates)
+                key = scheduling_key_of(rows.gangs[job_id], rows.templates)
                 self._members[job_id] = rows.gangs[job_id].members
-            if job_id in held:
-                need = need._replace(holder=job_id)
-            add(job_id, owner, sort_key(QueuedJob(job_id, priority, owner, shape)), need, not_before)
+            if job_id in holders:
+                key = key._replace(holder=job_id)
+            add(job_id, owner, sort_key(QueuedJob(job_id, priority, owner, shape)), key, not_before)
             if state != JobState.QUEUED:
                 started.append(job_id)
             elif traceparent:

@@ -11,7 +11,7 @@ from berth_submit.pool.dry_run_client import DryRunClient, seeker_of
 from berth_submit.pool.feasibility import FeasibilityChecker
 from berth_submit.pool.queue_cache import QueueCache
 
-_SHORTEST_TURN, _LONGEST_TURN = 0.1, 5.0
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 5.0
 _JUDGED_AT_ONCE = 256
 _MOST_HOLDERS = 8
 
@@ -25,32 +25,34 @@ class StarvationGuard:
         # When each job was first seen at the head. It need not stay there: ranks shift as other jobs come and go.
         self._first_since: dict[int, float] = {}
 
-    async def run(self, turn: asyncio.Lock) -> None:
+    async def run(self, lock: asyncio.Lock) -> None:
         patience = self._queue_cache.pool.keep_room_after_seconds
         while True:
-            await asyncio.sleep(min(max(patience / 10, _SHORTEST_TURN), _LONGEST_TURN))
+            await asyncio.sleep(min(max(patience / 10, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
             if self._queue_cache.active:
-                async with turn:
+                async with lock:
                     await self._look(patience)
 
     async def _look(self, patience: float) -> None:
         queue, holds = self._queue, self._queue_cache.holds
         holders = [holder for holder, rows in holds.items() if rows[0].kind == HoldKind.PASSED_OVER]
         for holder in holders:
-            standing = queue.ranking.standing(holder)
-            if standing is None or standing.excess or not await self._keep(holder):
+            position = queue.ranking.position(holder)
+            if position is None or position.excess or not await self._keep(holder):
                 await self._queue_cache.withdraw(holder)
         self._first_since = {job_id: since for job_id, since in self._first_since.items() if job_id in queue}
-        in_order = (entry for _, entry in queue.ranking.in_order(within_quota=True))
-        first = list(itertools.islice((each for each in in_order if each[1] not in queue.not_before), _JUDGED_AT_ONCE))
-        if not first or (head := first[0][1]) in holds:
+        in_order = (rank.entry for rank in queue.ranking.in_order(within_quota=True))
+        first = list(
+            itertools.islice((each for each in in_order if each.job_id not in queue.not_before), _JUDGED_AT_ONCE)
+        )
+        if not first or (head := first[0].job_id) in holds:
             return
         now = time.monotonic()
         since = self._first_since.setdefault(head, now)
-        if since == now or await self._feasibility.judge(lane.line for _, _, lane in first):
+        if since == now or await self._feasibility.judge(entry.claim.key_queue for entry in first):
             return
-        standing = queue.ranking.standing(head) if now - since >= patience and len(holders) < _MOST_HOLDERS else None
-        if standing and not standing.excess:
+        position = queue.ranking.position(head) if now - since >= patience and len(holders) < _MOST_HOLDERS else None
+        if position and not position.excess:
             await self._keep(head)
 
     async def _keep(self, job_id: int) -> bool:
@@ -59,7 +61,9 @@ class StarvationGuard:
             return False
         job_ids, held = self._queue_cache.job_ids(job_id), self._queue_cache.holds.get(job_id, [])
         here = held[0].cluster if held else ""
-        question = FindRoomRequest(question=ROOM_QUESTION_SOONEST, seekers=[seeker_of(entry[2].line.need, job_ids)])
+        question = FindRoomRequest(
+            question=ROOM_QUESTION_SOONEST, seekers=[seeker_of(entry.claim.key_queue.key, job_ids)]
+        )
         answers = await self._dry_run.ask(lambda _: question)
         rooms = {cluster: room for cluster, room in answers.items() if room and room.nodes}
         if not rooms:

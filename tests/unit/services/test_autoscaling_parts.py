@@ -46,8 +46,8 @@ def test_jobs_that_a_quota_would_hold_back_do_not_count(quotas, expected, infeas
     for job_id in range(1, 9):
         queue.add(job_id, "ann" if job_id < 6 else "bob", 0, SchedulingKey((make_shape(cpu=1000).encode(),)))
     queue.start([1])
-    queue.set_infeasible((line, infeasible) for line in queue.lines.values())
-    found = sorted(job.id for job in short_of_room(queue, queue.lines.values(), lambda _: True, set(), set()))
+    queue.set_infeasible((each, infeasible) for each in queue.key_queues.values())
+    found = sorted(job.id for job in short_of_room(queue, queue.key_queues.values(), lambda _: True, set(), set()))
     assert found == expected
 
 

@@ -14,7 +14,7 @@ from berth_core.queue.prefix_sums import PrefixSums
 from tests.support.core import make_shape, take
 
 
-def need(**requests):
+def scheduling_key(**requests):
     return SchedulingKey((make_shape(**requests).encode(),))
 
 
@@ -27,20 +27,20 @@ class Pool:
 
     def add(self, name, running=False, priority=50, **requests):
         self.names.append(name)
-        self.queue.add(len(self.names) - 1, name[0], -priority, need(**requests))
+        self.queue.add(len(self.names) - 1, name[0], -priority, scheduling_key(**requests))
         if running:
             self.queue.start([len(self.names) - 1])
 
     def take(self):
         return [self.names[job_id] for job_id in take(self.queue, 0, 1000, 100).job_ids]
 
-    def standing(self, name):
-        return self.queue.ranking.standing(self.names.index(name))
+    def position(self, name):
+        return self.queue.ranking.position(self.names.index(name))
 
     def ranked(self):
         order = self.take()
-        assert [self.standing(name).place for name in order] == list(range(1, len(order) + 1))
-        return [(name, self.standing(name).dru) for name in order]
+        assert [self.position(name).place for name in order] == list(range(1, len(order) + 1))
+        return [(name, self.position(name).dru) for name in order]
 
 
 def test_the_lowest_dominant_resource_usage_goes_first():
@@ -72,7 +72,7 @@ def test_a_job_must_fit_its_quota_with_those_ahead_of_it(first, started):
     pool.add("a1", cpu=first)
     pool.add("a2", cpu=1)
     assert pool.take() == started
-    assert pool.standing("a2").excess == Excess(False, "cpu", asked=1, used=4, ahead=first, limit=10)
+    assert pool.position("a2").excess == Excess(False, "cpu", asked=1, used=4, ahead=first, limit=10)
 
 
 def test_a_job_that_no_node_could_hold_keeps_nobody_from_the_quota():
@@ -82,7 +82,7 @@ def test_a_job_that_no_node_could_hold_keeps_nobody_from_the_quota():
     assert pool.take() == ["a1"]
     pool.queue.settle([0], Outcome.NO_ROOM, 0, 0)
     assert pool.take() == []
-    pool.queue.set_infeasible([(pool.queue.lines[need(cpu=10)], True)])
+    pool.queue.set_infeasible([(pool.queue.key_queues[scheduling_key(cpu=10)], True)])
     assert pool.take() == ["a2"]
 
 
@@ -92,7 +92,7 @@ def test_the_pools_quota_counts_all_users_but_not_jobs_that_their_own_quota_keep
     for name in ("c1", "a1", "b1", "b2"):
         pool.add(name, cpu=3)
     assert pool.take() == ["b1", "a1"]
-    assert pool.standing("b2").excess == Excess(True, "cpu", asked=3, used=4, ahead=6, limit=10)
+    assert pool.position("b2").excess == Excess(True, "cpu", asked=3, used=4, ahead=6, limit=10)
 
 
 def test_freed_room_goes_by_rank_and_not_one_job_to_each_shape():
@@ -132,9 +132,9 @@ def test_the_queue_agrees_with_the_rules_worked_out_in_full(seed):
     order = sorted(ranks, key=ranks.get)
     room = max(quotas[WHOLE_POOL]["count"] - sum(job[2] for job in jobs), 0)
     expected = [number for number in order if number in allowed][:room]
-    standings = [pool.queue.ranking.standing(number) for number in order]
-    assert [each.place for each in standings] == list(range(1, len(order) + 1))
-    assert [number for number, each in zip(order, standings, strict=True) if not each.excess] == expected
+    positions = [pool.queue.ranking.position(number) for number in order]
+    assert [each.place for each in positions] == list(range(1, len(order) + 1))
+    assert [number for number, each in zip(order, positions, strict=True) if not each.excess] == expected
     assert take(pool.queue, 0, 1000, 100).job_ids == expected
 
 

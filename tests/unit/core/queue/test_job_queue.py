@@ -6,8 +6,8 @@ from berth_core.queue.backoff import Outcome, SchedulingKey
 from berth_core.queue.job_queue import JobQueue
 from tests.support.core import make_shape, take
 
-NEEDS = [SchedulingKey((make_shape(cpu=cpu).encode(),)) for cpu in range(1, 5)]
-A, B, SMALL, BIG = NEEDS
+KEYS = [SchedulingKey((make_shape(cpu=cpu).encode(),)) for cpu in range(1, 5)]
+A, B, SMALL, BIG = KEYS
 
 
 def queue_of(*jobs):
@@ -19,7 +19,7 @@ def queue_of(*jobs):
 
 def attempt(queue, outcome, now=0.0, limit=1000):
     batch = take(queue, now, limit, 100)
-    queue.settle(batch.job_ids, outcome, batch.news, now)
+    queue.settle(batch.job_ids, outcome, batch.capacity_generation, now)
     if outcome is Outcome.LEFT_QUEUE:
         queue.start(batch.job_ids)
     return batch.job_ids
@@ -47,7 +47,7 @@ def test_room_that_appears_during_an_attempt_is_not_missed():
     batch = take(queue, 0, 10, 10)
     queue.backoff.note_room()
     take(queue, 0, 10, 10)
-    queue.settle([0], Outcome.NO_ROOM, batch.news, 0)
+    queue.settle([0], Outcome.NO_ROOM, batch.capacity_generation, 0)
     assert take(queue, 0, 10, 10).job_ids == [0]
 
 
@@ -62,7 +62,7 @@ def test_a_job_that_is_queued_again_before_its_outcome_arrives_is_kept():
     queue = queue_of((50, A))
     batch = take(queue, 0, 10, 10)
     queue.add(0, "ada", -50, A, not_before=5)
-    queue.settle([0], Outcome.LEFT_QUEUE, batch.news, 0)
+    queue.settle([0], Outcome.LEFT_QUEUE, batch.capacity_generation, 0)
     assert (take(queue, 4, 10, 10).job_ids, take(queue, 5, 10, 10).job_ids) == ([], [0])
 
 
@@ -74,7 +74,7 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
         now += dice.random() * 0.02
         job_id, step = dice.randrange(40), dice.random()
         if step < 0.35:
-            queue.add(job_id, f"user{job_id % users}", job_id % 3, NEEDS[job_id % 4], dice.choice([0, 0, now + 0.1]))
+            queue.add(job_id, f"user{job_id % users}", job_id % 3, KEYS[job_id % 4], dice.choice([0, 0, now + 0.1]))
             queued.add(job_id)
             for _, _, requeued in flights:
                 requeued.add(job_id)
@@ -86,16 +86,16 @@ def test_no_job_is_lost_or_in_flight_twice(seed):
         elif step < 0.75:
             batch = take(queue, now, dice.randint(1, 8), 3)
             assert set(batch.job_ids) <= queued - {each for job_ids, _, _ in flights for each in job_ids}
-            flights.append((batch.job_ids, batch.news, set()))
+            flights.append((batch.job_ids, batch.capacity_generation, set()))
         elif flights:
-            job_ids, news, requeued = flights.pop(dice.randrange(len(flights)))
+            job_ids, capacity_generation, requeued = flights.pop(dice.randrange(len(flights)))
             outcome = dice.choice(list(Outcome))
-            queue.settle(job_ids, outcome, news, now)
+            queue.settle(job_ids, outcome, capacity_generation, now)
             if outcome is Outcome.LEFT_QUEUE:
                 queued -= set(job_ids) - requeued
                 queue.start(set(job_ids) - requeued)
-    for job_ids, news, _ in flights:
-        queue.settle(job_ids, Outcome.CONFLICT, news, now)
+    for job_ids, capacity_generation, _ in flights:
+        queue.settle(job_ids, Outcome.CONFLICT, capacity_generation, now)
     queue.backoff.note_room()
     drained = [job_id for turn in range(1, 12) for job_id in attempt(queue, Outcome.LEFT_QUEUE, now + 10 * turn)]
     assert sorted(drained) == sorted(queued)
