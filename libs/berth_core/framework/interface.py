@@ -44,6 +44,13 @@ class Plugin:
     # Set this if answers depend only on `shape.rules` and on the nodes' names, labels, taints, cordon and abilities.
     # Berth then caches them until a node changes.
     static: ClassVar[bool] = False
+    # Set this if answers may depend on which resources a job requests, but not on how much of them. Berth then asks
+    # once for all the jobs of a batch that differ only in amounts. It is not inherited: a subclass may look at more.
+    ignores_amounts: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.ignores_amounts = vars(cls).get("ignores_amounts", False)
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         """Raise ValueError for a setting that cannot be used, and start-up stops with its message."""
@@ -113,6 +120,9 @@ class RoomScore(Plugin, ABC):
 
     If an agent uses one, the Decision service must have it installed too.
     """
+
+    # Set this if a job that names its own fitness is to be scored by that instead, with this plugin's weight.
+    replaced_by_fitness: ClassVar[bool] = False
 
     @abstractmethod
     def score_room(self, resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints) -> Floats:

@@ -11,9 +11,7 @@ from berth_core.framework.interface import Filter, PreFilter, PreScore, Rejectio
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.model import Fitness, Rules, Shape
 from berth_core.placement.holds import clashes_with_holders, hold_rejections, without_holds
-from berth_core.plugins.host_fitness import HostFitness, fitness_of
-from berth_core.plugins.least_stranded import LeastStranded
-from berth_core.plugins.registry import BUILTIN
+from berth_core.plugins.host_fitness import fitness_of
 from berth_core.plugins.resources_fit import ResourcesFit
 
 _CACHE_BYTES = 32 * 2**20
@@ -52,14 +50,14 @@ def room_scores(
     free: Ints,
     own: Mapping[Fitness, list[int]],
 ) -> Floats:
-    """Return the weighted sum, with shape (jobs, nodes). A job's `own` fitness replaces the built-in room scores."""
+    """Return the weighted sum, with shape (jobs, nodes). A job's `own` fitness replaces the scores that allow it."""
     if len(scorers) == 1 and scorers[0].weight == 1 and not own:
         return scorers[0].plugin.score_room(resources, requests, capacity, free)
     total = np.zeros((requests.shape[1], free.shape[1]))
     replaced = 0.0
     for scorer in scorers:
         scores = scorer.weight * scorer.plugin.score_room(resources, requests, capacity, free)
-        if own and isinstance(scorer.plugin, LeastStranded | ResourcesFit | HostFitness):
+        if own and scorer.plugin.replaced_by_fitness:
             replaced += scorer.weight
             for jobs in own.values():
                 scores[jobs] = 0
@@ -94,8 +92,7 @@ class Pipeline:
         self.weights = {entry.name: entry.weight for entry in scores}
         self.reads_nodes = bool(pre_filters or self._filters or pre_scores or scores)
         plugins = [*pre_filters, *self._filters, *pre_scores, *(entry.plugin for entry in scores)]
-        # Of the built-in plugins, only those of room look at how much a job requests. Any other plugin might.
-        self._ignores_amounts = all(type(plugin) in BUILTIN.values() for plugin in plugins)
+        self._ignores_amounts = all(plugin.ignores_amounts for plugin in plugins)
         self._catalog: Catalog | None = None
         self._static: dict[Rules, _StaticAnswers] = {}
 

@@ -24,6 +24,7 @@ class BatteryLevel(Filter):
     """A node with no battery level is on mains power, and passes."""
 
     static = True
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return any(key in (MIN_BATTERY_LEVEL, MIN_BATTERY_CAPACITY) for key, _ in shape.rules.labels)

@@ -27,6 +27,7 @@ class GeoLocation(Filter, Score):
     """Scores from 100 at the job's target down to 1 at the greatest distance that it allows."""
 
     static = True
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return any(key == TARGET_LOCATION for key, _ in shape.rules.labels)

@@ -18,6 +18,8 @@ _NOBODY = np.zeros(0, dtype=np.int64)
 class HostConstraints(Filter, Score):
     """Scores the mean of the soft constraints. Sets are of one pool, and only Berth's own jobs count as tasks."""
 
+    ignores_amounts = True
+
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         if (own := shape.rules.host_constraints) and not all(constraint.soft for constraint in own):
             return True

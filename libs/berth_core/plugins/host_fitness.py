@@ -13,6 +13,8 @@ from berth_core.syntax.host_rules import parse_fitness
 
 
 class HostFitness(RoomScore):
+    replaced_by_fitness = True
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         if unknown := config.keys() - {"fitness"}:
             raise InputError(f'it has no setting "{min(unknown)}"; its one setting is fitness')

@@ -12,6 +12,8 @@ _EVERY_ADDRESS = "0.0.0.0"
 
 
 class NodePorts(Filter):
+    ignores_amounts = True
+
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return bool(shape.rules.host_ports)
 

@@ -8,6 +8,8 @@ from berth_core.model import Shape
 
 
 class LeastRecentlyUsedNode(Score):
+    ignores_amounts = True
+
     def score(self, shape: Shape, nodes: Nodes) -> Floats | float:
         idle = nodes.idle_seconds
         return idle if len(idle) and idle.min() < idle.max() else 100.0

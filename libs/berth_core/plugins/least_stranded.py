@@ -92,6 +92,8 @@ class _Gauge:
 
 
 class LeastStranded(RoomScore):
+    replaced_by_fitness = True
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._histories: dict[str, _History] = {}

@@ -15,6 +15,7 @@ class NodeAffinity(Filter, Score):
     """Scores the share of the preferred terms' weight that a node matches, which compares across clusters."""
 
     static = True
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return bool(shape.rules.node_selector) or shape.rules.required_nodes is not None

@@ -9,6 +9,7 @@ class NodeHealth(Filter):
     """Passes over nodes that are in trouble, whatever the job tolerates."""
 
     static = True
+    ignores_amounts = True
 
     def filter(self, shape: Shape, nodes: Nodes) -> Iterator[Rejection]:
         troubles = nodes.attribute("trouble")
@@ -19,6 +20,8 @@ class NodeHealth(Filter):
 
 class RecentlyUnbound(Filter):
     """Sends a job elsewhere when a cluster's own scheduler would not bind it. Other jobs still use the node."""
+
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return bool(nodes.unbound) and shape.rules in nodes.unbound

@@ -19,6 +19,8 @@ _FULL_WEIGHT = 100
 class InterPodAffinity(Filter, Score):
     """Scores on a fixed scale, not against the other nodes, so that they compare across clusters."""
 
+    ignores_amounts = True
+
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         rules = shape.rules
         return bool(rules.pod_affinity or rules.pod_anti_affinity or (nodes.choosy and _repelling(rules, nodes)))

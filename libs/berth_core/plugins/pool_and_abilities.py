@@ -27,6 +27,7 @@ _OWNER_UNKNOWN = ("began to map users to Unix accounts after this job was submit
 
 class NodePool(Filter):
     static = True
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         default = nodes.catalog.default_pool
@@ -43,6 +44,7 @@ class NodePool(Filter):
 
 class NodeAbilities(Filter):
     static = True
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         able = all(abilities.issuperset(shape.rules.needs) for abilities in nodes.attribute("abilities").values)

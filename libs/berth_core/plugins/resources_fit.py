@@ -21,6 +21,8 @@ def resource_noun(resource: str) -> str:
 
 
 class ResourcesFit(Filter, RoomScore):
+    replaced_by_fitness = True
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         if unknown := config.keys() - {"scoringMode"}:
             raise InputError(f'it has no setting "{min(unknown)}"; its one setting is scoringMode')

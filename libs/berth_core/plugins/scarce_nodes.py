@@ -21,6 +21,8 @@ _POINTS = 20.0
 
 
 class ScarceNodes(Score):
+    ignores_amounts = True
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._demand: dict[str, DecayingCounter[Rules]] = {}  # By resource, and by the rules that select nodes.

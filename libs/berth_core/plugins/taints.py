@@ -19,6 +19,7 @@ class TaintToleration(Filter, Score):
     """A node with n PreferNoSchedule taints that the job does not tolerate scores 100 / (1 + n)."""
 
     static = True
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return any(nodes.attribute("taints").values)
@@ -56,6 +57,7 @@ class TaintToleration(Filter, Score):
 
 class NodeUnschedulable(Filter):
     static = True
+    ignores_amounts = True
 
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return any(nodes.attribute("cordoned").values)

@@ -24,6 +24,8 @@ from berth_core.syntax.selectors import matches
 class PodTopologySpread(Filter, Score):
     """A node scores 100 / (1 + n), where n is how many times maxSkew its domains are above the emptiest."""
 
+    ignores_amounts = True
+
     def applies(self, shape: Shape, nodes: Nodes) -> bool:
         return bool(shape.rules.spread) and any(spread.required for spread in shape.rules.spread)
 
