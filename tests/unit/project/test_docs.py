@@ -15,7 +15,7 @@ from berth_runtime.config.schema import Config
 
 ROOT = Path(__file__).resolve().parents[3]
 README = ROOT / "README.md"
-DOCS = sorted((ROOT / "docs").rglob("*.md"))
+DOCS = [ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 WRITTEN = [page for page in DOCS if page.name != "api-reference.md"]
 
 
@@ -84,6 +84,17 @@ def test_every_relative_link_and_anchor_resolves():
 
 def test_the_readme_links_to_every_page():
     assert set(DOCS) - {target for target, _ in links(README)} == set()
+
+
+def test_every_path_that_a_page_names_exists():
+    paths = set(re.findall(r"(?<![\w./-])(?:libs|services|tests|tools|protos|docs)/[\w./-]*", quoted(README, *WRITTEN)))
+    assert len(paths) > 20
+    assert sorted(path for path in paths if not (ROOT / path).exists()) == []
+
+
+def test_the_architecture_names_every_folder_of_the_core():
+    folders = {f"{marker.parent.name}/" for marker in (ROOT / "libs/berth_core").glob("*/**/__init__.py")}
+    assert missing(folders, quoted(ROOT / "docs/design/architecture.md")) == []
 
 
 def test_every_configuration_key_is_described():
