@@ -1,17 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Berth without the tools of development, which is all that the demo needs.
+RUNNABLE := .venv/.runnable
 TOOLS := .tools/bin
 # In the order of the folders, so that the tests of real clusters run together and the quick ones come last.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools releases test test-deploy lint lint-protos stubs demo bench chaos
+.PHONY: setup tools releases test test-unit test-deploy lint lint-protos stubs demo bench chaos
 
 setup: $(READY)
 
+$(RUNNABLE): pyproject.toml
+	@echo "# Installing Berth and its libraries in .venv. This happens once; the demo follows."
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --no-compile --editable .
+	@touch $@
+
 $(READY): pyproject.toml
+	@echo "# Installing Berth and the tools for testing it in .venv. This can take a minute or two."
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
@@ -31,6 +40,10 @@ releases:
 test: $(READY) releases
 	$(PYTEST)
 
+# The quick tests. The ledger's run on SQLite only; `make test` runs them on PostgreSQL too.
+test-unit: $(READY)
+	$(PYTEST) tests/unit -k 'not postgres'
+
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
 test-deploy: $(READY)
 	$(BIN)/pytest tests/deploy/check_containers.py
@@ -49,7 +62,7 @@ lint-protos: tools
 stubs: $(READY)
 	$(BIN)/python tools/generate_stubs.py
 
-demo: $(READY)
+demo: $(or $(wildcard $(READY)),$(RUNNABLE))
 	$(BIN)/python examples/demo.py
 
 bench: $(READY)
