@@ -21,7 +21,7 @@ INTRODUCTION = """\
 <!-- Generated from protos/ by "make stubs". Edit the protos' comments, not this page. -->
 # API reference
 
-The public services of the package `berth.v1`. [Calling Berth from any language](../guide/api.md) shows how to use them."""
+The public services of the package `berth.v1`. [Other languages](../guide/api.md) shows how to call them."""
 
 
 class Definition(NamedTuple):
@@ -103,7 +103,7 @@ def _section(name: str, known: dict[str, Definition]) -> str:
     lines = [f"| {' | '.join(header)} | Meaning |", "|---" * (len(header) + 1) + "|"]
     # Calls, fields and values are each field 2 of their parent's descriptor.
     lines += [f"| {' | '.join(row)} | {definition.comment(2, index)} |" for index, row in enumerate(members)]
-    source = f"From [{definition.filename.rpartition('/')[2]}](../protos/{definition.filename})."
+    source = f"From [{definition.filename.rpartition('/')[2]}](../../protos/{definition.filename})."
     return "\n\n".join(
         [f"### {name}", f"{definition.comment()} {source}", "\n".join(lines) if members else "No fields."]
     )
