@@ -100,12 +100,12 @@ def write_job(job: StoredJob) -> job_pb2.Job:
 
 
 def _write_group(members: Members) -> job_pb2.Group:
-    plan = members.group.plan
+    policy = members.group.policy
     return job_pb2.Group(
-        size=plan.size,
-        parallelism=plan.parallelism,
-        indexed=plan.indexed,
-        gang=plan.gang,
+        size=policy.size,
+        parallelism=policy.parallelism,
+        indexed=policy.indexed,
+        gang=policy.gang,
         counts=[job_pb2.StateCount(state=write_state(state), count=n) for state, n in sorted(members.counts.items())],
         first_failure=write_job(members.first_failure) if members.first_failure else None,
     )

@@ -1,8 +1,47 @@
-"""What the end of a run means for its job."""
+"""Every way in which a job's state can change, and which of them follows the end of a run."""
 
+from enum import Enum, unique
 from typing import NamedTuple
 
 from berth_core.model import EndReason, JobState
+
+_QUEUED = (JobState.QUEUED,)
+LIVE = (JobState.COMMITTING, JobState.PLACED, JobState.RUNNING)  # The job has an open run.
+FINISHED = (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
+_GROUP_UNFINISHED = (JobState.QUEUED, JobState.RUNNING)
+
+
+@unique
+class Transition(Enum):
+    """A job in one of the `sources` goes to the `target`. docs/design/job-states.md draws these."""
+
+    RECORD = _QUEUED, JobState.COMMITTING
+    PLACE = (JobState.COMMITTING,), JobState.PLACED
+    START = (JobState.COMMITTING, JobState.PLACED), JobState.RUNNING
+
+    # A run has ended. That report can overtake the earlier ones.
+    SUCCEED = LIVE, JobState.SUCCEEDED
+    FAIL = LIVE, JobState.FAILED
+    STOP = LIVE, JobState.CANCELLED
+    REQUEUE = LIVE, JobState.QUEUED
+
+    # The job has no open run.
+    REJECT = _QUEUED, JobState.FAILED
+    CANCEL = _QUEUED, JobState.CANCELLED
+    RETRY = (JobState.FAILED, JobState.CANCELLED), JobState.QUEUED
+    REJOIN_GANG = FINISHED, JobState.QUEUED
+
+    # A group never runs itself. Its state sums up its members'.
+    START_GROUP = _QUEUED, JobState.RUNNING
+    SUCCEED_GROUP = _GROUP_UNFINISHED, JobState.SUCCEEDED
+    FAIL_GROUP = _GROUP_UNFINISHED, JobState.FAILED
+    CANCEL_GROUP = _GROUP_UNFINISHED, JobState.CANCELLED
+    REQUEUE_GROUP = (JobState.RUNNING, *FINISHED), JobState.QUEUED
+
+    def __init__(self, sources: tuple[JobState, ...], target: JobState) -> None:
+        self.sources = sources
+        self.target = target
+
 
 # The job had no chance to fail, so these cost it no retry.
 _FREE = frozenset(
@@ -18,19 +57,19 @@ _FREE = frozenset(
 _LONGEST_DELAY = 60.0
 
 
-class Transition(NamedTuple):
-    state: JobState
+class AfterRun(NamedTuple):
+    transition: Transition
     failures: int
     delay: float = 0.0  # Seconds before a queued job is tried again.
 
 
-def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int) -> Transition:
+def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int) -> AfterRun:
     if reason is EndReason.COMPLETED:
-        return Transition(JobState.SUCCEEDED, failures)  # Even against a cancel, which came too late.
+        return AfterRun(Transition.SUCCEED, failures)  # Even against a cancel, which came too late.
     if cancelled:
-        return Transition(JobState.CANCELLED, failures)
+        return AfterRun(Transition.STOP, failures)
     if reason in _FREE:
-        return Transition(JobState.QUEUED, failures)
+        return AfterRun(Transition.REQUEUE, failures)
     if failures >= retries:
-        return Transition(JobState.FAILED, failures + 1)
-    return Transition(JobState.QUEUED, failures + 1, min(2.0 ** min(failures, 10), _LONGEST_DELAY))
+        return AfterRun(Transition.FAIL, failures + 1)
+    return AfterRun(Transition.REQUEUE, failures + 1, min(2.0 ** min(failures, 10), _LONGEST_DELAY))

@@ -25,6 +25,11 @@ class Stopping(IntEnum):
     BY_BERTH = 2
 
 
+def job_column(name: str) -> str:
+    """A gated job is queued, but kept out of its pool's queue. The column is `held`, unrelated to holds."""
+    return "held" if name == "gated" else name
+
+
 SQLITE_TYPES = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "time": "REAL", "roomy": ""}
 POSTGRES_TYPES = {
     "key": "BIGINT PRIMARY KEY",

@@ -44,7 +44,7 @@ def check(transaction: Transaction, owner: str, demands: Iterable[tuple[str, Map
 
 
 def _demands(submission: writes.Submission) -> Iterator[tuple[str, Mapping[str, int]]]:
-    gangs = {position: plan.size for position, plan in submission.groups.items() if plan.gang}
+    gangs = {position: policy.size for position, policy in submission.groups.items() if policy.gang}
     for position, members in submission.members.items():
         charge = sum((charge_of(template.shape) for _, template in members), Counter[str]())
         yield submission.templates[position].shape.rules.pool, charge

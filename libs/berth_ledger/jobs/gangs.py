@@ -1,7 +1,7 @@
 """Gangs: groups whose members start, stop and return to the queue together.
 
-A gang that waits is its own row, queued and not `held`, while all its members are held. At any other time its own row
-is held. A member whose run has ended is held until the last one has, so no queue ever sees part of a gang.
+A gang that waits is its own row, queued and not gated, while all its members are gated. At any other time its own row
+is gated. A member whose run has ended is gated until the last one has, so no queue ever sees part of a gang.
 """
 
 from collections.abc import Collection, Sequence
@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_core.lifecycle.job import after_run
+from berth_core.lifecycle.job import Transition, after_run
 from berth_core.model import EndReason, GroupPolicy, JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import MAX_RUNS
 from berth_ledger.events import event_log
-from berth_ledger.jobs import groups
+from berth_ledger.jobs import groups, transitions
 from berth_ledger.jobs.groups import Group
 from berth_ledger.jobs.stops import stop_runs
+from berth_ledger.jobs.transitions import Where
 
 _MEMBERS = "id BETWEEN ? AND ?"
 _LIVE = f"{_MEMBERS} AND finished_at IS NULL AND held = 0"
@@ -36,7 +37,7 @@ def among(transaction: Transaction, group_ids: Collection[int]) -> set[int]:
     if not group_ids:
         return set()
     rows = transaction.query("SELECT id, plan FROM job_groups WHERE id IN ?", list(group_ids))
-    return {group_id for group_id, plan in rows if msgspec.json.decode(plan, type=GroupPolicy).gang}
+    return {group_id for group_id, policy in rows if msgspec.json.decode(policy, type=GroupPolicy).gang}
 
 
 def widen(transaction: Transaction, ids: list[int]) -> list[int]:
@@ -73,10 +74,10 @@ def leave_queue(transaction: Transaction, gang_id: int, members: list[int]) -> N
 def after_runs(transaction: Transaction, gang_id: int, ends: Sequence[End]) -> None:
     """Do what follows from runs that have just been stored as ended."""
     gang = groups.load(transaction, gang_id)
-    _finish(transaction, [end for end in ends if end.reason is EndReason.COMPLETED], JobState.SUCCEEDED)
+    _finish(transaction, [end for end in ends if end.reason is EndReason.COMPLETED], Transition.SUCCEED)
     broken = sorted(end for end in ends if end.reason is not EndReason.COMPLETED)
     if gang.stopping:
-        _finish(transaction, broken, JobState.CANCELLED)
+        _finish(transaction, broken, Transition.STOP)
     elif broken:
         _break_up(transaction, gang, broken)
     if not transaction.value(f"SELECT 1 FROM jobs WHERE {_LIVE} LIMIT 1", *gang.members):
@@ -93,7 +94,7 @@ def retry(transaction: Transaction, gang: Group, states: Collection[int]) -> int
     transaction.execute("UPDATE jobs SET failures = 0, not_before = 0, message = NULL WHERE id = ?", gang.id)
     groups.reset_limits(transaction, gang)
     _enqueue(transaction, gang)
-    return gang.plan.size
+    return gang.policy.size
 
 
 def _break_up(transaction: Transaction, gang: Group, broken: Sequence[End]) -> None:
@@ -101,28 +102,26 @@ def _break_up(transaction: Transaction, gang: Group, broken: Sequence[End]) -> N
     ((failures, retries),) = transaction.query(
         "SELECT j.failures, t.retries FROM jobs j JOIN templates t ON t.id = j.template_id WHERE j.id = ?", gang.id
     )
-    transitions = {
+    outcomes = {
         end: after_run(end.reason, cancelled=False, failures=failures, retries=retries)
         for end in broken
         if not end.was_asked
     }
-    culprits = [end for end, transition in transitions.items() if transition.failures > failures]
-    cause = (culprits or list(transitions) or broken)[0]
+    culprits = [end for end, outcome in outcomes.items() if outcome.failures > failures]
+    cause = (culprits or list(outcomes) or broken)[0]
     why = _describe(transaction, gang, cause)
     if culprits:
-        transition = transitions[cause]
+        outcome = outcomes[cause]
         sql = "UPDATE jobs SET failures = ?, not_before = ? WHERE id = ?"
-        transaction.execute(sql, transition.failures, transaction.now + transition.delay, gang.id)
-    if (culprits and transitions[cause].state is JobState.FAILED) or cause.number >= MAX_RUNS:
-        _finish(transaction, culprits, JobState.FAILED)
+        transaction.execute(sql, outcome.failures, transaction.now + outcome.delay, gang.id)
+    if (culprits and outcomes[cause].transition is Transition.FAIL) or cause.number >= MAX_RUNS:
+        _finish(transaction, culprits, Transition.FAIL)
         groups.give_up(transaction, gang, why)
-        _finish(transaction, [end for end in broken if end not in culprits], JobState.CANCELLED)
+        _finish(transaction, [end for end in broken if end not in culprits], Transition.STOP)
         return
     sql = "UPDATE jobs SET message = coalesce(message, ?) WHERE id = ?"
     transaction.execute(sql, f"{why}, so all its members start again", gang.id)
-    job_ids = [end.job_id for end in broken]
-    transaction.execute(f"UPDATE jobs SET state = {JobState.QUEUED:d}, held = 1 WHERE id IN ?", job_ids)
-    event_log.emit(transaction, JobState.QUEUED, job_ids)
+    transitions.apply(transaction, Transition.REQUEUE, [end.job_id for end in broken], gated=1)
     live = transaction.query(f"SELECT id, runs FROM jobs WHERE {_LIVE}", *gang.members)
     stop_runs(transaction, live, EndReason.GROUP_FAILED)
 
@@ -137,15 +136,10 @@ def _describe(transaction: Transaction, gang: Group, end: End) -> str:
 
 def _enqueue(transaction: Transaction, gang: Group) -> None:
     """Queue a gang that has no open run. Members that had succeeded run again too."""
-    queued = f"state = {JobState.QUEUED:d}, finished_at = NULL, stopping = 0"
-    rows = transaction.query(
-        f"""UPDATE jobs SET {queued}, held = 1, message = NULL
-        WHERE {_MEMBERS} AND finished_at IS NOT NULL RETURNING id""",
-        *gang.members,
-    )
-    transaction.execute(f"UPDATE jobs SET {queued}, held = 0 WHERE id = ?", gang.id)
-    event_log.emit(transaction, JobState.QUEUED, [gang.id, *(job_id for (job_id,) in rows)])
+    transitions.apply(transaction, Transition.REQUEUE_GROUP, [gang.id], stopping=0, gated=0)
+    members = Where(_MEMBERS, gang.members)
+    transitions.apply(transaction, Transition.REJOIN_GANG, members, stopping=0, gated=1, message=None)
 
 
-def _finish(transaction: Transaction, ends: Sequence[End], state: JobState) -> None:
-    groups.finish_jobs(transaction, [end.job_id for end in ends], state)
+def _finish(transaction: Transaction, ends: Sequence[End], transition: Transition) -> None:
+    groups.finish_jobs(transaction, transition, [end.job_id for end in ends])

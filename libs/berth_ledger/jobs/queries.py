@@ -7,7 +7,7 @@ from typing import NamedTuple
 from berth_core.model import JobState, Selector, decode_shape
 from berth_core.syntax.selectors import matches
 from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind, job_column
 from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 
@@ -44,7 +44,7 @@ class JobRow(NamedTuple):
     traceparent: str | None
     stopping: int
     kind: int
-    held: int
+    gated: int
     group_id: int | None
     member_index: int | None
     submitted_with: str | None
@@ -96,6 +96,7 @@ class Queued(NamedTuple):
     completion_indexes: Sequence[int] = ()  # -1 for none.
 
 
+_JOB_COLUMNS = ", ".join(map(job_column, JobRow._fields))
 _QUEUED = f"""SELECT id, name, owner, template_id, not_before, traceparent,
 CASE kind WHEN {Kind.INDEXED_MEMBER:d} THEN member_index ELSE -1 END FROM jobs"""
 _RELEASED = f"{_QUEUED} WHERE held = 0 AND kind != {Kind.GROUP:d} AND"
@@ -103,7 +104,7 @@ _RELEASED = f"{_QUEUED} WHERE held = 0 AND kind != {Kind.GROUP:d} AND"
 
 def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]) -> list[StoredJob]:
     """Return those of the jobs that exist, oldest first."""
-    rows = transaction.query(f"SELECT {', '.join(JobRow._fields)} FROM jobs WHERE id IN ? ORDER BY id", list(ids))
+    rows = transaction.query(f"SELECT {_JOB_COLUMNS} FROM jobs WHERE id IN ? ORDER BY id", list(ids))
     jobs = [JobRow(*row) for row in rows]
     templates = cache.load(transaction, (job.template_id for job in jobs))
     runs: dict[int, list[RunRow]] = {job.id: [] for job in jobs}

@@ -64,7 +64,7 @@ def live_runs(
         WHERE r.ended_at IS NULL AND j.pool || '' = ?""",
         pool,
     )
-    gang_ids = {each for each in {row[2] for row in rows} if each and groups.load(transaction, each).plan.gang}
+    gang_ids = {each for each in {row[2] for row in rows} if each and groups.load(transaction, each).policy.gang}
     runs = [LiveRun(row[0], row[1], row[2] if row[2] in gang_ids else row[0], *row[3:]) for row in rows]
     return runs, cache.load(transaction, (run.template_id for run in runs))
 
@@ -75,6 +75,6 @@ def _complete(transaction: Transaction, cache: TemplateCache, rows: list[Row]) -
         gang = groups.load(transaction, gang_id)
         first, last = gang.members
         members = transaction.query("SELECT template_id FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id", first, last)
-        gangs[gang_id] = WaitingGang(range(first, last + 1), [each for (each,) in members], gang.plan.topology_key)
+        gangs[gang_id] = WaitingGang(range(first, last + 1), [each for (each,) in members], gang.policy.topology_key)
         template_ids.update(gangs[gang_id].template_ids)
     return QueueRows(rows, gangs, cache.load(transaction, template_ids))

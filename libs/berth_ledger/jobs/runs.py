@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
-from berth_core.lifecycle.job import Transition, after_run
-from berth_core.model import EndReason, JobState, Phase, RunStatus
+from berth_core.lifecycle.job import AfterRun, Transition, after_run
+from berth_core.model import EndReason, Phase, RunStatus
 from berth_ledger import clusters, idempotency, leases
 from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
-from berth_ledger.events import event_log
-from berth_ledger.jobs import gangs, groups, writes
+from berth_ledger.jobs import gangs, groups, transitions, writes
+from berth_ledger.jobs.transitions import Where
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.pools import PoolState
 
@@ -76,12 +76,9 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
         if over_quota:
             return Recorded(turned_back=over_quota)
         gangs.leave_queue(transaction, gang_id, reserved.job_ids)
-    rows = transaction.query(
-        f"""UPDATE jobs SET state = {JobState.COMMITTING:d}, runs = runs + 1, message = NULL
-        WHERE id IN ? AND state = {JobState.QUEUED:d} AND held = 0 AND kind != {Kind.GROUP:d}
-        RETURNING id, runs, group_id""",
-        [job_id for job_id in reserved.job_ids if job_id not in over_quota] if over_quota else reserved.job_ids,
-    )
+    allowed = [job_id for job_id in reserved.job_ids if job_id not in over_quota] if over_quota else reserved.job_ids
+    in_queue = Where(f"id IN ? AND held = 0 AND kind != {Kind.GROUP:d}", [allowed])
+    rows = transitions.apply(transaction, Transition.RECORD, in_queue, "id, runs, group_id", message=None)
     numbers = {job_id: number for job_id, number, _ in rows}
     cluster, now = reserved.cluster, transaction.now
     transaction.insert(
@@ -93,9 +90,8 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
             if job_id in numbers
         ],
     )
-    event_log.emit(transaction, JobState.COMMITTING, list(numbers))
     if group_ids := {group_id for _, _, group_id in rows} - {None}:
-        groups.note_started(transaction, list(group_ids))
+        transitions.apply(transaction, Transition.START_GROUP, list(group_ids))
     if hold is not None:
         holds.release(transaction, list(numbers))
     return Recorded(numbers.keys(), over_quota)
@@ -188,17 +184,15 @@ def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> No
         message,
         behind,
     )
-    state = JobState.RUNNING if running else JobState.PLACED
     job_ids = [run_id // RUNS_PER_JOB for run_id in behind]
-    transaction.execute("UPDATE jobs SET state = ? WHERE id IN ?", int(state), job_ids)
-    event_log.emit(transaction, state, job_ids)
+    transitions.apply(transaction, Transition.START if running else Transition.PLACE, job_ids)
 
 
 def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> None:
     if not run_ids:
         return
     by_reason: dict[EndReason, list[int]] = {}
-    by_transition: dict[Transition, list[int]] = {}
+    by_outcome: dict[AfterRun, list[int]] = {}
     failed_runs, failed_members = Counter[int](), Counter[int]()
     charged = []
     rows = transaction.query(
@@ -219,13 +213,13 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
             job_id, number = divmod(run_id, RUNS_PER_JOB)
             gang_ends[group_id].append(gangs.End(job_id, number, reason, was_asked=stop_reason is not None))
             continue
-        transition = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
-        if transition.state is JobState.QUEUED and run_id % RUNS_PER_JOB >= MAX_RUNS:
-            transition = transition._replace(state=JobState.FAILED)
-        by_transition.setdefault(transition, []).append(run_id // RUNS_PER_JOB)
+        outcome = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
+        if outcome.transition is Transition.REQUEUE and run_id % RUNS_PER_JOB >= MAX_RUNS:
+            outcome = outcome._replace(transition=Transition.FAIL)
+        by_outcome.setdefault(outcome, []).append(run_id // RUNS_PER_JOB)
         if group_id is not None:
-            failed_runs[group_id] += transition.failures - failures
-            failed_members[group_id] += transition.state is JobState.FAILED
+            failed_runs[group_id] += outcome.failures - failures
+            failed_members[group_id] += outcome.transition is Transition.FAIL
 
     usage.refund(transaction, charged)
     started_at = status.started_at or None
@@ -242,17 +236,9 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
             writes.storable(status.message) or None,
             ended,
         )
-    for transition, job_ids in by_transition.items():
-        queued = transition.state is JobState.QUEUED
-        transaction.execute(
-            "UPDATE jobs SET state = ?, failures = ?, not_before = ?, finished_at = ? WHERE id IN ?",
-            int(transition.state),
-            transition.failures,
-            transaction.now + transition.delay if transition.delay else 0.0,
-            None if queued else transaction.now,
-            job_ids,
-        )
-        event_log.emit(transaction, transition.state, job_ids)
+    for outcome, job_ids in by_outcome.items():
+        not_before = transaction.now + outcome.delay if outcome.delay else 0.0
+        transitions.apply(transaction, outcome.transition, job_ids, failures=outcome.failures, not_before=not_before)
     for group_id, count in failed_runs.items():
         if count:
             groups.note_failures(transaction, group_id, count, failed_members[group_id])

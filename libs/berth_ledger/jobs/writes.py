@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from berth_core.lifecycle.job import Transition
 from berth_core.model import EndReason, GroupPolicy, JobState, Template
 from berth_ledger import idempotency
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind, Stopping
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import gangs, groups, templates
+from berth_ledger.jobs import gangs, groups, templates, transitions
 from berth_ledger.jobs.stops import stop_runs
+from berth_ledger.jobs.transitions import Where
 
 
 class StillStoppingError(Exception):
@@ -49,8 +51,8 @@ def submit(transaction: Transaction, submission: Submission) -> range:
         transaction.execute("UPDATE jobs SET traceparent = ? WHERE id = ?", traceparent, ids[position])
     idempotency.remember(transaction, submission.request, ids)
     event_log.emit(transaction, JobState.QUEUED, ids)
-    for position, plan in submission.groups.items():
-        groups.create(transaction, ids[position], plan)
+    for position, policy in submission.groups.items():
+        groups.create(transaction, ids[position], policy)
     for position, members in submission.members.items():
         names, own = zip(*members, strict=True)
         gangs.set_members(transaction, ids[position], list(zip(names, templates.store(transaction, own), strict=True)))
@@ -85,6 +87,14 @@ def count_jobs(transaction: Transaction, ids: list[int]) -> int:
     return alone + sum(groups.count_unfinished(transaction, group_id) for group_id in named)
 
 
+class _Cancelled(NamedTuple):
+    id: int
+    kind: int
+    state: int
+    runs: int
+    group_id: int | None
+
+
 def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
     """End the jobs that are queued, and ask for the runs of the others to be stopped.
 
@@ -100,13 +110,14 @@ def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, tok
         token,
         gangs.widen(transaction, ids),
     )
-    named = {row[0] for row in rows if row[1] == Kind.GROUP}
-    rows = [row for row in rows if row[1] != Kind.GROUP]
-    groups.finish_jobs(transaction, [row[0] for row in rows if row[2] == JobState.QUEUED], JobState.CANCELLED)
-    stop_runs(transaction, [(row[0], row[3]) for row in rows if row[2] != JobState.QUEUED], EndReason.CANCELLED)
+    marked = list(map(_Cancelled._make, rows))
+    named = {each.id for each in marked if each.kind == Kind.GROUP}
+    jobs = [each for each in marked if each.kind != Kind.GROUP]
+    groups.finish_jobs(transaction, Transition.CANCEL, [job.id for job in jobs if job.state == JobState.QUEUED])
+    stop_runs(transaction, [(job.id, job.runs) for job in jobs if job.state != JobState.QUEUED], EndReason.CANCELLED)
     for group_id in named:
         groups.cancel_members(transaction, group_id, user, reason, token)
-    groups.advance(transaction, named | {row[4] for row in rows if row[4]})
+    groups.advance(transaction, named | {job.group_id for job in jobs if job.group_id})
 
 
 def retry(transaction: Transaction, request: Request, job_id: int, failed_only: bool) -> int:
@@ -118,18 +129,21 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
     if group and group.stopping and groups.count_unfinished(transaction, group.id):
         raise StillStoppingError
     transaction.execute("UPDATE counters SET value = value + 1 WHERE name = 'retry'")
-    if group and group.plan.gang:
+    if group and group.policy.gang:
         count = gangs.retry(transaction, group, _retried_states(failed_only))
         idempotency.remember(transaction, request, range(count))
         return count
-    rows = transaction.query(
-        f"""UPDATE jobs SET state = {JobState.QUEUED:d}, held = ?, failures = 0, not_before = 0, finished_at = NULL,
-        stopping = 0, message = NULL WHERE id BETWEEN ? AND ? AND state IN ? RETURNING id""",
-        int(group is not None),
-        *(group.members if group and kind == Kind.GROUP else (job_id, job_id)),
-        _retried_states(failed_only),
+    ids = group.members if group and kind == Kind.GROUP else (job_id, job_id)
+    rows = transitions.apply(
+        transaction,
+        Transition.RETRY,
+        Where("id BETWEEN ? AND ? AND state IN ?", [*ids, _retried_states(failed_only)]),
+        gated=int(group is not None),
+        failures=0,
+        not_before=0.0,
+        stopping=0,
+        message=None,
     )
-    event_log.emit(transaction, JobState.QUEUED, [each for (each,) in rows])
     if group and rows:
         groups.reopen(transaction, group)
     idempotency.remember(transaction, request, range(len(rows)))
@@ -141,8 +155,8 @@ def count_retries(transaction: Transaction, job_id: int, failed_only: bool) -> i
     (job_id,) = gangs.widen(transaction, [job_id])
     ((kind, state),) = transaction.query("SELECT kind, state FROM jobs WHERE id = ?", job_id) or [(Kind.JOB, 0)]
     group = groups.load(transaction, job_id) if kind == Kind.GROUP else None
-    if group and group.plan.gang:
-        return group.plan.size if state in _retried_states(failed_only) else 0
+    if group and group.policy.gang:
+        return group.policy.size if state in _retried_states(failed_only) else 0
     ids = group.members if group else (job_id, job_id)
     sql = "SELECT count(*) FROM jobs WHERE id BETWEEN ? AND ? AND state IN ?"
     return int(transaction.value(sql, *ids, _retried_states(failed_only)))
@@ -155,7 +169,7 @@ def _retried_states(failed_only: bool) -> list[int]:
 def reject(transaction: Transaction, job_ids: list[int], message: str) -> None:
     """Fail queued jobs that a cluster will never take."""
     rejected = _note(transaction, job_ids, message, 0.0)
-    groups.finish_jobs(transaction, list(rejected), JobState.FAILED)
+    groups.finish_jobs(transaction, Transition.REJECT, list(rejected))
     failures = Counter(filter(None, rejected.values()))
     for group_id, count in failures.items():
         groups.note_failures(transaction, group_id, count, count)

@@ -18,9 +18,9 @@ from berth_submit.views import write_state
 
 
 async def explain(service: Service, store: Store, agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
-    if job.row.held and job.row.group_id and job.row.state == JobState.QUEUED:
+    if job.row.gated and job.row.group_id and job.row.state == JobState.QUEUED:
         group = await store.job(job.row.group_id)
-        if group.members and group.members.group.plan.gang:
+        if group.members and group.members.group.policy.gang:
             response = await _group(service, store, group, group.members)
             response.summary = f"it starts with its gang {group.row.id}: {response.summary}"
         else:
@@ -43,9 +43,9 @@ async def _group(service: Service, store: Store, group: StoredJob, members: Memb
     response = pb.ExplainJobResponse()
     if row.stopping:
         parts.append(_who_stopped_it(row))
-    elif members.group.plan.gang:
+    elif members.group.policy.gang:
         parts += [row.message] if row.message else []
-        if not row.held and row.state == JobState.QUEUED:
+        if not row.gated and row.state == JobState.QUEUED:
             if (seconds := math.ceil(row.not_before - time.time())) > 0:
                 response.reason, response.summary = pb.WAIT_REASON_DELAYED, f"it is tried again in {seconds} s"
             else:
@@ -57,7 +57,7 @@ async def _group(service: Service, store: Store, group: StoredJob, members: Memb
         parts.append(f"index {member.row.member_index}: {response.summary}")
     elif JobState.QUEUED in members.counts:
         response.reason = pb.WAIT_REASON_PARALLELISM
-        parts.append(f"its parallelism lets {members.group.plan.parallelism:,} be under way at once")
+        parts.append(f"its parallelism lets {members.group.policy.parallelism:,} be under way at once")
     if (failure := members.first_failure) and row.state == JobState.FAILED:
         parts.append(f"the first to fail was index {failure.row.member_index}: {_finished(failure).summary}")
         response.remedy = (

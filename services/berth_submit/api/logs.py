@@ -46,17 +46,17 @@ class LogReader:
         head, *rest = (self._request.cursor or "0").split(",")
         (following,) = self._numbers(head, 1)
         places = {index: (run, offset) for index, run, offset in (self._numbers(each, 3) for each in rest)}
-        if len(places) > _MEMBERS_FOLLOWED or any(index >= group.plan.size for index in places):
+        if len(places) > _MEMBERS_FOLLOWED or any(index >= group.policy.size for index in places):
             raise self._bad_cursor()
         resumed = sorted(places, reverse=True)
-        readers = min(_MEMBERS_FOLLOWED, group.plan.size) if self._request.follow else 1
+        readers = min(_MEMBERS_FOLLOWED, group.policy.size) if self._request.follow else 1
         # With more members than readers, one that waited for its gang's end would keep the later ones unread.
-        gang_id = group.id if group.plan.gang and group.plan.size <= readers else None
+        gang_id = group.id if group.policy.gang and group.policy.size <= readers else None
         writing, finished = asyncio.Lock(), asyncio.Barrier(readers)
 
         async def read_members() -> None:
             nonlocal following
-            while resumed or following < group.plan.size:
+            while resumed or following < group.policy.size:
                 if resumed:
                     index = resumed.pop()
                 else:

@@ -55,7 +55,7 @@ def read_standing(transaction: Transaction, cache: TemplateCache, cluster: str, 
     )
     templates = cache.load(transaction, (row[4] for row in rows))
     opted_in = {key for key, template in templates.items() if force or is_movable(template.pod)}
-    gangs = {each for each in {row[2] for row in rows} if each and groups.load(transaction, each).plan.gang}
+    gangs = {each for each in {row[2] for row in rows} if each and groups.load(transaction, each).policy.gang}
     pool_states = {pool: pools.state(transaction, pool) for pool in {row[3] for row in rows}}
     runs, leaving = [], []
     for uid, job_id, group_id, pool, template_id, state, node, stopping in rows:
@@ -83,9 +83,9 @@ def read_seeker(transaction: Transaction, cache: TemplateCache, job: StoredJob) 
     row = job.row
     if row.state != JobState.QUEUED:
         raise _not_waiting(f"job {row.id} is {JobState(row.state).name.lower()}, so it needs no room")
-    if row.group_id and groups.load(transaction, row.group_id).plan.gang:
+    if row.group_id and groups.load(transaction, row.group_id).policy.gang:
         raise _not_waiting(f"job {row.id} starts only with its gang. Make room for {row.group_id}")
-    if row.kind == Kind.GROUP and not groups.load(transaction, row.id).plan.gang:
+    if row.kind == Kind.GROUP and not groups.load(transaction, row.id).policy.gang:
         raise _not_waiting(f'{row.id} is a sweep. Name one of its members, which "berth list --group {row.id}" shows')
     if (state := pools.state(transaction, row.pool)) is not PoolState.ACTIVE:
         raise _not_waiting(f'job {row.id} waits because its pool is {state.name.lower()}. Run "berth pools start"')

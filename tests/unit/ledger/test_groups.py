@@ -36,7 +36,7 @@ class Sweep:
     def picture(self):
         """Return the group's state, and the first letter of each member's, with X for cancelled."""
         group = self.books.job(self.id)
-        states = [JobState(self.books.job(self.first + i).row.state) for i in range(group.members.group.plan.size)]
+        states = [JobState(self.books.job(self.first + i).row.state) for i in range(group.members.group.policy.size)]
         letters = "".join("X" if state is JobState.CANCELLED else state.name[0] for state in states)
         return JobState(group.row.state).name.lower(), letters
 

@@ -1,0 +1,43 @@
+"""The one place that changes a job's state. Each change is one of the core's transitions, and emits its event."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from berth_core.lifecycle.job import FINISHED, Transition
+from berth_ledger.db.database import Row, Transaction
+from berth_ledger.db.schema import job_column
+from berth_ledger.events import event_log
+
+
+class Where(NamedTuple):
+    """A condition on jobs, for where reading their ids first would cost a second pass."""
+
+    sql: str
+    parameters: Sequence[object] = ()
+
+
+def apply(
+    transaction: Transaction, transition: Transition, jobs: list[int] | Where, returning: str = "id", **columns: object
+) -> list[Row]:
+    """Change those of the jobs whose state allows the transition, and set their `columns` too.
+
+    Return a row for each job that changed, with the columns that `returning` names. The first must be the id.
+    """
+    if not jobs:
+        return []
+    where = jobs if isinstance(jobs, Where) else Where("id IN ?", [jobs])
+    if transition.target in FINISHED:
+        columns["finished_at"] = transaction.now
+    elif any(source in FINISHED for source in transition.sources):
+        columns["finished_at"] = None
+    changes = [f"state = {transition.target:d}", *(f"{job_column(name)} = ?" for name in columns)]
+    if transition is Transition.RECORD:
+        changes.append("runs = runs + 1")
+    sources = ", ".join(f"{source:d}" for source in transition.sources)
+    rows = transaction.query(
+        f"UPDATE jobs SET {', '.join(changes)} WHERE {where.sql} AND state IN ({sources}) RETURNING {returning}",
+        *columns.values(),
+        *where.parameters,
+    )
+    event_log.emit(transaction, transition.target, [row[0] for row in rows])
+    return rows
