@@ -7,3 +7,23 @@ class InputError(ValueError):
 
 class UnavailableError(Exception):
     """Something that Berth depends on did not answer. It is safe to try again."""
+
+
+class RefusedError(Exception):
+    """A sound request that what is stored does not allow. `reason` is a stable name for programs."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class NotFoundError(RefusedError):
+    """What the request names does not exist."""
+
+
+class AlreadyExistsError(RefusedError):
+    """What the request would make exists."""
+
+
+class OutOfRangeError(RefusedError):
+    """The request starts at a position that is not kept."""

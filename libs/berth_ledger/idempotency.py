@@ -2,16 +2,14 @@
 
 from typing import NamedTuple
 
-import grpc
-
+from berth_core.errors import AlreadyExistsError
 from berth_ledger.db.database import Transaction
-from berth_runtime.errors import CallError
 
 
-class RequestReusedError(CallError):
+class RequestReusedError(AlreadyExistsError):
     def __init__(self, request_id: str) -> None:
         message = f'nothing was changed: the request id "{request_id}" was used before, for other jobs. Use a new one.'
-        super().__init__(grpc.StatusCode.ALREADY_EXISTS, "REQUEST_ID_REUSED", message)
+        super().__init__("REQUEST_ID_REUSED", message)
 
 
 class Request(NamedTuple):

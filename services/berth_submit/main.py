@@ -70,7 +70,7 @@ async def serve(service: Service) -> None:
             )
 
         await until_first_ends(
-            store.feed.run(),
+            keep_running("following the ledger's events", store.feed.follow),
             keep_running("reading the tokens", credentials.run),
             keep_running("counting unfinished jobs", job_limits.run),
             keep_house(service.config, ledger),

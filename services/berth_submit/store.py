@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import grpc
 
+from berth_core.errors import NotFoundError
 from berth_ledger.db.database import Ledger
 from berth_ledger.db.schema import Kind
 from berth_ledger.events.feed import EventFeed
@@ -24,7 +25,7 @@ class Store(NamedTuple):
             raise await self.missing(job_id)
         return found[0]
 
-    async def missing(self, job_id: int) -> CallError:
+    async def missing(self, job_id: int) -> NotFoundError:
         return await self.ledger.read(retention.no_longer_kept, job_id) or no_such_job(str(job_id))
 
     async def checked(self, wanted: JobFilter) -> JobFilter:
@@ -46,7 +47,5 @@ def parse_id(text: str) -> int:
     return job_id
 
 
-def no_such_job(text: str) -> CallError:
-    return CallError(
-        grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", f'there is no job "{text[:80]}". "berth list" shows the ids.'
-    )
+def no_such_job(text: str) -> NotFoundError:
+    return NotFoundError("NO_SUCH_JOB", f'there is no job "{text[:80]}". "berth list" shows the ids.')

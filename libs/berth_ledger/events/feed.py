@@ -1,27 +1,25 @@
 """Follows the ledger's events once for a whole process, however many readers it has."""
 
 import asyncio
+import contextlib
 from collections import deque
 
-import grpc
-
+from berth_core.errors import OutOfRangeError
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.events import event_log
 from berth_ledger.events.event_log import Event
-from berth_runtime.errors import CallError
-from berth_runtime.tasks import keep_running, wait_for_event
 
 _POLL_SECONDS = 1.0
 _PAGE = 64
 _KEPT = 64
 
 
-class EventsPrunedError(CallError):
+class EventsPrunedError(OutOfRangeError):
     """Retention has removed events that a reader had yet to see. It must start again from the present state."""
 
     def __init__(self, cursor: int) -> None:
         message = f'the events after the cursor "{cursor}" are no longer kept. Watch again without a cursor.'
-        super().__init__(grpc.StatusCode.OUT_OF_RANGE, "CURSOR_OUT_OF_RANGE", message)
+        super().__init__("CURSOR_OUT_OF_RANGE", message)
 
 
 def _page_after(transaction: Transaction, cursor: int) -> list[Event]:
@@ -37,9 +35,6 @@ class EventFeed:
         self._recent: deque[Event] = deque(maxlen=_KEPT)
         self._latest = -1
         self._advanced = asyncio.Event()
-
-    async def run(self) -> None:
-        await keep_running("following the ledger's events", self._follow)
 
     async def after(self, cursor: int) -> list[Event]:
         """Wait for the next events after a cursor, and return at least one. Raises EventsPrunedError."""
@@ -62,9 +57,10 @@ class EventFeed:
                 return
             cursor = found[-1].id
 
-    async def _follow(self) -> None:
-        rung = asyncio.Event()
-        with self._ledger.listen("events", rung.set):
+    async def follow(self) -> None:
+        """Run until the ledger fails. It can then be called again."""
+        announced = asyncio.Event()
+        with self._ledger.listen("events", announced.set):
             if self._latest < 0:
                 self._advance(await self._ledger.read(event_log.latest))
             while True:
@@ -79,7 +75,10 @@ class EventFeed:
                     self._recent.extend(found)
                     self._advance(found[-1].id)
                 if len(found) < _PAGE:
-                    await wait_for_event(rung, _POLL_SECONDS)
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(_POLL_SECONDS):
+                            await announced.wait()
+                    announced.clear()
 
     def _advance(self, latest: int) -> None:
         self._latest = latest

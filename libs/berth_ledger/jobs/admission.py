@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-import grpc
-
+from berth_core.errors import RefusedError
 from berth_core.queue.limits import COUNT, Limit, charge_of, exceeded
 from berth_core.syntax.quantities import format_amount
 from berth_ledger.db.database import Transaction
@@ -12,7 +11,6 @@ from berth_ledger.jobs import writes
 from berth_ledger.sharing import limits
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
-from berth_runtime.errors import CallError
 
 
 def submit(transaction: Transaction, submission: writes.Submission) -> range:
@@ -70,5 +68,5 @@ def _require_within(quota: Limit, charge: Mapping[str, int], title: str, argumen
     )
 
 
-def _refusal(reason: str, problem: str) -> CallError:
-    return CallError(grpc.StatusCode.FAILED_PRECONDITION, reason, f"nothing was queued: {problem}")
+def _refusal(reason: str, problem: str) -> RefusedError:
+    return RefusedError(reason, f"nothing was queued: {problem}")

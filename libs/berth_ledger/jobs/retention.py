@@ -1,11 +1,9 @@
 """Removes what has outlived its use. Each function is one short transaction, and storing a job does no work for it."""
 
-import grpc
-
+from berth_core.errors import NotFoundError
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 from berth_ledger.jobs import groups
-from berth_runtime.errors import CallError
 
 _JOBS = 1000
 _EVENTS = 200
@@ -48,12 +46,12 @@ def _remove_members(transaction: Transaction, group_id: int) -> int:
     return last + 1 - first
 
 
-def no_longer_kept(transaction: Transaction, job_id: int) -> CallError | None:
+def no_longer_kept(transaction: Transaction, job_id: int) -> NotFoundError | None:
     """Return the error for a missing job, if it ever existed. Ids are given out with no gaps."""
     if not 0 < job_id <= transaction.value("SELECT value FROM counters WHERE name = 'job'"):
         return None
     message = f'the job "{job_id}" has finished and is no longer kept. retention.jobSeconds sets how long jobs stay.'
-    return CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", message)
+    return NotFoundError("NO_SUCH_JOB", message)
 
 
 def old_plans(transaction: Transaction, seconds: float) -> list[int]:

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-import grpc
-
+from berth_core.errors import RefusedError
 from berth_core.model import JobState
 from berth_ledger import clusters, leases
 from berth_ledger.db.database import Transaction
@@ -12,7 +11,6 @@ from berth_ledger.moves import plans
 from berth_ledger.moves.plans import MovePlan, MoveState, PlannedMove, PlanState
 from berth_ledger.sharing import holds
 from berth_ledger.sharing.holds import Hold, HoldKind
-from berth_runtime.errors import CallError
 
 _LIVE = (PlanState.RUNNING, PlanState.PAUSED)
 _PRESENCE_SECONDS = 30.0
@@ -43,7 +41,7 @@ def apply(
     _require(plan, "applied", PlanState.PROPOSED)
     if not transaction.value("SELECT 1 FROM leases WHERE holder = 'rebalancer' AND expires_at > ?", transaction.now):
         message = f'plan {plan_id} was not applied: no Rebalancer is running. Start one with "berth serve rebalancer".'
-        raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "NO_REBALANCER", message)
+        raise RefusedError("NO_REBALANCER", message)
     _cordon(transaction, plan, plan.draft.drain)
     if plan.draft.room_for:
         _hold_room(transaction, plan)
@@ -211,5 +209,5 @@ def _require(plan: MovePlan, verb: str, *states: PlanState) -> None:
     raise _refusal(f"plan {plan.id} cannot be {verb}: {situation[plan.state]}")
 
 
-def _refusal(message: str) -> CallError:
-    return CallError(grpc.StatusCode.FAILED_PRECONDITION, "WRONG_PLAN_STATE", message)
+def _refusal(message: str) -> RefusedError:
+    return RefusedError("WRONG_PLAN_STATE", message)

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-import grpc
-
+from berth_core.errors import NotFoundError
 from berth_ledger.db.database import Row, Transaction
-from berth_runtime.errors import CallError
 
 
 class PlanState(IntEnum):
@@ -115,7 +113,7 @@ def load(transaction: Transaction, plan_id: int) -> MovePlan:
         message = f"plan {plan_id} is no longer kept. retention.jobSeconds sets how long plans stay."
     else:
         message = f'there is no plan {plan_id}. "berth moves list" shows the plans.'
-    raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_PLAN", message)
+    raise NotFoundError("NO_SUCH_PLAN", message)
 
 
 def newest(transaction: Transaction, limit: int, before: int = 0) -> list[MovePlan]:

@@ -8,7 +8,14 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from berth_core.errors import InputError, UnavailableError
+from berth_core.errors import (
+    AlreadyExistsError,
+    InputError,
+    NotFoundError,
+    OutOfRangeError,
+    RefusedError,
+    UnavailableError,
+)
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Authenticator, act_for, caller
 from berth_runtime.server.rate_limits import RateLimiter
@@ -20,6 +27,12 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 _Method = Callable[[Any, Context], Coroutine[Any, Any, Any]]
 _RECHECK_SECONDS = 1.0
+_REFUSALS = {
+    NotFoundError: grpc.StatusCode.NOT_FOUND,
+    AlreadyExistsError: grpc.StatusCode.ALREADY_EXISTS,
+    OutOfRangeError: grpc.StatusCode.OUT_OF_RANGE,
+    RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
+}
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 
@@ -75,6 +88,9 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 return await method(request, context)
             except CallError as error:
                 failure = error
+            except RefusedError as error:
+                code = next(code for kind, code in _REFUSALS.items() if isinstance(error, kind))
+                failure = CallError(code, error.reason, str(error))
             except InputError as error:
                 failure = CallError(grpc.StatusCode.INVALID_ARGUMENT, "INVALID_INPUT", str(error))
             except UnavailableError as error:

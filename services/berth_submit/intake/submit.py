@@ -10,7 +10,7 @@ import grpc
 from msgspec.structs import replace
 
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
-from berth_core.errors import InputError
+from berth_core.errors import InputError, RefusedError
 from berth_core.model import Ability, Shape, Template
 from berth_ledger import clusters, idempotency
 from berth_ledger.db.database import LedgerFullError
@@ -59,12 +59,12 @@ class Submitter:
         key = idempotency.Request(who.user, request.request_id, _digest(request) if request.request_id else b"")
         try:
             accepted = await self._read(request)
-            members = sum(plan.size for plan in accepted.groups.values())
+            members = sum(policy.size for policy in accepted.groups.values())
             count = len(accepted.names) - len(accepted.groups) + members
             async with self._job_limits.room_for(who.user, count):
                 ids = await self._store(key, accepted, who, traceparent)
                 self._job_limits.note(who.user, count, ids[-1] + members)
-        except (InputError, CallError):
+        except (InputError, RefusedError, CallError):
             # A repeat gets the first answer, even if the fleet or the backlog has changed so that it is now refused.
             if "\0" in request.request_id:
                 raise

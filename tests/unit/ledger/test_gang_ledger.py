@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from berth_core.errors import RefusedError
 from berth_core.model import EndReason, GroupPolicy, JobState, Phase, Template
 from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.events import event_log
@@ -10,7 +11,6 @@ from berth_ledger.jobs import admission, queries, retention, runs, stops, writes
 from berth_ledger.jobs.templates import TemplateCache
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.limits import LimitKind
-from berth_runtime.errors import CallError
 from tests.support.core import make_shape
 
 
@@ -160,7 +160,7 @@ def test_a_quota_counts_the_whole_gang(books):
     small, large = (Template(b"{}", make_shape(cpu=cpu)) for cpu in (1, 4))
     for size, members in ((5, {}), (2, {0: [("a", small), ("b", large)]})):
         plans = {0: GroupPolicy(size, size, gang=True)}
-        with pytest.raises(CallError, match="a gang needs cpu=5m"):
+        with pytest.raises(RefusedError, match="a gang needs cpu=5m"):
             books.write(
                 admission.submit, writes.Submission(Request("team", ""), ["g"], [small], plans, members=members)
             )

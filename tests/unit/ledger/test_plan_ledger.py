@@ -1,6 +1,7 @@
 import pytest
 
 from berth_api.v1.workloads_pb2 import DisruptionBudget
+from berth_core.errors import RefusedError
 from berth_core.model import EndReason, JobState, Phase
 from berth_ledger import clusters, leases
 from berth_ledger.db.database import LeaseLostError
@@ -13,7 +14,6 @@ from berth_ledger.sharing.holds import HoldKind
 from berth_ledger.sharing.pools import PoolState
 from berth_rebalancer.next_moves import choose, read_situation
 from berth_runtime.config.schema import Pool
-from berth_runtime.errors import CallError
 
 LEASE = Lease("east", 1)
 
@@ -178,19 +178,19 @@ def test_room_for_a_waiting_job_outlasts_only_a_success(desk, outcome, kept):
 
 def test_moves_join_only_a_stream_and_only_once(desk):
     first, second = desk.move("a", "b"), desk.move("a", "c")
-    with pytest.raises(CallError, match="only a stream"):
+    with pytest.raises(RefusedError, match="only a stream"):
         desk.write(plan_control.add_moves, desk.applied(first), [second])
     plan_id = desk.applied(first, streaming=True)
     for _ in range(2):
         desk.write(plan_control.add_moves, plan_id, [second])
     assert [move.planned.uid for move in desk.read(plans.moves_of, plan_id)] == [first.uid, second.uid]
-    with pytest.raises(CallError, match="already moves 2 to c"):
+    with pytest.raises(RefusedError, match="already moves 2 to c"):
         desk.write(plan_control.add_moves, plan_id, [second._replace(target="d")])
 
 
 def test_applying_needs_a_rebalancer(desk):
     desk.write(lambda transaction: plan_control.note_rebalancer(transaction, "seat", present=False))
-    with pytest.raises(CallError, match="no Rebalancer is running"):
+    with pytest.raises(RefusedError, match="no Rebalancer is running"):
         desk.applied(desk.move("a", "b"), drain=["a"])
     assert not desk.read(clusters.cordons, "east")
 
@@ -204,5 +204,5 @@ def test_retention_spares_only_the_plans_that_run(desk):
     desk.write(retention.remove_plans, -60)
     assert [plan.id for plan in desk.read(plans.newest, 10)] == [running]
     assert desk.read(plans.moves_of, ended) == []
-    with pytest.raises(CallError, match="no longer kept"):
+    with pytest.raises(RefusedError, match="no longer kept"):
         desk.read(plans.load, ended)

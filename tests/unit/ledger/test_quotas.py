@@ -9,6 +9,7 @@ from threading import Barrier
 
 import pytest
 
+from berth_core.errors import RefusedError
 from berth_core.model import EndReason, GroupPolicy, Phase, Template
 from berth_core.queue.limits import WHOLE_POOL
 from berth_ledger.db.postgres import PostgresLedger
@@ -21,7 +22,6 @@ from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import NO_POOL, LimitKind
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.config.schema import Pool
-from berth_runtime.errors import CallError
 from tests.support.books import Books
 from tests.support.core import make_shape
 from tests.support.postgres import shared_postgres
@@ -114,7 +114,7 @@ def test_each_change_is_signalled_once(books):
 
 def test_work_that_could_never_start_is_refused(books):
     def refusal(*arguments, **settings):
-        with pytest.raises(CallError) as caught:
+        with pytest.raises(RefusedError) as caught:
             submit(books, *arguments, **settings)
         return caught.value.reason
 
@@ -138,7 +138,7 @@ def test_a_gang_of_unlike_members_counts_as_their_sum(books):
         )
 
     set_limit(books, "a", cpu=10)
-    with pytest.raises(CallError, match="a gang needs cpu=11m"):
+    with pytest.raises(RefusedError, match="a gang needs cpu=11m"):
         books.write(admission.submit, gang(1, 10))
     assert list(books.write(admission.submit, gang(9, 1))) == [1]
 

@@ -78,7 +78,7 @@ def test_a_reader_whose_events_are_gone_is_told_so(books, later_events, feed_was
         books.submit()
 
     async def read():
-        following = asyncio.create_task(feed.run())
+        following = asyncio.create_task(feed.follow())
         async with asyncio.timeout(20):
             with pytest.raises(EventsPrunedError):
                 await feed.after(0)
