@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from berth_core.errors import InputError, UnavailableError
-from berth_ledger.db import postgres_literals, schema
+from berth_ledger.db import postgres_statements, schema
 from berth_ledger.db.database import Ledger, Row, Topic, Transaction
 from berth_ledger.db.postgres_connection import LOCK_SECONDS, STALL_SECONDS, Link, LockBusyError, Server, StatementError
 
@@ -41,11 +41,11 @@ class _PostgresTransaction(Transaction):
         return self.link.run(b"\n;".join(statements))
 
     def execute(self, sql: str, *parameters: object) -> None:
-        self._unsent.append(postgres_literals.statement(sql, parameters))
+        self._unsent.append(postgres_statements.statement(self.link.adapters, sql, parameters))
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
         if rows:
-            self._unsent.append(postgres_literals.insertion(table, columns, rows))
+            self._unsent.append(postgres_statements.insertion(self.link.adapters, table, columns, rows))
 
 
 class PostgresLedger(Ledger):

@@ -100,7 +100,7 @@ class Link:
         self._connection.adapters.register_loader("numeric", _NumberLoader)
         self._wire = self._connection.pgconn
         self._wire.notify_handler = None
-        self._rows = Transformer(self._connection)
+        self.adapters = Transformer(self._connection)
         self.run("; ".join(f"SET {name} = '{value}'" for name, value in _SETTINGS.items()).encode())
 
     @property
@@ -121,8 +121,8 @@ class Link:
             raise self._failure(result)
         if not result.ntuples:
             return []
-        self._rows.set_pgresult(result)
-        return self._rows.load_rows(0, result.ntuples, tuple)
+        self.adapters.set_pgresult(result)
+        return self.adapters.load_rows(0, result.ntuples, tuple)
 
     def notified(self, seconds: float) -> bool:
         """Wait for notifications, and return whether any came."""
