@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from berth_core.autoscaling.rules import JobKey, ScaleRule
 from berth_core.cache.node_cache import NodeCache
-from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fits, request_matrix
+from berth_core.framework.fit import MAX_COLUMN_AMOUNT, count_slots, request_matrix
 from berth_core.framework.node_table import Ints, Nodes
 from berth_core.model import PODS, Node, Shape
 from berth_core.placement.pipeline import Pipeline
 from berth_core.syntax.node_files import HOSTNAME_LABEL
 from berth_core.syntax.selectors import matches
+
+_MOST_SLOTS = 2**31  # On one host, so that a sum over hosts cannot overflow.
 
 
 class Waiting(NamedTuple):
@@ -81,11 +83,9 @@ class Machines:
     def _slots(self, shape: Shape, nodes: Nodes) -> Ints:
         """Return how many jobs of this shape each node has room for."""
         requests, unlisted = request_matrix([shape], nodes.resources)
-        usable = fits(requests, nodes.free) & (not unlisted)
+        slots: Ints = count_slots(requests, nodes.free, 0 if unlisted else _MOST_SLOTS)[0]
         if (allowed := self._filters.allowed(shape, nodes)) is not None:
-            usable &= allowed
-        asked = requests[:, 0] > 0
-        slots: Ints = (nodes.free[asked] // requests[asked]).min(axis=0, initial=2**31) * usable
+            slots *= allowed
         return slots
 
     def _slots_when_empty(self, shape: Shape) -> int:

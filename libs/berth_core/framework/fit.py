@@ -23,6 +23,15 @@ def fit_table(requests: Ints, free: Ints) -> Mask:
     return fits(requests[:, :, None], free[:, None, :])
 
 
+def count_slots(requests: Ints, free: Ints, most: int = MAX_COLUMN_AMOUNT) -> Ints:
+    """Return how many copies of each job alone would fit each node, up to `most`. The shapes are `fit_table`'s."""
+    asked = requests[:, :, None]
+    by_resource = np.full((*requests.shape, free.shape[1]), most, dtype=np.int64)
+    np.floor_divide(free[:, None, :], asked, out=by_resource, where=asked > 0)
+    slots: Ints = np.maximum(by_resource.min(axis=0, initial=most), 0)
+    return slots
+
+
 def request_matrix(shapes: Sequence[Shape], resources: Sequence[str]) -> tuple[Ints, list[int]]:
     """Return the requests with shape (resources, jobs), and the jobs that ask for a resource that is not listed."""
     rows = {resource: [0] * len(shapes) for resource in resources}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from berth_core.framework.fit import fit_table, request_matrix
+from berth_core.framework.fit import count_slots, fit_table, request_matrix
 from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Floats, Ints, Mask
 from berth_core.model import Shape
@@ -256,8 +256,7 @@ class _Board:
             np.subtract.at(room, nodes, amounts)
         crowding = 0.0
         for shape, count in zip(*np.unique(jobs, return_counts=True), strict=True):
-            asked = self._requests[:, shape]
-            slots = (free[asked > 0][:, self._scores[shape] > -np.inf] // asked[asked > 0, None]).min(axis=0)
+            slots = count_slots(self._requests[:, shape, None], free.compress(self._scores[shape] > -np.inf, axis=1))
             crowding += count / len(jobs) / max(float(slots.sum(dtype=float)), 1.0)
         return min(round(1 / crowding), 2**31)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from berth_core.framework.fit import fit_table, fits
+from berth_core.framework.fit import count_slots, fit_table, fits
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
 from berth_core.framework.topology_domains import NO_DOMAIN, PREFERENCES, Kind, count_by_domain
 from berth_core.placement.inter_pod_rules import BatchRule
@@ -32,9 +32,7 @@ class Space:
 
     def slots(self, columns: Ints | slice, free: Ints) -> Ints:
         """Return how many members of each shape alone these nodes would hold, with this much free."""
-        asked = self.requests[:, :, None]
-        each = np.where(asked > 0, np.maximum(free, 0)[:, None, :] // np.maximum(asked, 1), len(self.members))
-        slots: Ints = np.minimum(each.min(axis=0), len(self.members)) * self.eligible[:, columns]
+        slots: Ints = count_slots(self.requests, free, len(self.members)) * self.eligible[:, columns]
         return slots
 
     def within(self, columns: Ints) -> "Space":
