@@ -4,9 +4,9 @@ A shape's JSON is stored in the ledger, so a new field needs a default and no fi
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum, StrEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -94,6 +94,14 @@ class RunStatus(Value, frozen=True):
     started_at: float = 0.0
     ended_at: float = 0.0
     node: str = ""  # Where it was bound, if it was reserved on a template node.
+
+
+class RunReport(NamedTuple):
+    """Runs that have the same status."""
+
+    status: RunStatus
+    job_ids: Sequence[int]
+    uids: Sequence[str]
 
 
 class Requirement(Value, frozen=True):

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 import msgspec
 import numpy as np
 
-from berth_api.v1 import attempt_pb2, job_pb2
+from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2
 from berth_api.v1.attempt_pb2 import ClusterSample, RoomScorer
-from berth_api.v1.cluster_agent_pb2 import RunPhase, RunReport
 from berth_api.v1.fleet_pb2 import NodeRejection
 from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Catalog
 from berth_core.framework.topology_domains import DomainRule, Kind
-from berth_core.model import EndReason, Node, Phase, RunStatus
+from berth_core.model import EndReason, Node, Phase, RunReport, RunStatus
 from berth_core.placement.diagnosis import RejectionCount
 from berth_core.placement.inter_pod_rules import BatchRule
 from berth_core.placement.pipeline import Weighted
@@ -121,15 +120,17 @@ def read_tallies(messages: Iterable[NodeRejection]) -> list[RejectionCount]:
     ]
 
 
-def write_reports(job_ids: Sequence[int], uids: Sequence[str], statuses: Sequence[RunStatus]) -> list[RunReport]:
+def write_reports(
+    job_ids: Sequence[int], uids: Sequence[str], statuses: Sequence[RunStatus]
+) -> list[cluster_agent_pb2.RunReport]:
     groups: dict[RunStatus, list[int]] = {}
     for index, status in enumerate(statuses):
         groups.setdefault(status, []).append(index)
     return [
-        RunReport(
+        cluster_agent_pb2.RunReport(
             job_ids=[job_ids[index] for index in indexes],
             uids=[uids[index] for index in indexes],
-            phase=RunPhase.ValueType(status.phase),
+            phase=cluster_agent_pb2.RunPhase.ValueType(status.phase),
             end_reason=job_pb2.EndReason.ValueType(status.reason or 0),
             exit_code=status.exit_code,
             message=status.message,
@@ -141,10 +142,9 @@ def write_reports(job_ids: Sequence[int], uids: Sequence[str], statuses: Sequenc
     ]
 
 
-def read_reports(reports: Iterable[RunReport]) -> list[tuple[RunStatus, list[int], list[str]]]:
-    """Return each status with the ids of its jobs and the UIDs of their runs."""
+def read_reports(reports: Iterable[cluster_agent_pb2.RunReport]) -> list[RunReport]:
     return [
-        (
+        RunReport(
             RunStatus(
                 Phase(report.phase),
                 EndReason(report.end_reason) if report.end_reason else None,

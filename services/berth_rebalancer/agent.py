@@ -11,6 +11,7 @@ from berth_api.v1.workloads_pb2_grpc import WorkloadServiceStub
 from berth_core.errors import UnavailableError
 from berth_ledger.moves.execution import Progress, Subject
 from berth_ledger.moves.plans import MoveState, PlannedMove
+from berth_ledger.sharing.holds import ClusterHold
 from berth_runtime.errors import describe
 from berth_runtime.rpc.channels import with_retries
 from berth_runtime.service import Service
@@ -41,7 +42,7 @@ class Agent:
         moves: Sequence[PlannedMove],
         subjects: Mapping[str, Subject],
         leaving: Sequence[str],
-        holds: Sequence[tuple[int, int, str, bytes]],
+        holds: Sequence[ClusterHold],
     ) -> Sequence[move_choice_pb2.MoveVerdict]:
         request = move_choice_pb2.CheckMovesRequest(leaving_uids=leaving)
         for move in moves:

@@ -12,6 +12,7 @@ from berth_ledger.moves import execution, plans
 from berth_ledger.moves.execution import Subject, UnderWay
 from berth_ledger.moves.plans import MovePlan, MoveState, PlannedMove, StoredMove
 from berth_ledger.sharing import holds
+from berth_ledger.sharing.holds import ClusterHold
 
 
 class Situation(NamedTuple):
@@ -23,7 +24,7 @@ class Situation(NamedTuple):
     under_way: list[UnderWay]  # In all plans.
     subjects: dict[str, Subject]
     budgets: dict[str, int]
-    holds: list[tuple[int, int, str, bytes]]
+    holds: list[ClusterHold]
 
 
 class Wait(NamedTuple):

@@ -78,11 +78,11 @@ class PostgresLedger(Ledger):
     def listen(self, topic: Topic, wake: Callable[[], None]) -> Iterator[None]:
         ended = threading.Event()
 
-        def ring() -> None:
+        def notify() -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(lambda: None if ended.is_set() else wake())
 
-        threading.Thread(target=self._listen, args=(topic, ring, ended), name="ledger-listener", daemon=True).start()
+        threading.Thread(target=self._listen, args=(topic, notify, ended), name="ledger-listener", daemon=True).start()
         try:
             yield
         finally:
@@ -92,14 +92,14 @@ class PostgresLedger(Ledger):
         await super().close()
         self._links.clear()  # A link closes once the last thread that uses it has let go.
 
-    def _listen(self, topic: Topic, ring: Callable[[], None], ended: threading.Event) -> None:
+    def _listen(self, topic: Topic, notify: Callable[[], None], ended: threading.Event) -> None:
         while not ended.is_set():
             with contextlib.suppress(UnavailableError), contextlib.closing(Link(self._server)) as link:
                 link.run(f"LISTEN berth_{topic}".encode(), _ANSWER_SECONDS)
-                ring()  # For what was announced while nobody listened.
+                notify()  # For what was announced while nobody listened.
                 while not ended.is_set():
                     if link.notified(1):
-                        ring()
+                        notify()
             ended.wait(0.25)
 
 

@@ -92,7 +92,7 @@ class SqliteLedger(Ledger):
         except _FAILURES as error:
             raise UnavailableError(f"the ledger cannot be used ({error})") from None
         for topic in transaction.topics:
-            self._notifier.ring(topic)
+            self._notifier.notify(topic)
 
     def listen(self, topic: Topic, wake: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         return self._notifier.listen(topic, wake)

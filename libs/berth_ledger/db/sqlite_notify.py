@@ -15,7 +15,7 @@ class PipeNotifier:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def ring(self, topic: str) -> None:
+    def notify(self, topic: str) -> None:
         with contextlib.suppress(OSError):
             for entry in os.scandir(self._folder):
                 if entry.name.endswith(f".{topic}"):
@@ -30,13 +30,13 @@ class PipeNotifier:
         descriptor = os.open(draft, os.O_RDWR | os.O_NONBLOCK)
         pipe = draft.rename(draft.with_suffix(f".{topic}"))
 
-        def rung() -> None:
+        def notified() -> None:
             with contextlib.suppress(BlockingIOError):
                 os.read(descriptor, 4096)
             wake()
 
         loop = asyncio.get_running_loop()
-        loop.add_reader(descriptor, rung)
+        loop.add_reader(descriptor, notified)
         try:
             yield
         finally:
@@ -52,6 +52,6 @@ def _ring_one(path: str) -> None:
         if error.errno == errno.ENXIO:
             os.unlink(path)
         return
-    with contextlib.suppress(OSError):  # A full pipe has been rung already.
+    with contextlib.suppress(OSError):  # A full pipe has a notification in it already.
         os.write(descriptor, b"!")
     os.close(descriptor)

@@ -40,6 +40,12 @@ class LiveRun(NamedTuple):
     stopping: bool
 
 
+class Policy(NamedTuple):
+    state: pools.PoolState
+    shares: Limits
+    quotas: Limits
+
+
 def among(transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequence[int]) -> QueueRows:
     return _complete(transaction, cache, transaction.query(f"{_ROWS} id IN ? AND pool || '' = ?", list(ids), pool))
 
@@ -49,10 +55,9 @@ def after(transaction: Transaction, cache: TemplateCache, pool: str, last: int, 
     return _complete(transaction, cache, rows)
 
 
-def policy(transaction: Transaction, pool: str) -> tuple[pools.PoolState, Limits, Limits]:
-    """Return the pool's state, shares and quotas."""
+def policy(transaction: Transaction, pool: str) -> Policy:
     shares, quotas = (limits.in_force(transaction, kind, pool) for kind in (LimitKind.SHARE, LimitKind.QUOTA))
-    return pools.state(transaction, pool), shares, quotas
+    return Policy(pools.state(transaction, pool), shares, quotas)
 
 
 def live_runs(

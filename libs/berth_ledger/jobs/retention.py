@@ -1,5 +1,7 @@
 """Removes what has outlived its use. Each function is one short transaction, and storing a job does no work for it."""
 
+from typing import NamedTuple
+
 from berth_core.errors import NotFoundError
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
@@ -14,14 +16,27 @@ _SCANNED = 20_000
 RequestKey = tuple[str, str]  # The owner and the id.
 
 
-def old_jobs(transaction: Transaction, seconds: float) -> list[tuple[int, int, int]]:
-    """Return the id, kind and count of runs of some that finished long enough ago. Members go with their group."""
-    return transaction.query(
+class OldJob(NamedTuple):
+    id: int
+    kind: int
+    runs: int
+
+
+class TemplatePage(NamedTuple):
+    used: set[int]
+    last_job: int
+    more: bool
+
+
+def old_jobs(transaction: Transaction, seconds: float) -> list[OldJob]:
+    """Return some that finished long enough ago. Members go with their group."""
+    rows = transaction.query(
         """SELECT id, kind, runs FROM jobs WHERE finished_at IS NOT NULL AND group_id IS NULL AND finished_at < ?
         ORDER BY finished_at LIMIT ?""",
         transaction.now - seconds,
         _JOBS,
     )
+    return [OldJob(*row) for row in rows]
 
 
 def remove_jobs(transaction: Transaction, seconds: float) -> None:
@@ -116,8 +131,8 @@ def templates_after(transaction: Transaction, after: int) -> list[int]:
     return [template_id for (template_id,) in rows]
 
 
-def templates_in_use(transaction: Transaction, after_job: int) -> tuple[set[int], int, bool]:
-    """Look at a page of jobs. Return their templates, the last job looked at, and whether there are more."""
+def templates_in_use(transaction: Transaction, after_job: int) -> TemplatePage:
+    """Return the templates of a page of jobs."""
     rows = transaction.query(
         """SELECT template_id, max(id), count(*)
         FROM (SELECT id, template_id FROM jobs WHERE id > ? ORDER BY id LIMIT ?) page GROUP BY template_id""",
@@ -125,7 +140,7 @@ def templates_in_use(transaction: Transaction, after_job: int) -> tuple[set[int]
         _SCANNED,
     )
     last = max((row[1] for row in rows), default=after_job)
-    return {row[0] for row in rows}, last, sum(row[2] for row in rows) == _SCANNED
+    return TemplatePage({row[0] for row in rows}, last, sum(row[2] for row in rows) == _SCANNED)
 
 
 def remove_templates(transaction: Transaction, unused: list[int], up_to_job: int) -> None:

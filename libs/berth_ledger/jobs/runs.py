@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run
-from berth_core.model import EndReason, Phase, RunStatus
+from berth_core.model import EndReason, Phase, RunReport, RunStatus
 from berth_ledger import clusters, idempotency, leases
 from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
@@ -13,9 +13,6 @@ from berth_ledger.jobs import gangs, groups, transitions, writes
 from berth_ledger.jobs.transitions import Where
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.pools import PoolState
-
-# A status, the ids of the jobs that it is about, and the UIDs of their runs.
-Report = tuple[RunStatus, Sequence[int], Sequence[str]]
 
 
 class Reserved(NamedTuple):
@@ -97,7 +94,7 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     return Recorded(numbers.keys(), over_quota)
 
 
-def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[Report]) -> list[tuple[int, str]]:
+def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[RunReport]) -> list[tuple[int, str]]:
     """Change the open runs that the reports name, and no other. Late and repeated reports change nothing.
 
     Return the jobs and UIDs of runs that are said to be alive, although the ledger has ended them or never had them.
@@ -152,7 +149,7 @@ def give_up(transaction: Transaction, request: idempotency.Request, cluster: str
     what = f'the node "{node}"' if node else f'the cluster "{cluster}"'
     message = f"{request.owner} gave up {what}; this run may have gone on beside the next"
     status = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message=message)
-    apply_reports(transaction, cluster, [(status, [run.job_id for run in lost], [run.uid for run in lost])])
+    apply_reports(transaction, cluster, [RunReport(status, [run.job_id for run in lost], [run.uid for run in lost])])
     transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
     idempotency.remember(transaction, request, range(len(lost)))
     transaction.announce("orders")

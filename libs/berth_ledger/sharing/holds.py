@@ -27,6 +27,15 @@ class Hold(NamedTuple):
     made_at: float
 
 
+class ClusterHold(NamedTuple):
+    """A hold as its agent needs it."""
+
+    job_id: int
+    holder_id: int
+    node: str
+    shape: bytes
+
+
 def put(transaction: Transaction, holds: Sequence[Hold]) -> None:
     """Replace whatever is kept for these holders."""
     transaction.execute("DELETE FROM holds WHERE holder_id IN ?", list({hold.holder_id for hold in holds}))
@@ -64,13 +73,13 @@ def version(transaction: Transaction) -> int:
     return int(transaction.value("SELECT value FROM counters WHERE name = 'hold'"))
 
 
-def in_cluster(transaction: Transaction, cluster: str) -> list[tuple[int, int, str, bytes]]:
-    """Return each hold's job, holder, node and shape."""
-    return transaction.query(
+def in_cluster(transaction: Transaction, cluster: str) -> list[ClusterHold]:
+    rows = transaction.query(
         """SELECT h.job_id, h.holder_id, h.node, t.shape FROM holds h JOIN jobs j ON j.id = h.job_id
         JOIN templates t ON t.id = j.template_id WHERE h.cluster = ?""",
         cluster,
     )
+    return [ClusterHold(*row) for row in rows]
 
 
 def _note_change(transaction: Transaction) -> None:
