@@ -17,7 +17,10 @@ def _act_for(user: str | None) -> None:
 
 def _has_the_option(
     acting_for: Annotated[
-        str | None, typer.Option("--as", metavar="USER", callback=_act_for, help="As an administrator, act for a user.")
+        str | None,
+        typer.Option(
+            "--as", metavar="USER", callback=_act_for, expose_value=False, help="As an administrator, act for a user."
+        ),
     ] = None,
 ) -> None:
     """Typer makes options from signatures only."""
@@ -29,7 +32,6 @@ class ActingGroup(TyperGroup):
         donor = typer.Typer(add_completion=False)
         donor.command()(_has_the_option)
         (option,) = typer.main.get_command(donor).params
-        option.expose_value = False
         self.params.append(option)
         commands = [command for name, command in self.commands.items() if name not in _WITHOUT_A_CALLER]
         while commands:

@@ -1,12 +1,11 @@
 """The list of commands. Only the module of the chosen one is loaded."""
 
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from berth.cli.acting import ActingGroup
-from berth.cli.plain_values import skip_needless_checks
 
 # Each command's module and function, in the order of the help.
 FUNCTIONS = {
@@ -45,12 +44,6 @@ FAMILIES = {
 _SETTINGS = {"run": {"allow_interspersed_args": False}}
 
 
-class _Group(ActingGroup):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        skip_needless_checks(self)
-
-
 def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
@@ -70,7 +63,11 @@ def berth(
 def build_app(chosen: str = "") -> typer.Typer:
     """Return an app that has the chosen command. If there is none of that name it has them all, to list or suggest."""
     app = typer.Typer(
-        cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+        cls=ActingGroup,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
     )
     app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})(berth)
     names = [chosen] if chosen in FUNCTIONS else []

@@ -7,7 +7,8 @@ import typer
 from berth.cli import app
 from tests.support.mesh import Mesh
 
-SLOW = ["pydantic", "rich", "numpy", "yaml", "tenacity", "cryptography", "opentelemetry", "psutil"]
+# Typer itself imports pydantic, but the configuration's models need not be built.
+SLOW = ["berth_runtime.config", "rich", "numpy", "yaml", "tenacity", "cryptography", "opentelemetry", "psutil"]
 SHOW_MODULES = "import sys, berth.cli\ntry: berth.cli.main()\nfinally: print(*sys.modules, file=sys.stderr)"
 
 
@@ -47,27 +48,3 @@ def test_each_command_loads_alone_or_with_its_family():
     assert sorted(commands()) == sorted(name for family in families for name in family)
     for family in families:
         assert all(set(commands(name)) == set(family) for name in family)
-
-
-def parameters(command, context):
-    yield from command.get_params(context)
-    for subcommand in getattr(command, "commands", {}).values():
-        yield from parameters(subcommand, context)
-
-
-def outcome(parameter, value, context):
-    try:
-        return repr(parameter.get_runtime_param().coerce(value, param=parameter, ctx=context))
-    except Exception as error:
-        return repr(error)
-
-
-def test_skipping_typers_checks_changes_no_value_or_message(monkeypatch, tmp_path):
-    quick = typer.main.get_command(app.build_app())
-    monkeypatch.setattr(app, "skip_needless_checks", lambda command: None)
-    checked = typer.main.get_command(app.build_app())
-    context = typer.Context(checked)
-    texts = ["", " a ", "json", "JSON", "0", "7", "1.5", "5m", "-", "é", "a\nb", "\udcff", f"{tmp_path}//.", "no/such"]
-    for ours, theirs in zip(parameters(quick, context), parameters(checked, context), strict=True):
-        for value in (None, ours.default, (), *texts, *([text, "b"] for text in texts)):
-            assert outcome(ours, value, context) == outcome(theirs, value, context), (ours.name, value)
