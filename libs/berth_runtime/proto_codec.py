@@ -98,7 +98,7 @@ def _read_rule(message: attempt_pb2.DomainRule) -> BatchRule:
     return BatchRule(rule, message.binds[:], message.counted[:])
 
 
-def write_tallies(tallies: Iterable[RejectionCount]) -> list[NodeRejection]:
+def write_rejections(counts: Iterable[RejectionCount]) -> list[NodeRejection]:
     return [
         NodeRejection(
             count=each.nodes,
@@ -110,11 +110,11 @@ def write_tallies(tallies: Iterable[RejectionCount]) -> list[NodeRejection]:
             total_free=each.total_free,
             largest=each.largest,
         )
-        for each in tallies
+        for each in counts
     ]
 
 
-def read_tallies(messages: Iterable[NodeRejection]) -> list[RejectionCount]:
+def read_rejections(messages: Iterable[NodeRejection]) -> list[RejectionCount]:
     return [
         RejectionCount(each.count, *(getattr(each, field) for field in RejectionCount._fields[1:])) for each in messages
     ]

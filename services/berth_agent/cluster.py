@@ -32,7 +32,7 @@ class Cluster:
         self.stale = ""
         self.stale_since = 0.0
         self.scale_up = settings.scale_up()
-        self.growing: UpcomingCapacity | None = None  # Only for a cluster whose autoscaler answers unbound pods.
+        self.upcoming: UpcomingCapacity | None = None  # Only for a cluster whose autoscaler answers unbound pods.
         self._growth_pauses: dict[str | Shape, asyncio.TimerHandle] = {}
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
         self._watchers: set[asyncio.Event] = set()
@@ -56,7 +56,7 @@ class Cluster:
 
     def unbound_shapes(self) -> list[Shape]:
         """Return the shapes of the pods that wait for a new node."""
-        return self.growing.waiting_shapes() if self.growing else []
+        return self.upcoming.waiting_shapes() if self.upcoming else []
 
     def version(self) -> CacheVersion:
         return CacheVersion(incarnation=self.incarnation, counter=self.cache.counter)
@@ -103,21 +103,21 @@ class Cluster:
 
     def pass_over_growth(self, uid: str) -> None:
         """Send no more pods after this one, for which no node came, for a while."""
-        growing = self.growing
-        if growing is None or self.scale_up is None:
+        upcoming = self.upcoming
+        if upcoming is None or self.scale_up is None:
             return
 
         def lapse(blamed: str | Shape) -> None:
             del self._growth_pauses[blamed]
-            growing.passed_over.discard(blamed)
+            upcoming.passed_over.discard(blamed)
             self.cache.note_room_everywhere()
             self.changed()
 
         loop = asyncio.get_running_loop()
-        for blamed in growing.blamed_for(uid):
+        for blamed in upcoming.blamed_for(uid):
             if earlier := self._growth_pauses.get(blamed):
                 earlier.cancel()
-            growing.passed_over.add(blamed)
+            upcoming.passed_over.add(blamed)
             self._growth_pauses[blamed] = loop.call_later(self.scale_up.pause_seconds, lapse, blamed)
 
     def _set_trouble(self, node: str, trouble: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from berth_agent.admission import Admission
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_core.framework.node_table import Catalog, Ints, Nodes
 from berth_core.model import PODS, Shape
@@ -57,16 +58,14 @@ class ClusterCapacity:
         self._machines = [each.machine.capacity for each in growth(self._total, self._groups, nodes.catalog.nodes)]
 
 
-def within_capacity(
-    load: Load, admitted: Sequence[tuple[Shape, str]], gang_counts: Sequence[int] | None
-) -> list[tuple[Shape, str]]:
+def within_capacity(load: Load, admitted: Sequence[Admission], gang_counts: Sequence[int] | None) -> list[Admission]:
     """Add an objection to each shape that the stated capacity has no room for. A gang needs room for all members."""
     together = gang_counts and total_requests(zip((shape.requests for shape, _ in admitted), gang_counts, strict=True))
     judged = []
     for shape, objection in admitted:
         if not objection and (resource := load.lacks(together or shape.requests)):
             objection = f"their cluster has too little {resource} left of the capacity that it states"
-        judged.append((shape, objection))
+        judged.append(Admission(shape, objection))
     return judged
 
 

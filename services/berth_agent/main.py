@@ -31,7 +31,7 @@ async def serve(service: Service) -> None:
         connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
         cluster = Cluster(settings, pool, incarnation)
         if scale_up := cluster.scale_up:
-            cluster.growing = UpcomingCapacity(cluster.cache, scale_up.total, scale_up.groups, connector.abilities)
+            cluster.upcoming = UpcomingCapacity(cluster.cache, scale_up.total, scale_up.groups, connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)
         background = Background()
         servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)

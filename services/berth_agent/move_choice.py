@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 
+from berth_agent.admission import admit
 from berth_agent.cluster import Cluster
-from berth_agent.dry_run import admit, read_holds
+from berth_agent.dry_run import read_holds
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import move_choice_pb2 as pb
 from berth_connectors.interface import Connector
@@ -18,7 +19,7 @@ from berth_core.framework.node_table import Nodes
 from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant
 from berth_core.moves.planning.proposals import Proposal, consolidate, drain, make_room
 from berth_core.moves.planning.validation import check_moves
-from berth_core.placement.dry_run import Seeker
+from berth_core.placement.dry_run import PendingJobs
 from berth_core.placement.pipeline import Pipeline
 from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import PerPool
@@ -62,8 +63,8 @@ class MoveChoiceServicer:
                 search = partial(consolidate, layout, budgets)
             else:
                 shapes = [shape for shape, _ in admitted]
-                seeker = Seeker(shapes, request.seeker.shape_indexes[:], request.seeker.topology_key)
-                search = partial(make_room, layout, seeker, budgets)
+                pending = PendingJobs(shapes, request.seeker.shape_indexes[:], request.seeker.topology_key)
+                search = partial(make_room, layout, pending, budgets)
             proposal = await _in_thread(search, layout)
         job_ids = {run.uid: run.job_id for run in request.runs}
         return _write_proposal(proposal, layout.names, job_ids, pod_names, budgets)

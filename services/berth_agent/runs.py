@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from berth_agent.cluster import Cluster
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
@@ -15,6 +16,12 @@ from berth_runtime.tasks import wait_for_event
 
 _INERT = RunStatus(Phase.INERT)
 _EXPIRY_RETRY_SECONDS = 1.0
+
+
+class RunChange(NamedTuple):
+    job_id: int
+    uid: str
+    status: RunStatus
 
 
 class _Run:
@@ -47,11 +54,13 @@ class Runs:
         # Told the job, UID and status of each change that no reply to a Commit call is sure to carry.
         self.listeners: set[Callable[[int, str, RunStatus], None]] = set()
 
-    def started(self) -> list[tuple[int, str, RunStatus]]:
-        return [(run.job_id, uid, run.status) for uid, run in self._runs.items() if run.status.phase > Phase.INERT]
+    def started(self) -> list[RunChange]:
+        return [
+            RunChange(run.job_id, uid, run.status) for uid, run in self._runs.items() if run.status.phase > Phase.INERT
+        ]
 
     def take_room(
-        self, launches: Sequence[Launch], objections: Mapping[int, str], checks: Pipeline, *, held: bool
+        self, launches: Sequence[Launch], objections: Mapping[int, str], checks: Pipeline, *, has_hold: bool
     ) -> dict[int, str]:
         """Return the conflicts by index, beginning with the cluster's own objections. `create` must follow."""
         together = _is_gang(launches)
@@ -62,7 +71,7 @@ class Runs:
         keys, nodes = [launch.key for launch in rest], [launch.node for launch in rest]
         shapes = [launch.template.shape for launch in rest]
         awaited = self._cache.awaits_arrival
-        holders = frozenset(launch.job_id for launch in rest) if held else frozenset()
+        holders = frozenset(launch.job_id for launch in rest) if has_hold else frozenset()
         take = take_room_together if together else take_room
         found = take(self._cache, checks, keys, nodes, shapes, time.monotonic(), holders)
         if self._cache.holds:
@@ -78,14 +87,14 @@ class Runs:
         self, launches: list[Launch], objections: Mapping[int, str], checks: Pipeline, growth_checks: Pipeline
     ) -> dict[int, str]:
         """Like `take_room`, where some launches name template nodes. Those are given their node terms in place."""
-        growing, conflicts = self._cluster.growing, dict(objections)
-        assert growing is not None
+        upcoming, conflicts = self._cluster.upcoming, dict(objections)
+        assert upcoming is not None
         unbound = {i: each for i, each in enumerate(launches) if is_template_node(each.node) and i not in objections}
         real = [i for i in range(len(launches)) if i not in unbound and i not in objections]
-        found = self.take_room([launches[i] for i in real], {}, checks, held=False) if real else {}
+        found = self.take_room([launches[i] for i in real], {}, checks, has_hold=False) if real else {}
         keys, names = [each.key for each in unbound.values()], [each.node for each in unbound.values()]
         shapes = [each.template.shape for each in unbound.values()]
-        results = growing.take_room(growth_checks, keys, names, shapes, time.monotonic())
+        results = upcoming.take_room(growth_checks, keys, names, shapes, time.monotonic())
         for index, result in zip(unbound, results, strict=True):
             if isinstance(result, str):
                 conflicts[index] = result
@@ -112,8 +121,8 @@ class Runs:
             else:
                 refused.append(launch.key)
         self._cache.rename(renamed)
-        if self._cluster.growing:
-            self._cluster.growing.rename(renamed)
+        if self._cluster.upcoming:
+            self._cluster.upcoming.rename(renamed)
         self._release(refused)
         self._expire_later([uid for _, uid in renamed], self._reservation_seconds)
         if refused and _is_gang(launches):
@@ -240,8 +249,8 @@ class Runs:
             self._tell(run.job_id, run.uid, run.status)
         live = [run for run in new if run.status.phase < Phase.ENDED]
         self._cache.add([run.uid for run in live], [run.node for run in live], [run.shape for run in live])
-        if self._cluster.growing:
-            self._cluster.growing.expect(run.uid for run in live)
+        if self._cluster.upcoming:
+            self._cluster.upcoming.expect(run.uid for run in live)
         inert = self._inert([run.uid for run in live])
         self.reservation_count += len(inert)
         self.run_count += len(live) - len(inert)
@@ -255,8 +264,8 @@ class Runs:
         self._cluster.foreign_pods.update(key for key in keys if key not in self._runs)
         self._cache.remove(keys)
         self._cache.add(keys, [resident.node for resident in residents], [resident.shape for resident in residents])
-        if self._cluster.growing:
-            self._cluster.growing.expect(keys)
+        if self._cluster.upcoming:
+            self._cluster.upcoming.expect(keys)
         self._cluster.changed()
 
     def residents_removed(self, keys: Sequence[str]) -> None:

@@ -9,22 +9,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from berth_agent.admission import admit
 from berth_agent.cluster import Cluster
 from berth_agent.cluster_capacity import within_capacity
-from berth_agent.dry_run import admit, find_room, read_holds
-from berth_agent.runs import Runs
+from berth_agent.dry_run import find_room, read_holds
+from berth_agent.runs import RunChange, Runs
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
 from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import RunStatus
-from berth_core.placement.diagnosis import tally
+from berth_core.placement.diagnosis import diagnose
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline, ruled_out
 from berth_core.placement.sampling import Demand, SamplingOptions, every_node, take_sample
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.plugin_loader import PerPool, Plugins
-from berth_runtime.proto_codec import write_reports, write_sample, write_tallies
+from berth_runtime.proto_codec import write_rejections, write_reports, write_sample
 from berth_runtime.rpc.batch_streams import Outbox
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.tasks import Background, until_first_ends, wait_for_event
@@ -101,22 +102,22 @@ class AgentServicer:
             for (shape, objection), each in zip(admitted, asked, strict=True)
         ]
         strategy = plugins.strategies[request.strategy]
-        plan = SamplingOptions(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
+        options = SamplingOptions(strategy, request.nodes_to_sample_bp, request.spare_nodes, request.details)
         if holders or request.every_node:
             # An explanation is about the nodes as they are, not as they would be with other members in place.
-            plan = plan._replace(every_node=not request.reasons, held_rows=self._cluster.cache.held_rows(holders))
+            options = options._replace(every_node=not request.reasons, held_rows=self._cluster.cache.held_rows(holders))
         response = pb.SampleResponse()
-        sample = take_sample(plugins.sampling, demands, nodes, plan, self._random)
+        sample = take_sample(plugins.sampling, demands, nodes, options, self._random)
         write_sample(sample, response.sample)
         # A wide demand has been here before.
         plugins.sampling.learn([each.shape for each in demands], [0 if each.wide else each.jobs for each in demands])
-        if (growing := self._cluster.growing) and not (holders or request.every_node or request.reasons):
+        if (upcoming := self._cluster.upcoming) and not (holders or request.every_node or request.reasons):
             # With details, Decision's own filters may yet remove every real node.
             lacking = [
-                each._replace(admitted=each.admitted and (not row.any() or (each.wide and plan.details)))
+                each._replace(admitted=each.admitted and (not row.any() or (each.wide and options.details)))
                 for each, row in zip(demands, sample.members, strict=True)
             ]
-            if growth := growing.sample(plugins.growth, lacking, plan, time.monotonic(), self._random):
+            if growth := upcoming.sample(plugins.growth, lacking, options, time.monotonic(), self._random):
                 write_sample(growth, response.sample.growth)
         if any(map(may_await_others, {shape.rules for shape, _ in admitted})):
             self._cluster.cache.awaits_arrival = True
@@ -129,8 +130,8 @@ class AgentServicer:
         if request.reasons:
             shape, objection = admitted[0]
             rejections = [ruled_out(objection, nodes)] if objection else plugins.sampling.rejections(shape, nodes)
-            tallies, response.sample.eligible_nodes = tally(rejections, nodes)
-            response.sample.rejections.extend(write_tallies(tallies))
+            rejection_counts, response.sample.eligible_nodes = diagnose(rejections, nodes)
+            response.sample.rejections.extend(write_rejections(rejection_counts))
         spans.end({"berth.cluster": nodes.cluster, "berth.nodes": len(nodes)})
         return response
 
@@ -147,8 +148,8 @@ class AgentServicer:
         return response
 
     def settle_waiting_pods(self) -> None:
-        if self._cluster.growing:
-            self._cluster.growing.settle(lambda pool: self._plugins[pool].sampling, time.monotonic())
+        if self._cluster.upcoming:
+            self._cluster.upcoming.settle(lambda pool: self._plugins[pool].sampling, time.monotonic())
 
     def _set_holds(self, holds: pb.Holds, *, anew: bool = False) -> None:
         if anew or holds.version > self._holds_version:
@@ -189,13 +190,13 @@ class AgentServicer:
             launches = [each._replace(gang=GangPlace(gang_id, rank, size)) for rank, each in enumerate(launches)]
         objections = {}
         if any(objection for _, objection in admitted):
-            objections = {i: admitted[t][1] for i, t in enumerate(request.template_indexes) if admitted[t][1]}
+            objections = {i: why for i, t in enumerate(request.template_indexes) if (why := admitted[t].objection)}
         plugins = self._plugins[request.pool]
         self.settle_waiting_pods()
-        if self._cluster.growing and any(map(is_template_node, request.nodes)):
+        if self._cluster.upcoming and any(map(is_template_node, request.nodes)):
             conflicts = self._runs.take_room_or_growth(launches, objections, plugins.checks, plugins.growth)
         else:
-            conflicts = self._runs.take_room(launches, objections, plugins.checks, held=request.held)
+            conflicts = self._runs.take_room(launches, objections, plugins.checks, has_hold=request.held)
         response = pb.ReserveResponse(version=self._cluster.version())
         if request.first_choice:
             self._reserved_batches.append(request.batch_id)
@@ -248,12 +249,12 @@ class AgentServicer:
         return result
 
     async def WatchRuns(self, requests: AsyncIterator[pb.WatchRunsRequest], context: Context) -> None:
-        changes: Outbox[list[tuple[int, str, RunStatus]]] = Outbox(list)
+        changes: Outbox[list[RunChange]] = Outbox(list)
 
         def listener(job_id: int, uid: str, status: RunStatus) -> None:
-            changes.next().append((job_id, uid, status))
+            changes.next().append(RunChange(job_id, uid, status))
 
-        async def report(some: Sequence[tuple[int, str, RunStatus]], identity: pb.AgentIdentity | None = None) -> None:
+        async def report(some: Sequence[RunChange], identity: pb.AgentIdentity | None = None) -> None:
             reports = write_reports(*zip(*some, strict=True)) if some else []
             await context.write(pb.WatchRunsResponse(identity=identity, reports=reports))
 

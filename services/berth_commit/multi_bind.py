@@ -45,19 +45,20 @@ class MultiBind:
     A gang is always one share: its agent reserves all the members or none, and the ledger records all or none.
     """
 
-    def __init__(self, tools: Tools, request: MultiBindRequest, news: Outbox[MultiBindResponse]) -> None:
+    def __init__(self, tools: Tools, request: MultiBindRequest, outbox: Outbox[MultiBindResponse]) -> None:
         self._tools = tools
         self._metrics = tools.service.metrics
         self._request = request
         self._batch = request.batch
         self._gang_id = request.batch.gang.id  # 0 for other batches.
-        self._news = news
+        self._outbox = outbox
         self._traceparents = dict(request.batch.traceparents)
         self._nodes = request.nodes[:]
         self._node_clusters = request.node_clusters[:]
         self._owed = set(request.batch.job_ids)
         self._unsettled = set(request.clusters)
-        self._jobs: dict[int, tuple[str, tuple[int, str]]] = {}  # The name, and the template with its owner.
+        self._names: dict[int, str] = {}  # Of the jobs that are still queued.
+        self._template_and_owner: dict[int, tuple[int, str]] = {}
         self._templates: dict[int, StoredTemplate] = {}
         self._completion_indexes: dict[int, int] = {}
 
@@ -65,14 +66,15 @@ class MultiBind:
         try:
             job_ids = self._batch.job_ids[:]
             queued, self._templates = await self._read_queued(job_ids)
-            facts = zip(queued.names, zip(queued.template_ids, queued.owners, strict=True), strict=True)
-            self._jobs = dict(zip(queued.ids, facts, strict=True))
+            self._names = dict(zip(queued.ids, queued.names, strict=True))
+            pairs = zip(queued.template_ids, queued.owners, strict=True)
+            self._template_and_owner = dict(zip(queued.ids, pairs, strict=True))
             if max(queued.completion_indexes, default=-1) >= 0:
                 self._completion_indexes = dict(zip(queued.ids, queued.completion_indexes, strict=True))
-            if len(self._jobs) < len(job_ids):
-                self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, self._owed - self._jobs.keys())
-            self._tools.service.counters["attempts"] += len(self._jobs)
-            await self._try_choice(0, [job_id for job_id in job_ids if job_id in self._jobs])
+            if len(self._names) < len(job_ids):
+                self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, self._owed - self._names.keys())
+            self._tools.service.counters["attempts"] += len(self._names)
+            await self._try_choice(0, [job_id for job_id in job_ids if job_id in self._names])
         finally:
             for cluster in list(self._unsettled):
                 self._settle(cluster, None)
@@ -121,20 +123,19 @@ class MultiBind:
             refusals = {job_id: reply.refusals[job_id] for job_id in nodes if job_id not in uids}
             await asyncio.gather(
                 self._record(choice, cluster, reply.version.incarnation, nodes, uids),
-                self._heed(choice, cluster, refusals),
+                self._handle_refusals(choice, cluster, refusals),
             )
 
     async def _reserve(self, choice: int, cluster: str, nodes: dict[int, str]) -> agent_pb.ReserveResponse:
         spans = self._spans("reserve", cluster, nodes, {"berth.candidate": choice + 1})
-        facts = [self._jobs[job_id] for job_id in nodes]
         indexes: dict[tuple[int, str], int] = {}
         request = agent_pb.ReserveRequest(
             batch_id=self._batch.id,
             request_id=random.getrandbits(63),
             first_choice=choice == 0,
             job_ids=nodes.keys(),
-            job_names=[name for name, _ in facts],
-            template_indexes=[indexes.setdefault(template, len(indexes)) for _, template in facts],
+            job_names=[self._names[job_id] for job_id in nodes],
+            template_indexes=[indexes.setdefault(self._template_and_owner[job_id], len(indexes)) for job_id in nodes],
             nodes=nodes.values(),
             traceparents=spans.traceparents,
             pool=self._batch.pool,
@@ -159,7 +160,7 @@ class MultiBind:
         spans.end({"berth.result": "reserved"})
         return reply
 
-    async def _heed(self, choice: int, cluster: str, refusals: Mapping[int, agent_pb.Refusal]) -> None:
+    async def _handle_refusals(self, choice: int, cluster: str, refusals: Mapping[int, agent_pb.Refusal]) -> None:
         conflicts = [job_id for job_id, refusal in refusals.items() if refusal.kind == agent_pb.REFUSAL_KIND_CONFLICT]
         self._metrics.count(CONFLICTS, (self._batch.pool, cluster), len(conflicts))
         others: dict[tuple[int, str], list[int]] = {}
@@ -215,7 +216,7 @@ class MultiBind:
             self._tools.background.start(self._abort(cluster, incarnation, request))
             spans.end({"berth.result": "aborted"}, dropped)
         if uids:
-            self._news.next().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
+            self._outbox.next().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
             commit = self._tools.background.start(self._commit(cluster, uids, spans))
             self._note_placed(cluster, nodes, uids)
             await asyncio.wait([commit], timeout=_COMMIT_PATIENCE_SECONDS)
@@ -269,9 +270,9 @@ class MultiBind:
 
     def _settle(self, cluster: str, version: attempt_pb2.CacheVersion | None, *, failed: bool = False) -> None:
         self._unsettled.discard(cluster)
-        self._news.next().settlements.add(batch_id=self._batch.id, cluster=cluster, version=version, failed=failed)
+        self._outbox.next().settlements.add(batch_id=self._batch.id, cluster=cluster, version=version, failed=failed)
 
     def _end(self, kind: attempt_pb2.OutcomeKind.ValueType, job_ids: Iterable[int]) -> None:
         if ending := self._owed.intersection(job_ids):
             self._owed = self._owed - ending
-            self._news.next().outcomes.add(batch_id=self._batch.id, kind=kind, job_ids=ending)
+            self._outbox.next().outcomes.add(batch_id=self._batch.id, kind=kind, job_ids=ending)

@@ -19,11 +19,11 @@ class CommitServicer:
 
     async def MultiBind(self, requests: AsyncIterator[MultiBindRequest], context: Context) -> None:
         await context.send_initial_metadata(())
-        news = Outbox(MultiBindResponse)
+        outbox = Outbox(MultiBindResponse)
 
         async def bind_each() -> None:
             async for request in requests:
                 # A broken stream must not stop a batch between its phases.
-                self._tools.background.start(MultiBind(self._tools, request, news).run())
+                self._tools.background.start(MultiBind(self._tools, request, outbox).run())
 
-        await until_first_ends(bind_each(), news.drain(context.write))
+        await until_first_ends(bind_each(), outbox.drain(context.write))

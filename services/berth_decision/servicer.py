@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,20 +13,26 @@ from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_api.v1.commit_pb2_grpc import CommitServiceStub
 from berth_core.model import Shape, decode_shape
 from berth_core.placement.decision import NONE, Assumed, Choices, Source, decide, use_as_last_resort
-from berth_core.placement.diagnosis import tally
-from berth_core.placement.dry_run import Seeker
+from berth_core.placement.diagnosis import diagnose
+from berth_core.placement.dry_run import PendingJobs
 from berth_core.placement.gang_decision import decide_together
 from berth_decision.assumptions import Assumptions
 from berth_decision.cluster_order import cluster_order
 from berth_decision.reservations import Reservations
 from berth_decision.scale_up import with_growth
 from berth_runtime.plugin_loader import PerPool, Plugins
-from berth_runtime.proto_codec import read_sample, write_tallies
+from berth_runtime.proto_codec import read_sample, write_rejections
 from berth_runtime.rpc.batch_streams import Fanout, Outbox
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends
 from berth_runtime.telemetry.tracing import JobSpans
+
+
+class _Decided(NamedTuple):
+    binding: MultiBindRequest  # Of the jobs that got candidates.
+    unplaced: list[Outcome]
+    headroom: int | None
 
 
 class _PoolPlugins:
@@ -45,11 +52,11 @@ class DecisionServicer:
 
     async def Decide(self, requests: AsyncIterator[pb.DecideRequest], context: Context) -> None:
         await context.send_initial_metadata(())
-        news = Outbox(pb.DecideResponse)
+        outbox = Outbox(pb.DecideResponse)
 
         def relay(outcome: Outcome) -> None:
             self._reservations.unreserve(outcome.batch_id, outcome.job_ids)
-            news.next().outcomes.append(outcome)
+            outbox.next().outcomes.append(outcome)
 
         def answered(response: MultiBindResponse) -> None:
             for settlement in response.settlements:
@@ -77,15 +84,15 @@ class DecisionServicer:
                 with self._service.metrics.timing("decision"):
                     binding, unplaced, headroom = self._decide(request)
                 if headroom is not None:
-                    news.next().headroom = headroom
+                    outbox.next().headroom = headroom
                 if unplaced:
-                    news.next().outcomes.extend(unplaced)
+                    outbox.next().outcomes.extend(unplaced)
                 if binding.batch.job_ids:
                     self._reservations.reserve(binding, self._plugins[binding.batch.pool].reserve)
                     self._service.counters["attempts"] += len(binding.batch.job_ids)
                     await commits.send(binding.batch, binding)
 
-        await until_first_ends(decide_each(), commits.run(), news.drain(context.write))
+        await until_first_ends(decide_each(), commits.run(), outbox.drain(context.write))
 
     async def ExplainSamples(self, request: pb.ExplainSamplesRequest, context: Context) -> pb.ExplainSamplesResponse:
         response = pb.ExplainSamplesResponse()
@@ -93,12 +100,12 @@ class DecisionServicer:
         plugins = self._plugins[shape.rules.pool]
         for message in request.samples:
             nodes = read_sample(message, plugins.all).nodes()
-            tallies, passing = tally(plugins.pipeline.rejections(shape, nodes), nodes)
+            rejection_counts, passing = diagnose(plugins.pipeline.rejections(shape, nodes), nodes)
             response.fitting_nodes += passing
-            response.rejections.extend(write_tallies(tallies))
+            response.rejections.extend(write_rejections(rejection_counts))
         return response
 
-    def _decide(self, request: pb.DecideRequest) -> tuple[MultiBindRequest, list[Outcome], int | None]:
+    def _decide(self, request: pb.DecideRequest) -> _Decided:
         batch, now = request.batch, time.monotonic()
         spans = self._service.tracer.start("decision", batch.traceparents)
         shapes = [decode_shape(demand.shape) for demand in batch.demands]
@@ -114,7 +121,7 @@ class DecisionServicer:
         order = cluster_order(request.samples, sources, shapes, self._service.config.ranks_every_job)
         together = batch.held or batch.HasField("gang")
         if together:
-            gang = Seeker(shapes, jobs, batch.gang.topology_key)
+            gang = PendingJobs(shapes, jobs, batch.gang.topology_key)
             choices = decide_together(plugins.pipeline, gang, sources, width, self._random, slow, order)
         else:
             if slow:
@@ -122,14 +129,15 @@ class DecisionServicer:
             choices = decide(
                 plugins.pipeline, shapes, jobs, sources, width, self._random, measure=request.has_rivals, order=order
             )
-            if growing := [index for index, each in enumerate(request.samples) if each.HasField("growth")]:
+            if can_grow := [index for index, each in enumerate(request.samples) if each.HasField("growth")]:
                 outcomes = np.array([_without_node(request, choices, index) for index in range(len(shapes))])
                 if (roomless := outcomes == attempt_pb2.OUTCOME_KIND_NO_ROOM).any():
                     grown = [
-                        sources[i]._replace(sample=read_sample(request.samples[i].growth, plugins.all)) for i in growing
+                        sources[i]._replace(sample=read_sample(request.samples[i].growth, plugins.all))
+                        for i in can_grow
                     ]
                     choices = with_growth(
-                        choices, plugins.pipeline, shapes, jobs, roomless, grown, growing, self._random, order
+                        choices, plugins.pipeline, shapes, jobs, roomless, grown, can_grow, self._random, order
                     )
         self._assume(batch.id, choices, clusters, shapes, jobs, now)
         if spans:
@@ -148,18 +156,18 @@ class DecisionServicer:
             candidates=choices.candidates[placed].ravel().tolist(),
         )
         if placed.all():
-            return binding, [], choices.headroom
+            return _Decided(binding, [], choices.headroom)
         if together:
             full = not choices.passed.any() and all(each == pb.COVERAGE_ALL for each in request.coverage)
             outcome = attempt_pb2.OUTCOME_KIND_NO_ROOM if full else attempt_pb2.OUTCOME_KIND_BACK_OFF
-            return MultiBindRequest(), [Outcome(batch_id=batch.id, kind=outcome, job_ids=batch.job_ids)], None
+            return _Decided(MultiBindRequest(), [Outcome(batch_id=batch.id, kind=outcome, job_ids=batch.job_ids)], None)
         job_ids, demand_indexes = np.array(batch.job_ids), np.array(jobs)
         binding.batch.job_ids[:] = job_ids[placed].tolist()
         binding.batch.demand_indexes[:] = demand_indexes[placed].tolist()
         kinds = [_without_node(request, choices, index) for index in range(len(shapes))]
         job_kinds = np.where(placed, 0, np.array(kinds)[demand_indexes])
         unplaced = [(kind, job_ids[job_kinds == kind].tolist()) for kind in set(kinds)]
-        return (
+        return _Decided(
             binding,
             [Outcome(batch_id=batch.id, kind=kind, job_ids=ids) for kind, ids in unplaced if ids],
             choices.headroom,

@@ -10,7 +10,7 @@ from berth_runtime.rpc.batch_streams import Outbox
 _ANSWER_SECONDS = 2.0
 
 
-class Standings:
+class PositionRelay:
     def __init__(self) -> None:
         self._streams: dict[Outbox[ScheduleResponse], str] = {}
         self._questions: dict[asyncio.Future[Standing], int] = {}
@@ -38,8 +38,8 @@ class Standings:
         finally:
             del self._questions[answer]
 
-    def hear(self, standings: Iterable[Standing]) -> None:
-        by_job = {standing.job_id: standing for standing in standings}
+    def hear(self, positions: Iterable[Standing]) -> None:
+        by_job = {position.job_id: position for position in positions}
         for answer, job_id in self._questions.items():
             if job_id in by_job and not answer.done():
                 answer.set_result(by_job[job_id])

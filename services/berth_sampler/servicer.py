@@ -18,7 +18,7 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends
 from berth_sampler.agents import Agent, Agents
 from berth_sampler.gathering import Gatherer
-from berth_sampler.queue_position import Standings
+from berth_sampler.queue_position import PositionRelay
 
 _EXPLAIN_SECONDS = 4.0
 
@@ -28,7 +28,7 @@ class SamplerServicer:
         self._service = service
         self._agents = agents
         self._gatherer = Gatherer(service, agents)
-        self._standings = Standings()
+        self._positions = PositionRelay()
 
     async def Schedule(self, requests: AsyncIterator[pb.ScheduleRequest], context: Context) -> None:
         await context.send_initial_metadata(())
@@ -36,13 +36,13 @@ class SamplerServicer:
         if greeting is None:
             return
         pool = greeting.pool
-        news = Outbox(pb.ScheduleResponse)
+        outbox = Outbox(pb.ScheduleResponse)
 
         def relay(response: DecideResponse) -> None:
-            news.next().outcomes.extend(response.outcomes)
-            news.next().fleet_nodes = sum(agent.node_count for agent in self._agents.all.values())
+            outbox.next().outcomes.extend(response.outcomes)
+            outbox.next().fleet_nodes = sum(agent.node_count for agent in self._agents.all.values())
             if response.HasField("headroom"):
-                news.next().headroom = response.headroom
+                outbox.next().headroom = response.headroom
 
         decisions: Fanout[DecideRequest, DecideResponse] = Fanout(
             "Decision",
@@ -50,17 +50,17 @@ class SamplerServicer:
             self._service.discovery.decisions,
             lambda channel: DecisionServiceStub(channel).Decide,
             on_response=relay,
-            on_lost=lambda outcome: news.next().outcomes.append(outcome),
+            on_lost=lambda outcome: outbox.next().outcomes.append(outcome),
         )
 
         def room_changed(changed_pool: str) -> None:
             if changed_pool == pool:
-                news.next().room_changed = True
+                outbox.next().room_changed = True
 
         async def sample() -> None:
             async for request in requests:
                 if request.standings:
-                    self._standings.hear(request.standings)
+                    self._positions.hear(request.standings)
                     continue
                 self._service.counters["attempts"] += len(request.batch.job_ids)
                 with self._service.metrics.timing("sample"):
@@ -70,13 +70,13 @@ class SamplerServicer:
         room_changed(pool)
         self._agents.listeners.add(room_changed)
         try:
-            with self._standings.stream(pool, news):
-                await until_first_ends(sample(), decisions.run(), news.drain(context.write))
+            with self._positions.stream(pool, outbox):
+                await until_first_ends(sample(), decisions.run(), outbox.drain(context.write))
         finally:
             self._agents.listeners.discard(room_changed)
 
     async def GetStanding(self, request: pb.GetStandingRequest, context: Context) -> pb.GetStandingResponse:
-        return pb.GetStandingResponse(standing=await self._standings.ask(request.pool, request.job_id))
+        return pb.GetStandingResponse(standing=await self._positions.ask(request.pool, request.job_id))
 
     async def ExplainShape(self, request: pb.ExplainShapeRequest, context: Context) -> pb.ExplainShapeResponse:
         selector = decode_shape(request.shape).rules.cluster_selector

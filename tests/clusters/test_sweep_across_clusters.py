@@ -62,5 +62,5 @@ def test_a_job_that_the_api_server_exports_is_read_as_written(real_cluster):
     fleet = Fleet(["default"], "default", frozenset(Ability))
     (written,), (copy,) = (read_manifest(json.dumps(job).encode(), "job", fleet) for job in (sweep(), exported))
     assert "controller-uid" in exported["spec"]["template"]["metadata"]["labels"]
-    assert (copy.name, copy.plan, copy.warnings) == ("wide", written.plan, ())
+    assert (copy.name, copy.policy, copy.warnings) == ("wide", written.policy, ())
     assert (copy.template.shape.rules.labels, copy.template.retries) == ((), 6)

@@ -31,9 +31,9 @@ def make_cache(nodes, name="east"):
 
 
 def sample_all(cache, pipeline, shapes, seed=0):
-    plan = SamplingOptions(RandomNodes({}), spare_nodes=10**6, details=True)
+    options = SamplingOptions(RandomNodes({}), spare_nodes=10**6, details=True)
     return take_sample(
-        pipeline, [Demand(shape, 1) for shape in shapes], cache.view(0), plan, np.random.default_rng(seed)
+        pipeline, [Demand(shape, 1) for shape in shapes], cache.view(0), options, np.random.default_rng(seed)
     )
 
 

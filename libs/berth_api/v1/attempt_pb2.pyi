@@ -75,7 +75,7 @@ class _OutcomeKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OutcomeKi
     OUTCOME_KIND_LEFT_QUEUE: _OutcomeKind.ValueType  # 1
     """The job is no longer queued: a run was recorded, or it was cancelled or refused."""
     OUTCOME_KIND_NO_ROOM: _OutcomeKind.ValueType  # 2
-    """Every node in contact was looked at, and none can take the shape. Wait for news of room."""
+    """Every node in contact was looked at, and none can take the shape. Wait until room may have appeared."""
     OUTCOME_KIND_CROWDED: _OutcomeKind.ValueType  # 3
     """The sample was used up, but there may be room elsewhere. Try again with a wide one."""
     OUTCOME_KIND_CONFLICT: _OutcomeKind.ValueType  # 4
@@ -91,7 +91,7 @@ OUTCOME_KIND_UNSPECIFIED: OutcomeKind.ValueType  # 0
 OUTCOME_KIND_LEFT_QUEUE: OutcomeKind.ValueType  # 1
 """The job is no longer queued: a run was recorded, or it was cancelled or refused."""
 OUTCOME_KIND_NO_ROOM: OutcomeKind.ValueType  # 2
-"""Every node in contact was looked at, and none can take the shape. Wait for news of room."""
+"""Every node in contact was looked at, and none can take the shape. Wait until room may have appeared."""
 OUTCOME_KIND_CROWDED: OutcomeKind.ValueType  # 3
 """The sample was used up, but there may be room elsewhere. Try again with a wide one."""
 OUTCOME_KIND_CONFLICT: OutcomeKind.ValueType  # 4
@@ -148,7 +148,9 @@ class AttemptBatch(_message.Message):
     sequence: _builtins.int
     """Counts the sender's batches, so that equally busy copies of a service take turns."""
     held: _builtins.bool
-    """The batch is one job or one gang for which holds keep room. It may use that room."""
+    """The batch is one job or one gang for which holds keep room. It may use that room. Berth's code calls this
+    has_hold.
+    """
     @_builtins.property
     def demands(self) -> _containers.RepeatedCompositeFieldContainer[Global___Demand]:
         """The jobs' distinct shapes."""

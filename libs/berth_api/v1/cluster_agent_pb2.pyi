@@ -218,7 +218,7 @@ Global___SampleResponse: _TypeAlias = SampleResponse  # noqa: Y015
 
 @_typing.final
 class Seeker(_message.Message):
-    """A job, or the members of a gang, that cannot start as things are."""
+    """A job, or the members of a gang, that cannot start as things are. Berth's code calls it PendingJobs."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -482,7 +482,7 @@ class ReserveRequest(_message.Message):
     pool: _builtins.str
     """The jobs' pool."""
     held: _builtins.bool
-    """As in AttemptBatch."""
+    """As in AttemptBatch: the batch has a hold (has_hold in Berth's code)."""
     gang_id: _builtins.int
     """If not 0, the runs are this gang's members, by rank. Either all are reserved, or all get the same refusal."""
     @_builtins.property

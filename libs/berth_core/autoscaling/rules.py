@@ -209,5 +209,5 @@ def _from_fullest_zones(idle: Sequence[Host], zone_attribute: str, count: int) -
     for host in sorted(idle, key=lambda host: host.name):
         zones.setdefault(host.attributes.get(zone_attribute, ""), []).append(host.name)
     # The nth host of a zone goes when that zone has n left, so the highest n goes first.
-    turns = sorted((-left, zone, name) for zone, names in zones.items() for left, name in enumerate(names))
-    return tuple(name for _, _, name in turns[:count])
+    interleaved = sorted((-left, zone, name) for zone, names in zones.items() for left, name in enumerate(names))
+    return tuple(name for _, _, name in interleaved[:count])

@@ -1,4 +1,4 @@
-"""Turns one batch/v1 Job into a template and the plan of its group."""
+"""Turns one batch/v1 Job into a template and the policy of its group."""
 
 from msgspec.structs import replace
 
@@ -8,7 +8,7 @@ from berth_core.jobspec.annotations import RETRIES
 from berth_core.jobspec.capabilities import unknown_field
 from berth_core.jobspec.exported import JOB_NAME_LABELS, is_export, is_generated_selector, job_without_cluster_additions
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, did_you_mean, mapping
-from berth_core.jobspec.group_policy import as_gang, read_plan
+from berth_core.jobspec.group_policy import as_gang, read_policy
 from berth_core.jobspec.pod import Fleet, Job, read_pod
 
 _TEMPLATE = "spec.template"
@@ -34,7 +34,7 @@ def read_batch_job(job: Fields, fleet: Fleet) -> Job:
     choice(job.get("apiVersion"), "apiVersion", ("batch/v1",))
     metadata, spec = mapping(job.get("metadata"), "metadata"), mapping(job.get("spec"), "spec")
     _check_spec(spec)
-    plan, retries = read_plan(spec)
+    policy, retries = read_policy(spec)
     template = mapping(spec.get("template"), _TEMPLATE)
     _check_keys(template, known.POD_TEMPLATE, _TEMPLATE)
     pod_metadata = mapping(template.get("metadata"), f"{_TEMPLATE}.metadata")
@@ -48,9 +48,9 @@ def read_batch_job(job: Fields, fleet: Fleet) -> Job:
     _check_keys(metadata, known.METADATA, "metadata")
     member = _read_member(metadata, pod_metadata, pod_spec, fleet)
     if member.gang:
-        plan = as_gang(plan, spec, member.gang)
+        policy = as_gang(policy, spec, member.gang)
     warnings = tuple(f"{_TEMPLATE}.{each}" if each.startswith("spec.") else each for each in member.warnings)
-    return Job(member.name, replace(member.template, retries=retries), warnings, plan, member.gang)
+    return Job(member.name, replace(member.template, retries=retries), warnings, policy, member.gang)
 
 
 def _check_keys(fields: Fields, schema: known.Schema, path: str) -> None:

@@ -25,17 +25,17 @@ class GangCollector:
         self._whole_jobs: set[str] = set()
 
     def add(self, job: Job) -> GroupPolicy | None:
-        """Note a Pod or a Job that is marked as a gang. Return the gang's plan, unless an earlier Pod has begun it."""
+        """Note a Pod or a Job that is marked as a gang. Return the gang's policy, unless an earlier Pod began it."""
         assert job.gang
         name, size, topology_key = job.gang
-        if (name in self._whole_jobs or (job.plan and name in self.pods)) and name != _UNNAMED:
+        if (name in self._whole_jobs or (job.policy and name in self.pods)) and name != _UNNAMED:
             raise InputError(
                 f"a Job is a whole gang, so nothing else can join {describe(name)}; "
                 f"give each Job its own {GANG}, or write all the members as Pods"
             )
-        if job.plan:
+        if job.policy:
             self._whole_jobs.add(name)
-            return job.plan
+            return job.policy
         subject = f"the Pod {describe(job.name)} of the gang {describe(name)}"
         if size is None:
             raise InputError(f"{subject} has no {GANG_SIZE}; add that annotation, with the number of the gang's Pods")

@@ -12,8 +12,8 @@ MAX_MEMBERS = 1_000_000
 _MAX_INT32 = 2**31 - 1  # Kubernetes writes this as the backoffLimit of a Job that has none.
 
 
-def read_plan(spec: Fields) -> tuple[GroupPolicy, int]:
-    """Return the plan, and how often one member may be retried."""
+def read_policy(spec: Fields) -> tuple[GroupPolicy, int]:
+    """Return the policy, and how often one member may be retried."""
     completions = _number(spec, "completions", 1, MAX_MEMBERS)
     parallelism = _number(spec, "parallelism", 1, MAX_MEMBERS if completions is None else _MAX_INT32)
     indexed = choice(spec.get("completionMode"), "spec.completionMode", ("NonIndexed", "Indexed"), "NonIndexed")
@@ -29,7 +29,7 @@ def read_plan(spec: Fields) -> tuple[GroupPolicy, int]:
         raise FieldError("spec.maxFailedIndexes", "it needs backoffLimitPerIndex; add that, or use backoffLimit")
     if shared_limit is None:
         shared_limit = ON_FAILURE_RETRIES if own_limit is None else _MAX_INT32
-    plan = GroupPolicy(
+    policy = GroupPolicy(
         size=size,
         parallelism=min(parallelism or 1, size),
         indexed=indexed == "Indexed",
@@ -38,17 +38,17 @@ def read_plan(spec: Fields) -> tuple[GroupPolicy, int]:
         deadline_seconds=_number(spec, "activeDeadlineSeconds", 1) or 0,
         one_success_is_enough=is_work_queue,
     )
-    return plan, shared_limit if own_limit is None else own_limit
+    return policy, shared_limit if own_limit is None else own_limit
 
 
-def as_gang(plan: GroupPolicy, spec: Fields, mark: GangMark) -> GroupPolicy:
-    """Return the plan of a Job that is marked as a gang. Its backoffLimit counts retries of the whole."""
-    size = plan.size
-    if not plan.indexed:
+def as_gang(policy: GroupPolicy, spec: Fields, mark: GangMark) -> GroupPolicy:
+    """Return the policy of a Job that is marked as a gang. Its backoffLimit counts retries of the whole."""
+    size = policy.size
+    if not policy.indexed:
         raise FieldError("spec.completionMode", 'the members of a gang have ranks; add "completionMode: Indexed"')
     if size > MAX_GANG_SIZE:
         raise FieldError("spec.completions", f"a gang has up to {MAX_GANG_SIZE:,} members, not {size:,}; use fewer")
-    if spec.get("parallelism") is not None and plan.parallelism < size:
+    if spec.get("parallelism") is not None and policy.parallelism < size:
         raise FieldError(
             "spec.parallelism", f"all {size:,} members of a gang run at once; make it {size}, or remove it"
         )
@@ -56,7 +56,7 @@ def as_gang(plan: GroupPolicy, spec: Fields, mark: GangMark) -> GroupPolicy:
         raise FieldError("spec.backoffLimitPerIndex", "a gang is retried as a whole; use backoffLimit")
     if mark.size not in (None, size):
         raise FieldError("spec.completions", f"it is {size:,}, but {GANG_SIZE} is {mark.size:,}; remove {GANG_SIZE}")
-    return replace(plan, parallelism=size, max_failed_runs=None, gang=True, topology_key=mark.topology_key)
+    return replace(policy, parallelism=size, max_failed_runs=None, gang=True, topology_key=mark.topology_key)
 
 
 def _number(spec: Fields, key: str, lowest: int, highest: int = _MAX_INT32) -> int | None:

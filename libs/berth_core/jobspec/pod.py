@@ -52,7 +52,7 @@ class Job(NamedTuple):
     name: str
     template: Template
     warnings: tuple[str, ...]
-    plan: GroupPolicy | None = None  # Set for a group, whose members all have the template.
+    policy: GroupPolicy | None = None  # Set for a group, whose members all have the template.
     gang: GangMark | None = None
 
 
@@ -76,8 +76,8 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         review.need_runner("spec.containers[0]")
     check_pod_resources(spec, review)
     settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
-    plan = fleet.presets.plan(settings.plan) if settings.plan else None
-    spec = with_preset_requests(spec, plan, fleet.presets.default_requests, review)
+    preset = fleet.presets.find(settings.plan) if settings.plan else None
+    spec = with_preset_requests(spec, preset, fleet.presets.default_requests, review)
     check_host_access(metadata, spec, review)
     if spec.get("priorityClassName") or spec.get("preemptionPolicy") == "PreemptLowerPriority":
         review.warnings.append(
@@ -107,8 +107,10 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         needs=tuple(sorted(review.needs)),
         namespace="" if namespace in (None, "") else parsed(namespace, "metadata.namespace", check_dns_label),
         labels=labels,
-        cluster_selector=selector_under(plan, settings.cluster_selector, labels) if plan else settings.cluster_selector,
-        plan=plan.name if plan else "",
+        cluster_selector=selector_under(preset, settings.cluster_selector, labels)
+        if preset
+        else settings.cluster_selector,
+        plan=preset.name if preset else "",
         node_selector=tuple([Requirement(key, "In", (value,)) for key, value in node_selector]),
         required_nodes=required,
         preferred_nodes=preferred,

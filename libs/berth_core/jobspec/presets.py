@@ -34,30 +34,30 @@ class Preset(NamedTuple):
 
 
 class Presets(NamedTuple):
-    plans: Sequence[Preset] = ()
+    presets: Sequence[Preset] = ()
     default_requests: Mapping[str, int] = {}
 
-    def plan(self, name: str) -> Preset:
-        for plan in self.plans:
-            if name in (plan.name, plan.id):
-                return plan
-        names = [plan.name for plan in self.plans]
+    def find(self, name: str) -> Preset:
+        for preset in self.presets:
+            if name in (preset.name, preset.id):
+                return preset
+        names = [preset.name for preset in self.presets]
         advice = did_you_mean(name, names, f"use one of: {', '.join(names)}" if names else "the configuration has none")
         raise FieldError(_PATH, f"there is no plan called {describe(name)}; {advice}")
 
 
-def selector_under(plan: Preset, own: Selector, labels: Labels) -> Selector:
+def selector_under(preset: Preset, own: Selector, labels: Labels) -> Selector:
     """A job can narrow its plan's choice of clusters, and never widen it."""
     try:
-        both = {*own, *plan.selector(dict(labels))}
+        both = {*own, *preset.selector(dict(labels))}
     except InputError as error:
-        raise FieldError(_PATH, f'the plan "{plan.name}" gives a bad cluster selector: {error}') from None
+        raise FieldError(_PATH, f'the plan "{preset.name}" gives a bad cluster selector: {error}') from None
     return tuple(sorted(both, key=lambda each: (each.key, each.operator, each.values)))
 
 
-def with_preset_requests(spec: Fields, plan: Preset | None, defaults: Mapping[str, int], review: Review) -> Fields:
+def with_preset_requests(spec: Fields, preset: Preset | None, defaults: Mapping[str, int], review: Review) -> Fields:
     """Return a checked spec with the requests written in, so that its cluster charges what Berth does."""
-    for resource, least in plan.requests.items() if plan else ():
+    for resource, least in preset.requests.items() if preset else ():
         if dict(pod_requests(spec)).get(resource, 0) < least:
             spec = _raised(spec, resource, least)
     stated = {*container_totals(spec), *_stated(spec)} if defaults else set()

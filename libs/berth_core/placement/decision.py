@@ -12,7 +12,7 @@ from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Floats, Ints, Mask
 from berth_core.model import Shape
 from berth_core.placement.cluster_order import ClusterOrder, ClusterRanking
-from berth_core.placement.inter_pod_counts import Neighbours
+from berth_core.placement.inter_pod_counts import InterPodCounts
 from berth_core.placement.pipeline import Pipeline, Weighted, own_fitness, room_scores
 from berth_core.placement.sampling import Sample
 
@@ -26,6 +26,14 @@ class Assumed(NamedTuple):
     nodes: Sequence[str]
     shapes: Sequence[Shape]
     shape_indexes: Ints  # For each of the nodes.
+
+
+class Charged(NamedTuple):
+    """Those of some earlier choices whose nodes are in a sample."""
+
+    assumed: Assumed
+    shape_indexes: Ints  # In `assumed.shapes`.
+    nodes: Ints  # In the sample.
 
 
 class Source(NamedTuple):
@@ -68,24 +76,24 @@ def decide(
     order: ClusterOrder | None = None,
 ) -> Choices:
     """Give up to `width` candidates to each job, named by the index of its shape."""
-    board = _Board(pipeline, shapes, sources, random)
+    matrix = _ScoreMatrix(pipeline, shapes, sources, random)
     candidates = np.full((len(jobs), width), NONE, dtype=np.int64)
     scores = np.zeros((len(jobs), width))
-    if board.size:
-        turns = ClusterRanking(order, shapes, board.source_of[board.order]) if order else None
-        candidates[:, 0], scores[:, 0] = board.choose(jobs, turns)
-        board.add_fallbacks(np.array(jobs), candidates, scores, turns)
+    if matrix.size:
+        cluster_ranking = ClusterRanking(order, shapes, matrix.source_of[matrix.order]) if order else None
+        candidates[:, 0], scores[:, 0] = matrix.choose(jobs, cluster_ranking)
+        matrix.add_fallbacks(np.array(jobs), candidates, scores, cluster_ranking)
 
     chosen = candidates != NONE
-    headroom = board.headroom(np.array(jobs)[chosen[:, 0]], candidates[chosen[:, 0], 0]) if measure else None
+    headroom = matrix.headroom(np.array(jobs)[chosen[:, 0]], candidates[chosen[:, 0], 0]) if measure else None
     used, candidates[chosen] = np.unique(candidates[chosen], return_inverse=True)
-    origins = board.order[used]
-    names = [board.names[origin] for origin in origins.tolist()]
-    return Choices(candidates, scores, names, board.source_of[origins], board.sampled, board.passed, headroom)
+    origins = matrix.order[used]
+    names = [matrix.names[origin] for origin in origins.tolist()]
+    return Choices(candidates, scores, names, matrix.source_of[origins], matrix.sampled, matrix.passed, headroom)
 
 
-def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list[tuple[Assumed, Ints, Ints]]:
-    """Take earlier choices off a sample's room. Return each with the indexes of its shapes and nodes in the sample."""
+def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list[Charged]:
+    """Take earlier choices off a sample's room."""
     if not source.assumed:
         return []
     wanted = {name for assumed in source.assumed for name in assumed.nodes}  # Far fewer than a large sample has.
@@ -99,7 +107,7 @@ def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list
         requests, _ = request_matrix([assumed.shapes[index] for index in used.tolist()], resources)
         for room, amounts in zip(free, requests[:, columns], strict=True):
             np.subtract.at(room, nodes, amounts)
-        charged.append((assumed, shapes, nodes))
+        charged.append(Charged(assumed, shapes, nodes))
     return charged
 
 
@@ -122,7 +130,7 @@ def apply_plugins(pipeline: Pipeline, shapes: Sequence[Shape], source: Source) -
     return members, sums
 
 
-class _Board:
+class _ScoreMatrix:
     """The final score of every shape on every sampled node, kept current as jobs are given nodes."""
 
     def __init__(
@@ -138,7 +146,7 @@ class _Board:
         self.passed = self.sampled.copy()
         # argmax takes the first of equals, so a random order breaks ties at random.
         self.order = random.permutation(self.size)
-        self._neighbours = Neighbours(self.order)
+        self._inter_pod = InterPodCounts(self.order)
 
         # A node's state is its scorers, its capacity and its room. Nodes in one state score alike.
         self._scorers: list[tuple[list[Weighted[RoomScore]], float]] = []
@@ -171,12 +179,12 @@ class _Board:
         rows = [self._resources.index(name) for name in sample.resources]
         capacity[rows], free[rows] = sample.capacity, sample.free
 
-        self._neighbours.track(sample.rules, source.shape_indexes, start, scorers[1])
+        self._inter_pod.track(sample.rules, source.shape_indexes, start, scorers[1])
         for assumed, earlier, nodes in charge_assumed(free, self._resources, source):
             if sample.rules:
                 indexes_now = {shape: index for index, shape in enumerate(shapes)}
                 for shape, node in zip(earlier.tolist(), nodes.tolist(), strict=True):
-                    self._neighbours.count(indexes_now.get(assumed.shapes[shape], NONE), node + start)
+                    self._inter_pod.count(indexes_now.get(assumed.shapes[shape], NONE), node + start)
 
         indexes = list(source.shape_indexes)
         members, sums = apply_plugins(pipeline, shapes, source)
@@ -196,9 +204,9 @@ class _Board:
         scores = room_scores(scorers, self._resources, self._requests, capacity, free, self._fitness)
         return np.where(fit_table(self._requests, free), scores / weight, -np.inf)
 
-    def choose(self, jobs: Sequence[int], turns: ClusterRanking | None) -> tuple[list[int], list[float]]:
+    def choose(self, jobs: Sequence[int], cluster_ranking: ClusterRanking | None) -> tuple[list[int], list[float]]:
         """Give each job the best node, which is then scored again for the jobs after it."""
-        scores, fixed, neighbours = self._scores, self._fixed, self._neighbours
+        scores, fixed, inter_pod = self._scores, self._fixed, self._inter_pod
         rows = list(scores)
         steps = np.zeros((len(rows), self._states.shape[1]), dtype=np.int64)
         steps[:, 1 + len(self._resources) :] = self._requests.T
@@ -210,12 +218,12 @@ class _Board:
         lowest, add, origin_of = -np.inf, np.add, self.order.item
         previous, streak = NONE, 0
         for place, shape in enumerate(jobs):
-            row = neighbours.restrict(shape, rows[shape]) if shape in neighbours.restricted else rows[shape]
-            if turns is None:
+            row = inter_pod.restrict(shape, rows[shape]) if shape in inter_pod.restricted else rows[shape]
+            if cluster_ranking is None:
                 node = int(row.argmax())
                 score = row.item(node)
             else:
-                node, score = turns.take(shape, row)
+                node, score = cluster_ranking.take(shape, row)
             final_scores.append(score)
             if score == lowest:
                 choices.append(NONE)
@@ -237,8 +245,8 @@ class _Board:
                 step = known_steps[state, shape] = key, known_scores[key]
             node_states[node] = step[0]
             add(fixed[origin], step[1], out=scores[:, node])
-            if shape in neighbours.watched:
-                neighbours.place(shape, node)
+            if shape in inter_pod.watched:
+                inter_pod.place(shape, node)
         return choices, final_scores
 
     def _score_ahead(self, state: Ints, steps: Ints) -> Iterator[tuple[bytes, Floats]]:
@@ -270,7 +278,9 @@ class _Board:
             scores[rows, found] = -np.inf
         return np.where(best > -np.inf, nodes, NONE), np.where(best > -np.inf, best, 0.0)
 
-    def add_fallbacks(self, jobs: Ints, candidates: Ints, final_scores: Floats, turns: ClusterRanking | None) -> None:
+    def add_fallbacks(
+        self, jobs: Ints, candidates: Ints, final_scores: Floats, cluster_ranking: ClusterRanking | None
+    ) -> None:
         """Fill in the later candidates from the room that the whole batch leaves.
 
         Agents reserve every first choice before any fallback, so a node that a later job takes would be no use.
@@ -282,7 +292,7 @@ class _Board:
             return
         ranked = np.full((len(jobs), spare + 1), NONE, dtype=np.int64)
         ranked_scores = np.zeros(ranked.shape)
-        if turns is None and not self._neighbours.restricted:
+        if cluster_ranking is None and not self._inter_pod.restricted:
             alone = np.bincount(jobs[placed])[jobs[placed]] == 1
             ranked[placed[alone]], ranked_scores[placed[alone]] = self._best(jobs[placed[alone]], spare + 1)
             placed = placed[~alone]
@@ -292,10 +302,10 @@ class _Board:
         columns = np.arange(spare + 1)
         for shape, start, end in zip(shapes.tolist(), starts.tolist(), ends, strict=True):
             row = self._scores[shape]
-            if shape in self._neighbours.restricted:
-                row = self._neighbours.restrict(shape, row)
+            if shape in self._inter_pod.restricted:
+                row = self._inter_pod.restrict(shape, row)
             wanted = min((end - start) * (spare + 1), self.size)
-            merit = row if turns is None else turns.restrict(shape, row)
+            merit = row if cluster_ranking is None else cluster_ranking.restrict(shape, row)
             best = merit.argpartition(-wanted)[-wanted:]
             best = best[np.argsort(-merit[best], kind="stable")]
             best = best[merit[best] > -np.inf]

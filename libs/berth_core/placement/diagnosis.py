@@ -29,6 +29,11 @@ class RejectionCount(NamedTuple):
     largest: int = 0
 
 
+class Diagnosis(NamedTuple):
+    counts: list[RejectionCount]
+    fitting_nodes: int  # Those that nothing rejects.
+
+
 def counted(subject: str, reason: str, singular: bool) -> str:
     verb, space, rest = reason.partition(" ")
     if singular:
@@ -36,10 +41,10 @@ def counted(subject: str, reason: str, singular: bool) -> str:
     return f"{subject} {verb}{space}{rest}"
 
 
-def tally(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None = None) -> tuple[list[RejectionCount], int]:
-    """Count each node under its first rejection. Also return how many have none."""
+def diagnose(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None = None) -> Diagnosis:
+    """Count each node under its first rejection."""
     passing = np.ones(len(nodes), dtype=bool) if among is None else among.copy()
-    tallies = []
+    counts = []
     for rejection in rejections:
         rows = np.flatnonzero(rejection.nodes & passing)
         if not len(rows):
@@ -55,14 +60,14 @@ def tally(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None = No
                 total_free=min(sum(free.tolist()), 2**62),
                 largest=int(nodes.capacity[resource, rows].max()),
             )
-        tallies.append(found)
-    return tallies, int(passing.sum())
+        counts.append(found)
+    return Diagnosis(counts, int(passing.sum()))
 
 
-def merge(tallies: Iterable[RejectionCount]) -> list[RejectionCount]:
-    """Add up several clusters' tallies, and put the largest first."""
+def merge(counts: Iterable[RejectionCount]) -> list[RejectionCount]:
+    """Add up several clusters' counts, and put the largest first."""
     merged: dict[str, RejectionCount] = {}
-    for new in tallies:
+    for new in counts:
         old = merged.get(new.reason)
         if old is not None:
             new = max(old, new, key=lambda each: each.most_free)._replace(
@@ -74,22 +79,22 @@ def merge(tallies: Iterable[RejectionCount]) -> list[RejectionCount]:
     return sorted(merged.values(), key=lambda each: -each.nodes)
 
 
-def summarise(tallies: Sequence[RejectionCount]) -> str:
-    total = sum(each.nodes for each in tallies)
+def summarise(counts: Sequence[RejectionCount]) -> str:
+    total = sum(each.nodes for each in counts)
     if not total:
         return "no room: there are no nodes"
-    parts = [_describe(each) for each in tallies[:_REASONS_SHOWN]]
-    if others := sum(each.nodes for each in tallies[_REASONS_SHOWN:]):
+    parts = [_describe(each) for each in counts[:_REASONS_SHOWN]]
+    if others := sum(each.nodes for each in counts[_REASONS_SHOWN:]):
         parts.append(counted(f"{others:,}", "have other reasons", others == 1))
     return f"no room on {total:,} node{'' if total == 1 else 's'}: {', '.join(parts)}"
 
 
-def remedy(shape: Shape, tallies: Sequence[RejectionCount]) -> str:
+def remedy(shape: Shape, counts: Sequence[RejectionCount]) -> str:
     """Say what would let the job start, beginning with the nodes that came closest."""
-    if behind := next((each for each in tallies if each.reason.startswith(KEPT_FOR)), None):
+    if behind := next((each for each in counts if each.reason.startswith(KEPT_FOR)), None):
         return behind.remedy
     requests = dict(shape.requests)
-    short = [each for each in tallies if each.resource in requests]
+    short = [each for each in counts if each.resource in requests]
     for each in short:
         if each.largest >= requests[each.resource]:
             wait = f"It starts when one node has {_amount(each.resource, requests[each.resource])} free."
@@ -102,7 +107,7 @@ def remedy(shape: Shape, tallies: Sequence[RejectionCount]) -> str:
             return f"{asked}, and no node that it may use has any. Remove that request, or add such a node."
         largest = format_amount(best.resource, best.largest)
         return f"{asked}, and the largest that it may use has {largest}. Ask for less, or add a larger node."
-    remedies = list(dict.fromkeys(each.remedy for each in tallies if each.remedy))
+    remedies = list(dict.fromkeys(each.remedy for each in counts if each.remedy))
     return " ".join(remedies[:3]) or "Add a node that can take it, or change the job."
 
 

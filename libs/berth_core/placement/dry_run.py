@@ -10,7 +10,7 @@ import numpy as np
 from berth_core.cache.what_if import Load, without
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
 from berth_core.model import Shape
-from berth_core.placement.gang_packing import Space, assignments, domains_of, stands
+from berth_core.placement.gang_packing import Space, assignments, domains_of, is_valid_assignment
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import eligible_together
@@ -19,7 +19,9 @@ _DOMAINS_COMPARED = 4
 _TRIED_ONE_BY_ONE = 64  # Victims. Each try looks at every node.
 
 
-class Seeker(NamedTuple):
+class PendingJobs(NamedTuple):
+    """A job, or the members of a gang, that room is sought for. The protos call it a Seeker."""
+
     shapes: Sequence[Shape]
     members: Sequence[int]  # Each job's index in `shapes`, by rank.
     topology_key: str = ""
@@ -42,15 +44,15 @@ class Victims(NamedTuple):
         return Victims(self.runs.only(chosen), self.indexes[chosen])
 
 
-class Finder:
-    """Answers for one seeker. `nodes` is the cluster with others' holds, and without the runs that are leaving."""
+class DryRun:
+    """Answers for one job or gang. `nodes` is the cluster with others' holds, and without the runs that are leaving."""
 
-    def __init__(self, pipeline: Pipeline, seeker: Seeker, nodes: Nodes, barred: Collection[str] = ()) -> None:
+    def __init__(self, pipeline: Pipeline, pending: PendingJobs, nodes: Nodes, barred: Collection[str] = ()) -> None:
         self._pipeline = pipeline
-        self._shapes = seeker.shapes
-        self._members = np.array(seeker.members, dtype=np.int64)
+        self._shapes = pending.shapes
+        self._members = np.array(pending.members, dtype=np.int64)
         self._nodes = nodes
-        self._domains = domains_of(nodes, seeker.topology_key)
+        self._domains = domains_of(nodes, pending.topology_key)
         self._open: Mask | bool = ~nodes.attribute("name").map(barred.__contains__) if barred else True
 
     def now(self) -> Room:
@@ -58,7 +60,7 @@ class Finder:
         return Room() if rows is None else Room(self._names(rows))
 
     def soonest(self, emptied: Nodes) -> Room:
-        """Return the nodes that lack least now, among those that would hold the seeker in `emptied`."""
+        """Return the nodes that lack least now, among those that would hold the jobs in `emptied`."""
         if (room := self.now()).nodes:
             return room
         # The pods that it must be near may be runs, too.
@@ -83,7 +85,7 @@ class Finder:
         def place(stopped: Sequence[int]) -> Ints | None:
             return next(self._assignments(view(stopped)), None)
 
-        # Stopping more can take away a pod that the seeker must be near, or unbalance its spread.
+        # Stopping more can take away a pod that the jobs must be near, or unbalance its spread.
         fickle = any(may_await_others(shape.rules) for shape in self._shapes)
         found = _shortest(len(order), lambda length: place(order[:length]), _TRIED_ONE_BY_ONE if fickle else 0)
         if found is None:
@@ -92,7 +94,9 @@ class Finder:
         victims = victims.only(order[:length])
         if room_only:
             victims = victims.only(victims.indexes[np.isin(victims.runs.rows, rows)].tolist())
-        needed = _needed(np.unique(victims.indexes).tolist(), lambda stopped: stands(self._space(view(stopped)), rows))
+        needed = _needed(
+            np.unique(victims.indexes).tolist(), lambda stopped: is_valid_assignment(self._space(view(stopped)), rows)
+        )
         # Other nodes may do with only some of these.
         untried = needed[:] if 1 < len(needed) <= _TRIED_ONE_BY_ONE else []
         while untried:

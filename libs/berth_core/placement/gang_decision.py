@@ -12,14 +12,14 @@ from berth_core.framework.node_table import Floats, Ints
 from berth_core.placement.cluster_load import total_requests
 from berth_core.placement.cluster_order import ClusterOrder
 from berth_core.placement.decision import NONE, Choices, Source, apply_plugins, charge_assumed
-from berth_core.placement.dry_run import Seeker
-from berth_core.placement.gang_packing import Space, assignments, domains_of, stands
+from berth_core.placement.dry_run import PendingJobs
+from berth_core.placement.gang_packing import Space, assignments, domains_of, is_valid_assignment
 from berth_core.placement.pipeline import Pipeline, own_fitness, room_scores
 from berth_core.placement.sampling import TIE_BREAK
 
 
 class _Option(NamedTuple):
-    held: bool
+    has_hold: bool
     scores: Floats
     source: int
     rows: Ints
@@ -27,7 +27,7 @@ class _Option(NamedTuple):
 
 def decide_together(
     pipeline: Pipeline,
-    gang: Seeker,
+    gang: PendingJobs,
     sources: Sequence[Source],
     width: int,
     random: np.random.Generator,
@@ -47,7 +47,7 @@ def decide_together(
     options.sort(key=lambda each: -each.scores.mean())
     if order:
         options = _in_cluster_order(options, gang, order)
-    options.sort(key=lambda each: (not each.held, sources[each.source].sample.cluster in slow))
+    options.sort(key=lambda each: (not each.has_hold, sources[each.source].sample.cluster in slow))
 
     candidates = np.full((len(gang.members), width), NONE, dtype=np.int64)
     scores = np.zeros(candidates.shape)
@@ -61,7 +61,7 @@ def decide_together(
     return Choices(candidates, scores, names, origins, fits, fits)
 
 
-def _in_cluster_order(options: list[_Option], gang: Seeker, order: ClusterOrder) -> list[_Option]:
+def _in_cluster_order(options: list[_Option], gang: PendingJobs, order: ClusterOrder) -> list[_Option]:
     requests = total_requests((gang.shapes[member].requests, 1) for member in gang.members)
     loads = {source: load for source, load in enumerate(order.loads) if load}
     full = {source for source, load in loads.items() if load.capped and load.lacks(requests)}
@@ -72,7 +72,7 @@ def _in_cluster_order(options: list[_Option], gang: Seeker, order: ClusterOrder)
 
 
 class _Cluster:
-    def __init__(self, pipeline: Pipeline, gang: Seeker, source: Source, random: np.random.Generator) -> None:
+    def __init__(self, pipeline: Pipeline, gang: PendingJobs, source: Source, random: np.random.Generator) -> None:
         self._sample = sample = source.sample
         self._scorers = [*sample.room_scorers, *pipeline.room_scorers]
         self._weight = sample.fixed_weight + pipeline.fixed_weight + sum(each.weight for each in self._scorers) or 1.0
@@ -88,15 +88,15 @@ class _Cluster:
         charge_assumed(self._space.free, sample.resources, source)
 
     def options(self, source: int) -> Iterator[_Option]:
-        held = None
+        held_rows = None
         if self._sample.held_nodes:
             places = {name: row for row, name in enumerate(self._sample.names)}
             rows = np.array([places[name] for name in self._sample.held_nodes], dtype=np.int64)
-            if stands(self._sampled, rows):  # No earlier choice can take held room.
-                held = rows
+            if is_valid_assignment(self._sampled, rows):  # No earlier choice can take held room.
+                held_rows = rows
                 yield self._option(True, source, rows)
         for rows in assignments(self._space, self._score):
-            if held is None or not np.array_equal(rows, held):
+            if held_rows is None or not np.array_equal(rows, held_rows):
                 yield self._option(False, source, rows)
 
     def fits_unassuming(self) -> bool:
@@ -104,9 +104,9 @@ class _Cluster:
             return False
         return next(assignments(self._sampled, self._score), None) is not None
 
-    def _option(self, held: bool, source: int, rows: Ints) -> _Option:
+    def _option(self, has_hold: bool, source: int, rows: Ints) -> _Option:
         scores = self._score(rows, self._space.free[:, rows])[self._space.members, np.arange(len(rows))]
-        return _Option(held, scores / self._weight, source, rows)
+        return _Option(has_hold, scores / self._weight, source, rows)
 
     def _score(self, columns: Ints, free: Ints) -> Floats:
         resources, capacity = self._sample.resources, self._sample.capacity[:, columns]

@@ -70,7 +70,7 @@ def assignments(space: Space, scorer: Scorer) -> Iterator[Ints]:
             yield columns[rows]
 
 
-def stands(space: Space, rows: Ints) -> bool:
+def is_valid_assignment(space: Space, rows: Ints) -> bool:
     """Say whether the members can have exactly these nodes."""
     domains = space.domains[rows]
     if domains[0] == NO_DOMAIN or (domains != domains[0]).any() or not space.eligible[space.members, rows].all():

@@ -18,8 +18,8 @@ class _Tracked:
     scored: Floats | None  # Of a preference, the part that the sample's scores hold already.
 
 
-class Neighbours:
-    """Nodes are numbered as they were sampled, except in `restrict` and `place`, which take the board's order."""
+class InterPodCounts:
+    """Nodes are numbered as they were sampled, except in `restrict` and `place`, which take the matrix's order."""
 
     def __init__(self, order: Ints) -> None:
         self._order = order

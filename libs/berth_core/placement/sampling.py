@@ -62,6 +62,12 @@ class Sample:
         return Nodes(self.cluster, self.details[0], self.resources, self.capacity, self.free, self.details[1])
 
 
+class GangEligibility(NamedTuple):
+    eligible: Mask  # Shape (shapes, nodes).
+    requests: Ints
+    rules: list[BatchRule]
+
+
 def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) -> tuple[Mask, Ints]:
     """Return which nodes can take each shape, with shape (shapes, nodes), and the shapes' requests."""
     requests, unlisted = request_matrix(shapes, nodes.resources)
@@ -75,7 +81,7 @@ def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) ->
 
 def eligible_together(
     pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]
-) -> tuple[Mask, Ints, list[BatchRule]]:
+) -> GangEligibility:
     """Like `eligible_nodes`, with the nodes that open up as other members are placed, and the rules that say when."""
     rules = batch_rules(shapes, nodes, weights)
     loosened = list(shapes)
@@ -86,18 +92,18 @@ def eligible_together(
         elif rule.kind is Kind.BALANCED:
             shape = loosened[binds[0]]
             loosened[binds[0]] = Shape(shape.requests, unbalanced(shape.rules))
-    return *eligible_nodes(pipeline, loosened, nodes), rules
+    return GangEligibility(*eligible_nodes(pipeline, loosened, nodes), rules)
 
 
 def take_sample(
-    pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, plan: SamplingOptions, random: np.random.Generator
+    pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, options: SamplingOptions, random: np.random.Generator
 ) -> Sample:
     shapes = [demand.shape for demand in demands]
     turned_away = [index for index, demand in enumerate(demands) if not demand.admitted]
-    if plan.every_node:
+    if options.every_node:
         members, _, rules = eligible_together(pipeline, shapes, nodes, pipeline.weights)
         members[turned_away] = False
-        return _tabulate(pipeline, demands, nodes, plan, members, rules)
+        return _tabulate(pipeline, demands, nodes, options, members, rules)
     members, requests = eligible_nodes(pipeline, shapes, nodes)
     members[turned_away] = False
     rules = batch_rules(shapes, nodes, pipeline.weights)
@@ -109,19 +115,23 @@ def take_sample(
     counts = np.count_nonzero(members, axis=1).tolist()
     limits = {}
     for index, demand in enumerate(demands):
-        count, useful, filtered_later = counts[index], demand.jobs + plan.spare_nodes, demand.wide and plan.details
-        if plan.basis_points and not demand.wide:
-            for_one = nodes_to_sample(plan.basis_points, len(nodes))
-            _keep(members[index], plan.strategy.pick(members[index], demand.jobs * for_one, random))
+        count, useful, filtered_later = (
+            counts[index],
+            demand.jobs + options.spare_nodes,
+            demand.wide and options.details,
+        )
+        if options.basis_points and not demand.wide:
+            for_one = nodes_to_sample(options.basis_points, len(nodes))
+            _keep(members[index], options.strategy.pick(members[index], demand.jobs * for_one, random))
             # A draw grows with both the cluster and the batch, yet Decision can use only the best of it.
             count, useful = min(count, demand.jobs * for_one), max(useful, for_one, _DRAW_SENT_WHOLE)
-            filtered_later = plan.details
+            filtered_later = options.details
         # The best nodes of a shape that is bound by a rule may all be in one domain.
         if count > useful and index not in bound and not filtered_later:
             limits[index] = useful
     if limits:
         _keep_best(pipeline, shapes, requests, nodes, members, limits, random)
-    return _tabulate(pipeline, demands, nodes, plan, members, rules)
+    return _tabulate(pipeline, demands, nodes, options, members, rules)
 
 
 def _keep_best(
@@ -159,15 +169,15 @@ def _tabulate(
     pipeline: Pipeline,
     demands: Sequence[Demand],
     nodes: Nodes,
-    plan: SamplingOptions,
+    options: SamplingOptions,
     members: Mask,
     rules: Sequence[BatchRule],
 ) -> Sample:
     table = np.flatnonzero(members.any(axis=0))
-    if plan.held_rows:
-        table = np.union1d(table, plan.held_rows)
+    if options.held_rows:
+        table = np.union1d(table, options.held_rows)
     details = None
-    if plan.details:
+    if options.details:
         sampled = [nodes.catalog.nodes[row] for row in table.tolist()]
         details = Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]
     return Sample(
@@ -182,7 +192,7 @@ def _tabulate(
         room_scorers=pipeline.room_scorers,
         rules=[each._replace(rule=replace(each.rule, codes=each.rule.codes[table])) for each in rules],
         details=details,
-        held_nodes=[nodes.catalog.nodes[row].name for row in plan.held_rows],
+        held_nodes=[nodes.catalog.nodes[row].name for row in options.held_rows],
     )
 
 

@@ -37,8 +37,8 @@ class ScarceNodes(Score):
                     if rules.node_selector or rules.required_nodes is not None:
                         selection = Rules(node_selector=rules.node_selector, required_nodes=rules.required_nodes)
                     self._demand[resource].add(selection, devices * count)
-        for tally in self._demand.values():
-            tally.age(sum(counts))
+        for counter in self._demand.values():
+            counter.age(sum(counts))
         self._scores.clear()
 
     def score(self, shape: Shape, nodes: Nodes) -> Floats | float:

@@ -63,7 +63,7 @@ class UpcomingCapacity:
         self,
         pipeline: Pipeline,
         demands: Sequence[Demand],
-        plan: SamplingOptions,
+        options: SamplingOptions,
         now: float,
         random: np.random.Generator,
     ) -> Sample | None:
@@ -77,7 +77,7 @@ class UpcomingCapacity:
             each._replace(admitted=each.admitted and is_covered and each.shape not in self.passed_over)
             for each, is_covered in zip(demands, covered, strict=True)
         ]
-        sample = take_sample(pipeline, demands, nodes, plan._replace(basis_points=0), random)
+        sample = take_sample(pipeline, demands, nodes, options._replace(basis_points=0), random)
         return sample if sample.names else None
 
     def take_room(

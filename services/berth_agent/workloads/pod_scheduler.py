@@ -14,7 +14,7 @@ from berth_agent.workloads.pod_moves import PodMoves
 from berth_connectors.workloads import WorkloadPod, Workloads
 from berth_core.errors import UnavailableError
 from berth_core.model import Shape
-from berth_core.placement.diagnosis import merge, summarise, tally
+from berth_core.placement.diagnosis import diagnose, merge, summarise
 from berth_core.placement.pipeline import own_fitness, room_scores
 from berth_core.placement.reserve import take_room
 from berth_core.placement.sampling import TIE_BREAK, eligible_nodes
@@ -122,7 +122,7 @@ class PodScheduler:
         pipeline, nodes = self._plugins[pod.shape.rules.pool].sampling, self._cluster.view()
         (eligible,), request = eligible_nodes(pipeline, [pod.shape], nodes)
         if not eligible.any():
-            return summarise(merge(tally(pipeline.rejections(pod.shape, nodes), nodes)[0]))
+            return summarise(merge(diagnose(pipeline.rejections(pod.shape, nodes), nodes).counts))
         fitness = own_fitness([pod.shape])
         scores = room_scores(pipeline.room_scorers, nodes.resources, request, nodes.capacity, nodes.free, fitness)[0]
         scores = scores[eligible] + pipeline.fixed_scores(pod.shape, nodes, eligible)

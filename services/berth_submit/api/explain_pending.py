@@ -21,9 +21,9 @@ from berth_ledger.sharing import holds, pools
 from berth_ledger.sharing.holds import Hold, HoldKind
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.plugin_loader import Plugins
-from berth_runtime.proto_codec import read_tallies, write_tallies
+from berth_runtime.proto_codec import read_rejections, write_rejections
 from berth_runtime.service import Service
-from berth_submit.pool.dry_run_client import DryRunClient, seeker_of
+from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.queue_cache import scheduling_key_of
 from berth_submit.store import Store
 
@@ -38,16 +38,18 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
         summary = f'its pool "{row.pool}" is no longer in the configuration'
         remedy = "Put that pool back, or cancel the job."
         return pb.ExplainJobResponse(reason=pb.WAIT_REASON_POOL_CLOSED, summary=summary, remedy=remedy)
-    standing, state, kept = await asyncio.gather(
-        _standing(service, row), store.ledger.read(pools.state, row.pool), store.ledger.read(holds.of_pool, row.pool)
+    position, state, kept = await asyncio.gather(
+        _queue_position(service, row),
+        store.ledger.read(pools.state, row.pool),
+        store.ledger.read(holds.of_pool, row.pool),
     )
     kept = [hold for hold in kept if hold.holder_id == row.id]
     if state is not PoolState.ACTIVE:
         summary = f'the pool "{row.pool}" is {state.name.lower()}'
         remedy = f'An administrator can resume it with "berth pools start {row.pool}".'
         response = pb.ExplainJobResponse(reason=pb.WAIT_REASON_POOL_CLOSED, summary=summary, remedy=remedy)
-    elif standing.HasField("excess"):
-        response = _over_quota(row, standing.excess)
+    elif position.HasField("excess"):
+        response = _over_quota(row, position.excess)
     else:
         holder_ids = [hold.job_id for hold in kept]
         if job.members is None:
@@ -60,14 +62,14 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
             from berth_submit.autoscaling.messages import requests_for
 
             response.summary = "; ".join([response.summary, *await requests_for(service.config, store.ledger, row.id)])
-    if standing.place:
-        response.place = standing.place
-        response.summary += f'; it is number {standing.place:,} of {standing.waiting:,} in the pool "{row.pool}"'
-        response.summary += f", with a DRU of {standing.dru:.2f}" if standing.dru else ""
+    if position.place:
+        response.place = position.place
+        response.summary += f'; it is number {position.place:,} of {position.waiting:,} in the pool "{row.pool}"'
+        response.summary += f", with a DRU of {position.dru:.2f}" if position.dru else ""
     return response
 
 
-async def _standing(service: Service, row: JobRow) -> Standing:
+async def _queue_position(service: Service, row: JobRow) -> Standing:
     question = GetStandingRequest(pool=row.pool, job_id=row.id)
     with contextlib.suppress(UnavailableError):
         answer = await service.channels.ask_any(
@@ -123,7 +125,7 @@ async def _ask_fleet_for_gang(
             return response
     if gang is None:  # It has just left the queue.
         return response
-    question = FindRoomRequest(question=ROOM_QUESTION_PREEMPT, seekers=[seeker_of(key, gang.members)])
+    question = FindRoomRequest(question=ROOM_QUESTION_PREEMPT, seekers=[write_pending(key, gang.members)])
     dry_run = DryRunClient(service, Plugins(service.config.for_pool(pool)), pool)
     everyone = f"all {len(gang.members):,} members"
     if any(room and room.nodes for room in (await dry_run.ask(lambda _: question)).values()):
@@ -153,8 +155,8 @@ async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> p
         remedy = "Start that service, or read its log. The job is kept."
         return pb.ExplainJobResponse(reason=pb.WAIT_REASON_OUT_OF_CONTACT, summary=str(error), remedy=remedy)
 
-    tallies = diagnosis.merge(read_tallies(answer.rejections))
-    response = pb.ExplainJobResponse(rejections=write_tallies(tallies), fitting_nodes=answer.fitting_nodes)
+    rejection_counts = diagnosis.merge(read_rejections(answer.rejections))
+    response = pb.ExplainJobResponse(rejections=write_rejections(rejection_counts), fitting_nodes=answer.fitting_nodes)
     if answer.fitting_nodes:
         nodes = diagnosis.counted(
             f"{answer.fitting_nodes:,} node{'s' * (answer.fitting_nodes > 1)}", "have room", answer.fitting_nodes == 1
@@ -163,12 +165,12 @@ async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> p
     elif answer.silent_clusters:
         parts = [f'cluster "{name}" takes no jobs ({why})' for name, why in sorted(answer.silent_clusters.items())]
         response.reason = pb.WAIT_REASON_OUT_OF_CONTACT
-        response.summary = "; ".join([diagnosis.summarise(tallies), *parts] if tallies else parts)
+        response.summary = "; ".join([diagnosis.summarise(rejection_counts), *parts] if rejection_counts else parts)
         response.remedy = 'Check that the agent runs and can be reached; "berth clusters" shows which are in contact.'
     elif not answer.answered_clusters:
         response.reason, response.summary = pb.WAIT_REASON_NO_CLUSTER, "no cluster matches its cluster selector"
         response.remedy = 'Add such a cluster, or submit it with another selector; "berth clusters" shows the labels.'
     else:
-        response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, diagnosis.summarise(tallies)
-        response.remedy = diagnosis.remedy(decode_shape(shape), tallies)
+        response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, diagnosis.summarise(rejection_counts)
+        response.remedy = diagnosis.remedy(decode_shape(shape), rejection_counts)
     return response

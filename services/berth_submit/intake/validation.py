@@ -122,7 +122,7 @@ class _Batch:
         """Add a job of a file. A gang of Pods takes the position of its first."""
         if len(self.names) + self._later_pods == MAX_JOBS:
             raise InputError(_TOO_MANY_JOBS)
-        name, template, plan = job.name, self.share(job.template), job.plan
+        name, template, plan = job.name, self.share(job.template), job.policy
         if job.gang:
             try:
                 plan = self._gangs.add(job._replace(template=template))
@@ -131,7 +131,7 @@ class _Batch:
             if plan is None:
                 self._later_pods += 1
                 return
-            if job.plan is None:
+            if job.policy is None:
                 name = self._pod_gangs[len(self.names)] = job.gang.name
         if plan is not None:
             self.plan_next(plan)

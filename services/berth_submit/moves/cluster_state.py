@@ -18,7 +18,7 @@ from berth_ledger.moves.plans import MoveState
 from berth_ledger.sharing import pools
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.errors import CallError
-from berth_submit.pool.dry_run_client import seeker_of
+from berth_submit.pool.dry_run_client import write_pending
 from berth_submit.pool.queue_cache import scheduling_key_of
 
 
@@ -39,7 +39,7 @@ class ClusterState(NamedTuple):
     moved_by: dict[str, int]  # The applied plan that has still to move a run or a pod, by UID.
 
 
-def read_standing(transaction: Transaction, cache: TemplateCache, cluster: str, force: bool) -> ClusterState:
+def read_cluster_state(transaction: Transaction, cache: TemplateCache, cluster: str, force: bool) -> ClusterState:
     applied = [plan for plan in plans.active(transaction) if plan.draft.cluster == cluster]
     moved_by = {
         move.planned.uid: plan.id
@@ -78,7 +78,7 @@ def read_standing(transaction: Transaction, cache: TemplateCache, cluster: str, 
     return ClusterState(runs, leaving, [node for plan in applied for node in plan.draft.drain], moved_by)
 
 
-def read_seeker(transaction: Transaction, cache: TemplateCache, job: StoredJob) -> Seeker:
+def read_pending(transaction: Transaction, cache: TemplateCache, job: StoredJob) -> Seeker:
     """Describe a job or a gang that waits for room, or refuse it."""
     row = job.row
     if row.state != JobState.QUEUED:
@@ -93,8 +93,8 @@ def read_seeker(transaction: Transaction, cache: TemplateCache, job: StoredJob) 
     if not found.jobs:
         raise _not_waiting(f'job {row.id} does not wait for room. "berth why {row.id}" says what it waits for')
     if gang := found.gangs.get(row.id):
-        return seeker_of(scheduling_key_of(gang, found.templates), gang.members)
-    return seeker_of(SchedulingKey((job.template.shape,), (0,)), [row.id])
+        return write_pending(scheduling_key_of(gang, found.templates), gang.members)
+    return write_pending(SchedulingKey((job.template.shape,), (0,)), [row.id])
 
 
 def _not_waiting(message: str) -> CallError:

@@ -18,7 +18,7 @@ from berth_runtime.service import Service
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.moves import views
 from berth_submit.moves.batching import budgets_of, in_batches
-from berth_submit.moves.cluster_state import read_seeker
+from berth_submit.moves.cluster_state import read_pending
 from berth_submit.moves.proposals import Proposal, Proposer
 from berth_submit.store import Store, parse_id
 from berth_submit.views import plain_text
@@ -89,7 +89,7 @@ class Planner:
 
     async def _make_room(self, job_id: int, cluster: str) -> Proposal:
         """Take the cluster that needs the fewest moves."""
-        seeker = await self._store.ledger.read(read_seeker, self._store.templates, await self._store.job(job_id))
+        seeker = await self._store.ledger.read(read_pending, self._store.templates, await self._store.job(job_id))
         purpose = ProposeMovesRequest(seeker=seeker)
         names = [cluster] if cluster else sorted(self._agents.clusters)
         if len(names) == 1:

@@ -20,7 +20,7 @@ from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_submit.agents import Agents
-from berth_submit.moves.cluster_state import ClusterState, OpenRun, read_standing
+from berth_submit.moves.cluster_state import ClusterState, OpenRun, read_cluster_state
 from berth_submit.pool.dry_run_client import DryRunClient
 from berth_submit.store import Store, parse_number
 
@@ -48,11 +48,13 @@ class Proposer:
 
     async def choose(self, cluster: str, purpose: choice.ProposeMovesRequest, force: bool) -> Proposal:
         agent = MoveChoiceServiceStub(self._agents.channel(cluster))
-        standing = await self._store.ledger.read(read_standing, self._store.templates, cluster, force)
-        request = choice.ProposeMovesRequest(leaving_uids=standing.leaving_uids, barred_nodes=standing.draining)
+        cluster_state = await self._store.ledger.read(read_cluster_state, self._store.templates, cluster, force)
+        request = choice.ProposeMovesRequest(
+            leaving_uids=cluster_state.leaving_uids, barred_nodes=cluster_state.draining
+        )
         request.MergeFrom(purpose)
         shapes: dict[bytes, int] = {}
-        for run in standing.runs:
+        for run in cluster_state.runs:
             index = 0 if run.fixed_reason else shapes.setdefault(run.shape, len(shapes))
             request.runs.add(
                 uid=run.uid, job_id=run.job_id, workload=run.workload, shape_index=index, fixed_reason=run.fixed_reason
@@ -85,10 +87,10 @@ class Proposer:
     ) -> Proposal:
         """Refuse the moves unless all could be made, after those of the stream that they join."""
         channel = self._agents.channel(cluster)
-        standing = await self._store.ledger.read(read_standing, self._store.templates, cluster, force)
-        runs = {run.uid: run for run in standing.runs}
+        cluster_state = await self._store.ledger.read(read_cluster_state, self._store.templates, cluster, force)
+        runs = {run.uid: run for run in cluster_state.runs}
         with _asking(cluster):
-            moves, budgets = await self._resolve(cluster, wanted, standing)
+            moves, budgets = await self._resolve(cluster, wanted, cluster_state)
             if not moves:
                 return Proposal(cluster, [], "every move is from a node to itself")
             earlier = [each.planned for each in stream if each.state is MoveState.WAITING]
@@ -109,11 +111,11 @@ class Proposer:
         return Proposal(cluster, moves, f"{len(moves):,} move{'s' * (len(moves) > 1)} as asked", budgets)
 
     async def _resolve(
-        self, cluster: str, wanted: Sequence[pb.RequestedMove], standing: ClusterState
+        self, cluster: str, wanted: Sequence[pb.RequestedMove], cluster_state: ClusterState
     ) -> tuple[list[PlannedMove], dict[str, int]]:
         """Find the run or the pod that each move names, and their workloads' disruption budgets."""
         agent = WorkloadServiceStub(self._agents.channel(cluster))
-        runs = {run.job_id: run for run in standing.runs}
+        runs = {run.job_id: run for run in cluster_state.runs}
         question = workloads_pb2.FindPodsRequest(names=[move.subject for move in wanted if "/" in move.subject])
         pods = (await agent.FindPods(question, timeout=_CHECK_SECONDS)).pods
         moves, problems, seen = [], [], set()
@@ -132,8 +134,8 @@ class Proposer:
                 problems.append(f'{name} is on "{found.node}", not on {describe(move.source)}')
             elif move.source == move.target:
                 pass
-            elif found.uid in standing.moved_by:
-                problems.append(f"{name} cannot be moved: plan {standing.moved_by[found.uid]} is moving it")
+            elif found.uid in cluster_state.moved_by:
+                problems.append(f"{name} cannot be moved: plan {cluster_state.moved_by[found.uid]} is moving it")
             elif found.fixed_reason:
                 problems.append(f"{name} cannot be moved: {found.fixed_reason}")
             else:

@@ -17,7 +17,7 @@ from berth_submit.agents import Agents
 _ANSWER_SECONDS = 5.0
 
 
-def seeker_of(key: SchedulingKey, job_ids: Sequence[int]) -> pb.Seeker:
+def write_pending(key: SchedulingKey, job_ids: Sequence[int]) -> pb.Seeker:
     return pb.Seeker(job_ids=job_ids, shapes=key.shapes, shape_indexes=key.shape_indexes, topology_key=key.topology_key)
 
 
@@ -32,13 +32,13 @@ class DryRunClient:
         """A cluster that does not answer might hold anything."""
         if self._filters.reads_nodes and len(keys) > 1:  # Each has barred nodes of its own.
             return [(await self.could_ever_fit([key]))[0] for key in keys]
-        seekers = [seeker_of(key, [0] * len(key.shape_indexes)) for key in keys]
+        seekers = [write_pending(key, [0] * len(key.shape_indexes)) for key in keys]
         question = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=seekers)
         answers = await asyncio.gather(*(self._ask(name, question) for name in self._agents.clusters))
         return [any(rooms is None or rooms[index].nodes for rooms in answers) for index in range(len(keys))]
 
     async def ask(self, question_for: Callable[[str], pb.FindRoomRequest]) -> dict[str, pb.Room | None]:
-        """Ask every cluster about one seeker. None stands for no answer."""
+        """Ask every cluster about one job or gang. None stands for no answer."""
         names = sorted(self._agents.clusters)
         answers = await asyncio.gather(*(self._ask(name, question_for(name)) for name in names))
         return {name: rooms[0] if rooms else None for name, rooms in zip(names, answers, strict=True)}

@@ -15,7 +15,7 @@ from berth_api.v1.attempt_pb2 import Hold
 from berth_core.model import decode_shape
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.limits import charge_of
-from berth_core.queue.preemption import Round, Tenant, Victim
+from berth_core.queue.preemption import JobUnit, Round, Victim
 from berth_ledger.jobs import queue_rows
 from berth_ledger.jobs.evictions import Grant
 from berth_ledger.jobs.queue_rows import LiveRun
@@ -24,7 +24,7 @@ from berth_runtime.config.schema import Preemption
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.metric_names import PREEMPTED
 from berth_runtime.telemetry.metrics import Metrics
-from berth_submit.pool.dry_run_client import DryRunClient, seeker_of
+from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.queue_cache import QueueCache
 
 log = logging.getLogger(__name__)
@@ -66,17 +66,17 @@ class Preemptor:
 
     async def _go_round(self) -> None:
         settings, waiting = self._settings, self._ranking.waiting
-        tenants = await self._read_tenants()
+        units = await self._read_units()
         promised = await self._review_holds()
-        tenants += [self._as_tenant(job_id)._replace(evictable=False) for job_id in promised if job_id in waiting]
+        units += [self._as_unit(job_id)._replace(evictable=False) for job_id in promised if job_id in waiting]
         self._evicted_for = {
             job: others for job, others in self._evicted_for.items() if job in waiting or job in self._runs
         }
-        state = Round(self._ranking.policy, settings.safe_dru_threshold, settings.min_dru_diff, tenants)
+        state = Round(self._ranking.policy, settings.safe_dru_threshold, settings.min_dru_diff, units)
         in_order = (rank.entry for rank in self._ranking.in_order(within_quota=False))
         pending = (each for each in in_order if each.job_id not in promised and each.job_id not in self._runs)
         head = [
-            (self._as_tenant(entry.job_id), entry.claim.key_queue.key)
+            (self._as_unit(entry.job_id), entry.claim.key_queue.key)
             for entry in itertools.islice(pending, settings.max_preemption)
         ]
         if not any(state.victims_for(job) for job, _ in head):
@@ -89,13 +89,13 @@ class Preemptor:
             else:
                 state.admit(job, victims)
 
-    async def _read_tenants(self) -> list[Tenant]:
+    async def _read_units(self) -> list[JobUnit]:
         store = self._queue_cache.store
         runs, templates = await store.ledger.read(queue_rows.live_runs, store.templates, self._queue_cache.pool.name)
         charges = {key: charge_of(decode_shape(template.shape)) for key, template in templates.items()}
         for run in runs:
             self._runs[run.unit_id].append(run)
-        tenants = []
+        units = []
         for unit_id, members in self._runs.items():
             first = members[0]
             if any(run.stopping for run in members):
@@ -105,8 +105,8 @@ class Preemptor:
             if len(members) > 1:
                 amounts = sum((charges[run.template_id] for run in members), Counter())
             sort_key = self._queue_cache.sort_key(unit_id, first.owner, templates[first.template_id])
-            tenants.append(Tenant(sort_key, first.recorded_at, unit_id, first.owner, amounts))
-        return tenants
+            units.append(JobUnit(sort_key, first.recorded_at, unit_id, first.owner, amounts))
+        return units
 
     async def _review_holds(self) -> set[int]:
         """Withdraw the holds that no longer lead anywhere, and return the jobs whose holds stand."""
@@ -129,7 +129,7 @@ class Preemptor:
                 await queue_cache.withdraw(job_id)
         return valid
 
-    async def _make_room(self, state: Round, job: Tenant, key: SchedulingKey) -> list[Victim] | None:
+    async def _make_room(self, state: Round, job: JobUnit, key: SchedulingKey) -> list[Victim] | None:
         """Return the jobs that were evicted for this one, or None if it gets no room."""
         allowed = state.victims_for(job, self._evicted_for.get(job.id, ()))
         job_ids = self._queue_cache.job_ids(job.id)
@@ -144,7 +144,7 @@ class Preemptor:
         if not options:
             return None
         cluster, room, victims, _ = max(options, key=lambda option: (option.lowest_dru, -len(option.victims)))
-        runs = [run for victim in victims for run in self._runs[victim.tenant.id]]
+        runs = [run for victim in victims for run in self._runs[victim.unit.id]]
         nodes = dict(zip(job_ids, room.nodes, strict=True))
         # With nobody on the way out, the room is free already, and the job's next attempt takes it.
         if runs or self._leaving:
@@ -165,7 +165,7 @@ class Preemptor:
         return victims
 
     async def _ask(self, job_id: int, key: SchedulingKey, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
-        seeker = seeker_of(key, self._queue_cache.job_ids(job_id))
+        seeker = write_pending(key, self._queue_cache.job_ids(job_id))
         return await self._dry_run.ask(functools.partial(self._question, seeker, victims))
 
     def _question(self, seeker: pb.Seeker, victims: Sequence[Victim], cluster: str) -> pb.FindRoomRequest:
@@ -175,14 +175,14 @@ class Preemptor:
             leaving_uids=self._leaving.get(cluster, ()),
             holds=self._claims.get(cluster, ()),
             victims=[
-                pb.Victim(uids=[run.uid for run in self._runs[victim.tenant.id]])
+                pb.Victim(uids=[run.uid for run in self._runs[victim.unit.id]])
                 for victim in self._in_cluster(victims, cluster)
             ],
         )
 
     def _in_cluster(self, victims: Sequence[Victim], cluster: str) -> list[Victim]:
-        return [victim for victim in victims if self._runs[victim.tenant.id][0].cluster == cluster]
+        return [victim for victim in victims if self._runs[victim.unit.id][0].cluster == cluster]
 
-    def _as_tenant(self, job_id: int) -> Tenant:
+    def _as_unit(self, job_id: int) -> JobUnit:
         entry = self._ranking.waiting[job_id]
-        return Tenant(entry.sort_key, math.inf, job_id, entry.claim.account.user, entry.claim.amounts)
+        return JobUnit(entry.sort_key, math.inf, job_id, entry.claim.account.user, entry.claim.amounts)

@@ -7,7 +7,7 @@ import time
 from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_SOONEST, FindRoomRequest
 from berth_ledger.jobs import evictions
 from berth_ledger.sharing.holds import HoldKind
-from berth_submit.pool.dry_run_client import DryRunClient, seeker_of
+from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.feasibility import FeasibilityChecker
 from berth_submit.pool.queue_cache import QueueCache
 
@@ -62,7 +62,7 @@ class StarvationGuard:
         job_ids, held = self._queue_cache.job_ids(job_id), self._queue_cache.holds.get(job_id, [])
         here = held[0].cluster if held else ""
         question = FindRoomRequest(
-            question=ROOM_QUESTION_SOONEST, seekers=[seeker_of(entry.claim.key_queue.key, job_ids)]
+            question=ROOM_QUESTION_SOONEST, seekers=[write_pending(entry.claim.key_queue.key, job_ids)]
         )
         answers = await self._dry_run.ask(lambda _: question)
         rooms = {cluster: room for cluster, room in answers.items() if room and room.nodes}

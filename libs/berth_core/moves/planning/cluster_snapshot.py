@@ -170,7 +170,7 @@ class ClusterSnapshot:
             self._undo.pop()()
 
     @contextmanager
-    def supposing(self) -> Iterator[None]:
+    def what_if(self) -> Iterator[None]:
         """Take back all that the block does."""
         mark = self.mark()
         yield

@@ -14,8 +14,8 @@ from berth_core.framework.topology_domains import NO_DOMAIN
 from berth_core.model import Hold
 from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant, Step
 from berth_core.moves.planning.relocation import Reach, Relocator
-from berth_core.placement.diagnosis import counted, tally
-from berth_core.placement.dry_run import Finder, Seeker
+from berth_core.placement.diagnosis import counted, diagnose
+from berth_core.placement.dry_run import DryRun, PendingJobs
 from berth_core.placement.gang_packing import domains_of
 
 _DOMAINS_TRIED = 16
@@ -87,24 +87,26 @@ def consolidate(layout: ClusterSnapshot, budgets: Mapping[str, int]) -> Proposal
     return Proposal(reason, unmoved=_fixed(present))
 
 
-def make_room(layout: ClusterSnapshot, seeker: Seeker, budgets: Mapping[str, int]) -> Proposal:
-    """Open nodes to a job or a whole gang. The layout must not have the seeker's own holds."""
-    pipeline, others_holds = layout.pipeline_of(seeker.shapes[0].rules.pool), layout.holds()
+def make_room(layout: ClusterSnapshot, pending: PendingJobs, budgets: Mapping[str, int]) -> Proposal:
+    """Open nodes to a job or a whole gang. The layout must not have its own holds."""
+    pipeline, others_holds = layout.pipeline_of(pending.shapes[0].rules.pool), layout.holds()
 
     def room_among(rows: Mask) -> Sequence[str]:
         barred = frozenset(_names(layout, np.flatnonzero(~rows).tolist()))
-        return Finder(pipeline, seeker, layout.with_holds(others_holds), barred).now().nodes
+        return DryRun(pipeline, pending, layout.with_holds(others_holds), barred).now().nodes
 
-    usable = np.logical_and.reduce([layout.open_to(shape) for shape in seeker.shapes])
+    usable = np.logical_and.reduce([layout.open_to(shape) for shape in pending.shapes])
     if nodes := room_among(usable):
         return Proposal(f"it already has room on {_some(sorted(set(nodes)))}; berth why says what it waits for")
     relocator = Relocator(layout, budgets)
-    members = sorted((seeker.shapes[index] for index in seeker.members), key=lambda shape: shape.requests, reverse=True)
-    domains = domains_of(layout.nodes, seeker.topology_key)
+    members = sorted(
+        (pending.shapes[index] for index in pending.members), key=lambda shape: shape.requests, reverse=True
+    )
+    domains = domains_of(layout.nodes, pending.topology_key)
     promising = [int(domains[row]) for _, row in relocator.clearable(members[0], usable & (domains != NO_DOMAIN))]
     best: Proposal | None = None
     for domain in islice(dict.fromkeys(promising), _DOMAINS_TRIED):
-        with layout.supposing():
+        with layout.what_if():
             taken = np.zeros(len(layout.names), dtype=bool)
             holds = (Hold(0, 0, "", shape) for shape in members)
             if not all(_clear_for(layout, relocator, hold, usable & (domains == domain), taken) for hold in holds):
@@ -113,7 +115,7 @@ def make_room(layout: ClusterSnapshot, seeker: Seeker, budgets: Mapping[str, int
                 gain = f"makes room on {_some(sorted(set(nodes)))}"
                 in_the_way = _fixed(each for each in layout.occupants if taken[each.row] and not each.part_of_node)
                 best = Proposal(gain, layout.steps[:], in_the_way, seeker_nodes=nodes)
-    return best or _no_room(layout, seeker, bool(promising))
+    return best or _no_room(layout, pending, bool(promising))
 
 
 def _clear_for(layout: ClusterSnapshot, relocator: Relocator, hold: Hold, among: Mask, taken: Mask) -> bool:
@@ -132,7 +134,7 @@ def _clear_for(layout: ClusterSnapshot, relocator: Relocator, hold: Hold, among:
             for occupants in relocator.clearings(hold.shape, row):
                 if best and len(occupants) + detour >= len(best[1]):
                     break
-                with layout.supposing():
+                with layout.what_if():
                     layout.hold(hold, row)
                     moved = relocator.move_all(occupants, anywhere, reach)
                     if moved and (best is None or len(layout.steps) - start < len(best[1])):
@@ -147,9 +149,9 @@ def _clear_for(layout: ClusterSnapshot, relocator: Relocator, hold: Hold, among:
     return True
 
 
-def _no_room(layout: ClusterSnapshot, seeker: Seeker, could_be_cleared: bool) -> Proposal:
+def _no_room(layout: ClusterSnapshot, pending: PendingJobs, could_be_cleared: bool) -> Proposal:
     suitable = np.zeros(len(layout.names), dtype=bool)
-    for shape in seeker.shapes:
+    for shape in pending.shapes:
         large_enough = fits(layout.amounts(shape), layout.nodes.capacity)
         suitable |= large_enough if layout.looks_at_load(shape) else large_enough & layout.passing(shape)
     if could_be_cleared:
@@ -163,11 +165,11 @@ def _no_room(layout: ClusterSnapshot, seeker: Seeker, could_be_cleared: bool) ->
 
 def _why_stuck(layout: ClusterSnapshot, occupant: Occupant, targets: Mask) -> str:
     shape = occupant.shape
-    with layout.supposing():
+    with layout.what_if():
         layout.lift(occupant)
         rejections = layout.pipeline_of(shape.rules.pool).rejections(shape, layout.nodes)
-        tallies, _ = tally(rejections, layout.nodes, targets & layout.open_to(shape))
-    causes = [counted(_count(each.nodes, "node", "nodes"), each.reason, each.nodes == 1) for each in tallies]
+        rejection_counts, _ = diagnose(rejections, layout.nodes, targets & layout.open_to(shape))
+    causes = [counted(_count(each.nodes, "node", "nodes"), each.reason, each.nodes == 1) for each in rejection_counts]
     return f"no other node can take it: {'; '.join(causes)}" if causes else "no other node is open to it"
 
 

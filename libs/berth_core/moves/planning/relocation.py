@@ -106,7 +106,7 @@ class Relocator:
                 return False
             if not by_rules:
                 return True
-            with layout.supposing():
+            with layout.what_if():
                 for each in occupants:
                     layout.lift(each)
                 return bool(layout.passing(shape)[row])

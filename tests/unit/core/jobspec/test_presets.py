@@ -137,11 +137,11 @@ def test_the_default_is_charged_only_with_neither_request_nor_limit():
 @pytest.mark.parametrize("content", [DOCUMENTS.encode(), DOCUMENTS.replace("\n", "\r\n").encode("utf-8-sig")])
 def test_documents_become_plans_and_clusters(tmp_path, content):
     config = load(tmp_path, documents=content)
-    (cluster,), plan = config.clusters, config.presets().plan("small")
+    (cluster,), plan = config.clusters, config.presets().find("small")
     assert (cluster.name, cluster.connector, cluster.kubeconfig) == ("1", "kubernetes", tmp_path / "one.kubeconfig")
     assert (cluster.labels, cluster.total()) == ({"plan": "39d7-d4c8"}, {"cpu": 14_000, "memory": 52_500 * 2**20})
     assert (plan.requests, plan.selector({})) == (SMALL.requests, parse_selector("plan=39d7-d4c8"))
-    assert config.presets().plan("39d7-d4c8") == plan
+    assert config.presets().find("39d7-d4c8") == plan
     assert load(tmp_path, as_text(as_document(config)), documents="") == config
 
 
@@ -149,7 +149,7 @@ def test_a_template_in_base64_is_decoded(tmp_path):
     template = {"action": "clusterSelector", "contentEncoded": base64.b64encode(b"plan={{ .plan.name }}").decode()}
     document = {"kind": "SFPlan", "metadata": {"name": "p"}, "spec": {"templates": [template]}}
     config = load(tmp_path, documents=json.dumps({"kind": "List", "items": [document]}))
-    assert config.presets().plan("p").selector({}) == parse_selector("plan=p")
+    assert config.presets().find("p").selector({}) == parse_selector("plan=p")
 
 
 @pytest.mark.parametrize(

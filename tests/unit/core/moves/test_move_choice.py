@@ -8,7 +8,7 @@ from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
 from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant
 from berth_core.moves.planning.proposals import consolidate, drain, make_room
 from berth_core.moves.planning.validation import check_moves
-from berth_core.placement.dry_run import Seeker
+from berth_core.placement.dry_run import PendingJobs
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
 APP = (Requirement("app", "In", ("web",)),)
@@ -44,7 +44,7 @@ def moves(layout, proposal):
 
 
 def seek(layout, shape, count=1, budgets=None):
-    return make_room(layout, Seeker([shape], [0] * count), budgets or {})
+    return make_room(layout, PendingJobs([shape], [0] * count), budgets or {})
 
 
 def test_two_moves_gather_scattered_gpus():

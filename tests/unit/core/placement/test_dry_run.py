@@ -7,7 +7,7 @@ import pytest
 from berth_core.cache.what_if import Load, with_only
 from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
 from berth_core.placement.decision import NONE, Assumed, Source
-from berth_core.placement.dry_run import Finder, Room, Seeker, Victims
+from berth_core.placement.dry_run import DryRun, PendingJobs, Room, Victims
 from berth_core.placement.gang_decision import decide_together
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room_together
@@ -16,9 +16,9 @@ from berth_core.plugins.sampling_strategies import RandomNodes
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
 
-def seeker(*shapes, key=""):
+def pending(*shapes, key=""):
     distinct = list(dict.fromkeys(shapes))
-    return Seeker(distinct, [distinct.index(shape) for shape in shapes], key)
+    return PendingJobs(distinct, [distinct.index(shape) for shape in shapes], key)
 
 
 def cpus(*amounts):
@@ -28,16 +28,16 @@ def cpus(*amounts):
 def preempt(cache, who, victims):
     nodes, places = cache.view(0), {key: index for index, keys in enumerate(victims) for key in keys}
     runs = Load.of(list(cache.locate(places).values()), nodes.resources)
-    return Finder(REAL_FILTERS, who, nodes).preempting(Victims(runs, np.array(list(places.values()), dtype=np.int64)))
+    return DryRun(REAL_FILTERS, who, nodes).preempting(Victims(runs, np.array(list(places.values()), dtype=np.int64)))
 
 
 def decide(caches, who, holders=(), assumed=()):
     """Return the whole assignments, each as its cluster and its nodes, and whether there is room."""
     dice, sources = np.random.default_rng(0), []
     for cache in caches:
-        plan = SamplingOptions(RandomNodes({}), 1, details=True, every_node=True, held_rows=cache.held_rows(holders))
+        options = SamplingOptions(RandomNodes({}), 1, details=True, every_node=True, held_rows=cache.held_rows(holders))
         demands = [Demand(shape, 1) for shape in who.shapes]
-        sample = take_sample(REAL_FILTERS, demands, cache.view(0, set(holders)), plan, dice)
+        sample = take_sample(REAL_FILTERS, demands, cache.view(0, set(holders)), options, dice)
         sources.append(Source(sample, range(len(demands)), assumed))
     choices, found = decide_together(Pipeline(), who, sources, 3, dice), []
     for column in choices.candidates.T:
@@ -51,17 +51,17 @@ def decide(caches, who, holders=(), assumed=()):
 def test_the_host_whose_last_victim_comes_first_is_chosen_and_one_with_room_wins():
     cache = make_cache([make_node("h1", cpu=8), make_node("h2", cpu=8)])
     cache.add(["r1", "r2", "r3", "r4"], ["h1", "h2", "h2", "h1"], cpus(4, 4, 4, 4))
-    assert preempt(cache, seeker(*cpus(4)), [["r4"], ["r3"]]) == Room(["h1"], [0])
-    assert preempt(cache, seeker(*cpus(8)), [["r4"], ["r3"]]) == Room()
-    assert preempt(cache, seeker(*cpus(8)), [["r4"], ["r3"], ["r2"], ["r1"]]) == Room(["h2"], [1, 2])
+    assert preempt(cache, pending(*cpus(4)), [["r4"], ["r3"]]) == Room(["h1"], [0])
+    assert preempt(cache, pending(*cpus(8)), [["r4"], ["r3"]]) == Room()
+    assert preempt(cache, pending(*cpus(8)), [["r4"], ["r3"], ["r2"], ["r1"]]) == Room(["h2"], [1, 2])
     cache.remove(["r2"])
-    assert preempt(cache, seeker(*cpus(4)), [["r4"]]) == Room(["h2"])
+    assert preempt(cache, pending(*cpus(4)), [["r4"]]) == Room(["h2"])
 
 
 def test_a_victim_may_be_needed_for_its_port_and_not_its_room():
     cache, web = make_cache([make_node("n", cpu=8)]), make_shape(Rules("main", host_ports=(HostPort(80),)), cpu=1)
     cache.add(["big", "web"], ["n", "n"], [make_shape(cpu=6), web])
-    assert preempt(cache, seeker(web), [["big"], ["web"]]) == Room(["n"], [1])
+    assert preempt(cache, pending(web), [["big"], ["web"]]) == Room(["n"], [1])
 
 
 def test_soonest_picks_the_node_that_lacks_least_of_those_that_are_large_enough():
@@ -69,9 +69,9 @@ def test_soonest_picks_the_node_that_lacks_least_of_those_that_are_large_enough(
     cache.add(["a", "b"], ["busy", "near"], cpus(6, 2))
     nodes = cache.view(0)
     emptied = with_only(nodes, Load.of([], nodes.resources))
-    assert Finder(REAL_FILTERS, seeker(*cpus(8)), nodes).soonest(emptied) == Room(["near"], shortfall=0.25)
-    assert Finder(REAL_FILTERS, seeker(*cpus(8)), nodes, {"near"}).soonest(emptied) == Room(["busy"], shortfall=0.75)
-    assert Finder(REAL_FILTERS, seeker(*cpus(9)), nodes).soonest(emptied) == Room()
+    assert DryRun(REAL_FILTERS, pending(*cpus(8)), nodes).soonest(emptied) == Room(["near"], shortfall=0.25)
+    assert DryRun(REAL_FILTERS, pending(*cpus(8)), nodes, {"near"}).soonest(emptied) == Room(["busy"], shortfall=0.75)
+    assert DryRun(REAL_FILTERS, pending(*cpus(9)), nodes).soonest(emptied) == Room()
 
 
 def test_each_candidate_of_a_gang_is_in_one_cluster_and_one_domain():
@@ -79,17 +79,17 @@ def test_each_candidate_of_a_gang_is_in_one_cluster_and_one_domain():
         return make_cache([make_node(f"{r}{i}", {"rack": r} if r else {}, cpu=4) for i, r in enumerate(racks)], name)
 
     caches = [cluster("east", "a", "b", "b", "", ""), cluster("west", "a", "c")]
-    found, _ = decide(caches, seeker(*cpus(4, 4), key="rack"))
+    found, _ = decide(caches, pending(*cpus(4, 4), key="rack"))
     assert [(name, sorted(nodes)) for name, nodes in found] == [("east", ["b1", "b2"])]
-    assert decide(caches, seeker(*cpus(4) * 6)) == ([], False)
+    assert decide(caches, pending(*cpus(4) * 6)) == ([], False)
 
 
 def test_a_holder_gets_its_held_node_first_and_an_assumption_is_not_a_lack_of_room():
     cache, (shape,) = make_cache([make_node("tight", cpu=4), make_node("roomy", cpu=64)]), cpus(4)
     cache.set_holds([Hold(7, 7, "tight", shape)])
-    assert decide([cache], seeker(shape), holders=[7])[0][0] == ("east", ["tight"])
+    assert decide([cache], pending(shape), holders=[7])[0][0] == ("east", ["tight"])
     everything = Assumed(["roomy"], cpus(64), np.array([0]))
-    assert decide([cache], seeker(shape), assumed=[everything]) == ([], True)
+    assert decide([cache], pending(shape), assumed=[everything]) == ([], True)
 
 
 def test_members_follow_a_later_rank_and_keep_apart_from_each_other():
@@ -104,7 +104,7 @@ def test_members_follow_a_later_rank_and_keep_apart_from_each_other():
     )
     shapes = [*[make_shape(worker, cpu=1)] * 2, make_shape(Rules("main", labels=(("role", "chief"),)), cpu=1)]
     cache = make_cache([make_node(name, {"host": name, "zone": name[0]}, cpu=8) for name in ("x1", "y1", "y2", "z1")])
-    ((_, nodes),), _ = decide([cache], seeker(*shapes))
+    ((_, nodes),), _ = decide([cache], pending(*shapes))
     assert sorted(nodes[:2]) == ["y1", "y2"]
     assert take_room_together(cache, REAL_FILTERS, list("abc"), nodes, shapes, 0) == {}
 
@@ -136,7 +136,7 @@ class World:
         kinds = [(dice.randint(1, 5), dice.randint(1, 5)) for _ in range(3)]
         self.sizes = [dice.choice(kinds) for _ in range(dice.randint(1, 4))]
         shapes = [make_shape(cpu=cpu, memory=memory) for cpu, memory in self.sizes]
-        self.seeker = seeker(*shapes, key=dice.choice(["", "rack"]))
+        self.seeker = pending(*shapes, key=dice.choice(["", "rack"]))
 
     def holds(self, nodes, stopped=()):
         room = {name: self.room[name].tolist() for name in nodes}

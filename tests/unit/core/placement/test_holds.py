@@ -3,13 +3,13 @@ import random
 import pytest
 
 from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
-from berth_core.placement.diagnosis import remedy, summarise, tally
+from berth_core.placement.diagnosis import diagnose, remedy, summarise
 from berth_core.placement.reserve import take_room, take_room_together
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape, sample_all
 
 
-def reserve(cache, job_id, node, shape, held=False):
-    conflicts = take_room(cache, REAL_FILTERS, [f"run{job_id}"], [node], [shape], 0, {job_id} if held else set())
+def reserve(cache, job_id, node, shape, has_hold=False):
+    conflicts = take_room(cache, REAL_FILTERS, [f"run{job_id}"], [node], [shape], 0, {job_id} if has_hold else set())
     if not conflicts:
         cache.claim([(f"run{job_id}", job_id)])
     return conflicts.get(0, "")
@@ -22,18 +22,18 @@ def test_room_is_kept_even_while_it_is_in_use_and_the_reason_names_the_holder():
 
     assert sample_all(cache, REAL_FILTERS, [small]).names == []
     assert reserve(cache, 1, "n", small) == "the node is kept for job 7"
-    tallies, _ = tally(REAL_FILTERS.rejections(small, cache.view(0)), cache.view(0))
-    assert summarise(tallies) == "no room on 1 node: 1 is kept for job 7"
-    assert "behind job 7" in remedy(small, tallies)
-    assert reserve(cache, 7, "n", large, held=True) == "the node has too little CPU free"
+    rejection_counts, _ = diagnose(REAL_FILTERS.rejections(small, cache.view(0)), cache.view(0))
+    assert summarise(rejection_counts) == "no room on 1 node: 1 is kept for job 7"
+    assert "behind job 7" in remedy(small, rejection_counts)
+    assert reserve(cache, 7, "n", large, has_hold=True) == "the node has too little CPU free"
     cache.remove(["old"])
-    assert reserve(cache, 7, "n", large, held=True) == ""
+    assert reserve(cache, 7, "n", large, has_hold=True) == ""
 
 
 def test_a_hold_does_not_count_while_its_job_has_a_reservation():
     cache = make_cache([make_node("n", cpu=8)])
     cache.set_holds([Hold(7, 7, "n", make_shape(cpu=3))])
-    reserve(cache, 7, "n", make_shape(cpu=3), held=True)
+    reserve(cache, 7, "n", make_shape(cpu=3), has_hold=True)
     cache.rename([("run7", "uid")])
     assert cache.view(0).free[0].tolist() == [5]
     cache.remove(["uid"])

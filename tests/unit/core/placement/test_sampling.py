@@ -3,7 +3,7 @@ import pytest
 
 from berth_core.framework.interface import Filter, Rejection
 from berth_core.model import Ability, Rules
-from berth_core.placement.diagnosis import merge, remedy, summarise, tally
+from berth_core.placement.diagnosis import diagnose, merge, remedy, summarise
 from berth_core.placement.pipeline import Pipeline, Weighted
 from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.plugins.least_recently_used import LeastRecentlyUsedNode
@@ -22,8 +22,8 @@ from tests.support.core import make_cache, make_node, make_shape
 GPU = "nvidia.com/gpu"
 
 
-def sample(cache, demand, plan, pipeline=None):
-    return take_sample(pipeline or Pipeline(), [demand], cache.view(0), plan, np.random.default_rng(1)).names
+def sample(cache, demand, options, pipeline=None):
+    return take_sample(pipeline or Pipeline(), [demand], cache.view(0), options, np.random.default_rng(1)).names
 
 
 @pytest.mark.parametrize(("percentage", "clusters", "expected"), [(33, 10, 4), (33, 3, 1), (50, 10, 5), (7, 100, 7)])
@@ -41,9 +41,9 @@ def test_the_share_of_clusters_to_sample_rounds_up(percentage, clusters, expecte
 def test_the_share_of_nodes_to_sample_rounds_down_to_at_least_one(basis_points, nodes, expected):
     assert nodes_to_sample(basis_points, nodes) == expected
     cache = make_cache(make_node(f"n{number}", cpu=1) for number in range(nodes))
-    plan = SamplingOptions(RandomNodes({}), basis_points)
-    assert len(set(sample(cache, Demand(make_shape(cpu=1), 1), plan))) == expected
-    assert len(set(sample(cache, Demand(make_shape(cpu=1), 3), plan))) == 3 * expected
+    options = SamplingOptions(RandomNodes({}), basis_points)
+    assert len(set(sample(cache, Demand(make_shape(cpu=1), 1), options))) == expected
+    assert len(set(sample(cache, Demand(make_shape(cpu=1), 3), options))) == 3 * expected
 
 
 def test_a_sample_has_every_eligible_node_when_there_are_few():
@@ -53,8 +53,8 @@ def test_a_sample_has_every_eligible_node_when_there_are_few():
 
 def test_round_robin_walks_the_nodes_and_wraps_round():
     cache = make_cache(make_node(str(number), cpu=1) for number in range(5))
-    plan = SamplingOptions(RoundRobinNodes({}), 4000)
-    samples = [set(sample(cache, Demand(make_shape(cpu=1), 1), plan)) for _ in range(3)]
+    options = SamplingOptions(RoundRobinNodes({}), 4000)
+    samples = [set(sample(cache, Demand(make_shape(cpu=1), 1), options)) for _ in range(3)]
     assert samples == [{"0", "1"}, {"2", "3"}, {"4", "0"}]
 
 
@@ -62,8 +62,8 @@ def test_without_basis_points_only_the_best_nodes_travel():
     cache = make_cache(make_node(str(number), cpu=10) for number in range(10))
     cache.add(list("0123456789"), list("0123456789"), [make_shape(cpu=number) for number in range(10)])
     pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({}), 1)])
-    plan = SamplingOptions(RandomNodes({}), spare_nodes=1)
-    assert sample(cache, Demand(make_shape(cpu=1), 2), plan, pipeline) == ["0", "1", "2"]
+    options = SamplingOptions(RandomNodes({}), spare_nodes=1)
+    assert sample(cache, Demand(make_shape(cpu=1), 2), options, pipeline) == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -116,17 +116,19 @@ def test_reasons_add_up_over_clusters(gpus, advice):
     west.add(["b"], ["w1"], [make_shape(**{GPU: 4})])
     shape = make_shape(**{GPU: gpus})
     views = [east.view(0), west.view(0)]
-    tallies = merge(each for view in views for each in tally(Pipeline().rejections(shape, view), view)[0])
-    assert summarise(tallies) == (
+    rejection_counts = merge(
+        each for view in views for each in diagnose(Pipeline().rejections(shape, view), view).counts
+    )
+    assert summarise(rejection_counts) == (
         "no room on 4 nodes: 3 have too few GPUs free (most free: 4, on w1; 7 free in all), 1 has no GPUs"
     )
-    assert remedy(shape, tallies) == advice
+    assert remedy(shape, rejection_counts) == advice
 
 
 @pytest.mark.parametrize("ability", [each for each in Ability if each is not Ability.USER_ACCOUNTS])  # No job needs it.
 def test_every_ability_that_a_node_lacks_has_a_reason_and_a_remedy(ability):
     view = make_cache([make_node("n")]).view(0)
-    (found,), passing = tally(NodeAbilities({}).filter(make_shape(Rules(needs=(ability,))), view), view)
+    (found,), passing = diagnose(NodeAbilities({}).filter(make_shape(Rules(needs=(ability,))), view), view)
     assert (found.reason.startswith("do not"), bool(found.remedy), passing) == (True, True, 0)
 
 
@@ -134,8 +136,8 @@ def test_a_node_that_a_scheduler_did_not_bind_is_closed_to_that_job_alone():
     cache = make_cache([make_node("a"), make_node("b")])
     stuck, other = make_shape(Rules(labels=(("app", "stuck"),))), make_shape()
     cache.unbound[stuck.rules] = {"a"}
-    pipeline, plan = Pipeline(filters=[RecentlyUnbound({})]), SamplingOptions(RandomNodes({}), spare_nodes=9)
-    assert [sample(cache, Demand(shape, 1), plan, pipeline) for shape in (stuck, other)] == [["b"], ["a", "b"]]
+    pipeline, options = Pipeline(filters=[RecentlyUnbound({})]), SamplingOptions(RandomNodes({}), spare_nodes=9)
+    assert [sample(cache, Demand(shape, 1), options, pipeline) for shape in (stuck, other)] == [["b"], ["a", "b"]]
 
 
 @pytest.mark.parametrize(
@@ -147,8 +149,8 @@ def test_of_a_large_draw_only_the_best_nodes_travel(jobs, basis_points, details,
     busy = [str(number) for number in range(0, 4000, 2)]
     cache.add(busy, busy, [make_shape(cpu=5)] * len(busy))
     pipeline = Pipeline(room_scorers=[Weighted(ResourcesFit({}), 1)])
-    plan = SamplingOptions(RandomNodes({}), basis_points, spare_nodes=10, details=details)
-    names = sample(cache, Demand(make_shape(cpu=1), jobs), plan, pipeline)
+    options = SamplingOptions(RandomNodes({}), basis_points, spare_nodes=10, details=details)
+    names = sample(cache, Demand(make_shape(cpu=1), jobs), options, pipeline)
     assert len(set(names)) == expected
     assert set(busy).isdisjoint(names) == (jobs > 1 and not details)
 
@@ -159,8 +161,8 @@ def test_a_plugin_from_outside_is_asked_about_each_shape():
             yield Rejection(np.full(len(nodes), dict(shape.requests)["cpu"] > 1), "take no large jobs")
 
     demands = [Demand(make_shape(cpu=1), 1), Demand(make_shape(cpu=2), 1)]
-    nodes, plan = make_cache([make_node("a", cpu=4)]).view(0), SamplingOptions(RandomNodes({}))
-    taken = take_sample(Pipeline(filters=[NoLargeJobs({})]), demands, nodes, plan, np.random.default_rng(1))
+    nodes, options = make_cache([make_node("a", cpu=4)]).view(0), SamplingOptions(RandomNodes({}))
+    taken = take_sample(Pipeline(filters=[NoLargeJobs({})]), demands, nodes, options, np.random.default_rng(1))
     assert taken.members.tolist() == [[True], [False]]
 
 

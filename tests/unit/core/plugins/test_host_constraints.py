@@ -8,7 +8,7 @@ import pytest
 from berth_core.errors import InputError
 from berth_core.model import Hold, Rules
 from berth_core.placement.decision import NONE, Source, decide
-from berth_core.placement.dry_run import Seeker
+from berth_core.placement.dry_run import PendingJobs
 from berth_core.placement.gang_decision import decide_together
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room
@@ -43,7 +43,7 @@ def batch(cache, jobs, *, gang=False, offers=False, config=None):
     sample = take_sample(pipeline, demands, cache.view(0), SamplingOptions(RandomNodes({}), every_node=gang), random)
     sources = [Source(sample, range(len(shapes)))]
     if gang:
-        choices = decide_together(Pipeline(), Seeker(shapes, indexes), sources, 1, random)
+        choices = decide_together(Pipeline(), PendingJobs(shapes, indexes), sources, 1, random)
     else:
         choices = decide(Pipeline(), shapes, indexes, sources, 1, random)
     nodes = [None if node == NONE else choices.nodes[node] for node in choices.candidates[:, 0]]

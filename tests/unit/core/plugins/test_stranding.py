@@ -84,8 +84,8 @@ def test_naming_the_only_model_does_not_disturb_packing(begun):
 def test_decision_learns_the_usual_node_from_the_agent_and_not_from_a_sample():
     nodes = [node(f"usual-{number}", 96, 8) for number in range(30)] + [node(name, 104, 2) for name in "abcd"]
     agent, message = Plugins(Config()).sampling(), ClusterSample()
-    demands, plan = [Demand(job(25), 4)], SamplingOptions(None)
-    write_sample(take_sample(agent, demands, make_cache(nodes).view(0), plan, np.random.default_rng(0)), message)
+    demands, options = [Demand(job(25), 4)], SamplingOptions(None)
+    write_sample(take_sample(agent, demands, make_cache(nodes).view(0), options, np.random.default_rng(0)), message)
     chosen = [row[0][0] for row in candidates([read_sample(message, Plugins(Config()))], [job(25)], [0] * 4)]
     assert sorted(map(chosen.count, set(chosen))) == [1, 3]  # A fourth would take what the node's GPUs need.
 

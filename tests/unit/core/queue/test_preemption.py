@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from berth_core.cache.what_if import Load
-from berth_core.placement.dry_run import Finder, Seeker, Victims
+from berth_core.placement.dry_run import DryRun, PendingJobs, Victims
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.limits import WHOLE_POOL, Limits
-from berth_core.queue.preemption import Round, Tenant
+from berth_core.queue.preemption import JobUnit, Round
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
 SHARES = Limits({"default": {"cpu": 10}})
@@ -17,16 +17,16 @@ HOSTS = {1: "h1", 2: "h2", 3: "h2", 4: "h1"}
 
 
 def round_of(threshold=1.0, difference=0.5, quotas=None):
-    tenants = [Tenant(-50, number, number, "A", {"cpu": 4}) for number in HOSTS]
-    return Round(Policy(SHARES, Limits(quotas or {})), threshold, difference, tenants)
+    units = [JobUnit(-50, number, number, "A", {"cpu": 4}) for number in HOSTS]
+    return Round(Policy(SHARES, Limits(quotas or {})), threshold, difference, units)
 
 
 def waiting(user, cpu, priority=50, job_id=9):
-    return Tenant(-priority, math.inf, job_id, user, {"cpu": cpu})
+    return JobUnit(-priority, math.inf, job_id, user, {"cpu": cpu})
 
 
 def ids(victims):
-    return [victim.tenant.id for victim in victims]
+    return [victim.unit.id for victim in victims]
 
 
 def evict(state, job):
@@ -34,8 +34,8 @@ def evict(state, job):
     cache.add(list(map(str, HOSTS)), list(HOSTS.values()), [make_shape(cpu=4)] * 4)
     allowed, nodes = ids(state.victims_for(job)), cache.actual(0)
     load = Load.of(list(cache.locate(map(str, allowed)).values()), nodes.resources)
-    finder = Finder(REAL_FILTERS, Seeker([make_shape(**job.amounts)], [0], ""), nodes, frozenset())
-    room = finder.preempting(Victims(load, np.arange(len(allowed))))
+    dry_run = DryRun(REAL_FILTERS, PendingJobs([make_shape(**job.amounts)], [0], ""), nodes, frozenset())
+    room = dry_run.preempting(Victims(load, np.arange(len(allowed))))
     return list(room.nodes), [allowed[index] for index in room.victims]
 
 

@@ -23,16 +23,16 @@ def group(name, most, labels=None, taints=(), **capacity):
     )
 
 
-def offered(growing, shape):
-    plan = SamplingOptions(RandomNodes({}), spare_nodes=100)
-    sample = growing.sample(REAL_FILTERS, [Demand(shape, 1)], plan, 0, np.random.default_rng(0))
+def offered(upcoming, shape):
+    options = SamplingOptions(RandomNodes({}), spare_nodes=100)
+    sample = upcoming.sample(REAL_FILTERS, [Demand(shape, 1)], options, 0, np.random.default_rng(0))
     return sample.names if sample else []
 
 
-def send(growing, key, shape):
+def send(upcoming, key, shape):
     """Return the template node that took the pod, if one did."""
-    for name in offered(growing, shape)[:1]:
-        (result,) = growing.take_room(REAL_FILTERS, [key], [name], [shape], 0)
+    for name in offered(upcoming, shape)[:1]:
+        (result,) = upcoming.take_room(REAL_FILTERS, [key], [name], [shape], 0)
         assert not isinstance(result, str)
         return name
     return None
@@ -41,9 +41,9 @@ def send(growing, key, shape):
 def test_with_only_a_total_the_cluster_grows_by_nodes_like_its_largest():
     cache = make_cache([make_node("a", cpu=4000)])
     cache.add(["old"], ["a"], [make_shape(cpu=4000)])
-    growing = UpcomingCapacity(cache, {"cpu": 14_000}, [], frozenset())
-    assert not offered(growing, make_shape(cpu=5000))
-    assert [bool(send(growing, str(key), make_shape(cpu=2000))) for key in range(5)] == [True] * 4 + [False]
+    upcoming = UpcomingCapacity(cache, {"cpu": 14_000}, [], frozenset())
+    assert not offered(upcoming, make_shape(cpu=5000))
+    assert [bool(send(upcoming, str(key), make_shape(cpu=2000))) for key in range(5)] == [True] * 4 + [False]
     assert cache.actual(0).capacity[0].tolist() == [4000]
 
 
@@ -54,50 +54,50 @@ def test_taints_selectors_pools_and_resources_choose_the_group():
         group("apart", 1, {"berth/pool": "other"}, cpu=4000),
     ]
     cache = make_cache([])
-    growing = UpcomingCapacity(cache, {}, groups, frozenset())
+    upcoming = UpcomingCapacity(cache, {}, groups, frozenset())
     assert cache.room_counters.keys() == {"main", "other"}  # Or no news of room would reach a pool with no nodes.
-    assert offered(growing, make_shape(cpu=1)) == ["(new plain #1)"]
-    assert offered(growing, make_shape(Rules("other"), cpu=1)) == ["(new apart #1)"]
-    assert not offered(growing, make_shape(gpu=1))
+    assert offered(upcoming, make_shape(cpu=1)) == ["(new plain #1)"]
+    assert offered(upcoming, make_shape(Rules("other"), cpu=1)) == ["(new apart #1)"]
+    assert not offered(upcoming, make_shape(gpu=1))
     tolerant = Rules("main", tolerations=(Toleration("gpu", "Exists"),))
-    assert offered(growing, make_shape(tolerant, gpu=1)) == ["(new gpu #1)"]
-    assert not offered(growing, make_shape(Rules("main", node_selector=(Requirement("group", "In", ("x",)),))))
+    assert offered(upcoming, make_shape(tolerant, gpu=1)) == ["(new gpu #1)"]
+    assert not offered(upcoming, make_shape(Rules("main", node_selector=(Requirement("group", "In", ("x",)),))))
     cache.set_closed(True, frozenset())
-    assert not offered(growing, make_shape(cpu=1))
+    assert not offered(upcoming, make_shape(cpu=1))
 
 
 def test_pods_that_must_be_apart_get_a_new_node_each():
     term = PodTerm("kubernetes.io/hostname", (Requirement("app", "Exists"),))
     shape = make_shape(Rules("main", labels=(("app", "x"),), pod_anti_affinity=(term,)), cpu=1)
-    growing = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset())
-    assert [send(growing, key, shape) for key in "abc"] == ["(new g #1)", "(new g #2)", None]
+    upcoming = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset())
+    assert [send(upcoming, key, shape) for key in "abc"] == ["(new g #1)", "(new g #2)", None]
 
 
 def test_the_room_on_a_node_that_comes_is_kept_for_the_pod_that_waits():
     cache = make_cache([])
-    growing = UpcomingCapacity(cache, {}, [group("g", 1, cpu=4000)], frozenset())
-    send(growing, "pod", make_shape(cpu=3000))
+    upcoming = UpcomingCapacity(cache, {}, [group("g", 1, cpu=4000)], frozenset())
+    send(upcoming, "pod", make_shape(cpu=3000))
     cache.set_nodes([make_node("fresh", {"group": "g"}, cpu=4000)])
-    growing.settle(lambda _: REAL_FILTERS, 0)
-    assert (cache.actual(0).free[0].tolist(), growing.waiting_shapes()) == ([1000], [])
+    upcoming.settle(lambda _: REAL_FILTERS, 0)
+    assert (cache.actual(0).free[0].tolist(), upcoming.waiting_shapes()) == ([1000], [])
 
 
 def test_a_pod_that_may_be_at_fault_does_not_stop_the_growth_for_others():
-    growing = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset(Ability))
+    upcoming = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset(Ability))
     plain, gated = make_shape(cpu=1), make_shape(Rules("main", needs=(Ability.POD_FEATURES,)), cpu=1)
-    send(growing, "gated", gated)
-    growing.passed_over |= growing.blamed_for("gated")
-    assert not offered(growing, gated)
-    assert send(growing, "plain", plain)
-    growing.passed_over |= growing.blamed_for("plain")
-    assert not offered(growing, make_shape(cpu=2))
+    send(upcoming, "gated", gated)
+    upcoming.passed_over |= upcoming.blamed_for("gated")
+    assert not offered(upcoming, gated)
+    assert send(upcoming, "plain", plain)
+    upcoming.passed_over |= upcoming.blamed_for("plain")
+    assert not offered(upcoming, make_shape(cpu=2))
 
 
 @pytest.mark.parametrize(("cpu", "members", "possible"), [(4000, 1, True), (4001, 1, False), (4000, 2, False)])
 def test_a_job_that_fits_after_growth_is_not_infeasible(cpu, members, possible):
     cluster = Cluster(KubernetesCluster(name="lab", connector="kubernetes"), "main", 1)
-    cluster.growing = UpcomingCapacity(cluster.cache, {}, [group("g", 2, cpu=4000)], frozenset())
-    cluster.growing.passed_over.add("g")
+    cluster.upcoming = UpcomingCapacity(cluster.cache, {}, [group("g", 2, cpu=4000)], frozenset())
+    cluster.upcoming.passed_over.add("g")
     seeker = pb.Seeker(job_ids=[0] * members, shapes=[make_shape(cpu=cpu).encode()], shape_indexes=[0] * members)
     request = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=[seeker])
     (room,) = uvloop.run(find_room(cluster, REAL_FILTERS, lambda shape: (decode_shape(shape), ""), request))
@@ -110,13 +110,13 @@ def test_no_more_pods_wait_than_the_growth_could_hold(seed):
     size, most, total = chance.randint(2, 8), chance.randint(1, 4), chance.randint(8, 30)
     cache = make_cache([make_node("a", cpu=3)])
     cache.add(["old"], ["a"], [make_shape(cpu=3)])
-    growing = UpcomingCapacity(cache, {"cpu": total}, [group("g", most, cpu=size)], frozenset())
+    upcoming = UpcomingCapacity(cache, {"cpu": total}, [group("g", most, cpu=size)], frozenset())
     waiting = {}
     for step in range(30):
         # Any names, as from a Decision whose sample is out of date.
         keys, asked = [f"{step}-{n}" for n in range(3)], [chance.randint(1, 5) for _ in range(3)]
         names = [f"(new g #{chance.randint(1, 5)})" for _ in keys]
-        results = growing.take_room(REAL_FILTERS, keys, names, [make_shape(cpu=cpu) for cpu in asked], 0)
+        results = upcoming.take_room(REAL_FILTERS, keys, names, [make_shape(cpu=cpu) for cpu in asked], 0)
         waiting |= {keys[i]: (names[i], asked[i]) for i in range(3) if not isinstance(results[i], str)}
         taken = {name for name, _ in waiting.values()}
         assert len(taken) <= most
@@ -126,4 +126,4 @@ def test_no_more_pods_wait_than_the_growth_could_hold(seed):
             cache.remove([key := chance.choice(sorted(waiting))])
             del waiting[key]
     cache.remove(waiting)
-    assert bool(offered(growing, make_shape(cpu=1))) == (3 + size <= total)
+    assert bool(offered(upcoming, make_shape(cpu=1))) == (3 + size <= total)
