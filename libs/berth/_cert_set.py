@@ -91,7 +91,7 @@ def _issue(
 
 
 def _draft(
-    subject: x509.Name, issuer: x509.Name, key: Key, life: timedelta, *, is_authority: bool
+    subject: x509.Name, issuer: x509.Name, key: Key, lifetime: timedelta, *, is_authority: bool
 ) -> x509.CertificateBuilder:
     start = datetime.now(UTC) - _CLOCK_SKEW
     usage = x509.KeyUsage(
@@ -108,7 +108,7 @@ def _draft(
     return (
         x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(start)
-        .not_valid_after(start + life)
+        .not_valid_after(start + lifetime)
         .add_extension(usage, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
     )

@@ -63,7 +63,7 @@ class Refusal(NamedTuple):
 
 
 class FoundRun(NamedTuple):
-    """A run that an earlier life of the agent created and did not forget."""
+    """A run that an earlier incarnation of the agent created and did not forget."""
 
     uid: str
     job_id: int
@@ -89,7 +89,7 @@ class ClusterEvents(Protocol):
     def nodes_removed(self, names: Sequence[str]) -> None: ...
 
     def runs_found(self, runs: Sequence[FoundRun]) -> None:
-        """These runs exist although no `create` of this life returned them. Inert ones expire in time."""
+        """These runs exist although no `create` of this incarnation returned them. Inert ones expire in time."""
 
     def runs_changed(self, statuses: Mapping[str, RunStatus]) -> None:
         """These runs, by UID, have moved on. What a method has returned need not be told again."""
@@ -120,7 +120,7 @@ class Connector(ABC):
 
     # The kinds of job that this kind of cluster can ever run.
     abilities: frozenset[Ability]
-    # Names the place where the runs are kept, and is the same in every life that sees the same runs. Set by `open`.
+    # Names the place where the runs are kept, and is the same in each incarnation with the same runs. Set by `open`.
     store_id: str
     # Only where the cluster has pods and budgets of its own. Set by `open`.
     workloads: Workloads | None = None

@@ -1,1 +1,1 @@
-"""The only door to one cluster."""
+"""The ClusterAgent, through which the other services sample one cluster and run jobs on it."""

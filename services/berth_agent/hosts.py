@@ -1,4 +1,4 @@
-"""What the agent of a hosts cluster serves beside the rest: the calls on hosts and offers, and the workers' door."""
+"""What the agent of a hosts cluster serves beside the rest: the calls on hosts and offers, and the worker port."""
 
 import contextlib
 import time
@@ -28,7 +28,9 @@ _LONGEST_DISABLING = 366 * 86_400
 
 
 @contextlib.asynccontextmanager
-async def hosting(service: Service, cluster: Cluster, connector: Connector) -> AsyncIterator[list[ServiceRegistration]]:
+async def serving_hosts(
+    service: Service, cluster: Cluster, connector: Connector
+) -> AsyncIterator[list[ServiceRegistration]]:
     """Admit workers for the length of the block, and yield what the agent's own server is to add."""
     assert isinstance(connector, HostsConnector)
     tls = None
@@ -46,8 +48,8 @@ async def hosting(service: Service, cluster: Cluster, connector: Connector) -> A
     servicer = HostServicer(cluster, connector)
     async with admitting_workers(connector, tls):
         yield [
-            ("HostService", add_HostServiceServicer_to_server, servicer),
-            ("HostAgentService", add_HostAgentServiceServicer_to_server, servicer),
+            ServiceRegistration("HostService", add_HostServiceServicer_to_server, servicer),
+            ServiceRegistration("HostAgentService", add_HostAgentServiceServicer_to_server, servicer),
         ]
 
 

@@ -1,4 +1,4 @@
-"""Makes sure that one agent at a time uses a cluster's state folder, and numbers its lives."""
+"""Makes sure that one agent at a time uses a cluster's state folder, and gives each start an incarnation number."""
 
 import contextlib
 import fcntl
@@ -14,7 +14,7 @@ _FORMAT = 1
 
 
 @contextlib.contextmanager
-def one_life(folder: Path) -> Iterator[int]:
+def new_incarnation(folder: Path) -> Iterator[int]:
     """Yield an incarnation above that of every earlier agent, also of one that kept its state elsewhere."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with open(folder / "agent.lock", "w") as lock:

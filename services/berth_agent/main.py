@@ -2,7 +2,7 @@ import contextlib
 
 from berth_agent.checks import check_cluster
 from berth_agent.cluster import Cluster
-from berth_agent.incarnation import one_life
+from berth_agent.incarnation import new_incarnation
 from berth_agent.metrics import read_cluster
 from berth_agent.move_choice import MoveChoiceServicer
 from berth_agent.runs import Runs
@@ -26,7 +26,7 @@ async def serve(service: Service) -> None:
     folder = service.state.cluster(settings.name)
     plugins = PerPool(service.config, lambda each: AgentPlugins(each, offers=settings.takes_offers))
     async with contextlib.AsyncExitStack() as stack:
-        incarnation = stack.enter_context(one_life(folder))
+        incarnation = stack.enter_context(new_incarnation(folder))
         pool = settings.pool or service.config.default_pool_name
         connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
         cluster = Cluster(settings, pool, incarnation)
@@ -40,23 +40,27 @@ async def serve(service: Service) -> None:
         service.examiners.append(lambda: check_cluster(cluster, connector))
         stack.enter_context(service.metrics.reporting(lambda: read_cluster(cluster, runs)))
         stack.push_async_callback(background.finish, 5)
-        offered: list[ServiceRegistration] = [("ClusterAgentService", register, servicer)]
+        registrations = [ServiceRegistration("ClusterAgentService", register, servicer)]
         workloads, pod_moves = connector.workloads, None
         if workloads is not None:
             pod_moves = PodMoves(cluster, runs, workloads, plugins, folder / "pod-moves.json")
-            binder, binding = (
-                PodScheduler(cluster, workloads, pod_moves, plugins, servicer.settle_waiting_pods),
-                Background(),
-            )
-            binding.start(keep_running("binding workload pods", binder.run))
+            pod_scheduler = PodScheduler(cluster, workloads, pod_moves, plugins, servicer.settle_waiting_pods)
+            binding = Background()
+            binding.start(keep_running("binding workload pods", pod_scheduler.run))
             stack.push_async_callback(binding.finish, 0)
-        offered.append(
-            ("WorkloadService", register_workloads, WorkloadServicer(cluster, workloads, pod_moves, background))
+        registrations.append(
+            ServiceRegistration(
+                "WorkloadService", register_workloads, WorkloadServicer(cluster, workloads, pod_moves, background)
+            )
         )
-        offered.append(("MoveChoiceService", register_choice, MoveChoiceServicer(cluster, connector, service.config)))
+        registrations.append(
+            ServiceRegistration(
+                "MoveChoiceService", register_choice, MoveChoiceServicer(cluster, connector, service.config)
+            )
+        )
         if settings.takes_offers:
-            from berth_agent.hosts import hosting
+            from berth_agent.hosts import serving_hosts
 
-            offered += await stack.enter_async_context(hosting(service, cluster, connector))
-        await stack.enter_async_context(serving(service, offered, service.peers))
+            registrations += await stack.enter_async_context(serving_hosts(service, cluster, connector))
+        await stack.enter_async_context(serving(service, registrations, service.peers))
         await keep_running("expiring reservations", runs.expire_reservations)

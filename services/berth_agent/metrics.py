@@ -12,10 +12,10 @@ def read_cluster(cluster: Cluster, runs: Runs) -> list[Reading]:
     summary = cluster.summary().cluster
     labels = (summary.name,)
     return [
-        (names.READY, labels, summary.ready),
-        (names.CACHE_AGE, labels, time.monotonic() - cluster.stale_since if cluster.stale else 0),
-        (names.NODES, labels, summary.node_count),
-        (names.RUNS, labels, runs.run_count),
+        Reading(names.READY, labels, summary.ready),
+        Reading(names.CACHE_AGE, labels, time.monotonic() - cluster.stale_since if cluster.stale else 0),
+        Reading(names.NODES, labels, summary.node_count),
+        Reading(names.RUNS, labels, runs.run_count),
         *by_resource(names.CAPACITY, summary.name, summary.capacity),
         *by_resource(names.USED, summary.name, summary.used),
     ]

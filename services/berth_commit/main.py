@@ -6,7 +6,7 @@ from berth_commit.reports import follow_cluster
 from berth_commit.servicer import CommitServicer
 from berth_ledger import leases
 from berth_ledger.db.open import open_ledger
-from berth_runtime.server.grpc_server import serving
+from berth_runtime.server.grpc_server import ServiceRegistration, serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 
@@ -18,7 +18,8 @@ async def serve(service: Service) -> None:
         background = Background()
         stack.push_async_callback(background.finish, 5)
         servicer = CommitServicer(service, ledger, background)
-        await stack.enter_async_context(serving(service, [("CommitService", register, servicer)], service.peers))
+        registration = ServiceRegistration("CommitService", register, servicer)
+        await stack.enter_async_context(serving(service, [registration], service.peers))
         await leases.hold(
             ledger,
             service.seat,

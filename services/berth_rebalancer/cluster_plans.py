@@ -19,8 +19,8 @@ async def run_plans(service: Service, ledger: Ledger, background: Background, cl
 
     async def take_turns() -> None:
         """One plan at a time, so that each one's check sees the holds of the one before."""
-        rung = asyncio.Event()
-        with ledger.listen("orders", rung.set), ledger.listen("events", rung.set):
+        notified = asyncio.Event()
+        with ledger.listen("orders", notified.set), ledger.listen("events", notified.set):
             while True:
                 active = [plan.id for plan in await ledger.read(plans.active) if plan.draft.cluster == cluster]
                 for plan_id in runs.keys() - active:
@@ -30,6 +30,6 @@ async def run_plans(service: Service, ledger: Ledger, background: Background, cl
                         runs[plan_id] = PlanRun(service, ledger, background, lease, plan_id)
                     await runs[plan_id].take_turn()
                 await asyncio.sleep(_REST_SECONDS)
-                await wait_for_event(rung, _POLL_SECONDS)
+                await wait_for_event(notified, _POLL_SECONDS)
 
     await keep_running(f"running the plans of cluster {cluster}", take_turns)

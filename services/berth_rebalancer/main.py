@@ -49,7 +49,7 @@ async def _stay_present(ledger: Ledger, seat: str) -> None:
 
 async def _work_when_needed(service: Service, ledger: Ledger, background: Background) -> None:
     """Leases are held, and the code that runs plans is loaded, only once some plan needs them."""
-    rung = asyncio.Event()
+    notified = asyncio.Event()
     clusters: list[str] = []
 
     async def look_until(*, busy: bool) -> None:
@@ -57,9 +57,9 @@ async def _work_when_needed(service: Service, ledger: Ledger, background: Backgr
             clusters[:] = await ledger.read(execution.busy_clusters)
             if bool(clusters) == busy:
                 return
-            await wait_for_event(rung, _LOOK_SECONDS)
+            await wait_for_event(notified, _LOOK_SECONDS)
 
-    with ledger.listen("orders", rung.set):
+    with ledger.listen("orders", notified.set):
         while True:
             await look_until(busy=True)
             from berth_rebalancer.cluster_plans import run_plans

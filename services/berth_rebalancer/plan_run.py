@@ -47,7 +47,7 @@ class PlanRun:
 
     async def _follow(self) -> None:
         """Record what has become of the moves under way, and skip those that are no longer needed."""
-        plan, moves, news = await self._ledger.read(self._read_progress)
+        plan, moves, updates = await self._ledger.read(self._read_progress)
         if self._traceparent is None:
             await self._join_trace(plan)
         under_way = [move for move in moves if move.state is MoveState.MOVING]
@@ -56,13 +56,13 @@ class PlanRun:
                 answers = await self._agent.move_pods(self._id, [move.planned for move in pods])
             except AgentError as error:
                 answers = [Progress(MoveState.MOVING, str(error))] * len(pods)
-            news |= {move.number: answer for move, answer in zip(pods, answers, strict=True)}
+            updates |= {move.number: answer for move, answer in zip(pods, answers, strict=True)}
         for move in under_way:
             since = self._moving_since.setdefault(move.number, time.monotonic())
-            state, message = news[move.number]
+            state, message = updates[move.number]
             if state is MoveState.MOVING and time.monotonic() - since > self._deadline:
-                news[move.number] = Progress(MoveState.FAILED, f"not done after {self._deadline:g} s: {message}")
-        await self._record(moves, news)
+                updates[move.number] = Progress(MoveState.FAILED, f"not done after {self._deadline:g} s: {message}")
+        await self._record(moves, updates)
 
     def _read_progress(self, transaction: Transaction) -> tuple[MovePlan, list[StoredMove], dict[int, Progress]]:
         plan, moves = plans.load(transaction, self._id), plans.moves_of(transaction, self._id)
@@ -97,7 +97,7 @@ class PlanRun:
 
     async def _wait(self, now: Situation, waits: Mapping[int, Wait], *, lasting: bool = False) -> None:
         """Say what moves wait for. Fail one if the plan has stood still for too long."""
-        news = {number: Progress(MoveState.WAITING, wait.reason) for number, wait in waits.items()}
+        updates = {number: Progress(MoveState.WAITING, wait.reason) for number, wait in waits.items()}
         timed = [number for number, wait in waits.items() if wait.has_deadline]
         if not lasting:
             self._stuck_since.pop(True, None)
@@ -107,22 +107,22 @@ class PlanRun:
             stuck = time.monotonic() - self._stuck_since.setdefault(lasting, time.monotonic())
             reason = waits[timed[0]].reason
             if lasting and stuck > min(_REFUSAL_SECONDS, self._deadline):
-                news[timed[0]] = Progress(MoveState.FAILED, reason)
+                updates[timed[0]] = Progress(MoveState.FAILED, reason)
             elif stuck > self._deadline:
-                news[timed[0]] = Progress(MoveState.FAILED, f"it could not start for {self._deadline:g} s: {reason}")
-        await self._record(now.moves, news)
+                updates[timed[0]] = Progress(MoveState.FAILED, f"it could not start for {self._deadline:g} s: {reason}")
+        await self._record(now.moves, updates)
 
-    async def _record(self, moves: Sequence[StoredMove], news: Mapping[int, Progress]) -> None:
+    async def _record(self, moves: Sequence[StoredMove], updates: Mapping[int, Progress]) -> None:
         known = {move.number: (move.state, move.message) for move in moves}
-        changed = {number: progress for number, progress in news.items() if progress != known[number]}
+        changed = {number: progress for number, progress in updates.items() if progress != known[number]}
         if not changed and any(move.state <= MoveState.MOVING for move in moves):
             return
         has_pods = any(move.started_at and not move.planned.job_id for move in moves)
         # The write that ends the last plan also ends the lease, and with it this task.
         await asyncio.shield(self._background.start(self._store(changed, has_pods)))
 
-    async def _store(self, news: Mapping[int, Progress], has_pods: bool) -> None:
-        for move in await self._ledger.write(execution.record, self._lease, self._id, news):
+    async def _store(self, updates: Mapping[int, Progress], has_pods: bool) -> None:
+        for move in await self._ledger.write(execution.record, self._lease, self._id, updates):
             self._service.counters[f"moves_{move.state.name.lower()}"] += 1
             self._service.metrics.count(MOVES_ENDED, (move.state.name.lower(),))
             self._trace(move)

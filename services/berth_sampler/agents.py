@@ -83,8 +83,8 @@ class Agents:
 
     def _health(self) -> Iterator[Reading]:
         for name, agent in self.all.items():
-            yield REACHABLE, (name,), not agent.problem
-            yield SILENCE, (name,), time.monotonic() - agent.heard_at
+            yield Reading(REACHABLE, (name,), not agent.problem)
+            yield Reading(SILENCE, (name,), time.monotonic() - agent.heard_at)
 
     async def _keep(self, name: str, channel: grpc.aio.Channel) -> None:
         agent = self.all[name] = Agent(name, channel)

@@ -1,12 +1,12 @@
 import contextlib
 import getpass
 
-from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
-from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server
-from berth_api.v1.moves_pb2_grpc import add_MovesServiceServicer_to_server
-from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server
-from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as register
-from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server
+from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
+from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server as add_host
+from berth_api.v1.moves_pb2_grpc import add_MovesServiceServicer_to_server as add_moves
+from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server as add_sharing
+from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as add_submit
+from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server as add_token
 from berth_ledger import leases
 from berth_ledger.db.checks import check_ledger
 from berth_ledger.db.open import open_ledger
@@ -19,6 +19,7 @@ from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_runtime.telemetry.metric_names import POOL_OWNED
+from berth_runtime.telemetry.metrics import Reading
 from berth_submit.api.admin import AdminServicer
 from berth_submit.api.authentication import Credentials
 from berth_submit.api.hosts import HostServicer
@@ -36,7 +37,7 @@ from berth_submit.store import Store
 async def serve(service: Service) -> None:
     plugins = PerPool(service.config, lambda each: each)
     async with contextlib.AsyncExitStack() as stack:
-        unowned = [(POOL_OWNED, (pool,), 0) for pool in service.config.pool_names]
+        unowned = [Reading(POOL_OWNED, (pool,), 0) for pool in service.config.pool_names]
         stack.enter_context(service.metrics.reporting(lambda: unowned))
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
@@ -50,12 +51,12 @@ async def serve(service: Service) -> None:
             serving(
                 service,
                 [
-                    ("SubmitService", register, SubmitServicer(service, store, job_limits)),
-                    ("AdminService", add_AdminServiceServicer_to_server, AdminServicer(service, store)),
-                    ("HostService", add_HostServiceServicer_to_server, HostServicer(service)),
-                    ("MovesService", add_MovesServiceServicer_to_server, MovesServicer(service, store, plugins)),
-                    ("SharingService", add_SharingServiceServicer_to_server, SharingServicer(service.config, ledger)),
-                    ("TokenService", add_TokenServiceServicer_to_server, TokenServicer(ledger, credentials)),
+                    ServiceRegistration("SubmitService", add_submit, SubmitServicer(service, store, job_limits)),
+                    ServiceRegistration("AdminService", add_admin, AdminServicer(service, store)),
+                    ServiceRegistration("HostService", add_host, HostServicer(service)),
+                    ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
+                    ServiceRegistration("SharingService", add_sharing, SharingServicer(service.config, ledger)),
+                    ServiceRegistration("TokenService", add_token, TokenServicer(ledger, credentials)),
                     *_autoscaling(service, store),
                 ],
                 credentials.authenticate,
@@ -81,12 +82,10 @@ async def serve(service: Service) -> None:
 def _autoscaling(service: Service, store: Store) -> list[ServiceRegistration]:
     if service.config.autoscaling is None:
         return []
-    from berth_api.v1.autoscaling_pb2_grpc import add_AutoscalingServiceServicer_to_server
+    from berth_api.v1.autoscaling_pb2_grpc import add_AutoscalingServiceServicer_to_server as add_autoscaling
     from berth_submit.autoscaling.servicer import AutoscalingServicer
 
-    return [
-        ("AutoscalingService", add_AutoscalingServiceServicer_to_server, AutoscalingServicer(service, store.ledger))
-    ]
+    return [ServiceRegistration("AutoscalingService", add_autoscaling, AutoscalingServicer(service, store.ledger))]
 
 
 def _owner() -> str:

@@ -51,11 +51,11 @@ class Session:
     async def _report(self) -> None:
         while True:
             await wait_for_event(self._news, _LOOK_AGAIN_SECONDS)
-            while (news := self._gather()).ListFields():
-                await self._write(news)
+            while (update := self._gather()).ListFields():
+                await self._write(update)
 
     def _gather(self) -> pb.JoinRequest:
-        news = pb.JoinRequest(
+        update = pb.JoinRequest(
             runs=[write_status(uid, status) for uid, status in self._changes.items()],
             failures=self._failures,
             logs=self._pieces[:_LOG_PIECES_AT_ONCE],
@@ -63,8 +63,8 @@ class Session:
         self._changes, self._failures, self._pieces = {}, [], self._pieces[_LOG_PIECES_AT_ONCE:]
         if not self._paused and (free := self._free()):
             self._offered += free
-            news.offers.add(id=secrets.token_hex(8), resources=write_room(free))
-        return news
+            update.offers.add(id=secrets.token_hex(8), resources=write_room(free))
+        return update
 
     def _free(self) -> Room:
         free = self._total - self._runs.used() - self._offered

@@ -23,7 +23,7 @@ class HostsDriver(LocalDriver):
         self.workers = []
         first = random.randrange(5_000, 9_980)  # Below those of meshes, and apart from other tests'.
         self._ports = range(first, first + 20)
-        self._door = contextlib.AsyncExitStack()
+        self._worker_server = contextlib.AsyncExitStack()
 
     def make_connector(self):
         return make_connector(HostsCluster(name="metal", connector="hosts", **self.settings), self.state_dir)
@@ -39,11 +39,11 @@ class HostsDriver(LocalDriver):
 
     async def open_agent(self):
         await super().open()
-        await self._door.enter_async_context(admitting_workers(self.connector, None))
+        await self._worker_server.enter_async_context(admitting_workers(self.connector, None))
 
     async def close(self):
         await self.stop_workers()
-        await self._door.aclose()
+        await self._worker_server.aclose()
         await super().close()
 
     def start_worker(self, folder="worker", name="one", address=None):

@@ -3,14 +3,21 @@
 import csv
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from berth.replay.destinations import writing
 from berth.replay.placement_watch import ON_A_NODE
 from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh
 from berth_api.v1.submit_pb2 import ListJobsRequest
 
-Placement = tuple[str, str, str]
-COLUMNS = ("job", "cluster", "node")
+
+class Placement(NamedTuple):
+    job: str  # Its name.
+    cluster: str
+    node: str
+
+
+COLUMNS = Placement._fields
 # An apostrophe is escaped too, so that a reader can always drop a leading one.
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
@@ -24,7 +31,7 @@ def fetch_placements_by_id(mesh: PrivateMesh) -> dict[str, Placement]:
     placements: dict[str, Placement] = {}
     while True:
         page = mesh.api.ListJobs(request, metadata=mesh.credential, timeout=CALL_SECONDS)
-        placements |= {job.id: (job.name, job.cluster, job.node) for job in page.jobs}
+        placements |= {job.id: Placement(job.name, job.cluster, job.node) for job in page.jobs}
         if not page.next_page_token:
             return placements
         request.page_token = page.next_page_token

@@ -260,24 +260,24 @@ class HostsConnector(Connector):
         check_inventory(listed, self.registry.hosts.get(link.name), self.settings.name)
         host = self.registry.connect(read_hello(hello), link)
         log.info('the host "%s" has joined, with %d runs', host.name, len(listed))
-        await self._take_news(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
+        await self._apply_update(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
         if host.link is link:
             await self._save_and_order(list(host.live))
 
-    async def take_news(self, link: Link, news: pb.JoinRequest) -> None:
+    async def apply_update(self, link: Link, update: pb.JoinRequest) -> None:
         if link.closed.is_set():
             return
-        link.take_logs(news.logs)
-        if news.runs or news.offers or news.failures:
+        link.take_logs(update.logs)
+        if update.runs or update.offers or update.failures:
             statuses: dict[str, RunStatus] = {}
-            for uid, status in [(run.uid, read_status(run)) for run in news.runs]:
+            for uid, status in [(run.uid, read_status(run)) for run in update.runs]:
                 if uid not in statuses or status.phase > statuses[uid].phase:
                     statuses[uid] = status
-            await self._take_news(self.registry.hosts[link.name], news, statuses)
+            await self._apply_update(self.registry.hosts[link.name], update, statuses)
 
-    async def _take_news(self, host: Host, news: pb.JoinRequest, statuses: Mapping[str, RunStatus]) -> None:
-        self.registry.add_offers(host, news.offers)
-        for failure in news.failures:
+    async def _apply_update(self, host: Host, update: pb.JoinRequest, statuses: Mapping[str, RunStatus]) -> None:
+        self.registry.add_offers(host, update.offers)
+        for failure in update.failures:
             kind = RefusalKind.REJECTED if failure.permanent else RefusalKind.CONFLICT
             self._refuse(host, failure.uid, Refusal(kind, failure.message[:_MAX_REFUSAL]))
         changes, cleanup = {}, pb.JoinResponse()

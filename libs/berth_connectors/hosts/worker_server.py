@@ -42,8 +42,8 @@ class _OfferServicer:
         async def listen() -> None:
             if (inventory := await anext(messages, None)) is not None:
                 await self._connector.take_inventory(link, first.hello, inventory)
-                async for news in messages:
-                    await self._connector.take_news(link, news)
+                async for update in messages:
+                    await self._connector.apply_update(link, update)
 
         async def speak() -> None:
             while True:
@@ -63,8 +63,8 @@ class _OfferServicer:
 async def admitting_workers(connector: HostsConnector, tls: grpc.ServerCredentials | None) -> AsyncIterator[None]:
     """Serve the workers of an open connector for the length of the block."""
     draining = asyncio.Event()
-    guard = Interceptor(one_token(worker_token(connector), Caller("worker")), draining)
-    server = grpc.aio.server(options=_OPTIONS, interceptors=[guard])
+    interceptor = Interceptor(one_token(worker_token(connector), Caller("worker")), draining)
+    server = grpc.aio.server(options=_OPTIONS, interceptors=[interceptor])
     add_OfferServiceServicer_to_server(_OfferServicer(connector), server)  # type: ignore[arg-type]
     address = _bind(server, connector, tls)
     await server.start()
@@ -92,7 +92,7 @@ def worker_token(connector: HostsConnector) -> str:
 
 
 def _bind(server: grpc.aio.Server, connector: HostsConnector, tls: grpc.ServerCredentials | None) -> str:
-    """With no address configured, keep to the loopback port of the last life, which workers may have been told."""
+    """With no address configured, keep to the loopback port used before, which workers may have been told."""
     if configured := connector.settings.worker_listen:
         choices = [configured]
     else:

@@ -157,7 +157,7 @@ class KubernetesConnector(Connector):
             "nodes": nodes,
             "pods": PodMirror(events, self._tracker, workloads),
         }
-        self._feeds = [Informer(api, kind, mirror, self._tell_staleness) for kind, mirror in mirrors.items()]
+        self._informers = [Informer(api, kind, mirror, self._tell_staleness) for kind, mirror in mirrors.items()]
 
     async def _make_contact(self) -> None:
         """Read the cluster. If that fails for a cause that may pass, go on as stale if its identity is known."""
@@ -165,10 +165,10 @@ class KubernetesConnector(Connector):
         try:
             self.store_id = await (self._identity.ask() if self.store_id else self._identity.ask_patiently())
             self._doubt = ""
-            for feed in self._feeds:
-                await feed.list()
-            for feed in self._feeds:
-                feed.problem = ""
+            for informer in self._informers:
+                await informer.list()
+            for informer in self._informers:
+                informer.problem = ""
         except DeniedError as error:
             raise InputError(f'cluster "{self._settings.name}": {error}') from None
         except UnavailableError as error:
@@ -186,12 +186,12 @@ class KubernetesConnector(Connector):
             except UnavailableError as error:
                 self._doubt = str(error)
             self._tell_staleness()
-        for feed in self._feeds[1:]:
-            self._loops.start(feed.follow())
-        await self._feeds[0].follow()
+        for informer in self._informers[1:]:
+            self._loops.start(informer.follow())
+        await self._informers[0].follow()
 
     def _tell_staleness(self) -> None:
-        reason = self._doubt or next((feed.problem for feed in self._feeds if feed.problem), "")
+        reason = self._doubt or next((informer.problem for informer in self._informers if informer.problem), "")
         (self._trusted.clear if reason else self._trusted.set)()
         if reason != self._staleness:
             self._staleness = reason

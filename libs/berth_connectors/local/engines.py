@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class Container(msgspec.Struct, frozen=True):
-    """All that it takes to make a run's container, and to remove it in a later life."""
+    """All that it takes to make a run's container, and to remove it after a restart."""
 
     engine: list[str]
     engine_env: dict[str, str]  # Never holds anything of the job's, which could steer the engine.

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -41,6 +42,12 @@ class Command(msgspec.Struct, frozen=True):
     work_folder: str = ""  # Where the fresh folder goes, for an account that cannot reach the runner's.
     cgroups: list[Cgroup] = []
     container: Container | None = None  # Runs in place of `argv`.
+
+
+class _Started(NamedTuple):
+    started_at: float
+    pid: int
+    identity: str  # Tells the process from a later one with the same pid.
 
 
 class RunFolder:
@@ -151,7 +158,7 @@ class RunFolder:
 
     def status_so_far(self) -> RunStatus:
         """Return the status of a committed run that has not ended."""
-        started_at, _, _ = self._read_started()
+        started_at = self._read_started().started_at
         return RunStatus(Phase.RUNNING, started_at=started_at) if started_at else RunStatus(Phase.PLACED)
 
     def result(self) -> RunStatus | None:
@@ -185,9 +192,9 @@ class RunFolder:
         container = command.container
         return not container or Handle(self.path.name, container.engine, container.engine_env).remove()
 
-    def _read_started(self) -> tuple[float, int, str]:
+    def _read_started(self) -> _Started:
         try:
             started_at, pid, identity = (self.path / shim.STARTED).read_text().split(" ")
-            return float(started_at), int(pid), identity
+            return _Started(float(started_at), int(pid), identity)
         except (FileNotFoundError, ValueError):  # It is not synced, so a power cut can leave it empty.
-            return 0.0, 0, ""
+            return _Started(0.0, 0, "")

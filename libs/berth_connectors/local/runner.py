@@ -175,7 +175,7 @@ class ProcessRunner:
                 run.status = result
                 run.over.set()
                 return
-            if run.folder.stage() == shim.COMMITTED:  # The last life died before it had a shim.
+            if run.folder.stage() == shim.COMMITTED:  # The previous process died before it had a shim.
                 self._launch(run)
         run.status = run.folder.status_so_far()
 
@@ -238,7 +238,7 @@ class ProcessRunner:
 def _shim_is_at_work(events: int) -> bool:
     """Empty the pipe, and return whether a shim holds it and has yet to write its result."""
     try:
-        while (news := os.read(events, 64)) and shim.ENDED_EVENT not in news:
+        while (written := os.read(events, 64)) and shim.ENDED_EVENT not in written:
             pass
     except BlockingIOError:
         return True

@@ -46,7 +46,7 @@ class Journal:
             self._size += len(line)
         self._descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
         os.ftruncate(self._descriptor, self._size)
-        os.fsync(self._descriptor)  # The last life may have died between its write and its sync.
+        os.fsync(self._descriptor)  # The previous agent may have died between its write and its sync.
         for segment in self._segments().values():
             if segment.samefile(self._path):  # A rotation was cut short.
                 segment.unlink()

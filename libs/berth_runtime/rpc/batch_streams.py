@@ -26,7 +26,7 @@ Response = TypeVar("Response", bound=_HasOutcomes)
 
 
 class Outbox(Generic[Message]):
-    """Gathers news into one message while the one before is being written, since a stream takes one write at a time."""
+    """Gathers updates into one message while the one before is written, since a stream takes one write at a time."""
 
     def __init__(self, empty: Callable[[], Message]) -> None:
         self._empty = empty

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -24,16 +24,20 @@ from berth_runtime.service import Service
 
 log = logging.getLogger(__name__)
 
-# A proto service's name, its generated function that adds a servicer to a server, and the servicer.
-ServiceRegistration = tuple[str, Callable[[Any, grpc.aio.Server], None], Any]
 _DRAIN_SECONDS = 5.0
 _PROBE_OPTIONS = list((dict(SERVER_OPTIONS) | {"grpc.max_receive_message_length": 1024}).items())
+
+
+class ServiceRegistration(NamedTuple):
+    name: str  # The proto service's, without its package.
+    add_to_server: Callable[[Any, grpc.aio.Server], None]  # Generated from the proto.
+    servicer: Any
 
 
 @contextlib.asynccontextmanager
 async def serving(
     service: Service,
-    offers: Sequence[ServiceRegistration],
+    registrations: Sequence[ServiceRegistration],
     authenticate: Authenticator,
     *,
     limiter: RateLimiter | None = None,
@@ -45,8 +49,8 @@ async def serving(
     checker = health.aio.HealthServicer()
     names = []
     for name, register, servicer in (
-        *offers,
-        ("StatusService", add_StatusServiceServicer_to_server, StatusServicer(service)),
+        *registrations,
+        ServiceRegistration("StatusService", add_StatusServiceServicer_to_server, StatusServicer(service)),
     ):
         names.append(f"berth.v1.{name}")
         register(servicer, server)

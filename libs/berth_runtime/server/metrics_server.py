@@ -17,7 +17,7 @@ from berth_core.errors import InputError
 from berth_runtime.rpc.addresses import dialable
 from berth_runtime.service import Service
 from berth_runtime.telemetry.metric_names import INFO, Metric
-from berth_runtime.telemetry.metrics import Metrics
+from berth_runtime.telemetry.metrics import Metrics, Reading
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def serving_metrics(service: Service, address: str) -> Iterator[None]:
         raise InputError(f"cannot serve metrics on {address}: {cause}. Choose another with --metrics-listen.") from None
     address = f"{host}:{server.server_port}"
     log.info("serves metrics on http://%s/metrics", address)
-    info = [(INFO, (service.name, version("berth-scheduler")), 1)]
+    info = [Reading(INFO, (service.name, version("berth-scheduler")), 1)]
     with contextlib.ExitStack() as stack:
         stack.callback(server.server_close)
         stack.callback(server.shutdown)

@@ -6,6 +6,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,7 +16,13 @@ from berth_core.model import CPU, GPU, MEMORY
 from berth_runtime.telemetry.metric_names import PHASE, Metric
 
 Labels = tuple[str, ...]
-Reading = tuple[Metric, Labels, float]
+
+
+class Reading(NamedTuple):
+    metric: Metric
+    labels: Labels
+    value: float
+
 
 _FETCH_SECONDS = 3.0
 
@@ -90,7 +97,7 @@ class Metrics:
 def by_resource(metric: Metric, owner: str, amounts: Mapping[str, int]) -> list[Reading]:
     """In cores, bytes and devices. Other resources are left out, since anybody can invent a name for one."""
     scales = {CPU: 1000, MEMORY: 1, GPU: 1}
-    return [(metric, (owner, name), amounts.get(name, 0) / scale) for name, scale in scales.items()]
+    return [Reading(metric, (owner, name), amounts.get(name, 0) / scale) for name, scale in scales.items()]
 
 
 async def _or_nothing(readings: Awaitable[Iterable[Reading]]) -> Iterable[Reading]:

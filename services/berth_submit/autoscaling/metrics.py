@@ -26,4 +26,4 @@ class ScalingMetrics:
         self._wanted = sizes
 
     def read(self) -> list[Reading]:
-        return [(WANTED_HOSTS, (group,), size) for group, size in self._wanted.items()]
+        return [Reading(WANTED_HOSTS, (group,), size) for group, size in self._wanted.items()]

@@ -33,10 +33,10 @@ class PoolMetrics:
     def _from_memory(self) -> list[Reading]:
         pool, queue = (self._pool,), self._queue_cache.queue
         return [
-            (names.POOL_OWNED, pool, 1),
-            (names.POOL_ACTIVE, pool, self._queue_cache.active),
-            (names.QUEUED, pool, len(queue)),
-            (names.IN_FLIGHT, pool, queue.in_flight),
+            Reading(names.POOL_OWNED, pool, 1),
+            Reading(names.POOL_ACTIVE, pool, self._queue_cache.active),
+            Reading(names.QUEUED, pool, len(queue)),
+            Reading(names.IN_FLIGHT, pool, queue.in_flight),
         ]
 
     async def _from_ledger(self) -> list[Reading]:
@@ -48,7 +48,7 @@ class PoolMetrics:
         by_pool = await ledger.read(usage.of_open_runs, [self._pool])
         used: Mapping[str, int] = by_pool[self._pool][WHOLE_POOL] if self._pool in by_pool else {}
         return [
-            (names.LONGEST_WAIT, pool, seconds),
-            (names.RUNNING, pool, used.get(COUNT, 0)),
+            Reading(names.LONGEST_WAIT, pool, seconds),
+            Reading(names.RUNNING, pool, used.get(COUNT, 0)),
             *by_resource(names.POOL_USED, self._pool, used),
         ]

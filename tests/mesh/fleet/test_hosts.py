@@ -153,7 +153,7 @@ def test_a_disabled_host_gets_no_job_until_its_time_is_up(mesh):
     assert client.wait(job_id, timeout=60).state == "succeeded"
 
 
-def test_each_token_opens_only_its_own_door(mesh):
+def test_each_token_is_accepted_only_at_its_own_port(mesh):
     def code(call):
         with pytest.raises(grpc.RpcError) as refusal:
             call()

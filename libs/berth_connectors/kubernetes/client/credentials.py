@@ -123,8 +123,8 @@ def _load_kubeconfig(paths: str, context: str | None, scratch: str) -> Credentia
                 f'the exec plugin "{plugin.get("command")}" of the kubeconfig {paths} gave no credential. '
                 "Run it by hand, as the user that Berth runs as."
             )
-        life = loader.expiry.timestamp() - now if hasattr(loader, "expiry") else float("inf")
-        renew_at = now + max(life - _RENEW_AHEAD_SECONDS, life / 2, 1.0)
+        lifetime = loader.expiry.timestamp() - now if hasattr(loader, "expiry") else float("inf")
+        renew_at = now + max(lifetime - _RENEW_AHEAD_SECONDS, lifetime / 2, 1.0)
     return _assemble(settings, getattr(loader, "proxy", None), chosen.get("namespace"), renew_at)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import msgspec
 
@@ -25,7 +26,12 @@ from berth_runtime.tasks import Background
 _GONE_REMEMBERED = 50_000
 
 Json = bytes | msgspec.Raw
-Sighting = tuple[Pod, Json, bool]
+
+
+class _WatchEvent(NamedTuple):
+    pod: Pod
+    raw: Json
+    deleted: bool
 
 
 class Tracker:
@@ -49,7 +55,7 @@ class Tracker:
         self._background = background
         self._logs = logs
         self._rendezvous = Rendezvous(api, background, self._show_obstacle)
-        self._held: dict[str, list[Sighting]] = {}  # By pod name.
+        self._held: dict[str, list[_WatchEvent]] = {}  # By pod name.
 
     def restore(self, results: Iterable[Result]) -> None:
         found = [Run(each.pod, each.job_id, each.node, each.shape, each.status) for each in results]
@@ -61,8 +67,8 @@ class Tracker:
         self._held.update({name: [] for name in names})
 
     def release(self, names: Iterable[str]) -> None:
-        for sighting in [sighting for name in names for sighting in self._held.pop(name)]:
-            self.see(*sighting)
+        for event in [event for name in names for event in self._held.pop(name)]:
+            self.see(*event)
 
     def see(self, pod: Pod, raw: Json, deleted: bool = False) -> bool:
         """Take in one state of a pod, and say whether the pod is Berth's."""
@@ -71,7 +77,7 @@ class Tracker:
         if run is None and not self._is_marked(pod):
             return False
         if metadata.name in self._held:
-            self._held[metadata.name].append((pod, raw, deleted))
+            self._held[metadata.name].append(_WatchEvent(pod, raw, deleted))
         elif run is not None:
             self._update(run, pod, raw, deleted or pod.is_as_good_as_deleted)
         elif metadata.uid not in self.gone and not (deleted or pod.is_as_good_as_deleted):
