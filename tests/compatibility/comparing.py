@@ -33,6 +33,8 @@ def field_breaks(released, today):
     """Compare the paths and types of the fields in two sets of JSON answers."""
     breaks = []
     for step, answer in released.items():
+        if "error" in answer:  # An older release lacks some commands.
+            continue
         if "error" in today[step]:
             breaks.append(f"{step} fails: {today[step]['error']}")
             continue

@@ -29,4 +29,5 @@ def berth_text(*arguments):
 def berth_json(command, *arguments):
     """Return a command's JSON. A stream, which has a value a line, gives a list."""
     text = berth_text(*command.split(), "-o", "json", *arguments)
-    return [json.loads(line) for line in text.splitlines()] if "watch" in command else json.loads(text)
+    is_stream = command in ("watch", "moves watch", "moves apply") and "--detach" not in arguments
+    return [json.loads(line) for line in text.splitlines()] if is_stream else json.loads(text)
