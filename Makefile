@@ -16,7 +16,7 @@ setup: $(READY)
 $(RUNNABLE): pyproject.toml
 	@echo "# Installing Berth and its libraries in .venv. This happens once; the demo follows."
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile --editable .
+	$(BIN)/python -m pip install --no-compile --disable-pip-version-check --editable .
 	@touch $@
 
 $(READY): pyproject.toml
