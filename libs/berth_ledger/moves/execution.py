@@ -202,11 +202,11 @@ def _follow(transaction: Transaction, job_id: int, run_number: int, source: str,
     return Progress(MoveState.MOVING, f"waiting for its run on {source} to stop")
 
 
-def record(transaction: Transaction, lease: Lease, plan_id: int, news: Mapping[int, Progress]) -> list[StoredMove]:
+def record(transaction: Transaction, lease: Lease, plan_id: int, progress: Mapping[int, Progress]) -> list[StoredMove]:
     """Store how far moves have come, and return those that this ended. A failure halts the plan."""
     _check(transaction, lease)
     ended = []
-    for number, (state, message) in news.items():
+    for number, (state, message) in progress.items():
         ends = state > MoveState.MOVING
         rows = transaction.query(
             f"""UPDATE moves SET state = ?, message = ?, finished_at = ?

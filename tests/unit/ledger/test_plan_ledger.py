@@ -54,8 +54,8 @@ class Desk:
         self.books.report(move.job_id, move.uid, Phase.ENDED, EndReason.CANCELLED)
 
     def settle(self, plan_id):
-        news = self.read(execution.job_progress, self.read(plans.load, plan_id), self.read(plans.moves_of, plan_id))
-        self.write(execution.record, LEASE, plan_id, news)
+        progress = self.read(execution.job_progress, self.read(plans.load, plan_id), self.read(plans.moves_of, plan_id))
+        self.write(execution.record, LEASE, plan_id, progress)
         return self.states(plan_id)
 
     def states(self, plan_id):

@@ -44,15 +44,15 @@ def bind(books, refusals, fence=1):
         width=2,
         candidates=[0, 2, 1, 3],
     )
-    news = MultiBindResponse()
+    response = MultiBindResponse()
 
     async def run():
         async with asyncio.TaskGroup() as tasks:
             tools = Tools(service, books.ledger, TemplateCache(), agents, Mock(start=tasks.create_task))
-            await MultiBind(tools, request, Mock(next=lambda: news)).run()
+            await MultiBind(tools, request, Mock(next=lambda: response)).run()
 
     books.run(run())
-    return agents, [(outcome.kind, sorted(outcome.job_ids)) for outcome in news.outcomes]
+    return agents, [(outcome.kind, sorted(outcome.job_ids)) for outcome in response.outcomes]
 
 
 def test_a_conflict_moves_the_whole_gang_to_its_next_assignment(books):
