@@ -10,21 +10,21 @@ TESTS = Path(__file__).resolve().parents[2]
 EXAMPLES = TESTS.parent / "examples"
 MADE_BY_TOOLS = {"__pycache__", "gen", "node_modules"}
 RUN_BY = {
-    "mesh/test_demo.py::test_the_demo_runs_from_any_folder_and_cleans_up": "demo.py berth.yaml",
-    "mesh/test_example_plugin.py::test_the_plugin_ranks_and_filters_nodes_and_gives_its_reason": (
+    "mesh/examples/test_demo.py::test_the_demo_runs_from_any_folder_and_cleans_up": "demo.py berth.yaml",
+    "mesh/examples/test_example_plugin.py::test_the_plugin_ranks_and_filters_nodes_and_gives_its_reason": (
         "plugin/berth_node_price.py plugin/pyproject.toml"
     ),
-    "mesh/test_examples.py::test_the_example_jobs_are_replayed_on_the_example_nodes": "jobs.csv nodes.csv",
-    "mesh/test_other_languages.py::test_grpcurl_finds_the_api_by_reflection_and_runs_a_job": "grpcurl/calls.sh",
-    "mesh/test_other_languages.py::test_the_node_client_watches_a_job_and_prints_its_output_through_a_restart": (
+    "mesh/examples/test_examples.py::test_the_example_jobs_are_replayed_on_the_example_nodes": "jobs.csv nodes.csv",
+    "mesh/examples/test_other_languages.py::test_grpcurl_finds_the_api_by_reflection_and_runs_a_job": "grpcurl/calls.sh",
+    "mesh/examples/test_other_languages.py::test_the_node_client_watches_a_job_and_prints_its_output_through_a_restart": (
         "node/client.js node/buf.gen.yaml node/package.json node/package-lock.json"
     ),
-    "mesh/test_readme.py::test_the_commands_and_the_python_do_what_it_says": "jobs/hello.yaml",
-    "mesh/test_sweep.py::test_the_example_prints_every_square": "jobs/sweep.yaml",
-    "unit/test_matcher_library.py::test_the_example_framework_runs_real_commands_and_shares_no_port": (
+    "mesh/examples/test_readme.py::test_the_commands_and_the_python_do_what_it_says": "jobs/hello.yaml",
+    "mesh/jobs/test_sweep.py::test_the_example_prints_every_square": "jobs/sweep.yaml",
+    "unit/client/test_matcher_library.py::test_the_example_framework_runs_real_commands_and_shares_no_port": (
         "framework/framework.py"
     ),
-    "unit/test_move_file.py::test_the_example_as_a_table_and_as_json_saved_on_windows": "moves.yaml",
+    "unit/core/moves/test_move_file.py::test_the_example_as_a_table_and_as_json_saved_on_windows": "moves.yaml",
 }
 
 
