@@ -1,4 +1,4 @@
-"""The runner with real podman containers."""
+"""The runner with real containers, of podman and of Docker."""
 
 import asyncio
 import os
@@ -14,8 +14,10 @@ from berth_core.errors import InputError
 from berth_core.model import PORTS, Ability, EndReason, Phase, Rules, Shape
 from tests.support.connector_contract import until, with_open_driver
 from tests.support.connector_drivers import LocalDriver
+from tests.support.docker import private_docker
 from tests.support.mesh import wait_until
 from tests.support.podman import IMAGE, private_podman
+from tests.support.registry import registry
 from tests.support.users import make_token
 
 SHAPE = Shape(((PORTS, 1), ("pods", 1)), Rules(needs=(Ability.CONTAINERS,)))
@@ -27,12 +29,27 @@ def podman():
         yield podman
 
 
+@pytest.fixture(scope="module")
+def docker():
+    with private_docker() as docker:
+        yield docker
+
+
 @pytest.fixture
-def driver(tmp_path, podman, monkeypatch):
-    for name, value in podman.env.items():
+def engine(request):
+    return request.getfixturevalue(getattr(request, "param", "podman"))
+
+
+with_both_engines = pytest.mark.parametrize("engine", ["podman", "docker"], indirect=True)
+with_docker = pytest.mark.parametrize("engine", ["docker"], indirect=True)
+
+
+@pytest.fixture
+def driver(tmp_path, engine, monkeypatch):
+    for name, value in engine.env.items():
         monkeypatch.setenv(name, value)
     yield LocalDriver(tmp_path)
-    assert podman.containers() == []
+    assert engine.containers() == []
 
 
 def pod(script=None, spec=None, **container):
@@ -52,6 +69,7 @@ async def ready(driver, pod):
     return uid
 
 
+@with_both_engines
 @with_open_driver
 async def test_a_users_text_stays_text(driver):
     values = {"A": " --privileged 'x\" #", "B": "one\n--volume=/:/host", "CONTAINERS_CONF": "/missing"}
@@ -68,6 +86,7 @@ async def test_a_users_text_stays_text(driver):
         assert name in (await driver.create(pod("true", env=[{"name": name}]), shape=SHAPE)).message
 
 
+@with_both_engines
 @with_open_driver
 async def test_each_way_to_fail_has_its_reason(driver):
     hungry = pod("head -c 200000000 /dev/zero | tail", resources={"limits": {"memory": "24Mi", "cpu": "900m"}})
@@ -93,6 +112,7 @@ async def test_a_container_outlives_the_agent_and_gets_its_grace(driver, podman)
     assert (status.reason, status.exit_code, await driver.log(uid)) == (EndReason.CANCELLED, 7, b"ready\nbye\n")
 
 
+@with_both_engines
 @with_open_driver
 async def test_a_container_does_not_outlive_its_shim(driver):
     uid = await ready(driver, pod("echo ready; sleep 300"))
@@ -100,6 +120,37 @@ async def test_a_container_does_not_outlive_its_shim(driver):
     shims = await until(lambda: [child for child in psutil.Process().children() if child.cmdline()[-1:] == [folder]])
     shims[0].kill()
     assert (await driver.reach(uid, Phase.ENDED)).reason == EndReason.NODE_LOST
+
+
+@with_docker
+@with_open_driver
+async def test_docker_pulls_an_image_and_its_progress_stays_out_of_the_log(driver, engine):
+    with registry("box", listener=engine.listener()) as address:
+        status, log = await ending(driver, pod("echo out", image=f"{address}/box"))
+    assert (status.reason, log) == (EndReason.COMPLETED, "out\n")
+
+
+@with_docker
+@with_open_driver
+async def test_an_engines_whole_error_is_kept(driver):
+    status, log = await ending(driver, pod("true", image="localhost/Box"))
+    assert (status.reason, "must be lowercase" in log) == (EndReason.START_FAILED, True)
+    status, log = await ending(driver, pod("true", image="localhost/absent:1"))
+    assert len(log.splitlines()) > 1
+    assert all(line in status.message for line in log.splitlines())
+
+
+@with_open_driver
+async def test_podman_takes_a_short_name_for_a_local_image_or_else_for_one_of_docker_hub(driver, podman, monkeypatch):
+    with registry("pytorch/pytorch", "library/plain") as address:
+        for name, value in podman.pulling_from(address).items():
+            monkeypatch.setenv(name, value)
+        await driver.restart()
+        for image in ("pytorch/pytorch", "plain", IMAGE.removeprefix("localhost/")):
+            status, log = await ending(driver, pod("echo out", image=image))
+            assert (status.reason, log) == (EndReason.COMPLETED, "out\n")
+        status, _ = await ending(driver, pod("true", image="pytorch/absent"))
+    assert (status.reason, "docker.io/pytorch/absent" in status.message) == (EndReason.START_FAILED, True)
 
 
 def test_a_docker_client_with_no_engine_does_not_count(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ runtime = "runc"
 cgroup_manager = "cgroupfs"
 events_logger = "none"
 lock_type = "file"
-pull_policy = "never"
+pull_policy = "{pull_policy}"
 tmp_dir = "{folder}/tmp"
 """
 _STORAGE = """
@@ -38,7 +38,8 @@ runroot = "{folder}/run"
 
 class Podman:
     def __init__(self, folder):
-        (folder / "containers.conf").write_text(_SETTINGS.format(folder=folder))
+        self._folder = folder
+        (folder / "containers.conf").write_text(_SETTINGS.format(folder=folder, pull_policy="never"))
         (folder / "storage.conf").write_text(_STORAGE.format(folder=folder))
         # An agent or a worker with these variables runs IMAGE.
         self.env = {
@@ -52,6 +53,15 @@ class Podman:
         done = subprocess.run(command, env=os.environ | self.env, capture_output=True, text=True, timeout=90)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def pulling_from(self, address):
+        """Return variables with which it pulls, and takes the registry at `address` for docker.io."""
+        settings, registries = self._folder / "pulling.conf", self._folder / "registries.conf"
+        settings.write_text(_SETTINGS.format(folder=self._folder, pull_policy="missing"))
+        registries.write_text(f'[[registry]]\nprefix = "docker.io"\nlocation = "{address}"\ninsecure = true\n')
+        # As a proxy it refuses everything, so no other registry can be reached.
+        proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY"), f"http://{address}") | {"NO_PROXY": "127.0.0.1"}
+        return proxies | {"CONTAINERS_CONF": str(settings), "CONTAINERS_REGISTRIES_CONF": str(registries)}
 
     def containers(self):
         return self("ps", "--all", "--format={{.Names}}").split()

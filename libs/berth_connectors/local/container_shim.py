@@ -12,6 +12,8 @@ from berth_connectors.local import shim
 
 # Podman's monitor leaves this in its working folder, even where `inspect` then says nothing of it.
 _OUT_OF_MEMORY_MARK = "oom"
+_CREATION_LOG = "creation.log"  # Keeps a pull's progress out of the job's log. Docker 20.10 has no `create --quiet`.
+_LONGEST_ERROR = 2000
 _ENGINE_SECONDS = 60
 _RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 5
@@ -68,8 +70,7 @@ class _ContainerJob(shim.Job):
 
     def _create_and_follow(self) -> shim.Outcome:
         began = time.monotonic()
-        reason = self._call(["create", "--quiet", f"--name={self._handle.name}", *self._creation], quiet=True)
-        reason = reason or self.wait_for_end(self._time_limit)
+        reason = self._create(began)
         if reason == "FAILED":
             return self._start_failure()
         if reason != "COMPLETED":
@@ -96,10 +97,30 @@ class _ContainerJob(shim.Job):
                 reason = "OUT_OF_MEMORY"
         return reason, self.exit_code, started_at, shim.explain(reason, self._time_limit)
 
+    def _create(self, began: float) -> str:
+        """Return how the client ended. Its error, or its warnings, go to the log."""
+        creation = self._creation
+        while True:
+            with open(_CREATION_LOG, "w+", errors="replace") as said:
+                reason = self._call(["create", f"--name={self._handle.name}", *creation], quiet=True)
+                left = self._time_limit and self._time_limit - (time.monotonic() - began)
+                reason = reason or self.wait_for_end(left)
+                lines = said.readlines()
+            # Podman has no such image, and no setting says where it is. Kubernetes and Docker assume Docker Hub.
+            if reason == "FAILED" and creation is self._creation and "short-name " in "".join(lines):
+                at = creation.index("--") + 1
+                creation = [*creation[:at], f"docker.io/{creation[at]}", *creation[at + 1 :]]
+                continue
+            kept = (line for line in lines if reason != "COMPLETED" or "warn" in line.lower())
+            print(*kept, sep="", end="", file=sys.stderr, flush=True)
+            return reason
+
     def _call(self, arguments: list[str], quiet: bool) -> str:
         """Start a client. Return "FAILED" if that is impossible."""
         self.exit_code = None
         nothing = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in ((0, 1) if quiet else (0,))]
+        if quiet:
+            nothing.append((os.POSIX_SPAWN_OPEN, 2, _CREATION_LOG, os.O_WRONLY, 0))
         try:
             self.pid = os.posix_spawn(
                 self._engine[0], [*self._engine, *arguments], self._client_env, file_actions=nothing, setsid=True
@@ -124,7 +145,7 @@ class _ContainerJob(shim.Job):
     def _start_failure(self) -> shim.Outcome:
         """Nothing but the engine has written to the log."""
         with open("/proc/self/fd/2", "rb") as log:
-            words = log.read(2**16).decode(errors="replace").strip().rpartition("\n")[2][-500:]
+            words = " ".join(log.read(2**16).decode(errors="replace").split())[-_LONGEST_ERROR:]
         missing = any(sign in words for sign in ("executable file not found", "no such file", "does not exist"))
         return "START_FAILED", 127 if missing else 126, 0.0, f"cannot start the container: {words}"
 

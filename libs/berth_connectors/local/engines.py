@@ -148,4 +148,4 @@ def _probe(kind: str, cgroups_version_1: bool) -> Engine | str:
         return Engine("podman", path, env, can_limit, cgroups_version_1 and os.geteuid() == 0)
     if facts.get("ServerVersion"):  # A docker client answers even with no engine behind it.
         return Engine("docker", path, env, bool(facts.get("MemoryLimit") and facts.get("CpuCfsQuota")), False)
-    return (answer.stderr.strip() or "no engine answers").splitlines()[-1]
+    return " ".join([*answer.stderr.split(), *(facts.get("ServerErrors") or ())]) or "no engine answers"
