@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from berth_core.model import Hold
 from berth_core.placement.dry_run import DryRun, PendingJobs, Room, Victims
 from berth_core.placement.pipeline import Pipeline
 
-# Returns a shape as the cluster sees it, and what the cluster has against it, if anything.
+ResidentsOf = Callable[[Set[int]], dict[str, int]]
 _TURN_SECONDS = 0.01  # After this long, the other pools' calls get their turn.
 
 
@@ -30,13 +30,16 @@ class _Snapshot(NamedTuple):
     emptied: Nodes
     victims: Victims
     grown: Nodes | None  # For EVER, in a cluster that can grow.
+    arrived: Set[int]  # Jobs whose room is taken already, so that a hold would count it twice.
 
 
 def read_holds(messages: Iterable[attempt_pb2.Hold], admit: Admit) -> list[Hold]:
     return [Hold(each.job_id, each.gang_id or each.job_id, each.node, admit(each.shape).shape) for each in messages]
 
 
-async def find_room(cluster: Cluster, pipeline: Pipeline, admit: Admit, request: pb.FindRoomRequest) -> list[Room]:
+async def find_room(
+    cluster: Cluster, pipeline: Pipeline, admit: Admit, request: pb.FindRoomRequest, residents_of: ResidentsOf
+) -> list[Room]:
     if request.question == pb.ROOM_QUESTION_UNSPECIFIED:
         raise InputError("the request asks no question; set one")
     cache, barred, holds = cluster.cache, frozenset(request.barred_nodes), read_holds(request.holds, admit)
@@ -51,32 +54,40 @@ async def find_room(cluster: Cluster, pipeline: Pipeline, admit: Admit, request:
             if not room.nodes and snapshot.grown and len(pending.members) == 1:  # A gang makes no cluster grow.
                 return DryRun(pipeline, pending, snapshot.grown).now()
             return room
-        kept = cache.kept(frozenset(message.job_ids), holds)
+        kept = cache.kept({*message.job_ids, *snapshot.arrived}, holds)
         dry_run = DryRun(pipeline, pending, keeping(snapshot.nodes, kept), barred)
         if request.question == pb.ROOM_QUESTION_SOONEST:
             return dry_run.soonest(keeping(snapshot.emptied, kept))
         return dry_run.preempting(snapshot.victims)
 
     rooms = []
-    snapshot, turn_began = _take_snapshot(cluster, request), time.monotonic()
+    snapshot, turn_began = _take_snapshot(cluster, request, residents_of), time.monotonic()
     for message in request.seekers:
         if time.monotonic() - turn_began > _TURN_SECONDS:
             await asyncio.sleep(0)
             if snapshot.counter != cache.counter:
-                snapshot = _take_snapshot(cluster, request)
+                snapshot = _take_snapshot(cluster, request, residents_of)
             turn_began = time.monotonic()
         rooms.append(answer(message, snapshot))
     return rooms
 
 
-def _take_snapshot(cluster: Cluster, request: pb.FindRoomRequest) -> _Snapshot:
+def _take_snapshot(cluster: Cluster, request: pb.FindRoomRequest, residents_of: ResidentsOf) -> _Snapshot:
     cache, now = cluster.cache, time.monotonic()
     nodes = cache.at_best(now) if request.question == pb.ROOM_QUESTION_EVER else cache.actual(now)
 
     def load(keys: Iterable[str]) -> Load:
         return Load.of(list(cache.locate(keys).values()), nodes.resources)
 
-    leaving = frozenset(request.leaving_uids)
+    leaving, arrived = set(request.leaving_uids), set()
+    if request.question == pb.ROOM_QUESTION_PREEMPT:
+        # The caller takes these jobs to be waiting, but any of them may have just been given its room.
+        seekers = {job_id for seeker in request.seekers for job_id in seeker.job_ids}
+        for key, job_id in residents_of(seekers.union(hold.job_id for hold in request.holds)).items():
+            if job_id in seekers:
+                leaving.add(key)
+            elif key not in leaving:
+                arrived.add(job_id)
     places = {uid: index for index, victim in enumerate(request.victims) for uid in victim.uids if uid not in leaving}
     runs = cache.locate(places)
     indexes = np.array([places[uid] for uid in runs], dtype=np.int64)
@@ -84,4 +95,5 @@ def _take_snapshot(cluster: Cluster, request: pb.FindRoomRequest) -> _Snapshot:
     emptied = nodes if request.question == pb.ROOM_QUESTION_PREEMPT else with_only(nodes, load(cluster.foreign_pods))
     upcoming = cluster.upcoming if request.question == pb.ROOM_QUESTION_EVER else None
     grown = upcoming.at_best(emptied, now) if upcoming else None
-    return _Snapshot(cache.counter, without(nodes, load(leaving)) if leaving else nodes, emptied, victims, grown)
+    staying = without(nodes, load(leaving)) if leaving else nodes
+    return _Snapshot(cache.counter, staying, emptied, victims, grown, arrived)

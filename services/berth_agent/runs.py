@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth_agent.cluster import Cluster
@@ -46,6 +46,7 @@ class Runs:
         self._reservation_seconds = reservation_seconds
         self._runs: dict[str, _Run] = {}
         self._expiries: deque[tuple[float, list[str]]] = deque()
+        self._creating: list[Sequence[Launch]] = []  # These have room, and no UID yet.
         self._starting: set[str] = set()
         self._reserved = asyncio.Event()
         self.reservation_count = 0
@@ -58,6 +59,12 @@ class Runs:
         return [
             RunChange(run.job_id, uid, run.status) for uid, run in self._runs.items() if run.status.phase > Phase.INERT
         ]
+
+    def residents_of(self, job_ids: Set[int]) -> dict[str, int]:
+        """Return the cache's keys for the reservations and live runs of these jobs, each with its job."""
+        found = {uid: run.job_id for uid, run in self._runs.items() if run.job_id in job_ids}
+        found |= {each.key: each.job_id for some in self._creating for each in some if each.job_id in job_ids}
+        return {key: job_id for key, job_id in found.items() if self._cache.node_of(key)}
 
     def take_room(
         self, launches: Sequence[Launch], objections: Mapping[int, str], checks: Pipeline, *, has_hold: bool
@@ -107,12 +114,15 @@ class Runs:
 
     async def create(self, launches: Sequence[Launch], conflicts: Mapping[int, str]) -> list[str | Refusal]:
         taken = [launch for index, launch in enumerate(launches) if index not in conflicts] if conflicts else launches
+        self._creating.append(taken)
         try:
             created = await self._connector.create(taken) if taken else []
         except Exception:
             # What was made after all is inert, and cannot start, since nobody learns its UID.
             self._release([launch.key for launch in taken])
             raise
+        finally:
+            self._creating.remove(taken)
         renamed, refused = [], []
         for launch, uid in zip(taken, created, strict=True):
             if isinstance(uid, str):

@@ -143,7 +143,7 @@ class AgentServicer:
             return response
         plugins = self._plugins[request.pool]
         pipeline = plugins.at_best if request.question == pb.ROOM_QUESTION_EVER else plugins.sampling
-        for room in await find_room(self._cluster, pipeline, self._admit, request):
+        for room in await find_room(self._cluster, pipeline, self._admit, request, self._runs.residents_of):
             response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall)
         return response
 

@@ -314,7 +314,9 @@ class FindRoomRequest(_message.Message):
 
     @_builtins.property
     def holds(self) -> _containers.RepeatedCompositeFieldContainer[_attempt_pb2.Hold]:
-        """Holds that may not have reached the agent yet. Each replaces any other of its job."""
+        """Holds that may not have reached the agent yet. Each replaces any other of its job, and one with no node voids it.
+        With PREEMPT, the hold of a job that has a reservation or a run does not count, and a seeker's own counts as free.
+        """
 
     @_builtins.property
     def barred_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

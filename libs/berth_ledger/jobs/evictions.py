@@ -27,6 +27,7 @@ def grant(transaction: Transaction, pool: str, fence: int, room: Grant) -> bool:
         not leases.is_current(transaction, "pool", pool, fence)
         or pools.state(transaction, pool) is not pools.PoolState.ACTIVE
         or not transaction.value(sql, room.holder_id)
+        or holds.is_planned(transaction, room.holder_id)
     ):
         return False
     if room.victims:
@@ -44,4 +45,5 @@ def grant(transaction: Transaction, pool: str, fence: int, room: Grant) -> bool:
 
 def withdraw(transaction: Transaction, pool: str, fence: int, holder_ids: list[int]) -> None:
     if leases.is_current(transaction, "pool", pool, fence):
-        holds.release(transaction, holder_ids)
+        for kind in (HoldKind.PASSED_OVER, HoldKind.PREEMPTION):
+            holds.release_kind(transaction, holder_ids, kind)

@@ -17,6 +17,9 @@ class HoldKind(IntEnum):
     MADE_ROOM = 4  # What a plan of moves clears for a waiting job.
 
 
+PLANNED = (HoldKind.MOVE, HoldKind.MADE_ROOM)  # Only their plan ends or replaces these.
+
+
 class Hold(NamedTuple):
     job_id: int
     holder_id: int  # The job's gang, or the job itself.
@@ -54,6 +57,11 @@ def release_kind(transaction: Transaction, holder_ids: list[int], kind: HoldKind
     sql = "DELETE FROM holds WHERE holder_id IN ? AND kind = ? RETURNING job_id"
     if transaction.query(sql, holder_ids, int(kind)):
         _note_change(transaction)
+
+
+def is_planned(transaction: Transaction, holder_id: int) -> bool:
+    sql = "SELECT 1 FROM holds WHERE holder_id = ? AND kind IN ?"
+    return bool(transaction.value(sql, holder_id, [int(kind) for kind in PLANNED]))
 
 
 def release_finished(transaction: Transaction) -> None:

@@ -19,7 +19,7 @@ from berth_core.queue.preemption import JobUnit, Round, Victim
 from berth_ledger.jobs import queue_rows
 from berth_ledger.jobs.evictions import Grant
 from berth_ledger.jobs.queue_rows import LiveRun
-from berth_ledger.sharing.holds import HoldKind
+from berth_ledger.sharing.holds import PLANNED, HoldKind
 from berth_runtime.config.schema import Preemption
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.metric_names import PREEMPTED
@@ -52,6 +52,9 @@ class Preemptor:
         self._runs: defaultdict[int, list[LiveRun]] = defaultdict(list)
         self._leaving: defaultdict[str, list[str]] = defaultdict(list)
         self._claims: defaultdict[str, list[Hold]] = defaultdict(list)
+        self._unheld: list[Grant] = []
+        # Their holds stay until the round ends: if it makes them more room, what was freed is never up for grabs.
+        self._lapsed: set[int] = set()
 
     async def run(self, lock: asyncio.Lock) -> None:
         while True:
@@ -60,15 +63,20 @@ class Preemptor:
                 async with lock:
                     try:
                         await self._go_round()
+                        if self._lapsed:
+                            await self._queue_cache.withdraw(*self._lapsed)
                     finally:
-                        for each in (self._runs, self._leaving, self._claims):
+                        for each in (self._runs, self._leaving, self._claims, self._unheld, self._lapsed):
                             each.clear()
 
     async def _go_round(self) -> None:
-        settings, waiting = self._settings, self._ranking.waiting
+        settings, waiting, running = self._settings, self._ranking.waiting, self._ranking.running
         units = await self._read_units()
+        await self._queue_cache.catch_up()
         promised = await self._review_holds()
-        units += [self._as_unit(job_id)._replace(evictable=False) for job_id in promised if job_id in waiting]
+        # Jobs that have started since the runs were read count towards their users' DRUs, as do those about to.
+        newcomers = (promised & waiting.keys() | running.keys()) - self._runs.keys()
+        units += [self._as_unit(job_id)._replace(evictable=False) for job_id in newcomers]
         self._evicted_for = {
             job: others for job, others in self._evicted_for.items() if job in waiting or job in self._runs
         }
@@ -84,10 +92,10 @@ class Preemptor:
         for job, key in head:
             ready = job.id in waiting and job.id not in self._queue_cache.queue.not_before
             victims = await self._make_room(state, job, key) if ready else None
-            if victims is None:
+            if victims is None and job.id not in running:
                 state.pass_over(job)
             else:
-                state.admit(job, victims)
+                state.admit(job, victims or ())
 
     async def _read_units(self) -> list[JobUnit]:
         store = self._queue_cache.store
@@ -109,24 +117,33 @@ class Preemptor:
         return units
 
     async def _review_holds(self) -> set[int]:
-        """Withdraw the holds that no longer lead anywhere, and return the jobs whose holds stand."""
-        queue_cache, valid = self._queue_cache, set()
-        for job_id, (hold, *_) in list(queue_cache.holds.items()):
-            if hold.kind != HoldKind.PREEMPTION:
-                if hold.kind != HoldKind.PASSED_OVER:  # A plan of moves is making its room.
-                    valid.add(job_id)
-                continue
+        """Return the jobs whose holds stand, and mark those that no longer lead anywhere as lapsed."""
+        queue_cache, waiting = self._queue_cache, self._ranking.waiting
+        valid = {job_id for job_id, (hold, *_) in queue_cache.holds.items() if hold.kind in PLANNED}
+        granted = {
+            job_id: Grant(job_id, HoldKind.PREEMPTION, holds[0].cluster, {each.job_id: each.node for each in holds})
+            for job_id, holds in queue_cache.holds.items()
+            if holds[0].kind == HoldKind.PREEMPTION
+        }
+        made_at = {job_id: queue_cache.holds[job_id][0].made_at for job_id in granted}
+        keys = {job_id: waiting[job_id].claim.key_queue.key for job_id in granted if job_id in waiting}
+        for job_id, key in keys.items():
+            self._claim(granted[job_id], key)
+        for job_id, grant in granted.items():
             is_valid = False
-            if (position := self._ranking.position(job_id)) and (self._leaving or not position.excess):
-                answers = await self._ask(job_id, self._ranking.waiting[job_id].claim.key_queue.key, [])
-                silent = hold.cluster in answers and answers[hold.cluster] is None
+            position = self._ranking.position(job_id) if job_id in keys else None
+            if position and (self._leaving or not position.excess):
+                answers = await self._ask(job_id, keys[job_id], [])
+                silent = grant.cluster in answers and answers[grant.cluster] is None
                 is_valid = any(room and room.nodes for room in answers.values()) or (
-                    silent and time.time() - hold.made_at < queue_cache.pool.keep_room_after_seconds
+                    silent and time.time() - made_at[job_id] < queue_cache.pool.keep_room_after_seconds
                 )
             if is_valid:
                 valid.add(job_id)
-            else:
-                await queue_cache.withdraw(job_id)
+                continue
+            self._lapsed.add(job_id)
+            if position:
+                self._claim(grant._replace(nodes=dict.fromkeys(grant.nodes, "")), keys[job_id])
         return valid
 
     async def _make_room(self, state: Round, job: JobUnit, key: SchedulingKey) -> list[Victim] | None:
@@ -146,11 +163,15 @@ class Preemptor:
         cluster, room, victims, _ = max(options, key=lambda option: (option.lowest_dru, -len(option.victims)))
         runs = [run for victim in victims for run in self._runs[victim.unit.id]]
         nodes = dict(zip(job_ids, room.nodes, strict=True))
-        # With nobody on the way out, the room is free already, and the job's next attempt takes it.
+        grant = Grant(job.id, HoldKind.PREEMPTION, cluster, nodes, [(run.job_id, run.number) for run in runs])
         if runs or self._leaving:
-            stops = [(run.job_id, run.number) for run in runs]
-            if not await self._queue_cache.grant(Grant(job.id, HoldKind.PREEMPTION, cluster, nodes, stops)):
+            # Jobs that were to take free room need holds now, since a victim would be queued beside them.
+            while self._unheld:
+                await self._grant(self._unheld.pop())
+            if not await self._grant(grant):
                 return None
+        else:  # The room is free already, and the job's next attempt takes it.
+            self._unheld.append(grant)
         if runs:
             self._metrics.count(PREEMPTED, (self._queue_cache.pool.name,), len(runs))
             ids = about(job.id, self._queue_cache.traceparents.get(job.id, ""))
@@ -158,22 +179,35 @@ class Preemptor:
         for run in runs:
             self._leaving[run.cluster].append(run.uid)
             self._evicted_for.setdefault(run.unit_id, set()).add(job.id)
-        self._claims[cluster] += [
-            Hold(job_id=job_id, gang_id=job.id if key.gang else 0, node=node, shape=key.shapes[index])
-            for (job_id, node), index in zip(nodes.items(), key.shape_indexes, strict=True)
-        ]
+        self._claim(grant, key)
         return victims
+
+    async def _grant(self, grant: Grant) -> bool:
+        if granted := await self._queue_cache.grant(grant):
+            self._lapsed.discard(grant.holder_id)
+        else:
+            await self._queue_cache.catch_up()  # The job may have started.
+        return granted
+
+    def _claim(self, grant: Grant, key: SchedulingKey) -> None:
+        """Have the rest of the round's questions count this room as kept, whatever its agent has heard."""
+        self._claims[grant.cluster] += [
+            Hold(job_id=job_id, gang_id=grant.holder_id if key.gang else 0, node=node, shape=key.shapes[index])
+            for (job_id, node), index in zip(grant.nodes.items(), key.shape_indexes, strict=True)
+        ]
 
     async def _ask(self, job_id: int, key: SchedulingKey, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
         seeker = write_pending(key, self._queue_cache.job_ids(job_id))
         return await self._dry_run.ask(functools.partial(self._question, seeker, victims))
 
     def _question(self, seeker: pb.Seeker, victims: Sequence[Victim], cluster: str) -> pb.FindRoomRequest:
+        waiting, running = self._ranking.waiting, self._ranking.running
+        claims = [(hold.gang_id or hold.job_id, hold) for hold in self._claims.get(cluster, ())]
         return pb.FindRoomRequest(
             question=pb.ROOM_QUESTION_PREEMPT,
             seekers=[seeker],
             leaving_uids=self._leaving.get(cluster, ()),
-            holds=self._claims.get(cluster, ()),
+            holds=[hold for holder, hold in claims if holder in waiting or holder in running],
             victims=[
                 pb.Victim(uids=[run.uid for run in self._runs[victim.unit.id]])
                 for victim in self._in_cluster(victims, cluster)
@@ -184,5 +218,5 @@ class Preemptor:
         return [victim for victim in victims if self._runs[victim.unit.id][0].cluster == cluster]
 
     def _as_unit(self, job_id: int) -> JobUnit:
-        entry = self._ranking.waiting[job_id]
+        entry = self._ranking.waiting.get(job_id) or self._ranking.running[job_id]
         return JobUnit(entry.sort_key, math.inf, job_id, entry.claim.account.user, entry.claim.amounts)

@@ -36,6 +36,8 @@ class QueueCache:
         self._members: dict[int, range] = {}  # Of the gangs that wait.
         self._sort = sort
         self._cursor = 0
+        self._applied = 0  # The last event that the queue reflects.
+        self._advanced = asyncio.Event()
         self._reading_holds = asyncio.Lock()
 
     def job_ids(self, job_id: int) -> Sequence[int]:
@@ -47,7 +49,7 @@ class QueueCache:
 
     async def load(self) -> None:
         ledger = self.store.ledger
-        self._cursor = await ledger.read(event_log.latest)
+        self._applied = self._cursor = await ledger.read(event_log.latest)
         await self._read_policy()
         await self._read_holds()
         last = 0
@@ -90,14 +92,23 @@ class QueueCache:
                 self._add(rows)
             if len(queue) > queue.in_flight:
                 self.changed.set()
+            self._applied = self._cursor
+            self._advanced.set()
+
+    async def catch_up(self) -> None:
+        """Wait until the queue reflects all that the ledger holds now."""
+        latest = await self.store.ledger.read(event_log.latest)
+        while self._applied < latest:
+            self._advanced.clear()
+            await self._advanced.wait()
 
     async def grant(self, room: evictions.Grant) -> bool:
         granted = await self.store.ledger.write(evictions.grant, self.pool.name, self.fence, room)
         await self._read_holds()
         return granted
 
-    async def withdraw(self, holder_id: int) -> None:
-        await self.store.ledger.write(evictions.withdraw, self.pool.name, self.fence, [holder_id])
+    async def withdraw(self, *holder_ids: int) -> None:
+        await self.store.ledger.write(evictions.withdraw, self.pool.name, self.fence, list(holder_ids))
         await self._read_holds()
 
     async def _read_holds(self) -> None:

@@ -70,6 +70,14 @@ class StarvationGuard:
             return here in answers and answers[here] is None
         cluster = min(rooms, key=lambda name: (rooms[name].shortfall, name != here))
         nodes = dict(zip(job_ids, rooms[cluster].nodes, strict=True))
-        if cluster != here or nodes != {hold.job_id: hold.node for hold in held}:
+        # A new hold would hide the room that is being freed for another job. That job soon starts, so this can wait.
+        being_freed = {
+            hold.node
+            for holds in self._queue_cache.holds.values()
+            for hold in holds
+            if hold.cluster == cluster and hold.kind != HoldKind.PASSED_OVER
+        }
+        is_new = cluster != here or nodes != {hold.job_id: hold.node for hold in held}
+        if is_new and being_freed.isdisjoint(nodes.values()):
             await self._queue_cache.grant(evictions.Grant(job_id, HoldKind.PASSED_OVER, cluster, nodes))
         return True

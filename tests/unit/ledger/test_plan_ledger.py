@@ -5,7 +5,7 @@ from berth_core.errors import RefusedError
 from berth_core.model import EndReason, JobState, Phase
 from berth_ledger import clusters, leases
 from berth_ledger.db.database import LeaseLostError
-from berth_ledger.jobs import retention, runs
+from berth_ledger.jobs import evictions, retention, runs
 from berth_ledger.moves import execution, plan_control, plans
 from berth_ledger.moves.execution import Lease, Progress
 from berth_ledger.moves.plans import Draft, MoveState, PlannedMove, PlanState
@@ -91,6 +91,16 @@ def test_a_ring_is_held_and_stopped_in_one_write_once_and_costs_no_retry(desk):
     job = desk.books.job(1)
     assert (job.row.state, [run.end_reason for run in job.runs]) == (JobState.RUNNING, [EndReason.MOVED, None])
     assert (desk.holds(), desk.stops()) == ({}, set())
+
+
+def test_the_owner_of_a_queue_neither_replaces_nor_withdraws_the_hold_of_a_move(desk):
+    move = desk.move("a", "b")
+    desk.start(desk.applied(move), 1)
+    desk.stopped(move)
+    late = evictions.Grant(move.job_id, holds.HoldKind.PREEMPTION, "east", {move.job_id: "c"})
+    assert not desk.write(evictions.grant, "main", 1, late)
+    desk.write(evictions.withdraw, "main", 1, [move.job_id])
+    assert desk.holds() == {move.job_id: "b"}
 
 
 def test_only_the_current_lease_starts_a_move(desk):

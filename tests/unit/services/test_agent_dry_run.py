@@ -125,3 +125,33 @@ def test_a_gang_that_is_refused_in_part_keeps_nothing(agent):
         assert [refusal.kind for refusal in reply.refusals.values()] == [kind] * len(nodes)
         assert (agent.cluster.summary().cluster.used["cpu"], agent.runs.reservation_count) == (0, 0)
     assert all(agent.reserve(["a", "b"], 5, gang_id=99).uids)
+
+
+def test_a_job_that_has_just_taken_its_room_is_not_counted_twice_in_choosing_victims(agent):
+    victims = [pb.Victim(uids=[uid]) for uid in agent.reserve(["a"] * 3 + ["b"] * 4, 2, first_job=11).uids]
+    agent.reserve(["a"], 2, first_job=8)
+    stale = Hold(job_id=8, node="a", shape=shape(2))
+    assert agent.find(pb.ROOM_QUESTION_PREEMPT, 2, victims=victims, holds=[stale]).rooms[0].victims == [0]
+
+
+def test_nobody_is_evicted_for_a_job_whose_own_reservation_fills_the_node(agent, monkeypatch):
+    victims = [pb.Victim(uids=agent.reserve(["a"], 8).uids)]
+    create, answers = agent.connector.create, []
+
+    async def slow_create(launches):
+        seeker = pb.Seeker(job_ids=[7], shapes=[shape(8)], shape_indexes=[0])
+        question = pb.FindRoomRequest(question=pb.ROOM_QUESTION_PREEMPT, seekers=[seeker], victims=victims)
+        answers.append(await agent.servicer.FindRoom(question, None))
+        return await create(launches)
+
+    monkeypatch.setattr(agent.connector, "create", slow_create)
+    agent.reserve(["b"], 8, first_job=7)
+    answers.append(agent.find(pb.ROOM_QUESTION_PREEMPT, 8, victims=victims))
+    assert [answer.rooms for answer in answers] == [[pb.Room(nodes=["b"])]] * 2
+
+
+def test_a_hold_with_no_node_voids_the_one_that_the_agent_knows(agent):
+    agent.reserve(["a"], 8)
+    agent.stop([], 1, [Hold(job_id=8, node="b", shape=shape(8))])
+    assert agent.find(pb.ROOM_QUESTION_PREEMPT, 8).rooms == [pb.Room()]
+    assert agent.find(pb.ROOM_QUESTION_PREEMPT, 8, holds=[Hold(job_id=8, shape=shape(8))]).rooms[0].nodes == ["b"]

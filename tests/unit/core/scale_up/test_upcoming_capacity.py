@@ -100,7 +100,9 @@ def test_a_job_that_fits_after_growth_is_not_infeasible(cpu, members, possible):
     cluster.upcoming.passed_over.add("g")
     seeker = pb.Seeker(job_ids=[0] * members, shapes=[make_shape(cpu=cpu).encode()], shape_indexes=[0] * members)
     request = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=[seeker])
-    (room,) = uvloop.run(find_room(cluster, REAL_FILTERS, lambda shape: (decode_shape(shape), ""), request))
+    (room,) = uvloop.run(
+        find_room(cluster, REAL_FILTERS, lambda shape: (decode_shape(shape), ""), request, lambda _: {})
+    )
     assert bool(room.nodes) == possible
 
 
