@@ -127,6 +127,7 @@ def _run(message: job_pb2.Run) -> Run:
         end_reason=_END_REASONS.get(message.end_reason, EndReason.UNKNOWN) if message.end_reason else None,
         exit_code=message.exit_code if message.HasField("exit_code") else None,
         message=message.message,
+        may_be_alive=message.may_be_alive,
     )
 
 

@@ -151,6 +151,7 @@ class Run:
     end_reason: EndReason | None
     exit_code: int | None
     message: str
+    may_be_alive: bool = False  # It was given up, and its cluster has not confirmed that it has stopped.
 
 
 @dataclass(frozen=True, kw_only=True)

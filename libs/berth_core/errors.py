@@ -1,6 +1,13 @@
 SUPERSEDED = "a later agent has acted for this cluster; stop this one, or restart it to take over"
 
 
+def other_ledger(cluster: str) -> str:
+    return (
+        "its agent holds runs of another ledger, and leaves them alone. Point the scheduler at that ledger again, "
+        f'or run "berth clusters adopt {cluster}", which stops them'
+    )
+
+
 class InputError(ValueError):
     """Something that a person wrote cannot be used. The message names the cause and the remedy."""
 

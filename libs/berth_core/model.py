@@ -270,6 +270,7 @@ class Template(Value, frozen=True):
     shape: Shape
     priority: int = DEFAULT_PRIORITY
     retries: int = 0
+    at_most_once: bool = False
 
 
 class GroupPolicy(Value, frozen=True):

@@ -3,6 +3,7 @@ import contextlib
 from berth_agent.checks import check_cluster
 from berth_agent.cluster import Cluster
 from berth_agent.incarnation import new_incarnation
+from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.metrics import read_cluster
 from berth_agent.move_choice import MoveChoiceServicer
 from berth_agent.runs import Runs
@@ -34,7 +35,7 @@ async def serve(service: Service) -> None:
             cluster.upcoming = UpcomingCapacity(cluster.cache, scale_up.total, scale_up.groups, connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)
         background = Background()
-        servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer)
+        servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer, LedgerBinding(folder))
         await connector.open(runs)
         stack.push_async_callback(connector.close)
         service.examiners.append(lambda: check_cluster(cluster, connector))

@@ -55,6 +55,10 @@ class Runs:
         # Told the job, UID and status of each change that no reply to a Commit call is sure to carry.
         self.listeners: set[Callable[[int, str, RunStatus], None]] = set()
 
+    def holds_any(self) -> bool:
+        """Whether there is a run, a reservation, or a result that the ledger has yet to record."""
+        return bool(self._runs or self.reservation_count)
+
     def started(self) -> list[RunChange]:
         return [
             RunChange(run.job_id, uid, run.status) for uid, run in self._runs.items() if run.status.phase > Phase.INERT

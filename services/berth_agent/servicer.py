@@ -4,7 +4,7 @@ import asyncio
 import functools
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,12 +13,13 @@ from berth_agent.admission import admit
 from berth_agent.cluster import Cluster
 from berth_agent.cluster_capacity import within_capacity
 from berth_agent.dry_run import find_room, read_holds
-from berth_agent.runs import RunChange, Runs
+from berth_agent.ledger_binding import LedgerBinding
+from berth_agent.run_stream import RunStream
+from berth_agent.runs import Runs
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
 from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
-from berth_core.model import RunStatus
 from berth_core.placement.diagnosis import diagnose
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline, ruled_out
@@ -26,9 +27,8 @@ from berth_core.placement.sampling import Demand, SamplingOptions, every_node, t
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.proto_codec import write_rejections, write_reports, write_sample
-from berth_runtime.rpc.batch_streams import Outbox
 from berth_runtime.server.grpc_server import Context
-from berth_runtime.tasks import Background, until_first_ends, wait_for_event
+from berth_runtime.tasks import Background, wait_for_event
 from berth_runtime.telemetry.logs import remember_traces
 from berth_runtime.telemetry.tracing import Tracer
 
@@ -65,7 +65,9 @@ class AgentServicer:
         plugins: PerPool[AgentPlugins],
         background: Background,
         tracer: Tracer,
+        binding: LedgerBinding,
     ) -> None:
+        self._binding = binding
         self._cluster = cluster
         self._runs = runs
         self._connector = connector
@@ -161,6 +163,7 @@ class AgentServicer:
         reservation = self._reservations.get(request.request_id)
         if reservation is None:
             self._cluster.require_ready()
+            self._require_ledger(request.ledger_id)
             reservation = self._reservations[request.request_id] = self._background.start(self._reserve(request))
             if len(self._reservations) > _RESERVATIONS_REMEMBERED:
                 del self._reservations[next(iter(self._reservations))]
@@ -229,6 +232,7 @@ class AgentServicer:
 
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
         self._require_cluster(request.cluster)
+        self._require_ledger(request.ledger_id)
         if request.HasField("holds"):
             self._set_holds(request.holds)
         uids = request.uids[:]
@@ -240,6 +244,10 @@ class AgentServicer:
         if name != self._cluster.settings.name:
             raise InputError(f'the agent at its address serves the cluster "{self._cluster.settings.name}"')
 
+    def _require_ledger(self, ledger_id: str) -> None:
+        if ledger_id != self._binding.ledger_id:
+            raise UnavailableError("its agent serves another ledger")
+
     async def _to_the_end(self, work: Coroutine[Any, Any, T]) -> T:
         """Finish a change even if the caller gives up, or the cache would miss its result."""
         if self._cluster.refusal:  # This agent may be looking at the wrong store, where every run seems gone.
@@ -249,39 +257,16 @@ class AgentServicer:
         return result
 
     async def WatchRuns(self, requests: AsyncIterator[pb.WatchRunsRequest], context: Context) -> None:
-        changes: Outbox[list[RunChange]] = Outbox(list)
+        await RunStream(self._cluster, self._runs, self._binding, context).serve(self._connector, requests, self._obey)
 
-        def listener(job_id: int, uid: str, status: RunStatus) -> None:
-            changes.next().append(RunChange(job_id, uid, status))
-
-        async def report(some: Sequence[RunChange], identity: pb.AgentIdentity | None = None) -> None:
-            reports = write_reports(*zip(*some, strict=True)) if some else []
-            await context.write(pb.WatchRunsResponse(identity=identity, reports=reports))
-
-        async def obey() -> None:
-            async for request in requests:
-                if request.HasField("cordons"):
-                    self._cluster.cache.set_closed(request.cordons.cluster, frozenset(request.cordons.nodes))
-                    self._cluster.changed()
-                if request.HasField("holds"):
-                    self._set_holds(request.holds, anew=request.accepted)
-                if request.accepted or request.refusal:
-                    self._cluster.set_refusal(request.refusal)
-                if request.recorded_uids:
-                    self._background.start(self._runs.forget(request.recorded_uids[:]))
-
-        identity = pb.AgentIdentity(
-            cluster=self._cluster.settings.name,
-            incarnation=self._cluster.incarnation,
-            store_id=self._connector.store_id,
-            abilities=sorted(self._connector.abilities),
-        )
-        self._runs.listeners.add(listener)
-        try:
-            await report(self._runs.started(), identity)
-            await until_first_ends(obey(), changes.drain(report))
-        finally:
-            self._runs.listeners.discard(listener)
+    def _obey(self, request: pb.WatchRunsRequest) -> None:
+        if request.HasField("cordons"):
+            self._cluster.cache.set_closed(request.cordons.cluster, frozenset(request.cordons.nodes))
+            self._cluster.changed()
+        if request.HasField("holds"):
+            self._set_holds(request.holds, anew=request.accepted)
+        if request.recorded_uids:
+            self._background.start(self._runs.forget(request.recorded_uids[:]))
 
     async def WatchCluster(self, request: pb.WatchClusterRequest, context: Context) -> None:
         with self._cluster.watching() as changed:
@@ -293,7 +278,7 @@ class AgentServicer:
     async def DescribeCluster(self, request: pb.DescribeClusterRequest, context: Context) -> pb.DescribeClusterResponse:
         wanted, limit = (request.node.__eq__, 1) if request.node else (request.after_node.__lt__, request.node_limit)
         nodes = self._cluster.describe_nodes(wanted, limit) if limit else None
-        return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes)
+        return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes, ledger_id=self._binding.ledger_id)
 
     async def ReadRunLog(self, request: pb.ReadRunLogRequest, context: Context) -> None:
         async for data in self._connector.read_log(request.uid, request.offset, request.follow):

@@ -13,8 +13,8 @@ from berth_api.v1 import cluster_agent_pb2 as agent_pb
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
-from berth_ledger import clusters
-from berth_ledger.db.database import Ledger
+from berth_ledger import clusters, identity
+from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import queries, runs, wait_times, writes
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.proto_codec import read_reports
@@ -49,6 +49,7 @@ class MultiBind:
         self._tools = tools
         self._metrics = tools.service.metrics
         self._request = request
+        self._ledger_id = ""
         self._batch = request.batch
         self._gang_id = request.batch.gang.id  # 0 for other batches.
         self._outbox = outbox
@@ -65,7 +66,7 @@ class MultiBind:
     async def run(self) -> None:
         try:
             job_ids = self._batch.job_ids[:]
-            queued, self._templates = await self._read_queued(job_ids)
+            queued, self._templates = await self._tools.ledger.read(self._read_queued, job_ids)
             self._names = dict(zip(queued.ids, queued.names, strict=True))
             pairs = zip(queued.template_ids, queued.owners, strict=True)
             self._template_and_owner = dict(zip(queued.ids, pairs, strict=True))
@@ -80,11 +81,13 @@ class MultiBind:
                 self._settle(cluster, None)
             self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, self._owed)
 
-    async def _read_queued(self, job_ids: list[int]) -> tuple[queries.Queued, dict[int, StoredTemplate]]:
-        ledger, cache = self._tools.ledger, self._tools.templates
+    def _read_queued(
+        self, transaction: Transaction, job_ids: list[int]
+    ) -> tuple[queries.Queued, dict[int, StoredTemplate]]:
+        self._ledger_id = identity.ledger_id(transaction)
         if self._gang_id:
-            return await ledger.read(queries.queued_gang, cache, self._batch.pool, self._gang_id)
-        return await ledger.read(queries.queued_among, cache, self._batch.pool, job_ids)
+            return queries.queued_gang(transaction, self._tools.templates, self._batch.pool, self._gang_id)
+        return queries.queued_among(transaction, self._tools.templates, self._batch.pool, job_ids)
 
     async def _try_choice(self, choice: int, job_ids: Sequence[int]) -> None:
         width = self._request.width
@@ -139,6 +142,7 @@ class MultiBind:
             nodes=nodes.values(),
             traceparents=spans.traceparents,
             pool=self._batch.pool,
+            ledger_id=self._ledger_id,
             held=self._batch.held,
             gang_id=self._gang_id,
         )

@@ -1,23 +1,28 @@
 """Keeps the ledger and one cluster in step, for as long as this process holds the cluster's lease."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 import grpc
 
 from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_commit.acceptance import judge_agent
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
-from berth_core.model import Phase
+from berth_core.model import EndReason, Phase
 from berth_ledger import clusters
 from berth_ledger.db.database import Ledger, Transaction
-from berth_ledger.jobs import runs
+from berth_ledger.jobs import runs, strays
 from berth_ledger.jobs.runs import OpenRun
 from berth_ledger.sharing import holds
 from berth_runtime.proto_codec import read_reports
 from berth_runtime.rpc.batch_streams import Outbox
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends, wait_for_event
+from berth_runtime.telemetry.logs import about
+
+log = logging.getLogger(__name__)
 
 _ASK_AGAIN_SECONDS = 2.0
 _RUNS_PER_CALL = 1000
@@ -42,6 +47,8 @@ class _Session:
         self._orders = Outbox(pb.WatchRunsRequest)
         self._cordons: frozenset[str] = frozenset()
         self._holds = pb.Holds(version=-1)
+        self._ledger_id = ""
+        self._logged: set[str] = set()
 
     async def run(self, channel: grpc.aio.Channel, fence: int) -> None:
         call = self._agents.stub(channel).WatchRuns(wait_for_ready=True)
@@ -50,25 +57,23 @@ class _Session:
             first = await anext(responses, None)
             if first is None:
                 return
-            identity = first.identity
-            if identity.cluster != self._cluster:
-                raise UnavailableError(f'the agent at its address serves the cluster "{identity.cluster}"')
-            refusal = await self._ledger.write(
-                clusters.accept_agent,
-                self._cluster,
-                fence,
-                identity.incarnation,
-                identity.store_id,
-                identity.abilities[:],
-            )
+            if first.identity.cluster != self._cluster:
+                raise UnavailableError(f'the agent at its address serves the cluster "{first.identity.cluster}"')
+            self._ledger_id, refusal, adopter = await self._ledger.write(judge_agent, fence, first)
             if refusal:
-                await call.write(pb.WatchRunsRequest(refusal=refusal))
+                await call.write(pb.WatchRunsRequest(refusal=refusal, ledger_id=self._ledger_id))
                 await asyncio.sleep(_ASK_AGAIN_SECONDS)
                 raise UnavailableError(refusal)
+            if adopter:
+                log.warning("%s adopts the cluster %s from another ledger", adopter, self._cluster)
             self._cordons = await self._ledger.read(clusters.cordons, self._cluster)
             self._holds = await self._ledger.read(self._read_holds)
             cordons = _write_cordons(self._cordons)
-            await call.write(pb.WatchRunsRequest(accepted=True, cordons=cordons, holds=self._holds))
+            await call.write(
+                pb.WatchRunsRequest(
+                    accepted=True, cordons=cordons, holds=self._holds, ledger_id=self._ledger_id, adopt=bool(adopter)
+                )
+            )
             await self._record(first.reports)
             listed = {uid for report in first.reports for uid in report.uids}
             unlisted = [run for run in await self._ledger.read(runs.open_runs, self._cluster) if run.uid not in listed]
@@ -85,10 +90,34 @@ class _Session:
         reports = read_reports(messages)
         if not reports:
             return
-        strays = await self._ledger.write(runs.apply_reports, self._cluster, reports)
+        unknown = await self._ledger.write(runs.apply_reports, self._cluster, reports, self._ledger_id)
         if ended := [uid for status, _, uids in reports if status.phase is Phase.ENDED for uid in uids]:
             self._orders.next().recorded_uids.extend(ended)
-        await self._ask([OpenRun(job_id, uid, to_stop=True) for job_id, uid in strays])
+        if unknown:
+            await self._stop_strays(unknown)
+
+    async def _stop_strays(self, found: list[tuple[int, str]]) -> None:
+        known, stops = await self._ledger.read(strays.look_up, found), []
+        for job_id, uid in found:
+            if (run := known.get(uid)) is None:
+                text = "stops the run %s of job %d in cluster %s, which this ledger lacks (a restore or an adoption)"
+                log.warning(text, uid, job_id, self._cluster, extra=about(job_id))
+            elif run.is_open:
+                raise UnavailableError(f'its agent holds a run that is open in the cluster "{run.cluster}"')
+            stops.append(OpenRun(job_id, uid, EndReason.GIVEN_UP))
+        await self._ask(stops)
+
+    def _log_new_stops(self, unsettled: Sequence[OpenRun]) -> None:
+        """Each stop is asked for again until its run has ended, but logged once."""
+        by_reason: dict[EndReason, list[str]] = {}
+        for run in unsettled:
+            if run.stop_reason and run.uid not in self._logged:
+                by_reason.setdefault(run.stop_reason, []).append(str(run.job_id))
+        self._logged = {run.uid for run in unsettled if run.stop_reason}
+        for reason, job_ids in by_reason.items():
+            for start in range(0, len(job_ids), _RUNS_PER_CALL):
+                some = ", ".join(job_ids[start : start + _RUNS_PER_CALL])
+                log.info("stops runs in cluster %s (%s), of jobs %s", self._cluster, reason.name.lower(), some)
 
     async def _keep_asking(self, unlisted: list[OpenRun]) -> None:
         notified = asyncio.Event()
@@ -101,6 +130,7 @@ class _Session:
                 if cordons != self._cordons:
                     self._cordons = cordons
                     self._orders.next().cordons.CopyFrom(_write_cordons(cordons))
+                self._log_new_stops(unsettled)
                 await self._ask(unsettled)
                 await wait_for_event(notified, _ASK_AGAIN_SECONDS)
 
@@ -113,7 +143,7 @@ class _Session:
     async def _ask(self, open_runs: Sequence[OpenRun]) -> None:
         """Commit and Stop never create anything, so each is also the way to learn what became of a run."""
         for to_stop in (True, False):
-            chosen = [run for run in open_runs if run.to_stop == to_stop]
+            chosen = [run for run in open_runs if bool(run.stop_reason) == to_stop]
             for start in range(0, len(chosen), _RUNS_PER_CALL):
                 await self._ask_some(chosen[start : start + _RUNS_PER_CALL], to_stop)
 
@@ -124,7 +154,8 @@ class _Session:
         if to_stop:
             # This call may overtake the stream, and a victim's room must never be free without its hold.
             request = pb.StopRequest(job_ids=job_ids, uids=uids, holds=self._holds if self._holds.holds else None)
-            request.moved_uids.extend(run.uid for run in chosen if run.moved)
+            request.moved_uids.extend(run.uid for run in chosen if run.stop_reason is EndReason.MOVED)
+            request.ledger_id = self._ledger_id
             reply = await self._agents.stop(self._cluster, request)
         else:
             reply = await self._agents.commit(self._cluster, pb.CommitRequest(job_ids=job_ids, uids=uids))

@@ -62,6 +62,15 @@ class Agents:
         except grpc.aio.AioRpcError as error:
             return Cluster(name=name, message=f"out of contact ({describe(error)})")
 
+    async def ledger_id(self, cluster: str) -> str | None:
+        """Return the ledger that a cluster's agent serves: empty if it remembers none, and None if it is silent."""
+        try:
+            return (
+                await self.stub(cluster).DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
+            ).ledger_id
+        except grpc.aio.AioRpcError:
+            return None
+
     async def list_clusters(self, request: pb.ListClustersRequest) -> pb.ListClustersResponse:
         later = [name for name in sorted(self.clusters) if name > request.page_token]
         names = later[: page_size(request.page_size)]

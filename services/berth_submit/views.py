@@ -79,6 +79,7 @@ def write_job(job: StoredJob) -> job_pb2.Job:
             end_reason=run.end_reason,
             exit_code=run.exit_code,
             message=run.message,
+            may_be_alive=bool(run.may_be_alive),
         )
     if job.runs and row.state != JobState.QUEUED:
         last = job.runs[-1]

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from berth_api.v1 import status_pb2 as berth_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/admin.proto\x12\x08\x62\x65rth.v1\x1a\x15\x62\x65rth/v1/status.proto\"C\n\x10SetCordonRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x03 \x01(\x08\"\x13\n\x11SetCordonResponse\"Q\n\rGiveUpRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"#\n\x0eGiveUpResponse\x12\x11\n\trun_count\x18\x01 \x01(\r\"\x15\n\x13ListServicesRequest\"A\n\x14ListServicesResponse\x12)\n\x08services\x18\x01 \x03(\x0b\x32\x17.berth.v1.ServiceStatus2\xe0\x01\n\x0c\x41\x64minService\x12\x44\n\tSetCordon\x12\x1a.berth.v1.SetCordonRequest\x1a\x1b.berth.v1.SetCordonResponse\x12;\n\x06GiveUp\x12\x17.berth.v1.GiveUpRequest\x1a\x18.berth.v1.GiveUpResponse\x12M\n\x0cListServices\x12\x1d.berth.v1.ListServicesRequest\x1a\x1e.berth.v1.ListServicesResponseB5\n\x08\x62\x65rth.v1B\nAdminProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/admin.proto\x12\x08\x62\x65rth.v1\x1a\x15\x62\x65rth/v1/status.proto\"C\n\x10SetCordonRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x03 \x01(\x08\"\x13\n\x11SetCordonResponse\"_\n\rGiveUpRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0c\n\x04\x66\x61il\x18\x05 \x01(\x08\"#\n\x0eGiveUpResponse\x12\x11\n\trun_count\x18\x01 \x01(\r\"&\n\x13\x41\x64optClusterRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\"\x16\n\x14\x41\x64optClusterResponse\"\x15\n\x13ListServicesRequest\"A\n\x14ListServicesResponse\x12)\n\x08services\x18\x01 \x03(\x0b\x32\x17.berth.v1.ServiceStatus2\xaf\x02\n\x0c\x41\x64minService\x12\x44\n\tSetCordon\x12\x1a.berth.v1.SetCordonRequest\x1a\x1b.berth.v1.SetCordonResponse\x12;\n\x06GiveUp\x12\x17.berth.v1.GiveUpRequest\x1a\x18.berth.v1.GiveUpResponse\x12M\n\x0c\x41\x64optCluster\x12\x1d.berth.v1.AdoptClusterRequest\x1a\x1e.berth.v1.AdoptClusterResponse\x12M\n\x0cListServices\x12\x1d.berth.v1.ListServicesRequest\x1a\x1e.berth.v1.ListServicesResponseB5\n\x08\x62\x65rth.v1B\nAdminProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,13 +38,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETCORDONRESPONSE']._serialized_start=126
   _globals['_SETCORDONRESPONSE']._serialized_end=145
   _globals['_GIVEUPREQUEST']._serialized_start=147
-  _globals['_GIVEUPREQUEST']._serialized_end=228
-  _globals['_GIVEUPRESPONSE']._serialized_start=230
-  _globals['_GIVEUPRESPONSE']._serialized_end=265
-  _globals['_LISTSERVICESREQUEST']._serialized_start=267
-  _globals['_LISTSERVICESREQUEST']._serialized_end=288
-  _globals['_LISTSERVICESRESPONSE']._serialized_start=290
-  _globals['_LISTSERVICESRESPONSE']._serialized_end=355
-  _globals['_ADMINSERVICE']._serialized_start=358
-  _globals['_ADMINSERVICE']._serialized_end=582
+  _globals['_GIVEUPREQUEST']._serialized_end=242
+  _globals['_GIVEUPRESPONSE']._serialized_start=244
+  _globals['_GIVEUPRESPONSE']._serialized_end=279
+  _globals['_ADOPTCLUSTERREQUEST']._serialized_start=281
+  _globals['_ADOPTCLUSTERREQUEST']._serialized_end=319
+  _globals['_ADOPTCLUSTERRESPONSE']._serialized_start=321
+  _globals['_ADOPTCLUSTERRESPONSE']._serialized_end=343
+  _globals['_LISTSERVICESREQUEST']._serialized_start=345
+  _globals['_LISTSERVICESREQUEST']._serialized_end=366
+  _globals['_LISTSERVICESRESPONSE']._serialized_start=368
+  _globals['_LISTSERVICESRESPONSE']._serialized_end=433
+  _globals['_ADMINSERVICE']._serialized_start=436
+  _globals['_ADMINSERVICE']._serialized_end=739
 # @@protoc_insertion_point(module_scope)

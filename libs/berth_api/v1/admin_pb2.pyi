@@ -76,6 +76,7 @@ class GiveUpRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     FORCE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    FAIL_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster, which need not be in the configuration any more."""
     node: _builtins.str
@@ -84,6 +85,8 @@ class GiveUpRequest(_message.Message):
     """Without this, giving up a whole cluster that is ready fails with FAILED_PRECONDITION."""
     request_id: _builtins.str
     """Makes the call safe to repeat, as in SubmitJobsRequest."""
+    fail: _builtins.bool
+    """End the jobs as failed, in place of queueing them again. Default: false."""
     def __init__(
         self,
         *,
@@ -91,10 +94,11 @@ class GiveUpRequest(_message.Message):
         node: _builtins.str = ...,
         force: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        fail: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "force", b"force", "node", b"node", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "fail", b"fail", "force", b"force", "node", b"node", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -121,6 +125,45 @@ class GiveUpResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GiveUpResponse: _TypeAlias = GiveUpResponse  # noqa: Y015
+
+@_typing.final
+class AdoptClusterRequest(_message.Message):
+    """Names the cluster to adopt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.str
+    """The cluster."""
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdoptClusterRequest: _TypeAlias = AdoptClusterRequest  # noqa: Y015
+
+@_typing.final
+class AdoptClusterResponse(_message.Message):
+    """The cluster's agent serves this ledger."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdoptClusterResponse: _TypeAlias = AdoptClusterResponse  # noqa: Y015
 
 @_typing.final
 class ListServicesRequest(_message.Message):

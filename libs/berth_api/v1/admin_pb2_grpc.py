@@ -45,6 +45,11 @@ class AdminServiceStub:
                 request_serializer=berth_dot_v1_dot_admin__pb2.GiveUpRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_admin__pb2.GiveUpResponse.FromString,
                 _registered_method=True)
+        self.AdoptCluster = channel.unary_unary(
+                '/berth.v1.AdminService/AdoptCluster',
+                request_serializer=berth_dot_v1_dot_admin__pb2.AdoptClusterRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_admin__pb2.AdoptClusterResponse.FromString,
+                _registered_method=True)
         self.ListServices = channel.unary_unary(
                 '/berth.v1.AdminService/ListServices',
                 request_serializer=berth_dot_v1_dot_admin__pb2.ListServicesRequest.SerializeToString,
@@ -71,6 +76,14 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AdoptCluster(self, request, context):
+        """Takes a cluster whose agent holds runs of another ledger. Those runs are stopped. Returns once the agent serves
+        this ledger, or fails with FAILED_PRECONDITION if it has not been accepted within 20 seconds. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListServices(self, request, context):
         """Returns this Submit, and every copy of the other services that it knows of.
         """
@@ -90,6 +103,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GiveUp,
                     request_deserializer=berth_dot_v1_dot_admin__pb2.GiveUpRequest.FromString,
                     response_serializer=berth_dot_v1_dot_admin__pb2.GiveUpResponse.SerializeToString,
+            ),
+            'AdoptCluster': grpc.unary_unary_rpc_method_handler(
+                    servicer.AdoptCluster,
+                    request_deserializer=berth_dot_v1_dot_admin__pb2.AdoptClusterRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_admin__pb2.AdoptClusterResponse.SerializeToString,
             ),
             'ListServices': grpc.unary_unary_rpc_method_handler(
                     servicer.ListServices,
@@ -152,6 +170,33 @@ class AdminService:
             '/berth.v1.AdminService/GiveUp',
             berth_dot_v1_dot_admin__pb2.GiveUpRequest.SerializeToString,
             berth_dot_v1_dot_admin__pb2.GiveUpResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AdoptCluster(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.AdminService/AdoptCluster',
+            berth_dot_v1_dot_admin__pb2.AdoptClusterRequest.SerializeToString,
+            berth_dot_v1_dot_admin__pb2.AdoptClusterResponse.FromString,
             options,
             channel_credentials,
             insecure,

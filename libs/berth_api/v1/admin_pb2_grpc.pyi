@@ -39,6 +39,10 @@ class AdminServiceStub:
     """Ends the open runs of a cluster or a node without its word, so that their jobs are placed again.
     Such a run may overlap its successor, until its agent is in contact and stops it.
     """
+    AdoptCluster: _grpc.UnaryUnaryMultiCallable[_admin_pb2.AdoptClusterRequest, _admin_pb2.AdoptClusterResponse]
+    """Takes a cluster whose agent holds runs of another ledger. Those runs are stopped. Returns once the agent serves
+    this ledger, or fails with FAILED_PRECONDITION if it has not been accepted within 20 seconds. Safe to repeat.
+    """
     ListServices: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListServicesRequest, _admin_pb2.ListServicesResponse]
     """Returns this Submit, and every copy of the other services that it knows of."""
 
@@ -52,6 +56,10 @@ class AdminServiceAsyncStub(AdminServiceStub):
     GiveUp: _aio.UnaryUnaryMultiCallable[_admin_pb2.GiveUpRequest, _admin_pb2.GiveUpResponse]  # type: ignore[assignment]
     """Ends the open runs of a cluster or a node without its word, so that their jobs are placed again.
     Such a run may overlap its successor, until its agent is in contact and stops it.
+    """
+    AdoptCluster: _aio.UnaryUnaryMultiCallable[_admin_pb2.AdoptClusterRequest, _admin_pb2.AdoptClusterResponse]  # type: ignore[assignment]
+    """Takes a cluster whose agent holds runs of another ledger. Those runs are stopped. Returns once the agent serves
+    this ledger, or fails with FAILED_PRECONDITION if it has not been accepted within 20 seconds. Safe to repeat.
     """
     ListServices: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListServicesRequest, _admin_pb2.ListServicesResponse]  # type: ignore[assignment]
     """Returns this Submit, and every copy of the other services that it knows of."""
@@ -75,6 +83,16 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_admin_pb2.GiveUpResponse, _abc.Awaitable[_admin_pb2.GiveUpResponse]]:
         """Ends the open runs of a cluster or a node without its word, so that their jobs are placed again.
         Such a run may overlap its successor, until its agent is in contact and stops it.
+        """
+
+    @_abc_1.abstractmethod
+    def AdoptCluster(
+        self,
+        request: _admin_pb2.AdoptClusterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.AdoptClusterResponse, _abc.Awaitable[_admin_pb2.AdoptClusterResponse]]:
+        """Takes a cluster whose agent holds runs of another ledger. Those runs are stopped. Returns once the agent serves
+        this ledger, or fails with FAILED_PRECONDITION if it has not been accepted within 20 seconds. Safe to repeat.
         """
 
     @_abc_1.abstractmethod

@@ -475,6 +475,7 @@ class ReserveRequest(_message.Message):
     POOL_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
     GANG_ID_FIELD_NUMBER: _builtins.int
+    LEDGER_ID_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     request_id: _builtins.int
@@ -487,6 +488,8 @@ class ReserveRequest(_message.Message):
     """As in AttemptBatch: the batch has a hold (has_hold in Berth's code)."""
     gang_id: _builtins.int
     """If not 0, the runs are this gang's members, by rank. Either all are reserved, or all get the same refusal."""
+    ledger_id: _builtins.str
+    """The caller's ledger. An agent reserves only for the one that it serves."""
     @_builtins.property
     def templates(self) -> _containers.RepeatedCompositeFieldContainer[Global___RunTemplate]:
         """What the runs have in common."""
@@ -531,10 +534,11 @@ class ReserveRequest(_message.Message):
         pool: _builtins.str = ...,
         held: _builtins.bool = ...,
         gang_id: _builtins.int = ...,
+        ledger_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "gang_id", b"gang_id", "held", b"held", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "pool", b"pool", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "gang_id", b"gang_id", "held", b"held", "job_ids", b"job_ids", "job_names", b"job_names", "ledger_id", b"ledger_id", "nodes", b"nodes", "pool", b"pool", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -803,8 +807,11 @@ class StopRequest(_message.Message):
     CLUSTER_FIELD_NUMBER: _builtins.int
     HOLDS_FIELD_NUMBER: _builtins.int
     MOVED_UIDS_FIELD_NUMBER: _builtins.int
+    LEDGER_ID_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster, as in CommitRequest."""
+    ledger_id: _builtins.str
+    """The caller's ledger. An agent stops runs only for the one that it serves."""
     @_builtins.property
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The runs' jobs."""
@@ -829,10 +836,11 @@ class StopRequest(_message.Message):
         cluster: _builtins.str = ...,
         holds: Global___Holds | None = ...,
         moved_uids: _abc.Iterable[_builtins.str] | None = ...,
+        ledger_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "holds", b"holds", "job_ids", b"job_ids", "moved_uids", b"moved_uids", "uids", b"uids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "holds", b"holds", "job_ids", b"job_ids", "ledger_id", b"ledger_id", "moved_uids", b"moved_uids", "uids", b"uids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -873,10 +881,16 @@ class WatchRunsRequest(_message.Message):
     CORDONS_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
     HOLDS_FIELD_NUMBER: _builtins.int
+    LEDGER_ID_FIELD_NUMBER: _builtins.int
+    ADOPT_FIELD_NUMBER: _builtins.int
     accepted: _builtins.bool
     """The ledger has recorded this incarnation, and the agent may reserve."""
     refusal: _builtins.str
     """Why the ledger does not accept this agent, which must reserve nothing more."""
+    ledger_id: _builtins.str
+    """The caller's ledger. Comes with accepted or refusal."""
+    adopt: _builtins.bool
+    """With accepted: an operator has asked for the agent to serve this ledger, even if it holds another's runs."""
     @_builtins.property
     def recorded_uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Ended runs whose result is in the ledger, so that the agent need not keep it."""
@@ -897,10 +911,12 @@ class WatchRunsRequest(_message.Message):
         cordons: Global___Cordons | None = ...,
         refusal: _builtins.str = ...,
         holds: Global___Holds | None = ...,
+        ledger_id: _builtins.str = ...,
+        adopt: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cordons", b"cordons", "holds", b"holds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cordons", b"cordons", "holds", b"holds", "recorded_uids", b"recorded_uids", "refusal", b"refusal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "adopt", b"adopt", "cordons", b"cordons", "holds", b"holds", "ledger_id", b"ledger_id", "recorded_uids", b"recorded_uids", "refusal", b"refusal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1002,12 +1018,18 @@ class AgentIdentity(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     STORE_ID_FIELD_NUMBER: _builtins.int
     ABILITIES_FIELD_NUMBER: _builtins.int
+    LEDGER_ID_FIELD_NUMBER: _builtins.int
+    MAY_HAVE_RUNS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     incarnation: _builtins.int
     """A later life has a larger number."""
     store_id: _builtins.str
     """Names the place where the cluster's runs are kept. An agent with another one knows nothing of earlier runs."""
+    ledger_id: _builtins.str
+    """The ledger that it last served. Empty if it remembers none."""
+    may_have_runs: _builtins.bool
+    """It holds runs, reservations or unrecorded results, or cannot see its cluster and so cannot tell."""
     @_builtins.property
     def abilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The kinds of job that the cluster can ever run, such as "containers"."""
@@ -1019,10 +1041,12 @@ class AgentIdentity(_message.Message):
         incarnation: _builtins.int = ...,
         store_id: _builtins.str = ...,
         abilities: _abc.Iterable[_builtins.str] | None = ...,
+        ledger_id: _builtins.str = ...,
+        may_have_runs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "cluster", b"cluster", "incarnation", b"incarnation", "store_id", b"store_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "cluster", b"cluster", "incarnation", b"incarnation", "ledger_id", b"ledger_id", "may_have_runs", b"may_have_runs", "store_id", b"store_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1107,6 +1131,9 @@ class DescribeClusterResponse(_message.Message):
 
     SUMMARY_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
+    LEDGER_ID_FIELD_NUMBER: _builtins.int
+    ledger_id: _builtins.str
+    """As in AgentIdentity."""
     @_builtins.property
     def summary(self) -> _attempt_pb2.ClusterSummary:
         """Its summary."""
@@ -1120,10 +1147,11 @@ class DescribeClusterResponse(_message.Message):
         *,
         summary: _attempt_pb2.ClusterSummary | None = ...,
         nodes: _abc.Iterable[_fleet_pb2.Node] | None = ...,
+        ledger_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ledger_id", b"ledger_id", "nodes", b"nodes", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

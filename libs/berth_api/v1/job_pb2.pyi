@@ -41,7 +41,7 @@ class _JobStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobState.Val
     JOB_STATE_FAILED: _JobState.ValueType  # 6
     """Final: it failed, and has no retry left."""
     JOB_STATE_CANCELLED: _JobState.ValueType  # 7
-    """Final: it was cancelled, and nothing of it runs."""
+    """Final: it was cancelled, and nothing of it runs, unless a run has may_be_alive."""
 
 class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper):
     """Where a job is in its life."""
@@ -61,7 +61,7 @@ JOB_STATE_SUCCEEDED: JobState.ValueType  # 5
 JOB_STATE_FAILED: JobState.ValueType  # 6
 """Final: it failed, and has no retry left."""
 JOB_STATE_CANCELLED: JobState.ValueType  # 7
-"""Final: it was cancelled, and nothing of it runs."""
+"""Final: it was cancelled, and nothing of it runs, unless a run has may_be_alive."""
 Global___JobState: _TypeAlias = JobState  # noqa: Y015
 
 class _EndReason:
@@ -446,6 +446,7 @@ class Run(_message.Message):
     END_REASON_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    MAY_BE_ALIVE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 within the job."""
     cluster: _builtins.str
@@ -460,6 +461,8 @@ class Run(_message.Message):
     """Its exit code, or 128 plus the signal that killed it. Unset if it has none."""
     message: _builtins.str
     """The cluster's own words on why it ended, or why it has not started."""
+    may_be_alive: _builtins.bool
+    """It was given up, and its cluster has not yet confirmed that it has stopped."""
     @_builtins.property
     def record_time(self) -> _timestamp_pb2.Timestamp:
         """When its room was recorded."""
@@ -490,10 +493,11 @@ class Run(_message.Message):
         end_reason: Global___EndReason.ValueType = ...,
         exit_code: _builtins.int | None = ...,
         message: _builtins.str = ...,
+        may_be_alive: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_time", b"end_time", "exit_code", b"exit_code", "place_time", b"place_time", "record_time", b"record_time", "start_time", b"start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cluster", b"cluster", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "message", b"message", "node", b"node", "number", b"number", "place_time", b"place_time", "record_time", b"record_time", "start_time", b"start_time", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cluster", b"cluster", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "may_be_alive", b"may_be_alive", "message", b"message", "node", b"node", "number", b"number", "place_time", b"place_time", "record_time", b"record_time", "start_time", b"start_time", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -163,7 +163,8 @@ class HostsConnector(Connector):
         return await self._save_and_order(uids)
 
     async def forget(self, uids: Sequence[str]) -> None:
-        ended = self._in_phase(uids, Phase.ENDED)
+        # A run that was given up stays until its worker confirms the end, or it would read as gone while it lives.
+        ended = [run for run in self._in_phase(uids, Phase.ENDED) if run.status.reason is not EndReason.GIVEN_UP]
         for run in ended:
             del self._runs[run.uid]
             self._records.set_run(run.uid, None)
@@ -286,8 +287,14 @@ class HostsConnector(Connector):
                 known = self._runs.get(uid)
                 if status.phase < Phase.ENDED:  # Aborted while the host was silent, never recorded, or given up.
                     cleanup.stop_uids.append(uid)
-                elif status.phase is Phase.ENDED and (known is None or known.status.reason is EndReason.GIVEN_UP):
-                    cleanup.forget_uids.append(uid)
+                    if status.phase > Phase.INERT:
+                        cause = "was given up" if known else "this agent has no record of"
+                        log.warning('stops the run %s on the host "%s", which %s', uid, host.name, cause)
+                elif known is None or known.status.reason is EndReason.GIVEN_UP:
+                    if status.phase is Phase.ENDED:
+                        cleanup.forget_uids.append(uid)
+                    if known:
+                        self._set_status(known, _GONE)
             elif uid in self._preparing:
                 if status.phase is Phase.INERT:
                     self._runs[uid] = run

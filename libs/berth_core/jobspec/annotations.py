@@ -19,6 +19,7 @@ CLUSTER_SELECTOR = "berth/cluster-selector"
 PLAN = "berth/plan"
 RETRIES = "berth/retries"
 MOVABLE = "berth/movable"
+AT_MOST_ONCE = "berth/at-most-once"
 GANG = "berth/gang"
 GANG_SIZE = "berth/gang-size"
 GANG_TOPOLOGY = "berth/gang-topology"
@@ -36,6 +37,7 @@ ANNOTATIONS = (
     PLAN,
     RETRIES,
     MOVABLE,
+    AT_MOST_ONCE,
     GANG,
     GANG_SIZE,
     GANG_TOPOLOGY,
@@ -69,6 +71,7 @@ class Settings(NamedTuple):
     gang: GangMark | None = None
     plan: str = ""
     host_rules: HostRules = HostRules()
+    at_most_once: bool = False
 
 
 def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
@@ -79,8 +82,9 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
     if pool not in pools:
         advice = did_you_mean(pool, pools, f"use one of: {', '.join(pools)}")
         raise FieldError(child(_PATH, POOL), f"there is no pool called {describe(pool)}; {advice}")
-    if found.get(MOVABLE, "false") not in ("true", "false"):
-        raise FieldError(child(_PATH, MOVABLE), f'expected "true" or "false", not {describe(found[MOVABLE])}')
+    movable, at_most_once = _flag(found, MOVABLE), _flag(found, AT_MOST_ONCE)
+    if movable and at_most_once:
+        raise FieldError(child(_PATH, MOVABLE), "a move starts the job again, but it may run at most once; remove one")
     selector = found.get(CLUSTER_SELECTOR)
     return Settings(
         pool,
@@ -90,6 +94,7 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         _read_gang(found),
         found.get(PLAN, ""),
         _read_host_rules(found),
+        at_most_once,
     )
 
 
@@ -143,6 +148,12 @@ def _read_annotations(value: object) -> dict[str, str]:
     if size > MAX_ANNOTATION_BYTES:
         raise FieldError(_PATH, f"they take {size:,} bytes, and the limit is {MAX_ANNOTATION_BYTES:,}; shorten them")
     return found
+
+
+def _flag(found: dict[str, str], key: str) -> bool:
+    if found.get(key, "false") not in ("true", "false"):
+        raise FieldError(child(_PATH, key), f'expected "true" or "false", not {describe(found[key])}')
+    return found.get(key) == "true"
 
 
 def _number(found: dict[str, str], key: str, highest: int, lowest: int = 0) -> int:

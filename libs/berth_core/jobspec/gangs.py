@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.jobspec.annotations import GANG, GANG_SIZE, GANG_TOPOLOGY, POOL, PRIORITY, RETRIES
+from berth_core.jobspec.annotations import AT_MOST_ONCE, GANG, GANG_SIZE, GANG_TOPOLOGY, POOL, PRIORITY, RETRIES
 from berth_core.jobspec.pod import Job
 from berth_core.model import GroupPolicy
 
@@ -15,6 +15,7 @@ _SHARED: dict[str, Callable[[Job], object]] = {
     POOL: lambda job: job.template.shape.rules.pool,
     PRIORITY: lambda job: job.template.priority,
     RETRIES: lambda job: job.template.retries,
+    AT_MOST_ONCE: lambda job: job.template.at_most_once,
     "metadata.namespace": lambda job: job.template.shape.rules.namespace,
 }
 

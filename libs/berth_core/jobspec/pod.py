@@ -11,7 +11,7 @@ from berth_core.jobspec.annotations import PRIORITY, RETRIES, GangMark, read_set
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.containers import read_containers
 from berth_core.jobspec.exported import is_export, without_cluster_additions
-from berth_core.jobspec.fields import FieldError, Fields, choice, integer, mapping, parsed, text
+from berth_core.jobspec.fields import FieldError, Fields, child, choice, integer, mapping, parsed, text
 from berth_core.jobspec.host_access import check_host_access
 from berth_core.jobspec.labels import read_job_labels, read_labels
 from berth_core.jobspec.pod_rules import read_pod_rules
@@ -85,6 +85,9 @@ def read_pod(document: object, fleet: Fleet) -> Job:
             f"preempts for them; to go first in the queue, set {PRIORITY}"
         )
     restart_policy, retries = _read_restarts(spec.get("restartPolicy"), settings.retries, review)
+    if settings.at_most_once and (retries or restart_policy != "Never"):
+        path = child("metadata.annotations", RETRIES) if settings.retries else "spec.restartPolicy"
+        raise FieldError(path, "it would start the job again, but the job may run at most once; remove one of the two")
 
     stored_spec = {key: value for key, value in spec.items() if key not in _UNSTORED_SPEC}
     stored_spec["restartPolicy"] = restart_policy
@@ -124,7 +127,11 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         fitness=host_rules.fitness,
     )
     template = Template(
-        _encode(pod, metadata, stored_spec), Shape(pod_requests(spec), rules), settings.priority, retries
+        _encode(pod, metadata, stored_spec),
+        Shape(pod_requests(spec), rules),
+        settings.priority,
+        retries,
+        settings.at_most_once,
     )
     return Job(_read_name(metadata, spec["containers"][0]), template, tuple(review.warnings), gang=settings.gang)
 
@@ -147,7 +154,7 @@ def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
     if review.warnings or template.pod.count(old) != 1 or len(pod) > MAX_POD_BYTES:
         return None
     shape = Shape(as_requests(requests), template.shape.rules)
-    return Job(job.name, Template(pod, shape, template.priority, template.retries), ())
+    return Job(job.name, Template(pod, shape, template.priority, template.retries, template.at_most_once), ())
 
 
 def _has_image(spec: Fields) -> bool:

@@ -3,7 +3,7 @@
 from enum import Enum, unique
 from typing import NamedTuple
 
-from berth_core.model import EndReason, JobState
+from berth_core.model import EndReason, JobState, Phase
 
 _QUEUED = (JobState.QUEUED,)
 LIVE = (JobState.COMMITTING, JobState.PLACED, JobState.RUNNING)  # The job has an open run.
@@ -43,17 +43,9 @@ class Transition(Enum):
         self.target = target
 
 
+_BEFORE_THE_START = frozenset({EndReason.REFUSED, EndReason.RESERVATION_LOST, EndReason.NOT_BOUND})
 # The job had no chance to fail, so these cost it no retry.
-_FREE = frozenset(
-    {
-        EndReason.REFUSED,
-        EndReason.RESERVATION_LOST,
-        EndReason.NOT_BOUND,
-        EndReason.GIVEN_UP,
-        EndReason.PREEMPTED,
-        EndReason.MOVED,
-    }
-)
+_FREE = _BEFORE_THE_START | {EndReason.GIVEN_UP, EndReason.PREEMPTED, EndReason.MOVED}
 _LONGEST_DELAY = 60.0
 
 
@@ -63,11 +55,19 @@ class AfterRun(NamedTuple):
     delay: float = 0.0  # Seconds before a queued job is tried again.
 
 
-def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int) -> AfterRun:
+def may_have_started(reason: EndReason, reached: Phase) -> bool:
+    """Whether the command of a run that ended so may have begun."""
+    return reached >= Phase.RUNNING or reason not in _BEFORE_THE_START
+
+
+def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int, last: bool = False) -> AfterRun:
+    """`last` says that the job may not start again by itself, whatever its retries."""
     if reason is EndReason.COMPLETED:
         return AfterRun(Transition.SUCCEED, failures)  # Even against a cancel, which came too late.
     if cancelled:
         return AfterRun(Transition.STOP, failures)
+    if last:
+        return AfterRun(Transition.FAIL, failures + 1)
     if reason in _FREE:
         return AfterRun(Transition.REQUEUE, failures)
     if failures >= retries:

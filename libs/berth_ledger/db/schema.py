@@ -30,11 +30,18 @@ def job_column(name: str) -> str:
     return "held" if name == "gated" else name
 
 
-SQLITE_TYPES = {"key": "INTEGER PRIMARY KEY", "bytes": "BLOB", "time": "REAL", "roomy": ""}
+SQLITE_TYPES = {
+    "key": "INTEGER PRIMARY KEY",
+    "bytes": "BLOB",
+    "time": "REAL",
+    "roomy": "",
+    "random": "lower(hex(randomblob(16)))",
+}
 POSTGRES_TYPES = {
     "key": "BIGINT PRIMARY KEY",
     "bytes": "BYTEA",
     "time": "DOUBLE PRECISION",
+    "random": "replace(gen_random_uuid()::text, '-', '')",
     "roomy": "WITH (fillfactor = 45)",  # A row's next version fits on its page, so the indexes need no change.
 }
 
@@ -225,7 +232,16 @@ CREATE TABLE tokens (
 )
 """
 
-MIGRATIONS = [_VERSION_1]
+_VERSION_2 = """
+CREATE TABLE identity (id TEXT PRIMARY KEY);
+INSERT INTO identity VALUES ({random});
+
+CREATE TABLE adoptions (cluster TEXT PRIMARY KEY, owner TEXT NOT NULL, expires_at {time} NOT NULL);
+
+ALTER TABLE templates ADD COLUMN at_most_once INTEGER NOT NULL DEFAULT 0
+"""
+
+MIGRATIONS = [_VERSION_1, _VERSION_2]
 VERSION = len(MIGRATIONS)
 
 

@@ -30,6 +30,8 @@ class End(NamedTuple):
     number: int
     reason: EndReason
     was_asked: bool  # Berth had asked for it to stop.
+    may_have_started: bool
+    once: bool  # Its command may not start a second time.
 
 
 def among(transaction: Transaction, group_ids: Collection[int]) -> set[int]:
@@ -102,10 +104,13 @@ def _break_up(transaction: Transaction, gang: Group, broken: Sequence[End]) -> N
     ((failures, retries),) = transaction.query(
         "SELECT j.failures, t.retries FROM jobs j JOIN templates t ON t.id = j.template_id WHERE j.id = ?", gang.id
     )
+    # Unless every member was turned away, some command may have begun.
+    untouched = len(broken) == gang.policy.size and not any(end.may_have_started for end in broken)
+    last = any(end.once for end in broken) and not untouched
     outcomes = {
-        end: after_run(end.reason, cancelled=False, failures=failures, retries=retries)
+        end: after_run(end.reason, cancelled=False, failures=failures, retries=retries, last=last)
         for end in broken
-        if not end.was_asked
+        if last or not end.was_asked
     }
     culprits = [end for end, outcome in outcomes.items() if outcome.failures > failures]
     cause = (culprits or list(outcomes) or broken)[0]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from berth_core.model import JobState, Selector, decode_shape
+from berth_core.model import EndReason, JobState, Selector, decode_shape
 from berth_core.syntax.selectors import matches
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind, job_column
@@ -24,6 +24,7 @@ class RunRow(NamedTuple):
     end_reason: int | None
     exit_code: int | None
     message: str | None
+    may_be_alive: bool = False  # It was given up, and its cluster has not confirmed its end.
 
 
 class JobRow(NamedTuple):
@@ -96,6 +97,8 @@ class Queued(NamedTuple):
     completion_indexes: Sequence[int] = ()  # -1 for none.
 
 
+_RUN_COLUMNS = f"""{", ".join(RunRow._fields[:-1])}, CASE WHEN end_reason = {EndReason.GIVEN_UP:d}
+THEN EXISTS (SELECT 1 FROM given_up g WHERE g.cluster = runs.cluster AND g.uid = runs.uid) ELSE FALSE END"""
 _JOB_COLUMNS = ", ".join(map(job_column, JobRow._fields))
 _QUEUED = f"""SELECT id, name, owner, template_id, not_before, traceparent,
 CASE kind WHEN {Kind.INDEXED_MEMBER:d} THEN member_index ELSE -1 END FROM jobs"""
@@ -109,7 +112,7 @@ def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]
     templates = cache.load(transaction, (job.template_id for job in jobs))
     runs: dict[int, list[RunRow]] = {job.id: [] for job in jobs}
     run_ids = [job.id * RUNS_PER_JOB + number for job in jobs for number in range(1, job.runs + 1)]
-    for row in transaction.query(f"SELECT {', '.join(RunRow._fields)} FROM runs WHERE id IN ? ORDER BY id", run_ids):
+    for row in transaction.query(f"SELECT {_RUN_COLUMNS} FROM runs WHERE id IN ? ORDER BY id", run_ids):
         runs[row[0] // RUNS_PER_JOB].append(RunRow(*row))
     members = {job.id: _members(transaction, cache, job.id) for job in jobs if job.kind == Kind.GROUP}
     return [StoredJob(job, templates[job.template_id], runs[job.id], members.get(job.id)) for job in jobs]

@@ -49,6 +49,7 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
             break
     transaction.execute("DELETE FROM runs WHERE id IN ?", run_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
+    transaction.execute("DELETE FROM given_up WHERE (SELECT id FROM jobs WHERE id = job_id) IS NULL")
 
 
 def _remove_members(transaction: Transaction, group_id: int) -> int:

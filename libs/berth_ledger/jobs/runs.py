@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
-from berth_core.lifecycle.job import AfterRun, Transition, after_run
+from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
 from berth_core.model import EndReason, Phase, RunReport, RunStatus
-from berth_ledger import clusters, idempotency, leases
-from berth_ledger.db.database import Row, Transaction
+from berth_ledger import clusters, idempotency, identity, leases
+from berth_ledger.db.database import LeaseLostError, Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
 from berth_ledger.jobs import gangs, groups, transitions, writes
 from berth_ledger.jobs.transitions import Where
@@ -31,8 +31,7 @@ class Reserved(NamedTuple):
 class OpenRun(NamedTuple):
     job_id: int
     uid: str
-    to_stop: bool
-    moved: bool = False
+    stop_reason: EndReason | None = None
 
 
 class Recorded(NamedTuple):
@@ -94,11 +93,16 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     return Recorded(numbers.keys(), over_quota)
 
 
-def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[RunReport]) -> list[tuple[int, str]]:
+def apply_reports(
+    transaction: Transaction, cluster: str, reports: Iterable[RunReport], ledger_id: str = ""
+) -> list[tuple[int, str]]:
     """Change the open runs that the reports name, and no other. Late and repeated reports change nothing.
 
     Return the jobs and UIDs of runs that are said to be alive, although the ledger has ended them or never had them.
+    A caller that acts on this gives the `ledger_id` that it expects, since an address can come to lead elsewhere.
     """
+    if ledger_id and ledger_id != identity.ledger_id(transaction):
+        raise LeaseLostError("the ledger's address now leads to another ledger")
     strays = []
     for status, job_ids, uids in reports:
         if status.phase is Phase.INERT:
@@ -115,7 +119,8 @@ def apply_reports(transaction: Transaction, cluster: str, reports: Iterable[RunR
             transaction.execute("UPDATE runs SET node = ? WHERE id IN ?", status.node, [row[1] for row in rows])
         if status.phase >= Phase.ENDED:
             _end(transaction, [run_id for _, run_id, _ in rows], status)
-            if len(rows) < len(named):
+            # An agent that only repeats an operator's word has not seen the run end.
+            if len(rows) < len(named) and status.reason is not EndReason.GIVEN_UP:
                 transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, list(named))
             continue
         _advance(transaction, rows, status)
@@ -134,22 +139,26 @@ def unsettled_runs(transaction: Transaction, cluster: str, age: float) -> list[O
     condition = "AND (placed_at IS NULL OR stop_reason IS NOT NULL) AND (stop_reason IS NOT NULL OR recorded_at <= ?)"
     unconfirmed = transaction.query("SELECT job_id, uid FROM given_up WHERE cluster = ?", cluster)
     found = _open_runs(transaction, condition, cluster, transaction.now - age)
-    return found + [OpenRun(job_id, uid, to_stop=True) for job_id, uid in unconfirmed]
+    return found + [OpenRun(job_id, uid, EndReason.GIVEN_UP) for job_id, uid in unconfirmed]
 
 
 def open_on(transaction: Transaction, cluster: str, node: str) -> list[OpenRun]:
     return _open_runs(transaction, "AND node = ?", cluster, node) if node else open_runs(transaction, cluster)
 
 
-def give_up(transaction: Transaction, request: idempotency.Request, cluster: str, node: str) -> int:
-    """End runs without their cluster's word, and return how many. Each is stopped when its agent answers again."""
+def give_up(transaction: Transaction, request: idempotency.Request, cluster: str, node: str, fail: bool = False) -> int:
+    """End runs without their cluster's word, and return how many. Each is stopped when its agent answers again.
+
+    With `fail`, their jobs are not queued again.
+    """
     if (earlier := idempotency.earlier_answer(transaction, request)) is not None:
         return len(earlier)
     lost = open_on(transaction, cluster, node)
     what = f'the node "{node}"' if node else f'the cluster "{cluster}"'
-    message = f"{request.owner} gave up {what}; this run may have gone on beside the next"
+    message = f"{request.owner} gave up {what}; this run may have gone on after that"
     status = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message=message)
-    apply_reports(transaction, cluster, [RunReport(status, [run.job_id for run in lost], [run.uid for run in lost])])
+    sql = f"SELECT id * {RUNS_PER_JOB} + runs FROM jobs WHERE id IN ?"
+    _end(transaction, [run_id for (run_id,) in transaction.query(sql, [run.job_id for run in lost])], status, fail=fail)
     transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
     idempotency.remember(transaction, request, range(len(lost)))
     transaction.announce("orders")
@@ -160,7 +169,7 @@ def _open_runs(transaction: Transaction, condition: str, *parameters: object) ->
     rows = transaction.query(
         f"SELECT id, uid, stop_reason FROM runs WHERE cluster = ? AND ended_at IS NULL {condition}", *parameters
     )
-    return [OpenRun(run_id // RUNS_PER_JOB, uid, why is not None, why == EndReason.MOVED) for run_id, uid, why in rows]
+    return [OpenRun(run_id // RUNS_PER_JOB, uid, why and EndReason(why)) for run_id, uid, why in rows]
 
 
 def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> None:
@@ -185,7 +194,7 @@ def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> No
     transitions.apply(transaction, Transition.START if running else Transition.PLACE, job_ids)
 
 
-def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> None:
+def _end(transaction: Transaction, run_ids: list[int], status: RunStatus, *, fail: bool = False) -> None:
     if not run_ids:
         return
     by_reason: dict[EndReason, list[int]] = {}
@@ -193,7 +202,8 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
     failed_runs, failed_members = Counter[int](), Counter[int]()
     charged = []
     rows = transaction.query(
-        f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas FROM runs r
+        f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas,
+        t.at_most_once FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
         LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
         run_ids,
@@ -201,16 +211,18 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus) -> Non
     gang_ends: dict[int, list[gangs.End]] = {
         gang_id: [] for gang_id in gangs.among(transaction, {row[6] for row in rows} - {None})
     }
-    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas in rows:
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
         by_reason.setdefault(reason, []).append(run_id)
+        once = fail or bool(at_most_once)
+        started = once and may_have_started(reason, Phase.RUNNING if status.started_at else Phase(phase))
         if group_id in gang_ends:
             job_id, number = divmod(run_id, RUNS_PER_JOB)
-            gang_ends[group_id].append(gangs.End(job_id, number, reason, was_asked=stop_reason is not None))
+            gang_ends[group_id].append(gangs.End(job_id, number, reason, stop_reason is not None, started, once))
             continue
-        outcome = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries)
+        outcome = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries, last=started)
         if outcome.transition is Transition.REQUEUE and run_id % RUNS_PER_JOB >= MAX_RUNS:
             outcome = outcome._replace(transition=Transition.FAIL)
         by_outcome.setdefault(outcome, []).append(run_id // RUNS_PER_JOB)

@@ -16,6 +16,7 @@ class StoredTemplate(NamedTuple):
     shape: bytes
     priority: int
     retries: int
+    at_most_once: bool = False
 
 
 def store(transaction: Transaction, templates: Sequence[Template]) -> list[int]:
@@ -26,11 +27,11 @@ def store(transaction: Transaction, templates: Sequence[Template]) -> list[int]:
         shape = template.shape.encode()
         digest = hashlib.sha256(b"%d %d %b %b" % (template.priority, template.retries, shape, template.pod)).digest()
         digests[template] = digest
-        rows[digest] = digest, template.pod, shape, template.priority, template.retries
+        rows[digest] = digest, template.pod, shape, template.priority, template.retries, int(template.at_most_once)
     ids = _known_ids(transaction, list(rows))
     if new := [digest for digest in rows if digest not in ids]:
         ids.update(zip(new, transaction.take_numbers("template", len(new)), strict=True))
-        columns = "id", "digest", "pod", "shape", "priority", "retries"
+        columns = "id", "digest", "pod", "shape", "priority", "retries", "at_most_once"
         transaction.insert("templates", columns, [(ids[digest], *rows[digest]) for digest in new])
     return [ids[digests[template]] for template in templates]
 
@@ -56,7 +57,7 @@ class TemplateCache:
         wanted = set(ids)
         if missing := [template_id for template_id in wanted if template_id not in known]:
             for template_id, *row in transaction.query(
-                "SELECT id, pod, shape, priority, retries FROM templates WHERE id IN ?", missing
+                "SELECT id, pod, shape, priority, retries, at_most_once = 1 FROM templates WHERE id IN ?", missing
             ):
                 known[template_id] = template = StoredTemplate(*row)
                 self._bytes += len(template.pod) + len(template.shape) + 300

@@ -1,13 +1,15 @@
 """The Admin service's calls."""
 
 import asyncio
+import logging
+import time
 
 import grpc
 
 from berth_api.v1 import admin_pb2 as pb
 from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
-from berth_ledger import clusters, idempotency
+from berth_ledger import clusters, idempotency, identity
 from berth_ledger.jobs import runs
 from berth_runtime.doctor.peers import channel_to, expected_peers
 from berth_runtime.errors import CallError, describe
@@ -21,7 +23,11 @@ from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store
 from berth_submit.views import plain_text
 
+log = logging.getLogger(__name__)
+
 _ANSWER_SECONDS = 4.0
+_ADOPTION_SECONDS = 20.0
+_LOOK_SECONDS = 0.2
 
 
 class AdminServicer:
@@ -51,11 +57,34 @@ class AdminServicer:
                 "Cordon it and cancel its jobs instead, or force this.",
             )
         request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
-        key = idempotency.Request(user, request_id, f"give up {cluster}/{node}".encode())
-        count = await self._ledger.write(runs.give_up, key, cluster, node)
+        key = idempotency.Request(user, request_id, f"give up {cluster}/{node}{' to fail' * request.fail}".encode())
+        count = await self._ledger.write(runs.give_up, key, cluster, node, request.fail)
+        log.warning("%s gave up %d runs in %s", user, count, f"{cluster}/{node}" if node else cluster)
         if node:
             await release_host(self._service, cluster, node)
         return pb.GiveUpResponse(run_count=count)
+
+    async def AdoptCluster(self, request: pb.AdoptClusterRequest, context: Context) -> pb.AdoptClusterResponse:
+        user = require_admin("adopt clusters").user
+        cluster = plain_text(request.cluster, "the cluster's name", 253)
+        await self._agents.require(cluster, "")
+        deadline = time.monotonic() + _ADOPTION_SECONDS
+        await self._ledger.write(identity.begin_adoption, cluster, user, _ADOPTION_SECONDS)
+        try:
+            while (serves := await self._agents.ledger_id(cluster)) != await self._ledger.read(identity.ledger_id):
+                found = await self._agents.cluster(cluster)
+                if serves == "" and found.ready:  # An agent from before identities.
+                    break
+                if time.monotonic() > deadline:
+                    cause = found.message or "no Commit of this ledger has reached its agent"
+                    message = (
+                        f'the cluster "{cluster}" was not adopted: {cause}. Check "berth doctor", and repeat this.'
+                    )
+                    raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "NOT_ADOPTED", message)
+                await asyncio.sleep(_LOOK_SECONDS)
+        finally:
+            await self._ledger.write(identity.end_adoption, cluster)
+        return pb.AdoptClusterResponse()
 
     async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
         require_admin("list the services")

@@ -67,6 +67,8 @@ def read_cluster_state(transaction: Transaction, cache: TemplateCache, cluster: 
             reason = f"plan {moved_by[uid]} is moving it"
         elif group_id in gangs:
             reason = f"it is a member of gang {group_id}, and gangs are not moved"
+        elif templates[template_id].at_most_once:
+            reason = "it may run at most once, and a move would start it again"
         elif template_id not in opted_in:
             reason = f"it did not opt in with {MOVABLE}"
         elif state != JobState.RUNNING:

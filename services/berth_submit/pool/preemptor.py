@@ -113,7 +113,8 @@ class Preemptor:
             if len(members) > 1:
                 amounts = sum((charges[run.template_id] for run in members), Counter())
             sort_key = self._queue_cache.sort_key(unit_id, first.owner, templates[first.template_id])
-            units.append(JobUnit(sort_key, first.recorded_at, unit_id, first.owner, amounts))
+            evictable = not templates[first.template_id].at_most_once
+            units.append(JobUnit(sort_key, first.recorded_at, unit_id, first.owner, amounts, evictable))
         return units
 
     async def _review_holds(self) -> set[int]:

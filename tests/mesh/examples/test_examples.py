@@ -15,8 +15,10 @@ RUN_BY = {
         "plugin/berth_node_price.py plugin/pyproject.toml"
     ),
     "mesh/examples/test_examples.py::test_the_example_jobs_are_replayed_on_the_example_nodes": "jobs.csv nodes.csv",
-    "mesh/examples/test_other_languages.py::test_grpcurl_finds_the_api_by_reflection_and_runs_a_job": "grpcurl/calls.sh",
-    "mesh/examples/test_other_languages.py::test_the_node_client_watches_a_job_and_prints_its_output_through_a_restart": (
+    "mesh/examples/test_other_languages.py::test_grpcurl_finds_the_api_by_reflection_and_runs_a_job": (
+        "grpcurl/calls.sh"
+    ),
+    "mesh/examples/test_other_languages.py::test_the_node_client_prints_a_jobs_output_through_a_restart": (
         "node/client.js node/buf.gen.yaml node/package.json node/package-lock.json"
     ),
     "mesh/examples/test_readme.py::test_the_commands_and_the_python_do_what_it_says": "jobs/hello.yaml",

@@ -40,7 +40,7 @@ def node_client(tmp_path_factory):
     return ("node", clone / "examples/node/client.js")
 
 
-def test_the_node_client_watches_a_job_and_prints_its_output_through_a_restart(node_client, mesh, tmp_path):
+def test_the_node_client_prints_a_jobs_output_through_a_restart(node_client, mesh, tmp_path):
     script = 'echo première; until [ -e "$0" ]; do sleep 0.05; done; echo second; exit 3'
     command = [*node_client, "sh", "-c", script, tmp_path / "gate"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}

@@ -54,7 +54,7 @@ class Gang:
         return sorted(
             run.job_id - self.members[0]
             for run in self.books.read(runs.open_runs, "east")
-            if run.to_stop and run.job_id in self.members
+            if run.stop_reason and run.job_id in self.members
         )
 
     def waits(self):

@@ -71,7 +71,7 @@ def test_what_the_end_of_a_run_makes_of_a_job_with_no_retries(books, started, ca
     if cancelled:
         books.write(writes.cancel, [job_id], "team", "")
         assert books.job(job_id).row.finished_at is None
-        assert books.read(runs.unsettled_runs, "east", 1e6) == [runs.OpenRun(job_id, "u", to_stop=True)]
+        assert books.read(runs.unsettled_runs, "east", 1e6) == [runs.OpenRun(job_id, "u", EndReason.CANCELLED)]
     books.report(job_id, "u", *ending)
     job = books.job(job_id)
     assert (job.row.state, job.runs[0].end_reason) == (state, reason)

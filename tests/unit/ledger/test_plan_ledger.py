@@ -65,7 +65,7 @@ class Desk:
         return {hold.job_id: hold.node for hold in self.read(holds.of_pool, "main")}
 
     def stops(self):
-        return {run.job_id for run in self.read(runs.open_runs, "east") if run.to_stop}
+        return {run.job_id for run in self.read(runs.open_runs, "east") if run.stop_reason}
 
 
 def test_a_stored_plan_reads_back_and_changes_nothing(desk):

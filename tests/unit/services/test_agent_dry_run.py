@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from unittest.mock import Mock
 
 import pytest
 
@@ -38,7 +39,9 @@ class Agent:
         self.connector = make_connector(self.config.clusters[0], folder)
         self.runs = Runs(self.cluster, self.connector, 60)
         plugins = PerPool(self.config, AgentPlugins)
-        self.servicer = AgentServicer(self.cluster, self.runs, self.connector, plugins, Background(), Tracer("agent"))
+        self.servicer = AgentServicer(
+            self.cluster, self.runs, self.connector, plugins, Background(), Tracer("agent"), Mock(ledger_id="")
+        )
         self._ids = itertools.count(1)
 
     def reserve(self, nodes, cpu, first_job=1, pods=None, **more):

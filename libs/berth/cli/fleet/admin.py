@@ -14,6 +14,9 @@ ClusterName = Annotated[str, typer.Argument(metavar="NAME")]
 NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's name, or CLUSTER/NODE.")]
 InCluster = Annotated[str, typer.Option(metavar="NAME", help="The node's cluster. Default: the only one that has it.")]
 
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List the jobs, and change nothing.")]
+Fail = Annotated[bool, typer.Option("--fail", help="End the jobs as failed, in place of queueing them again.")]
+
 clusters = typer.Typer()
 nodes = typer.Typer()
 
@@ -42,11 +45,28 @@ def uncordon_cluster(name: ClusterName, output: Output = "table", state_dir: Sta
 def give_up_cluster(
     name: ClusterName,
     force: Annotated[bool, typer.Option("--force", help="Also if the cluster is in contact.")] = False,
+    dry_run: DryRun = False,
+    fail: Fail = False,
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Place a silent cluster's jobs again. Each may run twice until the cluster's agent returns."""
-    _give_up(name, "", force, output, state_dir)
+    if dry_run:
+        _list_open(name, "", output, state_dir)
+    else:
+        _give_up(name, "", force, fail, output, state_dir)
+
+
+@clusters.command()
+def adopt(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Take a cluster whose agent holds runs of another ledger. Those runs are stopped."""
+    from berth_api.v1.admin_pb2 import AdoptClusterRequest
+
+    _call("AdoptCluster", AdoptClusterRequest(cluster=name), state_dir)
+    if output == "json":
+        print_json({"cluster": name, "adopted": True})
+    else:
+        print(harmless(f"adopted cluster {name}; any run of another ledger is being stopped"))
 
 
 @nodes.command("cordon")
@@ -64,9 +84,19 @@ def uncordon_node(
 
 
 @nodes.command("give-up")
-def give_up_node(node: NodeName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+def give_up_node(
+    node: NodeName,
+    cluster: InCluster = "",
+    dry_run: DryRun = False,
+    fail: Fail = False,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
     """Place a node's jobs again. Each may run twice until its old run is stopped."""
-    _give_up(*_locate(node, cluster, state_dir), False, output, state_dir)
+    if dry_run:
+        _list_open(*_locate(node, cluster, state_dir), output, state_dir)
+    else:
+        _give_up(*_locate(node, cluster, state_dir), False, fail, output, state_dir)
 
 
 def services(output: Output = "table", state_dir: StateDir = None) -> None:
@@ -104,11 +134,30 @@ def _set_cordon(cluster: str, node: str, cordoned: bool, output: str, state_dir:
         print(harmless(f"{'cordoned' if cordoned else 'uncordoned'} {_title(cluster, node)}"))
 
 
-def _give_up(cluster: str, node: str, force: bool, output: str, state_dir: Path | None) -> None:
+def _list_open(cluster: str, node: str, output: str, state_dir: Path | None) -> None:
+    from berth.cli.jobs.job_views import print_jobs
+
+    if not cluster:  # A filter would take it for every cluster.
+        raise InvalidRequestError('the cluster\'s name is empty; "berth clusters" shows the names', "NO_CLUSTER")
+    with connect(state_dir) as client:
+        jobs = list(client.list(cluster=cluster, node=node, states=("committing", "placed", "running")))
+    if output == "json":
+        print_json({"cluster": cluster, "node": node or None, "run_count": len(jobs), "job_ids": [j.id for j in jobs]})
+        return
+    if jobs:
+        print_jobs(jobs)
+    print(harmless(f"would give up {_runs(len(jobs))} on {_title(cluster, node)}"))
+
+
+def _runs(count: int) -> str:
+    return f"{count:,} run{'' if count == 1 else 's'}"
+
+
+def _give_up(cluster: str, node: str, force: bool, fail: bool, output: str, state_dir: Path | None) -> None:
     from berth._requests import new_request_id
     from berth_api.v1.admin_pb2 import GiveUpRequest
 
-    request = GiveUpRequest(cluster=cluster, node=node, force=force, request_id=new_request_id())
+    request = GiveUpRequest(cluster=cluster, node=node, force=force, fail=fail, request_id=new_request_id())
     try:
         count = _call("GiveUp", request, state_dir).run_count
     except SubmitUnknownError as error:
@@ -117,7 +166,7 @@ def _give_up(cluster: str, node: str, force: bool, output: str, state_dir: Path 
     if output == "json":
         print_json({"cluster": cluster, "node": node or None, "run_count": count})
     else:
-        print(harmless(f"gave up {count:,} run{'' if count == 1 else 's'} on {_title(cluster, node)}"))
+        print(harmless(f"gave up {_runs(count)} on {_title(cluster, node)}"))
 
 
 def _locate(name: str, cluster: str, state_dir: Path | None) -> tuple[str, str]:

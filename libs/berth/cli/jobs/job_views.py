@@ -27,6 +27,7 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         noun(job).capitalize(): job.id,
         "Name": job.name,
         "State": f"{job.state}, being cancelled" if is_stopping else job.state,
+        "Warning": "; ".join(_may_be_alive(run) for run in job.runs if run.may_be_alive),
         "Member of": job.group_id,
         "Index": job.index,
         "Members": group and f"{group.size:,}: {describe_counts(group.counts)}",
@@ -69,6 +70,10 @@ def describe_end(job: "Job") -> str:
     if job.group.first_failure:
         text += f"; first failure: {_describe_first_failure(job)}"
     return harmless(text)
+
+
+def _may_be_alive(run: "Run") -> str:
+    return f"run {run.number} may still be alive on {run.cluster}/{run.node}, which has not confirmed its end"
 
 
 def _describe_token(recorded: str | None, user: str) -> str | None:
