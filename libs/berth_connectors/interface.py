@@ -103,6 +103,9 @@ class ClusterEvents(Protocol):
     def namespaces_changed(self, labels: Mapping[str, Mapping[str, str]]) -> None:
         """These are now all the namespaces, each with its labels."""
 
+    def volumes_changed(self, affinities: Mapping[tuple[str, str], tuple[NodeTerm, ...]]) -> None:
+        """These are now all the claims, by namespace and name, whose volumes only some nodes can reach."""
+
     def admission_changed(self) -> None:
         """`admit` may now take a shape that it turned away before."""
 

@@ -17,6 +17,8 @@ GPU = "nvidia.com/gpu"
 NETWORK = "berth/network"
 PORTS = "berth/ports"
 POOL_LABEL = "berth/pool"
+TEMPLATE_NODE_PREFIX = "(new "  # No real node's name has a bracket or a space.
+VOLUME_CLAIM = "persistentVolumeClaim"
 DEFAULT_PRIORITY = 50
 MAX_PRIORITY = 16_000_000
 
@@ -208,6 +210,8 @@ class Rules(Value, frozen=True):
     user: str = ""  # Set where a cluster may map it: to a namespace for an image, or to a Unix account.
     terminating: bool = False  # Of a resident that is being deleted, which topology spread does not count.
     plan: str = ""  # A job under a plan tries the most allocatable cluster first.
+    # The kind and name of each claim, disk and gate for which the cluster's own scheduler must bind the pod.
+    prerequisites: tuple[tuple[str, str], ...] = ()
 
 
 class Shape(Value, frozen=True):

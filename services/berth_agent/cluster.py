@@ -14,7 +14,7 @@ from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_core.cache.node_cache import NodeCache
 from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
-from berth_core.model import Shape
+from berth_core.model import Rules, Shape
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_runtime.config.schema import AnyCluster
 
@@ -37,6 +37,8 @@ class Cluster:
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
         self._watchers: set[asyncio.Event] = set()
         self._passed_over: dict[str, tuple[float, asyncio.TimerHandle]] = {}
+        # By rules: the nodes to which such jobs were not bound, oldest first, those jobs, and the next review.
+        self._not_bound: dict[Rules, tuple[list[str], set[int], asyncio.TimerHandle]] = {}
 
     @property
     def problem(self) -> str:
@@ -87,19 +89,34 @@ class Cluster:
         self._set_trouble(node, f"have just refused a launch ({message[:200]})")
         self._passed_over[node] = seconds, loop.call_later(seconds, self._set_trouble, node, "")
 
-    def pass_over_for_run(self, node: str, uid: str) -> None:
-        """Keep only jobs like this run off a node, since the cause may lie with the job."""
-        rules, unbound = replace(self.cache.shape_of(uid).rules, terminating=False), self.cache.unbound
-        unbound.setdefault(rules, set()).add(node)
+    def pass_over_for_run(self, node: str, uid: str, job_id: int, unsettled: Callable[[], Set[int]]) -> None:
+        """Keep only jobs like this run off a node, since the cause may lie with the job.
 
-        def lapse() -> None:
-            unbound.get(rules, set()).discard(node)
-            if not unbound.get(rules):
-                unbound.pop(rules, None)
-            self.cache.note_room_everywhere()
-            self.changed()
+        The nodes are remembered for as long as the job is trying another, which `unsettled` tells. Once it is not, the
+        older half is forgotten every few seconds, since the cause may have passed.
+        """
+        rules, loop = replace(self.cache.shape_of(uid).rules, terminating=False), asyncio.get_running_loop()
+        nodes, job_ids, timer = self._not_bound.get(rules) or ([], set(), None)
+        if timer:
+            timer.cancel()
+        nodes = [*(each for each in nodes if each != node), node]
+        job_ids.add(job_id)
 
-        asyncio.get_running_loop().call_later(_FIRST_PASS_OVER_SECONDS, lapse)
+        def remember() -> None:
+            self.cache.unbound[rules] = set(nodes)
+            self._not_bound[rules] = nodes, job_ids, loop.call_later(_FIRST_PASS_OVER_SECONDS, review)
+
+        def review() -> None:
+            if job_ids.isdisjoint(unsettled()):
+                del nodes[: (len(nodes) + 1) // 2]
+                self.cache.note_room_everywhere()
+                self.changed()
+            if nodes:
+                remember()
+            else:
+                del self._not_bound[rules], self.cache.unbound[rules]
+
+        remember()
 
     def pass_over_growth(self, uid: str) -> None:
         """Send no more pods after this one, for which no node came, for a while."""

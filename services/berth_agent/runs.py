@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from berth_agent.cluster import Cluster
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
-from berth_core.model import EndReason, Node, Phase, RunStatus
+from berth_core.model import EndReason, Node, NodeTerm, Phase, RunStatus
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room, take_room_together
 from berth_core.scale_up.template_nodes import is_template_node
@@ -194,6 +194,9 @@ class Runs:
                 finally:
                     self._expire_later(self._inert(inert), _EXPIRY_RETRY_SECONDS)
 
+    def _unsettled_jobs(self) -> set[int]:
+        return {run.job_id for run in self._runs.values() if run.status.phase < Phase.RUNNING}
+
     def _inert(self, uids: Sequence[str]) -> list[str]:
         return [uid for uid in uids if (run := self._runs.get(uid)) is not None and run.status.phase is Phase.INERT]
 
@@ -233,7 +236,7 @@ class Runs:
                 elif status.reason is EndReason.NOT_BOUND and is_template_node(run.node):
                     self._cluster.pass_over_growth(uid)
                 elif status.reason is EndReason.NOT_BOUND:
-                    self._cluster.pass_over_for_run(run.node, uid)
+                    self._cluster.pass_over_for_run(run.node, uid, run.job_id, self._unsettled_jobs)
                 if status.phase is Phase.GONE:
                     del self._runs[uid]
             # If the reply to a first start is lost, Commit asks again, so that one need not be told twice.
@@ -289,6 +292,10 @@ class Runs:
 
     def namespaces_changed(self, labels: Mapping[str, Mapping[str, str]]) -> None:
         self._cache.namespaces = labels
+        self.admission_changed()
+
+    def volumes_changed(self, affinities: Mapping[tuple[str, str], tuple[NodeTerm, ...]]) -> None:
+        self._cache.volumes = affinities
         self.admission_changed()
 
     def admission_changed(self) -> None:

@@ -38,6 +38,7 @@ class KubernetesDriver(ProcessDriver):
         self.state_dir = folder
         self.settings = {"name": f"test-{secrets.token_hex(4)}", "connector": "kubernetes", "kubeconfig": kubeconfig}
         self.residents, self.namespaces, self.staleness = {}, {}, ""
+        self.volumes = {}
         self.admission_changes = 0
 
     def make_connector(self):
@@ -86,6 +87,9 @@ class KubernetesDriver(ProcessDriver):
 
     def namespaces_changed(self, labels):
         self.namespaces = labels
+
+    def volumes_changed(self, affinities):
+        self.volumes = affinities
 
     def admission_changed(self):
         self.admission_changes += 1

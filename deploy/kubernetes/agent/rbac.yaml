@@ -22,6 +22,9 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, nodes, pods]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [list, watch] # A bound volume says which nodes can reach it.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list] # Only plans of moves need it.

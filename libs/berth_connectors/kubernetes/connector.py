@@ -12,6 +12,7 @@ from berth_connectors.interface import ClusterEvents, Connector, Launch, Refusal
 from berth_connectors.kubernetes.cache.namespaces import NamespaceMirror
 from berth_connectors.kubernetes.cache.nodes import NodeMirror
 from berth_connectors.kubernetes.cache.pods import PodMirror
+from berth_connectors.kubernetes.cache.volumes import VolumeMirror
 from berth_connectors.kubernetes.client.api import Api, DeniedError
 from berth_connectors.kubernetes.client.credentials import load_credentials
 from berth_connectors.kubernetes.client.informer import Informer, Mirror, list_all
@@ -158,6 +159,9 @@ class KubernetesConnector(Connector):
             "pods": PodMirror(events, self._tracker, workloads),
         }
         self._informers = [Informer(api, kind, mirror, self._tell_staleness) for kind, mirror in mirrors.items()]
+        self._informers.append(
+            Informer(api, "persistentvolumes", VolumeMirror(events), self._tell_staleness, optional=True)
+        )
 
     async def _make_contact(self) -> None:
         """Read the cluster. If that fails for a cause that may pass, go on as stale if its identity is known."""

@@ -9,7 +9,7 @@ import numpy as np
 from berth_core.cache.what_if import bears_on_newcomers, keeping, kept_by
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.node_table import Catalog, Ints, Kept, Nodes
-from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, Rules, Shape
+from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, NodeTerm, Rules, Shape
 
 _CONDITION_TAINTS = "node.kubernetes.io/"  # Kubernetes sets these while a node is cordoned or unwell.
 
@@ -21,6 +21,7 @@ class NodeCache:
         self.counter = 0  # Grows with every change.
         self.room_counters: dict[str, int] = {}  # By pool, the last change that may have made room.
         self.namespaces: Mapping[str, Mapping[str, str]] = {}
+        self.volumes: Mapping[tuple[str, str], tuple[NodeTerm, ...]] = {}
         self.unbound: dict[Rules, set[str]] = {}
         self.awaits_arrival = False  # A job waits that another pod's coming could let in.
         self.closed = False  # By an operator, as a whole.
@@ -200,7 +201,9 @@ class NodeCache:
         free = self._capacity - self._used
         idle = now - self._last_used
         pods = self._by_rules, self._choosy, self.namespaces, self.unbound
-        return Nodes(self._cluster, self._catalog, self._resources, self._capacity, free, idle, *pods)
+        return Nodes(
+            self._cluster, self._catalog, self._resources, self._capacity, free, idle, *pods, volumes=self.volumes
+        )
 
     def shape_of(self, key: str) -> Shape:
         return self._residents[key][1]

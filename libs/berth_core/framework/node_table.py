@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from berth_core.model import Hold, Node, Rules
+from berth_core.model import Hold, Node, NodeTerm, Rules
 
 Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
@@ -77,6 +77,8 @@ class Nodes:
     # By a job's rules, the names of the nodes to which the cluster's own scheduler lately did not bind such a job.
     unbound: Mapping[Rules, Set[str]] = field(default_factory=dict)
     kept: Kept | None = None
+    # By the namespace and name of a bound claim, the node affinity of its volume, if that has any.
+    volumes: Mapping[tuple[str, str], tuple[NodeTerm, ...]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.catalog.nodes)

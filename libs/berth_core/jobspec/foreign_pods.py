@@ -53,9 +53,9 @@ def admitted_rules(pod: dict[str, Any], rules: Rules) -> Rules:
         rules,
         labels=_labels(labels),
         node_selector=_equalities(spec.get("nodeSelector")),
-        required_nodes=None if required is None else tuple(map(_node_term, required.get("nodeSelectorTerms") or ())),
+        required_nodes=None if required is None else tuple(map(node_term, required.get("nodeSelectorTerms") or ())),
         preferred_nodes=tuple(
-            _node_term(term.get("preference"), term.get("weight") or 0) for term in node_affinity.get(PREFERRED) or ()
+            node_term(term.get("preference"), term.get("weight") or 0) for term in node_affinity.get(PREFERRED) or ()
         ),
         tolerations=_tolerations(spec.get("tolerations") or ()),
         host_ports=_host_ports(spec),
@@ -96,7 +96,7 @@ def label_selector(selector: Fields | None) -> Selector | None:
     return in_order(_equalities(selector.get("matchLabels")) + _requirements(selector.get("matchExpressions")))
 
 
-def _node_term(term: Fields | None, weight: int = 0) -> NodeTerm:
+def node_term(term: Fields | None, weight: int = 0) -> NodeTerm:
     term = term or _NOTHING
     return NodeTerm(_requirements(term.get("matchExpressions")), _requirements(term.get("matchFields")), weight)
 

@@ -15,6 +15,7 @@ from berth_core.jobspec.fields import FieldError, Fields, child, choice, integer
 from berth_core.jobspec.host_access import check_host_access
 from berth_core.jobspec.labels import read_job_labels, read_labels
 from berth_core.jobspec.pod_rules import read_pod_rules
+from berth_core.jobspec.prerequisites import read_prerequisites
 from berth_core.jobspec.presets import Presets, selector_under, with_preset_requests
 from berth_core.jobspec.requests import as_requests, pod_requests
 from berth_core.jobspec.resources import check_pod_resources, check_resources
@@ -125,6 +126,7 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         spread=between_pods.spread,
         host_constraints=host_rules.constraints,
         fitness=host_rules.fitness,
+        prerequisites=read_prerequisites(spec),
     )
     template = Template(
         _encode(pod, metadata, stored_spec),

@@ -16,6 +16,7 @@ from berth_core.plugins.sampling_strategies import RandomNodes, RemoteNodesSampl
 from berth_core.plugins.scarce_nodes import ScarceNodes
 from berth_core.plugins.taints import NodeUnschedulable, TaintToleration
 from berth_core.plugins.topology_spread import PodTopologySpread
+from berth_core.plugins.volume_affinity import VolumeAffinity
 
 # These run at the agent whatever the configuration lists, since a job's hard rules are never ignored.
 # An explanation counts a node under the first that rejects it.
@@ -23,6 +24,7 @@ REQUIRED_FILTERS: list[type[Plugin]] = [
     NodePool,
     NodeAbilities,
     NodeAffinity,
+    VolumeAffinity,
     GeoLocation,
     BatteryLevel,
     NodeHealth,

@@ -9,26 +9,24 @@ import numpy as np
 
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT
 from berth_core.framework.node_table import Catalog, Ints, Nodes
-from berth_core.model import Node
+from berth_core.model import TEMPLATE_NODE_PREFIX, Node
 from berth_core.scale_up.capacity import Growth
 from berth_core.syntax.node_files import HOSTNAME_LABEL
 
-_PREFIX = "(new "  # No real node's name has a bracket or a space.
-
 
 def is_template_node(name: str) -> bool:
-    return name.startswith(_PREFIX)
+    return name.startswith(TEMPLATE_NODE_PREFIX)
 
 
 def type_of(name: str) -> str:
-    return name.removeprefix(_PREFIX).rpartition(" #")[0]
+    return name.removeprefix(TEMPLATE_NODE_PREFIX).rpartition(" #")[0]
 
 
 def template_node_names(growth: Growth, taken: Collection[str], most_empty: int) -> list[str]:
     """Return those of the type that are taken, and as many empty ones as the type has left."""
     kind = growth.machine.name
     own = {name for name in taken if type_of(name) == kind}
-    numbered = (f"{_PREFIX}{kind} #{number})" for number in itertools.count(1))
+    numbered = (f"{TEMPLATE_NODE_PREFIX}{kind} #{number})" for number in itertools.count(1))
     empty = (name for name in numbered if name not in own)
     names = [*own, *itertools.islice(empty, max(0, min(growth.nodes - len(own), most_empty)))]
     # More can be taken than are left, once a node has come that is not ready yet.

@@ -19,13 +19,14 @@ from berth_core.plugins.pod_affinity import InterPodAffinity
 from berth_core.plugins.pool_and_abilities import NodePool
 from berth_core.plugins.taints import NodeUnschedulable, TaintToleration
 from berth_core.plugins.topology_spread import PodTopologySpread
+from berth_core.plugins.volume_affinity import VolumeAffinity
 from berth_core.scale_up.capacity import Growth, WorkerGroup, growth, stated_capacity
 from berth_core.scale_up.template_nodes import Extension, is_template_node, template_node, template_node_names, type_of
 
 _MOST_EMPTY = 256  # Template nodes of one type in a view. A larger batch gets the rest on its next attempt.
 # What a cluster's own scheduler checks, once the pod names its pool.
 _THEIR_FILTERS = (
-    *(NodePool, NodeAffinity, NodeUnschedulable, TaintToleration),
+    *(NodePool, NodeAffinity, VolumeAffinity, NodeUnschedulable, TaintToleration),
     *(NodePorts, InterPodAffinity, PodTopologySpread),
 )
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from berth_connectors.interface import ClusterEvents, Resident
-from berth_connectors.kubernetes.client.objects import decode_pod
+from berth_connectors.kubernetes.client.objects import Pod, decode_pod
 from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
 from berth_connectors.kubernetes.workloads.workload_pods import takes_part
@@ -48,11 +48,11 @@ class PodMirror:
             if uid not in self._residents and self._tracker.see(pod, raw, deleted):
                 latest.pop(uid, None)
                 self._workloads.drop(uid)
-            elif deleted or pod.is_terminal or not (pod.spec.node_name or takes_part(pod)):
+            elif deleted or pod.is_terminal or not (_room_on(pod) or takes_part(pod)):
                 latest[uid] = None
                 self._workloads.drop(uid)
             else:
-                node, whole = pod.spec.node_name, msgspec.json.decode(raw)
+                node, whole = _room_on(pod), msgspec.json.decode(raw)
                 latest[uid] = Resident(uid, node, resident_shape(whole)) if node else None
                 self._workloads.see(pod, whole)
         self._tell(latest)
@@ -70,3 +70,9 @@ class PodMirror:
             self._events.residents_removed(removed)
         if changed:
             self._events.residents_changed(list(changed.values()))
+
+
+def _room_on(pod: Pod) -> str:
+    """A scheduler that has preempted for a pod nominates the node, and would preempt again if a job took that room."""
+    is_awaited = pod.metadata.deletion_timestamp is None and not takes_part(pod)
+    return pod.spec.node_name or (pod.status.nominated_node_name if is_awaited else "")

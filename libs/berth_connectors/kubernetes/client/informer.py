@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from berth_connectors.kubernetes.client.api import Api, Reply
+from berth_connectors.kubernetes.client.api import Api, DeniedError, Reply
 from berth_core.errors import UnavailableError
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,7 @@ _WATCH_SECONDS, _SILENCE_SECONDS = 20, 30.0
 # A server says that a version is too old only after it has accepted the watch.
 _CATCH_UP_SECONDS = 0.5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3.0
+_DENIED_SECONDS = 30.0
 
 
 class Mirror(Protocol):
@@ -72,7 +73,12 @@ async def list_all(api: Api, path: str, **query: str) -> tuple[list[msgspec.Raw]
 
 
 class Informer:
-    def __init__(self, api: Api, kind: str, mirror: Mirror, on_problem_changed: Callable[[], None]) -> None:
+    """An `optional` kind that the agent may not read counts as having no objects."""
+
+    def __init__(
+        self, api: Api, kind: str, mirror: Mirror, on_problem_changed: Callable[[], None], *, optional: bool = False
+    ) -> None:
+        self._optional = optional
         self.problem = f"its {kind} have not been listed yet"
         self._api = api
         self._kind = kind
@@ -81,7 +87,12 @@ class Informer:
         self._version = ""
 
     async def list(self) -> None:
-        objects, version = await list_all(self._api, f"/api/v1/{self._kind}")
+        try:
+            objects, version = await list_all(self._api, f"/api/v1/{self._kind}")
+        except DeniedError:
+            if not self._optional:
+                raise
+            objects, version = [], ""
         await self._mirror.replace(objects)
         self._version = version
 
@@ -91,8 +102,11 @@ class Informer:
             try:
                 if not self._version:
                     await self.list()
-                await self._watch()
+                await (self._watch() if self._version else self._do_without())
             except UnavailableError as error:
+                if self._optional and isinstance(error, DeniedError):
+                    await self._do_without()
+                    continue
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS) if self.problem else _FIRST_PAUSE_SECONDS
                 self._set_problem(str(error))
                 await asyncio.sleep(random.uniform(pause / 2, pause))
@@ -101,6 +115,11 @@ class Informer:
                 self._version = ""
                 self._set_problem(f"its {self._kind} cannot be read; see the agent's log")
                 await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
+
+    async def _do_without(self) -> None:
+        self._version = ""
+        self._set_problem("")
+        await asyncio.sleep(_DENIED_SECONDS)
 
     async def _watch(self) -> None:
         query = {"resourceVersion": self._version, "timeoutSeconds": _WATCH_SECONDS}

@@ -21,6 +21,7 @@ class Right(NamedTuple):
 _VIEW = [
     *(Right(verb, resource) for resource in ("namespaces", "nodes", "pods") for verb in ("list", "watch")),
     Right("list", "poddisruptionbudgets", "policy", only_for="moves"),
+    *(Right(verb, "persistentvolumes", only_for="jobs with local or zonal volumes") for verb in ("list", "watch")),
 ]
 _JOBS = [
     *(Right(verb, "pods") for verb in ("create", "get", "delete", "patch")),

@@ -14,15 +14,14 @@ from berth_connectors.kubernetes.pods.completion_index import INDEX_ANNOTATION, 
 from berth_connectors.kubernetes.pods.gang_pods import gang_marks, with_gang_variables
 from berth_core.errors import InputError
 from berth_core.jobspec.affinity import narrowed_to, pinned_to_node
+from berth_core.jobspec.annotations import is_movable
+from berth_core.jobspec.prerequisites import claims
 from berth_core.syntax.edge_labels import TARGET_LOCATION
 
 _LONGEST_NAME = 63  # A longer one would be cut short as the pod's host name.
 _NOT_FOR_NAMES = re.compile(r"[^a-z0-9]+")
-# Volumes whose zone, attach limits or exclusive use only the cluster's scheduler checks.
-_SCHEDULED_VOLUMES = (
-    *("persistentVolumeClaim", "ephemeral", "awsElasticBlockStore", "azureDisk"),
-    *("cinder", "gcePersistentDisk", "iscsi", "rbd"),
-)
+# Node autoscalers evict pods to empty a node. Each of these tells one of them not to.
+_NOT_TO_BE_EVICTED = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -35,6 +34,8 @@ class PodBuilder:
         labels, self._annotations = _unmarked(metadata.get("labels")), _unmarked(metadata.get("annotations"))
         if labels.get(TARGET_LOCATION, "").startswith("-"):  # A southern latitude is no valid label there.
             self._annotations[TARGET_LOCATION] = labels.pop(TARGET_LOCATION)
+        if not is_movable(template.pod):
+            self._annotations = _NOT_TO_BE_EVICTED | self._annotations
         self._annotations[objects.SHAPE] = template.shape.encode().decode()
         self._metadata = metadata | {
             "namespace": account.namespace,
@@ -44,7 +45,7 @@ class PodBuilder:
         spec.pop("nodeName", None)
         spec.setdefault("restartPolicy", "Never")
         gates = [gate for gate in spec.pop("schedulingGates", None) or () if gate != {"name": objects.GATE}]
-        self.needs_scheduler = bool(gates) or has_claims(spec)
+        self.needs_scheduler = bool(gates or claims(spec))
         self._gated = {"schedulerName": "default-scheduler", "schedulingGates": [*gates, {"name": objects.GATE}]}
         if self.needs_scheduler:
             spec |= self._gated
@@ -99,12 +100,3 @@ def _set_service_account(spec: dict[str, Any], account: Account, allowed: Collec
         )
     if chosen := named or account.service_account:
         spec["serviceAccountName"] = chosen
-
-
-def has_claims(spec: dict[str, Any]) -> bool:
-    """Even a bound claim counts: only the cluster's scheduler checks that its volume can reach the node."""
-    volumes = spec.get("volumes")
-    return bool(spec.get("resourceClaims")) or any(
-        isinstance(volume, dict) and any(map(volume.get, _SCHEDULED_VOLUMES))
-        for volume in (volumes if isinstance(volumes, list) else ())
-    )

@@ -3,9 +3,9 @@
 from typing import Any
 
 from berth_connectors.kubernetes.client.objects import POD_NAME, Owner, Pod
-from berth_connectors.kubernetes.pods.pod_builder import has_claims
 from berth_connectors.workloads import FixedPod, WorkloadPod
 from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
+from berth_core.jobspec.prerequisites import claims
 from berth_core.model import POOL_LABEL, Rules, Shape
 
 SCHEDULER = "berth"
@@ -26,7 +26,7 @@ def takes_part(pod: Pod) -> bool:
 def read_workload_pod(pod: Pod, whole: dict[str, Any], default_pool: str) -> WorkloadPod:
     metadata, owner, resident = pod.metadata, _controller(pod), resident_shape(whole)
     rules = Rules(pool=metadata.annotations.get(POOL_LABEL, default_pool), namespace=metadata.namespace)
-    obstacle = _CLAIMS if has_claims(whole["spec"]) else ""
+    obstacle = _CLAIMS if claims(whole["spec"]) else ""
     lineage = owner.uid if owner else metadata.uid
     return WorkloadPod(
         metadata.uid,
