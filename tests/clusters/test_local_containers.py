@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import tempfile
 
 import psutil
@@ -21,6 +22,7 @@ from tests.support.registry import registry
 from tests.support.users import make_token
 
 SHAPE = Shape(((PORTS, 1), ("pods", 1)), Rules(needs=(Ability.CONTAINERS,)))
+POLITE = "trap 'exit 0' TERM; echo ready; sleep 300 & wait"
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +69,11 @@ async def ready(driver, pod):
     uid = await driver.run(pod, shape=SHAPE)
     assert await anext(driver.connector.read_log(uid, 0, follow=True)) == b"ready\n"
     return uid
+
+
+async def shim_of(driver, uid):
+    folder = str(driver.state_dir / "runs" / uid)
+    return (await until(lambda: [each for each in psutil.Process().children() if each.cmdline()[-1:] == [folder]]))[0]
 
 
 @with_both_engines
@@ -116,9 +123,7 @@ async def test_a_container_outlives_the_agent_and_gets_its_grace(driver, podman)
 @with_open_driver
 async def test_a_container_does_not_outlive_its_shim(driver):
     uid = await ready(driver, pod("echo ready; sleep 300"))
-    folder = str(driver.state_dir / "runs" / uid)
-    shims = await until(lambda: [child for child in psutil.Process().children() if child.cmdline()[-1:] == [folder]])
-    shims[0].kill()
+    (await shim_of(driver, uid)).kill()
     assert (await driver.reach(uid, Phase.ENDED)).reason == EndReason.NODE_LOST
 
 
@@ -153,6 +158,50 @@ async def test_podman_takes_a_short_name_for_a_local_image_or_else_for_one_of_do
     assert (status.reason, "docker.io/pytorch/absent" in status.message) == (EndReason.START_FAILED, True)
 
 
+@with_both_engines
+@with_open_driver
+async def test_a_container_that_reopens_its_output_keeps_its_log(driver):
+    status, log = await ending(driver, pod("echo one >&2; echo two > /dev/stderr; echo three >&2"))
+    assert (status.reason, log) == (EndReason.COMPLETED, "one\ntwo\nthree\n")
+
+
+@with_docker
+@pytest.mark.parametrize("way", ["engine", "engine, back before it is asked", "container"])
+@with_open_driver
+async def test_a_container_that_its_engine_stops_is_lost_though_it_would_exit_0(driver, engine, way):
+    uid = await ready(driver, pod(POLITE))
+    shim = await shim_of(driver, uid)
+    if way == "container":
+        engine("stop", "--time=30", f"berth-{uid}")
+    else:
+        if way != "engine":
+            shim.suspend()
+        engine.stop()
+        engine.start()
+        shim.resume()
+    assert (await driver.reach(uid, Phase.ENDED)).reason == EndReason.NODE_LOST
+
+
+@with_docker
+@with_open_driver
+async def test_a_container_that_exits_137_by_itself_has_failed(driver):
+    status, _ = await ending(driver, pod("exit 137"))
+    assert (status.reason, status.exit_code) == (EndReason.FAILED, 137)
+
+
+@with_open_driver
+async def test_a_container_that_exits_0_as_the_machine_shuts_down_is_lost(driver, podman):
+    uid = await ready(driver, pod(POLITE))
+    shim = await shim_of(driver, uid)
+    shim.suspend()
+    shim.terminate()
+    os.kill(int(podman("inspect", "--format={{.State.Pid}}", f"berth-{uid}")), signal.SIGTERM)
+    await until(lambda: all(client.status() == psutil.STATUS_ZOMBIE for client in shim.children()))
+    shim.resume()
+    status = await driver.reach(uid, Phase.ENDED)
+    assert (status.reason, status.exit_code) == (EndReason.NODE_LOST, 0)
+
+
 def test_a_docker_client_with_no_engine_does_not_count(tmp_path, monkeypatch):
     (tmp_path / "docker").write_text("""#!/bin/sh\necho '{"ServerVersion": ""}'; echo cannot connect >&2\n""")
     (tmp_path / "docker").chmod(0o755)
@@ -170,7 +219,7 @@ def test_a_mesh_runs_mapped_users_jobs_and_tells_the_others_why_not(make_mesh, p
         cluster = {"name": "here", "connector": "local", "users": {"ann": "61001"}, "workDir": folder}
         mesh = make_mesh({"clusters": [cluster]}, env=podman.env)
         ann, bob = ({"BERTH_ADDRESS": mesh.address, "BERTH_TOKEN": make_token(mesh, user)} for user in ("ann", "bob"))
-        script = ["sh", "-c", "id -u; grep CapEff /proc/self/status; echo $BERTH_PORTS"]
+        script = ["sh", "-c", "id -u; grep CapEff /proc/self/status; echo $BERTH_PORTS > /dev/stdout"]
         for place in (["--image", IMAGE], ["--workdir", "/"]):
             uid, _, capabilities, ports = mesh.cli("run", *place, "--ports=2", "--", *script, env=ann).stdout.split()
             assert (uid, int(capabilities, 16), len(set(ports.split(",")))) == ("61001", 0, 2)

@@ -4,9 +4,9 @@ import json
 import marshal
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from berth_connectors.local import shim
 
@@ -15,6 +15,7 @@ _OUT_OF_MEMORY_MARK = "oom"
 _CREATION_LOG = "creation.log"  # Keeps a pull's progress out of the job's log. Docker 20.10 has no `create --quiet`.
 _LONGEST_ERROR = 2000
 _ENGINE_SECONDS = 60
+_KILLED = 137
 _RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 5
 
@@ -33,6 +34,7 @@ class Handle:
             return subprocess.check_output(
                 [*self._engine, *arguments],
                 env=self._env,
+                cwd="/",  # The caller's may have been deleted.
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 timeout=_ENGINE_SECONDS,
@@ -59,14 +61,19 @@ class _ContainerJob(shim.Job):
         self._client_env = env | {shim.RUN_ID_VARIABLE: uid}  # By which a client is found if this process is killed.
 
     def run(self) -> shim.Outcome:
+        self.log.start_copying()
         try:
-            return self._create_and_follow()
+            reason, exit_code, started_at, message = self._create_and_follow()
         finally:
             self.end_tree(0)
             pause = _RETRY_SECONDS
             while not self._handle.remove() and os.path.exists(self.folder):  # Its room is then given to another.
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+        # A machine that shuts down may signal the container, which has a cgroup elsewhere, before this process.
+        if self.told_to_shut_down and reason in ("COMPLETED", "FAILED"):
+            reason, message = "NODE_LOST", shim.explain("NODE_LOST", None)
+        return reason, exit_code, started_at, message
 
     def _create_and_follow(self) -> shim.Outcome:
         began = time.monotonic()
@@ -95,7 +102,16 @@ class _ContainerJob(shim.Job):
                 reason = "COMPLETED"
             elif state["OOMKilled"] or os.path.exists(_OUT_OF_MEMORY_MARK):
                 reason = "OUT_OF_MEMORY"
+            elif self.exit_code == _KILLED and "OciVersion" not in state and self._docker_stopped_it(started_at):
+                return "NODE_LOST", self.exit_code, started_at, "the container engine stopped it"
         return reason, self.exit_code, started_at, shim.explain(reason, self._time_limit)
+
+    def _docker_stopped_it(self, started_at: float) -> bool:
+        """An engine that did not see the container die has been restarted since. Podman has no daemon to restart."""
+        span = f"--since={started_at:.3f}", f"--until={time.time():.3f}"
+        events = self._handle.ask("events", *span, f"--filter=container={self._handle.name}", "--format={{.Action}}")
+        actions = (events or b"").split()
+        return b"kill" in actions or b"die" not in actions
 
     def _create(self, began: float) -> str:
         """Return how the client ended. Its error, or its warnings, go to the log."""
@@ -112,21 +128,23 @@ class _ContainerJob(shim.Job):
                 creation = [*creation[:at], f"docker.io/{creation[at]}", *creation[at + 1 :]]
                 continue
             kept = (line for line in lines if reason != "COMPLETED" or "warn" in line.lower())
-            print(*kept, sep="", end="", file=sys.stderr, flush=True)
+            self.log.write("".join(kept))
             return reason
 
     def _call(self, arguments: list[str], quiet: bool) -> str:
         """Start a client. Return "FAILED" if that is impossible."""
         self.exit_code = None
-        nothing = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in ((0, 1) if quiet else (0,))]
+        files: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDWR, 0)]
         if quiet:
-            nothing.append((os.POSIX_SPAWN_OPEN, 2, _CREATION_LOG, os.O_WRONLY, 0))
+            files += [(os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_OPEN, 2, _CREATION_LOG, os.O_WRONLY, 0)]
+        else:
+            files += [(os.POSIX_SPAWN_DUP2, self.log.writer, number) for number in (1, 2)]
         try:
             self.pid = os.posix_spawn(
-                self._engine[0], [*self._engine, *arguments], self._client_env, file_actions=nothing, setsid=True
+                self._engine[0], [*self._engine, *arguments], self._client_env, file_actions=files, setsid=True
             )
         except OSError as error:
-            print(f"berth: cannot run {self._engine[0]}: {error.strerror}", file=sys.stderr, flush=True)
+            self.log.say(f"cannot run {self._engine[0]}: {error.strerror}")
             return "FAILED"
         return ""
 
@@ -144,6 +162,7 @@ class _ContainerJob(shim.Job):
 
     def _start_failure(self) -> shim.Outcome:
         """Nothing but the engine has written to the log."""
+        self.log.flush()
         with open("/proc/self/fd/2", "rb") as log:
             words = " ".join(log.read(2**16).decode(errors="replace").split())[-_LONGEST_ERROR:]
         missing = any(sign in words for sign in ("executable file not found", "no such file", "does not exist"))
@@ -152,4 +171,4 @@ class _ContainerJob(shim.Job):
 
 def main(folder: str) -> None:
     os.chdir(folder)
-    shim.main(_ContainerJob(folder))
+    shim.supervise(_ContainerJob(folder))

@@ -67,6 +67,8 @@ class Engine(NamedTuple):
         engine = [self.path]
         options = ["--network=host", "--security-opt=no-new-privileges", "--cap-drop=NET_RAW"]
         options += ["--log-driver=none", "--no-healthcheck", "--stop-timeout=0"]
+        # For an engine that stops. On SIGTERM a job may exit with 0, which would read as having finished.
+        options.append("--stop-signal=KILL")
         if account:
             options += [f"--user={account.uid}:{account.gid}", "--cap-drop=ALL"]
         if self.nests_cgroups:  # A relative parent puts the container beneath this process's cgroups.

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Container
 from pathlib import Path
 
-from berth_connectors.local.shim import LOG_HEAD_BYTES
+from berth_connectors.local.log_pipe import LOG_HEAD_BYTES
 
 KEPT_OUTPUTS = 10_000
 KEPT_BYTES = 16 * 2**30
@@ -83,7 +83,7 @@ def _read_piece(log: int, offset: int) -> tuple[bytes, int]:
         return b"", offset
     piece = os.pread(log, PIECE_BYTES, offset)
     if offset + len(piece) > LOG_HEAD_BYTES and b"\0" in piece:
-        # Asked after the read, since the shim may trim at any moment. It fails if the job has shortened its log.
+        # Asked after the read, since the shim may trim at any moment. It fails if the log has been shortened.
         with contextlib.suppress(OSError):
             if (data := os.lseek(log, offset, os.SEEK_DATA)) > offset:
                 return f"\n[berth: {data - offset:,} bytes of this log were not kept]\n".encode(), data

@@ -21,12 +21,9 @@ from berth_connectors.local.orphans import kill_orphans
 from berth_core.errors import InputError
 from berth_core.model import EndReason, Phase, RunStatus
 
-_CONTAINER_SHIM = [
-    "-c",
-    "import sys; sys.path.append(sys.argv[1])\n"
-    "from berth_connectors.local.container_shim import main; main(sys.argv[2])",
-    str(Path(__file__).parents[2]),
-]
+_SHIM_PROGRAM = """import os, sys; sys.path.append(sys.argv[1])
+from berth_connectors.local.{} import main; main(sys.argv[2]); os._exit(0)"""
+_LIBRARIES = Path(__file__).parents[2]
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -95,13 +92,13 @@ class RunFolder:
     def spawn_shim(self, command: Command) -> subprocess.Popen[bytes]:
         self._output.mkdir(parents=True, exist_ok=True)
         if command.container:
-            program, order = _CONTAINER_SHIM, self._prepare_container(command, command.container)
+            module, order = "container_shim", self._prepare_container(command, command.container)
         else:
-            program, order = [shim.__file__], self._prepare_process(command)
+            module, order = "shim", self._prepare_process(command)
         (self.path / shim.ORDER).write_bytes(order)
         with open(self.path / shim.EVENTS, "r+b", buffering=0) as events, open(self._output / "log", "ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-I", "-S", *program, self.path],
+                [sys.executable, "-I", "-S", "-c", _SHIM_PROGRAM.format(module), _LIBRARIES, self.path],
                 stdin=events,
                 stdout=log,
                 stderr=log,
@@ -142,10 +139,13 @@ class RunFolder:
         order = (container.engine, container.engine_env, creation, command.time_limit, command.grace_seconds)
         return marshal.dumps(order)
 
-    def record_stop(self) -> None:
-        if not (self.path / shim.STOP).exists():
-            (self.path / shim.STOP).touch()
-            sync_folder(self.path)
+    def record_stop(self) -> bool:
+        """Return whether it is the first."""
+        if (self.path / shim.STOP).exists():
+            return False
+        (self.path / shim.STOP).touch()
+        sync_folder(self.path)
+        return True
 
     def wake_shim(self) -> None:
         """Have it look for a stop. One that is not listening yet looks before it starts the job."""

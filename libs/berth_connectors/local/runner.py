@@ -14,7 +14,7 @@ from berth_connectors.durable import sync_folder
 from berth_connectors.local import shim
 from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs
 from berth_connectors.local.run_folder import Command, RunFolder
-from berth_core.model import Phase, RunStatus
+from berth_core.model import EndReason, Phase, RunStatus
 
 _GONE = RunStatus(Phase.GONE)
 _SHORTEST_PAUSE = 0.01
@@ -95,7 +95,8 @@ class ProcessRunner:
             await self._remove(self._in_phase(uids, Phase.INERT))
             started = self._in_phase(uids, Phase.PLACED, Phase.RUNNING).values()
             for run in started:  # All before any is woken: one that exits because another did was stopped too.
-                await asyncio.to_thread(run.folder.record_stop)
+                if await asyncio.to_thread(run.folder.record_stop):
+                    _log.info("stopping run %s, as the scheduler has asked", run.folder.path.name)
             for run in started:
                 await asyncio.to_thread(run.folder.wake_shim)
             return self._statuses(uids)
@@ -172,6 +173,7 @@ class ProcessRunner:
             os.close(run.events)
             run.events = None
             if run.folder.result() and (result := run.folder.settle(run.command)):
+                _log_unasked_stop(run.folder.path.name, result)
                 run.status = result
                 run.over.set()
                 return
@@ -220,6 +222,7 @@ class ProcessRunner:
         while (status := await asyncio.to_thread(self._try_to_settle, run)) is None:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_PAUSE)
+        _log_unasked_stop(uid, status)
         run.status, run.shim_process = status, None
         run.over.set()
         self._on_change(uid, status)
@@ -233,6 +236,11 @@ class ProcessRunner:
         except OSError as error:
             _log.warning("could not record the end of the run in %s, and will try again: %s", run.folder.path, error)
             return None
+
+
+def _log_unasked_stop(uid: str, status: RunStatus) -> None:
+    if status.reason in (EndReason.TIME_LIMIT, EndReason.OUT_OF_MEMORY, EndReason.NODE_LOST, EndReason.REFUSED):
+        _log.warning("run %s ended as %s: %s", uid, status.reason.name.lower(), status.message)
 
 
 def _shim_is_at_work(events: int) -> bool:

@@ -1,8 +1,8 @@
-"""Supervises one run, and outlives the agent: `python -I -S shim.py RUN_FOLDER`.
+"""Supervises one run, and outlives the agent.
 
-It starts once per run, so it imports only what loads in a millisecond or two. Its output is the run's log, which the
-job inherits. Its standard input is the writing end of the folder's EVENTS pipe, which the runner opened before this
-process existed: the pipe has a writer exactly as long as a shim lives, so it serves as both lock and notifier.
+It starts once per run, so it imports only what loads in a millisecond or two. Its output is the run's log.
+Its standard input is the writing end of the folder's EVENTS pipe, which the runner opened before this process
+existed: the pipe has a writer exactly as long as a shim lives, so it serves as both lock and notifier.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` imports `enum`, which is slow.
@@ -11,6 +11,8 @@ import os
 import select
 import sys
 import time
+
+from berth_connectors.local.log_pipe import LogPipe
 
 # Files in a run's folder. The record has one of the first three names, and only ever moves on to the next.
 INERT = "inert"
@@ -24,14 +26,11 @@ EVENTS = "events"
 CONTROL = "control"  # A byte on this pipe makes the shim look for STOP.
 ENDED_EVENT = b"e"
 RUN_ID_VARIABLE = "BERTH_RUN_ID"
-# A log keeps its start and its end. Both are whole numbers of any file system's blocks.
-LOG_HEAD_BYTES = 16 * 2**20
-LOG_TAIL_BYTES = 48 * 2**20
 
 _EVENTS_DESCRIPTOR = 0
 _LOG_DESCRIPTOR = 1
 _LOG_CHECK_SECONDS = 1.0
-_PUNCH_HOLE_AND_KEEP_SIZE = 3
+_LINGER_SECONDS = 0.1  # For helpers, such as `tee`, that end by themselves once the main process has.
 _LEFTOVER_GRACE_SECONDS = 2.0
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_NO_NEW_PRIVS = 38
@@ -50,6 +49,26 @@ def _stat_fields(pid: int) -> list[bytes]:
         return []
 
 
+def _descendants() -> list[tuple[int, int]]:
+    """Return the pid and process group of each. Only for Linux."""
+    children: dict[int, list[tuple[int, int]]] = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit() and (fields := _stat_fields(int(name))):
+            children.setdefault(int(fields[1]), []).append((int(name), int(fields[2])))
+    descendants = children.pop(os.getpid(), [])
+    for pid, _ in descendants:
+        descendants.extend(children.pop(pid, ()))
+    return descendants
+
+
+def _process_name(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/comm", "rb") as stream:
+            return stream.read().strip().decode(errors="replace")
+    except OSError:
+        return ""
+
+
 def process_identity(pid: int) -> str:
     """Return what tells a process from any other that has or will have its pid, or "" if that is unknown."""
     fields = _stat_fields(pid)
@@ -66,9 +85,10 @@ def write_result(folder: str, reason: str, exit_code: int | None, started_at: fl
 
 
 def _publish(folder: str, name: str, text: str, durable: bool) -> None:
-    with open(f"{folder}/{name}.draft", "wb") as stream:
+    # Not emptied first: on a full disk, a draft's block is the only room there is.
+    with open(os.open(f"{folder}/{name}.draft", os.O_WRONLY | os.O_CREAT, 0o666), "wb") as stream:
         stream.write(text.encode(errors="replace"))
-        stream.flush()
+        stream.truncate()
         if durable:
             os.fsync(stream.fileno())
     os.rename(f"{folder}/{name}.draft", f"{folder}/{name}")
@@ -92,19 +112,6 @@ def _adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
-def _trim_log() -> None:
-    """Give a long log's middle back to the disk. No byte moves, so the job can write meanwhile."""
-    excess = (os.fstat(_LOG_DESCRIPTOR).st_size - LOG_HEAD_BYTES - LOG_TAIL_BYTES) // 2**20 * 2**20
-    if excess > 0 and sys.platform == "linux":
-        try:
-            import ctypes
-
-            span = map(ctypes.c_long, (LOG_HEAD_BYTES, excess))
-            ctypes.CDLL(None).fallocate(_LOG_DESCRIPTOR, _PUNCH_HOLE_AND_KEEP_SIZE, *span)
-        except (ImportError, OSError):
-            return
-
-
 def _ran_out_of_memory(cgroup: str) -> bool:
     for name in ("memory.events", "memory.oom_control"):
         try:
@@ -121,14 +128,20 @@ def _become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
 
     if ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))):
         raise OSError("the kernel cannot forbid new privileges")
-    os.fchown(_LOG_DESCRIPTOR, uid, gid)  # Or the job could not open /dev/stdout.
+    os.fchown(1, uid, gid)  # Or the job could not open /dev/stdout.
     os.setgroups(groups)
     os.setgid(gid)
     os.setuid(uid)
 
 
 def _exec_job(
-    argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, account: _Ids, cgroups: list[str], errors: int
+    argv: list[bytes],
+    env: dict[bytes, bytes],
+    workdir: bytes,
+    account: _Ids,
+    cgroups: list[str],
+    output: int,
+    errors: int,
 ) -> None:
     """Become the job, or write the exit code and the cause to `errors`."""
     what = "take on the job's limits and Unix account"
@@ -137,6 +150,8 @@ def _exec_job(
         for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
             _signal.signal(number, _signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
         for cgroup in cgroups:
             os.write(os.open(f"{cgroup}/cgroup.procs", os.O_WRONLY), b"0")
         if account:
@@ -166,6 +181,7 @@ class Job:
         self.pid = 0
         self.exit_code: int | None = None
         self.told_to_shut_down = False
+        self.log = LogPipe(_LOG_DESCRIPTOR)
         self._control = os.open(f"{folder}/{CONTROL}", os.O_RDWR | os.O_NONBLOCK)
         _signal.set_wakeup_fd(self._control, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -195,7 +211,7 @@ class Job:
             self.reap()
             if self.is_cancelled():  # First, since a member of a gang may exit on seeing another one stop.
                 return "CANCELLED"
-            if self.told_to_shut_down and self.exit_code != 0:
+            if self.told_to_shut_down:  # The job got the same signal, so even an exit with 0 proves nothing.
                 return "NODE_LOST"
             if self.exit_code is not None:
                 return "FAILED" if self.exit_code else "COMPLETED"
@@ -205,11 +221,9 @@ class Job:
 
     def end_tree(self, grace: float) -> None:
         """Return only when nothing of the job is alive, since its room is then given to another."""
-        deadline = time.monotonic() + grace
         if grace and self.reap():
             self._signal_tree(_signal.SIGTERM, _signal.SIGCONT)
-        while self.reap() and time.monotonic() < deadline:
-            self.sleep(deadline - time.monotonic())
+        self.wait_for_tree(grace)
         pause = 0.02
         while self.reap():
             self._signal_tree(_signal.SIGKILL)
@@ -218,11 +232,16 @@ class Job:
         if sys.platform != "linux":
             self._signal_tree(_signal.SIGKILL)  # Orphans are not this process's children here.
 
+    def wait_for_tree(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.reap() and time.monotonic() < deadline:
+            self.sleep(deadline - time.monotonic())
+
     def sleep(self, seconds: float | None) -> None:
         seconds = _LOG_CHECK_SECONDS if seconds is None else min(max(seconds, 0), _LOG_CHECK_SECONDS)
         if select.select([self._control], [], [], seconds)[0]:
             os.read(self._control, 4096)
-        _trim_log()
+        self.log.trim()
 
     def reap(self) -> bool:
         """Collect the children that have ended, and return whether any is left."""
@@ -249,14 +268,7 @@ class Job:
     def _process_groups(self) -> set[int]:
         if sys.platform != "linux":
             return {self.pid}
-        children: dict[int, list[tuple[int, int]]] = {}
-        for name in os.listdir("/proc"):
-            if name.isdigit() and (fields := _stat_fields(int(name))):
-                children.setdefault(int(fields[1]), []).append((int(name), int(fields[2])))
-        descendants = children.pop(os.getpid(), [])
-        for pid, _ in descendants:
-            descendants.extend(children.pop(pid, ()))
-        return {group for _, group in descendants} - {0, os.getpgrp()}
+        return {group for _, group in _descendants()} - {0, os.getpgrp()}
 
 
 class _ProcessJob(Job):
@@ -269,14 +281,29 @@ class _ProcessJob(Job):
             code, _, message = failure.partition(" ")
             if self.pid:
                 os.waitpid(self.pid, 0)
-            print(f"berth: {message}", file=sys.stderr, flush=True)
+            self.log.say(message)
             return "START_FAILED", int(code), 0.0, message
+        self.log.start_copying()  # After the fork, which is not safe beside a thread.
         self.announce(started_at)
         reason = self.wait_for_end(time_limit)
-        self.end_tree(min(grace, _LEFTOVER_GRACE_SECONDS) if reason in ("COMPLETED", "FAILED") else grace)
+        if reason in ("COMPLETED", "FAILED"):
+            self._end_leftovers(min(grace, _LEFTOVER_GRACE_SECONDS))
+        else:
+            self.end_tree(grace)
         if reason == "FAILED" and any(map(_ran_out_of_memory, cgroups)):
             reason = "OUT_OF_MEMORY"
         return reason, self.exit_code, started_at, explain(reason, time_limit)
+
+    def _end_leftovers(self, grace: float) -> None:
+        self.wait_for_tree(_LINGER_SECONDS)
+        left = _descendants() if self.reap() and sys.platform == "linux" else []
+        names = sorted({_process_name(pid) for pid, _ in left} - {""})
+        self.end_tree(grace)
+        if names:
+            self.log.say(
+                f"the command exited and left processes running, which were killed: {', '.join(names[:10])}. "
+                'To let them finish, wait for them, as a shell does with "wait".'
+            )
 
     def _start(
         self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, account: _Ids, cgroups: list[str]
@@ -289,7 +316,7 @@ class _ProcessJob(Job):
             return f"126 cannot make a process: {error.strerror}"
         if self.pid == 0:
             try:
-                _exec_job(argv, env, workdir, account, cgroups, writer)
+                _exec_job(argv, env, workdir, account, cgroups, self.log.writer, writer)
             finally:
                 os._exit(126)
         os.close(writer)
@@ -305,23 +332,26 @@ def explain(reason: str, time_limit: float | None) -> str:
     }.get(reason, "")
 
 
-def main(job: Job) -> None:
+def supervise(job: Job) -> None:
     folder = job.folder
     # Only one rename can succeed, and it is on disk before the command starts: so no run starts twice.
     os.rename(f"{folder}/{COMMITTED}", f"{folder}/{CLAIMED}")
     _sync_folder(folder)
     outcome: Outcome = ("CANCELLED", None, 0.0, "") if job.is_cancelled() else job.run()
     while True:
+        job.log.flush()
         try:
             write_result(folder, *outcome)
             break
         except FileNotFoundError:
             return  # Someone removed the state folder.
-        except OSError:
-            time.sleep(1)  # The disk is full, and this is the only copy of the result.
+        except OSError:  # The disk is full, and this is the only copy of the result.
+            try:
+                os.rename(f"{folder}/{ORDER}", f"{folder}/{RESULT}.draft")
+            except OSError:
+                time.sleep(1)
     os.write(_EVENTS_DESCRIPTOR, ENDED_EVENT)
 
 
-if __name__ == "__main__":
-    main(_ProcessJob(sys.argv[1]))
-    os._exit(0)
+def main(folder: str) -> None:
+    supervise(_ProcessJob(folder))

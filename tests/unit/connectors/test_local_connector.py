@@ -210,6 +210,41 @@ async def test_a_run_whose_shim_dies_is_lost_once_nothing_of_it_lives(driver, ag
 
 
 @with_open_driver
+async def test_a_job_that_exits_0_as_the_machine_shuts_down_is_lost(driver, caplog):
+    uid = await driver.run(driver.shell_pod("trap 'exit 0' TERM; echo $PPID $$; while :; do sleep 0.05; done"))
+    shim, job = map(psutil.Process, await printed_pids(driver, uid))
+    shim.suspend()  # As init does, so that all are signalled at one moment.
+    shim.terminate()
+    job.terminate()
+    await until(lambda: not is_alive(job.pid))
+    shim.resume()
+    status = await driver.reach(uid)
+    assert (status.reason, status.exit_code) == (EndReason.NODE_LOST, 0)
+    assert f"run {uid} ended as node_lost: its supervising process was told to stop" in caplog.text
+
+
+@with_open_driver
+async def test_each_stop_leaves_a_line_with_its_cause_even_if_the_agent_was_down(driver, caplog):
+    caplog.set_level("INFO")
+    asked, orphaned = await driver.run(driver.pod()), await driver.run(driver.shell_pod("echo $PPID; exec sleep 300"))
+    await driver.call("stop", asked)
+    await driver.call("stop", asked)
+    os.kill(*await printed_pids(driver, orphaned), signal.SIGKILL)
+    await driver.reach(orphaned)
+    await driver.connector.forget([orphaned])
+    late = await driver.run(driver.pod(activeDeadlineSeconds=1))
+    await driver.close()
+    await until((driver.state_dir / "runs" / late / "result").exists)
+    await driver.open()
+    await driver.reach(late)
+    assert [line for line in caplog.messages if "run " in line] == [
+        f"stopping run {asked}, as the scheduler has asked",
+        f"run {orphaned} ended as node_lost: its supervising process was killed, or the machine restarted",
+        f"run {late} ended as time_limit: passed its time limit of 1 s",
+    ]
+
+
+@with_open_driver
 async def test_a_run_whose_shim_dies_in_its_grace_period_ends_as_stopped(driver):
     uid = await driver.run(driver.shell_pod("trap '' TERM; echo $PPID $$; exec sleep 300"))
     shim, pid = await printed_pids(driver, uid)

@@ -83,7 +83,7 @@ async def test_a_job_has_its_account_and_sees_only_its_own_folder(driver):
     closed = f"{driver.state_dir}/format.json {others_folder}/kept {driver.folder}/work"
     script = f"""id -u; id -G; grep NoNewPrivs /proc/self/status; echo mine > $HOME/a; cat $PWD/a > /dev/stdout
         for path in {closed}; do test -r $path && echo can read $path; done"""
-    log = await driver.log(await driver.run(driver.shell_pod(script.replace("> /dev", ">> /dev"))), follow=True)
+    log = await driver.log(await driver.run(driver.shell_pod(script)), follow=True)
     assert log.decode().split() == ["61003", "61003", "NoNewPrivs:", "1", "mine"]
     kept = Path(others_folder, "kept").stat()
     assert (kept.st_uid, kept.st_gid) == (61001, 61002)

@@ -2,10 +2,10 @@ import asyncio
 import os
 import re
 
+from berth_connectors.local.log_pipe import LOG_HEAD_BYTES, LOG_TAIL_BYTES
 from berth_connectors.local.outputs import Outputs
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
-from berth_connectors.local.shim import LOG_HEAD_BYTES, LOG_TAIL_BYTES
 from berth_core.model import EndReason
 
 MIB = 2**20
