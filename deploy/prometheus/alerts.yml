@@ -40,6 +40,13 @@ groups:
         annotations:
           summary: "Berth's view of cluster {{ $labels.cluster }} is old. Check its agent and its API server."
 
+      - alert: BerthRunsOnSilentNodes
+        expr: max by (cluster) (berth_cluster_silent_runs) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Cluster {{ $labels.cluster }} has runs on nodes that do not answer. "berth doctor" names them.'
+
       - alert: BerthLongWait
         expr: max by (pool) (berth_queue_longest_wait_seconds and berth_pool_active == 1) > 3600
         for: 10m

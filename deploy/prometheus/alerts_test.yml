@@ -37,6 +37,9 @@ tests:
       - {series: 'berth_cluster_cache_age_seconds{cluster="fine"}', values: 0x20}
       - {series: 'berth_cluster_silence_seconds{cluster="gone"}', values: 0+60x20}
       - {series: 'berth_cluster_silence_seconds{cluster="fine"}', values: 4+0x20}
+      - {series: 'berth_cluster_silent_runs{cluster="paused"}', values: 2+0x20}
+      - {series: 'berth_cluster_silent_runs{cluster="restarting"}', values: 0x17 2 2 2}
+      - {series: 'berth_cluster_silent_runs{cluster="fine"}', values: 0x20}
       - {series: 'berth_conflicts_total{cluster="contested"}', values: 0+300x20}
       - {series: 'berth_runs_placed_total{cluster="contested"}', values: 0+600x20}
       - {series: 'berth_conflicts_total{cluster="fine"}', values: 0+60x20}
@@ -48,6 +51,7 @@ tests:
           - {labels: '{alertname="BerthClusterDown", cluster="gone"}', value: 1}
           - {labels: '{alertname="BerthCacheStale", cluster="gone"}', value: 1}
           - {labels: '{alertname="BerthCacheStale", cluster="blind"}', value: 1}
+          - {labels: '{alertname="BerthRunsOnSilentNodes", cluster="paused"}', value: 1}
           - {labels: '{alertname="BerthManyConflicts", cluster="contested"}', value: 1}
 
   - name: waits and the ledger

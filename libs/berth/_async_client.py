@@ -85,8 +85,10 @@ class AsyncClient:
         responses = self._transport.stream("WatchJobs", request)
         return self._events(request, await anext(responses), responses, cursor)
 
-    async def logs(self, job_id: str, *, follow: bool = False, cursor: str = "") -> AsyncGenerator[LogChunk, None]:
-        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor)
+    async def logs(
+        self, job_id: str, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
+    ) -> AsyncGenerator[LogChunk, None]:
+        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable)
         async with aclosing(self._transport.stream("ReadLogs", request)) as responses:
             async for response in responses:
                 if response.data:

@@ -97,9 +97,15 @@ class Client:
         responses = self._transport.stream("WatchJobs", request)
         return self._events(request, next(responses), responses, cursor)
 
-    def logs(self, job_id: str, *, follow: bool = False, cursor: str = "") -> Generator[LogChunk, None, None]:
-        """Yield a job's output, run after run, or that of a group's members. With `follow`, go on until its end."""
-        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor)
+    def logs(
+        self, job_id: str, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
+    ) -> Generator[LogChunk, None, None]:
+        """Yield a job's output, run after run, or that of a group's members. With `follow`, go on until its end.
+
+        A chunk with a `problem` stands for output that cannot be read. `skip_unreadable` yields one also for output
+        that is out of reach for now, in place of waiting for it.
+        """
+        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable)
         with closing(self._transport.stream("ReadLogs", request)) as responses:
             yield from (_results.log_chunk(response) for response in responses if response.data)
 

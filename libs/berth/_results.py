@@ -87,8 +87,14 @@ def events(response: submit_pb2.WatchJobsResponse, cursor_before: str) -> Iterat
 
 
 def log_chunk(response: submit_pb2.ReadLogsResponse) -> LogChunk:
-    index = response.index if response.HasField("index") else None
-    return LogChunk(data=response.data, job_id=response.job_id, index=index, run=response.run, cursor=response.cursor)
+    return LogChunk(
+        data=response.data,
+        job_id=response.job_id,
+        index=response.index if response.HasField("index") else None,
+        run=response.run,
+        cursor=response.cursor,
+        problem=response.problem or None,
+    )
 
 
 def explanation(response: submit_pb2.ExplainJobResponse) -> Explanation:
@@ -196,6 +202,7 @@ def _node(message: fleet_pb2.Node) -> Node:
         pool=message.pool,
         labels=sorted_map(message.labels),
         taints=tuple(message.taints),
+        problem=message.problem or None,
         cordoned=message.cordoned,
         capacity=sorted_map(message.capacity),
         used=sorted_map(message.used),

@@ -216,6 +216,7 @@ class LogChunk:
     index: int | None  # Set if a group's output was asked for.
     run: int
     cursor: str  # Reading from here gives exactly the bytes after these.
+    problem: str | None = None  # Why the rest of the run's output cannot be read. `data` is then Berth's note on that.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,6 +273,7 @@ class Node:
     cordoned: bool
     capacity: Mapping[str, int]
     used: Mapping[str, int]
+    problem: str | None = None  # Why it takes no jobs, a cordon aside, such as "out of contact".
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -185,5 +185,6 @@ class Connector(ABC):
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         """Yield the run's output from a byte offset, up to what there is or, with `follow`, until the run ends.
 
-        A run with no log, such as an unknown one, yields nothing. Pieces are at most 256 KiB.
+        A run with no log, such as an unknown one, yields nothing. Pieces are at most 256 KiB. If the log is out of
+        reach, raise UnavailableError for a live run, and NotFoundError for one that has ended.
         """

@@ -254,6 +254,11 @@ class Hold(Value, frozen=True):
     shape: Shape
 
 
+# The troubles that last. On a silent node, what was last heard of a run may no longer be true.
+OUT_OF_CONTACT, NOT_READY, DISABLED = "out of contact", "not ready", "disabled for a time"
+SILENCES = (OUT_OF_CONTACT, NOT_READY)
+
+
 class Node(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A machine, without its load. Nodes may share their mappings, so nothing may change one."""
 

@@ -60,3 +60,13 @@ def set_cordon(transaction: Transaction, cluster: str, node: str, cordoned: bool
     if cordoned:
         transaction.insert("cordons", ("cluster", "node"), [(cluster, node)])
     transaction.announce("orders")
+
+
+def count_open_runs(transaction: Transaction) -> dict[str, int]:
+    """By cluster, also for one that has left the configuration."""
+    return dict(transaction.query("SELECT cluster, count(*) FROM runs WHERE ended_at IS NULL GROUP BY cluster"))
+
+
+def cordoned(transaction: Transaction) -> set[str]:
+    """Return the clusters that are closed as a whole."""
+    return {cluster for (cluster,) in transaction.query("SELECT cluster FROM cordons WHERE node = ?", WHOLE_CLUSTER)}

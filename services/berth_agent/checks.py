@@ -2,7 +2,9 @@
 
 from berth_agent.cluster import Cluster
 from berth_connectors.interface import Connector
-from berth_runtime.doctor.report import Check, bounded, fault, fine
+from berth_runtime.doctor.report import Check, bounded, fault, fine, warning
+
+_NODES_NAMED = 20
 
 
 async def check_cluster(cluster: Cluster, connector: Connector) -> list[Check]:
@@ -13,4 +15,17 @@ async def check_cluster(cluster: Cluster, connector: Connector) -> list[Check]:
         ]
     if cluster.stale:
         checks.append(fault("cluster", f"its cluster takes no jobs: {cluster.stale}"))
+    checks += _silent_nodes(cluster)
     return checks + await bounded("rights", connector.check_rights(), "Check the cluster's API server.")
+
+
+def _silent_nodes(cluster: Cluster) -> list[Check]:
+    counts = sorted(cluster.runs_on_silent_nodes().items())
+    messages = [
+        f'node "{node}" is {cluster.problem_of(node)}, and has {count:,} run(s). Bring it back, or run '
+        f'"berth nodes give-up {cluster.settings.name}/{node}" once it is known to be dead.'
+        for node, count in counts[:_NODES_NAMED]
+    ]
+    if rest := counts[_NODES_NAMED:]:
+        messages.append(f'{len(rest):,} more node(s) with runs are silent. "berth nodes" shows them.')
+    return [warning("nodes", message) for message in messages]

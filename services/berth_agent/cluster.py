@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import heapq
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Set
 
 from msgspec.structs import replace
@@ -14,11 +15,12 @@ from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_core.cache.node_cache import NodeCache
 from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
-from berth_core.model import Rules, Shape
+from berth_core.model import DISABLED, SILENCES, Rules, Shape
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_runtime.config.schema import AnyCluster
 
 _FIRST_PASS_OVER_SECONDS, _LONGEST_PASS_OVER_SECONDS = 10.0, 300.0
+_PROBLEMS = {f"are {problem}": problem for problem in (*SILENCES, DISABLED)}
 
 
 class Cluster:
@@ -159,6 +161,15 @@ class Cluster:
         self.totals.write(nodes, summary, self.unbound_shapes())
         return summary
 
+    def problem_of(self, node: str) -> str:
+        return _PROBLEMS.get(self.cache.reported_troubles.get(node, ""), "")
+
+    def runs_on_silent_nodes(self) -> Counter[str]:
+        """Count Berth's runs, by node."""
+        silent = {node for node in self.cache.reported_troubles if self.problem_of(node) in SILENCES}
+        residents = self.cache.residents_on(silent) if silent else {}
+        return Counter(node for key, node in residents.items() if key not in self.foreign_pods)
+
     def describe_nodes(self, wanted: Callable[[str], bool], limit: int) -> Iterator[fleet_pb2.Node]:
         nodes = self.cache.actual(time.monotonic())
         matching = ((node.name, row) for row, node in enumerate(nodes.catalog.nodes) if wanted(node.name))
@@ -172,6 +183,7 @@ class Cluster:
                 labels=node.labels,
                 taints=map(str, node.taints),
                 cordoned=node.cordoned or self.cache.is_closed(node.name),
+                problem=self.problem_of(node.name),
                 capacity=node.capacity,
                 used={
                     name: amount for name, amount in zip(nodes.resources, used, strict=True) if name in node.capacity

@@ -16,6 +16,7 @@ def read_cluster(cluster: Cluster, runs: Runs) -> list[Reading]:
         Reading(names.CACHE_AGE, labels, time.monotonic() - cluster.stale_since if cluster.stale else 0),
         Reading(names.NODES, labels, summary.node_count),
         Reading(names.RUNS, labels, runs.run_count),
+        Reading(names.SILENT_RUNS, labels, cluster.runs_on_silent_nodes().total()),
         *by_resource(names.CAPACITY, summary.name, summary.capacity),
         *by_resource(names.USED, summary.name, summary.used),
     ]

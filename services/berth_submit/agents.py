@@ -9,7 +9,11 @@ import grpc
 from berth_api.v1 import submit_pb2 as pb
 from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
-from berth_api.v1.fleet_pb2 import Cluster
+from berth_api.v1.fleet_pb2 import Cluster, Node
+from berth_api.v1.status_pb2 import GetStatusRequest
+from berth_api.v1.status_pb2_grpc import StatusServiceStub
+from berth_ledger import clusters
+from berth_ledger.db.database import Ledger
 from berth_runtime.errors import CallError, describe
 from berth_runtime.service import Service
 from berth_submit.views import page_size
@@ -52,15 +56,14 @@ class Agents:
             message = f'cluster "{cluster}" has no node "{node}". "berth nodes" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_NODE", message)
 
-    async def cluster(self, name: str) -> Cluster:
-        if name not in self.clusters:
-            return Cluster(name=name, message="it is no longer in the configuration")
+    async def answers(self, cluster: str) -> bool:
+        """Unlike the other calls, this waits a little for an agent that is restarting."""
+        stub = StatusServiceStub(self.channel(cluster))
         try:
-            return (
-                await self.stub(name).DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
-            ).summary.cluster
-        except grpc.aio.AioRpcError as error:
-            return Cluster(name=name, message=f"out of contact ({describe(error)})")
+            await stub.GetStatus(GetStatusRequest(), timeout=_ANSWER_SECONDS, wait_for_ready=True)
+        except grpc.aio.AioRpcError:
+            return False
+        return True
 
     async def ledger_id(self, cluster: str) -> str | None:
         """Return the ledger that a cluster's agent serves: empty if it remembers none, and None if it is silent."""
@@ -71,11 +74,29 @@ class Agents:
         except grpc.aio.AioRpcError:
             return None
 
-    async def list_clusters(self, request: pb.ListClustersRequest) -> pb.ListClustersResponse:
+    async def cluster(self, name: str) -> Cluster:
+        return (await self.cluster_and_node(name, ""))[0]
+
+    async def cluster_and_node(self, name: str, node: str) -> tuple[Cluster, Node | None]:
+        if name not in self.clusters:
+            return Cluster(name=name, message="it is no longer in the configuration"), None
+        try:
+            answer = await self.stub(name).DescribeCluster(DescribeClusterRequest(node=node), timeout=_ANSWER_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            return Cluster(name=name, message=f"out of contact ({describe(error)})"), None
+        return answer.summary.cluster, next(iter(answer.nodes), None)
+
+    async def list_clusters(self, request: pb.ListClustersRequest, ledger: Ledger) -> pb.ListClustersResponse:
         later = [name for name in sorted(self.clusters) if name > request.page_token]
         names = later[: page_size(request.page_size)]
-        clusters = await asyncio.gather(*map(self.cluster, names))
-        return pb.ListClustersResponse(clusters=clusters, next_page_token=names[-1] if len(later) > len(names) else "")
+        found = await asyncio.gather(*map(self.cluster, names))
+        # An agent that is silent or not accepted has no word on these, and "no runs" would invite removing it.
+        if doubtful := [cluster for cluster in found if not cluster.ready]:
+            counts, cordoned = await ledger.read(lambda each: (clusters.count_open_runs(each), clusters.cordoned(each)))
+            for cluster in doubtful:
+                cluster.run_count = max(cluster.run_count, counts.get(cluster.name, 0))
+                cluster.cordoned = cluster.name in cordoned
+        return pb.ListClustersResponse(clusters=found, next_page_token=names[-1] if len(later) > len(names) else "")
 
     async def list_nodes(self, request: pb.ListNodesRequest) -> pb.ListNodesResponse:
         first, _, after = request.page_token.partition("/")

@@ -170,7 +170,7 @@ class Cluster(_message.Message):
     node_count: _builtins.int
     """How many nodes it has."""
     run_count: _builtins.int
-    """How many of Berth's runs hold room in it."""
+    """How many of Berth's runs hold room in it. While it is not ready, at least as many as the ledger has open."""
     reservation_count: _builtins.int
     """How many reservations wait for their commit."""
     conflict_count: _builtins.int
@@ -302,6 +302,7 @@ class Node(_message.Message):
     CORDONED_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster it is in."""
     name: _builtins.str
@@ -310,6 +311,8 @@ class Node(_message.Message):
     """The pool it serves."""
     cordoned: _builtins.bool
     """Whether it is closed to new jobs."""
+    problem: _builtins.str
+    """Why it takes no jobs, a cordon aside: "out of contact", "not ready" or "disabled for a time". Else empty."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels."""
@@ -337,10 +340,11 @@ class Node(_message.Message):
         cordoned: _builtins.bool = ...,
         capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "labels", b"labels", "name", b"name", "pool", b"pool", "taints", b"taints", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "labels", b"labels", "name", b"name", "pool", b"pool", "problem", b"problem", "taints", b"taints", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -424,22 +424,28 @@ class ReadLogsRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
+    SKIP_UNREADABLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The job."""
     follow: _builtins.bool
     """Keep the stream open until the job has ended. Up to 64 members of a group are followed at once, lowest first."""
     cursor: _builtins.str
     """Resumes after the response that carried this cursor. Empty starts at the first run's first byte."""
+    skip_unreadable: _builtins.bool
+    """Pass over output that is out of reach for now, with a note, in place of failing with UNAVAILABLE. That does not
+    apply to an open run that is followed. Output on a host or a cluster that is gone always gives a note.
+    """
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         follow: _builtins.bool = ...,
         cursor: _builtins.str = ...,
+        skip_unreadable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "follow", b"follow", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "follow", b"follow", "id", b"id", "skip_unreadable", b"skip_unreadable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -456,6 +462,7 @@ class ReadLogsResponse(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes as the job wrote them. A piece can end in the middle of a line or a character."""
     run: _builtins.int
@@ -466,6 +473,8 @@ class ReadLogsResponse(_message.Message):
     """The job that wrote them."""
     index: _builtins.int
     """That job's place in the group whose output was asked for. Unset if a job's was."""
+    problem: _builtins.str
+    """Why the rest of this run's output cannot be read. If it is set, data is Berth's note on that, and not the job's."""
     def __init__(
         self,
         *,
@@ -474,10 +483,11 @@ class ReadLogsResponse(_message.Message):
         cursor: _builtins.str = ...,
         job_id: _builtins.str = ...,
         index: _builtins.int | None = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "cursor", b"cursor", "data", b"data", "index", b"index", "job_id", b"job_id", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "cursor", b"cursor", "data", b"data", "index", b"index", "job_id", b"job_id", "problem", b"problem", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
     _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015

@@ -22,7 +22,7 @@ from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_
 from berth_connectors.hosts.resources import write_room
 from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
-from berth_core.errors import UnavailableError
+from berth_core.errors import NotFoundError, UnavailableError
 from berth_core.model import Ability, EndReason, Phase, RunStatus
 from berth_runtime.config.schema import HostsCluster
 from berth_runtime.tasks import keep_running
@@ -180,9 +180,9 @@ class HostsConnector(Connector):
                 yield piece
         elif host and uid in host.live:
             raise UnavailableError(f'the host "{host.name}" is out of contact')
-        elif len(tag) == TAG_LENGTH and not offset:  # No error, which would hide the logs of the job's later runs.
-            where = f'"{host.name}", which is out of contact' if host else "a host that has left the cluster"
-            yield f"[berth: this run's log is on {where}]\n".encode()
+        elif len(tag) == TAG_LENGTH:
+            where = f'the host "{host.name}", which is out of contact' if host else "a host that has left the cluster"
+            raise NotFoundError("LOG_IS_AWAY", f"it is on {where}")
 
     async def release(self, name: str) -> None:
         """End the runs of a silent host on an operator's word. They are stopped if its worker ever returns."""

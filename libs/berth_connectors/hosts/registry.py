@@ -12,7 +12,7 @@ from berth_connectors.hosts.records import Contents, HostRecord, Records, RunRec
 from berth_connectors.hosts.resources import Room, read_room, write_room
 from berth_connectors.interface import ClusterEvents
 from berth_core.errors import InputError
-from berth_core.model import GPU, Node, Shape
+from berth_core.model import DISABLED, GPU, OUT_OF_CONTACT, Node, Shape
 from berth_core.offers.offer_book import PORTS, Offer, OfferBook
 from berth_core.offers.port_ranges import join_ranges
 from berth_runtime.config.schema import HostsCluster
@@ -157,9 +157,9 @@ class HostRegistry:
         capacity = {name: min(amount, host.used[name] + offered.get(name, 0)) for name, amount in total.items()}
         trouble = ""
         if not host.link:
-            trouble = "are out of contact"
+            trouble = f"are {OUT_OF_CONTACT}"
         elif host.name in self.disabled_until:
-            trouble = "are disabled for a time"
+            trouble = f"are {DISABLED}"
         elif not held and capacity != total:
             trouble = "have no room on offer"
         return Node(

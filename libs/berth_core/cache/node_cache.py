@@ -1,6 +1,6 @@
 """An agent's picture of its cluster: the nodes, and all that holds room on them."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
 import msgspec
@@ -25,6 +25,7 @@ class NodeCache:
         self.unbound: dict[Rules, set[str]] = {}
         self.awaits_arrival = False  # A job waits that another pod's coming could let in.
         self.closed = False  # By an operator, as a whole.
+        self.reported_troubles: dict[str, str] = {}  # The connector's own, by node. In a view a cordon hides them.
         self._growing_pools: set[str] = set()
         self._cluster = cluster
         self._default_pool = default_pool
@@ -53,6 +54,9 @@ class NodeCache:
             if before == node:
                 continue
             self._nodes[node.name] = node
+            self.reported_troubles.pop(node.name, None)
+            if node.trouble:
+                self.reported_troubles[node.name] = node.trouble
             self._catalog = None
             if before is None or before.capacity != node.capacity:
                 self._laid_out = False
@@ -62,6 +66,7 @@ class NodeCache:
         self._note_room(names)  # One domain less can satisfy a rule between pods.
         for name in names:
             self._nodes.pop(name, None)
+            self.reported_troubles.pop(name, None)
         self._laid_out = False
 
     def set_trouble(self, name: str, trouble: str) -> None:
@@ -179,6 +184,10 @@ class NodeCache:
 
     def locate_all(self) -> dict[str, tuple[int, Shape]]:
         return self.locate(self._residents)
+
+    def residents_on(self, nodes: Container[str]) -> dict[str, str]:
+        """Return the node of each resident of these nodes."""
+        return {key: node for key, (node, _) in self._residents.items() if node in nodes}
 
     def at_best(self, now: float) -> Nodes:
         """Return the nodes with no holds, no cordons and no passing troubles."""

@@ -46,5 +46,6 @@ READY = Metric("gauge", "berth_cluster_ready", _CLUSTER, "1 if this agent takes 
 CACHE_AGE = Metric("gauge", "berth_cluster_cache_age_seconds", _CLUSTER, "Since the node cache was known current.")
 NODES = Metric("gauge", "berth_cluster_nodes", _CLUSTER, "Nodes in the agent's cache.")
 RUNS = Metric("gauge", "berth_cluster_runs", _CLUSTER, "Berth's runs in the cluster.")
+SILENT_RUNS = Metric("gauge", "berth_cluster_silent_runs", _CLUSTER, "Runs on nodes out of contact or not ready.")
 CAPACITY = Metric("gauge", "berth_cluster_capacity", ("cluster", "resource"), "What the present nodes can allocate.")
 USED = Metric("gauge", "berth_cluster_used", ("cluster", "resource"), "What is requested, by Berth or by others.")

@@ -22,7 +22,7 @@ _OPEN_FIELDS = {
     },
     "Run": {"number", "cluster", "node", "record_time", "place_time", "start_time", "end_time", "end_reason"},
     "Cancellation": {"user", "time", "withdrawn"},
-    "Group": {"size", "parallelism", "indexed", "counts"},
+    "Group": {"size", "parallelism", "indexed", "counts", "gang"},
 }
 
 
@@ -69,14 +69,21 @@ def visible(job: job_pb2.Job) -> job_pb2.Job:
 
 
 def visible_explanation(full: ExplainJobResponse, owner: str) -> ExplainJobResponse:
-    """The words of an explanation quote the job's selectors and messages, so others get the kind of reason alone."""
+    """The words of an explanation quote the job's selectors and messages, so others get its kind and numbers alone."""
     if has_rights_of(owner):
         return full
     summary = f"it is {JobState(full.state).name.lower()}"
     if full.reason:
         summary += f" ({WaitReason.Name(full.reason).removeprefix('WAIT_REASON_').lower().replace('_', ' ')})"
     remedy = f"Only {owner} or an administrator sees more."
-    return ExplainJobResponse(state=full.state, reason=full.reason, summary=summary, remedy=remedy)
+    return ExplainJobResponse(
+        state=full.state,
+        reason=full.reason,
+        summary=summary,
+        remedy=remedy,
+        fitting_nodes=full.fitting_nodes,
+        place=full.place,
+    )
 
 
 def _denied(problem: str) -> CallError:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from berth_api.v1 import submit_pb2 as pb
-from berth_core.model import EndReason, JobState
+from berth_core.model import SILENCES, EndReason, JobState
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs import groups
@@ -103,10 +103,18 @@ async def _live(agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
     elif run.message:
         response.summary += f": {run.message}"
     response.summary += _withdrawal(job.runs[-2:-1])
-    cluster = await agents.cluster(run.cluster)
+    cluster, node = await agents.cluster_and_node(run.cluster, run.node)
     if not cluster.ready:
         response.summary += f"; that is the last word from its cluster: {cluster.message}"
         response.remedy = "The run keeps its room until the cluster answers. Check its agent."
+        if run.cluster not in agents.clusters:
+            response.remedy = f'An administrator can list it again, or run "berth clusters give-up {run.cluster}".'
+    elif node and node.problem in SILENCES:
+        response.summary += f"; that is the last word from its node, which is {node.problem}"
+        response.remedy = (
+            "The run keeps its room until the node is back. If it is known to be dead, an administrator can run "
+            f'"berth nodes give-up {run.cluster}/{run.node}".'
+        )
     return response
 
 

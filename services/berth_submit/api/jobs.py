@@ -68,7 +68,7 @@ class SubmitServicer:
         return visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
 
     async def ListClusters(self, request: pb.ListClustersRequest, context: Context) -> pb.ListClustersResponse:
-        return await self._agents.list_clusters(request)
+        return await self._agents.list_clusters(request, self._store.ledger)
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
         return await self._agents.list_nodes(request)

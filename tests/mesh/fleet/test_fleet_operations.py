@@ -7,6 +7,7 @@ import pytest
 
 from berth import JobSpec
 from tests.support.copies import Copies, free_addresses
+from tests.support.doctor import Report
 from tests.support.mesh import wait_until
 from tests.support.simulated import journal, reach, simulated
 
@@ -106,6 +107,7 @@ def test_a_cluster_that_is_given_up_loses_its_jobs_and_stops_their_runs_on_its_r
         assert (moved.runs[0].end_reason, moved.cluster) == ("given_up", "west")
         assert events(mesh, "east", each.id) == ["start"]
     assert 'gave up the cluster "east"' in mesh.cli("get", jobs[0].id).stdout
+    assert [chunk.run for chunk in client.logs(jobs[0].id) if chunk.problem] == [1]
 
     mesh.start("agent-east")
     wait_until(lambda: all(events(mesh, "east", each.id) == ["start", "end"] for each in jobs))
@@ -226,3 +228,26 @@ def test_a_cluster_is_added_and_removed_with_no_restart(mesh, client, tmp_path):
     mesh.kill("agent-north")
     assert {each.cluster for each in running(client, 10)} <= {"east", "west"}
     assert mesh.pids() == before
+
+
+def test_the_ledger_tells_of_a_stopped_cluster_and_doctor_of_the_runs_on_one_that_is_not_listed(mesh, client, tmp_path):
+    (address,) = free_addresses(1)
+    south = simulated(tmp_path, "south", [("south-1", {"cpu": 32})], labels={"side": "south"})
+    (tmp_path / "agent.yaml").write_text(json.dumps({"clusters": [south], "stateDir": str(mesh.state_dir)}))
+    mesh.launch("agent-south", listen=address, config=tmp_path / "agent.yaml")
+    mesh.configure(remoteClusters={"south": {"address": address}})
+    jobs = running(client, 20, cluster_selector="side=south")
+    wait_until(lambda: len(client.clusters()) == 3)
+    mesh.cli("clusters", "cordon", "south")
+    mesh.kill("agent-south")
+    stopped = cluster(client, "south")
+    assert (stopped.ready, stopped.run_count, stopped.cordoned) == (False, 20, True)
+    (note,) = client.logs(jobs[0].id, skip_unreadable=True)
+    assert 'cluster "south"' in note.problem
+
+    mesh.configure(remoteClusters={})
+    wait_until(lambda: len(client.clusters()) == 2)
+    assert '"south" is not in the configuration, and has 20 open' in Report.of_command(mesh).one("warning", "runs")
+    assert "berth clusters give-up south" in client.explain(jobs[0].id).remedy
+    mesh.cli("clusters", "give-up", "south")
+    assert Report.of_command(mesh).all("warning", "runs") == []

@@ -88,6 +88,12 @@ def test_another_user_sees_where_a_job_is_but_not_what_it_is(mesh, owner, other)
     assert owner.get(job_id).name == "private-name"
 
 
+def test_another_users_gang_is_shown_as_a_gang(owner, other):
+    gang = owner.submit(waiting_job(group=GroupSpec(2, gang=True)))
+    seen = other.get(gang)
+    assert (seen.redacted, seen.group.gang, seen.group) == (True, True, owner.get(gang).group)
+
+
 def test_a_user_cancels_retries_and_reads_only_their_own(mesh, owner, other):
     theirs = owner.submit(waiting_job(group=GroupSpec(2)))
     member = next(owner.list(group=theirs)).id

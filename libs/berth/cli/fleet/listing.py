@@ -67,7 +67,8 @@ def _cluster_row(cluster: "Cluster") -> tuple[object, ...]:
     status = "ready" if cluster.ready else f"not ready: {cluster.message}"
     if cluster.cordoned:
         status = "cordoned" if cluster.ready else f"cordoned, {status}"
-    return (cluster.name, cluster.connector, cluster.node_count, cluster.run_count, labels, status)
+    node_count = cluster.node_count if cluster.connector else None  # Only its agent knows.
+    return (cluster.name, cluster.connector, node_count, cluster.run_count, labels, status)
 
 
 def _capacity_row(cluster: "Cluster", resource: str) -> tuple[object, ...]:
@@ -77,7 +78,8 @@ def _capacity_row(cluster: "Cluster", resource: str) -> tuple[object, ...]:
 
 def _node_row(node: "Node", resources: list[str]) -> tuple[object, ...]:
     usage = [_usage(node, resource) for resource in resources]
-    return (node.cluster, node.name, node.pool, "cordoned" if node.cordoned else "open", *usage, ",".join(node.taints))
+    status = ", ".join(filter(None, ("cordoned" * node.cordoned, node.problem))) or "open"
+    return (node.cluster, node.name, node.pool, status, *usage, ",".join(node.taints))
 
 
 def _resources(capacities: Sequence[Mapping[str, int]]) -> list[str]:

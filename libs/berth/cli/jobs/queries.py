@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.jobs.group_views import describe_indexes
 from berth.cli.jobs.job_views import print_jobs, print_story
@@ -65,10 +66,12 @@ def logs(
     writer = LogWriter()
     with connect(state_dir) as client:
         try:
-            for chunk in client.logs(job_id, follow=follow):
+            for chunk in client.logs(job_id, follow=follow, skip_unreadable=True):
                 writer.write(chunk)
         finally:
             writer.finish()
+    if writer.has_gaps:
+        raise typer.Exit(ExitStatus.ERROR)
 
 
 def watch(

@@ -6,7 +6,7 @@ import msgspec
 
 from berth_connectors.interface import ClusterEvents
 from berth_connectors.kubernetes.client.objects import Condition, Part
-from berth_core.model import Ability, Node, Taint
+from berth_core.model import NOT_READY, Ability, Node, Taint
 from berth_core.syntax.quantities import parse_thousandths, to_amount
 
 
@@ -77,5 +77,5 @@ class NodeMirror:
             tuple(Taint(taint.key, taint.value, taint.effect) for taint in node.spec.taints),
             node.spec.unschedulable,
             self._abilities,
-            trouble="are not ready" if unready else "",
+            trouble=f"are {NOT_READY}" if unready else "",
         )
