@@ -11,6 +11,8 @@ from berth_runtime.doctor.report import Check
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
+THREADS_VARIABLE = "OMP_NUM_THREADS"  # Without it, numeric libraries start a thread for each core of the node.
+LEAST_SHM_BYTES = 64 * 2**20  # The size that container runtimes give /dev/shm.
 DEFAULT_GRACE_SECONDS = 30.0
 
 

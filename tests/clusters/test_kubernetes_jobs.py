@@ -215,3 +215,19 @@ def test_a_gated_pod_is_left_to_the_scheduler_and_a_kubelets_refusal_costs_no_re
     job = client.wait(job_id, timeout=60)
     assert [run.end_reason for run in job.runs] == ["refused", "completed"]
     assert "NodePorts" in job.runs[0].message
+
+
+def test_a_pods_shared_memory_and_threads_follow_its_requests_unless_it_sets_them(mesh, client):
+    script = "echo $(($(stat -f -c '%b * %S' /dev/shm) >> 20)) $OMP_NUM_THREADS"
+    own = container(
+        script,
+        resources={"requests": {"cpu": "100m", "memory": "200Mi"}},
+        env=[{"name": "OMP_NUM_THREADS", "value": "7"}],
+        volumeMounts=[{"name": "own", "mountPath": "/dev/shm"}],
+    )
+    volume = {"name": "own", "emptyDir": {"medium": "Memory", "sizeLimit": "10Mi"}}
+    job_id = submit(client, containers=[own], volumes=[volume])
+    sized = mesh.cli("run", "--image", IMAGE, "--cpu=100m", "--memory=200Mi", "--", "sh", "-c", script)
+    assert sized.stdout == "200 1\n"
+    mesh.cli("wait", job_id)
+    assert mesh.cli("logs", job_id).stdout == "10 7\n"

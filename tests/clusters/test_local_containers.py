@@ -127,6 +127,18 @@ async def test_a_container_does_not_outlive_its_shim(driver):
     assert (await driver.reach(uid, Phase.ENDED)).reason == EndReason.NODE_LOST
 
 
+@with_both_engines
+@with_open_driver
+async def test_a_containers_shared_memory_and_threads_follow_its_resources(driver):
+    async def sizes(**resources):
+        script = "echo $(($(stat -f -c '%b * %S' /dev/shm) >> 20)) ${OMP_NUM_THREADS-0}"
+        return tuple(map(int, (await ending(driver, pod(script, resources=resources)))[1].split()))
+
+    assert await sizes(requests={"memory": "300Mi", "cpu": "1500m"}) == (300, 2)
+    assert await sizes(requests={"memory": "300Mi"}, limits={"memory": "1Gi"}) == (1024, 0)
+    assert await sizes() == (pytest.approx(psutil.virtual_memory().total / 2**21, abs=1), 0)
+
+
 @with_docker
 @with_open_driver
 async def test_docker_pulls_an_image_and_its_progress_stays_out_of_the_log(driver, engine):

@@ -10,7 +10,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
+import psutil
 
+from berth_connectors.interface import LEAST_SHM_BYTES
 from berth_connectors.local.accounts import Account
 from berth_connectors.local.cgroups import Limits
 from berth_core.error_text import describe
@@ -59,6 +61,7 @@ class Engine(NamedTuple):
         workdir: str,
         account: Account | None,
         limits: Limits,
+        memory_bytes: int,
         gpu_ids: Sequence[str],
     ) -> Container:
         _check_image(image)
@@ -69,6 +72,8 @@ class Engine(NamedTuple):
         options += ["--log-driver=none", "--no-healthcheck", "--stop-timeout=0"]
         # For an engine that stops. On SIGTERM a job may exit with 0, which would read as having finished.
         options.append("--stop-signal=KILL")
+        # A job that states no memory gets what Linux gives a process. Only the pages in use cost anything.
+        options.append(f"--shm-size={max(memory_bytes or psutil.virtual_memory().total // 2, LEAST_SHM_BYTES)}")
         if account:
             options += [f"--user={account.uid}:{account.gid}", "--cap-drop=ALL"]
         if self.nests_cgroups:  # A relative parent puts the container beneath this process's cgroups.

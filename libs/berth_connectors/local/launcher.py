@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from berth_connectors.interface import INDEX_VARIABLE, Launch
 from berth_connectors.local.accounts import EVERYONE_ELSE, Account, find_accounts, open_work_root, require_private
 from berth_connectors.local.cgroups import Cgroups
 from berth_connectors.local.engines import find_engine
+from berth_connectors.local.gpus import VISIBLE_VARIABLE
 from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, read_task
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
@@ -39,7 +41,8 @@ class Launcher:
         Blocks, and raises InputError for a cause that the operator must mend.
         """
         self._node = node
-        self._has_gpus = has_gpus
+        # Also where none is offered, since the machine may have some that this process must leave alone.
+        self._has_gpus = has_gpus or VISIBLE_VARIABLE in os.environ or bool(shutil.which("nvidia-smi"))
         self._environment = clean_environment()
         self._accounts = find_accounts(settings.users)
         if self._accounts:
@@ -88,6 +91,7 @@ class Launcher:
             workdir=task.workdir,
             account=account,
             limits=task.limits,
+            memory_bytes=task.memory_bytes,
             gpu_ids=grant.gpu_ids,
         )
         # With no command of its own, a record cannot be mistaken for a process's.
@@ -115,6 +119,6 @@ class Launcher:
         if self._has_gpus or grant.gpu_ids:
             # A job that asks for none sees none. The order is the one in which nvidia-smi counts.
             visible = map(str, range(len(grant.gpu_ids))) if in_container else grant.gpu_ids
-            devices = {"CUDA_VISIBLE_DEVICES": ",".join(visible), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+            devices = {VISIBLE_VARIABLE: ",".join(visible), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
             (fixed if grant.gpu_ids else defaults).update(devices)
         return defaults, fixed

@@ -1,6 +1,7 @@
 """Reads from a pod what to run on this machine."""
 
 import functools
+import math
 import os
 import pwd
 import re
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from berth_connectors.interface import DEFAULT_GRACE_SECONDS
+from berth_connectors.interface import DEFAULT_GRACE_SECONDS, THREADS_VARIABLE
 from berth_connectors.local.cgroups import Limits
 from berth_core.errors import InputError
 from berth_core.jobspec.annotations import CALLER_DIR, CALLER_HOST, CALLER_PATH
@@ -28,6 +29,7 @@ class Task(NamedTuple):
     env: dict[str, str]
     workdir: str
     limits: Limits
+    memory_bytes: int  # Its limit, or else its request, or 0.
     time_limit: float | None
     grace_seconds: float
 
@@ -92,15 +94,18 @@ def read_task(
     container = pod.spec.containers[0]
     annotations = pod.metadata.annotations or {}
     caller = annotations if annotations.get(CALLER_HOST) == host and not container.image else {}
+    resources = container.resources or _Resources()
+    requests, limits = resources.requests or {}, resources.limits or {}
     env = {**defaults, **fixed}
+    if millicores := _amount(CPU, limits | requests):
+        env[THREADS_VARIABLE] = str(math.ceil(millicores / 1000))
     if CALLER_PATH in caller:
         env["PATH"] = caller[CALLER_PATH]
     for variable in container.env or ():
         if variable.name in fixed:
             raise InputError(f"Berth sets {variable.name} for this job; remove it from env")
         env[variable.name] = expand(variable.value or "", env)
-    resources = container.resources or _Resources()
-    caps = ((resources.requests or {}) if cap_at_requests else {}) | (resources.limits or {})
+    caps = requests | limits if cap_at_requests else limits
     grace = pod.spec.termination_grace_period_seconds
     return Task(
         image=container.image or "",
@@ -108,10 +113,15 @@ def read_task(
         args=[expand(word, env) for word in container.args or ()],
         env=env,
         workdir=os.path.join(caller.get(CALLER_DIR, ""), container.working_dir or ""),
-        limits=Limits(*(parse_quantity(name, caps[name]) if name in caps else 0 for name in (CPU, MEMORY))),
+        limits=Limits(_amount(CPU, caps), _amount(MEMORY, caps)),
+        memory_bytes=_amount(MEMORY, requests | limits),
         time_limit=pod.spec.active_deadline_seconds,
         grace_seconds=DEFAULT_GRACE_SECONDS if grace is None else max(grace, 0),
     )
+
+
+def _amount(resource: str, quantities: Mapping[str, Any]) -> int:
+    return parse_quantity(resource, quantities[resource]) if resource in quantities else 0
 
 
 @functools.lru_cache(maxsize=64)

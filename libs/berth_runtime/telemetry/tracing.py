@@ -76,8 +76,8 @@ class Tracer:
 
 
 def _make_provider(service: str) -> "TracerProvider | None":
-    exporter = _make_exporter()
-    if exporter is None:
+    exporters = [_make_exporter(kind) for kind in _exporter_kinds()]
+    if not exporters:
         return None
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
@@ -87,26 +87,32 @@ def _make_provider(service: str) -> "TracerProvider | None":
     resource = Resource.create({"service.name": f"{os.environ.get('OTEL_SERVICE_NAME') or 'berth'}-{service}"})
     provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     queue = None if "OTEL_BSP_MAX_QUEUE_SIZE" in os.environ else 16_384
-    provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=queue))
+    for exporter in exporters:
+        provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=queue))
     return provider
 
 
-def _make_exporter() -> "SpanExporter | None":
-    def otlp_setting(name: str) -> str:
-        return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+def _otlp_setting(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
-    kind = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() or (
-        "otlp" if otlp_setting("ENDPOINT") else "none"
-    )
-    if kind == "none" or os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return None
+
+def _exporter_kinds() -> list[str]:
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return []
+    kinds = os.environ.get("OTEL_TRACES_EXPORTER", "").lower().replace(",", " ").split()
+    if not kinds and _otlp_setting("ENDPOINT"):
+        return ["otlp"]
+    return [kind for kind in dict.fromkeys(kinds) if kind != "none"]
+
+
+def _make_exporter(kind: str) -> "SpanExporter":
     if kind == "console":
         from opentelemetry.sdk.trace.export import ConsoleSpanExporter
 
         return ConsoleSpanExporter()
     if kind != "otlp":
-        raise InputError(f'OTEL_TRACES_EXPORTER is "{kind}". Set it to otlp, console or none.')
-    protocol = otlp_setting("PROTOCOL") or "grpc"
+        raise InputError(f'OTEL_TRACES_EXPORTER names "{kind}". Set it to otlp, console, both with a comma, or none.')
+    protocol = _otlp_setting("PROTOCOL").strip().lower() or "grpc"
     if protocol == "http/protobuf":
         from opentelemetry.exporter.otlp.proto.http import trace_exporter as http
 

@@ -338,6 +338,18 @@ async def test_each_job_gets_its_own_gpus(driver, tmp_path, monkeypatch):
 
 
 @with_open_driver
+async def test_the_number_of_threads_follows_the_cpu_request_unless_the_job_sets_it(driver):
+    async def threads(env=(), **resources):
+        container = {"command": ["sh", "-c", "echo $${OMP_NUM_THREADS-unset}"], "resources": resources, "env": env}
+        return (await output(driver, driver.command_pod(container))).strip()
+
+    assert [await threads(requests={"cpu": cpu}) for cpu in ("100m", "1", 2.5, "0")] == ["1", "1", "3", "unset"]
+    assert await threads(requests={"cpu": "1"}, limits={"cpu": "2"}) == "1"
+    assert (await threads(limits={"cpu": "2"}), await threads()) == ("2", "unset")
+    assert await threads([{"name": "OMP_NUM_THREADS", "value": "7"}], requests={"cpu": "1"}) == "7"
+
+
+@with_open_driver
 async def test_the_configuration_overrides_what_is_found(driver):
     driver.settings = {"capacity": {"cpu": 64, "example.com/licence": 2}, "nodeLabels": {"desk": "east"}}
     await driver.restart()

@@ -12,6 +12,7 @@ from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.pods.admission import Account
 from berth_connectors.kubernetes.pods.completion_index import INDEX_ANNOTATION, with_index_variable
 from berth_connectors.kubernetes.pods.gang_pods import gang_marks, with_gang_variables
+from berth_connectors.kubernetes.pods.sizing import size_to_requests
 from berth_core.errors import InputError
 from berth_core.jobspec.affinity import narrowed_to, pinned_to_node
 from berth_core.jobspec.annotations import is_movable
@@ -42,6 +43,7 @@ class PodBuilder:
             "labels": labels | {objects.CLUSTER_LABEL: cluster},
         }
         _set_service_account(spec, account, allowed)
+        size_to_requests(spec)
         spec.pop("nodeName", None)
         spec.setdefault("restartPolicy", "Never")
         gates = [gate for gate in spec.pop("schedulingGates", None) or () if gate != {"name": objects.GATE}]
