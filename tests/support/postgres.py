@@ -6,11 +6,13 @@ import itertools
 import os
 import pwd
 import secrets
+import select
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,14 +37,16 @@ class Postgres:
     """As a context manager it starts a new server, and at the end stops it and removes its data.
 
     Its log is in `folder`. Its data is in the system's temporary folder, where a user other than root can reach it.
+    Given a `primary`, it starts as that server's standby.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, primary=None):
+        self._primary = primary
         self.folder = Path(folder)
         self.log = self.folder / "postgres.log"
-        self.password = secrets.token_hex(12)
+        self.password = primary.password if primary else secrets.token_hex(12)
         self._programs = _programs()
-        self._names = itertools.count()
+        self._names = primary._names if primary else itertools.count()
         self._process = None
         self._as_user = {}
         if os.geteuid() == 0:  # The server refuses to run as root.
@@ -60,7 +64,11 @@ class Postgres:
                 for path in (self.home, self.home / "password"):
                     os.chown(path, self._as_user["user"], self._as_user["group"])
             options = ["--username=berth", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8"]
-            made = self._spawn("initdb", "data", *options, "--locale=C", "--no-sync").wait()
+            if self._primary:
+                source = ["--dbname", self._primary.url(), "--checkpoint=fast", "--write-recovery-conf"]
+                made = self._spawn("pg_basebackup", "--pgdata=data", *source, "--no-sync").wait()
+            else:
+                made = self._spawn("initdb", "data", *options, "--locale=C", "--no-sync").wait()
             assert made == 0, self.log.read_text()
             self.start()
         except BaseException:
@@ -110,6 +118,22 @@ class Postgres:
         self.stop(mode)
         self.start()
 
+    def value(self, sql):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            cursor = connection.execute(sql)
+            return cursor.fetchone()[0] if cursor.description else None
+
+    def switch_over(self, standby):
+        """Make `standby` the primary, and come back as its standby."""
+        from tests.support.mesh import wait_until
+
+        wait_until(lambda: self.value("SELECT count(*) FROM pg_stat_replication WHERE state = 'streaming'"))
+        self.value(f"ALTER SYSTEM SET primary_conninfo = '{standby.url()}'")
+        self.stop()  # It sends the rest of its log first.
+        assert standby.value("SELECT pg_promote()")
+        (self.home / "data/standby.signal").touch()
+        self.start()
+
     def _answers(self):
         assert self._process.poll() is None, self.log.read_text()
         try:
@@ -122,6 +146,35 @@ class Postgres:
         with self.log.open("ab") as log:
             command = [self._programs / program, *arguments]
             return subprocess.Popen(command, cwd=self.home, stdout=log, stderr=log, **self._as_user)
+
+
+class Address:
+    """A port that leads to `server`. Like a name in DNS, it can change, and open connections stay where they are."""
+
+    def __init__(self, server):
+        self.server = server
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def url(self, direct_url):
+        return direct_url.replace(f":{self.server.port}/", f":{self._listener.getsockname()[1]}/")
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _serve(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._relay, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _relay(self, client):
+        with suppress(OSError), client, socket.create_connection(("127.0.0.1", self.server.port)) as server:
+            while True:
+                for source in select.select([client, server], [], [])[0]:
+                    if not (data := source.recv(2**16)):
+                        return
+                    (server if source is client else client).sendall(data)
 
 
 @functools.cache

@@ -55,8 +55,9 @@ def _postgres(url: str) -> list[Check]:
             for setting in ("fsync", "full_page_writes"):
                 if transaction.value(f"SHOW {setting}") != "on":
                     problems.append(f"has {setting} off, so a power cut can lose jobs. Turn it on in postgresql.conf.")
-            standby = transaction.value("SELECT pg_is_in_recovery()")
-            if standby or transaction.value("SHOW default_transaction_read_only") == "on":
+            if transaction.value("SELECT pg_is_in_recovery()"):
+                problems.append("is a read-only standby. Point its address at the primary, or list both in the URL.")
+            elif transaction.value("SHOW default_transaction_read_only") == "on":
                 problems.append("is read-only. Name the primary server, with default_transaction_read_only off.")
             if version and not transaction.value("SELECT has_table_privilege('counters', 'UPDATE')"):
                 problems.append("may not be written by its user. Name the user who owns its tables.")

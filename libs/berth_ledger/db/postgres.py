@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from berth_core.errors import InputError, UnavailableError
 from berth_ledger.db import postgres_statements, schema
 from berth_ledger.db.database import Ledger, Row, Topic, Transaction
-from berth_ledger.db.postgres_connection import LOCK_SECONDS, STALL_SECONDS, Link, LockBusyError, Server, StatementError
+from berth_ledger.db.postgres_connection import (
+    LOCK_SECONDS,
+    STALL_SECONDS,
+    Link,
+    LockBusyError,
+    ReadOnlyError,
+    Server,
+    StatementError,
+)
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +25,9 @@ _BUSY_SECONDS = 20
 _START_SECONDS = 10
 _ANSWER_SECONDS = LOCK_SECONDS + 3
 _LOCK = int.from_bytes(b"brth")
-_NOW = b"SELECT date_part('epoch', clock_timestamp())"
-_BEGIN_READING = b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; " + _NOW
+_BEGIN_READING = b"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
 # A snapshot for the whole transaction would be taken before the lock is granted, and miss the last holder's work.
-_BEGIN_WRITING = b"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(%d); %b" % (_LOCK, _NOW)
+_BEGIN_WRITING = b"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(%d)" % _LOCK
 # No timeout of the server's ends a session whose client has stopped reading in the middle of a long answer.
 _EVICT = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE locktype = 'advisory' AND objid = {_LOCK} AND granted AND datname = current_database()
@@ -68,7 +75,7 @@ class PostgresLedger(Ledger):
             try:
                 return _transaction(_begin(link, writing=writing))
             except UnavailableError:
-                # A restart of the server shows only now. No work has run yet, so it is safe to begin again.
+                # A restart or a switchover shows only now. No work has run yet, so it is safe to begin again.
                 if not link.closed:
                     raise
         link = self._links[thread] = Link(self._server)
@@ -100,6 +107,8 @@ class PostgresLedger(Ledger):
                 while not ended.is_set():
                     if link.notified(1):
                         notify()
+                    else:  # A server that has turned read-only is silent for good.
+                        link.check_in(_ANSWER_SECONDS)
             ended.wait(0.25)
 
 
@@ -118,7 +127,11 @@ def migrate(url: str) -> tuple[str, int]:
 @contextlib.contextmanager
 def glance(server: Server) -> Iterator[tuple[Transaction, int]]:
     """Yield a view that cannot write, and the format. It does not wait for a server that is starting."""
-    with contextlib.closing(Link(server)) as link, _transaction(_begin(link, writing=False)) as transaction:
+    try:
+        link = Link(server)
+    except ReadOnlyError:
+        link = Link(server, any_server=True)
+    with contextlib.closing(link), _transaction(_begin(link, writing=False)) as transaction:
         yield transaction, _version(transaction, server)
 
 
@@ -132,14 +145,14 @@ def _opened(server: Server) -> Iterator[Link]:
 
 
 def _await_server(server: Server) -> Link:
-    """Wait a little for a server that is starting, but not for one that has refused us."""
+    """Wait a little for a server that is starting or switching over, but not for one that has refused us."""
     deadline = time.monotonic() + _START_SECONDS
     while True:
         try:
             return Link(server)
         except UnavailableError as error:
             starting = any(sign in str(error) for sign in ("refused", "closed", "the database system"))
-            if not starting or time.monotonic() > deadline:
+            if not (starting or isinstance(error, ReadOnlyError)) or time.monotonic() > deadline:
                 raise
         time.sleep(0.2)
 
@@ -153,7 +166,7 @@ def _begin(link: Link, *, writing: bool) -> _PostgresTransaction:
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
-            ((now,),) = link.run(_BEGIN_WRITING if writing else _BEGIN_READING, _ANSWER_SECONDS)
+            now = link.check_in(_ANSWER_SECONDS, after=_BEGIN_WRITING if writing else _BEGIN_READING)
             return _PostgresTransaction(link, now)
         except Exception as error:
             _roll_back(link)

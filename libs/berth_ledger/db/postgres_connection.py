@@ -20,6 +20,7 @@ STALL_SECONDS = 3
 _DEFAULTS = {
     "application_name": "berth",
     "connect_timeout": 5,
+    "target_session_attrs": "read-write",  # Among several hosts, this finds the primary.
     "keepalives_idle": 2,
     "keepalives_interval": 1,
     "keepalives_count": 3,
@@ -45,12 +46,21 @@ _SETTINGS = {
     "max_parallel_workers_per_gather": 0,
     "jit": "off",
 }
+_CHECK_IN = b"""SELECT date_part('epoch', clock_timestamp()),
+pg_is_in_recovery() OR current_setting('default_transaction_read_only')::boolean"""
 # Classes of SQLSTATE that are about the server or its set-up, and not about the statement.
 _SERVER_TROUBLE = ("08", "25", "40", "42501", "53", "55", "57", "58", "XX")
 
 
 class LockBusyError(UnavailableError):
     """Another transaction held a lock for longer than LOCK_SECONDS."""
+
+
+class ReadOnlyError(UnavailableError):
+    """The server is a standby, or has been closed to writes."""
+
+    def __init__(self, server: "Server") -> None:
+        super().__init__(f"the ledger {server} cannot be used (its server is read-only, and not the primary)")
 
 
 class StatementError(Exception):
@@ -91,11 +101,16 @@ class _NumberLoader(Loader):
 class Link:
     """For one thread at a time. Raises UnavailableError for the failures of the server and the network."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, *, any_server: bool = False) -> None:
+        """Without `any_server`, it stays only with a server that takes writes."""
         self._server = server
+        self._any_server = any_server
+        parameters = server.parameters | ({"target_session_attrs": "any"} if any_server else {})
         try:
-            self._connection = psycopg.connect(autocommit=True, **server.parameters)
+            self._connection = psycopg.connect(autocommit=True, **parameters)
         except psycopg.Error as error:
+            if "session is read-only" in str(error):
+                raise ReadOnlyError(server) from None
             raise self._unavailable(str(error)) from None
         self._connection.adapters.register_loader("numeric", _NumberLoader)
         self._wire = self._connection.pgconn
@@ -123,6 +138,14 @@ class Link:
             return []
         self.adapters.set_pgresult(result)
         return self.adapters.load_rows(0, result.ntuples, tuple)
+
+    def check_in(self, seconds: float, after: bytes = b"") -> float:
+        """Run `after`, and return the server's time. Hang up on a server that has turned read-only."""
+        ((now, read_only),) = self.run(b"%b; %b" % (after, _CHECK_IN), seconds)
+        if read_only and not self._any_server:
+            self.close()  # The address may lead to the primary by the next connection.
+            raise ReadOnlyError(self._server)
+        return float(now)
 
     def notified(self, seconds: float) -> bool:
         """Wait for notifications, and return whether any came."""
