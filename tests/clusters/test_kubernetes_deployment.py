@@ -4,6 +4,7 @@ import http.client
 import json
 import secrets
 import shlex
+import shutil
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -35,7 +36,6 @@ DIALS = {
     "decision": {"commit"},
     "commit": {"agent", "ledger"},
     "rebalancer": {"agent", "ledger"},
-    "migrate": {"ledger"},
     "agent": {"api-server"},
 }
 
@@ -86,12 +86,13 @@ def clients(control_plane, pods, folder):
                 control_plane.kubectl(*(word.replace("$LEDGER_URL", url) for word in command))
     control_plane.api.post(NODES, ready_node("a", {"cpu": "4"}))
 
-    (migration,) = pods.of("migrate")
-    pods.start(migration)
-    assert migration.process.wait(60) == 0, migration.log()
-    for pod in servers(pods):
+    for pod in pods.of("commit"):  # Both at once, as on a first installation.
+        pods.start(pod, *pod.spec["initContainers"])
+    for pod in pods.of("commit"):
+        assert pod.process.wait(60) == 0, pod.log()
+    for pod in pods.all:
         pods.start(pod)
-    for pod in servers(pods):
+    for pod in pods.all:
         await_probe(pod, "startupProbe")
     authority = folder / "certs" / "ca.crt"
     clients = [
@@ -101,10 +102,6 @@ def clients(control_plane, pods, folder):
     yield clients
     for client in clients:
         client.close()
-
-
-def servers(pods):
-    return [pod for pod in pods.all if pod.component != "migrate"]
 
 
 def await_probe(pod, probe):
@@ -143,7 +140,7 @@ def test_each_service_has_copies_and_a_budget_but_the_agent_is_alone(objects, po
 
 def test_the_maps_load_and_keep_state_on_a_writable_volume(objects, pods, tmp_path):
     maps = {each["metadata"]["namespace"]: each["data"]["berth.yaml"] for each in of_kind(objects, "ConfigMap")}
-    for pod in servers(pods):
+    for pod in pods.all:
         (tmp_path / "berth.yaml").write_text(maps[pod.namespace])
         state = load_config(tmp_path / "berth.yaml").state_dir
         (mount,) = (each for each in pod.container["volumeMounts"] if Path(each["mountPath"]) == state)
@@ -174,13 +171,13 @@ def test_the_policies_allow_the_connections_of_the_architecture_and_no_others(ob
 
     for caller in pods.all:
         allowed = {name for name, port in OUTSIDE.items() if lets(caller, "egress", None, port)}
-        for callee in servers(pods):
+        for callee in pods.all:
             port = callee.port("grpc")
             if lets(caller, "egress", callee, port) and lets(callee, "ingress", caller, port):
                 allowed.add(callee.component)
         assert allowed == DIALS[caller.component], caller.name
         assert lets(caller, "egress", None, 53)
-    ports = [(pod, port) for pod in servers(pods) for port in pod.container["ports"]]
+    ports = [(pod, port) for pod in pods.all for port in pod.container["ports"]]
     public = {(pod.component, port["name"]) for pod, port in ports if lets(pod, "ingress", None, port["containerPort"])}
     assert public == {("submit", "grpc"), ("agent", "grpc")}
 
@@ -219,7 +216,7 @@ def test_every_copy_is_found_and_answers_on_its_ports(pods, folder):
     copies = {(name, f"{pod.ip}:{pod.port('grpc')}") for name in SCHEDULER[1:] for pod in pods.of(name)}
     for submit in pods.of("submit"):
         wait_until(lambda submit=submit: answering(submit) > copies, interval=0.1)
-    for pod in servers(pods):
+    for pod in pods.all:
         await_probe(pod, "readinessProbe")
         await_probe(pod, "livenessProbe")
         with closing(http.client.HTTPConnection(pod.ip, pod.port("metrics"), timeout=30)) as connection:
@@ -233,9 +230,9 @@ def test_a_job_is_bound_with_the_pods_credentials_and_outlasts_its_agent(control
     reach(second, job, "placed")
     (bound,) = wait_until(lambda: [pod for pod in control_plane.api.get(PODS)["items"] if pod["spec"].get("nodeName")])
 
-    listeners = {(pod.ip, pod.port("grpc")): pod.component for pod in servers(pods)}
+    listeners = {(pod.ip, pod.port("grpc")): pod.component for pod in pods.all}
     listeners |= {("127.0.0.1", shared_postgres().port): "ledger", ("127.0.0.1", control_plane.port): "api-server"}
-    for pod in servers(pods):
+    for pod in pods.all:
         connections = [each for each in psutil.Process(pod.process.pid).net_connections("tcp") if each.raddr]
         own = {port["containerPort"] for port in pod.container["ports"]}
         dialled = [each.raddr for each in connections if each.laddr.port not in own]
@@ -251,3 +248,17 @@ def test_a_job_is_bound_with_the_pods_credentials_and_outlasts_its_agent(control
     control_plane.api.patch(f"{PODS}/{bound['metadata']['name']}/status", ended)
     pods.start(agent)
     assert [run.uid for run in reach(second, job, "succeeded").runs] == [bound["metadata"]["uid"]]
+
+
+@pytest.mark.usefixtures("objects")
+def test_a_new_image_tag_applies_over_the_old_and_migrates_with_it(control_plane, tmp_path):
+    images = []
+    for *_, path in documented("kubectl apply"):
+        settings = shutil.copytree(PROJECT / path, tmp_path / path) / "kustomization.yaml"
+        settings.write_text(settings.read_text().replace("newTag: latest", "newTag: v2_RC"))
+        for each in json.loads(control_plane.kubectl("apply", "-k", settings.parent, "--output=json").stdout)["items"]:
+            spec = each.get("spec", {}).get("template", {}).get("spec", {})
+            images += [
+                (one["args"][0], one["image"]) for one in spec.get("initContainers", []) + spec.get("containers", [])
+            ]
+    assert set(images) == {("migrate", "berth:v2_RC"), ("serve", "berth:v2_RC")}

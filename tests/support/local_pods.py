@@ -84,19 +84,21 @@ class LocalPods:
         namespace, selector = service["metadata"]["namespace"], {"matchLabels": service["spec"]["selector"]}
         return [pod for pod in self.all if pod.namespace == namespace and selects(selector, pod.labels)]
 
-    def start(self, pod):
+    def start(self, pod, container=None):
+        """Start its main container, or else this init container."""
+        container = container or pod.container
         (pod.root / "run").mkdir(parents=True, exist_ok=True)
         (pod.root / "hosts").write_text("".join(self._hosts(pod)))
         (pod.root / "nsswitch.conf").write_text("passwd: files\nhosts: files\n")
         self._mount_volumes(pod)
         if pod.spec.get("automountServiceAccountToken", True):
             self._mount_service_account(pod)
-        arguments = [_rewritten(pod, each) for each in pod.container["args"]]
+        arguments = [_rewritten(pod, each) for each in container["args"]]
         command = [*UNSHARE, "sh", "-ec", _ENTER, "sh", pod.root, pod.name, *BERTH, *arguments]
         with (pod.root / "log").open("ab") as log:
             pod.process = subprocess.Popen(
                 [programs.find("setpriv"), "--pdeathsig", "KILL", *command],
-                env=self._environment(pod),
+                env=self._environment(pod, container),
                 cwd=pod.root,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -147,7 +149,7 @@ class LocalPods:
         (folder / "ca.crt").write_text(self._cluster.certificate.read_text())
         (folder / "namespace").write_text(pod.namespace)
 
-    def _environment(self, pod):
+    def _environment(self, pod, container):
         variables = {
             "PATH": os.environ["PATH"],
             "HOME": str(pod.root),
@@ -156,7 +158,7 @@ class LocalPods:
             "RESOLV_MULTI": "on",  # Every line of the hosts file counts.
             "GRPC_DNS_RESOLVER": "native",
         }
-        for variable in pod.container.get("env", []):
+        for variable in container.get("env", []):
             source = variable["valueFrom"]["secretKeyRef"]
             variables[variable["name"]] = self._secret(pod, source["name"])[source["key"]]
         return variables

@@ -5,7 +5,6 @@ namespace: berth-scheduler
 resources:
   - namespace.yaml
   - config.yaml
-  - migrate.yaml
   - submit.yaml
   - sampler.yaml
   - decision.yaml
@@ -14,5 +13,6 @@ resources:
   - network-policies.yaml
 patches:
   - {path: every-deployment.yaml, target: {kind: Deployment}}
+  - {path: migrate.yaml}
 images:
   - {name: berth, newName: berth, newTag: latest} # Where this cluster pulls your build from.

@@ -1,24 +1,14 @@
-# Makes or upgrades the ledger's tables. The services that use them exit, and are restarted, until it has.
-apiVersion: batch/v1
-kind: Job
+# Makes or upgrades the ledger's tables before Commit starts. Submit and the Rebalancer exit, and are restarted, until it
+# has. It is not a Job, whose image could not be changed. Copies take turns, and a repeat changes nothing.
+apiVersion: apps/v1
+kind: Deployment
 metadata:
-  name: berth-migrate
+  name: berth-commit
 spec:
-  ttlSecondsAfterFinished: 60 # A Job cannot be changed, so it makes way for that of the next apply.
   template:
-    metadata:
-      labels: {app.kubernetes.io/name: berth, app.kubernetes.io/component: migrate}
     spec:
-      restartPolicy: OnFailure
-      automountServiceAccountToken: false
-      enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
-        seccompProfile: {type: RuntimeDefault}
-      containers:
-        - name: berth
+      initContainers:
+        - name: migrate
           image: berth
           imagePullPolicy: IfNotPresent
           args: [migrate]

@@ -118,7 +118,7 @@ metadata:
   name: berth-to-ledger
 spec:
   podSelector:
-    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [submit, commit, rebalancer, migrate]}]
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [submit, commit, rebalancer]}]
   policyTypes: [Egress]
   egress:
     - ports: [{port: 5432}] # The port in the ledger's URL. Add `to` with an ipBlock to narrow it.
