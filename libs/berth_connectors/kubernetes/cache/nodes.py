@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import msgspec
 
 from berth_connectors.interface import ClusterEvents
+from berth_connectors.kubernetes.client.api import Api
+from berth_connectors.kubernetes.client.informer import list_all
 from berth_connectors.kubernetes.client.objects import Condition, Part
 from berth_core.model import NOT_READY, Ability, Node, Taint
 from berth_core.syntax.quantities import parse_thousandths, to_amount
@@ -45,6 +47,11 @@ class NodeMirror:
         self.nodes: dict[str, Node] = {}
         self._events = events
         self._abilities = abilities
+
+    async def ask(self, api: Api, name: str) -> Node | None:
+        """Read a node past every cache. The watch can be dead for a while before that shows."""
+        found, _ = await list_all(api, "/api/v1/nodes", fieldSelector=f"metadata.name={name}")
+        return self._read(found[0]) if found else None
 
     def is_lost(self, name: str) -> bool:
         return name not in self.nodes or bool(self.nodes[name].trouble)

@@ -18,6 +18,7 @@ async def delete_pod(api: Api, pod: Pod, *, if_unchanged: bool = False, grace_se
     return reply
 
 
-async def mark_pod(api: Api, pod: Pod, mark: str, value: str) -> Reply:
+async def mark_pod(api: Api, pod: Pod, mark: str, value: str | None) -> Reply:
+    """A value of None removes the mark."""
     patch = {"metadata": {"uid": pod.metadata.uid, "annotations": {mark: value}}}
     return await api.call("PATCH", pod.path, msgspec.json.encode(patch), content_type=MERGE_PATCH)

@@ -1,5 +1,7 @@
 """Starts, aborts and stops single runs. The API server's preconditions settle every race between them."""
 
+import logging
+
 import msgspec
 
 from berth_connectors.kubernetes.client.api import MERGE_PATCH, Api, Reply
@@ -13,6 +15,9 @@ from berth_connectors.kubernetes.workloads.budgets import evict_pod
 from berth_connectors.workloads import Denial
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
+from berth_runtime.telemetry.logs import about
+
+log = logging.getLogger(__name__)
 
 _TRIES = 4
 _ROLE = "berth-agent-jobs"
@@ -82,8 +87,10 @@ class Actions:
         await mark_pod(self._api, run.pod, STOPPED, "true")
         earlier, grace_seconds = run.cause, max(1, run.pod.spec.termination_grace_period_seconds)
         run.cause = earlier or STOP  # Set first, since the watch can overtake the reply.
+        _announce("evicting", run, "a plan moves the job")
         if denial := await evict_pod(self._api, run.pod, _ROLE, dry_run=False, grace_seconds=grace_seconds):
             run.cause = earlier
+            await mark_pod(self._api, run.pod, STOPPED, None)  # Or another's deletion would pass for Berth's.
         return denial
 
     async def delete(
@@ -91,6 +98,8 @@ class Actions:
     ) -> None:
         earlier = run.cause
         run.cause = earlier or cause  # Set first, since the watch can overtake the reply.
+        if cause:  # Without one it is a reservation, which has not started.
+            _announce("deleting", run, cause[1] or "the scheduler asked for the run to be stopped")
         reply = await delete_pod(self._api, run.pod, if_unchanged=if_unchanged, grace_seconds=grace_seconds)
         if reply.ok:
             self._tracker.see(decode_pod(reply.body), reply.body)
@@ -113,3 +122,9 @@ class Actions:
         except UnavailableError:
             run.cause = None
             raise
+
+
+def _announce(action: str, run: Run, cause: str) -> None:
+    """Call this before the request, whose reply may be lost."""
+    name = f"{run.pod.metadata.namespace}/{run.pod.metadata.name}"
+    log.info("%s the pod %s of job %d: %s", action, name, run.job_id, cause, extra=about(run.job_id))

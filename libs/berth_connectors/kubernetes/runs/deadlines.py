@@ -6,7 +6,6 @@ import time
 
 from berth_connectors.kubernetes.cache.nodes import NodeMirror
 from berth_connectors.kubernetes.client.api import Api
-from berth_connectors.kubernetes.client.informer import list_all
 from berth_connectors.kubernetes.client.objects import NO_SCHEDULER
 from berth_connectors.kubernetes.runs.actions import Actions
 from berth_connectors.kubernetes.runs.run import Run
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 1.0
 _REMOVED_NODE_SECONDS = 10.0  # A kubelet may register its node again.
-_SILENT_NODE_SECONDS = 30.0  # Counted from the end of the pod's grace period.
+_SILENT_NODE_SECONDS = 30.0  # On top of the pod's grace period.
 
 
 class Deadlines:
@@ -37,7 +36,10 @@ class Deadlines:
         since: dict[tuple[str, float], float] = {}
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
-            await trusted.wait()
+            if not trusted.is_set():
+                # Kubelets and the cluster's scheduler may have been cut off too, so each gets its whole time again.
+                since.clear()
+                await trusted.wait()
             now = time.monotonic()
             waits = [(run, seconds) for run in self._tracker.runs.values() if (seconds := self._patience(run))]
             since = {(run.uid, seconds): since.get((run.uid, seconds), now) for run, seconds in waits}
@@ -52,8 +54,11 @@ class Deadlines:
             return self._scheduling_seconds
         if run.node not in self._nodes.nodes:
             return _REMOVED_NODE_SECONDS
-        due = run.pod.metadata.deletion_timestamp
-        return _SILENT_NODE_SECONDS if due and self._nodes.is_lost(run.node) and due.timestamp() < time.time() else 0
+        metadata = run.pod.metadata
+        if metadata.deletion_timestamp and self._nodes.is_lost(run.node):
+            # Not by the timestamp, since this machine's clock may be ahead of the server's.
+            return (metadata.deletion_grace_period_seconds or 0) + _SILENT_NODE_SECONDS
+        return 0
 
     async def _end(self, run: Run, *, unbound: bool) -> None:
         if unbound != _awaits_scheduler(run):
@@ -65,10 +70,10 @@ class Deadlines:
                     words = f"no node came for it in {self._scheduling_seconds:g} s, so Berth withdrew the pod"
                 cause = EndReason.NOT_BOUND, words + scheduling_obstacle(run.pod)
                 await self._actions.delete(run, cause, if_unchanged=True)
-            elif run.node in self._nodes.nodes:
-                await self._force_out(run, "stopped answering")
-            elif not (await list_all(self._api, "/api/v1/nodes", fieldSelector=f"metadata.name={run.node}"))[0]:
+            elif (node := await self._nodes.ask(self._api, run.node)) is None:
                 await self._force_out(run, "was removed")
+            elif node.trouble and run.node in self._nodes.nodes and run.pod.metadata.deletion_timestamp:
+                await self._force_out(run, "stopped answering")
         except UnavailableError as error:
             log.warning("ending the run of job %d: %s", run.job_id, error, extra=about(run.job_id))
 
