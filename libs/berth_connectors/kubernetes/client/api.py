@@ -138,9 +138,9 @@ class Api:
             if (pause := self._throttled_until - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
             credentials = self._credentials
-            headers = {"Content-Type": content_type}
+            headers = [("Content-Type", content_type), *credentials.impersonation]
             if credentials.authorization:
-                headers["Authorization"] = credentials.authorization
+                headers.append(("Authorization", credentials.authorization))
             response = await self._session.request(
                 method,
                 URL(credentials.server + path, encoded=True),
@@ -188,6 +188,10 @@ class Api:
             return DeniedError(f"the certificate of {server} is not trusted; check the kubeconfig's authority")
         if isinstance(error, TimeoutError):
             return UnavailableError(f"{server} does not answer in time")
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return UnavailableError(f"the proxy to {server} answered {error.status}")
+        if isinstance(error, aiohttp.ClientProxyConnectionError):
+            return UnavailableError(f"the proxy {error.host}:{error.port} to {server} cannot be reached")
         if isinstance(error, aiohttp.ClientConnectorError):
             return UnavailableError(f"{server} cannot be reached")
         # Not the error's own text, which can hold the request's headers.

@@ -8,14 +8,14 @@ import ssl
 import tempfile
 import threading
 import time
-import urllib.request
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 from kubernetes.client import Configuration
 from kubernetes.config import incluster_config, kube_config
 
+from berth_connectors.kubernetes.client.kubeconfig import Context, find_files, read_context
+from berth_connectors.kubernetes.client.proxies import choose_proxy
 from berth_core.errors import InputError
 
 _LOAD_SECONDS = 30
@@ -36,6 +36,7 @@ class Credentials(NamedTuple):
     proxy: str | None
     namespace: str
     renew_at: float  # Seconds since 1970.
+    impersonation: tuple[tuple[str, str], ...] = ()  # Headers.
 
     def __repr__(self) -> str:
         return f"Credentials(server={self.server!r})"
@@ -63,12 +64,14 @@ async def load_credentials(kubeconfig: Path | None, context: str | None) -> Cred
 
 
 def _load(kubeconfig: Path | None, context: str | None) -> Credentials:
-    if kubeconfig is None and context is None and _is_in_pod():
-        return _load_in_pod()
     paths = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
+    if not (files := find_files(paths)):
+        if kubeconfig is None and context is None and _is_in_pod():
+            return _load_in_pod()
+        raise InputError(f"there is no kubeconfig at {paths}. Set the cluster's kubeconfig to the path of one.")
     try:
         with tempfile.TemporaryDirectory() as scratch:  # The loader writes embedded keys to files.
-            return _load_kubeconfig(paths, context, scratch)
+            return _load_context(paths, read_context(paths, files, context), scratch)
     except InputError:
         raise
     except OSError as error:
@@ -96,28 +99,20 @@ def _load_in_pod() -> Credentials:
         ) from None
 
 
-def _load_kubeconfig(paths: str, context: str | None, scratch: str) -> Credentials:
-    merged = _kube_config.KubeConfigMerger(paths).config
-    if merged is None:
-        raise InputError(f"there is no kubeconfig at {paths}. Set the cluster's kubeconfig to the path of one.")
-    names = [entry["name"] for entry in merged.value["contexts"]]
-    context = context or merged.value.get("current-context")
-    if context not in names:
-        problem = f'has no context "{context}"' if context else "has no current context"
-        remedy = f"Set the cluster's context to one of: {', '.join(names)}" if names else "Add one"
-        raise InputError(f"the kubeconfig {paths} {problem}. {remedy}.")
-    loader = _kube_config.KubeConfigLoader(merged, context, config_base_path=None, temp_file_path=scratch)
+def _load_context(paths: str, context: Context, scratch: str) -> Credentials:
+    only = {
+        "contexts": [{"name": "only", "context": {"cluster": "only", "user": "only"}}],
+        "clusters": [{"name": "only", "cluster": context.cluster}],
+        "users": [{"name": "only", "user": context.user}],
+    }
+    # An exec plugin runs in the base path, where its command is found too.
+    base_path = str(context.user_folder)
+    loader = _kube_config.KubeConfigLoader(only, "only", config_base_path=base_path, temp_file_path=scratch)
     settings = Configuration()
     loader.load_and_set(settings)
-    chosen = loader.current_context["context"]
-    user: Any = next(
-        (entry.value["user"] for entry in merged.value["users"] if entry["name"] == chosen.get("user")), {}
-    )
-    if not hasattr(loader, "host"):
-        raise InputError(f'the context "{context}" of the kubeconfig {paths} has no server. Add one to its cluster.')
     now = time.time()
     renew_at = now + _REREAD_SECONDS
-    if plugin := (user or {}).get("exec"):
+    if plugin := context.user.get("exec"):
         if not (settings.api_key or settings.cert_file):  # The loader only logs such a failure.
             raise InputError(
                 f'the exec plugin "{plugin.get("command")}" of the kubeconfig {paths} gave no credential. '
@@ -125,7 +120,8 @@ def _load_kubeconfig(paths: str, context: str | None, scratch: str) -> Credentia
             )
         lifetime = loader.expiry.timestamp() - now if hasattr(loader, "expiry") else float("inf")
         renew_at = now + max(lifetime - _RENEW_AHEAD_SECONDS, lifetime / 2, 1.0)
-    return _assemble(settings, getattr(loader, "proxy", None), chosen.get("namespace"), renew_at)
+    credentials = _assemble(settings, context.cluster.get("proxy-url"), context.namespace, renew_at)
+    return credentials._replace(impersonation=context.impersonation)
 
 
 def _assemble(settings: Any, proxy: str | None, namespace: str | None, renew_at: float) -> Credentials:
@@ -143,15 +139,7 @@ def _assemble(settings: Any, proxy: str | None, namespace: str | None, renew_at:
         tls,
         hashlib.sha256(b"".join([bytes([settings.verify_ssl]), *files])).digest(),
         settings.tls_server_name,
-        proxy or _proxy_from_environment(settings.host),
+        choose_proxy(settings.host, proxy),
         namespace or "default",
         renew_at,
     )
-
-
-def _proxy_from_environment(server: str) -> str | None:
-    parts = urlsplit(server)
-    host = parts.hostname or ""
-    if host in ("localhost", "::1") or host.startswith("127.") or urllib.request.proxy_bypass(host):
-        return None
-    return urllib.request.getproxies().get(parts.scheme)
