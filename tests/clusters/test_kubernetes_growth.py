@@ -1,5 +1,7 @@
 """Jobs that wait for a cluster to grow, under the real kube-scheduler. The test plays the autoscaler."""
 
+import json
+
 import pytest
 
 from berth import JobSpec
@@ -80,6 +82,9 @@ def test_a_job_is_bound_to_the_node_that_comes(mesh, control_plane):
     first = submit(client, 5, "growth")
     reach(client, first, "placed")
     wait_until(lambda: is_unschedulable(pod_of(api, first)))
+    affinity = json.dumps(pod_of(api, first)["spec"]["affinity"])
+    assert '"kubernetes.io/hostname", "operator": "NotIn", "values": ["closed"]' in affinity
+    assert "matchFields" not in affinity
     assert 'waits for the cluster "lab" to add one' in mesh.cli("why", first).stdout
     assert "waiting for the cluster to add a node" in mesh.cli("get", first).stdout
     assert {node.name for node in client.nodes().nodes} == {"other-pool", "closed", "s"}

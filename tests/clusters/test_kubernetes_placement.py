@@ -1,4 +1,4 @@
-"""Volumes and nominated nodes, under the real kube-scheduler."""
+"""Volumes, nominated nodes and node autoscalers, under the real kube-scheduler."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 
 from berth import JobSpec
 from tests.support.kubernetes.objects import NODES, PODS, ready_node
-from tests.support.kubernetes_agent import agent_kubeconfig
+from tests.support.kubernetes_agent import RBAC, agent_kubeconfig
 from tests.support.mesh import Mesh, wait_until
 from tests.support.simulated import reach
 
@@ -20,13 +20,14 @@ def api(control_plane):
     control_plane.start_scheduler()
     # Berth packs, so left to itself it takes the small nodes before the one that reaches the volume.
     for name, cpu in {"a": "2", "b": "2", "c": "2", "near": "8"}.items():
-        control_plane.api.post(NODES, ready_node(name, {"cpu": cpu}))
+        control_plane.api.post(NODES, ready_node(name, {"cpu": cpu}, {"present": "yes"}))
     return control_plane.api
 
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory, control_plane, api):
     lab = {"name": "lab", "connector": "kubernetes", "kubeconfig": agent_kubeconfig(control_plane)}
+    lab["workerGroups"] = [{"name": "big", "cpu": 32, "memory": "64Gi", "labels": {"size": "big"}, "max": 3}]
     with Mesh(tmp_path_factory.mktemp("mesh"), {"clusters": [lab | {"schedulingDeadlineSeconds": 3}]}) as mesh:
         wait_until(lambda: len(mesh.client().nodes().nodes) == 4)
         yield mesh
@@ -61,7 +62,12 @@ def bind_volume(api, claim, node):
 
 
 def submit_with_claim(mesh, tmp_path, claim, cpu):
-    manifest = pod("reader", cpu, volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": claim}}])
+    manifest = pod(
+        "reader",
+        cpu,
+        nodeSelector={"present": "yes"},
+        volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": claim}}],
+    )
     (tmp_path / "pod.json").write_text(json.dumps(manifest))
     mesh.cli("submit", str(tmp_path / "pod.json"))
     return str(max(int(job.id) for job in mesh.client().list()))
@@ -82,7 +88,9 @@ def test_room_for_which_the_clusters_scheduler_has_preempted_counts_as_taken(api
     wait_until(lambda: api.get(f"{PODS}/urgent")["status"].get("nominatedNodeName") == "near")
     wait_until(lambda: used() == 9000)
 
-    job_id = client.submit(JobSpec(["true"], image="box", requests={"cpu": 4}))
+    job_id = client.submit(
+        JobSpec(["true"], image="box", requests={"cpu": 4}, node_selector="kubernetes.io/hostname=near")
+    )
     wait_until(lambda: client.explain(job_id).reason == "no_room")
     api.delete(f"{PODS}/urgent")
     assert reach(client, job_id, "placed").node == "near"
@@ -93,6 +101,7 @@ def test_room_for_which_the_clusters_scheduler_has_preempted_counts_as_taken(api
     [
         ({}, ["true", "false"]),
         ({"movable": True}, [None, None]),
+        ({"annotations": {"berth/at-most-once": "true"}}, ["true", "false"]),
         ({"annotations": {KARPENTER: "30m"}}, ["30m", "false"]),
     ],
 )
@@ -125,3 +134,30 @@ def test_an_agent_that_may_not_read_volumes_tries_no_node_twice(mesh, api, clien
     tried = [run.node for run in client.get(job_id).runs]
     assert len(tried) == len(set(tried))
     assert "may not list persistentvolumes" in mesh.cli("doctor", check=False).stdout
+
+
+def test_under_karpenter_a_cordoned_node_is_named_by_a_label_that_it_accepts(mesh, control_plane, api, client):
+    def keys_of_a_waiting_pod(cpu):
+        job_id = client.submit(JobSpec(["true"], image="box", requests={"cpu": cpu}))
+        wait_until(lambda: client.get(job_id).runs)
+        (waiting,) = wait_until(
+            lambda: [
+                each
+                for each in api.get(PODS)["items"]
+                if each["metadata"]["annotations"]["run.berth/job-id"] == job_id
+                and [one.get("reason") for one in each["status"].get("conditions", ())] == ["Unschedulable"]
+            ]
+        )
+        (required,) = waiting["spec"]["affinity"]["nodeAffinity"].values()
+        assert not any("matchFields" in term for term in required["nodeSelectorTerms"])
+        client.cancel([job_id])
+        return {each["key"] for term in required["nodeSelectorTerms"] for each in term["matchExpressions"]}
+
+    api.post(NODES, ready_node("closed", {"cpu": "32"}, {"karpenter.sh/nodepool": "default"}))
+    wait_until(lambda: len(client.nodes().nodes) == 5)
+    mesh.cli("nodes", "cordon", "closed", "--cluster", "lab")
+    wait_until(lambda: any(node.cordoned for node in client.nodes().nodes))
+    assert keys_of_a_waiting_pod(16) == {"berth/pool", "kubernetes.io/hostname"}
+    assert "karpenter.yaml" in mesh.cli("doctor", check=False).stdout
+    control_plane.kubectl("apply", "-f", RBAC.with_name("karpenter.yaml"))
+    assert keys_of_a_waiting_pod(17) == {"berth/pool", "run.berth/node-id"}

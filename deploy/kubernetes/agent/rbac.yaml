@@ -1,4 +1,5 @@
 # All that a Berth agent may do. It reads the whole cluster, and writes only where one of the other two roles is bound.
+# A cluster that Karpenter grows also needs karpenter.yaml.
 apiVersion: v1
 kind: Namespace
 metadata:

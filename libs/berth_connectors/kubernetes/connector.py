@@ -20,6 +20,7 @@ from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, decode_pod
 from berth_connectors.kubernetes.client.rights import check_rights
 from berth_connectors.kubernetes.identity import Identity
 from berth_connectors.kubernetes.pods.admission import Admission
+from berth_connectors.kubernetes.pods.barred_nodes import BarredNodes
 from berth_connectors.kubernetes.pods.creation import Created, Creator
 from berth_connectors.kubernetes.pods.gang_pods import map_names
 from berth_connectors.kubernetes.pods.pod_builder import pod_name
@@ -92,7 +93,8 @@ class KubernetesConnector(Connector):
         namespaces = {account.namespace for account in self._settings.users.values()}
         if self._settings.admits_unlisted_users:
             namespaces.add(self._default_namespace)
-        return await check_rights(self._api, namespaces)
+        labels_nodes = bool(self._settings.scale_up()) and self._barred_nodes.has_karpenter()
+        return await check_rights(self._api, namespaces, labels_nodes=labels_nodes)
 
     def admit(self, shape: Shape) -> Shape | str:
         return self._admission.admit(shape)
@@ -103,6 +105,7 @@ class KubernetesConnector(Connector):
         loop = asyncio.get_running_loop()
         self._tracker.hold(names)
         try:
+            launches = await self._barred_nodes.by_label(launches)
             outcomes = await asyncio.gather(
                 *(
                     self._creator.create(launch, name, gang_map, began_at)
@@ -145,6 +148,7 @@ class KubernetesConnector(Connector):
         api, settings = self._api, self._settings
         nodes = NodeMirror(events, self.abilities)
         self._events = events
+        self._barred_nodes = BarredNodes(api, nodes)
         self._identity = Identity(api, self._state_dir)
         self._admission = Admission(settings, context_namespace, events.admission_changed)
         self._creator = Creator(api, self._admission, settings)

@@ -32,7 +32,7 @@ _JOBS = [
 ]
 
 
-async def check_rights(api: Api, namespaces: Iterable[str]) -> list[Check]:
+async def check_rights(api: Api, namespaces: Iterable[str], *, labels_nodes: bool = False) -> list[Check]:
     needed = [("", right) for right in _VIEW] + [(name, right) for name in sorted(namespaces) for right in _JOBS]
     lacking: dict[tuple[str, str], list[str]] = defaultdict(list)
     answers = await asyncio.gather(*(_is_allowed(api, *each) for each in needed))
@@ -45,6 +45,9 @@ async def check_rights(api: Api, namespaces: Iterable[str]) -> list[Check]:
         problem = f"it may not {', '.join(rights)} {where}{f', which {only_for} need' if only_for else ''}"
         remedy = f"Bind the role berth-agent-{role} of deploy/kubernetes/agent/rbac.yaml there."
         checks.append((warning if only_for else fault)("rights", f"{problem}. {remedy}"))
+    if labels_nodes and not await _is_allowed(api, "", Right("patch", "nodes")):
+        problem = "it may not patch nodes, so Karpenter adds no node for a job that must keep off a present one"
+        checks.append(warning("rights", f"{problem}. Apply deploy/kubernetes/agent/karpenter.yaml."))
     return checks or [fine("rights", "it has the Kubernetes rights that jobs need")]
 
 
