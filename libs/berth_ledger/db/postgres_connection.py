@@ -105,7 +105,7 @@ class Link:
         """Without `any_server`, it stays only with a server that takes writes."""
         self._server = server
         self._any_server = any_server
-        parameters = server.parameters | ({"target_session_attrs": "any"} if any_server else {})
+        parameters: dict[str, Any] = server.parameters | ({"target_session_attrs": "any"} if any_server else {})
         try:
             self._connection = psycopg.connect(autocommit=True, **parameters)
         except psycopg.Error as error:
