@@ -61,7 +61,7 @@ class Runs:
         except OSError as error:
             for uid in commands:
                 del self._rooms[uid]
-                failures.append(pb.PrepareFailure(uid=uid, message=f"the host cannot record a run: {error.strerror}"))
+                failures.append(pb.PrepareFailure(uid=uid, message=f"the host cannot record a run: {error}"))
         else:
             for uid in commands:
                 self._note(uid, RunStatus(Phase.INERT))

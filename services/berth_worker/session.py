@@ -113,6 +113,6 @@ class Session:
         try:
             data = await anext(pieces, b"")
         except OSError as error:
-            data = f"\n[berth: the host cannot read this log: {error.strerror}]\n".encode()
+            data = f"\n[berth: the host cannot read this log: {error}]\n".encode()
         self._pieces.append(pb.LogPiece(read_id=read_id, data=data))
         self._news.set()

@@ -35,5 +35,15 @@ def main() -> None:
         # Python flushes once more as it exits, and would report the same failure again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if not isinstance(error, BrokenPipeError):
-            tell(f"error: {error}")
+            tell(f"error: {_explain(error)}")
         sys.exit(ExitStatus.ERROR)
+
+
+def _explain(error: OSError) -> str:
+    """A relative path in a deleted folder fails with no path to show."""
+    try:
+        if isinstance(error, FileNotFoundError) and not error.filename:
+            os.getcwd()
+    except FileNotFoundError:
+        return "the current folder has been removed; change to another"
+    return str(error)

@@ -42,6 +42,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=writer,
                 stderr=writer,
+                cwd=_working_folder(self.log.parent),
                 env=_environment(),
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone.
                 preexec_fn=lambda: _die_with(supervisor),
@@ -105,6 +106,15 @@ class Child:
             self._selector.unregister(self._output)
             os.close(self._output)
             self._output = None
+
+
+def _working_folder(spare: Path) -> Path | None:
+    """Keep the one that relative paths in the environment start from, unless it has been deleted."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return spare
+    return None
 
 
 def _environment() -> dict[str, str]:

@@ -126,7 +126,7 @@ class Supervisor:
         try:
             service.start()
         except OSError as error:
-            self._restart_later(service, f"could not be started ({error.strerror})")
+            self._restart_later(service, f"could not be started ({error})")
         else:
             self._write_pids()
 

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 from berth_core.model import CPU, MEMORY, PODS, Ability, Node
 from berth_core.syntax.labels import check_label_key, check_label_value
 from berth_core.syntax.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint
-from berth_runtime.config.base import FilePath, Name, Section, Text
+from berth_runtime.config.base import FilePath, Name, Section, Text, beside_the_file
 from berth_runtime.config.capacity import Quantities, Quantity
 
 Seconds = Annotated[float, Field(ge=0, le=30 * 86_400)]
@@ -21,8 +21,7 @@ LabelKey = Annotated[str, AfterValidator(check_label_key)]
 def _check_command(command: list[str], info: ValidationInfo) -> list[str]:
     if not command or not command[0] or any("\0" in word for word in command):
         raise ValueError("write a program and its arguments, such as [./scale.sh, --verbose]")
-    folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return [str(folder / Path(command[0]).expanduser()), *command[1:]] if "/" in command[0] else command
+    return [str(beside_the_file(Path(command[0]), info)), *command[1:]] if "/" in command[0] else command
 
 
 def _check_url(url: str) -> str:

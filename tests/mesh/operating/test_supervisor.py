@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import stat
+import subprocess
 import sys
 
 import psutil
@@ -14,7 +15,7 @@ from berth.supervisor.files import MeshDir
 from berth.supervisor.log_file import MAX_LOG_BYTES, append_to_log
 from berth.supervisor.ports import Ports
 from tests.support.jobs import shell, until_exists
-from tests.support.mesh import is_alive, wait_until
+from tests.support.mesh import BERTH, is_alive, wait_until
 
 ONE_CPU = {"clusters": [{"name": "local", "connector": "local", "capacity": {"cpu": 1}}]}
 SERVICES = ["submit", "sampler", "decision", "commit", "rebalancer", "agent-local"]
@@ -84,6 +85,33 @@ def test_a_job_and_its_followers_outlive_down_and_up(make_mesh, tmp_path):
     (tmp_path / "go").touch()
 
     assert (run.stdout.read(), run.wait()) == ("done\n", 5)
+
+
+def in_a_deleted_folder(mesh, *arguments):
+    script = 'mkdir gone && cd gone && rmdir ../gone && exec "$@"'
+    command = ["sh", "-c", script, "sh", *BERTH, *map(str, arguments)]
+    return subprocess.Popen(command, cwd=mesh.folder, env=mesh.env, stderr=subprocess.PIPE, text=True)
+
+
+def test_an_agent_restarts_and_a_worker_starts_though_their_folder_was_deleted(make_mesh):
+    mesh = make_mesh({"clusters": [{"name": "metal", "connector": "hosts"}]}, start=False)
+    (typed_in := mesh.folder / "typed-in").mkdir()
+    arguments = [mesh.folder / word if word == "berth.yaml" else word for word in mesh.up_arguments()]
+    mesh.cli(*arguments, "--detach", cwd=typed_in, env={"PYTHONPATH": "."}, timeout=150)
+    typed_in.rmdir()
+    mesh.kill("agent-metal")
+
+    with in_a_deleted_folder(mesh, "worker", "--no-isolation", "--job-dir", mesh.folder / "jobs") as worker:
+        try:
+            assert mesh.cli("run", "--", "echo", "again").stdout == "again\n"
+        finally:
+            worker.terminate()
+    assert mesh.log("supervisor").count("restarting it") == 1
+
+
+def test_a_relative_path_in_a_deleted_folder_is_explained(make_mesh):
+    with in_a_deleted_folder(make_mesh(start=False), "up", "--detach", "--state-dir", "state") as up:
+        assert up.stderr.read() == "error: the current folder has been removed; change to another\n"
 
 
 def test_after_kill_9_of_everything_nothing_is_lost_or_started_twice(make_mesh, tmp_path):
