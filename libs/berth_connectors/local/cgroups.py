@@ -1,7 +1,8 @@
-"""Limits a run's CPU and memory with cgroups of its own, beneath this process's. Blocks."""
+"""Limits a run's CPU and memory with cgroups of its own, beneath this process's or one that is set aside. Blocks."""
 
 import contextlib
 import errno
+import logging
 import os
 import signal
 from pathlib import Path
@@ -9,11 +10,15 @@ from typing import NamedTuple
 
 import msgspec
 
+from berth_core.errors import InputError
+
+RUNS_CGROUP_VARIABLE = "BERTH_RUNS_CGROUP"  # The folder of a cgroup that holds all runs, with their shims.
 _PERIOD_MICROSECONDS = 100_000
 _LEAST_QUOTA = 1000
 _CONTROLLERS = ("cpu", "memory")
 _OWN_LEAF = "berth-supervisor"
 _SWAP_FILES = ("memory.memsw.limit_in_bytes", "memory.swap.max")  # Only where the kernel counts swap.
+_log = logging.getLogger(__name__)
 
 
 class Limits(NamedTuple):
@@ -52,9 +57,25 @@ class Cgroups:
         self.is_version_1 = "memory" in own
         # Where runs' cgroups go, for each controller that this process may use.
         self.parents = {name: own[name] for name in _CONTROLLERS if name in own and os.access(own[name], os.W_OK)}
-        if "" in own and not self.is_version_1:
-            with contextlib.suppress(OSError):
-                self.parents = _delegate(own[""])
+        if "" not in own or self.is_version_1:
+            return
+        if runs := os.environ.get(RUNS_CGROUP_VARIABLE):
+            try:
+                self.parents = _delegate(Path(runs), is_set_aside=True)
+            except OSError as error:
+                raise InputError(
+                    f"{RUNS_CGROUP_VARIABLE} names {runs}, which cannot hold runs: {error.strerror}. "
+                    "Start berth-runs.service, and run as root."
+                ) from None
+            return
+        with contextlib.suppress(OSError):
+            self.parents = _delegate(own[""], is_set_aside=False)
+        if any(parent.suffix == ".service" for parent in self.parents.values()):
+            _log.warning(
+                "runs share this unit's cgroup, so systemd cannot restart it while one lives; "
+                "install berth-runs.service and set %s",
+                RUNS_CGROUP_VARIABLE,
+            )
 
     def plan(self, uid: str, limits: Limits) -> list[Cgroup]:
         settings: dict[Path, dict[str, str]] = {}
@@ -73,6 +94,15 @@ class Cgroups:
                 else {"cpu.max": f"{quota} {_PERIOD_MICROSECONDS}"}
             )
         return [Cgroup(str(parent / f"berth-{uid}"), files) for parent, files in settings.items()]
+
+
+def cgroup_for_shims() -> str:
+    """Return the folder of the one that a shim joins before it claims its run, or "" if it stays in this process's."""
+    runs = os.environ.get(RUNS_CGROUP_VARIABLE)
+    if not runs or not Path(runs, "cgroup.controllers").exists():  # Version 1 needs none.
+        return ""
+    (leaf := Path(runs, _OWN_LEAF)).mkdir(exist_ok=True)
+    return str(leaf)
 
 
 def _quotas_above(parent: Path) -> list[int]:
@@ -102,17 +132,19 @@ def _own_cgroups(proc: Path) -> dict[str, Path]:
     return own
 
 
-def _delegate(own: Path) -> dict[str, Path]:
-    """In version 2, a cgroup with processes cannot limit its children. So one that is alone there steps down."""
+def _delegate(own: Path, is_set_aside: bool) -> dict[str, Path]:
+    """In version 2, a cgroup with processes cannot limit its children. So they step down, unless one is a stranger."""
     if own.name == _OWN_LEAF:
         own = own.parent
     usable = [name for name in _CONTROLLERS if name in (own / "cgroup.controllers").read_text().split()]
     if not os.access(own, os.W_OK):
-        return {}
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     if not set(usable) <= set((own / "cgroup.subtree_control").read_text().split()):
-        if set((own / "cgroup.procs").read_text().split()) - {str(os.getpid())}:
+        residents = set((own / "cgroup.procs").read_text().split())
+        if not is_set_aside and residents - {str(os.getpid())}:
             return {}
         (own / _OWN_LEAF).mkdir(exist_ok=True)
-        (own / _OWN_LEAF / "cgroup.procs").write_text(str(os.getpid()))
+        for pid in residents:
+            (own / _OWN_LEAF / "cgroup.procs").write_text(pid)
         (own / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in usable))
     return dict.fromkeys(usable, own)

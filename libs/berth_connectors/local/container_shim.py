@@ -169,6 +169,6 @@ class _ContainerJob(shim.Job):
         return "START_FAILED", 127 if missing else 126, 0.0, f"cannot start the container: {words}"
 
 
-def main(folder: str) -> None:
+def main(cgroup: str, folder: str) -> None:
     os.chdir(folder)
-    shim.supervise(_ContainerJob(folder))
+    shim.supervise(_ContainerJob(folder), cgroup)

@@ -14,7 +14,7 @@ import msgspec
 from berth_connectors.durable import sync_folder, write_atomically
 from berth_connectors.local import shim
 from berth_connectors.local.accounts import Account
-from berth_connectors.local.cgroups import Cgroup
+from berth_connectors.local.cgroups import Cgroup, cgroup_for_shims
 from berth_connectors.local.container_shim import Handle
 from berth_connectors.local.engines import Container
 from berth_connectors.local.orphans import kill_orphans
@@ -22,7 +22,7 @@ from berth_core.errors import InputError
 from berth_core.model import EndReason, Phase, RunStatus
 
 _SHIM_PROGRAM = """import os, sys; sys.path.append(sys.argv[1])
-from berth_connectors.local.{} import main; main(sys.argv[2]); os._exit(0)"""
+from berth_connectors.local.{} import main; main(*sys.argv[2:]); os._exit(0)"""
 _LIBRARIES = Path(__file__).parents[2]
 
 
@@ -98,7 +98,16 @@ class RunFolder:
         (self.path / shim.ORDER).write_bytes(order)
         with open(self.path / shim.EVENTS, "r+b", buffering=0) as events, open(self._output / "log", "ab") as log:
             return subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _SHIM_PROGRAM.format(module), _LIBRARIES, self.path],
+                [
+                    sys.executable,
+                    "-I",
+                    "-S",
+                    "-c",
+                    _SHIM_PROGRAM.format(module),
+                    _LIBRARIES,
+                    cgroup_for_shims(),
+                    self.path,
+                ],
                 stdin=events,
                 stdout=log,
                 stderr=log,

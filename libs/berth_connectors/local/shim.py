@@ -153,7 +153,7 @@ def _exec_job(
         os.dup2(output, 1)
         os.dup2(output, 2)
         for cgroup in cgroups:
-            os.write(os.open(f"{cgroup}/cgroup.procs", os.O_WRONLY), b"0")
+            _join_cgroup(cgroup)
         if account:
             import warnings  # noqa: F401  # execvpe imports it, and the account may be unable to read Python's files.
 
@@ -332,8 +332,19 @@ def explain(reason: str, time_limit: float | None) -> str:
     }.get(reason, "")
 
 
-def supervise(job: Job) -> None:
+def _join_cgroup(cgroup: str) -> None:
+    with open(f"{cgroup}/cgroup.procs", "wb", buffering=0) as members:
+        members.write(b"0")
+
+
+def supervise(job: Job, cgroup: str) -> None:
     folder = job.folder
+    if cgroup:
+        try:
+            _join_cgroup(cgroup)
+        except OSError as error:
+            job.log.say(f"cannot join the cgroup {cgroup}: {error.strerror}")
+            return
     # Only one rename can succeed, and it is on disk before the command starts: so no run starts twice.
     os.rename(f"{folder}/{COMMITTED}", f"{folder}/{CLAIMED}")
     _sync_folder(folder)
@@ -353,5 +364,5 @@ def supervise(job: Job) -> None:
     os.write(_EVENTS_DESCRIPTOR, ENDED_EVENT)
 
 
-def main(folder: str) -> None:
-    supervise(_ProcessJob(folder))
+def main(cgroup: str, folder: str) -> None:
+    supervise(_ProcessJob(folder), cgroup)

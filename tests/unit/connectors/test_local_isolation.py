@@ -6,11 +6,12 @@ import socket
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from berth_connectors.interface import RefusalKind
 from berth_connectors.local.accounts import find_accounts, open_work_root, require_private
-from berth_connectors.local.cgroups import Cgroups, Limits
+from berth_connectors.local.cgroups import RUNS_CGROUP_VARIABLE, Cgroups, Limits
 from berth_connectors.local.outputs import Outputs
 from berth_core.errors import InputError
 from berth_core.model import PORTS, EndReason, Phase, Shape
@@ -146,16 +147,53 @@ async def test_requests_cap_a_job_with_an_account(driver):
     assert not group.exists()
 
 
-@pytest.mark.parametrize("alone", [True, False])
-def test_version_2_is_used_only_by_a_process_alone_in_its_cgroup(tmp_path, alone):
-    """Plain files stand in for the kernel's."""
-    (own := tmp_path / "unit").mkdir()
-    (tmp_path / "cgroup").write_text("0::/unit\n")
+def stand_in_cgroup(tmp_path, name, residents):
+    """Plain files stand in for those of cgroup v2, with this process in worker.service."""
+    (tmp_path / "cgroup").write_text("0::/worker.service\n")
     (tmp_path / "mountinfo").write_text(f"30 23 0:26 / {tmp_path} rw shared:4 - cgroup2 cgroup2 rw\n")
-    (own / "cgroup.controllers").write_text("cpu io memory\n")
-    (own / "cgroup.subtree_control").write_text("\n")
-    (own / "cgroup.procs").write_text(f"{os.getpid()}\n" + ("" if alone else "1\n"))
+    (group := tmp_path / name).mkdir()
+    (group / "cgroup.controllers").write_text("cpu io memory\n")
+    (group / "cgroup.subtree_control").write_text("\n")
+    (group / "cgroup.procs").write_text("".join(f"{pid}\n" for pid in residents))
+    return group
+
+
+def test_limits_go_in_the_cgroup_that_is_set_aside_and_leave_the_workers_own_alone(tmp_path, monkeypatch):
+    own = stand_in_cgroup(tmp_path, "worker.service", [os.getpid()])
+    monkeypatch.setenv(RUNS_CGROUP_VARIABLE, str(tmp_path / "runs.service"))
+    with pytest.raises(InputError, match=r"runs.service, which cannot hold runs.*Start berth-runs.service"):
+        Cgroups(tmp_path)
+    runs = stand_in_cgroup(tmp_path, "runs.service", [77])
+    assert [group.path for group in Cgroups(tmp_path).plan("a", Limits(500, 4096))] == [f"{runs}/berth-a"]
+    assert (runs / "berth-supervisor" / "cgroup.procs").read_text() == "77"
+    assert [(group / "cgroup.subtree_control").read_text() for group in (runs, own)] == ["+cpu +memory", "\n"]
+
+
+@pytest.fixture
+def runs_cgroup():
+    mounts = [each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2"]
+    if not mounts or not os.access(mounts[0], os.W_OK):
+        pytest.skip("needs a cgroup v2 that it can write to")
+    (group := Path(mounts[0], f"berth-test-{os.getpid()}")).mkdir()
+    yield group
+    wait_until(lambda: "populated 0" in (group / "cgroup.events").read_text())
+    for folder, _, _ in os.walk(group, topdown=False):
+        os.rmdir(folder)
+
+
+@with_open_driver
+async def test_a_shim_and_its_job_leave_the_workers_cgroup(driver, runs_cgroup, monkeypatch):
+    monkeypatch.setenv(RUNS_CGROUP_VARIABLE, str(runs_cgroup))
+    await driver.restart()
+    uid = await driver.run(driver.shell_pod("grep -h ^0:: /proc/$PPID/cgroup /proc/$$/cgroup"))
+    assert (await driver.log(uid, follow=True)).decode().split() == [f"0::/{runs_cgroup.name}/berth-supervisor"] * 2
+
+
+@pytest.mark.parametrize("alone", [True, False])
+def test_version_2_is_used_only_by_a_process_alone_in_its_cgroup(tmp_path, alone, caplog):
+    own = stand_in_cgroup(tmp_path, "worker.service", [os.getpid()] if alone else [os.getpid(), 1])
     planned = [(group.path, group.settings) for group in Cgroups(tmp_path).plan("a", Limits(500, 4096))]
     files = {"memory.max": "4096", "memory.swap.max": "0", "cpu.max": "50000 100000"}
     assert planned == ([(f"{own}/berth-a", files)] if alone else [])
     assert (own / "cgroup.subtree_control").read_text() == ("+cpu +memory" if alone else "\n")
+    assert ("systemd cannot restart it" in caplog.text) == alone
