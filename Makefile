@@ -9,7 +9,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile 
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools releases test test-unit test-deploy lint lint-protos stubs demo bench chaos
+.PHONY: setup tools torch releases test test-unit test-deploy lint lint-protos stubs demo bench chaos
 
 setup: $(READY)
 
@@ -31,6 +31,14 @@ tools: .tools/.ready
 .tools/.ready: tools/conda-packages.txt
 	rm -rf .tools
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge --file $<
+	touch $@
+
+# PyTorch, for the tests of torchrun. It is large, so it stays out of Berth's own environment.
+torch: .torch/.ready
+
+.torch/.ready:
+	$(PYTHON) -m venv .torch
+	.torch/bin/python -m pip install --quiet --no-compile torch==2.13.0
 	touch $@
 
 # The released commits, each in an environment of its own, for the compatibility tests.

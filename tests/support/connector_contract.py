@@ -396,6 +396,17 @@ class ProcessContract(ConnectorContract):
         assert own_host[1] == "mine"
 
     @with_open_driver
+    async def test_members_get_what_pytorch_and_jax_read_unless_they_set_it(self, driver):
+        script = """echo $BERTH_GANG_ADDRESS $PET_MASTER_ADDR:$PET_MASTER_PORT $JAX_COORDINATOR_ADDRESS $LOCAL_RANK
+            echo $RANK $PET_NODE_RANK $JAX_PROCESS_ID $WORLD_SIZE $PET_NNODES $JAX_NUM_PROCESSES"""
+        own = {"PET_NODE_RANK": "7", "WORLD_SIZE": "8"}
+        uids = await driver.create_gang(driver.script_pod(script, own), driver.script_pod(script))
+        await driver.call("start", *uids)
+        first, second = [await driver.words(uid) for uid in uids]
+        assert first[:3] == second[:3] == [first[0]] * 3
+        assert (" ".join(first[3:]), " ".join(second[3:])) == ("0 0 7 0 8 2 2", "0 1 1 1 2 2 2")
+
+    @with_open_driver
     async def test_a_member_may_not_set_its_own_rank(self, driver):
         (refusal,) = await driver.create_gang(driver.member_pod(BERTH_RANK="5"))
         assert refusal == (RefusalKind.REJECTED, "Berth sets BERTH_RANK for this job; remove it from env")

@@ -9,9 +9,10 @@ from berth_connectors.kubernetes.client import objects
 from berth_core.errors import InputError
 
 _MAP_PREFIX = "berth-gang-"
+_MARKS = dict.fromkeys((gangs.RANK, *gangs.RANK_DEFAULTS), objects.GANG_RANK) | {gangs.SIZE: objects.GANG_SIZE}
 _FROM_MARKS = [
     {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{mark}']"}}}
-    for name, mark in ((gangs.RANK, objects.GANG_RANK), (gangs.SIZE, objects.GANG_SIZE))
+    for name, mark in _MARKS.items()
 ]
 
 
@@ -39,9 +40,10 @@ def _member(container: dict[str, Any], config_map: str) -> dict[str, Any]:
         if variable.get("name") in gangs.FIXED_VARIABLES:
             raise InputError(f"Berth sets {variable['name']} for this job; remove it from env")
     address = {"name": gangs.ADDRESS, "valueFrom": {"configMapKeyRef": {"name": config_map, "key": gangs.ADDRESS}}}
+    own_names = [variable.get("name") for variable in env]
     # The first source in envFrom yields to every later one and to env, which makes the rest of the map defaults.
     return container | {
-        "env": [*_FROM_MARKS, address, *env],
+        "env": [*(each for each in _FROM_MARKS if each["name"] not in own_names), address, *env],
         "envFrom": [{"configMapRef": {"name": config_map}}, *sources],
     }
 

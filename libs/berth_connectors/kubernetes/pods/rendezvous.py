@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from berth_connectors.gangs import ADDRESS, GANG_PORTS, address_variables
+from berth_connectors.gangs import ADDRESS, GANG_PORTS, shared_variables
 from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.client.api import Api
 from berth_connectors.kubernetes.client.objects import Pod
@@ -59,7 +59,7 @@ class Rendezvous:
     async def _publish(self, gang: _Gang) -> None:
         while gang.is_whole:
             members, first = list(gang.ready.values()), gang.ready["0"].pod
-            variables = address_variables(first.status.pod_ip, _port(first))
+            variables = shared_variables(len(members), first.status.pod_ip, _port(first))
             obstacle = await self._create_map(first, variables, members)
             for run in members:
                 run.obstacle = obstacle
