@@ -149,6 +149,23 @@ def _compare_runs(job, runs, in_gang):
             yield f"run {key[2]} of job {job['id']} is {told.get(key)} in the ledger, {real.get(key)} in the journal"
 
 
+def _ended_by_accident(facts):
+    """Each run that a journal shows as stopped needs a cause in the ledger, and somebody or something behind that."""
+    cancels, victims = set(facts.history["cancels"]), set(facts.history["victims"])
+    moved = {move["job"] for plan in facts.history["plans"].values() for move in plan["moves"]}
+    for job_id, runs in facts.runs.items():
+        group = facts.jobs.get(job_id, {}).get("group")
+        for run in runs:
+            causes = {
+                "cancelled": not cancels.isdisjoint([job_id, group]),
+                "preempted": run.uid in victims,
+                "moved": job_id in moved,
+                "group_failed": bool(group),
+            }
+            if run.reason == "cancelled" and not causes.get(run.told):
+                yield f"run {run.uid} of job {job_id} was stopped with no cause; the ledger says {run.told}"
+
+
 def _left_over(facts):
     clusters = {cluster["name"]: cluster for cluster in facts.history["clusters"]}
     for name in facts.history["nodes"]:
@@ -184,6 +201,7 @@ RULES = {
     "alive-after-cancel": _alive_after_cancel,
     "final-state-changed": _final_state_changed,
     "disagrees": _disagrees,
+    "ended-by-accident": _ended_by_accident,
     "left-over": _left_over,
     "miscounted-moves": _miscounted_moves,
     **sharing_rules.RULES,

@@ -3,13 +3,17 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from contextlib import AsyncExitStack
+from pathlib import Path
 from urllib.parse import urlsplit
 
+from berth_runtime.state_dir import StateDir
 from tests.faults import host_work, mover
 from tests.faults.relay import Relay
 from tests.support.mesh import BERTH
@@ -41,6 +45,7 @@ class Member:
         self.process = None
         self.listening = False
         self.draining = False
+        self.config_name = name
 
     @property
     def serving(self):
@@ -104,6 +109,18 @@ class Fleet:
     def copies_of(self, service):
         return [member for member in self.members if member.service == service]
 
+    def log(self, member):
+        return (self.folder / "logs" / f"{member.name}.log").read_text()
+
+    def configure_wrong_ledger(self):
+        """Return the name of a configuration that differs from Commit's in its ledger, a new and empty one."""
+        folder = Path(tempfile.mkdtemp(prefix="wrong-", dir=self.folder))
+        shutil.copy(StateDir(self.state_dir).service_token, StateDir(folder).service_token)
+        config = json.loads((self.folder / "commit-0.yaml").read_text()) | {"stateDir": str(folder)}
+        config.pop("ledger", None)
+        (self.folder / f"{folder.name}.yaml").write_text(json.dumps(config))
+        return folder.name
+
     def node_file(self, cluster):
         return self.folder / f"{cluster}.csv"
 
@@ -151,7 +168,7 @@ class Fleet:
             command = [*BERTH, "worker", "--agent", member.front.address, "--token-file", self._worker_token]
             command += ["--name", member.name, "--worker-dir", self.folder / member.name, "--no-isolation"]
             return [*command, "--capacity", f"cpu={host_work.CAPACITY['cpu']}m"]
-        command = [*BERTH, "serve", member.service, "--config", self.folder / f"{member.name}.yaml"]
+        command = [*BERTH, "serve", member.service, "--config", self.folder / f"{member.config_name}.yaml"]
         command += ["--listen", f"127.0.0.1:{member.port}"]
         return command + (["--cluster", member.name] if member.service == "agent" else [])
 
@@ -160,13 +177,13 @@ class Fleet:
         return self.state_dir / "clusters" / host_work.CLUSTER / "worker-token"
 
     async def _keep_running(self, member):
-        command, is_worker = self._command(member), member.service == "worker"
+        is_worker = member.service == "worker"
         env = self._env | {"LOGNAME": member.name, "BERTH_CONTAINER_ENGINE": "none"}
         if is_worker:
             await until(self._worker_token.exists, 120)
         while True:
             member.listening = member.draining = False
-            old_links = set(member.front.links)
+            old_links, command = set(member.front.links), self._command(member)
             with open(self.folder / "logs" / f"{member.name}.log", "a") as log:
                 process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             member.process = process

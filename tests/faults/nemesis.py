@@ -18,7 +18,7 @@ STEPS = [
 ]
 # How many of each are in a deck. Starting a process costs over a second of CPU, so those kinds are the rarer.
 _CHEAP = {"reset": 10, "black-hole": 8, "delay": 8, "drop-replies": 9, "pause": 8, "stall": 4, "cut-worker": 3}
-_COSTLY = {"kill": 3, "kill-worker": 2, "kill-rebalancers": 1, "drain": 2, "database-restart": 1} | {
+_COSTLY = {"kill": 3, "kill-worker": 2, "kill-rebalancers": 1, "drain": 2, "database-restart": 1, "wrong-ledger": 1} | {
     f"crash-{step}": 1 for step in STEPS
 }
 SECONDS_APART = 0.65
@@ -77,6 +77,8 @@ class Nemesis:
             target = await self._stall(dice.choice(STEPS), seconds)
         elif kind == "database-restart":
             target = await self._restart_database(dice)
+        elif kind == "wrong-ledger":
+            target = await self._use_wrong_ledger(seconds)
         elif kind == "kill-worker":
             target = await self._signal("kill", dice, seconds, self._fleet.copies_of("worker"))
         elif kind == "kill-rebalancers":
@@ -154,6 +156,33 @@ class Nemesis:
             await until(lambda: all(process.poll() is not None for process in processes), _DRAIN_SECONDS)
             await until(lambda: all(member.serving for member in members), _START_SECONDS)
         return "every rebalancer"
+
+    async def _use_wrong_ledger(self, seconds):
+        """Every Commit goes, since Commit gives the agents their orders. Submit stays, or it would store jobs there."""
+        members = self._fleet.copies_of("commit")
+        if not self._busy.isdisjoint(members):
+            return None
+
+        def refusals():
+            return sum(self._fleet.log(member).count("holds runs of another ledger") for member in members)
+
+        async def restart(config_name):
+            processes = [member.process for member in members]
+            for member in members:
+                member.config_name = config_name or member.name
+                member.process.kill()
+            await until(lambda: all(process.poll() is not None for process in processes), _DRAIN_SECONDS)
+            await until(lambda: all(member.serving for member in members), _START_SECONDS)
+
+        with self._using(*members):
+            before = refusals()
+            try:
+                await restart(self._fleet.configure_wrong_ledger())
+                refused = await until(lambda: refusals() > before, _LONG_SECONDS)
+                await asyncio.sleep(seconds)
+            finally:
+                await restart(None)
+        return refused and "every commit"
 
     async def _crash(self, step):
         if step in self._busy:
