@@ -13,7 +13,7 @@ from berth_api.v1 import cluster_agent_pb2 as agent_pb
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
-from berth_ledger import clusters, identity
+from berth_ledger import clusters, identity, leases
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import queries, runs, wait_times, writes
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
@@ -73,6 +73,9 @@ class MultiBind:
             if max(queued.completion_indexes, default=-1) >= 0:
                 self._completion_indexes = dict(zip(queued.ids, queued.completion_indexes, strict=True))
             if len(self._names) < len(job_ids):
+                # A ledger that lacks the batch's lease may be the wrong one, on whose word no job is dropped.
+                if not await self._tools.ledger.read(leases.is_current, "pool", self._batch.pool, self._batch.fence):
+                    return
                 self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, self._owed - self._names.keys())
             self._tools.service.counters["attempts"] += len(self._names)
             await self._try_choice(0, [job_id for job_id in job_ids if job_id in self._names])

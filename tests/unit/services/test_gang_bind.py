@@ -20,9 +20,10 @@ from berth_runtime.telemetry.tracing import JobSpans
 GANG, MEMBERS = 1, [2, 3]
 
 
-def bind(books, refusals, fence=1):
+def bind(books, refusals, fence=1, stored=True):
     """Offer the assignments a+b and c+d, which are refused in turn. Return the agent's record and the outcomes."""
-    books.submit(group=GroupPolicy(2, 2, gang=True))
+    if stored:
+        books.submit(group=GroupPolicy(2, 2, gang=True))
 
     async def reserve(_, request):
         reply = pb.ReserveResponse(version=attempt_pb2.CacheVersion(incarnation=10))
@@ -63,6 +64,11 @@ def test_a_conflict_moves_the_whole_gang_to_its_next_assignment(books):
     assert [books.job(member).runs[0].node for member in MEMBERS] == ["c", "d"]
     assert agents.commit.call_args.args[1].job_ids == MEMBERS
     assert outcomes == [(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, MEMBERS)]
+
+
+def test_jobs_leave_the_queue_only_on_the_word_of_the_ledger_that_holds_their_lease(books):
+    assert bind(books, [], stored=False)[1] == [(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, MEMBERS)]
+    assert bind(books, [], fence=0, stored=False)[1] == [(attempt_pb2.OUTCOME_KIND_BACK_OFF, MEMBERS)]
 
 
 def test_a_failed_record_aborts_every_member(books):
