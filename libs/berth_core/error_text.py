@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterable
 
 _LONGEST_QUOTE = 80
+_LEAST_LIKENESS = 0.7
+_SHORTEST_ABBREVIATION = 3
 
 
 def shorten(text: str) -> str:
@@ -29,8 +31,11 @@ def describe(value: object) -> str:
     return shorten(str(value))
 
 
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
-    """Return the known word that `word` most likely misspells."""
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """Return the known word that `word` most likely misspells or abbreviates, if any is near."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
-    found = difflib.get_close_matches(word[:_LONGEST_QUOTE].lower(), by_lower_case, n=1, cutoff=cutoff)
-    return by_lower_case[found[0]] if found else None
+    word = word[:_LONGEST_QUOTE].lower()
+    found = difflib.get_close_matches(word, by_lower_case, n=1, cutoff=_LEAST_LIKENESS)
+    if not found and len(word) >= _SHORTEST_ABBREVIATION:
+        found = [candidate for candidate in by_lower_case if candidate.startswith(word)]
+    return by_lower_case[found[0]] if len(found) == 1 else None

@@ -1,10 +1,10 @@
 """Makes the plugins that a configuration names, built in or installed under the entry point group `berth.plugins`."""
 
-import difflib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, TypeVar, cast
 
+from berth_core.error_text import nearest
 from berth_core.errors import InputError
 from berth_core.framework.interface import (
     Filter,
@@ -153,8 +153,8 @@ def _find(name: str, key: str) -> type[Plugin]:
     installed = entry_points(group=_GROUP)
     if name not in installed.names:
         known = sorted([*BUILTIN, *installed.names])
-        close = difflib.get_close_matches(name, known, n=1)
-        hint = f'Did you mean "{close[0]}"?' if close else f"Install it, or use one of: {', '.join(known)}."
+        close = nearest(name, known)
+        hint = f'Did you mean "{close}"?' if close else f"Install it, or use one of: {', '.join(known)}."
         raise InputError(f'{key} names the unknown plugin "{name}". {hint}')
     try:
         found = installed[name].load()

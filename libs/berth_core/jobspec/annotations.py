@@ -141,8 +141,9 @@ def _read_annotations(value: object) -> dict[str, str]:
         if key in ANNOTATIONS:
             found[key] = content
         elif key.lower().startswith(_PREFIX):
-            guess = nearest(key[len(_PREFIX) :], [known.removeprefix(_PREFIX) for known in ANNOTATIONS], cutoff=0)
-            raise FieldError(child(_PATH, key), f'Berth has no such setting; did you mean "{_PREFIX}{guess}"?')
+            guess = nearest(key[len(_PREFIX) :], [known.removeprefix(_PREFIX) for known in ANNOTATIONS])
+            advice = f'did you mean "{_PREFIX}{guess}"?' if guess else f"use one of: {', '.join(ANNOTATIONS)}"
+            raise FieldError(child(_PATH, key), f"Berth has no such setting; {advice}")
         else:
             parsed(key.lower(), child(_PATH, key), check_label_key)  # Unlike a label's, the prefix may have capitals.
     if size > MAX_ANNOTATION_BYTES:

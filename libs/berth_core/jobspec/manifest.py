@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
+from berth_core.jobspec import other_formats
 from berth_core.jobspec.batch_job import read_batch_job
 from berth_core.jobspec.capabilities import unknown_field
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, did_you_mean
@@ -18,6 +19,15 @@ _ITEM_HEADERS = {"PodList": {"apiVersion": "v1", "kind": "Pod"}, "JobList": {"ap
 
 def read_manifest(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
     """Yield the file's jobs in order. An InputError names the file, the document and the path."""
+    try:
+        yield from _read_documents(content, filename, fleet)
+    except InputError:
+        if other := other_formats.of_text(content):
+            raise InputError(f"{filename}: {other.refusal()}") from None
+        raise
+
+
+def _read_documents(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
     is_empty = True
     for number, document in enumerate(load_documents(content, filename), 1):
         try:
@@ -36,6 +46,8 @@ def _read_object(document: object, fleet: Fleet) -> Iterator[Job]:
         advice = 'make it the items of a "kind: List"' if isinstance(document, list) else 'start it with "kind: Pod"'
         raise FieldError("", f"expected a Pod, a Job or a List, not {describe(document)}; {advice}")
     kind = document.get("kind")
+    if other := other_formats.of_object(document):
+        raise FieldError("", other.refusal())
     if kind == "Pod":
         yield read_pod(document, fleet)
     elif kind == "Job":
@@ -44,13 +56,23 @@ def _read_object(document: object, fleet: Fleet) -> Iterator[Job]:
         yield from _read_list(document, fleet)
     elif kind is not None:
         advice = did_you_mean(kind, _KINDS, "use Pod, Job or List")
-        if kind == "CronJob":
-            advice = 'submit its spec.jobTemplate as a "kind: Job" each time that it should run'
         raise FieldError("kind", f"Berth cannot run {describe(kind)}; {advice}")
-    elif misspelt := nearest("kind", document.keys() - {"kind"}):
-        raise unknown_field(child("", misspelt), misspelt, POD)
     else:
-        raise FieldError("kind", 'it is missing; add "kind: Pod"')
+        raise _missing_kind(document)
+
+
+def _missing_kind(document: Fields) -> FieldError:
+    if misspelt := nearest("kind", document.keys() - {"kind"}):
+        return unknown_field(child("", misspelt), misspelt, POD)
+    if document.keys().isdisjoint(("apiVersion", "spec", "items")):
+        return FieldError(
+            "",
+            'it has no "kind", so it is not a Kubernetes manifest, and Berth reads no other format; '
+            'write it as a "kind: Pod", or use "berth run -- COMMAND"',
+        )
+    is_job = isinstance(spec := document.get("spec"), dict) and "template" in spec
+    kind = "List" if "items" in document else "Job" if is_job else "Pod"
+    return FieldError("kind", f'it is missing; add "kind: {kind}"')
 
 
 def _read_list(document: Fields, fleet: Fleet) -> Iterator[Job]:

@@ -1,6 +1,7 @@
 """Checks requests, limits and overhead."""
 
 import functools
+import re
 
 from berth_core.errors import InputError
 from berth_core.jobspec.capabilities import Review
@@ -13,6 +14,9 @@ from berth_core.syntax.quantities import format_amount, is_bytes, parse_quantity
 
 _STANDARD = (CPU, MEMORY, "ephemeral-storage")
 _NICKNAMES = {"gpu": GPU, "gpus": GPU, "mem": MEMORY, "ram": MEMORY, "disk": "ephemeral-storage"}
+_BARE = re.compile(r"[0-9.]+")
+_FEWEST_LIKELY_BYTES = 2**20
+_LIKELY_MILLICORES = range(500, 100_000)  # From half a CPU to a hundred. Few machines have 500.
 
 
 def needs_equal_limit(resource: str) -> bool:
@@ -69,11 +73,26 @@ def _read_quantities(value: object, path: str, review: Review) -> Thousandths:
             raise FieldError(child(path, name), str(error)) from None
         if amount % 1000 and _is_extended(name):
             raise FieldError(child(path, name), f"{quantity} is a fraction, but this resource comes in whole units")
-        if isinstance(quantity, str) and quantity.endswith("m") and is_bytes(name):
-            review.warnings.append(
-                f'{name} "{quantity}" counts thousandths of a byte; for mebibytes, write {quantity[:-1]}Mi'
-            )
+        if doubt := _doubt_about_unit(name, quantity, amount):
+            review.warnings.append(f'{name} "{quantity}" {doubt}')
     return amounts
+
+
+def _doubt_about_unit(resource: str, quantity: object, thousandths: int) -> str:
+    """Say what was probably meant by an amount that is valid, but whose unit seems left out or mistaken."""
+    if resource == CPU:
+        is_mega = isinstance(quantity, str) and quantity.endswith(("M", "Mi"))
+        if (is_mega or thousandths // 1000 in _LIKELY_MILLICORES) and _BARE.fullmatch(
+            number := str(quantity).rstrip("Mi")
+        ):
+            return f"is {thousandths // 1000:,} CPUs; for thousandths of a CPU, write {number}m"
+    elif is_bytes(resource):
+        if isinstance(quantity, str) and quantity.endswith("m"):
+            return f"counts thousandths of a byte; for mebibytes, write {quantity[:-1]}Mi"
+        if 0 < thousandths < _FEWEST_LIKELY_BYTES * 1000 and _BARE.fullmatch(str(quantity)):
+            larger = f", and for gibibytes {quantity}Gi" if thousandths < 1000 * 1000 else ""
+            return f"has no unit, so it counts bytes; for mebibytes, write {quantity}Mi{larger}"
+    return ""
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,14 +1,13 @@
 """Reads CSV as people and spreadsheets save it."""
 
 import csv
-import difflib
 import io
 import re
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from berth_core.error_text import describe
+from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
 from berth_core.syntax.yaml_json import decode_text
 
@@ -130,9 +129,9 @@ def _name_columns(headings: list[str], where: str, known: Mapping[str, str], req
     for heading in headings:
         name = known.get(_normalise(heading), "")
         if heading and not name and _normalise(heading) not in _FOR_PEOPLE:
-            nearest = difflib.get_close_matches(_normalise(heading), known, n=1)
+            guess = nearest(_normalise(heading), known)
             choices = ", ".join(dict.fromkeys(known.values()))
-            remedy = f'did you mean "{known[nearest[0]]}"?' if nearest else f"remove it, or use one of: {choices}"
+            remedy = f'did you mean "{known[guess]}"?' if guess else f"remove it, or use one of: {choices}"
             raise InputError(f'{where}: unknown column "{heading}"; {remedy}')
         if name and name in names:
             raise InputError(f'{where}: the column "{heading}" repeats "{headings[names.index(name)]}"; remove one')

@@ -70,8 +70,9 @@ def _calls(text: str, example: str) -> Iterator[tuple[str, list[str]]]:
 def _constraint(name: str, arguments: list[str], soft: bool) -> HostConstraint:
     kind = next((kind for kind in _ARGUMENTS if kind == name), None)
     if kind is None:
-        guess = nearest(name, list(_ARGUMENTS), cutoff=0)
-        raise InputError(f'there is no host constraint {describe(name)}; did you mean "{guess}"?')
+        guess = nearest(name, _ARGUMENTS)
+        advice = f'did you mean "{guess}"?' if guess else f"use one of: {', '.join(_ARGUMENTS)}"
+        raise InputError(f"there is no host constraint {describe(name)}; {advice}")
     known = _ARGUMENTS[kind]
     given: dict[str, str] = {}
     for argument in arguments:

@@ -1,6 +1,5 @@
 """Reads a configuration file, and says what is wrong with it in the file's own terms."""
 
-import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,11 +8,12 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from berth_core.error_text import describe
+from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
 from berth_core.syntax.yaml_json import load_documents
 from berth_runtime.config.interoperator import read_entries
 from berth_runtime.config.schema import Config
+from berth_runtime.config.vela import Location, vela_keys
 
 _MAX_PROBLEMS = 10
 # A slip can put the database's URL anywhere in the file, and so into any message.
@@ -32,8 +32,6 @@ _EXPECTED = {
     "float_parsing": "a number",
     "string_pattern_mismatch": 'up to 63 letters, digits, ".", "_" and "-", with a letter or digit at each end',
 }
-
-Location = tuple[int | str, ...]
 
 
 def load_config(path: Path) -> Config:
@@ -67,17 +65,23 @@ def _load(path: Path) -> Config:
 
 
 def _validate(document: object, folder: Path, path: str, skipped: int = 0) -> Config:
+    of_vela = dict(vela_keys(document))
+    lines = [f"{path}: " + _at(keys, f"this key is Vela's; {remedy}") for keys, remedy in of_vela.items()]
     try:
-        return Config.model_validate(document, context={"folder": folder})
+        config = Config.model_validate(document, context={"folder": folder})
     except ValidationError as error:
+        explained = {*of_vela, *((*keys[:-1], "address") for keys in of_vela if keys[-1] == "baseUri")}
+        problems = [problem for problem in error.errors() if problem["loc"] not in explained]
         # A misspelt key is often why another is missing, so it goes first.
-        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        lines = [f"{path}: {_explain(problem, skipped)}" for problem in problems[:_MAX_PROBLEMS]]
+        problems.sort(key=lambda problem: problem["type"] != "extra_forbidden")
+        lines += [f"{path}: {_explain(problem, skipped)}" for problem in problems[:_MAX_PROBLEMS]]
         if len(problems) > _MAX_PROBLEMS:
             lines.append(f"and {len(problems) - _MAX_PROBLEMS} more problems")
-        raise InputError("\n".join(lines)) from None
     except RuntimeError as error:  # From a path that starts with the home of an unknown user.
         raise InputError(f'{path}: a path that starts with "~" cannot be resolved: {error}') from None
+    if lines:
+        raise InputError("\n".join(lines))
+    return config
 
 
 def _explain(problem: ErrorDetails, skipped: int) -> str:
@@ -87,15 +91,16 @@ def _explain(problem: ErrorDetails, skipped: int) -> str:
     match problem["type"]:
         case "extra_forbidden":
             known = [field.alias or name for name, field in section.model_fields.items()]
-            text = f"unknown key; {_suggest(str(keys[-1]), known)}"
+            guess = nearest(str(keys[-1]), known)
+            text = "unknown key; " + (f'did you mean "{guess}"?' if guess else f"the keys here are: {', '.join(known)}")
         case "string_type" if keys == ("ledger",):
             text = "expected a URL, as text"
         case "missing":
             text = "this key is required"
         case "union_tag_not_found":
             keys, text = (*keys, "connector"), "this key is required"
-            if near := difflib.get_close_matches("connector", list(value) if isinstance(value, dict) else [], n=1):
-                keys, text = (*keys[:-1], near[0]), 'unknown key; did you mean "connector"?'
+            if near := nearest("connector", value if isinstance(value, dict) else ()):
+                keys, text = (*keys[:-1], near), 'unknown key; did you mean "connector"?'
         case "union_tag_invalid":
             connectors = context["expected_tags"].replace("'", "")
             keys, text = (*keys, "connector"), f"{describe(value['connector'])} is unknown; use one of: {connectors}"
@@ -107,18 +112,12 @@ def _explain(problem: ErrorDetails, skipped: int) -> str:
             text = f"expected {_EXPECTED[kind]}, not {describe(value)}"
         case _:
             text = f"{problem['msg'].replace('Input should', 'it should')}, not {describe(value)}"
-    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys[skipped:]).removeprefix(".")
+    return _at(keys[skipped:], text)
+
+
+def _at(keys: Location, text: str) -> str:
+    place = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
     return f"{place}: {text}" if place else text
-
-
-def _suggest(key: str, known: list[str]) -> str:
-    def likeness(other: str) -> float:
-        return difflib.SequenceMatcher(None, key.lower(), other.lower()).ratio()
-
-    nearest = max(known, key=likeness)
-    if likeness(nearest) >= 0.6:
-        return f'did you mean "{nearest}"?'
-    return f'the nearest is "{nearest}", and the keys here are: {", ".join(known)}'
 
 
 def _follow(location: Location) -> tuple[Location, type[BaseModel]]:

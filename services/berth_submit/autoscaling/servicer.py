@@ -1,6 +1,5 @@
 """The Autoscaling service's calls. They use only the ledger, so every Submit gives the same answer."""
 
-import difflib
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import msgspec
 from pydantic import ValidationError
 
 from berth_api.v1 import autoscaling_pb2 as pb
-from berth_core.error_text import describe
+from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
 from berth_ledger import scale_groups
 from berth_ledger.db.database import Ledger, Transaction
@@ -136,6 +135,6 @@ def _path(key: str) -> list[str]:
         if key.startswith(f"{mapping}."):  # What follows may have dots of its own.
             return [*mapping.split("."), key.removeprefix(f"{mapping}.")]
     known = sorted([*_PLAIN_KEYS, *(f"{mapping}.NAME" for mapping in _MAPPINGS)])
-    close = difflib.get_close_matches(key, known, n=1)
-    hint = f'did you mean "{close[0]}"?' if close else f"use one of: {', '.join(known)}"
+    close = nearest(key, known)
+    hint = f'did you mean "{close}"?' if close else f"use one of: {', '.join(known)}"
     raise InputError(f"{describe(key)} is not a setting; {hint}")

@@ -33,7 +33,8 @@ def test_a_file_from_windows_is_read(load):
     [
         ("comitCandidateNodes: 3", 'comitCandidateNodes: unknown key; did you mean "commitCandidateNodes"?'),
         ("default_pool: a", 'default_pool: unknown key; did you mean "defaultPool"?'),
-        ("pools: [{name: default, zzz: 1}]", "pools[0].zzz: unknown key; the nearest is"),
+        ("pools: [{name: default, zzz: 1}]", "pools[0].zzz: unknown key; the keys here are: "),
+        ("clusters: [{name: a, context: prod}]", "clusters[0].connector: this key is required"),
         ("clusters: [{name: a, connector: simulated, node: n}]", '[0].node: unknown key; did you mean "nodes"?'),
         ("clusters: [{name: a, connector: local, lables: {}}]", '[0].lables: unknown key; did you mean "labels"?'),
         ("clusters: [{name: a, conector: local}]", 'clusters[0].conector: unknown key; did you mean "connector"?'),
@@ -63,6 +64,40 @@ def test_a_problem_names_the_file_and_the_key(load, tmp_path, text, expected):
     first_line = str(caught.value).splitlines()[0]
     assert first_line.startswith(str(tmp_path / "berth.yaml"))
     assert expected in first_line
+
+
+VELA = """
+schedulerName: polaris
+submitPodListenOn: ["0.0.0.0:8080"]
+nodesToSampleBp: 400
+parallelNodeSamplers: 8
+comitCandidateNodes: 3
+pluginsConfig:
+  - {name: RemoteNodesSampler, config: {samplingStrategy: random, percentageOfClustersToSample: 50}}
+remoteClusters:
+""" + "\n".join(f"  c{number}: {{baseUri: 'http://localhost:808{number}'}}" for number in range(10))
+
+
+def test_each_key_of_a_vela_configuration_is_named_with_berths_own_in_one_message(load):
+    with pytest.raises(InputError) as caught:
+        load(VELA)
+    found = dict(line.split(": ", 2)[1:] for line in str(caught.value).splitlines())
+    expected = {
+        "schedulerName": "remove it",
+        "submitPodListenOn": "--listen",
+        "parallelNodeSamplers": '"services.sampler"',
+        **{f"remoteClusters.c{number}.baseUri": '"address"' for number in range(10)},
+        "pluginsConfig[0].config.samplingStrategy": '"samplingStrategy" at the top',
+        "pluginsConfig[0].config.percentageOfClustersToSample": '"percentageOfClustersToSample" at the top',
+        "comitCandidateNodes": 'did you mean "commitCandidateNodes"?',
+    }
+    assert list(found) == list(expected)
+    assert [key for key, words in expected.items() if words not in found[key]] == []
+
+
+def test_a_vela_setting_is_named_in_a_file_with_no_other_problem(load):
+    with pytest.raises(InputError, match="percentageOfClustersToSample: this key is Vela's"):
+        load("pluginsConfig: [{name: RemoteNodesSampler, config: {percentageOfClustersToSample: 50}}]")
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -192,6 +192,8 @@ REFUSALS = [
     (pod(metadata={"labels": {MAX_DISTANCE: "0"}}), f'metadata.labels["{MAX_DISTANCE}"]', "not a distance"),
     (pod(metadata={"labels": {MIN_BATTERY_LEVEL: "x"}}), f'metadata.labels["{MIN_BATTERY_LEVEL}"]', "0 to 100"),
     (pod(metadata=annotated(prio="1")), 'metadata.annotations["berth/prio"]', 'did you mean "berth/priority"?'),
+    (pod(metadata=annotated(zone="a")), 'metadata.annotations["berth/zone"]', "no such setting; use one of: "),
+    (pod(metadata=annotated(host_constraints="Spread")), 'metadata.annotations["berth/host-constraints"]', "one of: "),
     (pod(metadata=annotated(pool="spott")), 'metadata.annotations["berth/pool"]', 'did you mean "spot"?'),
     (pod(metadata=annotated(priority="16000001")), 'metadata.annotations["berth/priority"]', "to 16,000,000"),
     ({"apiVersion": "batch/v1", "kind": "Job"}, "spec.template", "it is missing"),
@@ -205,6 +207,28 @@ def test_a_refusal_names_the_file_the_document_and_the_path(document, path, word
         read_file(pod(), document, fleet=NO_KUBELET)
     assert str(refusal.value).startswith(f"jobs.yaml, document 2, {path}: ")
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("resource", "amount", "meant"),
+    [
+        ("memory", 8000, "8000Mi"),
+        ("memory", "16", "16Mi, and for gibibytes 16Gi"),
+        ("ephemeral-storage", "50000", "50000Mi"),
+        ("cpu", 500, "500m"),
+        ("cpu", "250M", "250m"),
+    ],
+)
+@pytest.mark.parametrize("section", ["requests", "limits"])
+def test_an_amount_whose_unit_looks_wrong_gets_a_warning(section, resource, amount, meant):
+    (warning,) = read_pod(pod({"resources": {section: {resource: amount}}}), LAPTOP).warnings
+    assert warning.startswith(f'{resource} "{amount}" ')
+    assert warning.endswith(f"write {meant}")
+
+
+@pytest.mark.parametrize("limits", [{"memory": 0}, {"memory": 2**30}, {"memory": "64Ki"}, {"cpu": 256}, {GPU: 8}])
+def test_an_ordinary_amount_gets_no_warning(limits):
+    assert read_pod(asking(None, limits), LAPTOP).warnings == ()
 
 
 def test_an_image_is_never_dropped_to_run_on_a_host():
