@@ -10,11 +10,13 @@ from berth import _requests, _results, _sharing
 from berth._async_transport import AsyncTransport
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
+from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._types import (
     CancelResult,
     Cluster,
     Explanation,
+    Id,
     Job,
     JobEvent,
     JobFilter,
@@ -59,22 +61,22 @@ class AsyncClient:
     async def close(self) -> None:
         await self._transport.close()
 
-    async def submit(self, job: JobSpec, *, request_id: str | None = None) -> str:
+    async def submit(self, job: JobSpec, *, request_id: Id | None = None) -> str:
         submission = await self.submit_many([job], request_id=request_id)
         for warning in submission.warnings:
             warnings.warn(warning, stacklevel=2)
         return submission.ids[0]
 
-    async def submit_many(self, jobs: Iterable[JobSpec], *, request_id: str | None = None) -> Submission:
+    async def submit_many(self, jobs: Iterable[JobSpec], *, request_id: Id | None = None) -> Submission:
         request = _requests.submit_jobs(jobs, request_id)
         return _results.submission(request, await self._transport.call("SubmitJobs", request))
 
-    async def submit_files(self, *files: _requests.JobFile, request_id: str | None = None) -> Submission:
+    async def submit_files(self, *files: _requests.JobFile, request_id: Id | None = None) -> Submission:
         request = _requests.submit_files(files, request_id)
         return _results.submission(request, await self._transport.call("SubmitJobs", request))
 
-    async def get(self, job_id: str) -> Job:
-        return _results.job((await self._transport.call("GetJob", submit_pb2.GetJobRequest(id=job_id))).job)
+    async def get(self, job_id: Id) -> Job:
+        return _results.job((await self._transport.call("GetJob", build(submit_pb2.GetJobRequest, id=job_id))).job)
 
     def list(self, **where: Unpack[JobFilter]) -> AsyncIterator[Job]:
         return self._list(_requests.list_jobs(where))
@@ -86,22 +88,24 @@ class AsyncClient:
         return self._events(request, await anext(responses), responses, cursor)
 
     async def logs(
-        self, job_id: str, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
+        self, job_id: Id, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
     ) -> AsyncGenerator[LogChunk, None]:
-        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable)
+        request = build(
+            submit_pb2.ReadLogsRequest, id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable
+        )
         async with aclosing(self._transport.stream("ReadLogs", request)) as responses:
             async for response in responses:
                 if response.data:
                     yield _results.log_chunk(response)
 
-    async def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
+    async def wait(self, job_id: Id, *, timeout: float | None = None) -> Job:
         return (await self.wait_many([job_id], timeout=timeout))[0]
 
     async def wait_many(
-        self, ids: Iterable[str], *, timeout: float | None = None, on_end: OnEnd | None = None
+        self, ids: Iterable[Id], *, timeout: float | None = None, on_end: OnEnd | None = None
     ) -> tuple[Job, ...]:
         waiting = Waiting(timeout, on_end)
-        jobs = await self._get_many(_requests.as_list(ids), waiting.first_look_deadline)
+        jobs = await self._get_many(as_list(ids, "ids"), waiting.first_look_deadline)
         waiting.begin(jobs)
         if waiting.is_over:
             return jobs
@@ -116,8 +120,8 @@ class AsyncClient:
             raise waiting.explain(error) from None
         return await self._get_many([job.id for job in jobs], None)
 
-    async def cancel(self, ids: str | Iterable[str], *, reason: str = "") -> tuple[str, ...]:
-        return (await self.cancel_matching(ids=_requests.as_list(ids), reason=reason)).ids
+    async def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
+        return (await self.cancel_matching(ids=as_list(ids, "ids"), reason=reason)).ids
 
     async def cancel_matching(
         self, *, reason: str = "", dry_run: bool = False, **where: Unpack[JobFilter]
@@ -125,19 +129,21 @@ class AsyncClient:
         requests = _requests.cancel_jobs(where, reason, dry_run)
         return _results.cancel_result([await self._transport.call("CancelJobs", request) for request in requests])
 
-    async def retry(self, job_id: str, *, failed_only: bool = False, request_id: str | None = None) -> int:
+    async def retry(self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None) -> int:
         request = _requests.retry_job(job_id, failed_only, request_id)
         return int((await self._transport.call("RetryJob", request)).count)
 
-    async def explain(self, job_id: str) -> Explanation:
-        return _results.explanation(await self._transport.call("ExplainJob", submit_pb2.ExplainJobRequest(id=job_id)))
+    async def explain(self, job_id: Id) -> Explanation:
+        return _results.explanation(
+            await self._transport.call("ExplainJob", build(submit_pb2.ExplainJobRequest, id=job_id))
+        )
 
     async def clusters(self) -> tuple[Cluster, ...]:
         request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)
         return _results.clusters([page async for page in self._transport.pages("ListClusters", request)])
 
     async def nodes(self, *, cluster: str = "") -> NodeList:
-        request = submit_pb2.ListNodesRequest(cluster=cluster, page_size=_requests.PAGE_SIZE)
+        request = build(submit_pb2.ListNodesRequest, cluster=cluster, page_size=_requests.PAGE_SIZE)
         return _results.nodes([page async for page in self._transport.pages("ListNodes", request)])
 
     async def pools(self) -> tuple[Pool, ...]:
@@ -195,14 +201,14 @@ class AsyncClient:
         self,
         *,
         drain: Iterable[str] = (),
-        make_room: str = "",
+        make_room: Id = "",
         consolidate: bool = False,
-        moves: Iterable[tuple[str, str, str]] = (),
+        moves: Iterable[tuple[Id, str, str]] = (),
         cluster: str = "",
         force: bool = False,
         max_per_batch: int | None = None,
         max_per_workload: int | None = None,
-        request_id: str | None = None,
+        request_id: Id | None = None,
     ) -> MovePlan:
         from berth import _move_plans
 
@@ -212,7 +218,7 @@ class AsyncClient:
         with _move_plans.naming_the_doubt():
             return _move_plans.plan((await self._transport.call("CreatePlan", request)).plan)
 
-    async def get_plan(self, plan_id: str) -> MovePlan:
+    async def get_plan(self, plan_id: Id) -> MovePlan:
         return await self._on_plan("GetPlan", id=plan_id)
 
     async def plans(self) -> tuple[MovePlan, ...]:
@@ -221,10 +227,10 @@ class AsyncClient:
         pages = self._transport.pages("ListPlans", _move_plans.request_for("ListPlans"))
         return tuple([_move_plans.plan(each) async for page in pages for each in page.plans])
 
-    async def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
+    async def apply_plan(self, plan_id: Id, *, stream: bool = False) -> MovePlan:
         return await self._on_plan("ApplyPlan", id=plan_id, stream=stream)
 
-    async def watch_plan(self, plan_id: str) -> AsyncGenerator[MovePlan, None]:
+    async def watch_plan(self, plan_id: Id) -> AsyncGenerator[MovePlan, None]:
         from berth import _move_plans
 
         request = _move_plans.request_for("WatchPlan", id=plan_id)
@@ -236,17 +242,17 @@ class AsyncClient:
                     if plan.finish_time:
                         return
 
-    async def pause_plan(self, plan_id: str) -> MovePlan:
+    async def pause_plan(self, plan_id: Id) -> MovePlan:
         return await self._on_plan("PausePlan", id=plan_id)
 
-    async def resume_plan(self, plan_id: str) -> MovePlan:
+    async def resume_plan(self, plan_id: Id) -> MovePlan:
         return await self._on_plan("ResumePlan", id=plan_id)
 
-    async def cancel_plan(self, plan_id: str) -> MovePlan:
+    async def cancel_plan(self, plan_id: Id) -> MovePlan:
         return await self._on_plan("CancelPlan", id=plan_id)
 
     async def join_plan(
-        self, plan_id: str, moves: Iterable[tuple[str, str, str]], *, force: bool = False, request_id: str | None = None
+        self, plan_id: Id, moves: Iterable[tuple[Id, str, str]], *, force: bool = False, request_id: Id | None = None
     ) -> MovePlan:
         from berth import _move_plans
 

@@ -9,12 +9,14 @@ from typing import Self, Unpack
 from berth import _requests, _results, _sharing
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
+from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._transport import Transport
 from berth._types import (
     CancelResult,
     Cluster,
     Explanation,
+    Id,
     Job,
     JobEvent,
     JobFilter,
@@ -64,25 +66,25 @@ class Client:
     def close(self) -> None:
         self._transport.close()
 
-    def submit(self, job: JobSpec, *, request_id: str | None = None) -> str:
+    def submit(self, job: JobSpec, *, request_id: Id | None = None) -> str:
         """Store one job and return its id. The server's warnings become Python warnings."""
         submission = self.submit_many([job], request_id=request_id)
         for warning in submission.warnings:
             warnings.warn(warning, stacklevel=2)
         return submission.ids[0]
 
-    def submit_many(self, jobs: Iterable[JobSpec], *, request_id: str | None = None) -> Submission:
+    def submit_many(self, jobs: Iterable[JobSpec], *, request_id: Id | None = None) -> Submission:
         """Store all the jobs or none. A repeat with the same `request_id` returns the same ids."""
         request = _requests.submit_jobs(jobs, request_id)
         return _results.submission(request, self._transport.call("SubmitJobs", request))
 
-    def submit_files(self, *files: _requests.JobFile, request_id: str | None = None) -> Submission:
+    def submit_files(self, *files: _requests.JobFile, request_id: Id | None = None) -> Submission:
         """Store all the jobs of these paths and manifests, or none."""
         request = _requests.submit_files(files, request_id)
         return _results.submission(request, self._transport.call("SubmitJobs", request))
 
-    def get(self, job_id: str) -> Job:
-        return _results.job(self._transport.call("GetJob", submit_pb2.GetJobRequest(id=job_id)).job)
+    def get(self, job_id: Id) -> Job:
+        return _results.job(self._transport.call("GetJob", build(submit_pb2.GetJobRequest, id=job_id)).job)
 
     def list(self, **where: Unpack[JobFilter]) -> Iterator[Job]:
         """Yield the matching jobs, oldest first, fetching pages as they are needed."""
@@ -98,27 +100,29 @@ class Client:
         return self._events(request, next(responses), responses, cursor)
 
     def logs(
-        self, job_id: str, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
+        self, job_id: Id, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
     ) -> Generator[LogChunk, None, None]:
         """Yield a job's output, run after run, or that of a group's members. With `follow`, go on until its end.
 
         A chunk with a `problem` stands for output that cannot be read. `skip_unreadable` yields one also for output
         that is out of reach for now, in place of waiting for it.
         """
-        request = submit_pb2.ReadLogsRequest(id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable)
+        request = build(
+            submit_pb2.ReadLogsRequest, id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable
+        )
         with closing(self._transport.stream("ReadLogs", request)) as responses:
             yield from (_results.log_chunk(response) for response in responses if response.data)
 
-    def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
+    def wait(self, job_id: Id, *, timeout: float | None = None) -> Job:
         """Return the job once it has ended, in whichever way. Raise WaitTimeoutError after `timeout` seconds."""
         return self.wait_many([job_id], timeout=timeout)[0]
 
     def wait_many(
-        self, ids: Iterable[str], *, timeout: float | None = None, on_end: OnEnd | None = None
+        self, ids: Iterable[Id], *, timeout: float | None = None, on_end: OnEnd | None = None
     ) -> tuple[Job, ...]:
         """Return the jobs, in the order given, once all have ended. `on_end` gets each one's id and final state."""
         waiting = Waiting(timeout, on_end)
-        jobs = self._get_many(_requests.as_list(ids), waiting.first_look_deadline)
+        jobs = self._get_many(as_list(ids, "ids"), waiting.first_look_deadline)
         waiting.begin(jobs)
         if waiting.is_over:
             return jobs
@@ -133,30 +137,30 @@ class Client:
             raise waiting.explain(error) from None
         return self._get_many([job.id for job in jobs], None)
 
-    def cancel(self, ids: str | Iterable[str], *, reason: str = "") -> tuple[str, ...]:
+    def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Ask for jobs to be cancelled, and return the ids of those that had not ended. Running ones take a while."""
-        return (self.cancel_matching(ids=_requests.as_list(ids), reason=reason)).ids
+        return (self.cancel_matching(ids=as_list(ids, "ids"), reason=reason)).ids
 
     def cancel_matching(self, *, reason: str = "", dry_run: bool = False, **where: Unpack[JobFilter]) -> CancelResult:
         """Cancel the jobs that match, or with `dry_run` only report them. No filter, or a blank one, is refused."""
         requests = _requests.cancel_jobs(where, reason, dry_run)
         return _results.cancel_result([self._transport.call("CancelJobs", request) for request in requests])
 
-    def retry(self, job_id: str, *, failed_only: bool = False, request_id: str | None = None) -> int:
+    def retry(self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None) -> int:
         """Queue a failed or cancelled job again, or such members of a group, and return how many that is."""
         request = _requests.retry_job(job_id, failed_only, request_id)
         return int((self._transport.call("RetryJob", request)).count)
 
-    def explain(self, job_id: str) -> Explanation:
+    def explain(self, job_id: Id) -> Explanation:
         """Say why a job is in its state, and what would let it start."""
-        return _results.explanation(self._transport.call("ExplainJob", submit_pb2.ExplainJobRequest(id=job_id)))
+        return _results.explanation(self._transport.call("ExplainJob", build(submit_pb2.ExplainJobRequest, id=job_id)))
 
     def clusters(self) -> tuple[Cluster, ...]:
         request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)
         return _results.clusters([*self._transport.pages("ListClusters", request)])
 
     def nodes(self, *, cluster: str = "") -> NodeList:
-        request = submit_pb2.ListNodesRequest(cluster=cluster, page_size=_requests.PAGE_SIZE)
+        request = build(submit_pb2.ListNodesRequest, cluster=cluster, page_size=_requests.PAGE_SIZE)
         return _results.nodes([*self._transport.pages("ListNodes", request)])
 
     def pools(self) -> tuple[Pool, ...]:
@@ -218,14 +222,14 @@ class Client:
         self,
         *,
         drain: Iterable[str] = (),
-        make_room: str = "",
+        make_room: Id = "",
         consolidate: bool = False,
-        moves: Iterable[tuple[str, str, str]] = (),
+        moves: Iterable[tuple[Id, str, str]] = (),
         cluster: str = "",
         force: bool = False,
         max_per_batch: int | None = None,
         max_per_workload: int | None = None,
-        request_id: str | None = None,
+        request_id: Id | None = None,
     ) -> MovePlan:
         """Store a plan to drain nodes, make room for a job, consolidate, or make (subject, source, target) moves.
 
@@ -239,7 +243,7 @@ class Client:
         with _move_plans.naming_the_doubt():
             return _move_plans.plan(self._transport.call("CreatePlan", request).plan)
 
-    def get_plan(self, plan_id: str) -> MovePlan:
+    def get_plan(self, plan_id: Id) -> MovePlan:
         return self._on_plan("GetPlan", id=plan_id)
 
     def plans(self) -> tuple[MovePlan, ...]:
@@ -249,11 +253,11 @@ class Client:
         pages = self._transport.pages("ListPlans", _move_plans.request_for("ListPlans"))
         return tuple(_move_plans.plan(each) for page in pages for each in page.plans)
 
-    def apply_plan(self, plan_id: str, *, stream: bool = False) -> MovePlan:
+    def apply_plan(self, plan_id: Id, *, stream: bool = False) -> MovePlan:
         """Start a plan, batch by batch or as a stream, and return at once."""
         return self._on_plan("ApplyPlan", id=plan_id, stream=stream)
 
-    def watch_plan(self, plan_id: str) -> Generator[MovePlan, None, None]:
+    def watch_plan(self, plan_id: Id) -> Generator[MovePlan, None, None]:
         """Yield a plan as it is, and again whenever it changes. The last one has ended."""
         from berth import _move_plans
 
@@ -266,19 +270,19 @@ class Client:
                     if plan.finish_time:
                         return
 
-    def pause_plan(self, plan_id: str) -> MovePlan:
+    def pause_plan(self, plan_id: Id) -> MovePlan:
         """Start no further move. Those under way go on."""
         return self._on_plan("PausePlan", id=plan_id)
 
-    def resume_plan(self, plan_id: str) -> MovePlan:
+    def resume_plan(self, plan_id: Id) -> MovePlan:
         return self._on_plan("ResumePlan", id=plan_id)
 
-    def cancel_plan(self, plan_id: str) -> MovePlan:
+    def cancel_plan(self, plan_id: Id) -> MovePlan:
         """End a plan once the moves under way have ended. Moves that were made stay made."""
         return self._on_plan("CancelPlan", id=plan_id)
 
     def join_plan(
-        self, plan_id: str, moves: Iterable[tuple[str, str, str]], *, force: bool = False, request_id: str | None = None
+        self, plan_id: Id, moves: Iterable[tuple[Id, str, str]], *, force: bool = False, request_id: Id | None = None
     ) -> MovePlan:
         """Add (subject, source, target) moves to a plan that runs as a stream."""
         from berth import _move_plans

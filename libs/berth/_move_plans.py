@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from berth._errors import InvalidRequestError, SubmitUnknownError
-from berth._requests import as_list, encoding, new_request_id
+from berth._messages import as_list, build, wrong_type
+from berth._requests import given_or_new
 from berth._results import by_number, read_time
-from berth._types import FixedWork, MovePlan, MoveState, PlannedMove, PlanState
+from berth._types import FixedWork, Id, MovePlan, MoveState, PlannedMove, PlanState
 from berth_api.v1 import moves_pb2 as pb
 
 _PLAN_STATES = by_number(PlanState, pb.PlanState.items(), "PLAN_STATE_")
@@ -19,45 +20,41 @@ _MOVE_STATES = by_number(MoveState, pb.MoveState.items(), "MOVE_STATE_")
 
 def create(
     drain: Iterable[str],
-    make_room: str,
+    make_room: Id,
     consolidate: bool,
-    moves: Iterable[tuple[str, str, str]],
+    moves: Iterable[tuple[Id, str, str]],
     cluster: str,
     force: bool,
     max_per_batch: int | None,
     max_per_workload: int | None,
-    request_id: str | None,
+    request_id: Id | None,
 ) -> pb.CreatePlanRequest:
     for name, limit in (("batch", max_per_batch), ("workload", max_per_workload)):
-        if limit is not None and not 0 < limit < 2**31:  # On the wire, 0 means the default.
+        if isinstance(limit, int) and not 0 < limit < 2**31:  # On the wire, 0 means the default.
             message = f"the limit per {name} is {limit}, and must be from 1 to {2**31 - 1:,}"
             raise InvalidRequestError(message, "INVALID_ARGUMENT")
-    with encoding():
-        return pb.CreatePlanRequest(
-            cluster=cluster,
-            drain=as_list(drain),
-            make_room=make_room,
-            consolidate=consolidate,
-            moves=_requested(moves),
-            force=force,
-            max_per_batch=max_per_batch or 0,
-            max_per_workload=max_per_workload or 0,
-            request_id=request_id or new_request_id(),
-        )
+    return build(
+        pb.CreatePlanRequest,
+        cluster=cluster,
+        drain=as_list(drain, "drain"),
+        make_room=make_room,
+        consolidate=consolidate,
+        moves=_requested(moves),
+        force=force,
+        max_per_batch=max_per_batch or 0,
+        max_per_workload=max_per_workload or 0,
+        request_id=given_or_new(request_id),
+    )
 
 
-def join(
-    plan_id: str, moves: Iterable[tuple[str, str, str]], force: bool, request_id: str | None
-) -> pb.JoinPlanRequest:
-    with encoding():
-        return pb.JoinPlanRequest(
-            id=plan_id, moves=_requested(moves), force=force, request_id=request_id or new_request_id()
-        )
+def join(plan_id: Id, moves: Iterable[tuple[Id, str, str]], force: bool, request_id: Id | None) -> pb.JoinPlanRequest:
+    return build(
+        pb.JoinPlanRequest, id=plan_id, moves=_requested(moves), force=force, request_id=given_or_new(request_id)
+    )
 
 
 def request_for(method: str, **fields: object) -> Any:
-    with encoding():
-        return getattr(pb, f"{method}Request")(**fields)
+    return build(getattr(pb, f"{method}Request"), **fields)
 
 
 @contextmanager
@@ -111,5 +108,11 @@ def _move(message: pb.PlannedMove) -> PlannedMove:
     )
 
 
-def _requested(moves: Iterable[tuple[str, str, str]]) -> list[pb.RequestedMove]:
-    return [pb.RequestedMove(subject=subject, source=source, target=target) for subject, source, target in moves]
+def _requested(moves: Iterable[tuple[Id, str, str]]) -> list[pb.RequestedMove]:
+    requested = []
+    for at, move in enumerate(moves):
+        if isinstance(move, str) or len(parts := as_list(move, f"moves[{at}]")) != 3:
+            raise wrong_type(f"moves[{at}]", "three values: a subject, a source and a target", move)
+        subject, source, target = parts
+        requested.append(build(pb.RequestedMove, f"moves[{at}].", subject=subject, source=source, target=target))
+    return requested

@@ -2,12 +2,13 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence, Sized
 from pathlib import Path
+from typing import Any
 
 from berth._errors import InvalidRequestError
-from berth._types import GroupSpec, JobFilter, JobSpec, JobState, Manifest
+from berth._messages import MISFITS, as_list, as_quantities, as_text, build, with_escapes, wrong_type
+from berth._types import GroupSpec, Id, JobFilter, JobSpec, JobState, Manifest
 from berth_api.v1 import job_pb2, submit_pb2
 
 PAGE_SIZE = 2_000
@@ -15,20 +16,33 @@ MAX_IDS = 10_000
 
 JobFile = Manifest | str | os.PathLike[str]
 
+_SEQUENCES = (list, tuple)
+
 
 def new_request_id() -> str:
     return secrets.token_hex(12)
 
 
-def submit_jobs(jobs: Iterable[JobSpec], request_id: str | None) -> submit_pb2.SubmitJobsRequest:
-    with encoding():
-        return submit_pb2.SubmitJobsRequest(request_id=request_id or new_request_id(), jobs=map(_job, jobs))
+def given_or_new(request_id: Id | None) -> Id:
+    return new_request_id() if request_id is None or request_id == "" else request_id
 
 
-def submit_files(files: Iterable[JobFile], request_id: str | None) -> submit_pb2.SubmitJobsRequest:
+def submit_jobs(jobs: Iterable[JobSpec], request_id: Id | None) -> submit_pb2.SubmitJobsRequest:
+    request = build(submit_pb2.SubmitJobsRequest, request_id=given_or_new(request_id))
+    add = request.jobs.append
+    for job in jobs:
+        try:
+            add(_job(job))
+        except (TypeError, InvalidRequestError) as error:
+            if not (isinstance(jobs, Sized) and len(jobs) == 1):
+                error.args = (f"jobs[{len(request.jobs)}], {error}",)
+            raise
+    return request
+
+
+def submit_files(files: Iterable[JobFile], request_id: Id | None) -> submit_pb2.SubmitJobsRequest:
     manifests = [_manifest(file) for file in files]
-    with encoding():
-        return submit_pb2.SubmitJobsRequest(request_id=request_id or new_request_id(), manifests=manifests)
+    return build(submit_pb2.SubmitJobsRequest, request_id=given_or_new(request_id), manifests=manifests)
 
 
 def list_jobs(where: JobFilter) -> list[submit_pb2.ListJobsRequest]:
@@ -38,7 +52,7 @@ def list_jobs(where: JobFilter) -> list[submit_pb2.ListJobsRequest]:
 def watch_jobs(where: JobFilter, cursor: str) -> submit_pb2.WatchJobsRequest:
     match _filters(where):
         case [only]:
-            return submit_pb2.WatchJobsRequest(filter=only, cursor=cursor)
+            return build(submit_pb2.WatchJobsRequest, filter=only, cursor=cursor)
         case []:
             raise InvalidRequestError("an empty list of ids or states leaves nothing to watch", "INVALID_ARGUMENT")
     raise InvalidRequestError(f"one watch takes up to {MAX_IDS:,} ids; select by label instead", "INVALID_ARGUMENT")
@@ -53,18 +67,11 @@ def cancel_jobs(where: JobFilter, reason: str, dry_run: bool = False) -> list[su
             raise InvalidRequestError(message, "INVALID_ARGUMENT")
     if not where.keys() - {"groups"}:
         raise InvalidRequestError("nothing was cancelled: say which jobs, by id or by a filter", "INVALID_ARGUMENT")
-    with encoding():
-        return [submit_pb2.CancelJobsRequest(filter=part, reason=reason, dry_run=dry_run) for part in filters]
+    return [build(submit_pb2.CancelJobsRequest, filter=part, reason=reason, dry_run=dry_run) for part in filters]
 
 
-def retry_job(job_id: str, failed_only: bool, request_id: str | None) -> submit_pb2.RetryJobRequest:
-    with encoding():
-        return submit_pb2.RetryJobRequest(id=job_id, failed_only=failed_only, request_id=request_id or new_request_id())
-
-
-def as_list(values: Iterable[str]) -> list[str]:
-    """A lone string is one value. Taken apart, job "12" would be jobs "1" and "2"."""
-    return [values] if isinstance(values, str) else list(values)
+def retry_job(job_id: Id, failed_only: bool, request_id: Id | None) -> submit_pb2.RetryJobRequest:
+    return build(submit_pb2.RetryJobRequest, id=job_id, failed_only=failed_only, request_id=given_or_new(request_id))
 
 
 def in_batches(ids: Sequence[str]) -> list[Sequence[str]]:
@@ -76,24 +83,24 @@ def _filters(where: JobFilter) -> list[job_pb2.JobFilter]:
     if unknown := where.keys() - JobFilter.__annotations__:
         raise TypeError(f"unknown filter {min(unknown)!r}; the filters are {', '.join(JobFilter.__annotations__)}")
     ids, states = where.get("ids"), where.get("states")
-    state_names = [_state_name(state) for state in as_list(states or ())]
+    state_names = [_state_name(state) for state in as_list(states or (), "states")]
     if states is not None and not state_names:
         return []
-    with encoding():
-        return [
-            job_pb2.JobFilter(
-                ids=batch,
-                states=map(job_pb2.JobState.Value, state_names),
-                user=where.get("user", ""),
-                pool=where.get("pool", ""),
-                cluster=where.get("cluster", ""),
-                node=where.get("node", ""),
-                label_selector=where.get("label_selector", ""),
-                group_id=where.get("group", ""),
-                groups=where.get("groups", False),
-            )
-            for batch in ([()] if ids is None else in_batches(list(dict.fromkeys(as_list(ids)))))
-        ]
+    return [
+        build(
+            job_pb2.JobFilter,
+            ids=batch,
+            states=[job_pb2.JobState.Value(name) for name in state_names],
+            user=where.get("user", ""),
+            pool=where.get("pool", ""),
+            cluster=where.get("cluster", ""),
+            node=where.get("node", ""),
+            label_selector=where.get("label_selector", ""),
+            group_id=where.get("group", ""),
+            groups=where.get("groups", False),
+        )
+        for batch in ([()] if ids is None else in_batches(list(dict.fromkeys(as_list(ids, "ids")))))
+    ]
 
 
 def _state_name(state: str) -> str:
@@ -104,30 +111,49 @@ def _state_name(state: str) -> str:
 
 
 def _job(job: JobSpec) -> job_pb2.JobSpec:
-    if isinstance(job.command, str):
-        raise TypeError('command is a list of words, as no shell reads it: try ["sh", "-c", COMMAND]')
-    template = job_pb2.JobTemplate(
-        command=job.command,
-        image=job.image,
-        env=job.env,
-        working_dir=os.fspath(job.working_dir),
-        requests={resource: str(amount) for resource, amount in job.requests.items()},
-        labels=job.labels,
-        annotations=job.annotations,
-        node_selector=job.node_selector,
-        cluster_selector=job.cluster_selector,
-        plan=job.plan,
-        pool=job.pool,
-        priority=job.priority,
-        retries=job.retries,
-        movable=job.movable,
-        time_limit_seconds=job.time_limit_seconds,
-    )
-    return job_pb2.JobSpec(name=job.name, template=template, group=_group(job.group) if job.group else None)
+    if not isinstance(job, JobSpec):
+        raise wrong_type("the job", "a JobSpec", job)
+    command, folder = job.command, job.working_dir
+    if not isinstance(command, _SEQUENCES):
+        if isinstance(command, str | bytes | os.PathLike):
+            raise TypeError('command is a list of words, as no shell reads it: try ["sh", "-c", COMMAND]')
+        command = () if command is None else as_list(command, "command")
+    fields: Any = {
+        "command": command,
+        "image": job.image,
+        "env": job.env,
+        "working_dir": folder if isinstance(folder, str) else as_text(folder, "working_dir"),
+        "requests": as_quantities(job.requests, "requests"),
+        "labels": job.labels,
+        "annotations": job.annotations,
+        "node_selector": job.node_selector,
+        "cluster_selector": job.cluster_selector,
+        "plan": job.plan,
+        "pool": job.pool,
+        "priority": job.priority,
+        "retries": job.retries,
+        "movable": job.movable,
+        "time_limit_seconds": job.time_limit_seconds,
+    }
+    if job.at_most_once:
+        fields["at_most_once"] = job.at_most_once
+    if job.limits:
+        fields["limits"] = as_quantities(job.limits, "limits")
+    if job.tolerations:
+        fields["tolerations"] = as_list(job.tolerations, "tolerations")
+    group = _group(job.group) if job.group else None
+    try:  # Most jobs need no conversion, and thousands may come at once.
+        return job_pb2.JobSpec(name=job.name, template=fields, group=group)
+    except MISFITS:
+        return build(job_pb2.JobSpec, name=job.name, template=build(job_pb2.JobTemplate, **fields), group=group)
 
 
 def _group(group: GroupSpec) -> job_pb2.GroupSpec:
-    return job_pb2.GroupSpec(
+    if not isinstance(group, GroupSpec):
+        raise wrong_type("group", "a GroupSpec", group)
+    return build(
+        job_pb2.GroupSpec,
+        "group.",
         completions=group.completions,
         parallelism=group.parallelism,
         backoff_limit=group.backoff_limit,
@@ -139,19 +165,14 @@ def _group(group: GroupSpec) -> job_pb2.GroupSpec:
 
 
 def _manifest(file: JobFile) -> job_pb2.Manifest:
-    if not isinstance(file, Manifest):
+    if isinstance(file, str | os.PathLike):
         try:
             file = Manifest(Path(file).read_bytes(), os.fspath(file))
         except OSError as error:
-            raise InvalidRequestError(f"cannot read {file}: {error.strerror}", "UNREADABLE_FILE") from None
-    content = file.content.encode() if isinstance(file.content, str) else file.content
-    return job_pb2.Manifest(filename=file.filename.encode(errors="replace").decode(), content=content)
-
-
-@contextmanager
-def encoding() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        message = f"nothing was sent: text must be valid UTF-8, and numbers from 0 to 4,294,967,295 ({error})"
-        raise InvalidRequestError(message, "INVALID_ARGUMENT") from None
+            message = f"cannot read {with_escapes(str(file))}: {error.strerror}"
+            raise InvalidRequestError(message, "UNREADABLE_FILE") from None
+    elif not isinstance(file, Manifest):
+        raise wrong_type("files", "a path or a Manifest for each", file)
+    # The server names the line of what is not UTF-8.
+    content = file.content.encode(errors="surrogatepass") if isinstance(file.content, str) else file.content
+    return build(job_pb2.Manifest, filename=with_escapes(str(file.filename)), content=content)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from berth._errors import InvalidRequestError
-from berth._requests import as_list, encoding
+from berth._messages import as_list, as_quantities, build
 from berth._results import by_number, read_time, sorted_map
 from berth._types import Limit, LimitKind, LimitReport, Pool, PoolState, Usage, UsageReport
 from berth_api.v1 import sharing_pb2 as pb
@@ -21,13 +21,11 @@ def list_pools() -> pb.ListPoolsRequest:
 
 def set_pool_state(name: str, state: str) -> pb.SetPoolStateRequest:
     number = _chosen(state, {member.value: number for number, member in _STATES.items()}, "a pool's state")
-    with encoding():
-        return pb.SetPoolStateRequest(pool=name, state=number)
+    return build(pb.SetPoolStateRequest, pool=name, state=number)
 
 
 def subject(user: str, pool: str, whole_pool: bool) -> pb.Subject:
-    with encoding():
-        return pb.Subject(user=user, pool=pool, whole_pool=whole_pool)
+    return build(pb.Subject, user=user, pool=pool, whole_pool=whole_pool)
 
 
 def get_limit(kind: LimitKind, whose: pb.Subject) -> pb.GetLimitRequest:
@@ -35,20 +33,18 @@ def get_limit(kind: LimitKind, whose: pb.Subject) -> pb.GetLimitRequest:
 
 
 def set_limit(kind: LimitKind, whose: pb.Subject, amounts: Amounts, reason: str) -> pb.SetLimitRequest:
-    quantities = {resource: str(amount) for resource, amount in amounts.items()}
-    with encoding():
-        return pb.SetLimitRequest(kind=_kind(kind), subject=whose, amounts=quantities, reason=reason)
+    quantities = as_quantities(amounts, "amounts")
+    return build(pb.SetLimitRequest, kind=_kind(kind), subject=whose, amounts=quantities, reason=reason)
 
 
 def delete_limit(
     kind: LimitKind, whose: pb.Subject, resources: Iterable[str] | None, reason: str
 ) -> pb.DeleteLimitRequest:
-    names = None if resources is None else as_list(resources)
+    names = None if resources is None else as_list(resources, "resources")
     if names == []:  # On the wire that means all of them.
         message = "nothing was deleted: the list of resources is empty; name some, or leave it out to delete all"
         raise InvalidRequestError(message, "INVALID_ARGUMENT")
-    with encoding():
-        return pb.DeleteLimitRequest(kind=_kind(kind), subject=whose, resources=names, reason=reason)
+    return build(pb.DeleteLimitRequest, kind=_kind(kind), subject=whose, resources=names, reason=reason)
 
 
 def get_usage(whose: pb.Subject, *, all_users: bool = False) -> pb.GetUsageRequest:

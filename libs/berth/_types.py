@@ -8,6 +8,9 @@ from os import PathLike
 from typing import Literal, TypedDict
 
 LimitKind = Literal["share", "quota"]
+# The client turns numbers and paths into text.
+Id = str | int
+Text = str | float | PathLike[str]
 
 
 class JobState(StrEnum):
@@ -80,23 +83,26 @@ class GroupSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class JobSpec:
-    """A job to submit. `requests` holds Kubernetes quantities, such as {"cpu": "500m", "nvidia.com/gpu": 1}."""
+    """A job to submit. `requests` and `limits` hold Kubernetes quantities, such as {"cpu": "500m", "memory": "2Gi"}."""
 
-    command: Sequence[str] = field(default=(), kw_only=False)
+    command: Sequence[Text] = field(default=(), kw_only=False)
     name: str = ""
     image: str = ""
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)  # Values may be secrets.
+    env: Mapping[str, Text] = field(default_factory=dict, repr=False)  # Values may be secrets.
     working_dir: str | PathLike[str] = ""
     requests: Mapping[str, str | float] = field(default_factory=dict)
-    labels: Mapping[str, str] = field(default_factory=dict)
-    annotations: Mapping[str, str] = field(default_factory=dict)
+    limits: Mapping[str, str | float] = field(default_factory=dict)
+    labels: Mapping[str, Text] = field(default_factory=dict)
+    annotations: Mapping[str, Text] = field(default_factory=dict)
     node_selector: str = ""
     cluster_selector: str = ""
+    tolerations: Sequence[str] = ()  # Each is KEY[=VALUE][:EFFECT].
     plan: str = ""
     pool: str = ""
     priority: int | None = None
     retries: int = 0
     movable: bool = False
+    at_most_once: bool = False
     time_limit_seconds: int = 0
     group: GroupSpec | None = None
 
@@ -112,14 +118,14 @@ class Manifest:
 class JobFilter(TypedDict, total=False):
     """A job must match every key that is given. An empty list of ids or states matches no job."""
 
-    ids: Iterable[str] | None
+    ids: Iterable[Id] | None
     states: Iterable[JobState | str] | None
     user: str
     pool: str
     cluster: str
     node: str
     label_selector: str
-    group: str  # The members of this group.
+    group: Id  # The members of this group.
     groups: bool  # Groups, in place of jobs.
 
 

@@ -66,7 +66,7 @@ BREAKS = {
 ADDITIONS = (
     Edit("berth", '"--detach"', '"--detach", "--background"'),
     Edit("berth", '"mermaid", "dot"', '"mermaid", "dot", "svg"'),
-    Edit("berth", r"(def explain\(self, job_id: str)", r"\1, verbose: bool = False"),
+    Edit("berth", r"(def explain\(self, job_id: Id)", r"\1, verbose: bool = False"),
     Edit("berth_runtime", '(    purpose: str = "")', r'\1\n    contact: str = ""'),
     Edit("berth_runtime", r"le=16\)", "le=32)"),
 )

@@ -319,6 +319,26 @@ class JobTemplate(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LimitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COMMAND_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
@@ -334,6 +354,9 @@ class JobTemplate(_message.Message):
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     PLAN_FIELD_NUMBER: _builtins.int
     MOVABLE_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    TOLERATIONS_FIELD_NUMBER: _builtins.int
+    AT_MOST_ONCE_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """A container image. Empty runs the command as a plain process."""
     working_dir: _builtins.str
@@ -354,6 +377,8 @@ class JobTemplate(_message.Message):
     """A plan of the configuration, which gives the least requests and a cluster selector. Default: none."""
     movable: _builtins.bool
     """Lets a plan of moves stop the job and start it again on another node. Default: false."""
+    at_most_once: _builtins.bool
+    """Berth never starts it again by itself once its command may have started. Default: false."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them, and nothing in them is expanded."""
@@ -374,6 +399,14 @@ class JobTemplate(_message.Message):
     def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Kubernetes annotations. Those that start with "berth/" are Berth's own settings."""
 
+    @_builtins.property
+    def limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The most that the job may use, by resource, such as memory: "4Gi". A limit with no request is also the request."""
+
+    @_builtins.property
+    def tolerations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Taints that the job tolerates, each as KEY[=VALUE][:EFFECT]. A value or an effect that is left out matches any."""
+
     def __init__(
         self,
         *,
@@ -392,10 +425,13 @@ class JobTemplate(_message.Message):
         time_limit_seconds: _builtins.int = ...,
         plan: _builtins.str = ...,
         movable: _builtins.bool = ...,
+        limits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        tolerations: _abc.Iterable[_builtins.str] | None = ...,
+        at_most_once: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "annotations", b"annotations", "cluster_selector", b"cluster_selector", "command", b"command", "env", b"env", "image", b"image", "labels", b"labels", "movable", b"movable", "node_selector", b"node_selector", "plan", b"plan", "pool", b"pool", "priority", b"priority", "requests", b"requests", "retries", b"retries", "time_limit_seconds", b"time_limit_seconds", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "annotations", b"annotations", "at_most_once", b"at_most_once", "cluster_selector", b"cluster_selector", "command", b"command", "env", b"env", "image", b"image", "labels", b"labels", "limits", b"limits", "movable", b"movable", "node_selector", b"node_selector", "plan", b"plan", "pool", b"pool", "priority", b"priority", "requests", b"requests", "retries", b"retries", "time_limit_seconds", b"time_limit_seconds", "tolerations", b"tolerations", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015

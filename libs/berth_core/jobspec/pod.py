@@ -148,14 +148,14 @@ def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
         return None
     review = Review(frozenset(), has_image=False)
     try:
-        requests, _ = check_resources(after, "", review)
+        requests, limits = check_resources(after, "", review)
     except FieldError:
         return None
     old, new = (b'"resources":' + _ENCODER.encode(each) for each in (before, after))
     pod = template.pod.replace(old, new)
     if review.warnings or template.pod.count(old) != 1 or len(pod) > MAX_POD_BYTES:
         return None
-    shape = Shape(as_requests(requests), template.shape.rules)
+    shape = Shape(as_requests(limits | requests), template.shape.rules)
     return Job(job.name, Template(pod, shape, template.priority, template.retries, template.at_most_once), ())
 
 

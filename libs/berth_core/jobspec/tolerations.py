@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from berth_core.error_text import describe
+from berth_core.errors import InputError
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.fields import FieldError, Fields, choice, entries, parsed, text
 from berth_core.jobspec.known_fields import TOLERATION
@@ -18,6 +20,16 @@ def read_tolerations(value: object, review: Review) -> tuple[Toleration, ...]:
         return ()
     found = {_read(fields, path, review) for path, fields in entries(value, "spec.tolerations")}
     return tuple(sorted(found, key=lambda each: (each.key, each.operator, each.value, each.effect)))
+
+
+def parse_toleration(written: str) -> Fields:
+    """Return KEY[=VALUE][:EFFECT] as a Pod has it, for `read_tolerations` to check."""
+    pair, _, effect = written.partition(":")
+    key, equals, value = pair.partition("=")
+    if not key:
+        raise InputError(f"{describe(written)} has no key; write KEY[=VALUE][:EFFECT], such as team=ml:NoSchedule")
+    fields = {"key": key, "operator": "Equal", "value": value} if equals else {"key": key, "operator": "Exists"}
+    return fields | {"effect": effect} if effect else fields
 
 
 def _read(fields: Fields, path: str, review: Review) -> Toleration:

@@ -10,6 +10,7 @@ from berth_core.jobspec.fields import FieldError, Fields, integer, parsed
 from berth_core.jobspec.group_policy import MAX_MEMBERS
 from berth_core.jobspec.pod import Fleet, Job, read_pod, with_resources
 from berth_core.jobspec.resources import needs_equal_limit
+from berth_core.jobspec.tolerations import parse_toleration
 from berth_core.model import GroupPolicy
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.selectors import parse_selector
@@ -21,12 +22,14 @@ _SETTINGS = {
     "priority": settings.PRIORITY,
     "retries": settings.RETRIES,
     "movable": settings.MOVABLE,
+    "at_most_once": settings.AT_MOST_ONCE,
 }
 # The caller wrote no Pod, so errors name the typed field. The first prefix that matches wins.
 _TYPED_PATHS = {
     **{f'metadata.annotations["{annotation}"]': field for field, annotation in _SETTINGS.items()},
     "metadata.": "",
     "spec.activeDeadlineSeconds": "time_limit_seconds",
+    "spec.tolerations": "tolerations",
     "spec.containers[0].workingDir": "working_dir",
     "spec.containers[0].resources.": "",
     "spec.containers[0].": "",
@@ -56,7 +59,9 @@ class TypedReader:
         resources = _resources(template)
         self._rest.CopyFrom(template)
         self._rest.ClearField("requests")
-        key = self._rest.SerializeToString(deterministic=True), *sorted(resources["requests"])
+        self._rest.ClearField("limits")
+        names = *sorted(resources.get("requests", ())), "", *sorted(resources.get("limits", ()))
+        key = self._rest.SerializeToString(deterministic=True), *names
         first = self._first.get(key)
         if first is None or (job := with_resources(*first, resources)) is None:
             job = read_typed(template, self.fleet)
@@ -102,6 +107,10 @@ def _as_pod(template: job_pb2.JobTemplate) -> Fields:
         spec["activeDeadlineSeconds"] = template.time_limit_seconds
     if template.node_selector and (selector := parsed(template.node_selector, "node_selector", parse_selector)):
         spec["affinity"] = affinity_for_selector(selector)
+    if template.tolerations:
+        spec["tolerations"] = [
+            parsed(each, f"tolerations[{index}]", parse_toleration) for index, each in enumerate(template.tolerations)
+        ]
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
@@ -115,7 +124,7 @@ def _container(template: job_pb2.JobTemplate) -> Fields:
         container["env"] = [{"name": name, "value": _escape(template.env[name])} for name in sorted(template.env)]
     if template.working_dir:
         container["workingDir"] = template.working_dir
-    if template.requests:
+    if template.requests or template.limits:
         container["resources"] = _resources(template)
     return container
 
@@ -123,7 +132,11 @@ def _container(template: job_pb2.JobTemplate) -> Fields:
 def _resources(template: job_pb2.JobTemplate) -> Fields:
     requests = _as_dict(template.requests)
     limits = {name: amount for name, amount in requests.items() if needs_equal_limit(name)}
-    return {"requests": requests, "limits": limits} if limits else {"requests": requests}
+    if template.limits:
+        limits |= _as_dict(template.limits)
+    if not limits:
+        return {"requests": requests}
+    return {"requests": requests, "limits": limits} if requests else {"limits": limits}
 
 
 def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:

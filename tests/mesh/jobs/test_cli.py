@@ -42,6 +42,25 @@ def test_run_prints_the_output_and_exits_with_the_status_through_five_processes(
     assert [(run["node"], run["end_reason"]) for run in job["runs"]] == [(socket.gethostname(), "failed")]
 
 
+def test_run_names_a_folder_whose_name_is_not_utf8_and_runs_there_through_a_link(mesh, tmp_path):
+    (folder := tmp_path / "caf\udce9").mkdir()
+    (tmp_path / "link").symlink_to(folder)
+    shown = rf'"{tmp_path}/caf\xe9", whose name is not valid UTF-8'
+    odd_path = {"PATH": f"{folder}:{os.defpath}"}
+
+    assert f"would start in {shown}" in mesh.cli("run", "true", cwd=folder, check=False).stderr
+    assert f"your PATH has {shown}" in mesh.cli("run", "true", env=odd_path, check=False).stderr
+
+    remedies = ["--workdir", tmp_path / "link", "--env", f"PATH={os.defpath}"]
+    mesh.cli("run", *remedies, "touch", "here", cwd=folder, env=odd_path)
+    assert (folder / "here").exists()
+
+
+def test_run_warns_of_memory_with_no_unit(mesh):
+    result = mesh.cli("run", "--detach", "--memory", "8000", "true")
+    assert result.stderr == 'warning: memory "8000" has no unit, so it counts bytes; for mebibytes, write 8000Mi\n'
+
+
 def test_run_uses_the_callers_folder_and_path(mesh, tmp_path):
     tool = tmp_path / "bin" / "my-tool"
     tool.parent.mkdir()
@@ -270,8 +289,10 @@ def test_clusters_and_nodes_show_labels_and_capacity(mesh):
         (["list", "--state", "done"], 1, "use one of: queued"),
         (["submit", "missing.yaml"], 1, "cannot read missing.yaml"),
         (["run", "--cpu", "lots", "--", "true"], 1, "lots"),
-        (["run", "--retries", "99999999999", "--", "true"], 1, "nothing was sent"),
-        (["run", "--", "echo", "\udcff"], 1, "UTF-8"),
+        (["run", "--retries", "99999999999", "--", "true"], 1, "retries: it is too large"),
+        (["run", "--", "echo", "caf\udce9"], 1, r'command[1]: "caf\xe9" is not valid UTF-8'),
+        (["run", "--env", "WORD=caf\udce9", "--", "true"], 1, 'env["WORD"]: its value is not valid UTF-8'),
+        (["run", "--at-most-once", "--retries", "1", "true"], 1, "may run at most once"),
         (["run"], 2, "berth run -- python"),
         (["run", "--time-limit", "soon", "--", "true"], 2, "not a duration"),
         (["run", "--env", "NOT_SET_ANYWHERE", "--", "true"], 2, "NOT_SET_ANYWHERE=VALUE"),

@@ -36,6 +36,34 @@ def test_a_job_from_submit_to_result(client, tmp_path):
     assert output(client.logs(job.id)) == (tmp_path / "out").read_bytes() == b"hi\n"
 
 
+def test_numbers_and_paths_in_a_job_become_text(client, tmp_path):
+    spec = JobSpec(["sh", "-c", 'echo "$0 $1 $LR"', 0.1, tmp_path], name=7, env={"LR": 1e-4}, labels={"seed": 3})
+    job = client.wait(int(client.submit(spec)), timeout=60)
+    assert (job.name, job.labels) == ("7", {"seed": "3"})
+    assert output(client.logs(int(job.id))) == f"0.1 {tmp_path} 0.0001\n".encode()
+
+
+def test_both_clients_take_a_number_as_an_id(mesh, client):
+    text = client.submit(too_large())
+    number = int(text)
+    assert client.get(number).id == next(client.list(ids=[number])).id == next(client.watch(ids=number)).job_id == text
+    assert client.explain(number).state is JobState.QUEUED
+    assert client.cancel(number) == (text,)
+    assert client.retry(number) == 1
+
+    async def the_same():
+        async with AsyncClient(mesh.address, token=mesh.token) as other:
+            assert (await other.get(number)).id == text
+            assert (await other.explain(number)).state is JobState.QUEUED
+            assert await other.cancel([number]) == (text,)
+            assert (await other.wait(number, timeout=60)).state is JobState.CANCELLED
+            assert [chunk async for chunk in other.logs(number)] == []
+            with pytest.raises(berth.NotFoundError, match="987"):
+                await other.get_plan(987)
+
+    asyncio.run(the_same())
+
+
 def test_a_request_id_returns_the_same_jobs_and_refuses_others(client):
     first = client.submit_many([too_large(), too_large()])
     assert client.submit_many([too_large(), too_large()], request_id=first.request_id) == first

@@ -60,6 +60,15 @@ def test_a_typed_job_becomes_a_pod():
     assert (template.shape.rules.pool, template.priority, template.retries) == ("spot", 0, 3)
 
 
+def test_typed_limits_and_tolerations_are_those_of_a_job_file():
+    typed = job(limits={"memory": "1Gi"}, tolerations=["gpu", "team=ml:NoSchedule"])
+    tolerations = "[{key: gpu, operator: Exists}, {key: team, operator: Equal, value: ml, effect: NoSchedule}]"
+    text = (POD % "resources: {limits: {memory: 1Gi}}").replace("spec: {", f"spec: {{tolerations: {tolerations}, ")
+    from_fields, from_file = read(typed, manifests=[manifest(text)]).templates
+    assert from_fields is from_file
+    assert dict(from_fields.shape.requests)["memory"] == 2**30
+
+
 def test_a_job_with_only_an_image_is_named_after_it():
     assert read(job(command=[], image="example.com:5000/team/train:v2")).names == ["train"]
 
@@ -94,6 +103,10 @@ def test_a_cached_template_is_refused_once_the_fleet_cannot_run_it():
         (job(node_selector="a in b"), 'jobs[1], node_selector: "a in b" is not a label selector'),
         (job(pool="spot", annotations={"berth/pool": "default"}), "jobs[1], pool: the annotation berth/pool"),
         (job(annotations={"berth/movable": "yes"}), 'jobs[1], movable: expected "true" or "false", not "yes"'),
+        (job(limits={"memory": "lots"}), 'jobs[1], limits.memory: "lots" is not a quantity'),
+        (job(requests={"cpu": "2"}, limits={"cpu": "1"}), "jobs[1], requests.cpu: 2 is above the limit of 1"),
+        (job(tolerations=["a", ":NoSchedule"]), 'jobs[1], tolerations[1]: ":NoSchedule" has no key'),
+        (job(tolerations=["a:Never"]), 'jobs[1], tolerations[0].effect: "Never" is not allowed'),
         (job(env={"A": "\0"}), "jobs[1], env: it has a NUL"),
         (job(command=[]), "jobs[1], command: there is nothing to run"),
         (job(command=["x" * 2**20]), "jobs[1]: the job takes"),
@@ -115,6 +128,13 @@ def test_a_job_is_movable_only_if_it_opts_in():
     sweep = f"{{apiVersion: batch/v1, kind: Job, {marked}, spec: {spec}}}"
     for text in (pod, sweep):
         assert is_movable(read(manifests=[manifest(text)]).templates[0].pod)
+
+
+def test_the_typed_field_at_most_once_is_the_annotation():
+    typed, annotated, plain = job(at_most_once=True), job(annotations={"berth/at-most-once": "true"}), job()
+    first, second, third = read(typed, annotated, plain).templates
+    assert first is second
+    assert (first.at_most_once, third.at_most_once) == (True, False)
 
 
 def test_the_limits_of_a_request():
@@ -142,9 +162,13 @@ def test_a_job_is_read_the_same_after_one_that_differs_only_in_amounts(presets):
 
     draw = random.Random(1)
     amounts = ["0", "1", "2", "500m", "1Gi", "0.5", "-1", "lots", "", "1e30", '"']
-    for _ in range(300):
+    for _ in range(1000):
         resources = draw.sample(["cpu", "memory", "nvidia.com/gpu", "hugepages-2Mi"], draw.randint(0, 3))
         rest = {"priority": 7, "retries": 2, "command": ['"resources":{"requests":{"cpu":"1"}}']}
-        first = job(requests=dict.fromkeys(resources, "1"), **rest)
-        last = job("last", requests={name: draw.choice(amounts) for name in resources}, **rest)
+        limited = draw.sample(["cpu", "memory", "nvidia.com/gpu"], draw.randint(0, 2))
+        usual = {"memory": "1Gi", "hugepages-2Mi": "2Mi"}  # A first job with a warning is never built upon.
+        requests, limits = ({name: usual.get(name, "1") for name in names} for names in (resources, limited))
+        first = job(requests=requests, limits=limits, **rest)
+        requests, limits = ({name: draw.choice(amounts) for name in names} for names in (resources, limited))
+        last = job("last", requests=requests, limits=limits, **rest)
         assert outcome(first, last) == outcome(last)

@@ -88,11 +88,10 @@ def _confirm(name: str, state: str, output: str) -> None:
 
 
 def _call(method: str, state_dir: Path | None, **fields: Any) -> Any:
-    from berth._requests import encoding
+    from berth._messages import build
     from berth_api.v1 import autoscaling_pb2
 
-    with encoding():
-        request = getattr(autoscaling_pb2, f"{method}Request")(**fields)
+    request = build(getattr(autoscaling_pb2, f"{method}Request"), **fields)
     try:
         with connect(state_dir) as client:
             return client._transport.call(method, request)

@@ -24,7 +24,7 @@ _Inbox = queue.Queue[JobEvent | Job | Exception]
 def watch_group(
     client: Client, where: JobFilter, cursor: str, report: Callable[[JobEvent], None], *, wants_events: bool
 ) -> None:
-    group_id = where["group"]
+    group_id = str(where["group"])
     if client.get(group_id).group is None:
         raise InvalidRequestError(f'{group_id} is not a group; "berth watch {group_id}" follows it', "NOT_A_GROUP")
     on_screen = sys.stdout.isatty()
@@ -41,7 +41,7 @@ def watch_group(
 
 
 def _report_members(client: Client, where: JobFilter, cursor: str, report: Callable[[JobEvent], None]) -> Job:
-    group_id = where["group"]
+    group_id = str(where["group"])
     events = client.watch(cursor=cursor, **where)
     # Counted once the watch is under way, so at least this many ends are to come, unless a filter hides them.
     ends_due = _unfinished(client.get(group_id)) if where.keys() == {"group"} else 0

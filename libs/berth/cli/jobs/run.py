@@ -16,12 +16,17 @@ def run(
     name: Annotated[str, typer.Option(metavar="TEXT", help="A name for people. Default: the command's.")] = "",
     cpu: Annotated[str | None, typer.Option(metavar="QUANTITY", help="CPUs to ask for, such as 2 or 500m.")] = None,
     memory: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")] = None,
+    cpu_limit: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Slow it down at this many CPUs.")] = None,
+    memory_limit: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Stop it if it takes more.")] = None,
     gpu: Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs to ask for.")] = None,
     ports: Annotated[int | None, typer.Option(min=1, metavar="N", help="Free ports, named in BERTH_PORTS.")] = None,
     pool: Annotated[str, typer.Option(metavar="NAME", help="The pool to run in.")] = "",
     plan: Annotated[str, typer.Option(metavar="NAME", help="A preset of requests and clusters.")] = "",
     cluster_selector: Annotated[str, typer.Option(metavar="SELECTOR", help="Labels the cluster must match.")] = "",
     node_selector: Annotated[str, typer.Option(metavar="SELECTOR", help="Labels the node must match.")] = "",
+    toleration: Annotated[
+        list[str] | None, typer.Option(metavar="KEY[=VALUE][:EFFECT]", help="Also allow nodes with this taint.")
+    ] = None,
     image: Annotated[str, typer.Option(metavar="NAME", help="Run in this container image.")] = "",
     env: Annotated[
         list[str] | None, typer.Option("--env", "-e", metavar="KEY[=VALUE]", help="Set a variable, or pass yours on.")
@@ -30,6 +35,7 @@ def run(
     label: Annotated[list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Add a label.")] = None,
     retries: Annotated[int, typer.Option(min=0, metavar="N", help="How often to try again after a failure.")] = 0,
     movable: Annotated[bool, typer.Option("--movable", help="Let a plan restart it on another node.")] = False,
+    at_most_once: Annotated[bool, typer.Option("--at-most-once", help="Never start it a second time.")] = False,
     time_limit: Annotated[
         float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop a run after this long.")
     ] = None,
@@ -70,22 +76,30 @@ def run(
         raise typer.BadParameter("it places --gang, which is not given", param_hint="--gang-topology")
     size = gang or count
     requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu, "berth/ports": ports}
+    limits = {"cpu": cpu_limit, "memory": memory_limit}
+    variables = dict(map(_variable, env or ()))
+    caller: dict[str, str] = {}
+    if not image:
+        workdir, caller = _as_the_caller(workdir, sets_path="PATH" in variables)
     job = JobSpec(
         command or (),
         name=name,
         image=image,
-        env=dict(map(_variable, env or ())),
-        working_dir=os.path.abspath(workdir) if workdir and not image else workdir,
+        env=variables,
+        working_dir=workdir,
         requests={resource: amount for resource, amount in requests.items() if amount is not None},
+        limits={resource: amount for resource, amount in limits.items() if amount is not None},
         labels=dict(map(_label, label or ())),
-        annotations={} if image else _caller(),
+        annotations=caller,
         node_selector=node_selector,
         cluster_selector=cluster_selector,
+        tolerations=toleration or (),
         plan=plan,
         pool=pool,
         priority=priority,
         retries=retries,
         movable=movable,
+        at_most_once=at_most_once,
         time_limit_seconds=math.ceil(time_limit or 0),
         group=GroupSpec(size, parallelism=parallelism or 0, gang=bool(gang), topology_key=gang_topology)
         if size
@@ -109,19 +123,30 @@ def run(
             print(submit())
 
 
-def _caller() -> dict[str, str]:
-    """A node that is this very host starts the job as the caller's shell would."""
+def _as_the_caller(workdir: str, sets_path: bool) -> tuple[str, dict[str, str]]:
+    """Return the folder and annotations with which a node that is this very host starts the job as a shell would."""
     import socket
 
+    from berth._messages import is_utf8, with_escapes
+
     try:
-        folder = os.getcwd()
+        here = os.getcwd()
     except FileNotFoundError:
         raise typer.BadParameter("the current folder has been removed; change to another") from None
-    return {
-        "berth/caller-host": socket.gethostname(),
-        "berth/caller-dir": folder,
-        "berth/caller-path": os.environ.get("PATH", os.defpath),
-    }
+    workdir = workdir and os.path.abspath(workdir)
+    if not is_utf8(workdir or here):
+        raise typer.BadParameter(
+            f'the job would start in "{with_escapes(workdir or here)}", whose name is not valid UTF-8; '
+            "rename the folder, or give --workdir another, such as a link to it"
+        )
+    path = os.environ.get("PATH", os.defpath)
+    if not sets_path and (odd := next((each for each in path.split(os.pathsep) if not is_utf8(each)), None)):
+        raise typer.BadParameter(
+            f'your PATH has "{with_escapes(odd)}", whose name is not valid UTF-8; '
+            "take it out, or give the job its own with --env PATH=..."
+        )
+    caller = {"berth/caller-host": socket.gethostname(), "berth/caller-dir": here, "berth/caller-path": path}
+    return workdir, {key: value for key, value in caller.items() if is_utf8(value)}
 
 
 def _variable(entry: str) -> tuple[str, str]:
