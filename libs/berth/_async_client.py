@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from berth import _requests, _results, _sharing
 from berth._async_transport import AsyncTransport
@@ -76,7 +76,13 @@ class AsyncClient:
         return _results.submission(request, await self._transport.call("SubmitJobs", request))
 
     async def get(self, job_id: Id) -> Job:
-        return _results.job((await self._transport.call("GetJob", build(submit_pb2.GetJobRequest, id=job_id))).job)
+        request = build(submit_pb2.GetJobRequest, id=job_id)
+        job = (await self._transport.call("GetJob", request)).job
+        runs = [*job.runs]
+        while runs and runs[0].number > 1:  # The reply had no room for the oldest.
+            request.before_run = runs[0].number
+            runs[:0] = (await self._transport.call("GetJob", request)).job.runs
+        return _results.job(job, runs)
 
     def list(self, **where: Unpack[JobFilter]) -> AsyncIterator[Job]:
         return self._list(_requests.list_jobs(where))
@@ -166,7 +172,7 @@ class AsyncClient:
         user: str = "",
         *,
         amounts: _sharing.Amounts,
-        reason: str,
+        reason: str = "",
         pool: str = "",
         whole_pool: bool = False,
     ) -> LimitReport:
@@ -179,7 +185,7 @@ class AsyncClient:
         kind: LimitKind,
         user: str = "",
         *,
-        reason: str,
+        reason: str = "",
         resources: Iterable[str] | None = None,
         pool: str = "",
         whole_pool: bool = False,
@@ -194,8 +200,8 @@ class AsyncClient:
 
     async def usage_by_user(self, *, pool: str = "") -> tuple[UsageReport, ...]:
         request = _sharing.get_usage(_sharing.subject("", pool, whole_pool=False), all_users=True)
-        response = await self._transport.call("GetUsage", request)
-        return tuple(map(_sharing.usage_report, response.reports))
+        pages = self._transport.pages("GetUsage", request)
+        return tuple([_sharing.usage_report(each) async for page in pages for each in page.reports])
 
     async def plan_moves(
         self,
@@ -216,7 +222,7 @@ class AsyncClient:
             drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
         )
         with _move_plans.naming_the_doubt():
-            return _move_plans.plan((await self._transport.call("CreatePlan", request)).plan)
+            return await self._whole_plan(await self._transport.call("CreatePlan", request))
 
     async def get_plan(self, plan_id: Id) -> MovePlan:
         return await self._on_plan("GetPlan", id=plan_id)
@@ -237,7 +243,7 @@ class AsyncClient:
         while True:  # A server that drains ends its streams.
             async with aclosing(self._transport.stream("WatchPlan", request)) as responses:
                 async for response in responses:
-                    plan = _move_plans.plan(response.plan)
+                    plan = await self._whole_plan(response)
                     yield plan
                     if plan.finish_time:
                         return
@@ -258,12 +264,22 @@ class AsyncClient:
 
         request = _move_plans.join(plan_id, moves, force, request_id)
         with _move_plans.naming_the_doubt():
-            return _move_plans.plan((await self._transport.call("JoinPlan", request)).plan)
+            return await self._whole_plan(await self._transport.call("JoinPlan", request))
 
     async def _on_plan(self, method: str, **fields: object) -> MovePlan:
         from berth import _move_plans
 
-        return _move_plans.plan((await self._transport.call(method, _move_plans.request_for(method, **fields))).plan)
+        return await self._whole_plan(await self._transport.call(method, _move_plans.request_for(method, **fields)))
+
+    async def _whole_plan(self, response: Any) -> MovePlan:
+        """Fetch the moves that the response had no room for."""
+        from berth import _move_plans
+
+        plan = response.plan
+        while len(plan.moves) < plan.move_count:
+            request = _move_plans.request_for("GetPlan", id=plan.id, skip_moves=len(plan.moves))
+            plan.moves.extend((await self._transport.call("GetPlan", request)).plan.moves)
+        return _move_plans.plan(plan)
 
     async def _list(
         self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from berth import _requests, _results, _sharing
 from berth._endpoint import Locator
@@ -84,7 +84,13 @@ class Client:
         return _results.submission(request, self._transport.call("SubmitJobs", request))
 
     def get(self, job_id: Id) -> Job:
-        return _results.job(self._transport.call("GetJob", build(submit_pb2.GetJobRequest, id=job_id)).job)
+        request = build(submit_pb2.GetJobRequest, id=job_id)
+        job = self._transport.call("GetJob", request).job
+        runs = [*job.runs]
+        while runs and runs[0].number > 1:  # The reply had no room for the oldest.
+            request.before_run = runs[0].number
+            runs[:0] = self._transport.call("GetJob", request).job.runs
+        return _results.job(job, runs)
 
     def list(self, **where: Unpack[JobFilter]) -> Iterator[Job]:
         """Yield the matching jobs, oldest first, fetching pages as they are needed."""
@@ -183,7 +189,7 @@ class Client:
         user: str = "",
         *,
         amounts: _sharing.Amounts,
-        reason: str,
+        reason: str = "",
         pool: str = "",
         whole_pool: bool = False,
     ) -> LimitReport:
@@ -197,7 +203,7 @@ class Client:
         kind: LimitKind,
         user: str = "",
         *,
-        reason: str,
+        reason: str = "",
         resources: Iterable[str] | None = None,
         pool: str = "",
         whole_pool: bool = False,
@@ -215,8 +221,8 @@ class Client:
     def usage_by_user(self, *, pool: str = "") -> tuple[UsageReport, ...]:
         """Return the usage of every user who has unfinished jobs or limits. Only for administrators."""
         request = _sharing.get_usage(_sharing.subject("", pool, whole_pool=False), all_users=True)
-        response = self._transport.call("GetUsage", request)
-        return tuple(map(_sharing.usage_report, response.reports))
+        pages = self._transport.pages("GetUsage", request)
+        return tuple(_sharing.usage_report(each) for page in pages for each in page.reports)
 
     def plan_moves(
         self,
@@ -241,7 +247,7 @@ class Client:
             drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
         )
         with _move_plans.naming_the_doubt():
-            return _move_plans.plan(self._transport.call("CreatePlan", request).plan)
+            return self._whole_plan(self._transport.call("CreatePlan", request))
 
     def get_plan(self, plan_id: Id) -> MovePlan:
         return self._on_plan("GetPlan", id=plan_id)
@@ -265,7 +271,7 @@ class Client:
         while True:  # A server that drains ends its streams.
             with closing(self._transport.stream("WatchPlan", request)) as responses:
                 for response in responses:
-                    plan = _move_plans.plan(response.plan)
+                    plan = self._whole_plan(response)
                     yield plan
                     if plan.finish_time:
                         return
@@ -289,12 +295,22 @@ class Client:
 
         request = _move_plans.join(plan_id, moves, force, request_id)
         with _move_plans.naming_the_doubt():
-            return _move_plans.plan(self._transport.call("JoinPlan", request).plan)
+            return self._whole_plan(self._transport.call("JoinPlan", request))
 
     def _on_plan(self, method: str, **fields: object) -> MovePlan:
         from berth import _move_plans
 
-        return _move_plans.plan(self._transport.call(method, _move_plans.request_for(method, **fields)).plan)
+        return self._whole_plan(self._transport.call(method, _move_plans.request_for(method, **fields)))
+
+    def _whole_plan(self, response: Any) -> MovePlan:
+        """Fetch the moves that the response had no room for."""
+        from berth import _move_plans
+
+        plan = response.plan
+        while len(plan.moves) < plan.move_count:
+            request = _move_plans.request_for("GetPlan", id=plan.id, skip_moves=len(plan.moves))
+            plan.moves.extend(self._transport.call("GetPlan", request).plan.moves)
+        return _move_plans.plan(plan)
 
     def _list(self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None) -> Iterator[Job]:
         for request in requests:

@@ -44,7 +44,7 @@ def submission(request: submit_pb2.SubmitJobsRequest, response: submit_pb2.Submi
     return Submission(ids=tuple(response.ids), warnings=tuple(response.warnings), request_id=request.request_id)
 
 
-def job(message: job_pb2.Job) -> Job:
+def job(message: job_pb2.Job, runs: Sequence[job_pb2.Run] = ()) -> Job:
     return Job(
         id=message.id,
         name=message.name,
@@ -57,7 +57,7 @@ def job(message: job_pb2.Job) -> Job:
         priority=message.priority,
         requests=sorted_map(message.requests),
         labels=sorted_map(message.labels),
-        runs=tuple(map(_run, message.runs)),
+        runs=tuple(map(_run, runs or message.runs)),
         submit_time=read_time(message.submit_time),
         finish_time=read_time(message.finish_time),
         cancellation=_cancellation(message.cancellation) if message.HasField("cancellation") else None,

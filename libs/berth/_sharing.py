@@ -6,7 +6,7 @@ from typing import Any
 from berth._errors import InvalidRequestError
 from berth._messages import as_list, as_quantities, build
 from berth._results import by_number, read_time, sorted_map
-from berth._types import Limit, LimitKind, LimitReport, Pool, PoolState, Usage, UsageReport
+from berth._types import Limit, LimitChange, LimitKind, LimitReport, Pool, PoolState, Usage, UsageReport
 from berth_api.v1 import sharing_pb2 as pb
 
 Amounts = Mapping[str, str | float]
@@ -83,6 +83,10 @@ def _limit(message: pb.Limit) -> Limit:
         reason=message.reason,
         changed_by=message.changed_by or None,
         change_time=read_time(message.change_time),
+        changes={
+            resource: LimitChange(user=change.user, reason=change.reason, time=read_time(change.time))
+            for resource, change in sorted_map(message.changes).items()
+        },
     )
 
 

@@ -301,15 +301,25 @@ class Pool:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LimitChange:
+    """Who set one amount of a limit."""
+
+    user: str
+    reason: str
+    time: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limit:
     """A share or a quota in one pool."""
 
     pool: str
     amounts: Mapping[str, int]  # What is in force. A resource that is left out is unlimited.
     own: Mapping[str, int]  # The part that does not come from the user "default".
-    reason: str
+    reason: str  # With the next two, of the latest change to `own`.
     changed_by: str | None
     change_time: datetime | None
+    changes: Mapping[str, LimitChange] = field(default_factory=dict)  # For each of the amounts.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,3 +60,8 @@ def page(transaction: Transaction, owner: str, after: tuple[str, str], limit: in
         limit,
     )
     return [Token(*row) for row in rows]
+
+
+def owners(transaction: Transaction) -> set[str]:
+    """Return the users who have or had a token."""
+    return {owner for (owner,) in transaction.query("SELECT DISTINCT owner FROM tokens")}

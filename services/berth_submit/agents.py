@@ -16,6 +16,7 @@ from berth_ledger import clusters
 from berth_ledger.db.database import Ledger
 from berth_runtime.errors import CallError, describe
 from berth_runtime.service import Service
+from berth_submit.reply_size import fitting
 from berth_submit.views import page_size
 
 if TYPE_CHECKING:
@@ -96,7 +97,9 @@ class Agents:
             for cluster in doubtful:
                 cluster.run_count = max(cluster.run_count, counts.get(cluster.name, 0))
                 cluster.cordoned = cluster.name in cordoned
-        return pb.ListClustersResponse(clusters=found, next_page_token=names[-1] if len(later) > len(names) else "")
+        page = fitting(found)
+        following = names[len(page) - 1] if len(later) > len(page) else ""
+        return pb.ListClustersResponse(clusters=page, next_page_token=following)
 
     async def list_nodes(self, request: pb.ListNodesRequest) -> pb.ListNodesResponse:
         first, _, after = request.page_token.partition("/")
@@ -109,8 +112,9 @@ class Agents:
             except grpc.aio.AioRpcError:
                 response.unreachable_clusters.append(name)
                 continue
-            response.nodes.extend(nodes[:room])
-            if len(nodes) > room:
-                response.next_page_token = f"{name}/{nodes[room - 1].name if room else ''}"
+            page = fitting(nodes[:room], response.ByteSize())
+            response.nodes.extend(page)
+            if len(nodes) > len(page):
+                response.next_page_token = f"{name}/{page[-1].name if page else ''}"
                 break
         return response

@@ -654,7 +654,7 @@ class Job(_message.Message):
 
     @_builtins.property
     def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Run]:
-        """Its runs, oldest first."""
+        """Its runs, oldest first. If they do not fit in a reply, the oldest are left out; see GetJobRequest.before_run."""
 
     @_builtins.property
     def submit_time(self) -> _timestamp_pb2.Timestamp:

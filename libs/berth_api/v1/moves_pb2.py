@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/moves.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa2\x01\n\x0bPlannedMove\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x10\n\x08workload\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\t\x12\r\n\x05\x62\x61tch\x18\x05 \x01(\r\x12\x0c\n\x04ring\x18\x06 \x01(\r\x12\"\n\x05state\x18\x07 \x01(\x0e\x32\x13.berth.v1.MoveState\x12\x0f\n\x07message\x18\x08 \x01(\t\":\n\tFixedWork\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xd8\x03\n\x08MovePlan\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0f\n\x07purpose\x18\x03 \x01(\t\x12\x0c\n\x04gain\x18\x04 \x01(\t\x12\"\n\x05state\x18\x05 \x01(\x0e\x32\x13.berth.v1.PlanState\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x0e\n\x06stream\x18\x07 \x01(\x08\x12$\n\x05moves\x18\x08 \x03(\x0b\x32\x15.berth.v1.PlannedMove\x12\"\n\x05\x66ixed\x18\t \x03(\x0b\x32\x13.berth.v1.FixedWork\x12\x12\n\nmove_count\x18\n \x01(\r\x12\x12\n\ndone_count\x18\x0b \x01(\r\x12\x15\n\rmax_per_batch\x18\x0c \x01(\r\x12\x18\n\x10max_per_workload\x18\r \x01(\r\x12\x0c\n\x04user\x18\x0e \x01(\t\x12/\n\x0b\x63reate_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inish_time\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x11 \x01(\t\x12\x13\n\x0b\x66ixed_count\x18\x12 \x01(\r\x12\x11\n\ttrace_url\x18\x13 \x01(\t\"@\n\rRequestedMove\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\"\xd7\x01\n\x11\x43reatePlanRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x05\x64rain\x18\x02 \x03(\t\x12\x11\n\tmake_room\x18\x03 \x01(\t\x12\x13\n\x0b\x63onsolidate\x18\x04 \x01(\x08\x12&\n\x05moves\x18\x05 \x03(\x0b\x32\x17.berth.v1.RequestedMove\x12\r\n\x05\x66orce\x18\x06 \x01(\x08\x12\x15\n\rmax_per_batch\x18\x07 \x01(\r\x12\x18\n\x10max_per_workload\x18\x08 \x01(\r\x12\x12\n\nrequest_id\x18\t \x01(\t\"6\n\x12\x43reatePlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"\x1c\n\x0eGetPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\"3\n\x0fGetPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"9\n\x10ListPlansRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x11ListPlansResponse\x12!\n\x05plans\x18\x01 \x03(\x0b\x32\x12.berth.v1.MovePlan\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\".\n\x10\x41pplyPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06stream\x18\x02 \x01(\x08\"5\n\x11\x41pplyPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\".\n\x10WatchPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"E\n\x11WatchPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"\x1e\n\x10PausePlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\"5\n\x11PausePlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"\x1f\n\x11ResumePlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\"6\n\x12ResumePlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"\x1f\n\x11\x43\x61ncelPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\"6\n\x12\x43\x61ncelPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"h\n\x0fJoinPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05moves\x18\x02 \x03(\x0b\x32\x17.berth.v1.RequestedMove\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"4\n\x10JoinPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan*\xd3\x01\n\tPlanState\x12\x1a\n\x16PLAN_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13PLAN_STATE_PROPOSED\x10\x01\x12\x16\n\x12PLAN_STATE_RUNNING\x10\x02\x12\x15\n\x11PLAN_STATE_PAUSED\x10\x03\x12\x17\n\x13PLAN_STATE_STOPPING\x10\x04\x12\x18\n\x14PLAN_STATE_SUCCEEDED\x10\x05\x12\x15\n\x11PLAN_STATE_HALTED\x10\x06\x12\x18\n\x14PLAN_STATE_CANCELLED\x10\x07*\xb4\x01\n\tMoveState\x12\x1a\n\x16MOVE_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12MOVE_STATE_WAITING\x10\x01\x12\x15\n\x11MOVE_STATE_MOVING\x10\x02\x12\x13\n\x0fMOVE_STATE_DONE\x10\x03\x12\x16\n\x12MOVE_STATE_SKIPPED\x10\x04\x12\x15\n\x11MOVE_STATE_FAILED\x10\x05\x12\x18\n\x14MOVE_STATE_CANCELLED\x10\x06\x32\x86\x05\n\x0cMovesService\x12G\n\nCreatePlan\x12\x1b.berth.v1.CreatePlanRequest\x1a\x1c.berth.v1.CreatePlanResponse\x12>\n\x07GetPlan\x12\x18.berth.v1.GetPlanRequest\x1a\x19.berth.v1.GetPlanResponse\x12\x44\n\tListPlans\x12\x1a.berth.v1.ListPlansRequest\x1a\x1b.berth.v1.ListPlansResponse\x12\x44\n\tApplyPlan\x12\x1a.berth.v1.ApplyPlanRequest\x1a\x1b.berth.v1.ApplyPlanResponse\x12\x46\n\tWatchPlan\x12\x1a.berth.v1.WatchPlanRequest\x1a\x1b.berth.v1.WatchPlanResponse0\x01\x12\x44\n\tPausePlan\x12\x1a.berth.v1.PausePlanRequest\x1a\x1b.berth.v1.PausePlanResponse\x12G\n\nResumePlan\x12\x1b.berth.v1.ResumePlanRequest\x1a\x1c.berth.v1.ResumePlanResponse\x12G\n\nCancelPlan\x12\x1b.berth.v1.CancelPlanRequest\x1a\x1c.berth.v1.CancelPlanResponse\x12\x41\n\x08JoinPlan\x12\x19.berth.v1.JoinPlanRequest\x1a\x1a.berth.v1.JoinPlanResponseB5\n\x08\x62\x65rth.v1B\nMovesProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/moves.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa2\x01\n\x0bPlannedMove\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x10\n\x08workload\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\t\x12\r\n\x05\x62\x61tch\x18\x05 \x01(\r\x12\x0c\n\x04ring\x18\x06 \x01(\r\x12\"\n\x05state\x18\x07 \x01(\x0e\x32\x13.berth.v1.MoveState\x12\x0f\n\x07message\x18\x08 \x01(\t\":\n\tFixedWork\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xd8\x03\n\x08MovePlan\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0f\n\x07purpose\x18\x03 \x01(\t\x12\x0c\n\x04gain\x18\x04 \x01(\t\x12\"\n\x05state\x18\x05 \x01(\x0e\x32\x13.berth.v1.PlanState\x12\x0f\n\x07message\x18\x06 \x01(\t\x12\x0e\n\x06stream\x18\x07 \x01(\x08\x12$\n\x05moves\x18\x08 \x03(\x0b\x32\x15.berth.v1.PlannedMove\x12\"\n\x05\x66ixed\x18\t \x03(\x0b\x32\x13.berth.v1.FixedWork\x12\x12\n\nmove_count\x18\n \x01(\r\x12\x12\n\ndone_count\x18\x0b \x01(\r\x12\x15\n\rmax_per_batch\x18\x0c \x01(\r\x12\x18\n\x10max_per_workload\x18\r \x01(\r\x12\x0c\n\x04user\x18\x0e \x01(\t\x12/\n\x0b\x63reate_time\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inish_time\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x11 \x01(\t\x12\x13\n\x0b\x66ixed_count\x18\x12 \x01(\r\x12\x11\n\ttrace_url\x18\x13 \x01(\t\"@\n\rRequestedMove\x12\x0f\n\x07subject\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0e\n\x06target\x18\x03 \x01(\t\"\xd7\x01\n\x11\x43reatePlanRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x05\x64rain\x18\x02 \x03(\t\x12\x11\n\tmake_room\x18\x03 \x01(\t\x12\x13\n\x0b\x63onsolidate\x18\x04 \x01(\x08\x12&\n\x05moves\x18\x05 \x03(\x0b\x32\x17.berth.v1.RequestedMove\x12\r\n\x05\x66orce\x18\x06 \x01(\x08\x12\x15\n\rmax_per_batch\x18\x07 \x01(\r\x12\x18\n\x10max_per_workload\x18\x08 \x01(\r\x12\x12\n\nrequest_id\x18\t \x01(\t\"6\n\x12\x43reatePlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"0\n\x0eGetPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nskip_moves\x18\x02 \x01(\r\"3\n\x0fGetPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"9\n\x10ListPlansRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"O\n\x11ListPlansResponse\x12!\n\x05plans\x18\x01 \x03(\x0b\x32\x12.berth.v1.MovePlan\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\".\n\x10\x41pplyPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06stream\x18\x02 \x01(\x08\"5\n\x11\x41pplyPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\".\n\x10WatchPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"E\n\x11WatchPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"\x1e\n\x10PausePlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\"5\n\x11PausePlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"\x1f\n\x11ResumePlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\"6\n\x12ResumePlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"\x1f\n\x11\x43\x61ncelPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\"6\n\x12\x43\x61ncelPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan\"h\n\x0fJoinPlanRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\x05moves\x18\x02 \x03(\x0b\x32\x17.berth.v1.RequestedMove\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"4\n\x10JoinPlanResponse\x12 \n\x04plan\x18\x01 \x01(\x0b\x32\x12.berth.v1.MovePlan*\xd3\x01\n\tPlanState\x12\x1a\n\x16PLAN_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13PLAN_STATE_PROPOSED\x10\x01\x12\x16\n\x12PLAN_STATE_RUNNING\x10\x02\x12\x15\n\x11PLAN_STATE_PAUSED\x10\x03\x12\x17\n\x13PLAN_STATE_STOPPING\x10\x04\x12\x18\n\x14PLAN_STATE_SUCCEEDED\x10\x05\x12\x15\n\x11PLAN_STATE_HALTED\x10\x06\x12\x18\n\x14PLAN_STATE_CANCELLED\x10\x07*\xb4\x01\n\tMoveState\x12\x1a\n\x16MOVE_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12MOVE_STATE_WAITING\x10\x01\x12\x15\n\x11MOVE_STATE_MOVING\x10\x02\x12\x13\n\x0fMOVE_STATE_DONE\x10\x03\x12\x16\n\x12MOVE_STATE_SKIPPED\x10\x04\x12\x15\n\x11MOVE_STATE_FAILED\x10\x05\x12\x18\n\x14MOVE_STATE_CANCELLED\x10\x06\x32\x86\x05\n\x0cMovesService\x12G\n\nCreatePlan\x12\x1b.berth.v1.CreatePlanRequest\x1a\x1c.berth.v1.CreatePlanResponse\x12>\n\x07GetPlan\x12\x18.berth.v1.GetPlanRequest\x1a\x19.berth.v1.GetPlanResponse\x12\x44\n\tListPlans\x12\x1a.berth.v1.ListPlansRequest\x1a\x1b.berth.v1.ListPlansResponse\x12\x44\n\tApplyPlan\x12\x1a.berth.v1.ApplyPlanRequest\x1a\x1b.berth.v1.ApplyPlanResponse\x12\x46\n\tWatchPlan\x12\x1a.berth.v1.WatchPlanRequest\x1a\x1b.berth.v1.WatchPlanResponse0\x01\x12\x44\n\tPausePlan\x12\x1a.berth.v1.PausePlanRequest\x1a\x1b.berth.v1.PausePlanResponse\x12G\n\nResumePlan\x12\x1b.berth.v1.ResumePlanRequest\x1a\x1c.berth.v1.ResumePlanResponse\x12G\n\nCancelPlan\x12\x1b.berth.v1.CancelPlanRequest\x1a\x1c.berth.v1.CancelPlanResponse\x12\x41\n\x08JoinPlan\x12\x19.berth.v1.JoinPlanRequest\x1a\x1a.berth.v1.JoinPlanResponseB5\n\x08\x62\x65rth.v1B\nMovesProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,10 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'berth.v1.moves_pb2', _globa
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\nMovesProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
-  _globals['_PLANSTATE']._serialized_start=1978
-  _globals['_PLANSTATE']._serialized_end=2189
-  _globals['_MOVESTATE']._serialized_start=2192
-  _globals['_MOVESTATE']._serialized_end=2372
+  _globals['_PLANSTATE']._serialized_start=1998
+  _globals['_PLANSTATE']._serialized_end=2209
+  _globals['_MOVESTATE']._serialized_start=2212
+  _globals['_MOVESTATE']._serialized_end=2392
   _globals['_PLANNEDMOVE']._serialized_start=68
   _globals['_PLANNEDMOVE']._serialized_end=230
   _globals['_FIXEDWORK']._serialized_start=232
@@ -50,37 +50,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATEPLANRESPONSE']._serialized_start=1051
   _globals['_CREATEPLANRESPONSE']._serialized_end=1105
   _globals['_GETPLANREQUEST']._serialized_start=1107
-  _globals['_GETPLANREQUEST']._serialized_end=1135
-  _globals['_GETPLANRESPONSE']._serialized_start=1137
-  _globals['_GETPLANRESPONSE']._serialized_end=1188
-  _globals['_LISTPLANSREQUEST']._serialized_start=1190
-  _globals['_LISTPLANSREQUEST']._serialized_end=1247
-  _globals['_LISTPLANSRESPONSE']._serialized_start=1249
-  _globals['_LISTPLANSRESPONSE']._serialized_end=1328
-  _globals['_APPLYPLANREQUEST']._serialized_start=1330
-  _globals['_APPLYPLANREQUEST']._serialized_end=1376
-  _globals['_APPLYPLANRESPONSE']._serialized_start=1378
-  _globals['_APPLYPLANRESPONSE']._serialized_end=1431
-  _globals['_WATCHPLANREQUEST']._serialized_start=1433
-  _globals['_WATCHPLANREQUEST']._serialized_end=1479
-  _globals['_WATCHPLANRESPONSE']._serialized_start=1481
-  _globals['_WATCHPLANRESPONSE']._serialized_end=1550
-  _globals['_PAUSEPLANREQUEST']._serialized_start=1552
-  _globals['_PAUSEPLANREQUEST']._serialized_end=1582
-  _globals['_PAUSEPLANRESPONSE']._serialized_start=1584
-  _globals['_PAUSEPLANRESPONSE']._serialized_end=1637
-  _globals['_RESUMEPLANREQUEST']._serialized_start=1639
-  _globals['_RESUMEPLANREQUEST']._serialized_end=1670
-  _globals['_RESUMEPLANRESPONSE']._serialized_start=1672
-  _globals['_RESUMEPLANRESPONSE']._serialized_end=1726
-  _globals['_CANCELPLANREQUEST']._serialized_start=1728
-  _globals['_CANCELPLANREQUEST']._serialized_end=1759
-  _globals['_CANCELPLANRESPONSE']._serialized_start=1761
-  _globals['_CANCELPLANRESPONSE']._serialized_end=1815
-  _globals['_JOINPLANREQUEST']._serialized_start=1817
-  _globals['_JOINPLANREQUEST']._serialized_end=1921
-  _globals['_JOINPLANRESPONSE']._serialized_start=1923
-  _globals['_JOINPLANRESPONSE']._serialized_end=1975
-  _globals['_MOVESSERVICE']._serialized_start=2375
-  _globals['_MOVESSERVICE']._serialized_end=3021
+  _globals['_GETPLANREQUEST']._serialized_end=1155
+  _globals['_GETPLANRESPONSE']._serialized_start=1157
+  _globals['_GETPLANRESPONSE']._serialized_end=1208
+  _globals['_LISTPLANSREQUEST']._serialized_start=1210
+  _globals['_LISTPLANSREQUEST']._serialized_end=1267
+  _globals['_LISTPLANSRESPONSE']._serialized_start=1269
+  _globals['_LISTPLANSRESPONSE']._serialized_end=1348
+  _globals['_APPLYPLANREQUEST']._serialized_start=1350
+  _globals['_APPLYPLANREQUEST']._serialized_end=1396
+  _globals['_APPLYPLANRESPONSE']._serialized_start=1398
+  _globals['_APPLYPLANRESPONSE']._serialized_end=1451
+  _globals['_WATCHPLANREQUEST']._serialized_start=1453
+  _globals['_WATCHPLANREQUEST']._serialized_end=1499
+  _globals['_WATCHPLANRESPONSE']._serialized_start=1501
+  _globals['_WATCHPLANRESPONSE']._serialized_end=1570
+  _globals['_PAUSEPLANREQUEST']._serialized_start=1572
+  _globals['_PAUSEPLANREQUEST']._serialized_end=1602
+  _globals['_PAUSEPLANRESPONSE']._serialized_start=1604
+  _globals['_PAUSEPLANRESPONSE']._serialized_end=1657
+  _globals['_RESUMEPLANREQUEST']._serialized_start=1659
+  _globals['_RESUMEPLANREQUEST']._serialized_end=1690
+  _globals['_RESUMEPLANRESPONSE']._serialized_start=1692
+  _globals['_RESUMEPLANRESPONSE']._serialized_end=1746
+  _globals['_CANCELPLANREQUEST']._serialized_start=1748
+  _globals['_CANCELPLANREQUEST']._serialized_end=1779
+  _globals['_CANCELPLANRESPONSE']._serialized_start=1781
+  _globals['_CANCELPLANRESPONSE']._serialized_end=1835
+  _globals['_JOINPLANREQUEST']._serialized_start=1837
+  _globals['_JOINPLANREQUEST']._serialized_end=1941
+  _globals['_JOINPLANRESPONSE']._serialized_start=1943
+  _globals['_JOINPLANRESPONSE']._serialized_end=1995
+  _globals['_MOVESSERVICE']._serialized_start=2395
+  _globals['_MOVESSERVICE']._serialized_end=3041
 # @@protoc_insertion_point(module_scope)

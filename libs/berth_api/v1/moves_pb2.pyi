@@ -241,7 +241,7 @@ class MovePlan(_message.Message):
     """Its trace's page in Jaeger. Only GetPlan sets it, if the plan is traced and jaegerUrl is configured."""
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedMove]:
-        """By batch."""
+        """By batch. If move_count is larger, the rest did not fit in the reply; see GetPlanRequest.skip_moves."""
 
     @_builtins.property
     def fixed(self) -> _containers.RepeatedCompositeFieldContainer[Global___FixedWork]:
@@ -405,16 +405,20 @@ class GetPlanRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    SKIP_MOVES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
+    skip_moves: _builtins.int
+    """Leave out this many moves at the start. It gets those that an earlier reply had no room for."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        skip_moves: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "skip_moves", b"skip_moves"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -291,16 +291,38 @@ class Limit(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ChangesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___LimitChange: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___LimitChange | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     POOL_FIELD_NUMBER: _builtins.int
     AMOUNTS_FIELD_NUMBER: _builtins.int
     OWN_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     CHANGED_BY_FIELD_NUMBER: _builtins.int
     CHANGE_TIME_FIELD_NUMBER: _builtins.int
+    CHANGES_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The pool."""
     reason: _builtins.str
-    """Why that part was last set or deleted."""
+    """Why some of that part was last set or deleted."""
     changed_by: _builtins.str
     """Who did so. Empty if nobody has."""
     @_builtins.property
@@ -315,6 +337,10 @@ class Limit(_message.Message):
     def change_time(self) -> _timestamp_pb2.Timestamp:
         """When."""
 
+    @_builtins.property
+    def changes(self) -> _containers.MessageMap[_builtins.str, Global___LimitChange]:
+        """Who set each of the amounts, by resource, also those that come from the user "default"."""
+
     def __init__(
         self,
         *,
@@ -324,14 +350,47 @@ class Limit(_message.Message):
         reason: _builtins.str = ...,
         changed_by: _builtins.str = ...,
         change_time: _timestamp_pb2.Timestamp | None = ...,
+        changes: _abc.Mapping[_builtins.str, Global___LimitChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["change_time", b"change_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "change_time", b"change_time", "changed_by", b"changed_by", "own", b"own", "pool", b"pool", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "change_time", b"change_time", "changed_by", b"changed_by", "changes", b"changes", "own", b"own", "pool", b"pool", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Limit: _TypeAlias = Limit  # noqa: Y015
+
+@_typing.final
+class LimitChange(_message.Message):
+    """The setting of one amount."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USER_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    user: _builtins.str
+    """The administrator."""
+    reason: _builtins.str
+    """The reason they gave, if any."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """When."""
+
+    def __init__(
+        self,
+        *,
+        user: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "time", b"time", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LimitChange: _TypeAlias = LimitChange  # noqa: Y015
 
 @_typing.final
 class LimitReport(_message.Message):
@@ -458,7 +517,7 @@ class SetLimitRequest(_message.Message):
     kind: Global___LimitKind.ValueType
     """Which of the two."""
     reason: _builtins.str
-    """Why, in 1 to 1,000 characters. It is kept with the caller's name and the time."""
+    """Why, in up to 1,000 characters. Default: no reason. It is kept with the caller's name and the time."""
     @_builtins.property
     def subject(self) -> Global___Subject:
         """Whose, and where."""
@@ -723,8 +782,11 @@ class GetUsageRequest(_message.Message):
 
     SUBJECT_FIELD_NUMBER: _builtins.int
     ALL_USERS_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     all_users: _builtins.bool
     """In place of one subject: every user with an unfinished job, a share or a quota. Only for administrators."""
+    page_token: _builtins.str
+    """With all_users: the next_page_token of the page before. Empty starts at the beginning."""
     @_builtins.property
     def subject(self) -> Global___Subject:
         """Whose, and where."""
@@ -734,10 +796,11 @@ class GetUsageRequest(_message.Message):
         *,
         subject: Global___Subject | None = ...,
         all_users: _builtins.bool = ...,
+        page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["subject", b"subject"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_users", b"all_users", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_users", b"all_users", "page_token", b"page_token", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -750,6 +813,9 @@ class GetUsageResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPORTS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Asks for the users that did not fit in this reply. Empty if there are none."""
     @_builtins.property
     def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageReport]:
         """One for the subject, or one for each user, by name."""
@@ -758,10 +824,11 @@ class GetUsageResponse(_message.Message):
         self,
         *,
         reports: _abc.Iterable[Global___UsageReport] | None = ...,
+        next_page_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reports", b"reports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "reports", b"reports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

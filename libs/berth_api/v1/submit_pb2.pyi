@@ -146,16 +146,20 @@ class GetJobRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    BEFORE_RUN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The job."""
+    before_run: _builtins.int
+    """Only the runs with a lower number. It gets those that an earlier reply had no room for. Default: all."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        before_run: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_run", b"before_run", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -600,7 +604,7 @@ class ListClustersResponse(_message.Message):
     CLUSTERS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
-    """Asks for the next page. Only an empty token marks the end."""
+    """Asks for the next page. Only an empty token marks the end; a short page does not."""
     @_builtins.property
     def clusters(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Cluster]:
         """The clusters, also those out of contact."""

@@ -30,6 +30,7 @@ class SubmitServiceStub:
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
     google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    Every reply is under 4 MiB, so a page can be shorter than was asked for.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
@@ -67,6 +68,7 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
     google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    Every reply is under 4 MiB, so a page can be shorter than was asked for.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 
@@ -100,6 +102,7 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
     A call that fails with UNAVAILABLE is safe to repeat. So is one that fails with RESOURCE_EXHAUSTED and a
     google.rpc.RetryInfo, after the delay that this gives. Errors carry a google.rpc.ErrorInfo with a stable reason.
+    Every reply is under 4 MiB, so a page can be shorter than was asked for.
     With the metadata "berth-as: USER", an administrator acts as that user, and has only that user's rights.
     """
 

@@ -238,6 +238,8 @@ INSERT INTO identity VALUES ({random});
 
 CREATE TABLE adoptions (cluster TEXT PRIMARY KEY, owner TEXT NOT NULL, expires_at {time} NOT NULL);
 
+ALTER TABLE limits ADD COLUMN origins TEXT;
+
 ALTER TABLE templates ADD COLUMN at_most_once INTEGER NOT NULL DEFAULT 0
 """
 

@@ -64,7 +64,7 @@ def _require_within(quota: Limit, charge: Mapping[str, int], title: str, argumen
     raise _refusal(
         "EXCEEDS_QUOTA",
         f"{what} needs {resource}={asked}, and {title} is {resource}={most}, so it could never start. "
-        f'{first}, or ask an administrator to run "berth quota set {arguments} {resource}={asked} --reason WHY".',
+        f'{first}, or ask an administrator to run "berth quota set {arguments} {resource}={asked}".',
     )
 
 

@@ -1,13 +1,13 @@
 """Setting and deleting shares and quotas, with all that must follow in the same transaction."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from berth_core.queue.limits import Limit
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
 from berth_ledger.sharing import limits, pools, usage
-from berth_ledger.sharing.limits import NO_POOL, LimitKind, Record
+from berth_ledger.sharing.limits import NO_POOL, LimitKind, Origin, Record
 
 
 class Change(NamedTuple):
@@ -24,7 +24,8 @@ def merge(transaction: Transaction, change: Change, amounts: Limit) -> bool:
     found = limits.records(transaction, change.kind, pool, change.owner)
     # A first record that names the default pool takes over from one that names none, and must not lift its limits.
     before = limits.prevailing(found) if change.pool else found.get(NO_POOL)
-    _put(transaction, change, change.pool, {**(before.amounts if before else {}), **amounts})
+    kept = {name: origin for name, origin in before.origins.items() if name not in amounts} if before else {}
+    _put(transaction, change, change.pool, {**(before.amounts if before else {}), **amounts}, kept)
     _settle(transaction, change, pool)
     return not change.pool and pool in found and bool(found[pool].amounts)
 
@@ -40,15 +41,16 @@ def delete(transaction: Transaction, change: Change, resources: Collection[str] 
     for named, record in found.items():
         rest = {} if whole else {name: amount for name, amount in record.amounts.items() if name not in resources}
         if rest != record.amounts:
-            _put(transaction, change, named, rest)
+            _put(transaction, change, named, rest, record.origins)
             changed = True
     if changed:
         _settle(transaction, change, pool)
     return changed
 
 
-def _put(transaction: Transaction, change: Change, named: str, amounts: Limit) -> None:
-    record = Record(amounts, change.reason, change.by, transaction.now)
+def _put(transaction: Transaction, change: Change, named: str, amounts: Limit, kept: Mapping[str, Origin]) -> None:
+    origin = Origin(change.reason, change.by, transaction.now)
+    record = Record(amounts, *origin, {name: kept.get(name, origin) for name in amounts})
     limits.put(transaction, change.kind, named, change.owner, record)
 
 

@@ -19,6 +19,14 @@ class LimitKind(IntEnum):
     QUOTA = 2
 
 
+class Origin(NamedTuple):
+    """Who set an amount. Stored as a JSON array."""
+
+    reason: str
+    changed_by: str
+    changed_at: float
+
+
 class Record(NamedTuple):
     """One that was deleted stays, with no amounts, to say who did that and why."""
 
@@ -26,6 +34,7 @@ class Record(NamedTuple):
     reason: str
     changed_by: str
     changed_at: float
+    origins: dict[str, Origin]  # For each of the amounts. The fields above are of the latest change to any.
 
 
 def in_force(transaction: Transaction, kind: LimitKind, pool: str, users: Collection[str] | None = None) -> Limits:
@@ -46,14 +55,21 @@ def in_force(transaction: Transaction, kind: LimitKind, pool: str, users: Collec
 def records(transaction: Transaction, kind: LimitKind, pool: str, owner: str) -> dict[str, Record]:
     """Return an owner's records that bear on a pool, by the pool that they name."""
     rows = transaction.query(
-        """SELECT pool, amounts, reason, changed_by, changed_at FROM limits WHERE kind = ? AND owner = ?
+        """SELECT pool, amounts, reason, changed_by, changed_at, origins FROM limits WHERE kind = ? AND owner = ?
         AND pool IN (?, (SELECT '' FROM pools WHERE name = ? AND is_default = 1))""",
         int(kind),
         owner,
         pool,
         pool,
     )
-    return {named: Record(msgspec.json.decode(amounts), *change) for named, amounts, *change in rows}
+    return {named: _read_record(amounts, Origin(*latest), origins) for named, amounts, *latest, origins in rows}
+
+
+def _read_record(encoded: str, latest: Origin, origins: str | None) -> Record:
+    amounts = msgspec.json.decode(encoded)
+    if origins is None:  # Format 1 kept only the latest change.
+        return Record(amounts, *latest, dict.fromkeys(amounts, latest))
+    return Record(amounts, *latest, msgspec.json.decode(origins, type=dict[str, Origin]))
 
 
 def prevailing(found: dict[str, Record]) -> Record | None:
@@ -65,7 +81,11 @@ def prevailing(found: dict[str, Record]) -> Record | None:
 
 def put(transaction: Transaction, kind: LimitKind, pool: str, owner: str, record: Record) -> None:
     transaction.execute("DELETE FROM limits WHERE kind = ? AND pool = ? AND owner = ?", int(kind), pool, owner)
-    amounts = msgspec.json.encode(record.amounts).decode()
-    transaction.insert(
-        "limits", ("kind", "pool", "owner", *Record._fields), [(int(kind), pool, owner, amounts, *record[1:])]
-    )
+    amounts, origins = (msgspec.json.encode(each).decode() for each in (record.amounts, record.origins))
+    row = (int(kind), pool, owner, amounts, record.reason, record.changed_by, record.changed_at, origins)
+    transaction.insert("limits", ("kind", "pool", "owner", *Record._fields), [row])
+
+
+def has_jobs(transaction: Transaction, user: str) -> bool:
+    """Owners have no index, so this may read every job."""
+    return bool(transaction.value("SELECT 1 FROM jobs WHERE owner = ? LIMIT 1", user))

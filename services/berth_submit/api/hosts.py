@@ -15,6 +15,7 @@ from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_submit.agents import Agents
+from berth_submit.reply_size import fitting
 from berth_submit.views import page_size, plain_text
 
 if TYPE_CHECKING:
@@ -49,16 +50,18 @@ class HostServicer:
                 elif request.cluster:
                     raise _has_no_hosts(name) from None
                 continue
-            response.hosts.extend(hosts[:room])
-            if len(hosts) > room:
-                response.next_page_token = f"{name}/{hosts[room - 1].name if room else ''}"
+            page = fitting(hosts[:room], response.ByteSize())
+            response.hosts.extend(page)
+            if len(hosts) > len(page):
+                response.next_page_token = f"{name}/{page[-1].name if page else ''}"
                 break
         return response
 
     async def ExpireOffers(self, request: pb.ExpireOffersRequest, context: Context) -> pb.ExpireOffersResponse:
         require_admin("expire offers")
         call = self._agent(request.cluster).ExpireOffers(request, timeout=_ANSWER_SECONDS)
-        return await _relayed(request.cluster, call, "NO_SUCH_HOST" if request.host else "NO_SUCH_OFFER")
+        ids = (await _relayed(request.cluster, call, "NO_SUCH_HOST" if request.host else "NO_SUCH_OFFER")).offer_ids
+        return pb.ExpireOffersResponse(offer_ids=fitting(ids), count=len(ids))
 
     async def DisableHost(self, request: pb.DisableHostRequest, context: Context) -> pb.DisableHostResponse:
         require_admin("disable hosts")

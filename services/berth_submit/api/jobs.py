@@ -16,6 +16,7 @@ from berth_submit.api.logs import LogReader
 from berth_submit.api.watch import watch_jobs
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
+from berth_submit.reply_size import clipped, fitting, with_latest_runs
 from berth_submit.store import Store, parse_id, parse_number
 from berth_submit.views import page_size, read_filter, write_job
 
@@ -34,7 +35,9 @@ class SubmitServicer:
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         job = visible(write_job(await self._store.job(parse_id(request.id))))
         job.trace_url = self._service.config.trace_url(job.trace_id)
-        return pb.GetJobResponse(job=job)
+        if request.before_run:
+            del job.runs[request.before_run - 1 :]
+        return pb.GetJobResponse(job=with_latest_runs(job))
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         wanted = await self._store.checked(searchable(read_filter(request.filter)))
@@ -47,7 +50,9 @@ class SubmitServicer:
             return queries.load_jobs(transaction, self._store.templates, page.ids), page.last
 
         found, last = await self._store.ledger.read(read_page)
-        jobs = (visible(write_job(job)) for job in found)
+        jobs = fitting(with_latest_runs(visible(write_job(job))) for job in found)
+        if len(jobs) < len(found):
+            last = int(jobs[-1].id)
         return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last))
 
     async def WatchJobs(self, request: pb.WatchJobsRequest, context: Context) -> None:
@@ -65,7 +70,10 @@ class SubmitServicer:
 
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.ExplainJobResponse:
         job = await self._store.job(parse_id(request.id))
-        return visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
+        why = visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
+        why.summary, why.remedy = clipped(why.summary), clipped(why.remedy)
+        del why.rejections[len(fitting(why.rejections, len(f"{why.summary}{why.remedy}".encode()))) :]
+        return why
 
     async def ListClusters(self, request: pb.ListClustersRequest, context: Context) -> pb.ListClustersResponse:
         return await self._agents.list_clusters(request, self._store.ledger)

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 import grpc
 
 from berth_api.v1 import sharing_pb2 as pb
-from berth_core.error_text import describe
+from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
 from berth_core.queue.limit_parsing import read_amounts, read_resource
-from berth_core.queue.limits import RANKED_RESOURCES, WHOLE_POOL, Limit
+from berth_core.queue.limits import DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit
 from berth_core.syntax.quantities import is_bytes
-from berth_ledger.db.database import Ledger
-from berth_ledger.sharing import limit_changes, pools
+from berth_ledger import tokens
+from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.sharing import limit_changes, limits, pools
 from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
@@ -70,6 +71,8 @@ class SharingServicer:
         overridden = await self._ledger.write(limit_changes.merge, change, amounts)
         report = await self._report(change, scope, f"set {amounts} in")
         report.warnings.extend(_doubts(change.kind, amounts, scope.top))
+        if change.owner not in (WHOLE_POOL, DEFAULT_USER, change.by):
+            report.warnings.extend(await self._ledger.read(_doubts_on_user, change.owner, _mapped_users(self._config)))
         if overridden:
             report.warnings.append(
                 f'this has no effect now: a {change.kind.name.lower()} that names the pool "{scope.top.name}" '
@@ -94,7 +97,7 @@ class SharingServicer:
             if request.subject.user or request.subject.whole_pool:
                 raise InputError("ask for one user, the whole pool or all users, not for two of them")
         owner, scope = None if request.all_users else _owner(request.subject), self._scope(request.subject)
-        return pb.GetUsageResponse(reports=await self._ledger.read(sharing_reports.of_usage, owner, scope))
+        return await self._ledger.read(sharing_reports.of_usage, owner, scope, request.page_token)
 
     async def _report(self, change: Change, scope: Scope, deed: str) -> pb.LimitReport:
         what = f"{change.kind.name.lower()} of {change.owner or 'all users'}"
@@ -138,9 +141,7 @@ def _change(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> Change:
     if not subject.user and not subject.whole_pool:
         raise InputError('nothing was changed: name a user, or "default" for all who have no limit of their own')
     reason = plain_text(request.reason, "the reason", _MAX_REASON_LENGTH)
-    if not reason.strip():
-        raise InputError("nothing was changed: each change needs a reason. Say why, as with --reason TEXT.")
-    return Change(_kind(request), subject.pool, _owner(subject), by, reason)
+    return Change(_kind(request), subject.pool, _owner(subject), by, reason.strip())
 
 
 def _doubts(kind: LimitKind, amounts: Limit, pool: Pool) -> Iterator[str]:
@@ -153,3 +154,17 @@ def _doubts(kind: LimitKind, amounts: Limit, pool: Pool) -> Iterator[str]:
                 f'a share of {resource} has no effect in pool "{pool.name}", whose druMode "{pool.dru_mode}" '
                 f"ranks by {' and '.join(ranked)} only."
             )
+
+
+def _mapped_users(config: Config) -> set[str]:
+    """Return the users whom a cluster gives an account."""
+    return {user for cluster in config.clusters for user in getattr(cluster, "users", ())}
+
+
+def _doubts_on_user(transaction: Transaction, user: str, mapped: set[str]) -> list[str]:
+    """A limit may be set before its user comes, so a name that is not known is no error."""
+    known = {*mapped, *tokens.owners(transaction), DEFAULT_USER}
+    if user in known or limits.has_jobs(transaction, user):
+        return []
+    advice = f'Did you mean "{meant}"?' if (meant := nearest(user, known)) else "Check the name."
+    return [f'no user "{user}" is known: none of that name has a token or a job. The limit was stored. {advice}']

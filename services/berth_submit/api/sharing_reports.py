@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from berth_api.v1 import sharing_pb2 as pb
-from berth_core.queue.limits import COUNT, WHOLE_POOL, Limit, Limits, dominant_share
+from berth_core.queue.limits import COUNT, DEFAULT_USER, WHOLE_POOL, Limit, Limits, dominant_share
 from berth_core.syntax.quantities import MAX_AMOUNT
 from berth_ledger.db.database import Transaction
 from berth_ledger.sharing import limits, pools, usage
 from berth_ledger.sharing.limits import LimitKind
 from berth_runtime.config.schema import Pool
+from berth_submit.reply_size import fitting
 from berth_submit.views import write_time
 
 
@@ -47,11 +48,18 @@ def of_limit(transaction: Transaction, kind: LimitKind, owner: str, scope: Scope
             found[name].MergeFrom(
                 pb.Limit(own=record.amounts, reason=record.reason, changed_by=record.changed_by, change_time=when)
             )
+        fall_back = (
+            None if owner == WHOLE_POOL else limits.prevailing(limits.records(transaction, kind, name, DEFAULT_USER))
+        )
+        origins = {**(fall_back.origins if fall_back else {}), **(record.origins if record else {})}
+        for resource, origin in origins.items():
+            change = pb.LimitChange(user=origin.changed_by, reason=origin.reason, time=write_time(origin.changed_at))
+            found[name].changes[resource].CopyFrom(change)
     return pb.LimitReport(user=owner, limit=found[scope.top.name], pools=found.values())
 
 
-def of_usage(transaction: Transaction, owner: str | None, scope: Scope) -> list[pb.UsageReport]:
-    """Report on one owner, or with None on every user who has jobs or limits."""
+def of_usage(transaction: Transaction, owner: str | None, scope: Scope, after: str) -> pb.GetUsageResponse:
+    """Report on one owner, or with None on a page of the users who have jobs or limits."""
     names, only = [pool.name for pool in scope.pools], None if owner is None else [owner]
     shares = {name: limits.in_force(transaction, LimitKind.SHARE, name, only) for name in names}
     quotas = {name: limits.in_force(transaction, LimitKind.QUOTA, name, only) for name in names}
@@ -76,10 +84,12 @@ def of_usage(transaction: Transaction, owner: str | None, scope: Scope) -> list[
         for by_user in (shares[name].records, quotas[name].records, used.get(name, ()), waiting.get(name, ()))
         for user in by_user
     }
-    return [
+    users = only or sorted(user for user in known - {WHOLE_POOL} if user > after)
+    reports = fitting(
         pb.UsageReport(user=user, usage=in_pool(user, scope.top), pools=[in_pool(user, pool) for pool in scope.pools])
-        for user in only or sorted(known - {WHOLE_POOL})
-    ]
+        for user in users
+    )
+    return pb.GetUsageResponse(reports=reports, next_page_token=reports[-1].user if len(users) > len(reports) else "")
 
 
 def _limit_of(in_force: Limits, owner: str) -> Limit:

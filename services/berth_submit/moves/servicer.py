@@ -40,7 +40,7 @@ class MovesServicer:
 
     async def GetPlan(self, request: pb.GetPlanRequest, context: Context) -> pb.GetPlanResponse:
         require_admin("see plans")
-        plan = await self._ledger.read(views.whole, _plan_id(request.id))
+        plan = await self._ledger.read(views.whole, _plan_id(request.id), request.skip_moves)
         plan.trace_url = self._config.trace_url(plan.trace_id)
         return pb.GetPlanResponse(plan=plan)
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from berth_api.v1 import moves_pb2 as pb
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plans
-from berth_ledger.moves.plans import MovePlan, MoveState
+from berth_ledger.moves.plans import MovePlan, MoveState, StoredMove
+from berth_submit.reply_size import fitting
 from berth_submit.views import write_time
 
 
@@ -14,32 +15,36 @@ def review_of(plan: MovePlan) -> pb.MovePlan:
     return pb.MovePlan.FromString(plan.draft.details)
 
 
-def whole(transaction: Transaction, plan_id: int) -> pb.MovePlan:
+def whole(transaction: Transaction, plan_id: int, skipped: int = 0) -> pb.MovePlan:
+    """Return a plan with as many moves as fit in a reply."""
     message = _summary(plans.load(transaction, plan_id), plans.count_moves(transaction, [plan_id])[plan_id])
-    for stored in sorted(plans.moves_of(transaction, plan_id), key=lambda each: each.planned.batch):
-        move = stored.planned
-        message.moves.add(
-            subject=move.pod,
-            workload=move.workload,
-            source=move.source,
-            target=move.target,
-            batch=move.batch,
-            ring=move.ring,
-            state=pb.MoveState.ValueType(stored.state),
-            message=stored.message,
-        )
+    moves = sorted(plans.moves_of(transaction, plan_id), key=lambda each: each.planned.batch)
+    message.moves.extend(fitting(map(_move, moves[skipped:]), message.ByteSize()))
     return message
 
 
 def page(transaction: Transaction, size: int, before: int) -> pb.ListPlansResponse:
     found = plans.newest(transaction, size + 1, before)
     counts = plans.count_moves(transaction, [plan.id for plan in found])
-    response = pb.ListPlansResponse(next_page_token=str(found[size - 1].id) if len(found) > size else "")
-    for plan in found[:size]:
-        summary = _summary(plan, counts[plan.id])
+    summaries = [_summary(plan, counts[plan.id]) for plan in found[:size]]
+    for summary in summaries:
         summary.ClearField("fixed")
-        response.plans.append(summary)
-    return response
+    shown = fitting(summaries)
+    return pb.ListPlansResponse(plans=shown, next_page_token=shown[-1].id if len(found) > len(shown) else "")
+
+
+def _move(stored: StoredMove) -> pb.PlannedMove:
+    move = stored.planned
+    return pb.PlannedMove(
+        subject=move.pod,
+        workload=move.workload,
+        source=move.source,
+        target=move.target,
+        batch=move.batch,
+        ring=move.ring,
+        state=pb.MoveState.ValueType(stored.state),
+        message=stored.message,
+    )
 
 
 def _summary(plan: MovePlan, counts: Mapping[MoveState, int]) -> pb.MovePlan:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -69,12 +70,50 @@ def test_a_limit_shows_where_each_amount_comes_from_and_why(mesh):
     mesh.cli("quota", "set", "default", "--pool", "tag", "cpu=5", "memory=64Gi", *WHY)
     mesh.cli("quota", "set", "bo", "--pool", "tag", "cpu=10", "gpu=1", "--reason", "it's \x1b[2J urgent")
     table = mesh.cli("quota", "get", "--as", "bo").stdout
-    assert ["bo", "tag", "memory", "64Gi", "default", "-", "-", "-"] in [line.split() for line in table.splitlines()]
+    assert re.search(r"bo +tag +memory +64Gi +default .* a test\n", table)
     assert r"it's \x1b[2J urgent" in table
     found = mesh.client().limit("quota", "bo")
     assert (found.pool, found.amounts) == ("main", {})
     assert found.pools["tag"].amounts == {"cpu": 10_000, "memory": 64 * 2**30, "nvidia.com/gpu": 1}
     assert "has no effect" in mesh.cli("share", "set", "bo", "--pool", "tag", "cpu=1", *WHY).stderr
+
+
+def test_each_amount_of_a_limit_names_who_set_it(mesh):
+    def setters(limit):
+        return {resource: (change.user, change.reason) for resource, change in limit.changes.items()}
+
+    with (
+        client_with(mesh, make_token(mesh, "first", admin=True)) as first,
+        client_with(mesh, make_token(mesh, "second", admin=True)) as second,
+    ):
+        first.set_limit("quota", "lab", amounts={"gpu": 24, "count": 5}, reason="bought")
+        both = second.set_limit("quota", "lab", amounts={"cpu": 200, "count": 6})
+        assert setters(both) == {"count": ("second", ""), "cpu": ("second", ""), "nvidia.com/gpu": ("first", "bought")}
+        rows = [line.split() for line in mesh.cli("quota", "get", "lab", "--pool", "main").stdout.splitlines()[1:]]
+        assert {row[2]: row[5] for row in rows} == {"count": "second", "cpu": "second", "nvidia.com/gpu": "first"}
+        rest = second.delete_limit("quota", "lab", resources=["cpu", "count"])
+        assert rest.changes == {"nvidia.com/gpu": both.changes["nvidia.com/gpu"]}
+
+
+@pytest.mark.parametrize("kind", ["quota", "share"])
+def test_a_change_needs_no_reason(mesh, kind):
+    make_token(mesh, "team", kind)
+    done = mesh.cli(kind, "set", "team", "cpu=4", "-o", "json")
+    assert (json.loads(done.stdout)["amounts"], done.stderr) == ({"cpu": 4000}, "")
+    assert report(mesh, kind, "delete", "team")["amounts"] == {}
+
+
+def test_a_limit_for_a_user_who_is_not_known_is_stored_with_a_warning(mesh):
+    client = mesh.client()
+    make_token(mesh, "vision")
+    mesh.client(as_user="tokenless").submit(job())
+    for _ in range(2):
+        misspelt = client.set_limit("quota", "visoin", amounts={"cpu": 4})
+        assert misspelt.amounts == {"cpu": 4000}
+        assert re.fullmatch(r'no user "visoin" is known.*Did you mean "vision"\?', *misspelt.warnings)
+    for known in ("vision", "tokenless", "default"):
+        assert client.set_limit("share", known, amounts={"gpu": 1}, pool="tag").warnings == ()
+        client.delete_limit("share", known, pool="tag")
 
 
 def test_a_pool_wide_quota_counts_all_users(mesh):
@@ -115,7 +154,7 @@ def test_a_user_sees_their_own_limits_and_changes_none(mesh):
         ({"amounts": {"count": 1.5}}, "whole number"),
         ({"amounts": {"cpu": -1}}, "negative"),
         ({"amounts": {}}, "such as cpu=4"),
-        ({"reason": " "}, "needs a reason"),
+        ({"reason": "x" * 1001}, "at most 1,000 characters"),
         ({"pool": "nope"}, "main, spare, tag"),
         ({"user": ""}, "name a user"),
         ({"user": "", "whole_pool": True}, "has no share"),

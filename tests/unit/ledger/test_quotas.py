@@ -226,3 +226,11 @@ def test_usage_is_always_the_sum_over_the_open_runs(books, seed):
         assert stored_usage(books) == expected
         compared += bool(expected)
     assert compared >= 10
+
+
+def test_amounts_stored_without_their_origins_keep_their_records_last_change(books):
+    set_limit(books, "ada", cpu=1000)
+    books.write(lambda transaction: transaction.execute("UPDATE limits SET origins = NULL"))
+    books.write(limit_changes.merge, Change(QUOTA, "main", "ada", "another"), {"count": 2})
+    origins = books.read(limits.records, QUOTA, "main", "ada")["main"].origins
+    assert {name: each[:2] for name, each in origins.items()} == {"cpu": ("a test", "ops"), "count": ("", "another")}

@@ -127,11 +127,12 @@ def expire(
             raise NotFoundError(message, "NO_SUCH_OFFER")
         requests = [ExpireOffersRequest(cluster=home, offer_id=offer_id)]
     with connect(state_dir) as client:
-        ids = [each for request in requests for each in client._transport.call("ExpireOffers", request).offer_ids]
+        answers = [client._transport.call("ExpireOffers", request) for request in requests]
+    count = sum(answer.count or len(answer.offer_ids) for answer in answers)
     if output == "json":
-        print_json({"offer_ids": ids})
+        print_json({"offer_ids": [each for answer in answers for each in answer.offer_ids], "count": count})
     else:
-        print(f"expired {len(ids):,} offer{'' if len(ids) == 1 else 's'}")
+        print(f"expired {count:,} offer{'' if count == 1 else 's'}")
 
 
 def _hosts(cluster: str, state_dir: Path | None, host: str = "", with_offers: bool = False) -> list["Host"]:

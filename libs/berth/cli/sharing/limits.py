@@ -56,7 +56,7 @@ def _commands(kind: "LimitKind") -> typer.Typer:
         words: Annotated[
             list[str], typer.Argument(metavar="USER RESOURCE=AMOUNT...", help="Such as: ada cpu=4 memory=16Gi.")
         ],
-        reason: Reason,
+        reason: Reason = "",
         pool: ChangedPool = None,
         whole_pool: WholePool = False,
         output: Output = "table",
@@ -73,8 +73,8 @@ def _commands(kind: "LimitKind") -> typer.Typer:
 
     @commands.command()
     def delete(
-        reason: Reason,
         words: Annotated[list[str] | None, typer.Argument(metavar="USER [RESOURCE]...")] = None,
+        reason: Reason = "",
         pool: ChangedPool = None,
         whole_pool: WholePool = False,
         output: Output = "table",
@@ -161,12 +161,12 @@ def _show(report: "LimitReport", output: str) -> None:
 def _rows(limit: "Limit") -> Iterator[tuple[object, ...]]:
     from berth_core.syntax.quantities import format_amount
 
-    change = (limit.changed_by, limit.change_time, limit.reason)
     if not limit.amounts:
-        yield ("any", "unlimited", None, *change)
+        yield ("any", "unlimited", None, limit.changed_by, limit.change_time, limit.reason)
     for resource, amount in limit.amounts.items():
-        source = ("own", *change) if resource in limit.own else ("default", None, None, None)
-        yield (resource, format_amount(resource, amount), *source)
+        change = limit.changes.get(resource)
+        origin = (change.user, change.time, change.reason) if change else (None, None, None)
+        yield (resource, format_amount(resource, amount), "own" if resource in limit.own else "default", *origin)
 
 
 def _written(amounts: Mapping[str, int]) -> str:
