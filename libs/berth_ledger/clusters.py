@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from berth_core.errors import SUPERSEDED
 from berth_ledger import leases
 from berth_ledger.db.database import LeaseLostError, Transaction
+from berth_ledger.db.schema import RUNS_PER_JOB
 
 WHOLE_CLUSTER = ""  # In place of a node's name.
 
@@ -70,3 +71,13 @@ def count_open_runs(transaction: Transaction) -> dict[str, int]:
 def cordoned(transaction: Transaction) -> set[str]:
     """Return the clusters that are closed as a whole."""
     return {cluster for (cluster,) in transaction.query("SELECT cluster FROM cordons WHERE node = ?", WHOLE_CLUSTER)}
+
+
+def places_of(transaction: Transaction, first_job: int, last_job: int) -> dict[tuple[str, str], int]:
+    """Count the open runs of a range of jobs, by cluster and node."""
+    rows = transaction.query(
+        "SELECT cluster, node, count(*) FROM runs WHERE ended_at IS NULL AND id BETWEEN ? AND ? GROUP BY cluster, node",
+        first_job * RUNS_PER_JOB,
+        (last_job + 1) * RUNS_PER_JOB - 1,
+    )
+    return {(cluster, node): count for cluster, node, count in rows}

@@ -277,6 +277,8 @@ class AgentServicer:
 
     async def DescribeCluster(self, request: pb.DescribeClusterRequest, context: Context) -> pb.DescribeClusterResponse:
         wanted, limit = (request.node.__eq__, 1) if request.node else (request.after_node.__lt__, request.node_limit)
+        if request.only_silent:
+            wanted = self._cluster.runs_on_silent_nodes().__contains__
         nodes = self._cluster.describe_nodes(wanted, limit) if limit else None
         return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes, ledger_id=self._binding.ledger_id)
 

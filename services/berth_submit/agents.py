@@ -1,7 +1,7 @@
 """Clusters and nodes, straight from their agents."""
 
 import asyncio
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING
 
 import grpc
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub
 
 _ANSWER_SECONDS = 4.0
+_MOST_SILENT = 10_000
 
 
 class Agents:
@@ -76,16 +77,21 @@ class Agents:
             return None
 
     async def cluster(self, name: str) -> Cluster:
-        return (await self.cluster_and_node(name, ""))[0]
+        return (await self._describe(name, DescribeClusterRequest()))[0]
 
-    async def cluster_and_node(self, name: str, node: str) -> tuple[Cluster, Node | None]:
+    async def silent_nodes(self, name: str) -> tuple[Cluster, dict[str, str]]:
+        """Return a cluster, and the problem of each silent node that has runs."""
+        cluster, nodes = await self._describe(name, DescribeClusterRequest(only_silent=True, node_limit=_MOST_SILENT))
+        return cluster, {node.name: node.problem for node in nodes if node.problem}
+
+    async def _describe(self, name: str, question: DescribeClusterRequest) -> tuple[Cluster, Sequence[Node]]:
         if name not in self.clusters:
-            return Cluster(name=name, message="it is no longer in the configuration"), None
+            return Cluster(name=name, message="it is no longer in the configuration"), ()
         try:
-            answer = await self.stub(name).DescribeCluster(DescribeClusterRequest(node=node), timeout=_ANSWER_SECONDS)
+            answer = await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)
         except grpc.aio.AioRpcError as error:
-            return Cluster(name=name, message=f"out of contact ({describe(error)})"), None
-        return answer.summary.cluster, next(iter(answer.nodes), None)
+            return Cluster(name=name, message=f"out of contact ({describe(error)})"), ()
+        return answer.summary.cluster, answer.nodes
 
     async def list_clusters(self, request: pb.ListClustersRequest, ledger: Ledger) -> pb.ListClustersResponse:
         later = [name for name in sorted(self.clusters) if name > request.page_token]

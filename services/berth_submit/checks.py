@@ -2,6 +2,7 @@
 
 from berth_ledger import clusters
 from berth_ledger.db.database import Ledger
+from berth_ledger.sharing import pools
 from berth_runtime.doctor.report import Check, bounded, warning
 from berth_runtime.service import Service
 
@@ -19,3 +20,17 @@ async def check_unlisted_clusters(service: Service, ledger: Ledger) -> list[Chec
         ]
 
     return await bounded("runs", find(), "Check the ledger.")
+
+
+async def check_unlisted_pools(service: Service, ledger: Ledger) -> list[Check]:
+    async def find() -> list[Check]:
+        return [
+            warning(
+                "pools",
+                f'pool "{name}" is not in the configuration, and has {count:,} unfinished job(s), of which none will '
+                f'start. Put it back, or run "berth cancel --pool {name}".',
+            )
+            for name, count in (await ledger.read(pools.left_behind, service.config.pool_names)).items()
+        ]
+
+    return await bounded("pools", find(), "Check the ledger.")

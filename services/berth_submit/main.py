@@ -26,7 +26,7 @@ from berth_submit.api.hosts import HostServicer
 from berth_submit.api.jobs import SubmitServicer
 from berth_submit.api.sharing import SharingServicer, store_pools
 from berth_submit.api.tokens import TokenServicer
-from berth_submit.checks import check_unlisted_clusters
+from berth_submit.checks import check_unlisted_clusters, check_unlisted_pools
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.validation import MAX_REQUEST_BYTES
@@ -46,6 +46,7 @@ async def serve(service: Service) -> None:
         service.examiners.append(lambda: check_ledger(service.config, in_use=True))
         service.examiners.append(lambda: check_peers(service.channels, service.agents, service.discovery))
         service.examiners.append(lambda: check_unlisted_clusters(service, ledger))
+        service.examiners.append(lambda: check_unlisted_pools(service, ledger))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
         job_limits = JobLimits(service.config.limits, ledger)

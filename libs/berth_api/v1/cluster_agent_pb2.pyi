@@ -1102,22 +1102,26 @@ class DescribeClusterRequest(_message.Message):
     NODE_LIMIT_FIELD_NUMBER: _builtins.int
     AFTER_NODE_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
+    ONLY_SILENT_FIELD_NUMBER: _builtins.int
     node_limit: _builtins.int
     """At most this many nodes, in order of name. Default: none."""
     after_node: _builtins.str
     """Only nodes whose name sorts after this."""
     node: _builtins.str
     """In place of the two above: just this node, if there is one."""
+    only_silent: _builtins.bool
+    """With node_limit: only the nodes that have runs and are out of contact or not ready."""
     def __init__(
         self,
         *,
         node_limit: _builtins.int = ...,
         after_node: _builtins.str = ...,
         node: _builtins.str = ...,
+        only_silent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "node", b"node", "node_limit", b"node_limit"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "node", b"node", "node_limit", b"node_limit", "only_silent", b"only_silent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,7 +57,13 @@ def store(transaction: Transaction, pools: Sequence[Pool], default_pool: str) ->
     if not (gone := sorted(known.keys() - names)):
         return {}
     holds.release(transaction, [hold.job_id for name in gone for hold in holds.of_pool(transaction, name)])
-    return {name: sum(counts) for name, counts in count_jobs(transaction, gone).items() if any(counts)}
+    return left_behind(transaction, names)
+
+
+def left_behind(transaction: Transaction, configured: Sequence[str]) -> dict[str, int]:
+    """Count the unfinished jobs of the pools that have left the configuration."""
+    gone = sorted(name for (name,) in transaction.query("SELECT name FROM pools") if name not in configured)
+    return {name: sum(counts) for name, counts in count_jobs(transaction, gone).items() if any(counts)} if gone else {}
 
 
 def count_jobs(transaction: Transaction, pools: Sequence[str]) -> dict[str, tuple[int, int]]:

@@ -20,7 +20,10 @@ _OPEN_FIELDS = {
         *("id", "user", "pool", "state", "priority", "requests", "cluster", "node", "runs"),
         *("submit_time", "finish_time", "cancellation", "group_id", "index", "group"),
     },
-    "Run": {"number", "cluster", "node", "record_time", "place_time", "start_time", "end_time", "end_reason"},
+    "Run": {
+        *("number", "cluster", "node", "end_reason", "may_be_alive"),
+        *("record_time", "place_time", "start_time", "end_time"),
+    },
     "Cancellation": {"user", "time", "withdrawn"},
     "Group": {"size", "parallelism", "indexed", "counts", "gang"},
 }

@@ -1,12 +1,14 @@
 """Says why a job is in its state."""
 
+import asyncio
 import math
 import time
 from collections.abc import Sequence
 
 from berth_api.v1 import submit_pb2 as pb
-from berth_core.model import SILENCES, EndReason, JobState
+from berth_core.model import EndReason, JobState
 from berth_core.scale_up.template_nodes import is_template_node
+from berth_ledger import clusters
 from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
@@ -27,6 +29,11 @@ async def explain(service: Service, store: Store, agents: Agents, job: StoredJob
             response = _held_back(job.row)
     elif job.members is not None:
         response = await _group(service, store, job, job.members)
+        if job.row.finished_at is None and (count := await _count_unheard(store, agents, job.members)):
+            response.summary += f"; {count:,} member(s) are on a node or a cluster that does not answer"
+            response.remedy = (
+                response.remedy or '"berth nodes" and "berth clusters" show which. The runs keep their room.'
+            )
     elif job.row.state == JobState.QUEUED:
         response = await _queued(service, store, job)
     elif job.row.finished_at is None:
@@ -67,6 +74,15 @@ async def _group(service: Service, store: Store, group: StoredJob, members: Memb
     return response
 
 
+async def _count_unheard(store: Store, agents: Agents, members: Members) -> int:
+    places = await store.ledger.read(clusters.places_of, *members.group.members)
+    names = list({cluster for cluster, _ in places})
+    answers = dict(zip(names, await asyncio.gather(*map(agents.silent_nodes, names)), strict=True))
+    return sum(
+        count for (name, node), count in places.items() if not answers[name][0].ready or node in answers[name][1]
+    )
+
+
 def _held_back(row: JobRow) -> pb.ExplainJobResponse:
     summary = f"as many members of group {row.group_id} are under way as its parallelism allows"
     remedy = "It starts when the members before it have ended."
@@ -103,14 +119,14 @@ async def _live(agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
     elif run.message:
         response.summary += f": {run.message}"
     response.summary += _withdrawal(job.runs[-2:-1])
-    cluster, node = await agents.cluster_and_node(run.cluster, run.node)
+    cluster, silent = await agents.silent_nodes(run.cluster)
     if not cluster.ready:
         response.summary += f"; that is the last word from its cluster: {cluster.message}"
         response.remedy = "The run keeps its room until the cluster answers. Check its agent."
         if run.cluster not in agents.clusters:
             response.remedy = f'An administrator can list it again, or run "berth clusters give-up {run.cluster}".'
-    elif node and node.problem in SILENCES:
-        response.summary += f"; that is the last word from its node, which is {node.problem}"
+    elif run.node in silent:
+        response.summary += f"; that is the last word from its node, which is {silent[run.node]}"
         response.remedy = (
             "The run keeps its room until the node is back. If it is known to be dead, an administrator can run "
             f'"berth nodes give-up {run.cluster}/{run.node}".'

@@ -70,6 +70,7 @@ def test_logs_of_a_run_whose_worker_is_away_fails_with_a_note_and_shows_the_rest
     sweep = client.submit(JobSpec(["sh", "-c", "echo hi; sleep 300"], requests={"cpu": 2}, group=GroupSpec(3)))
     wait_until(lambda: len(list(client.logs(sweep))) == 3)
     (away,) = client.list(group=sweep, node="sleepy")
+    assert "does not answer" not in client.explain(sweep).summary
     worker.kill()
     try:
         wait_until(lambda: client.nodes(cluster="metal").nodes[0].problem)
@@ -77,6 +78,7 @@ def test_logs_of_a_run_whose_worker_is_away_fails_with_a_note_and_shows_the_rest
         assert (done.returncode, done.stdout) == (1, "")
         assert 'the host "sleepy", which is out of contact' in done.stderr
         assert ["sleepy" in chunk.problem for chunk in client.logs(ended.id)] == [True]
+        assert "1 member(s) are on a node or a cluster that does not answer" in client.explain(sweep).summary
         done = mesh.cli("logs", sweep, check=False)
         assert (done.returncode, done.stdout) == (1, "".join(f"[{n}] hi\n" for n in range(3) if n != away.index))
         assert f"output of job {away.id}, run 1, cannot be read" in done.stderr

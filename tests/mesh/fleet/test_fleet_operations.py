@@ -251,3 +251,5 @@ def test_the_ledger_tells_of_a_stopped_cluster_and_doctor_of_the_runs_on_one_tha
     assert "berth clusters give-up south" in client.explain(jobs[0].id).remedy
     mesh.cli("clusters", "give-up", "south")
     assert Report.of_command(mesh).all("warning", "runs") == []
+    outline = mesh.client(as_user="another").get(jobs[0].id)
+    assert (outline.redacted, outline.runs[0].may_be_alive) == (True, True)

@@ -7,6 +7,7 @@ import re
 import pytest
 
 import berth
+from tests.support.doctor import Report
 from tests.support.mesh import Mesh
 from tests.support.simulated import reach, simulated
 from tests.support.users import client_with, make_token
@@ -213,3 +214,20 @@ def test_a_closed_pool_keeps_its_jobs_and_its_state_through_a_restart(mesh):
     assert (client.get(running).state, client.get(waiting).runs) == ("running", ())
     mesh.cli("pools", "start", "main")
     reach(client, waiting, "running")
+
+
+def test_doctor_warns_of_jobs_in_a_pool_that_has_left_the_configuration(mesh):
+    def restart_with(text):
+        file.write_text(text)
+        mesh.kill("submit")
+        return client.pools()
+
+    client, file = mesh.client(), mesh.state_dir / "mesh.yaml"
+    client.submit(berth.JobSpec(["work"], pool="tag", requests={"cpu": 1}, node_selector="no=node"))
+    config = json.loads(before := file.read_text())
+    try:
+        assert len(restart_with(json.dumps(config | {"pools": config["pools"][:2]}))) == 2
+        warning = Report.of_command(mesh).one("warning", "pools")
+        assert '"tag" is not in the configuration, and has 1 unfinished job' in warning
+    finally:
+        restart_with(before)
