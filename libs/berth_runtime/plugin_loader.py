@@ -21,6 +21,7 @@ from berth_core.framework.interface import (
 from berth_core.placement.pipeline import Pipeline, Weighted
 from berth_core.plugins.registry import BUILTIN, REQUIRED_FILTERS, STRATEGIES
 from berth_runtime.config.schema import Config, NodePlugins, PluginEntry
+from berth_runtime.config.vela import VELA_PLUGINS
 
 P = TypeVar("P", bound=Plugin)
 T = TypeVar("T")
@@ -153,7 +154,7 @@ def _find(name: str, key: str) -> type[Plugin]:
     installed = entry_points(group=_GROUP)
     if name not in installed.names:
         known = sorted([*BUILTIN, *installed.names])
-        close = nearest(name, known)
+        close = VELA_PLUGINS.get(name) or nearest(name, known)
         hint = f'Did you mean "{close}"?' if close else f"Install it, or use one of: {', '.join(known)}."
         raise InputError(f'{key} names the unknown plugin "{name}". {hint}')
     try:

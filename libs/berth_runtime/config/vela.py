@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 Location = tuple[int | str, ...]
 
+VELA_PLUGINS = {"RandomSamplingStrategy": "random", "RoundRobinSamplingStrategy": "round-robin"}  # Berth's names.
+
 _BATCHES = "an agent takes jobs in batches, so remove it"
 _NO_CACHE_SETTINGS = "an agent follows each change of its nodes, so remove it"
 _AT_THE_TOP = {

@@ -3,6 +3,7 @@ import pytest
 from berth_core.errors import InputError
 from berth_runtime.config.loader import load_config
 from berth_runtime.config.schema import OFFER_CONNECTORS, Config
+from berth_runtime.plugin_loader import check_plugins
 
 
 @pytest.fixture
@@ -98,6 +99,20 @@ def test_each_key_of_a_vela_configuration_is_named_with_berths_own_in_one_messag
 def test_a_vela_setting_is_named_in_a_file_with_no_other_problem(load):
     with pytest.raises(InputError, match="percentageOfClustersToSample: this key is Vela's"):
         load("pluginsConfig: [{name: RemoteNodesSampler, config: {percentageOfClustersToSample: 50}}]")
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("RoundRobinSamplingStrategy", 'Did you mean "round-robin"?'),
+        ("roundrobin", 'Did you mean "round-robin"?'),
+        ("NodeName", "Install it, or use one of: "),
+    ],
+)
+def test_an_unknown_plugin_gets_a_hint_only_if_berth_has_its_like(load, name, hint):
+    with pytest.raises(InputError) as caught:
+        check_plugins(load(f"samplingPlugins: {{samplingStrategies: [{name}]}}"))
+    assert hint in str(caught.value)
 
 
 def test_a_missing_file_is_named(tmp_path):
