@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from berth_agent.admission import Admit
+from berth_agent.admission import Admission, Admit, Previews
 from berth_agent.cluster import Cluster
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_connectors.previews import tolerating_all
 from berth_core.cache.what_if import Load, keeping, with_only, without
 from berth_core.errors import InputError
 from berth_core.framework.node_table import Nodes
-from berth_core.model import Hold
+from berth_core.model import Hold, decode_shape
 from berth_core.placement.dry_run import DryRun, PendingJobs, Room, Victims
 from berth_core.placement.pipeline import Pipeline
 
@@ -35,6 +36,34 @@ class _Snapshot(NamedTuple):
 
 def read_holds(messages: Iterable[attempt_pb2.Hold], admit: Admit) -> list[Hold]:
     return [Hold(each.job_id, each.gang_id or each.job_id, each.node, admit(each.shape).shape) for each in messages]
+
+
+async def find_room_as_admitted(
+    cluster: Cluster, pipeline: Pipeline, previews: Previews, request: pb.FindRoomRequest, residents_of: ResidentsOf
+) -> list[Room]:
+    """While admission has not answered for a shape, no taint makes it infeasible, and no run makes way for it."""
+    expected = {shape: previews.expect(shape) for seeker in request.seekers for shape in seeker.shapes}
+    rooms = await find_room(cluster, pipeline, previews.expect, request, residents_of)
+    lacking = [
+        shape
+        for seeker, room in zip(request.seekers, rooms, strict=True)
+        if not room.nodes or room.victims or room.shortfall
+        for shape in seeker.shapes
+    ]
+    unanswered = await previews.unanswered(lacking)
+    if not unanswered and all(previews.expect(shape) == expected[shape] for shape in lacking):
+        return rooms
+
+    def admit(encoded: bytes) -> Admission:
+        admitted = previews.expect(encoded)
+        if decode_shape(encoded) not in unanswered:
+            return admitted
+        if request.question == pb.ROOM_QUESTION_EVER:
+            return admitted._replace(shape=tolerating_all(admitted.shape))
+        may_do_harm = request.victims or request.question == pb.ROOM_QUESTION_SOONEST
+        return admitted._replace(objection="admission has not answered") if may_do_harm else admitted
+
+    return await find_room(cluster, pipeline, admit, request, residents_of)
 
 
 async def find_room(

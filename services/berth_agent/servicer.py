@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine
@@ -9,10 +10,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from berth_agent.admission import admit
+from berth_agent.admission import UNANSWERED, Previews, admit, explain, ignoring_taints
 from berth_agent.cluster import Cluster
 from berth_agent.cluster_capacity import within_capacity
-from berth_agent.dry_run import find_room, read_holds
+from berth_agent.dry_run import find_room_as_admitted, read_holds
 from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.run_stream import RunStream
 from berth_agent.runs import Runs
@@ -20,10 +21,10 @@ from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
 from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
-from berth_core.placement.diagnosis import diagnose
+from berth_core.model import decode_shape
 from berth_core.placement.inter_pod_rules import may_await_others
-from berth_core.placement.pipeline import Pipeline, ruled_out
-from berth_core.placement.sampling import Demand, SamplingOptions, every_node, take_sample
+from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.sampling import Demand, SamplingOptions, eligible_nodes, every_node, take_sample
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.proto_codec import write_rejections, write_reports, write_sample
@@ -72,6 +73,7 @@ class AgentServicer:
         self._runs = runs
         self._connector = connector
         self._admit = functools.partial(admit, connector)
+        self._previews = Previews(connector)
         self._plugins = plugins
         self._holds_version = -1
         self._background = background
@@ -81,6 +83,17 @@ class AgentServicer:
         self._reserved_batches: deque[int] = deque(maxlen=_BATCHES_LISTED)
 
     async def Sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
+        response = self._sample(request)
+        if request.reasons and not response.sample.eligible_nodes:
+            shape = request.demands[0].shape
+            is_unanswered = await self._previews.unanswered([shape])
+            response = self._sample(request)
+            if is_unanswered and not response.sample.eligible_nodes:
+                for rejection in response.sample.rejections:
+                    rejection.reason += UNANSWERED
+        return response
+
+    def _sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
         self._cluster.require_ready()
         plugins = self._plugins[request.pool]
         if request.strategy not in plugins.strategies:
@@ -90,7 +103,8 @@ class AgentServicer:
         self.settle_waiting_pods()
         nodes = self._cluster.view(frozenset(holders))
         asked = request.demands[:]
-        admitted = [self._admit(each.shape) for each in asked]
+        shapes = [each.shape for each in asked]
+        admitted = list(map(self._previews.expect if request.reasons else self._admit, shapes))
         load = None
         if request.load or self._cluster.totals.is_capped(nodes):
             instances = self._runs.run_count + self._runs.reservation_count
@@ -113,14 +127,28 @@ class AgentServicer:
         write_sample(sample, response.sample)
         # A wide demand has been here before.
         plugins.sampling.learn([each.shape for each in demands], [0 if each.wide else each.jobs for each in demands])
+        doubts = [] if request.reasons else self._previews.doubts(shapes, demands, sample, gang=request.every_node)
+        behind_taints: set[int] = set()
+        if doubts and any(nodes.attribute("taints").values):
+            both = [each.shape for index in doubts for each in (demands[index], ignoring_taints(demands[index]))]
+            counts = eligible_nodes(plugins.sampling, both, nodes)[0].sum(axis=1)
+            behind_taints.update(itertools.compress(doubts, counts[1::2] > counts[::2]))
         if (upcoming := self._cluster.upcoming) and not (holders or request.every_node or request.reasons):
             # With details, Decision's own filters may yet remove every real node.
             lacking = [
                 each._replace(admitted=each.admitted and (not row.any() or (each.wide and options.details)))
                 for each, row in zip(demands, sample.members, strict=True)
             ]
+            for index in behind_taints:  # A node that is there may yet do.
+                lacking[index] = lacking[index]._replace(admitted=False)
             if growth := upcoming.sample(plugins.growth, lacking, options, time.monotonic(), self._random):
                 write_sample(growth, response.sample.growth)
+            left = [index for index in doubts if not (growth and growth.members[index].any())]
+            hopeful = [ignoring_taints(lacking[index]) for index in left]
+            if tainted := upcoming.sample(plugins.growth, hopeful, options, time.monotonic(), self._random):
+                behind_taints.update(itertools.compress(left, np.any(tainted.members, axis=1)))
+        for index in doubts:
+            self._previews.look_into(shapes[index], behind_taints=index in behind_taints)
         if any(map(may_await_others, {shape.rules for shape, _ in admitted})):
             self._cluster.cache.awaits_arrival = True
         if load:
@@ -130,10 +158,9 @@ class AgentServicer:
         response.sample.reserved_batch_ids.extend(self._reserved_batches)
         response.sample.demand_indexes.extend(request.demand_indexes)
         if request.reasons:
-            shape, objection = admitted[0]
-            rejections = [ruled_out(objection, nodes)] if objection else plugins.sampling.rejections(shape, nodes)
-            rejection_counts, response.sample.eligible_nodes = diagnose(rejections, nodes)
-            response.sample.rejections.extend(write_rejections(rejection_counts))
+            found = explain(plugins.sampling, decode_shape(shapes[0]), admitted[0], nodes)
+            response.sample.eligible_nodes = found.fitting_nodes
+            response.sample.rejections.extend(write_rejections(found.counts))
         spans.end({"berth.cluster": nodes.cluster, "berth.nodes": len(nodes)})
         return response
 
@@ -145,7 +172,8 @@ class AgentServicer:
             return response
         plugins = self._plugins[request.pool]
         pipeline = plugins.at_best if request.question == pb.ROOM_QUESTION_EVER else plugins.sampling
-        for room in await find_room(self._cluster, pipeline, self._admit, request, self._runs.residents_of):
+        rooms = await find_room_as_admitted(self._cluster, pipeline, self._previews, request, self._runs.residents_of)
+        for room in rooms:
             response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall)
         return response
 

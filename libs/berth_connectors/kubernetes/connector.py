@@ -4,11 +4,11 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence, Set
 from pathlib import Path
 
 from berth_connectors.durable import open_store
-from berth_connectors.interface import ClusterEvents, Connector, Launch, Refusal
+from berth_connectors.interface import ClusterEvents, Launch, Refusal
 from berth_connectors.kubernetes.cache.namespaces import NamespaceMirror
 from berth_connectors.kubernetes.cache.nodes import NodeMirror
 from berth_connectors.kubernetes.cache.pods import PodMirror
@@ -25,15 +25,18 @@ from berth_connectors.kubernetes.pods.creation import Created, Creator
 from berth_connectors.kubernetes.pods.gang_pods import map_names
 from berth_connectors.kubernetes.pods.pod_builder import pod_name
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod
+from berth_connectors.kubernetes.pods.previewer import Previewer
 from berth_connectors.kubernetes.runs.actions import Actions
 from berth_connectors.kubernetes.runs.deadlines import Deadlines
 from berth_connectors.kubernetes.runs.log_files import LogFiles
 from berth_connectors.kubernetes.runs.logs import Logs
+from berth_connectors.kubernetes.runs.outlasting import end_outlasted_runs
 from berth_connectors.kubernetes.runs.results import Results
 from berth_connectors.kubernetes.runs.run import Run
 from berth_connectors.kubernetes.runs.statuses import GONE, INERT
 from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
+from berth_connectors.previews import PreviewingConnector
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, RunStatus, Shape
 from berth_runtime.config.schema import KubernetesCluster
@@ -50,7 +53,7 @@ _CLOSE_SECONDS = 0.5
 _ABILITIES = frozenset({Ability.CONTAINERS, Ability.POD_FEATURES, Ability.UNKNOWN_FIELDS})
 
 
-class KubernetesConnector(Connector):
+class KubernetesConnector(PreviewingConnector):
     def __init__(self, settings: KubernetesCluster, state_dir: Path) -> None:
         self.abilities = _ABILITIES | {Ability.HOST_ACCESS} if settings.allow_host_access else _ABILITIES
         self._settings = settings
@@ -82,6 +85,7 @@ class KubernetesConnector(Connector):
         self._tell_staleness()
         self._loops.start(self._api.keep_credentials_fresh())
         self._loops.start(self._deadlines.enforce(self._trusted))
+        self._loops.start(end_outlasted_runs(self._api, self._tracker, self._actions, self._logs, self._trusted))
         self._loops.start(self._follow())
 
     async def close(self) -> None:
@@ -98,6 +102,18 @@ class KubernetesConnector(Connector):
 
     def admit(self, shape: Shape) -> Shape | str:
         return self._admission.admit(shape)
+
+    def expect(self, shape: Shape) -> Shape | str:
+        return self._admission.admit(shape, expected=True)
+
+    def is_in_doubt(self, shape: Shape) -> bool:
+        return self._previewer.is_in_doubt(shape)
+
+    def look_into(self, shape: Shape, *, behind_taints: bool) -> None:
+        self._previewer.look_into(shape, behind_taints=behind_taints)
+
+    async def preview(self, shapes: Iterable[Shape], seconds: float) -> set[Shape]:
+        return await self._previewer.preview(shapes, seconds)
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
         self._require_identity()
@@ -152,6 +168,7 @@ class KubernetesConnector(Connector):
         self._identity = Identity(api, self._state_dir)
         self._admission = Admission(settings, context_namespace, events.admission_changed)
         self._creator = Creator(api, self._admission, settings)
+        self._previewer = Previewer(self._admission, self._creator, self.abilities, self._loops)
         self._logs = Logs(api, self._log_files, self._chores)
         self._tracker = Tracker(api, events, settings.name, nodes, self._results, self._chores, self._logs)
         self._actions = Actions(api, self._tracker, self._logs)

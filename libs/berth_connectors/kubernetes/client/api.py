@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
 _REQUESTS_IN_FLIGHT = 48
-_REQUEST_SECONDS = 8.0
+_READ_SECONDS = 8.0
+# A write may wait for an admission webhook, which by default has 10 s before it is ignored.
+WRITE_SECONDS = 13.0
 _CONNECT_SECONDS = 5.0
 _RELOAD_GAP_SECONDS = 1.0
 _RELOAD_RETRY_SECONDS = 10.0
@@ -34,6 +36,10 @@ class DeniedError(UnavailableError):
 
 class NotSentError(UnavailableError):
     """The request's turn came too late, so the server never saw it."""
+
+
+class NoAnswerError(UnavailableError):
+    """The request's time ran out."""
 
 
 class _Status(msgspec.Struct):
@@ -101,7 +107,7 @@ class Api:
         body: bytes | None = None,
         *,
         content_type: str = JSON,
-        seconds: float = _REQUEST_SECONDS,
+        seconds: float | None = None,
         send_by: float | None = None,
     ) -> Reply:
         """With `send_by`, a monotonic time, it yields to all requests without one and may raise NotSentError."""
@@ -109,7 +115,7 @@ class Api:
         try:
             if send_by is not None and max(time.monotonic(), self._throttled_until) > send_by:
                 raise NotSentError("its API server is busy")
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(seconds or (_READ_SECONDS if method == "GET" else WRITE_SECONDS)):
                 response = await self._send(method, path, body, content_type)
                 try:
                     return Reply(response.status, await response.read())
@@ -187,7 +193,7 @@ class Api:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             return DeniedError(f"the certificate of {server} is not trusted; check the kubeconfig's authority")
         if isinstance(error, TimeoutError):
-            return UnavailableError(f"{server} does not answer in time")
+            return NoAnswerError(f"{server} does not answer in time")
         if isinstance(error, aiohttp.ClientHttpProxyError):
             return UnavailableError(f"the proxy to {server} answered {error.status}")
         if isinstance(error, aiohttp.ClientProxyConnectionError):

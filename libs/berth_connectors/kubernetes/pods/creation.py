@@ -6,13 +6,16 @@ import logging
 import time
 from typing import NamedTuple
 
+import msgspec
+
 from berth_connectors.interface import Launch, Refusal, RefusalKind, RunTemplate
-from berth_connectors.kubernetes.client.api import Api, NotSentError, Reply
+from berth_connectors.kubernetes.client.api import MERGE_PATCH, WRITE_SECONDS, Api, NoAnswerError, NotSentError, Reply
 from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
-from berth_connectors.kubernetes.pods import edits
-from berth_connectors.kubernetes.pods.admission import Admission
-from berth_connectors.kubernetes.pods.pod_builder import PodBuilder
+from berth_connectors.kubernetes.pods import added_containers, edits
+from berth_connectors.kubernetes.pods.admission import Admission, Evidence
+from berth_connectors.kubernetes.pods.pod_builder import PodBuilder, pod_name
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod
+from berth_connectors.previews import ANY_TAINT, Objection
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Shape
 from berth_runtime.config.schema import KubernetesCluster
@@ -25,6 +28,15 @@ _RETRY_SECONDS = 0.25
 _TEMPLATES_REMEMBERED = 2048
 _WARNING_GAP_SECONDS = 10.0
 _QUOTA_WORDS = ("exceeded quota", "status unknown for quota")
+_QUOTA_SECONDS, _STALL_SECONDS = 3.0, 10.0  # For so long, jobs like one that met this are kept from the cluster.
+_STALLED = Objection(
+    f"its API server answers, but did not create a pod within {WRITE_SECONDS:g} s",
+    "Ask an operator to look for admission webhooks that do not answer, and to mend or remove them.",
+)
+
+
+class _StalledError(UnavailableError):
+    pass
 
 
 class Created(NamedTuple):
@@ -38,11 +50,19 @@ class Creator:
         self._admission = admission
         self._settings = settings
         self._builder = functools.lru_cache(_TEMPLATES_REMEMBERED)(self._draw)
-        self._admitted: dict[tuple[PodBuilder, bytes], Shape] = {}
+        self._admitted: dict[tuple[PodBuilder, bytes], tuple[Shape, dict[str, str]]] = {}
+        self._marks: dict[PodBuilder, dict[str, str]] = {}  # Of the templates to whose pods admission adds containers.
+        self._trials: dict[Shape, asyncio.Task[None]] = {}
         self._warned_at = float("-inf")
 
     async def create(self, launch: Launch, name: str, gang_map: str, began_at: float) -> Created | Refusal:
         """A pod can exist despite a refusal. The watch then finds it, and it expires."""
+        shape = launch.template.shape
+        if ANY_TAINT in shape.rules.tolerations:
+            if shape not in self._trials:
+                self._trials[shape] = asyncio.create_task(self._try_out(launch))
+            await self._trials[shape]
+            return Refusal(RefusalKind.CONFLICT, "it was not yet known which taints admission lets the pod tolerate")
         builder = self._builder(launch.template)
         if isinstance(builder, Refusal):
             return builder
@@ -50,14 +70,46 @@ class Creator:
             body = builder.body(launch, name, gang_map)
         except InputError as error:
             return Refusal(RefusalKind.REJECTED, str(error))
+        if marks := self._marks.get(builder):
+            pod = msgspec.json.decode(body)
+            pod["metadata"]["annotations"] |= marks
+            body = msgspec.json.encode(pod)
         try:
             async with asyncio.timeout(began_at + _SETTLE_SECONDS - time.monotonic()):
                 reply = await self._post(builder.namespace, name, body, began_at + _SEND_SECONDS)
                 if reply.ok:
                     return await self._review(launch, builder, body, reply.body)
+        except _StalledError:
+            self._admission.note_objection(builder.namespace, shape, _STALLED, _STALL_SECONDS)
+            return Refusal(RefusalKind.BUSY, _STALLED)
         except (TimeoutError, UnavailableError) as error:
             return Refusal(RefusalKind.BUSY, str(error) or "its API server did not say whether the pod was created")
         return self._refusal(launch, builder, reply.message)
+
+    async def dry_run(self, launch: Launch) -> Shape | None:
+        """Return the shape that admission would give the pod, or None if it does not say. Nothing is stored."""
+        builder = self._draw(launch.template)
+        if isinstance(builder, Refusal):
+            return None
+        launch = launch._replace(node="any", gang=None, node_terms=())
+        path = f"/api/v1/namespaces/{builder.namespace}/pods?dryRun=All"
+        try:
+            body = builder.body(launch, pod_name(launch), "")
+            async with asyncio.timeout(_SETTLE_SECONDS):
+                reply = await self._api.call("POST", path, body, send_by=time.monotonic() + _SETTLE_SECONDS)
+        except (TimeoutError, UnavailableError):
+            return None
+        return self._admitted_shape(launch, builder, body, reply.body) if reply.ok else None
+
+    async def _try_out(self, launch: Launch) -> None:
+        """A denial fails no job, since the job might never have come to this cluster but for the trial."""
+        reserved = launch.template.shape
+        try:
+            if actual := await self.dry_run(launch):
+                self._admission.note_edit(reserved, actual)
+        finally:
+            self._admission.end_trial(reserved)
+            del self._trials[reserved]
 
     def _draw(self, template: RunTemplate) -> PodBuilder | Refusal:
         account = self._admission.account(template.user, template.shape.rules.namespace)
@@ -94,38 +146,75 @@ class Creator:
             except UnavailableError as error:
                 may_exist = True
                 self._warn(error)
+                if isinstance(error, NoAnswerError):
+                    return await self._find_unanswered(namespace, name)
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _find_unanswered(self, namespace: str, name: str) -> Reply:
+        """There is no time left for another try, but there is for telling a lost reply from slow admission."""
+        found = await self._api.call("GET", pod_path(namespace, name))
+        if not found.ok:
+            raise _StalledError if found.status == 404 else found.error()
+        return found
 
     async def _review(self, launch: Launch, builder: PodBuilder, sent: bytes, created: bytes) -> Created | Refusal:
         pod, reserved = decode_pod(created), launch.template.shape
         key = builder, edits.fingerprint(created)
-        actual = self._admitted.get(key)
-        if actual is None:
+        admitted = self._admitted.get(key)
+        if admitted is None:
             if len(self._admitted) >= _TEMPLATES_REMEMBERED:
                 self._admitted.clear()
-            actual = edits.admitted_shape(reserved, sent, created, launch.node if builder.needs_scheduler else None)
-            actual = self._admitted[key] = reserved if actual == reserved else actual
+                self._marks.clear()
+            actual = self._admitted_shape(launch, builder, sent, created)
+            actual = reserved if edits.differs_only_in_more_tolerations(actual, reserved) else actual
+            admitted = self._admitted[key] = actual, added_containers.marks_for(sent, pod)
+        actual, marks = admitted
         if not pod.is_inert:
             refusal = Refusal(RefusalKind.REJECTED, "admission gave the pod to another scheduler or to a node")
         elif actual is not reserved and self._must_be_placed_again(actual, reserved):
             self._admission.note_edit(reserved, actual)
             refusal = Refusal(RefusalKind.CONFLICT, "admission changed what the pod needs")
+        elif marks or builder in self._marks:
+            self._marks[builder] = marks
+            return Created(await self._marked(pod, marks), actual)
         else:
             return Created(pod, actual)
         await delete_pod(self._api, pod)
         return refusal
 
+    def _admitted_shape(self, launch: Launch, builder: PodBuilder, sent: bytes, created: bytes) -> Shape:
+        shape = launch.template.shape
+        if self._admission.source(shape):
+            shape = edits.as_submitted(shape, launch.template.pod)
+        return edits.admitted_shape(shape, sent, created, launch.node if builder.needs_scheduler else None)
+
+    async def _marked(self, pod: Pod, marks: dict[str, str]) -> Pod:
+        """Only the first pods of a template need a patch. Later ones are sent with the marks that those got."""
+        wanted = {mark: marks.get(mark) for mark in (added_containers.ADDED, added_containers.OUTLASTING)}
+        if all(pod.metadata.annotations.get(mark) == value for mark, value in wanted.items()):
+            return pod
+        patch = msgspec.json.encode({"metadata": {"uid": pod.metadata.uid, "annotations": wanted}})
+        reply = await self._api.call("PATCH", pod.path, patch, content_type=MERGE_PATCH)
+        if not reply.ok:
+            raise reply.error()
+        return decode_pod(reply.body)
+
     def _must_be_placed_again(self, actual: Shape, reserved: Shape) -> bool:
         # Labels count only once, since a webhook may give each pod others.
-        relabelled = actual.rules.labels != reserved.rules.labels and not self._admission.is_edited(reserved)
+        is_first = self._admission.source(reserved) is not Evidence.OWN_POD
+        relabelled = is_first and actual.rules.labels != reserved.rules.labels
         return relabelled or edits.needs_more(actual, reserved)
 
     def _refusal(self, launch: Launch, builder: PodBuilder, message: str) -> Refusal:
         for words in _QUOTA_WORDS:
             if words in message:
                 details = message[message.index(words) :]
-                self._admission.note_quota(builder.namespace, launch.template.shape, details)
-                return Refusal(RefusalKind.WAIT, f'the namespace "{builder.namespace}" has {details}')
+                objection = Objection(
+                    f'the namespace "{builder.namespace}" has {details}',
+                    "Wait for other pods of that namespace to end, or ask an operator to raise its ResourceQuota.",
+                )
+                self._admission.note_objection(builder.namespace, launch.template.shape, objection, _QUOTA_SECONDS)
+                return Refusal(RefusalKind.WAIT, objection)
         return Refusal(RefusalKind.WAIT if "failed calling webhook" in message else RefusalKind.REJECTED, message)
 
     def _warn(self, error: UnavailableError) -> None:

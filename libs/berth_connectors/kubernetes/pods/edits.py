@@ -9,13 +9,18 @@ from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, Part
 from berth_connectors.kubernetes.pods.admission import larger_amounts
 from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
 from berth_core.jobspec.requests import pod_requests
-from berth_core.model import Requirement, Shape
+from berth_core.model import Requirement, Shape, Toleration
 
 _BINDING_RULES = ("node_selector", "host_ports", "pod_affinity", "pod_anti_affinity", "spread")
 _ABSENT = msgspec.Raw(b"null")
+# Every pod gets these, so that it outlasts a short outage. Berth places nothing on such nodes.
+_USUAL_TOLERATIONS = frozenset(
+    Toleration(f"node.kubernetes.io/{state}", "Exists", "", "NoExecute") for state in ("not-ready", "unreachable")
+)
 
 
 class _Container(Part, frozen=True):
+    name: str = ""
     resources: msgspec.Raw = _ABSENT
     ports: msgspec.Raw = _ABSENT
     restart_policy: str = ""
@@ -27,6 +32,7 @@ class _Spec(Part, frozen=True):
     resources: msgspec.Raw = _ABSENT
     overhead: msgspec.Raw = _ABSENT
     node_selector: msgspec.Raw = _ABSENT
+    tolerations: msgspec.Raw = _ABSENT
     affinity: msgspec.Raw = _ABSENT
     topology_spread_constraints: msgspec.Raw = _ABSENT
     host_network: bool = False
@@ -53,9 +59,11 @@ def admitted_shape(reserved: Shape, sent: bytes, created: bytes, pinned_to: str 
     """Return the reserved shape with the created pod's requests, and with each rule that admission has edited."""
     pod = _without_mark(created)
     before, after = admitted_rules(_without_mark(sent), reserved.rules), admitted_rules(pod, reserved.rules)
+    usual = _USUAL_TOLERATIONS.difference(before.tolerations)
+    after = replace(after, tolerations=tuple(each for each in after.tolerations if each not in usual))
     edits = {
         field: getattr(after, field)
-        for field in (*_BINDING_RULES, "labels", "required_nodes")
+        for field in (*_BINDING_RULES, "labels", "required_nodes", "tolerations")
         if getattr(after, field) != getattr(before, field)
         and set(getattr(after, field) or ()) != set(getattr(reserved.rules, field) or ())
     }
@@ -66,11 +74,26 @@ def admitted_shape(reserved: Shape, sent: bytes, created: bytes, pinned_to: str 
     return Shape(pod_requests(pod["spec"]), replace(reserved.rules, **edits))
 
 
+def as_submitted(edited: Shape, pod: bytes) -> Shape:
+    """Undo what may have opened nodes to other pods of a shape, since admission need not do the same for this one."""
+    own = admitted_rules(msgspec.json.decode(pod), edited.rules)
+    rules = replace(
+        edited.rules, tolerations=own.tolerations, node_selector=own.node_selector, required_nodes=own.required_nodes
+    )
+    return Shape(edited.requests, rules)
+
+
+def differs_only_in_more_tolerations(actual: Shape, reserved: Shape) -> bool:
+    same_otherwise = Shape(actual.requests, replace(actual.rules, tolerations=reserved.rules.tolerations)) == reserved
+    return same_otherwise and set(actual.rules.tolerations) >= set(reserved.rules.tolerations)
+
+
 def needs_more(actual: Shape, reserved: Shape) -> bool:
     """Say whether a node that was checked for `reserved` might not do for `actual`. Labels are left to the caller."""
     return (
         larger_amounts(actual.requests, reserved.requests) != reserved.requests
         or actual.rules.required_nodes not in (None, reserved.rules.required_nodes)
+        or not set(actual.rules.tolerations) >= set(reserved.rules.tolerations)
         or any(set(getattr(actual.rules, field)) - set(getattr(reserved.rules, field)) for field in _BINDING_RULES)
     )
 

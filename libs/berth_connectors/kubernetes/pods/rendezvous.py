@@ -11,6 +11,7 @@ from berth_connectors.gangs import ADDRESS, GANG_PORTS, shared_variables
 from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.client.api import Api
 from berth_connectors.kubernetes.client.objects import Pod
+from berth_connectors.kubernetes.pods.added_containers import added_to
 from berth_connectors.kubernetes.pods.pod_writes import mark_pod
 from berth_connectors.kubernetes.runs.run import Run
 from berth_core.errors import UnavailableError
@@ -97,7 +98,13 @@ def _is_ready(run: Run) -> bool:
     """Say whether its node has admitted the pod and given it an address, and wants only the ConfigMap to go on."""
     if run.ending is not None or run.interrupted or run.stop_asked or not run.pod.status.pod_ip:
         return False
-    waits = {each.state.waiting.reason if each.state.waiting else "" for each in run.pod.container_statuses}
+    added, gang_map = added_to(run.pod), run.pod.metadata.annotations[objects.GANG]
+    waits = {
+        each.state.waiting.reason if each.state.waiting else ""
+        for each in run.pod.container_statuses
+        # An added container counts only if it waits for the map too, as one does that copies the job's variables.
+        if each.name not in added or (each.state.waiting and f'"{gang_map}"' in each.state.waiting.message)
+    }
     return waits - {"PodInitializing"} == {"CreateContainerConfigError"}  # A kubelet gets that far after the pull.
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import AsyncIterator
 
 from berth_connectors.kubernetes.client.api import Api, Reply
+from berth_connectors.kubernetes.pods.added_containers import own_containers
 from berth_connectors.kubernetes.runs.log_files import Line, LogFiles
 from berth_connectors.kubernetes.runs.run import Run
 from berth_core.errors import UnavailableError
@@ -113,7 +114,7 @@ class Logs:
     async def _copy(self, run: Run, container: str, *, follow: bool) -> bool:
         """Say whether the file has room for more."""
         path = f"{run.pod.path}/log?container={container}&timestamps=true&follow={str(follow).lower()}"
-        prefix = b"" if container == run.pod.spec.containers[0].name else f"[{container}] ".encode()
+        prefix = b"" if container in own_containers(run.pod)[:1] else f"[{container}] ".encode()
         first, number = "", 0
 
         async def append(data: bytes) -> bool:

@@ -1,6 +1,7 @@
 """What a pod's state means for its run."""
 
 from berth_connectors.kubernetes.client.objects import GANG, NODE, Pod, StateDetails
+from berth_connectors.kubernetes.pods.added_containers import FINISHED, added_to, own_containers, own_have_exited
 from berth_core.model import EndReason, Phase, RunStatus
 from berth_core.scale_up.template_nodes import is_template_node
 
@@ -60,10 +61,14 @@ def final_status(pod: Pod, now: float, *, interrupted: bool, node_is_lost: bool,
     failure = next(((name, ending) for name, ending in endings if ending.exit_code), None)
     finished_at = max((ending.finished_at.timestamp() for _, ending in endings if ending.finished_at), default=0.0)
     has_run = pod.status.phase in ("Running", "Succeeded") or any(each.has_started for each in pod.container_statuses)
-    exit_code = failure[1].exit_code if failure and has_run else 0 if pod.status.phase == "Succeeded" else None
-    if interrupted or not pod.is_terminal or finished_at > _deletion_began_at(pod):
+    # What an added container exits with sets the pod's phase, but is not the job's result.
+    succeeded = pod.status.phase == "Succeeded" or (bool(added_to(pod)) and not failure and own_have_exited(pod))
+    exit_code = failure[1].exit_code if failure and has_run else 0 if succeeded else None
+    if FINISHED in pod.metadata.annotations and own_have_exited(pod):
+        reason, message = _failure(pod, failure) if failure else (EndReason.COMPLETED, "")
+    elif interrupted or not pod.is_terminal or finished_at > _deletion_began_at(pod):
         reason, message = cause or _disruption(pod, node_is_lost) or _deletion(pod, node_is_lost)
-    elif pod.status.phase == "Succeeded" and not pod.status.reason:
+    elif succeeded and not pod.status.reason and (pod.status.phase == "Succeeded" or not _disruption(pod, False)):
         reason, message = EndReason.COMPLETED, ""
     else:
         reason, message = _kubelet_verdict(pod, has_run) or _disruption(pod, node_is_lost) or _failure(pod, failure)
@@ -97,10 +102,14 @@ def _container_trouble(pod: Pod, gang_obstacle: str) -> str:
 
 
 def _endings(pod: Pod) -> list[tuple[str, StateDetails]]:
-    """In the spec's order. Sidecars are left out, since they are killed when the work is done."""
+    """In the spec's order. Sidecars and added containers are left out, since they are killed when the work is done.
+
+    An added init container stays in: if it fails, the job's own never start.
+    """
     ended = {each.name: each.state.terminated for each in pod.container_statuses if each.state.terminated}
     steps = [each for each in pod.spec.init_containers if each.restart_policy != "Always"]
-    return [(each.name, ended[each.name]) for each in (*steps, *pod.spec.containers) if each.name in ended]
+    names = [each.name for each in steps] + own_containers(pod)
+    return [(name, ended[name]) for name in names if name in ended]
 
 
 def _kubelet_verdict(pod: Pod, has_run: bool) -> Cause | None:
@@ -138,5 +147,6 @@ def _failure(pod: Pod, failure: tuple[str, StateDetails] | None) -> Cause:
     name, ending = failure
     if ending.reason in _CONTAINER_ENDINGS:
         return _CONTAINER_ENDINGS[ending.reason], f'container "{name}": {ending.message or ending.reason}'
-    is_alone = len(pod.spec.containers) + len(pod.spec.init_containers) == 1
+    added = added_to(pod)
+    is_alone = name not in added and len(pod.spec.containers) + len(pod.spec.init_containers) - len(added) == 1
     return EndReason.FAILED, ending.message or ("" if is_alone else f'container "{name}" failed')
