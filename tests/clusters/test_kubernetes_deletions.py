@@ -11,6 +11,7 @@ from tests.clusters.test_kubernetes_connector import KubeletlessDriver
 from tests.support.connector_contract import until, with_open_driver
 from tests.support.kubernetes.fault_proxy import FaultProxy
 from tests.support.kubernetes.objects import NODES, ready_node
+from tests.support.kubernetes.webhook import Webhook
 
 UNREADY = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
 PATIENCE = 2.0
@@ -92,3 +93,12 @@ async def test_a_removed_node_gets_its_whole_time_to_register_after_an_outage(dr
     current = [each.created for each in caplog.records if each.getMessage().endswith("is current")]
     (deletion,) = (each for each in caplog.records if "of job 1: the node a was removed" in each.getMessage())
     assert deletion.created - current[-1] >= PATIENCE - 0.05
+
+
+@with_open_driver
+async def test_deleting_a_pod_that_admission_has_bound_is_logged(driver, control_plane, caplog):
+    with Webhook(control_plane, "default", lambda pod: pod["spec"].update(nodeName="a")):
+        await driver.create(driver.pod(), node="a")
+    (pod,) = driver.pods().values()
+    assert "deletionTimestamp" in pod["metadata"]
+    assert any("of job 1: admission gave the pod to another" in line for line in lines(caplog))

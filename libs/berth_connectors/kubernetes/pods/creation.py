@@ -14,7 +14,7 @@ from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
 from berth_connectors.kubernetes.pods import added_containers, edits
 from berth_connectors.kubernetes.pods.admission import Admission, Evidence
 from berth_connectors.kubernetes.pods.pod_builder import PodBuilder, pod_name
-from berth_connectors.kubernetes.pods.pod_writes import delete_pod
+from berth_connectors.kubernetes.pods.pod_writes import delete_pod, log_removal
 from berth_connectors.previews import ANY_TAINT, Objection
 from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Shape
@@ -171,6 +171,7 @@ class Creator:
         actual, marks = admitted
         if not pod.is_inert:
             refusal = Refusal(RefusalKind.REJECTED, "admission gave the pod to another scheduler or to a node")
+            log_removal("deleting", pod, launch.job_id, refusal.message)  # It may have started.
         elif actual is not reserved and self._must_be_placed_again(actual, reserved):
             self._admission.note_edit(reserved, actual)
             refusal = Refusal(RefusalKind.CONFLICT, "admission changed what the pod needs")

@@ -1,9 +1,20 @@
 """Annotates and deletes pods, always by UID, so that a namesake is never hit."""
 
+import logging
+
 import msgspec
 
 from berth_connectors.kubernetes.client.api import MERGE_PATCH, Api, Reply
 from berth_connectors.kubernetes.client.objects import Pod
+from berth_runtime.telemetry.logs import about
+
+log = logging.getLogger(__name__)
+
+
+def log_removal(action: str, pod: Pod, job_id: int, cause: str) -> None:
+    """For a pod that may have started. Call it before the request, whose reply may be lost."""
+    name = f"{pod.metadata.namespace}/{pod.metadata.name}"
+    log.info("%s the pod %s of job %d: %s", action, name, job_id, cause, extra=about(job_id))
 
 
 async def delete_pod(api: Api, pod: Pod, *, if_unchanged: bool = False, grace_seconds: int | None = None) -> Reply:

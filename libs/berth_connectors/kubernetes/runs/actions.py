@@ -1,12 +1,10 @@
 """Starts, aborts and stops single runs. The API server's preconditions settle every race between them."""
 
-import logging
-
 import msgspec
 
 from berth_connectors.kubernetes.client.api import MERGE_PATCH, Api, Reply
 from berth_connectors.kubernetes.client.objects import GANG, GATE, STOPPED, Pod, decode_pod
-from berth_connectors.kubernetes.pods.pod_writes import delete_pod, mark_pod
+from berth_connectors.kubernetes.pods.pod_writes import delete_pod, log_removal, mark_pod
 from berth_connectors.kubernetes.runs.logs import Logs
 from berth_connectors.kubernetes.runs.run import Run
 from berth_connectors.kubernetes.runs.statuses import PLACED, STOP, Cause, is_for_growth, unbound_status
@@ -15,9 +13,6 @@ from berth_connectors.kubernetes.workloads.budgets import evict_pod
 from berth_connectors.workloads import Denial
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
-from berth_runtime.telemetry.logs import about
-
-log = logging.getLogger(__name__)
 
 _TRIES = 4
 _ROLE = "berth-agent-jobs"
@@ -87,7 +82,7 @@ class Actions:
         await mark_pod(self._api, run.pod, STOPPED, "true")
         earlier, grace_seconds = run.cause, max(1, run.pod.spec.termination_grace_period_seconds)
         run.cause = earlier or STOP  # Set first, since the watch can overtake the reply.
-        _announce("evicting", run, "a plan moves the job")
+        log_removal("evicting", run.pod, run.job_id, "a plan moves the job")
         if denial := await evict_pod(self._api, run.pod, _ROLE, dry_run=False, grace_seconds=grace_seconds):
             run.cause = earlier
             await mark_pod(self._api, run.pod, STOPPED, None)  # Or another's deletion would pass for Berth's.
@@ -98,8 +93,8 @@ class Actions:
     ) -> None:
         earlier = run.cause
         run.cause = earlier or cause  # Set first, since the watch can overtake the reply.
-        if cause:  # Without one it is a reservation, which has not started.
-            _announce("deleting", run, cause[1] or "the scheduler asked for the run to be stopped")
+        if cause:  # Without one, the job has not started or has already finished.
+            log_removal("deleting", run.pod, run.job_id, cause[1] or "the scheduler asked for the run to be stopped")
         reply = await delete_pod(self._api, run.pod, if_unchanged=if_unchanged, grace_seconds=grace_seconds)
         if reply.ok:
             self._tracker.see(decode_pod(reply.body), reply.body)
@@ -122,9 +117,3 @@ class Actions:
         except UnavailableError:
             run.cause = None
             raise
-
-
-def _announce(action: str, run: Run, cause: str) -> None:
-    """Call this before the request, whose reply may be lost."""
-    name = f"{run.pod.metadata.namespace}/{run.pod.metadata.name}"
-    log.info("%s the pod %s of job %d: %s", action, name, run.job_id, cause, extra=about(run.job_id))
