@@ -12,7 +12,12 @@ PROXY = "trap 'exit 7' TERM; echo proxying; sleep 300 & wait"
 
 def inject(pod):
     """As service meshes do, it puts its container first."""
-    script = pod["metadata"].get("annotations", {}).get("proxy", PROXY)
+    annotations = pod["metadata"].get("annotations", {})
+    if setup := annotations.get("setup"):  # With the job's variables, as the injectors of secrets do.
+        pod["spec"]["initContainers"] = [
+            pod["spec"]["containers"][0] | {"name": "setup", "command": ["sh", "-c", setup]}
+        ]
+    script = annotations.get("proxy", PROXY)
     pod["spec"]["containers"].insert(0, {"name": "proxy", "image": "localhost/box:1", "command": ["sh", "-c", script]})
 
 
@@ -35,7 +40,7 @@ def driver(real_cluster, kubeconfig, tmp_path):
 @with_open_driver
 async def test_a_gang_starts_and_completes_beside_added_containers_also_under_a_later_agent(driver):
     pod = driver.shell_pod("echo rank $BERTH_RANK")
-    uids = await driver.create_gang(pod, pod)
+    uids = await driver.create_gang(pod, pod | {"metadata": {"annotations": {"setup": "true"}}})
     await driver.restart()
     await driver.call("start", *uids)
     for rank, uid in enumerate(uids):
@@ -48,6 +53,8 @@ async def test_a_gang_starts_and_completes_beside_added_containers_also_under_a_
 async def test_the_result_is_that_of_the_jobs_own_containers(driver):
     crashing = {"metadata": {"annotations": {"proxy": "exit 9"}}}
     pods = [driver.pod(3), driver.pod(3), driver.shell_pod("sleep 1") | crashing]
+    pods.append(driver.pod(0) | {"metadata": {"annotations": {"setup": "exit 5"}}})
     ended = [await driver.reach(uid) for uid in [await driver.run(pod) for pod in pods]]
     expected = [(EndReason.FAILED, 3, "")] * 2 + [(EndReason.COMPLETED, 0, "")]
+    expected.append((EndReason.FAILED, 5, 'container "setup" failed'))
     assert [(each.reason, each.exit_code, each.message) for each in ended] == expected

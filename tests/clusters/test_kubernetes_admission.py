@@ -115,6 +115,12 @@ def test_a_gpu_job_and_a_gpu_gang_run_on_the_toleration_that_the_plugin_gives(cl
     assert [node_of(client, job.id) for job in members_of(client, gang)] == ["gpu", "gpu"]
 
 
+def test_a_gang_that_waits_for_tainted_nodes_is_known_to_be_feasible(client):
+    assert node_of(client, submit(client, {GPU: "1"})) == "gpu"
+    gang = submit_gang(client, 2, container({GPU: "1", "cpu": "50m"}))
+    assert why(client, gang, "some members would fit").remedy.startswith("Wait for other jobs to end")
+
+
 def test_a_gpu_job_preempts_on_a_tainted_node_and_why_does_not_blame_the_taint(client, mesh):
     mesh.cli("share", "set", "hog", f"{GPU}=1", "cpu=100m", "--reason", "a small team")
     with client_with(mesh, make_token(mesh, "hog")) as hog:
@@ -182,6 +188,29 @@ async def test_a_creation_that_webhooks_stall_for_too_long_becomes_an_objection(
     refusal = await driver.create(driver.pod() | {"metadata": {"labels": {"silent": "long"}}}, shape=shape)
     assert refusal.kind is RefusalKind.BUSY
     assert "webhooks that do not answer" in driver.connector.admit(SMALL).remedy
+
+
+@with_open_driver
+async def test_a_namespaces_quota_has_its_own_remedy_and_strict_pod_security_admits_a_stand_in(driver, plane):
+    strict = {"name": "strict", "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    plane.api.post("/api/v1/namespaces", {"metadata": strict})
+    driver.settings["namespace"] = "strict"
+    await driver.restart()
+    shape = Shape(((GPU, 1), ("pods", 1)))
+    assert await driver.connector.preview([shape], 30) == set()
+    assert [each.key for each in driver.connector.admit(shape).rules.tolerations] == [GPU]
+
+    quota = {"metadata": {"name": "closed"}, "spec": {"hard": {"pods": "0"}}}
+    plane.api.post("/api/v1/namespaces", {"metadata": {"name": "full"}})
+    plane.api.post("/api/v1/namespaces/full/resourcequotas", quota)
+    status = {"status": {"hard": {"pods": "0"}, "used": {"pods": "0"}}}  # No controller runs here.
+    plane.api.patch("/api/v1/namespaces/full/resourcequotas/closed/status", status)
+    probe = ("run", "probe", "--namespace=full", "--image=box", "--dry-run=server")
+    wait_until(lambda: "exceeded quota" in plane.kubectl(*probe, check=False).stderr)
+    driver.settings["namespace"] = "full"
+    await driver.restart()
+    assert (await driver.create(driver.pod())).kind is RefusalKind.WAIT
+    assert "raise its ResourceQuota" in driver.connector.admit(SMALL).remedy
 
 
 @with_open_driver
