@@ -1,7 +1,9 @@
 """Uses every command that prints JSON on a fresh mesh, and prints the answers. One that fails leaves its error."""
 
 import json
+import os
 from pathlib import Path
+from unittest import mock
 
 import berth
 from tests.compatibility.probes.command_line import CommandError, berth_json
@@ -93,8 +95,13 @@ def sharing(client):
 
 def fleet(client):
     wait_until(lambda: all(cluster.ready and cluster.capacity for cluster in client.clusters()))
-    for command in ("clusters", "nodes", "hosts", "offers", "doctor"):
+    for command in ("clusters", "nodes", "hosts", "offers"):
         ask(command)
+    # From afar. Beside the ledger, a release's doctor opens it, and rightly says that it cannot read a later format.
+    state = Path(os.environ["BERTH_STATE_DIR"])
+    remote = {f"BERTH_{name.upper()}": (state / name).read_text().strip() for name in ("address", "token")}
+    with mock.patch.dict(os.environ, remote):
+        ask("doctor")
     for service in ask("services") or ():
         service["counters"].clear()  # The manual says that they may be renamed.
     ask("offers expire", "--all")
