@@ -111,8 +111,9 @@ class Session:
 
     async def _send_piece(self, read_id: int, pieces: AsyncIterator[bytes]) -> None:
         try:
-            data = await anext(pieces, b"")
+            piece = pb.LogPiece(read_id=read_id, data=await anext(pieces, b""))
         except OSError as error:
-            data = f"\n[berth: the host cannot read this log: {error}]\n".encode()
-        self._pieces.append(pb.LogPiece(read_id=read_id, data=data))
+            note = f"\n[berth: the host cannot read this log: {error}]\n".encode()
+            piece = pb.LogPiece(read_id=read_id, data=note, error=str(error))
+        self._pieces.append(piece)
         self._news.set()

@@ -338,19 +338,23 @@ class LogPiece(_message.Message):
 
     READ_ID_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
     read_id: _builtins.int
     """As in ReadLog."""
     data: _builtins.bytes
     """The next bytes, up to 256 KiB. None means that the log has ended, and closes the read."""
+    error: _builtins.str
+    """Why the host cannot read the log. An agent that does not know this field shows data, which says the same."""
     def __init__(
         self,
         *,
         read_id: _builtins.int = ...,
         data: _builtins.bytes = ...,
+        error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "read_id", b"read_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "error", b"error", "read_id", b"read_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

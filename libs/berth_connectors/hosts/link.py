@@ -5,7 +5,7 @@ import itertools
 from collections.abc import AsyncIterator, Iterable
 
 from berth_api.v1 import offers_pb2 as pb
-from berth_core.errors import UnavailableError
+from berth_core.errors import NotFoundError, UnavailableError
 
 _PIECE_BYTES = 256 * 1024
 
@@ -49,7 +49,10 @@ class Link:
     def take_logs(self, pieces: Iterable[pb.LogPiece]) -> None:
         for piece in pieces:
             if (waiting := self._reads.get(piece.read_id)) and not waiting.done():
-                waiting.set_result(piece.data)
+                if piece.error:
+                    waiting.set_exception(NotFoundError("LOG_IS_AWAY", f'the host "{self.name}" says: {piece.error}'))
+                else:
+                    waiting.set_result(piece.data)
 
     def _ask(self, read: pb.ReadLog) -> None:
         self.send(pb.JoinResponse(read_logs=[read]))

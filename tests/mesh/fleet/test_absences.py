@@ -53,6 +53,16 @@ def test_logs_after_a_cluster_was_renamed_shows_the_runs_that_can_be_read(mesh):
     assert list(client.logs(job_id, cursor=note.cursor)) == [output]
 
 
+def test_a_log_that_its_worker_cannot_open_is_an_error_and_not_output(mesh, worker):
+    job = mesh.client().wait(mesh.client().submit(shell("echo hello", cluster_selector="kind=hosts")), timeout=60)
+    (log,) = worker.folder.glob(f"*/{job.runs[0].uid}/log")
+    log.unlink()
+    log.mkdir()
+    done = mesh.cli("logs", job.id, check=False)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "Is a directory" in done.stderr
+
+
 def test_a_gang_members_progress_bar_shows_as_it_is_drawn(mesh):
     script = 'printf "\\r10%%"; sleep 300'
     gang = mesh.client().submit(shell(script, cluster_selector="kind=local", group=GroupSpec(2, gang=True)))
