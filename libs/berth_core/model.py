@@ -212,6 +212,7 @@ class Rules(Value, frozen=True):
     plan: str = ""  # A job under a plan tries the most allocatable cluster first.
     # The kind and name of each claim, disk and gate for which the cluster's own scheduler must bind the pod.
     prerequisites: tuple[tuple[str, str], ...] = ()
+    runtime_class: str = ""  # Admission adds its overhead, selector and tolerations.
 
 
 class Shape(Value, frozen=True):

@@ -147,6 +147,16 @@ def test_a_runtime_class_or_a_webhook_that_goes_by_the_image_opens_a_tainted_nod
     assert not client.get(stranger).runs
 
 
+def test_why_does_not_blame_a_taint_that_the_runtime_class_tolerates_even_while_the_node_is_full(client, plane):
+    scheduling = {"tolerations": [{"key": "sandbox", "operator": "Exists"}]}
+    runtime = {"metadata": {"name": "kata"}, "handler": "kata", "scheduling": scheduling}
+    plane.api.post("/apis/node.k8s.io/v1/runtimeclasses", runtime)
+    there = {"runtimeClassName": "kata", "nodeSelector": {"kubernetes.io/hostname": "sandbox"}}
+    assert node_of(client, submit(client, {"cpu": "6"}, **there)) == "sandbox"
+    waiting = submit(client, {"cpu": "5"}, {"another": "shape"}, **there)
+    wait_until(lambda: "no room" in (summary := client.explain(waiting).summary) and "taint sandbox" not in summary, 20)
+
+
 def test_a_selector_that_a_webhook_replaces_keeps_no_job_waiting(client):
     assert node_of(client, submit(client, {"cpu": "1"}, {"moved": "plain"}, nodeSelector={"old": "label"})) == "plain"
 

@@ -127,6 +127,7 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         host_constraints=host_rules.constraints,
         fitness=host_rules.fitness,
         prerequisites=read_prerequisites(spec),
+        runtime_class=spec.get("runtimeClassName") or "",
     )
     template = Template(
         _encode(pod, metadata, stored_spec),

@@ -29,6 +29,8 @@ def stand_in(shape: Shape) -> Launch:
         "nodeSelector": {each.key: each.values[0] for each in rules.node_selector},
         "tolerations": [msgspec.structs.asdict(each) for each in rules.tolerations],
     }
+    if rules.runtime_class:
+        spec["runtimeClassName"] = rules.runtime_class
     if rules.required_nodes:
         terms = [
             {"matchExpressions": _expressions(term.labels), "matchFields": _expressions(term.names)}
