@@ -43,6 +43,12 @@ def is_current(transaction: Transaction, kind: str, name: str, fence: int) -> bo
     return bool(transaction.value("SELECT fence FROM leases WHERE name = ?", name_of(kind, name)) == fence)
 
 
+def has_lapsed(transaction: Transaction, kind: str, name: str) -> bool:
+    return not transaction.value(
+        "SELECT 1 FROM leases WHERE name = ? AND expires_at > ?", name_of(kind, name), transaction.now
+    )
+
+
 async def hold(
     ledger: Ledger,
     seat: str,

@@ -1,15 +1,17 @@
 """The two-phase commit of one batch: reserve, record, commit, and on a conflict the next candidate."""
 
 import asyncio
+import contextlib
 import logging
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as agent_pb
+from berth_api.v1.attempt_pb2 import STEP_RECORD, STEP_RESERVE, Setback
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
@@ -18,7 +20,7 @@ from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import queries, runs, wait_times, writes
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.proto_codec import read_reports
-from berth_runtime.rpc.batch_streams import Outbox
+from berth_runtime.rpc.batch_streams import Outbox, late
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 from berth_runtime.telemetry.logs import about
@@ -29,6 +31,9 @@ log = logging.getLogger(__name__)
 
 _COMMIT_PATIENCE_SECONDS = 2.0  # A slower commit goes on without holding up the queue's window.
 _WAIT_SECONDS = 3.0  # When a cluster tells a job to wait.
+_LATE_SECONDS = 2.0
+_OTHER_LEDGER = Setback(step=STEP_RECORD, message="Commit does not find it, and may use another ledger than Submit")
+_TURNED_BACK = "the ledger turns its run back, since a quota, a cordon, its pool or its cluster's agent has changed"
 
 
 class Tools(NamedTuple):
@@ -62,6 +67,7 @@ class MultiBind:
         self._template_and_owner: dict[int, tuple[int, str]] = {}
         self._templates: dict[int, StoredTemplate] = {}
         self._completion_indexes: dict[int, int] = {}
+        self._last_conflict: Setback | None = None
 
     async def run(self) -> None:
         try:
@@ -75,10 +81,14 @@ class MultiBind:
             if len(self._names) < len(job_ids):
                 # A ledger that lacks the batch's lease may be the wrong one, on whose word no job is dropped.
                 if not await self._tools.ledger.read(leases.is_current, "pool", self._batch.pool, self._batch.fence):
+                    self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, self._owed, _OTHER_LEDGER)
                     return
                 self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, self._owed - self._names.keys())
             self._tools.service.counters["attempts"] += len(self._names)
             await self._try_choice(0, [job_id for job_id in job_ids if job_id in self._names])
+        except UnavailableError as error:
+            self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, self._owed, Setback(step=STEP_RECORD, message=str(error)))
+            raise
         finally:
             for cluster in list(self._unsettled):
                 self._settle(cluster, None)
@@ -107,7 +117,7 @@ class MultiBind:
         if self._gang_id and (exhausted or len(shares) > 1):
             exhausted, shares = list(job_ids), {}
         self._tools.service.counters["attempts_all_in_conflict"] += len(exhausted)
-        self._end(attempt_pb2.OUTCOME_KIND_CONFLICT, exhausted)
+        self._end(attempt_pb2.OUTCOME_KIND_CONFLICT, exhausted, self._last_conflict)
         names = self._request.clusters
         await asyncio.gather(*(self._try_cluster(choice, names[index], share) for index, share in shares.items()))
 
@@ -118,7 +128,8 @@ class MultiBind:
             # Whatever was reserved stays inert and expires, since it is never recorded.
             log.warning("cluster %s reserved nothing: %s", cluster, error)
             self._settle(cluster, None, failed=True)
-            self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, nodes)
+            setback = Setback(step=STEP_RESERVE, message=f'cluster "{cluster}" reserves nothing ({error})')
+            self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, nodes, setback)
             return
         if choice == 0:
             self._settle(cluster, reply.version)
@@ -155,7 +166,10 @@ class MultiBind:
             template = self._templates[template_id]
             request.templates.add(shape=template.shape, pod=template.pod, user=owner)
         try:
-            with self._metrics.timing("reserve"):
+            with (
+                self._metrics.timing("reserve"),
+                self._if_late(STEP_RESERVE, f'cluster "{cluster}" is slow to reserve room'),
+            ):
                 reply = await self._tools.agents.reserve(cluster, request)
         except UnavailableError as error:
             spans.end({"error.type": "unavailable", "berth.reason": str(error)})
@@ -170,6 +184,9 @@ class MultiBind:
     async def _handle_refusals(self, choice: int, cluster: str, refusals: Mapping[int, agent_pb.Refusal]) -> None:
         conflicts = [job_id for job_id, refusal in refusals.items() if refusal.kind == agent_pb.REFUSAL_KIND_CONFLICT]
         self._metrics.count(CONFLICTS, (self._batch.pool, cluster), len(conflicts))
+        if conflicts:
+            message = f'cluster "{cluster}" refuses the nodes that are chosen ({refusals[conflicts[0]].message})'
+            self._last_conflict = Setback(step=STEP_RESERVE, message=message)
         others: dict[tuple[int, str], list[int]] = {}
         for job_id, refusal in refusals.items():
             if refusal.kind != agent_pb.REFUSAL_KIND_CONFLICT:
@@ -177,7 +194,7 @@ class MultiBind:
 
         async def store(kind: int, message: str, job_ids: list[int]) -> None:
             if kind == agent_pb.REFUSAL_KIND_BUSY:
-                self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids)
+                self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids, Setback(step=STEP_RESERVE, message=message))
             elif kind == agent_pb.REFUSAL_KIND_WAIT:
                 waiting = [self._gang_id] if self._gang_id else job_ids
                 await self._tools.ledger.write(writes.delay, waiting, message, _WAIT_SECONDS)
@@ -210,13 +227,14 @@ class MultiBind:
             list(uids.values()),
             self._gang_id,
         )
+        why_not = _TURNED_BACK
         try:
-            with self._metrics.timing("record"):
+            with self._metrics.timing("record"), self._if_late(STEP_RECORD, "the ledger is slow to take a write"):
                 recorded = await self._tools.ledger.write(runs.record, reserved)
         except UnavailableError as error:
             # Aborting is safe even if the write did go through: the runs are then found gone, and placed again.
             log.warning("recorded nothing: %s", error)
-            recorded = runs.Recorded(turned_back=set(job_ids))
+            recorded, why_not = runs.Recorded(turned_back=set(job_ids)), str(error)
         if len(recorded.started) < len(uids):
             dropped = [job_id for job_id in job_ids if job_id not in recorded.started]
             request = agent_pb.AbortRequest(uids=[uids.pop(job_id) for job_id in dropped])
@@ -227,7 +245,7 @@ class MultiBind:
             commit = self._tools.background.start(self._commit(cluster, uids, spans))
             self._note_placed(cluster, nodes, uids)
             await asyncio.wait([commit], timeout=_COMMIT_PATIENCE_SECONDS)
-        self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, recorded.turned_back)
+        self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, recorded.turned_back, Setback(step=STEP_RECORD, message=why_not))
         self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
 
     def _note_placed(self, cluster: str, nodes: dict[int, str], uids: dict[int, str]) -> None:
@@ -279,7 +297,23 @@ class MultiBind:
         self._unsettled.discard(cluster)
         self._outbox.next().settlements.add(batch_id=self._batch.id, cluster=cluster, version=version, failed=failed)
 
-    def _end(self, kind: attempt_pb2.OutcomeKind.ValueType, job_ids: Iterable[int]) -> None:
+    @contextlib.contextmanager
+    def _if_late(self, step: attempt_pb2.Step.ValueType, message: str) -> Iterator[None]:
+        """Tell the queue's owner what the batch waits for, if that takes long."""
+
+        def tell() -> None:
+            if self._owed:
+                self._outbox.next().outcomes.append(late(self._batch.id, Setback(step=step, message=message)))
+
+        timer = asyncio.get_running_loop().call_later(_LATE_SECONDS, tell)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _end(
+        self, kind: attempt_pb2.OutcomeKind.ValueType, job_ids: Iterable[int], setback: Setback | None = None
+    ) -> None:
         if ending := self._owed.intersection(job_ids):
             self._owed = self._owed - ending
-            self._outbox.next().outcomes.add(batch_id=self._batch.id, kind=kind, job_ids=ending)
+            self._outbox.next().outcomes.add(batch_id=self._batch.id, kind=kind, job_ids=ending, setback=setback)

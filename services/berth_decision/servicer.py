@@ -77,6 +77,7 @@ class DecisionServicer:
             lambda channel: CommitServiceStub(channel).MultiBind,
             answered,
             lost,
+            relay,
         )
 
         async def decide_each() -> None:

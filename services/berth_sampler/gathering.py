@@ -42,7 +42,8 @@ class Gatherer:
         """Say whether a pool has plugins at Decision that look at the nodes."""
         return self._details[pool]
 
-    async def gather(self, batch: AttemptBatch) -> decision_pb2.DecideRequest:
+    async def gather(self, batch: AttemptBatch) -> tuple[decision_pb2.DecideRequest, list[str]]:
+        """Return the samples, and the clusters that gave none."""
         asked, coverage, ranks = self._chooser.choose(batch)
         calls = {
             name: self._background.start(self._ask(self._agents.all[name], batch, asked[name], ranks)) for name in asked
@@ -56,15 +57,17 @@ class Gatherer:
                 wide = needs_every_node(batch) or any(demand.wide for demand in batch.demands)
                 patience = _SLOW_CALL_SECONDS if wide else _PATIENCE_SECONDS
                 deadline = min(deadline, time.monotonic() + patience * self._stretch)
-        samples = []
+        samples, silent = [], []
         for name, call in calls.items():
             if (sample := _answer(call)) is not None:
                 samples.append(sample)
             else:
+                silent.append(name)
                 for index in asked[name]:
                     coverage[index] = decision_pb2.COVERAGE_TIMED_OUT
         has_rivals = len(self._decisions.now) > 1
-        return decision_pb2.DecideRequest(batch=batch, samples=samples, coverage=coverage, has_rivals=has_rivals)
+        request = decision_pb2.DecideRequest(batch=batch, samples=samples, coverage=coverage, has_rivals=has_rivals)
+        return request, silent
 
     async def _ask(self, agent: Agent, batch: AttemptBatch, indexes: list[int], load: bool) -> ClusterSample | None:
         parents = {}

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 import grpc
 
 from berth_api.v1 import sampler_pb2 as pb
-from berth_api.v1.attempt_pb2 import ClusterSample, Demand
+from berth_api.v1.attempt_pb2 import STEP_SAMPLE, AttemptBatch, ClusterSample, Demand, Outcome, Setback
 from berth_api.v1.cluster_agent_pb2 import SampleRequest
 from berth_api.v1.decision_pb2 import DecideRequest, DecideResponse, ExplainSamplesRequest
 from berth_api.v1.decision_pb2_grpc import DecisionServiceStub
 from berth_core.model import decode_shape
 from berth_runtime.errors import describe
-from berth_runtime.rpc.batch_streams import Fanout, Outbox
+from berth_runtime.rpc.batch_streams import Fanout, Outbox, late
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends
@@ -44,34 +44,48 @@ class SamplerServicer:
             if response.HasField("headroom"):
                 outbox.next().headroom = response.headroom
 
+        def pass_on(outcome: Outcome) -> None:
+            outbox.next().outcomes.append(outcome)
+
         decisions: Fanout[DecideRequest, DecideResponse] = Fanout(
             "Decision",
             self._service.channels,
             self._service.discovery.decisions,
             lambda channel: DecisionServiceStub(channel).Decide,
             on_response=relay,
-            on_lost=lambda outcome: outbox.next().outcomes.append(outcome),
+            on_lost=pass_on,
+            on_late=pass_on,
         )
+        batches: asyncio.Queue[AttemptBatch] = asyncio.Queue()  # Bounded by the queue owner's window.
 
         def room_changed(changed_pool: str) -> None:
             if changed_pool == pool:
                 outbox.next().room_changed = True
 
-        async def sample() -> None:
+        async def read() -> None:
+            # Apart from sampling, so that a job can be told why it waits while its batch is stuck.
             async for request in requests:
                 if request.standings:
                     self._positions.hear(request.standings)
-                    continue
-                self._service.counters["attempts"] += len(request.batch.job_ids)
+                else:
+                    batches.put_nowait(request.batch)
+
+        async def sample() -> None:
+            while True:
+                batch = await batches.get()
+                self._service.counters["attempts"] += len(batch.job_ids)
                 with self._service.metrics.timing("sample"):
-                    samples = await self._gatherer.gather(request.batch)
-                await decisions.send(request.batch, samples)
+                    samples, silent = await self._gatherer.gather(batch)
+                if silent:
+                    message = f'cluster "{silent[0]}" does not say in time which nodes have room'
+                    pass_on(late(batch.id, Setback(step=STEP_SAMPLE, message=message)))
+                await decisions.send(batch, samples)
 
         room_changed(pool)
         self._agents.listeners.add(room_changed)
         try:
             with self._positions.stream(pool, outbox):
-                await until_first_ends(sample(), decisions.run(), outbox.drain(context.write))
+                await until_first_ends(read(), sample(), decisions.run(), outbox.drain(context.write))
         finally:
             self._agents.listeners.discard(room_changed)
 

@@ -100,6 +100,46 @@ OUTCOME_KIND_BACK_OFF: OutcomeKind.ValueType  # 5
 """Something timed out or failed, or the room is taken only by assumption. Try again after a pause."""
 Global___OutcomeKind: _TypeAlias = OutcomeKind  # noqa: Y015
 
+class _Step:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StepEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Step.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    STEP_UNSPECIFIED: _Step.ValueType  # 0
+    """None."""
+    STEP_SAMPLER: _Step.ValueType  # 1
+    """The Sampler service."""
+    STEP_SAMPLE: _Step.ValueType  # 2
+    """An agent gives a sample."""
+    STEP_DECISION: _Step.ValueType  # 3
+    """The Decision service."""
+    STEP_COMMIT: _Step.ValueType  # 4
+    """The Commit service."""
+    STEP_RESERVE: _Step.ValueType  # 5
+    """An agent reserves room."""
+    STEP_RECORD: _Step.ValueType  # 6
+    """The ledger records the run."""
+
+class Step(_Step, metaclass=_StepEnumTypeWrapper):
+    """The steps of an attempt, numbered in the order in which it takes them."""
+
+STEP_UNSPECIFIED: Step.ValueType  # 0
+"""None."""
+STEP_SAMPLER: Step.ValueType  # 1
+"""The Sampler service."""
+STEP_SAMPLE: Step.ValueType  # 2
+"""An agent gives a sample."""
+STEP_DECISION: Step.ValueType  # 3
+"""The Decision service."""
+STEP_COMMIT: Step.ValueType  # 4
+"""The Commit service."""
+STEP_RESERVE: Step.ValueType  # 5
+"""An agent reserves room."""
+STEP_RECORD: Step.ValueType  # 6
+"""The ledger records the run."""
+Global___Step: _TypeAlias = Step  # noqa: Y015
+
 @_typing.final
 class AttemptBatch(_message.Message):
     """Some jobs of one pool on one pass through sampling, decision and commit."""
@@ -557,13 +597,18 @@ class Outcome(_message.Message):
     BATCH_ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     JOB_IDS_FIELD_NUMBER: _builtins.int
+    SETBACK_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     kind: Global___OutcomeKind.ValueType
     """How they ended."""
     @_builtins.property
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The jobs."""
+        """The jobs. With none, nothing has ended: this only tells of a step that the batch has long been waiting for."""
+
+    @_builtins.property
+    def setback(self) -> Global___Setback:
+        """What went wrong, if anything did."""
 
     def __init__(
         self,
@@ -571,14 +616,41 @@ class Outcome(_message.Message):
         batch_id: _builtins.int = ...,
         kind: Global___OutcomeKind.ValueType = ...,
         job_ids: _abc.Iterable[_builtins.int] | None = ...,
+        setback: Global___Setback | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["setback", b"setback"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind", "setback", b"setback"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
+
+@_typing.final
+class Setback(_message.Message):
+    """A step of an attempt that failed, or is late."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    step: Global___Step.ValueType
+    """The step."""
+    message: _builtins.str
+    """For the job's owner: what is wrong."""
+    def __init__(
+        self,
+        *,
+        step: Global___Step.ValueType = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Setback: _TypeAlias = Setback  # noqa: Y015
 
 @_typing.final
 class ClusterSummary(_message.Message):

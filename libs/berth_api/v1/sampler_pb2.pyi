@@ -159,6 +159,9 @@ class Standing(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     DRU_FIELD_NUMBER: _builtins.int
     EXCESS_FIELD_NUMBER: _builtins.int
+    SETBACK_FIELD_NUMBER: _builtins.int
+    SETBACK_SECONDS_FIELD_NUMBER: _builtins.int
+    OWN_SETBACK_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     """The job."""
     place: _builtins.int
@@ -167,9 +170,17 @@ class Standing(_message.Message):
     """How many wait."""
     dru: _builtins.float
     """Its dominant resource usage."""
+    setback_seconds: _builtins.float
+    """For how long that has been so."""
+    own_setback: _builtins.bool
+    """The setback was met by its own attempt or by that of a job like it, and not only by other jobs."""
     @_builtins.property
     def excess(self) -> Global___Excess:
         """The quota that holds it back, if one does."""
+
+    @_builtins.property
+    def setback(self) -> _attempt_pb2.Setback:
+        """The step that keeps it from starting even if it has room, if one does."""
 
     def __init__(
         self,
@@ -179,10 +190,13 @@ class Standing(_message.Message):
         waiting: _builtins.int = ...,
         dru: _builtins.float = ...,
         excess: Global___Excess | None = ...,
+        setback: _attempt_pb2.Setback | None = ...,
+        setback_seconds: _builtins.float = ...,
+        own_setback: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["excess", b"excess"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["excess", b"excess", "setback", b"setback"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dru", b"dru", "excess", b"excess", "job_id", b"job_id", "place", b"place", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dru", b"dru", "excess", b"excess", "job_id", b"job_id", "own_setback", b"own_setback", "place", b"place", "setback", b"setback", "setback_seconds", b"setback_seconds", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

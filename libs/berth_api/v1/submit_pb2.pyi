@@ -36,7 +36,7 @@ class _WaitReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitReason
     WAIT_REASON_NO_CLUSTER: _WaitReason.ValueType  # 3
     """No cluster matches its cluster selector."""
     WAIT_REASON_OUT_OF_CONTACT: _WaitReason.ValueType  # 4
-    """No node that answered can take it, and a cluster or a service is out of contact."""
+    """A cluster that might take it is out of contact, or a service, an agent or the ledger holds up its start."""
     WAIT_REASON_DELAYED: _WaitReason.ValueType  # 5
     """It waits out a delay after a failed run, or after a cluster told it to wait."""
     WAIT_REASON_PARALLELISM: _WaitReason.ValueType  # 6
@@ -60,7 +60,7 @@ WAIT_REASON_NO_ROOM: WaitReason.ValueType  # 2
 WAIT_REASON_NO_CLUSTER: WaitReason.ValueType  # 3
 """No cluster matches its cluster selector."""
 WAIT_REASON_OUT_OF_CONTACT: WaitReason.ValueType  # 4
-"""No node that answered can take it, and a cluster or a service is out of contact."""
+"""A cluster that might take it is out of contact, or a service, an agent or the ledger holds up its start."""
 WAIT_REASON_DELAYED: WaitReason.ValueType  # 5
 """It waits out a delay after a failed run, or after a cluster told it to wait."""
 WAIT_REASON_PARALLELISM: WaitReason.ValueType  # 6

@@ -146,6 +146,10 @@ class JobQueue:
             if (entry := self._in_flight.get(job_id)) is not None and entry.claim.key_queue.user_queues:
                 self.backoff.note_stalled(entry.claim.key_queue)
 
+    def keys_in_flight(self, job_ids: Iterable[int]) -> set[KeyQueue]:
+        """Return the keys under which these jobs were handed out, even if they have left the queue since."""
+        return {self._in_flight[job_id].claim.key_queue for job_id in job_ids}
+
     def next_due(self) -> float | None:
         """Return the time at which `take` may find more although nothing else has happened."""
         if self._interrupted:

@@ -7,12 +7,19 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
-from berth_api.v1.attempt_pb2 import OUTCOME_KIND_BACK_OFF, AttemptBatch, Outcome
+from berth_api.v1 import attempt_pb2
+from berth_api.v1.attempt_pb2 import OUTCOME_KIND_BACK_OFF, AttemptBatch, Outcome, Setback
 from berth_runtime.rpc.channels import Channels
 from berth_runtime.rpc.discovery import Members
 from berth_runtime.tasks import keep_running, until_first_ends
 
 _CONNECT_SECONDS = 2.0
+# Each service's step, and the seconds after which it is late. A later step is late sooner, and so is named first.
+_STEPS = {
+    "Sampler": (attempt_pb2.STEP_SAMPLER, 6.0),
+    "Decision": (attempt_pb2.STEP_DECISION, 4.0),
+    "Commit": (attempt_pb2.STEP_COMMIT, 3.0),
+}
 
 
 class _HasOutcomes(Protocol):
@@ -23,6 +30,11 @@ class _HasOutcomes(Protocol):
 Message = TypeVar("Message")
 Request = TypeVar("Request")
 Response = TypeVar("Response", bound=_HasOutcomes)
+
+
+def late(batch_id: int, setback: Setback) -> Outcome:
+    """Return word of what a batch waits for. Send it only while some of the batch's jobs are owed an outcome."""
+    return Outcome(batch_id=batch_id, kind=OUTCOME_KIND_BACK_OFF, setback=setback)
 
 
 class Outbox(Generic[Message]):
@@ -54,7 +66,10 @@ class _Link(Generic[Request]):
 
 
 class Fanout(Generic[Request, Response]):
-    """Streams to every copy of the next service. Each job that is sent gets exactly one outcome, whatever breaks."""
+    """Streams to every copy of the next service. Each job that is sent gets exactly one outcome, whatever breaks.
+
+    `on_late` is given an outcome with no jobs for each batch that has been waiting long.
+    """
 
     def __init__(
         self,
@@ -64,6 +79,7 @@ class Fanout(Generic[Request, Response]):
         method: Callable[[grpc.aio.Channel], grpc.aio.StreamStreamMultiCallable[Request, Response]],
         on_response: Callable[[Response], None],
         on_lost: Callable[[Outcome], None],
+        on_late: Callable[[Outcome], None],
         greeting: Request | None = None,
     ) -> None:
         self._name = name
@@ -72,6 +88,8 @@ class Fanout(Generic[Request, Response]):
         self._method = method
         self._on_response = on_response
         self._on_lost = on_lost
+        self._on_late = on_late
+        self._step, self._late_seconds = _STEPS[name]
         self._greeting = greeting
         self._links: dict[str, _Link[Request]] = {}
         self._connected = asyncio.Event()
@@ -97,6 +115,7 @@ class Fanout(Generic[Request, Response]):
         link = min(links[turn:] + links[:turn], key=lambda link: link.load)
         owed = link.owed[batch.id] = set(batch.job_ids)
         link.load += len(owed)
+        asyncio.get_running_loop().call_later(self._late_seconds, self._tell_if_owed, link, batch.id)
         link.requests.put_nowait(request)
 
     def broadcast(self, request: Request) -> None:
@@ -121,6 +140,7 @@ class Fanout(Generic[Request, Response]):
                 self._connected.clear()
             for batch_id, job_ids in link.owed.items():
                 self._lose(batch_id, job_ids)
+            link.owed.clear()
 
     async def _write(self, call: Any, link: _Link[Request]) -> None:
         while True:
@@ -137,4 +157,9 @@ class Fanout(Generic[Request, Response]):
             self._on_response(response)
 
     def _lose(self, batch_id: int, job_ids: Iterable[int]) -> None:
-        self._on_lost(Outcome(batch_id=batch_id, kind=OUTCOME_KIND_BACK_OFF, job_ids=job_ids))
+        setback = Setback(step=self._step, message=f"the {self._name} service is out of contact")
+        self._on_lost(Outcome(batch_id=batch_id, kind=OUTCOME_KIND_BACK_OFF, job_ids=job_ids, setback=setback))
+
+    def _tell_if_owed(self, link: _Link[Request], batch_id: int) -> None:
+        if batch_id in link.owed:
+            self._on_late(late(batch_id, Setback(step=self._step, message=f"the {self._name} service does not answer")))

@@ -1,7 +1,6 @@
 """Says why a job or a gang waits in its pool's queue: the pool, a quota, or the fleet as it is now."""
 
 import asyncio
-import contextlib
 from collections.abc import Sequence
 
 from berth_api.v1 import submit_pb2 as pb
@@ -11,25 +10,32 @@ from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.errors import UnavailableError
 from berth_core.model import decode_shape
 from berth_core.placement import diagnosis
+from berth_core.placement.holds import KEPT_FOR
 from berth_core.plugins.resources_fit import resource_noun
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.limits import COUNT
 from berth_core.syntax.quantities import format_amount
+from berth_ledger import leases
 from berth_ledger.jobs import queue_rows
 from berth_ledger.jobs.queries import JobRow, StoredJob
+from berth_ledger.jobs.queue_rows import WaitingGang
 from berth_ledger.sharing import holds, pools
 from berth_ledger.sharing.holds import Hold, HoldKind
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_rejections, write_rejections
 from berth_runtime.service import Service
+from berth_submit.api.explain_preemption import say_why_none_is_evicted
+from berth_submit.api.explain_stuck import say_nobody_follows, say_what_is_stuck
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.queue_cache import scheduling_key_of
 from berth_submit.store import Store
 
 _ANSWER_SECONDS = 10.0
+_STANDING_SECONDS = 4.0
 _SHAPES_ASKED = 8
 _NODES_NAMED = 4
+_CHECK_THE_AGENT = 'Check that the agent runs and can be reached; "berth clusters" shows which are in contact.'
 
 
 async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.ExplainJobResponse:
@@ -48,37 +54,71 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
         summary = f'the pool "{row.pool}" is {state.name.lower()}'
         remedy = f'An administrator can resume it with "berth pools start {row.pool}".'
         response = pb.ExplainJobResponse(reason=pb.WAIT_REASON_POOL_CLOSED, summary=summary, remedy=remedy)
+    elif isinstance(position, UnavailableError):
+        response = _no_sampler(position)
     elif position.HasField("excess"):
         response = _over_quota(row, position.excess)
     else:
         holder_ids = [hold.job_id for hold in kept]
         if job.members is None:
-            response = await _ask_fleet(service, job.template.shape, holder_ids)
+            response, _ = await _ask_fleet(service, job.template.shape, holder_ids)
         else:
             response = await _ask_fleet_for_gang(service, store, job, holder_ids)
+        say_what_is_stuck(response, position, row.pool)
         if kept and response.reason == pb.WAIT_REASON_NO_ROOM:
             _say_room_is_kept(response, kept)
+            if await store.ledger.read(leases.has_lapsed, "cluster", kept[0].cluster):
+                say_nobody_follows(response, kept[0].cluster)
+        elif response.reason == pb.WAIT_REASON_NO_ROOM and position.place:
+            pool = next(pool for pool in service.config.all_pools if pool.name == row.pool)
+            if pool.preemption and await _waits_for_runs(service, store, job, response):
+                await say_why_none_is_evicted(response, store.ledger, pool, row.owner, position)
         if service.config.autoscaling and not response.fitting_nodes:
             from berth_submit.autoscaling.messages import requests_for
 
             response.summary = "; ".join([response.summary, *await requests_for(service.config, store.ledger, row.id)])
-    if position.place:
+    if isinstance(position, Standing) and position.place:
         response.place = position.place
         response.summary += f'; it is number {position.place:,} of {position.waiting:,} in the pool "{row.pool}"'
         response.summary += f", with a DRU of {position.dru:.2f}" if position.dru else ""
     return response
 
 
-async def _queue_position(service: Service, row: JobRow) -> Standing:
+async def _queue_position(service: Service, row: JobRow) -> Standing | UnavailableError:
     question = GetStandingRequest(pool=row.pool, job_id=row.id)
-    with contextlib.suppress(UnavailableError):
+    try:
         answer = await service.channels.ask_any(
             "Sampler",
             service.discovery.samplers.now,
-            lambda channel: SamplerServiceStub(channel).GetStanding(question, timeout=_ANSWER_SECONDS),
+            lambda channel: SamplerServiceStub(channel).GetStanding(question, timeout=_STANDING_SECONDS),
         )
-        return answer.standing
-    return Standing()
+    except UnavailableError as error:
+        return error
+    return answer.standing
+
+
+def _no_sampler(error: UnavailableError) -> pb.ExplainJobResponse:
+    remedy = "Start or resume that service, or read its log. The job is kept."
+    return pb.ExplainJobResponse(reason=pb.WAIT_REASON_OUT_OF_CONTACT, summary=str(error), remedy=remedy)
+
+
+async def _waits_for_runs(service: Service, store: Store, job: StoredJob, response: pb.ExplainJobResponse) -> bool:
+    """Say whether the job lacks only room that Berth's own runs hold, and that is not kept for another."""
+    short = job.members is not None or any(each.resource for each in response.rejections)
+    if not short or any(each.reason.startswith(KEPT_FOR) for each in response.rejections):
+        return False
+    key = SchedulingKey((job.template.shape,)) if job.members is None else (await _gang_key(store, job))[0]
+    return (await _dry_run(service, job.row.pool).could_ever_fit([key]))[0]
+
+
+async def _gang_key(store: Store, job: StoredJob) -> tuple[SchedulingKey, WaitingGang | None]:
+    rows = await store.ledger.read(queue_rows.among, store.templates, job.row.pool, [job.row.id])
+    gang = rows.gangs.get(job.row.id)
+    return scheduling_key_of(gang, rows.templates) if gang else SchedulingKey((job.template.shape,)), gang
+
+
+def _dry_run(service: Service, pool: str) -> DryRunClient:
+    return DryRunClient(service, Plugins(service.config.for_pool(pool)), pool)
 
 
 def _over_quota(row: JobRow, excess: Excess) -> pb.ExplainJobResponse:
@@ -114,22 +154,25 @@ def _say_room_is_kept(response: pb.ExplainJobResponse, kept: Sequence[Hold]) -> 
 async def _ask_fleet_for_gang(
     service: Service, store: Store, job: StoredJob, holder_ids: list[int]
 ) -> pb.ExplainJobResponse:
-    pool = job.row.pool
-    rows = await store.ledger.read(queue_rows.among, store.templates, pool, [job.row.id])
-    gang = rows.gangs.get(job.row.id)
-    key = scheduling_key_of(gang, rows.templates) if gang else SchedulingKey((job.template.shape,))
+    key, gang = await _gang_key(store, job)
     for index, shape in enumerate(key.shapes[:_SHAPES_ASKED]):
-        response = await _ask_fleet(service, shape, holder_ids)
+        response, silent = await _ask_fleet(service, shape, holder_ids)
         if not response.fitting_nodes:
             response.summary = f"rank {key.shape_indexes.index(index)}: {response.summary}"
             return response
     if gang is None:  # It has just left the queue.
         return response
     question = FindRoomRequest(question=ROOM_QUESTION_PREEMPT, seekers=[write_pending(key, gang.members)])
-    dry_run = DryRunClient(service, Plugins(service.config.for_pool(pool)), pool)
+    dry_run = _dry_run(service, job.row.pool)
     everyone = f"all {len(gang.members):,} members"
-    if any(room and room.nodes for room in (await dry_run.ask(lambda _: question)).values()):
-        response.summary = f"there is room for {everyone}, and its turn is coming"
+    answers = await dry_run.ask(lambda _: question)
+    if any(room and room.nodes for room in answers.values()):
+        response.summary = f"there is room for {everyone}"
+        return response
+    if silent:
+        response.reason, response.fitting_nodes = pb.WAIT_REASON_OUT_OF_CONTACT, 0
+        response.summary = f'no cluster in contact has room for {everyone}, and cluster "{silent[0]}" does not answer'
+        response.remedy = _CHECK_THE_AGENT
         return response
     within = f' within one value of the label "{key.topology_key}"' if key.topology_key else ""
     response.reason, response.fitting_nodes = pb.WAIT_REASON_NO_ROOM, 0
@@ -143,7 +186,8 @@ async def _ask_fleet_for_gang(
     return response
 
 
-async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> pb.ExplainJobResponse:
+async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> tuple[pb.ExplainJobResponse, list[str]]:
+    """Return the answer for one shape, and the clusters that might take it but did not answer."""
     question = ExplainShapeRequest(shape=shape, holder_ids=holder_ids)
     try:
         answer = await service.channels.ask_any(
@@ -152,8 +196,7 @@ async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> p
             lambda channel: SamplerServiceStub(channel).ExplainShape(question, timeout=_ANSWER_SECONDS),
         )
     except UnavailableError as error:
-        remedy = "Start that service, or read its log. The job is kept."
-        return pb.ExplainJobResponse(reason=pb.WAIT_REASON_OUT_OF_CONTACT, summary=str(error), remedy=remedy)
+        return _no_sampler(error), []
 
     rejection_counts = diagnosis.merge(read_rejections(answer.rejections))
     response = pb.ExplainJobResponse(rejections=write_rejections(rejection_counts), fitting_nodes=answer.fitting_nodes)
@@ -161,16 +204,16 @@ async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> p
         nodes = diagnosis.counted(
             f"{answer.fitting_nodes:,} node{'s' * (answer.fitting_nodes > 1)}", "have room", answer.fitting_nodes == 1
         )
-        response.reason, response.summary = pb.WAIT_REASON_IN_LINE, f"{nodes} for it, and its turn is coming"
+        response.reason, response.summary = pb.WAIT_REASON_IN_LINE, f"{nodes} for it"
     elif answer.silent_clusters:
         parts = [f'cluster "{name}" takes no jobs ({why})' for name, why in sorted(answer.silent_clusters.items())]
         response.reason = pb.WAIT_REASON_OUT_OF_CONTACT
         response.summary = "; ".join([diagnosis.summarise(rejection_counts), *parts] if rejection_counts else parts)
-        response.remedy = 'Check that the agent runs and can be reached; "berth clusters" shows which are in contact.'
+        response.remedy = _CHECK_THE_AGENT
     elif not answer.answered_clusters:
         response.reason, response.summary = pb.WAIT_REASON_NO_CLUSTER, "no cluster matches its cluster selector"
         response.remedy = 'Add such a cluster, or submit it with another selector; "berth clusters" shows the labels.'
     else:
         response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, diagnosis.summarise(rejection_counts)
         response.remedy = diagnosis.remedy(decode_shape(shape), rejection_counts)
-    return response
+    return response, sorted(answer.silent_clusters)

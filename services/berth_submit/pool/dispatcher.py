@@ -18,6 +18,7 @@ from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.telemetry.metric_names import ATTEMPTS, PHASE
 from berth_runtime.telemetry.tracing import JobSpans
 from berth_submit.pool.queue_cache import QueueCache
+from berth_submit.pool.setbacks import Setbacks, Stall, furthest
 
 _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.
 
@@ -31,6 +32,7 @@ class _Flight:
     job_ids: list[int]  # As the queue knows them.
     gang: bool
     active: bool = True
+    stall: Stall | None = None  # The furthest step that it has been late at.
 
 
 class Dispatcher:
@@ -45,13 +47,15 @@ class Dispatcher:
         self._window = Window()
         self._sequence = itertools.count()
         self._flights: dict[int, _Flight] = {}
+        self._setbacks = Setbacks()
         self._samplers: Fanout[ScheduleRequest, ScheduleResponse] = Fanout(
             "Sampler",
             service.channels,
             service.discovery.samplers,
             lambda channel: SamplerServiceStub(channel).Schedule,
             self._hear,
-            self._settle,
+            on_lost=self._settle,
+            on_late=self._settle,
             greeting=ScheduleRequest(pool=self._pool),
         )
 
@@ -137,10 +141,37 @@ class Dispatcher:
                 message.excess.pool_wide, message.excess.resource = excess.pool_wide, excess.resource
                 for field in ("asked", "used", "ahead", "limit"):
                     setattr(message.excess, field, min(getattr(excess, field), 2**63 - 1))
+            self._add_setback(message)
         return message
+
+    def _add_setback(self, standing: sampler_pb2.Standing) -> None:
+        now, flights = time.time(), self._flights.values()
+        of_key = self._setbacks.by_key.get(self._queue.ranking.waiting[standing.job_id].claim.key_queue)
+        own = furthest([of_key, *(each.stall for each in flights if standing.job_id in each.job_ids)], now)
+        if stall := own or furthest((each.stall for each in flights), now):
+            standing.setback.CopyFrom(stall.setback)
+            standing.setback_seconds, standing.own_setback = now - stall.since, own is not None
+
+    def _note_setback(self, message: attempt_pb2.Outcome, flight: _Flight) -> None:
+        stall = Stall(flight.sent_at, message.setback) if message.HasField("setback") else None
+        if not message.job_ids:
+            if stall and (flight.stall is None or stall.setback.step >= flight.stall.setback.step):
+                flight.stall = stall
+            return
+        if stall is None and message.kind == attempt_pb2.OUTCOME_KIND_BACK_OFF:
+            stall = flight.stall
+        if stall or self._setbacks.by_key:
+            key_queues = self._queue.keys_in_flight(flight.job_ids if flight.gang else message.job_ids)
+            if stall:
+                self._setbacks.note_failure(key_queues, stall)
+            else:
+                self._setbacks.clear(key_queues)
 
     def _settle(self, message: attempt_pb2.Outcome) -> None:
         flight, outcome, job_ids = self._flights[message.batch_id], Outcome(message.kind), message.job_ids[:]
+        self._note_setback(message, flight)
+        if not job_ids:
+            return
         flight.owed -= len(job_ids)
         self._metrics.count(ATTEMPTS, (self._pool, outcome.name.lower()), len(job_ids))
         if not (flight.gang and flight.owed):

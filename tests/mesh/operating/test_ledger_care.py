@@ -92,8 +92,16 @@ def test_a_shared_ledger_is_made_by_migrate_alone_and_is_not_for_berth_backup(tm
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])
 def test_a_full_disk_refuses_new_jobs_damages_nothing_and_is_recovered_from(tmp_path, kind):
+    on_a_small_disk(kind, tmp_path)
+
+
+def test_a_job_that_has_room_says_that_the_ledgers_disk_is_full(tmp_path):
+    on_a_small_disk("sqlite", tmp_path, "explain_while_full")
+
+
+def on_a_small_disk(*arguments):
     if os.geteuid() or not shutil.which("unshare") or subprocess.run(["unshare", "--mount", "true"]).returncode:
         pytest.skip("mounting a small file system needs root and a mount namespace")
-    command = ["unshare", "--mount", sys.executable, "-m", "tests.support.full_disk", kind, tmp_path]
+    command = ["unshare", "--mount", sys.executable, "-m", "tests.support.full_disk", *arguments]
     result = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

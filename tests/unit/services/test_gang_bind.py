@@ -20,7 +20,7 @@ from berth_runtime.telemetry.tracing import JobSpans
 GANG, MEMBERS = 1, [2, 3]
 
 
-def bind(books, refusals, fence=1, stored=True):
+def bind(books, refusals, fence=1, stored=True, response=None):
     """Offer the assignments a+b and c+d, which are refused in turn. Return the agent's record and the outcomes."""
     if stored:
         books.submit(group=GroupPolicy(2, 2, gang=True))
@@ -45,7 +45,7 @@ def bind(books, refusals, fence=1, stored=True):
         width=2,
         candidates=[0, 2, 1, 3],
     )
-    response = MultiBindResponse()
+    response = MultiBindResponse() if response is None else response
 
     async def run():
         async with asyncio.TaskGroup() as tasks:
@@ -69,6 +69,15 @@ def test_a_conflict_moves_the_whole_gang_to_its_next_assignment(books):
 def test_jobs_leave_the_queue_only_on_the_word_of_the_ledger_that_holds_their_lease(books):
     assert bind(books, [], stored=False)[1] == [(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, MEMBERS)]
     assert bind(books, [], fence=0, stored=False)[1] == [(attempt_pb2.OUTCOME_KIND_BACK_OFF, MEMBERS)]
+
+
+@pytest.mark.parametrize("refusals", [[pb.REFUSAL_KIND_CONFLICT] * 2, [pb.REFUSAL_KIND_BUSY]], ids=["conflict", "busy"])
+def test_the_queue_is_told_why_a_cluster_refused_every_candidate(books, refusals):
+    response = MultiBindResponse()
+    bind(books, list(refusals), response=response)
+    (outcome,) = response.outcomes
+    assert outcome.setback.step == attempt_pb2.STEP_RESERVE
+    assert outcome.setback.message.startswith('cluster "east"')
 
 
 def test_a_failed_record_aborts_every_member(books):
