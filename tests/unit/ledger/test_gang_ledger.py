@@ -21,8 +21,8 @@ def sql(books, statement, *values):
 def set_quota(books, amounts):
     def store(transaction):
         transaction.execute("INSERT INTO pools (name, purpose, dru_mode, is_default) VALUES ('main', '', 'default', 1)")
-        row = int(LimitKind.QUOTA), amounts
-        transaction.execute("INSERT INTO limits VALUES (?, 'main', 'team', ?, '', 'admin', 0)", *row)
+        columns = "kind", "pool", "owner", "amounts", "reason", "changed_by", "changed_at"
+        transaction.insert("limits", columns, [(int(LimitKind.QUOTA), "main", "team", amounts, "", "admin", 0.0)])
         usage.follow_quotas(transaction, "main")
 
     books.write(store)
