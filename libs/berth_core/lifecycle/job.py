@@ -43,9 +43,9 @@ class Transition(Enum):
         self.target = target
 
 
-_BEFORE_THE_START = frozenset({EndReason.REFUSED, EndReason.RESERVATION_LOST, EndReason.NOT_BOUND})
+BEFORE_THE_START = frozenset({EndReason.REFUSED, EndReason.RESERVATION_LOST, EndReason.NOT_BOUND})
 # The job had no chance to fail, so these cost it no retry.
-_FREE = _BEFORE_THE_START | {EndReason.GIVEN_UP, EndReason.PREEMPTED, EndReason.MOVED}
+_FREE = BEFORE_THE_START | {EndReason.GIVEN_UP, EndReason.PREEMPTED, EndReason.MOVED}
 _LONGEST_DELAY = 60.0
 
 
@@ -57,7 +57,7 @@ class AfterRun(NamedTuple):
 
 def may_have_started(reason: EndReason, reached: Phase) -> bool:
     """Whether the command of a run that ended so may have begun."""
-    return reached >= Phase.RUNNING or reason not in _BEFORE_THE_START
+    return reached >= Phase.RUNNING or reason not in BEFORE_THE_START
 
 
 def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int, last: bool = False) -> AfterRun:

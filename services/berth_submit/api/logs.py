@@ -9,6 +9,7 @@ import grpc
 from berth_api.v1.cluster_agent_pb2 import ReadRunLogRequest
 from berth_api.v1.submit_pb2 import ReadLogsRequest, ReadLogsResponse
 from berth_core.errors import InputError, UnavailableError
+from berth_core.lifecycle.job import BEFORE_THE_START
 from berth_core.model import EndReason
 from berth_ledger.events import event_log
 from berth_ledger.jobs.groups import Group
@@ -22,7 +23,6 @@ from berth_submit.store import Store, parse_id, parse_number
 _MEMBERS_FOLLOWED = 64
 _Place = tuple[int, int]  # A run's number, and an offset in its output.
 _START = (1, 0)
-_NEVER_STARTED = (EndReason.REFUSED, EndReason.RESERVATION_LOST, EndReason.NOT_BOUND)
 
 
 class _UnreadableError(Exception):
@@ -107,7 +107,7 @@ class LogReader:
                     except _UnreadableError as error:
                         if not self._passes_over(run, error):
                             raise UnavailableError(f"the output of job {job_id} cannot be read: {error}") from None
-                        if run.end_reason not in _NEVER_STARTED:
+                        if run.end_reason not in BEFORE_THE_START:
                             place = (number, offset) if run.ended_at is None else (number + 1, 0)
                             yield _note(job_id, number, offset, str(error)), place
                 if run.ended_at is None:
@@ -151,7 +151,7 @@ class LogReader:
         if run.ended_at is None:
             return self._request.skip_unreadable and not self._request.follow
         never_answers = error.is_gone or run.end_reason == EndReason.GIVEN_UP
-        return self._request.skip_unreadable or never_answers or run.end_reason in _NEVER_STARTED
+        return self._request.skip_unreadable or never_answers or run.end_reason in BEFORE_THE_START
 
     def _numbers(self, text: str, count: int) -> tuple[int, ...]:
         numbers = tuple(number for part in text.split(".") if (number := parse_number(part)) is not None)
