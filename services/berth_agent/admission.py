@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from berth_connectors.interface import Connector
 from berth_connectors.previews import Objection, PreviewingConnector, tolerating_all
-from berth_core.framework.fit import request_matrix
+from berth_core.framework.fit import count_slots, request_matrix
 from berth_core.framework.node_table import Ints, Nodes
 from berth_core.model import Shape, decode_shape
 from berth_core.placement.diagnosis import Diagnosis, RejectionCount, diagnose
@@ -94,11 +94,9 @@ def ignoring_taints(demand: Demand) -> Demand:
 def _slots(demands: Sequence[Demand], sample: Sample) -> Ints:
     """Return how many jobs of each shape its nodes would hold."""
     requests, _ = request_matrix([each.shape for each in demands], sample.resources)
-    counts = [
-        (sample.free[asked > 0][:, row] // asked[asked > 0, None]).min(axis=0).sum() if row.any() else 0
-        for asked, row in zip(requests.T, sample.members, strict=True)
-    ]
-    return np.array(counts)
+    return np.array(
+        [count_slots(requests[:, [index]], sample.free[:, row]).sum() for index, row in enumerate(sample.members)]
+    )
 
 
 def _blame_admission(count: RejectionCount, plain: Shape, admitted: Shape, own_reasons: set[str]) -> RejectionCount:
