@@ -1,15 +1,16 @@
 """Clusters and nodes, straight from their agents."""
 
 import asyncio
-from collections.abc import Sequence, Set
+from collections.abc import Set
 from typing import TYPE_CHECKING
 
 import grpc
 
 from berth_api.v1 import submit_pb2 as pb
-from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest
+from berth_api.v1.attempt_pb2 import ClusterSummary
+from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest, DescribeClusterResponse
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
-from berth_api.v1.fleet_pb2 import Cluster, Node
+from berth_api.v1.fleet_pb2 import Cluster
 from berth_api.v1.status_pb2 import GetStatusRequest
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_ledger import clusters
@@ -67,31 +68,23 @@ class Agents:
             return False
         return True
 
-    async def ledger_id(self, cluster: str) -> str | None:
-        """Return the ledger that a cluster's agent serves: empty if it remembers none, and None if it is silent."""
-        try:
-            return (
-                await self.stub(cluster).DescribeCluster(DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
-            ).ledger_id
-        except grpc.aio.AioRpcError:
-            return None
-
     async def cluster(self, name: str) -> Cluster:
-        return (await self._describe(name, DescribeClusterRequest()))[0]
+        return (await self.describe(name, DescribeClusterRequest())).summary.cluster
 
     async def silent_nodes(self, name: str) -> tuple[Cluster, dict[str, str]]:
         """Return a cluster, and the problem of each silent node that has runs."""
-        cluster, nodes = await self._describe(name, DescribeClusterRequest(only_silent=True, node_limit=_MOST_SILENT))
-        return cluster, {node.name: node.problem for node in nodes if node.problem}
+        answer = await self.describe(name, DescribeClusterRequest(only_silent=True, node_limit=_MOST_SILENT))
+        return answer.summary.cluster, {node.name: node.problem for node in answer.nodes if node.problem}
 
-    async def _describe(self, name: str, question: DescribeClusterRequest) -> tuple[Cluster, Sequence[Node]]:
-        if name not in self.clusters:
-            return Cluster(name=name, message="it is no longer in the configuration"), ()
-        try:
-            answer = await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            return Cluster(name=name, message=f"out of contact ({describe(error)})"), ()
-        return answer.summary.cluster, answer.nodes
+    async def describe(self, name: str, question: DescribeClusterRequest) -> DescribeClusterResponse:
+        """For a cluster that gives no answer, return one that is not ready and says why."""
+        problem = "it is no longer in the configuration"
+        if name in self.clusters:
+            try:
+                return await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                problem = f"out of contact ({describe(error)})"
+        return DescribeClusterResponse(summary=ClusterSummary(cluster=Cluster(name=name, message=problem)))
 
     async def list_clusters(self, request: pb.ListClustersRequest, ledger: Ledger) -> pb.ListClustersResponse:
         later = [name for name in sorted(self.clusters) if name > request.page_token]

@@ -7,6 +7,7 @@ import time
 import grpc
 
 from berth_api.v1 import admin_pb2 as pb
+from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest
 from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_ledger import clusters, idempotency, identity
@@ -71,9 +72,10 @@ class AdminServicer:
         deadline = time.monotonic() + _ADOPTION_SECONDS
         await self._ledger.write(identity.begin_adoption, cluster, user, _ADOPTION_SECONDS)
         try:
-            while (serves := await self._agents.ledger_id(cluster)) != await self._ledger.read(identity.ledger_id):
-                found = await self._agents.cluster(cluster)
-                if serves == "" and found.ready:  # An agent from before identities.
+            ledger_id = await self._ledger.read(identity.ledger_id)
+            while (answer := await self._agents.describe(cluster, DescribeClusterRequest())).ledger_id != ledger_id:
+                found = answer.summary.cluster
+                if found.ready and not answer.ledger_id:  # An agent from before identities.
                     break
                 if time.monotonic() > deadline:
                     cause = found.message or "no Commit of this ledger has reached its agent"
