@@ -20,6 +20,7 @@ from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Authenticator, act_for, caller
 from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.tasks import until_first_ends
+from berth_runtime.turns import served_user
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +132,7 @@ def _through(limiter: RateLimiter, method: _Method, parse: Callable[[bytes], Any
                 raise InputError("the request is not a message of this call's type. Check the client.") from None
             return method(request, context)
 
+        served_user.set(caller.get().user)
         return await limiter.admit(caller.get().user, streams, context.read, answer)
 
     return gated
