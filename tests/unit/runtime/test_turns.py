@@ -12,35 +12,41 @@ def as_user(user, work):
     return asyncio.create_task(serve())
 
 
-async def test_a_user_waits_for_one_of_anothers_many_turns():
-    turns, order = Turns("test", 1), []
+def test_a_user_waits_for_one_of_anothers_many_turns():
+    async def check():
+        turns, order = Turns("test", 1), []
 
-    async def note():
-        async with turns.take():
-            order.append(served_user.get())
-            await asyncio.sleep(0)
+        async def note():
+            async with turns.take():
+                order.append(served_user.get())
+                await asyncio.sleep(0)
 
-    await asyncio.gather(*(as_user(user, note()) for user in "aaaabbc"))
-    assert "".join(order) == "abcabaa"
+        await asyncio.gather(*(as_user(user, note()) for user in "aaaabbc"))
+        assert "".join(order) == "abcabaa"
+
+    asyncio.run(check())
 
 
-async def test_work_is_asked_to_stop_when_its_caller_leaves_and_keeps_the_turn_until_it_has():
-    turns, order = Turns("test", 2), []
-    began, asked, may_end = threading.Event(), threading.Event(), threading.Event()
+def test_work_is_asked_to_stop_when_its_caller_leaves_and_keeps_the_turn_until_it_has():
+    async def check():
+        turns, order = Turns("test", 2), []
+        began, asked, may_end = threading.Event(), threading.Event(), threading.Event()
 
-    def slow():
-        began.set()
-        may_end.wait()
-        order.append("left")
-        raise RuntimeError("stopped")
+        def slow():
+            began.set()
+            may_end.wait()
+            order.append("left")
+            raise RuntimeError("stopped")
 
-    left = as_user("a", turns.in_thread(slow, asked.set))
-    await asyncio.to_thread(began.wait)
-    left.cancel()
-    await asyncio.to_thread(asked.wait)
-    again = as_user("a", turns.in_thread(lambda: order.append("again"), asked.set))
-    await as_user("b", turns.in_thread(lambda: order.append("other"), asked.set))
-    may_end.set()
-    await again
-    assert order == ["other", "left", "again"]
-    assert left.cancelled()
+        left = as_user("a", turns.in_thread(slow, asked.set))
+        await asyncio.to_thread(began.wait)
+        left.cancel()
+        await asyncio.to_thread(asked.wait)
+        again = as_user("a", turns.in_thread(lambda: order.append("again"), asked.set))
+        await as_user("b", turns.in_thread(lambda: order.append("other"), asked.set))
+        may_end.set()
+        await again
+        assert order == ["other", "left", "again"]
+        assert left.cancelled()
+
+    asyncio.run(check())
