@@ -7,10 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth_agent.cluster import Cluster
+from berth_agent.launches import gangs_among, shared_by_gangs
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
 from berth_core.model import EndReason, Node, NodeTerm, Phase, RunStatus
+from berth_core.placement.gang_reserve import take_room_in_order
 from berth_core.placement.pipeline import Pipeline
-from berth_core.placement.reserve import take_room, take_room_together
+from berth_core.placement.reserve import take_room
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.tasks import wait_for_event
 
@@ -74,20 +76,23 @@ class Runs:
         self, launches: Sequence[Launch], objections: Mapping[int, str], checks: Pipeline, *, has_hold: bool
     ) -> dict[int, str]:
         """Return the conflicts by index, beginning with the cluster's own objections. `create` must follow."""
-        together = _is_gang(launches)
-        if together and objections:
-            objections = dict.fromkeys(range(len(launches)), next(iter(objections.values())))
+        objections = shared_by_gangs(objections, launches)
         indexes = [index for index in range(len(launches)) if index not in objections]
         rest = [launches[index] for index in indexes]
         keys, nodes = [launch.key for launch in rest], [launch.node for launch in rest]
         shapes = [launch.template.shape for launch in rest]
         awaited = self._cache.awaits_arrival
         holders = frozenset(launch.job_id for launch in rest) if has_hold else frozenset()
-        take = take_room_together if together else take_room
-        found = take(self._cache, checks, keys, nodes, shapes, time.monotonic(), holders)
+        now, gangs = time.monotonic(), gangs_among(rest)
+        found = take_room(self._cache, checks, keys, nodes, shapes, now, holders)
+        broken = [gang for gang in gangs if not found.keys().isdisjoint(gang)] if found else []
+        if broken:
+            # The rest of the batch was judged with parts of these gangs in place, so it is judged again without them.
+            self._cache.remove([key for index, key in enumerate(keys) if index not in found])
+            found = take_room_in_order(self._cache, checks, keys, nodes, shapes, now, holders, gangs)
         if self._cache.holds:
             self._cache.claim((launch.key, launch.job_id) for index, launch in enumerate(rest) if index not in found)
-        if awaited or together or self._cache.holds:
+        if awaited or broken or self._cache.holds:
             self._cluster.changed()
         conflicts = {**objections, **{indexes[index]: reason for index, reason in found.items()}}
         self.conflict_count += len(conflicts)
@@ -98,6 +103,7 @@ class Runs:
         self, launches: list[Launch], objections: Mapping[int, str], checks: Pipeline, growth_checks: Pipeline
     ) -> dict[int, str]:
         """Like `take_room`, where some launches name template nodes. Those are given their node terms in place."""
+        objections = shared_by_gangs(objections, launches)
         upcoming, conflicts = self._cluster.upcoming, dict(objections)
         assert upcoming is not None
         unbound = {i: each for i, each in enumerate(launches) if is_template_node(each.node) and i not in objections}
@@ -139,8 +145,8 @@ class Runs:
             self._cluster.upcoming.rename(renamed)
         self._release(refused)
         self._expire_later([uid for _, uid in renamed], self._reservation_seconds)
-        if refused and _is_gang(launches):
-            return [await self._disband(created)] * len(launches)
+        if refused:
+            created = await self._disband(taken, created)
         if not conflicts:
             return created
         rest = iter(created)
@@ -148,12 +154,14 @@ class Runs:
             Refusal(RefusalKind.CONFLICT, conflicts[i]) if i in conflicts else next(rest) for i in range(len(launches))
         ]
 
-    async def _disband(self, created: Sequence[str | Refusal]) -> Refusal:
-        """Give back what a gang got in part, and return the refusal that stands for all its members."""
-        if uids := [uid for uid in created if isinstance(uid, str)]:
+    async def _disband(self, launches: Sequence[Launch], created: Sequence[str | Refusal]) -> list[str | Refusal]:
+        """Give back what gangs got in part. One refusal then stands for all the members of each."""
+        refusals = [(index, each) for index, each in enumerate(created) if not isinstance(each, str)]
+        refusals.sort(key=lambda pair: pair[1].kind is not RefusalKind.REJECTED)
+        shared = shared_by_gangs(dict(refusals), launches)
+        if uids := [uid for index in shared if isinstance(uid := created[index], str)]:
             await self.act(self._connector.abort, uids)
-        refusals = [each for each in created if not isinstance(each, str)]
-        return next((each for each in refusals if each.kind is RefusalKind.REJECTED), refusals[0])
+        return [shared.get(index, each) for index, each in enumerate(created)]
 
     async def act(
         self, action: Callable[[Sequence[str]], Awaitable[list[RunStatus]]], uids: Sequence[str]
@@ -307,7 +315,3 @@ class Runs:
             self._cluster.stale_since = time.monotonic()
         self._cluster.stale = reason
         self._cluster.changed()
-
-
-def _is_gang(launches: Sequence[Launch]) -> bool:
-    return bool(launches) and launches[0].gang is not None

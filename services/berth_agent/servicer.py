@@ -14,12 +14,13 @@ from berth_agent.admission import UNANSWERED, Previews, admit, explain, ignoring
 from berth_agent.cluster import Cluster
 from berth_agent.cluster_capacity import within_capacity
 from berth_agent.dry_run import find_room_as_admitted, read_holds
+from berth_agent.launches import read_launches
 from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.run_stream import RunStream
 from berth_agent.runs import Runs
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
-from berth_connectors.interface import Connector, GangPlace, Launch, RunTemplate
+from berth_connectors.interface import Connector, RunTemplate
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import decode_shape
 from berth_core.placement.inter_pod_rules import may_await_others
@@ -209,19 +210,10 @@ class AgentServicer:
         ]
         # Not the request's id, which a very late repeat could bring again.
         stem = f"{self._random.integers(2**63):x}"
-        indexes = request.completion_indexes or [-1] * len(request.job_ids)
-        launches = [
-            Launch(f"{job_id}-{stem}", job_id, name, node, templates[template], index)
-            for job_id, name, node, template, index in zip(
-                request.job_ids, request.job_names, request.nodes, request.template_indexes, indexes, strict=True
-            )
-        ]
-        if gang_id := request.gang_id:
-            size = len(launches)
-            launches = [each._replace(gang=GangPlace(gang_id, rank, size)) for rank, each in enumerate(launches)]
+        launches, template_indexes = read_launches(request, templates, stem)
         objections = {}
         if any(objection for _, objection in admitted):
-            objections = {i: why for i, t in enumerate(request.template_indexes) if (why := admitted[t].objection)}
+            objections = {i: why for i, t in enumerate(template_indexes) if (why := admitted[t].objection)}
         plugins = self._plugins[request.pool]
         self.settle_waiting_pods()
         if self._cluster.upcoming and any(map(is_template_node, request.nodes)):

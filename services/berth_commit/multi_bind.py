@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import logging
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import cluster_agent_pb2 as agent_pb
-from berth_api.v1.attempt_pb2 import STEP_RECORD, STEP_RESERVE, Setback
+from berth_api.v1.attempt_pb2 import STEP_DECISION, STEP_RECORD, STEP_RESERVE, Setback
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
@@ -33,6 +33,7 @@ _COMMIT_PATIENCE_SECONDS = 2.0  # A slower commit goes on without holding up the
 _WAIT_SECONDS = 3.0  # When a cluster tells a job to wait.
 _LATE_SECONDS = 2.0
 _OTHER_LEDGER = Setback(step=STEP_RECORD, message="Commit does not find it, and may use another ledger than Submit")
+_OLD_DECISION = Setback(step=STEP_DECISION, message="the Decision service must be upgraded before it can place gangs")
 _TURNED_BACK = "the ledger turns its run back, since a quota, a cordon, its pool or its cluster's agent has changed"
 
 
@@ -47,7 +48,7 @@ class Tools(NamedTuple):
 class MultiBind:
     """Each cluster's share goes at its own pace, so that a slow cluster holds up no other's jobs.
 
-    A gang is always one share: its agent reserves all the members or none, and the ledger records all or none.
+    A gang is always within one share: its agent reserves all the members or none, and the ledger records all or none.
     """
 
     def __init__(self, tools: Tools, request: MultiBindRequest, outbox: Outbox[MultiBindResponse]) -> None:
@@ -56,7 +57,8 @@ class MultiBind:
         self._request = request
         self._ledger_id = ""
         self._batch = request.batch
-        self._gang_id = request.batch.gang.id  # 0 for other batches.
+        self._members = _members_by_gang(request.batch)
+        self._gang_of = {member: gang_id for gang_id, members in self._members.items() for member in members}
         self._outbox = outbox
         self._traceparents = dict(request.batch.traceparents)
         self._nodes = request.nodes[:]
@@ -72,6 +74,9 @@ class MultiBind:
     async def run(self) -> None:
         try:
             job_ids = self._batch.job_ids[:]
+            if self._batch.gangs and not self._request.knows_gangs:
+                self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, self._gang_of, _OLD_DECISION)
+                job_ids = [job_id for job_id in job_ids if job_id not in self._gang_of]
             queued, self._templates = await self._tools.ledger.read(self._read_queued, job_ids)
             self._names = dict(zip(queued.ids, queued.names, strict=True))
             pairs = zip(queued.template_ids, queued.owners, strict=True)
@@ -98,9 +103,15 @@ class MultiBind:
         self, transaction: Transaction, job_ids: list[int]
     ) -> tuple[queries.Queued, dict[int, StoredTemplate]]:
         self._ledger_id = identity.ledger_id(transaction)
-        if self._gang_id:
-            return queries.queued_gang(transaction, self._tools.templates, self._batch.pool, self._gang_id)
-        return queries.queued_among(transaction, self._tools.templates, self._batch.pool, job_ids)
+        singles, gang_ids = self._split(job_ids)
+        return queries.queued_among(transaction, self._tools.templates, self._batch.pool, singles, gang_ids)
+
+    def _split(self, job_ids: Collection[int]) -> tuple[list[int], list[int]]:
+        """Return those of the jobs that are single, and the gangs of the rest."""
+        if not (gang_of := self._gang_of):
+            return list(job_ids), []
+        gang_ids = dict.fromkeys(gang_of[job_id] for job_id in job_ids if job_id in gang_of)
+        return [job_id for job_id in job_ids if job_id not in gang_of], list(gang_ids)
 
     async def _try_choice(self, choice: int, job_ids: Sequence[int]) -> None:
         width = self._request.width
@@ -108,14 +119,16 @@ class MultiBind:
         candidates = dict(zip(self._batch.job_ids, column, strict=False))
         shares: dict[int, dict[int, str]] = {}
         exhausted = []
+        for members in map(self._members.__getitem__, self._split(job_ids)[1]):
+            places = [candidates.get(member, -1) for member in members]
+            if min(places) < 0 or len({self._node_clusters[node] for node in places}) > 1:
+                candidates.update(dict.fromkeys(members, -1))
         for job_id in job_ids:
             node = candidates.get(job_id, -1)
             if node < 0:
                 exhausted.append(job_id)
             else:
                 shares.setdefault(self._node_clusters[node], {})[job_id] = self._nodes[node]
-        if self._gang_id and (exhausted or len(shares) > 1):
-            exhausted, shares = list(job_ids), {}
         self._tools.service.counters["attempts_all_in_conflict"] += len(exhausted)
         self._end(attempt_pb2.OUTCOME_KIND_CONFLICT, exhausted, self._last_conflict)
         names = self._request.clusters
@@ -145,32 +158,16 @@ class MultiBind:
 
     async def _reserve(self, choice: int, cluster: str, nodes: dict[int, str]) -> agent_pb.ReserveResponse:
         spans = self._spans("reserve", cluster, nodes, {"berth.candidate": choice + 1})
-        indexes: dict[tuple[int, str], int] = {}
-        request = agent_pb.ReserveRequest(
-            batch_id=self._batch.id,
-            request_id=random.getrandbits(63),
-            first_choice=choice == 0,
-            job_ids=nodes.keys(),
-            job_names=[self._names[job_id] for job_id in nodes],
-            template_indexes=[indexes.setdefault(self._template_and_owner[job_id], len(indexes)) for job_id in nodes],
-            nodes=nodes.values(),
-            traceparents=spans.traceparents,
-            pool=self._batch.pool,
-            ledger_id=self._ledger_id,
-            held=self._batch.held,
-            gang_id=self._gang_id,
-        )
-        if self._completion_indexes:
-            request.completion_indexes.extend([self._completion_indexes[job_id] for job_id in nodes])
-        for template_id, owner in indexes:
-            template = self._templates[template_id]
-            request.templates.add(shape=template.shape, pod=template.pod, user=owner)
+        request = self._write_reserve(choice, nodes, *self._split(nodes))
+        request.traceparents.update(spans.traceparents)
         try:
             with (
                 self._metrics.timing("reserve"),
                 self._if_late(STEP_RESERVE, f'cluster "{cluster}" is slow to reserve room'),
             ):
                 reply = await self._tools.agents.reserve(cluster, request)
+                if request.gangs and len(reply.uids) < len(nodes):
+                    await self._reserve_gangs_apart(choice, cluster, nodes, request, reply)
         except UnavailableError as error:
             spans.end({"error.type": "unavailable", "berth.reason": str(error)})
             raise
@@ -180,6 +177,62 @@ class MultiBind:
             spans.end({"berth.result": result, "berth.reason": refusal.message}, [job_id])
         spans.end({"berth.result": "reserved"})
         return reply
+
+    def _write_reserve(
+        self, choice: int, nodes: Mapping[int, str], job_ids: Sequence[int], gang_ids: Sequence[int] = ()
+    ) -> agent_pb.ReserveRequest:
+        request = agent_pb.ReserveRequest(
+            batch_id=self._batch.id,
+            request_id=random.getrandbits(63),
+            first_choice=choice == 0,
+            pool=self._batch.pool,
+            ledger_id=self._ledger_id,
+            held=self._batch.held,
+        )
+        indexes: dict[tuple[int, str], int] = {}
+
+        def write(message: agent_pb.ReserveRequest | agent_pb.GangRuns, ids: Sequence[int]) -> None:
+            message.job_ids.extend(ids)
+            message.job_names.extend([self._names[job_id] for job_id in ids])
+            kinds = self._template_and_owner
+            message.template_indexes.extend([indexes.setdefault(kinds[job_id], len(indexes)) for job_id in ids])
+            message.nodes.extend([nodes[job_id] for job_id in ids])
+            if self._completion_indexes:
+                message.completion_indexes.extend([self._completion_indexes[job_id] for job_id in ids])
+
+        write(request, job_ids)
+        if gang_ids:
+            place_of, members_ahead = {job_id: place for place, job_id in enumerate(nodes)}, 0
+            for gang_id in gang_ids:
+                members = self._members[gang_id]
+                write(request.gangs.add(gang_id=gang_id, runs_ahead=place_of[members[0]] - members_ahead), members)
+                members_ahead += len(members)
+        for template_id, owner in indexes:
+            template = self._templates[template_id]
+            request.templates.add(shape=template.shape, pod=template.pod, user=owner)
+        return request
+
+    async def _reserve_gangs_apart(
+        self,
+        choice: int,
+        cluster: str,
+        nodes: Mapping[int, str],
+        first: agent_pb.ReserveRequest,
+        reply: agent_pb.ReserveResponse,
+    ) -> None:
+        """Complete the reply of an older agent, which saw only the single jobs and takes one gang to a request."""
+        uids = dict(zip(first.job_ids, reply.uids, strict=True))
+        requests = [self._write_reserve(choice, nodes, gang.job_ids) for gang in first.gangs]
+        for request, gang in zip(requests, first.gangs, strict=True):
+            request.gang_id, request.first_choice = gang.gang_id, False
+        answers = await asyncio.gather(*(self._tools.agents.reserve(cluster, request) for request in requests))
+        for request, answer in zip(requests, answers, strict=True):
+            if answer.version.incarnation != reply.version.incarnation:
+                raise UnavailableError("its agent has restarted")
+            uids.update(zip(request.job_ids, answer.uids, strict=True))
+            reply.refusals.MergeFrom(answer.refusals)
+            reply.version.counter = max(reply.version.counter, answer.version.counter)
+        reply.uids[:] = [uids[job_id] for job_id in nodes]
 
     async def _handle_refusals(self, choice: int, cluster: str, refusals: Mapping[int, agent_pb.Refusal]) -> None:
         conflicts = [job_id for job_id, refusal in refusals.items() if refusal.kind == agent_pb.REFUSAL_KIND_CONFLICT]
@@ -193,15 +246,16 @@ class MultiBind:
                 others.setdefault((refusal.kind, f'cluster "{cluster}": {refusal.message}'), []).append(job_id)
 
         async def store(kind: int, message: str, job_ids: list[int]) -> None:
+            singles, gang_ids = self._split(job_ids)
             if kind == agent_pb.REFUSAL_KIND_BUSY:
                 self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids, Setback(step=STEP_RESERVE, message=message))
             elif kind == agent_pb.REFUSAL_KIND_WAIT:
-                waiting = [self._gang_id] if self._gang_id else job_ids
-                await self._tools.ledger.write(writes.delay, waiting, message, _WAIT_SECONDS)
-            elif self._gang_id:
-                await self._tools.ledger.write(writes.reject_gang, self._gang_id, message)
+                await self._tools.ledger.write(writes.delay, singles + gang_ids, message, _WAIT_SECONDS)
             else:
-                await self._tools.ledger.write(writes.reject, job_ids, message)
+                if gang_ids:
+                    await self._tools.ledger.write(writes.reject_gangs, gang_ids, message)
+                if singles:
+                    await self._tools.ledger.write(writes.reject, singles, message)
             self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
 
         await asyncio.gather(
@@ -225,7 +279,7 @@ class MultiBind:
             job_ids,
             names,
             list(uids.values()),
-            self._gang_id,
+            {gang_id: self._members[gang_id] for gang_id in self._split(job_ids)[1]},
         )
         why_not = _TURNED_BACK
         try:
@@ -316,4 +370,12 @@ class MultiBind:
     ) -> None:
         if ending := self._owed.intersection(job_ids):
             self._owed = self._owed - ending
-            self._outbox.next().outcomes.add(batch_id=self._batch.id, kind=kind, job_ids=ending, setback=setback)
+            self._outbox.next().outcomes.add(
+                batch_id=self._batch.id, kind=kind, job_ids=ending, setback=setback, knows_gangs=True
+            )
+
+
+def _members_by_gang(batch: attempt_pb2.AttemptBatch) -> dict[int, Sequence[int]]:
+    if batch.HasField("gang"):
+        return {batch.gang.id: batch.job_ids[:]}
+    return {gang.id: range(gang.first_member, gang.first_member + gang.size) for gang in batch.gangs}

@@ -177,6 +177,7 @@ class AttemptBatch(_message.Message):
     SEQUENCE_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    GANGS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Random, and new for each batch."""
     pool: _builtins.str
@@ -209,7 +210,11 @@ class AttemptBatch(_message.Message):
 
     @_builtins.property
     def gang(self) -> Global___GangAttempt:
-        """Set if the batch is one whole gang. Its jobs are then the members, by rank."""
+        """Set if the batch is one whole gang, as when it is held. Its jobs are then the members, by rank."""
+
+    @_builtins.property
+    def gangs(self) -> _containers.RepeatedCompositeFieldContainer[Global___GangAttempt]:
+        """The gangs among the jobs, in order. Each one's members stand together in job_ids, by rank."""
 
     def __init__(
         self,
@@ -225,10 +230,11 @@ class AttemptBatch(_message.Message):
         sequence: _builtins.int = ...,
         held: _builtins.bool = ...,
         gang: Global___GangAttempt | None = ...,
+        gangs: _abc.Iterable[Global___GangAttempt] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "fence", b"fence", "gang", b"gang", "held", b"held", "id", b"id", "job_ids", b"job_ids", "jobs_ahead", b"jobs_ahead", "pool", b"pool", "sequence", b"sequence", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "fence", b"fence", "gang", b"gang", "gangs", b"gangs", "held", b"held", "id", b"id", "job_ids", b"job_ids", "jobs_ahead", b"jobs_ahead", "pool", b"pool", "sequence", b"sequence", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -242,19 +248,27 @@ class GangAttempt(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     TOPOLOGY_KEY_FIELD_NUMBER: _builtins.int
+    FIRST_MEMBER_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The gang's own id."""
     topology_key: _builtins.str
     """If set, all its nodes must have one value of this label."""
+    first_member: _builtins.int
+    """Among a batch's gangs: the job of rank 0. The other members have the ids that follow it."""
+    size: _builtins.int
+    """Among a batch's gangs: how many members it has."""
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         topology_key: _builtins.str = ...,
+        first_member: _builtins.int = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "topology_key", b"topology_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_member", b"first_member", "id", b"id", "size", b"size", "topology_key", b"topology_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -303,22 +317,26 @@ class Demand(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     WIDE_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     shape: _builtins.bytes
     """All that decides where they may go, as canonical JSON: equal bytes are one shape."""
     count: _builtins.int
     """How many jobs."""
     wide: _builtins.bool
     """Look at every cluster and every node, because a narrower sample did not do."""
+    gang: _builtins.bool
+    """The jobs are members of a batch's gangs. If it is also wide, every node that might serve them is returned."""
     def __init__(
         self,
         *,
         shape: _builtins.bytes = ...,
         count: _builtins.int = ...,
         wide: _builtins.bool = ...,
+        gang: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "shape", b"shape", "wide", b"wide"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "gang", b"gang", "shape", b"shape", "wide", b"wide"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -376,6 +394,7 @@ class ClusterSample(_message.Message):
     HELD_NODES_FIELD_NUMBER: _builtins.int
     GROWTH_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    KNOWS_GANGS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -392,6 +411,8 @@ class ClusterSample(_message.Message):
     """Seconds since each node last got a job, as little-endian float64. Only if the request asked for details."""
     eligible_nodes: _builtins.int
     """How many of all its nodes can take the first shape. Only if the request asked for reasons."""
+    knows_gangs: _builtins.bool
+    """Its agent heeds Demand.gang. An older one's sample is no proof that a gang has no room."""
     @_builtins.property
     def version(self) -> Global___CacheVersion:
         """The cache as it was sampled."""
@@ -465,10 +486,11 @@ class ClusterSample(_message.Message):
         held_nodes: _abc.Iterable[_builtins.str] | None = ...,
         growth: Global___ClusterSample | None = ...,
         load: Global___ClusterLoad | None = ...,
+        knows_gangs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["growth", b"growth", "load", b"load", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "knows_gangs", b"knows_gangs", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -598,10 +620,13 @@ class Outcome(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     JOB_IDS_FIELD_NUMBER: _builtins.int
     SETBACK_FIELD_NUMBER: _builtins.int
+    KNOWS_GANGS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     kind: Global___OutcomeKind.ValueType
     """How they ended."""
+    knows_gangs: _builtins.bool
+    """Its sender heeds AttemptBatch.gangs. An older one's word on a member only means that the gang must be tried again."""
     @_builtins.property
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The jobs. With none, nothing has ended: this only tells of a step that the batch has long been waiting for."""
@@ -617,10 +642,11 @@ class Outcome(_message.Message):
         kind: Global___OutcomeKind.ValueType = ...,
         job_ids: _abc.Iterable[_builtins.int] | None = ...,
         setback: Global___Setback | None = ...,
+        knows_gangs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["setback", b"setback"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind", "setback", b"setback"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind", "knows_gangs", b"knows_gangs", "setback", b"setback"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -476,6 +476,7 @@ class ReserveRequest(_message.Message):
     HELD_FIELD_NUMBER: _builtins.int
     GANG_ID_FIELD_NUMBER: _builtins.int
     LEDGER_ID_FIELD_NUMBER: _builtins.int
+    GANGS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     request_id: _builtins.int
@@ -518,6 +519,10 @@ class ReserveRequest(_message.Message):
     def completion_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its JOB_COMPLETION_INDEX, or -1 for none. The list is empty if no run has one."""
 
+    @_builtins.property
+    def gangs(self) -> _containers.RepeatedCompositeFieldContainer[Global___GangRuns]:
+        """Gangs, in rank order. They stand apart from the other runs, so that an older agent reserves nothing for them."""
+
     def __init__(
         self,
         *,
@@ -535,14 +540,71 @@ class ReserveRequest(_message.Message):
         held: _builtins.bool = ...,
         gang_id: _builtins.int = ...,
         ledger_id: _builtins.str = ...,
+        gangs: _abc.Iterable[Global___GangRuns] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "gang_id", b"gang_id", "held", b"held", "job_ids", b"job_ids", "job_names", b"job_names", "ledger_id", b"ledger_id", "nodes", b"nodes", "pool", b"pool", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "gang_id", b"gang_id", "gangs", b"gangs", "held", b"held", "job_ids", b"job_ids", "job_names", b"job_names", "ledger_id", b"ledger_id", "nodes", b"nodes", "pool", b"pool", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReserveRequest: _TypeAlias = ReserveRequest  # noqa: Y015
+
+@_typing.final
+class GangRuns(_message.Message):
+    """The members of one gang, by rank. Either all are reserved, or all get the same refusal."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GANG_ID_FIELD_NUMBER: _builtins.int
+    RUNS_AHEAD_FIELD_NUMBER: _builtins.int
+    JOB_IDS_FIELD_NUMBER: _builtins.int
+    JOB_NAMES_FIELD_NUMBER: _builtins.int
+    TEMPLATE_INDEXES_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    COMPLETION_INDEXES_FIELD_NUMBER: _builtins.int
+    gang_id: _builtins.int
+    """The gang's own id."""
+    runs_ahead: _builtins.int
+    """How many of the request's single runs rank before it."""
+    @_builtins.property
+    def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in ReserveRequest."""
+
+    @_builtins.property
+    def job_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in ReserveRequest."""
+
+    @_builtins.property
+    def template_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in ReserveRequest."""
+
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in ReserveRequest."""
+
+    @_builtins.property
+    def completion_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in ReserveRequest."""
+
+    def __init__(
+        self,
+        *,
+        gang_id: _builtins.int = ...,
+        runs_ahead: _builtins.int = ...,
+        job_ids: _abc.Iterable[_builtins.int] | None = ...,
+        job_names: _abc.Iterable[_builtins.str] | None = ...,
+        template_indexes: _abc.Iterable[_builtins.int] | None = ...,
+        nodes: _abc.Iterable[_builtins.str] | None = ...,
+        completion_indexes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_indexes", b"completion_indexes", "gang_id", b"gang_id", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "runs_ahead", b"runs_ahead", "template_indexes", b"template_indexes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GangRuns: _TypeAlias = GangRuns  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):
@@ -602,7 +664,9 @@ class ReserveResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For each run, the UID of its inert object, or nothing if it was refused."""
+        """For each run, the UID of its inert object, or nothing if it was refused. Gangs' members are in their rank order
+        among the rest. An older agent leaves them out.
+        """
 
     @_builtins.property
     def refusals(self) -> _containers.MessageMap[_builtins.int, Global___Refusal]:

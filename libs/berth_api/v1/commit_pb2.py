@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from berth_api.v1 import attempt_pb2 as berth_dot_v1_dot_attempt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/commit.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\"\x94\x01\n\x10MultiBindRequest\x12%\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x16.berth.v1.AttemptBatch\x12\x10\n\x08\x63lusters\x18\x02 \x03(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x15\n\rnode_clusters\x18\x04 \x03(\r\x12\r\n\x05width\x18\x05 \x01(\r\x12\x12\n\ncandidates\x18\x06 \x03(\x11\"\x88\x01\n\x11MultiBindResponse\x12#\n\x08outcomes\x18\x01 \x03(\x0b\x32\x11.berth.v1.Outcome\x12)\n\x0bsettlements\x18\x02 \x03(\x0b\x32\x14.berth.v1.Settlement\x12#\n\x08\x62indings\x18\x03 \x03(\x0b\x32\x11.berth.v1.Binding\"h\n\nSettlement\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\'\n\x07version\x18\x03 \x01(\x0b\x32\x16.berth.v1.CacheVersion\x12\x0e\n\x06\x66\x61iled\x18\x04 \x01(\x08\"<\n\x07\x42inding\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12\x0f\n\x07job_ids\x18\x02 \x03(\x03\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\r2Y\n\rCommitService\x12H\n\tMultiBind\x12\x1a.berth.v1.MultiBindRequest\x1a\x1b.berth.v1.MultiBindResponse(\x01\x30\x01\x42\x36\n\x08\x62\x65rth.v1B\x0b\x43ommitProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/commit.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\"\xa9\x01\n\x10MultiBindRequest\x12%\n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x16.berth.v1.AttemptBatch\x12\x10\n\x08\x63lusters\x18\x02 \x03(\t\x12\r\n\x05nodes\x18\x03 \x03(\t\x12\x15\n\rnode_clusters\x18\x04 \x03(\r\x12\r\n\x05width\x18\x05 \x01(\r\x12\x12\n\ncandidates\x18\x06 \x03(\x11\x12\x13\n\x0bknows_gangs\x18\x07 \x01(\x08\"\x88\x01\n\x11MultiBindResponse\x12#\n\x08outcomes\x18\x01 \x03(\x0b\x32\x11.berth.v1.Outcome\x12)\n\x0bsettlements\x18\x02 \x03(\x0b\x32\x14.berth.v1.Settlement\x12#\n\x08\x62indings\x18\x03 \x03(\x0b\x32\x11.berth.v1.Binding\"h\n\nSettlement\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\'\n\x07version\x18\x03 \x01(\x0b\x32\x16.berth.v1.CacheVersion\x12\x0e\n\x06\x66\x61iled\x18\x04 \x01(\x08\"<\n\x07\x42inding\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12\x0f\n\x07job_ids\x18\x02 \x03(\x03\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\r2Y\n\rCommitService\x12H\n\tMultiBind\x12\x1a.berth.v1.MultiBindRequest\x1a\x1b.berth.v1.MultiBindResponse(\x01\x30\x01\x42\x36\n\x08\x62\x65rth.v1B\x0b\x43ommitProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\013CommitProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
   _globals['_MULTIBINDREQUEST']._serialized_start=60
-  _globals['_MULTIBINDREQUEST']._serialized_end=208
-  _globals['_MULTIBINDRESPONSE']._serialized_start=211
-  _globals['_MULTIBINDRESPONSE']._serialized_end=347
-  _globals['_SETTLEMENT']._serialized_start=349
-  _globals['_SETTLEMENT']._serialized_end=453
-  _globals['_BINDING']._serialized_start=455
-  _globals['_BINDING']._serialized_end=515
-  _globals['_COMMITSERVICE']._serialized_start=517
-  _globals['_COMMITSERVICE']._serialized_end=606
+  _globals['_MULTIBINDREQUEST']._serialized_end=229
+  _globals['_MULTIBINDRESPONSE']._serialized_start=232
+  _globals['_MULTIBINDRESPONSE']._serialized_end=368
+  _globals['_SETTLEMENT']._serialized_start=370
+  _globals['_SETTLEMENT']._serialized_end=474
+  _globals['_BINDING']._serialized_start=476
+  _globals['_BINDING']._serialized_end=536
+  _globals['_COMMITSERVICE']._serialized_start=538
+  _globals['_COMMITSERVICE']._serialized_end=627
 # @@protoc_insertion_point(module_scope)

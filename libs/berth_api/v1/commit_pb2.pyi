@@ -31,8 +31,11 @@ class MultiBindRequest(_message.Message):
     NODE_CLUSTERS_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
+    KNOWS_GANGS_FIELD_NUMBER: _builtins.int
     width: _builtins.int
     """How many entries each job has in candidates."""
+    knows_gangs: _builtins.bool
+    """Its sender heeds AttemptBatch.gangs, so each column of a gang's candidates is one whole assignment."""
     @_builtins.property
     def batch(self) -> _attempt_pb2.AttemptBatch:
         """The attempts. Only jobs that have a candidate are left in it."""
@@ -62,10 +65,11 @@ class MultiBindRequest(_message.Message):
         node_clusters: _abc.Iterable[_builtins.int] | None = ...,
         width: _builtins.int = ...,
         candidates: _abc.Iterable[_builtins.int] | None = ...,
+        knows_gangs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "candidates", b"candidates", "clusters", b"clusters", "node_clusters", b"node_clusters", "nodes", b"nodes", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "candidates", b"candidates", "clusters", b"clusters", "knows_gangs", b"knows_gangs", "node_clusters", b"node_clusters", "nodes", b"nodes", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -66,7 +66,6 @@ class KeyQueue:
 
     key: SchedulingKey
     amounts: Mapping[str, int]
-    alone: bool  # Each travels as a batch of its own.
     user_queues: dict[str, Any] = field(default_factory=dict)  # By user.
     allowance: float = math.inf  # How many more may go before an outcome comes back.
     state: KeyState = KeyState.ACTIVE
@@ -83,7 +82,7 @@ class KeyQueue:
 
     @classmethod
     def of(cls, key: SchedulingKey) -> "KeyQueue":
-        return cls(key, key.charge(), key.gang or bool(key.holder))
+        return cls(key, key.charge())
 
 
 class Backoff:
@@ -177,7 +176,7 @@ class Backoff:
             jobs = probe if key_queue.state is KeyState.PARKED else _AFTER_PAUSE
             self.forget(key_queue)
             key_queue.state = KeyState.BLOCKING if key_queue.chances else KeyState.ACTIVE
-            self._allow(key_queue, 1 if key_queue.alone else jobs)
+            self._allow(key_queue, max(jobs // len(key_queue.key.shape_indexes), 1))
 
     def _allow(self, key_queue: KeyQueue, allowance: float) -> None:
         key_queue.allowance = allowance

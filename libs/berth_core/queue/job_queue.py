@@ -190,7 +190,7 @@ class JobQueue:
                     cutoff, final = self.ranking.pool_cutoff(horizon)
                     capped, horizon = cutoff is not None, 4 * horizon
                     continue
-                if key_queue.alone:
+                if key_queue.key.gang or key_queue.key.holder:
                     alone.append(Batch([entry.job_id], [0], [KeyDemand(key_queue.key, 1, key_queue.wide)], generation))
                     leading += not job_ids
                 elif len(key_queues) == max_shapes and key_queue not in key_queues:

@@ -4,28 +4,25 @@ A gang that waits is its own row, queued and not gated, while all its members ar
 is gated. A member whose run has ended is gated until the last one has, so no queue ever sees part of a gang.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import msgspec
-
 from berth_core.lifecycle.job import Transition, after_run
-from berth_core.model import EndReason, GroupPolicy, JobState
+from berth_core.model import EndReason, JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import MAX_RUNS
 from berth_ledger.events import event_log
 from berth_ledger.jobs import groups, transitions
 from berth_ledger.jobs.groups import Group
 from berth_ledger.jobs.stops import stop_runs
-from berth_ledger.jobs.transitions import Where
 
-_MEMBERS = "id BETWEEN ? AND ?"
-_LIVE = f"{_MEMBERS} AND finished_at IS NULL AND held = 0"
+_LIVE = "id BETWEEN ? AND ? AND finished_at IS NULL AND held = 0"
 
 
 class End(NamedTuple):
     """How a member's run ended."""
 
+    report: int  # Ends that are stored together are numbered in the order in which they were reported.
     job_id: int
     number: int
     reason: EndReason
@@ -36,10 +33,7 @@ class End(NamedTuple):
 
 def among(transaction: Transaction, group_ids: Collection[int]) -> set[int]:
     """Return those of the groups that are gangs."""
-    if not group_ids:
-        return set()
-    rows = transaction.query("SELECT id, plan FROM job_groups WHERE id IN ?", list(group_ids))
-    return {group_id for group_id, policy in rows if msgspec.json.decode(policy, type=GroupPolicy).gang}
+    return {group.id for group in groups.load_many(transaction, group_ids).values() if group.policy.gang}
 
 
 def widen(transaction: Transaction, ids: list[int]) -> list[int]:
@@ -50,43 +44,36 @@ def widen(transaction: Transaction, ids: list[int]) -> list[int]:
     return list(dict.fromkeys(parents[each] if parents.get(each, 0) in gang_ids else each for each in ids))
 
 
-def set_members(transaction: Transaction, gang_id: int, members: Sequence[tuple[str, int]]) -> None:
-    """Give each member, by rank, a name and a template of its own."""
-    first = groups.load(transaction, gang_id).first_member
-    for job_id, (name, template_id) in enumerate(members, first):
-        transaction.execute("UPDATE jobs SET name = ?, template_id = ? WHERE id = ?", name, template_id, job_id)
+def waiting_members(transaction: Transaction, gang_ids: Collection[int], pool: str) -> dict[int, range]:
+    """Return the members, by rank, of those of the gangs that wait as a whole in this pool."""
+    sql = f"SELECT id FROM jobs WHERE id IN ? AND pool || '' = ? AND held + 0 = 0 AND state = {JobState.QUEUED:d}"
+    waiting = [gang_id for (gang_id,) in transaction.query(sql, list(gang_ids), pool)]
+    return {gang.id: gang.member_ids for gang in groups.load_many(transaction, waiting).values()}
 
 
-def waiting_members(transaction: Transaction, gang_id: int, pool: str) -> list[int]:
-    """Return a gang's members by rank, or none unless it waits as a whole in this pool."""
-    sql = f"SELECT 1 FROM jobs WHERE id = ? AND pool = ? AND held = 0 AND state = {JobState.QUEUED:d}"
-    if not transaction.value(sql, gang_id, pool):
-        return []
-    first, last = groups.load(transaction, gang_id).members
-    return list(range(first, last + 1))
-
-
-def leave_queue(transaction: Transaction, gang_id: int, members: list[int]) -> None:
-    """Hand a waiting gang's place to its members, whose runs must be recorded in the same transaction."""
-    transaction.execute("UPDATE jobs SET held = 1, message = NULL WHERE id = ?", gang_id)
+def leave_queue(transaction: Transaction, members_of: Mapping[int, Sequence[int]]) -> None:
+    """Hand waiting gangs' places to their members, whose runs must be recorded in the same transaction."""
+    members = [member for some in members_of.values() for member in some]
+    transaction.execute("UPDATE jobs SET held = 1, message = NULL WHERE id IN ?", list(members_of))
     transaction.execute("UPDATE jobs SET held = 0 WHERE id IN ?", members)
-    event_log.emit(transaction, event_log.RELEASED, [gang_id, *members])
+    event_log.emit(transaction, event_log.RELEASED, [*members_of, *members])
 
 
-def after_runs(transaction: Transaction, gang_id: int, ends: Sequence[End]) -> None:
-    """Do what follows from runs that have just been stored as ended."""
-    gang = groups.load(transaction, gang_id)
-    _finish(transaction, [end for end in ends if end.reason is EndReason.COMPLETED], Transition.SUCCEED)
-    broken = sorted(end for end in ends if end.reason is not EndReason.COMPLETED)
-    if gang.stopping:
-        _finish(transaction, broken, Transition.STOP)
-    elif broken:
-        _break_up(transaction, gang, broken)
-    if not transaction.value(f"SELECT 1 FROM jobs WHERE {_LIVE} LIMIT 1", *gang.members):
-        if groups.count_unfinished(transaction, gang_id):
-            _enqueue(transaction, gang)
-        else:
-            groups.advance(transaction, [gang_id])
+def after_runs(transaction: Transaction, ends_of: Mapping[int, Sequence[End]]) -> None:
+    """Do what follows from runs that have just been stored as ended, which are given by gang."""
+    completed = [end for ends in ends_of.values() for end in ends if end.reason is EndReason.COMPLETED]
+    _finish(transaction, completed, Transition.SUCCEED)
+    loaded, stopped = groups.load_many(transaction, ends_of), []
+    for gang in loaded.values():
+        broken = sorted(end for end in ends_of[gang.id] if end.reason is not EndReason.COMPLETED)
+        if gang.stopping:
+            stopped += broken
+        elif broken:
+            _break_up(transaction, gang, broken)
+    _finish(transaction, stopped, Transition.STOP)
+    gates = groups.unfinished_gates(transaction, loaded, highest=False)
+    _enqueue(transaction, [loaded[gang_id] for gang_id, all_gated in gates.items() if all_gated])
+    groups.finish(transaction, [gang_id for gang_id, gate in gates.items() if gate is None])
 
 
 def retry(transaction: Transaction, gang: Group, states: Collection[int]) -> int:
@@ -95,7 +82,7 @@ def retry(transaction: Transaction, gang: Group, states: Collection[int]) -> int
         return 0
     transaction.execute("UPDATE jobs SET failures = 0, not_before = 0, message = NULL WHERE id = ?", gang.id)
     groups.reset_limits(transaction, gang)
-    _enqueue(transaction, gang)
+    _enqueue(transaction, [gang])
     return gang.policy.size
 
 
@@ -107,9 +94,10 @@ def _break_up(transaction: Transaction, gang: Group, broken: Sequence[End]) -> N
     # Unless every member was turned away, some command may have begun.
     untouched = len(broken) == gang.policy.size and not any(end.may_have_started for end in broken)
     last = any(end.once for end in broken) and not untouched
+    first = [end for end in broken if end.report == broken[0].report]
     outcomes = {
         end: after_run(end.reason, cancelled=False, failures=failures, retries=retries, last=last)
-        for end in broken
+        for end in first
         if last or not end.was_asked
     }
     culprits = [end for end, outcome in outcomes.items() if outcome.failures > failures]
@@ -139,10 +127,10 @@ def _describe(transaction: Transaction, gang: Group, end: End) -> str:
     return f'rank {end.job_id - gang.first_member}, "{name}", {what}'
 
 
-def _enqueue(transaction: Transaction, gang: Group) -> None:
-    """Queue a gang that has no open run. Members that had succeeded run again too."""
-    transitions.apply(transaction, Transition.REQUEUE_GROUP, [gang.id], stopping=0, gated=0)
-    members = Where(_MEMBERS, gang.members)
+def _enqueue(transaction: Transaction, ended: Sequence[Group]) -> None:
+    """Queue gangs that have no open run. Members that had succeeded run again too."""
+    transitions.apply(transaction, Transition.REQUEUE_GROUP, [gang.id for gang in ended], stopping=0, gated=0)
+    members = [member for gang in ended for member in gang.member_ids]
     transitions.apply(transaction, Transition.REJOIN_GANG, members, stopping=0, gated=1, message=None)
 
 

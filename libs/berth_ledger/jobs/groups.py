@@ -3,7 +3,8 @@
 Members beyond its parallelism are queued but gated, and no pool's queue sees them until they are released.
 """
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -20,6 +21,9 @@ from berth_ledger.jobs.transitions import Where
 from berth_ledger.sharing import holds
 
 _TRACED_MEMBERS = 10
+_COUNTED_BY_LIST = 1000  # The members of a larger group are too many to name one by one.
+_MEMBER_COLUMNS = "id, name, template_id, kind, member_index, held, traceparent"
+_INHERITED = "owner, pool, submitted_at, submitted_with"
 _UNFINISHED = "group_id = ? AND finished_at IS NULL"
 _QUEUED = f"{_UNFINISHED} AND state = {JobState.QUEUED:d}"
 
@@ -37,40 +41,94 @@ class Group(NamedTuple):
         """The first and the last id, for BETWEEN."""
         return self.first_member, self.first_member + self.policy.size - 1
 
+    @property
+    def member_ids(self) -> range:
+        return range(self.first_member, self.first_member + self.policy.size)
+
+
+class Member(NamedTuple):
+    """One that differs from its group."""
+
+    name: str
+    template_id: int
+
 
 def load(transaction: Transaction, group_id: int) -> Group:
-    ((policy, *rest),) = transaction.query(
-        """SELECT g.plan, g.first_member, g.failed_runs, g.failed_members, j.stopping
-        FROM job_groups g JOIN jobs j ON j.id = g.id WHERE g.id = ?""",
-        group_id,
-    )
-    return Group(group_id, msgspec.json.decode(policy, type=GroupPolicy), *rest)
+    return load_many(transaction, [group_id])[group_id]
 
 
-def create(transaction: Transaction, group_id: int, policy: GroupPolicy) -> None:
-    """Make a job that was just stored into a group."""
-    members = transaction.take_numbers("job", policy.size)
-    row = group_id, msgspec.json.encode(policy).decode(), members.start, _deadline(transaction, policy)
-    transaction.insert("job_groups", ("id", "plan", "first_member", "deadline_at"), [row])
-    transaction.execute(f"UPDATE jobs SET kind = {Kind.GROUP:d}, held = ? WHERE id = ?", int(not policy.gang), group_id)
-    transaction.execute(
-        f"""WITH RECURSIVE places (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM places WHERE i + 1 < ?)
-        INSERT INTO jobs (id, name, owner, pool, template_id, submitted_at,
-            submitted_with, kind, group_id, member_index, held)
-        SELECT CAST(? AS BIGINT) + i, substr(name, 1, 245) || '-' || i, owner, pool, template_id, submitted_at,
-            submitted_with,
-            {Kind.INDEXED_MEMBER if policy.indexed else Kind.MEMBER:d}, id, i, CASE WHEN i < ? THEN 0 ELSE 1 END
-        FROM jobs CROSS JOIN places WHERE id = ?""",
-        policy.size,
-        members.start,
-        0 if policy.gang else policy.parallelism,
-        group_id,
+def load_many(transaction: Transaction, group_ids: Collection[int]) -> dict[int, Group]:
+    if not group_ids:
+        return {}
+    rows = transaction.query(
+        """SELECT g.id, g.plan, g.first_member, g.failed_runs, g.failed_members, j.stopping
+        FROM job_groups g JOIN jobs j ON j.id = g.id WHERE g.id IN ?""",
+        list(group_ids),
     )
-    if traceparent := transaction.value("SELECT traceparent FROM jobs WHERE id = ?", group_id):
+    return {group_id: Group(group_id, _decode_policy(policy), *rest) for group_id, policy, *rest in rows}
+
+
+@functools.lru_cache(maxsize=1024)
+def _decode_policy(encoded: str) -> GroupPolicy:
+    return msgspec.json.decode(encoded, type=GroupPolicy)
+
+
+def create(
+    transaction: Transaction, policies: Mapping[int, GroupPolicy], listed: Mapping[int, Sequence[Member]]
+) -> None:
+    """Make jobs that were just stored into groups. Members are copies of their group unless they are `listed`."""
+    ids = transaction.take_numbers("job", sum(policy.size for policy in policies.values()))
+    rows, first, firsts = [], ids.start, {}
+    alike: dict[tuple[int, Kind, int], list[int]] = {}  # By size, kind of member, and how many are released.
+    for group_id, policy in policies.items():
+        rows.append((group_id, msgspec.json.encode(policy).decode(), first, _deadline(transaction, policy)))
+        firsts[group_id], first = first, first + policy.size
+        if group_id not in listed:
+            alike.setdefault((policy.size, _member_kind(policy), _released_at_once(policy)), []).append(group_id)
+    transaction.insert("job_groups", ("id", "plan", "first_member", "deadline_at"), rows)
+    for is_gang in {policy.gang for policy in policies.values()}:
+        some = [group_id for group_id, policy in policies.items() if policy.gang == is_gang]
+        transaction.execute(f"UPDATE jobs SET kind = {Kind.GROUP:d}, held = ? WHERE id IN ?", int(not is_gang), some)
+    for (size, kind, released), group_ids in alike.items():
         transaction.execute(
-            "UPDATE jobs SET traceparent = ? WHERE id IN ?", traceparent, list(members[:_TRACED_MEMBERS])
+            f"""WITH RECURSIVE places (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM places WHERE i + 1 < ?)
+            INSERT INTO jobs ({_MEMBER_COLUMNS}, group_id, {_INHERITED})
+            SELECT g.first_member + i, substr(name, 1, 245) || '-' || i, template_id, {kind:d}, i,
+                CASE WHEN i < ? THEN 0 ELSE 1 END, CASE WHEN i < {_TRACED_MEMBERS} THEN traceparent END,
+                j.id, {_INHERITED}
+            FROM jobs j JOIN job_groups g ON g.id = j.id CROSS JOIN places WHERE j.id IN ?""",
+            size,
+            released,
+            group_ids,
         )
-    event_log.emit(transaction, JobState.QUEUED, members)
+    if listed:
+        _insert_listed(transaction, policies, firsts, listed)
+    event_log.emit(transaction, JobState.QUEUED, ids)
+
+
+def _insert_listed(
+    transaction: Transaction,
+    policies: Mapping[int, GroupPolicy],
+    firsts: Mapping[int, int],
+    listed: Mapping[int, Sequence[Member]],
+) -> None:
+    rows = []
+    sql = f"SELECT id, traceparent, {_INHERITED} FROM jobs WHERE id IN ?"
+    for group_id, traceparent, *inherited in transaction.query(sql, list(listed)):
+        kind, released = int(_member_kind(policies[group_id])), _released_at_once(policies[group_id])
+        for index, member in enumerate(listed[group_id]):
+            trace = traceparent if index < _TRACED_MEMBERS else None
+            gated = int(index >= released)
+            rows.append((firsts[group_id] + index, *member, kind, index, gated, trace, group_id, *inherited))
+    transaction.insert("jobs", f"{_MEMBER_COLUMNS}, group_id, {_INHERITED}".split(", "), rows)
+
+
+def _member_kind(policy: GroupPolicy) -> Kind:
+    return Kind.INDEXED_MEMBER if policy.indexed else Kind.MEMBER
+
+
+def _released_at_once(policy: GroupPolicy) -> int:
+    return 0 if policy.gang else policy.parallelism
 
 
 def note_failures(transaction: Transaction, group_id: int, runs: int, members: int) -> None:
@@ -84,17 +142,51 @@ def note_failures(transaction: Transaction, group_id: int, runs: int, members: i
 
 def advance(transaction: Transaction, group_ids: Iterable[int]) -> None:
     """Do what follows from changes to these groups' members: give up, release more, or finish."""
-    for group_id in group_ids:
-        group = load(transaction, group_id)
+    loaded = load_many(transaction, list(group_ids))
+    going_on = []
+    for group in loaded.values():
         if not group.stopping and not group.policy.gang:
             if group.policy.one_success_is_enough and _first_in_state(transaction, group, JobState.SUCCEEDED):
-                _fail_those_between_retries(transaction, group_id)
+                _fail_those_between_retries(transaction, group.id)
             elif why := why_it_fails(group.policy, group.failed_runs, group.failed_members):
                 give_up(transaction, group, why)
             else:
-                _release(transaction, group)
-        if not transaction.value(f"SELECT 1 FROM jobs WHERE {_UNFINISHED} LIMIT 1", group_id):
-            _finish(transaction, load(transaction, group_id))
+                going_on.append(group)
+    gated = unfinished_gates(transaction, loaded, highest=True)
+    for group in going_on:
+        if gated[group.id]:
+            _release(transaction, group)
+    finish(transaction, [group_id for group_id, gate in gated.items() if gate is None])
+
+
+def unfinished_gates(transaction: Transaction, group_ids: Collection[int], *, highest: bool) -> dict[int, int | None]:
+    """Return for each group the highest or lowest `held` among its unfinished members, or None if it has none."""
+    if not group_ids:
+        return {}
+    first = "SELECT held FROM jobs WHERE group_id = g.id AND finished_at IS NULL ORDER BY held"
+    sql = f"SELECT g.id, ({first} {'DESC' if highest else 'ASC'} LIMIT 1) FROM job_groups g WHERE g.id IN ?"
+    return dict(transaction.query(sql, list(group_ids)))
+
+
+def finish(transaction: Transaction, group_ids: list[int]) -> None:
+    """End groups whose members have all finished."""
+    if not group_ids:
+        return
+    loaded = load_many(transaction, group_ids)
+    states = {each.id: counts(transaction, each) for each in loaded.values() if each.policy.size > _COUNTED_BY_LIST}
+    members = [member for each in loaded.values() if each.id not in states for member in each.member_ids]
+    sql = "SELECT group_id, state, count(*) FROM jobs WHERE id IN ? GROUP BY group_id, state"
+    for group_id, state, count in transaction.query(sql, members):
+        states.setdefault(group_id, {})[state] = count
+    by_transition: dict[Transition, list[int]] = {}
+    for group in loaded.values():
+        cancelled, gave_up = group.stopping == Stopping.BY_USER, group.stopping == Stopping.BY_BERTH
+        transition = after_members(group.policy, states[group.id], cancelled=cancelled, gave_up=gave_up)
+        by_transition.setdefault(transition, []).append(group.id)
+    if timed := [group.id for group in loaded.values() if group.policy.deadline_seconds]:
+        transaction.execute("UPDATE job_groups SET deadline_at = NULL WHERE id IN ?", timed)
+    for transition, ids in by_transition.items():
+        transitions.apply(transaction, transition, ids, gated=1)
 
 
 def cancel_members(transaction: Transaction, group_id: int, user: str, reason: str, token: str) -> None:
@@ -128,7 +220,8 @@ def reopen(transaction: Transaction, group: Group) -> None:
     reset_limits(transaction, group)
     finished = Where("id = ? AND finished_at IS NOT NULL", [group.id])
     transitions.apply(transaction, Transition.REQUEUE_GROUP, finished, stopping=0, message=None)
-    _release(transaction, group)
+    if unfinished_gates(transaction, [group.id], highest=True)[group.id]:
+        _release(transaction, group)
 
 
 def overdue(transaction: Transaction) -> list[int]:
@@ -181,8 +274,6 @@ def _deadline(transaction: Transaction, policy: GroupPolicy) -> float | None:
 
 def _release(transaction: Transaction, group: Group) -> None:
     gated = f"SELECT id FROM jobs WHERE {_UNFINISHED} AND held = 1 ORDER BY id LIMIT ?"
-    if not transaction.query(gated, group.id, 1):
-        return
     under_way = transaction.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED} AND held = 0", group.id)
     released = [row[0] for row in transaction.query(gated, group.id, max(group.policy.parallelism - under_way, 0))]
     transaction.execute("UPDATE jobs SET held = 0 WHERE id IN ?", released)
@@ -202,10 +293,3 @@ def _stop_members(
 def _fail_those_between_retries(transaction: Transaction, group_id: int) -> None:
     """A member that waits for a retry which will not come has failed, and not been stopped."""
     finish_jobs(transaction, Transition.REJECT, Where(f"{_UNFINISHED} AND failures > 0", [group_id]))
-
-
-def _finish(transaction: Transaction, group: Group) -> None:
-    cancelled, gave_up = group.stopping == Stopping.BY_USER, group.stopping == Stopping.BY_BERTH
-    transition = after_members(group.policy, counts(transaction, group), cancelled=cancelled, gave_up=gave_up)
-    transaction.execute("UPDATE job_groups SET deadline_at = NULL WHERE id = ?", group.id)
-    transitions.apply(transaction, transition, [group.id], gated=1)

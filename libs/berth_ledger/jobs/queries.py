@@ -178,18 +178,12 @@ def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter,
 
 
 def queued_among(
-    transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequence[int]
+    transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequence[int], gang_ids: Sequence[int] = ()
 ) -> tuple[Queued, dict[int, StoredTemplate]]:
-    """Return those of the jobs that are queued in the pool, with their templates."""
+    """Return those of the jobs that are queued in the pool, and the members of the gangs that wait there whole."""
     rows = transaction.query(f"{_RELEASED} id IN ? AND pool = ? AND state = {int(JobState.QUEUED)}", list(ids), pool)
-    queued = Queued(*zip(*rows, strict=True))
-    return queued, cache.load(transaction, queued.template_ids)
-
-
-def queued_gang(
-    transaction: Transaction, cache: TemplateCache, pool: str, gang_id: int
-) -> tuple[Queued, dict[int, StoredTemplate]]:
-    """Return a gang's members with their templates, or none unless it waits as a whole in the pool."""
-    rows = transaction.query(f"{_QUEUED} WHERE id IN ?", gangs.waiting_members(transaction, gang_id, pool))
+    if gang_ids:
+        members = [member for some in gangs.waiting_members(transaction, gang_ids, pool).values() for member in some]
+        rows += transaction.query(f"{_QUEUED} WHERE id IN ?", members)
     queued = Queued(*zip(*rows, strict=True))
     return queued, cache.load(transaction, queued.template_ids)

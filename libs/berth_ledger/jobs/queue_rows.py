@@ -7,7 +7,7 @@ from berth_core.model import JobState
 from berth_core.queue.limits import Limits
 from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
-from berth_ledger.jobs import groups
+from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_ledger.sharing import limits, pools
 from berth_ledger.sharing.limits import LimitKind
@@ -69,17 +69,19 @@ def live_runs(
         WHERE r.ended_at IS NULL AND j.pool || '' = ?""",
         pool,
     )
-    gang_ids = {each for each in {row[2] for row in rows} if each and groups.load(transaction, each).policy.gang}
+    gang_ids = gangs.among(transaction, {row[2] for row in rows} - {None})
     runs = [LiveRun(row[0], row[1], row[2] if row[2] in gang_ids else row[0], *row[3:]) for row in rows]
     return runs, cache.load(transaction, (run.template_id for run in runs))
 
 
 def _complete(transaction: Transaction, cache: TemplateCache, rows: list[Row]) -> QueueRows:
-    template_ids, gangs = {row[2] for row in rows}, {}
-    for gang_id in [row[0] for row in rows if row[6] == Kind.GROUP and row[3] == JobState.QUEUED]:
-        gang = groups.load(transaction, gang_id)
-        first, last = gang.members
-        members = transaction.query("SELECT template_id FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id", first, last)
-        gangs[gang_id] = WaitingGang(range(first, last + 1), [each for (each,) in members], gang.policy.topology_key)
-        template_ids.update(gangs[gang_id].template_ids)
-    return QueueRows(rows, gangs, cache.load(transaction, template_ids))
+    template_ids, waiting = {row[2] for row in rows}, {}
+    gang_ids = [row[0] for row in rows if row[6] == Kind.GROUP and row[3] == JobState.QUEUED]
+    if loaded := groups.load_many(transaction, gang_ids):
+        members = [member for gang in loaded.values() for member in gang.member_ids]
+        template_of: dict[int, int] = dict(transaction.query("SELECT id, template_id FROM jobs WHERE id IN ?", members))
+        template_ids.update(template_of.values())
+        for gang in loaded.values():
+            own = [template_of[member] for member in gang.member_ids]
+            waiting[gang.id] = WaitingGang(gang.member_ids, own, gang.policy.topology_key)
+    return QueueRows(rows, waiting, cache.load(transaction, template_ids))

@@ -1,7 +1,7 @@
 """Recording runs, and what their agents report of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
@@ -25,7 +25,7 @@ class Reserved(NamedTuple):
     job_ids: list[int]
     nodes: Sequence[str]
     uids: Sequence[str]
-    gang_id: int = 0  # If set, the jobs are all this gang's members, by rank.
+    gangs: Mapping[int, Sequence[int]] = {}  # The jobs that are members of each gang, by rank.
 
 
 class OpenRun(NamedTuple):
@@ -37,6 +37,11 @@ class OpenRun(NamedTuple):
 class Recorded(NamedTuple):
     started: Set[int] = frozenset()
     turned_back: Set[int] = frozenset()  # These are still queued. The rest had left the queue.
+
+
+class _Ended(NamedTuple):
+    status: RunStatus
+    run_ids: list[int]
 
 
 def record(transaction: Transaction, reserved: Reserved) -> Recorded:
@@ -62,17 +67,17 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
         *reserved.nodes,
     }:
         return Recorded(turned_back=set(reserved.job_ids))
-    gang_id = reserved.gang_id
-    if gang_id and gangs.waiting_members(transaction, gang_id, reserved.pool) != reserved.job_ids:
-        return Recorded()
-    over_quota = (
-        usage.charge(transaction, reserved.pool, reserved.job_ids, together=bool(gang_id)) if has_quotas else set()
-    )
-    if gang_id:
-        if over_quota:
-            return Recorded(turned_back=over_quota)
-        gangs.leave_queue(transaction, gang_id, reserved.job_ids)
-    allowed = [job_id for job_id in reserved.job_ids if job_id not in over_quota] if over_quota else reserved.job_ids
+    allowed, whole = reserved.job_ids, {}
+    if reserved.gangs:
+        waiting = gangs.waiting_members(transaction, reserved.gangs, reserved.pool)
+        whole = {gang_id: ids for gang_id, ids in waiting.items() if list(ids) == list(reserved.gangs[gang_id])}
+        left = {member for gang_id, ids in reserved.gangs.items() if gang_id not in whole for member in ids}
+        allowed = [job_id for job_id in allowed if job_id not in left]
+    over_quota = usage.charge(transaction, reserved.pool, allowed, whole.values()) if has_quotas else set()
+    if over_quota:
+        allowed = [job_id for job_id in allowed if job_id not in over_quota]
+    if starting := {gang_id: ids for gang_id, ids in whole.items() if ids[0] not in over_quota}:
+        gangs.leave_queue(transaction, starting)
     in_queue = Where(f"id IN ? AND held = 0 AND kind != {Kind.GROUP:d}", [allowed])
     rows = transitions.apply(transaction, Transition.RECORD, in_queue, "id, runs, group_id", message=None)
     numbers = {job_id: number for job_id, number, _ in rows}
@@ -103,30 +108,41 @@ def apply_reports(
     """
     if ledger_id and ledger_id != identity.ledger_id(transaction):
         raise LeaseLostError("the ledger's address now leads to another ledger")
-    strays = []
+    reports = [RunReport(status, ids, uids) for status, ids, uids in reports if status.phase is not Phase.INERT]
+    if not reports:
+        return []
+    rows = transaction.query(
+        f"""SELECT r.uid, r.id, r.phase FROM jobs j JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs
+        WHERE j.id IN ? AND r.ended_at + 0 IS NULL AND r.cluster || '' = ?""",  # + and || keep the plan on ids.
+        [job_id for report in reports for job_id in report.job_ids],
+        cluster,
+    )
+    open_by_uid = {row[0]: row for row in rows}
+    strays, ends = [], []
+    seen_ended: list[str] = []
+    advanced: dict[Transition, list[int]] = {Transition.PLACE: [], Transition.START: []}
     for status, job_ids, uids in reports:
-        if status.phase is Phase.INERT:
-            continue
-        rows = transaction.query(
-            f"""SELECT r.uid, r.id, r.phase FROM jobs j JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs
-            WHERE j.id IN ? AND r.ended_at + 0 IS NULL AND r.cluster || '' = ?""",  # + and || keep the plan on ids.
-            list(job_ids),
-            cluster,
-        )
         named = set(uids)
-        rows = [row for row in rows if row[0] in named]
+        rows = [open_by_uid[uid] for uid in named if uid in open_by_uid]
         if status.node and rows:
             transaction.execute("UPDATE runs SET node = ? WHERE id IN ?", status.node, [row[1] for row in rows])
         if status.phase >= Phase.ENDED:
-            _end(transaction, [run_id for _, run_id, _ in rows], status)
+            ends.append(_Ended(status, [open_by_uid.pop(uid)[1] for uid, _, _ in rows]))
             # An agent that only repeats an operator's word has not seen the run end.
             if len(rows) < len(named) and status.reason is not EndReason.GIVEN_UP:
-                transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, list(named))
+                seen_ended += named
             continue
-        _advance(transaction, rows, status)
+        transition = Transition.START if status.phase is Phase.RUNNING else Transition.PLACE
+        advanced[transition] += _advance(transaction, rows, status)
+        if len(reports) > 1:
+            open_by_uid.update((uid, (uid, run_id, max(phase, status.phase))) for uid, run_id, phase in rows)
         if len(rows) < len(named):
-            known = {row[0] for row in rows}
-            strays += [(job_id, uid) for job_id, uid in zip(job_ids, uids, strict=True) if uid not in known]
+            strays += [(job_id, uid) for job_id, uid in zip(job_ids, uids, strict=True) if uid not in open_by_uid]
+    for transition, moved_on in advanced.items():
+        transitions.apply(transaction, transition, moved_on)
+    _end(transaction, ends)
+    if seen_ended:
+        transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, seen_ended)
     return strays
 
 
@@ -158,7 +174,8 @@ def give_up(transaction: Transaction, request: idempotency.Request, cluster: str
     message = f"{request.owner} gave up {what}; this run may have gone on after that"
     status = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message=message)
     sql = f"SELECT id * {RUNS_PER_JOB} + runs FROM jobs WHERE id IN ?"
-    _end(transaction, [run_id for (run_id,) in transaction.query(sql, [run.job_id for run in lost])], status, fail=fail)
+    run_ids = [run_id for (run_id,) in transaction.query(sql, [run.job_id for run in lost])]
+    _end(transaction, [_Ended(status, run_ids)], fail=fail)
     transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
     idempotency.remember(transaction, request, range(len(lost)))
     transaction.announce("orders")
@@ -172,7 +189,8 @@ def _open_runs(transaction: Transaction, condition: str, *parameters: object) ->
     return [OpenRun(run_id // RUNS_PER_JOB, uid, why and EndReason(why)) for run_id, uid, why in rows]
 
 
-def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> None:
+def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> list[int]:
+    """Return the jobs whose runs had not come so far."""
     message = writes.storable(status.message) or None
     if level := [run_id for _, run_id, phase in rows if phase == status.phase]:
         transaction.execute(
@@ -180,7 +198,7 @@ def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> No
         )
     behind = [run_id for _, run_id, phase in rows if phase < status.phase]
     if not behind:
-        return
+        return []
     running = status.phase is Phase.RUNNING
     transaction.execute(
         "UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = ?, message = ? WHERE id IN ?",
@@ -190,14 +208,14 @@ def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> No
         message,
         behind,
     )
-    job_ids = [run_id // RUNS_PER_JOB for run_id in behind]
-    transitions.apply(transaction, Transition.START if running else Transition.PLACE, job_ids)
+    return [run_id // RUNS_PER_JOB for run_id in behind]
 
 
-def _end(transaction: Transaction, run_ids: list[int], status: RunStatus, *, fail: bool = False) -> None:
-    if not run_ids:
+def _end(transaction: Transaction, ends: Sequence[_Ended], *, fail: bool = False) -> None:
+    report_of = {run_id: report for report, ended in enumerate(ends) for run_id in ended.run_ids}
+    if not report_of:
         return
-    by_reason: dict[EndReason, list[int]] = {}
+    by_reason: dict[tuple[int, EndReason], list[int]] = {}  # Within each report.
     by_outcome: dict[AfterRun, list[int]] = {}
     failed_runs, failed_members = Counter[int](), Counter[int]()
     charged = []
@@ -206,7 +224,7 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus, *, fai
         t.at_most_once FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
         LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
-        run_ids,
+        list(report_of),
     )
     gang_ends: dict[int, list[gangs.End]] = {
         gang_id: [] for gang_id in gangs.among(transaction, {row[6] for row in rows} - {None})
@@ -214,13 +232,17 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus, *, fai
     for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
+        report = report_of[run_id]
+        status = ends[report].status
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
-        by_reason.setdefault(reason, []).append(run_id)
+        by_reason.setdefault((report, reason), []).append(run_id)
         once = fail or bool(at_most_once)
         started = once and may_have_started(reason, Phase.RUNNING if status.started_at else Phase(phase))
         if group_id in gang_ends:
             job_id, number = divmod(run_id, RUNS_PER_JOB)
-            gang_ends[group_id].append(gangs.End(job_id, number, reason, stop_reason is not None, started, once))
+            gang_ends[group_id].append(
+                gangs.End(report, job_id, number, reason, stop_reason is not None, started, once)
+            )
             continue
         outcome = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries, last=started)
         if outcome.transition is Transition.REQUEUE and run_id % RUNS_PER_JOB >= MAX_RUNS:
@@ -231,8 +253,9 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus, *, fai
             failed_members[group_id] += outcome.transition is Transition.FAIL
 
     usage.refund(transaction, charged)
-    started_at = status.started_at or None
-    for reason, ended in by_reason.items():
+    for (report, reason), ended in by_reason.items():
+        status = ends[report].status
+        started_at = status.started_at or None
         transaction.execute(
             """UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = coalesce(started_at, ?),
             ended_at = ?, end_reason = ?, exit_code = ?, message = ? WHERE id IN ?""",
@@ -252,8 +275,8 @@ def _end(transaction: Transaction, run_ids: list[int], status: RunStatus, *, fai
         if count:
             groups.note_failures(transaction, group_id, count, failed_members[group_id])
     groups.advance(transaction, failed_runs)
-    for gang_id, ends in gang_ends.items():
-        gangs.after_runs(transaction, gang_id, ends)
+    if gang_ends:
+        gangs.after_runs(transaction, gang_ends)
 
 
 def _end_reason(status: RunStatus, phase: Phase, stop_reason: EndReason | None) -> EndReason:

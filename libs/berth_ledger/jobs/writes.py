@@ -51,11 +51,14 @@ def submit(transaction: Transaction, submission: Submission) -> range:
         transaction.execute("UPDATE jobs SET traceparent = ? WHERE id = ?", traceparent, ids[position])
     idempotency.remember(transaction, submission.request, ids)
     event_log.emit(transaction, JobState.QUEUED, ids)
-    for position, policy in submission.groups.items():
-        groups.create(transaction, ids[position], policy)
-    for position, members in submission.members.items():
-        names, own = zip(*members, strict=True)
-        gangs.set_members(transaction, ids[position], list(zip(names, templates.store(transaction, own), strict=True)))
+    if submission.groups:
+        own = [template for members in submission.members.values() for _, template in members]
+        own_ids = iter(templates.store(transaction, own) if own else ())
+        listed = {
+            ids[position]: [groups.Member(name, next(own_ids)) for name, _ in members]
+            for position, members in submission.members.items()
+        }
+        groups.create(transaction, {ids[position]: policy for position, policy in submission.groups.items()}, listed)
     return ids
 
 
@@ -176,11 +179,10 @@ def reject(transaction: Transaction, job_ids: list[int], message: str) -> None:
     groups.advance(transaction, failures)
 
 
-def reject_gang(transaction: Transaction, gang_id: int, message: str) -> None:
-    """Fail a waiting gang that a cluster will never take."""
-    if _note(transaction, [gang_id], message, 0.0):
-        first, last = groups.load(transaction, gang_id).members
-        reject(transaction, list(range(first, last + 1)), message)
+def reject_gangs(transaction: Transaction, gang_ids: list[int], message: str) -> None:
+    """Fail waiting gangs that a cluster will never take."""
+    waiting = groups.load_many(transaction, _note(transaction, gang_ids, message, 0.0))
+    reject(transaction, [member for gang in waiting.values() for member in gang.member_ids], message)
 
 
 def delay(transaction: Transaction, job_ids: list[int], message: str, seconds: float) -> None:

@@ -13,33 +13,40 @@ from berth_ledger.sharing import limits
 from berth_ledger.sharing.limits import LimitKind
 
 
-def charge(transaction: Transaction, pool: str, job_ids: Sequence[int], *, together: bool = False) -> set[int]:
+def charge(
+    transaction: Transaction, pool: str, job_ids: Sequence[int], gangs: Collection[Sequence[int]] = ()
+) -> set[int]:
     """Charge the queued ones of these jobs, in order, and return those that a quota keeps out.
 
-    With `together`, as for a gang, either all are charged or all are kept out.
+    Some may be the members of waiting `gangs`. Those of one gang are all charged, or all kept out.
     """
     rows = transaction.query(
         f"""SELECT j.id, j.owner, t.shape FROM jobs j JOIN templates t ON t.id = j.template_id
-        WHERE j.id IN ? AND j.state = {JobState.QUEUED:d} {"" if together else "AND j.held = 0"}""",
+        WHERE j.id IN ? AND j.state = {JobState.QUEUED:d} AND (j.held = 0 OR j.id IN ?)""",
         list(job_ids),
+        [member for members in gangs for member in members],
     )
     charges = {shape: charge_of(decode_shape(shape)) for shape in {row[2] for row in rows}}
     asked = {job_id: (owner, charges[shape]) for job_id, owner, shape in rows}
     owners = {row[1] for row in rows}
+    members_of = {members[0]: members for members in gangs}
+    for first, members in members_of.items():
+        owner, total = asked[first][0], Counter[str]()
+        for member in members:
+            total.update(asked.pop(member)[1])
+        asked[first] = owner, total
     quotas = limits.in_force(transaction, LimitKind.QUOTA, pool, owners)
     own_quotas = {owner: quotas.of(owner) for owner in owners}
     used = _load(transaction, pool, owners)
-    kept_out = set()
+    kept_out: set[int] = set()
     for job_id in filter(asked.__contains__, job_ids):
         owner, amounts = asked[job_id]
         if exceeded(own_quotas[owner], used[owner], amounts) or exceeded(quotas.of_pool, used[WHOLE_POOL], amounts):
-            if together:
-                return set(asked)
-            kept_out.add(job_id)
+            kept_out.update(members_of.get(job_id, (job_id,)))
         else:
             used[owner].update(amounts)
             used[WHOLE_POOL].update(amounts)
-    if len(kept_out) < len(asked):
+    if len(kept_out) < len(rows):
         _store(transaction, pool, used)
     return kept_out
 

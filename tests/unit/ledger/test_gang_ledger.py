@@ -38,7 +38,7 @@ class Gang:
     def record(self, members=None, fence=1):
         members = members or self.members
         uids = [f"{member}.{self.attempts + 1}" for member in members]
-        reserved = runs.Reserved("main", fence, "east", 10, members, ["n"] * len(members), uids, self.id)
+        reserved = runs.Reserved("main", fence, "east", 10, members, ["n"] * len(members), uids, {self.id: members})
         recorded = self.books.write(runs.record, reserved)
         self.attempts += bool(recorded.started)
         return recorded
@@ -58,7 +58,7 @@ class Gang:
         )
 
     def waits(self):
-        return bool(self.books.read(queries.queued_gang, TemplateCache(), "main", self.id)[0].ids)
+        return bool(self.books.read(queries.queued_among, TemplateCache(), "main", [], [self.id])[0].ids)
 
     def failures(self):
         return sql(self.books, "SELECT failures FROM jobs WHERE id = ?", self.id)[0][0]
@@ -151,7 +151,7 @@ def test_cancelling_a_member_cancels_the_gang_and_frees_its_room(books):
 
 def test_a_rejected_gang_fails_whole(books):
     gang = Gang(books, retries=3)
-    books.write(writes.reject_gang, gang.id, "no such namespace")
+    books.write(writes.reject_gangs, [gang.id], "no such namespace")
     assert (gang.picture(), books.job(gang.id).row.message) == (("failed", "FFF"), "no such namespace")
 
 
@@ -206,7 +206,7 @@ def test_no_gang_is_ever_partly_queued_and_usage_matches_open_runs(books, seed):
         elif roll < 0.88:
             books.write(writes.cancel, [chance.choice([gang.id, *gang.members])], "team", "")
         elif roll < 0.9:
-            books.write(writes.reject_gang, gang.id, "no")
+            books.write(writes.reject_gangs, [gang.id], "no")
         elif books.job(gang.id).row.state == JobState.SUCCEEDED:
             gangs[gangs.index(gang)] = Gang(books, len(gang.members), retries=1)
         elif not gang.to_stop():

@@ -18,17 +18,22 @@ from berth_runtime.telemetry.metrics import Metrics
 from berth_runtime.telemetry.tracing import JobSpans
 
 GANG, MEMBERS = 1, [2, 3]
+HELD = {"held": True, "gang": {"id": GANG}}
 
 
-def bind(books, refusals, fence=1, stored=True, response=None):
+def bind(books, refusals, fence=1, stored=True, response=None, released_agent=False, **fields):
     """Offer the assignments a+b and c+d, which are refused in turn. Return the agent's record and the outcomes."""
     if stored:
         books.submit(group=GroupPolicy(2, 2, gang=True))
 
     async def reserve(_, request):
         reply = pb.ReserveResponse(version=attempt_pb2.CacheVersion(incarnation=10))
-        kind = refusals.pop(0) if refusals else None
-        for job_id in request.job_ids:
+        job_ids = [
+            *request.job_ids,
+            *(job_id for gang in request.gangs if not released_agent for job_id in gang.job_ids),
+        ]
+        kind = refusals.pop(0) if refusals and job_ids else None
+        for job_id in job_ids:
             reply.uids.append("" if kind else f"u{job_id}")
             if kind:
                 reply.refusals[job_id].CopyFrom(pb.Refusal(kind=kind, message="no"))
@@ -36,7 +41,7 @@ def bind(books, refusals, fence=1, stored=True, response=None):
 
     agents = AsyncMock(reserve=AsyncMock(side_effect=reserve), commit=AsyncMock(return_value=pb.CommitResponse()))
     service = SimpleNamespace(counters=Counter(), metrics=Metrics(), tracer=Mock(start=lambda *_: JobSpans({}, {})))
-    batch = attempt_pb2.AttemptBatch(pool="main", fence=fence, job_ids=MEMBERS, held=True, gang={"id": GANG})
+    batch = attempt_pb2.AttemptBatch(pool="main", fence=fence, job_ids=MEMBERS, **fields or HELD)
     request = MultiBindRequest(
         batch=batch,
         clusters=["east"],
@@ -59,11 +64,24 @@ def bind(books, refusals, fence=1, stored=True, response=None):
 def test_a_conflict_moves_the_whole_gang_to_its_next_assignment(books):
     agents, outcomes = bind(books, [pb.REFUSAL_KIND_CONFLICT])
     requests = [call.args[1] for call in agents.reserve.call_args_list]
-    assert [request.nodes for request in requests] == [["a", "b"], ["c", "d"]]
-    assert {(request.gang_id, request.pool, request.held) for request in requests} == {(GANG, "main", True)}
+    assert [request.gangs[0].nodes for request in requests] == [["a", "b"], ["c", "d"]]
+    assert {(request.gangs[0].gang_id, request.pool, request.held) for request in requests} == {(GANG, "main", True)}
     assert [books.job(member).runs[0].node for member in MEMBERS] == ["c", "d"]
     assert agents.commit.call_args.args[1].job_ids == MEMBERS
     assert outcomes == [(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, MEMBERS)]
+
+
+def test_a_released_agent_sees_members_only_as_the_one_gang_of_a_request(books):
+    agents, outcomes = bind(books, [pb.REFUSAL_KIND_CONFLICT], released_agent=True)
+    seen = [(request.gang_id, request.job_ids) for _, request in (call.args for call in agents.reserve.call_args_list)]
+    assert [each for each in seen if each[1]] == [(GANG, MEMBERS)] * 2
+    assert [books.job(member).runs[0].node for member in MEMBERS] == ["c", "d"]
+    assert outcomes == [(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, MEMBERS)]
+
+
+def test_nothing_is_reserved_for_members_that_a_released_decision_took_for_single_jobs(books):
+    agents, outcomes = bind(books, [], gangs=[{"id": GANG, "first_member": 2, "size": 2}])
+    assert (agents.reserve.call_count, outcomes) == (0, [(attempt_pb2.OUTCOME_KIND_BACK_OFF, MEMBERS)])
 
 
 def test_jobs_leave_the_queue_only_on_the_word_of_the_ledger_that_holds_their_lease(books):
