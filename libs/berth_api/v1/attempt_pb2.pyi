@@ -590,8 +590,13 @@ class UsualNode(_message.Message):
 
     RESOURCE_FIELD_NUMBER: _builtins.int
     FIGURES_FIELD_NUMBER: _builtins.int
+    KINDS_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """The resource."""
+    kinds: _builtins.bytes
+    """The cluster's kinds of node, in four rows of little-endian int64: a node's amount of the resource, its CPU, its
+    memory, and the amount on all such nodes. Empty if the agent has not ranked its nodes.
+    """
     @_builtins.property
     def figures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """CPU and memory for each of its units, and how many units count as one device."""
@@ -601,10 +606,11 @@ class UsualNode(_message.Message):
         *,
         resource: _builtins.str = ...,
         figures: _abc.Iterable[_builtins.float] | None = ...,
+        kinds: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["figures", b"figures", "resource", b"resource"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["figures", b"figures", "kinds", b"kinds", "resource", b"resource"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
