@@ -72,6 +72,7 @@ class KeyQueue:
     # The rest is what its attempts have shown, which outlasts any state.
     contended: bool = False  # It has been suspended before.
     chances: int = _CHANCES
+    starts_seen: int = 0  # The pool's count when it last started a job or waited. 0 until it has started one.
     infeasible: bool = False  # No node could ever hold such a job.
     wide: bool = False  # Its samples must cover every node.
     failures: int = 0
@@ -89,6 +90,7 @@ class Backoff:
     """Room is freed a moment before the queue hears of it, so a suspended key could lose it to any other.
 
     So when a key that has chances left is suspended, its rivals send one job each, and if one starts, the key wakes.
+    They do the same when its attempts stall. It also wakes with any rival whose pause ends.
     """
 
     def __init__(self, on_open: Callable[[KeyQueue], None]) -> None:
@@ -98,6 +100,7 @@ class Backoff:
         self.capacity_generation = 0  # Goes up whenever room may have appeared.
         self._paused: dict[KeyQueue, float] = {}
         self._may_wake_early: set[KeyQueue] = set()  # Suspended, with chances left.
+        self._starts = 0  # Counts the outcomes in which jobs left the queue.
         self._probe_pending = False
         self._next_probe = 0.0
 
@@ -111,9 +114,14 @@ class Backoff:
         self._probe_pending = True
 
     def note_stalled(self, key_queue: KeyQueue) -> None:
-        if not key_queue.suspended:
-            key_queue.state = KeyState.ACTIVE
-            self._allow(key_queue, key_queue.allowance + 1)
+        if key_queue.suspended:
+            return
+        # What is sent during a stall lands at once, so while room is short it must be too little to upset the ranks.
+        room_is_short = key_queue.contended and key_queue.allowance != math.inf
+        if room_is_short and key_queue.state is KeyState.BLOCKING:
+            self._slow_rivals()
+        key_queue.state = KeyState.ACTIVE
+        self._allow(key_queue, 1 if room_is_short else key_queue.allowance + 1)
 
     def next_due(self) -> float | None:
         probe = [self._next_probe] if self._probe_pending and self.parked else []
@@ -121,7 +129,8 @@ class Backoff:
 
     def learn(self, key_queue: KeyQueue, count: int, outcome: Outcome, capacity_generation: int, now: float) -> None:
         if outcome is Outcome.LEFT_QUEUE:
-            key_queue.chances = _CHANCES
+            self._starts += 1
+            key_queue.chances, key_queue.starts_seen = _CHANCES, self._starts
             if key_queue.suspended:
                 self._may_wake_early.add(key_queue)
                 return
@@ -158,7 +167,7 @@ class Backoff:
             )
             waking = list({*waking, *self.parked, *self._may_wake_early})
         if waking:
-            self._wake(waking)
+            self._wake(list({*waking, *self._may_wake_early}))
 
     def validate_state(self, key_queues: Collection[KeyQueue]) -> None:
         """Check the sets here against the states of all the key queues that have jobs."""
@@ -187,9 +196,17 @@ class Backoff:
     def _suspend(self, key_queue: KeyQueue, state: KeyState) -> None:
         key_queue.allowance, key_queue.state, key_queue.contended = 0, state, True
         self.open.discard(key_queue)
-        key_queue.chances = max(key_queue.chances - 1, 0)
+        # Finding no room where nobody else has found any says nothing about which keys freed room suits.
+        pool_is_full = state is KeyState.PARKED and 0 < key_queue.starts_seen == self._starts
+        if not pool_is_full:
+            key_queue.chances = max(key_queue.chances - 1, 0)
+        if key_queue.starts_seen:
+            key_queue.starts_seen = self._starts
         if key_queue.chances:
             self._may_wake_early.add(key_queue)
-            for rival in self.open:
-                if rival.contended:
-                    rival.allowance = 1
+            self._slow_rivals()
+
+    def _slow_rivals(self) -> None:
+        for rival in self.open:
+            if rival.contended:
+                rival.allowance = 1
