@@ -8,9 +8,17 @@ from berth_core.jobspec import other_formats
 from berth_core.jobspec.batch_job import read_batch_job
 from berth_core.jobspec.capabilities import unknown_field
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, did_you_mean
+from berth_core.jobspec.file_limits import (
+    TOO_MANY_JOBS,
+    JobWatcher,
+    not_a_job,
+    place,
+    surely_has_too_many_jobs,
+    unpacked,
+)
 from berth_core.jobspec.known_fields import LIST, POD
 from berth_core.jobspec.pod import Fleet, Job, read_pod
-from berth_core.syntax.yaml_json import load_documents
+from berth_core.syntax.yaml_json import decode_text, parse_documents
 
 _KINDS = ("Pod", "Job", "List", "PodList", "JobList")
 # The API server leaves the header out of these lists' items.
@@ -19,6 +27,11 @@ _ITEM_HEADERS = {"PodList": {"apiVersion": "v1", "kind": "Pod"}, "JobList": {"ap
 
 def read_manifest(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
     """Yield the file's jobs in order. An InputError names the file, the document and the path."""
+    return filter(None, read_manifest_in_steps(content, filename, fleet))
+
+
+def read_manifest_in_steps(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job | None]:
+    """Like `read_manifest`, but also yield None after each short step that gives no job."""
     try:
         yield from _read_documents(content, filename, fleet)
     except InputError:
@@ -27,27 +40,39 @@ def read_manifest(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
         raise
 
 
-def _read_documents(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job]:
+def _read_documents(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job | None]:
+    def try_job(document: object) -> None:
+        # An item may get its header from its list, whose kind can come after it.
+        if not isinstance(document, dict) or document.keys() >= {"apiVersion", "kind"}:
+            list(_read_object(document, fleet))
+
+    text = decode_text(content, filename)
+    yield None
+    if surely_has_too_many_jobs(text):
+        raise InputError(TOO_MANY_JOBS)
+    documents = yield from parse_documents(text, filename, lambda: JobWatcher(filename, try_job))
+    del text
     is_empty = True
-    for number, document in enumerate(load_documents(content, filename), 1):
+    for number, document in enumerate(documents, 1):
+        yield None
         try:
-            for job in _read_object(document, fleet):
+            for job in _read_object(unpacked(document), fleet):
                 is_empty = False
                 yield job
         except FieldError as error:
-            where = f"{filename}, document {number}" + (f", {error.path}" if error.path else "")
-            raise InputError(f"{where}: {error.problem}") from None
+            raise InputError(f"{place(filename, number, error.path)}: {error.problem}") from None
     if is_empty:
         raise InputError(f"{filename}: there is no Pod or Job in this file")
 
 
 def _read_object(document: object, fleet: Fleet) -> Iterator[Job]:
     if not isinstance(document, dict):
-        advice = 'make it the items of a "kind: List"' if isinstance(document, list) else 'start it with "kind: Pod"'
-        raise FieldError("", f"expected a Pod, a Job or a List, not {describe(document)}; {advice}")
+        raise FieldError("", not_a_job(document))
     kind = document.get("kind")
     if other := other_formats.of_object(document):
         raise FieldError("", other.refusal())
+    if kind in ("Pod", "Job") and isinstance(document.get("items"), list):  # Only an unknown field, after all.
+        document = document | {"items": [unpacked(each) for each in document["items"]]}
     if kind == "Pod":
         yield read_pod(document, fleet)
     elif kind == "Job":
@@ -87,7 +112,7 @@ def _read_list(document: Fields, fleet: Fleet) -> Iterator[Job]:
             raise FieldError(f"metadata.{key}", "a List hands nothing down to its items; move this to each item")
     if not isinstance(members, list):
         raise FieldError("items", f"expected a list of Pods or Jobs, not {describe(members)}")
-    for index, member in enumerate(members):
+    for index, member in enumerate(map(unpacked, members)):
         if header and isinstance(member, dict):
             member = header | member
         try:

@@ -7,21 +7,27 @@ change is a Decimal. Aliases share their objects, so treat the result as read-on
 import codecs
 import json
 import re
-from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, cast
 
 import yaml
 
 from berth_core.error_text import describe
 from berth_core.errors import InputError
+from berth_core.syntax.document_builder import (
+    MAX_NUMBER_LENGTH,
+    MERGE,
+    NO_KEY,
+    Builder,
+    LimitError,
+    Watcher,
+    check_text,
+    exact_number,
+)
+from berth_core.syntax.json_reader import JsonReader
+from berth_core.syntax.steps import Steps, finish
 
-MAX_DEPTH = 64
-MAX_ALIASED_SIZE = 32 * 2**20  # What a file's aliases may expand to, in characters.
-
-_VALUE_SIZE = 8  # What any value counts for, so that empty ones cannot be multiplied for free.
-_MAX_NUMBER_LENGTH = 100
-_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep; flatten it"
+_EVENTS_PER_STEP = 128
 # UTF-32 comes first, since its little-endian mark begins with that of UTF-16.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -29,11 +35,11 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_SPACE = re.compile(r"\s*")
+_BRACKET_FIRST = re.compile(r"\s*[{\[]")
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG_PREFIX = "tag:yaml.org,2002:"
+_COLLECTION_TAGS = (None, _TAG_PREFIX + "map", _TAG_PREFIX + "seq")
 # As kubectl reads them, except that a lone y or n stays text. So do dates, 1:30, .inf and .nan.
 _KEYWORDS: dict[str, bool | None] = {
     spelling: value
@@ -48,8 +54,6 @@ _HINTS = {
     "\xa0": "replace the no-break spaces with plain ones",
     "\t": "indent with spaces, not tabs",
 }
-_MERGE = object()
-_NO_KEY = object()
 
 
 def decode_text(content: bytes, filename: str) -> str:
@@ -70,19 +74,24 @@ def decode_text(content: bytes, filename: str) -> str:
     return text.removesuffix("\x1a")  # The end-of-file mark that `copy` adds on Windows.
 
 
-def load_documents(content: bytes, filename: str) -> list[Any]:
+def load_documents(content: bytes, filename: str, watcher: Callable[[], Watcher] | None = None) -> list[Any]:
     """Return the documents of a YAML or JSON file, without the empty ones."""
-    text = decode_text(content, filename)
-    if not text.lstrip().startswith(("{", "[")):
-        return _load_yaml(text, filename)
+    return finish(parse_documents(decode_text(content, filename), filename, watcher))
+
+
+def parse_documents(text: str, filename: str, watcher: Callable[[], Watcher] | None = None) -> Steps[list[Any]]:
+    """Do the work of `load_documents` in steps. `watcher` is called anew for each syntax that is tried."""
+    problem = ""
+    if _BRACKET_FIRST.match(text):
+        try:
+            return (yield from _load_json(text, filename, Builder(watcher and watcher())))
+        except json.JSONDecodeError as error:
+            problem = f"{filename}, line {error.lineno}, column {error.colno}: this is not valid JSON: {error.msg}"
     try:
-        return _load_json(text, filename)
-    except json.JSONDecodeError as error:
-        problem = f"{filename}, line {error.lineno}, column {error.colno}: this is not valid JSON: {error.msg}"
-    try:
-        return _load_yaml(text, filename)  # YAML can start with a bracket too.
-    except InputError:
-        if filename.lower().endswith((".yaml", ".yml")):
+        # YAML can start with a bracket too.
+        return (yield from _load_yaml(text, filename, Builder(watcher and watcher())))
+    except InputError as error:
+        if not problem or isinstance(error, LimitError) or filename.lower().endswith((".yaml", ".yml")):
             raise
         raise InputError(problem) from None
 
@@ -100,79 +109,34 @@ def _encoding_of(content: bytes) -> str:
     return "utf-8"
 
 
-def _exact_number(text: str) -> float | Decimal:
-    if len(text) > _MAX_NUMBER_LENGTH or len(text.lower().partition("e")[2]) > 10:
-        raise InputError(f"the number {describe(text)} is too long")
-    exact, number = Decimal(text), float(text)
-    return number if Decimal(repr(number)) == exact else exact
-
-
-def _check_text(text: str) -> None:
-    if _NOT_TEXT.search(text):
-        raise InputError(f"{describe(text)} has a NUL character or half of a surrogate pair; remove it")
-
-
-def _duplicate(key: str) -> InputError:
-    return InputError(f"the key {describe(key)} appears twice in one mapping; remove one")
-
-
-def _load_json(text: str, filename: str) -> list[Any]:
-    decoder = json.JSONDecoder(
-        object_pairs_hook=_json_object, parse_float=_exact_number, parse_int=_json_int, parse_constant=_json_constant
-    )
-    documents: list[Any] = []
-    position = 0
-    while (space := _SPACE.match(text, position)) and space.end() < len(text):
-        try:
-            document, position = decoder.raw_decode(text, space.end())
-            _check_json(document, 0)
-        except (InputError, RecursionError) as error:
-            problem = error if isinstance(error, InputError) else _TOO_DEEP
-            raise InputError(f"{filename}, document {len(documents) + 1}: {problem}") from None
-        if document is not None:
-            documents.append(document)
-    return documents
-
-
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise _duplicate(key)
-        _check_text(key)
-        mapping[key] = value
-    return mapping
-
-
-def _json_int(text: str) -> int:
-    if len(text) > _MAX_NUMBER_LENGTH:
-        raise InputError(f"the number {describe(text)} is too long")
-    return int(text)
-
-
-def _json_constant(text: str) -> None:
-    raise InputError(f"{text} is not a number that JSON allows")
-
-
-def _check_json(value: object, depth: int) -> None:
-    if isinstance(value, str):
-        _check_text(value)
-    elif isinstance(value, dict | list):
-        if depth >= MAX_DEPTH:
-            raise InputError(_TOO_DEEP)
-        for child in value.values() if isinstance(value, dict) else value:
-            _check_json(child, depth + 1)
-
-
-def _load_yaml(text: str, filename: str) -> list[Any]:
-    builder = _Builder()
+def _load_json(text: str, filename: str, builder: Builder) -> Steps[list[Any]]:
     try:
-        for event in yaml.parse(text, _Loader):
-            try:
-                builder.take(event)
-            except InputError as error:
-                line = event.start_mark.line if event.start_mark else 0
-                raise InputError(f"{filename}, line {line + 1}: {error}") from None
+        yield from JsonReader(text, builder).read()
+    except LimitError:
+        raise
+    except InputError as error:
+        raise InputError(f"{filename}, document {len(builder.documents) + 1}: {error}") from None
+    return builder.documents
+
+
+class _Stream:
+    """Hands libyaml a piece at a time. It then copies no whole file, and other threads can run during a long value."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._at = 0
+
+    def read(self, size: int) -> str:
+        self._at += size
+        return self._text[self._at - size : self._at]
+
+
+def _load_yaml(text: str, filename: str, builder: Builder) -> Steps[list[Any]]:
+    try:
+        next_event: Callable[[], Any] = _Loader(cast(Any, _Stream(text))).get_event
+        while _take_events(next_event, builder, filename):
+            builder.check()
+            yield
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         line, column = (mark.line, mark.column) if mark else (0, 0)
@@ -199,117 +163,60 @@ def _hint(text: str, line: int) -> str:
     return next((f"; {hint}" for sign, hint in _HINTS.items() if sign in nearby), "")
 
 
-class _Anchored(NamedTuple):
-    value: Any
-    size: int
-    height: int
+def _take_events(next_event: Callable[[], Any], builder: Builder, filename: str) -> bool:
+    """Do one step, and say whether there are more."""
+    for _ in range(_EVENTS_PER_STEP):
+        event = next_event()
+        kind = type(event)
+        try:
+            if kind is yaml.ScalarEvent:
+                builder.scalar(_scalar(event, builder), len(event.value), event.anchor)
+            elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
+                if event.tag not in _COLLECTION_TAGS:
+                    raise _unsupported_tag(event.tag)
+                builder.start({} if kind is yaml.MappingStartEvent else [], event.anchor)
+            elif kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+                builder.end()
+            elif kind is yaml.AliasEvent:
+                builder.alias(event.anchor or "")
+            elif kind is yaml.DocumentEndEvent:
+                builder.end_document()
+            elif kind is yaml.StreamEndEvent:
+                return False
+        except LimitError:
+            raise
+        except InputError as error:
+            line = event.start_mark.line if event.start_mark else 0
+            raise InputError(f"{filename}, line {line + 1}: {error}") from None
+    return True
 
 
-@dataclass(slots=True)
-class _Collection:
-    """A mapping or list whose end has not come yet."""
-
-    value: Any
-    anchor: str | None
-    size: int = _VALUE_SIZE
-    height: int = 1
-    key: Any = _NO_KEY
-    merged: list[dict[str, Any]] | None = None
-
-
-class _Builder:
-    """Builds documents from parser events. PyYAML's own composer recurses in C, which deep nesting can crash."""
-
-    def __init__(self) -> None:
-        self.documents: list[Any] = []
-        self._open: list[_Collection] = []
-        self._anchors: dict[str, _Anchored] = {}
-        self._aliased_size = 0
-
-    def take(self, event: Any) -> None:
-        if isinstance(event, yaml.ScalarEvent):
-            self._add(self._scalar(event), _VALUE_SIZE + len(event.value), 0, event.anchor)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            if event.tag not in (None, _TAG_PREFIX + "map", _TAG_PREFIX + "seq"):
-                raise _unsupported_tag(event.tag)
-            if len(self._open) >= MAX_DEPTH:
-                raise InputError(_TOO_DEEP)
-            self._open.append(_Collection({} if isinstance(event, yaml.MappingStartEvent) else [], event.anchor))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            done = self._open.pop()
-            for source in done.merged or ():
-                for key, value in source.items():
-                    done.value.setdefault(key, value)
-            self._add(done.value, done.size, done.height, done.anchor)
-        elif isinstance(event, yaml.AliasEvent):
-            self._add(*self._follow(event.anchor or ""), None)
-        elif isinstance(event, yaml.DocumentEndEvent):
-            self._anchors.clear()
-
-    def _scalar(self, event: Any) -> Any:
-        text: str = event.value
-        if event.style == '"':  # Only here can an escape spell what the file itself may not hold.
-            _check_text(text)
-        if event.tag in ("!", _TAG_PREFIX + "str", _TAG_PREFIX + "timestamp"):
+def _scalar(event: Any, builder: Builder) -> Any:
+    text: str = event.value
+    if event.style == '"':  # Only here can an escape spell what the file itself may not hold.
+        check_text(text)
+    if tag := event.tag:
+        if tag in ("!", _TAG_PREFIX + "str", _TAG_PREFIX + "timestamp"):
             return text
-        if event.tag and event.tag.removeprefix(_TAG_PREFIX) not in ("int", "float", "bool", "null", "merge"):
-            raise _unsupported_tag(event.tag)
-        if event.style and not event.tag:
-            return text
-        if self._open and self._open[-1].key is _NO_KEY and isinstance(self._open[-1].value, dict):
-            return _MERGE if text == "<<" and not event.anchor else text
-        return _plain_value(text)
-
-    def _follow(self, anchor: str) -> _Anchored:
-        found = self._anchors.get(anchor)
-        if found is None:
-            raise InputError(f"the alias {describe('*' + anchor)} names no anchor that is complete before it")
-        self._aliased_size += found.size
-        if self._aliased_size > MAX_ALIASED_SIZE:
-            raise InputError(f"its aliases expand to more than {MAX_ALIASED_SIZE >> 20} MiB; use fewer of them")
-        if len(self._open) + found.height > MAX_DEPTH:
-            raise InputError(_TOO_DEEP)
-        return found
-
-    def _add(self, value: Any, size: int, height: int, anchor: str | None) -> None:
-        if anchor:
-            self._anchors[anchor] = _Anchored(value, size, height)
-        if not self._open:
-            if value is not None:
-                self.documents.append(value)
-            return
-        parent = self._open[-1]
-        parent.size += size
-        if height >= parent.height:
-            parent.height = height + 1
-        if isinstance(parent.value, list):
-            parent.value.append(value)
-        elif parent.key is _NO_KEY:
-            if value is not _MERGE and not isinstance(value, str):
-                raise InputError(f"a key must be text, not {describe(value)}; is a template left unfilled?")
-            if isinstance(value, str) and value in parent.value:
-                raise _duplicate(value)
-            parent.key = value
-        elif parent.key is _MERGE:
-            sources = value if isinstance(value, list) else [value]
-            if not all(isinstance(source, dict) for source in sources):
-                raise InputError('"<<" takes a mapping or a list of mappings')
-            if parent.merged is not None:
-                raise _duplicate("<<")
-            parent.merged, parent.key = sources, _NO_KEY
-        else:
-            parent.value[parent.key] = value
-            parent.key = _NO_KEY
+        if tag.removeprefix(_TAG_PREFIX) not in ("int", "float", "bool", "null", "merge"):
+            raise _unsupported_tag(tag)
+    elif event.style:
+        return text
+    if builder.open and builder.open[-1].key is NO_KEY:
+        return MERGE if text == "<<" and not event.anchor else text
+    return _plain_value(text)
 
 
 def _plain_value(text: str) -> Any:
     if text in _KEYWORDS:
         return _KEYWORDS[text]
-    if text[0] in "0123456789+-." and len(text) <= _MAX_NUMBER_LENGTH:
+    if text[0] in "0123456789+-." and len(text) <= MAX_NUMBER_LENGTH:
+        if text.isdigit() and text.isascii() and (text[0] != "0" or len(text) == 1):
+            return int(text)
         if match := _INTEGER.fullmatch(text):
             return int(text.replace("_", ""), 8 if match["octal"] else 0)
         if _FRACTION.fullmatch(text):
-            return _exact_number(text)
+            return exact_number(text)
     return text
 
 

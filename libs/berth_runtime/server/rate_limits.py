@@ -15,6 +15,8 @@ _BURST_SECONDS = 10.0
 _MAX_CALLS = 4096
 _MAX_BYTES = 128 * 2**20
 _MAX_RECEIVING = 16  # A request's size is known only once it is here.
+_MAX_RECEIVING_PER_USER = 2
+_SMALL_BYTES = 16 * 1024  # The limit on calls bounds these, so large requests cannot crowd them out.
 _MAX_STREAMS = 10_000
 _RECEIVE_SECONDS = 60.0
 _BUSY_SECONDS = 0.25
@@ -54,12 +56,15 @@ class RateLimiter:
         self._hold(own, not stream, stream, 0)
         try:
             request = await self._receive(own, receive)
-            if own.size + len(request) > _MAX_BYTES // 2 or self._all.size + len(request) > _MAX_BYTES:
+            is_full = own.size + len(request) > _MAX_BYTES // 2 or self._all.size + len(request) > _MAX_BYTES
+            if is_full and len(request) > _SMALL_BYTES:
                 message = "Berth holds as many bytes of requests as it may. Send fewer large ones at once."
                 raise OverloadError("TOO_MANY_BYTES", message, _BUSY_SECONDS)
             size = len(request)
             self._hold(own, 0, 0, size)
-            return await answer(request)
+            answering = answer(request)
+            del request  # It has been parsed, and may wait long for its turn.
+            return await answering
         finally:
             self._hold(own, -(not stream), -stream, -size)
 
@@ -111,4 +116,4 @@ class RateLimiter:
                 name: load for name, load in self._users.items() if load.calls or load.streams or load.paid_until > now
             }
             self._sweep_at = max(_FEW_USERS, 2 * len(self._users))
-        return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING // 2)))
+        return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING_PER_USER)))

@@ -1,6 +1,5 @@
 """Validates a request, and stores its jobs."""
 
-import asyncio
 import hashlib
 import logging
 import re
@@ -12,6 +11,7 @@ from msgspec.structs import replace
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError, RefusedError
 from berth_core.model import Ability, Shape, Template
+from berth_core.syntax.steps import Steps
 from berth_ledger import clusters, idempotency
 from berth_ledger.db.database import LedgerFullError
 from berth_ledger.jobs import admission, writes
@@ -21,12 +21,12 @@ from berth_runtime.service import Service
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.tracing import JobSpans
 from berth_submit.intake.job_limits import JobLimits
-from berth_submit.intake.validation import Accepted, Intake
+from berth_submit.intake.pacing import Pacer
+from berth_submit.intake.validation import Accepted, Intake, check_limits
 from berth_submit.store import Store
 
 log = logging.getLogger(__name__)
 
-_INLINE_JOBS = 128  # More are read on a thread, so that the other calls go on.
 _ABILITIES_SECONDS = 5.0
 _TRACE_BURST_SECONDS = 5.0
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
@@ -44,6 +44,7 @@ class Submitter:
         self._intake = Intake(
             service.config.pool_names, service.config.default_pool_name, service.config.presets(), host_rules=host_rules
         )
+        self._pacer = Pacer()
         self._abilities = (frozenset(Ability), 0.0)
         self._trace_budget = (0.0, float("-inf"))
 
@@ -56,9 +57,13 @@ class Submitter:
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
 
     async def _submit(self, request: SubmitJobsRequest, who: Caller, traceparent: str) -> SubmitJobsResponse:
-        key = idempotency.Request(who.user, request.request_id, _digest(request) if request.request_id else b"")
+        size = request.ByteSize()
+        reading = self._read(request, size, await self._fleet_abilities())
+        digest, accepted = await self._pacer.run(reading, size, has_files=bool(request.manifests))
+        key = idempotency.Request(who.user, request.request_id, digest)
         try:
-            accepted = await self._read(request)
+            if isinstance(accepted, str):
+                raise InputError(accepted)
             members = sum(policy.size for policy in accepted.groups.values())
             count = len(accepted.names) - len(accepted.groups) + members
             async with self._job_limits.room_for(who.user, count):
@@ -66,8 +71,6 @@ class Submitter:
                 self._job_limits.note(who.user, count, ids[-1] + members)
         except (InputError, RefusedError, CallError):
             # A repeat gets the first answer, even if the fleet or the backlog has changed so that it is now refused.
-            if "\0" in request.request_id:
-                raise
             earlier = await self._ledger.read(idempotency.earlier_answer, key)
             if earlier is None:
                 raise
@@ -92,11 +95,16 @@ class Submitter:
             spans.end({"berth.user": who.user})
         return ids
 
-    async def _read(self, request: SubmitJobsRequest) -> Accepted:
-        abilities = await self._fleet_abilities()
-        if request.manifests or len(request.jobs) > _INLINE_JOBS:
-            return await asyncio.to_thread(self._intake.read, request, abilities)
-        return self._intake.read(request, abilities)
+    def _read(
+        self, request: SubmitJobsRequest, size: int, abilities: frozenset[Ability]
+    ) -> Steps[tuple[bytes, Accepted | str]]:
+        """Return the request's digest, and its jobs or why they are refused."""
+        yield from check_limits(request, size)
+        digest = _digest(request) if request.request_id else b""
+        try:
+            return digest, (yield from self._intake.read_in_steps(request, abilities))
+        except InputError as error:
+            return digest, str(error)  # The error itself would keep all that was parsed alive.
 
     async def _fleet_abilities(self) -> frozenset[Ability]:
         if time.monotonic() >= self._abilities[1]:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from berth_api.v1 import job_pb2
 from berth_core.jobspec import annotations as settings
 from berth_core.jobspec.affinity import affinity_for_selector
-from berth_core.jobspec.fields import FieldError, Fields, integer, parsed
+from berth_core.jobspec.fields import MAX_ITEMS, FieldError, Fields, integer, parsed
+from berth_core.jobspec.file_limits import JOB_TOO_LARGE, TOO_MANY_ENTRIES
 from berth_core.jobspec.group_policy import MAX_MEMBERS
-from berth_core.jobspec.pod import Fleet, Job, read_pod, with_resources
+from berth_core.jobspec.pod import MAX_POD_BYTES, Fleet, Job, read_pod, with_resources
 from berth_core.jobspec.resources import needs_equal_limit
 from berth_core.jobspec.tolerations import parse_toleration
 from berth_core.model import GroupPolicy
@@ -34,6 +35,16 @@ _TYPED_PATHS = {
     "spec.containers[0].resources.": "",
     "spec.containers[0].": "",
 }
+
+
+def check_size(template: job_pb2.JobTemplate) -> None:
+    """Refuse a template that is far too large, before any of it is copied."""
+    if template.ByteSize() <= MAX_POD_BYTES:
+        return
+    for field in ("command", "env", "requests", "limits", "labels", "annotations", "tolerations"):
+        if len(getattr(template, field)) > MAX_ITEMS:
+            raise FieldError(field, TOO_MANY_ENTRIES)
+    raise FieldError("", JOB_TOO_LARGE)
 
 
 def read_typed(template: job_pb2.JobTemplate, fleet: Fleet) -> Job:

@@ -7,16 +7,18 @@ from berth_api.v1 import job_pb2, submit_pb2
 from berth_core.error_text import describe, shorten
 from berth_core.errors import InputError
 from berth_core.jobspec.fields import FieldError
+from berth_core.jobspec.file_limits import MAX_JOBS as MAX_JOBS
+from berth_core.jobspec.file_limits import TOO_MANY_JOBS
 from berth_core.jobspec.gangs import GangCollector
 from berth_core.jobspec.group_policy import MAX_MEMBERS
-from berth_core.jobspec.manifest import read_manifest
-from berth_core.jobspec.pod import MAX_NAME_LENGTH, Fleet, Job
+from berth_core.jobspec.manifest import read_manifest_in_steps
+from berth_core.jobspec.pod import MAX_NAME_LENGTH, MAX_POD_BYTES, Fleet, Job
 from berth_core.jobspec.presets import Presets
 from berth_core.model import Ability, GroupPolicy, Template
 from berth_core.syntax.host_rules import HostRules
-from berth_submit.intake.typed_jobs import TypedReader, read_typed_group
+from berth_core.syntax.steps import Steps, finish
+from berth_submit.intake.typed_jobs import TypedReader, check_size, read_typed_group
 
-MAX_JOBS = 10_000
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_REQUEST_ID_LENGTH = 128
 MAX_WARNINGS = 20
@@ -26,7 +28,7 @@ _MAX_STORED_BYTES = 4 * MAX_REQUEST_BYTES
 _MAX_CACHED_TEMPLATES = 4096
 _MAX_CACHED_BYTES = 4 * 2**20
 _REQUESTS_NOTHING = "a job requests no resources, so a busy node may get it; set resources.requests, such as cpu: 1"
-_TOO_MANY_JOBS = f"one request takes up to {MAX_JOBS:,} jobs, and this has more; submit them in several parts"
+_JOBS_PER_STEP = 128
 
 
 class Accepted(NamedTuple):
@@ -56,23 +58,32 @@ class Intake:
 
     def read(self, request: submit_pb2.SubmitJobsRequest, abilities: frozenset[Ability]) -> Accepted:
         """Return every job of the request, typed ones first, or raise InputError for the first that is refused."""
-        _check_limits(request)
+        finish(check_limits(request, request.ByteSize()))
+        return finish(self.read_in_steps(request, abilities))
+
+    def read_in_steps(self, request: submit_pb2.SubmitJobsRequest, abilities: frozenset[Ability]) -> Steps[Accepted]:
+        """The work of `read`, for a request that has passed `check_limits`."""
         fleet = Fleet(self._pools, self._default_pool, abilities, self._presets, host_rules=self._host_rules)
         batch = _Batch()
-        self._add_typed(request.jobs, fleet, batch)
+        yield from self._add_typed(request.jobs, fleet, batch)
         for number, manifest in enumerate(request.manifests, 1):
             filename = _printable(manifest.filename) or f"manifest {number}"
-            for job in read_manifest(manifest.content, filename, fleet):
+            for job in read_manifest_in_steps(manifest.content, filename, fleet):
+                yield
+                if job is None:
+                    continue
                 batch.add(job, filename)
                 asks_only_for_a_slot = len(job.template.shape.requests) == 1
                 for warning in (*job.warnings, _REQUESTS_NOTHING) if asks_only_for_a_slot else job.warnings:
                     batch.warn(f"{filename}: {warning}")
         return batch.finish()
 
-    def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> None:
+    def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> Steps[None]:
         seen: dict[bytes, tuple[str, Template]] = {}
         reader = TypedReader(fleet)
         for index, spec in enumerate(specs):
+            if index % _JOBS_PER_STEP == _JOBS_PER_STEP - 1:
+                yield
             name = spec.name
             key = spec.template.SerializeToString(deterministic=True)
             try:
@@ -80,6 +91,8 @@ class Intake:
                     raise FieldError("name", f"use up to {MAX_NAME_LENGTH} printable characters on one line")
                 found = seen.get(key)
                 if found is None:
+                    if index:
+                        yield
                     job = self._read_cached(key, spec.template, reader)
                     found = seen[key] = job.name, batch.share(job.template)
                     for warning in job.warnings:
@@ -121,7 +134,7 @@ class _Batch:
     def add(self, job: Job, filename: str) -> None:
         """Add a job of a file. A gang of Pods takes the position of its first."""
         if len(self.names) + self._later_pods == MAX_JOBS:
-            raise InputError(_TOO_MANY_JOBS)
+            raise InputError(TOO_MANY_JOBS)
         name, template, plan = job.name, self.share(job.template), job.policy
         if job.gang:
             try:
@@ -167,15 +180,22 @@ class _Batch:
             self.warnings.append(warning)
 
 
-def _check_limits(request: submit_pb2.SubmitJobsRequest) -> None:
+def check_limits(request: submit_pb2.SubmitJobsRequest, size: int) -> Steps[None]:
+    """Refuse what can be told from counts and sizes alone. `size` is the request's, in bytes."""
     if not request.jobs and not request.manifests:
         raise InputError("the request has no jobs; add a job or a manifest")
-    if len(request.jobs) > MAX_JOBS:
-        raise InputError(_TOO_MANY_JOBS)
+    if len(request.jobs) + len(request.manifests) > MAX_JOBS:
+        raise InputError(TOO_MANY_JOBS)
     if len(request.request_id) > MAX_REQUEST_ID_LENGTH or not request.request_id.isprintable():
         raise InputError(f"the request id cannot be used; write up to {MAX_REQUEST_ID_LENGTH} printable characters")
-    if request.ByteSize() > MAX_REQUEST_BYTES:
+    if size > MAX_REQUEST_BYTES:
         raise InputError(f"the request is larger than {MAX_REQUEST_BYTES >> 20} MiB; submit its jobs in several parts")
+    for index, spec in enumerate(request.jobs if size > MAX_POD_BYTES else ()):
+        try:
+            check_size(spec.template)
+        except FieldError as error:
+            raise InputError(_locate(error, spec.name, index if len(request.jobs) > 1 else None)) from None
+        yield
 
 
 def _printable(filename: str) -> str:

@@ -111,3 +111,22 @@ def test_any_bytes_give_plain_data_or_an_input_error(content):
     with contextlib.suppress(InputError):
         documents = load_documents(content, "f")
         assert json.loads(json.dumps(documents)) == documents
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.sampled_from(["", "é", 'a"]', "long " * 900, 0.5]),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from("abc"), inner),
+    max_leaves=12,
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.lists(VALUES), st.sampled_from([None, 1]), st.integers(min_value=1))
+def test_long_json_is_read_as_the_standard_decoder_reads_it(value, indent, cut):
+    text = json.dumps(value, indent=indent)
+    assert load(text, "f.json") == [value]
+    if broken := text[: cut % len(text)]:
+        with pytest.raises(json.JSONDecodeError) as expected:
+            json.loads(broken)
+        with pytest.raises(InputError, match=f"line {expected.value.lineno}, column {expected.value.colno}: "):
+            load(broken, "f.json")
