@@ -6,9 +6,10 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from berth_core.cache.what_if import bears_on_newcomers, keeping, kept_by
+from berth_core.cache.what_if import keeping, kept_by
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.node_table import Catalog, Ints, Kept, Nodes
+from berth_core.framework.residents import Residents
 from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, NodeTerm, Rules, Shape
 
 _CONDITION_TAINTS = "node.kubernetes.io/"  # Kubernetes sets these while a node is cordoned or unwell.
@@ -45,8 +46,7 @@ class NodeCache:
         self._capacity = np.zeros((len(self._resources), 0), dtype=np.int64)
         self._used = self._capacity.copy()
         self._last_used = np.zeros(0)  # NaN until the node is first looked at.
-        self._by_rules: dict[Rules, dict[int, int]] = {}
-        self._choosy: dict[Rules, dict[int, int]] = {}
+        self._by_rules = Residents()
 
     def set_nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -114,7 +114,21 @@ class NodeCache:
         rows = self._charge(nodes, shapes, 1)
         if now is not None:
             self._last_used[rows] = now
-        if keys and self.awaits_arrival:
+        if keys:
+            self._note_arrival()
+
+    def add_one(self, key: str, node: str, shape: Shape, amounts: Ints, now: float) -> None:
+        """Like `add`, for a node of the latest view and requests that are laid out for it."""
+        row = self._rows[node]
+        self._residents[key] = node, shape
+        self.counter += 1
+        self._by_rules.add(shape.rules, {row: 1})
+        self._used[:, row] += amounts
+        self._last_used[row] = now
+        self._note_arrival()
+
+    def _note_arrival(self) -> None:
+        if self.awaits_arrival:
             self.awaits_arrival = False
             self.note_room_everywhere()
 
@@ -209,7 +223,7 @@ class NodeCache:
             self._last_used[np.isnan(self._last_used)] = now
         free = self._capacity - self._used
         idle = now - self._last_used
-        pods = self._by_rules, self._choosy, self.namespaces, self.unbound
+        pods = self._by_rules, self._by_rules.choosy, self.namespaces, self.unbound
         return Nodes(
             self._cluster, self._catalog, self._resources, self._capacity, free, idle, *pods, volumes=self.volumes
         )
@@ -230,7 +244,7 @@ class NodeCache:
 
     def _note_room(self, names: Iterable[str]) -> None:
         self.counter += 1
-        if self._choosy or self.awaits_arrival:  # Rules between pods reach across pools.
+        if self._by_rules.choosy or self.awaits_arrival:  # Rules between pods reach across pools.
             self.note_room_everywhere()
         for pool in self._growing_pools:
             self.room_counters[pool] = self.counter
@@ -243,24 +257,19 @@ class NodeCache:
             return []
         rows, columns = [], []
         distinct: dict[Shape, int] = {}
+        changes: dict[Rules, dict[int, int]] = {}
         for name, shape in zip(nodes, shapes, strict=True):
             row = self._rows.get(name)
             if row is None:
                 continue
             rows.append(row)
             columns.append(distinct.setdefault(shape, len(distinct)))
-            rules = shape.rules
-            counts = self._by_rules.get(rules)
+            counts = changes.get(shape.rules)
             if counts is None:
-                counts = self._by_rules[rules] = {}
-                if bears_on_newcomers(rules):
-                    self._choosy[rules] = counts
-            counts[row] = count = counts.get(row, 0) + sign
-            if not count:
-                del counts[row]
-                if not counts:
-                    del self._by_rules[rules]
-                    self._choosy.pop(rules, None)
+                counts = changes[shape.rules] = {}
+            counts[row] = counts.get(row, 0) + sign
+        for rules, counts in changes.items():
+            self._by_rules.add(rules, counts)
         # A resource that no node lists needs no column: a node that brings one causes a new layout.
         requests, _ = request_matrix(list(distinct), self._resources)
         amounts = sign * np.minimum(requests, MAX_COLUMN_AMOUNT)[:, columns]
@@ -281,7 +290,7 @@ class NodeCache:
         self._last_used = np.append(self._last_used, np.nan)[[self._rows.get(name, -1) for name in self._nodes]]
         self._rows = {name: row for row, name in enumerate(self._nodes)}
         self._catalog = None
-        self._by_rules, self._choosy, self._kept = {}, {}, []
+        self._by_rules, self._kept = Residents(), []
         self._laid_out = True
         residents = self._residents.values()
         self._charge([node for node, _ in residents], [shape for _, shape in residents], 1)

@@ -8,8 +8,8 @@ import numpy as np
 
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.node_table import Ints, Kept, Mask, Nodes
+from berth_core.framework.residents import Residents, residents_of
 from berth_core.model import Hold, Rules, Shape
-from berth_core.plugins.host_constraints import is_exclusive
 
 
 class Load(NamedTuple):
@@ -49,12 +49,6 @@ def kept_by(holds: Sequence[tuple[int, Hold]], resources: Sequence[str], node_co
     return Kept(amounts, holds, [(row, hold) for row, hold in holds if _needs_distance(hold.shape.rules)])
 
 
-def bears_on_newcomers(rules: Rules) -> bool:
-    """Say whether a resident belongs in `Nodes.choosy`."""
-    between_pods = rules.pod_affinity or rules.pod_anti_affinity or rules.preferred_pods
-    return bool(between_pods or (rules.host_constraints and is_exclusive(rules.host_constraints)))
-
-
 def _needs_distance(rules: Rules) -> bool:
     return bool(rules.host_ports or rules.pod_anti_affinity or rules.host_constraints)
 
@@ -71,18 +65,18 @@ def with_more(nodes: Nodes, load: Load) -> Nodes:
 
 def with_only(nodes: Nodes, load: Load) -> Nodes:
     """Leave out all residents but these, from a view that has no holds."""
-    return _recount(replace(nodes, free=nodes.capacity - load.per_node(len(nodes)), residents={}, choosy={}), load, 1)
+    residents, free = Residents(_by_rules(load, 1)), nodes.capacity - load.per_node(len(nodes))
+    return replace(nodes, free=free, residents=residents, choosy=residents.choosy)
 
 
 def _recount(nodes: Nodes, load: Load, sign: int) -> Nodes:
-    changed: dict[Rules, dict[int, int]] = {}
+    residents = residents_of(nodes).changed(_by_rules(load, sign))
+    return replace(nodes, residents=residents, choosy=residents.choosy)
+
+
+def _by_rules(load: Load, sign: int) -> dict[Rules, dict[int, int]]:
+    groups: dict[Rules, dict[int, int]] = {}
     for row, kind in zip(load.rows.tolist(), load.kinds.tolist(), strict=True):
-        rules = load.shapes[kind].rules
-        if (counts := changed.get(rules)) is None:
-            counts = changed[rules] = dict(nodes.residents.get(rules, {}))
+        counts = groups.setdefault(load.shapes[kind].rules, {})
         counts[row] = counts.get(row, 0) + sign
-        if not counts[row]:
-            del counts[row]
-    residents = {rules: counts for rules, counts in {**nodes.residents, **changed}.items() if counts}
-    choosy = {rules: counts for rules, counts in residents.items() if bears_on_newcomers(rules)}
-    return replace(nodes, residents=residents, choosy=choosy)
+    return groups

@@ -14,6 +14,7 @@ Mask = NDArray[np.bool_]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 T = TypeVar("T", bound=Hashable)
+D = TypeVar("D")
 
 
 class Column(NamedTuple):
@@ -34,6 +35,7 @@ class Catalog:
         self.nodes = nodes
         self.default_pool = default_pool  # The pool of a node that has no pool label.
         self._columns: dict[Hashable, Column] = {}
+        self._derived: dict[Hashable, Any] = {}
 
     @functools.cached_property
     def names(self) -> NDArray[np.object_]:
@@ -49,6 +51,15 @@ class Catalog:
             codes = [seen.setdefault(read(node), len(seen)) for node in self.nodes]
             column = self._columns[key] = Column(list(seen), np.array(codes, dtype=np.int64))
         return column
+
+    def derive(self, key: Hashable, make: Callable[[], D]) -> D:
+        """Return what `make` works out from these nodes alone, cached under `key`."""
+        found: D | None = self._derived.get(key)
+        if found is None:
+            if len(self._derived) >= 256:
+                self._derived.clear()
+            found = self._derived[key] = make()
+        return found
 
 
 class Kept(NamedTuple):

@@ -13,8 +13,9 @@ import numpy as np
 
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fit_table, fits
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
+from berth_core.framework.pod_queries import is_exclusive
 from berth_core.model import PORTS, Amounts, Fitness, HostConstraint, Node
-from berth_core.plugins.host_constraints import FITNESS_WEIGHT, SOFT_WEIGHT, is_exclusive, meets, soft_score
+from berth_core.plugins.host_constraints import FITNESS_WEIGHT, SOFT_WEIGHT, meets, soft_score
 from berth_core.plugins.host_fitness import fitness_of
 
 # Scores are compared in whole steps, so that the rounding of floats does not decide a tie.

@@ -1,21 +1,40 @@
 """Keeps Decision's own choices from breaking rules between pods. The agent has the last word when it reserves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from berth_core.framework.node_table import Floats, Ints
-from berth_core.framework.topology_domains import NO_DOMAIN, PREFERENCES, DomainRule
+from berth_core.framework.topology_domains import NO_DOMAIN, PREFERENCES, DomainRule, Kind
 from berth_core.placement.inter_pod_rules import BatchRule
+
+_NO_NODES = np.zeros(0, dtype=np.int64)
 
 
 @dataclass(slots=True)
 class _Tracked:
-    rule: DomainRule
+    sampled: DomainRule  # Of a preference, the sample's scores hold this part already.
+    rule: DomainRule  # The same object, until a job counts towards it.
     start: int  # Where its cluster's nodes begin among all that were sampled.
     weight: float  # The sum of the weights behind its cluster's scores.
-    scored: Floats | None  # Of a preference, the part that the sample's scores hold already.
+    closed: Ints | None = None  # The nodes that it rules out, counted from `start`, if that is known.
+
+    def count(self, code: int) -> None:
+        rule = self.rule
+        if rule is self.sampled:
+            rule = self.rule = DomainRule(rule.kind, rule.codes, rule.counts.copy(), rule.amount, rule.lowest_is_zero)
+        rule.counts[code] += 1
+        if rule.kind is not Kind.APART:
+            self.closed = None
+        elif self.closed is not None and rule.counts[code] == 1:
+            self.closed = np.concatenate((self.closed, (rule.codes == code).nonzero()[0]))
+
+    def ruled_out(self) -> Ints:
+        if self.closed is None:
+            untouched = self.rule.kind is Kind.APART and not np.count_nonzero(self.rule.counts)
+            self.closed = _NO_NODES if untouched else (~self.rule.allowed()).nonzero()[0]
+        return self.closed
 
 
 class InterPodCounts:
@@ -30,8 +49,7 @@ class InterPodCounts:
     def track(self, rules: Sequence[BatchRule], shapes: Sequence[int], start: int, weight: float) -> None:
         """Take in one sample's rules. `shapes` are the batch's indexes of the sample's shapes."""
         for rule, binds, counts in rules:
-            scored = rule.preference() if rule.kind in PREFERENCES else None
-            tracked = _Tracked(replace(rule, counts=rule.counts.copy()), start, weight, scored)
+            tracked = _Tracked(rule, rule, start, weight)
             for index in binds:
                 self.restricted.setdefault(shapes[index], []).append(tracked)
             for index in counts:
@@ -40,8 +58,8 @@ class InterPodCounts:
     def count(self, shape: int, sampled_node: int) -> None:
         for tracked in self.watched.get(shape, ()):
             node = sampled_node - tracked.start
-            if 0 <= node < len(tracked.rule.codes) and (code := tracked.rule.codes[node]) != NO_DOMAIN:
-                tracked.rule.counts[code] += 1
+            if 0 <= node < len(tracked.rule.codes) and (code := tracked.rule.codes.item(node)) != NO_DOMAIN:
+                tracked.count(code)
 
     def place(self, shape: int, node: int) -> None:
         self.count(shape, int(self._order[node]))
@@ -53,8 +71,9 @@ class InterPodCounts:
         for tracked in self.restricted[shape]:
             rule = tracked.rule
             places = self._places[tracked.start : tracked.start + len(rule.codes)]
-            if tracked.scored is not None:
-                scores[places] += (rule.preference() - tracked.scored) / tracked.weight
-            else:
-                scores[places[~rule.allowed()]] = -np.inf
+            if rule.kind not in PREFERENCES:
+                if len(closed := tracked.ruled_out()):
+                    scores[places[closed]] = -np.inf
+            elif rule is not tracked.sampled:
+                scores[places] += (rule.preference() - tracked.sampled.preference()) / tracked.weight
         return scores

@@ -1,15 +1,16 @@
 """Works out, at the agent, how placing one job of a batch changes where the others may go."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from berth_core.framework.node_table import Nodes
-from berth_core.framework.topology_domains import DomainRule, Kind, count_by_domain, term_matches
+from berth_core.framework.node_table import Ints, Nodes
+from berth_core.framework.pod_queries import ByLabels, FeatureIndex, PodQuery, features_of, is_exclusive
+from berth_core.framework.residents import Domains
+from berth_core.framework.topology_domains import CountedRule, DomainRule, Kind, by_label, by_node
 from berth_core.model import Rules, Shape
+from berth_core.placement.steps import Steps
 from berth_core.plugins import host_constraints, pod_affinity
-from berth_core.plugins.host_ports import ports_clash
+from berth_core.plugins.host_ports import UsingPorts
 from berth_core.plugins.topology_spread import spread_rules
 
 _FIRST_POD_SPREAD_SCORE = 50.0
@@ -34,56 +35,98 @@ def may_await_others(rules: Rules) -> bool:
     return bool(rules.pod_affinity or rules.spread or balanced)
 
 
-def batch_rules(shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]) -> list[BatchRule]:
-    """`weights` are those of the score plugins, by name."""
-    everyone = [shape.rules for shape in shapes]
-    if not any(map(is_choosy, set(everyone))):
+def batch_rules(shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]) -> Steps[list[BatchRule]]:
+    """Shapes that have the same rule share it. `weights` are those of the score plugins, by name."""
+    places: dict[Rules, list[int]] = {}
+    for index, shape in enumerate(shapes):
+        places.setdefault(shape.rules, []).append(index)
+    if not (choosy := list(filter(is_choosy, places))):
         return []
-    found, exclusive = [], []
-    for index, rules in enumerate(everyone):
-        if not is_choosy(rules):
-            continue
-        for rule, counted in _own_rules(rules, nodes, weights):
-            adding = [other for other, pod in enumerate(everyone) if counted(pod)]
+    batch = _Batch(places, nodes)
+    shared: dict[Hashable, BatchRule] = {}
+    repelling: dict[tuple[PodQuery, Domains], list[int]] = {}
+    for rules in choosy:
+        repeats: dict[Hashable, int] = {}  # A preference that is stated twice counts twice.
+        for rule, query in _own_rules(rules, nodes, weights):
+            adding = batch.selected_by(query)
             # The sample lets a spread's full domains through, so that rule is needed even if nothing adds to it.
             if adding or rule.kind in (Kind.SPREAD, Kind.BALANCED):
-                found.append(BatchRule(rule, [index], adding))
-        for term in rules.pod_anti_affinity:
-            if repelled := [
-                i for i, pod in enumerate(everyone) if i != index and term_matches(term, rules, pod, nodes)
-            ]:
-                found.append(BatchRule(_from_zero(Kind.APART, term.topology_key, nodes), repelled, [index]))
-        if host_constraints.is_exclusive(rules.host_constraints):
-            exclusive.append(index)
-    if exclusive:
-        found.append(BatchRule(_each_node_apart(nodes), list(range(len(shapes))), exclusive))
+                # A gang places the members that count towards their own affinity before those that do not.
+                leads = rule.kind is Kind.TOGETHER and query.selects(rules, nodes.namespaces)
+                same = rule.kind, id(rule.codes), query, rule.amount, rule.lowest_is_zero, leads
+                repeats[same] = repeats.get(same, 0) + 1
+                if (key := (same, repeats[same])) not in shared:
+                    rule.counts = rule.counts.copy()
+                    shared[key] = BatchRule(rule, [], adding)
+                shared[key].binds.extend(places[rules])
+        repels: list[tuple[PodQuery, Domains]] = [
+            (ByLabels.of(term, rules), by_label(nodes, term.topology_key)) for term in rules.pod_anti_affinity
+        ]
+        if is_exclusive(rules.host_constraints):
+            repels.append((PodQuery(), by_node(nodes)))
+        for each in dict.fromkeys(repels):
+            repelling.setdefault(each, []).extend(places[rules])
+        yield
+    found = list(shared.values())
+    for (query, domains), owners in repelling.items():
+        # Where a term selects just the shapes that have it, their own rule says the same.
+        if (repelled := batch.selected_by(query)) and repelled != sorted(owners):
+            found.append(BatchRule(_from_zero(Kind.APART, domains), repelled, owners))
     return found
 
 
-def _own_rules(
-    rules: Rules, nodes: Nodes, weights: Mapping[str, float]
-) -> Iterator[tuple[DomainRule, Callable[[Rules], bool]]]:
+def on_nodes(rules: Iterable[BatchRule], rows: Ints) -> list[BatchRule]:
+    """Return the rules for a table of only these nodes. Those that shared their codes still do."""
+    codes: dict[int, Ints] = {}
+    found = []
+    for rule, binds, counts in rules:
+        if id(rule.codes) not in codes:
+            codes[id(rule.codes)] = rule.codes[rows]
+        narrowed = DomainRule(rule.kind, codes[id(rule.codes)], rule.counts, rule.amount, rule.lowest_is_zero)
+        found.append(BatchRule(narrowed, binds, counts))
+    return found
+
+
+class _Batch:
+    """Finds the shapes of a batch that a query selects."""
+
+    def __init__(self, places: Mapping[Rules, list[int]], nodes: Nodes) -> None:
+        self._places = places
+        self._namespaces = nodes.namespaces
+        self._selected: dict[PodQuery, list[int]] = {}
+        self._index = FeatureIndex[Rules]()
+        for rules in places:
+            self._index.add(rules, features_of(rules))
+
+    def selected_by(self, query: PodQuery) -> list[int]:
+        found = self._selected.get(query)
+        if found is None:
+            pods = [pod for pod in self._index.candidates(query) if query.selects(pod, self._namespaces)]
+            found = self._selected[query] = sorted(index for pod in pods for index in self._places[pod])
+        return found
+
+
+def _own_rules(rules: Rules, nodes: Nodes, weights: Mapping[str, float]) -> Iterator[CountedRule]:
     if rules.host_ports:
-        yield _each_node_apart(nodes), lambda pod: ports_clash(rules.host_ports, pod.host_ports)
-    yield from host_constraints.counting_rules(rules, nodes, weights.get("HostConstraints", 0))
+        yield CountedRule(_from_zero(Kind.APART, by_node(nodes)), UsingPorts(rules.host_ports))
+    if rules.host_constraints:
+        yield from host_constraints.counting_rules(rules, nodes, weights.get("HostConstraints", 0))
     yield from pod_affinity.together_rules(rules, nodes)
     yield from pod_affinity.apart_rules(rules, nodes)
-    for _, rule, counted in spread_rules(rules, nodes, required=True):
-        yield rule, counted
+    for _, counted in spread_rules(rules, nodes, required=True):
+        yield counted
     # Within a batch, each pod moves a preference by as much as a first one would.
     if weight := weights.get("InterPodAffinity"):
         for term in rules.preferred_pods:
             step = weight * pod_affinity.FIRST_POD_SCORE * term.weight / pod_affinity.preferred_weight(rules)
-            yield _from_zero(Kind.PREFER, term.topology_key, nodes, step), pod_affinity.selected(term, rules, nodes)
+            yield CountedRule(
+                _from_zero(Kind.PREFER, by_label(nodes, term.topology_key), step), ByLabels.of(term, rules)
+            )
     if weight := weights.get("PodTopologySpread"):
-        for spread, _, counted in spread_rules(rules, nodes, required=False):
+        for spread, (_, query) in spread_rules(rules, nodes, required=False):
             step = -weight * _FIRST_POD_SPREAD_SCORE / spread.max_skew
-            yield _from_zero(Kind.PREFER, spread.topology_key, nodes, step), counted
+            yield CountedRule(_from_zero(Kind.PREFER, by_label(nodes, spread.topology_key), step), query)
 
 
-def _each_node_apart(nodes: Nodes) -> DomainRule:
-    return DomainRule(Kind.APART, np.arange(len(nodes)), np.zeros(len(nodes), dtype=np.int64))
-
-
-def _from_zero(kind: Kind, key: str, nodes: Nodes, amount: float = 0) -> DomainRule:
-    return DomainRule(kind, *count_by_domain(nodes, key, np.zeros(len(nodes), dtype=np.int64)), amount)
+def _from_zero(kind: Kind, domains: Domains, amount: float = 0) -> DomainRule:
+    return DomainRule(kind, domains.codes, domains.zeros(), amount)

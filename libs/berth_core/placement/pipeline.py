@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from berth_core.framework.counting_filter import CountingFilter
 from berth_core.framework.interface import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.model import Fitness, Rules, Shape
@@ -124,6 +125,20 @@ class Pipeline:
             pass  # A job that breaks a plugin must not stop its batch. It waits, and `rejections` tells why.
         return np.zeros(len(nodes), dtype=bool)
 
+    def allows(self, shape: Shape, nodes: Nodes, row: int) -> bool:
+        """Say what `allowed` would of one node. The built-in filters do not look at the others for that."""
+        try:
+            if any(plugin.pre_filter(shape) is not None for plugin in self._pre_filters):
+                return False
+            if (allowed := self._static_answers(shape, nodes).allowed) is not None and not allowed[row]:
+                return False
+            for plugin in self._changing_filters:
+                if plugin.applies(shape, nodes) and _rejects(plugin, shape, nodes, row):
+                    return False
+            return nodes.kept is None or not any(each.nodes[row] for each in clashes_with_holders(shape.rules, nodes))
+        except Exception:
+            return False
+
     def looks_at_load(self, shape: Shape, nodes: Nodes) -> bool:
         """Say whether placing another job can change what `allowed` returns."""
         try:
@@ -194,6 +209,12 @@ def _narrow(allowed: Mask | None, filters: Sequence[Filter], shape: Shape, nodes
             for rejection in plugin.filter(shape, nodes):
                 allowed = ~rejection.nodes if allowed is None else allowed & ~rejection.nodes
     return allowed
+
+
+def _rejects(plugin: Filter, shape: Shape, nodes: Nodes, row: int) -> bool:
+    if isinstance(plugin, CountingFilter) and type(plugin).filter is CountingFilter.filter:
+        return not plugin.passes(shape, nodes, row)
+    return any(rejection.nodes[row] for rejection in plugin.filter(shape, nodes))
 
 
 def _score(plugin: Score, shape: Shape, nodes: Nodes) -> Floats | float:

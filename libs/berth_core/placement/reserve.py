@@ -34,17 +34,24 @@ def take_room(
     cache.add([keys[i] for i in taken], [names[i] for i in taken], [shapes[i] for i in taken], now)
 
     conflicts = {}
-    for index in np.flatnonzero(~clear).tolist():
-        row = rows[index]
+    rest = np.flatnonzero(~clear).tolist()
+    # The view's residents follow the cache. Its room is a copy, which is kept up here, so that one view serves all.
+    nodes = cache.view(now, holders)
+    requests, unlisted = request_matrix([shapes[index] for index in rest], nodes.resources)
+    unfit = {rest[place] for place in unlisted}
+    for index, row, asked in zip(rest, rows[rest].tolist(), requests.T, strict=True):
         if row < 0:
             conflicts[index] = "the node is gone"
             continue
-        rejections = pipeline.rejections(shapes[index], cache.view(now, holders))
-        found = next((found for found in rejections if found.nodes[row]), None)
-        if found is None:
-            cache.add([keys[index]], [names[index]], [shapes[index]], now)
-        else:
-            conflicts[index] = counted("the node", found.reason, singular=True)
+        shape = shapes[index]
+        if index in unfit or not fits(asked, nodes.free[:, row]) or not pipeline.allows(shape, nodes, row):
+            found = next((found for found in pipeline.rejections(shape, nodes) if found.nodes[row]), None)
+            if found is not None:
+                conflicts[index] = counted("the node", found.reason, singular=True)
+                continue
+        cache.add_one(keys[index], names[index], shape, asked, now)
+        nodes.free[:, row] -= asked
+        nodes.idle_seconds[row] = 0
     return conflicts
 
 
@@ -79,12 +86,17 @@ def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequen
     columns = np.array([distinct.setdefault(shape, len(distinct)) for shape in shapes])
     listed = list(distinct)
     requests, unlisted = request_matrix(listed, nodes.resources)
+    in_turn = np.zeros(len(listed), dtype=bool)
+    in_turn[unlisted] = True
     for group in pipeline.alike(listed):
         shape = listed[group[0]]
-        if group[0] in unlisted or pipeline.looks_at_load(shape, nodes):
-            clear[np.isin(columns, group)] = False
+        if pipeline.looks_at_load(shape, nodes):
+            in_turn[group] = True
         elif (allowed := pipeline.allowed(shape, nodes)) is not None:
             clear &= ~np.isin(columns, group) | allowed[rows]
+    clear &= ~in_turn[columns]
+    if not clear.any():
+        return clear
     asked = requests[:, columns]
     clear &= fits(asked, nodes.free[:, rows])
 

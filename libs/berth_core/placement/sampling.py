@@ -1,7 +1,7 @@
 """The agent's sampling pipeline, for all the shapes of a batch at once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -12,8 +12,9 @@ from berth_core.framework.interface import RoomScore, SamplingStrategy
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.framework.topology_domains import Kind
 from berth_core.model import Shape
-from berth_core.placement.inter_pod_rules import BatchRule, batch_rules
+from berth_core.placement.inter_pod_rules import BatchRule, batch_rules, on_nodes
 from berth_core.placement.pipeline import Pipeline, Weighted, own_fitness, room_scores
+from berth_core.placement.steps import Steps, at_once
 from berth_core.plugins.host_constraints import is_balanced, unbalanced
 from berth_core.plugins.sampling_strategies import nodes_to_sample
 
@@ -70,12 +71,17 @@ class GangEligibility(NamedTuple):
 
 def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) -> tuple[Mask, Ints]:
     """Return which nodes can take each shape, with shape (shapes, nodes), and the shapes' requests."""
+    return at_once(_eligible_nodes(pipeline, shapes, nodes))
+
+
+def _eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) -> Steps[tuple[Mask, Ints]]:
     requests, unlisted = request_matrix(shapes, nodes.resources)
     eligible = fit_table(requests, nodes.free)
     eligible[unlisted] = False
     for group in pipeline.alike(shapes):
         if (allowed := pipeline.allowed(shapes[group[0]], nodes)) is not None:
-            eligible[group] &= allowed
+            eligible[group[0] if len(group) == 1 else group] &= allowed
+        yield
     return eligible, requests
 
 
@@ -83,35 +89,51 @@ def eligible_together(
     pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]
 ) -> GangEligibility:
     """Like `eligible_nodes`, with the nodes that open up as other members are placed, and the rules that say when."""
-    rules = batch_rules(shapes, nodes, weights)
+    return at_once(_eligible_together(pipeline, shapes, nodes, weights))
+
+
+def _eligible_together(
+    pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]
+) -> Steps[GangEligibility]:
+    rules = yield from batch_rules(shapes, nodes, weights)
     loosened = list(shapes)
     for rule, binds, _ in rules:
-        if field := {Kind.SPREAD: "spread", Kind.TOGETHER: "pod_affinity"}.get(rule.kind):
-            shape = loosened[binds[0]]
-            loosened[binds[0]] = Shape(shape.requests, msgspec.structs.replace(shape.rules, **{field: ()}))
-        elif rule.kind is Kind.BALANCED:
-            shape = loosened[binds[0]]
-            loosened[binds[0]] = Shape(shape.requests, unbalanced(shape.rules))
-    return GangEligibility(*eligible_nodes(pipeline, loosened, nodes), rules)
+        for index in binds:
+            shape = loosened[index]
+            if field := {Kind.SPREAD: "spread", Kind.TOGETHER: "pod_affinity"}.get(rule.kind):
+                loosened[index] = Shape(shape.requests, msgspec.structs.replace(shape.rules, **{field: ()}))
+            elif rule.kind is Kind.BALANCED:
+                loosened[index] = Shape(shape.requests, unbalanced(shape.rules))
+    eligible, requests = yield from _eligible_nodes(pipeline, loosened, nodes)
+    return GangEligibility(eligible, requests, rules)
 
 
 def take_sample(
     pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, options: SamplingOptions, random: np.random.Generator
 ) -> Sample:
+    return at_once(sample_in_steps(pipeline, demands, nodes, options, random))
+
+
+def sample_in_steps(
+    pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, options: SamplingOptions, random: np.random.Generator
+) -> Steps[Sample]:
+    """Pause after each shape. The room stays that of the view, but later shapes see the residents that come and go."""
     shapes = [demand.shape for demand in demands]
     turned_away = [index for index, demand in enumerate(demands) if not demand.admitted]
     if options.every_node:
-        members, _, rules = eligible_together(pipeline, shapes, nodes, pipeline.weights)
+        members, _, rules = yield from _eligible_together(pipeline, shapes, nodes, pipeline.weights)
         members[turned_away] = False
-        return _tabulate(pipeline, demands, nodes, options, members, rules)
-    members, requests = eligible_nodes(pipeline, shapes, nodes)
+        return (yield from _tabulate(pipeline, demands, nodes, options, members, rules))
+    # First, since Decision adds to these counts whatever was reserved after the view was taken.
+    rules = yield from batch_rules(shapes, nodes, pipeline.weights)
+    members, requests = yield from _eligible_nodes(pipeline, shapes, nodes)
     members[turned_away] = False
-    rules = batch_rules(shapes, nodes, pipeline.weights)
     bound = {index for rule in rules for index in rule.binds}
     for index in bound:
         own = shapes[index].rules
         if (own.spread or is_balanced(own.host_constraints)) and members[index].any():
             members[index] = _eligible_once_level(pipeline, shapes[index], nodes)
+            yield
     counts = np.count_nonzero(members, axis=1).tolist()
     limits = {}
     for index, demand in enumerate(demands):
@@ -130,8 +152,8 @@ def take_sample(
         if count > useful and index not in bound and not filtered_later:
             limits[index] = useful
     if limits:
-        _keep_best(pipeline, shapes, requests, nodes, members, limits, random)
-    return _tabulate(pipeline, demands, nodes, options, members, rules)
+        yield from _keep_best(pipeline, shapes, requests, nodes, members, limits, random)
+    return (yield from _tabulate(pipeline, demands, nodes, options, members, rules))
 
 
 def _keep_best(
@@ -142,7 +164,7 @@ def _keep_best(
     members: Mask,
     limits: Mapping[int, int],
     random: np.random.Generator,
-) -> None:
+) -> Steps[None]:
     """Cut the members of some shapes, named by index, down to so many."""
     # The shapes break ties alike, so that their best nodes overlap and the table stays small.
     noise = random.random(len(nodes)) * TIE_BREAK
@@ -157,6 +179,7 @@ def _keep_best(
             eligible = np.flatnonzero(row)
             final = scores[eligible] + pipeline.fixed_scores(shapes[index], nodes, row)
             _keep(row, eligible[np.argpartition(final, -wanted)[-wanted:]])
+            yield
 
 
 def _keep(row: Mask, picked: Ints) -> None:
@@ -172,7 +195,7 @@ def _tabulate(
     options: SamplingOptions,
     members: Mask,
     rules: Sequence[BatchRule],
-) -> Sample:
+) -> Steps[Sample]:
     table = np.flatnonzero(members.any(axis=0))
     if options.held_rows:
         table = np.union1d(table, options.held_rows)
@@ -180,6 +203,7 @@ def _tabulate(
     if options.details:
         sampled = [nodes.catalog.nodes[row] for row in table.tolist()]
         details = Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]
+    fixed_scores = yield from _fixed_scores(pipeline, [demand.shape for demand in demands], nodes, members, table)
     return Sample(
         cluster=nodes.cluster,
         names=nodes.catalog.names[table].tolist(),
@@ -187,10 +211,10 @@ def _tabulate(
         capacity=nodes.capacity.take(table, axis=1),
         free=nodes.free.take(table, axis=1),
         members=members.take(table, axis=1),
-        fixed_scores=_fixed_scores(pipeline, [demand.shape for demand in demands], nodes, members, table),
+        fixed_scores=fixed_scores,
         fixed_weight=pipeline.fixed_weight,
         room_scorers=pipeline.room_scorers,
-        rules=[each._replace(rule=replace(each.rule, codes=each.rule.codes[table])) for each in rules],
+        rules=on_nodes(rules, table),
         details=details,
         held_nodes=[nodes.catalog.nodes[row].name for row in options.held_rows],
     )
@@ -198,7 +222,7 @@ def _tabulate(
 
 def _fixed_scores(
     pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes, members: Mask, table: Ints
-) -> list[Floats]:
+) -> Steps[list[Floats]]:
     def in_table(fixed: Floats | float, row: Mask) -> Floats:
         if not isinstance(fixed, np.ndarray):
             return np.array([fixed], dtype=np.float64)
@@ -214,6 +238,7 @@ def _fixed_scores(
             found |= {i: in_table(pipeline.fixed_scores(shape, nodes, members[i]), members[i]) for i in group}
         else:
             found |= dict.fromkeys(group, in_table(fixed, anywhere))
+        yield
     return [found[index] for index in range(len(shapes))]
 
 

@@ -7,9 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from berth_core.cache.what_if import Load, bears_on_newcomers, keeping, kept_by
+from berth_core.cache.what_if import Load, keeping, kept_by
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fits, request_matrix
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
+from berth_core.framework.residents import Residents
 from berth_core.model import PODS, Hold, Shape
 from berth_core.placement.pipeline import Pipeline
 
@@ -42,14 +43,13 @@ class ClusterSnapshot:
         barred: Collection[str] = (),
         barred_for: Mapping[Shape, Collection[str]] | None = None,
     ) -> None:
-        self._residents = {rules: dict(counts) for rules, counts in nodes.residents.items()}
-        self._choosy = {rules: self._residents[rules] for rules in nodes.choosy}
+        self._residents = Residents(nodes.residents)
         self.nodes = replace(
             nodes,
             catalog=Catalog(nodes.catalog.nodes, nodes.catalog.default_pool),
             free=nodes.free.copy(),
             residents=self._residents,
-            choosy=self._choosy,
+            choosy=self._residents.choosy,
             unbound={rules: set(names) for rules, names in nodes.unbound.items()},
         )
         self.pipeline_of = pipeline_of
@@ -188,13 +188,4 @@ class ClusterSnapshot:
 
     def _charge(self, shape: Shape, row: int, sign: int) -> None:
         self.nodes.free[:, row] -= sign * self.amounts(shape)[:, 0]
-        rules = shape.rules
-        counts = self._residents.setdefault(rules, {})
-        if bears_on_newcomers(rules):
-            self._choosy[rules] = counts
-        counts[row] = counts.get(row, 0) + sign
-        if not counts[row]:
-            del counts[row]
-        if not counts:
-            del self._residents[rules]
-            self._choosy.pop(rules, None)
+        self._residents.add(shape.rules, {row: sign})
