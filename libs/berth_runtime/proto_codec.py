@@ -60,7 +60,7 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
     if message.details:
         default_pool, nodes = _DETAILS.decode(message.details)
         details = Catalog(nodes, default_pool), np.frombuffer(message.idle_seconds, dtype="<f8")
-    return Sample(
+    sample = Sample(
         cluster=message.cluster,
         names=names,
         resources=tuple(message.resources),
@@ -69,27 +69,33 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         members=np.unpackbits(bits, axis=1, count=len(names)).view(np.bool_),
         fixed_scores=[arrays[scores] for scores in fixed_scores],
         fixed_weight=message.fixed_weight,
-        room_scorers=[_read_scorer(each, plugins) for each in message.room_scorers],
+        room_scorers=[plugins.room_scorer(each.name, each.weight, each.config) for each in message.room_scorers],
         rules=[_read_rule(each) for each in message.rules],
         details=details,
         held_nodes=message.held_nodes,
     )
+    for scorer, told in zip(sample.room_scorers, message.room_scorers, strict=True):
+        if isinstance(scorer.plugin, LeastStranded):
+            _show_cluster(scorer.plugin, told, sample)
+    return sample
 
 
 def _write_scorer(scorer: Weighted[RoomScore]) -> RoomScorer:
     message = RoomScorer(name=scorer.name, weight=scorer.weight, config=scorer.config)
     if isinstance(scorer.plugin, LeastStranded):
         for resource, figures in scorer.plugin.usual_nodes().items():
-            message.usual_nodes.add(resource=resource, figures=figures)
+            kinds = scorer.plugin.own_kinds(resource).astype("<i8", copy=False).tobytes()
+            message.usual_nodes.add(resource=resource, figures=figures, kinds=kinds)
     return message
 
 
-def _read_scorer(message: RoomScorer, plugins: Plugins) -> Weighted[RoomScore]:
-    scorer = plugins.room_scorer(message.name, message.weight, message.config)
-    if isinstance(scorer.plugin, LeastStranded):
-        for usual in message.usual_nodes:
-            scorer.plugin.see_usual_node(usual.resource, usual.figures[:])
-    return scorer
+def _show_cluster(plugin: LeastStranded, message: RoomScorer, sample: Sample) -> None:
+    kinds = {}
+    for usual in message.usual_nodes:
+        plugin.see_usual_node(usual.resource, usual.figures[:])
+        if usual.kinds:
+            kinds[usual.resource] = np.frombuffer(usual.kinds, dtype="<i8").reshape(4, -1)
+    plugin.see_sample(sample.cluster, sample.resources, sample.capacity, kinds)
 
 
 def _read_rule(message: attempt_pb2.DomainRule) -> BatchRule:

@@ -42,6 +42,11 @@ def test_what_counts_as_stranded_follows_the_jobs_seen():
     assert choice(nodes, job(30), seen=[(job(1, 1), 500)]) == "tight"
 
 
+def test_a_shortage_of_cpus_is_shared_so_that_no_device_is_left_with_none():
+    nodes = [node("small", 32, 4), node("large", 80, 8)]
+    assert choice(nodes, job(32), seen=[(job(10, 1), 500)]) == "large"
+
+
 def test_whole_nodes_are_kept_for_large_jobs():
     nodes = [node("empty", 96, 8), node("begun", 96, 8)]
     assert choice(nodes, job(1, 1), running=[("begun", job(1, 1))]) == "begun"
