@@ -123,12 +123,16 @@ class AgentServicer:
         if holders or request.every_node:
             # An explanation is about the nodes as they are, not as they would be with other members in place.
             options = options._replace(every_node=not request.reasons, held_rows=self._cluster.cache.held_rows(holders))
+        searched = {index for index, each in enumerate(asked) if each.gang and each.wide}
+        wanted, how = _with_every_node(demands, options, searched, len(nodes))
         response = pb.SampleResponse()
-        sample = take_sample(plugins.sampling, demands, nodes, options, self._random)
+        sample = take_sample(plugins.sampling, wanted, nodes, how, self._random)
         write_sample(sample, response.sample)
+        response.sample.knows_gangs = True
         # A wide demand has been here before.
         plugins.sampling.learn([each.shape for each in demands], [0 if each.wide else each.jobs for each in demands])
-        doubts = [] if request.reasons else self._previews.doubts(shapes, demands, sample, gang=request.every_node)
+        has_gang = request.every_node or bool(searched)
+        doubts = [] if request.reasons else self._previews.doubts(shapes, demands, sample, gang=has_gang)
         behind_taints: set[int] = set()
         if doubts and any(nodes.attribute("taints").values):
             both = [each.shape for index in doubts for each in (demands[index], ignoring_taints(demands[index]))]
@@ -140,7 +144,8 @@ class AgentServicer:
                 each._replace(admitted=each.admitted and (not row.any() or (each.wide and options.details)))
                 for each, row in zip(demands, sample.members, strict=True)
             ]
-            for index in behind_taints:  # A node that is there may yet do.
+            # A node that is there may yet do, and a gang gets no new ones.
+            for index in behind_taints.union(index for index, each in enumerate(asked) if each.gang):
                 lacking[index] = lacking[index]._replace(admitted=False)
             if growth := upcoming.sample(plugins.growth, lacking, options, time.monotonic(), self._random):
                 write_sample(growth, response.sample.growth)
@@ -312,3 +317,16 @@ class AgentServicer:
         summary.cluster.reservation_count = self._runs.reservation_count
         summary.cluster.conflict_count = self._runs.conflict_count
         return summary
+
+
+def _with_every_node(
+    demands: list[Demand], options: SamplingOptions, searched: set[int], node_count: int
+) -> tuple[list[Demand], SamplingOptions]:
+    """Widen a sample so that it has every node that the gangs of these demands might use."""
+    if not searched:
+        return demands, options
+    if any(may_await_others(demands[index].shape.rules) for index in searched):
+        return demands, options._replace(every_node=True)  # Some nodes open up only as other members are placed.
+    return [
+        each._replace(jobs=node_count) if index in searched else each for index, each in enumerate(demands)
+    ], options

@@ -12,12 +12,14 @@ from berth_api.v1.attempt_pb2 import AttemptBatch, Outcome
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_api.v1.commit_pb2_grpc import CommitServiceStub
 from berth_core.model import Shape, decode_shape
+from berth_core.placement.batch_gangs import decide_with_gangs
 from berth_core.placement.decision import NONE, Assumed, Choices, Source, decide, use_as_last_resort
 from berth_core.placement.diagnosis import diagnose
 from berth_core.placement.dry_run import PendingJobs
 from berth_core.placement.gang_decision import decide_together
 from berth_decision.assumptions import Assumptions
 from berth_decision.cluster_order import cluster_order
+from berth_decision.gangs import gangs_of, without_nodes
 from berth_decision.reservations import Reservations
 from berth_decision.scale_up import with_growth
 from berth_runtime.plugin_loader import PerPool, Plugins
@@ -121,15 +123,21 @@ class DecisionServicer:
         slow = {cluster for cluster in clusters if self._assumptions.is_slow(cluster, now)}
         order = cluster_order(request.samples, sources, shapes, self._service.config.ranks_every_job)
         together = batch.held or batch.HasField("gang")
+        gangs = gangs_of(batch)
         if together:
             gang = PendingJobs(shapes, jobs, batch.gang.topology_key)
             choices = decide_together(plugins.pipeline, gang, sources, width, self._random, slow, order)
         else:
             if slow:
-                use_as_last_resort(sources, slow, len(shapes))
-            choices = decide(
-                plugins.pipeline, shapes, jobs, sources, width, self._random, measure=request.has_rivals, order=order
-            )
+                # A gang that has come again may fit in a slow cluster alone.
+                use_as_last_resort(sources, slow, [each.gang and each.wide for each in batch.demands])
+            pipeline, random, measure = plugins.pipeline, self._random, request.has_rivals
+            if gangs:
+                choices = decide_with_gangs(
+                    pipeline, shapes, jobs, gangs, sources, width, random, measure=measure, order=order, slow=slow
+                )
+            else:
+                choices = decide(pipeline, shapes, jobs, sources, width, random, measure=measure, order=order)
             if can_grow := [index for index, each in enumerate(request.samples) if each.HasField("growth")]:
                 outcomes = np.array([_without_node(request, choices, index) for index in range(len(shapes))])
                 if (roomless := outcomes == attempt_pb2.OUTCOME_KIND_NO_ROOM).any():
@@ -155,6 +163,7 @@ class DecisionServicer:
             node_clusters=choices.sources.tolist(),
             width=width,
             candidates=choices.candidates[placed].ravel().tolist(),
+            knows_gangs=True,
         )
         if placed.all():
             return _Decided(binding, [], choices.headroom)
@@ -167,10 +176,12 @@ class DecisionServicer:
         binding.batch.demand_indexes[:] = demand_indexes[placed].tolist()
         kinds = [_without_node(request, choices, index) for index in range(len(shapes))]
         job_kinds = np.where(placed, 0, np.array(kinds)[demand_indexes])
-        unplaced = [(kind, job_ids[job_kinds == kind].tolist()) for kind in set(kinds)]
+        for places, kind in without_nodes(request, plugins.pipeline, shapes, gangs, sources, placed, self._random):
+            job_kinds[places] = kind
+        unplaced = [(kind, job_ids[job_kinds == kind].tolist()) for kind in np.unique(job_kinds[~placed]).tolist()]
         return _Decided(
             binding,
-            [Outcome(batch_id=batch.id, kind=kind, job_ids=ids) for kind, ids in unplaced if ids],
+            [Outcome(batch_id=batch.id, kind=kind, job_ids=ids, knows_gangs=True) for kind, ids in unplaced],
             choices.headroom,
         )
 
@@ -193,6 +204,8 @@ class DecisionServicer:
 
 def _without_node(request: pb.DecideRequest, choices: Choices, index: int) -> attempt_pb2.OutcomeKind.ValueType:
     """Say what follows for the jobs of one demand that got no candidate."""
+    if request.batch.demands[index].gang:  # Each gang is judged as a whole, and none is given new nodes.
+        return attempt_pb2.OUTCOME_KIND_CROWDED
     wide = request.batch.demands[index].wide
     none_anywhere = not choices.passed[index] and (wide or not choices.sampled[index])
     if none_anywhere and request.coverage[index] == pb.COVERAGE_ALL:

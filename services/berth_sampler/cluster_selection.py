@@ -37,6 +37,7 @@ class Chooser:
         asked: dict[str, list[int]] = {}
         coverage = []
         everywhere, ranks = needs_every_node(batch), False
+        linked = _of_unequal_gangs(batch)
         by_selector: dict[Selector, tuple[list[Agent], list[Agent]]] = {}
         for index, demand in enumerate(batch.demands):
             shape = decode_shape(demand.shape)
@@ -51,7 +52,12 @@ class Chooser:
                 chosen = [agent.name for agent in matching if not agent.overdue_calls]
                 partly = decision_pb2.COVERAGE_TIMED_OUT
             else:
-                chosen = self._narrow(batch, shape, demand.count, prompt)
+                # The shapes of one gang must be sampled in the same clusters.
+                chosen = (
+                    [each.name for each in prompt]
+                    if index in linked
+                    else self._narrow(batch, shape, demand.count, prompt)
+                )
                 partly = decision_pb2.COVERAGE_SOME
             coverage.append(decision_pb2.COVERAGE_ALL if len(chosen) == len(matching) else partly)
             for name in chosen:
@@ -76,5 +82,14 @@ class Chooser:
 
 
 def needs_every_node(batch: AttemptBatch) -> bool:
-    """A gang may fit in one way only, and a holder's room is in one cluster, so a sample could miss either."""
+    """A holder's room is in one cluster, which a sample could miss. Older Submits send every gang so too."""
     return batch.held or batch.HasField("gang")
+
+
+def _of_unequal_gangs(batch: AttemptBatch) -> set[int]:
+    """Return the demands of the gangs whose members differ."""
+    if not batch.gangs:
+        return set()
+    demand_of = dict(zip(batch.job_ids, batch.demand_indexes, strict=True))
+    of_each = ({demand_of[gang.first_member + rank] for rank in range(gang.size)} for gang in batch.gangs)
+    return {demand for demands in of_each if len(demands) > 1 for demand in demands}

@@ -82,7 +82,7 @@ class Gatherer:
             nodes_to_sample_bp=self._config.nodes_to_sample_bp or 0,
             # Any job that goes before may take one of a shape's best nodes.
             spare_nodes=batch.jobs_ahead + len(batch.job_ids) + _SPARE_NODES,
-            details=self._details[batch.pool] or bool(batch.gang.topology_key),
+            details=self._details[batch.pool] or any(gang.topology_key for gang in (batch.gang, *batch.gangs)),
             pool=batch.pool,
             load=load,
             holder_ids=batch.job_ids if batch.held else None,

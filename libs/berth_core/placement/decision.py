@@ -53,12 +53,13 @@ class Choices:
     headroom: int | None = None  # If it was measured: about how many more such jobs the samples would hold.
 
 
-def use_as_last_resort(sources: Sequence[Source], clusters: Set[str], shape_count: int) -> None:
-    """Take these clusters' nodes out of the sample of each shape that has nodes elsewhere."""
-    elsewhere = np.zeros(shape_count, dtype=bool)
+def use_as_last_resort(sources: Sequence[Source], clusters: Set[str], exempt: Sequence[bool]) -> None:
+    """Take these clusters' nodes out of the sample of each shape that has nodes elsewhere, and is not exempt."""
+    elsewhere = np.zeros(len(exempt), dtype=bool)
     for sample, indexes, _ in sources:
         if sample.cluster not in clusters:
             elsewhere[list(indexes)] |= sample.members.any(axis=1)
+    elsewhere &= ~np.array(exempt, dtype=bool)
     for sample, indexes, _ in sources:
         if sample.cluster in clusters:
             sample.members = sample.members & ~elsewhere[list(indexes)][:, None]
@@ -76,14 +77,18 @@ def decide(
     order: ClusterOrder | None = None,
 ) -> Choices:
     """Give up to `width` candidates to each job, named by the index of its shape."""
-    matrix = _ScoreMatrix(pipeline, shapes, sources, random)
+    matrix = ScoreMatrix(pipeline, shapes, sources, random)
     candidates = np.full((len(jobs), width), NONE, dtype=np.int64)
     scores = np.zeros((len(jobs), width))
     if matrix.size:
         cluster_ranking = ClusterRanking(order, shapes, matrix.source_of[matrix.order]) if order else None
         candidates[:, 0], scores[:, 0] = matrix.choose(jobs, cluster_ranking)
         matrix.add_fallbacks(np.array(jobs), candidates, scores, cluster_ranking)
+    return conclude(matrix, jobs, candidates, scores, measure=measure)
 
+
+def conclude(matrix: "ScoreMatrix", jobs: Sequence[int], candidates: Ints, scores: Floats, *, measure: bool) -> Choices:
+    """Name the nodes of candidates that are given as columns of the matrix."""
     chosen = candidates != NONE
     headroom = matrix.headroom(np.array(jobs)[chosen[:, 0]], candidates[chosen[:, 0], 0]) if measure else None
     used, candidates[chosen] = np.unique(candidates[chosen], return_inverse=True)
@@ -130,7 +135,7 @@ def apply_plugins(pipeline: Pipeline, shapes: Sequence[Shape], source: Source) -
     return members, sums
 
 
-class _ScoreMatrix:
+class ScoreMatrix:
     """The final score of every shape on every sampled node, kept current as jobs are given nodes."""
 
     def __init__(
@@ -164,6 +169,13 @@ class _ScoreMatrix:
         self._scores = scores.take(self.order, axis=1)
         # These two are read only for the nodes that are chosen, so they stay in the samples' order.
         self._fixed, self._states = fixed.T, states.T
+        self.rows = list(self._scores)
+        self._steps = np.zeros((len(shapes), len(states)), dtype=np.int64)
+        self._steps[:, 1 + len(self._resources) :] = self._requests.T
+        self._node_states: dict[int, bytes] = {}  # Of the nodes that have been chosen.
+        # Fleets have few kinds of node and of job, so most steps have been worked out before.
+        self._known_steps: dict[tuple[bytes, int], tuple[bytes, Floats]] = {}
+        self._known_scores: dict[bytes, Floats] = {}
 
     def _lay_out(
         self, pipeline: Pipeline, shapes: Sequence[Shape], source: Source, states: Ints, fixed: Floats, start: int
@@ -204,21 +216,19 @@ class _ScoreMatrix:
         scores = room_scores(scorers, self._resources, self._requests, capacity, free, self._fitness)
         return np.where(fit_table(self._requests, free), scores / weight, -np.inf)
 
-    def choose(self, jobs: Sequence[int], cluster_ranking: ClusterRanking | None) -> tuple[list[int], list[float]]:
+    def choose(
+        self, jobs: Sequence[int], cluster_ranking: ClusterRanking | None, among: Mask | None = None
+    ) -> tuple[list[int], list[float]]:
         """Give each job the best node, which is then scored again for the jobs after it."""
-        scores, fixed, inter_pod = self._scores, self._fixed, self._inter_pod
-        rows = list(scores)
-        steps = np.zeros((len(rows), self._states.shape[1]), dtype=np.int64)
-        steps[:, 1 + len(self._resources) :] = self._requests.T
-        node_states: dict[int, bytes] = {}
-        # Fleets have few kinds of node and of job, so most steps have been worked out before.
-        known_steps: dict[tuple[bytes, int], tuple[bytes, Floats]] = {}
-        known_scores: dict[bytes, Floats] = {}
+        scores, fixed, inter_pod, rows, steps = self._scores, self._fixed, self._inter_pod, self.rows, self._steps
+        node_states, known_steps, known_scores = self._node_states, self._known_steps, self._known_scores
         choices, final_scores = [], []
         lowest, add, origin_of = -np.inf, np.add, self.order.item
         previous, streak = NONE, 0
         for place, shape in enumerate(jobs):
             row = inter_pod.restrict(shape, rows[shape]) if shape in inter_pod.restricted else rows[shape]
+            if among is not None:
+                row = np.where(among, row, lowest)
             if cluster_ranking is None:
                 node = int(row.argmax())
                 score = row.item(node)
@@ -248,6 +258,28 @@ class _ScoreMatrix:
             if shape in inter_pod.watched:
                 inter_pod.place(shape, node)
         return choices, final_scores
+
+    def move(self, shape: int, node: int, jobs: int) -> None:
+        """Put a job on a node that was found elsewhere, or with -1 take one off that no rule between pods counts."""
+        origin = self.order.item(node)
+        state = np.frombuffer(self._node_states.get(node) or self._states[origin].tobytes(), dtype=np.int64)
+        after = state - jobs * self._steps[shape]
+        key = self._node_states[node] = after.tobytes()
+        if key not in self._known_scores:
+            self._known_scores[key] = self._score_room(after[:, None])[:, 0]
+        np.add(self._fixed[origin], self._known_scores[key], out=self._scores[:, node])
+        if shape in self._inter_pod.watched:
+            self._inter_pod.place(shape, node)
+
+    def has_rules(self, shape: int) -> bool:
+        return shape in self._inter_pod.restricted or shape in self._inter_pod.watched
+
+    def free_now(self, source: int, resources: Sequence[str]) -> Ints:
+        """Return the room that is left on one source's nodes, laid out as in its sample."""
+        states = self._states.copy()
+        changed = np.frombuffer(b"".join(self._node_states.values()), dtype=np.int64)
+        states[self.order[list(self._node_states)]] = changed.reshape(-1, states.shape[1])
+        return self._split(states[self.source_of == source].T)[1][list(map(self._resources.index, resources))]
 
     def _score_ahead(self, state: Ints, steps: Ints) -> Iterator[tuple[bytes, Floats]]:
         """Score a node as it is, and as it will be if it goes on winning. Many states cost little more than one."""

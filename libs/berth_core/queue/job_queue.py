@@ -42,7 +42,7 @@ class KeyDemand(NamedTuple):
 
 
 class Batch(NamedTuple):
-    job_ids: list[int]  # Of a gang, its own id alone.
+    job_ids: list[int]  # A gang is among them by its own id.
     demand_indexes: list[int]
     demands: list[KeyDemand]
     capacity_generation: int  # Give it back with the outcomes.
@@ -160,8 +160,8 @@ class JobQueue:
     def take(self, now: float, max_jobs: int, max_shapes: int) -> list[Batch]:
         """Return the next jobs in rank order. Each is in flight until it is settled.
 
-        A gang, or a job for which room is kept, is a batch by itself. It follows the one batch of all other jobs unless
-        it ranks before them all, since cutting that batch at each gang would cost a round trip each time.
+        A gang counts as its members, and only the first may take the batch past a limit. A job or gang for which room
+        is kept is a batch by itself. It follows the one batch of all others unless it ranks before them all.
         """
         self._advance(now)
         next_jobs, open_keys, generation = self._next_jobs, self.backoff.open, self.backoff.capacity_generation
@@ -169,12 +169,13 @@ class JobQueue:
         indexes: list[int] = []
         key_queues: dict[KeyQueue, int] = {}
         alone: list[Batch] = []
-        leading = 0
+        shapes: set[tuple[bytes, bool]] = set()
+        leading = members = 0
         # Jobs that rank before the cutoff are known to fit the pool's quota. At first, none is.
         cutoff: _Rank | None = None
         capped, horizon, final = bool(self.ranking.pool_quota), _FIRST_HORIZON, False
         self.over_pool_quota, self._interrupted, steps = None, False, 0
-        while next_jobs and open_keys and len(job_ids) < max_jobs and len(alone) < _ALONE_PER_TAKE:
+        while next_jobs and open_keys and members < max_jobs and len(alone) < _ALONE_PER_TAKE:
             rank = next_jobs[0]
             entry = rank.entry
             user_queue = entry.claim
@@ -190,12 +191,16 @@ class JobQueue:
                     cutoff, final = self.ranking.pool_cutoff(horizon)
                     capped, horizon = cutoff is not None, 4 * horizon
                     continue
-                if key_queue.key.gang or key_queue.key.holder:
-                    alone.append(Batch([entry.job_id], [0], [KeyDemand(key_queue.key, 1, key_queue.wide)], generation))
+                key = key_queue.key
+                if key.holder:
+                    alone.append(Batch([entry.job_id], [0], [KeyDemand(key, 1, key_queue.wide)], generation))
                     leading += not job_ids
-                elif len(key_queues) == max_shapes and key_queue not in key_queues:
-                    break
                 else:
+                    members += len(key.shape_indexes)
+                    if key_queue not in key_queues:
+                        shapes.update((shape, key.gang) for shape in key.shapes)
+                    if job_ids and (members > max_jobs or len(shapes) > max_shapes):
+                        break
                     job_ids.append(entry.job_id)
                     indexes.append(key_queues.setdefault(key_queue, len(key_queues)))
                 self._in_flight[entry.job_id] = entry

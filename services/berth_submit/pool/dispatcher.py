@@ -4,7 +4,8 @@ import itertools
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from berth_api.v1 import attempt_pb2, sampler_pb2
 from berth_api.v1.sampler_pb2 import ScheduleRequest, ScheduleResponse
@@ -17,6 +18,7 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.telemetry.metric_names import ATTEMPTS, PHASE
 from berth_runtime.telemetry.tracing import JobSpans
+from berth_submit.pool.batch_writer import write_jobs
 from berth_submit.pool.queue_cache import QueueCache
 from berth_submit.pool.setbacks import Setbacks, Stall, furthest
 
@@ -30,9 +32,23 @@ class _Flight:
     sent_at: float
     spans: JobSpans
     job_ids: list[int]  # As the queue knows them.
-    gang: bool
+    gang_of: dict[int, int]  # By member.
+    mixed: bool  # It has gangs, which older services take for single jobs.
     active: bool = True
     stall: Stall | None = None  # The furthest step that it has been late at.
+    members_owed: Counter[int] = field(default_factory=Counter)  # By gang.
+
+    def units(self, job_ids: Sequence[int]) -> list[int]:
+        """Return the jobs with each gang in the place of its members."""
+        return list(dict.fromkeys(map(self.gang_of.get, job_ids, job_ids))) if self.gang_of else list(job_ids)
+
+    def finish(self, job_ids: list[int]) -> list[int]:
+        """Note outcomes, and return the single jobs among them and the gangs that are owed no more."""
+        self.owed -= len(job_ids)
+        if not self.gang_of:
+            return job_ids
+        self.members_owed.subtract(Counter(filter(None, map(self.gang_of.get, job_ids))))
+        return [unit for unit in self.units(job_ids) if not self.members_owed.get(unit)]
 
 
 class Dispatcher:
@@ -71,13 +87,17 @@ class Dispatcher:
                     flight.active = False
                     self._queue.note_stalled(flight.job_ids)
             active = [flight for flight in self._flights.values() if flight.active]
-            ahead = self._queue.in_flight
-            rivals = len(self._decisions.now) > 1
-            room = self._window.next_batch(
-                [each.owed for each in active], ahead, len(self._queue) - ahead, rivals=rivals
+            ahead = sum(flight.owed for flight in self._flights.values())
+            # A gang is one in the queue, but as much work as its members.
+            waiting = (
+                (len(self._queue) - self._queue.in_flight) * ahead // self._queue.in_flight
+                if ahead
+                else len(self._queue)
             )
+            rivals = len(self._decisions.now) > 1
+            room = self._window.next_batch([each.owed for each in active], ahead, waiting, rivals=rivals)
             due = active[0].sent_at + _ACTIVE_SECONDS if active else None
-            if due and (follow_time := follow_at(active[-1].sent_at, len(self._queue) - ahead)) > now:
+            if due and (follow_time := follow_at(active[-1].sent_at, waiting)) > now:
                 due = min(due, follow_time)
             elif room and self._queue_cache.active:
                 if batches := self._queue.take(now, room, self._window.batch_shapes):
@@ -94,29 +114,17 @@ class Dispatcher:
         message.id, message.pool, message.fence = random.getrandbits(63), self._pool, self._queue_cache.fence
         message.jobs_ahead, message.sequence = jobs_ahead, next(self._sequence) % 2**32
         self._window.note_batch()
-        traced = self._queue_cache.traceparents
-        parents = {job_id: traced[job_id] for job_id in batch.job_ids if job_id in traced} if traced else {}
-        first, wide = batch.demands[0].key, batch.demands[0].wide
-        message.held = has_hold = bool(first.holder)
-        if first.gang:
-            message.gang.id, message.gang.topology_key = batch.job_ids[0], first.topology_key
-            message.job_ids.extend(self._queue_cache.job_ids(message.gang.id))
-            message.demand_indexes.extend(first.shape_indexes)
-            counts = Counter(first.shape_indexes)
-            for index, shape in enumerate(first.shapes):
-                message.demands.add(shape=shape, count=counts[index], wide=wide)
-            parents = {message.job_ids[0]: parents[message.gang.id]} if parents else {}
-        else:
-            message.job_ids.extend(batch.job_ids)
-            message.demand_indexes.extend(batch.demand_indexes)
-            for demand in batch.demands:
-                message.demands.add(shape=demand.key.shapes[0], count=demand.jobs, wide=demand.wide or has_hold)
+        gang_of = write_jobs(batch, self._queue_cache.job_ids, message)
+        traced, members_of = self._queue_cache.traceparents, self._queue_cache.job_ids
+        parents = {members_of(each)[0]: traced[each] for each in batch.job_ids if each in traced} if traced else {}
         size = len(message.job_ids)
         spans = self._tracer.start("attempt", parents, {"berth.pool": self._pool, "berth.batch_size": size})
         for job_id in parents:
             spans.set(job_id, {"berth.job.id": str(job_id)})
         message.traceparents.update(spans.traceparents)
-        self._flights[message.id] = _Flight(size, batch.capacity_generation, now, spans, batch.job_ids, first.gang)
+        flight = _Flight(size, batch.capacity_generation, now, spans, batch.job_ids, gang_of, bool(message.gangs))
+        flight.members_owed.update(gang_of.values())
+        self._flights[message.id] = flight
         return request
 
     def _hear(self, response: ScheduleResponse) -> None:
@@ -139,8 +147,8 @@ class Dispatcher:
             message.place, message.waiting, message.dru = position.place, position.waiting, position.dru
             if excess := position.excess:
                 message.excess.pool_wide, message.excess.resource = excess.pool_wide, excess.resource
-                for field in ("asked", "used", "ahead", "limit"):
-                    setattr(message.excess, field, min(getattr(excess, field), 2**63 - 1))
+                for name in ("asked", "used", "ahead", "limit"):
+                    setattr(message.excess, name, min(getattr(excess, name), 2**63 - 1))
             self._add_setback(message)
         return message
 
@@ -161,7 +169,7 @@ class Dispatcher:
         if stall is None and message.kind == attempt_pb2.OUTCOME_KIND_BACK_OFF:
             stall = flight.stall
         if stall or self._setbacks.by_key:
-            key_queues = self._queue.keys_in_flight(flight.job_ids if flight.gang else message.job_ids)
+            key_queues = self._queue.keys_in_flight(flight.units(message.job_ids))
             if stall:
                 self._setbacks.note_failure(key_queues, stall)
             else:
@@ -172,12 +180,12 @@ class Dispatcher:
         self._note_setback(message, flight)
         if not job_ids:
             return
-        flight.owed -= len(job_ids)
         self._metrics.count(ATTEMPTS, (self._pool, outcome.name.lower()), len(job_ids))
-        if not (flight.gang and flight.owed):
-            self._queue.settle(
-                flight.job_ids if flight.gang else job_ids, outcome, flight.capacity_generation, time.time()
-            )
+        ended, now = flight.finish(job_ids), time.time()
+        if flight.mixed and not message.knows_gangs:
+            self._queue.settle(filter(flight.members_owed.__contains__, ended), Outcome.BACK_OFF, 0, now)
+            ended = [unit for unit in ended if unit not in flight.members_owed]
+        self._queue.settle(ended, outcome, flight.capacity_generation, now)
         if outcome is Outcome.CONFLICT:
             self._window.note_conflict()
         flight.spans.end({"berth.outcome": outcome.name.lower()}, job_ids)

@@ -113,7 +113,7 @@ def test_a_slow_cluster_gets_only_the_jobs_that_can_go_nowhere_else():
     shapes = [make_shape(cpu=1), make_shape(cpu=8)]
     caches = [make_cache([make_node("small", cpu=4)], "quick"), make_cache([make_node("large", cpu=64)], "slow")]
     samples = [sample_all(cache, Pipeline(), shapes) for cache in caches]
-    use_as_last_resort([Source(sample, [0, 1]) for sample in samples], {"slow"}, 2)
+    use_as_last_resort([Source(sample, [0, 1]) for sample in samples], {"slow"}, [False] * 2)
     assert candidates(samples, shapes, [0, 1]) == [[("small", 0)], [("large", 0)]]
 
 

@@ -111,7 +111,8 @@ def test_an_attempt_that_stalls_does_not_hold_up_the_rest_of_its_shape():
     assert take(queue, 0, 10, 10).job_ids == [1]
 
 
-def test_gangs_travel_alone_without_cutting_the_batch_of_other_jobs():
+def test_gangs_travel_in_rank_order_among_single_jobs_and_count_as_their_members():
     gang = SchedulingKey(A.shapes, (0, 0), gang=True)
-    queue = queue_of((50, gang), (50, A), (50, gang), (50, B))
-    assert [batch.job_ids for batch in queue.take(0, 10, 10)] == [[0], [1, 3], [2]]
+    queue = queue_of((50, gang), (50, A), (50, gang), (50, B), (50, gang), (50, A))
+    assert [batch.job_ids for batch in queue.take(0, 7, 10)] == [[0, 1, 2, 3]]
+    assert [batch.job_ids for batch in queue.take(0, 1, 10)] == [[4]]

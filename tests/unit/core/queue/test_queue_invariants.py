@@ -73,9 +73,10 @@ class Driver:
         for batch in self.queue.take(self.now, self.dice.randint(1, 8), self.dice.randint(1, 4)):
             ready = self.waiting - self.in_flight() - self.left_queue - self.queue.not_before.keys()
             assert len(ready.intersection(batch.job_ids)) == len(batch.job_ids)
-            if any(demand.key.gang or demand.key.holder for demand in batch.demands):
+            if any(demand.key.holder for demand in batch.demands):
                 assert len(batch.job_ids) == 1
-                self.seen["gang" if batch.demands[0].key.gang else "holder"] += 1
+                self.seen["holder"] += 1
+            self.seen["gang"] += any(demand.key.gang for demand in batch.demands)
             self.batches.append((batch, set()))
 
     def settle(self, outcome=None):
