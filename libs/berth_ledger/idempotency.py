@@ -34,3 +34,15 @@ def remember(transaction: Transaction, request: Request, answer: range) -> None:
     if request.id:
         columns = ("owner", "request_id", "digest", "first_id", "id_count", "received_at")
         transaction.insert("requests", columns, [(*request, answer.start, len(answer), transaction.now)])
+
+
+def resume_at(transaction: Transaction, request: Request) -> int | None:
+    """Return the job at which a call that writes in pieces goes on. None if it has not begun, or is done."""
+    sql = "SELECT resume_at FROM requests WHERE owner = ? AND request_id = ?"
+    found: int | None = transaction.value(sql, request.owner, request.id)
+    return found
+
+
+def note_progress(transaction: Transaction, request: Request, count: int, next_job: int | None) -> None:
+    sql = "UPDATE requests SET id_count = ?, resume_at = ? WHERE owner = ? AND request_id = ?"
+    transaction.execute(sql, count, next_job, request.owner, request.id)

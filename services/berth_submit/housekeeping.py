@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sized
 
 from berth_ledger.db.database import Ledger, Transaction
-from berth_ledger.jobs import groups, retention
+from berth_ledger.jobs import cancels, groups, retention
 from berth_runtime.config.schema import Config, Retention
 from berth_runtime.tasks import keep_running, until_first_ends
 
@@ -26,6 +26,9 @@ async def _enforce_deadlines(ledger: Ledger) -> None:
     while True:
         if await ledger.read(groups.overdue):
             await ledger.write(groups.enforce_deadlines)
+        for group_id in await ledger.read(cancels.unfinished):  # Their callers may have left.
+            while await ledger.write_piece(cancels.go_on, group_id):
+                pass
         await asyncio.sleep(_CHECK_SECONDS)
 
 
@@ -44,6 +47,8 @@ async def _retain(ledger: Ledger, kept: Retention) -> None:
 async def prune(ledger: Ledger, kept: Retention) -> None:
     """Remove old jobs, plans and events. Plans are few and indexes find the rest, so this is cheap."""
     await _remove_all(ledger, retention.old_jobs, retention.remove_jobs, kept.job_seconds)
+    while await ledger.read(retention.expired_members):
+        await ledger.write_piece(retention.remove_expired_members)
     await _remove_all(ledger, retention.old_plans, retention.remove_plans, kept.job_seconds)
     await _remove_all(ledger, retention.old_events, retention.remove_events, kept.event_seconds)
 
@@ -56,9 +61,8 @@ async def _remove_all(
 ) -> None:
     began = time.monotonic()
     # What grows old meanwhile waits for the next round, or a busy ledger would keep this one going for ever.
-    while await ledger.read(find, seconds + (writing_from := time.monotonic()) - began):
-        await ledger.write(remove, seconds)
-        await asyncio.sleep(min(time.monotonic() - writing_from, 1))  # Leaves the lock to others half the time.
+    while await ledger.read(find, seconds + time.monotonic() - began):
+        await ledger.write_piece(remove, seconds)
 
 
 async def sweep(ledger: Ledger, kept: Retention) -> None:

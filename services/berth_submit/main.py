@@ -1,5 +1,6 @@
 import contextlib
 import getpass
+import sys
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
 from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server as add_host
@@ -34,8 +35,12 @@ from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
 from berth_submit.store import Store
 
+# Users' costly work runs on threads, and the event loop may wait this long for the GIL after each of its system calls.
+_SWITCH_SECONDS = 0.0005
+
 
 async def serve(service: Service) -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
     plugins = PerPool(service.config, lambda each: each)
     async with contextlib.AsyncExitStack() as stack:
         unowned = [Reading(POOL_OWNED, (pool,), 0) for pool in service.config.pool_names]

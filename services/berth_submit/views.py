@@ -9,10 +9,12 @@ from berth_core.errors import InputError
 from berth_core.model import PODS, JobState, decode_shape
 from berth_core.syntax.selectors import parse_selector
 from berth_ledger.db.schema import Stopping
+from berth_ledger.jobs.label_matcher import LabelMatcher
 from berth_ledger.jobs.queries import JobFilter, Members, StoredJob
-from berth_submit.store import parse_id
+from berth_submit.store import Store, parse_id
 
 _MAX_IDS = 10_000
+_SMALL_FILTER_BYTES = 500
 _DEFAULT_PAGE, _MAX_PAGE = 500, 5000
 
 
@@ -26,17 +28,25 @@ def plain_text(text: str, what: str, limit: int) -> str:
     return text
 
 
-def read_filter(message: job_pb2.JobFilter) -> JobFilter:
+async def read_filter(store: Store, message: job_pb2.JobFilter) -> JobFilter:
+    if message.ByteSize() <= _SMALL_FILTER_BYTES:
+        return _read_filter(message)
+    return await store.ledger.in_turn(lambda: _read_filter(message))
+
+
+def _read_filter(message: job_pb2.JobFilter) -> JobFilter:
+    if len(message.states) > _MAX_IDS:
+        raise InputError(f"the filter lists {len(message.states):,} states. Name each state once.")
     if len(message.ids) > _MAX_IDS:
         raise InputError(f"the filter names {len(message.ids):,} jobs, and the limit is {_MAX_IDS:,}. Split the call.")
     return JobFilter(
         ids=[parse_id(text) for text in message.ids] or None,
-        states=tuple(message.states),
+        states=tuple(set(message.states)),
         user=plain_text(message.user, "the filter's user", 253),
         pool=plain_text(message.pool, "the filter's pool", 253),
         cluster=plain_text(message.cluster, "the filter's cluster", 253),
         node=plain_text(message.node, "the filter's node", 253),
-        labels=parse_selector(message.label_selector),
+        labels=LabelMatcher(selector) if (selector := parse_selector(message.label_selector)) else None,
         group_id=parse_id(message.group_id) if message.group_id else None,
         groups=message.groups,
     )

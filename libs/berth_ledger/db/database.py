@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
 import queue
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +13,16 @@ from contextlib import AbstractContextManager
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from berth_core.errors import UnavailableError
+from berth_runtime.turns import Turns, served_user
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Row = tuple[Any, ...]
 Topic = Literal["events", "orders"]  # New events, or something new to tell an agent.
 _MAX_WRITES_TOGETHER = 64
+_USERS_AT_ONCE = 3
+_LONGEST_REST = 1.0
+JOBS_PER_PIECE = 1000  # What one transaction of a long change may take on, since all other writes wait for it.
 
 
 class LedgerFullError(UnavailableError):
@@ -30,6 +36,10 @@ class LeaseLostError(UnavailableError):
     """One write came under a lease that has passed to another process. The database itself is sound."""
 
 
+class CallerLeftError(Exception):
+    """Ends a read whose answer nobody waits for."""
+
+
 class Transaction(ABC):
     """Writing transactions run one at a time across all processes, so what one reads stays true until it commits.
 
@@ -38,6 +48,15 @@ class Transaction(ABC):
 
     now: float  # Seconds since 1970, when the transaction began.
     topics: frozenset[Topic] = frozenset()
+    left: threading.Event | None = None
+
+    def stop_when(self, left: threading.Event) -> None:
+        """Once this is set, a long statement and every later one raise CallerLeftError."""
+        self.left = left
+
+    def require_caller(self) -> None:
+        if self.left and self.left.is_set():
+            raise CallerLeftError
 
     def announce(self, topic: Topic) -> None:
         """Wake those who listen for this, in any process, once the transaction has committed."""
@@ -72,6 +91,8 @@ class Ledger(ABC):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._readers = ThreadPoolExecutor(2, "ledger-reader")
+        self._users = Turns("user-reader", _USERS_AT_ONCE)
+        self._pieces = Turns("pieces", 1)
         self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._serve_writes, name="ledger-writer", daemon=True)
         self._writer.start()
@@ -85,7 +106,30 @@ class Ledger(ABC):
         """Call `wake` on the event loop after any process's announcement. One may be missed, so also poll."""
 
     async def read(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `work` on one consistent snapshot."""
+        """Run `work` on one consistent snapshot.
+
+        In a user's call it waits for that user's turn, on threads that Berth's own reads never need.
+        """
+        if not served_user.get():
+            return await self.read_at_once(work, *args, **kwargs)
+        left = threading.Event()
+
+        def run() -> T:
+            with self.transaction(writing=False) as transaction:
+                transaction.stop_when(left)
+                return work(transaction, *args, **kwargs)
+
+        return await self.in_turn(run, left)
+
+    async def in_turn(self, work: Callable[[], T], left: threading.Event | None = None) -> T:
+        """Run a costly step of a user's call off the event loop, in the same turns as their reads."""
+        context = contextvars.copy_context()
+        return await self._users.in_thread(lambda: context.run(work), (left or threading.Event()).set)
+
+    async def read_at_once(
+        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Read with no turn. In a user's call, only for work that is small whatever they ask."""
 
         def run() -> T:
             with self.transaction(writing=False) as transaction:
@@ -99,10 +143,19 @@ class Ledger(ABC):
         self._writes.put((lambda transaction: work(transaction, *args, **kwargs), done))
         return await done
 
+    async def write_piece(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Write one piece of a long change. Users take turns, and together have the lock for half the time at most."""
+        async with self._pieces.take():
+            began = time.monotonic()
+            result = await self.write(work, *args, **kwargs)
+            await asyncio.sleep(min(time.monotonic() - began, _LONGEST_REST))
+            return result
+
     async def close(self) -> None:
         self._writes.put(None)
         await asyncio.to_thread(self._writer.join, 5)
         self._readers.shutdown(wait=False, cancel_futures=True)
+        self._users.close()
 
     def _serve_writes(self) -> None:
         while (first := self._writes.get()) is not None:

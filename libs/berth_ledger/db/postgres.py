@@ -43,9 +43,10 @@ class _PostgresTransaction(Transaction):
         self._unsent: list[bytes] = []
 
     def query(self, sql: str, *parameters: object) -> list[Row]:
+        self.require_caller()
         self.execute(sql, *parameters)
         statements, self._unsent = self._unsent, []
-        return self.link.run(b"\n;".join(statements))
+        return self.link.run(b"\n;".join(statements), left=self.left)
 
     def execute(self, sql: str, *parameters: object) -> None:
         self._unsent.append(postgres_statements.statement(self.link.adapters, sql, parameters))

@@ -1,6 +1,8 @@
 """One connection to PostgreSQL, which never waits without a limit and never reveals the password."""
 
+import contextlib
 import select
+import threading
 import time
 from typing import Any
 
@@ -12,11 +14,12 @@ from psycopg.pq import DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGresult
 
 from berth_core.errors import InputError, UnavailableError
-from berth_ledger.db.database import LedgerFullError, Row
+from berth_ledger.db.database import CallerLeftError, LedgerFullError, Row
 
 STATEMENT_SECONDS = 30
 LOCK_SECONDS = 2
 STALL_SECONDS = 3
+_LOOK_SECONDS = 0.05
 _DEFAULTS = {
     "application_name": "berth",
     "connect_timeout": 5,
@@ -125,10 +128,12 @@ class Link:
     def close(self) -> None:
         self._connection.close()
 
-    def run(self, statements: bytes, seconds: float = STATEMENT_SECONDS + 2) -> list[Row]:
-        """Return the last statement's rows. None is run after one that fails."""
+    def run(
+        self, statements: bytes, seconds: float = STATEMENT_SECONDS + 2, left: threading.Event | None = None
+    ) -> list[Row]:
+        """Return the last statement's rows. None is run after one that fails. `left` ends one that takes long."""
         try:
-            result = self._exchange(statements, time.monotonic() + seconds)
+            result = self._exchange(statements, time.monotonic() + seconds, left)
         except (psycopg.OperationalError, TimeoutError) as error:
             self.close()
             raise self._unavailable(str(error)) from None
@@ -159,14 +164,14 @@ class Link:
             raise self._unavailable(str(error)) from None
         return True
 
-    def _exchange(self, statements: bytes, deadline: float) -> PGresult:
+    def _exchange(self, statements: bytes, deadline: float, left: threading.Event | None) -> PGresult:
         wire, results = self._wire, list[PGresult]()
         wire.send_query(statements)
         while wire.flush():
             self._wait(select.POLLIN | select.POLLOUT, deadline)
         while True:
             while wire.is_busy():
-                self._wait(select.POLLIN, deadline)
+                self._wait(select.POLLIN, deadline, left)
             if (result := wire.get_result()) is None:
                 return results[-1]
             results.append(result)
@@ -174,11 +179,17 @@ class Link:
                 self.close()
                 return result
 
-    def _wait(self, events: int, deadline: float) -> None:
+    def _wait(self, events: int, deadline: float, left: threading.Event | None = None) -> None:
         poll = select.poll()
         poll.register(self._wire.socket, events)
-        if not poll.poll(max(deadline - time.monotonic(), 0) * 1000):
-            raise TimeoutError("no answer in time")
+        while not poll.poll((_LOOK_SECONDS if left else max(deadline - time.monotonic(), 0)) * 1000):
+            if left is None or time.monotonic() > deadline:
+                raise TimeoutError("no answer in time")
+            if left.is_set():
+                with contextlib.suppress(psycopg.Error):
+                    self._connection.cancel_safe(timeout=LOCK_SECONDS)
+                self.close()  # A request to cancel can come late, and would then end another user's statement.
+                raise CallerLeftError
         self._wire.consume_input()
 
     def _failure(self, result: PGresult) -> Exception:

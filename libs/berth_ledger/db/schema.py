@@ -240,6 +240,21 @@ CREATE TABLE adoptions (cluster TEXT PRIMARY KEY, owner TEXT NOT NULL, expires_a
 
 ALTER TABLE limits ADD COLUMN origins TEXT;
 
+CREATE TABLE job_counts (
+    owner TEXT NOT NULL,
+    pool TEXT NOT NULL,
+    unfinished BIGINT NOT NULL,
+    PRIMARY KEY (owner, pool)
+);
+INSERT INTO job_counts SELECT owner, pool, sum(CASE WHEN finished_at IS NULL AND kind != 3 THEN 1 ELSE 0 END)
+    FROM jobs GROUP BY owner, pool;
+
+ALTER TABLE requests ADD COLUMN resume_at BIGINT;
+
+CREATE TABLE cancelling_groups (id {key});
+
+CREATE TABLE expired_members (last_id {key}, first_id BIGINT NOT NULL);
+
 ALTER TABLE templates ADD COLUMN at_most_once INTEGER NOT NULL DEFAULT 0
 """
 

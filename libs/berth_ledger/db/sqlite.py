@@ -14,10 +14,11 @@ import msgspec
 
 from berth_core.errors import InputError, UnavailableError
 from berth_ledger.db import schema
-from berth_ledger.db.database import Ledger, LedgerFullError, Row, Topic, Transaction
+from berth_ledger.db.database import CallerLeftError, Ledger, LedgerFullError, Row, Topic, Transaction
 from berth_ledger.db.sqlite_notify import PipeNotifier
 
 _BUSY_SECONDS = 20
+_STEPS_PER_LOOK = 200_000  # Of SQLite's virtual machine: a few milliseconds.
 _FAILURES = (apsw.BusyError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError, apsw.CorruptError, apsw.NotADBError)
 
 
@@ -31,7 +32,12 @@ class _SqliteTransaction(Transaction):
         self._connection = connection
         self.now = time.time()
 
+    def stop_when(self, left: threading.Event) -> None:
+        super().stop_when(left)
+        self._connection.set_progress_handler(left.is_set, _STEPS_PER_LOOK)
+
     def query(self, sql: str, *parameters: object) -> list[Row]:
+        self.require_caller()
         bound: list[Any] = [
             msgspec.json.encode(each).decode() if isinstance(each, list) else each for each in parameters
         ]
@@ -85,8 +91,11 @@ class SqliteLedger(Ledger):
                 yield transaction
                 connection.execute("COMMIT")
             finally:
+                connection.set_progress_handler(None)
                 if connection.in_transaction:
                     connection.execute("ROLLBACK")
+        except apsw.InterruptError:
+            raise CallerLeftError from None
         except apsw.FullError:
             raise LedgerFullError(self._path) from None
         except _FAILURES as error:

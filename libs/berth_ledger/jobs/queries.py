@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from berth_core.model import EndReason, JobState, Selector, decode_shape
-from berth_core.syntax.selectors import matches
+from berth_core.model import EndReason, JobState, decode_shape
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind, job_column
 from berth_ledger.jobs import gangs, groups
+from berth_ledger.jobs.label_matcher import LabelMatcher
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 
 
@@ -74,7 +74,7 @@ class JobFilter:
     pool: str = ""
     cluster: str = ""
     node: str = ""
-    labels: Selector = ()
+    labels: LabelMatcher | None = None
     unfinished: bool = False
     group_id: int | None = None
     groups: bool = False  # Groups in place of jobs. Without it, they are found only by their ids.
@@ -171,7 +171,7 @@ def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter,
         matching = {
             template_id
             for template_id, template in templates.items()
-            if matches(wanted.labels, dict(decode_shape(template.shape).rules.labels))
+            if wanted.labels.matches(decode_shape(template.shape).rules.labels)
         }
         rows = [row for row in rows if row[1] in matching]
     return Page([job_id for job_id, _ in rows], last)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from berth_core.errors import NotFoundError
-from berth_ledger.db.database import Transaction
+from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 from berth_ledger.jobs import groups
 
@@ -12,6 +12,7 @@ _EVENTS = 200
 _PLANS = 10
 _REQUESTS = 1000
 _SCANNED = 20_000
+_FORGET_GIVEN_UP = "DELETE FROM given_up WHERE (SELECT id FROM jobs WHERE id = job_id) IS NULL"
 
 RequestKey = tuple[str, str]  # The owner and the id.
 
@@ -49,23 +50,45 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
             break
     transaction.execute("DELETE FROM runs WHERE id IN ?", run_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
-    transaction.execute("DELETE FROM given_up WHERE (SELECT id FROM jobs WHERE id = job_id) IS NULL")
+    transaction.execute(_FORGET_GIVEN_UP)
 
 
 def _remove_members(transaction: Transaction, group_id: int) -> int:
+    """Return how many went at once. Those of a large sweep are left to `remove_expired_members`."""
     first, last = groups.load(transaction, group_id).members
-    for start in range(first, last + 1, _SCANNED):  # So that no statement nears its time limit.
-        end = min(start + _SCANNED, last + 1)
-        transaction.query("DELETE FROM runs WHERE id >= ? AND id < ?", start * RUNS_PER_JOB, end * RUNS_PER_JOB)
-        transaction.query("DELETE FROM jobs WHERE id >= ? AND id < ?", start, end)
     transaction.execute("DELETE FROM job_groups WHERE id = ?", group_id)
-    return last + 1 - first
+    return _remove_piece(transaction, first, last)
+
+
+def expired_members(transaction: Transaction) -> list[tuple[int, int]]:
+    """Return a range of ids, if there is one, whose group has been removed."""
+    return transaction.query("SELECT first_id, last_id FROM expired_members ORDER BY last_id LIMIT 1")
+
+
+def remove_expired_members(transaction: Transaction) -> None:
+    for first, last in expired_members(transaction):
+        transaction.execute("DELETE FROM expired_members WHERE last_id = ?", last)
+        _remove_piece(transaction, first, last)
+        transaction.execute(_FORGET_GIVEN_UP)
+
+
+def _remove_piece(transaction: Transaction, first: int, last: int) -> int:
+    end = min(first + JOBS_PER_PIECE, last + 1)
+    transaction.execute("DELETE FROM runs WHERE id >= ? AND id < ?", first * RUNS_PER_JOB, end * RUNS_PER_JOB)
+    transaction.execute("DELETE FROM jobs WHERE id >= ? AND id < ?", first, end)
+    if end <= last:
+        transaction.insert("expired_members", ("first_id", "last_id"), [(end, last)])
+    return end - first
 
 
 def no_longer_kept(transaction: Transaction, job_id: int) -> NotFoundError | None:
     """Return the error for a missing job, if it ever existed. Ids are given out with no gaps."""
     if not 0 < job_id <= transaction.value("SELECT value FROM counters WHERE name = 'job'"):
         return None
+    return not_kept(job_id)
+
+
+def not_kept(job_id: int) -> NotFoundError:
     message = f'the job "{job_id}" has finished and is no longer kept. retention.jobSeconds sets how long jobs stay.'
     return NotFoundError("NO_SUCH_JOB", message)
 

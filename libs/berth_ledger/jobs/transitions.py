@@ -7,6 +7,7 @@ from berth_core.lifecycle.job import FINISHED, Transition
 from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import job_column
 from berth_ledger.events import event_log
+from berth_ledger.sharing import job_counts
 
 
 class Where(NamedTuple):
@@ -26,10 +27,11 @@ def apply(
     if not jobs:
         return []
     where = jobs if isinstance(jobs, Where) else Where("id IN ?", [jobs])
+    unfinished = 0  # What each job adds to its owner's count.
     if transition.target in FINISHED:
-        columns["finished_at"] = transaction.now
+        columns["finished_at"], unfinished = transaction.now, -1
     elif any(source in FINISHED for source in transition.sources):
-        columns["finished_at"] = None
+        columns["finished_at"], unfinished = None, 1
     changes = [f"state = {transition.target:d}", *(f"{job_column(name)} = ?" for name in columns)]
     if transition is Transition.RECORD:
         changes.append("runs = runs + 1")
@@ -39,5 +41,8 @@ def apply(
         *columns.values(),
         *where.parameters,
     )
-    event_log.emit(transaction, transition.target, [row[0] for row in rows])
+    changed = [row[0] for row in rows]
+    if unfinished and changed:
+        job_counts.add(transaction, changed, unfinished)
+    event_log.emit(transaction, transition.target, changed)
     return rows

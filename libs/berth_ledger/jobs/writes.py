@@ -1,19 +1,20 @@
-"""Writes that change jobs while they have no run: submitting, cancelling, retrying, delaying and rejecting."""
+"""Writes that change jobs while they have no run: submitting, retrying, delaying and rejecting."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import Transition
-from berth_core.model import EndReason, GroupPolicy, JobState, Template
+from berth_core.model import GroupPolicy, JobState, Template
 from berth_ledger import idempotency
-from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import Kind, Stopping
+from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
+from berth_ledger.db.schema import Kind
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import gangs, groups, templates, transitions
-from berth_ledger.jobs.stops import stop_runs
-from berth_ledger.jobs.transitions import Where
+from berth_ledger.jobs import gangs, groups, retention, templates, transitions
+from berth_ledger.sharing import job_counts
+
+_MEMBERS_SCANNED = 20_000
 
 
 class StillStoppingError(Exception):
@@ -49,6 +50,10 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     )
     for position, traceparent in submission.traceparents.items():
         transaction.execute("UPDATE jobs SET traceparent = ? WHERE id = ?", traceparent, ids[position])
+    by_pool = Counter(template.shape.rules.pool for template in submission.templates)
+    for position, policy in submission.groups.items():
+        by_pool[submission.templates[position].shape.rules.pool] += policy.size - 1
+    job_counts.add_new(transaction, owner, by_pool)
     idempotency.remember(transaction, submission.request, ids)
     event_log.emit(transaction, JobState.QUEUED, ids)
     if submission.groups:
@@ -67,19 +72,8 @@ def owners(transaction: Transaction, ids: Sequence[int]) -> dict[int, str]:
 
 
 def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
-    """Count each user's unfinished jobs, a group as its members. Also return the newest id."""
-    counts: Counter[str] = Counter()
-    # Neither index holds finished jobs.
-    for indexed in (f"held = 0 AND kind != {Kind.GROUP:d}", "group_id IS NOT NULL AND held = 1"):
-        sql = f"SELECT owner, count(*) FROM jobs WHERE finished_at IS NULL AND {indexed} GROUP BY owner"
-        counts.update(dict(transaction.query(sql)))
-    return counts, transaction.value("SELECT value FROM counters WHERE name = 'job'")
-
-
-def newest_and_retries(transaction: Transaction) -> tuple[int, int]:
-    """Return the newest id, and the number of retries so far. Unless one grows, no more jobs are unfinished."""
-    counters: dict[str, int] = dict(transaction.query("SELECT name, value FROM counters"))
-    return counters["job"], counters.get("retry", 0)
+    """Return each user's unfinished jobs, a group as its members, and the newest id."""
+    return job_counts.by_owner(transaction), transaction.value("SELECT value FROM counters WHERE name = 'job'")
 
 
 def count_jobs(transaction: Transaction, ids: list[int]) -> int:
@@ -90,67 +84,51 @@ def count_jobs(transaction: Transaction, ids: list[int]) -> int:
     return alone + sum(groups.count_unfinished(transaction, group_id) for group_id in named)
 
 
-class _Cancelled(NamedTuple):
-    id: int
-    kind: int
-    state: int
-    runs: int
-    group_id: int | None
-
-
-def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
-    """End the jobs that are queued, and ask for the runs of the others to be stopped.
-
-    A group cancels its members, and a member of a gang cancels the gang.
-    """
-    rows = transaction.query(
-        f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?,
-        cancelled_with = ?
-        WHERE id IN ? AND finished_at IS NULL AND stopping = 0 RETURNING id, kind, state, runs, group_id""",
-        transaction.now,
-        user,
-        reason,
-        token,
-        gangs.widen(transaction, ids),
-    )
-    marked = list(map(_Cancelled._make, rows))
-    named = {each.id for each in marked if each.kind == Kind.GROUP}
-    jobs = [each for each in marked if each.kind != Kind.GROUP]
-    groups.finish_jobs(transaction, Transition.CANCEL, [job.id for job in jobs if job.state == JobState.QUEUED])
-    stop_runs(transaction, [(job.id, job.runs) for job in jobs if job.state != JobState.QUEUED], EndReason.CANCELLED)
-    for group_id in named:
-        groups.cancel_members(transaction, group_id, user, reason, token)
-    groups.advance(transaction, named | {job.group_id for job in jobs if job.group_id})
-
-
 def retry(transaction: Transaction, request: Request, job_id: int, failed_only: bool) -> int:
-    """Queue a job again, or a group's members, if they did not succeed. Return how many that was."""
-    if (earlier := idempotency.earlier_answer(transaction, request)) is not None:
-        return len(earlier)
-    ((kind, group_id),) = transaction.query("SELECT kind, group_id FROM jobs WHERE id = ?", job_id)
-    group = groups.load(transaction, group_id or job_id) if kind != Kind.JOB else None
+    """Queue a job again, or a group's members, if they did not succeed. Return how many that is so far.
+
+    A large sweep takes several writes of one request, which needs an id: repeat it while `idempotency.resume_at` says.
+    """
+    earlier = idempotency.earlier_answer(transaction, request)
+    resume_at = None if earlier is None else idempotency.resume_at(transaction, request)
+    count, states = len(earlier or ()), _retried_states(failed_only)
+    if earlier is not None and resume_at is None:
+        return count
+    sql = "SELECT j.kind, g.id FROM jobs j JOIN jobs g ON g.id = coalesce(j.group_id, j.id) WHERE j.id = ?"
+    if not (found := transaction.query(sql, job_id)):
+        raise retention.not_kept(job_id)
+    ((kind, group_id),) = found
+    group = groups.load(transaction, group_id) if kind != Kind.JOB else None
+    if group and group.stopping and count:  # It was cancelled, or has failed, since this retry began.
+        idempotency.note_progress(transaction, request, count, None)
+        return count
     if group and group.stopping and groups.count_unfinished(transaction, group.id):
         raise StillStoppingError
-    transaction.execute("UPDATE counters SET value = value + 1 WHERE name = 'retry'")
     if group and group.policy.gang:
-        count = gangs.retry(transaction, group, _retried_states(failed_only))
+        count, resume_at = gangs.retry(transaction, group, states), None
+    else:
+        first, last = group.members if group and kind == Kind.GROUP else (job_id, job_id)
+        ids, resume_at = _next_to_retry(transaction, resume_at or first, last, states)
+        fresh = {"failures": 0, "not_before": 0.0, "stopping": 0, "message": None}
+        transitions.apply(transaction, Transition.RETRY, ids, "id", gated=int(group is not None), **fresh)
+        if group and ids:
+            groups.reopen(transaction, group)
+        count += len(ids)
+    if earlier is None:
         idempotency.remember(transaction, request, range(count))
-        return count
-    ids = group.members if group and kind == Kind.GROUP else (job_id, job_id)
-    rows = transitions.apply(
-        transaction,
-        Transition.RETRY,
-        Where("id BETWEEN ? AND ? AND state IN ?", [*ids, _retried_states(failed_only)]),
-        gated=int(group is not None),
-        failures=0,
-        not_before=0.0,
-        stopping=0,
-        message=None,
-    )
-    if group and rows:
-        groups.reopen(transaction, group)
-    idempotency.remember(transaction, request, range(len(rows)))
-    return len(rows)
+    if earlier is not None or resume_at:
+        idempotency.note_progress(transaction, request, count, resume_at)
+    return count
+
+
+def _next_to_retry(transaction: Transaction, first: int, last: int, states: list[int]) -> tuple[list[int], int | None]:
+    """Return a piece of the jobs in a range of ids, and where the next begins."""
+    end = min(first + _MEMBERS_SCANNED - 1, last)
+    sql = "SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND state IN ? ORDER BY id LIMIT ?"
+    ids = [job_id for (job_id,) in transaction.query(sql, first, end, states, JOBS_PER_PIECE)]
+    if len(ids) == JOBS_PER_PIECE:
+        end = ids[-1]
+    return ids, end + 1 if end < last else None
 
 
 def count_retries(transaction: Transaction, job_id: int, failed_only: bool) -> int:

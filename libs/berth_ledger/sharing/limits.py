@@ -84,8 +84,3 @@ def put(transaction: Transaction, kind: LimitKind, pool: str, owner: str, record
     amounts, origins = (msgspec.json.encode(each).decode() for each in (record.amounts, record.origins))
     row = (int(kind), pool, owner, amounts, record.reason, record.changed_by, record.changed_at, origins)
     transaction.insert("limits", ("kind", "pool", "owner", *Record._fields), [row])
-
-
-def has_jobs(transaction: Transaction, user: str) -> bool:
-    """Owners have no index, so this may read every job."""
-    return bool(transaction.value("SELECT 1 FROM jobs WHERE owner = ? LIMIT 1", user))

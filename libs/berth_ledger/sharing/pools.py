@@ -6,7 +6,7 @@ from enum import IntEnum
 from berth_core.queue.limits import COUNT, WHOLE_POOL
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
-from berth_ledger.sharing import holds, usage
+from berth_ledger.sharing import holds, job_counts, usage
 from berth_runtime.config.schema import Pool
 
 
@@ -68,11 +68,6 @@ def left_behind(transaction: Transaction, configured: Sequence[str]) -> dict[str
 
 def count_jobs(transaction: Transaction, pools: Sequence[str]) -> dict[str, tuple[int, int]]:
     """Return how many jobs of each pool are queued, and how many hold room."""
-    waiting, used = usage.count_waiting(transaction), usage.of_open_runs(transaction, pools)
-    return {
-        pool: (
-            waiting[pool][WHOLE_POOL] if pool in waiting else 0,
-            used[pool][WHOLE_POOL][COUNT] if pool in used else 0,
-        )
-        for pool in pools
-    }
+    unfinished, used = job_counts.by_pool(transaction, WHOLE_POOL), usage.of_open_runs(transaction, pools)
+    running = {pool: used[pool][WHOLE_POOL][COUNT] if pool in used else 0 for pool in pools}
+    return {pool: (unfinished[pool][WHOLE_POOL] - running[pool], running[pool]) for pool in pools}

@@ -8,7 +8,7 @@ import msgspec
 from berth_core.model import JobState, decode_shape
 from berth_core.queue.limits import WHOLE_POOL, charge_of, exceeded
 from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.sharing import limits
 from berth_ledger.sharing.limits import LimitKind
 
@@ -60,22 +60,14 @@ def refund(transaction: Transaction, job_ids: list[int]) -> None:
         _store(transaction, pool, {owner: used[owner] - amounts for owner, amounts in returned.items()})
 
 
-def of_open_runs(transaction: Transaction, pools: Sequence[str]) -> dict[str, defaultdict[str, Counter[str]]]:
-    """Add up the jobs that hold room, as `add_up` does. Just those have an open run, and a group's row never has."""
-    holding = f"SELECT id / {RUNS_PER_JOB} FROM runs WHERE ended_at IS NULL"
-    return add_up(transaction, f"j.id IN ({holding}) AND j.pool IN ?", list(pools))
-
-
-def count_waiting(transaction: Transaction) -> dict[str, Counter[str]]:
-    """Count the queued jobs, a group as its members, by pool and by user or WHOLE_POOL."""
-    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for indexed in ("held = 0", "group_id IS NOT NULL AND held = 1"):  # Neither index holds finished jobs.
-        for pool, owner, jobs in transaction.query(
-            f"""SELECT pool, owner, count(*) FROM jobs WHERE finished_at IS NULL AND {indexed}
-            AND state = {JobState.QUEUED:d} AND kind != {Kind.GROUP:d} GROUP BY pool, owner"""
-        ):
-            counts[pool].update({owner: jobs, WHOLE_POOL: jobs})
-    return dict(counts)
+def of_open_runs(
+    transaction: Transaction, pools: Sequence[str], owner: str | None = None
+) -> dict[str, defaultdict[str, Counter[str]]]:
+    """Add up the jobs that hold room, as `add_up` does, or those of one user. A group's row has no run."""
+    holding = f"j.id IN (SELECT id / {RUNS_PER_JOB} FROM runs WHERE ended_at IS NULL) AND j.pool IN ?"
+    if owner is None or owner == WHOLE_POOL:
+        return add_up(transaction, holding, list(pools))
+    return add_up(transaction, f"{holding} AND j.owner = ?", list(pools), owner)
 
 
 def follow_quotas(transaction: Transaction, pool: str, *, afresh: bool = False) -> None:

@@ -1,14 +1,15 @@
 """Cancelling and retrying."""
 
 import dataclasses
+import uuid
 
 import grpc
 
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger import idempotency
-from berth_ledger.db.database import Transaction
-from berth_ledger.jobs import queries, writes
+from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
+from berth_ledger.jobs import cancels, queries, writes
 from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
@@ -18,48 +19,79 @@ from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store, parse_id
 from berth_submit.views import plain_text, read_filter
 
-_CANCELS_PER_WRITE = 10_000
+_MATCHED_AT_ONCE = 10_000  # Also the most ids in an answer.
+_FEW_JOBS = 50  # A write of so few waits for no turn.
 
 
 async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) -> pb.CancelJobsResponse:
-    wanted, reason = await store.checked(read_filter(request.filter)), plain_text(request.reason, "the reason", 1000)
+    wanted = await store.checked(await read_filter(store, request.filter))
+    reason = plain_text(request.reason, "the reason", 1000)
     if wanted == JobFilter():
         raise InputError("nothing was cancelled, since the filter is empty. Name some jobs, or give a condition.")
     if named := [*(wanted.ids or ()), *filter(None, [wanted.group_id])]:
         await require_own(store, named, "cancel it")
     wanted = dataclasses.replace(own_only(wanted, "cancel"), unfinished=True)
 
-    def cancel_page(transaction: Transaction, after: int) -> tuple[queries.Page, int]:
-        page = queries.find_jobs(transaction, store.templates, wanted, after, _CANCELS_PER_WRITE)
-        count = writes.count_jobs(transaction, page.ids)
-        if not request.dry_run:
-            writes.cancel(transaction, page.ids, who.user, reason, who.token)
-        return page, count
+    def match(transaction: Transaction, after: int) -> tuple[queries.Page, int, list[cancels.Piece]]:
+        page = queries.find_jobs(transaction, store.templates, wanted, after, _MATCHED_AT_ONCE)
+        pieces = [] if request.dry_run else cancels.in_pieces(transaction, page.ids)
+        return page, writes.count_jobs(transaction, page.ids), pieces
 
-    response, last = pb.CancelJobsResponse(), 0
+    def cancel(transaction: Transaction, ids: list[int]) -> tuple[set[int], int]:
+        # Labels and owners never change, but a job may have left the state or the place that it was matched in.
+        spared: set[int] = set()
+        if wanted.states or wanted.cluster or wanted.node:
+            for each in (JobFilter(unfinished=True), dataclasses.replace(wanted, labels=None)):
+                again = dataclasses.replace(each, ids=ids)
+                spared ^= set(queries.find_jobs(transaction, store.templates, again, 0, len(ids)).ids)
+        count = writes.count_jobs(transaction, list(spared)) if spared else 0
+        cancels.cancel(transaction, [each for each in ids if each not in spared], who.user, reason, who.token)
+        return spared, count
+
+    ledger, response, last = store.ledger, pb.CancelJobsResponse(), 0
     while True:
-        page, count = await (store.ledger.read if request.dry_run else store.ledger.write)(cancel_page, last)
-        response.ids.extend(map(str, page.ids[: _CANCELS_PER_WRITE - len(response.ids)]))
-        response.count += count
+        page, count, pieces = await ledger.read(match, last)
+        spared: set[int] = set()
+        for piece in pieces:
+            write = ledger.write if piece.size <= _FEW_JOBS else ledger.write_piece
+            moved_on, fewer = await write(cancel, piece.ids)
+            spared, count = spared | moved_on, count - fewer
+            while piece.size > JOBS_PER_PIECE and await ledger.write_piece(cancels.go_on, piece.ids[0]):
+                pass
+        room = _MATCHED_AT_ONCE - len(response.ids)
+        response.ids.extend([str(each) for each in page.ids[:room] if each not in spared])
+        response.count += max(count, 0)
         if page.last is None:
             return response
         last = page.last
 
 
 async def retry_job(store: Store, job_limits: JobLimits, request: pb.RetryJobRequest, user: str) -> pb.RetryJobResponse:
-    job_id = parse_id(request.id)
+    ledger, job_id = store.ledger, parse_id(request.id)
     owner = (await require_own(store, [job_id], "retry it"))[job_id]
-    request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
+    request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH) or uuid.uuid4().hex
     key = idempotency.Request(user, request_id, b"retry %d %d" % (job_id, request.failed_only))
+
+    def look(transaction: Transaction) -> tuple[range | None, int | None]:
+        return idempotency.earlier_answer(transaction, key), idempotency.resume_at(transaction, key)
+
+    earlier, resume_at = await ledger.read(look)
+    if earlier is not None and resume_at is None:
+        return pb.RetryJobResponse(count=len(earlier))
+
+    def retry(transaction: Transaction) -> tuple[int, bool]:
+        count = writes.retry(transaction, key, job_id, request.failed_only)
+        return count, idempotency.resume_at(transaction, key) is not None
+
+    wanted = await ledger.read(writes.count_retries, job_id, request.failed_only)
+    write, noted, more = ledger.write if wanted <= _FEW_JOBS else ledger.write_piece, len(earlier or ()), True
     try:
-        if (earlier := await store.ledger.read(idempotency.earlier_answer, key)) is not None:
-            return pb.RetryJobResponse(count=len(earlier))
-        async with job_limits.room_for(
-            owner, await store.ledger.read(writes.count_retries, job_id, request.failed_only)
-        ):
-            count = await store.ledger.write(writes.retry, key, job_id, request.failed_only)
-            job_limits.note(owner, count)
-        return pb.RetryJobResponse(count=count)
+        async with job_limits.room_for(owner, wanted):
+            while more:
+                count, more = await write(retry)
+                job_limits.note(owner, count - noted)
+                write, noted = ledger.write_piece, count
     except writes.StillStoppingError:
         message = "nothing was retried, since the group is still being stopped. Wait for its end, then retry."
         raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "STILL_STOPPING", message) from None
+    return pb.RetryJobResponse(count=noted)

@@ -1,5 +1,7 @@
 """The public API's calls."""
 
+from collections.abc import Iterator
+
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger.db.database import Transaction
@@ -8,6 +10,7 @@ from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
+from berth_runtime.turns import Turns
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import searchable, visible, visible_explanation
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
@@ -20,6 +23,10 @@ from berth_submit.reply_size import clipped, fitting, with_latest_runs
 from berth_submit.store import Store, parse_id, parse_number
 from berth_submit.views import page_size, read_filter, write_job
 
+_JOBS_LOADED_AT_ONCE = 500
+_FEW_RUNS = 20
+_USERS_ASKING_AGENTS = 32
+
 
 class SubmitServicer:
     def __init__(self, service: Service, store: Store, job_limits: JobLimits) -> None:
@@ -27,33 +34,44 @@ class SubmitServicer:
         self._service = service
         self._store = store
         self._agents = Agents(service)
+        # The answers cost the agents and the queue, which also serve the jobs that are being placed.
+        self._asking_agents = Turns("agents", _USERS_ASKING_AGENTS)
         self._submitter = Submitter(service, store, job_limits)
 
     async def SubmitJobs(self, request: pb.SubmitJobsRequest, context: Context) -> pb.SubmitJobsResponse:
         return await self._submitter.submit(request, caller.get(), header(context, "traceparent"))
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
-        job = visible(write_job(await self._store.job(parse_id(request.id))))
-        job.trace_url = self._service.config.trace_url(job.trace_id)
-        if request.before_run:
-            del job.runs[request.before_run - 1 :]
-        return pb.GetJobResponse(job=with_latest_runs(job))
+        stored = await self._store.job(parse_id(request.id))
+
+        def respond() -> pb.GetJobResponse:
+            job = visible(write_job(stored))
+            job.trace_url = self._service.config.trace_url(job.trace_id)
+            if request.before_run:
+                del job.runs[request.before_run - 1 :]
+            return pb.GetJobResponse(job=with_latest_runs(job))
+
+        small = len(stored.runs) <= _FEW_RUNS and not stored.members
+        return respond() if small else await self._store.ledger.in_turn(respond)
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
-        wanted = await self._store.checked(searchable(read_filter(request.filter)))
+        wanted = await self._store.checked(searchable(await read_filter(self._store, request.filter)))
+        templates = self._store.templates
         after = parse_number(request.page_token or "0")
         if after is None:
             raise InputError("the page token is not one that Berth gave out. Start again without one.")
 
-        def read_page(transaction: Transaction) -> tuple[list[StoredJob], int | None]:
-            page = queries.find_jobs(transaction, self._store.templates, wanted, after, page_size(request.page_size))
-            return queries.load_jobs(transaction, self._store.templates, page.ids), page.last
+        def load(transaction: Transaction, ids: list[int]) -> Iterator[StoredJob]:
+            for start in range(0, len(ids), _JOBS_LOADED_AT_ONCE):  # A reply may be full long before the last.
+                yield from queries.load_jobs(transaction, templates, ids[start : start + _JOBS_LOADED_AT_ONCE])
 
-        found, last = await self._store.ledger.read(read_page)
-        jobs = fitting(with_latest_runs(visible(write_job(job))) for job in found)
-        if len(jobs) < len(found):
-            last = int(jobs[-1].id)
-        return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last))
+        def respond(transaction: Transaction) -> pb.ListJobsResponse:
+            page = queries.find_jobs(transaction, templates, wanted, after, page_size(request.page_size))
+            jobs = fitting(with_latest_runs(visible(write_job(job))) for job in load(transaction, page.ids))
+            last = int(jobs[-1].id) if len(jobs) < len(page.ids) else page.last
+            return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last))
+
+        return await self._store.ledger.read(respond)
 
     async def WatchJobs(self, request: pb.WatchJobsRequest, context: Context) -> None:
         async for response in watch_jobs(self._store, request):
@@ -69,8 +87,9 @@ class SubmitServicer:
         await LogReader(self._store, self._agents, request).send(context.write)
 
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.ExplainJobResponse:
-        job = await self._store.job(parse_id(request.id))
-        why = visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
+        async with self._asking_agents.take():
+            job = await self._store.job(parse_id(request.id))
+            why = visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
         why.summary, why.remedy = clipped(why.summary), clipped(why.remedy)
         del why.rejections[len(fitting(why.rejections, len(f"{why.summary}{why.remedy}".encode()))) :]
         return why
@@ -79,4 +98,5 @@ class SubmitServicer:
         return await self._agents.list_clusters(request, self._store.ledger)
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
-        return await self._agents.list_nodes(request)
+        async with self._asking_agents.take():
+            return await self._agents.list_nodes(request)

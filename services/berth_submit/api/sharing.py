@@ -13,7 +13,7 @@ from berth_core.queue.limits import DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, 
 from berth_core.syntax.quantities import is_bytes
 from berth_ledger import tokens
 from berth_ledger.db.database import Ledger, Transaction
-from berth_ledger.sharing import limit_changes, limits, pools
+from berth_ledger.sharing import job_counts, limit_changes, pools
 from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
@@ -164,7 +164,7 @@ def _mapped_users(config: Config) -> set[str]:
 def _doubts_on_user(transaction: Transaction, user: str, mapped: set[str]) -> list[str]:
     """A limit may be set before its user comes, so a name that is not known is no error."""
     known = {*mapped, *tokens.owners(transaction), DEFAULT_USER}
-    if user in known or limits.has_jobs(transaction, user):
+    if user in known or job_counts.has_submitted(transaction, user):
         return []
     advice = f'Did you mean "{meant}"?' if (meant := nearest(user, known)) else "Check the name."
     return [f'no user "{user}" is known: none of that name has a token or a job. The limit was stored. {advice}']

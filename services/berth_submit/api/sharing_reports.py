@@ -8,7 +8,7 @@ from berth_api.v1 import sharing_pb2 as pb
 from berth_core.queue.limits import COUNT, DEFAULT_USER, WHOLE_POOL, Limit, Limits, dominant_share
 from berth_core.syntax.quantities import MAX_AMOUNT
 from berth_ledger.db.database import Transaction
-from berth_ledger.sharing import limits, pools, usage
+from berth_ledger.sharing import job_counts, limits, pools, usage
 from berth_ledger.sharing.limits import LimitKind
 from berth_runtime.config.schema import Pool
 from berth_submit.reply_size import fitting
@@ -63,7 +63,7 @@ def of_usage(transaction: Transaction, owner: str | None, scope: Scope, after: s
     names, only = [pool.name for pool in scope.pools], None if owner is None else [owner]
     shares = {name: limits.in_force(transaction, LimitKind.SHARE, name, only) for name in names}
     quotas = {name: limits.in_force(transaction, LimitKind.QUOTA, name, only) for name in names}
-    used, waiting = usage.of_open_runs(transaction, names), usage.count_waiting(transaction)
+    used, unfinished = usage.of_open_runs(transaction, names, owner), job_counts.by_pool(transaction, owner)
 
     def in_pool(user: str, pool: Pool) -> pb.Usage:
         amounts = used[pool.name][user] if pool.name in used else Counter()
@@ -74,14 +74,14 @@ def of_usage(transaction: Transaction, owner: str | None, scope: Scope, after: s
             share=share,
             quota=_limit_of(quotas[pool.name], user),
             dru=float(dominant_share(amounts, share, pool.dru_mode)),
-            queued=waiting[pool.name][user] if pool.name in waiting else 0,
+            queued=unfinished[pool.name][user] - amounts[COUNT],
             running=amounts[COUNT],
         )
 
     known = {
         user
         for name in names
-        for by_user in (shares[name].records, quotas[name].records, used.get(name, ()), waiting.get(name, ()))
+        for by_user in (shares[name].records, quotas[name].records, unfinished[name])
         for user in by_user
     }
     users = only or sorted(user for user in known - {WHOLE_POOL} if user > after)

@@ -1,7 +1,8 @@
 """Streams changes of state from the ledger's events."""
 
 import dataclasses
-from collections.abc import AsyncIterator, Sequence
+import itertools
+from collections.abc import AsyncIterator, Sequence, Set
 
 import grpc
 
@@ -18,10 +19,11 @@ from berth_submit.store import Store, parse_number
 from berth_submit.views import read_filter, write_state
 
 _EVENTS_PER_RESPONSE = 20_000
+_FEW_EVENTS = 100
 
 
 async def watch_jobs(store: Store, request: WatchJobsRequest) -> AsyncIterator[WatchJobsResponse]:
-    wanted = await store.checked(searchable(read_filter(request.filter)))
+    wanted = await store.checked(searchable(await read_filter(store, request.filter)))
     cursor, present = await store.ledger.read(_snapshot, wanted.ids or ())
     for job_id in wanted.ids or ():
         if job_id not in present:
@@ -31,7 +33,8 @@ async def watch_jobs(store: Store, request: WatchJobsRequest) -> AsyncIterator[W
         cursor = _resume(request.cursor, cursor)
         yield WatchJobsResponse(cursor=request.cursor)
     else:
-        yield await selector.respond([Event(cursor, state, (job_id,)) for job_id, state in present.items()], cursor)
+        alike = itertools.groupby(present, present.__getitem__)
+        yield await selector.respond([Event(cursor, state, tuple(ids)) for state, ids in alike], cursor)
     while True:
         found, size = [], 0
         for event in await store.feed.after(cursor):
@@ -55,19 +58,27 @@ class _Selector:
 
     async def respond(self, found: Sequence[Event], cursor: int) -> WatchJobsResponse:
         found = [event for event in found if event.kind in self._states]
-        keep = self._ids
         if found and self._rest != JobFilter():
-            named = {job_id for event in found for job_id in event.job_ids if keep is None or job_id in keep}
-            wanted = dataclasses.replace(self._rest, ids=list(named))
-            page = await self._store.ledger.read(queries.find_jobs, self._store.templates, wanted, 0, len(named) + 1)
-            keep = set(page.ids)
-        response = WatchJobsResponse(cursor=str(cursor))
-        add = response.events.add
-        for event in found:
-            state = write_state(event.kind)
-            for job_id in event.job_ids if keep is None else filter(keep.__contains__, event.job_ids):
-                add(job_id=str(job_id), state=state)
-        return response
+            return await self._store.ledger.read(self._of_matching, found, cursor)
+        if sum(len(event.job_ids) for event in found) <= _FEW_EVENTS:
+            return _response(found, self._ids, cursor)
+        return await self._store.ledger.in_turn(lambda: _response(found, self._ids, cursor))
+
+    def _of_matching(self, transaction: Transaction, found: Sequence[Event], cursor: int) -> WatchJobsResponse:
+        named = {job_id for event in found for job_id in event.job_ids if self._ids is None or job_id in self._ids}
+        wanted = dataclasses.replace(self._rest, ids=list(named))
+        page = queries.find_jobs(transaction, self._store.templates, wanted, 0, len(named) + 1)
+        return _response(found, set(page.ids), cursor)
+
+
+def _response(found: Sequence[Event], keep: Set[int] | None, cursor: int) -> WatchJobsResponse:
+    response = WatchJobsResponse(cursor=str(cursor))
+    add = response.events.add
+    for event in found:
+        state = write_state(event.kind)
+        for job_id in event.job_ids if keep is None else filter(keep.__contains__, event.job_ids):
+            add(job_id=str(job_id), state=state)
+    return response
 
 
 def _snapshot(transaction: Transaction, job_ids: Sequence[int]) -> tuple[int, dict[int, int]]:

@@ -1,4 +1,4 @@
-"""Holds unfinished jobs to their limits. Counting reads them all, so it is done only when a limit may be near."""
+"""Holds unfinished jobs to their limits. The ledger keeps the counts, and is asked only when a limit may be near."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,6 @@ from berth_runtime.config.schema import Limits
 from berth_runtime.errors import CallError, OverloadError
 
 _ROUTINE_SECONDS = 60.0
-_REST_SECONDS = 0.2
-_REST_PER_SECOND_COUNTING = 10
 _RETRY_SECONDS = 60.0
 
 
@@ -31,17 +29,12 @@ class JobLimits:
         self._added_total = 0
         self._storing: Counter[str] = Counter()
         self._counting = asyncio.Lock()
-        self._rest_until = 0.0
+        self._counted_at = float("-inf")  # When the last count began.
 
     async def run(self) -> None:
-        """Follow what other Submits add. A retry takes no new ids, so only a count tells what it added."""
-        retries_counted = None
+        """Follow what other Submits add."""
         while True:
-            newest, retries = await self._ledger.read(writes.newest_and_retries)
-            self._newest = max(self._newest, newest)
-            if retries != retries_counted:
-                await self._count(at_once=True)
-                retries_counted = retries
+            await self._count()
             await asyncio.sleep(_ROUTINE_SECONDS)
 
     @contextlib.asynccontextmanager
@@ -93,14 +86,13 @@ class JobLimits:
                 )
                 raise OverloadError("TOO_MANY_JOBS", message, _RETRY_SECONDS)
 
-    async def _count(self, *, at_once: bool = False) -> None:
+    async def _count(self) -> None:
+        asked = time.monotonic()
         async with self._counting:
-            began = time.monotonic()
-            if began < self._rest_until and not at_once:
+            if self._counted_at > asked:
                 return
-            covered = self._added.copy()
-            self._counted, self._counted_to = await self._ledger.read(writes.unfinished)
+            began, covered = time.monotonic(), self._added.copy()
+            # Other users wait for this lock, so it must not wait for one user's turn.
+            self._counted, self._counted_to = await self._ledger.read_at_once(writes.unfinished)
             self._added -= covered
-            self._counted_total, self._added_total = self._counted.total(), self._added.total()
-            now = time.monotonic()
-            self._rest_until = now + max(_REST_SECONDS, (now - began) * _REST_PER_SECOND_COUNTING)
+            self._counted_total, self._added_total, self._counted_at = self._counted.total(), self._added.total(), began

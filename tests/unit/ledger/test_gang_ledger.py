@@ -7,7 +7,7 @@ from berth_core.model import EndReason, GroupPolicy, JobState, Phase, Template
 from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import admission, queries, retention, runs, stops, writes
+from berth_ledger.jobs import admission, cancels, queries, retention, runs, stops, writes
 from berth_ledger.jobs.templates import TemplateCache
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.limits import LimitKind
@@ -140,10 +140,10 @@ def test_cancelling_a_member_cancels_the_gang_and_frees_its_room(books):
     kept = [(member, gang.id) for member in gang.members] + [(alone, alone)]
     books.write(holds.put, [holds.Hold(*ids, 1, "main", "east", "n", 0.0) for ids in kept])
     assert books.read(writes.count_jobs, gang.members[:1]) == 3
-    books.write(writes.cancel, gang.members[:1], "team", "")
+    books.write(cancels.cancel, gang.members[:1], "team", "")
     assert (gang.picture(), gang.record()) == (("cancelled", "XXX"), (set(), set()))
     assert [hold.job_id for hold in books.read(holds.of_pool, "main")] == [alone]
-    books.write(writes.cancel, [alone], "team", "")
+    books.write(cancels.cancel, [alone], "team", "")
     assert books.read(holds.of_pool, "main") == []
     books.write(retention.remove_jobs, -1)
     assert sql(books, "SELECT id FROM jobs") == sql(books, "SELECT id FROM job_groups") == []
@@ -204,7 +204,7 @@ def test_no_gang_is_ever_partly_queued_and_usage_matches_open_runs(books, seed):
         elif roll < 0.85:
             gang.preempt()
         elif roll < 0.88:
-            books.write(writes.cancel, [chance.choice([gang.id, *gang.members])], "team", "")
+            books.write(cancels.cancel, [chance.choice([gang.id, *gang.members])], "team", "")
         elif roll < 0.9:
             books.write(writes.reject_gangs, [gang.id], "no")
         elif books.job(gang.id).row.state == JobState.SUCCEEDED:

@@ -4,7 +4,7 @@ import pytest
 
 from berth_core.model import EndReason, GroupPolicy, JobState, Phase
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import groups, queries, writes
+from berth_ledger.jobs import cancels, groups, queries, writes
 from berth_ledger.jobs.templates import TemplateCache
 
 
@@ -124,7 +124,7 @@ def test_one_cancel_ends_a_group_and_its_history_outlasts_a_retry(books):
     sweep = Sweep(books, size=3, parallelism=1)
     sweep.start(0)
     assert books.read(writes.count_jobs, [sweep.id, sweep.first]) == 3
-    books.write(writes.cancel, [sweep.id], "admin", "wrong input")
+    books.write(cancels.cancel, [sweep.id], "admin", "wrong input")
     assert sweep.picture() == ("running", "RXX")
     sweep.end(0, EndReason.CANCELLED)
     assert (sweep.picture(), sweep.retry(), sweep.retry(failed_only=False)) == (("cancelled", "XXX"), 0, 3)
@@ -149,7 +149,7 @@ def test_as_many_are_under_way_as_may_be_and_no_more_whatever_happens(books, see
         elif step < 0.8 and running:
             sweep.end(running.pop(dice.randrange(len(running))), dice.choice([EndReason.COMPLETED, EndReason.FAILED]))
         elif step < 0.93:
-            books.write(writes.cancel, [sweep.first + dice.randrange(12)], "team", "")
+            books.write(cancels.cancel, [sweep.first + dice.randrange(12)], "team", "")
         else:
             sweep.retry(failed_only=dice.random() < 0.5)
         state, members = sweep.picture()

@@ -13,7 +13,7 @@ from berth_ledger.db import schema
 from berth_ledger.db.sqlite import SqliteLedger
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import RequestReusedError
-from berth_ledger.jobs import runs, writes
+from berth_ledger.jobs import cancels, runs
 from tests.support.books import Books
 
 
@@ -69,7 +69,7 @@ def test_what_the_end_of_a_run_makes_of_a_job_with_no_retries(books, started, ca
     if started:
         books.report(job_id, "u", Phase.RUNNING)
     if cancelled:
-        books.write(writes.cancel, [job_id], "team", "")
+        books.write(cancels.cancel, [job_id], "team", "")
         assert books.job(job_id).row.finished_at is None
         assert books.read(runs.unsettled_runs, "east", 1e6) == [runs.OpenRun(job_id, "u", EndReason.CANCELLED)]
     books.report(job_id, "u", *ending)

@@ -51,7 +51,9 @@ def test_values_come_back_as_they_were_given(books):
         transaction.execute("DELETE FROM requests")
         transaction.insert("requests", columns, some)
         owners, where = [row[0] for row in some], "owner IN ? AND owner NOT IN ?"
-        return transaction.query(f"SELECT * FROM requests WHERE {where} ORDER BY id_count", owners, [])
+        return transaction.query(
+            f"SELECT {', '.join(columns)} FROM requests WHERE {where} ORDER BY id_count", owners, []
+        )
 
     for some in (rows, rows[:3], *([row] for row in rows)):
         assert books.write(store_and_find, some) == some

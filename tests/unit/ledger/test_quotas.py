@@ -16,7 +16,7 @@ from berth_ledger.db.postgres import PostgresLedger
 from berth_ledger.db.sqlite import SqliteLedger
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import admission, runs, writes
+from berth_ledger.jobs import admission, cancels, runs, writes
 from berth_ledger.sharing import limit_changes, limits, pools
 from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import NO_POOL, LimitKind
@@ -211,7 +211,7 @@ def test_usage_is_always_the_sum_over_the_open_runs(books, seed):
             for job_id in some:  # Some have no run, as with a late or repeated report.
                 end(books, job_id, rng.choice([EndReason.COMPLETED, EndReason.FAILED, EndReason.PREEMPTED]))
         elif step == "cancel" and some:
-            books.write(writes.cancel, some[:1], "ops", "")
+            books.write(cancels.cancel, some[:1], "ops", "")
         elif step == "set":
             owner, amounts = rng.choice(["a", "b", WHOLE_POOL]), {rng.choice(["cpu", "count"]): rng.randint(2, 9)}
             set_limit(books, owner, **amounts)

@@ -6,7 +6,7 @@ from berth_core.model import EndReason, GroupPolicy, JobState, Phase, Template
 from berth_ledger.events import event_log
 from berth_ledger.events.feed import EventFeed, EventsPrunedError
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import queries, retention, writes
+from berth_ledger.jobs import cancels, queries, retention, writes
 from berth_runtime.config.schema import Retention
 from berth_submit.housekeeping import prune, sweep
 from tests.support.core import make_shape
@@ -100,7 +100,7 @@ def test_rows_and_disk_use_level_off_and_the_waiting_job_stays(books, tmp_path):
             writes.submit, writes.Submission(Request("team", f"r{number}"), ["job"] * 1000, templates * 50)
         )
         finish(books, ids[0])
-        books.write(writes.cancel, list(ids), "team", "")
+        books.write(cancels.cancel, list(ids), "team", "")
         assert clean(books) == {"jobs": 1, "requests": 1, "templates": 1}
         if (tmp_path / "ledger.db").exists():  # PostgreSQL reuses its space only after autovacuum has been by.
             pages.append(books.read(lambda transaction: transaction.value("PRAGMA page_count")))

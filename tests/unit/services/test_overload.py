@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import writes
+from berth_ledger.jobs import cancels, writes
 from berth_ledger.tokens import Token
 from berth_runtime.config.schema import Limits
 from berth_runtime.errors import OverloadError
@@ -23,6 +23,8 @@ class CountingLedger:
     async def read(self, _work):
         self.reads += 1
         return self.answer.copy() if isinstance(self.answer, dict) else self.answer
+
+    read_at_once = read
 
 
 @pytest.mark.parametrize(("size", "held", "reason"), [(1, 2048, "TOO_MANY_CALLS"), (16 << 20, 4, "TOO_MANY_BYTES")])
@@ -80,18 +82,12 @@ def test_jobs_are_not_counted_again_far_from_a_limit():
 
 
 @pytest.mark.parametrize("retried", [False, True])
-def test_the_routine_counts_only_after_a_retry_and_still_sees_what_other_submits_add(books, monkeypatch, retried):
-    counts, looks = [], []
-    for name, calls in (("unfinished", counts), ("newest_and_retries", looks)):
-        real = getattr(writes, name)
-        monkeypatch.setattr(
-            writes, name, lambda transaction, real=real, calls=calls: calls.append(1) or real(transaction)
-        )
+def test_the_routine_sees_what_other_submits_add(books, monkeypatch, retried):
+    looks, real = [], writes.unfinished
+    monkeypatch.setattr(writes, "unfinished", lambda transaction: looks.append(1) or real(transaction))
     monkeypatch.setattr("berth_submit.intake.job_limits._ROUTINE_SECONDS", 0.001)
-    monkeypatch.setattr("berth_submit.intake.job_limits._REST_SECONDS", 0)
-    monkeypatch.setattr("berth_submit.intake.job_limits._REST_PER_SECOND_COUNTING", 0)
     (cancelled,) = books.submit()
-    books.write(writes.cancel, [cancelled], "team", "")
+    books.write(cancels.cancel, [cancelled], "team", "")
     backlog = JobLimits(Limits(unfinishedJobsPerUser=1), books.ledger)
 
     async def follow():
@@ -115,6 +111,5 @@ def test_the_routine_counts_only_after_a_retry_and_still_sees_what_other_submits
         books.submit()
     books.run(follow())
     routine.cancel()
-    assert len(counts) == 1 + retried
     with pytest.raises(OverloadError, match="has 1 unfinished"):
         books.run(ask())

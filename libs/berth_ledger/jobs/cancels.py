@@ -1,0 +1,109 @@
+"""Cancelling. A large sweep is marked in one write, and its members follow in pieces."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from berth_core.lifecycle.job import Transition
+from berth_core.model import EndReason, GroupPolicy, JobState
+from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
+from berth_ledger.db.schema import Kind, Stopping
+from berth_ledger.jobs import gangs, groups
+from berth_ledger.jobs.stops import stop_runs
+
+_GROUP_COST = 20  # A group's own statements take about as long as cancelling so many jobs.
+
+
+class Piece(NamedTuple):
+    ids: list[int]
+    size: int  # About how many jobs it changes. Above JOBS_PER_PIECE it is one group, for which `go_on` may be due.
+
+
+class _Marked(NamedTuple):
+    id: int
+    kind: int
+    state: int
+    runs: int
+    group_id: int | None
+
+
+def in_pieces(transaction: Transaction, ids: list[int]) -> list[Piece]:
+    """Split jobs and groups, in order, into what one write may cancel."""
+    sql = "SELECT id, coalesce(group_id, id) FROM jobs WHERE id IN ? AND kind != 0"
+    group_of: dict[int, int] = dict(transaction.query(sql, ids))
+    rows = transaction.query("SELECT id, plan FROM job_groups WHERE id IN ?", list(set(group_of.values())))
+    policies = {group_id: msgspec.json.decode(plan, type=GroupPolicy) for group_id, plan in rows}
+    pieces: list[Piece] = []
+    filling, size, last_group = list[int](), 0, None
+    for job_id in ids:
+        cost, group_id = 1, group_of.get(job_id)
+        if group_id in policies and (job_id == group_id or group_id != last_group):
+            whole = job_id == group_id or policies[group_id].gang
+            cost = _GROUP_COST + (policies[group_id].size if whole else 0)
+        if filling and size + cost > JOBS_PER_PIECE:
+            pieces.append(Piece(filling, size))
+            filling, size = [], 0
+        filling.append(job_id)
+        size, last_group = size + cost, group_id
+    return [*pieces, Piece(filling, size)] if filling else pieces
+
+
+def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
+    """End the jobs that are queued, and ask for the runs of the others to be stopped.
+
+    A group cancels its members, and a member of a gang cancels the gang.
+    """
+    rows = transaction.query(
+        f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?,
+        cancelled_with = ?
+        WHERE id IN ? AND finished_at IS NULL AND stopping = 0 RETURNING id, kind, state, runs, group_id""",
+        transaction.now,
+        user,
+        reason,
+        token,
+        gangs.widen(transaction, ids),
+    )
+    marked = list(map(_Marked._make, rows))
+    named = {each.id for each in marked if each.kind == Kind.GROUP}
+    jobs = [each for each in marked if each.kind != Kind.GROUP]
+    groups.finish_jobs(transaction, Transition.CANCEL, [job.id for job in jobs if job.state == JobState.QUEUED])
+    stop_runs(transaction, [(job.id, job.runs) for job in jobs if job.state != JobState.QUEUED], EndReason.CANCELLED)
+    for group_id in named:
+        _cancel_members(transaction, group_id, user, reason, token)
+    groups.advance(transaction, named | {job.group_id for job in jobs if job.group_id})
+
+
+def unfinished(transaction: Transaction) -> list[int]:
+    """Return the cancelled sweeps that have members left to cancel."""
+    return [group_id for (group_id,) in transaction.query("SELECT id FROM cancelling_groups ORDER BY id")]
+
+
+def go_on(transaction: Transaction, group_id: int) -> bool:
+    """Cancel the next piece of such a sweep, and return whether more are left."""
+    if not transaction.query("DELETE FROM cancelling_groups WHERE id = ? RETURNING id", group_id):
+        return False
+    causes = transaction.query(
+        f"""SELECT cancelled_by, cancel_reason, cancelled_with FROM jobs
+        WHERE id = ? AND stopping = {Stopping.BY_USER:d} AND finished_at IS NULL""",
+        group_id,
+    )
+    if not causes:  # Its last members ended by themselves.
+        return False
+    more = _cancel_members(transaction, group_id, *causes[0])
+    groups.advance(transaction, [group_id])
+    return more
+
+
+def _cancel_members(transaction: Transaction, group_id: int, user: str, reason: str, token: str) -> bool:
+    """Those that are not gated go first, since they could start. No gang has more members than a piece."""
+    rows = transaction.query(
+        "SELECT id FROM jobs WHERE group_id = ? AND finished_at IS NULL AND stopping = 0 ORDER BY held, id LIMIT ?",
+        group_id,
+        JOBS_PER_PIECE + 1,
+    )
+    if len(rows) <= JOBS_PER_PIECE:
+        groups.cancel_members(transaction, group_id, user, reason, token)
+        return False
+    cancel(transaction, [job_id for (job_id,) in rows[:-1]], user, reason, token)
+    transaction.execute("INSERT INTO cancelling_groups VALUES (?) ON CONFLICT DO NOTHING", group_id)
+    return True
