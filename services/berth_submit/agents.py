@@ -17,6 +17,7 @@ from berth_ledger import clusters
 from berth_ledger.db.database import Ledger
 from berth_runtime.errors import CallError, describe
 from berth_runtime.service import Service
+from berth_submit.log_relay import LogRelays
 from berth_submit.reply_size import fitting
 from berth_submit.views import page_size
 
@@ -32,19 +33,23 @@ class Agents:
 
     def __init__(self, service: Service) -> None:
         self._channels = service.agents
+        self.log_relays = LogRelays()
 
     @property
     def clusters(self) -> Set[str]:
         return self._channels.clusters
 
-    def channel(self, cluster: str) -> grpc.aio.Channel:
-        if (channel := self._channels.channel(cluster)) is None:
+    def channel(self, cluster: str, *, for_logs: bool = False) -> grpc.aio.Channel:
+        if (channel := self._channels.channel(cluster, for_logs=for_logs)) is None:
             message = f'there is no cluster "{cluster[:80]}". "berth clusters" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_CLUSTER", message)
         return channel
 
     def stub(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
         return ClusterAgentServiceStub(self.channel(cluster))
+
+    def stub_for_logs(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
+        return ClusterAgentServiceStub(self.channel(cluster, for_logs=True))
 
     async def require(self, cluster: str, node: str) -> None:
         """Refuse a name that is surely wrong. A node of a silent cluster gets the benefit of the doubt."""
@@ -60,8 +65,8 @@ class Agents:
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_NODE", message)
 
     async def answers(self, cluster: str) -> bool:
-        """Unlike the other calls, this waits a little for an agent that is restarting."""
-        stub = StatusServiceStub(self.channel(cluster))
+        """Say whether logs can be read. Unlike the other calls, this waits a little for an agent that restarts."""
+        stub = StatusServiceStub(self.channel(cluster, for_logs=True))
         try:
             await stub.GetStatus(GetStatusRequest(), timeout=_ANSWER_SECONDS, wait_for_ready=True)
         except grpc.aio.AioRpcError:

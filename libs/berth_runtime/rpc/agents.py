@@ -19,10 +19,10 @@ class AgentChannels:
         """The names of the clusters that there are now, whether or not their agents are in contact."""
         return self._discovery.agent_addresses.keys()
 
-    def channel(self, cluster: str) -> grpc.aio.Channel | None:
+    def channel(self, cluster: str, *, for_logs: bool = False) -> grpc.aio.Channel | None:
         """None if there is no such cluster. Ask again for each call, since an agent may move."""
         address = self._discovery.agent_addresses.get(cluster)
-        return None if address is None else self._channels.to(address)
+        return None if address is None else self._channels.to(address, for_logs=for_logs)
 
     async def for_each(self, work: Callable[[str, grpc.aio.Channel], Coroutine[Any, Any, None]]) -> None:
         """Run `work` for each cluster until it is removed, and start it afresh whenever its agent moves."""

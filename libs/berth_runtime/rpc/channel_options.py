@@ -19,6 +19,8 @@ CLIENT_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
 ]
+# Logs get a connection of their own, on which gRPC does not widen its windows and so takes in only what is being read.
+LOG_OPTIONS = [*CLIENT_OPTIONS, ("grpc.http2.bdp_probe", 0)]
 SERVER_OPTIONS = [
     *_BOTH_SIDES,
     ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.

@@ -12,7 +12,7 @@ import tenacity
 from berth_core.errors import InputError, UnavailableError
 from berth_runtime.errors import describe
 from berth_runtime.rpc.addresses import dialable, require_loopback
-from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, LOG_OPTIONS, SERVICE_NAME, expecting
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +42,18 @@ class Channels:
         self._token = token
         self._tls = tls
         self._loopback_only = loopback_only
-        self._open: dict[str, _SignedChannel] = {}
+        self._open: dict[tuple[str, bool], _SignedChannel] = {}
 
-    def to(self, address: str) -> grpc.aio.Channel:
+    def to(self, address: str, *, for_logs: bool = False) -> grpc.aio.Channel:
         """An address always gives the same object, so a caller may keep its stubs by channel."""
-        if address not in self._open:
-            self._open[address] = _SignedChannel(self._connect(dialable(address)), self._token)
-        return cast(grpc.aio.Channel, self._open[address])
+        if (key := (address, for_logs)) not in self._open:
+            channel = self._connect(dialable(address), LOG_OPTIONS if for_logs else CLIENT_OPTIONS)
+            self._open[key] = _SignedChannel(channel, self._token)
+        return cast(grpc.aio.Channel, self._open[key])
 
-    def _connect(self, address: str) -> grpc.aio.Channel:
+    def _connect(self, address: str, options: list[tuple[str, int]]) -> grpc.aio.Channel:
         if self._tls:
-            return grpc.aio.secure_channel(address, self._tls, [*CLIENT_OPTIONS, expecting(SERVICE_NAME)])
+            return grpc.aio.secure_channel(address, self._tls, [*options, expecting(SERVICE_NAME)])
         try:
             if self._loopback_only:
                 require_loopback(address, "not connecting")
@@ -60,7 +61,7 @@ class Channels:
             # The address came after the start. It counts as out of contact, and the others carry on.
             log.error("%s", error)
             address = _NOWHERE
-        return grpc.aio.insecure_channel(address, options=CLIENT_OPTIONS)
+        return grpc.aio.insecure_channel(address, options=options)
 
     async def close(self) -> None:
         for channel in self._open.values():

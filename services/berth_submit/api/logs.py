@@ -1,8 +1,8 @@
 """Streams the output of a job, or of a group's members, from the agents of their runs."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import functools
+from collections.abc import Awaitable, Callable
 
 import grpc
 
@@ -15,14 +15,15 @@ from berth_ledger.events import event_log
 from berth_ledger.jobs.groups import Group
 from berth_ledger.jobs.queries import RunRow
 from berth_runtime.errors import describe
-from berth_runtime.tasks import until_first_ends
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import require_own
+from berth_submit.log_relay import LogRelay, Send
 from berth_submit.store import Store, parse_id, parse_number
 
 _MEMBERS_FOLLOWED = 64
 _Place = tuple[int, int]  # A run's number, and an offset in its output.
 _START = (1, 0)
+_Emit = Callable[[ReadLogsResponse, _Place], Awaitable[None]]  # Takes a piece, and the place after it.
 
 
 class _UnreadableError(Exception):
@@ -35,23 +36,28 @@ class _UnreadableError(Exception):
 
 class LogReader:
     def __init__(self, store: Store, agents: Agents, request: ReadLogsRequest) -> None:
+        self._relay = LogRelay(agents.log_relays)
         self._store = store
         self._agents = agents
         self._request = request
         self._in_contact: dict[str, bool] = {}
 
     async def send(self, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
-        job_id = parse_id(self._request.id)
+        with self._agents.log_relays.counting_one():
+            await self._send(parse_id(self._request.id), write)
+
+    async def _send(self, job_id: int, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
         await require_own(self._store, [job_id], "read its output")
-        job = await self._store.job(job_id)
-        if job.members is not None:
-            await self._send_group(job.members.group, write)
+        if (members := (await self._store.job(job_id)).members) is not None:
+            await self._send_group(members.group, write)
             return
-        start = self._numbers(self._request.cursor, 2) if self._request.cursor else _START
-        async with contextlib.aclosing(self._read_job(job.row.id, start[0], start[1])) as pieces:
-            async for piece, (run, offset) in pieces:
-                piece.cursor = f"{run}.{offset}"
-                await write(piece)
+
+        async def emit(piece: ReadLogsResponse, place: _Place) -> None:
+            piece.cursor = f"{place[0]}.{place[1]}"
+            await write(piece)
+
+        number, offset = self._numbers(self._request.cursor, 2) if self._request.cursor else _START
+        await self._send_job(job_id, (number, offset), emit)
 
     async def _send_group(self, group: Group, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
         """The cursor is the next member to open, and then the place in each that is open."""
@@ -64,52 +70,62 @@ class LogReader:
         readers = min(_MEMBERS_FOLLOWED, group.policy.size) if self._request.follow else 1
         # With more members than readers, one that waited for its gang's end would keep the later ones unread.
         gang_id = group.id if group.policy.gang and group.policy.size <= readers else None
-        writing, finished = asyncio.Lock(), asyncio.Barrier(readers)
 
-        async def read_members() -> None:
+        async def emit(index: int, piece: ReadLogsResponse, place: _Place) -> None:
+            places[index], piece.index = place, index
+            piece.cursor = ",".join([str(following), *(f"{i}.{run}.{at}" for i, (run, at) in places.items())])
+            await write(piece)
+
+        async def send_members() -> None:
             nonlocal following
             while resumed or following < group.policy.size:
                 if resumed:
                     index = resumed.pop()
                 else:
                     index, following = following, following + 1
-                job_id = group.first_member + index
-                reading = self._read_job(job_id, *places.setdefault(index, _START), gang_id)
-                async with contextlib.aclosing(reading) as pieces:
-                    async for piece, place in pieces:
-                        async with writing:
-                            places[index], piece.index = place, index
-                            others = (f"{i}.{run}.{at}" for i, (run, at) in places.items())
-                            piece.cursor = ",".join([str(following), *others])
-                            await write(piece)
+                start = places.setdefault(index, _START)
+                await self._send_job(group.first_member + index, start, functools.partial(emit, index), gang_id)
                 del places[index]
-            await finished.wait()
 
-        await until_first_ends(*(read_members() for _ in range(readers)))
+        tasks = []
+        try:
+            for _ in range(readers):
+                async with self._relay.busy:  # No more are opened for a client that has stalled.
+                    tasks.append(asyncio.create_task(send_members()))
+                await asyncio.sleep(0)
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _read_job(
-        self, job_id: int, number: int, offset: int, gang_id: int | None = None
-    ) -> AsyncGenerator[tuple[ReadLogsResponse, _Place]]:
-        """Yield each piece with the place after it. A member that has succeeded may run again until its gang ends."""
+    async def _send_job(self, job_id: int, start: _Place, emit: _Emit, gang_id: int | None = None) -> None:
+        """A member that has succeeded may run again until its gang ends."""
+        number, offset = start
         if number < 1:
             raise self._bad_cursor()
+
+        async def send(data: bytes, end: int) -> None:
+            nonlocal offset
+            offset = end
+            await emit(ReadLogsResponse(data=data, run=number, job_id=str(job_id)), (number, offset))
+
         while True:
-            seen = await self._store.ledger.read(event_log.latest) if self._request.follow else 0
-            gang_has_ended = gang_id and (await self._store.job(gang_id)).row.finished_at is not None
-            job = await self._store.job(job_id)
+            async with self._relay.busy:
+                seen = await self._store.ledger.read(event_log.latest) if self._request.follow else 0
+                gang_has_ended = gang_id and (await self._store.job(gang_id)).row.finished_at is not None
+                job = await self._store.job(job_id)
             for run in job.runs[number - 1 :]:
                 if run.placed_at is not None or run.ended_at is not None:
                     try:
-                        async with contextlib.aclosing(self._read_run(run, offset)) as pieces:
-                            async for data in pieces:
-                                offset += len(data)
-                                yield ReadLogsResponse(data=data, run=number, job_id=str(job_id)), (number, offset)
+                        await self._send_run(run, offset, send)
                     except _UnreadableError as error:
                         if not self._passes_over(run, error):
                             raise UnavailableError(f"the output of job {job_id} cannot be read: {error}") from None
                         if run.end_reason not in BEFORE_THE_START:
                             place = (number, offset) if run.ended_at is None else (number + 1, 0)
-                            yield _note(job_id, number, offset, str(error)), place
+                            async with self._relay.busy:
+                                await emit(_note(job_id, number, offset, str(error)), place)
                 if run.ended_at is None:
                     break
                 number, offset = number + 1, 0
@@ -122,23 +138,19 @@ class LogReader:
             else:
                 await self._store.feed.change_to(gang_id, seen)
 
-    async def _read_run(self, run: RunRow, offset: int) -> AsyncGenerator[bytes]:
+    async def _send_run(self, run: RunRow, offset: int, send: Send) -> None:
         keeper = f'it is kept by cluster "{run.cluster}"'
         if run.cluster not in self._agents.clusters:
             raise _UnreadableError(f"{keeper}, which is no longer in the configuration", is_gone=True)
-        agent, follow = self._agents.stub(run.cluster), self._request.follow and run.ended_at is None
+        agent, follow = self._agents.stub_for_logs(run.cluster), self._request.follow and run.ended_at is None
         if self._request.skip_unreadable and not follow and not await self._is_in_contact(run.cluster):
             raise _UnreadableError(f"{keeper}, which is out of contact", is_gone=False)
-        call = agent.ReadRunLog(ReadRunLogRequest(uid=run.uid, offset=offset, follow=follow))
         try:
-            async for response in call:
-                yield response.data
+            await self._relay.copy(agent, ReadRunLogRequest(uid=run.uid, offset=offset, follow=follow), send)
         except grpc.aio.AioRpcError as error:
             if error.code() is grpc.StatusCode.NOT_FOUND:
                 raise _UnreadableError(describe(error), is_gone=True) from None
             raise _UnreadableError(f"{keeper}, which cannot send it ({describe(error)})", is_gone=False) from None
-        finally:
-            call.cancel()
 
     async def _is_in_contact(self, cluster: str) -> bool:
         """Ask once, and not for each member of a sweep."""

@@ -43,6 +43,10 @@ class Logs:
                     yield piece
                 else:
                     await asyncio.sleep(_POLL_SECONDS)
+        # A long log is read in many calls, and only the one that reaches its end needs to ask the kubelet for more.
+        while piece := await asyncio.to_thread(self._files.read, uid, offset):
+            offset += len(piece)
+            yield piece
         if run is not None:
             await (asyncio.shield(self.save(run)) if _is_over(run) else self._copy_all(run))
         while piece := await asyncio.to_thread(self._files.read, uid, offset):
