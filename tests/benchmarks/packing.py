@@ -1,14 +1,14 @@
-"""GPUs allocated up to full demand: the trace's job lists on 1,523 nodes in 4 clusters, with default settings"""
+"""GPUs allocated up to full demand: the trace's job lists and resampled ones, on 1,523 nodes in 4 clusters"""
 
 import csv
 import math
 import random
-from itertools import accumulate
 from pathlib import Path
 
 from berth.replay.inputs import read_plan
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
+from tests.benchmarks.job_mixes import Mix, most_gpus_possible, resample, up_to_full_demand
 from tests.benchmarks.kubernetes import packing_peer
 from tests.support import placement_checker as checker
 from tests.support import traces
@@ -20,6 +20,16 @@ TARGET_SHARE = 0.995
 TARGET_WITH_MODELS = 5900
 SHUFFLE_SEEDS = (1, 2, 3)
 PEER_LISTS = ("default", "cpu200")
+MIXES = (
+    Mix(201, "first", cpu_only=0.25),
+    Mix(202, "first", cpu_only=0.3),
+    Mix(203, "shuffled", cpu_only=0.3),
+    Mix(204, "shuffled", multi_gpu=0.4),
+    Mix(205, "shuffled", multi_gpu=0.5),
+    Mix(206, "spread", multi_gpu=0.5),
+    Mix(207, "first", multi_gpu=0.4),
+    Mix(208, "shuffled", cpu_only=0.3, multi_gpu=0.5),
+)
 
 
 def run(folder: Path, yardstick: float, peers: bool = False) -> list[Figure]:
@@ -47,13 +57,28 @@ def run(folder: Path, yardstick: float, peers: bool = False) -> list[Figure]:
             for index, profile in enumerate(packing_peer.PROFILES):
                 gpus = allocated_by_peer(folder / f"peer-{number}-{index}", profile, jobs)
                 figures.append(Figure(f"{label}: kube-scheduler, {profile}", gpus, unit))
-    return figures
+    return figures + resampled(folder, fleet_gpus, nearly_all)
 
 
-def up_to_full_demand(rows: list[dict], fleet_gpus: int) -> list[dict]:
-    """Return the longest prefix that asks for no more GPUs than the fleet has."""
-    demands = accumulate(map(checker.whole_gpus, rows))
-    return [row for row, demand in zip(rows, demands, strict=True) if demand <= fleet_gpus]
+def resampled(folder: Path, fleet_gpus: int, target: int) -> list[Figure]:
+    rows, nodes = checker.rows(traces.job_list("default")), list(checker.read_nodes(traces.NODES).values())
+    figures, shares, unit = [], [], f"of {fleet_gpus:,} GPUs"
+    for number, mix in enumerate(MIXES):
+        jobs = folder / f"mix-{number}.csv"
+        write_rows(jobs, up_to_full_demand(resample(rows, mix), fleet_gpus))
+        gpus = allocated_gpus(folder / f"mix-mesh-{number}", jobs)
+        bound = most_gpus_possible(nodes, list(checker.read_jobs(jobs).values()))
+        if gpus > bound:
+            raise WrongResultError(f"{gpus:,} GPUs are allocated on the list with {mix}, where {bound:,} is the most")
+        figures.append(Figure(f"{mix}: Berth", gpus, unit, at_least=target))
+        if bound < target:
+            figures.append(Figure(f"{mix}: no scheduler can exceed", bound, unit))
+        shares.append(100 * gpus / fleet_gpus)
+    return [
+        *figures,
+        Figure("resampled lists, lowest", min(shares), "% of the GPUs", decimals=2, at_least=100 * TARGET_SHARE),
+        Figure("resampled lists, highest", max(shares), "% of the GPUs", decimals=2),
+    ]
 
 
 def write_rows(path: Path, rows: list[dict]) -> None:
