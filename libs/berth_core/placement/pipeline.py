@@ -14,6 +14,7 @@ from berth_core.model import Fitness, Rules, Shape
 from berth_core.placement.holds import clashes_with_holders, hold_rejections, without_holds
 from berth_core.plugins.host_fitness import fitness_of
 from berth_core.plugins.resources_fit import ResourcesFit
+from berth_core.plugins.scarcity import SeesBatch
 
 _CACHE_BYTES = 32 * 2**20
 _ROOM = ResourcesFit({})
@@ -96,6 +97,12 @@ class Pipeline:
         self._ignores_amounts = all(plugin.ignores_amounts for plugin in plugins)
         self._catalog: Catalog | None = None
         self._static: dict[Rules, _StaticAnswers] = {}
+
+    def see_batch(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
+        """Show the batch that is about to be scored to the plugins that count it."""
+        for entry in self._scores:
+            if isinstance(entry.plugin, SeesBatch):
+                entry.plugin.see_batch(shapes, counts)
 
     def learn(self, shapes: Sequence[Shape], counts: Sequence[int], others: Iterable[Weighted[RoomScore]] = ()) -> None:
         """Tell each score plugin, and these others, of a batch's jobs."""

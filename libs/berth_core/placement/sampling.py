@@ -119,6 +119,7 @@ def sample_in_steps(
 ) -> Steps[Sample]:
     """Pause after each shape. The room stays that of the view, but later shapes see the residents that come and go."""
     shapes = [demand.shape for demand in demands]
+    pipeline.see_batch(shapes, [0 if demand.wide else demand.jobs for demand in demands])  # A wide one was seen before.
     turned_away = [index for index, demand in enumerate(demands) if not demand.admitted]
     if options.every_node:
         members, _, rules = yield from _eligible_together(pipeline, shapes, nodes, pipeline.weights)

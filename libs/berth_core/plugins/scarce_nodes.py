@@ -13,32 +13,32 @@ from berth_core.framework.interface import Score
 from berth_core.framework.node_table import Catalog, Floats, Nodes
 from berth_core.model import Rules, Shape
 from berth_core.plugins.node_affinity import node_affinity_mask
-from berth_core.plugins.scarcity import DecayingCounter, is_scarce
+from berth_core.plugins.scarcity import DecayingCounter, SeesBatch, is_scarce
 
 _ANY_NODE = Rules()
 _SELECTIONS_KEPT = 32
 _POINTS = 20.0
 
 
-class ScarceNodes(Score):
+class ScarceNodes(Score, SeesBatch):
     ignores_amounts = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._demand: dict[str, DecayingCounter[Rules]] = {}  # By resource, and by the rules that select nodes.
+        self._in_hand: tuple[Sequence[Shape], Sequence[int]] = (), ()
         self._catalog: Catalog | None = None
         self._scores: dict[str, Floats | float] = {}
 
+    def see_batch(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
+        self._in_hand = shapes, counts
+        self._scores.clear()
+
     def learn(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
-        for shape, count in zip(shapes, counts, strict=True):
-            for resource, devices in shape.requests:
-                if count and resource in self._demand:
-                    rules, selection = shape.rules, _ANY_NODE
-                    if rules.node_selector or rules.required_nodes is not None:
-                        selection = Rules(node_selector=rules.node_selector, required_nodes=rules.required_nodes)
-                    self._demand[resource].add(selection, devices * count)
-        for counter in self._demand.values():
+        for resource, counter in self._demand.items():
+            _count(counter, resource, shapes, counts)
             counter.age(sum(counts))
+        self._in_hand = (), ()
         self._scores.clear()
 
     def score(self, shape: Shape, nodes: Nodes) -> Floats | float:
@@ -53,7 +53,9 @@ class ScarceNodes(Score):
         return 100.0
 
     def _work_out(self, resource: str, nodes: Nodes) -> Floats | float:
-        demand = self._demand.setdefault(resource, DecayingCounter())
+        demand: DecayingCounter[Rules] = DecayingCounter()
+        demand.sums.update(self._demand.setdefault(resource, DecayingCounter()).sums)
+        _count(demand, resource, *self._in_hand)
         devices = nodes.capacity[nodes.resources.index(resource)].astype(float)
         total = devices.sum()
         scale = total / (sum(demand.sums.values()) or 1)
@@ -67,3 +69,17 @@ class ScarceNodes(Score):
                 part = mask * (asked * scale / np.maximum(supply, 1))
                 pressure = part if pressure is None else pressure + part
         return 100.0 if pressure is None else np.maximum(100 - _POINTS * np.log1p(pressure), 0)
+
+
+def _count(demand: DecayingCounter[Rules], resource: str, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
+    anywhere = 0
+    for shape, count in zip(shapes, counts, strict=True):
+        for name, devices in shape.requests:
+            if count and name == resource:
+                rules = shape.rules
+                if rules.node_selector or rules.required_nodes is not None:
+                    selection = Rules(node_selector=rules.node_selector, required_nodes=rules.required_nodes)
+                    demand.add(selection, devices * count)
+                else:
+                    anywhere += devices * count
+    demand.add(_ANY_NODE, anywhere)

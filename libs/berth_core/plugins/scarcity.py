@@ -1,7 +1,10 @@
 """What the plugins that guard GPUs, and their like, have in common."""
 
-from collections.abc import Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
+
+from berth_core.model import Shape
 
 K = TypeVar("K", bound=Hashable)
 _MEMORY_JOBS = 50_000
@@ -11,6 +14,13 @@ _MOST_KINDS = 256
 def is_scarce(resource: str) -> bool:
     """Kubernetes names devices with a vendor's prefix, as in nvidia.com/gpu."""
     return "/" in resource and not resource.startswith("berth/")
+
+
+class SeesBatch(ABC):
+    """A score that counts the batch in hand, of which `learn` tells only afterwards."""
+
+    @abstractmethod
+    def see_batch(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None: ...
 
 
 class DecayingCounter(Generic[K]):

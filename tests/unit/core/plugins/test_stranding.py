@@ -71,6 +71,13 @@ def naming(model):
     return job(1, 1, rules=Rules("main", node_selector=(Requirement("model", "In", (model,)),)))
 
 
+def test_a_scarce_model_is_kept_for_a_later_job_of_the_first_batch():
+    cache = make_cache([node("rare", 96, 1, model="rare"), node("common", 96, 8, model="common")])
+    shapes = [job(1, 1), naming("rare")]
+    rows = candidates([sample_all(cache, Plugins(Config()).sampling(), shapes)], shapes, [0, 1])
+    assert [row[0][0] for row in rows] == ["common", "rare"]
+
+
 def test_other_jobs_use_up_no_model_while_another_has_plenty():
     cache = make_cache([node(f"{model}-{number}", 96, 1, model=model) for model in "ab" for number in range(20)])
     pipeline, shape = Plugins(Config()).sampling(), job(1, 1)
