@@ -9,13 +9,14 @@ import asyncio
 import contextlib
 import re
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import grpc
 
 from berth_api.v1.cluster_agent_pb2 import ReadRunLogRequest, ReadRunLogResponse
 from berth_runtime.turns import Turns
+from berth_submit.stream_pieces import PieceSize, if_stalled
 
 if TYPE_CHECKING:
     from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub
@@ -24,10 +25,8 @@ Send = Callable[[bytes, int], Awaitable[None]]  # Takes a piece, and the offset 
 
 _USERS_FETCHING = 8
 _TURN_SECONDS = 0.5  # A silent agent or worker keeps nobody else waiting for longer.
-_STALL_SECONDS = 0.25
 _SMALLEST_FETCH = 128 * 1024
 _LARGEST_FETCH = 4 * 2**20
-# A stalled client keeps one piece, so pieces shrink as clients grow in number.
 _ALL_PIECES_BYTES = 8 * 2**20
 _SMALLEST_PIECE = 2 * 1024
 _LARGEST_PIECE = 128 * 1024
@@ -51,20 +50,12 @@ class LogRelays:
 
     def __init__(self) -> None:
         self.turns = Turns("logs", _USERS_FETCHING)
-        self._open = 0
-
-    @contextlib.contextmanager
-    def counting_one(self) -> Iterator[None]:
-        self._open += 1
-        try:
-            yield
-        finally:
-            self._open -= 1
+        self.piece_size = PieceSize(_ALL_PIECES_BYTES, _SMALLEST_PIECE, _LARGEST_PIECE)
 
     def cut(self, data: bytes, offset: int) -> list[_Piece]:
         if offset >= _FIRST_GAP_OFFSET and (gap := _GAP.fullmatch(data)):
             return [_Piece(data, offset + int(gap[1].replace(b",", b"")))]
-        size = min(max(_ALL_PIECES_BYTES // self._open, _SMALLEST_PIECE), _LARGEST_PIECE)
+        size = self.piece_size.now
         return [_Piece(data[at : at + size], offset + min(at + size, len(data))) for at in range(0, len(data), size)]
 
 
@@ -98,7 +89,7 @@ class LogRelay:
                 stack.callback(fetching.cancel)
                 await asyncio.wait([fetching], timeout=_TURN_SECONDS)
             fetched = await fetching
-        with _if_stalled(pieces.clear):
+        with if_stalled(pieces.clear):
             sent = await _drain(pieces, offset, send)
         self._fetch_bytes = min(max(2 * (sent - offset), _SMALLEST_FETCH), _LARGEST_FETCH)
         return _Progress(sent, fetched.is_at_end and sent == fetched.offset)
@@ -137,7 +128,7 @@ class LogRelay:
                     return _Progress(offset, False)
                 pieces += self._shared.cut(data, offset)
                 del data
-                with _if_stalled(give_up):
+                with if_stalled(give_up):
                     async with self.busy:
                         offset = await _drain(pieces, offset, send)
                 if has_stalled:
@@ -157,12 +148,3 @@ async def _drain(pieces: deque[_Piece], offset: int, send: Send) -> int:
         data, offset = pieces.popleft()
         await send(data, offset)
     return offset
-
-
-@contextlib.contextmanager
-def _if_stalled(action: Callable[[], None]) -> Iterator[None]:
-    timer = asyncio.get_running_loop().call_later(_STALL_SECONDS, action)
-    try:
-        yield
-    finally:
-        timer.cancel()

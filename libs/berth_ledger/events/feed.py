@@ -36,10 +36,13 @@ class EventFeed:
         self._latest = -1
         self._advanced = asyncio.Event()
 
-    async def after(self, cursor: int) -> list[Event]:
-        """Wait for the next events after a cursor, and return at least one. Raises EventsPrunedError."""
+    async def wait_past(self, cursor: int) -> None:
         while self._latest <= cursor:
             await self._advanced.wait()
+
+    async def after(self, cursor: int) -> list[Event]:
+        """Wait for the next events after a cursor, and return at least one. Raises EventsPrunedError."""
+        await self.wait_past(cursor)
         if self._recent and self._recent[0].id <= cursor + 1:
             return [event for event in self._recent if event.id > cursor]
         if found := await self._ledger.read(_page_after, cursor):

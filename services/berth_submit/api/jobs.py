@@ -16,7 +16,7 @@ from berth_submit.api.authorization import searchable, visible, visible_explanat
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
 from berth_submit.api.explain import explain
 from berth_submit.api.logs import LogReader
-from berth_submit.api.watch import watch_jobs
+from berth_submit.api.watch import Watches
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
 from berth_submit.reply_size import clipped, fitting, with_latest_runs
@@ -36,6 +36,7 @@ class SubmitServicer:
         self._agents = Agents(service)
         # The answers cost the agents and the queue, which also serve the jobs that are being placed.
         self._asking_agents = Turns("agents", _USERS_ASKING_AGENTS)
+        self._watches = Watches(store)
         self._submitter = Submitter(service, store, job_limits)
 
     async def SubmitJobs(self, request: pb.SubmitJobsRequest, context: Context) -> pb.SubmitJobsResponse:
@@ -74,8 +75,7 @@ class SubmitServicer:
         return await self._store.ledger.read(respond)
 
     async def WatchJobs(self, request: pb.WatchJobsRequest, context: Context) -> None:
-        async for response in watch_jobs(self._store, request):
-            await context.write(response)
+        await self._watches.send(request, context.write)
 
     async def CancelJobs(self, request: pb.CancelJobsRequest, context: Context) -> pb.CancelJobsResponse:
         return await cancel_jobs(self._store, request, caller.get())

@@ -43,7 +43,7 @@ class LogReader:
         self._in_contact: dict[str, bool] = {}
 
     async def send(self, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
-        with self._agents.log_relays.counting_one():
+        with self._agents.log_relays.piece_size.counting_stream():
             await self._send(parse_id(self._request.id), write)
 
     async def _send(self, job_id: int, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 from berth_api.v1.cluster_agent_pb2 import ReadRunLogRequest, ReadRunLogResponse
 from berth_runtime.turns import served_user
-from berth_submit import log_relay
+from berth_submit import stream_pieces
 from berth_submit.log_relay import LogRelay, LogRelays
 
 PIECE = 256 * 1024
@@ -49,7 +49,7 @@ def note(count):
 
 async def copy(relays, agent, send, follow=False, user="ann"):
     served_user.set(user)
-    with relays.counting_one():
+    with relays.piece_size.counting_stream():
         await LogRelay(relays).copy(agent, ReadRunLogRequest(follow=follow), send)
 
 
@@ -71,7 +71,7 @@ async def until(condition):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_client_gets_each_byte_once_however_it_stalls_and_the_run_writes(seed, monkeypatch):
-    monkeypatch.setattr(log_relay, "_STALL_SECONDS", 0.001)
+    monkeypatch.setattr(stream_pieces, "_STALL_SECONDS", 0.001)
 
     async def scenario():
         chance, agent, received = random.Random(seed), Agent(), bytearray()
