@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.cache.what_if import Load, without
+from berth_core.framework.fit import fits
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
 from berth_core.model import Shape
 from berth_core.placement.gang_packing import Space, assignments, domains_of, is_valid_assignment
@@ -87,7 +88,13 @@ class DryRun:
 
         # Stopping more can take away a pod that the jobs must be near, or unbalance its spread.
         fickle = any(may_await_others(shape.rules) for shape in self._shapes)
-        found = _shortest(len(order), lambda length: place(order[:length]), _TRIED_ONE_BY_ONE if fickle else 0)
+        tried = range(1, _TRIED_ONE_BY_ONE + 1 if fickle else 1)
+        if room_only and not fickle and len(self._members) == 1 and order:
+            if (last := self._first_to_make_room(victims)) is None:
+                return Room()
+            length = order.index(last) + 1
+            tried = range(length, length + 1)
+        found = _shortest(len(order), lambda length: place(order[:length]), tried)
         if found is None:
             return Room()
         length, rows = found
@@ -105,6 +112,18 @@ class DryRun:
             if (elsewhere := place(fewer)) is not None:
                 needed, rows, untried = fewer, elsewhere, fewer[:] if fickle else untried
         return Room(self._names(rows), needed)
+
+    def _first_to_make_room(self, victims: Victims) -> int | None:
+        """Return the first victim after which a node has room for a single job, from running sums on each node."""
+        space = self._space(without(self._nodes, victims.runs, room_only=True))
+        order = np.lexsort((victims.indexes, victims.runs.rows))
+        rows, amounts = victims.runs.rows[order], victims.runs.amounts[:, order]
+        sums = amounts.cumsum(axis=1)
+        freed = sums - (sums - amounts)[:, np.searchsorted(rows, rows)]
+        enough = space.eligible[self._members[0], rows] & fits(
+            space.requests[:, self._members], self._nodes.free[:, rows] + freed
+        )
+        return int(victims.indexes[order][enough].min()) if enough.any() else None
 
     def _space(self, view: Nodes) -> Space:
         eligible, requests, rules = eligible_together(self._pipeline, self._shapes, view, {})
@@ -130,10 +149,13 @@ class DryRun:
         return [self._nodes.catalog.nodes[row].name for row in rows.tolist()]
 
 
-def _shortest(most: int, place: Callable[[int], Ints | None], one_by_one: int) -> tuple[int, Ints] | None:
-    """Return the least length from 1 to `most` that gives an assignment, with that assignment."""
-    low = min(one_by_one, most)
-    for length in range(1, low + 1):
+def _shortest(most: int, place: Callable[[int], Ints | None], one_by_one: range) -> tuple[int, Ints] | None:
+    """Return the least length up to `most` that gives an assignment, with that assignment.
+
+    None below `one_by_one` gives one. Those past it are searched by halves.
+    """
+    low = min(one_by_one.stop - 1, most)
+    for length in range(one_by_one.start, low + 1):
         if (rows := place(length)) is not None:
             return length, rows
     if low == most or (best := place(most)) is None:

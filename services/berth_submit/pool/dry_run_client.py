@@ -34,14 +34,18 @@ class DryRunClient:
             return [(await self.could_ever_fit([key]))[0] for key in keys]
         seekers = [write_pending(key, [0] * len(key.shape_indexes)) for key in keys]
         question = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=seekers)
-        answers = await asyncio.gather(*(self._ask(name, question) for name in self._agents.clusters))
-        return [any(rooms is None or rooms[index].nodes for rooms in answers) for index in range(len(keys))]
+        answers = await asyncio.gather(*(self.ask_one(name, question) for name in self.clusters))
+        return [any(each is None or each.rooms[index].nodes for each in answers) for index in range(len(keys))]
+
+    @property
+    def clusters(self) -> list[str]:
+        return sorted(self._agents.clusters)
 
     async def ask(self, question_for: Callable[[str], pb.FindRoomRequest]) -> dict[str, pb.Room | None]:
         """Ask every cluster about one job or gang. None stands for no answer."""
-        names = sorted(self._agents.clusters)
-        answers = await asyncio.gather(*(self._ask(name, question_for(name)) for name in names))
-        return {name: rooms[0] if rooms else None for name, rooms in zip(names, answers, strict=True)}
+        names = self.clusters
+        answers = await asyncio.gather(*(self.ask_one(name, question_for(name)) for name in names))
+        return {name: answer.rooms[0] if answer else None for name, answer in zip(names, answers, strict=True)}
 
     async def barred_by_shape(self, cluster: str, shapes: Sequence[bytes]) -> dict[bytes, list[str]]:
         """Return the nodes that the scheduler's own filters rule out. Raises AioRpcError."""
@@ -51,7 +55,7 @@ class DryRunClient:
         details = await self._agents.stub(cluster).FindRoom(listing, timeout=_ANSWER_SECONDS)
         return {shape: self._barred(details, pb.Seeker(shapes=[shape])) for shape in shapes}
 
-    async def _ask(self, cluster: str, question: pb.FindRoomRequest) -> Sequence[pb.Room] | None:
+    async def ask_one(self, cluster: str, question: pb.FindRoomRequest) -> pb.FindRoomResponse | None:
         agent = self._agents.stub(cluster)
         request = pb.FindRoomRequest(pool=self._pool)
         request.MergeFrom(question)
@@ -60,9 +64,10 @@ class DryRunClient:
                 listing = pb.FindRoomRequest(question=request.question, pool=self._pool, details=True)
                 details = await agent.FindRoom(listing, timeout=_ANSWER_SECONDS)
                 request.barred_nodes.extend(self._barred(details, request.seekers[0]))
-            return (await agent.FindRoom(request, timeout=_ANSWER_SECONDS)).rooms
+            response: pb.FindRoomResponse = await agent.FindRoom(request, timeout=_ANSWER_SECONDS)
         except grpc.aio.AioRpcError:
             return None
+        return response
 
     def _barred(self, details: pb.FindRoomResponse, seeker: pb.Seeker) -> list[str]:
         sample = read_sample(details.nodes, self._plugins)

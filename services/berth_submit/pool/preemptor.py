@@ -7,8 +7,7 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import Hold
@@ -26,17 +25,11 @@ from berth_runtime.telemetry.metric_names import PREEMPTED
 from berth_runtime.telemetry.metrics import Metrics
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.queue_cache import QueueCache
+from berth_submit.pool.victim_search import VictimSearch
 
 log = logging.getLogger(__name__)
 
-
-class _Option(NamedTuple):
-    """A way to make room in one cluster."""
-
-    cluster: str
-    room: pb.Room
-    victims: list[Victim]
-    lowest_dru: float  # Among the victims.
+_RUNS_PER_TURN = 2000  # After so many, the rest of the process gets its turn.
 
 
 class Preemptor:
@@ -80,41 +73,55 @@ class Preemptor:
         self._evicted_for = {
             job: others for job, others in self._evicted_for.items() if job in waiting or job in self._runs
         }
-        state = Round(self._ranking.policy, settings.safe_dru_threshold, settings.min_dru_diff, units)
         in_order = (rank.entry for rank in self._ranking.in_order(within_quota=False))
         pending = (each for each in in_order if each.job_id not in promised and each.job_id not in self._runs)
         head = [
             (self._as_unit(entry.job_id), entry.claim.key_queue.key)
             for entry in itertools.islice(pending, settings.max_preemption)
         ]
-        if not any(state.victims_for(job) for job, _ in head):
+        if not head:
             return
+        limits = self._ranking.policy, settings.safe_dru_threshold, settings.min_dru_diff
+        state = await asyncio.to_thread(Round, *limits, units)
+        for job, _ in head:
+            if state.victims_for(job):
+                await self._serve(state, head)
+                break
+            await asyncio.sleep(0)
+
+    async def _serve(self, state: Round, head: list[tuple[JobUnit, SchedulingKey]]) -> None:
+        search = VictimSearch(state, self._runs, self._dry_run)
         for job, key in head:
-            ready = job.id in waiting and job.id not in self._queue_cache.queue.not_before
-            victims = await self._make_room(state, job, key) if ready else None
-            if victims is None and job.id not in running:
+            ready = job.id in self._ranking.waiting and job.id not in self._queue_cache.queue.not_before
+            victims = await self._make_room(search, job, key) if ready else None
+            if victims is None and job.id not in self._ranking.running:
                 state.pass_over(job)
             else:
                 state.admit(job, victims or ())
+            await asyncio.sleep(0)
 
     async def _read_units(self) -> list[JobUnit]:
-        store = self._queue_cache.store
+        store, running = self._queue_cache.store, self._ranking.running
         runs, templates = await store.ledger.read(queue_rows.live_runs, store.templates, self._queue_cache.pool.name)
-        charges = {key: charge_of(decode_shape(template.shape)) for key, template in templates.items()}
+        charges = {key: dict(charge_of(decode_shape(template.shape))) for key, template in templates.items()}
         for run in runs:
             self._runs[run.unit_id].append(run)
+        stopping = {run.unit_id for run in runs if run.stopping}
         units = []
-        for unit_id, members in self._runs.items():
+        for count, (unit_id, members) in enumerate(self._runs.items(), 1):
+            if not count % _RUNS_PER_TURN:
+                await asyncio.sleep(0)
             first = members[0]
-            if any(run.stopping for run in members):
+            if unit_id in stopping:
                 self._leaving[first.cluster] += [run.uid for run in members]
                 continue
-            amounts = charges[first.template_id]
+            amounts, template = charges[first.template_id], templates[first.template_id]
             if len(members) > 1:
-                amounts = sum((charges[run.template_id] for run in members), Counter())
-            sort_key = self._queue_cache.sort_key(unit_id, first.owner, templates[first.template_id])
-            evictable = not templates[first.template_id].at_most_once
-            units.append(JobUnit(sort_key, first.recorded_at, unit_id, first.owner, amounts, evictable))
+                amounts = sum((Counter(charges[run.template_id]) for run in members), Counter())
+            entry = running.get(unit_id)
+            sort_key = entry.sort_key if entry else self._queue_cache.sort_key(unit_id, first.owner, template)
+            evictable = not template.at_most_once
+            units.append(JobUnit(sort_key, first.recorded_at, unit_id, first.owner, amounts, evictable, first.cluster))
         return units
 
     async def _review_holds(self) -> set[int]:
@@ -134,7 +141,7 @@ class Preemptor:
             is_valid = False
             position = self._ranking.position(job_id) if job_id in keys else None
             if position and (self._leaving or not position.excess):
-                answers = await self._ask(job_id, keys[job_id], [])
+                answers = await self._dry_run.ask(self._questions(job_id, keys[job_id]))
                 silent = grant.cluster in answers and answers[grant.cluster] is None
                 is_valid = any(room and room.nodes for room in answers.values()) or (
                     silent and time.time() - made_at[job_id] < queue_cache.pool.keep_room_after_seconds
@@ -147,23 +154,15 @@ class Preemptor:
                 self._claim(grant._replace(nodes=dict.fromkeys(grant.nodes, "")), keys[job_id])
         return valid
 
-    async def _make_room(self, state: Round, job: JobUnit, key: SchedulingKey) -> list[Victim] | None:
+    async def _make_room(self, search: VictimSearch, job: JobUnit, key: SchedulingKey) -> list[Victim] | None:
         """Return the jobs that were evicted for this one, or None if it gets no room."""
-        allowed = state.victims_for(job, self._evicted_for.get(job.id, ()))
         job_ids = self._queue_cache.job_ids(job.id)
-        options = []
-        for cluster, room in (await self._ask(job.id, key, allowed)).items():
-            if room and room.nodes:
-                here = self._in_cluster(allowed, cluster)
-                victims = state.within_quotas(job, [here[index] for index in room.victims], allowed)
-                if victims is not None:
-                    lowest_dru = min((each.dru for each in victims), default=math.inf)
-                    options.append(_Option(cluster, room, victims, lowest_dru))
-        if not options:
+        option = await search.best(job, key, self._evicted_for.get(job.id, ()), self._questions(job.id, key))
+        if option is None:
             return None
-        cluster, room, victims, _ = max(options, key=lambda option: (option.lowest_dru, -len(option.victims)))
+        cluster, names, victims = option
         runs = [run for victim in victims for run in self._runs[victim.unit.id]]
-        nodes = dict(zip(job_ids, room.nodes, strict=True))
+        nodes = dict(zip(job_ids, names, strict=True))
         grant = Grant(job.id, HoldKind.PREEMPTION, cluster, nodes, [(run.job_id, run.number) for run in runs])
         if runs or self._leaving:
             # Jobs that were to take free room need holds now, since a victim would be queued beside them.
@@ -197,11 +196,10 @@ class Preemptor:
             for (job_id, node), index in zip(grant.nodes.items(), key.shape_indexes, strict=True)
         ]
 
-    async def _ask(self, job_id: int, key: SchedulingKey, victims: Sequence[Victim]) -> dict[str, pb.Room | None]:
-        seeker = write_pending(key, self._queue_cache.job_ids(job_id))
-        return await self._dry_run.ask(functools.partial(self._question, seeker, victims))
+    def _questions(self, job_id: int, key: SchedulingKey) -> Callable[[str], pb.FindRoomRequest]:
+        return functools.partial(self._question, write_pending(key, self._queue_cache.job_ids(job_id)))
 
-    def _question(self, seeker: pb.Seeker, victims: Sequence[Victim], cluster: str) -> pb.FindRoomRequest:
+    def _question(self, seeker: pb.Seeker, cluster: str) -> pb.FindRoomRequest:
         waiting, running = self._ranking.waiting, self._ranking.running
         claims = [(hold.gang_id or hold.job_id, hold) for hold in self._claims.get(cluster, ())]
         return pb.FindRoomRequest(
@@ -209,14 +207,7 @@ class Preemptor:
             seekers=[seeker],
             leaving_uids=self._leaving.get(cluster, ()),
             holds=[hold for holder, hold in claims if holder in waiting or holder in running],
-            victims=[
-                pb.Victim(uids=[run.uid for run in self._runs[victim.unit.id]])
-                for victim in self._in_cluster(victims, cluster)
-            ],
         )
-
-    def _in_cluster(self, victims: Sequence[Victim], cluster: str) -> list[Victim]:
-        return [victim for victim in victims if self._runs[victim.unit.id][0].cluster == cluster]
 
     def _as_unit(self, job_id: int) -> JobUnit:
         entry = self._ranking.waiting.get(job_id) or self._ranking.running[job_id]
