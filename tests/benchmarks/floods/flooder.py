@@ -1,8 +1,10 @@
 """Runs a flood in a process of its own, so that it does not share an interpreter with the clock."""
 
 import multiprocessing
+import subprocess
+import sys
 from multiprocessing.connection import Connection
-from multiprocessing.synchronize import Event
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -11,16 +13,17 @@ from tests.benchmarks.figures import Figure, WrongResultError
 from tests.benchmarks.floods.scene import Caller, Flood
 
 _PATIENCE_SECONDS = 120
-_SPAWN = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.
+_ROOT = Path(__file__).resolve().parents[3]
 
 
 class Flooder:
     def __init__(self, flood: Flood, caller: Caller, prepared: Any) -> None:
-        self._name, self._stop = flood.name, _SPAWN.Event()
-        self._news, theirs = _SPAWN.Pipe(duplex=False)
-        self._process = _SPAWN.Process(target=_pour, args=(flood, caller, prepared, self._stop, theirs))
-        self._process.start()
+        self._name = flood.name
+        self._news, theirs = multiprocessing.Pipe()
+        program = f"from {__name__} import pour; pour({theirs.fileno()})"
+        self._process = subprocess.Popen([sys.executable, "-c", program], cwd=_ROOT, pass_fds=[theirs.fileno()])
         theirs.close()
+        self._news.send((flood, caller, prepared))
 
     def await_load(self) -> None:
         if self._receive() is not None:
@@ -30,14 +33,14 @@ class Flooder:
         if self._news.poll():
             self._receive()
             raise WrongResultError(f"the flood of {self._name} ended before the timing did")
-        self._stop.set()
+        self._news.send("stop")
 
     def figures(self) -> list[Figure]:
         return self._receive() or []
 
     def close(self) -> None:
         self._process.kill()
-        self._process.join()
+        self._process.wait()
 
     def _receive(self) -> list[Figure] | None:
         try:
@@ -49,8 +52,10 @@ class Flooder:
         return news
 
 
-def _pour(flood: Flood, caller: Caller, prepared: Any, stop: Event, news: Connection) -> None:
+def pour(descriptor: int) -> None:
     """Send None once the load is on, and then the figures or a failure's words."""
+    news = Connection(descriptor)
+    flood, caller, prepared = news.recv()
     begun = False
 
     def going() -> bool:
@@ -58,7 +63,7 @@ def _pour(flood: Flood, caller: Caller, prepared: Any, stop: Event, news: Connec
         if not begun:
             begun = True
             news.send(None)
-        return not stop.is_set()
+        return not news.poll()
 
     try:
         news.send(flood.pour(caller, prepared, going))
