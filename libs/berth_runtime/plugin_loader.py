@@ -142,6 +142,14 @@ def check_plugins(config: Config) -> None:
                 raise InputError(f'in the pool "{pool}", {error}') from None
 
 
+def may_read_labels(config: Config) -> bool:
+    """Say whether shapes reach a plugin that is not built in. A sort plugin gets each job's own shape anyway."""
+    entries = [config.plugins.sample_nodes, *config.plugins.reserve, *config.binding_plugins.check_conflicts]
+    for points in (config.plugins, config.sampling_plugins):
+        entries += [*points.pre_filter, *points.filter, *points.pre_score, *points.score]
+    return any(entry.name not in BUILTIN for entry in entries)
+
+
 def _once(filters: Iterable[Filter]) -> list[Filter]:
     return list({id(plugin): plugin for plugin in filters}.values())
 

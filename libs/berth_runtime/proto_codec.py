@@ -1,5 +1,6 @@
 """Converts between the core's values and the internal messages."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -9,7 +10,7 @@ from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2
 from berth_api.v1.attempt_pb2 import ClusterSample, RoomScorer
 from berth_api.v1.fleet_pb2 import NodeRejection
 from berth_core.framework.interface import RoomScore
-from berth_core.framework.node_table import Catalog
+from berth_core.framework.node_table import Catalog, Ints
 from berth_core.framework.topology_domains import DomainRule, Kind
 from berth_core.model import EndReason, Node, Phase, RunReport, RunStatus
 from berth_core.placement.diagnosis import RejectionCount
@@ -17,9 +18,12 @@ from berth_core.placement.inter_pod_rules import BatchRule
 from berth_core.placement.pipeline import Weighted
 from berth_core.placement.sampling import Sample
 from berth_core.plugins.least_stranded import LeastStranded
+from berth_core.syntax.selected_labels import SelectedLabels
 from berth_runtime.plugin_loader import Plugins
 
 _DETAILS = msgspec.json.Decoder(tuple[str, list[Node]])
+# So few rules go in the form that every release of Decision reads. One that misses the others only causes conflicts.
+_RULES_SENT_IN_FULL = 8
 
 
 def write_sample(sample: Sample, message: ClusterSample) -> None:
@@ -34,16 +38,8 @@ def write_sample(sample: Sample, message: ClusterSample) -> None:
     if sample.held_nodes:
         message.held_nodes.extend(sample.held_nodes)
     message.room_scorers.extend(map(_write_scorer, sample.room_scorers))
-    for rule, binds, counted in sample.rules:
-        message.rules.add(
-            kind=int(rule.kind),
-            codes=rule.codes.astype("<i8", copy=False).tobytes(),
-            counts=rule.counts.astype("<i8", copy=False).tobytes(),
-            amount=float(rule.amount),
-            lowest_is_zero=rule.lowest_is_zero,
-            binds=binds,
-            counted=counted,
-        )
+    if sample.rules:
+        _write_rules(sample.rules, message)
     if sample.details is not None:
         catalog, idle_seconds = sample.details
         message.details = msgspec.json.encode((catalog.default_pool, catalog.nodes))
@@ -70,7 +66,7 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         fixed_scores=[arrays[scores] for scores in fixed_scores],
         fixed_weight=message.fixed_weight,
         room_scorers=[plugins.room_scorer(each.name, each.weight, each.config) for each in message.room_scorers],
-        rules=[_read_rule(each) for each in message.rules],
+        rules=_read_rules(message) if message.rules or message.compact_rules else [],
         details=details,
         held_nodes=message.held_nodes,
     )
@@ -98,10 +94,63 @@ def _show_cluster(plugin: LeastStranded, message: RoomScorer, sample: Sample) ->
     plugin.see_sample(sample.cluster, sample.resources, sample.capacity, kinds)
 
 
-def _read_rule(message: attempt_pb2.DomainRule) -> BatchRule:
-    codes, counts = np.frombuffer(message.codes, dtype="<i8"), np.frombuffer(message.counts, dtype="<i8")
+def _write_rules(rules: Sequence[BatchRule], message: ClusterSample) -> None:
+    compact = len(rules) > _RULES_SENT_IN_FULL
+    topologies: dict[int, int] = {}  # By the identity of the codes, which rules share.
+    for rule, binds, counted in rules:
+        written = (message.compact_rules if compact else message.rules).add(
+            kind=int(rule.kind),
+            amount=float(rule.amount),
+            lowest_is_zero=rule.lowest_is_zero,
+            binds=binds,
+            counted=counted,
+        )
+        if not compact:
+            written.codes, written.counts = _write_ints(rule.codes), _write_ints(rule.counts)
+            continue
+        if id(rule.codes) not in topologies:
+            topologies[id(rule.codes)] = len(topologies)
+            message.topologies.add(codes=_write_ints(rule.codes), domains=len(rule.counts))
+        written.topology = topologies[id(rule.codes)]
+        if len(occupied := rule.counts.nonzero()[0]):
+            written.occupied, written.counts = _write_ints(occupied), _write_ints(rule.counts[occupied])
+
+
+def _read_rules(message: ClusterSample) -> list[BatchRule]:
+    found = [_read_rule(each, _read_ints(each.codes), _read_ints(each.counts)) for each in message.rules]
+    topologies = [(_read_ints(each.codes), np.zeros(each.domains, dtype=np.int64)) for each in message.topologies]
+    for each in message.compact_rules:
+        codes, counts = topologies[each.topology]  # Whoever counts on makes a copy first.
+        if each.occupied:
+            counts = counts.copy()
+            counts[_read_ints(each.occupied)] = _read_ints(each.counts)
+        found.append(_read_rule(each, codes, counts))
+    return found
+
+
+def _read_rule(message: attempt_pb2.DomainRule, codes: Ints, counts: Ints) -> BatchRule:
     rule = DomainRule(Kind(message.kind), codes, counts, message.amount, message.lowest_is_zero)
     return BatchRule(rule, message.binds[:], message.counted[:])
+
+
+def _write_ints(numbers: Ints) -> bytes:
+    return numbers.astype("<i8", copy=False).tobytes()
+
+
+def _read_ints(data: bytes) -> Ints:
+    return np.frombuffer(data, dtype="<i8")
+
+
+@functools.lru_cache(maxsize=16)
+def write_selected(selected: SelectedLabels) -> attempt_pb2.SelectedLabels:
+    """The message is shared, so copy it into another."""
+    pairs = sorted(f"{key}={value}" for key, value in selected.pairs)
+    return attempt_pb2.SelectedLabels(everything=selected.everything, keys=sorted(selected.keys), pairs=pairs)
+
+
+def read_selected(message: attempt_pb2.SelectedLabels) -> SelectedLabels:
+    pairs = frozenset((key, value) for key, _, value in (pair.partition("=") for pair in message.pairs))
+    return SelectedLabels(frozenset(message.keys), pairs, message.everything)
 
 
 def write_rejections(counts: Iterable[RejectionCount]) -> list[NodeRejection]:

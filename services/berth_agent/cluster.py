@@ -17,7 +17,9 @@ from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
 from berth_core.model import DISABLED, SILENCES, Rules, Shape
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
+from berth_core.syntax.selected_labels import EVERY_LABEL
 from berth_runtime.config.schema import AnyCluster
+from berth_runtime.proto_codec import write_selected
 
 _FIRST_PASS_OVER_SECONDS, _LONGEST_PASS_OVER_SECONDS = 10.0, 300.0
 _PROBLEMS = {f"are {problem}": problem for problem in (*SILENCES, DISABLED)}
@@ -37,6 +39,7 @@ class Cluster:
         self.upcoming: UpcomingCapacity | None = None  # Only for a cluster whose autoscaler answers unbound pods.
         self._growth_pauses: dict[str | Shape, asyncio.TimerHandle] = {}
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
+        self.reads_any_label = False  # Of a job, by its admission or by a plugin that is not built in.
         self._watchers: set[asyncio.Event] = set()
         self._passed_over: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         # By rules: the nodes to which such jobs were not bound, oldest first, those jobs, and the next review.
@@ -158,6 +161,8 @@ class Cluster:
         if counters and self.totals.is_capped(nodes):  # All pools share the stated capacity.
             counters = dict.fromkeys(counters, max(counters.values()))
         summary = ClusterSummary(cluster=cluster, room_counters=counters)
+        selected = EVERY_LABEL if self.reads_any_label else self.cache.selected_labels()
+        summary.selected_labels.CopyFrom(write_selected(selected))
         self.totals.write(nodes, summary, self.unbound_shapes())
         return summary
 

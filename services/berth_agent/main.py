@@ -15,8 +15,9 @@ from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_
 from berth_api.v1.move_choice_pb2_grpc import add_MoveChoiceServiceServicer_to_server as register_choice
 from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_connectors.factory import make_connector
+from berth_connectors.previews import PreviewingConnector
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
-from berth_runtime.plugin_loader import PerPool
+from berth_runtime.plugin_loader import PerPool, may_read_labels
 from berth_runtime.server.grpc_server import ServiceRegistration, serving
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, keep_running
@@ -31,6 +32,8 @@ async def serve(service: Service) -> None:
         pool = settings.pool or service.config.default_pool_name
         connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
         cluster = Cluster(settings, pool, incarnation)
+        configs = [service.config, *map(service.config.for_pool, service.config.pool_names)]
+        cluster.reads_any_label = isinstance(connector, PreviewingConnector) or any(map(may_read_labels, configs))
         if scale_up := cluster.scale_up:
             cluster.upcoming = UpcomingCapacity(cluster.cache, scale_up.total, scale_up.groups, connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)

@@ -81,7 +81,7 @@ class Runs:
         rest = [launches[index] for index in indexes]
         keys, nodes = [launch.key for launch in rest], [launch.node for launch in rest]
         shapes = [launch.template.shape for launch in rest]
-        awaited = self._cache.awaits_arrival
+        awaited, selected = self._cache.awaits_arrival, self._cache.selected_labels()
         holders = frozenset(launch.job_id for launch in rest) if has_hold else frozenset()
         now, gangs = time.monotonic(), gangs_among(rest)
         found = take_room(self._cache, checks, keys, nodes, shapes, now, holders)
@@ -92,7 +92,7 @@ class Runs:
             found = take_room_in_order(self._cache, checks, keys, nodes, shapes, now, holders, gangs)
         if self._cache.holds:
             self._cache.claim((launch.key, launch.job_id) for index, launch in enumerate(rest) if index not in found)
-        if awaited or broken or self._cache.holds:
+        if awaited or broken or self._cache.holds or self._cache.selected_labels() != selected:
             self._cluster.changed()
         conflicts = {**objections, **{indexes[index]: reason for index, reason in found.items()}}
         self.conflict_count += len(conflicts)

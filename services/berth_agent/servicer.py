@@ -16,6 +16,7 @@ from berth_agent.cluster_capacity import within_capacity
 from berth_agent.dry_run import find_room_as_admitted, read_holds
 from berth_agent.launches import read_launches
 from berth_agent.ledger_binding import LedgerBinding
+from berth_agent.pauses import with_pauses
 from berth_agent.run_stream import RunStream
 from berth_agent.runs import Runs
 from berth_api.v1 import cluster_agent_pb2 as pb
@@ -25,7 +26,7 @@ from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import decode_shape
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
-from berth_core.placement.sampling import Demand, SamplingOptions, eligible_nodes, every_node, take_sample
+from berth_core.placement.sampling import Demand, SamplingOptions, eligible_nodes, every_node, sample_in_steps
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.proto_codec import write_rejections, write_reports, write_sample
@@ -84,17 +85,17 @@ class AgentServicer:
         self._reserved_batches: deque[int] = deque(maxlen=_BATCHES_LISTED)
 
     async def Sample(self, request: pb.SampleRequest, context: Context) -> pb.SampleResponse:
-        response = self._sample(request)
+        response = await self._sample(request)
         if request.reasons and not response.sample.eligible_nodes:
             shape = request.demands[0].shape
             is_unanswered = await self._previews.unanswered([shape])
-            response = self._sample(request)
+            response = await self._sample(request)
             if is_unanswered and not response.sample.eligible_nodes:
                 for rejection in response.sample.rejections:
                     rejection.reason += UNANSWERED
         return response
 
-    def _sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
+    async def _sample(self, request: pb.SampleRequest) -> pb.SampleResponse:
         self._cluster.require_ready()
         plugins = self._plugins[request.pool]
         if request.strategy not in plugins.strategies:
@@ -126,7 +127,12 @@ class AgentServicer:
         searched = {index for index, each in enumerate(asked) if each.gang and each.wide}
         wanted, how = _with_every_node(demands, options, searched, len(nodes))
         response = pb.SampleResponse()
-        sample = take_sample(plugins.sampling, wanted, nodes, how, self._random)
+        # These belong to the view, and runs may be reserved while the sample is taken.
+        response.sample.version.CopyFrom(self._cluster.version())
+        response.sample.reserved_batch_ids.extend(self._reserved_batches)
+        if any(map(may_await_others, {shape.rules for shape, _ in admitted})):
+            self._cluster.cache.awaits_arrival = True
+        sample = await with_pauses(sample_in_steps(plugins.sampling, wanted, nodes, how, self._random))
         write_sample(sample, response.sample)
         response.sample.knows_gangs = True
         # A wide demand has been here before.
@@ -155,13 +161,9 @@ class AgentServicer:
                 behind_taints.update(itertools.compress(left, np.any(tainted.members, axis=1)))
         for index in doubts:
             self._previews.look_into(shapes[index], behind_taints=index in behind_taints)
-        if any(map(may_await_others, {shape.rules for shape, _ in admitted})):
-            self._cluster.cache.awaits_arrival = True
         if load:
             message = ClusterLoad(allocatable=load.allocatable, instances=load.instances, capped=load.capped)
             response.sample.load.CopyFrom(message)
-        response.sample.version.CopyFrom(self._cluster.version())
-        response.sample.reserved_batch_ids.extend(self._reserved_batches)
         response.sample.demand_indexes.extend(request.demand_indexes)
         if request.reasons:
             found = explain(plugins.sampling, decode_shape(shapes[0]), admitted[0], nodes)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import operator
 import time
 from collections.abc import Callable, Iterator
 
@@ -13,8 +15,10 @@ from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
 from berth_core.errors import UnavailableError
 from berth_core.model import Selector
 from berth_core.placement.cluster_load import Load, Outline
+from berth_core.syntax.selected_labels import EVERY_LABEL, NO_LABEL, SelectedLabels
 from berth_core.syntax.selectors import matches
 from berth_runtime.errors import describe
+from berth_runtime.proto_codec import read_selected
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running
 from berth_runtime.telemetry.metric_names import REACHABLE, SILENCE
@@ -28,6 +32,7 @@ class Agent:
         self.labels: dict[str, str] | None = None  # None until the first contact.
         self.problem = "no contact yet"  # Empty while it takes runs.
         self.room_counters: dict[str, int] = {}
+        self.selected_labels = NO_LABEL
         self.node_count = 0
         self.overdue_calls = 0
         self.slow_until = 0.0
@@ -36,6 +41,10 @@ class Agent:
         self._outline: Outline | None = None
 
     def set_summary(self, summary: ClusterSummary) -> None:
+        if not summary.HasField("selected_labels"):
+            self.selected_labels = EVERY_LABEL
+        elif summary.selected_labels != self._summary.selected_labels or not self._summary.HasField("selected_labels"):
+            self.selected_labels = read_selected(summary.selected_labels)
         self._summary, self._outline = summary, None
         self.node_count = summary.cluster.node_count
         self.heard_at = time.monotonic()
@@ -76,6 +85,12 @@ class Agents:
         self._service = service
         self.all: dict[str, Agent] = {}
         self.listeners: set[Callable[[str], None]] = set()  # Told each pool in which there may be new room.
+        self.label_listeners: set[Callable[[], None]] = set()  # Told when `selected_labels` may have changed.
+
+    def selected_labels(self, pool: str) -> SelectedLabels:
+        """Return the labels that the clusters with nodes in a pool look at."""
+        found = (agent.selected_labels for agent in self.all.values() if pool in agent.room_counters)
+        return functools.reduce(operator.or_, found, NO_LABEL)
 
     async def watch(self) -> None:
         with self._service.metrics.reporting(self._health):
@@ -92,6 +107,11 @@ class Agents:
             await keep_running(f"watching cluster {name}", lambda: self._watch_one(agent))
         finally:
             del self.all[name]
+            self._tell_of_labels()
+
+    def _tell_of_labels(self) -> None:
+        for listener in self.label_listeners:
+            listener()
 
     async def _watch_one(self, agent: Agent) -> None:
         call = agent.stub.WatchCluster(WatchClusterRequest(), wait_for_ready=True)
@@ -109,10 +129,13 @@ class Agents:
         if summary.cluster.name != agent.name:
             raise UnavailableError(f'the agent at its address serves the cluster "{summary.cluster.name}"')
         before = {} if agent.problem else agent.room_counters
+        selected, pools = agent.selected_labels, agent.room_counters.keys()
         agent.set_summary(summary)
         agent.labels = dict(summary.cluster.labels)
         agent.problem = summary.cluster.message if not summary.cluster.ready else ""
         agent.room_counters = dict(summary.room_counters)
+        if agent.selected_labels is not selected or agent.room_counters.keys() != pools:
+            self._tell_of_labels()
         if not agent.problem:
             for pool, counter in agent.room_counters.items():
                 if before.get(pool) != counter:

@@ -11,7 +11,10 @@ from berth_api.v1.cluster_agent_pb2 import SampleRequest
 from berth_api.v1.decision_pb2 import DecideRequest, DecideResponse, ExplainSamplesRequest
 from berth_api.v1.decision_pb2_grpc import DecisionServiceStub
 from berth_core.model import decode_shape
+from berth_core.syntax.selected_labels import EVERY_LABEL
 from berth_runtime.errors import describe
+from berth_runtime.plugin_loader import may_read_labels
+from berth_runtime.proto_codec import write_selected
 from berth_runtime.rpc.batch_streams import Fanout, Outbox, late
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
@@ -62,6 +65,12 @@ class SamplerServicer:
             if changed_pool == pool:
                 outbox.next().room_changed = True
 
+        has_own_plugins = may_read_labels(self._service.config.for_pool(pool))
+
+        def labels_changed() -> None:
+            selected = EVERY_LABEL if has_own_plugins else self._agents.selected_labels(pool)
+            outbox.next().selected_labels.CopyFrom(write_selected(selected))
+
         async def read() -> None:
             # Apart from sampling, so that a job can be told why it waits while its batch is stuck.
             async for request in requests:
@@ -82,12 +91,15 @@ class SamplerServicer:
                 await decisions.send(batch, samples)
 
         room_changed(pool)
+        labels_changed()
         self._agents.listeners.add(room_changed)
+        self._agents.label_listeners.add(labels_changed)
         try:
             with self._positions.stream(pool, outbox):
                 await until_first_ends(read(), sample(), decisions.run(), outbox.drain(context.write))
         finally:
             self._agents.listeners.discard(room_changed)
+            self._agents.label_listeners.discard(labels_changed)
 
     async def GetStanding(self, request: pb.GetStandingRequest, context: Context) -> pb.GetStandingResponse:
         return pb.GetStandingResponse(standing=await self._positions.ask(request.pool, request.job_id))

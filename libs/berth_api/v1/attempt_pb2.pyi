@@ -395,6 +395,8 @@ class ClusterSample(_message.Message):
     GROWTH_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     KNOWS_GANGS_FIELD_NUMBER: _builtins.int
+    COMPACT_RULES_FIELD_NUMBER: _builtins.int
+    TOPOLOGIES_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -463,6 +465,14 @@ class ClusterSample(_message.Message):
     def load(self) -> Global___ClusterLoad:
         """Only if the request asked for it, or the cluster is capped."""
 
+    @_builtins.property
+    def compact_rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___DomainRule]:
+        """In place of rules, if there are many. These name a topology, and have counts only for the domains that have pods."""
+
+    @_builtins.property
+    def topologies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Topology]:
+        """The ways in which compact_rules divide the sampled nodes."""
+
     def __init__(
         self,
         *,
@@ -487,10 +497,12 @@ class ClusterSample(_message.Message):
         growth: Global___ClusterSample | None = ...,
         load: Global___ClusterLoad | None = ...,
         knows_gangs: _builtins.bool = ...,
+        compact_rules: _abc.Iterable[Global___DomainRule] | None = ...,
+        topologies: _abc.Iterable[Global___Topology] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["growth", b"growth", "load", b"load", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "knows_gangs", b"knows_gangs", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "compact_rules", b"compact_rules", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "knows_gangs", b"knows_gangs", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "topologies", b"topologies", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -509,6 +521,8 @@ class DomainRule(_message.Message):
     LOWEST_IS_ZERO_FIELD_NUMBER: _builtins.int
     BINDS_FIELD_NUMBER: _builtins.int
     COUNTED_FIELD_NUMBER: _builtins.int
+    TOPOLOGY_FIELD_NUMBER: _builtins.int
+    OCCUPIED_FIELD_NUMBER: _builtins.int
     kind: Global___DomainRuleKind.ValueType
     """What it demands."""
     codes: _builtins.bytes
@@ -519,6 +533,10 @@ class DomainRule(_message.Message):
     """See the kinds."""
     lowest_is_zero: _builtins.bool
     """With SPREAD: take the lowest count as 0, since there are too few domains."""
+    topology: _builtins.int
+    """In compact_rules, in place of codes: an index in topologies."""
+    occupied: _builtins.bytes
+    """In compact_rules: the domain of each of the counts, as little-endian int64. The other domains have no pod."""
     @_builtins.property
     def binds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The shapes that must obey it, by their place in the sample."""
@@ -537,14 +555,42 @@ class DomainRule(_message.Message):
         lowest_is_zero: _builtins.bool = ...,
         binds: _abc.Iterable[_builtins.int] | None = ...,
         counted: _abc.Iterable[_builtins.int] | None = ...,
+        topology: _builtins.int = ...,
+        occupied: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "binds", b"binds", "codes", b"codes", "counted", b"counted", "counts", b"counts", "kind", b"kind", "lowest_is_zero", b"lowest_is_zero"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "binds", b"binds", "codes", b"codes", "counted", b"counted", "counts", b"counts", "kind", b"kind", "lowest_is_zero", b"lowest_is_zero", "occupied", b"occupied", "topology", b"topology"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DomainRule: _TypeAlias = DomainRule  # noqa: Y015
+
+@_typing.final
+class Topology(_message.Message):
+    """Some nodes, divided into domains."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODES_FIELD_NUMBER: _builtins.int
+    DOMAINS_FIELD_NUMBER: _builtins.int
+    codes: _builtins.bytes
+    """As in DomainRule."""
+    domains: _builtins.int
+    """How many domains there are, sampled or not."""
+    def __init__(
+        self,
+        *,
+        codes: _builtins.bytes = ...,
+        domains: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["codes", b"codes", "domains", b"domains"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Topology: _TypeAlias = Topology  # noqa: Y015
 
 @_typing.final
 class RoomScorer(_message.Message):
@@ -713,6 +759,7 @@ class ClusterSummary(_message.Message):
     CLUSTER_FIELD_NUMBER: _builtins.int
     ROOM_COUNTERS_FIELD_NUMBER: _builtins.int
     GROWTH_FIELD_NUMBER: _builtins.int
+    SELECTED_LABELS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def cluster(self) -> _fleet_pb2.Cluster:
         """What users see of it."""
@@ -725,20 +772,59 @@ class ClusterSummary(_message.Message):
     def growth(self) -> _containers.RepeatedCompositeFieldContainer[Global___Machine]:
         """The types of node that it can still add."""
 
+    @_builtins.property
+    def selected_labels(self) -> Global___SelectedLabels:
+        """The labels of a job that bear on where it may go here. If unset, all may."""
+
     def __init__(
         self,
         *,
         cluster: _fleet_pb2.Cluster | None = ...,
         room_counters: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         growth: _abc.Iterable[Global___Machine] | None = ...,
+        selected_labels: Global___SelectedLabels | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "selected_labels", b"selected_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "growth", b"growth", "room_counters", b"room_counters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "growth", b"growth", "room_counters", b"room_counters", "selected_labels", b"selected_labels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterSummary: _TypeAlias = ClusterSummary  # noqa: Y015
+
+@_typing.final
+class SelectedLabels(_message.Message):
+    """The labels of jobs that some rule, plugin or admission looks at."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVERYTHING_FIELD_NUMBER: _builtins.int
+    KEYS_FIELD_NUMBER: _builtins.int
+    PAIRS_FIELD_NUMBER: _builtins.int
+    everything: _builtins.bool
+    """Any label may matter."""
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These matter with any value."""
+
+    @_builtins.property
+    def pairs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """These matter, each written as KEY=VALUE."""
+
+    def __init__(
+        self,
+        *,
+        everything: _builtins.bool = ...,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        pairs: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["everything", b"everything", "keys", b"keys", "pairs", b"pairs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SelectedLabels: _TypeAlias = SelectedLabels  # noqa: Y015
 
 @_typing.final
 class Machine(_message.Message):

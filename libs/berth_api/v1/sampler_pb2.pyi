@@ -65,6 +65,7 @@ class ScheduleResponse(_message.Message):
     HEADROOM_FIELD_NUMBER: _builtins.int
     STANDINGS_WANTED_FIELD_NUMBER: _builtins.int
     FLEET_NODES_FIELD_NUMBER: _builtins.int
+    SELECTED_LABELS_FIELD_NUMBER: _builtins.int
     room_changed: _builtins.bool
     """There may be new room in the pool. Always set in the first response."""
     headroom: _builtins.int
@@ -79,6 +80,10 @@ class ScheduleResponse(_message.Message):
     def standings_wanted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Jobs whose standing another Submit has asked for."""
 
+    @_builtins.property
+    def selected_labels(self) -> _attempt_pb2.SelectedLabels:
+        """Set when this changes: the labels that the pool's clusters and plugins look at. Until it is first set, all count."""
+
     def __init__(
         self,
         *,
@@ -87,10 +92,11 @@ class ScheduleResponse(_message.Message):
         headroom: _builtins.int | None = ...,
         standings_wanted: _abc.Iterable[_builtins.int] | None = ...,
         fleet_nodes: _builtins.int = ...,
+        selected_labels: _attempt_pb2.SelectedLabels | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom", "selected_labels", b"selected_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "fleet_nodes", b"fleet_nodes", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed", "standings_wanted", b"standings_wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "fleet_nodes", b"fleet_nodes", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed", "selected_labels", b"selected_labels", "standings_wanted", b"standings_wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__headroom: _TypeAlias = _typing.Literal["headroom"]  # noqa: Y015
     _WhichOneofArgType__headroom: _TypeAlias = _typing.Literal["_headroom", b"_headroom"]  # noqa: Y015

@@ -11,6 +11,7 @@ from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.node_table import Catalog, Ints, Kept, Nodes
 from berth_core.framework.residents import Residents
 from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, NodeTerm, Rules, Shape
+from berth_core.syntax.selected_labels import SelectedLabels, SelectorCounts, selectors_of
 
 _CONDITION_TAINTS = "node.kubernetes.io/"  # Kubernetes sets these while a node is cordoned or unwell.
 
@@ -35,6 +36,7 @@ class NodeCache:
         self._closed_nodes: frozenset[str] = frozenset()
         self._residents: dict[str, tuple[str, Shape]] = {}  # The node may be one that is not known.
         self.holds: dict[int, Hold] = {}  # By job.
+        self._held_selectors = SelectorCounts()
         self._claims: dict[str, int] = {}  # The reservations that have taken a hold's place, with their jobs.
 
         self._kept: list[Kept | None] = []  # What the holds come to, once that has been worked out.
@@ -98,6 +100,8 @@ class NodeCache:
     def _replace_holds(self, holds: Iterable[Hold]) -> None:
         before, self.holds = self.holds, {hold.job_id: hold for hold in holds}
         if changed := set(before.values()) ^ set(self.holds.values()):
+            for hold in changed:
+                self._held_selectors.add(selectors_of(hold.shape.rules), -1 if before.get(hold.job_id) == hold else 1)
             self._claims = {key: job_id for key, job_id in self._claims.items() if job_id in self.holds}
             self._holds_changed(changed)
 
@@ -227,6 +231,11 @@ class NodeCache:
         return Nodes(
             self._cluster, self._catalog, self._resources, self._capacity, free, idle, *pods, volumes=self.volumes
         )
+
+    def selected_labels(self) -> SelectedLabels:
+        """Return the labels of a newcomer that the rules of residents and holders look at."""
+        self._lay_out()
+        return self._by_rules.selectors.selected() | self._held_selectors.selected()
 
     def shape_of(self, key: str) -> Shape:
         return self._residents[key][1]

@@ -18,6 +18,7 @@ from berth_core.framework.pod_queries import (
     is_exclusive,
 )
 from berth_core.model import Rules
+from berth_core.syntax.selected_labels import SelectorCounts
 
 NO_DOMAIN = -1
 _MOST_QUERIES = 4096
@@ -47,7 +48,7 @@ class Domains:
 class ResidentTerm(NamedTuple):
     """A term that residents have about newcomers."""
 
-    query: PodQuery
+    query: ByLabels
     topology_key: str
     weight: int | None  # None for required anti-affinity. Required affinity counts as a preference of 1.
 
@@ -87,7 +88,8 @@ class Residents(Mapping[Rules, Mapping[int, int]]):
     def __init__(self, groups: Groups | None = None) -> None:
         self._groups: dict[Rules, dict[int, int]] = {}
         self.choosy: dict[Rules, dict[int, int]] = {}
-        self.terms: dict[ResidentTerm, Tally] = {}  # With the residents that have them.
+        self._terms: dict[ResidentTerm, Tally] = {}  # With the residents that have them.
+        self.selectors = SelectorCounts()  # Of those terms.
         self._term_index = FeatureIndex[ResidentTerm]()
         self._pod_index: FeatureIndex[Rules] | None = None
         self._tallies: dict[PodQuery, Tally] = {}
@@ -139,8 +141,8 @@ class Residents(Mapping[Rules, Mapping[int, int]]):
 
     def terms_selecting(self, pod: Rules, namespaces: Namespaces) -> list[tuple[ResidentTerm, Tally]]:
         """Return the residents' terms about a newcomer. If one comes twice, its tallies must be added up."""
-        candidates = self._term_index.under(features_of(pod)) if self.terms else ()
-        return [(term, self.terms[term]) for term in candidates if term.query.selects(pod, namespaces)]
+        candidates = self._term_index.under(features_of(pod)) if self._terms else ()
+        return [(term, self._terms[term]) for term in candidates if term.query.selects(pod, namespaces)]
 
     def changed(self, changes: Groups) -> "Residents":
         """Return a view with so many more or fewer pods, which is good until this one changes."""
@@ -148,14 +150,16 @@ class Residents(Mapping[Rules, Mapping[int, int]]):
 
     def _add_terms(self, rules: Rules, on_nodes: Mapping[int, int]) -> None:
         for term in _terms_of(rules):
-            tally = self.terms.get(term)
+            tally = self._terms.get(term)
             if tally is None:
-                tally = self.terms[term] = Tally(self._term_index.rarest_clue(term.query))
+                tally = self._terms[term] = Tally(self._term_index.rarest_clue(term.query))
                 self._term_index.add(term, tally.clue)
+                self.selectors.add([term.query.selector or ()], 1)
             for row, pods in on_nodes.items():
                 tally.add(row, pods)
             if not tally.by_node:
-                self._term_index.remove(term, self.terms.pop(term).clue)
+                self._term_index.remove(term, self._terms.pop(term).clue)
+                self.selectors.add([term.query.selector or ()], -1)
 
     def _tally(self, query: PodQuery, namespaces: Namespaces) -> Tally:
         if namespaces is not self._namespaces:

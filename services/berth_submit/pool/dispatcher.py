@@ -13,6 +13,7 @@ from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.queue.backoff import Outcome
 from berth_core.queue.in_flight_window import Window, follow_at
 from berth_core.queue.job_queue import Batch
+from berth_runtime.proto_codec import read_selected
 from berth_runtime.rpc.batch_streams import Fanout
 from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends, wait_for_event
@@ -133,6 +134,8 @@ class Dispatcher:
             self._changed.set()
         if response.fleet_nodes:
             self._window.note_fleet(response.fleet_nodes)
+        if response.HasField("selected_labels"):
+            self._queue_cache.report_labels(read_selected(response.selected_labels))
         if response.room_changed:
             self._queue.backoff.note_room()
             self._changed.set()

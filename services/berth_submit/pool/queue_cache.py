@@ -9,6 +9,8 @@ from berth_core.model import JobState, decode_shape
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
+from berth_core.queue.label_keys import LabelKeys
+from berth_core.syntax.selected_labels import SelectedLabels
 from berth_ledger.events import event_log
 from berth_ledger.jobs import evictions, queue_rows
 from berth_ledger.jobs.queue_rows import QueueRows, WaitingGang
@@ -20,6 +22,7 @@ from berth_runtime.config.schema import Pool
 from berth_submit.store import Store
 
 _LOAD_PAGE = 20_000
+_REKEYED_AT_ONCE, _REKEY_PAUSE_SECONDS = 2000, 0.002
 _ENDS = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
 
 
@@ -34,6 +37,8 @@ class QueueCache:
         self.traceparents: dict[int, str] = {}
         self.changed = asyncio.Event()
         self._members: dict[int, range] = {}  # Of the gangs that wait.
+        self._label_keys = LabelKeys()
+        self._next_rekey: asyncio.TimerHandle | None = None
         self._sort = sort
         self._cursor = 0
         self._applied = 0  # The last event that the queue reflects.
@@ -90,10 +95,29 @@ class QueueCache:
                     queue.remove(gone)
                     self._drop_extras(list(gone))
                 self._add(rows)
+            self._rekey()
             if len(queue) > queue.in_flight:
                 self.changed.set()
             self._applied = self._cursor
             self._advanced.set()
+
+    def report_labels(self, selected: SelectedLabels) -> None:
+        self._label_keys.report(selected)
+        self._rekey()
+
+    def _rekey(self) -> None:
+        """Move jobs to the keys that they have by now, a part at a time so that other work goes on."""
+        if self._next_rekey is not None:
+            self._next_rekey.cancel()
+            self._next_rekey = None
+        queue = self.queue
+        for job_id, key in self._label_keys.changes(_REKEYED_AT_ONCE):
+            entry = queue.ranking.waiting[job_id]
+            key = key._replace(holder=entry.claim.key_queue.key.holder)
+            queue.add(job_id, entry.claim.account.user, entry.sort_key, key, queue.not_before.get(job_id, 0.0))
+            self.changed.set()
+        if self._label_keys.pending:
+            self._next_rekey = asyncio.get_running_loop().call_later(_REKEY_PAUSE_SECONDS, self._rekey)
 
     async def catch_up(self) -> None:
         """Wait until the queue reflects all that the ledger holds now."""
@@ -133,12 +157,16 @@ class QueueCache:
             for template_id, each in rows.templates.items()
         }
         add, sort_key, holders = self.queue.add, self._sort.sort_key, self.holds
+        gang_keys = {job_id: scheduling_key_of(gang, rows.templates) for job_id, gang in rows.gangs.items()}
+        reduced = self._reduced_keys(rows, {each: kind[2] for each, kind in kinds.items()}, gang_keys)
         started = []
         for job_id, owner, template_id, state, not_before, traceparent, _ in rows.jobs:
             priority, shape, key = kinds[template_id]
             if job_id in rows.gangs:
-                key = scheduling_key_of(rows.gangs[job_id], rows.templates)
+                key = gang_keys[job_id]
                 self._members[job_id] = rows.gangs[job_id].members
+            if job_id in reduced:
+                key = reduced[job_id]
             if job_id in holders:
                 key = key._replace(holder=job_id)
             add(job_id, owner, sort_key(QueuedJob(job_id, priority, owner, shape)), key, not_before)
@@ -148,7 +176,27 @@ class QueueCache:
                 self.traceparents[job_id] = traceparent
         self.queue.start(started)
 
+    def _reduced_keys(
+        self, rows: QueueRows, by_template: dict[int, SchedulingKey], by_gang: dict[int, SchedulingKey]
+    ) -> dict[int, SchedulingKey]:
+        """Return, for the queued jobs with labels or selectors, their keys without the labels that do not count."""
+        concerned = set(filter(LabelKeys.concern, {*by_template.values(), *by_gang.values()}))
+        if not concerned:
+            return {}
+        added = []
+        for job_id, _, template_id, state, *_ in rows.jobs:
+            if (key := by_gang.get(job_id) or by_template[template_id]) not in concerned:
+                continue
+            if state == JobState.QUEUED:
+                self._label_keys.add(job_id, key)
+                added.append(job_id)
+            else:
+                self._label_keys.remove([job_id])
+        return {job_id: self._label_keys.key_of(job_id) for job_id in added}
+
     def _drop_extras(self, job_ids: Sequence[int]) -> None:
+        if self._label_keys:
+            self._label_keys.remove(job_ids)
         for extras in (self.traceparents, self._members):
             if extras:
                 for job_id in job_ids:
