@@ -20,7 +20,7 @@ from berth_api.v1.token_pb2_grpc import TokenServiceStub
 from berth_submit.intake.validation import MAX_JOBS
 from tests.benchmarks import plain_fleet
 from tests.benchmarks.figures import Figure, WrongResultError
-from tests.benchmarks.floods import ledger_floods, scene
+from tests.benchmarks.floods import file_floods, ledger_floods, log_floods, scene
 from tests.benchmarks.floods.flooder import Flooder
 from tests.benchmarks.floods.scene import Caller, Flood
 from tests.benchmarks.process_usage import peak_mib
@@ -30,6 +30,10 @@ FLOODS = [
     ledger_floods.USAGE,
     ledger_floods.CANCELS,
     ledger_floods.LISTS,
+    file_floods.OVERSIZED,
+    file_floods.ABANDONED_FILES,
+    log_floods.SWEEP,
+    log_floods.ONE_JOB,
 ]
 SECONDS_EACH, FEWEST_JOBS = 4.0, 10
 REST_SECONDS = 0.05
@@ -71,7 +75,7 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
         plain_fleet.await_placements(watch, scene.NODES)
         waiting = SubmitJobsRequest(jobs=[scene.job(scene.WAITING_CPUS)] * MAX_JOBS)
         plain_fleet.submit(mesh, [waiting] * (scene.QUEUED // MAX_JOBS), scene.QUEUE_OWNER)
-        ready = [(each, callers[each.user], each.prepare and each.prepare(callers[each.user])) for each in FLOODS]
+        ready = [(each, callers[each.user], _prepare(mesh, each, callers[each.user])) for each in FLOODS]
         lone = _LoneJobs(mesh, watch, callers["lone"])
         lone.time_one()  # The queue takes jobs in order, so it now has all the others.
         idle = statistics.median(lone.time_some())
@@ -84,6 +88,12 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
             raise WrongResultError("a service died and was restarted")
     plain_fleet.check_starts(folder, fillers + lone.ids)
     return [*figures, Figure("peak memory, Submit", peak, "MiB", under=TARGET_MIB)]
+
+
+def _prepare(mesh: PrivateMesh, flood: Flood, caller: Caller) -> Any:
+    if flood.other_user:
+        return _caller(mesh, flood.other_user)
+    return flood.prepare and flood.prepare(caller)
 
 
 def _during(name: str, floods: Sequence[tuple[Flood, Caller, Any]], lone: _LoneJobs, idle: float) -> list[Figure]:

@@ -46,6 +46,7 @@ class Flood(NamedTuple):
     user: str
     pour: Callable[[Caller, Any, Callable[[], bool]], list[Figure]]
     prepare: Callable[[Caller], Any] | None = None
+    other_user: str = ""  # If it is set, `pour` gets a Caller for this user in place of what `prepare` gives.
 
 
 def job(cpus: int | str, **labels: str) -> JobSpec:
