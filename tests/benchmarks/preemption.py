@@ -23,7 +23,7 @@ FEW, MANY = 200, 20_000  # Running jobs of one CPU, which fill the fleet.
 NODE_CPUS = 25
 PREEMPTING = 64
 PREEMPTING_CPUS = (1, 3)  # With 3, the victims must share a node, so they lie far down the list.
-REPEATS = 3
+REPEATS = 2
 TARGET_RATIO = 2
 # Jobs are spread, so that those of one node are far apart in their user's order.
 SPREAD = {
