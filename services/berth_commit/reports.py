@@ -78,11 +78,16 @@ class _Session:
             listed = {uid for report in first.reports for uid in report.uids}
             unlisted = [run for run in await self._ledger.read(runs.open_runs, self._cluster) if run.uid not in listed]
 
-            async def record_each() -> None:
-                async for response in responses:
-                    await self._record(response.reports)
+            # What comes during one write shares the next, or a busy cluster's reports would fall ever further behind.
+            heard: Outbox[list[pb.RunReport]] = Outbox(list)
 
-            await until_first_ends(record_each(), self._keep_asking(unlisted), self._orders.drain(call.write))
+            async def listen() -> None:
+                async for response in responses:
+                    heard.next().extend(response.reports)
+
+            await until_first_ends(
+                listen(), heard.drain(self._record), self._keep_asking(unlisted), self._orders.drain(call.write)
+            )
         finally:
             call.cancel()
 

@@ -14,6 +14,12 @@ from tests.support.postgres import Postgres
 @contextlib.contextmanager
 def new_ledger(folder: Path) -> Iterator[str]:
     """Yield its URL."""
+    with new_server(folder) as server:
+        yield server.new_database()
+
+
+@contextlib.contextmanager
+def new_server(folder: Path) -> Iterator[Postgres]:
     try:
         server = Postgres(folder)
     except pytest.skip.Exception as reason:
@@ -21,4 +27,4 @@ def new_ledger(folder: Path) -> Iterator[str]:
     with server:
         if is_in_memory(server.home):
             raise UnavailableError(f"PostgreSQL's data would be in memory in {server.home}; set TMPDIR to a disk")
-        yield server.new_database()
+        yield server

@@ -47,6 +47,10 @@ def _parameter(context: AdaptContext, value: object) -> bytes:
     if isinstance(value, list):
         # The subquery hides the length. A long list would tempt the planner to read a whole table.
         return b"ARRAY(SELECT %b)" % _elements(context, value) if value else b"'{}'"
+    if value is None:
+        return b"NULL"
+    if isinstance(value, int):
+        return b" %d" % value  # The space keeps a minus sign from joining one before it, which would begin a comment.
     return Literal(_storable(value)).as_bytes(context)
 
 

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from berth_core.errors import RefusedError
-from berth_core.model import EndReason, GroupPolicy, JobState, Phase, Template
+from berth_core.model import EndReason, GroupPolicy, JobState, Phase, RunStatus, Template
 from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
@@ -213,3 +213,27 @@ def test_no_gang_is_ever_partly_queued_and_usage_matches_open_runs(books, seed):
             books.write(writes.retry, Request("team", ""), gang.id, False)
         check_books(books, gangs)
     assert len(sql(books, "SELECT id FROM runs")) > 15
+
+
+def test_one_write_records_each_gang_whole_or_not_at_all_among_single_jobs(books):
+    first, cancelled, too_large, last = (Gang(books, size) for size in (2, 2, 3, 1))
+    (single,) = books.submit()
+    books.write(cancels.cancel, [cancelled.id], "team", "")
+    set_quota(books, '{"count": 4}')
+    gangs = {gang.id: gang.members for gang in (first, cancelled, too_large, last)}
+    ids = [*first.members, *cancelled.members, *too_large.members, single, *last.members]
+    reserved = runs.Reserved("main", 1, "east", 10, ids, ["n"] * len(ids), list(map(str, ids)), gangs)
+    recorded = books.write(runs.record, reserved)
+    assert (set(recorded.started), recorded.turned_back) == (
+        {*first.members, single, *last.members},
+        set(too_large.members),
+    )
+    assert too_large.waits()
+
+
+def test_of_failures_that_are_stored_together_only_the_first_reported_counts(books):
+    gang = Gang(books)
+    gang.record()
+    failed = [(RunStatus(Phase.ENDED, EndReason.FAILED, 1), [each], [f"{each}.1"]) for each in gang.members[::-1]]
+    books.write(runs.apply_reports, "east", failed)
+    assert gang.picture() == ("failed", "XXF")
