@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,12 @@ class _Load:
     paid_until: float = field(default_factory=time.monotonic)
 
 
+def _clear_frames(error: BaseException | None) -> None:
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
 class RateLimiter:
     def __init__(self, limits: Limits, max_message_bytes: int) -> None:
         self.server_options = {
@@ -58,6 +65,7 @@ class RateLimiter:
             request = await self._receive(own, receive)
             is_full = own.size + len(request) > _MAX_BYTES // 2 or self._all.size + len(request) > _MAX_BYTES
             if is_full and len(request) > _SMALL_BYTES:
+                del request
                 message = "Berth holds as many bytes of requests as it may. Send fewer large ones at once."
                 raise OverloadError("TOO_MANY_BYTES", message, _BUSY_SECONDS)
             size = len(request)
@@ -65,6 +73,10 @@ class RateLimiter:
             answering = answer(request)
             del request  # It has been parsed, and may wait long for its turn.
             return await answering
+        except BaseException as error:
+            if size > _SMALL_BYTES:  # An error outlives its call until the next collection, and would keep the request.
+                _clear_frames(error)
+            raise
         finally:
             self._hold(own, -(not stream), -stream, -size)
 
