@@ -9,9 +9,10 @@ from pathlib import Path
 import msgspec
 
 from berth_connectors.durable import open_store, write_atomically
+from berth_connectors.local.run_records import holds_runs
 from berth_core.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Membership(msgspec.Struct):
@@ -28,7 +29,7 @@ class Folder:
         # Hosts that were cloned from one image have one stamp, and must not pass for each other.
         self.store_id = f"{stamp}-{self._now.place}"
         self._stored = self._read()
-        if self._stored and (path / "runs").is_dir() and any((path / "runs").iterdir()):
+        if self._stored and holds_runs(path):
             if self._stored.name != name:
                 raise InputError(f'{path} has runs of "{self._stored.name}". Use that --name, or another --worker-dir.')
             if self._stored.place != self._now.place:

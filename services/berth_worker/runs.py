@@ -12,7 +12,7 @@ from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.ports import free_ports
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
-from berth_core.errors import InputError
+from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, Rules, RunStatus, Shape
 from berth_core.offers.port_ranges import MAX_PORT, lowest_ports
 
@@ -58,7 +58,7 @@ class Runs:
                 self._rooms[order.uid] = room
         try:
             await self.runner.create(commands)
-        except OSError as error:
+        except (OSError, UnavailableError) as error:
             for uid in commands:
                 del self._rooms[uid]
                 failures.append(pb.PrepareFailure(uid=uid, message=f"the host cannot record a run: {error}"))

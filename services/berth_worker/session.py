@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 
 from msgspec.structs import replace
 
@@ -30,6 +30,8 @@ class Session:
         self._failures: list[pb.PrepareFailure] = []
         self._pieces: list[pb.LogPiece] = []
         self._news = asyncio.Event()
+        self._unwanted: list[str] = []  # Ended runs to forget. The agent names any that are missed again.
+        self._has_unwanted = asyncio.Event()
         self._logs: dict[int, AsyncIterator[bytes]] = {}
         self._reading: dict[int, asyncio.Task[None]] = {}
         self._readers = Background()
@@ -39,7 +41,7 @@ class Session:
         self._runs.listener = self._note
         try:
             await self._write(self._gather())  # The inventory goes even if it is empty.
-            await until_first_ends(self._obey(orders), self._report())
+            await until_first_ends(self._obey(orders), self._report(), self._forget())
         finally:
             self._runs.listener = None
             await self._readers.finish(0)
@@ -73,11 +75,15 @@ class Session:
 
     async def _obey(self, orders: AsyncIterator[pb.JoinResponse]) -> None:
         async for order in orders:
-            doing = asyncio.create_task(self._carry_out(order))
-            try:
-                await asyncio.shield(doing)
-            finally:
-                await asyncio.wait([doing])  # The next inventory must show all that an order has done.
+            await _to_the_end(self._carry_out(order))
+
+    async def _forget(self) -> None:
+        """Beside the other orders, so that no start waits for the files of ended runs to go."""
+        while True:
+            await self._has_unwanted.wait()
+            self._has_unwanted.clear()
+            uids, self._unwanted = self._unwanted, []
+            await _to_the_end(self._runs.forget(uids))
 
     async def _carry_out(self, order: pb.JoinResponse) -> None:
         if order.HasField("offers_paused"):
@@ -94,7 +100,8 @@ class Session:
         if order.stop_uids:
             await self._runs.stop(order.stop_uids)
         if order.forget_uids:
-            await self._runs.forget(order.forget_uids)
+            self._unwanted += order.forget_uids
+            self._has_unwanted.set()
         for read in order.read_logs:
             self._read_log(read)
         self._news.set()
@@ -117,3 +124,12 @@ class Session:
             piece = pb.LogPiece(read_id=read_id, data=note, error=str(error))
         self._pieces.append(piece)
         self._news.set()
+
+
+async def _to_the_end(work: Coroutine[None, None, None]) -> None:
+    """The next inventory must show all that an order has done, so a lost connection does not cut it short."""
+    doing = asyncio.create_task(work)
+    try:
+        await asyncio.shield(doing)
+    finally:
+        await asyncio.wait([doing])

@@ -72,8 +72,9 @@ async def ready(driver, pod):
 
 
 async def shim_of(driver, uid):
-    folder = str(driver.state_dir / "runs" / uid)
-    return (await until(lambda: [each for each in psutil.Process().children() if each.cmdline()[-1:] == [folder]]))[0]
+    started = driver.state_dir / "runs" / uid / "started"
+    _, client, _ = await until(lambda: started.exists() and started.read_text().split())
+    return psutil.Process(int(client)).parent()
 
 
 @with_both_engines

@@ -18,7 +18,7 @@ from berth_core.errors import InputError
 from berth_core.model import GPU, PORTS, Ability, Phase, RunStatus, Shape
 from berth_runtime.config.schema import LocalCluster
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class _Note(msgspec.Struct):

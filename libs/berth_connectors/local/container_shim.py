@@ -1,14 +1,13 @@
 """The shim of a run with an image. The container is no child of this process, so all goes through the engine."""
 
 import json
-import marshal
 import os
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from berth_connectors.local import shim
+from berth_connectors.local import libc, shim
 
 # Podman's monitor leaves this in its working folder, even where `inspect` then says nothing of it.
 _OUT_OF_MEMORY_MARK = "oom"
@@ -49,18 +48,18 @@ class Handle:
         return self.ask("ps", "--all", "--quiet", f"--filter=name=^{self.name}$") == b""
 
 
-class _ContainerJob(shim.Job):
+class ContainerJob(shim.Job):
     """Its main process is the engine's client: first the one that makes the container, then the one that follows it."""
 
-    def __init__(self, folder: str) -> None:
-        super().__init__(folder)
-        with open(f"{folder}/{shim.ORDER}", "rb") as stream:
-            self._engine, env, self._creation, self._time_limit, self._grace = marshal.load(stream)
-        uid = os.path.basename(folder)
+    leaves_shim_clean = False
+
+    def run(self, order: tuple[Any, ...]) -> shim.Outcome:
+        self._engine, env, self._creation, self._time_limit, self._grace = order
+        os.chdir(self.folder)
+        libc.adopt_orphans(False)  # What the engine leaves running is not the job's.
+        uid = os.path.basename(self.folder)
         self._handle = Handle(uid, self._engine, env)
         self._client_env = env | {shim.RUN_ID_VARIABLE: uid}  # By which a client is found if this process is killed.
-
-    def run(self) -> shim.Outcome:
         self.log.start_copying()
         try:
             reason, exit_code, started_at, message = self._create_and_follow()
@@ -71,7 +70,7 @@ class _ContainerJob(shim.Job):
                 time.sleep(pause)
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
         # A machine that shuts down may signal the container, which has a cgroup elsewhere, before this process.
-        if self.told_to_shut_down and reason in ("COMPLETED", "FAILED"):
+        if self.signals.told_to_shut_down and reason in ("COMPLETED", "FAILED"):
             reason, message = "NODE_LOST", shim.explain("NODE_LOST", None)
         return reason, exit_code, started_at, message
 
@@ -167,8 +166,3 @@ class _ContainerJob(shim.Job):
             words = " ".join(log.read(2**16).decode(errors="replace").split())[-_LONGEST_ERROR:]
         missing = any(sign in words for sign in ("executable file not found", "no such file", "does not exist"))
         return "START_FAILED", 127 if missing else 126, 0.0, f"cannot start the container: {words}"
-
-
-def main(cgroup: str, folder: str) -> None:
-    os.chdir(folder)
-    shim.supervise(_ContainerJob(folder), cgroup)

@@ -1,13 +1,12 @@
-"""Carries a job's output to its log. A job that held the file itself could truncate it, with `> /dev/stderr`.
+"""Carries a job's output to its log. A job that held the file itself could truncate it, with `> /dev/stderr`."""
 
-A shim imports this, so it imports only what loads in a millisecond or two.
-"""
-
-import _signal  # type: ignore[import-not-found]
 import _thread
 import os
 import select
-import sys
+import signal
+import time
+
+from berth_connectors.local import libc
 
 # A log keeps its start and its end. Both are whole numbers of any file system's blocks.
 LOG_HEAD_BYTES = 16 * 2**20
@@ -15,7 +14,6 @@ LOG_TAIL_BYTES = 48 * 2**20
 
 _PIECE_BYTES = 2**16
 _LARGEST_PIPE_BYTES = 2**20  # To which a job may grow it.
-_PUNCH_HOLE_AND_KEEP_SIZE = 3
 
 
 class LogPipe:
@@ -30,13 +28,28 @@ class LogPipe:
         self._lost_bytes = 0
         self._loss_cause = ""
 
+    def close(self) -> None:
+        os.close(self._reader)
+        os.close(self.writer)
+
+    def copy_until(self, alarms: list[int], deadline: float) -> list[int]:
+        """Return those of the descriptors that are readable as soon as one is, or none at the monotonic deadline."""
+        while True:
+            ready = select.select([self._reader, *alarms], [], [], max(deadline - time.monotonic(), 0))[0]
+            if self._reader in ready:
+                ready.remove(self._reader)
+                with self._lock:
+                    self._copy_piece()
+            if ready or time.monotonic() >= deadline:
+                return ready
+
     def start_copying(self) -> None:
-        """In a thread, so that the job never waits for whatever else its shim is doing."""
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # They are the main thread's.
+        """In a thread that never ends, for a shim that also waits for other things. The pipe must then stay open."""
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the main thread's.
         try:
             _thread.start_new_thread(self._keep_copying, ())
         finally:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def flush(self) -> None:
         """Return once all that was written before the call is in the log."""
@@ -58,14 +71,8 @@ class LogPipe:
     def trim(self) -> None:
         """Give a long log's middle back to the disk. No byte moves, so a reader's offset stays valid."""
         excess = (os.fstat(self._log).st_size - LOG_HEAD_BYTES - LOG_TAIL_BYTES) // 2**20 * 2**20
-        if excess > 0 and sys.platform == "linux":
-            try:
-                import ctypes
-
-                span = map(ctypes.c_long, (LOG_HEAD_BYTES, excess))
-                ctypes.CDLL(None).fallocate(self._log, _PUNCH_HOLE_AND_KEEP_SIZE, *span)
-            except (ImportError, OSError):
-                return
+        if excess > 0:
+            libc.punch_hole(self._log, LOG_HEAD_BYTES, excess)
 
     def _keep_copying(self) -> None:
         while True:

@@ -1,29 +1,30 @@
-"""One run's files, which the runner shares with the run's shim. Every method blocks."""
+"""One run's files, which the runner shares with the run's shim. Every method blocks.
+
+They are not flushed, so they count only until the machine restarts. `run_records` has what must last.
+"""
 
 import contextlib
 import marshal
 import os
 import shutil
-import subprocess
-import sys
+import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from berth_connectors.durable import sync_folder, write_atomically
+from berth_connectors.durable import sync_folder
 from berth_connectors.local import shim
 from berth_connectors.local.accounts import Account
-from berth_connectors.local.cgroups import Cgroup, cgroup_for_shims
+from berth_connectors.local.cgroups import Cgroup
 from berth_connectors.local.container_shim import Handle
 from berth_connectors.local.engines import Container
 from berth_connectors.local.orphans import kill_orphans
 from berth_core.errors import InputError
 from berth_core.model import EndReason, Phase, RunStatus
 
-_SHIM_PROGRAM = """import os, sys; sys.path.append(sys.argv[1])
-from berth_connectors.local.{} import main; main(*sys.argv[2:]); os._exit(0)"""
-_LIBRARIES = Path(__file__).parents[2]
+# Format 1 kept a run's command in its folder, flushed, under the name of its stage. In the order of the renames.
+INERT, COMMITTED, CLAIMED = _OLD_RECORDS = ("inert", "committed", "claimed")
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -47,91 +48,88 @@ class _Started(NamedTuple):
     identity: str  # Tells the process from a later one with the same pid.
 
 
+class OldRecord(NamedTuple):
+    stage: str
+    command: Command
+
+
 class RunFolder:
-    def __init__(self, path: Path, output: Path) -> None:
-        self.path = path
-        self._output = output
+    def __init__(self, runs: Path, outputs: Path, uid: str) -> None:
+        self.uid = uid
+        self.path = f"{runs}/{uid}"  # Text, since making a Path costs more than most of the calls here.
+        self.output = f"{outputs}/{uid}"
+        self.log = f"{self.output}/log"  # A shim makes it before it claims the run.
 
     def create(self, command: Command) -> None:
-        """The caller syncs the parent folder, once for a batch."""
-        self.path.mkdir(mode=0o700)
-        os.mkfifo(self.path / shim.EVENTS, 0o600)
-        os.mkfifo(self.path / shim.CONTROL, 0o600)
-        write_atomically(self.path / shim.INERT, msgspec.json.encode(command))
+        """Make it ready for a shim. Only for a run that no shim has or has had."""
+        self.make_pipes()
+        order = self._container_order(command, command.container) if command.container else self._order(command)
+        shim.write_file(f"{self.path}/{shim.PENDING}", marshal.dumps(order))
 
-    def stage(self) -> str | None:
-        """Return the record's name. A folder with none was being made or removed."""
-        # In the order of the renames, so that one in between cannot hide the record.
-        return next((name for name in (shim.INERT, shim.COMMITTED, shim.CLAIMED) if (self.path / name).exists()), None)
+    def make_pipes(self) -> None:
+        _make_folder(self.path, 0o700)
+        for name in (shim.EVENTS, shim.CONTROL):
+            with contextlib.suppress(FileExistsError):
+                os.mkfifo(f"{self.path}/{name}", 0o600)
 
-    def read_command(self) -> Command | None:
-        for name in (shim.INERT, shim.COMMITTED, shim.CLAIMED):
+    def is_unclaimed(self) -> bool:
+        return self._has(shim.PENDING)
+
+    def read_old_record(self) -> OldRecord | None:
+        for name in _OLD_RECORDS:
+            path = Path(self.path, name)
             try:
-                return msgspec.json.decode((self.path / name).read_bytes(), type=Command)
+                return OldRecord(name, msgspec.json.decode(path.read_bytes(), type=Command))
             except FileNotFoundError:
                 continue
             except msgspec.DecodeError as error:
-                raise InputError(f"{self.path / name} is damaged ({error}); remove {self.path} to give it up") from None
+                raise InputError(f"{path} is damaged ({error}); remove {self.path} to give it up") from None
         return None
 
-    def commit(self) -> None:
-        with contextlib.suppress(FileNotFoundError):  # An earlier try renamed it, and then failed to sync.
-            (self.path / shim.INERT).rename(self.path / shim.COMMITTED)
-        sync_folder(self.path)
+    def drop_old_record(self) -> None:
+        for name in _OLD_RECORDS:
+            if self._has(name):
+                os.unlink(f"{self.path}/{name}")
+                sync_folder(Path(self.path))
 
     def remove(self) -> None:
-        if stage := self.stage():
-            (self.path / stage).unlink()
-            sync_folder(self.path)
-        shutil.rmtree(self.path, ignore_errors=True)
+        try:
+            names = os.listdir(self.path)
+            if any(name in names for name in _OLD_RECORDS):
+                self.drop_old_record()
+                names = os.listdir(self.path)
+            for name in names:
+                os.unlink(f"{self.path}/{name}")
+            os.rmdir(self.path)
+        except OSError:
+            shutil.rmtree(self.path, ignore_errors=True)
 
     def open_events(self) -> int:
-        """Return a descriptor that reads as ended exactly when no shim lives."""
-        return os.open(self.path / shim.EVENTS, os.O_RDONLY | os.O_NONBLOCK)
+        """Return a descriptor that reads as ended exactly when no shim has the run."""
+        return os.open(f"{self.path}/{shim.EVENTS}", os.O_RDONLY | os.O_NONBLOCK)
 
-    def spawn_shim(self, command: Command) -> subprocess.Popen[bytes]:
-        self._output.mkdir(parents=True, exist_ok=True)
+    def make_workplace(self, command: Command) -> None:
+        """Make the folders and cgroups that the order names."""
+        _make_folder(self.output, 0o777)
         if command.container:
-            module, order = "container_shim", self._prepare_container(command, command.container)
-        else:
-            module, order = "shim", self._prepare_process(command)
-        (self.path / shim.ORDER).write_bytes(order)
-        with open(self.path / shim.EVENTS, "r+b", buffering=0) as events, open(self._output / "log", "ab") as log:
-            return subprocess.Popen(
-                [
-                    sys.executable,
-                    "-I",
-                    "-S",
-                    "-c",
-                    _SHIM_PROGRAM.format(module),
-                    _LIBRARIES,
-                    cgroup_for_shims(),
-                    self.path,
-                ],
-                stdin=events,
-                stdout=log,
-                stderr=log,
-                cwd="/",
-                # Some builds of Python cannot start without their library path.
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-                start_new_session=True,
-            )
-
-    def _prepare_process(self, command: Command) -> bytes:
-        fresh_folder, account = self._output / "work", command.account
+            return
+        fresh_folder, account = f"{self.output}/work", command.account
         if account:
-            if not fresh_folder.is_symlink():
-                fresh_folder.symlink_to(command.work_folder)
-            fresh_folder = Path(command.work_folder)
-            fresh_folder.mkdir(mode=0o700, exist_ok=True)
-            os.chown(fresh_folder, account.uid, account.gid, follow_symlinks=False)
+            if not os.path.islink(fresh_folder):
+                os.symlink(command.work_folder, fresh_folder)
+            Path(command.work_folder).mkdir(mode=0o700, exist_ok=True)
+            os.chown(command.work_folder, account.uid, account.gid, follow_symlinks=False)
         elif not os.path.isabs(command.workdir):
-            fresh_folder.mkdir(exist_ok=True)
+            _make_folder(fresh_folder, 0o777)
         for cgroup in command.cgroups:
             cgroup.create()
-        workdir = fresh_folder / command.workdir
-        env = {"PWD": os.path.normpath(workdir)} | command.env | {shim.RUN_ID_VARIABLE: self.path.name}
-        order = (
+
+    def _order(self, command: Command) -> tuple[Any, ...]:
+        account = command.account
+        fresh_folder = command.work_folder if account else f"{self.output}/work"
+        workdir = os.path.join(fresh_folder, command.workdir) if command.workdir else fresh_folder
+        env = {"PWD": os.path.normpath(workdir)} | command.env | {shim.RUN_ID_VARIABLE: self.uid}
+        return (
             [os.fsencode(word) for word in command.argv],
             {os.fsencode(name): os.fsencode(value) for name, value in env.items()},
             os.fsencode(workdir),
@@ -140,25 +138,21 @@ class RunFolder:
             (account.uid, account.gid, account.groups) if account else None,
             [cgroup.path for cgroup in command.cgroups],
         )
-        return marshal.dumps(order)
 
-    def _prepare_container(self, command: Command, container: Container) -> bytes:
-        (self.path / "env").write_bytes(container.env_file.encode())
-        creation = [*container.options, f"--env-file={self.path / 'env'}", "--", container.image, *container.arguments]
-        order = (container.engine, container.engine_env, creation, command.time_limit, command.grace_seconds)
-        return marshal.dumps(order)
+    def _container_order(self, command: Command, container: Container) -> tuple[Any, ...]:
+        shim.write_file(f"{self.path}/env", container.env_file.encode())
+        creation = [*container.options, f"--env-file={self.path}/env", "--", container.image, *container.arguments]
+        return container.engine, container.engine_env, creation, command.time_limit, command.grace_seconds
 
-    def record_stop(self) -> bool:
-        """Return whether it is the first."""
-        if (self.path / shim.STOP).exists():
-            return False
-        (self.path / shim.STOP).touch()
-        sync_folder(self.path)
-        return True
+    def mark_stopped(self) -> None:
+        shim.write_file(f"{self.path}/{shim.STOP}", b"")
+
+    def is_stopped(self) -> bool:
+        return self._has(shim.STOP)
 
     def wake_shim(self) -> None:
         """Have it look for a stop. One that is not listening yet looks before it starts the job."""
-        control = os.open(self.path / shim.CONTROL, os.O_RDWR | os.O_NONBLOCK)
+        control = os.open(f"{self.path}/{shim.CONTROL}", os.O_RDWR | os.O_NONBLOCK)
         try:
             with contextlib.suppress(BlockingIOError):
                 os.write(control, b"x")
@@ -172,12 +166,12 @@ class RunFolder:
 
     def result(self) -> RunStatus | None:
         try:
-            text = (self.path / shim.RESULT).read_text(encoding="utf-8")
-        except FileNotFoundError:
+            with open(f"{self.path}/{shim.RESULT}", "rb", buffering=0) as stream:
+                reason, code, started_at, ended_at, message = stream.readall().decode().split(" ", 4)
+            exit_code = None if code == "-" else int(code)
+            return RunStatus(Phase.ENDED, EndReason[reason], exit_code, message, float(started_at), float(ended_at))
+        except (FileNotFoundError, ValueError, KeyError):  # A power cut can leave it empty.
             return None
-        reason, code, started_at, ended_at, message = text.split(" ", 4)
-        exit_code = None if code == "-" else int(code)
-        return RunStatus(Phase.ENDED, EndReason[reason], exit_code, message, float(started_at), float(ended_at))
 
     def settle(self, command: Command, launch_error: str = "") -> RunStatus | None:
         """Return how a run with no shim ended, or None if some of its processes were still alive."""
@@ -185,25 +179,49 @@ class RunFolder:
         if result := self.result():
             return result
         started_at, pid, identity = self._read_started()
-        if self.stage() == shim.COMMITTED:
+        if launch_error or self.is_unclaimed():
             reason = EndReason.REFUSED
             message = f"its supervising process could not start: {launch_error or 'see the log'}"
-        elif not self._remove_container(command) or kill_orphans(self.path.name, pid, identity) or not emptied:
+        elif not self._remove_container(command) or kill_orphans(self.uid, pid, identity) or not emptied:
             return None
         else:
-            reason = EndReason.CANCELLED if (self.path / shim.STOP).exists() else EndReason.NODE_LOST
+            reason = EndReason.CANCELLED if self.is_stopped() else EndReason.NODE_LOST
             message = "its supervising process was killed, or the machine restarted"
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # In case someone removed it.
-        shim.write_result(str(self.path), reason.name, None, started_at, message)
-        return self.result()
+        return RunStatus(Phase.ENDED, reason, None, message, started_at, time.time())
+
+    def mark_claimed(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{self.path}/{shim.PENDING}")
+
+    def _has(self, name: str) -> bool:
+        return os.access(f"{self.path}/{name}", os.F_OK)
 
     def _remove_container(self, command: Command) -> bool:
         container = command.container
-        return not container or Handle(self.path.name, container.engine, container.engine_env).remove()
+        return not container or Handle(self.uid, container.engine, container.engine_env).remove()
 
     def _read_started(self) -> _Started:
         try:
-            started_at, pid, identity = (self.path / shim.STARTED).read_text().split(" ")
+            started_at, pid, identity = shim.read_file(f"{self.path}/{shim.STARTED}").decode().split(" ")
             return _Started(float(started_at), int(pid), identity)
-        except (FileNotFoundError, ValueError):  # It is not synced, so a power cut can leave it empty.
+        except ValueError:
             return _Started(0.0, 0, "")
+
+
+def shim_is_at_work(events: int) -> bool:
+    """Empty the pipe, and return whether a shim holds it and has yet to write its result."""
+    try:
+        while (written := os.read(events, 64)) and shim.ENDED_EVENT not in written:
+            pass
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _make_folder(path: str, mode: int) -> None:
+    try:
+        os.mkdir(path, mode)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:  # Someone removed its parent.
+        os.makedirs(path, mode, exist_ok=True)

@@ -4,34 +4,24 @@ import asyncio
 import contextlib
 import logging
 import os
-import subprocess
-import threading
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from berth_connectors.durable import sync_folder
+from berth_connectors.durable import RecordFile, sync_folder
 from berth_connectors.local import shim
 from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs
-from berth_connectors.local.run_folder import Command, RunFolder
+from berth_connectors.local.run_folder import Command, RunFolder, shim_is_at_work
+from berth_connectors.local.run_records import KIND, RECORDS_FILE, Run, RunRecord, adopt, pick_up
+from berth_connectors.local.shim_pool import ShimPool
+from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase, RunStatus
 
 _GONE = RunStatus(Phase.GONE)
+_PLACED = RunStatus(Phase.PLACED)
 _SHORTEST_PAUSE = 0.01
 _LONGEST_LOG_PAUSE = 0.25
 _LONGEST_RETRY_PAUSE = 5.0
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Run:
-    folder: RunFolder
-    command: Command
-    status: RunStatus
-    over: asyncio.Event = field(default_factory=asyncio.Event)
-    events: int | None = None  # The descriptor on which its shim is heard.
-    shim_process: subprocess.Popen[bytes] | None = None  # If this process started it.
-    launch_error: str = ""
 
 
 class ProcessRunner:
@@ -42,67 +32,99 @@ class ProcessRunner:
     ) -> None:
         self._runs_folder = folder.absolute() / "runs"
         self._outputs = Outputs(folder.absolute() / "output", kept_outputs)
+        self._records = RecordFile(folder.absolute() / RECORDS_FILE)
+        self._shims = ShimPool(folder.absolute())
         self._on_change = on_change
-        self._runs: dict[str, _Run] = {}
-        self._changing = asyncio.Lock()  # Orders the calls that change a folder, which do so in a thread.
+        self._runs: dict[str, Run] = {}
+        self._changing: dict[str, asyncio.Event] = {}  # The runs that a call has to itself, until the event is set.
+        self._retiring = asyncio.Lock()
         self._settling: set[asyncio.Task[None]] = set()
 
     async def open(self) -> dict[str, tuple[Command, RunStatus]]:
         """Pick up and return every run that is not forgotten. No change is told before the caller next yields."""
-        self._runs = await asyncio.to_thread(self._recover)
-        for uid, run in self._runs.items():
-            if run.status.phase in (Phase.PLACED, Phase.RUNNING):
-                self._watch(uid, run)
-        return {uid: (run.command, run.status) for uid, run in self._runs.items()}
+        records = (await self._records.read({KIND: RunRecord}))[KIND]
+        adopted = await asyncio.to_thread(self._adopt_folders, records)
+        runs = {uid: Run(self._folder(uid), record) for uid, record in (records | adopted).items()}
+        await self._save([runs[uid] for uid in adopted])
+        unsettled = [run for run in runs.values() if not run.record.result]
+        await asyncio.to_thread(self._recover, runs)
+        ended = [run for run in unsettled if run.record.result]
+        await self._save_results(ended)
+        for run in ended:
+            _log_unasked_stop(run.folder.uid, run.status)
+        self._runs = runs
+        for run in runs.values():
+            if run.status.phase is Phase.ENDED:
+                run.over.set()
+            elif run.status.phase is not Phase.INERT:
+                self._watch(run)
+        return {uid: (run.record.command, run.status) for uid, run in runs.items()}
 
     async def close(self) -> None:
-        async with self._changing:
-            for run in self._runs.values():
-                self._stop_listening(run)
-                run.over.set()
-                if run.shim_process:
-                    threading.Thread(target=run.shim_process.wait, daemon=True).start()
-            for task in self._settling:
-                task.cancel()
-            await asyncio.gather(*self._settling, return_exceptions=True)
+        while self._changing:
+            await next(iter(self._changing.values())).wait()
+        for run in self._runs.values():
+            self._stop_listening(run)
+            run.over.set()
+        for task in self._settling:
+            task.cancel()
+        await asyncio.gather(*self._settling, return_exceptions=True)
+        for run in self._runs.values():
+            if run.shim:
+                run.shim.close()
+        await asyncio.to_thread(self._shims.close)
+        with contextlib.suppress(UnavailableError):  # Nothing that is still unsaved has been promised.
+            await self._records.close()
 
     async def create(self, commands: Mapping[str, Command]) -> None:
         """Record each command under its UID as an inert run: all of them, or on an error none."""
         if malformed := [uid for uid in commands if not UID_PATTERN.fullmatch(uid)]:
             raise ValueError(f"{malformed[0]!r} cannot name a run's folder")
-        async with self._changing:
-            inert = RunStatus(Phase.INERT)
-            new = {uid: _Run(self._folder(uid), c, inert) for uid, c in commands.items() if uid not in self._runs}
-            await asyncio.to_thread(self._create_folders, list(new.values()))
-            self._runs.update(new)
+        async with self._alone_with(commands):
+            new = [Run(self._folder(uid), RunRecord(each)) for uid, each in commands.items() if uid not in self._runs]
+            outcomes = await asyncio.gather(
+                self._save(new), asyncio.to_thread(_make_folders, new), return_exceptions=True
+            )
+            if error := next(filter(None, outcomes), None):
+                for run in new:
+                    self._records.set(KIND, run.folder.uid, None)
+                    await asyncio.to_thread(run.folder.remove)
+                raise error
+            self._runs.update((run.folder.uid, run) for run in new)
 
     async def start(self, uids: Sequence[str]) -> list[RunStatus]:
-        async with self._changing:
-            for uid, run in self._in_phase(uids, Phase.INERT).items():
-                await asyncio.to_thread(run.folder.commit)
-                await asyncio.to_thread(self._launch, run)
-                run.status = RunStatus(Phase.PLACED)
-                self._watch(uid, run)
+        async with self._alone_with(uids):
+            if runs := self._in_phase(uids, Phase.INERT):
+                for run in runs:
+                    run.record.committed_in = shim.boot_id()
+                await self._save(runs)
+                await asyncio.to_thread(self._launch, runs)
+                for run in runs:
+                    run.status = _PLACED
+                    self._watch(run)
             return self._statuses(uids)
 
     async def abort(self, uids: Sequence[str]) -> list[RunStatus]:
-        async with self._changing:
+        async with self._alone_with(uids):
             await self._remove(self._in_phase(uids, Phase.INERT))
             return self._statuses(uids)
 
     async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
-        async with self._changing:
+        async with self._alone_with(uids):
+            if started := self._in_phase(uids, Phase.PLACED, Phase.RUNNING):
+                for run in started:
+                    if not run.record.stopping:
+                        _log.info("stopping run %s, as the scheduler has asked", run.folder.uid)
+                    run.record.stopping = True
+                try:
+                    await self._save(started)
+                finally:  # Even so, since one of them may be what fills the disk.
+                    await asyncio.to_thread(_tell_shims_to_stop, started)
             await self._remove(self._in_phase(uids, Phase.INERT))
-            started = self._in_phase(uids, Phase.PLACED, Phase.RUNNING).values()
-            for run in started:  # All before any is woken: one that exits because another did was stopped too.
-                if await asyncio.to_thread(run.folder.record_stop):
-                    _log.info("stopping run %s, as the scheduler has asked", run.folder.path.name)
-            for run in started:
-                await asyncio.to_thread(run.folder.wake_shim)
             return self._statuses(uids)
 
     async def forget(self, uids: Sequence[str]) -> None:
-        async with self._changing:
+        async with self._alone_with(uids):
             await self._remove(self._in_phase(uids, Phase.ENDED))
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
@@ -122,132 +144,160 @@ class ProcessRunner:
             else:
                 return
 
-    def _folder(self, uid: str) -> RunFolder:
-        return RunFolder(self._runs_folder / uid, self._outputs.folder / uid)
+    @contextlib.asynccontextmanager
+    async def _alone_with(self, uids: Collection[str]) -> AsyncIterator[None]:
+        """Calls about one run take turns. Others overlap, and so share their flushes."""
+        while busy := next((self._changing[uid] for uid in uids if uid in self._changing), None):
+            await busy.wait()
+        mine = dict.fromkeys(uids, done := asyncio.Event())
+        self._changing.update(mine)
+        try:
+            yield
+        finally:
+            for uid in mine:
+                del self._changing[uid]
+            done.set()
 
-    def _in_phase(self, uids: Sequence[str], *phases: Phase) -> dict[str, _Run]:
-        return {uid: run for uid in uids if (run := self._runs.get(uid)) and run.status.phase in phases}
+    def _folder(self, uid: str) -> RunFolder:
+        return RunFolder(self._runs_folder, self._outputs.folder, uid)
+
+    def _in_phase(self, uids: Sequence[str], *phases: Phase) -> list[Run]:
+        return [run for uid in dict.fromkeys(uids) if (run := self._runs.get(uid)) and run.status.phase in phases]
 
     def _statuses(self, uids: Sequence[str]) -> list[RunStatus]:
         return [self._runs[uid].status if uid in self._runs else _GONE for uid in uids]
 
-    def _create_folders(self, runs: list[_Run]) -> None:
-        try:
+    async def _save(self, runs: Sequence[Run]) -> None:
+        if runs:
             for run in runs:
-                run.folder.create(run.command)
-            sync_folder(self._runs_folder)
-        except OSError:
-            for run in runs:
-                run.folder.remove()
-            raise
+                self._records.set(KIND, run.folder.uid, run.record)
+            await self._records.save()
 
-    async def _remove(self, runs: Mapping[str, _Run]) -> None:
-        for uid, run in runs.items():
-            await asyncio.to_thread(self._remove_files, uid, run)
-            del self._runs[uid]
+    async def _save_results(self, runs: Sequence[Run]) -> None:
+        """On a full disk, results that shims have written are flushed where they lie."""
+        try:
+            await self._save(runs)
+        except UnavailableError as error:
+            try:
+                for run in runs:
+                    await asyncio.to_thread(shim.sync_result, run.folder.path)
+            except OSError:
+                raise error from None
+
+    async def _remove(self, runs: Sequence[Run]) -> None:
+        if not runs:
+            return
+        for run in runs:
+            self._records.set(KIND, run.folder.uid, None)
+        await self._records.save()  # First, since the folder is what shows that the run has started.
+        async with self._retiring:
+            await asyncio.to_thread(self._remove_files, runs)
+        for run in runs:
+            del self._runs[run.folder.uid]
             run.over.set()
 
-    def _remove_files(self, uid: str, run: _Run) -> None:
-        run.folder.remove()
-        self._outputs.retire(uid)
+    def _remove_files(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            run.folder.remove()
+            self._outputs.retire(run.folder.uid)
 
-    def _recover(self) -> dict[str, _Run]:
+    def _adopt_folders(self, known: Collection[str]) -> dict[str, RunRecord]:
         self._runs_folder.mkdir(mode=0o700, exist_ok=True)
         sync_folder(self._runs_folder.parent)
-        runs = {}
-        for uid in filter(UID_PATTERN.fullmatch, os.listdir(self._runs_folder)):
-            folder = self._folder(uid)
-            if command := folder.read_command():
-                runs[uid] = _Run(folder, command, RunStatus(Phase.INERT))
-            else:
-                folder.remove()
+        others = [uid for uid in os.listdir(self._runs_folder) if UID_PATTERN.fullmatch(uid) and uid not in known]
+        return {uid: record for uid in others if (record := adopt(self._folder(uid)))}
+
+    def _recover(self, runs: Mapping[str, Run]) -> None:
         self._outputs.load(runs)
-        for run in runs.values():
-            if run.folder.stage() != shim.INERT:
-                self._pick_up(run)
-        return runs
+        self._shims.open()
+        self._launch([run for run in runs.values() if pick_up(run)])
 
-    def _pick_up(self, run: _Run) -> None:
-        run.events = run.folder.open_events()
-        if not _shim_is_at_work(run.events):
-            os.close(run.events)
-            run.events = None
-            if run.folder.result() and (result := run.folder.settle(run.command)):
-                _log_unasked_stop(run.folder.path.name, result)
-                run.status = result
-                run.over.set()
-                return
-            if run.folder.stage() == shim.COMMITTED:  # The previous process died before it had a shim.
-                self._launch(run)
-        run.status = run.folder.status_so_far()
+    def _launch(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            command = run.record.command
+            if run.launch_error:
+                continue
+            try:
+                run.folder.make_workplace(command)
+                run.events = run.folder.open_events()
+                run.shim = self._shims.hand_over(run.folder, bool(command.container))
+            except (OSError, ValueError) as error:
+                run.launch_error = str(error)
 
-    @staticmethod
-    def _launch(run: _Run) -> None:
-        try:
-            run.events = run.folder.open_events()
-            run.shim_process = run.folder.spawn_shim(run.command)
-        except (OSError, ValueError) as error:
-            run.launch_error = str(error)
-
-    def _watch(self, uid: str, run: _Run) -> None:
+    def _watch(self, run: Run) -> None:
         if run.events is None or run.launch_error:
-            self._settle_soon(uid, run)
+            self._settle_soon(run)
         else:
-            asyncio.get_running_loop().add_reader(run.events, self._hear, uid, run)
+            asyncio.get_running_loop().add_reader(run.events, self._hear, run)
 
-    def _hear(self, uid: str, run: _Run) -> None:
+    def _hear(self, run: Run) -> None:
         if run.events is None:
             return
-        if not _shim_is_at_work(run.events):
-            self._settle_soon(uid, run)
+        if not shim_is_at_work(run.events):
+            self._settle_soon(run)
         elif (status := run.folder.status_so_far()).phase > run.status.phase:
             run.status = status
-            self._on_change(uid, status)
+            self._on_change(run.folder.uid, status)
 
     @staticmethod
-    def _stop_listening(run: _Run) -> None:
+    def _stop_listening(run: Run) -> None:
         if run.events is not None:
             asyncio.get_running_loop().remove_reader(run.events)
             os.close(run.events)
             run.events = None
 
-    def _settle_soon(self, uid: str, run: _Run) -> None:
+    def _settle_soon(self, run: Run) -> None:
         self._stop_listening(run)
-        task = asyncio.create_task(self._settle(uid, run))
+        task = asyncio.create_task(self._settle(run))
         self._settling.add(task)
         task.add_done_callback(self._settling.discard)
 
-    async def _settle(self, uid: str, run: _Run) -> None:
+    async def _settle(self, run: Run) -> None:
         pause = _SHORTEST_PAUSE
-        while (status := await asyncio.to_thread(self._try_to_settle, run)) is None:
+        while (status := await self._try_to_settle(run)) is None:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_PAUSE)
-        _log_unasked_stop(uid, status)
-        run.status, run.shim_process = status, None
+        _log_unasked_stop(run.folder.uid, status)
+        if run.shim:
+            self._shims.give_back(run.shim)
+        run.status, run.shim = status, None
         run.over.set()
-        self._on_change(uid, status)
+        self._on_change(run.folder.uid, status)
 
-    @staticmethod
-    def _try_to_settle(run: _Run) -> RunStatus | None:
-        if run.shim_process:
-            run.shim_process.wait()
+    async def _try_to_settle(self, run: Run) -> RunStatus | None:
+        folder, record = run.folder, run.record
         try:
-            return run.folder.settle(run.command, run.launch_error)
-        except OSError as error:
-            _log.warning("could not record the end of the run in %s, and will try again: %s", run.folder.path, error)
+            if not record.result and not record.command.cgroups:
+                record.result = folder.result()
+            if not record.result:
+                if run.shim and not folder.result():  # It may be dying with its socket still open.
+                    run.shim.close()
+                    run.shim = None
+                record.result = await asyncio.to_thread(folder.settle, record.command, run.launch_error)
+            if record.result:
+                await self._save_results([run])
+        except (OSError, UnavailableError) as error:
+            _log.warning("could not record the end of the run in %s, and will try again: %s", folder.path, error)
             return None
+        return record.result
+
+
+def _make_folders(runs: Sequence[Run]) -> None:
+    for run in runs:
+        try:
+            run.folder.create(run.record.command)
+        except ValueError as error:  # Text that this machine cannot encode is no reason to fail the others.
+            run.launch_error = str(error)
+
+
+def _tell_shims_to_stop(runs: Sequence[Run]) -> None:
+    # All before any is woken: one that exits because another did was stopped too. Someone may have removed a folder.
+    for tell in (RunFolder.mark_stopped, RunFolder.wake_shim):
+        for run in runs:
+            with contextlib.suppress(FileNotFoundError):
+                tell(run.folder)
 
 
 def _log_unasked_stop(uid: str, status: RunStatus) -> None:
     if status.reason in (EndReason.TIME_LIMIT, EndReason.OUT_OF_MEMORY, EndReason.NODE_LOST, EndReason.REFUSED):
         _log.warning("run %s ended as %s: %s", uid, status.reason.name.lower(), status.message)
-
-
-def _shim_is_at_work(events: int) -> bool:
-    """Empty the pipe, and return whether a shim holds it and has yet to write its result."""
-    try:
-        while (written := os.read(events, 64)) and shim.ENDED_EVENT not in written:
-            pass
-    except BlockingIOError:
-        return True
-    return False

@@ -172,7 +172,7 @@ async def test_a_worker_without_its_folder_joins_only_once_the_host_is_given_up(
 @with_open_driver
 async def test_a_copied_or_rolled_back_folder_cannot_start_a_run_again(driver, caplog):
     uid = await driver.create(driver.pod())
-    record, kept = driver.folder / "worker/runs" / uid, driver.folder / "kept"
+    folder, kept = driver.folder / "worker", driver.folder / "kept"
     no_pipes = shutil.ignore_patterns("events", "control")
     shutil.copytree(driver.folder / "worker", driver.folder / "copy", ignore=no_pipes)
     await driver.call("start", uid)
@@ -180,13 +180,16 @@ async def test_a_copied_or_rolled_back_folder_cannot_start_a_run_again(driver, c
     await silence(driver)
     with pytest.raises(InputError, match="is a copy of a worker's folder"):
         await driver.start_worker("copy")
-    record.rename(kept)
-    (driver.folder / "copy/runs" / uid).rename(record)
+    kept.mkdir()
+    for source, target in ((folder, kept), (driver.folder / "copy", folder)):
+        for path in source.glob("runs*"):
+            path.rename(target / path.name)
     driver.start_worker()
     await until(lambda: "1 run that this worker's state folder does not know" in caplog.text)
     await driver.stop_workers()
-    shutil.rmtree(record)
-    kept.rename(record)
+    shutil.rmtree(folder / "runs")
+    for path in kept.iterdir():
+        path.rename(folder / path.name)
     await driver.restart()
     assert (driver.statuses[uid].phase, driver.times_started(uid)) == (Phase.RUNNING, 1)
 
@@ -210,10 +213,10 @@ async def test_newer_formats_are_refused(driver):
     await driver.close()
     for folder in (driver.folder / "worker", driver.state_dir):
         stamp = json.loads((folder / "format.json").read_text())
-        (folder / "format.json").write_text(json.dumps(stamp | {"version": 2}))
-    with pytest.raises(InputError, match="has format 2"):
+        (folder / "format.json").write_text(json.dumps(stamp | {"version": 99}))
+    with pytest.raises(InputError, match="has format 99"):
         await driver.start_worker()
-    with pytest.raises(InputError, match="has format 2"):
+    with pytest.raises(InputError, match="has format 99"):
         await driver.open_agent()
 
 

@@ -105,6 +105,7 @@ async def test_a_job_inherits_no_descriptors_or_signal_settings(driver):
     try:
         with open(os.devnull) as leak:
             os.set_inheritable(leak.fileno(), True)
+            await driver.restart()
             descriptors = await output(driver, driver.shell_pod("ls /proc/$$/fd; true"))
             masks = await output(driver, driver.command_pod({"command": ["grep", "^Sig[IB]", "/proc/self/status"]}))
     finally:
@@ -254,36 +255,9 @@ async def test_a_run_whose_shim_dies_in_its_grace_period_ends_as_stopped(driver)
 
 
 @with_open_driver
-async def test_after_a_reboot_a_stranger_with_the_same_pid_is_spared(driver):
-    uid = await driver.create(driver.pod(0))
-    await driver.close()
-    folder = driver.state_dir / "runs" / uid
-    (folder / "inert").rename(folder / "claimed")
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
-        (folder / "started").write_text(f"1.0 {stranger.pid} earlier-boot/5")
-        await driver.open()
-        assert (await driver.reach(uid)).reason is EndReason.NODE_LOST
-        assert stranger.poll() is None
-    assert driver.times_started(uid) == 0
-
-
-@pytest.mark.parametrize(("cancelled", "reason"), [(False, EndReason.COMPLETED), (True, EndReason.CANCELLED)])
-@with_open_driver
-async def test_a_crash_between_the_commit_and_the_shim_loses_nothing(driver, cancelled, reason):
-    uid = await driver.create(driver.pod(0))
-    await driver.close()
-    folder = driver.state_dir / "runs" / uid
-    (folder / "inert").rename(folder / "committed")
-    if cancelled:
-        (folder / "stop").touch()
-    await driver.open()
-    assert (await driver.reach(uid)).reason is reason
-    assert driver.times_started(uid) == (0 if cancelled else 1)
-
-
-@with_open_driver
 async def test_a_shim_that_cannot_start_is_the_nodes_fault(driver, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/no/such/python")
+    await driver.restart()
     status = await driver.reach(await driver.run(driver.pod(0)))
     assert status.reason is EndReason.REFUSED
     assert "/no/such/python" in status.message

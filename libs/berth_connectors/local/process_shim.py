@@ -1,0 +1,150 @@
+"""A shim's work for a run with no image. The shim's standard input, which the job inherits, is empty."""
+
+import os
+import signal
+import sys
+import time
+import warnings  # noqa: F401  # execvpe imports it, and an account may be unable to read Python's files.
+from typing import Any
+
+from berth_connectors.local import libc
+from berth_connectors.local.shim import (
+    SHUTDOWN_SIGNALS,
+    Job,
+    Outcome,
+    explain,
+    find_descendants,
+    join_cgroup,
+    read_file,
+)
+
+_LINGER_SECONDS = 0.1  # For helpers, such as `tee`, that end by themselves once the main process has.
+_LEFTOVER_GRACE_SECONDS = 2.0
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+_Ids = tuple[int, int, tuple[int, ...]] | None  # A user, a group and further groups.
+
+
+def _ran_out_of_memory(cgroup: str) -> bool:
+    for name in ("memory.events", "memory.oom_control"):
+        try:
+            with open(f"{cgroup}/{name}", "rb") as stream:
+                return any(line.startswith(b"oom_kill ") and int(line.split()[1]) for line in stream)
+        except OSError:
+            continue
+    return False
+
+
+def _become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
+    """Give up root for good: not even a setuid program brings it back."""
+    if not libc.forbid_new_privileges():
+        raise OSError("the kernel cannot forbid new privileges")
+    os.fchown(1, uid, gid)  # Or the job could not open /dev/stdout.
+    os.setgroups(groups)
+    os.setgid(gid)
+    os.setuid(uid)
+
+
+def _exec_job(
+    argv: list[bytes],
+    env: dict[bytes, bytes],
+    workdir: bytes,
+    account: _Ids,
+    cgroups: list[str],
+    output: int,
+    errors: int,
+) -> None:
+    """Become the job, or write the exit code and the cause to `errors`."""
+    what = "take on the job's limits and Unix account"
+    try:
+        os.setsid()
+        for number in (*_IGNORED_BY_PYTHON, *SHUTDOWN_SIGNALS):
+            signal.signal(number, signal.SIG_DFL)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        for cgroup in cgroups:
+            join_cgroup(cgroup)
+        if account:
+            _become(*account)
+        what = f'enter the working folder "{os.fsdecode(workdir)}"'
+        os.chdir(workdir)
+        what = f'run "{os.fsdecode(argv[0])}"'
+        os.execvpe(argv[0], argv, env)
+    except (OSError, ValueError) as error:
+        missing = isinstance(error, FileNotFoundError)
+        cause = getattr(error, "strerror", None) or str(error)
+        if missing and what.startswith("run"):
+            if b"/" not in argv[0]:
+                cause = f"command not found in PATH ({os.fsdecode(env.get(b'PATH', b''))})"
+            elif os.path.exists(argv[0]):
+                cause = "the interpreter that it names does not exist; check its first line and its line endings"
+        os.write(errors, f"{127 if missing else 126} cannot {what}: {cause}".encode(errors="replace"))
+
+
+class ProcessJob(Job):
+    def run(self, order: tuple[Any, ...]) -> Outcome:
+        argv, env, workdir, time_limit, grace, account, cgroups = order
+        started_at = time.time()
+        if failure := self._start(argv, env, workdir, account, cgroups):
+            code, _, message = failure.partition(" ")
+            if self.pid:
+                os.waitpid(self.pid, 0)
+            self.log.say(message)
+            return "START_FAILED", int(code), 0.0, message
+        self.announce(started_at)
+        reason = self.wait_for_end(time_limit)
+        if reason in ("COMPLETED", "FAILED"):
+            self._end_leftovers(min(grace, _LEFTOVER_GRACE_SECONDS))
+        else:
+            self.end_tree(grace)
+        if reason == "FAILED" and any(map(_ran_out_of_memory, cgroups)):
+            reason = "OUT_OF_MEMORY"
+        return reason, self.exit_code, started_at, explain(reason, time_limit)
+
+    def _end_leftovers(self, grace: float) -> None:
+        self.wait_for_tree(_LINGER_SECONDS)
+        left = find_descendants() if self.reap() and sys.platform == "linux" else []
+        names = sorted({read_file(f"/proc/{pid}/comm").strip().decode(errors="replace") for pid, _ in left} - {""})
+        self.end_tree(grace)
+        if names:
+            self.log.say(
+                f"the command exited and left processes running, which were killed: {', '.join(names[:10])}. "
+                'To let them finish, wait for them, as a shell does with "wait".'
+            )
+
+    def _start(
+        self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, account: _Ids, cgroups: list[str]
+    ) -> str:
+        """Return "" once the command runs, or else an exit code and a message."""
+        if not account and not cgroups and self._spawn(argv, env, workdir):
+            return ""
+        reader, writer = os.pipe()
+        try:
+            self.pid = os.fork()
+        except OSError as error:
+            os.close(reader)
+            os.close(writer)
+            return f"126 cannot make a process: {error.strerror}"
+        if self.pid == 0:
+            try:
+                _exec_job(argv, env, workdir, account, cgroups, self.log.writer, writer)
+            finally:
+                os._exit(126)
+        os.close(writer)
+        with open(reader, "rb") as stream:
+            return stream.read().decode()
+
+    def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes) -> bool:
+        """Start it without copying this process. If that fails nothing has run, and the forked child finds out why."""
+        files: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, self.log.writer, number) for number in (1, 2)]
+        try:
+            os.chdir(workdir)
+            os.putenv(b"PATH", env.get(b"PATH", os.defpath))  # The search goes by this process's.
+            self.pid = os.posix_spawnp(
+                argv[0], argv, env, file_actions=files, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+            )
+        except (OSError, ValueError, NotImplementedError):
+            return False
+        finally:
+            os.chdir("/")
+        return True
