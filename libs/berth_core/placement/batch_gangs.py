@@ -155,7 +155,7 @@ class _Placer:
         progress = self._progress.get(need) or self._begin(need)
         found = None
         if not progress.failed:
-            found = (None if progress.has_rules else self._take_best(need, progress)) or self._search(need, progress)
+            found = self._take_best(need, progress) or self._search(need, progress)
             progress.failed = found is None
         nodes, scores = found or ([NONE] * len(need.members), [-np.inf] * len(need.members))
         if found and self._order and (load := self._order.loads[self._source_of[nodes[0]]]):

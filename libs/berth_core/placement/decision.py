@@ -260,7 +260,7 @@ class ScoreMatrix:
         return choices, final_scores
 
     def move(self, shape: int, node: int, jobs: int) -> None:
-        """Put a job on a node that was found elsewhere, or with -1 take one off that no rule between pods counts."""
+        """Put a job on a node that was found elsewhere, or with -1 take one off again."""
         origin = self.order.item(node)
         state = np.frombuffer(self._node_states.get(node) or self._states[origin].tobytes(), dtype=np.int64)
         after = state - jobs * self._steps[shape]
@@ -269,10 +269,10 @@ class ScoreMatrix:
             self._known_scores[key] = self._score_room(after[:, None])[:, 0]
         np.add(self._fixed[origin], self._known_scores[key], out=self._scores[:, node])
         if shape in self._inter_pod.watched:
-            self._inter_pod.place(shape, node)
+            self._inter_pod.place(shape, node, jobs)
 
     def has_rules(self, shape: int) -> bool:
-        return shape in self._inter_pod.restricted or shape in self._inter_pod.watched
+        return shape in self._inter_pod.restricted
 
     def free_now(self, source: int, resources: Sequence[str]) -> Ints:
         """Return the room that is left on one source's nodes, laid out as in its sample."""

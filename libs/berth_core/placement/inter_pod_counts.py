@@ -20,12 +20,12 @@ class _Tracked:
     weight: float  # The sum of the weights behind its cluster's scores.
     closed: Ints | None = None  # The nodes that it rules out, counted from `start`, if that is known.
 
-    def count(self, code: int) -> None:
+    def count(self, code: int, pods: int) -> None:
         rule = self.rule
         if rule is self.sampled:
             rule = self.rule = DomainRule(rule.kind, rule.codes, rule.counts.copy(), rule.amount, rule.lowest_is_zero)
-        rule.counts[code] += 1
-        if rule.kind is not Kind.APART:
+        rule.counts[code] += pods
+        if rule.kind is not Kind.APART or pods < 0:
             self.closed = None
         elif self.closed is not None and rule.counts[code] == 1:
             self.closed = np.concatenate((self.closed, (rule.codes == code).nonzero()[0]))
@@ -55,14 +55,15 @@ class InterPodCounts:
             for index in counts:
                 self.watched.setdefault(shapes[index], []).append(tracked)
 
-    def count(self, shape: int, sampled_node: int) -> None:
+    def count(self, shape: int, sampled_node: int, pods: int = 1) -> None:
         for tracked in self.watched.get(shape, ()):
             node = sampled_node - tracked.start
             if 0 <= node < len(tracked.rule.codes) and (code := tracked.rule.codes.item(node)) != NO_DOMAIN:
-                tracked.count(code)
+                tracked.count(code, pods)
 
-    def place(self, shape: int, node: int) -> None:
-        self.count(shape, int(self._order[node]))
+    def place(self, shape: int, node: int, pods: int = 1) -> None:
+        """With -1, take a job off again."""
+        self.count(shape, int(self._order[node]), pods)
 
     def restrict(self, shape: int, scores: Floats) -> Floats:
         if self._places is None:
