@@ -6,12 +6,21 @@ import weakref
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 # Whose public call this task serves. It is empty in Berth's own work.
 served_user: ContextVar[str] = ContextVar("served_user", default="")
+
+
+async def finish(work: asyncio.Future[Any]) -> None:
+    """Wait for work that cannot be taken back, however often this task is cancelled. Its result is dropped."""
+    while not work.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([work])
+    if not work.cancelled():
+        work.exception()
 
 
 class Turns:
@@ -39,10 +48,7 @@ class Turns:
                 return await asyncio.shield(running)
             except asyncio.CancelledError:
                 stop()
-                while not running.done():
-                    with contextlib.suppress(asyncio.CancelledError):
-                        await asyncio.wait([running])
-                running.exception()  # Nobody is left to tell.
+                await finish(running)
                 raise
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from berth_core.errors import UnavailableError
-from berth_runtime.turns import Turns, served_user
+from berth_runtime.turns import Turns, finish, served_user
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -93,6 +93,7 @@ class Ledger(ABC):
         self._readers = ThreadPoolExecutor(2, "ledger-reader")
         self._users = Turns("user-reader", _USERS_AT_ONCE)
         self._pieces = Turns("pieces", 1)
+        self._rest_until = 0.0
         self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._serve_writes, name="ledger-writer", daemon=True)
         self._writer.start()
@@ -144,12 +145,17 @@ class Ledger(ABC):
         return await done
 
     async def write_piece(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Write one piece of a long change. Users take turns, and together have the lock for half the time at most."""
+        """For a write of many jobs. Users take turns, and a rest as long as the write leaves the lock to others."""
         async with self._pieces.take():
+            if (rest := self._rest_until - time.monotonic()) > 0:
+                await asyncio.sleep(rest)
             began = time.monotonic()
-            result = await self.write(work, *args, **kwargs)
-            await asyncio.sleep(min(time.monotonic() - began, _LONGEST_REST))
-            return result
+            done = asyncio.ensure_future(self.write(work, *args, **kwargs))
+            try:
+                return await asyncio.shield(done)
+            finally:
+                await finish(done)  # The write goes on when its caller leaves, and so does the turn.
+                self._rest_until = time.monotonic() + min(time.monotonic() - began, _LONGEST_REST)
 
     async def close(self) -> None:
         self._writes.put(None)
