@@ -22,7 +22,7 @@ from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.tracing import JobSpans
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.pacing import Pacer
-from berth_submit.intake.validation import Accepted, Intake, check_limits
+from berth_submit.intake.validation import MAX_JOBS, Accepted, Intake, check_limits
 from berth_submit.store import Store
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Submitter:
             members = sum(policy.size for policy in accepted.groups.values())
             count = len(accepted.names) - len(accepted.groups) + members
             async with self._job_limits.room_for(who.user, count):
-                ids = await self._store(key, accepted, who, traceparent)
+                ids = await self._store(key, accepted, who, traceparent, count)
                 self._job_limits.note(who.user, count, ids[-1] + members)
         except (InputError, RefusedError, CallError):
             # A repeat gets the first answer, even if the fleet or the backlog has changed so that it is now refused.
@@ -77,7 +77,9 @@ class Submitter:
             return SubmitJobsResponse(ids=map(str, earlier))
         return SubmitJobsResponse(ids=map(str, ids), warnings=accepted.warnings)
 
-    async def _store(self, key: idempotency.Request, accepted: Accepted, who: Caller, traceparent: str) -> range:
+    async def _store(
+        self, key: idempotency.Request, accepted: Accepted, who: Caller, traceparent: str, count: int
+    ) -> range:
         always = Ability.USER_ACCOUNTS in await self._fleet_abilities()
         templates = _for_user(accepted.templates, who.user, always)
         members = {position: _members_for_user(pods, who.user, always) for position, pods in accepted.members.items()}
@@ -85,8 +87,10 @@ class Submitter:
         submission = writes.Submission(
             key, accepted.names, templates, accepted.groups, spans.traceparents, who.token, members
         )
+        # A short request can make a million members, so the turns at reading it do not space these writes out.
+        write = self._ledger.write_piece if count > MAX_JOBS else self._ledger.write
         try:
-            ids = await self._ledger.write(admission.submit, submission)
+            ids = await write(admission.submit, submission)
             for position, parent in spans.traceparents.items():
                 job_id, name = ids[position], accepted.names[position]
                 spans.set(position, {"berth.job.id": str(job_id), "berth.job.name": name})
@@ -108,7 +112,7 @@ class Submitter:
 
     async def _fleet_abilities(self) -> frozenset[Ability]:
         if time.monotonic() >= self._abilities[1]:
-            known = await self._ledger.read(clusters.abilities)
+            known = await self._ledger.read_at_once(clusters.abilities)
             names = self._agents.clusters
             if not names or not names <= known.keys():
                 return frozenset(Ability)  # A cluster that has never been in contact may be able to run anything.

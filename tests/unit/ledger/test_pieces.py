@@ -1,5 +1,8 @@
 """Long changes are written in pieces, with the same result."""
 
+import asyncio
+import threading
+
 import pytest
 
 from berth_api.v1 import submit_pb2 as pb
@@ -124,3 +127,22 @@ def test_an_old_sweep_is_removed_in_pieces(books):
         retry(books, group_id + SIZE, "")
     books.run(housekeeping.prune(books.ledger, Retention()))
     assert left() == 0
+
+
+def test_a_user_who_hangs_up_keeps_the_turn_until_their_piece_is_written(books):
+    began, may_end, order = threading.Event(), threading.Event(), []
+
+    async def scenario():
+        left = asyncio.create_task(books.ledger.write_piece(lambda _: began.set() or may_end.wait()))
+        await asyncio.to_thread(began.wait)
+        left.cancel()
+        again = asyncio.create_task(books.ledger.write_piece(lambda _: order.append("again")))
+        for _ in range(10):
+            await asyncio.sleep(0)
+        small = asyncio.create_task(books.ledger.write(lambda _: order.append("small")))
+        await asyncio.sleep(0)
+        may_end.set()
+        await asyncio.gather(again, small)
+
+    books.run(scenario())
+    assert order == ["small", "again"]
