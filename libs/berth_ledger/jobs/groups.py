@@ -92,7 +92,7 @@ def create(
     for (size, kind, released), group_ids in alike.items():
         transaction.execute(
             f"""WITH RECURSIVE places (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM places WHERE i + 1 < ?)
-            INSERT INTO jobs ({_MEMBER_COLUMNS}, group_id, {_INHERITED})
+            INSERT INTO jobs (id, name, template_id, kind, member_index, held, traceparent, group_id, {_INHERITED})
             SELECT g.first_member + i, substr(name, 1, 245) || '-' || i, template_id, {kind:d}, i,
                 CASE WHEN i < ? THEN 0 ELSE 1 END, CASE WHEN i < {_TRACED_MEMBERS} THEN traceparent END,
                 j.id, {_INHERITED}
