@@ -108,14 +108,6 @@ def counted_rule(kind: Kind, query: PodQuery, domains: Domains, nodes: Nodes) ->
     return CountedRule(DomainRule(kind, domains.codes, count_pods(nodes, query, domains)), query)
 
 
-def count_by_domain(nodes: Nodes, key: str, pods: Ints) -> tuple[Ints, Ints]:
-    """Return the codes and counts of a DomainRule, from the pods on each node."""
-    domains = by_label(nodes, key)
-    return domains.codes, np.bincount(domains.codes[domains.inside], pods[domains.inside], domains.size).astype(
-        np.int64
-    )
-
-
 def term_matches(term: PodTerm, owner: Rules, pod: Rules, nodes: Nodes) -> bool:
     """Say whether a term of the pod `owner` selects another pod."""
     return ByLabels.of(term, owner).selects(pod, nodes.namespaces)

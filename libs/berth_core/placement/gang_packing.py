@@ -7,7 +7,7 @@ import numpy as np
 
 from berth_core.framework.fit import count_slots, fit_table, fits
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
-from berth_core.framework.topology_domains import NO_DOMAIN, PREFERENCES, Kind, count_by_domain
+from berth_core.framework.topology_domains import NO_DOMAIN, PREFERENCES, Kind, by_label
 from berth_core.placement.inter_pod_rules import BatchRule
 
 # Given some nodes' indexes and what is free on them, returns their scores with shape (shapes, nodes).
@@ -49,8 +49,7 @@ class Space:
 
 
 def domains_of(nodes: Nodes, topology_key: str) -> Ints:
-    nothing = np.zeros(len(nodes), dtype=np.int64)
-    return count_by_domain(nodes, topology_key, nothing)[0] if topology_key else nothing
+    return by_label(nodes, topology_key).codes if topology_key else np.zeros(len(nodes), dtype=np.int64)
 
 
 def assignments(space: Space, scorer: Scorer) -> Iterator[Ints]:
