@@ -1,0 +1,139 @@
+"""The chaos run's mix of jobs as a backlog, with no faults, drained by the latest release and by today's code"""
+
+import asyncio
+import contextlib
+import json
+import random
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from berth_api.v1 import sharing_pb2
+from berth_api.v1.submit_pb2 import ListClustersRequest
+from tests.benchmarks.database import new_server
+from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
+from tests.benchmarks.process_usage import cpu_seconds
+from tests.compatibility import builds
+from tests.faults import books, checker, history, workload
+from tests.faults.fleet import Fleet
+from tests.faults.traffic import Traffic
+from tests.support.mesh import BERTH
+from tests.support.postgres import Postgres
+
+JOBS, SEED = 5000, 1
+# The largest fleet of a chaos run. Quotas go by its size, and those of the usual 18 allow only 600 starts a second.
+NODES_PER_CLUSTER = 50
+SPEED_UP_TARGET = 10
+_TIMED_SHARE = 0.8  # Of the starts. The last are mostly retries, which wait for seconds by design.
+_PATIENCE_SECONDS = 30
+_MEAN_RUN_SECONDS = 0.45  # Of the mix's runs.
+
+
+class Drain(NamedTuple):
+    starts_per_second: float
+    cpu_seconds_per_start: float
+
+
+class _CalmFleet(Fleet):
+    """The chaos run's fleet under one version of Berth, without the relays and traps through which faults come."""
+
+    def __init__(self, folder: Path, postgres: Postgres, build: builds.Build) -> None:
+        super().__init__(folder, postgres, nodes=NODES_PER_CLUSTER)
+        self._python = build.python
+        self._env = {name: value for name, value in self._env.items() if name not in self.traps.env}
+
+    async def _configure(self, stack: contextlib.AsyncExitStack) -> None:
+        await super()._configure(stack)
+        self.ledger_url = await asyncio.to_thread(
+            self.postgres.new_database, migrated=False
+        )  # Each has its own format.
+        for member in self.members:
+            file = self.folder / f"{member.name}.yaml"
+            text = json.dumps(json.loads(file.read_text()) | {"ledger": self.ledger_url})
+            for peer in self.members:
+                text = text.replace(f'"{peer.front.address}"', f'"127.0.0.1:{peer.port}"')
+            file.write_text(text)
+        command = [self._python, *BERTH[1:], "migrate", "--config", file]
+        await asyncio.to_thread(subprocess.run, command, env=self._env, check=True, capture_output=True)
+
+    def _command(self, member: Any) -> list[Any]:
+        return [self._python, *super()._command(member)[1:]]
+
+    def cpu_seconds(self) -> float:
+        return sum(cpu_seconds(member.process.pid) for member in self.members)
+
+
+def run(folder: Path, yardstick: float) -> list[Figure]:
+    try:
+        release = builds.installed(builds.RELEASES[-1])
+    except pytest.skip.Exception as reason:
+        raise UnavailableError(str(reason)) from None
+    with new_server(folder / "server") as postgres:
+        before = drain(folder / "release", postgres, release)
+        today = drain(folder / "today", postgres, builds.TODAY)
+    speed_up = today.starts_per_second / before.starts_per_second
+    return [
+        Figure("starts, the release", before.starts_per_second, "per s"),
+        Figure("starts, today", today.starts_per_second, "per s"),
+        Figure("starts that the pool's quota allows", _pool_quota() / _MEAN_RUN_SECONDS, "per s"),
+        Figure("starts", speed_up, "times the release's", decimals=1, at_least=SPEED_UP_TARGET),
+        Figure("services' CPU for each start, the release", 1000 * before.cpu_seconds_per_start, "ms", decimals=2),
+        Figure("services' CPU for each start, today", 1000 * today.cpu_seconds_per_start, "ms", decimals=2),
+    ]
+
+
+def drain(folder: Path, postgres: Postgres, build: builds.Build) -> Drain:
+    folder.mkdir()
+    recorded, cpu = asyncio.run(_record(_CalmFleet(folder, postgres, build)))
+    violations = checker.check(recorded)
+    violations.pop("proves-nothing", None)  # It asks for a preemption, which this backlog need not cause.
+    if violations:
+        raise WrongResultError(f"in {folder.name}: " + "; ".join(f"{k}: {v[0]}" for k, v in violations.items()))
+    times = sorted(
+        each["time"] for lines in recorded["journals"].values() for each in lines if each["event"] == "start"
+    )
+    timed = times[_pool_quota() : int(_TIMED_SHARE * len(times))]  # The first fill an empty pool at once.
+    return Drain(len(timed) / (timed[-1] - timed[0]), cpu / len(times))
+
+
+def _pool_quota() -> int:
+    return int(workload.quotas(3 * NODES_PER_CLUSTER)[""]["count"])
+
+
+async def _record(fleet: _CalmFleet) -> tuple[dict[str, Any], float]:
+    """Return the history, and the services' CPU time from the pool's start on."""
+    async with fleet, Traffic(fleet, SEED) as traffic:
+        await traffic.set_limits()
+        await _set_state(traffic, sharing_pb2.POOL_STATE_PAUSED)
+        await _queue_backlog(traffic)
+        while not all(each.ready for each in (await traffic.call("ListClusters", ListClustersRequest())).clusters):
+            await asyncio.sleep(0.1)
+        readings: list[Any] = []
+        reader = asyncio.create_task(books.keep_reading(fleet, readings))
+        try:
+            cpu = fleet.cpu_seconds()
+            await _set_state(traffic, sharing_pb2.POOL_STATE_ACTIVE)
+            await history.wait_for_quiet(fleet, traffic, _PATIENCE_SECONDS)
+            cpu = fleet.cpu_seconds() - cpu
+        finally:
+            reader.cancel()
+        return await history.gather(fleet, traffic, readings=readings), cpu
+
+
+async def _queue_backlog(traffic: Traffic) -> None:
+    """The jobs that the mix cancels are cancelled while they wait, as they are behind any backlog."""
+    plan, doomed_ids = random.Random(f"{SEED}/jobs"), []
+    while traffic.sent < JOBS:
+        request_id = f"r{len(traffic.submits)}"
+        user, orders, doomed = workload.draw_request(plan, request_id)
+        ids: Sequence[str] = await traffic.submit(request_id, orders, user=user)
+        doomed_ids += [ids[position] for position in doomed]
+        traffic.sent += sum(order.entry["members"] or 1 for order in orders)
+    await traffic.cancel(doomed_ids)
+
+
+async def _set_state(traffic: Traffic, state: sharing_pb2.PoolState.ValueType) -> None:
+    await traffic.call("SetPoolState", sharing_pb2.SetPoolStateRequest(pool="default", state=state))
