@@ -18,6 +18,7 @@ from berth_core.model import EndReason, Phase, RunStatus
 
 _GONE = RunStatus(Phase.GONE)
 _PLACED = RunStatus(Phase.PLACED)
+_COMPANY_SECONDS = 0.02
 _SHORTEST_PAUSE = 0.01
 _LONGEST_LOG_PAUSE = 0.25
 _LONGEST_RETRY_PAUSE = 5.0
@@ -37,6 +38,8 @@ class ProcessRunner:
         self._on_change = on_change
         self._runs: dict[str, Run] = {}
         self._changing: dict[str, asyncio.Event] = {}  # The runs that a call has to itself, until the event is set.
+        self._just_started: set[str] = set()  # Nothing has been heard from their shims yet.
+        self._all_heard = asyncio.Event()
         self._retiring = asyncio.Lock()
         self._settling: set[asyncio.Task[None]] = set()
 
@@ -101,6 +104,8 @@ class ProcessRunner:
                 await asyncio.to_thread(self._launch, runs)
                 for run in runs:
                     run.status = _PLACED
+                    self._just_started.add(run.folder.uid)
+                    self._all_heard.clear()
                     self._watch(run)
             return self._statuses(uids)
 
@@ -237,7 +242,13 @@ class ProcessRunner:
             self._settle_soon(run)
         elif (status := run.folder.status_so_far()).phase > run.status.phase:
             run.status = status
+            self._note_heard(run)
             self._on_change(run.folder.uid, status)
+
+    def _note_heard(self, run: Run) -> None:
+        self._just_started.discard(run.folder.uid)
+        if not self._just_started:
+            self._all_heard.set()
 
     @staticmethod
     def _stop_listening(run: Run) -> None:
@@ -248,11 +259,18 @@ class ProcessRunner:
 
     def _settle_soon(self, run: Run) -> None:
         self._stop_listening(run)
+        self._note_heard(run)
         task = asyncio.create_task(self._settle(run))
         self._settling.add(task)
         task.add_done_callback(self._settling.discard)
 
     async def _settle(self, run: Run) -> None:
+        if (
+            self._just_started
+        ):  # They may be as short. Ends that go together share a flush, and a batch in each service.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_COMPANY_SECONDS):
+                    await self._all_heard.wait()
         pause = _SHORTEST_PAUSE
         while (status := await self._try_to_settle(run)) is None:
             await asyncio.sleep(pause)
