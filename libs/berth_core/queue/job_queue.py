@@ -130,6 +130,10 @@ class JobQueue:
             if (entry := waiting.get(job_id)) is not None:
                 self.ranking.start(job_id)
                 self._leave(entry)
+                # A job that was ahead of its user's next counts the same towards that one's rank once it runs.
+                following = self._next_of.get(entry.claim.account)
+                if following is None or not entry < following.entry or entry.claim.infeasible:
+                    self._changed.add(entry.claim.account)
 
     def remove(self, job_ids: Iterable[int]) -> None:
         waiting, running = self.ranking.waiting, self.ranking.running
@@ -137,7 +141,7 @@ class JobQueue:
             if job_id in running:
                 self._changed.add(self.ranking.remove(job_id))
             elif (entry := waiting.get(job_id)) is not None:
-                self.ranking.remove(job_id)
+                self._changed.add(self.ranking.remove(job_id))
                 self._leave(entry)
 
     def note_stalled(self, job_ids: Iterable[int]) -> None:
@@ -370,7 +374,6 @@ class JobQueue:
 
     def _leave(self, entry: _Entry) -> None:
         user_queue = entry.claim
-        self._changed.add(user_queue.account)
         self.not_before.pop(entry.job_id, None)
         user_queue.jobs -= 1
         if not user_queue.jobs:
