@@ -81,7 +81,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--runs", type=int, metavar="N", help="runs of each benchmark (default: 3, or 1 if slow)")
-    parser.add_argument("--peers", action="store_true", help="in packing, run kube-scheduler too, which takes minutes")
+    parser.add_argument("--peers", action="store_true", help="add kube-scheduler to packing and kubernetes (slow)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f'there is no benchmark "{unknown[0]}"; choose from {", ".join(BENCHMARKS)}')
@@ -96,7 +96,7 @@ def main() -> int:
 
 
 def run_benchmark(name: str, run_count: int | None, peers: bool) -> bool:
-    options = {"peers": peers} if BENCHMARKS[name] is packing else {}
+    options = {"peers": peers} if BENCHMARKS[name] in (packing, kubernetes) else {}
     run_count = run_count or getattr(BENCHMARKS[name], "RUNS", DEFAULT_RUNS)
     console.print(f"[bold]{name}[/] (runs: {run_count}): {BENCHMARKS[name].__doc__}")
     runs = []

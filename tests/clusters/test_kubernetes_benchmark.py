@@ -12,7 +12,7 @@ JOBS = {f"job-{number}": (1500, 1024, number % 2, 1) for number in range(40)}
 
 def test_every_row_places_every_pod(tmp_path):
     try:
-        figures = {figure.name: figure.value for figure in compare(tmp_path, NODES, JOBS)}
+        figures = {figure.name: figure.value for figure in compare(tmp_path, NODES, JOBS, peers=True)}
     except CannotRunError as reason:
         pytest.skip(str(reason))
     assert [figures[f"{row}: placed"] for row in ("kube-scheduler", "Berth", "ceiling")] == [len(JOBS)] * 3

@@ -17,7 +17,7 @@ from tests.support.kubernetes.binding_watch import BindingWatch
 from tests.support.kubernetes.control_plane import ControlPlane
 from tests.support.kubernetes.objects import NODES
 
-TARGET_MULTIPLE, TARGET_CEILING_PERCENT = 3, 80  # Either will do.
+TARGET_PERCENT = 80  # Of the ceiling's rate, on each list.
 TIMED_PERCENT = 99
 STALL_SECONDS = 60.0  # With no binding for this long, a contender has given up.
 SETTLE_SECONDS = 3.0  # The same for the last 1%, which is counted but not timed.
@@ -29,25 +29,29 @@ class Row(NamedTuple):
     cpu_seconds: dict[str, float]
 
 
-def compare(folder: Path, nodes: Named, jobs: Named) -> list[Figure]:
-    theirs = measure(folder / "kube-scheduler", contenders.kube_scheduler, nodes, jobs)
+def compare(folder: Path, nodes: Named, jobs: Named, peers: bool) -> list[Figure]:
     ours = measure(folder / "berth", contenders.berth, nodes, jobs)
     ceiling = measure(folder / "ceiling", contenders.ceiling, nodes, jobs, must_fit=False)
-    rows = {"kube-scheduler": theirs, "Berth": ours, "ceiling": ceiling}
+    rows = {"Berth": ours, "ceiling": ceiling}
+    ratios = [
+        Figure("Berth's share of the ceiling", 100 * ceiling.seconds / ours.seconds, "%", at_least=TARGET_PERCENT)
+    ]
+    if peers:
+        theirs = rows["kube-scheduler"] = measure(folder / "kube-scheduler", contenders.kube_scheduler, nodes, jobs)
+        ratios += [
+            Figure(f"{name} against kube-scheduler", theirs.seconds / rows[name].seconds, "times", decimals=2)
+            for name in ("Berth", "ceiling")
+        ]
     timed, total = _timed_count(jobs), f"of {len(jobs):,}"
     return [
         *(Figure(f"{name}: {TIMED_PERCENT}% have a node", row.seconds, "s", decimals=2) for name, row in rows.items()),
         *(Figure(f"{name}: rate", timed / row.seconds, "pods per s") for name, row in rows.items()),
         *(Figure(f"{name}: placed", row.placed, total, at_least=timed) for name, row in rows.items()),
-        Figure("Berth against kube-scheduler", theirs.seconds / ours.seconds, "times", 2, at_least=TARGET_MULTIPLE),
-        Figure("ceiling against kube-scheduler", theirs.seconds / ceiling.seconds, "times", decimals=2),
-        Figure(
-            "Berth's share of the ceiling", 100 * ceiling.seconds / ours.seconds, "%", at_least=TARGET_CEILING_PERCENT
-        ),
+        *ratios,
         *(
-            Figure(f"{name}: CPU, {process}", seconds, "s", decimals=2)
+            Figure(f"{name}: CPU, {process}", 1000 * seconds / timed, "ms per pod", decimals=2)
             for name, row in rows.items()
-            for process, seconds in row.cpu_seconds.items()
+            for process, seconds in (row.cpu_seconds | {"all": sum(row.cpu_seconds.values())}).items()
         ),
     ]
 
