@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import random
 import time
 from collections import Counter
@@ -189,17 +190,15 @@ class Traffic:
         """Take every GPU, stay until some run is preempted, leave, and come back."""
         try:
             for wave in itertools.count():
-                # The first wave is the more patient, so that even a short run on a slow machine has a preemption.
-                most = _SQUAT_SECONDS if wave else 3 * _SQUAT_SECONDS
-                deadline, ids = time.monotonic() + most, []
+                ids = []
                 parts = workload.squatters(f"s{wave}", len(self._fleet.clusters), self._fleet.node_count)
                 for number, orders in enumerate(parts):  # Sent together, the jobs could leave a gang no cluster.
                     ids += await self.submit(f"s{wave}-{number}", orders, user=SQUATTER)
                     if not wave:
-                        await self._await_run(ids[-1:], lambda run: run.HasField("start_time"), deadline)
+                        await self._await_run(ids[-1:], lambda run: run.HasField("start_time"), math.inf)
                 settled.set()
-                if wave:
-                    deadline = min(deadline, time.monotonic() + seconds_left())
+                # The first wave stays until it is preempted, however long the faults and a slow machine delay that.
+                deadline = time.monotonic() + min(_SQUAT_SECONDS, seconds_left()) if wave else math.inf
                 await self._await_run(ids, lambda run: run.end_reason == job_pb2.END_REASON_PREEMPTED, deadline)
                 await asyncio.sleep(1)
                 await self.cancel(ids)
