@@ -322,6 +322,8 @@ class ScoreMatrix:
         placed = np.flatnonzero(candidates[:, 0] != NONE)
         if not spare or not len(placed):
             return
+        if len(placed) < len(jobs) and self._scores.max() == -np.inf:  # The usual end of a batch in a full fleet.
+            return
         ranked = np.full((len(jobs), spare + 1), NONE, dtype=np.int64)
         ranked_scores = np.zeros(ranked.shape)
         if cluster_ranking is None and not self._inter_pod.restricted:

@@ -183,6 +183,8 @@ class Backoff:
         probe = max(min(_RIVAL_PROBE, _PROBE_BUDGET // rivals), 1) if rivals > 1 else 1
         for key_queue in key_queues:
             jobs = probe if key_queue.state is KeyState.PARKED else _AFTER_PAUSE
+            if rivals == 1 and key_queue.starts_seen:  # Its runs free room for more like them, often several at once.
+                jobs = max(jobs, _RIVAL_PROBE)
             self.forget(key_queue)
             key_queue.state = KeyState.BLOCKING if key_queue.chances else KeyState.ACTIVE
             self._allow(key_queue, max(jobs // len(key_queue.key.shape_indexes), 1))

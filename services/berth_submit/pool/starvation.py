@@ -42,14 +42,12 @@ class StarvationGuard:
                 await self._queue_cache.withdraw(holder)
         self._first_since = {job_id: since for job_id, since in self._first_since.items() if job_id in queue}
         in_order = (rank.entry for rank in queue.ranking.in_order(within_quota=True))
-        first = list(
-            itertools.islice((each for each in in_order if each.job_id not in queue.not_before), _JUDGED_AT_ONCE)
-        )
-        if not first or (head := first[0].job_id) in holds:
+        first = itertools.islice((each for each in in_order if each.job_id not in queue.not_before), _JUDGED_AT_ONCE)
+        if (leader := next(first, None)) is None or (head := leader.job_id) in holds:
             return
         now = time.monotonic()
         since = self._first_since.setdefault(head, now)
-        if since == now or await self._feasibility.judge(entry.claim.key_queue for entry in first):
+        if since == now or await self._feasibility.judge([entry.claim.key_queue for entry in (leader, *first)]):
             return
         position = queue.ranking.position(head) if now - since >= patience and len(holders) < _MOST_HOLDERS else None
         if position and not position.excess:

@@ -48,7 +48,10 @@ class VictimSearch:
     ) -> Option | None:
         if (job.user, key) in self._in_vain:
             return None
-        best = await self._search(job, key, self._state.victims_for(job, spared), question_for)
+        allowed = self._state.victims_for(job, spared)
+        # Where no victims would bring it within its quotas, the agents need not be asked.
+        hopeless = self._state.within_quotas(job, [], allowed) is None
+        best = None if hopeless else await self._search(job, key, allowed, question_for)
         if best:
             self._in_vain.clear()
         elif not spared:

@@ -26,7 +26,7 @@ class Fleet:
 
     clusters = ("east", "west")
 
-    def __init__(self, seed, nodes):
+    def __init__(self, seed, nodes, quotas=()):
         dice, units = random.Random(seed), []
         self.caches, self.shown, self.silent = {}, [], set()
         for cluster in self.clusters:
@@ -37,7 +37,8 @@ class Fleet:
             cache.add(list(map(str, ids)), [name for name, _ in runs], [make_shape(cpu=cpu) for _, cpu in runs])
             for job_id, (_, cpu) in zip(ids, runs, strict=True):
                 units.append(JobUnit(0, dice.random(), job_id, dice.choice("ABC"), {"cpu": cpu}, True, cluster))
-        self.state = Round(Policy(Limits({"default": {"cpu": 1}, "new": {"cpu": 100}})), 1, 0.5, units)
+        shares = Limits({"default": {"cpu": 1}, "new": {"cpu": 100}})
+        self.state = Round(Policy(shares, Limits(dict(quotas))), 1, 0.5, units)
         self.search = VictimSearch(self.state, {unit.id: [SimpleNamespace(uid=str(unit.id))] for unit in units}, self)
 
     def room(self, cluster, cpu, uids):
@@ -90,6 +91,12 @@ def test_the_whole_list_is_not_shown_again_for_a_like_job_that_it_cannot_help():
     assert sum(dict(fleet.shown).values()) == len(fleet.state.units)
     fleet.shown.clear()
     assert (fleet.best(NODE_CPUS + 1), fleet.shown) == (None, [])
+
+
+def test_agents_are_not_asked_about_a_job_that_no_victims_would_bring_within_its_quota():
+    fleet = Fleet(0, nodes=30, quotas={"new": {"cpu": 2}})
+    assert (fleet.best(3), fleet.shown) == (None, [])
+    assert fleet.best(2).victims
 
 
 def test_a_silent_cluster_is_waited_for_once_for_a_job():

@@ -94,3 +94,15 @@ def test_a_key_that_the_freed_room_does_not_suit_soon_stops_holding_up_the_other
     pool.queue.backoff.note_room()
     assert {pool.users[job_id] for job_id in pool.take()} == set(SHARES)
     assert pool.keys["cat"].state is KeyState.ACTIVE
+
+
+def test_a_lone_key_whose_runs_free_several_slots_fills_them_with_one_batch():
+    queue, key = JobQueue(), SchedulingKey((make_shape(cpu=1).encode(),))
+    for job_id in range(200):
+        queue.add(job_id, "ann", 0, key)
+    sent = take(queue, 0, 1000, 100).job_ids
+    queue.settle(sent[:16], Outcome.LEFT_QUEUE, 0, 0)
+    queue.start(sent[:16])
+    queue.settle(sent[16:], Outcome.NO_ROOM, 0, 0)
+    queue.backoff.note_room()
+    assert take(queue, 1, 1000, 100).job_ids[:16] == list(range(16, 32))
