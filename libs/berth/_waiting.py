@@ -12,6 +12,7 @@ OnEnd = Callable[[str, JobState], object]
 
 # Even with a timeout of 0, there must be time to ask whether the jobs have ended.
 _FIRST_LOOK_SECONDS = 10.0
+_FINAL = [state for state in JobState if state.is_final]
 
 
 class Waiting:
@@ -36,7 +37,7 @@ class Waiting:
     def next_watch(self) -> submit_pb2.WatchJobsRequest:
         """With no cursor, a watch begins with each job's present state, so nothing falls between two watches."""
         self._watched = set(list(self._open)[: _requests.MAX_IDS])
-        return _requests.watch_jobs({"ids": self._watched}, "")
+        return _requests.watch_jobs({"ids": self._watched, "states": _FINAL}, "")
 
     def take(self, response: submit_pb2.WatchJobsResponse) -> bool:
         """Return whether this watch has nothing more to wait for."""

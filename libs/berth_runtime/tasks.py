@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -60,6 +61,25 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
             async with asyncio.timeout(seconds):
                 await event.wait()
     event.clear()
+
+
+class Pace:
+    """Spaces out work whose cost is mostly fixed. A few turns may come at once, so only a steady flow is slowed."""
+
+    def __init__(self, seconds: float, burst: int) -> None:
+        self._seconds = seconds
+        self._credit = (burst - 1) * seconds
+        self._next = -math.inf
+
+    def book(self, now: float) -> float:
+        """Take the next turn, and return the seconds until it begins."""
+        turn = max(self._next, now - self._credit)
+        self._next = turn + self._seconds
+        return max(turn - now, 0.0)
+
+    async def wait(self) -> None:
+        if seconds := self.book(time.monotonic()):
+            await asyncio.sleep(seconds)
 
 
 class Background:

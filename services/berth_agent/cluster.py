@@ -41,6 +41,8 @@ class Cluster:
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
         self.reads_any_label = False  # Of a job, by its admission or by a plugin that is not built in.
         self._watchers: set[asyncio.Event] = set()
+        self._room_watchers: set[asyncio.Event] = set()
+        self._awaited: dict[str, int | None] = {}  # By pool, its room counter when jobs began to wait.
         self._passed_over: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         # By rules: the nodes to which such jobs were not bound, oldest first, those jobs, and the next review.
         self._not_bound: dict[Rules, tuple[list[str], set[int], asyncio.TimerHandle]] = {}
@@ -71,15 +73,26 @@ class Cluster:
     def changed(self) -> None:
         for watcher in self._watchers:
             watcher.set()
+        counters = self.cache.room_counters
+        if gained := [pool for pool, seen in self._awaited.items() if counters.get(pool) != seen]:
+            for pool in gained:
+                del self._awaited[pool]
+            for watcher in self._room_watchers:
+                watcher.set()
+
+    def await_room(self, pool: str) -> None:
+        """Note that jobs may be set aside on the strength of what a pool has free now."""
+        self._awaited.setdefault(pool, self.cache.room_counters.get(pool))
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[asyncio.Event]:
-        watcher = asyncio.Event()
-        self._watchers.add(watcher)
+    def watching(self, *, awaited_room: bool = False) -> Iterator[asyncio.Event]:
+        """Yield an event that is set by each change, or only by the first new room after each `await_room`."""
+        watcher, watchers = asyncio.Event(), self._room_watchers if awaited_room else self._watchers
+        watchers.add(watcher)
         try:
             yield watcher
         finally:
-            self._watchers.discard(watcher)
+            watchers.discard(watcher)
 
     def pass_over(self, node: str, message: str) -> None:
         """Keep jobs off a node that has refused a launch, for longer each time that it does so again soon."""

@@ -14,9 +14,12 @@ from berth_core.model import RunStatus
 from berth_runtime.proto_codec import write_reports
 from berth_runtime.rpc.batch_streams import Outbox
 from berth_runtime.server.grpc_server import Context
-from berth_runtime.tasks import until_first_ends, wait_for_event
+from berth_runtime.tasks import Pace, until_first_ends, wait_for_event
 
 log = logging.getLogger(__name__)
+
+# Each report costs a write to the ledger and wakes every watch. Freed room does not wait for it.
+_REPORT_SECONDS, _REPORT_BURST = 0.05, 4
 
 
 class RunStream:
@@ -59,7 +62,8 @@ class RunStream:
         self._runs.listeners.add(self._note)
         try:
             await self._report(self._runs.started(), identity)
-            await until_first_ends(listen(), self._changes.drain(self._report), self._until_replaced())
+            reporting = self._changes.drain(self._report, Pace(_REPORT_SECONDS, _REPORT_BURST))
+            await until_first_ends(listen(), reporting, self._until_replaced())
         finally:
             self._runs.listeners.discard(self._note)
             self._binding.streams.discard(self._replaced)

@@ -14,6 +14,7 @@ from berth_agent.admission import UNANSWERED, Previews, admit, explain, ignoring
 from berth_agent.cluster import Cluster
 from berth_agent.cluster_capacity import within_capacity
 from berth_agent.dry_run import find_room_as_admitted, read_holds
+from berth_agent.exchange import serve_exchange
 from berth_agent.launches import read_launches
 from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.pauses import with_pauses
@@ -37,7 +38,7 @@ from berth_runtime.telemetry.tracing import Tracer
 
 T = TypeVar("T")
 _HEARTBEAT_SECONDS = 5.0
-_SUMMARY_GAP_SECONDS = 0.01
+_URGENT_GAP_SECONDS, _USUAL_GAP_SECONDS = 0.01, 0.1  # Between summaries. Only room that jobs wait for is urgent.
 _RESERVATIONS_REMEMBERED = 256
 _BATCHES_LISTED = 32
 
@@ -133,6 +134,8 @@ class AgentServicer:
         if any(map(may_await_others, {shape.rules for shape, _ in admitted})):
             self._cluster.cache.awaits_arrival = True
         sample = await with_pauses(sample_in_steps(plugins.sampling, wanted, nodes, how, self._random))
+        if not request.reasons and (any(each.wide for each in asked) or not sample.members.any(axis=1).all()):
+            self._cluster.await_room(request.pool)
         write_sample(sample, response.sample)
         response.sample.knows_gangs = True
         # A wide demand has been here before.
@@ -251,6 +254,19 @@ class AgentServicer:
             spans.end({"berth.cluster": self._cluster.settings.name})
         return pb.CommitResponse(reports=write_reports(request.job_ids[:], uids, statuses))
 
+    async def Exchange(self, requests: AsyncIterator[pb.ExchangeRequest], context: Context) -> None:
+        async def answer(request: pb.ExchangeRequest) -> pb.ExchangeResponse:
+            match request.WhichOneof("call"):
+                case "sample":
+                    return pb.ExchangeResponse(sample=await self.Sample(request.sample, context))
+                case "reserve":
+                    return pb.ExchangeResponse(reserve=await self.Reserve(request.reserve, context))
+                case "commit":
+                    return pb.ExchangeResponse(commit=await self.Commit(request.commit, context))
+            return pb.ExchangeResponse()
+
+        await serve_exchange(requests, context, answer)
+
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         await self._to_the_end(self._runs.act(self._connector.abort, request.uids[:]))
         if request.superseded_incarnation == self._cluster.incarnation:
@@ -296,10 +312,13 @@ class AgentServicer:
             self._background.start(self._runs.forget(request.recorded_uids[:]))
 
     async def WatchCluster(self, request: pb.WatchClusterRequest, context: Context) -> None:
-        with self._cluster.watching() as changed:
+        with self._cluster.watching() as changed, self._cluster.watching(awaited_room=True) as urgent:
             while True:
+                changed.clear()
+                urgent.clear()
                 await context.write(pb.WatchClusterResponse(summary=self._summary()))
-                await asyncio.sleep(_SUMMARY_GAP_SECONDS)
+                await asyncio.sleep(_URGENT_GAP_SECONDS)
+                await wait_for_event(urgent, _USUAL_GAP_SECONDS - _URGENT_GAP_SECONDS)
                 await wait_for_event(changed, _HEARTBEAT_SECONDS)
 
     async def DescribeCluster(self, request: pb.DescribeClusterRequest, context: Context) -> pb.DescribeClusterResponse:

@@ -33,25 +33,27 @@ class Agents:
 
     async def reserve(self, cluster: str, request: pb.ReserveRequest) -> pb.ReserveResponse:
         return await self._call(
-            cluster, lambda stub: stub.Reserve(request, timeout=self._timeout), _RESERVE_RETRY_SECONDS
+            cluster, lambda to: self._agents.exchange(to).reserve(request, self._timeout), _RESERVE_RETRY_SECONDS
         )
 
     async def commit(self, cluster: str, request: pb.CommitRequest) -> pb.CommitResponse:
         request.cluster = cluster
-        return await self._call(cluster, lambda stub: stub.Commit(request, timeout=self._timeout))
+        return await self._call(cluster, lambda to: self._agents.exchange(to).commit(request, self._timeout))
 
     async def abort(self, cluster: str, request: pb.AbortRequest) -> None:
-        await self._call(cluster, lambda stub: stub.Abort(request, timeout=self._timeout))
+        await self._call(cluster, lambda to: self.stub(to).Abort(request, timeout=self._timeout))
 
     async def stop(self, cluster: str, request: pb.StopRequest) -> pb.StopResponse:
         request.cluster = cluster
-        return await self._call(cluster, lambda stub: stub.Stop(request, timeout=self._timeout))
+        return await self._call(cluster, lambda to: self.stub(to).Stop(request, timeout=self._timeout))
 
-    async def _call(self, cluster: str, call: "Callable[[Stub], Awaitable[T]]", seconds: float = _RETRY_SECONDS) -> T:
+    async def _call(
+        self, cluster: str, call: Callable[[grpc.aio.Channel], Awaitable[T]], seconds: float = _RETRY_SECONDS
+    ) -> T:
         channel = self._agents.channel(cluster)
         if channel is None:
             raise UnavailableError("it is not in this service's configuration")
         try:
-            return await with_retries(lambda: call(self.stub(channel)), seconds)
+            return await with_retries(lambda: call(channel), seconds)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(describe(error)) from None

@@ -15,8 +15,9 @@ from berth_api.v1.attempt_pb2 import STEP_DECISION, STEP_RECORD, STEP_RESERVE, S
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
+from berth_core.model import RunReport
 from berth_ledger import clusters, identity, leases
-from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.db.database import BRIEF_ROWS, Ledger, Transaction
 from berth_ledger.jobs import queries, runs, wait_times, writes
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.proto_codec import read_reports
@@ -77,7 +78,8 @@ class MultiBind:
             if self._batch.gangs and not self._request.knows_gangs:
                 self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, self._gang_of, _OLD_DECISION)
                 job_ids = [job_id for job_id in job_ids if job_id not in self._gang_of]
-            queued, self._templates = await self._tools.ledger.read(self._read_queued, job_ids)
+            read = self._tools.ledger.read_briefly if len(job_ids) <= BRIEF_ROWS else self._tools.ledger.read
+            queued, self._templates = await read(self._read_queued, job_ids)
             self._names = dict(zip(queued.ids, queued.names, strict=True))
             pairs = zip(queued.template_ids, queued.owners, strict=True)
             self._template_and_owner = dict(zip(queued.ids, pairs, strict=True))
@@ -132,7 +134,8 @@ class MultiBind:
         self._tools.service.counters["attempts_all_in_conflict"] += len(exhausted)
         self._end(attempt_pb2.OUTCOME_KIND_CONFLICT, exhausted, self._last_conflict)
         names = self._request.clusters
-        await asyncio.gather(*(self._try_cluster(choice, names[index], share) for index, share in shares.items()))
+        tries = [self._try_cluster(choice, names[index], share) for index, share in shares.items()]
+        await (tries[0] if len(tries) == 1 else asyncio.gather(*tries))
 
     async def _try_cluster(self, choice: int, cluster: str, nodes: dict[int, str]) -> None:
         try:
@@ -295,7 +298,7 @@ class MultiBind:
             self._tools.background.start(self._abort(cluster, incarnation, request))
             spans.end({"berth.result": "aborted"}, dropped)
         if uids:
-            self._outbox.next().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
+            self._outbox.soon().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
             commit = self._tools.background.start(self._commit(cluster, uids, spans))
             self._note_placed(cluster, nodes, uids)
             await asyncio.wait([commit], timeout=_COMMIT_PATIENCE_SECONDS)
@@ -324,7 +327,14 @@ class MultiBind:
         try:
             with self._metrics.timing("commit"):
                 reply = await self._tools.agents.commit(cluster, request)
-            reports = read_reports(reply.reports)
+        except BaseException:
+            spans.end({"berth.result": "unknown"})
+            raise
+        # The next batch may be on its way while this is written.
+        self._tools.background.start(self._record_starts(cluster, read_reports(reply.reports), spans))
+
+    async def _record_starts(self, cluster: str, reports: list[RunReport], spans: JobSpans) -> None:
+        try:
             await self._tools.ledger.write(runs.apply_reports, cluster, reports)
             for status, job_ids, _ in reports:
                 spans.end({"berth.result": status.phase.name.lower()}, job_ids)
@@ -349,7 +359,9 @@ class MultiBind:
 
     def _settle(self, cluster: str, version: attempt_pb2.CacheVersion | None, *, failed: bool = False) -> None:
         self._unsettled.discard(cluster)
-        self._outbox.next().settlements.add(batch_id=self._batch.id, cluster=cluster, version=version, failed=failed)
+        # Samples name the batches that they count, so word of a success is not urgent.
+        message = self._outbox.next() if version is None else self._outbox.soon()
+        message.settlements.add(batch_id=self._batch.id, cluster=cluster, version=version, failed=failed)
 
     @contextlib.contextmanager
     def _if_late(self, step: attempt_pb2.Step.ValueType, message: str) -> Iterator[None]:

@@ -19,13 +19,14 @@ from berth_ledger.sharing import holds
 from berth_runtime.proto_codec import read_reports
 from berth_runtime.rpc.batch_streams import Outbox
 from berth_runtime.service import Service
-from berth_runtime.tasks import keep_running, until_first_ends, wait_for_event
+from berth_runtime.tasks import Pace, keep_running, until_first_ends, wait_for_event
 from berth_runtime.telemetry.logs import about
 
 log = logging.getLogger(__name__)
 
 _ASK_AGAIN_SECONDS = 2.0
 _RUNS_PER_CALL = 1000
+_ACKNOWLEDGE_SECONDS, _ACKNOWLEDGE_BURST = 0.25, 4  # Each costs the agent a flush, and nothing waits for it.
 
 
 async def follow_cluster(service: Service, ledger: Ledger, cluster: str, fence: int) -> None:
@@ -45,6 +46,7 @@ class _Session:
         self._ledger = ledger
         self._cluster = cluster
         self._orders = Outbox(pb.WatchRunsRequest)
+        self._recorded: Outbox[list[str]] = Outbox(list)
         self._cordons: frozenset[str] = frozenset()
         self._holds = pb.Holds(version=-1)
         self._ledger_id = ""
@@ -85,8 +87,15 @@ class _Session:
                 async for response in responses:
                     heard.next().extend(response.reports)
 
+            async def acknowledge(uids: list[str]) -> None:
+                self._orders.next().recorded_uids.extend(uids)
+
             await until_first_ends(
-                listen(), heard.drain(self._record), self._keep_asking(unlisted), self._orders.drain(call.write)
+                listen(),
+                heard.drain(self._record),
+                self._recorded.drain(acknowledge, Pace(_ACKNOWLEDGE_SECONDS, _ACKNOWLEDGE_BURST)),
+                self._keep_asking(unlisted),
+                self._orders.drain(call.write),
             )
         finally:
             call.cancel()
@@ -97,7 +106,7 @@ class _Session:
             return
         unknown = await self._ledger.write(runs.apply_reports, self._cluster, reports, self._ledger_id)
         if ended := [uid for status, _, uids in reports if status.phase is Phase.ENDED for uid in uids]:
-            self._orders.next().recorded_uids.extend(ended)
+            self._recorded.next().extend(ended)
         if unknown:
             await self._stop_strays(unknown)
 

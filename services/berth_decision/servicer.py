@@ -30,6 +30,8 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends
 from berth_runtime.telemetry.tracing import JobSpans
 
+_SMALL_BATCH = 128
+
 
 class _Decided(NamedTuple):
     binding: MultiBindRequest  # Of the jobs that got candidates.
@@ -89,7 +91,9 @@ class DecisionServicer:
                 if headroom is not None:
                     outbox.next().headroom = headroom
                 if unplaced:
-                    outbox.next().outcomes.extend(unplaced)
+                    # After a small batch the queue sends little until the rest has ended, so one message will do.
+                    rest_follows = binding.batch.job_ids and len(request.batch.job_ids) <= _SMALL_BATCH
+                    (outbox.soon() if rest_follows else outbox.next()).outcomes.extend(unplaced)
                 if binding.batch.job_ids:
                     self._reservations.reserve(binding, self._plugins[binding.batch.pool].reserve)
                     self._service.counters["attempts"] += len(binding.batch.job_ids)

@@ -19,6 +19,7 @@ from berth_core.syntax.selected_labels import EVERY_LABEL, NO_LABEL, SelectedLab
 from berth_core.syntax.selectors import matches
 from berth_runtime.errors import describe
 from berth_runtime.proto_codec import read_selected
+from berth_runtime.rpc.exchange import Exchange
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running
 from berth_runtime.telemetry.metric_names import REACHABLE, SILENCE
@@ -26,8 +27,9 @@ from berth_runtime.telemetry.metrics import Reading
 
 
 class Agent:
-    def __init__(self, name: str, channel: grpc.aio.Channel) -> None:
+    def __init__(self, name: str, channel: grpc.aio.Channel, exchange: Exchange) -> None:
         self.name = name
+        self.exchange = exchange
         self.stub = ClusterAgentServiceStub(channel)
         self.labels: dict[str, str] | None = None  # None until the first contact.
         self.problem = "no contact yet"  # Empty while it takes runs.
@@ -102,7 +104,7 @@ class Agents:
             yield Reading(SILENCE, (name,), time.monotonic() - agent.heard_at)
 
     async def _keep(self, name: str, channel: grpc.aio.Channel) -> None:
-        agent = self.all[name] = Agent(name, channel)
+        agent = self.all[name] = Agent(name, channel, self._service.agents.exchange(channel))
         try:
             await keep_running(f"watching cluster {name}", lambda: self._watch_one(agent))
         finally:

@@ -91,7 +91,7 @@ class Gatherer:
         )
         try:
             with agent.calling(_SLOW_CALL_SECONDS * self._stretch, _SLOW_SECONDS):
-                sample = (await agent.stub.Sample(request, timeout=self._config.agent_timeout_seconds)).sample
+                sample = (await agent.exchange.sample(request, self._config.agent_timeout_seconds)).sample
         except grpc.aio.AioRpcError as error:
             log.warning("cluster %s gave no sample: %s", agent.name, describe(error))
             spans.end({"error.type": error.code().name})

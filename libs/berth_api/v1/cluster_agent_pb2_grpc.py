@@ -55,6 +55,11 @@ class ClusterAgentServiceStub:
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.CommitRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.CommitResponse.FromString,
                 _registered_method=True)
+        self.Exchange = channel.stream_stream(
+                '/berth.v1.ClusterAgentService/Exchange',
+                request_serializer=berth_dot_v1_dot_cluster__agent__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.ExchangeResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/berth.v1.ClusterAgentService/Abort',
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.AbortRequest.SerializeToString,
@@ -114,6 +119,13 @@ class ClusterAgentServiceServicer:
 
     def Commit(self, request, context):
         """Starts inert objects, each once, and returns their state. It never creates one, so it is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Exchange(self, request_iterator, context):
+        """Carries Sample, Reserve and Commit as messages, which cost less than calls. The first response is empty.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,6 +195,11 @@ def add_ClusterAgentServiceServicer_to_server(servicer, server):
                     servicer.Commit,
                     request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.CommitRequest.FromString,
                     response_serializer=berth_dot_v1_dot_cluster__agent__pb2.CommitResponse.SerializeToString,
+            ),
+            'Exchange': grpc.stream_stream_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.ExchangeRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_cluster__agent__pb2.ExchangeResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -324,6 +341,33 @@ class ClusterAgentService:
             '/berth.v1.ClusterAgentService/Commit',
             berth_dot_v1_dot_cluster__agent__pb2.CommitRequest.SerializeToString,
             berth_dot_v1_dot_cluster__agent__pb2.CommitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exchange(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/berth.v1.ClusterAgentService/Exchange',
+            berth_dot_v1_dot_cluster__agent__pb2.ExchangeRequest.SerializeToString,
+            berth_dot_v1_dot_cluster__agent__pb2.ExchangeResponse.FromString,
             options,
             channel_credentials,
             insecure,

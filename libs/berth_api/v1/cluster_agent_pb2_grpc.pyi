@@ -41,6 +41,8 @@ class ClusterAgentServiceStub:
     """Takes room and creates an inert object for each run. A repeat gives the first result again."""
     Commit: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.CommitRequest, _cluster_agent_pb2.CommitResponse]
     """Starts inert objects, each once, and returns their state. It never creates one, so it is safe to repeat."""
+    Exchange: _grpc.StreamStreamMultiCallable[_cluster_agent_pb2.ExchangeRequest, _cluster_agent_pb2.ExchangeResponse]
+    """Carries Sample, Reserve and Commit as messages, which cost less than calls. The first response is empty."""
     Abort: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.AbortRequest, _cluster_agent_pb2.AbortResponse]
     """Deletes those objects that are still inert, and frees their room."""
     Stop: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.StopRequest, _cluster_agent_pb2.StopResponse]
@@ -67,6 +69,8 @@ class ClusterAgentServiceAsyncStub(ClusterAgentServiceStub):
     """Takes room and creates an inert object for each run. A repeat gives the first result again."""
     Commit: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.CommitRequest, _cluster_agent_pb2.CommitResponse]  # type: ignore[assignment]
     """Starts inert objects, each once, and returns their state. It never creates one, so it is safe to repeat."""
+    Exchange: _aio.StreamStreamMultiCallable[_cluster_agent_pb2.ExchangeRequest, _cluster_agent_pb2.ExchangeResponse]  # type: ignore[assignment]
+    """Carries Sample, Reserve and Commit as messages, which cost less than calls. The first response is empty."""
     Abort: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.AbortRequest, _cluster_agent_pb2.AbortResponse]  # type: ignore[assignment]
     """Deletes those objects that are still inert, and frees their room."""
     Stop: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.StopRequest, _cluster_agent_pb2.StopResponse]  # type: ignore[assignment]
@@ -114,6 +118,14 @@ class ClusterAgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_agent_pb2.CommitResponse, _abc.Awaitable[_cluster_agent_pb2.CommitResponse]]:
         """Starts inert objects, each once, and returns their state. It never creates one, so it is safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def Exchange(
+        self,
+        request_iterator: _MaybeAsyncIterator[_cluster_agent_pb2.ExchangeRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cluster_agent_pb2.ExchangeResponse], _abc.AsyncIterator[_cluster_agent_pb2.ExchangeResponse]]:
+        """Carries Sample, Reserve and Commit as messages, which cost less than calls. The first response is empty."""
 
     @_abc_1.abstractmethod
     def Abort(

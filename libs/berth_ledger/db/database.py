@@ -22,6 +22,7 @@ Topic = Literal["events", "orders"]  # New events, or something new to tell an a
 _MAX_WRITES_TOGETHER = 64
 _USERS_AT_ONCE = 3
 _LONGEST_REST = 1.0
+BRIEF_ROWS = 256  # The most jobs that `read_briefly` is for.
 JOBS_PER_PIECE = 1000  # What one transaction of a long change may take on, since all other writes wait for it.
 
 
@@ -137,6 +138,12 @@ class Ledger(ABC):
                 return work(transaction, *args, **kwargs)
 
         return await self._loop.run_in_executor(self._readers, run)
+
+    async def read_briefly(
+        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For Berth's own reads of a few rows by key, which may cost less than the way to a thread and back."""
+        return await self.read_at_once(work, *args, **kwargs)
 
     async def write(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Return once the work is on disk. It may be run more than once, but takes effect at most once."""

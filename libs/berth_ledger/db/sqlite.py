@@ -7,14 +7,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 
 import apsw
 import msgspec
 
 from berth_core.errors import InputError, UnavailableError
 from berth_ledger.db import schema
-from berth_ledger.db.database import CallerLeftError, Ledger, LedgerFullError, Row, Topic, Transaction
+from berth_ledger.db.database import CallerLeftError, Ledger, LedgerFullError, P, Row, T, Topic, Transaction
 from berth_ledger.db.sqlite_notify import PipeNotifier
 
 _BUSY_SECONDS = 20
@@ -102,6 +102,13 @@ class SqliteLedger(Ledger):
             raise UnavailableError(f"the ledger cannot be used ({error})") from None
         for topic in transaction.topics:
             self._notifier.notify(topic)
+
+    async def read_briefly(
+        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        # On the event loop itself: with a write-ahead log, a reader waits for no writer.
+        with self.transaction(writing=False) as transaction:
+            return work(transaction, *args, **kwargs)
 
     def listen(self, topic: Topic, wake: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
         return self._notifier.listen(topic, wake)

@@ -10,7 +10,7 @@ from berth_ledger.events import event_log
 from berth_ledger.events.event_log import Event
 
 _POLL_SECONDS = 1.0
-_PAGE = 64
+_BRIEF_PAGE, _PAGE = 8, 56
 _KEPT = 64
 
 
@@ -22,8 +22,8 @@ class EventsPrunedError(OutOfRangeError):
         super().__init__("CURSOR_OUT_OF_RANGE", message)
 
 
-def _page_after(transaction: Transaction, cursor: int) -> list[Event]:
-    found = event_log.after(transaction, cursor, _PAGE)
+def _page_after(transaction: Transaction, cursor: int, limit: int = _PAGE) -> list[Event]:
+    found = event_log.after(transaction, cursor, limit)
     if (found[0].id if found else event_log.latest(transaction) + 1) > cursor + 1:
         raise EventsPrunedError(cursor)
     return found
@@ -40,12 +40,16 @@ class EventFeed:
         while self._latest <= cursor:
             await self._advanced.wait()
 
+    def recent_after(self, cursor: int) -> list[Event]:
+        """Return all the events that are known after a cursor, or none if some are not in memory."""
+        if not self._recent or self._recent[0].id > cursor + 1:
+            return []
+        return [event for event in self._recent if event.id > cursor]
+
     async def after(self, cursor: int) -> list[Event]:
         """Wait for the next events after a cursor, and return at least one. Raises EventsPrunedError."""
         await self.wait_past(cursor)
-        if self._recent and self._recent[0].id <= cursor + 1:
-            return [event for event in self._recent if event.id > cursor]
-        if found := await self._ledger.read(_page_after, cursor):
+        if found := self.recent_after(cursor) or await self._ledger.read(_page_after, cursor):
             return found
         raise EventsPrunedError(cursor)  # The ledger has been put back to an earlier state.
 
@@ -68,7 +72,9 @@ class EventFeed:
                 self._advance(await self._ledger.read(event_log.latest))
             while True:
                 try:
-                    found = await self._ledger.read(_page_after, self._latest)
+                    found = await self._ledger.read_briefly(_page_after, self._latest, _BRIEF_PAGE)
+                    if len(found) == _BRIEF_PAGE:
+                        found += await self._ledger.read(_page_after, found[-1].id)
                 except EventsPrunedError:
                     # Each reader that was behind then meets the gap for itself.
                     self._recent.clear()
@@ -77,7 +83,7 @@ class EventFeed:
                 if found:
                     self._recent.extend(found)
                     self._advance(found[-1].id)
-                if len(found) < _PAGE:
+                if len(found) < _BRIEF_PAGE + _PAGE:
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_POLL_SECONDS):
                             await announced.wait()

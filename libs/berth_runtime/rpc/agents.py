@@ -7,12 +7,14 @@ import grpc
 
 from berth_runtime.rpc.channels import Channels
 from berth_runtime.rpc.discovery import AgentAddress, Discovery
+from berth_runtime.rpc.exchange import Exchange
 
 
 class AgentChannels:
     def __init__(self, channels: Channels, discovery: Discovery) -> None:
         self._channels = channels
         self._discovery = discovery
+        self._exchanges: dict[grpc.aio.Channel, Exchange] = {}
 
     @property
     def clusters(self) -> Set[str]:
@@ -23,6 +25,11 @@ class AgentChannels:
         """None if there is no such cluster. Ask again for each call, since an agent may move."""
         address = self._discovery.agent_addresses.get(cluster)
         return None if address is None else self._channels.to(address, for_logs=for_logs)
+
+    def exchange(self, channel: grpc.aio.Channel) -> Exchange:
+        if channel not in self._exchanges:
+            self._exchanges[channel] = Exchange(channel)
+        return self._exchanges[channel]
 
     async def for_each(self, work: Callable[[str, grpc.aio.Channel], Coroutine[Any, Any, None]]) -> None:
         """Run `work` for each cluster until it is removed, and start it afresh whenever its agent moves."""

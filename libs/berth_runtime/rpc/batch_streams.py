@@ -11,9 +11,10 @@ from berth_api.v1 import attempt_pb2
 from berth_api.v1.attempt_pb2 import OUTCOME_KIND_BACK_OFF, AttemptBatch, Outcome, Setback
 from berth_runtime.rpc.channels import Channels
 from berth_runtime.rpc.discovery import Members
-from berth_runtime.tasks import keep_running, until_first_ends
+from berth_runtime.tasks import Pace, keep_running, until_first_ends
 
 _CONNECT_SECONDS = 2.0
+_COMPANY_SECONDS = 0.05
 # Each service's step, and the seconds after which it is late. A later step is late sooner, and so is named first.
 _STEPS = {
     "Sampler": (attempt_pb2.STEP_SAMPLER, 6.0),
@@ -44,15 +45,27 @@ class Outbox(Generic[Message]):
         self._empty = empty
         self._message = empty()
         self._filled = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
     def next(self) -> Message:
         """Return the message that goes out next, to add to."""
         self._filled.set()
         return self._message
 
-    async def drain(self, write: Callable[[Message], Awaitable[None]]) -> None:
+    def soon(self) -> Message:
+        """Like `next`, for news that can wait a moment for other news to go with."""
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_COMPANY_SECONDS, self._filled.set)
+        return self._message
+
+    async def drain(self, write: Callable[[Message], Awaitable[None]], pace: Pace | None = None) -> None:
         while True:
             await self._filled.wait()
+            if pace:
+                await pace.wait()
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
             self._filled.clear()
             message, self._message = self._message, self._empty()
             await write(message)

@@ -28,6 +28,9 @@ _EVENTS_AT_ONCE = 20_000
 _EVENTS_IN_ALL_PIECES = 100_000
 _SMALLEST_PIECE = 50
 _FEW_EVENTS = 100
+_BRIEF_PARTS = (
+    20  # Such a part of a piece is also built on the event loop, so it too shrinks as watches grow in number.
+)
 _USERS_AT_ONCE = 32
 
 
@@ -58,6 +61,9 @@ class Watches:
             selector, place = await self._begin(request, write)
             while True:
                 await self._store.feed.wait_past(place.event)
+                if (recent := self._store.feed.recent_after(place.event)) and not selector.concerns(recent):
+                    place = _Place(recent[-1].id)
+                    continue
                 async with self._turns.take():
                     pieces = await selector.select(await self._events_after(place), place.jobs, self._piece_size.now)
                 with if_stalled(pieces.clear):
@@ -104,6 +110,9 @@ class _Selector:
         self._ids = None if wanted.ids is None else set(wanted.ids)
         self._rest = dataclasses.replace(wanted, ids=None, states=())
 
+    def concerns(self, events: Sequence[Event]) -> bool:
+        return any(event.kind in self._states for event in events)
+
     async def select(self, events: Sequence[Event], skipped: int, size: int) -> deque[_Piece]:
         """Return the wanted changes in pieces of up to `size`, less the first event's first `skipped` jobs."""
         found, end = [event for event in events if event.kind in self._states], _Place(events[-1].id)
@@ -117,7 +126,7 @@ class _Selector:
 
         if found and self._rest != JobFilter():
             return await self._store.ledger.read(of_matching)
-        if sum(len(event.job_ids) for event in found) <= _FEW_EVENTS:
+        if sum(len(event.job_ids) for event in found) <= max(_FEW_EVENTS, size // _BRIEF_PARTS):
             return _pieces(found, self._ids, start, end, size)
         return await self._store.ledger.in_turn(lambda: _pieces(found, self._ids, start, end, size))
 

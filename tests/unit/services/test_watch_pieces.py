@@ -18,7 +18,7 @@ class Store:
     """A ledger with those events, and no later ones."""
 
     def __init__(self):
-        self.feed = SimpleNamespace(wait_past=self._wait_past, after=self._after)
+        self.feed = SimpleNamespace(wait_past=self._wait_past, after=self._after, recent_after=lambda at: EVENTS[at:])
         self.ledger = SimpleNamespace(read=self._snapshot, in_turn=asyncio.to_thread)
 
     async def checked(self, wanted):
