@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import TypeVar
 
-from berth_core.placement.steps import Steps
+from berth_core.syntax.steps import Steps
 
 T = TypeVar("T")
 _WORK_SECONDS = 0.05  # Most samples take less, and never pause.

@@ -8,10 +8,10 @@ from berth_core.framework.pod_queries import ByLabels, FeatureIndex, PodQuery, f
 from berth_core.framework.residents import Domains
 from berth_core.framework.topology_domains import CountedRule, DomainRule, Kind, by_label, by_node
 from berth_core.model import Rules, Shape
-from berth_core.placement.steps import Steps
 from berth_core.plugins import host_constraints, pod_affinity
 from berth_core.plugins.host_ports import UsingPorts
 from berth_core.plugins.topology_spread import spread_rules
+from berth_core.syntax.steps import Steps
 
 _FIRST_POD_SPREAD_SCORE = 50.0
 

@@ -14,9 +14,9 @@ from berth_core.framework.topology_domains import Kind
 from berth_core.model import Shape
 from berth_core.placement.inter_pod_rules import BatchRule, batch_rules, on_nodes
 from berth_core.placement.pipeline import Pipeline, Weighted, own_fitness, room_scores
-from berth_core.placement.steps import Steps, at_once
 from berth_core.plugins.host_constraints import is_balanced, unbalanced
 from berth_core.plugins.sampling_strategies import nodes_to_sample
+from berth_core.syntax.steps import Steps, finish
 
 # Far below any difference between scores that means something.
 TIE_BREAK = 1e-7
@@ -71,7 +71,7 @@ class GangEligibility(NamedTuple):
 
 def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) -> tuple[Mask, Ints]:
     """Return which nodes can take each shape, with shape (shapes, nodes), and the shapes' requests."""
-    return at_once(_eligible_nodes(pipeline, shapes, nodes))
+    return finish(_eligible_nodes(pipeline, shapes, nodes))
 
 
 def _eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) -> Steps[tuple[Mask, Ints]]:
@@ -89,7 +89,7 @@ def eligible_together(
     pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes, weights: Mapping[str, float]
 ) -> GangEligibility:
     """Like `eligible_nodes`, with the nodes that open up as other members are placed, and the rules that say when."""
-    return at_once(_eligible_together(pipeline, shapes, nodes, weights))
+    return finish(_eligible_together(pipeline, shapes, nodes, weights))
 
 
 def _eligible_together(
@@ -111,7 +111,7 @@ def _eligible_together(
 def take_sample(
     pipeline: Pipeline, demands: Sequence[Demand], nodes: Nodes, options: SamplingOptions, random: np.random.Generator
 ) -> Sample:
-    return at_once(sample_in_steps(pipeline, demands, nodes, options, random))
+    return finish(sample_in_steps(pipeline, demands, nodes, options, random))
 
 
 def sample_in_steps(
