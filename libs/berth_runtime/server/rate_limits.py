@@ -1,22 +1,23 @@
 """The limits of an endpoint that users reach: how often they call, and how much it holds for them at once."""
 
 import asyncio
+import contextlib
 import time
-import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from berth_core.errors import InputError, UnavailableError
+from berth_core.errors import InputError, RefusedError, UnavailableError
 from berth_runtime.config.schema import Limits
-from berth_runtime.errors import OverloadError
+from berth_runtime.errors import CallError, OverloadError
 
 _BURST_SECONDS = 10.0
 # One user may take half of each, which leaves room for the others.
 _MAX_CALLS = 4096
 _MAX_BYTES = 128 * 2**20
 _MAX_RECEIVING = 16  # A request's size is known only once it is here.
-_MAX_RECEIVING_PER_USER = 2
+# So that large requests do not pile up, a user's next waits while this many arrive, but not for a slow one.
+_PROMPT_AT_ONCE, _PROMPT_SECONDS = 2, 1.0
 _SMALL_BYTES = 16 * 1024  # The limit on calls bounds these, so large requests cannot crowd them out.
 _MAX_STREAMS = 10_000
 _RECEIVE_SECONDS = 60.0
@@ -28,6 +29,7 @@ _FEW_USERS = 1024
 @dataclass(slots=True)
 class _Load:
     receiving: asyncio.Semaphore
+    prompt: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PROMPT_AT_ONCE))
     calls: int = 0
     streams: int = 0
     size: int = 0
@@ -35,10 +37,20 @@ class _Load:
     paid_until: float = field(default_factory=time.monotonic)
 
 
-def _clear_frames(error: BaseException | None) -> None:
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """The frames themselves must not be cleared. Other tasks may share the error, and that would end them."""
     while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
+        error.__traceback__, error = None, error.__context__
+
+
+@contextlib.asynccontextmanager
+async def _briefly(places: asyncio.Semaphore) -> AsyncIterator[None]:
+    """Take a place, and give it back early if the block is slow."""
+    await places.acquire()
+    with contextlib.ExitStack() as held:
+        held.callback(places.release)
+        held.callback(asyncio.get_running_loop().call_later(_PROMPT_SECONDS, held.close).cancel)
+        yield
 
 
 class RateLimiter:
@@ -73,16 +85,16 @@ class RateLimiter:
             answering = answer(request)
             del request  # It has been parsed, and may wait long for its turn.
             return await answering
-        except BaseException as error:
+        except (asyncio.CancelledError, CallError, InputError, RefusedError, UnavailableError) as error:
             if size > _SMALL_BYTES:  # An error outlives its call until the next collection, and would keep the request.
-                _clear_frames(error)
+                _drop_tracebacks(error)
             raise
         finally:
             self._hold(own, -(not stream), -stream, -size)
 
     async def _receive(self, own: _Load, receive: Callable[[], Awaitable[Any]]) -> bytes:
         try:
-            async with own.receiving, self._all.receiving, asyncio.timeout(_RECEIVE_SECONDS):
+            async with own.receiving, _briefly(own.prompt), self._all.receiving, asyncio.timeout(_RECEIVE_SECONDS):
                 request = await receive()
         except TimeoutError:
             raise UnavailableError(f"the request did not arrive within {_RECEIVE_SECONDS:g} s") from None
@@ -128,4 +140,4 @@ class RateLimiter:
                 name: load for name, load in self._users.items() if load.calls or load.streams or load.paid_until > now
             }
             self._sweep_at = max(_FEW_USERS, 2 * len(self._users))
-        return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING_PER_USER)))
+        return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING // 2)))

@@ -6,11 +6,13 @@ from collections import Counter
 
 import pytest
 
+from berth_core.errors import UnavailableError
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import cancels, writes
 from berth_ledger.tokens import Token
 from berth_runtime.config.schema import Limits
 from berth_runtime.errors import OverloadError
+from berth_runtime.server import rate_limits
 from berth_runtime.server.rate_limits import RateLimiter
 from berth_submit.api.authentication import Credentials, digest, new_secret
 from berth_submit.intake.job_limits import JobLimits
@@ -113,3 +115,49 @@ def test_the_routine_sees_what_other_submits_add(books, monkeypatch, retried):
     routine.cancel()
     with pytest.raises(OverloadError, match="has 1 unfinished"):
         books.run(ask())
+
+
+def test_uploads_that_stall_do_not_block_their_users_other_calls(monkeypatch):
+    monkeypatch.setattr(rate_limits, "_PROMPT_SECONDS", 0.01)
+
+    async def scenario():
+        gate = RateLimiter(Limits(), 0)
+
+        async def receive():
+            return b"get"
+
+        stalled = [asyncio.create_task(gate.admit("team", False, asyncio.Event().wait, None)) for _ in range(7)]
+        await asyncio.sleep(0)
+        assert await gate.admit("team", False, receive, lambda data: asyncio.sleep(0, data)) == b"get"
+        assert not any(each.done() for each in stalled)
+
+    asyncio.run(scenario())
+
+
+def test_a_large_call_that_fails_leaves_alone_the_tasks_that_met_the_same_error():
+    """Writes that shared a commit share its error."""
+
+    async def scenario():
+        failed, go_on = asyncio.get_running_loop().create_future(), asyncio.Event()
+
+        async def background():
+            with pytest.raises(UnavailableError):
+                await failed
+            await go_on.wait()
+            return "alive"
+
+        async def receive():
+            return bytes(2**20)
+
+        async def answer(_):
+            await asyncio.sleep(0)
+            raise failed.exception()
+
+        task = asyncio.create_task(background())
+        failed.set_exception(UnavailableError("the ledger cannot be used"))
+        with pytest.raises(UnavailableError):
+            await RateLimiter(Limits(), 0).admit("team", False, receive, answer)
+        go_on.set()
+        return await asyncio.wait_for(task, 60)
+
+    assert asyncio.run(scenario()) == "alive"
