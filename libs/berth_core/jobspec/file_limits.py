@@ -27,6 +27,7 @@ _READ = frozenset(
 # A job's size is that of what is stored.
 _UNSTORED = (("status",), ("metadata", "managedFields"))
 _PARTLY_STORED = ("metadata", "annotations")
+_ITEMS = ("items",)  # They are measured one by one.
 _LEEWAY_BYTES = 32 * 1024  # For the small fields that are not stored. The exact size is checked later.
 _JOB_DOCUMENT = re.compile(r"\nkind: (?:Pod|Job)\n")
 _DOCUMENT_START = re.compile(r"\n---(?=\s)")
@@ -83,7 +84,7 @@ class JobWatcher:
         size, is_job = builder.json_bytes - done.bytes_before, depth == len(builder.open) - 1
         if not is_job and size < MAX_ITEMS:
             return done.value
-        if _keys(builder.open[depth:-1]) in (*_UNSTORED, _PARTLY_STORED):
+        if _keys(builder.open[depth:-1]) in (*_UNSTORED, _PARTLY_STORED, _ITEMS):
             self._enter(builder.open[depth])
             self._unstored_bytes += size
             return done.value
@@ -116,9 +117,6 @@ class JobWatcher:
             if len(builder.open[-1].value) > MAX_JOBS:
                 raise LimitError(TOO_MANY_JOBS)
             return
-        if isinstance(job.value, dict) and isinstance(job.value.get("items"), list) and job is not self._job:
-            self._enter(job)  # A List's items were measured one by one.
-            self._unstored_bytes = builder.json_bytes - job.bytes_before
         self._enter(job)
         keys = _keys(builder.open[depth:-1])
         if any(keys[: len(start)] == start for start in _UNSTORED):

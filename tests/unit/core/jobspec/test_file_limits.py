@@ -105,3 +105,9 @@ def test_a_typed_job_far_past_a_limit_is_refused_by_its_counts(template, message
     request = submit_pb2.SubmitJobsRequest(jobs=[job_pb2.JobSpec(template=template)])
     with pytest.raises(InputError, match=message):
         Intake(["default"], "default").read(request, FLEET.abilities)
+
+
+def test_a_lists_items_never_count_towards_the_size_of_one_job():
+    """The long gaps end a step of the parse before the items and after them."""
+    items, gap = json.dumps([pod(args=["w" * 3000])] * 400), " " * 600
+    assert len(read(f'{{{gap}"apiVersion": "v1", "items": {items}, {gap}"kind": "List"}}')) == 400
