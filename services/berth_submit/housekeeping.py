@@ -1,4 +1,4 @@
-"""Deadlines and retention. Every Submit does this, and the first to get there acts."""
+"""Deadlines, cancels that were cut short, and retention. Every Submit does this, and the first to get there acts."""
 
 import asyncio
 import time
@@ -18,6 +18,7 @@ _TEMPLATES_AT_ONCE = 1000
 async def keep_house(config: Config, ledger: Ledger) -> None:
     await until_first_ends(
         keep_running("enforcing deadlines", lambda: _enforce_deadlines(ledger)),
+        keep_running("finishing cancels", lambda: _finish_cancels(ledger)),
         keep_running("retention", lambda: _retain(ledger, config.retention)),
     )
 
@@ -26,6 +27,11 @@ async def _enforce_deadlines(ledger: Ledger) -> None:
     while True:
         if await ledger.read(groups.overdue):
             await ledger.write(groups.enforce_deadlines)
+        await asyncio.sleep(_CHECK_SECONDS)
+
+
+async def _finish_cancels(ledger: Ledger) -> None:
+    while True:
         for group_id in await ledger.read(cancels.unfinished):  # Their callers may have left.
             while await ledger.write_piece(cancels.go_on, group_id):
                 pass

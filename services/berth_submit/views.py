@@ -14,6 +14,7 @@ from berth_ledger.jobs.queries import JobFilter, Members, StoredJob
 from berth_submit.store import Store, parse_id
 
 _MAX_IDS = 10_000
+_STATES = frozenset(JobState)
 _SMALL_FILTER_BYTES = 500
 _DEFAULT_PAGE, _MAX_PAGE = 500, 5000
 
@@ -35,13 +36,11 @@ async def read_filter(store: Store, message: job_pb2.JobFilter) -> JobFilter:
 
 
 def _read_filter(message: job_pb2.JobFilter) -> JobFilter:
-    if len(message.states) > _MAX_IDS:
-        raise InputError(f"the filter lists {len(message.states):,} states. Name each state once.")
     if len(message.ids) > _MAX_IDS:
         raise InputError(f"the filter names {len(message.ids):,} jobs, and the limit is {_MAX_IDS:,}. Split the call.")
     return JobFilter(
         ids=[parse_id(text) for text in message.ids] or None,
-        states=tuple(set(message.states)),
+        states=tuple({state if state in _STATES else 0 for state in message.states}),  # No job is in state 0.
         user=plain_text(message.user, "the filter's user", 253),
         pool=plain_text(message.pool, "the filter's pool", 253),
         cluster=plain_text(message.cluster, "the filter's cluster", 253),

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-import msgspec
-
 from berth_core.lifecycle.job import Transition
-from berth_core.model import EndReason, GroupPolicy, JobState
+from berth_core.model import EndReason, JobState
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import Kind, Stopping
 from berth_ledger.jobs import gangs, groups
@@ -28,15 +26,21 @@ class _Marked(NamedTuple):
 
 
 def in_pieces(transaction: Transaction, ids: list[int]) -> list[Piece]:
-    """Split jobs and groups, in order, into what one write may cancel."""
-    sql = "SELECT id, coalesce(group_id, id) FROM jobs WHERE id IN ? AND kind != 0"
-    group_of: dict[int, int] = dict(transaction.query(sql, ids))
-    rows = transaction.query("SELECT id, plan FROM job_groups WHERE id IN ?", list(set(group_of.values())))
-    policies = {group_id: msgspec.json.decode(plan, type=GroupPolicy) for group_id, plan in rows}
+    """Split jobs and groups into what one write may cancel.
+
+    Gated members go first and live jobs last, so that no piece lets a job of a later one start.
+    """
+    rows = transaction.query(
+        f"""SELECT id, CASE WHEN kind != {Kind.JOB:d} THEN coalesce(group_id, id) END FROM jobs WHERE id IN ?
+        ORDER BY state != {JobState.QUEUED:d}, held DESC, id""",
+        ids,
+    )
+    loaded = groups.load_many(transaction, {group_id for _, group_id in rows if group_id})
+    policies = {group.id: group.policy for group in loaded.values()}
     pieces: list[Piece] = []
     filling, size, last_group = list[int](), 0, None
-    for job_id in ids:
-        cost, group_id = 1, group_of.get(job_id)
+    for job_id, group_id in rows:
+        cost = 1
         if group_id in policies and (job_id == group_id or group_id != last_group):
             whole = job_id == group_id or policies[group_id].gang
             cost = _GROUP_COST + (policies[group_id].size if whole else 0)
@@ -95,12 +99,14 @@ def go_on(transaction: Transaction, group_id: int) -> bool:
 
 
 def _cancel_members(transaction: Transaction, group_id: int, user: str, reason: str, token: str) -> bool:
-    """Those that are not gated go first, since they could start. No gang has more members than a piece."""
-    rows = transaction.query(
-        "SELECT id FROM jobs WHERE group_id = ? AND finished_at IS NULL AND stopping = 0 ORDER BY held, id LIMIT ?",
-        group_id,
-        JOBS_PER_PIECE + 1,
-    )
+    """Those that are not gated go first, since they could start. No gang has more members than a piece.
+
+    The highest go first among them. The lowest are those that run, whose room the others would take.
+    """
+    sql = """SELECT id FROM jobs WHERE group_id = ? AND held = ? AND finished_at IS NULL AND stopping = 0
+    ORDER BY id DESC LIMIT ?"""
+    rows = transaction.query(sql, group_id, 0, JOBS_PER_PIECE + 1)
+    rows += transaction.query(sql, group_id, 1, JOBS_PER_PIECE + 1 - len(rows))
     if len(rows) <= JOBS_PER_PIECE:
         groups.cancel_members(transaction, group_id, user, reason, token)
         return False

@@ -7,7 +7,6 @@ from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 from berth_ledger.jobs import groups
 
-_JOBS = 1000
 _EVENTS = 200
 _PLANS = 10
 _REQUESTS = 1000
@@ -35,7 +34,7 @@ def old_jobs(transaction: Transaction, seconds: float) -> list[OldJob]:
         """SELECT id, kind, runs FROM jobs WHERE finished_at IS NOT NULL AND group_id IS NULL AND finished_at < ?
         ORDER BY finished_at LIMIT ?""",
         transaction.now - seconds,
-        _JOBS,
+        JOBS_PER_PIECE,
     )
     return [OldJob(*row) for row in rows]
 
@@ -46,7 +45,7 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
         job_ids.append(job_id)
         run_ids += range(job_id * RUNS_PER_JOB + 1, job_id * RUNS_PER_JOB + runs + 1)
         size += 1 + (_remove_members(transaction, job_id) if kind == Kind.GROUP else runs // 2)
-        if size >= _JOBS:
+        if size >= JOBS_PER_PIECE:
             break
     transaction.execute("DELETE FROM runs WHERE id IN ?", run_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)

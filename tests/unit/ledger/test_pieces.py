@@ -146,3 +146,37 @@ def test_a_user_who_hangs_up_keeps_the_turn_until_their_piece_is_written(books):
 
     books.run(scenario())
     assert order == ["small", "again"]
+
+
+@pytest.mark.parametrize("as_sweep", [False, True], ids=["jobs", "a sweep"])
+def test_a_large_cancel_frees_no_room_while_its_jobs_still_wait_for_some(books, monkeypatch, as_sweep):
+    ids = books.submit(group=GroupPolicy(SIZE, SIZE)) if as_sweep else books.submit(SIZE)
+    running, write, waiting_at_the_stop = ids[0] + as_sweep, books.ledger.write, []
+    books.record(running, "uid")
+
+    def note(transaction):
+        if transaction.value("SELECT stopping FROM jobs WHERE id = ?", running):
+            sql = "SELECT count(*) FROM jobs WHERE state = ? AND id > ?"
+            waiting_at_the_stop.append(transaction.value(sql, int(JobState.QUEUED), running))
+
+    async def write_and_look(work, *arguments):
+        result = await write(work, *arguments)
+        await books.ledger.read(note)
+        return result
+
+    monkeypatch.setattr(books.ledger, "write", write_and_look)
+    assert cancel(books, ids=map(str, ids)).count == SIZE
+    assert set(waiting_at_the_stop) == {0}
+
+
+def test_cancelling_a_sweeps_members_releases_none_of_them(books):
+    group_id = sweep(books)
+    cursor = books.read(event_log.latest)
+    assert cancel(books, group_id=str(group_id)).count == SIZE
+    assert event_log.RELEASED not in {event.kind for event in books.read(event_log.after, cursor, 1000)}
+
+
+def test_a_filter_may_repeat_its_states_any_number_of_times(books):
+    books.submit(2)
+    assert cancel(books, states=range(100, 20_000)).count == 0
+    assert cancel(books, states=[JobState.QUEUED] * 20_000).count == 2
