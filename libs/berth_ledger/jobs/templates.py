@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from berth_core.model import Template
-from berth_ledger.db.database import Transaction
+from berth_ledger.db.database import Row, Transaction
 
 _CACHE_BYTES = 16 * 2**20
 _DIGESTS_PER_QUERY = 100
@@ -19,21 +19,32 @@ class StoredTemplate(NamedTuple):
     at_most_once: bool = False
 
 
-def store(transaction: Transaction, templates: Sequence[Template]) -> list[int]:
-    """Return each template's id, adding those that are new."""
-    digests: dict[Template, bytes] = {}
-    rows = {}
-    for template in dict.fromkeys(templates):
+class Encoded(NamedTuple):
+    digests: list[bytes]  # One for each template.
+    rows: dict[bytes, Row]  # By digest.
+
+
+def encode(templates: Sequence[Template]) -> Encoded:
+    """Do the part of storing that needs no transaction."""
+    digests: dict[int, bytes] = {}  # By identity. Hashing a template costs as much as encoding it.
+    rows: dict[bytes, Row] = {}
+    for key, template in {id(template): template for template in templates}.items():
         shape = template.shape.encode()
         digest = hashlib.sha256(b"%d %d %b %b" % (template.priority, template.retries, shape, template.pod)).digest()
-        digests[template] = digest
+        digests[key] = digest
         rows[digest] = digest, template.pod, shape, template.priority, template.retries, int(template.at_most_once)
+    return Encoded([digests[id(template)] for template in templates], rows)
+
+
+def store(transaction: Transaction, encoded: Encoded) -> list[int]:
+    """Return each template's id, adding those that are new."""
+    digests, rows = encoded
     ids = _known_ids(transaction, list(rows))
     if new := [digest for digest in rows if digest not in ids]:
         ids.update(zip(new, transaction.take_numbers("template", len(new)), strict=True))
         columns = "id", "digest", "pod", "shape", "priority", "retries", "at_most_once"
         transaction.insert("templates", columns, [(ids[digest], *rows[digest]) for digest in new])
-    return [ids[digests[template]] for template in templates]
+    return [ids[digest] for digest in digests]
 
 
 def _known_ids(transaction: Transaction, digests: Sequence[bytes]) -> dict[bytes, int]:

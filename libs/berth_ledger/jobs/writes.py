@@ -12,6 +12,7 @@ from berth_ledger.db.schema import Kind
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import gangs, groups, retention, templates, transitions
+from berth_ledger.jobs.templates import Encoded
 from berth_ledger.sharing import job_counts
 
 _MEMBERS_SCANNED = 20_000
@@ -29,6 +30,11 @@ class Submission(NamedTuple):
     traceparents: Mapping[int, str] = {}  # By position.
     token: str = ""  # Its name.
     members: Mapping[int, Sequence[tuple[str, Template]]] = {}  # By position, for gangs whose members differ.
+    encoded: Encoded | None = None  # What `encode` gives. With it, other writes wait less.
+
+    def encode(self) -> Encoded:
+        """Encode the jobs' templates, and after them the members'."""
+        return templates.encode([*self.templates, *(each for some in self.members.values() for _, each in some)])
 
 
 def submit(transaction: Transaction, submission: Submission) -> range:
@@ -36,7 +42,7 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     if (earlier := idempotency.earlier_answer(transaction, submission.request)) is not None:
         return earlier
     ids = transaction.take_numbers("job", len(submission.names))
-    template_ids = templates.store(transaction, submission.templates)
+    template_ids = templates.store(transaction, submission.encoded or submission.encode())
     owner, now = submission.request.owner, transaction.now
     transaction.insert(
         "jobs",
@@ -44,7 +50,7 @@ def submit(transaction: Transaction, submission: Submission) -> range:
         [
             (job_id, name, owner, template.shape.rules.pool, template_id, now, submission.token)
             for job_id, name, template, template_id in zip(
-                ids, submission.names, submission.templates, template_ids, strict=True
+                ids, submission.names, submission.templates, template_ids[: len(ids)], strict=True
             )
         ],
     )
@@ -57,8 +63,7 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     idempotency.remember(transaction, submission.request, ids)
     event_log.emit(transaction, JobState.QUEUED, ids)
     if submission.groups:
-        own = [template for members in submission.members.values() for _, template in members]
-        own_ids = iter(templates.store(transaction, own) if own else ())
+        own_ids = iter(template_ids[len(ids) :])
         listed = {
             ids[position]: [groups.Member(name, next(own_ids)) for name, _ in members]
             for position, members in submission.members.items()

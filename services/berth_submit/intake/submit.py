@@ -28,6 +28,7 @@ from berth_submit.store import Store
 log = logging.getLogger(__name__)
 
 _ABILITIES_SECONDS = 5.0
+_FEW_TEMPLATES = 200  # More are encoded off the event loop.
 _TRACE_BURST_SECONDS = 5.0
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
 
@@ -81,12 +82,17 @@ class Submitter:
         self, key: idempotency.Request, accepted: Accepted, who: Caller, traceparent: str, count: int
     ) -> range:
         always = Ability.USER_ACCOUNTS in await self._fleet_abilities()
-        templates = _for_user(accepted.templates, who.user, always)
-        members = {position: _members_for_user(pods, who.user, always) for position, pods in accepted.members.items()}
+
+        def prepare() -> writes.Submission:
+            templates = _for_user(accepted.templates, who.user, always)
+            members = {at: _members_for_user(pods, who.user, always) for at, pods in accepted.members.items()}
+            submission = writes.Submission(key, accepted.names, templates, accepted.groups, {}, who.token, members)
+            return submission._replace(encoded=submission.encode())
+
+        is_quick = len(set(map(id, accepted.templates))) + sum(map(len, accepted.members.values())) <= _FEW_TEMPLATES
+        submission = prepare() if is_quick else await self._ledger.in_turn(prepare)
         spans = self._start_traces(len(accepted.names), traceparent)
-        submission = writes.Submission(
-            key, accepted.names, templates, accepted.groups, spans.traceparents, who.token, members
-        )
+        submission = submission._replace(traceparents=spans.traceparents)
         # A short request can make a million members, so the turns at reading it do not space these writes out.
         write = self._ledger.write_piece if count > MAX_JOBS else self._ledger.write
         try:
@@ -137,11 +143,11 @@ class Submitter:
 def _for_user(templates: list[Template], user: str, always: bool) -> list[Template]:
     """Name the user in the shapes that a cluster may need it in. Other jobs share their shapes with everyone's."""
     owned = {
-        template: replace(template, shape=Shape(template.shape.requests, replace(template.shape.rules, user=user)))
-        for template in set(templates)
+        key: replace(template, shape=Shape(template.shape.requests, replace(template.shape.rules, user=user)))
+        for key, template in {id(each): each for each in templates}.items()  # Equal templates are one object.
         if always or Ability.CONTAINERS in template.shape.rules.needs
     }
-    return [owned.get(template, template) for template in templates] if owned else templates
+    return [owned.get(id(template), template) for template in templates] if owned else templates
 
 
 def _members_for_user(members: list[tuple[str, Template]], user: str, always: bool) -> list[tuple[str, Template]]:

@@ -5,8 +5,8 @@ from tests.support.core import make_shape
 
 def test_many_templates_are_each_stored_once(books):
     distinct = [Template(b'{"n":%d}' % number, make_shape(cpu=number + 1)) for number in range(250)]
-    earlier = books.write(templates.store, distinct[::2])
-    ids = books.write(templates.store, distinct + distinct[:3])
+    earlier = books.write(templates.store, templates.encode(distinct[::2]))
+    ids = books.write(templates.store, templates.encode(distinct + distinct[:3]))
     assert ids[:250:2] == earlier
     assert ids[250:] == ids[:3]
     assert len(set(ids)) == 250
