@@ -14,7 +14,7 @@ from berth_ledger.jobs.queries import JobFilter, Members, StoredJob
 from berth_submit.store import Store, parse_id
 
 _MAX_IDS = 10_000
-_STATES = frozenset(JobState)
+_STATES = frozenset(map(int, JobState))
 _SMALL_FILTER_BYTES = 500
 _DEFAULT_PAGE, _MAX_PAGE = 500, 5000
 

@@ -84,7 +84,7 @@ class JobWatcher:
         size, is_job = builder.json_bytes - done.bytes_before, depth == len(builder.open) - 1
         if not is_job and size < MAX_ITEMS:
             return done.value
-        if _keys(builder.open[depth:-1]) in (*_UNSTORED, _PARTLY_STORED, _ITEMS):
+        if _keys(builder.open[depth:-1]) in (*_unstored(builder.open[depth]), _PARTLY_STORED, _ITEMS):
             self._enter(builder.open[depth])
             self._unstored_bytes += size
             return done.value
@@ -119,7 +119,7 @@ class JobWatcher:
             return
         self._enter(job)
         keys = _keys(builder.open[depth:-1])
-        if any(keys[: len(start)] == start for start in _UNSTORED):
+        if any(keys[: len(start)] == start for start in _unstored(job)):
             if builder.open[-1].key is None and not any(each.anchor for each in builder.open):
                 del builder.open[-1].value[1:]  # Nothing will read it.
             return
@@ -128,6 +128,8 @@ class JobWatcher:
                 raise self._refusal(builder, level, TOO_MANY_ENTRIES)
             if each.key is not None and each.key not in _READ:
                 break
+        if keys == _PARTLY_STORED:  # Its end tells how much to leave out.
+            return
         if builder.json_bytes - job.bytes_before - self._unstored_bytes > MAX_POD_BYTES + _LEEWAY_BYTES:
             raise self._refusal(builder, depth, JOB_TOO_LARGE)
 
@@ -161,6 +163,11 @@ def _job_depth(collections: Sequence[Collection]) -> int:
     while depth + 2 < len(collections) and collections[depth].key == "items" and collections[depth + 1].key is None:
         depth += 2
     return depth
+
+
+def _unstored(job: Collection) -> tuple[tuple[str, ...], ...]:
+    is_list = isinstance(job.value, dict) and job.value.get("kind") in ("List", "PodList", "JobList")
+    return (("metadata",),) if is_list else _UNSTORED
 
 
 def _keys(collections: Sequence[Collection]) -> tuple[Any, ...]:

@@ -111,3 +111,11 @@ def test_a_lists_items_never_count_towards_the_size_of_one_job():
     """The long gaps end a step of the parse before the items and after them."""
     items, gap = json.dumps([pod(args=["w" * 3000])] * 400), " " * 600
     assert len(read(f'{{{gap}"apiVersion": "v1", "items": {items}, {gap}"kind": "List"}}')) == 400
+
+
+def test_what_an_export_or_a_list_has_beside_the_job_does_not_count_towards_its_size():
+    large = pod(args=["a" * 1000] * 1000)
+    applied = {"kubectl.kubernetes.io/last-applied-configuration": "x" * 200_000}
+    assert len(read(json.dumps(large | {"metadata": {"uid": "u", "annotations": applied}}))) == 1
+    shared = {"apiVersion": "v1", "kind": "List", "metadata": {"parts": [large, large]}, "items": [large]}
+    assert len(read(json.dumps(shared))) == 1
