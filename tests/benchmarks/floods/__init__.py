@@ -20,13 +20,15 @@ from berth_api.v1.token_pb2_grpc import TokenServiceStub
 from berth_submit.intake.validation import MAX_JOBS
 from tests.benchmarks import plain_fleet
 from tests.benchmarks.figures import Figure, WrongResultError
-from tests.benchmarks.floods import file_floods, ledger_floods, log_floods, scene
+from tests.benchmarks.floods import file_floods, label_floods, ledger_floods, log_floods, scene
 from tests.benchmarks.floods.flooder import Flooder
 from tests.benchmarks.floods.scene import Caller, Flood
 from tests.benchmarks.process_usage import peak_mib
 
 RUNS = 1
 FLOODS = [
+    label_floods.JOBS,
+    label_floods.GANGS,
     ledger_floods.USAGE,
     ledger_floods.CANCELS,
     ledger_floods.LISTS,
@@ -41,7 +43,7 @@ TARGET_RATIO, TARGET_MIB = 10, 500
 
 
 class _LoneJobs:
-    """Times one user's jobs, one at a time."""
+    """Times one user's jobs, one at a time. Each is then cancelled, since room that frees up wakes parked jobs."""
 
     def __init__(self, mesh: PrivateMesh, watch: PlacementWatch, caller: Caller) -> None:
         self._mesh, self._watch, self._caller = mesh, watch, caller
@@ -62,7 +64,9 @@ class _LoneJobs:
             placed = self._watch.wait_for_more(placed, 1)
             if time.perf_counter() - began > CALL_SECONDS:
                 raise WrongResultError(f"job {job_id} was not placed within {CALL_SECONDS} s")
-        return time.perf_counter() - began
+        seconds = time.perf_counter() - began
+        self._mesh.api.CancelJobs(CancelJobsRequest(filter=JobFilter(ids=[job_id])), **self._caller.options)
+        return seconds
 
 
 def run(folder: Path, yardstick: float) -> list[Figure]:
