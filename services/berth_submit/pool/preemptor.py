@@ -68,7 +68,9 @@ class Preemptor:
         await self._queue_cache.catch_up()
         promised = await self._review_holds()
         # Jobs that have started since the runs were read count towards their users' DRUs, as do those about to.
-        newcomers = (promised & waiting.keys() | running.keys()) - self._runs.keys()
+        # The queue knows a gang by its own id while it waits, and by its members' once it runs.
+        counted = {run.job_id for runs in self._runs.values() for run in runs}
+        newcomers = (promised & waiting.keys() | running.keys()) - self._runs.keys() - counted
         units += [self._as_unit(job_id)._replace(evictable=False) for job_id in newcomers]
         self._evicted_for = {
             job: others for job, others in self._evicted_for.items() if job in waiting or job in self._runs

@@ -126,3 +126,16 @@ def test_preemption_takes_the_highest_dru_and_nobody_in_vain(mesh):
     assert c.explain(in_vain).reason == "no_room"
     b.cancel(urgent.id)
     reach(a, victim.id, "running")  # It allows no retry, so the eviction cost it none.
+
+
+def test_preemption_counts_a_running_gang_once_against_its_users_share(mesh):
+    admin, modest, greedy = mesh.client(), mesh.client(as_user="modest"), mesh.client(as_user="greedy")
+    set_limit(admin, "share", "modest", "evict", cpu=12)
+    set_limit(admin, "share", "greedy", "evict", cpu=8)
+    reach(modest, modest.submit(work("evict", cpu=3, group=berth.GroupSpec(2, gang=True))), "running")
+    others = greedy.submit_many([work("evict")] * 10).ids
+    for job_id in others:
+        reach(greedy, job_id, "running")
+    # Its DRU is 7/12, which is far enough below the other user's 10/8. With the gang counted twice it is not.
+    reach(modest, modest.submit(work("evict")), "running")
+    assert [run.end_reason for run in reach(greedy, others[-1], "queued").runs] == ["preempted"]
