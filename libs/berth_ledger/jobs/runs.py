@@ -1,7 +1,7 @@
 """Recording runs, and what their agents report of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
@@ -25,7 +25,7 @@ class Reserved(NamedTuple):
     job_ids: list[int]
     nodes: Sequence[str]
     uids: Sequence[str]
-    gangs: Mapping[int, Sequence[int]] = {}  # The jobs that are members of each gang, by rank.
+    gang_ids: Collection[int] = ()  # Of the gangs whose members are among the jobs.
 
 
 class OpenRun(NamedTuple):
@@ -68,11 +68,9 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     }:
         return Recorded(turned_back=set(reserved.job_ids))
     allowed, whole = reserved.job_ids, {}
-    if reserved.gangs:
-        waiting = gangs.waiting_members(transaction, reserved.gangs, reserved.pool)
-        whole = {gang_id: ids for gang_id, ids in waiting.items() if list(ids) == list(reserved.gangs[gang_id])}
-        left = {member for gang_id, ids in reserved.gangs.items() if gang_id not in whole for member in ids}
-        allowed = [job_id for job_id in allowed if job_id not in left]
+    if reserved.gang_ids:  # The members of any other gang stay gated, and so are neither charged nor recorded.
+        waiting, named = gangs.waiting_members(transaction, reserved.gang_ids, reserved.pool), set(allowed)
+        whole = {gang_id: ids for gang_id, ids in waiting.items() if named.issuperset(ids)}
     over_quota = usage.charge(transaction, reserved.pool, allowed, whole.values()) if has_quotas else set()
     if over_quota:
         allowed = [job_id for job_id in allowed if job_id not in over_quota]

@@ -18,9 +18,7 @@ def submit(books, group=None, once=True):
 def start_gang(books, once=True):
     gang = submit(books, GroupPolicy(2, 2, gang=True), once)
     members = [gang + 1, gang + 2]
-    books.write(
-        runs.record, runs.Reserved("main", 1, "east", 10, members, ["n", "m"], list(map(str, members)), {gang: members})
-    )
+    books.write(runs.record, runs.Reserved("main", 1, "east", 10, members, ["n", "m"], list(map(str, members)), [gang]))
     return gang, members
 
 

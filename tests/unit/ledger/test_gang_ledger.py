@@ -38,7 +38,7 @@ class Gang:
     def record(self, members=None, fence=1):
         members = members or self.members
         uids = [f"{member}.{self.attempts + 1}" for member in members]
-        reserved = runs.Reserved("main", fence, "east", 10, members, ["n"] * len(members), uids, {self.id: members})
+        reserved = runs.Reserved("main", fence, "east", 10, members, ["n"] * len(members), uids, [self.id])
         recorded = self.books.write(runs.record, reserved)
         self.attempts += bool(recorded.started)
         return recorded
@@ -220,7 +220,7 @@ def test_one_write_records_each_gang_whole_or_not_at_all_among_single_jobs(books
     (single,) = books.submit()
     books.write(cancels.cancel, [cancelled.id], "team", "")
     set_quota(books, '{"count": 4}')
-    gangs = {gang.id: gang.members for gang in (first, cancelled, too_large, last)}
+    gangs = [gang.id for gang in (first, cancelled, too_large, last)]
     ids = [*first.members, *cancelled.members, *too_large.members, single, *last.members]
     reserved = runs.Reserved("main", 1, "east", 10, ids, ["n"] * len(ids), list(map(str, ids)), gangs)
     recorded = books.write(runs.record, reserved)
