@@ -50,6 +50,12 @@ def among(transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequen
     return _complete(transaction, cache, transaction.query(f"{_ROWS} id IN ? AND pool || '' = ?", list(ids), pool))
 
 
+def singles_among(transaction: Transaction, cache: TemplateCache, pool: str, ids: Sequence[int]) -> QueueRows | None:
+    """Like `among`, unless one is a gang, whose members may be many."""
+    rows = transaction.query(f"{_ROWS} id IN ? AND pool || '' = ?", list(ids), pool)
+    return None if any(row[6] == Kind.GROUP for row in rows) else _complete(transaction, cache, rows)
+
+
 def after(transaction: Transaction, cache: TemplateCache, pool: str, last: int, limit: int) -> QueueRows:
     rows = transaction.query(f"{_ROWS} pool = ? AND id > ? ORDER BY id LIMIT ?", pool, last, limit)
     return _complete(transaction, cache, rows)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -34,6 +34,19 @@ class ServiceRegistration(NamedTuple):
     servicer: Any
 
 
+class _ByName:
+    """Takes a server's place while services are added, so that it looks their methods up by name.
+
+    For each call, gRPC goes over all the methods that were registered the other way.
+    """
+
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self.add_generic_rpc_handlers = server.add_generic_rpc_handlers
+
+    def add_registered_method_handlers(self, *_: object) -> None:
+        pass
+
+
 @contextlib.asynccontextmanager
 async def serving(
     service: Service,
@@ -46,6 +59,7 @@ async def serving(
     draining = asyncio.Event()
     options = dict(SERVER_OPTIONS) | (limiter.server_options if limiter else {})
     server = grpc.aio.server(options=list(options.items()), interceptors=[Interceptor(authenticate, draining, limiter)])
+    by_name = cast(grpc.aio.Server, _ByName(server))
     checker = health.aio.HealthServicer()
     names = []
     for name, register, servicer in (
@@ -53,11 +67,11 @@ async def serving(
         ServiceRegistration("StatusService", add_StatusServiceServicer_to_server, StatusServicer(service)),
     ):
         names.append(f"berth.v1.{name}")
-        register(servicer, server)
+        register(servicer, by_name)
         await checker.set(names[-1], health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    health_pb2_grpc.add_HealthServicer_to_server(checker, by_name)
     listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(listed, server, ReflectionPool())
+    reflection.enable_server_reflection(listed, by_name, ReflectionPool())
     _bind(server, service.listen, service.tls, "--listen")
     servers = [server]
     if service.health_listen:

@@ -11,6 +11,7 @@ from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.label_keys import LabelKeys
 from berth_core.syntax.selected_labels import SelectedLabels
+from berth_ledger.db.database import BRIEF_ROWS
 from berth_ledger.events import event_log
 from berth_ledger.jobs import evictions, queue_rows
 from berth_ledger.jobs.queue_rows import QueueRows, WaitingGang
@@ -89,7 +90,7 @@ class QueueCache:
             if event_log.HOLDS_CHANGED in signals:
                 await self._read_holds()
             if named:
-                rows = await self.store.ledger.read(queue_rows.among, self.store.templates, self.pool.name, named)
+                rows = await self._read_named(named)
                 if len(rows.jobs) < len(named) and queue.ranking.accounts:
                     gone = set(named).difference(row[0] for row in rows.jobs)
                     queue.remove(gone)
@@ -100,6 +101,14 @@ class QueueCache:
                 self.changed.set()
             self._applied = self._cursor
             self._advanced.set()
+
+    async def _read_named(self, job_ids: list[int]) -> QueueRows:
+        ledger, templates = self.store.ledger, self.store.templates
+        if len(job_ids) <= BRIEF_ROWS and (
+            rows := await ledger.read_briefly(queue_rows.singles_among, templates, self.pool.name, job_ids)
+        ):
+            return rows
+        return await ledger.read(queue_rows.among, templates, self.pool.name, job_ids)
 
     def report_labels(self, selected: SelectedLabels) -> None:
         self._label_keys.report(selected)
