@@ -13,7 +13,7 @@ import msgspec
 
 from berth_core.errors import InputError, UnavailableError
 
-_UPSERT = "INSERT INTO records VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
+_ROWS_AT_ONCE = 250
 
 
 class _Stamp(msgspec.Struct):
@@ -149,9 +149,21 @@ class RecordFile:
 
 
 def _apply(database: apsw.Connection, rows: list[tuple[str, str, bytes | None]]) -> None:
+    """In few statements, since each has to win the interpreter's lock back from the event loop."""
     with database:
-        for kind, key, value in rows:
-            if value is None:
-                database.execute("DELETE FROM records WHERE kind = ? AND key = ?", (kind, key))
-            else:
-                database.execute(_UPSERT, (kind, key, value))
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            kept: list[str | bytes] = []
+            dropped: dict[str, list[str]] = {}
+            for kind, key, value in rows[first : first + _ROWS_AT_ONCE]:
+                if value is None:
+                    dropped.setdefault(kind, []).append(key)
+                else:
+                    kept += kind, key, value
+            for kind, keys in dropped.items():
+                marks = ",".join("?" * len(keys))
+                database.execute(f"DELETE FROM records WHERE kind = ? AND key IN ({marks})", (kind, *keys))
+            if kept:
+                marks = ",".join(["(?, ?, ?)"] * (len(kept) // 3))
+                database.execute(
+                    f"INSERT INTO records VALUES {marks} ON CONFLICT DO UPDATE SET value = excluded.value", kept
+                )

@@ -18,6 +18,7 @@ from berth_runtime.tasks import wait_for_event
 
 _INERT = RunStatus(Phase.INERT)
 _EXPIRY_RETRY_SECONDS = 1.0
+_FORGET_GAP_SECONDS = 0.2
 
 
 class RunChange(NamedTuple):
@@ -50,6 +51,8 @@ class Runs:
         self._expiries: deque[tuple[float, list[str]]] = deque()
         self._creating: list[Sequence[Launch]] = []  # These have room, and no UID yet.
         self._starting: set[str] = set()
+        self._recorded: list[str] = []  # These wait to be forgotten together.
+        self._next_forget_at = 0.0
         self._reserved = asyncio.Event()
         self.reservation_count = 0
         self.run_count = 0
@@ -183,7 +186,20 @@ class Runs:
         return [known.get(uid, _INERT) for uid in uids]
 
     async def forget(self, uids: Sequence[str]) -> None:
-        ended = [uid for uid in uids if uid in self._runs and self._runs[uid].status.phase is Phase.ENDED]
+        """Nothing waits for this, so calls in quick succession are joined, and keep out of the way of starts."""
+        if self._recorded:
+            self._recorded += uids
+            return
+        if (wait := self._next_forget_at - time.monotonic()) > 0:
+            uids = self._recorded = list(uids)
+            try:
+                await asyncio.sleep(wait)
+            finally:
+                self._recorded = []
+        self._next_forget_at = time.monotonic() + _FORGET_GAP_SECONDS
+        ended = [
+            uid for uid in dict.fromkeys(uids) if uid in self._runs and self._runs[uid].status.phase is Phase.ENDED
+        ]
         if ended:
             await self._connector.forget(ended)
         for uid in ended:

@@ -1,12 +1,12 @@
 """The runs of this host, which outlive every connection and the worker itself."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
 from berth_api.v1 import offers_pb2 as pb
-from berth_connectors.hosts.resources import Room, read_room
+from berth_connectors.hosts.resources import Room, add_up
 from berth_connectors.interface import GangPlace, Launch, RunTemplate
 from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.ports import free_ports
@@ -24,7 +24,7 @@ class _Note(msgspec.Struct):
 
 class Runs:
     def __init__(self, folder: Path, name: str, launcher: Launcher) -> None:
-        self.runner = ProcessRunner(folder, self._note)
+        self.runner = ProcessRunner(folder, self._note_all)
         self.statuses: dict[str, RunStatus] = {}  # Until they are forgotten.
         self.listener: Callable[[str, RunStatus], None] | None = None
         self._name = name
@@ -38,13 +38,12 @@ class Runs:
                 self._rooms[uid] = msgspec.json.decode(command.note, type=_Note).room
 
     def used(self) -> Room:
-        return sum(self._rooms.values(), Room())
+        return add_up(self._rooms.values())
 
-    async def prepare(self, orders: Sequence[pb.PrepareRun]) -> list[pb.PrepareFailure]:
+    async def prepare(self, orders: Sequence[pb.PrepareRun], rooms: Sequence[Room]) -> list[pb.PrepareFailure]:
         """Their room counts as used before the first await."""
         commands, failures = {}, []
-        for order in orders:
-            room = read_room(order.resources)
+        for order, room in zip(orders, rooms, strict=True):
             ports = lowest_ports(room.ports, MAX_PORT)
             wanted = [*ports, order.gang.port] if order.HasField("gang") and not order.gang.rank else list(ports)
             if busy := set(wanted).difference(free_ports(wanted, len(wanted), ())):
@@ -95,6 +94,10 @@ class Runs:
         note = msgspec.json.encode(_Note(order.job_id, room)).decode()
         return msgspec.structs.replace(self._launcher.command(launch, grant), note=note)
 
+    def _note_all(self, statuses: Mapping[str, RunStatus]) -> None:
+        for uid, status in statuses.items():
+            self._note(uid, status)
+
     def _note(self, uid: str, status: RunStatus) -> None:
         if uid in self.statuses and status.phase <= self.statuses[uid].phase:
             return
@@ -103,5 +106,5 @@ class Runs:
             self._rooms.pop(uid, None)
         if status.phase is Phase.GONE:
             del self.statuses[uid]
-        if self.listener:
+        if self.listener and status.phase is not Phase.PLACED:  # The agent recorded that before it ordered the start.
             self.listener(uid, status)

@@ -1,20 +1,26 @@
 """One connection to the agent, from the inventory on. Its offers end with it."""
 
 import asyncio
+import logging
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 
 from msgspec.structs import replace
 
 from berth_api.v1 import offers_pb2 as pb
-from berth_connectors.hosts.resources import Room, read_room, write_room
+from berth_connectors.hosts.resources import Room, add_up, read_room, write_room
 from berth_connectors.hosts.wire import write_status
 from berth_connectors.local.ports import free_ports
+from berth_core.errors import UnavailableError
 from berth_core.model import RunStatus
 from berth_core.offers.port_ranges import MAX_PORT, join_ranges, lowest_ports
 from berth_runtime.tasks import Background, until_first_ends, wait_for_event
 from berth_worker.runs import Runs
 
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
 _LOOK_AGAIN_SECONDS = 5.0  # At ports that another program had.
 _LOG_PIECES_AT_ONCE = 8
 
@@ -25,13 +31,16 @@ class Session:
         self._total = total
         self._write = write
         self._offered = Room()  # What the agent holds, or soon will.
+        self._busy = Room()  # Ports that other programs have.
+        self._look_again_at = 0.0
         self._paused = False
         self._changes: dict[str, RunStatus] = {}
         self._failures: list[pb.PrepareFailure] = []
         self._pieces: list[pb.LogPiece] = []
         self._news = asyncio.Event()
         self._unwanted: list[str] = []  # Ended runs to forget. The agent names any that are missed again.
-        self._has_unwanted = asyncio.Event()
+        self._unstopped: list[str] = []  # Their stops could not be recorded.
+        self._has_chores = asyncio.Event()
         self._logs: dict[int, AsyncIterator[bytes]] = {}
         self._reading: dict[int, asyncio.Task[None]] = {}
         self._readers = Background()
@@ -41,7 +50,7 @@ class Session:
         self._runs.listener = self._note
         try:
             await self._write(self._gather())  # The inventory goes even if it is empty.
-            await until_first_ends(self._obey(orders), self._report(), self._forget())
+            await until_first_ends(self._obey(orders), self._report(), self._do_chores())
         finally:
             self._runs.listener = None
             await self._readers.finish(0)
@@ -53,8 +62,10 @@ class Session:
     async def _report(self) -> None:
         while True:
             await wait_for_event(self._news, _LOOK_AGAIN_SECONDS)
-            while (update := self._gather()).ListFields():
+            if (update := self._gather()).ListFields():
                 await self._write(update)
+            if self._pieces:
+                self._news.set()
 
     def _gather(self) -> pb.JoinRequest:
         update = pb.JoinRequest(
@@ -69,42 +80,67 @@ class Session:
         return update
 
     def _free(self) -> Room:
-        free = self._total - self._runs.used() - self._offered
+        if (now := time.monotonic()) >= self._look_again_at:
+            self._busy, self._look_again_at = Room(), now + _LOOK_AGAIN_SECONDS
+        free = self._total - add_up((self._runs.used(), self._offered, self._busy))
+        if not free.ports:
+            return free
         ports = lowest_ports(free.ports, MAX_PORT)
-        return replace(free, ports=join_ranges((port, port) for port in free_ports(ports, len(ports), ())))
+        usable = replace(free, ports=join_ranges((port, port) for port in free_ports(ports, len(ports), ())))
+        self._busy += free - usable
+        return usable
 
     async def _obey(self, orders: AsyncIterator[pb.JoinResponse]) -> None:
         async for order in orders:
             await _to_the_end(self._carry_out(order))
 
-    async def _forget(self) -> None:
-        """Beside the other orders, so that no start waits for the files of ended runs to go."""
+    async def _do_chores(self) -> None:
+        """Beside the other orders, so that no start waits for the files of ended runs to go.
+
+        What a full disk holds up is tried again here, since a new connection would only bring the same orders.
+        """
+        is_failing = False
         while True:
-            await self._has_unwanted.wait()
-            self._has_unwanted.clear()
-            uids, self._unwanted = self._unwanted, []
-            await _to_the_end(self._runs.forget(uids))
+            await wait_for_event(self._has_chores, None)
+            unstopped, unwanted, self._unstopped, self._unwanted = self._unstopped, self._unwanted, [], []
+            try:
+                if unstopped:
+                    await _to_the_end(self._runs.stop(unstopped))
+                await _to_the_end(self._runs.forget(unwanted))
+                is_failing = False
+            except (OSError, UnavailableError) as error:
+                if not is_failing:
+                    log.warning("could not drop the records of runs, and will keep trying: %s", error)
+                is_failing = True
+                self._unstopped += unstopped
+                self._unwanted += unwanted
+                self._has_chores.set()
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def _carry_out(self, order: pb.JoinResponse) -> None:
         if order.HasField("offers_paused"):
             self._paused = order.offers_paused
-        for resources in [each.resources for each in order.rejected_offers] + [
-            each.resources for each in order.prepare
-        ]:
-            self._offered -= read_room(resources)
-        if order.prepare:
-            failures = await self._runs.prepare(order.prepare)
-            self._failures += failures
+            self._news.set()
+        rooms = [read_room(each.resources) for each in order.prepare]
+        if rooms or order.rejected_offers:
+            self._offered -= add_up([*rooms, *(read_room(each.resources) for each in order.rejected_offers)])
+            if rooms:
+                failures = await self._runs.prepare(order.prepare, rooms)
+                self._failures += failures
+            self._news.set()
         if order.start_uids:
-            await self._runs.start(order.start_uids)
+            await self._runs.start(order.start_uids[:])
         if order.stop_uids:
-            await self._runs.stop(order.stop_uids)
+            try:
+                await self._runs.stop(order.stop_uids[:])
+            except (OSError, UnavailableError):
+                self._unstopped += order.stop_uids
+                self._has_chores.set()
         if order.forget_uids:
             self._unwanted += order.forget_uids
-            self._has_unwanted.set()
+            self._has_chores.set()
         for read in order.read_logs:
             self._read_log(read)
-        self._news.set()
 
     def _read_log(self, read: pb.ReadLog) -> None:
         if read.close:
@@ -132,4 +168,5 @@ async def _to_the_end(work: Coroutine[None, None, None]) -> None:
     try:
         await asyncio.shield(doing)
     finally:
-        await asyncio.wait([doing])
+        if not doing.done():
+            await asyncio.wait([doing])

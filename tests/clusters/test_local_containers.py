@@ -73,7 +73,7 @@ async def ready(driver, pod):
 
 async def shim_of(driver, uid):
     started = driver.state_dir / "runs" / uid / "started"
-    _, client, _ = await until(lambda: started.exists() and started.read_text().split())
+    *_, client, _ = await until(lambda: started.exists() and started.read_text().split())
     return psutil.Process(int(client)).parent()
 
 

@@ -6,6 +6,7 @@ only on its host's word or an operator's.
 """
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
@@ -19,11 +20,11 @@ from berth_connectors.hosts.admission import check_hello, check_inventory
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Records, RunRecord
 from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_of
-from berth_connectors.hosts.resources import write_room
+from berth_connectors.hosts.resources import Room, write_room
 from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_core.errors import NotFoundError, UnavailableError
-from berth_core.model import Ability, EndReason, Phase, RunStatus
+from berth_core.model import Ability, EndReason, Phase, RunStatus, Shape
 from berth_runtime.config.schema import HostsCluster
 from berth_runtime.tasks import keep_running
 
@@ -46,6 +47,7 @@ class HostsConnector(Connector):
         self._runs: dict[str, RunRecord] = {}  # From when they are prepared until they are forgotten.
         self._preparing: dict[str, asyncio.Future[str | Refusal]] = {}
         self._links: dict[str, Link] = {}  # The newest stream under each name, which may owe its inventory.
+        self._held_back: list[tuple[Link, pb.JoinResponse]] = []  # Orders that wait for a save to succeed.
 
     async def open(self, events: ClusterEvents) -> None:
         self._events = events
@@ -74,13 +76,31 @@ class HostsConnector(Connector):
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self.registry.let_time_pass()
+            await self._save_and_send_held_back()
+
+    async def _save_and_send_held_back(self) -> None:
+        orders, self._held_back = self._held_back, []
+        try:
             await self.save()
+        except BaseException:
+            self._held_back[:0] = [(link, order) for link, order in orders if not link.closed.is_set()]
+            raise
+        for link, order in orders:
+            link.send(order)
+
+    async def _send_once_saved(self, host: Host, orders: Iterable[pb.JoinResponse]) -> None:
+        """On a full disk they go later. Ending the stream would only bring the worker back to the same fault."""
+        if host.link:
+            self._held_back += [(host.link, order) for order in orders]
+        with contextlib.suppress(UnavailableError):
+            await self._save_and_send_held_back()
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
         # The offers are taken before the first await, in one step with the agent's own check of room.
         seats = self._seats(launches)
         orders: dict[str, pb.JoinResponse] = {}
-        answers = [self._reserve(launch, seats, orders) for launch in launches]
+        rooms = self._take_offers([each for each in launches if not each.gang or each.gang.gang_id in seats])
+        answers = [self._reserve(launch, rooms.get(launch.key), seats, orders) for launch in launches]
         links = {name: self._links[name] for name in orders}
         for name, order in orders.items():
             links[name].send(order)
@@ -111,19 +131,35 @@ class HostsConnector(Connector):
             if name in hosts
         }
 
+    def _take_offers(self, launches: Sequence[Launch]) -> dict[str, Room | None]:
+        by_host: dict[str, dict[str, Shape]] = {}
+        for launch in launches:
+            by_host.setdefault(launch.node, {})[launch.key] = launch.template.shape
+        return {
+            key: room
+            for name, shapes in by_host.items()
+            for key, room in zip(shapes, self.registry.take(name, list(shapes.values())), strict=True)
+        }
+
     def _reserve(
-        self, launch: Launch, seats: Mapping[int, tuple[str, int]], orders: dict[str, pb.JoinResponse]
+        self,
+        launch: Launch,
+        room: Room | None,
+        seats: Mapping[int, tuple[str, int]],
+        orders: dict[str, pb.JoinResponse],
     ) -> asyncio.Future[str | Refusal]:
         answer: asyncio.Future[str | Refusal] = asyncio.get_running_loop().create_future()
         host, template = self.registry.hosts.get(launch.node), launch.template
         if launch.gang and launch.gang.gang_id not in seats:
             answer.set_result(Refusal(RefusalKind.BUSY, "there is no host or no free port for rank 0"))
             return answer
-        if host is None or (room := self.registry.take(host, template.shape)) is None:
+        if host is None or room is None:
             answer.set_result(Refusal(RefusalKind.CONFLICT, "the host does not offer that much now"))
             return answer
         run = RunRecord(f"{launch.key}-{tag_of(host.name)}", launch.job_id, host.name, template.shape)
-        order = orders.setdefault(host.name, pb.JoinResponse()).prepare.add(
+        if host.name not in orders:
+            orders[host.name] = pb.JoinResponse()
+        order = orders[host.name].prepare.add(
             uid=run.uid,
             job_id=launch.job_id,
             job_name=launch.job_name,
@@ -263,7 +299,9 @@ class HostsConnector(Connector):
         log.info('the host "%s" has joined, with %d runs', host.name, len(listed))
         await self._apply_update(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
         if host.link is link:
-            await self._save_and_order(list(host.live))
+            self.registry.show([host])
+            orders = self._orders(self._in_phase(list(host.live), Phase.PLACED, Phase.RUNNING))
+            await self._send_once_saved(host, [order for _, order in orders])
 
     async def apply_update(self, link: Link, update: pb.JoinRequest) -> None:
         if link.closed.is_set():
@@ -303,12 +341,12 @@ class HostsConnector(Connector):
             elif status.phase > run.status.phase:
                 changes[uid] = _vanished(run) if status.phase is Phase.GONE else status
                 self._set_status(run, changes[uid])
-        self.registry.show([host])
+        if changes or update.offers or update.failures:
+            self.registry.show([host])
         if changes:
             self._events.runs_changed(changes)  # The host has them durably, and tells them again after any crash.
         if cleanup.ListFields():
-            await self.save()
-            host.send(cleanup)
+            await self._send_once_saved(host, [cleanup])
 
     def drop(self, link: Link, reason: str) -> None:
         link.close(reason)

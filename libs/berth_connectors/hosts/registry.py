@@ -1,6 +1,7 @@
 """The hosts that an agent knows and the offers that it holds of them, kept in step with its node cache."""
 
 import hashlib
+import itertools
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Contents, HostRecord, Records, RunRecord
-from berth_connectors.hosts.resources import Room, read_room, write_room
+from berth_connectors.hosts.resources import Room, add_up, read_room, write_room
 from berth_connectors.interface import ClusterEvents
 from berth_core.errors import InputError
 from berth_core.model import DISABLED, GPU, OUT_OF_CONTACT, Node, Shape
@@ -36,11 +37,13 @@ class Host:
 
     def hold(self, run: RunRecord) -> None:
         self.live[run.uid] = run
-        self.used.update(dict(run.shape.requests))
+        for name, amount in run.shape.requests:
+            self.used[name] += amount
 
     def release(self, run: RunRecord) -> None:
         if self.live.pop(run.uid, None):
-            self.used.subtract(dict(run.shape.requests))
+            for name, amount in run.shape.requests:
+                self.used[name] -= amount
 
     def send(self, order: pb.JoinResponse) -> None:
         """What a silent host misses, it is told again after its next inventory."""
@@ -105,15 +108,31 @@ class HostRegistry:
         offers = [Offer(name, host.name, now, room.amounts, room.ports, room.gpus) for name, room in rooms if room]
         self._give_back(self.book.add(offers, now))
         if (held := self.book.hosts.get(host.name)) and len(held.offers) > _MOST_OFFERS_APART:
-            oldest, room = self.book.use(host.name).offers[0], sum(map(room_of, held.offers), Room())
+            oldest, room = self.book.use(host.name).offers[0], add_up(map(room_of, held.offers))
             self.book.add([Offer(oldest.id, host.name, oldest.time, room.amounts, room.ports, room.gpus)], now)
 
-    def take(self, host: Host, shape: Shape) -> Room | None:
-        requests = dict(shape.requests)
-        if (taken := self.book.take(host.name, requests)) is None:
-            return None
-        amounts = {name: amount for name, amount in requests.items() if name not in (PORTS, GPU)}
-        return Room(amounts, join_ranges((port, port) for port in taken.ports), taken.gpus)
+    def take(self, name: str, shapes: Sequence[Shape]) -> list[Room | None]:
+        """Take room for each in turn, if there is enough. The book is gone through once for them all."""
+        if (held := self.book.hosts.get(name)) is None:
+            return [None] * len(shapes)
+        total: dict[str, int] = {}
+        granted: list[dict[str, int] | None] = []
+        for shape in shapes:
+            after = {kind: total.get(kind, 0) + amount for kind, amount in shape.requests}
+            fits = all(amount <= held.amounts.get(kind, 0) for kind, amount in after.items())
+            granted.append(dict(shape.requests) if fits else None)
+            if fits:
+                total |= after
+        taken = self.book.take(name, total)
+        assert taken is not None
+        ports, gpus = iter(taken.ports), iter(taken.gpus)
+
+        def cut(amounts: dict[str, int]) -> Room:
+            own_ports = join_ranges((port, port) for port in itertools.islice(ports, amounts.pop(PORTS, 0)))
+            own_gpus = tuple(itertools.islice(gpus, amounts.pop(GPU, 0)))
+            return Room(amounts, own_ports, own_gpus)
+
+        return [None if amounts is None else cut(amounts) for amounts in granted]
 
     def reject(self, offers: Sequence[Offer]) -> None:
         """Take offers that the book has just let go of."""

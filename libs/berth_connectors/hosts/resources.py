@@ -1,6 +1,6 @@
 """Room on a host, as both ends of the offer stream count it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -25,10 +25,7 @@ class Room(msgspec.Struct, frozen=True):
         return bool(self.amounts or self.ports or self.gpus)
 
     def __add__(self, other: "Room") -> "Room":
-        amounts = {
-            name: self.amounts.get(name, 0) + other.amounts.get(name, 0) for name in {*self.amounts, *other.amounts}
-        }
-        return Room(amounts, join_ranges(self.ports + other.ports), tuple(dict.fromkeys(self.gpus + other.gpus)))
+        return add_up((self, other))
 
     def __sub__(self, other: "Room") -> "Room":
         """Return what is left, which is never less than nothing."""
@@ -43,6 +40,18 @@ class Room(msgspec.Struct, frozen=True):
         """Return it as a node's capacity."""
         counted = {PORTS: count_ports(self.ports), GPU: len(self.gpus)}
         return {**self.amounts, **{name: count for name, count in counted.items() if count}}
+
+
+def add_up(rooms: Iterable[Room]) -> Room:
+    amounts: dict[str, int] = {}
+    ports: list[tuple[int, int]] = []
+    gpus: list[str] = []
+    for room in rooms:
+        for name, amount in room.amounts.items():
+            amounts[name] = amounts.get(name, 0) + amount
+        ports += room.ports
+        gpus += room.gpus
+    return Room(amounts, join_ranges(ports), tuple(dict.fromkeys(gpus)))
 
 
 def write_room(room: Room) -> pb.Resources:

@@ -1,7 +1,7 @@
 """The `local` connector: the process runner, with this machine as its node and GPUs and ports to hand out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -115,7 +115,7 @@ class LocalConnector(Connector):
         """Build the command, and take the run's GPUs and ports."""
         shape = launch.template.shape
         wanted = dict(shape.requests).get(GPU, 0)
-        taken = {gpu for note in self._holdings.values() for gpu in note.gpu_ids}
+        taken = {gpu for note in self._holdings.values() for gpu in note.gpu_ids} if wanted else ()
         gpu_ids = [gpu for gpu in self._gpu_ids if gpu not in taken][:wanted]
         if len(gpu_ids) < wanted:
             return Refusal(RefusalKind.CONFLICT, f"{wanted} GPUs were asked for, and {len(gpu_ids)} are free")
@@ -146,6 +146,6 @@ class LocalConnector(Connector):
                 self._release(uid)
         return statuses
 
-    def _tell(self, uid: str, status: RunStatus) -> None:
-        self._release_ended([uid], [status])
-        self._events.runs_changed({uid: status})
+    def _tell(self, statuses: Mapping[str, RunStatus]) -> None:
+        self._release_ended(list(statuses), list(statuses.values()))
+        self._events.runs_changed(statuses)

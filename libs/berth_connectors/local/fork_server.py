@@ -20,7 +20,7 @@ from berth_connectors.local.container_shim import ContainerJob
 from berth_connectors.local.process_shim import ProcessJob
 
 # Raise it with any change to a Handover or an order: a runner may start this after its own files were replaced.
-PROTOCOL = "1"
+PROTOCOL = "2"
 READY = b"\0"  # Whatever comes before it is an error or a warning of the interpreter.
 _IDLE_SECONDS = 2.0
 _LONGEST_HANDOVER = 2**14
@@ -85,7 +85,7 @@ def _be_shim(requests: socket.socket, channel: socket.socket) -> None:
 
 def _take_runs(channel: socket.socket, signals: shim.Signals) -> None:
     """The runner sends another run only once it has recorded the last one's result. If none comes, flush that here."""
-    folder = ""
+    folder, heritage = "", None
     while received := _next_run(channel, signals):
         handover, events = received
         log = os.open(handover.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
@@ -98,8 +98,9 @@ def _take_runs(channel: socket.socket, signals: shim.Signals) -> None:
         except OSError as error:
             job.log.say(f"cannot join the cgroup {handover.cgroup}: {error.strerror}")
             return
+        heritage = heritage or _heritage()
         job.supervise()
-        is_last = signals.told_to_shut_down or not job.leaves_shim_clean
+        is_last = signals.told_to_shut_down or not job.leaves_shim_clean or _heritage() != heritage
         if is_last:
             channel.close()  # Before the end is heard, so that no run is sent in vain.
         os.write(events, shim.ENDED_EVENT)
@@ -110,7 +111,15 @@ def _take_runs(channel: socket.socket, signals: shim.Signals) -> None:
         _send_output_to(0)
     if folder:
         with contextlib.suppress(OSError):
-            shim.sync_result(folder)
+            shim.sync_file(folder, shim.RESULT)
+
+
+def _heritage() -> tuple[object, ...]:
+    """Return what jobs inherit and another process can change, as `renice` does to a job's whole tree."""
+    if sys.platform != "linux":
+        return (os.getpriority(os.PRIO_PROCESS, 0),)
+    files = [shim.read_file(f"/proc/self/{name}") for name in ("limits", "cgroup", "oom_score_adj")]
+    return os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0), os.sched_getaffinity(0), files
 
 
 def _send_output_to(descriptor: int) -> None:

@@ -37,23 +37,29 @@ class Outputs:
 
     def retire(self, uid: str) -> None:
         """Keep a forgotten run's output in place of the oldest. The newest stays, whatever its size."""
-        work, work_bytes = self.folder / uid / "work", 0
-        with contextlib.suppress(OSError):
-            work.resolve().rmdir()  # Only if the job left nothing in it.
-        for parent, folders, files in os.walk(work):
-            work_bytes += sum(_bytes_on_disk(os.path.join(parent, name)) for name in folders + files)
+        output, work_bytes = f"{self.folder}/{uid}", 0
+        if not _remove_if_empty(f"{output}/work"):
+            for parent, folders, files in os.walk(f"{output}/work"):
+                work_bytes += sum(_bytes_on_disk(os.path.join(parent, name)) for name in folders + files)
         if work_bytes:
             with contextlib.suppress(OSError):
-                (self.folder / uid / _WORK_SIZE).write_text(str(work_bytes))
+                Path(output, _WORK_SIZE).write_text(str(work_bytes))
         with contextlib.suppress(FileNotFoundError):
-            os.utime(self.folder / uid)
+            os.utime(output)
             self._count(uid, work_bytes)
         while len(self._retired) > self._kept or (self._retired_bytes > self._kept_bytes and len(self._retired) > 1):
             oldest, size = self._retired.popleft()
             self._retired_bytes -= size
-            if (link := self.folder / oldest / "work").is_symlink() and link.readlink().name == oldest:
+            self._remove(oldest)
+
+    def _remove(self, uid: str) -> None:
+        try:  # Most have only a log.
+            os.unlink(f"{self.folder}/{uid}/log")
+            os.rmdir(f"{self.folder}/{uid}")
+        except OSError:
+            if (link := self.folder / uid / "work").is_symlink() and link.readlink().name == uid:
                 shutil.rmtree(link.readlink(), ignore_errors=True)  # That of a job with an account of its own.
-            shutil.rmtree(self.folder / oldest, ignore_errors=True)
+            shutil.rmtree(self.folder / uid, ignore_errors=True)
 
     def read(self, uid: str, offset: int) -> tuple[bytes, int]:
         """Return the log's next piece, and the offset of the one after. A note stands for what has been trimmed."""
@@ -66,12 +72,20 @@ class Outputs:
             return b"", offset
 
     def _count(self, uid: str, work_bytes: int) -> None:
-        size = work_bytes + _bytes_on_disk(self.folder / uid / "log")
+        size = work_bytes + _bytes_on_disk(f"{self.folder}/{uid}/log")
         self._retired.append((uid, size))
         self._retired_bytes += size
 
 
-def _bytes_on_disk(path: str | Path) -> int:
+def _remove_if_empty(work: str) -> bool:
+    try:
+        os.rmdir(os.path.realpath(work) if os.path.islink(work) else work)
+    except OSError:
+        return False
+    return True
+
+
+def _bytes_on_disk(path: str) -> int:
     try:
         return os.lstat(path).st_blocks * 512
     except OSError:

@@ -1,4 +1,4 @@
-"""A shim's work for a run with no image. The shim's standard input, which the job inherits, is empty."""
+"""A shim's work for a run with no image."""
 
 import os
 import signal
@@ -21,6 +21,9 @@ from berth_connectors.local.shim import (
 _LINGER_SECONDS = 0.1  # For helpers, such as `tee`, that end by themselves once the main process has.
 _LEFTOVER_GRACE_SECONDS = 2.0
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+# Opened anew for each job, since all who share an open file share its flags and locks.
+_EMPTY_INPUT = (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)
 
 _Ids = tuple[int, int, tuple[int, ...]] | None  # A user, a group and further groups.
 
@@ -60,6 +63,7 @@ def _exec_job(
         os.setsid()
         for number in (*_IGNORED_BY_PYTHON, *SHUTDOWN_SIGNALS):
             signal.signal(number, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(output, 1)
         os.dup2(output, 2)
         for cgroup in cgroups:
@@ -136,7 +140,7 @@ class ProcessJob(Job):
 
     def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes) -> bool:
         """Start it without copying this process. If that fails nothing has run, and the forked child finds out why."""
-        files: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, self.log.writer, number) for number in (1, 2)]
+        files = [_EMPTY_INPUT, (os.POSIX_SPAWN_DUP2, self.log.writer, 1), (os.POSIX_SPAWN_DUP2, self.log.writer, 2)]
         try:
             os.chdir(workdir)
             os.putenv(b"PATH", env.get(b"PATH", os.defpath))  # The search goes by this process's.

@@ -63,6 +63,9 @@ class RunFolder:
     def create(self, command: Command) -> None:
         """Make it ready for a shim. Only for a run that no shim has or has had."""
         self.make_pipes()
+        self.write_order(command)
+
+    def write_order(self, command: Command) -> None:
         order = self._container_order(command, command.container) if command.container else self._order(command)
         shim.write_file(f"{self.path}/{shim.PENDING}", marshal.dumps(order))
 
@@ -147,6 +150,9 @@ class RunFolder:
     def mark_stopped(self) -> None:
         shim.write_file(f"{self.path}/{shim.STOP}", b"")
 
+    def sync_stop(self) -> None:
+        shim.sync_file(self.path, shim.STOP)
+
     def is_stopped(self) -> bool:
         return self._has(shim.STOP)
 
@@ -166,18 +172,26 @@ class RunFolder:
 
     def result(self) -> RunStatus | None:
         try:
-            with open(f"{self.path}/{shim.RESULT}", "rb", buffering=0) as stream:
-                reason, code, started_at, ended_at, message = stream.readall().decode().split(" ", 4)
+            reason, code, started_at, ended_at, message = self._read(shim.RESULT).split(" ", 4)
             exit_code = None if code == "-" else int(code)
             return RunStatus(Phase.ENDED, EndReason[reason], exit_code, message, float(started_at), float(ended_at))
-        except (FileNotFoundError, ValueError, KeyError):  # A power cut can leave it empty.
+        except (FileNotFoundError, ValueError, KeyError):  # A power cut can leave it empty, or another run's.
             return None
+
+    def keep_result(self, status: RunStatus) -> None:
+        """Make it durable here, in room that the folder already has."""
+        if not self.result():
+            assert status.reason is not None
+            stage = next(filter(self._has, (shim.STARTED, shim.ORDER)), shim.PENDING)
+            shim.write_result(self.path, stage, (status.reason.name, None, status.started_at, status.message))
+        shim.sync_file(self.path, shim.RESULT)
 
     def settle(self, command: Command, launch_error: str = "") -> RunStatus | None:
         """Return how a run with no shim ended, or None if some of its processes were still alive."""
         emptied = all([cgroup.remove() for cgroup in command.cgroups])  # noqa: C419  # Every one is tried.
         if result := self.result():
             return result
+        self.drop_old_record()  # Or it could start from that, after a crash while it is being forgotten.
         started_at, pid, identity = self._read_started()
         if launch_error or self.is_unclaimed():
             reason = EndReason.REFUSED
@@ -202,10 +216,15 @@ class RunFolder:
 
     def _read_started(self) -> _Started:
         try:
-            started_at, pid, identity = shim.read_file(f"{self.path}/{shim.STARTED}").decode().split(" ")
+            started_at, pid, identity = self._read(shim.STARTED).split(" ")
             return _Started(float(started_at), int(pid), identity)
-        except ValueError:
+        except (OSError, ValueError):
             return _Started(0.0, 0, "")
+
+    def _read(self, name: str) -> str:
+        """The shims of format 1 write no UID, and their folders are never reused."""
+        with open(f"{self.path}/{name}", "rb", buffering=0) as stream:
+            return stream.readall().decode().removeprefix(f"{self.uid} ")
 
 
 def shim_is_at_work(events: int) -> bool:

@@ -40,6 +40,7 @@ class Run:
     events: int | None = None  # The descriptor on which its shim is heard.
     shim: socket.socket | None = None  # If its shim can be given another run.
     launch_error: str = ""
+    leaves_spare: bool = False  # Whether its folder can serve another run.
 
 
 def holds_runs(folder: Path) -> bool:
@@ -65,6 +66,8 @@ def adopt(folder: RunFolder) -> RunRecord | None:
     if old.stage == run_folder.INERT:
         return RunRecord(old.command)
     if old.stage == run_folder.COMMITTED and not has_shim:
+        if not folder.result():
+            Path(folder.log).unlink(missing_ok=True)  # Format 1 made it early, so it is no sign of a start.
         folder.create(old.command)
         return RunRecord(old.command, shim.boot_id(), folder.is_stopped())
     return RunRecord(old.command, "", folder.is_stopped())
@@ -73,6 +76,8 @@ def adopt(folder: RunFolder) -> RunRecord | None:
 def pick_up(run: Run) -> bool:
     """Find out where a run stands, and return whether it has yet to be given to a shim. Blocks."""
     folder, record = run.folder, run.record
+    if record.committed_in is None:
+        record.result = record.result or folder.result()  # It was refused, since its commit found the disk full.
     if record.result:
         run.status = record.result
         return False

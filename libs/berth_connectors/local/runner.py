@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from pathlib import Path
 
 from berth_connectors.durable import RecordFile, sync_folder
@@ -13,6 +13,7 @@ from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs
 from berth_connectors.local.run_folder import Command, RunFolder, shim_is_at_work
 from berth_connectors.local.run_records import KIND, RECORDS_FILE, Run, RunRecord, adopt, pick_up
 from berth_connectors.local.shim_pool import ShimPool
+from berth_connectors.local.spare_folders import SpareFolders
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase, RunStatus
 
@@ -26,20 +27,26 @@ _log = logging.getLogger(__name__)
 
 
 class ProcessRunner:
-    """Its methods mean what those of a Connector do. Only one runner at a time may use a folder."""
+    """Its methods mean what those of a Connector do. Only one runner at a time may use a folder.
+
+    A thread does whatever flushes, waits for a process or may take long. The few calls that give a run a spare folder
+    and an idle shim are made on the event loop, since passing the interpreter's lock around would cost more.
+    """
 
     def __init__(
-        self, folder: Path, on_change: Callable[[str, RunStatus], None], kept_outputs: int = KEPT_OUTPUTS
+        self, folder: Path, on_change: Callable[[Mapping[str, RunStatus]], None], kept_outputs: int = KEPT_OUTPUTS
     ) -> None:
         self._runs_folder = folder.absolute() / "runs"
         self._outputs = Outputs(folder.absolute() / "output", kept_outputs)
         self._records = RecordFile(folder.absolute() / RECORDS_FILE)
         self._shims = ShimPool(folder.absolute())
+        self._spares = SpareFolders(folder.absolute() / "spare")
         self._on_change = on_change
         self._runs: dict[str, Run] = {}
         self._changing: dict[str, asyncio.Event] = {}  # The runs that a call has to itself, until the event is set.
         self._just_started: set[str] = set()  # Nothing has been heard from their shims yet.
         self._all_heard = asyncio.Event()
+        self._ending: list[Run] = []  # Their shims are done, and they wait for one another.
         self._retiring = asyncio.Lock()
         self._settling: set[asyncio.Task[None]] = set()
 
@@ -76,6 +83,7 @@ class ProcessRunner:
             if run.shim:
                 run.shim.close()
         await asyncio.to_thread(self._shims.close)
+        await asyncio.to_thread(self._spares.clear)
         with contextlib.suppress(UnavailableError):  # Nothing that is still unsaved has been promised.
             await self._records.close()
 
@@ -85,9 +93,7 @@ class ProcessRunner:
             raise ValueError(f"{malformed[0]!r} cannot name a run's folder")
         async with self._alone_with(commands):
             new = [Run(self._folder(uid), RunRecord(each)) for uid, each in commands.items() if uid not in self._runs]
-            outcomes = await asyncio.gather(
-                self._save(new), asyncio.to_thread(_make_folders, new), return_exceptions=True
-            )
+            outcomes = await asyncio.gather(self._save(new), self._make_folders(new), return_exceptions=True)
             if error := next(filter(None, outcomes), None):
                 for run in new:
                     self._records.set(KIND, run.folder.uid, None)
@@ -100,8 +106,13 @@ class ProcessRunner:
             if runs := self._in_phase(uids, Phase.INERT):
                 for run in runs:
                     run.record.committed_in = shim.boot_id()
-                await self._save(runs)
-                await asyncio.to_thread(self._launch, runs)
+                try:
+                    await self._save(runs)
+                except UnavailableError as error:  # They end as refused, and so may go to a node that has room.
+                    for run in runs:
+                        run.launch_error = str(error)
+                if others := [run for run in runs if not self._launch_at_once(run)]:
+                    await asyncio.to_thread(self._launch, others)
                 for run in runs:
                     run.status = _PLACED
                     self._just_started.add(run.folder.uid)
@@ -121,10 +132,11 @@ class ProcessRunner:
                     if not run.record.stopping:
                         _log.info("stopping run %s, as the scheduler has asked", run.folder.uid)
                     run.record.stopping = True
-                try:
+                is_saved = False
+                with contextlib.suppress(UnavailableError):  # One of them may be what fills the disk.
                     await self._save(started)
-                finally:  # Even so, since one of them may be what fills the disk.
-                    await asyncio.to_thread(_tell_shims_to_stop, started)
+                    is_saved = True
+                await asyncio.to_thread(_tell_shims_to_stop, started, flush=not is_saved)
             await self._remove(self._in_phase(uids, Phase.INERT))
             return self._statuses(uids)
 
@@ -179,15 +191,23 @@ class ProcessRunner:
             await self._records.save()
 
     async def _save_results(self, runs: Sequence[Run]) -> None:
-        """On a full disk, results that shims have written are flushed where they lie."""
+        """On a full disk, they are flushed in the runs' folders."""
         try:
             await self._save(runs)
         except UnavailableError as error:
             try:
                 for run in runs:
-                    await asyncio.to_thread(shim.sync_result, run.folder.path)
+                    assert run.record.result is not None
+                    await asyncio.to_thread(run.folder.keep_result, run.record.result)
             except OSError:
                 raise error from None
+
+    async def _make_folders(self, runs: Sequence[Run]) -> None:
+        await asyncio.sleep(0)  # So that the flush of their records is under way meanwhile.
+        given = {run.folder.uid for run in runs if self._spares.give(run.folder)}
+        _fill_folders([run for run in runs if run.folder.uid in given], RunFolder.write_order)
+        if others := [run for run in runs if run.folder.uid not in given]:
+            await asyncio.to_thread(_fill_folders, others, RunFolder.create)
 
     async def _remove(self, runs: Sequence[Run]) -> None:
         if not runs:
@@ -203,7 +223,8 @@ class ProcessRunner:
 
     def _remove_files(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            run.folder.remove()
+            if not (run.leaves_spare and not run.record.stopping and self._spares.keep(run.folder)):
+                run.folder.remove()
             self._outputs.retire(run.folder.uid)
 
     def _adopt_folders(self, known: Collection[str]) -> dict[str, RunRecord]:
@@ -214,18 +235,26 @@ class ProcessRunner:
 
     def _recover(self, runs: Mapping[str, Run]) -> None:
         self._outputs.load(runs)
+        self._spares.clear()
         self._shims.open()
         self._launch([run for run in runs.values() if pick_up(run)])
 
-    def _launch(self, runs: Sequence[Run]) -> None:
+    def _launch_at_once(self, run: Run) -> bool:
+        """Return whether it could be done with no waiting."""
+        if self._shims.has_idle and not (run.record.command.account or run.record.command.cgroups):
+            self._launch([run], may_fork=False)
+        return bool(run.shim or run.launch_error)
+
+    def _launch(self, runs: Sequence[Run], *, may_fork: bool = True) -> None:
         for run in runs:
             command = run.record.command
             if run.launch_error:
                 continue
             try:
                 run.folder.make_workplace(command)
-                run.events = run.folder.open_events()
-                run.shim = self._shims.hand_over(run.folder, bool(command.container))
+                if run.events is None:
+                    run.events = run.folder.open_events()
+                run.shim = self._shims.hand_over(run.folder, bool(command.container), may_fork=may_fork)
             except (OSError, ValueError) as error:
                 run.launch_error = str(error)
 
@@ -240,10 +269,11 @@ class ProcessRunner:
             return
         if not shim_is_at_work(run.events):
             self._settle_soon(run)
-        elif (status := run.folder.status_so_far()).phase > run.status.phase:
+            return
+        self._note_heard(run)
+        if (status := run.folder.status_so_far()).phase > run.status.phase:
             run.status = status
-            self._note_heard(run)
-            self._on_change(run.folder.uid, status)
+            self._on_change({run.folder.uid: status})
 
     def _note_heard(self, run: Run) -> None:
         self._just_started.discard(run.folder.uid)
@@ -260,33 +290,47 @@ class ProcessRunner:
     def _settle_soon(self, run: Run) -> None:
         self._stop_listening(run)
         self._note_heard(run)
-        task = asyncio.create_task(self._settle(run))
+        if not self._ending:
+            self._begin(self._settle_together())
+        self._ending.append(run)
+
+    def _begin(self, settling: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(settling)
         self._settling.add(task)
         task.add_done_callback(self._settling.discard)
 
-    async def _settle(self, run: Run) -> None:
-        if (
-            self._just_started
-        ):  # They may be as short. Ends that go together share a flush, and a batch in each service.
+    async def _settle_together(self) -> None:
+        """Runs that have just started may be as short. Ends that go together share a flush, and a batch everywhere."""
+        if self._just_started:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_COMPANY_SECONDS):
                     await self._all_heard.wait()
+        ending, self._ending, plain = self._ending, [], []
+        for run in ending:
+            with contextlib.suppress(OSError):
+                run.record.result = None if run.record.command.cgroups else run.folder.result()
+            if run.record.result:
+                plain.append(run)
+            else:
+                self._begin(self._settle_alone(run))
+        try:
+            await self._save_results(plain)
+        except UnavailableError:
+            for run in plain:
+                self._begin(self._settle_alone(run))
+        else:
+            self._tell_ends(plain)
+
+    async def _settle_alone(self, run: Run) -> None:
         pause = _SHORTEST_PAUSE
-        while (status := await self._try_to_settle(run)) is None:
+        while not await self._try_to_settle(run):
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_RETRY_PAUSE)
-        _log_unasked_stop(run.folder.uid, status)
-        if run.shim:
-            self._shims.give_back(run.shim)
-        run.status, run.shim = status, None
-        run.over.set()
-        self._on_change(run.folder.uid, status)
+        self._tell_ends([run])
 
-    async def _try_to_settle(self, run: Run) -> RunStatus | None:
+    async def _try_to_settle(self, run: Run) -> bool:
         folder, record = run.folder, run.record
         try:
-            if not record.result and not record.command.cgroups:
-                record.result = folder.result()
             if not record.result:
                 if run.shim and not folder.result():  # It may be dying with its socket still open.
                     run.shim.close()
@@ -296,21 +340,33 @@ class ProcessRunner:
                 await self._save_results([run])
         except (OSError, UnavailableError) as error:
             _log.warning("could not record the end of the run in %s, and will try again: %s", folder.path, error)
-            return None
-        return record.result
+            return False
+        return record.result is not None
+
+    def _tell_ends(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            assert run.record.result is not None
+            _log_unasked_stop(run.folder.uid, run.record.result)
+            if run.shim:
+                self._shims.give_back(run.shim)
+                run.leaves_spare = not run.record.command.container
+            run.status, run.shim = run.record.result, None
+            run.over.set()
+        if runs:
+            self._on_change({run.folder.uid: run.status for run in runs})
 
 
-def _make_folders(runs: Sequence[Run]) -> None:
+def _fill_folders(runs: Sequence[Run], fill: Callable[[RunFolder, Command], None]) -> None:
     for run in runs:
         try:
-            run.folder.create(run.record.command)
+            fill(run.folder, run.record.command)
         except ValueError as error:  # Text that this machine cannot encode is no reason to fail the others.
             run.launch_error = str(error)
 
 
-def _tell_shims_to_stop(runs: Sequence[Run]) -> None:
+def _tell_shims_to_stop(runs: Sequence[Run], *, flush: bool) -> None:
     # All before any is woken: one that exits because another did was stopped too. Someone may have removed a folder.
-    for tell in (RunFolder.mark_stopped, RunFolder.wake_shim):
+    for tell in (RunFolder.mark_stopped, RunFolder.wake_shim, *([RunFolder.sync_stop] if flush else [])):
         for run in runs:
             with contextlib.suppress(FileNotFoundError):
                 tell(run.folder)

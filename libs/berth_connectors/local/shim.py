@@ -16,10 +16,11 @@ from typing import Any
 from berth_connectors.local.log_pipe import LogPipe
 
 # Files in a run's folder. A later version picks up the runs of this one, so their names and contents never change.
+# The first four name one file in turn, so that a run needs no new room on the disk once it has been made.
 PENDING = "pending"  # What to run, marshalled. The shim claims the run by renaming it to ORDER.
 ORDER = "order"
-STARTED = "started"  # The time, the job's pid and its identity.
-RESULT = "result"  # The reason, exit code, start, end and message.
+STARTED = "started"  # The run's UID, the time, the job's pid and its identity.
+RESULT = "result"  # The run's UID, the reason, exit code, start, end and message.
 STOP = "stop"
 EVENTS = "events"
 CONTROL = "control"  # A byte on this pipe makes the shim look for STOP.
@@ -88,15 +89,21 @@ def process_identity(pid: int) -> str:
     return f"{boot_id()}/{int(fields[19])}" if fields and boot_id() else ""
 
 
-def _write_result(folder: str, reason: str, exit_code: int | None, started_at: float, message: str) -> None:
-    text = f"{reason} {'-' if exit_code is None else exit_code} {started_at!r} {time.time()!r} {message}"
-    write_file(f"{folder}/{RESULT}.draft", text.encode(errors="replace"))
-    os.rename(f"{folder}/{RESULT}.draft", f"{folder}/{RESULT}")
+def _move_on(folder: str, stage: str, next_stage: str, text: str) -> None:
+    # Folders are reused and not flushed, so after a power cut only the UID tells whose words these are.
+    write_file(f"{folder}/{stage}", f"{folder.rpartition('/')[2]} {text}".encode(errors="replace"))
+    os.rename(f"{folder}/{stage}", f"{folder}/{next_stage}")
 
 
-def sync_result(folder: str) -> None:
-    """Make a result durable where it lies, for when the runner cannot record it."""
-    for path in (f"{folder}/{RESULT}", folder, os.path.dirname(folder)):
+def write_result(folder: str, stage: str, outcome: Outcome) -> None:
+    reason, exit_code, started_at, message = outcome
+    code = "-" if exit_code is None else exit_code
+    _move_on(folder, stage, RESULT, f"{reason} {code} {started_at!r} {time.time()!r} {message}")
+
+
+def sync_file(folder: str, name: str) -> None:
+    """Make a run's file durable where it lies, for when the runner cannot record what it says."""
+    for path in (f"{folder}/{name}", folder, os.path.dirname(folder)):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -133,6 +140,7 @@ class Job:
         self.signals = signals
         self.log = LogPipe(_LOG_DESCRIPTOR)
         self._events = events
+        self._stage = ORDER
         self._announce_at: float | None = None
         self._control = os.open(f"{folder}/{CONTROL}", os.O_RDWR | os.O_NONBLOCK)
 
@@ -150,14 +158,11 @@ class Job:
         while True:
             self.log.flush()
             try:
-                return _write_result(folder, *outcome)
+                return write_result(folder, self._stage, outcome)
             except FileNotFoundError:
                 return None  # Someone removed the state folder.
-            except OSError:  # The disk is full, and this is the only copy of the result.
-                try:
-                    os.rename(f"{folder}/{ORDER}", f"{folder}/{RESULT}.draft")
-                except OSError:
-                    time.sleep(1)
+            except OSError:  # The disk is full and copies on write, and this is the only copy of the result.
+                time.sleep(1)
 
     def is_cancelled(self) -> bool:
         return os.access(f"{self.folder}/{STOP}", os.F_OK)
@@ -168,7 +173,8 @@ class Job:
     def announce(self, started_at: float) -> None:
         self._announce_at = time.monotonic() + _BRIEF_SECONDS
         with contextlib.suppress(OSError):  # A full disk is no reason to leave the job unsupervised.
-            write_file(f"{self.folder}/{STARTED}", f"{started_at!r} {self.pid} {process_identity(self.pid)}".encode())
+            _move_on(self.folder, ORDER, STARTED, f"{started_at!r} {self.pid} {process_identity(self.pid)}")
+            self._stage = STARTED
 
     def wait_for_end(self, time_limit: float | None) -> str:
         deadline = None if time_limit is None else time.monotonic() + time_limit

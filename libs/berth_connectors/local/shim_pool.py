@@ -25,7 +25,7 @@ _PATIENCE_SECONDS = 60.0
 class ShimPool:
     """A shim is known by the socket on which it takes runs. Closing that lets it go once its run has ended.
 
-    `give_back` is quick. The other methods block, and may be called from several threads.
+    The methods may be called from several threads. Only those that start or end the fork server wait for it.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -45,13 +45,22 @@ class ShimPool:
                 self._idle.pop().close()
             self._end_server()
 
-    def hand_over(self, folder: RunFolder, in_container: bool) -> socket.socket | None:
-        """Give a run to a shim. Return the shim for `give_back`, unless descriptors are too scarce to keep it."""
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle)
+
+    def hand_over(self, folder: RunFolder, in_container: bool, *, may_fork: bool) -> socket.socket | None:
+        """Give a run to a shim, and return the shim for `give_back`.
+
+        None means that descriptors are too scarce to keep it or, without `may_fork`, that no shim has taken the run.
+        """
         handover = Handover(folder.path, folder.log, in_container, "")
         events = os.open(f"{folder.path}/{shim.EVENTS}", os.O_RDWR)
         try:
+            if (channel := self._send_to_idle(handover, events)) or not may_fork:
+                return channel
             with self._lock:
-                return self._send_to_idle(handover, events) or self._send_to_new(handover, events)
+                return self._send_to_new(handover, events)
         finally:
             os.close(events)
 
@@ -60,15 +69,16 @@ class ShimPool:
         self._idle.append(channel)
 
     def _send_to_idle(self, handover: Handover, events: int) -> socket.socket | None:
-        while self._idle:
-            channel = self._idle.pop()  # The latest, so that those which are not needed time out.
+        while True:
             try:
+                channel = self._idle.pop()  # The latest, so that those which are not needed time out.
                 _send(channel, handover, events)
+            except IndexError:
+                return None
             except OSError:
                 channel.close()
             else:
                 return channel
-        return None
 
     def _send_to_new(self, handover: Handover, events: int) -> socket.socket | None:
         channel, far_end = socket.socketpair()

@@ -71,6 +71,19 @@ async def test_each_run_takes_its_own_ports_and_gpus_and_gives_them_back(driver)
 
 
 @with_open_driver
+async def test_a_batch_takes_room_for_each_run_that_fits_what_the_earlier_ones_left(driver):
+    driver.capacity = {"gpu": "3"}
+    await driver.restart()
+    pod = driver.shell_pod("echo $BERTH_PORTS $CUDA_VISIBLE_DEVICES")
+    shapes = [Shape(((PORTS, count), (GPU, count), ("pods", 1))) for count in (2, 2, 1)]
+    first, refused, last = await driver.connector.create([driver.launch(pod, shape=shape) for shape in shapes])
+    assert refused.kind is RefusalKind.CONFLICT
+    await driver.call("start", first, last)
+    (ports, gpus), (port, gpu) = await driver.words(first), await driver.words(last)
+    assert (gpus, gpu, len({*ports.split(","), port})) == ("0,1", "2", 3)
+
+
+@with_open_driver
 async def test_a_port_that_another_program_takes_is_not_handed_out(driver):
     shape, pod = Shape(((PORTS, 1), ("pods", 1))), driver.shell_pod("echo $BERTH_PORTS")
     (lowest,) = lowest_ports(driver.connector.registry.book.hosts["one"].ports, 1)

@@ -337,7 +337,7 @@ async def test_the_configuration_overrides_what_is_found(driver):
 def test_only_the_newest_outputs_are_kept(tmp_path):
     async def scenario():
         for uid in ("a", "b", "c"):
-            runner = ProcessRunner(tmp_path, lambda uid, status: None, kept_outputs=2)
+            runner = ProcessRunner(tmp_path, lambda statuses: None, kept_outputs=2)
             await runner.open()
             await runner.create({uid: Command(["/bin/sh", "-c", "echo hi > made"], {})})
             await runner.start([uid])

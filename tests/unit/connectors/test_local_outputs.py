@@ -35,7 +35,7 @@ def test_a_long_log_loses_its_middle_while_the_job_runs_on(tmp_path):
 
     async def run():
         ended = asyncio.Queue()
-        runner = ProcessRunner(tmp_path, lambda _, status: status.reason and ended.put_nowait(status.reason))
+        runner = ProcessRunner(tmp_path, lambda told: told["u"].reason and ended.put_nowait(told["u"].reason))
         await runner.open()
         await runner.create({"u": Command(["sh", "-c", script], {"PATH": os.defpath}, time_limit=30)})
         await runner.start(["u"])

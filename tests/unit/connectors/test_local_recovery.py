@@ -9,6 +9,8 @@ import apsw
 import msgspec
 import pytest
 
+from berth_connectors.local import runner
+from berth_connectors.local.run_folder import RunFolder
 from berth_connectors.local.run_records import RECORDS_FILE, holds_runs
 from berth_connectors.local.shim import boot_id
 from berth_core.model import EndReason, Phase
@@ -85,8 +87,23 @@ async def test_a_run_whose_folder_is_restored_from_before_its_start_does_not_sta
     (folder / "result").unlink()
     (folder / "pending").write_bytes(order)
     await driver.open()
-    assert (driver.found[uid].status.phase, (await driver.reach(uid)).reason) == (Phase.RUNNING, EndReason.NODE_LOST)
-    assert driver.times_started(uid) == 1
+    assert ((await driver.reach(uid)).reason, driver.times_started(uid)) == (EndReason.NODE_LOST, 1)
+
+
+@with_open_driver
+async def test_a_result_that_came_with_no_agent_outlasts_a_reboot_and_counts_for_no_other_run(driver):
+    uid = await driver.run(driver.shell_pod(f"until test -e '{driver.folder}/go'; do sleep 0.02; done; exit 3"))
+    committed, inert = await driver.create(driver.pod(0)), await driver.create(driver.pod(0))
+    await driver.close()
+    (driver.folder / "go").touch()
+    await until(lambda: is_let_go(driver.state_dir / "runs" / uid))
+    for each in (uid, committed):
+        edit_record(driver, each, committed_in="earlier-boot")
+    for each in (committed, inert):  # As a power cut may leave a folder that was reused.
+        shutil.copy(driver.state_dir / "runs" / uid / "result", driver.state_dir / "runs" / each)
+    await driver.open()
+    await driver.call("start", inert)
+    assert [(await driver.reach(each)).exit_code for each in (uid, committed, inert)] == [3, None, 0]
 
 
 @with_open_driver
@@ -118,18 +135,55 @@ async def test_after_a_reboot_a_stranger_with_the_same_pid_is_spared(driver):
     assert driver.times_started(uid) == 0
 
 
-@with_open_driver
-async def test_runs_of_format_1_go_on_from_their_stage_and_stay_forgotten(driver):
-    uids = {stage: await driver.create(driver.pod(0)) for stage in ("inert", "committed", "claimed")}
+async def lay_out_as_format_1(driver, uids):
+    """`uids` are those of inert runs, by the stage that each is to have. Return today's stamp."""
     await driver.close()
     for stage, uid in uids.items():
         pending = driver.state_dir / "runs" / uid / "pending"
         pending.write_bytes(msgspec.json.encode(edit_record(driver, uid)["command"]))
         pending.rename(pending.with_name(stage))
+        if stage != "inert":  # Format 1 made the log before it started the shim.
+            (driver.state_dir / "output" / uid).mkdir()
+            (driver.state_dir / "output" / uid / "log").touch()
     (driver.state_dir / RECORDS_FILE).unlink()
     stamp = driver.state_dir / "format.json"
     current = json.loads(stamp.read_text())
     stamp.write_text(json.dumps(current | {"version": 1}))
+    return current
+
+
+class CrashError(Exception):
+    pass
+
+
+def crash(*_, **__):
+    raise CrashError
+
+
+@with_open_driver
+async def test_a_run_of_format_1_that_was_lost_does_not_start_after_a_crash_while_it_is_forgotten(driver, monkeypatch):
+    uid = await driver.create(driver.pod(0))
+    await lay_out_as_format_1(driver, {"committed": uid})
+    with open(driver.state_dir / "runs" / uid / "events", "r+b", buffering=0):  # A shim that dies before its claim.
+        await driver.open()
+    assert (await driver.reach(uid)).reason is EndReason.NODE_LOST
+    with monkeypatch.context() as patch, pytest.raises(CrashError):  # noqa: PT012
+        patch.setattr(RunFolder, "remove", crash)
+        await driver.connector.forget([uid])
+    await driver.restart()
+    assert (driver.found, driver.times_started(uid)) == ({}, 0)
+
+
+@pytest.mark.parametrize("cut_at", [None, "_adopt_folders", "_save", "_recover", "_launch"])
+@with_open_driver
+async def test_runs_of_format_1_go_on_from_their_stage_and_stay_forgotten(driver, monkeypatch, cut_at):
+    uids = {stage: await driver.create(driver.pod(0)) for stage in ("inert", "committed", "claimed")}
+    current, stamp = await lay_out_as_format_1(driver, uids), driver.state_dir / "format.json"
+    if cut_at:
+        with monkeypatch.context() as patch, pytest.raises(CrashError):  # noqa: PT012
+            patch.setattr(runner.ProcessRunner, cut_at, crash)
+            await driver.open()
+        await driver.close()
     await driver.open()
     assert json.loads(stamp.read_text()) == current
     assert driver.found[uids["inert"]].status.phase is Phase.INERT

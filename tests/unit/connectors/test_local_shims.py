@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import shutil
 import signal
 import sys
@@ -76,6 +77,41 @@ async def test_a_shim_takes_one_run_after_another_and_keeps_nothing_of_the_last(
     await driver.open()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda shim: shim.nice(shim.nice() + 1), lambda shim: shim.rlimit(resource.RLIMIT_NOFILE, (99, 99))],
+    ids=["priority", "limit"],
+)
+@with_open_driver
+async def test_what_is_done_to_one_jobs_shim_does_not_reach_the_next_job(library, driver, change):
+    usual = await words(driver, "nice; ulimit -n")
+    uid, its_shim = await gated(driver)
+    change(psutil.Process(its_shim))
+    (driver.folder / "go").touch()
+    assert (await driver.reach(uid)).reason is EndReason.COMPLETED
+    assert await words(driver, "nice; ulimit -n") == usual
+
+
+@with_open_driver
+async def test_jobs_do_not_share_their_standard_input(library, driver):
+    script = f"'{sys.executable}' -ISc 'import os; print(os.get_blocking(0)); os.set_blocking(0, False)'"
+    assert [await words(driver, script) for _ in range(2)] == [["True"]] * 2
+
+
+@with_open_driver
+async def test_a_forgotten_runs_folder_serves_the_next_unless_the_run_was_stopped(driver):
+    await driver.reach(first := await driver.run(driver.pod(3)))
+    os.link(driver.state_dir / "runs" / first / "events", pipe := driver.folder / "pipe")
+    await driver.connector.forget([first])
+    second = await driver.run(driver.pod())
+    assert pipe.samefile(driver.state_dir / "runs" / second / "events")
+    await driver.reach(second, Phase.RUNNING)
+    await driver.call("stop", second)
+    assert (await driver.reach(second)).reason is EndReason.CANCELLED
+    await driver.connector.forget([second])
+    assert (await driver.reach(await driver.run(driver.pod(0)))).reason is EndReason.COMPLETED
+
+
 @with_open_driver
 async def test_a_shim_that_gets_no_run_exits_and_another_is_forked(driver):
     (first,) = await words(driver, "echo $PPID")
@@ -122,7 +158,7 @@ def test_runs_that_start_or_end_together_share_their_flushes(tmp_path, monkeypat
     wait = f"until test -e '{tmp_path}/go'; do sleep 0.02; done"
 
     async def scenario():
-        runner = ProcessRunner(tmp_path, lambda uid, status: status.phase is Phase.ENDED and ended.append(uid))
+        runner = ProcessRunner(tmp_path, lambda told: ended.extend(u for u in told if told[u].phase is Phase.ENDED))
         await runner.open()
         await runner.create(dict.fromkeys(uids, Command(["sleep", "300"], {"PATH": os.defpath})))
         await asyncio.gather(*(runner.start([uid, uid]) for uid in uids))
