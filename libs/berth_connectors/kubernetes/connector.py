@@ -11,18 +11,17 @@ from berth_connectors.durable import open_store
 from berth_connectors.interface import ClusterEvents, Launch, Refusal
 from berth_connectors.kubernetes.cache.namespaces import NamespaceMirror
 from berth_connectors.kubernetes.cache.nodes import NodeMirror
-from berth_connectors.kubernetes.cache.pods import PodMirror
+from berth_connectors.kubernetes.cache.pods import WATCHED_PODS, PodMirror
 from berth_connectors.kubernetes.cache.volumes import VolumeMirror
 from berth_connectors.kubernetes.client.api import Api, DeniedError
 from berth_connectors.kubernetes.client.credentials import load_credentials
-from berth_connectors.kubernetes.client.informer import Informer, Mirror, list_all
+from berth_connectors.kubernetes.client.informer import Informer, list_all
 from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, decode_pod
 from berth_connectors.kubernetes.client.rights import check_rights
 from berth_connectors.kubernetes.identity import Identity
 from berth_connectors.kubernetes.pods.admission import Admission
 from berth_connectors.kubernetes.pods.barred_nodes import BarredNodes
 from berth_connectors.kubernetes.pods.creation import Created, Creator
-from berth_connectors.kubernetes.pods.gang_pods import map_names
 from berth_connectors.kubernetes.pods.pod_builder import pod_name
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod
 from berth_connectors.kubernetes.pods.previewer import Previewer
@@ -34,6 +33,7 @@ from berth_connectors.kubernetes.runs.outlasting import end_outlasted_runs
 from berth_connectors.kubernetes.runs.results import Results
 from berth_connectors.kubernetes.runs.run import Run
 from berth_connectors.kubernetes.runs.statuses import GONE, INERT
+from berth_connectors.kubernetes.runs.strays import adopt_strays
 from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
 from berth_connectors.previews import PreviewingConnector
@@ -86,6 +86,7 @@ class KubernetesConnector(PreviewingConnector):
         self._loops.start(self._api.keep_credentials_fresh())
         self._loops.start(self._deadlines.enforce(self._trusted))
         self._loops.start(end_outlasted_runs(self._api, self._tracker, self._actions, self._logs, self._trusted))
+        self._loops.start(adopt_strays(self._api, self._tracker, self._settings.name, self._trusted))
         self._loops.start(self._follow())
 
     async def close(self) -> None:
@@ -122,12 +123,7 @@ class KubernetesConnector(PreviewingConnector):
         self._tracker.hold(names)
         try:
             launches = await self._barred_nodes.by_label(launches)
-            outcomes = await asyncio.gather(
-                *(
-                    self._creator.create(launch, name, gang_map, began_at)
-                    for launch, name, gang_map in zip(launches, names, map_names(launches), strict=True)
-                )
-            )
+            outcomes = await self._creator.create(launches, names, began_at)
             return [
                 self._register(launch, outcome) if isinstance(outcome, Created) else outcome
                 for launch, outcome in zip(launches, outcomes, strict=True)
@@ -174,15 +170,13 @@ class KubernetesConnector(PreviewingConnector):
         self._actions = Actions(api, self._tracker, self._logs)
         self._deadlines = Deadlines(api, self._tracker, nodes, self._actions, settings.scheduling_deadline_seconds)
         self.workloads = workloads = KubernetesWorkloads(api, self._tracker, self._actions, settings.pool or "")
-        mirrors: dict[str, Mirror] = {
-            "namespaces": NamespaceMirror(events),
-            "nodes": nodes,
-            "pods": PodMirror(events, self._tracker, workloads),
-        }
-        self._informers = [Informer(api, kind, mirror, self._tell_staleness) for kind, mirror in mirrors.items()]
-        self._informers.append(
-            Informer(api, "persistentvolumes", VolumeMirror(events), self._tell_staleness, optional=True)
-        )
+        pods, tell = PodMirror(events, self._tracker, workloads), self._tell_staleness
+        self._informers = [
+            Informer(api, "namespaces", NamespaceMirror(events), tell),
+            Informer(api, "nodes", nodes, tell),
+            Informer(api, "pods", pods, tell, selectors=WATCHED_PODS),
+            Informer(api, "persistentvolumes", VolumeMirror(events), tell, optional=True),
+        ]
 
     async def _make_contact(self) -> None:
         """Read the cluster. If that fails for a cause that may pass, go on as stale if its identity is known."""

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 import msgspec
 
 from berth_connectors.interface import ClusterEvents, Resident
-from berth_connectors.kubernetes.client.objects import Pod, decode_pod
+from berth_connectors.kubernetes.client.objects import NO_SCHEDULER, Pod, decode_pod
 from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
 from berth_connectors.kubernetes.workloads.workload_pods import takes_part
 from berth_core.jobspec.foreign_pods import resident_shape
 from berth_core.model import Phase
 
+# All but the inert pods, which their creation's reply has shown. No pod can change from one of these to the other.
+WATCHED_PODS = f"spec.schedulerName!={NO_SCHEDULER}", f"spec.schedulerName={NO_SCHEDULER},spec.nodeName!="
 _PODS_PER_STEP = 500
 
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import time
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from berth_connectors.kubernetes.client.api import MERGE_PATCH, WRITE_SECONDS, A
 from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
 from berth_connectors.kubernetes.pods import added_containers, edits
 from berth_connectors.kubernetes.pods.admission import Admission, Evidence
+from berth_connectors.kubernetes.pods.gang_pods import map_names
 from berth_connectors.kubernetes.pods.pod_builder import PodBuilder, pod_name
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod, log_removal
 from berth_connectors.previews import ANY_TAINT, Objection
@@ -29,6 +31,7 @@ _TEMPLATES_REMEMBERED = 2048
 _WARNING_GAP_SECONDS = 10.0
 _QUOTA_WORDS = ("exceeded quota", "status unknown for quota")
 _QUOTA_SECONDS, _STALL_SECONDS = 3.0, 10.0  # For so long, jobs like one that met this are kept from the cluster.
+_SHORTAGE_SECONDS = 60.0  # For so long after a namespace met its quota, its gangs take turns.
 _STALLED = Objection(
     f"its API server answers, but did not create a pod within {WRITE_SECONDS:g} s",
     "Ask an operator to look for admission webhooks that do not answer, and to mend or remove them.",
@@ -53,10 +56,36 @@ class Creator:
         self._admitted: dict[tuple[PodBuilder, bytes], tuple[Shape, dict[str, str]]] = {}
         self._marks: dict[PodBuilder, dict[str, str]] = {}  # Of the templates to whose pods admission adds containers.
         self._trials: dict[Shape, asyncio.Task[None]] = {}
+        self._short_until: dict[str, float] = {}  # By namespace.
         self._warned_at = float("-inf")
 
-    async def create(self, launch: Launch, name: str, gang_map: str, began_at: float) -> Created | Refusal:
-        """A pod can exist despite a refusal. The watch then finds it, and it expires."""
+    async def create(
+        self, launches: Sequence[Launch], names: Sequence[str], began_at: float
+    ) -> list[Created | Refusal]:
+        """A pod can exist despite a refusal. It is then found as a stray, and expires."""
+        gang_maps = map_names(launches)
+        outcomes: dict[int, Created | Refusal] = {}
+
+        async def create_one(index: int) -> None:
+            outcomes[index] = await self._create(launches[index], names[index], gang_maps[index], began_at)
+
+        async def create_in_turn(gangs: Iterable[list[int]]) -> None:
+            for members in gangs:
+                await asyncio.gather(*map(create_one, members))
+
+        # Side by side, gangs could each get a part of the quota that is left, time after time, and none start.
+        in_turn: dict[str, dict[int, list[int]]] = {}  # By namespace and gang.
+        at_once = []
+        for index, launch in enumerate(launches):
+            namespace = launch.template.shape.rules.namespace
+            if launch.gang and began_at < self._short_until.get(namespace, 0):
+                in_turn.setdefault(namespace, {}).setdefault(launch.gang.gang_id, []).append(index)
+            else:
+                at_once.append(index)
+        await asyncio.gather(*(create_in_turn(gangs.values()) for gangs in in_turn.values()), *map(create_one, at_once))
+        return [outcomes[index] for index in range(len(launches))]
+
+    async def _create(self, launch: Launch, name: str, gang_map: str, began_at: float) -> Created | Refusal:
         shape = launch.template.shape
         if ANY_TAINT in shape.rules.tolerations:
             if shape not in self._trials:
@@ -215,6 +244,7 @@ class Creator:
                     "Wait for other pods of that namespace to end, or ask an operator to raise its ResourceQuota.",
                 )
                 self._admission.note_objection(builder.namespace, launch.template.shape, objection, _QUOTA_SECONDS)
+                self._short_until[builder.namespace] = time.monotonic() + _SHORTAGE_SECONDS
                 return Refusal(RefusalKind.WAIT, objection)
         return Refusal(RefusalKind.WAIT if "failed calling webhook" in message else RefusalKind.REJECTED, message)
 

@@ -57,6 +57,10 @@ class Tracker:
         self._rendezvous = Rendezvous(api, background, self._show_obstacle)
         self._held: dict[str, list[_WatchEvent]] = {}  # By pod name.
 
+    @property
+    def held_count(self) -> int:
+        return len(self._held)
+
     def restore(self, results: Iterable[Result]) -> None:
         found = [Run(each.pod, each.job_id, each.node, each.shape, each.status) for each in results]
         self.runs.update({run.uid: run for run in found})
@@ -83,6 +87,11 @@ class Tracker:
         elif metadata.uid not in self.gone and not (deleted or pod.is_as_good_as_deleted):
             return self._adopt(pod, raw)
         return True
+
+    def is_stray(self, pod: Pod) -> bool:
+        """Say whether a pod is Berth's, and neither known nor being created."""
+        uid, name = pod.metadata.uid, pod.metadata.name
+        return self._is_marked(pod) and uid not in self.runs and uid not in self.gone and name not in self._held
 
     async def refresh(self, run: Run) -> None:
         """Read a run's pod past every cache."""
