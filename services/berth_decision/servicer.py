@@ -62,7 +62,7 @@ class DecisionServicer:
             self._reservations.unreserve(outcome.batch_id, outcome.job_ids)
             outbox.next().outcomes.append(outcome)
 
-        def answered(response: MultiBindResponse) -> None:
+        def answered(response: MultiBindResponse, _: str) -> None:
             for settlement in response.settlements:
                 self._assumptions.settle(settlement, time.monotonic())
             for binding in response.bindings:

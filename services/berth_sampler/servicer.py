@@ -41,7 +41,7 @@ class SamplerServicer:
         pool = greeting.pool
         outbox = Outbox(pb.ScheduleResponse)
 
-        def relay(response: DecideResponse) -> None:
+        def relay(response: DecideResponse, _: str) -> None:
             outbox.next().outcomes.extend(response.outcomes)
             outbox.next().fleet_nodes = sum(agent.node_count for agent in self._agents.all.values())
             if response.HasField("headroom"):

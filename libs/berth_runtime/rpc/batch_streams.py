@@ -81,7 +81,8 @@ class _Link(Generic[Request]):
 class Fanout(Generic[Request, Response]):
     """Streams to every copy of the next service. Each job that is sent gets exactly one outcome, whatever breaks.
 
-    `on_late` is given an outcome with no jobs for each batch that has been waiting long.
+    `on_response` is also given the copy's address. `on_late` is given an outcome with no jobs for each batch that has
+    been waiting long.
     """
 
     def __init__(
@@ -90,7 +91,7 @@ class Fanout(Generic[Request, Response]):
         channels: Channels,
         addresses: Members[str],
         method: Callable[[grpc.aio.Channel], grpc.aio.StreamStreamMultiCallable[Request, Response]],
-        on_response: Callable[[Response], None],
+        on_response: Callable[[Response, str], None],
         on_lost: Callable[[Outcome], None],
         on_late: Callable[[Outcome], None],
         greeting: Request | None = None,
@@ -111,6 +112,9 @@ class Fanout(Generic[Request, Response]):
         await self._addresses.for_each(
             lambda address: keep_running(f"the stream to {self._name} at {address}", lambda: self._keep_link(address))
         )
+
+    def reaches(self, address: str) -> bool:
+        return address in self._links
 
     async def connected(self) -> None:
         await self._connected.wait()
@@ -145,7 +149,7 @@ class Fanout(Generic[Request, Response]):
                 link.requests.put_nowait(self._greeting)
             self._links[address] = link
             self._connected.set()
-            await until_first_ends(self._write(call, link), self._read(call, link))
+            await until_first_ends(self._write(call, link), self._read(call, link, address))
         finally:
             call.cancel()
             self._links.pop(address, None)
@@ -159,7 +163,7 @@ class Fanout(Generic[Request, Response]):
         while True:
             await call.write(await link.requests.get())
 
-    async def _read(self, call: Any, link: _Link[Request]) -> None:
+    async def _read(self, call: Any, link: _Link[Request], address: str) -> None:
         async for response in call:
             for outcome in response.outcomes:
                 owed = link.owed[outcome.batch_id]
@@ -167,7 +171,7 @@ class Fanout(Generic[Request, Response]):
                 link.load -= len(outcome.job_ids)
                 if not owed:
                     del link.owed[outcome.batch_id]
-            self._on_response(response)
+            self._on_response(response, address)
 
     def _lose(self, batch_id: int, job_ids: Iterable[int]) -> None:
         setback = Setback(step=self._step, message=f"the {self._name} service is out of contact")

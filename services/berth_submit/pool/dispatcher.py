@@ -1,6 +1,8 @@
 """Feeds one pool's queue to the Samplers, keeping a bounded window of attempts in flight."""
 
+import functools
 import itertools
+import operator
 import random
 import time
 from collections import Counter
@@ -13,6 +15,7 @@ from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.queue.backoff import Outcome
 from berth_core.queue.in_flight_window import Window, follow_at
 from berth_core.queue.job_queue import Batch
+from berth_core.syntax.selected_labels import SelectedLabels
 from berth_runtime.proto_codec import read_selected
 from berth_runtime.rpc.batch_streams import Fanout
 from berth_runtime.service import Service
@@ -65,6 +68,7 @@ class Dispatcher:
         self._sequence = itertools.count()
         self._flights: dict[int, _Flight] = {}
         self._setbacks = Setbacks()
+        self._labels: dict[str, SelectedLabels] = {}  # By the address of the Sampler that named them.
         self._samplers: Fanout[ScheduleRequest, ScheduleResponse] = Fanout(
             "Sampler",
             service.channels,
@@ -128,14 +132,14 @@ class Dispatcher:
         self._flights[message.id] = flight
         return request
 
-    def _hear(self, response: ScheduleResponse) -> None:
+    def _hear(self, response: ScheduleResponse, sampler: str) -> None:
         if response.HasField("headroom"):
             self._window.headroom = response.headroom
             self._changed.set()
         if response.fleet_nodes:
             self._window.note_fleet(response.fleet_nodes)
         if response.HasField("selected_labels"):
-            self._queue_cache.report_labels(read_selected(response.selected_labels))
+            self._note_labels(sampler, read_selected(response.selected_labels))
         if response.room_changed:
             self._queue.backoff.note_room()
             self._changed.set()
@@ -143,6 +147,12 @@ class Dispatcher:
             self._settle(outcome)
         if response.standings_wanted:
             self._samplers.broadcast(ScheduleRequest(standings=map(self._position, response.standings_wanted)))
+
+    def _note_labels(self, sampler: str, selected: SelectedLabels) -> None:
+        """A label counts if any Sampler says so, since each speaks only for the clusters that it has heard from."""
+        self._labels = {each: told for each, told in self._labels.items() if self._samplers.reaches(each)}
+        self._labels[sampler] = selected
+        self._queue_cache.report_labels(functools.reduce(operator.or_, self._labels.values()))
 
     def _position(self, job_id: int) -> sampler_pb2.Standing:
         message = sampler_pb2.Standing(job_id=job_id)
