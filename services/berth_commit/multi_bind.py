@@ -282,7 +282,7 @@ class MultiBind:
             job_ids,
             names,
             list(uids.values()),
-            {gang_id: self._members[gang_id] for gang_id in self._split(job_ids)[1]},
+            self._split(job_ids)[1],
         )
         why_not = _TURNED_BACK
         try:

@@ -165,7 +165,7 @@ class Backoff:
             self._next_probe = now + sum(
                 _SECONDS_PER_PROBE + len(each.user_queues) * _SECONDS_PER_USER for each in self.parked
             )
-            waking = list({*waking, *self.parked, *self._may_wake_early})
+            waking += [*self.parked, *self._may_wake_early]
         if waking:
             self._wake(list({*waking, *self._may_wake_early}))
 
