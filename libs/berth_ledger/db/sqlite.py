@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import time
@@ -18,6 +19,7 @@ from berth_ledger.db.database import CallerLeftError, Ledger, LedgerFullError, P
 from berth_ledger.db.sqlite_notify import PipeNotifier
 
 _BUSY_SECONDS = 20
+_ROWS_PER_INSERT = 250
 _STEPS_PER_LOOK = 200_000  # Of SQLite's virtual machine: a few milliseconds.
 _FAILURES = (apsw.BusyError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError, apsw.CorruptError, apsw.NotADBError)
 
@@ -44,8 +46,13 @@ class _SqliteTransaction(Transaction):
         return self._connection.execute(_translate(sql), bound).fetchall()
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
-        marks = ", ".join("?" * len(columns))
-        self._connection.executemany(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", rows)
+        marks = f"({', '.join('?' * len(columns))})"
+        sql, size = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {marks}", _ROWS_PER_INSERT
+        # Each statement lets go of the GIL, and must then wait for it, with the write lock held, if a thread is busy.
+        if whole := len(rows) // size * size:
+            values = (tuple(itertools.chain.from_iterable(rows[at : at + size])) for at in range(0, whole, size))
+            self._connection.executemany(sql + f", {marks}" * (size - 1), values)
+        self._connection.executemany(sql, rows[whole:])
 
 
 class SqliteLedger(Ledger):
