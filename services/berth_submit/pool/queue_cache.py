@@ -1,7 +1,8 @@
 """Keeps a pool's queue in memory in step with the ledger."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Container, Sequence
 from typing import Any
 
 from berth_core.framework.interface import QueuedJob, Sort
@@ -11,6 +12,7 @@ from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.label_keys import LabelKeys
 from berth_core.syntax.selected_labels import SelectedLabels
+from berth_core.syntax.steps import Steps, finish
 from berth_ledger.db.database import BRIEF_ROWS
 from berth_ledger.events import event_log
 from berth_ledger.jobs import evictions, queue_rows
@@ -20,9 +22,12 @@ from berth_ledger.sharing import holds
 from berth_ledger.sharing.holds import Hold
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.config.schema import Pool
+from berth_runtime.tasks import until_first_ends
+from berth_submit.pool.slow_lane import SlowLane
 from berth_submit.store import Store
 
 _LOAD_PAGE = 20_000
+_BURST_SECONDS = 0.0005
 _REKEYED_AT_ONCE, _REKEY_PAUSE_SECONDS = 2000, 0.002
 _ENDS = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
 
@@ -40,6 +45,7 @@ class QueueCache:
         self._members: dict[int, range] = {}  # Of the gangs that wait.
         self._label_keys = LabelKeys()
         self._next_rekey: asyncio.TimerHandle | None = None
+        self._slow_lane = SlowLane()
         self._sort = sort
         self._cursor = 0
         self._applied = 0  # The last event that the queue reflects.
@@ -61,18 +67,22 @@ class QueueCache:
         last = 0
         while True:
             rows = await ledger.read(queue_rows.after, self.store.templates, self.pool.name, last, _LOAD_PAGE)
-            self._add(rows)
+            finish(self._add(rows))
             if len(rows.jobs) < _LOAD_PAGE:
                 return
             last = rows.jobs[-1][0]
 
     async def follow(self) -> None:
-        queue = self.queue
+        await until_first_ends(self._follow_events(), self._follow_slow_lane())
+
+    async def _follow_events(self) -> None:
+        queue, lane = self.queue, self._slow_lane
         while True:
             named: list[int] = []
             signals = set()
             for event in await self.store.feed.after(self._cursor):
                 self._cursor = event.id
+                lane.note_changes(event.job_ids)
                 if event.kind in (JobState.QUEUED, event_log.RELEASED):
                     named += event.job_ids
                 elif event.kind == JobState.COMMITTING and len(queue):
@@ -91,16 +101,36 @@ class QueueCache:
                 await self._read_holds()
             if named:
                 rows = await self._read_named(named)
-                if len(rows.jobs) < len(named) and queue.ranking.accounts:
-                    gone = set(named).difference(row[0] for row in rows.jobs)
-                    queue.remove(gone)
-                    self._drop_extras(list(gone))
-                self._add(rows)
-            self._rekey()
-            if len(queue) > queue.in_flight:
-                self.changed.set()
+                lane.note_changes(named)
+                if len(rows.jobs) < len(named):
+                    self._remove_gone(named, rows)
+                finish(self._add(lane.divert(rows, queue.ranking.waiting, queue.ranking.running)))
+            self._after_changes()
             self._applied = self._cursor
             self._advanced.set()
+
+    async def _follow_slow_lane(self) -> None:
+        lane = self._slow_lane
+        while True:
+            async with lane.turn() as job_ids:
+                rows = await self.store.ledger.read(queue_rows.among, self.store.templates, self.pool.name, job_ids)
+                self._remove_gone([each for each in job_ids if each not in lane.outdated], rows)
+                pause_at = 0.0
+                for _ in self._add(rows, lane.outdated):
+                    if time.monotonic() >= pause_at:
+                        await asyncio.sleep(0)
+                        pause_at = time.monotonic() + _BURST_SECONDS
+            self._after_changes()
+
+    def _remove_gone(self, named: list[int], rows: QueueRows) -> None:
+        if (self.queue.ranking.accounts or self._label_keys) and (gone := set(named) - {row[0] for row in rows.jobs}):
+            self.queue.remove(gone)
+            self._drop_extras(list(gone))
+
+    def _after_changes(self) -> None:
+        self._rekey()
+        if len(self.queue) > self.queue.in_flight:
+            self.changed.set()
 
     async def _read_named(self, job_ids: list[int]) -> QueueRows:
         ledger, templates = self.store.ledger, self.store.templates
@@ -121,7 +151,8 @@ class QueueCache:
             self._next_rekey = None
         queue = self.queue
         for job_id, key in self._label_keys.changes(_REKEYED_AT_ONCE):
-            entry = queue.ranking.waiting[job_id]
+            if (entry := queue.ranking.waiting.get(job_id)) is None:  # It is in the slow lane.
+                continue
             key = key._replace(holder=entry.claim.key_queue.key.holder)
             queue.add(job_id, entry.claim.account.user, entry.sort_key, key, queue.not_before.get(job_id, 0.0))
             self.changed.set()
@@ -129,7 +160,7 @@ class QueueCache:
             self._next_rekey = asyncio.get_running_loop().call_later(_REKEY_PAUSE_SECONDS, self._rekey)
 
     async def catch_up(self) -> None:
-        """Wait until the queue reflects all that the ledger holds now."""
+        """Wait until the queue reflects all that the ledger holds now, but for new jobs in the slow lane."""
         latest = await self.store.ledger.read(event_log.latest)
         while self._applied < latest:
             self._advanced.clear()
@@ -160,22 +191,43 @@ class QueueCache:
         self.queue.set_policy(Policy(shares, quotas, self.pool.dru_mode))
         self.changed.set()
 
-    def _add(self, rows: QueueRows) -> None:
-        kinds = {
-            template_id: (each.priority, decode_shape(each.shape), SchedulingKey((each.shape,)))
-            for template_id, each in rows.templates.items()
-        }
-        add, sort_key, holders = self.queue.add, self._sort.sort_key, self.holds
-        gang_keys = {job_id: scheduling_key_of(gang, rows.templates) for job_id, gang in rows.gangs.items()}
-        reduced = self._reduced_keys(rows, {each: kind[2] for each, kind in kinds.items()}, gang_keys)
-        started = []
+    def _add(self, rows: QueueRows, outdated: Container[int] = ()) -> Steps[None]:
+        """Only the last step changes the queue, so that jobs which come together are ranked together."""
+        kinds, gang_keys, concerned = {}, {}, set()
+        for template_id, each in rows.templates.items():
+            kinds[template_id] = each.priority, decode_shape(each.shape), (key := SchedulingKey((each.shape,)))
+            if LabelKeys.concern(key):
+                concerned.add(template_id)
+            yield
+        for job_id, gang in rows.gangs.items():
+            gang_keys[job_id] = scheduling_key_of(gang, rows.templates)
+            yield
+        labelled = set()  # Their keys leave out the labels that do not count.
+        for job_id, _, template_id, state, *_ in rows.jobs if concerned else ():
+            template_ids = rows.gangs[job_id].template_ids if job_id in gang_keys else (template_id,)
+            if concerned.isdisjoint(template_ids) or job_id in outdated:
+                continue
+            if state == JobState.QUEUED:
+                self._label_keys.add(job_id, gang_keys.get(job_id) or kinds[template_id][2])
+                labelled.add(job_id)
+            else:
+                self._label_keys.remove([job_id])
+            yield
+        key_of = self._label_keys.key_of
+        for job_id in labelled:
+            if job_id not in outdated:
+                key_of(job_id)  # It keeps the answer for the last step.
+                yield
+        add, sort_key, holders, started = self.queue.add, self._sort.sort_key, self.holds, []
         for job_id, owner, template_id, state, not_before, traceparent, _ in rows.jobs:
+            if job_id in outdated:
+                continue
             priority, shape, key = kinds[template_id]
-            if job_id in rows.gangs:
+            if job_id in gang_keys:
                 key = gang_keys[job_id]
                 self._members[job_id] = rows.gangs[job_id].members
-            if job_id in reduced:
-                key = reduced[job_id]
+            if job_id in labelled:
+                key = key_of(job_id)
             if job_id in holders:
                 key = key._replace(holder=job_id)
             add(job_id, owner, sort_key(QueuedJob(job_id, priority, owner, shape)), key, not_before)
@@ -184,24 +236,6 @@ class QueueCache:
             elif traceparent:
                 self.traceparents[job_id] = traceparent
         self.queue.start(started)
-
-    def _reduced_keys(
-        self, rows: QueueRows, by_template: dict[int, SchedulingKey], by_gang: dict[int, SchedulingKey]
-    ) -> dict[int, SchedulingKey]:
-        """Return, for the queued jobs with labels or selectors, their keys without the labels that do not count."""
-        concerned = set(filter(LabelKeys.concern, {*by_template.values(), *by_gang.values()}))
-        if not concerned:
-            return {}
-        added = []
-        for job_id, _, template_id, state, *_ in rows.jobs:
-            if (key := by_gang.get(job_id) or by_template[template_id]) not in concerned:
-                continue
-            if state == JobState.QUEUED:
-                self._label_keys.add(job_id, key)
-                added.append(job_id)
-            else:
-                self._label_keys.remove([job_id])
-        return {job_id: self._label_keys.key_of(job_id) for job_id in added}
 
     def _drop_extras(self, job_ids: Sequence[int]) -> None:
         if self._label_keys:
