@@ -26,16 +26,17 @@ from tests.benchmarks.floods.scene import Caller, Flood
 from tests.benchmarks.process_usage import peak_mib
 
 RUNS = 1
+# All at once, they start in this order. Those that take work to set up come first, since the others would slow that.
 FLOODS = [
     label_floods.JOBS,
     label_floods.GANGS,
-    ledger_floods.USAGE,
-    ledger_floods.CANCELS,
-    ledger_floods.LISTS,
-    file_floods.OVERSIZED,
-    file_floods.ABANDONED_FILES,
     log_floods.SWEEP,
     log_floods.ONE_JOB,
+    ledger_floods.CANCELS,
+    ledger_floods.USAGE,
+    ledger_floods.LISTS,
+    file_floods.ABANDONED_FILES,
+    file_floods.OVERSIZED,
 ]
 SECONDS_EACH, FEWEST_JOBS = 4.0, 10
 REST_SECONDS = 0.05
@@ -104,7 +105,7 @@ def _during(name: str, floods: Sequence[tuple[Flood, Caller, Any]], lone: _LoneJ
     with contextlib.ExitStack() as stack:
         flooders = [stack.enter_context(contextlib.closing(Flooder(*each))) for each in floods]
         for flooder in flooders:
-            flooder.await_load()
+            flooder.start()
         times = lone.time_some()
         for flooder in flooders:
             flooder.stop()

@@ -23,9 +23,11 @@ class Flooder:
         program = f"from {__name__} import pour; pour({theirs.fileno()})"
         self._process = subprocess.Popen([sys.executable, "-c", program], cwd=_ROOT, pass_fds=[theirs.fileno()])
         theirs.close()
-        self._news.send((flood, caller, prepared))
+        self._orders = flood, caller, prepared
 
-    def await_load(self) -> None:
+    def start(self) -> None:
+        """Return once the load is on."""
+        self._news.send(self._orders)
         if self._receive() is not None:
             raise WrongResultError(f"the flood of {self._name} ended before it began")
 
