@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import threading
+import time
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -12,6 +14,47 @@ T = TypeVar("T")
 
 # Whose public call this task serves. It is empty in Berth's own work.
 served_user: ContextVar[str] = ContextVar("served_user", default="")
+request_bytes: ContextVar[int] = ContextVar("request_bytes", default=0)  # The size of that call's request.
+
+
+_BURST_SECONDS = 0.001
+_SHORTEST_REST, _LONGEST_REST = 0.00002, 0.002
+
+
+class _Pace(threading.local):
+    is_for_users = False  # Whether this thread is one that users take turns at.
+    other_cpu = 0.0  # That of Berth's own threads, at this one's last rest.
+
+
+_pace = _Pace()
+_users_cpu: dict[int, float] = {}  # By thread.
+
+
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """Yield the items. On a thread that works for users, rest after each short burst and so leave the GIL to others.
+
+    The event loop and the ledger's writer must otherwise wait for it after each call into gRPC or the database.
+    """
+    if not _pace.is_for_users:
+        yield from items
+        return
+    rest_at = time.monotonic() + _BURST_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() >= rest_at:
+            _rest()
+            rest_at = time.monotonic() + _BURST_SECONDS
+
+
+def _rest() -> None:
+    """The more that Berth's own threads had to do since the last rest, the longer is this one."""
+    _users_cpu[threading.get_ident()] = time.thread_time()
+    before, _pace.other_cpu = _pace.other_cpu, time.process_time() - sum(_users_cpu.values())
+    time.sleep(min(max(2 * (_pace.other_cpu - before), _SHORTEST_REST), _LONGEST_REST))
+
+
+def _work_for_users() -> None:
+    _pace.is_for_users = True
 
 
 async def finish(work: asyncio.Future[Any]) -> None:
@@ -29,7 +72,7 @@ class Turns:
     def __init__(self, name: str, users_at_once: int) -> None:
         self._places = asyncio.Semaphore(users_at_once)
         self._lines: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._threads = ThreadPoolExecutor(users_at_once, name)
+        self._threads = ThreadPoolExecutor(users_at_once, name, _work_for_users)
 
     @contextlib.asynccontextmanager
     async def take(self) -> AsyncIterator[None]:

@@ -46,15 +46,18 @@ def unpacked(value: object) -> object:
 
 
 def surely_has_too_many_jobs(text: str) -> bool:
-    """Count the jobs of YAML that is laid out as usual, which takes a hundredth of the time of parsing it."""
+    """Count the jobs of YAML that is laid out as usual, which takes a hundredth of the time of parsing it.
+
+    No other thread runs during a search, so one that may find nothing goes only as far as a job can.
+    """
     if len(text) < _LARGE_BYTES:
         return False
     count = start = 0
-    while count <= MAX_JOBS and (kind := _JOB_DOCUMENT.search(text, start)):
+    while count <= MAX_JOBS and (kind := _JOB_DOCUMENT.search(text, start, start + MAX_POD_BYTES)):
         count += 1
         end = _DOCUMENT_START.search(text, kind.end() - 1)
         start = end.end() if end else len(text)
-    if not count and "List\n" in text and (first := _FIRST_ITEM.search(text)):
+    if not count and (first := _FIRST_ITEM.search(text, 0, MAX_POD_BYTES)) and "List\n" in text:
         end = _NEXT_KEY.search(text, first.end())
         count = text.count("\n" + first[1], first.start(), end.start() if end else len(text))
     return count > MAX_JOBS

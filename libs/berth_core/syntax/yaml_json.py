@@ -66,8 +66,10 @@ def decode_text(content: bytes, filename: str) -> str:
         raise InputError(
             f"{filename}, line {line}: this is not {encoding.upper()} text; save the file as UTF-8"
         ) from None
+    if "\r" in text:  # Far quicker to find than a pair, and no other thread runs during the search.
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined with `cat` have a byte order mark at the start of each part.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff")
+    text = text.replace("\n\ufeff", "\n").lstrip("\ufeff")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"{filename}, line {line}: it has a NUL character, so it is not text; save it as UTF-8")

@@ -10,6 +10,7 @@ from berth_ledger.db.schema import RUNS_PER_JOB, Kind, job_column
 from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.label_matcher import LabelMatcher
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
+from berth_runtime.turns import paced
 
 
 class RunRow(NamedTuple):
@@ -170,7 +171,7 @@ def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter,
         templates = cache.load(transaction, (template_id for _, template_id in rows))
         matching = {
             template_id
-            for template_id, template in templates.items()
+            for template_id, template in paced(templates.items())
             if wanted.labels.matches(decode_shape(template.shape).rules.labels)
         }
         rows = [row for row in rows if row[1] in matching]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from berth_core.model import Template
 from berth_ledger.db.database import Row, Transaction
+from berth_runtime.turns import paced
 
 _CACHE_BYTES = 16 * 2**20
 _DIGESTS_PER_QUERY = 100
@@ -28,7 +29,7 @@ def encode(templates: Sequence[Template]) -> Encoded:
     """Do the part of storing that needs no transaction."""
     digests: dict[int, bytes] = {}  # By identity. Hashing a template costs as much as encoding it.
     rows: dict[bytes, Row] = {}
-    for key, template in {id(template): template for template in templates}.items():
+    for key, template in paced({id(template): template for template in templates}.items()):
         shape = template.shape.encode()
         digest = hashlib.sha256(b"%d %d %b %b" % (template.priority, template.retries, shape, template.pod)).digest()
         digests[key] = digest

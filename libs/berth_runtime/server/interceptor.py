@@ -20,7 +20,7 @@ from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Authenticator, act_for, caller
 from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.tasks import until_first_ends
-from berth_runtime.turns import served_user
+from berth_runtime.turns import request_bytes, served_user
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +130,7 @@ def _through(limiter: RateLimiter, method: _Method, parse: Callable[[bytes], Any
                 request = parse(data)
             except DecodeError:
                 raise InputError("the request is not a message of this call's type. Check the client.") from None
+            request_bytes.set(len(data))
             return method(request, context)
 
         served_user.set(caller.get().user)

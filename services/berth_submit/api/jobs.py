@@ -10,7 +10,7 @@ from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
-from berth_runtime.turns import Turns
+from berth_runtime.turns import Turns, paced
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import searchable, visible, visible_explanation
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
@@ -68,7 +68,7 @@ class SubmitServicer:
 
         def respond(transaction: Transaction) -> pb.ListJobsResponse:
             page = queries.find_jobs(transaction, templates, wanted, after, page_size(request.page_size))
-            jobs = fitting(with_latest_runs(visible(write_job(job))) for job in load(transaction, page.ids))
+            jobs = fitting(with_latest_runs(visible(write_job(job))) for job in paced(load(transaction, page.ids)))
             last = int(jobs[-1].id) if len(jobs) < len(page.ids) else page.last
             return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last))
 

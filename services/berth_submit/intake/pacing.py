@@ -1,18 +1,16 @@
 """Runs the reading of requests so that it holds up neither the event loop nor another user."""
 
+import itertools
 import time
 from typing import Generic, TypeVar
 
 from berth_core.syntax.steps import Steps
-from berth_runtime.turns import Turns
+from berth_runtime.turns import Turns, paced
 
 T = TypeVar("T")
 
 _INLINE_SECONDS = 0.002
 _TURN_SECONDS = 0.02
-_BURST_SECONDS = 0.001
-_SHORTEST_REST = 0.00002
-_LONGEST_REST = 0.003
 _INLINE_BYTES = 64 * 1024
 _SMALL_BYTES = 2**20
 
@@ -33,7 +31,7 @@ class Pacer:
             if not work.results:
                 async with (self._small if size <= _SMALL_BYTES else self._large).take():
                     while not work.results:
-                        await self._thread.in_thread(work.take_turn, work.stop)
+                        await self._thread.in_thread(work.advance, work.stop)
         finally:
             steps.close()
         return work.results[0]
@@ -48,26 +46,12 @@ class _Work(Generic[T]):
     def stop(self) -> None:
         self._is_stopped = True
 
-    def advance(self, seconds: float) -> None:
+    def advance(self, seconds: float = _TURN_SECONDS) -> None:
         until = time.monotonic() + seconds
         try:
-            next(self.steps)
-            while time.monotonic() < until:
+            for _ in paced(itertools.repeat(None)):
                 next(self.steps)
+                if self._is_stopped or time.monotonic() >= until:
+                    return
         except StopIteration as end:
             self.results.append(end.value)
-
-    def take_turn(self) -> None:
-        """Work in bursts. Without rests, each call into gRPC or the ledger would wait 5 ms for the GIL."""
-        until, others = time.monotonic() + _TURN_SECONDS, _cpu_of_other_threads()
-        while True:
-            self.advance(_BURST_SECONDS)
-            if self.results or self._is_stopped or time.monotonic() > until:
-                return
-            # The more the rest of Submit had to do during the last rest, the longer is the next.
-            before, others = others, _cpu_of_other_threads()
-            time.sleep(min(max(2 * (others - before), _SHORTEST_REST), _LONGEST_REST))
-
-
-def _cpu_of_other_threads() -> float:
-    return time.process_time() - time.thread_time()

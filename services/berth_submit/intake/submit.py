@@ -20,6 +20,7 @@ from berth_runtime.rpc.identity import Caller
 from berth_runtime.service import Service
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.tracing import JobSpans
+from berth_runtime.turns import paced, request_bytes
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.pacing import Pacer
 from berth_submit.intake.validation import MAX_JOBS, Accepted, Intake, check_limits
@@ -58,7 +59,7 @@ class Submitter:
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "LEDGER_FULL", message) from None
 
     async def _submit(self, request: SubmitJobsRequest, who: Caller, traceparent: str) -> SubmitJobsResponse:
-        size = request.ByteSize()
+        size = request_bytes.get() or request.ByteSize()  # Which copies all of it.
         reading = self._read(request, size, await self._fleet_abilities())
         digest, accepted = await self._pacer.run(reading, size, has_files=bool(request.manifests))
         key = idempotency.Request(who.user, request.request_id, digest)
@@ -144,7 +145,7 @@ def _for_user(templates: list[Template], user: str, always: bool) -> list[Templa
     """Name the user in the shapes that a cluster may need it in. Other jobs share their shapes with everyone's."""
     owned = {
         key: replace(template, shape=Shape(template.shape.requests, replace(template.shape.rules, user=user)))
-        for key, template in {id(each): each for each in templates}.items()  # Equal templates are one object.
+        for key, template in paced({id(each): each for each in templates}.items())  # Equal templates are one object.
         if always or Ability.CONTAINERS in template.shape.rules.needs
     }
     return [owned.get(id(template), template) for template in templates] if owned else templates
