@@ -1,7 +1,7 @@
 """Jobs that differ only in name share one stored template, which never changes."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.model import Template
@@ -23,6 +23,7 @@ class StoredTemplate(NamedTuple):
 class Encoded(NamedTuple):
     digests: list[bytes]  # One for each template.
     rows: dict[bytes, Row]  # By digest.
+    seen: Mapping[bytes, int] = {}  # The ids that an earlier read found, by digest.
 
 
 def encode(templates: Sequence[Template]) -> Encoded:
@@ -37,10 +38,17 @@ def encode(templates: Sequence[Template]) -> Encoded:
     return Encoded([digests[id(template)] for template in templates], rows)
 
 
+def look_up(transaction: Transaction, encoded: Encoded) -> Encoded:
+    """Find the stored ones in a read, which spares the write a row for each."""
+    return encoded._replace(seen=_known_ids(transaction, list(encoded.rows)))
+
+
 def store(transaction: Transaction, encoded: Encoded) -> list[int]:
     """Return each template's id, adding those that are new."""
-    digests, rows = encoded
-    ids = _known_ids(transaction, list(rows))
+    digests, rows, ids = encoded.digests, encoded.rows, dict(encoded.seen)
+    if ids and transaction.value("SELECT count(*) FROM templates WHERE id IN ?", list(ids.values())) < len(ids):
+        ids = {}  # Retention has removed some since. No id is given out twice.
+    ids |= _known_ids(transaction, [digest for digest in rows if digest not in ids])
     if new := [digest for digest in rows if digest not in ids]:
         ids.update(zip(new, transaction.take_numbers("template", len(new)), strict=True))
         columns = "id", "digest", "pod", "shape", "priority", "retries", "at_most_once"

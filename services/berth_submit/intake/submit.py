@@ -13,8 +13,9 @@ from berth_core.errors import InputError, RefusedError
 from berth_core.model import Ability, Shape, Template
 from berth_core.syntax.steps import Steps
 from berth_ledger import clusters, idempotency
-from berth_ledger.db.database import LedgerFullError
+from berth_ledger.db.database import LedgerFullError, Transaction
 from berth_ledger.jobs import admission, writes
+from berth_ledger.jobs.templates import look_up
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
 from berth_runtime.service import Service
@@ -29,7 +30,7 @@ from berth_submit.store import Store
 log = logging.getLogger(__name__)
 
 _ABILITIES_SECONDS = 5.0
-_FEW_TEMPLATES = 200  # More are encoded off the event loop.
+_FEW_TEMPLATES = 200  # More are encoded and looked up in their user's turn.
 _TRACE_BURST_SECONDS = 5.0
 _TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})")
 
@@ -84,14 +85,15 @@ class Submitter:
     ) -> range:
         always = Ability.USER_ACCOUNTS in await self._fleet_abilities()
 
-        def prepare() -> writes.Submission:
+        def prepare(transaction: Transaction | None) -> writes.Submission:
             templates = _for_user(accepted.templates, who.user, always)
             members = {at: _members_for_user(pods, who.user, always) for at, pods in accepted.members.items()}
             submission = writes.Submission(key, accepted.names, templates, accepted.groups, {}, who.token, members)
-            return submission._replace(encoded=submission.encode())
+            encoded = submission.encode()
+            return submission._replace(encoded=look_up(transaction, encoded) if transaction else encoded)
 
         is_quick = len(set(map(id, accepted.templates))) + sum(map(len, accepted.members.values())) <= _FEW_TEMPLATES
-        submission = prepare() if is_quick else await self._ledger.in_turn(prepare)
+        submission = prepare(None) if is_quick else await self._ledger.read(prepare)
         spans = self._start_traces(len(accepted.names), traceparent)
         submission = submission._replace(traceparents=spans.traceparents)
         # A short request can make a million members, so the turns at reading it do not space these writes out.
