@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 from collections.abc import AsyncIterator
@@ -50,6 +51,7 @@ def run_worker(settings: WorkerSettings) -> None:
         with contextlib.suppress(asyncio.CancelledError):
             await task
 
+    gc.freeze()  # What the imports made stays, so no collection need go through it.
     uvloop.run(main())
 
 

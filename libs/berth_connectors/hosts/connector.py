@@ -104,6 +104,8 @@ class HostsConnector(Connector):
         links = {name: self._links[name] for name in orders}
         for name, order in orders.items():
             links[name].send(order)
+        with contextlib.suppress(UnavailableError):  # While the hosts make their own records. It is tried again below.
+            await self.save()
         if pending := [answer for answer in answers if not answer.done()]:
             await asyncio.wait(pending, timeout=_PREPARE_SECONDS)
         for launch, answer in zip(launches, answers, strict=True):
@@ -174,6 +176,7 @@ class HostsConnector(Connector):
             seat = pb.GangSeat(rank=launch.gang.rank, size=launch.gang.size, host=address, port=run.gang_port)
             order.gang.CopyFrom(seat)
         host.hold(run)
+        self._records.set_run(run.uid, run)
         self._preparing[run.uid] = answer
         return answer
 
@@ -336,7 +339,6 @@ class HostsConnector(Connector):
             elif uid in self._preparing:
                 if status.phase is Phase.INERT:
                     self._runs[uid] = run
-                    self._records.set_run(uid, run)
                     self._preparing.pop(uid).set_result(uid)
             elif status.phase > run.status.phase:
                 changes[uid] = _vanished(run) if status.phase is Phase.GONE else status
@@ -362,6 +364,7 @@ class HostsConnector(Connector):
     def _refuse(self, host: Host, uid: str, refusal: Refusal) -> None:
         if uid in host.live and uid in self._preparing:
             host.release(host.live[uid])
+            self._records.set_run(uid, None)
             self._preparing.pop(uid).set_result(refusal)
 
 

@@ -23,7 +23,7 @@ class HostRecord(msgspec.Struct, frozen=True):
 
 
 class RunRecord(msgspec.Struct):
-    """A run that its host has prepared. The agent alone moves it on from INERT, and the host from there."""
+    """A run that its host has been told to prepare. The agent alone moves it on from INERT, and the host from there."""
 
     uid: str
     job_id: int

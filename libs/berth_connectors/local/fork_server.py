@@ -8,6 +8,7 @@ import contextlib
 import gc
 import marshal
 import os
+import resource
 import select
 import signal
 import socket
@@ -24,6 +25,7 @@ PROTOCOL = "2"
 READY = b"\0"  # Whatever comes before it is an error or a warning of the interpreter.
 _IDLE_SECONDS = 2.0
 _LONGEST_HANDOVER = 2**14
+_LIMITS = [getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")]
 
 
 class Handover(NamedTuple):
@@ -33,6 +35,28 @@ class Handover(NamedTuple):
     log: str
     in_container: bool
     cgroup: str  # For the shim to join, or "" if it stays where it is.
+
+
+class _Heritage:
+    """What jobs inherit from a shim and another process can change, as `renice` does to a job's whole tree."""
+
+    def __init__(self) -> None:
+        self._files = []  # Kept open, since opening them costs more than all the rest.
+        for name in ("cgroup", "oom_score_adj"):
+            with contextlib.suppress(OSError):
+                self._files.append(os.open(f"/proc/self/{name}", os.O_RDONLY))
+        self._first = self._read()
+
+    def has_changed(self) -> bool:
+        return self._read() != self._first
+
+    def _read(self) -> list[object]:
+        found: list[object] = [os.getpriority(os.PRIO_PROCESS, 0), *map(resource.getrlimit, _LIMITS)]
+        if sys.platform == "linux":
+            found += os.sched_getscheduler(0), os.sched_getaffinity(0)
+        for file in self._files:
+            found.append(os.pread(file, 4096, 0))
+        return found
 
 
 def main(protocol: str) -> None:
@@ -98,9 +122,9 @@ def _take_runs(channel: socket.socket, signals: shim.Signals) -> None:
         except OSError as error:
             job.log.say(f"cannot join the cgroup {handover.cgroup}: {error.strerror}")
             return
-        heritage = heritage or _heritage()
+        heritage = heritage or _Heritage()
         job.supervise()
-        is_last = signals.told_to_shut_down or not job.leaves_shim_clean or _heritage() != heritage
+        is_last = signals.told_to_shut_down or not job.leaves_shim_clean or heritage.has_changed()
         if is_last:
             channel.close()  # Before the end is heard, so that no run is sent in vain.
         os.write(events, shim.ENDED_EVENT)
@@ -112,14 +136,6 @@ def _take_runs(channel: socket.socket, signals: shim.Signals) -> None:
     if folder:
         with contextlib.suppress(OSError):
             shim.sync_file(folder, shim.RESULT)
-
-
-def _heritage() -> tuple[object, ...]:
-    """Return what jobs inherit and another process can change, as `renice` does to a job's whole tree."""
-    if sys.platform != "linux":
-        return (os.getpriority(os.PRIO_PROCESS, 0),)
-    files = [shim.read_file(f"/proc/self/{name}") for name in ("limits", "cgroup", "oom_score_adj")]
-    return os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0), os.sched_getaffinity(0), files
 
 
 def _send_output_to(descriptor: int) -> None:

@@ -95,7 +95,8 @@ class ProcessJob(Job):
                 os.waitpid(self.pid, 0)
             self.log.say(message)
             return "START_FAILED", int(code), 0.0, message
-        self.announce(started_at)
+        if self.reap():  # On a busy machine, a short command has often ended by now.
+            self.announce(started_at)
         reason = self.wait_for_end(time_limit)
         if reason in ("COMPLETED", "FAILED"):
             self._end_leftovers(min(grace, _LEFTOVER_GRACE_SECONDS))
@@ -106,6 +107,8 @@ class ProcessJob(Job):
         return reason, self.exit_code, started_at, explain(reason, time_limit)
 
     def _end_leftovers(self, grace: float) -> None:
+        if sys.platform == "linux" and not self.reap():
+            return
         self.wait_for_tree(_LINGER_SECONDS)
         left = find_descendants() if self.reap() and sys.platform == "linux" else []
         names = sorted({read_file(f"/proc/{pid}/comm").strip().decode(errors="replace") for pid, _ in left} - {""})

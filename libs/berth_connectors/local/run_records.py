@@ -40,6 +40,7 @@ class Run:
     events: int | None = None  # The descriptor on which its shim is heard.
     shim: socket.socket | None = None  # If its shim can be given another run.
     launch_error: str = ""
+    has_workplace: bool = False
     leaves_spare: bool = False  # Whether its folder can serve another run.
 
 

@@ -20,6 +20,7 @@ from berth_core.model import EndReason, Phase, RunStatus
 _GONE = RunStatus(Phase.GONE)
 _PLACED = RunStatus(Phase.PLACED)
 _COMPANY_SECONDS = 0.02
+_MOST_RUNS_ON_THE_LOOP = 256
 _SHORTEST_PAUSE = 0.01
 _LONGEST_LOG_PAUSE = 0.25
 _LONGEST_RETRY_PAUSE = 5.0
@@ -104,13 +105,7 @@ class ProcessRunner:
     async def start(self, uids: Sequence[str]) -> list[RunStatus]:
         async with self._alone_with(uids):
             if runs := self._in_phase(uids, Phase.INERT):
-                for run in runs:
-                    run.record.committed_in = shim.boot_id()
-                try:
-                    await self._save(runs)
-                except UnavailableError as error:  # They end as refused, and so may go to a node that has room.
-                    for run in runs:
-                        run.launch_error = str(error)
+                await asyncio.gather(self._commit(runs), _make_plain_workplaces(runs))
                 if others := [run for run in runs if not self._launch_at_once(run)]:
                     await asyncio.to_thread(self._launch, others)
                 for run in runs:
@@ -190,6 +185,15 @@ class ProcessRunner:
                 self._records.set(KIND, run.folder.uid, run.record)
             await self._records.save()
 
+    async def _commit(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            run.record.committed_in = shim.boot_id()
+        try:
+            await self._save(runs)
+        except UnavailableError as error:  # They end as refused, and so may go to a node that has room.
+            for run in runs:
+                run.launch_error = str(error)
+
     async def _save_results(self, runs: Sequence[Run]) -> None:
         """On a full disk, they are flushed in the runs' folders."""
         try:
@@ -241,7 +245,7 @@ class ProcessRunner:
 
     def _launch_at_once(self, run: Run) -> bool:
         """Return whether it could be done with no waiting."""
-        if self._shims.has_idle and not (run.record.command.account or run.record.command.cgroups):
+        if self._shims.has_idle and run.has_workplace:
             self._launch([run], may_fork=False)
         return bool(run.shim or run.launch_error)
 
@@ -251,7 +255,8 @@ class ProcessRunner:
             if run.launch_error:
                 continue
             try:
-                run.folder.make_workplace(command)
+                if not run.has_workplace:
+                    run.folder.make_workplace(command)
                 if run.events is None:
                     run.events = run.folder.open_events()
                 run.shim = self._shims.hand_over(run.folder, bool(command.container), may_fork=may_fork)
@@ -354,6 +359,16 @@ class ProcessRunner:
             run.over.set()
         if runs:
             self._on_change({run.folder.uid: run.status for run in runs})
+
+
+async def _make_plain_workplaces(runs: Sequence[Run]) -> None:
+    """The launch makes the others in a thread, and reports any failure."""
+    await asyncio.sleep(0)  # So that the flush of the commit is under way meanwhile.
+    for run in runs[:_MOST_RUNS_ON_THE_LOOP]:
+        if not (run.record.command.account or run.record.command.cgroups):
+            with contextlib.suppress(OSError, ValueError):
+                run.folder.make_workplace(run.record.command)
+                run.has_workplace = True
 
 
 def _fill_folders(runs: Sequence[Run], fill: Callable[[RunFolder, Command], None]) -> None:

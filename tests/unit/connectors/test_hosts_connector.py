@@ -156,6 +156,13 @@ async def test_a_reservation_on_a_host_that_is_cut_off_is_refused_and_never_star
 
 
 @with_open_driver
+async def test_a_run_that_its_host_turns_away_leaves_no_record(driver):
+    assert (await driver.create(driver.command_pod({}))).kind is RefusalKind.REJECTED
+    await driver.restart()
+    assert driver.found == {}
+
+
+@with_open_driver
 async def test_a_second_worker_cannot_take_a_name(driver):
     uid = await running(driver)
     with pytest.raises(InputError, match='another worker is connected as "one"'):

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -70,7 +71,7 @@ async def test_a_shim_takes_one_run_after_another_and_keeps_nothing_of_the_last(
     assert (await driver.reach(stopped)).reason is EndReason.CANCELLED
     assert await words(driver, "echo $PPID ${LEFT-clean}; ls /proc/$$/fd; true") == [*first, "clean", "0", "1", "2"]
     shim = psutil.Process(int(*first))
-    await until(lambda: shim.num_fds() == 6)  # The three standard ones, its socket and its pipe for signals.
+    await until(lambda: shim.num_fds() == 8)  # The standard ones, its socket, its pipe for signals and two of /proc.
     assert (shim.cwd(), shim.children()) == ("/", [])
     await driver.close()
     await until(lambda: not is_alive(shim.pid))
@@ -79,17 +80,21 @@ async def test_a_shim_takes_one_run_after_another_and_keeps_nothing_of_the_last(
 
 @pytest.mark.parametrize(
     "change",
-    [lambda shim: shim.nice(shim.nice() + 1), lambda shim: shim.rlimit(resource.RLIMIT_NOFILE, (99, 99))],
-    ids=["priority", "limit"],
+    [
+        lambda shim: shim.nice(shim.nice() + 1),
+        lambda shim: shim.rlimit(resource.RLIMIT_NOFILE, (99, 99)),
+        lambda shim: Path(f"/proc/{shim.pid}/oom_score_adj").write_text("777"),
+    ],
+    ids=["priority", "limit", "OOM score"],
 )
 @with_open_driver
 async def test_what_is_done_to_one_jobs_shim_does_not_reach_the_next_job(library, driver, change):
-    usual = await words(driver, "nice; ulimit -n")
+    usual = await words(driver, show := "nice; ulimit -n; cat /proc/self/oom_score_adj")
     uid, its_shim = await gated(driver)
     change(psutil.Process(its_shim))
     (driver.folder / "go").touch()
     assert (await driver.reach(uid)).reason is EndReason.COMPLETED
-    assert await words(driver, "nice; ulimit -n") == usual
+    assert await words(driver, show) == usual
 
 
 @with_open_driver
