@@ -52,6 +52,7 @@ class Runs:
         self._creating: list[Sequence[Launch]] = []  # These have room, and no UID yet.
         self._starting: set[str] = set()
         self._recorded: list[str] = []  # These wait to be forgotten together.
+        self._unforgotten: list[str] = []  # An error kept them, so the next call takes them along.
         self._next_forget_at = 0.0
         self._reserved = asyncio.Event()
         self.reservation_count = 0
@@ -197,11 +198,16 @@ class Runs:
             finally:
                 self._recorded = []
         self._next_forget_at = time.monotonic() + _FORGET_GAP_SECONDS
+        uids, self._unforgotten = [*self._unforgotten, *uids], []
         ended = [
             uid for uid in dict.fromkeys(uids) if uid in self._runs and self._runs[uid].status.phase is Phase.ENDED
         ]
-        if ended:
-            await self._connector.forget(ended)
+        try:
+            if ended:
+                await self._connector.forget(ended)
+        except Exception:
+            self._unforgotten += ended
+            raise
         for uid in ended:
             self._runs.pop(uid, None)
 

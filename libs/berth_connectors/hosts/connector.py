@@ -207,9 +207,10 @@ class HostsConnector(Connector):
         for run in ended:
             del self._runs[run.uid]
             self._records.set_run(run.uid, None)
-        await self.save()
         for host, runs in self._by_host(ended):
-            host.send(pb.JoinResponse(forget_uids=[run.uid for run in runs]))
+            if host.link:
+                self._held_back.append((host.link, pb.JoinResponse(forget_uids=[run.uid for run in runs])))
+        await self._save_and_send_held_back()
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         tag = uid.rpartition("-")[2]

@@ -11,6 +11,7 @@ import pytest
 from berth_connectors import durable
 from berth_connectors.interface import RefusalKind
 from berth_connectors.local.runner import ProcessRunner
+from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
 from tests.support.connector_contract import until, with_open_driver
 from tests.support.hosts_driver import HostsDriver
@@ -92,3 +93,13 @@ async def test_an_agent_with_a_full_disk_keeps_a_worker_that_joins_and_sends_its
     assert int(await anext(driver.connector.read_log(uid, 0, follow=False)))  # Its inventory has been dealt with.
     full.clear()
     assert ((await driver.reach(uid)).reason, link.close_reason) == (EndReason.CANCELLED, "")
+
+
+@with_open_driver
+async def test_a_worker_is_told_to_forget_once_its_agent_has_room_again(driver, full):
+    await driver.reach(uid := await driver.run(driver.pod(0)))
+    full["hosts.db"] = 0
+    with pytest.raises(UnavailableError, match="disk is full"):
+        await driver.connector.forget([uid])
+    full.clear()
+    await until(lambda: not os.listdir(driver.folder / "worker/runs"))
