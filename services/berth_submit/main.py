@@ -1,5 +1,7 @@
 import contextlib
+import ctypes
 import getpass
+import platform
 import sys
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
@@ -37,10 +39,13 @@ from berth_submit.store import Store
 
 # Users' costly work runs on threads, and the event loop may wait this long for the GIL after each of its system calls.
 _SWITCH_SECONDS = 0.0005
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 
 async def serve(service: Service) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
+    if platform.libc_ver()[0] == "glibc":  # Or each thread keeps the room of the largest request that it met.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     plugins = PerPool(service.config, lambda each: each)
     async with contextlib.AsyncExitStack() as stack:
         unowned = [Reading(POOL_OWNED, (pool,), 0) for pool in service.config.pool_names]

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 
 import pytest
-from berth_submit.pool.slow_lane import MANY_TEMPLATES
 from msgspec.structs import replace
 
 from berth_core.model import GroupPolicy, Shape, Template
@@ -16,6 +15,7 @@ from berth_ledger.jobs import cancels, writes
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.config.schema import Pool
 from berth_submit.pool.queue_cache import QueueCache
+from berth_submit.pool.slow_lane import MANY_TEMPLATES
 from berth_submit.store import Store
 from tests.support.core import make_shape
 
