@@ -27,7 +27,7 @@ from berth_submit.pool.slow_lane import SlowLane
 from berth_submit.store import Store
 
 _LOAD_PAGE = 20_000
-_BURST_SECONDS = 0.0005
+_BURST_SECONDS, _REST_SECONDS = 0.002, 0.001
 _REKEYED_AT_ONCE, _REKEY_PAUSE_SECONDS = 2000, 0.002
 _ENDS = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
 
@@ -118,7 +118,7 @@ class QueueCache:
                 pause_at = 0.0
                 for _ in self._add(rows, lane.outdated):
                     if time.monotonic() >= pause_at:
-                        await asyncio.sleep(0)
+                        await asyncio.sleep(_REST_SECONDS)  # A loop that never waits keeps the GIL from threads.
                         pause_at = time.monotonic() + _BURST_SECONDS
             self._after_changes()
 
