@@ -23,6 +23,8 @@ _REQUESTS_IN_FLIGHT = 48
 _READ_SECONDS = 8.0
 # A write may wait for an admission webhook, which by default has 10 s before it is ignored.
 WRITE_SECONDS = 13.0
+# While replies are this prompt, a request may go so long after its `send_by`. Turned back, it would only come again.
+_PROMPT_SECONDS, _GRACE_SECONDS = 1.0, 7.0
 _CONNECT_SECONDS = 5.0
 _RELOAD_GAP_SECONDS = 1.0
 _RELOAD_RETRY_SECONDS = 10.0
@@ -80,6 +82,7 @@ class Api:
         self._reloaded_at = time.monotonic()
         self._limiter = RequestLimiter(_REQUESTS_IN_FLIGHT)
         self._throttled_until = 0.0
+        self._is_prompt = False  # By the latest request that had a `send_by`.
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -112,18 +115,25 @@ class Api:
     ) -> Reply:
         """With `send_by`, a monotonic time, it yields to all requests without one and may raise NotSentError."""
         await self._limiter.take(urgent=send_by is None)
+        sent_at, grace = time.monotonic(), _GRACE_SECONDS if self._is_prompt else 0
+        if send_by is not None and max(sent_at - grace, self._throttled_until) > send_by:
+            self._limiter.give_back()
+            raise NotSentError("its API server is busy")
+        succeeded = False
         try:
-            if send_by is not None and max(time.monotonic(), self._throttled_until) > send_by:
-                raise NotSentError("its API server is busy")
             async with asyncio.timeout(seconds or (_READ_SECONDS if method == "GET" else WRITE_SECONDS)):
                 response = await self._send(method, path, body, content_type)
                 try:
-                    return Reply(response.status, await response.read())
+                    reply = Reply(response.status, await response.read())
+                    succeeded = reply.ok
+                    return reply
                 finally:
                     response.release()
         except _TRANSPORT_ERRORS as error:
             raise self._explain(error) from None
         finally:
+            if send_by is not None:
+                self._is_prompt = succeeded and time.monotonic() - sent_at < _PROMPT_SECONDS
             self._limiter.give_back()
 
     @contextlib.asynccontextmanager

@@ -24,7 +24,7 @@ from berth_runtime.config.schema import KubernetesCluster
 
 log = logging.getLogger(__name__)
 
-# Counted from the start of the batch. A Reserve call times out at 20 s.
+# Counted from the start of the batch. A prompt server adds its grace to the first. A Reserve call times out at 20 s.
 _SEND_SECONDS, _SETTLE_SECONDS = 5.0, 16.0
 _RETRY_SECONDS = 0.25
 _TEMPLATES_REMEMBERED = 2048
