@@ -48,7 +48,7 @@ def agent(name, cpus, used=(), **keys):
         def __getattr__(self, _):
             return lambda *_, **__: None
 
-    found = Agent(name, Unconnected())
+    found = Agent(name, Unconnected(), Unconnected())
     found.set_summary(summary(name, cpus, used, **keys))
     found.problem, found.labels = "", keys.get("labels", {})
     return found
