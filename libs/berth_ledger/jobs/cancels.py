@@ -8,7 +8,9 @@ from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import Kind, Stopping
 from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.stops import stop_runs
+from berth_ledger.jobs.transitions import Where
 
+MEMBERS_PER_PIECE = 5 * JOBS_PER_PIECE  # A range of members costs much less than as many jobs by id.
 _GROUP_COST = 20  # A group's own statements take about as long as cancelling so many jobs.
 
 
@@ -103,13 +105,13 @@ def _cancel_members(transaction: Transaction, group_id: int, user: str, reason: 
 
     The highest go first among them. The lowest are those that run, whose room the others would take.
     """
-    sql = """SELECT id FROM jobs WHERE group_id = ? AND held = ? AND finished_at IS NULL AND stopping = 0
-    ORDER BY id DESC LIMIT ?"""
-    rows = transaction.query(sql, group_id, 0, JOBS_PER_PIECE + 1)
-    rows += transaction.query(sql, group_id, 1, JOBS_PER_PIECE + 1 - len(rows))
-    if len(rows) <= JOBS_PER_PIECE:
-        groups.cancel_members(transaction, group_id, user, reason, token)
-        return False
-    cancel(transaction, [job_id for (job_id,) in rows[:-1]], user, reason, token)
-    transaction.execute("INSERT INTO cancelling_groups VALUES (?) ON CONFLICT DO NOTHING", group_id)
-    return True
+    some = "group_id = ? AND held = ? AND finished_at IS NULL"
+    first_left = f"SELECT id FROM jobs WHERE {some} AND stopping = 0 ORDER BY id DESC LIMIT 1 OFFSET ?"
+    for gated in (0, 1):
+        left = transaction.value(first_left, group_id, gated, MEMBERS_PER_PIECE)
+        members = Where(f"{some} AND id > ?", [group_id, gated, left or 0])
+        groups.cancel_members(transaction, members, user, reason, token)
+        if left:
+            transaction.execute("INSERT INTO cancelling_groups VALUES (?) ON CONFLICT DO NOTHING", group_id)
+            return True
+    return False

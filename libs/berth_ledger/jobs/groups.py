@@ -189,16 +189,17 @@ def finish(transaction: Transaction, group_ids: list[int]) -> None:
         transitions.apply(transaction, transition, ids, gated=1)
 
 
-def cancel_members(transaction: Transaction, group_id: int, user: str, reason: str, token: str) -> None:
+def cancel_members(transaction: Transaction, members: Where, user: str, reason: str, token: str) -> None:
     cause = {"cancelled_at": transaction.now, "cancelled_by": user, "cancel_reason": reason, "cancelled_with": token}
-    _stop_members(transaction, group_id, EndReason.CANCELLED, Stopping.BY_USER, cause)
+    _stop_members(transaction, members, EndReason.CANCELLED, Stopping.BY_USER, cause)
 
 
 def give_up(transaction: Transaction, group: Group, why: str) -> None:
     transaction.execute(f"UPDATE jobs SET stopping = {Stopping.BY_BERTH:d}, message = ? WHERE id = ?", why, group.id)
     _fail_those_between_retries(transaction, group.id)
     lead = "stopped by Berth, since its gang has failed" if group.policy.gang else "its group has failed"
-    _stop_members(transaction, group.id, EndReason.GROUP_FAILED, Stopping.BY_BERTH, {"message": f"{lead}: {why}"})
+    members = Where(_UNFINISHED, [group.id])
+    _stop_members(transaction, members, EndReason.GROUP_FAILED, Stopping.BY_BERTH, {"message": f"{lead}: {why}"})
 
 
 def finish_jobs(transaction: Transaction, transition: Transition, jobs: list[int] | Where, **columns: object) -> None:
@@ -281,13 +282,13 @@ def _release(transaction: Transaction, group: Group) -> None:
 
 
 def _stop_members(
-    transaction: Transaction, group_id: int, reason: EndReason, by: Stopping, cause: Mapping[str, object]
+    transaction: Transaction, members: Where, reason: EndReason, by: Stopping, cause: Mapping[str, object]
 ) -> None:
     """Cancel the queued members, and ask for the others' runs to be stopped. `cause` has the columns that say why."""
-    finish_jobs(transaction, Transition.CANCEL, Where(_UNFINISHED, [group_id]), stopping=int(by), **cause)
+    finish_jobs(transaction, Transition.CANCEL, members, stopping=int(by), **cause)
     columns = ", ".join(f"{name} = ?" for name in cause)
-    sql = f"UPDATE jobs SET stopping = {by:d}, {columns} WHERE {_UNFINISHED} AND stopping = 0 RETURNING id, runs"
-    stop_runs(transaction, transaction.query(sql, *cause.values(), group_id), reason)
+    sql = f"UPDATE jobs SET stopping = {by:d}, {columns} WHERE {members.sql} AND stopping = 0 RETURNING id, runs"
+    stop_runs(transaction, transaction.query(sql, *cause.values(), *members.parameters), reason)
 
 
 def _fail_those_between_retries(transaction: Transaction, group_id: int) -> None:

@@ -26,6 +26,11 @@ SIZE = 2 * JOBS_PER_PIECE + 300
 TEAM = Caller("team", False, "laptop")
 
 
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(cancels, "MEMBERS_PER_PIECE", JOBS_PER_PIECE)
+
+
 def call(books, work):
     async def serve():
         caller.set(TEAM)
