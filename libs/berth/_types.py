@@ -46,6 +46,7 @@ class EndReason(StrEnum):
     GIVEN_UP = auto()
     PREEMPTED = auto()
     MOVED = auto()
+    RESULTS_NOT_STORED = auto()
 
 
 class WaitReason(StrEnum):

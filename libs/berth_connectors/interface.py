@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from berth_connectors.files.route import StoreRoute, no_store
 from berth_connectors.workloads import Workloads
 from berth_core.model import Ability, Node, NodeTerm, RunStatus, Shape
 from berth_runtime.doctor.report import Check
@@ -129,6 +130,8 @@ class Connector(ABC):
     store_id: str
     # Only where the cluster has pods and budgets of its own. Set by `open`.
     workloads: Workloads | None = None
+    # How its runs' files travel. The agent sets it before `open`.
+    store_route: StoreRoute = staticmethod(no_store)
 
     @abstractmethod
     async def open(self, events: ClusterEvents) -> None:

@@ -36,6 +36,7 @@ class Ability(StrEnum):
     POD_FEATURES = "pod-features"  # Known fields that take a kubelet: volumes, sidecars, probes and the like.
     UNKNOWN_FIELDS = "unknown-fields"  # Fields that Berth has never heard of, which the cluster must validate.
     HOST_ACCESS = "host-access"  # A pod that could take over its node: privileged, host paths, host namespaces.
+    FILES = "files"  # An upload, results or a checkpoint.
     USER_ACCOUNTS = "user-accounts"  # No job needs it. A cluster that has it must know whose each process is.
 
 
@@ -70,6 +71,7 @@ class EndReason(IntEnum):
     GIVEN_UP = 14
     PREEMPTED = 15
     MOVED = 16
+    RESULTS_NOT_STORED = 17
 
 
 class Phase(IntEnum):

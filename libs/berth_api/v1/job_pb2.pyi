@@ -104,6 +104,8 @@ class _EndReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EndReason.V
     """Berth stopped it to make room for a job with a better claim. The job is placed again at no cost."""
     END_REASON_MOVED: _EndReason.ValueType  # 16
     """Berth stopped it to move the job to another node. The job is placed again at no cost."""
+    END_REASON_RESULTS_NOT_STORED: _EndReason.ValueType  # 17
+    """It exited with 0, but its results or its checkpoint could not be stored. The job fails, and is not tried again."""
 
 class EndReason(_EndReason, metaclass=_EndReasonEnumTypeWrapper):
     """Why a run ended."""
@@ -142,6 +144,8 @@ END_REASON_PREEMPTED: EndReason.ValueType  # 15
 """Berth stopped it to make room for a job with a better claim. The job is placed again at no cost."""
 END_REASON_MOVED: EndReason.ValueType  # 16
 """Berth stopped it to move the job to another node. The job is placed again at no cost."""
+END_REASON_RESULTS_NOT_STORED: EndReason.ValueType  # 17
+"""It exited with 0, but its results or its checkpoint could not be stored. The job fails, and is not tried again."""
 Global___EndReason: _TypeAlias = EndReason  # noqa: Y015
 
 @_typing.final
@@ -357,6 +361,9 @@ class JobTemplate(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     TOLERATIONS_FIELD_NUMBER: _builtins.int
     AT_MOST_ONCE_FIELD_NUMBER: _builtins.int
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     image: _builtins.str
     """A container image. Empty runs the command as a plain process."""
     working_dir: _builtins.str
@@ -379,6 +386,10 @@ class JobTemplate(_message.Message):
     """Lets a plan of moves stop the job and start it again on another node. Default: false."""
     at_most_once: _builtins.bool
     """Berth never starts it again by itself once its command may have started. Default: false."""
+    upload: _builtins.str
+    """The digest of an archive that FileService.FinishUpload has accepted. The job starts in a private copy of it."""
+    checkpoint: _builtins.bool
+    """The folder $BERTH_CHECKPOINT_DIR is stored when a run ends, and is there again for the next run. Default: false."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them, and nothing in them is expanded."""
@@ -407,6 +418,10 @@ class JobTemplate(_message.Message):
     def tolerations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Taints that the job tolerates, each as KEY[=VALUE][:EFFECT]. A value or an effect that is left out matches any."""
 
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Patterns of files in the job's folder, such as "out/**", which are stored when a run ends."""
+
     def __init__(
         self,
         *,
@@ -428,10 +443,13 @@ class JobTemplate(_message.Message):
         limits: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         tolerations: _abc.Iterable[_builtins.str] | None = ...,
         at_most_once: _builtins.bool = ...,
+        upload: _builtins.str = ...,
+        keep: _abc.Iterable[_builtins.str] | None = ...,
+        checkpoint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "priority", b"priority"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "annotations", b"annotations", "at_most_once", b"at_most_once", "cluster_selector", b"cluster_selector", "command", b"command", "env", b"env", "image", b"image", "labels", b"labels", "limits", b"limits", "movable", b"movable", "node_selector", b"node_selector", "plan", b"plan", "pool", b"pool", "priority", b"priority", "requests", b"requests", "retries", b"retries", "time_limit_seconds", b"time_limit_seconds", "tolerations", b"tolerations", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_priority", b"_priority", "annotations", b"annotations", "at_most_once", b"at_most_once", "checkpoint", b"checkpoint", "cluster_selector", b"cluster_selector", "command", b"command", "env", b"env", "image", b"image", "keep", b"keep", "labels", b"labels", "limits", b"limits", "movable", b"movable", "node_selector", b"node_selector", "plan", b"plan", "pool", b"pool", "priority", b"priority", "requests", b"requests", "retries", b"retries", "time_limit_seconds", b"time_limit_seconds", "tolerations", b"tolerations", "upload", b"upload", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
     _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
@@ -445,21 +463,47 @@ class Manifest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class UploadsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FILENAME_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
+    UPLOADS_FIELD_NUMBER: _builtins.int
     filename: _builtins.str
     """What errors call this file."""
     content: _builtins.bytes
     """The file as it was saved."""
+    @_builtins.property
+    def uploads(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For each folder that the file names in the annotation berth/upload, the digest of its upload."""
+
     def __init__(
         self,
         *,
         filename: _builtins.str = ...,
         content: _builtins.bytes = ...,
+        uploads: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "filename", b"filename"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "filename", b"filename", "uploads", b"uploads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

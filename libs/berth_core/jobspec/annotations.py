@@ -8,6 +8,7 @@ import msgspec
 
 from berth_core.error_text import describe, nearest
 from berth_core.jobspec.fields import FieldError, child, did_you_mean, mapping, parsed, text
+from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD, FileSettings, read_files
 from berth_core.model import DEFAULT_PRIORITY, MAX_PRIORITY, Selector
 from berth_core.syntax.host_rules import HostRules, parse_constraints, parse_fitness
 from berth_core.syntax.labels import check_dns_name, check_label_key
@@ -44,6 +45,9 @@ ANNOTATIONS = (
     HOST_CONSTRAINTS,
     SOFT_HOST_CONSTRAINTS,
     FITNESS,
+    UPLOAD,
+    KEEP,
+    CHECKPOINT,
     CALLER_HOST,
     CALLER_DIR,
     CALLER_PATH,
@@ -72,6 +76,7 @@ class Settings(NamedTuple):
     plan: str = ""
     host_rules: HostRules = HostRules()
     at_most_once: bool = False
+    files: FileSettings | None = None
 
 
 def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
@@ -85,6 +90,7 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
     movable, at_most_once = _flag(found, MOVABLE), _flag(found, AT_MOST_ONCE)
     if movable and at_most_once:
         raise FieldError(child(_PATH, MOVABLE), "a move starts the job again, but it may run at most once; remove one")
+    _flag(found, CHECKPOINT)
     selector = found.get(CLUSTER_SELECTOR)
     return Settings(
         pool,
@@ -95,6 +101,7 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         found.get(PLAN, ""),
         _read_host_rules(found),
         at_most_once,
+        read_files(found),
     )
 
 

@@ -59,6 +59,11 @@ class Review:
             )
         self.needs.add(Ability.HOST_ACCESS)
 
+    def need_files(self, path: str) -> None:
+        if Ability.FILES not in self._abilities:
+            raise FieldError(path, "no cluster here carries files; remove it, or add a cluster that is not simulated")
+        self.needs.add(Ability.FILES)
+
     def need_runner(self, path: str) -> None:
         """Note that the Pod's first container, at `path`, needs something to run it."""
         need = Ability.CONTAINERS if self.has_image else Ability.PROCESSES

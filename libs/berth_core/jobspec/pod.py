@@ -12,6 +12,7 @@ from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.containers import read_containers
 from berth_core.jobspec.exported import is_export, without_cluster_additions
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, integer, mapping, parsed, text
+from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD, FileSettings
 from berth_core.jobspec.host_access import check_host_access
 from berth_core.jobspec.labels import read_job_labels, read_labels
 from berth_core.jobspec.pod_rules import read_pod_rules
@@ -77,6 +78,8 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         review.need_runner("spec.containers[0]")
     check_pod_resources(spec, review)
     settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
+    if settings.files:
+        _check_files(settings.files, spec, review)
     preset = fleet.presets.find(settings.plan) if settings.plan else None
     spec = with_preset_requests(spec, preset, fleet.presets.default_requests, review)
     check_host_access(metadata, spec, review)
@@ -174,6 +177,13 @@ def _check_scalars(spec: Fields) -> None:
     for key, lowest in (("activeDeadlineSeconds", 1), ("terminationGracePeriodSeconds", 0)):
         if spec.get(key) is not None:
             integer(spec[key], f"spec.{key}", lowest, _MAX_SECONDS)
+
+
+def _check_files(files: FileSettings, spec: Fields, review: Review) -> None:
+    review.need_files(child("metadata.annotations", UPLOAD if files.upload else KEEP if files.keep else CHECKPOINT))
+    if (files.upload or files.keep) and spec["containers"][0].get("workingDir"):
+        problem = "a job that uploads or keeps files starts in a folder of its own; remove this, and use relative paths"
+        raise FieldError("spec.containers[0].workingDir", problem)
 
 
 def _read_restarts(value: object, retries: int | None, review: Review) -> tuple[str, int]:

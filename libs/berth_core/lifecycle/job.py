@@ -66,7 +66,7 @@ def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int
         return AfterRun(Transition.SUCCEED, failures)  # Even against a cancel, which came too late.
     if cancelled:
         return AfterRun(Transition.STOP, failures)
-    if last:
+    if last or reason is EndReason.RESULTS_NOT_STORED:  # Its work is done, and its node goes on trying.
         return AfterRun(Transition.FAIL, failures + 1)
     if reason in _FREE:
         return AfterRun(Transition.REQUEUE, failures)

@@ -17,6 +17,10 @@ _LACKS = {
         "do not allow pods access to the host",
         "Remove the job's privileges and host paths, or ask the operator to set allowHostAccess.",
     ),
+    Ability.FILES: (
+        "do not carry uploads, results and checkpoints",
+        "Upgrade their workers, or ask the operator what their cluster lacks, which berth doctor says.",
+    ),
     Ability.UNKNOWN_FIELDS: (
         "do not take fields that Berth does not know",
         "Remove those fields from the job, or add a Kubernetes cluster.",

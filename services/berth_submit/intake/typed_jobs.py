@@ -8,11 +8,13 @@ from berth_core.jobspec import annotations as settings
 from berth_core.jobspec.affinity import affinity_for_selector
 from berth_core.jobspec.fields import MAX_ITEMS, FieldError, Fields, integer, parsed
 from berth_core.jobspec.file_limits import JOB_TOO_LARGE, TOO_MANY_ENTRIES
+from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD
 from berth_core.jobspec.group_policy import MAX_MEMBERS
 from berth_core.jobspec.pod import MAX_POD_BYTES, Fleet, Job, read_pod, with_resources
 from berth_core.jobspec.resources import needs_equal_limit
 from berth_core.jobspec.tolerations import parse_toleration
 from berth_core.model import GroupPolicy
+from berth_core.syntax.globs import check_glob
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.selectors import parse_selector
 
@@ -24,6 +26,9 @@ _SETTINGS = {
     "retries": settings.RETRIES,
     "movable": settings.MOVABLE,
     "at_most_once": settings.AT_MOST_ONCE,
+    "upload": UPLOAD,
+    "keep": KEEP,
+    "checkpoint": CHECKPOINT,
 }
 # The caller wrote no Pod, so errors name the typed field. The first prefix that matches wins.
 _TYPED_PATHS = {
@@ -41,7 +46,7 @@ def check_size(template: job_pb2.JobTemplate) -> None:
     """Refuse a template that is far too large, before any of it is copied."""
     if template.ByteSize() <= MAX_POD_BYTES:
         return
-    for field in ("command", "env", "requests", "limits", "labels", "annotations", "tolerations"):
+    for field in ("command", "env", "requests", "limits", "labels", "annotations", "tolerations", "keep"):
         if len(getattr(template, field)) > MAX_ITEMS:
             raise FieldError(field, TOO_MANY_ENTRIES)
     raise FieldError("", JOB_TOO_LARGE)
@@ -155,6 +160,8 @@ def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:
     for field, annotation in _SETTINGS.items():
         value = getattr(template, field)
         if value or (field == "priority" and template.HasField("priority")):
+            if field == "keep":
+                value = "\n".join(parsed(glob, field, check_glob) for glob in value)
             written = "true" if value is True else str(value)
             if annotations.get(annotation, written) != written:
                 raise FieldError(field, f"the annotation {annotation} says otherwise; remove one of the two")

@@ -1,0 +1,1 @@
+"""Brings a run its files from the store, and takes its results there."""
