@@ -16,6 +16,7 @@ class StateDir:
         self.token = self.path / "token"  # The credential of this folder's owner, who is an administrator.
         self.service_token = self.path / "service-token"  # The credential between services, without TLS.
         self.ledger = self.path / "ledger.db"
+        self.store = self.path / "store"
 
     def cluster(self, name: str) -> Path:
         """Return the folder where a cluster's agent keeps its state."""

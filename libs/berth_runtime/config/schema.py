@@ -10,6 +10,7 @@ from berth_runtime.config.capacity import CapacitySettings, ScaleUp
 from berth_runtime.config.host_rules import HostRuleSettings
 from berth_runtime.config.presets import SelectionSettings
 from berth_runtime.config.runner import PortRange, RunnerSettings, parse_port_range
+from berth_runtime.config.store import StoreSettings
 
 
 class PluginEntry(Section):
@@ -233,6 +234,7 @@ class Config(SelectionSettings):
     state_dir: FilePath | None = None
     services: Services = Services()
     ledger: str | None = Field(default=None, repr=False)  # A PostgreSQL URL, which may hold a password.
+    store: StoreSettings = StoreSettings()
     tls: Tls | None = None
     allow_unencrypted_off_loopback: bool = False
     limits: Limits = Limits()
