@@ -13,20 +13,21 @@ RBAC = Path(__file__).resolve().parents[2] / "deploy" / "kubernetes" / "agent" /
 
 
 def agent_kubeconfig(cluster):
-    cluster.kubectl("apply", "-f", RBAC)
+    cluster.kubectl("apply", "-f", RBAC, "-f", RBAC.with_name("exec.yaml"))
     token = cluster.api.post("/api/v1/namespaces/berth/serviceaccounts/berth-agent/token", {"spec": {}})
     return cluster.kubeconfig_for(token["status"]["token"])
 
 
-def make_namespace(cluster, name, labels=None):
+def make_namespace(cluster, name, labels=None, roles=("berth-agent-jobs", "berth-agent-exec")):
     """Make a namespace of a real cluster in which the agent may run jobs."""
     cluster.api.post("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels or {}}})
-    binding = {
-        "metadata": {"name": "berth-agent-jobs"},
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "berth-agent-jobs"},
-        "subjects": [{"kind": "ServiceAccount", "name": "berth-agent", "namespace": "berth"}],
-    }
-    cluster.api.post(f"/apis/rbac.authorization.k8s.io/v1/namespaces/{name}/rolebindings", binding)
+    for role in roles:
+        binding = {
+            "metadata": {"name": role},
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": role},
+            "subjects": [{"kind": "ServiceAccount", "name": "berth-agent", "namespace": "berth"}],
+        }
+        cluster.api.post(f"/apis/rbac.authorization.k8s.io/v1/namespaces/{name}/rolebindings", binding)
     for needed in ("serviceaccounts/default", "configmaps/kube-root-ca.crt"):
         wait_until(lambda needed=needed: cluster.api.has(f"/api/v1/namespaces/{name}/{needed}"))
 

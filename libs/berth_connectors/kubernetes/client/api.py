@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -26,6 +26,7 @@ WRITE_SECONDS = 13.0
 # While replies are this prompt, a request may go so long after its `send_by`. Turned back, it would only come again.
 _PROMPT_SECONDS, _GRACE_SECONDS = 1.0, 7.0
 _CONNECT_SECONDS = 5.0
+_CLOSE_SECONDS = 1.0
 _RELOAD_GAP_SECONDS = 1.0
 _RELOAD_RETRY_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 30.0
@@ -146,6 +147,37 @@ class Api:
         except _TRANSPORT_ERRORS as error:
             raise self._explain(error) from None
 
+    @contextlib.asynccontextmanager
+    async def websocket(self, path: str, protocols: Sequence[str]) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        """It takes no turn. Errors of the body are the caller's own."""
+        try:
+            async with asyncio.timeout(WRITE_SECONDS):
+                socket = await self._upgrade(path, protocols)
+        except aiohttp.WSServerHandshakeError as error:
+            reply = await self.call("GET", path)  # For the server's words, which the handshake does not keep.
+            raise Reply(error.status, reply.body if reply.status == error.status else b"no WebSocket").error() from None
+        except _TRANSPORT_ERRORS as error:
+            raise self._explain(error) from None
+        try:
+            yield socket
+        finally:
+            with contextlib.suppress(*_TRANSPORT_ERRORS):
+                await asyncio.wait_for(socket.close(), _CLOSE_SECONDS)
+
+    async def _upgrade(self, path: str, protocols: Sequence[str]) -> aiohttp.ClientWebSocketResponse:
+        may_renew = True
+        while True:
+            credentials = self._credentials
+            try:
+                return await self._session.ws_connect(
+                    URL(credentials.server + path, encoded=True), protocols=protocols, **_route(credentials)
+                )
+            except aiohttp.WSServerHandshakeError as error:
+                if error.status != 401 or not may_renew:
+                    raise
+            may_renew = False
+            await self._renew()
+
     async def _send(
         self, method: str, path: str, body: bytes | None, content_type: str, **options: Any
     ) -> aiohttp.ClientResponse:
@@ -154,18 +186,12 @@ class Api:
             if (pause := self._throttled_until - time.monotonic()) > 0:
                 await asyncio.sleep(pause)
             credentials = self._credentials
-            headers = [("Content-Type", content_type), *credentials.impersonation]
-            if credentials.authorization:
-                headers.append(("Authorization", credentials.authorization))
             response = await self._session.request(
                 method,
                 URL(credentials.server + path, encoded=True),
                 data=body,
-                headers=headers,
-                ssl=credentials.tls,
-                server_hostname=credentials.server_name,
-                proxy=credentials.proxy,
                 allow_redirects=False,
+                **_route(credentials, ("Content-Type", content_type)),
                 **options,
             )
             # A budget refuses an eviction with the same status, which must not hold up other requests.
@@ -212,3 +238,13 @@ class Api:
             return UnavailableError(f"{server} cannot be reached")
         # Not the error's own text, which can hold the request's headers.
         return UnavailableError(f"the connection to {server} broke ({type(error).__name__})")
+
+
+def _route(credentials: Credentials, *headers: tuple[str, str]) -> dict[str, Any]:
+    authorization = [("Authorization", credentials.authorization)] if credentials.authorization else []
+    return {
+        "headers": [*headers, *credentials.impersonation, *authorization],
+        "ssl": credentials.tls,
+        "server_hostname": credentials.server_name,
+        "proxy": credentials.proxy,
+    }

@@ -10,6 +10,8 @@ import msgspec
 from berth_connectors.kubernetes.client.api import Api
 from berth_runtime.doctor.report import Check, fault, fine, warning
 
+EXEC_REMEDY = "An operator can bind the role berth-agent-exec of deploy/kubernetes/agent/exec.yaml there."
+
 
 class Right(NamedTuple):
     verb: str
@@ -30,6 +32,8 @@ _JOBS = [
     Right("create", "pods/eviction", only_for="moves"),
     Right("create", "configmaps", only_for="gangs"),
 ]
+# A WebSocket needs "get", and from Kubernetes 1.35 "create" too.
+_EXEC = [Right(verb, "pods/exec") for verb in ("get", "create")]
 
 
 async def check_rights(api: Api, namespaces: Iterable[str], *, labels_nodes: bool = False) -> list[Check]:
@@ -48,7 +52,17 @@ async def check_rights(api: Api, namespaces: Iterable[str], *, labels_nodes: boo
     if labels_nodes and not await _is_allowed(api, "", Right("patch", "nodes")):
         problem = "it may not patch nodes, so Karpenter adds no node for a job that must keep off a present one"
         checks.append(warning("rights", f"{problem}. Apply deploy/kubernetes/agent/karpenter.yaml."))
+    for namespace in sorted(namespaces):
+        if problem := await missing_exec_right(api, namespace):
+            checks.append(warning("rights", f"{problem}, which files and `berth exec` need. {EXEC_REMEDY}"))
     return checks or [fine("rights", "it has the Kubernetes rights that jobs need")]
+
+
+async def missing_exec_right(api: Api, namespace: str) -> str:
+    """Return a clause that names what the agent lacks to run commands in a namespace's pods, or "" if it may."""
+    answers = await asyncio.gather(*(_is_allowed(api, namespace, right) for right in _EXEC))
+    verbs = [right.verb for right, allowed in zip(_EXEC, answers, strict=True) if not allowed]
+    return f'the agent may not {" or ".join(verbs)} pods/exec in namespace "{namespace}"' if verbs else ""
 
 
 async def _is_allowed(api: Api, namespace: str, right: Right) -> bool:
