@@ -8,14 +8,17 @@ from berth_agent.metrics import read_cluster
 from berth_agent.move_choice import MoveChoiceServicer
 from berth_agent.runs import Runs
 from berth_agent.servicer import AgentPlugins, AgentServicer
+from berth_agent.store_relay import StoreRelay
 from berth_agent.workloads.pod_moves import PodMoves
 from berth_agent.workloads.pod_scheduler import PodScheduler
 from berth_agent.workloads.servicer import WorkloadServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
 from berth_api.v1.move_choice_pb2_grpc import add_MoveChoiceServiceServicer_to_server as register_choice
+from berth_api.v1.store_relay_pb2_grpc import add_StoreRelayServiceServicer_to_server as register_relay
 from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_connectors.factory import make_connector
 from berth_connectors.previews import PreviewingConnector
+from berth_core.model import Ability
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_runtime.plugin_loader import PerPool, may_read_labels
 from berth_runtime.server.grpc_server import ServiceRegistration, serving
@@ -38,20 +41,25 @@ async def serve(service: Service) -> None:
             cluster.upcoming = UpcomingCapacity(cluster.cache, scale_up.total, scale_up.groups, connector.abilities)
         runs = Runs(cluster, connector, service.config.reservation_seconds)
         background = Background()
-        servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer, LedgerBinding(folder))
+        binding = LedgerBinding(folder)
+        servicer = AgentServicer(cluster, runs, connector, plugins, background, service.tracer, binding)
+        relay = StoreRelay(binding)
+        connector.store_route = relay.call
         await connector.open(runs)
         stack.push_async_callback(connector.close)
         service.examiners.append(lambda: check_cluster(cluster, connector))
         stack.enter_context(service.metrics.reporting(lambda: read_cluster(cluster, runs)))
         stack.push_async_callback(background.finish, 5)
         registrations = [ServiceRegistration("ClusterAgentService", register, servicer)]
+        if Ability.FILES in connector.abilities:
+            registrations.append(ServiceRegistration("StoreRelayService", register_relay, relay))
         workloads, pod_moves = connector.workloads, None
         if workloads is not None:
             pod_moves = PodMoves(cluster, runs, workloads, plugins, folder / "pod-moves.json")
             pod_scheduler = PodScheduler(cluster, workloads, pod_moves, plugins, servicer.settle_waiting_pods)
-            binding = Background()
-            binding.start(keep_running("binding workload pods", pod_scheduler.run))
-            stack.push_async_callback(binding.finish, 0)
+            pod_binding = Background()
+            pod_binding.start(keep_running("binding workload pods", pod_scheduler.run))
+            stack.push_async_callback(pod_binding.finish, 0)
         registrations.append(
             ServiceRegistration(
                 "WorkloadService", register_workloads, WorkloadServicer(cluster, workloads, pod_moves, background)

@@ -60,7 +60,7 @@ class RelayStoreResponse(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     CALL_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """Above 0, and new for each call of the stream."""
+    """New for each call of the stream. It is 0 in the first message, which has no call and comes before Submit writes."""
     @_builtins.property
     def call(self) -> Global___CallStoreRequest:
         """The call."""

@@ -31,10 +31,12 @@ class AgentChannels:
             self._exchanges[channel] = Exchange(channel)
         return self._exchanges[channel]
 
-    async def for_each(self, work: Callable[[str, grpc.aio.Channel], Coroutine[Any, Any, None]]) -> None:
+    async def for_each(
+        self, work: Callable[[str, grpc.aio.Channel], Coroutine[Any, Any, None]], *, for_files: bool = False
+    ) -> None:
         """Run `work` for each cluster until it is removed, and start it afresh whenever its agent moves."""
 
         async def work_on(agent: AgentAddress) -> None:
-            await work(agent.cluster, self._channels.to(agent.address))
+            await work(agent.cluster, self._channels.to(agent.address, for_files=for_files))
 
         await self._discovery.agents.for_each(work_on)

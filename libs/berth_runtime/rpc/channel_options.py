@@ -21,6 +21,8 @@ CLIENT_OPTIONS = [
 ]
 # Logs get a connection of their own, on which gRPC does not widen its windows and so takes in only what is being read.
 LOG_OPTIONS = [*CLIENT_OPTIONS, ("grpc.http2.bdp_probe", 0)]
+# So do files, or a commit would wait behind their chunks. gRPC shares a connection among channels unless told not to.
+FILE_OPTIONS = [*CLIENT_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
 SERVER_OPTIONS = [
     *_BOTH_SIDES,
     ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.

@@ -12,7 +12,7 @@ import tenacity
 from berth_core.errors import InputError, UnavailableError
 from berth_runtime.errors import describe
 from berth_runtime.rpc.addresses import dialable, require_loopback
-from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, LOG_OPTIONS, SERVICE_NAME, expecting
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, FILE_OPTIONS, LOG_OPTIONS, SERVICE_NAME, expecting
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +42,13 @@ class Channels:
         self._token = token
         self._tls = tls
         self._loopback_only = loopback_only
-        self._open: dict[tuple[str, bool], _SignedChannel] = {}
+        self._open: dict[tuple[str, bool, bool], _SignedChannel] = {}
 
-    def to(self, address: str, *, for_logs: bool = False) -> grpc.aio.Channel:
+    def to(self, address: str, *, for_logs: bool = False, for_files: bool = False) -> grpc.aio.Channel:
         """An address always gives the same object, so a caller may keep its stubs by channel."""
-        if (key := (address, for_logs)) not in self._open:
-            channel = self._connect(dialable(address), LOG_OPTIONS if for_logs else CLIENT_OPTIONS)
+        if (key := (address, for_logs, for_files)) not in self._open:
+            options = LOG_OPTIONS if for_logs else FILE_OPTIONS if for_files else CLIENT_OPTIONS
+            channel = self._connect(dialable(address), options)
             self._open[key] = _SignedChannel(channel, self._token)
         return cast(grpc.aio.Channel, self._open[key])
 

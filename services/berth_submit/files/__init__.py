@@ -1,0 +1,1 @@
+"""The store: uploads, results and checkpoints."""
