@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from berth_api.v1.run_logs_pb2 import LOG_STATE_COMPLETE, LogQuery, RunLog
 from berth_connectors.files.route import StoreRoute, no_store
 from berth_connectors.workloads import Workloads
 from berth_core.model import Ability, Node, NodeTerm, RunStatus, Shape
@@ -126,6 +127,8 @@ class Connector(ABC):
 
     # The kinds of job that this kind of cluster can ever run.
     abilities: frozenset[Ability]
+    # False if its runs never write anything, so that there are no logs to store.
+    has_output = True
     # Names the place where the runs are kept, and is the same in each incarnation with the same runs. Set by `open`.
     store_id: str
     # Only where the cluster has pods and budgets of its own. Set by `open`.
@@ -193,3 +196,7 @@ class Connector(ABC):
         A run with no log, such as an unknown one, yields nothing. Pieces are at most 256 KiB. If the log is out of
         reach, raise UnavailableError for a live run, and NotFoundError for one that has ended.
         """
+
+    async def collect_logs(self, query: LogQuery, seconds: float) -> list[RunLog]:
+        """Answer for each run, and wait no longer than this for a node. A connector with output overrides it."""
+        return [RunLog(state=LOG_STATE_COMPLETE, size=0)] * len(query.uids)

@@ -17,6 +17,7 @@ from berth_agent.dry_run import find_room_as_admitted, read_holds
 from berth_agent.exchange import serve_exchange
 from berth_agent.launches import read_launches
 from berth_agent.ledger_binding import LedgerBinding
+from berth_agent.logs import collect_logs, read_run_log
 from berth_agent.pauses import with_pauses
 from berth_agent.run_stream import RunStream
 from berth_agent.runs import Runs
@@ -329,8 +330,11 @@ class AgentServicer:
         return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes, ledger_id=self._binding.ledger_id)
 
     async def ReadRunLog(self, request: pb.ReadRunLogRequest, context: Context) -> None:
-        async for data in self._connector.read_log(request.uid, request.offset, request.follow):
-            await context.write(pb.ReadRunLogResponse(data=data))
+        async for piece in read_run_log(self._connector, request):
+            await context.write(piece)
+
+    async def CollectLogs(self, request: pb.CollectLogsRequest, context: Context) -> pb.CollectLogsResponse:
+        return await collect_logs(self._connector, request)
 
     def _summary(self) -> ClusterSummary:
         summary = self._cluster.summary()

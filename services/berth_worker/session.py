@@ -148,9 +148,17 @@ class Session:
             if task := self._reading.pop(read.read_id, None):
                 task.cancel()
             return
+        if read.HasField("query"):
+            self._reading[read.read_id] = self._readers.start(self._answer(read))
+            return
         if read.read_id not in self._logs:
             self._logs[read.read_id] = self._runs.runner.read_log(read.uid, read.offset, read.follow)
         self._reading[read.read_id] = self._readers.start(self._send_piece(read.read_id, self._logs[read.read_id]))
+
+    async def _answer(self, read: pb.ReadLog) -> None:
+        answers = await self._runs.runner.collect_logs(read.query)
+        self._pieces.append(pb.LogPiece(read_id=read.read_id, answers=answers))
+        self._news.set()
 
     async def _send_piece(self, read_id: int, pieces: AsyncIterator[bytes]) -> None:
         try:

@@ -6,6 +6,7 @@ isort:skip_file
 from berth_api.v1 import attempt_pb2 as _attempt_pb2
 from berth_api.v1 import fleet_pb2 as _fleet_pb2
 from berth_api.v1 import job_pb2 as _job_pb2
+from berth_api.v1 import run_logs_pb2 as _run_logs_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -1310,6 +1311,62 @@ class DescribeClusterResponse(_message.Message):
 Global___DescribeClusterResponse: _TypeAlias = DescribeClusterResponse  # noqa: Y015
 
 @_typing.final
+class CollectLogsRequest(_message.Message):
+    """Asks about logs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    wait_seconds: _builtins.float
+    """A log that takes its node longer than this is AWAY."""
+    @_builtins.property
+    def query(self) -> _run_logs_pb2.LogQuery:
+        """Which."""
+
+    def __init__(
+        self,
+        *,
+        query: _run_logs_pb2.LogQuery | None = ...,
+        wait_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["query", b"query"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["query", b"query", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CollectLogsRequest: _TypeAlias = CollectLogsRequest  # noqa: Y015
+
+@_typing.final
+class CollectLogsResponse(_message.Message):
+    """What there is of them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOGS_FIELD_NUMBER: _builtins.int
+    HAS_OUTPUT_FIELD_NUMBER: _builtins.int
+    has_output: _builtins.bool
+    """False for a cluster whose runs never write anything."""
+    @_builtins.property
+    def logs(self) -> _containers.RepeatedCompositeFieldContainer[_run_logs_pb2.RunLog]:
+        """One for each run, in order."""
+
+    def __init__(
+        self,
+        *,
+        logs: _abc.Iterable[_run_logs_pb2.RunLog] | None = ...,
+        has_output: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_output", b"has_output", "logs", b"logs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CollectLogsResponse: _TypeAlias = CollectLogsResponse  # noqa: Y015
+
+@_typing.final
 class ReadRunLogRequest(_message.Message):
     """Asks for a run's output."""
 
@@ -1318,22 +1375,26 @@ class ReadRunLogRequest(_message.Message):
     UID_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    MUST_EXIST_FIELD_NUMBER: _builtins.int
     uid: _builtins.str
     """The run."""
     offset: _builtins.int
     """How many bytes to skip."""
     follow: _builtins.bool
     """Keep the stream open until the run has ended."""
+    must_exist: _builtins.bool
+    """The run has started, so a missing log is NOT_FOUND, and not an empty one."""
     def __init__(
         self,
         *,
         uid: _builtins.str = ...,
         offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
+        must_exist: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "offset", b"offset", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "must_exist", b"must_exist", "offset", b"offset", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

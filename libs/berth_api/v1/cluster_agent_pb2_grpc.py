@@ -90,6 +90,11 @@ class ClusterAgentServiceStub:
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.ReadRunLogRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.ReadRunLogResponse.FromString,
                 _registered_method=True)
+        self.CollectLogs = channel.unary_unary(
+                '/berth.v1.ClusterAgentService/CollectLogs',
+                request_serializer=berth_dot_v1_dot_cluster__agent__pb2.CollectLogsRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.CollectLogsResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterAgentServiceServicer:
@@ -173,6 +178,13 @@ class ClusterAgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CollectLogs(self, request, context):
+        """Returns the sizes of many runs' logs, and the small ones whole.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterAgentServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -230,6 +242,11 @@ def add_ClusterAgentServiceServicer_to_server(servicer, server):
                     servicer.ReadRunLog,
                     request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.ReadRunLogRequest.FromString,
                     response_serializer=berth_dot_v1_dot_cluster__agent__pb2.ReadRunLogResponse.SerializeToString,
+            ),
+            'CollectLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.CollectLogs,
+                    request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.CollectLogsRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_cluster__agent__pb2.CollectLogsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -530,6 +547,33 @@ class ClusterAgentService:
             '/berth.v1.ClusterAgentService/ReadRunLog',
             berth_dot_v1_dot_cluster__agent__pb2.ReadRunLogRequest.SerializeToString,
             berth_dot_v1_dot_cluster__agent__pb2.ReadRunLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CollectLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.ClusterAgentService/CollectLogs',
+            berth_dot_v1_dot_cluster__agent__pb2.CollectLogsRequest.SerializeToString,
+            berth_dot_v1_dot_cluster__agent__pb2.CollectLogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

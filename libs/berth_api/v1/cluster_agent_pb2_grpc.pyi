@@ -55,6 +55,8 @@ class ClusterAgentServiceStub:
     """Returns the cluster's summary and a page of its nodes."""
     ReadRunLog: _grpc.UnaryStreamMultiCallable[_cluster_agent_pb2.ReadRunLogRequest, _cluster_agent_pb2.ReadRunLogResponse]
     """Streams one run's output."""
+    CollectLogs: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.CollectLogsRequest, _cluster_agent_pb2.CollectLogsResponse]
+    """Returns the sizes of many runs' logs, and the small ones whole."""
 
 @_typing.type_check_only
 class ClusterAgentServiceAsyncStub(ClusterAgentServiceStub):
@@ -83,6 +85,8 @@ class ClusterAgentServiceAsyncStub(ClusterAgentServiceStub):
     """Returns the cluster's summary and a page of its nodes."""
     ReadRunLog: _aio.UnaryStreamMultiCallable[_cluster_agent_pb2.ReadRunLogRequest, _cluster_agent_pb2.ReadRunLogResponse]  # type: ignore[assignment]
     """Streams one run's output."""
+    CollectLogs: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.CollectLogsRequest, _cluster_agent_pb2.CollectLogsResponse]  # type: ignore[assignment]
+    """Returns the sizes of many runs' logs, and the small ones whole."""
 
 class ClusterAgentServiceServicer(metaclass=_abc_1.ABCMeta):
     """The only door to one cluster. Internal: needs the services' credential."""
@@ -174,5 +178,13 @@ class ClusterAgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_agent_pb2.ReadRunLogResponse], _abc.AsyncIterator[_cluster_agent_pb2.ReadRunLogResponse]]:
         """Streams one run's output."""
+
+    @_abc_1.abstractmethod
+    def CollectLogs(
+        self,
+        request: _cluster_agent_pb2.CollectLogsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_agent_pb2.CollectLogsResponse, _abc.Awaitable[_cluster_agent_pb2.CollectLogsResponse]]:
+        """Returns the sizes of many runs' logs, and the small ones whole."""
 
 def add_ClusterAgentServiceServicer_to_server(servicer: ClusterAgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from berth_api.v1 import job_pb2 as _job_pb2
+from berth_api.v1 import run_logs_pb2 as _run_logs_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -339,22 +340,28 @@ class LogPiece(_message.Message):
     READ_ID_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    ANSWERS_FIELD_NUMBER: _builtins.int
     read_id: _builtins.int
     """As in ReadLog."""
     data: _builtins.bytes
     """The next bytes, up to 256 KiB. None means that the log has ended, and closes the read."""
     error: _builtins.str
     """Why the host cannot read the log. An agent that does not know this field shows data, which says the same."""
+    @_builtins.property
+    def answers(self) -> _containers.RepeatedCompositeFieldContainer[_run_logs_pb2.RunLog]:
+        """Answers a query: one for each run, in order."""
+
     def __init__(
         self,
         *,
         read_id: _builtins.int = ...,
         data: _builtins.bytes = ...,
         error: _builtins.str = ...,
+        answers: _abc.Iterable[_run_logs_pb2.RunLog] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "error", b"error", "read_id", b"read_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "data", b"data", "error", b"error", "read_id", b"read_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -539,6 +546,7 @@ class ReadLog(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     CLOSE_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
     read_id: _builtins.int
     """A new id opens a read with the fields below. A known one asks for its next piece."""
     uid: _builtins.str
@@ -549,6 +557,10 @@ class ReadLog(_message.Message):
     """Wait for more until the run has ended."""
     close: _builtins.bool
     """Close the read, with no answer."""
+    @_builtins.property
+    def query(self) -> _run_logs_pb2.LogQuery:
+        """In place of a uid. A host that gives no answers to it is asked for each log in turn."""
+
     def __init__(
         self,
         *,
@@ -557,10 +569,11 @@ class ReadLog(_message.Message):
         offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
         close: _builtins.bool = ...,
+        query: _run_logs_pb2.LogQuery | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["query", b"query"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "follow", b"follow", "offset", b"offset", "read_id", b"read_id", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["close", b"close", "follow", b"follow", "offset", b"offset", "query", b"query", "read_id", b"read_id", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from berth_api.v1 import offers_pb2 as pb
+from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
 from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
@@ -23,6 +24,7 @@ from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_
 from berth_connectors.hosts.resources import Room, write_room
 from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_connectors.run_logs import AWAY
 from berth_core.errors import NotFoundError, UnavailableError
 from berth_core.model import Ability, EndReason, Phase, RunStatus, Shape
 from berth_runtime.config.schema import HostsCluster
@@ -223,6 +225,18 @@ class HostsConnector(Connector):
         elif len(tag) == TAG_LENGTH:
             where = f'the host "{host.name}", which is out of contact' if host else "a host that has left the cluster"
             raise NotFoundError("LOG_IS_AWAY", f"it is on {where}")
+
+    async def collect_logs(self, query: LogQuery, seconds: float) -> list[RunLog]:
+        by_link: dict[Link, list[str]] = {}
+        for uid in query.uids:
+            host, run = self.registry.by_tag.get(uid.rpartition("-")[2]), self._runs.get(uid)
+            if host and host.link and not (run and run.status.reason is EndReason.GIVEN_UP):  # It may write yet.
+                by_link.setdefault(host.link, []).append(uid)
+        answers = await asyncio.gather(
+            *(link.collect_logs(uids, query.most_bytes, seconds) for link, uids in by_link.items())
+        )
+        found = {uid: answer for some in answers for uid, answer in some.items()}
+        return [found.get(uid, AWAY) for uid in query.uids]
 
     async def release(self, name: str) -> None:
         """End the runs of a silent host on an operator's word. They are stopped if its worker ever returns."""

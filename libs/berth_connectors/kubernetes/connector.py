@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence, Set
 from pathlib import Path
 
+from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
 from berth_connectors.interface import ClusterEvents, Launch, Refusal
 from berth_connectors.kubernetes.cache.namespaces import NamespaceMirror
@@ -155,6 +156,9 @@ class KubernetesConnector(PreviewingConnector):
 
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._logs.read(uid, self._tracker.runs.get(uid), offset, follow)
+
+    async def collect_logs(self, query: LogQuery, seconds: float) -> list[RunLog]:
+        return await self._logs.collect(query, self._tracker.runs, seconds)
 
     def _assemble(self, events: ClusterEvents, context_namespace: str) -> None:
         api, settings = self._api, self._settings

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
 from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
@@ -88,6 +89,9 @@ class LocalConnector(Connector):
 
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._runner.read_log(uid, offset, follow)
+
+    async def collect_logs(self, query: LogQuery, seconds: float) -> list[RunLog]:
+        return await self._runner.collect_logs(query)
 
     def _inspect(self) -> None:
         quantities = {PORTS: str(len(self._cluster.port_range))} | self._cluster.capacity

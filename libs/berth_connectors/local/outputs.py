@@ -8,7 +8,9 @@ from collections import deque
 from collections.abc import Container
 from pathlib import Path
 
+from berth_api.v1.run_logs_pb2 import RunLog
 from berth_connectors.local.log_pipe import LOG_HEAD_BYTES
+from berth_connectors.run_logs import MISSING, look_at
 
 KEPT_OUTPUTS = 10_000
 KEPT_BYTES = 16 * 2**30
@@ -70,6 +72,11 @@ class Outputs:
                 return _read_piece(log.fileno(), offset)
         except FileNotFoundError:
             return b"", offset
+
+    def look_at(self, uid: str, most_bytes: int, *, is_growing: bool) -> RunLog:
+        if not UID_PATTERN.fullmatch(uid):
+            return MISSING
+        return look_at(f"{self.folder}/{uid}/log", most_bytes, is_growing=is_growing)
 
     def _count(self, uid: str, work_bytes: int) -> None:
         size = work_bytes + _bytes_on_disk(f"{self.folder}/{uid}/log")

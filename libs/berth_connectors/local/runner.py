@@ -7,6 +7,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from pathlib import Path
 
+from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import RecordFile, sync_folder
 from berth_connectors.local import shim
 from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs
@@ -155,6 +156,13 @@ class ProcessRunner:
                 pause = min(2 * pause, _LONGEST_LOG_PAUSE)
             else:
                 return
+
+    async def collect_logs(self, query: LogQuery) -> list[RunLog]:
+        uids, most = query.uids[:], query.most_bytes
+        live = {run.folder.uid for run in self._in_phase(uids, Phase.INERT, Phase.PLACED, Phase.RUNNING)}
+        return await asyncio.to_thread(
+            lambda: [self._outputs.look_at(uid, most, is_growing=uid in live) for uid in uids]
+        )
 
     @contextlib.asynccontextmanager
     async def _alone_with(self, uids: Collection[str]) -> AsyncIterator[None]:

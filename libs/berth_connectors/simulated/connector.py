@@ -33,6 +33,7 @@ _log = logging.getLogger(__name__)
 
 class SimulatedConnector(Connector):
     abilities = SIMULATED_ABILITIES
+    has_output = False
 
     def __init__(self, node_file: Path, state_dir: Path, rotate_bytes: int = ROTATE_BYTES) -> None:
         self._node_file = node_file

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from berth_api.v1.run_logs_pb2 import RunLog
+from berth_connectors.run_logs import MISSING, look_at
+
 KEPT_LOGS = 10_000
 KEPT_BYTES = 4 * 2**30
 _PIECE_BYTES = 256 * 1024
@@ -73,6 +76,15 @@ class LogFiles:
                 return b"" if is_past_end else os.pread(file.fileno(), _PIECE_BYTES, offset)
         except FileNotFoundError:
             return b""
+
+    def look_at(self, uid: str, most_bytes: int, *, is_growing: bool) -> RunLog:
+        if not _UID.fullmatch(uid):
+            return MISSING
+        return look_at(f"{self._folder}/{uid}.log", most_bytes, is_growing=is_growing)
+
+    def touch(self, uid: str) -> None:
+        """An empty file tells a run that wrote nothing from one whose log is lost."""
+        (self._folder / f"{uid}.log").touch()
 
     def sync(self, uid: str) -> None:
         if (path := self._folder / f"{uid}.log").exists():

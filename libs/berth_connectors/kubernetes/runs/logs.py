@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 
+from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.kubernetes.client.api import Api, Reply
 from berth_connectors.kubernetes.pods.added_containers import own_containers
 from berth_connectors.kubernetes.runs.log_files import Line, LogFiles
 from berth_connectors.kubernetes.runs.run import Run
+from berth_connectors.run_logs import AWAY
 from berth_core.errors import UnavailableError
 from berth_core.model import Phase
 from berth_runtime.tasks import Background
@@ -53,6 +55,23 @@ class Logs:
             offset += len(piece)
             yield piece
 
+    async def collect(self, query: LogQuery, runs: Mapping[str, Run], seconds: float) -> list[RunLog]:
+        known = {uid: runs[uid] for uid in query.uids if uid in runs}
+        live = {uid for uid, run in known.items() if not _is_over(run)}
+        copies = {
+            uid: self._background.start(self._copy_all(run)) if uid in live else self.save(run)
+            for uid, run in known.items()
+        }
+        if copies:
+            await asyncio.wait(copies.values(), timeout=seconds)
+        behind = {uid for uid, copy in copies.items() if not _has_worked(copy)}
+        return await asyncio.to_thread(
+            lambda: [
+                AWAY if uid in behind else self._files.look_at(uid, query.most_bytes, is_growing=uid in live)
+                for uid in query.uids
+            ]
+        )
+
     async def prepare_for_deletion(self, run: Run) -> None:
         """Call before a live pod is deleted: its kubelet drops the log as soon as the containers have stopped."""
         if _started(run):
@@ -63,7 +82,7 @@ class Logs:
     def save(self, run: Run) -> asyncio.Task[bool]:
         """Copy the rest of an ended run's log, unless that is done or under way. The task says whether it worked."""
         task = self._last_copies.get(run.uid)
-        if task is None or (task.done() and (task.cancelled() or task.exception() or not task.result())):
+        if task is None or (task.done() and not _has_worked(task)):
             task = self._last_copies[run.uid] = self._background.start(self._copy_last(run))
         return task
 
@@ -144,7 +163,13 @@ class Logs:
                     return False
                 if len(unfinished) > self._files.limit + 64:
                     return await append(unfinished)
+            if not response.content.total_bytes:
+                await asyncio.to_thread(self._files.touch, run.uid)
         return await append(unfinished + b"\n" if prefix else unfinished) if has_ended else True
+
+
+def _has_worked(copy: asyncio.Task[bool]) -> bool:
+    return copy.done() and not copy.cancelled() and not copy.exception() and copy.result()
 
 
 def _is_over(run: Run) -> bool:
