@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from berth_api.v1.files_pb2 import FindChunksRequest, WriteChunkRequest
 from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, DescribeRunFiles, RunArchives
 from berth_connectors.files.chunk_cache import ChunkCache
+from berth_connectors.files.rights import Ids, limit_this_thread
 from berth_connectors.files.route import StoreRoute
 from berth_core.errors import InputError, UnavailableError
 from berth_core.jobspec.files import FileSettings
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 CHECKPOINT_VARIABLE = "BERTH_CHECKPOINT_DIR"
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_QUIET_PAUSE = 0.2  # A call that works before its pause has grown to this is no trouble.
 
 
 class Folder(NamedTuple):
@@ -43,9 +45,9 @@ class Transfer(NamedTuple):
     job_id: int
     uid: str
     patience: float
-    rights: Callable[[], AbstractContextManager[object]] = (
-        contextlib.nullcontext
-    )  # Of the thread that uses the folders.
+    ids: Ids | None = None  # Whose rights the folders are used with, if not this process's.
+    on_trouble: Callable[[str], None] | None = None  # Told why a call is being repeated, and "" once it has worked.
+    turns: asyncio.Semaphore | None = None  # Shared by transfers, to bound how many pack or unpack at once.
 
     async def describe(self) -> CallStoreResponse:
         return await self._call(CallStoreRequest(describe=DescribeRunFiles()))
@@ -56,8 +58,8 @@ class Transfer(NamedTuple):
 
         return await self.cache.read(digest, fetch)
 
-    async def fetch(self, work: Path, checkpoint: Path) -> None:
-        """Unpack the job's upload and its latest checkpoint, where it has them, into folders that exist."""
+    async def fetch(self, work: Path, checkpoint: Path) -> CallStoreResponse:
+        """Unpack the job's upload and its latest checkpoint into folders that exist, and return their description."""
         described = await self.describe()
 
         def unpack_all(wait: "_Wait") -> None:
@@ -68,10 +70,14 @@ class Transfer(NamedTuple):
                 if digest:
                     unpack(list_archive(digest, read), folder, read)
 
-        await self._on_thread(unpack_all)
+        if described.upload or described.checkpoint:
+            await self._on_thread(unpack_all)
+        return described
 
     async def store_checkpoint(self, checkpoint: Folder) -> str:
         """Return a note on what was passed over, if anything was."""
+        if not os.path.lexists(checkpoint.path):
+            return "it removed its checkpoint folder, so no checkpoint was stored"
         digest, note = await self._send(checkpoint, None)
         await self._call(CallStoreRequest(record=RunArchives(checkpoint=digest)))
         return note
@@ -109,10 +115,14 @@ class Transfer(NamedTuple):
                 answer = await self.route(request)
                 if answer.problem:
                     raise (InputError if answer.refused else UnavailableError)(answer.problem)
+                if self.on_trouble and pause > _QUIET_PAUSE:
+                    self.on_trouble("")
                 return answer
-            except UnavailableError:
+            except UnavailableError as error:
                 if time.monotonic() >= deadline:
                     raise
+                if self.on_trouble and pause >= _QUIET_PAUSE:
+                    self.on_trouble(str(error))
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -122,19 +132,21 @@ class Transfer(NamedTuple):
 
         def run() -> T:
             try:
-                with self.rights():
-                    return work(wait)
+                if self.ids:
+                    limit_this_thread(*self.ids)
+                return work(wait)
             except OSError as error:
                 raise InputError(f"the job's folder cannot be used: {error.strerror}") from None
 
-        thread = ThreadPoolExecutor(1, "transfer")
-        done = asyncio.wrap_future(thread.submit(run))
-        thread.shutdown(wait=False)
-        try:
-            return await asyncio.shield(done)
-        finally:
-            wait.cancel()
-            await asyncio.gather(done, return_exceptions=True)  # So that the caller may remove the folders.
+        async with self.turns or contextlib.nullcontext():
+            thread = ThreadPoolExecutor(1, "transfer")
+            done = asyncio.wrap_future(thread.submit(run))
+            thread.shutdown(wait=False)
+            try:
+                return await asyncio.shield(done)
+            finally:
+                wait.cancel()
+                await asyncio.gather(done, return_exceptions=True)  # So that the caller may remove the folders.
 
 
 class _Wait:
