@@ -1,5 +1,6 @@
 """What the agent needs of a cluster. tests/support/connector_contract.py holds every connector to it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence, Set
 from enum import IntEnum
@@ -8,7 +9,7 @@ from typing import NamedTuple, Protocol
 from berth_api.v1.run_logs_pb2 import LOG_STATE_COMPLETE, LogQuery, RunLog
 from berth_connectors.files.route import StoreRoute, no_store
 from berth_connectors.workloads import Workloads
-from berth_core.model import Ability, Node, NodeTerm, RunStatus, Shape
+from berth_core.model import Ability, LiveUse, Node, NodeTerm, RunStatus, Shape
 from berth_runtime.doctor.report import Check
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
@@ -38,6 +39,23 @@ class GangPlace(NamedTuple):
     size: int
 
 
+class RunFacts(NamedTuple):
+    """What a run is told of its job's history and group."""
+
+    number: int = 1
+    group_size: int = 0
+    group_deadline: float = 0.0
+
+    def variables(self, time_limit: float | None) -> dict[str, str]:
+        """A pod's own values win. The time limit counts from a start that is yet to come, so the deadline is early."""
+        variables = {"BERTH_RUN_NUMBER": str(self.number)}
+        if self.group_size:
+            variables["BERTH_GROUP_SIZE"] = str(self.group_size)
+        if deadlines := [each for each in (self.group_deadline, time_limit and time.time() + time_limit) if each]:
+            variables["BERTH_DEADLINE"] = str(int(min(deadlines)))
+        return variables
+
+
 class Launch(NamedTuple):
     """A run to create."""
 
@@ -50,6 +68,7 @@ class Launch(NamedTuple):
     gang: GangPlace | None = None
     # Set if `node` is a template node. The cluster then picks a node that meets one of these, and the status names it.
     node_terms: tuple[NodeTerm, ...] = ()
+    facts: RunFacts = RunFacts()
 
 
 class RefusalKind(IntEnum):
@@ -188,6 +207,10 @@ class Connector(ABC):
     @abstractmethod
     async def forget(self, uids: Sequence[str]) -> None:
         """Drop these ended runs, whose results are in the ledger. Their logs stay readable."""
+
+    async def measure(self, uids: Sequence[str]) -> dict[str, LiveUse]:
+        """Say what those of the runs that are running use now, within three seconds whatever a node does."""
+        return dict.fromkeys(uids, LiveUse(problem="this kind of cluster measures nothing"))
 
     @abstractmethod
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:

@@ -88,6 +88,24 @@ class Value(msgspec.Struct, frozen=True, omit_defaults=True, cache_hash=True):
     """Immutable and quick to hash, so that it can key a cache."""
 
 
+class RecordedUse(Value, frozen=True):
+    """What a run used from its start to its end. None is unknown."""
+
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    sampled: bool = False  # CPU time and peak memory are only what samples saw.
+
+
+class LiveUse(Value, frozen=True):
+    """What a run uses now. None is unknown."""
+
+    cpu_millicores: int | None = None
+    memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    problem: str = ""  # Why a figure is unknown.
+
+
 class RunStatus(Value, frozen=True):
     """What a cluster says of a run. Times are seconds since 1970, and 0 where unknown."""
 
@@ -98,6 +116,7 @@ class RunStatus(Value, frozen=True):
     started_at: float = 0.0
     ended_at: float = 0.0
     node: str = ""  # Where it was bound, if it was reserved on a template node.
+    use: RecordedUse | None = None  # Once it has ended.
 
 
 class RunReport(NamedTuple):

@@ -1,18 +1,19 @@
 """Converts between the core's values and the internal messages."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2
+from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2, use_pb2
 from berth_api.v1.attempt_pb2 import ClusterSample, RoomScorer
 from berth_api.v1.fleet_pb2 import NodeRejection
 from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Catalog, Ints
 from berth_core.framework.topology_domains import DomainRule, Kind
-from berth_core.model import EndReason, Node, Phase, RunReport, RunStatus
+from berth_core.model import EndReason, LiveUse, Node, Phase, RecordedUse, RunReport, RunStatus
 from berth_core.placement.diagnosis import RejectionCount
 from berth_core.placement.inter_pod_rules import BatchRule
 from berth_core.placement.pipeline import Weighted
@@ -175,6 +176,28 @@ def read_rejections(messages: Iterable[NodeRejection]) -> list[RejectionCount]:
     ]
 
 
+def write_use(use: RecordedUse | None) -> use_pb2.RecordedUse | None:
+    return None if use is None else use_pb2.RecordedUse(**msgspec.structs.asdict(use))
+
+
+def read_use(message: use_pb2.RecordedUse) -> RecordedUse:
+    return RecordedUse(**_known_fields(message))
+
+
+def write_live_uses(uses: Mapping[str, LiveUse]) -> dict[str, use_pb2.LiveUse]:
+    return {uid: use_pb2.LiveUse(**msgspec.structs.asdict(use)) for uid, use in uses.items()}
+
+
+def read_live_use(message: use_pb2.LiveUse) -> LiveUse:
+    return LiveUse(**_known_fields(message))
+
+
+def _known_fields(message: use_pb2.RecordedUse | use_pb2.LiveUse) -> dict[str, Any]:
+    """A figure that no run can have, which another program's host might send, is unknown too."""
+    fields = {field.name: value for field, value in message.ListFields()}
+    return {name: each for name, each in fields.items() if isinstance(each, str) or 0 <= each < 2**62}
+
+
 def write_reports(
     job_ids: Sequence[int], uids: Sequence[str], statuses: Sequence[RunStatus]
 ) -> list[cluster_agent_pb2.RunReport]:
@@ -192,6 +215,7 @@ def write_reports(
             start_time=status.started_at,
             end_time=status.ended_at,
             node=status.node,
+            use=write_use(status.use),
         )
         for status, indexes in groups.items()
     ]
@@ -208,6 +232,7 @@ def read_reports(reports: Iterable[cluster_agent_pb2.RunReport]) -> list[RunRepo
                 report.start_time,
                 report.end_time,
                 report.node,
+                read_use(report.use) if report.HasField("use") else None,
             ),
             report.job_ids[:],
             report.uids[:],

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from berth_api.v1.cluster_agent_pb2 import GangRuns, ReserveRequest
-from berth_connectors.interface import GangPlace, Launch, RunTemplate
+from berth_connectors.interface import GangPlace, Launch, RunFacts, RunTemplate
 
 T = TypeVar("T")
 
@@ -18,12 +18,17 @@ def read_launches(
         gang_id, size = runs.gang_id, len(runs.job_ids)
         places = [GangPlace(gang_id, rank, size) for rank in range(size)] if gang_id else [None] * size
         indexes = runs.completion_indexes or [-1] * size
-        return [
+        launches = [
             Launch(f"{job_id}-{stem}", job_id, name, node, templates[template], index, place)
             for job_id, name, node, template, index, place in zip(
                 runs.job_ids, runs.job_names, runs.nodes, runs.template_indexes, indexes, places, strict=True
             )
         ]
+        if not (runs.run_numbers or runs.group_sizes):
+            return launches
+        numbers, sizes = runs.run_numbers or [1] * size, runs.group_sizes or [0] * size
+        facts = map(RunFacts, numbers, sizes, runs.group_deadlines or [0.0] * size)
+        return [Launch._make((*launch[:-1], each)) for launch, each in zip(launches, facts, strict=True)]
 
     singles, own_templates = read(request), request.template_indexes[:]
     launches: list[Launch] = []

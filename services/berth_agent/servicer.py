@@ -31,7 +31,7 @@ from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import Demand, SamplingOptions, eligible_nodes, every_node, sample_in_steps
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.plugin_loader import PerPool, Plugins
-from berth_runtime.proto_codec import write_rejections, write_reports, write_sample
+from berth_runtime.proto_codec import write_live_uses, write_rejections, write_reports, write_sample
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.tasks import Background, wait_for_event
 from berth_runtime.telemetry.logs import remember_traces
@@ -328,6 +328,9 @@ class AgentServicer:
             wanted = self._cluster.runs_on_silent_nodes().__contains__
         nodes = self._cluster.describe_nodes(wanted, limit) if limit else None
         return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes, ledger_id=self._binding.ledger_id)
+
+    async def MeasureRuns(self, request: pb.MeasureRunsRequest, context: Context) -> pb.MeasureRunsResponse:
+        return pb.MeasureRunsResponse(uses=write_live_uses(await self._connector.measure(request.uids[:])))
 
     async def ReadRunLog(self, request: pb.ReadRunLogRequest, context: Context) -> None:
         async for piece in read_run_log(self._connector, request):

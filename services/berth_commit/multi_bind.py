@@ -18,7 +18,7 @@ from berth_core.errors import UnavailableError
 from berth_core.model import RunReport
 from berth_ledger import clusters, identity, leases
 from berth_ledger.db.database import BRIEF_ROWS, Ledger, Transaction
-from berth_ledger.jobs import queries, runs, wait_times, writes
+from berth_ledger.jobs import groups, queries, runs, wait_times, writes
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.proto_codec import read_reports
 from berth_runtime.rpc.batch_streams import Outbox, late
@@ -70,6 +70,8 @@ class MultiBind:
         self._template_and_owner: dict[int, tuple[int, str]] = {}
         self._templates: dict[int, StoredTemplate] = {}
         self._completion_indexes: dict[int, int] = {}
+        self._earlier_runs: dict[int, int] = {}  # These two have only the jobs that have any.
+        self._group_facts: dict[int, tuple[int, float]] = {}  # Its group's size and deadline.
         self._last_conflict: Setback | None = None
 
     async def run(self) -> None:
@@ -106,7 +108,13 @@ class MultiBind:
     ) -> tuple[queries.Queued, dict[int, StoredTemplate]]:
         self._ledger_id = identity.ledger_id(transaction)
         singles, gang_ids = self._split(job_ids)
-        return queries.queued_among(transaction, self._tools.templates, self._batch.pool, singles, gang_ids)
+        queued, found = queries.queued_among(transaction, self._tools.templates, self._batch.pool, singles, gang_ids)
+        if any(queued.earlier_runs):
+            self._earlier_runs = {job: n for job, n in zip(queued.ids, queued.earlier_runs, strict=True) if n}
+        if any(queued.group_ids):
+            facts = groups.sizes_and_deadlines(transaction, set(filter(None, queued.group_ids)))
+            self._group_facts = {job: facts[of] for job, of in zip(queued.ids, queued.group_ids, strict=True) if of}
+        return queued, found
 
     def _split(self, job_ids: Collection[int]) -> tuple[list[int], list[int]]:
         """Return those of the jobs that are single, and the gangs of the rest."""
@@ -202,6 +210,13 @@ class MultiBind:
             message.nodes.extend([nodes[job_id] for job_id in ids])
             if self._completion_indexes:
                 message.completion_indexes.extend([self._completion_indexes[job_id] for job_id in ids])
+            if self._earlier_runs:
+                message.run_numbers.extend([self._earlier_runs.get(job_id, 0) + 1 for job_id in ids])
+            if self._group_facts and ids:
+                sizes, deadlines = zip(*(self._group_facts.get(job_id, (0, 0.0)) for job_id in ids), strict=True)
+                message.group_sizes.extend(sizes)
+                if any(deadlines):
+                    message.group_deadlines.extend(deadlines)
 
         write(request, job_ids)
         if gang_ids:
@@ -283,6 +298,7 @@ class MultiBind:
             names,
             list(uids.values()),
             self._split(job_ids)[1],
+            self._earlier_runs,
         )
         why_not = _TURNED_BACK
         try:

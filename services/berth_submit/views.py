@@ -4,14 +4,14 @@ from typing import cast
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from berth_api.v1 import job_pb2
+from berth_api.v1 import job_pb2, use_pb2
 from berth_core.errors import InputError
 from berth_core.model import PODS, JobState, decode_shape
 from berth_core.syntax.selectors import parse_selector
 from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs.label_matcher import LabelMatcher
-from berth_ledger.jobs.queries import JobFilter, Members, StoredJob
-from berth_submit.store import Store, parse_id
+from berth_ledger.jobs.queries import JobFilter, Members, RunRow, StoredJob
+from berth_submit.store import Store, parse_id, parse_number
 
 _MAX_IDS = 10_000
 _STATES = frozenset(map(int, JobState))
@@ -21,6 +21,13 @@ _DEFAULT_PAGE, _MAX_PAGE = 500, 5000
 
 def page_size(asked: int) -> int:
     return min(asked or _DEFAULT_PAGE, _MAX_PAGE)
+
+
+def read_page_token(token: str) -> int:
+    """Return the id after which a page of jobs begins."""
+    if (after := parse_number(token or "0")) is None:
+        raise InputError("the page token is not one that Berth gave out. Start again without one.")
+    return after
 
 
 def plain_text(text: str, what: str, limit: int) -> str:
@@ -89,6 +96,7 @@ def write_job(job: StoredJob) -> job_pb2.Job:
             exit_code=run.exit_code,
             message=run.message,
             may_be_alive=bool(run.may_be_alive),
+            use=None if run.use_is_sampled is None else _write_use(run),
         )
     if job.runs and row.state != JobState.QUEUED:
         last = job.runs[-1]
@@ -107,6 +115,15 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         cancellation.withdrawn = row.stopping != Stopping.BY_USER
         message.cancellation.CopyFrom(cancellation)
     return message
+
+
+def _write_use(run: RunRow) -> use_pb2.RecordedUse:
+    return use_pb2.RecordedUse(
+        cpu_seconds=run.cpu_seconds,
+        peak_memory_bytes=run.peak_memory_bytes,
+        peak_gpu_memory_bytes=run.peak_gpu_memory_bytes,
+        sampled=bool(run.use_is_sampled),
+    )
 
 
 def _write_group(members: Members) -> job_pb2.Group:

@@ -7,7 +7,7 @@ import msgspec
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.hosts.resources import Room, add_up
-from berth_connectors.interface import GangPlace, Launch, RunTemplate
+from berth_connectors.interface import GangPlace, Launch, RunFacts, RunTemplate
 from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.ports import free_ports
 from berth_connectors.local.run_folder import Command
@@ -84,8 +84,9 @@ class Runs:
         rules = Rules(needs=(Ability.CONTAINERS if order.in_container else Ability.PROCESSES,))
         template = RunTemplate(Shape(tuple(sorted(room.counts().items())), rules), order.pod, order.user)
         index = order.completion_index if order.HasField("completion_index") else -1
+        facts = RunFacts(order.earlier_runs + 1, order.group_size, order.group_deadline)
         launch, grant = (
-            Launch(order.uid, order.job_id, order.job_name, self._name, template, index),
+            Launch(order.uid, order.job_id, order.job_name, self._name, template, index, facts=facts),
             Grant(room.gpus, ports),
         )
         if order.HasField("gang"):

@@ -7,6 +7,7 @@ from berth_api.v1 import attempt_pb2 as _attempt_pb2
 from berth_api.v1 import fleet_pb2 as _fleet_pb2
 from berth_api.v1 import job_pb2 as _job_pb2
 from berth_api.v1 import run_logs_pb2 as _run_logs_pb2
+from berth_api.v1 import use_pb2 as _use_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -478,6 +479,9 @@ class ReserveRequest(_message.Message):
     GANG_ID_FIELD_NUMBER: _builtins.int
     LEDGER_ID_FIELD_NUMBER: _builtins.int
     GANGS_FIELD_NUMBER: _builtins.int
+    RUN_NUMBERS_FIELD_NUMBER: _builtins.int
+    GROUP_SIZES_FIELD_NUMBER: _builtins.int
+    GROUP_DEADLINES_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     request_id: _builtins.int
@@ -524,6 +528,18 @@ class ReserveRequest(_message.Message):
     def gangs(self) -> _containers.RepeatedCompositeFieldContainer[Global___GangRuns]:
         """Gangs, in rank order. They stand apart from the other runs, so that an older agent reserves nothing for them."""
 
+    @_builtins.property
+    def run_numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The number that it will have within its job. The list is empty if all are first runs."""
+
+    @_builtins.property
+    def group_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The size of its job's group, or 0. The list is empty if no job has a group."""
+
+    @_builtins.property
+    def group_deadlines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """That group's deadline in seconds since 1970, or 0. The list is empty if no group has one."""
+
     def __init__(
         self,
         *,
@@ -542,10 +558,13 @@ class ReserveRequest(_message.Message):
         gang_id: _builtins.int = ...,
         ledger_id: _builtins.str = ...,
         gangs: _abc.Iterable[Global___GangRuns] | None = ...,
+        run_numbers: _abc.Iterable[_builtins.int] | None = ...,
+        group_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        group_deadlines: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "gang_id", b"gang_id", "gangs", b"gangs", "held", b"held", "job_ids", b"job_ids", "job_names", b"job_names", "ledger_id", b"ledger_id", "nodes", b"nodes", "pool", b"pool", "request_id", b"request_id", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "completion_indexes", b"completion_indexes", "first_choice", b"first_choice", "gang_id", b"gang_id", "gangs", b"gangs", "group_deadlines", b"group_deadlines", "group_sizes", b"group_sizes", "held", b"held", "job_ids", b"job_ids", "job_names", b"job_names", "ledger_id", b"ledger_id", "nodes", b"nodes", "pool", b"pool", "request_id", b"request_id", "run_numbers", b"run_numbers", "template_indexes", b"template_indexes", "templates", b"templates", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -564,6 +583,9 @@ class GangRuns(_message.Message):
     TEMPLATE_INDEXES_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     COMPLETION_INDEXES_FIELD_NUMBER: _builtins.int
+    RUN_NUMBERS_FIELD_NUMBER: _builtins.int
+    GROUP_SIZES_FIELD_NUMBER: _builtins.int
+    GROUP_DEADLINES_FIELD_NUMBER: _builtins.int
     gang_id: _builtins.int
     """The gang's own id."""
     runs_ahead: _builtins.int
@@ -588,6 +610,18 @@ class GangRuns(_message.Message):
     def completion_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """As in ReserveRequest."""
 
+    @_builtins.property
+    def run_numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in ReserveRequest."""
+
+    @_builtins.property
+    def group_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in ReserveRequest."""
+
+    @_builtins.property
+    def group_deadlines(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """As in ReserveRequest."""
+
     def __init__(
         self,
         *,
@@ -598,10 +632,13 @@ class GangRuns(_message.Message):
         template_indexes: _abc.Iterable[_builtins.int] | None = ...,
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         completion_indexes: _abc.Iterable[_builtins.int] | None = ...,
+        run_numbers: _abc.Iterable[_builtins.int] | None = ...,
+        group_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        group_deadlines: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_indexes", b"completion_indexes", "gang_id", b"gang_id", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "runs_ahead", b"runs_ahead", "template_indexes", b"template_indexes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_indexes", b"completion_indexes", "gang_id", b"gang_id", "group_deadlines", b"group_deadlines", "group_sizes", b"group_sizes", "job_ids", b"job_ids", "job_names", b"job_names", "nodes", b"nodes", "run_numbers", b"run_numbers", "runs_ahead", b"runs_ahead", "template_indexes", b"template_indexes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -707,6 +744,7 @@ class RunReport(_message.Message):
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     phase: Global___RunPhase.ValueType
     """How far they have come."""
     end_reason: _job_pb2.EndReason.ValueType
@@ -729,6 +767,10 @@ class RunReport(_message.Message):
     def uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The runs' UIDs, in the same order."""
 
+    @_builtins.property
+    def use(self) -> _use_pb2.RecordedUse:
+        """With ENDED: what each used, if anything was measured."""
+
     def __init__(
         self,
         *,
@@ -741,10 +783,11 @@ class RunReport(_message.Message):
         start_time: _builtins.float = ...,
         end_time: _builtins.float = ...,
         node: _builtins.str = ...,
+        use: _use_pb2.RecordedUse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "job_ids", b"job_ids", "message", b"message", "node", b"node", "phase", b"phase", "start_time", b"start_time", "uids", b"uids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "job_ids", b"job_ids", "message", b"message", "node", b"node", "phase", b"phase", "start_time", b"start_time", "uids", b"uids", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -1421,3 +1464,72 @@ class ReadRunLogResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadRunLogResponse: _TypeAlias = ReadRunLogResponse  # noqa: Y015
+
+@_typing.final
+class MeasureRunsRequest(_message.Message):
+    """Names runs to measure."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UIDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def uids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The runs."""
+
+    def __init__(
+        self,
+        *,
+        uids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["uids", b"uids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureRunsRequest: _TypeAlias = MeasureRunsRequest  # noqa: Y015
+
+@_typing.final
+class MeasureRunsResponse(_message.Message):
+    """What the runs use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class UsesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _use_pb2.LiveUse: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _use_pb2.LiveUse | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    USES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def uses(self) -> _containers.MessageMap[_builtins.str, _use_pb2.LiveUse]:
+        """By UID. A run that is not running is left out."""
+
+    def __init__(
+        self,
+        *,
+        uses: _abc.Mapping[_builtins.str, _use_pb2.LiveUse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["uses", b"uses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureRunsResponse: _TypeAlias = MeasureRunsResponse  # noqa: Y015

@@ -85,6 +85,11 @@ class ClusterAgentServiceStub:
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.DescribeClusterRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.DescribeClusterResponse.FromString,
                 _registered_method=True)
+        self.MeasureRuns = channel.unary_unary(
+                '/berth.v1.ClusterAgentService/MeasureRuns',
+                request_serializer=berth_dot_v1_dot_cluster__agent__pb2.MeasureRunsRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.MeasureRunsResponse.FromString,
+                _registered_method=True)
         self.ReadRunLog = channel.unary_stream(
                 '/berth.v1.ClusterAgentService/ReadRunLog',
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.ReadRunLogRequest.SerializeToString,
@@ -171,6 +176,13 @@ class ClusterAgentServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureRuns(self, request, context):
+        """Says what runs use now. It answers within three seconds, whatever a node does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadRunLog(self, request, context):
         """Streams one run's output.
         """
@@ -237,6 +249,11 @@ def add_ClusterAgentServiceServicer_to_server(servicer, server):
                     servicer.DescribeCluster,
                     request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.DescribeClusterRequest.FromString,
                     response_serializer=berth_dot_v1_dot_cluster__agent__pb2.DescribeClusterResponse.SerializeToString,
+            ),
+            'MeasureRuns': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureRuns,
+                    request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.MeasureRunsRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_cluster__agent__pb2.MeasureRunsResponse.SerializeToString,
             ),
             'ReadRunLog': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadRunLog,
@@ -520,6 +537,33 @@ class ClusterAgentService:
             '/berth.v1.ClusterAgentService/DescribeCluster',
             berth_dot_v1_dot_cluster__agent__pb2.DescribeClusterRequest.SerializeToString,
             berth_dot_v1_dot_cluster__agent__pb2.DescribeClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.ClusterAgentService/MeasureRuns',
+            berth_dot_v1_dot_cluster__agent__pb2.MeasureRunsRequest.SerializeToString,
+            berth_dot_v1_dot_cluster__agent__pb2.MeasureRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

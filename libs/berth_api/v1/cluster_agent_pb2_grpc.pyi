@@ -53,6 +53,8 @@ class ClusterAgentServiceStub:
     """Streams the cluster's summary: at once, after changes, and as a heartbeat."""
     DescribeCluster: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.DescribeClusterRequest, _cluster_agent_pb2.DescribeClusterResponse]
     """Returns the cluster's summary and a page of its nodes."""
+    MeasureRuns: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.MeasureRunsRequest, _cluster_agent_pb2.MeasureRunsResponse]
+    """Says what runs use now. It answers within three seconds, whatever a node does."""
     ReadRunLog: _grpc.UnaryStreamMultiCallable[_cluster_agent_pb2.ReadRunLogRequest, _cluster_agent_pb2.ReadRunLogResponse]
     """Streams one run's output."""
     CollectLogs: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.CollectLogsRequest, _cluster_agent_pb2.CollectLogsResponse]
@@ -83,6 +85,8 @@ class ClusterAgentServiceAsyncStub(ClusterAgentServiceStub):
     """Streams the cluster's summary: at once, after changes, and as a heartbeat."""
     DescribeCluster: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.DescribeClusterRequest, _cluster_agent_pb2.DescribeClusterResponse]  # type: ignore[assignment]
     """Returns the cluster's summary and a page of its nodes."""
+    MeasureRuns: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.MeasureRunsRequest, _cluster_agent_pb2.MeasureRunsResponse]  # type: ignore[assignment]
+    """Says what runs use now. It answers within three seconds, whatever a node does."""
     ReadRunLog: _aio.UnaryStreamMultiCallable[_cluster_agent_pb2.ReadRunLogRequest, _cluster_agent_pb2.ReadRunLogResponse]  # type: ignore[assignment]
     """Streams one run's output."""
     CollectLogs: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.CollectLogsRequest, _cluster_agent_pb2.CollectLogsResponse]  # type: ignore[assignment]
@@ -170,6 +174,14 @@ class ClusterAgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_agent_pb2.DescribeClusterResponse, _abc.Awaitable[_cluster_agent_pb2.DescribeClusterResponse]]:
         """Returns the cluster's summary and a page of its nodes."""
+
+    @_abc_1.abstractmethod
+    def MeasureRuns(
+        self,
+        request: _cluster_agent_pb2.MeasureRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_agent_pb2.MeasureRunsResponse, _abc.Awaitable[_cluster_agent_pb2.MeasureRunsResponse]]:
+        """Says what runs use now. It answers within three seconds, whatever a node does."""
 
     @_abc_1.abstractmethod
     def ReadRunLog(

@@ -3,6 +3,7 @@
 isort:skip_file
 """
 
+from berth_api.v1 import use_pb2 as _use_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -527,6 +528,7 @@ class Run(_message.Message):
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     MAY_BE_ALIVE_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 1 within the job."""
     cluster: _builtins.str
@@ -559,6 +561,10 @@ class Run(_message.Message):
     def end_time(self) -> _timestamp_pb2.Timestamp:
         """When it ended. Unset before that."""
 
+    @_builtins.property
+    def use(self) -> _use_pb2.RecordedUse:
+        """What it used. Unset until it has ended, and if nothing was measured."""
+
     def __init__(
         self,
         *,
@@ -574,10 +580,11 @@ class Run(_message.Message):
         exit_code: _builtins.int | None = ...,
         message: _builtins.str = ...,
         may_be_alive: _builtins.bool = ...,
+        use: _use_pb2.RecordedUse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_time", b"end_time", "exit_code", b"exit_code", "place_time", b"place_time", "record_time", b"record_time", "start_time", b"start_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_time", b"end_time", "exit_code", b"exit_code", "place_time", b"place_time", "record_time", b"record_time", "start_time", b"start_time", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cluster", b"cluster", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "may_be_alive", b"may_be_alive", "message", b"message", "node", b"node", "number", b"number", "place_time", b"place_time", "record_time", b"record_time", "start_time", b"start_time", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cluster", b"cluster", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "may_be_alive", b"may_be_alive", "message", b"message", "node", b"node", "number", b"number", "place_time", b"place_time", "record_time", b"record_time", "start_time", b"start_time", "uid", b"uid", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -654,6 +661,7 @@ class Job(_message.Message):
     SUBMITTED_WITH_FIELD_NUMBER: _builtins.int
     REDACTED_FIELD_NUMBER: _builtins.int
     TRACE_URL_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique and never reused. Treat it as opaque text."""
     name: _builtins.str
@@ -716,6 +724,10 @@ class Job(_message.Message):
     def group(self) -> Global___Group:
         """Set if this is itself a group, which has no runs of its own. Its requests are those of one member."""
 
+    @_builtins.property
+    def details(self) -> Global___JobDetails:
+        """What it runs; for a group, what its first member does. Only GetJob sets it."""
+
     def __init__(
         self,
         *,
@@ -742,10 +754,11 @@ class Job(_message.Message):
         submitted_with: _builtins.str = ...,
         redacted: _builtins.bool = ...,
         trace_url: _builtins.str = ...,
+        details: Global___JobDetails | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "index", b"index", "submit_time", b"submit_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "index", b"index", "submit_time", b"submit_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "cluster", b"cluster", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "cluster", b"cluster", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -757,6 +770,146 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__index) -> _WhichOneofReturnType__index | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class JobDetails(_message.Message):
+    """What a job runs, as it was submitted. It never holds the value of a variable."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTAINERS_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    CALLER_HOST_FIELD_NUMBER: _builtins.int
+    CALLER_DIR_FIELD_NUMBER: _builtins.int
+    time_limit_seconds: _builtins.int
+    """Seconds after which a run is stopped. 0 is no limit."""
+    upload: _builtins.str
+    """The digest of the archive that it starts in, if any."""
+    checkpoint: _builtins.bool
+    """Whether its checkpoint folder is stored."""
+    caller_host: _builtins.str
+    """The machine that "berth run" was typed on, if it asked for caller_dir."""
+    caller_dir: _builtins.str
+    """On that machine, a plain process starts in this folder, or its working_dir is relative to it."""
+    @_builtins.property
+    def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerDetails]:
+        """Its init containers and then the others, in order. A job from typed fields has one."""
+
+    @_builtins.property
+    def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Patterns of the files that are stored when a run ends."""
+
+    def __init__(
+        self,
+        *,
+        containers: _abc.Iterable[Global___ContainerDetails] | None = ...,
+        time_limit_seconds: _builtins.int = ...,
+        upload: _builtins.str = ...,
+        keep: _abc.Iterable[_builtins.str] | None = ...,
+        checkpoint: _builtins.bool = ...,
+        caller_host: _builtins.str = ...,
+        caller_dir: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller_dir", b"caller_dir", "caller_host", b"caller_host", "checkpoint", b"checkpoint", "containers", b"containers", "keep", b"keep", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobDetails: _TypeAlias = JobDetails  # noqa: Y015
+
+@_typing.final
+class ContainerDetails(_message.Message):
+    """One container of a job, or its plain process."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LimitsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    INIT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    COMMAND_FIELD_NUMBER: _builtins.int
+    ARGS_FIELD_NUMBER: _builtins.int
+    WORKING_DIR_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
+    PORTS_FIELD_NUMBER: _builtins.int
+    ENV_NAMES_FIELD_NUMBER: _builtins.int
+    ENV_SOURCES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name in the Pod."""
+    init: _builtins.bool
+    """Whether it is an init container."""
+    image: _builtins.str
+    """Empty for a plain process."""
+    working_dir: _builtins.str
+    """The folder that it starts in. Empty stands for the image's, the upload or a new one."""
+    @_builtins.property
+    def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The program and its arguments. Empty stands for the image's. A reference such as $(NAME) stays as written."""
+
+    @_builtins.property
+    def args(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Further arguments, which replace the image's."""
+
+    @_builtins.property
+    def limits(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The most that it may use, in the units of Job.requests."""
+
+    @_builtins.property
+    def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ports that it names, each as [HOST_PORT:]PORT/PROTOCOL."""
+
+    @_builtins.property
+    def env_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the variables that it sets."""
+
+    @_builtins.property
+    def env_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where it takes further variables from, each as secret/NAME or configmap/NAME."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        init: _builtins.bool = ...,
+        image: _builtins.str = ...,
+        command: _abc.Iterable[_builtins.str] | None = ...,
+        args: _abc.Iterable[_builtins.str] | None = ...,
+        working_dir: _builtins.str = ...,
+        limits: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        ports: _abc.Iterable[_builtins.str] | None = ...,
+        env_names: _abc.Iterable[_builtins.str] | None = ...,
+        env_sources: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args", b"args", "command", b"command", "env_names", b"env_names", "env_sources", b"env_sources", "image", b"image", "init", b"init", "limits", b"limits", "name", b"name", "ports", b"ports", "working_dir", b"working_dir"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContainerDetails: _TypeAlias = ContainerDetails  # noqa: Y015
 
 @_typing.final
 class Group(_message.Message):

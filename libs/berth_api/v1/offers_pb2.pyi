@@ -5,6 +5,7 @@ isort:skip_file
 
 from berth_api.v1 import job_pb2 as _job_pb2
 from berth_api.v1 import run_logs_pb2 as _run_logs_pb2
+from berth_api.v1 import use_pb2 as _use_pb2
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -205,6 +206,7 @@ class HostHello(_message.Message):
     RUNS_PROCESSES_FIELD_NUMBER: _builtins.int
     RUNS_CONTAINERS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
+    MEASURES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name: a DNS name in lower case."""
     store_id: _builtins.str
@@ -219,6 +221,8 @@ class HostHello(_message.Message):
     """Whether it runs commands with no image."""
     runs_containers: _builtins.bool
     """Whether it runs images."""
+    measures: _builtins.bool
+    """Whether it answers MeasureOrder."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The node's labels."""
@@ -244,10 +248,11 @@ class HostHello(_message.Message):
         runs_processes: _builtins.bool = ...,
         runs_containers: _builtins.bool = ...,
         users: _abc.Iterable[_builtins.str] | None = ...,
+        measures: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "cluster_store_id", b"cluster_store_id", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "cluster_store_id", b"cluster_store_id", "measures", b"measures", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -266,6 +271,7 @@ class HostRun(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     uid: _builtins.str
     """The run."""
     state: Global___HostRunState.ValueType
@@ -280,6 +286,10 @@ class HostRun(_message.Message):
     """When it started, in seconds since 1970, or 0."""
     end_time: _builtins.float
     """When it ended, in seconds since 1970, or 0."""
+    @_builtins.property
+    def use(self) -> _use_pb2.RecordedUse:
+        """With ENDED: what it used, if anything was measured."""
+
     def __init__(
         self,
         *,
@@ -290,10 +300,11 @@ class HostRun(_message.Message):
         message: _builtins.str = ...,
         start_time: _builtins.float = ...,
         end_time: _builtins.float = ...,
+        use: _use_pb2.RecordedUse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "message", b"message", "start_time", b"start_time", "state", b"state", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "message", b"message", "start_time", b"start_time", "state", b"state", "uid", b"uid", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -368,6 +379,68 @@ class LogPiece(_message.Message):
 Global___LogPiece: _TypeAlias = LogPiece  # noqa: Y015
 
 @_typing.final
+class MeasureOrder(_message.Message):
+    """Asks what all the host's runs use now. The agent waits two seconds for the answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeasureOrder: _TypeAlias = MeasureOrder  # noqa: Y015
+
+@_typing.final
+class HostMeasurement(_message.Message):
+    """What a host's runs use now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class UsesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _use_pb2.LiveUse: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _use_pb2.LiveUse | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    USES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def uses(self) -> _containers.MessageMap[_builtins.str, _use_pb2.LiveUse]:
+        """By UID, for the runs that are running."""
+
+    def __init__(
+        self,
+        *,
+        uses: _abc.Mapping[_builtins.str, _use_pb2.LiveUse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["uses", b"uses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HostMeasurement: _TypeAlias = HostMeasurement  # noqa: Y015
+
+@_typing.final
 class JoinRequest(_message.Message):
     """What a host tells the agent. A run's end and the offer of its room belong in one message."""
 
@@ -378,6 +451,7 @@ class JoinRequest(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
     LOGS_FIELD_NUMBER: _builtins.int
+    MEASUREMENT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___HostHello:
         """In the first message, and alone."""
@@ -398,6 +472,10 @@ class JoinRequest(_message.Message):
     def logs(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogPiece]:
         """Output that was asked for."""
 
+    @_builtins.property
+    def measurement(self) -> Global___HostMeasurement:
+        """Answers the latest MeasureOrder."""
+
     def __init__(
         self,
         *,
@@ -406,10 +484,11 @@ class JoinRequest(_message.Message):
         failures: _abc.Iterable[Global___PrepareFailure] | None = ...,
         offers: _abc.Iterable[Global___Offer] | None = ...,
         logs: _abc.Iterable[Global___LogPiece] | None = ...,
+        measurement: Global___HostMeasurement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "measurement", b"measurement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "hello", b"hello", "logs", b"logs", "offers", b"offers", "runs", b"runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "hello", b"hello", "logs", b"logs", "measurement", b"measurement", "offers", b"offers", "runs", b"runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -490,6 +569,9 @@ class PrepareRun(_message.Message):
     COMPLETION_INDEX_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
     IN_CONTAINER_FIELD_NUMBER: _builtins.int
+    EARLIER_RUNS_FIELD_NUMBER: _builtins.int
+    GROUP_SIZE_FIELD_NUMBER: _builtins.int
+    GROUP_DEADLINE_FIELD_NUMBER: _builtins.int
     uid: _builtins.str
     """Never reused. Up to 64 lower-case letters, digits and dashes."""
     job_id: _builtins.int
@@ -504,6 +586,12 @@ class PrepareRun(_message.Message):
     """Its JOB_COMPLETION_INDEX, if it has one."""
     in_container: _builtins.bool
     """Whether the job has an image, and so runs in a container."""
+    earlier_runs: _builtins.int
+    """How many runs its job has had. BERTH_RUN_NUMBER is one more."""
+    group_size: _builtins.int
+    """Its BERTH_GROUP_SIZE, or 0 if its job has no group."""
+    group_deadline: _builtins.float
+    """That group's deadline in seconds since 1970, or 0. BERTH_DEADLINE is this or its time limit's end, if earlier."""
     @_builtins.property
     def resources(self) -> Global___Resources:
         """What it takes from the host's offers. The host offers this again once the run has ended or is gone."""
@@ -524,10 +612,13 @@ class PrepareRun(_message.Message):
         completion_index: _builtins.int | None = ...,
         gang: Global___GangSeat | None = ...,
         in_container: _builtins.bool = ...,
+        earlier_runs: _builtins.int = ...,
+        group_size: _builtins.int = ...,
+        group_deadline: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "gang", b"gang", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "gang", b"gang", "in_container", b"in_container", "job_id", b"job_id", "job_name", b"job_name", "pod", b"pod", "resources", b"resources", "uid", b"uid", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "earlier_runs", b"earlier_runs", "gang", b"gang", "group_deadline", b"group_deadline", "group_size", b"group_size", "in_container", b"in_container", "job_id", b"job_id", "job_name", b"job_name", "pod", b"pod", "resources", b"resources", "uid", b"uid", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__completion_index: _TypeAlias = _typing.Literal["completion_index"]  # noqa: Y015
     _WhichOneofArgType__completion_index: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index"]  # noqa: Y015
@@ -593,6 +684,7 @@ class JoinResponse(_message.Message):
     STOP_UIDS_FIELD_NUMBER: _builtins.int
     FORGET_UIDS_FIELD_NUMBER: _builtins.int
     READ_LOGS_FIELD_NUMBER: _builtins.int
+    MEASURE_FIELD_NUMBER: _builtins.int
     offers_paused: _builtins.bool
     """While true, the host makes no offers. It is false when a stream begins."""
     @_builtins.property
@@ -623,6 +715,10 @@ class JoinResponse(_message.Message):
     def read_logs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReadLog]:
         """Output to send."""
 
+    @_builtins.property
+    def measure(self) -> Global___MeasureOrder:
+        """Asks what the runs use. The answer need not hold up other orders."""
+
     def __init__(
         self,
         *,
@@ -634,10 +730,11 @@ class JoinResponse(_message.Message):
         stop_uids: _abc.Iterable[_builtins.str] | None = ...,
         forget_uids: _abc.Iterable[_builtins.str] | None = ...,
         read_logs: _abc.Iterable[Global___ReadLog] | None = ...,
+        measure: Global___MeasureOrder | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused", "offers_paused", b"offers_paused", "welcome", b"welcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused", "measure", b"measure", "offers_paused", b"offers_paused", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused", "forget_uids", b"forget_uids", "offers_paused", b"offers_paused", "prepare", b"prepare", "read_logs", b"read_logs", "rejected_offers", b"rejected_offers", "start_uids", b"start_uids", "stop_uids", b"stop_uids", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused", "forget_uids", b"forget_uids", "measure", b"measure", "offers_paused", b"offers_paused", "prepare", b"prepare", "read_logs", b"read_logs", "rejected_offers", b"rejected_offers", "start_uids", b"start_uids", "stop_uids", b"stop_uids", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offers_paused: _TypeAlias = _typing.Literal["offers_paused"]  # noqa: Y015
     _WhichOneofArgType__offers_paused: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused"]  # noqa: Y015

@@ -79,6 +79,11 @@ class SubmitServiceStub:
                 request_serializer=berth_dot_v1_dot_submit__pb2.ExplainJobRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_submit__pb2.ExplainJobResponse.FromString,
                 _registered_method=True)
+        self.MeasureJobs = channel.unary_unary(
+                '/berth.v1.SubmitService/MeasureJobs',
+                request_serializer=berth_dot_v1_dot_submit__pb2.MeasureJobsRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_submit__pb2.MeasureJobsResponse.FromString,
+                _registered_method=True)
         self.ListClusters = channel.unary_unary(
                 '/berth.v1.SubmitService/ListClusters',
                 request_serializer=berth_dot_v1_dot_submit__pb2.ListClustersRequest.SerializeToString,
@@ -157,6 +162,13 @@ class SubmitServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeasureJobs(self, request, context):
+        """Returns a page of running jobs with what they use now, oldest first. A user gets their own jobs only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListClusters(self, request, context):
         """Returns a page of clusters, by name.
         """
@@ -213,6 +225,11 @@ def add_SubmitServiceServicer_to_server(servicer, server):
                     servicer.ExplainJob,
                     request_deserializer=berth_dot_v1_dot_submit__pb2.ExplainJobRequest.FromString,
                     response_serializer=berth_dot_v1_dot_submit__pb2.ExplainJobResponse.SerializeToString,
+            ),
+            'MeasureJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeasureJobs,
+                    request_deserializer=berth_dot_v1_dot_submit__pb2.MeasureJobsRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_submit__pb2.MeasureJobsResponse.SerializeToString,
             ),
             'ListClusters': grpc.unary_unary_rpc_method_handler(
                     servicer.ListClusters,
@@ -446,6 +463,33 @@ class SubmitService:
             '/berth.v1.SubmitService/ExplainJob',
             berth_dot_v1_dot_submit__pb2.ExplainJobRequest.SerializeToString,
             berth_dot_v1_dot_submit__pb2.ExplainJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeasureJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SubmitService/MeasureJobs',
+            berth_dot_v1_dot_submit__pb2.MeasureJobsRequest.SerializeToString,
+            berth_dot_v1_dot_submit__pb2.MeasureJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

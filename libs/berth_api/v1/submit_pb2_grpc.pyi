@@ -58,6 +58,8 @@ class SubmitServiceStub:
     """
     ExplainJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]
     """Says why a job is in its state, and what would let it start."""
+    MeasureJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.MeasureJobsRequest, _submit_pb2.MeasureJobsResponse]
+    """Returns a page of running jobs with what they use now, oldest first. A user gets their own jobs only."""
     ListClusters: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ListClustersRequest, _submit_pb2.ListClustersResponse]
     """Returns a page of clusters, by name."""
     ListNodes: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ListNodesRequest, _submit_pb2.ListNodesResponse]
@@ -93,6 +95,8 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     """
     ExplainJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]  # type: ignore[assignment]
     """Says why a job is in its state, and what would let it start."""
+    MeasureJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.MeasureJobsRequest, _submit_pb2.MeasureJobsResponse]  # type: ignore[assignment]
+    """Returns a page of running jobs with what they use now, oldest first. A user gets their own jobs only."""
     ListClusters: _aio.UnaryUnaryMultiCallable[_submit_pb2.ListClustersRequest, _submit_pb2.ListClustersResponse]  # type: ignore[assignment]
     """Returns a page of clusters, by name."""
     ListNodes: _aio.UnaryUnaryMultiCallable[_submit_pb2.ListNodesRequest, _submit_pb2.ListNodesResponse]  # type: ignore[assignment]
@@ -173,6 +177,14 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.ExplainJobResponse, _abc.Awaitable[_submit_pb2.ExplainJobResponse]]:
         """Says why a job is in its state, and what would let it start."""
+
+    @_abc_1.abstractmethod
+    def MeasureJobs(
+        self,
+        request: _submit_pb2.MeasureJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_submit_pb2.MeasureJobsResponse, _abc.Awaitable[_submit_pb2.MeasureJobsResponse]]:
+        """Returns a page of running jobs with what they use now, oldest first. A user gets their own jobs only."""
 
     @_abc_1.abstractmethod
     def ListClusters(

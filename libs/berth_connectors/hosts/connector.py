@@ -172,6 +172,9 @@ class HostsConnector(Connector):
             in_container=Ability.CONTAINERS in template.shape.rules.needs,
             resources=write_room(room),
             completion_index=launch.completion_index if launch.completion_index >= 0 else None,
+            earlier_runs=launch.facts.number - 1,
+            group_size=launch.facts.group_size,
+            group_deadline=launch.facts.group_deadline,
         )
         if launch.gang:
             address, run.gang_port = seats[launch.gang.gang_id]

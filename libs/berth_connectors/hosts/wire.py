@@ -12,6 +12,7 @@ from berth_core.errors import InputError
 from berth_core.model import Ability, EndReason, Phase, RunStatus
 from berth_core.syntax.labels import check_dns_name, check_label_key, check_label_value
 from berth_core.syntax.node_files import HOSTNAME_LABEL
+from berth_runtime.proto_codec import read_use, write_use
 
 _MAX_ATTRIBUTES = 256
 _MAX_MESSAGE = 2000
@@ -58,6 +59,7 @@ def write_status(uid: str, status: RunStatus) -> pb.HostRun:
         message=status.message,
         start_time=status.started_at,
         end_time=status.ended_at,
+        use=write_use(status.use),
     )
 
 
@@ -74,4 +76,5 @@ def read_status(run: pb.HostRun) -> RunStatus:
         run.message[:_MAX_MESSAGE],
         run.start_time,
         run.end_time,
+        use=read_use(run.use) if ended and run.HasField("use") else None,
     )

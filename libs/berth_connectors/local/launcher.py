@@ -15,7 +15,7 @@ from berth_connectors.local.accounts import EVERYONE_ELSE, Account, find_account
 from berth_connectors.local.cgroups import Cgroups
 from berth_connectors.local.engines import find_engine
 from berth_connectors.local.gpus import VISIBLE_VARIABLE
-from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, read_task
+from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, read_task, read_time_limit
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
 from berth_core.model import Ability
@@ -106,6 +106,7 @@ class Launcher:
     def _variables(self, launch: Launch, grant: Grant, in_container: bool) -> tuple[dict[str, str], dict[str, str]]:
         """Return those that the pod may replace, and those that it may not."""
         defaults = {INDEX_VARIABLE: str(launch.completion_index)} if launch.completion_index >= 0 else {}
+        defaults |= launch.facts.variables(read_time_limit(launch.template.pod))
         fixed = {"BERTH_JOB_ID": str(launch.job_id), "BERTH_JOB_NAME": launch.job_name, "BERTH_RUN_ID": launch.key}
         if launch.gang and grant.gang_address:
             gang_defaults, gang_fixed = gang_environment(launch.gang, *grant.gang_address)

@@ -120,6 +120,10 @@ def read_task(
     )
 
 
+def read_time_limit(pod_json: bytes) -> float | None:
+    return _read_pod(pod_json).spec.active_deadline_seconds
+
+
 def _amount(resource: str, quantities: Mapping[str, Any]) -> int:
     return parse_quantity(resource, quantities[resource]) if resource in quantities else 0
 

@@ -24,6 +24,7 @@ _OWNERSHIP = ("ownerReferences", "finalizers")
 _JOB_UID_LABELS = ("batch.kubernetes.io/controller-uid", "controller-uid")
 _CONTROLLER_LABELS = (*_JOB_UID_LABELS, "controller-revision-hash", "pod-template-hash")
 _LAST_APPLIED = ("kubectl.kubernetes.io/last-applied-configuration",)
+FACT_MARK_PREFIX = "run.berth/told."  # With a variable's name, the annotation that Berth fills it from.
 _TOKEN_VOLUME_PREFIX = "kube-api-access-"
 _RULES_BETWEEN_PODS = ("affinity", "topologySpreadConstraints")
 _MERGED_AS = (("mismatchLabelKeys", "NotIn"), ("matchLabelKeys", "In"))
@@ -100,7 +101,15 @@ def _clean_container(container: Fields) -> Fields:
     defaults = _CONTAINER_DEFAULTS | {"imagePullPolicy": "Always" if is_latest else "IfNotPresent"}
     container = _without_defaults(container, defaults)
     _drop_items(container, "volumeMounts", _is_token_volume)
+    _drop_items(container, "env", _is_run_fact)
     return container
+
+
+def _is_run_fact(variable: object) -> bool:
+    match variable:
+        case {"valueFrom": {"fieldRef": {"fieldPath": str(path)}}}:
+            return path.startswith(f"metadata.annotations['{FACT_MARK_PREFIX}")
+    return False
 
 
 def _is_token_volume(item: object) -> bool:

@@ -255,6 +255,11 @@ CREATE TABLE cancelling_groups (id {key});
 
 CREATE TABLE expired_members (last_id {key}, first_id BIGINT NOT NULL);
 
+ALTER TABLE runs ADD COLUMN cpu_seconds {time};
+ALTER TABLE runs ADD COLUMN peak_memory_bytes BIGINT;
+ALTER TABLE runs ADD COLUMN peak_gpu_memory_bytes BIGINT;
+ALTER TABLE runs ADD COLUMN use_is_sampled INTEGER;
+
 ALTER TABLE templates ADD COLUMN at_most_once INTEGER NOT NULL DEFAULT 0
 """
 

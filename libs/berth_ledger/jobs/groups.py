@@ -68,6 +68,12 @@ def load_many(transaction: Transaction, group_ids: Collection[int]) -> dict[int,
     return {group_id: Group(group_id, _decode_policy(policy), *rest) for group_id, policy, *rest in rows}
 
 
+def sizes_and_deadlines(transaction: Transaction, group_ids: Collection[int]) -> dict[int, tuple[int, float]]:
+    """A deadline is in seconds since 1970, or 0."""
+    rows = transaction.query("SELECT id, plan, deadline_at FROM job_groups WHERE id IN ?", list(group_ids))
+    return {group_id: (_decode_policy(policy).size, deadline or 0.0) for group_id, policy, deadline in rows}
+
+
 @functools.lru_cache(maxsize=1024)
 def _decode_policy(encoded: str) -> GroupPolicy:
     return msgspec.json.decode(encoded, type=GroupPolicy)

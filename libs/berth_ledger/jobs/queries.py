@@ -25,6 +25,10 @@ class RunRow(NamedTuple):
     end_reason: int | None
     exit_code: int | None
     message: str | None
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    use_is_sampled: int | None = None  # None if nothing was measured.
     may_be_alive: bool = False  # It was given up, and its cluster has not confirmed its end.
 
 
@@ -93,15 +97,15 @@ class Queued(NamedTuple):
     names: Sequence[str] = ()
     owners: Sequence[str] = ()
     template_ids: Sequence[int] = ()
-    not_before: Sequence[float] = ()
-    traceparents: Sequence[str | None] = ()
+    earlier_runs: Sequence[int] = ()
+    group_ids: Sequence[int | None] = ()
     completion_indexes: Sequence[int] = ()  # -1 for none.
 
 
 _RUN_COLUMNS = f"""{", ".join(RunRow._fields[:-1])}, CASE WHEN end_reason = {EndReason.GIVEN_UP:d}
 THEN EXISTS (SELECT 1 FROM given_up g WHERE g.cluster = runs.cluster AND g.uid = runs.uid) ELSE FALSE END"""
 _JOB_COLUMNS = ", ".join(map(job_column, JobRow._fields))
-_QUEUED = f"""SELECT id, name, owner, template_id, not_before, traceparent,
+_QUEUED = f"""SELECT id, name, owner, template_id, runs, group_id,
 CASE kind WHEN {Kind.INDEXED_MEMBER:d} THEN member_index ELSE -1 END FROM jobs"""
 _RELEASED = f"{_QUEUED} WHERE held = 0 AND kind != {Kind.GROUP:d} AND"
 
@@ -133,6 +137,11 @@ def kind(transaction: Transaction, job_id: int) -> int | None:
 
 def states(transaction: Transaction, ids: Sequence[int]) -> dict[int, int]:
     return dict(transaction.query("SELECT id, state FROM jobs WHERE id IN ?", list(ids)))
+
+
+def running_members(transaction: Transaction, group_ids: Sequence[int]) -> list[int]:
+    sql = f"SELECT id FROM jobs WHERE group_id IN ? AND finished_at IS NULL AND state = {JobState.RUNNING:d}"
+    return [job_id for (job_id,) in transaction.query(sql, list(group_ids))]
 
 
 def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter, after: int, limit: int) -> Page:

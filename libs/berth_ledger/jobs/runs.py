@@ -1,11 +1,11 @@
 """Recording runs, and what their agents report of them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
-from berth_core.model import EndReason, Phase, RunReport, RunStatus
+from berth_core.model import EndReason, JobState, Phase, RunReport, RunStatus
 from berth_ledger import clusters, idempotency, identity, leases
 from berth_ledger.db.database import LeaseLostError, Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
@@ -13,6 +13,8 @@ from berth_ledger.jobs import gangs, groups, transitions, writes
 from berth_ledger.jobs.transitions import Where
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.pools import PoolState
+
+_SET_USE = ", cpu_seconds = ?, peak_memory_bytes = ?, peak_gpu_memory_bytes = ?, use_is_sampled = ?"
 
 
 class Reserved(NamedTuple):
@@ -26,6 +28,7 @@ class Reserved(NamedTuple):
     nodes: Sequence[str]
     uids: Sequence[str]
     gang_ids: Collection[int] = ()  # Of the gangs whose members are among the jobs.
+    earlier_runs: Mapping[int, int] | None = None  # What the runs were told, by job. A job that is left out had none.
 
 
 class OpenRun(NamedTuple):
@@ -67,6 +70,10 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
         *reserved.nodes,
     }:
         return Recorded(turned_back=set(reserved.job_ids))
+    if (told := reserved.earlier_runs) is not None:  # Another attempt may have run a job since this one read it.
+        sql = f"SELECT id, runs FROM jobs WHERE id IN ? AND runs > 0 AND state + 0 = {JobState.QUEUED:d}"
+        if any(told.get(job_id) != count for job_id, count in transaction.query(sql, reserved.job_ids)):
+            return Recorded(turned_back=set(reserved.job_ids))
     allowed, whole = reserved.job_ids, {}
     if reserved.gang_ids:  # The members of any other gang stay gated, and so are neither charged nor recorded.
         waiting, named = gangs.waiting_members(transaction, reserved.gang_ids, reserved.pool), set(allowed)
@@ -254,9 +261,11 @@ def _end(transaction: Transaction, ends: Sequence[_Ended], *, fail: bool = False
     for (report, reason), ended in by_reason.items():
         status = ends[report].status
         started_at = status.started_at or None
+        use = status.use
+        figures = (use.cpu_seconds, use.peak_memory_bytes, use.peak_gpu_memory_bytes, int(use.sampled)) if use else ()
         transaction.execute(
-            """UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = coalesce(started_at, ?),
-            ended_at = ?, end_reason = ?, exit_code = ?, message = ? WHERE id IN ?""",
+            f"""UPDATE runs SET phase = ?, placed_at = coalesce(placed_at, ?), started_at = coalesce(started_at, ?),
+            ended_at = ?, end_reason = ?, exit_code = ?, message = ? {_SET_USE if use else ""} WHERE id IN ?""",
             int(Phase.ENDED),
             started_at,
             started_at,
@@ -264,6 +273,7 @@ def _end(transaction: Transaction, ends: Sequence[_Ended], *, fail: bool = False
             int(reason),
             status.exit_code,
             writes.storable(status.message) or None,
+            *figures,
             ended,
         )
     for outcome, job_ids in by_outcome.items():

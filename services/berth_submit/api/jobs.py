@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from berth_api.v1 import submit_pb2 as pb
-from berth_core.errors import InputError
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import queries
 from berth_ledger.jobs.queries import StoredJob
@@ -14,17 +13,20 @@ from berth_runtime.turns import Turns, paced
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import searchable, visible, visible_explanation
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
+from berth_submit.api.details import write_details
 from berth_submit.api.explain import explain
+from berth_submit.api.live_use import LiveUses
 from berth_submit.api.logs import LogReader
 from berth_submit.api.watch import Watches
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
 from berth_submit.reply_size import clipped, fitting, with_latest_runs
-from berth_submit.store import Store, parse_id, parse_number
-from berth_submit.views import page_size, read_filter, write_job
+from berth_submit.store import Store, parse_id
+from berth_submit.views import page_size, read_filter, read_page_token, write_job
 
 _JOBS_LOADED_AT_ONCE = 500
 _FEW_RUNS = 20
+_SMALL_POD_BYTES = 4096
 _USERS_ASKING_AGENTS = 32
 
 
@@ -36,6 +38,7 @@ class SubmitServicer:
         self._agents = Agents(service)
         # The answers cost the agents and the queue, which also serve the jobs that are being placed.
         self._asking_agents = Turns("agents", _USERS_ASKING_AGENTS)
+        self._live_uses = LiveUses(store, self._agents)
         self._watches = Watches(store)
         self._submitter = Submitter(service, store, job_limits)
 
@@ -47,20 +50,20 @@ class SubmitServicer:
 
         def respond() -> pb.GetJobResponse:
             job = visible(write_job(stored))
+            if not job.redacted:
+                job.details.CopyFrom(write_details(stored.template.pod))
             job.trace_url = self._service.config.trace_url(job.trace_id)
             if request.before_run:
                 del job.runs[request.before_run - 1 :]
             return pb.GetJobResponse(job=with_latest_runs(job))
 
-        small = len(stored.runs) <= _FEW_RUNS and not stored.members
+        small = len(stored.runs) <= _FEW_RUNS and not stored.members and len(stored.template.pod) <= _SMALL_POD_BYTES
         return respond() if small else await self._store.ledger.in_turn(respond)
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
         wanted = await self._store.checked(searchable(await read_filter(self._store, request.filter)))
         templates = self._store.templates
-        after = parse_number(request.page_token or "0")
-        if after is None:
-            raise InputError("the page token is not one that Berth gave out. Start again without one.")
+        after = read_page_token(request.page_token)
 
         def load(transaction: Transaction, ids: list[int]) -> Iterator[StoredJob]:
             for start in range(0, len(ids), _JOBS_LOADED_AT_ONCE):  # A reply may be full long before the last.
@@ -93,6 +96,9 @@ class SubmitServicer:
         why.summary, why.remedy = clipped(why.summary), clipped(why.remedy)
         del why.rejections[len(fitting(why.rejections, len(f"{why.summary}{why.remedy}".encode()))) :]
         return why
+
+    async def MeasureJobs(self, request: pb.MeasureJobsRequest, context: Context) -> pb.MeasureJobsResponse:
+        return await self._live_uses.page(request)
 
     async def ListClusters(self, request: pb.ListClustersRequest, context: Context) -> pb.ListClustersResponse:
         return await self._agents.list_clusters(request, self._store.ledger)

@@ -1,6 +1,5 @@
 """Turns a template into the bodies of inert pods."""
 
-import functools
 import re
 from collections.abc import Collection
 from typing import Any
@@ -12,10 +11,12 @@ from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.pods.admission import Account
 from berth_connectors.kubernetes.pods.completion_index import INDEX_ANNOTATION, with_index_variable
 from berth_connectors.kubernetes.pods.gang_pods import gang_marks, with_gang_variables
+from berth_connectors.kubernetes.pods.run_facts import with_fact_variables
 from berth_connectors.kubernetes.pods.sizing import size_to_requests
 from berth_core.errors import InputError
 from berth_core.jobspec.affinity import narrowed_to, pinned_to_node
 from berth_core.jobspec.annotations import is_movable
+from berth_core.jobspec.exported import FACT_MARK_PREFIX
 from berth_core.jobspec.prerequisites import claims
 from berth_core.syntax.edge_labels import TARGET_LOCATION
 
@@ -55,14 +56,16 @@ class PodBuilder:
             spec["schedulerName"] = objects.NO_SCHEDULER
         self.namespace = account.namespace
         self._spec = spec
-        self._pod = pod | {"apiVersion": "v1", "kind": "Pod", "spec": msgspec.Raw(_encode(spec))}
+        self._pod = pod | {"apiVersion": "v1", "kind": "Pod"}
+        self._variants: dict[tuple[object, ...], tuple[dict[str, Any], dict[str, Any]]] = {}
 
     def body(self, launch: Launch, name: str, gang_map: str) -> bytes:
         marks = {objects.JOB_ID: str(launch.job_id), objects.NODE: launch.node, objects.POD_NAME: name}
-        spec, pod = self._spec, self._pod
+        facts = launch.facts.variables(self._spec.get("activeDeadlineSeconds"))
+        marks |= {FACT_MARK_PREFIX + variable: value for variable, value in facts.items()}
+        spec, pod = self._variant(facts, indexed=launch.completion_index >= 0)
         if launch.completion_index >= 0:
             marks[INDEX_ANNOTATION] = str(launch.completion_index)
-            spec, pod = self._indexed
         if launch.gang:
             marks |= gang_marks(launch.gang, gang_map)
             spec = with_gang_variables(spec, gang_map)
@@ -75,11 +78,13 @@ class PodBuilder:
             pod["spec"] = spec | {"affinity": pinned_to_node(spec.get("affinity"), launch.node)}
         return _encode(pod)
 
-    @functools.cached_property
-    def _indexed(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The spec and the pod of every member of an indexed group."""
-        spec = with_index_variable(self._spec)
-        return spec, self._pod | {"spec": msgspec.Raw(_encode(spec))}
+    def _variant(self, facts: Collection[str], *, indexed: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the spec and the pod of every run that gets these variables."""
+        if (key := (indexed, *facts)) not in self._variants:
+            spec = with_fact_variables(self._spec, facts)
+            spec = with_index_variable(spec) if indexed else spec
+            self._variants[key] = spec, self._pod | {"spec": msgspec.Raw(_encode(spec))}
+        return self._variants[key]
 
 
 def pod_name(launch: Launch) -> str:
