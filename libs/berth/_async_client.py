@@ -15,6 +15,7 @@ from berth._retry import RETRY_SECONDS, Contact
 from berth._types import (
     CancelResult,
     Cluster,
+    Download,
     Explanation,
     Id,
     Job,
@@ -28,6 +29,7 @@ from berth._types import (
     NodeList,
     Pool,
     PoolState,
+    Progress,
     Submission,
     UsageReport,
 )
@@ -50,7 +52,8 @@ class AsyncClient:
         as_user: str | None = None,
     ) -> None:
         locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback)
-        self._transport = AsyncTransport(Contact(locator, retry_seconds, as_user))
+        self._contact = Contact(locator, retry_seconds, as_user)
+        self._transport = AsyncTransport(self._contact)
 
     async def __aenter__(self) -> Self:
         return self
@@ -61,19 +64,23 @@ class AsyncClient:
     async def close(self) -> None:
         await self._transport.close()
 
-    async def submit(self, job: JobSpec, *, request_id: Id | None = None) -> str:
-        submission = await self.submit_many([job], request_id=request_id)
+    async def submit(self, job: JobSpec, *, request_id: Id | None = None, progress: Progress | None = None) -> str:
+        submission = await self.submit_many([job], request_id=request_id, progress=progress)
         for warning in submission.warnings:
             warnings.warn(warning, stacklevel=2)
         return submission.ids[0]
 
-    async def submit_many(self, jobs: Iterable[JobSpec], *, request_id: Id | None = None) -> Submission:
-        request = _requests.submit_jobs(jobs, request_id)
-        return _results.submission(request, await self._transport.call("SubmitJobs", request))
+    async def submit_many(
+        self, jobs: Iterable[JobSpec], *, request_id: Id | None = None, progress: Progress | None = None
+    ) -> Submission:
+        uploads = _requests.Uploads()
+        return await self._submit(_requests.submit_jobs(jobs, request_id, uploads), uploads, progress)
 
-    async def submit_files(self, *files: _requests.JobFile, request_id: Id | None = None) -> Submission:
-        request = _requests.submit_files(files, request_id)
-        return _results.submission(request, await self._transport.call("SubmitJobs", request))
+    async def submit_files(
+        self, *files: _requests.JobFile, request_id: Id | None = None, progress: Progress | None = None
+    ) -> Submission:
+        uploads = _requests.Uploads()
+        return await self._submit(_requests.submit_files(files, request_id, uploads), uploads, progress)
 
     async def get(self, job_id: Id) -> Job:
         request = build(submit_pb2.GetJobRequest, id=job_id)
@@ -125,6 +132,21 @@ class AsyncClient:
         except UnavailableError as error:
             raise waiting.explain(error) from None
         return await self._get_many([job.id for job in jobs], None)
+
+    async def download(
+        self,
+        job_id: Id,
+        *globs: str,
+        to: str | os.PathLike[str] = ".",
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> Download:
+        from berth._files.downloading import download
+        from berth._files.threads import on_thread
+
+        return await on_thread(
+            self._contact, lambda call, tell: download(call, job_id, globs, to, overwrite, tell), progress
+        )
 
     async def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         return (await self.cancel_matching(ids=as_list(ids, "ids"), reason=reason)).ids
@@ -265,6 +287,18 @@ class AsyncClient:
         request = _move_plans.join(plan_id, moves, force, request_id)
         with _move_plans.naming_the_doubt():
             return await self._whole_plan(await self._transport.call("JoinPlan", request))
+
+    async def _submit(
+        self, request: submit_pb2.SubmitJobsRequest, uploads: _requests.Uploads, progress: Progress | None
+    ) -> Submission:
+        if uploads:
+            from berth._files.threads import on_thread
+            from berth._files.uploading import upload
+
+            await on_thread(
+                self._contact, lambda call, tell: uploads.fill(lambda folder: upload(call, folder, tell)), progress
+            )
+        return _results.submission(request, await self._transport.call("SubmitJobs", request))
 
     async def _on_plan(self, method: str, **fields: object) -> MovePlan:
         from berth import _move_plans

@@ -15,6 +15,7 @@ from berth._transport import Transport
 from berth._types import (
     CancelResult,
     Cluster,
+    Download,
     Explanation,
     Id,
     Job,
@@ -28,6 +29,7 @@ from berth._types import (
     NodeList,
     Pool,
     PoolState,
+    Progress,
     Submission,
     UsageReport,
 )
@@ -66,22 +68,29 @@ class Client:
     def close(self) -> None:
         self._transport.close()
 
-    def submit(self, job: JobSpec, *, request_id: Id | None = None) -> str:
+    def submit(self, job: JobSpec, *, request_id: Id | None = None, progress: Progress | None = None) -> str:
         """Store one job and return its id. The server's warnings become Python warnings."""
-        submission = self.submit_many([job], request_id=request_id)
+        submission = self.submit_many([job], request_id=request_id, progress=progress)
         for warning in submission.warnings:
             warnings.warn(warning, stacklevel=2)
         return submission.ids[0]
 
-    def submit_many(self, jobs: Iterable[JobSpec], *, request_id: Id | None = None) -> Submission:
-        """Store all the jobs or none. A repeat with the same `request_id` returns the same ids."""
-        request = _requests.submit_jobs(jobs, request_id)
-        return _results.submission(request, self._transport.call("SubmitJobs", request))
+    def submit_many(
+        self, jobs: Iterable[JobSpec], *, request_id: Id | None = None, progress: Progress | None = None
+    ) -> Submission:
+        """Store all the jobs or none. A repeat with the same `request_id` returns the same ids.
 
-    def submit_files(self, *files: _requests.JobFile, request_id: Id | None = None) -> Submission:
+        Each folder that they name is uploaded first, once. `progress` gets the bytes done, and the folder's total.
+        """
+        uploads = _requests.Uploads()
+        return self._submit(_requests.submit_jobs(jobs, request_id, uploads), uploads, progress)
+
+    def submit_files(
+        self, *files: _requests.JobFile, request_id: Id | None = None, progress: Progress | None = None
+    ) -> Submission:
         """Store all the jobs of these paths and manifests, or none."""
-        request = _requests.submit_files(files, request_id)
-        return _results.submission(request, self._transport.call("SubmitJobs", request))
+        uploads = _requests.Uploads()
+        return self._submit(_requests.submit_files(files, request_id, uploads), uploads, progress)
 
     def get(self, job_id: Id) -> Job:
         request = build(submit_pb2.GetJobRequest, id=job_id)
@@ -142,6 +151,22 @@ class Client:
         except UnavailableError as error:
             raise waiting.explain(error) from None
         return self._get_many([job.id for job in jobs], None)
+
+    def download(
+        self,
+        job_id: Id,
+        *globs: str,
+        to: str | os.PathLike[str] = ".",
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> Download:
+        """Fetch the files that a job kept, or those that match. A group's go into a folder for each index.
+
+        Without `overwrite`, it writes nothing if a file with other content is in the way.
+        """
+        from berth._files.downloading import download
+
+        return download(self._transport.call, job_id, globs, to, overwrite, progress)
 
     def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Ask for jobs to be cancelled, and return the ids of those that had not ended. Running ones take a while."""
@@ -296,6 +321,15 @@ class Client:
         request = _move_plans.join(plan_id, moves, force, request_id)
         with _move_plans.naming_the_doubt():
             return self._whole_plan(self._transport.call("JoinPlan", request))
+
+    def _submit(
+        self, request: submit_pb2.SubmitJobsRequest, uploads: _requests.Uploads, progress: Progress | None
+    ) -> Submission:
+        if uploads:
+            from berth._files.uploading import upload
+
+            uploads.fill(lambda folder: upload(self._transport.call, folder, progress))
+        return _results.submission(request, self._transport.call("SubmitJobs", request))
 
     def _on_plan(self, method: str, **fields: object) -> MovePlan:
         from berth import _move_plans

@@ -1,13 +1,15 @@
 """Turns the client's arguments into messages."""
 
 import os
+import re
 import secrets
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from berth._errors import InvalidRequestError
-from berth._messages import MISFITS, as_list, as_quantities, as_text, build, with_escapes, wrong_type
+from berth._messages import MISFITS, as_list, as_quantities, as_text, build, refusal, with_escapes, wrong_type
 from berth._types import GroupSpec, Id, JobFilter, JobSpec, JobState, Manifest
 from berth_api.v1 import job_pb2, submit_pb2
 
@@ -17,6 +19,29 @@ MAX_IDS = 10_000
 JobFile = Manifest | str | os.PathLike[str]
 
 _SEQUENCES = (list, tuple)
+_UPLOAD_KEY = re.compile(rb"berth\\?/upload")  # JSON may escape a slash.
+
+
+class Uploads:
+    """The folders that a request needs, each once, and the places in it for their digests."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, list[Callable[[str], None]]] = {}
+        self._first_names: dict[str, str] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def add(self, folder: str, place: Callable[[str], None]) -> None:
+        if folder not in self._places:
+            folder = self._first_names.setdefault(os.path.realpath(folder), folder)
+        self._places.setdefault(folder, []).append(place)
+
+    def fill(self, upload: Callable[[str], str]) -> None:
+        for folder, places in self._places.items():
+            digest = upload(folder)
+            for place in places:
+                place(digest)
 
 
 def new_request_id() -> str:
@@ -27,22 +52,36 @@ def given_or_new(request_id: Id | None) -> Id:
     return new_request_id() if request_id is None or request_id == "" else request_id
 
 
-def submit_jobs(jobs: Iterable[JobSpec], request_id: Id | None) -> submit_pb2.SubmitJobsRequest:
+def submit_jobs(jobs: Iterable[JobSpec], request_id: Id | None, uploads: Uploads) -> submit_pb2.SubmitJobsRequest:
     request = build(submit_pb2.SubmitJobsRequest, request_id=given_or_new(request_id))
     add = request.jobs.append
     for job in jobs:
         try:
-            add(_job(job))
+            spec = _job(job)
+            folder = None if job.upload is None else _folder(job.upload)
         except (TypeError, InvalidRequestError) as error:
             if not (isinstance(jobs, Sized) and len(jobs) == 1):
                 error.args = (f"jobs[{len(request.jobs)}], {error}",)
             raise
+        add(spec)
+        if folder:
+            uploads.add(folder, partial(setattr, request.jobs[-1].template, "upload"))
     return request
 
 
-def submit_files(files: Iterable[JobFile], request_id: Id | None) -> submit_pb2.SubmitJobsRequest:
-    manifests = [_manifest(file) for file in files]
-    return build(submit_pb2.SubmitJobsRequest, request_id=given_or_new(request_id), manifests=manifests)
+def submit_files(files: Iterable[JobFile], request_id: Id | None, uploads: Uploads) -> submit_pb2.SubmitJobsRequest:
+    request = build(submit_pb2.SubmitJobsRequest, request_id=given_or_new(request_id))
+    for file in files:
+        request.manifests.append(manifest := _manifest(file))
+        if _UPLOAD_KEY.search(manifest.content.replace(b"\0", b"")):  # Without its zeros, UTF-16 or 32 reads as ASCII.
+            from berth._files.job_files import named_folders
+
+            # A pipe, such as a shell's <(...), lies in no folder of the user's.
+            path = "" if isinstance(file, Manifest) or os.fspath(file).startswith(("/dev/fd/", "/dev/stdin")) else file
+            for name in named_folders(manifest.content):
+                place = partial(request.manifests[-1].uploads.__setitem__, name)
+                uploads.add(os.fspath(Path(path).parent / name), place)
+    return request
 
 
 def list_jobs(where: JobFilter) -> list[submit_pb2.ListJobsRequest]:
@@ -137,6 +176,10 @@ def _job(job: JobSpec) -> job_pb2.JobSpec:
     }
     if job.at_most_once:
         fields["at_most_once"] = job.at_most_once
+    if job.keep:
+        fields["keep"] = as_list(job.keep, "keep")
+    if job.checkpoint:
+        fields["checkpoint"] = job.checkpoint
     if job.limits:
         fields["limits"] = as_quantities(job.limits, "limits")
     if job.tolerations:
@@ -146,6 +189,15 @@ def _job(job: JobSpec) -> job_pb2.JobSpec:
         return job_pb2.JobSpec(name=job.name, template=fields, group=group)
     except MISFITS:
         return build(job_pb2.JobSpec, name=job.name, template=build(job_pb2.JobTemplate, **fields), group=group)
+
+
+def _folder(upload: object) -> str:
+    if not isinstance(upload, str | os.PathLike):
+        raise wrong_type("upload", "the path of a folder", upload)
+    folder = os.fsdecode(upload)
+    if not folder or "\0" in folder:
+        raise refusal("upload", 'it names no folder; write "." for the current one')
+    return folder
 
 
 def _group(group: GroupSpec) -> job_pb2.GroupSpec:

@@ -1,16 +1,18 @@
 """What the client takes and returns. Amounts are millicores for CPU and whole units, such as bytes, for the rest."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum, auto
 from os import PathLike
+from pathlib import Path
 from typing import Literal, TypedDict
 
 LimitKind = Literal["share", "quota"]
 # The client turns numbers and paths into text.
 Id = str | int
 Text = str | float | PathLike[str]
+Progress = Callable[[int, int], object]  # It gets the bytes that are done, and those of the whole transfer.
 
 
 class JobState(StrEnum):
@@ -106,6 +108,9 @@ class JobSpec:
     at_most_once: bool = False
     time_limit_seconds: int = 0
     group: GroupSpec | None = None
+    upload: str | PathLike[str] | None = None  # A folder here. The job starts in a private copy of it.
+    keep: Sequence[str] = ()  # Patterns of the files to store when a run ends, for `download`.
+    checkpoint: bool = False  # $BERTH_CHECKPOINT_DIR goes from each run to the next.
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,14 @@ class Submission:
     ids: tuple[str, ...]
     warnings: tuple[str, ...]
     request_id: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Download:
+    paths: tuple[Path, ...]  # The files and links, also those that were there already.
+    size: int
+    missing: Mapping[int, str]  # By index, why members of a group have no results.
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,7 @@ FUNCTIONS = {
     "list": "jobs.queries.list_jobs",
     "get": "jobs.queries.get",
     "logs": "jobs.queries.logs",
+    "download": "jobs.download.download",
     "watch": "jobs.queries.watch",
     "why": "jobs.queries.why",
     "cancel": "jobs.cancel_retry.cancel",

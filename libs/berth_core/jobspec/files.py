@@ -7,13 +7,14 @@ from typing import NamedTuple
 import msgspec
 
 from berth_core.error_text import describe
-from berth_core.jobspec.fields import FieldError, child, parsed
+from berth_core.jobspec.fields import FieldError, Fields, child, parsed
 from berth_core.syntax.globs import check_glob
 
 UPLOAD = "berth/upload"
 KEEP = "berth/keep"
 CHECKPOINT = "berth/checkpoint"
 MAX_GLOBS = 100
+DIGEST = re.compile(r"[0-9a-f]{64}")
 
 _PATH = "metadata.annotations"
 
@@ -27,7 +28,7 @@ class FileSettings(NamedTuple):
 def read_files(annotations: Mapping[str, str]) -> FileSettings | None:
     """Return None for a job that uses no files."""
     upload = annotations.get(UPLOAD, "")
-    if upload and not re.fullmatch(r"[0-9a-f]{64}", upload):
+    if upload and not DIGEST.fullmatch(upload):
         problem = (
             f'{describe(upload)} is not the digest of an upload; "berth submit" uploads a folder that a file names'
         )
@@ -38,6 +39,14 @@ def read_files(annotations: Mapping[str, str]) -> FileSettings | None:
     keep = tuple(parsed(line, child(_PATH, KEEP), check_glob) for line in lines)
     files = FileSettings(upload, keep, annotations.get(CHECKPOINT) == "true")
     return files if any(files) else None
+
+
+def with_digest(metadata: Fields, uploads: Mapping[str, str]) -> Fields:
+    """Return a Pod's metadata with the digest of its upload in place of the folder that its file names."""
+    annotations = metadata.get("annotations")
+    if isinstance(annotations, dict) and isinstance(folder := annotations.get(UPLOAD), str) and uploads.get(folder):
+        return metadata | {"annotations": annotations | {UPLOAD: uploads[folder]}}
+    return metadata
 
 
 def files_of(pod: bytes) -> FileSettings | None:

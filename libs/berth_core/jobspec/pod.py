@@ -12,7 +12,7 @@ from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.containers import read_containers
 from berth_core.jobspec.exported import is_export, without_cluster_additions
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, integer, mapping, parsed, text
-from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD, FileSettings
+from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD, FileSettings, with_digest
 from berth_core.jobspec.host_access import check_host_access
 from berth_core.jobspec.labels import read_job_labels, read_labels
 from berth_core.jobspec.pod_rules import read_pod_rules
@@ -48,6 +48,7 @@ class Fleet(NamedTuple):
     abilities: frozenset[Ability]
     presets: Presets = Presets()
     host_rules: Mapping[str, HostRules] = {}  # By pool.
+    uploads: Mapping[str, str] = {}  # The digest of each folder that the job file at hand names.
 
 
 class Job(NamedTuple):
@@ -64,6 +65,8 @@ def read_pod(document: object, fleet: Fleet) -> Job:
     metadata, spec = mapping(pod.get("metadata"), "metadata"), mapping(pod.get("spec"), "spec")
     if exported := is_export(metadata):
         metadata, spec = without_cluster_additions(metadata, spec)
+    if fleet.uploads:
+        metadata = with_digest(metadata, fleet.uploads)
     review = Review(fleet.abilities, _has_image(spec))
     if review.has_image:  # No other mistake is worth fixing in a Pod that nothing here can run.
         review.need_runner("spec.containers[0]")

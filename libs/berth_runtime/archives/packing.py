@@ -28,13 +28,19 @@ class Scan(NamedTuple):
     passed_over: list[tuple[bytes, str]]  # What was chosen and cannot travel, and what it is.
 
 
+class OverLimitError(InputError):
+    def __init__(self, message: str, entries: list[Entry]) -> None:
+        super().__init__(message)
+        self.entries = entries  # Those that were found up to there.
+
+
 def scan(
     root: Path, limits: ArchiveLimits, choose: Callable[[bytes, bool], Choice] | None = None, seen_at: str = ""
 ) -> Scan:
     """`choose` is given each path, and whether it is a folder. `seen_at` is the root's path in a container."""
     entries: list[Entry] = []
     passed_over: list[tuple[bytes, str]] = []
-    size, folders = 0, [b""]
+    size, folders, most_entries = 0, [b""], limits.max_entries
     with Tree(root) as tree:
         while folders:
             folder, inner = folders.pop(), []
@@ -44,6 +50,8 @@ def scan(
                 with os.scandir(descriptor) as listing:
                     found = sorted((os.fsencode(each.name), each.is_dir(follow_symlinks=False)) for each in listing)
                 for name, is_folder in found:
+                    if len(entries) > most_entries:
+                        break
                     path = prefix + name
                     choice = choose(path, is_folder) if choose else Choice.TAKE
                     if is_folder and choice is not Choice.LEAVE:
@@ -64,7 +72,10 @@ def scan(
                         passed_over.append((path, "a link that leads out of the folder"))
             except OSError as error:
                 raise InputError(f"the folder {shown(folder or b'.')} cannot be read: {error.strerror}") from None
-            check_limits(len(entries), size, limits)
+            try:
+                check_limits(len(entries), size, limits)
+            except InputError as error:
+                raise OverLimitError(str(error), entries) from None
             folders += reversed(inner)
     return Scan(entries, size, passed_over)
 

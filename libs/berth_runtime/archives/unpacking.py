@@ -14,6 +14,8 @@ from berth_runtime.archives.index import Chunk, Entry, digest_of, read_index, sh
 from berth_runtime.archives.overlap import overlapped
 from berth_runtime.archives.tree import Tree
 
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+
 
 class Listing(NamedTuple):
     """Some entries of an archive, and where their bytes begin in its content."""
@@ -45,18 +47,69 @@ def unpack(
     listing: Listing, root: Path, read: Callable[[str], bytes], progress: Callable[[int], None] | None = None
 ) -> None:
     """Each file appears whole or not at all. What an earlier try left in the folder is not fetched again."""
+    with Tree(root) as tree:
+        for entry, pieces in _contents(listing, root, read, progress):
+            try:
+                _write(tree, entry, pieces)
+            except NotADirectoryError:
+                raise InputError(
+                    f"{shown(entry.path)} cannot be written: a file or a link is in its folder's place"
+                ) from None
+            except OSError as error:
+                raise InputError(f"{shown(entry.path)} cannot be written: {error.strerror}") from None
+
+
+def compare(listing: Listing, root: Path, read: Callable[[str], bytes]) -> tuple[Listing, list[bytes]]:
+    """Return what the folder lacks, and the paths at which it has something else.
+
+    A file with the same size and time, to the nanosecond, is taken to be the same.
+    """
+    if not root.exists():
+        return listing, []
+    same: set[bytes] = set()
+    unsure: set[bytes] = set()
+    other: list[bytes] = []
+    with Tree(root) as tree:
+        for entry in listing.entries:
+            path, _, name = entry.path.rpartition(b"/")
+            try:
+                status = os.lstat(name, dir_fd=tree.folder(path))
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            if stat.S_IFMT(status.st_mode) != stat.S_IFMT(entry.mode):
+                other.append(entry.path)
+            elif stat.S_ISLNK(entry.mode):
+                is_same = os.readlink(name, dir_fd=tree.folder(path)) == entry.target
+                (same.add if is_same else other.append)(entry.path)
+            elif stat.S_ISREG(entry.mode):
+                if status.st_size != entry.size:
+                    other.append(entry.path)
+                else:
+                    (same if status.st_mtime_ns == entry.modified else unsure).add(entry.path)
+        for entry, pieces in _contents(listing.only(unsure.__contains__), root, read) if unsure else ():
+            path, _, name = entry.path.rpartition(b"/")
+            with open(os.open(name, _READ, dir_fd=tree.folder(path)), "rb") as file:
+                is_same = all(file.read(len(piece)) == bytes(piece) for piece in pieces)
+            (same.add if is_same else other.append)(entry.path)
+    return listing.only(lambda path: path not in same), other
+
+
+def _contents(
+    listing: Listing, root: Path, read: Callable[[str], bytes], progress: Callable[[int], None] | None = None
+) -> Iterator[tuple[Entry, Iterator[memoryview]]]:
+    """Yield each entry with its bytes, which are good until the next."""
     starts = list(itertools.accumulate((chunk.size for chunk in listing.content), initial=0))
-    with Tree(root) as tree, Tree(root) as earlier:
 
-        def fetch(wanted: tuple[int, bytes | None]) -> tuple[int, bytes]:
-            number, data = wanted
-            chunk = listing.content[number]
-            if data is None or digest_of(data) != chunk.digest:
-                data = read(chunk.digest)
-            if len(data) != chunk.size:
-                raise InputError("the archive is malformed: a chunk is not of the size that its index gives")
-            return starts[number], data
+    def fetch(wanted: tuple[int, bytes | None]) -> tuple[int, bytes]:
+        number, data = wanted
+        chunk = listing.content[number]
+        if data is None or digest_of(data) != chunk.digest:
+            data = read(chunk.digest)
+        if len(data) != chunk.size:
+            raise InputError("the archive is malformed: a chunk is not of the size that its index gives")
+        return starts[number], data
 
+    with Tree(root) as earlier:
         chunks = overlapped(fetch, _needed(listing, starts, earlier))
         start, data = 0, b""
 
@@ -72,14 +125,7 @@ def unpack(
                     progress(len(piece))
 
         for entry, offset in zip(listing.entries, listing.offsets, strict=True):
-            try:
-                _write(tree, entry, pieces(offset, offset + entry.size))
-            except NotADirectoryError:
-                raise InputError(
-                    f"{shown(entry.path)} cannot be written: a file or a link is in its folder's place"
-                ) from None
-            except OSError as error:
-                raise InputError(f"{shown(entry.path)} cannot be written: {error.strerror}") from None
+            yield entry, pieces(offset, offset + entry.size)
 
 
 def _needed(listing: Listing, starts: Sequence[int], earlier: Tree) -> Iterator[tuple[int, bytes | None]]:
@@ -99,7 +145,7 @@ def _left_over(tree: Tree, entry: Entry, offset: int, size: int) -> bytes | None
     folder, _, name = entry.path.rpartition(b"/")
     for candidate in (_partial(name), name):
         with contextlib.suppress(OSError):
-            descriptor = os.open(candidate, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=tree.folder(folder))
+            descriptor = os.open(candidate, _READ, dir_fd=tree.folder(folder))
             try:
                 if len(data := os.pread(descriptor, size, offset)) == size:
                     return data

@@ -8,6 +8,7 @@ import time
 import grpc
 from msgspec.structs import replace
 
+from berth_api.v1.job_pb2 import Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError, RefusedError
 from berth_core.model import Ability, Shape, Template
@@ -163,4 +164,6 @@ def _digest(request: SubmitJobsRequest) -> bytes:
     digest = hashlib.sha256(SubmitJobsRequest(jobs=request.jobs).SerializeToString(deterministic=True))
     for manifest in request.manifests:
         digest.update(hashlib.sha256(manifest.content).digest())
+        if manifest.uploads:
+            digest.update(Manifest(uploads=manifest.uploads).SerializeToString(deterministic=True))
     return digest.digest()

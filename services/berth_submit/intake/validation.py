@@ -68,7 +68,7 @@ class Intake:
         yield from self._add_typed(request.jobs, fleet, batch)
         for number, manifest in enumerate(request.manifests, 1):
             filename = _printable(manifest.filename) or f"manifest {number}"
-            for job in read_manifest_in_steps(manifest.content, filename, fleet):
+            for job in read_manifest_in_steps(manifest.content, filename, fleet._replace(uploads=manifest.uploads)):
                 yield
                 if job is None:
                     continue

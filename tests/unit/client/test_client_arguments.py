@@ -10,7 +10,7 @@ from berth import GroupSpec, InvalidRequestError, JobSpec, _move_plans, _request
 
 
 def sent(*jobs):
-    return _requests.submit_jobs(jobs, None).jobs
+    return _requests.submit_jobs(jobs, None, _requests.Uploads()).jobs
 
 
 def test_every_kind_of_number_and_path_becomes_text():
@@ -24,7 +24,7 @@ def test_a_lone_toleration_is_not_taken_apart():
 
 
 def test_zero_is_a_request_id_like_any_other():
-    assert _requests.submit_jobs([JobSpec(["x"])], 0).request_id == "0"
+    assert _requests.submit_jobs([JobSpec(["x"])], 0, _requests.Uploads()).request_id == "0"
 
 
 def test_a_plan_takes_numbers_as_ids():

@@ -16,10 +16,10 @@ from berth.cli.output import tell
 _ECHO_SECONDS = 0.25
 
 
-def run_in_foreground(client: Client, submit: Callable[[], str]) -> int:
+def run_in_foreground(client: Client, submit: Callable[[], str], has_upload: bool = False) -> int:
     """`submit` must return the same job each time it is called."""
     _interrupt_on_signals()
-    attendant = _Attendant(client, submit)
+    attendant = _Attendant(client, submit, has_upload)
     try:
         try:
             return _exit_status(attendant.attend())
@@ -51,8 +51,9 @@ def _interrupt_on_signals() -> None:
 
 
 class _Attendant:
-    def __init__(self, client: Client, submit: Callable[[], str]) -> None:
+    def __init__(self, client: Client, submit: Callable[[], str], has_upload: bool) -> None:
         self.job_id = ""
+        self._has_upload = has_upload
         self._client = client
         self._submit = submit
         self._cursor = ""
@@ -61,7 +62,7 @@ class _Attendant:
 
     def attend(self) -> Job:
         self.job_id = self._submit()
-        with RunNotices(self._client, self.job_id) as commentary:
+        with RunNotices(self._client, self.job_id, self._has_upload) as commentary:
             job = self._follow()
             commentary.note_place((job.group and job.group.first_failure) or job)
         return job

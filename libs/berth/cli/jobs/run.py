@@ -32,6 +32,15 @@ def run(
         list[str] | None, typer.Option("--env", "-e", metavar="KEY[=VALUE]", help="Set a variable, or pass yours on.")
     ] = None,
     workdir: Annotated[str, typer.Option(metavar="DIR", help="The folder to start in. Default: this one.")] = "",
+    upload: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Start in a private copy of this folder, less what Git ignores.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help='Store the files that match, for "berth download".')
+    ] = None,
+    checkpoint: Annotated[
+        bool, typer.Option("--checkpoint", help="Carry $BERTH_CHECKPOINT_DIR from each run to the next.")
+    ] = False,
     label: Annotated[list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="Add a label.")] = None,
     retries: Annotated[int, typer.Option(min=0, metavar="N", help="How often to try again after a failure.")] = 0,
     movable: Annotated[bool, typer.Option("--movable", help="Let a plan restart it on another node.")] = False,
@@ -74,19 +83,23 @@ def run(
         raise typer.BadParameter("it is the number of members itself; leave out --count", param_hint="--gang")
     if gang_topology and not gang:
         raise typer.BadParameter("it places --gang, which is not given", param_hint="--gang-topology")
+    if has_own_folder := upload is not None or bool(keep):
+        _check_files(upload, keep or [], workdir)
     size = gang or count
     requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu, "berth/ports": ports}
     limits = {"cpu": cpu_limit, "memory": memory_limit}
     variables = dict(map(_variable, env or ()))
     caller: dict[str, str] = {}
     if not image:
-        workdir, caller = _as_the_caller(workdir, sets_path="PATH" in variables)
+        workdir, caller = _as_the_caller(workdir, sets_path="PATH" in variables, has_own_folder=has_own_folder)
     job = JobSpec(
         command or (),
         name=name,
         image=image,
         env=variables,
         working_dir=workdir,
+        keep=keep or (),
+        checkpoint=checkpoint,
         requests={resource: amount for resource, amount in requests.items() if amount is not None},
         limits={resource: amount for resource, amount in limits.items() if amount is not None},
         labels=dict(map(_label, label or ())),
@@ -107,23 +120,50 @@ def run(
     )
     request_id = request_id or new_request_id()
     with connect(state_dir) as client:
+        if upload:  # Before `submit`, which may be repeated and must then name the same files.
+            from berth.cli.jobs.transfers import with_upload
+
+            job = with_upload(client, job, upload)
+        job_id = ""
 
         def submit() -> str:
+            nonlocal job_id
             with advice_on_repeating():
                 submission = client.submit_many([job], request_id=request_id)
             for warning in submission.warnings:
                 tell(f"warning: {warning}")
-            return submission.ids[0]
+            job_id = submission.ids[0]
+            return job_id
 
         if not detach:
-            raise typer.Exit(run_in_foreground(client, submit))
+            status = run_in_foreground(client, submit, has_upload=bool(upload))
+            if keep and not status:
+                tell(f'berth: "berth download {job_id}" fetches the results')
+            raise typer.Exit(status)
         if output == "json":
             print_json({"id": submit()})
         else:
             print(submit())
 
 
-def _as_the_caller(workdir: str, sets_path: bool) -> tuple[str, dict[str, str]]:
+def _check_files(upload: str | None, keep: list[str], workdir: str) -> None:
+    """The server would say so too, but only after the upload."""
+    from berth_core.errors import InputError
+    from berth_core.syntax.globs import check_glob
+
+    if upload == "":
+        raise typer.BadParameter('it names no folder; write "." for this one', param_hint="--upload")
+    if workdir:
+        problem = "a job with --upload or --keep starts in a folder of its own; leave this out, and use relative paths"
+        raise typer.BadParameter(problem, param_hint="--workdir")
+    try:
+        for glob in keep:
+            check_glob(glob)
+    except InputError as error:
+        raise typer.BadParameter(str(error), param_hint="--keep") from None
+
+
+def _as_the_caller(workdir: str, sets_path: bool, has_own_folder: bool) -> tuple[str, dict[str, str]]:
     """Return the folder and annotations with which a node that is this very host starts the job as a shell would."""
     import socket
 
@@ -134,7 +174,7 @@ def _as_the_caller(workdir: str, sets_path: bool) -> tuple[str, dict[str, str]]:
     except FileNotFoundError:
         raise typer.BadParameter("the current folder has been removed; change to another") from None
     workdir = workdir and os.path.abspath(workdir)
-    if not is_utf8(workdir or here):
+    if not has_own_folder and not is_utf8(workdir or here):
         raise typer.BadParameter(
             f'the job would start in "{with_escapes(workdir or here)}", whose name is not valid UTF-8; '
             "rename the folder, or give --workdir another, such as a link to it"
@@ -146,6 +186,8 @@ def _as_the_caller(workdir: str, sets_path: bool) -> tuple[str, dict[str, str]]:
             "take it out, or give the job its own with --env PATH=..."
         )
     caller = {"berth/caller-host": socket.gethostname(), "berth/caller-dir": here, "berth/caller-path": path}
+    if has_own_folder:
+        del caller["berth/caller-dir"]
     return workdir, {key: value for key, value in caller.items() if is_utf8(value)}
 
 

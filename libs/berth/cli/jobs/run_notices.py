@@ -13,7 +13,8 @@ _LONGEST_PAUSE_SECONDS = 10.0
 
 
 class RunNotices:
-    def __init__(self, client: Client, job_id: str) -> None:
+    def __init__(self, client: Client, job_id: str, has_upload: bool = False) -> None:
+        self._has_upload = has_upload
         self._client = client
         self._job_id = job_id
         self._over = threading.Event()
@@ -31,11 +32,11 @@ class RunNotices:
 
     def note_place(self, job: Job) -> None:
         host = socket.gethostname().lower()
-        if job.node and job.node.lower() not in (host, host.partition(".")[0]):
+        if not self._has_upload and job.node and job.node.lower() not in (host, host.partition(".")[0]):
             self._tell_once(
                 job.node,
                 f'job {job.id} is on node "{job.node}" of cluster "{job.cluster}", not on this machine. '
-                "Nothing is uploaded: its program and files must be there already.",
+                "Nothing is uploaded: its program and files must be there already, unless you add --upload DIR.",
             )
 
     def _watch_placements(self) -> None:

@@ -29,16 +29,22 @@ def submit(
 ) -> None:
     """Submit job files, all or none, and print the ids."""
     from berth import Manifest
-    from berth._requests import new_request_id
+    from berth._requests import Uploads, new_request_id, submit_files
 
     if timeout is not None and not wait:
         raise typer.BadParameter("it limits --wait, which is not given", param_hint="--timeout")
     sources = [Manifest(sys.stdin.buffer.read(), "standard input") if file == "-" else file for file in files]
     request_id = request_id or new_request_id()
+    uploads = Uploads()
+    request = submit_files(sources, request_id, uploads)
     with connect(state_dir) as client:
+        if uploads:
+            from berth.cli.jobs.transfers import upload
+
+            uploads.fill(lambda folder: upload(client, folder).digest)
         try:
             with advice_on_repeating():
-                submission = client.submit_files(*sources, request_id=request_id)
+                submission = client._submit(request, Uploads(), None)
         except KeyboardInterrupt:
             tell(f"The jobs may or may not have been submitted. To be sure, repeat with --request-id {request_id}")
             raise
