@@ -40,6 +40,7 @@ class Mesh:
 
     `config` is the configuration as a dict, with paths relative to `folder`. `env` is added for every process.
     `ledger` is "sqlite" or "postgres"; the variable TEST_LEDGER sets the default for a whole run.
+    TEST_STORE=s3 gives a bucket to every mesh whose `config` names no place for its store.
     """
 
     def __init__(self, folder, config=None, env=None, ledger=None, metrics=False):
@@ -55,6 +56,11 @@ class Mesh:
             from tests.support.postgres import shared_postgres
 
             self.env["BERTH_LEDGER"] = shared_postgres().new_database()
+        self._bucket = None
+        if os.environ.get("TEST_STORE") == "s3":
+            from tests.support.s3 import shared_s3
+
+            self._bucket = shared_s3().new_store()
         self._clients = []
         self._processes = []
 
@@ -77,8 +83,11 @@ class Mesh:
         arguments = ["up", "--listen", "127.0.0.1:0"]
         if self.metrics:
             arguments.append("--metrics")
-        if self.config is not None:
-            (self.folder / "berth.yaml").write_text(json.dumps(self.config, default=str))
+        config = self.config
+        if self._bucket and not {"folder", "bucket"} & (store := (config or {}).get("store", {})).keys():
+            config = (config or {}) | {"store": store | self._bucket}
+        if config is not None:
+            (self.folder / "berth.yaml").write_text(json.dumps(config, default=str))
             arguments += ["--config", "berth.yaml"]
         return arguments
 

@@ -8,7 +8,7 @@ from berth_core.errors import InputError
 from berth_runtime.config.loader import load_config
 from berth_runtime.plugin_loader import check_plugins
 
-_SET_BY_THE_REPLAY = ("clusters", "remote_clusters", "state_dir", "services", "ledger", "tls")
+_SET_BY_THE_REPLAY = ("clusters", "remote_clusters", "state_dir", "services", "ledger", "store", "tls")
 
 
 def read_settings(path: Path | None) -> dict[str, object]:
