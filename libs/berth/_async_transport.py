@@ -1,6 +1,7 @@
 """The asyncio twin of `berth._transport`."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -63,7 +64,23 @@ class AsyncTransport:
             if call is not None:
                 call.cancel()
 
-    def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
+    async def converse(
+        self, method: str, first: Any, rest: Iterator[Any], *, deadline: float | None = None
+    ) -> AsyncGenerator[Any, None]:
+        """Yield the responses of a call that streams both ways. It is never repeated."""
+        operation, call = Operation(self._contact, deadline), None
+        try:
+            call = self._invoke(operation, method, first, None, itertools.chain([first], rest))
+            async for response in call:
+                yield response
+        except grpc.RpcError as error:
+            self._contact.is_transient(error)  # So that the next call looks for the mesh again.
+            raise operation.failure(error) from None
+        finally:
+            if call is not None:
+                call.cancel()
+
+    def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None, whole: Any = None) -> Any:
         endpoint = operation.begin_attempt()
         key = (endpoint, stub_type(request))
         if key not in self._stubs:
@@ -71,7 +88,7 @@ class AsyncTransport:
             self._channels.append(channel)
             self._stubs[key] = key[1](channel)
         rpc = getattr(self._stubs[key], method)
-        return rpc(request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
+        return rpc(whole or request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
 
     async def _repeat(self, operation: Operation, attempt: Callable[[], Awaitable[T]]) -> T:
         try:

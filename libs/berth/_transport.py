@@ -1,5 +1,6 @@
 """Blocking calls, pages and streams that carry on across a restart of the server."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
@@ -59,7 +60,22 @@ class Transport:
             if call is not None:
                 call.cancel()
 
-    def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
+    def converse(
+        self, method: str, first: Any, rest: Iterator[Any], *, deadline: float | None = None
+    ) -> Generator[Any, None, None]:
+        """Yield the responses of a call that streams both ways. It is never repeated. Another thread reads `rest`."""
+        operation, call = Operation(self._contact, deadline), None
+        try:
+            call = self._invoke(operation, method, first, None, itertools.chain([first], rest))
+            yield from call
+        except grpc.RpcError as error:
+            self._contact.is_transient(error)  # So that the next call looks for the mesh again.
+            raise operation.failure(error) from None
+        finally:
+            if call is not None:
+                call.cancel()
+
+    def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None, whole: Any = None) -> Any:
         endpoint = operation.begin_attempt()
         key = (endpoint, stub_type(request))
         if key not in self._stubs:
@@ -67,7 +83,7 @@ class Transport:
             self._channels.append(channel)
             self._stubs[key] = key[1](channel)
         rpc = getattr(self._stubs[key], method)
-        return rpc(request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
+        return rpc(whole or request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
 
     def _repeat(self, operation: Operation, attempt: Callable[[], T]) -> T:
         try:

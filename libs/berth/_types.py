@@ -121,6 +121,15 @@ class Manifest:
     filename: str = "manifest"
 
 
+@dataclass(frozen=True)
+class ExecResult:
+    """How a command inside a job ended. A stream that went to a file of the caller's is empty here."""
+
+    exit_code: int
+    stdout: bytes
+    stderr: bytes
+
+
 class JobFilter(TypedDict, total=False):
     """A job must match every key that is given. An empty list of ids or states matches no job."""
 

@@ -7,8 +7,10 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from berth_api.v1.run_logs_pb2 import LOG_STATE_COMPLETE, LogQuery, RunLog
+from berth_connectors.exec.session import Session
 from berth_connectors.files.route import StoreRoute, no_store
 from berth_connectors.workloads import Workloads
+from berth_core.errors import RefusedError
 from berth_core.model import Ability, LiveUse, Node, NodeTerm, RunStatus, Shape
 from berth_runtime.doctor.report import Check
 
@@ -140,7 +142,7 @@ class Connector(ABC):
     """An adapter to one kind of cluster.
 
     Methods take batches and may overlap, even for one UID. Each change is durable before it is returned or told.
-    The agent never cancels a call, except `read_log`. An exception settles nothing: the agent asks again.
+    The agent never cancels a call, except `read_log` and `exec`. An exception settles nothing: the agent asks again.
     A connector does not check room; the agent has.
     """
 
@@ -211,6 +213,13 @@ class Connector(ABC):
     async def measure(self, uids: Sequence[str]) -> dict[str, LiveUse]:
         """Say what those of the runs that are running use now, within three seconds whatever a node does."""
         return dict.fromkeys(uids, LiveUse(problem="this kind of cluster measures nothing"))
+
+    async def exec(self, uid: str, session: Session) -> int:
+        """Run a command inside a running run, and return its exit code once all its output is sent.
+
+        Cancelling the call hangs the command up. RefusedError and UnavailableError say why there is no exit code.
+        """
+        raise RefusedError("NO_PROCESSES", "its cluster is simulated, and has no real processes.")
 
     @abstractmethod
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:

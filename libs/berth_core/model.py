@@ -37,6 +37,7 @@ class Ability(StrEnum):
     UNKNOWN_FIELDS = "unknown-fields"  # Fields that Berth has never heard of, which the cluster must validate.
     HOST_ACCESS = "host-access"  # A pod that could take over its node: privileged, host paths, host namespaces.
     FILES = "files"  # An upload, results or a checkpoint.
+    INTERACTIVE = "interactive"  # A command that a client begins and attends, through an exec.
     USER_ACCOUNTS = "user-accounts"  # No job needs it. A cluster that has it must know whose each process is.
 
 

@@ -2,6 +2,7 @@ import contextlib
 
 from berth_agent.checks import check_cluster
 from berth_agent.cluster import Cluster
+from berth_agent.execs import ExecServicer
 from berth_agent.incarnation import new_incarnation
 from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.metrics import read_cluster
@@ -14,6 +15,7 @@ from berth_agent.workloads.pod_scheduler import PodScheduler
 from berth_agent.workloads.servicer import WorkloadServicer
 from berth_api.v1.cluster_agent_pb2_grpc import add_ClusterAgentServiceServicer_to_server as register
 from berth_api.v1.move_choice_pb2_grpc import add_MoveChoiceServiceServicer_to_server as register_choice
+from berth_api.v1.run_exec_pb2_grpc import add_RunExecServiceServicer_to_server as register_execs
 from berth_api.v1.store_relay_pb2_grpc import add_StoreRelayServiceServicer_to_server as register_relay
 from berth_api.v1.workloads_pb2_grpc import add_WorkloadServiceServicer_to_server as register_workloads
 from berth_connectors.factory import make_connector
@@ -23,7 +25,7 @@ from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_runtime.plugin_loader import PerPool, may_read_labels
 from berth_runtime.server.grpc_server import ServiceRegistration, serving
 from berth_runtime.service import Service
-from berth_runtime.tasks import Background, keep_running
+from berth_runtime.tasks import Background, keep_running, until_first_ends
 
 
 async def serve(service: Service) -> None:
@@ -53,6 +55,8 @@ async def serve(service: Service) -> None:
         registrations = [ServiceRegistration("ClusterAgentService", register, servicer)]
         if Ability.FILES in connector.abilities:
             registrations.append(ServiceRegistration("StoreRelayService", register_relay, relay))
+        execs = ExecServicer(settings, runs, connector, background)
+        registrations.append(ServiceRegistration("RunExecService", register_execs, execs))
         workloads, pod_moves = connector.workloads, None
         if workloads is not None:
             pod_moves = PodMoves(cluster, runs, workloads, plugins, folder / "pod-moves.json")
@@ -75,4 +79,7 @@ async def serve(service: Service) -> None:
 
             registrations += await stack.enter_async_context(serving_hosts(service, cluster, connector))
         await stack.enter_async_context(serving(service, registrations, service.peers))
-        await keep_running("expiring reservations", runs.expire_reservations)
+        await until_first_ends(
+            keep_running("expiring reservations", runs.expire_reservations),
+            keep_running("stopping unattended jobs", execs.stop_unattended),
+        )

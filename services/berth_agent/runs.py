@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from berth_agent.cluster import Cluster
 from berth_agent.launches import gangs_among, shared_by_gangs
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
-from berth_core.model import EndReason, Node, NodeTerm, Phase, RunStatus
+from berth_core.model import Ability, EndReason, Node, NodeTerm, Phase, RunStatus
 from berth_core.placement.gang_reserve import take_room_in_order
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room
@@ -55,6 +57,7 @@ class Runs:
         self._unforgotten: list[str] = []  # An error kept them, so the next call takes them along.
         self._next_forget_at = 0.0
         self._reserved = asyncio.Event()
+        self.interactive: dict[str, str] = {}  # The UIDs of such live runs, each with the cause once it is abandoned.
         self.reservation_count = 0
         self.run_count = 0
         self.conflict_count = 0
@@ -64,6 +67,9 @@ class Runs:
     def holds_any(self) -> bool:
         """Whether there is a run, a reservation, or a result that the ledger has yet to record."""
         return bool(self._runs or self.reservation_count)
+
+    def phase_of(self, uid: str) -> Phase:
+        return self._runs[uid].status.phase if uid in self._runs else Phase.GONE
 
     def started(self) -> list[RunChange]:
         return [
@@ -142,6 +148,8 @@ class Runs:
             if isinstance(uid, str):
                 self._runs[uid] = _Run(launch.job_id, launch.node)
                 renamed.append((launch.key, uid))
+                if Ability.INTERACTIVE in launch.template.shape.rules.needs:
+                    self.interactive[uid] = ""
             else:
                 refused.append(launch.key)
         self._cache.rename(renamed)
@@ -252,6 +260,8 @@ class Runs:
             if before is Phase.ENDED or status.phase < before or status == run.status:
                 known.append(run.status)
                 continue
+            if uid in self.interactive and status.phase >= Phase.ENDED and (cause := self.interactive.pop(uid)):
+                status = replace(status, message="; ".join(filter(None, [cause, status.message])))
             run.status = status
             run.node = status.node or run.node
             known.append(status)
@@ -295,6 +305,7 @@ class Runs:
             self._runs[run.uid] = _Run(run.job_id, run.node, run.status)
             self._tell(run.job_id, run.uid, run.status)
         live = [run for run in new if run.status.phase < Phase.ENDED]
+        self.interactive.update((run.uid, "") for run in live if Ability.INTERACTIVE in run.shape.rules.needs)
         self._cache.add([run.uid for run in live], [run.node for run in live], [run.shape for run in live])
         if self._cluster.upcoming:
             self._cluster.upcoming.expect(run.uid for run in live)

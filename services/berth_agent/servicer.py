@@ -23,9 +23,10 @@ from berth_agent.run_stream import RunStream
 from berth_agent.runs import Runs
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterLoad, ClusterSummary
+from berth_connectors.exec.interactive import with_stand_in
 from berth_connectors.interface import Connector, RunTemplate
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
-from berth_core.model import decode_shape
+from berth_core.model import Ability, decode_shape
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import Demand, SamplingOptions, eligible_nodes, every_node, sample_in_steps
@@ -216,7 +217,9 @@ class AgentServicer:
         )
         admitted = [self._admit(each.shape) for each in request.templates]
         templates = [
-            RunTemplate(shape, each.pod, each.user)
+            RunTemplate(
+                shape, with_stand_in(each.pod) if Ability.INTERACTIVE in shape.rules.needs else each.pod, each.user
+            )
             for (shape, _), each in zip(admitted, request.templates, strict=True)
         ]
         # Not the request's id, which a very late repeat could bring again.

@@ -22,6 +22,7 @@ FUNCTIONS = {
     "get": "jobs.queries.get",
     "logs": "jobs.queries.logs",
     "download": "jobs.download.download",
+    "exec": "jobs.exec.exec_in_job",
     "watch": "jobs.queries.watch",
     "why": "jobs.queries.why",
     "cancel": "jobs.cancel_retry.cancel",

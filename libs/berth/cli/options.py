@@ -31,6 +31,8 @@ StateDir = Annotated[
 ]
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 JobIds = Annotated[list[str], typer.Argument(metavar="ID...")]
+Stdin = Annotated[bool, typer.Option("--interactive", "-i", help="Pass your input on to the command.")]
+Tty = Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")]
 RequestId = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Makes a repeat safe: the same id gives the same jobs back.")
 ]

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 import warnings  # noqa: F401  # execvpe imports it, and an account may be unable to read Python's files.
+from collections.abc import Callable
 from typing import Any
 
 from berth_connectors.local import libc
@@ -48,24 +49,21 @@ def _become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
     os.setuid(uid)
 
 
-def _exec_job(
+def become_job(
     argv: list[bytes],
     env: dict[bytes, bytes],
     workdir: bytes,
     account: _Ids,
     cgroups: list[str],
-    output: int,
-    errors: int,
-) -> None:
-    """Become the job, or write the exit code and the cause to `errors`."""
+    take_streams: Callable[[], None],
+) -> tuple[int, str]:
+    """Become the job, in a session of its own, or return an exit code and the cause."""
     what = "take on the job's limits and Unix account"
     try:
         os.setsid()
         for number in (*_IGNORED_BY_PYTHON, *SHUTDOWN_SIGNALS):
             signal.signal(number, signal.SIG_DFL)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
+        take_streams()
         for cgroup in cgroups:
             join_cgroup(cgroup)
         if account:
@@ -82,7 +80,7 @@ def _exec_job(
                 cause = f"command not found in PATH ({os.fsdecode(env.get(b'PATH', b''))})"
             elif os.path.exists(argv[0]):
                 cause = "the interpreter that it names does not exist; check its first line and its line endings"
-        os.write(errors, f"{127 if missing else 126} cannot {what}: {cause}".encode(errors="replace"))
+        return 127 if missing else 126, f"cannot {what}: {cause}"
 
 
 class ProcessJob(Job):
@@ -134,12 +132,18 @@ class ProcessJob(Job):
             return f"126 cannot make a process: {error.strerror}"
         if self.pid == 0:
             try:
-                _exec_job(argv, env, workdir, account, cgroups, self.log.writer, writer)
+                code, problem = become_job(argv, env, workdir, account, cgroups, self._take_streams)
+                os.write(writer, f"{code} {problem}".encode(errors="replace"))
             finally:
                 os._exit(126)
         os.close(writer)
         with open(reader, "rb") as stream:
             return stream.read().decode()
+
+    def _take_streams(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(self.log.writer, 1)
+        os.dup2(self.log.writer, 2)
 
     def _spawn(self, argv: list[bytes], env: dict[bytes, bytes], workdir: bytes) -> bool:
         """Start it without copying this process. If that fails nothing has run, and the forked child finds out why."""

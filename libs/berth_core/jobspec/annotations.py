@@ -21,6 +21,7 @@ PLAN = "berth/plan"
 RETRIES = "berth/retries"
 MOVABLE = "berth/movable"
 AT_MOST_ONCE = "berth/at-most-once"
+INTERACTIVE = "berth/interactive"
 GANG = "berth/gang"
 GANG_SIZE = "berth/gang-size"
 GANG_TOPOLOGY = "berth/gang-topology"
@@ -39,6 +40,7 @@ ANNOTATIONS = (
     RETRIES,
     MOVABLE,
     AT_MOST_ONCE,
+    INTERACTIVE,
     GANG,
     GANG_SIZE,
     GANG_TOPOLOGY,
@@ -77,6 +79,7 @@ class Settings(NamedTuple):
     host_rules: HostRules = HostRules()
     at_most_once: bool = False
     files: FileSettings | None = None
+    interactive: bool = False
 
 
 def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
@@ -87,7 +90,8 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
     if pool not in pools:
         advice = did_you_mean(pool, pools, f"use one of: {', '.join(pools)}")
         raise FieldError(child(_PATH, POOL), f"there is no pool called {describe(pool)}; {advice}")
-    movable, at_most_once = _flag(found, MOVABLE), _flag(found, AT_MOST_ONCE)
+    interactive = _flag(found, INTERACTIVE)
+    movable, at_most_once = _flag(found, MOVABLE), _flag(found, AT_MOST_ONCE) or interactive
     if movable and at_most_once:
         raise FieldError(child(_PATH, MOVABLE), "a move starts the job again, but it may run at most once; remove one")
     _flag(found, CHECKPOINT)
@@ -102,6 +106,7 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         _read_host_rules(found),
         at_most_once,
         read_files(found),
+        interactive,
     )
 
 

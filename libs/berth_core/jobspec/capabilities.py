@@ -64,6 +64,15 @@ class Review:
             raise FieldError(path, "no cluster here carries files; remove it, or add a cluster that is not simulated")
         self.needs.add(Ability.FILES)
 
+    def need_interactive(self, path: str) -> None:
+        if Ability.INTERACTIVE not in self._abilities:
+            raise FieldError(
+                path,
+                "no cluster here runs interactive jobs: each is simulated, has allowExec turned off, "
+                "or needs an upgrade; ask an operator",
+            )
+        self.needs.add(Ability.INTERACTIVE)
+
     def need_runner(self, path: str) -> None:
         """Note that the Pod's first container, at `path`, needs something to run it."""
         need = Ability.CONTAINERS if self.has_image else Ability.PROCESSES

@@ -7,7 +7,7 @@ import msgspec
 
 from berth_core.jobspec import known_fields as known
 from berth_core.jobspec.affinity import pinned_to_node, read_affinity
-from berth_core.jobspec.annotations import PRIORITY, RETRIES, GangMark, read_settings
+from berth_core.jobspec.annotations import INTERACTIVE, PRIORITY, RETRIES, GangMark, read_settings
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.containers import read_containers
 from berth_core.jobspec.exported import is_export, without_cluster_additions
@@ -83,6 +83,10 @@ def read_pod(document: object, fleet: Fleet) -> Job:
     settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
     if settings.files:
         _check_files(settings.files, spec, review)
+    if settings.interactive:
+        review.need_interactive(child("metadata.annotations", INTERACTIVE))
+        if not spec["containers"][0].get("command"):
+            raise FieldError("spec.containers[0].command", "an interactive job needs one, such as bash; add it")
     preset = fleet.presets.find(settings.plan) if settings.plan else None
     spec = with_preset_requests(spec, preset, fleet.presets.default_requests, review)
     check_host_access(metadata, spec, review)

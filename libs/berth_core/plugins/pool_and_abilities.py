@@ -21,6 +21,10 @@ _LACKS = {
         "do not carry uploads, results and checkpoints",
         "Upgrade their workers, or ask the operator what their cluster lacks, which berth doctor says.",
     ),
+    Ability.INTERACTIVE: (
+        "do not run interactive jobs",
+        "Upgrade their workers and agent, or ask the operator to set allowExec on their cluster.",
+    ),
     Ability.UNKNOWN_FIELDS: (
         "do not take fields that Berth does not know",
         "Remove those fields from the job, or add a Kubernetes cluster.",

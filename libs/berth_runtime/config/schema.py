@@ -60,6 +60,7 @@ class ClusterSettings(CapacitySettings):
     name: Name
     labels: dict[str, Text] = {}
     pool: Name | None = None
+    allow_exec: bool = True
 
     def scale_up(self) -> ScaleUp | None:
         """How far the cluster's own autoscaler adds nodes for unbound pods, if it does."""

@@ -27,6 +27,7 @@ MAX_WARNINGS = 20
 _MAX_STORED_BYTES = 4 * MAX_REQUEST_BYTES
 _MAX_CACHED_TEMPLATES = 4096
 _MAX_CACHED_BYTES = 4 * 2**20
+_ONE_CLIENT = "an interactive job has one client, so it cannot be a sweep or a gang; make it a single job"
 _REQUESTS_NOTHING = "a job requests no resources, so a busy node may get it; set resources.requests, such as cpu: 1"
 _JOBS_PER_STEP = 128
 
@@ -98,6 +99,8 @@ class Intake:
                     for warning in job.warnings:
                         batch.warn(warning)
                 if spec.HasField("group"):
+                    if Ability.INTERACTIVE in found[1].shape.rules.needs:
+                        raise FieldError("group", _ONE_CLIENT)
                     batch.plan_next(read_typed_group(spec.group))
             except FieldError as error:
                 raise InputError(_locate(error, name, index if len(specs) > 1 else None)) from None
@@ -136,6 +139,8 @@ class _Batch:
         if len(self.names) + self._later_pods == MAX_JOBS:
             raise InputError(TOO_MANY_JOBS)
         name, template, plan = job.name, self.share(job.template), job.policy
+        if (job.gang or plan) and Ability.INTERACTIVE in template.shape.rules.needs:
+            raise InputError(f"{filename}: {_ONE_CLIENT}")
         if job.gang:
             try:
                 plan = self._gangs.add(job._replace(template=template))

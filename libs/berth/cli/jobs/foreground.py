@@ -16,13 +16,17 @@ from berth.cli.output import tell
 _ECHO_SECONDS = 0.25
 
 
-def run_in_foreground(client: Client, submit: Callable[[], str], has_upload: bool = False) -> int:
+def run_in_foreground(
+    client: Client, submit: Callable[[], str], has_upload: bool = False, *, stdin: bool = False, tty: bool = False
+) -> int:
     """`submit` must return the same job each time it is called."""
     _interrupt_on_signals()
+    if (stdin or tty) and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGINT))
     attendant = _Attendant(client, submit, has_upload)
     try:
         try:
-            return _exit_status(attendant.attend())
+            return _exit_status(attendant.attend(stdin, tty))
         except KeyboardInterrupt:
             attendant.interrupt()
             return ExitStatus.INTERRUPTED
@@ -60,9 +64,13 @@ class _Attendant:
         self._run = 0
         self._writer = LogWriter()
 
-    def attend(self) -> Job:
+    def attend(self, stdin: bool, tty: bool) -> Job:
         self.job_id = self._submit()
         with RunNotices(self._client, self.job_id, self._has_upload) as commentary:
+            if stdin or tty:
+                from berth.cli.jobs.exec import attach
+
+                attach(self._client, self.job_id, commentary, stdin=stdin, tty=tty)
             job = self._follow()
             commentary.note_place((job.group and job.group.first_failure) or job)
         return job

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from berth.cli.jobs.submit import advice_on_repeating
-from berth.cli.options import Output, RequestId, StateDir, connect, parse_duration
+from berth.cli.options import Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration
 from berth.cli.output import print_json, tell
 
 
@@ -63,6 +63,8 @@ def run(
     gang_topology: Annotated[
         str, typer.Option(metavar="LABEL", help="Keep --gang on nodes with one value of this label.")
     ] = "",
+    stdin: Stdin = False,
+    tty: Tty = False,
     request_id: RequestId = None,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the job's id and return.")] = False,
     output: Output = "table",
@@ -75,6 +77,13 @@ def run(
 
     if not command and not image:
         raise typer.BadParameter("give one, as in: berth run -- python train.py", param_hint="COMMAND")
+    if stdin or tty:
+        clashes = {"--detach": detach, "--count": count, "--gang": gang, "--retries": retries, "--movable": movable}
+        if clash := next(filter(clashes.get, clashes), None):
+            problem = "an interactive job is one command that runs once, while you attend it; leave out this or -it"
+            raise typer.BadParameter(problem, param_hint=clash)
+        if not command:
+            raise typer.BadParameter("give one, as in: berth run -it -- bash", param_hint="COMMAND")
     if output == "json" and not detach:
         raise typer.BadParameter("json needs --detach, as standard output is otherwise the job's", param_hint="-o")
     if parallelism and not count:
@@ -103,7 +112,7 @@ def run(
         requests={resource: amount for resource, amount in requests.items() if amount is not None},
         limits={resource: amount for resource, amount in limits.items() if amount is not None},
         labels=dict(map(_label, label or ())),
-        annotations=caller,
+        annotations=caller | ({"berth/interactive": "true"} if stdin or tty else {}),
         node_selector=node_selector,
         cluster_selector=cluster_selector,
         tolerations=toleration or (),
@@ -136,7 +145,7 @@ def run(
             return job_id
 
         if not detach:
-            status = run_in_foreground(client, submit, has_upload=bool(upload))
+            status = run_in_foreground(client, submit, has_upload=bool(upload), stdin=stdin, tty=tty)
             if keep and not status:
                 tell(f'berth: "berth download {job_id}" fetches the results')
             raise typer.Exit(status)

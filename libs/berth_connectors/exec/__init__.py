@@ -1,0 +1,1 @@
+"""Runs further commands inside a running job."""
