@@ -101,10 +101,23 @@ class AsyncClient:
         return self._events(request, await anext(responses), responses, cursor)
 
     async def logs(
-        self, job_id: Id, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
+        self,
+        job_id: Id,
+        *,
+        follow: bool = False,
+        cursor: str = "",
+        skip_unreadable: bool = False,
+        tail: int | None = None,
+        run: int | None = None,
     ) -> AsyncGenerator[LogChunk, None]:
         request = build(
-            submit_pb2.ReadLogsRequest, id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable
+            submit_pb2.ReadLogsRequest,
+            id=job_id,
+            follow=follow,
+            cursor=cursor,
+            skip_unreadable=skip_unreadable,
+            tail=tail,
+            run=run,
         )
         async with aclosing(self._transport.stream("ReadLogs", request)) as responses:
             async for response in responses:

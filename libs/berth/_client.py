@@ -115,15 +115,29 @@ class Client:
         return self._events(request, next(responses), responses, cursor)
 
     def logs(
-        self, job_id: Id, *, follow: bool = False, cursor: str = "", skip_unreadable: bool = False
+        self,
+        job_id: Id,
+        *,
+        follow: bool = False,
+        cursor: str = "",
+        skip_unreadable: bool = False,
+        tail: int | None = None,
+        run: int | None = None,
     ) -> Generator[LogChunk, None, None]:
         """Yield a job's output, run after run, or that of a group's members. With `follow`, go on until its end.
 
         A chunk with a `problem` stands for output that cannot be read. `skip_unreadable` yields one also for output
-        that is out of reach for now, in place of waiting for it.
+        that is out of reach for now, in place of waiting for it. `tail` begins that many lines before the end, of each
+        member in a group, and `run` keeps to the run with that number.
         """
         request = build(
-            submit_pb2.ReadLogsRequest, id=job_id, follow=follow, cursor=cursor, skip_unreadable=skip_unreadable
+            submit_pb2.ReadLogsRequest,
+            id=job_id,
+            follow=follow,
+            cursor=cursor,
+            skip_unreadable=skip_unreadable,
+            tail=tail,
+            run=run,
         )
         with closing(self._transport.stream("ReadLogs", request)) as responses:
             yield from (_results.log_chunk(response) for response in responses if response.data)

@@ -15,6 +15,7 @@ from berth_ledger.db.checks import check_ledger
 from berth_ledger.db.open import open_ledger
 from berth_ledger.events.feed import EventFeed
 from berth_ledger.jobs.templates import TemplateCache
+from berth_runtime.blobs.open import open_blobs
 from berth_runtime.doctor.peers import check_peers
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server.grpc_server import ServiceRegistration, serving
@@ -33,6 +34,7 @@ from berth_submit.checks import check_unlisted_clusters, check_unlisted_pools
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.validation import MAX_REQUEST_BYTES
+from berth_submit.logs.keeper import LogKeeper
 from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
 from berth_submit.store import Store
@@ -59,12 +61,15 @@ async def serve(service: Service) -> None:
         service.examiners.append(lambda: check_unlisted_pools(service, ledger))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
+        blobs = open_blobs(service.config, service.state)
+        log_keeper = LogKeeper(service, ledger, blobs)
+        service.examiners.append(log_keeper.check)
         job_limits = JobLimits(service.config.limits, ledger)
         await stack.enter_async_context(
             serving(
                 service,
                 [
-                    ServiceRegistration("SubmitService", add_submit, SubmitServicer(service, store, job_limits)),
+                    ServiceRegistration("SubmitService", add_submit, SubmitServicer(service, store, blobs, job_limits)),
                     ServiceRegistration("AdminService", add_admin, AdminServicer(service, store)),
                     ServiceRegistration("HostService", add_host, HostServicer(service)),
                     ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
@@ -87,6 +92,7 @@ async def serve(service: Service) -> None:
             keep_running("following the ledger's events", store.feed.follow),
             keep_running("reading the tokens", credentials.run),
             keep_running("counting unfinished jobs", job_limits.run),
+            log_keeper.run(),
             keep_house(service.config, ledger),
             leases.hold(ledger, service.seat, "pool", lambda: service.config.pool_names, dispatch),
         )

@@ -430,6 +430,8 @@ class ReadLogsRequest(_message.Message):
     FOLLOW_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
     SKIP_UNREADABLE_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The job."""
     follow: _builtins.bool
@@ -438,8 +440,14 @@ class ReadLogsRequest(_message.Message):
     """Resumes after the response that carried this cursor. Empty starts at the first run's first byte."""
     skip_unreadable: _builtins.bool
     """Pass over output that is out of reach for now, with a note, in place of failing with UNAVAILABLE. That does not
-    apply to an open run that is followed. Output on a host or a cluster that is gone always gives a note.
+    apply to an open run that is followed. Output that is gone for good always gives a note.
     """
+    tail: _builtins.int
+    """Begin this many lines before the end of the job's output, or of each member's. A cursor comes before it; resume
+    with the same value. With follow, the first response for a job has no data, and only gives that cursor.
+    """
+    run: _builtins.int
+    """Only the run with this number, from 1. NOT_FOUND if the job, or every member of the group, has had no such run."""
     def __init__(
         self,
         *,
@@ -447,12 +455,21 @@ class ReadLogsRequest(_message.Message):
         follow: _builtins.bool = ...,
         cursor: _builtins.str = ...,
         skip_unreadable: _builtins.bool = ...,
+        tail: _builtins.int | None = ...,
+        run: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "_tail", b"_tail", "run", b"run", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "follow", b"follow", "id", b"id", "skip_unreadable", b"skip_unreadable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_run", b"_run", "_tail", b"_tail", "cursor", b"cursor", "follow", b"follow", "id", b"id", "run", b"run", "skip_unreadable", b"skip_unreadable", "tail", b"tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__run: _TypeAlias = _typing.Literal["run"]  # noqa: Y015
+    _WhichOneofArgType__run: _TypeAlias = _typing.Literal["_run", b"_run"]  # noqa: Y015
+    _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
+    _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__run) -> _WhichOneofReturnType__run | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tail) -> _WhichOneofReturnType__tail | None: ...
 
 Global___ReadLogsRequest: _TypeAlias = ReadLogsRequest  # noqa: Y015
 

@@ -260,7 +260,22 @@ ALTER TABLE runs ADD COLUMN peak_memory_bytes BIGINT;
 ALTER TABLE runs ADD COLUMN peak_gpu_memory_bytes BIGINT;
 ALTER TABLE runs ADD COLUMN use_is_sampled INTEGER;
 
-ALTER TABLE templates ADD COLUMN at_most_once INTEGER NOT NULL DEFAULT 0
+ALTER TABLE templates ADD COLUMN at_most_once INTEGER NOT NULL DEFAULT 0;
+
+CREATE TABLE log_sources (cluster TEXT PRIMARY KEY);
+CREATE TABLE unstored_logs (id {key}, cluster TEXT NOT NULL, node TEXT NOT NULL);
+CREATE INDEX unstored_logs_by_node ON unstored_logs (cluster, node);
+CREATE TABLE stored_logs (
+    id {key},
+    blob_id BIGINT NOT NULL,
+    start BIGINT NOT NULL,
+    size BIGINT NOT NULL,
+    dropped BIGINT NOT NULL
+);
+CREATE INDEX stored_logs_by_blob ON stored_logs (blob_id);
+CREATE TABLE log_blobs (id {key}, size BIGINT NOT NULL, check_at {time});
+CREATE INDEX log_blobs_to_check ON log_blobs (check_at) WHERE check_at IS NOT NULL;
+INSERT INTO counters VALUES ('log_bytes', 0)
 """
 
 MIGRATIONS = [_VERSION_1, _VERSION_2]

@@ -254,6 +254,10 @@ def count_unfinished(transaction: Transaction, group_id: int) -> int:
     return int(transaction.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED}", group_id))
 
 
+def most_runs(transaction: Transaction, group: Group) -> int:
+    return int(transaction.value("SELECT max(runs) FROM jobs WHERE id BETWEEN ? AND ?", *group.members) or 0)
+
+
 def first_failure(transaction: Transaction, group: Group) -> int | None:
     return _first_in_state(transaction, group, JobState.FAILED)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
 from berth_core.model import EndReason, JobState, Phase, RunReport, RunStatus
-from berth_ledger import clusters, idempotency, identity, leases
+from berth_ledger import clusters, idempotency, identity, leases, stored_logs
 from berth_ledger.db.database import LeaseLostError, Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
 from berth_ledger.jobs import gangs, groups, transitions, writes
@@ -146,6 +146,7 @@ def apply_reports(
     for transition, moved_on in advanced.items():
         transitions.apply(transaction, transition, moved_on)
     _end(transaction, ends)
+    stored_logs.note_ends(transaction, cluster, [run_id for ended in ends for run_id in ended.run_ids])
     if seen_ended:
         transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, seen_ended)
     return strays
@@ -181,6 +182,7 @@ def give_up(transaction: Transaction, request: idempotency.Request, cluster: str
     sql = f"SELECT id * {RUNS_PER_JOB} + runs FROM jobs WHERE id IN ?"
     run_ids = [run_id for (run_id,) in transaction.query(sql, [run.job_id for run in lost])]
     _end(transaction, [_Ended(status, run_ids)], fail=fail)
+    stored_logs.note_ends(transaction, cluster, run_ids)
     transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
     idempotency.remember(transaction, request, range(len(lost)))
     transaction.announce("orders")

@@ -48,6 +48,7 @@ class StoreSettings(Section):
     max_archive_size: Size = Field(default=20 * 2**30, gt=0)
     max_archive_entries: int = Field(default=200_000, ge=1, le=1_000_000)
     quota_per_user: Size = 100 * 2**30
+    log_capacity: Size = 50 * 2**30
     result_seconds: float = Field(default=14 * 86_400, gt=0)
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from berth_api.v1 import submit_pb2 as pb
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import queries
 from berth_ledger.jobs.queries import StoredJob
+from berth_runtime.blobs.interface import Blobs
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
@@ -31,7 +32,8 @@ _USERS_ASKING_AGENTS = 32
 
 
 class SubmitServicer:
-    def __init__(self, service: Service, store: Store, job_limits: JobLimits) -> None:
+    def __init__(self, service: Service, store: Store, blobs: Blobs, job_limits: JobLimits) -> None:
+        self._blobs = blobs
         self._job_limits = job_limits
         self._service = service
         self._store = store
@@ -87,7 +89,7 @@ class SubmitServicer:
         return await retry_job(self._store, self._job_limits, request, caller.get().user)
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> None:
-        await LogReader(self._store, self._agents, request).send(context.write)
+        await LogReader(self._store, self._agents, self._blobs, request).send(context.write)
 
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.ExplainJobResponse:
         async with self._asking_agents.take():

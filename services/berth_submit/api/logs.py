@@ -1,46 +1,41 @@
-"""Streams the output of a job, or of a group's members, from the agents of their runs."""
+"""Streams the output of a job, or of a group's members, run after run."""
 
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 
-import grpc
-
-from berth_api.v1.cluster_agent_pb2 import ReadRunLogRequest
 from berth_api.v1.submit_pb2 import ReadLogsRequest, ReadLogsResponse
-from berth_core.errors import InputError, UnavailableError
+from berth_core.errors import InputError, NotFoundError, UnavailableError
 from berth_core.lifecycle.job import BEFORE_THE_START
 from berth_core.model import EndReason
+from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.events import event_log
+from berth_ledger.jobs import groups
 from berth_ledger.jobs.groups import Group
-from berth_ledger.jobs.queries import RunRow
-from berth_runtime.errors import describe
+from berth_ledger.jobs.queries import RunRow, StoredJob
+from berth_runtime.blobs.interface import Blobs
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import require_own
-from berth_submit.log_relay import LogRelay, Send
+from berth_submit.log_relay import LogRelay
+from berth_submit.logs.run_reader import RunReader, UnreadableError
 from berth_submit.store import Store, parse_id, parse_number
 
 _MEMBERS_FOLLOWED = 64
 _Place = tuple[int, int]  # A run's number, and an offset in its output.
 _START = (1, 0)
+_TAIL = (0, 0)  # Wherever the last lines turn out to begin.
 _Emit = Callable[[ReadLogsResponse, _Place], Awaitable[None]]  # Takes a piece, and the place after it.
 
 
-class _UnreadableError(Exception):
-    """`is_gone` says that a repeat would not help."""
-
-    def __init__(self, problem: str, *, is_gone: bool) -> None:
-        super().__init__(problem)
-        self.is_gone = is_gone
-
-
 class LogReader:
-    def __init__(self, store: Store, agents: Agents, request: ReadLogsRequest) -> None:
+    def __init__(self, store: Store, agents: Agents, blobs: Blobs, request: ReadLogsRequest) -> None:
         self._relay = LogRelay(agents.log_relays)
         self._store = store
         self._agents = agents
         self._request = request
-        self._in_contact: dict[str, bool] = {}
+        self._runs = RunReader(store.ledger, agents, blobs, self._relay, waits_for_contact=not request.skip_unreadable)
+        self._only_run = request.run if request.HasField("run") else None
+        self._start = _TAIL if request.HasField("tail") else _START
 
     async def send(self, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
         with self._agents.log_relays.piece_size.counting_stream():
@@ -48,7 +43,12 @@ class LogReader:
 
     async def _send(self, job_id: int, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
         await require_own(self._store, [job_id], "read its output")
-        if (members := (await self._store.job(job_id)).members) is not None:
+        job = await self._store.job(job_id)
+        if self._only_run is not None:
+            await self._require_run(job)
+        members = job.members
+        del job  # It may be large, and a stream may last.
+        if members is not None:
             await self._send_group(members.group, write)
             return
 
@@ -56,7 +56,7 @@ class LogReader:
             piece.cursor = f"{place[0]}.{place[1]}"
             await write(piece)
 
-        number, offset = self._numbers(self._request.cursor, 2) if self._request.cursor else _START
+        number, offset = self._numbers(self._request.cursor, 2) if self._request.cursor else self._start
         await self._send_job(job_id, (number, offset), emit)
 
     async def _send_group(self, group: Group, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
@@ -83,7 +83,7 @@ class LogReader:
                     index = resumed.pop()
                 else:
                     index, following = following, following + 1
-                start = places.setdefault(index, _START)
+                start = places.setdefault(index, self._start)
                 await self._send_job(group.first_member + index, start, functools.partial(emit, index), gang_id)
                 del places[index]
 
@@ -101,9 +101,14 @@ class LogReader:
 
     async def _send_job(self, job_id: int, start: _Place, emit: _Emit, gang_id: int | None = None) -> None:
         """A member that has succeeded may run again until its gang ends."""
-        number, offset = start
-        if number < 1:
+        if start == _TAIL == self._start:
+            start = await self._find_tail(job_id)
+            if self._request.follow:  # After a break, the tail would be found anew, and what came between be lost.
+                async with self._relay.busy:
+                    await emit(ReadLogsResponse(run=start[0], job_id=str(job_id)), start)
+        if start[0] < 1:
             raise self._bad_cursor()
+        number, offset = max(start, (self._only_run or 1, 0))
 
         async def send(data: bytes, end: int) -> None:
             nonlocal offset
@@ -115,13 +120,12 @@ class LogReader:
                 seen = await self._store.ledger.read(event_log.latest) if self._request.follow else 0
                 gang_has_ended = gang_id and (await self._store.job(gang_id)).row.finished_at is not None
                 job = await self._store.job(job_id)
-            for run in job.runs[number - 1 :]:
+            for run in job.runs[number - 1 : self._only_run]:
                 if run.placed_at is not None or run.ended_at is not None:
                     try:
-                        await self._send_run(run, offset, send)
-                    except _UnreadableError as error:
-                        if not self._passes_over(run, error):
-                            raise UnavailableError(f"the output of job {job_id} cannot be read: {error}") from None
+                        await self._runs.send(run, offset, send, follow=self._request.follow)
+                    except UnreadableError as error:
+                        self._require_passing(job_id, run, error)
                         if run.end_reason not in BEFORE_THE_START:
                             place = (number, offset) if run.ended_at is None else (number + 1, 0)
                             async with self._relay.busy:
@@ -129,7 +133,7 @@ class LogReader:
                 if run.ended_at is None:
                     break
                 number, offset = number + 1, 0
-            if not self._request.follow:
+            if not self._request.follow or (self._only_run and number > self._only_run):
                 return
             if job.row.finished_at is None:
                 await self._store.feed.change_to(job_id, seen)
@@ -138,32 +142,45 @@ class LogReader:
             else:
                 await self._store.feed.change_to(gang_id, seen)
 
-    async def _send_run(self, run: RunRow, offset: int, send: Send) -> None:
-        keeper = f'it is kept by cluster "{run.cluster}"'
-        if run.cluster not in self._agents.clusters:
-            raise _UnreadableError(f"{keeper}, which is no longer in the configuration", is_gone=True)
-        agent, follow = self._agents.stub_for_logs(run.cluster), self._request.follow and run.ended_at is None
-        if self._request.skip_unreadable and not follow and not await self._is_in_contact(run.cluster):
-            raise _UnreadableError(f"{keeper}, which is out of contact", is_gone=False)
-        try:
-            await self._relay.copy(agent, ReadRunLogRequest(uid=run.uid, offset=offset, follow=follow), send)
-        except grpc.aio.AioRpcError as error:
-            if error.code() is grpc.StatusCode.NOT_FOUND:
-                raise _UnreadableError(describe(error), is_gone=True) from None
-            raise _UnreadableError(f"{keeper}, which cannot send it ({describe(error)})", is_gone=False) from None
+    async def _find_tail(self, job_id: int) -> _Place:
+        """The lines are counted back over the runs. One that cannot be read is the first to be sent, for its note."""
+        lines, place = self._request.tail, (self._only_run or 1, 0)
+        async with self._relay.busy:
+            job = await self._store.job(job_id)
+            for run in reversed(job.runs[place[0] - 1 : self._only_run]):
+                place = (run.id % RUNS_PER_JOB, 0)
+                if run.placed_at is not None or run.ended_at is not None:
+                    try:
+                        offset, lines = await self._runs.find_tail(run, lines)
+                    except UnreadableError as error:
+                        if run.end_reason in BEFORE_THE_START:
+                            continue
+                        self._require_passing(job_id, run, error)
+                        break
+                    place = (place[0], offset)
+                if not lines:
+                    break
+        return place
 
-    async def _is_in_contact(self, cluster: str) -> bool:
-        """Ask once, and not for each member of a sweep."""
-        if cluster not in self._in_contact:
-            self._in_contact[cluster] = await self._agents.answers(cluster)
-        return self._in_contact[cluster]
+    async def _require_run(self, job: StoredJob) -> None:
+        if job.members is None:
+            count, subject = job.row.runs, f"job {job.row.id} has"
+        else:
+            count = await self._store.ledger.read(groups.most_runs, job.members.group)
+            subject = f"the members of group {job.row.id} have"
+        if not 1 <= self._request.run <= count:
+            has = "not run yet" if not count else "only run 1" if count == 1 else f"runs 1 to {count}"
+            raise NotFoundError("NO_SUCH_RUN", f"there is no run {self._request.run}: {subject} {has}.")
 
-    def _passes_over(self, run: RunRow, error: _UnreadableError) -> bool:
-        """Whether to go on after a note. An error would hide all later runs, but it makes the client try again."""
+    def _require_passing(self, job_id: int, run: RunRow, error: UnreadableError) -> None:
+        """Return if it may go on after a note. An error hides all later runs, but it makes the client try again."""
         if run.ended_at is None:
-            return self._request.skip_unreadable and not self._request.follow
-        never_answers = error.is_gone or run.end_reason == EndReason.GIVEN_UP
-        return self._request.skip_unreadable or never_answers or run.end_reason in BEFORE_THE_START
+            passes = self._request.skip_unreadable and not self._request.follow
+        else:
+            never_answers = error.is_gone or run.end_reason == EndReason.GIVEN_UP
+            passes = self._request.skip_unreadable or never_answers or run.end_reason in BEFORE_THE_START
+        if not passes:
+            raise UnavailableError(f"the output of job {job_id} cannot be read: {error}") from None
 
     def _numbers(self, text: str, count: int) -> tuple[int, ...]:
         numbers = tuple(number for part in text.split(".") if (number := parse_number(part)) is not None)

@@ -1,4 +1,4 @@
-"""What users and operators are told while a worker or a cluster is away."""
+"""What users and operators are told while a worker or a cluster is away, and no logs are stored."""
 
 import json
 import signal
@@ -23,7 +23,7 @@ def shell(script, **fields):
 
 @pytest.fixture(scope="module")
 def module_mesh(tmp_path_factory):
-    config = {"clusters": [hosts_cluster(labels={"kind": "hosts"}), local("old")]}
+    config = {"clusters": [hosts_cluster(labels={"kind": "hosts"}), local("old")], "store": {"logCapacity": 0}}
     with Mesh(tmp_path_factory.mktemp("absences"), config, metrics=True) as mesh:
         yield mesh
 

@@ -60,13 +60,17 @@ def get(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> 
 def logs(
     job_id: JobId,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job has ended.")] = False,
+    tail: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Begin with the last N lines, of each member in a group.")
+    ] = None,
+    run: Annotated[int | None, typer.Option(metavar="N", help='Only run N. "berth get" lists the runs.')] = None,
     state_dir: StateDir = None,
 ) -> None:
     """Print a job's output as it wrote it, run after run. A group's lines begin with the member's index."""
     writer = LogWriter()
     with connect(state_dir) as client:
         try:
-            for chunk in client.logs(job_id, follow=follow, skip_unreadable=True):
+            for chunk in client.logs(job_id, follow=follow, skip_unreadable=True, tail=tail, run=run):
                 writer.write(chunk)
         finally:
             writer.finish()

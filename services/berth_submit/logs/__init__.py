@@ -1,0 +1,1 @@
+"""Keeps finished runs' logs in the store, and reads logs from there or from their agents."""
