@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from collections.abc import Sequence
 
 import grpc
 
@@ -45,10 +46,12 @@ class Dialler:
         """Read each time, so that a new token needs no restart."""
         return (("authorization", f"Bearer {read_token(self._contact.token_file)}"),)
 
-    def channel(self) -> grpc.aio.Channel:
+    def channel(self, options: Sequence[tuple[str, int]] = ()) -> grpc.aio.Channel:
         if self._tls:
-            return grpc.aio.secure_channel(self.address(), self._tls, [*CLIENT_OPTIONS, expecting(SERVICE_NAME)])
-        return grpc.aio.insecure_channel(self.address(), options=CLIENT_OPTIONS)
+            return grpc.aio.secure_channel(
+                self.address(), self._tls, [*CLIENT_OPTIONS, *options, expecting(SERVICE_NAME)]
+            )
+        return grpc.aio.insecure_channel(self.address(), options=[*CLIENT_OPTIONS, *options])
 
     def own_address(self) -> str:
         """Return the address from which this machine reaches the agent. Nothing is sent. Blocks."""

@@ -12,6 +12,7 @@ import uvloop
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.offers_pb2_grpc import OfferServiceStub
+from berth_connectors.files.carrier import StoreAccess
 from berth_connectors.hosts.resources import Room, write_room
 from berth_connectors.hosts.wire import read_hello
 from berth_connectors.local.launcher import Launcher
@@ -27,6 +28,7 @@ from berth_worker.folder import Folder, own_folder
 from berth_worker.runs import Runs
 from berth_worker.session import Session
 from berth_worker.settings import WorkerSettings
+from berth_worker.store_calls import StoreCalls
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ async def work(settings: WorkerSettings) -> None:
             await worker.stay_joined()
         finally:
             await worker.runs.runner.close()
+            await worker.store.close()
 
 
 class _Worker:
@@ -73,7 +76,9 @@ class _Worker:
             raise InputError(f"--capacity cannot set {PORTS}; give a range with --ports")
         launcher = Launcher(settings.runner, settings.folder, settings.name, bool(gpu_ids), settings.secrets)
         amounts = {name: amount for name, amount in node.capacity.items() if name != GPU and amount}
-        self.runs = Runs(settings.folder, settings.name, launcher)
+        self.store = StoreCalls(dialler)
+        access = StoreAccess(self.store.call, f'the host "{settings.name}"', self.store.meet)
+        self.runs = Runs(settings.folder, settings.name, launcher, access)
         self._settings = settings
         self._dialler = dialler
         self._folder = folder
@@ -87,6 +92,7 @@ class _Worker:
             total=write_room(self._total),
             runs_processes=Ability.PROCESSES in launcher.abilities,
             runs_containers=Ability.CONTAINERS in launcher.abilities,
+            carries_files=True,
             users=sorted(launcher.users or ()),
         )
         read_hello(self._hello)  # Says what the agent would, without waiting for it.

@@ -6,7 +6,9 @@ from pathlib import Path
 import msgspec
 
 from berth_api.v1 import offers_pb2 as pb
+from berth_connectors.files.carrier import StoreAccess
 from berth_connectors.hosts.resources import Room, add_up
+from berth_connectors.hosts.wire import is_news
 from berth_connectors.interface import GangPlace, Launch, RunFacts, RunTemplate
 from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.ports import free_ports
@@ -16,6 +18,8 @@ from berth_core.errors import InputError, UnavailableError
 from berth_core.model import Ability, Phase, Rules, RunStatus, Shape
 from berth_core.offers.port_ranges import MAX_PORT, lowest_ports
 
+_INERT, _PLACED = RunStatus(Phase.INERT), RunStatus(Phase.PLACED)
+
 
 class _Note(msgspec.Struct):
     job_id: int
@@ -23,8 +27,8 @@ class _Note(msgspec.Struct):
 
 
 class Runs:
-    def __init__(self, folder: Path, name: str, launcher: Launcher) -> None:
-        self.runner = ProcessRunner(folder, self._note_all)
+    def __init__(self, folder: Path, name: str, launcher: Launcher, store: StoreAccess) -> None:
+        self.runner = ProcessRunner(folder, self._note_all, store=store)
         self.statuses: dict[str, RunStatus] = {}  # Until they are forgotten.
         self.listener: Callable[[str, RunStatus], None] | None = None
         self._name = name
@@ -100,12 +104,13 @@ class Runs:
             self._note(uid, status)
 
     def _note(self, uid: str, status: RunStatus) -> None:
-        if uid in self.statuses and status.phase <= self.statuses[uid].phase:
+        if (known := self.statuses.get(uid)) and not is_news(status, known):
             return
         self.statuses[uid] = status
         if status.phase >= Phase.ENDED:
             self._rooms.pop(uid, None)
         if status.phase is Phase.GONE:
             del self.statuses[uid]
-        if self.listener and status.phase is not Phase.PLACED:  # The agent recorded that before it ordered the start.
+        # The agent recorded PLACED before it ordered the start.
+        if self.listener and not (status == _PLACED and known == _INERT):
             self.listener(uid, status)

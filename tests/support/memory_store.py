@@ -1,41 +1,90 @@
-"""FileService's calls on a dict, for tests of the client's own logic."""
+"""A store in memory, for tests that drive a connector with no Submit. A test can hold it up, or have it refuse."""
 
-from berth._files.uploading import upload
-from berth_api.v1 import files_pb2 as pb
-from berth_runtime.archives.unpacking import list_archive
+import asyncio
+from collections import Counter
+
+from berth_api.v1.files_pb2 import ArchiveLimits
+from berth_api.v1.store_relay_pb2 import CallStoreResponse
+from berth_core.errors import UnavailableError
+from berth_runtime.archives.packing import pack, scan
+from berth_runtime.archives.unpacking import list_archive, unpack
+
+LIMITS = ArchiveLimits(max_bytes=2**30, max_entries=10_000)
 
 
 class MemoryStore:
-    def __init__(self, max_bytes=2**30, max_entries=10_000):
-        self.limits = pb.ArchiveLimits(max_bytes=max_bytes, max_entries=max_entries)
-        self.chunks, self.results, self.calls = {}, [], []
+    def __init__(self, folder):
+        self._folder = folder
+        self._count = 0
+        self.chunks = {}
+        self.upload = self.checkpoint = self.notice = ""  # What any run is told. The last checkpoint to come wins.
+        self.results = {}  # By UID.
+        self.reads = Counter()
+        self.calls = []
+        self.is_away = lambda call: False
+        self.refusal = ""
 
-    def __call__(self, method, request):
-        self.calls.append(method)
-        match method:
-            case "FindChunks":
-                return pb.FindChunksResponse(missing_digests=set(request.digests) - {*self.chunks}, limits=self.limits)
-            case "WriteChunk":
-                self.chunks[request.digest] = request.data
-            case "ListResults":
-                return pb.ListResultsResponse(results=self.results)
-            case "ReadChunk":
-                return pb.ReadChunkResponse(data=self.chunks[request.digest])
-        return None
+    def add(self, files):
+        """Return the digest of an archive with these texts. A script can be run."""
+        root = self._new_folder()
+        for name, text in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+            (root / name).chmod(0o700 if text.startswith("#!") else 0o600)
+        return pack(root, scan(root, LIMITS).entries, self.chunks.__setitem__)
 
-    def keep(self, folder, index=None):
-        """Make a folder's files the results of the job, or of a member."""
-        digest = upload(self, str(folder), None)
-        count = len(list_archive(digest, self.chunks.get).entries)
-        self.results.append(pb.JobResults(job_id="7", index=index, digest=digest, file_count=count))
+    def texts(self, digest):
+        root = self._new_folder()
+        unpack(list_archive(digest, self.chunks.__getitem__), root, self.chunks.__getitem__)
+        return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
+
+    async def __call__(self, call):
+        self.calls.append(kind := call.WhichOneof("call"))
+        await asyncio.sleep(0)
+        if self.is_away(call):
+            raise UnavailableError("the store is away")
+        if kind == "describe":
+            return CallStoreResponse(upload=self.upload, checkpoint=self.checkpoint, limits=LIMITS, notice=self.notice)
+        if kind == "read_digest":
+            self.reads[call.read_digest] += 1
+            return CallStoreResponse(data=self.chunks[call.read_digest])
+        if self.refusal:
+            return CallStoreResponse(problem=self.refusal, refused=True)
+        if kind == "find":
+            return CallStoreResponse(missing_digests=set(call.find.digests) - self.chunks.keys())
+        if kind == "write":
+            self.chunks[call.write.digest] = call.write.data
+        elif call.record.results:
+            self.results[call.uid] = call.record.results
+        else:
+            self.checkpoint = call.record.checkpoint
+        return CallStoreResponse()
+
+    def _new_folder(self):
+        self._count += 1
+        (root := self._folder / f"archive-{self._count}").mkdir()
+        return root
 
 
-def write_files(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
+def with_store(driver):
+    """Give the driver a `store`, which each of its connectors uses."""
+    driver.store, make = MemoryStore(driver.folder), driver.make_connector
+
+    def make_connector():
+        connector = make()
+        connector.store_route = driver.store
+        return connector
+
+    driver.make_connector = make_connector
+    return driver
 
 
-def read_files(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+def with_files(driver, pod, upload=None, keep="", checkpoint=False):
+    annotations = pod["metadata"]["annotations"]
+    if upload:
+        annotations["berth/upload"] = driver.store.upload = driver.store.add(upload)
+    if keep:
+        annotations["berth/keep"] = keep
+    if checkpoint:
+        annotations["berth/checkpoint"] = "true"
+    return pod

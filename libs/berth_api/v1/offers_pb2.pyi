@@ -207,6 +207,7 @@ class HostHello(_message.Message):
     RUNS_CONTAINERS_FIELD_NUMBER: _builtins.int
     USERS_FIELD_NUMBER: _builtins.int
     MEASURES_FIELD_NUMBER: _builtins.int
+    CARRIES_FILES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name: a DNS name in lower case."""
     store_id: _builtins.str
@@ -223,6 +224,8 @@ class HostHello(_message.Message):
     """Whether it runs images."""
     measures: _builtins.bool
     """Whether it answers MeasureOrder."""
+    carries_files: _builtins.bool
+    """Whether it brings jobs their uploads and checkpoints, and stores their results, through HostStoreService."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The node's labels."""
@@ -249,10 +252,11 @@ class HostHello(_message.Message):
         runs_containers: _builtins.bool = ...,
         users: _abc.Iterable[_builtins.str] | None = ...,
         measures: _builtins.bool = ...,
+        carries_files: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "cluster_store_id", b"cluster_store_id", "measures", b"measures", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "carries_files", b"carries_files", "cluster_store_id", b"cluster_store_id", "measures", b"measures", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -281,7 +285,7 @@ class HostRun(_message.Message):
     exit_code: _builtins.int
     """With ENDED: the exit code, if there is one."""
     message: _builtins.str
-    """The host's words on why it ended."""
+    """The host's words on why it ended or, before that, on what it waits for. A new message is a change of state."""
     start_time: _builtins.float
     """When it started, in seconds since 1970, or 0."""
     end_time: _builtins.float

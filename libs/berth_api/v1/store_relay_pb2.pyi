@@ -20,6 +20,50 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class MeetGangRequest(_message.Message):
+    """Names a member that is ready to start."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UID_FIELD_NUMBER: _builtins.int
+    uid: _builtins.str
+    """Its run."""
+    def __init__(
+        self,
+        *,
+        uid: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["uid", b"uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeetGangRequest: _TypeAlias = MeetGangRequest  # noqa: Y015
+
+@_typing.final
+class MeetGangResponse(_message.Message):
+    """How far the gang is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MISSING_COUNT_FIELD_NUMBER: _builtins.int
+    missing_count: _builtins.int
+    """The members that still lack their files."""
+    def __init__(
+        self,
+        *,
+        missing_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["missing_count", b"missing_count"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MeetGangResponse: _TypeAlias = MeetGangResponse  # noqa: Y015
+
+@_typing.final
 class RelayStoreRequest(_message.Message):
     """What Submit tells an agent."""
 
@@ -191,6 +235,7 @@ class CallStoreResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     MISSING_DIGESTS_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """For people: why the call failed. Empty if it did not."""
     refused: _builtins.bool
@@ -201,6 +246,8 @@ class CallStoreResponse(_message.Message):
     """To describe: the digest of the latest checkpoint of an earlier run, if there is one."""
     data: _builtins.bytes
     """To read_digest: the chunk's bytes."""
+    notice: _builtins.str
+    """To describe: a line with which to begin the run's log, if the checkpoint is not that of the job's last run."""
     @_builtins.property
     def limits(self) -> _files_pb2.ArchiveLimits:
         """To describe: the limits of its results, and of its checkpoint."""
@@ -219,10 +266,11 @@ class CallStoreResponse(_message.Message):
         limits: _files_pb2.ArchiveLimits | None = ...,
         data: _builtins.bytes = ...,
         missing_digests: _abc.Iterable[_builtins.str] | None = ...,
+        notice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "data", b"data", "limits", b"limits", "missing_digests", b"missing_digests", "problem", b"problem", "refused", b"refused", "upload", b"upload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "data", b"data", "limits", b"limits", "missing_digests", b"missing_digests", "notice", b"notice", "problem", b"problem", "refused", b"refused", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

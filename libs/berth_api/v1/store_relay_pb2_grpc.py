@@ -116,6 +116,11 @@ class HostStoreServiceStub:
                 request_serializer=berth_dot_v1_dot_store__relay__pb2.CallStoreRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_store__relay__pb2.CallStoreResponse.FromString,
                 _registered_method=True)
+        self.MeetGang = channel.unary_unary(
+                '/berth.v1.HostStoreService/MeetGang',
+                request_serializer=berth_dot_v1_dot_store__relay__pb2.MeetGangRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_store__relay__pb2.MeetGangResponse.FromString,
+                _registered_method=True)
 
 
 class HostStoreServiceServicer:
@@ -129,6 +134,14 @@ class HostStoreServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MeetGang(self, request, context):
+        """Says that a member of a gang has its files, and waits up to two seconds for the rest. The host repeats it until
+        none is missing, and only then starts the command.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HostStoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -136,6 +149,11 @@ def add_HostStoreServiceServicer_to_server(servicer, server):
                     servicer.CallStore,
                     request_deserializer=berth_dot_v1_dot_store__relay__pb2.CallStoreRequest.FromString,
                     response_serializer=berth_dot_v1_dot_store__relay__pb2.CallStoreResponse.SerializeToString,
+            ),
+            'MeetGang': grpc.unary_unary_rpc_method_handler(
+                    servicer.MeetGang,
+                    request_deserializer=berth_dot_v1_dot_store__relay__pb2.MeetGangRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_store__relay__pb2.MeetGangResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -166,6 +184,33 @@ class HostStoreService:
             '/berth.v1.HostStoreService/CallStore',
             berth_dot_v1_dot_store__relay__pb2.CallStoreRequest.SerializeToString,
             berth_dot_v1_dot_store__relay__pb2.CallStoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MeetGang(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.HostStoreService/MeetGang',
+            berth_dot_v1_dot_store__relay__pb2.MeetGangRequest.SerializeToString,
+            berth_dot_v1_dot_store__relay__pb2.MeetGangResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -66,6 +66,10 @@ class HostStoreServiceStub:
     def __new__(cls, channel: _aio.Channel) -> HostStoreServiceAsyncStub: ...
     CallStore: _grpc.UnaryUnaryMultiCallable[_store_relay_pb2.CallStoreRequest, _store_relay_pb2.CallStoreResponse]
     """Makes one call for a run of this cluster. It is safe to repeat."""
+    MeetGang: _grpc.UnaryUnaryMultiCallable[_store_relay_pb2.MeetGangRequest, _store_relay_pb2.MeetGangResponse]
+    """Says that a member of a gang has its files, and waits up to two seconds for the rest. The host repeats it until
+    none is missing, and only then starts the command.
+    """
 
 @_typing.type_check_only
 class HostStoreServiceAsyncStub(HostStoreServiceStub):
@@ -74,6 +78,10 @@ class HostStoreServiceAsyncStub(HostStoreServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     CallStore: _aio.UnaryUnaryMultiCallable[_store_relay_pb2.CallStoreRequest, _store_relay_pb2.CallStoreResponse]  # type: ignore[assignment]
     """Makes one call for a run of this cluster. It is safe to repeat."""
+    MeetGang: _aio.UnaryUnaryMultiCallable[_store_relay_pb2.MeetGangRequest, _store_relay_pb2.MeetGangResponse]  # type: ignore[assignment]
+    """Says that a member of a gang has its files, and waits up to two seconds for the rest. The host repeats it until
+    none is missing, and only then starts the command.
+    """
 
 class HostStoreServiceServicer(metaclass=_abc_1.ABCMeta):
     """Lets a host reach the store through its agent. It is served beside OfferService, and takes the same token."""
@@ -85,5 +93,15 @@ class HostStoreServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_store_relay_pb2.CallStoreResponse, _abc.Awaitable[_store_relay_pb2.CallStoreResponse]]:
         """Makes one call for a run of this cluster. It is safe to repeat."""
+
+    @_abc_1.abstractmethod
+    def MeetGang(
+        self,
+        request: _store_relay_pb2.MeetGangRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_store_relay_pb2.MeetGangResponse, _abc.Awaitable[_store_relay_pb2.MeetGangResponse]]:
+        """Says that a member of a gang has its files, and waits up to two seconds for the rest. The host repeats it until
+        none is missing, and only then starts the command.
+        """
 
 def add_HostStoreServiceServicer_to_server(servicer: HostStoreServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -15,7 +15,7 @@ from berth_connectors.files.chunk_cache import ChunkCache
 from berth_connectors.files.rights import Ids
 from berth_connectors.files.route import StoreRoute
 from berth_connectors.files.transfer import Folder, Transfer
-from berth_core.errors import InputError, UnavailableError
+from berth_core.errors import InputError
 from berth_core.jobspec.files import FileSettings
 from berth_core.model import EndReason, RunStatus
 from berth_runtime.tasks import Background
@@ -68,9 +68,11 @@ class Keeper:
         self._trying: dict[str, asyncio.Task[None]] = {}
         self._background = Background()
 
-    async def open(self) -> None:
+    async def open(self) -> list[str]:
+        """Return the runs that it holds."""
         for uid, unstored in (await asyncio.to_thread(self._read)).items():
             self._hold(uid, unstored)
+        return list(self._unstored)
 
     async def close(self) -> None:
         await self._background.finish(0)
@@ -199,6 +201,6 @@ async def _try(transfer: Transfer, files: RunFiles) -> tuple[RunFiles, list[str]
             work = Folder(Path(files.work), files.work_seen_at)
             notes.append(await transfer.store_results(work, FileSettings(keep=files.keep)))
             files = replace(files, keep=())
-    except (InputError, UnavailableError) as error:
+    except Exception as error:  # Even with a fault of Berth's, the run must end and its files be kept.
         problem = error
     return files, notes, problem

@@ -16,13 +16,14 @@ from pathlib import Path
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
+from berth_connectors.files.muster import Muster
 from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Records, RunRecord
 from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_of
 from berth_connectors.hosts.resources import Room, write_room
-from berth_connectors.hosts.wire import read_hello, read_status
+from berth_connectors.hosts.wire import is_news, read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_connectors.run_logs import AWAY
 from berth_core.errors import NotFoundError, UnavailableError
@@ -40,11 +41,12 @@ _MAX_REFUSAL = 2000
 
 
 class HostsConnector(Connector):
-    abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS, Ability.USER_ACCOUNTS})
+    abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS, Ability.USER_ACCOUNTS, Ability.FILES})
 
     def __init__(self, cluster: HostsCluster, state_dir: Path) -> None:
         self.settings = cluster
         self.state_dir = state_dir
+        self.muster = Muster(self._unstarted_in_gang)
         self._records = Records(state_dir / "hosts.db")
         self._runs: dict[str, RunRecord] = {}  # From when they are prepared until they are forgotten.
         self._preparing: dict[str, asyncio.Future[str | Refusal]] = {}
@@ -277,6 +279,12 @@ class HostsConnector(Connector):
     def _in_phase(self, uids: Sequence[str], *phases: Phase) -> list[RunRecord]:
         return [run for uid in dict.fromkeys(uids) if (run := self._runs.get(uid)) and run.status.phase in phases]
 
+    def _unstarted_in_gang(self, uid: str) -> set[str]:
+        if (run := self._runs.get(uid)) is None or not run.gang_port or run.status.phase >= Phase.ENDED:
+            raise UnavailableError("the run is no live member of a gang in this cluster")
+        unstarted = (each for each in self._runs.values() if each.status.phase < Phase.RUNNING)
+        return {each.uid for each in unstarted if each.gang_port == run.gang_port}
+
     def _statuses(self, uids: Sequence[str]) -> list[RunStatus]:
         return [self._runs[uid].status if uid in self._runs else _GONE for uid in uids]
 
@@ -291,6 +299,7 @@ class HostsConnector(Connector):
         self._records.set_run(run.uid, None if status.phase is Phase.GONE else run)
         if status.phase >= Phase.ENDED and (host := self.registry.hosts.get(run.host)):
             host.release(run)
+            self.muster.forget(run.uid)
         if status.phase is Phase.GONE:
             del self._runs[run.uid]
 
@@ -331,7 +340,7 @@ class HostsConnector(Connector):
         if update.runs or update.offers or update.failures:
             statuses: dict[str, RunStatus] = {}
             for uid, status in [(run.uid, read_status(run)) for run in update.runs]:
-                if uid not in statuses or status.phase > statuses[uid].phase:
+                if uid not in statuses or status.phase >= statuses[uid].phase:
                     statuses[uid] = status
             await self._apply_update(self.registry.hosts[link.name], update, statuses)
 
@@ -358,7 +367,7 @@ class HostsConnector(Connector):
                 if status.phase is Phase.INERT:
                     self._runs[uid] = run
                     self._preparing.pop(uid).set_result(uid)
-            elif status.phase > run.status.phase:
+            elif is_news(status, run.status):
                 changes[uid] = _vanished(run) if status.phase is Phase.GONE else status
                 self._set_status(run, changes[uid])
         if changes or update.offers or update.failures:

@@ -38,6 +38,7 @@ def read_hello(hello: pb.HostHello) -> HostRecord:
         raise InputError(f"a host may have up to {_MAX_ATTRIBUTES} attributes; give fewer")
     attributes = {check_label_key(key): check_label_value(value) for key, value in sorted(hello.attributes.items())}
     able = {Ability.PROCESSES: hello.runs_processes, Ability.CONTAINERS: hello.runs_containers}
+    able[Ability.FILES] = hello.carries_files
     return HostRecord(
         name=name,
         store_id=hello.store_id,
@@ -48,6 +49,11 @@ def read_hello(hello: pb.HostHello) -> HostRecord:
         abilities=frozenset(ability for ability, has in able.items() if has),
         users=frozenset(hello.users) or None,
     )
+
+
+def is_news(status: RunStatus, known: RunStatus) -> bool:
+    """A live run may also have a new message, on what it waits for."""
+    return status.phase > known.phase or (status.phase is known.phase < Phase.ENDED and status.message != known.message)
 
 
 def write_status(uid: str, status: RunStatus) -> pb.HostRun:

@@ -1,4 +1,4 @@
-"""Where workers dial in. It has a port and a token of its own, and serves nothing but the offer stream."""
+"""Where workers dial in. It has a port and a token of its own, and serves only what a host needs."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,8 @@ import grpc
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.offers_pb2_grpc import add_OfferServiceServicer_to_server
+from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, MeetGangRequest, MeetGangResponse
+from berth_api.v1.store_relay_pb2_grpc import add_HostStoreServiceServicer_to_server
 from berth_connectors.durable import write_atomically
 from berth_connectors.hosts.connector import HostsConnector
 from berth_connectors.hosts.files import ADDRESS_FILE, TOKEN_FILE, read_token
@@ -59,6 +61,21 @@ class _OfferServicer:
             self._connector.drop(link, "its connection has ended")
 
 
+class _StoreServicer:
+    def __init__(self, connector: HostsConnector) -> None:
+        self._connector = connector
+
+    async def CallStore(self, request: CallStoreRequest, context: Context) -> CallStoreResponse:
+        """The ledger judges whether the run is this cluster's, since a host may store files after it is forgotten."""
+        try:
+            return await self._connector.store_route(request)
+        except UnavailableError as error:
+            return CallStoreResponse(problem=str(error))
+
+    async def MeetGang(self, request: MeetGangRequest, context: Context) -> MeetGangResponse:
+        return MeetGangResponse(missing_count=await self._connector.muster.meet(request.uid))
+
+
 @contextlib.asynccontextmanager
 async def admitting_workers(connector: HostsConnector, tls: grpc.ServerCredentials | None) -> AsyncIterator[None]:
     """Serve the workers of an open connector for the length of the block."""
@@ -66,6 +83,7 @@ async def admitting_workers(connector: HostsConnector, tls: grpc.ServerCredentia
     interceptor = Interceptor(one_token(worker_token(connector), Caller("worker")), draining)
     server = grpc.aio.server(options=_OPTIONS, interceptors=[interceptor])
     add_OfferServiceServicer_to_server(_OfferServicer(connector), server)  # type: ignore[arg-type]
+    add_HostStoreServiceServicer_to_server(_StoreServicer(connector), server)  # type: ignore[arg-type]
     address = _bind(server, connector, tls)
     await server.start()
     write_atomically(connector.state_dir / ADDRESS_FILE, f"{dialable(address)}\n".encode())

@@ -8,6 +8,8 @@ import msgspec
 
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
+from berth_connectors.files.carrier import StoreAccess
+from berth_connectors.files.muster import Muster
 from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_connectors.local.launcher import Grant, Launcher
@@ -31,14 +33,17 @@ class _Note(msgspec.Struct):
 
 
 class LocalConnector(Connector):
-    abilities = frozenset({Ability.PROCESSES})
+    abilities = frozenset({Ability.PROCESSES, Ability.FILES})
 
     def __init__(self, cluster: LocalCluster, state_dir: Path) -> None:
         # A cluster's folder is clusters/NAME in the state folder, which holds the tokens and the ledger.
         self._secrets = [state_dir.parents[1]] if state_dir.parent.name == "clusters" else []
         self._cluster = cluster
         self._state_dir = state_dir
-        self._runner = ProcessRunner(state_dir, self._tell)
+        self._muster = Muster(self._unstarted_in_gang)
+        place = f'the machine of the cluster "{cluster.name}"'
+        store = StoreAccess(lambda call: self.store_route(call), place, self._muster.meet)  # The route is set later.
+        self._runner = ProcessRunner(state_dir, self._tell, store=store)
         self._holdings: dict[str, _Note] = {}  # Of the runs that have not ended.
 
     async def open(self, events: ClusterEvents) -> None:
@@ -141,7 +146,12 @@ class LocalConnector(Connector):
         note = self._holdings[launch.key] = _Note(launch.job_id, shape, gpu_ids, port, ports)
         return msgspec.structs.replace(command, note=msgspec.json.encode(note).decode())
 
+    def _unstarted_in_gang(self, uid: str) -> set[str]:
+        port = self._holdings[uid].gang_port
+        return self._runner.unstarted([each for each, note in self._holdings.items() if note.gang_port == port])
+
     def _release(self, uid: str) -> None:
+        self._muster.forget(uid)
         self._holdings.pop(uid, None)
 
     def _release_ended(self, uids: Sequence[str], statuses: list[RunStatus]) -> list[RunStatus]:

@@ -15,6 +15,7 @@ import psutil
 from berth_connectors.interface import LEAST_SHM_BYTES
 from berth_connectors.local.accounts import Account
 from berth_connectors.local.cgroups import Limits
+from berth_connectors.local.container_shim import Handle
 from berth_core.error_text import describe
 from berth_core.errors import InputError
 
@@ -42,6 +43,12 @@ class Container(msgspec.Struct, frozen=True):
     image: str
     arguments: list[str]
     env_file: str  # Keeps the job's variables out of the host's list of processes.
+    opening: list[str] = []  # Runs a second container, which lets this process read what the job's wrote.
+
+    def open_up(self, uid: str) -> None:
+        """If it fails, as for an image with no chmod, most files can still be read. Blocks."""
+        if self.opening:
+            Handle(uid, self.engine, self.engine_env).ask(*self.opening)
 
 
 class Engine(NamedTuple):
@@ -63,6 +70,7 @@ class Engine(NamedTuple):
         limits: Limits,
         memory_bytes: int,
         gpu_ids: Sequence[str],
+        mounts: Mapping[str, str],
     ) -> Container:
         _check_image(image)
         if any("\0" in text for text in (*command, *args, *env.values(), workdir)):
@@ -97,6 +105,14 @@ class Engine(NamedTuple):
                 options.append(f'--gpus="device={",".join(gpu_ids)}"')
             if command:
                 options.append(f"--entrypoint={command[0]}")
+        if any(":" in folder for folder in mounts):
+            raise InputError("an engine cannot mount a folder with a colon in its path; move this node's state folder")
+        volumes = [f"--volume={folder}:{seen_at}:z" for folder, seen_at in mounts.items()]
+        options += volumes
+        opening = []
+        if mounts and os.geteuid():  # The image's user is another one to the host.
+            opening = ["run", "--rm", "--network=none", "--security-opt=no-new-privileges", "--user=0:0", *volumes]
+            opening += ["--entrypoint=chmod", "--", image, "-R", "a+rwX", *mounts.values()]
         lines = []
         for name, value in env.items():
             if not re.fullmatch(r"[^\s#=*][^\s=*]*", name):
@@ -106,7 +122,7 @@ class Engine(NamedTuple):
                 options.append(f"--env={line}")
             else:
                 lines.append(f"{line}\n")
-        return Container(engine, self.env, options, image, [*command[1:], *args], "".join(lines))
+        return Container(engine, self.env, options, image, [*command[1:], *args], "".join(lines), opening)
 
 
 def _check_image(image: str) -> None:

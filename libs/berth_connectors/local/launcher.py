@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from berth_connectors.files.carrier import CHECKPOINT, WORK, Cargo
+from berth_connectors.files.keeper import RunFiles
+from berth_connectors.files.transfer import CHECKPOINT_VARIABLE
 from berth_connectors.gangs import gang_environment
 from berth_connectors.interface import INDEX_VARIABLE, Launch
 from berth_connectors.local.accounts import EVERYONE_ELSE, Account, find_accounts, open_work_root, require_private
@@ -18,9 +21,11 @@ from berth_connectors.local.gpus import VISIBLE_VARIABLE
 from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, read_task, read_time_limit
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
+from berth_core.jobspec.files import files_of
 from berth_core.model import Ability
 from berth_runtime.config.runner import RunnerSettings
 
+_IN_CONTAINER = "/berth"
 _log = logging.getLogger(__name__)
 
 
@@ -41,6 +46,7 @@ class Launcher:
         Blocks, and raises InputError for a cause that the operator must mend.
         """
         self._node = node
+        self._outputs = folder.absolute() / "output"
         # Also where none is offered, since the machine may have some that this process must leave alone.
         self._has_gpus = has_gpus or VISIBLE_VARIABLE in os.environ or bool(shutil.which("nvidia-smi"))
         self._environment = clean_environment()
@@ -55,6 +61,7 @@ class Launcher:
             _log.log(level, "processes get no %s limit, since no cgroup here allows one", " or ".join(sorted(missing)))
         self._engine = find_engine(settings.container_engine, self._cgroups.is_version_1)
         self.abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS} if self._engine else {Ability.PROCESSES})
+        self.abilities |= {Ability.FILES}
         # Whose jobs may run here. None means everybody's. It goes in `Node.users`, and works
         # only if the connector has Ability.USER_ACCOUNTS.
         self.users = None if not self._accounts or EVERYONE_ELSE in self._accounts else frozenset(self._accounts)
@@ -65,6 +72,8 @@ class Launcher:
         in_container = Ability.CONTAINERS in launch.template.shape.rules.needs
         defaults, fixed = self._variables(launch, grant, in_container)
         work_folder = str(self._work_root / launch.key) if account else ""
+        if (cargo := self._cargo(launch, account, in_container)) and cargo.files.checkpoint:
+            fixed[CHECKPOINT_VARIABLE] = cargo.files.checkpoint_seen_at or cargo.files.checkpoint
         if in_container:
             inherited = {"PYTHONUNBUFFERED": "1"}
         elif account:
@@ -74,7 +83,10 @@ class Launcher:
             inherited = self._environment
         # Where users share a machine, nobody may take more than was booked unless the job says so.
         task = read_task(launch.template.pod, self._node, inherited | defaults, fixed, cap_at_requests=bool(account))
-        command = Command([*task.command, *task.args], task.env, task.workdir, task.time_limit, task.grace_seconds)
+        if cargo and cargo.files.work:
+            task = task._replace(workdir=cargo.files.work_seen_at)
+        argv = [*task.command, *task.args]
+        command = Command(argv, task.env, task.workdir, task.time_limit, task.grace_seconds, cargo=cargo)
         if not task.image and not in_container:
             cgroups = self._cgroups.plan(launch.key, task.limits)
             return replace(command, account=account, work_folder=work_folder, cgroups=cgroups)
@@ -93,9 +105,29 @@ class Launcher:
             limits=task.limits,
             memory_bytes=task.memory_bytes,
             gpu_ids=grant.gpu_ids,
+            mounts=cargo.mounts if cargo else {},
         )
         # With no command of its own, a record cannot be mistaken for a process's.
         return replace(command, argv=[], env={}, workdir=os.curdir, container=container)
+
+    def _cargo(self, launch: Launch, account: Account | None, in_container: bool) -> Cargo | None:
+        if not (wanted := files_of(launch.template.pod)):
+            return None
+        work, checkpoint, ids = self._outputs / launch.key / WORK, self._outputs / launch.key / CHECKPOINT, None
+        if account:
+            work, checkpoint = self._work_root / launch.key, self._work_root / f"{launch.key}.{CHECKPOINT}"
+            ids = account.uid, account.gid, () if in_container else account.groups
+        files = RunFiles(
+            launch.job_id,
+            work=str(work) if wanted.upload or wanted.keep else "",
+            keep=wanted.keep,
+            checkpoint=str(checkpoint) if wanted.checkpoint else "",
+            work_seen_at=f"{_IN_CONTAINER}/{WORK}" if in_container else "",
+            checkpoint_seen_at=f"{_IN_CONTAINER}/{CHECKPOINT}" if in_container else "",
+            ids=ids,
+        )
+        fetches = bool(wanted.upload) or wanted.checkpoint
+        return Cargo(files, fetches, in_gang=bool(launch.gang), for_any_user=in_container and not account)
 
     def _account(self, user: str) -> Account | None:
         account = self._accounts.get(user) or self._accounts.get(EVERYONE_ELSE)

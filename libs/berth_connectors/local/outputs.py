@@ -9,6 +9,7 @@ from collections.abc import Container
 from pathlib import Path
 
 from berth_api.v1.run_logs_pb2 import RunLog
+from berth_connectors.files.carrier import WORK, remove_folder
 from berth_connectors.local.log_pipe import LOG_HEAD_BYTES
 from berth_connectors.run_logs import MISSING, look_at
 
@@ -59,8 +60,7 @@ class Outputs:
             os.unlink(f"{self.folder}/{uid}/log")
             os.rmdir(f"{self.folder}/{uid}")
         except OSError:
-            if (link := self.folder / uid / "work").is_symlink() and link.readlink().name == uid:
-                shutil.rmtree(link.readlink(), ignore_errors=True)  # That of a job with an account of its own.
+            remove_folder(self.folder / uid, WORK)
             shutil.rmtree(self.folder / uid, ignore_errors=True)
 
     def read(self, uid: str, offset: int) -> tuple[bytes, int]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from berth_connectors.durable import sync_folder
+from berth_connectors.files.carrier import Cargo
 from berth_connectors.local import shim
 from berth_connectors.local.accounts import Account
 from berth_connectors.local.cgroups import Cgroup
@@ -25,6 +26,7 @@ from berth_core.model import EndReason, Phase, RunStatus
 
 # Format 1 kept a run's command in its folder, flushed, under the name of its stage. In the order of the renames.
 INERT, COMMITTED, CLAIMED = _OLD_RECORDS = ("inert", "committed", "claimed")
+SHIM_LOST = "its supervising process was killed, or the machine restarted"
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -40,6 +42,7 @@ class Command(msgspec.Struct, frozen=True):
     work_folder: str = ""  # Where the fresh folder goes, for an account that cannot reach the runner's.
     cgroups: list[Cgroup] = []
     container: Container | None = None  # Runs in place of `argv`.
+    cargo: Cargo | None = None  # For a job with files.
 
 
 class _Started(NamedTuple):
@@ -147,6 +150,10 @@ class RunFolder:
         creation = [*container.options, f"--env-file={self.path}/env", "--", container.image, *container.arguments]
         return container.engine, container.engine_env, creation, command.time_limit, command.grace_seconds
 
+    def begin_log(self, notice: str) -> None:
+        with contextlib.suppress(OSError), open(self.log, "a", encoding="utf-8") as log:
+            log.write(f"berth: {notice}\n")
+
     def mark_stopped(self) -> None:
         shim.write_file(f"{self.path}/{shim.STOP}", b"")
 
@@ -200,7 +207,7 @@ class RunFolder:
             return None
         else:
             reason = EndReason.CANCELLED if self.is_stopped() else EndReason.NODE_LOST
-            message = "its supervising process was killed, or the machine restarted"
+            message = SHIM_LOST
         return RunStatus(Phase.ENDED, reason, None, message, started_at, time.time())
 
     def mark_claimed(self) -> None:

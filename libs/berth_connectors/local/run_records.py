@@ -7,7 +7,7 @@ which is not flushed: so once the machine has restarted, a committed run counts 
 import contextlib
 import os
 import socket
-from asyncio import Event
+from asyncio import Event, Task
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -29,6 +29,8 @@ class RunRecord(msgspec.Struct, omit_defaults=True):
     committed_in: str | None = None  # The machine's boot id at the commit, or "" if that is unknown.
     stopping: bool = False
     result: RunStatus | None = None
+    has_files: bool = False  # Its cargo is in place, so it may have been given to a shim.
+    files_stored: bool = False  # Or left to the keeper, as `result` then says.
 
 
 @dataclass
@@ -42,6 +44,20 @@ class Run:
     launch_error: str = ""
     has_workplace: bool = False
     leaves_spare: bool = False  # Whether its folder can serve another run.
+    fetching: Task[RunStatus | str] | None = None
+
+    @property
+    def awaits_files(self) -> bool:
+        return bool(self.record.command.cargo) and not (self.record.has_files or self.launch_error)
+
+    @property
+    def owes_files(self) -> bool:
+        """Whether it has ended, and what its command may have written has yet to be stored."""
+        record, end = self.record, self.record.result
+        if not (end and record.has_files) or record.files_stored:
+            return False
+        # With no start time, only the loss of its shim leaves open whether it ran.
+        return bool(end.started_at) or end.message == run_folder.SHIM_LOST
 
 
 def holds_runs(folder: Path) -> bool:
@@ -77,7 +93,9 @@ def adopt(folder: RunFolder) -> RunRecord | None:
 def pick_up(run: Run) -> bool:
     """Find out where a run stands, and return whether it has yet to be given to a shim. Blocks."""
     folder, record = run.folder, run.record
-    if record.committed_in is None:
+    if run.awaits_files and os.path.exists(folder.log):  # The record is from a backup.
+        record.has_files = record.committed_in is not None
+    if record.committed_in is None or run.awaits_files:
         record.result = record.result or folder.result()  # It was refused, since its commit found the disk full.
     if record.result:
         run.status = record.result
@@ -86,6 +104,10 @@ def pick_up(run: Run) -> bool:
         _make_ready(run)
         return False
     run.status = RunStatus(Phase.PLACED)
+    if run.awaits_files:  # No shim has had it, even if the machine has restarted.
+        record.stopping = record.stopping or folder.is_stopped()
+        _make_ready(run)
+        return False
     folder.make_pipes()
     if record.stopping:
         folder.mark_stopped()

@@ -2,13 +2,19 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
+import threading
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import RecordFile, sync_folder
+from berth_connectors.files.carrier import Carrier, StoreAccess
 from berth_connectors.local import shim
 from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs
 from berth_connectors.local.run_folder import Command, RunFolder, shim_is_at_work
@@ -36,13 +42,19 @@ class ProcessRunner:
     """
 
     def __init__(
-        self, folder: Path, on_change: Callable[[Mapping[str, RunStatus]], None], kept_outputs: int = KEPT_OUTPUTS
+        self,
+        folder: Path,
+        on_change: Callable[[Mapping[str, RunStatus]], None],
+        kept_outputs: int = KEPT_OUTPUTS,
+        store: StoreAccess | None = None,
     ) -> None:
         self._runs_folder = folder.absolute() / "runs"
         self._outputs = Outputs(folder.absolute() / "output", kept_outputs)
         self._records = RecordFile(folder.absolute() / RECORDS_FILE)
         self._shims = ShimPool(folder.absolute())
         self._spares = SpareFolders(folder.absolute() / "spare")
+        self._carrier = Carrier(folder.absolute(), store or StoreAccess(), self._outputs.folder, self._retire)
+        self._outputs_lock = threading.Lock()
         self._on_change = on_change
         self._runs: dict[str, Run] = {}
         self._changing: dict[str, asyncio.Event] = {}  # The runs that a call has to itself, until the event is set.
@@ -59,6 +71,7 @@ class ProcessRunner:
         runs = {uid: Run(self._folder(uid), record) for uid, record in (records | adopted).items()}
         await self._save([runs[uid] for uid in adopted])
         unsettled = [run for run in runs.values() if not run.record.result]
+        await self._carrier.open(runs)
         await asyncio.to_thread(self._recover, runs)
         ended = [run for run in unsettled if run.record.result]
         await self._save_results(ended)
@@ -66,7 +79,10 @@ class ProcessRunner:
             _log_unasked_stop(run.folder.uid, run.status)
         self._runs = runs
         for run in runs.values():
-            if run.status.phase is Phase.ENDED:
+            if run.owes_files:
+                run.status = RunStatus(Phase.RUNNING, started_at=run.status.started_at)
+                self._begin(self._store_files(run))
+            elif run.status.phase is Phase.ENDED:
                 run.over.set()
             elif run.status.phase is not Phase.INERT:
                 self._watch(run)
@@ -81,6 +97,7 @@ class ProcessRunner:
         for task in self._settling:
             task.cancel()
         await asyncio.gather(*self._settling, return_exceptions=True)
+        await self._carrier.close()
         for run in self._runs.values():
             if run.shim:
                 run.shim.close()
@@ -107,12 +124,13 @@ class ProcessRunner:
         async with self._alone_with(uids):
             if runs := self._in_phase(uids, Phase.INERT):
                 await asyncio.gather(self._commit(runs), _make_plain_workplaces(runs))
-                if others := [run for run in runs if not self._launch_at_once(run)]:
+                if others := [run for run in runs if not (run.awaits_files or self._launch_at_once(run))]:
                     await asyncio.to_thread(self._launch, others)
                 for run in runs:
                     run.status = _PLACED
-                    self._just_started.add(run.folder.uid)
-                    self._all_heard.clear()
+                    if not run.awaits_files:
+                        self._just_started.add(run.folder.uid)
+                        self._all_heard.clear()
                     self._watch(run)
             return self._statuses(uids)
 
@@ -128,6 +146,8 @@ class ProcessRunner:
                     if not run.record.stopping:
                         _log.info("stopping run %s, as the scheduler has asked", run.folder.uid)
                     run.record.stopping = True
+                    if run.fetching:
+                        run.fetching.cancel()
                 is_saved = False
                 with contextlib.suppress(UnavailableError):  # One of them may be what fills the disk.
                     await self._save(started)
@@ -139,6 +159,10 @@ class ProcessRunner:
     async def forget(self, uids: Sequence[str]) -> None:
         async with self._alone_with(uids):
             await self._remove(self._in_phase(uids, Phase.ENDED))
+
+    def unstarted(self, uids: Sequence[str]) -> set[str]:
+        """Return those of the runs whose commands have yet to begin."""
+        return {run.folder.uid for run in self._in_phase(uids, Phase.INERT, Phase.PLACED)}
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         run = self._runs.get(uid)
@@ -237,7 +261,11 @@ class ProcessRunner:
         for run in runs:
             if not (run.leaves_spare and not run.record.stopping and self._spares.keep(run.folder)):
                 run.folder.remove()
-            self._outputs.retire(run.folder.uid)
+            (self._carrier.retire if run.record.command.cargo else self._retire)(run.folder.uid)
+
+    def _retire(self, uid: str) -> None:
+        with self._outputs_lock:
+            self._outputs.retire(uid)
 
     def _adopt_folders(self, known: Collection[str]) -> dict[str, RunRecord]:
         self._runs_folder.mkdir(mode=0o700, exist_ok=True)
@@ -246,7 +274,7 @@ class ProcessRunner:
         return {uid: record for uid in others if (record := adopt(self._folder(uid)))}
 
     def _recover(self, runs: Mapping[str, Run]) -> None:
-        self._outputs.load(runs)
+        self._outputs.load(runs.keys() | self._carrier.spared)
         self._spares.clear()
         self._shims.open()
         self._launch([run for run in runs.values() if pick_up(run)])
@@ -272,10 +300,57 @@ class ProcessRunner:
                 run.launch_error = str(error)
 
     def _watch(self, run: Run) -> None:
-        if run.events is None or run.launch_error:
+        if run.awaits_files:
+            self._begin(self._launch_with_files(run))
+        elif run.events is None or run.launch_error:
             self._settle_soon(run)
         else:
             asyncio.get_running_loop().add_reader(run.events, self._hear, run)
+
+    async def _launch_with_files(self, run: Run) -> None:
+        folder, record = run.folder, run.record
+        assert record.command.cargo is not None
+        fetched: RunStatus | str = RunStatus(Phase.ENDED, EndReason.REFUSED, message="its fetch was cut short")
+        if not record.stopping:
+            tell = functools.partial(self._say, run)
+            run.fetching = asyncio.create_task(self._carrier.fetch(folder.uid, record.command.cargo, tell))
+            try:
+                fetched = await run.fetching
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) and task.cancelling():  # Otherwise it was stopped.
+                    raise
+            run.fetching = None
+        async with self._alone_with([folder.uid]):
+            if record.stopping:
+                fetched = RunStatus(Phase.ENDED, EndReason.CANCELLED, ended_at=time.time())
+            if isinstance(fetched, RunStatus):
+                record.result = fetched
+                self._begin(self._settle_alone(run))
+                return
+            record.has_files = True
+            await self._commit([run])
+            if fetched:
+                folder.begin_log(fetched)
+            await asyncio.to_thread(self._launch, [run])
+            self._say(run, "")
+            self._watch(run)
+
+    async def _store_files(self, run: Run) -> None:
+        record = run.record
+        assert record.command.cargo is not None
+        assert record.result is not None
+        if container := record.command.container:
+            await asyncio.to_thread(container.open_up, run.folder.uid)
+        run.status = RunStatus(Phase.RUNNING, started_at=record.result.started_at)
+        tell = functools.partial(self._say, run)
+        record.result = await self._carrier.store(run.folder.uid, record.command.cargo, record.result, tell)
+        record.files_stored = True
+        await self._settle_alone(run)
+
+    def _say(self, run: Run, message: str) -> None:
+        if message != run.status.message and run.status.phase < Phase.ENDED:
+            run.status = replace(run.status, message=message)
+            self._on_change({run.folder.uid: run.status})
 
     def _hear(self, run: Run) -> None:
         if run.events is None:
@@ -357,6 +432,10 @@ class ProcessRunner:
         return record.result is not None
 
     def _tell_ends(self, runs: Sequence[Run]) -> None:
+        for run in runs:
+            if run.owes_files:
+                self._begin(self._store_files(run))
+        runs = [run for run in runs if not run.owes_files]
         for run in runs:
             assert run.record.result is not None
             _log_unasked_stop(run.folder.uid, run.record.result)

@@ -17,6 +17,7 @@ from berth_ledger.jobs.groups import Group
 from berth_ledger.jobs.stops import stop_runs
 
 _LIVE = "id BETWEEN ? AND ? AND finished_at IS NULL AND held = 0"
+_WORK_DONE = (EndReason.COMPLETED, EndReason.RESULTS_NOT_STORED)
 
 
 class End(NamedTuple):
@@ -63,9 +64,12 @@ def after_runs(transaction: Transaction, ends_of: Mapping[int, Sequence[End]]) -
     """Do what follows from runs that have just been stored as ended, which are given by gang."""
     completed = [end for ends in ends_of.values() for end in ends if end.reason is EndReason.COMPLETED]
     _finish(transaction, completed, Transition.SUCCEED)
+    # Such a member's command has completed too, so the others go on.
+    unstored = [end for ends in ends_of.values() for end in ends if end.reason is EndReason.RESULTS_NOT_STORED]
+    _finish(transaction, unstored, Transition.FAIL)
     loaded, stopped = groups.load_many(transaction, ends_of), []
     for gang in loaded.values():
-        broken = sorted(end for end in ends_of[gang.id] if end.reason is not EndReason.COMPLETED)
+        broken = sorted(end for end in ends_of[gang.id] if end.reason not in _WORK_DONE)
         if gang.stopping:
             stopped += broken
         elif broken:
