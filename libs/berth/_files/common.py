@@ -31,6 +31,10 @@ def counting(progress: Progress | None, total: int) -> Callable[[int], None] | N
 def client_errors(doing: str) -> Iterator[None]:
     try:
         yield
+    except BerthError as error:
+        if error.reason == "UNIMPLEMENTED":
+            error.args = (f"cannot {doing}: this mesh runs a release of Berth that has no store; upgrade it",)
+        raise
     except errors.InputError as error:
         raise InvalidRequestError(with_escapes(f"cannot {doing}: {error}"), "UNUSABLE_FILES") from None
     except OSError as error:

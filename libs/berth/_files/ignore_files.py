@@ -91,7 +91,7 @@ class _Matcher:
         self._match = _compile("|".join(rf"(?:{regex})\Z()" for _, regex in pairs) or "(?!)").match
 
     def find(self, path: str) -> int:
-        match = self._match("top/" + path)
+        match = self._match(f"top/{path}/end")
         return self._numbers[match.lastindex - 1] if match and match.lastindex else -1
 
 
@@ -115,11 +115,11 @@ def _read_rule(line: str) -> _Rule | None:
 
 
 def _regex(parts: list[str]) -> str:
-    """Under a made-up top folder, pathspec's expressions describe whole paths. A faulty rule matches nothing."""
+    """Between two made-up names, pathspec's expressions describe whole paths. A faulty rule matches nothing."""
     from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
     with suppress(ValueError, re.error):
-        if regex := GitIgnoreSpecPattern.pattern_to_regex("/".join(["top", *parts]))[0]:
+        if regex := GitIgnoreSpecPattern.pattern_to_regex("/".join(["top", *parts, "end"]))[0]:
             regex = re.sub(r"\(\?P<\w+>", "(?:", regex)
             return _compile(regex).pattern if "[" in "".join(parts) else regex
     return ""

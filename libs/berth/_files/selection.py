@@ -10,6 +10,8 @@ from typing import NamedTuple
 from berth._files.ignore_files import IgnoreFile
 from berth_core.syntax.globs import Choice
 
+_TAKE = Choice.TAKE  # A member is slow to look up.
+
 
 class _Repository:
     def __init__(self, root: Path, prefix: bytes) -> None:
@@ -79,7 +81,7 @@ class Selection:
         folder, _, name = path.rpartition(b"/")
         rules = self._rules[folder]
         if not (is_folder or rules.git or rules.berth or name == b".git"):
-            return Choice.TAKE
+            return _TAKE
         whole = self._prefix + path
         by_berth = True if name == b".git" else _verdict(rules.berth, whole, is_folder)
         by_git = not rules.brought_back and (rules.ignored or bool(_verdict(rules.git, whole, is_folder)))

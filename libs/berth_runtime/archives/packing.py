@@ -2,8 +2,10 @@
 
 import os
 import stat
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +19,12 @@ from berth_runtime.archives.tree import Tree
 # A large file has chunks of its own, and small ones share a chunk that ends at a path which its hash picks. So a change
 # to one file leaves most chunks as they were.
 _LARGE_BYTES = 2**19
+_SHARED_BYTES = 2**20
 _FILES_BETWEEN_ENDS = 64
 _INDEX_BYTES = 2**19
 _ROW_BYTES = 80  # More than a chunk takes in an index, or an entry without its path and target.
+_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
 class Scan(NamedTuple):
@@ -41,6 +46,7 @@ def scan(
     entries: list[Entry] = []
     passed_over: list[tuple[bytes, str]] = []
     size, folders, most_entries = 0, [b""], limits.max_entries
+    take = Choice.TAKE  # A member is slow to look up.
     with Tree(root) as tree:
         while folders:
             folder, inner = folders.pop(), []
@@ -48,15 +54,15 @@ def scan(
             try:
                 descriptor = tree.folder(folder)
                 with os.scandir(descriptor) as listing:
-                    found = sorted((os.fsencode(each.name), each.is_dir(follow_symlinks=False)) for each in listing)
-                for name, is_folder in found:
+                    found = [(each.name.encode(*_NAMES), each.is_dir(follow_symlinks=False)) for each in listing]
+                for name, is_folder in sorted(found, key=itemgetter(0)):
                     if len(entries) > most_entries:
                         break
                     path = prefix + name
-                    choice = choose(path, is_folder) if choose else Choice.TAKE
+                    choice = choose(path, is_folder) if choose else take
                     if is_folder and choice is not Choice.LEAVE:
                         inner.append(path)
-                    if choice is not Choice.TAKE:
+                    if choice is not take:
                         continue
                     status = os.lstat(name, dir_fd=descriptor)
                     if stat.S_ISREG(status.st_mode):
@@ -116,41 +122,41 @@ def _target_inside(root: Path, seen_at: str, path: bytes, target: bytes) -> byte
 
 
 def _cut(tree: Tree, entries: Sequence[Entry]) -> Iterator[bytes]:
-    shared = bytearray()
-    for entry in entries:
-        if not entry.size:
+    """A file is read up to the size that it had when it was listed, since a log may grow meanwhile."""
+    shared: list[bytes] = []
+    held = 0
+    for path, _, size, _, _ in entries:
+        if not size:
             continue
-        if shared and (
-            entry.size >= _LARGE_BYTES
-            or len(shared) + entry.size > MAX_CHUNK_BYTES
-            or (len(shared) >= _LARGE_BYTES and zlib.crc32(entry.path) % _FILES_BETWEEN_ENDS == 0)
+        if held and (
+            size >= _LARGE_BYTES
+            or held + size > MAX_CHUNK_BYTES
+            or (held >= _SHARED_BYTES and zlib.crc32(path) % _FILES_BETWEEN_ENDS == 0)
         ):
-            yield bytes(shared)
-            shared.clear()
-        for piece in _read(tree, entry):
-            if entry.size >= _LARGE_BYTES:
-                yield piece
-            else:
-                shared += piece
-    if shared:
-        yield bytes(shared)
-
-
-def _read(tree: Tree, entry: Entry) -> Iterator[bytes]:
-    """Yield the file up to the size that it had when it was listed, since a log may grow meanwhile."""
-    folder, _, name = entry.path.rpartition(b"/")
-    try:
-        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=tree.folder(folder))
+            yield b"".join(shared)
+            shared, held = [], 0
+        folder, _, name = path.rpartition(b"/")
         try:
-            for offset in range(0, entry.size, MAX_CHUNK_BYTES):
-                wanted = min(MAX_CHUNK_BYTES, entry.size - offset)
-                if len(piece := os.pread(descriptor, wanted, offset)) < wanted:
-                    raise InputError(f"{shown(entry.path)} changed while it was read; try again")
-                yield piece
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise InputError(f"{shown(entry.path)} cannot be read: {error.strerror}") from None
+            descriptor = os.open(name, _READ, dir_fd=tree.folder(folder))
+            try:
+                if size < _LARGE_BYTES:
+                    shared.append(_read(descriptor, path, size, 0))
+                    held += size
+                    continue
+                for offset in range(0, size, MAX_CHUNK_BYTES):
+                    yield _read(descriptor, path, min(MAX_CHUNK_BYTES, size - offset), offset)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise InputError(f"{shown(path)} cannot be read: {error.strerror}") from None
+    if held:
+        yield b"".join(shared)
+
+
+def _read(descriptor: int, path: bytes, size: int, offset: int) -> bytes:
+    if len(piece := os.pread(descriptor, size, offset)) < size:
+        raise InputError(f"{shown(path)} changed while it was read; try again")
+    return piece
 
 
 def _write_index(entries: Sequence[Entry], content: Sequence[Chunk]) -> Iterator[bytes]:

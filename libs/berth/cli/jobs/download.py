@@ -9,8 +9,8 @@ import typer
 from berth._errors import InvalidRequestError
 from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.group_views import describe_indexes
-from berth.cli.options import JobId, StateDir, connect
-from berth.cli.output import harmless, tell
+from berth.cli.options import JobId, Output, StateDir, connect
+from berth.cli.output import harmless, print_json, tell
 
 _MOST_NAMED = 20
 
@@ -22,6 +22,7 @@ def download(
     ] = None,
     to: Annotated[Path, typer.Option(metavar="DIR", help="Where to put them.")] = Path(),
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace files that have other content.")] = False,
+    output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Fetch the files that a job kept, with their relative paths. A group's go into DIR/INDEX/."""
@@ -38,11 +39,15 @@ def download(
     except KeyboardInterrupt:
         tell("berth: the download is not complete; the same command goes on with it")
         raise
-    for path in done.paths[:_MOST_NAMED]:
-        print(harmless(str(path)))
-    if len(done.paths) > _MOST_NAMED:
-        print(f"and {len(done.paths) - _MOST_NAMED:,} more")
-    print(harmless(f"{counted(len(done.paths), 'file')}, {describe_size(done.size)}, in {to.absolute()}"), flush=True)
+    if output == "json":
+        print_json({**vars(done), "paths": list(map(str, done.paths))})
+    else:
+        for path in done.paths[:_MOST_NAMED]:
+            print(harmless(str(path)))
+        if len(done.paths) > _MOST_NAMED:
+            print(f"and {len(done.paths) - _MOST_NAMED:,} more")
+        files = counted(len(done.paths), "file")
+        print(harmless(f"{files}, {describe_size(done.size)}, in {to.absolute()}"), flush=True)
     for warning in done.warnings[:_MOST_NAMED]:
         tell(f"warning: {warning}")
     if len(done.warnings) > _MOST_NAMED:
