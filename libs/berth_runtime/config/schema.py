@@ -113,6 +113,7 @@ class KubernetesCluster(ClusterSettings):
     allowed_service_accounts: list[ObjectName] = []
     scheduling_deadline_seconds: float = Field(default=120, gt=0)
     growth_pause_seconds: float = Field(default=300, gt=0)
+    files_image: Text = "docker.io/library/busybox:1.37.0"
     log_limit_bytes: int = Field(default=16 * 2**20, ge=1)
 
     def scale_up(self) -> ScaleUp | None:
