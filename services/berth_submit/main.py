@@ -5,6 +5,7 @@ import platform
 import sys
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
+from berth_api.v1.files_pb2_grpc import add_FileServiceServicer_to_server as add_file
 from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server as add_host
 from berth_api.v1.moves_pb2_grpc import add_MovesServiceServicer_to_server as add_moves
 from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server as add_sharing
@@ -26,11 +27,17 @@ from berth_runtime.telemetry.metric_names import POOL_OWNED
 from berth_runtime.telemetry.metrics import Reading
 from berth_submit.api.admin import AdminServicer
 from berth_submit.api.authentication import Credentials
+from berth_submit.api.files import CHUNK_CALLS, FileServicer
 from berth_submit.api.hosts import HostServicer
 from berth_submit.api.jobs import SubmitServicer
 from berth_submit.api.sharing import SharingServicer, store_pools
 from berth_submit.api.tokens import TokenServicer
 from berth_submit.checks import check_unlisted_clusters, check_unlisted_pools
+from berth_submit.files.archives import Archives
+from berth_submit.files.chunks import Chunks
+from berth_submit.files.collection import keep_collecting
+from berth_submit.files.node_calls import NodeCalls
+from berth_submit.files.relay import relay_store
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.validation import MAX_REQUEST_BYTES
@@ -64,6 +71,8 @@ async def serve(service: Service) -> None:
         blobs = open_blobs(service.config, service.state)
         log_keeper = LogKeeper(service, ledger, blobs)
         service.examiners.append(log_keeper.check)
+        chunks = Chunks(service, ledger, blobs)
+        archives = Archives(service.config.store, ledger, chunks)
         job_limits = JobLimits(service.config.limits, ledger)
         await stack.enter_async_context(
             serving(
@@ -71,6 +80,7 @@ async def serve(service: Service) -> None:
                 [
                     ServiceRegistration("SubmitService", add_submit, SubmitServicer(service, store, blobs, job_limits)),
                     ServiceRegistration("AdminService", add_admin, AdminServicer(service, store)),
+                    ServiceRegistration("FileService", add_file, FileServicer(service, store, chunks, archives)),
                     ServiceRegistration("HostService", add_host, HostServicer(service)),
                     ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
                     ServiceRegistration("SharingService", add_sharing, SharingServicer(service.config, ledger)),
@@ -79,7 +89,7 @@ async def serve(service: Service) -> None:
                 ],
                 credentials.authenticate,
                 # A request that is slightly too large still arrives, and is told what to do.
-                limiter=RateLimiter(service.config.limits, MAX_REQUEST_BYTES + 2 * 2**20),
+                limiter=RateLimiter(service.config.limits, MAX_REQUEST_BYTES + 2 * 2**20, CHUNK_CALLS),
             )
         )
 
@@ -93,6 +103,10 @@ async def serve(service: Service) -> None:
             keep_running("reading the tokens", credentials.run),
             keep_running("counting unfinished jobs", job_limits.run),
             log_keeper.run(),
+            relay_store(service.agents, ledger, NodeCalls(service, store, chunks, archives).answer),
+            keep_running(
+                "freeing the store", lambda: keep_collecting(ledger, blobs, service.config.store.result_seconds)
+            ),
             keep_house(service.config, ledger),
             leases.hold(ledger, service.seat, "pool", lambda: service.config.pool_names, dispatch),
         )

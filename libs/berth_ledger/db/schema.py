@@ -253,6 +253,51 @@ ALTER TABLE requests ADD COLUMN resume_at BIGINT;
 
 CREATE TABLE cancelling_groups (id {key});
 
+CREATE TABLE store_users (owner TEXT PRIMARY KEY, used BIGINT NOT NULL, losses BIGINT NOT NULL DEFAULT 0);
+
+CREATE TABLE chunks (
+    owner TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    blob TEXT NOT NULL,
+    losses BIGINT NOT NULL DEFAULT 0,
+    uses BIGINT NOT NULL DEFAULT 0,
+    promises BIGINT NOT NULL DEFAULT 0,
+    kept_until {time} NOT NULL DEFAULT 0,
+    PRIMARY KEY (owner, digest)
+);
+CREATE INDEX chunks_unused ON chunks (kept_until) WHERE uses = 0;
+
+CREATE TABLE loose_blobs (blob TEXT PRIMARY KEY, due_at {time} NOT NULL);
+CREATE INDEX loose_blobs_due ON loose_blobs (due_at);
+
+INSERT INTO counters VALUES ('archive', 0);
+CREATE TABLE archives (
+    id {key},
+    owner TEXT NOT NULL,
+    digest TEXT,
+    size BIGINT,
+    file_count BIGINT,
+    uses BIGINT NOT NULL DEFAULT 0,
+    kept_until {time} NOT NULL DEFAULT 0,
+    UNIQUE (owner, digest)
+);
+CREATE INDEX archives_unused ON archives (kept_until) WHERE uses = 0;
+
+CREATE TABLE archive_chunks (archive_id BIGINT NOT NULL, digest TEXT NOT NULL, PRIMARY KEY (archive_id, digest));
+
+CREATE TABLE job_files (
+    job_id BIGINT NOT NULL,
+    role INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    archive_id BIGINT,
+    run INTEGER,
+    kept_from {time},
+    PRIMARY KEY (job_id, role, name)
+);
+CREATE INDEX job_files_expiring ON job_files (kept_from) WHERE kept_from IS NOT NULL;
+CREATE INDEX job_files_by_archive ON job_files (archive_id) WHERE archive_id IS NOT NULL;
+
 CREATE TABLE expired_members (last_id {key}, first_id BIGINT NOT NULL);
 
 ALTER TABLE runs ADD COLUMN cpu_seconds {time};

@@ -6,6 +6,7 @@ from berth_core.errors import NotFoundError
 from berth_ledger import stored_logs
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.files import references
 from berth_ledger.jobs import groups
 
 _EVENTS = 200
@@ -50,6 +51,7 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
             break
     transaction.execute("DELETE FROM runs WHERE id IN ?", run_ids)
     stored_logs.remove(transaction, "id IN ?", run_ids)
+    references.remove_of(transaction, job_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
     transaction.execute(_FORGET_GIVEN_UP)
 
@@ -77,6 +79,7 @@ def _remove_piece(transaction: Transaction, first: int, last: int) -> int:
     end = min(first + JOBS_PER_PIECE, last + 1)
     transaction.execute("DELETE FROM runs WHERE id >= ? AND id < ?", first * RUNS_PER_JOB, end * RUNS_PER_JOB)
     stored_logs.remove(transaction, "id >= ? AND id < ?", first * RUNS_PER_JOB, end * RUNS_PER_JOB)
+    references.remove_between(transaction, first, end - 1)
     transaction.execute("DELETE FROM jobs WHERE id >= ? AND id < ?", first, end)
     if end <= last:
         transaction.insert("expired_members", ("first_id", "last_id"), [(end, last)])

@@ -1,7 +1,7 @@
 """Writes that change jobs while they have no run: submitting, retrying, delaying and rejecting."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import Transition
@@ -10,6 +10,7 @@ from berth_ledger import idempotency
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import Kind
 from berth_ledger.events import event_log
+from berth_ledger.files import references
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import gangs, groups, retention, templates, transitions
 from berth_ledger.jobs.templates import Encoded
@@ -31,6 +32,7 @@ class Submission(NamedTuple):
     token: str = ""  # Its name.
     members: Mapping[int, Sequence[tuple[str, Template]]] = {}  # By position, for gangs whose members differ.
     encoded: Encoded | None = None  # What `encode` gives. With it, other writes wait less.
+    uploads: Mapping[int, Collection[str]] = {}  # By position: the digests that a job, or its members, start with.
 
     def encode(self) -> Encoded:
         """Encode the jobs' templates, and after them the members'."""
@@ -54,6 +56,8 @@ def submit(transaction: Transaction, submission: Submission) -> range:
             )
         ],
     )
+    if submission.uploads:
+        references.add_uploads(transaction, owner, {ids[at]: digests for at, digests in submission.uploads.items()})
     for position, traceparent in submission.traceparents.items():
         transaction.execute("UPDATE jobs SET traceparent = ? WHERE id = ?", traceparent, ids[position])
     by_pool = Counter(template.shape.rules.pool for template in submission.templates)

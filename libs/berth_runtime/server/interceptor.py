@@ -58,9 +58,11 @@ class Interceptor(grpc.aio.ServerInterceptor):
         behaviour, parse = getattr(handler, kind), handler.request_deserializer
         answer = self._answering(behaviour, handler.response_streaming)
         if self._limiter is not None:
-            answer = _through(self._limiter, answer, parse, handler.response_streaming)
+            is_chunk = behaviour.__name__ in self._limiter.chunk_calls
+            answer = _through(self._limiter, answer, parse, handler.response_streaming, is_chunk)
             # gRPC reads a single request before the handler runs, but a stream of them only when asked.
-            kind, parse = kind.replace("unary_", "stream_"), None
+            # And only a stream's handler learns when its reply has left.
+            kind, parse = "stream_stream" if is_chunk else kind.replace("unary_", "stream_"), None
         self._handlers[method] = getattr(grpc, f"{kind}_rpc_method_handler")(
             self._guard(answer, behaviour.__name__), parse, handler.response_serializer
         )
@@ -123,7 +125,9 @@ class Interceptor(grpc.aio.ServerInterceptor):
             act_for(user)
 
 
-def _through(limiter: RateLimiter, method: _Method, parse: Callable[[bytes], Any], streams: bool) -> _Method:
+def _through(
+    limiter: RateLimiter, method: _Method, parse: Callable[[bytes], Any], streams: bool, is_chunk: bool
+) -> _Method:
     async def gated(_: Any, context: Context) -> Any:
         def answer(data: bytes) -> Awaitable[Any]:
             try:
@@ -134,6 +138,8 @@ def _through(limiter: RateLimiter, method: _Method, parse: Callable[[bytes], Any
             return method(request, context)
 
         served_user.set(caller.get().user)
+        if is_chunk:
+            return await limiter.admit_chunk(caller.get().user, context.read, answer, context.write)
         return await limiter.admit(caller.get().user, streams, context.read, answer)
 
     return gated

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from berth_core.errors import InputError, RefusedError, UnavailableError
 from berth_runtime.config.schema import Limits
 from berth_runtime.errors import CallError, OverloadError
+from berth_runtime.server.chunk_places import ChunkPlaces
 
 _BURST_SECONDS = 10.0
 # One user may take half of each, which leaves room for the others.
@@ -53,8 +54,22 @@ async def _briefly(places: asyncio.Semaphore) -> AsyncIterator[None]:
         yield
 
 
+async def _in_time(receive: Callable[[], Awaitable[Any]]) -> bytes:
+    try:
+        async with asyncio.timeout(_RECEIVE_SECONDS):
+            request = await receive()
+    except TimeoutError:
+        raise UnavailableError(f"the request did not arrive within {_RECEIVE_SECONDS:g} s") from None
+    if not isinstance(request, bytes):
+        raise InputError("the call has no request. Send one message.")
+    return request
+
+
 class RateLimiter:
-    def __init__(self, limits: Limits, max_message_bytes: int) -> None:
+    def __init__(self, limits: Limits, max_message_bytes: int, chunk_calls: Collection[str] = ()) -> None:
+        """`chunk_calls` names the methods whose request or reply is a chunk of files."""
+        self.chunk_calls = chunk_calls
+        self._chunk_places = ChunkPlaces()
         self.server_options = {
             "grpc.max_receive_message_length": max_message_bytes,
             "grpc.http2.bdp_probe": 0,  # Or gRPC widens its windows, and buffers requests that nobody has asked for.
@@ -92,15 +107,34 @@ class RateLimiter:
         finally:
             self._hold(own, -(not stream), -stream, -size)
 
-    async def _receive(self, own: _Load, receive: Callable[[], Awaitable[Any]]) -> bytes:
+    async def admit_chunk(
+        self,
+        user: str,
+        receive: Callable[[], Awaitable[Any]],
+        answer: Callable[[bytes], Awaitable[Any]],
+        send: Callable[[Any], Awaitable[None]],
+    ) -> None:
+        """Such a call has a place from before its request is read until its reply has left, and none of the others'."""
+        own = self._users.get(user) or self._add_user(user)
+        self._check_room(user, own, False)
+        self._charge(user, own)
+        self._hold(own, 1, 0, 0)
         try:
-            async with own.receiving, _briefly(own.prompt), self._all.receiving, asyncio.timeout(_RECEIVE_SECONDS):
-                request = await receive()
+            async with self._chunk_places.take(user):
+                reply = await answer(await _in_time(receive))
+                async with asyncio.timeout(_RECEIVE_SECONDS):
+                    await send(reply)
         except TimeoutError:
-            raise UnavailableError(f"the request did not arrive within {_RECEIVE_SECONDS:g} s") from None
-        if not isinstance(request, bytes):
-            raise InputError("the call has no request. Send one message.")
-        return request
+            raise UnavailableError(f"the reply was not taken within {_RECEIVE_SECONDS:g} s") from None
+        except (asyncio.CancelledError, CallError, InputError, RefusedError, UnavailableError) as error:
+            _drop_tracebacks(error)
+            raise
+        finally:
+            self._hold(own, -1, 0, 0)
+
+    async def _receive(self, own: _Load, receive: Callable[[], Awaitable[Any]]) -> bytes:
+        async with own.receiving, _briefly(own.prompt), self._all.receiving:
+            return await _in_time(receive)
 
     def _hold(self, own: _Load, calls: int, streams: int, size: int) -> None:
         for load in (own, self._all):

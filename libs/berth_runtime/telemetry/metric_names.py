@@ -31,6 +31,7 @@ AUTOSCALE_ACTIONS = Metric(
     "counter", "berth_autoscale_actions_total", ("group", "action", "outcome"), "Autoscaling actions that have ended."
 )
 WANTED_HOSTS = Metric("gauge", "berth_autoscale_wanted_hosts", ("group",), "The size advised for a host group.")
+STORE_BYTES = Metric("counter", "berth_store_bytes_total", ("direction", "by"), "Bytes of chunks sent and received.")
 
 REACHABLE = Metric("gauge", "berth_cluster_up", _CLUSTER, "1 if this Sampler hears that the cluster takes runs.")
 SILENCE = Metric("gauge", "berth_cluster_silence_seconds", _CLUSTER, "Since this Sampler heard the agent.")

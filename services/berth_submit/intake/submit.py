@@ -11,12 +11,13 @@ from msgspec.structs import replace
 from berth_api.v1.job_pb2 import Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError, RefusedError
+from berth_core.jobspec.files import files_of
 from berth_core.model import Ability, Shape, Template
 from berth_core.syntax.steps import Steps
 from berth_ledger import clusters, idempotency
 from berth_ledger.db.database import LedgerFullError, Transaction
 from berth_ledger.jobs import admission, writes
-from berth_ledger.jobs.templates import look_up
+from berth_ledger.jobs.templates import Encoded, look_up
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
 from berth_runtime.service import Service
@@ -91,7 +92,8 @@ class Submitter:
             members = {at: _members_for_user(pods, who.user, always) for at, pods in accepted.members.items()}
             submission = writes.Submission(key, accepted.names, templates, accepted.groups, {}, who.token, members)
             encoded = submission.encode()
-            return submission._replace(encoded=look_up(transaction, encoded) if transaction else encoded)
+            encoded = look_up(transaction, encoded) if transaction else encoded
+            return submission._replace(encoded=encoded, uploads=_uploads(accepted, encoded))
 
         is_quick = len(set(map(id, accepted.templates))) + sum(map(len, accepted.members.values())) <= _FEW_TEMPLATES
         submission = prepare(None) if is_quick else await self._ledger.read(prepare)
@@ -157,6 +159,20 @@ def _for_user(templates: list[Template], user: str, always: bool) -> list[Templa
 def _members_for_user(members: list[tuple[str, Template]], user: str, always: bool) -> list[tuple[str, Template]]:
     templates = _for_user([template for _, template in members], user, always)
     return [(name, template) for (name, _), template in zip(members, templates, strict=True)]
+
+
+def _uploads(accepted: Accepted, encoded: Encoded) -> dict[int, set[str]]:
+    named = {
+        key: files.upload for key, row in paced(encoded.rows.items()) if (files := files_of(row[1])) and files.upload
+    }
+    if not named:
+        return {}
+    positions = [*range(len(accepted.names)), *(at for at, pods in accepted.members.items() for _ in pods)]
+    uploads: dict[int, set[str]] = {}
+    for position, key in zip(positions, encoded.digests, strict=True):
+        if key in named:
+            uploads.setdefault(position, set()).add(named[key])
+    return uploads
 
 
 def _digest(request: SubmitJobsRequest) -> bytes:

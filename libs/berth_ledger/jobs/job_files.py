@@ -1,0 +1,66 @@
+"""Jobs and runs, as the store sees them."""
+
+from typing import NamedTuple
+
+from berth_core.jobspec.files import FileSettings, files_of
+from berth_ledger.db.database import Transaction
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.files.references import Role
+from berth_ledger.jobs import groups
+from berth_ledger.jobs.templates import TemplateCache
+
+_MEMBERS_PER_PAGE = 1000
+
+
+class RunFiles(NamedTuple):
+    job_id: int
+    top_id: int  # That of the job's group, or else its own.
+    number: int
+    owner: str
+    settings: FileSettings
+
+
+class Results(NamedTuple):
+    job_id: int
+    member_index: int | None  # Only if the group's were asked for.
+    keeps: bool
+    finished: bool
+    runs: int
+    run: int | None  # The one that stored them.
+    digest: str | None  # None with a run: they have expired, or were deleted.
+    size: int | None
+    file_count: int | None
+
+
+def of_run(transaction: Transaction, cache: TemplateCache, job_id: int, uid: str, cluster: str) -> RunFiles | None:
+    """Find a run of this cluster, whether or not it has ended."""
+    rows = transaction.query(
+        f"""SELECT coalesce(j.group_id, j.id), r.id, j.owner, j.template_id FROM jobs j
+        JOIN runs r ON r.id BETWEEN j.id * {RUNS_PER_JOB} AND j.id * {RUNS_PER_JOB} + j.runs
+        WHERE j.id = ? AND r.uid = ? AND r.cluster || '' = ?""",
+        job_id,
+        uid,
+        cluster,
+    )
+    for top_id, run_id, owner, template_id in rows:
+        settings = files_of(cache.load(transaction, [template_id])[template_id].pod) or FileSettings()
+        return RunFiles(job_id, top_id, run_id % RUNS_PER_JOB, owner, settings)
+    return None
+
+
+def results(transaction: Transaction, cache: TemplateCache, job_id: int, start: int) -> tuple[list[Results], bool]:
+    """Return a job's, or a page of a group's members' from an index on. Say whether more follow."""
+    is_group = transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP
+    first, last = groups.load(transaction, job_id).members if is_group else (job_id, job_id)
+    end = min(first + start + _MEMBERS_PER_PAGE - 1, last)
+    rows = transaction.query(
+        f"""SELECT j.id, j.template_id, j.finished_at IS NOT NULL, j.runs, f.run, a.digest, a.size, a.file_count
+        FROM jobs j LEFT JOIN job_files f ON f.job_id = j.id AND f.role = {Role.RESULTS:d}
+        LEFT JOIN archives a ON a.id = f.archive_id WHERE j.id BETWEEN ? AND ? ORDER BY j.id""",
+        first + start,
+        end,
+    )
+    templates = cache.load(transaction, (row[1] for row in rows))
+    keeps = {key: bool((files_of(template.pod) or FileSettings()).keep) for key, template in templates.items()}
+    found = [Results(row[0], row[0] - first if is_group else None, keeps[row[1]], *row[2:]) for row in rows]
+    return found, end < last

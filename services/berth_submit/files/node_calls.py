@@ -1,0 +1,97 @@
+"""Answers the calls that nodes make to the store. A node is trusted only with the files of its cluster's runs."""
+
+import functools
+import time
+
+from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, RunArchives
+from berth_core.errors import InputError, NotFoundError, RefusedError, UnavailableError
+from berth_ledger.db.database import Transaction
+from berth_ledger.files import references
+from berth_ledger.files.references import Role
+from berth_ledger.jobs import job_files
+from berth_ledger.jobs.job_files import RunFiles
+from berth_runtime.errors import CallError
+from berth_runtime.service import Service
+from berth_runtime.turns import served_user
+from berth_submit.files.archives import Archives
+from berth_submit.files.chunks import Chunks, checked_digest
+from berth_submit.files.traffic import count_bytes
+from berth_submit.store import Store
+
+_REMEMBER_SECONDS = 5.0
+_MAX_UID_LENGTH = 256
+
+
+class NodeCalls:
+    def __init__(self, service: Service, store: Store, chunks: Chunks, archives: Archives) -> None:
+        self._service = service
+        self._store = store
+        self._chunks = chunks
+        self._archives = archives
+        self._runs: dict[tuple[int, str, str], RunFiles] = {}
+        self._forget_at = 0.0
+
+    async def answer(self, cluster: str, call: CallStoreRequest) -> CallStoreResponse:
+        try:
+            run = await self._find_run(call.job_id, call.uid[:_MAX_UID_LENGTH], cluster)
+            before = served_user.set(run.owner)  # Its costly work takes its owner's turns.
+            try:
+                return await self._answer(run, call)
+            finally:
+                served_user.reset(before)
+        except (InputError, RefusedError, CallError, UnavailableError) as error:
+            return CallStoreResponse(problem=str(error), refused=not isinstance(error, UnavailableError))
+
+    async def _find_run(self, job_id: int, uid: str, cluster: str) -> RunFiles:
+        if time.monotonic() >= self._forget_at:
+            self._runs, self._forget_at = {}, time.monotonic() + _REMEMBER_SECONDS
+        key = job_id, uid, cluster
+        run = self._runs.get(key) or await self._store.ledger.read_briefly(
+            job_files.of_run, self._store.templates, *key
+        )
+        if run is None:
+            raise NotFoundError("NO_SUCH_RUN", f'the ledger has no such run of job {job_id} in the cluster "{cluster}"')
+        self._runs[key] = run
+        return run
+
+    async def _answer(self, run: RunFiles, call: CallStoreRequest) -> CallStoreResponse:
+        kind, ledger = call.WhichOneof("call"), self._store.ledger
+        if kind == "describe":
+            checkpoint = await ledger.read_briefly(references.digest_of, run.job_id, Role.CHECKPOINT, run.number)
+            return CallStoreResponse(upload=run.settings.upload, checkpoint=checkpoint, limits=self._archives.limits)
+        if kind == "read_digest":
+            if not await ledger.read_briefly(_may_read, run, checked_digest(call.read_digest)):
+                problem = f"the upload and the checkpoint of job {run.job_id} have no chunk {call.read_digest[:12]}"
+                raise NotFoundError("NO_SUCH_CHUNK", problem)
+            data = await self._chunks.read(run.owner, call.read_digest)
+            count_bytes(self._service, "read", "nodes", data)
+            return CallStoreResponse(data=data)
+        if kind is None:
+            raise InputError("this Submit does not know the call; upgrade it")
+        if not (run.settings.keep or run.settings.checkpoint):
+            raise InputError(f"job {run.job_id} stores no files")
+        if kind == "find":
+            return CallStoreResponse(missing_digests=await self._chunks.missing(run.owner, call.find.digests))
+        if kind == "write":
+            await self._chunks.write(run.owner, call.write.digest, data := call.write.data)
+            count_bytes(self._service, "written", "nodes", data)
+        else:
+            await self._record(run, call.record)
+        return CallStoreResponse()
+
+    async def _record(self, run: RunFiles, stored: RunArchives) -> None:
+        if (stored.results and not run.settings.keep) or (stored.checkpoint and not run.settings.checkpoint):
+            raise InputError(f"job {run.job_id} does not ask for those files to be stored")
+        for role, digest in ((Role.CHECKPOINT, stored.checkpoint), (Role.RESULTS, stored.results)):
+            if digest:
+                await self._archives.accept(run.owner, digest, functools.partial(_keep, run, role))
+
+
+def _keep(run: RunFiles, role: Role, transaction: Transaction, archive_id: int) -> None:
+    references.record(transaction, run.job_id, run.number, role, archive_id)
+
+
+def _may_read(transaction: Transaction, run: RunFiles, digest: str) -> bool:
+    return references.reaches(
+        transaction, run.top_id, [Role.UPLOAD], digest, run.settings.upload
+    ) or references.reaches(transaction, run.job_id, [Role.CHECKPOINT, Role.OUTDATED], digest)
