@@ -8,14 +8,14 @@ import pytest
 import berth
 from berth._files.downloading import download
 from berth_api.v1.files_pb2 import JobResults
-from tests.support.memory_store import MemoryStore, read_files, write_files
+from tests.support.file_service import FileService, read_files, write_files
 
 FILES = {"out/é model.pt": random.Random(1).randbytes(15 * 2**20), "out/score.json": b"0.5", "log": b""}
 
 
 @pytest.fixture
 def store(tmp_path):
-    store = MemoryStore()
+    store = FileService()
     store.keep(write_files(tmp_path / "kept", FILES))
     return store
 
@@ -100,7 +100,7 @@ def test_a_link_is_followed_only_if_it_is_the_folder_that_was_named(store, tmp_p
 
 
 def test_members_go_by_index_and_those_without_results_are_named(tmp_path):
-    store = MemoryStore()
+    store = FileService()
     store.results.append(JobResults(job_id="8", index=1, problem="it has not ended"))
     with pytest.raises(berth.NotFoundError, match="it has not ended"):
         fetch(store, tmp_path / "to")

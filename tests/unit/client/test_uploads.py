@@ -16,7 +16,7 @@ from berth_core.jobspec.files import files_of
 from berth_core.model import Ability
 from berth_submit.intake.submit import _digest
 from berth_submit.intake.validation import Intake
-from tests.support.memory_store import MemoryStore, write_files
+from tests.support.file_service import FileService, write_files
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
 
@@ -39,7 +39,7 @@ def git(folder, *arguments):
 
 
 def taken(folder):
-    entries = survey(MemoryStore(), str(folder)).found.entries
+    entries = survey(FileService(), str(folder)).found.entries
     return {os.fsdecode(entry.path) for entry in entries if not stat.S_ISDIR(entry.mode)}
 
 
@@ -130,7 +130,7 @@ def test_the_rules_apply_without_the_git_program(tmp_path, monkeypatch):
 )
 def test_a_folder_past_a_limit_is_refused_before_any_is_sent(tmp_path, limit, largest):
     write_files(tmp_path, {"big/x": bytes(8192), **{f"many/{number}": "x" for number in range(20)}})
-    store = MemoryStore(**limit)
+    store = FileService(**limit)
     with pytest.raises(berth.InvalidRequestError, match=rf"up to there: {largest}.* \.berthignore"):
         upload(store, str(tmp_path), None)
     assert not store.chunks
@@ -140,11 +140,11 @@ def test_a_folder_past_a_limit_is_refused_before_any_is_sent(tmp_path, limit, la
 def test_what_cannot_be_uploaded_is_named(tmp_path, name, problem):
     write_files(tmp_path, {"a/x": "", "a/.gitignore": "*"})
     with pytest.raises(berth.InvalidRequestError, match=problem):
-        upload(MemoryStore(), str(tmp_path / name), None)
+        upload(FileService(), str(tmp_path / name), None)
 
 
 def test_a_second_upload_sends_only_what_changed(tmp_path):
-    store = MemoryStore()
+    store = FileService()
     write_files(tmp_path, {"weights": random.Random(0).randbytes(5 * 2**20), "main.py": "1"})
     first, before = upload(store, str(tmp_path), None), set(store.chunks)
     store.calls.clear()
