@@ -39,6 +39,7 @@ from tests.benchmarks import (
     sweep,
     trace_replay,
     tracing,
+    transfers,
     vela_testbed,
 )
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
@@ -63,6 +64,7 @@ BENCHMARKS = {
     "tracing": tracing,
     "start-up": start_up,
     "sweep": sweep,
+    "transfers": transfers,
     "pools": pools,
     "ranking": ranking,
     "offers": offers,

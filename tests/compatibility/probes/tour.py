@@ -51,6 +51,9 @@ def jobs(client):
     ask("get", too_large, about="a cancelled job")
     ask("list")
     ask("list", "--groups", about="groups")
+    if hasattr(client, "download"):  # The first release has no files.
+        kept = client.wait(client.submit(job_on("here", "kept", "echo 1 > out", keep=["out"])), timeout=60)
+        ask("download", kept.id)
 
 
 def moves(client):
