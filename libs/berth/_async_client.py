@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import IO, Any, Self, Unpack
 
 from berth import _requests, _results, _sharing
 from berth._async_transport import AsyncTransport
@@ -16,6 +16,7 @@ from berth._types import (
     CancelResult,
     Cluster,
     Download,
+    ExecResult,
     Explanation,
     Id,
     Job,
@@ -31,6 +32,7 @@ from berth._types import (
     PoolState,
     Progress,
     Submission,
+    Text,
     UsageReport,
 )
 from berth._waiting import OnEnd, Waiting
@@ -123,6 +125,32 @@ class AsyncClient:
             async for response in responses:
                 if response.data:
                     yield _results.log_chunk(response)
+
+    async def exec(
+        self,
+        job_id: Id,
+        command: Sequence[Text],
+        *,
+        input: bytes | None = None,
+        stdout: IO[bytes] | None = None,
+        stderr: IO[bytes] | None = None,
+        timeout: float | None = None,
+    ) -> ExecResult:
+        """Run a command inside a running job, once. Its output is captured, or written to these files as it comes.
+
+        After `timeout` seconds, hang the command up and raise WaitTimeoutError.
+        """
+        from berth._exec import Execution
+
+        run = Execution(job_id, command, input, stdout, stderr, timeout)
+        try:
+            responses = self._transport.converse("Exec", run.first, run.rest(), deadline=run.deadline)
+            async with aclosing(responses):
+                async for response in responses:
+                    run.take(response)
+        except UnavailableError as error:
+            raise run.explain(error) from None
+        return run.result()
 
     async def wait(self, job_id: Id, *, timeout: float | None = None) -> Job:
         return (await self.wait_many([job_id], timeout=timeout))[0]

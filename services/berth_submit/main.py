@@ -5,6 +5,7 @@ import platform
 import sys
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
+from berth_api.v1.exec_pb2_grpc import add_ExecServiceServicer_to_server as add_exec
 from berth_api.v1.files_pb2_grpc import add_FileServiceServicer_to_server as add_file
 from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server as add_host
 from berth_api.v1.moves_pb2_grpc import add_MovesServiceServicer_to_server as add_moves
@@ -25,8 +26,10 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_runtime.telemetry.metric_names import POOL_OWNED
 from berth_runtime.telemetry.metrics import Reading
+from berth_submit.agents import Agents
 from berth_submit.api.admin import AdminServicer
 from berth_submit.api.authentication import Credentials
+from berth_submit.api.execs import ExecServicer
 from berth_submit.api.files import CHUNK_CALLS, FileServicer
 from berth_submit.api.hosts import HostServicer
 from berth_submit.api.jobs import SubmitServicer
@@ -81,6 +84,7 @@ async def serve(service: Service) -> None:
                     ServiceRegistration("SubmitService", add_submit, SubmitServicer(service, store, blobs, job_limits)),
                     ServiceRegistration("AdminService", add_admin, AdminServicer(service, store)),
                     ServiceRegistration("FileService", add_file, FileServicer(service, store, chunks, archives)),
+                    ServiceRegistration("ExecService", add_exec, ExecServicer(store, Agents(service))),
                     ServiceRegistration("HostService", add_host, HostServicer(service)),
                     ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
                     ServiceRegistration("SharingService", add_sharing, SharingServicer(service.config, ledger)),

@@ -93,6 +93,7 @@ class _Worker:
             runs_processes=Ability.PROCESSES in launcher.abilities,
             runs_containers=Ability.CONTAINERS in launcher.abilities,
             carries_files=True,
+            takes_execs=True,
             users=sorted(launcher.users or ()),
         )
         read_hello(self._hello)  # Says what the agent would, without waiting for it.
@@ -139,4 +140,4 @@ class _Worker:
             await asyncio.to_thread(self._folder.join, first.welcome.cluster_store_id)
             self._has_joined = True
             log.info('connected to cluster "%s" as "%s"', first.welcome.cluster, self._hello.name)
-            await Session(self.runs, self._total, outgoing.put).run(orders)
+            await Session(self.runs, self._total, outgoing.put, self._dialler).run(orders)

@@ -16,6 +16,8 @@ from berth_core.errors import UnavailableError
 from berth_core.model import RunStatus
 from berth_core.offers.port_ranges import MAX_PORT, join_ranges, lowest_ports
 from berth_runtime.tasks import Background, until_first_ends, wait_for_event
+from berth_worker.dialling import Dialler
+from berth_worker.execs import take_exec
 from berth_worker.runs import Runs
 
 log = logging.getLogger(__name__)
@@ -26,8 +28,11 @@ _LOG_PIECES_AT_ONCE = 8
 
 
 class Session:
-    def __init__(self, runs: Runs, total: Room, write: Callable[[pb.JoinRequest], Awaitable[None]]) -> None:
+    def __init__(
+        self, runs: Runs, total: Room, write: Callable[[pb.JoinRequest], Awaitable[None]], dialler: Dialler
+    ) -> None:
         self._runs = runs
+        self._dialler = dialler
         self._total = total
         self._write = write
         self._offered = Room()  # What the agent holds, or soon will.
@@ -139,6 +144,8 @@ class Session:
         if order.forget_uids:
             self._unwanted += order.forget_uids
             self._has_chores.set()
+        for exec_id in order.exec_ids:
+            self._readers.start(take_exec(self._dialler, self._runs.runner, exec_id))
         for read in order.read_logs:
             self._read_log(read)
 

@@ -208,6 +208,7 @@ class HostHello(_message.Message):
     USERS_FIELD_NUMBER: _builtins.int
     MEASURES_FIELD_NUMBER: _builtins.int
     CARRIES_FILES_FIELD_NUMBER: _builtins.int
+    TAKES_EXECS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name: a DNS name in lower case."""
     store_id: _builtins.str
@@ -226,6 +227,8 @@ class HostHello(_message.Message):
     """Whether it answers MeasureOrder."""
     carries_files: _builtins.bool
     """Whether it brings jobs their uploads and checkpoints, and stores their results, through HostStoreService."""
+    takes_execs: _builtins.bool
+    """Whether it answers exec_ids, and so runs interactive jobs and commands inside jobs."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The node's labels."""
@@ -253,10 +256,11 @@ class HostHello(_message.Message):
         users: _abc.Iterable[_builtins.str] | None = ...,
         measures: _builtins.bool = ...,
         carries_files: _builtins.bool = ...,
+        takes_execs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "carries_files", b"carries_files", "cluster_store_id", b"cluster_store_id", "measures", b"measures", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "carries_files", b"carries_files", "cluster_store_id", b"cluster_store_id", "measures", b"measures", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "takes_execs", b"takes_execs", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -689,6 +693,7 @@ class JoinResponse(_message.Message):
     FORGET_UIDS_FIELD_NUMBER: _builtins.int
     READ_LOGS_FIELD_NUMBER: _builtins.int
     MEASURE_FIELD_NUMBER: _builtins.int
+    EXEC_IDS_FIELD_NUMBER: _builtins.int
     offers_paused: _builtins.bool
     """While true, the host makes no offers. It is false when a stream begins."""
     @_builtins.property
@@ -723,6 +728,10 @@ class JoinResponse(_message.Message):
     def measure(self) -> Global___MeasureOrder:
         """Asks what the runs use. The answer need not hold up other orders."""
 
+    @_builtins.property
+    def exec_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Commands that users want to run inside runs. The host calls HostExecService for each."""
+
     def __init__(
         self,
         *,
@@ -735,10 +744,11 @@ class JoinResponse(_message.Message):
         forget_uids: _abc.Iterable[_builtins.str] | None = ...,
         read_logs: _abc.Iterable[Global___ReadLog] | None = ...,
         measure: Global___MeasureOrder | None = ...,
+        exec_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused", "measure", b"measure", "offers_paused", b"offers_paused", "welcome", b"welcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused", "forget_uids", b"forget_uids", "measure", b"measure", "offers_paused", b"offers_paused", "prepare", b"prepare", "read_logs", b"read_logs", "rejected_offers", b"rejected_offers", "start_uids", b"start_uids", "stop_uids", b"stop_uids", "welcome", b"welcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused", "exec_ids", b"exec_ids", "forget_uids", b"forget_uids", "measure", b"measure", "offers_paused", b"offers_paused", "prepare", b"prepare", "read_logs", b"read_logs", "rejected_offers", b"rejected_offers", "start_uids", b"start_uids", "stop_uids", b"stop_uids", "welcome", b"welcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__offers_paused: _TypeAlias = _typing.Literal["offers_paused"]  # noqa: Y015
     _WhichOneofArgType__offers_paused: _TypeAlias = _typing.Literal["_offers_paused", b"_offers_paused"]  # noqa: Y015

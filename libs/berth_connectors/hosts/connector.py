@@ -16,9 +16,11 @@ from pathlib import Path
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
+from berth_connectors.exec.session import Session
 from berth_connectors.files.muster import Muster
 from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
+from berth_connectors.hosts.execs import HostExecs
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Records, RunRecord
 from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_of
@@ -26,7 +28,7 @@ from berth_connectors.hosts.resources import Room, write_room
 from berth_connectors.hosts.wire import is_news, read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_connectors.run_logs import AWAY
-from berth_core.errors import NotFoundError, UnavailableError
+from berth_core.errors import NotFoundError, RefusedError, UnavailableError
 from berth_core.model import Ability, EndReason, Phase, RunStatus, Shape
 from berth_runtime.config.schema import HostsCluster
 from berth_runtime.tasks import keep_running
@@ -46,6 +48,8 @@ class HostsConnector(Connector):
     def __init__(self, cluster: HostsCluster, state_dir: Path) -> None:
         self.settings = cluster
         self.state_dir = state_dir
+        self.abilities |= {Ability.INTERACTIVE} if cluster.allow_exec else set()
+        self.execs = HostExecs()
         self.muster = Muster(self._unstarted_in_gang)
         self._records = Records(state_dir / "hosts.db")
         self._runs: dict[str, RunRecord] = {}  # From when they are prepared until they are forgotten.
@@ -218,6 +222,14 @@ class HostsConnector(Connector):
             if host.link:
                 self._held_back.append((host.link, pb.JoinResponse(forget_uids=[run.uid for run in runs])))
         await self._save_and_send_held_back()
+
+    async def exec(self, uid: str, session: Session) -> int:
+        host = self.registry.by_tag.get(uid.rpartition("-")[2])
+        if not (host and host.link):
+            raise UnavailableError("its host is out of contact")
+        if Ability.INTERACTIVE not in host.record.abilities:
+            raise RefusedError("NEEDS_UPGRADE", f'the worker of the host "{host.name}" is too old. Upgrade it.')
+        return await self.execs.exec(host.link, uid, session)
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         tag = uid.rpartition("-")[2]

@@ -13,7 +13,7 @@ from berth_connectors.hosts.records import Contents, HostRecord, Records, RunRec
 from berth_connectors.hosts.resources import Room, add_up, read_room, write_room
 from berth_connectors.interface import ClusterEvents
 from berth_core.errors import InputError
-from berth_core.model import DISABLED, GPU, OUT_OF_CONTACT, Node, Shape
+from berth_core.model import DISABLED, GPU, OUT_OF_CONTACT, Ability, Node, Shape
 from berth_core.offers.offer_book import PORTS, Offer, OfferBook
 from berth_core.offers.port_ranges import join_ranges
 from berth_runtime.config.schema import HostsCluster
@@ -70,6 +70,7 @@ class HostRegistry:
         self._forget_seconds = settings.forget_idle_host_seconds
         self._records = records
         self._events = events
+        self._barred = set() if settings.allow_exec else {Ability.INTERACTIVE}
         for record in stored.hosts:
             self._add(record)
         for name, until in self.disabled_until.items():
@@ -185,7 +186,7 @@ class HostRegistry:
             host.name,
             total if trouble else capacity,  # A trouble passes, and what could ever run here goes by the whole machine.
             host.record.attributes,
-            abilities=host.record.abilities,
+            abilities=host.record.abilities - self._barred,
             users=host.record.users,
             trouble=trouble,
         )

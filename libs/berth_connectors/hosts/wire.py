@@ -39,6 +39,7 @@ def read_hello(hello: pb.HostHello) -> HostRecord:
     attributes = {check_label_key(key): check_label_value(value) for key, value in sorted(hello.attributes.items())}
     able = {Ability.PROCESSES: hello.runs_processes, Ability.CONTAINERS: hello.runs_containers}
     able[Ability.FILES] = hello.carries_files
+    able[Ability.INTERACTIVE] = hello.takes_execs
     return HostRecord(
         name=name,
         store_id=hello.store_id,

@@ -12,6 +12,7 @@ import grpc
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.offers_pb2_grpc import add_OfferServiceServicer_to_server
+from berth_api.v1.run_exec_pb2_grpc import add_HostExecServiceServicer_to_server
 from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, MeetGangRequest, MeetGangResponse
 from berth_api.v1.store_relay_pb2_grpc import add_HostStoreServiceServicer_to_server
 from berth_connectors.durable import write_atomically
@@ -84,6 +85,7 @@ async def admitting_workers(connector: HostsConnector, tls: grpc.ServerCredentia
     server = grpc.aio.server(options=_OPTIONS, interceptors=[interceptor])
     add_OfferServiceServicer_to_server(_OfferServicer(connector), server)  # type: ignore[arg-type]
     add_HostStoreServiceServicer_to_server(_StoreServicer(connector), server)  # type: ignore[arg-type]
+    add_HostExecServiceServicer_to_server(connector.execs, server)  # type: ignore[arg-type]
     address = _bind(server, connector, tls)
     await server.start()
     write_atomically(connector.state_dir / ADDRESS_FILE, f"{dialable(address)}\n".encode())

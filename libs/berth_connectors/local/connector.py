@@ -8,6 +8,7 @@ import msgspec
 
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
+from berth_connectors.exec.session import Session
 from berth_connectors.files.carrier import StoreAccess
 from berth_connectors.files.muster import Muster
 from berth_connectors.gangs import GANG_PORTS
@@ -92,6 +93,9 @@ class LocalConnector(Connector):
     async def forget(self, uids: Sequence[str]) -> None:
         await self._runner.forget(uids)
 
+    async def exec(self, uid: str, session: Session) -> int:
+        return await self._runner.exec(uid, session)
+
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._runner.read_log(uid, offset, follow)
 
@@ -102,7 +106,8 @@ class LocalConnector(Connector):
         quantities = {PORTS: str(len(self._cluster.port_range))} | self._cluster.capacity
         node, self._gpu_ids = inspect_machine(quantities, self._cluster.node_labels, self._state_dir)
         self._launcher = Launcher(self._cluster, self._state_dir, node.name, bool(self._gpu_ids), self._secrets)
-        self._node = msgspec.structs.replace(node, abilities=self._launcher.abilities, users=self._launcher.users)
+        abilities = self._launcher.abilities | ({Ability.INTERACTIVE} if self._cluster.allow_exec else set())
+        self._node = msgspec.structs.replace(node, abilities=abilities, users=self._launcher.users)
         self.abilities = self._node.abilities | (set() if self._node.users is None else {Ability.USER_ACCOUNTS})
 
     def _granted_ports(self) -> set[int]:

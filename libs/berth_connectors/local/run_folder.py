@@ -130,6 +130,11 @@ class RunFolder:
         for cgroup in command.cgroups:
             cgroup.create()
 
+    def surroundings(self, command: Command) -> tuple[Any, ...]:
+        """Return the environment, folder, account and cgroups that a run with no image starts with."""
+        _, env, workdir, _, _, account, cgroups, *_ = self._order(command)
+        return env, workdir, account, cgroups
+
     def _order(self, command: Command) -> tuple[Any, ...]:
         account = command.account
         fresh_folder = command.work_folder if account else f"{self.output}/work"

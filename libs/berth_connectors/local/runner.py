@@ -14,6 +14,8 @@ from msgspec.structs import replace
 
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import RecordFile, sync_folder
+from berth_connectors.exec.on_host import RunExecs
+from berth_connectors.exec.session import Session, not_running
 from berth_connectors.files.carrier import Carrier, StoreAccess
 from berth_connectors.local import shim
 from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs
@@ -61,6 +63,7 @@ class ProcessRunner:
         self._just_started: set[str] = set()  # Nothing has been heard from their shims yet.
         self._all_heard = asyncio.Event()
         self._ending: list[Run] = []  # Their shims are done, and they wait for one another.
+        self._execs: dict[str, RunExecs] = {}  # Of the live runs that have had one.
         self._retiring = asyncio.Lock()
         self._settling: set[asyncio.Task[None]] = set()
 
@@ -94,6 +97,7 @@ class ProcessRunner:
         for run in self._runs.values():
             self._stop_listening(run)
             run.over.set()
+        await asyncio.gather(*(execs.end() for execs in self._execs.values()))
         for task in self._settling:
             task.cancel()
         await asyncio.gather(*self._settling, return_exceptions=True)
@@ -163,6 +167,12 @@ class ProcessRunner:
     def unstarted(self, uids: Sequence[str]) -> set[str]:
         """Return those of the runs whose commands have yet to begin."""
         return {run.folder.uid for run in self._in_phase(uids, Phase.INERT, Phase.PLACED)}
+
+    async def exec(self, uid: str, session: Session) -> int:
+        run = self._runs.get(uid)
+        if run is None or run.events is None or run.status.phase is not Phase.RUNNING:
+            raise not_running()
+        return await self._execs.setdefault(uid, RunExecs(run.folder, run.record.command)).exec(session)
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         run = self._runs.get(uid)
@@ -378,9 +388,17 @@ class ProcessRunner:
     def _settle_soon(self, run: Run) -> None:
         self._stop_listening(run)
         self._note_heard(run)
+        if execs := self._execs.pop(run.folder.uid, None):
+            self._begin(self._settle_after(execs, run))
+            return
         if not self._ending:
             self._begin(self._settle_together())
         self._ending.append(run)
+
+    async def _settle_after(self, execs: RunExecs, run: Run) -> None:
+        """What users started inside the run goes before its files are stored and its room is given to another."""
+        await execs.end()
+        self._settle_soon(run)
 
     def _begin(self, settling: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(settling)
