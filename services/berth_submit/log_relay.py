@@ -15,7 +15,7 @@ import grpc
 
 from berth_api.v1.cluster_agent_pb2 import ReadRunLogRequest, ReadRunLogResponse
 from berth_runtime.turns import Turns
-from berth_submit.logs.sources import Piece, Source, from_agent, piece_at
+from berth_submit.log_sources import Piece, Source, from_agent, piece_at
 from berth_submit.stream_pieces import PieceSize, if_stalled
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ import pytest
 import berth
 from tests.support.kubernetes_agent import agent_kubeconfig, make_namespace
 from tests.support.mesh import Mesh, wait_until
+from tests.support.stored_logs import wait_for_store
 
 IMAGE = "localhost/box:1"
 TEAM = "/api/v1/namespaces/team"
@@ -30,7 +31,7 @@ def mesh(real_cluster, tmp_path_factory):
         "allowedServiceAccounts": ["guest"],
         "logLimitBytes": 100_000,
     }
-    with Mesh(tmp_path_factory.mktemp("mesh"), {"clusters": [cluster]}) as mesh:
+    with Mesh(tmp_path_factory.mktemp("mesh"), {"clusters": [cluster]}, ledger="sqlite") as mesh:
         yield mesh
         mesh.cancel_all()
 
@@ -93,10 +94,21 @@ def test_a_log_outlives_its_pod_up_to_the_limit(mesh, client, api):
     assert "100,000 bytes" in note
 
 
+def test_a_log_outlives_the_agents_copy_and_an_empty_one_is_not_called_lost(mesh, client, api):
+    ids = [submit(client, "echo stored; echo away"), submit(client)]
+    jobs = client.wait_many(ids, timeout=60)
+    wait_until(lambda: not any(pods_of(api, job_id) for job_id in ids))
+    wait_for_store(mesh, *ids)
+    for job in jobs:
+        (mesh.state_dir / "clusters/lab/logs" / f"{job.runs[0].uid}.log").unlink()
+    assert [mesh.cli("logs", "--tail", 1, job_id).stdout for job_id in ids] == ["away\n", ""]
+
+
 def test_a_followed_job_can_be_cancelled_and_keeps_its_last_words(mesh, client, api):
     job_id = submit(client, UNTIL_STOPPED)
     follower = mesh.spawn("logs", "--follow", job_id)
     assert follower.stdout.readline() == "hello\n"
+    assert [chunk.data for chunk in client.logs(job_id, tail=1)] == [b"hello\n"]
     mesh.cli("cancel", job_id)
     assert follower.communicate(timeout=60)[0] == "goodbye\n"
     job = client.wait(job_id, timeout=60)

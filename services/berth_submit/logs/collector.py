@@ -16,7 +16,7 @@ from berth_ledger.db.database import JOBS_PER_PIECE, Ledger
 from berth_ledger.stored_logs import StoredLog, Unstored
 from berth_runtime.blobs.interface import Blobs
 from berth_runtime.tasks import Pace
-from berth_submit.logs.sources import HEAD_BYTES, PART_BYTES, Piece, Source, bytes_to_drop, from_agent, key_of
+from berth_submit.log_sources import HEAD_BYTES, PART_BYTES, Piece, Source, bytes_to_drop, from_agent, key_of
 
 if TYPE_CHECKING:
     from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub

@@ -16,8 +16,8 @@ from berth_runtime.errors import describe
 from berth_runtime.service import Service
 from berth_runtime.tasks import keep_running, until_first_ends
 from berth_submit.agents import Agents
+from berth_submit.log_sources import keys_of
 from berth_submit.logs.collector import Collector
-from berth_submit.logs.sources import keys_of
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from berth_runtime.blobs.interface import Blobs
 from berth_runtime.errors import describe
 from berth_submit.agents import Agents
 from berth_submit.log_relay import LogRelay, Send
-from berth_submit.logs.sources import HEAD_BYTES, from_agent, from_store
+from berth_submit.log_sources import HEAD_BYTES, from_agent, from_store
 from berth_submit.logs.tail import Tail, find_tail, measure
 
 if TYPE_CHECKING:

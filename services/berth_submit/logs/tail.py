@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from berth_submit.log_relay import LogRelay
-from berth_submit.logs.sources import HEAD_BYTES, Piece, Source
+from berth_submit.log_sources import HEAD_BYTES, Piece, Source
 
 _FIRST_BLOCK = 64 * 1024
 _LARGEST_BLOCK = 2 * 2**20

@@ -9,9 +9,10 @@ import signal
 import pytest
 
 import berth
-from berth import GroupSpec, JobSpec
+from berth import GroupSpec
 from tests.support.doctor import Report
 from tests.support.mesh import Mesh, wait_until
+from tests.support.stored_logs import is_recorded, shell, text, wait_for_store
 from tests.support.workers import Worker, hosts_cluster
 
 
@@ -19,30 +20,10 @@ def local(name):
     return {"name": name, "connector": "local", "labels": {"kind": name}, "capacity": {"cpu": "4"}}
 
 
-def shell(script, kind="here", **fields):
-    return JobSpec(["sh", "-c", script], requests={"cpu": "100m"}, cluster_selector=f"kind={kind}", **fields)
-
-
-def text(client, job_id, **options):
-    return b"".join(chunk.data for chunk in client.logs(job_id, **options))
-
-
-def is_stored(mesh, words):
-    return any(words in path.read_bytes() for path in mesh.state_dir.glob("store/logs/*/*"))
-
-
-def wait_for_store(mesh, kind, **fields):
-    """A node's small logs are stored in order, and a batch is in the ledger before the next one is written."""
-    for _ in range(2):
-        marker = f"marker {random.getrandbits(64)}"
-        mesh.client().submit(shell(f"echo {marker}", kind, **fields))
-        wait_until(lambda: is_stored(mesh, marker.encode()), interval=0.1)  # noqa: B023
-
-
 @pytest.fixture(scope="module")
 def module_mesh(tmp_path_factory):
     config = {"clusters": [hosts_cluster(labels={"kind": "hosts"}), local("here"), local("doomed")]}
-    with Mesh(tmp_path_factory.mktemp("stored-logs"), config | {"store": {"keepFree": 0}}) as mesh:
+    with Mesh(tmp_path_factory.mktemp("stored-logs"), config | {"store": {"keepFree": 0}}, ledger="sqlite") as mesh:
         yield mesh
 
 
@@ -67,12 +48,12 @@ def test_logs_outlive_their_worker_while_another_host_is_silent(mesh):
     paused.process.send_signal(signal.SIGSTOP)
     try:
         store.unlink()
-        wait_until(lambda: is_stored(mesh, b"\n900000\n"), interval=0.1)
-        wait_for_store(mesh, **there)
-        assert not is_stored(mesh, b"caught up")
+        wait_for_store(mesh, large, silent, *(member.id for member in client.list(group=sweep)))
+        assert not is_recorded(mesh, late.id)
     finally:
         paused.process.send_signal(signal.SIGCONT)
-    wait_until(lambda: is_stored(mesh, b"caught up"), interval=0.1)
+    wait_for_store(mesh, late.id)
+    assert not Report.of_command(mesh).all("warning", "logs")
     leaving.kill()
     shutil.rmtree(leaving.folder)
 
@@ -92,7 +73,7 @@ def test_a_log_outlives_its_cluster_and_one_that_was_pruned_first_says_so(mesh):
     (mesh.state_dir / "clusters/doomed/output" / client.get(pruned).runs[0].uid / "log").unlink()
     gate.touch()
     client.wait_many([kept, pruned], timeout=60)
-    wait_for_store(mesh, "doomed")
+    wait_for_store(mesh, kept)
     done = mesh.cli("logs", "--tail", 5, pruned, check=False)
     assert (done.returncode, done.stdout) == (1, "")
     assert "does not have it any more" in done.stderr
@@ -110,16 +91,14 @@ def test_tails_runs_and_cursors_agree_with_the_whole_output_on_the_node_and_in_t
         b"".join(b"x" * chance.choice([0, 3, 80, 40_000]) + b"\n" for _ in range(count)) + end
         for count, end in ((30, b"unfinished"), (0, b""), (25, b""))
     ]
-    for number, output in enumerate(outputs):
+    source.write_bytes(outputs[0])
+    job_id = client.submit(shell(f"cat {source}; while [ -e {gate} ]; do sleep 0.05; done; exit 1"))
+    for output in outputs[1:]:
+        client.wait(job_id, timeout=60)
         source.write_bytes(output)
-        if not number:
-            job_id = client.submit(shell(f"cat {source}; while [ -e {gate} ]; do sleep 0.05; done; exit 1"))
-        else:
-            client.wait(job_id, timeout=60)
-            gate.touch() if number == 2 else None
-            client.retry(job_id)
-        if number < 2:
-            client.wait(job_id, timeout=60)
+        if output is outputs[-1]:
+            gate.touch()
+        client.retry(job_id)
     wait_until(lambda: text(client, job_id) == b"".join(outputs))
 
     def check():
@@ -138,8 +117,8 @@ def test_tails_runs_and_cursors_agree_with_the_whole_output_on_the_node_and_in_t
     assert text(client, job_id, run=1, follow=True) == outputs[0]  # It returns although the job goes on.
     gate.unlink()
     job = client.wait(job_id, timeout=60)
-    wait_for_store(mesh, "here")
     for run in job.runs:
+        wait_for_store(mesh, job_id, run=run.number)
         shutil.rmtree(mesh.state_dir / "clusters/here/output" / run.uid)
     check()
     refused = mesh.cli("logs", "--run", 4, job_id, check=False)

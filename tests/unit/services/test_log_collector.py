@@ -18,9 +18,9 @@ from berth_runtime.blobs.interface import StoreFullError
 from berth_runtime.config.schema import Retention
 from berth_submit.housekeeping import prune
 from berth_submit.log_relay import LogRelay, LogRelays
+from berth_submit.log_sources import from_agent, from_store
 from berth_submit.logs.collector import Collector
 from berth_submit.logs.keeper import clean
-from berth_submit.logs.sources import from_agent, from_store
 from berth_submit.logs.tail import find_tail, measure
 
 MIB = 2**20
