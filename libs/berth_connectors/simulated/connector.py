@@ -67,7 +67,7 @@ class SimulatedConnector(Connector):
         results: list[str | Refusal] = []
         reserved, indexes, gangs = [], {}, {}
         runs, template_ids = self._runs, self._table.template_ids
-        for uid, job, name, node, template, index, gang, _ in launches:  # A key is never reused: it is the UID.
+        for uid, job, name, node, template, index, gang, _, _ in launches:  # A key is never reused: it is the UID.
             try:
                 script = read_script(template.shape, template.pod)
             except InputError as error:
