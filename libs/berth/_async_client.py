@@ -26,6 +26,7 @@ from berth._types import (
     LimitKind,
     LimitReport,
     LogChunk,
+    MeasuredJob,
     MovePlan,
     NodeList,
     Pool,
@@ -95,6 +96,12 @@ class AsyncClient:
 
     def list(self, **where: Unpack[JobFilter]) -> AsyncIterator[Job]:
         return self._list(_requests.list_jobs(where))
+
+    async def measure(self, **where: Unpack[JobFilter]) -> AsyncIterator[MeasuredJob]:
+        for request in _requests.measure_jobs(where):
+            async for page in self._transport.pages("MeasureJobs", request):
+                for measured in _results.measured_jobs(page):
+                    yield measured
 
     async def watch(self, *, cursor: str = "", **where: Unpack[JobFilter]) -> AsyncGenerator[JobEvent, None]:
         """Await this to start the watch, then iterate over what it returns."""

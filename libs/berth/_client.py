@@ -26,6 +26,7 @@ from berth._types import (
     LimitKind,
     LimitReport,
     LogChunk,
+    MeasuredJob,
     MovePlan,
     NodeList,
     Pool,
@@ -106,6 +107,12 @@ class Client:
     def list(self, **where: Unpack[JobFilter]) -> Iterator[Job]:
         """Yield the matching jobs, oldest first, fetching pages as they are needed."""
         return self._list(_requests.list_jobs(where))
+
+    def measure(self, **where: Unpack[JobFilter]) -> Iterator[MeasuredJob]:
+        """Yield your running jobs with what they use now; for an administrator, all. A group's id gives its members."""
+        for request in _requests.measure_jobs(where):
+            for page in self._transport.pages("MeasureJobs", request):
+                yield from _results.measured_jobs(page)
 
     def watch(self, *, cursor: str = "", **where: Unpack[JobFilter]) -> Generator[JobEvent, None, None]:
         """Yield each change of state from now, or from `cursor`, without end. It is under way when this returns.

@@ -13,6 +13,7 @@ from berth._messages import MISFITS, as_list, as_quantities, as_text, build, ref
 from berth._types import GroupSpec, Id, JobFilter, JobSpec, JobState, Manifest
 from berth_api.v1 import job_pb2, submit_pb2
 
+_MEASURED_AT_ONCE = 5000  # Each page asks the clusters anew.
 PAGE_SIZE = 2_000
 MAX_IDS = 10_000
 
@@ -86,6 +87,10 @@ def submit_files(files: Iterable[JobFile], request_id: Id | None, uploads: Uploa
 
 def list_jobs(where: JobFilter) -> list[submit_pb2.ListJobsRequest]:
     return [submit_pb2.ListJobsRequest(filter=part, page_size=PAGE_SIZE) for part in _filters(where)]
+
+
+def measure_jobs(where: JobFilter) -> list[submit_pb2.MeasureJobsRequest]:
+    return [submit_pb2.MeasureJobsRequest(filter=part, page_size=_MEASURED_AT_ONCE) for part in _filters(where)]
 
 
 def watch_jobs(where: JobFilter, cursor: str) -> submit_pb2.WatchJobsRequest:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from berth import _details
 from berth._types import (
     Cancellation,
     CancelResult,
@@ -18,6 +19,7 @@ from berth._types import (
     JobEvent,
     JobState,
     LogChunk,
+    MeasuredJob,
     Node,
     NodeList,
     NodeRejection,
@@ -69,7 +71,12 @@ def job(message: job_pb2.Job, runs: Sequence[job_pb2.Run] = ()) -> Job:
         group=_group(message.group) if message.HasField("group") else None,
         submitted_with=message.submitted_with or None,
         redacted=message.redacted,
+        details=_details.details(message.details) if message.HasField("details") else None,
     )
+
+
+def measured_jobs(page: submit_pb2.MeasureJobsResponse) -> Iterator[MeasuredJob]:
+    return (MeasuredJob(job=job(each.job), use=_details.live_use(each.use)) for each in page.jobs)
 
 
 def cancel_result(responses: Sequence[submit_pb2.CancelJobsResponse]) -> CancelResult:
@@ -134,6 +141,7 @@ def _run(message: job_pb2.Run) -> Run:
         exit_code=message.exit_code if message.HasField("exit_code") else None,
         message=message.message,
         may_be_alive=message.may_be_alive,
+        use=_details.recorded_use(message.use) if message.HasField("use") else None,
     )
 
 

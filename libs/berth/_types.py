@@ -166,6 +166,55 @@ class CancelResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecordedUse:
+    """What a run used from its start to its end. None is unknown."""
+
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    peak_gpu_memory_bytes: int | None = None
+    sampled: bool = False  # CPU time and peak memory are only what samples saw, so they may have been higher.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveUse:
+    """What a run uses now. None is unknown."""
+
+    cpu_millicores: int | None = None
+    memory_bytes: int | None = None
+    gpu_memory_bytes: int | None = None
+    problem: str | None = None  # Why a figure is unknown.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContainerDetails:
+    """One container of a job, or its plain process."""
+
+    name: str
+    init: bool
+    image: str | None
+    command: tuple[str, ...]  # Empty stands for the image's.
+    args: tuple[str, ...]
+    working_dir: str | None
+    limits: Mapping[str, int]
+    ports: tuple[str, ...]  # Each is [HOST_PORT:]PORT/PROTOCOL.
+    env_names: tuple[str, ...]
+    env_sources: tuple[str, ...]  # Each is secret/NAME or configmap/NAME.
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobDetails:
+    """What a job runs, as it was submitted. It never holds the value of a variable."""
+
+    containers: tuple[ContainerDetails, ...]
+    time_limit_seconds: int | None
+    upload: str | None  # The archive's digest.
+    keep: tuple[str, ...]
+    checkpoint: bool
+    caller_host: str | None  # On this machine, a plain process starts in `caller_dir`.
+    caller_dir: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Run:
     """One stay of a job on a node."""
 
@@ -181,6 +230,7 @@ class Run:
     exit_code: int | None
     message: str
     may_be_alive: bool = False  # It was given up, and its cluster has not confirmed that it has stopped.
+    use: RecordedUse | None = None  # None until it has ended, and if nothing was measured.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,6 +279,13 @@ class Job:
     submitted_with: str | None = None  # A token's name, or ADMINISTRATOR/NAME if one acted for the user.
     redacted: bool = False  # It is another user's, so its name, labels, messages and the like are left out.
     trace_url: str | None = None  # Its trace in Jaeger. Only `get` sets it.
+    details: JobDetails | None = None  # Only `get` sets it, and only for the job's owner and administrators.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasuredJob:
+    job: Job  # With its latest run only.
+    use: LiveUse
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -94,6 +94,7 @@ class _Worker:
             runs_containers=Ability.CONTAINERS in launcher.abilities,
             carries_files=True,
             takes_execs=True,
+            measures=True,
             users=sorted(launcher.users or ()),
         )
         read_hello(self._hello)  # Says what the agent would, without waiting for it.

@@ -15,6 +15,7 @@ from berth_connectors.local.ports import free_ports
 from berth_core.errors import UnavailableError
 from berth_core.model import RunStatus
 from berth_core.offers.port_ranges import MAX_PORT, join_ranges, lowest_ports
+from berth_runtime.proto_codec import write_live_uses
 from berth_runtime.tasks import Background, until_first_ends, wait_for_event
 from berth_worker.dialling import Dialler
 from berth_worker.execs import take_exec
@@ -39,6 +40,7 @@ class Session:
         self._busy = Room()  # Ports that other programs have.
         self._look_again_at = 0.0
         self._paused = False
+        self._owes_measurement = False
         self._changes: dict[str, RunStatus] = {}
         self._failures: list[pb.PrepareFailure] = []
         self._pieces: list[pb.LogPiece] = []
@@ -79,6 +81,9 @@ class Session:
             logs=self._pieces[:_LOG_PIECES_AT_ONCE],
         )
         self._changes, self._failures, self._pieces = {}, [], self._pieces[_LOG_PIECES_AT_ONCE:]
+        if self._owes_measurement:
+            self._owes_measurement = False
+            update.measurement.CopyFrom(pb.HostMeasurement(uses=write_live_uses(self._runs.runner.meter.live())))
         if not self._paused and (free := self._free()):
             self._offered += free
             update.offers.add(id=secrets.token_hex(8), resources=write_room(free))
@@ -146,6 +151,9 @@ class Session:
             self._has_chores.set()
         for exec_id in order.exec_ids:
             self._readers.start(take_exec(self._dialler, self._runs.runner, exec_id))
+        if order.HasField("measure"):
+            self._owes_measurement = True
+            self._news.set()
         for read in order.read_logs:
             self._read_log(read)
 

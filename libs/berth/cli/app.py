@@ -24,6 +24,7 @@ FUNCTIONS = {
     "download": "jobs.download.download",
     "exec": "jobs.exec.exec_in_job",
     "watch": "jobs.queries.watch",
+    "top": "jobs.top.top",
     "why": "jobs.queries.why",
     "cancel": "jobs.cancel_retry.cancel",
     "retry": "jobs.cancel_retry.retry",

@@ -22,6 +22,7 @@ from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
 from berth_connectors.hosts.execs import HostExecs
 from berth_connectors.hosts.link import Link
+from berth_connectors.hosts.live_use import unknown_on
 from berth_connectors.hosts.records import Records, RunRecord
 from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_of
 from berth_connectors.hosts.resources import Room, write_room
@@ -29,7 +30,7 @@ from berth_connectors.hosts.wire import is_news, read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
 from berth_connectors.run_logs import AWAY
 from berth_core.errors import NotFoundError, RefusedError, UnavailableError
-from berth_core.model import Ability, EndReason, Phase, RunStatus, Shape
+from berth_core.model import Ability, EndReason, LiveUse, Phase, RunStatus, Shape
 from berth_runtime.config.schema import HostsCluster
 from berth_runtime.tasks import keep_running
 
@@ -255,6 +256,16 @@ class HostsConnector(Connector):
         found = {uid: answer for some in answers for uid, answer in some.items()}
         return [found.get(uid, AWAY) for uid in query.uids]
 
+    async def measure(self, uids: Sequence[str]) -> dict[str, LiveUse]:
+        async def ask(host: Host, runs: list[RunRecord]) -> dict[str, LiveUse]:
+            some = [run.uid for run in runs]
+            if not host.link:
+                return unknown_on(host.name, some, "is out of contact")
+            return await host.link.meter.measure(some)
+
+        answers = await asyncio.gather(*(ask(*each) for each in self._by_host(self._in_phase(uids, Phase.RUNNING))))
+        return {uid: use for answer in answers for uid, use in answer.items()}
+
     async def release(self, name: str) -> None:
         """End the runs of a silent host on an operator's word. They are stopped if its worker ever returns."""
         if (host := self.registry.hosts.get(name)) is None or host.link:
@@ -329,6 +340,7 @@ class HostsConnector(Connector):
         if earlier := self._links.get(hello.name):
             self.drop(earlier, "it has connected again")
         link = self._links[hello.name] = Link(hello.name)
+        link.meter.is_supported = hello.measures
         link.send(pb.JoinResponse(welcome=pb.Welcome(cluster=self.settings.name, cluster_store_id=self.store_id)))
         return link
 
@@ -349,6 +361,8 @@ class HostsConnector(Connector):
         if link.closed.is_set():
             return
         link.take_logs(update.logs)
+        if update.HasField("measurement"):
+            link.meter.take(update.measurement)
         if update.runs or update.offers or update.failures:
             statuses: dict[str, RunStatus] = {}
             for uid, status in [(run.uid, read_status(run)) for run in update.runs]:

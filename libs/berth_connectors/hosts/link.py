@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Iterable, Sequence
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.run_logs_pb2 import LOG_STATE_COMPLETE, LOG_STATE_EMPTY_OR_MISSING, LogQuery, RunLog
+from berth_connectors.hosts.live_use import HostMeter
 from berth_core.errors import NotFoundError, UnavailableError
 
 _PIECE_BYTES = 256 * 1024
@@ -20,6 +21,7 @@ class Link:
         self.orders: asyncio.Queue[pb.JoinResponse] = asyncio.Queue()
         self.closed = asyncio.Event()
         self.close_reason = ""
+        self.meter = HostMeter(name, self.send)
         self._read_ids = itertools.count(1)
         self._reads: dict[int, asyncio.Future[pb.LogPiece | None]] = {}
 

@@ -53,7 +53,7 @@ class Cgroup(msgspec.Struct, frozen=True):
 
 class Cgroups:
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
-        own = _own_cgroups(proc)
+        own = find_cgroups(proc, proc)
         self.is_version_1 = "memory" in own
         # Where runs' cgroups go, for each controller that this process may use.
         self.parents = {name: own[name] for name in _CONTROLLERS if name in own and os.access(own[name], os.W_OK)}
@@ -115,10 +115,10 @@ def _quotas_above(parent: Path) -> list[int]:
     return quotas
 
 
-def _own_cgroups(proc: Path) -> dict[str, Path]:
-    """Return this process's folder by controller, and under "" for version 2."""
+def find_cgroups(proc: Path, viewer: Path) -> dict[str, Path]:
+    """Return one process's folders as another sees them, by controller, and under "" for version 2."""
     try:
-        memberships, mounts = ((proc / name).read_text().splitlines() for name in ("cgroup", "mountinfo"))
+        memberships, mounts = (file.read_text().splitlines() for file in (proc / "cgroup", viewer / "mountinfo"))
     except OSError:
         return {}
     paths = {name: Path(line.split(":", 2)[2]) for line in memberships for name in line.split(":")[1].split(",")}

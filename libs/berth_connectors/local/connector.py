@@ -19,7 +19,7 @@ from berth_connectors.local.ports import LOOPBACK, free_ports
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError
-from berth_core.model import GPU, PORTS, Ability, Phase, RunStatus, Shape
+from berth_core.model import GPU, PORTS, Ability, LiveUse, Phase, RunStatus, Shape
 from berth_runtime.config.schema import LocalCluster
 
 FORMAT_VERSION = 2
@@ -95,6 +95,10 @@ class LocalConnector(Connector):
 
     async def exec(self, uid: str, session: Session) -> int:
         return await self._runner.exec(uid, session)
+
+    async def measure(self, uids: Sequence[str]) -> dict[str, LiveUse]:
+        uses = self._runner.meter.live()
+        return {uid: uses[uid] for uid in uids if uid in uses}
 
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._runner.read_log(uid, offset, follow)

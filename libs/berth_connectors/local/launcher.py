@@ -87,6 +87,7 @@ class Launcher:
             task = task._replace(workdir=cargo.files.work_seen_at)
         argv = [*task.command, *task.args]
         command = Command(argv, task.env, task.workdir, task.time_limit, task.grace_seconds, cargo=cargo)
+        command = replace(command, gpu_ids=list(grant.gpu_ids), memory_limit=task.limits.memory_bytes)
         if not task.image and not in_container:
             cgroups = self._cgroups.plan(launch.key, task.limits)
             return replace(command, account=account, work_folder=work_folder, cgroups=cgroups)

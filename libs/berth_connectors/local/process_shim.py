@@ -100,6 +100,7 @@ class ProcessJob(Job):
             self._end_leftovers(min(grace, _LEFTOVER_GRACE_SECONDS))
         else:
             self.end_tree(grace)
+        self.figures = self.tally.write(cgroups)
         if reason == "FAILED" and any(map(_ran_out_of_memory, cgroups)):
             reason = "OUT_OF_MEMORY"
         return reason, self.exit_code, started_at, explain(reason, time_limit)

@@ -22,7 +22,7 @@ from berth_connectors.local.container_shim import Handle
 from berth_connectors.local.engines import Container
 from berth_connectors.local.orphans import kill_orphans
 from berth_core.errors import InputError
-from berth_core.model import EndReason, Phase, RunStatus
+from berth_core.model import EndReason, Phase, RecordedUse, RunStatus
 
 # Format 1 kept a run's command in its folder, flushed, under the name of its stage. In the order of the renames.
 INERT, COMMITTED, CLAIMED = _OLD_RECORDS = ("inert", "committed", "claimed")
@@ -42,6 +42,8 @@ class Command(msgspec.Struct, frozen=True):
     work_folder: str = ""  # Where the fresh folder goes, for an account that cannot reach the runner's.
     cgroups: list[Cgroup] = []
     container: Container | None = None  # Runs in place of `argv`.
+    gpu_ids: list[str] = []
+    memory_limit: int = 0
     cargo: Cargo | None = None  # For a job with files.
 
 
@@ -182,12 +184,19 @@ class RunFolder:
         started_at = self._read_started().started_at
         return RunStatus(Phase.RUNNING, started_at=started_at) if started_at else RunStatus(Phase.PLACED)
 
+    def main_process(self) -> tuple[int, str]:
+        """Return its pid and its identity."""
+        return self._read_started()[1:]
+
     def result(self) -> RunStatus | None:
         try:
             reason, code, started_at, ended_at, message = self._read(shim.RESULT).split(" ", 4)
             exit_code = None if code == "-" else int(code)
-            return RunStatus(Phase.ENDED, EndReason[reason], exit_code, message, float(started_at), float(ended_at))
-        except (FileNotFoundError, ValueError, KeyError):  # A power cut can leave it empty, or another run's.
+            reason, *figures = reason.split(",")
+            use = RecordedUse(float(figures[0]), int(figures[1]) if figures[1] else None) if figures else None
+            times = float(started_at), float(ended_at)
+            return RunStatus(Phase.ENDED, EndReason[reason], exit_code, message, *times, use=use)
+        except (FileNotFoundError, ValueError, LookupError):  # A power cut can leave it empty, or another run's.
             return None
 
     def keep_result(self, status: RunStatus) -> None:

@@ -23,6 +23,7 @@ from berth_connectors.local.run_folder import Command, RunFolder, shim_is_at_wor
 from berth_connectors.local.run_records import KIND, RECORDS_FILE, Run, RunRecord, adopt, pick_up
 from berth_connectors.local.shim_pool import ShimPool
 from berth_connectors.local.spare_folders import SpareFolders
+from berth_connectors.usage.meter import Meter
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase, RunStatus
 
@@ -57,6 +58,7 @@ class ProcessRunner:
         self._spares = SpareFolders(folder.absolute() / "spare")
         self._carrier = Carrier(folder.absolute(), store or StoreAccess(), self._outputs.folder, self._retire)
         self._outputs_lock = threading.Lock()
+        self.meter = Meter()
         self._on_change = on_change
         self._runs: dict[str, Run] = {}
         self._changing: dict[str, asyncio.Event] = {}  # The runs that a call has to itself, until the event is set.
@@ -79,6 +81,7 @@ class ProcessRunner:
         ended = [run for run in unsettled if run.record.result]
         await self._save_results(ended)
         for run in ended:
+            run.status = run.record.result or run.status
             _log_unasked_stop(run.folder.uid, run.status)
         self._runs = runs
         for run in runs.values():
@@ -105,6 +108,7 @@ class ProcessRunner:
         for run in self._runs.values():
             if run.shim:
                 run.shim.close()
+        await self.meter.close()
         await asyncio.to_thread(self._shims.close)
         await asyncio.to_thread(self._spares.clear)
         with contextlib.suppress(UnavailableError):  # Nothing that is still unsaved has been promised.
@@ -238,6 +242,9 @@ class ProcessRunner:
 
     async def _save_results(self, runs: Sequence[Run]) -> None:
         """On a full disk, they are flushed in the runs' folders."""
+        for run in runs:
+            assert run.record.result is not None
+            run.record.result = self.meter.finish(run.folder.uid, run.record.command, run.record.result)
         try:
             await self._save(runs)
         except UnavailableError as error:
@@ -310,6 +317,8 @@ class ProcessRunner:
                 run.launch_error = str(error)
 
     def _watch(self, run: Run) -> None:
+        if run.status.phase is Phase.RUNNING:
+            self.meter.watch(run.folder, run.record.command)
         if run.awaits_files:
             self._begin(self._launch_with_files(run))
         elif run.events is None or run.launch_error:
@@ -371,6 +380,7 @@ class ProcessRunner:
         self._note_heard(run)
         if (status := run.folder.status_so_far()).phase > run.status.phase:
             run.status = status
+            self.meter.watch(run.folder, run.record.command)
             self._on_change({run.folder.uid: status})
 
     def _note_heard(self, run: Run) -> None:

@@ -14,13 +14,14 @@ import time
 from typing import Any
 
 from berth_connectors.local.log_pipe import LogPipe
+from berth_connectors.usage.tally import Tally
 
 # Files in a run's folder. A later version picks up the runs of this one, so their names and contents never change.
 # The first four name one file in turn, so that a run needs no new room on the disk once it has been made.
 PENDING = "pending"  # What to run, marshalled. The shim claims the run by renaming it to ORDER.
 ORDER = "order"
 STARTED = "started"  # The run's UID, the time, the job's pid and its identity.
-RESULT = "result"  # The run's UID, the reason, exit code, start, end and message.
+RESULT = "result"  # The run's UID, the reason with any figures of use, exit code, start, end and message.
 STOP = "stop"
 EVENTS = "events"
 CONTROL = "control"  # A byte on this pipe makes the shim look for STOP.
@@ -60,7 +61,7 @@ def write_file(path: str, content: bytes) -> None:
         os.close(descriptor)
 
 
-def _stat_fields(pid: int) -> list[bytes]:
+def stat_fields(pid: int) -> list[bytes]:
     """Return what follows the command's name in /proc/PID/stat, or nothing if there is no such file."""
     return read_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
@@ -69,7 +70,7 @@ def find_descendants() -> list[tuple[int, int]]:
     """Return the pid and process group of each. Only for Linux."""
     children: dict[int, list[tuple[int, int]]] = {}
     for name in os.listdir("/proc"):
-        if name.isdigit() and (fields := _stat_fields(int(name))):
+        if name.isdigit() and (fields := stat_fields(int(name))):
             children.setdefault(int(fields[1]), []).append((int(name), int(fields[2])))
     descendants = children.pop(os.getpid(), [])
     for pid, _ in descendants:
@@ -85,7 +86,7 @@ def boot_id() -> str:
 
 def process_identity(pid: int) -> str:
     """Return what tells a process from any other that has or will have its pid, or "" if that is unknown."""
-    fields = _stat_fields(pid)
+    fields = stat_fields(pid)
     return f"{boot_id()}/{int(fields[19])}" if fields and boot_id() else ""
 
 
@@ -95,10 +96,10 @@ def _move_on(folder: str, stage: str, next_stage: str, text: str) -> None:
     os.rename(f"{folder}/{stage}", f"{folder}/{next_stage}")
 
 
-def write_result(folder: str, stage: str, outcome: Outcome) -> None:
+def write_result(folder: str, stage: str, outcome: Outcome, figures: str = "") -> None:
     reason, exit_code, started_at, message = outcome
     code = "-" if exit_code is None else exit_code
-    _move_on(folder, stage, RESULT, f"{reason} {code} {started_at!r} {time.time()!r} {message}")
+    _move_on(folder, stage, RESULT, f"{reason}{figures} {code} {started_at!r} {time.time()!r} {message}")
 
 
 def sync_file(folder: str, name: str) -> None:
@@ -139,6 +140,8 @@ class Job:
         self.exit_code: int | None = None
         self.signals = signals
         self.log = LogPipe(_LOG_DESCRIPTOR)
+        self.tally = Tally()
+        self.figures = ""  # What the tally wrote, if this process's children were the job.
         self._events = events
         self._stage = ORDER
         self._announce_at: float | None = None
@@ -158,7 +161,7 @@ class Job:
         while True:
             self.log.flush()
             try:
-                return write_result(folder, self._stage, outcome)
+                return write_result(folder, self._stage, outcome, self.figures)
             except FileNotFoundError:
                 return None  # Someone removed the state folder.
             except OSError:  # The disk is full and copies on write, and this is the only copy of the result.
@@ -225,11 +228,12 @@ class Job:
         """Collect the children that have ended, and return whether any is left."""
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return False
             if pid == 0:
                 return True
+            self.tally.add(used)
             if pid == self.pid and self.exit_code is None:
                 code = os.waitstatus_to_exitcode(status)
                 self.exit_code = code if code >= 0 else 128 - code
@@ -253,7 +257,6 @@ def explain(reason: str, time_limit: float | None) -> str:
     return {
         "TIME_LIMIT": f"passed its time limit of {time_limit or 0:g} s",
         "NODE_LOST": "its supervising process was told to stop, as when the machine shuts down",
-        "OUT_OF_MEMORY": "ran out of memory; raise its memory limit",
     }.get(reason, "")
 
 

@@ -55,6 +55,13 @@ def format_amount(resource: str, amount: int) -> str:
     return f"{amount // size}{suffix}"
 
 
+def format_measured(size: int) -> str:
+    """Return a quantity of bytes to three or four digits, such as 1.52Gi."""
+    suffix, power = next(((unit, n) for unit, n in reversed(_POWERS_OF_TWO.items()) if size >= 2**n), ("", 0))
+    amount = size / 2**power
+    return f"{amount:.{4 if amount >= 999.5 else 3}g}{suffix}"
+
+
 def is_bytes(resource: str) -> bool:
     return resource in (MEMORY, "ephemeral-storage") or resource.startswith("hugepages-")
 

@@ -59,6 +59,7 @@ def jobs(client):
 def moves(client):
     start_movable(client, "a")
     reach(client, client.submit(job_on("what-if", "fixed", node_selector="rack=a", requests={"cpu": 1})), "running")
+    ask("top")
     plan = ask("moves plan", "--cluster", "what-if", "--drain", "a")["id"]
     ask("moves show", plan)
     ask("moves apply", plan)

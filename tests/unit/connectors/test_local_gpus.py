@@ -1,5 +1,6 @@
 """Which devices a machine offers. A script stands in for nvidia-smi."""
 
+import asyncio
 import os
 
 import pytest
@@ -110,3 +111,22 @@ async def test_a_job_sees_no_gpu_where_the_agent_may_use_none(driver, monkeypatc
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     await driver.restart()
     assert await seen_by_a_job(driver, 0) == ""
+
+
+@with_open_driver
+async def test_a_gpu_jobs_memory_is_sampled_and_no_other_job_wakes_the_driver(driver, nvidia_smi):
+    calls = nvidia_smi.with_name("calls")
+    nvidia_smi.write_text(f'#!/bin/sh\necho >> {calls}\ncase $1 in --query-gpu=*) echo "0, GPU-0abc, 512";; esac\n')
+
+    async def measured(uid):
+        async with asyncio.timeout(60):
+            while not (use := (await driver.connector.measure([uid])).get(uid)) or use.problem:
+                await asyncio.sleep(0.05)
+        return use
+
+    assert (await measured(await driver.run(driver.pod()))).gpu_memory_bytes is None
+    assert not calls.exists()
+    uid = await driver.run(driver.pod(), shape=Shape(((GPU, 1), ("pods", 1))))
+    assert (await measured(uid)).gpu_memory_bytes == 512 * 2**20
+    await driver.connector.stop([uid])
+    assert (await driver.reach(uid)).use.peak_gpu_memory_bytes == 512 * 2**20

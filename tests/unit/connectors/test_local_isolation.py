@@ -1,6 +1,7 @@
 """Ports, Unix accounts and cgroups, with real processes."""
 
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -129,6 +130,8 @@ async def test_a_job_past_its_memory_limit_ends_as_out_of_memory(driver):
     uid = await driver.run(limited(driver, "head -c 200000000 /dev/zero | tail", limits={"memory": "16Mi"}))
     status = await driver.reach(uid, Phase.ENDED)
     assert (status.reason, status.exit_code) == (EndReason.OUT_OF_MEMORY, 137)
+    assert status.use.peak_memory_bytes == pytest.approx(16 * 2**20, rel=0.05)
+    assert re.search(r"it used 1[56][.\d]*Mi, and its limit is 16Mi", status.message)
     assert not (Cgroups().parents["memory"] / f"berth-{uid}").exists()
 
 

@@ -6,7 +6,7 @@ import pytest
 from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2
 from berth_connectors.interface import RefusalKind
 from berth_core.errors import InputError, UnavailableError
-from berth_core.model import EndReason, JobState, Phase
+from berth_core.model import EndReason, JobState, Phase, RecordedUse
 from berth_core.queue.backoff import Outcome
 from berth_ledger import clusters, leases
 from berth_ledger.db import schema
@@ -32,6 +32,18 @@ def test_a_job_gets_one_live_run_and_only_under_the_current_lease_and_agent(book
     assert books.record(job_id, "u1") == ({job_id}, set())
     assert books.record(job_id, "u2") == (set(), set())
     assert [run.uid for run in books.job(job_id).runs] == ["u1"]
+
+
+def test_a_run_that_was_told_another_number_is_turned_back(books):
+    (job_id,) = books.submit(retries=1)
+    stale = runs.Reserved("main", 1, "east", 10, [job_id], ["n"], ["second"], earlier_runs={})
+    books.record(job_id, "first")
+    use = RecordedUse(1.5, 2**40, None, sampled=True)
+    books.report(job_id, "first", Phase.ENDED, EndReason.FAILED, 1, "", 0.0, 0.0, "", use)
+    assert books.write(runs.record, stale).turned_back == {job_id}
+    assert books.write(runs.record, stale._replace(earlier_runs={job_id: 1})).started == {job_id}
+    figures = [(run.cpu_seconds, run.peak_memory_bytes, run.use_is_sampled) for run in books.job(job_id).runs]
+    assert figures == [(1.5, 2**40, 1), (None, None, None)]
 
 
 def test_a_report_changes_only_the_run_that_it_names_and_never_goes_back(books):

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from berth.cli.jobs.detail_views import USE_HEADER, detail_facts, use_cells
 from berth.cli.jobs.group_views import describe_counts
 from berth.cli.output import harmless, print_table
 
@@ -19,6 +20,7 @@ def print_jobs(jobs: Iterable["Job"]) -> None:
 
 
 def print_story(job: "Job", failed_indexes: str = "") -> None:
+    from berth_core.model import GPU
     from berth_core.syntax.quantities import format_amount
 
     cancel, group = job.cancellation, job.group
@@ -51,11 +53,16 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         "Trace": job.trace_url or job.trace_id,
         "Note": f"only {job.user} or an administrator sees more" if job.redacted else None,
     }
-    print_table(None, ((f"{name}:", value) for name, value in facts.items() if value not in (None, "")))
+    lines: list[tuple[str, object]] = list(facts.items())
+    at = list(facts).index("Requests") + 1
+    lines[at:at] = detail_facts(job)
+    print_table(None, ((f"{name}:", value) for name, value in lines if value not in (None, "")))
     if job.runs:
         print()
-        header = ("RUN", "CLUSTER", "NODE", "PLACED", "STARTED", "ENDED", "REASON", "EXIT", "MESSAGE")
-        print_table(header, map(_run_row, job.runs))
+        figures = 0 if job.redacted else 3 if GPU in job.requests else 2
+        header = ("RUN", "CLUSTER", "NODE", "PLACED", "STARTED", "ENDED", "REASON", "EXIT", *USE_HEADER[:figures])
+        rows = ((*_run_row(run), *use_cells(run)[:figures], run.message) for run in job.runs)
+        print_table((*header, "MESSAGE"), rows)
 
 
 def noun(job: "Job") -> str:
@@ -115,7 +122,7 @@ def _job_row(job: "Job") -> tuple[object, ...]:
 
 def _run_row(run: "Run") -> tuple[object, ...]:
     times = (run.place_time, run.start_time, run.end_time)
-    return (run.number, run.cluster, run.node, *times, run.end_reason, run.exit_code, run.message)
+    return (run.number, run.cluster, run.node, *times, run.end_reason, run.exit_code)
 
 
 def _with_detail(text: str, detail: str) -> str:

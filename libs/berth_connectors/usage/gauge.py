@@ -1,0 +1,101 @@
+"""What is known of one running run's use. `sample` and `find_container` block."""
+
+import time
+from pathlib import Path
+
+from berth_connectors.local import shim
+from berth_connectors.local.cgroups import find_cgroups
+from berth_connectors.local.container_shim import Handle
+from berth_connectors.local.run_folder import Command, RunFolder
+from berth_connectors.usage import cgroup_figures
+from berth_connectors.usage.gpu_memory import GpuMemory
+from berth_connectors.usage.processes import ProcessTable
+from berth_core.model import LiveUse, RecordedUse
+
+_SEARCHES = 5  # A container that is slow to start has no process at first.
+
+
+class Gauge:
+    def __init__(self, folder: RunFolder, command: Command) -> None:
+        self.since = time.monotonic()
+        self.gpu_ids = command.gpu_ids
+        self._folder = folder
+        self._container = command.container
+        self._searches_left = _SEARCHES if command.container else 0
+        self._cgroups = [cgroup.path for cgroup in command.cgroups]
+        self._root = 0  # The run's shim, which adopts its orphans, or its container's first process.
+        self._pids: set[int] = set()
+        self._problem = "it has just started"
+        self._cpu_seconds: float | None = None  # For plain processes, from no particular time.
+        self._sampled_at = 0.0
+        self._millicores: int | None = None
+        self._memory: int | None = None
+        self._gpu_memory: int | None = None
+        self._gpu_problem = self._problem if self.gpu_ids else ""
+        self._peak_memory: int | None = None
+        self._peak_gpu_memory: int | None = None
+
+    @property
+    def seeks_container(self) -> bool:
+        return bool(self._searches_left)
+
+    def find_container(self) -> None:
+        assert self._container is not None
+        handle = Handle(self._folder.uid, self._container.engine, self._container.engine_env)
+        answer = handle.ask("container", "inspect", "--format={{.Id}} {{.State.Pid}}", handle.name) or b""
+        name, _, pid = answer.decode(errors="replace").strip().partition(" ")
+        # The pid is another process's if the engine is on another machine, or in another namespace.
+        if pid.isdecimal() and any(name in _read(f"/proc/{pid}/{file}") for file in ("cgroup", "mountinfo")):
+            folders = map(str, find_cgroups(Path("/proc", pid), Path("/proc/self")).values())
+            self._cgroups = sorted({folder for folder in folders if name in folder})
+            self._root, self._searches_left = int(pid), 0
+            return
+        self._searches_left -= 1
+        if not self._searches_left:
+            self._problem = "its container's processes cannot be seen from where Berth runs"
+
+    def sample(self, table: ProcessTable) -> None:
+        if not self._root and not self._container:
+            pid, identity = self._folder.main_process()
+            if not identity:
+                self._problem = "its node does not show its processes"
+            elif identity == shim.process_identity(pid):
+                self._root = table.parent(pid)
+        tree = table.tree(self._root)
+        if not (own := tree if self._container else tree[1:]):
+            return
+        now, cpu_seconds = time.monotonic(), cgroup_figures.cpu_seconds(self._cgroups) or table.cpu_seconds(tree)
+        if self._cpu_seconds is not None:
+            cpu_seconds = max(cpu_seconds, self._cpu_seconds)  # One that ends during the look may be missed.
+            self._millicores = round(1000 * (cpu_seconds - self._cpu_seconds) / (now - self._sampled_at))
+            self._problem = ""
+        self._cpu_seconds, self._sampled_at, self._pids = cpu_seconds, now, set(own)
+        self._memory = cgroup_figures.working_set(self._cgroups) or table.memory_bytes(own) or None
+        self._peak_memory = _highest(self._peak_memory, self._memory, cgroup_figures.peak_memory(self._cgroups))
+
+    def sample_gpus(self, gpus: GpuMemory) -> None:
+        self._gpu_memory = gpus.of(self.gpu_ids, self._pids)
+        self._gpu_problem = "nvidia-smi does not tell its GPU memory" if self._gpu_memory is None else ""
+        self._peak_gpu_memory = _highest(self._peak_gpu_memory, self._gpu_memory)
+
+    def live(self) -> LiveUse:
+        return LiveUse(self._millicores, self._memory, self._gpu_memory, self._problem or self._gpu_problem)
+
+    def complete(self, counted: RecordedUse | None) -> RecordedUse | None:
+        """Add the samples to what the run's shim counted. Without a cgroup, that has only the largest process."""
+        if counted:
+            peak = _highest(counted.peak_memory_bytes, self._peak_memory)
+            return RecordedUse(counted.cpu_seconds, peak, self._peak_gpu_memory)
+        figures = (self._cpu_seconds or None) if self._container else None, self._peak_memory, self._peak_gpu_memory
+        return RecordedUse(*figures, sampled=True) if any(each is not None for each in figures) else None
+
+
+def _highest(*figures: int | None) -> int | None:
+    return max((each for each in figures if each is not None), default=None)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
