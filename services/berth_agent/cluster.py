@@ -15,7 +15,7 @@ from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_core.cache.node_cache import NodeCache
 from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
-from berth_core.model import DISABLED, SILENCES, Rules, Shape
+from berth_core.model import DISABLED, SILENCES, Ability, Rules, Shape
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_core.syntax.selected_labels import EVERY_LABEL
 from berth_runtime.config.schema import AnyCluster
@@ -173,7 +173,7 @@ class Cluster:
         counters = self.cache.room_counters
         if counters and self.totals.is_capped(nodes):  # All pools share the stated capacity.
             counters = dict.fromkeys(counters, max(counters.values()))
-        summary = ClusterSummary(cluster=cluster, room_counters=counters)
+        summary = ClusterSummary(cluster=cluster, room_counters=counters, known_abilities=Ability)
         selected = EVERY_LABEL if self.reads_any_label else self.cache.selected_labels()
         summary.selected_labels.CopyFrom(write_selected(selected))
         self.totals.write(nodes, summary, self.unbound_shapes())

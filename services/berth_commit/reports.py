@@ -11,6 +11,7 @@ from berth_commit.acceptance import judge_agent
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
+from berth_core.placement import older_agents
 from berth_ledger import clusters
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import runs, strays
@@ -50,6 +51,7 @@ class _Session:
         self._cordons: frozenset[str] = frozenset()
         self._holds = pb.Holds(version=-1)
         self._ledger_id = ""
+        self._abilities: frozenset[str] = frozenset()
         self._logged: set[str] = set()
 
     async def run(self, channel: grpc.aio.Channel, fence: int) -> None:
@@ -68,6 +70,7 @@ class _Session:
                 raise UnavailableError(refusal)
             if adopter:
                 log.warning("%s adopts the cluster %s from another ledger", adopter, self._cluster)
+            self._abilities = frozenset(first.identity.abilities)
             self._cordons = await self._ledger.read(clusters.cordons, self._cluster)
             self._holds = await self._ledger.read(self._read_holds)
             cordons = _write_cordons(self._cordons)
@@ -186,6 +189,8 @@ class _Session:
             return self._holds
         message = pb.Holds(version=version)
         for job_id, holder_id, node, shape in sorted(holds.in_cluster(transaction, self._cluster)):
+            if older_agents.unknown(older_agents.newer_in([shape]), self._abilities):
+                continue  # An older agent has taken the place of the one that found this room.
             message.holds.add(job_id=job_id, gang_id=0 if holder_id == job_id else holder_id, node=node, shape=shape)
         return message
 

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import operator
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import grpc
 
@@ -13,8 +13,9 @@ from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_api.v1.cluster_agent_pb2 import WatchClusterRequest
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
 from berth_core.errors import UnavailableError
-from berth_core.model import Selector
+from berth_core.model import Ability, Selector
 from berth_core.placement.cluster_load import Load, Outline
+from berth_core.placement.older_agents import unknown
 from berth_core.syntax.selected_labels import EVERY_LABEL, NO_LABEL, SelectedLabels
 from berth_core.syntax.selectors import matches
 from berth_runtime.errors import describe
@@ -77,6 +78,9 @@ class Agent:
         finally:
             timer.cancel()
             self.overdue_calls -= overdue
+
+    def too_old_for(self, newer_needs: Iterable[Ability]) -> list[Ability]:
+        return unknown(newer_needs, self._summary.known_abilities)
 
     def may_match(self, selector: Selector) -> bool:
         return not selector or self.labels is None or matches(selector, self.labels)

@@ -8,8 +8,9 @@ import numpy as np
 
 from berth_api.v1 import decision_pb2
 from berth_api.v1.attempt_pb2 import AttemptBatch
-from berth_core.model import Selector, Shape, decode_shape
+from berth_core.model import Ability, Selector, Shape, decode_shape
 from berth_core.placement.cluster_load import leading_clusters
+from berth_core.placement.older_agents import newer
 from berth_core.plugins.sampling_strategies import clusters_to_sample
 from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import PerPool, Plugins
@@ -38,15 +39,18 @@ class Chooser:
         coverage = []
         everywhere, ranks = needs_every_node(batch), False
         linked = _of_unequal_gangs(batch)
-        by_selector: dict[Selector, tuple[list[Agent], list[Agent]]] = {}
+        by_kind: dict[tuple[Selector, tuple[Ability, ...]], tuple[list[Agent], list[Agent]]] = {}
         for index, demand in enumerate(batch.demands):
             shape = decode_shape(demand.shape)
             ranks |= self._is_ranked(shape)
-            if (selector := shape.rules.cluster_selector) not in by_selector:
+            selector, needs = kind = shape.rules.cluster_selector, newer(shape.rules.needs)
+            if kind not in by_kind:
                 matching = [agent for agent in ready if agent.may_match(selector)]
+                if needs:
+                    matching = [agent for agent in matching if not agent.too_old_for(needs)]
                 prompt = [agent for agent in matching if not agent.overdue_calls and agent.slow_until <= now]
-                by_selector[selector] = matching, prompt
-            matching, prompt = by_selector[selector]
+                by_kind[kind] = matching, prompt
+            matching, prompt = by_kind[kind]
             chosen: Sequence[str]
             if demand.wide or everywhere:
                 chosen = [agent.name for agent in matching if not agent.overdue_calls]

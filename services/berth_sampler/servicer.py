@@ -11,10 +11,11 @@ from berth_api.v1.cluster_agent_pb2 import SampleRequest
 from berth_api.v1.decision_pb2 import DecideRequest, DecideResponse, ExplainSamplesRequest
 from berth_api.v1.decision_pb2_grpc import DecisionServiceStub
 from berth_core.model import decode_shape
+from berth_core.placement.older_agents import newer_in, too_old
 from berth_core.syntax.selected_labels import EVERY_LABEL
 from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import may_read_labels
-from berth_runtime.proto_codec import write_selected
+from berth_runtime.proto_codec import write_rejections, write_selected
 from berth_runtime.rpc.batch_streams import Fanout, Outbox, late
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
@@ -108,7 +109,12 @@ class SamplerServicer:
         selector = decode_shape(request.shape).rules.cluster_selector
         agents = [agent for agent in self._agents.all.values() if agent.may_match(selector)]
         response = pb.ExplainShapeResponse()
-        samples = []
+        samples, needs = [], newer_in([request.shape])
+        older = {agent: lacks for agent in agents if not agent.problem and (lacks := agent.too_old_for(needs))}
+        response.rejections.extend(
+            write_rejections(too_old(agent.node_count, lacks) for agent, lacks in older.items() if agent.node_count)
+        )
+        agents = [agent for agent in agents if agent not in older]
         answers = await asyncio.gather(*(self._reasons(agent, request) for agent in agents))
         for agent, answer in zip(agents, answers, strict=True):
             if isinstance(answer, str):
@@ -116,7 +122,7 @@ class SamplerServicer:
             else:
                 samples.append(answer)
                 response.rejections.extend(answer.rejections)
-        response.answered_clusters = len(samples)
+        response.answered_clusters = len(samples) + len(older)
         response.fitting_nodes = sum(sample.eligible_nodes for sample in samples)
         if self._gatherer.needs_details(decode_shape(request.shape).rules.pool) and response.fitting_nodes:
             question = ExplainSamplesRequest(shape=request.shape, samples=samples)

@@ -760,6 +760,7 @@ class ClusterSummary(_message.Message):
     ROOM_COUNTERS_FIELD_NUMBER: _builtins.int
     GROWTH_FIELD_NUMBER: _builtins.int
     SELECTED_LABELS_FIELD_NUMBER: _builtins.int
+    KNOWN_ABILITIES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def cluster(self) -> _fleet_pb2.Cluster:
         """What users see of it."""
@@ -776,6 +777,10 @@ class ClusterSummary(_message.Message):
     def selected_labels(self) -> Global___SelectedLabels:
         """The labels of a job that bear on where it may go here. If unset, all may."""
 
+    @_builtins.property
+    def known_abilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Every ability that its agent can read in a shape, whether or not it has it. The first release's agents list none."""
+
     def __init__(
         self,
         *,
@@ -783,10 +788,11 @@ class ClusterSummary(_message.Message):
         room_counters: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         growth: _abc.Iterable[Global___Machine] | None = ...,
         selected_labels: Global___SelectedLabels | None = ...,
+        known_abilities: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "selected_labels", b"selected_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "growth", b"growth", "room_counters", b"room_counters", "selected_labels", b"selected_labels"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "growth", b"growth", "known_abilities", b"known_abilities", "room_counters", b"room_counters", "selected_labels", b"selected_labels"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -21,7 +21,7 @@ from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_submit.agents import Agents
 from berth_submit.moves.cluster_state import ClusterState, OpenRun, read_cluster_state
-from berth_submit.pool.dry_run_client import DryRunClient
+from berth_submit.pool.dry_run_client import DryRunClient, too_old_for
 from berth_submit.store import Store, parse_number
 
 _CHOOSE_SECONDS = 90.0
@@ -61,6 +61,8 @@ class Proposer:
             )
         request.shapes.extend(shapes)
         with _asking(cluster):
+            if lacks := await too_old_for(self._agents, cluster, purpose.seeker.shapes):
+                return Proposal(cluster, [], f"the cluster's agent is too old for {' and '.join(lacks)}")
             for shape, nodes in (await self._barred(cluster, [*shapes, *purpose.seeker.shapes])).items():
                 request.barred_for_shapes.add(shape=shape, nodes=nodes)
             answer = await agent.ProposeMoves(request, timeout=_CHOOSE_SECONDS)

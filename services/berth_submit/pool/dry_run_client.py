@@ -1,13 +1,14 @@
 """Asks the agents where a job that cannot start now would fit."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import grpc
 import numpy as np
 
 from berth_api.v1 import cluster_agent_pb2 as pb
-from berth_core.model import decode_shape
+from berth_core.model import Ability, decode_shape
+from berth_core.placement.older_agents import newer_in, unknown
 from berth_core.queue.backoff import SchedulingKey
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_sample
@@ -19,6 +20,14 @@ _ANSWER_SECONDS = 5.0
 
 def write_pending(key: SchedulingKey, job_ids: Sequence[int]) -> pb.Seeker:
     return pb.Seeker(job_ids=job_ids, shapes=key.shapes, shape_indexes=key.shape_indexes, topology_key=key.topology_key)
+
+
+async def too_old_for(agents: Agents, cluster: str, shapes: Iterable[bytes]) -> list[Ability]:
+    """Return the needs that a cluster's agent cannot read. It is asked only if there may be one. Raises AioRpcError."""
+    if not (needs := newer_in(shapes)):
+        return []
+    answer = await agents.stub(cluster).DescribeCluster(pb.DescribeClusterRequest(), timeout=_ANSWER_SECONDS)
+    return unknown(needs, answer.summary.known_abilities)
 
 
 class DryRunClient:
@@ -60,6 +69,9 @@ class DryRunClient:
         request = pb.FindRoomRequest(pool=self._pool)
         request.MergeFrom(question)
         try:
+            shapes = (shape for seeker in request.seekers for shape in seeker.shapes)
+            if lacks := await too_old_for(self._agents, cluster, shapes):
+                return await self._ask_without(cluster, request, set(lacks))
             if self._filters.reads_nodes:
                 listing = pb.FindRoomRequest(question=request.question, pool=self._pool, details=True)
                 details = await agent.FindRoom(listing, timeout=_ANSWER_SECONDS)
@@ -68,6 +80,20 @@ class DryRunClient:
         except grpc.aio.AioRpcError:
             return None
         return response
+
+    async def _ask_without(
+        self, cluster: str, request: pb.FindRoomRequest, lacks: set[Ability]
+    ) -> pb.FindRoomResponse | None:
+        """A seeker that needs one of these has no room there. The agent is asked about the others."""
+        readable = [lacks.isdisjoint(newer_in(seeker.shapes)) for seeker in request.seekers]
+        for index in reversed(range(len(readable))):
+            if not readable[index]:
+                del request.seekers[index]
+        answer = await self.ask_one(cluster, request) if request.seekers else pb.FindRoomResponse()
+        if answer is None:
+            return None
+        rooms = iter(answer.rooms)
+        return pb.FindRoomResponse(rooms=[next(rooms) if asked else pb.Room() for asked in readable])
 
     def _barred(self, details: pb.FindRoomResponse, seeker: pb.Seeker) -> list[str]:
         sample = read_sample(details.nodes, self._plugins)
