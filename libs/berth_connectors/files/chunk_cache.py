@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import shutil
 import weakref
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -39,6 +40,8 @@ class ChunkCache:
         return data
 
     def _list(self) -> dict[str, int]:
+        with contextlib.suppress(OSError):  # A small disk must keep room for results.
+            self._max_bytes = min(self._max_bytes, shutil.disk_usage(self._folder.parent).total // 4)
         with contextlib.suppress(OSError), os.scandir(self._folder) as found:
             return {each.name: each.stat().st_size for each in sorted(found, key=lambda each: each.stat().st_mtime)}
         return {}

@@ -19,6 +19,8 @@ from berth_connectors.kubernetes.client.credentials import load_credentials
 from berth_connectors.kubernetes.client.informer import Informer, list_all
 from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, decode_pod
 from berth_connectors.kubernetes.client.rights import check_rights
+from berth_connectors.kubernetes.files.courier import Courier
+from berth_connectors.kubernetes.files.errand import Errand
 from berth_connectors.kubernetes.identity import Identity
 from berth_connectors.kubernetes.pods.admission import Admission
 from berth_connectors.kubernetes.pods.barred_nodes import BarredNodes
@@ -51,7 +53,7 @@ _FORMAT = 1
 _RETRY_SECONDS = 1.0
 _LOG_TRIES = 3
 _CLOSE_SECONDS = 0.5
-_ABILITIES = frozenset({Ability.CONTAINERS, Ability.POD_FEATURES, Ability.UNKNOWN_FIELDS})
+_ABILITIES = frozenset({Ability.CONTAINERS, Ability.POD_FEATURES, Ability.UNKNOWN_FIELDS, Ability.FILES})
 
 
 class KubernetesConnector(PreviewingConnector):
@@ -74,11 +76,14 @@ class KubernetesConnector(PreviewingConnector):
         load = functools.partial(load_credentials, self._settings.kubeconfig, self._settings.context)
         credentials = await load()
         self._api = Api(credentials, load)
+        self._courier = Courier(self._api, self.store_route, self._state_dir, self._settings.name, self._log_files)
         self._default_namespace = self._settings.namespace or credentials.namespace
         try:
             self._assemble(events, credentials.namespace)
             await asyncio.to_thread(self._log_files.load)
-            self._tracker.restore(await asyncio.to_thread(self._results.load))
+            await self._courier.open()
+            ended = {each.pod.metadata.uid: each for each in await asyncio.to_thread(self._results.load)}
+            self._tracker.restore(({uid: each.run for uid, each in self._courier.found.items()} | ended).values())
             await self._make_contact()
         except BaseException:
             await self.close()
@@ -93,6 +98,7 @@ class KubernetesConnector(PreviewingConnector):
     async def close(self) -> None:
         await self._loops.finish(0)
         await self._chores.finish(_CLOSE_SECONDS)
+        await self._courier.close()
         await self._api.close()
 
     async def check_rights(self) -> list[Check]:
@@ -170,7 +176,9 @@ class KubernetesConnector(PreviewingConnector):
         self._creator = Creator(api, self._admission, settings)
         self._previewer = Previewer(self._admission, self._creator, self.abilities, self._loops)
         self._logs = Logs(api, self._log_files, self._chores)
-        self._tracker = Tracker(api, events, settings.name, nodes, self._results, self._chores, self._logs)
+        self._tracker = Tracker(
+            api, events, settings.name, nodes, self._results, self._chores, self._logs, self._attend
+        )
         self._actions = Actions(api, self._tracker, self._logs)
         self._deadlines = Deadlines(api, self._tracker, nodes, self._actions, settings.scheduling_deadline_seconds)
         self.workloads = workloads = KubernetesWorkloads(api, self._tracker, self._actions, settings.pool or "")
@@ -181,6 +189,9 @@ class KubernetesConnector(PreviewingConnector):
             Informer(api, "pods", pods, tell, selectors=WATCHED_PODS),
             Informer(api, "persistentvolumes", VolumeMirror(events), tell, optional=True),
         ]
+
+    def _attend(self, run: Run) -> Errand:
+        return Errand(run, self._courier, self._tracker, self._actions, self._trusted)
 
     async def _make_contact(self) -> None:
         """Read the cluster. If that fails for a cause that may pass, go on as stale if its identity is known."""
@@ -284,6 +295,8 @@ class KubernetesConnector(PreviewingConnector):
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, 60)
                 await self._trusted.wait()
+        if run.pod.file_containers:
+            await self._courier.forget(run.uid)
         await asyncio.to_thread(self._results.drop, run.uid)
         self._tracker.drop(run)
         await self._logs.retire(run)

@@ -169,9 +169,10 @@ class Api:
         while True:
             credentials = self._credentials
             try:
-                return await self._session.ws_connect(
-                    URL(credentials.server + path, encoded=True), protocols=protocols, **_route(credentials)
-                )
+                url = URL(credentials.server + path, encoded=True)
+                socket: aiohttp.ClientWebSocketResponse
+                socket = await self._session.ws_connect(url, protocols=protocols, **_route(credentials))
+                return socket
             except aiohttp.WSServerHandshakeError as error:
                 if error.status != 401 or not may_renew:
                     raise

@@ -16,8 +16,11 @@ GANG_RANK = MARK_PREFIX + "gang-rank"
 GANG_SIZE = MARK_PREFIX + "gang-size"
 GANG_ADDRESS = MARK_PREFIX + "gang-address"
 STOPPED = MARK_PREFIX + "stopped"  # Tells a later agent that the deletion was Berth's.
+FILES = MARK_PREFIX + "files"  # Only on a pod that has the file containers.
 GATE = MARK_PREFIX + "reserved"
 NO_SCHEDULER = "berth-reserved"
+# The first is an init container, which waits for the run's files. The second keeps the pod until they are fetched.
+FILE_CONTAINERS = FETCHER, WAITER = "berth-fetch", "berth-wait"
 
 
 class Part(msgspec.Struct, frozen=True, rename="camel", gc=False):
@@ -53,6 +56,7 @@ class Condition(Part, frozen=True):
 
 class Container(Part, frozen=True):
     name: str = ""
+    image: str = ""
     restart_policy: str = ""
 
 
@@ -64,6 +68,7 @@ class Spec(Part, frozen=True):
     init_containers: tuple[Container, ...] = ()
     termination_grace_period_seconds: int = 30
     host_network: bool = False
+    restart_policy: str = ""
 
 
 class StateDetails(Part, frozen=True):
@@ -130,7 +135,17 @@ class Pod(Part, frozen=True):
 
     @property
     def container_statuses(self) -> tuple[ContainerStatus, ...]:
-        return self.status.init_container_statuses + self.status.container_statuses
+        """Without those of the file containers."""
+        statuses = self.status.init_container_statuses + self.status.container_statuses
+        if FILES in self.metadata.annotations:
+            return tuple(each for each in statuses if each.name not in FILE_CONTAINERS)
+        return statuses
+
+    @property
+    def file_containers(self) -> list[str]:
+        if FILES not in self.metadata.annotations:
+            return []
+        return [each.name for each in self.spec.init_containers + self.spec.containers if each.name in FILE_CONTAINERS]
 
     def condition(self, kind: str, status: str) -> Condition | None:
         return next((each for each in self.status.conditions if each.type == kind and each.status == status), None)

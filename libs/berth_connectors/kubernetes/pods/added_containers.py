@@ -35,8 +35,9 @@ def marks_for(sent: bytes, created: Pod) -> dict[str, str]:
 
 
 def added_to(pod: Pod) -> Collection[str]:
+    """The containers that are not the job's, whether admission or Berth added them."""
     names = pod.metadata.annotations.get(ADDED)
-    return names.split(",") if names else ()
+    return (names.split(",") if names else []) + pod.file_containers
 
 
 def own_containers(pod: Pod) -> list[str]:

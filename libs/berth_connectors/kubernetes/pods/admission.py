@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from berth_connectors.previews import Objection, tolerating_all
-from berth_core.model import Amounts, Shape
+from berth_core.model import Ability, Amounts, Shape
 from berth_runtime.config.schema import KubernetesCluster
 
 _EDIT_SECONDS = 60.0
@@ -47,6 +47,7 @@ class Admission:
         self._on_change = on_change
         self._mapped: dict[Shape, Shape | Objection] = {}
         self._objections: dict[tuple[str, Amounts], Objection] = {}
+        self._file_objections: dict[str, Objection] = {}  # By namespace.
         self._learned: dict[Shape, _Learned] = {}  # By mapped shape.
         # By the id of what `admit` returned, since that may equal the shape that another job was submitted with.
         self._originals: dict[int, tuple[Shape, _Learned]] = {}
@@ -76,6 +77,8 @@ class Admission:
         mapped = self.mapped(shape)
         if isinstance(mapped, str):
             return mapped
+        if (objection := self._file_objections.get(mapped.rules.namespace)) and Ability.FILES in mapped.rules.needs:
+            return objection
         if learned := self._learned.get(mapped):
             mapped = learned.expected if expected else learned.placing
         return self._objections.get((mapped.rules.namespace, mapped.requests), mapped)
@@ -94,6 +97,15 @@ class Admission:
         if key not in self._objections:
             self._objections[key] = objection
             asyncio.get_running_loop().call_later(seconds, self._lapse_objection, key)
+
+    def note_file_objection(self, namespace: str, objection: Objection, seconds: float) -> None:
+        def lapse() -> None:
+            del self._file_objections[namespace]
+            self._on_change()
+
+        if namespace not in self._file_objections:
+            self._file_objections[namespace] = objection
+            asyncio.get_running_loop().call_later(seconds, lapse)
 
     def note_edit(self, reserved: Shape, actual: Shape) -> None:
         """From now on, give jobs that were reserved like this what their pods turn out to need."""

@@ -12,6 +12,7 @@ import msgspec
 from berth_connectors.interface import Launch, Refusal, RefusalKind, RunTemplate
 from berth_connectors.kubernetes.client.api import MERGE_PATCH, WRITE_SECONDS, Api, NoAnswerError, NotSentError, Reply
 from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
+from berth_connectors.kubernetes.client.rights import EXEC_REMEDY, missing_exec_right
 from berth_connectors.kubernetes.pods import added_containers, edits
 from berth_connectors.kubernetes.pods.admission import Admission, Evidence
 from berth_connectors.kubernetes.pods.gang_pods import map_names
@@ -32,6 +33,7 @@ _WARNING_GAP_SECONDS = 10.0
 _QUOTA_WORDS = ("exceeded quota", "status unknown for quota")
 _QUOTA_SECONDS, _STALL_SECONDS = 3.0, 10.0  # For so long, jobs like one that met this are kept from the cluster.
 _SHORTAGE_SECONDS = 60.0  # For so long after a namespace met its quota, its gangs take turns.
+_RIGHT_SECONDS = 10.0  # For so long, an answer about the right that files need holds.
 _STALLED = Objection(
     f"its API server answers, but did not create a pod within {WRITE_SECONDS:g} s",
     "Ask an operator to look for admission webhooks that do not answer, and to mend or remove them.",
@@ -57,6 +59,7 @@ class Creator:
         self._marks: dict[PodBuilder, dict[str, str]] = {}  # Of the templates to whose pods admission adds containers.
         self._trials: dict[Shape, asyncio.Task[None]] = {}
         self._short_until: dict[str, float] = {}  # By namespace.
+        self._exec_reviews: dict[str, tuple[float, asyncio.Task[str]]] = {}  # By namespace, with their times.
         self._warned_at = float("-inf")
 
     async def create(
@@ -95,6 +98,9 @@ class Creator:
         builder = self._builder(launch.template)
         if isinstance(builder, Refusal):
             return builder
+        if builder.files and (refusal := await self._refuse_files(builder.namespace)):
+            return refusal
+        waiter_resources = builder.files and builder.files.waiter_resources
         try:
             body = builder.body(launch, name, gang_map)
         except InputError as error:
@@ -113,7 +119,27 @@ class Creator:
             return Refusal(RefusalKind.BUSY, _STALLED)
         except (TimeoutError, UnavailableError) as error:
             return Refusal(RefusalKind.BUSY, str(error) or "its API server did not say whether the pod was created")
+        if builder.files:
+            builder.files.heed(reply.message)
+            if builder.files.waiter_resources != waiter_resources:
+                return Refusal(RefusalKind.CONFLICT, "a LimitRange wants room for the container that waits for files")
         return self._refusal(launch, builder, reply.message)
+
+    async def _refuse_files(self, namespace: str) -> Refusal | None:
+        asked_at, review = self._exec_reviews.get(namespace, (0.0, None))
+        if review is None or time.monotonic() >= asked_at + _RIGHT_SECONDS:
+            review = asyncio.create_task(missing_exec_right(self._api, namespace))
+            self._exec_reviews[namespace] = time.monotonic(), review
+        try:
+            problem = await review
+        except UnavailableError as error:
+            self._exec_reviews.pop(namespace, None)
+            return Refusal(RefusalKind.BUSY, str(error))
+        if not problem:
+            return None
+        objection = Objection(f"{problem}, which uploads, results and checkpoints need", EXEC_REMEDY)
+        self._admission.note_file_objection(namespace, objection, _RIGHT_SECONDS)
+        return Refusal(RefusalKind.WAIT, objection)
 
     async def dry_run(self, launch: Launch) -> Shape | None:
         """Return the shape that admission would give the pod, or None if it does not say. Nothing is stored."""
@@ -147,7 +173,13 @@ class Creator:
         if Ability.HOST_ACCESS in template.shape.rules.needs and not self._settings.allow_host_access:
             return Refusal(RefusalKind.REJECTED, "the pod could take over its node, and allowHostAccess is not set")
         try:
-            return PodBuilder(template, account, self._settings.name, self._settings.allowed_service_accounts)
+            return PodBuilder(
+                template,
+                account,
+                self._settings.name,
+                self._settings.allowed_service_accounts,
+                self._settings.files_image,
+            )
         except InputError as error:
             return Refusal(RefusalKind.REJECTED, str(error))
 

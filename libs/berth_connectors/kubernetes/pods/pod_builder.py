@@ -10,6 +10,7 @@ from berth_connectors.interface import Launch, RunTemplate
 from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.pods.admission import Account
 from berth_connectors.kubernetes.pods.completion_index import INDEX_ANNOTATION, with_index_variable
+from berth_connectors.kubernetes.pods.file_containers import FileContainers
 from berth_connectors.kubernetes.pods.gang_pods import gang_marks, with_gang_variables
 from berth_connectors.kubernetes.pods.run_facts import with_fact_variables
 from berth_connectors.kubernetes.pods.sizing import size_to_requests
@@ -17,6 +18,7 @@ from berth_core.errors import InputError
 from berth_core.jobspec.affinity import narrowed_to, pinned_to_node
 from berth_core.jobspec.annotations import is_movable
 from berth_core.jobspec.exported import FACT_MARK_PREFIX
+from berth_core.jobspec.files import files_of
 from berth_core.jobspec.prerequisites import claims
 from berth_core.syntax.edge_labels import TARGET_LOCATION
 
@@ -30,7 +32,9 @@ _encode = msgspec.json.Encoder().encode
 class PodBuilder:
     """All that the pods of one template have in common. Raises InputError for a pod that may not run."""
 
-    def __init__(self, template: RunTemplate, account: Account, cluster: str, allowed: Collection[str]) -> None:
+    def __init__(
+        self, template: RunTemplate, account: Account, cluster: str, allowed: Collection[str], files_image: str
+    ) -> None:
         pod = msgspec.json.decode(template.pod)
         metadata, spec = pod.get("metadata") or {}, pod["spec"]
         labels, self._annotations = _unmarked(metadata.get("labels")), _unmarked(metadata.get("annotations"))
@@ -45,6 +49,10 @@ class PodBuilder:
         }
         _set_service_account(spec, account, allowed)
         size_to_requests(spec)
+        self._time_limit = spec.get("activeDeadlineSeconds")
+        self.files = FileContainers(spec, files, files_image) if (files := files_of(template.pod)) else None
+        if self.files:
+            self._annotations[objects.FILES] = _encode(self.files.mark).decode()
         spec.pop("nodeName", None)
         spec.setdefault("restartPolicy", "Never")
         gates = [gate for gate in spec.pop("schedulingGates", None) or () if gate != {"name": objects.GATE}]
@@ -61,7 +69,7 @@ class PodBuilder:
 
     def body(self, launch: Launch, name: str, gang_map: str) -> bytes:
         marks = {objects.JOB_ID: str(launch.job_id), objects.NODE: launch.node, objects.POD_NAME: name}
-        facts = launch.facts.variables(self._spec.get("activeDeadlineSeconds"))
+        facts = launch.facts.variables(self._time_limit)
         marks |= {FACT_MARK_PREFIX + variable: value for variable, value in facts.items()}
         spec, pod = self._variant(facts, indexed=launch.completion_index >= 0)
         if launch.completion_index >= 0:
@@ -69,6 +77,9 @@ class PodBuilder:
         if launch.gang:
             marks |= gang_marks(launch.gang, gang_map)
             spec = with_gang_variables(spec, gang_map)
+            pod = pod | {"spec": spec}
+        if self.files:  # After the gang's variables, for which they must not wait.
+            spec = self.files.added_to(spec)
             pod = pod | {"spec": spec}
         pod = pod | {"metadata": self._metadata | {"name": name, "annotations": self._annotations | marks}}
         if launch.node_terms:

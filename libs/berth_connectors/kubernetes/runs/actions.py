@@ -3,11 +3,11 @@
 import msgspec
 
 from berth_connectors.kubernetes.client.api import MERGE_PATCH, Api, Reply
-from berth_connectors.kubernetes.client.objects import GANG, GATE, STOPPED, Pod, decode_pod
+from berth_connectors.kubernetes.client.objects import GANG, GATE, STOPPED, WAITER, Pod, decode_pod
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod, log_removal, mark_pod
 from berth_connectors.kubernetes.runs.logs import Logs
 from berth_connectors.kubernetes.runs.run import Run
-from berth_connectors.kubernetes.runs.statuses import PLACED, STOP, Cause, is_for_growth, unbound_status
+from berth_connectors.kubernetes.runs.statuses import PLACED, STOP, Cause, is_for_growth, stop_mark, unbound_status
 from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_connectors.kubernetes.workloads.budgets import evict_pod
 from berth_connectors.workloads import Denial
@@ -57,27 +57,43 @@ class Actions:
                 return
             await self.delete(run, None, if_unchanged=True)
 
-    async def stop(self, run: Run) -> None:
+    async def stop(self, run: Run, cause: Cause = STOP) -> None:
         await self.abort(run)
         if run.status.phase in (Phase.PLACED, Phase.RUNNING) and run.ending is None:
-            run.stop_asked = GANG in run.pod.metadata.annotations
-            if run.interrupted:
-                run.cause = run.cause or STOP
+            if run.files and await run.files.stop(cause):
                 return
-            await self._logs.prepare_for_deletion(run)
-            await mark_pod(self._api, run.pod, STOPPED, "true")  # If it is denied, the stop matters more.
-            # With no grace at all the pod would vanish before its kubelet had stopped it.
-            await self.delete(run, STOP, grace_seconds=max(1, run.pod.spec.termination_grace_period_seconds))
+            run.stop_asked |= GANG in run.pod.metadata.annotations
+            if run.interrupted:
+                run.cause = run.cause or cause
+                return
+            await self.take_down(run, cause, mark=stop_mark(cause))
+
+    async def take_down(self, run: Run, cause: Cause | None, *, mark: str = "") -> None:
+        await self._logs.prepare_for_deletion(run)
+        if mark:
+            await mark_pod(self._api, run.pod, STOPPED, mark)  # If it is denied, the stop matters more.
+        # With no grace at all the pod would vanish before its kubelet had stopped it.
+        await self.delete(run, cause, grace_seconds=max(1, run.pod.spec.termination_grace_period_seconds))
 
     async def evict(self, run: Run, *, dry_run: bool) -> Denial | None:
         """Like `stop`, but only if the pod's disruption budget allows."""
-        if run.status.phase is not Phase.RUNNING or run.ending or run.interrupted:  # No budget counts on it.
+        if (
+            run.status.phase is not Phase.RUNNING
+            or run.ending
+            or run.interrupted
+            or run.finished
+            or (run.files and run.stop_asked)
+        ):
+            # No budget counts on it.
             if not dry_run:
                 await self.stop(run)
             return None
         denial = await evict_pod(self._api, run.pod, _ROLE, dry_run=True)
         if denial or dry_run:
             return denial
+        if WAITER in run.pod.file_containers:  # An eviction would leave only the grace period for its files.
+            await self.stop(run)
+            return None
         await self._logs.prepare_for_deletion(run)
         await mark_pod(self._api, run.pod, STOPPED, "true")
         earlier, grace_seconds = run.cause, max(1, run.pod.spec.termination_grace_period_seconds)

@@ -98,7 +98,8 @@ class Logs:
 
     async def _follow_all(self, run: Run) -> None:
         containers = run.pod.spec.init_containers + run.pod.spec.containers
-        await asyncio.gather(*(self._follow_one(run, container.name) for container in containers))
+        names = [each.name for each in containers if each.name not in run.pod.file_containers]
+        await asyncio.gather(*(self._follow_one(run, name) for name in names))
 
     async def _follow_one(self, run: Run, container: str) -> None:
         copied = None

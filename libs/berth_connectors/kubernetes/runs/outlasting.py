@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from berth_connectors.kubernetes.client.api import Api
+from berth_connectors.kubernetes.client.objects import WAITER
 from berth_connectors.kubernetes.pods.added_containers import FINISHED, OUTLASTING, own_have_exited
 from berth_connectors.kubernetes.pods.pod_writes import mark_pod
 from berth_connectors.kubernetes.runs.actions import Actions
@@ -43,5 +44,7 @@ async def end_outlasted_runs(api: Api, tracker: Tracker, actions: Actions, logs:
 def _is_outlasted(run: Run) -> bool:
     if run.ending or run.interrupted or run.stop_asked or run.cause or run.status.phase >= Phase.ENDED:
         return False
+    if WAITER in run.pod.file_containers:
+        return False  # It is ended once its files have been fetched.
     # Containers that exit because their node is taking the pod down have not finished.
     return own_have_exited(run.pod) and not run.pod.condition("DisruptionTarget", "True")

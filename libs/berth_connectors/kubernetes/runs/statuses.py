@@ -1,6 +1,6 @@
 """What a pod's state means for its run."""
 
-from berth_connectors.kubernetes.client.objects import GANG, NODE, Pod, StateDetails
+from berth_connectors.kubernetes.client.objects import FILES, GANG, NODE, STOPPED, Pod, StateDetails
 from berth_connectors.kubernetes.pods.added_containers import FINISHED, added_to, own_containers, own_have_exited
 from berth_core.model import EndReason, Phase, RunStatus
 from berth_core.scale_up.template_nodes import is_template_node
@@ -21,6 +21,17 @@ _ORDINARY_WAITS = ("", "ContainerCreating", "PodInitializing")
 
 Cause = tuple[EndReason, str]
 STOP: Cause = EndReason.CANCELLED, ""
+OUT_OF_TIME: Cause = EndReason.TIME_LIMIT, "it ran for longer than its time limit"
+_OUT_OF_TIME_MARK = "time-limit"
+
+
+def stop_mark(cause: Cause) -> str:
+    return _OUT_OF_TIME_MARK if cause[0] is EndReason.TIME_LIMIT else "true"
+
+
+def marked_cause(pod: Pod) -> Cause | None:
+    mark = pod.metadata.annotations.get(STOPPED)
+    return None if mark is None else OUT_OF_TIME if mark == _OUT_OF_TIME_MARK else STOP
 
 
 def live_status(pod: Pod, gang_obstacle: str = "") -> RunStatus:
@@ -52,10 +63,13 @@ def scheduling_obstacle(pod: Pod) -> str:
     return f": {condition.message}" if condition and condition.message and condition.reason != "SchedulingGated" else ""
 
 
-def final_status(pod: Pod, now: float, *, interrupted: bool, node_is_lost: bool, cause: Cause | None) -> RunStatus:
+def final_status(
+    pod: Pod, now: float, *, interrupted: bool, node_is_lost: bool, cause: Cause | None, finished: bool = False
+) -> RunStatus:
     """Return how a pod that is terminal or deleted ended.
 
     `interrupted` says that its deletion was seen to begin while it ran, and `cause` is why Berth deleted it, if it did.
+    `finished` says that the job's own containers had exited before any of that.
     """
     endings = _endings(pod)
     failure = next(((name, ending) for name, ending in endings if ending.exit_code), None)
@@ -64,7 +78,7 @@ def final_status(pod: Pod, now: float, *, interrupted: bool, node_is_lost: bool,
     # What an added container exits with sets the pod's phase, but is not the job's result.
     succeeded = pod.status.phase == "Succeeded" or (bool(added_to(pod)) and not failure and own_have_exited(pod))
     exit_code = failure[1].exit_code if failure and has_run else 0 if succeeded else None
-    if FINISHED in pod.metadata.annotations and own_have_exited(pod):
+    if (finished or FINISHED in pod.metadata.annotations) and own_have_exited(pod):
         reason, message = _failure(pod, failure) if failure else (EndReason.COMPLETED, "")
     elif interrupted or not pod.is_terminal or finished_at > _deletion_began_at(pod):
         reason, message = cause or _disruption(pod, node_is_lost) or _deletion(pod, node_is_lost)
@@ -92,7 +106,9 @@ def _deletion_began_at(pod: Pod) -> float:
 
 def _container_trouble(pod: Pod, gang_obstacle: str) -> str:
     gang_map = pod.metadata.annotations.get(GANG)
-    for container in pod.container_statuses:
+    if FILES in pod.metadata.annotations and STOPPED in pod.metadata.annotations:
+        return ""  # Berth has taken its images away.
+    for container in pod.status.init_container_statuses + pod.status.container_statuses:
         if (waiting := container.state.waiting) and waiting.reason not in _ORDINARY_WAITS:
             if gang_map and f'"{gang_map}" not found' in waiting.message:
                 return gang_obstacle or "waiting until all the pods of its gang are set up"

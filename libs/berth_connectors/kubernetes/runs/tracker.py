@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -18,8 +18,8 @@ from berth_connectors.kubernetes.pods.edits import current_shape
 from berth_connectors.kubernetes.pods.rendezvous import Rendezvous
 from berth_connectors.kubernetes.runs.logs import Logs
 from berth_connectors.kubernetes.runs.results import Result, Results
-from berth_connectors.kubernetes.runs.run import Run
-from berth_connectors.kubernetes.runs.statuses import GONE, PLACED, STOP, final_status, live_status
+from berth_connectors.kubernetes.runs.run import PodFiles, Run
+from berth_connectors.kubernetes.runs.statuses import GONE, PLACED, STOP, final_status, live_status, marked_cause
 from berth_core.model import EndReason, Phase, RunStatus, Shape, decode_shape
 from berth_runtime.tasks import Background
 
@@ -44,6 +44,7 @@ class Tracker:
         results: Results,
         background: Background,
         logs: Logs,
+        attend: Callable[[Run], PodFiles],
     ) -> None:
         self.runs: dict[str, Run] = {}
         self.gone: OrderedDict[str, None] = OrderedDict()  # UIDs that the server has said are no more.
@@ -54,6 +55,7 @@ class Tracker:
         self._results = results
         self._background = background
         self._logs = logs
+        self._attend = attend
         self._rendezvous = Rendezvous(api, background, self._show_obstacle)
         self._held: dict[str, list[_WatchEvent]] = {}  # By pod name.
 
@@ -64,6 +66,9 @@ class Tracker:
     def restore(self, results: Iterable[Result]) -> None:
         found = [Run(each.pod, each.job_id, each.node, each.shape, each.status) for each in results]
         self.runs.update({run.uid: run for run in found})
+        for run in filter(self._is_open, found):  # The agent has its files, and its pod may be gone.
+            run.interrupted = run.pod.metadata.deletion_timestamp is not None
+            self._see_files(run)
         self._events.runs_found([FoundRun(run.uid, run.job_id, run.node, run.shape, run.status) for run in found])
 
     def hold(self, names: Iterable[str]) -> None:
@@ -108,6 +113,13 @@ class Tracker:
             run.status = status
             self._events.runs_changed({run.uid: status})
 
+    def show_note(self, run: Run, note: str) -> None:
+        run.note = note
+        if self._is_open(run):
+            self.advance(run, _live_status(run))
+        elif run.status.phase < Phase.ENDED:
+            self.advance(run, msgspec.structs.replace(run.status, message=note))
+
     def reshape(self, run: Run, node: str, shape: Shape) -> None:
         if self._is_open(run) and (node, shape) != (run.node, run.shape):
             run.node, run.shape = node, shape
@@ -145,10 +157,12 @@ class Tracker:
         rules = msgspec.structs.replace(actual.rules, namespace=recorded.rules.namespace and pod.metadata.namespace)
         shape = Shape(larger_amounts(recorded.requests, actual.requests), rules)
         run = self.runs[pod.metadata.uid] = Run(pod, job_id, node, shape, live_status(pod))
+        run.interrupted = pod.metadata.deletion_timestamp is not None and not pod.is_terminal
+        self._see_files(run)
         if pod.is_terminal:
-            run.status = self._final_status(run)
-            run.ending = self._background.start(self._end(run, run.status))
-        run.interrupted = pod.metadata.deletion_timestamp is not None
+            end = self._final_status(run)
+            run.status = RunStatus(Phase.RUNNING if end.started_at else Phase.PLACED) if run.files else end
+            run.ending = self._background.start(self._end(run, end))
         self._events.runs_found([FoundRun(run.uid, job_id, node, shape, run.status)])
         self._rendezvous.see(run)
         return True
@@ -175,12 +189,19 @@ class Tracker:
             or run.interrupted
         ):
             self.reshape(run, node, current_shape(run.shape, raw))
-        self.advance(run, live_status(pod, run.obstacle))
+        self._see_files(run)
+        self.advance(run, _live_status(run))
         self._rendezvous.see(run)
 
     def _show_obstacle(self, run: Run) -> None:
         if self._is_open(run):
-            self.advance(run, live_status(run.pod, run.obstacle))
+            self.advance(run, _live_status(run))
+
+    def _see_files(self, run: Run) -> None:
+        if run.files is None and objects.FILES in run.pod.metadata.annotations and not run.pod.is_inert:
+            run.files = self._attend(run)
+        if run.files:
+            run.files.see()
 
     def _close(self, run: Run) -> None:
         if run.status.phase is Phase.INERT and run.pod.is_inert and run.cause is None:
@@ -189,16 +210,26 @@ class Tracker:
             return
         if run.status.phase is Phase.INERT:
             run.status = PLACED
+        self._see_files(run)
         run.ending = self._background.start(self._end(run, self._final_status(run)))
         self._rendezvous.see(run)
 
     def _final_status(self, run: Run) -> RunStatus:
         lost = self._nodes.is_lost(run.pod.spec.node_name or run.node)
-        cause = run.cause or (STOP if run.stop_asked or objects.STOPPED in run.pod.metadata.annotations else None)
+        cause = run.cause or marked_cause(run.pod) or (STOP if run.stop_asked else None)
         interrupted = run.interrupted or run.stop_asked
-        return final_status(run.pod, time.time(), interrupted=interrupted, node_is_lost=lost, cause=cause)
+        return final_status(
+            run.pod, time.time(), interrupted=interrupted, node_is_lost=lost, cause=cause, finished=run.finished
+        )
 
     async def _end(self, run: Run, status: RunStatus) -> None:
         self._logs.save(run)
+        if run.files:
+            status = await run.files.settle(status)
         await asyncio.to_thread(self._results.keep, Result(run.pod, run.job_id, run.node, run.shape, status))
         self.advance(run, status)
+
+
+def _live_status(run: Run) -> RunStatus:
+    status = live_status(run.pod, run.obstacle)
+    return msgspec.structs.replace(status, message=run.note) if run.note else status
