@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import grpc
 
 from berth_api.v1.exec_pb2 import ExecRequest, ExecResponse
-from berth_api.v1.run_exec_pb2 import TakeExecRequest
+from berth_api.v1.run_exec_pb2 import TakeExecRequest, TakeExecResponse
 from berth_api.v1.run_exec_pb2_grpc import HostExecServiceStub
 from berth_connectors.exec.session import Session
 from berth_connectors.local.runner import ProcessRunner
@@ -20,15 +20,23 @@ async def take_exec(dialler: Dialler, runner: ProcessRunner, exec_id: str) -> No
     async with dialler.channel() as channel:
         call = HostExecServiceStub(channel).TakeExec(metadata=dialler.metadata())
 
+        # The command stops reading when it exits, and to cancel a read of the call itself would cancel the call.
+        orders: asyncio.Queue[TakeExecResponse] = asyncio.Queue(1)
+
         async def requests() -> AsyncIterator[ExecRequest]:
-            async for order in orders:
-                yield order.request
+            while True:
+                yield (await orders.get()).request
+
+        async def listen() -> None:
+            async for order in call:
+                await orders.put(order)
+            await until_closed()
 
         async def send(response: ExecResponse) -> None:
             await call.write(TakeExecRequest(response=response))
 
         async def run() -> None:
-            first = await anext(orders)
+            first = await orders.get()
             try:
                 code = await runner.exec(first.uid, Session(first.request.start, requests(), send))
                 await send(ExecResponse(exit_code=code))
@@ -39,7 +47,6 @@ async def take_exec(dialler: Dialler, runner: ProcessRunner, exec_id: str) -> No
         async def until_closed() -> None:
             await call.code()
 
-        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError, StopAsyncIteration):
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             await call.write(TakeExecRequest(exec_id=exec_id))
-            orders = aiter(call)
-            await until_first_ends(run(), until_closed())
+            await until_first_ends(run(), listen(), until_closed())

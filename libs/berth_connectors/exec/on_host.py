@@ -29,7 +29,8 @@ _DETACH_KEYS = "ctrl-^,ctrl-],ctrl-^,ctrl-],ctrl-^,ctrl-]"
 
 
 class RunExecs:
-    def __init__(self, folder: RunFolder, command: Command) -> None:
+    def __init__(self, folder: RunFolder, command: Command, metered: set[int]) -> None:
+        self._metered = metered
         self._folder = folder
         self._command = command
         self._keepers: dict[socket.socket, asyncio.Task[None]] = {}
@@ -86,6 +87,8 @@ class RunExecs:
                 channel, process = _start_keeper(streams)
             except OSError as error:
                 raise UnavailableError(f"its node cannot start a process: {error.strerror}") from None
+            if not is_engine:
+                self._metered.add(process.pid)
             self._keepers[channel] = loop.create_task(self._hear(channel, process, (is_engine, *order), exited))
             try:
                 await streams.carry(exited)
@@ -111,6 +114,7 @@ class RunExecs:
             while code := await loop.sock_recv(channel, 1):
                 if not exited.done():
                     exited.set_result(code[0])
+        self._metered.discard(process.pid)
         own_code = await asyncio.to_thread(process.wait)
         del self._keepers[channel]
         if not exited.done():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
+from berth_connectors.exec.session import Session
 from berth_connectors.interface import ClusterEvents, Launch, Refusal
 from berth_connectors.kubernetes.cache.namespaces import NamespaceMirror
 from berth_connectors.kubernetes.cache.nodes import NodeMirror
@@ -30,6 +31,7 @@ from berth_connectors.kubernetes.pods.pod_writes import delete_pod
 from berth_connectors.kubernetes.pods.previewer import Previewer
 from berth_connectors.kubernetes.runs.actions import Actions
 from berth_connectors.kubernetes.runs.deadlines import Deadlines
+from berth_connectors.kubernetes.runs.execs import exec_in_pod
 from berth_connectors.kubernetes.runs.log_files import LogFiles
 from berth_connectors.kubernetes.runs.logs import Logs
 from berth_connectors.kubernetes.runs.outlasting import end_outlasted_runs
@@ -59,6 +61,7 @@ _ABILITIES = frozenset({Ability.CONTAINERS, Ability.POD_FEATURES, Ability.UNKNOW
 class KubernetesConnector(PreviewingConnector):
     def __init__(self, settings: KubernetesCluster, state_dir: Path) -> None:
         self.abilities = _ABILITIES | {Ability.HOST_ACCESS} if settings.allow_host_access else _ABILITIES
+        self.abilities |= {Ability.INTERACTIVE} if settings.allow_exec else set()
         self._settings = settings
         self._state_dir = state_dir
         self._results = Results(state_dir / "results")
@@ -159,6 +162,9 @@ class KubernetesConnector(PreviewingConnector):
     async def forget(self, uids: Sequence[str]) -> None:
         runs = [run for uid in set(uids) if (run := self._tracker.runs.get(uid)) and run.status.phase is Phase.ENDED]
         await asyncio.gather(*map(self._remove, runs))
+
+    async def exec(self, uid: str, session: Session) -> int:
+        return await exec_in_pod(self._api, self._tracker.runs.get(uid), session)
 
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._logs.read(uid, self._tracker.runs.get(uid), offset, follow)

@@ -19,6 +19,8 @@ class Gauge:
     def __init__(self, folder: RunFolder, command: Command) -> None:
         self.since = time.monotonic()
         self.gpu_ids = command.gpu_ids
+        self.keepers: set[int] = set()  # Of the commands that users run inside it, which are no children of its shim.
+        self._exec_seconds: dict[int, float] = {}  # By keeper, where no cgroup counts them.
         self._folder = folder
         self._container = command.container
         self._searches_left = _SEARCHES if command.container else 0
@@ -64,7 +66,11 @@ class Gauge:
         tree = table.tree(self._root)
         if not (own := tree if self._container else tree[1:]):
             return
-        now, cpu_seconds = time.monotonic(), cgroup_figures.cpu_seconds(self._cgroups) or table.cpu_seconds(tree)
+        now, in_cgroup = time.monotonic(), cgroup_figures.cpu_seconds(self._cgroups)
+        for kept in filter(None, map(table.tree, list(self.keepers))):
+            own += kept[1:]
+            self._exec_seconds[kept[0]] = 0.0 if in_cgroup else table.cpu_seconds(kept)
+        cpu_seconds = in_cgroup or table.cpu_seconds(tree) + sum(self._exec_seconds.values())
         if self._cpu_seconds is not None:
             cpu_seconds = max(cpu_seconds, self._cpu_seconds)  # One that ends during the look may be missed.
             self._millicores = round(1000 * (cpu_seconds - self._cpu_seconds) / (now - self._sampled_at))
@@ -85,6 +91,8 @@ class Gauge:
         """Add the samples to what the run's shim counted. Without a cgroup, that has only the largest process."""
         if counted:
             peak = _highest(counted.peak_memory_bytes, self._peak_memory)
+            if exec_seconds := sum(self._exec_seconds.values()):
+                return RecordedUse((counted.cpu_seconds or 0) + exec_seconds, peak, self._peak_gpu_memory, sampled=True)
             return RecordedUse(counted.cpu_seconds, peak, self._peak_gpu_memory)
         figures = (self._cpu_seconds or None) if self._container else None, self._peak_memory, self._peak_gpu_memory
         return RecordedUse(*figures, sampled=True) if any(each is not None for each in figures) else None

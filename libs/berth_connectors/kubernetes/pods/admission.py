@@ -38,6 +38,10 @@ class _Learned(NamedTuple):
     at: float
 
 
+def needs_exec(shape: Shape) -> bool:
+    return Ability.FILES in shape.rules.needs or Ability.INTERACTIVE in shape.rules.needs
+
+
 class Admission:
     def __init__(self, settings: KubernetesCluster, context_namespace: str, on_change: Callable[[], None]) -> None:
         self._accounts = {user: Account(each.namespace, each.service_account) for user, each in settings.users.items()}
@@ -47,7 +51,7 @@ class Admission:
         self._on_change = on_change
         self._mapped: dict[Shape, Shape | Objection] = {}
         self._objections: dict[tuple[str, Amounts], Objection] = {}
-        self._file_objections: dict[str, Objection] = {}  # By namespace.
+        self._exec_objections: dict[str, Objection] = {}  # By namespace.
         self._learned: dict[Shape, _Learned] = {}  # By mapped shape.
         # By the id of what `admit` returned, since that may equal the shape that another job was submitted with.
         self._originals: dict[int, tuple[Shape, _Learned]] = {}
@@ -77,7 +81,7 @@ class Admission:
         mapped = self.mapped(shape)
         if isinstance(mapped, str):
             return mapped
-        if (objection := self._file_objections.get(mapped.rules.namespace)) and Ability.FILES in mapped.rules.needs:
+        if (objection := self._exec_objections.get(mapped.rules.namespace)) and needs_exec(mapped):
             return objection
         if learned := self._learned.get(mapped):
             mapped = learned.expected if expected else learned.placing
@@ -98,13 +102,13 @@ class Admission:
             self._objections[key] = objection
             asyncio.get_running_loop().call_later(seconds, self._lapse_objection, key)
 
-    def note_file_objection(self, namespace: str, objection: Objection, seconds: float) -> None:
+    def note_exec_objection(self, namespace: str, objection: Objection, seconds: float) -> None:
         def lapse() -> None:
-            del self._file_objections[namespace]
+            del self._exec_objections[namespace]
             self._on_change()
 
-        if namespace not in self._file_objections:
-            self._file_objections[namespace] = objection
+        if namespace not in self._exec_objections:
+            self._exec_objections[namespace] = objection
             asyncio.get_running_loop().call_later(seconds, lapse)
 
     def note_edit(self, reserved: Shape, actual: Shape) -> None:

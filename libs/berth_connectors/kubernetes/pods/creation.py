@@ -14,7 +14,7 @@ from berth_connectors.kubernetes.client.api import MERGE_PATCH, WRITE_SECONDS, A
 from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
 from berth_connectors.kubernetes.client.rights import EXEC_REMEDY, missing_exec_right
 from berth_connectors.kubernetes.pods import added_containers, edits
-from berth_connectors.kubernetes.pods.admission import Admission, Evidence
+from berth_connectors.kubernetes.pods.admission import Admission, Evidence, needs_exec
 from berth_connectors.kubernetes.pods.gang_pods import map_names
 from berth_connectors.kubernetes.pods.pod_builder import PodBuilder, pod_name
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod, log_removal
@@ -33,7 +33,7 @@ _WARNING_GAP_SECONDS = 10.0
 _QUOTA_WORDS = ("exceeded quota", "status unknown for quota")
 _QUOTA_SECONDS, _STALL_SECONDS = 3.0, 10.0  # For so long, jobs like one that met this are kept from the cluster.
 _SHORTAGE_SECONDS = 60.0  # For so long after a namespace met its quota, its gangs take turns.
-_RIGHT_SECONDS = 10.0  # For so long, an answer about the right that files need holds.
+_RIGHT_SECONDS = 10.0  # For so long, an answer about the right to exec holds.
 _STALLED = Objection(
     f"its API server answers, but did not create a pod within {WRITE_SECONDS:g} s",
     "Ask an operator to look for admission webhooks that do not answer, and to mend or remove them.",
@@ -98,7 +98,7 @@ class Creator:
         builder = self._builder(launch.template)
         if isinstance(builder, Refusal):
             return builder
-        if builder.files and (refusal := await self._refuse_files(builder.namespace)):
+        if needs_exec(launch.template.shape) and (refusal := await self._refuse_without_exec(builder.namespace)):
             return refusal
         waiter_resources = builder.files and builder.files.waiter_resources
         try:
@@ -125,7 +125,7 @@ class Creator:
                 return Refusal(RefusalKind.CONFLICT, "a LimitRange wants room for the container that waits for files")
         return self._refusal(launch, builder, reply.message)
 
-    async def _refuse_files(self, namespace: str) -> Refusal | None:
+    async def _refuse_without_exec(self, namespace: str) -> Refusal | None:
         asked_at, review = self._exec_reviews.get(namespace, (0.0, None))
         if review is None or time.monotonic() >= asked_at + _RIGHT_SECONDS:
             review = asyncio.create_task(missing_exec_right(self._api, namespace))
@@ -137,8 +137,8 @@ class Creator:
             return Refusal(RefusalKind.BUSY, str(error))
         if not problem:
             return None
-        objection = Objection(f"{problem}, which uploads, results and checkpoints need", EXEC_REMEDY)
-        self._admission.note_file_objection(namespace, objection, _RIGHT_SECONDS)
+        objection = Objection(f"{problem}, which uploads, results, checkpoints and interactive jobs need", EXEC_REMEDY)
+        self._admission.note_exec_objection(namespace, objection, _RIGHT_SECONDS)
         return Refusal(RefusalKind.WAIT, objection)
 
     async def dry_run(self, launch: Launch) -> Shape | None:
