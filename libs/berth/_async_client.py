@@ -32,6 +32,7 @@ from berth._types import (
     Pool,
     PoolState,
     Progress,
+    StoreUsage,
     Submission,
     Text,
     UsageReport,
@@ -195,6 +196,16 @@ class AsyncClient:
         return await on_thread(
             self._contact, lambda call, tell: download(call, job_id, globs, to, overwrite, tell), progress
         )
+
+    async def store_usage(self) -> StoreUsage:
+        from berth._files import usage
+
+        return usage.store_usage(await self._transport.call("GetStoreUsage", usage.GET_USAGE))
+
+    async def delete_files(self, ids: Id | Iterable[Id] = (), *, unused: bool = False) -> None:
+        from berth._files import usage
+
+        await self._transport.call("DeleteFiles", usage.delete_files(ids, unused))
 
     async def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         return (await self.cancel_matching(ids=as_list(ids, "ids"), reason=reason)).ids

@@ -32,6 +32,7 @@ from berth._types import (
     Pool,
     PoolState,
     Progress,
+    StoreUsage,
     Submission,
     Text,
     UsageReport,
@@ -216,6 +217,18 @@ class Client:
         from berth._files.downloading import download
 
         return download(self._transport.call, job_id, globs, to, overwrite, progress)
+
+    def store_usage(self) -> StoreUsage:
+        """Return how much of your quota in the store is used, and the jobs that have the most files."""
+        from berth._files import usage
+
+        return usage.store_usage(self._transport.call("GetStoreUsage", usage.GET_USAGE))
+
+    def delete_files(self, ids: Id | Iterable[Id] = (), *, unused: bool = False) -> None:
+        """Delete the results, checkpoints and uploads of jobs that have ended. `unused` adds what no job names."""
+        from berth._files import usage
+
+        self._transport.call("DeleteFiles", usage.delete_files(ids, unused))
 
     def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Ask for jobs to be cancelled, and return the ids of those that had not ended. Running ones take a while."""

@@ -160,6 +160,21 @@ class Download:
 
 
 @dataclass(frozen=True, kw_only=True)
+class JobFiles:
+    id: str  # A job's or a group's.
+    name: str
+    ended: bool
+    size: int  # What several jobs share counts for each.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreUsage:
+    used: int
+    quota: int
+    jobs: tuple[JobFiles, ...]  # Up to 1,000, the largest first.
+
+
+@dataclass(frozen=True, kw_only=True)
 class CancelResult:
     ids: tuple[str, ...]  # What had not ended. A filter gives only the first 10,000.
     count: int  # All of it, with a group counted as its members that had not ended.

@@ -32,6 +32,7 @@ FUNCTIONS = {
 }
 # The modules with a `register` function, and the commands that it adds.
 FAMILIES = {
+    "jobs.files": ("files",),
     "fleet.admin": ("clusters", "nodes", "services"),
     "fleet.hosts": ("hosts", "offers"),
     "fleet.autoscale": ("autoscale",),

@@ -162,7 +162,7 @@ class FindChunksResponse(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def missing_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those that the store lacks. It keeps the others for at least a day."""
+        """Those that the store lacks. It keeps the others for a day, or until an archive of the caller's uses them."""
 
     @_builtins.property
     def limits(self) -> Global___ArchiveLimits:
@@ -413,3 +413,133 @@ class ReadChunkResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadChunkResponse: _TypeAlias = ReadChunkResponse  # noqa: Y015
+
+@_typing.final
+class GetStoreUsageRequest(_message.Message):
+    """Says nothing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStoreUsageRequest: _TypeAlias = GetStoreUsageRequest  # noqa: Y015
+
+@_typing.final
+class JobFiles(_message.Message):
+    """The files of a job, or of a group and its members."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The job or group."""
+    name: _builtins.str
+    """Its name."""
+    ended: _builtins.bool
+    """It has ended, so its files can be deleted."""
+    size: _builtins.int
+    """The size of its upload, results and checkpoints. What several jobs share counts for each."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        ended: _builtins.bool = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "id", b"id", "name", b"name", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobFiles: _TypeAlias = JobFiles  # noqa: Y015
+
+@_typing.final
+class GetStoreUsageResponse(_message.Message):
+    """A user's part of the store."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    USED_FIELD_NUMBER: _builtins.int
+    QUOTA_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    used: _builtins.int
+    """The bytes that count against the quota. What several jobs share counts once."""
+    quota: _builtins.int
+    """The most that may be used."""
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobFiles]:
+        """Up to 1,000, the largest first."""
+
+    def __init__(
+        self,
+        *,
+        used: _builtins.int = ...,
+        quota: _builtins.int = ...,
+        jobs: _abc.Iterable[Global___JobFiles] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "quota", b"quota", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStoreUsageResponse: _TypeAlias = GetStoreUsageResponse  # noqa: Y015
+
+@_typing.final
+class DeleteFilesRequest(_message.Message):
+    """Names files to delete."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    UNUSED_FIELD_NUMBER: _builtins.int
+    unused: _builtins.bool
+    """Also all that the caller has sent and no job names. A transfer of theirs that is under way may then fail."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 1,000 jobs or groups that have ended. They lose their results, checkpoints and upload. With no upload, a job
+        cannot be retried.
+        """
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        unused: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "unused", b"unused"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteFilesRequest: _TypeAlias = DeleteFilesRequest  # noqa: Y015
+
+@_typing.final
+class DeleteFilesResponse(_message.Message):
+    """Says nothing: the room is free, but for what other jobs share."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteFilesResponse: _TypeAlias = DeleteFilesResponse  # noqa: Y015

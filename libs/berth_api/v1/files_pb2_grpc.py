@@ -62,6 +62,16 @@ class FileServiceStub:
                 request_serializer=berth_dot_v1_dot_files__pb2.ReadChunkRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_files__pb2.ReadChunkResponse.FromString,
                 _registered_method=True)
+        self.GetStoreUsage = channel.unary_unary(
+                '/berth.v1.FileService/GetStoreUsage',
+                request_serializer=berth_dot_v1_dot_files__pb2.GetStoreUsageRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_files__pb2.GetStoreUsageResponse.FromString,
+                _registered_method=True)
+        self.DeleteFiles = channel.unary_unary(
+                '/berth.v1.FileService/DeleteFiles',
+                request_serializer=berth_dot_v1_dot_files__pb2.DeleteFilesRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_files__pb2.DeleteFilesResponse.FromString,
+                _registered_method=True)
 
 
 class FileServiceServicer:
@@ -105,6 +115,20 @@ class FileServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStoreUsage(self, request, context):
+        """Says how much of their quota the caller has used, and which jobs have the most files.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteFiles(self, request, context):
+        """Frees room before retention would. Only for the jobs' owner and administrators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_FileServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -132,6 +156,16 @@ def add_FileServiceServicer_to_server(servicer, server):
                     servicer.ReadChunk,
                     request_deserializer=berth_dot_v1_dot_files__pb2.ReadChunkRequest.FromString,
                     response_serializer=berth_dot_v1_dot_files__pb2.ReadChunkResponse.SerializeToString,
+            ),
+            'GetStoreUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStoreUsage,
+                    request_deserializer=berth_dot_v1_dot_files__pb2.GetStoreUsageRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_files__pb2.GetStoreUsageResponse.SerializeToString,
+            ),
+            'DeleteFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteFiles,
+                    request_deserializer=berth_dot_v1_dot_files__pb2.DeleteFilesRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_files__pb2.DeleteFilesResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -272,6 +306,60 @@ class FileService:
             '/berth.v1.FileService/ReadChunk',
             berth_dot_v1_dot_files__pb2.ReadChunkRequest.SerializeToString,
             berth_dot_v1_dot_files__pb2.ReadChunkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStoreUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.FileService/GetStoreUsage',
+            berth_dot_v1_dot_files__pb2.GetStoreUsageRequest.SerializeToString,
+            berth_dot_v1_dot_files__pb2.GetStoreUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.FileService/DeleteFiles',
+            berth_dot_v1_dot_files__pb2.DeleteFilesRequest.SerializeToString,
+            berth_dot_v1_dot_files__pb2.DeleteFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

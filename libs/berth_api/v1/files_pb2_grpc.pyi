@@ -46,6 +46,10 @@ class FileServiceStub:
     """Returns the results of a job, or a page of those of a group's members. Only for the owner and administrators."""
     ReadChunk: _grpc.UnaryUnaryMultiCallable[_files_pb2.ReadChunkRequest, _files_pb2.ReadChunkResponse]
     """Returns one chunk of a job's results. Only for the job's owner and administrators."""
+    GetStoreUsage: _grpc.UnaryUnaryMultiCallable[_files_pb2.GetStoreUsageRequest, _files_pb2.GetStoreUsageResponse]
+    """Says how much of their quota the caller has used, and which jobs have the most files."""
+    DeleteFiles: _grpc.UnaryUnaryMultiCallable[_files_pb2.DeleteFilesRequest, _files_pb2.DeleteFilesResponse]
+    """Frees room before retention would. Only for the jobs' owner and administrators."""
 
 @_typing.type_check_only
 class FileServiceAsyncStub(FileServiceStub):
@@ -65,6 +69,10 @@ class FileServiceAsyncStub(FileServiceStub):
     """Returns the results of a job, or a page of those of a group's members. Only for the owner and administrators."""
     ReadChunk: _aio.UnaryUnaryMultiCallable[_files_pb2.ReadChunkRequest, _files_pb2.ReadChunkResponse]  # type: ignore[assignment]
     """Returns one chunk of a job's results. Only for the job's owner and administrators."""
+    GetStoreUsage: _aio.UnaryUnaryMultiCallable[_files_pb2.GetStoreUsageRequest, _files_pb2.GetStoreUsageResponse]  # type: ignore[assignment]
+    """Says how much of their quota the caller has used, and which jobs have the most files."""
+    DeleteFiles: _aio.UnaryUnaryMultiCallable[_files_pb2.DeleteFilesRequest, _files_pb2.DeleteFilesResponse]  # type: ignore[assignment]
+    """Frees room before retention would. Only for the jobs' owner and administrators."""
 
 class FileServiceServicer(metaclass=_abc_1.ABCMeta):
     """Carries uploads to the store, and results from it. It is served beside SubmitService, under the same rules.
@@ -111,5 +119,21 @@ class FileServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_files_pb2.ReadChunkResponse, _abc.Awaitable[_files_pb2.ReadChunkResponse]]:
         """Returns one chunk of a job's results. Only for the job's owner and administrators."""
+
+    @_abc_1.abstractmethod
+    def GetStoreUsage(
+        self,
+        request: _files_pb2.GetStoreUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.GetStoreUsageResponse, _abc.Awaitable[_files_pb2.GetStoreUsageResponse]]:
+        """Says how much of their quota the caller has used, and which jobs have the most files."""
+
+    @_abc_1.abstractmethod
+    def DeleteFiles(
+        self,
+        request: _files_pb2.DeleteFilesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_files_pb2.DeleteFilesResponse, _abc.Awaitable[_files_pb2.DeleteFilesResponse]]:
+        """Frees room before retention would. Only for the jobs' owner and administrators."""
 
 def add_FileServiceServicer_to_server(servicer: FileServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -96,13 +96,11 @@ def drop_unused(transaction: Transaction) -> None:
         transaction.execute("DELETE FROM archives WHERE id = ?", archive_id)
 
 
-def give_up_promised(transaction: Transaction, owner: str) -> bool:
-    """Let some of a user's archives go that no job refers to, whatever was promised. Say whether there were any."""
+def only_promised(transaction: Transaction, owner: str) -> list[int]:
+    """Return some of a user's archives that no job refers to, and that have not been given up."""
     sql = "SELECT id FROM archives WHERE owner = ? AND uses = 0 AND kept_until >= 0 LIMIT ?"
-    ids = [archive_id for (archive_id,) in transaction.query(sql, owner, ROWS_PER_PIECE)]
-    give_up(transaction, ids)
-    return bool(ids)
+    return [archive_id for (archive_id,) in transaction.query(sql, owner, ROWS_PER_PIECE)]
 
 
 def give_up(transaction: Transaction, archive_ids: list[int]) -> None:
-    transaction.execute("UPDATE archives SET kept_until = ? WHERE id IN ? AND uses = 0", DELETED, archive_ids)
+    transaction.execute("UPDATE archives SET kept_until = ? WHERE id IN ? AND uses + 0 = 0", DELETED, archive_ids)

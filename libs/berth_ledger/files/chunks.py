@@ -89,18 +89,18 @@ def remove_unused(transaction: Transaction) -> None:
     for owner, digest in unused(transaction):
         by_owner.setdefault(owner, []).append(digest)
     for owner, digests in by_owner.items():
-        _remove(transaction, owner, digests)
+        remove(transaction, owner, digests)
 
 
-def remove_promised(transaction: Transaction, owner: str) -> bool:
-    """Remove some of a user's chunks that no archive uses, whatever was promised. Say whether there were any."""
-    rows = transaction.query("SELECT digest FROM chunks WHERE owner = ? AND uses = 0 LIMIT ?", owner, ROWS_PER_PIECE)
-    _remove(transaction, owner, [digest for (digest,) in rows])
-    return bool(rows)
+def only_promised(transaction: Transaction, owner: str, after: str) -> list[str]:
+    """Return the next of a user's chunks that no archive uses."""
+    sql = "SELECT digest FROM chunks WHERE owner = ? AND digest > ? AND uses = 0 ORDER BY digest LIMIT ?"
+    return [digest for (digest,) in transaction.query(sql, owner, after, ROWS_PER_PIECE)]
 
 
-def _remove(transaction: Transaction, owner: str, digests: list[str]) -> None:
-    rows = transaction.query("DELETE FROM chunks WHERE owner = ? AND digest IN ? RETURNING blob, size", owner, digests)
+def remove(transaction: Transaction, owner: str, digests: list[str]) -> None:
+    sql = "DELETE FROM chunks WHERE owner = ? AND digest IN ? AND uses + 0 = 0 RETURNING blob, size"
+    rows = transaction.query(sql, owner, digests)
     transaction.insert("loose_blobs", ("blob", "due_at"), [(blob, 0.0) for blob, _ in rows])
     quota.charge(transaction, owner, -sum(quota.cost_of(size) for _, size in rows))
 

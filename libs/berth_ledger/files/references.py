@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
 
-from berth_core.errors import NotFoundError
+from berth_core.errors import NotFoundError, RefusedError
 from berth_ledger.db.database import Transaction
 from berth_ledger.files import archives
 from berth_ledger.files.chunks import ROWS_PER_PIECE
@@ -93,8 +93,19 @@ def expire(transaction: Transaction, seconds: float) -> None:
     _release(transaction, "job_id IN ? AND kept_from + 0 < ?", expired, before)
 
 
+def delete(transaction: Transaction, job_ids: list[int]) -> None:
+    archives.give_up(transaction, _release(transaction, "job_id IN ?", job_ids))
+
+
+def require_uploads(transaction: Transaction, job_id: int) -> None:
+    sql = "SELECT archive_id FROM job_files WHERE job_id = ? AND role = ?"
+    if (None,) in transaction.query(sql, job_id, int(Role.UPLOAD)):
+        message = f"nothing was retried, since the upload of job {job_id} has been deleted. Submit it anew."
+        raise RefusedError("UPLOAD_DELETED", message)
+
+
 def _release(transaction: Transaction, condition: str, *parameters: object) -> list[int]:
-    sql = f"SELECT archive_id FROM job_files WHERE {condition} AND archive_id IS NOT NULL"
+    sql = f"SELECT archive_id FROM job_files WHERE {condition} AND archive_id + 0 IS NOT NULL"
     ids = [archive_id for (archive_id,) in transaction.query(sql, *parameters)]
     transaction.execute(f"UPDATE job_files SET archive_id = NULL, kept_from = NULL WHERE {condition}", *parameters)
     archives.count_uses(transaction, ids, -1)

@@ -2,14 +2,18 @@
 
 from typing import NamedTuple
 
+from berth_core.errors import RefusedError
 from berth_core.jobspec.files import FileSettings, files_of
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.files import references
+from berth_ledger.files.chunks import ROWS_PER_PIECE
 from berth_ledger.files.references import Role
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.templates import TemplateCache
 
 _MEMBERS_PER_PAGE = 1000
+_LARGEST_LISTED = 1000
 
 
 class RunFiles(NamedTuple):
@@ -64,3 +68,34 @@ def results(transaction: Transaction, cache: TemplateCache, job_id: int, start: 
     keeps = {key: bool((files_of(template.pod) or FileSettings()).keep) for key, template in templates.items()}
     found = [Results(row[0], row[0] - first if is_group else None, keeps[row[1]], *row[2:]) for row in rows]
     return found, end < last
+
+
+def largest(transaction: Transaction, owner: str) -> list[tuple[int, str, bool, int]]:
+    """Return the id and name of jobs and groups that have files, whether they have ended, and the files' size."""
+    return transaction.query(
+        """SELECT t.id, t.name, t.finished_at IS NOT NULL, sizes.size FROM (
+            SELECT coalesce(j.group_id, j.id) AS top_id, CAST(sum(a.size) AS BIGINT) AS size FROM archives a
+            JOIN job_files f ON f.archive_id = a.id JOIN jobs j ON j.id = f.job_id
+            WHERE a.owner = ? GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT ?
+        ) sizes JOIN jobs t ON t.id = sizes.top_id ORDER BY sizes.size DESC, t.id""",
+        owner,
+        _LARGEST_LISTED,
+    )
+
+
+def require_ended(transaction: Transaction, job_ids: list[int]) -> None:
+    if job_id := transaction.value("SELECT min(id) FROM jobs WHERE id IN ? AND finished_at + 0 IS NULL", job_ids):
+        message = f"job {job_id} has not ended, and may need its files. Wait for it or cancel it, then delete them."
+        raise RefusedError("NOT_ENDED", message)
+
+
+def delete(transaction: Transaction, job_id: int, start: int) -> int | None:
+    """Delete the files of a job, and of a piece of its members from an id on. Return where to go on, if anywhere."""
+    require_ended(transaction, [job_id])  # It may have been retried since.
+    members = []
+    if transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP:
+        first, last = groups.load(transaction, job_id).members
+        sql = "SELECT DISTINCT job_id FROM job_files WHERE job_id BETWEEN ? AND ? ORDER BY job_id LIMIT ?"
+        members = [each for (each,) in transaction.query(sql, max(first, start), last, ROWS_PER_PIECE)]
+    references.delete(transaction, [job_id, *members])
+    return members[-1] + 1 if len(members) == ROWS_PER_PIECE else None

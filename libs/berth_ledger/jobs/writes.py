@@ -107,6 +107,7 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
     if not (found := transaction.query(sql, job_id)):
         raise retention.not_kept(job_id)
     ((kind, group_id),) = found
+    references.require_uploads(transaction, group_id)
     group = groups.load(transaction, group_id) if kind != Kind.JOB else None
     if group and group.stopping and count:  # It was cancelled, or has failed, since this retry began.
         idempotency.note_progress(transaction, request, count, None)

@@ -3,7 +3,7 @@
 from berth_api.v1 import files_pb2 as pb
 from berth_core.errors import InputError, NotFoundError
 from berth_ledger.db.database import Transaction
-from berth_ledger.files import archives, references
+from berth_ledger.files import archives, quota, references
 from berth_ledger.files.references import Role
 from berth_ledger.jobs import job_files
 from berth_runtime.rpc.identity import caller
@@ -13,10 +13,12 @@ from berth_runtime.turns import paced
 from berth_submit.api.authorization import require_own
 from berth_submit.files.archives import Archives
 from berth_submit.files.chunks import Chunks, checked_digest
+from berth_submit.files.deletion import delete_files
 from berth_submit.files.traffic import count_bytes
 from berth_submit.store import Store, parse_id, parse_number
 
 CHUNK_CALLS = ("WriteChunk", "ReadChunk")
+_MAX_DELETED = 1000
 
 
 class FileServicer:
@@ -48,7 +50,7 @@ class FileServicer:
         def respond(transaction: Transaction) -> pb.ListResultsResponse:
             found, more = job_files.results(transaction, self._store.templates, job_id, start)
             token = str(start + len(found)) if more else ""
-            return pb.ListResultsResponse(results=map(_write_results, paced(found)), next_page_token=token)
+            return pb.ListResultsResponse(results=map(describe_results, paced(found)), next_page_token=token)
 
         return await self._store.ledger.read(respond)
 
@@ -65,8 +67,28 @@ class FileServicer:
         count_bytes(self._service, "read", "clients", data)
         return pb.ReadChunkResponse(data=data)
 
+    async def GetStoreUsage(self, request: pb.GetStoreUsageRequest, context: Context) -> pb.GetStoreUsageResponse:
+        owner, most = caller.get().user, self._service.config.store.quota_per_user
 
-def _write_results(found: job_files.Results) -> pb.JobResults:
+        def respond(transaction: Transaction) -> pb.GetStoreUsageResponse:
+            jobs = (
+                pb.JobFiles(id=str(job_id), name=name, ended=bool(ended), size=size)
+                for job_id, name, ended, size in job_files.largest(transaction, owner)
+            )
+            return pb.GetStoreUsageResponse(used=quota.used_by(transaction, owner), quota=most, jobs=jobs)
+
+        return await self._store.ledger.read(respond)
+
+    async def DeleteFiles(self, request: pb.DeleteFilesRequest, context: Context) -> pb.DeleteFilesResponse:
+        if len(request.ids) > _MAX_DELETED:
+            raise InputError(f"the call names {len(request.ids):,} jobs; name up to {_MAX_DELETED:,} at once")
+        job_ids = list(map(parse_id, request.ids))
+        await require_own(self._store, job_ids, "delete its files")
+        await delete_files(self._store.ledger, job_ids, caller.get().user if request.unused else None)
+        return pb.DeleteFilesResponse()
+
+
+def describe_results(found: job_files.Results) -> pb.JobResults:
     results = pb.JobResults(job_id=str(found.job_id), index=found.member_index, run=found.run, problem=_problem(found))
     if found.digest and found.file_count:
         results.digest, results.size, results.file_count = found.digest, found.size or 0, found.file_count

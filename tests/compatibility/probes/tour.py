@@ -54,6 +54,7 @@ def jobs(client):
     if hasattr(client, "download"):  # The first release has no files.
         kept = client.wait(client.submit(job_on("here", "kept", "echo 1 > out", keep=["out"])), timeout=60)
         ask("download", kept.id)
+        ask("files")
 
 
 def moves(client):
