@@ -4,11 +4,14 @@ import asyncio
 import os
 import signal
 import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from berth_connectors.interface import RefusalKind
+from berth_connectors.local import engines
 from berth_connectors.local.cgroups import Cgroups
 from berth_connectors.local.engines import find_engine
 from berth_core.errors import InputError
@@ -16,6 +19,7 @@ from berth_core.model import PORTS, Ability, EndReason, Phase, Rules, Shape
 from tests.support.connector_contract import until, with_open_driver
 from tests.support.connector_drivers import LocalDriver
 from tests.support.docker import private_docker
+from tests.support.memory_store import with_files, with_store
 from tests.support.mesh import wait_until
 from tests.support.podman import IMAGE, private_podman
 from tests.support.registry import registry
@@ -50,7 +54,7 @@ with_docker = pytest.mark.parametrize("engine", ["docker"], indirect=True)
 def driver(tmp_path, engine, monkeypatch):
     for name, value in engine.env.items():
         monkeypatch.setenv(name, value)
-    yield LocalDriver(tmp_path)
+    yield with_store(LocalDriver(tmp_path))
     assert engine.containers() == []
 
 
@@ -223,6 +227,45 @@ def test_a_docker_client_with_no_engine_does_not_count(tmp_path, monkeypatch):
     assert find_engine("auto", False) is None
     with pytest.raises(InputError, match="docker cannot run containers here: cannot connect"):
         find_engine("docker", False)
+
+
+async def round_trip(driver, image):
+    """Return who ran the job, and the mode of a private file that it left."""
+    script = """#!/bin/sh -e
+        echo more >> 'é/a b'; cp 'é/a b' model; chmod 600 model; ln -s $PWD/model latest
+        echo 8 >> $BERTH_CHECKPOINT_DIR/step; id -u"""
+    driver.store.checkpoint = driver.store.add({"step": "7\n"})
+    job = pod(image=image, command=["./go.sh"]) | {"metadata": {"annotations": {}}}
+    upload = {"go.sh": script, "é/a b": "first\n"}
+    status, log = await ending(driver, with_files(driver, job, upload, "model\nlatest", checkpoint=True))
+    assert (status.reason, status.message) == (EndReason.COMPLETED, ""), log
+    assert driver.store.texts(driver.store.results[driver.uids[-1]]) == dict.fromkeys(
+        ("model", "latest"), "first\nmore\n"
+    )
+    assert driver.store.texts(driver.store.checkpoint) == {"step": "7\n8\n"}
+    return log.strip(), (driver.state_dir / "output" / driver.uids[-1] / "work/model").stat().st_mode & 0o777
+
+
+@with_both_engines
+@with_open_driver
+async def test_an_images_own_user_can_change_its_files_and_they_are_opened_to_a_plain_agent(
+    driver, engine, monkeypatch
+):
+    engine("create", "--name=draft", "--network=none", IMAGE, "true")
+    engine("commit", "--change=USER 1234", "draft", "localhost/as-user")
+    engine("rm", "draft")
+    monkeypatch.setattr(engines, "os", SimpleNamespace(**vars(os) | {"geteuid": lambda: 1000}))
+    assert await round_trip(driver, "localhost/as-user") == ("1234", 0o666)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@with_open_driver
+async def test_a_container_of_an_account_has_its_files(driver):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o711)
+        driver.settings = {"users": {"vision": "61001"}, "workDir": Path(folder)}
+        await driver.restart()
+        assert await round_trip(driver, IMAGE) == ("61001", 0o600)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")

@@ -58,7 +58,9 @@ class MachineSettings(Section):
         """It has no capacity if its size is not stated."""
         sizes = {CPU: self.cpu, MEMORY: self.memory, **self.resources}
         capacity = parse_capacity(sizes, {PODS: DEFAULT_POD_SLOTS}) if self.cpu is not None else {}
-        abilities = frozenset([Ability.PROCESSES, Ability.INTERACTIVE, *[Ability.CONTAINERS] * self.containers])
+        abilities = frozenset(
+            [Ability.PROCESSES, Ability.FILES, Ability.INTERACTIVE, *[Ability.CONTAINERS] * self.containers]
+        )
         return Node("", capacity, self.labels, tuple(map(parse_taint, self.taints)), abilities=abilities)
 
     @model_validator(mode="after")

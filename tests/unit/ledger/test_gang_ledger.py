@@ -96,6 +96,15 @@ def test_the_first_failure_stops_the_others_and_is_the_only_one(books):
     assert (gang.waits(), gang.picture(), gang.failures()) == (True, ("queued", "QQQ"), 0)
 
 
+def test_a_member_whose_results_are_not_stored_fails_the_gang_but_stops_and_reruns_nobody(books):
+    gang = Gang(books, size=2, retries=3)
+    gang.record()
+    gang.end(1, EndReason.RESULTS_NOT_STORED, 0)
+    assert (gang.to_stop(), gang.picture()) == ([], ("running", "CF"))
+    gang.end(0, EndReason.COMPLETED, 0)
+    assert (gang.waits(), gang.picture()) == (False, ("failed", "SF"))
+
+
 def test_a_retry_costs_one_and_waits_for_the_last_member(books):
     gang = Gang(books, retries=1)
     gang.record()

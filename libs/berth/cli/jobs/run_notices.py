@@ -56,6 +56,8 @@ class RunNotices:
                 why = self._client.explain(self._job_id)
                 if why.state is JobState.QUEUED:
                     self._tell_once(why.reason, f"job {self._job_id} is waiting: {why.summary}", why.remedy)
+                elif "which is held up: " in why.summary:  # Its files are, on their way from or to the store.
+                    self._tell_once(why.state, f"job {self._job_id}: {why.summary}")
 
     def _tell_once(self, subject: object, *lines: str) -> None:
         with self._lock:
