@@ -6,7 +6,7 @@ import time
 from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, RunArchives
 from berth_core.errors import InputError, NotFoundError, RefusedError, UnavailableError
 from berth_ledger.db.database import Transaction
-from berth_ledger.files import references
+from berth_ledger.files import checkpoints, references
 from berth_ledger.files.references import Role
 from berth_ledger.jobs import job_files
 from berth_ledger.jobs.job_files import RunFiles
@@ -57,8 +57,7 @@ class NodeCalls:
     async def _answer(self, run: RunFiles, call: CallStoreRequest) -> CallStoreResponse:
         kind, ledger = call.WhichOneof("call"), self._store.ledger
         if kind == "describe":
-            checkpoint = await ledger.read_briefly(references.digest_of, run.job_id, Role.CHECKPOINT, run.number)
-            return CallStoreResponse(upload=run.settings.upload, checkpoint=checkpoint, limits=self._archives.limits)
+            return await self._describe(run)
         if kind == "read_digest":
             if not await ledger.read_briefly(_may_read, run, checked_digest(call.read_digest)):
                 problem = f"the upload and the checkpoint of job {run.job_id} have no chunk {call.read_digest[:12]}"
@@ -78,6 +77,19 @@ class NodeCalls:
         else:
             await self._record(run, call.record)
         return CallStoreResponse()
+
+    async def _describe(self, run: RunFiles) -> CallStoreResponse:
+        answer = CallStoreResponse(upload=run.settings.upload, limits=self._archives.limits)
+        if run.settings.checkpoint and run.number > 1:
+            found = await self._store.ledger.read_briefly(checkpoints.before_run, run.job_id, run.number)
+            answer.checkpoint = found.digest
+            if (last := found.last_started) > found.run:
+                start = f"from that of run {found.run}" if found.run else "with none"
+                answer.notice = (
+                    f"the store has no checkpoint from run {last}, so this run starts {start}. "
+                    f'"berth get {run.job_id}" shows how run {last} ended.'
+                )
+        return answer
 
     async def _record(self, run: RunFiles, stored: RunArchives) -> None:
         if (stored.results and not run.settings.keep) or (stored.checkpoint and not run.settings.checkpoint):
