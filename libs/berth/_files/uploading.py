@@ -1,6 +1,7 @@
 """Sends a folder to the store."""
 
 import os
+import stat
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -63,7 +64,8 @@ def _too_large(entries: list[Entry], limits: ArchiveLimits) -> str:
     by_count = len(entries) > limits.max_entries
     amounts: Counter[bytes] = Counter()
     for entry in entries:
-        amounts[b"".join(entry.path.partition(b"/")[:2])] += 1 if by_count else entry.size
+        name, slash, _ = entry.path.partition(b"/")
+        amounts[name + (b"/" if stat.S_ISDIR(entry.mode) else slash)] += 1 if by_count else entry.size
 
     def describe(amount: int) -> str:
         return counted(amount, "file") if by_count else describe_size(amount)

@@ -1,6 +1,7 @@
 """Uploads and downloads as people see them: a bar on a terminal, and a word on what stayed behind."""
 
 import dataclasses
+import itertools
 import os
 import stat
 import sys
@@ -21,6 +22,7 @@ from berth_runtime.archives.index import shown
 
 _CALLER_PATH = "berth/caller-path"
 _MEASURING_SECONDS = 0.25
+_LEAST_STEPS = 5000  # So that a busy machine still gives a small tree's size.
 
 
 class Uploaded(NamedTuple):
@@ -98,7 +100,8 @@ def _measure(root: Path, paths: Sequence[bytes]) -> tuple[Counter[bytes], set[by
     sizes = Counter(dict.fromkeys(paths, 0))
     walks = deque((path, _sizes(os.path.join(os.fsencode(root), path))) for path in paths)
     deadline = time.monotonic() + _MEASURING_SECONDS
-    while walks and time.monotonic() < deadline:
+    steps = itertools.count()
+    while walks and (next(steps) < _LEAST_STEPS or time.monotonic() < deadline):
         path, walk = walks.popleft()
         if (size := next(walk, None)) is not None:
             sizes[path] += size
