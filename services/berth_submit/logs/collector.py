@@ -53,7 +53,7 @@ class Collector:
     def __init__(
         self, cluster: str, agent: Callable[[], "ClusterAgentServiceAsyncStub"], ledger: Ledger, blobs: Blobs
     ) -> None:
-        self.on_stored: Callable[[], object] = lambda: None
+        self.on_success: Callable[[], object] = lambda: None  # A blob is written, or nothing is left to store.
         self._cluster = cluster
         self._agent = agent
         self._ledger = ledger
@@ -68,6 +68,8 @@ class Collector:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 runs = await self._ledger.read(stored_logs.unstored, self._cluster, list(self._aside), on_others=True)
+                if not runs and not self._aside:
+                    self.on_success()
                 large, away = await self._store_small(runs, _BRIEF_WAIT)
                 for node in {run.node for run in away} | {run.node for run, _ in large}:
                     self._aside.add(node)
@@ -171,7 +173,7 @@ class Collector:
         except Exception:
             await self._ledger.write(stored_logs.check_soon, [blob.id])
             raise
-        self.on_stored()
+        self.on_success()
         return blob.id
 
 

@@ -78,7 +78,7 @@ class LogKeeper:
     async def _collect(self, cluster: str, _: int) -> None:
         """It needs no fence: of two copies that store one log, the ledger takes the first."""
         collector = Collector(cluster, lambda: self._agents.stub_for_logs(cluster), self._ledger, self._blobs)
-        collector.on_stored = lambda: self._problems.pop(cluster, None)
+        collector.on_success = lambda: self._problems.pop(cluster, None)
 
         async def collect() -> None:
             while cluster in self._agents.clusters:
