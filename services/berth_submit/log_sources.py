@@ -57,7 +57,7 @@ def from_agent(agent: "ClusterAgentServiceAsyncStub", request: ReadRunLogRequest
 
 
 def from_store(blobs: Blobs, log: StoredLog) -> Source:
-    """It raises UnavailableError or NotFoundError if the store does."""
+    """It raises UnavailableError or RefusedError if the store does."""
 
     async def read(offset: int, wanted: int) -> AsyncGenerator[Piece, None]:
         gap = range(HEAD_BYTES, HEAD_BYTES + log.dropped)

@@ -7,10 +7,10 @@ import grpc
 
 from berth_api.v1.cluster_agent_pb2 import CollectLogsRequest
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
-from berth_core.errors import UnavailableError
+from berth_core.errors import RefusedError, UnavailableError
 from berth_ledger import leases, stored_logs
 from berth_ledger.db.database import Ledger
-from berth_runtime.blobs.interface import Blobs, StoreFullError
+from berth_runtime.blobs.interface import Blobs
 from berth_runtime.doctor.report import Check, warning
 from berth_runtime.errors import describe
 from berth_runtime.service import Service
@@ -86,7 +86,7 @@ class LogKeeper:
                     await collector.run()
                 except* grpc.aio.AioRpcError:
                     pass
-                except* (StoreFullError, UnavailableError) as error:
+                except* (RefusedError, UnavailableError) as error:
                     if self._problems.get(cluster) != (problem := describe(error)):
                         log.warning("cannot store the logs of cluster %s for now: %s", cluster, problem)
                     self._problems[cluster] = problem
@@ -100,7 +100,10 @@ class LogKeeper:
     async def _clean(self) -> None:
         while True:
             await asyncio.sleep(_CLEANING_SECONDS)
-            await clean(self._ledger, self._blobs, self._capacity)
+            try:
+                await clean(self._ledger, self._blobs, self._capacity)
+            except RefusedError as error:
+                raise UnavailableError(str(error)) from None
 
 
 async def clean(ledger: Ledger, blobs: Blobs, capacity: int) -> None:

@@ -8,7 +8,7 @@ import grpc
 
 from berth_api.v1.cluster_agent_pb2 import CollectLogsRequest, ReadRunLogRequest
 from berth_api.v1.run_logs_pb2 import LogQuery
-from berth_core.errors import NotFoundError, UnavailableError
+from berth_core.errors import NotFoundError, RefusedError, UnavailableError
 from berth_ledger import stored_logs
 from berth_ledger.db.database import Ledger
 from berth_ledger.jobs.queries import RunRow
@@ -96,7 +96,7 @@ class RunReader:
                 failures.append(error)
         try:
             return await ask_store(log)
-        except (NotFoundError, UnavailableError) as error:
+        except (RefusedError, UnavailableError) as error:
             failure = UnreadableError(str(error), is_gone=isinstance(error, NotFoundError))
         if not failures:
             try:
