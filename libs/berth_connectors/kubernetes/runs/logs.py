@@ -164,7 +164,7 @@ class Logs:
                     return False
                 if len(unfinished) > self._files.limit + 64:
                     return await append(unfinished)
-            if not response.content.total_bytes:
+            if has_ended and not response.content.total_bytes:
                 await asyncio.to_thread(self._files.touch, run.uid)
         return await append(unfinished + b"\n" if prefix else unfinished) if has_ended else True
 
