@@ -72,7 +72,12 @@ def count_uses(transaction: Transaction, archive_ids: Iterable[int | None], chan
     for archive_id, count in Counter(filter(None, archive_ids)).items():
         by_count.setdefault(count, []).append(archive_id)
     for count, ids in by_count.items():
-        transaction.execute("UPDATE archives SET uses = uses + ? WHERE id IN ?", count * change, ids)
+        transaction.execute(
+            f"""UPDATE archives SET uses = uses + ?,
+            kept_until = CASE WHEN kept_until = {DELETED} THEN 0 ELSE kept_until END WHERE id IN ?""",
+            count * change,
+            ids,
+        )
 
 
 def unused(transaction: Transaction) -> list[tuple[int, str, float]]:

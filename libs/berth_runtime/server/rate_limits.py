@@ -21,6 +21,7 @@ _MAX_RECEIVING = 16  # A request's size is known only once it is here.
 _PROMPT_AT_ONCE, _PROMPT_SECONDS = 2, 1.0
 _SMALL_BYTES = 16 * 1024  # The limit on calls bounds these, so large requests cannot crowd them out.
 _MAX_STREAMS = 10_000
+_MAX_CHUNK_CALLS = 256  # gRPC holds the first 64 KiB of each that waits.
 _RECEIVE_SECONDS = 60.0
 _BUSY_SECONDS = 0.25
 _STREAM_RETRY_SECONDS = 2.0
@@ -34,6 +35,7 @@ class _Load:
     calls: int = 0
     streams: int = 0
     size: int = 0
+    chunk_calls: int = 0
     # The token bucket: each call moves this on by its share of a second, and a burst may move it only so far ahead.
     paid_until: float = field(default_factory=time.monotonic)
 
@@ -116,9 +118,13 @@ class RateLimiter:
     ) -> None:
         """Such a call has a place from before its request is read until its reply has left, and none of the others'."""
         own = self._users.get(user) or self._add_user(user)
-        self._check_room(user, own, False)
+        room = _MAX_CHUNK_CALLS - self._all.chunk_calls
+        if own.chunk_calls >= room:  # The more a user has, the more is left for those who have fewer.
+            message = "Berth is busy with as many chunks as it takes. Send fewer at once."
+            raise OverloadError("TOO_MANY_CALLS", message, _BUSY_SECONDS)
         self._charge(user, own)
-        self._hold(own, 1, 0, 0)
+        own.chunk_calls += 1
+        self._all.chunk_calls += 1
         try:
             async with self._chunk_places.take(user):
                 reply = await answer(await _in_time(receive))
@@ -130,7 +136,8 @@ class RateLimiter:
             _drop_tracebacks(error)
             raise
         finally:
-            self._hold(own, -1, 0, 0)
+            own.chunk_calls -= 1
+            self._all.chunk_calls -= 1
 
     async def _receive(self, own: _Load, receive: Callable[[], Awaitable[Any]]) -> bytes:
         async with own.receiving, _briefly(own.prompt), self._all.receiving:
@@ -171,7 +178,9 @@ class RateLimiter:
         if len(self._users) >= self._sweep_at:
             now = time.monotonic()
             self._users = {
-                name: load for name, load in self._users.items() if load.calls or load.streams or load.paid_until > now
+                name: load
+                for name, load in self._users.items()
+                if load.calls or load.streams or load.chunk_calls or load.paid_until > now
             }
             self._sweep_at = max(_FEW_USERS, 2 * len(self._users))
         return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING // 2)))

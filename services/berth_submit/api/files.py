@@ -33,7 +33,9 @@ class FileServicer:
         return pb.FindChunksResponse(missing_digests=missing, limits=self._archives.limits)
 
     async def WriteChunk(self, request: pb.WriteChunkRequest, context: Context) -> pb.WriteChunkResponse:
-        await self._chunks.write(caller.get().user, request.digest, data := request.data)
+        digest, data = request.digest, request.data
+        del request  # It holds a copy of the data.
+        await self._chunks.write(caller.get().user, digest, data)
         count_bytes(self._service, "written", "clients", data)
         return pb.WriteChunkResponse()
 

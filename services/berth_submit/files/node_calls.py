@@ -11,6 +11,7 @@ from berth_ledger.files.references import Role
 from berth_ledger.jobs import job_files
 from berth_ledger.jobs.job_files import RunFiles
 from berth_runtime.errors import CallError
+from berth_runtime.server.chunk_places import ChunkPlaces
 from berth_runtime.service import Service
 from berth_runtime.turns import served_user
 from berth_submit.files.archives import Archives
@@ -30,6 +31,7 @@ class NodeCalls:
         self._archives = archives
         self._runs: dict[tuple[int, str, str], RunFiles] = {}
         self._forget_at = 0.0
+        self._places = ChunkPlaces()  # Runs stand in for users, so that a sweep on many nodes may use them all.
 
     async def answer(self, cluster: str, call: CallStoreRequest) -> CallStoreResponse:
         try:
@@ -62,7 +64,8 @@ class NodeCalls:
             if not await ledger.read_briefly(_may_read, run, checked_digest(call.read_digest)):
                 problem = f"the upload and the checkpoint of job {run.job_id} have no chunk {call.read_digest[:12]}"
                 raise NotFoundError("NO_SUCH_CHUNK", problem)
-            data = await self._chunks.read(run.owner, call.read_digest)
+            async with self._places.take(call.uid):
+                data = await self._chunks.read(run.owner, call.read_digest)
             count_bytes(self._service, "read", "nodes", data)
             return CallStoreResponse(data=data)
         if kind is None:
@@ -72,7 +75,8 @@ class NodeCalls:
         if kind == "find":
             return CallStoreResponse(missing_digests=await self._chunks.missing(run.owner, call.find.digests))
         if kind == "write":
-            await self._chunks.write(run.owner, call.write.digest, data := call.write.data)
+            async with self._places.take(call.uid):
+                await self._chunks.write(run.owner, call.write.digest, data := call.write.data)
             count_bytes(self._service, "written", "nodes", data)
         else:
             await self._record(run, call.record)

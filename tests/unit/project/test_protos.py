@@ -68,7 +68,20 @@ def test_the_manuals_protoc_command_generates_go_java_and_csharp(clone):
 def test_the_reference_has_the_public_services_and_no_dead_link():
     page = (ROOT / "docs/reference/api-reference.md").read_text()
     headings = re.findall(r"^### (.*)", page, re.MULTILINE)
-    public = ("Submit", "Admin", "Autoscaling", "Exec", "File", "Host", "Moves", "Offer", "Sharing", "Status", "Token")
+    public = (
+        "Submit",
+        "Admin",
+        "Autoscaling",
+        "Exec",
+        "File",
+        "Host",
+        "HostStore",
+        "Moves",
+        "Offer",
+        "Sharing",
+        "Status",
+        "Token",
+    )
     assert [name for name in headings if name.endswith("Service")] == [f"{name}Service" for name in public]
     assert sorted(name.replace(".", "").lower() for name in headings) == sorted(set(re.findall(r"\]\(#(\w+)\)", page)))
     assert "| `env` | map of string to string | Environment variables. |" in page

@@ -161,3 +161,32 @@ def test_a_large_call_that_fails_leaves_alone_the_tasks_that_met_the_same_error(
         return await asyncio.wait_for(task, 60)
 
     assert asyncio.run(scenario()) == "alive"
+
+
+def test_few_chunks_are_held_at_once_and_a_user_with_none_finds_room():
+    async def scenario():
+        gate, release, received = RateLimiter(Limits(), 0), asyncio.Event(), Counter()
+
+        def call(user):
+            async def receive():
+                received[user] += 1
+                return b""
+
+            # Their replies are not taken.
+            return asyncio.create_task(
+                gate.admit_chunk(user, receive, lambda _: asyncio.sleep(0), lambda _: release.wait())
+            )
+
+        calls = [call("greedy") for _ in range(128)]
+        with pytest.raises(OverloadError, match="as many chunks"):
+            await call("greedy")
+        calls += [call(f"user-{number}") for number in range(20) for _ in range(4)]
+        while received.total() < 10:
+            await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        assert sorted(received.values()) == [1, 1, 1, 1, 1, 1, 4]
+        release.set()
+        await asyncio.gather(*calls)
+        assert received.total() == len(calls)
+
+    asyncio.run(scenario())
