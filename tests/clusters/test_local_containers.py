@@ -282,3 +282,18 @@ def test_a_mesh_runs_mapped_users_jobs_and_tells_the_others_why_not(make_mesh, p
         job_id = mesh.cli("run", "--detach", "--", "true", env=bob).stdout.strip()
         wait_until(lambda: 'no Unix account for the user "bob"' in mesh.cli("why", job_id, env=bob).stdout)
         mesh.down()
+
+
+@with_both_engines
+@with_open_driver
+async def test_a_containers_use_is_sampled_from_its_cgroup(driver):
+    script = "head -c 30000000 /dev/zero > /dev/shm/held; while :; do :; done"
+    limits = {"resources": {"limits": {"memory": "64Mi", "cpu": "200m"}}}
+    uid = await driver.run(pod(script, {"terminationGracePeriodSeconds": 0}, **limits), shape=SHAPE)
+    async with asyncio.timeout(60):
+        while not (use := (await driver.connector.measure([uid])).get(uid)) or use.problem or use.memory_bytes < 3e7:
+            await asyncio.sleep(0.05)
+    assert 0 < use.cpu_millicores < 500
+    await driver.connector.stop([uid])
+    recorded = (await driver.reach(uid)).use
+    assert (recorded.sampled, recorded.cpu_seconds > 0, 3e7 < recorded.peak_memory_bytes < 4e7) == (True, True, True)

@@ -13,12 +13,12 @@ RBAC = Path(__file__).resolve().parents[2] / "deploy" / "kubernetes" / "agent" /
 
 
 def agent_kubeconfig(cluster):
-    cluster.kubectl("apply", "-f", RBAC, "-f", RBAC.with_name("exec.yaml"))
+    cluster.kubectl("apply", "-f", RBAC, "-f", RBAC.with_name("exec.yaml"), "-f", RBAC.with_name("metrics.yaml"))
     token = cluster.api.post("/api/v1/namespaces/berth/serviceaccounts/berth-agent/token", {"spec": {}})
     return cluster.kubeconfig_for(token["status"]["token"])
 
 
-def make_namespace(cluster, name, labels=None, roles=("berth-agent-jobs", "berth-agent-exec")):
+def make_namespace(cluster, name, labels=None, roles=("berth-agent-jobs", "berth-agent-exec", "berth-agent-metrics")):
     """Make a namespace of a real cluster in which the agent may run jobs."""
     cluster.api.post("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels or {}}})
     for role in roles:

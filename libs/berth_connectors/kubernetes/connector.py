@@ -34,6 +34,7 @@ from berth_connectors.kubernetes.runs.deadlines import Deadlines
 from berth_connectors.kubernetes.runs.execs import exec_in_pod
 from berth_connectors.kubernetes.runs.log_files import LogFiles
 from berth_connectors.kubernetes.runs.logs import Logs
+from berth_connectors.kubernetes.runs.metrics import Metrics
 from berth_connectors.kubernetes.runs.outlasting import end_outlasted_runs
 from berth_connectors.kubernetes.runs.results import Results
 from berth_connectors.kubernetes.runs.run import Run
@@ -43,7 +44,7 @@ from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
 from berth_connectors.previews import PreviewingConnector
 from berth_core.errors import InputError, UnavailableError
-from berth_core.model import Ability, Phase, RunStatus, Shape
+from berth_core.model import Ability, LiveUse, Phase, RunStatus, Shape
 from berth_runtime.config.schema import KubernetesCluster
 from berth_runtime.doctor.report import Check
 from berth_runtime.tasks import Background
@@ -96,6 +97,7 @@ class KubernetesConnector(PreviewingConnector):
         self._loops.start(self._deadlines.enforce(self._trusted))
         self._loops.start(end_outlasted_runs(self._api, self._tracker, self._actions, self._logs, self._trusted))
         self._loops.start(adopt_strays(self._api, self._tracker, self._settings.name, self._trusted))
+        self._loops.start(self._metrics.keep_sampling())
         self._loops.start(self._follow())
 
     async def close(self) -> None:
@@ -166,6 +168,9 @@ class KubernetesConnector(PreviewingConnector):
     async def exec(self, uid: str, session: Session) -> int:
         return await exec_in_pod(self._api, self._tracker.runs.get(uid), session)
 
+    async def measure(self, uids: Sequence[str]) -> dict[str, LiveUse]:
+        return await self._metrics.measure(uids)
+
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._logs.read(uid, self._tracker.runs.get(uid), offset, follow)
 
@@ -185,6 +190,7 @@ class KubernetesConnector(PreviewingConnector):
         self._tracker = Tracker(
             api, events, settings.name, nodes, self._results, self._chores, self._logs, self._attend
         )
+        self._metrics = Metrics(api, self._tracker.runs, settings.name)
         self._actions = Actions(api, self._tracker, self._logs)
         self._deadlines = Deadlines(api, self._tracker, nodes, self._actions, settings.scheduling_deadline_seconds)
         self.workloads = workloads = KubernetesWorkloads(api, self._tracker, self._actions, settings.pool or "")

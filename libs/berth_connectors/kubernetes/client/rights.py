@@ -55,6 +55,9 @@ async def check_rights(api: Api, namespaces: Iterable[str], *, labels_nodes: boo
     for namespace in sorted(namespaces):
         if problem := await missing_exec_right(api, namespace):
             checks.append(warning("rights", f"{problem}, which files and `berth exec` need. {EXEC_REMEDY}"))
+        if not await _is_allowed(api, namespace, Right("list", "pods", "metrics.k8s.io")):
+            problem = f'it may not list pods.metrics.k8s.io in namespace "{namespace}", so what jobs use is unknown'
+            checks.append(warning("rights", f"{problem}. Bind the role of deploy/kubernetes/agent/metrics.yaml there."))
     return checks or [fine("rights", "it has the Kubernetes rights that jobs need")]
 
 

@@ -32,6 +32,7 @@ class Run:
         "node",
         "note",
         "obstacle",
+        "peak_memory",
         "pod",
         "shape",
         "status",
@@ -48,6 +49,7 @@ class Run:
         self.status = status
         self.interrupted = False  # Its deletion began before it ended.
         self.stop_asked = False  # Only where it may exit before its deletion: in a gang, or with files.
+        self.peak_memory = 0  # The most that the metrics API has shown.
         self.obstacle = ""  # What keeps its gang from starting.
         self.files: PodFiles | None = None
         self.finished = False  # Its job had ended by itself while the pod waited for its files to be fetched.

@@ -17,6 +17,7 @@ from berth_connectors.kubernetes.pods.admission import larger_amounts
 from berth_connectors.kubernetes.pods.edits import current_shape
 from berth_connectors.kubernetes.pods.rendezvous import Rendezvous
 from berth_connectors.kubernetes.runs.logs import Logs
+from berth_connectors.kubernetes.runs.metrics import with_use
 from berth_connectors.kubernetes.runs.results import Result, Results
 from berth_connectors.kubernetes.runs.run import PodFiles, Run
 from berth_connectors.kubernetes.runs.statuses import GONE, PLACED, STOP, final_status, live_status, marked_cause
@@ -160,7 +161,7 @@ class Tracker:
         run.interrupted = pod.metadata.deletion_timestamp is not None and not pod.is_terminal
         self._see_files(run)
         if pod.is_terminal:
-            end = self._final_status(run)
+            end = with_use(self._final_status(run), run, raw)
             run.status = RunStatus(Phase.RUNNING if end.started_at else Phase.PLACED) if run.files else end
             run.ending = self._background.start(self._end(run, end))
         self._events.runs_found([FoundRun(run.uid, job_id, node, shape, run.status)])
@@ -175,7 +176,7 @@ class Tracker:
         if pod.spec.node_name and run.cause and run.cause[0] is EndReason.NOT_BOUND:
             run.cause = None  # The binding has beaten the withdrawal, whose reply may never come.
         if deleted or pod.is_terminal:
-            self._close(run)
+            self._close(run, raw)
             return
         now, then = pod.metadata, before.metadata
         if now.deletion_timestamp is not None:
@@ -203,7 +204,7 @@ class Tracker:
         if run.files:
             run.files.see()
 
-    def _close(self, run: Run) -> None:
+    def _close(self, run: Run, raw: Json = b"") -> None:
         if run.status.phase is Phase.INERT and run.pod.is_inert and run.cause is None:
             self.drop(run)
             self.advance(run, GONE)
@@ -211,7 +212,7 @@ class Tracker:
         if run.status.phase is Phase.INERT:
             run.status = PLACED
         self._see_files(run)
-        run.ending = self._background.start(self._end(run, self._final_status(run)))
+        run.ending = self._background.start(self._end(run, with_use(self._final_status(run), run, raw)))
         self._rendezvous.see(run)
 
     def _final_status(self, run: Run) -> RunStatus:
