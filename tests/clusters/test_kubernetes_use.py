@@ -51,7 +51,7 @@ async def test_a_pod_is_told_its_run_and_an_export_of_it_is_not(driver):
     uid = await driver.create(driver.pod(activeDeadlineSeconds=600))
     pod = driver.pods()[uid]
     marks = {f"metadata.annotations['{key}']": value for key, value in pod["metadata"]["annotations"].items()}
-    env = [each for each in pod["spec"]["containers"][0]["env"] if "valueFrom" in each]
+    env = [each for each in pod["spec"]["containers"][0]["env"] if each["name"].startswith("BERTH_")]
     told = {each["name"]: marks[each["valueFrom"]["fieldRef"]["fieldPath"]] for each in env}
     assert before + 599 <= int(told.pop("BERTH_DEADLINE")) <= time.time() + 600
     assert told == {"BERTH_RUN_NUMBER": "1"}

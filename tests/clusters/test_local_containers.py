@@ -286,7 +286,7 @@ def test_a_mesh_runs_mapped_users_jobs_and_tells_the_others_why_not(make_mesh, p
 
 @with_both_engines
 @with_open_driver
-async def test_a_containers_use_is_sampled_from_its_cgroup(driver):
+async def test_a_containers_use_is_sampled_from_its_cgroup_or_its_engine(driver, request):
     script = "head -c 30000000 /dev/zero > /dev/shm/held; while :; do :; done"
     limits = {"resources": {"limits": {"memory": "64Mi", "cpu": "200m"}}}
     uid = await driver.run(pod(script, {"terminationGracePeriodSeconds": 0}, **limits), shape=SHAPE)
@@ -296,4 +296,6 @@ async def test_a_containers_use_is_sampled_from_its_cgroup(driver):
     assert 0 < use.cpu_millicores < 500
     await driver.connector.stop([uid])
     recorded = (await driver.reach(uid)).use
-    assert (recorded.sampled, recorded.cpu_seconds > 0, 3e7 < recorded.peak_memory_bytes < 4e7) == (True, True, True)
+    assert (recorded.sampled, 3e7 < recorded.peak_memory_bytes < 4e7) == (True, True)
+    # This Docker has a PID namespace of its own, and an engine tells no total of CPU time.
+    assert bool(recorded.cpu_seconds) == (request.node.callspec.params["engine"] == "podman")

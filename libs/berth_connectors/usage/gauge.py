@@ -1,6 +1,7 @@
 """What is known of one running run's use. `sample` and `find_container` block."""
 
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from berth_connectors.local import shim
@@ -22,7 +23,9 @@ class Gauge:
         self.keepers: set[int] = set()  # Of the commands that users run inside it, which are no children of its shim.
         self._exec_seconds: dict[int, float] = {}  # By keeper, where no cgroup counts them.
         self._folder = folder
-        self._container = command.container
+        container = command.container
+        self.container = container and Handle(folder.uid, container.engine, container.engine_env)
+        self.is_hidden = False  # Its container's processes cannot be seen from here.
         self._searches_left = _SEARCHES if command.container else 0
         self._cgroups = [cgroup.path for cgroup in command.cgroups]
         self._root = 0  # The run's shim, which adopts its orphans, or its container's first process.
@@ -42,8 +45,8 @@ class Gauge:
         return bool(self._searches_left)
 
     def find_container(self) -> None:
-        assert self._container is not None
-        handle = Handle(self._folder.uid, self._container.engine, self._container.engine_env)
+        handle = self.container
+        assert handle is not None
         answer = handle.ask("container", "inspect", "--format={{.Id}} {{.State.Pid}}", handle.name) or b""
         name, _, pid = answer.decode(errors="replace").strip().partition(" ")
         # The pid is another process's if the engine is on another machine, or in another namespace.
@@ -53,18 +56,24 @@ class Gauge:
             self._root, self._searches_left = int(pid), 0
             return
         self._searches_left -= 1
-        if not self._searches_left:
-            self._problem = "its container's processes cannot be seen from where Berth runs"
+        if not self._searches_left or pid not in ("", "0"):
+            self._searches_left, self.is_hidden = 0, True
+
+    def take_engine_stats(self, stats: Mapping[str, tuple[int, int]]) -> None:
+        assert self.container is not None
+        self._millicores, self._memory = stats.get(self.container.name, (None, None))
+        self._peak_memory = _highest(self._peak_memory, self._memory)
+        self._problem = "" if self._memory else "its container's engine has no figures for it"
 
     def sample(self, table: ProcessTable) -> None:
-        if not self._root and not self._container:
+        if not self._root and not self.container:
             pid, identity = self._folder.main_process()
             if not identity:
                 self._problem = "its node does not show its processes"
             elif identity == shim.process_identity(pid):
                 self._root = table.parent(pid)
         tree = table.tree(self._root)
-        if not (own := tree if self._container else tree[1:]):
+        if not (own := tree if self.container else tree[1:]):
             return
         now, in_cgroup = time.monotonic(), cgroup_figures.cpu_seconds(self._cgroups)
         for kept in filter(None, map(table.tree, list(self.keepers))):
@@ -94,7 +103,7 @@ class Gauge:
             if exec_seconds := sum(self._exec_seconds.values()):
                 return RecordedUse((counted.cpu_seconds or 0) + exec_seconds, peak, self._peak_gpu_memory, sampled=True)
             return RecordedUse(counted.cpu_seconds, peak, self._peak_gpu_memory)
-        figures = (self._cpu_seconds or None) if self._container else None, self._peak_memory, self._peak_gpu_memory
+        figures = (self._cpu_seconds or None) if self.container else None, self._peak_memory, self._peak_gpu_memory
         return RecordedUse(*figures, sampled=True) if any(each is not None for each in figures) else None
 
 

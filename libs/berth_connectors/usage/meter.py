@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from berth_connectors.local.run_folder import Command, RunFolder
+from berth_connectors.usage.engine_stats import read_engine_stats
 from berth_connectors.usage.gauge import Gauge
 from berth_connectors.usage.gpu_memory import GpuMemory
 from berth_connectors.usage.out_of_memory import explain_out_of_memory
@@ -17,6 +18,7 @@ from berth_core.model import EndReason, LiveUse, RunStatus
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 15.0
 _PAUSE_PER_WORK = 50  # So that sampling takes about a fiftieth of a core.
 _LEAST_AGE = 0.5
+_ENGINE_WORK = 0.1  # An engine's answer takes longer, but is mostly its wait between two samples.
 _log = logging.getLogger(__name__)
 
 _Step = Callable[[list[Gauge]], Awaitable[float]]  # Returns the seconds of work that it took.
@@ -31,7 +33,7 @@ class Meter:
         """Begin to sample a run that is running."""
         self._gauges.setdefault(folder.uid, Gauge(folder, command))
         # Each has a loop, so that an engine or a driver that hangs holds up no other figure.
-        steps = (_sample, True), (_find_containers, command.container), (_sample_gpus, command.gpu_ids)
+        steps = (_sample, True), (_sample_containers, command.container), (_sample_gpus, command.gpu_ids)
         for step, is_needed in steps:
             if is_needed and (step not in self._loops or self._loops[step].done()):
                 self._loops[step] = asyncio.create_task(self._repeat(step))
@@ -79,11 +81,18 @@ async def _sample(gauges: list[Gauge]) -> float:
     return await asyncio.to_thread(sample)
 
 
-async def _find_containers(gauges: list[Gauge]) -> float:
+async def _sample_containers(gauges: list[Gauge]) -> float:
     for gauge in gauges:
         if gauge.seeks_container:
             await asyncio.to_thread(gauge.find_container)
-    return 0.0
+    hidden = [gauge for gauge in gauges if gauge.is_hidden]
+    if not hidden:
+        return 0.0
+    assert hidden[0].container is not None
+    stats = await asyncio.to_thread(read_engine_stats, hidden[0].container.ask)
+    for gauge in hidden:
+        gauge.take_engine_stats(stats)
+    return _ENGINE_WORK
 
 
 async def _sample_gpus(gauges: list[Gauge]) -> float:

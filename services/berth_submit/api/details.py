@@ -26,20 +26,20 @@ def write_details(pod_json: bytes) -> JobDetails:
         upload=files.upload,
         keep=files.keep,
         checkpoint=files.checkpoint,
-        caller_host=annotations.get(CALLER_HOST),
-        caller_dir=annotations.get(CALLER_DIR),
+        caller_host=annotations.get(CALLER_HOST, ""),
+        caller_dir=annotations.get(CALLER_DIR, ""),
     )
 
 
 def _container(container: dict[str, Any], *, init: bool) -> ContainerDetails:
     limits = (container.get("resources") or {}).get("limits") or {}
     return ContainerDetails(
-        name=container.get("name"),
+        name=container["name"],
         init=init,
-        image=container.get("image"),
+        image=container.get("image") or "",
         command=_as_typed(container.get("command")),
         args=_as_typed(container.get("args")),
-        working_dir=container.get("workingDir"),
+        working_dir=container.get("workingDir") or "",
         limits={name: parse_quantity(name, amount) for name, amount in limits.items()},
         ports=map(_port, _objects(container.get("ports"))),
         env_names=dict.fromkeys(str(variable.get("name")) for variable in _objects(container.get("env"))),
