@@ -60,7 +60,7 @@ spec:
         - {name: tls, secret: {secretName: berth-agent-tls, defaultMode: 0440}}
         - {name: tmp, emptyDir: {}}
   volumeClaimTemplates:
-    # Up to 4 GiB of finished jobs' logs, the moves under way, and the count of the agent's lives.
+    # Up to 4 GiB of finished jobs' logs, the moves under way, and results until they are stored.
     - metadata: {name: state}
       spec:
         accessModes: [ReadWriteOnce]
