@@ -1,9 +1,12 @@
 """Runs users' commands inside runs, and stops an interactive run that nobody attends."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+
+import grpc
 
 from berth_agent.runs import Runs
 from berth_api.v1.exec_pb2 import ExecResponse
@@ -45,7 +48,8 @@ class ExecServicer:
             raise not_running()
         session = Session(first.request.start, (each.request async for each in messages), send)
         run = self._attach if session.start.attach else self._connector.exec
-        await send(ExecResponse(exit_code=await run(first.uid, session)))
+        with contextlib.suppress(grpc.aio.InternalError):  # The caller has left in the middle of a write.
+            await send(ExecResponse(exit_code=await run(first.uid, session)))
 
     async def stop_unattended(self) -> None:
         """A run that an earlier agent left gets the whole time again, since its client may still be on its way."""

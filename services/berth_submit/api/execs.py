@@ -92,6 +92,8 @@ class ExecServicer:
             await until_first_ends(speak(), listen())
         except grpc.aio.AioRpcError as error:
             raise _explained(error, job_id, run.cluster) from None
+        except grpc.aio.InternalError:
+            pass  # The client has left in the middle of a write.
         finally:
             call.cancel()
 

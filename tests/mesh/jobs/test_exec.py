@@ -104,7 +104,7 @@ def test_an_interactive_job_is_one_attended_command_where_that_is_allowed(mesh, 
         with pytest.raises(berth.InvalidRequestError, match=words):
             client.submit(berth.JobSpec(["sh"], **marked, **fields))
     with Terminal(mesh, "run", "-it", "--cluster-selector", "is=closed", "--", "sh") as terminal:
-        job_id = terminal.expect(r"job (\d+) is waiting.*do not run interactive jobs")
+        job_id = terminal.expect(r"job (\d+) is waiting.*not run interactive jobs")
         terminal.type("\x03")
         assert terminal.exit_status() == 130
     assert client.get(job_id).state == "cancelled"
@@ -113,7 +113,7 @@ def test_an_interactive_job_is_one_attended_command_where_that_is_allowed(mesh, 
 def test_each_refusal_says_why(client):
     assert refusal(client, job_in(client, "closed"))[0] == "EXEC_IS_OFF"
     assert "simulated" in refusal(client, job_in(client, "paper"))[1]
-    waiting = {"requests": {"cpu": 1000}}
+    waiting = {"requests": {"memory": "1Pi"}}
     assert "is queued" in refusal(client, client.submit(berth.JobSpec(["true"], **waiting)))[1]
     group = client.submit(berth.JobSpec(["true"], group=berth.GroupSpec(2), **waiting))
     assert f"such as {next(client.list(group=group)).id};" in refusal(client, group)[1]
@@ -167,3 +167,29 @@ def test_a_killed_worker_takes_its_commands_along_and_leaves_the_job(mesh, clien
     wait_until(lambda: not is_alive(pid))
     mesh.worker.start().joined()
     assert client.exec(job_id, ["echo", "again"]).stdout == b"again\n"
+
+
+def test_a_client_that_does_not_read_holds_its_command_up(mesh, client):
+    command = mesh.spawn("exec", job_in(client, "metal"), "--", "sh", "-c", "echo $$; exec head -c 200M /dev/zero")
+    writer, counts = psutil.Process(int(command.stdout.readline())), [-1]
+
+    def has_stalled():
+        counts.append(writer.io_counters().write_chars)
+        return len(set(counts[-3:])) == 1
+
+    wait_until(has_stalled, interval=0.2)
+    assert counts[-1] < 50 * 2**20
+    command.kill()
+
+
+def test_an_interactive_shell_has_job_control_and_its_use_is_the_jobs(mesh, client):
+    with Terminal(mesh, "run", "-it", "--cluster-selector", "is=metal", "--", "bash", "--norc") as terminal:
+        terminal.type("echo job $BERTH_JOB_ID.; sh -c 'echo $((6 * 7)); while :; do :; done'\r")
+        job_id = terminal.expect(r"job (\d+)\.")
+        terminal.expect(r"42\r")
+        wait_until(lambda: any((each.use.cpu_millicores or 0) > 100 for each in client.measure()), interval=0.2)
+        terminal.type("\x1a")
+        terminal.expect("Stopped")
+        client.cancel(job_id)
+        terminal.expect("was cancelled")
+        assert terminal.exit_status() != 0

@@ -1,7 +1,9 @@
 """The shell around a container's command, with a real shell behind a transport that cuts output up, or short."""
 
 import asyncio
+import os
 import random
+import subprocess
 
 import pytest
 
@@ -13,27 +15,30 @@ from berth_core.errors import UnavailableError
 
 def output_through(rng, file, lost_bytes=0):
     async def plain_exec(session):
-        process = await asyncio.create_subprocess_exec(*session.start.command, stdout=asyncio.subprocess.PIPE)
-        output, _ = await process.communicate()
-        output = output[: len(output) - lost_bytes]
-        while output:
-            size = rng.randint(1, 12)
-            await session.send(ExecResponse(stdout=output[:size]))
-            output = output[size:]
-        return process.returncode
+        env = {"PATH": f"{file.parent}:{os.defpath}"}  # Its `sleep` returns at once.
+        done = subprocess.run(session.start.command, capture_output=True, env=env)
+        left = {"stdout": done.stdout[: len(done.stdout) - lost_bytes], "stderr": done.stderr}
+        while left:
+            stream, size = rng.choice(sorted(left)), rng.randint(1, 12)
+            await session.send(ExecResponse(**{stream: left[stream][:size]}))
+            left = {name: rest for name, data in left.items() if (rest := data[size * (name == stream) :])}
+        return done.returncode
 
     async def send(response):
-        pieces.append(response.stdout)
+        pieces.append(response)
 
     pieces = []
-    session = unattended('cat "$1"; exit 3', str(file))._replace(send=send)
-    return asyncio.run(exec_in_container(plain_exec, session, may_lose_output=True)), b"".join(pieces)
+    session = unattended('cat "$1"; cat "$1" >&2; exit 3', str(file))._replace(send=send)
+    code = asyncio.run(exec_in_container(plain_exec, session))
+    return code, b"".join(each.stdout for each in pieces), b"".join(each.stderr for each in pieces)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_output_arrives_unchanged_or_its_loss_is_an_error(seed, tmp_path):
     rng, file = random.Random(seed), tmp_path / "data"
-    file.write_bytes(bytes(rng.choices(b"\xfe\xfe0a\n\r", k=rng.randint(0, 60))))
-    assert output_through(rng, file) == (3, file.read_bytes())
+    (tmp_path / "sleep").write_text("#!/bin/sh\n")
+    (tmp_path / "sleep").chmod(0o755)
+    file.write_bytes(data := bytes(rng.choices(b"\xfe\xfe0a\n\r", k=rng.randint(0, 60))))
+    assert output_through(rng, file) == (3, data, data)
     with pytest.raises(UnavailableError, match="lost the end of its output"):
-        output_through(rng, file, lost_bytes=rng.randint(1, 17))
+        output_through(rng, file, lost_bytes=rng.randint(1, 20))

@@ -28,8 +28,8 @@ def test_a_run_whose_client_never_comes_is_stopped_with_a_cause_also_by_a_later_
 
     async def main():
         connector, runs = await agent()
-        await runs.start(await runs.create([Launch("one", 1, "sh", "node", RunTemplate(shape, pod, "ann"))], {}))
-        await until(lambda: runs.phase_of("one") is Phase.RUNNING)
+        node = connector._node.name
+        await connector.start(await connector.create([Launch("one", 1, "sh", node, RunTemplate(shape, pod, "ann"))]))
         await connector.close()
         connector, runs = await agent()
         background = Background()

@@ -19,7 +19,7 @@ _LOOK_AGAIN_SECONDS = 0.2
 async def exec_in_pod(api: Api, run: Run | None, session: Session) -> int:
     if run is None:
         raise not_running()
-    return await exec_in_container(functools.partial(_exec, api, run), session, may_lose_output=True)
+    return await exec_in_container(functools.partial(_exec, api, run), session)
 
 
 async def _exec(api: Api, run: Run, session: Session) -> int:
