@@ -40,6 +40,7 @@ from berth_submit.files.archives import Archives
 from berth_submit.files.chunks import Chunks
 from berth_submit.files.collection import keep_collecting
 from berth_submit.files.node_calls import NodeCalls
+from berth_submit.files.own_store import OwnStore
 from berth_submit.files.relay import relay_store
 from berth_submit.housekeeping import keep_house
 from berth_submit.intake.job_limits import JobLimits
@@ -71,7 +72,8 @@ async def serve(service: Service) -> None:
         service.examiners.append(lambda: check_unlisted_pools(service, ledger))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
-        blobs = open_blobs(service.config, service.state)
+        blobs = OwnStore(open_blobs(service.config, service.state), ledger, service.config.store)
+        service.examiners.append(blobs.check)
         log_keeper = LogKeeper(service, ledger, blobs)
         service.examiners.append(log_keeper.check)
         chunks = Chunks(service, ledger, blobs)

@@ -12,12 +12,15 @@ from berth.supervisor.files import MeshDir
 from berth_api.v1.status_pb2 import VERDICT_FAULT, VERDICT_OK
 from berth_core.errors import InputError
 from berth_ledger.db.checks import check_ledger
+from berth_runtime.blobs.checks import check_place
+from berth_runtime.blobs.open import open_blobs
 from berth_runtime.config.loader import load_config
 from berth_runtime.config.schema import Config
 from berth_runtime.doctor.files import READ_REMEDY, check_certificates_and_disk
-from berth_runtime.doctor.report import Check, about, blocking, fault, fine, together
+from berth_runtime.doctor.report import Check, about, blocking, bounded, fault, fine, together
 from berth_runtime.plugin_loader import check_plugins
 from berth_runtime.rpc.service_auth import check_peer_addresses
+from berth_runtime.state_dir import StateDir
 
 _HERE = "here"
 
@@ -42,9 +45,17 @@ async def examine(file: Path | None, state_dir: Path | None, *, agent: bool = Fa
         except (BerthError, InputError) as error:
             if not any(check.message == str(error) for check in checks):
                 checks.append(fault("contact", str(error)))
+        if config and not any(check.subject.startswith("submit ") for check in checks):
+            checks += await _check_store(config)
     # Several Submits report on the same peers.
     distinct = {(each.subject, each.topic, each.message): each for each in about(_HERE, checks)}
     return list(distinct.values())
+
+
+async def _check_store(config: Config) -> list[Check]:
+    """For when there is no Submit, which may have a key or a disk that this machine lacks, and so knows better."""
+    blobs = open_blobs(config, StateDir(config.state_dir))
+    return await bounded("store", check_place(blobs, config.store), "Check its server and the network.")
 
 
 def _last_file(folder: MeshDir) -> Path | None:

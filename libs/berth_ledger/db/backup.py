@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import apsw
@@ -10,8 +11,11 @@ import apsw
 from berth_core.errors import InputError
 
 
-def back_up(ledger: Path, copy: Path) -> None:
-    """The copy appears whole or not at all, is for this user alone, and replaces nothing."""
+def back_up(ledger: Path, copy: Path, then: Callable[[], None] = lambda: None) -> None:
+    """The copy appears whole or not at all, is for this user alone, and replaces nothing.
+
+    `then` copies what belongs with it: it is called after the ledger is read, and before the copy appears.
+    """
     if not ledger.is_file():
         raise InputError(f"there is no ledger at {ledger}. Name the mesh's state folder with --state-dir.")
     try:
@@ -25,6 +29,7 @@ def back_up(ledger: Path, copy: Path) -> None:
             with contextlib.closing(apsw.Connection(draft.name)) as target:
                 target.execute("PRAGMA journal_mode = WAL").fetchall()
             os.fsync(draft.fileno())
+            then()
             os.link(draft.name, copy)
         folder = os.open(copy.parent, os.O_RDONLY)
         try:

@@ -320,7 +320,9 @@ CREATE TABLE stored_logs (
 CREATE INDEX stored_logs_by_blob ON stored_logs (blob_id);
 CREATE TABLE log_blobs (id {key}, size BIGINT NOT NULL, check_at {time});
 CREATE INDEX log_blobs_to_check ON log_blobs (check_at) WHERE check_at IS NOT NULL;
-INSERT INTO counters VALUES ('log_bytes', 0)
+INSERT INTO counters VALUES ('log_bytes', 0);
+
+CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """
 
 MIGRATIONS = [_VERSION_1, _VERSION_2]

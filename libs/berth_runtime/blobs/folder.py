@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import fcntl
 import os
 import secrets
 import shutil
@@ -17,9 +18,10 @@ from berth_runtime.blobs.interface import StoreFullError, checked, missing
 
 T = TypeVar("T")
 
-DRAFTS = ".drafts"
+_DRAFTS = ".drafts"
 _ABANDONED_SECONDS = 3600
 _THREADS = 4
+_BACKUP_POLL_SECONDS = 0.5
 
 
 class FolderBlobs:
@@ -51,11 +53,8 @@ class FolderBlobs:
     async def delete(self, keys: Iterable[str]) -> None:
         paths = [self.folder / checked(key) for key in keys]
 
-        def unlink() -> None:
-            for path in paths:
-                path.unlink(missing_ok=True)
-
-        await self._run(self._writers, unlink)
+        while not await self._run(self._writers, lambda: self._delete(paths)):
+            await asyncio.sleep(_BACKUP_POLL_SECONDS)
 
     async def _run(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         try:
@@ -66,12 +65,12 @@ class FolderBlobs:
             raise UnavailableError(f"the store's folder {self.place} cannot be used: {error.strerror}") from None
 
     def _put(self, path: Path, data: bytes) -> None:
-        self._make(self.folder / DRAFTS)
+        self._make(self.folder / _DRAFTS)
         self._sweep()
         if shutil.disk_usage(self.folder).free - len(data) < self._keep_free:
             raise StoreFullError("its disk is down to the room that store.keepFree leaves for other uses")
         self._make(path.parent)
-        draft = self.folder / DRAFTS / secrets.token_hex(16)
+        draft = self.folder / _DRAFTS / secrets.token_hex(16)
         try:
             with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
                 stream.write(data)
@@ -81,7 +80,26 @@ class FolderBlobs:
         except OSError:
             draft.unlink(missing_ok=True)
             raise
-        _flush(path.parent)
+        flush(path.parent)
+
+    def _delete(self, paths: list[Path]) -> bool:
+        """Return False, having done nothing, while a backup holds the folder's lock."""
+        try:
+            descriptor = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            return True
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            except OSError:
+                pass  # Some network file systems have no such locks.
+            for path in paths:
+                path.unlink(missing_ok=True)
+            return True
+        finally:
+            os.close(descriptor)
 
     def _make(self, folder: Path) -> None:
         if folder in self._durable and folder.is_dir():
@@ -90,7 +108,7 @@ class FolderBlobs:
             self._make(folder.parent)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.suppress(PermissionError):  # The folder above a mounted store need not be readable.
-            _flush(folder.parent)
+            flush(folder.parent)
         self._durable.add(folder)
 
     def _sweep(self) -> None:
@@ -98,14 +116,14 @@ class FolderBlobs:
         if (now := time.time()) < self._next_sweep:
             return
         self._next_sweep = now + _ABANDONED_SECONDS
-        for draft in (self.folder / DRAFTS).iterdir():
+        for draft in (self.folder / _DRAFTS).iterdir():
             with contextlib.suppress(FileNotFoundError):
                 if draft.stat().st_mtime < now - _ABANDONED_SECONDS:
                     draft.unlink()
 
 
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -44,6 +44,7 @@ class StoreSettings(Section):
     endpoint: Annotated[str, AfterValidator(_check_endpoint)] | None = None
     region: str | None = None
     credentials_file: FilePath | None = None
+    replaces: str | None = Field(default=None, min_length=1)  # The identity of a store whose files are given up.
 
     max_archive_size: Size = Field(default=20 * 2**30, gt=0)
     max_archive_entries: int = Field(default=200_000, ge=1, le=1_000_000)

@@ -14,10 +14,10 @@ from berth_ledger.db.database import Ledger
 from berth_ledger.files import chunks
 from berth_ledger.files.archives import MissingChunkError
 from berth_runtime.archives.index import DIGEST, MAX_CHUNK_BYTES, digest_of
-from berth_runtime.blobs.interface import Blobs
 from berth_runtime.errors import CallError
 from berth_runtime.service import Service
 from berth_runtime.turns import finish
+from berth_submit.files.own_store import OwnStore
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _FEW_BYTES = 2**16  # These are hashed sooner than a thread is reached.
 
 
 class Chunks:
-    def __init__(self, service: Service, ledger: Ledger, blobs: Blobs) -> None:
+    def __init__(self, service: Service, ledger: Ledger, blobs: OwnStore) -> None:
         self._ledger = ledger
         self._blobs = blobs
         self._quota = service.config.store.quota_per_user
@@ -42,6 +42,7 @@ class Chunks:
         )
         if not wanted or not await read(chunks.any_trusted, owner, wanted):
             return wanted
+        await self._blobs.require()
         present = await write(chunks.promise, owner, wanted)
         return [digest for digest in wanted if digest not in present]
 
@@ -59,6 +60,7 @@ class Chunks:
             await finish(writing)
 
     async def _write(self, owner: str, digest: str, data: bytes) -> None:
+        await self._blobs.require()
         blob = f"chunks/{digest[:2]}/{digest}-{secrets.token_hex(8)}"
         if not await self._ledger.write(chunks.begin_write, owner, digest, len(data), blob, self._quota):
             return

@@ -1,5 +1,6 @@
 """`berth migrate` and `backup`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -40,12 +41,14 @@ def migrate(config: ConfigFile = None) -> None:
 def backup(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write the copy. It must not exist.")],
     config: ConfigFile = None,
+    ledger_only: Annotated[bool, typer.Option("--ledger-only", help="Do not copy the store.")] = False,
     state_dir: StateDir = None,
 ) -> None:
-    """Copy a SQLite ledger, whether or not its services are running."""
+    """Copy a SQLite ledger, and a folder store to FILE.store, whether or not the services are running."""
     from berth.supervisor.files import MeshDir
     from berth_ledger.db.backup import back_up
     from berth_ledger.db.open import ledger_url
+    from berth_runtime.blobs.backup import copy_store, deleting_nothing
     from berth_runtime.config.loader import load_config
     from berth_runtime.config.schema import Config
 
@@ -55,5 +58,21 @@ def backup(
         settings = load_config(folder.config)
     if ledger_url(settings) is not None:
         raise InputError('the ledger is in PostgreSQL, and "berth backup" copies only SQLite. Use pg_dump instead.')
-    back_up(folder.ledger, file)
+    store, store_copy = settings.store.folder or folder.store, Path(f"{file}.store")
+    with_store = not ledger_only and not settings.store.bucket and store.is_dir()
+    if with_store:
+        with deleting_nothing(store):
+            back_up(folder.ledger, file, lambda: copy_store(store, store_copy))
+    else:
+        back_up(folder.ledger, file)
     print(f"copied {folder.ledger} to {file}")
+    if with_store:
+        print(f"copied the store {store} to {store_copy}")
+    elif settings.store.bucket and not ledger_only:
+        print(
+            f"the store {settings.store.bucket} was not copied. Copy it now with your S3 tools, "
+            "or keep it with the bucket's versioning.",
+            file=sys.stderr,
+        )
+    elif settings.store.folder and not ledger_only:
+        print(f"the store {store} was not copied, since there is no such folder here", file=sys.stderr)
