@@ -102,7 +102,7 @@ services:
       - ./config:/etc/berth:ro,z
       - scheduler-tls:/credentials/tls:ro
       - database-password:/credentials/database:ro
-      - submit-state:/var/lib/berth # Holds the administrator's token.
+      - submit-state:/var/lib/berth # Holds the administrator's token, and the store.
 
   sampler:
     <<: *stateless

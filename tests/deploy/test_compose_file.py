@@ -40,6 +40,12 @@ def test_a_service_has_the_files_that_its_configuration_names(service):
     assert folders <= set(volumes_of(service).values())
 
 
+def test_the_store_is_in_a_volume_that_outlasts_submit():
+    (volume,) = (name for name, path in volumes_of("submit").items() if SCHEDULER.store.folder.is_relative_to(path))
+    assert f"{volume}:/var/lib/berth" in SERVICES["submit"]["volumes"]  # Writable, and the image's user owns it.
+    assert not volume.startswith((".", "/"))
+
+
 def test_the_worker_dials_the_agent_and_shares_nothing_else():
     assert options_of("worker")["agent"] == AGENT.clusters[0].worker_listen.replace("0.0.0.0", "agent")
     others = SERVICES.keys() - {"worker"}

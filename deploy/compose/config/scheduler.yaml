@@ -9,6 +9,8 @@ services:
   commit: commit:7447
   rebalancer: rebalancer:7449
 ledger: postgresql://berth@postgres/berth
+store:
+  folder: /var/lib/berth/store # In the volume submit-state, which every copy of Submit mounts.
 jaegerUrl: http://localhost:16686
 tls:
   ca: /credentials/tls/ca.crt
