@@ -37,8 +37,8 @@ def test_a_store_is_backed_up_lost_and_restored_into_a_bucket(tmp_path):
         assert "store" in reloaded.stdout + reloaded.stderr
         assert "bucket" not in json.loads((mesh.state_dir / "mesh.yaml").read_text())["store"]
         mesh.down()
-        for file in mesh.state_dir.glob("ledger.db*"):
-            file.unlink()
+        for name in ("ledger.db", "ledger.db-wal", "ledger.db-shm"):
+            (mesh.state_dir / name).unlink(missing_ok=True)
         shutil.copy(tmp_path / "monday.db", mesh.state_dir / "ledger.db")
         objects, copy = shared_s3().objects(bucket), tmp_path / "monday.db.store"
         for file in filter(lambda path: path.is_file(), copy.rglob("*")):

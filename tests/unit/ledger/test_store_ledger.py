@@ -28,6 +28,7 @@ from berth_submit.files.chunks import Chunks
 from berth_submit.files.collection import collect_piece
 from berth_submit.files.deletion import delete_files
 from berth_submit.files.node_calls import NodeCalls
+from berth_submit.files.own_store import OwnStore
 from berth_submit.housekeeping import prune
 from berth_submit.store import Store
 from tests.support.core import make_shape
@@ -70,7 +71,7 @@ class World:
         settings = StoreSettings(quotaPerUser=most)
         service = SimpleNamespace(config=SimpleNamespace(store=settings), counters=Counter(), metrics=Metrics())
         self.blobs = FolderBlobs(folder / "store", 0)
-        self.chunks = Chunks(service, self.ledger, self.blobs)
+        self.chunks = Chunks(service, self.ledger, OwnStore(self.blobs, self.ledger, settings))
         self.archives = checking.Archives(settings, self.ledger, self.chunks)
         self.nodes = NodeCalls(service, Store(self.ledger, None, TemplateCache()), self.chunks, self.archives)
 
@@ -226,11 +227,11 @@ def test_one_more_upload_mends_all_that_the_store_has_lost(world, harm):
 
 def test_a_store_that_was_only_away_loses_nothing(world):
     world.upload(b"data")
-    away = world.blobs.folder.rename(world.blobs.folder.with_name("away"))
+    away = (world.blobs.folder / "chunks").rename(world.blobs.folder.with_name("away"))
     with pytest.raises(CallError, match="lost or damaged"):
         world.run(world.chunks.read("ana", sha(b"data")))
     world.collect()
-    away.rename(world.blobs.folder)
+    away.rename(world.blobs.folder / "chunks")
     assert world.has(b"data")
 
 
