@@ -112,12 +112,6 @@ def _release(transaction: Transaction, condition: str, *parameters: object) -> l
     return ids
 
 
-def digest_of(transaction: Transaction, job_id: int, role: Role, before_run: int) -> str:
-    sql = """SELECT a.digest FROM job_files f JOIN archives a ON a.id = f.archive_id
-        WHERE f.job_id = ? AND f.role = ? AND f.run < ?"""
-    return transaction.value(sql, job_id, int(role), before_run) or ""
-
-
 def reaches(transaction: Transaction, job_id: int, roles: Sequence[Role], digest: str, name: str | None = None) -> bool:
     """Say whether a chunk is part of one of a job's archives."""
     rows = transaction.query(

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from berth_connectors.files import keeper
@@ -122,6 +123,20 @@ async def test_files_are_stored_however_a_run_ends(driver, ending, reason):
     uid = await driver.run(pod)
     assert (await driver.reach(uid)).reason is reason
     assert (kept(driver, uid), driver.store.texts(driver.store.checkpoint)) == ({"out": "a\n"}, {"state": "b\n"})
+
+
+@with_open_driver
+async def test_files_are_stored_after_a_reboot_that_lost_every_sign_of_the_start(driver, monkeypatch):
+    uid = await driver.run(job(driver, "echo 7 > $CP/step; echo $PPID; exec sleep 300", checkpoint=True))
+    its_shim = psutil.Process(int(await anext(driver.connector.read_log(uid, 0, follow=True))))
+    await driver.close()
+    for process in (its_shim, *its_shim.children()):
+        process.kill()
+    shutil.rmtree(driver.state_dir / "runs" / uid)
+    monkeypatch.setattr(shim, "boot_id", lambda: "a-later-boot")
+    await driver.open()
+    assert (await driver.reach(uid)).reason is EndReason.NODE_LOST
+    assert (driver.store.texts(driver.store.checkpoint), driver.times_started(uid)) == ({"step": "7\n"}, 1)
 
 
 @with_open_driver
