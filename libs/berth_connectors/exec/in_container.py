@@ -13,7 +13,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from berth_api.v1.exec_pb2 import ExecRequest, ExecResponse
-from berth_connectors.exec.keeper import HANG_UP_SECONDS
+from berth_connectors.exec.exec_shim import HANG_UP_SECONDS
 from berth_connectors.exec.session import Exec, Session, unattended
 from berth_core.errors import RefusedError, UnavailableError
 from berth_runtime.tasks import Background

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from berth_connectors.exec import keeper
+from berth_connectors.exec import exec_shim
 from berth_connectors.exec.in_container import exec_in_container
 from berth_connectors.exec.session import Session, not_running
 from berth_connectors.exec.streams import Streams
@@ -21,7 +21,7 @@ from berth_connectors.local.run_folder import Command, RunFolder
 from berth_core.errors import UnavailableError
 
 _PROGRAM = """import sys; sys.path.append(sys.argv[1])
-from berth_connectors.exec.keeper import main; main(*sys.argv[2:])"""
+from berth_connectors.exec.exec_shim import main; main(*sys.argv[2:])"""
 _LIBRARIES = Path(__file__).parents[2]
 _LOOK_AGAIN_SECONDS = 0.2
 # Docker cannot be told to have none, and its own would take Ctrl-P from the shell.
@@ -33,7 +33,7 @@ class RunExecs:
         self._metered = metered
         self._folder = folder
         self._command = command
-        self._keepers: dict[socket.socket, asyncio.Task[None]] = {}
+        self._exec_shims: dict[socket.socket, asyncio.Task[None]] = {}
         self._has_ended = False
         self._container_is_up = False
 
@@ -51,11 +51,11 @@ class RunExecs:
     async def end(self) -> None:
         """Return when nothing of any command is alive."""
         self._has_ended = True
-        for channel in self._keepers:
+        for channel in self._exec_shims:
             with contextlib.suppress(OSError):
                 channel.shutdown(socket.SHUT_WR)
-        if self._keepers:
-            await asyncio.wait(self._keepers.values())
+        if self._exec_shims:
+            await asyncio.wait(self._exec_shims.values())
 
     async def _wait_for(self, container: Container) -> None:
         """A run counts as running from when its engine is told to start it."""
@@ -84,12 +84,12 @@ class RunExecs:
         with contextlib.ExitStack() as stack:
             try:
                 streams = stack.enter_context(contextlib.closing(Streams(session, raw=is_engine)))
-                channel, process = _start_keeper(streams)
+                channel, process = _start_exec_shim(streams)
             except OSError as error:
                 raise UnavailableError(f"its node cannot start a process: {error.strerror}") from None
             if not is_engine:
                 self._metered.add(process.pid)
-            self._keepers[channel] = loop.create_task(self._hear(channel, process, (is_engine, *order), exited))
+            self._exec_shims[channel] = loop.create_task(self._hear(channel, process, (is_engine, *order), exited))
             try:
                 await streams.carry(exited)
             finally:
@@ -100,7 +100,7 @@ class RunExecs:
     async def _hear(
         self, channel: socket.socket, process: subprocess.Popen[bytes], order: Any, exited: asyncio.Future[int]
     ) -> None:
-        """Lasts as long as the keeper, which stays for whatever the command has left running."""
+        """Lasts as long as the exec shim, which stays for whatever the command has left running."""
         loop, encoded = asyncio.get_running_loop(), marshal.dumps(order)
 
         def hang_up(_: object) -> None:
@@ -109,25 +109,25 @@ class RunExecs:
                     channel.send(b"h")
 
         with channel, contextlib.suppress(OSError):
-            await loop.sock_sendall(channel, len(encoded).to_bytes(keeper.LENGTH_BYTES) + encoded)
+            await loop.sock_sendall(channel, len(encoded).to_bytes(exec_shim.LENGTH_BYTES) + encoded)
             exited.add_done_callback(hang_up)
             while code := await loop.sock_recv(channel, 1):
                 if not exited.done():
                     exited.set_result(code[0])
         self._metered.discard(process.pid)
         own_code = await asyncio.to_thread(process.wait)
-        del self._keepers[channel]
+        del self._exec_shims[channel]
         if not exited.done():
             exited.set_result(128 - own_code if own_code < 0 else 126)
 
 
-def _start_keeper(streams: Streams) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+def _start_exec_shim(streams: Streams) -> tuple[socket.socket, subprocess.Popen[bytes]]:
     channel, far_end = socket.socketpair()
     stdin, stdout, stderr = streams.far_ends
     with far_end, contextlib.ExitStack() as closing:
         closing.enter_context(channel)
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _PROGRAM, _LIBRARIES, keeper.PROTOCOL, str(far_end.fileno())],
+            [sys.executable, "-I", "-S", "-c", _PROGRAM, _LIBRARIES, exec_shim.PROTOCOL, str(far_end.fileno())],
             stdin=stdin,
             stdout=stdout,
             stderr=stderr,

@@ -176,7 +176,7 @@ class ProcessRunner:
         run = self._runs.get(uid)
         if run is None or run.events is None or run.status.phase is not Phase.RUNNING:
             raise not_running()
-        execs = self._execs.setdefault(uid, RunExecs(run.folder, run.record.command, self.meter.keepers_of(uid)))
+        execs = self._execs.setdefault(uid, RunExecs(run.folder, run.record.command, self.meter.exec_shims_of(uid)))
         return await execs.exec(session)
 
     async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:

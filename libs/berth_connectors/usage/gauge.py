@@ -20,8 +20,8 @@ class Gauge:
     def __init__(self, folder: RunFolder, command: Command) -> None:
         self.since = time.monotonic()
         self.gpu_ids = command.gpu_ids
-        self.keepers: set[int] = set()  # Of the commands that users run inside it, which are no children of its shim.
-        self._exec_seconds: dict[int, float] = {}  # By keeper, where no cgroup counts them.
+        self.exec_shims: set[int] = set()  # Users' commands inside it descend from these, and not from its shim.
+        self._exec_seconds: dict[int, float] = {}  # By exec shim, where no cgroup counts them.
         self._folder = folder
         container = command.container
         self.container = container and Handle(folder.uid, container.engine, container.engine_env)
@@ -76,7 +76,7 @@ class Gauge:
         if not (own := tree if self.container else tree[1:]):
             return
         now, in_cgroup = time.monotonic(), cgroup_figures.cpu_seconds(self._cgroups)
-        for kept in filter(None, map(table.tree, list(self.keepers))):
+        for kept in filter(None, map(table.tree, list(self.exec_shims))):
             own += kept[1:]
             self._exec_seconds[kept[0]] = 0.0 if in_cgroup else table.cpu_seconds(kept)
         cpu_seconds = in_cgroup or table.cpu_seconds(tree) + sum(self._exec_seconds.values())

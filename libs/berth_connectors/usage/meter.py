@@ -38,9 +38,9 @@ class Meter:
             if is_needed and (step not in self._loops or self._loops[step].done()):
                 self._loops[step] = asyncio.create_task(self._repeat(step))
 
-    def keepers_of(self, uid: str) -> set[int]:
+    def exec_shims_of(self, uid: str) -> set[int]:
         """For the caller to fill with the pids whose descendants count as the run's."""
-        return self._gauges[uid].keepers if uid in self._gauges else set()
+        return self._gauges[uid].exec_shims if uid in self._gauges else set()
 
     def live(self) -> dict[str, LiveUse]:
         return {uid: gauge.live() for uid, gauge in self._gauges.items()}

@@ -1,7 +1,7 @@
 """A bare interpreter that starts one command inside a job, and sees that nothing of it outlives the job.
 
 The job's shim is not asked, since it may be of an older version, and would count the command among the job's own.
-The standard streams are the command's. On its socket, the keeper gets an order and gives the exit code. A byte
+The standard streams are the command's. On its socket, this gets an order and gives the exit code. A byte
 then hangs the command up, and the socket's end kills all that descends from it.
 """
 
