@@ -24,7 +24,7 @@ def link(
     archive_id = transaction.value("SELECT id FROM archives WHERE owner = ? AND digest = ?", owner, digest)
     if known_id not in (None, archive_id):
         raise MissingChunkError(digest)  # It was dropped between two pieces.
-    stored = dict(
+    stored: dict[str, int] = dict(
         transaction.query("SELECT digest, size FROM chunks WHERE owner = ? AND digest IN ?", owner, list(sizes))
     )
     for each, size in sizes.items():

@@ -91,7 +91,9 @@ class FileServicer:
 
 
 def describe_results(found: job_files.Results) -> pb.JobResults:
-    results = pb.JobResults(job_id=str(found.job_id), index=found.member_index, run=found.run, problem=_problem(found))
+    results = pb.JobResults(
+        job_id=str(found.job_id), index=found.member_index, run=found.run or 0, problem=_problem(found)
+    )
     if found.digest and found.file_count:
         results.digest, results.size, results.file_count = found.digest, found.size or 0, found.file_count
     return results
