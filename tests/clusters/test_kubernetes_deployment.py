@@ -6,8 +6,9 @@ import secrets
 import shlex
 import shutil
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import grpc
 import psutil
@@ -18,6 +19,9 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 import berth
 from berth_api.v1.admin_pb2 import ListServicesRequest
 from berth_api.v1.admin_pb2_grpc import AdminServiceStub
+from berth_api.v1.files_pb2 import FindChunksRequest, FinishUploadRequest, WriteChunkRequest
+from berth_api.v1.files_pb2_grpc import FileServiceStub
+from berth_runtime.archives.packing import pack, scan
 from berth_runtime.config.loader import load_config
 from tests.support.kubernetes.api import Api, ApiError
 from tests.support.kubernetes.objects import NODES, PODS, ready_node
@@ -25,18 +29,19 @@ from tests.support.kubernetes.programs import PROJECT
 from tests.support.local_pods import UNSHARE, LocalPods, selects
 from tests.support.mesh import BERTH, wait_until
 from tests.support.postgres import shared_postgres
+from tests.support.s3 import BUCKET, shared_s3
 from tests.support.simulated import reach
 
 PAGE = (PROJECT / "docs/operating/deploy-kubernetes.md").read_text()
 SCHEDULER = ("submit", "sampler", "decision", "commit", "rebalancer")
-OUTSIDE = {"ledger": 5432, "api-server": 6443}
+OUTSIDE = {"ledger": 5432, "api-server": 6443, "https": 443}  # The store is reached by HTTPS.
 DIALS = {
-    "submit": {"sampler", "decision", "commit", "rebalancer", "agent", "ledger"},
+    "submit": {"sampler", "decision", "commit", "rebalancer", "agent", "ledger", "https"},
     "sampler": {"decision", "agent"},
     "decision": {"commit"},
     "commit": {"agent", "ledger"},
     "rebalancer": {"agent", "ledger"},
-    "agent": {"api-server"},
+    "agent": {"api-server", "https"},
 }
 
 
@@ -79,6 +84,11 @@ def clients(control_plane, pods, folder):
     subprocess.run([*BERTH, *certs, *hosts], cwd=folder, check=True, capture_output=True)
     token, url = secrets.token_hex(32), shared_postgres().new_database(migrated=False)
     (folder / "admin-token").write_text(f"{token}\n")
+    shutil.copy(shared_s3().credentials_file, folder / "store-credentials")
+    path = "/api/v1/namespaces/berth-scheduler/configmaps/berth"
+    settings = control_plane.api.get(path)["data"]["berth.yaml"]
+    settings = settings.replace("your-bucket", BUCKET).replace("https://your-s3-server.invalid", shared_s3().endpoint)
+    control_plane.api.patch(path, {"data": {"berth.yaml": settings}})
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         for command in documented("kubectl -n"):
@@ -224,6 +234,28 @@ def test_every_copy_is_found_and_answers_on_its_ports(pods, folder):
             assert connection.getresponse().status == 200
 
 
+@pytest.mark.usefixtures("clients")
+def test_what_one_submit_stores_the_other_can_read(pods, folder):
+    authority = grpc.ssl_channel_credentials((folder / "certs" / "ca.crt").read_bytes())
+    options = {"metadata": (("authorization", f"Bearer {(folder / 'admin-token').read_text().strip()}"),)}
+    (folder / "project").mkdir()
+    (folder / "project/train.py").write_text("pass")
+    with ExitStack() as stack:
+        first, second = (
+            FileServiceStub(stack.enter_context(grpc.secure_channel(f"{pod.ip}:{pod.port('grpc')}", authority)))
+            for pod in pods.of("submit")
+        )
+        found = scan(folder / "project", first.FindChunks(FindChunksRequest(), **options).limits)
+        written = []
+
+        def write(digest, data):
+            written.append(first.WriteChunk(WriteChunkRequest(digest=digest, data=data), **options))
+
+        digest = pack(folder / "project", found.entries, write)
+        second.FinishUpload(FinishUploadRequest(digest=digest), **options)  # It reads the archive's index.
+    assert len(shared_s3().objects().list("berth/chunks").collect()) == len(written) > 1
+
+
 def test_a_job_is_bound_with_the_pods_credentials_and_outlasts_its_agent(control_plane, clients, pods):
     first, second = clients
     job = first.submit(berth.JobSpec(image="box", command=["true"], requests={"cpu": "1"}))
@@ -232,6 +264,7 @@ def test_a_job_is_bound_with_the_pods_credentials_and_outlasts_its_agent(control
 
     listeners = {(pod.ip, pod.port("grpc")): pod.component for pod in pods.all}
     listeners |= {("127.0.0.1", shared_postgres().port): "ledger", ("127.0.0.1", control_plane.port): "api-server"}
+    listeners["127.0.0.1", urlsplit(shared_s3().endpoint).port] = "https"
     for pod in pods.all:
         connections = [each for each in psutil.Process(pod.process.pid).net_connections("tcp") if each.raddr]
         own = {port["containerPort"] for port in pod.container["ports"]}

@@ -13,6 +13,10 @@ data:
       commit: berth-commit:7447
       rebalancer: berth-rebalancer:7449
     stateDir: /var/lib/berth
+    store: # For jobs' files and finished logs. Jobs without files run before it is set up.
+      bucket: s3://your-bucket/berth
+      endpoint: https://your-s3-server.invalid # For Amazon's, remove this and set region.
+      credentialsFile: /etc/berth/store/credentials
     tls:
       ca: /etc/berth/tls/ca.crt
       cert: /etc/berth/tls/service.crt

@@ -48,5 +48,5 @@ spec:
       volumes:
         - {name: config, configMap: {name: berth}}
         - {name: tls, secret: {secretName: berth-tls, defaultMode: 0440}}
-        - {name: state, emptyDir: {}} # All that must last is in the ledger.
+        - {name: state, emptyDir: {}} # All that must last is in the ledger and the store.
         - {name: tmp, emptyDir: {}}

@@ -122,3 +122,14 @@ spec:
   policyTypes: [Egress]
   egress:
     - ports: [{port: 5432}] # The port in the ledger's URL. Add `to` with an ipBlock to narrow it.
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: berth-to-store
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: submit}
+  policyTypes: [Egress]
+  egress:
+    - ports: [{port: 443}] # The port of store.endpoint. Add `to` with an ipBlock to narrow it.

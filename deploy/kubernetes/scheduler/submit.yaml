@@ -30,10 +30,12 @@ spec:
             limits: {memory: 4Gi}
           volumeMounts:
             - {name: public-tls, mountPath: /etc/berth/public-tls, readOnly: true}
+            - {name: store, mountPath: /etc/berth/store, readOnly: true}
             # Otherwise each copy would make an administrator's token of its own.
             - {name: admin, mountPath: /var/lib/berth/token, subPath: token, readOnly: true}
       volumes:
         - {name: public-tls, secret: {secretName: berth-public-tls, defaultMode: 0440}}
+        - {name: store, secret: {secretName: berth-store, defaultMode: 0440, optional: true}}
         - {name: admin, secret: {secretName: berth-admin, defaultMode: 0440}}
 ---
 apiVersion: v1
