@@ -11,6 +11,7 @@ import logging
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
 
 from berth_api.v1.exec_pb2 import ExecRequest, ExecResponse
 from berth_connectors.exec.exec_shim import HANG_UP_SECONDS
@@ -36,8 +37,7 @@ async def exec_in_container(plain_exec: Exec, session: Session) -> int:
     shell = _Shell(session)
     running = _background.start(shell.run(plain_exec))
     try:
-        ends: list[asyncio.Future[int | Exception]] = [running, shell.exit_code]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([running, shell.exit_code], return_when=asyncio.FIRST_COMPLETED)
         if shell.exit_code.done():
             return _as_code(shell.exit_code.result())
         code = _as_code(running.result())
@@ -63,7 +63,8 @@ def _as_code(outcome: int | Exception) -> int:
 
 
 async def _see_off(plain_exec: Exec, shell: "_Shell", running: asyncio.Task[int | Exception]) -> None:
-    await asyncio.wait([shell.pid, running], timeout=_PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    signs: list[asyncio.Future[Any]] = [shell.pid, running]
+    await asyncio.wait(signs, timeout=_PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
     running.cancel()
     if shell.pid.done():
         try:
