@@ -21,6 +21,7 @@ T = TypeVar("T")
 _DRAFTS = ".drafts"
 _ABANDONED_SECONDS = 3600
 _THREADS = 4
+_BULK_BYTES = 2**20
 _BACKUP_POLL_SECONDS = 0.5
 
 
@@ -76,6 +77,9 @@ class FolderBlobs:
                 stream.write(data)
                 stream.flush()
                 os.fsync(stream.fileno())
+                if len(data) >= _BULK_BYTES and hasattr(os, "posix_fadvise"):
+                    # A long transfer then reuses a few pages, and does not push the ledger out of the cache.
+                    os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             draft.replace(path)
         except OSError:
             draft.unlink(missing_ok=True)
