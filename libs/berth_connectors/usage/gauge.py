@@ -24,7 +24,7 @@ class Gauge:
         self._exec_seconds: dict[int, float] = {}  # By exec shim, where no cgroup counts them.
         self._folder = folder
         container = command.container
-        self.container = container and Handle(folder.uid, container.engine, container.engine_env)
+        self.container = Handle(folder.uid, container.engine, container.engine_env) if container else None
         self.is_hidden = False  # Its container's processes cannot be seen from here.
         self._searches_left = _SEARCHES if command.container else 0
         self._cgroups = [cgroup.path for cgroup in command.cgroups]

@@ -33,7 +33,8 @@ def driver(tmp_path):
 def library(tmp_path, monkeypatch):
     """A copy of the shims' code, in which they wait for another run for as long as any test takes."""
     copy = tmp_path / "library" / "berth_connectors" / "local"
-    shutil.copytree(shim_pool._LIBRARIES / "berth_connectors" / "local", copy)
+    for folder in ("local", "usage"):
+        shutil.copytree(shim_pool._LIBRARIES / "berth_connectors" / folder, copy.with_name(folder))
     with open(copy / "fork_server.py", "a") as source:
         source.write("_IDLE_SECONDS = 3600\n")
     monkeypatch.setattr(shim_pool, "_LIBRARIES", copy.parents[1])
