@@ -148,9 +148,10 @@ def test_a_full_disk_is_reported(tmp_path):
     result = subprocess.run(
         [*command, "doctor", "--config", "berth.yaml"], cwd=tmp_path, capture_output=True, text=True
     )
-    *_, last, total = result.stdout.splitlines()
-    assert (result.returncode, last.split()[:3], total) == (1, ["fault", "here", "disk"], "faults: 1, warnings: 1")
-    assert "only 8 MiB free" in last
+    *_, disk, store, total = result.stdout.splitlines()
+    assert (disk.split()[:3], store.split()[:3]) == (["fault", "here", "disk"], ["fault", "here", "store"])
+    assert (result.returncode, total) == (1, "faults: 2, warnings: 1")
+    assert "only 8 MiB free" in disk
 
 
 def test_a_local_mesh_with_tls(tmp_path, monkeypatch):
