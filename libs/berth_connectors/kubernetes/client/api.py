@@ -164,15 +164,13 @@ class Api:
             with contextlib.suppress(*_TRANSPORT_ERRORS):
                 await asyncio.wait_for(socket.close(), _CLOSE_SECONDS)
 
-    async def _upgrade(self, path: str, protocols: Sequence[str]) -> aiohttp.ClientWebSocketResponse:
+    async def _upgrade(self, path: str, protocols: Sequence[str]) -> Any:
         may_renew = True
         while True:
             credentials = self._credentials
             try:
                 url = URL(credentials.server + path, encoded=True)
-                socket: aiohttp.ClientWebSocketResponse
-                socket = await self._session.ws_connect(url, protocols=protocols, **_route(credentials))
-                return socket
+                return await self._session.ws_connect(url, protocols=protocols, **_route(credentials))
             except aiohttp.WSServerHandshakeError as error:
                 if error.status != 401 or not may_renew:
                     raise

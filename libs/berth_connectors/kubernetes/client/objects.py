@@ -75,6 +75,7 @@ class StateDetails(Part, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
+    started_at: datetime | None = None
     finished_at: datetime | None = None
 
 

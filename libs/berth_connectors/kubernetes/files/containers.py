@@ -26,6 +26,13 @@ def job_has_started(pod: Pod) -> bool:
     )
 
 
+def first_start(pod: Pod) -> float:
+    """Return when the first of the job's containers started, by its node's clock, or 0."""
+    states = [state for each in pod.container_statuses for state in (each.state, each.last_state)]
+    details = [state.running or state.terminated for state in states]
+    return min((max(1.0, each.started_at.timestamp()) for each in details if each and each.started_at), default=0.0)
+
+
 def job_is_running(pod: Pod) -> bool:
     return any(each.state.running for each in _own(pod))
 

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10.0
 _GIVE_UP_SECONDS = 900.0  # Of failures, while the API server answers.
 _HEARTBEAT_SECONDS = 900.0
+_STATUS_SECONDS = 10.0
 _KUBELET_SECONDS = 30.0  # For a kubelet to act, on top of any grace period.
 _GRACE_KEPT = 1 / 3  # Of a deleted pod's grace period, for taking the files of a job that does not exit.
 _UNREADABLE = "set securityContext.runAsUser to the user of the job's image"
@@ -55,7 +56,7 @@ class Errand:
         wanted = {CHECKPOINT: ("**",) if self._files.checkpoint else (), WORK: self._files.keep}
         self._globs = {folder: Globs(globs) for folder, globs in wanted.items() if globs}
         self._taken: dict[str, Taken] = {}
-        self._began_at = 0.0  # When it had its files.
+        self._has_delivered = False
         self._stopping = False
         self._changed = asyncio.Event()
         if self._globs and (cause := marked_cause(run.pod)):
@@ -76,7 +77,7 @@ class Errand:
         run = self._run
         if run.finished or (self._stopping and not run.interrupted):
             return True
-        if not self._globs or run.interrupted or not (self._waiter_runs() or job_has_started(run.pod)):
+        if not self._globs or run.interrupted or not (self._has_delivered or self._has_begun()):
             return False
         run.cause, run.stop_asked = run.cause or cause, True
         log_removal("stopping the job in", run.pod, run.job_id, cause[1] or "the scheduler asked for it")
@@ -132,7 +133,7 @@ class Errand:
 
         def is_over() -> bool:
             ended = state_of(run.pod, FETCHER).terminated
-            return run.interrupted or bool(ended and not ended.exit_code)
+            return run.interrupted or self._stopping or bool(ended and not ended.exit_code)
 
         await self._until(lambda: is_over() or bool(state_of(run.pod, FETCHER).running))
         if is_over():
@@ -147,28 +148,34 @@ class Errand:
             await self._insist(lambda: self._actions.take_down(run, cause))
             return
         self._tell("")
+        self._has_delivered = True
         while not is_over():
             with contextlib.suppress(UnavailableError):
                 await Pipe(self._courier.api, run.pod, FETCHER).tell("done")
             await self._until(is_over, _LONGEST_PAUSE_SECONDS)
-        self._began_at = time.time()
 
     async def _watch(self) -> None:
         """Return when the job's containers have ended, or the pod is being deleted."""
-        run, fetcher = self._run, state_of(self._run.pod, FETCHER).terminated
+        run = self._run
+
+        def is_ending() -> bool:
+            return run.finished or run.interrupted or self._stopping
+
+        await self._until(lambda: is_ending() or bool(containers.first_start(run.pod)))
         # The node's clock counts only after a restart, since it may differ from the agent's.
-        began_at = self._began_at or (
-            fetcher.finished_at.timestamp() if fetcher and fetcher.finished_at else time.time()
-        )
+        began_at = time.time() if self._has_delivered else containers.first_start(run.pod)
         left = began_at + self._mark.time_limit - time.time() if self._mark.time_limit else None
-        if not await self._until(lambda: run.finished or run.interrupted or self._stopping, left):
+        if not await self._until(is_ending, left):
             await self._insist(lambda: self._actions.stop(run, OUT_OF_TIME))
+        # A pod's status lags, and shows whether the job has started only once it shows the waiter.
+        if self._stopping and not await self._until(lambda: run.interrupted or self._has_begun(), _STATUS_SECONDS):
+            await self._insist(lambda: self._actions.take_down(run, run.cause))
         if self._stopping:
             spec = run.pod.spec  # A kubelet stops them one after another.
             seconds = spec.termination_grace_period_seconds * len(spec.containers) + _KUBELET_SECONDS
             if not await self._until(lambda: run.interrupted or not containers.job_is_running(run.pod), seconds):
                 await self._insist(lambda: self._actions.take_down(run, run.cause))
-        await self._until(lambda: run.finished or run.interrupted or self._stopping)
+        await self._until(is_ending)
 
     async def _take_all(self, on_trouble: Tell) -> None:
         run = self._run
@@ -259,8 +266,8 @@ class Errand:
     async def _until_closed(self) -> None:
         await self._until(lambda: self._run.ending is not None)
 
-    def _waiter_runs(self) -> bool:
-        return bool(state_of(self._run.pod, WAITER).running)
+    def _has_begun(self) -> bool:
+        return bool(state_of(self._run.pod, WAITER).running) or job_has_started(self._run.pod)
 
     def _tell(self, note: str) -> None:
         self._tracker.show_note(self._run, note)
