@@ -14,7 +14,7 @@ from berth_runtime.server.grpc_server import Context
 from berth_runtime.tasks import until_first_ends
 
 _ANSWER_SECONDS = 60.0
-_CALLS_AT_ONCE = 16  # Of those that carry a chunk, and again of the others.
+_CALLS_AT_ONCE = 16  # Of those that carry a chunk, of those that record an archive, and of the others.
 _MAX_CALL_BYTES = MAX_CHUNK_BYTES + 4096
 
 
@@ -53,14 +53,15 @@ class StoreRelay:
         self._answer_seconds = answer_seconds
         self._streams: list[_Stream] = []
         self._ids = itertools.count(1)
-        self._for_chunks, self._for_others = _Places(), _Places()
+        for_chunks, self._for_others = _Places(), _Places()
+        # Submit checks one archive of a user at a time, so a large sweep's calls to record are slow.
+        self._places: dict[str | None, _Places] = {"write": for_chunks, "read_digest": for_chunks, "record": _Places()}
 
     async def call(self, request: CallStoreRequest) -> CallStoreResponse:
         """The cluster's StoreRoute."""
         if request.ByteSize() > _MAX_CALL_BYTES:
             return CallStoreResponse(problem=f"a chunk may have at most {MAX_CHUNK_BYTES:,} bytes", refused=True)
-        places = self._for_chunks if request.WhichOneof("call") in ("write", "read_digest") else self._for_others
-        async with places.take(request.uid):
+        async with self._places.get(request.WhichOneof("call"), self._for_others).take(request.uid):
             streams = [stream for stream in self._streams if stream.ledger_id == self._binding.ledger_id]
             if not streams:
                 raise UnavailableError("no Submit service is in contact with the cluster's agent")

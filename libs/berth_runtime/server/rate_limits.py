@@ -23,6 +23,7 @@ _SMALL_BYTES = 16 * 1024  # The limit on calls bounds these, so large requests c
 _MAX_STREAMS = 10_000
 _MAX_CHUNK_CALLS = 256  # gRPC holds the first 64 KiB of each that waits.
 _RECEIVE_SECONDS = 60.0
+_SLOW_CHUNK_SECONDS = 2.0
 _BUSY_SECONDS = 0.25
 _STREAM_RETRY_SECONDS = 2.0
 _FEW_USERS = 1024
@@ -65,6 +66,14 @@ async def _in_time(receive: Callable[[], Awaitable[Any]]) -> bytes:
     if not isinstance(request, bytes):
         raise InputError("the call has no request. Send one message.")
     return request
+
+
+async def _travelling(chunk: Awaitable[Any], if_slow: Callable[[], None]) -> Any:
+    timer = asyncio.get_running_loop().call_later(_SLOW_CHUNK_SECONDS, if_slow)
+    try:
+        return await chunk
+    finally:
+        timer.cancel()
 
 
 class RateLimiter:
@@ -126,10 +135,10 @@ class RateLimiter:
         own.chunk_calls += 1
         self._all.chunk_calls += 1
         try:
-            async with self._chunk_places.take(user):
-                reply = await answer(await _in_time(receive))
+            async with self._chunk_places.take(user) as step_aside:
+                reply = await answer(await _travelling(_in_time(receive), step_aside))
                 async with asyncio.timeout(_RECEIVE_SECONDS):
-                    await send(reply)
+                    await _travelling(send(reply), step_aside)
         except TimeoutError:
             raise UnavailableError(f"the reply was not taken within {_RECEIVE_SECONDS:g} s") from None
         except (asyncio.CancelledError, CallError, InputError, RefusedError, UnavailableError) as error:

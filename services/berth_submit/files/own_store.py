@@ -86,7 +86,7 @@ class OwnStore:
         return store_id
 
     async def _verified(self, marking: bool) -> str:
-        mark = await self._ledger.read(marks.read)
+        mark = await self._ledger.read_at_once(marks.read)  # In no user's turn, since all wait for this.
         if await self._read(LEDGER_KEY) not in (None, mark.ledger_id):
             raise WrongStoreError(
                 f"the store {self.place} holds the files of another ledger, and is left alone. An administrator must "

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 Answerer = Callable[[str, CallStoreRequest], Awaitable[CallStoreResponse]]
 
-_CALLS_AT_ONCE = 48  # For each cluster. An agent sends more only once it has given up on some.
+_CALLS_AT_ONCE = 64  # For each cluster. An agent sends more only once it has given up on some.
 _REDIAL_SECONDS = 0.2
 _UNABLE_SECONDS = 10.0  # An agent that is older, or whose cluster takes no files, has no such stream.
 _BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError)

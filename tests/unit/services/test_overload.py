@@ -190,3 +190,36 @@ def test_few_chunks_are_held_at_once_and_a_user_with_none_finds_room():
         assert received.total() == len(calls)
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize("stalls_in", ["receive", "send"])
+def test_users_who_stall_in_mid_chunk_leave_room_for_others_and_still_hold_few_chunks(monkeypatch, stalls_in):
+    monkeypatch.setattr("berth_runtime.server.rate_limits._SLOW_CHUNK_SECONDS", 0)
+
+    async def scenario():
+        gate, release, stalled = RateLimiter(Limits(), 0), asyncio.Event(), []
+
+        async def prompt(*_):
+            return b""
+
+        async def stall(*_):
+            stalled.append(1)
+            await release.wait()
+            return b""
+
+        def stalling(users):
+            steps = {"receive": prompt, "answer": prompt, "send": prompt, stalls_in: stall}
+            return asyncio.gather(*(gate.admit_chunk(f"user-{n}", **steps) for n in users for _ in range(2)))
+
+        first = stalling(range(25))
+        await gate.admit_chunk("other", prompt, prompt, prompt)
+        second = stalling(range(25, 60))
+        while len(stalled) < 34:
+            await asyncio.sleep(0)
+        for _ in range(20):
+            await asyncio.sleep(0)
+        assert len(stalled) == 34
+        release.set()
+        await asyncio.gather(first, second)
+
+    asyncio.run(asyncio.wait_for(scenario(), 30))

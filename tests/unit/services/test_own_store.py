@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from berth_runtime.blobs import folder as folder_blobs
 from berth_runtime.blobs.backup import copy_store, deleting_nothing
 from berth_runtime.blobs.folder import FolderBlobs
 from berth_runtime.config.schema import Config
+from berth_runtime.turns import served_user
 from berth_submit.files import own_store
 from berth_submit.files.chunks import Chunks
 from berth_submit.files.own_store import OwnStore, WrongStoreError
@@ -138,3 +140,22 @@ def test_a_backup_adds_to_its_own_earlier_copy_and_to_no_other_folder(tmp_path):
     for target, words in [(copy, "not a copy"), (tmp_path, "not a copy"), (store / "in", "inside the store")]:
         with pytest.raises(InputError, match=words):
             copy_store(store, target)
+
+
+def test_a_user_whose_reads_are_slow_keeps_nobody_from_the_store(books, tmp_path):
+    store, release = submit(books.ledger, tmp_path / "store"), threading.Event()
+
+    async def call(user, work):
+        served_user.set(user)
+        await work
+
+    async def scenario():
+        slow = asyncio.gather(call("ana", books.ledger.in_turn(release.wait)), call("ana", store.put("a", b"1")))
+        try:
+            await asyncio.wait_for(asyncio.create_task(call("bob", store.put("b", b"2"))), 30)
+        finally:
+            release.set()
+            await slow
+        return await store.get("b")
+
+    assert books.run(scenario()) == b"2"

@@ -9,7 +9,7 @@ import pytest
 from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.store_relay import StoreRelay
 from berth_api.v1.files_pb2 import WriteChunkRequest
-from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, DescribeRunFiles
+from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, DescribeRunFiles, RunArchives
 from berth_api.v1.store_relay_pb2_grpc import add_StoreRelayServiceServicer_to_server
 from berth_core.errors import UnavailableError
 from berth_runtime.blobs.interface import StoreFullError
@@ -194,3 +194,23 @@ def test_an_agent_without_the_stream_is_not_worth_dialling_again_at_once(play):
         assert [await rig.dial(saying(b"")) for _ in range(5)] == [False] * 5
 
     play(scenario, serves=False)
+
+
+def test_a_sweep_that_waits_to_record_its_results_keeps_no_other_run_from_starting(play):
+    async def scenario(rig):
+        checked = asyncio.Event()
+
+        async def answer(cluster, call):
+            if call.HasField("record"):
+                await checked.wait()
+            return CallStoreResponse(upload="u")
+
+        await rig.connect(answer)
+        calls = [CallStoreRequest(uid=str(n), record=RunArchives(results="d")) for n in range(100)]
+        calls.append(CallStoreRequest(uid="other", describe=DescribeRunFiles()))
+        *sweep, other = [asyncio.create_task(rig.relay.call(call)) for call in calls]
+        assert (await other).upload == "u"
+        checked.set()
+        await asyncio.gather(*sweep)
+
+    play(scenario)
