@@ -7,8 +7,15 @@ from berth_ledger.db.database import Transaction
 
 
 class RequestReusedError(AlreadyExistsError):
-    def __init__(self, request_id: str) -> None:
-        message = f'nothing was changed: the request id "{request_id}" was used before, for other jobs. Use a new one.'
+    def __init__(self, request_id: str, submitted: range | None) -> None:
+        rest = "for other jobs. Use a new one."
+        if submitted:  # Whoever repeats a call that got no answer must not take this for "submit it again".
+            jobs = f"job {submitted[0]}" if len(submitted) == 1 else f"jobs {submitted[0]} to {submitted[-1]}"
+            rest = (
+                f"and submitted {jobs}. This request differs from that one, if only in an uploaded file or its time. "
+                "To submit it as well, use a new id."
+            )
+        message = f'nothing was changed: the request id "{request_id}" was used before, {rest}'
         super().__init__("REQUEST_ID_REUSED", message)
 
 
@@ -21,11 +28,11 @@ class Request(NamedTuple):
 def earlier_answer(transaction: Transaction, request: Request) -> range | None:
     if not request.id:
         return None
-    for digest, first, count in transaction.query(
-        "SELECT digest, first_id, id_count FROM requests WHERE owner = ? AND request_id = ?", request.owner, request.id
-    ):
-        if digest != request.digest:
-            raise RequestReusedError(request.id)
+    sql = "SELECT digest, first_id, id_count, received_at FROM requests WHERE owner = ? AND request_id = ?"
+    for digest, first, count, received_at in transaction.query(sql, request.owner, request.id):
+        if digest != request.digest:  # Only a submission's numbers are jobs.
+            made_jobs = transaction.value("SELECT submitted_at FROM jobs WHERE id = ?", first) == received_at
+            raise RequestReusedError(request.id, range(first, first + count) if made_jobs else None)
         return range(first, first + count)
     return None
 

@@ -5,10 +5,12 @@ sets that time too. So whatever crashes, each blob is either needed or due to be
 """
 
 import secrets
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
+from berth_ledger.db.schema import RUNS_PER_JOB
 
 _WRITING_SECONDS = 3600.0
 _CLOCK_MARGIN = 600.0  # Between the copy that writes a blob and the one that would delete it.
@@ -22,6 +24,7 @@ class Unstored(NamedTuple):
     node: str
     uid: str
     has_started: bool
+    owner: str
 
 
 class StoredLog(NamedTuple):
@@ -55,18 +58,27 @@ def set_source(transaction: Transaction, cluster: str, is_on: bool) -> None:
         )
 
 
-def note_ends(transaction: Transaction, cluster: str, run_ids: list[int]) -> None:
-    if run_ids and is_source(transaction, cluster):
-        sql = "INSERT INTO unstored_logs SELECT id, cluster, node FROM runs WHERE id IN ? ON CONFLICT DO NOTHING"
-        transaction.execute(sql, run_ids)
+def note_ends(transaction: Transaction, run_ids: list[int]) -> None:
+    """Their cluster must be a source."""
+    sql = "INSERT INTO unstored_logs SELECT id, cluster, node FROM runs WHERE id IN ? ON CONFLICT DO NOTHING"
+    transaction.execute(sql, run_ids)
+
+
+def awaited_from(transaction: Transaction, cluster: str, nodes: list[str]) -> bool:
+    """Say whether these nodes have a log that is yet to be stored, or a run whose end is yet to be heard of."""
+    where = "WHERE cluster = ? AND node IN ?"
+    return is_source(transaction, cluster) and bool(
+        transaction.value(f"SELECT 1 FROM unstored_logs {where} LIMIT 1", cluster, nodes)
+        or transaction.value(f"SELECT 1 FROM runs {where} AND ended_at IS NULL LIMIT 1", cluster, nodes)
+    )
 
 
 def unstored(transaction: Transaction, cluster: str, nodes: list[str], *, on_others: bool = False) -> list[Unstored]:
     """Return a batch of those on these nodes, or on all the others."""
     rows = transaction.query(
-        f"""SELECT u.id, u.node, r.uid, r.started_at IS NOT NULL FROM
+        f"""SELECT u.id, u.node, r.uid, r.started_at IS NOT NULL, j.owner FROM
         (SELECT id, node FROM unstored_logs WHERE cluster = ? AND node {"NOT " * on_others}IN ? LIMIT ?) u
-        JOIN runs r ON r.id = u.id""",
+        JOIN runs r ON r.id = u.id JOIN jobs j ON j.id = u.id / {RUNS_PER_JOB}""",
         cluster,
         nodes,
         JOBS_PER_PIECE,
@@ -74,11 +86,12 @@ def unstored(transaction: Transaction, cluster: str, nodes: list[str], *, on_oth
     return [Unstored(*row) for row in rows]
 
 
-def begin_blob(transaction: Transaction, size: int) -> Blob:
+def begin_blob(transaction: Transaction, owner: str, size: int) -> Blob:
     """Ids follow the clock, so that a ledger which is restored from a backup reuses none."""
     blob = Blob(int(transaction.now * 1000) << 20 | secrets.randbits(20), size)
-    transaction.insert("log_blobs", ("id", "size", "check_at"), [(*blob, transaction.now + _WRITING_SECONDS)])
-    _count(transaction, size)
+    row = (*blob, owner, transaction.now + _WRITING_SECONDS)
+    transaction.insert("log_blobs", ("id", "size", "owner", "check_at"), [row])
+    _count(transaction, owner, size)
     return blob
 
 
@@ -118,7 +131,7 @@ def needs_cleaning(transaction: Transaction, capacity: int) -> bool:
 
 
 def unneeded_blobs(transaction: Transaction, capacity: int) -> list[Blob]:
-    """Return some to which no log refers, or ever will. If none is due, the oldest beyond the capacity lose theirs."""
+    """Return some to which no log refers, or ever will. If none is due, those beyond the capacity lose theirs."""
     rows = transaction.query(
         """SELECT id, size, EXISTS (SELECT 1 FROM stored_logs WHERE blob_id = log_blobs.id)
         FROM log_blobs WHERE check_at <= ? LIMIT ?""",
@@ -135,21 +148,35 @@ def unneeded_blobs(transaction: Transaction, capacity: int) -> list[Blob]:
 
 
 def forget_blobs(transaction: Transaction, blobs: Sequence[Blob]) -> None:
-    rows = transaction.query("DELETE FROM log_blobs WHERE id IN ? RETURNING size", [blob.id for blob in blobs])
-    _count(transaction, -sum(size for (size,) in rows))
+    sql = "DELETE FROM log_blobs WHERE id IN ? RETURNING owner, size"
+    freed = Counter[str]()
+    for owner, size in transaction.query(sql, [blob.id for blob in blobs]):
+        freed[owner] += size
+    for owner, size in freed.items():
+        _count(transaction, owner, -size)
 
 
 def _beyond(transaction: Transaction, capacity: int) -> list[Blob]:
-    excess = transaction.value("SELECT value FROM counters WHERE name = 'log_bytes'") - capacity
+    """Return the oldest blobs of the user who has most, for as long as no other has more."""
+    excess = int(transaction.value("SELECT sum(log_bytes) FROM store_users") or 0) - capacity
+    if excess <= 0:
+        return []
+    (owner, most), *second = transaction.query("SELECT owner, log_bytes FROM store_users ORDER BY 2 DESC, 1 LIMIT 2")
+    if second:
+        excess = min(excess, most - second[0][1] + 1)
     oldest = []
-    if excess > 0:
-        sql = "SELECT id, size FROM log_blobs WHERE check_at IS NULL ORDER BY id LIMIT ?"
-        for blob_id, size in transaction.query(sql, _EVICTED_AT_ONCE):
-            if excess > 0:
-                oldest.append(Blob(blob_id, size))
-            excess -= size
+    sql = "SELECT id, size FROM log_blobs WHERE owner = ? AND check_at IS NULL ORDER BY id LIMIT ?"
+    for blob_id, size in transaction.query(sql, owner, _EVICTED_AT_ONCE):
+        if excess > 0:
+            oldest.append(Blob(blob_id, size))
+        excess -= size
     return oldest
 
 
-def _count(transaction: Transaction, size: int) -> None:
-    transaction.execute("UPDATE counters SET value = value + ? WHERE name = 'log_bytes'", size)
+def _count(transaction: Transaction, owner: str, size: int) -> None:
+    transaction.execute(
+        """INSERT INTO store_users (owner, used, log_bytes) VALUES (?, 0, ?)
+        ON CONFLICT (owner) DO UPDATE SET log_bytes = store_users.log_bytes + excluded.log_bytes""",
+        owner,
+        size,
+    )

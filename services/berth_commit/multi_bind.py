@@ -304,6 +304,8 @@ class MultiBind:
         try:
             with self._metrics.timing("record"), self._if_late(STEP_RECORD, "the ledger is slow to take a write"):
                 recorded = await self._tools.ledger.write(runs.record, reserved)
+        except runs.RunSinceError:
+            recorded = runs.Recorded(turned_back=set(job_ids))
         except UnavailableError as error:
             # Aborting is safe even if the write did go through: the runs are then found gone, and placed again.
             log.warning("recorded nothing: %s", error)

@@ -253,7 +253,12 @@ ALTER TABLE requests ADD COLUMN resume_at BIGINT;
 
 CREATE TABLE cancelling_groups (id {key});
 
-CREATE TABLE store_users (owner TEXT PRIMARY KEY, used BIGINT NOT NULL, losses BIGINT NOT NULL DEFAULT 0);
+CREATE TABLE store_users (
+    owner TEXT PRIMARY KEY,
+    used BIGINT NOT NULL,
+    losses BIGINT NOT NULL DEFAULT 0,
+    log_bytes BIGINT NOT NULL DEFAULT 0
+);
 
 CREATE TABLE chunks (
     owner TEXT NOT NULL,
@@ -318,9 +323,9 @@ CREATE TABLE stored_logs (
     dropped BIGINT NOT NULL
 );
 CREATE INDEX stored_logs_by_blob ON stored_logs (blob_id);
-CREATE TABLE log_blobs (id {key}, size BIGINT NOT NULL, check_at {time});
+CREATE TABLE log_blobs (id {key}, owner TEXT NOT NULL, size BIGINT NOT NULL, check_at {time});
 CREATE INDEX log_blobs_to_check ON log_blobs (check_at) WHERE check_at IS NOT NULL;
-INSERT INTO counters VALUES ('log_bytes', 0);
+CREATE INDEX log_blobs_by_owner ON log_blobs (owner, id);
 
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """

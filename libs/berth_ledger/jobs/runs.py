@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
-from berth_core.model import EndReason, JobState, Phase, RunReport, RunStatus
+from berth_core.model import EndReason, Phase, RunReport, RunStatus
 from berth_ledger import clusters, idempotency, identity, leases, stored_logs
 from berth_ledger.db.database import LeaseLostError, Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
@@ -15,6 +15,10 @@ from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.pools import PoolState
 
 _SET_USE = ", cpu_seconds = ?, peak_memory_bytes = ?, peak_gpu_memory_bytes = ?, use_is_sampled = ?"
+
+
+class RunSinceError(Exception):
+    """Another attempt has run a job since this one read it, so a run was told the wrong number. None is recorded."""
 
 
 class Reserved(NamedTuple):
@@ -70,10 +74,6 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
         *reserved.nodes,
     }:
         return Recorded(turned_back=set(reserved.job_ids))
-    if (told := reserved.earlier_runs) is not None:  # Another attempt may have run a job since this one read it.
-        sql = f"SELECT id, runs FROM jobs WHERE id IN ? AND runs > 0 AND state + 0 = {JobState.QUEUED:d}"
-        if any(told.get(job_id) != count for job_id, count in transaction.query(sql, reserved.job_ids)):
-            return Recorded(turned_back=set(reserved.job_ids))
     allowed, whole = reserved.job_ids, {}
     if reserved.gang_ids:  # The members of any other gang stay gated, and so are neither charged nor recorded.
         waiting, named = gangs.waiting_members(transaction, reserved.gang_ids, reserved.pool), set(allowed)
@@ -86,6 +86,9 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     in_queue = Where(f"id IN ? AND held = 0 AND kind != {Kind.GROUP:d}", [allowed])
     rows = transitions.apply(transaction, Transition.RECORD, in_queue, "id, runs, group_id", message=None)
     numbers = {job_id: number for job_id, number, _ in rows}
+    told = reserved.earlier_runs
+    if told is not None and any(told.get(job_id, 0) + 1 != number for job_id, number in numbers.items()):
+        raise RunSinceError  # So rare that undoing this write costs less than looking before each.
     cluster, now = reserved.cluster, transaction.now
     transaction.insert(
         "runs",
@@ -145,8 +148,7 @@ def apply_reports(
             strays += [(job_id, uid) for job_id, uid in zip(job_ids, uids, strict=True) if uid not in open_by_uid]
     for transition, moved_on in advanced.items():
         transitions.apply(transaction, transition, moved_on)
-    _end(transaction, ends)
-    stored_logs.note_ends(transaction, cluster, [run_id for ended in ends for run_id in ended.run_ids])
+    _end(transaction, cluster, ends)
     if seen_ended:
         transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, seen_ended)
     return strays
@@ -181,8 +183,7 @@ def give_up(transaction: Transaction, request: idempotency.Request, cluster: str
     status = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message=message)
     sql = f"SELECT id * {RUNS_PER_JOB} + runs FROM jobs WHERE id IN ?"
     run_ids = [run_id for (run_id,) in transaction.query(sql, [run.job_id for run in lost])]
-    _end(transaction, [_Ended(status, run_ids)], fail=fail)
-    stored_logs.note_ends(transaction, cluster, run_ids)
+    _end(transaction, cluster, [_Ended(status, run_ids)], fail=fail)
     transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
     idempotency.remember(transaction, request, range(len(lost)))
     transaction.announce("orders")
@@ -218,7 +219,7 @@ def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> li
     return [run_id // RUNS_PER_JOB for run_id in behind]
 
 
-def _end(transaction: Transaction, ends: Sequence[_Ended], *, fail: bool = False) -> None:
+def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail: bool = False) -> None:
     report_of = {run_id: report for report, ended in enumerate(ends) for run_id in ended.run_ids}
     if not report_of:
         return
@@ -228,15 +229,18 @@ def _end(transaction: Transaction, ends: Sequence[_Ended], *, fail: bool = False
     charged = []
     rows = transaction.query(
         f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas,
-        t.at_most_once FROM runs r
+        t.at_most_once, (SELECT 1 FROM log_sources WHERE cluster = ?) FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
         LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
+        cluster,
         list(report_of),
     )
+    if rows and rows[0][-1]:
+        stored_logs.note_ends(transaction, list(report_of))
     gang_ends: dict[int, list[gangs.End]] = {
         gang_id: [] for gang_id in gangs.among(transaction, {row[6] for row in rows} - {None})
     }
-    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once in rows:
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once, _ in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
         report = report_of[run_id]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,7 +26,9 @@ _BATCH_SECONDS = 1.0
 _LARGEST_SMALL = 2**20
 _BRIEF_WAIT, _LONG_WAIT = 2.0, 30.0
 _LONGEST_PAUSE = 8.0
+_AWAY_ASKED_PER_SECOND = 5  # Hosts that have left for good may be thousands, as after an upgrade.
 _NODES_AT_ONCE = 4
+_USERS_AT_ONCE = 8
 
 
 class _Large(NamedTuple):
@@ -61,6 +64,7 @@ class Collector:
         self._aside: set[str] = set()
         self._asking = asyncio.Semaphore(_NODES_AT_ONCE)
         self._copying = asyncio.Semaphore(_NODES_AT_ONCE)
+        self._writing = asyncio.Semaphore(_USERS_AT_ONCE)
 
     async def run(self) -> None:
         """Go on until the agent, the ledger or the store fails, and raise that in a group."""
@@ -85,7 +89,8 @@ class Collector:
             settled = len(runs) - len(large) - len(away) + await self._store_some_large(large)
             if not settled:
                 await asyncio.sleep(pause)
-            pause = _BATCH_SECONDS if settled else min(2 * pause, _LONGEST_PAUSE)
+            longest = max(_LONGEST_PAUSE, len(self._aside) / _AWAY_ASKED_PER_SECOND)
+            pause = _BATCH_SECONDS if settled else min(2 * pause, longest)
             await pace.wait()
         self._aside.discard(node)
 
@@ -106,28 +111,38 @@ class Collector:
         query = pb.LogQuery(uids=[run.uid for run in runs], most_bytes=most_bytes)
         request = CollectLogsRequest(query=query, wait_seconds=seconds)
         answers = (await self._agent().CollectLogs(request, timeout=seconds + _LONG_WAIT)).logs
-        whole, lost, sized = {}, [], []
+        whole: defaultdict[str, dict[int, bytes]] = defaultdict(dict)
+        lost, sized = [], []
         for run, answer in zip(runs, answers, strict=True):
             if answer.state in (pb.LOG_STATE_MISSING, pb.LOG_STATE_EMPTY_OR_MISSING):
                 if run.has_started:
                     lost.append(run.id)
                 else:
-                    whole[run.id] = b""
+                    whole[run.owner][run.id] = b""
             elif answer.state != pb.LOG_STATE_COMPLETE:
                 left.away.append(run)
             elif not answer.HasField("size") or answer.size > _LARGEST_SMALL:
                 left.large.append(_Large(run, answer.size or None))
             elif len(data := answer.data) == answer.size:
-                whole[run.id] = data
+                whole[run.owner][run.id] = data
             else:
                 sized.append((run, answer.size))
-        if whole or lost:
-            blob_id, logs, start = await self._write(sum(map(len, whole.values())), _each(*whole.values())), {}, 0
-            for run_id, data in whole.items():
-                logs[run_id] = StoredLog(blob_id if data else 0, start, len(data))
-                start += len(data)
-            await self._ledger.write(stored_logs.record, logs, lost)
+        async with asyncio.TaskGroup() as tasks:
+            for owner, logs in whole.items():
+                tasks.create_task(self._store_together(owner, logs))
+        if lost:
+            await self._ledger.write(stored_logs.record, {}, lost)
         return sized
+
+    async def _store_together(self, owner: str, whole: dict[int, bytes]) -> None:
+        """A blob has one user's logs, so that it can go without any other's."""
+        async with self._writing:
+            blob_id = await self._write(owner, sum(map(len, whole.values())), _each(*whole.values()))
+        logs, start = {}, 0
+        for run_id, data in whole.items():
+            logs[run_id] = StoredLog(blob_id if data else 0, start, len(data))
+            start += len(data)
+        await self._ledger.write(stored_logs.record, logs)
 
     async def _store_some_large(self, large: Sequence[_Large]) -> int:
         """Return how many. It stops soon, for the node's small logs, and no log that fails is always first."""
@@ -151,14 +166,14 @@ class Collector:
             raise _LogMovedError
         dropped = bytes_to_drop(size)
         spans = [range(HEAD_BYTES), range(HEAD_BYTES + dropped, size)] if dropped else [range(size)]
-        blob_id = await self._write(size - dropped, _read_spans(source, spans))
+        blob_id = await self._write(run.owner, size - dropped, _read_spans(source, spans))
         await self._ledger.write(stored_logs.record, {run.id: StoredLog(blob_id, 0, size, dropped)})
 
-    async def _write(self, size: int, content: AsyncGenerator[bytes, None]) -> int:
+    async def _write(self, owner: str, size: int, content: AsyncGenerator[bytes, None]) -> int:
         """Return the id of a new blob, or 0 for no bytes."""
         if not size:
             return 0
-        blob = await self._ledger.write(stored_logs.begin_blob, size)
+        blob = await self._ledger.write(stored_logs.begin_blob, owner, size)
         part, pending = 0, bytearray()
         try:
             async with contextlib.aclosing(content):

@@ -21,7 +21,7 @@ def test_a_request_id_belongs_to_its_user_and_its_content(books):
     first = books.submit(2, request_id="r", digest=b"a")
     assert books.submit(2, request_id="r", digest=b"a") == first == [1, 2]
     assert books.submit(2, request_id="r", digest=b"a", owner="other") == [3, 4]
-    with pytest.raises(RequestReusedError):
+    with pytest.raises(RequestReusedError, match="submitted jobs 1 to 2"):
         books.submit(2, request_id="r", digest=b"b")
 
 
@@ -40,7 +40,8 @@ def test_a_run_that_was_told_another_number_is_turned_back(books):
     books.record(job_id, "first")
     use = RecordedUse(1.5, 2**40, None, sampled=True)
     books.report(job_id, "first", Phase.ENDED, EndReason.FAILED, 1, "", 0.0, 0.0, "", use)
-    assert books.write(runs.record, stale).turned_back == {job_id}
+    with pytest.raises(runs.RunSinceError):
+        books.write(runs.record, stale)
     assert books.write(runs.record, stale._replace(earlier_runs={job_id: 1})).started == {job_id}
     figures = [(run.cpu_seconds, run.peak_memory_bytes, run.use_is_sampled) for run in books.job(job_id).runs]
     assert figures == [(1.5, 2**40, 1), (None, None, None)]

@@ -64,9 +64,9 @@ class Site:
     def path(self, job_id):
         return self.folder / "output" / f"u{job_id}" / "log"
 
-    def finish(self, logs, retries=0):
+    def finish(self, logs, retries=0, owner="team"):
         """End a run for each log. None stands for one that its node has pruned."""
-        ids = self.books.submit(len(logs), retries)
+        ids = self.books.submit(len(logs), retries, owner=owner)
         uids = [f"u{job_id}" for job_id in ids]
         self.books.write(runs.record, runs.Reserved("main", 1, "east", 10, ids, ["n"] * len(ids), uids))
         for job_id, log in zip(ids, logs, strict=True):
@@ -187,6 +187,31 @@ def test_the_oldest_logs_make_room_for_new_ones(site):
     site.clean(capacity=250)
     assert [site.stored(job_id) is not None for job_id in ids] == [False, True, True]
     assert len(site.files()) == 2
+
+
+def test_the_user_with_most_logs_makes_room_even_if_others_are_older_or_came_in_the_same_batch(site):
+    modest, greedy = [], []
+    for _ in range(4):
+        modest += site.finish([b"m" * 10], owner="modest")
+        greedy += site.finish([b"g" * 100], owner="greedy")
+        site.collect()
+    site.clean(capacity=250)
+    assert [site.read(site.stored(job_id)) for job_id in modest] == [b"m" * 10] * 4
+    assert [site.stored(job_id) is not None for job_id in greedy] == [False, False, True, True]
+    site.clean(capacity=0)
+    assert (site.files(), site.rows()) == ([], 0)
+
+
+def test_a_node_is_awaited_from_its_runs_start_until_the_log_is_stored(site):
+    def awaited():
+        return [node for node in "nm" if site.books.read(stored_logs.awaited_from, "east", [node])]
+
+    site.finish([b"log"])
+    assert awaited() == ["n"]
+    site.collect()
+    assert awaited() == []
+    site.books.record(site.books.submit()[0], "open")
+    assert awaited() == ["n"]
 
 
 @pytest.mark.parametrize("fault", [StoreFullError("no room"), asyncio.CancelledError()], ids=["full", "crash"])
