@@ -32,13 +32,19 @@ def add_uploads(transaction: Transaction, owner: str, uploads: Mapping[int, Coll
 
 
 def record(transaction: Transaction, job_id: int, run: int, role: Role, archive_id: int) -> None:
-    """Make an archive the job's results or its checkpoint, unless a later run has stored one."""
+    """Make an archive the job's results or its checkpoint, unless a later run has stored one.
+
+    Results with files beat those with none, whichever run's they are and whichever come first.
+    """
     runs = transaction.value("SELECT runs FROM jobs WHERE id = ?", job_id)
     if runs is None:
         return
     sql = "SELECT run, archive_id FROM job_files WHERE job_id = ? AND role = ?"
     for earlier_run, earlier in transaction.query(sql, job_id, int(role)):
-        if earlier_run > run or (role is Role.RESULTS and earlier and _is_empty(transaction, archive_id)):
+        stays = earlier_run > run
+        if role is Role.RESULTS and earlier:
+            stays = _is_empty(transaction, archive_id) or (stays and not _is_empty(transaction, earlier))
+        if stays:
             return
         if role is Role.CHECKPOINT and earlier and earlier != archive_id and run < runs:
             _remove(transaction, "job_id = ? AND role = ? AND name = ?", job_id, int(Role.OUTDATED), str(earlier))
@@ -72,9 +78,10 @@ def _remove(transaction: Transaction, condition: str, *parameters: object) -> No
 
 
 def old(transaction: Transaction, seconds: float) -> list[tuple[int, float | None]]:
-    """Return some jobs that stored files long enough ago, each with the time at which it finished."""
+    """Return some jobs that stored files long enough ago, each with the time at which it, or its group, finished."""
     return transaction.query(
-        """SELECT job_id, (SELECT finished_at FROM jobs WHERE id = job_id) FROM job_files
+        """SELECT job_id, (SELECT t.finished_at FROM jobs j JOIN jobs t ON t.id = coalesce(j.group_id, j.id)
+        WHERE j.id = job_id) FROM job_files
         WHERE kept_from IS NOT NULL AND kept_from < ? ORDER BY kept_from LIMIT ?""",
         transaction.now - seconds,
         ROWS_PER_PIECE,
@@ -82,7 +89,7 @@ def old(transaction: Transaction, seconds: float) -> list[tuple[int, float | Non
 
 
 def expire(transaction: Transaction, seconds: float) -> None:
-    """The time counts from a job's end, so one that waits for long keeps its checkpoint."""
+    """The time counts from the end of a job or its group, so neither loses files while it waits or runs."""
     before, expired = transaction.now - seconds, []
     for job_id, finished_at in dict(old(transaction, seconds)).items():
         if finished_at is not None and finished_at < before:

@@ -314,6 +314,26 @@ def test_retention_counts_from_the_end_of_a_job(world):
     assert not world.files()
 
 
+def test_a_long_sweep_keeps_its_first_results_until_after_its_own_end(world):
+    sweep = world.submit(size=2)
+    world.store(run := world.start(sweep + 1), "results", b"first")
+    world.end(run)
+    world.collect(after=2 * RESULT_SECONDS)
+    world.end(world.start(sweep + 2))
+    world.collect(after=RESULT_SECONDS - 60)
+    assert world.has(b"first")
+    world.collect(after=120)
+    assert not world.files()
+
+
+def test_results_that_come_late_are_not_lost_to_a_later_run_that_had_none(world):
+    world.end(first := world.start(job := world.submit()), EndReason.PREEMPTED)
+    world.store(second := world.start(job), "results")
+    world.end(second, EndReason.FAILED)
+    digest = world.store(first, "results", b"late")
+    assert world.results(job)[0].digest == digest
+
+
 def test_a_sweeps_results_come_in_pages(world):
     sweep = world.submit(size=2001)
     digest = world.store(world.start(sweep + 1501), "results", b"data")
