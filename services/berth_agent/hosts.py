@@ -92,7 +92,7 @@ class HostServicer:
             raise InputError('a host can be disabled for up to a year. For longer, use "berth nodes cordon".')
         # Nothing is awaited between the check and the change, so no reservation comes between them.
         host, kept = self._host(request.host), self._kept_hosts()
-        if request.only_if_idle and (host.live or host.name in kept or not host.link):
+        if request.only_if_idle and (_is_in_use(host, kept) or not host.link):
             return pb.DisableHostResponse(host=self._describe(host, kept))
         if request.seconds:
             self._registry.disable(host, time.time() + request.seconds)
@@ -132,7 +132,7 @@ class HostServicer:
             offered=held.amounts if held else None,
             connected=host.link is not None,
             run_count=len(host.live),
-            idle=held is not None and not host.live and host.name not in kept,
+            idle=held is not None and not _is_in_use(host, kept),
             pool=self._cluster.cache.pool_of(Node(host.name, {}, record.attributes)),
             abilities=sorted(record.abilities),
         )
@@ -142,3 +142,7 @@ class HostServicer:
             entry = message.offers.add(id=offer.id, resources=write_room(room_of(offer)))
             entry.offer_time.FromNanoseconds(int(offer.time * 1e9))
         return message
+
+
+def _is_in_use(host: Host, kept: Set[str]) -> bool:
+    return bool(host.live or host.name in kept or (host.link and host.link.holds_files))

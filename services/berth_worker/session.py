@@ -40,6 +40,7 @@ class Session:
         self._busy = Room()  # Ports that other programs have.
         self._look_again_at = 0.0
         self._paused = False
+        self._holds_files = False  # As the agent was last told.
         self._owes_measurement = False
         self._changes: dict[str, RunStatus] = {}
         self._failures: list[pb.PrepareFailure] = []
@@ -81,6 +82,8 @@ class Session:
             logs=self._pieces[:_LOG_PIECES_AT_ONCE],
         )
         self._changes, self._failures, self._pieces = {}, [], self._pieces[_LOG_PIECES_AT_ONCE:]
+        if self._holds_files != self._runs.runner.holds_files():
+            update.holds_files = self._holds_files = not self._holds_files
         if self._owes_measurement:
             self._owes_measurement = False
             update.measurement.CopyFrom(pb.HostMeasurement(uses=write_live_uses(self._runs.runner.meter.live())))

@@ -147,7 +147,7 @@ class Host(_message.Message):
     run_count: _builtins.int
     """Its runs and reservations that have not ended."""
     idle: _builtins.bool
-    """It has offers, and no run, no reservation and no room kept for a job."""
+    """It has offers, and no run, no reservation, no room kept for a job and no files that wait for the store."""
     pool: _builtins.str
     """Its pool."""
     @_builtins.property

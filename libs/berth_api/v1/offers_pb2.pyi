@@ -460,6 +460,9 @@ class JoinRequest(_message.Message):
     OFFERS_FIELD_NUMBER: _builtins.int
     LOGS_FIELD_NUMBER: _builtins.int
     MEASUREMENT_FIELD_NUMBER: _builtins.int
+    HOLDS_FILES_FIELD_NUMBER: _builtins.int
+    holds_files: _builtins.bool
+    """Whether the host has files of ended runs that the store has yet to take. Sent when it changes, and false until then."""
     @_builtins.property
     def hello(self) -> Global___HostHello:
         """In the first message, and alone."""
@@ -493,12 +496,15 @@ class JoinRequest(_message.Message):
         offers: _abc.Iterable[Global___Offer] | None = ...,
         logs: _abc.Iterable[Global___LogPiece] | None = ...,
         measurement: Global___HostMeasurement | None = ...,
+        holds_files: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hello", b"hello", "measurement", b"measurement"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files", "hello", b"hello", "holds_files", b"holds_files", "measurement", b"measurement"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "hello", b"hello", "logs", b"logs", "measurement", b"measurement", "offers", b"offers", "runs", b"runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files", "failures", b"failures", "hello", b"hello", "holds_files", b"holds_files", "logs", b"logs", "measurement", b"measurement", "offers", b"offers", "runs", b"runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__holds_files: _TypeAlias = _typing.Literal["holds_files"]  # noqa: Y015
+    _WhichOneofArgType__holds_files: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__holds_files) -> _WhichOneofReturnType__holds_files | None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 

@@ -58,13 +58,19 @@ class Carrier:
         self._outputs = outputs
         self._retire = retire
         self._lock = threading.Lock()
+        self._held: set[str] = set()  # Runs whose files the store did not take at their end.
         self.spared: set[str] = set()  # Forgotten runs whose output waits for the store.
 
     async def open(self, live_uids: Collection[str]) -> None:
-        self.spared = set(await self._keeper.open()).difference(live_uids)
+        self._held = set(await self._keeper.open())
+        self.spared = self._held.difference(live_uids)
 
     async def close(self) -> None:
         await self._keeper.close()
+
+    def holds_files(self) -> bool:
+        self._held = set(filter(self._keeper.holds, self._held))
+        return bool(self._held)
 
     async def fetch(self, uid: str, cargo: Cargo, tell: Tell) -> RunStatus | str:
         """Return how the run ends if it cannot start, and otherwise what its log should begin with."""
@@ -85,7 +91,10 @@ class Carrier:
         return notice
 
     async def store(self, uid: str, cargo: Cargo, end: RunStatus, tell: Tell) -> RunStatus:
-        return await self._keeper.store(uid, cargo.files, end, tell)
+        end = await self._keeper.store(uid, cargo.files, end, tell)
+        if self._keeper.holds(uid):
+            self._held.add(uid)
+        return end
 
     def retire(self, uid: str) -> None:
         """Give up a forgotten run's output, as soon as the store has what it should. Blocks."""

@@ -349,6 +349,7 @@ class HostsConnector(Connector):
             return
         listed = {run.uid: read_status(run) for run in inventory.runs}
         check_inventory(listed, self.registry.hosts.get(link.name), self.settings.name)
+        link.holds_files = inventory.holds_files
         host = self.registry.connect(read_hello(hello), link)
         log.info('the host "%s" has joined, with %d runs', host.name, len(listed))
         await self._apply_update(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
@@ -361,6 +362,8 @@ class HostsConnector(Connector):
         if link.closed.is_set():
             return
         link.take_logs(update.logs)
+        if update.HasField("holds_files"):
+            link.holds_files = update.holds_files
         if update.HasField("measurement"):
             link.meter.take(update.measurement)
         if update.runs or update.offers or update.failures:

@@ -21,6 +21,7 @@ class Link:
         self.orders: asyncio.Queue[pb.JoinResponse] = asyncio.Queue()
         self.closed = asyncio.Event()
         self.close_reason = ""
+        self.holds_files = False
         self.meter = HostMeter(name, self.send)
         self._read_ids = itertools.count(1)
         self._reads: dict[int, asyncio.Future[pb.LogPiece | None]] = {}

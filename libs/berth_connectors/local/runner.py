@@ -114,6 +114,10 @@ class ProcessRunner:
         with contextlib.suppress(UnavailableError):  # Nothing that is still unsaved has been promised.
             await self._records.close()
 
+    def holds_files(self) -> bool:
+        """Say whether an ended run has left any that the store has yet to take."""
+        return self._carrier.holds_files()
+
     async def create(self, commands: Mapping[str, Command]) -> None:
         """Record each command under its UID as an inert run: all of them, or on an error none."""
         if malformed := [uid for uid in commands if not UID_PATTERN.fullmatch(uid)]:

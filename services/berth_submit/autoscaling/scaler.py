@@ -1,6 +1,7 @@
 """Evaluates the rules of one pool's host groups, and acts on the advice. It runs under the pool's lease."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import secrets
@@ -16,9 +17,10 @@ from berth_api.v1.hosts_pb2_grpc import HostServiceStub
 from berth_core.autoscaling.estimator import Machines, Waiting
 from berth_core.autoscaling.evaluate import evaluate, settled_jobs
 from berth_core.autoscaling.rules import Advice, History, Host, ScaleRule
+from berth_core.errors import UnavailableError
 from berth_core.placement.pipeline import Pipeline
 from berth_core.queue.backoff import KeyQueue
-from berth_ledger import scale_groups
+from berth_ledger import scale_groups, stored_logs
 from berth_ledger.scale_groups import Progress
 from berth_runtime.config.autoscaling import Autoscaling
 from berth_runtime.config.schema import OFFER_CONNECTORS, Config, SamplingPlugins
@@ -37,6 +39,7 @@ log = logging.getLogger(__name__)
 _ANSWER_SECONDS = 5.0
 _LOOK_SECONDS = 0.25
 _SHUTDOWN_SECONDS = 60.0  # For a host to go, after its command has ended.
+_LOGS_SECONDS = 30.0  # For its last logs to be stored.
 
 
 class _Cluster(NamedTuple):
@@ -131,6 +134,7 @@ class Scaler:
         if action.hosts:
             hosts = tuple([host for host in action.hosts if await self._disable(group, host)])
             action = replace(action, hosts=hosts, change=-len(hosts))
+            await self._wait_for_logs(settings.cluster, list(hosts))
         values = {"id": action.id, "action": direction, "count": abs(action.change), "hosts": action.hosts}
         values |= {"group": settings.name, "attribute": settings.attribute, "reason": action.reason}
         values |= {"cluster": settings.cluster, "pool": group.pool}
@@ -147,12 +151,20 @@ class Scaler:
         report = replace(report, last_action=replace(action, outcome=delivery.outcome, message=message))
         await self._record({settings.name: Progress(stored, encode(history), encode(report))})
 
+    async def _wait_for_logs(self, cluster: str, hosts: list[str]) -> None:
+        """Only briefly, so that a store which is out of order does not keep every host that has ever run a job."""
+        with contextlib.suppress(TimeoutError, UnavailableError):
+            async with asyncio.timeout(_LOGS_SECONDS):
+                while await self._ledger.read(stored_logs.awaited_from, cluster, hosts):
+                    await asyncio.sleep(_LOOK_SECONDS)
+
     async def _record(self, progress: Mapping[str, Progress]) -> bool:
         return await self._ledger.write(scale_groups.record, self._pool, self._queue_cache.fence, progress)
 
     async def _disable(self, group: Group, host: str) -> bool:
         cluster, action = group.settings.cluster, self._settings.action
-        seconds = max(group.settings.cooldown_seconds, (action.timeout_seconds if action else 0) + _SHUTDOWN_SECONDS)
+        until_gone = _LOGS_SECONDS + (action.timeout_seconds if action else 0) + _SHUTDOWN_SECONDS
+        seconds = max(group.settings.cooldown_seconds, until_gone)
         request = hosts_pb2.DisableHostRequest(cluster=cluster, host=host, seconds=seconds, only_if_idle=True)
         if (channel := self._service.agents.channel(cluster)) is None:
             return False

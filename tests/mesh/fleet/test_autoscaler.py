@@ -85,7 +85,8 @@ def spare_job(cpu=1):
 def test_a_backlog_starts_workers_and_the_idle_ones_are_stopped(mesh):
     client, gate = mesh.client(), mesh.folder / "gate"
     wait_until(lambda: groups(client)["real"].idle == 1, timeout=90, interval=0.1)
-    job = berth.JobSpec(["sh", "-c", 'until [ -e "$0" ]; do sleep 0.2; done', str(gate)], requests={"cpu": 1})
+    script = 'until [ -e "$0" ]; do sleep 0.2; done; echo done'
+    job = berth.JobSpec(["sh", "-c", script, str(gate)], requests={"cpu": 1})
     ids = client.submit_many([job] * 8).ids
     wait_until(lambda: len(list(client.list(states=["running"]))) == 6, timeout=90, interval=0.1)
     wait_until(lambda: "at maxSize 3" in groups(client)["real"].reason)
@@ -95,6 +96,7 @@ def test_a_backlog_starts_workers_and_the_idle_ones_are_stopped(mesh):
     ended = client.wait_many(ids, timeout=90)
     assert [(job.state, len(job.runs)) for job in ended] == [("succeeded", 1)] * 8
     wait_until(lambda: len(workers(mesh)) == 1 and groups(client)["real"].size == 1, timeout=90, interval=0.1)
+    assert [b"".join(chunk.data for chunk in client.logs(job_id)) for job_id in ids] == [b"done\n"] * 8
     done = actions(mesh, "real")
     assert sum(action["count"] for action in done if action["action"] == "up") == 3
     removed = [host for action in done for host in action.get("states", ())]

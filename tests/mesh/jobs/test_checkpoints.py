@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import berth
+from berth_api.v1.hosts_pb2 import DisableHostRequest
 from tests.support.kubernetes.programs import PROJECT
 from tests.support.mesh import wait_until
 from tests.support.sharing import set_limit
@@ -67,9 +68,16 @@ def test_what_the_store_refuses_is_told_and_can_be_downloaded_once_it_is_taken(m
     assert first.message.startswith("its checkpoint could not be stored")
     assert "the store has no checkpoint from run 1, so this run starts with none" in log_of(mesh, checkpoint, "berth:")
 
+    removal = DisableHostRequest(cluster="metal", host="one", seconds=60, only_if_idle=True)
+    answer = client._transport.call("DisableHost", removal)
+    assert (answer.disabled, answer.host.idle, answer.host.run_count) == (False, False, 0)
+
     worker.kill()
+    Path(re.search(r'The files are in (.*) on the host "one"', first.message)[1], "state").unlink()
     Path(re.search(r'The files are in (.*) on the host "one"', run.message)[1], "junk").unlink()
     worker.start()
     wait_until(lambda: "has now stored the files of run" in worker.log())
     mesh.cli("download", results, "--to", tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model", "1\n")]
+    wait_until(lambda: client._transport.call("DisableHost", removal).disabled, interval=0.2)
+    mesh.cli("hosts", "enable", "one")
