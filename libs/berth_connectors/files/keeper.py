@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -66,6 +67,7 @@ class Keeper:
         self._turns = asyncio.Semaphore(_TRANSFERS_AT_ONCE)
         self._unstored: dict[str, _Unstored] = {}
         self._trying: dict[str, asyncio.Task[None]] = {}
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._background = Background()
 
     async def open(self) -> list[str]:
@@ -114,7 +116,14 @@ class Keeper:
         """Before a job's next run fetches its checkpoint, try once more to store any that is held here."""
         for uid, unstored in list(self._unstored.items()):
             if unstored.files.job_id == job_id and unstored.files.checkpoint:
-                await _try(self.transfer(uid, unstored.files), replace(unstored.files, keep=()))
+                async with self._alone_with(uid):
+                    if self.holds(uid):
+                        left, _, _ = await _try(self.transfer(uid, unstored.files), replace(unstored.files, keep=()))
+                        unstored.files = replace(unstored.files, checkpoint=left.checkpoint)
+
+    def _alone_with(self, uid: str) -> asyncio.Lock:
+        """A try that read a folder while another's success removed it would store a part in place of the whole."""
+        return self._locks.setdefault(uid, asyncio.Lock())
 
     def _explain(self, left: RunFiles, problem: Exception) -> str:
         parts = {"results": left.keep and left.work, "checkpoint": left.checkpoint}
@@ -135,16 +144,17 @@ class Keeper:
         while True:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            unstored.files, _, problem = await _try(transfer, unstored.files)
-            if not problem or time.time() >= unstored.until:
-                break
-            await self._save(uid, unstored)
+            async with self._alone_with(uid):
+                unstored.files, _, problem = await _try(transfer, unstored.files)
+                is_over = not problem or time.time() >= unstored.until
+                await self._save(uid, None if is_over else unstored)
+                if is_over:
+                    del self._unstored[uid], self._trying[uid]
+                    break
         if problem:
             log.warning("gives up storing the files of run %s of job %d: %s", uid, transfer.job_id, problem)
         else:
             log.info("has now stored the files of run %s of job %d", uid, transfer.job_id)
-        await self._save(uid, None)
-        del self._unstored[uid], self._trying[uid]
         await asyncio.to_thread(self._release, uid)
 
     def _read(self) -> dict[str, _Unstored]:

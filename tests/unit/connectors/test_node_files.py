@@ -1,5 +1,6 @@
 """Uploads, results and checkpoints of real processes, on this machine and through a worker."""
 
+import asyncio
 import os
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ import pytest
 from berth_connectors.files import keeper
 from berth_connectors.local import shim
 from berth_connectors.local.outputs import Outputs
-from berth_core.model import EndReason, Phase
+from berth_core.model import EndReason, Phase, RunStatus
 from tests.support.connector_contract import until, with_open_driver
 from tests.support.connector_drivers import LocalDriver
 from tests.support.hosts_driver import HostsDriver
@@ -254,6 +255,31 @@ async def test_a_failed_run_keeps_its_reason_and_says_what_was_not_stored(driver
     driver.store.is_away = lambda call: False
     await driver.call("start", *await driver.connector.create([launch._replace(key="next")]))
     assert await driver.words("next") == ["7"]  # The job's next run here does not wait for the slow pace.
+
+
+@with_open_driver
+async def test_a_held_checkpoint_is_not_read_while_it_is_being_removed(driver):
+    (folder := driver.folder / "held").mkdir()
+    for name in "ab":
+        (folder / name).write_text(name)
+    half_removed = asyncio.Event()
+
+    def release(uid):
+        (folder / "a").unlink()
+        loop.call_soon_threadsafe(half_removed.set)
+
+    async def route(call):
+        if asyncio.current_task().get_name() == "next run":
+            await asyncio.wait([asyncio.create_task(half_removed.wait())], timeout=0.5)
+        return await driver.store(call)
+
+    loop, held = asyncio.get_running_loop(), keeper.Keeper(driver.folder, route, "here", release)
+    driver.store.refusal = "the store is full"
+    await held.store("run", keeper.RunFiles(1, checkpoint=str(folder)), RunStatus(Phase.ENDED), lambda _: None)
+    driver.store.refusal = ""
+    await asyncio.create_task(held.catch_up(1), name="next run")
+    await half_removed.wait()
+    assert driver.store.texts(driver.store.checkpoint) == {"a": "a", "b": "b"}
 
 
 @with_open_driver
