@@ -151,7 +151,11 @@ class _Shell:
         if self.pid.done():
             await self._pass_on(response)
             return
-        self.early = [*self.early[-_MOST_EARLY_PIECES:], response]
+        self.early.append(response)
+        if len(self.early) > _MOST_EARLY_PIECES:  # The streams travel apart, so its errors can be far ahead.
+            oldest = next((each for each in self.early if each.stderr), self.early[0])
+            self.early.remove(oldest)
+            await self._pass_on(oldest)
         stdout = b"".join(each.stdout for each in self.early)
         if found := re.search(self._nonce.encode() + rb" ([0-9]+)\r*\n", stdout):
             self.pid.set_result(found[1].decode())
