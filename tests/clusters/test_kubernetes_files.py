@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import signal
 
 import pytest
 
@@ -140,6 +141,23 @@ def test_files_are_stored_however_a_run_ends(client, real_cluster, tmp_path):
     assert list(map(client.retry, again)) == [1, 1]
     for job in client.wait_many(again, timeout=60):
         assert (job.state, log_of(client, job.id).split()[-1]) == ("succeeded", "saved")
+
+
+def test_a_time_limit_holds_while_no_agent_runs_and_the_files_wait_for_one(mesh, client, real_cluster, tmp_path):
+    job_id = submit(client, UNTIL_STOPPED, BOTH, activeDeadlineSeconds=2)
+
+    def is_in(state):
+        statuses = (pod_of(real_cluster, job_id) or {}).get("status", {}).get("containerStatuses", ())
+        return any(each["name"] == "main" and state in each["state"] | each["lastState"] for each in statuses)
+
+    wait_until(lambda: is_in("running") or is_in("terminated"), interval=0.1)
+    os.kill(agent := mesh.pids()["agent-lab"], signal.SIGSTOP)
+    try:
+        wait_until(lambda: is_in("terminated"), interval=0.2)
+    finally:
+        os.kill(agent, signal.SIGCONT)
+    assert ends(client.wait(job_id, timeout=60)) == [("time_limit", 0)]
+    assert results(client, job_id, tmp_path) == {"out": "last words\n"}
 
 
 def test_the_members_of_a_gang_start_with_the_upload_and_keep_their_own(client, tmp_path):

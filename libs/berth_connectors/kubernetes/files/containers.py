@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 
 from berth_connectors.kubernetes.client.api import Api, Reply
-from berth_connectors.kubernetes.client.objects import STOPPED, ContainerState, ContainerStatus, Pod
+from berth_connectors.kubernetes.client.objects import FETCHER, STOPPED, ContainerState, ContainerStatus, Pod
 from berth_connectors.kubernetes.pods.added_containers import own_containers, own_have_exited
 from berth_core.errors import UnavailableError
 
@@ -24,6 +24,21 @@ def job_has_started(pod: Pod) -> bool:
         each.has_started and not (each.state.terminated and each.state.terminated.reason in _NEVER_RAN)
         for each in _own(pod)
     )
+
+
+def was_filled(pod: Pod) -> bool:
+    """The fetcher has been let go once. A kubelet runs it again if the pod's sandbox is lost."""
+    ended = state_of(pod, FETCHER).terminated
+    statuses = pod.status.init_container_statuses + pod.status.container_statuses
+    own = {*own_containers(pod), *pod.file_containers} - {FETCHER}
+    return bool(ended and not ended.exit_code) or any(each.has_started for each in statuses if each.name in own)
+
+
+def longest_life(pod: Pod) -> float:
+    """Return the most seconds that one of the job's ended containers ran for, by its node's clock."""
+    ends = [end for each in _own(pod) if (end := each.state.terminated) and end.reason not in _NEVER_RAN]
+    spans = [(end.started_at, end.finished_at) for end in ends if end.started_at and end.finished_at]
+    return max(((last - first).total_seconds() for first, last in spans if first.timestamp() > 0), default=0.0)
 
 
 def first_start(pod: Pod) -> float:

@@ -18,7 +18,7 @@ from berth_connectors.kubernetes.files.courier import Courier
 from berth_connectors.kubernetes.files.holdings import Holding, Taken
 from berth_connectors.kubernetes.files.pipe import Pipe
 from berth_connectors.kubernetes.pods.added_containers import OUTLASTING
-from berth_connectors.kubernetes.pods.file_containers import CHECKPOINT, ROOT, WORK, FileMark
+from berth_connectors.kubernetes.pods.file_containers import CHECKPOINT, PROBE_DELAY_SECONDS, ROOT, WORK, FileMark
 from berth_connectors.kubernetes.pods.pod_writes import log_removal
 from berth_connectors.kubernetes.runs.actions import Actions
 from berth_connectors.kubernetes.runs.results import Result
@@ -64,10 +64,13 @@ class Errand:
         if holding := courier.found.pop(run.uid, None):
             self._taken, run.finished, run.cause = holding.taken, holding.finished, run.cause or holding.cause
             run.stop_asked |= holding.cause is not None
-        self._task = courier.background.start(until_first_ends(self._attend(), self._beat(), self._until_closed()))
+        duties = self._attend(), self._dismiss_fetcher(), self._beat(), self._until_closed()
+        self._task = courier.background.start(until_first_ends(*duties))
 
     def see(self) -> None:
         run = self._run
+        if self._has_overrun() and not (run.interrupted or run.cause or marked_cause(run.pod)):
+            run.cause, run.stop_asked = OUT_OF_TIME, True
         if self._globs and not (run.interrupted or run.stop_asked) and not run.pod.is_terminal:
             run.finished |= containers.job_has_finished(run.pod)
         self._changed.set()
@@ -132,27 +135,42 @@ class Errand:
         run = self._run
 
         def is_over() -> bool:
-            ended = state_of(run.pod, FETCHER).terminated
-            return run.interrupted or self._stopping or bool(ended and not ended.exit_code)
+            return run.interrupted or self._stopping or containers.was_filled(run.pod)
+
+        async def until_over() -> None:
+            await self._until(is_over)
+
+        async def fill() -> None:
+            with telling(self._tell, "its files are being fetched") as on_trouble:
+                same_user = self._mark.same_user
+                await self._persist(lambda: self._courier.deliver(run, on_trouble, same_user=same_user), on_trouble)
+            self._has_delivered = True
 
         await self._until(lambda: is_over() or bool(state_of(run.pod, FETCHER).running))
         if is_over():
             return
-        try:
-            with telling(self._tell, "its files are being fetched") as on_trouble:
-                same_user = self._mark.same_user
-                await self._persist(lambda: self._courier.deliver(run, on_trouble, same_user=same_user), on_trouble)
+        try:  # A pod's status lags, so the agent before this one may have let the fetcher go.
+            await until_first_ends(fill(), until_over())
         except Exception as error:  # Even a fault of Berth's must end the run, or it would hold its room for ever.
-            reason = EndReason.REFUSED if isinstance(error, UnavailableError) else EndReason.START_FAILED
-            cause = reason, f"its files could not be fetched: {error}"
-            await self._insist(lambda: self._actions.take_down(run, cause))
-            return
+            if not is_over():
+                reason = EndReason.REFUSED if isinstance(error, UnavailableError) else EndReason.START_FAILED
+                cause = reason, f"its files could not be fetched: {error}"
+                await self._insist(lambda: self._actions.take_down(run, cause))
         self._tell("")
-        self._has_delivered = True
-        while not is_over():
+        self.see()
+
+    async def _dismiss_fetcher(self) -> None:
+        run = self._run
+
+        def is_waiting() -> bool:
+            has_files = self._has_delivered or containers.was_filled(run.pod)
+            return has_files and bool(state_of(run.pod, FETCHER).running) and not (run.interrupted or self._stopping)
+
+        while True:
+            await self._until(is_waiting)
             with contextlib.suppress(UnavailableError):
                 await Pipe(self._courier.api, run.pod, FETCHER).tell("done")
-            await self._until(is_over, _LONGEST_PAUSE_SECONDS)
+            await self._until(lambda: not is_waiting(), _LONGEST_PAUSE_SECONDS)
 
     async def _watch(self) -> None:
         """Return when the job's containers have ended, or the pod is being deleted."""
@@ -161,11 +179,14 @@ class Errand:
         def is_ending() -> bool:
             return run.finished or run.interrupted or self._stopping
 
-        await self._until(lambda: is_ending() or bool(containers.first_start(run.pod)))
-        # The node's clock counts only after a restart, since it may differ from the agent's.
-        began_at = time.time() if self._has_delivered else containers.first_start(run.pod)
-        left = began_at + self._mark.time_limit - time.time() if self._mark.time_limit else None
-        if not await self._until(is_ending, left):
+        limit = self._mark.time_limit
+        patience = limit + _GIVE_UP_SECONDS if limit else None  # Its image may never come.
+        if await self._until(lambda: is_ending() or bool(containers.first_start(run.pod)), patience):
+            # The node's clock counts only after a restart, since it may differ from the agent's.
+            began_at = time.time() if self._has_delivered else containers.first_start(run.pod)
+            left = began_at + limit - time.time() if limit else None
+            await self._until(lambda: is_ending() or self._has_overrun(), left)
+        if not is_ending():
             await self._insist(lambda: self._actions.stop(run, OUT_OF_TIME))
         # A pod's status lags, and shows whether the job has started only once it shows the waiter.
         if self._stopping and not await self._until(lambda: run.interrupted or self._has_begun(), _STATUS_SECONDS):
@@ -265,6 +286,11 @@ class Errand:
 
     async def _until_closed(self) -> None:
         await self._until(lambda: self._run.ending is not None)
+
+    def _has_overrun(self) -> bool:
+        """The kubelet has then ended it, and it may have exited with 0."""
+        limit = self._mark.time_limit
+        return bool(limit) and containers.longest_life(self._run.pod) >= limit + PROBE_DELAY_SECONDS
 
     def _has_begun(self) -> bool:
         return bool(state_of(self._run.pod, WAITER).running) or job_has_started(self._run.pod)

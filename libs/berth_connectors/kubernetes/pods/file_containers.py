@@ -17,6 +17,10 @@ WORK, CHECKPOINT, CONTROL = "work", "checkpoint", "control"  # The folders withi
 _FETCHER_SECONDS, _WAITER_SECONDS = 3600, 7 * 86400
 # The agent enforces a time limit, since the kubelet would end the waiter too. The kubelet's is only a backstop.
 _BACKSTOP_SECONDS = 86400
+# While no agent runs, a liveness probe that begins so long after the limit, and fails, ends the job's containers alone.
+PROBE_DELAY_SECONDS = 5
+_FAILING_PROBE = {"tcpSocket": {"port": 1}, "periodSeconds": 2, "failureThreshold": 1}
+_MOST_SECONDS = 2**31 - 1
 _NOBODY = 65534
 _WAITER_LIMITS = {CPU: "1", MEMORY: "128Mi"}
 _WAITER_LEAST = {CPU: "100m", MEMORY: "32Mi"}
@@ -44,7 +48,8 @@ class FileContainers:
         context = pod_context | own_context
         self.mark = FileMark(spec.get("activeDeadlineSeconds") or 0, context.get("runAsUser") is not None)
         if self.mark.time_limit:
-            spec["activeDeadlineSeconds"] = min(self.mark.time_limit + _BACKSTOP_SECONDS, 2**31 - 1)
+            spec["activeDeadlineSeconds"] = min(self.mark.time_limit + _BACKSTOP_SECONDS, _MOST_SECONDS)
+            _give_probes(spec, min(self.mark.time_limit + PROBE_DELAY_SECONDS, _MOST_SECONDS))
         if context.get("runAsNonRoot") and not self.mark.same_user:
             own_context = own_context | {"runAsUser": _NOBODY}
         folders = [WORK] * bool(files.upload or files.keep) + [CHECKPOINT] * files.checkpoint
@@ -110,12 +115,23 @@ def _give_folders(spec: dict[str, Any], folders: list[str]) -> None:
         spec["containers"][0]["workingDir"] = f"{ROOT}/{WORK}"
 
 
+def _give_probes(spec: dict[str, Any], seconds: int) -> None:
+    """A container that may restart would only begin again."""
+    for container in spec["containers"]:
+        policy = container.get("restartPolicy") or spec.get("restartPolicy") or "Never"
+        if policy == "Never" and not container.get("livenessProbe"):
+            container["livenessProbe"] = _FAILING_PROBE | {"initialDelaySeconds": seconds}
+
+
 def _with(items: list[Any] | None, more: list[Any]) -> list[Any]:
     return [*(each for each in items or () if each not in more), *more]
 
 
 def _remove_earlier(spec: dict[str, Any]) -> None:
     """An export of an earlier run still has them."""
+    for container in spec["containers"]:
+        if _FAILING_PROBE.items() <= (container.get("livenessProbe") or {}).items():
+            del container["livenessProbe"]
     for kind in ("initContainers", "containers"):
         if spec.get(kind):
             own = [each for each in spec[kind] if each.get("name") not in FILE_CONTAINERS]
