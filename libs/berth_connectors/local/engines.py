@@ -47,8 +47,10 @@ class Container(msgspec.Struct, frozen=True):
 
     def open_up(self, uid: str) -> None:
         """If it fails, as for an image with no chmod, most files can still be read. Blocks."""
-        if self.opening:
-            Handle(uid, self.engine, self.engine_env).ask(*self.opening)
+        if self.opening:  # The image is the user's, so its chmod may never return.
+            handle = Handle(uid, self.engine, self.engine_env)
+            if handle.ask(self.opening[0], f"--name={handle.name}", *self.opening[1:]) is None:
+                handle.remove()
 
 
 class Engine(NamedTuple):
@@ -87,11 +89,13 @@ class Engine(NamedTuple):
         if self.nests_cgroups:  # A relative parent puts the container beneath this process's cgroups.
             engine.append("--cgroup-manager=cgroupfs")
             options += ["--cgroups=no-conmon", "--cgroup-parent=."]
+        bounds = []
         if self.can_limit and limits.memory_bytes:
             size = max(limits.memory_bytes, _LEAST_MEMORY)
-            options += [f"--memory={size}", f"--memory-swap={size}"]
+            bounds += [f"--memory={size}", f"--memory-swap={size}"]
         if self.can_limit and 0 < limits.millicores < 1000 * (os.cpu_count() or 1):
-            options.append(f"--cpus={max(limits.millicores, _LEAST_MILLICORES) / 1000}")
+            bounds.append(f"--cpus={max(limits.millicores, _LEAST_MILLICORES) / 1000}")
+        options += bounds
         if workdir:
             if not workdir.startswith("/"):
                 raise InputError(f"a container's workingDir must start with /, and {describe(workdir)} does not")
@@ -112,6 +116,8 @@ class Engine(NamedTuple):
         opening = []
         if mounts and os.geteuid():  # The image's user is another one to the host.
             opening = ["run", "--rm", "--network=none", "--security-opt=no-new-privileges", "--user=0:0", *volumes]
+            opening += ["--cap-drop=ALL", "--cap-add=FOWNER", "--cap-add=DAC_OVERRIDE", *bounds]
+            opening += ["--log-driver=none", "--no-healthcheck", "--stop-timeout=0", "--pull=never"]
             opening += ["--entrypoint=chmod", "--", image, "-R", "a+rwX", *mounts.values()]
         lines = []
         for name, value in env.items():
