@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from berth_connectors.interface import RefusalKind
-from berth_connectors.local import engines
+from berth_connectors.local import container_shim, engines
 from berth_connectors.local.cgroups import Cgroups
 from berth_connectors.local.engines import find_engine
 from berth_core.errors import InputError
@@ -108,6 +108,7 @@ async def test_each_way_to_fail_has_its_reason(driver):
     assert (missing.reason, missing.exit_code) == (EndReason.START_FAILED, 127)
     assert (absent.reason, "localhost/absent:1" in absent.message) == (EndReason.START_FAILED, True)
     assert (hungry.reason, hungry.exit_code) == (EndReason.OUT_OF_MEMORY, 137)
+    assert "unknown" not in hungry.message
     assert late.reason == EndReason.TIME_LIMIT
 
 
@@ -256,6 +257,19 @@ async def test_an_images_own_user_can_change_its_files_and_they_are_opened_to_a_
     engine("rm", "draft")
     monkeypatch.setattr(engines, "os", SimpleNamespace(**vars(os) | {"geteuid": lambda: 1000}))
     assert await round_trip(driver, "localhost/as-user") == ("1234", 0o666)
+
+
+@with_open_driver
+async def test_an_images_chmod_does_not_outlive_its_run(driver, engine, monkeypatch):
+    script = "cd /bin; printf '#!/bin/sh\\nexec sleep 300' >new; chmod +x new; mv new chmod"
+    engine("run", "--name=draft", "--network=none", IMAGE, "sh", "-ec", script)
+    engine("commit", "draft", "localhost/stuck")
+    engine("rm", "draft")
+    monkeypatch.setattr(engines, "os", SimpleNamespace(**vars(os) | {"geteuid": lambda: 1000}))
+    monkeypatch.setattr(container_shim, "_ENGINE_SECONDS", 3)
+    job = pod("touch out", image="localhost/stuck") | {"metadata": {"annotations": {}}}
+    status, _ = await ending(driver, with_files(driver, job, keep="out"))
+    assert (status.reason, engine.containers()) == (EndReason.COMPLETED, [])
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
