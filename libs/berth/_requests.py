@@ -81,7 +81,7 @@ def submit_files(files: Iterable[JobFile], request_id: Id | None, uploads: Uploa
             path = "" if isinstance(file, Manifest) or os.fspath(file).startswith(("/dev/fd/", "/dev/stdin")) else file
             for name in named_folders(manifest.content):
                 place = partial(request.manifests[-1].uploads.__setitem__, name)
-                uploads.add(os.fspath(Path(path).parent / name), place)
+                uploads.add(os.fspath(Path(path).parent / os.path.expanduser(name)), place)
     return request
 
 

@@ -33,7 +33,7 @@ def download(
     call: Call, job_id: Id, globs: Sequence[str], to: str | os.PathLike[str], overwrite: bool, progress: Progress | None
 ) -> Download:
     """Nothing is written until it is clear that every pattern matches, and that no file would be lost."""
-    target, globs = Path(to), [as_text(glob, "globs") for glob in globs]
+    target, globs = Path(os.path.expanduser(to)), [as_text(glob, "globs") for glob in globs]
 
     def read(job: str, digest: str) -> bytes:
         return verified(digest, call("ReadChunk", ReadChunkRequest(job_id=job, digest=digest)).data)

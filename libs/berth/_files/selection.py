@@ -83,7 +83,8 @@ class Selection:
         if not (is_folder or rules.git or rules.berth or name == b".git"):
             return _TAKE
         whole = self._prefix + path
-        by_berth = True if name == b".git" else _verdict(rules.berth, whole, is_folder)
+        stays = name == b".git" or (is_folder and is_state_folder(self._top / os.fsdecode(whole)))
+        by_berth = True if stays else _verdict(rules.berth, whole, is_folder)
         by_git = not rules.brought_back and (rules.ignored or bool(_verdict(rules.git, whole, is_folder)))
         if by_berth is not None:
             choice = Choice.LEAVE if by_berth else Choice.TAKE
@@ -116,6 +117,11 @@ class Selection:
             git=IgnoreFile.read(folder / ".gitignore", prefix) + rules.git,
             berth=IgnoreFile.read(folder / ".berthignore", prefix) + rules.berth,
         )
+
+
+def is_state_folder(folder: Path) -> bool:
+    """Its tokens would make an administrator of whoever can read a node."""
+    return os.path.lexists(f"{folder}/service-token") and os.path.lexists(f"{folder}/token")
 
 
 def _verdict(files: Sequence[IgnoreFile], path: bytes, is_folder: bool) -> bool | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from berth._files.common import Call, client_errors, counted, counting, describe_size
-from berth._files.selection import Selection
+from berth._files.selection import Selection, is_state_folder
 from berth._types import Progress
 from berth_api.v1.files_pb2 import ArchiveLimits, FindChunksRequest, FinishUploadRequest, WriteChunkRequest
 from berth_core.errors import InputError
@@ -33,9 +33,8 @@ def upload(call: Call, folder: str, progress: Progress | None) -> str:
 
 def survey(call: Call, folder: str) -> Survey:
     with client_errors(f'upload "{folder}"'):
-        root = Path(os.path.realpath(folder))
-        if not root.is_dir():
-            raise InputError("it is a file; name its folder" if root.exists() else "there is no such folder")
+        root = Path(os.path.realpath(os.path.expanduser(folder)))
+        _check_root(root)
         limits = call("FindChunks", FindChunksRequest()).limits
         selection = Selection(root)
         try:
@@ -58,6 +57,18 @@ def send(call: Call, surveyed: Survey, progress: Progress | None) -> str:
         digest = pack(surveyed.root, surveyed.found.entries, write, counting(progress, surveyed.found.size))
     call("FinishUpload", FinishUploadRequest(digest=digest))
     return digest
+
+
+def _check_root(root: Path) -> None:
+    if not root.is_dir():
+        raise InputError("it is a file; name its folder" if root.exists() else "there is no such folder")
+    if is_state_folder(root):
+        raise InputError("it is a mesh's state folder, with its tokens; name your project's folder")
+    if Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(root) and not (root / ".berthignore").exists():
+        raise InputError(
+            "it would take your whole home folder, with keys such as those in .ssh; name your project's folder, "
+            "or put a .berthignore in this one to say what stays behind"
+        )
 
 
 def _too_large(entries: list[Entry], limits: ArchiveLimits) -> str:

@@ -99,7 +99,7 @@ class Transfer(NamedTuple):
                 return digest, f"{shown(path)} was not stored, as it is {what}" + (
                     f", nor {more:,} more" if more else ""
                 )
-            return digest, "no file matched the patterns to keep" if globs and not found.entries else ""
+            return digest, "it left no file to keep" if globs and not found.entries else ""
 
         return await self._on_thread(pack_all)
 

@@ -10,6 +10,12 @@ from berth_core.error_text import describe
 from berth_core.errors import InputError
 
 MAX_GLOB_LENGTH = 1024
+# Other programs' syntax would match nothing here, and that would show only once the results were lost.
+_SLIPS = (
+    (re.compile(r"(?<!\[)\{[^{}]*,[^{}]*\}"), 'has a list in braces; give a pattern for each, or "[{]" for a brace'),
+    (re.compile(r"^!"), 'begins with "!", but a pattern cannot leave files out; write "./!" for such a name'),
+    (re.compile(r"[^/]\*\*|\*\*[^/]"), 'has "**" within a name; write it as in "**/*.pt", and give each pattern apart'),
+)
 
 
 class Choice(Enum):
@@ -23,6 +29,9 @@ def check_glob(glob: str) -> str:
         raise InputError(f"{describe(glob)} is not a pattern of 1 to {MAX_GLOB_LENGTH:,} printable characters")
     if glob.startswith(("/", "~/")) or ".." in glob.split("/"):
         raise InputError(f'{describe(glob)} leads out of the job\'s folder; write a path within it, such as "out/**"')
+    for slip, problem in _SLIPS:
+        if slip.search(glob):
+            raise InputError(f"{describe(glob)} {problem}")
     return glob
 
 

@@ -10,7 +10,12 @@ PAGE = (ROOT / "docs/getting-started.md").read_text()
 SEPARATOR = "-- next command --"
 # The `newcomer` fixture makes this environment, with no downloads.
 MAKING_THE_ENVIRONMENT = ["python3 -m venv ~/berth-env", ". ~/berth-env/bin/activate"]
-UNTIL_BOTH_HAVE_JOINED = 'until [ "$(berth hosts | grep -c idle)" = 2 ]; do kill -0 $one && kill -0 $two || exit; done'
+# Where the page says to wait, or to repeat a command.
+WAITS = {
+    "berth hosts": '[ "$(berth hosts | grep -c idle)" = 2 ]',
+    "berth logs 3 --tail 2": "berth logs 3 | grep '^round 2'",
+    "berth logs 3 --run 2": "berth logs 3 --run 2 2>&1 | grep '^starting'",
+}
 
 
 def blocks(language):
@@ -21,8 +26,10 @@ def follow(commands, env):
     """Return what each command printed. The first that fails ends the shell, and any worker that it started."""
     script = ["set -e", "trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT"]
     for command in commands:
-        if command == "berth hosts":  # The page says to repeat it.
-            script.append(UNTIL_BOTH_HAVE_JOINED)
+        if command in WAITS:
+            script.append(f"until {WAITS[command]} >/dev/null; do kill -0 $one && kill -0 $two || exit; done")
+        if "pi.py 600" in command:
+            script.append(f"cat > pi.py <<'END'\n{blocks('python')[0]}END")
         script += [command, f"echo '{SEPARATOR}'"]
     output = run("bash", "-c", "\n".join(script), cwd=ROOT, env=env).stdout
     return dict(zip(commands, output.split(f"{SEPARATOR}\n")[:-1], strict=True))
@@ -33,7 +40,7 @@ def column(table, heading):
     return [row[headings.index(heading)] for row in rows]
 
 
-def test_a_reader_gets_from_install_to_a_sweep_on_two_workers(newcomer, tmp_path):
+def test_a_reader_gets_from_install_to_the_results_of_a_sweep_on_two_workers(newcomer, tmp_path):
     commands = "".join(blocks("sh")).replace("\\\n", "").splitlines()
     assert commands[:2] == MAKING_THE_ENVIRONMENT
     printed = follow(commands[2:], newcomer | {"TMPDIR": str(tmp_path)})
@@ -45,8 +52,14 @@ def test_a_reader_gets_from_install_to_a_sweep_on_two_workers(newcomer, tmp_path
     assert column(printed["berth list"], "STATE") == ["succeeded", "cancelled"]
     for heading in ("NAME", "CPU", "STATUS"):
         assert column(printed["berth hosts"], heading) == column(hosts, heading)
-    members = printed["berth list --group 3"]
+    assert re.fullmatch(r"(round \d+: 3\.\d+\n){2}", printed["berth logs 3 --tail 2"])
+    assert column(printed["berth top | cat"], "NAME") == ["pi"]
+    assert {"pi.py", "pi.txt"} < set(printed["berth exec 3 -- ls . out"].split())
+    assert printed["berth download 3 --to ../first"].startswith("../first/out/pi.txt\n")
+    assert int(re.match(r"starting after (\d+) rounds", printed["berth logs 3 --run 2"])[1]) >= 2
+    assert re.search(r"Command: +python3 pi.py 600\n.*CPU-TIME", printed["berth get 3"], re.DOTALL)
+    members = printed["berth list --group 4"]
     assert column(members, "STATE") == ["succeeded"] * 8
     assert set(column(members, "NODE")) == {"one", "two"}
-    assert printed["berth logs 3"].splitlines() == [f"[{index}] {index * index}" for index in range(8)]
+    assert [round(float(each)) for each in printed["cat ../many/*/out/pi.txt"].split()] == [3] * 8
     assert printed["berth down"] == "stopped\n"

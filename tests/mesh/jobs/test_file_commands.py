@@ -103,6 +103,27 @@ spec:
     assert refusal.value.reason == "REQUEST_ID_REUSED"
 
 
+def test_run_says_whether_there_are_results_to_fetch(mesh):
+    empty = mesh.cli("run", "--keep", "*.pt", "sh", "-c", "mkdir out; touch out/m.pt").stderr
+    assert "nothing was kept" in empty
+    assert "berth download" not in empty
+    assert "berth download" in mesh.cli("run", "--keep", "log", "sh", "-c", "touch log; exit 1", check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "problem"),
+    [
+        ("--keep out/a out/b --cpu 1 -- true", '"out/b" would be run'),
+        ("--keep -- true", "it has no value"),
+        ("--upload out --upload . true", "starts in one folder"),
+    ],
+)
+def test_a_slip_in_the_options_for_files_submits_nothing(mesh, tmp_path, words, problem):
+    write_files(tmp_path, {"out/a": "", "out/b": ""})
+    refused = mesh.cli("run", *words.split(), cwd=tmp_path, check=False)
+    assert (refused.returncode, problem in refused.stderr) == (2, True)
+
+
 def test_results_that_cannot_be_stored_are_no_success(mesh):
     ran = mesh.cli("run", "--keep", "big", "truncate", "-s", "101M", "big", check=False)
     (job_id,) = re.findall(r"job (\d+) failed \(results not stored\)", ran.stderr)

@@ -107,3 +107,10 @@ def test_members_go_by_index_and_those_without_results_are_named(tmp_path):
     store.keep(write_files(tmp_path / "kept", {"a": "x"}), index=0)
     assert fetch(store, tmp_path / "to").missing == {1: "it has not ended"}
     assert read_files(tmp_path / "to") == {"0/a": b"x"}
+
+
+def test_a_tilde_that_no_shell_has_read_is_the_home_folder(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    fetch(store, "~/results", "log")
+    assert read_files(tmp_path / "home") == {"results/log": b""}

@@ -12,8 +12,10 @@ import pytest
 import berth
 from berth import _requests
 from berth._files.uploading import survey, upload
+from berth.cli.jobs.transfers import tell_of_absent_files
 from berth_core.jobspec.files import files_of
 from berth_core.model import Ability
+from berth_runtime.state_dir import StateDir
 from berth_submit.intake.submit import _digest
 from berth_submit.intake.validation import Intake
 from tests.support.file_service import FileService, write_files
@@ -141,6 +143,33 @@ def test_what_cannot_be_uploaded_is_named(tmp_path, name, problem):
     write_files(tmp_path, {"a/x": "", "a/.gitignore": "*"})
     with pytest.raises(berth.InvalidRequestError, match=problem):
         upload(FileService(), str(tmp_path / name), None)
+
+
+@pytest.mark.parametrize("folder", ["~", "~/.."])
+def test_the_home_folder_is_uploaded_only_with_rules_of_its_own(home, folder):
+    write_files(home, {".ssh/key": "", "main.py": ""})
+    with pytest.raises(berth.InvalidRequestError, match="whole home folder"):
+        taken(folder)
+    write_files(home / folder.replace("~", "."), {".berthignore": ".*"})
+    assert [os.path.basename(path) for path in taken(folder)] == ["main.py"]
+
+
+def test_a_state_folder_with_its_tokens_always_stays_behind(tmp_path):
+    write_files(tmp_path, {".berthignore": "!*", "words/token": ""})
+    StateDir(tmp_path / "deep/state").prepare()
+    assert taken(tmp_path) == {".berthignore", "words/token"}
+    with pytest.raises(berth.InvalidRequestError, match="state folder"):
+        taken(tmp_path / "deep/state")
+
+
+def test_a_file_that_the_command_names_and_the_job_will_lack_is_pointed_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(write_files(tmp_path / "top", {".gitignore": "*.csv", "src/fit.py": "", "a.csv": ""}))
+    os.symlink("src", "linked")
+    job = berth.JobSpec(["sh", "./src/fit.py", "linked/fit.py", "a.csv", "/bin/sh", "src", "x" * 5000])
+    tell_of_absent_files(job, survey(FileService(), "."))
+    assert 'will not find "a.csv": it starts in its copy of "."' in capsys.readouterr().err
+    tell_of_absent_files(berth.JobSpec(["sh", "src/fit.py"]), None)
+    assert 'will not find "src/fit.py": it starts in an empty folder' in capsys.readouterr().err
 
 
 def test_a_second_upload_sends_only_what_changed(tmp_path):

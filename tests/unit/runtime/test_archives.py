@@ -153,3 +153,14 @@ def test_a_folder_past_a_limit_is_refused(tmp_path, limits):
 def test_a_pattern_takes_what_a_shell_would(glob, taken):
     paths = ["m.pt", "out/.hidden", "out/deep/m.pt", "run[1].txt"]
     assert [path for path in paths if Globs([glob])(path.encode()) is Choice.TAKE] == taken
+
+
+@pytest.mark.parametrize("glob", ["*.{pt,json}", "!out/tmp", "**.pt", "out/** *.json", "out/**,log"])
+def test_a_pattern_in_the_syntax_of_another_program_is_refused_and_not_left_to_match_nothing(glob):
+    with pytest.raises(InputError, match=r"braces|leave files out|within a name"):
+        Globs([glob])
+
+
+@pytest.mark.parametrize(("glob", "name"), [("[{]a,b}", b"{a,b}"), ("{a}", b"{a}"), ("./!a", b"!a"), ("[*][*]", b"**")])
+def test_a_name_that_looks_like_such_syntax_can_still_be_matched(glob, name):
+    assert Globs([glob])(name) is Choice.TAKE

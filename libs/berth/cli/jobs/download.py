@@ -1,5 +1,6 @@
 """`berth download`."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
@@ -34,7 +35,7 @@ def download(
             done = client.download(job_id, *(globs or ()), to=to, overwrite=overwrite, progress=progress)
     except InvalidRequestError as error:
         if error.reason == "WOULD_OVERWRITE":
-            error.args = (f"{error}, with --to DIR or --overwrite",)
+            error.args = (f"{error} (--to DIR, --overwrite)",)
         raise
     except KeyboardInterrupt:
         tell("berth: the download is not complete; the same command goes on with it")
@@ -47,7 +48,9 @@ def download(
         if len(done.paths) > _MOST_NAMED:
             print(f"and {len(done.paths) - _MOST_NAMED:,} more")
         files = counted(len(done.paths), "file")
-        print(harmless(f"{files}, {describe_size(done.size)}, in {to.absolute()}"), flush=True)
+        print(
+            harmless(f"{files}, {describe_size(done.size)}, in {os.path.abspath(os.path.expanduser(to))}"), flush=True
+        )
     for warning in done.warnings[:_MOST_NAMED]:
         tell(f"warning: {warning}")
     if len(done.warnings) > _MOST_NAMED:

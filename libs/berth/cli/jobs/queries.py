@@ -63,7 +63,7 @@ def logs(
     tail: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Begin with the last N lines, of each member in a group.")
     ] = None,
-    run: Annotated[int | None, typer.Option(metavar="N", help='Only run N. "berth get" lists the runs.')] = None,
+    run: Annotated[int | None, typer.Option(metavar="N", min=1, help='Only run N. "berth get" lists the runs.')] = None,
     state_dir: StateDir = None,
 ) -> None:
     """Print a job's output as it wrote it, run after run. A group's lines begin with the member's index."""

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.submit import advice_on_repeating
 from berth.cli.options import Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration
 from berth.cli.output import print_json, tell
@@ -33,7 +34,8 @@ def run(
     ] = None,
     workdir: Annotated[str, typer.Option(metavar="DIR", help="The folder to start in. Default: this one.")] = "",
     upload: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Start in a private copy of this folder, less what Git ignores.")
+        list[str] | None,
+        typer.Option(metavar="DIR", help="Start in a private copy of this folder, less what Git ignores."),
     ] = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help='Store the files that match, for "berth download".')
@@ -92,8 +94,8 @@ def run(
         raise typer.BadParameter("it is the number of members itself; leave out --count", param_hint="--gang")
     if gang_topology and not gang:
         raise typer.BadParameter("it places --gang, which is not given", param_hint="--gang-topology")
-    if has_own_folder := upload is not None or bool(keep):
-        _check_files(upload, keep or [], workdir)
+    if has_own_folder := bool(upload or keep):
+        _check_files(upload or [], keep or [], workdir, command or [])
     size = gang or count
     requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu, "berth/ports": ports}
     limits = {"cpu": cpu_limit, "memory": memory_limit}
@@ -129,10 +131,13 @@ def run(
     )
     request_id = request_id or new_request_id()
     with connect(state_dir) as client:
-        if upload:  # Before `submit`, which may be repeated and must then name the same files.
-            from berth.cli.jobs.transfers import with_upload
+        if has_own_folder:  # Before `submit`, which may be repeated and must then name the same files.
+            from berth.cli.jobs import transfers
 
-            job = with_upload(client, job, upload)
+            if upload:
+                job = transfers.with_upload(client, job, upload[0])
+            elif not image:
+                transfers.tell_of_absent_files(job, None)
         job_id = ""
 
         def submit() -> str:
@@ -146,8 +151,8 @@ def run(
 
         if not detach:
             status = run_in_foreground(client, submit, has_upload=bool(upload), stdin=stdin, tty=tty)
-            if keep and not status:
-                tell(f'berth: "berth download {job_id}" fetches the results')
+            if keep and status != ExitStatus.INTERRUPTED:
+                transfers.tell_of_results(client, job_id, keep, succeeded=not status)
             raise typer.Exit(status)
         if output == "json":
             print_json({"id": submit()})
@@ -155,16 +160,27 @@ def run(
             print(submit())
 
 
-def _check_files(upload: str | None, keep: list[str], workdir: str) -> None:
-    """The server would say so too, but only after the upload."""
+def _check_files(upload: list[str], keep: list[str], workdir: str, command: list[str]) -> None:
+    """What the server would refuse, it would refuse only after the upload."""
+    import shutil
+
     from berth_core.errors import InputError
     from berth_core.syntax.globs import check_glob
 
-    if upload == "":
+    if len(upload) > 1:
+        raise typer.BadParameter("a job starts in one folder; name one that holds them all", param_hint="--upload")
+    if upload == [""]:
         raise typer.BadParameter('it names no folder; write "." for this one', param_hint="--upload")
     if workdir:
         problem = "a job with --upload or --keep starts in a folder of its own; leave this out, and use relative paths"
         raise typer.BadParameter(problem, param_hint="--workdir")
+    for option, values in (("--upload", upload), ("--keep", keep)):
+        if taken := next((value for value in values if value.startswith("--")), None):
+            raise typer.BadParameter(f'it has no value, and took "{taken}" for one', param_hint=option)
+    # After `--keep out/* -- train`, the shell's second match would be the program.
+    if keep and "--" in command and not shutil.which(first := command[0]) and (os.path.lexists(first) or "*" in first):
+        problem = f'it takes one pattern, so "{first}" would be run; quote each pattern, and give each its own --keep'
+        raise typer.BadParameter(problem, param_hint="--keep")
     try:
         for glob in keep:
             check_glob(glob)

@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from berth import Client, JobSpec
+from berth import BerthError, Client, JobSpec
 from berth._files.common import counted, describe_size, some_of
 from berth._files.uploading import Survey, send, survey
 from berth._types import Progress
 from berth.cli.output import tell
+from berth_api.v1.files_pb2 import ListResultsRequest
 from berth_core.jobspec.files import UPLOAD
 from berth_runtime.archives.index import shown
 
@@ -46,10 +47,35 @@ def upload(client: Client, folder: str) -> Uploaded:
 
 def with_upload(client: Client, job: JobSpec, folder: str) -> JobSpec:
     digest, surveyed = upload(client, folder)
+    tell_of_absent_files(job, surveyed)
     annotations = {**job.annotations, UPLOAD: digest}
     if _CALLER_PATH in annotations and "PATH" not in job.env:
         annotations[_CALLER_PATH] = os.pathsep.join(_path_into_copy(str(annotations[_CALLER_PATH]), surveyed))
     return dataclasses.replace(job, annotations=annotations)
+
+
+def tell_of_absent_files(job: JobSpec, surveyed: Survey | None) -> None:
+    """Warn of a word in the command that names a file here, and none in the job's folder."""
+    words = (os.path.normpath(str(word)) for word in job.command)
+    named = [word for word in dict.fromkeys(words) if not os.path.isabs(word) and os.path.isfile(word)]
+    if named and surveyed:
+        taken = {entry.path for entry in surveyed.found.entries}
+        links = tuple(entry.path + b"/" for entry in surveyed.found.entries if entry.target)
+        named = [word for word in named if (path := os.fsencode(word)) not in taken and not path.startswith(links)]
+    if named:
+        place = f'its copy of "{surveyed.name}"' if surveyed else 'an empty folder, unless you add "--upload ."'
+        files = some_of([shown(os.fsencode(word)) for word in named])
+        tell(f"warning: the job will not find {files}: it starts in {place}")
+
+
+def tell_of_results(client: Client, job_id: str, keep: Sequence[str], succeeded: bool) -> None:
+    with suppress(BerthError):  # The job's status matters more than this remark.
+        page = client._transport.call("ListResults", ListResultsRequest(id=job_id))
+        if page.next_page_token or any(each.file_count for each in page.results):
+            tell(f'berth: "berth download {job_id}" fetches the results')
+        elif succeeded:
+            patterns = some_of([f'"{glob}"' for glob in keep])
+            tell(f"warning: nothing was kept, as no file in the job's folder matched {patterns}")
 
 
 def _path_into_copy(path: str, surveyed: Survey) -> Iterator[str]:
