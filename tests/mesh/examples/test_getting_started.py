@@ -53,7 +53,7 @@ def test_a_reader_gets_from_install_to_the_results_of_a_sweep_on_two_workers(new
     for heading in ("NAME", "CPU", "STATUS"):
         assert column(printed["berth hosts"], heading) == column(hosts, heading)
     assert re.fullmatch(r"(round \d+: 3\.\d+\n){2}", printed["berth logs 3 --tail 2"])
-    assert column(printed["berth top | cat"], "NAME") == ["pi"]
+    assert column(printed["berth top"], "NAME") == ["pi"]
     assert {"pi.py", "pi.txt"} < set(printed["berth exec 3 -- ls . out"].split())
     assert printed["berth download 3 --to ../first"].startswith("../first/out/pi.txt\n")
     assert int(re.match(r"starting after (\d+) rounds", printed["berth logs 3 --run 2"])[1]) >= 2
