@@ -64,7 +64,8 @@ def _check_root(root: Path) -> None:
         raise InputError("it is a file; name its folder" if root.exists() else "there is no such folder")
     if is_state_folder(root):
         raise InputError("it is a mesh's state folder, with its tokens; name your project's folder")
-    if Path(os.path.realpath(os.path.expanduser("~"))).is_relative_to(root) and not (root / ".berthignore").exists():
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    if home.is_relative_to(root) and home.is_dir() and not (root / ".berthignore").exists():
         raise InputError(
             "it would take your whole home folder, with keys such as those in .ssh; name your project's folder, "
             "or put a .berthignore in this one to say what stays behind"
