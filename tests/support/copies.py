@@ -26,13 +26,17 @@ def free_addresses(count):
 
 
 class Copies(Mesh):
-    """Processes are named as in `decision-0` and `agent-east`. Services in `by_name` are listed under localhost."""
+    """Processes are named as in `decision-0` and `agent-east`. Services in `by_name` are listed under localhost.
+
+    `copies` is a number for every service, or a dict for those that have more than one.
+    """
 
     def __init__(self, folder, config, copies=1, *, by_name=(), env=None, metrics=False):
         super().__init__(folder, config, env, metrics=metrics)
         state = StateDir(self.state_dir)
         state.prepare()
-        self.copies = {service: [f"{service}-{number}" for number in range(copies)] for service in SCHEDULER}
+        counts = copies if isinstance(copies, dict) else dict.fromkeys(SCHEDULER, copies)
+        self.copies = {each: [f"{each}-{number}" for number in range(counts.get(each, 1))] for each in SCHEDULER}
         clusters = [cluster["name"] for cluster in config["clusters"]]
         names = [*(name for names in self.copies.values() for name in names), *(f"agent-{name}" for name in clusters)]
         free = free_addresses(2 * len(names))

@@ -3,6 +3,8 @@
 import sqlite3
 from contextlib import closing
 
+import psycopg
+
 from berth import JobSpec
 from berth_ledger.db.schema import RUNS_PER_JOB
 from tests.support.mesh import wait_until
@@ -17,10 +19,12 @@ def text(client, job_id, **options):
 
 
 def is_recorded(mesh, job_id, run=1):
-    """Whether the mesh's SQLite ledger has the run's log as stored."""
-    with closing(sqlite3.connect(f"file:{mesh.state_dir}/ledger.db?mode=ro", uri=True)) as ledger:
+    """Whether the mesh's ledger has the run's log as stored."""
+    url = mesh.env.get("BERTH_LEDGER") or (mesh.config or {}).get("ledger")
+    file = f"file:{mesh.state_dir}/ledger.db?mode=ro"
+    with closing(psycopg.connect(url) if url else sqlite3.connect(file, uri=True)) as ledger:
         run_id = int(job_id) * RUNS_PER_JOB + run
-        return bool(ledger.execute("SELECT 1 FROM stored_logs WHERE id = ?", [run_id]).fetchone())
+        return bool(ledger.execute(f"SELECT 1 FROM stored_logs WHERE id = {run_id}").fetchone())
 
 
 def wait_for_store(mesh, *job_ids, run=1):

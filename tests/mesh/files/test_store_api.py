@@ -1,4 +1,4 @@
-"""FileService, and nodes' calls, against a running Submit."""
+"""FileService, and nodes' calls, against a running Submit with each kind of store."""
 
 import asyncio
 import hashlib
@@ -15,9 +15,18 @@ from berth_api.v1.files_pb2_grpc import FileServiceStub
 from berth_api.v1.job_pb2 import JobSpec, JobTemplate
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
+from tests.support.mesh import Mesh
+from tests.support.s3 import shared_s3
 
 MIB = 2**20
-MESH_CONFIG = {"store": {"quotaPerUser": "8Mi", "maxArchiveSize": "6Mi", "maxArchiveEntries": 1000}}
+LIMITS = {"quotaPerUser": "8Mi", "maxArchiveSize": "6Mi", "maxArchiveEntries": 1000}
+
+
+@pytest.fixture(scope="module", params=["folder", "s3"])
+def module_mesh(request, tmp_path_factory):
+    place = shared_s3().new_store() if request.param == "s3" else {"folder": "store"}
+    with Mesh(tmp_path_factory.mktemp("mesh"), {"store": LIMITS | place}) as mesh:
+        yield mesh
 
 
 def sha(data):

@@ -16,9 +16,12 @@ from berth_api.v1.hosts_pb2 import DisableHostRequest, ExpireOffersRequest, List
 from berth_api.v1.hosts_pb2_grpc import HostServiceStub
 from berth_api.v1.offers_pb2_grpc import OfferServiceStub
 from tests.mesh.jobs.test_gang_rendezvous import MEMBER
+from tests.support.file_service import read_files, write_files
 from tests.support.gang_jobs import log_of, members_of, submit_gang
 from tests.support.mesh import wait_until
 from tests.support.sharing import set_limit
+from tests.support.simulated import reach
+from tests.support.stored_logs import text, wait_for_store
 from tests.support.users import bearer, channel_to, client_with, make_token
 from tests.support.workers import Worker, hosts, hosts_cluster, worker_address, worker_token_file
 
@@ -206,7 +209,7 @@ def test_a_mapped_users_job_runs_as_their_account_and_cannot_read_the_token(mesh
         worker.kill()
 
 
-def test_a_worker_finds_the_mesh_of_this_machine_and_uses_its_tls(make_mesh):
+def test_a_worker_finds_the_mesh_of_this_machine_and_uses_its_tls_for_jobs_files_and_execs(make_mesh, tmp_path):
     tls = {"ca": "certs/ca.crt", "cert": "certs/service.crt", "key": "certs/service.key"}
     mesh = make_mesh({"clusters": [hosts_cluster()], "tls": tls}, start=False)
     mesh.cli("certs", "certs")
@@ -216,3 +219,15 @@ def test_a_worker_finds_the_mesh_of_this_machine_and_uses_its_tls(make_mesh):
     assert mesh.cli("run", "--", "echo", "sealed").stdout == "sealed\n"
     wait_until(lambda: "if the agent has TLS, give --ca-file" in plain.log())
     assert "plain" not in hosts(mesh.client())
+
+    client, data = mesh.client(), os.urandom(5 * 2**20)
+    script = "echo waiting; until [ -e go ]; do sleep 0.05; done; cat go data > out"
+    upload = write_files(tmp_path / "from", {"data": data})
+    job_id = client.submit(berth.JobSpec(["sh", "-c", script], upload=upload, keep=["out"]))
+    reach(client, job_id, "running")
+    mesh.cli("exec", job_id, "--", "sh", "-c", "printf x > soon; mv soon go", check=False)  # It may end with the job.
+    assert client.wait(job_id, timeout=60).state == "succeeded"
+    client.download(job_id, to=tmp_path / "to")
+    assert read_files(tmp_path / "to") == {"out": b"x" + data}
+    wait_for_store(mesh, job_id)
+    assert text(client, job_id) == b"waiting\n"
