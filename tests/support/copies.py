@@ -1,6 +1,5 @@
 """A mesh of `berth serve` processes, with any number of copies of each service and nothing that restarts them."""
 
-import json
 import signal
 import socket
 import subprocess
@@ -58,9 +57,7 @@ class Copies(Mesh):
     def configure(self, **changes):
         """Change the file, in one step, under the processes that read it."""
         self.config |= changes
-        draft = self.folder / "berth.new"
-        draft.write_text(json.dumps(self.config, default=str))
-        draft.replace(self.folder / "berth.yaml")
+        self.write_config()
 
     def up(self):
         try:

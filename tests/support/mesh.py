@@ -56,11 +56,11 @@ class Mesh:
             from tests.support.postgres import shared_postgres
 
             self.env["BERTH_LEDGER"] = shared_postgres().new_database()
-        self._bucket = None
+        self.bucket = None
         if os.environ.get("TEST_STORE") == "s3":
             from tests.support.s3 import shared_s3
 
-            self._bucket = shared_s3().new_store()
+            self.bucket = shared_s3().new_store()
         self._clients = []
         self._processes = []
 
@@ -83,13 +83,19 @@ class Mesh:
         arguments = ["up", "--listen", "127.0.0.1:0"]
         if self.metrics:
             arguments.append("--metrics")
-        config = self.config
-        if self._bucket and not {"folder", "bucket"} & (store := (config or {}).get("store", {})).keys():
-            config = (config or {}) | {"store": store | self._bucket}
-        if config is not None:
-            (self.folder / "berth.yaml").write_text(json.dumps(config, default=str))
+        if self.config is not None or self.bucket:
+            self.write_config()
             arguments += ["--config", "berth.yaml"]
         return arguments
+
+    def write_config(self):
+        """In one step, since processes may be reading it."""
+        config = self.config or {}
+        if self.bucket and not {"folder", "bucket"} & (store := config.get("store", {})).keys():
+            config = config | {"store": store | self.bucket}
+        draft = self.folder / "berth.new"
+        draft.write_text(json.dumps(config, default=str))
+        draft.replace(self.folder / "berth.yaml")
 
     def up(self, check=True):
         return self.cli(*self.up_arguments(), "--detach", check=check, timeout=150)

@@ -1,7 +1,6 @@
 """Logs that outlive their workers and clusters, and reading parts of logs."""
 
 import asyncio
-import json
 import random
 import shutil
 import signal
@@ -10,8 +9,10 @@ import pytest
 
 import berth
 from berth import GroupSpec
+from berth_runtime.blobs.marks import LEDGER_KEY
 from tests.support.doctor import Report
 from tests.support.mesh import Mesh, wait_until
+from tests.support.s3 import shared_s3
 from tests.support.stored_logs import is_recorded, shell, text, wait_for_store
 from tests.support.workers import Worker, hosts_cluster
 
@@ -27,12 +28,21 @@ def module_mesh(tmp_path_factory):
         yield mesh
 
 
+def spoil_store(mesh):
+    """Put a store that has not been used yet out of order, and return what mends it."""
+    if mesh.bucket:
+        (objects := shared_s3().objects(mesh.bucket)).put(LEDGER_KEY, b"another ledger")
+        return lambda: objects.delete(LEDGER_KEY)
+    shutil.rmtree(store := mesh.state_dir / "store", ignore_errors=True)
+    store.write_text("in the way")
+    return store.unlink
+
+
 def test_logs_outlive_their_worker_while_another_host_is_silent(mesh):
     client = mesh.client()
     leaving, paused = (Worker(mesh, name, "--attribute", f"name={name}") for name in ("leaving", "paused"))
     leaving.joined(), paused.joined()
-    shutil.rmtree(store := mesh.state_dir / "store", ignore_errors=True)
-    store.write_text("in the way")
+    mend_store = spoil_store(mesh)
     late = client.wait(client.submit(shell("echo caught up", "hosts", node_selector="name=paused")), timeout=60)
     wait_until(lambda: Report.of_command(mesh).all("warning", "logs"))
     assert text(client, late.id) == b"caught up\n"
@@ -47,7 +57,7 @@ def test_logs_outlive_their_worker_while_another_host_is_silent(mesh):
     begun = next(reading)
     paused.process.send_signal(signal.SIGSTOP)
     try:
-        store.unlink()
+        mend_store()
         wait_for_store(mesh, large, silent, *(member.id for member in client.list(group=sweep)))
         assert not is_recorded(mesh, late.id)
     finally:
@@ -79,7 +89,7 @@ def test_a_log_outlives_its_cluster_and_one_that_was_pruned_first_says_so(mesh):
     assert "does not have it any more" in done.stderr
 
     del mesh.config["clusters"][2]
-    (mesh.folder / "berth.yaml").write_text(json.dumps(mesh.config))
+    mesh.write_config()
     mesh.cli("reload")
     wait_until(lambda: len(client.clusters()) == 2)
     assert text(client, kept) == b"kept\n"
