@@ -98,6 +98,8 @@ def trip(mesh, tmp_path):
         yield Trip(mesh, client, tmp_path)
     mesh.valve.open()
     mesh.restore()
+    if mesh.worker.process.poll() is not None:
+        mesh.worker.start()
 
 
 def restart(mesh, *names):
@@ -148,7 +150,7 @@ def test_half_stored_results_of_a_host_that_is_given_up_are_no_success(mesh, tri
     mesh.worker.kill()
     mesh.valve.open()
     wait_until(lambda: not hosts(trip.client)["one"].connected)
-    assert trip.client.get(trip.job_id).state == "running"
+    assert trip.client.get(trip.job_id).state in ("placed", "running")  # A short command's start is told late.
     mesh.cli("nodes", "give-up", "metal/one")
     reach(trip.client, trip.job_id, "queued")
     with pytest.raises(berth.NotFoundError, match="has no results"):
