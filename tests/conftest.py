@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -6,6 +7,8 @@ from tests.support.mesh import Mesh
 
 # Only the tests of containers use an engine, and they bring their own.
 os.environ["BERTH_CONTAINER_ENGINE"] = "none"
+# A shell's background job ignores Ctrl-C, and would pass that on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

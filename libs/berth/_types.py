@@ -294,7 +294,8 @@ class Job:
     submitted_with: str | None = None  # A token's name, or ADMINISTRATOR/NAME if one acted for the user.
     redacted: bool = False  # It is another user's, so its name, labels, messages and the like are left out.
     trace_url: str | None = None  # Its trace in Jaeger. Only `get` sets it.
-    details: JobDetails | None = None  # Only `get` sets it, and only for the job's owner and administrators.
+    # Only `get` sets it, and only for the job's owner and administrators. A job from `list` is equal all the same.
+    details: JobDetails | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

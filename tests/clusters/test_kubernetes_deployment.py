@@ -1,6 +1,7 @@
 """deploy/kubernetes, applied as its page says, and then run from what the API server stored."""
 
 import http.client
+import itertools
 import json
 import secrets
 import shlex
@@ -199,7 +200,12 @@ def test_the_agent_has_exactly_the_documented_rights(control_plane):
         api = Api(control_plane.port, control_plane.certificate, token["status"]["token"])
         review = api.post("/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", {"spec": {"namespace": namespace}})
         rules = review["status"]["resourceRules"]
-        return {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
+        suffixes = {"metrics.k8s.io": ".metrics.k8s.io"}  # Its resource is called pods too.
+        return {
+            (resource + suffixes.get(group, ""), verb)
+            for rule in rules
+            for group, resource, verb in itertools.product(rule["apiGroups"], rule["resources"], rule["verbs"])
+        }
 
     table = (PROJECT / "docs/fleet/kubernetes.md").read_text().split("| Where | Resource | Verbs |")[1].split("\n\n")[0]
     everywhere, listed, place = set(), set(), ""

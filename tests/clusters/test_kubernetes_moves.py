@@ -105,8 +105,15 @@ class Lab:
         return min(sum(map(is_healthy, pods)) for pods in self.kubelets.states(app, since))
 
     def most_on_a_node(self):
-        """Every pod here takes one CPU."""
-        nodes = ([each["spec"].get("nodeName") for each in pods.values()] for pods in self.kubelets.history)
+        """Every pod here takes one CPU. A kubelet's last deletion is two writes, and the first frees the room."""
+        nodes = (
+            [
+                each["spec"].get("nodeName")
+                for each in pods.values()
+                if each["metadata"].get("deletionGracePeriodSeconds") != 0
+            ]
+            for pods in self.kubelets.history
+        )
         return max(count for names in nodes for name, count in Counter(names).items() if name)
 
 

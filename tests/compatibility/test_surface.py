@@ -64,7 +64,7 @@ BREAKS = {
     "renamed-variable": ("variables", Edit("berth*", "BERTH_CA_FILE", "BERTH_CA"), "variable BERTH_CA_FILE is gone"),
 }
 ADDITIONS = (
-    Edit("berth", '"--detach"', '"--detach", "--background"'),
+    Edit("berth", '"--detach", ', '"--detach", "--background", '),
     Edit("berth", '"mermaid", "dot"', '"mermaid", "dot", "svg"'),
     Edit("berth", r"(def explain\(self, job_id: Id)", r"\1, verbose: bool = False"),
     Edit("berth_runtime", '(    purpose: str = "")', r'\1\n    contact: str = ""'),

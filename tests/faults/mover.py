@@ -31,7 +31,8 @@ class Mover:
             message.template.movable = True
         ids = await self._traffic.submit("m", orders, user=USER)
         for number in itertools.count():
-            if not keep_going():
+            moves = (move for plan in self.plans.values() for move in plan["moves"])
+            if not keep_going() and any(move["state"] == "done" for move in moves):  # Faults may halt every plan.
                 break
             request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(ids=ids))
             jobs = (await self._traffic.call("ListJobs", request)).jobs

@@ -1,6 +1,7 @@
 """The `berth` command on a real terminal, and what every kind of cluster must do for it."""
 
 import fcntl
+import itertools
 import os
 import re
 import secrets
@@ -40,6 +41,11 @@ class Terminal:
 
     def type(self, text):
         os.write(self._master, text.encode())
+
+    def shows(self, pattern):
+        if select.select([self._master], [], [], 0)[0]:
+            self._unread += os.read(self._master, 4096)
+        return re.search(pattern.encode(), self._unread)
 
     def expect(self, pattern):
         while not (found := re.search(pattern.encode(), self._unread)):
@@ -83,8 +89,13 @@ def check_terminal_and_hang_up(mesh, client, job_id, env=None):
     name = secrets.token_hex(8)
     with Terminal(mesh, "exec", job_id, "-it", "--", "sh", "-c", script, name, env=env) as terminal:
         assert terminal.expect(r"(.*) ready") == "vt220 30 100"
-        terminal.resize(41, 133)
-        terminal.expect("41 133")
+        widths = itertools.cycle((133, 134))
+
+        def is_resized():  # Docker's command misses a change that comes as it starts.
+            terminal.resize(41, next(widths))
+            return terminal.shows("41 13[34]")
+
+        wait_until(is_resized, interval=0.2)
         terminal.type("\x03")
         terminal.expect("interrupted")
         terminal.process.terminate()
