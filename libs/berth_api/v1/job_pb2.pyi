@@ -21,6 +21,38 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _DependencyKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DependencyKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DependencyKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DEPENDENCY_KIND_UNSPECIFIED: _DependencyKind.ValueType  # 0
+    """Refused."""
+    DEPENDENCY_KIND_SUCCESS: _DependencyKind.ValueType  # 1
+    """All the jobs have succeeded."""
+    DEPENDENCY_KIND_FAILURE: _DependencyKind.ValueType  # 2
+    """All have ended, and one has failed."""
+    DEPENDENCY_KIND_ANY: _DependencyKind.ValueType  # 3
+    """All have ended."""
+    DEPENDENCY_KIND_EACH: _DependencyKind.ValueType  # 4
+    """Each member of this sweep waits for the success of the member with its index in that one."""
+
+class DependencyKind(_DependencyKind, metaclass=_DependencyKindEnumTypeWrapper):
+    """What a job waits for."""
+
+DEPENDENCY_KIND_UNSPECIFIED: DependencyKind.ValueType  # 0
+"""Refused."""
+DEPENDENCY_KIND_SUCCESS: DependencyKind.ValueType  # 1
+"""All the jobs have succeeded."""
+DEPENDENCY_KIND_FAILURE: DependencyKind.ValueType  # 2
+"""All have ended, and one has failed."""
+DEPENDENCY_KIND_ANY: DependencyKind.ValueType  # 3
+"""All have ended."""
+DEPENDENCY_KIND_EACH: DependencyKind.ValueType  # 4
+"""Each member of this sweep waits for the success of the member with its index in that one."""
+Global___DependencyKind: _TypeAlias = DependencyKind  # noqa: Y015
+
 class _JobState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -155,11 +187,36 @@ class JobSpec(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class InputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     TEMPLATE_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
+    DEPENDENCIES_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name for people, up to 253 characters. It need not be unique. Default: the command's or the image's name."""
+    hold: _builtins.bool
+    """It stays out of the queue until it is released. Default: false."""
     @_builtins.property
     def template(self) -> Global___JobTemplate:
         """What to run and where. Jobs with equal templates are validated and stored once."""
@@ -168,20 +225,59 @@ class JobSpec(_message.Message):
     def group(self) -> Global___GroupSpec:
         """Makes it a group of jobs with this template."""
 
+    @_builtins.property
+    def dependencies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Dependency]:
+        """It stays out of the queue until all of these hold, and is cancelled once one of them no longer can."""
+
+    @_builtins.property
+    def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By NAME, a job as in Dependency. It waits for that job's success, and finds its kept files in inputs/NAME/."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         template: Global___JobTemplate | None = ...,
         group: Global___GroupSpec | None = ...,
+        dependencies: _abc.Iterable[Global___Dependency] | None = ...,
+        hold: _builtins.bool = ...,
+        inputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "template", b"template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "name", b"name", "template", b"template"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dependencies", b"dependencies", "group", b"group", "hold", b"hold", "inputs", b"inputs", "name", b"name", "template", b"template"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
+
+@_typing.final
+class Dependency(_message.Message):
+    """A condition on other jobs of the same owner."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    kind: Global___DependencyKind.ValueType
+    """The condition."""
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Jobs or groups, each by its id or by its name within the same submission."""
+
+    def __init__(
+        self,
+        *,
+        kind: Global___DependencyKind.ValueType = ...,
+        jobs: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "kind", b"kind"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Dependency: _TypeAlias = Dependency  # noqa: Y015
 
 @_typing.final
 class GroupSpec(_message.Message):
