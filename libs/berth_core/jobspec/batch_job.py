@@ -50,7 +50,7 @@ def read_batch_job(job: Fields, fleet: Fleet) -> Job:
     if member.gang:
         policy = as_gang(policy, spec, member.gang)
     warnings = tuple(f"{_TEMPLATE}.{each}" if each.startswith("spec.") else each for each in member.warnings)
-    return Job(member.name, replace(member.template, retries=retries), warnings, policy, member.gang)
+    return member._replace(template=replace(member.template, retries=retries), warnings=warnings, policy=policy)
 
 
 def _check_keys(fields: Fields, schema: known.Schema, path: str) -> None:

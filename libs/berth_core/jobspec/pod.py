@@ -57,6 +57,7 @@ class Job(NamedTuple):
     warnings: tuple[str, ...]
     policy: GroupPolicy | None = None  # Set for a group, whose members all have the template.
     gang: GangMark | None = None
+    held: bool = False  # It stays out of the queue until it is released.
 
 
 def read_pod(document: object, fleet: Fleet) -> Job:
@@ -167,7 +168,7 @@ def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
     if review.warnings or template.pod.count(old) != 1 or len(pod) > MAX_POD_BYTES:
         return None
     shape = Shape(as_requests(limits | requests), template.shape.rules)
-    return Job(job.name, Template(pod, shape, template.priority, template.retries, template.at_most_once), ())
+    return job._replace(template=Template(pod, shape, template.priority, template.retries, template.at_most_once))
 
 
 def _has_image(spec: Fields) -> bool:
