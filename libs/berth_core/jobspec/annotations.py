@@ -1,14 +1,15 @@
 """Checks annotations, and reads Berth's own settings from them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import msgspec
 
 from berth_core.error_text import describe, nearest
-from berth_core.jobspec.fields import FieldError, child, did_you_mean, mapping, parsed, text
-from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD, FileSettings, read_files
+from berth_core.jobspec.fields import FieldError, Fields, child, did_you_mean, mapping, parsed, text
+from berth_core.jobspec.files import CHECKPOINT, HAS_INPUTS, KEEP, UPLOAD, FileSettings, read_files
 from berth_core.model import DEFAULT_PRIORITY, MAX_PRIORITY, Selector
 from berth_core.syntax.host_rules import HostRules, parse_constraints, parse_fitness
 from berth_core.syntax.labels import check_dns_name, check_label_key
@@ -28,6 +29,13 @@ GANG_TOPOLOGY = "berth/gang-topology"
 HOST_CONSTRAINTS = "berth/host-constraints"
 SOFT_HOST_CONSTRAINTS = "berth/soft-host-constraints"
 FITNESS = "berth/fitness"
+AFTER = "berth/after"
+AFTER_FAILURE = "berth/after-failure"
+AFTER_ANY = "berth/after-any"
+AFTER_EACH = "berth/after-each"
+HOLD = "berth/hold"
+INPUTS = "berth/inputs"
+CONDITIONS = (AFTER, AFTER_FAILURE, AFTER_ANY, AFTER_EACH)
 # `berth run` sets these, and the process runner reads them.
 CALLER_HOST = "berth/caller-host"
 CALLER_DIR = "berth/caller-dir"
@@ -50,6 +58,10 @@ ANNOTATIONS = (
     UPLOAD,
     KEEP,
     CHECKPOINT,
+    *CONDITIONS,
+    HOLD,
+    INPUTS,
+    HAS_INPUTS,
     CALLER_HOST,
     CALLER_DIR,
     CALLER_PATH,
@@ -57,16 +69,26 @@ ANNOTATIONS = (
 
 MAX_RETRIES = 10_000
 MAX_GANG_SIZE = 1000
+MAX_INPUTS = 100
 MAX_ANNOTATION_BYTES = 256 * 1024
 
 _PREFIX = "berth/"
 _PATH = "metadata.annotations"
+_UNSTORED = frozenset({*CONDITIONS, HOLD, INPUTS})
+_INPUT_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,62}")
 
 
 class GangMark(NamedTuple):
     name: str
     size: int | None
     topology_key: str
+
+
+class Waits(NamedTuple):
+    """The jobs that one waits for, each by its id or its name, as they were written."""
+
+    after: dict[str, list[str]]  # By annotation.
+    inputs: dict[str, str]  # By the input's name.
 
 
 class Settings(NamedTuple):
@@ -80,6 +102,8 @@ class Settings(NamedTuple):
     at_most_once: bool = False
     files: FileSettings | None = None
     interactive: bool = False
+    held: bool = False
+    waits: Waits | None = None
 
 
 def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
@@ -95,6 +119,8 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
     if movable and at_most_once:
         raise FieldError(child(_PATH, MOVABLE), "a move starts the job again, but it may run at most once; remove one")
     _flag(found, CHECKPOINT)
+    if INPUTS in found:
+        found[HAS_INPUTS] = "true"
     selector = found.get(CLUSTER_SELECTOR)
     return Settings(
         pool,
@@ -107,7 +133,40 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         at_most_once,
         read_files(found),
         interactive,
+        _flag(found, HOLD),
+        _read_waits(found),
     )
+
+
+def without_waits(metadata: Fields) -> Fields:
+    """Return checked metadata as it is stored, so that jobs share a template whatever they wait for."""
+    annotations = metadata.get("annotations")
+    if not annotations or _UNSTORED.isdisjoint(annotations):
+        return metadata
+    kept = {key: value for key, value in annotations.items() if key not in _UNSTORED}
+    if INPUTS in annotations:
+        kept[HAS_INPUTS] = "true"
+    rest = {key: value for key, value in metadata.items() if key != "annotations"}
+    return rest | {"annotations": kept} if kept else rest
+
+
+def check_inputs(pairs: Iterable[tuple[str, str]], path: str) -> dict[str, str]:
+    """Each name becomes a folder, also where file names ignore case."""
+    inputs: dict[str, str] = {}
+    folders = set()
+    for name, job in pairs:
+        if not _INPUT_NAME.fullmatch(name):
+            advice = 'use up to 63 letters, digits, "_", "-" and ".", and begin with none of the last two'
+            raise FieldError(path, f"{describe(name)} cannot name an input; {advice}")
+        if not job:
+            raise FieldError(path, f"the input {describe(name)} names no job; write {name}=JOB")
+        if name.lower() in folders:
+            raise FieldError(path, f"two inputs are called {describe(name)}; rename one")
+        if len(inputs) == MAX_INPUTS:
+            raise FieldError(path, f"a job has up to {MAX_INPUTS} inputs; name a group in place of its members")
+        inputs[name] = job
+        folders.add(name.lower())
+    return inputs
 
 
 def is_movable(pod: bytes) -> bool:
@@ -116,6 +175,21 @@ def is_movable(pod: bytes) -> bool:
         return False
     annotations = msgspec.json.decode(pod)["metadata"].get("annotations") or {}
     return annotations.get(MOVABLE) == "true"
+
+
+def _read_waits(found: dict[str, str]) -> Waits | None:
+    after = {key: _entries(found, key) for key in CONDITIONS if key in found}
+    if INPUTS not in found:
+        return Waits(after, {}) if after else None
+    pairs = (entry.partition("=") for entry in _entries(found, INPUTS))
+    return Waits(after, check_inputs(((name.strip(), job.strip()) for name, _, job in pairs), child(_PATH, INPUTS)))
+
+
+def _entries(found: dict[str, str], key: str) -> list[str]:
+    entries = list(filter(None, map(str.strip, found[key].replace(",", "\n").splitlines())))
+    if not entries:  # Such as a variable that was never set. The job must not start at once.
+        raise FieldError(child(_PATH, key), "it names no job; write ids or names with commas, or remove it")
+    return entries
 
 
 def _read_host_rules(found: dict[str, str]) -> HostRules:

@@ -13,6 +13,7 @@ from berth_core.syntax.globs import check_glob
 UPLOAD = "berth/upload"
 KEEP = "berth/keep"
 CHECKPOINT = "berth/checkpoint"
+HAS_INPUTS = "berth/has-inputs"  # Berth sets it. Which inputs those are is no part of a template.
 MAX_GLOBS = 100
 DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -23,6 +24,7 @@ class FileSettings(NamedTuple):
     upload: str = ""  # The digest of an archive.
     keep: tuple[str, ...] = ()
     checkpoint: bool = False
+    inputs: bool = False
 
 
 def read_files(annotations: Mapping[str, str]) -> FileSettings | None:
@@ -37,7 +39,7 @@ def read_files(annotations: Mapping[str, str]) -> FileSettings | None:
     if len(lines) > MAX_GLOBS:
         raise FieldError(child(_PATH, KEEP), f"it has {len(lines):,} patterns, and the limit is {MAX_GLOBS}")
     keep = tuple(parsed(line, child(_PATH, KEEP), check_glob) for line in lines)
-    files = FileSettings(upload, keep, annotations.get(CHECKPOINT) == "true")
+    files = FileSettings(upload, keep, annotations.get(CHECKPOINT) == "true", annotations.get(HAS_INPUTS) == "true")
     return files if any(files) else None
 
 
@@ -51,6 +53,6 @@ def with_digest(metadata: Fields, uploads: Mapping[str, str]) -> Fields:
 
 def files_of(pod: bytes) -> FileSettings | None:
     """Read a template's Pod."""
-    if not any(key.encode() in pod for key in (UPLOAD, KEEP, CHECKPOINT)):
+    if not any(key.encode() in pod for key in (UPLOAD, KEEP, CHECKPOINT, HAS_INPUTS)):
         return None
     return read_files(msgspec.json.decode(pod)["metadata"].get("annotations") or {})

@@ -1,14 +1,34 @@
 """Finds the gangs of one submission, and checks that each is complete and of one mind."""
 
 from collections.abc import Callable
+from functools import partial
 
 from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.jobspec.annotations import AT_MOST_ONCE, GANG, GANG_SIZE, GANG_TOPOLOGY, POOL, PRIORITY, RETRIES
+from berth_core.jobspec.annotations import (
+    AT_MOST_ONCE,
+    CONDITIONS,
+    GANG,
+    GANG_SIZE,
+    GANG_TOPOLOGY,
+    HOLD,
+    INPUTS,
+    POOL,
+    PRIORITY,
+    RETRIES,
+)
 from berth_core.jobspec.pod import Job
 from berth_core.model import GroupPolicy
 
 _UNNAMED = "true"  # Marks a Job, and may mark several.
+
+
+def _waited_for(key: str, job: Job) -> str | None:
+    if job.waits and key == INPUTS:
+        return ",".join(sorted(map("=".join, job.waits.inputs.items()))) or None
+    return ",".join(sorted(job.waits.after.get(key, ()))) or None if job.waits else None
+
+
 _SHARED: dict[str, Callable[[Job], object]] = {
     GANG_SIZE: lambda job: job.gang and job.gang.size,
     GANG_TOPOLOGY: lambda job: job.gang and job.gang.topology_key,
@@ -16,6 +36,8 @@ _SHARED: dict[str, Callable[[Job], object]] = {
     PRIORITY: lambda job: job.template.priority,
     RETRIES: lambda job: job.template.retries,
     AT_MOST_ONCE: lambda job: job.template.at_most_once,
+    HOLD: lambda job: job.held,
+    **{key: partial(_waited_for, key) for key in (*CONDITIONS, INPUTS)},
     "metadata.namespace": lambda job: job.template.shape.rules.namespace,
 }
 

@@ -58,7 +58,7 @@ def _read_documents(content: bytes, filename: str, fleet: Fleet) -> Iterator[Job
         try:
             for job in _read_object(unpacked(document), fleet):
                 is_empty = False
-                yield job
+                yield job._replace(place=place(filename, number, job.place)) if job.waits else job
         except FieldError as error:
             raise InputError(f"{place(filename, number, error.path)}: {error.problem}") from None
     if is_empty:
@@ -116,6 +116,7 @@ def _read_list(document: Fields, fleet: Fleet) -> Iterator[Job]:
         if header and isinstance(member, dict):
             member = header | member
         try:
-            yield from _read_object(member, fleet)
+            for job in _read_object(member, fleet):
+                yield job._replace(place=f"items[{index}].{job.place}".removesuffix(".")) if job.waits else job
         except FieldError as error:
             raise FieldError(f"items[{index}].{error.path}".removesuffix("."), error.problem) from None

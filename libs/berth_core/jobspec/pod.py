@@ -7,7 +7,16 @@ import msgspec
 
 from berth_core.jobspec import known_fields as known
 from berth_core.jobspec.affinity import pinned_to_node, read_affinity
-from berth_core.jobspec.annotations import INTERACTIVE, PRIORITY, RETRIES, GangMark, read_settings
+from berth_core.jobspec.annotations import (
+    INPUTS,
+    INTERACTIVE,
+    PRIORITY,
+    RETRIES,
+    GangMark,
+    Waits,
+    read_settings,
+    without_waits,
+)
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.containers import read_containers
 from berth_core.jobspec.exported import is_export, without_cluster_additions
@@ -58,6 +67,8 @@ class Job(NamedTuple):
     policy: GroupPolicy | None = None  # Set for a group, whose members all have the template.
     gang: GangMark | None = None
     held: bool = False  # It stays out of the queue until it is released.
+    waits: Waits | None = None
+    place: str = ""  # Where in its file a job with `waits` is.
 
 
 def read_pod(document: object, fleet: Fleet) -> Job:
@@ -141,13 +152,14 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         runtime_class=spec.get("runtimeClassName") or "",
     )
     template = Template(
-        _encode(pod, metadata, stored_spec),
+        _encode(pod, without_waits(metadata), stored_spec),
         Shape(pod_requests(spec), rules),
         settings.priority,
         retries,
         settings.at_most_once,
     )
-    return Job(_read_name(metadata, spec["containers"][0]), template, tuple(review.warnings), gang=settings.gang)
+    name = _read_name(metadata, spec["containers"][0])
+    return Job(name, template, tuple(review.warnings), gang=settings.gang, held=settings.held, waits=settings.waits)
 
 
 def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
@@ -188,9 +200,10 @@ def _check_scalars(spec: Fields) -> None:
 
 
 def _check_files(files: FileSettings, spec: Fields, review: Review) -> None:
-    review.need_files(child("metadata.annotations", UPLOAD if files.upload else KEEP if files.keep else CHECKPOINT))
-    if (files.upload or files.keep) and spec["containers"][0].get("workingDir"):
-        problem = "a job that uploads or keeps files starts in a folder of its own; remove this, and use relative paths"
+    key = UPLOAD if files.upload else KEEP if files.keep else INPUTS if files.inputs else CHECKPOINT
+    review.need_files(child("metadata.annotations", key))
+    if key != CHECKPOINT and spec["containers"][0].get("workingDir"):
+        problem = "a job that takes or keeps files starts in a folder of its own; remove this, and use relative paths"
         raise FieldError("spec.containers[0].workingDir", problem)
 
 
