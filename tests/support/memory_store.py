@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from berth_api.v1.files_pb2 import ArchiveLimits
-from berth_api.v1.store_relay_pb2 import CallStoreResponse
+from berth_api.v1.store_relay_pb2 import CallStoreResponse, InputPart
 from berth_core.errors import UnavailableError
 from berth_runtime.archives.packing import pack, scan
 from berth_runtime.archives.unpacking import list_archive, unpack
@@ -18,6 +18,7 @@ class MemoryStore:
         self._count = 0
         self.chunks = {}
         self.upload = self.checkpoint = self.notice = ""  # What any run is told. The last checkpoint to come wins.
+        self.inputs = {}  # By name, the digests by folder. Each page has one.
         self.results = {}  # By UID.
         self.reads = Counter()
         self.calls = []
@@ -44,7 +45,15 @@ class MemoryStore:
         if self.is_away(call):
             raise UnavailableError("the store is away")
         if kind == "describe":
-            return CallStoreResponse(upload=self.upload, checkpoint=self.checkpoint, limits=LIMITS, notice=self.notice)
+            return CallStoreResponse(
+                upload=self.upload, checkpoint=self.checkpoint, inputs=self.inputs, limits=LIMITS, notice=self.notice
+            )
+        if kind == "list_input":
+            parts = [
+                InputPart(folder=at, job_id=7, digest=each) for at, each in self.inputs[call.list_input.name].items()
+            ]
+            end = call.list_input.start + 1
+            return CallStoreResponse(parts=parts[end - 1 : end], next_start=end if end < len(parts) else 0)
         if kind == "read_digest":
             self.reads[call.read_digest] += 1
             return CallStoreResponse(data=self.chunks[call.read_digest])
@@ -79,10 +88,13 @@ def with_store(driver):
     return driver
 
 
-def with_files(driver, pod, upload=None, keep="", checkpoint=False):
+def with_files(driver, pod, upload=None, keep="", checkpoint=False, inputs=None):
     annotations = pod["metadata"]["annotations"]
     if upload:
         annotations["berth/upload"] = driver.store.upload = driver.store.add(upload)
+    for name, parts in (inputs or {}).items():
+        annotations["berth/has-inputs"] = "true"
+        driver.store.inputs[name] = {folder: driver.store.add(files) for folder, files in parts.items()}
     if keep:
         annotations["berth/keep"] = keep
     if checkpoint:

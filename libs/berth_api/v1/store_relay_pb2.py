@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from berth_api.v1 import files_pb2 as berth_dot_v1_dot_files__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x65rth/v1/store_relay.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/files.proto\"\x1e\n\x0fMeetGangRequest\x12\x0b\n\x03uid\x18\x01 \x01(\t\")\n\x10MeetGangResponse\x12\x15\n\rmissing_count\x18\x01 \x01(\r\"_\n\x11RelayStoreRequest\x12\x11\n\tledger_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\x03\x12+\n\x06\x61nswer\x18\x03 \x01(\x0b\x32\x1b.berth.v1.CallStoreResponse\"J\n\x12RelayStoreResponse\x12\n\n\x02id\x18\x01 \x01(\x03\x12(\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x1a.berth.v1.CallStoreRequest\"\x82\x02\n\x10\x43\x61llStoreRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12.\n\x08\x64\x65scribe\x18\x03 \x01(\x0b\x32\x1a.berth.v1.DescribeRunFilesH\x00\x12\x15\n\x0bread_digest\x18\x04 \x01(\tH\x00\x12+\n\x04\x66ind\x18\x05 \x01(\x0b\x32\x1b.berth.v1.FindChunksRequestH\x00\x12,\n\x05write\x18\x06 \x01(\x0b\x32\x1b.berth.v1.WriteChunkRequestH\x00\x12\'\n\x06record\x18\x07 \x01(\x0b\x32\x15.berth.v1.RunArchivesH\x00\x42\x06\n\x04\x63\x61ll\"\x12\n\x10\x44\x65scribeRunFiles\"2\n\x0bRunArchives\x12\x0f\n\x07results\x18\x01 \x01(\t\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\"\xb9\x01\n\x11\x43\x61llStoreResponse\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x0f\n\x07refused\x18\x02 \x01(\x08\x12\x0e\n\x06upload\x18\x03 \x01(\t\x12\x12\n\ncheckpoint\x18\x04 \x01(\t\x12\'\n\x06limits\x18\x05 \x01(\x0b\x32\x17.berth.v1.ArchiveLimits\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x12\x17\n\x0fmissing_digests\x18\x07 \x03(\t\x12\x0e\n\x06notice\x18\x08 \x01(\t2`\n\x11StoreRelayService\x12K\n\nRelayStore\x12\x1b.berth.v1.RelayStoreRequest\x1a\x1c.berth.v1.RelayStoreResponse(\x01\x30\x01\x32\x9b\x01\n\x10HostStoreService\x12\x44\n\tCallStore\x12\x1a.berth.v1.CallStoreRequest\x1a\x1b.berth.v1.CallStoreResponse\x12\x41\n\x08MeetGang\x12\x19.berth.v1.MeetGangRequest\x1a\x1a.berth.v1.MeetGangResponseB:\n\x08\x62\x65rth.v1B\x0fStoreRelayProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x65rth/v1/store_relay.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/files.proto\"\x1e\n\x0fMeetGangRequest\x12\x0b\n\x03uid\x18\x01 \x01(\t\")\n\x10MeetGangResponse\x12\x15\n\rmissing_count\x18\x01 \x01(\r\"_\n\x11RelayStoreRequest\x12\x11\n\tledger_id\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\x03\x12+\n\x06\x61nswer\x18\x03 \x01(\x0b\x32\x1b.berth.v1.CallStoreResponse\"J\n\x12RelayStoreResponse\x12\n\n\x02id\x18\x01 \x01(\x03\x12(\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x1a.berth.v1.CallStoreRequest\"\xc5\x02\n\x10\x43\x61llStoreRequest\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12.\n\x08\x64\x65scribe\x18\x03 \x01(\x0b\x32\x1a.berth.v1.DescribeRunFilesH\x00\x12\x15\n\x0bread_digest\x18\x04 \x01(\tH\x00\x12+\n\x04\x66ind\x18\x05 \x01(\x0b\x32\x1b.berth.v1.FindChunksRequestH\x00\x12,\n\x05write\x18\x06 \x01(\x0b\x32\x1b.berth.v1.WriteChunkRequestH\x00\x12\'\n\x06record\x18\x07 \x01(\x0b\x32\x15.berth.v1.RunArchivesH\x00\x12.\n\nlist_input\x18\x08 \x01(\x0b\x32\x18.berth.v1.ListInputPartsH\x00\x12\x11\n\tholder_id\x18\t \x01(\x03\x42\x06\n\x04\x63\x61ll\"-\n\x0eListInputParts\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05start\x18\x02 \x01(\r\";\n\tInputPart\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"\x12\n\x10\x44\x65scribeRunFiles\"2\n\x0bRunArchives\x12\x0f\n\x07results\x18\x01 \x01(\t\x12\x12\n\ncheckpoint\x18\x02 \x01(\t\"\x81\x02\n\x11\x43\x61llStoreResponse\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x0f\n\x07refused\x18\x02 \x01(\x08\x12\x0e\n\x06upload\x18\x03 \x01(\t\x12\x12\n\ncheckpoint\x18\x04 \x01(\t\x12\'\n\x06limits\x18\x05 \x01(\x0b\x32\x17.berth.v1.ArchiveLimits\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x12\x17\n\x0fmissing_digests\x18\x07 \x03(\t\x12\x0e\n\x06notice\x18\x08 \x01(\t\x12\x0e\n\x06inputs\x18\t \x03(\t\x12\"\n\x05parts\x18\n \x03(\x0b\x32\x13.berth.v1.InputPart\x12\x12\n\nnext_start\x18\x0b \x01(\r2`\n\x11StoreRelayService\x12K\n\nRelayStore\x12\x1b.berth.v1.RelayStoreRequest\x1a\x1c.berth.v1.RelayStoreResponse(\x01\x30\x01\x32\x9b\x01\n\x10HostStoreService\x12\x44\n\tCallStore\x12\x1a.berth.v1.CallStoreRequest\x1a\x1b.berth.v1.CallStoreResponse\x12\x41\n\x08MeetGang\x12\x19.berth.v1.MeetGangRequest\x1a\x1a.berth.v1.MeetGangResponseB:\n\x08\x62\x65rth.v1B\x0fStoreRelayProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,15 +42,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELAYSTORERESPONSE']._serialized_start=234
   _globals['_RELAYSTORERESPONSE']._serialized_end=308
   _globals['_CALLSTOREREQUEST']._serialized_start=311
-  _globals['_CALLSTOREREQUEST']._serialized_end=569
-  _globals['_DESCRIBERUNFILES']._serialized_start=571
-  _globals['_DESCRIBERUNFILES']._serialized_end=589
-  _globals['_RUNARCHIVES']._serialized_start=591
-  _globals['_RUNARCHIVES']._serialized_end=641
-  _globals['_CALLSTORERESPONSE']._serialized_start=644
-  _globals['_CALLSTORERESPONSE']._serialized_end=829
-  _globals['_STORERELAYSERVICE']._serialized_start=831
-  _globals['_STORERELAYSERVICE']._serialized_end=927
-  _globals['_HOSTSTORESERVICE']._serialized_start=930
-  _globals['_HOSTSTORESERVICE']._serialized_end=1085
+  _globals['_CALLSTOREREQUEST']._serialized_end=636
+  _globals['_LISTINPUTPARTS']._serialized_start=638
+  _globals['_LISTINPUTPARTS']._serialized_end=683
+  _globals['_INPUTPART']._serialized_start=685
+  _globals['_INPUTPART']._serialized_end=744
+  _globals['_DESCRIBERUNFILES']._serialized_start=746
+  _globals['_DESCRIBERUNFILES']._serialized_end=764
+  _globals['_RUNARCHIVES']._serialized_start=766
+  _globals['_RUNARCHIVES']._serialized_end=816
+  _globals['_CALLSTORERESPONSE']._serialized_start=819
+  _globals['_CALLSTORERESPONSE']._serialized_end=1076
+  _globals['_STORERELAYSERVICE']._serialized_start=1078
+  _globals['_STORERELAYSERVICE']._serialized_end=1174
+  _globals['_HOSTSTORESERVICE']._serialized_start=1177
+  _globals['_HOSTSTORESERVICE']._serialized_end=1332
 # @@protoc_insertion_point(module_scope)

@@ -136,12 +136,16 @@ class CallStoreRequest(_message.Message):
     FIND_FIELD_NUMBER: _builtins.int
     WRITE_FIELD_NUMBER: _builtins.int
     RECORD_FIELD_NUMBER: _builtins.int
+    LIST_INPUT_FIELD_NUMBER: _builtins.int
+    HOLDER_ID_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     """The run's job."""
     uid: _builtins.str
     """The run."""
     read_digest: _builtins.str
-    """The digest of a chunk of its upload or its checkpoint."""
+    """The digest of a chunk of its upload, its checkpoint or an input."""
+    holder_id: _builtins.int
+    """With read_digest, for a chunk of an input: the job whose results it is part of."""
     @_builtins.property
     def describe(self) -> Global___DescribeRunFiles:
         """What does the run start with, and what may it store?"""
@@ -158,6 +162,10 @@ class CallStoreRequest(_message.Message):
     def record(self) -> Global___RunArchives:
         """Archives whose chunks have all been sent."""
 
+    @_builtins.property
+    def list_input(self) -> Global___ListInputParts:
+        """What does one of its inputs hold?"""
+
     def __init__(
         self,
         *,
@@ -168,16 +176,74 @@ class CallStoreRequest(_message.Message):
         find: _files_pb2.FindChunksRequest | None = ...,
         write: _files_pb2.WriteChunkRequest | None = ...,
         record: Global___RunArchives | None = ...,
+        list_input: Global___ListInputParts | None = ...,
+        holder_id: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "describe", b"describe", "find", b"find", "read_digest", b"read_digest", "record", b"record", "write", b"write"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "describe", b"describe", "find", b"find", "list_input", b"list_input", "read_digest", b"read_digest", "record", b"record", "write", b"write"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "describe", b"describe", "find", b"find", "job_id", b"job_id", "read_digest", b"read_digest", "record", b"record", "uid", b"uid", "write", b"write"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "describe", b"describe", "find", b"find", "holder_id", b"holder_id", "job_id", b"job_id", "list_input", b"list_input", "read_digest", b"read_digest", "record", b"record", "uid", b"uid", "write", b"write"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["describe", "read_digest", "find", "write", "record"]  # noqa: Y015
+    _WhichOneofReturnType_call: _TypeAlias = _typing.Literal["describe", "read_digest", "find", "write", "record", "list_input"]  # noqa: Y015
     _WhichOneofArgType_call: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_call) -> _WhichOneofReturnType_call | None: ...
 
 Global___CallStoreRequest: _TypeAlias = CallStoreRequest  # noqa: Y015
+
+@_typing.final
+class ListInputParts(_message.Message):
+    """Asks for a page of an input's parts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The input."""
+    start: _builtins.int
+    """The next_start of the page before, or 0."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        start: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListInputParts: _TypeAlias = ListInputParts  # noqa: Y015
+
+@_typing.final
+class InputPart(_message.Message):
+    """The results of one job, within an input."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOLDER_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    folder: _builtins.str
+    """Where they go in the input's folder: a member's index, or empty."""
+    job_id: _builtins.int
+    """The job."""
+    digest: _builtins.str
+    """The digest of their Archive."""
+    def __init__(
+        self,
+        *,
+        folder: _builtins.str = ...,
+        job_id: _builtins.int = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "folder", b"folder", "job_id", b"job_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputPart: _TypeAlias = InputPart  # noqa: Y015
 
 @_typing.final
 class DescribeRunFiles(_message.Message):
@@ -236,6 +302,9 @@ class CallStoreResponse(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     MISSING_DIGESTS_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    NEXT_START_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """For people: why the call failed. Empty if it did not."""
     refused: _builtins.bool
@@ -248,6 +317,8 @@ class CallStoreResponse(_message.Message):
     """To read_digest: the chunk's bytes."""
     notice: _builtins.str
     """To describe: a line with which to begin the run's log, if the checkpoint is not that of the job's last run."""
+    next_start: _builtins.int
+    """To list_input: where the next page starts. 0 marks the end."""
     @_builtins.property
     def limits(self) -> _files_pb2.ArchiveLimits:
         """To describe: the limits of its results, and of its checkpoint."""
@@ -255,6 +326,14 @@ class CallStoreResponse(_message.Message):
     @_builtins.property
     def missing_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """To find: those that it lacks."""
+
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """To describe: the names of the job's inputs."""
+
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___InputPart]:
+        """To list_input: a page of parts, which may be empty."""
 
     def __init__(
         self,
@@ -267,10 +346,13 @@ class CallStoreResponse(_message.Message):
         data: _builtins.bytes = ...,
         missing_digests: _abc.Iterable[_builtins.str] | None = ...,
         notice: _builtins.str = ...,
+        inputs: _abc.Iterable[_builtins.str] | None = ...,
+        parts: _abc.Iterable[Global___InputPart] | None = ...,
+        next_start: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "data", b"data", "limits", b"limits", "missing_digests", b"missing_digests", "notice", b"notice", "problem", b"problem", "refused", b"refused", "upload", b"upload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "data", b"data", "inputs", b"inputs", "limits", b"limits", "missing_digests", b"missing_digests", "next_start", b"next_start", "notice", b"notice", "parts", b"parts", "problem", b"problem", "refused", b"refused", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,12 +39,13 @@ class RunFiles(msgspec.Struct, frozen=True, omit_defaults=True):
     """A run's folders on this machine. It is stored, so a new field needs a default."""
 
     job_id: int
-    work: str = ""  # Empty if the job neither uploads nor keeps anything.
+    work: str = ""  # Empty if the job has no upload or inputs, and keeps nothing.
     keep: tuple[str, ...] = ()
     checkpoint: str = ""
     work_seen_at: str = ""  # The paths within its container.
     checkpoint_seen_at: str = ""
     ids: Ids | None = None  # Whose rights to use them with, if not this process's.
+    inputs: bool = False
 
 
 class _Unstored(msgspec.Struct):
@@ -209,7 +210,7 @@ async def _try(transfer: Transfer, files: RunFiles) -> tuple[RunFiles, list[str]
                 problem = error
         if files.keep:
             work = Folder(Path(files.work), files.work_seen_at)
-            notes.append(await transfer.store_results(work, FileSettings(keep=files.keep)))
+            notes.append(await transfer.store_results(work, FileSettings(keep=files.keep, inputs=files.inputs)))
             files = replace(files, keep=())
     except Exception as error:  # Even with a fault of Berth's, the run must end and its files be kept.
         problem = error

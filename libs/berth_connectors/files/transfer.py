@@ -2,16 +2,26 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from berth_api.v1.files_pb2 import FindChunksRequest, WriteChunkRequest
-from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, DescribeRunFiles, RunArchives
+from google.protobuf.message import DecodeError
+
+from berth_api.v1.files_pb2 import Archive, FindChunksRequest, WriteChunkRequest
+from berth_api.v1.store_relay_pb2 import (
+    CallStoreRequest,
+    CallStoreResponse,
+    DescribeRunFiles,
+    ListInputParts,
+    RunArchives,
+)
 from berth_connectors.files.chunk_cache import ChunkCache
+from berth_connectors.files.inputs import InputListing, KeptPaths, without_inputs
 from berth_connectors.files.rights import Ids, limit_this_thread
 from berth_connectors.files.route import StoreRoute
 from berth_core.errors import InputError, UnavailableError
@@ -19,11 +29,13 @@ from berth_core.jobspec.files import FileSettings
 from berth_core.syntax.globs import Globs
 from berth_runtime.archives.index import shown
 from berth_runtime.archives.packing import pack, scan
-from berth_runtime.archives.unpacking import list_archive, unpack
+from berth_runtime.archives.unpacking import Listing, list_archive, unpack
 
 T = TypeVar("T")
 
 CHECKPOINT_VARIABLE = "BERTH_CHECKPOINT_DIR"
+_PARTS_AT_ONCE = 8
+_ENTRIES_AT_ONCE = 10_000  # An input's parts are joined until they have so many.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _QUIET_PAUSE = 0.2  # A call that works before its pause has grown to this is no trouble.
 
@@ -48,31 +60,75 @@ class Transfer(NamedTuple):
     ids: Ids | None = None  # Whose rights the folders are used with, if not this process's.
     on_trouble: Callable[[str], None] | None = None  # Told why a call is being repeated, and "" once it has worked.
     turns: asyncio.Semaphore | None = None  # Shared by transfers, to bound how many pack or unpack at once.
+    holders: Mapping[str, int] = {}  # By digest, for the chunks of an input: a job whose results have it.
 
     async def describe(self) -> CallStoreResponse:
         return await self._call(CallStoreRequest(describe=DescribeRunFiles()))
 
-    async def read(self, digest: str) -> bytes:
+    async def read(self, digest: str, holder_id: int = 0) -> bytes:
         async def fetch() -> bytes:
-            return (await self._call(CallStoreRequest(read_digest=digest))).data
+            request = CallStoreRequest(read_digest=digest, holder_id=holder_id or self.holders.get(digest))
+            return (await self._call(request)).data
 
         return await self.cache.read(digest, fetch)
 
     async def fetch(self, work: Path, checkpoint: Path) -> CallStoreResponse:
-        """Unpack the job's upload and its latest checkpoint into folders that exist, and return their description."""
+        """Unpack all that the run starts with into folders that exist, and return its description."""
         described = await self.describe()
 
         def unpack_all(wait: "_Wait") -> None:
-            def read(digest: str) -> bytes:
-                return wait(self.read(digest))
+            loads = self.loads(described)
 
-            for digest, folder in ((described.upload, work), (described.checkpoint, checkpoint)):
-                if digest:
-                    unpack(list_archive(digest, read), folder, read)
+            async def next_load() -> Load | None:
+                return await anext(loads, None)
 
-        if described.upload or described.checkpoint:
+            def read(transfer: Transfer, digest: str) -> bytes:
+                return wait(transfer.read(digest))
+
+            while load := wait(next_load()):
+                unpack(load.listing, checkpoint if load.is_checkpoint else work, functools.partial(read, load.transfer))
+
+        if has_loads(described):
             await self._on_thread(unpack_all)
         return described
+
+    async def loads(self, described: CallStoreResponse) -> AsyncIterator["Load"]:
+        """Yield the job's upload, its inputs and its latest checkpoint."""
+        if described.upload:
+            upload = await self._list(described.upload)
+            yield Load(await asyncio.to_thread(without_inputs, upload, list(described.inputs)), self)
+        for name in described.inputs:
+            async for joined in self._input(name):
+                yield Load(joined.listing, self._replace(holders=joined.holders))
+        if described.checkpoint:
+            yield Load(await self._list(described.checkpoint), self, is_checkpoint=True)
+
+    async def _input(self, name: str) -> AsyncIterator[InputListing]:
+        joined, start = InputListing(name), 0
+        while True:
+            page = await self._call(CallStoreRequest(list_input=ListInputParts(name=name, start=start)))
+            for first in range(0, len(page.parts), _PARTS_AT_ONCE):
+                if len(joined.listing.entries) >= _ENTRIES_AT_ONCE:
+                    yield joined
+                    joined = InputListing(name)
+                parts = page.parts[first : first + _PARTS_AT_ONCE]
+                listings = await asyncio.gather(
+                    *(self._list(part.digest, part.job_id) for part in parts), return_exceptions=True
+                )
+                for part, listing in zip(parts, listings, strict=True):
+                    if isinstance(listing, BaseException):
+                        raise listing
+                    await asyncio.to_thread(joined.add, part.folder, part.job_id, listing)
+            if not (start := page.next_start):
+                break
+        yield joined
+
+    async def _list(self, digest: str, holder_id: int = 0) -> Listing:
+        index = {digest: await self.read(digest, holder_id)}
+        with contextlib.suppress(DecodeError):  # list_archive has the words for that.
+            for part in Archive.FromString(index[digest]).index_digests:
+                index[part] = await self.read(part, holder_id)
+        return await asyncio.to_thread(list_archive, digest, index.__getitem__)
 
     async def store_checkpoint(self, checkpoint: Folder) -> str:
         """Return a note on what was passed over, if anything was."""
@@ -84,7 +140,7 @@ class Transfer(NamedTuple):
 
     async def store_results(self, work: Folder, files: FileSettings) -> str:
         """Return a note on what was passed over, or on patterns that matched nothing."""
-        digest, note = await self._send(work, Globs(files.keep))
+        digest, note = await self._send(work, KeptPaths(files))
         await self._call(CallStoreRequest(record=RunArchives(results=digest)))
         return note
 
@@ -147,6 +203,18 @@ class Transfer(NamedTuple):
             finally:
                 wait.cancel()
                 await asyncio.gather(done, return_exceptions=True)  # So that the caller may remove the folders.
+
+
+class Load(NamedTuple):
+    """Files to unpack into the run's folder, or into that of its checkpoint."""
+
+    listing: Listing
+    transfer: Transfer  # What reads their chunks.
+    is_checkpoint: bool = False
+
+
+def has_loads(described: CallStoreResponse) -> bool:
+    return bool(described.upload or described.inputs or described.checkpoint)
 
 
 class _Wait:

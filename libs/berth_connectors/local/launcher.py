@@ -120,14 +120,15 @@ class Launcher:
             ids = account.uid, account.gid, () if in_container else account.groups
         files = RunFiles(
             launch.job_id,
-            work=str(work) if wanted.upload or wanted.keep else "",
+            work=str(work) if wanted.upload or wanted.keep or wanted.inputs else "",
             keep=wanted.keep,
             checkpoint=str(checkpoint) if wanted.checkpoint else "",
             work_seen_at=f"{_IN_CONTAINER}/{WORK}" if in_container else "",
             checkpoint_seen_at=f"{_IN_CONTAINER}/{CHECKPOINT}" if in_container else "",
             ids=ids,
+            inputs=wanted.inputs,
         )
-        fetches = bool(wanted.upload) or wanted.checkpoint
+        fetches = bool(wanted.upload or wanted.inputs) or wanted.checkpoint
         return Cargo(files, fetches, in_gang=bool(launch.gang), for_any_user=in_container and not account)
 
     def _account(self, user: str) -> Account | None:

@@ -303,6 +303,15 @@ CREATE TABLE job_files (
 CREATE INDEX job_files_expiring ON job_files (kept_from) WHERE kept_from IS NOT NULL;
 CREATE INDEX job_files_by_archive ON job_files (archive_id) WHERE archive_id IS NOT NULL;
 
+CREATE TABLE job_inputs (
+    job_id BIGINT NOT NULL,
+    name TEXT NOT NULL,
+    source_id BIGINT NOT NULL,
+    by_index INTEGER NOT NULL,
+    PRIMARY KEY (job_id, name)
+);
+CREATE INDEX job_inputs_by_source ON job_inputs (source_id);
+
 CREATE TABLE expired_members (last_id {key}, first_id BIGINT NOT NULL);
 
 ALTER TABLE runs ADD COLUMN cpu_seconds {time};

@@ -66,6 +66,7 @@ def _add(transaction: Transaction, job_id: int, role: Role, name: str, archive_i
 
 def remove_of(transaction: Transaction, job_ids: list[int]) -> None:
     _remove(transaction, "job_id IN ?", job_ids)
+    transaction.execute("DELETE FROM job_inputs WHERE job_id IN ?", job_ids)
 
 
 def remove_between(transaction: Transaction, first: int, last: int) -> None:

@@ -3,12 +3,12 @@
 import functools
 import time
 
-from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, RunArchives
+from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, InputPart, RunArchives
 from berth_core.errors import InputError, NotFoundError, RefusedError, UnavailableError
 from berth_ledger.db.database import Transaction
 from berth_ledger.files import checkpoints, references
 from berth_ledger.files.references import Role
-from berth_ledger.jobs import job_files
+from berth_ledger.jobs import inputs, job_files
 from berth_ledger.jobs.job_files import RunFiles
 from berth_runtime.errors import CallError
 from berth_runtime.server.chunk_places import ChunkPlaces
@@ -60,9 +60,14 @@ class NodeCalls:
         kind, ledger = call.WhichOneof("call"), self._store.ledger
         if kind == "describe":
             return await self._describe(run)
+        if kind == "list_input":
+            found, start = await ledger.read(inputs.parts, run.job_id, call.list_input.name, call.list_input.start)
+            parts = (InputPart(folder=each.folder, job_id=each.job_id, digest=each.digest) for each in found)
+            return CallStoreResponse(parts=parts, next_start=start)
         if kind == "read_digest":
-            if not await ledger.read_briefly(_may_read, run, checked_digest(call.read_digest)):
-                problem = f"the upload and the checkpoint of job {run.job_id} have no chunk {call.read_digest[:12]}"
+            if not await ledger.read_briefly(_may_read, run, checked_digest(call.read_digest), call.holder_id):
+                what = "the inputs" if call.holder_id else "the upload and the checkpoint"
+                problem = f"{what} of job {run.job_id} have no chunk {call.read_digest[:12]}"
                 raise NotFoundError("NO_SUCH_CHUNK", problem)
             async with self._places.take(call.uid):
                 data = await self._chunks.read(run.owner, call.read_digest)
@@ -84,6 +89,8 @@ class NodeCalls:
 
     async def _describe(self, run: RunFiles) -> CallStoreResponse:
         answer = CallStoreResponse(upload=run.settings.upload, limits=self._archives.limits)
+        if run.settings.inputs:
+            answer.inputs.extend(await self._store.ledger.read_briefly(inputs.of_job, run.job_id))
         if run.settings.checkpoint and run.number > 1:
             found = await self._store.ledger.read_briefly(checkpoints.before_run, run.job_id, run.number)
             answer.checkpoint = found.digest
@@ -107,7 +114,9 @@ def _keep(run: RunFiles, role: Role, transaction: Transaction, archive_id: int) 
     references.record(transaction, run.job_id, run.number, role, archive_id)
 
 
-def _may_read(transaction: Transaction, run: RunFiles, digest: str) -> bool:
+def _may_read(transaction: Transaction, run: RunFiles, digest: str, holder_id: int) -> bool:
+    if holder_id:
+        return inputs.reaches(transaction, run.job_id, holder_id, digest)
     return references.reaches(
         transaction, run.top_id, [Role.UPLOAD], digest, run.settings.upload
     ) or references.reaches(transaction, run.job_id, [Role.CHECKPOINT, Role.OUTDATED], digest)

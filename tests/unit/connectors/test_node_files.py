@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from berth_connectors.files import keeper
+from berth_connectors.files import keeper, transfer
 from berth_connectors.local import shim
 from berth_connectors.local.outputs import Outputs
 from berth_core.model import EndReason, Phase, RunStatus
@@ -71,6 +71,27 @@ async def test_a_job_starts_in_its_upload_and_ends_with_its_files_stored(driver)
     uid = await driver.run(with_files(driver, driver.command_pod({"command": ["./go.sh"]}, caller), upload, "out/**"))
     end = await driver.reach(uid)
     assert (end.reason, end.message, kept(driver, uid)) == (EndReason.COMPLETED, "", {"out/model": "é"})
+
+
+@on_both
+@with_open_driver
+async def test_inputs_replace_what_the_upload_has_under_their_names_and_are_kept_only_if_asked_for(driver, monkeypatch):
+    monkeypatch.setattr(transfer, "_ENTRIES_AT_ONCE", 4)
+    upload = {"a": "1", "inputs/data/sample": "2", "inputs/database": "3"}
+    inputs = {"data": {"": {"d/x": "4"}}, "fits": {"0": {"m": "5"}, "1": {"m": "6"}, "3": {"m": "7"}}, "none": {}}
+    script = "test -d inputs/none && grep -r . inputs | sort > found"
+    uid = await driver.run(job(driver, script, upload=upload, inputs=inputs, keep="**\n./inputs/fits/1"))
+    assert (await driver.reach(uid)).reason is EndReason.COMPLETED
+    found = ["data/d/x:4", "database:3", "fits/0/m:5", "fits/1/m:6", "fits/3/m:7"]
+    listed = "".join(f"inputs/{each}\n" for each in found)
+    assert kept(driver, uid) == {"a": "1", "found": listed, "inputs/fits/1/m": "6"}
+
+
+@with_open_driver
+async def test_an_uploaded_file_where_the_inputs_go_ends_the_run_with_the_cause(driver):
+    end = await driver.reach(await driver.run(job(driver, "true", upload={"inputs": "1"}, inputs={"data": {}})))
+    assert end.reason is EndReason.START_FAILED
+    assert 'a file or a link called "inputs"' in end.message
 
 
 @with_open_driver

@@ -10,6 +10,7 @@ from pathlib import Path
 from berth_api.v1.files_pb2 import ArchiveLimits
 from berth_connectors.files.keeper import Keeper, RunFiles, Tell
 from berth_connectors.files.route import StoreRoute
+from berth_connectors.files.transfer import has_loads
 from berth_connectors.kubernetes.client.api import Api
 from berth_connectors.kubernetes.client.objects import FETCHER, WAITER
 from berth_connectors.kubernetes.files.collection import collect
@@ -67,7 +68,7 @@ class Courier:
             line = "", f"berth: {described.notice}\n".encode()
             with contextlib.suppress(OSError):
                 await asyncio.to_thread(self._log_files.append, run.uid, FETCHER, "", 0, [line])
-        if described.upload or described.checkpoint:
+        if has_loads(described):
             async with self._inward.of(run):
                 await deliver(Pipe(self.api, run.pod, FETCHER), transfer, described, same_user=same_user)
 

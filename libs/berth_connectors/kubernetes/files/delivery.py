@@ -1,4 +1,4 @@
-"""Streams a run's upload and checkpoint from the store into its pod, as tar."""
+"""Streams a run's upload, inputs and checkpoint from the store into its pod, as tar."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,13 @@ import tarfile
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 
-from berth_api.v1.files_pb2 import Archive
 from berth_api.v1.store_relay_pb2 import CallStoreResponse
 from berth_connectors.files.transfer import Transfer
 from berth_connectors.kubernetes.files.pipe import Feed, Pipe
 from berth_connectors.kubernetes.pods.file_containers import CHECKPOINT, WORK
 from berth_core.errors import InputError
 from berth_runtime.archives.index import Chunk, Entry
-from berth_runtime.archives.unpacking import Listing, list_archive
+from berth_runtime.archives.unpacking import Listing
 
 _CHUNKS_AHEAD = 2
 _PIECE_BYTES = 2**19
@@ -25,15 +24,11 @@ _TYPES = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_I
 
 async def deliver(pipe: Pipe, transfer: Transfer, described: CallStoreResponse, *, same_user: bool) -> None:
     """Safe to repeat. Unless they get the job's own user, the files are opened to every user."""
-    for digest, folder in ((described.upload, WORK), (described.checkpoint, CHECKPOINT)):
-        if digest:
-            index = {digest: await transfer.read(digest)}
-            for part in Archive.FromString(index[digest]).index_digests:
-                index[part] = await transfer.read(part)
-            listing = await asyncio.to_thread(list_archive, digest, index.__getitem__)
-            feed = Feed(await asyncio.to_thread(_tar_size, listing), _tar(listing, transfer, same_user))
-            if problem := await pipe.run(f"cd {folder} && umask {'022' if same_user else '0'} && tar -xof -", feed):
-                raise InputError(problem)
+    async for listing, reader, is_checkpoint in transfer.loads(described):
+        feed = Feed(await asyncio.to_thread(_tar_size, listing), _tar(listing, reader, same_user))
+        script = f"cd {CHECKPOINT if is_checkpoint else WORK} && umask {'022' if same_user else '0'} && tar -xof -"
+        if problem := await pipe.run(script, feed):
+            raise InputError(problem)
 
 
 def _header(entry: Entry, same_user: bool) -> bytes:
@@ -66,21 +61,21 @@ async def _tar(listing: Listing, transfer: Transfer, same_user: bool) -> AsyncGe
 
 def _pieces(listing: Listing, arrived: deque[bytes], same_user: bool) -> Iterator[bytes]:
     """An empty piece asks for the next chunk to be put into `arrived`."""
-    piece, content = bytearray(), memoryview(b"")
-    for entry in listing.entries:
+    piece, content, start = bytearray(), memoryview(b""), 0
+    for entry, offset in zip(listing.entries, listing.offsets, strict=True):
         piece += _header(entry, same_user)
-        left = entry.size
+        end = offset + entry.size
         while True:
             if len(piece) >= _PIECE_BYTES:
                 yield bytes(piece)
                 piece.clear()
-            if not left:
+            if offset == end:
                 break
-            if not content:
+            while offset >= start + len(content):
                 yield b""
-                content = memoryview(arrived.popleft())
-            piece += (taken := content[:left])
-            left, content = left - len(taken), content[len(taken) :]
+                start, content = start + len(content), memoryview(arrived.popleft())
+            piece += (taken := content[offset - start : end - start])
+            offset += len(taken)
         piece += bytes(_padding(entry))
     yield bytes(piece + _END)
 

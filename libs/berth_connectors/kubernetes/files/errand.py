@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 from msgspec.structs import replace
 
+from berth_connectors.files.inputs import KeptPaths
 from berth_connectors.files.keeper import RunFiles, Tell, telling
 from berth_connectors.kubernetes.client.objects import FETCHER, FILES, WAITER
 from berth_connectors.kubernetes.files import containers
@@ -53,8 +54,9 @@ class Errand:
         self._actions = actions
         self._trusted = trusted
         self._mark, self._files = _read_marks(run.pod.metadata.annotations)
-        wanted = {CHECKPOINT: ("**",) if self._files.checkpoint else (), WORK: self._files.keep}
-        self._globs = {folder: Globs(globs) for folder, globs in wanted.items() if globs}
+        self._globs = {CHECKPOINT: Globs(["**"])} if self._files.checkpoint else {}
+        if self._files.keep:
+            self._globs[WORK] = KeptPaths(self._files)
         self._taken: dict[str, Taken] = {}
         self._has_delivered = False
         self._stopping = False

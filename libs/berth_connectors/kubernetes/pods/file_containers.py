@@ -52,7 +52,7 @@ class FileContainers:
             _give_probes(spec, min(self.mark.time_limit + PROBE_DELAY_SECONDS, _MOST_SECONDS))
         if context.get("runAsNonRoot") and not self.mark.same_user:
             own_context = own_context | {"runAsUser": _NOBODY}
-        folders = [WORK] * bool(files.upload or files.keep) + [CHECKPOINT] * files.checkpoint
+        folders = [WORK] * bool(files.upload or files.keep or files.inputs) + [CHECKPOINT] * files.checkpoint
         _give_folders(spec, folders)
         self._common = {"image": image, "securityContext": own_context, "volumeMounts": _mounts([*folders, CONTROL])}
         self._has_waiter = bool(files.keep or files.checkpoint)
