@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,14 @@ MAX_IDS = 10_000
 JobFile = Manifest | str | os.PathLike[str]
 
 _SEQUENCES = (list, tuple)
+_CONDITIONS = {
+    "after": job_pb2.DEPENDENCY_KIND_SUCCESS,
+    "after_failure": job_pb2.DEPENDENCY_KIND_FAILURE,
+    "after_any": job_pb2.DEPENDENCY_KIND_ANY,
+    "after_each": job_pb2.DEPENDENCY_KIND_EACH,
+}
+_conditions = attrgetter(*_CONDITIONS)
+_NO_CONDITIONS = (None,) * len(_CONDITIONS)
 _UPLOAD_KEY = re.compile(rb"berth\\?/upload")  # JSON may escape a slash.
 
 
@@ -59,6 +68,8 @@ def submit_jobs(jobs: Iterable[JobSpec], request_id: Id | None, uploads: Uploads
     for job in jobs:
         try:
             spec = _job(job)
+            if job.hold or job.inputs or _conditions(job) != _NO_CONDITIONS:
+                _add_waits(spec, job)
             folder = None if job.upload is None else _folder(job.upload)
         except (TypeError, InvalidRequestError) as error:
             if not (isinstance(jobs, Sized) and len(jobs) == 1):
@@ -194,6 +205,18 @@ def _job(job: JobSpec) -> job_pb2.JobSpec:
         return job_pb2.JobSpec(name=job.name, template=fields, group=group)
     except MISFITS:
         return build(job_pb2.JobSpec, name=job.name, template=build(job_pb2.JobTemplate, **fields), group=group)
+
+
+def _add_waits(spec: job_pb2.JobSpec, job: JobSpec) -> None:
+    for (name, kind), given in zip(_CONDITIONS.items(), _conditions(job), strict=True):
+        if given is not None and (jobs := as_list(given, name)):
+            if not all(jobs):
+                raise refusal(name, "an id is empty; give one, or leave it out")
+            spec.dependencies.append(build(job_pb2.Dependency, f"{name}.", kind=kind, jobs=jobs))
+    spec.MergeFrom(build(job_pb2.JobSpec, hold=job.hold, inputs=job.inputs))
+    # An older server would ignore those fields and start the job at once. It refuses this annotation.
+    if (spec.dependencies or spec.inputs or spec.hold) and "berth/hold" not in spec.template.annotations:
+        spec.template.annotations["berth/hold"] = "true" if spec.hold else "false"
 
 
 def _folder(upload: object) -> str:

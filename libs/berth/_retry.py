@@ -185,6 +185,8 @@ class Operation:
                 message = f"the message is too large ({message}). A request takes up to 16 MiB; send it in parts."
                 return InvalidRequestError(message, "TOO_LARGE")
             return OverloadedError(message, reason or code.name, hint)
+        if '["berth/hold"]: Berth has no such setting' in message:
+            return kind("this server is too old for jobs that wait for others or are held; upgrade it", "NEEDS_UPGRADE")
         if kind is UnavailableError and not reason:
             if self._endpoint and (advice := handshake_advice(self._endpoint, message)):
                 return kind(f"cannot connect to Berth at {self._address}: {advice}", "HANDSHAKE_FAILED")

@@ -111,6 +111,13 @@ class JobSpec:
     upload: str | PathLike[str] | None = None  # A folder here. The job starts in a private copy of it.
     keep: Sequence[str] = ()  # Patterns of the files to store when a run ends, for `download`.
     checkpoint: bool = False  # $BERTH_CHECKPOINT_DIR goes from each run to the next.
+    # Jobs or groups to wait for, each by its id or by its name within the same submission.
+    after: Id | Sequence[Id] | None = None  # All have succeeded.
+    after_failure: Id | Sequence[Id] | None = None  # All have ended, and one has failed.
+    after_any: Id | Sequence[Id] | None = None  # All have ended.
+    after_each: Id | Sequence[Id] | None = None  # Each member of this sweep waits for its like in that one.
+    inputs: Mapping[str, Id] = field(default_factory=dict)  # Waits for each, and finds its results in inputs/NAME/.
+    hold: bool = False  # It stays out of the queue until it is released.
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ _SETTINGS = {
 # The caller wrote no Pod, so errors name the typed field. The first prefix that matches wins.
 _TYPED_PATHS = {
     **{f'metadata.annotations["{annotation}"]': field for field, annotation in _SETTINGS.items()},
+    f'metadata.annotations["{settings.INPUTS}"]': "inputs",
     "metadata.": "",
     "spec.activeDeadlineSeconds": "time_limit_seconds",
     "spec.tolerations": "tolerations",

@@ -9,6 +9,7 @@ from berth_core.errors import InputError
 from berth_core.jobspec.fields import FieldError
 from berth_core.jobspec.file_limits import MAX_JOBS as MAX_JOBS
 from berth_core.jobspec.file_limits import TOO_MANY_JOBS
+from berth_core.jobspec.files import HAS_INPUTS
 from berth_core.jobspec.gangs import GangCollector
 from berth_core.jobspec.group_policy import MAX_MEMBERS
 from berth_core.jobspec.manifest import read_manifest_in_steps
@@ -17,6 +18,7 @@ from berth_core.jobspec.presets import Presets
 from berth_core.model import Ability, GroupPolicy, Template
 from berth_core.syntax.host_rules import HostRules
 from berth_core.syntax.steps import Steps, finish
+from berth_submit.intake.dependencies import DependencyCollector, Resolved
 from berth_submit.intake.typed_jobs import TypedReader, check_size, read_typed_group
 
 MAX_REQUEST_BYTES = 16 * 2**20
@@ -38,6 +40,8 @@ class Accepted(NamedTuple):
     warnings: list[str]
     groups: dict[int, GroupPolicy]  # By position in `names`.
     members: dict[int, list[tuple[str, Template]]]  # The same, for gangs of Pods.
+    held: set[int]  # Positions.
+    waits: Resolved
 
 
 class Intake:
@@ -77,16 +81,17 @@ class Intake:
                 asks_only_for_a_slot = len(job.template.shape.requests) == 1
                 for warning in (*job.warnings, _REQUESTS_NOTHING) if asks_only_for_a_slot else job.warnings:
                     batch.warn(f"{filename}: {warning}")
-        return batch.finish()
+        return (yield from batch.finish())
 
     def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> Steps[None]:
-        seen: dict[bytes, tuple[str, Template]] = {}
+        seen: dict[bytes, Job] = {}
         reader = TypedReader(fleet)
         for index, spec in enumerate(specs):
             if index % _JOBS_PER_STEP == _JOBS_PER_STEP - 1:
                 yield
             name = spec.name
-            key = spec.template.SerializeToString(deterministic=True)
+            template = _with_inputs(spec.template) if spec.inputs else spec.template
+            key = template.SerializeToString(deterministic=True)
             try:
                 if len(name) > MAX_NAME_LENGTH or not name.isprintable():
                     raise FieldError("name", f"use up to {MAX_NAME_LENGTH} printable characters on one line")
@@ -94,18 +99,22 @@ class Intake:
                 if found is None:
                     if index:
                         yield
-                    job = self._read_cached(key, spec.template, reader)
-                    found = seen[key] = job.name, batch.share(job.template)
+                    job = self._read_cached(key, template, reader)
+                    found = seen[key] = job._replace(template=batch.share(job.template))
                     for warning in job.warnings:
                         batch.warn(warning)
                 if spec.HasField("group"):
-                    if Ability.INTERACTIVE in found[1].shape.rules.needs:
+                    if Ability.INTERACTIVE in found.template.shape.rules.needs:
                         raise FieldError("group", _ONE_CLIENT)
                     batch.plan_next(read_typed_group(spec.group))
             except FieldError as error:
                 raise InputError(_locate(error, name, index if len(specs) > 1 else None)) from None
-            batch.names.append(name or found[0])
-            batch.templates.append(found[1])
+            if spec.hold or found.held:
+                batch.held.add(index)
+            if spec.dependencies or spec.inputs or found.waits:
+                batch.waits.add(index, _place(name, index if len(specs) > 1 else None), found.waits, spec)
+            batch.names.append(name or found.name)
+            batch.templates.append(found.template)
 
     def _read_cached(self, key: bytes, template: job_pb2.JobTemplate, reader: TypedReader) -> Job:
         job = self._cache.get(key)
@@ -127,6 +136,8 @@ class _Batch:
         self.templates: list[Template] = []
         self.warnings: list[str] = []
         self.groups: dict[int, GroupPolicy] = {}
+        self.held: set[int] = set()
+        self.waits = DependencyCollector(self.names, self.groups)
         self._members = 0
         self._gangs = GangCollector()
         self._pod_gangs: dict[int, str] = {}  # Their names, by position.
@@ -153,16 +164,23 @@ class _Batch:
                 name = self._pod_gangs[len(self.names)] = job.gang.name
         if plan is not None:
             self.plan_next(plan)
+        if job.held:
+            self.held.add(len(self.names))
+        if job.waits:
+            self.waits.add(len(self.names), f"{job.place}, job {describe(name)}", job.waits)
         self.names.append(name)
         self.templates.append(template)
 
-    def finish(self) -> Accepted:
+    def finish(self) -> Steps[Accepted]:
         self._gangs.check_complete()
         members = {
             position: [(pod.name, pod.template) for pod in self._gangs.pods[name]]
             for position, name in self._pod_gangs.items()
         }
-        return Accepted(self.names, self.templates, self.warnings, self.groups, members)
+        waits = yield from self.waits.resolve(
+            {pod.name: gang for gang, pods in self._gangs.pods.items() for pod in pods}
+        )
+        return Accepted(self.names, self.templates, self.warnings, self.groups, members, self.held, waits)
 
     def share(self, template: Template) -> Template:
         """Return the first template of the batch that equals this one."""
@@ -208,6 +226,17 @@ def _printable(filename: str) -> str:
     return filename if len(filename) <= 4096 and filename.isprintable() else shorten(filename)
 
 
+def _with_inputs(template: job_pb2.JobTemplate) -> job_pb2.JobTemplate:
+    marked = job_pb2.JobTemplate()
+    marked.CopyFrom(template)
+    marked.annotations[HAS_INPUTS] = "true"
+    return marked
+
+
+def _place(name: str, index: int | None) -> str:
+    return ", ".join(filter(None, ("" if index is None else f"jobs[{index}]", name and f"job {describe(name)}")))
+
+
 def _locate(error: FieldError, name: str, index: int | None) -> str:
-    places = ["" if index is None else f"jobs[{index}]", f"job {describe(name)}" if name else "", error.path]
+    places = [_place(name, index), error.path]
     return ": ".join(filter(None, (", ".join(filter(None, places)), error.problem)))

@@ -65,6 +65,21 @@ def run(
     gang_topology: Annotated[
         str, typer.Option(metavar="LABEL", help="Keep --gang on nodes with one value of this label.")
     ] = "",
+    after: Annotated[
+        list[str] | None, typer.Option(metavar="ID,...", help="Start once these jobs or groups have all succeeded.")
+    ] = None,
+    after_failure: Annotated[
+        list[str] | None, typer.Option(metavar="ID,...", help="Start once all have ended, if one has failed.")
+    ] = None,
+    after_any: Annotated[list[str] | None, typer.Option(metavar="ID,...", help="Start once all have ended.")] = None,
+    after_each: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="Start each member once its like in that sweep succeeded.")
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", metavar="NAME=ID", help="Wait for that job, and get its results in inputs/NAME/."),
+    ] = None,
+    hold: Annotated[bool, typer.Option("--hold", help='Keep it out of the queue until "berth release".')] = False,
     stdin: Stdin = False,
     tty: Tty = False,
     request_id: RequestId = None,
@@ -94,7 +109,7 @@ def run(
         raise typer.BadParameter("it is the number of members itself; leave out --count", param_hint="--gang")
     if gang_topology and not gang:
         raise typer.BadParameter("it places --gang, which is not given", param_hint="--gang-topology")
-    if has_own_folder := bool(upload or keep):
+    if has_own_folder := bool(upload or keep or inputs):
         _check_files(upload or [], keep or [], workdir, command or [])
     size = gang or count
     requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu, "berth/ports": ports}
@@ -111,6 +126,12 @@ def run(
         working_dir=workdir,
         keep=keep or (),
         checkpoint=checkpoint,
+        after=_ids(after, "--after"),
+        after_failure=_ids(after_failure, "--after-failure"),
+        after_any=_ids(after_any, "--after-any"),
+        after_each=_ids(after_each, "--after-each"),
+        inputs=_inputs(inputs or []),
+        hold=hold,
         requests={resource: amount for resource, amount in requests.items() if amount is not None},
         limits={resource: amount for resource, amount in limits.items() if amount is not None},
         labels=dict(map(_label, label or ())),
@@ -172,7 +193,7 @@ def _check_files(upload: list[str], keep: list[str], workdir: str, command: list
     if upload == [""]:
         raise typer.BadParameter('it names no folder; write "." for this one', param_hint="--upload")
     if workdir:
-        problem = "a job with --upload or --keep starts in a folder of its own; leave this out, and use relative paths"
+        problem = "a job with --upload, --keep or --input starts in a folder of its own; leave this out"
         raise typer.BadParameter(problem, param_hint="--workdir")
     for option, values in (("--upload", upload), ("--keep", keep)):
         if taken := next((value for value in values if value.startswith("--")), None):
@@ -214,6 +235,30 @@ def _as_the_caller(workdir: str, sets_path: bool, has_own_folder: bool) -> tuple
     if has_own_folder:
         del caller["berth/caller-dir"]
     return workdir, {key: value for key, value in caller.items() if is_utf8(value)}
+
+
+def _ids(values: list[str] | None, option: str) -> list[str] | None:
+    """Commas, spaces and line ends all separate. An empty place is a variable that was never set."""
+    ids = []
+    for part in (part for value in values or () for part in value.split(",")):
+        if not part.split():
+            raise typer.BadParameter("an id is empty; was the job before it submitted?", param_hint=option)
+        if part.startswith("--"):
+            raise typer.BadParameter(f'it has no value, and took "{part}" for one', param_hint=option)
+        ids += part.split()
+    return ids or None
+
+
+def _inputs(entries: list[str]) -> dict[str, str]:
+    inputs: dict[str, str] = {}
+    for entry in entries:
+        name, _, job_id = entry.partition("=")
+        if not job_id.strip():
+            raise typer.BadParameter(f'"{entry}" names no job; write NAME=ID, such as data=12', param_hint="--input")
+        if name in inputs:
+            raise typer.BadParameter(f'two inputs are called "{name}"; rename one', param_hint="--input")
+        inputs[name] = job_id.strip()
+    return inputs
 
 
 def _variable(entry: str) -> tuple[str, str]:
