@@ -118,6 +118,7 @@ class RunStatus(Value, frozen=True):
     ended_at: float = 0.0
     node: str = ""  # Where it was bound, if it was reserved on a template node.
     use: RecordedUse | None = None  # Once it has ended.
+    failed_containers: tuple[tuple[str, int], ...] = ()  # With their exit codes, by name, if the job has several.
 
 
 class RunReport(NamedTuple):
@@ -305,6 +306,22 @@ class Template(Value, frozen=True):
     at_most_once: bool = False
 
 
+class FailureRule(Value, frozen=True):
+    """A rule of podFailurePolicy. Without exit codes, it is about the condition DisruptionTarget."""
+
+    action: str  # FailJob, FailIndex, Ignore or Count.
+    exit_codes: tuple[int, ...] = ()
+    not_in: bool = False
+    container: str = ""  # Empty for any.
+
+
+class SuccessRule(Value, frozen=True):
+    """A rule of successPolicy: `count` of the indexes in the `ranges` have succeeded."""
+
+    ranges: tuple[tuple[int, int], ...]  # Each has its first and its last index. In ascending order.
+    count: int
+
+
 class GroupPolicy(Value, frozen=True):
     """How a group runs its members, whose own retries are their template's. Stored in the ledger as JSON."""
 
@@ -317,3 +334,5 @@ class GroupPolicy(Value, frozen=True):
     one_success_is_enough: bool = False  # A work queue: after it, failures are neither retried nor held against it.
     gang: bool = False  # Its members start together or not at all, and are retried and preempted together.
     topology_key: str = ""  # A gang's nodes all have one value of this label.
+    failure_rules: tuple[FailureRule, ...] = ()
+    success_rules: tuple[SuccessRule, ...] = ()

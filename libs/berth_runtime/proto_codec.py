@@ -216,6 +216,7 @@ def write_reports(
             end_time=status.ended_at,
             node=status.node,
             use=write_use(status.use),
+            failed_containers=dict(status.failed_containers) or None,
         )
         for status, indexes in groups.items()
     ]
@@ -233,6 +234,7 @@ def read_reports(reports: Iterable[cluster_agent_pb2.RunReport]) -> list[RunRepo
                 report.end_time,
                 report.node,
                 read_use(report.use) if report.HasField("use") else None,
+                tuple(sorted(report.failed_containers.items())) if report.exit_code else (),
             ),
             report.job_ids[:],
             report.uids[:],

@@ -735,6 +735,26 @@ class RunReport(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FailedContainersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JOB_IDS_FIELD_NUMBER: _builtins.int
     UIDS_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
@@ -745,6 +765,7 @@ class RunReport(_message.Message):
     END_TIME_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     USE_FIELD_NUMBER: _builtins.int
+    FAILED_CONTAINERS_FIELD_NUMBER: _builtins.int
     phase: Global___RunPhase.ValueType
     """How far they have come."""
     end_reason: _job_pb2.EndReason.ValueType
@@ -771,6 +792,10 @@ class RunReport(_message.Message):
     def use(self) -> _use_pb2.RecordedUse:
         """With ENDED: what each used, if anything was measured."""
 
+    @_builtins.property
+    def failed_containers(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """With ENDED, for a job of several containers: the exit code of each that failed, by its name."""
+
     def __init__(
         self,
         *,
@@ -784,10 +809,11 @@ class RunReport(_message.Message):
         end_time: _builtins.float = ...,
         node: _builtins.str = ...,
         use: _use_pb2.RecordedUse | None = ...,
+        failed_containers: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code", "use", b"use"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "job_ids", b"job_ids", "message", b"message", "node", b"node", "phase", b"phase", "start_time", b"start_time", "uids", b"uids", "use", b"use"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "end_reason", b"end_reason", "end_time", b"end_time", "exit_code", b"exit_code", "failed_containers", b"failed_containers", "job_ids", b"job_ids", "message", b"message", "node", b"node", "phase", b"phase", "start_time", b"start_time", "uids", b"uids", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -45,7 +45,7 @@ class Transition(Enum):
 
 BEFORE_THE_START = frozenset({EndReason.REFUSED, EndReason.RESERVATION_LOST, EndReason.NOT_BOUND})
 # The job had no chance to fail, so these cost it no retry.
-_FREE = BEFORE_THE_START | {EndReason.GIVEN_UP, EndReason.PREEMPTED, EndReason.MOVED}
+FREE = BEFORE_THE_START | {EndReason.GIVEN_UP, EndReason.PREEMPTED, EndReason.MOVED}
 _LONGEST_DELAY = 60.0
 
 
@@ -68,8 +68,12 @@ def after_run(reason: EndReason, *, cancelled: bool, failures: int, retries: int
         return AfterRun(Transition.STOP, failures)
     if last or reason is EndReason.RESULTS_NOT_STORED:  # Its work is done, and its node goes on trying.
         return AfterRun(Transition.FAIL, failures + 1)
-    if reason in _FREE:
+    if reason in FREE:
         return AfterRun(Transition.REQUEUE, failures)
     if failures >= retries:
         return AfterRun(Transition.FAIL, failures + 1)
-    return AfterRun(Transition.REQUEUE, failures + 1, min(2.0 ** min(failures, 10), _LONGEST_DELAY))
+    return AfterRun(Transition.REQUEUE, failures + 1, delay_after(failures))
+
+
+def delay_after(earlier_failures: int) -> float:
+    return min(2.0 ** min(earlier_failures, 10), _LONGEST_DELAY)

@@ -23,6 +23,7 @@ class Stopping(IntEnum):
 
     BY_USER = 1
     BY_BERTH = 2
+    ON_SUCCESS = 9  # A group that has met its successPolicy.
 
 
 def job_column(name: str) -> str:
@@ -252,6 +253,8 @@ INSERT INTO job_counts SELECT owner, pool, sum(CASE WHEN finished_at IS NULL AND
 ALTER TABLE requests ADD COLUMN resume_at BIGINT;
 
 CREATE TABLE cancelling_groups (id {key});
+
+ALTER TABLE job_groups ADD COLUMN successes TEXT;
 
 CREATE TABLE store_users (
     owner TEXT PRIMARY KEY,

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import Transition, after_run
+from berth_core.lifecycle.rules import Match, overrule
 from berth_core.model import EndReason, JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import MAX_RUNS
@@ -30,6 +31,7 @@ class End(NamedTuple):
     was_asked: bool  # Berth had asked for it to stop.
     may_have_started: bool
     once: bool  # Its command may not start a second time.
+    match: Match | None = None  # The rule of its podFailurePolicy that applies.
 
 
 def among(transaction: Transaction, group_ids: Collection[int]) -> set[int]:
@@ -75,6 +77,9 @@ def after_runs(transaction: Transaction, ends_of: Mapping[int, Sequence[End]]) -
         elif broken:
             _break_up(transaction, gang, broken)
     _finish(transaction, stopped, Transition.STOP)
+    # Loaded anew, since one that has just failed stays failed.
+    for gang in groups.load_many(transaction, [gang.id for gang in loaded.values() if gang.successes]).values():
+        groups.stop_on_success(transaction, gang)
     gates = groups.unfinished_gates(transaction, loaded, highest=False)
     _enqueue(transaction, [loaded[gang_id] for gang_id, all_gated in gates.items() if all_gated])
     groups.finish(transaction, [gang_id for gang_id, gate in gates.items() if gate is None])
@@ -105,6 +110,10 @@ def _break_up(transaction: Transaction, gang: Group, broken: Sequence[End]) -> N
         if last or not end.was_asked
     }
     culprits = [end for end, outcome in outcomes.items() if outcome.failures > failures]
+    for end in culprits:
+        if end.match:
+            outcomes[end] = overrule(outcomes[end], end.match, number=end.number, last=last)
+    culprits.sort(key=lambda end: (outcomes[end].transition is not Transition.FAIL, -outcomes[end].failures))
     cause = (culprits or list(outcomes) or broken)[0]
     why = _describe(transaction, gang, cause)
     if culprits:
@@ -128,12 +137,14 @@ def _describe(transaction: Transaction, gang: Group, end: End) -> str:
         return "it was preempted"  # Any other request to stop has left its own message already.
     name = transaction.value("SELECT name FROM jobs WHERE id = ?", end.job_id)
     what = "failed" if end.reason is EndReason.FAILED else f"ended ({end.reason.name.lower().replace('_', ' ')})"
-    return f'rank {end.job_id - gang.first_member}, "{name}", {what}'
+    return f'rank {end.job_id - gang.first_member}, "{name}", {what}{f" and matched {end.match}" if end.match else ""}'
 
 
 def _enqueue(transaction: Transaction, ended: Sequence[Group]) -> None:
     """Queue gangs that have no open run. Members that had succeeded run again too."""
     transitions.apply(transaction, Transition.REQUEUE_GROUP, [gang.id for gang in ended], stopping=0, gated=0)
+    if tallied := [gang.id for gang in ended if gang.successes]:
+        transaction.execute("UPDATE job_groups SET successes = NULL WHERE id IN ?", tallied)
     members = [member for gang in ended for member in gang.member_ids]
     transitions.apply(transaction, Transition.REJOIN_GANG, members, stopping=0, gated=1, message=None)
 

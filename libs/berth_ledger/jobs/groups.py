@@ -11,6 +11,7 @@ import msgspec
 
 from berth_core.lifecycle.group import after_members, why_it_fails
 from berth_core.lifecycle.job import Transition
+from berth_core.lifecycle.rules import add_successes, why_it_succeeds
 from berth_core.model import EndReason, GroupPolicy, JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind, Stopping
@@ -35,6 +36,11 @@ class Group(NamedTuple):
     failed_runs: int
     failed_members: int
     stopping: int
+    successes: str | None = None  # The tally of its success rules, as JSON.
+
+    @property
+    def tally(self) -> list[int]:
+        return msgspec.json.decode(self.successes, type=list[int]) if self.successes else []
 
     @property
     def members(self) -> tuple[int, int]:
@@ -61,7 +67,7 @@ def load_many(transaction: Transaction, group_ids: Collection[int]) -> dict[int,
     if not group_ids:
         return {}
     rows = transaction.query(
-        """SELECT g.id, g.plan, g.first_member, g.failed_runs, g.failed_members, j.stopping
+        """SELECT g.id, g.plan, g.first_member, g.failed_runs, g.failed_members, j.stopping, g.successes
         FROM job_groups g JOIN jobs j ON j.id = g.id WHERE g.id IN ?""",
         list(group_ids),
     )
@@ -146,6 +152,23 @@ def note_failures(transaction: Transaction, group_id: int, runs: int, members: i
     )
 
 
+def note_successes(transaction: Transaction, group: Group, member_ids: Collection[int]) -> None:
+    """Keep a tally, since counting a large group's members at each end would take quadratic time."""
+    indexes = [member - group.first_member for member in member_ids]
+    tally = msgspec.json.encode(add_successes(group.policy.success_rules, group.tally, indexes)).decode()
+    transaction.execute("UPDATE job_groups SET successes = ? WHERE id = ?", tally, group.id)
+
+
+def stop_on_success(transaction: Transaction, group: Group) -> bool:
+    """Stop the rest of a group if it has met its successPolicy, and return whether it has."""
+    if group.stopping or not (why := why_it_succeeds(group.policy.success_rules, group.tally)):
+        return False
+    transaction.execute(f"UPDATE jobs SET stopping = {Stopping.ON_SUCCESS:d}, message = ? WHERE id = ?", why, group.id)
+    members, cause = Where(_UNFINISHED, [group.id]), {"message": f"its group has succeeded: {why}"}
+    _stop_members(transaction, members, EndReason.CANCELLED, Stopping.BY_BERTH, cause)
+    return True
+
+
 def advance(transaction: Transaction, group_ids: Iterable[int]) -> None:
     """Do what follows from changes to these groups' members: give up, release more, or finish."""
     loaded = load_many(transaction, list(group_ids))
@@ -153,10 +176,10 @@ def advance(transaction: Transaction, group_ids: Iterable[int]) -> None:
     for group in loaded.values():
         if not group.stopping and not group.policy.gang:
             if group.policy.one_success_is_enough and _first_in_state(transaction, group, JobState.SUCCEEDED):
-                _fail_those_between_retries(transaction, group.id)
+                _fail_those_between_retries(transaction, group)
             elif why := why_it_fails(group.policy, group.failed_runs, group.failed_members):
                 give_up(transaction, group, why)
-            else:
+            elif not (group.successes and stop_on_success(transaction, group)):
                 going_on.append(group)
     gated = unfinished_gates(transaction, loaded, highest=True)
     for group in going_on:
@@ -188,6 +211,8 @@ def finish(transaction: Transaction, group_ids: list[int]) -> None:
     for group in loaded.values():
         cancelled, gave_up = group.stopping == Stopping.BY_USER, group.stopping == Stopping.BY_BERTH
         transition = after_members(group.policy, states[group.id], cancelled=cancelled, gave_up=gave_up)
+        if group.stopping == Stopping.ON_SUCCESS:
+            transition = Transition.SUCCEED_GROUP
         by_transition.setdefault(transition, []).append(group.id)
     if timed := [group.id for group in loaded.values() if group.policy.deadline_seconds]:
         transaction.execute("UPDATE job_groups SET deadline_at = NULL WHERE id IN ?", timed)
@@ -202,7 +227,7 @@ def cancel_members(transaction: Transaction, members: Where, user: str, reason: 
 
 def give_up(transaction: Transaction, group: Group, why: str) -> None:
     transaction.execute(f"UPDATE jobs SET stopping = {Stopping.BY_BERTH:d}, message = ? WHERE id = ?", why, group.id)
-    _fail_those_between_retries(transaction, group.id)
+    _fail_those_between_retries(transaction, group)
     lead = "stopped by Berth, since its gang has failed" if group.policy.gang else "its group has failed"
     members = Where(_UNFINISHED, [group.id])
     _stop_members(transaction, members, EndReason.GROUP_FAILED, Stopping.BY_BERTH, {"message": f"{lead}: {why}"})
@@ -301,6 +326,7 @@ def _stop_members(
     stop_runs(transaction, transaction.query(sql, *cause.values(), *members.parameters), reason)
 
 
-def _fail_those_between_retries(transaction: Transaction, group_id: int) -> None:
+def _fail_those_between_retries(transaction: Transaction, group: Group) -> None:
     """A member that waits for a retry which will not come has failed, and not been stopped."""
-    finish_jobs(transaction, Transition.REJECT, Where(f"{_UNFINISHED} AND failures > 0", [group_id]))
+    ignored = "OR (runs > 0 AND not_before > 0)" if group.policy.failure_rules else ""
+    finish_jobs(transaction, Transition.REJECT, Where(f"{_UNFINISHED} AND (failures > 0 {ignored})", [group.id]))

@@ -8,7 +8,7 @@ from berth_core.lifecycle.job import Transition
 from berth_core.model import GroupPolicy, JobState, Template
 from berth_ledger import idempotency
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
-from berth_ledger.db.schema import Kind
+from berth_ledger.db.schema import Kind, Stopping
 from berth_ledger.events import event_log
 from berth_ledger.files import references
 from berth_ledger.idempotency import Request
@@ -109,6 +109,8 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
     ((kind, group_id),) = found
     references.require_uploads(transaction, group_id)
     group = groups.load(transaction, group_id) if kind != Kind.JOB else None
+    if group and group.stopping == Stopping.ON_SUCCESS:  # The next end would only stop its members again.
+        return count
     if group and group.stopping and count:  # It was cancelled, or has failed, since this retry began.
         idempotency.note_progress(transaction, request, count, None)
         return count
@@ -146,6 +148,8 @@ def count_retries(transaction: Transaction, job_id: int, failed_only: bool) -> i
     (job_id,) = gangs.widen(transaction, [job_id])
     ((kind, state),) = transaction.query("SELECT kind, state FROM jobs WHERE id = ?", job_id) or [(Kind.JOB, 0)]
     group = groups.load(transaction, job_id) if kind == Kind.GROUP else None
+    if group and group.stopping == Stopping.ON_SUCCESS:
+        return 0
     if group and group.policy.gang:
         return group.policy.size if state in _retried_states(failed_only) else 0
     ids = group.members if group else (job_id, job_id)

@@ -88,7 +88,14 @@ def final_status(
         reason, message = _kubelet_verdict(pod, has_run) or _disruption(pod, node_is_lost) or _failure(pod, failure)
     started_at = _started_at(pod) if has_run or reason is EndReason.TIME_LIMIT else 0.0
     ended_at = finished_at if finished_at > 0 and pod.is_terminal else now
-    return RunStatus(Phase.ENDED, reason, exit_code, message, started_at, max(started_at, ended_at), _node_found(pod))
+    times = started_at, max(started_at, ended_at)
+    codes = [(name, ending.exit_code) for name, ending in endings if ending.exit_code]
+    failed = tuple(sorted(codes)) if exit_code and not _has_one_container(pod) else ()
+    return RunStatus(Phase.ENDED, reason, exit_code, message, *times, _node_found(pod), failed_containers=failed)
+
+
+def _has_one_container(pod: Pod) -> bool:
+    return len(pod.spec.containers) + len(pod.spec.init_containers) - len(added_to(pod)) == 1
 
 
 def _node_found(pod: Pod) -> str:
@@ -163,6 +170,5 @@ def _failure(pod: Pod, failure: tuple[str, StateDetails] | None) -> Cause:
     name, ending = failure
     if ending.reason in _CONTAINER_ENDINGS:
         return _CONTAINER_ENDINGS[ending.reason], f'container "{name}": {ending.message or ending.reason}'
-    added = added_to(pod)
-    is_alone = name not in added and len(pod.spec.containers) + len(pod.spec.init_containers) - len(added) == 1
+    is_alone = name not in added_to(pod) and _has_one_container(pod)
     return EndReason.FAILED, ending.message or ("" if is_alone else f'container "{name}" failed')
