@@ -22,11 +22,11 @@ class Grant(NamedTuple):
 
 def grant(transaction: Transaction, pool: str, fence: int, room: Grant) -> bool:
     """Store the holds and the stops together, unless what they were planned on has changed."""
-    sql = f"SELECT 1 FROM jobs WHERE id = ? AND state = {JobState.QUEUED:d} AND held = 0"
+    sql = f"SELECT 1 FROM jobs WHERE id = ? AND state = {JobState.QUEUED:d} AND held = 0 AND pool || '' = ?"
     if (
         not leases.is_current(transaction, "pool", pool, fence)
         or pools.state(transaction, pool) is not pools.PoolState.ACTIVE
-        or not transaction.value(sql, room.holder_id)
+        or not transaction.value(sql, room.holder_id, pool)
         or holds.is_planned(transaction, room.holder_id)
     ):
         return False
