@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from berth._errors import (
     AccessDeniedError,
     BerthError,
+    ExecutorError,
     InvalidRequestError,
     NotFoundError,
     OverloadedError,
@@ -17,6 +18,7 @@ from berth._errors import (
 if TYPE_CHECKING:
     from berth._async_client import AsyncClient
     from berth._client import Client
+    from berth._executor.executor import Executor
     from berth._types import (
         Cancellation,
         CancelResult,
@@ -72,6 +74,8 @@ __all__ = [
     "Download",
     "EndReason",
     "ExecResult",
+    "Executor",
+    "ExecutorError",
     "Explanation",
     "FixedWork",
     "Group",
@@ -118,8 +122,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'berth' has no attribute {name!r}")
-        module = {"Client": "_client", "AsyncClient": "_async_client"}.get(name, "_types")
-        return getattr(import_module(f"berth.{module}"), name)
+        modules = {"Client": "_client", "AsyncClient": "_async_client", "Executor": "_executor.executor"}
+        return getattr(import_module(f"berth.{modules.get(name, '_types')}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -41,5 +41,13 @@ class SubmitUnknownError(UnavailableError):
         self.request_id = request_id
 
 
+class ExecutorError(BerthError):
+    """A call's job gave neither a value nor an exception of its own. `reason` says why."""
+
+    def __init__(self, message: str, reason: str = "", job_id: str = "") -> None:
+        super().__init__(message, reason)
+        self.job_id = job_id
+
+
 class WaitTimeoutError(BerthError, TimeoutError):
     """The time to wait ran out. The jobs carry on."""

@@ -1,5 +1,6 @@
 """Blocking calls, pages and streams that carry on across a restart of the server."""
 
+import copy
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
@@ -19,6 +20,10 @@ class Transport:
         self._contact = contact
         self._channels: list[grpc.Channel] = []
         self._stubs: dict[tuple[Endpoint, type], Any] = {}
+
+    def another(self) -> "Transport":
+        """Return a connection to the same mesh, as the same user, that is closed on its own."""
+        return Transport(copy.copy(self._contact))
 
     def close(self) -> None:
         self._contact.closed = True

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from berth._types import Progress
 from berth_api.v1.files_pb2 import ArchiveLimits, FindChunksRequest, FinishUploadRequest, WriteChunkRequest
 from berth_core.errors import InputError
 from berth_runtime.archives.index import Entry, shown
-from berth_runtime.archives.packing import OverLimitError, Scan, pack, scan
+from berth_runtime.archives.packing import OverLimitError, Scan, pack_together, scan
 
 _LARGEST_NAMED = 5
 
@@ -49,12 +50,18 @@ def survey(call: Call, folder: str) -> Survey:
 
 
 def send(call: Call, surveyed: Survey, progress: Progress | None) -> str:
+    with client_errors(f'upload "{surveyed.name}"'):
+        return send_together(call, [(surveyed.root, surveyed.found.entries)], counting(progress, surveyed.found.size))
+
+
+def send_together(
+    call: Call, folders: Iterable[tuple[Path, list[Entry]]], count: Callable[[int], None] | None = None
+) -> str:
     def write(digest: str, data: bytes) -> None:
         if call("FindChunks", FindChunksRequest(digests=[digest])).missing_digests:
             call("WriteChunk", WriteChunkRequest(digest=digest, data=data))
 
-    with client_errors(f'upload "{surveyed.name}"'):
-        digest = pack(surveyed.root, surveyed.found.entries, write, counting(progress, surveyed.found.size))
+    digest = pack_together(folders, write, count)
     call("FinishUpload", FinishUploadRequest(digest=digest))
     return digest
 

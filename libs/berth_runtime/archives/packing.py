@@ -93,19 +93,30 @@ def pack(
     progress: Callable[[int], None] | None = None,
 ) -> str:
     """Give each chunk and its digest to `send`, on several threads, and return the archive's digest."""
+    return pack_together([(root, entries)], send, progress)
+
+
+def pack_together(
+    folders: Iterable[tuple[Path, Sequence[Entry]]],
+    send: Callable[[str, bytes], None],
+    progress: Callable[[int], None] | None = None,
+) -> str:
+    """Make one archive of several folders' entries, whose paths differ. No chunk spans two of the folders."""
 
     def send_one(data: bytes) -> Chunk:
         digest = digest_of(data)
         send(digest, data)
         return Chunk(digest, len(data))
 
-    content = []
-    with Tree(root) as tree:
-        for chunk in overlapped(send_one, _cut(tree, entries)):
-            content.append(chunk)
-            if progress:
-                progress(chunk.size)
-    index = [chunk.digest for chunk in overlapped(send_one, _write_index(entries, content))]
+    index: list[str] = []
+    for root, entries in folders:
+        content = []
+        with Tree(root) as tree:
+            for chunk in overlapped(send_one, _cut(tree, entries)):
+                content.append(chunk)
+                if progress:
+                    progress(chunk.size)
+        index += [chunk.digest for chunk in overlapped(send_one, _write_index(entries, content))]
     return send_one(Archive(index_digests=index).SerializeToString()).digest
 
 

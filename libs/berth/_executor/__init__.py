@@ -1,0 +1,1 @@
+"""`berth.Executor`: Python calls as jobs."""
