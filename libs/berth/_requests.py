@@ -231,7 +231,7 @@ def _folder(upload: object) -> str:
 def _group(group: GroupSpec) -> job_pb2.GroupSpec:
     if not isinstance(group, GroupSpec):
         raise wrong_type("group", "a GroupSpec", group)
-    return build(
+    message = build(
         job_pb2.GroupSpec,
         "group.",
         completions=group.completions,
@@ -242,6 +242,11 @@ def _group(group: GroupSpec) -> job_pb2.GroupSpec:
         gang=group.gang,
         topology_key=group.topology_key,
     )
+    if group.grid != {} or group.each is not None:
+        from berth._grids import axes
+
+        message.grid.extend(axes(group))
+    return message
 
 
 def _manifest(file: JobFile) -> job_pb2.Manifest:

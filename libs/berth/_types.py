@@ -75,13 +75,17 @@ class PoolState(StrEnum):
 class GroupSpec:
     """Makes a job a sweep or a gang, whose members differ in JOB_COMPLETION_INDEX. Passing a limit stops the rest."""
 
-    completions: int = field(kw_only=False)
+    completions: int = field(default=0, kw_only=False)  # Leave it out with `grid` or `each`.
     parallelism: int = 0  # 0 is all at once.
     backoff_limit: int | None = None  # On failed runs.
     max_failed_indexes: int | None = None  # On members that failed for good.
     deadline_seconds: int = 0
     gang: bool = False  # The members start together or not at all, and are retried together.
     topology_key: str = ""  # A gang's nodes all have one value of this label.
+    # A member for each combination, of which the last key changes fastest. {KEY} in `command` and `env` is its value.
+    grid: Mapping[str, Iterable[Text]] = field(default_factory=dict, hash=False)
+    # The same for each row of a CSV file, or of a list. With `grid`, for each row and combination.
+    each: str | PathLike[str] | Iterable[Mapping[str, Text]] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,6 +278,7 @@ class Group:
     gang: bool
     counts: Mapping[JobState, int]  # Has every state, also those that no member is in.
     first_failure: "Job | None"
+    grid_keys: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,6 +305,7 @@ class Job:
     group: Group | None  # Set if this is itself a group.
     submitted_with: str | None = None  # A token's name, or ADMINISTRATOR/NAME if one acted for the user.
     redacted: bool = False  # It is another user's, so its name, labels, messages and the like are left out.
+    values: Mapping[str, str] = field(default_factory=dict)  # By key, for a member of a grid.
     trace_url: str | None = None  # Its trace in Jaeger. Only `get` sets it.
     # Only `get` sets it, and only for the job's owner and administrators. A job from `list` is equal all the same.
     details: JobDetails | None = field(default=None, compare=False)
@@ -326,6 +332,7 @@ class LogChunk:
     run: int
     cursor: str  # Reading from here gives exactly the bytes after these.
     problem: str | None = None  # Why the rest of the run's output cannot be read. `data` is then Berth's note on that.
+    values: Mapping[str, str] = field(default_factory=dict, hash=False)  # The member's, in a grid's output.
 
 
 @dataclass(frozen=True, kw_only=True)

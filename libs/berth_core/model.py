@@ -20,6 +20,7 @@ POOL_LABEL = "berth/pool"
 TEMPLATE_NODE_PREFIX = "(new "  # No real node's name has a bracket or a space.
 VOLUME_CLAIM = "persistentVolumeClaim"
 DEFAULT_PRIORITY = 50
+MAX_MEMBERS = 1_000_000
 MAX_PRIORITY = 16_000_000
 
 # Sorted by key, so that equal content is an equal value.
@@ -322,6 +323,18 @@ class SuccessRule(Value, frozen=True):
     count: int
 
 
+class Axis(Value, frozen=True):
+    """One key of a grid, or several whose values change together."""
+
+    keys: tuple[str, ...]
+    length: int
+
+
+class Grid(Value, frozen=True):
+    axes: tuple[Axis, ...]
+    pieces: tuple[bytes, ...] = ()  # The values, on their way to the ledger. It stores them apart from the policy.
+
+
 class GroupPolicy(Value, frozen=True):
     """How a group runs its members, whose own retries are their template's. Stored in the ledger as JSON."""
 
@@ -334,5 +347,6 @@ class GroupPolicy(Value, frozen=True):
     one_success_is_enough: bool = False  # A work queue: after it, failures are neither retried nor held against it.
     gang: bool = False  # Its members start together or not at all, and are retried and preempted together.
     topology_key: str = ""  # A gang's nodes all have one value of this label.
+    grid: Grid | None = None
     failure_rules: tuple[FailureRule, ...] = ()
     success_rules: tuple[SuccessRule, ...] = ()

@@ -15,6 +15,7 @@ from berth_api.v1.attempt_pb2 import STEP_DECISION, STEP_RECORD, STEP_RESERVE, S
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
 from berth_core.errors import UnavailableError
+from berth_core.jobspec.grids.placeholders import fill
 from berth_core.model import RunReport
 from berth_ledger import clusters, identity, leases
 from berth_ledger.db.database import BRIEF_ROWS, Ledger, Transaction
@@ -67,11 +68,12 @@ class MultiBind:
         self._owed = set(request.batch.job_ids)
         self._unsettled = set(request.clusters)
         self._names: dict[int, str] = {}  # Of the jobs that are still queued.
-        self._template_and_owner: dict[int, tuple[int, str]] = {}
+        self._run_templates: dict[int, tuple[int, str, bytes | None]] = {}  # Its template, owner and own Pod.
         self._templates: dict[int, StoredTemplate] = {}
         self._completion_indexes: dict[int, int] = {}
         self._earlier_runs: dict[int, int] = {}  # These two have only the jobs that have any.
         self._group_facts: dict[int, tuple[int, float]] = {}  # Its group's size and deadline.
+        self._own_pods: dict[int, bytes] = {}  # Of the members of grids.
         self._last_conflict: Setback | None = None
 
     async def run(self) -> None:
@@ -83,8 +85,8 @@ class MultiBind:
             read = self._tools.ledger.read_briefly if len(job_ids) <= BRIEF_ROWS else self._tools.ledger.read
             queued, self._templates = await read(self._read_queued, job_ids)
             self._names = dict(zip(queued.ids, queued.names, strict=True))
-            pairs = zip(queued.template_ids, queued.owners, strict=True)
-            self._template_and_owner = dict(zip(queued.ids, pairs, strict=True))
+            kinds = zip(queued.template_ids, queued.owners, map(self._own_pods.get, queued.ids), strict=True)
+            self._run_templates = dict(zip(queued.ids, kinds, strict=True))
             if max(queued.completion_indexes, default=-1) >= 0:
                 self._completion_indexes = dict(zip(queued.ids, queued.completion_indexes, strict=True))
             if len(self._names) < len(job_ids):
@@ -114,6 +116,10 @@ class MultiBind:
         if any(queued.group_ids):
             facts = groups.sizes_and_deadlines(transaction, set(filter(None, queued.group_ids)))
             self._group_facts = {job: facts[of] for job, of in zip(queued.ids, queued.group_ids, strict=True) if of}
+            group_of = {job: of for job, of in zip(queued.ids, queued.group_ids, strict=True) if of}
+            if values := groups.grid_values(transaction, group_of):
+                pairs = zip(queued.ids, queued.template_ids, strict=True)
+                self._own_pods = {job: fill(found[key].pod, values[job]) for job, key in pairs if job in values}
         return queued, found
 
     def _split(self, job_ids: Collection[int]) -> tuple[list[int], list[int]]:
@@ -200,12 +206,12 @@ class MultiBind:
             ledger_id=self._ledger_id,
             held=self._batch.held,
         )
-        indexes: dict[tuple[int, str], int] = {}
+        indexes: dict[tuple[int, str, bytes | None], int] = {}
 
         def write(message: agent_pb.ReserveRequest | agent_pb.GangRuns, ids: Sequence[int]) -> None:
             message.job_ids.extend(ids)
             message.job_names.extend([self._names[job_id] for job_id in ids])
-            kinds = self._template_and_owner
+            kinds = self._run_templates
             message.template_indexes.extend([indexes.setdefault(kinds[job_id], len(indexes)) for job_id in ids])
             message.nodes.extend([nodes[job_id] for job_id in ids])
             if self._completion_indexes:
@@ -225,9 +231,9 @@ class MultiBind:
                 members = self._members[gang_id]
                 write(request.gangs.add(gang_id=gang_id, runs_ahead=place_of[members[0]] - members_ahead), members)
                 members_ahead += len(members)
-        for template_id, owner in indexes:
+        for template_id, owner, own_pod in indexes:
             template = self._templates[template_id]
-            request.templates.add(shape=template.shape, pod=template.pod, user=owner)
+            request.templates.add(shape=template.shape, pod=own_pod or template.pod, user=owner)
         return request
 
     async def _reserve_gangs_apart(

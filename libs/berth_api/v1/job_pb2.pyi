@@ -281,7 +281,9 @@ Global___Dependency: _TypeAlias = Dependency  # noqa: Y015
 
 @_typing.final
 class GroupSpec(_message.Message):
-    """A sweep or a gang: members that differ only in JOB_COMPLETION_INDEX. The template's retries apply to each member."""
+    """A sweep or a gang: members that differ only in JOB_COMPLETION_INDEX and in a grid's values. The template's retries
+    apply to each member.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -292,8 +294,9 @@ class GroupSpec(_message.Message):
     DEADLINE_SECONDS_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
     TOPOLOGY_KEY_FIELD_NUMBER: _builtins.int
+    GRID_FIELD_NUMBER: _builtins.int
     completions: _builtins.int
-    """How many members, from 1 to 1,000,000."""
+    """How many members, from 1 to 1,000,000. With a grid, 0."""
     parallelism: _builtins.int
     """How many may be under way at once. Default: 0, all."""
     backoff_limit: _builtins.int
@@ -308,6 +311,12 @@ class GroupSpec(_message.Message):
     """
     topology_key: _builtins.str
     """For a gang: all its nodes must have one value of this label. Default: any nodes of the cluster."""
+    @_builtins.property
+    def grid(self) -> _containers.RepeatedCompositeFieldContainer[Global___GridAxis]:
+        """Makes it a sweep over the product of these axes, of which the last changes fastest. {KEY} in the template's command
+        and env becomes the member's value. Leave completions 0, so that a server which knows no grids refuses the job.
+        """
+
     def __init__(
         self,
         *,
@@ -318,10 +327,11 @@ class GroupSpec(_message.Message):
         deadline_seconds: _builtins.int = ...,
         gang: _builtins.bool = ...,
         topology_key: _builtins.str = ...,
+        grid: _abc.Iterable[Global___GridAxis] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "max_failed_indexes", b"max_failed_indexes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "completions", b"completions", "deadline_seconds", b"deadline_seconds", "gang", b"gang", "max_failed_indexes", b"max_failed_indexes", "parallelism", b"parallelism", "topology_key", b"topology_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit", "_max_failed_indexes", b"_max_failed_indexes", "backoff_limit", b"backoff_limit", "completions", b"completions", "deadline_seconds", b"deadline_seconds", "gang", b"gang", "grid", b"grid", "max_failed_indexes", b"max_failed_indexes", "parallelism", b"parallelism", "topology_key", b"topology_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__backoff_limit: _TypeAlias = _typing.Literal["backoff_limit"]  # noqa: Y015
     _WhichOneofArgType__backoff_limit: _TypeAlias = _typing.Literal["_backoff_limit", b"_backoff_limit"]  # noqa: Y015
@@ -333,6 +343,62 @@ class GroupSpec(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_failed_indexes) -> _WhichOneofReturnType__max_failed_indexes | None: ...
 
 Global___GroupSpec: _TypeAlias = GroupSpec  # noqa: Y015
+
+@_typing.final
+class GridAxis(_message.Message):
+    """One key with its values, or several keys with rows of values."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each starts with a letter or _, and has up to 64 letters, digits, spaces, _, - and dots. A grid has up to 64."""
+
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Row after row, with one value of up to 4,096 bytes for each key. Up to 100,000 rows."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.str] | None = ...,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GridAxis: _TypeAlias = GridAxis  # noqa: Y015
+
+@_typing.final
+class GridValue(_message.Message):
+    """What one key of a grid stands for in one member."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The key."""
+    value: _builtins.str
+    """Its value."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        value: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GridValue: _TypeAlias = GridValue  # noqa: Y015
 
 @_typing.final
 class JobTemplate(_message.Message):
@@ -759,6 +825,7 @@ class Job(_message.Message):
     TRACE_URL_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique and never reused. Treat it as opaque text."""
     name: _builtins.str
@@ -823,11 +890,15 @@ class Job(_message.Message):
 
     @_builtins.property
     def details(self) -> Global___JobDetails:
-        """What it runs; for a group, what its first member does. Only GetJob sets it."""
+        """What it runs; for a group, what its first member does, with a grid's {KEY} as written. Only GetJob sets it."""
 
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Change]:
         """What the last 50 calls that held, released or updated it changed, oldest first. Only GetJob sets it."""
+
+    @_builtins.property
+    def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___GridValue]:
+        """Its values, in the order of the keys, if it is a member of a grid."""
 
     def __init__(
         self,
@@ -857,10 +928,11 @@ class Job(_message.Message):
         trace_url: _builtins.str = ...,
         details: Global___JobDetails | None = ...,
         changes: _abc.Iterable[Global___Change] | None = ...,
+        values: _abc.Iterable[Global___GridValue] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "index", b"index", "submit_time", b"submit_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "changes", b"changes", "cluster", b"cluster", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "changes", b"changes", "cluster", b"cluster", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -1025,6 +1097,7 @@ class Group(_message.Message):
     COUNTS_FIELD_NUMBER: _builtins.int
     FIRST_FAILURE_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    GRID_KEYS_FIELD_NUMBER: _builtins.int
     size: _builtins.int
     """How many there are."""
     parallelism: _builtins.int
@@ -1041,6 +1114,10 @@ class Group(_message.Message):
     def first_failure(self) -> Global___Job:
         """The member that failed first, with its runs. Unset if none has failed."""
 
+    @_builtins.property
+    def grid_keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The keys of its grid, if it has one."""
+
     def __init__(
         self,
         *,
@@ -1050,10 +1127,11 @@ class Group(_message.Message):
         counts: _abc.Iterable[Global___StateCount] | None = ...,
         first_failure: Global___Job | None = ...,
         gang: _builtins.bool = ...,
+        grid_keys: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["first_failure", b"first_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "first_failure", b"first_failure", "gang", b"gang", "indexed", b"indexed", "parallelism", b"parallelism", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "first_failure", b"first_failure", "gang", b"gang", "grid_keys", b"grid_keys", "indexed", b"indexed", "parallelism", b"parallelism", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,6 +26,8 @@ INTERACTIVE = "berth/interactive"
 GANG = "berth/gang"
 GANG_SIZE = "berth/gang-size"
 GANG_TOPOLOGY = "berth/gang-topology"
+GRID = "berth/grid"
+EACH = "berth/each"
 HOST_CONSTRAINTS = "berth/host-constraints"
 SOFT_HOST_CONSTRAINTS = "berth/soft-host-constraints"
 FITNESS = "berth/fitness"
@@ -52,6 +54,8 @@ ANNOTATIONS = (
     GANG,
     GANG_SIZE,
     GANG_TOPOLOGY,
+    GRID,
+    EACH,
     HOST_CONSTRAINTS,
     SOFT_HOST_CONSTRAINTS,
     FITNESS,
@@ -110,6 +114,9 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
     found = _read_annotations(value)
     if not found:
         return Settings(default_pool)
+    for key in (GRID, EACH):  # Those of a job file have been taken out.
+        if key in found:
+            raise FieldError(child(_PATH, key), "it is for job files; set group.grid, or use --grid or --each")
     pool = found.get(POOL) or default_pool
     if pool not in pools:
         advice = did_you_mean(pool, pools, f"use one of: {', '.join(pools)}")

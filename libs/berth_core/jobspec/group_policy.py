@@ -9,9 +9,7 @@ from berth_core.jobspec.annotations import GANG_SIZE, MAX_GANG_SIZE, GangMark
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, did_you_mean, integer, items, mapping, text
 from berth_core.jobspec.pod import ON_FAILURE_RETRIES
 from berth_core.jobspec.requests import is_sidecar
-from berth_core.model import FailureRule, GroupPolicy, SuccessRule
-
-MAX_MEMBERS = 1_000_000
+from berth_core.model import MAX_MEMBERS, FailureRule, GroupPolicy, SuccessRule
 
 _MAX_INT32 = 2**31 - 1  # Kubernetes writes this as the backoffLimit of a Job that has none.
 _MAX_RULES, _MAX_EXIT_CODES, _LONGEST_INDEXES = 20, 255, 65_536  # As in Kubernetes.

@@ -16,6 +16,7 @@ from berth_core.jobspec.file_limits import (
     surely_has_too_many_jobs,
     unpacked,
 )
+from berth_core.jobspec.grids.sweeps import read_with_grid
 from berth_core.jobspec.known_fields import LIST, POD
 from berth_core.jobspec.pod import Fleet, Job, read_pod
 from berth_core.syntax.yaml_json import decode_text, parse_documents
@@ -74,9 +75,9 @@ def _read_object(document: object, fleet: Fleet) -> Iterator[Job]:
     if kind in ("Pod", "Job") and isinstance(document.get("items"), list):  # Only an unknown field, after all.
         document = document | {"items": [unpacked(each) for each in document["items"]]}
     if kind == "Pod":
-        yield read_pod(document, fleet)
+        yield read_with_grid(document, fleet, read_pod)
     elif kind == "Job":
-        yield read_batch_job(document, fleet)
+        yield read_with_grid(document, fleet, read_batch_job)
     elif kind in _KINDS:
         yield from _read_list(document, fleet)
     elif kind is not None:

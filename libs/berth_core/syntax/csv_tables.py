@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from berth_core.syntax.yaml_json import decode_text
 # Skipping any other unknown column could hide a misspelt one.
 _FOR_PEOPLE = ("comment", "comments", "description", "note", "notes", "remark", "remarks")
 _SEPARATORS = ",;\t|"
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
 _HEADER_SEARCH_ROWS = 50
 # Spreadsheets write 4 as 4.0 or 4,00. With three zeros, it could as well mean 4000.
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,18})(?:[.,]0{1,2})?")
@@ -72,12 +73,52 @@ def read_table(
             continue
         cells += [""] * (len(names) - len(cells))
         if stray := next(filter(None, [cells[index] for index in unnamed] + cells[len(names) :]), None):
-            raise InputError(
-                f'{filename}, line {line}: "{stray}" has no column heading; '
-                f"remove it, or put quotes around a value that contains {separator!r}"
-            )
+            raise _without_heading(stray, f"{filename}, line {line}", separator)
         rows.append(Row(filename, line, dict(zip(names, cells, strict=False))))
     return rows
+
+
+def read_any_table(content: bytes, filename: str, check: Callable[[str], object]) -> tuple[list[str], list[list[str]]]:
+    """Return the headings and the rows of a table whose first row names any columns that pass `check`."""
+    text = decode_text(content, filename)
+    if declared := _SEPARATOR_LINE.match(text):
+        text = "\n" + text[declared.end() :]
+    first = re.search(r"^[^#\w\n]*\w.*", text, re.MULTILINE)
+    separator = declared[1] if declared else max(_SEPARATORS, key=(first[0] if first else "").count)
+    # A quote that is never closed takes in this last row, and so is noticed.
+    *records, _ = _records(f"{text}\nend{separator}end", filename, separator)
+    start = next((at for at, (_, cells) in enumerate(records) if not _is_comment(cells)), None)
+    if start is None:
+        raise InputError(f"{filename}: it is empty; start with a row that names the columns")
+    header_line, headings = records[start]
+    named = {at: heading for at, heading in enumerate(headings) if heading}
+    try:
+        for heading in named.values():
+            check(heading)
+    except InputError as error:
+        raise InputError(f"{filename}, line {header_line}, which names the columns: {error}") from None
+    rows = []
+    for line, cells in records[start + 1 :]:
+        if len(named) > 1 and (cells == headings or _is_comment(cells)):  # In a lone column, either may be a value.
+            continue
+        for at, cell in enumerate(cells):
+            if cell and at not in named and (at or not cell.isdecimal()):  # The first column may number the rows.
+                error = _without_heading(cell, f"{filename}, line {line}", separator)
+                raise InputError(f"{error}. Line {header_line} is read as the headings; if it is a title, remove it")
+        if len(cells) <= max(named):
+            raise InputError(
+                f"{filename}, line {line}: it ends before the column {describe(named[max(named)])}; "
+                f"give it a cell for each column, with {separator!r} between them"
+            )
+        rows.append([cells[at] for at in named])
+    return list(named.values()), rows
+
+
+def _without_heading(cell: str, where: str, separator: str) -> InputError:
+    return InputError(
+        f"{where}: {describe(cell)} has no column heading; "
+        f"remove it, or put quotes around a value that contains {separator!r}"
+    )
 
 
 def _normalise(heading: str) -> str:

@@ -252,6 +252,13 @@ INSERT INTO job_counts SELECT owner, pool, sum(CASE WHEN finished_at IS NULL AND
 
 ALTER TABLE requests ADD COLUMN resume_at BIGINT;
 
+CREATE TABLE grid_pieces (
+    group_id BIGINT NOT NULL,
+    number INTEGER NOT NULL,
+    cells {bytes} NOT NULL,
+    PRIMARY KEY (group_id, number)
+);
+
 CREATE TABLE cancelling_groups (id {key});
 
 ALTER TABLE job_groups ADD COLUMN successes TEXT;

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from berth_core.jobspec.grids.values import Values
 from berth_core.lifecycle.group import after_members, why_it_fails
 from berth_core.lifecycle.job import Transition
 from berth_core.lifecycle.rules import add_successes, why_it_succeeds
@@ -16,7 +17,7 @@ from berth_core.model import EndReason, GroupPolicy, JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind, Stopping
 from berth_ledger.events import event_log
-from berth_ledger.jobs import transitions
+from berth_ledger.jobs import grids, transitions
 from berth_ledger.jobs.stops import stop_runs
 from berth_ledger.jobs.transitions import Where
 from berth_ledger.sharing import holds
@@ -80,6 +81,22 @@ def sizes_and_deadlines(transaction: Transaction, group_ids: Collection[int]) ->
     return {group_id: (_decode_policy(policy).size, deadline or 0.0) for group_id, policy, deadline in rows}
 
 
+def grid_values(transaction: Transaction, group_of: Mapping[int, int]) -> dict[int, Values]:
+    """Given each member's group, return the values of those that are in a grid."""
+    members: dict[int, list[int]] = {}
+    for job_id, group_id in group_of.items():
+        members.setdefault(group_id, []).append(job_id)
+    if not members:
+        return {}
+    found = {}
+    sql = "SELECT id, plan, first_member FROM job_groups WHERE id IN ?"
+    for group_id, policy, first in transaction.query(sql, list(members)):
+        if grid := _decode_policy(policy).grid:
+            by_index = grids.load(transaction, group_id, grid, [job_id - first for job_id in members[group_id]])
+            found.update({first + index: values for index, values in by_index.items()})
+    return found
+
+
 @functools.lru_cache(maxsize=1024)
 def _decode_policy(encoded: str) -> GroupPolicy:
     return msgspec.json.decode(encoded, type=GroupPolicy)
@@ -89,6 +106,7 @@ def create(
     transaction: Transaction, policies: Mapping[int, GroupPolicy], listed: Mapping[int, Sequence[Member]]
 ) -> None:
     """Make jobs that were just stored into groups. Members are copies of their group unless they are `listed`."""
+    policies = grids.store(transaction, policies)
     ids = transaction.take_numbers("job", sum(policy.size for policy in policies.values()))
     rows, first, firsts = [], ids.start, {}
     alike: dict[tuple[int, Kind, int], list[int]] = {}  # By size, kind of member, and how many are released.

@@ -7,7 +7,7 @@ from berth_ledger import stored_logs
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 from berth_ledger.files import references
-from berth_ledger.jobs import groups
+from berth_ledger.jobs import grids, groups
 
 _EVENTS = 200
 _PLANS = 10
@@ -60,6 +60,7 @@ def _remove_members(transaction: Transaction, group_id: int) -> int:
     """Return how many went at once. Those of a large sweep are left to `remove_expired_members`."""
     first, last = groups.load(transaction, group_id).members
     transaction.execute("DELETE FROM job_groups WHERE id = ?", group_id)
+    grids.remove(transaction, group_id)
     return _remove_piece(transaction, first, last)
 
 

@@ -1,7 +1,7 @@
 """Reads a job in typed fields by writing it as a Pod, so that it meets the same rules as a job file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from berth_api.v1 import job_pb2
 from berth_core.jobspec import annotations as settings
@@ -9,14 +9,16 @@ from berth_core.jobspec.affinity import affinity_for_selector
 from berth_core.jobspec.fields import MAX_ITEMS, FieldError, Fields, integer, parsed
 from berth_core.jobspec.file_limits import JOB_TOO_LARGE, TOO_MANY_ENTRIES
 from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD
-from berth_core.jobspec.group_policy import MAX_MEMBERS
+from berth_core.jobspec.grids.sweeps import NOT_A_GANG, errors_at, read_grid
+from berth_core.jobspec.grids.values import MAX_KEYS, Table, size_of
 from berth_core.jobspec.pod import MAX_POD_BYTES, Fleet, Job, read_pod, with_resources
 from berth_core.jobspec.resources import needs_equal_limit
 from berth_core.jobspec.tolerations import parse_toleration
-from berth_core.model import GroupPolicy
+from berth_core.model import MAX_MEMBERS, Grid, GroupPolicy
 from berth_core.syntax.globs import check_glob
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.selectors import parse_selector
+from berth_core.syntax.steps import Steps
 
 _SETTINGS = {
     "pool": settings.POOL,
@@ -86,12 +88,22 @@ class TypedReader:
         return job
 
 
-def read_typed_group(group: job_pb2.GroupSpec) -> GroupPolicy:
+def read_typed_grid(group: job_pb2.GroupSpec, pod: bytes, warn: Callable[[str], None]) -> Steps[Grid]:
+    if group.gang:
+        raise FieldError("group.gang", NOT_A_GANG)
+    if group.completions:
+        raise FieldError("group.completions", "the grid says how many members there are; leave this unset")
+    with errors_at("group.grid"):
+        tables = [Table(axis.keys, axis.values) for axis in group.grid[: MAX_KEYS + 1]]
+        return (yield from read_grid(tables, pod, warn))
+
+
+def read_typed_group(group: job_pb2.GroupSpec, grid: Grid | None = None) -> GroupPolicy:
     if group.gang:
         return _read_gang(group)
     if group.topology_key:
         raise FieldError("group.topology_key", "it is only for a gang; set group.gang, or remove it")
-    size = integer(group.completions, "group.completions", 1, MAX_MEMBERS)
+    size = size_of(grid.axes) if grid else integer(group.completions, "group.completions", 1, MAX_MEMBERS)
     return GroupPolicy(
         size=size,
         parallelism=min(group.parallelism or size, size),
@@ -99,6 +111,7 @@ def read_typed_group(group: job_pb2.GroupSpec) -> GroupPolicy:
         max_failed_runs=group.backoff_limit if group.HasField("backoff_limit") else None,
         max_failed_members=group.max_failed_indexes if group.HasField("max_failed_indexes") else None,
         deadline_seconds=group.deadline_seconds,
+        grid=grid,
     )
 
 

@@ -11,15 +11,14 @@ from berth_core.jobspec.file_limits import MAX_JOBS as MAX_JOBS
 from berth_core.jobspec.file_limits import TOO_MANY_JOBS
 from berth_core.jobspec.files import HAS_INPUTS
 from berth_core.jobspec.gangs import GangCollector
-from berth_core.jobspec.group_policy import MAX_MEMBERS
 from berth_core.jobspec.manifest import read_manifest_in_steps
 from berth_core.jobspec.pod import MAX_NAME_LENGTH, MAX_POD_BYTES, Fleet, Job
 from berth_core.jobspec.presets import Presets
-from berth_core.model import Ability, GroupPolicy, Template
+from berth_core.model import MAX_MEMBERS, Ability, GroupPolicy, Template
 from berth_core.syntax.host_rules import HostRules
 from berth_core.syntax.steps import Steps, finish
 from berth_submit.intake.dependencies import DependencyCollector, Resolved
-from berth_submit.intake.typed_jobs import TypedReader, check_size, read_typed_group
+from berth_submit.intake.typed_jobs import TypedReader, check_size, read_typed_grid, read_typed_group
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_REQUEST_ID_LENGTH = 128
@@ -106,7 +105,10 @@ class Intake:
                 if spec.HasField("group"):
                     if Ability.INTERACTIVE in found.template.shape.rules.needs:
                         raise FieldError("group", _ONE_CLIENT)
-                    batch.plan_next(read_typed_group(spec.group))
+                    grid = None
+                    if spec.group.grid:
+                        grid = yield from read_typed_grid(spec.group, found.template.pod, batch.warn)
+                    batch.plan_next(read_typed_group(spec.group, grid))
             except FieldError as error:
                 raise InputError(_locate(error, name, index if len(specs) > 1 else None)) from None
             if spec.hold or found.held:
@@ -186,16 +188,21 @@ class _Batch:
         """Return the first template of the batch that equals this one."""
         first = self._distinct.setdefault(template, template)
         if first is template:
-            self._stored_bytes += len(template.pod)
-            if self._stored_bytes > _MAX_STORED_BYTES:
-                raise InputError(f"the jobs take more than {_MAX_STORED_BYTES >> 20} MiB; submit them in several parts")
+            self._count_bytes(len(template.pod))
         return first
+
+    def _count_bytes(self, size: int) -> None:
+        self._stored_bytes += size
+        if self._stored_bytes > _MAX_STORED_BYTES:
+            raise InputError(f"the jobs take more than {_MAX_STORED_BYTES >> 20} MiB; submit them in several parts")
 
     def plan_next(self, plan: GroupPolicy) -> None:
         """Make a group of the job whose name is added next."""
         self._members += plan.size
         if self._members > MAX_MEMBERS:
             raise InputError(f"the groups have more than {MAX_MEMBERS:,} members in all; submit them in several parts")
+        if plan.grid:
+            self._count_bytes(sum(map(len, plan.grid.pieces)))
         self.groups[len(self.names)] = plan
 
     def warn(self, warning: str) -> None:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import compress
 from typing import TYPE_CHECKING
 
 from berth.cli.jobs.detail_views import USE_HEADER, detail_facts, use_cells
+from berth.cli.jobs.grids import describe_values
 from berth.cli.jobs.group_views import describe_counts
 from berth.cli.output import harmless, print_table
 
@@ -13,10 +15,10 @@ if TYPE_CHECKING:
 
 
 def print_jobs(jobs: Iterable["Job"]) -> None:
-    header = ("ID", "NAME", "USER", "POOL", "STATE", "CLUSTER", "NODE", "EXIT", "AGE", "MEMBERS")
+    header = ("ID", "NAME", "USER", "POOL", "STATE", "CLUSTER", "NODE", "EXIT", "AGE", "MEMBERS", "VALUES")
     rows = [_job_row(job) for job in jobs]
-    width = None if any(row[-1] for row in rows) else -1
-    print_table(header[:width], (row[:width] for row in rows))
+    shown = [name not in ("MEMBERS", "VALUES") or any(row[at] for row in rows) for at, name in enumerate(header)]
+    print_table(list(compress(header, shown)), (list(compress(row, shown)) for row in rows))
 
 
 def print_story(job: "Job", failed_indexes: str = "") -> None:
@@ -32,6 +34,8 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         "Warning": "; ".join(_may_be_alive(run) for run in job.runs if run.may_be_alive),
         "Member of": job.group_id,
         "Index": job.index,
+        "Values": describe_values(job.values),
+        "Grid": group and ", ".join(group.grid_keys),
         "Members": group and f"{group.size:,}: {describe_counts(group.counts)}",
         "Parallelism": group.parallelism if group and not group.gang else None,
         "First failure": _describe_first_failure(job),
@@ -96,7 +100,9 @@ def _describe_first_failure(parent: "Job") -> str | None:
     # The run tells what went wrong, also when the member was stopped afterwards while it waited for another try.
     failures = [run for run in job.runs if run.end_reason not in (None, "cancelled", "group_failed", "preempted")]
     place = "rank" if parent.group.gang else "index"
-    return f"{place} {job.index}, job {job.id}, {_run_ending('failed', failures[-1]) if failures else _ending(job)}"
+    values = f" ({describe_values(job.values, brief=True)})" if job.values else ""
+    ending = _run_ending("failed", failures[-1]) if failures else _ending(job)
+    return f"{place} {job.index}{values}, job {job.id}, {ending}"
 
 
 def _ending(job: "Job") -> str:
@@ -117,7 +123,8 @@ def _run_ending(ending: str, run: "Run") -> str:
 
 def _job_row(job: "Job") -> tuple[object, ...]:
     members = job.group and describe_counts(job.group.counts)
-    return (job.id, job.name, job.user, job.pool, job.state, job.cluster, job.node, job.exit_code, _age(job), members)
+    cells = (job.id, job.name, job.user, job.pool, job.state, job.cluster, job.node, job.exit_code, _age(job))
+    return (*cells, members, describe_values(job.values))
 
 
 def _run_row(run: "Run") -> tuple[object, ...]:

@@ -1,9 +1,10 @@
-"""Copies output to standard output: a job's as it is, and a group's in lines, each after its member's index."""
+"""Copies output to standard output: a job's as it is, and a group's in lines, after their member's index and values."""
 
 import re
 import sys
 from typing import TYPE_CHECKING
 
+from berth.cli.jobs.grids import describe_values
 from berth.cli.output import tell
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class LogWriter:
 
     def __init__(self) -> None:
         self.has_gaps = False
-        self._unfinished: dict[int, tuple[int, bytes]] = {}  # By index: the run, and the start of its line.
+        self._unfinished: dict[int, tuple[int, bytes, bytes]] = {}  # By index: the run, its prefix, a line's start.
         self._drawing: int | None = None  # The member whose unfinished line is the last thing that was written.
 
     def write(self, chunk: "LogChunk") -> None:
@@ -30,7 +31,8 @@ class LogWriter:
         elif chunk.index is None:
             _emit(chunk.data)
         else:
-            self._write_member(chunk.index, chunk.run, chunk.data)
+            label = f"{chunk.index} {describe_values(chunk.values, brief=True)}" if chunk.values else chunk.index
+            self._write_member(chunk.index, chunk.run, f"[{label}] ".encode(), chunk.data)
 
     def finish(self) -> None:
         unfinished, self._unfinished = self._unfinished, {}
@@ -38,19 +40,19 @@ class LogWriter:
             del unfinished[self._drawing]
             self._drawing = None
             _emit(b"\n")
-        _emit(b"".join(_prefixed(index, line) + b"\n" for index, (_, line) in sorted(unfinished.items())))
+        _emit(b"".join(_prefixed(prefix, line) + b"\n" for _, (_, prefix, line) in sorted(unfinished.items())))
 
-    def _write_member(self, index: int, run: int, data: bytes) -> None:
-        earlier_run, start = self._unfinished.pop(index, (run, b""))
+    def _write_member(self, index: int, run: int, prefix: bytes, data: bytes) -> None:
+        earlier_run, _, start = self._unfinished.pop(index, (run, prefix, b""))
         *lines, rest = (start + (b"" if run == earlier_run else b"\n") + data).split(b"\n")
         if len(rest) > _LONGEST_LINE:
             lines, rest = [*lines, rest], b""
         is_bar = b"\r" in rest
-        if text := b"".join(_prefixed(index, line) + b"\n" for line in lines) + _prefixed(index, rest) * is_bar:
-            _emit(text[len(_prefixed(index, start)) :] if self._drawing == index else self._make_way() + text)
+        if text := b"".join(_prefixed(prefix, line) + b"\n" for line in lines) + _prefixed(prefix, rest) * is_bar:
+            _emit(text[len(_prefixed(prefix, start)) :] if self._drawing == index else self._make_way() + text)
             self._drawing = index if is_bar else None
         if rest:  # Of a bar, only the last frame is needed to draw it again.
-            self._unfinished[index] = (run, rest[max(0, rest.rstrip(b"\r").rfind(b"\r")) :])
+            self._unfinished[index] = (run, prefix, rest[max(0, rest.rstrip(b"\r").rfind(b"\r")) :])
 
     def _make_way(self) -> bytes:
         """On a terminal the members' bars take turns on one line, or they would scroll all else away."""
@@ -58,9 +60,8 @@ class LogWriter:
         return b"" if drawing is None else b"\r\x1b[K" if sys.stdout.isatty() else b"\n"
 
 
-def _prefixed(index: int, line: bytes) -> bytes:
-    prefix = b"[%d] " % index
-    return prefix + _REDRAW.sub(b"\r" + prefix, line)
+def _prefixed(prefix: bytes, line: bytes) -> bytes:
+    return prefix + _REDRAW.sub(lambda _: b"\r" + prefix, line)
 
 
 def _emit(data: bytes) -> None:

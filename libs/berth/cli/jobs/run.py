@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from berth.cli.exit_status import ExitStatus
+from berth.cli.jobs.grids import Axes, Each, read_options
 from berth.cli.jobs.submit import advice_on_repeating
 from berth.cli.options import Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration
 from berth.cli.output import print_json, tell
@@ -56,8 +57,10 @@ def run(
     count: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run it N times as a group, each with JOB_COMPLETION_INDEX.")
     ] = None,
+    grid: Axes = None,
+    each: Each = None,
     parallelism: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="How many of --count may run at once. Default: all.")
+        int | None, typer.Option(min=1, metavar="N", help="How many of a sweep may run at once. Default: all.")
     ] = None,
     gang: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run N copies that start together, each with BERTH_RANK.")
@@ -94,8 +97,10 @@ def run(
 
     if not command and not image:
         raise typer.BadParameter("give one, as in: berth run -- python train.py", param_hint="COMMAND")
+    sweep = "--grid" if grid else "--each" if each else "--count"
+    is_sweep = bool(grid or each or count)
     if stdin or tty:
-        clashes = {"--detach": detach, "--count": count, "--gang": gang, "--retries": retries, "--movable": movable}
+        clashes = {"--detach": detach, sweep: is_sweep, "--gang": gang, "--retries": retries, "--movable": movable}
         if clash := next(filter(clashes.get, clashes), None):
             problem = "an interactive job is one command that runs once, while you attend it; leave out this or -it"
             raise typer.BadParameter(problem, param_hint=clash)
@@ -103,15 +108,23 @@ def run(
             raise typer.BadParameter("give one, as in: berth run -it -- bash", param_hint="COMMAND")
     if output == "json" and not detach:
         raise typer.BadParameter("json needs --detach, as standard output is otherwise the job's", param_hint="-o")
-    if parallelism and not count:
-        raise typer.BadParameter("it limits --count, which is not given", param_hint="--parallelism")
+    if parallelism and not is_sweep:
+        raise typer.BadParameter("it limits --count, --grid or --each, and none is given", param_hint="--parallelism")
+    if (grid or each) and (gang or count):
+        problem = f"{sweep} makes a sweep with a member for each of its values; leave out one of the two"
+        raise typer.BadParameter(problem, param_hint="--gang" if gang else "--count")
     if gang and count:
         raise typer.BadParameter("it is the number of members itself; leave out --count", param_hint="--gang")
     if gang_topology and not gang:
         raise typer.BadParameter("it places --gang, which is not given", param_hint="--gang-topology")
     if has_own_folder := bool(upload or keep or inputs):
         _check_files(upload or [], keep or [], workdir, command or [])
-    size = gang or count
+    group = None
+    if grid or each:
+        axes, rows = read_options(grid or [], each or [])
+        group = GroupSpec(parallelism=parallelism or 0, grid=axes, each=rows)
+    elif size := gang or count:
+        group = GroupSpec(size, parallelism=parallelism or 0, gang=bool(gang), topology_key=gang_topology)
     requests = {"cpu": cpu, "memory": memory, "nvidia.com/gpu": gpu, "berth/ports": ports}
     limits = {"cpu": cpu_limit, "memory": memory_limit}
     variables = dict(map(_variable, env or ()))
@@ -146,9 +159,7 @@ def run(
         movable=movable,
         at_most_once=at_most_once,
         time_limit_seconds=math.ceil(time_limit or 0),
-        group=GroupSpec(size, parallelism=parallelism or 0, gang=bool(gang), topology_key=gang_topology)
-        if size
-        else None,
+        group=group,
     )
     request_id = request_id or new_request_id()
     with connect(state_dir) as client:
