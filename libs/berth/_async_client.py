@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
 from typing import IO, Any, Self, Unpack
 
-from berth import _requests, _results, _sharing
+from berth import _listing, _requests, _results, _sharing
 from berth._async_transport import AsyncTransport
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
@@ -95,8 +95,17 @@ class AsyncClient:
             runs[:0] = (await self._transport.call("GetJob", request)).job.runs
         return _results.job(job, runs)
 
-    def list(self, **where: Unpack[JobFilter]) -> AsyncIterator[Job]:
-        return self._list(_requests.list_jobs(where))
+    def list(
+        self,
+        *,
+        name: str | None = None,
+        since: _listing.Moment | None = None,
+        until: _listing.Moment | None = None,
+        last: int | None = None,
+        newest_first: bool = False,
+        **where: Unpack[JobFilter],
+    ) -> AsyncIterator[Job]:
+        return self._list(_listing.listing(where, name, since, until, last, newest_first))
 
     async def measure(self, **where: Unpack[JobFilter]) -> AsyncIterator[MeasuredJob]:
         for request in _requests.measure_jobs(where):
@@ -374,16 +383,20 @@ class AsyncClient:
             plan.moves.extend((await self._transport.call("GetPlan", request)).plan.moves)
         return _move_plans.plan(plan)
 
-    async def _list(
-        self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None
-    ) -> AsyncIterator[Job]:
-        for request in requests:
+    async def _list(self, listing: _listing.Listing, deadline: float | None = None) -> AsyncIterator[Job]:
+        for request in listing.requests:
             async for page in self._transport.pages("ListJobs", request, deadline=deadline):
-                for job in page.jobs:
+                for job in listing.take(request, page):
                     yield _results.job(job)
+                if listing.is_complete:
+                    break
+            if listing.is_complete:
+                break
+        for job in listing.rest():
+            yield _results.job(job)
 
     async def _get_many(self, ids: Sequence[str], deadline: float | None) -> tuple[Job, ...]:
-        found = {job.id: job async for job in self._list(_requests.list_jobs({"ids": ids}), deadline)}
+        found = {job.id: job async for job in self._list(_listing.Listing(_requests.list_jobs({"ids": ids})), deadline)}
         # A list leaves out an unknown id, where `get` raises the error for it.
         return tuple([found.get(job_id) or await self.get(job_id) for job_id in ids])
 

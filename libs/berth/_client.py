@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import IO, Any, Self, Unpack
 
-from berth import _requests, _results, _sharing
+from berth import _listing, _requests, _results, _sharing
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
 from berth._messages import as_list, build
@@ -105,9 +105,22 @@ class Client:
             runs[:0] = self._transport.call("GetJob", request).job.runs
         return _results.job(job, runs)
 
-    def list(self, **where: Unpack[JobFilter]) -> Iterator[Job]:
-        """Yield the matching jobs, oldest first, fetching pages as they are needed."""
-        return self._list(_requests.list_jobs(where))
+    def list(
+        self,
+        *,
+        name: str | None = None,
+        since: _listing.Moment | None = None,
+        until: _listing.Moment | None = None,
+        last: int | None = None,
+        newest_first: bool = False,
+        **where: Unpack[JobFilter],
+    ) -> Iterator[Job]:
+        """Yield the matching jobs, oldest first, fetching pages as they are needed.
+
+        `name` is a shell's pattern. `since` and `until` bound the time of submission, each as a time or an age.
+        `last` keeps only so many of the newest.
+        """
+        return self._list(_listing.listing(where, name, since, until, last, newest_first))
 
     def measure(self, **where: Unpack[JobFilter]) -> Iterator[MeasuredJob]:
         """Yield your running jobs with what they use now; for an administrator, all. A group's id gives its members."""
@@ -408,13 +421,18 @@ class Client:
             plan.moves.extend(self._transport.call("GetPlan", request).plan.moves)
         return _move_plans.plan(plan)
 
-    def _list(self, requests: Iterable[submit_pb2.ListJobsRequest], deadline: float | None = None) -> Iterator[Job]:
-        for request in requests:
+    def _list(self, listing: _listing.Listing, deadline: float | None = None) -> Iterator[Job]:
+        for request in listing.requests:
             for page in self._transport.pages("ListJobs", request, deadline=deadline):
-                yield from map(_results.job, page.jobs)
+                yield from map(_results.job, listing.take(request, page))
+                if listing.is_complete:
+                    break
+            if listing.is_complete:
+                break
+        yield from map(_results.job, listing.rest())
 
     def _get_many(self, ids: Sequence[str], deadline: float | None) -> tuple[Job, ...]:
-        found = {job.id: job for job in self._list(_requests.list_jobs({"ids": ids}), deadline)}
+        found = {job.id: job for job in self._list(_listing.Listing(_requests.list_jobs({"ids": ids})), deadline)}
         # A list leaves out an unknown id, where `get` raises the error for it.
         return tuple(found.get(job_id) or self.get(job_id) for job_id in ids)
 

@@ -1,9 +1,10 @@
-"""Deadlines, cancels that were cut short, and retention. Every Submit does this, and the first to get there acts."""
+"""Deadlines, cancels that were cut short, retention and the index. Every Submit does this, and the first acts."""
 
 import asyncio
 import time
 from collections.abc import Callable, Sized
 
+from berth_ledger.db import blocks
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import cancels, groups, retention
 from berth_runtime.config.schema import Config, Retention
@@ -13,6 +14,8 @@ _CHECK_SECONDS = 1.0
 _LONGEST_PRUNING_PAUSE = 60.0
 _LONGEST_SWEEP_PAUSE = 3600.0
 _TEMPLATES_AT_ONCE = 1000
+_INDEXING_PAUSE = 5.0
+_BLOCKS_AT_ONCE = 8
 
 
 async def keep_house(config: Config, ledger: Ledger) -> None:
@@ -20,6 +23,7 @@ async def keep_house(config: Config, ledger: Ledger) -> None:
         keep_running("enforcing deadlines", lambda: _enforce_deadlines(ledger)),
         keep_running("finishing cancels", lambda: _finish_cancels(ledger)),
         keep_running("retention", lambda: _retain(ledger, config.retention)),
+        keep_running("indexing jobs", lambda: _keep_index(ledger)),
     )
 
 
@@ -36,6 +40,26 @@ async def _finish_cancels(ledger: Ledger) -> None:
             while await ledger.write_piece(cancels.go_on, group_id):
                 pass
         await asyncio.sleep(_CHECK_SECONDS)
+
+
+async def _keep_index(ledger: Ledger) -> None:
+    while True:
+        await asyncio.sleep(_INDEXING_PAUSE)
+        await index_jobs(ledger)
+
+
+async def index_jobs(ledger: Ledger) -> None:
+    """Summarise the blocks that have not changed since the last round marked them, and mark the others."""
+    found = await ledger.read(blocks.survey)
+    for start in range(0, len(found.marked), _BLOCKS_AT_ONCE):
+        summaries = [
+            (block, marked_at, summary)
+            for block, marked_at in found.marked[start : start + _BLOCKS_AT_ONCE]
+            if (summary := await ledger.read(blocks.summarise, block))
+        ]
+        await ledger.write_piece(blocks.store, summaries)
+    if found.unmarked or found.emptied:
+        await ledger.write(blocks.mark, found)
 
 
 async def _retain(ledger: Ledger, kept: Retention) -> None:

@@ -16,12 +16,12 @@ ON_A_NODE = JobFilter(states=[JOB_STATE_PLACED, JOB_STATE_RUNNING])
 
 
 class PlacementWatch:
-    def __init__(self, mesh: PrivateMesh) -> None:
+    def __init__(self, mesh: PrivateMesh, wanted: JobFilter = ON_A_NODE) -> None:
         self.placed: set[str] = set()  # Job ids.
         self.last_placed_at = 0.0  # By time.perf_counter.
         self._changed = threading.Condition()
         self._failure: str | None = None
-        self._stream = mesh.api.WatchJobs(WatchJobsRequest(filter=ON_A_NODE), metadata=mesh.credential)
+        self._stream = mesh.api.WatchJobs(WatchJobsRequest(filter=wanted), metadata=mesh.credential)
         self._thread = threading.Thread(target=self._follow, daemon=True)
 
     def __enter__(self) -> Self:

@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from berth_api.v1 import fleet_pb2 as berth_dot_v1_dot_fleet__pb2
 from berth_api.v1 import job_pb2 as berth_dot_v1_dot_job__pb2
 from berth_api.v1 import use_pb2 as berth_dot_v1_dot_use__pb2
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/submit.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/fleet.proto\x1a\x12\x62\x65rth/v1/job.proto\x1a\x12\x62\x65rth/v1/use.proto\"o\n\x11SubmitJobsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1f\n\x04jobs\x18\x02 \x03(\x0b\x32\x11.berth.v1.JobSpec\x12%\n\tmanifests\x18\x03 \x03(\x0b\x32\x12.berth.v1.Manifest\"3\n\x12SubmitJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x10\n\x08warnings\x18\x02 \x03(\t\"/\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nbefore_run\x18\x02 \x01(\r\",\n\x0eGetJobResponse\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\"]\n\x0fListJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"H\n\x10ListJobsResponse\x12\x1b\n\x04jobs\x18\x01 \x03(\x0b\x32\r.berth.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"G\n\x10WatchJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"G\n\x11WatchJobsResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.berth.v1.JobEvent\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"Y\n\x11\x43\x61ncelJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"0\n\x12\x43\x61ncelJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\"F\n\x0fRetryJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66\x61iled_only\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"!\n\x10RetryJobResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x8c\x01\n\x0fReadLogsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x17\n\x0fskip_unreadable\x18\x04 \x01(\x08\x12\x11\n\x04tail\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03run\x18\x06 \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05_tailB\x06\n\x04_run\"|\n\x10ReadLogsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0b\n\x03run\x18\x02 \x01(\r\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x12\n\x05index\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07problem\x18\x06 \x01(\tB\x08\n\x06_index\"\x1f\n\x11\x45xplainJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xd1\x01\n\x12\x45xplainJobResponse\x12!\n\x05state\x18\x01 \x01(\x0e\x32\x12.berth.v1.JobState\x12$\n\x06reason\x18\x02 \x01(\x0e\x32\x14.berth.v1.WaitReason\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12+\n\nrejections\x18\x05 \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x15\n\rfitting_nodes\x18\x06 \x01(\r\x12\r\n\x05place\x18\x07 \x01(\x04\"<\n\x13ListClustersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x14ListClustersResponse\x12#\n\x08\x63lusters\x18\x01 \x03(\x0b\x32\x11.berth.v1.Cluster\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"J\n\x10ListNodesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"i\n\x11ListNodesResponse\x12\x1d\n\x05nodes\x18\x01 \x03(\x0b\x32\x0e.berth.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1c\n\x14unreachable_clusters\x18\x03 \x03(\t\"`\n\x12MeasureJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x0bMeasuredJob\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\x12\x1e\n\x03use\x18\x02 \x01(\x0b\x32\x11.berth.v1.LiveUse\"S\n\x13MeasureJobsResponse\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.berth.v1.MeasuredJob\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\x9c\x02\n\nWaitReason\x12\x1b\n\x17WAIT_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13WAIT_REASON_IN_LINE\x10\x01\x12\x17\n\x13WAIT_REASON_NO_ROOM\x10\x02\x12\x1a\n\x16WAIT_REASON_NO_CLUSTER\x10\x03\x12\x1e\n\x1aWAIT_REASON_OUT_OF_CONTACT\x10\x04\x12\x17\n\x13WAIT_REASON_DELAYED\x10\x05\x12\x1b\n\x17WAIT_REASON_PARALLELISM\x10\x06\x12\x15\n\x11WAIT_REASON_QUOTA\x10\x07\x12\x1b\n\x17WAIT_REASON_POOL_CLOSED\x10\x08\x12\x19\n\x15WAIT_REASON_ROOM_KEPT\x10\t2\x9b\x06\n\rSubmitService\x12G\n\nSubmitJobs\x12\x1b.berth.v1.SubmitJobsRequest\x1a\x1c.berth.v1.SubmitJobsResponse\x12;\n\x06GetJob\x12\x17.berth.v1.GetJobRequest\x1a\x18.berth.v1.GetJobResponse\x12\x41\n\x08ListJobs\x12\x19.berth.v1.ListJobsRequest\x1a\x1a.berth.v1.ListJobsResponse\x12\x46\n\tWatchJobs\x12\x1a.berth.v1.WatchJobsRequest\x1a\x1b.berth.v1.WatchJobsResponse0\x01\x12G\n\nCancelJobs\x12\x1b.berth.v1.CancelJobsRequest\x1a\x1c.berth.v1.CancelJobsResponse\x12\x41\n\x08RetryJob\x12\x19.berth.v1.RetryJobRequest\x1a\x1a.berth.v1.RetryJobResponse\x12\x43\n\x08ReadLogs\x12\x19.berth.v1.ReadLogsRequest\x1a\x1a.berth.v1.ReadLogsResponse0\x01\x12G\n\nExplainJob\x12\x1b.berth.v1.ExplainJobRequest\x1a\x1c.berth.v1.ExplainJobResponse\x12J\n\x0bMeasureJobs\x12\x1c.berth.v1.MeasureJobsRequest\x1a\x1d.berth.v1.MeasureJobsResponse\x12M\n\x0cListClusters\x12\x1d.berth.v1.ListClustersRequest\x1a\x1e.berth.v1.ListClustersResponse\x12\x44\n\tListNodes\x12\x1a.berth.v1.ListNodesRequest\x1a\x1b.berth.v1.ListNodesResponseB6\n\x08\x62\x65rth.v1B\x0bSubmitProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/submit.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/fleet.proto\x1a\x12\x62\x65rth/v1/job.proto\x1a\x12\x62\x65rth/v1/use.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n\x11SubmitJobsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1f\n\x04jobs\x18\x02 \x03(\x0b\x32\x11.berth.v1.JobSpec\x12%\n\tmanifests\x18\x03 \x03(\x0b\x32\x12.berth.v1.Manifest\"3\n\x12SubmitJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x10\n\x08warnings\x18\x02 \x03(\t\"/\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nbefore_run\x18\x02 \x01(\r\",\n\x0eGetJobResponse\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\"\xd7\x01\n\x0fListJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cnewest_first\x18\x07 \x01(\x08\"Z\n\x10ListJobsResponse\x12\x1b\n\x04jobs\x18\x01 \x03(\x0b\x32\r.berth.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08searched\x18\x03 \x01(\x08\"G\n\x10WatchJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"G\n\x11WatchJobsResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.berth.v1.JobEvent\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"Y\n\x11\x43\x61ncelJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"0\n\x12\x43\x61ncelJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\"F\n\x0fRetryJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66\x61iled_only\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"!\n\x10RetryJobResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x8c\x01\n\x0fReadLogsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x17\n\x0fskip_unreadable\x18\x04 \x01(\x08\x12\x11\n\x04tail\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03run\x18\x06 \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05_tailB\x06\n\x04_run\"|\n\x10ReadLogsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0b\n\x03run\x18\x02 \x01(\r\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x12\n\x05index\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07problem\x18\x06 \x01(\tB\x08\n\x06_index\"\x1f\n\x11\x45xplainJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xd1\x01\n\x12\x45xplainJobResponse\x12!\n\x05state\x18\x01 \x01(\x0e\x32\x12.berth.v1.JobState\x12$\n\x06reason\x18\x02 \x01(\x0e\x32\x14.berth.v1.WaitReason\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12+\n\nrejections\x18\x05 \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x15\n\rfitting_nodes\x18\x06 \x01(\r\x12\r\n\x05place\x18\x07 \x01(\x04\"<\n\x13ListClustersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x14ListClustersResponse\x12#\n\x08\x63lusters\x18\x01 \x03(\x0b\x32\x11.berth.v1.Cluster\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"J\n\x10ListNodesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"i\n\x11ListNodesResponse\x12\x1d\n\x05nodes\x18\x01 \x03(\x0b\x32\x0e.berth.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1c\n\x14unreachable_clusters\x18\x03 \x03(\t\"`\n\x12MeasureJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x0bMeasuredJob\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\x12\x1e\n\x03use\x18\x02 \x01(\x0b\x32\x11.berth.v1.LiveUse\"S\n\x13MeasureJobsResponse\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.berth.v1.MeasuredJob\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\x9c\x02\n\nWaitReason\x12\x1b\n\x17WAIT_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13WAIT_REASON_IN_LINE\x10\x01\x12\x17\n\x13WAIT_REASON_NO_ROOM\x10\x02\x12\x1a\n\x16WAIT_REASON_NO_CLUSTER\x10\x03\x12\x1e\n\x1aWAIT_REASON_OUT_OF_CONTACT\x10\x04\x12\x17\n\x13WAIT_REASON_DELAYED\x10\x05\x12\x1b\n\x17WAIT_REASON_PARALLELISM\x10\x06\x12\x15\n\x11WAIT_REASON_QUOTA\x10\x07\x12\x1b\n\x17WAIT_REASON_POOL_CLOSED\x10\x08\x12\x19\n\x15WAIT_REASON_ROOM_KEPT\x10\t2\x9b\x06\n\rSubmitService\x12G\n\nSubmitJobs\x12\x1b.berth.v1.SubmitJobsRequest\x1a\x1c.berth.v1.SubmitJobsResponse\x12;\n\x06GetJob\x12\x17.berth.v1.GetJobRequest\x1a\x18.berth.v1.GetJobResponse\x12\x41\n\x08ListJobs\x12\x19.berth.v1.ListJobsRequest\x1a\x1a.berth.v1.ListJobsResponse\x12\x46\n\tWatchJobs\x12\x1a.berth.v1.WatchJobsRequest\x1a\x1b.berth.v1.WatchJobsResponse0\x01\x12G\n\nCancelJobs\x12\x1b.berth.v1.CancelJobsRequest\x1a\x1c.berth.v1.CancelJobsResponse\x12\x41\n\x08RetryJob\x12\x19.berth.v1.RetryJobRequest\x1a\x1a.berth.v1.RetryJobResponse\x12\x43\n\x08ReadLogs\x12\x19.berth.v1.ReadLogsRequest\x1a\x1a.berth.v1.ReadLogsResponse0\x01\x12G\n\nExplainJob\x12\x1b.berth.v1.ExplainJobRequest\x1a\x1c.berth.v1.ExplainJobResponse\x12J\n\x0bMeasureJobs\x12\x1c.berth.v1.MeasureJobsRequest\x1a\x1d.berth.v1.MeasureJobsResponse\x12M\n\x0cListClusters\x12\x1d.berth.v1.ListClustersRequest\x1a\x1e.berth.v1.ListClustersResponse\x12\x44\n\tListNodes\x12\x1a.berth.v1.ListNodesRequest\x1a\x1b.berth.v1.ListNodesResponseB6\n\x08\x62\x65rth.v1B\x0bSubmitProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,54 +36,54 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'berth.v1.submit_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\013SubmitProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
-  _globals['_WAITREASON']._serialized_start=2025
-  _globals['_WAITREASON']._serialized_end=2309
-  _globals['_SUBMITJOBSREQUEST']._serialized_start=97
-  _globals['_SUBMITJOBSREQUEST']._serialized_end=208
-  _globals['_SUBMITJOBSRESPONSE']._serialized_start=210
-  _globals['_SUBMITJOBSRESPONSE']._serialized_end=261
-  _globals['_GETJOBREQUEST']._serialized_start=263
-  _globals['_GETJOBREQUEST']._serialized_end=310
-  _globals['_GETJOBRESPONSE']._serialized_start=312
-  _globals['_GETJOBRESPONSE']._serialized_end=356
-  _globals['_LISTJOBSREQUEST']._serialized_start=358
-  _globals['_LISTJOBSREQUEST']._serialized_end=451
-  _globals['_LISTJOBSRESPONSE']._serialized_start=453
-  _globals['_LISTJOBSRESPONSE']._serialized_end=525
-  _globals['_WATCHJOBSREQUEST']._serialized_start=527
-  _globals['_WATCHJOBSREQUEST']._serialized_end=598
-  _globals['_WATCHJOBSRESPONSE']._serialized_start=600
-  _globals['_WATCHJOBSRESPONSE']._serialized_end=671
-  _globals['_CANCELJOBSREQUEST']._serialized_start=673
-  _globals['_CANCELJOBSREQUEST']._serialized_end=762
-  _globals['_CANCELJOBSRESPONSE']._serialized_start=764
-  _globals['_CANCELJOBSRESPONSE']._serialized_end=812
-  _globals['_RETRYJOBREQUEST']._serialized_start=814
-  _globals['_RETRYJOBREQUEST']._serialized_end=884
-  _globals['_RETRYJOBRESPONSE']._serialized_start=886
-  _globals['_RETRYJOBRESPONSE']._serialized_end=919
-  _globals['_READLOGSREQUEST']._serialized_start=922
-  _globals['_READLOGSREQUEST']._serialized_end=1062
-  _globals['_READLOGSRESPONSE']._serialized_start=1064
-  _globals['_READLOGSRESPONSE']._serialized_end=1188
-  _globals['_EXPLAINJOBREQUEST']._serialized_start=1190
-  _globals['_EXPLAINJOBREQUEST']._serialized_end=1221
-  _globals['_EXPLAINJOBRESPONSE']._serialized_start=1224
-  _globals['_EXPLAINJOBRESPONSE']._serialized_end=1433
-  _globals['_LISTCLUSTERSREQUEST']._serialized_start=1435
-  _globals['_LISTCLUSTERSREQUEST']._serialized_end=1495
-  _globals['_LISTCLUSTERSRESPONSE']._serialized_start=1497
-  _globals['_LISTCLUSTERSRESPONSE']._serialized_end=1581
-  _globals['_LISTNODESREQUEST']._serialized_start=1583
-  _globals['_LISTNODESREQUEST']._serialized_end=1657
-  _globals['_LISTNODESRESPONSE']._serialized_start=1659
-  _globals['_LISTNODESRESPONSE']._serialized_end=1764
-  _globals['_MEASUREJOBSREQUEST']._serialized_start=1766
-  _globals['_MEASUREJOBSREQUEST']._serialized_end=1862
-  _globals['_MEASUREDJOB']._serialized_start=1864
-  _globals['_MEASUREDJOB']._serialized_end=1937
-  _globals['_MEASUREJOBSRESPONSE']._serialized_start=1939
-  _globals['_MEASUREJOBSRESPONSE']._serialized_end=2022
-  _globals['_SUBMITSERVICE']._serialized_start=2312
-  _globals['_SUBMITSERVICE']._serialized_end=3107
+  _globals['_WAITREASON']._serialized_start=2199
+  _globals['_WAITREASON']._serialized_end=2483
+  _globals['_SUBMITJOBSREQUEST']._serialized_start=130
+  _globals['_SUBMITJOBSREQUEST']._serialized_end=241
+  _globals['_SUBMITJOBSRESPONSE']._serialized_start=243
+  _globals['_SUBMITJOBSRESPONSE']._serialized_end=294
+  _globals['_GETJOBREQUEST']._serialized_start=296
+  _globals['_GETJOBREQUEST']._serialized_end=343
+  _globals['_GETJOBRESPONSE']._serialized_start=345
+  _globals['_GETJOBRESPONSE']._serialized_end=389
+  _globals['_LISTJOBSREQUEST']._serialized_start=392
+  _globals['_LISTJOBSREQUEST']._serialized_end=607
+  _globals['_LISTJOBSRESPONSE']._serialized_start=609
+  _globals['_LISTJOBSRESPONSE']._serialized_end=699
+  _globals['_WATCHJOBSREQUEST']._serialized_start=701
+  _globals['_WATCHJOBSREQUEST']._serialized_end=772
+  _globals['_WATCHJOBSRESPONSE']._serialized_start=774
+  _globals['_WATCHJOBSRESPONSE']._serialized_end=845
+  _globals['_CANCELJOBSREQUEST']._serialized_start=847
+  _globals['_CANCELJOBSREQUEST']._serialized_end=936
+  _globals['_CANCELJOBSRESPONSE']._serialized_start=938
+  _globals['_CANCELJOBSRESPONSE']._serialized_end=986
+  _globals['_RETRYJOBREQUEST']._serialized_start=988
+  _globals['_RETRYJOBREQUEST']._serialized_end=1058
+  _globals['_RETRYJOBRESPONSE']._serialized_start=1060
+  _globals['_RETRYJOBRESPONSE']._serialized_end=1093
+  _globals['_READLOGSREQUEST']._serialized_start=1096
+  _globals['_READLOGSREQUEST']._serialized_end=1236
+  _globals['_READLOGSRESPONSE']._serialized_start=1238
+  _globals['_READLOGSRESPONSE']._serialized_end=1362
+  _globals['_EXPLAINJOBREQUEST']._serialized_start=1364
+  _globals['_EXPLAINJOBREQUEST']._serialized_end=1395
+  _globals['_EXPLAINJOBRESPONSE']._serialized_start=1398
+  _globals['_EXPLAINJOBRESPONSE']._serialized_end=1607
+  _globals['_LISTCLUSTERSREQUEST']._serialized_start=1609
+  _globals['_LISTCLUSTERSREQUEST']._serialized_end=1669
+  _globals['_LISTCLUSTERSRESPONSE']._serialized_start=1671
+  _globals['_LISTCLUSTERSRESPONSE']._serialized_end=1755
+  _globals['_LISTNODESREQUEST']._serialized_start=1757
+  _globals['_LISTNODESREQUEST']._serialized_end=1831
+  _globals['_LISTNODESRESPONSE']._serialized_start=1833
+  _globals['_LISTNODESRESPONSE']._serialized_end=1938
+  _globals['_MEASUREJOBSREQUEST']._serialized_start=1940
+  _globals['_MEASUREJOBSREQUEST']._serialized_end=2036
+  _globals['_MEASUREDJOB']._serialized_start=2038
+  _globals['_MEASUREDJOB']._serialized_end=2111
+  _globals['_MEASUREJOBSRESPONSE']._serialized_start=2113
+  _globals['_MEASUREJOBSRESPONSE']._serialized_end=2196
+  _globals['_SUBMITSERVICE']._serialized_start=2486
+  _globals['_SUBMITSERVICE']._serialized_end=3281
 # @@protoc_insertion_point(module_scope)

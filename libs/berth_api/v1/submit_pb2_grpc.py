@@ -119,7 +119,7 @@ class SubmitServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListJobs(self, request, context):
-        """Returns a page of jobs, oldest first.
+        """Returns a page of jobs, oldest first unless it is asked otherwise.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

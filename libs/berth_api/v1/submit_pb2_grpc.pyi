@@ -43,7 +43,7 @@ class SubmitServiceStub:
     GetJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.GetJobRequest, _submit_pb2.GetJobResponse]
     """Returns one job with its runs."""
     ListJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ListJobsRequest, _submit_pb2.ListJobsResponse]
-    """Returns a page of jobs, oldest first."""
+    """Returns a page of jobs, oldest first unless it is asked otherwise."""
     WatchJobs: _grpc.UnaryStreamMultiCallable[_submit_pb2.WatchJobsRequest, _submit_pb2.WatchJobsResponse]
     """Streams changes of state, in the order in which they reached the disk."""
     CancelJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.CancelJobsRequest, _submit_pb2.CancelJobsResponse]
@@ -80,7 +80,7 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     GetJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.GetJobRequest, _submit_pb2.GetJobResponse]  # type: ignore[assignment]
     """Returns one job with its runs."""
     ListJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.ListJobsRequest, _submit_pb2.ListJobsResponse]  # type: ignore[assignment]
-    """Returns a page of jobs, oldest first."""
+    """Returns a page of jobs, oldest first unless it is asked otherwise."""
     WatchJobs: _aio.UnaryStreamMultiCallable[_submit_pb2.WatchJobsRequest, _submit_pb2.WatchJobsResponse]  # type: ignore[assignment]
     """Streams changes of state, in the order in which they reached the disk."""
     CancelJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.CancelJobsRequest, _submit_pb2.CancelJobsResponse]  # type: ignore[assignment]
@@ -132,7 +132,7 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _submit_pb2.ListJobsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.ListJobsResponse, _abc.Awaitable[_submit_pb2.ListJobsResponse]]:
-        """Returns a page of jobs, oldest first."""
+        """Returns a page of jobs, oldest first unless it is asked otherwise."""
 
     @_abc_1.abstractmethod
     def WatchJobs(

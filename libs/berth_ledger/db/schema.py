@@ -346,6 +346,20 @@ CREATE TABLE log_blobs (id {key}, owner TEXT NOT NULL, size BIGINT NOT NULL, che
 CREATE INDEX log_blobs_to_check ON log_blobs (check_at) WHERE check_at IS NOT NULL;
 CREATE INDEX log_blobs_by_owner ON log_blobs (owner, id);
 
+CREATE TABLE job_blocks (
+    id {key},
+    marked_at {time} NOT NULL,
+    earliest {time},
+    latest {time},
+    states TEXT,
+    owners TEXT,
+    pools TEXT,
+    clusters TEXT,
+    nodes TEXT,
+    labels TEXT,
+    names TEXT
+);
+
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """
 

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from berth_ledger.db import blocks
 from berth_ledger.db.database import Transaction
 
 # An event's kind is the JobState that its jobs reached, or this: they were queued already, and their pool's queue
@@ -32,6 +33,7 @@ def emit(transaction: Transaction, kind: int, job_ids: Sequence[int]) -> None:
             struct.pack(f"<{len(some)}q", *some),
             transaction.now,
         )
+        blocks.forget(transaction, some)
         transaction.announce("events")
 
 

@@ -1,7 +1,7 @@
 """Tests many jobs against one selector, each at a cost that follows its own labels and not the selector's length."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from berth_core.model import Requirement, Selector
 from berth_core.syntax.selectors import requirement_matches
@@ -26,6 +26,10 @@ class _KeyRule:
             and all(requirement_matches(term, value) for term in self._rest)
         )
 
+    def allows_any(self, values: Set[str | None]) -> bool:
+        tried = values if self._allowed is None else values & self._allowed
+        return any(value is not None and self.allows(value) for value in tried)
+
 
 class LabelMatcher:
     def __init__(self, selector: Selector) -> None:
@@ -39,9 +43,20 @@ class LabelMatcher:
         needed = 0
         for key, value in labels:
             if key in self._terms:
-                if key not in self._rules:
-                    self._rules[key] = _KeyRule(self._terms[key])
-                if not self._rules[key].allows(value):
+                if not self._rule(key).allows(value):
                     return False
                 needed += key in self._needed
         return needed == len(self._needed)
+
+    def may_match(self, values: Mapping[str, Set[str | None]]) -> bool:
+        """False if no job can match, of some that have these values for each key. None stands for its absence."""
+        return self._needed <= values.keys() and all(
+            (None in some and key not in self._needed) or self._rule(key).allows_any(some)
+            for key, some in values.items()
+            if key in self._terms
+        )
+
+    def _rule(self, key: str) -> _KeyRule:
+        if key not in self._rules:
+            self._rules[key] = _KeyRule(self._terms[key])
+        return self._rules[key]

@@ -1,16 +1,21 @@
 """Reading jobs back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from berth_core.model import EndReason, JobState, decode_shape
-from berth_ledger.db.database import Transaction
+from berth_core.syntax.name_patterns import NamePattern
+from berth_ledger.db import blocks
+from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind, job_column
 from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.label_matcher import LabelMatcher
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.turns import paced
+
+_ROWS_SIFTED_AT_ONCE, _ROWS_SIFTED_PER_PAGE = 512, 20_000
+_HIGHEST_ID = 2**62
 
 
 class RunRow(NamedTuple):
@@ -83,6 +88,9 @@ class JobFilter:
     unfinished: bool = False
     group_id: int | None = None
     groups: bool = False  # Groups in place of jobs. Without it, they are found only by their ids.
+    name: NamePattern | None = None
+    since: float | None = None
+    until: float | None = None
 
 
 class Page(NamedTuple):
@@ -144,20 +152,69 @@ def running_members(transaction: Transaction, group_ids: Sequence[int]) -> list[
     return [job_id for (job_id,) in transaction.query(sql, list(group_ids))]
 
 
-def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter, after: int, limit: int) -> Page:
-    """Return up to `limit` matching ids. Labels are tested after the limit, so a page can be short."""
-    conditions: dict[str, object] = {"j.id > ?": after}
+def find_jobs(
+    transaction: Transaction,
+    cache: TemplateCache,
+    wanted: JobFilter,
+    after: int,
+    limit: int,
+    newest_first: bool = False,
+) -> Page:
+    """Return up to `limit` matching ids that follow `after`, or the first if it is 0. A page can be short."""
+    first, last = 1, _HIGHEST_ID
+    if after:
+        first, last = (first, after - 1) if newest_first else (after + 1, last)
+    if wanted.group_id is not None:
+        if kind(transaction, wanted.group_id) != Kind.GROUP:
+            return Page([], None)
+        members = groups.load(transaction, wanted.group_id).members
+        first, last = max(first, members[0]), min(last, members[1])
+    ranges: Iterable[tuple[int, int]] = [(first, last)]
+    if wanted.ids is None and not wanted.groups and (tests := _block_tests(wanted)):
+        ranges = blocks.worth_reading(transaction, tests, first, last, backwards=newest_first)
+    sql, parameters = _selection(wanted, newest_first)
+    found, sifted = list[int](), 0
+    for low, high in paced(ranges):
+        while low <= high:
+            size = max(limit + 1 - len(found), _ROWS_SIFTED_AT_ONCE if wanted.labels or wanted.name else 0)
+            rows = transaction.query(sql, *parameters, low, high, size)
+            found += _sift(transaction, cache, wanted, rows)
+            if len(found) > limit:
+                return Page(found[:limit], found[limit - 1])
+            if (sifted := sifted + len(rows)) > max(limit, _ROWS_SIFTED_PER_PAGE):
+                return Page(found, rows[-1][0])
+            if len(rows) < size:
+                break
+            low, high = (low, rows[-1][0] - 1) if newest_first else (rows[-1][0] + 1, high)
+    return Page(found, None)
+
+
+def _block_tests(wanted: JobFilter) -> blocks.Tests:
+    texts = {"owners": wanted.user, "pools": wanted.pool, "clusters": wanted.cluster, "nodes": wanted.node}
+    tests: dict[str, Callable[[Any], bool]] = {field: blocks.has_any(text) for field, text in texts.items() if text}
+    if wanted.states:
+        tests["states"] = blocks.has_any(*map(int, wanted.states))
+    if (since := wanted.since) is not None:
+        tests["latest"] = lambda latest: latest >= since
+    if (until := wanted.until) is not None:
+        tests["earliest"] = lambda earliest: earliest < until
+    if wanted.name:
+        tests["names"] = wanted.name.may_be_among
+    if matcher := wanted.labels:
+        tests["labels"] = lambda labels: matcher.may_match(blocks.label_values(labels))
+    return tests
+
+
+def _selection(wanted: JobFilter, newest_first: bool) -> tuple[str, list[object]]:
+    """Return a statement and its parameters, but for the last three: the lowest id, the highest, and how many rows."""
+    times = {"j.submitted_at >= ?": wanted.since, "j.submitted_at < ?": wanted.until}
+    conditions: dict[str, object] = {clause: moment for clause, moment in times.items() if moment is not None}
     if wanted.ids is not None:
         conditions["j.id IN ?"] = list(wanted.ids)
     if wanted.states:
         conditions["j.state IN ?"] = [int(state) for state in wanted.states]
     texts = {"j.owner": wanted.user, "j.pool": wanted.pool, "r.cluster": wanted.cluster, "r.node": wanted.node}
     conditions |= {f"{column} = ?": text for column, text in texts.items() if text}
-    if wanted.group_id is not None:
-        if kind(transaction, wanted.group_id) != Kind.GROUP:
-            return Page([], None)
-        first, last_member = groups.load(transaction, wanted.group_id).members
-        conditions |= {"j.id > ?": max(after, first - 1), "j.id <= ?": last_member}
     clauses = list(conditions)
     if wanted.groups:
         clauses.append("j.id IN (SELECT id FROM job_groups)")
@@ -169,22 +226,25 @@ def find_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter,
     if wanted.cluster or wanted.node:
         join = f"JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs"
         clauses.append(f"j.state != {int(JobState.QUEUED)}")
-    rows = transaction.query(
-        f"SELECT j.id, j.template_id FROM jobs j {join} WHERE {' AND '.join(clauses)} ORDER BY j.id LIMIT ?",
-        *conditions.values(),
-        limit + 1,
-    )
-    last = rows[limit - 1][0] if len(rows) > limit else None
-    rows = rows[:limit]
+    clauses.append("j.id BETWEEN ? AND ?")
+    sql = f"SELECT j.id, j.template_id{', j.name' if wanted.name else ''} FROM jobs j {join}"
+    order = "DESC" if newest_first else "ASC"
+    return f"{sql} WHERE {' AND '.join(clauses)} ORDER BY j.id {order} LIMIT ?", list(conditions.values())
+
+
+def _sift(transaction: Transaction, cache: TemplateCache, wanted: JobFilter, rows: list[Row]) -> list[int]:
+    """Apply the conditions that SQL does not."""
+    if wanted.name:
+        rows = [row for row in paced(rows) if wanted.name.matches(row[2])]
     if wanted.labels:
-        templates = cache.load(transaction, (template_id for _, template_id in rows))
+        templates = cache.load(transaction, (row[1] for row in rows))
         matching = {
             template_id
             for template_id, template in paced(templates.items())
             if wanted.labels.matches(decode_shape(template.shape).rules.labels)
         }
         rows = [row for row in rows if row[1] in matching]
-    return Page([job_id for job_id, _ in rows], last)
+    return [row[0] for row in rows]
 
 
 def queued_among(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
 from berth_core.model import EndReason, Phase, RunReport, RunStatus
 from berth_ledger import clusters, idempotency, identity, leases, stored_logs
+from berth_ledger.db import blocks
 from berth_ledger.db.database import LeaseLostError, Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
 from berth_ledger.jobs import gangs, groups, transitions, writes
@@ -134,6 +135,7 @@ def apply_reports(
         rows = [open_by_uid[uid] for uid in named if uid in open_by_uid]
         if status.node and rows:
             transaction.execute("UPDATE runs SET node = ? WHERE id IN ?", status.node, [row[1] for row in rows])
+            blocks.forget(transaction, (row[1] // RUNS_PER_JOB for row in rows))
         if status.phase >= Phase.ENDED:
             ends.append(_Ended(status, [open_by_uid.pop(uid)[1] for uid, _, _ in rows]))
             # An agent that only repeats an operator's word has not seen the run end.

@@ -56,7 +56,9 @@ def own_only(wanted: JobFilter, doing: str) -> JobFilter:
 
 
 def searchable(wanted: JobFilter) -> JobFilter:
-    """Whether a job matches a selector would give its labels away."""
+    """Whether a job matches a selector or a pattern would give its labels or its name away."""
+    if wanted.name:
+        return own_only(wanted, "search the names of")
     return own_only(wanted, "search the labels of") if wanted.labels else wanted
 
 

@@ -1,8 +1,10 @@
 """The public API's calls."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from berth_api.v1 import submit_pb2 as pb
+from berth_core.syntax.name_patterns import NamePattern
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import queries
 from berth_ledger.jobs.queries import StoredJob
@@ -23,7 +25,7 @@ from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
 from berth_submit.reply_size import clipped, fitting, with_latest_runs
 from berth_submit.store import Store, parse_id
-from berth_submit.views import page_size, read_filter, read_page_token, write_job
+from berth_submit.views import page_size, plain_text, read_filter, read_page_token, write_job
 
 _JOBS_LOADED_AT_ONCE = 500
 _FEW_RUNS = 20
@@ -63,19 +65,26 @@ class SubmitServicer:
         return respond() if small else await self._store.ledger.in_turn(respond)
 
     async def ListJobs(self, request: pb.ListJobsRequest, context: Context) -> pb.ListJobsResponse:
-        wanted = await self._store.checked(searchable(await read_filter(self._store, request.filter)))
+        wanted = dataclasses.replace(
+            await read_filter(self._store, request.filter),
+            name=NamePattern(plain_text(request.name, "the pattern of names", 253)) if request.name else None,
+            since=request.since.seconds + request.since.nanos / 1e9 if request.HasField("since") else None,
+            until=request.until.seconds + request.until.nanos / 1e9 if request.HasField("until") else None,
+        )
+        wanted, size = await self._store.checked(searchable(wanted)), page_size(request.page_size)
         templates = self._store.templates
         after = read_page_token(request.page_token)
 
         def load(transaction: Transaction, ids: list[int]) -> Iterator[StoredJob]:
             for start in range(0, len(ids), _JOBS_LOADED_AT_ONCE):  # A reply may be full long before the last.
-                yield from queries.load_jobs(transaction, templates, ids[start : start + _JOBS_LOADED_AT_ONCE])
+                some = queries.load_jobs(transaction, templates, ids[start : start + _JOBS_LOADED_AT_ONCE])
+                yield from reversed(some) if request.newest_first else some
 
         def respond(transaction: Transaction) -> pb.ListJobsResponse:
-            page = queries.find_jobs(transaction, templates, wanted, after, page_size(request.page_size))
+            page = queries.find_jobs(transaction, templates, wanted, after, size, request.newest_first)
             jobs = fitting(with_latest_runs(visible(write_job(job))) for job in paced(load(transaction, page.ids)))
             last = int(jobs[-1].id) if len(jobs) < len(page.ids) else page.last
-            return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last))
+            return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last), searched=True)
 
         return await self._store.ledger.read(respond)
 

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import inspect
 import json
+from datetime import timedelta
 
 import pytest
 
@@ -41,6 +42,30 @@ def test_numbers_and_paths_in_a_job_become_text(client, tmp_path):
     job = client.wait(int(client.submit(spec)), timeout=60)
     assert (job.name, job.labels) == ("7", {"seed": "3"})
     assert output(client.logs(int(job.id))) == f"0.1 {tmp_path} 0.0001\n".encode()
+
+
+def test_jobs_are_found_by_name_and_time_and_from_the_newest(mesh, client):
+    a, b, c, other = (client.submit(too_large(name=name)) for name in ("find-a", "find-b", "find-c", "unfound"))
+    moment = client.get(b).submit_time
+
+    async def ids_in_async(**search):
+        async with AsyncClient(state_dir=mesh.state_dir) as async_client:
+            return [job.id async for job in async_client.list(**search)]
+
+    for search, expected in [
+        ({"name": "find-?"}, [a, b, c]),
+        ({"name": "find-*", "newest_first": True}, [c, b, a]),
+        ({"name": "find-*", "last": 2}, [b, c]),
+        ({"last": 2, "newest_first": True}, [other, c]),
+        ({"ids": [b, a, c], "last": 1}, [c]),
+        ({"since": moment}, [b, c, other]),
+        ({"name": "find-*", "since": timedelta(days=1), "until": moment}, [a]),
+    ]:
+        assert [job.id for job in client.list(**search)] == asyncio.run(ids_in_async(**search)) == expected
+    options = "--name", "find-*", "--since", "30d", "--until", moment.date() + timedelta(1), "--last", 2
+    assert [job["id"] for job in mesh.json("list", *options, "--newest-first")] == [c, b]
+    with pytest.raises(TypeError, match="unknown filter 'name'"):
+        client.cancel_matching(name="find-a", states=["queued"])
 
 
 def test_both_clients_take_a_number_as_an_id(mesh, client):

@@ -78,6 +78,10 @@ def test_another_user_sees_where_a_job_is_but_not_what_it_is(mesh, owner, other)
     assert [job.id for job in owner.list(label_selector="private=label")] == [job_id]
     with pytest.raises(AccessDeniedError):
         other.watch(user="owner", label_selector="private=label")
+    assert not list(other.list(name="private-*"))
+    assert [job.id for job in owner.list(name="private-*")] == [job_id]
+    with pytest.raises(AccessDeniedError):
+        list(other.list(user="owner", name="p*"))
     owner.cancel(job_id, reason="private reason")
     for seen in (other.get(job_id), *other.list(ids=[job_id])):
         assert (seen.user, seen.state, seen.requests, seen.redacted) == ("owner", "cancelled", {"cpu": 1000}, True)

@@ -10,6 +10,7 @@ from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, S
 from berth.cli.jobs.group_views import describe_indexes
 from berth.cli.jobs.job_views import print_jobs, print_story
 from berth.cli.jobs.log_writer import LogWriter
+from berth.cli.jobs.moments import Since, Until
 from berth.cli.options import JobId, Output, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array
 
@@ -30,13 +31,21 @@ def list_jobs(
     labels: Labels = None,
     group: Group = None,
     groups: Groups = False,
+    name: Annotated[
+        str | None, typer.Option(metavar="GLOB", help="Only your jobs whose name matches, as 'train-*' does.")
+    ] = None,
+    since: Since = None,
+    until: Until = None,
+    last: Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the newest N of those that match.")] = None,
+    newest_first: Annotated[bool, typer.Option("--newest-first", help="Begin with the newest job.")] = False,
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """List jobs, oldest first. One group's id lists its members."""
     where = job_filter(ids, states, user, pool, cluster, node, labels, group, groups)
     with connect(state_dir) as client:
-        jobs = client.list(**_open_lone_group(client, where))
+        where = _open_lone_group(client, where)
+        jobs = client.list(name=name, since=since, until=until, last=last, newest_first=newest_first, **where)
         if output == "json":
             print_json_array(jobs)
         else:
