@@ -71,6 +71,7 @@ def job(message: job_pb2.Job, runs: Sequence[job_pb2.Run] = ()) -> Job:
         group=_group(message.group) if message.HasField("group") else None,
         submitted_with=message.submitted_with or None,
         redacted=message.redacted,
+        values={each.key: each.value for each in message.values},
         details=_details.details(message.details) if message.HasField("details") else None,
     )
 
@@ -101,6 +102,7 @@ def log_chunk(response: submit_pb2.ReadLogsResponse) -> LogChunk:
         run=response.run,
         cursor=response.cursor,
         problem=response.problem or None,
+        values={each.key: each.value for each in response.values},
     )
 
 
@@ -165,6 +167,7 @@ def _group(message: job_pb2.Group) -> Group:
         parallelism=message.parallelism,
         indexed=message.indexed,
         gang=message.gang,
+        grid_keys=tuple(message.grid_keys),
         counts=counts,
         first_failure=job(message.first_failure) if message.HasField("first_failure") else None,
     )

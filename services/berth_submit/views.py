@@ -82,6 +82,8 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         submitted_with=row.submitted_with or "",
         group=_write_group(job.members) if job.members else None,
     )
+    if job.values:
+        message.values.extend(write_values(job))
     for number, run in enumerate(job.runs, 1):
         message.runs.add(
             number=number,
@@ -117,6 +119,10 @@ def write_job(job: StoredJob) -> job_pb2.Job:
     return message
 
 
+def write_values(job: StoredJob) -> list[job_pb2.GridValue]:
+    return [job_pb2.GridValue(key=key, value=value) for key, value in (job.values or {}).items()]
+
+
 def _write_use(run: RunRow) -> use_pb2.RecordedUse:
     return use_pb2.RecordedUse(
         cpu_seconds=run.cpu_seconds,
@@ -133,6 +139,7 @@ def _write_group(members: Members) -> job_pb2.Group:
         parallelism=policy.parallelism,
         indexed=policy.indexed,
         gang=policy.gang,
+        grid_keys=[key for axis in policy.grid.axes for key in axis.keys] if policy.grid else (),
         counts=[job_pb2.StateCount(state=write_state(state), count=n) for state, n in sorted(members.counts.items())],
         first_failure=write_job(members.first_failure) if members.first_failure else None,
     )

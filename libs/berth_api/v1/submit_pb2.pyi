@@ -512,6 +512,7 @@ class ReadLogsResponse(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes as the job wrote them. A piece can end in the middle of a line or a character."""
     run: _builtins.int
@@ -524,6 +525,10 @@ class ReadLogsResponse(_message.Message):
     """That job's place in the group whose output was asked for. Unset if a job's was."""
     problem: _builtins.str
     """Why the rest of this run's output cannot be read. If it is set, data is Berth's note on that, and not the job's."""
+    @_builtins.property
+    def values(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.GridValue]:
+        """That job's values, if the output of a grid was asked for."""
+
     def __init__(
         self,
         *,
@@ -533,10 +538,11 @@ class ReadLogsResponse(_message.Message):
         job_id: _builtins.str = ...,
         index: _builtins.int | None = ...,
         problem: _builtins.str = ...,
+        values: _abc.Iterable[_job_pb2.GridValue] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "index", b"index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "cursor", b"cursor", "data", b"data", "index", b"index", "job_id", b"job_id", "problem", b"problem", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_index", b"_index", "cursor", b"cursor", "data", b"data", "index", b"index", "job_id", b"job_id", "problem", b"problem", "run", b"run", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__index: _TypeAlias = _typing.Literal["index"]  # noqa: Y015
     _WhichOneofArgType__index: _TypeAlias = _typing.Literal["_index", b"_index"]  # noqa: Y015

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from berth_core.jobspec.grids.values import Values
 from berth_core.model import EndReason, JobState, decode_shape
 from berth_core.syntax.name_patterns import NamePattern
 from berth_ledger.db import blocks
@@ -68,6 +69,7 @@ class StoredJob:
     template: StoredTemplate
     runs: list[RunRow]
     members: "Members | None" = None  # Of a group.
+    values: Values | None = None  # Of a member of a grid.
 
 
 class Members(NamedTuple):
@@ -128,7 +130,11 @@ def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]
     for row in transaction.query(f"SELECT {_RUN_COLUMNS} FROM runs WHERE id IN ? ORDER BY id", run_ids):
         runs[row[0] // RUNS_PER_JOB].append(RunRow(*row))
     members = {job.id: _members(transaction, cache, job.id) for job in jobs if job.kind == Kind.GROUP}
-    return [StoredJob(job, templates[job.template_id], runs[job.id], members.get(job.id)) for job in jobs]
+    values = groups.grid_values(transaction, {job.id: job.group_id for job in jobs if job.group_id})
+    return [
+        StoredJob(job, templates[job.template_id], runs[job.id], members.get(job.id), values.get(job.id))
+        for job in jobs
+    ]
 
 
 def _members(transaction: Transaction, cache: TemplateCache, group_id: int) -> Members:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from berth_api.v1 import submit_pb2 as pb
+from berth_core.jobspec.grids.placeholders import fill
 from berth_core.syntax.name_patterns import NamePattern
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import queries
@@ -55,7 +56,8 @@ class SubmitServicer:
         def respond() -> pb.GetJobResponse:
             job = visible(write_job(stored))
             if not job.redacted:
-                job.details.CopyFrom(write_details(stored.template.pod))
+                pod = stored.template.pod
+                job.details.CopyFrom(write_details(fill(pod, stored.values) if stored.values else pod))
             job.trace_url = self._service.config.trace_url(job.trace_id)
             if request.before_run:
                 del job.runs[request.before_run - 1 :]

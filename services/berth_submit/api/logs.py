@@ -4,6 +4,7 @@ import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 
+from berth_api.v1.job_pb2 import GridValue
 from berth_api.v1.submit_pb2 import ReadLogsRequest, ReadLogsResponse
 from berth_core.errors import InputError, NotFoundError, UnavailableError
 from berth_core.lifecycle.job import BEFORE_THE_START
@@ -19,6 +20,7 @@ from berth_submit.api.authorization import require_own
 from berth_submit.log_relay import LogRelay
 from berth_submit.logs.run_reader import RunReader, UnreadableError
 from berth_submit.store import Store, parse_id, parse_number
+from berth_submit.views import write_values
 
 _MEMBERS_FOLLOWED = 64
 _Place = tuple[int, int]  # A run's number, and an offset in its output.
@@ -71,7 +73,8 @@ class LogReader:
         # With more members than readers, one that waited for its gang's end would keep the later ones unread.
         gang_id = group.id if group.policy.gang and group.policy.size <= readers else None
 
-        async def emit(index: int, piece: ReadLogsResponse, place: _Place) -> None:
+        async def emit(index: int, values: list[GridValue], piece: ReadLogsResponse, place: _Place) -> None:
+            piece.values.extend(values)
             places[index], piece.index = place, index
             piece.cursor = ",".join([str(following), *(f"{i}.{run}.{at}" for i, (run, at) in places.items())])
             await write(piece)
@@ -84,7 +87,9 @@ class LogReader:
                 else:
                     index, following = following, following + 1
                 start = places.setdefault(index, self._start)
-                await self._send_job(group.first_member + index, start, functools.partial(emit, index), gang_id)
+                member = group.first_member + index
+                values = write_values(await self._store.job(member)) if group.policy.grid else []
+                await self._send_job(member, start, functools.partial(emit, index, values), gang_id)
                 del places[index]
 
         tasks = []

@@ -29,6 +29,37 @@ def test_run_prefixes_lines_and_exits_with_the_first_failure(mesh):
     assert mesh.cli("run", "--parallelism", 2, "--", "true", check=False).returncode == 2
 
 
+def test_a_grid_gives_each_member_its_values_shows_them_and_keeps_them_over_a_retry(mesh, tmp_path):
+    odd = '$$ "$(HOME)" {C}\\1\x1b'
+    (tmp_path / "rows.csv").write_text('word;;\r\nplain;;\r\n"' + odd.replace('"', '""') + '";;\r\n', "utf-16")
+    script = f'printf "%s|%s|%s\\n" "$1" "$W" {{other}}; [ "$1" = 1 ] || [ -e {tmp_path}/fixed ]'
+    options = "--each", tmp_path / "rows.csv", "--grid", "C=0.10,1", "--env", "W={word}", "--parallelism", 1
+    result = mesh.cli("run", *options, "--", "sh", "-c", script, "sh", "{C}", check=False)
+
+    shown = r"""$'$$ "$(HOME)" {C}\\1\033'"""
+    assert sorted(result.stdout.splitlines()) == [
+        "[0 word=plain C=0.10] 0.10|plain|{other}",
+        "[1 word=plain C=1] 1|plain|{other}",
+        f"[2 word={shown} C=0.10] 0.10|{odd}|{{other}}",
+        f"[3 word={shown} C=1] 1|{odd}|{{other}}",
+    ]
+    assert "first failure: index 0 (word=plain C=0.10), job" in result.stderr
+    client = mesh.client()
+    *_, group = client.list(groups=True)
+    members = list(client.list(group=group.id))
+    assert group.group.grid_keys == ("word", "C")
+    assert [job.values for job in members] == [{"word": word, "C": c} for word in ("plain", odd) for c in ("0.10", "1")]
+    assert client.get(members[2].id).details.containers[0].command[-1] == "0.10"
+    assert mesh.cli("list", group.id).stdout.endswith(f"word={shown} C=1\n")
+    stranger = mesh.client(as_user="stranger")
+    assert (stranger.get(members[0].id).values, stranger.get(group.id).group.grid_keys) == ({}, ())
+
+    (tmp_path / "fixed").touch()
+    client.retry(group.id)
+    assert client.wait(group.id).state == "succeeded"
+    assert b"".join(each.data for each in client.logs(members[2].id, run=2)) == f"0.10|{odd}|{{other}}\n".encode()
+
+
 def test_ctrl_c_cancels_the_group(mesh):
     process = mesh.spawn("run", "--count", 3, "--parallelism", 1, "--", "sh", "-c", "echo up; exec sleep 60")
     assert process.stdout.readline() == "[0] up\n"

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from berth_core.model import EndReason, GroupPolicy, JobState, Phase, Template
+from berth_core.model import Axis, EndReason, Grid, GroupPolicy, JobState, Phase, Template
 from berth_ledger.events import event_log
 from berth_ledger.events.feed import EventFeed, EventsPrunedError
 from berth_ledger.idempotency import Request
@@ -12,7 +12,7 @@ from berth_submit.housekeeping import prune, sweep
 from tests.support.core import make_shape
 
 AT_ONCE = Retention(jobSeconds=1e-6, eventSeconds=1e-6)
-TABLES = ("jobs", "runs", "job_groups", "events", "requests", "templates")
+TABLES = ("jobs", "runs", "job_groups", "grid_pieces", "events", "requests", "templates")
 
 
 def clean(books, kept=AT_ONCE):
@@ -54,6 +54,16 @@ def test_a_group_goes_whole_and_its_neighbours_stay(books):
     assert clean(books) == {"jobs": 4, "runs": 2, "job_groups": 1, "templates": 1}
     finish(books, group + 2)
     assert clean(books) == {"jobs": 1, "runs": 1, "templates": 1}
+
+
+def test_a_grids_values_are_stored_apart_from_its_policy_and_go_with_it(books):
+    (group,) = books.submit(group=GroupPolicy(2, 2, grid=Grid((Axis(("a",), 2),), (b'[["x"],["y"]]',))))
+    assert books.job(group).members.group.policy.grid.pieces == ()
+    finish(books, group + 1)
+    assert clean(books)["grid_pieces"] == 1
+    assert [books.job(group + at).values for at in (1, 2)] == [{"a": "x"}, {"a": "y"}]
+    finish(books, group + 2)
+    assert clean(books) == {}
 
 
 def test_a_template_that_is_used_again_during_the_sweep_stays(books):
