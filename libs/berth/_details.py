@@ -15,6 +15,7 @@ def details(message: job_pb2.JobDetails) -> JobDetails:
         upload=message.upload or None,
         keep=tuple(message.keep),
         checkpoint=message.checkpoint,
+        inputs=dict(sorted(message.inputs.items())),
         caller_host=message.caller_host or None,
         caller_dir=message.caller_dir or None,
     )

@@ -236,6 +236,7 @@ class JobDetails:
     upload: str | None  # The archive's digest.
     keep: tuple[str, ...]
     checkpoint: bool
+    inputs: Mapping[str, str] = field(hash=False)  # By name, the job or group that each comes from.
     caller_host: str | None  # On this machine, a plain process starts in `caller_dir`.
     caller_dir: str | None
 

@@ -951,6 +951,26 @@ class JobDetails(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class InputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CONTAINERS_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     UPLOAD_FIELD_NUMBER: _builtins.int
@@ -958,6 +978,7 @@ class JobDetails(_message.Message):
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     CALLER_HOST_FIELD_NUMBER: _builtins.int
     CALLER_DIR_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
     time_limit_seconds: _builtins.int
     """Seconds after which a run is stopped. 0 is no limit."""
     upload: _builtins.str
@@ -976,6 +997,10 @@ class JobDetails(_message.Message):
     def keep(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Patterns of the files that are stored when a run ends."""
 
+    @_builtins.property
+    def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By NAME, the id of the job or group whose results it finds in inputs/NAME/."""
+
     def __init__(
         self,
         *,
@@ -986,10 +1011,11 @@ class JobDetails(_message.Message):
         checkpoint: _builtins.bool = ...,
         caller_host: _builtins.str = ...,
         caller_dir: _builtins.str = ...,
+        inputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller_dir", b"caller_dir", "caller_host", b"caller_host", "checkpoint", b"checkpoint", "containers", b"containers", "keep", b"keep", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller_dir", b"caller_dir", "caller_host", b"caller_host", "checkpoint", b"checkpoint", "containers", b"containers", "inputs", b"inputs", "keep", b"keep", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

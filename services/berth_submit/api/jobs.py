@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 
 from berth_api.v1 import submit_pb2 as pb
+from berth_core.jobspec.files import HAS_INPUTS
 from berth_core.jobspec.grids.placeholders import fill
 from berth_core.syntax.name_patterns import NamePattern
 from berth_ledger.db.database import Transaction
-from berth_ledger.jobs import queries
+from berth_ledger.jobs import inputs, queries
 from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.blobs.interface import Blobs
 from berth_runtime.rpc.identity import caller
@@ -51,13 +52,16 @@ class SubmitServicer:
         return await self._submitter.submit(request, caller.get(), header(context, "traceparent"))
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
-        stored = await self._store.job(parse_id(request.id))
+        stored = await self._store.job(job_id := parse_id(request.id))
+        has_inputs = HAS_INPUTS.encode() in stored.template.pod
+        sources = await self._store.ledger.read_briefly(inputs.of_job, job_id) if has_inputs else {}
 
         def respond() -> pb.GetJobResponse:
             job = visible(write_job(stored))
             if not job.redacted:
                 pod = stored.template.pod
                 job.details.CopyFrom(write_details(fill(pod, stored.values) if stored.values else pod))
+                job.details.inputs.update({name: str(source.id) for name, source in sources.items()})
             job.trace_url = self._service.config.trace_url(job.trace_id)
             if request.before_run:
                 del job.runs[request.before_run - 1 :]

@@ -28,6 +28,7 @@ def detail_facts(job: "Job") -> Iterator[tuple[str, object]]:
             yield indent + name, value
     yield "Time limit", details.time_limit_seconds and _duration(details.time_limit_seconds)
     yield "Upload", details.upload
+    yield "Inputs", ", ".join(map("=".join, details.inputs.items()))
     yield "Keeps", shell_words(details.keep)
     yield "Checkpoint", "yes" if details.checkpoint else None
 
@@ -75,7 +76,7 @@ def _folder(job: "Job", details: "JobDetails", container: "ContainerDetails") ->
     if named.startswith("/"):
         return named
     base = "a copy of its upload" if details.upload else "the image's" if container.image else "a new one"
-    if details.caller_dir and not container.image and not details.upload:
+    if details.caller_dir and not (container.image or details.upload or details.inputs or details.keep):
         if job.node == details.caller_host:
             base = details.caller_dir
         elif not job.node:
