@@ -23,7 +23,34 @@ class Stopping(IntEnum):
 
     BY_USER = 1
     BY_BERTH = 2
+    BY_DEPENDENCY = 3  # Its condition cannot be met. A retry up the line brings it back.
     ON_SUCCESS = 9  # A group that has met its successPolicy.
+
+
+class Gate(IntEnum):
+    OPEN = 0
+    BY_GROUP = 1
+    BLOCKED = 2  # It waits for other jobs or is suspended, so its group must not release it.
+
+
+class Waits:
+    """The bits of `jobs.waits`, as plain numbers since an IntFlag is slow. Most jobs have none."""
+
+    AWAITED = 1  # A condition names it, or one of its members.
+    PAIRED = 2  # A member of a sweep that another follows through EACH.
+    DEPENDENT = 4  # It has conditions.
+    WAITING = 8  # They are not met yet. This is up to date only while it is queued.
+    SUSPENDED = 16
+
+
+BLOCKED = Waits.WAITING | Waits.SUSPENDED
+
+
+def is_needed(top: str) -> str:
+    """Return SQL that says whether an unfinished job depends on the job or group in the row with this name."""
+    edges = "SELECT 1 FROM edges e WHERE (SELECT d.finished_at IS NULL FROM jobs d WHERE d.id = e.job_id) AND"
+    return f"""({top}.waits & {Waits.AWAITED} != 0 AND coalesce(({edges} e.upstream_id = {top}.id LIMIT 1),
+    ({edges} e.group_id = {top}.id LIMIT 1)) IS NOT NULL)"""
 
 
 def job_column(name: str) -> str:
@@ -359,6 +386,31 @@ CREATE TABLE job_blocks (
     labels TEXT,
     names TEXT
 );
+
+ALTER TABLE jobs ADD COLUMN waits INTEGER NOT NULL DEFAULT 0;
+INSERT INTO counters VALUES ('condition', 0);
+CREATE TABLE conditions (
+    id {key},
+    job_id BIGINT NOT NULL,
+    kind INTEGER NOT NULL,
+    total INTEGER NOT NULL,
+    unfinished INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    cancelled INTEGER NOT NULL,
+    sweep_id BIGINT,
+    shift BIGINT
+) {roomy};
+CREATE INDEX conditions_by_job ON conditions (job_id);
+CREATE INDEX conditions_by_sweep ON conditions (sweep_id) WHERE sweep_id IS NOT NULL;
+CREATE TABLE edges (
+    upstream_id BIGINT NOT NULL,
+    condition_id BIGINT NOT NULL,
+    job_id BIGINT NOT NULL,
+    group_id BIGINT,
+    PRIMARY KEY (upstream_id, condition_id)
+);
+CREATE INDEX edges_by_condition ON edges (condition_id, upstream_id);
+CREATE INDEX edges_by_group ON edges (group_id) WHERE group_id IS NOT NULL;
 
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """

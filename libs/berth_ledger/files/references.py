@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from berth_core.errors import NotFoundError, RefusedError
 from berth_ledger.db.database import Transaction
+from berth_ledger.db.schema import is_needed
 from berth_ledger.files import archives
 from berth_ledger.files.chunks import ROWS_PER_PIECE
 
@@ -79,10 +80,13 @@ def _remove(transaction: Transaction, condition: str, *parameters: object) -> No
 
 
 def old(transaction: Transaction, seconds: float) -> list[tuple[int, float | None]]:
-    """Return some jobs that stored files long enough ago, each with the time at which it, or its group, finished."""
+    """Return some jobs that stored files long enough ago, each with the time at which it, or its group, finished.
+
+    One that an unfinished job depends on counts as unfinished.
+    """
     return transaction.query(
-        """SELECT job_id, (SELECT t.finished_at FROM jobs j JOIN jobs t ON t.id = coalesce(j.group_id, j.id)
-        WHERE j.id = job_id) FROM job_files
+        f"""SELECT job_id, (SELECT t.finished_at FROM jobs j JOIN jobs t ON t.id = coalesce(j.group_id, j.id)
+        WHERE j.id = job_files.job_id AND NOT {is_needed("t")}) FROM job_files
         WHERE kept_from IS NOT NULL AND kept_from < ? ORDER BY kept_from LIMIT ?""",
         transaction.now - seconds,
         ROWS_PER_PIECE,
@@ -105,9 +109,13 @@ def delete(transaction: Transaction, job_ids: list[int]) -> None:
     archives.give_up(transaction, _release(transaction, "job_id IN ?", job_ids))
 
 
+def with_deleted_uploads(transaction: Transaction, job_ids: list[int]) -> set[int]:
+    sql = "SELECT job_id FROM job_files WHERE job_id IN ? AND role = ? AND archive_id IS NULL"
+    return {job_id for (job_id,) in transaction.query(sql, job_ids, int(Role.UPLOAD))}
+
+
 def require_uploads(transaction: Transaction, job_id: int) -> None:
-    sql = "SELECT archive_id FROM job_files WHERE job_id = ? AND role = ?"
-    if (None,) in transaction.query(sql, job_id, int(Role.UPLOAD)):
+    if with_deleted_uploads(transaction, [job_id]):
         message = f"nothing was retried, since the upload of job {job_id} has been deleted. Submit it anew."
         raise RefusedError("UPLOAD_DELETED", message)
 

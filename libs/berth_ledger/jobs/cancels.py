@@ -5,7 +5,7 @@ from typing import NamedTuple
 from berth_core.lifecycle.job import Transition
 from berth_core.model import EndReason, JobState
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
-from berth_ledger.db.schema import Kind, Stopping
+from berth_ledger.db.schema import Gate, Kind, Stopping, Waits
 from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.stops import stop_runs
 from berth_ledger.jobs.transitions import Where
@@ -57,19 +57,22 @@ def in_pieces(transaction: Transaction, ids: list[int]) -> list[Piece]:
 def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
     """End the jobs that are queued, and ask for the runs of the others to be stopped.
 
-    A group cancels its members, and a member of a gang cancels the gang.
+    A group cancels its members, and a member of a gang cancels the gang. One that an earlier piece has
+    cancelled by way of its condition becomes the user's, so that no retry up the line brings it back.
     """
     rows = transaction.query(
         f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?,
         cancelled_with = ?
-        WHERE id IN ? AND finished_at IS NULL AND stopping = 0 RETURNING id, kind, state, runs, group_id""",
+        WHERE id IN ? AND (finished_at IS NULL AND stopping = 0 OR state = {JobState.CANCELLED:d}
+            AND stopping IN (0, {Stopping.BY_DEPENDENCY:d}) AND waits & {Waits.DEPENDENT} != 0)
+        RETURNING id, kind, state, runs, group_id""",
         transaction.now,
         user,
         reason,
         token,
         gangs.widen(transaction, ids),
     )
-    marked = list(map(_Marked._make, rows))
+    marked = [each for each in map(_Marked._make, rows) if each.state != JobState.CANCELLED]
     named = {each.id for each in marked if each.kind == Kind.GROUP}
     jobs = [each for each in marked if each.kind != Kind.GROUP]
     groups.finish_jobs(transaction, Transition.CANCEL, [job.id for job in jobs if job.state == JobState.QUEUED])
@@ -107,7 +110,7 @@ def _cancel_members(transaction: Transaction, group_id: int, user: str, reason: 
     """
     some = "group_id = ? AND held = ? AND finished_at IS NULL"
     first_left = f"SELECT id FROM jobs WHERE {some} AND stopping = 0 ORDER BY id DESC LIMIT 1 OFFSET ?"
-    for gated in (0, 1):
+    for gated in map(int, Gate):
         left = transaction.value(first_left, group_id, gated, MEMBERS_PER_PIECE)
         members = Where(f"{some} AND id > ?", [group_id, gated, left or 0])
         groups.cancel_members(transaction, members, user, reason, token)

@@ -142,11 +142,12 @@ def _describe(transaction: Transaction, gang: Group, end: End) -> str:
 
 def _enqueue(transaction: Transaction, ended: Sequence[Group]) -> None:
     """Queue gangs that have no open run. Members that had succeeded run again too."""
-    transitions.apply(transaction, Transition.REQUEUE_GROUP, [gang.id for gang in ended], stopping=0, gated=0)
     if tallied := [gang.id for gang in ended if gang.successes]:
         transaction.execute("UPDATE job_groups SET successes = NULL WHERE id IN ?", tallied)
     members = [member for gang in ended for member in gang.member_ids]
     transitions.apply(transaction, Transition.REJOIN_GANG, members, stopping=0, gated=1, message=None)
+    # Last, since a gang whose condition can no longer be met is cancelled here, with its members.
+    transitions.apply(transaction, Transition.REQUEUE_GROUP, [gang.id for gang in ended], stopping=0, gated=0)
 
 
 def _finish(transaction: Transaction, ends: Sequence[End], transition: Transition) -> None:

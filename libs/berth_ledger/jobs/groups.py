@@ -15,7 +15,7 @@ from berth_core.lifecycle.job import Transition
 from berth_core.lifecycle.rules import add_successes, why_it_succeeds
 from berth_core.model import EndReason, GroupPolicy, JobState
 from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import Kind, Stopping
+from berth_ledger.db.schema import BLOCKED, Gate, Kind, Stopping
 from berth_ledger.events import event_log
 from berth_ledger.jobs import grids, transitions
 from berth_ledger.jobs.stops import stop_runs
@@ -227,7 +227,8 @@ def finish(transaction: Transaction, group_ids: list[int]) -> None:
         states.setdefault(group_id, {})[state] = count
     by_transition: dict[Transition, list[int]] = {}
     for group in loaded.values():
-        cancelled, gave_up = group.stopping == Stopping.BY_USER, group.stopping == Stopping.BY_BERTH
+        cancelled = group.stopping in (Stopping.BY_USER, Stopping.BY_DEPENDENCY)
+        gave_up = group.stopping == Stopping.BY_BERTH
         transition = after_members(group.policy, states[group.id], cancelled=cancelled, gave_up=gave_up)
         if group.stopping == Stopping.ON_SUCCESS:
             transition = Transition.SUCCEED_GROUP
@@ -270,8 +271,37 @@ def reopen(transaction: Transaction, group: Group) -> None:
     reset_limits(transaction, group)
     finished = Where("id = ? AND finished_at IS NOT NULL", [group.id])
     transitions.apply(transaction, Transition.REQUEUE_GROUP, finished, stopping=0, message=None)
-    if unfinished_gates(transaction, [group.id], highest=True)[group.id]:
-        _release(transaction, group)
+    admit(transaction, [group.id])
+
+
+def admit(transaction: Transaction, group_ids: Collection[int]) -> None:
+    """Do what follows when groups, or some of their members, have been blocked or let in.
+
+    A group's deadline counts from when it is let in, or else a long wait would fail it before its start.
+    """
+    if not group_ids:
+        return
+    sql = "SELECT id, state, waits FROM jobs WHERE id IN ? AND finished_at + 0 IS NULL AND stopping = 0"
+    rows = transaction.query(sql, list(group_ids))
+    loaded = load_many(transaction, [row[0] for row in rows])
+    lowest = unfinished_gates(transaction, loaded, highest=False)
+    for group_id, state, waits in rows:
+        group, blocked = loaded[group_id], waits & BLOCKED
+        if group.policy.deadline_seconds and state == JobState.QUEUED:
+            if blocked or lowest[group_id] == Gate.BLOCKED:
+                transaction.execute("UPDATE job_groups SET deadline_at = NULL WHERE id = ?", group_id)
+            else:
+                sql = "UPDATE job_groups SET deadline_at = coalesce(deadline_at, ?) WHERE id = ?"
+                transaction.execute(sql, _deadline(transaction, group.policy), group_id)
+        if group.policy.gang:
+            continue
+        if not blocked:
+            _release(transaction, group)
+        elif lowest[group_id] == Gate.OPEN:
+            sql = f"UPDATE jobs SET held = 1 WHERE {_QUEUED} AND held = 0 RETURNING id"
+            withdrawn = [member for (member,) in transaction.query(sql, group_id)]
+            holds.release(transaction, withdrawn)
+            event_log.emit(transaction, event_log.RELEASED, withdrawn)
 
 
 def overdue(transaction: Transaction) -> list[int]:
@@ -328,7 +358,11 @@ def _deadline(transaction: Transaction, policy: GroupPolicy) -> float | None:
 
 def _release(transaction: Transaction, group: Group) -> None:
     gated = f"SELECT id FROM jobs WHERE {_UNFINISHED} AND held = 1 ORDER BY id LIMIT ?"
-    under_way = transaction.value(f"SELECT count(*) FROM jobs WHERE {_UNFINISHED} AND held = 0", group.id)
+    count = "SELECT count(*) FROM jobs WHERE group_id = g.id AND finished_at IS NULL AND held = 0"
+    limited = group.policy.parallelism < group.policy.size
+    sql = f"SELECT ({count if limited else 0}) FROM jobs g WHERE id = ? AND waits & {BLOCKED} = 0"
+    if (under_way := transaction.value(sql, group.id)) is None:
+        return
     released = [row[0] for row in transaction.query(gated, group.id, max(group.policy.parallelism - under_way, 0))]
     transaction.execute("UPDATE jobs SET held = 0 WHERE id IN ?", released)
     event_log.emit(transaction, event_log.RELEASED, released)

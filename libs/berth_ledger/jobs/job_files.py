@@ -10,6 +10,7 @@ from berth_ledger.files import references
 from berth_ledger.files.chunks import ROWS_PER_PIECE
 from berth_ledger.files.references import Role
 from berth_ledger.jobs import groups, inputs
+from berth_ledger.jobs.dependencies import reads
 from berth_ledger.jobs.templates import TemplateCache
 
 _MEMBERS_PER_PAGE = 1000
@@ -88,6 +89,12 @@ def require_ended(transaction: Transaction, job_ids: list[int]) -> None:
     if job_id := transaction.value("SELECT min(id) FROM jobs WHERE id IN ? AND finished_at + 0 IS NULL", job_ids):
         message = f"job {job_id} has not ended, and may need its files. Wait for it or cancel it, then delete them."
         raise RefusedError("NOT_ENDED", message)
+    if edge := reads.first_in_use(transaction, job_ids):
+        raise RefusedError(
+            "STILL_NEEDED",
+            f"job {edge.job_id} depends on job {edge.upstream_id}, and may need its files. "
+            f"Wait for job {edge.job_id} or cancel it, then delete them.",
+        )
     inputs.require_unneeded(transaction, job_ids)
 
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from berth_core.errors import NotFoundError
 from berth_ledger import stored_logs
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
-from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind, is_needed
 from berth_ledger.files import references
 from berth_ledger.jobs import grids, groups
+from berth_ledger.jobs.dependencies import conditions
 
 _EVENTS = 200
 _PLANS = 10
@@ -31,10 +32,10 @@ class TemplatePage(NamedTuple):
 
 
 def old_jobs(transaction: Transaction, seconds: float) -> list[OldJob]:
-    """Return some that finished long enough ago. Members go with their group."""
+    """Return some that finished long enough ago, and that no unfinished job depends on. Members go with their group."""
     rows = transaction.query(
-        """SELECT id, kind, runs FROM jobs WHERE finished_at IS NOT NULL AND group_id IS NULL AND finished_at < ?
-        ORDER BY finished_at LIMIT ?""",
+        f"""SELECT id, kind, runs FROM jobs j WHERE finished_at IS NOT NULL AND group_id IS NULL AND finished_at < ?
+        AND NOT {is_needed("j")} ORDER BY finished_at LIMIT ?""",
         transaction.now - seconds,
         JOBS_PER_PIECE,
     )
@@ -52,6 +53,7 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
     transaction.execute("DELETE FROM runs WHERE id IN ?", run_ids)
     stored_logs.remove(transaction, "id IN ?", run_ids)
     references.remove_of(transaction, job_ids)
+    conditions.remove_of(transaction, job_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
     transaction.execute(_FORGET_GIVEN_UP)
 

@@ -11,6 +11,7 @@ from berth_ledger.db import blocks
 from berth_ledger.db.database import LeaseLostError, Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
 from berth_ledger.jobs import gangs, groups, transitions, writes
+from berth_ledger.jobs.dependencies import settling
 from berth_ledger.jobs.transitions import Where
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.pools import PoolState
@@ -150,7 +151,8 @@ def apply_reports(
             strays += [(job_id, uid) for job_id, uid in zip(job_ids, uids, strict=True) if uid not in open_by_uid]
     for transition, moved_on in advanced.items():
         transitions.apply(transaction, transition, moved_on)
-    _end(transaction, cluster, ends)
+    with settling.afterwards(transaction):
+        _end(transaction, cluster, ends)
     if seen_ended:
         transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, seen_ended)
     return strays
@@ -185,7 +187,8 @@ def give_up(transaction: Transaction, request: idempotency.Request, cluster: str
     status = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message=message)
     sql = f"SELECT id * {RUNS_PER_JOB} + runs FROM jobs WHERE id IN ?"
     run_ids = [run_id for (run_id,) in transaction.query(sql, [run.job_id for run in lost])]
-    _end(transaction, cluster, [_Ended(status, run_ids)], fail=fail)
+    with settling.afterwards(transaction):
+        _end(transaction, cluster, [_Ended(status, run_ids)], fail=fail)
     transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
     idempotency.remember(transaction, request, range(len(lost)))
     transaction.announce("orders")

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import FINISHED, Transition
+from berth_core.model import JobState
 from berth_ledger.db.database import Row, Transaction
-from berth_ledger.db.schema import job_column
+from berth_ledger.db.schema import Waits, job_column
 from berth_ledger.events import event_log
 from berth_ledger.sharing import job_counts
 
@@ -22,7 +23,8 @@ def apply(
 ) -> list[Row]:
     """Change those of the jobs whose state allows the transition, and set their `columns` too.
 
-    Return a row for each job that changed, with the columns that `returning` names. The first must be the id.
+    Return a row for each job that changed, which begins with the columns that `returning` names. The first must be
+    the id. Jobs that wait for these are released, cancelled or brought back as `settling` says.
     """
     if not jobs:
         return []
@@ -36,6 +38,13 @@ def apply(
     if transition is Transition.RECORD:
         changes.append("runs = runs + 1")
     sources = ", ".join(f"{source:d}" for source in transition.sources)
+    left: list[Row] = []  # Conditions have counted these ends, and the update does not return the old state.
+    if unfinished > 0:
+        counted = f"state IN ({sources}) AND finished_at + 0 IS NOT NULL AND waits & {Waits.AWAITED} != 0"
+        left = transaction.query(f"SELECT id, state FROM jobs WHERE {where.sql} AND {counted}", *where.parameters)
+    bears_on_conditions = unfinished < 0 or transition.target is JobState.QUEUED
+    if bears_on_conditions:
+        returning += ", waits"
     rows = transaction.query(
         f"UPDATE jobs SET {', '.join(changes)} WHERE {where.sql} AND state IN ({sources}) RETURNING {returning}",
         *columns.values(),
@@ -45,4 +54,8 @@ def apply(
     if unfinished and changed:
         job_counts.add(transaction, changed, unfinished)
     event_log.emit(transaction, transition.target, changed)
+    if bears_on_conditions and (linked := [(row[0], row[-1]) for row in rows if row[-1]]):
+        from berth_ledger.jobs.dependencies import settling  # It applies transitions in its turn.
+
+        settling.after_transition(transaction, transition.target, linked, left)
     return rows

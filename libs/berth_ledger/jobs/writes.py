@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from berth_core.lifecycle.dependencies import Dependency
 from berth_core.lifecycle.job import Transition
 from berth_core.model import GroupPolicy, JobState, Template
 from berth_ledger import idempotency
@@ -13,6 +14,7 @@ from berth_ledger.events import event_log
 from berth_ledger.files import references
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import gangs, groups, retention, templates, transitions
+from berth_ledger.jobs.dependencies import gates, linking, settling
 from berth_ledger.jobs.templates import Encoded
 from berth_ledger.sharing import job_counts
 
@@ -33,6 +35,8 @@ class Submission(NamedTuple):
     members: Mapping[int, Sequence[tuple[str, Template]]] = {}  # By position, for gangs whose members differ.
     encoded: Encoded | None = None  # What `encode` gives. With it, other writes wait less.
     uploads: Mapping[int, Collection[str]] = {}  # By position: the digests that a job, or its members, start with.
+    dependencies: Mapping[int, Sequence[Dependency]] = {}  # By position.
+    held: Collection[int] = ()  # The positions of those that start out suspended.
 
     def encode(self) -> Encoded:
         """Encode the jobs' templates, and after them the members'."""
@@ -73,6 +77,10 @@ def submit(transaction: Transaction, submission: Submission) -> range:
             for position, members in submission.members.items()
         }
         groups.create(transaction, {ids[position]: policy for position, policy in submission.groups.items()}, listed)
+    if submission.held:
+        gates.suspend(transaction, [ids[position] for position in submission.held])
+    if submission.dependencies:
+        linking.link(transaction, owner, ids, submission.dependencies)
     return ids
 
 
@@ -117,10 +125,12 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
     if group and group.stopping and groups.count_unfinished(transaction, group.id):
         raise StillStoppingError
     if group and group.policy.gang:
+        settling.retryable(transaction, group.id, _next_to_retry(transaction, group.id, group.id, states)[0])
         count, resume_at = gangs.retry(transaction, group, states), None
     else:
         first, last = group.members if group and kind == Kind.GROUP else (job_id, job_id)
         ids, resume_at = _next_to_retry(transaction, resume_at or first, last, states)
+        ids = settling.retryable(transaction, group_id, ids, or_refuse=not count and resume_at is None)
         fresh = {"failures": 0, "not_before": 0.0, "stopping": 0, "message": None}
         transitions.apply(transaction, Transition.RETRY, ids, "id", gated=int(group is not None), **fresh)
         if group and ids:
