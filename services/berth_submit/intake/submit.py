@@ -91,6 +91,7 @@ class Submitter:
             templates = _for_user(accepted.templates, who.user, always)
             members = {at: _members_for_user(pods, who.user, always) for at, pods in accepted.members.items()}
             submission = writes.Submission(key, accepted.names, templates, accepted.groups, {}, who.token, members)
+            submission = submission._replace(dependencies=accepted.waits.dependencies, held=accepted.held)
             encoded = submission.encode()
             encoded = look_up(transaction, encoded) if transaction else encoded
             return submission._replace(encoded=encoded, uploads=_uploads(accepted, encoded))
@@ -99,8 +100,10 @@ class Submitter:
         submission = prepare(None) if is_quick else await self._ledger.read(prepare)
         spans = self._start_traces(len(accepted.names), traceparent)
         submission = submission._replace(traceparents=spans.traceparents)
+        conditions = (each for some in submission.dependencies.values() for each in some)
+        edges = sum(len(each.job_ids) + len(each.positions) for each in conditions)
         # A short request can make a million members, so the turns at reading it do not space these writes out.
-        write = self._ledger.write_piece if count > MAX_JOBS else self._ledger.write
+        write = self._ledger.write_piece if count + edges > MAX_JOBS else self._ledger.write
         try:
             ids = await write(admission.submit, submission)
             for position, parent in spans.traceparents.items():
