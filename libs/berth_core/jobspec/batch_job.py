@@ -8,7 +8,7 @@ from berth_core.jobspec.annotations import RETRIES
 from berth_core.jobspec.capabilities import unknown_field
 from berth_core.jobspec.exported import JOB_NAME_LABELS, is_export, is_generated_selector, job_without_cluster_additions
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, did_you_mean, mapping
-from berth_core.jobspec.group_policy import as_gang, read_policy
+from berth_core.jobspec.group_policy import as_gang, read_policy, with_rules
 from berth_core.jobspec.pod import Fleet, Job, read_pod
 
 _TEMPLATE = "spec.template"
@@ -19,10 +19,8 @@ _NO_SELECTOR = "Berth keeps track of a group's members itself; remove it"
 NOT_HONOURED: dict[str, tuple[tuple[object, ...], str]] = {
     "managedBy": (("kubernetes.io/job-controller",), "Berth runs the members itself; remove it"),
     "manualSelector": ((False,), _NO_SELECTOR),
-    "podFailurePolicy": ((), "every failure counts alike; remove it, and use backoffLimit or backoffLimitPerIndex"),
     "podReplacementPolicy": (("TerminatingOrFailed", "Failed"), "a run is replaced once it has ended; remove it"),
     "selector": (({},), _NO_SELECTOR),
-    "successPolicy": ((), "a group succeeds when all its completions have; remove it"),
     "suspend": ((False,), "remove it, and submit the Job when it should run"),
     "ttlSecondsAfterFinished": ((), "Berth removes each pod once it has stored the result; remove it"),
 }
@@ -47,6 +45,7 @@ def read_batch_job(job: Fields, fleet: Fleet) -> Job:
         metadata, pod_metadata, pod_spec = job_without_cluster_additions(metadata, pod_metadata, pod_spec)
     _check_keys(metadata, known.METADATA, "metadata")
     member = _read_member(metadata, pod_metadata, pod_spec, fleet)
+    policy = with_rules(policy, spec, pod_spec)
     if member.gang:
         policy = as_gang(policy, spec, member.gang)
     warnings = tuple(f"{_TEMPLATE}.{each}" if each.startswith("spec.") else each for each in member.warnings)

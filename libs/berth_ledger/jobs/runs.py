@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
+from berth_core.lifecycle.rules import Match, first_match, overrule
 from berth_core.model import EndReason, Phase, RunReport, RunStatus
 from berth_ledger import clusters, idempotency, identity, leases, stored_logs
 from berth_ledger.db import blocks
@@ -228,7 +229,7 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
     report_of = {run_id: report for report, ended in enumerate(ends) for run_id in ended.run_ids}
     if not report_of:
         return
-    by_reason: dict[tuple[int, EndReason], list[int]] = {}  # Within each report.
+    by_reason: dict[tuple[int, EndReason, Match | None], list[int]] = {}  # Within each report.
     by_outcome: dict[AfterRun, list[int]] = {}
     failed_runs, failed_members = Counter[int](), Counter[int]()
     charged = []
@@ -242,25 +243,36 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
     )
     if rows and rows[0][-1]:
         stored_logs.note_ends(transaction, list(report_of))
-    gang_ends: dict[int, list[gangs.End]] = {
-        gang_id: [] for gang_id in gangs.among(transaction, {row[6] for row in rows} - {None})
-    }
+    loaded = groups.load_many(transaction, {row[6] for row in rows} - {None})
+    gang_ends: dict[int, list[gangs.End]] = {group.id: [] for group in loaded.values() if group.policy.gang}
+    rules_of = {group.id: rules for group in loaded.values() if (rules := group.policy.failure_rules)}
+    completed: dict[int, list[int]] = {group.id: [] for group in loaded.values() if group.policy.success_rules}
+    fatal: dict[int, str] = {}  # Why a rule fails a group.
     for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once, _ in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
         report = report_of[run_id]
         status = ends[report].status
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
-        by_reason.setdefault((report, reason), []).append(run_id)
+        match = first_match(rules_of[group_id], reason, status) if group_id in rules_of and not stopping else None
+        # A gang's own message names the rule, since only its first break counts.
+        by_reason.setdefault((report, reason, None if group_id in gang_ends else match), []).append(run_id)
+        if group_id in completed and reason is EndReason.COMPLETED:
+            completed[group_id].append(run_id // RUNS_PER_JOB)
         once = fail or bool(at_most_once)
         started = once and may_have_started(reason, Phase.RUNNING if status.started_at else Phase(phase))
         if group_id in gang_ends:
             job_id, number = divmod(run_id, RUNS_PER_JOB)
             gang_ends[group_id].append(
-                gangs.End(report, job_id, number, reason, stop_reason is not None, started, once)
+                gangs.End(report, job_id, number, reason, stop_reason is not None, started, once, match)
             )
             continue
         outcome = after_run(reason, cancelled=bool(stopping), failures=failures, retries=retries, last=started)
+        if match:
+            job_id, number = divmod(run_id, RUNS_PER_JOB)
+            outcome = overrule(outcome, match, number=number, last=started)
+            if match.action == "FailJob":
+                fatal.setdefault(group_id, f"index {job_id - loaded[group_id].first_member} matched {match}")
         if outcome.transition is Transition.REQUEUE and run_id % RUNS_PER_JOB >= MAX_RUNS:
             outcome = outcome._replace(transition=Transition.FAIL)
         by_outcome.setdefault(outcome, []).append(run_id // RUNS_PER_JOB)
@@ -269,8 +281,9 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
             failed_members[group_id] += outcome.transition is Transition.FAIL
 
     usage.refund(transaction, charged)
-    for (report, reason), ended in by_reason.items():
+    for (report, reason, match), ended in by_reason.items():
         status = ends[report].status
+        message = "; ".join(filter(None, [match and f"it matched {match}", status.message]))
         started_at = status.started_at or None
         use = status.use
         figures = (use.cpu_seconds, use.peak_memory_bytes, use.peak_gpu_memory_bytes, int(use.sampled)) if use else ()
@@ -283,7 +296,7 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
             status.ended_at or transaction.now,
             int(reason),
             status.exit_code,
-            writes.storable(status.message) or None,
+            writes.storable(message) or None,
             *figures,
             ended,
         )
@@ -293,6 +306,12 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
     for group_id, count in failed_runs.items():
         if count:
             groups.note_failures(transaction, group_id, count, failed_members[group_id])
+    for group_id, why in fatal.items():
+        if not loaded[group_id].stopping:
+            groups.give_up(transaction, loaded[group_id], why)
+    for group_id, job_ids in completed.items():
+        if job_ids:
+            groups.note_successes(transaction, loaded[group_id], job_ids)
     groups.advance(transaction, failed_runs)
     if gang_ends:
         gangs.after_runs(transaction, gang_ends)

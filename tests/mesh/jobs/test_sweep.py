@@ -85,3 +85,27 @@ def test_the_example_prints_every_square(mesh):
     for chunk in client.logs(group):
         output[chunk.index] += chunk.data
     assert output == {index: f"{index} squared is {index**2}\n".encode() for index in range(100)}
+
+
+def test_a_jobs_rules_follow_real_exit_codes_and_are_named(mesh, tmp_path):
+    def submit(script, **spec):
+        container = {"name": "main", "command": ["sh", "-c", script], "workingDir": str(tmp_path)}
+        spec |= {"template": {"spec": {"containers": [container]}}}
+        manifest = berth.Manifest(json.dumps({"apiVersion": "batch/v1", "kind": "Job", "spec": spec}))
+        return client.submit_files(manifest).ids[0]
+
+    client = mesh.client()
+    rules = [
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [7]}},
+        {"action": "FailJob", "onExitCodes": {"containerName": "main", "operator": "NotIn", "values": [1]}},
+    ]
+    fatal = submit("mkdir tried && exit 7; exit 42", podFailurePolicy={"rules": rules})
+    wide = {"completions": 3, "parallelism": 3, "completionMode": "Indexed"}
+    led = submit("exec sleep ${JOB_COMPLETION_INDEX}000", successPolicy={"rules": [{"succeededIndexes": "0"}]}, **wide)
+
+    job = client.wait(fatal, timeout=60)
+    assert (job.state, [run.exit_code for run in job.group.first_failure.runs]) == ("failed", [7, 42])
+    assert job.message == "index 0 matched podFailurePolicy.rules[1] (FailJob)"
+    job = client.wait(led, timeout=60)
+    assert (job.state, counts(job)) == ("succeeded", {"succeeded": 1, "cancelled": 2})
+    assert "successPolicy.rules[0]" in mesh.json("why", led)["summary"]

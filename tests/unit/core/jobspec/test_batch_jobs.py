@@ -57,7 +57,6 @@ def test_a_batch_jobs_fields_set_its_group_policy_and_retries(spec, plan, retrie
         (job(maxFailedIndexes=9, backoffLimitPerIndex=1, **INDEXED), "spec.maxFailedIndexes", "from 0 to 8"),
         (job(suspend=True), "spec.suspend", "does not honour"),
         (job(ttlSecondsAfterFinished=0), "spec.ttlSecondsAfterFinished", "does not honour"),
-        (job(podFailurePolicy={"rules": []}), "spec.podFailurePolicy", "does not honour"),
         (job(selector={"matchLabels": {"a": "b"}}), "spec.selector", "does not honour"),
         (job(restartPolicy="Never"), "spec.restartPolicy", "belongs under spec.template.spec"),
         (job(pod={"backoffLimit": 1}), "spec.template.spec.backoffLimit", "under the Job's spec"),
