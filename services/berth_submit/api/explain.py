@@ -158,7 +158,7 @@ def _finished(job: StoredJob) -> pb.ExplainJobResponse:
 def _who_stopped_it(row: JobRow) -> str:
     if row.stopping == Stopping.ON_SUCCESS:
         return f"{row.message}, which stops the rest"
-    if row.stopping == Stopping.BY_BERTH:
+    if row.stopping in (Stopping.BY_BERTH, Stopping.BY_DEPENDENCY):
         return f"Berth stopped it, since {row.message}"
     return f"{row.cancelled_by} cancelled it{f': {row.cancel_reason}' if row.cancel_reason else ''}"
 

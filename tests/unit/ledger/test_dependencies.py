@@ -91,6 +91,21 @@ def test_members_follow_their_counterparts_through_one_edge(books):
     assert books.read(reads.unmet, second) == [(EACH, 3, 1, [first])]
     assert books.read(reads.root_cause, second + 2) == first + 2
     assert sql(books, "SELECT count(*) FROM edges") == [(1,)]
+    retry(books, first)
+    assert books.read(reads.blocked, [second + 2]) == {second + 2: (True, False)}
+
+
+@pytest.mark.parametrize("gang", [False, True])
+def test_a_group_that_was_cancelled_by_its_condition_comes_back_whole(books, gang):
+    (first,) = books.submit()
+    group = after(books, SUCCESS, first, group=GroupPolicy(2, 2, gang=gang))
+    ids = [group, group + 1, group + 2]
+    books.write(writes.reject, [first], "a cluster")
+    assert {books.job(each).row.state for each in ids} == {JobState.CANCELLED}
+    retry(books, first)
+    assert books.read(reads.blocked, ids) == dict.fromkeys(ids, (True, False))
+    run(books, first)
+    assert [books.job(each).row.gated for each in ids] == ([0, 1, 1] if gang else [1, 0, 0])
 
 
 @pytest.mark.parametrize(("kind", "gang"), [(SUCCESS, False), (SUCCESS, True), (EACH, False)])

@@ -6,7 +6,7 @@ from collections import Counter, namedtuple
 
 from berth_core.errors import RefusedError
 from berth_core.lifecycle.dependencies import Dependency, DependencyKind
-from berth_core.model import EndReason, GroupPolicy, JobState, Phase, RunStatus, Template
+from berth_core.model import EndReason, GroupPolicy, JobState, Phase, RunStatus, SuccessRule, Template
 from berth_ledger.db.schema import Kind
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import cancels, runs, writes
@@ -17,7 +17,8 @@ SUCCESS, FAILURE, ANY, EACH = DependencyKind
 QUEUED, SUCCEEDED, FAILED, CANCELLED = JobState.QUEUED, JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED
 ENDED = {SUCCEEDED, FAILED, CANCELLED}
 POLICIES = [None, None, None, GroupPolicy(3, 3), GroupPolicy(3, 1), GroupPolicy(3, 2, max_failed_members=0)]
-POLICIES.append(GroupPolicy(2, 2, gang=True))
+POLICIES += [GroupPolicy(2, 2, gang=True), GroupPolicy(3, 3, one_success_is_enough=True)]
+POLICIES += [GroupPolicy(3, 2, success_rules=(SuccessRule(((0, 2),), 2),))]
 ENDS = [EndReason.COMPLETED] * 4 + [EndReason.FAILED] * 2 + [EndReason.PREEMPTED]
 Job = namedtuple("Job", "state runs gate kind group message")
 

@@ -85,9 +85,9 @@ def causes(transaction: Transaction, jobs: Mapping[int, int | None]) -> dict[int
     """Return for each job whose verdict is IMPOSSIBLE a job that is to blame, if one is kept, and the words."""
     found: dict[int, tuple[int | None, str]] = {}
     rows = transaction.query(
-        f"""SELECT job_id, kind, unfinished, failed, cancelled, (SELECT min(upstream_id) FROM edges
-            WHERE condition_id = c.id AND (SELECT state FROM jobs WHERE id = upstream_id) IN ({_UNSUCCESSFUL}))
-        FROM conditions c WHERE job_id IN ? AND {_OF_WHOLE} ORDER BY id DESC""",
+        f"""SELECT job_id, kind, unfinished, failed, cancelled, (SELECT upstream_id FROM edges
+            WHERE condition_id = c.id AND (SELECT state FROM jobs WHERE id = upstream_id) IN ({_UNSUCCESSFUL}) LIMIT 1)
+        FROM conditions c WHERE job_id IN ? AND {_OF_WHOLE} ORDER BY id + 0 DESC""",  # + keeps the plan on jobs.
         [job_id for job_id, group_id in jobs.items() if group_id is None],
     )
     rows = [row for row in rows if verdict(*row[1:5]) is Verdict.IMPOSSIBLE]

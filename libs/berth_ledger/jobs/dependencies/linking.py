@@ -8,7 +8,7 @@ from berth_core.lifecycle.dependencies import Dependency, DependencyKind
 from berth_core.lifecycle.job import FINISHED
 from berth_core.model import JobState
 from berth_ledger.db.database import Row, Transaction
-from berth_ledger.db.schema import Waits
+from berth_ledger.db.schema import Gate, Waits
 from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.dependencies import settling
 
@@ -61,7 +61,7 @@ def _refuse_cycles(size: int, dependencies: Mapping[int, Sequence[Dependency]]) 
 
 
 def _store(transaction: Transaction, wanted: Sequence[_Condition], group_of: Mapping[int, int | None]) -> list[int]:
-    """Return the members that wait through EACH."""
+    """Return the members for which EACH cannot be met."""
     awaited = set[int]().union(*(upstream for _, _, upstream in wanted))
     sql = f"SELECT id, state FROM jobs WHERE id IN ? AND state IN ({', '.join(f'{each:d}' for each in FINISHED)})"
     ended: dict[int, int] = dict(transaction.query(sql, list(awaited)))
@@ -83,11 +83,23 @@ def _store(transaction: Transaction, wanted: Sequence[_Condition], group_of: Map
     # Retention asks a group about its members.
     _mark(transaction, Waits.AWAITED, "id IN ?", list(awaited.union(filter(None, group_of.values()))))
     _mark(transaction, Waits.DEPENDENT, "id IN ?", list({job_id for job_id, _, _ in wanted}))
-    following = {job_id for job_id, _ in pairs}
-    for flag, some in ((Waits.DEPENDENT, following), (Waits.PAIRED, {sweep_id for _, sweep_id in pairs})):
-        for sweep_id in some:
-            _mark(transaction, flag, "id BETWEEN ? AND ?", *sweeps[sweep_id].members)
-    return [member for job_id in following for member in sweeps[job_id].member_ids]
+    for sweep_id in {sweep_id for _, sweep_id in pairs}:
+        _mark(transaction, Waits.PAIRED, "id BETWEEN ? AND ?", *sweeps[sweep_id].members)
+    return [member for job_id, sweep_id in pairs for member in _follow(transaction, sweeps[job_id], sweeps[sweep_id])]
+
+
+def _follow(transaction: Transaction, sweep: groups.Group, followed: groups.Group) -> list[int]:
+    """Block a new sweep's members at once, as they may be a million. Return those that wait in vain."""
+    shift = followed.first_member - sweep.first_member
+    transaction.execute(
+        f"""UPDATE jobs SET held = {Gate.BLOCKED:d}, waits = waits | {Waits.DEPENDENT | Waits.WAITING}
+        WHERE id BETWEEN ? AND ? AND (SELECT u.state FROM jobs u WHERE u.id = jobs.id + ?) != {JobState.SUCCEEDED:d}""",
+        *sweep.members,
+        shift,
+    )
+    _mark(transaction, Waits.DEPENDENT, "id BETWEEN ? AND ?", *sweep.members)
+    sql = f"SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND state IN ({JobState.FAILED:d}, {JobState.CANCELLED:d})"
+    return [member - shift for (member,) in transaction.query(sql, *followed.members)]
 
 
 def _pair_up(transaction: Transaction, pairs: Sequence[tuple[int, int]]) -> dict[int, groups.Group]:

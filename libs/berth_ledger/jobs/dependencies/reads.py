@@ -52,7 +52,7 @@ def unmet(transaction: Transaction, job_id: int, limit: int = 10) -> list[Unmet]
     group_id = transaction.value("SELECT group_id FROM jobs WHERE id = ?", job_id)
     rows = transaction.query(
         """SELECT id, kind, total, unfinished, failed, cancelled, sweep_id, shift FROM conditions
-        WHERE job_id = ? AND (unfinished > 0 OR sweep_id IS NOT NULL) ORDER BY id""",
+        WHERE job_id = ? AND (unfinished > 0 OR sweep_id IS NOT NULL) ORDER BY id + 0""",
         group_id or job_id,
     )
     found = list[Unmet]()
@@ -67,8 +67,8 @@ def unmet(transaction: Transaction, job_id: int, limit: int = 10) -> list[Unmet]
                 found.append(Unmet(DependencyKind.EACH, groups.load(transaction, job_id).policy.size, left, [sweep_id]))
         elif verdict(kind, unfinished, failed, cancelled) is Verdict.PENDING:
             sql = """SELECT upstream_id FROM edges WHERE condition_id = ?
-            AND (SELECT finished_at IS NULL FROM jobs WHERE id = upstream_id) ORDER BY upstream_id LIMIT ?"""
-            some = [row[0] for row in transaction.query(sql, number, limit)]
+            AND (SELECT finished_at IS NULL FROM jobs WHERE id = upstream_id) LIMIT ?"""
+            some = sorted(row[0] for row in transaction.query(sql, number, limit))
             found.append(Unmet(DependencyKind(kind), total, unfinished, some))
     return found
 
