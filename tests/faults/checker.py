@@ -6,7 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from tests.faults import sharing_rules
+from tests.faults import pipeline_rules, sharing_rules
 from tests.faults.facts import FINAL, Facts
 
 _SHOWN_PER_RULE = 5
@@ -116,8 +116,11 @@ def _disagrees(facts):
         request = facts.request_of(job)
         if job["state"] not in FINAL or request is None:
             continue  # Other rules name these.
-        cancelled = not cancels.isdisjoint([job["id"], job["group"]])
-        if members := facts.members[job["id"]]:
+        members = facts.members[job["id"]]
+        cancelled = job["group"] in cancels or any(
+            each["id"] in cancels or pipeline_rules.is_ruled_out(facts, each) for each in (job, *members)
+        )
+        if members:
             evidence = sorted({member["state"] for member in members})
             allowed = {
                 "succeeded": evidence == ["succeeded"],
@@ -205,6 +208,7 @@ RULES = {
     "left-over": _left_over,
     "miscounted-moves": _miscounted_moves,
     **sharing_rules.RULES,
+    **pipeline_rules.RULES,
     "trouble": lambda facts: facts.history["troubles"],
 }
 

@@ -40,6 +40,7 @@ class Facts:
     def __init__(self, history):
         self.history = history
         self.jobs = {job["id"]: job for job in history["jobs"]}
+        self.named = {job["name"]: job for job in history["jobs"]}
         self.asked = {
             entry["name"]: entry | {"user": submit["user"], "acknowledged": submit.get("acknowledged", math.inf)}
             for submit in history["submits"]

@@ -66,14 +66,16 @@ async def _jobs(traffic, groups):
     jobs = []
     for _ in range(10_000):
         page = await traffic.call("ListJobs", request, _READ_SECONDS)
-        jobs += [
-            {"id": j.id, "name": j.name, "state": state_of(j), "group": j.group_id, "runs": list(map(_run, j.runs))}
-            for j in page.jobs
-        ]
+        jobs += map(_job, page.jobs)
         if not page.next_page_token:
             return jobs
         request.page_token = page.next_page_token
     raise RuntimeError("the list of jobs has no last page")
+
+
+def _job(job):
+    noted = {"id": job.id, "name": job.name, "state": state_of(job), "group": job.group_id, "index": job.index}
+    return noted | {"finished": job.finish_time.ToNanoseconds() / 1e9, "runs": list(map(_run, job.runs))}
 
 
 def _run(run):

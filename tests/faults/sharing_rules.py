@@ -110,7 +110,7 @@ def _held_back(facts):
     arrivals = sorted(
         (request["acknowledged"], job_id)
         for job_id in facts.runs
-        if (request := facts.request_by_id(job_id)) and not request["members"]
+        if (request := facts.request_by_id(job_id)) and not request["members"] and not request.get("after")
     )[::-1]
     waiting, held = defaultdict(lambda: defaultdict(list)), defaultdict(set)  # The first by owner and by size.
     for run, owner, used, quota in _quota_loads(facts):

@@ -18,9 +18,10 @@ def end(uid, job, time, reason):
     return {"event": "end", "uid": uid, "job": job, "node": "n", "reason": reason, "time": time}
 
 
-def job(number, name, state, *runs, group=""):
+def job(number, name, state, *runs, group="", index=0, finished=0):
     runs = [{"cluster": cluster, "node": "n", "uid": uid, "reason": reason} for cluster, uid, reason in runs]
-    return {"id": str(number), "name": name, "state": state, "group": group, "runs": runs}
+    place = {"index": index, "finished": finished}
+    return {"id": str(number), "name": name, "state": state, "group": group, "runs": runs} | place
 
 
 def asked(name, retries=0, members=0, gang=False):
@@ -118,7 +119,42 @@ def never_start(history, uid):
     history["journals"]["c"] = [entry for entry in history["journals"]["c"] if entry["uid"] != uid]
 
 
+def wait(history, name, *after):
+    entries = (entry for submit in history["submits"] for entry in submit["jobs"])
+    next(entry for entry in entries if entry["name"] == name)["after"] = after
+
+
+def never_ran(history, state, *after, finished=200, members=0):
+    """Add a job or a sweep that waited. "flop" ends at time 3, "stop" too, "sweep" at 5 and "gang" at 99."""
+    entry = asked("late", members=members) | {"after": after}
+    history["submits"].append(submit("r5", "team-a", [entry], ["20"]))
+    history["jobs"].append(job(20, "late", state, finished=finished))
+    for index in range(members):
+        history["jobs"].append(job(21 + index, f"late-{index}", state, group="20", index=index, finished=finished))
+
+
+def follow_a_sweep(history, state, index=0):
+    """The sweep's only member, which starts at time 2, waits for each of two that ended at time 1."""
+    never_ran(history, "cancelled", finished=1, members=2)
+    history["cancels"].append("20")
+    named(history, f"late-{index}").update(state=state)
+    wait(history, "sweep", ("each", ["late"]))
+
+
 FLAWS = [
+    ("started-early", "4.000 s before its success", lambda h: wait(h, "stop", ("success", ["sweep"]))),
+    ("started-early", "before its any", lambda h: wait(h, "sweep", ("any", ["flop"]))),
+    ("started-early", "6 started", lambda h: wait(h, "gang", ("failure", ["flop", "meek"]))),
+    ("started-early", "success condition is ruled out", lambda h: wait(h, "meek", ("success", ["gang", "stop"]))),
+    ("started-early", "failure condition is ruled out", lambda h: wait(h, "meek", ("failure", ["gang", "stop"]))),
+    ("started-early", "each condition is ruled out", lambda h: follow_a_sweep(h, "succeeded", index=1)),
+    ("started-early", "is open", lambda h: (never_ran(h, "queued"), wait(h, "meek", ("any", ["late"])))),
+    ("waited-in-vain", "conditions are met", lambda h: never_ran(h, "queued", ("failure", ["flop", "gang"]))),
+    ("waited-in-vain", "is ruled out", lambda h: never_ran(h, "queued", ("any", ["gang"]), ("success", ["stop"]))),
+    ("waited-in-vain", "21 still waits", lambda h: never_ran(h, "queued", ("each", ["sweep"]), members=1)),
+    ("waited-in-vain", "could still", lambda h: never_ran(h, "cancelled", ("any", ["stop"]))),
+    ("waited-in-vain", "could still", lambda h: never_ran(h, "cancelled", ("failure", ["gang"]), finished=50)),
+    ("disagrees", "20 is cancelled", lambda h: never_ran(h, "cancelled", ("success", ["gang"]))),
     ("lost", "is not there", lambda h: h["jobs"].pop(0)),
     ("lost", "is not there", lambda h: h["jobs"][0].update(name="another")),
     ("lost", "0 of its 1 members", lambda h: h["jobs"].pop()),
@@ -208,6 +244,21 @@ def test_a_request_with_no_answer_may_or_may_not_have_been_stored():
     assert check(history) == {}
     store(history, "maybe")
     assert check(history) == {}
+
+
+@pytest.mark.parametrize("members", [0, 2])
+@pytest.mark.parametrize("after", [("success", ["gang", "flop"]), ("failure", ["sweep", "stop"])])
+def test_a_job_may_start_once_its_conditions_are_met_and_be_cancelled_once_one_is_ruled_out(after, members):
+    history = sound()
+    wait(history, "gang", ("success", ["sweep"]), ("failure", ["flop", "stop"]), ("any", ["stop"]))
+    never_ran(history, "cancelled", after, finished=5, members=members)
+    assert check(history) == {}
+
+
+def test_a_member_waits_only_for_the_one_with_its_index():
+    history = sound()
+    follow_a_sweep(history, "succeeded")
+    assert "started-early" not in check(history)
 
 
 def test_a_gang_that_fails_as_it_is_being_preempted_keeps_its_retry():

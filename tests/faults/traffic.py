@@ -25,6 +25,7 @@ _MAX_CALLS = 400  # For one request.
 _MAX_OPEN_SUBMITS = 48
 _SQUAT_SECONDS = 20  # At most.
 _LAST_WAVE_SECONDS = 3
+_PIPELINE_SECONDS = 3  # Between two of them.
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -123,6 +124,7 @@ class Traffic:
             clients.create_task(self._keep_workers_busy(seconds_left))
             clients.create_task(self._keep_moving(seconds_left))
             await settled.wait()
+            clients.create_task(self._keep_piping(clients, seconds_left))
             number = 0
             while (left := seconds_left()) or self.sent < jobs:
                 if self._open_submits >= _MAX_OPEN_SUBMITS:
@@ -150,6 +152,36 @@ class Traffic:
                 await self.read_until_final(doomed)
         except NoAnswerError as error:
             self._fleet.troubles.append(f"request {request_id}: {error}")
+
+    async def _keep_piping(self, clients, seconds_left):
+        for wave in itertools.count():
+            clients.create_task(self._pipe(f"p{wave}", random.Random(f"{self._seed}/pipelines/{wave}")))
+            if seconds_left() < _PIPELINE_SECONDS + _LAST_WAVE_SECONDS:
+                return
+            await asyncio.sleep(_PIPELINE_SECONDS)
+
+    async def _pipe(self, name, plan):
+        """The sequel and the cancels find the jobs that they name waiting, running or ended."""
+        pipeline = workload.Pipeline(plan, name)
+
+        async def send(request_id, orders):
+            self.sent += sum(order.entry["members"] or 1 for order in orders)
+            ids = await self.submit(request_id, orders, 1 + (plan.random() < 0.1), pipeline.user)
+            pipeline.ids.update(zip((order.entry["name"] for order in orders), ids, strict=True))
+
+        try:
+            await send(f"{name}-0", pipeline.opening())
+            for sweep in pipeline.maimed:
+                request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(group_id=pipeline.ids[sweep]))
+                await self.cancel([(await self.call("ListJobs", request)).jobs[-1].id])
+            await asyncio.sleep(plan.choice([0, 0.3, 1.5]))
+            await send(f"{name}-1", pipeline.sequel())
+            if doomed := [pipeline.ids[each] for each in pipeline.doomed]:
+                await asyncio.sleep(plan.choice([0, 0.3]))
+                await self.cancel(doomed)
+                await self.read_until_final(doomed)
+        except NoAnswerError as error:
+            self._fleet.troubles.append(f"pipeline {name}: {error}")
 
     async def _keep_workers_busy(self, seconds_left):
         plan = random.Random(f"{self._seed}/hosts")

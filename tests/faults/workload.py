@@ -105,6 +105,55 @@ def draw_request(plan, request_id):
     return user, orders, doomed
 
 
+class Pipeline:
+    """Stages that wait for earlier ones, sent in two submissions. The second names the jobs of the first by id."""
+
+    def __init__(self, plan, name):
+        self._plan, self._name, self._stages = plan, name, []
+        self.user = plan.choice([user for user in _USERS if user != SQUATTER])
+        self.ids = {}  # By name, of what has been acknowledged.
+        self.doomed, self.maimed = [], []  # The names of stages to cancel, and of sweeps to cancel one member of.
+
+    def opening(self):
+        """Each kind of condition is met once, and each that can be ruled out is."""
+        sweep, flop = self._stage(members=3), self._stage(exit_code=1)
+        maimed = self._stage(members=3, seconds=1)
+        self.maimed.append(maimed)
+        self._stage(("each", [sweep]), members=3)
+        self._stage(("each", [maimed]), members=3)
+        self._stage(("success", [sweep]), members=2, gang=True)
+        self._stage(("failure", [sweep, flop]))
+        self._stage(("failure", [sweep]))
+        self._stage(("any", [self._stage(("success", [sweep, flop]))]))
+        return list(self._stages)
+
+    def sequel(self):
+        plan, first = self._plan, len(self._stages)
+        for _ in range(5):
+            script = dict(plan.choice([{}, {}, {"members": 3}, {"members": 2, "gang": True}]))
+            earlier = [stage.entry for stage in self._stages]
+            kinds = plan.choices(["success", "failure", "any"], [2, 1, 3], k=plan.choice([1, 1, 2]))
+            after = [(kind, [each["name"] for each in plan.sample(earlier, plan.choice([1, 2]))]) for kind in kinds]
+            if script.get("members") == 3 and plan.random() < 0.6:
+                after[0] = "each", [plan.choice([each["name"] for each in earlier if each["members"] == 3])]
+            if plan.random() < 0.2:
+                script["exit_code"] = 1
+            name = self._stage(*after, **script)
+            if plan.random() < 0.15:
+                self.doomed.append(name)
+        return self._stages[first:]
+
+    def _stage(self, *after, **script):
+        name = f"{self._name}-j{len(self._stages)}"
+        stage = order(name, **{"size": self._plan.choice(_SIZES[:2]), "seconds": 0.1} | script)
+        stage.entry["after"] = after
+        for kind, names in after:
+            jobs = [self.ids.get(each, each) for each in names]
+            stage.message.dependencies.add(kind=f"DEPENDENCY_KIND_{kind.upper()}", jobs=jobs)
+        self._stages.append(stage)
+        return name
+
+
 def squatters(request_id, clusters, nodes):
     """Return endless gangs, and endless jobs. They take every GPU, so that others get one only by preemption."""
     script = {"size": _ALL_GPUS, "priority": 10}
