@@ -16,7 +16,7 @@ SIMULATED_SLOTS, PARALLELISM, SIZE = 3, 6, 50
 
 
 def sweep():
-    script = "trap 'exit 143' TERM; echo $(JOB_COMPLETION_INDEX) $OUTPUT $FROM_LABEL; sleep 300 & wait"
+    script = "trap 'exit 143' TERM; echo $(JOB_COMPLETION_INDEX) $OUTPUT $FROM_LABEL '{v}'; sleep 300 & wait"
     env = [
         {"name": "OUTPUT", "value": "part-$(JOB_COMPLETION_INDEX)"},
         {"name": "FROM_LABEL", "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{INDEX}']"}}},
@@ -26,7 +26,9 @@ def sweep():
     check = {"name": "check", "image": "localhost/box:1", "command": ["sh", "-c", '[ -n "$JOB_COMPLETION_INDEX" ]']}
     pod = {"restartPolicy": "Never", "initContainers": [check], "containers": [container]}
     spec = {"completions": SIZE, "parallelism": PARALLELISM, "completionMode": "Indexed", "template": {"spec": pod}}
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "wide"}, "spec": spec}
+    grid = "v=" + ",".join(f"$(OUTPUT)$${index}" for index in range(SIZE))
+    metadata = {"name": "wide", "annotations": {"berth/grid": grid}}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
 
 def test_a_sweep_spreads_over_both_and_one_cancel_stops_it(real_cluster, tmp_path):
@@ -46,7 +48,7 @@ def test_a_sweep_spreads_over_both_and_one_cancel_stops_it(real_cluster, tmp_pat
         pods = real_cluster.api.get(PODS)["items"]
         assert sorted(int(pod["metadata"]["annotations"][INDEX]) for pod in pods) == sorted(real)
         for index, job in real.items():
-            line = f"{index} part-{index} {index}\n".encode()
+            line = f"{index} part-{index} {index} $(OUTPUT)$${index}\n".encode()
             wait_until(lambda job=job, line=line: line in b"".join(chunk.data for chunk in client.logs(job.id)))
 
         mesh.cli("cancel", group)

@@ -103,8 +103,8 @@ def read_any_table(content: bytes, filename: str, check: Callable[[str], object]
             continue
         for at, cell in enumerate(cells):
             if cell and at not in named and (at or not cell.isdecimal()):  # The first column may number the rows.
-                error = _without_heading(cell, f"{filename}, line {line}", separator)
-                raise InputError(f"{error}. Line {header_line} is read as the headings; if it is a title, remove it")
+                stray = _without_heading(cell, f"{filename}, line {line}", separator)
+                raise InputError(f"{stray}. Line {header_line} is read as the headings; if it is a title, remove it")
         if len(cells) <= max(named):
             raise InputError(
                 f"{filename}, line {line}: it ends before the column {describe(named[max(named)])}; "

@@ -21,7 +21,7 @@ def store(transaction: Transaction, policies: Mapping[int, GroupPolicy]) -> dict
 def load(transaction: Transaction, group_id: int, grid: Grid, indexes: Collection[int]) -> dict[int, Values]:
     """Return members' values, by index."""
     sql = "SELECT number, cells FROM grid_pieces WHERE group_id = ? AND number IN ?"
-    pieces = dict(transaction.query(sql, group_id, list(pieces_for(grid.axes, indexes))))
+    pieces: dict[int, bytes] = dict(transaction.query(sql, group_id, list(pieces_for(grid.axes, indexes))))
     return values_at(grid.axes, pieces, indexes) if pieces else {}  # Retention may just have removed them.
 
 
