@@ -24,7 +24,8 @@ def link(transaction: Transaction, owner: str, ids: range, dependencies: Mapping
     named = {job_id for some in dependencies.values() for each in some for job_id in each.job_ids}
     sql = "SELECT id, group_id FROM jobs WHERE id IN ? AND owner || '' = ?"
     # An id of this submission's is not known to its sender yet, and would get round the search for cycles.
-    group_of = dict(transaction.query(sql, [job_id for job_id in named if 0 < job_id < ids.start], owner))
+    earlier = [job_id for job_id in named if 0 < job_id < ids.start]
+    group_of: dict[int, int | None] = dict(transaction.query(sql, earlier, owner))
     if absent := named - group_of.keys():
         raise NotFoundError(
             "NO_SUCH_JOB",
@@ -32,8 +33,8 @@ def link(transaction: Transaction, owner: str, ids: range, dependencies: Mapping
             'owner\'s jobs, while they are kept. "berth list" shows them.',
         )
     # A gang's member can succeed and yet start again, so only its gang's end counts.
-    gang_ids = gangs.among(transaction, set(group_of.values()) - {None})
-    stands_for = {job_id: group_id if group_id in gang_ids else job_id for job_id, group_id in group_of.items()}
+    gang_ids = gangs.among(transaction, set(filter(None, group_of.values())))
+    stands_for = {job_id: group if group and group in gang_ids else job_id for job_id, group in group_of.items()}
     wanted: list[_Condition] = []
     for position, some in dependencies.items():
         for each in some:
