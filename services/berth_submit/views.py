@@ -79,6 +79,8 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         trace_id=row.traceparent.split("-")[1] if row.traceparent else "",
         group_id=str(row.group_id or ""),
         index=row.member_index,
+        waiting=job.blocked.waiting,
+        held=job.blocked.suspended,
         submitted_with=row.submitted_with or "",
         group=_write_group(job.members) if job.members else None,
     )

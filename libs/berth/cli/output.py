@@ -18,6 +18,16 @@ def harmless(text: str) -> str:
     return _UNSAFE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def dot_text(text: str) -> str:
+    """Graphviz expands backslash escapes and HTML entities even in a quoted label."""
+    return harmless(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+
+
+def mermaid_text(text: str) -> str:
+    """Mermaid reads HTML, Markdown, icons and directives in a label, so nearly all punctuation becomes an entity."""
+    return re.sub(r"[^\w ,./()-]|_", lambda match: f"#{ord(match[0])};", harmless(text))
+
+
 def tell(message: str) -> None:
     """Write to standard error."""
     with suppress(OSError):

@@ -826,6 +826,8 @@ class Job(_message.Message):
     DETAILS_FIELD_NUMBER: _builtins.int
     CHANGES_FIELD_NUMBER: _builtins.int
     VALUES_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique and never reused. Treat it as opaque text."""
     name: _builtins.str
@@ -860,6 +862,10 @@ class Job(_message.Message):
     """It is another user's, so its name, labels, messages, exit codes, trace and tokens are left out."""
     trace_url: _builtins.str
     """Its trace's page in Jaeger. Only GetJob sets it, if the job is traced and jaegerUrl is configured."""
+    waiting: _builtins.bool
+    """It is queued, and out of the queue until other jobs have ended."""
+    held: _builtins.bool
+    """It is queued, and out of the queue until it, or its group, is released."""
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it needs of a node: CPU in millicores, and the rest in whole units, such as bytes."""
@@ -929,10 +935,12 @@ class Job(_message.Message):
         details: Global___JobDetails | None = ...,
         changes: _abc.Iterable[Global___Change] | None = ...,
         values: _abc.Iterable[Global___GridValue] | None = ...,
+        waiting: _builtins.bool = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "index", b"index", "submit_time", b"submit_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "changes", b"changes", "cluster", b"cluster", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "changes", b"changes", "cluster", b"cluster", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "held", b"held", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user", "values", b"values", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

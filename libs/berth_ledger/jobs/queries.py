@@ -11,11 +11,13 @@ from berth_ledger.db import blocks
 from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind, job_column
 from berth_ledger.jobs import gangs, groups
+from berth_ledger.jobs.dependencies import reads
 from berth_ledger.jobs.label_matcher import LabelMatcher
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.turns import paced
 
 _ROWS_SIFTED_AT_ONCE, _ROWS_SIFTED_PER_PAGE = 512, 20_000
+_NOT_BLOCKED = reads.Blocked(waiting=False, suspended=False)
 _HIGHEST_ID = 2**62
 
 
@@ -61,6 +63,7 @@ class JobRow(NamedTuple):
     member_index: int | None
     submitted_with: str | None
     cancelled_with: str | None
+    waits: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,7 @@ class StoredJob:
     runs: list[RunRow]
     members: "Members | None" = None  # Of a group.
     values: Values | None = None  # Of a member of a grid.
+    blocked: reads.Blocked = _NOT_BLOCKED
 
 
 class Members(NamedTuple):
@@ -131,8 +135,17 @@ def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]
         runs[row[0] // RUNS_PER_JOB].append(RunRow(*row))
     members = {job.id: _members(transaction, cache, job.id) for job in jobs if job.kind == Kind.GROUP}
     values = groups.grid_values(transaction, {job.id: job.group_id for job in jobs if job.group_id})
+    gated = [job.id for job in jobs if job.gated and job.state == JobState.QUEUED]
+    blocked = reads.blocked(transaction, gated) if gated else {}
     return [
-        StoredJob(job, templates[job.template_id], runs[job.id], members.get(job.id), values.get(job.id))
+        StoredJob(
+            job,
+            templates[job.template_id],
+            runs[job.id],
+            members.get(job.id),
+            values.get(job.id),
+            blocked.get(job.id, _NOT_BLOCKED),
+        )
         for job in jobs
     ]
 

@@ -18,7 +18,7 @@ from berth_submit.store import Store
 _OPEN_FIELDS = {
     "Job": {
         *("id", "user", "pool", "state", "priority", "requests", "cluster", "node", "runs"),
-        *("submit_time", "finish_time", "cancellation", "group_id", "index", "group"),
+        *("submit_time", "finish_time", "cancellation", "group_id", "index", "group", "waiting", "held"),
     },
     "Run": {
         *("number", "cluster", "node", "end_reason", "may_be_alive"),

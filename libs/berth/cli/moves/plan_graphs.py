@@ -1,10 +1,9 @@
 """Draws a plan as a graph of nodes and moves. Names appear only inside quoted labels, never as identifiers."""
 
-import re
 from collections.abc import Iterator
 
 from berth import MovePlan, PlannedMove
-from berth.cli.output import harmless
+from berth.cli.output import dot_text, mermaid_text
 
 # By batch, in turn. People with any common colour blindness can tell them apart, and the labels name the batch too.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -15,13 +14,13 @@ def as_dot(plan: MovePlan) -> Iterator[str]:
     ids = _node_ids(plan)
     yield "digraph plan {"
     yield "  rankdir=LR; labelloc=t; labeljust=l; node [shape=box];"
-    yield '  label="' + "".join(_dot_text(line) + r"\l" for line in _caption(plan)) + '";'
+    yield '  label="' + "".join(dot_text(line) + r"\l" for line in _caption(plan)) + '";'
     for node, node_id in ids.items():
-        yield f'  {node_id} [label="{_dot_text(node)}"];'
+        yield f'  {node_id} [label="{dot_text(node)}"];'
     for ring, nodes in _rings(plan).items():
         yield f'  subgraph cluster_{ring} {{ label="ring {ring}"; style=dashed; {"; ".join(ids[n] for n in nodes)}; }}'
     for move in plan.moves:
-        label, colour = r"\n".join(map(_dot_text, _label(move))), _colour(move)
+        label, colour = r"\n".join(map(dot_text, _label(move))), _colour(move)
         look = f'color="{colour}", fontcolor="{colour}", penwidth={3 if move.ring else 1}'
         yield f'  {ids[move.source]} -> {ids[move.target]} [label="{label}", {look}];'
     yield "}"
@@ -30,15 +29,15 @@ def as_dot(plan: MovePlan) -> Iterator[str]:
 def as_mermaid(plan: MovePlan) -> Iterator[str]:
     ids = _node_ids(plan)
     yield "flowchart LR"
-    yield f'  caption["{"<br>".join(map(_mermaid_text, _caption(plan)))}"]'
+    yield f'  caption["{"<br>".join(map(mermaid_text, _caption(plan)))}"]'
     for node, node_id in ids.items():
-        yield f'  {node_id}["{_mermaid_text(node)}"]'
+        yield f'  {node_id}["{mermaid_text(node)}"]'
     for ring, nodes in _rings(plan).items():
         yield f'  subgraph ring{ring}["ring {ring}"]'
         yield from (f"    {ids[node]}" for node in nodes)
         yield "  end"
     for move in plan.moves:
-        label = "<br>".join(map(_mermaid_text, _label(move)))
+        label = "<br>".join(map(mermaid_text, _label(move)))
         yield f'  {ids[move.source]} {"==>" if move.ring else "-->"}|"{label}"| {ids[move.target]}'
     for index, move in enumerate(plan.moves):
         yield f"  linkStyle {index} stroke:{_colour(move)}"
@@ -77,13 +76,3 @@ def _label(move: PlannedMove) -> tuple[str, str]:
 
 def _colour(move: PlannedMove) -> str:
     return _COLOURS[(move.batch - 1) % len(_COLOURS)]
-
-
-def _dot_text(text: str) -> str:
-    """Graphviz expands backslash escapes and HTML entities even in a quoted label."""
-    return harmless(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
-
-
-def _mermaid_text(text: str) -> str:
-    """Mermaid reads HTML, Markdown, icons and directives in a label, so nearly all punctuation becomes an entity."""
-    return re.sub(r"[^\w ,./()-]|_", lambda match: f"#{ord(match[0])};", harmless(text))
