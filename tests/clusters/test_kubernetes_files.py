@@ -9,6 +9,7 @@ import signal
 import pytest
 
 import berth
+from tests.support.file_service import write_files
 from tests.support.gang_jobs import log_of, members_of
 from tests.support.kubernetes_agent import agent_kubeconfig, make_namespace
 from tests.support.mesh import Mesh, wait_until
@@ -100,6 +101,12 @@ b.log'; echo left >logs/deep/other; ln -s /bin logs/bin; mkdir -m 0 out.private"
         job = client.wait(submit(client, "", annotations, container), timeout=60)
         assert (job.state, log_of(client, job.id)) == ("succeeded", "1234\n"), job.runs
         found, own = results(client, job.id, tmp_path), script.read_text()
+        write_files(tmp_path / "next", {"inputs/a/sample": "replaced", "inputs/b": "other ", "z/own": "own "})
+        annotations = {"berth/upload": str(tmp_path / "next"), "berth/inputs": f"a={job.id}", "berth/keep": "**"}
+        container["command"] = ["sh", "-c", "ls inputs/a >seen; cat inputs/b z/own inputs/a/out/*/* >>seen"]
+        reader = client.wait(submit(client, "", annotations, container), timeout=60)
+        seen = "logs\nout\nother own bonjour\nmore\n"
+        assert results(client, reader.id, tmp_path) == {"seen": seen, "z/own": "own "}, reader.runs
     copies = dict.fromkeys(["out/train.sh", "out/twin", "out/inside"], own)
     assert found == {"out/à part/modèle 1": "bonjour\nmore\n", "logs/deep/-a\nb.log": "kept\n", **copies}
     out = tmp_path / f"results-{job.id}" / "out"

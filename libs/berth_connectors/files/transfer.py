@@ -67,7 +67,7 @@ class Transfer(NamedTuple):
 
     async def read(self, digest: str, holder_id: int = 0) -> bytes:
         async def fetch() -> bytes:
-            request = CallStoreRequest(read_digest=digest, holder_id=holder_id or self.holders.get(digest))
+            request = CallStoreRequest(read_digest=digest, holder_id=holder_id or self.holders.get(digest, 0))
             return (await self._call(request)).data
 
         return await self.cache.read(digest, fetch)

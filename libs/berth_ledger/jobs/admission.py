@@ -6,17 +6,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from berth_core.errors import RefusedError
 from berth_core.queue.limits import COUNT, Limit, charge_of, exceeded
 from berth_core.syntax.quantities import format_amount
+from berth_ledger import idempotency
 from berth_ledger.db.database import Transaction
-from berth_ledger.jobs import writes
+from berth_ledger.jobs import inputs, writes
 from berth_ledger.sharing import limits
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
 
 
-def submit(transaction: Transaction, submission: writes.Submission) -> range:
+def submit(transaction: Transaction, submission: writes.Submission, named: inputs.Named | None = None) -> range:
     """Store the jobs unless one is refused. In one transaction, so that none gets in after a stop was answered."""
     check(transaction, submission.request.owner, _demands(submission))
-    return writes.submit(transaction, submission)
+    is_new = bool(named) and idempotency.earlier_answer(transaction, submission.request) is None
+    ids = writes.submit(transaction, submission)
+    if named and is_new:
+        inputs.add(transaction, ids, named)
+    return ids
 
 
 def check(transaction: Transaction, owner: str, demands: Iterable[tuple[str, Mapping[str, int]]]) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from berth_core.errors import RefusedError
 from berth_core.jobspec.files import files_of
+from berth_core.lifecycle.dependencies import Dependency, DependencyKind
 from berth_core.model import JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind
@@ -16,6 +17,8 @@ _MEMBERS_PER_PAGE = 1000
 _RESULTS = f"""jobs j JOIN job_files f ON f.job_id = j.id AND f.role = {Role.RESULTS:d}
     LEFT JOIN archives a ON a.id = f.archive_id WHERE j.id BETWEEN ? AND ? AND j.state + 0 = {JobState.SUCCEEDED:d}"""
 _WHY_GONE = "have expired or were deleted"
+
+Named = Mapping[int, Mapping[str, Dependency]]  # By position in a submission, and by name. Each names one job.
 
 
 class Source(NamedTuple):
@@ -33,19 +36,31 @@ class Part(NamedTuple):
     digest: str
 
 
-def add(transaction: Transaction, inputs: Mapping[int, Mapping[str, Source]]) -> None:
-    """`inputs` has them by job and name. Refuse one that could never be delivered."""
-    rows = [(job_id, name, each.id, int(each.by_index)) for job_id in inputs for name, each in inputs[job_id].items()]
+def add(transaction: Transaction, ids: range, inputs: Named) -> None:
+    """Store those of a submission's jobs, unless one could never be delivered.
+
+    Each is among its job's dependencies too, which checks the owner and makes the results stay.
+    """
+    rows = [
+        (
+            ids[at],
+            name,
+            each.job_ids[0] if each.job_ids else ids[each.positions[0]],
+            int(each.kind is DependencyKind.EACH),
+        )
+        for at, named in inputs.items()
+        for name, each in named.items()
+    ]
     for source_id, name in {row[2]: row[1] for row in rows}.items():
         first, last, _ = _jobs_of(transaction, source_id)
         title = transaction.value("SELECT name FROM jobs WHERE id = ?", source_id)
         # A job of this submission is about to lose its id.
-        whose = f'the job "{title}"' if source_id >= min(inputs) else f'job {source_id}, "{title}"'
+        whose = f'the job "{title}"' if source_id in ids else f'job {source_id}, "{title}"'
         start = f'nothing was queued: the input "{name}" comes from {whose}'
         if not (_keeps(transaction, source_id, source_id) or _keeps(transaction, first, last)):
             remedy = 'Submit that job with "--keep" or berth/keep, or only wait for it, with "--after" or berth/after.'
             raise RefusedError("INPUT_KEEPS_NOTHING", f"{start}, which keeps no files. {remedy}")
-        if transaction.value(f"SELECT j.id FROM {_RESULTS} AND a.id IS NULL LIMIT 1", first, last):
+        if _has_lost(transaction, first, last):
             raise RefusedError("INPUT_GONE", f"{start}, whose results {_WHY_GONE}. Submit that job anew.")
     transaction.insert("job_inputs", ("job_id", "name", "source_id", "by_index"), rows)
 
@@ -88,19 +103,13 @@ def reaches(transaction: Transaction, job_id: int, holder_id: int, digest: str) 
     )
 
 
-def require_unneeded(transaction: Transaction, job_ids: list[int]) -> None:
-    """Refuse to delete results, of jobs or of groups' members, that an unfinished job has as an input."""
-    for job_id, group_id in transaction.query("SELECT id, group_id FROM jobs WHERE id IN ?", job_ids):
-        first, last, _ = _jobs_of(transaction, job_id)
-        for name, reader_id in transaction.query(
-            """SELECT i.name, i.job_id FROM job_inputs i JOIN jobs r ON r.id = i.job_id
-            WHERE (i.source_id IN ? OR i.source_id BETWEEN ? AND ?) AND r.finished_at + 0 IS NULL LIMIT 1""",
-            [job_id, group_id or job_id],
-            first,
-            last,
-        ):
-            problem = f'job {reader_id} has not ended, and its input "{name}" needs the results of job {job_id}'
-            raise RefusedError("NOT_ENDED", f"{problem}. Wait for it or cancel it, then delete them.")
+def require_kept(transaction: Transaction, job_id: int) -> None:
+    """Refuse to retry a job, a group or a member that has lost an input."""
+    for name, source in of_job(transaction, job_id).items():
+        is_kept = transaction.value("SELECT id FROM jobs WHERE id = ?", source.id)
+        if not is_kept or _has_lost(transaction, *_jobs_of(transaction, source.id)[:2]):
+            problem = f'the input "{name}" comes from job {source.id}, whose results {_WHY_GONE}'
+            raise RefusedError("INPUT_GONE", f"nothing was retried: {problem}. Submit both jobs anew.")
 
 
 def _delivered(transaction: Transaction, job_id: int, source: Source) -> tuple[int, int, bool]:
@@ -116,6 +125,10 @@ def _jobs_of(transaction: Transaction, job_id: int) -> tuple[int, int, bool]:
     if transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP:
         return *groups.load(transaction, job_id).members, True
     return job_id, job_id, False
+
+
+def _has_lost(transaction: Transaction, first: int, last: int) -> bool:
+    return bool(transaction.value(f"SELECT j.id FROM {_RESULTS} AND a.id IS NULL LIMIT 1", first, last))
 
 
 def _keeps(transaction: Transaction, first: int, last: int) -> bool:

@@ -9,7 +9,7 @@ from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 from berth_ledger.files import references
 from berth_ledger.files.chunks import ROWS_PER_PIECE
 from berth_ledger.files.references import Role
-from berth_ledger.jobs import groups, inputs
+from berth_ledger.jobs import groups
 from berth_ledger.jobs.dependencies import reads
 from berth_ledger.jobs.templates import TemplateCache
 
@@ -85,7 +85,6 @@ def largest(transaction: Transaction, owner: str) -> list[tuple[int, str, bool, 
 
 
 def require_ended(transaction: Transaction, job_ids: list[int]) -> None:
-    """So must all that have their results as an input."""
     if job_id := transaction.value("SELECT min(id) FROM jobs WHERE id IN ? AND finished_at + 0 IS NULL", job_ids):
         message = f"job {job_id} has not ended, and may need its files. Wait for it or cancel it, then delete them."
         raise RefusedError("NOT_ENDED", message)
@@ -95,7 +94,6 @@ def require_ended(transaction: Transaction, job_ids: list[int]) -> None:
             f"job {edge.job_id} depends on job {edge.upstream_id}, and may need its files. "
             f"Wait for job {edge.job_id} or cancel it, then delete them.",
         )
-    inputs.require_unneeded(transaction, job_ids)
 
 
 def delete(transaction: Transaction, job_id: int, start: int) -> int | None:

@@ -105,7 +105,7 @@ class Submitter:
         # A short request can make a million members, so the turns at reading it do not space these writes out.
         write = self._ledger.write_piece if count + edges > MAX_JOBS else self._ledger.write
         try:
-            ids = await write(admission.submit, submission)
+            ids = await write(admission.submit, submission, accepted.waits.inputs)
             for position, parent in spans.traceparents.items():
                 job_id, name = ids[position], accepted.names[position]
                 spans.set(position, {"berth.job.id": str(job_id), "berth.job.name": name})

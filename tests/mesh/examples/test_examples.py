@@ -21,6 +21,9 @@ RUN_BY = {
     "mesh/examples/test_other_languages.py::test_the_node_client_prints_a_jobs_output_through_a_restart": (
         "node/client.js node/buf.gen.yaml node/package.json node/package-lock.json"
     ),
+    "mesh/examples/test_pipeline.py::test_the_example_picks_the_best_model_through_a_restart_of_the_whole_mesh": (
+        "pipeline/pipeline.yaml pipeline/prepare.py pipeline/model.py pipeline/train.py pipeline/pick.py"
+    ),
     "mesh/examples/test_readme.py::test_the_commands_and_the_python_do_what_it_says": "jobs/hello.yaml",
     "mesh/jobs/test_sweep.py::test_the_example_prints_every_square": "jobs/sweep.yaml",
     "unit/client/test_matcher_library.py::test_the_example_framework_runs_real_commands_and_shares_no_port": (

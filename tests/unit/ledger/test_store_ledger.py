@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 
 from berth_api.v1.files_pb2 import Archive, ArchiveIndex, FindChunksRequest, WriteChunkRequest
-from berth_api.v1.store_relay_pb2 import CallStoreRequest, DescribeRunFiles, RunArchives
+from berth_api.v1.store_relay_pb2 import CallStoreRequest, DescribeRunFiles, ListInputParts, RunArchives
 from berth_core.errors import NotFoundError, RefusedError, UnavailableError
+from berth_core.lifecycle.dependencies import Dependency, DependencyKind
 from berth_core.model import EndReason, GroupPolicy, Phase, Template
 from berth_ledger.files import archives, chunks, quota, references
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import cancels, job_files, writes
+from berth_ledger.jobs import admission, cancels, inputs, job_files, writes
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.blobs.folder import FolderBlobs
 from berth_runtime.config.schema import Retention
@@ -89,12 +90,21 @@ class World:
     def upload(self, *pieces, owner="ana"):
         return self.finish(self.send(*pieces, owner=owner), owner)
 
-    def submit(self, upload="", owner="ana", size=0, keep="*"):
+    def submit(self, upload="", owner="ana", size=0, keep="*", inputs=None, kind=DependencyKind.SUCCESS):
         notes = f'"berth/upload": "{upload}", "berth/keep": "{keep}", "berth/checkpoint": "true"'
+        notes += ', "berth/has-inputs": "true"' * bool(inputs)
         template = Template(f'{{"metadata": {{"annotations": {{{notes}}}}}}}'.encode(), make_shape(cpu=1))
         groups, uploads = {0: GroupPolicy(size, size)} if size else {}, {0: {upload}} if upload else {}
         submission = writes.Submission(Request(owner), ["job"], [template], groups, uploads=uploads)
+        if named := {name: Dependency(kind, [job_id]) for name, job_id in (inputs or {}).items()}:
+            submission = submission._replace(dependencies={0: list(named.values())})
+            return self.books.write(admission.submit, submission, {0: named})[0]
         return self.books.write(writes.submit, submission)[0]
+
+    def succeed(self, job_id, *pieces):
+        digest = self.store(run := self.start(job_id), "results", *pieces)
+        self.end(run)
+        return digest
 
     def start(self, job_id):
         uid = f"{job_id}-{self.books.job(job_id).row.runs + 1}"
@@ -425,3 +435,52 @@ def test_nothing_that_is_needed_is_collected_and_the_quota_equals_a_recount(worl
     assert not world.files()
     assert not any(world.rows(f"SELECT 1 FROM {table}") for table in tables)
     assert [world.used(owner) for owner in owners] == [0, 0]
+
+
+def test_a_run_lists_a_group_in_pages_and_reads_only_its_own_inputs(world, monkeypatch):
+    monkeypatch.setattr(inputs, "_MEMBERS_PER_PAGE", 2)
+    other, sweep = world.submit(), world.submit(size=3)
+    world.succeed(other, b"other")
+    digests = [world.succeed(sweep + 1, b"zero"), world.succeed(sweep + 2), world.succeed(sweep + 3, b"two")]
+    whole = world.start(world.submit(inputs={"x": sweep}))
+    paired = world.start(world.submit(size=3, inputs={"x": sweep}, kind=DependencyKind.EACH) + 3)
+
+    def page(run, start=0):
+        answer = world.call(run, list_input=ListInputParts(name="x", start=start))
+        return [(each.folder, each.job_id, each.digest) for each in answer.parts], answer.next_start
+
+    def reads(run, holder_id, data):
+        return world.call(run, read_digest=sha(data), holder_id=holder_id).data == data
+
+    assert world.call(whole, describe=DescribeRunFiles()).inputs == ["x"]
+    assert (page(whole), page(whole, 2)) == (([("0", sweep + 1, digests[0])], 2), ([("2", sweep + 3, digests[2])], 0))
+    assert page(paired) == ([("", sweep + 3, digests[2])], 0)
+    asked = [(sweep + 1, b"zero"), (sweep + 3, b"two"), (other, b"other"), (sweep + 1, b"other"), (0, b"two")]
+    assert [reads(whole, *each) for each in asked] == [True, True, False, False, False]
+    assert [reads(paired, *each) for each in asked] == [False, True, False, False, False]
+
+
+@pytest.mark.parametrize("named", ["group", "member"])
+def test_results_stay_until_the_job_that_has_them_as_an_input_ends(world, named):
+    sweep = world.submit(size=1)
+    world.succeed(sweep + 1, b"data")
+    source = sweep + (named == "member")
+    run = world.start(reader := world.submit(inputs={"x": source}))
+    world.collect(after=30 * DAY)
+    world.prune()
+    for job_id in (sweep, sweep + 1):
+        with pytest.raises(RefusedError, match=f"job {reader} "):
+            world.delete(job_id)
+    assert world.call(run, read_digest=sha(b"data"), holder_id=sweep + 1).data == b"data"
+    world.end(run, EndReason.FAILED)
+    world.collect(after=30 * DAY)
+    assert not world.has(b"data")
+    with pytest.raises(RefusedError, match="whose results have expired"):
+        world.submit(inputs={"x": source})
+    with pytest.raises(RefusedError, match='nothing was retried: the input "x" comes from'):
+        world.books.write(writes.retry, Request("ana"), reader, False)
+    answer = world.call(run, list_input=ListInputParts(name="x"))
+    assert answer.refused
+    assert f'its input "x" is gone, as the results of job {sweep + 1} have expired' in answer.problem
+    world.prune()
+    assert world.rows("SELECT * FROM job_inputs") == []

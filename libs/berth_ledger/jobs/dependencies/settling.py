@@ -15,7 +15,7 @@ from berth_core.model import JobState
 from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import Gate, Kind, Stopping, Waits
 from berth_ledger.files import references
-from berth_ledger.jobs import gangs, groups, transitions
+from berth_ledger.jobs import gangs, groups, inputs, transitions
 from berth_ledger.jobs.dependencies import conditions, gates, reads
 from berth_ledger.jobs.dependencies.gates import Standing
 from berth_ledger.jobs.transitions import Where
@@ -149,6 +149,8 @@ def retryable(transaction: Transaction, top_id: int, ids: list[int], *, or_refus
     """Return those of the ids, a job's own or some of a group's, whose conditions can still be met."""
     if ids and _is_barred(transaction, top_id):
         raise _refusal(transaction, top_id, None)
+    if ids and or_refuse:
+        inputs.require_kept(transaction, top_id)
     if ids in ([], [top_id]):
         return ids
     possible = _possible(transaction, dict.fromkeys(ids, top_id))
