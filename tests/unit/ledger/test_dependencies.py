@@ -91,6 +91,8 @@ def test_members_follow_their_counterparts_through_one_edge(books):
     assert books.read(reads.unmet, second) == [(EACH, 3, 1, [first])]
     assert books.read(reads.root_cause, second + 2) == first + 2
     assert sql(books, "SELECT count(*) FROM edges") == [(1,)]
+    books.write(cancels.cancel, [second + 1, second + 3], "team", "")
+    assert books.read(reads.root_cause, after(books, SUCCESS, second)) == first + 2
     retry(books, first)
     assert books.read(reads.blocked, [second + 2]) == {second + 2: (True, False)}
 

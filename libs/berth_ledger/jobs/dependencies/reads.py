@@ -6,7 +6,7 @@ from typing import NamedTuple
 from berth_core.lifecycle.dependencies import DependencyKind, Verdict, verdict
 from berth_core.model import JobState
 from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import BLOCKED, Stopping, Waits
+from berth_ledger.db.schema import BLOCKED, Kind, Stopping, Waits
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.dependencies import conditions
 
@@ -111,7 +111,13 @@ def root_cause(transaction: Transaction, job_id: int) -> int | None:
         if (culprit := next(iter(found.values()))[0]) is None:
             return None
         job_id = culprit
-        ((group_id, stopping),) = transaction.query("SELECT group_id, stopping FROM jobs WHERE id = ?", job_id)
+        sql = "SELECT group_id, kind, state, stopping FROM jobs WHERE id = ?"
+        ((group_id, kind, state, stopping),) = transaction.query(sql, job_id)
+        if (kind, state, stopping) == (Kind.GROUP, JobState.CANCELLED, 0):  # Its members were cancelled one by one.
+            sql = f"SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND stopping = {Stopping.BY_DEPENDENCY:d} LIMIT 1"
+            if member := transaction.value(sql, *groups.load(transaction, job_id).members):
+                job_id, group_id = member, job_id
+                continue
         if stopping != Stopping.BY_DEPENDENCY:
             break
     return job_id
