@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from berth_core.queue.limits import WHOLE_POOL
+from berth_ledger.db import blocks
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind
 
@@ -28,6 +29,8 @@ def add(transaction: Transaction, job_ids: list[int], each: int) -> None:
         each,
         job_ids,
     )
+    if each > 0:  # They may have come from another pool, which is no event for a job that is out of the queue.
+        blocks.forget(transaction, job_ids)
 
 
 def by_pool(transaction: Transaction, only: str | None = None) -> defaultdict[str, Counter[str]]:

@@ -14,6 +14,7 @@ from berth_ledger.jobs import cancels, queries, retention, runs, writes
 from berth_ledger.jobs.label_matcher import LabelMatcher
 from berth_ledger.jobs.queries import JobFilter
 from berth_ledger.jobs.templates import TemplateCache
+from berth_ledger.sharing import job_counts
 from berth_submit.housekeeping import index_jobs
 from tests.support.core import make_shape
 
@@ -124,6 +125,18 @@ def test_a_run_is_found_on_a_node_that_its_cluster_names_later(books):
     index(books)
     books.write(runs.apply_reports, "east", [(RunStatus(Phase.RUNNING, node="late"), [5], ["uid"])])
     assert books.read(find, JobFilter(node="late")) == [5]
+
+
+def test_a_job_is_found_in_the_pool_that_it_has_moved_to(books):
+    def move(transaction):
+        job_counts.add(transaction, [5], -1)
+        transaction.execute("UPDATE jobs SET pool = 'spare' WHERE id = 5")
+        job_counts.add(transaction, [5], 1)
+
+    books.submit(12)
+    index(books)
+    books.write(move)
+    assert books.read(find, JobFilter(pool="spare")) == [5]
 
 
 def test_summaries_go_with_their_jobs(books):
