@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from berth._types import (
         Cancellation,
         CancelResult,
+        Change,
+        ChangeResult,
         Cluster,
         ContainerDetails,
         Download,
@@ -68,6 +70,8 @@ __all__ = [
     "BerthError",
     "CancelResult",
     "Cancellation",
+    "Change",
+    "ChangeResult",
     "Client",
     "Cluster",
     "ContainerDetails",

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
 from typing import IO, Any, Self, Unpack
 
-from berth import _listing, _requests, _results, _sharing
+from berth import _changes, _listing, _requests, _results, _sharing
 from berth._async_transport import AsyncTransport
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
@@ -14,6 +14,7 @@ from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._types import (
     CancelResult,
+    ChangeResult,
     Cluster,
     Download,
     ExecResult,
@@ -23,6 +24,7 @@ from berth._types import (
     JobEvent,
     JobFilter,
     JobSpec,
+    JobUpdate,
     LimitKind,
     LimitReport,
     LogChunk,
@@ -225,9 +227,34 @@ class AsyncClient:
         requests = _requests.cancel_jobs(where, reason, dry_run)
         return _results.cancel_result([await self._transport.call("CancelJobs", request) for request in requests])
 
-    async def retry(self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None) -> int:
-        request = _requests.retry_job(job_id, failed_only, request_id)
-        return int((await self._transport.call("RetryJob", request)).count)
+    async def retry(
+        self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None, **changes: Unpack[JobUpdate]
+    ) -> int:
+        response = await self._transport.call("RetryJob", _changes.retry_job(job_id, failed_only, request_id, changes))
+        _changes.warn(response.warnings)
+        return int(response.count)
+
+    async def hold(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
+        return (await self.change_matching(hold=True, ids=as_list(ids, "ids"))).ids
+
+    async def release(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
+        return (await self.change_matching(hold=False, ids=as_list(ids, "ids"))).ids
+
+    async def update(self, ids: Id | Iterable[Id], **changes: Unpack[JobUpdate]) -> tuple[str, ...]:
+        result = await self.change_matching(changes, ids=as_list(ids, "ids"))
+        _changes.warn(result.warnings)
+        return result.ids
+
+    async def change_matching(
+        self,
+        changes: JobUpdate | None = None,
+        *,
+        hold: bool | None = None,
+        dry_run: bool = False,
+        **where: Unpack[JobFilter],
+    ) -> ChangeResult:
+        requests = _changes.change_jobs(where, changes or {}, hold, dry_run)
+        return _changes.result([await self._transport.call("ChangeJobs", request) for request in requests])
 
     async def explain(self, job_id: Id) -> Explanation:
         return _results.explanation(

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import IO, Any, Self, Unpack
 
-from berth import _listing, _requests, _results, _sharing
+from berth import _changes, _listing, _requests, _results, _sharing
 from berth._endpoint import Locator
 from berth._errors import UnavailableError
 from berth._messages import as_list, build
@@ -14,6 +14,7 @@ from berth._retry import RETRY_SECONDS, Contact
 from berth._transport import Transport
 from berth._types import (
     CancelResult,
+    ChangeResult,
     Cluster,
     Download,
     ExecResult,
@@ -23,6 +24,7 @@ from berth._types import (
     JobEvent,
     JobFilter,
     JobSpec,
+    JobUpdate,
     LimitKind,
     LimitReport,
     LogChunk,
@@ -252,10 +254,39 @@ class Client:
         requests = _requests.cancel_jobs(where, reason, dry_run)
         return _results.cancel_result([self._transport.call("CancelJobs", request) for request in requests])
 
-    def retry(self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None) -> int:
+    def retry(
+        self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None, **changes: Unpack[JobUpdate]
+    ) -> int:
         """Queue a failed or cancelled job again, or such members of a group, and return how many that is."""
-        request = _requests.retry_job(job_id, failed_only, request_id)
-        return int((self._transport.call("RetryJob", request)).count)
+        response = self._transport.call("RetryJob", _changes.retry_job(job_id, failed_only, request_id, changes))
+        _changes.warn(response.warnings)
+        return int(response.count)
+
+    def hold(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
+        """Keep queued jobs or groups from starting, and return the ids of those that were not held before."""
+        return (self.change_matching(hold=True, ids=as_list(ids, "ids"))).ids
+
+    def release(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
+        """Let held jobs or groups into the queue, and return the ids of those that were held."""
+        return (self.change_matching(hold=False, ids=as_list(ids, "ids"))).ids
+
+    def update(self, ids: Id | Iterable[Id], **changes: Unpack[JobUpdate]) -> tuple[str, ...]:
+        """Give queued jobs or groups new settings, and return the ids of those that had others."""
+        result = self.change_matching(changes, ids=as_list(ids, "ids"))
+        _changes.warn(result.warnings)
+        return result.ids
+
+    def change_matching(
+        self,
+        changes: JobUpdate | None = None,
+        *,
+        hold: bool | None = None,
+        dry_run: bool = False,
+        **where: Unpack[JobFilter],
+    ) -> ChangeResult:
+        """Update, hold or release the queued jobs that match. No filter, or a blank one, is refused."""
+        requests = _changes.change_jobs(where, changes or {}, hold, dry_run)
+        return _changes.result([self._transport.call("ChangeJobs", request) for request in requests])
 
     def explain(self, job_id: Id) -> Explanation:
         """Say why a job is in its state, and what would let it start."""

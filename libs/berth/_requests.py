@@ -114,19 +114,21 @@ def watch_jobs(where: JobFilter, cursor: str) -> submit_pb2.WatchJobsRequest:
 
 
 def cancel_jobs(where: JobFilter, reason: str, dry_run: bool = False) -> list[submit_pb2.CancelJobsRequest]:
-    filters = _filters(where)
-    for key, value in where.items():
-        # On the wire a blank means "any", so a variable that was never set would widen the cancel.
-        if value is None or (isinstance(value, str) and not value.replace(",", "").strip()):
-            message = f'nothing was cancelled: the filter "{key}" is empty; give it a value or leave it out'
-            raise InvalidRequestError(message, "INVALID_ARGUMENT")
-    if not where.keys() - {"groups"}:
-        raise InvalidRequestError("nothing was cancelled: say which jobs, by id or by a filter", "INVALID_ARGUMENT")
+    filters = narrow_filters(where, "cancelled")
     return [build(submit_pb2.CancelJobsRequest, filter=part, reason=reason, dry_run=dry_run) for part in filters]
 
 
-def retry_job(job_id: Id, failed_only: bool, request_id: Id | None) -> submit_pb2.RetryJobRequest:
-    return build(submit_pb2.RetryJobRequest, id=job_id, failed_only=failed_only, request_id=given_or_new(request_id))
+def narrow_filters(where: JobFilter, done: str) -> list[job_pb2.JobFilter]:
+    """For a call that writes, and so must not select every job by mistake."""
+    filters = _filters(where)
+    for key, value in where.items():
+        # On the wire a blank means "any", so a variable that was never set would widen the call.
+        if value is None or (isinstance(value, str) and not value.replace(",", "").strip()):
+            message = f'nothing was {done}: the filter "{key}" is empty; give it a value or leave it out'
+            raise InvalidRequestError(message, "INVALID_ARGUMENT")
+    if not where.keys() - {"groups"}:
+        raise InvalidRequestError(f"nothing was {done}: say which jobs, by id or by a filter", "INVALID_ARGUMENT")
+    return filters
 
 
 def in_batches(ids: Sequence[str]) -> list[Sequence[str]]:

@@ -11,6 +11,7 @@ from berth import _details
 from berth._types import (
     Cancellation,
     CancelResult,
+    Change,
     Cluster,
     EndReason,
     Explanation,
@@ -73,6 +74,7 @@ def job(message: job_pb2.Job, runs: Sequence[job_pb2.Run] = ()) -> Job:
         redacted=message.redacted,
         values={each.key: each.value for each in message.values},
         details=_details.details(message.details) if message.HasField("details") else None,
+        changes=tuple(map(_change, message.changes)),
     )
 
 
@@ -144,6 +146,17 @@ def _run(message: job_pb2.Run) -> Run:
         message=message.message,
         may_be_alive=message.may_be_alive,
         use=_details.recorded_use(message.use) if message.HasField("use") else None,
+    )
+
+
+def _change(message: job_pb2.Change) -> Change:
+    return Change(
+        user=message.user,
+        time=read_time(message.time),
+        changed_with=message.changed_with or None,
+        field=message.field,
+        before=message.before or None,
+        after=message.after or None,
     )
 
 

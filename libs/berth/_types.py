@@ -155,6 +155,35 @@ class JobFilter(TypedDict, total=False):
     groups: bool  # Groups, in place of jobs.
 
 
+class JobUpdate(TypedDict, total=False):
+    """New settings for a job. What is left out, or None, stays as it is."""
+
+    priority: int | None
+    pool: str | None
+    requests: Mapping[str, str | float] | None
+    limits: Mapping[str, str | float] | None
+    time_limit_seconds: int | None  # 0 removes the limit.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChangeResult:
+    ids: tuple[str, ...]  # What was not as asked already. A filter gives only the first 10,000.
+    count: int  # All of it, with a group counted as its members that were changed.
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One setting that a hold, a release or an update changed."""
+
+    user: str
+    time: datetime | None
+    changed_with: str | None  # A token, as in `Job.submitted_with`.
+    field: str
+    before: str | None
+    after: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Submission:
     ids: tuple[str, ...]
@@ -310,6 +339,7 @@ class Job:
     trace_url: str | None = None  # Its trace in Jaeger. Only `get` sets it.
     # Only `get` sets it, and only for the job's owner and administrators. A job from `list` is equal all the same.
     details: JobDetails | None = field(default=None, compare=False)
+    changes: tuple[Change, ...] = field(default=(), compare=False)  # The same. Oldest first.
 
 
 @dataclass(frozen=True, kw_only=True)

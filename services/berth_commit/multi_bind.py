@@ -19,7 +19,7 @@ from berth_core.jobspec.grids.placeholders import fill
 from berth_core.model import RunReport
 from berth_ledger import clusters, identity, leases
 from berth_ledger.db.database import BRIEF_ROWS, Ledger, Transaction
-from berth_ledger.jobs import groups, queries, runs, wait_times, writes
+from berth_ledger.jobs import groups, queries, runs, updates, wait_times, writes
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.proto_codec import read_reports
 from berth_runtime.rpc.batch_streams import Outbox, late
@@ -69,6 +69,7 @@ class MultiBind:
         self._unsettled = set(request.clusters)
         self._names: dict[int, str] = {}  # Of the jobs that are still queued.
         self._run_templates: dict[int, tuple[int, str, bytes | None]] = {}  # Its template, owner and own Pod.
+        self._template_ids: dict[int, int] = {}
         self._templates: dict[int, StoredTemplate] = {}
         self._completion_indexes: dict[int, int] = {}
         self._earlier_runs: dict[int, int] = {}  # These two have only the jobs that have any.
@@ -85,6 +86,7 @@ class MultiBind:
             read = self._tools.ledger.read_briefly if len(job_ids) <= BRIEF_ROWS else self._tools.ledger.read
             queued, self._templates = await read(self._read_queued, job_ids)
             self._names = dict(zip(queued.ids, queued.names, strict=True))
+            self._template_ids = dict(zip(queued.ids, queued.template_ids, strict=True))
             kinds = zip(queued.template_ids, queued.owners, map(self._own_pods.get, queued.ids), strict=True)
             self._run_templates = dict(zip(queued.ids, kinds, strict=True))
             if max(queued.completion_indexes, default=-1) >= 0:
@@ -270,21 +272,42 @@ class MultiBind:
                 others.setdefault((refusal.kind, f'cluster "{cluster}": {refusal.message}'), []).append(job_id)
 
         async def store(kind: int, message: str, job_ids: list[int]) -> None:
-            singles, gang_ids = self._split(job_ids)
             if kind == agent_pb.REFUSAL_KIND_BUSY:
                 self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids, Setback(step=STEP_RESERVE, message=message))
-            elif kind == agent_pb.REFUSAL_KIND_WAIT:
-                await self._tools.ledger.write(writes.delay, singles + gang_ids, message, _WAIT_SECONDS)
             else:
-                if gang_ids:
-                    await self._tools.ledger.write(writes.reject_gangs, gang_ids, message)
-                if singles:
-                    await self._tools.ledger.write(writes.reject, singles, message)
+                await self._tools.ledger.write(self._store_refusal, kind, message, job_ids)
             self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
 
         await asyncio.gather(
             self._try_choice(choice + 1, conflicts), *(store(*key, ids) for key, ids in others.items())
         )
+
+    def _store_refusal(self, transaction: Transaction, kind: int, message: str, job_ids: list[int]) -> None:
+        """A job that was updated meanwhile is not the one that was refused."""
+        updated = updates.changed_since(transaction, {job_id: self._template_ids[job_id] for job_id in job_ids})
+        singles, gang_ids = self._split(set(job_ids) - self._with_gangs(updated))
+        if kind == agent_pb.REFUSAL_KIND_WAIT:
+            writes.delay(transaction, singles + gang_ids, message, _WAIT_SECONDS)
+            return
+        if gang_ids:
+            writes.reject_gangs(transaction, gang_ids, message)
+        if singles:
+            writes.reject(transaction, singles, message)
+
+    def _with_gangs(self, job_ids: set[int]) -> set[int]:
+        return job_ids.union(*(self._members[gang_id] for gang_id in self._split(job_ids)[1]))
+
+    def _record_unless_updated(self, transaction: Transaction, reserved: runs.Reserved) -> runs.Recorded:
+        """The pool's queue reads an updated job anew, so here it counts as having left."""
+        made_from = {job_id: self._template_ids[job_id] for job_id in reserved.job_ids}
+        updated = self._with_gangs(updates.changed_since(transaction, made_from))
+        kept = [at for at, job_id in enumerate(reserved.job_ids) if job_id not in updated]
+        reserved = reserved._replace(
+            job_ids=[reserved.job_ids[at] for at in kept],
+            nodes=[reserved.nodes[at] for at in kept],
+            uids=[reserved.uids[at] for at in kept],
+        )
+        return runs.record(transaction, reserved)
 
     async def _record(
         self, choice: int, cluster: str, incarnation: int, nodes: dict[int, str], uids: dict[int, str]
@@ -309,7 +332,7 @@ class MultiBind:
         why_not = _TURNED_BACK
         try:
             with self._metrics.timing("record"), self._if_late(STEP_RECORD, "the ledger is slow to take a write"):
-                recorded = await self._tools.ledger.write(runs.record, reserved)
+                recorded = await self._tools.ledger.write(self._record_unless_updated, reserved)
         except runs.RunSinceError:
             recorded = runs.Recorded(turned_back=set(job_ids))
         except UnavailableError as error:

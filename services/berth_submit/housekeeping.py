@@ -6,6 +6,7 @@ from collections.abc import Callable, Sized
 
 from berth_ledger.db import blocks
 from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.events import event_log
 from berth_ledger.jobs import cancels, groups, retention
 from berth_runtime.config.schema import Config, Retention
 from berth_runtime.tasks import keep_running, until_first_ends
@@ -109,10 +110,10 @@ async def sweep(ledger: Ledger, kept: Retention) -> None:
 
 
 async def _remove_unused(ledger: Ledger, templates: set[int]) -> None:
-    last_job, more = 0, True
+    last_job, more, began = 0, True, await ledger.read(event_log.latest)
     while more and templates:
         used, last_job, more = await ledger.read(retention.templates_in_use, last_job)
         templates -= used
     unused = list(templates)
     for start in range(0, len(unused), _TEMPLATES_AT_ONCE):
-        await ledger.write(retention.remove_templates, unused[start : start + _TEMPLATES_AT_ONCE], last_job)
+        await ledger.write(retention.remove_templates, unused[start : start + _TEMPLATES_AT_ONCE], last_job, began)

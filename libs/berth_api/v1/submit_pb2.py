@@ -28,7 +28,7 @@ from berth_api.v1 import use_pb2 as berth_dot_v1_dot_use__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/submit.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/fleet.proto\x1a\x12\x62\x65rth/v1/job.proto\x1a\x12\x62\x65rth/v1/use.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n\x11SubmitJobsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1f\n\x04jobs\x18\x02 \x03(\x0b\x32\x11.berth.v1.JobSpec\x12%\n\tmanifests\x18\x03 \x03(\x0b\x32\x12.berth.v1.Manifest\"3\n\x12SubmitJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x10\n\x08warnings\x18\x02 \x03(\t\"/\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nbefore_run\x18\x02 \x01(\r\",\n\x0eGetJobResponse\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\"\xd7\x01\n\x0fListJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cnewest_first\x18\x07 \x01(\x08\"Z\n\x10ListJobsResponse\x12\x1b\n\x04jobs\x18\x01 \x03(\x0b\x32\r.berth.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08searched\x18\x03 \x01(\x08\"G\n\x10WatchJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"G\n\x11WatchJobsResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.berth.v1.JobEvent\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"Y\n\x11\x43\x61ncelJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"0\n\x12\x43\x61ncelJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\"F\n\x0fRetryJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66\x61iled_only\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\"!\n\x10RetryJobResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\"\x8c\x01\n\x0fReadLogsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x17\n\x0fskip_unreadable\x18\x04 \x01(\x08\x12\x11\n\x04tail\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03run\x18\x06 \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05_tailB\x06\n\x04_run\"\xa1\x01\n\x10ReadLogsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0b\n\x03run\x18\x02 \x01(\r\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x12\n\x05index\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07problem\x18\x06 \x01(\t\x12#\n\x06values\x18\x07 \x03(\x0b\x32\x13.berth.v1.GridValueB\x08\n\x06_index\"\x1f\n\x11\x45xplainJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xd1\x01\n\x12\x45xplainJobResponse\x12!\n\x05state\x18\x01 \x01(\x0e\x32\x12.berth.v1.JobState\x12$\n\x06reason\x18\x02 \x01(\x0e\x32\x14.berth.v1.WaitReason\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12+\n\nrejections\x18\x05 \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x15\n\rfitting_nodes\x18\x06 \x01(\r\x12\r\n\x05place\x18\x07 \x01(\x04\"<\n\x13ListClustersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x14ListClustersResponse\x12#\n\x08\x63lusters\x18\x01 \x03(\x0b\x32\x11.berth.v1.Cluster\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"J\n\x10ListNodesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"i\n\x11ListNodesResponse\x12\x1d\n\x05nodes\x18\x01 \x03(\x0b\x32\x0e.berth.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1c\n\x14unreachable_clusters\x18\x03 \x03(\t\"`\n\x12MeasureJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x0bMeasuredJob\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\x12\x1e\n\x03use\x18\x02 \x01(\x0b\x32\x11.berth.v1.LiveUse\"S\n\x13MeasureJobsResponse\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.berth.v1.MeasuredJob\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\x9c\x02\n\nWaitReason\x12\x1b\n\x17WAIT_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13WAIT_REASON_IN_LINE\x10\x01\x12\x17\n\x13WAIT_REASON_NO_ROOM\x10\x02\x12\x1a\n\x16WAIT_REASON_NO_CLUSTER\x10\x03\x12\x1e\n\x1aWAIT_REASON_OUT_OF_CONTACT\x10\x04\x12\x17\n\x13WAIT_REASON_DELAYED\x10\x05\x12\x1b\n\x17WAIT_REASON_PARALLELISM\x10\x06\x12\x15\n\x11WAIT_REASON_QUOTA\x10\x07\x12\x1b\n\x17WAIT_REASON_POOL_CLOSED\x10\x08\x12\x19\n\x15WAIT_REASON_ROOM_KEPT\x10\t2\x9b\x06\n\rSubmitService\x12G\n\nSubmitJobs\x12\x1b.berth.v1.SubmitJobsRequest\x1a\x1c.berth.v1.SubmitJobsResponse\x12;\n\x06GetJob\x12\x17.berth.v1.GetJobRequest\x1a\x18.berth.v1.GetJobResponse\x12\x41\n\x08ListJobs\x12\x19.berth.v1.ListJobsRequest\x1a\x1a.berth.v1.ListJobsResponse\x12\x46\n\tWatchJobs\x12\x1a.berth.v1.WatchJobsRequest\x1a\x1b.berth.v1.WatchJobsResponse0\x01\x12G\n\nCancelJobs\x12\x1b.berth.v1.CancelJobsRequest\x1a\x1c.berth.v1.CancelJobsResponse\x12\x41\n\x08RetryJob\x12\x19.berth.v1.RetryJobRequest\x1a\x1a.berth.v1.RetryJobResponse\x12\x43\n\x08ReadLogs\x12\x19.berth.v1.ReadLogsRequest\x1a\x1a.berth.v1.ReadLogsResponse0\x01\x12G\n\nExplainJob\x12\x1b.berth.v1.ExplainJobRequest\x1a\x1c.berth.v1.ExplainJobResponse\x12J\n\x0bMeasureJobs\x12\x1c.berth.v1.MeasureJobsRequest\x1a\x1d.berth.v1.MeasureJobsResponse\x12M\n\x0cListClusters\x12\x1d.berth.v1.ListClustersRequest\x1a\x1e.berth.v1.ListClustersResponse\x12\x44\n\tListNodes\x12\x1a.berth.v1.ListNodesRequest\x1a\x1b.berth.v1.ListNodesResponseB6\n\x08\x62\x65rth.v1B\x0bSubmitProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/submit.proto\x12\x08\x62\x65rth.v1\x1a\x14\x62\x65rth/v1/fleet.proto\x1a\x12\x62\x65rth/v1/job.proto\x1a\x12\x62\x65rth/v1/use.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n\x11SubmitJobsRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x1f\n\x04jobs\x18\x02 \x03(\x0b\x32\x11.berth.v1.JobSpec\x12%\n\tmanifests\x18\x03 \x03(\x0b\x32\x12.berth.v1.Manifest\"3\n\x12SubmitJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x10\n\x08warnings\x18\x02 \x03(\t\"/\n\rGetJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nbefore_run\x18\x02 \x01(\r\",\n\x0eGetJobResponse\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\"\xd7\x01\n\x0fListJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\x12)\n\x05since\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x14\n\x0cnewest_first\x18\x07 \x01(\x08\"Z\n\x10ListJobsResponse\x12\x1b\n\x04jobs\x18\x01 \x03(\x0b\x32\r.berth.v1.Job\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x10\n\x08searched\x18\x03 \x01(\x08\"G\n\x10WatchJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"G\n\x11WatchJobsResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.berth.v1.JobEvent\x12\x0e\n\x06\x63ursor\x18\x02 \x01(\t\"Y\n\x11\x43\x61ncelJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07\x64ry_run\x18\x03 \x01(\x08\"0\n\x12\x43\x61ncelJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\"k\n\x0fRetryJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0b\x66\x61iled_only\x18\x02 \x01(\x08\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12#\n\x06update\x18\x04 \x01(\x0b\x32\x13.berth.v1.JobUpdate\"3\n\x10RetryJobResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x10\n\x08warnings\x18\x02 \x03(\t\"\x8a\x01\n\x11\x43hangeJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12#\n\x06update\x18\x02 \x01(\x0b\x32\x13.berth.v1.JobUpdate\x12\x11\n\x04hold\x18\x03 \x01(\x08H\x00\x88\x01\x01\x12\x0f\n\x07\x64ry_run\x18\x04 \x01(\x08\x42\x07\n\x05_hold\"B\n\x12\x43hangeJobsResponse\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\x8c\x01\n\x0fReadLogsRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06\x66ollow\x18\x02 \x01(\x08\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x17\n\x0fskip_unreadable\x18\x04 \x01(\x08\x12\x11\n\x04tail\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03run\x18\x06 \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05_tailB\x06\n\x04_run\"\xa1\x01\n\x10ReadLogsResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0b\n\x03run\x18\x02 \x01(\r\x12\x0e\n\x06\x63ursor\x18\x03 \x01(\t\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x12\n\x05index\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07problem\x18\x06 \x01(\t\x12#\n\x06values\x18\x07 \x03(\x0b\x32\x13.berth.v1.GridValueB\x08\n\x06_index\"\x1f\n\x11\x45xplainJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\xd1\x01\n\x12\x45xplainJobResponse\x12!\n\x05state\x18\x01 \x01(\x0e\x32\x12.berth.v1.JobState\x12$\n\x06reason\x18\x02 \x01(\x0e\x32\x14.berth.v1.WaitReason\x12\x0f\n\x07summary\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12+\n\nrejections\x18\x05 \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x15\n\rfitting_nodes\x18\x06 \x01(\r\x12\r\n\x05place\x18\x07 \x01(\x04\"<\n\x13ListClustersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x14ListClustersResponse\x12#\n\x08\x63lusters\x18\x01 \x03(\x0b\x32\x11.berth.v1.Cluster\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"J\n\x10ListNodesRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"i\n\x11ListNodesResponse\x12\x1d\n\x05nodes\x18\x01 \x03(\x0b\x32\x0e.berth.v1.Node\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1c\n\x14unreachable_clusters\x18\x03 \x03(\t\"`\n\x12MeasureJobsRequest\x12#\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x13.berth.v1.JobFilter\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"I\n\x0bMeasuredJob\x12\x1a\n\x03job\x18\x01 \x01(\x0b\x32\r.berth.v1.Job\x12\x1e\n\x03use\x18\x02 \x01(\x0b\x32\x11.berth.v1.LiveUse\"S\n\x13MeasureJobsResponse\x12#\n\x04jobs\x18\x01 \x03(\x0b\x32\x15.berth.v1.MeasuredJob\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t*\x9c\x02\n\nWaitReason\x12\x1b\n\x17WAIT_REASON_UNSPECIFIED\x10\x00\x12\x17\n\x13WAIT_REASON_IN_LINE\x10\x01\x12\x17\n\x13WAIT_REASON_NO_ROOM\x10\x02\x12\x1a\n\x16WAIT_REASON_NO_CLUSTER\x10\x03\x12\x1e\n\x1aWAIT_REASON_OUT_OF_CONTACT\x10\x04\x12\x17\n\x13WAIT_REASON_DELAYED\x10\x05\x12\x1b\n\x17WAIT_REASON_PARALLELISM\x10\x06\x12\x15\n\x11WAIT_REASON_QUOTA\x10\x07\x12\x1b\n\x17WAIT_REASON_POOL_CLOSED\x10\x08\x12\x19\n\x15WAIT_REASON_ROOM_KEPT\x10\t2\xe4\x06\n\rSubmitService\x12G\n\nSubmitJobs\x12\x1b.berth.v1.SubmitJobsRequest\x1a\x1c.berth.v1.SubmitJobsResponse\x12;\n\x06GetJob\x12\x17.berth.v1.GetJobRequest\x1a\x18.berth.v1.GetJobResponse\x12\x41\n\x08ListJobs\x12\x19.berth.v1.ListJobsRequest\x1a\x1a.berth.v1.ListJobsResponse\x12\x46\n\tWatchJobs\x12\x1a.berth.v1.WatchJobsRequest\x1a\x1b.berth.v1.WatchJobsResponse0\x01\x12G\n\nCancelJobs\x12\x1b.berth.v1.CancelJobsRequest\x1a\x1c.berth.v1.CancelJobsResponse\x12\x41\n\x08RetryJob\x12\x19.berth.v1.RetryJobRequest\x1a\x1a.berth.v1.RetryJobResponse\x12G\n\nChangeJobs\x12\x1b.berth.v1.ChangeJobsRequest\x1a\x1c.berth.v1.ChangeJobsResponse\x12\x43\n\x08ReadLogs\x12\x19.berth.v1.ReadLogsRequest\x1a\x1a.berth.v1.ReadLogsResponse0\x01\x12G\n\nExplainJob\x12\x1b.berth.v1.ExplainJobRequest\x1a\x1c.berth.v1.ExplainJobResponse\x12J\n\x0bMeasureJobs\x12\x1c.berth.v1.MeasureJobsRequest\x1a\x1d.berth.v1.MeasureJobsResponse\x12M\n\x0cListClusters\x12\x1d.berth.v1.ListClustersRequest\x1a\x1e.berth.v1.ListClustersResponse\x12\x44\n\tListNodes\x12\x1a.berth.v1.ListNodesRequest\x1a\x1b.berth.v1.ListNodesResponseB6\n\x08\x62\x65rth.v1B\x0bSubmitProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'berth.v1.submit_pb2', _glob
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\013SubmitProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
-  _globals['_WAITREASON']._serialized_start=2237
-  _globals['_WAITREASON']._serialized_end=2521
+  _globals['_WAITREASON']._serialized_start=2501
+  _globals['_WAITREASON']._serialized_end=2785
   _globals['_SUBMITJOBSREQUEST']._serialized_start=130
   _globals['_SUBMITJOBSREQUEST']._serialized_end=241
   _globals['_SUBMITJOBSRESPONSE']._serialized_start=243
@@ -59,31 +59,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANCELJOBSRESPONSE']._serialized_start=938
   _globals['_CANCELJOBSRESPONSE']._serialized_end=986
   _globals['_RETRYJOBREQUEST']._serialized_start=988
-  _globals['_RETRYJOBREQUEST']._serialized_end=1058
-  _globals['_RETRYJOBRESPONSE']._serialized_start=1060
-  _globals['_RETRYJOBRESPONSE']._serialized_end=1093
-  _globals['_READLOGSREQUEST']._serialized_start=1096
-  _globals['_READLOGSREQUEST']._serialized_end=1236
-  _globals['_READLOGSRESPONSE']._serialized_start=1239
-  _globals['_READLOGSRESPONSE']._serialized_end=1400
-  _globals['_EXPLAINJOBREQUEST']._serialized_start=1402
-  _globals['_EXPLAINJOBREQUEST']._serialized_end=1433
-  _globals['_EXPLAINJOBRESPONSE']._serialized_start=1436
-  _globals['_EXPLAINJOBRESPONSE']._serialized_end=1645
-  _globals['_LISTCLUSTERSREQUEST']._serialized_start=1647
-  _globals['_LISTCLUSTERSREQUEST']._serialized_end=1707
-  _globals['_LISTCLUSTERSRESPONSE']._serialized_start=1709
-  _globals['_LISTCLUSTERSRESPONSE']._serialized_end=1793
-  _globals['_LISTNODESREQUEST']._serialized_start=1795
-  _globals['_LISTNODESREQUEST']._serialized_end=1869
-  _globals['_LISTNODESRESPONSE']._serialized_start=1871
-  _globals['_LISTNODESRESPONSE']._serialized_end=1976
-  _globals['_MEASUREJOBSREQUEST']._serialized_start=1978
-  _globals['_MEASUREJOBSREQUEST']._serialized_end=2074
-  _globals['_MEASUREDJOB']._serialized_start=2076
-  _globals['_MEASUREDJOB']._serialized_end=2149
-  _globals['_MEASUREJOBSRESPONSE']._serialized_start=2151
-  _globals['_MEASUREJOBSRESPONSE']._serialized_end=2234
-  _globals['_SUBMITSERVICE']._serialized_start=2524
-  _globals['_SUBMITSERVICE']._serialized_end=3319
+  _globals['_RETRYJOBREQUEST']._serialized_end=1095
+  _globals['_RETRYJOBRESPONSE']._serialized_start=1097
+  _globals['_RETRYJOBRESPONSE']._serialized_end=1148
+  _globals['_CHANGEJOBSREQUEST']._serialized_start=1151
+  _globals['_CHANGEJOBSREQUEST']._serialized_end=1289
+  _globals['_CHANGEJOBSRESPONSE']._serialized_start=1291
+  _globals['_CHANGEJOBSRESPONSE']._serialized_end=1357
+  _globals['_READLOGSREQUEST']._serialized_start=1360
+  _globals['_READLOGSREQUEST']._serialized_end=1500
+  _globals['_READLOGSRESPONSE']._serialized_start=1503
+  _globals['_READLOGSRESPONSE']._serialized_end=1664
+  _globals['_EXPLAINJOBREQUEST']._serialized_start=1666
+  _globals['_EXPLAINJOBREQUEST']._serialized_end=1697
+  _globals['_EXPLAINJOBRESPONSE']._serialized_start=1700
+  _globals['_EXPLAINJOBRESPONSE']._serialized_end=1909
+  _globals['_LISTCLUSTERSREQUEST']._serialized_start=1911
+  _globals['_LISTCLUSTERSREQUEST']._serialized_end=1971
+  _globals['_LISTCLUSTERSRESPONSE']._serialized_start=1973
+  _globals['_LISTCLUSTERSRESPONSE']._serialized_end=2057
+  _globals['_LISTNODESREQUEST']._serialized_start=2059
+  _globals['_LISTNODESREQUEST']._serialized_end=2133
+  _globals['_LISTNODESRESPONSE']._serialized_start=2135
+  _globals['_LISTNODESRESPONSE']._serialized_end=2240
+  _globals['_MEASUREJOBSREQUEST']._serialized_start=2242
+  _globals['_MEASUREJOBSREQUEST']._serialized_end=2338
+  _globals['_MEASUREDJOB']._serialized_start=2340
+  _globals['_MEASUREDJOB']._serialized_end=2413
+  _globals['_MEASUREJOBSRESPONSE']._serialized_start=2415
+  _globals['_MEASUREJOBSRESPONSE']._serialized_end=2498
+  _globals['_SUBMITSERVICE']._serialized_start=2788
+  _globals['_SUBMITSERVICE']._serialized_end=3656
 # @@protoc_insertion_point(module_scope)

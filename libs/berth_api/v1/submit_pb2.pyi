@@ -404,22 +404,28 @@ class RetryJobRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     FAILED_ONLY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The job or group."""
     failed_only: _builtins.bool
     """Leave out what was cancelled, or stopped when its group failed."""
     request_id: _builtins.str
     """Makes the call safe to repeat, as in SubmitJobsRequest."""
+    @_builtins.property
+    def update(self) -> _job_pb2.JobUpdate:
+        """New settings for what is queued again, checked as in ChangeJobs."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         failed_only: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        update: _job_pb2.JobUpdate | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_only", b"failed_only", "id", b"id", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_only", b"failed_only", "id", b"id", "request_id", b"request_id", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -432,20 +438,102 @@ class RetryJobResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     COUNT_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     count: _builtins.int
     """How many jobs. With 0, nothing has changed."""
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What was accepted of the update but looks like a mistake."""
+
     def __init__(
         self,
         *,
         count: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RetryJobResponse: _TypeAlias = RetryJobResponse  # noqa: Y015
+
+@_typing.final
+class ChangeJobsRequest(_message.Message):
+    """Names jobs, and what to change. A member of a gang stands for the gang."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    hold: _builtins.bool
+    """True keeps the jobs out of the queue, and false releases them. Default: as they are."""
+    dry_run: _builtins.bool
+    """Only check, and report what would be changed."""
+    @_builtins.property
+    def filter(self) -> _job_pb2.JobFilter:
+        """Which jobs. It must set something. With ids alone, a job that is not queued, and is not already as asked, fails
+        the call with FAILED_PRECONDITION. With a condition, such jobs are passed over.
+        """
+
+    @_builtins.property
+    def update(self) -> _job_pb2.JobUpdate:
+        """New settings. Of a sweep, the members that are queued get them."""
+
+    def __init__(
+        self,
+        *,
+        filter: _job_pb2.JobFilter | None = ...,
+        update: _job_pb2.JobUpdate | None = ...,
+        hold: _builtins.bool | None = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "filter", b"filter", "hold", b"hold", "update", b"update"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "dry_run", b"dry_run", "filter", b"filter", "hold", b"hold", "update", b"update"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__hold: _TypeAlias = _typing.Literal["hold"]  # noqa: Y015
+    _WhichOneofArgType__hold: _TypeAlias = _typing.Literal["_hold", b"_hold"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__hold) -> _WhichOneofReturnType__hold | None: ...
+
+Global___ChangeJobsRequest: _TypeAlias = ChangeJobsRequest  # noqa: Y015
+
+@_typing.final
+class ChangeJobsResponse(_message.Message):
+    """What was changed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How many jobs that is, with a group counted as its members that were changed."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The jobs and groups, up to the first 10,000. Those that were as asked already are left out."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What was accepted but looks like a mistake."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        count: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ids", b"ids", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChangeJobsResponse: _TypeAlias = ChangeJobsResponse  # noqa: Y015
 
 @_typing.final
 class ReadLogsRequest(_message.Message):

@@ -69,6 +69,11 @@ class SubmitServiceStub:
                 request_serializer=berth_dot_v1_dot_submit__pb2.RetryJobRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_submit__pb2.RetryJobResponse.FromString,
                 _registered_method=True)
+        self.ChangeJobs = channel.unary_unary(
+                '/berth.v1.SubmitService/ChangeJobs',
+                request_serializer=berth_dot_v1_dot_submit__pb2.ChangeJobsRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_submit__pb2.ChangeJobsResponse.FromString,
+                _registered_method=True)
         self.ReadLogs = channel.unary_stream(
                 '/berth.v1.SubmitService/ReadLogs',
                 request_serializer=berth_dot_v1_dot_submit__pb2.ReadLogsRequest.SerializeToString,
@@ -147,6 +152,14 @@ class SubmitServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeJobs(self, request, context):
+        """Holds, releases or updates jobs that are queued. All are checked before any is changed. It is safe to repeat.
+        A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ReadLogs(self, request, context):
         """Streams a job's output, run after run, or that of a group's members.
         Standard output and standard error are merged. Only for the job's owner and administrators.
@@ -215,6 +228,11 @@ def add_SubmitServiceServicer_to_server(servicer, server):
                     servicer.RetryJob,
                     request_deserializer=berth_dot_v1_dot_submit__pb2.RetryJobRequest.FromString,
                     response_serializer=berth_dot_v1_dot_submit__pb2.RetryJobResponse.SerializeToString,
+            ),
+            'ChangeJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeJobs,
+                    request_deserializer=berth_dot_v1_dot_submit__pb2.ChangeJobsRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_submit__pb2.ChangeJobsResponse.SerializeToString,
             ),
             'ReadLogs': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadLogs,
@@ -409,6 +427,33 @@ class SubmitService:
             '/berth.v1.SubmitService/RetryJob',
             berth_dot_v1_dot_submit__pb2.RetryJobRequest.SerializeToString,
             berth_dot_v1_dot_submit__pb2.RetryJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SubmitService/ChangeJobs',
+            berth_dot_v1_dot_submit__pb2.ChangeJobsRequest.SerializeToString,
+            berth_dot_v1_dot_submit__pb2.ChangeJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,6 +52,10 @@ class SubmitServiceStub:
     """
     RetryJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.RetryJobRequest, _submit_pb2.RetryJobResponse]
     """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
+    ChangeJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ChangeJobsRequest, _submit_pb2.ChangeJobsResponse]
+    """Holds, releases or updates jobs that are queued. All are checked before any is changed. It is safe to repeat.
+    A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
+    """
     ReadLogs: _grpc.UnaryStreamMultiCallable[_submit_pb2.ReadLogsRequest, _submit_pb2.ReadLogsResponse]
     """Streams a job's output, run after run, or that of a group's members.
     Standard output and standard error are merged. Only for the job's owner and administrators.
@@ -89,6 +93,10 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     """
     RetryJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.RetryJobRequest, _submit_pb2.RetryJobResponse]  # type: ignore[assignment]
     """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
+    ChangeJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.ChangeJobsRequest, _submit_pb2.ChangeJobsResponse]  # type: ignore[assignment]
+    """Holds, releases or updates jobs that are queued. All are checked before any is changed. It is safe to repeat.
+    A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
+    """
     ReadLogs: _aio.UnaryStreamMultiCallable[_submit_pb2.ReadLogsRequest, _submit_pb2.ReadLogsResponse]  # type: ignore[assignment]
     """Streams a job's output, run after run, or that of a group's members.
     Standard output and standard error are merged. Only for the job's owner and administrators.
@@ -159,6 +167,16 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.RetryJobResponse, _abc.Awaitable[_submit_pb2.RetryJobResponse]]:
         """Queues a job that has failed or was cancelled again, or such members of a group, with their retries renewed."""
+
+    @_abc_1.abstractmethod
+    def ChangeJobs(
+        self,
+        request: _submit_pb2.ChangeJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_submit_pb2.ChangeJobsResponse, _abc.Awaitable[_submit_pb2.ChangeJobsResponse]]:
+        """Holds, releases or updates jobs that are queued. All are checked before any is changed. It is safe to repeat.
+        A user's filter selects their own jobs only. Naming another's fails with PERMISSION_DENIED.
+        """
 
     @_abc_1.abstractmethod
     def ReadLogs(

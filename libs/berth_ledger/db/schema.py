@@ -412,6 +412,18 @@ CREATE TABLE edges (
 CREATE INDEX edges_by_condition ON edges (condition_id, upstream_id);
 CREATE INDEX edges_by_group ON edges (group_id) WHERE group_id IS NOT NULL;
 
+CREATE TABLE job_changes (
+    job_id BIGINT NOT NULL,
+    number BIGINT NOT NULL,
+    changed_by TEXT NOT NULL,
+    changed_with TEXT NOT NULL,
+    call_id TEXT NOT NULL,
+    changed_at {time} NOT NULL,
+    differences TEXT NOT NULL,
+    PRIMARY KEY (job_id, number)
+);
+ALTER TABLE templates ADD COLUMN chosen_at BIGINT NOT NULL DEFAULT 0;
+
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """
 

@@ -54,6 +54,7 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
     stored_logs.remove(transaction, "id IN ?", run_ids)
     references.remove_of(transaction, job_ids)
     conditions.remove_of(transaction, job_ids)
+    transaction.execute("DELETE FROM job_changes WHERE job_id IN ?", job_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
     transaction.execute(_FORGET_GIVEN_UP)
 
@@ -83,6 +84,7 @@ def _remove_piece(transaction: Transaction, first: int, last: int) -> int:
     transaction.execute("DELETE FROM runs WHERE id >= ? AND id < ?", first * RUNS_PER_JOB, end * RUNS_PER_JOB)
     stored_logs.remove(transaction, "id >= ? AND id < ?", first * RUNS_PER_JOB, end * RUNS_PER_JOB)
     references.remove_between(transaction, first, end - 1)
+    transaction.execute("DELETE FROM job_changes WHERE job_id >= ? AND job_id < ?", first, end)
     transaction.execute("DELETE FROM jobs WHERE id >= ? AND id < ?", first, end)
     if end <= last:
         transaction.insert("expired_members", ("first_id", "last_id"), [(end, last)])
@@ -175,7 +177,8 @@ def templates_in_use(transaction: Transaction, after_job: int) -> TemplatePage:
     return TemplatePage({row[0] for row in rows}, last, sum(row[2] for row in rows) == _SCANNED)
 
 
-def remove_templates(transaction: Transaction, unused: list[int], up_to_job: int) -> None:
-    """Remove templates that no job up to an id uses, but for those that a later one does."""
+def remove_templates(transaction: Transaction, unused: list[int], up_to_job: int, since_event: int = 0) -> None:
+    """Remove templates that no job up to an id used, but for those that a later job or an update has taken since."""
     revived = transaction.query("SELECT DISTINCT template_id FROM jobs WHERE id > ?", up_to_job)
-    transaction.execute("DELETE FROM templates WHERE id IN ?", list(set(unused) - {row[0] for row in revived}))
+    sql = "DELETE FROM templates WHERE id IN ? AND chosen_at <= ?"
+    transaction.execute(sql, list(set(unused) - {row[0] for row in revived}), since_event)

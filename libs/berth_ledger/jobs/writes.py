@@ -1,7 +1,7 @@
 """Writes that change jobs while they have no run: submitting, retrying, delaying and rejecting."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.lifecycle.dependencies import Dependency
@@ -101,10 +101,17 @@ def count_jobs(transaction: Transaction, ids: list[int]) -> int:
     return alone + sum(groups.count_unfinished(transaction, group_id) for group_id in named)
 
 
-def retry(transaction: Transaction, request: Request, job_id: int, failed_only: bool) -> int:
+def retry(
+    transaction: Transaction,
+    request: Request,
+    job_id: int,
+    failed_only: bool,
+    prepare: Callable[[list[int]], None] | None = None,
+) -> int:
     """Queue a job again, or a group's members, if they did not succeed. Return how many that is so far.
 
     A large sweep takes several writes of one request, which needs an id: repeat it while `idempotency.resume_at` says.
+    `prepare` gets the jobs just before they are queued.
     """
     earlier = idempotency.earlier_answer(transaction, request)
     resume_at = None if earlier is None else idempotency.resume_at(transaction, request)
@@ -125,12 +132,16 @@ def retry(transaction: Transaction, request: Request, job_id: int, failed_only: 
     if group and group.stopping and groups.count_unfinished(transaction, group.id):
         raise StillStoppingError
     if group and group.policy.gang:
-        settling.retryable(transaction, group.id, _next_to_retry(transaction, group.id, group.id, states)[0])
+        ended = settling.retryable(transaction, group.id, _next_to_retry(transaction, group.id, group.id, states)[0])
+        if prepare and ended:
+            prepare(list(group.member_ids))
         count, resume_at = gangs.retry(transaction, group, states), None
     else:
         first, last = group.members if group and kind == Kind.GROUP else (job_id, job_id)
         ids, resume_at = _next_to_retry(transaction, resume_at or first, last, states)
         ids = settling.retryable(transaction, group_id, ids, or_refuse=not count and resume_at is None)
+        if prepare:
+            prepare(ids)
         fresh = {"failures": 0, "not_before": 0.0, "stopping": 0, "message": None}
         transitions.apply(transaction, Transition.RETRY, ids, "id", gated=int(group is not None), **fresh)
         if group and ids:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import uuid
+from functools import partial
 
 import grpc
 
@@ -9,12 +10,15 @@ from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger import idempotency
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
-from berth_ledger.jobs import cancels, queries, writes
+from berth_ledger.jobs import cancels, queries, updates, writes
+from berth_ledger.jobs.history import Author
 from berth_ledger.jobs.queries import JobFilter
+from berth_runtime.config.schema import Config
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
 from berth_submit.api.authorization import own_only, require_own
 from berth_submit.intake.job_limits import JobLimits
+from berth_submit.intake.reviser import Reviser
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store, parse_id
 from berth_submit.views import plain_text, read_filter
@@ -38,9 +42,9 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
         return page, writes.count_jobs(transaction, page.ids), pieces
 
     def cancel(transaction: Transaction, ids: list[int]) -> tuple[set[int], int]:
-        # Labels and owners never change, but a job may have left the state or the place that it was matched in.
+        # Labels and owners never change, but a job may have left the state, pool or place that it was matched in.
         spared: set[int] = set()
-        if wanted.states or wanted.cluster or wanted.node:
+        if wanted.states or wanted.pool or wanted.cluster or wanted.node:
             for each in (JobFilter(unfinished=True), dataclasses.replace(wanted, labels=None)):
                 again = dataclasses.replace(each, ids=ids)
                 spared ^= set(queries.find_jobs(transaction, store.templates, again, 0, len(ids)).ids)
@@ -66,11 +70,15 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
         last = page.last
 
 
-async def retry_job(store: Store, job_limits: JobLimits, request: pb.RetryJobRequest, user: str) -> pb.RetryJobResponse:
+async def retry_job(
+    config: Config, store: Store, job_limits: JobLimits, request: pb.RetryJobRequest, who: Caller
+) -> pb.RetryJobResponse:
     ledger, job_id = store.ledger, parse_id(request.id)
     owner = (await require_own(store, [job_id], "retry it"))[job_id]
     request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH) or uuid.uuid4().hex
-    key = idempotency.Request(user, request_id, b"retry %d %d" % (job_id, request.failed_only))
+    reviser, update = Reviser(config, store, request.update), request.update.SerializeToString(deterministic=True)
+    digest = b"retry %d %d" % (job_id, request.failed_only) + (b" " + update if update else b"")
+    key, call = idempotency.Request(who.user, request_id, digest), uuid.uuid4().hex
 
     def look(transaction: Transaction) -> tuple[range | None, int | None]:
         return idempotency.earlier_answer(transaction, key), idempotency.resume_at(transaction, key)
@@ -80,18 +88,23 @@ async def retry_job(store: Store, job_limits: JobLimits, request: pb.RetryJobReq
         return pb.RetryJobResponse(count=len(earlier))
 
     def retry(transaction: Transaction) -> tuple[int, bool]:
-        count = writes.retry(transaction, key, job_id, request.failed_only)
+        def prepare(ids: list[int]) -> None:
+            updates.before_retry(transaction, job_id, ids, reviser.revisions, Author(who.user, who.token, call))
+
+        count = writes.retry(transaction, key, job_id, request.failed_only, prepare if update else None)
         return count, idempotency.resume_at(transaction, key) is not None
 
+    if update:  # So that no piece is queued if a later one would be refused.
+        await reviser.run(partial(ledger.read, updates.check_retry, job_id, request.failed_only, reviser.revisions))
     wanted = await ledger.read(writes.count_retries, job_id, request.failed_only)
     write, noted, more = ledger.write if wanted <= _FEW_JOBS else ledger.write_piece, len(earlier or ()), True
     try:
         async with job_limits.room_for(owner, wanted):
             while more:
-                count, more = await write(retry)
+                count, more = await reviser.run(partial(write, retry))
                 job_limits.note(owner, count - noted)
                 write, noted = ledger.write_piece, count
     except writes.StillStoppingError:
         message = "nothing was retried, since the group is still being stopped. Wait for its end, then retry."
         raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "STILL_STOPPING", message) from None
-    return pb.RetryJobResponse(count=noted)
+    return pb.RetryJobResponse(count=noted, warnings=reviser.warnings)

@@ -8,7 +8,7 @@ from berth_core.jobspec.files import HAS_INPUTS
 from berth_core.jobspec.grids.placeholders import fill
 from berth_core.syntax.name_patterns import NamePattern
 from berth_ledger.db.database import Transaction
-from berth_ledger.jobs import inputs, queries
+from berth_ledger.jobs import history, inputs, queries
 from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.blobs.interface import Blobs
 from berth_runtime.rpc.identity import caller
@@ -18,6 +18,7 @@ from berth_runtime.turns import Turns, paced
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import searchable, visible, visible_explanation
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
+from berth_submit.api.changes import change_jobs, write_changes
 from berth_submit.api.details import write_details
 from berth_submit.api.explain import explain
 from berth_submit.api.live_use import LiveUses
@@ -53,6 +54,7 @@ class SubmitServicer:
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         stored = await self._store.job(job_id := parse_id(request.id))
+        changes = await self._store.ledger.read_briefly(history.of_job, job_id)
         has_inputs = HAS_INPUTS.encode() in stored.template.pod
         sources = await self._store.ledger.read_briefly(inputs.of_job, job_id) if has_inputs else {}
 
@@ -60,6 +62,7 @@ class SubmitServicer:
             job = visible(write_job(stored))
             if not job.redacted:
                 pod = stored.template.pod
+                job.changes.extend(write_changes(changes))
                 job.details.CopyFrom(write_details(fill(pod, stored.values) if stored.values else pod))
                 job.details.inputs.update({name: str(source.id) for name, source in sources.items()})
             job.trace_url = self._service.config.trace_url(job.trace_id)
@@ -101,7 +104,10 @@ class SubmitServicer:
         return await cancel_jobs(self._store, request, caller.get())
 
     async def RetryJob(self, request: pb.RetryJobRequest, context: Context) -> pb.RetryJobResponse:
-        return await retry_job(self._store, self._job_limits, request, caller.get().user)
+        return await retry_job(self._service.config, self._store, self._job_limits, request, caller.get())
+
+    async def ChangeJobs(self, request: pb.ChangeJobsRequest, context: Context) -> pb.ChangeJobsResponse:
+        return await change_jobs(self._service.config, self._store, request, caller.get())
 
     async def ReadLogs(self, request: pb.ReadLogsRequest, context: Context) -> None:
         await LogReader(self._store, self._agents, self._blobs, request).send(context.write)

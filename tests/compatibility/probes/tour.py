@@ -46,6 +46,10 @@ def jobs(client):
     too_large = client.submit(job_on("what-if", "too-large", requests={"cpu": 100}))
     wait_until(lambda: client.explain(too_large).rejections)
     ask("why", too_large)
+    if hasattr(client, "hold"):  # The first release changes no job.
+        ask("hold", too_large)
+        ask("update", too_large, "--priority", "60")
+        ask("release", too_large)
     ask("cancel", too_large, "--reason", "too large")
     reach(client, too_large, "cancelled")
     ask("get", too_large, about="a cancelled job")

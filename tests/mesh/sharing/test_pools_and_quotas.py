@@ -8,7 +8,7 @@ import pytest
 
 import berth
 from tests.support.doctor import Report
-from tests.support.mesh import Mesh
+from tests.support.mesh import Mesh, wait_until
 from tests.support.simulated import reach, simulated
 from tests.support.users import client_with, make_token
 
@@ -46,6 +46,42 @@ def test_a_job_runs_on_the_nodes_that_a_label_or_a_cluster_gives_its_pool(mesh):
     assert rows[1] == ["main", "active", "yes", "2", "0", "default", "no", "Everyday", "work"]
     with pytest.raises(berth.InvalidRequestError, match="spare"):
         client.submit(job("spar"))
+
+
+def test_a_job_that_finds_no_room_starts_once_it_is_updated_and_released(mesh):
+    cy = mesh.client(as_user="cy")
+    job_id = cy.submit(job(cpu=64))
+    wait_until(lambda: cy.explain(job_id).rejections)
+    assert cy.hold(job_id) == (job_id,)
+    cy.update(job_id, priority=70, time_limit_seconds=600)
+    mesh.client().set_limit("quota", "cy", amounts={"cpu": 4}, pool="spare", reason="a test")
+    with pytest.raises(berth.InvalidRequestError, match=r"nothing was changed.*cpu=64.*cpu=4"):
+        cy.update(job_id, pool="spare")
+    mesh.client().delete_limit("quota", "cy", pool="spare", reason="a test")
+    with pytest.raises(berth.AccessDeniedError):
+        mesh.client(as_user="bo").release(job_id)
+    moved = report(mesh, "update", "--user", "cy", "--in-pool", "main", "--pool", "spare", "--cpu", "2")
+    assert moved == {"ids": [job_id], "count": 1, "warnings": [], "dry_run": False}
+
+    async def release():
+        async with berth.AsyncClient(state_dir=mesh.state_dir) as client:
+            return await client.release(job_id)
+
+    assert asyncio.run(release()) == (job_id,)
+    assert reach(cy, job_id, "running").node == "inherits"
+    with pytest.raises(berth.InvalidRequestError, match="has started"):
+        cy.update(job_id, priority=1)
+    cy.cancel(job_id)
+    reach(cy, job_id, "cancelled")
+    mesh.cli("retry", job_id, "--pool", "tag", "--time-limit", "0")
+    got = reach(cy, job_id, "running")
+    assert (got.node, got.priority, got.requests["cpu"], got.details.time_limit_seconds) == ("tagged", 70, 2000, None)
+    assert [(each.user, each.field, each.after) for each in got.changes[:2]] == [
+        ("cy", "held", "true"),
+        ("cy", "priority", "70"),
+    ]
+    assert re.search(r"requests.cpu +64 +2 +token", mesh.cli("get", job_id).stdout)
+    assert mesh.client(as_user="bo").get(job_id).changes == ()
 
 
 def test_a_quota_caps_running_jobs_until_it_is_deleted(mesh):

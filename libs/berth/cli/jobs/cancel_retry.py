@@ -1,9 +1,23 @@
 """`berth cancel` and `retry`."""
 
+import warnings
 from typing import Annotated
 
 import typer
 
+from berth.cli.jobs.changes import (
+    Cpu,
+    CpuLimit,
+    Gpu,
+    Memory,
+    MemoryLimit,
+    NewPool,
+    Ports,
+    Priority,
+    TimeLimit,
+    count_jobs,
+    job_update,
+)
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.jobs.submit import advice_on_repeating
 from berth.cli.options import JobId, Output, RequestId, StateDir, connect
@@ -44,9 +58,9 @@ def cancel(
     if dry_run or not by_id or result.count != len(result.ids):
         is_cut = not ids and len(result.ids) == MAX_IDS < result.count
         note = f"; the first {MAX_IDS:,} ids are shown" if is_cut else ""
-        tell(f"{'would cancel' if dry_run else 'cancelled'} {_jobs(result.count)}{note}")
+        tell(f"{'would cancel' if dry_run else 'cancelled'} {count_jobs(result.count)}{note}")
     if by_id and (ended := len(set(ids or ())) - len(result.ids)) > 0:
-        tell(f"{_jobs(ended)} had already ended")
+        tell(f"{count_jobs(ended)} had already ended")
 
 
 def retry(
@@ -54,20 +68,28 @@ def retry(
     failed: Annotated[
         bool, typer.Option("--failed", help="Leave out what was cancelled, or stopped when its group failed.")
     ] = False,
+    priority: Priority = None,
+    pool: NewPool = None,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    cpu_limit: CpuLimit = None,
+    memory_limit: MemoryLimit = None,
+    gpu: Gpu = None,
+    ports: Ports = None,
+    time_limit: TimeLimit = None,
     request_id: RequestId = None,
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
-    """Run failed or cancelled jobs again. Takes a job or a group; ids and indexes stay the same."""
-    with connect(state_dir) as client, advice_on_repeating():
-        count = client.retry(job_id, failed_only=failed, request_id=request_id)
+    """Run failed or cancelled jobs again, with any changes. Takes a job or a group; ids and indexes stay the same."""
+    changes = job_update(priority, pool, cpu, memory, cpu_limit, memory_limit, gpu, ports, time_limit)
+    with connect(state_dir) as client, advice_on_repeating(), warnings.catch_warnings(record=True) as doubts:
+        count = client.retry(job_id, failed_only=failed, request_id=request_id, **changes)
+    for doubt in doubts:
+        tell(f"warning: {doubt.message}")
     if output == "json":
         print_json({"id": job_id, "count": count})
     elif count:
-        print(f"queued {_jobs(count)} again")
+        print(f"queued {count_jobs(count)} again")
     else:
         tell(f"nothing to retry: no job of {job_id} has failed{'' if failed else ' or was cancelled'}")
-
-
-def _jobs(count: int) -> str:
-    return "1 job" if count == 1 else f"{count:,} jobs"

@@ -11,7 +11,7 @@ from berth.cli.jobs.group_views import describe_counts
 from berth.cli.output import harmless, print_table
 
 if TYPE_CHECKING:
-    from berth import Job, Run
+    from berth import Change, Job, Run
 
 
 def print_jobs(jobs: Iterable["Job"]) -> None:
@@ -63,10 +63,14 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
     print_table(None, ((f"{name}:", value) for name, value in lines if value not in (None, "")))
     if job.runs:
         print()
-        figures = 0 if job.redacted else 3 if GPU in job.requests else 2
+        had_gpus = GPU in job.requests or any(each.field == f"requests.{GPU}" for each in job.changes)
+        figures = 0 if job.redacted else 3 if had_gpus else 2
         header = ("RUN", "CLUSTER", "NODE", "PLACED", "STARTED", "ENDED", "REASON", "EXIT", *USE_HEADER[:figures])
         rows = ((*_run_row(run), *use_cells(run)[:figures], run.message) for run in job.runs)
         print_table((*header, "MESSAGE"), rows)
+    if job.changes:
+        print()
+        print_table(("CHANGED", "BY", "SETTING", "FROM", "TO", "WITH"), map(_change_row, job.changes))
 
 
 def noun(job: "Job") -> str:
@@ -130,6 +134,11 @@ def _job_row(job: "Job") -> tuple[object, ...]:
 def _run_row(run: "Run") -> tuple[object, ...]:
     times = (run.place_time, run.start_time, run.end_time)
     return (run.number, run.cluster, run.node, *times, run.end_reason, run.exit_code)
+
+
+def _change_row(change: "Change") -> tuple[object, ...]:
+    token = _describe_token(change.changed_with, change.user)
+    return (change.time, change.user, change.field, change.before, change.after, token)
 
 
 def _with_detail(text: str, detail: str) -> str:

@@ -1,0 +1,113 @@
+"""Writes an update into a stored template, and validates the result as a submission is."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from berth_core.jobspec.annotations import POOL, PRIORITY
+from berth_core.jobspec.fields import Fields
+from berth_core.jobspec.pod import Fleet, read_pod
+from berth_core.jobspec.requests import pod_requests
+from berth_core.jobspec.resources import needs_equal_limit
+from berth_core.model import Shape, Template
+from berth_core.syntax.quantities import format_amount, parse_quantity
+
+_TIME_LIMIT = "activeDeadlineSeconds"
+
+
+class Update(NamedTuple):
+    """What is not given stays as it is."""
+
+    priority: int | None = None
+    pool: str = ""
+    requests: Mapping[str, str] = {}
+    limits: Mapping[str, str] = {}
+    time_limit_seconds: int | None = None  # 0 removes the limit.
+
+
+class Difference(NamedTuple):
+    """A value that is not set is empty."""
+
+    field: str
+    before: str
+    after: str
+
+
+class Revision(NamedTuple):
+    template: Template
+    differences: list[Difference]  # With none, the job stays as it is.
+    warnings: list[str]
+
+
+def revise(old: Template, update: Update, fleet: Fleet) -> Revision:
+    """Raise FieldError if a job like the updated one could not be submitted."""
+    pod = msgspec.json.decode(old.pod)
+    metadata, spec = pod["metadata"], pod["spec"]
+    overhead = Counter(dict(old.shape.requests)) - Counter(dict(pod_requests(spec)))  # An export's is not stored.
+    for key, value in ((PRIORITY, update.priority), (POOL, update.pool or None)):
+        if value is not None:
+            metadata["annotations"] = (metadata.get("annotations") or {}) | {key: str(value)}
+    if update.time_limit_seconds:
+        spec[_TIME_LIMIT] = update.time_limit_seconds
+    elif update.time_limit_seconds == 0:
+        spec.pop(_TIME_LIMIT, None)
+    named = sorted({*update.requests, *update.limits})
+    for resource in named:
+        _set_amounts(_holder(spec, resource), resource, update.requests.get(resource), update.limits.get(resource))
+
+    job = read_pod(pod, fleet._replace(default_pool=old.shape.rules.pool))
+    read = job.template
+    # The other rules and the retries may have come from outside the Pod: from its Job, or its owner.
+    rules = replace(
+        old.shape.rules,
+        pool=read.shape.rules.pool,
+        host_constraints=read.shape.rules.host_constraints,
+        fitness=read.shape.rules.fitness,
+    )
+    requests = tuple(sorted((Counter(dict(read.shape.requests)) + overhead).items()))
+    new = replace(old, pod=read.pod, shape=Shape(requests, rules), priority=read.priority)
+    before, after = _settings(old), _settings(new)
+    differences = [Difference(field, before.get(field, ""), after.get(field, "")) for field in before | after]
+    doubts = [each for each in job.warnings if each.startswith(tuple(f'{resource} "' for resource in named))]
+    return Revision(new, [each for each in differences if each.before != each.after], doubts)
+
+
+def _holder(spec: Fields, resource: str) -> Fields:
+    """An amount belongs to the first container, unless the Pod states its own."""
+    holder: Fields = (
+        spec if resource in _amounts(spec, "requests") | _amounts(spec, "limits") else spec["containers"][0]
+    )
+    return holder
+
+
+def _amounts(holder: Fields, section: str) -> Fields:
+    return dict((holder.get("resources") or {}).get(section) or {})
+
+
+def _set_amounts(holder: Fields, resource: str, request: str | None, limit: str | None) -> None:
+    requests, limits = _amounts(holder, "requests"), _amounts(holder, "limits")
+    if needs_equal_limit(resource):
+        request, limit = (limit if request is None else request), (request if limit is None else limit)
+    elif limit is None and resource in limits:
+        asked = requests.get(resource, limits[resource])
+        if parse_quantity(resource, asked) == parse_quantity(resource, limits[resource]):
+            limit = request  # A limit that was the request stays the request.
+    for section, amounts, amount in (("requests", requests, request), ("limits", limits, limit)):
+        if amount is not None:
+            holder["resources"] = (holder.get("resources") or {}) | {section: amounts | {resource: amount}}
+
+
+def _settings(template: Template) -> dict[str, str]:
+    spec = msgspec.json.decode(template.pod)["spec"]
+    found = {"priority": str(template.priority), "pool": template.shape.rules.pool}
+    found["time_limit_seconds"] = str(spec.get(_TIME_LIMIT) or "")
+    for holder in (spec["containers"][0], spec):
+        limits = _amounts(holder, "limits")
+        own_limits = {resource: amount for resource, amount in limits.items() if not needs_equal_limit(resource)}
+        for section, amounts in (("requests", limits | _amounts(holder, "requests")), ("limits", own_limits)):
+            for resource, amount in amounts.items():
+                found[f"{section}.{resource}"] = format_amount(resource, parse_quantity(resource, amount))
+    return found
