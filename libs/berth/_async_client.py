@@ -23,6 +23,7 @@ from berth._types import (
     Job,
     JobEvent,
     JobFilter,
+    JobGraph,
     JobSpec,
     JobUpdate,
     LimitKind,
@@ -260,6 +261,10 @@ class AsyncClient:
         return _results.explanation(
             await self._transport.call("ExplainJob", build(submit_pb2.ExplainJobRequest, id=job_id))
         )
+
+    async def graph(self, job_id: Id) -> JobGraph:
+        request = build(submit_pb2.GetJobGraphRequest, id=job_id)
+        return _results.graph(await self._transport.call("GetJobGraph", request))
 
     async def clusters(self) -> tuple[Cluster, ...]:
         request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)

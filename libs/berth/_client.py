@@ -23,6 +23,7 @@ from berth._types import (
     Job,
     JobEvent,
     JobFilter,
+    JobGraph,
     JobSpec,
     JobUpdate,
     LimitKind,
@@ -291,6 +292,10 @@ class Client:
     def explain(self, job_id: Id) -> Explanation:
         """Say why a job is in its state, and what would let it start."""
         return _results.explanation(self._transport.call("ExplainJob", build(submit_pb2.ExplainJobRequest, id=job_id)))
+
+    def graph(self, job_id: Id) -> JobGraph:
+        """Return the jobs and groups that are connected to this one by dependencies, or the 500 nearest."""
+        return _results.graph(self._transport.call("GetJobGraph", build(submit_pb2.GetJobGraphRequest, id=job_id)))
 
     def clusters(self) -> tuple[Cluster, ...]:
         request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)

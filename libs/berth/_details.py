@@ -4,8 +4,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from berth._types import ContainerDetails, JobDetails, LiveUse, RecordedUse
+from berth._types import ContainerDetails, Dependency, DependencyKind, JobDetails, LiveUse, RecordedUse
 from berth_api.v1 import job_pb2, use_pb2
+
+_KINDS = {job_pb2.DependencyKind.Value(f"DEPENDENCY_KIND_{kind.name}"): kind for kind in [*DependencyKind][1:]}
 
 
 def details(message: job_pb2.JobDetails) -> JobDetails:
@@ -18,7 +20,13 @@ def details(message: job_pb2.JobDetails) -> JobDetails:
         inputs=dict(sorted(message.inputs.items())),
         caller_host=message.caller_host or None,
         caller_dir=message.caller_dir or None,
+        dependencies=tuple(map(dependency, message.dependencies)),
+        dependencies_truncated=message.dependencies_truncated,
     )
+
+
+def dependency(message: job_pb2.Dependency) -> Dependency:
+    return Dependency(kind=_KINDS.get(message.kind, DependencyKind.UNKNOWN), jobs=tuple(message.jobs))
 
 
 def recorded_use(message: use_pb2.RecordedUse) -> RecordedUse:

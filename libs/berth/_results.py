@@ -15,9 +15,11 @@ from berth._types import (
     Cluster,
     EndReason,
     Explanation,
+    GraphJob,
     Group,
     Job,
     JobEvent,
+    JobGraph,
     JobState,
     LogChunk,
     MeasuredJob,
@@ -72,10 +74,28 @@ def job(message: job_pb2.Job, runs: Sequence[job_pb2.Run] = ()) -> Job:
         group=_group(message.group) if message.HasField("group") else None,
         submitted_with=message.submitted_with or None,
         redacted=message.redacted,
+        waiting=message.waiting,
+        held=message.held,
         values={each.key: each.value for each in message.values},
         details=_details.details(message.details) if message.HasField("details") else None,
         changes=tuple(map(_change, message.changes)),
     )
+
+
+def graph(response: submit_pb2.GetJobGraphResponse) -> JobGraph:
+    jobs = tuple(
+        GraphJob(
+            id=each.id,
+            name=each.name,
+            state=_STATES.get(each.state, JobState.UNKNOWN),
+            waiting=each.waiting,
+            held=each.held,
+            group=_group(each.group) if each.HasField("group") else None,
+            dependencies=tuple(map(_details.dependency, each.dependencies)),
+        )
+        for each in response.jobs
+    )
+    return JobGraph(jobs=jobs, truncated=response.truncated)
 
 
 def measured_jobs(page: submit_pb2.MeasureJobsResponse) -> Iterator[MeasuredJob]:

@@ -62,6 +62,16 @@ class WaitReason(StrEnum):
     QUOTA = auto()
     POOL_CLOSED = auto()
     ROOM_KEPT = auto()
+    DEPENDENCY = auto()
+    HELD = auto()
+
+
+class DependencyKind(StrEnum):
+    UNKNOWN = auto()
+    SUCCESS = auto()
+    FAILURE = auto()
+    ANY = auto()
+    EACH = auto()
 
 
 class PoolState(StrEnum):
@@ -257,6 +267,12 @@ class ContainerDetails:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Dependency:
+    kind: DependencyKind
+    jobs: tuple[str, ...]  # Ids.
+
+
+@dataclass(frozen=True, kw_only=True)
 class JobDetails:
     """What a job runs, as it was submitted. It never holds the value of a variable."""
 
@@ -268,6 +284,8 @@ class JobDetails:
     inputs: Mapping[str, str] = field(hash=False)  # By name, the job or group that each comes from.
     caller_host: str | None  # On this machine, a plain process starts in `caller_dir`.
     caller_dir: str | None
+    dependencies: tuple[Dependency, ...] = ()  # A member has its group's.
+    dependencies_truncated: bool = False  # It names more than the 1,000 jobs that those have.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -337,9 +355,30 @@ class Job:
     redacted: bool = False  # It is another user's, so its name, labels, messages and the like are left out.
     values: Mapping[str, str] = field(default_factory=dict)  # By key, for a member of a grid.
     trace_url: str | None = None  # Its trace in Jaeger. Only `get` sets it.
+    waiting: bool = False  # It is queued, and waits for other jobs.
+    held: bool = False  # It is queued, and waits to be released.
     # Only `get` sets it, and only for the job's owner and administrators. A job from `list` is equal all the same.
     details: JobDetails | None = field(default=None, compare=False)
     changes: tuple[Change, ...] = field(default=(), compare=False)  # The same. Oldest first.
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphJob:
+    """A job or a group in a pipeline."""
+
+    id: str
+    name: str
+    state: JobState
+    waiting: bool
+    held: bool
+    group: Group | None  # Without its first failure.
+    dependencies: tuple[Dependency, ...]  # On jobs of the same graph.
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobGraph:
+    jobs: tuple[GraphJob, ...]  # Oldest first.
+    truncated: bool  # The pipeline is larger, and this is the part nearest to the job that was asked for.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ FUNCTIONS = {
     "hold": "jobs.changes.hold",
     "release": "jobs.changes.release",
     "update": "jobs.changes.update",
+    "graph": "jobs.graph.graph",
     "cancel": "jobs.cancel_retry.cancel",
     "retry": "jobs.cancel_retry.retry",
     "replay": "replay.replay",

@@ -987,6 +987,8 @@ class JobDetails(_message.Message):
     CALLER_HOST_FIELD_NUMBER: _builtins.int
     CALLER_DIR_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
+    DEPENDENCIES_FIELD_NUMBER: _builtins.int
+    DEPENDENCIES_TRUNCATED_FIELD_NUMBER: _builtins.int
     time_limit_seconds: _builtins.int
     """Seconds after which a run is stopped. 0 is no limit."""
     upload: _builtins.str
@@ -997,6 +999,8 @@ class JobDetails(_message.Message):
     """The machine that "berth run" was typed on, if it asked for caller_dir."""
     caller_dir: _builtins.str
     """On that machine, a plain process starts in this folder, or its working_dir is relative to it."""
+    dependencies_truncated: _builtins.bool
+    """It names more than the 1,000 jobs that dependencies has."""
     @_builtins.property
     def containers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContainerDetails]:
         """Its init containers and then the others, in order. A job from typed fields has one."""
@@ -1009,6 +1013,10 @@ class JobDetails(_message.Message):
     def inputs(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By NAME, the id of the job or group whose results it finds in inputs/NAME/."""
 
+    @_builtins.property
+    def dependencies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Dependency]:
+        """What it waits or waited for, by id, with one entry for each kind. A member has its group's."""
+
     def __init__(
         self,
         *,
@@ -1020,10 +1028,12 @@ class JobDetails(_message.Message):
         caller_host: _builtins.str = ...,
         caller_dir: _builtins.str = ...,
         inputs: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        dependencies: _abc.Iterable[Global___Dependency] | None = ...,
+        dependencies_truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller_dir", b"caller_dir", "caller_host", b"caller_host", "checkpoint", b"checkpoint", "containers", b"containers", "inputs", b"inputs", "keep", b"keep", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller_dir", b"caller_dir", "caller_host", b"caller_host", "checkpoint", b"checkpoint", "containers", b"containers", "dependencies", b"dependencies", "dependencies_truncated", b"dependencies_truncated", "inputs", b"inputs", "keep", b"keep", "time_limit_seconds", b"time_limit_seconds", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

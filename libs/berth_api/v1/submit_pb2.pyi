@@ -49,6 +49,10 @@ class _WaitReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitReason
     """Its pool is paused or stopped."""
     WAIT_REASON_ROOM_KEPT: _WaitReason.ValueType  # 9
     """Room is kept for it, and other jobs have yet to leave that room."""
+    WAIT_REASON_DEPENDENCY: _WaitReason.ValueType  # 10
+    """It waits for other jobs."""
+    WAIT_REASON_HELD: _WaitReason.ValueType  # 11
+    """It, or its group, is held until it is released."""
 
 class WaitReason(_WaitReason, metaclass=_WaitReasonEnumTypeWrapper):
     """What keeps a job in the queue."""
@@ -73,6 +77,10 @@ WAIT_REASON_POOL_CLOSED: WaitReason.ValueType  # 8
 """Its pool is paused or stopped."""
 WAIT_REASON_ROOM_KEPT: WaitReason.ValueType  # 9
 """Room is kept for it, and other jobs have yet to leave that room."""
+WAIT_REASON_DEPENDENCY: WaitReason.ValueType  # 10
+"""It waits for other jobs."""
+WAIT_REASON_HELD: WaitReason.ValueType  # 11
+"""It, or its group, is held until it is released."""
 Global___WaitReason: _TypeAlias = WaitReason  # noqa: Y015
 
 @_typing.final
@@ -707,6 +715,106 @@ class ExplainJobResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExplainJobResponse: _TypeAlias = ExplainJobResponse  # noqa: Y015
+
+@_typing.final
+class GetJobGraphRequest(_message.Message):
+    """Names a job of a pipeline."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The job or group. A member stands for its group."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetJobGraphRequest: _TypeAlias = GetJobGraphRequest  # noqa: Y015
+
+@_typing.final
+class GetJobGraphResponse(_message.Message):
+    """A pipeline, with up to 500 jobs or groups and 5,000 edges."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    TRUNCATED_FIELD_NUMBER: _builtins.int
+    truncated: _builtins.bool
+    """The pipeline is larger, and this is the part nearest to the job that was named."""
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___GraphJob]:
+        """The jobs and groups, oldest first. Those that are no longer kept are left out."""
+
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[Global___GraphJob] | None = ...,
+        truncated: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "truncated", b"truncated"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetJobGraphResponse: _TypeAlias = GetJobGraphResponse  # noqa: Y015
+
+@_typing.final
+class GraphJob(_message.Message):
+    """A job or a group in a pipeline."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    DEPENDENCIES_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """As in Job."""
+    name: _builtins.str
+    """As in Job."""
+    state: _job_pb2.JobState.ValueType
+    """As in Job."""
+    waiting: _builtins.bool
+    """As in Job."""
+    held: _builtins.bool
+    """As in Job."""
+    @_builtins.property
+    def group(self) -> _job_pb2.Group:
+        """Set for a group, without its first failure."""
+
+    @_builtins.property
+    def dependencies(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Dependency]:
+        """The jobs of this reply that it waits or waited for, with a group in place of its members."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        state: _job_pb2.JobState.ValueType = ...,
+        waiting: _builtins.bool = ...,
+        held: _builtins.bool = ...,
+        group: _job_pb2.Group | None = ...,
+        dependencies: _abc.Iterable[_job_pb2.Dependency] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["group", b"group"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dependencies", b"dependencies", "group", b"group", "held", b"held", "id", b"id", "name", b"name", "state", b"state", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GraphJob: _TypeAlias = GraphJob  # noqa: Y015
 
 @_typing.final
 class ListClustersRequest(_message.Message):

@@ -84,6 +84,11 @@ class SubmitServiceStub:
                 request_serializer=berth_dot_v1_dot_submit__pb2.ExplainJobRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_submit__pb2.ExplainJobResponse.FromString,
                 _registered_method=True)
+        self.GetJobGraph = channel.unary_unary(
+                '/berth.v1.SubmitService/GetJobGraph',
+                request_serializer=berth_dot_v1_dot_submit__pb2.GetJobGraphRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_submit__pb2.GetJobGraphResponse.FromString,
+                _registered_method=True)
         self.MeasureJobs = channel.unary_unary(
                 '/berth.v1.SubmitService/MeasureJobs',
                 request_serializer=berth_dot_v1_dot_submit__pb2.MeasureJobsRequest.SerializeToString,
@@ -175,6 +180,13 @@ class SubmitServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetJobGraph(self, request, context):
+        """Returns the jobs that are connected to one by dependencies. Only for the job's owner and administrators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def MeasureJobs(self, request, context):
         """Returns a page of running jobs with what they use now, oldest first. A user gets their own jobs only.
         """
@@ -243,6 +255,11 @@ def add_SubmitServiceServicer_to_server(servicer, server):
                     servicer.ExplainJob,
                     request_deserializer=berth_dot_v1_dot_submit__pb2.ExplainJobRequest.FromString,
                     response_serializer=berth_dot_v1_dot_submit__pb2.ExplainJobResponse.SerializeToString,
+            ),
+            'GetJobGraph': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJobGraph,
+                    request_deserializer=berth_dot_v1_dot_submit__pb2.GetJobGraphRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_submit__pb2.GetJobGraphResponse.SerializeToString,
             ),
             'MeasureJobs': grpc.unary_unary_rpc_method_handler(
                     servicer.MeasureJobs,
@@ -508,6 +525,33 @@ class SubmitService:
             '/berth.v1.SubmitService/ExplainJob',
             berth_dot_v1_dot_submit__pb2.ExplainJobRequest.SerializeToString,
             berth_dot_v1_dot_submit__pb2.ExplainJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJobGraph(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SubmitService/GetJobGraph',
+            berth_dot_v1_dot_submit__pb2.GetJobGraphRequest.SerializeToString,
+            berth_dot_v1_dot_submit__pb2.GetJobGraphResponse.FromString,
             options,
             channel_credentials,
             insecure,

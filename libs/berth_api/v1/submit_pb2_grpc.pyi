@@ -62,6 +62,8 @@ class SubmitServiceStub:
     """
     ExplainJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]
     """Says why a job is in its state, and what would let it start."""
+    GetJobGraph: _grpc.UnaryUnaryMultiCallable[_submit_pb2.GetJobGraphRequest, _submit_pb2.GetJobGraphResponse]
+    """Returns the jobs that are connected to one by dependencies. Only for the job's owner and administrators."""
     MeasureJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.MeasureJobsRequest, _submit_pb2.MeasureJobsResponse]
     """Returns a page of running jobs with what they use now, oldest first. A user gets their own jobs only."""
     ListClusters: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ListClustersRequest, _submit_pb2.ListClustersResponse]
@@ -103,6 +105,8 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     """
     ExplainJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]  # type: ignore[assignment]
     """Says why a job is in its state, and what would let it start."""
+    GetJobGraph: _aio.UnaryUnaryMultiCallable[_submit_pb2.GetJobGraphRequest, _submit_pb2.GetJobGraphResponse]  # type: ignore[assignment]
+    """Returns the jobs that are connected to one by dependencies. Only for the job's owner and administrators."""
     MeasureJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.MeasureJobsRequest, _submit_pb2.MeasureJobsResponse]  # type: ignore[assignment]
     """Returns a page of running jobs with what they use now, oldest first. A user gets their own jobs only."""
     ListClusters: _aio.UnaryUnaryMultiCallable[_submit_pb2.ListClustersRequest, _submit_pb2.ListClustersResponse]  # type: ignore[assignment]
@@ -195,6 +199,14 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.ExplainJobResponse, _abc.Awaitable[_submit_pb2.ExplainJobResponse]]:
         """Says why a job is in its state, and what would let it start."""
+
+    @_abc_1.abstractmethod
+    def GetJobGraph(
+        self,
+        request: _submit_pb2.GetJobGraphRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_submit_pb2.GetJobGraphResponse, _abc.Awaitable[_submit_pb2.GetJobGraphResponse]]:
+        """Returns the jobs that are connected to one by dependencies. Only for the job's owner and administrators."""
 
     @_abc_1.abstractmethod
     def MeasureJobs(

@@ -11,16 +11,22 @@ from berth_core.scale_up.template_nodes import is_template_node
 from berth_ledger import clusters
 from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs import groups
+from berth_ledger.jobs.dependencies.members import first_blocked, first_cancelled
 from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
 from berth_runtime.service import Service
 from berth_submit.agents import Agents
+from berth_submit.api.explain_dependencies import explain_blocked, explain_cancelled
 from berth_submit.api.explain_pending import explain_wait
 from berth_submit.store import Store
 from berth_submit.views import write_state
 
 
 async def explain(service: Service, store: Store, agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
-    if job.row.gated and job.row.group_id and job.row.state == JobState.QUEUED:
+    if any(job.blocked):
+        response = await store.ledger.read(explain_blocked, store.templates, job)
+    elif job.row.stopping == Stopping.BY_DEPENDENCY:
+        response = await store.ledger.read(explain_cancelled, store.templates, job)
+    elif job.row.gated and job.row.group_id and job.row.state == JobState.QUEUED:
         group = await store.job(job.row.group_id)
         if group.members and group.members.group.policy.gang:
             response = await _group(service, store, group, group.members)
@@ -62,9 +68,17 @@ async def _group(service: Service, store: Store, group: StoredJob, members: Memb
         member = await store.job(waiting)
         response = await _queued(service, store, member)
         parts.append(f"index {member.row.member_index}: {response.summary}")
+    elif blocked := await store.ledger.read(first_blocked, row.id):
+        member = await store.job(blocked)
+        response = await store.ledger.read(explain_blocked, store.templates, member)
+        parts.append(f"index {member.row.member_index}: {response.summary}")
     elif JobState.QUEUED in members.counts:
         response.reason = pb.WAIT_REASON_PARALLELISM
         parts.append(f"its parallelism lets {members.group.policy.parallelism:,} be under way at once")
+    elif JobState.CANCELLED in members.counts and (lost := await store.ledger.read(first_cancelled, members.group)):
+        member = await store.job(lost)
+        response = await store.ledger.read(explain_cancelled, store.templates, member)
+        parts.append(f"index {member.row.member_index}: {response.summary}")
     if (failure := members.first_failure) and row.state == JobState.FAILED:
         parts.append(f"the first to fail was index {failure.row.member_index}: {_finished(failure).summary}")
         response.remedy = (

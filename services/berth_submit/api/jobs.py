@@ -8,6 +8,7 @@ from berth_core.jobspec.files import HAS_INPUTS
 from berth_core.jobspec.grids.placeholders import fill
 from berth_core.syntax.name_patterns import NamePattern
 from berth_ledger.db.database import Transaction
+from berth_ledger.db.schema import Waits
 from berth_ledger.jobs import history, inputs, queries
 from berth_ledger.jobs.queries import StoredJob
 from berth_runtime.blobs.interface import Blobs
@@ -16,13 +17,14 @@ from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
 from berth_runtime.turns import Turns, paced
 from berth_submit.agents import Agents
-from berth_submit.api.authorization import searchable, visible, visible_explanation
+from berth_submit.api.authorization import has_rights_of, require_own, searchable, visible, visible_explanation
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
 from berth_submit.api.changes import change_jobs, write_changes
 from berth_submit.api.details import write_details
 from berth_submit.api.explain import explain
 from berth_submit.api.live_use import LiveUses
 from berth_submit.api.logs import LogReader
+from berth_submit.api.pipelines import write_graph, write_waits
 from berth_submit.api.watch import Watches
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
@@ -54,6 +56,9 @@ class SubmitServicer:
 
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         stored = await self._store.job(job_id := parse_id(request.id))
+        row, waits = stored.row, None
+        if (row.group_id or row.waits & Waits.DEPENDENT) and has_rights_of(row.owner):
+            waits = await self._store.ledger.read(write_waits, row.group_id or row.id)
         changes = await self._store.ledger.read_briefly(history.of_job, job_id)
         has_inputs = HAS_INPUTS.encode() in stored.template.pod
         sources = await self._store.ledger.read_briefly(inputs.of_job, job_id) if has_inputs else {}
@@ -65,6 +70,8 @@ class SubmitServicer:
                 job.changes.extend(write_changes(changes))
                 job.details.CopyFrom(write_details(fill(pod, stored.values) if stored.values else pod))
                 job.details.inputs.update({name: str(source.id) for name, source in sources.items()})
+            if waits is not None:
+                job.details.MergeFrom(waits)
             job.trace_url = self._service.config.trace_url(job.trace_id)
             if request.before_run:
                 del job.runs[request.before_run - 1 :]
@@ -119,6 +126,14 @@ class SubmitServicer:
         why.summary, why.remedy = clipped(why.summary), clipped(why.remedy)
         del why.rejections[len(fitting(why.rejections, len(f"{why.summary}{why.remedy}".encode()))) :]
         return why
+
+    async def GetJobGraph(self, request: pb.GetJobGraphRequest, context: Context) -> pb.GetJobGraphResponse:
+        job_id = parse_id(request.id)
+        await require_own(self._store, [job_id], "see its pipeline")
+        graph = await self._store.ledger.read(write_graph, self._store.templates, job_id)
+        if not graph.jobs:
+            raise await self._store.missing(job_id)
+        return graph
 
     async def MeasureJobs(self, request: pb.MeasureJobsRequest, context: Context) -> pb.MeasureJobsResponse:
         return await self._live_uses.page(request)

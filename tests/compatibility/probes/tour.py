@@ -46,6 +46,9 @@ def jobs(client):
     too_large = client.submit(job_on("what-if", "too-large", requests={"cpu": 100}))
     wait_until(lambda: client.explain(too_large).rejections)
     ask("why", too_large)
+    if hasattr(client, "graph"):  # The first release has no pipelines.
+        client.submit(job_on("here", "follower", after=too_large))
+        ask("graph", too_large)
     if hasattr(client, "hold"):  # The first release changes no job.
         ask("hold", too_large)
         ask("update", too_large, "--priority", "60")

@@ -150,3 +150,54 @@ def test_top_refreshes_on_a_terminal_until_it_is_interrupted(mesh):
     top.send_signal(signal.SIGINT)
     assert "Traceback" not in top.communicate(timeout=30)[1]
     os.close(screen)
+
+
+def test_a_pipeline_says_what_waits_and_what_to_retry(module_mesh, tmp_path):
+    client, flag = module_mesh.client(), tmp_path / "flag"
+    first, sweep, paired = client.submit_many(
+        [
+            berth.JobSpec(["test", "-e", flag], name="first", cluster_selector="at=here"),
+            berth.JobSpec(["true"], name="sweep", after="first", group=berth.GroupSpec(2)),
+            berth.JobSpec(["true"], name="paired", after_each="sweep", group=berth.GroupSpec(2)),
+        ]
+    ).ids
+    assert client.wait(paired, timeout=60).state == "cancelled"
+    for job_id in (sweep, paired, next(client.list(group=paired)).id):
+        assert f'"berth retry {first}"' in client.explain(job_id).remedy
+
+    flag.touch()
+    client.retry(first)
+    assert client.wait(paired, timeout=60).state == "succeeded"
+
+    held = client.submit(berth.JobSpec(["true"], name="gate", hold=True, group=berth.GroupSpec(2)))
+    member = next(client.list(group=held)).id
+    last = module_mesh.cli("run", "-d", "--after", f"{member}\n{paired}", "--", "true").stdout.strip()
+    follower = client.submit(berth.JobSpec(["true"], after_each=held, group=berth.GroupSpec(2)))
+    assert [(job.waiting, job.held) for job in client.list(ids=[member, last])] == [(False, True), (True, False)]
+    assert client.get(last).details.dependencies == (berth.Dependency(kind="success", jobs=(paired, member)),)
+    why = {job_id: client.explain(job_id) for job_id in (held, member, last, follower)}
+    assert [each.reason for each in why.values()] == ["held", "held", "dependency", "dependency"]
+    assert f'"berth release {held}"' in why[member].remedy
+    assert why[last].summary == f'it waits for the success of job {member} ("gate-0", held)'
+
+    graph = client.graph(member)
+    assert [job.id for job in graph.jobs] == [first, sweep, paired, held, last, follower]
+    assert (graph.jobs[4].dependencies[0].jobs, graph.truncated) == ((paired, held), False)
+    assert "succeeded: 2 succeeded" in module_mesh.cli("graph", last).stdout
+
+    with client_with(module_mesh, make_token(module_mesh, "onlooker")) as other:
+        assert (other.get(last).waiting, other.get(last).details) == (True, None)
+        assert other.explain(last).summary == "it is queued (dependency)"
+        with pytest.raises(berth.AccessDeniedError):
+            other.graph(last)
+    client.cancel(held)
+
+
+def test_a_large_pipeline_is_drawn_around_the_job_asked_for(module_mesh):
+    client = module_mesh.client()
+    fan = [berth.JobSpec(["true"], after="hub") for _ in range(600)]
+    hub, *_, leaf = client.submit_many([berth.JobSpec(["true"], name="hub", hold=True), *fan]).ids
+    graph = client.graph(leaf)
+    assert (len(graph.jobs), graph.truncated) == (500, True)
+    assert {hub, leaf} <= {job.id for job in graph.jobs}
+    client.cancel(hub)

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from berth.cli.output import harmless
 
 if TYPE_CHECKING:
-    from berth import ContainerDetails, Job, JobDetails, Run
+    from berth import ContainerDetails, Dependency, Job, JobDetails, Run
 
 UNKNOWN = "unknown"
 USE_HEADER = ("CPU-TIME", "PEAK-MEMORY", "PEAK-GPU-MEMORY")
+CONDITIONS = {"success": "after", "failure": "after-failure", "any": "after-any", "each": "after-each"}
 
+_MOST_AWAITED_SHOWN = 20
 _ESCAPES = {"\\": "\\\\", "'": "\\'", "\n": "\\n", "\t": "\\t", "\r": "\\r"}
 
 
@@ -31,6 +33,16 @@ def detail_facts(job: "Job") -> Iterator[tuple[str, object]]:
     yield "Inputs", ", ".join(map("=".join, details.inputs.items()))
     yield "Keeps", shell_words(details.keep)
     yield "Checkpoint", "yes" if details.checkpoint else None
+    yield "Waits", describe_dependencies(details.dependencies, details.dependencies_truncated)
+
+
+def describe_dependencies(dependencies: Sequence["Dependency"], truncated: bool = False) -> str:
+    parts = []
+    for each in dependencies:
+        more = len(each.jobs) - _MOST_AWAITED_SHOWN
+        rest = f" and {'at least ' * truncated}{more:,} more" if more > 0 else ""
+        parts.append(f"{CONDITIONS.get(each.kind, each.kind)} {','.join(each.jobs[:_MOST_AWAITED_SHOWN])}{rest}")
+    return "; ".join(parts)
 
 
 def shell_words(words: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from berth.cli.jobs.group_views import describe_counts
 from berth.cli.output import harmless, print_table
 
 if TYPE_CHECKING:
-    from berth import Change, Job, Run
+    from berth import Change, GraphJob, Job, Run
 
 
 def print_jobs(jobs: Iterable["Job"]) -> None:
@@ -30,7 +30,7 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
     facts = {
         noun(job).capitalize(): job.id,
         "Name": job.name,
-        "State": f"{job.state}, being cancelled" if is_stopping else job.state,
+        "State": f"{job.state}, being cancelled" if is_stopping else describe_state(job),
         "Warning": "; ".join(_may_be_alive(run) for run in job.runs if run.may_be_alive),
         "Member of": job.group_id,
         "Index": job.index,
@@ -71,6 +71,11 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
     if job.changes:
         print()
         print_table(("CHANGED", "BY", "SETTING", "FROM", "TO", "WITH"), map(_change_row, job.changes))
+
+
+def describe_state(job: "Job | GraphJob") -> str:
+    """It has no space, so that a table keeps its columns for awk."""
+    return job.state + ",held" * job.held + ",waiting" * job.waiting
 
 
 def noun(job: "Job") -> str:
@@ -127,7 +132,7 @@ def _run_ending(ending: str, run: "Run") -> str:
 
 def _job_row(job: "Job") -> tuple[object, ...]:
     members = job.group and describe_counts(job.group.counts)
-    cells = (job.id, job.name, job.user, job.pool, job.state, job.cluster, job.node, job.exit_code, _age(job))
+    cells = (job.id, job.name, job.user, job.pool, describe_state(job), job.cluster, job.node, job.exit_code, _age(job))
     return (*cells, members, describe_values(job.values))
 
 
