@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from berth_core.model import decode_shape
+from berth_core.syntax.name_patterns import stem
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB
 
@@ -19,7 +20,7 @@ _BLOCKS_READ_AT_ONCE = 32
 _TEMPLATES_READ_AT_ONCE = 100
 _MOST_LABEL_CHARACTERS = 2**19
 
-Tests = Mapping[str, Callable[[Any], bool]]  # By field of a summary. False says that no job of the block matches.
+Tests = Mapping[str, Callable[[Any], bool]]  # By field of a summary, the cheapest first. False rules a block out.
 LabelValues = dict[str, set[str | None]]  # By key. None stands for the jobs that lack it.
 
 
@@ -34,6 +35,7 @@ class Summary(NamedTuple):
     clusters: str
     nodes: str
     labels: str | None  # LabelValues as JSON, or None if they are too many.
+    stems: str
     names: str
 
 
@@ -61,16 +63,16 @@ def worth_reading(
 ) -> Iterator[tuple[int, int]]:
     """Yield, in order, the first and last ids of the ranges between these two that may hold a match."""
     edge = f"SELECT id FROM jobs WHERE id BETWEEN ? AND ? ORDER BY id {'DESC' if backwards else ''} LIMIT 1"
-    sql, step = f"SELECT id, {', '.join(tests)} FROM job_blocks WHERE id BETWEEN ? AND ?", -1 if backwards else 1
+    step = -1 if backwards else 1
     while (job_id := transaction.value(edge, first, last)) is not None:
         blocks = range(job_id // BLOCK, job_id // BLOCK + step * _BLOCKS_READ_AT_ONCE, step)
-        summaries = {block: fields for block, *fields in transaction.query(sql, min(blocks), max(blocks))}
-        for block in blocks:
-            low, high = max(first, block * BLOCK), min(last, (block + 1) * BLOCK - 1)
-            fields = summaries.get(block, ())
-            passed = (field is None or test(field) for test, field in zip(tests.values(), fields, strict=False))
-            if low <= high and all(passed):
-                yield low, high
+        left = [block for block in blocks if first // BLOCK <= block <= last // BLOCK]
+        for field, test in tests.items():
+            rows = transaction.query(f"SELECT id, {field} FROM job_blocks WHERE id IN ?", left) if left else []
+            ruled_out = {block for block, value in rows if value is not None and not test(value)}
+            left = [block for block in left if block not in ruled_out]
+        for block in left:
+            yield max(first, block * BLOCK), min(last, (block + 1) * BLOCK - 1)
         first, last = (first, blocks[-1] * BLOCK - 1) if backwards else ((blocks[-1] + 1) * BLOCK, last)
 
 
@@ -109,10 +111,10 @@ def summarise(transaction: Transaction, block: int) -> Summary | None:
         "SELECT DISTINCT cluster, node FROM runs WHERE id >= ? AND id < ?", first * RUNS_PER_JOB, end * RUNS_PER_JOB
     )
     clusters, nodes = (place[0] for place in places), (place[1] for place in places)
-    names = transaction.value(f"SELECT string_agg(name, ?) {jobs}", "\n", first, end).split("\n")
+    names = transaction.value(f"SELECT string_agg(name, ?) {jobs}", "\n", first, end)
     labels = _labels(transaction, list(set(template_ids)))
     lines = _lines(states), _lines(owners), _lines(pools), _lines(clusters), _lines(nodes)
-    return Summary(min(times), max(times), *lines, labels, _lines(names))
+    return Summary(min(times), max(times), *lines, labels, _lines(stem(names).split("\n")), _lines(names.split("\n")))
 
 
 def store(transaction: Transaction, summaries: Sequence[tuple[int, float, Summary]]) -> None:

@@ -384,6 +384,7 @@ CREATE TABLE job_blocks (
     clusters TEXT,
     nodes TEXT,
     labels TEXT,
+    stems TEXT,
     names TEXT
 );
 

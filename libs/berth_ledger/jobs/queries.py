@@ -217,10 +217,10 @@ def _block_tests(wanted: JobFilter) -> blocks.Tests:
         tests["latest"] = lambda latest: latest >= since
     if (until := wanted.until) is not None:
         tests["earliest"] = lambda earliest: earliest < until
-    if wanted.name:
-        tests["names"] = wanted.name.may_be_among
     if matcher := wanted.labels:
         tests["labels"] = lambda labels: matcher.may_match(blocks.label_values(labels))
+    if wanted.name:
+        tests |= {"stems": wanted.name.may_be_among_stems, "names": wanted.name.may_be_among}
     return tests
 
 
