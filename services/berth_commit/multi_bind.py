@@ -297,17 +297,19 @@ class MultiBind:
     def _with_gangs(self, job_ids: set[int]) -> set[int]:
         return job_ids.union(*(self._members[gang_id] for gang_id in self._split(job_ids)[1]))
 
-    def _record_unless_updated(self, transaction: Transaction, reserved: runs.Reserved) -> runs.Recorded:
+    async def _record_unless_updated(self, reserved: runs.Reserved) -> runs.Recorded:
         """The pool's queue reads an updated job anew, so here it counts as having left."""
-        made_from = {job_id: self._template_ids[job_id] for job_id in reserved.job_ids}
-        updated = self._with_gangs(updates.changed_since(transaction, made_from))
-        kept = [at for at, job_id in enumerate(reserved.job_ids) if job_id not in updated]
-        reserved = reserved._replace(
-            job_ids=[reserved.job_ids[at] for at in kept],
-            nodes=[reserved.nodes[at] for at in kept],
-            uids=[reserved.uids[at] for at in kept],
-        )
-        return runs.record(transaction, reserved)
+        while True:
+            try:
+                return await self._tools.ledger.write(runs.record, reserved)
+            except runs.UpdatedError as error:
+                updated = self._with_gangs(error.job_ids)
+                kept = [at for at, job_id in enumerate(reserved.job_ids) if job_id not in updated]
+                reserved = reserved._replace(
+                    job_ids=[reserved.job_ids[at] for at in kept],
+                    nodes=[reserved.nodes[at] for at in kept],
+                    uids=[reserved.uids[at] for at in kept],
+                )
 
     async def _record(
         self, choice: int, cluster: str, incarnation: int, nodes: dict[int, str], uids: dict[int, str]
@@ -328,11 +330,12 @@ class MultiBind:
             list(uids.values()),
             self._split(job_ids)[1],
             self._earlier_runs,
+            self._template_ids,
         )
         why_not = _TURNED_BACK
         try:
             with self._metrics.timing("record"), self._if_late(STEP_RECORD, "the ledger is slow to take a write"):
-                recorded = await self._tools.ledger.write(self._record_unless_updated, reserved)
+                recorded = await self._record_unless_updated(reserved)
         except runs.RunSinceError:
             recorded = runs.Recorded(turned_back=set(job_ids))
         except UnavailableError as error:

@@ -21,7 +21,6 @@ NOT_HONOURED: dict[str, tuple[tuple[object, ...], str]] = {
     "manualSelector": ((False,), _NO_SELECTOR),
     "podReplacementPolicy": (("TerminatingOrFailed", "Failed"), "a run is replaced once it has ended; remove it"),
     "selector": (({},), _NO_SELECTOR),
-    "suspend": ((False,), "remove it, and submit the Job when it should run"),
     "ttlSecondsAfterFinished": ((), "Berth removes each pod once it has stored the result; remove it"),
 }
 
@@ -49,6 +48,9 @@ def read_batch_job(job: Fields, fleet: Fleet) -> Job:
     if member.gang:
         policy = as_gang(policy, spec, member.gang)
     warnings = tuple(f"{_TEMPLATE}.{each}" if each.startswith("spec.") else each for each in member.warnings)
+    if (suspend := spec.get("suspend")) is not None and not isinstance(suspend, bool):
+        raise FieldError("spec.suspend", f"expected true or false, without quotes, not {describe(suspend)}")
+    member = member._replace(held=member.held or bool(suspend))
     return member._replace(template=replace(member.template, retries=retries), warnings=warnings, policy=policy)
 
 

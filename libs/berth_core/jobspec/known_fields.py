@@ -20,7 +20,7 @@ POD = Schema("apiVersion kind metadata spec status")
 POD_TEMPLATE = Schema("metadata spec")
 JOB_SPEC = Schema(
     """activeDeadlineSeconds backoffLimit backoffLimitPerIndex completionMode completions maxFailedIndexes parallelism
-    podFailurePolicy successPolicy template"""
+    podFailurePolicy successPolicy suspend template"""
 )
 # The server sets these, so they say nothing about the job.
 SERVER_METADATA = frozenset(

@@ -24,6 +24,13 @@ class RunSinceError(Exception):
     """Another attempt has run a job since this one read it, so a run was told the wrong number. None is recorded."""
 
 
+class UpdatedError(Exception):
+    """These jobs were updated after their room was reserved. No run is recorded, so try the others again."""
+
+    def __init__(self, job_ids: set[int]) -> None:
+        self.job_ids = job_ids
+
+
 class Reserved(NamedTuple):
     """Reservations of one cluster, for jobs of one pool."""
 
@@ -36,6 +43,7 @@ class Reserved(NamedTuple):
     uids: Sequence[str]
     gang_ids: Collection[int] = ()  # Of the gangs whose members are among the jobs.
     earlier_runs: Mapping[int, int] | None = None  # What the runs were told, by job. A job that is left out had none.
+    template_ids: Mapping[int, int] | None = None  # What the runs were made from, by job.
 
 
 class OpenRun(NamedTuple):
@@ -87,8 +95,10 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     if starting := {gang_id: ids for gang_id, ids in whole.items() if ids[0] not in over_quota}:
         gangs.leave_queue(transaction, starting)
     in_queue = Where(f"id IN ? AND held = 0 AND kind != {Kind.GROUP:d}", [allowed])
-    rows = transitions.apply(transaction, Transition.RECORD, in_queue, "id, runs, group_id", message=None)
-    numbers = {job_id: number for job_id, number, _ in rows}
+    rows = transitions.apply(transaction, Transition.RECORD, in_queue, "id, runs, group_id, template_id", message=None)
+    if (made_from := reserved.template_ids) and (updated := {row[0] for row in rows if row[3] != made_from[row[0]]}):
+        raise UpdatedError(updated)
+    numbers = {row[0]: row[1] for row in rows}
     told = reserved.earlier_runs
     if told is not None and any(told.get(job_id, 0) + 1 != number for job_id, number in numbers.items()):
         raise RunSinceError  # So rare that undoing this write costs less than looking before each.
@@ -102,7 +112,7 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
             if job_id in numbers
         ],
     )
-    if group_ids := {group_id for _, _, group_id in rows} - {None}:
+    if group_ids := {row[2] for row in rows} - {None}:
         transitions.apply(transaction, Transition.START_GROUP, list(group_ids))
     if hold is not None:
         holds.release(transaction, list(numbers))

@@ -109,10 +109,11 @@ def test_an_updated_job_equals_one_that_was_submitted_so():
     assert not revise(template({"berth/plan": "large"}), Update(requests={"cpu": "2"}), FLEET).differences
 
 
-def test_an_update_keeps_what_a_job_file_gave_its_members():
+def test_a_suspended_job_is_held_and_an_update_keeps_its_retries():
     pod = {"spec": {"containers": [{"name": "main", "command": ["work"]}], "restartPolicy": "Never"}}
-    file = {"apiVersion": "batch/v1", "kind": "Job", "spec": {"backoffLimit": 3, "template": pod}}
+    file = {"apiVersion": "batch/v1", "kind": "Job", "spec": {"backoffLimit": 3, "suspend": True, "template": pod}}
     (job,) = read_manifest(json.dumps(file).encode(), "job.json", FLEET)
+    assert job.held
     assert revise(job.template, Update(priority=1), FLEET).template.retries == job.template.retries == 3
 
 

@@ -55,7 +55,7 @@ def test_a_batch_jobs_fields_set_its_group_policy_and_retries(spec, plan, retrie
         (job(backoffLimitPerIndex=1), "spec.backoffLimitPerIndex", "Indexed"),
         (job(maxFailedIndexes=1, **INDEXED), "spec.maxFailedIndexes", "needs backoffLimitPerIndex"),
         (job(maxFailedIndexes=9, backoffLimitPerIndex=1, **INDEXED), "spec.maxFailedIndexes", "from 0 to 8"),
-        (job(suspend=True), "spec.suspend", "does not honour"),
+        (job(suspend="true"), "spec.suspend", "true or false"),
         (job(ttlSecondsAfterFinished=0), "spec.ttlSecondsAfterFinished", "does not honour"),
         (job(selector={"matchLabels": {"a": "b"}}), "spec.selector", "does not honour"),
         (job(restartPolicy="Never"), "spec.restartPolicy", "belongs under spec.template.spec"),
