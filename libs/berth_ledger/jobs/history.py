@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_core.jobspec.update import Difference
+from berth_core.jobspec.updates.revision import Difference
 from berth_ledger.db.database import Transaction
 
 KEPT_CHANGES = 50  # For each job.

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.errors import RefusedError
-from berth_core.jobspec.update import Difference, Revision
+from berth_core.jobspec.updates.revision import Difference, Revision
 from berth_core.model import JobState
 from berth_core.queue.limits import charge_of
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction

@@ -8,7 +8,7 @@ from berth_api.v1.job_pb2 import JobUpdate
 from berth_core.errors import InputError
 from berth_core.jobspec.fields import FieldError
 from berth_core.jobspec.pod import Fleet
-from berth_core.jobspec.update import Revision, Update, revise
+from berth_core.jobspec.updates.revision import Revision, Update, revise
 from berth_core.model import Ability, Template, decode_shape
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.jobs.updates import UncheckedError

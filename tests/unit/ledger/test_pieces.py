@@ -15,7 +15,7 @@ from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import cancels, retention, writes
 from berth_ledger.jobs.templates import TemplateCache
-from berth_runtime.config.schema import Limits, Retention
+from berth_runtime.config.schema import Config, Limits, Retention
 from berth_runtime.rpc.identity import Caller, caller
 from berth_submit import housekeeping
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
@@ -46,7 +46,7 @@ def cancel(books, **conditions):
 
 def retry(books, job_id, request_id):
     request = pb.RetryJobRequest(id=str(job_id), request_id=request_id)
-    return call(books, lambda store: retry_job(store, JobLimits(Limits(), books.ledger), request, "team")).count
+    return call(books, lambda store: retry_job(Config(), store, JobLimits(Limits(), books.ledger), request, TEAM)).count
 
 
 def largest_change(books, cursor):

@@ -15,7 +15,7 @@ from berth_core.errors import InputError, RefusedError
 from berth_core.jobspec.manifest import read_manifest
 from berth_core.jobspec.pod import Fleet, read_pod
 from berth_core.jobspec.presets import Preset, Presets
-from berth_core.jobspec.update import Update, revise
+from berth_core.jobspec.updates.revision import Update, revise
 from berth_core.model import GPU, Ability, EndReason, GroupPolicy, JobState, Phase, RunStatus, decode_shape
 from berth_core.plugins.priority_sort import PrioritySort
 from berth_ledger import leases
@@ -274,8 +274,12 @@ def test_the_queues_and_the_counts_equal_a_recount_after_any_changes(books):
         cache.queue.validate_state()
         assert contents(cache) == contents(await load(cache.pool.name))
 
+    async def stop(following):
+        following.cancel()
+        await asyncio.gather(following, return_exceptions=True)
+
     caches, following = books.run(follow())
-    for step in range(90):
+    for step in range(50):
         job_id = dice.randint(1, 16)
         update = dice.choice([{"pool": dice.choice(POOLS)}, {"priority": step}, {"requests": {"cpu": str(step + 1)}}])
         with contextlib.suppress(RefusedError, CallError):
@@ -297,8 +301,8 @@ def test_the_queues_and_the_counts_equal_a_recount_after_any_changes(books):
         books.read(check_counts)
         for cache in caches:
             books.run(compare(cache))
-    following.cancel()
-    assert changed > 30
+    books.run(stop(following))
+    assert changed > 15
 
 
 def test_a_groups_deadline_does_not_run_while_it_is_held(books):

@@ -1,0 +1,1 @@
+"""New settings for jobs that are stored already."""
