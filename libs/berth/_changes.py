@@ -13,8 +13,11 @@ from berth_api.v1 import job_pb2, submit_pb2
 def change_jobs(
     where: JobFilter, update: JobUpdate, hold: bool | None, dry_run: bool
 ) -> list[submit_pb2.ChangeJobsRequest]:
-    fields = {"update": _update(update), "hold": hold, "dry_run": dry_run}
-    return [build(submit_pb2.ChangeJobsRequest, filter=part, **fields) for part in narrow_filters(where, "changed")]
+    message = _update(update)
+    return [
+        build(submit_pb2.ChangeJobsRequest, filter=part, update=message, hold=hold, dry_run=dry_run)
+        for part in narrow_filters(where, "changed")
+    ]
 
 
 def retry_job(job_id: Id, failed_only: bool, request_id: Id | None, update: JobUpdate) -> submit_pb2.RetryJobRequest:
