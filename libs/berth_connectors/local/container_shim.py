@@ -139,8 +139,8 @@ class ContainerJob(shim.Job):
         else:
             files += [(os.POSIX_SPAWN_DUP2, self.log.writer, number) for number in (1, 2)]
         try:
-            self.pid = os.posix_spawn(
-                self._engine[0], [*self._engine, *arguments], self._client_env, file_actions=files, setsid=True
+            self.pid = os.posix_spawn(  # In a group and not a session, which conda's Python cannot spawn.
+                self._engine[0], [*self._engine, *arguments], self._client_env, file_actions=files, setpgroup=0
             )
         except OSError as error:
             self.log.say(f"cannot run {self._engine[0]}: {error.strerror}")
