@@ -347,7 +347,6 @@ CREATE TABLE job_inputs (
     by_index INTEGER NOT NULL,
     PRIMARY KEY (job_id, name)
 );
-CREATE INDEX job_inputs_by_source ON job_inputs (source_id);
 
 CREATE TABLE expired_members (last_id {key}, first_id BIGINT NOT NULL);
 
