@@ -13,7 +13,7 @@ import berth
 from berth import _requests
 from berth._files.uploading import survey, upload
 from berth.cli.jobs.transfers import tell_of_absent_files
-from berth_core.jobspec.files import files_of
+from berth_core.jobspec.files import FileSettings, files_of
 from berth_core.model import Ability
 from berth_runtime.state_dir import StateDir
 from berth_submit.intake.submit import _digest
@@ -218,7 +218,7 @@ def test_a_job_file_names_a_folder_beside_itself_and_the_server_puts_in_the_dige
     request, folders = filled(_requests.submit_files, [tmp_path / "jobs/all.json"])
     assert folders == [str(tmp_path / each) for each in ("", "jobs/é", "jobs")]
     accepted = Intake(["default"], "default").read(request, frozenset(Ability))
-    assert [files_of(template.pod) for template in accepted.templates] == [("a" * 64, ("a", "b"), False)] * 4
+    assert [files_of(template.pod) for template in accepted.templates] == [FileSettings("a" * 64, ("a", "b"))] * 4
     again, other = (filled(_requests.submit_files, [tmp_path / "jobs/all.json"], c * 64)[0] for c in "ab")
     assert _digest(request) == _digest(again) != _digest(other)
 
