@@ -12,6 +12,7 @@ import apsw
 import msgspec
 
 from berth_core.errors import InputError, UnavailableError
+from berth_runtime.disk import sync_path
 
 _ROWS_AT_ONCE = 250
 
@@ -20,14 +21,6 @@ class _Stamp(msgspec.Struct):
     version: int
     connector: str = ""
     store_id: str = ""
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def write_synced(path: Path, content: bytes) -> None:
@@ -41,7 +34,7 @@ def write_atomically(path: Path, content: bytes) -> None:
     draft = path.with_name(path.name + ".draft")
     write_synced(draft, content)
     draft.replace(path)
-    sync_folder(path.parent)
+    sync_path(path.parent)
 
 
 def open_store(folder: Path, connector: str, version: int) -> str:
@@ -49,7 +42,7 @@ def open_store(folder: Path, connector: str, version: int) -> str:
     path = folder / "format.json"
     if not path.exists():
         write_atomically(path, msgspec.json.encode(_Stamp(version, connector, secrets.token_hex(8))) + b"\n")
-        sync_folder(folder.parent)
+        sync_path(folder.parent)
     try:
         stamp = msgspec.json.decode(path.read_bytes(), type=_Stamp)
     except msgspec.DecodeError as error:
@@ -132,7 +125,7 @@ class RecordFile:
         database.execute(
             "CREATE TABLE IF NOT EXISTS records (kind TEXT, key TEXT, value BLOB, PRIMARY KEY (kind, key))"
         )
-        sync_folder(self._path.parent)
+        sync_path(self._path.parent)
         query = "SELECT key, value FROM records WHERE kind = ?"
         return {
             kind: {key: msgspec.json.decode(value, type=of) for key, value in database.execute(query, (kind,))}

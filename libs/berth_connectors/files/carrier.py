@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from berth_connectors.durable import sync_folder
 from berth_connectors.files.keeper import Keeper, RunFiles, Tell, telling
 from berth_connectors.files.route import StoreRoute, no_store
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase, RunStatus
+from berth_runtime.disk import sync_path
 
 WORK, CHECKPOINT = "work", "checkpoint"  # In a run's output: its folders, or links to them.
 _MEET_AGAIN_SECONDS = 0.5
@@ -160,7 +160,7 @@ def _finish_folders(cargo: Cargo) -> None:
                 for name in (os.curdir, *names):
                     _finish(folder, name, flush=flush, share=cargo.for_any_user)
     if files.checkpoint:
-        sync_folder(Path(files.checkpoint).parent)
+        sync_path(Path(files.checkpoint).parent)
 
 
 def _finish(folder: int, name: str, *, flush: bool, share: bool) -> None:

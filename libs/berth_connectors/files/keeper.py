@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from berth_connectors.durable import sync_folder, write_atomically
+from berth_connectors.durable import write_atomically
 from berth_connectors.files.chunk_cache import ChunkCache
 from berth_connectors.files.rights import Ids
 from berth_connectors.files.route import StoreRoute
@@ -19,6 +19,7 @@ from berth_connectors.files.transfer import Folder, Transfer
 from berth_core.errors import InputError
 from berth_core.jobspec.files import FileSettings
 from berth_core.model import EndReason, RunStatus
+from berth_runtime.disk import sync_path
 from berth_runtime.tasks import Background
 
 log = logging.getLogger(__name__)
@@ -173,7 +174,7 @@ class Keeper:
                 path.unlink(missing_ok=True)
             else:
                 self._folder.mkdir(mode=0o700, exist_ok=True)
-                sync_folder(self._folder.parent)
+                sync_path(self._folder.parent)
                 write_atomically(path, msgspec.json.encode(unstored))
 
         try:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from berth_connectors.durable import sync_folder
 from berth_connectors.files.carrier import Cargo
 from berth_connectors.local import shim
 from berth_connectors.local.accounts import Account
@@ -23,6 +22,7 @@ from berth_connectors.local.engines import Container
 from berth_connectors.local.orphans import kill_orphans
 from berth_core.errors import InputError
 from berth_core.model import EndReason, Phase, RecordedUse, RunStatus
+from berth_runtime.disk import sync_path
 
 # Format 1 kept a run's command in its folder, flushed, under the name of its stage. In the order of the renames.
 INERT, COMMITTED, CLAIMED = _OLD_RECORDS = ("inert", "committed", "claimed")
@@ -98,7 +98,7 @@ class RunFolder:
         for name in _OLD_RECORDS:
             if self._has(name):
                 os.unlink(f"{self.path}/{name}")
-                sync_folder(Path(self.path))
+                sync_path(Path(self.path))
 
     def remove(self) -> None:
         try:

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
-from berth_connectors.durable import RecordFile, sync_folder
+from berth_connectors.durable import RecordFile
 from berth_connectors.exec.on_host import RunExecs
 from berth_connectors.exec.session import Session, not_running
 from berth_connectors.files.carrier import Carrier, StoreAccess
@@ -26,6 +26,7 @@ from berth_connectors.local.spare_folders import SpareFolders
 from berth_connectors.usage.meter import Meter
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase, RunStatus
+from berth_runtime.disk import sync_path
 
 _GONE = RunStatus(Phase.GONE)
 _PLACED = RunStatus(Phase.PLACED)
@@ -291,7 +292,7 @@ class ProcessRunner:
 
     def _adopt_folders(self, known: Collection[str]) -> dict[str, RunRecord]:
         self._runs_folder.mkdir(mode=0o700, exist_ok=True)
-        sync_folder(self._runs_folder.parent)
+        sync_path(self._runs_folder.parent)
         others = [uid for uid in os.listdir(self._runs_folder) if UID_PATTERN.fullmatch(uid) and uid not in known]
         return {uid: record for uid in others if (record := adopt(self._folder(uid)))}
 

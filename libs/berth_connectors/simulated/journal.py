@@ -8,9 +8,10 @@ from pathlib import Path
 
 import msgspec
 
-from berth_connectors.durable import sync_folder, write_synced
+from berth_connectors.durable import write_synced
 from berth_connectors.simulated.entries import Entry
 from berth_core.errors import InputError
+from berth_runtime.disk import sync_path
 
 ROTATE_BYTES = 64 * 2**20
 KEPT_SEGMENTS = 4
@@ -50,7 +51,7 @@ class Journal:
         for segment in self._segments().values():
             if segment.samefile(self._path):  # A rotation was cut short.
                 segment.unlink()
-        sync_folder(self._path.parent)
+        sync_path(self._path.parent)
 
     def append(self, entries: Sequence[Entry]) -> None:
         if entries:
@@ -121,7 +122,7 @@ class Journal:
         draft.replace(self._path)
         os.close(self._descriptor)
         self._descriptor, self._size = descriptor, len(content)
-        sync_folder(self._path.parent)
+        sync_path(self._path.parent)
         for number, path in segments.items():
             if number <= newest - KEPT_SEGMENTS:
                 path.unlink()

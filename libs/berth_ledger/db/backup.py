@@ -9,6 +9,7 @@ from pathlib import Path
 import apsw
 
 from berth_core.errors import InputError
+from berth_runtime.disk import sync_path
 
 
 def back_up(ledger: Path, copy: Path, then: Callable[[], None] = lambda: None) -> None:
@@ -31,11 +32,7 @@ def back_up(ledger: Path, copy: Path, then: Callable[[], None] = lambda: None) -
             os.fsync(draft.fileno())
             then()
             os.link(draft.name, copy)
-        folder = os.open(copy.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync_path(copy.parent)
     except FileExistsError:
         raise InputError(f"{copy} exists, and a backup replaces nothing. Choose another name.") from None
     except (OSError, apsw.Error) as error:

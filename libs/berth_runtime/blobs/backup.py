@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from berth_core.errors import InputError
-from berth_runtime.blobs.folder import flush
 from berth_runtime.blobs.marks import LEDGER_KEY
+from berth_runtime.disk import sync_path
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def copy_store(store: Path, copy: Path) -> None:
         if not is_own:
             raise InputError(f"{copy} exists, and is not a copy of this store. Choose another name.")
         _copy(store, copy)
-        flush(copy.parent)
+        sync_path(copy.parent)
     except OSError as error:
         raise InputError(
             f"cannot copy the store {store} to {copy}: {error.strerror}. Check the folder and its free space, "
@@ -52,11 +52,11 @@ def _copy(source: Path, target: Path) -> None:
         for name in sorted(os.listdir(source), key=lambda name: name != Path(LEDGER_KEY).parent.name):
             if not name.startswith(".") and name != "lost+found":
                 _copy(source / name, target / name)
-        flush(target)
+        sync_path(target)
     elif not target.exists() or _stamp(source) != _stamp(target):
         draft = target.with_name(".draft")
         shutil.copy2(source, draft)
-        flush(draft)
+        sync_path(draft)
         draft.replace(target)
 
 

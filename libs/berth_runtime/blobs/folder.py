@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from berth_core.errors import UnavailableError
 from berth_runtime.blobs.interface import StoreFullError, checked, missing
+from berth_runtime.disk import sync_path
 
 T = TypeVar("T")
 
@@ -84,7 +85,7 @@ class FolderBlobs:
         except OSError:
             draft.unlink(missing_ok=True)
             raise
-        flush(path.parent)
+        sync_path(path.parent)
 
     def _delete(self, paths: list[Path]) -> bool:
         """Return False, having done nothing, while a backup holds the folder's lock."""
@@ -112,7 +113,7 @@ class FolderBlobs:
             self._make(folder.parent)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with contextlib.suppress(PermissionError):  # The folder above a mounted store need not be readable.
-            flush(folder.parent)
+            sync_path(folder.parent)
         self._durable.add(folder)
 
     def _sweep(self) -> None:
@@ -124,11 +125,3 @@ class FolderBlobs:
             with contextlib.suppress(FileNotFoundError):
                 if draft.stat().st_mtime < now - _ABANDONED_SECONDS:
                     draft.unlink()
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from berth_connectors.durable import sync_folder, write_atomically
+from berth_connectors.durable import write_atomically
 from berth_connectors.kubernetes.runs.results import Result
 from berth_connectors.kubernetes.runs.statuses import Cause
+from berth_runtime.disk import sync_path
 from berth_runtime.telemetry.logs import about
 
 log = logging.getLogger(__name__)
@@ -68,8 +69,8 @@ class Holdings:
                     elif entry.is_file(follow_symlinks=False):
                         with open(entry.path, "rb") as file:
                             os.fsync(file.fileno())
-            sync_folder(inner)
-        sync_folder(folder.parent)
+            sync_path(inner)
+        sync_path(folder.parent)
 
     def record(self, holding: Holding) -> None:
         try:
