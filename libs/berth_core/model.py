@@ -245,6 +245,7 @@ class Shape(Value, frozen=True):
     # CPU in millicores and the rest in whole units. Holds one `pods` slot, and no zeros.
     requests: Amounts
     rules: Rules = Rules()
+    seconds: int = 0  # The longest that a run holds its room: its time limit with its grace. 0 is no limit.
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
@@ -253,6 +254,7 @@ class Shape(Value, frozen=True):
 class _ShapeParts(msgspec.Struct, gc=False):
     requests: Amounts
     rules: msgspec.Raw = msgspec.Raw(b"{}")
+    seconds: int = 0
 
 
 _SHAPE_PARTS = msgspec.json.Decoder(_ShapeParts)
@@ -261,7 +263,7 @@ _SHAPE_PARTS = msgspec.json.Decoder(_ShapeParts)
 @functools.lru_cache(maxsize=4096)
 def decode_shape(encoded: bytes) -> Shape:
     parts = _SHAPE_PARTS.decode(encoded)
-    return Shape(parts.requests, _decode_rules(bytes(parts.rules)))
+    return Shape(parts.requests, _decode_rules(bytes(parts.rules)), parts.seconds)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -353,8 +353,11 @@ class Room(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     VICTIMS_FIELD_NUMBER: _builtins.int
     SHORTFALL_FIELD_NUMBER: _builtins.int
+    START_IN_FIELD_NUMBER: _builtins.int
     shortfall: _builtins.float
     """With SOONEST: the share of its requests that is not free on those nodes yet, from 0 to 1."""
+    start_in: _builtins.float
+    """With SOONEST: the seconds until runs' time limits free that room. Absent if runs with no limit are in the way."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A node for each of its jobs. Empty if it would fit nowhere."""
@@ -369,12 +372,15 @@ class Room(_message.Message):
         nodes: _abc.Iterable[_builtins.str] | None = ...,
         victims: _abc.Iterable[_builtins.int] | None = ...,
         shortfall: _builtins.float = ...,
+        start_in: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_start_in", b"_start_in", "start_in", b"start_in"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["nodes", b"nodes", "shortfall", b"shortfall", "victims", b"victims"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start_in", b"_start_in", "nodes", b"nodes", "shortfall", b"shortfall", "start_in", b"start_in", "victims", b"victims"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__start_in: _TypeAlias = _typing.Literal["start_in"]  # noqa: Y015
+    _WhichOneofArgType__start_in: _TypeAlias = _typing.Literal["_start_in", b"_start_in"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start_in) -> _WhichOneofReturnType__start_in | None: ...
 
 Global___Room: _TypeAlias = Room  # noqa: Y015
 

@@ -1,5 +1,6 @@
 """Where a job or a gang would fit without some runs: ever, soonest, or after preemption."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -34,6 +35,7 @@ class Room(NamedTuple):
     nodes: Sequence[str] = ()
     victims: Sequence[int] = ()
     shortfall: float = 0.0
+    start_in: float = math.inf
 
 
 class Victims(NamedTuple):
