@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from berth_core.lifecycle.time_limits import TimeLimits
 from berth_runtime.config.autoscaling import Autoscaling
 from berth_runtime.config.base import Address, Addresses, FilePath, Name, Namespace, ObjectName, PageUrl, Section, Text
 from berth_runtime.config.capacity import CapacitySettings, ScaleUp
@@ -156,6 +157,7 @@ class Preemption(Section):
     safe_dru_threshold: float = Field(default=1, ge=0)
     min_dru_diff: float = Field(default=0.5, ge=0)
     max_preemption: int = Field(default=64, ge=1)
+    min_run_seconds: float = Field(default=0, ge=0, lt=2**31)
 
 
 class Pool(HostRuleSettings):
@@ -163,12 +165,28 @@ class Pool(HostRuleSettings):
     purpose: str = ""
     dru_mode: Literal["default", "gpu"] = "default"
     keep_room_after_seconds: float = Field(default=300, gt=0)
+    default_time_limit_seconds: int | None = Field(default=None, ge=1, lt=2**31)
+    max_time_limit_seconds: int | None = Field(default=None, ge=1, lt=2**31)
     preemption: Preemption | None = None
     # Each replaces the key of the same name at the top of the file.
     plugins: SchedulerPlugins | None = None
     sampling_plugins: SamplingPlugins | None = None
     binding_plugins: BindingPlugins | None = None
     plugins_config: list[PluginSettings] | None = None
+
+    @property
+    def time_limits(self) -> TimeLimits:
+        return TimeLimits(self.default_time_limit_seconds or 0, self.max_time_limit_seconds or 0)
+
+    @model_validator(mode="after")
+    def _check_time_limits(self) -> Self:
+        default, greatest = self.time_limits
+        if default > greatest > 0:
+            raise ValueError(
+                f"defaultTimeLimitSeconds is {default:,}, which is over the maxTimeLimitSeconds of {greatest:,}; "
+                "lower the first, or raise the second"
+            )
+        return self
 
 
 class Services(Section):
@@ -253,6 +271,11 @@ class Config(SelectionSettings):
     @property
     def pool_names(self) -> list[str]:
         return [pool.name for pool in self.all_pools]
+
+    @property
+    def time_limits(self) -> dict[str, TimeLimits]:
+        """Those of the pools that have any."""
+        return {pool.name: pool.time_limits for pool in self.pools if any(pool.time_limits)}
 
     def for_pool(self, name: str) -> "Config":
         """Return the configuration with a pool's own plugins in force: this very object if it has none."""
