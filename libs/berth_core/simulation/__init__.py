@@ -1,0 +1,1 @@
+"""Runs the scheduler forward on a simulated clock."""
