@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from msgspec import Struct
 
 from berth_core.queue.limits import COUNT, RANKED_RESOURCES, Excess, Limit, Limits
+from berth_core.queue.past_usage import NO_PAST, Means, in_mean_jobs, past_dru
 from berth_core.queue.prefix_sums import PrefixSums
 
 _BITS = 96  # Holds the sum of any number of int64 amounts that a machine could store.
@@ -27,10 +28,18 @@ class _Bound(Struct):
 _Bounds = list[_Bound]
 
 
+class _Past(Struct):
+    """What past usage adds to the rank of each of a user's jobs."""
+
+    dru: float = 0.0
+    jobs: float = 0.0
+
+
 class Policy(NamedTuple):
     shares: Limits = Limits()
     quotas: Limits = Limits()
     dru_mode: str = "default"
+    past_usage: Means = NO_PAST  # Orders the queue. Preemption does not read it.
 
 
 class QueuePosition(NamedTuple):
@@ -40,12 +49,13 @@ class QueuePosition(NamedTuple):
     waiting: int
     dru: float
     excess: Excess | None
+    past_dru: float
 
 
 class Account:
     """One user's jobs, each list by sort key and then by id."""
 
-    __slots__ = ("quota", "running", "share", "user", "waiting")
+    __slots__ = ("past", "quota", "running", "share", "user", "waiting")
 
     def __init__(self, user: str) -> None:
         self.user = user
@@ -53,6 +63,7 @@ class Account:
         self.running: PrefixSums[Any] = PrefixSums()
         self.share: _Bounds = []
         self.quota: _Bounds = []
+        self.past = _Past()
 
 
 class Claim:
@@ -86,7 +97,7 @@ class Rank(Struct, Generic[C], order=True):
     """A job, in the pool's order."""
 
     dru: float  # A quotient of integers is correctly rounded, so DRUs that are equal as fractions are equal here.
-    jobs_ahead: int  # Of the same user, running or waiting.
+    jobs_ahead: float  # Of the same user: running, waiting, or in their past usage.
     job_id: int
     entry: Entry[C]
 
@@ -102,6 +113,7 @@ class Ranking(Generic[C]):
         self._ranked = {COUNT: 0}
         self._capped = {COUNT: _BITS}
         self._ranked_mask = _FIELD
+        self._past_jobs: dict[str, float] = {}
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
@@ -116,8 +128,9 @@ class Ranking(Generic[C]):
                 claim.weight = self.weigh(claim.amounts)
             self.reweigh(self.accounts.values())
         self.pool_quota = _bounds(policy.quotas.of_pool, self._capped)
+        self._past_jobs = in_mean_jobs(policy.past_usage, policy.dru_mode)
         for account in self.accounts.values():
-            account.share, account.quota = self._share_and_quota(account.user)
+            account.share, account.quota, account.past = self._terms(account.user)
 
     def weigh(self, amounts: Mapping[str, int]) -> int:
         return sum(amounts.get(name, 0) << at for part in (self._ranked, self._capped) for name, at in part.items())
@@ -130,7 +143,7 @@ class Ranking(Generic[C]):
     def account(self, user: str) -> Account:
         if (account := self.accounts.get(user)) is None:
             account = self.accounts[user] = Account(user)
-            account.share, account.quota = self._share_and_quota(user)
+            account.share, account.quota, account.past = self._terms(user)
         return account
 
     def add(self, entry: Entry[C]) -> None:
@@ -167,7 +180,8 @@ class Ranking(Generic[C]):
         for share in claim.account.share:
             if (part := (total >> share.shift & _FIELD) / share.limit) > dru:
                 dru = part
-        return Rank(dru, before & _FIELD, entry.job_id, entry)
+        past = claim.account.past
+        return Rank(dru + past.dru, (before & _FIELD) + past.jobs, entry.job_id, entry)
 
     def excess(self, entry: Entry[C], ahead: int) -> Excess | None:
         """Return what keeps a waiting job from fitting its user's quota."""
@@ -210,7 +224,7 @@ class Ranking(Generic[C]):
         if excess is None and not entry.claim.infeasible:
             used = sum(account.running.total for account in self.accounts.values())
             excess = _excess(self.pool_quota, entry.claim.weight, used, pool_ahead, pool_wide=True)
-        return QueuePosition(place, len(self.waiting), rank.dru, excess)
+        return QueuePosition(place, len(self.waiting), rank.dru, excess, entry.claim.account.past.dru)
 
     def validate_state(self) -> None:
         """Recount every account from the jobs and the policy."""
@@ -222,7 +236,7 @@ class Ranking(Generic[C]):
         assert all(claim.weight == self.weigh(claim.amounts) for claim in claims), "weights"
         assert self.pool_quota == _bounds(self.policy.quotas.of_pool, self._capped), "the pool's quota"
         for user, account in self.accounts.items():
-            assert (account.share, account.quota) == self._share_and_quota(user), f"the limits of {user}"
+            assert (account.share, account.quota, account.past) == self._terms(user), f"the limits of {user}"
             waiting = [entry for entry in self.waiting.values() if entry.claim.account is account]
             running = [entry for entry in self.running.values() if entry.claim.account is account]
             account.waiting.validate_state(waiting, lambda entry: self._waiting_weight(entry.claim))
@@ -247,10 +261,13 @@ class Ranking(Generic[C]):
     def _waiting_weight(self, claim: Claim) -> int:
         return claim.weight & self._ranked_mask if claim.infeasible else claim.weight
 
-    def _share_and_quota(self, user: str) -> tuple[_Bounds, _Bounds]:
-        share = self.policy.shares.of(user)
+    def _terms(self, user: str) -> tuple[_Bounds, _Bounds, _Past]:
+        """Return a user's share, quota and past."""
+        share, past = self.policy.shares.of(user), _Past()
+        if mean := self.policy.past_usage.get(user):
+            past = _Past(past_dru(mean, share, self.policy.dru_mode), self._past_jobs[user])
         ranked = {name: share[name] for name in share if name != COUNT}
-        return _bounds(ranked, self._ranked), _bounds(self.policy.quotas.of(user), self._capped)
+        return _bounds(ranked, self._ranked), _bounds(self.policy.quotas.of(user), self._capped), past
 
 
 def _bounds(limit: Limit, shifts: Mapping[str, int]) -> _Bounds:

@@ -41,6 +41,7 @@ class Driver:
             self.set_has_hold: 1,
             self.set_infeasible: 1,
             self.set_policy: 0.5,
+            self.set_past_usage: 0.5,
         }
         self.now += self.dice.random() * 0.02
         self.dice.choices(list(weights), list(weights.values()))[0]()
@@ -119,6 +120,11 @@ class Driver:
 
         shares = limits(["default", *self.users], ["cpu", "memory"], 10)
         self.queue.set_policy(Policy(shares, limits([WHOLE_POOL, *self.users], ["cpu", "memory", "count"], 40)))
+
+    def set_past_usage(self):
+        users = self.some(self.users)
+        means = {user: {name: self.dice.uniform(0.1, 9) for name in ("count", "cpu", "memory")} for user in users}
+        self.queue.set_policy(self.queue.ranking.policy._replace(past_usage=means))
 
     def drain(self):
         """Lift every quota, let every attempt succeed, and return the jobs that are handed out."""
