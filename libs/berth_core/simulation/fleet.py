@@ -25,8 +25,8 @@ def member_ids(job: Job) -> range:
     return range(job.id << _ID_BITS, (job.id << _ID_BITS) + len(job.key.shape_indexes))
 
 
-def member_shapes(key: SchedulingKey) -> list[Shape]:
-    shapes = list(map(decode_shape, key.shapes))
+def member_shapes(key: SchedulingKey, cluster: Cluster) -> list[Shape]:
+    shapes = [cluster.admit(shape) or shape for shape in map(decode_shape, key.shapes)]
     return [shapes[index] for index in key.shape_indexes]
 
 
@@ -42,23 +42,26 @@ class Fleet:
         self._agents = {each.name: _Agent(each, NodeCache(each.name, each.default_pool)) for each in clusters}
         for cluster, cache in self._agents.values():
             cache.set_nodes(cluster.nodes)
+            cache.namespaces, cache.volumes = cluster.namespaces, cluster.volumes
             for number, (node, shape) in enumerate(cluster.foreign_pods):
                 cache.add([f"foreign {number}"], [node], [shape])
 
     def add(self, run: Run) -> None:
-        keys = list(map(str, member_ids(run.job)))
-        self._agents[run.cluster].cache.add(keys, run.nodes, member_shapes(run.job.key), run.start)
+        cluster, cache = self._agents[run.cluster]
+        cache.add(list(map(str, member_ids(run.job))), run.nodes, member_shapes(run.job.key, cluster), run.start)
 
     def remove(self, run: Run) -> None:
         self._agents[run.cluster].cache.remove(map(str, member_ids(run.job)))
 
     def set_holds(self, holds: Sequence[tuple[Job, HeldRoom]]) -> None:
-        for name, (_, cache) in self._agents.items():
+        for name, (cluster, cache) in self._agents.items():
             cache.set_holds(
                 Hold(member, job.id, node, shape)
                 for job, room in holds
                 if room.cluster == name
-                for member, node, shape in zip(member_ids(job), room.nodes, member_shapes(job.key), strict=True)
+                for member, node, shape in zip(
+                    member_ids(job), room.nodes, member_shapes(job.key, cluster), strict=True
+                )
             )
 
     def with_room(self, keys: Sequence[SchedulingKey], now: float) -> list[bool]:
@@ -86,11 +89,12 @@ class Fleet:
                 gangs.append(Gang(len(members), GangNeed(own, key.topology_key)))
             members += own
         shapes, counts = list(map(decode_shape, distinct)), Counter(members)
-        demands = [Demand(shape, counts[index]) for index, shape in enumerate(shapes)]
         holders = member_ids(jobs[0]) if held else range(0)
         pipeline, sources = self._scheduler.decision, []
         details = pipeline.reads_nodes or any(gang.need.topology_key for gang in gangs)
         for cluster, cache in self._agents.values():
+            admitted = enumerate(map(cluster.admit, shapes))
+            demands = [Demand(each or shapes[at], counts[at], admitted=each is not None) for at, each in admitted]
             options = SamplingOptions(
                 cluster.strategy,
                 0,
@@ -119,6 +123,6 @@ class Fleet:
                 cluster, cache = agents[choices.sources[chosen[start]]]
                 keys = list(map(str, member_ids(job)))
                 names = [choices.nodes[node] for node in chosen[start : start + len(keys)]]
-                shapes, whole = member_shapes(job.key), [range(len(keys))]
+                shapes, whole = member_shapes(job.key, cluster), [range(len(keys))]
                 if not take_room_in_order(cache, cluster.checks, keys, names, shapes, now, set(holders), whole):
                     yield Run(job, cluster.name, names, now)

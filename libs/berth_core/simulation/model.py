@@ -1,11 +1,11 @@
 """What a simulation is given, and what it yields. All times are seconds on one clock, which may begin anywhere."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from berth_core.framework.interface import SamplingStrategy, Sort
-from berth_core.model import DEFAULT_PRIORITY, Node, Shape
+from berth_core.model import DEFAULT_PRIORITY, Node, NodeTerm, Shape
 from berth_core.placement.pipeline import Pipeline
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
@@ -53,6 +53,10 @@ class Cluster(NamedTuple):
     checks: Pipeline
     strategy: SamplingStrategy
     foreign_pods: Sequence[tuple[str, Shape]] = ()  # With their nodes. They never leave.
+    # A shape as the cluster would run it, or None if its jobs may not go there.
+    admit: Callable[[Shape], Shape | None] = lambda shape: shape
+    namespaces: Mapping[str, Mapping[str, str]] = {}  # As in `Nodes`.
+    volumes: Mapping[tuple[str, str], tuple[NodeTerm, ...]] = {}
 
 
 class Scheduler(NamedTuple):

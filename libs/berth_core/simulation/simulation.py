@@ -1,6 +1,7 @@
 """Jobs arrive, run and end on a simulated clock, and the scheduler's own code places them."""
 
 import math
+from bisect import insort
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 
@@ -50,6 +51,10 @@ class Simulation:
             self._note_start(run)
         self._admit()
         self._set_holds({room.job_id: room for room in holds if room.job_id in self.waiting})
+
+    def add(self, job: Job) -> None:
+        """Expect one more job, which arrives after `now`."""
+        insort(self._arrivals, job, key=lambda each: (-each.arrival, -each.id))
 
     def starts(self) -> Iterator[Run]:
         """Yield each run as it starts, until nothing more can happen."""
