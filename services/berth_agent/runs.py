@@ -12,9 +12,8 @@ from berth_agent.cluster import Cluster
 from berth_agent.launches import gangs_among, shared_by_gangs
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
 from berth_core.model import Ability, EndReason, Node, NodeTerm, Phase, RunStatus
-from berth_core.placement.gang_reserve import take_room_in_order
+from berth_core.placement.gang_reserve import take_room_for_batch
 from berth_core.placement.pipeline import Pipeline
-from berth_core.placement.reserve import take_room
 from berth_core.scale_up.template_nodes import is_template_node
 from berth_runtime.tasks import wait_for_event
 
@@ -93,16 +92,14 @@ class Runs:
         shapes = [launch.template.shape for launch in rest]
         awaited, selected = self._cache.awaits_arrival, self._cache.selected_labels()
         holders = frozenset(launch.job_id for launch in rest) if has_hold else frozenset()
-        now, gangs = time.monotonic(), gangs_among(rest)
-        found = take_room(self._cache, checks, keys, nodes, shapes, now, holders)
-        broken = [gang for gang in gangs if not found.keys().isdisjoint(gang)] if found else []
-        if broken:
-            # The rest of the batch was judged with parts of these gangs in place, so it is judged again without them.
-            self._cache.remove([key for index, key in enumerate(keys) if index not in found])
-            found = take_room_in_order(self._cache, checks, keys, nodes, shapes, now, holders, gangs)
+        rooms = dict(self._cache.room_counters)
+        found = take_room_for_batch(
+            self._cache, checks, keys, nodes, shapes, time.monotonic(), holders, gangs_among(rest)
+        )
         if self._cache.holds:
             self._cache.claim((launch.key, launch.job_id) for index, launch in enumerate(rest) if index not in found)
-        if awaited or broken or self._cache.holds or self._cache.selected_labels() != selected:
+        gave_back = self._cache.room_counters != rooms
+        if awaited or gave_back or self._cache.holds or self._cache.selected_labels() != selected:
             self._cluster.changed()
         conflicts = {**objections, **{indexes[index]: reason for index, reason in found.items()}}
         self.conflict_count += len(conflicts)

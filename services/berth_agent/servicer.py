@@ -27,6 +27,7 @@ from berth_connectors.exec.interactive import with_stand_in
 from berth_connectors.interface import Connector, RunTemplate
 from berth_core.errors import SUPERSEDED, InputError, UnavailableError
 from berth_core.model import Ability, decode_shape
+from berth_core.placement.attempts import with_every_node
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import Demand, SamplingOptions, eligible_nodes, every_node, sample_in_steps
@@ -128,7 +129,7 @@ class AgentServicer:
             # An explanation is about the nodes as they are, not as they would be with other members in place.
             options = options._replace(every_node=not request.reasons, held_rows=self._cluster.cache.held_rows(holders))
         searched = {index for index, each in enumerate(asked) if each.gang and each.wide}
-        wanted, how = _with_every_node(demands, options, searched, len(nodes))
+        wanted, how = with_every_node(demands, options, searched, len(nodes))
         response = pb.SampleResponse()
         # These belong to the view, and runs may be reserved while the sample is taken.
         response.sample.version.CopyFrom(self._cluster.version())
@@ -348,16 +349,3 @@ class AgentServicer:
         summary.cluster.reservation_count = self._runs.reservation_count
         summary.cluster.conflict_count = self._runs.conflict_count
         return summary
-
-
-def _with_every_node(
-    demands: list[Demand], options: SamplingOptions, searched: set[int], node_count: int
-) -> tuple[list[Demand], SamplingOptions]:
-    """Widen a sample so that it has every node that the gangs of these demands might use."""
-    if not searched:
-        return demands, options
-    if any(may_await_others(demands[index].shape.rules) for index in searched):
-        return demands, options._replace(every_node=True)  # Some nodes open up only as other members are placed.
-    return [
-        each._replace(jobs=node_count) if index in searched else each for index, each in enumerate(demands)
-    ], options

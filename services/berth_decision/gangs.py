@@ -8,6 +8,7 @@ from berth_api.v1 import attempt_pb2
 from berth_api.v1.decision_pb2 import COVERAGE_ALL, DecideRequest
 from berth_core.framework.node_table import Mask
 from berth_core.model import Shape
+from berth_core.placement.attempts import unplaced_gang
 from berth_core.placement.batch_gangs import Gang, GangNeed, fits_as_sampled
 from berth_core.placement.cluster_load import Load
 from berth_core.placement.decision import Source
@@ -33,25 +34,24 @@ def without_nodes(
     placed: Mask,
     random: np.random.Generator,
 ) -> Iterator[tuple[slice, int]]:
-    """Return the members of each gang that was not placed, and their outcome. Only a search of every node parks one."""
+    """Return the members of each gang that was not placed, and their outcome."""
     fitting = {gang.need for gang in gangs if placed[gang.start]}
 
-    def judge(need: GangNeed) -> int:
-        if not request.batch.demands[need.members[0]].wide:
-            return attempt_pb2.OUTCOME_KIND_CROWDED
-        is_whole = all(request.coverage[shape] == COVERAGE_ALL for shape in need.members) and all(
-            each.knows_gangs and (each.details or not need.topology_key) for each in request.samples
-        )
-        if need in fitting or not is_whole:
-            return attempt_pb2.OUTCOME_KIND_BACK_OFF
+    def fits(need: GangNeed) -> bool:
         total = need.total(shapes).requests
         roomy = [
             source
             for source, each in zip(sources, request.samples, strict=True)
             if not (each.load.capped and Load(each.cluster, dict(each.load.allocatable), 0).lacks(total))
         ]
-        fits = fits_as_sampled(pipeline, shapes, need, roomy, random)
-        return attempt_pb2.OUTCOME_KIND_BACK_OFF if fits else attempt_pb2.OUTCOME_KIND_NO_ROOM
+        return fits_as_sampled(pipeline, shapes, need, roomy, random)
+
+    def judge(need: GangNeed) -> int:
+        is_whole = all(request.coverage[shape] == COVERAGE_ALL for shape in need.members) and all(
+            each.knows_gangs and (each.details or not need.topology_key) for each in request.samples
+        )
+        wide = request.batch.demands[need.members[0]].wide
+        return unplaced_gang(lambda: need in fitting or fits(need), wide=wide, covered=is_whole)
 
     kinds = {need: judge(need) for need in {gang.need for gang in gangs if not placed[gang.start]}}
     return ((gang.places, kinds[gang.need]) for gang in gangs if not placed[gang.start])

@@ -12,6 +12,7 @@ from berth_api.v1.attempt_pb2 import AttemptBatch, Outcome
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_api.v1.commit_pb2_grpc import CommitServiceStub
 from berth_core.model import Shape, decode_shape
+from berth_core.placement.attempts import unplaced_job
 from berth_core.placement.batch_gangs import decide_with_gangs
 from berth_core.placement.decision import NONE, Assumed, Choices, Source, decide, use_as_last_resort
 from berth_core.placement.diagnosis import diagnose
@@ -206,15 +207,12 @@ class DecisionServicer:
                 self._assumptions.add(cluster, batch_id, Assumed(names, shapes, shape_indexes[here]), now)
 
 
-def _without_node(request: pb.DecideRequest, choices: Choices, index: int) -> attempt_pb2.OutcomeKind.ValueType:
+def _without_node(request: pb.DecideRequest, choices: Choices, index: int) -> int:
     """Say what follows for the jobs of one demand that got no candidate."""
-    if request.batch.demands[index].gang:  # Each gang is judged as a whole, and none is given new nodes.
+    demand = request.batch.demands[index]
+    if demand.gang:  # Each gang is judged as a whole, and none is given new nodes.
         return attempt_pb2.OUTCOME_KIND_CROWDED
-    wide = request.batch.demands[index].wide
-    none_anywhere = not choices.passed[index] and (wide or not choices.sampled[index])
-    if none_anywhere and request.coverage[index] == pb.COVERAGE_ALL:
-        return attempt_pb2.OUTCOME_KIND_NO_ROOM
-    return attempt_pb2.OUTCOME_KIND_BACK_OFF if wide else attempt_pb2.OUTCOME_KIND_CROWDED
+    return unplaced_job(choices, index, wide=demand.wide, covered=request.coverage[index] == pb.COVERAGE_ALL)
 
 
 def _describe_choices(spans: JobSpans, batch: AttemptBatch, choices: Choices, clusters: Sequence[str]) -> None:

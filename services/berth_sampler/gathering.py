@@ -9,6 +9,7 @@ import grpc
 from berth_api.v1 import decision_pb2
 from berth_api.v1.attempt_pb2 import AttemptBatch, ClusterSample
 from berth_api.v1.cluster_agent_pb2 import SampleRequest
+from berth_core.placement.attempts import SPARE_NODES
 from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.service import Service
@@ -23,7 +24,6 @@ _LAST_RESORT_SECONDS = 5.0  # While none has.
 _SLOW_CALL_SECONDS = 1.0
 _SLOW_SECONDS = 10.0  # For this long, a cluster that was late is asked only for jobs that found no room elsewhere.
 _USUAL_TIMEOUT_SECONDS = 20.0
-_SPARE_NODES = 16
 
 
 class Gatherer:
@@ -81,7 +81,7 @@ class Gatherer:
             strategy=self._config.sampling_strategy,
             nodes_to_sample_bp=self._config.nodes_to_sample_bp or 0,
             # Any job that goes before may take one of a shape's best nodes.
-            spare_nodes=batch.jobs_ahead + len(batch.job_ids) + _SPARE_NODES,
+            spare_nodes=batch.jobs_ahead + len(batch.job_ids) + SPARE_NODES,
             details=self._details[batch.pool] or any(gang.topology_key for gang in (batch.gang, *batch.gangs)),
             pool=batch.pool,
             load=load,

@@ -41,11 +41,26 @@ class KeyDemand(NamedTuple):
     wide: bool
 
 
+class MemberDemand(NamedTuple):
+    shape: bytes
+    wide: bool
+    gang: bool
+
+
 class Batch(NamedTuple):
     job_ids: list[int]  # A gang is among them by its own id.
     demand_indexes: list[int]
     demands: list[KeyDemand]
     capacity_generation: int  # Give it back with the outcomes.
+
+    def member_demands(self) -> tuple[list[MemberDemand], list[list[int]]]:
+        """Return what is sampled for, and for each key its members' indexes in that. Gangs of any sizes share them."""
+        found: dict[MemberDemand, int] = {}
+        by_key = []
+        for key, _, wide in self.demands:
+            indexes = [found.setdefault(MemberDemand(shape, wide, key.gang), len(found)) for shape in key.shapes]
+            by_key.append([indexes[index] for index in key.shape_indexes])
+        return list(found), by_key
 
 
 class JobQueue:

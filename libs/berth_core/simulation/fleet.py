@@ -13,7 +13,7 @@ from berth_core.placement.batch_gangs import Gang, GangNeed, decide_with_gangs
 from berth_core.placement.decision import NONE, Choices, Source, decide
 from berth_core.placement.dry_run import PendingJobs
 from berth_core.placement.gang_decision import decide_together
-from berth_core.placement.gang_reserve import take_room_in_order
+from berth_core.placement.gang_reserve import take_room_for_batch
 from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run, Scheduler
@@ -124,5 +124,5 @@ class Fleet:
                 keys = list(map(str, member_ids(job)))
                 names = [choices.nodes[node] for node in chosen[start : start + len(keys)]]
                 shapes, whole = member_shapes(job.key, cluster), [range(len(keys))]
-                if not take_room_in_order(cache, cluster.checks, keys, names, shapes, now, set(holders), whole):
+                if not take_room_for_batch(cache, cluster.checks, keys, names, shapes, now, set(holders), whole):
                     yield Run(job, cluster.name, names, now)

@@ -17,12 +17,7 @@ def write_jobs(batch: Batch, members_of: Callable[[int], Sequence[int]], message
             message.demands.add(shape=demand.key.shapes[0], count=demand.jobs, wide=demand.wide or has_hold)
         return {}
 
-    # Gangs of different sizes share the demands of their shapes.
-    demands: dict[tuple[bytes, bool, bool], int] = {}
-    indexes_by_key = [
-        [demands.setdefault((key.shapes[index], wide, key.gang), len(demands)) for index in key.shape_indexes]
-        for key, _, wide in batch.demands
-    ]
+    demands, indexes_by_key = batch.member_demands()
     job_ids: list[int] = []
     indexes: list[int] = []
     gang_of: dict[int, int] = {}
@@ -40,6 +35,6 @@ def write_jobs(batch: Batch, members_of: Callable[[int], Sequence[int]], message
     message.job_ids.extend(job_ids)
     message.demand_indexes.extend(indexes)
     counts = Counter(indexes)
-    for (shape, wide, is_gang), index in demands.items():
+    for index, (shape, wide, is_gang) in enumerate(demands):
         message.demands.add(shape=shape, count=counts[index], wide=wide, gang=is_gang and not has_hold)
     return gang_of

@@ -9,7 +9,7 @@ from berth_core.placement.batch_gangs import Gang, GangNeed, decide_with_gangs, 
 from berth_core.placement.cluster_load import Load
 from berth_core.placement.cluster_order import ClusterOrder
 from berth_core.placement.decision import NONE, Source
-from berth_core.placement.gang_reserve import take_room_in_order
+from berth_core.placement.gang_reserve import take_room_for_batch
 from berth_core.placement.pipeline import Pipeline
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape, sample_all
 
@@ -90,5 +90,5 @@ def test_a_gang_in_conflict_takes_nothing_and_keeps_no_later_run_out():
     cache = make_cache([make_node("a", cpu=2), make_node("b", cpu=2)])
     nodes, gangs = ["a", "gone", "a", "b", "b"], [range(2), range(3, 5)]
     shapes = [SHAPES[1]] * 3 + [SHAPES[0]] * 2
-    assert take_room_in_order(cache, REAL_FILTERS, list("12345"), nodes, shapes, 0, set(), gangs).keys() == {0, 1}
+    assert take_room_for_batch(cache, REAL_FILTERS, list("12345"), nodes, shapes, 0, set(), gangs).keys() == {0, 1}
     assert [cache.node_of(key) or None for key in "12345"] == [None, None, "a", "b", "b"]
