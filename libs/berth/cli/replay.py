@@ -22,7 +22,13 @@ _DEFAULTS = "defaults"
 
 def replay(
     nodes: Annotated[Path, typer.Option(metavar="FILE", help="The fleet: CSV, or Nodes as YAML or JSON.")],
-    jobs: Annotated[Path, typer.Option(metavar="FILE", help="The jobs as CSV, in order of arrival.")],
+    jobs: Annotated[Path, typer.Option(metavar="FILE", help="The jobs as CSV, or with --timed a .swf log.")],
+    timed: Annotated[
+        bool, typer.Option("--timed", help="Let jobs arrive, run and end on a simulated clock, and report their waits.")
+    ] = False,
+    gangs: Annotated[
+        bool, typer.Option("--gangs", help="Make each job of a .swf log a gang, with a member for each processor.")
+    ] = False,
     clusters: Annotated[int, typer.Option(min=1, metavar="N", help="Deal the nodes round this many clusters.")] = 1,
     config: Annotated[
         list[str] | None,
@@ -35,21 +41,82 @@ def replay(
     ] = None,
     output: Output = "table",
 ) -> None:
-    """Place a list of jobs on simulated nodes, with a mesh of its own, and report what fitted and how fast."""
-    from berth.replay.destinations import check_destination, writing
+    """Place a list of jobs on simulated nodes, and report what fitted and how fast, or how long jobs waited."""
+    files = _named_files(config or [_DEFAULTS])
+    if timed:
+        if state_dir:
+            raise InputError("--state-dir keeps a mesh's files, and a timed replay starts no mesh. Leave it out.")
+        _replay_timed(nodes, jobs, clusters, files, placements, report, output, gangs=gangs)
+    elif gangs:
+        raise InputError("--gangs is for a timed replay of a .swf log. Add --timed, or leave it out.")
+    else:
+        _replay_on_mesh(nodes, jobs, clusters, files, placements, report, output, state_dir)
+
+
+def _replay_timed(
+    nodes: Path,
+    jobs: Path,
+    clusters: int,
+    files: dict[str, Path | None],
+    placements: Path | None,
+    report: Path | None,
+    output: str,
+    *,
+    gangs: bool,
+) -> None:
+    from berth.replay.destinations import writing
+    from berth.replay.report import ProgressBar
+    from berth.replay.settings import read_config
+    from berth.replay.timed.inputs import read_inputs
+    from berth.replay.timed.page import render_page
+    from berth.replay.timed.report import print_for_people, print_for_scripts, write_runs
+    from berth.replay.timed.trial import run_trial
+
+    inputs = read_inputs(nodes, jobs, clusters, gangs=gangs)
+    configs = {name: read_config(file) for name, file in files.items()}
+    _check_destinations(placements, report, nodes, jobs, *files.values())
+    for note in inputs.history.notes:
+        tell(f"note: {note}")
+    trials, several = [], len(configs) > 1
+    for index, (name, config) in enumerate(configs.items()):
+        seed = list(files.values())[:index].count(files[name])  # Only a repeat draws other random numbers.
+        progress = ProgressBar(len(inputs.history.jobs), f"{index + 1} of {len(configs)}: " if several else "")
+        progress.starting()
+        with progress.display:
+            trials.append(run_trial(name, inputs, config, seed, progress.progressed))
+        for warning in trials[-1].warnings:
+            tell(f"warning: with {name}, {warning}" if several else f"warning: {warning}")
+    if placements:
+        write_runs(placements, trials)
+    if output == "json":
+        print_for_scripts(inputs.history, trials)
+    else:
+        print_for_people(trials)
+    if report:
+        page = render_page(inputs, nodes, jobs, trials)
+        with writing("--report", report) as stream:
+            stream.write(page)
+
+
+def _replay_on_mesh(
+    nodes: Path,
+    jobs: Path,
+    clusters: int,
+    files: dict[str, Path | None],
+    placements: Path | None,
+    report: Path | None,
+    output: str,
+    state_dir: Path | None,
+) -> None:
+    from berth.replay.destinations import writing
     from berth.replay.inputs import read_plan
     from berth.replay.page import render_page
     from berth.replay.report import print_for_people, print_for_scripts
     from berth.replay.settings import read_settings
 
     plan = read_plan(nodes, jobs, clusters, None)
-    files = _named_files(config or [_DEFAULTS])
     plans = {name: replace(plan, settings=read_settings(file)) for name, file in files.items()}
-    for option, path in (("--placements", placements), ("--report", report)):
-        if path:
-            check_destination(option, path, inputs=filter(None, (nodes, jobs, *files.values())))
-    if placements and report and os.path.realpath(placements) == os.path.realpath(report):
-        raise InputError(f"--placements and --report both name {report}. Give each a file of its own.")
+    _check_destinations(placements, report, nodes, jobs, *files.values())
     for note in plan.workload.notes:
         tell(f"note: {note}")
     _unwind_on_signals()
@@ -64,6 +131,16 @@ def replay(
         page = render_page(plan, nodes, jobs, trials)
         with writing("--report", report) as stream:
             stream.write(page)
+
+
+def _check_destinations(placements: Path | None, report: Path | None, *inputs: Path | None) -> None:
+    from berth.replay.destinations import check_destination
+
+    for option, path in (("--placements", placements), ("--report", report)):
+        if path:
+            check_destination(option, path, inputs=filter(None, inputs))
+    if placements and report and os.path.realpath(placements) == os.path.realpath(report):
+        raise InputError(f"--placements and --report both name {report}. Give each a file of its own.")
 
 
 def _named_files(configs: list[str]) -> dict[str, Path | None]:

@@ -7,14 +7,17 @@ from pathlib import Path
 from berth_core.model import CPU, Node
 
 
+def deal(nodes: Sequence[Node], count: int) -> dict[str, Sequence[Node]]:
+    return {f"cluster-{index + 1}": nodes[index::count] for index in range(count)}
+
+
 def write_clusters(nodes: Sequence[Node], count: int, folder: Path) -> list[dict[str, object]]:
     """Write a node file for each cluster, and return the clusters' entries for the configuration."""
     folder.mkdir()
     clusters: list[dict[str, object]] = []
-    for index in range(count):
-        name = f"cluster-{index + 1}"
+    for name, dealt in deal(nodes, count).items():
         file = folder / f"{name}.json"
-        file.write_text(json.dumps([_entry(node) for node in nodes[index::count]]), encoding="utf-8")
+        file.write_text(json.dumps([_entry(node) for node in dealt]), encoding="utf-8")
         clusters.append({"name": name, "connector": "simulated", "nodes": str(file)})
     return clusters
 

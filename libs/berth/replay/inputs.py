@@ -30,17 +30,22 @@ class ReplayInputs:
 
 
 def read_plan(nodes_file: Path, jobs_file: Path, cluster_count: int, config_file: Path | None) -> ReplayInputs:
-    nodes = read_nodes(_content(nodes_file, "--nodes"), str(nodes_file))
+    nodes = read_fleet(nodes_file, cluster_count)
+    workload = read_jobs(content_of(jobs_file, "--jobs"), str(jobs_file))
+    return ReplayInputs(nodes, cluster_count, workload, read_settings(config_file))
+
+
+def read_fleet(nodes_file: Path, cluster_count: int) -> list[Node]:
+    nodes = read_nodes(content_of(nodes_file, "--nodes"), str(nodes_file))
     if len(nodes) < cluster_count:
         raise InputError(
             f"{nodes_file} has too few nodes ({len(nodes):,}) for --clusters {cluster_count}. "
             "Give each cluster at least one."
         )
-    workload = read_jobs(_content(jobs_file, "--jobs"), str(jobs_file))
-    return ReplayInputs(nodes, cluster_count, workload, read_settings(config_file))
+    return nodes
 
 
-def _content(path: Path, option: str) -> bytes:
+def content_of(path: Path, option: str) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:

@@ -1,5 +1,6 @@
 """Reads a list of jobs in the columns of Alibaba's GPU cluster trace."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from berth.replay.workload import Workload
@@ -15,6 +16,7 @@ from berth_core.syntax.quantities import MAX_AMOUNT
 _REQUIRED = ("name", "cpu_milli", "memory_mib")
 _OPTIONAL = ("num_gpu", "gpu_milli", "gpu_spec")
 _UNUSED = ("qos", "pod_phase", "creation_time", "deletion_time", "scheduled_time")
+_TIMED = ("arrival_time", "run_time", "time_limit", "user", "members", "priority")
 _NAMES_OF_SUMS = ("total", "totals", "sum", "grand total")
 
 
@@ -25,32 +27,45 @@ class Needs(NamedTuple):
     gpu_models: tuple[str, ...]
 
 
-def read_jobs(content: bytes, filename: str) -> Workload:
+def is_swf(filename: str) -> bool:
+    return filename.lower().endswith((".swf", ".swf.gz"))
+
+
+def read_rows(content: bytes, filename: str, required: Sequence[str]) -> list[Row]:
     if filename.lower().endswith((".yaml", ".yml", ".json")):
-        raise InputError(f"{filename}: a replay reads jobs only from CSV; give it the columns {', '.join(_REQUIRED)}")
-    rows = read_table(content, filename, (*_REQUIRED, *_OPTIONAL, *_UNUSED), required=_REQUIRED)
+        raise InputError(f"{filename}: a replay reads jobs only from CSV; give it the columns {', '.join(required)}")
+    rows = read_table(content, filename, (*_REQUIRED, *_OPTIONAL, *_UNUSED, *_TIMED), required=required)
     if not rows:
         raise InputError(f"{filename} has no jobs; add a row for each under the header")
-    names, needs = [_read_name(row) for row in rows], [_read_needs(row) for row in rows]
-    if names[-1].casefold() in _NAMES_OF_SUMS and needs[-1].cpu_milli == sum(job.cpu_milli for job in needs[:-1]):
-        raise rows[-1].error("name", "this looks like a row of sums, so remove or rename it")
+    *others, last = rows
+    is_named_so = last.text("name").casefold() in _NAMES_OF_SUMS
+    if is_named_so and last.integer("cpu_milli") == sum(row.integer("cpu_milli") for row in others):
+        raise last.error("name", "this looks like a row of sums, so remove or rename it")
+    return rows
+
+
+def read_jobs(content: bytes, filename: str) -> Workload:
+    if is_swf(filename):
+        raise InputError(f"{filename} is a log of jobs that arrive and end; add --timed to replay it")
+    rows = read_rows(content, filename, _REQUIRED)
+    names, needs = [read_name(row) for row in rows], [read_needs(row) for row in rows]
     return Workload(
         names=names,
         shapes=needs,
-        templates={shape: _template(shape) for shape in set(needs)},
+        templates={shape: template_for(shape) for shape in set(needs)},
         notes=_notes(rows),
     )
 
 
-def _read_name(row: Row) -> str:
+def read_name(row: Row) -> str:
     name = row.text("name")
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
         raise row.error("name", f"give the job a name of up to {MAX_NAME_LENGTH} printable characters")
     return name
 
 
-def _read_needs(row: Row) -> Needs:
-    memory_mib = row.integer("memory_mib")
+def read_needs(row: Row, default_memory_mib: int | None = None) -> Needs:
+    memory_mib = row.integer("memory_mib", default_memory_mib)
     if memory_mib << 20 > MAX_AMOUNT:
         raise row.error("memory_mib", "that is too much; write it in MiB, not in bytes")
     gpus = max(row.integer("num_gpu", 0), (row.integer("gpu_milli", 0) + 999) // 1000)
@@ -65,7 +80,7 @@ def _read_models(row: Row) -> tuple[str, ...]:
         raise row.error("gpu_spec", f'join GPU models with "|", as in T4|V100M32 ({error})') from None
 
 
-def _template(needs: Needs) -> JobTemplate:
+def template_for(needs: Needs) -> JobTemplate:
     requests = {CPU: f"{needs.cpu_milli}m", MEMORY: f"{needs.memory_mib}Mi"}
     if needs.gpus:
         requests[GPU] = str(needs.gpus)
@@ -74,11 +89,15 @@ def _template(needs: Needs) -> JobTemplate:
     return JobTemplate(command=["true"], requests=requests, node_selector=selector)
 
 
-def _notes(rows: list[Row]) -> list[str]:
-    notes = []
+def rounding_notes(rows: list[Row]) -> list[str]:
     if partial := sum(row.integer("gpu_milli", 0) % 1000 > 0 for row in rows):
-        notes.append(f"Berth gives whole GPUs, so gpu_milli is rounded up for {partial:,} of {len(rows):,} jobs.")
-    if unused := [column for column in _UNUSED if column in rows[0].cells]:
+        return [f"Berth gives whole GPUs, so gpu_milli is rounded up for {partial:,} of {len(rows):,} jobs."]
+    return []
+
+
+def _notes(rows: list[Row]) -> list[str]:
+    notes = rounding_notes(rows)
+    if unused := [column for column in (*_UNUSED, *_TIMED) if column in rows[0].cells]:
         notes.append(f"jobs go in the file's order and never finish, so this is not used: {', '.join(unused)}.")
     if repeats := len(rows) - len({row.text("name") for row in rows}):
         notes.append(f"an earlier job's name is repeated in {repeats:,} of {len(rows):,} rows; each is a separate job.")

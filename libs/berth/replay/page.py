@@ -1,13 +1,11 @@
-"""A replay's report: one HTML page that loads nothing and runs nothing."""
+"""The report of a replay in which no job ends."""
 
-import html
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
-from berth.cli.output import harmless
 from berth.replay.inputs import ReplayInputs
-from berth.replay.plots import Line, plot, swatch
+from berth.replay.layout import amounts, document, legend, table
+from berth.replay.plots import Line, plot
 from berth.replay.report import results_table
 from berth.replay.trial import Trial
 from berth_core.model import CPU
@@ -25,8 +23,8 @@ def render_page(plan: ReplayInputs, nodes_file: Path, jobs_file: Path, trials: S
     cpus = sum(node.capacity.get(CPU, 0) for node in plan.nodes) / 1000
     end = trials[0].curve[-1]
     facts = {
-        "Nodes": f"{nodes_file}: {len(plan.nodes):,}, with {_amounts(gpus, cpus)}",
-        "Jobs": f"{jobs_file}: {len(plan.workload):,}, asking for {_amounts(end.gpus_asked, end.cpus_asked)}",
+        "Nodes": f"{nodes_file}: {len(plan.nodes):,}, with {amounts(gpus, cpus)}",
+        "Jobs": f"{jobs_file}: {len(plan.workload):,}, asking for {amounts(end.gpus_asked, end.cpus_asked)}",
         "Clusters": f"{plan.cluster_count:,}",
     }
     notes = [
@@ -35,41 +33,7 @@ def render_page(plan: ReplayInputs, nodes_file: Path, jobs_file: Path, trials: S
         "Each configuration ran once. Sampling and ties are random, so small differences may be chance.",
     ]
     plots = _gpu_plots(trials, gpus) if gpus and end.gpus_asked else _cpu_plot(trials, cpus, has_gpus=gpus > 0)
-    return f"""<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Berth replay of {_text(jobs_file.name)}</title>
-<style>{files("berth.replay").joinpath("page.css").read_text(encoding="utf-8")}</style>
-</head>
-<body>
-<h1>Berth replay</h1>
-<dl>{"".join(f"<dt>{name}</dt><dd>{_text(fact)}</dd>" for name, fact in facts.items())}</dl>
-<h2>Results</h2>
-{_table(trials)}
-{plots}
-<h2>Notes</h2>
-<ul class="aside">{"".join(f"<li>{_text(note[:1].upper() + note[1:])}</li>" for note in notes)}</ul>
-</body>
-</html>
-"""
-
-
-def _amounts(gpus: int, cpus: float) -> str:
-    whole_cpus = f"{cpus:,.1f}".removesuffix(".0")
-    return f"{gpus:,} GPU{'s' * (gpus != 1)} and {whole_cpus} CPU{'s' * (whole_cpus != '1')}"
-
-
-def _table(trials: Sequence[Trial]) -> str:
-    header, rows = results_table(trials)
-    body = ""
-    for index, (name, *cells) in enumerate(rows):
-        figures = (f'<td data-label="{label}">{cell}</td>' for label, cell in zip(header[1:], cells, strict=True))
-        body += f'<tr><th scope="row">{swatch(index)}{_text(name)}</th>{"".join(figures)}</tr>\n'
-    head = "".join(f'<th scope="col">{label}</th>' for label in header)
-    return f"<table><thead><tr>{head}</tr></thead>\n<tbody>{body}</tbody></table>"
+    return document(jobs_file.name, facts, f"{table(*results_table(trials))}\n{plots}", notes)
 
 
 def _gpu_plots(trials: Sequence[Trial], gpus: int) -> str:
@@ -103,10 +67,5 @@ def _section(
     *,
     from_zero: bool = True,
 ) -> str:
-    legend = "".join(f"<li>{swatch(index)}{_text(trial.name)}</li>" for index, trial in enumerate(trials))
     figure = plot(lines, f"{title} against demand", f"Demand, in {unit}", capacity, from_zero=from_zero)
-    return f'<h2>{title}</h2>\n<p>{words}</p>\n<ul class="legend">{legend}</ul>\n{figure}\n'
-
-
-def _text(text: str) -> str:
-    return html.escape(harmless(text))
+    return f"<h2>{title}</h2>\n<p>{words}</p>\n{legend([trial.name for trial in trials])}\n{figure}\n"

@@ -1,7 +1,7 @@
 """The placements file: CSV with a row for each placed job, in the order of submission."""
 
 import csv
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ def fetch_placements_by_id(mesh: PrivateMesh) -> dict[str, Placement]:
         request.page_token = page.next_page_token
 
 
-def write_placements(path: Path, rows: Sequence[Sequence[str]], columns: Sequence[str] = COLUMNS) -> None:
+def write_placements(path: Path, rows: Iterable[Sequence[str]], columns: Sequence[str] = COLUMNS) -> None:
     with writing("--placements", path) as stream:
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(columns)

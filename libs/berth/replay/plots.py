@@ -13,7 +13,7 @@ def swatch(index: int) -> str:
     return f'<svg class="swatch" aria-hidden="true"><path d="M0 6H30" {_pen(index)}/></svg>'
 
 
-def plot(lines: Sequence[Line], description: str, x_label: str, capacity: float, *, from_zero: bool = True) -> str:
+def plot(lines: Sequence[Line], description: str, x_label: str, capacity: float = 0, *, from_zero: bool = True) -> str:
     """`capacity` is marked on the horizontal axis, if demand gets that far."""
     xs, ys = ([point[axis] for line in lines for point in line] for axis in (0, 1))
     x_ticks, y_ticks = (_ticks(0 if from_zero else min(values), max(values)) for values in (xs, ys))

@@ -1,0 +1,1 @@
+"""The timed replay: jobs arrive, run and end on a simulated clock."""

@@ -1,0 +1,20 @@
+"""Reads a timed replay's files."""
+
+from pathlib import Path
+
+from berth.replay.inputs import content_of, read_fleet
+from berth.replay.job_list import is_swf
+from berth.replay.timed.job_table import read_job_table
+from berth.replay.timed.swf import read_swf
+from berth.replay.timed.trial import TimedInputs
+from berth_core.errors import InputError
+
+
+def read_inputs(nodes_file: Path, jobs_file: Path, cluster_count: int, *, gangs: bool) -> TimedInputs:
+    nodes = read_fleet(nodes_file, cluster_count)
+    content, filename = content_of(jobs_file, "--jobs"), str(jobs_file)
+    if is_swf(filename):
+        return TimedInputs(nodes, cluster_count, read_swf(content, filename, gangs=gangs))
+    if gangs:
+        raise InputError(f"--gangs is for a .swf log. Leave it out, and give {filename} the column members.")
+    return TimedInputs(nodes, cluster_count, read_job_table(content, filename))

@@ -1,0 +1,124 @@
+"""One configuration's turn in a timed replay."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from berth.replay.fleet import deal
+from berth.replay.timed.figures import Figures, Groups, Run, measure
+from berth.replay.timed.history import History, LoggedJob, counted, some_of
+from berth.replay.timed.intake import Intake
+from berth.replay.timed.settings import settings_without_effect
+from berth_core.errors import InputError
+from berth_core.model import Node, Template
+from berth_core.queue.backoff import SchedulingKey
+from berth_core.queue.fair_share import Policy
+from berth_core.simulation.model import Cluster, Job, Scheduler
+from berth_core.simulation.simulation import Simulation
+from berth_runtime.config.schema import Config
+from berth_runtime.plugin_loader import Plugins
+
+
+class TimedInputs(NamedTuple):
+    nodes: list[Node]
+    cluster_count: int
+    history: History
+
+
+class TimedTrial(NamedTuple):
+    name: str
+    runs: list[Run]  # In order of arrival.
+    unplaced: list[str]
+    refused: int
+    timed_out: int
+    figures: Figures
+    seconds: float
+    warnings: list[str]
+
+
+def run_trial(
+    name: str, inputs: TimedInputs, config: Config, seed: int = 0, progressed: Callable[[int], None] = lambda _: None
+) -> TimedTrial:
+    began = time.perf_counter()
+    logged = dict(enumerate(inputs.history.jobs, 1))
+    intake = Intake(config)
+    templates: dict[int, Template] = {}
+    refusals = defaultdict(list)
+    for job_id, job in logged.items():
+        try:
+            templates[job_id] = intake.read(job)
+        except InputError as error:
+            refusals[str(error)].append(job.name)
+    jobs = [_job(job_id, logged[job_id], template) for job_id, template in templates.items()]
+    simulation = _simulation(inputs, config, jobs, seed)
+    started = {}
+    for run in simulation.starts():
+        started[run.job.id] = run
+        progressed(len(started))
+    runs = [
+        Run(
+            logged[job_id],
+            run.start,
+            run.end,
+            [(run.cluster, node) for node in run.nodes],
+            dict(templates[job_id].shape.requests),
+        )
+        for job_id, run in sorted(started.items())
+    ]
+    unplaced = [logged[job.id].name for job in jobs if job.id not in started]
+    warnings = [*settings_without_effect(config), *intake.warnings, *_describe_refusals(refusals)]
+    if unplaced:
+        warnings.append(
+            f"even the empty fleet has no room for {counted(len(unplaced), 'job')}, which the figures leave out: "
+            f"{some_of(unplaced)}."
+        )
+    return TimedTrial(
+        name,
+        runs,
+        unplaced,
+        refused=len(logged) - len(jobs),
+        timed_out=sum(run.job.run_time < logged[job_id].run_time for job_id, run in started.items()),
+        figures=measure(runs, Groups(inputs.history.jobs), inputs.nodes),
+        seconds=time.perf_counter() - began,
+        warnings=warnings,
+    )
+
+
+def _job(job_id: int, job: LoggedJob, template: Template) -> Job:
+    key = SchedulingKey((template.shape.encode(),), (0,) * job.members, gang=job.members > 1)
+    run_time = min(job.run_time, template.shape.seconds or job.run_time)
+    return Job(job_id, job.user, key, job.arrival, run_time, template.priority)
+
+
+def _simulation(inputs: TimedInputs, config: Config, jobs: list[Job], seed: int) -> Simulation:
+    pool = next(pool for pool in config.all_pools if pool.name == config.default_pool_name)
+    config = config.for_pool(pool.name)
+    clusters = []
+    for name, nodes in deal(inputs.nodes, inputs.cluster_count).items():
+        plugins = Plugins(config)
+        strategy = plugins.strategies()[config.sampling_strategy]
+        clusters.append(Cluster(name, nodes, pool.name, plugins.sampling(), plugins.check_conflicts(), strategy))
+    plugins = Plugins(config)
+    scheduler = Scheduler(
+        plugins.sort(),
+        plugins.decision(),
+        pool.keep_room_after_seconds,
+        Policy(dru_mode=pool.dru_mode),
+        config.nodes_to_sample_bp or 0,
+        config.commit_candidate_nodes,
+        config.ranks_every_job,
+    )
+    return Simulation(clusters, scheduler, jobs, seed=seed)
+
+
+def _describe_refusals(names: dict[str, list[str]]) -> list[str]:
+    """A cause names the amount at fault, so there may be thousands."""
+    if not names:
+        return []
+    cause, some = next(iter(names.items()))
+    every = [name for some in names.values() for name in some]
+    return [
+        f"Berth would refuse {counted(len(every), 'job')}, which the figures leave out: {some_of(every)}. "
+        f"For {some_of(some[:1])}, {cause}"
+    ]
