@@ -43,7 +43,7 @@ def read_batch_job(job: Fields, fleet: Fleet) -> Job:
     if is_export(metadata) or is_generated_selector(spec.get("selector")):
         metadata, pod_metadata, pod_spec = job_without_cluster_additions(metadata, pod_metadata, pod_spec)
     _check_keys(metadata, known.METADATA, "metadata")
-    member = _read_member(metadata, pod_metadata, pod_spec, fleet)
+    member = _read_member(metadata, pod_metadata, pod_spec, fleet._replace(deadline_seconds=policy.deadline_seconds))
     policy = with_rules(policy, spec, pod_spec)
     if member.gang:
         policy = as_gang(policy, spec, member.gang)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from berth_core.errors import InputError
 from berth_core.jobspec import known_fields as known
 from berth_core.jobspec.affinity import pinned_to_node, read_affinity
 from berth_core.jobspec.annotations import (
@@ -30,6 +31,7 @@ from berth_core.jobspec.presets import Presets, selector_under, with_preset_requ
 from berth_core.jobspec.requests import as_requests, pod_requests
 from berth_core.jobspec.resources import check_pod_resources, check_resources
 from berth_core.jobspec.tolerations import read_tolerations
+from berth_core.lifecycle.time_limits import TimeLimits
 from berth_core.model import Ability, GroupPolicy, Requirement, Rules, Shape, Template
 from berth_core.syntax.host_rules import HostRules
 from berth_core.syntax.labels import check_dns_label, check_dns_name
@@ -58,6 +60,8 @@ class Fleet(NamedTuple):
     presets: Presets = Presets()
     host_rules: Mapping[str, HostRules] = {}  # By pool.
     uploads: Mapping[str, str] = {}  # The digest of each folder that the job file at hand names.
+    time_limits: Mapping[str, TimeLimits] = {}  # Of the pools that have any.
+    deadline_seconds: int = 0  # Of the group at hand.
 
 
 class Job(NamedTuple):
@@ -69,6 +73,7 @@ class Job(NamedTuple):
     held: bool = False  # It stays out of the queue until it is released.
     waits: Waits | None = None
     place: str = ""  # Where in its file a job with `waits` is.
+    given_limit: str = ""  # Tells the user of a time limit that the pool gave it.
 
 
 def read_pod(document: object, fleet: Fleet) -> Job:
@@ -93,6 +98,9 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         review.need_runner("spec.containers[0]")
     check_pod_resources(spec, review)
     settings = read_settings(metadata.get("annotations"), fleet.pools, fleet.default_pool)
+    given_limit = ""
+    if settings.pool in fleet.time_limits:
+        spec, given_limit = _within_time_limits(spec, settings.pool, fleet)
     if settings.files:
         _check_files(settings.files, spec, review)
     if settings.interactive:
@@ -159,7 +167,15 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         settings.at_most_once,
     )
     name = _read_name(metadata, spec["containers"][0])
-    return Job(name, template, tuple(review.warnings), gang=settings.gang, held=settings.held, waits=settings.waits)
+    return Job(
+        name,
+        template,
+        tuple(review.warnings),
+        gang=settings.gang,
+        held=settings.held,
+        waits=settings.waits,
+        given_limit=given_limit,
+    )
 
 
 def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
@@ -197,6 +213,24 @@ def _check_scalars(spec: Fields) -> None:
     for key, lowest in (("activeDeadlineSeconds", 1), ("terminationGracePeriodSeconds", 0)):
         if spec.get(key) is not None:
             integer(spec[key], f"spec.{key}", lowest, _MAX_SECONDS)
+
+
+def _within_time_limits(spec: Fields, pool: str, fleet: Fleet) -> tuple[Fields, str]:
+    """Return the spec with the time limit that it has in the pool, and what to tell a user who stated none."""
+    limits, stated = fleet.time_limits[pool], spec.get("activeDeadlineSeconds") or 0
+    try:
+        seconds = min(limits.for_job(stated, fleet.deadline_seconds), _MAX_SECONDS)
+    except InputError as error:
+        remedy = "set a shorter one, use another pool, or ask an administrator to raise its maxTimeLimitSeconds"
+        raise FieldError("spec.activeDeadlineSeconds", f'in the pool "{pool}", {error}; {remedy}') from None
+    if stated or seconds == fleet.deadline_seconds:  # The deadline counts from earlier, so this limit ends nothing.
+        note = ""
+    elif seconds == limits.greatest:
+        note = f'in the pool "{pool}", a job with no time limit gets {seconds:,} s, which is the greatest allowed'
+    else:
+        most = f", of up to {limits.greatest:,} s" if limits.greatest else ""
+        note = f'in the pool "{pool}", a job with no time limit gets {seconds:,} s; if it needs longer, set one{most}'
+    return spec | {"activeDeadlineSeconds": seconds}, note
 
 
 def _check_files(files: FileSettings, spec: Fields, review: Review) -> None:

@@ -38,7 +38,9 @@ class Reviser:
         )
         host_rules = {pool.name: pool.host_rules for pool in config.pools}
         # No update changes which abilities a job needs.
-        self._fleet = Fleet(config.pool_names, "", frozenset(Ability), config.presets(), host_rules)
+        self._fleet = Fleet(
+            config.pool_names, "", frozenset(Ability), config.presets(), host_rules, time_limits=config.time_limits
+        )
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Repeat a transaction that uses `revisions` until they cover its jobs, which others may be changing."""

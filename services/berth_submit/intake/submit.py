@@ -45,9 +45,10 @@ class Submitter:
         self._tracer = service.tracer
         self._metrics = service.metrics
         self._ledger = store.ledger
-        host_rules = {pool.name: pool.host_rules for pool in service.config.pools}
+        config = service.config
+        host_rules = {pool.name: pool.host_rules for pool in config.pools}
         self._intake = Intake(
-            service.config.pool_names, service.config.default_pool_name, service.config.presets(), host_rules=host_rules
+            config.pool_names, config.default_pool_name, config.presets(), host_rules, config.time_limits
         )
         self._pacer = Pacer()
         self._abilities = (frozenset(Ability), 0.0)

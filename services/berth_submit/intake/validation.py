@@ -14,11 +14,12 @@ from berth_core.jobspec.gangs import GangCollector
 from berth_core.jobspec.manifest import read_manifest_in_steps
 from berth_core.jobspec.pod import MAX_NAME_LENGTH, MAX_POD_BYTES, Fleet, Job
 from berth_core.jobspec.presets import Presets
+from berth_core.lifecycle.time_limits import TimeLimits
 from berth_core.model import MAX_MEMBERS, Ability, GroupPolicy, Template
 from berth_core.syntax.host_rules import HostRules
 from berth_core.syntax.steps import Steps, finish
 from berth_submit.intake.dependencies import DependencyCollector, Resolved
-from berth_submit.intake.typed_jobs import TypedReader, check_size, read_typed_grid, read_typed_group
+from berth_submit.intake.typed_jobs import TypedReader, check_size, read_typed, read_typed_grid, read_typed_group
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_REQUEST_ID_LENGTH = 128
@@ -52,7 +53,9 @@ class Intake:
         default_pool: str,
         presets: Presets | None = None,
         host_rules: Mapping[str, HostRules] | None = None,
+        time_limits: Mapping[str, TimeLimits] | None = None,
     ) -> None:
+        self._time_limits = time_limits or {}
         self._host_rules = host_rules or {}
         self._presets = presets or Presets()
         self._pools = tuple(pools)
@@ -67,7 +70,9 @@ class Intake:
 
     def read_in_steps(self, request: submit_pb2.SubmitJobsRequest, abilities: frozenset[Ability]) -> Steps[Accepted]:
         """The work of `read`, for a request that has passed `check_limits`."""
-        fleet = Fleet(self._pools, self._default_pool, abilities, self._presets, host_rules=self._host_rules)
+        fleet = Fleet(
+            self._pools, self._default_pool, abilities, self._presets, self._host_rules, time_limits=self._time_limits
+        )
         batch = _Batch()
         yield from self._add_typed(request.jobs, fleet, batch)
         for number, manifest in enumerate(request.manifests, 1):
@@ -80,10 +85,12 @@ class Intake:
                 asks_only_for_a_slot = len(job.template.shape.requests) == 1
                 for warning in (*job.warnings, _REQUESTS_NOTHING) if asks_only_for_a_slot else job.warnings:
                     batch.warn(f"{filename}: {warning}")
+                if job.given_limit:
+                    batch.warn(f"{filename}: {job.given_limit}")
         return (yield from batch.finish())
 
     def _add_typed(self, specs: Sequence[job_pb2.JobSpec], fleet: Fleet, batch: "_Batch") -> Steps[None]:
-        seen: dict[bytes, Job] = {}
+        seen: dict[bytes | tuple[bytes, int], Job] = {}
         reader = TypedReader(fleet)
         for index, spec in enumerate(specs):
             if index % _JOBS_PER_STEP == _JOBS_PER_STEP - 1:
@@ -94,14 +101,21 @@ class Intake:
             try:
                 if len(name) > MAX_NAME_LENGTH or not name.isprintable():
                     raise FieldError("name", f"use up to {MAX_NAME_LENGTH} printable characters on one line")
-                found = seen.get(key)
+                deadline = spec.group.deadline_seconds if fleet.time_limits else 0
+                variant = (key, deadline) if deadline else key
+                found = seen.get(variant)
                 if found is None:
                     if index:
                         yield
-                    job = self._read_cached(key, template, reader)
-                    found = seen[key] = job._replace(template=batch.share(job.template))
+                    if deadline:
+                        job = read_typed(template, fleet._replace(deadline_seconds=deadline))
+                    else:
+                        job = self._read_cached(key, template, reader)
+                    found = seen[variant] = job._replace(template=batch.share(job.template))
                     for warning in job.warnings:
                         batch.warn(warning)
+                    if job.given_limit:
+                        batch.warn(job.given_limit)
                 if spec.HasField("group"):
                     if Ability.INTERACTIVE in found.template.shape.rules.needs:
                         raise FieldError("group", _ONE_CLIENT)

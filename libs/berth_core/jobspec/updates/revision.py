@@ -58,6 +58,8 @@ def revise(old: Template, update: Update, fleet: Fleet) -> Revision:
     for resource in named:
         _set_amounts(_holder(spec, resource), resource, update.requests.get(resource), update.limits.get(resource))
 
+    if update.time_limit_seconds is None and update.pool in ("", old.shape.rules.pool):
+        fleet = fleet._replace(time_limits={})  # The job keeps the limit that it was accepted with.
     job = read_pod(pod, fleet._replace(default_pool=old.shape.rules.pool))
     read = job.template
     # The other rules and the retries may have come from outside the Pod: from its Job, or its owner.
@@ -72,6 +74,7 @@ def revise(old: Template, update: Update, fleet: Fleet) -> Revision:
     before, after = _settings(old), _settings(new)
     differences = [Difference(field, before.get(field, ""), after.get(field, "")) for field in before | after]
     doubts = [each for each in job.warnings if each.startswith(tuple(f'{resource} "' for resource in named))]
+    doubts += [job.given_limit] if job.given_limit else []
     return Revision(new, [each for each in differences if each.before != each.after], doubts)
 
 
