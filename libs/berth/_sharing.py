@@ -99,6 +99,8 @@ def _usage(message: pb.Usage) -> Usage:
         dru=message.dru,
         queued=message.queued,
         running=message.running,
+        past_used=sorted_map(message.past_used),
+        past_dru=message.past_dru if message.HasField("past_dru") else None,
     )
 
 

@@ -522,6 +522,8 @@ class Usage:
     dru: float
     queued: int
     running: int
+    past_used: Mapping[str, float] = field(default_factory=dict)  # The mean of `used`, decayed by the half-life.
+    past_dru: float | None = None  # What that adds to a waiting job's DRU. None if the pool has no half-life.
 
 
 @dataclass(frozen=True, kw_only=True)

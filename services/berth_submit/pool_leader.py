@@ -28,6 +28,8 @@ async def own_pool(service: Service, store: Store, plugins: Plugins, name: str, 
         keep_running(f"judging the jobs of pool {name}", lambda: feasibility.run(queue_cache.changed)),
         keep_running(f"keeping room in pool {name}", lambda: keeper.run(turn)),
     ]
+    if half_life := pool.usage_half_life_seconds:
+        work.append(keep_running(f"reading past usage in pool {name}", lambda: queue_cache.follow_past(half_life)))
     if pool.preemption:
         preemptor = Preemptor(queue_cache, dry_run, pool.preemption, service.metrics)
         work.append(keep_running(f"preemption in pool {name}", lambda: preemptor.run(turn)))

@@ -168,6 +168,7 @@ class Standing(_message.Message):
     SETBACK_FIELD_NUMBER: _builtins.int
     SETBACK_SECONDS_FIELD_NUMBER: _builtins.int
     OWN_SETBACK_FIELD_NUMBER: _builtins.int
+    PAST_DRU_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     """The job."""
     place: _builtins.int
@@ -180,6 +181,8 @@ class Standing(_message.Message):
     """For how long that has been so."""
     own_setback: _builtins.bool
     """The setback was met by its own attempt or by that of a job like it, and not only by other jobs."""
+    past_dru: _builtins.float
+    """The part of `dru` that is its user's past usage."""
     @_builtins.property
     def excess(self) -> Global___Excess:
         """The quota that holds it back, if one does."""
@@ -199,10 +202,11 @@ class Standing(_message.Message):
         setback: _attempt_pb2.Setback | None = ...,
         setback_seconds: _builtins.float = ...,
         own_setback: _builtins.bool = ...,
+        past_dru: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["excess", b"excess", "setback", b"setback"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dru", b"dru", "excess", b"excess", "job_id", b"job_id", "own_setback", b"own_setback", "place", b"place", "setback", b"setback", "setback_seconds", b"setback_seconds", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dru", b"dru", "excess", b"excess", "job_id", b"job_id", "own_setback", b"own_setback", "past_dru", b"past_dru", "place", b"place", "setback", b"setback", "setback_seconds", b"setback_seconds", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -694,6 +694,26 @@ class Usage(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PastUsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     POOL_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
@@ -701,6 +721,8 @@ class Usage(_message.Message):
     DRU_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    PAST_USED_FIELD_NUMBER: _builtins.int
+    PAST_DRU_FIELD_NUMBER: _builtins.int
     pool: _builtins.str
     """The pool."""
     dru: _builtins.float
@@ -709,6 +731,8 @@ class Usage(_message.Message):
     """How many jobs are queued. A group counts as its members."""
     running: _builtins.int
     """How many hold room."""
+    past_dru: _builtins.float
+    """What that adds to the DRU of each of the user's waiting jobs. Absent if the pool has no half-life."""
     @_builtins.property
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The requests of the jobs that are committing, placed or running."""
@@ -721,6 +745,10 @@ class Usage(_message.Message):
     def quota(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The quota in force."""
 
+    @_builtins.property
+    def past_used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The mean of `used` over time, decayed by the pool's half-life: `count` and the resources that the pool ranks by."""
+
     def __init__(
         self,
         *,
@@ -731,12 +759,16 @@ class Usage(_message.Message):
         dru: _builtins.float = ...,
         queued: _builtins.int = ...,
         running: _builtins.int = ...,
+        past_used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        past_dru: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_past_dru", b"_past_dru", "past_dru", b"past_dru"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dru", b"dru", "pool", b"pool", "queued", b"queued", "quota", b"quota", "running", b"running", "share", b"share", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_past_dru", b"_past_dru", "dru", b"dru", "past_dru", b"past_dru", "past_used", b"past_used", "pool", b"pool", "queued", b"queued", "quota", b"quota", "running", b"running", "share", b"share", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__past_dru: _TypeAlias = _typing.Literal["past_dru"]  # noqa: Y015
+    _WhichOneofArgType__past_dru: _TypeAlias = _typing.Literal["_past_dru", b"_past_dru"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__past_dru) -> _WhichOneofReturnType__past_dru | None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
 

@@ -424,6 +424,9 @@ CREATE TABLE job_changes (
 );
 ALTER TABLE templates ADD COLUMN chosen_at BIGINT NOT NULL DEFAULT 0;
 
+ALTER TABLE pools ADD COLUMN half_life {time};
+CREATE TABLE past_usage (pool TEXT NOT NULL, owner TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (pool, owner));
+
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """
 

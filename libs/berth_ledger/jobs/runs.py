@@ -14,7 +14,7 @@ from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
 from berth_ledger.jobs import gangs, groups, transitions, writes
 from berth_ledger.jobs.dependencies import settling
 from berth_ledger.jobs.transitions import Where
-from berth_ledger.sharing import holds, usage
+from berth_ledger.sharing import holds, past_usage, usage
 from berth_ledger.sharing.pools import PoolState
 
 _SET_USE = ", cpu_seconds = ?, peak_memory_bytes = ?, peak_gpu_memory_bytes = ?, use_is_sampled = ?"
@@ -68,13 +68,15 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     All are turned back if the pool's owner or the cluster's agent has been replaced, or if the pool or a node has
     been closed. A gang is recorded whole or not at all.
     """
-    ((fence, incarnation, cordon, state, has_quotas, hold),) = transaction.query(
+    ((fence, incarnation, cordon, state, has_quotas, half_life, hold),) = transaction.query(
         """SELECT (SELECT fence FROM leases WHERE name = ?), (SELECT incarnation FROM clusters WHERE name = ?),
         (SELECT node FROM cordons WHERE cluster = ? LIMIT 1), (SELECT state FROM pools WHERE name = ?),
-        (SELECT has_quotas FROM pools WHERE name = ?), (SELECT job_id FROM holds LIMIT 1)""",
+        (SELECT has_quotas FROM pools WHERE name = ?), (SELECT half_life FROM pools WHERE name = ?),
+        (SELECT job_id FROM holds LIMIT 1)""",
         leases.name_of("pool", reserved.pool),
         reserved.cluster,
         reserved.cluster,
+        reserved.pool,
         reserved.pool,
         reserved.pool,
     )
@@ -112,6 +114,8 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
             if job_id in numbers
         ],
     )
+    if half_life:
+        past_usage.note_runs(transaction, list(numbers), 1)
     if group_ids := {row[2] for row in rows} - {None}:
         transitions.apply(transaction, Transition.START_GROUP, list(group_ids))
     if hold is not None:
@@ -245,7 +249,7 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
     charged = []
     rows = transaction.query(
         f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas,
-        t.at_most_once, (SELECT 1 FROM log_sources WHERE cluster = ?) FROM runs r
+        t.at_most_once, p.half_life, (SELECT 1 FROM log_sources WHERE cluster = ?) FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
         LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
         cluster,
@@ -258,7 +262,7 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
     rules_of = {group.id: rules for group in loaded.values() if (rules := group.policy.failure_rules)}
     completed: dict[int, list[int]] = {group.id: [] for group in loaded.values() if group.policy.success_rules}
     fatal: dict[int, str] = {}  # Why a rule fails a group.
-    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once, _ in rows:
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once, _, _ in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
         report = report_of[run_id]
@@ -291,6 +295,7 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
             failed_members[group_id] += outcome.transition is Transition.FAIL
 
     usage.refund(transaction, charged)
+    past_usage.note_runs(transaction, [row[0] // RUNS_PER_JOB for row in rows if row[9]], -1)
     for (report, reason, match), ended in by_reason.items():
         status = ends[report].status
         message = "; ".join(filter(None, [match and f"it matched {match}", status.message]))

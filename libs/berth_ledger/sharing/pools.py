@@ -6,7 +6,7 @@ from enum import IntEnum
 from berth_core.queue.limits import COUNT, WHOLE_POOL
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
-from berth_ledger.sharing import holds, job_counts, usage
+from berth_ledger.sharing import holds, job_counts, past_usage, usage
 from berth_runtime.config.schema import Pool
 
 
@@ -50,6 +50,7 @@ def store(transaction: Transaction, pools: Sequence[Pool], default_pool: str) ->
             pool.dru_mode,
             int(pool.name == default_pool),
         )
+        past_usage.set_half_life(transaction, pool.name, pool.usage_half_life_seconds)
     for name in {*known, *names}:
         usage.follow_quotas(transaction, name, afresh=True)
     if known and not known.get(default_pool):  # The limits that name no pool have moved.

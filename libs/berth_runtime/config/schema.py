@@ -164,6 +164,7 @@ class Pool(HostRuleSettings):
     name: Name
     purpose: str = ""
     dru_mode: Literal["default", "gpu"] = "default"
+    usage_half_life_seconds: float | None = Field(default=None, gt=0)
     keep_room_after_seconds: float = Field(default=300, gt=0)
     default_time_limit_seconds: int | None = Field(default=None, ge=1, lt=2**31)
     max_time_limit_seconds: int | None = Field(default=None, ge=1, lt=2**31)

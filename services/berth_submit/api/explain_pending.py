@@ -81,6 +81,7 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
         response.place = position.place
         response.summary += f'; it is number {position.place:,} of {position.waiting:,} in the pool "{row.pool}"'
         response.summary += f", with a DRU of {position.dru:.2f}" if position.dru else ""
+        response.summary += f", of which {position.past_dru:.2f} is past usage" if position.past_dru else ""
     return response
 
 

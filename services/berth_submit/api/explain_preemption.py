@@ -25,7 +25,8 @@ async def say_why_none_is_evicted(
     held = drus.pop(owner, Fraction(0))
     if not drus:
         return
-    settings, highest, own = pool.preemption, max(drus.values()), Fraction(standing.dru).limit_denominator()
+    settings, highest = pool.preemption, max(drus.values())
+    own = Fraction(standing.dru - standing.past_dru).limit_denominator()  # Preemption leaves past usage out.
     threshold, margin = settings.safe_dru_threshold, settings.min_dru_diff
     resource = RANKED_RESOURCES[pool.dru_mode][0]
 
@@ -59,5 +60,5 @@ async def say_why_none_is_evicted(
     else:
         cause = f"{nobody}, which is not above its own {float(own):.2f} by more than the minDruDiff of {margin:g}"
         remedy = f"{ask} lower the pool's minDruDiff, or to raise its share with {set_share(owner)}."
-    response.summary += f"; {cause}"
+    response.summary += f"; {cause}" + (" (past usage does not count in preemption)" if standing.past_dru else "")
     response.remedy = remedy

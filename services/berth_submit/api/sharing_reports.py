@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from berth_api.v1 import sharing_pb2 as pb
-from berth_core.queue.limits import COUNT, DEFAULT_USER, WHOLE_POOL, Limit, Limits, dominant_share
+from berth_core.queue.limits import COUNT, DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit, Limits, dominant_share
+from berth_core.queue.past_usage import Means, past_dru
 from berth_core.syntax.quantities import MAX_AMOUNT
 from berth_ledger.db.database import Transaction
-from berth_ledger.sharing import job_counts, limits, pools, usage
+from berth_ledger.sharing import job_counts, limits, past_usage, pools, usage
 from berth_ledger.sharing.limits import LimitKind
 from berth_runtime.config.schema import Pool
 from berth_submit.reply_size import fitting
@@ -59,15 +60,21 @@ def of_limit(transaction: Transaction, kind: LimitKind, owner: str, scope: Scope
 
 
 def of_usage(transaction: Transaction, owner: str | None, scope: Scope, after: str) -> pb.GetUsageResponse:
-    """Report on one owner, or with None on a page of the users who have jobs or limits."""
+    """Report on one owner, or with None on a page of the users who have jobs, limits or past usage."""
     names, only = [pool.name for pool in scope.pools], None if owner is None else [owner]
     shares = {name: limits.in_force(transaction, LimitKind.SHARE, name, only) for name in names}
     quotas = {name: limits.in_force(transaction, LimitKind.QUOTA, name, only) for name in names}
     used, unfinished = usage.of_open_runs(transaction, names, owner), job_counts.by_pool(transaction, owner)
+    pasts = {
+        pool.name: past_usage.means(transaction, pool.name, None if owner == WHOLE_POOL else only)
+        for pool in scope.pools
+        if pool.usage_half_life_seconds
+    }
 
     def in_pool(user: str, pool: Pool) -> pb.Usage:
         amounts = used[pool.name][user] if pool.name in used else Counter()
         share = _limit_of(shares[pool.name], user)
+        past = _past_of(pasts[pool.name], user, pool.dru_mode) if pool.name in pasts else None
         return pb.Usage(
             pool=pool.name,
             used={resource: min(amount, MAX_AMOUNT) for resource, amount in amounts.items()},
@@ -76,12 +83,14 @@ def of_usage(transaction: Transaction, owner: str | None, scope: Scope, after: s
             dru=float(dominant_share(amounts, share, pool.dru_mode)),
             queued=unfinished[pool.name][user] - amounts[COUNT],
             running=amounts[COUNT],
+            past_used=past,
+            past_dru=None if past is None else past_dru(past, share, pool.dru_mode),
         )
 
     known = {
         user
         for name in names
-        for by_user in (shares[name].records, quotas[name].records, unfinished[name])
+        for by_user in (shares[name].records, quotas[name].records, unfinished[name], pasts.get(name, ()))
         for user in by_user
     }
     users = only or sorted(user for user in known - {WHOLE_POOL} if user > after)
@@ -90,6 +99,11 @@ def of_usage(transaction: Transaction, owner: str | None, scope: Scope, after: s
         for user in users
     )
     return pb.GetUsageResponse(reports=reports, next_page_token=reports[-1].user if len(users) > len(reports) else "")
+
+
+def _past_of(means: Means, owner: str, mode: str) -> dict[str, float]:
+    parts = means.values() if owner == WHOLE_POOL else [means.get(owner, {})]
+    return {name: total for name in (COUNT, *RANKED_RESOURCES[mode]) if (total := sum(p.get(name, 0) for p in parts))}
 
 
 def _limit_of(in_force: Limits, owner: str) -> Limit:

@@ -158,6 +158,7 @@ class Dispatcher:
         message = sampler_pb2.Standing(job_id=job_id)
         if position := self._queue.ranking.position(job_id):
             message.place, message.waiting, message.dru = position.place, position.waiting, position.dru
+            message.past_dru = position.past_dru
             if excess := position.excess:
                 message.excess.pool_wide, message.excess.resource = excess.pool_wide, excess.resource
                 for name in ("asked", "used", "ahead", "limit"):

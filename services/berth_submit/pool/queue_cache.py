@@ -8,7 +8,6 @@ from typing import Any
 from berth_core.framework.interface import QueuedJob, Sort
 from berth_core.model import JobState, decode_shape
 from berth_core.queue.backoff import SchedulingKey
-from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.label_keys import LabelKeys
 from berth_core.syntax.selected_labels import SelectedLabels
@@ -18,7 +17,7 @@ from berth_ledger.events import event_log
 from berth_ledger.jobs import evictions, queue_rows
 from berth_ledger.jobs.queue_rows import QueueRows, WaitingGang
 from berth_ledger.jobs.templates import StoredTemplate
-from berth_ledger.sharing import holds
+from berth_ledger.sharing import holds, past_usage
 from berth_ledger.sharing.holds import Hold
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.config.schema import Pool
@@ -29,6 +28,7 @@ from berth_submit.store import Store
 _LOAD_PAGE = 20_000
 _BURST_SECONDS, _REST_SECONDS = 0.002, 0.001
 _REKEYED_AT_ONCE, _REKEY_PAUSE_SECONDS = 2000, 0.002
+_PAST_READS_PER_HALF_LIFE, _SHORTEST_PAST_PAUSE, _LONGEST_PAST_PAUSE = 1000, 0.25, 10.0
 _ENDS = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
 
 
@@ -63,6 +63,8 @@ class QueueCache:
         ledger = self.store.ledger
         self._applied = self._cursor = await ledger.read(event_log.latest)
         await self._read_policy()
+        if self.pool.usage_half_life_seconds:
+            await self._read_past()
         await self._read_holds()
         last = 0
         while True:
@@ -74,6 +76,13 @@ class QueueCache:
 
     async def follow(self) -> None:
         await until_first_ends(self._follow_events(), self._follow_slow_lane())
+
+    async def follow_past(self, half_life: float) -> None:
+        """Past usage changes with time alone, so no event tells of it."""
+        pause = min(max(half_life / _PAST_READS_PER_HALF_LIFE, _SHORTEST_PAST_PAUSE), _LONGEST_PAST_PAUSE)
+        while True:
+            await asyncio.sleep(pause)
+            await self._read_past()
 
     async def _follow_events(self) -> None:
         queue, lane = self.queue, self._slow_lane
@@ -188,8 +197,15 @@ class QueueCache:
     async def _read_policy(self) -> None:
         state, shares, quotas = await self.store.ledger.read(queue_rows.policy, self.pool.name)
         self.active = state is PoolState.ACTIVE
-        self.queue.set_policy(Policy(shares, quotas, self.pool.dru_mode))
+        policy = self.queue.ranking.policy
+        self.queue.set_policy(policy._replace(shares=shares, quotas=quotas, dru_mode=self.pool.dru_mode))
         self.changed.set()
+
+    async def _read_past(self) -> None:
+        means = await self.store.ledger.read(past_usage.means, self.pool.name)
+        self.queue.set_policy(self.queue.ranking.policy._replace(past_usage=means))
+        if self.queue.over_pool_quota:  # Only there can a new order let a job start with no new room.
+            self.changed.set()
 
     def _add(self, rows: QueueRows, outdated: Container[int] = ()) -> Steps[None]:
         """Only the last step changes the queue, so that jobs which come together are ranked together."""

@@ -1,5 +1,7 @@
 """Ranking, quotas and kept room, as users meet them."""
 
+import re
+
 import pytest
 
 import berth
@@ -18,8 +20,10 @@ def module_mesh(tmp_path_factory):
         *FAIR_NODES,
         *((f"gpu-{number}", EIGHT_GPUS, {"berth/pool": "gpu"}) for number in range(2)),
         *((name, {"cpu": 8}, {"berth/pool": "evict", "host": name}) for name in ("h1", "h2")),
+        ("one", {"cpu": 4}, {"berth/pool": "past"}),
     ]
     pools = [{"name": "fair"}, {"name": "gpu", "keepRoomAfterSeconds": 0.5}, {"name": "evict", "preemption": EAGER}]
+    pools.append({"name": "past", "usageHalfLifeSeconds": 300, "keepRoomAfterSeconds": 3600})
     with Mesh(folder, {"clusters": [simulated(folder, "east", nodes)], "pools": pools, "defaultPool": "fair"}) as mesh:
         yield mesh
 
@@ -43,6 +47,31 @@ def test_a_newcomer_goes_ahead_of_100_000_queued_jobs(mesh):
     reach(admin, newcomer, "running")
     assert admin.usage(pool="fair", whole_pool=True).queued == 100_000
     admin.cancel(sweeps)
+
+
+def test_with_a_half_life_a_job_that_has_ended_puts_its_user_behind_a_newcomer(mesh):
+    admin, old, new = mesh.client(), mesh.client(as_user="old"), mesh.client(as_user="new")
+    old.wait(old.submit(work("past", seconds=0.2, cpu=4)), timeout=60)
+    blocker = reach(admin, admin.submit(work("past", cpu=4)), "running").id
+    earlier, later = old.submit(work("past", cpu=4)), new.submit(work("past", cpu=4))
+    wait_until(lambda: admin.explain(earlier).place == 2)
+    admin.cancel(blocker)
+    reach(admin, later, "running")
+
+    set_limit(admin, "share", "old", "past", cpu="1m")  # So small that a short run shows.
+    usage = old.usage()
+    assert (usage.past_dru, usage.pools["past"].used) == (None, {})
+    past = usage.pools["past"]
+    assert past.past_dru == past.past_used["cpu"] == pytest.approx(4000 * past.past_used["count"])
+
+    def why_agrees():
+        found = re.search(r"a DRU of ([\d.]+), of which ([\d.]+) is past usage", old.explain(earlier).summary)
+        now = old.usage(pool="past").past_dru
+        return found and [float(found[1]) - 4000, float(found[2])] == pytest.approx([now, now], rel=0.02)
+
+    wait_until(why_agrees)
+    table = mesh.cli("usage", "--all", "--pool", "past").stdout
+    assert re.search(r"PAST-DRU +PAST-USED\n(?s:.*)old +past .* [\d.]+ +count=[\d.]+,cpu=[\d.]+,memory=", table)
 
 
 def test_small_jobs_do_not_starve_a_large_gang(mesh):

@@ -9,9 +9,10 @@ from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
-    from berth._types import Limit, LimitKind, LimitReport
+    from berth._types import Limit, LimitKind, LimitReport, Usage
 
 _EVERYONE = "(all)"  # No user's name has brackets.
+_PAST_COLUMNS = ("PAST-DRU", "PAST-USED")
 
 
 def _not_blank(text: str | None) -> str | None:
@@ -108,12 +109,14 @@ def usage(
         else:
             reports = (client.usage(user or "", pool=pool or "", whole_pool=whole_pool),)
     if output == "table":
+        with_past = any(each.past_dru is not None for report in reports for each in report.pools.values())
         print_table(
-            ("USER", "POOL", "RUNNING", "QUEUED", "DRU", "USED", "SHARE", "QUOTA"),
+            ("USER", "POOL", "RUNNING", "QUEUED", "DRU", "USED", "SHARE", "QUOTA", *_PAST_COLUMNS * with_past),
             (
                 (
                     *(report.user or _EVERYONE, each.pool, each.running, each.queued, f"{each.dru:.2f}"),
                     *map(_written, (each.used, each.share, each.quota)),
+                    *_past_cells(each) * with_past,
                 )
                 for report in reports
                 for each in report.pools.values()
@@ -167,6 +170,19 @@ def _rows(limit: "Limit") -> Iterator[tuple[object, ...]]:
         change = limit.changes.get(resource)
         origin = (change.user, change.time, change.reason) if change else (None, None, None)
         yield (resource, format_amount(resource, amount), "own" if resource in limit.own else "default", *origin)
+
+
+def _past_cells(usage: "Usage") -> tuple[str, str]:
+    from berth_core.model import CPU
+    from berth_core.syntax.quantities import format_measured, is_bytes
+
+    def written(resource: str, mean: float) -> str:
+        if is_bytes(resource):
+            return format_measured(round(mean))
+        return f"{mean / 1000 if resource == CPU else mean:.2f}"
+
+    means = ",".join(f"{resource}={written(resource, mean)}" for resource, mean in usage.past_used.items())
+    return "" if usage.past_dru is None else f"{usage.past_dru:.2f}", means
 
 
 def _written(amounts: Mapping[str, int]) -> str:
