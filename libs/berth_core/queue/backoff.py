@@ -41,6 +41,10 @@ class SchedulingKey(NamedTuple):
     topology_key: str = ""
     holder: int = 0  # The job's own id, if room is kept for it.
 
+    def seconds(self) -> float:
+        """Return the longest that it can hold its room."""
+        return max(decode_shape(shape).seconds or math.inf for shape in self.shapes)
+
     def charge(self) -> Counter[str]:
         if len(self.shape_indexes) == 1:
             return charge_of(decode_shape(self.shapes[0]))

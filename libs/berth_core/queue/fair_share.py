@@ -5,7 +5,7 @@ Amounts of several resources are packed side by side into one integer, a weight,
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -193,6 +193,17 @@ class Ranking(Generic[C]):
     def in_order(self, *, within_quota: bool) -> Iterator[Rank[C]]:
         """Yield the waiting jobs that are not infeasible. Nothing may change meanwhile."""
         return heapq.merge(*(self._walk(account, within_quota) for account in self.accounts.values()))
+
+    def firsts(self, skipping: Container[int]) -> list[Rank[C]]:
+        """Return each user's first job of those that `in_order` yields within quotas, in rank order."""
+        walks = (self._walk(account, within_quota=True) for account in self.accounts.values())
+        return sorted(filter(None, (next((r for r in walk if r.job_id not in skipping), None) for walk in walks)))
+
+    def standing(self, account: Account) -> tuple[float, float]:
+        """Return the DRU and the number of a user's running jobs, both with their past."""
+        total = account.running.total
+        dru = max(((total >> share.shift & _FIELD) / share.limit for share in account.share), default=0.0)
+        return dru + account.past.dru, (total & _FIELD) + account.past.jobs
 
     def pool_cutoff(self, jobs: int) -> tuple[Rank[C] | None, bool]:
         """Look at so many jobs for the first that the pool's quota keeps out.

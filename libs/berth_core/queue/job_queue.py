@@ -81,6 +81,7 @@ class JobQueue:
         self._in_flight: dict[int, _Entry] = {}
         self._delayed: list[tuple[float, _Entry]] = []
         self._interrupted = False
+        self._holder_keys = 0
 
     @property
     def in_flight(self) -> int:
@@ -115,6 +116,7 @@ class JobQueue:
         if key_queue is None:
             key_queue = self.key_queues[key] = KeyQueue.of(key)
             self.backoff.open.add(key_queue)
+            self._holder_keys += bool(key.holder)
         user_queue = key_queue.user_queues.get(user)
         if user_queue is None:
             if len(self.ranking.accounts) == 1:  # A lone user's next job has no true rank.
@@ -181,6 +183,7 @@ class JobQueue:
 
         A gang counts as its members, and only the first may take the batch past a limit. A job or gang for which room
         is kept is a batch by itself. It follows the one batch of all others unless it ranks before them all.
+        While there is such a job, users whose turns tie go by their time limits, so that the shortest backfills first.
         """
         self._advance(now)
         next_jobs, open_keys, generation = self._next_jobs, self.backoff.open, self.backoff.capacity_generation
@@ -189,6 +192,7 @@ class JobQueue:
         key_queues: dict[KeyQueue, int] = {}
         alone: list[Batch] = []
         shapes: set[tuple[bytes, bool]] = set()
+        ranks: list[_Rank] | None = [] if self._holder_keys and len(self.ranking.accounts) > 1 else None
         leading = members = 0
         # Jobs that rank before the cutoff are known to fit the pool's quota. At first, none is.
         cutoff: _Rank | None = None
@@ -222,6 +226,8 @@ class JobQueue:
                         break
                     job_ids.append(entry.job_id)
                     indexes.append(key_queues.setdefault(key_queue, len(key_queues)))
+                    if ranks is not None:
+                        ranks.append(rank)
                 self._in_flight[entry.job_id] = entry
                 key_queue.allowance -= 1
                 if key_queue.allowance <= 0:
@@ -233,6 +239,10 @@ class JobQueue:
                 break
             heappop(next_jobs)
             self._rank_next(user_queue.account)
+        if ranks:
+            ranks.sort(key=lambda each: (each.dru, each.jobs_ahead, each.entry.claim.key_queue.key.seconds()))
+            job_ids = [each.entry.job_id for each in ranks]
+            indexes = [key_queues[each.entry.claim.key_queue] for each in ranks]
         counts = Counter(indexes)
         demands = [KeyDemand(each.key, counts[index], each.wide) for each, index in key_queues.items()]
         together = [Batch(job_ids, indexes, demands, generation)] if job_ids else []
@@ -269,6 +279,7 @@ class JobQueue:
         stored = {each: each.jobs for queue in self.key_queues.values() for each in queue.user_queues.values()}
         assert counted == stored, "jobs in each user queue"
         assert self.key_queues == {each.key_queue.key: each.key_queue for each in counted}, "key queues"
+        assert self._holder_keys == sum(bool(key.holder) for key in self.key_queues), "keys of holders"
         assert all(each.infeasible == each.key_queue.infeasible for each in counted), "verdicts of infeasibility"
         delayed = {entry.job_id: time for time, entry in self._delayed if waiting.get(entry.job_id) is entry}
         assert delayed == self.not_before, "delayed jobs"
@@ -397,6 +408,7 @@ class JobQueue:
             del key_queue.user_queues[user_queue.account.user]
             if not key_queue.user_queues:
                 del self.key_queues[key_queue.key]
+                self._holder_keys -= bool(key_queue.key.holder)
                 self._passed_over.pop(key_queue, None)
                 self.backoff.forget(key_queue)
         elif len(user_queue.heap) > 2 * user_queue.jobs + 64:

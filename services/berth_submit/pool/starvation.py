@@ -1,19 +1,20 @@
-"""Keeps freed room for the first job of a pool's queue, once it has been passed over for too long."""
+"""Asks the agents for the nodes of the jobs that the RoomKeeper chooses, and stores their holds."""
 
 import asyncio
 import itertools
+import math
 import time
 
 from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_SOONEST, FindRoomRequest
+from berth_core.placement.dry_run import Room
+from berth_core.queue.room_keeper import RoomKeeper, soonest_cluster
 from berth_ledger.jobs import evictions
 from berth_ledger.sharing.holds import HoldKind
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.feasibility import FeasibilityChecker
 from berth_submit.pool.queue_cache import QueueCache
 
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 5.0
 _JUDGED_AT_ONCE = 256
-_MOST_HOLDERS = 8
 
 
 class StarvationGuard:
@@ -22,39 +23,35 @@ class StarvationGuard:
         self._queue = queue_cache.queue
         self._dry_run = dry_run
         self._feasibility = feasibility
-        # When each job was first seen at the head. It need not stay there: ranks shift as other jobs come and go.
-        self._first_since: dict[int, float] = {}
+        self._keeper = RoomKeeper(self._queue, queue_cache.pool.keep_room_after_seconds)
 
     async def run(self, lock: asyncio.Lock) -> None:
-        patience = self._queue_cache.pool.keep_room_after_seconds
         while True:
-            await asyncio.sleep(min(max(patience / 10, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
+            await asyncio.sleep(self._keeper.interval)
             if self._queue_cache.active:
                 async with lock:
-                    await self._look(patience)
+                    await self._look()
 
-    async def _look(self, patience: float) -> None:
-        queue, holds = self._queue, self._queue_cache.holds
-        holders = [holder for holder, rows in holds.items() if rows[0].kind == HoldKind.PASSED_OVER]
-        for holder in holders:
-            position = queue.ranking.position(holder)
-            if position is None or position.excess or not await self._keep(holder):
+    async def _look(self) -> None:
+        keeper = self._keeper
+        for holder in self._holders():
+            if not (keeper.may_hold(holder) and await self._keep(holder)):
                 await self._queue_cache.withdraw(holder)
-        self._first_since = {job_id: since for job_id, since in self._first_since.items() if job_id in queue}
-        in_order = (rank.entry for rank in queue.ranking.in_order(within_quota=True))
-        first = itertools.islice((each for each in in_order if each.job_id not in queue.not_before), _JUDGED_AT_ONCE)
-        if (leader := next(first, None)) is None or (head := leader.job_id) in holds:
-            return
+        # Jobs that start at once cost no question to the agents.
+        if lasting := [each for each in keeper.firsts if each.job_id in self._queue]:
+            in_order = (rank.entry for rank in self._queue.ranking.in_order(within_quota=True))
+            entries = (*lasting, *itertools.islice(in_order, _JUDGED_AT_ONCE))
+            await self._feasibility.judge([entry.claim.key_queue for entry in entries])
         now = time.monotonic()
-        since = self._first_since.setdefault(head, now)
-        if since == now or await self._feasibility.judge([entry.claim.key_queue for entry in (leader, *first)]):
-            return
-        position = queue.ranking.position(head) if now - since >= patience and len(holders) < _MOST_HOLDERS else None
-        if position and not position.excess:
-            await self._keep(head)
+        keeper.look(now, self._holders())
+        if (job_id := keeper.next_holder(now)) is not None and await self._keep(job_id):
+            keeper.note_hold(job_id)
+
+    def _holders(self) -> list[int]:
+        return [holder for holder, rows in self._queue_cache.holds.items() if rows[0].kind == HoldKind.PASSED_OVER]
 
     async def _keep(self, job_id: int) -> bool:
-        """Hold the nodes that are closest to having room, and say whether the job has a hold that is of use."""
+        """Hold the nodes that will have room first, and say whether the job has a hold that is of use."""
         if (entry := self._queue.ranking.waiting.get(job_id)) is None:
             return False
         job_ids, held = self._queue_cache.job_ids(job_id), self._queue_cache.holds.get(job_id, [])
@@ -63,10 +60,13 @@ class StarvationGuard:
             question=ROOM_QUESTION_SOONEST, seekers=[write_pending(entry.claim.key_queue.key, job_ids)]
         )
         answers = await self._dry_run.ask(lambda _: question)
-        rooms = {cluster: room for cluster, room in answers.items() if room and room.nodes}
-        if not rooms:
+        rooms = {
+            name: Room(room.nodes, (), room.shortfall, room.start_in if room.HasField("start_in") else math.inf)
+            for name, room in answers.items()
+            if room
+        }
+        if (cluster := soonest_cluster(rooms, here)) is None:
             return here in answers and answers[here] is None
-        cluster = min(rooms, key=lambda name: (rooms[name].shortfall, name != here))
         nodes = dict(zip(job_ids, rooms[cluster].nodes, strict=True))
         # A new hold would hide the room that is being freed for another job. That job soon starts, so this can wait.
         being_freed = {
