@@ -279,6 +279,7 @@ class Hold(Value, frozen=True):
     holder_id: int  # The job's gang, or the job itself.
     node: str
     shape: Shape
+    lends: bool = False  # Other jobs may use the room if that does not put off the holder's start.
 
 
 # The troubles that last. On a silent node, what was last heard of a run may no longer be true.

@@ -6,9 +6,11 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from berth_core.cache.what_if import keeping, kept_by
+from berth_core.cache.ends import Ends, Timeline
+from berth_core.cache.timetable import Timetable
+from berth_core.cache.what_if import kept_by
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
-from berth_core.framework.node_table import Catalog, Ints, Kept, Nodes
+from berth_core.framework.node_table import Catalog, Ints, Kept, Mask, Nodes
 from berth_core.framework.residents import Residents
 from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, NodeTerm, Rules, Shape
 from berth_core.syntax.selected_labels import SelectedLabels, SelectorCounts, selectors_of
@@ -38,7 +40,9 @@ class NodeCache:
         self.holds: dict[int, Hold] = {}  # By job.
         self._held_selectors = SelectorCounts()
         self._claims: dict[str, int] = {}  # The reservations that have taken a hold's place, with their jobs.
+        self._ends = Ends()
 
+        self._timetable: list[Timetable | None] = []  # Of the holds that lend, once that has been worked out.
         self._kept: list[Kept | None] = []  # What the holds come to, once that has been worked out.
         self._best_catalog: tuple[Catalog, Catalog] | None = None  # After the catalog that it was made from.
         self._laid_out = True
@@ -49,6 +53,7 @@ class NodeCache:
         self._used = self._capacity.copy()
         self._last_used = np.zeros(0)  # NaN until the node is first looked at.
         self._by_rules = Residents()
+        self._ends.lay_out(len(self._resources))
 
     def set_nodes(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -112,12 +117,17 @@ class NodeCache:
             self._holds_changed([self.holds[job_id] for job_id in claims.values()])
 
     def add(self, keys: Sequence[str], nodes: Sequence[str], shapes: Sequence[Shape], now: float | None = None) -> None:
-        """Charge new residents to their nodes. With `now`, those count as just given a job."""
+        """Charge new residents to their nodes. With `now` they start then, and without it they have no known end."""
         self._residents.update(zip(keys, zip(nodes, shapes, strict=True), strict=True))
         self.counter += 1
         rows = self._charge(nodes, shapes, 1)
         if now is not None:
             self._last_used[rows] = now
+            for key, shape in zip(keys, shapes, strict=True):
+                if shape.seconds:
+                    self._ends.put(key, now + shape.seconds)
+        elif self.holds:
+            self._note_start_times(nodes)
         if keys:
             self._note_arrival()
 
@@ -129,7 +139,30 @@ class NodeCache:
         self._by_rules.add(shape.rules, {row: 1})
         self._used[:, row] += amounts
         self._last_used[row] = now
+        if shape.seconds:
+            self._ends.put(key, now + shape.seconds)
         self._note_arrival()
+
+    def set_starts(self, starts: Mapping[str, float]) -> None:
+        """Count these residents' time limits from other moments, on the clock of `now`. Others' keys are ignored."""
+        nodes = []
+        for key, start in starts.items():
+            if (resident := self._residents.get(key)) and resident[1].seconds:
+                self._ends.put(key, start + resident[1].seconds)
+                nodes.append(resident[0])
+        if nodes:
+            self.counter += 1
+            self._note_start_times(nodes)
+
+    def start_of(self, key: str) -> float | None:
+        """Return the moment from which a resident's time limit counts, if it has one."""
+        end = self._ends.times.get(key)
+        return None if end is None else end - self.shape_of(key).seconds
+
+    def _note_start_times(self, nodes: Iterable[str]) -> None:
+        """A change on a held node may put its holder's start off, and so let longer jobs in."""
+        if held := {hold.node for hold in self.holds.values() if hold.lends}.intersection(nodes):
+            self._note_room(held)
 
     def _note_arrival(self) -> None:
         if self.awaits_arrival:
@@ -141,12 +174,18 @@ class NodeCache:
         residents = self._residents
         for old, new in keys:
             residents[new] = residents.pop(old)
+        if self._ends.times:
+            for old, new in keys:
+                self._ends.rename(old, new)
         if self._claims:
             renamed = dict(keys)
             self._claims = {renamed.get(key, key): job_id for key, job_id in self._claims.items()}
 
     def remove(self, keys: Iterable[str]) -> None:
         """Free the room of those that hold any."""
+        if self._ends.times:
+            for key in (keys := list(keys)):
+                self._ends.remove(key)
         gone = [resident for key in keys if (resident := self._residents.pop(key, None)) is not None]
         if gone:
             nodes, shapes = zip(*gone, strict=True)
@@ -173,7 +212,27 @@ class NodeCache:
 
     def view(self, now: float, holders: Set[int] = frozenset()) -> Nodes:
         """Return the nodes with held room hidden, except that of these jobs. A view is good until the next change."""
-        return keeping(self.actual(now), self.kept(holders)) if self.holds else self.actual(now)
+        nodes = self.actual(now)
+        if not self.holds or (kept := self.kept(holders)) is None:
+            return nodes
+        free = nodes.free - kept.amounts
+        if timetable := self._current_timetable(nodes):
+            start_in = dict(zip(timetable.holder_ids, np.maximum(timetable.starts - now, 0).tolist(), strict=True))
+            kept = kept._replace(lending=timetable.lending(free, now, holders), start_in=start_in)
+        return replace(nodes, free=free, kept=kept)
+
+    def timeline(self, among: Mask) -> Timeline:
+        """Return the runs that have a known end, on some nodes of the latest view."""
+        return self._ends.timeline(self.locate, self._resources, among)
+
+    def _current_timetable(self, actual: Nodes) -> Timetable | None:
+        if not self._timetable:
+            kept = self.kept()
+            lending = [(row, hold) for row, hold in kept.holds if hold.lends] if kept else []
+            self._timetable = [Timetable(lending, self._resources, len(self._rows)) if lending else None]
+        if (timetable := self._timetable[0]) and timetable.counter != self.counter:
+            timetable.update(actual.free, self.timeline(timetable.held), self.counter)
+        return timetable
 
     def kept(self, holders: Set[int] = frozenset(), newer: Sequence[Hold] = ()) -> Kept | None:
         """Return what is kept for all but these jobs. Each of the `newer` holds replaces any other of its job."""
@@ -248,7 +307,7 @@ class NodeCache:
         return node.labels.get(POOL_LABEL, self._default_pool)
 
     def _holds_changed(self, holds: Iterable[Hold]) -> None:
-        self._kept = []
+        self._kept, self._timetable = [], []
         self._note_room([hold.node for hold in holds])
 
     def _note_room(self, names: Iterable[str]) -> None:
@@ -299,7 +358,8 @@ class NodeCache:
         self._last_used = np.append(self._last_used, np.nan)[[self._rows.get(name, -1) for name in self._nodes]]
         self._rows = {name: row for row, name in enumerate(self._nodes)}
         self._catalog = None
-        self._by_rules, self._kept = Residents(), []
+        self._by_rules, self._kept, self._timetable = Residents(), [], []
+        self._ends.lay_out(len(self._resources))
         self._laid_out = True
         residents = self._residents.values()
         self._charge([node for node, _ in residents], [shape for _, shape in residents], 1)

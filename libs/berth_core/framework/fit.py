@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from berth_core.framework.lending import Lending, room_rows, start_times
 from berth_core.framework.node_table import Ints, Mask
 from berth_core.model import Shape
 
@@ -32,8 +33,13 @@ def count_slots(requests: Ints, free: Ints, most: int = MAX_COLUMN_AMOUNT) -> In
     return slots
 
 
-def request_matrix(shapes: Sequence[Shape], resources: Sequence[str]) -> tuple[Ints, list[int]]:
-    """Return the requests with shape (resources, jobs), and the jobs that ask for a resource that is not listed."""
+def request_matrix(
+    shapes: Sequence[Shape], resources: Sequence[str], times: Sequence[float] = ()
+) -> tuple[Ints, list[int]]:
+    """Return the requests with shape (resources, jobs), and the jobs that ask for a resource that is not listed.
+
+    Each of the holders' start `times` adds a block of rows, with the requests of the jobs that may still run then.
+    """
     rows = {resource: [0] * len(shapes) for resource in resources}
     unlisted = []
     for index, shape in enumerate(shapes):
@@ -43,4 +49,14 @@ def request_matrix(shapes: Sequence[Shape], resources: Sequence[str]) -> tuple[I
                 unlisted.append(index)
             else:
                 row[index] = amount
-    return np.array(list(rows.values()), dtype=np.int64).reshape(len(resources), len(shapes)), unlisted
+    requests = np.array(list(rows.values()), dtype=np.int64).reshape(len(resources), len(shapes))
+    if times:
+        seconds = np.array([shape.seconds or np.inf for shape in shapes])
+        requests = np.concatenate([requests, *(requests * (seconds > time) for time in times)])
+    return requests, unlisted
+
+
+def fit_with_lending(shapes: Sequence[Shape], resources: Sequence[str], free: Ints, lending: Lending) -> Mask:
+    """Return shape (jobs, nodes), where the jobs may borrow held room."""
+    times = start_times(lending)
+    return fit_table(request_matrix(shapes, resources, times)[0], room_rows(free, lending, times))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from berth_core.framework.lending import Lending
 from berth_core.model import Hold, Node, NodeTerm, Rules
 
 Mask = NDArray[np.bool_]
@@ -68,6 +69,8 @@ class Kept(NamedTuple):
     amounts: Ints  # Shape (resources, nodes).
     holds: Sequence[tuple[int, Hold]]
     choosy: Sequence[tuple[int, Hold]]  # Those with host ports, pod anti-affinity or host constraints.
+    lending: Lending | None = None
+    start_in: Mapping[int, float] = {}  # By holder that lends, in seconds. Infinity if it has no start time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +96,10 @@ class Nodes:
 
     def __len__(self) -> int:
         return len(self.catalog.nodes)
+
+    @property
+    def lending(self) -> Lending | None:
+        return None if self.kept is None else self.kept.lending
 
     def label(self, key: str) -> Column:
         """Return a label of every node, with None where a node lacks it."""

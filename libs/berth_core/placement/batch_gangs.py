@@ -225,7 +225,7 @@ class _Placer:
         for index in self._sources_to_search(need, progress):
             start = self._starts[index]
             if source := alone.source(self._sources[index], self._placed_in(index) if progress.has_rules else ()):
-                source.sample.free = self._matrix.free_now(index, source.sample.resources)
+                source = source._replace(sample=self._matrix.as_left(index, source.sample))
                 found = decide_together(self._pipeline, alone.pending, [source], 1, self._random)
                 if found.nodes:
                     rows = [start + source.sample.names.index(name) for name in found.nodes]

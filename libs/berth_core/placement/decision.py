@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from berth_core.framework.fit import count_slots, fit_table, request_matrix
 from berth_core.framework.interface import RoomScore
+from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Floats, Ints, Mask
 from berth_core.model import Shape
 from berth_core.placement.cluster_order import ClusterOrder, ClusterRanking
@@ -97,7 +98,7 @@ def conclude(matrix: "ScoreMatrix", jobs: Sequence[int], candidates: Ints, score
     return Choices(candidates, scores, names, matrix.source_of[origins], matrix.sampled, matrix.passed, headroom)
 
 
-def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list[Charged]:
+def charge_assumed(free: Ints, resources: Sequence[str], source: Source, times: Sequence[float]) -> list[Charged]:
     """Take earlier choices off a sample's room."""
     if not source.assumed:
         return []
@@ -109,7 +110,7 @@ def charge_assumed(free: Ints, resources: Sequence[str], source: Source) -> list
         here = found != NONE
         shapes, nodes = assumed.shape_indexes[here], found[here]
         used, columns = np.unique(shapes, return_inverse=True)
-        requests, _ = request_matrix([assumed.shapes[index] for index in used.tolist()], resources)
+        requests, _ = request_matrix([assumed.shapes[index] for index in used.tolist()], resources, times)
         for room, amounts in zip(free, requests[:, columns], strict=True):
             np.subtract.at(room, nodes, amounts)
         charged.append(Charged(assumed, shapes, nodes))
@@ -142,7 +143,9 @@ class ScoreMatrix:
         self, pipeline: Pipeline, shapes: Sequence[Shape], sources: Sequence[Source], random: np.random.Generator
     ) -> None:
         self._resources = tuple(dict.fromkeys(name for source in sources for name in source.sample.resources))
-        self._requests, _ = request_matrix(shapes, self._resources)
+        self._times = start_times(*(source.sample.lending for source in sources))
+        self._requests, _ = request_matrix(shapes, self._resources, self._times)
+        self._scored_requests = self._requests[: len(self._resources)]
         self._fitness = own_fitness(shapes)
         self.names = list(itertools.chain.from_iterable(source.sample.names for source in sources))
         self.size = len(self.names)
@@ -155,7 +158,7 @@ class ScoreMatrix:
 
         # A node's state is its scorers, its capacity and its room. Nodes in one state score alike.
         self._scorers: list[tuple[list[Weighted[RoomScore]], float]] = []
-        states = np.zeros((1 + 2 * len(self._resources), self.size), dtype=np.int64)
+        states = np.zeros((1 + len(self._resources) + len(self._requests), self.size), dtype=np.int64)
         fixed = np.full((len(shapes), self.size), -np.inf)
         scores = np.empty_like(fixed)
         start = 0
@@ -188,11 +191,12 @@ class ScoreMatrix:
             self._scorers.append(scorers)
         states[0] = self._scorers.index(scorers)
         capacity, free = self._split(states)
-        rows = [self._resources.index(name) for name in sample.resources]
-        capacity[rows], free[rows] = sample.capacity, sample.free
+        rows = self._rows_of(sample)
+        capacity[rows[: len(sample.resources)]] = sample.capacity
+        free[rows] = room_rows(sample.free, sample.lending, self._times)
 
         self._inter_pod.track(sample.rules, source.shape_indexes, start, scorers[1])
-        for assumed, earlier, nodes in charge_assumed(free, self._resources, source):
+        for assumed, earlier, nodes in charge_assumed(free, self._resources, source, self._times):
             if sample.rules:
                 indexes_now = {shape: index for index, shape in enumerate(shapes)}
                 for shape, node in zip(earlier.tolist(), nodes.tolist(), strict=True):
@@ -206,6 +210,11 @@ class ScoreMatrix:
         np.putmask(sums, ~members, -np.inf)
         fixed[indexes] = sums
 
+    def _rows_of(self, sample: Sample) -> list[int]:
+        """Return where the rows of a sample's room are in a state's."""
+        rows = [self._resources.index(name) for name in sample.resources]
+        return [block * len(self._resources) + row for block in range(1 + len(self._times)) for row in rows]
+
     def _split(self, states: Ints) -> tuple[Ints, Ints]:
         return states[1 : 1 + len(self._resources)], states[1 + len(self._resources) :]
 
@@ -213,7 +222,8 @@ class ScoreMatrix:
         """Return the part of the final score that depends on room, for nodes that have the same scorers."""
         scorers, weight = self._scorers[states[0, 0]]
         capacity, free = self._split(states)
-        scores = room_scores(scorers, self._resources, self._requests, capacity, free, self._fitness)
+        room = self._scored_requests, capacity, free[: len(capacity)]
+        scores = room_scores(scorers, self._resources, *room, self._fitness)
         return np.where(fit_table(self._requests, free), scores / weight, -np.inf)
 
     def choose(
@@ -274,12 +284,16 @@ class ScoreMatrix:
     def has_rules(self, shape: int) -> bool:
         return shape in self._inter_pod.restricted
 
-    def free_now(self, source: int, resources: Sequence[str]) -> Ints:
-        """Return the room that is left on one source's nodes, laid out as in its sample."""
+    def as_left(self, source: int, sample: Sample) -> Sample:
+        """Return one source's sample with the room that is left on its nodes."""
         states = self._states.copy()
         changed = np.frombuffer(b"".join(self._node_states.values()), dtype=np.int64)
         states[self.order[list(self._node_states)]] = changed.reshape(-1, states.shape[1])
-        return self._split(states[self.source_of == source].T)[1][list(map(self._resources.index, resources))]
+        room = self._split(states[self.source_of == source].T)[1][self._rows_of(sample)]
+        if sample.lending is None:
+            return replace(sample, free=room[: len(sample.resources)])
+        free, lending = sample.lending.split(room, self._times)
+        return replace(sample, free=free, lending=lending)
 
     def _score_ahead(self, state: Ints, steps: Ints) -> Iterator[tuple[bytes, Floats]]:
         """Score a node as it is, and as it will be if it goes on winning. Many states cost little more than one."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.framework.fit import request_matrix
+from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Floats, Ints
 from berth_core.placement.cluster_load import total_requests
 from berth_core.placement.cluster_order import ClusterOrder
@@ -82,10 +83,15 @@ class _Cluster:
         domains = np.zeros(len(sample.names), dtype=np.int64)
         if gang.topology_key:
             domains = domains_of(sample.nodes(), gang.topology_key)
-        members, requests = np.array(gang.members, dtype=np.int64), request_matrix(gang.shapes, sample.resources)[0]
-        self._sampled = Space(members, requests, eligible, sample.free, sample.rules, domains)
-        self._space = replace(self._sampled, free=sample.free.copy())
-        charge_assumed(self._space.free, sample.resources, source)
+        members, times = np.array(gang.members, dtype=np.int64), start_times(sample.lending)
+        requests, free = (
+            request_matrix(gang.shapes, sample.resources, times)[0],
+            room_rows(sample.free, sample.lending, times),
+        )
+        self._scored_requests = requests[: len(sample.resources)]
+        self._sampled = Space(members, requests, eligible, free, sample.rules, domains)
+        self._space = replace(self._sampled, free=free.copy())
+        charge_assumed(self._space.free, sample.resources, source, times)
 
     def options(self, source: int) -> Iterator[_Option]:
         held_rows = None
@@ -110,5 +116,7 @@ class _Cluster:
 
     def _score(self, columns: Ints, free: Ints) -> Floats:
         resources, capacity = self._sample.resources, self._sample.capacity[:, columns]
-        room = room_scores(self._scorers, resources, self._space.requests, capacity, free, self._fitness)
+        room = room_scores(
+            self._scorers, resources, self._scored_requests, capacity, free[: len(resources)], self._fitness
+        )
         return self._fixed[:, columns] + room

@@ -6,6 +6,7 @@ import numpy as np
 
 from berth_core.cache.node_cache import NodeCache
 from berth_core.framework.fit import fits, request_matrix
+from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Ints, Mask, Nodes
 from berth_core.model import Shape
 from berth_core.placement.diagnosis import counted
@@ -25,8 +26,21 @@ def take_room(
 
     The runs may use the room that is kept for the jobs in `holders`.
     """
-    rows = cache.rows(names)
-    clear = _clear_together(pipeline, cache.view(now, holders), rows, shapes)
+    return _take(cache, pipeline, keys, names, shapes, now, cache.view(now, holders))
+
+
+def _take(
+    cache: NodeCache,
+    pipeline: Pipeline,
+    keys: Sequence[str],
+    names: Sequence[str],
+    shapes: Sequence[Shape],
+    now: float,
+    nodes: Nodes,
+) -> dict[int, str]:
+    """Unless all runs are taken, the view is kept up. A new one would count a holder's runs beside its hold."""
+    rows, lending, times = cache.rows(names), nodes.lending, start_times(nodes.lending)
+    clear = _clear_together(pipeline, nodes, rows, shapes, times)
     if clear.all():
         cache.add(keys, names, shapes, now)
         return {}
@@ -36,15 +50,19 @@ def take_room(
     conflicts = {}
     rest = np.flatnonzero(~clear).tolist()
     # The view's residents follow the cache. Its room is a copy, which is kept up here, so that one view serves all.
-    nodes = cache.view(now, holders)
-    requests, unlisted = request_matrix([shapes[index] for index in rest], nodes.resources)
-    unfit = {rest[place] for place in unlisted}
-    for index, row, asked in zip(rest, rows[rest].tolist(), requests.T, strict=True):
+    requests, unlisted = request_matrix(shapes, nodes.resources, times)
+    amounts, unfit = requests[: len(nodes.resources)], set(unlisted)
+    np.subtract.at(nodes.free, (slice(None), rows[taken]), amounts[:, taken])
+    nodes.idle_seconds[rows[taken]] = 0
+    if lending:
+        lending.charge(rows[taken], amounts[:, taken], [shapes[i].seconds for i in taken])
+    for index, row in zip(rest, rows[rest].tolist(), strict=True):
         if row < 0:
             conflicts[index] = "the node is gone"
             continue
-        shape = shapes[index]
-        if index in unfit or not fits(asked, nodes.free[:, row]) or not pipeline.allows(shape, nodes, row):
+        shape, asked = shapes[index], amounts[:, index]
+        room = _room(nodes, rows[index : index + 1], times)[:, 0] if lending else nodes.free[:, row]
+        if index in unfit or not fits(requests[:, index], room) or not pipeline.allows(shape, nodes, row):
             found = next((found for found in pipeline.rejections(shape, nodes) if found.nodes[row]), None)
             if found is not None:
                 conflicts[index] = counted("the node", found.reason, singular=True)
@@ -52,6 +70,8 @@ def take_room(
         cache.add_one(keys[index], names[index], shape, asked, now)
         nodes.free[:, row] -= asked
         nodes.idle_seconds[row] = 0
+        if lending:
+            lending.charge(rows[index : index + 1], asked[:, None], [shape.seconds])
     return conflicts
 
 
@@ -65,10 +85,10 @@ def take_room_together(
     holders: Set[int] = frozenset(),
 ) -> dict[int, str]:
     """Like `take_room`, for a gang: if one member is in conflict then all are, and nothing is taken."""
-    waiting = list(range(len(keys)))
+    waiting, nodes = list(range(len(keys))), cache.view(now, holders)
     while waiting:  # A rule between members may let one in only after another.
         some = [keys[i] for i in waiting], [names[i] for i in waiting], [shapes[i] for i in waiting]
-        conflicts = take_room(cache, pipeline, *some, now, holders)
+        conflicts = _take(cache, pipeline, *some, now, nodes)
         if len(conflicts) == len(waiting):
             cache.remove(keys)
             rank = waiting[0]
@@ -77,7 +97,13 @@ def take_room_together(
     return {}
 
 
-def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequence[Shape]) -> Mask:
+def _room(nodes: Nodes, rows: Ints, times: Sequence[float]) -> Ints:
+    return room_rows(nodes.free[:, rows], nodes.lending.on(rows) if nodes.lending else None, times)
+
+
+def _clear_together(
+    pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequence[Shape], times: Sequence[float]
+) -> Mask:
     """Find the runs that pass in any order, which is nearly all, so that only the rest go one by one."""
     clear = rows >= 0
     if not clear.any():
@@ -85,7 +111,7 @@ def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequen
     distinct: dict[Shape, int] = {}
     columns = np.array([distinct.setdefault(shape, len(distinct)) for shape in shapes])
     listed = list(distinct)
-    requests, unlisted = request_matrix(listed, nodes.resources)
+    requests, unlisted = request_matrix(listed, nodes.resources, times)
     in_turn = np.zeros(len(listed), dtype=bool)
     in_turn[unlisted] = True
     for group in pipeline.alike(listed):
@@ -98,12 +124,12 @@ def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequen
     if not clear.any():
         return clear
     asked = requests[:, columns]
-    clear &= fits(asked, nodes.free[:, rows])
+    clear &= fits(asked, _room(nodes, rows, times))
 
     touched, places = np.unique(rows, return_inverse=True)
-    totals = np.zeros((len(nodes.resources), len(touched)), dtype=np.int64)
+    totals = np.zeros((len(requests), len(touched)), dtype=np.int64)
     for total, amounts in zip(totals, asked, strict=True):
         np.add.at(total, places[clear], amounts[clear])
-    roomy = fits(totals, nodes.free[:, touched])
+    roomy = fits(totals, _room(nodes, touched, times))
     roomy[places[~clear]] = False  # Keep the order among all the runs of a node.
     return roomy[places]

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from berth_core.framework.fit import fit_table, request_matrix
+from berth_core.framework.fit import fit_table, fit_with_lending, request_matrix
 from berth_core.framework.interface import RoomScore, SamplingStrategy
+from berth_core.framework.lending import Lending, room_now
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.framework.topology_domains import Kind
 from berth_core.model import Shape
@@ -56,6 +57,7 @@ class Sample:
     rules: Sequence[BatchRule] = ()
     details: tuple[Catalog, Floats] | None = None  # With the nodes' idle seconds.
     held_nodes: Sequence[str] = ()
+    lending: Lending | None = None
 
     def nodes(self) -> Nodes:
         """Return the table as plugins see it. The sample must have been taken with details."""
@@ -77,6 +79,9 @@ def eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) ->
 def _eligible_nodes(pipeline: Pipeline, shapes: Sequence[Shape], nodes: Nodes) -> Steps[tuple[Mask, Ints]]:
     requests, unlisted = request_matrix(shapes, nodes.resources)
     eligible = fit_table(requests, nodes.free)
+    if lending := nodes.lending:
+        held = lending.columns()
+        eligible[:, held] = fit_with_lending(shapes, nodes.resources, nodes.free[:, held], lending.on(held))
     eligible[unlisted] = False
     for group in pipeline.alike(shapes):
         if (allowed := pipeline.allowed(shapes[group[0]], nodes)) is not None:
@@ -101,9 +106,9 @@ def _eligible_together(
         for index in binds:
             shape = loosened[index]
             if field := {Kind.SPREAD: "spread", Kind.TOGETHER: "pod_affinity"}.get(rule.kind):
-                loosened[index] = Shape(shape.requests, msgspec.structs.replace(shape.rules, **{field: ()}))
+                loosened[index] = replace(shape, rules=replace(shape.rules, **{field: ()}))
             elif rule.kind is Kind.BALANCED:
-                loosened[index] = Shape(shape.requests, unbalanced(shape.rules))
+                loosened[index] = replace(shape, rules=unbalanced(shape.rules))
     eligible, requests = yield from _eligible_nodes(pipeline, loosened, nodes)
     return GangEligibility(eligible, requests, rules)
 
@@ -169,10 +174,11 @@ def _keep_best(
     """Cut the members of some shapes, named by index, down to so many."""
     # The shapes break ties alike, so that their best nodes overlap and the table stays small.
     noise = random.random(len(nodes)) * TIE_BREAK
+    free = room_now(nodes.free, nodes.lending)
     plentiful, step = list(limits), max(_SCORES_AT_ONCE // len(nodes), 1)
     for some in (plentiful[start : start + step] for start in range(0, len(plentiful), step)):
         fitness = own_fitness([shapes[index] for index in some])
-        room = requests[:, some], nodes.capacity, nodes.free
+        room = requests[:, some], nodes.capacity, free
         for index, scores in zip(
             some, room_scores(pipeline.room_scorers, nodes.resources, *room, fitness) + noise, strict=True
         ):
@@ -200,7 +206,7 @@ def _tabulate(
     table = np.flatnonzero(members.any(axis=0))
     if options.held_rows:
         table = np.union1d(table, options.held_rows)
-    details = None
+    details, lending = None, nodes.lending.on(table) if nodes.lending else None
     if options.details:
         sampled = [nodes.catalog.nodes[row] for row in table.tolist()]
         details = Catalog(sampled, nodes.catalog.default_pool), nodes.idle_seconds[table]
@@ -218,6 +224,7 @@ def _tabulate(
         rules=on_nodes(rules, table),
         details=details,
         held_nodes=[nodes.catalog.nodes[row].name for row in options.held_rows],
+        lending=lending if lending and len(lending.columns()) else None,
     )
 
 
@@ -252,6 +259,6 @@ def every_node(nodes: Nodes) -> Sample:
 
 def _eligible_once_level(pipeline: Pipeline, shape: Shape, nodes: Nodes) -> Mask:
     """Include the domains that are too full now, since they open up as the batch fills the others."""
-    unspread = Shape(shape.requests, msgspec.structs.replace(unbalanced(shape.rules), spread=()))
+    unspread = replace(shape, rules=replace(unbalanced(shape.rules), spread=()))
     eligible: Mask = eligible_nodes(pipeline, [unspread], nodes)[0][0]
     return eligible

@@ -1,0 +1,38 @@
+"""The nodes on which a job or a gang could start first, going by the time limits of the runs."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from berth_core.cache.node_cache import NodeCache
+from berth_core.cache.what_if import Load, keeping, with_only
+from berth_core.framework.node_table import Nodes
+from berth_core.model import Hold
+from berth_core.placement.dry_run import DryRun, Outlook, PendingJobs, Room
+from berth_core.placement.pipeline import Pipeline
+
+
+def soonest_room(
+    cache: NodeCache,
+    pipeline: Pipeline,
+    pending: PendingJobs,
+    job_ids: Sequence[int],
+    now: float,
+    *,
+    emptied: Nodes | None = None,
+    barred: Collection[str] = (),
+    newer: Sequence[Hold] = (),
+) -> Room:
+    """Answer SOONEST. `emptied` is the cluster with only the pods that never leave, if it has any."""
+    nodes, kept = cache.actual(now), cache.kept(set(job_ids), newer)
+    if emptied is None:
+        emptied = with_only(nodes, Load.of([], nodes.resources))
+    view = keeping(nodes, kept)
+    free, first = view.free, min(job_ids, default=0)
+    # As in the timetable, a younger job's hold does not put this one's start off.
+    if kept and (younger := [(row, each.shape) for row, each in kept.holds if each.lends and each.holder_id > first]):
+        free = free + Load.of(younger, nodes.resources).per_node(len(nodes))
+    held = np.zeros(len(nodes), dtype=bool)
+    held[cache.held_rows(job_ids)] = True
+    outlook = Outlook(now, free, cache.timeline, held)
+    return DryRun(pipeline, pending, view, barred).soonest(keeping(emptied, kept), outlook)
