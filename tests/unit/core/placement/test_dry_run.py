@@ -163,7 +163,7 @@ def test_a_gang_gets_an_assignment_exactly_when_one_exists(seeds):
 @pytest.mark.parametrize("seeds", range(0, 400, 100))
 def test_victims_make_room_and_none_is_named_in_vain_or_out_of_turn(seeds):
     for world in map(World, range(seeds, seeds + 100)):
-        nodes, victims, _ = preempt(world.cache, world.seeker, world.victims)
+        nodes, victims, *_ = preempt(world.cache, world.seeker, world.victims)
         assert bool(nodes) == world.fits(range(len(world.victims)))
         assert world.holds(nodes, victims) if nodes else not victims
         assert not any(world.fits(set(victims) - {spared}) for spared in victims)
