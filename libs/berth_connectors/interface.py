@@ -18,7 +18,6 @@ from berth_runtime.doctor.report import Check
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
 THREADS_VARIABLE = "OMP_NUM_THREADS"  # Without it, numeric libraries start a thread for each core of the node.
 LEAST_SHM_BYTES = 64 * 2**20  # The size that container runtimes give /dev/shm.
-DEFAULT_GRACE_SECONDS = 30.0
 
 
 class RunTemplate(NamedTuple):

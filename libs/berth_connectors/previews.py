@@ -25,7 +25,7 @@ class Objection(str):
 
 
 def tolerating_all(shape: Shape) -> Shape:
-    return Shape(shape.requests, replace(shape.rules, tolerations=(*shape.rules.tolerations, ANY_TAINT)))
+    return replace(shape, rules=replace(shape.rules, tolerations=(*shape.rules.tolerations, ANY_TAINT)))
 
 
 class PreviewingConnector(Connector):

@@ -20,6 +20,7 @@ POOL_LABEL = "berth/pool"
 TEMPLATE_NODE_PREFIX = "(new "  # No real node's name has a bracket or a space.
 VOLUME_CLAIM = "persistentVolumeClaim"
 DEFAULT_PRIORITY = 50
+DEFAULT_GRACE_SECONDS = 30  # From SIGTERM to SIGKILL, as in Kubernetes.
 MAX_MEMBERS = 1_000_000
 MAX_PRIORITY = 16_000_000
 

@@ -11,6 +11,7 @@ from berth_api.v1 import attempt_pb2, cluster_agent_pb2, job_pb2, use_pb2
 from berth_api.v1.attempt_pb2 import ClusterSample, RoomScorer
 from berth_api.v1.fleet_pb2 import NodeRejection
 from berth_core.framework.interface import RoomScore
+from berth_core.framework.lending import Lending
 from berth_core.framework.node_table import Catalog, Ints
 from berth_core.framework.topology_domains import DomainRule, Kind
 from berth_core.model import EndReason, LiveUse, Node, Phase, RecordedUse, RunReport, RunStatus
@@ -38,6 +39,8 @@ def write_sample(sample: Sample, message: ClusterSample) -> None:
     message.fixed_weight = sample.fixed_weight
     if sample.held_nodes:
         message.held_nodes.extend(sample.held_nodes)
+    if sample.lending:
+        _write_lending(sample.lending, message)
     message.room_scorers.extend(map(_write_scorer, sample.room_scorers))
     if sample.rules:
         _write_rules(sample.rules, message)
@@ -70,11 +73,30 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         rules=_read_rules(message) if message.rules or message.compact_rules else [],
         details=details,
         held_nodes=message.held_nodes,
+        lending=_read_lending(message) if message.HasField("lending") else None,
     )
     for scorer, told in zip(sample.room_scorers, message.room_scorers, strict=True):
         if isinstance(scorer.plugin, LeastStranded):
             _show_cluster(scorer.plugin, told, sample)
     return sample
+
+
+def _write_lending(lending: Lending, message: ClusterSample) -> None:
+    columns = lending.columns()
+    seconds, *room = lending.on(columns)
+    message.lending.nodes.extend(columns.tolist())
+    message.lending.seconds.extend(seconds.tolist())
+    message.lending.lent, message.lending.spare = (each.astype("<i8", copy=False).tobytes() for each in room)
+
+
+def _read_lending(message: ClusterSample) -> Lending:
+    told, shape = message.lending, (len(message.resources), len(message.nodes))
+    lending = Lending(np.full(shape[1], np.inf), np.zeros(shape, dtype=np.int64), np.zeros(shape, dtype=np.int64))
+    columns = told.nodes[:]
+    lending.seconds[columns] = told.seconds[:]
+    for room, written in ((lending.lent, told.lent), (lending.spare, told.spare)):
+        room[:, columns] = np.frombuffer(written, dtype="<i8").reshape(shape[0], -1)
+    return lending
 
 
 def _write_scorer(scorer: Weighted[RoomScore]) -> RoomScorer:

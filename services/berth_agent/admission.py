@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from berth_connectors.interface import Connector
 from berth_connectors.previews import Objection, PreviewingConnector, tolerating_all
 from berth_core.framework.fit import count_slots, request_matrix
+from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Ints, Nodes
 from berth_core.model import Shape, decode_shape
 from berth_core.placement.diagnosis import Diagnosis, RejectionCount, diagnose
@@ -80,7 +81,7 @@ def explain(pipeline: Pipeline, submitted: Shape, admitted: Admission, nodes: No
         remedy = objection.remedy if isinstance(objection, Objection) else _OVER_CAPACITY
         return Diagnosis([RejectionCount(len(nodes), ruled_out(objection, nodes).reason, remedy)], 0)
     found = diagnose(pipeline.rejections(shape, nodes), nodes)
-    plain = Shape(submitted.requests, replace(submitted.rules, namespace=shape.rules.namespace))
+    plain = replace(submitted, rules=replace(submitted.rules, namespace=shape.rules.namespace))
     if shape == plain:
         return found
     own = {each.reason for each in pipeline.rejections(plain, nodes) if each.nodes.any()}
@@ -93,10 +94,10 @@ def ignoring_taints(demand: Demand) -> Demand:
 
 def _slots(demands: Sequence[Demand], sample: Sample) -> Ints:
     """Return how many jobs of each shape its nodes would hold."""
-    requests, _ = request_matrix([each.shape for each in demands], sample.resources)
-    return np.array(
-        [count_slots(requests[:, [index]], sample.free[:, row]).sum() for index, row in enumerate(sample.members)]
-    )
+    times = start_times(sample.lending)
+    requests, _ = request_matrix([each.shape for each in demands], sample.resources, times)
+    free = room_rows(sample.free, sample.lending, times)
+    return np.array([count_slots(requests[:, [index]], free[:, row]).sum() for index, row in enumerate(sample.members)])
 
 
 def _blame_admission(count: RejectionCount, plain: Shape, admitted: Shape, own_reasons: set[str]) -> RejectionCount:

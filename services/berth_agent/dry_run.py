@@ -18,6 +18,7 @@ from berth_core.framework.node_table import Nodes
 from berth_core.model import Hold, decode_shape
 from berth_core.placement.dry_run import DryRun, PendingJobs, Room, Victims
 from berth_core.placement.pipeline import Pipeline
+from berth_core.placement.soonest import soonest_room
 
 ResidentsOf = Callable[[Set[int]], dict[str, int]]
 _TURN_SECONDS = 0.01  # After this long, the other pools' calls get their turn.
@@ -32,10 +33,14 @@ class _Snapshot(NamedTuple):
     victims: Victims
     grown: Nodes | None  # For EVER, in a cluster that can grow.
     arrived: Set[int]  # Jobs whose room is taken already, so that a hold would count it twice.
+    leaving: Set[str]
 
 
 def read_holds(messages: Iterable[attempt_pb2.Hold], admit: Admit) -> list[Hold]:
-    return [Hold(each.job_id, each.gang_id or each.job_id, each.node, admit(each.shape).shape) for each in messages]
+    return [
+        Hold(each.job_id, each.gang_id or each.job_id, each.node, admit(each.shape).shape, each.lends)
+        for each in messages
+    ]
 
 
 async def find_room_as_admitted(
@@ -83,11 +88,26 @@ async def find_room(
             if not room.nodes and snapshot.grown and len(pending.members) == 1:  # A gang makes no cluster grow.
                 return DryRun(pipeline, pending, snapshot.grown).now()
             return room
-        kept = cache.kept({*message.job_ids, *snapshot.arrived}, holds)
-        dry_run = DryRun(pipeline, pending, keeping(snapshot.nodes, kept), barred)
+        now, holders = time.monotonic(), {*message.job_ids, *snapshot.arrived}
         if request.question == pb.ROOM_QUESTION_SOONEST:
-            return dry_run.soonest(keeping(snapshot.emptied, kept))
-        return dry_run.preempting(snapshot.victims)
+            return soonest_room(
+                cache,
+                pipeline,
+                pending,
+                message.job_ids,
+                now,
+                emptied=snapshot.emptied,
+                leaving=snapshot.leaving,
+                barred=barred,
+                newer=holds,
+            )
+        kept = cache.kept(holders, holds)
+        # Nothing is stopped for a job that can borrow its room. Once runs are stopped, it counts on no loan.
+        if kept and any(hold.lends for _, hold in kept.holds):
+            borrowing = DryRun(pipeline, pending, cache.view_without(now, snapshot.leaving, holders, holds), barred)
+            if (room := borrowing.now()).nodes:
+                return room
+        return DryRun(pipeline, pending, keeping(snapshot.nodes, kept), barred).preempting(snapshot.victims)
 
     rooms = []
     snapshot, turn_began = _take_snapshot(cluster, request, residents_of), time.monotonic()
@@ -125,4 +145,4 @@ def _take_snapshot(cluster: Cluster, request: pb.FindRoomRequest, residents_of: 
     upcoming = cluster.upcoming if request.question == pb.ROOM_QUESTION_EVER else None
     grown = upcoming.at_best(emptied, now) if upcoming else None
     staying = without(nodes, load(leaving)) if leaving else nodes
-    return _Snapshot(cache.counter, staying, emptied, victims, grown, arrived)
+    return _Snapshot(cache.counter, staying, emptied, victims, grown, arrived, leaving)

@@ -37,6 +37,11 @@ class _Run:
         self.status = status
 
 
+def _start_of(status: RunStatus) -> float:
+    """Return a run's start on the cache's clock. One that has not started is taken to start now."""
+    return time.monotonic() - (max(time.time() - status.started_at, 0.0) if status.started_at else 0.0)
+
+
 class Runs:
     """Room is freed only on the connector's word that a run has ended or is gone, never by a timer alone.
 
@@ -247,7 +252,7 @@ class Runs:
             self._cluster.changed()
 
     def _absorb(self, uids: Sequence[str], statuses: Sequence[RunStatus], *, replying: bool) -> list[RunStatus]:
-        known, freed = [], []
+        known, freed, began = [], [], {}
         for uid, status in zip(uids, statuses, strict=True):
             run = self._runs.get(uid)
             if run is None:
@@ -265,6 +270,8 @@ class Runs:
             if before is Phase.INERT and status.phase is not Phase.INERT:
                 self.reservation_count -= 1
                 self.run_count += 1
+            if before < Phase.RUNNING and status.phase is Phase.RUNNING and self._cache.start_of(uid) is not None:
+                began[uid] = _start_of(status)
             if status.phase >= Phase.ENDED:
                 self.run_count -= 1
                 freed.append(uid)
@@ -279,8 +286,11 @@ class Runs:
             # If the reply to a first start is lost, Commit asks again, so that one need not be told twice.
             if not (replying and before is Phase.INERT and status.phase is not Phase.ENDED):
                 self._tell(run.job_id, uid, status)
+        if began:  # A time limit counts from the start, which may be long after the reservation.
+            self._cache.set_starts(began)
         if freed:
             self._cache.remove(freed)
+        if freed or (began and self._cache.holds):
             self._cluster.changed()
         return known
 
@@ -304,6 +314,7 @@ class Runs:
         live = [run for run in new if run.status.phase < Phase.ENDED]
         self.interactive.update((run.uid, "") for run in live if Ability.INTERACTIVE in run.shape.rules.needs)
         self._cache.add([run.uid for run in live], [run.node for run in live], [run.shape for run in live])
+        self._cache.set_starts({run.uid: _start_of(run.status) for run in live if run.shape.seconds})
         if self._cluster.upcoming:
             self._cluster.upcoming.expect(run.uid for run in live)
         inert = self._inert([run.uid for run in live])
@@ -317,8 +328,10 @@ class Runs:
     def residents_changed(self, residents: Sequence[Resident]) -> None:
         keys = [resident.key for resident in residents]
         self._cluster.foreign_pods.update(key for key in keys if key not in self._runs)
+        starts = {key: start for key in keys if (start := self._cache.start_of(key)) is not None}
         self._cache.remove(keys)
         self._cache.add(keys, [resident.node for resident in residents], [resident.shape for resident in residents])
+        self._cache.set_starts(starts)
         if self._cluster.upcoming:
             self._cluster.upcoming.expect(keys)
         self._cluster.changed()

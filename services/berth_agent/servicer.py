@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import math
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Coroutine
@@ -188,7 +189,8 @@ class AgentServicer:
         pipeline = plugins.at_best if request.question == pb.ROOM_QUESTION_EVER else plugins.sampling
         rooms = await find_room_as_admitted(self._cluster, pipeline, self._previews, request, self._runs.residents_of)
         for room in rooms:
-            response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall)
+            start_in = room.start_in if room.start_in < math.inf else None
+            response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall, start_in=start_in)
         return response
 
     def settle_waiting_pods(self) -> None:

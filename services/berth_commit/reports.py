@@ -188,10 +188,12 @@ class _Session:
         if version == self._holds.version:
             return self._holds
         message = pb.Holds(version=version)
-        for job_id, holder_id, node, shape in sorted(holds.in_cluster(transaction, self._cluster)):
+        for hold in sorted(holds.in_cluster(transaction, self._cluster)):
+            job_id, holder_id, node, shape, _ = hold
             if older_agents.unknown(older_agents.newer_in([shape]), self._abilities):
                 continue  # An older agent has taken the place of the one that found this room.
-            message.holds.add(job_id=job_id, gang_id=0 if holder_id == job_id else holder_id, node=node, shape=shape)
+            gang_id = 0 if holder_id == job_id else holder_id
+            message.holds.add(job_id=job_id, gang_id=gang_id, node=node, shape=shape, lends=hold.lends)
         return message
 
 

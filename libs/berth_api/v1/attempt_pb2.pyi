@@ -284,6 +284,7 @@ class Hold(_message.Message):
     GANG_ID_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
+    LENDS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     """The job."""
     gang_id: _builtins.int
@@ -292,6 +293,8 @@ class Hold(_message.Message):
     """The node's name."""
     shape: _builtins.bytes
     """The job's shape, as in Demand."""
+    lends: _builtins.bool
+    """Other jobs may use the room if that does not put off the holder's start."""
     def __init__(
         self,
         *,
@@ -299,10 +302,11 @@ class Hold(_message.Message):
         gang_id: _builtins.int = ...,
         node: _builtins.str = ...,
         shape: _builtins.bytes = ...,
+        lends: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "job_id", b"job_id", "node", b"node", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "job_id", b"job_id", "lends", b"lends", "node", b"node", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -397,6 +401,7 @@ class ClusterSample(_message.Message):
     KNOWS_GANGS_FIELD_NUMBER: _builtins.int
     COMPACT_RULES_FIELD_NUMBER: _builtins.int
     TOPOLOGIES_FIELD_NUMBER: _builtins.int
+    LENDING_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -473,6 +478,10 @@ class ClusterSample(_message.Message):
     def topologies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Topology]:
         """The ways in which compact_rules divide the sampled nodes."""
 
+    @_builtins.property
+    def lending(self) -> Global___Lending:
+        """Held room that jobs may use beyond `free`, if there is any."""
+
     def __init__(
         self,
         *,
@@ -499,14 +508,53 @@ class ClusterSample(_message.Message):
         knows_gangs: _builtins.bool = ...,
         compact_rules: _abc.Iterable[Global___DomainRule] | None = ...,
         topologies: _abc.Iterable[Global___Topology] | None = ...,
+        lending: Global___Lending | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["growth", b"growth", "load", b"load", "version", b"version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["growth", b"growth", "lending", b"lending", "load", b"load", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "compact_rules", b"compact_rules", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "knows_gangs", b"knows_gangs", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "topologies", b"topologies", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "compact_rules", b"compact_rules", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "knows_gangs", b"knows_gangs", "lending", b"lending", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "topologies", b"topologies", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterSample: _TypeAlias = ClusterSample  # noqa: Y015
+
+@_typing.final
+class Lending(_message.Message):
+    """The sampled nodes on which holders lend their room."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    LENT_FIELD_NUMBER: _builtins.int
+    SPARE_FIELD_NUMBER: _builtins.int
+    lent: _builtins.bytes
+    """What jobs that end by then may use beyond `free`: little-endian int64, a row of these nodes for each resource."""
+    spare: _builtins.bytes
+    """What the other jobs may use beyond `free`, if it is also within `lent`. Laid out likewise."""
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The nodes' indexes in the sample."""
+
+    @_builtins.property
+    def seconds(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """For each, the seconds until a holder is to start there."""
+
+    def __init__(
+        self,
+        *,
+        nodes: _abc.Iterable[_builtins.int] | None = ...,
+        seconds: _abc.Iterable[_builtins.float] | None = ...,
+        lent: _builtins.bytes = ...,
+        spare: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lent", b"lent", "nodes", b"nodes", "seconds", b"seconds", "spare", b"spare"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lending: _TypeAlias = Lending  # noqa: Y015
 
 @_typing.final
 class DomainRule(_message.Message):

@@ -35,7 +35,7 @@ class _RoomQuestionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RoomQues
     ROOM_QUESTION_EVER: _RoomQuestion.ValueType  # 1
     """Would it fit with none of Berth's runs and no holds? Cordons and passing troubles do not count."""
     ROOM_QUESTION_SOONEST: _RoomQuestion.ValueType  # 2
-    """Which nodes come closest to having room, if all of Berth's runs end in time?"""
+    """On which nodes do runs' time limits free the room first? If on none: which come closest to having room?"""
     ROOM_QUESTION_PREEMPT: _RoomQuestion.ValueType  # 3
     """Which nodes have room after the shortest run of the victims, from the first?"""
 
@@ -47,7 +47,7 @@ ROOM_QUESTION_UNSPECIFIED: RoomQuestion.ValueType  # 0
 ROOM_QUESTION_EVER: RoomQuestion.ValueType  # 1
 """Would it fit with none of Berth's runs and no holds? Cordons and passing troubles do not count."""
 ROOM_QUESTION_SOONEST: RoomQuestion.ValueType  # 2
-"""Which nodes come closest to having room, if all of Berth's runs end in time?"""
+"""On which nodes do runs' time limits free the room first? If on none: which come closest to having room?"""
 ROOM_QUESTION_PREEMPT: RoomQuestion.ValueType  # 3
 """Which nodes have room after the shortest run of the victims, from the first?"""
 Global___RoomQuestion: _TypeAlias = RoomQuestion  # noqa: Y015

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from berth_connectors.interface import DEFAULT_GRACE_SECONDS, THREADS_VARIABLE
+from berth_connectors.interface import THREADS_VARIABLE
 from berth_connectors.local.cgroups import Limits
 from berth_core.errors import InputError
 from berth_core.jobspec.annotations import CALLER_DIR, CALLER_HOST, CALLER_PATH
-from berth_core.model import CPU, MEMORY
+from berth_core.model import CPU, DEFAULT_GRACE_SECONDS, MEMORY
 from berth_core.syntax.quantities import parse_quantity
 
 PLAIN_ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1"}

@@ -5,9 +5,8 @@ import math
 
 import msgspec
 
-from berth_connectors.interface import DEFAULT_GRACE_SECONDS
 from berth_core.errors import InputError
-from berth_core.model import CPU, MEMORY, Shape, Value
+from berth_core.model import CPU, DEFAULT_GRACE_SECONDS, MEMORY, Shape, Value
 
 DURATION = "simulated.berth/duration"
 EXIT_CODE = "simulated.berth/exit-code"

@@ -65,12 +65,18 @@ class Ends:
             self.put(new, time)
 
     def timeline(
-        self, locate: Callable[[Iterable[str]], dict[str, tuple[int, Shape]]], resources: Sequence[str], among: Mask
+        self,
+        locate: Callable[[Iterable[str]], dict[str, tuple[int, Shape]]],
+        resources: Sequence[str],
+        among: Mask,
+        but: Iterable[str],
     ) -> Timeline:
         if self._unlisted:
             self._list(locate(self._unlisted), resources)
             self._unlisted = set()
-        slots = np.flatnonzero(self._times < np.inf)
+        wanted = self._times < np.inf
+        wanted[[self._slots[key] for key in but if key in self._slots]] = False
+        slots = np.flatnonzero(wanted)
         slots = slots[among[self._rows[slots]]]
         slots = slots[np.lexsort((self._times[slots], self._rows[slots]))]
         return Timeline(self._rows[slots], self._times[slots], self._amounts[:, slots])

@@ -8,7 +8,7 @@ import numpy as np
 
 from berth_core.cache.ends import Ends, Timeline
 from berth_core.cache.timetable import Timetable
-from berth_core.cache.what_if import kept_by
+from berth_core.cache.what_if import Load, kept_by, without
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.node_table import Catalog, Ints, Kept, Mask, Nodes
 from berth_core.framework.residents import Residents
@@ -210,20 +210,31 @@ class NodeCache:
         rows = self._rows
         return np.array([rows.get(name, -1) for name in names], dtype=np.int64)
 
-    def view(self, now: float, holders: Set[int] = frozenset()) -> Nodes:
+    def view(self, now: float, holders: Set[int] = frozenset(), newer: Sequence[Hold] = ()) -> Nodes:
         """Return the nodes with held room hidden, except that of these jobs. A view is good until the next change."""
         nodes = self.actual(now)
-        if not self.holds or (kept := self.kept(holders)) is None:
+        if not (self.holds or newer) or (kept := self.kept(holders, newer)) is None:
             return nodes
         free = nodes.free - kept.amounts
         if timetable := self._current_timetable(nodes):
             start_in = dict(zip(timetable.holder_ids, np.maximum(timetable.starts - now, 0).tolist(), strict=True))
-            kept = kept._replace(lending=timetable.lending(free, now, holders), start_in=start_in)
+            spent = {*holders, *(hold.job_id for hold in newer)}
+            kept = kept._replace(lending=timetable.lending(free, now, spent), start_in=start_in)
         return replace(nodes, free=free, kept=kept)
 
-    def timeline(self, among: Mask) -> Timeline:
-        """Return the runs that have a known end, on some nodes of the latest view."""
-        return self._ends.timeline(self.locate, self._resources, among)
+    def view_without(self, now: float, keys: Iterable[str], holders: Set[int], newer: Sequence[Hold]) -> Nodes:
+        """Like `view`, with some residents gone. Holders' start times stay as they are."""
+        nodes, gone = self.view(now, holders, newer), self.locate(keys)
+        load = Load.of(list(gone.values()), nodes.resources)
+        if lending := nodes.lending:  # Their room must not count a second time, as what they give back.
+            ends = np.array([self._ends.times.get(key, np.inf) for key in gone]) - now
+            in_time = load.only((ends <= lending.seconds[load.rows]) & (ends < np.inf))
+            lending.spare[:] -= in_time.per_node(len(nodes))
+        return without(nodes, load) if gone else nodes
+
+    def timeline(self, among: Mask, but: Iterable[str] = ()) -> Timeline:
+        """Return the runs that have a known end, on some nodes of the latest view, less some that are named."""
+        return self._ends.timeline(self.locate, self._resources, among, but)
 
     def _current_timetable(self, actual: Nodes) -> Timetable | None:
         if not self._timetable:

@@ -32,7 +32,7 @@ from berth_core.jobspec.requests import as_requests, pod_requests
 from berth_core.jobspec.resources import check_pod_resources, check_resources
 from berth_core.jobspec.tolerations import read_tolerations
 from berth_core.lifecycle.time_limits import TimeLimits
-from berth_core.model import Ability, GroupPolicy, Requirement, Rules, Shape, Template
+from berth_core.model import DEFAULT_GRACE_SECONDS, Ability, GroupPolicy, Requirement, Rules, Shape, Template
 from berth_core.syntax.host_rules import HostRules
 from berth_core.syntax.labels import check_dns_label, check_dns_name
 
@@ -161,7 +161,7 @@ def read_pod(document: object, fleet: Fleet) -> Job:
     )
     template = Template(
         _encode(pod, without_waits(metadata), stored_spec),
-        Shape(pod_requests(spec), rules),
+        Shape(pod_requests(spec), rules, _longest_stay(spec)),
         settings.priority,
         retries,
         settings.at_most_once,
@@ -195,8 +195,14 @@ def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
     pod = template.pod.replace(old, new)
     if review.warnings or template.pod.count(old) != 1 or len(pod) > MAX_POD_BYTES:
         return None
-    shape = Shape(as_requests(limits | requests), template.shape.rules)
+    shape = msgspec.structs.replace(template.shape, requests=as_requests(limits | requests))
     return job._replace(template=Template(pod, shape, template.priority, template.retries, template.at_most_once))
+
+
+def _longest_stay(spec: Fields) -> int:
+    """Return the time limit with its grace, or 0 if there is no limit."""
+    limit, grace = spec.get("activeDeadlineSeconds"), spec.get("terminationGracePeriodSeconds")
+    return int(limit + (DEFAULT_GRACE_SECONDS if grace is None else grace)) if limit else 0
 
 
 def _has_image(spec: Fields) -> bool:

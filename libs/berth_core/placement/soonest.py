@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from berth_core.cache.node_cache import NodeCache
-from berth_core.cache.what_if import Load, keeping, with_only
+from berth_core.cache.what_if import Load, keeping, with_only, without
 from berth_core.framework.node_table import Nodes
 from berth_core.model import Hold
 from berth_core.placement.dry_run import DryRun, Outlook, PendingJobs, Room
@@ -20,6 +20,7 @@ def soonest_room(
     now: float,
     *,
     emptied: Nodes | None = None,
+    leaving: Collection[str] = (),
     barred: Collection[str] = (),
     newer: Sequence[Hold] = (),
 ) -> Room:
@@ -27,6 +28,8 @@ def soonest_room(
     nodes, kept = cache.actual(now), cache.kept(set(job_ids), newer)
     if emptied is None:
         emptied = with_only(nodes, Load.of([], nodes.resources))
+    if leaving:
+        nodes = without(nodes, Load.of(list(cache.locate(leaving).values()), nodes.resources))
     view = keeping(nodes, kept)
     free, first = view.free, min(job_ids, default=0)
     # As in the timetable, a younger job's hold does not put this one's start off.
@@ -34,5 +37,5 @@ def soonest_room(
         free = free + Load.of(younger, nodes.resources).per_node(len(nodes))
     held = np.zeros(len(nodes), dtype=bool)
     held[cache.held_rows(job_ids)] = True
-    outlook = Outlook(now, free, cache.timeline, held)
+    outlook = Outlook(now, free, lambda among: cache.timeline(among, leaving), held)
     return DryRun(pipeline, pending, view, barred).soonest(keeping(emptied, kept), outlook)

@@ -34,7 +34,7 @@ class SelectedLabels(Value, frozen=True):
     def reduce(self, shape: Shape) -> Shape:
         """Return the shape without the other labels. Each selector says the same of both."""
         labels = self.among(shape.rules.labels)
-        return shape if labels == shape.rules.labels else Shape(shape.requests, replace(shape.rules, labels=labels))
+        return shape if labels == shape.rules.labels else replace(shape, rules=replace(shape.rules, labels=labels))
 
 
 NO_LABEL, EVERY_LABEL = SelectedLabels(), SelectedLabels(everything=True)

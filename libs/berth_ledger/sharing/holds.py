@@ -37,6 +37,11 @@ class ClusterHold(NamedTuple):
     holder_id: int
     node: str
     shape: bytes
+    kind: int
+
+    @property
+    def lends(self) -> bool:
+        return self.kind == HoldKind.PASSED_OVER
 
 
 def put(transaction: Transaction, holds: Sequence[Hold]) -> None:
@@ -83,7 +88,7 @@ def version(transaction: Transaction) -> int:
 
 def in_cluster(transaction: Transaction, cluster: str) -> list[ClusterHold]:
     rows = transaction.query(
-        """SELECT h.job_id, h.holder_id, h.node, t.shape FROM holds h JOIN jobs j ON j.id = h.job_id
+        """SELECT h.job_id, h.holder_id, h.node, t.shape, h.kind FROM holds h JOIN jobs j ON j.id = h.job_id
         JOIN templates t ON t.id = j.template_id WHERE h.cluster = ?""",
         cluster,
     )

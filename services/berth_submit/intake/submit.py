@@ -12,7 +12,7 @@ from berth_api.v1.job_pb2 import Manifest
 from berth_api.v1.submit_pb2 import SubmitJobsRequest, SubmitJobsResponse
 from berth_core.errors import InputError, RefusedError
 from berth_core.jobspec.files import files_of
-from berth_core.model import Ability, Shape, Template
+from berth_core.model import Ability, Template
 from berth_core.syntax.steps import Steps
 from berth_ledger import clusters, idempotency
 from berth_ledger.db.database import LedgerFullError, Transaction
@@ -153,7 +153,7 @@ class Submitter:
 def _for_user(templates: list[Template], user: str, always: bool) -> list[Template]:
     """Name the user in the shapes that a cluster may need it in. Other jobs share their shapes with everyone's."""
     owned = {
-        key: replace(template, shape=Shape(template.shape.requests, replace(template.shape.rules, user=user)))
+        key: replace(template, shape=replace(template.shape, rules=replace(template.shape.rules, user=user)))
         for key, template in paced({id(each): each for each in templates}.items())  # Equal templates are one object.
         if always or Ability.CONTAINERS in template.shape.rules.needs
     }

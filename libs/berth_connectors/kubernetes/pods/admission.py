@@ -115,9 +115,9 @@ class Admission:
         """From now on, give jobs that were reserved like this what their pods turn out to need."""
         original = self._original(reserved)
         # Pods of one shape can be edited differently. Taking the larger amounts ends the back and forth.
-        edited = Shape(larger_amounts(reserved.requests, actual.requests), actual.rules)
+        edited = replace(reserved, requests=larger_amounts(reserved.requests, actual.requests), rules=actual.rules)
         if before := self._learned.get(original):
-            edited = Shape(larger_amounts(before.placing.requests, edited.requests), actual.rules)
+            edited = replace(edited, requests=larger_amounts(before.placing.requests, edited.requests))
         self._learn(original, Evidence.OWN_POD, edited, edited)
         self.tell()
 
@@ -130,7 +130,9 @@ class Admission:
 
     def note_preview(self, mapped: Shape, previewed: Shape) -> None:
         if mapped not in self._learned:
-            expected = Shape(larger_amounts(mapped.requests, previewed.requests), previewed.rules)
+            expected = replace(
+                mapped, requests=larger_amounts(mapped.requests, previewed.requests), rules=previewed.rules
+            )
             placing = _loosened(mapped, expected)
             self._learn(mapped, Evidence.STAND_IN, placing, expected)
             if placing != mapped:
@@ -181,7 +183,7 @@ class Admission:
         self._mapped[shape] = (
             account
             if isinstance(account, str)
-            else Shape(shape.requests, replace(shape.rules, namespace=account.namespace))
+            else replace(shape, rules=replace(shape.rules, namespace=account.namespace))
         )
         return self._mapped[shape]
 
@@ -203,4 +205,4 @@ def _loosened(shape: Shape, previewed: Shape) -> Shape:
         node_selector=tuple(each for each in own.node_selector if each in new.node_selector),
         required_nodes=own.required_nodes if own.required_nodes == new.required_nodes else None,
     )
-    return Shape(shape.requests, rules)
+    return replace(shape, rules=rules)

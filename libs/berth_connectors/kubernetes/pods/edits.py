@@ -71,7 +71,7 @@ def admitted_shape(reserved: Shape, sent: bytes, created: bytes, pinned_to: str 
         pin = Requirement("metadata.name", "In", (pinned_to,))
         terms = [replace(term, names=tuple(n for n in term.names if n != pin)) for term in edits["required_nodes"]]
         edits["required_nodes"] = tuple(terms) if all(term.labels or term.names for term in terms) else None
-    return Shape(pod_requests(pod["spec"]), replace(reserved.rules, **edits))
+    return replace(reserved, requests=pod_requests(pod["spec"]), rules=replace(reserved.rules, **edits))
 
 
 def as_submitted(edited: Shape, pod: bytes) -> Shape:
@@ -80,11 +80,11 @@ def as_submitted(edited: Shape, pod: bytes) -> Shape:
     rules = replace(
         edited.rules, tolerations=own.tolerations, node_selector=own.node_selector, required_nodes=own.required_nodes
     )
-    return Shape(edited.requests, rules)
+    return replace(edited, rules=rules)
 
 
 def differs_only_in_more_tolerations(actual: Shape, reserved: Shape) -> bool:
-    same_otherwise = Shape(actual.requests, replace(actual.rules, tolerations=reserved.rules.tolerations)) == reserved
+    same_otherwise = replace(actual, rules=replace(actual.rules, tolerations=reserved.rules.tolerations)) == reserved
     return same_otherwise and set(actual.rules.tolerations) >= set(reserved.rules.tolerations)
 
 
@@ -101,7 +101,8 @@ def needs_more(actual: Shape, reserved: Shape) -> bool:
 def current_shape(known: Shape, raw: bytes | msgspec.Raw) -> Shape:
     """Return a run's shape with what can change in a live pod: its size, its labels, and whether it is ending."""
     live = resident_shape(_without_mark(raw))
-    return Shape(live.requests, replace(known.rules, labels=live.rules.labels, terminating=live.rules.terminating))
+    rules = replace(known.rules, labels=live.rules.labels, terminating=live.rules.terminating)
+    return replace(known, requests=live.requests, rules=rules)
 
 
 def _without_mark(raw: bytes | msgspec.Raw) -> dict[str, Any]:

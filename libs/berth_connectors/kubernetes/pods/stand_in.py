@@ -47,7 +47,7 @@ def with_own_rules(previewed: Shape, shape: Shape) -> Shape:
         field: tuple(dict.fromkeys(getattr(shape.rules, field) + getattr(previewed.rules, field)))
         for field in _LEFT_OUT
     }
-    return Shape(previewed.requests, replace(previewed.rules, **merged))
+    return replace(shape, requests=previewed.requests, rules=replace(previewed.rules, **merged))
 
 
 def _expressions(selector: Selector) -> list[dict[str, Any]]:

@@ -156,7 +156,9 @@ class Tracker:
             return False
         actual = current_shape(recorded, raw)
         rules = msgspec.structs.replace(actual.rules, namespace=recorded.rules.namespace and pod.metadata.namespace)
-        shape = Shape(larger_amounts(recorded.requests, actual.requests), rules)
+        shape = msgspec.structs.replace(
+            recorded, requests=larger_amounts(recorded.requests, actual.requests), rules=rules
+        )
         run = self.runs[pod.metadata.uid] = Run(pod, job_id, node, shape, live_status(pod))
         run.interrupted = pod.metadata.deletion_timestamp is not None and not pod.is_terminal
         self._see_files(run)

@@ -12,7 +12,7 @@ from berth_core.jobspec.fields import Fields
 from berth_core.jobspec.pod import Fleet, read_pod
 from berth_core.jobspec.requests import pod_requests
 from berth_core.jobspec.resources import needs_equal_limit
-from berth_core.model import Shape, Template
+from berth_core.model import Template
 from berth_core.syntax.quantities import format_amount, parse_quantity
 
 _TIME_LIMIT = "activeDeadlineSeconds"
@@ -70,7 +70,7 @@ def revise(old: Template, update: Update, fleet: Fleet) -> Revision:
         fitness=read.shape.rules.fitness,
     )
     requests = tuple(sorted((Counter(dict(read.shape.requests)) + overhead).items()))
-    new = replace(old, pod=read.pod, shape=Shape(requests, rules), priority=read.priority)
+    new = replace(old, pod=read.pod, shape=replace(read.shape, requests=requests, rules=rules), priority=read.priority)
     before, after = _settings(old), _settings(new)
     differences = [Difference(field, before.get(field, ""), after.get(field, "")) for field in before | after]
     doubts = [each for each in job.warnings if each.startswith(tuple(f'{resource} "' for resource in named))]

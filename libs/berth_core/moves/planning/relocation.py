@@ -198,4 +198,4 @@ def _few_of_a_kind(occupants: Sequence[Occupant], most: int) -> list[Occupant]:
 
 
 def _without_neighbours(shape: Shape) -> Shape:
-    return Shape(shape.requests, replace(shape.rules, pod_affinity=(), spread=()))
+    return replace(shape, rules=replace(shape.rules, pod_affinity=(), spread=()))
