@@ -88,14 +88,14 @@ def _replay_timed(
             tell(f"warning: with {name}, {warning}" if several else f"warning: {warning}")
     if placements:
         write_runs(placements, trials)
-    if output == "json":
-        print_for_scripts(inputs.history, trials)
-    else:
-        print_for_people(trials)
     if report:
         page = render_page(inputs, nodes, jobs, trials)
         with writing("--report", report) as stream:
             stream.write(page)
+    if output == "json":
+        print_for_scripts(inputs.history, trials)
+    else:
+        print_for_people(trials)
 
 
 def _replay_on_mesh(

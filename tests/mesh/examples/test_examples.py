@@ -29,6 +29,7 @@ RUN_BY = {
     "unit/client/test_matcher_library.py::test_the_example_framework_runs_real_commands_and_shares_no_port": (
         "framework/framework.py"
     ),
+    "unit/client/test_timed_replay.py::test_the_example_history_is_replayed_on_the_example_nodes": "history.csv",
     "unit/core/moves/test_move_file.py::test_the_example_as_a_table_and_as_json_saved_on_windows": "moves.yaml",
 }
 

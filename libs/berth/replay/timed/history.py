@@ -31,7 +31,7 @@ class Unusable(NamedTuple):
 
 class History(NamedTuple):
     jobs: list[LoggedJob]  # In order of arrival.
-    skipped: dict[str, int]  # The number of rows, by cause.
+    skipped: int  # Rows.
     notes: list[str]
 
 
@@ -49,7 +49,7 @@ def collect(rows: Iterable[LoggedJob | Unusable], filename: str, notes: Sequence
     if not jobs:
         raise InputError(" ".join([f"{filename} has no job that can be replayed.", *skips, "Give it a row for each."]))
     jobs.sort(key=lambda job: job.arrival)
-    return History(jobs, {cause: len(some) for cause, some in lines.items()}, [*notes, *skips])
+    return History(jobs, sum(map(len, lines.values())), [*notes, *skips])
 
 
 def counted(count: int, noun: str) -> str:

@@ -29,9 +29,9 @@ def _fields(history: History, trial: TimedTrial) -> dict[str, object]:
     by_period = figures.utilisation_by_period
     return {
         "placed": overall.pop("jobs"),
-        "unplaced": len(trial.unplaced),
+        "unplaced": trial.unplaced,
         "refused": trial.refused,
-        "skipped": sum(history.skipped.values()),
+        "skipped": history.skipped,
         "timed_out": trial.timed_out,
         **overall,
         "seconds": trial.seconds,
@@ -71,7 +71,7 @@ def results_table(trials: Sequence[TimedTrial]) -> Table:
         "Placed": [f"{trial.figures.overall.jobs:,}" for trial in trials],
     }
     for label, counts in (
-        ("Never placed", [len(trial.unplaced) for trial in trials]),
+        ("Never placed", [trial.unplaced for trial in trials]),
         ("Refused", [trial.refused for trial in trials]),
         ("Timed out", [trial.timed_out for trial in trials]),
     ):

@@ -1,15 +1,14 @@
 """One configuration's turn in a timed replay."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
 from berth.replay.fleet import deal
+from berth.replay.timed.caveats import about_pod_slots, about_refusals, about_settings, about_unplaced
 from berth.replay.timed.figures import Figures, Groups, Run, measure
-from berth.replay.timed.history import History, LoggedJob, counted, some_of
+from berth.replay.timed.history import History, LoggedJob
 from berth.replay.timed.intake import Intake
-from berth.replay.timed.settings import settings_without_effect
 from berth_core.errors import InputError
 from berth_core.model import Node, Template
 from berth_core.queue.backoff import SchedulingKey
@@ -29,7 +28,7 @@ class TimedInputs(NamedTuple):
 class TimedTrial(NamedTuple):
     name: str
     runs: list[Run]  # In order of arrival.
-    unplaced: list[str]
+    unplaced: int
     refused: int
     timed_out: int
     figures: Figures
@@ -44,12 +43,12 @@ def run_trial(
     logged = dict(enumerate(inputs.history.jobs, 1))
     intake = Intake(config)
     templates: dict[int, Template] = {}
-    refusals = defaultdict(list)
+    refusals = []
     for job_id, job in logged.items():
         try:
             templates[job_id] = intake.read(job)
         except InputError as error:
-            refusals[str(error)].append(job.name)
+            refusals.append((job.name, str(error)))
     jobs = [_job(job_id, logged[job_id], template) for job_id, template in templates.items()]
     simulation = _simulation(inputs, config, jobs, seed)
     started = {}
@@ -66,18 +65,19 @@ def run_trial(
         )
         for job_id, run in sorted(started.items())
     ]
-    unplaced = [logged[job.id].name for job in jobs if job.id not in started]
-    warnings = [*settings_without_effect(config), *intake.warnings, *_describe_refusals(refusals)]
-    if unplaced:
-        warnings.append(
-            f"even the empty fleet has no room for {counted(len(unplaced), 'job')}, which the figures leave out: "
-            f"{some_of(unplaced)}."
-        )
+    unplaced = [logged[job.id] for job in jobs if job.id not in started]
+    warnings = [
+        *about_settings(config),
+        *intake.warnings,
+        *about_refusals(refusals),
+        *about_unplaced(unplaced, inputs.nodes),
+        *about_pod_slots(runs, inputs.nodes),
+    ]
     return TimedTrial(
         name,
         runs,
-        unplaced,
-        refused=len(logged) - len(jobs),
+        unplaced=len(unplaced),
+        refused=len(refusals),
         timed_out=sum(run.job.run_time < logged[job_id].run_time for job_id, run in started.items()),
         figures=measure(runs, Groups(inputs.history.jobs), inputs.nodes),
         seconds=time.perf_counter() - began,
@@ -110,15 +110,3 @@ def _simulation(inputs: TimedInputs, config: Config, jobs: list[Job], seed: int)
         config.ranks_every_job,
     )
     return Simulation(clusters, scheduler, jobs, seed=seed)
-
-
-def _describe_refusals(names: dict[str, list[str]]) -> list[str]:
-    """A cause names the amount at fault, so there may be thousands."""
-    if not names:
-        return []
-    cause, some = next(iter(names.items()))
-    every = [name for some in names.values() for name in some]
-    return [
-        f"Berth would refuse {counted(len(every), 'job')}, which the figures leave out: {some_of(every)}. "
-        f"For {some_of(some[:1])}, {cause}"
-    ]

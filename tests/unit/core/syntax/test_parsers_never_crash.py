@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from berth.replay.job_list import read_jobs
+from berth.replay.timed.job_table import read_job_table
+from berth.replay.timed.swf import read_swf
 from berth_api.v1.job_pb2 import GroupSpec, JobTemplate
 from berth_core.errors import InputError
 from berth_core.jobspec.manifest import read_manifest
@@ -195,3 +197,11 @@ def test_node_files_are_read_or_refused(content):
 def test_replay_job_lists_are_read_or_refused(content):
     workload = outcome(read_jobs, content, "jobs.csv")
     assert workload is REFUSED or list(workload.requests())
+
+
+@seeded
+@given(damaged(example("history.csv"), b"; Note\n1 0 5 60 4 -1 -1 4 90 -1 1 7 7 -1 -1 -1 -1 -1\n"))
+def test_histories_are_read_or_refused(content):
+    for read in (read_job_table, lambda *file: read_swf(*file, gangs=False)):
+        history = outcome(read, content, "history")
+        assert history is REFUSED or all(job.arrival >= 0 < job.run_time for job in history.jobs)
