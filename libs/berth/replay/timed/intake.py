@@ -1,5 +1,9 @@
 """Validates a log's jobs as Submit would, once for each that differs."""
 
+import json
+import math
+from typing import NamedTuple
+
 from berth.replay.job_list import template_for
 from berth.replay.timed.history import LoggedJob
 from berth_core.errors import InputError
@@ -14,23 +18,34 @@ from berth_core.syntax.selectors import parse_selector
 from berth_runtime.config.schema import Config
 
 
+class Accepted(NamedTuple):
+    template: Template
+    time_limit: float  # Its own, or else its pool's.
+
+
 class Intake:
     def __init__(self, config: Config) -> None:
         host_rules = {pool.name: pool.host_rules for pool in config.pools}
         self._fleet = Fleet(
-            config.pool_names, config.default_pool_name, SIMULATED_ABILITIES, config.presets(), host_rules
+            config.pool_names,
+            config.default_pool_name,
+            SIMULATED_ABILITIES,
+            config.presets(),
+            host_rules,
+            time_limits=config.time_limits,
         )
-        self._known: dict[object, Template | str] = {}
+        self._known: dict[object, Accepted | str] = {}
         self.warnings: dict[str, None] = {}
 
-    def read(self, job: LoggedJob) -> Template:
+    def read(self, job: LoggedJob) -> Accepted:
         if job.members > MAX_GANG_SIZE:
             raise InputError(f"a gang has up to {MAX_GANG_SIZE:,} members, not {job.members:,}")
         key = job.needs, job.time_limit, job.priority
         if key not in self._known:
             try:
                 valid = read_pod(_as_pod(job), self._fleet)
-                self._known[key] = valid.template
+                limit = json.loads(valid.template.pod)["spec"].get("activeDeadlineSeconds", math.inf)
+                self._known[key] = Accepted(valid.template, limit)
                 self.warnings |= dict.fromkeys(valid.warnings)
             except FieldError as error:
                 self._known[key] = error.problem

@@ -8,9 +8,9 @@ from berth.replay.fleet import deal
 from berth.replay.timed.caveats import about_pod_slots, about_refusals, about_settings, about_unplaced
 from berth.replay.timed.figures import Figures, Groups, Run, measure
 from berth.replay.timed.history import History, LoggedJob
-from berth.replay.timed.intake import Intake
+from berth.replay.timed.intake import Accepted, Intake
 from berth_core.errors import InputError
-from berth_core.model import Node, Template
+from berth_core.model import Node
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.simulation.model import Cluster, Job, Scheduler
@@ -42,14 +42,14 @@ def run_trial(
     began = time.perf_counter()
     logged = dict(enumerate(inputs.history.jobs, 1))
     intake = Intake(config)
-    templates: dict[int, Template] = {}
+    accepted: dict[int, Accepted] = {}
     refusals = []
     for job_id, job in logged.items():
         try:
-            templates[job_id] = intake.read(job)
+            accepted[job_id] = intake.read(job)
         except InputError as error:
             refusals.append((job.name, str(error)))
-    jobs = [_job(job_id, logged[job_id], template) for job_id, template in templates.items()]
+    jobs = [_job(job_id, logged[job_id], each) for job_id, each in accepted.items()]
     simulation = _simulation(inputs, config, jobs, seed)
     started = {}
     for run in simulation.starts():
@@ -61,7 +61,7 @@ def run_trial(
             run.start,
             run.end,
             [(run.cluster, node) for node in run.nodes],
-            dict(templates[job_id].shape.requests),
+            dict(accepted[job_id].template.shape.requests),
         )
         for job_id, run in sorted(started.items())
     ]
@@ -85,10 +85,10 @@ def run_trial(
     )
 
 
-def _job(job_id: int, job: LoggedJob, template: Template) -> Job:
+def _job(job_id: int, job: LoggedJob, accepted: Accepted) -> Job:
+    template, time_limit = accepted
     key = SchedulingKey((template.shape.encode(),), (0,) * job.members, gang=job.members > 1)
-    run_time = min(job.run_time, template.shape.seconds or job.run_time)
-    return Job(job_id, job.user, key, job.arrival, run_time, template.priority)
+    return Job(job_id, job.user, key, job.arrival, min(job.run_time, time_limit), template.priority)
 
 
 def _simulation(inputs: TimedInputs, config: Config, jobs: list[Job], seed: int) -> Simulation:
