@@ -1,6 +1,7 @@
 """Runs Berth's benchmarks. A missed target is shown; only a wrong result makes the exit status 1."""
 
 import argparse
+import inspect
 import os
 import platform
 import shutil
@@ -39,11 +40,13 @@ from tests.benchmarks import (
     start_up,
     steady,
     sweep,
+    time_limits,
     trace_replay,
     tracing,
     transfers,
     vela_testbed,
 )
+from tests.benchmarks.backfill import as_gangs, live, one_node, other_logs
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 
 BENCHMARKS = {
@@ -51,11 +54,16 @@ BENCHMARKS = {
     "testbed": vela_testbed,
     "scale": scale,
     "shapes": shapes,
+    "time-limits": time_limits,
     "commands": commands,
     "gangs": gangs,
     "pod-rules": pod_rules,
     "mix": mix,
     "preemption": preemption,
+    "backfill": one_node,
+    "backfill-gangs": as_gangs,
+    "backfill-logs": other_logs,
+    "backfill-live": live,
     "floods": floods,
     "packing": packing,
     "postgresql": postgresql,
@@ -88,22 +96,26 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--runs", type=int, metavar="N", help="runs of each benchmark (default: 3, or 1 if slow)")
     parser.add_argument("--peers", action="store_true", help="add kube-scheduler to packing and kubernetes (slow)")
+    parser.add_argument("--log-jobs", type=int, metavar="N", help="cut each log of the backfill benchmarks to N jobs")
+    parser.add_argument("--stretch", type=int, default=1, metavar="N", help="backfill-live's Nth busiest (default: 1)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f'there is no benchmark "{unknown[0]}"; choose from {", ".join(BENCHMARKS)}')
-    if arguments.runs is not None and arguments.runs < 1:
-        parser.error("--runs must be 1 or more")
+    for option, least in (("runs", 1), ("log-jobs", 100), ("stretch", 1)):
+        if (value := getattr(arguments, option.replace("-", "_"))) is not None and value < least:
+            parser.error(f"--{option} must be {least} or more")
     WORK.mkdir(exist_ok=True)
     if is_in_memory(WORK):
         parser.error(f"{WORK} is in memory, where no write is durable; make it a link to a folder on a disk")
     console.print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, Python {platform.python_version()}\n")
-    correct = [run_benchmark(name, arguments.runs, arguments.peers) for name in arguments.names or BENCHMARKS]
+    correct = [run_benchmark(name, arguments) for name in arguments.names or BENCHMARKS]
     return 0 if all(correct) else 1
 
 
-def run_benchmark(name: str, run_count: int | None, peers: bool) -> bool:
-    options = {"peers": peers} if BENCHMARKS[name] in (packing, kubernetes) else {}
-    run_count = run_count or getattr(BENCHMARKS[name], "RUNS", DEFAULT_RUNS)
+def run_benchmark(name: str, arguments: argparse.Namespace) -> bool:
+    taken = inspect.signature(BENCHMARKS[name].run).parameters
+    options = {option: value for option, value in vars(arguments).items() if option in taken}
+    run_count = arguments.runs or getattr(BENCHMARKS[name], "RUNS", DEFAULT_RUNS)
     console.print(f"[bold]{name}[/] (runs: {run_count}): {BENCHMARKS[name].__doc__}")
     runs = []
     for number in range(1, run_count + 1):
