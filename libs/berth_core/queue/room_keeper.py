@@ -9,6 +9,7 @@ from berth_core.queue.job_queue import JobQueue, UserQueue
 from berth_core.queue.limits import COUNT
 
 MOST_HOLDERS = 8
+_MOST_TRIED = 16  # At one look. A job may fit only nodes that are cordoned or down.
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 5.0
 _ROUNDING = 1 + 1e-9
 
@@ -53,10 +54,10 @@ class RoomKeeper:
         times = (self.first_since[entry.job_id] + self._patience for entry in self.firsts)
         return min((time for time in times if time > now), default=None)
 
-    def next_holder(self, now: float) -> int | None:
-        """Return the job that is due a hold, right after a look. One that has a hold of any kind is not."""
+    def due(self, now: float) -> list[int]:
+        """Return the jobs to try right after a look, in order. The first for which nodes are found gets a hold."""
         if len(self._holders) >= MOST_HOLDERS or not self.firsts:
-            return None
+            return []
         # While room is kept for one, only the pool's first job gets more, so that holds do not idle the fleet.
         firsts = self.firsts[:1] if self._holders else self.firsts
         due = [
@@ -66,7 +67,7 @@ class RoomKeeper:
         ]
         fair = self._within_fair_part() if due else set()
         job_ids = sorted(entry.job_id for entry in due if entry.job_id in fair)
-        return next(filter(self.may_hold, job_ids), None)
+        return list(filter(self.may_hold, job_ids[:_MOST_TRIED]))
 
     def may_hold(self, job_id: int) -> bool:
         """Room is kept only for a job that could then start."""

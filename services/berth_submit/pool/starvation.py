@@ -44,8 +44,10 @@ class StarvationGuard:
             await self._feasibility.judge([entry.claim.key_queue for entry in entries])
         now = time.monotonic()
         keeper.look(now, self._holders())
-        if (job_id := keeper.next_holder(now)) is not None and await self._keep(job_id):
-            keeper.note_hold(job_id)
+        for job_id in keeper.due(now):
+            if await self._keep(job_id):
+                keeper.note_hold(job_id)
+                return
 
     def _holders(self) -> list[int]:
         return [holder for holder, rows in self._queue_cache.holds.items() if rows[0].kind == HoldKind.PASSED_OVER]
