@@ -258,9 +258,8 @@ class AsyncClient:
         return _changes.result([await self._transport.call("ChangeJobs", request) for request in requests])
 
     async def explain(self, job_id: Id) -> Explanation:
-        return _results.explanation(
-            await self._transport.call("ExplainJob", build(submit_pb2.ExplainJobRequest, id=job_id))
-        )
+        request = build(submit_pb2.ExplainJobRequest, id=job_id, estimate=True)
+        return _results.explanation(await self._transport.call("ExplainJob", request))
 
     async def graph(self, job_id: Id) -> JobGraph:
         request = build(submit_pb2.GetJobGraphRequest, id=job_id)

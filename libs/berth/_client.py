@@ -290,8 +290,9 @@ class Client:
         return _changes.result([self._transport.call("ChangeJobs", request) for request in requests])
 
     def explain(self, job_id: Id) -> Explanation:
-        """Say why a job is in its state, and what would let it start."""
-        return _results.explanation(self._transport.call("ExplainJob", build(submit_pb2.ExplainJobRequest, id=job_id)))
+        """Say why a job is in its state, what would let it start, and when it is likely to."""
+        request = build(submit_pb2.ExplainJobRequest, id=job_id, estimate=True)
+        return _results.explanation(self._transport.call("ExplainJob", request))
 
     def graph(self, job_id: Id) -> JobGraph:
         """Return the jobs and groups that are connected to this one by dependencies, or the 500 nearest."""

@@ -137,6 +137,8 @@ def explanation(response: submit_pb2.ExplainJobResponse) -> Explanation:
         rejections=tuple(map(_rejection, response.rejections)),
         fitting_nodes=response.fitting_nodes,
         place=response.place or None,
+        estimated_start_time=read_time(response.estimated_start_time),
+        estimate_note=response.estimate_note,
     )
 
 

@@ -428,6 +428,8 @@ class Explanation:
     rejections: tuple[NodeRejection, ...]
     fitting_nodes: int
     place: int | None
+    estimated_start_time: datetime | None = None
+    estimate_note: str = ""  # What the estimate assumes, or why there is none.
 
 
 @dataclass(frozen=True, kw_only=True)

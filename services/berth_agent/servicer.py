@@ -9,11 +9,13 @@ from collections import deque
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 
 from berth_agent.admission import UNANSWERED, Previews, admit, explain, ignoring_taints
 from berth_agent.cluster import Cluster
 from berth_agent.cluster_capacity import within_capacity
+from berth_agent.cluster_state import read_state
 from berth_agent.dry_run import find_room_as_admitted, read_holds
 from berth_agent.exchange import serve_exchange
 from berth_agent.launches import read_launches
@@ -192,6 +194,11 @@ class AgentServicer:
             start_in = room.start_in if room.start_in < math.inf else None
             response.rooms.add(nodes=room.nodes, victims=room.victims, shortfall=room.shortfall, start_in=start_in)
         return response
+
+    async def ReadState(self, request: pb.ReadStateRequest, context: Context) -> pb.ReadStateResponse:
+        self._cluster.require_ready()
+        state = await with_pauses(read_state(self._cluster, request.pool, request.shapes, self._previews.expect))
+        return pb.ReadStateResponse(state=msgspec.json.encode(state))
 
     def settle_waiting_pods(self) -> None:
         if self._cluster.upcoming:

@@ -45,6 +45,10 @@ def check(mesh):
         assert "2 are in a cluster whose agent is too old for files" in why.summary
     assert "too old for files" in mesh.cli("moves", "plan", "--make-room", with_files, check=False).stdout
 
+    reach(client, client.submit(berth.JobSpec(**large, time_limit_seconds=600)), "running")
+    too_large = client.submit(berth.JobSpec(["true"], requests={"cpu": "65"}))
+    wait_until(lambda: '"old" might take it, and its agent is too old' in client.explain(too_large).estimate_note)
+
     small = berth.JobSpec(["touch", "out"], requests={"cpu": "100m"}, keep=["out"])
     done = client.wait(client.submit(small), timeout=60)
     assert (done.state, done.runs[0].cluster) == ("succeeded", "new")

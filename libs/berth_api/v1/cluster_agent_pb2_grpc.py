@@ -45,6 +45,11 @@ class ClusterAgentServiceStub:
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomResponse.FromString,
                 _registered_method=True)
+        self.ReadState = channel.unary_unary(
+                '/berth.v1.ClusterAgentService/ReadState',
+                request_serializer=berth_dot_v1_dot_cluster__agent__pb2.ReadStateRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_cluster__agent__pb2.ReadStateResponse.FromString,
+                _registered_method=True)
         self.Reserve = channel.unary_unary(
                 '/berth.v1.ClusterAgentService/Reserve',
                 request_serializer=berth_dot_v1_dot_cluster__agent__pb2.ReserveRequest.SerializeToString,
@@ -115,6 +120,13 @@ class ClusterAgentServiceServicer:
 
     def FindRoom(self, request, context):
         """Says where a job or a gang would fit without some runs. It changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadState(self, request, context):
+        """Returns what a forecast of one pool needs to know of the cluster. It changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -209,6 +221,11 @@ def add_ClusterAgentServiceServicer_to_server(servicer, server):
                     servicer.FindRoom,
                     request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomRequest.FromString,
                     response_serializer=berth_dot_v1_dot_cluster__agent__pb2.FindRoomResponse.SerializeToString,
+            ),
+            'ReadState': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadState,
+                    request_deserializer=berth_dot_v1_dot_cluster__agent__pb2.ReadStateRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_cluster__agent__pb2.ReadStateResponse.SerializeToString,
             ),
             'Reserve': grpc.unary_unary_rpc_method_handler(
                     servicer.Reserve,
@@ -321,6 +338,33 @@ class ClusterAgentService:
             '/berth.v1.ClusterAgentService/FindRoom',
             berth_dot_v1_dot_cluster__agent__pb2.FindRoomRequest.SerializeToString,
             berth_dot_v1_dot_cluster__agent__pb2.FindRoomResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.ClusterAgentService/ReadState',
+            berth_dot_v1_dot_cluster__agent__pb2.ReadStateRequest.SerializeToString,
+            berth_dot_v1_dot_cluster__agent__pb2.ReadStateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class ClusterAgentServiceStub:
     """Returns eligible, scored nodes for some shapes."""
     FindRoom: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.FindRoomRequest, _cluster_agent_pb2.FindRoomResponse]
     """Says where a job or a gang would fit without some runs. It changes nothing."""
+    ReadState: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.ReadStateRequest, _cluster_agent_pb2.ReadStateResponse]
+    """Returns what a forecast of one pool needs to know of the cluster. It changes nothing."""
     Reserve: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.ReserveRequest, _cluster_agent_pb2.ReserveResponse]
     """Takes room and creates an inert object for each run. A repeat gives the first result again."""
     Commit: _grpc.UnaryUnaryMultiCallable[_cluster_agent_pb2.CommitRequest, _cluster_agent_pb2.CommitResponse]
@@ -69,6 +71,8 @@ class ClusterAgentServiceAsyncStub(ClusterAgentServiceStub):
     """Returns eligible, scored nodes for some shapes."""
     FindRoom: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.FindRoomRequest, _cluster_agent_pb2.FindRoomResponse]  # type: ignore[assignment]
     """Says where a job or a gang would fit without some runs. It changes nothing."""
+    ReadState: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.ReadStateRequest, _cluster_agent_pb2.ReadStateResponse]  # type: ignore[assignment]
+    """Returns what a forecast of one pool needs to know of the cluster. It changes nothing."""
     Reserve: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.ReserveRequest, _cluster_agent_pb2.ReserveResponse]  # type: ignore[assignment]
     """Takes room and creates an inert object for each run. A repeat gives the first result again."""
     Commit: _aio.UnaryUnaryMultiCallable[_cluster_agent_pb2.CommitRequest, _cluster_agent_pb2.CommitResponse]  # type: ignore[assignment]
@@ -110,6 +114,14 @@ class ClusterAgentServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_agent_pb2.FindRoomResponse, _abc.Awaitable[_cluster_agent_pb2.FindRoomResponse]]:
         """Says where a job or a gang would fit without some runs. It changes nothing."""
+
+    @_abc_1.abstractmethod
+    def ReadState(
+        self,
+        request: _cluster_agent_pb2.ReadStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_agent_pb2.ReadStateResponse, _abc.Awaitable[_cluster_agent_pb2.ReadStateResponse]]:
+        """Returns what a forecast of one pool needs to know of the cluster. It changes nothing."""
 
     @_abc_1.abstractmethod
     def Reserve(

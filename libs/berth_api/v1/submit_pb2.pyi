@@ -653,16 +653,20 @@ class ExplainJobRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    ESTIMATE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The job."""
+    estimate: _builtins.bool
+    """Also estimate when it starts, which may take two seconds more."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        estimate: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate", b"estimate", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -681,6 +685,8 @@ class ExplainJobResponse(_message.Message):
     REJECTIONS_FIELD_NUMBER: _builtins.int
     FITTING_NODES_FIELD_NUMBER: _builtins.int
     PLACE_FIELD_NUMBER: _builtins.int
+    ESTIMATED_START_TIME_FIELD_NUMBER: _builtins.int
+    ESTIMATE_NOTE_FIELD_NUMBER: _builtins.int
     state: _job_pb2.JobState.ValueType
     """The job's state."""
     reason: Global___WaitReason.ValueType
@@ -693,9 +699,15 @@ class ExplainJobResponse(_message.Message):
     """How many nodes could take it now."""
     place: _builtins.int
     """Its place in its pool's queue, from 1. A gang counts once. 0 if it is not known."""
+    estimate_note: _builtins.str
+    """If asked for, and for people: what that estimate assumes, or why there is none."""
     @_builtins.property
     def rejections(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.NodeRejection]:
         """The nodes that cannot take it, by reason, largest count first."""
+
+    @_builtins.property
+    def estimated_start_time(self) -> _timestamp_pb2.Timestamp:
+        """If asked for: when it, its gang or its sweep's next member is likely to start. Unset if that cannot be known."""
 
     def __init__(
         self,
@@ -707,10 +719,12 @@ class ExplainJobResponse(_message.Message):
         rejections: _abc.Iterable[_fleet_pb2.NodeRejection] | None = ...,
         fitting_nodes: _builtins.int = ...,
         place: _builtins.int = ...,
+        estimated_start_time: _timestamp_pb2.Timestamp | None = ...,
+        estimate_note: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["estimated_start_time", b"estimated_start_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fitting_nodes", b"fitting_nodes", "place", b"place", "reason", b"reason", "rejections", b"rejections", "remedy", b"remedy", "state", b"state", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["estimate_note", b"estimate_note", "estimated_start_time", b"estimated_start_time", "fitting_nodes", b"fitting_nodes", "place", b"place", "reason", b"reason", "rejections", b"rejections", "remedy", b"remedy", "state", b"state", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
@@ -44,6 +44,12 @@ class SchedulingKey(NamedTuple):
     def seconds(self) -> float:
         """Return the longest that it can hold its room."""
         return max(decode_shape(shape).seconds or math.inf for shape in self.shapes)
+
+    @classmethod
+    def of_gang(cls, member_shapes: Iterable[bytes], topology_key: str) -> "SchedulingKey":
+        shapes: dict[bytes, int] = {}
+        indexes = tuple(shapes.setdefault(each, len(shapes)) for each in member_shapes)
+        return cls(tuple(shapes), indexes, True, topology_key)
 
     def charge(self) -> Counter[str]:
         if len(self.shape_indexes) == 1:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -63,11 +63,13 @@ def forecast(snapshot: Snapshot, job_ids: Iterable[int]) -> dict[int, Estimate]:
 class Forecast:
     """Runs the simulation only as far as the questions so far have needed."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, paced: Callable[[Iterable[Run]], Iterable[Run]] = iter) -> None:
+        """`paced` may rest between the runs while they are taken in, which is one long step."""
         self.known: dict[int, Estimate] = {}
         self.jobs = {job.id: job for job in snapshot.waiting}
         self.jobs.update((job.id, job) for sweep in snapshot.sweeps for job in sweep.following)
         self._snapshot = snapshot
+        self._paced = paced
         self._steps = self._simulate()
         self._cut_short = False
         self._let_in = {job.id for job in snapshot.waiting}
@@ -93,7 +95,7 @@ class Forecast:
             yield True
         waiting = [job._replace(run_time=_limit(job), arrival=min(job.arrival, now)) for job in snapshot.waiting]
         simulation = Simulation(
-            snapshot.clusters, snapshot.scheduler, waiting, now=now, running=running, holds=snapshot.holds
+            snapshot.clusters, snapshot.scheduler, waiting, now=now, running=self._paced(running), holds=snapshot.holds
         )
         successors: dict[int, deque[Job | None]] = {}
         for sweep in snapshot.sweeps:

@@ -88,6 +88,7 @@ def visible_explanation(full: ExplainJobResponse, owner: str) -> ExplainJobRespo
         remedy=remedy,
         fitting_nodes=full.fitting_nodes,
         place=full.place,
+        estimate_note=f"Only {owner} or an administrator gets an estimate.",
     )
 
 

@@ -108,6 +108,10 @@ async def _waits_for_runs(service: Service, store: Store, job: StoredJob, respon
     short = job.members is not None or any(each.resource for each in response.rejections)
     if not short or any(each.reason.startswith(KEPT_FOR) for each in response.rejections):
         return False
+    return await could_ever_fit(service, store, job)
+
+
+async def could_ever_fit(service: Service, store: Store, job: StoredJob) -> bool:
     key = SchedulingKey((job.template.shape,)) if job.members is None else (await _gang_key(store, job))[0]
     return (await _dry_run(service, job.row.pool).could_ever_fit([key]))[0]
 

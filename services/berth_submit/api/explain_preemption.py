@@ -48,6 +48,7 @@ async def say_why_none_is_evicted(
         )
         remedy = f"If it does not, ask for less. Or ask an administrator to raise its share with {set_share(owner)}, "
         remedy += "or to lower the pool's safeDruThreshold or minDruDiff."
+        response.estimate_note = "Preemption may make room for it at any round. Ask again once room is kept for it."
     elif not highest:
         cause = "preemption evicts nobody for it, since the other users whose jobs run have no share"
         remedy = f"{ask} set shares with {set_share('default')}."

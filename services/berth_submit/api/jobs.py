@@ -22,10 +22,12 @@ from berth_submit.api.cancel_retry import cancel_jobs, retry_job
 from berth_submit.api.changes import change_jobs, write_changes
 from berth_submit.api.details import write_details
 from berth_submit.api.explain import explain
+from berth_submit.api.explain_start import add_estimate
 from berth_submit.api.live_use import LiveUses
 from berth_submit.api.logs import LogReader
 from berth_submit.api.pipelines import write_graph, write_waits
 from berth_submit.api.watch import Watches
+from berth_submit.forecasts.forecaster import Forecaster
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
 from berth_submit.reply_size import clipped, fitting, with_latest_runs
@@ -48,6 +50,7 @@ class SubmitServicer:
         # The answers cost the agents and the queue, which also serve the jobs that are being placed.
         self._asking_agents = Turns("agents", _USERS_ASKING_AGENTS)
         self._live_uses = LiveUses(store, self._agents)
+        self._forecaster = Forecaster(service.config, store.ledger, self._agents)
         self._watches = Watches(store)
         self._submitter = Submitter(service, store, job_limits)
 
@@ -123,6 +126,10 @@ class SubmitServicer:
         async with self._asking_agents.take():
             job = await self._store.job(parse_id(request.id))
             why = visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
+        if request.estimate:  # Outside the turn, which the user's other calls need.
+            await add_estimate(why, self._service, self._store, self._forecaster, job)
+        else:
+            why.ClearField("estimate_note")
         why.summary, why.remedy = clipped(why.summary), clipped(why.remedy)
         del why.rejections[len(fitting(why.rejections, len(f"{why.summary}{why.remedy}".encode()))) :]
         return why

@@ -263,6 +263,4 @@ class QueueCache:
 
 
 def scheduling_key_of(gang: WaitingGang, templates: dict[int, StoredTemplate]) -> SchedulingKey:
-    shapes: dict[bytes, int] = {}
-    indexes = tuple(shapes.setdefault(templates[each].shape, len(shapes)) for each in gang.template_ids)
-    return SchedulingKey(tuple(shapes), indexes, True, gang.topology_key)
+    return SchedulingKey.of_gang((templates[each].shape for each in gang.template_ids), gang.topology_key)

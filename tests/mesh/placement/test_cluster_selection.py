@@ -1,13 +1,16 @@
 """Capacity, the choice of a cluster and plans, through the services and the command line."""
 
+import asyncio
 import json
 import re
 from collections import Counter
+from datetime import datetime, timedelta
 
 import pytest
 
-from berth import GroupSpec, JobSpec
+from berth import AsyncClient, GroupSpec, JobSpec
 from tests.support.mesh import Mesh, wait_until
+from tests.support.sharing import waits_for
 from tests.support.simulated import reach, simulated
 
 LONG = {"simulated.berth/duration": "1000"}
@@ -114,6 +117,88 @@ def test_a_total_below_the_nodes_holds_jobs_back_until_one_ends(mesh):
     assert "too little cpu left of the capacity that it states" in client.explain(last).summary
     client.cancel(first[:1])
     reach(client, last, "running")
+
+
+def big(cpu, limit=0, **fields):
+    """For the clusters x and y, which have one node each, of 80 and of 60 CPUs."""
+    return job(**{"cluster_selector": "size=big"} | fields, requests={"cpu": cpu}, time_limit_seconds=limit)
+
+
+def starts_after(why, run, seconds):
+    """The grace of 30 s comes after each limit, and an estimate is rounded up."""
+    return (
+        timedelta(0) <= why.estimated_start_time - run.start_time - timedelta(seconds=seconds) <= timedelta(seconds=1)
+    )
+
+
+def test_estimated_starts_follow_the_time_limits_in_two_clusters(mesh):
+    client = mesh.client()
+    in_x, in_y = (reach(client, client.submit(each), "running").runs[0] for each in (big(80, 570), big(60, 870)))
+    first, second = client.submit_many([big(60, 3570), big(60, 170)]).ids
+    only_x = client.submit(big(60, 70, cluster_selector="size=big,plan=a"))
+    gang = client.submit(big(30, 70, group=GroupSpec(2, gang=True), priority=1))
+    sweep = client.submit(big(80, 70, group=GroupSpec(3, parallelism=1), priority=0))
+    members = [member.id for member in client.list(group=sweep)]
+    expected = {
+        first: (in_x, 600),
+        second: (in_y, 900),
+        gang: (in_y, 900 + 200),
+        next(client.list(group=gang)).id: (in_y, 900 + 200),
+        only_x: (in_x, 600 + 3600),
+        sweep: (in_x, 600 + 3600 + 100),
+        members[2]: (in_x, 600 + 3600 + 300),
+    }
+    for job_id, (run, seconds) in expected.items():
+        assert starts_after(why := client.explain(job_id), run, seconds), (job_id, why)
+
+    told = mesh.json("why", second)
+    assert datetime.fromisoformat(told["estimated_start_time"]) == client.explain(second).estimated_start_time
+    assert "every job runs to its time limit" in told["estimate_note"]
+
+    async def ask():
+        async with AsyncClient(state_dir=mesh.state_dir) as other:
+            return await other.explain(first)
+
+    assert starts_after(asyncio.run(ask()), in_x, 600)
+    with mesh.spawn(
+        "run", "--cpu", "70", "--cluster-selector", "size=big", "--priority", "99", "--", "work"
+    ) as waiting:
+        line = next(line for line in waiting.stderr if "Estimated" in line)
+        waiting.kill()
+    assert re.match(r"berth: Estimated start: [\d-]+ [\d:]+ \(in \d+m\)\. This assumes", line)
+
+
+def test_a_start_that_cannot_be_known_has_its_cause_instead(mesh):
+    client, ann, bob = mesh.client(), mesh.client(as_user="ann"), mesh.client(as_user="bob")
+
+    def has_cause(asker, job_id, words):
+        why = wait_until(lambda: words in (why := asker.explain(job_id)).estimate_note and why)
+        return why.estimated_start_time is None
+
+    endless = reach(ann, ann.submit(big(80)), "running").id
+    own, too_large, other = ann.submit(big(70, 60)), ann.submit(big(90, 60)), bob.submit(big(70, 60))
+    assert has_cause(ann, own, f"No run in its pool has a time limit (job {endless} has none)")
+    assert has_cause(bob, other, "No run in its pool has a time limit, so")
+    assert has_cause(ann, too_large, "could not hold it")
+
+    reach(bob, bob.submit(big(60, 600)), "running")
+    assert has_cause(ann, own, f"Runs with no time limit are in its way (job {endless} has none).")
+    assert has_cause(bob, other, "Runs with no time limit are in its way.")
+    assert has_cause(ann, too_large, "could not hold it")
+    ahead, behind = bob.submit_many([big(60), big(60, 60)]).ids
+    assert has_cause(bob, behind, f"ahead of it, and would take its room (job {ahead} has none)")
+    assert bob.explain(ahead).estimated_start_time
+    assert has_cause(ann, ahead, "Only bob or an administrator")
+    assert has_cause(bob, bob.submit(big(1, after=ahead)), "It waits for other jobs")
+    assert has_cause(bob, bob.submit(job(requests={"cpu": 70})), 'The cluster "zz" might take it, and states less')
+    assert has_cause(ann, endless, "It is not waiting")
+
+    client.set_pool_state("default", "paused")
+    try:
+        waits_for(bob, ahead, "pool_closed")
+        assert "Estimated start: unknown. Its pool starts no jobs." in mesh.cli("why", ahead).stdout
+    finally:
+        client.set_pool_state("default", "active")
 
 
 def test_the_strategy_and_the_default_request_apply_to_every_job(tmp_path):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from berth.cli.exit_status import ExitStatus
+from berth.cli.jobs.estimates import describe_estimate
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.jobs.group_views import describe_indexes
 from berth.cli.jobs.job_views import print_jobs, print_story
@@ -120,7 +121,7 @@ def watch(
 
 
 def why(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> None:
-    """Say why a job is in its state, and what would let it start."""
+    """Say why a job is in its state, what would let it start, and when it is likely to."""
     with connect(state_dir) as client:
         explanation = client.explain(job_id)
     if output == "json":
@@ -129,6 +130,8 @@ def why(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> 
     print(harmless(f"job {job_id} ({explanation.state}): {explanation.summary}"))
     if explanation.remedy:
         print(harmless(explanation.remedy))
+    if explanation.reason and explanation.estimate_note:
+        print(harmless(describe_estimate(explanation)))
 
 
 def _open_lone_group(client: "Client", where: "JobFilter") -> "JobFilter":

@@ -1,11 +1,13 @@
-"""Tells the caller of `berth run` what the job's output cannot: why it waits, and that it runs elsewhere."""
+"""Tells `berth run`'s caller what the output cannot: why and how long the job waits, and that it runs elsewhere."""
 
 import socket
 import threading
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Self
 
-from berth import BerthError, Client, Job, JobState
+from berth import BerthError, Client, Explanation, Job, JobState
+from berth.cli.jobs.estimates import describe_estimate, has_moved
 from berth.cli.output import harmless, tell
 
 _FIRST_LOOK_SECONDS = 2.0
@@ -20,6 +22,7 @@ class RunNotices:
         self._over = threading.Event()
         self._lock = threading.Lock()
         self._told: set[object] = set()
+        self._estimate: datetime | None = None  # The last that was told, unless a cause for none came after it.
 
     def __enter__(self) -> Self:
         for task in (self._explain_waiting, self._watch_placements):
@@ -56,8 +59,18 @@ class RunNotices:
                 why = self._client.explain(self._job_id)
                 if why.state is JobState.QUEUED:
                     self._tell_once(why.reason, f"job {self._job_id} is waiting: {why.summary}", why.remedy)
+                    self._tell_estimate(why)
                 elif "which is held up: " in why.summary:  # Its files are, on their way from or to the store.
                     self._tell_once(why.state, f"job {self._job_id}: {why.summary}")
+
+    def _tell_estimate(self, why: Explanation) -> None:
+        start, now = why.estimated_start_time, datetime.now(UTC)
+        if start is None and why.estimate_note and why.estimate_note not in self._told:
+            self._estimate = None
+            self._tell_once(why.estimate_note, describe_estimate(why))
+        elif start and (self._estimate is None or has_moved(self._estimate, start, now)):
+            self._estimate = start
+            self._tell_once(now, describe_estimate(why))
 
     def _tell_once(self, subject: object, *lines: str) -> None:
         with self._lock:

@@ -1,0 +1,38 @@
+"""Copies what a forecast of one pool needs from the node cache."""
+
+import time
+from collections.abc import Sequence
+
+from berth_agent.admission import Admit
+from berth_agent.cluster import Cluster
+from berth_core.model import Shape, decode_shape
+from berth_core.placement.inter_pod_rules import is_choosy
+from berth_core.simulation.cluster_state import ClusterState
+from berth_core.syntax.steps import Steps
+
+
+def read_state(cluster: Cluster, pool: str, shapes: Sequence[bytes], admit: Admit) -> Steps[ClusterState]:
+    cache, choosy = cluster.cache, False
+    state = ClusterState(labels=cluster.settings.labels, takes_offers=cluster.settings.takes_offers)
+    for index, encoded in enumerate(shapes):
+        shape, objection = admit(encoded)
+        if objection or shape != decode_shape(encoded):
+            state.admitted[index] = None if objection else shape
+        choosy |= is_choosy(shape.rules)
+        yield
+    view = cache.actual(time.monotonic())
+    nodes, foreign = view.catalog.nodes, set(cluster.foreign_pods)
+    choosy |= bool(view.choosy)  # Rules between pods reach across pools.
+    residents = cache.locate_all() if choosy else cache.locate(foreign)
+    state.default_pool, state.capped = view.catalog.default_pool, cluster.totals.is_capped(view)
+    state.namespaces, state.volumes = cache.namespaces, list(cache.volumes.items())
+    state.nodes = [node for node in nodes if choosy or cache.pool_of(node) == pool]
+    if cluster.upcoming:
+        state.growth = [dict(machine.capacity) for machine in cluster.summary().growth]
+    by_shape: dict[Shape, list[str]] = {}
+    for key, (row, shape) in residents.items():
+        if (key in foreign or shape.rules.pool != pool) and (choosy or cache.pool_of(nodes[row]) == pool):
+            by_shape.setdefault(shape, []).append(nodes[row].name)
+        yield
+    state.foreign_pods = list(by_shape.items())
+    return state

@@ -1,0 +1,143 @@
+"""Puts a pool's snapshot together from the ledger and the agents."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import grpc
+import msgspec
+
+from berth_api.v1.cluster_agent_pb2 import ReadStateRequest
+from berth_core.model import Shape, decode_shape
+from berth_core.plugins.priority_sort import PrioritySort
+from berth_core.queue.fair_share import Policy
+from berth_core.simulation.cluster_state import ClusterState
+from berth_core.simulation.forecast import Snapshot
+from berth_core.simulation.model import Cluster, Scheduler
+from berth_core.syntax.selectors import matches
+from berth_ledger import scale_groups
+from berth_ledger.db.database import Ledger, Transaction
+from berth_ledger.jobs import pool_state, queue_rows
+from berth_ledger.sharing import past_usage
+from berth_runtime.config.schema import Config, Pool
+from berth_runtime.plugin_loader import Plugins
+from berth_runtime.turns import paced
+from berth_submit.agents import Agents
+
+_ANSWER_SECONDS = 5.0
+_SILENT = 'The cluster "{}" might take it, and does not answer. "berth clusters" shows why.'
+_TOO_OLD = 'The cluster "{}" might take it, and its agent is too old for estimates. An operator can upgrade it.'
+_CAPPED = 'The cluster "{}" might take it, and states less capacity than its nodes have, which estimates leave out.'
+_GROWS = 'An autoscaler may add a node for it to the cluster "{}", and Berth cannot tell how long that takes.'
+
+
+class Doubt(NamedTuple):
+    """Why a forecast does not hold for the jobs that might go to some cluster."""
+
+    words: str
+    labels: Mapping[str, str] | None  # The cluster's, if they are known.
+    machine: Mapping[str, int] = {}  # The size of a node that it may add, if that is known.
+
+    def concerns(self, shape: Shape) -> bool:
+        fits = not self.machine or all(amount <= self.machine.get(name, 0) for name, amount in shape.requests)
+        return fits and (self.labels is None or matches(shape.rules.cluster_selector, self.labels))
+
+
+class Taken(NamedTuple):
+    snapshot: Snapshot
+    doubts: list[Doubt]
+    is_whole: bool  # No waiting job was left out.
+
+
+async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Pool) -> Taken:
+    """Raises TooLargeError."""
+    now, state, policy = await ledger.read(_read_pool, pool)
+    names = sorted({*agents.clusters, *(run.cluster for run in state.running)})
+    request = ReadStateRequest(pool=pool.name, shapes=state.shapes)
+    answers = await asyncio.gather(*(_ask(agents, name, request) for name in names))
+    own = config.for_pool(pool.name)
+
+    def assemble() -> tuple[Snapshot, list[Doubt], dict[str, ClusterState]]:
+        shapes, states, doubts = list(map(decode_shape, paced(state.shapes))), {}, []
+        for name, answer in zip(names, answers, strict=True):
+            if isinstance(answer, bytes):
+                states[name] = told = msgspec.json.decode(answer, type=ClusterState)
+                doubts += [Doubt(_GROWS.format(name), told.labels, machine) for machine in told.growth]
+                doubts += [Doubt(_CAPPED.format(name), told.labels)] if told.capped and told.nodes else []
+            elif answer:
+                doubts.append(Doubt(answer.format(name), _labels(config, name)))
+        # A cluster that has told nothing has no nodes here, but its runs count for shares and quotas.
+        clusters = [_cluster(own, name, states.get(name) or ClusterState(), shapes) for name in names]
+        plugins = Plugins(own)
+        if not state.queue_is_whole and not isinstance(plugins.sort(), PrioritySort):
+            raise pool_state.TooLargeError  # The ledger cannot tell which jobs such a plugin puts first.
+        scheduler = Scheduler(
+            plugins.sort(),
+            plugins.decision(),
+            pool.keep_room_after_seconds,
+            policy,
+            own.nodes_to_sample_bp or 0,
+            own.commit_candidate_nodes,
+            own.ranks_every_job,
+        )
+        jobs = state.running, state.waiting, state.holds, state.sweeps, state.stopping, state.last_known
+        return Snapshot(now, clusters, scheduler, *jobs), doubts, states
+
+    snapshot, doubts, states = await ledger.in_turn(assemble)
+    doubts += await growing_groups(config, ledger, pool.name, states)
+    return Taken(snapshot, doubts, state.queue_is_whole and not state.last_known)
+
+
+async def growing_groups(config: Config, ledger: Ledger, pool: str, states: Mapping[str, ClusterState]) -> list[Doubt]:
+    """Return a doubt for each group of hosts that Berth's autoscaler is not known to have filled."""
+    if config.autoscaling is None:
+        return []
+    from berth_submit.autoscaling.host_groups import groups_in_force
+
+    def read(transaction: Transaction) -> list[Doubt]:
+        doubts = []
+        for rule, its_pool, _ in groups_in_force(config, scale_groups.load(transaction)).values():
+            nodes = states[rule.cluster].nodes if rule.cluster in states else []
+            size = sum(node.labels.get(rule.attribute) == rule.name for node in paced(nodes))
+            if its_pool == pool and (rule.max_size is None or size < rule.max_size):
+                labels = _labels(config, rule.cluster)
+                doubts.append(Doubt(_GROWS.format(rule.cluster), labels, rule.machine.node().capacity))
+        return doubts
+
+    return await ledger.read(read)
+
+
+def _read_pool(transaction: Transaction, pool: Pool) -> tuple[float, pool_state.PoolState, Policy]:
+    _, shares, quotas = queue_rows.policy(transaction, pool.name)
+    policy = Policy(shares, quotas, pool.dru_mode, past_usage.means(transaction, pool.name))
+    return transaction.now, pool_state.read(transaction, pool.name), policy
+
+
+async def _ask(agents: Agents, name: str, request: ReadStateRequest) -> bytes | str:
+    """Return a cluster's state, or else the words of a doubt. One that is no longer configured takes no job."""
+    if name not in agents.clusters:
+        return ""
+    try:
+        return (await agents.stub(name).ReadState(request, timeout=_ANSWER_SECONDS)).state
+    except grpc.aio.AioRpcError as error:
+        return _TOO_OLD if error.code() is grpc.StatusCode.UNIMPLEMENTED else _SILENT
+
+
+def _labels(config: Config, name: str) -> Mapping[str, str] | None:
+    return next((cluster.labels for cluster in config.clusters if cluster.name == name), None)
+
+
+def _cluster(config: Config, name: str, state: ClusterState, shapes: Sequence[Shape]) -> Cluster:
+    plugins, changed = Plugins(config), {shapes[index]: shape for index, shape in state.admitted.items()}
+    return Cluster(
+        name,
+        state.nodes,
+        state.default_pool,
+        plugins.sampling(offers=state.takes_offers),
+        plugins.check_conflicts(),
+        plugins.strategies()[config.sampling_strategy],
+        [(node, shape) for shape, nodes in state.foreign_pods for node in nodes],
+        lambda shape: changed.get(shape, shape) if matches(shape.rules.cluster_selector, state.labels) else None,
+        state.namespaces,
+        dict(state.volumes),
+    )
