@@ -9,6 +9,7 @@ from berth_core.model import DEFAULT_PRIORITY, Node, NodeTerm, Shape
 from berth_core.placement.pipeline import Pipeline
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
+from berth_core.queue.past_usage import PastUsage
 
 
 class Job(NamedTuple):
@@ -69,3 +70,4 @@ class Scheduler(NamedTuple):
     nodes_to_sample_bp: int = 0
     candidate_nodes: int = 3
     ranks_every_job: bool = False
+    past_usage: PastUsage | None = None  # If the pool has a half-life. The simulation goes on from a copy.

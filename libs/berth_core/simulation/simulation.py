@@ -2,16 +2,20 @@
 
 import math
 from bisect import insort
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 
 from berth_core.framework.interface import QueuedJob
 from berth_core.model import decode_shape
-from berth_core.queue.backoff import Outcome
+from berth_core.queue.backoff import KeyQueue
 from berth_core.queue.in_flight_window import BATCH_JOBS, Window
 from berth_core.queue.job_queue import Batch, JobQueue
+from berth_core.queue.past_usage import PastUsage
 from berth_core.simulation.fleet import Fleet
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run, Scheduler
+
+_PAST_ANY_PAUSE = 3600.0
 
 
 class Simulation:
@@ -38,17 +42,27 @@ class Simulation:
         self.waiting: dict[int, Job] = {}  # Once the simulation has ended, these never start.
         self._scheduler = scheduler
         self._fleet = Fleet(clusters, scheduler, seed)
+        self._room_counter = 0
         self._queue = JobQueue()
         self._queue.set_policy(scheduler.policy)
         self._window = Window()
         self._window.note_fleet(sum(len(cluster.nodes) for cluster in clusters) or 1)
         self._ends: list[tuple[float, int, Run]] = []
         self._holds: dict[int, HeldRoom] = {}
-        self._origin = self.now - 1  # The queue takes a time of 0 for none.
+        self._delays: list[tuple[float, int]] = []
+        self._clock = 0.0  # The queue's, which only ends its pauses.
+        held: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for run in running:
             self._fleet.add(run)
             self._enqueue(run.job._replace(not_before=-math.inf))
             self._note_start(run)
+            held[run.job.user].update(self._queue.ranking.running[run.job.id].claim.amounts)
+        self._past = past = scheduler.past_usage and PastUsage(
+            scheduler.past_usage.half_life, scheduler.past_usage.records
+        )
+        if past:
+            for user in sorted({*past.records, *held}):
+                past.set_held(user, held[user], self.now)
         self._admit()
         self._set_holds({room.job_id: room for room in holds if room.job_id in self.waiting})
 
@@ -63,19 +77,18 @@ class Simulation:
     def steps(self) -> Iterator[Run | None]:
         """Like `starts`, with None after each small piece of work, so that a caller can pause or give up."""
         while self.waiting or self._arrivals:
-            while self._ends and self._ends[0][0] <= self.now:
-                run = heappop(self._ends)[2]
-                self._fleet.remove(run)
-                self._queue.remove([run.job.id])
-                self._queue.backoff.note_room()
+            self._end_runs()
             self._admit()
+            if self._past and self.waiting:
+                self._queue.set_policy(self._scheduler.policy._replace(past_usage=self._past.means(self.now)))
             yield from self._dispatch()
+            while self._judge(self._kept_back()):
+                yield from self._dispatch()
             yield None
-            delays = (time + self._origin for time in self._queue.not_before.values())
             following = min(
                 self._ends[0][0] if self._ends else math.inf,
                 self._arrivals[-1].arrival if self._arrivals else math.inf,
-                min(delays, default=math.inf),
+                self._delays[0][0] if self._delays else math.inf,
             )
             if following == math.inf:
                 return
@@ -84,58 +97,77 @@ class Simulation:
     def _admit(self) -> None:
         while self._arrivals and self._arrivals[-1].arrival <= self.now:
             self._enqueue(self._arrivals.pop())
+        while self._delays and self._delays[0][0] <= self.now:
+            self._enqueue(self.waiting[heappop(self._delays)[1]])
 
     def _enqueue(self, job: Job) -> None:
         self.waiting[job.id] = job
         queued = QueuedJob(job.id, job.priority, job.user, decode_shape(job.key.shapes[0]))
-        not_before = job.not_before - self._origin if job.not_before > self.now else 0.0
-        self._queue.add(job.id, job.user, self._scheduler.sort.sort_key(queued), job.key, not_before)
+        key = job.key._replace(holder=job.id) if job.id in self._holds else job.key
+        if delayed := job.not_before > self.now:
+            heappush(self._delays, (job.not_before, job.id))
+        self._queue.add(job.id, job.user, self._scheduler.sort.sort_key(queued), key, math.inf if delayed else 0.0)
 
     def _note_start(self, run: Run) -> None:
-        job_id = run.job.id
-        del self.waiting[job_id]
-        self._queue.start([job_id])
+        del self.waiting[run.job.id]
+        self._queue.start([run.job.id])
         if run.end < math.inf:
-            heappush(self._ends, (run.end, job_id, run))
-        if job_id in self._holds:
-            self._set_holds({holder: room for holder, room in self._holds.items() if holder != job_id})
+            heappush(self._ends, (run.end, run.job.id, run))
+
+    def _end_runs(self) -> None:
+        while self._ends and self._ends[0][0] <= self.now:
+            run = heappop(self._ends)[2]
+            self._fleet.remove(run)
+            self._note_usage(run.job, -1)
+            self._queue.remove([run.job.id])
+
+    def _note_usage(self, job: Job, sign: int) -> None:
+        if self._past:
+            self._past.add(job.user, self._queue.ranking.running[job.id].claim.amounts, self.now, sign)
 
     def _set_holds(self, holds: dict[int, HeldRoom]) -> None:
         before, self._holds = self._holds, holds
         self._fleet.set_holds([(self.waiting[holder], room) for holder, room in holds.items()])
-        for holder in before.keys() ^ holds.keys():
+        for holder in sorted(before.keys() ^ holds.keys()):
             self._queue.set_has_hold(holder, holder in holds)
-        self._queue.backoff.note_room()
+
+    def _kept_back(self) -> list[KeyQueue]:
+        """Return the keys that might keep a job from its quota although they can never start."""
+        queue = self._queue
+        kept_back = [*queue.over_quota.values(), *filter(None, [queue.over_pool_quota])]
+        return [*kept_back, *queue.backoff.parked] if kept_back else []
+
+    def _judge(self, key_queues: Iterable[KeyQueue]) -> bool:
+        """Mark the keys that no node could ever hold, and say whether there are new ones."""
+        infeasible = [
+            each for each in key_queues if not (each.infeasible or self._fleet.could_ever_fit(each.key, self.now))
+        ]
+        self._queue.set_infeasible((each, True) for each in infeasible)
+        return bool(infeasible)
 
     def _dispatch(self) -> Iterator[Run | None]:
-        queue, clock = self._queue, self.now - self._origin + 1e-6
+        """Try jobs until all are parked. The queue's pauses take no simulated time."""
+        queue = self._queue
         while True:
-            batches = queue.take(clock, BATCH_JOBS, self._window.batch_shapes)
+            if self._room_counter != self._fleet.room_counter:
+                self._room_counter = self._fleet.room_counter
+                queue.backoff.note_room()
+            self._clock += _PAST_ANY_PAUSE
+            batches = queue.take(self._clock, BATCH_JOBS, self._window.batch_shapes)
             for batch in batches:
-                yield from self._attempt(batch, clock)
+                yield from self._attempt(batch)
                 yield None
-            if not batches:
-                if (due := queue.backoff.next_due()) is None:
-                    return
-                clock = max(clock, due)
+            if not batches and queue.next_due() in (None, math.inf):
+                return
 
-    def _attempt(self, batch: Batch, clock: float) -> list[Run]:
-        roomy = self._fleet.with_room([demand.key for demand in batch.demands], self.now)
-        jobs = [
-            self.waiting[each] for each, index in zip(batch.job_ids, batch.demand_indexes, strict=True) if roomy[index]
-        ]
-        runs = self._fleet.attempt(jobs, self.now, held=bool(batch.demands[0].key.holder)) if jobs else []
-        started = {run.job.id for run in runs}
-        crowded = {job.id for job in jobs if job.id not in started} if runs else set()
-        outcomes: dict[Outcome, list[int]] = {Outcome.NO_ROOM: [], Outcome.CROWDED: [], Outcome.LEFT_QUEUE: []}
-        for job_id in batch.job_ids:
-            outcome = (
-                Outcome.LEFT_QUEUE if job_id in started else Outcome.CROWDED if job_id in crowded else Outcome.NO_ROOM
-            )
-            outcomes[outcome].append(job_id)
-        for outcome, job_ids in outcomes.items():
-            if job_ids:
-                self._queue.settle(job_ids, outcome, batch.capacity_generation, clock)
+    def _attempt(self, batch: Batch) -> list[Run]:
+        runs, outcomes = self._fleet.schedule(batch, self.waiting, self.now)
+        for kind in sorted(set(outcomes.values()), reverse=True):  # Decision answers before Commit does.
+            job_ids = [job_id for job_id, outcome in outcomes.items() if outcome is kind]
+            self._queue.settle(job_ids, kind, batch.capacity_generation, self._clock)
         for run in runs:
             self._note_start(run)
+            self._note_usage(run.job, 1)
+        if any(run.job.id in self._holds for run in runs):
+            self._set_holds({holder: room for holder, room in self._holds.items() if holder in self.waiting})
         return runs
