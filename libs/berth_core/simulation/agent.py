@@ -1,22 +1,25 @@
 """One cluster of a simulation, with what its agent does."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from berth_core.cache.node_cache import NodeCache
 from berth_core.cache.what_if import Load, with_only
 from berth_core.framework.fit import count_slots, fit_table, request_matrix
+from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Nodes
 from berth_core.model import Hold, Shape, decode_shape
 from berth_core.placement import cluster_load
 from berth_core.placement.attempts import with_every_node
-from berth_core.placement.dry_run import DryRun, PendingJobs
+from berth_core.placement.dry_run import DryRun, PendingJobs, Room
 from berth_core.placement.gang_reserve import take_room_for_batch
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import Demand, Sample, SamplingOptions, take_sample
+from berth_core.placement.soonest import soonest_room
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.job_queue import MemberDemand
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run
@@ -41,6 +44,7 @@ class Agent:
         cache.namespaces, cache.volumes = cluster.namespaces, cluster.volumes
         self._foreign = [f"foreign {number}" for number in range(len(cluster.foreign_pods))]
         cache.add(self._foreign, [node for node, _ in cluster.foreign_pods], [each for _, each in cluster.foreign_pods])
+        self._feasible: dict[Hashable, bool] = {}
         self._emptied: Nodes | None = None
 
     @property
@@ -58,7 +62,7 @@ class Agent:
 
     def set_holds(self, holds: Iterable[tuple[Job, HeldRoom]]) -> None:
         self._cache.set_holds(
-            Hold(member, member_ids(job).start, node, shape)
+            Hold(member, member_ids(job).start, node, shape, room.passed_over)
             for job, room in holds
             for member, node, shape in zip(member_ids(job), room.nodes, self._member_shapes(job.key), strict=True)
         )
@@ -66,11 +70,12 @@ class Agent:
     def has_room(self, keys: Sequence[SchedulingKey], holders: Sequence[int], now: float) -> list[bool]:
         """Say which keys might start. For the others too little is free, whatever their rules."""
         nodes = self._cache.view(now, set(holders))
-        requests, _ = request_matrix([self._shape(key.shapes[0]) for key in keys], nodes.resources)
+        times, shapes = start_times(nodes.lending), [self._shape(key.shapes[0]) for key in keys]
+        requests, free = request_matrix(shapes, nodes.resources, times)[0], room_rows(nodes.free, nodes.lending, times)
         if not any(key.gang for key in keys):
-            fitting: list[bool] = fit_table(requests, nodes.free).any(axis=1).tolist()
+            fitting: list[bool] = fit_table(requests, free).any(axis=1).tolist()
             return fitting
-        slots = count_slots(requests, nodes.free, 1 << _MEMBER_BITS).sum(axis=1).tolist()
+        slots = count_slots(requests, free, 1 << _MEMBER_BITS).sum(axis=1).tolist()
         return [count >= key.shape_indexes.count(0) for key, count in zip(keys, slots, strict=True)]
 
     def sample(
@@ -121,11 +126,19 @@ class Agent:
         return [run for run, own in zip(runs, places, strict=True) if own.start not in conflicts]
 
     def could_ever_fit(self, key: SchedulingKey, now: float) -> bool:
-        pending = self._pending(key)
-        if pending is None:
+        if (pending := self._pending(key)) is None:
             return False
-        dry_run = DryRun(self.cluster.sampling, pending, self._without_runs(now), self._barred(key, now))
-        return bool(dry_run.now().nodes)
+        untimed = tuple(replace(shape, seconds=0) for shape in pending.shapes), key.shape_indexes, key.topology_key
+        if untimed not in self._feasible:
+            dry_run = DryRun(self.cluster.sampling, pending, self._without_runs(now), self._barred(key, now))
+            self._feasible[untimed] = bool(dry_run.now().nodes)
+        return self._feasible[untimed]
+
+    def soonest(self, job: Job, now: float) -> Room:
+        if (pending := self._pending(job.key)) is None:
+            return Room()
+        pipeline, emptied, barred = self.cluster.sampling, self._without_runs(now), self._barred(job.key, now)
+        return soonest_room(self._cache, pipeline, pending, member_ids(job), now, emptied=emptied, barred=barred)
 
     def _pending(self, key: SchedulingKey) -> PendingJobs | None:
         if None in map(self._admit, key.shapes):

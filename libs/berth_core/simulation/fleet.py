@@ -1,11 +1,12 @@
 """The clusters of a simulation, as a pool's queue reaches them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from berth_core.queue.backoff import Outcome, SchedulingKey
-from berth_core.queue.job_queue import Batch, KeyDemand
+from berth_core.placement.dry_run import Room
+from berth_core.queue.backoff import KeyQueue, Outcome, SchedulingKey
+from berth_core.queue.job_queue import Batch, JobQueue, KeyDemand
 from berth_core.simulation.agent import Agent, member_ids
 from berth_core.simulation.attempt import Attempt
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run, Scheduler
@@ -13,6 +14,7 @@ from berth_core.simulation.model import Cluster, HeldRoom, Job, Run, Scheduler
 
 class Fleet:
     def __init__(self, clusters: Sequence[Cluster], scheduler: Scheduler, seed: int) -> None:
+        self.node_count = sum(len(cluster.nodes) for cluster in clusters)
         self._scheduler = scheduler
         self._random = np.random.default_rng(seed)
         self._agents = {cluster.name: Agent(cluster, scheduler.decision) for cluster in clusters}
@@ -33,10 +35,20 @@ class Fleet:
         for name, agent in self._agents.items():
             agent.set_holds((job, room) for job, room in holds if room.cluster == name)
 
-    def could_ever_fit(self, key: SchedulingKey, now: float) -> bool:
+    def judge(self, queue: JobQueue, key_queues: Iterable[KeyQueue], now: float) -> bool:
+        """Mark the keys that no node could ever hold, and say whether there are new ones."""
+        infeasible = [each for each in key_queues if not (each.infeasible or self._could_ever_fit(each.key, now))]
+        if infeasible:
+            queue.set_infeasible((each, True) for each in infeasible)
+        return bool(infeasible)
+
+    def _could_ever_fit(self, key: SchedulingKey, now: float) -> bool:
         if key not in self._feasible:
             self._feasible[key] = any(agent.could_ever_fit(key, now) for agent in self._agents.values())
         return self._feasible[key]
+
+    def soonest(self, job: Job, now: float) -> dict[str, Room]:
+        return {name: self._agents[name].soonest(job, now) for name in sorted(self._agents)}
 
     def attempt(self, jobs: Sequence[Job], now: float, *, held: bool) -> list[Run]:
         """Start those of some jobs that have room anywhere."""

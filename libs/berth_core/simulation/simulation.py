@@ -13,6 +13,7 @@ from berth_core.queue.in_flight_window import BATCH_JOBS, Window
 from berth_core.queue.job_queue import Batch, JobQueue
 from berth_core.queue.past_usage import PastUsage
 from berth_core.simulation.fleet import Fleet
+from berth_core.simulation.holds import Holds
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run, Scheduler
 
 _PAST_ANY_PAUSE = 3600.0
@@ -46,9 +47,8 @@ class Simulation:
         self._queue = JobQueue()
         self._queue.set_policy(scheduler.policy)
         self._window = Window()
-        self._window.note_fleet(sum(len(cluster.nodes) for cluster in clusters) or 1)
+        self._window.note_fleet(self._fleet.node_count or 1)
         self._ends: list[tuple[float, int, Run]] = []
-        self._holds: dict[int, HeldRoom] = {}
         self._delays: list[tuple[float, int]] = []
         self._clock = 0.0  # The queue's, which only ends its pauses.
         held: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -57,14 +57,13 @@ class Simulation:
             self._enqueue(run.job._replace(not_before=-math.inf))
             self._note_start(run)
             held[run.job.user].update(self._queue.ranking.running[run.job.id].claim.amounts)
-        self._past = past = scheduler.past_usage and PastUsage(
-            scheduler.past_usage.half_life, scheduler.past_usage.records
-        )
-        if past:
+        self._past: PastUsage | None = None
+        if past := scheduler.past_usage:
+            self._past = PastUsage(past.half_life, past.records)
             for user in sorted({*past.records, *held}):
-                past.set_held(user, held[user], self.now)
+                self._past.set_held(user, held[user], self.now)
         self._admit()
-        self._set_holds({room.job_id: room for room in holds if room.job_id in self.waiting})
+        self._holds = Holds(self._queue, self._fleet, self.waiting, scheduler.keep_room_after_seconds, holds)
 
     def add(self, job: Job) -> None:
         """Expect one more job, which arrives after `now`."""
@@ -76,37 +75,45 @@ class Simulation:
 
     def steps(self) -> Iterator[Run | None]:
         """Like `starts`, with None after each small piece of work, so that a caller can pause or give up."""
+        self._holds.note_change(self.now)
         while self.waiting or self._arrivals:
-            self._end_runs()
-            self._admit()
+            if self._next_event() <= self.now:
+                self._end_runs()
+                self._admit()
+                self._holds.note_change(self.now)
             if self._past and self.waiting:
                 self._queue.set_policy(self._scheduler.policy._replace(past_usage=self._past.means(self.now)))
             yield from self._dispatch()
-            while self._judge(self._kept_back()):
+            if self._holds.next_look <= self.now:
+                self._holds.look(self.now)
                 yield from self._dispatch()
             yield None
-            following = min(
-                self._ends[0][0] if self._ends else math.inf,
-                self._arrivals[-1].arrival if self._arrivals else math.inf,
-                self._delays[0][0] if self._delays else math.inf,
-            )
-            if following == math.inf:
+            if (following := min(self._next_event(), self._holds.next_look)) == math.inf:
                 return
             self.now = following
+
+    def _next_event(self) -> float:
+        return min(
+            self._ends[0][0] if self._ends else math.inf,
+            self._arrivals[-1].arrival if self._arrivals else math.inf,
+            self._delays[0][0] if self._delays else math.inf,
+        )
 
     def _admit(self) -> None:
         while self._arrivals and self._arrivals[-1].arrival <= self.now:
             self._enqueue(self._arrivals.pop())
         while self._delays and self._delays[0][0] <= self.now:
-            self._enqueue(self.waiting[heappop(self._delays)[1]])
+            job = self.waiting[heappop(self._delays)[1]]
+            self._enqueue(job)
+            if job.id in self._holds.rooms:
+                self._queue.set_has_hold(job.id, True)
 
     def _enqueue(self, job: Job) -> None:
         self.waiting[job.id] = job
         queued = QueuedJob(job.id, job.priority, job.user, decode_shape(job.key.shapes[0]))
-        key = job.key._replace(holder=job.id) if job.id in self._holds else job.key
         if delayed := job.not_before > self.now:
             heappush(self._delays, (job.not_before, job.id))
-        self._queue.add(job.id, job.user, self._scheduler.sort.sort_key(queued), key, math.inf if delayed else 0.0)
+        self._queue.add(job.id, job.user, self._scheduler.sort.sort_key(queued), job.key, math.inf if delayed else 0.0)
 
     def _note_start(self, run: Run) -> None:
         del self.waiting[run.job.id]
@@ -125,25 +132,11 @@ class Simulation:
         if self._past:
             self._past.add(job.user, self._queue.ranking.running[job.id].claim.amounts, self.now, sign)
 
-    def _set_holds(self, holds: dict[int, HeldRoom]) -> None:
-        before, self._holds = self._holds, holds
-        self._fleet.set_holds([(self.waiting[holder], room) for holder, room in holds.items()])
-        for holder in sorted(before.keys() ^ holds.keys()):
-            self._queue.set_has_hold(holder, holder in holds)
-
     def _kept_back(self) -> list[KeyQueue]:
         """Return the keys that might keep a job from its quota although they can never start."""
         queue = self._queue
         kept_back = [*queue.over_quota.values(), *filter(None, [queue.over_pool_quota])]
         return [*kept_back, *queue.backoff.parked] if kept_back else []
-
-    def _judge(self, key_queues: Iterable[KeyQueue]) -> bool:
-        """Mark the keys that no node could ever hold, and say whether there are new ones."""
-        infeasible = [
-            each for each in key_queues if not (each.infeasible or self._fleet.could_ever_fit(each.key, self.now))
-        ]
-        self._queue.set_infeasible((each, True) for each in infeasible)
-        return bool(infeasible)
 
     def _dispatch(self) -> Iterator[Run | None]:
         """Try jobs until all are parked. The queue's pauses take no simulated time."""
@@ -157,7 +150,9 @@ class Simulation:
             for batch in batches:
                 yield from self._attempt(batch)
                 yield None
-            if not batches and queue.next_due() in (None, math.inf):
+            if batches or queue.next_due() not in (None, math.inf):
+                continue
+            if not self._fleet.judge(queue, self._kept_back(), self.now):
                 return
 
     def _attempt(self, batch: Batch) -> list[Run]:
@@ -168,6 +163,6 @@ class Simulation:
         for run in runs:
             self._note_start(run)
             self._note_usage(run.job, 1)
-        if any(run.job.id in self._holds for run in runs):
-            self._set_holds({holder: room for holder, room in self._holds.items() if holder in self.waiting})
+        if runs:
+            self._holds.note_change(self.now)
         return runs
