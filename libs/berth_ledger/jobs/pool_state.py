@@ -1,5 +1,6 @@
 """A pool's runs and the front of its queue, as a forecast takes them. However large the pool, little is returned."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -80,9 +81,10 @@ def read(transaction: Transaction, pool: str) -> PoolState:
     held: dict[int, list[holds.Hold]] = {}
     for hold in holds.of_pool(transaction, pool):
         held.setdefault(hold.holder_id, []).append(hold)
-    front, waiting_gangs = _front(transaction, pool, list(held))
-    last_known = {job_id for job_id, _, _, _, has_next in {row[1]: row for row in front}.values() if has_next}
-    queue_is_whole = not last_known and len(front) < MOST_WAITING
+    front, have_more = _front(transaction, pool, list(held))
+    taken, waiting_gangs = _gangs(transaction, front)
+    front, have_more = front[:taken], have_more | {row[1] for row in front[taken:]}
+    last_known = set({row[1]: row[0] for row in front if row[1] in have_more}.values())
 
     under_way: dict[int, list[int]] = {}
     for job_id, _, _, group_id, *_ in paced([*runs, *front]):
@@ -126,31 +128,45 @@ def read(transaction: Transaction, pool: str) -> PoolState:
         {row[0]: graces[row[2]] for row in runs if row[7]},
         last_known,
         list({shape for shape, _ in templates.values()}),
-        queue_is_whole,
+        not have_more,
     )
 
 
-def _front(transaction: Transaction, pool: str, holders: list[int]) -> tuple[list[Row], dict[int, groups.Group]]:
-    """Return the holders and each user's first jobs, and the gangs among them.
+def _front(transaction: Transaction, pool: str, holders: list[int]) -> tuple[list[Row], set[str]]:
+    """Return the holders and then each user's first jobs, and the users who have more.
 
-    A row has the id, the owner, the kind, the group, and whether that user has a later job.
+    The queue is read a page at a time, since sorting it whole would take memory in proportion. A row has the id, the
+    owner, the kind, the group and the priority.
     """
-    rows = transaction.query(
-        f"""SELECT id, owner, kind, group_id, has_next FROM (
-            SELECT j.id, j.owner, j.kind, j.group_id, row_number() OVER own AS place, lead(j.id) OVER own AS has_next
-            FROM jobs j JOIN templates t ON t.id = j.template_id
-            WHERE j.held = 0 AND j.finished_at IS NULL AND j.pool = ? AND j.state = {JobState.QUEUED:d}
-            WINDOW own AS (PARTITION BY j.owner ORDER BY t.priority DESC, j.id)
-        ) queued ORDER BY CASE WHEN id IN ? THEN 0 ELSE place END, id LIMIT {MOST_WAITING}""",
-        pool,
-        holders,
-    )
-    found, members = groups.load_many(transaction, [row[0] for row in rows if row[2] == Kind.GROUP]), 0
-    for index, row in enumerate(rows):
+    queued = f"""SELECT j.id, j.owner, j.kind, j.group_id, t.priority FROM jobs j
+        CROSS JOIN templates t WHERE t.id = j.template_id AND j.held = 0 AND j.finished_at IS NULL
+        AND j.state = {JobState.QUEUED:d} AND"""
+    following = f"""{queued} j.pool = ? AND j.id > ? AND NOT (j.owner IN ? AND t.priority <= ?)
+        ORDER BY j.id LIMIT {MOST_WAITING}"""
+    front: list[Row] = []
+    left_out: dict[str, int] = {}  # By user, the highest priority. No later job with that or less can come first.
+    last = 0
+    while page := transaction.query(following, pool, last, list(left_out), min(left_out.values(), default=0)):
+        last, places = page[-1][0], Counter[str]()
+        ranked = []
+        for row in paced(sorted([*front, *page], key=lambda row: -row[4])):
+            if row[0] < page[0][0] or row[4] > left_out.get(row[1], -1):
+                places[row[1]] += 1
+                ranked.append((places[row[1]], row))
+        ranked.sort()
+        front = [row for _, row in ranked[:MOST_WAITING]]
+        left_out |= {row[1]: row[4] for _, row in reversed(ranked[MOST_WAITING:])}
+    rows = [*transaction.query(f"{queued} j.id IN ?", holders), *front]
+    return list({row[0]: row for row in rows}.values()), set(left_out)
+
+
+def _gangs(transaction: Transaction, front: list[Row]) -> tuple[int, dict[int, groups.Group]]:
+    """Return how many of the rows a forecast takes, given that gangs count as their members, and those gangs."""
+    found, members = groups.load_many(transaction, [row[0] for row in front if row[2] == Kind.GROUP]), 0
+    for index, row in enumerate(front):
         if row[0] in found and (members := members + found[row[0]].policy.size) > _MOST_GANG_MEMBERS:
-            rows = rows[:index]
-            break
-    return rows, {row[0]: found[row[0]] for row in rows if row[0] in found}
+            return index, {each[0]: found[each[0]] for each in front[:index] if each[0] in found}
+    return len(front), found
 
 
 def _sweeps(
