@@ -93,7 +93,11 @@ class Forecast:
             end = min(run.start + _limit(run.job), now + snapshot.stopping.get(run.job.id, math.inf))
             running.append(run._replace(job=run.job._replace(run_time=max(end, now + _MOMENT) - run.start)))
             yield True
-        waiting = [job._replace(run_time=_limit(job), arrival=min(job.arrival, now)) for job in snapshot.waiting]
+        led = _leading_since(snapshot)
+        waiting = [
+            job._replace(run_time=_limit(job), arrival=min(max(job.arrival, led.get(job.user, -math.inf)), now))
+            for job in snapshot.waiting
+        ]
         simulation = Simulation(
             snapshot.clusters, snapshot.scheduler, waiting, now=now, running=self._paced(running), holds=snapshot.holds
         )
@@ -154,6 +158,16 @@ class Forecast:
         there = [run.job for run in gone if run.cluster == cluster and not nodes.isdisjoint(run.nodes)]
         under_way = [each for each in there if each.id not in self.jobs]
         return Estimate(None, Cause.JOBS_AHEAD if there and not under_way else Cause.RUNS, under_way or there)
+
+
+def _leading_since(snapshot: Snapshot) -> dict[str, float]:
+    """The wait for a hold counts from when a job first led its user's: no sooner than an older one of theirs started.
+
+    Only the owner of the pool knows the exact time.
+    """
+    oldest = {job.user: job.id for job in sorted(snapshot.waiting, key=lambda job: -job.id)}
+    older = [run for run in snapshot.running if run.job.id < oldest.get(run.job.user, 0)]
+    return {run.job.user: run.start for run in sorted(older, key=lambda run: run.start)}
 
 
 def _limit(job: Job) -> float:

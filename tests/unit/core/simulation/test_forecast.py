@@ -72,6 +72,15 @@ def test_held_room_goes_to_its_holder():
     assert answers([cluster("a", 4)], [running(job(1, 4, 100))], waiting, holds=[hold]) == [120, 100]
 
 
+def test_a_job_that_has_led_for_long_gets_a_hold_which_only_short_jobs_may_use():
+    large, small = job(3, 4, 100)._replace(arrival=NOW - 900), [job(4, 2, 5000, "bob"), job(5, 2, 50, "bob")]
+    runs = [running(job(1, 2, 2200, "cat"), since=2000), running(job(2, 2, 2020, "cat"), since=2000)]
+    assert answers([cluster("a", 4)], runs, [large, *small]) == [200, 300, 20]
+    # Its user's older job has only just started, so its own wait for a hold has only just begun.
+    runs[1] = running(job(2, 2, 30), since=10)
+    assert answers([cluster("a", 4)], runs, [large, *small])[:2] == [5020, 20]
+
+
 def test_a_run_that_is_overdue_or_stopping_ends_soon():
     runs = [running(job(1, 4, 100), since=500), running(job(2, 4), "a1")]
     assert answers([cluster("a", 4, 4)], runs, [job(3, 4), job(4, 4)], stopping={2: 30}) == [1, 30]
