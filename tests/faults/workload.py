@@ -15,6 +15,7 @@ _SIZES = [
     {"cpu": 3000, "memory": 2 * GIB},
     {"cpu": 2000, "memory": 2 * GIB, GPU: 2},
 ]
+_TIME_LIMITS = [60, 0, 600, 7200]
 _ALL_GPUS = {"cpu": 1000, "memory": GIB, GPU: 4}
 
 
@@ -51,10 +52,15 @@ class Order(NamedTuple):
     message: job_pb2.JobSpec | job_pb2.Manifest
 
 
-def order(name, *, size=_SIZES[1], retries=0, members=0, gang=False, priority=50, **script):
+def order(name, *, size=_SIZES[1], retries=0, members=0, gang=False, priority=50, time_limit=0, **script):
     """Without `seconds`, the job runs until it is stopped."""
     template = job_pb2.JobTemplate(
-        command=["work"], requests=quantities(size), annotations=_script(**script), retries=retries, priority=priority
+        command=["work"],
+        requests=quantities(size),
+        annotations=_script(**script),
+        retries=retries,
+        priority=priority,
+        time_limit_seconds=time_limit,
     )
     parallelism = 0 if gang else (members + 1) // 2
     group = job_pb2.GroupSpec(completions=members, parallelism=parallelism, gang=gang) if members else None
@@ -99,6 +105,8 @@ def draw_request(plan, request_id):
             doomed.append(position)
             script["priority"] = 90  # Or nearly every cancel would find its job still queued.
             script |= plan.choice([{}, {"seconds": None}, {"seconds": None, "stop_seconds": 0.5}])
+        if script["seconds"]:  # No run reaches its limit, but some jobs may borrow held room and some may not.
+            script["time_limit"] = _TIME_LIMITS[position % len(_TIME_LIMITS)]
         orders.append(order(f"{request_id}-j{position}", **script))
     if plan.random() < 0.15:
         orders.append(_gang_with_a_failing_member(plan, f"{request_id}-gang"))  # Last, as a manifest's id is.

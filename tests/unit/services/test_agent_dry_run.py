@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
+import time
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from berth_agent.cluster import Cluster
 from berth_agent.runs import Runs
@@ -12,8 +14,8 @@ from berth_agent.servicer import AgentPlugins, AgentServicer
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import Demand, Hold
 from berth_connectors.factory import make_connector
-from berth_connectors.interface import Resident
-from berth_core.model import Rules
+from berth_connectors.interface import FoundRun, Resident
+from berth_core.model import Phase, Rules, RunStatus
 from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.proto_codec import read_sample
@@ -158,3 +160,45 @@ def test_a_hold_with_no_node_voids_the_one_that_the_agent_knows(agent):
     agent.stop([], 1, [Hold(job_id=8, node="b", shape=shape(8))])
     assert agent.find(pb.ROOM_QUESTION_PREEMPT, 8).rooms == [pb.Room()]
     assert agent.find(pb.ROOM_QUESTION_PREEMPT, 8, holds=[Hold(job_id=8, shape=shape(8))]).rooms[0].nodes == ["b"]
+
+
+def limited(cpu, seconds):
+    return replace(make_shape(Rules("main"), cpu=cpu * 1000), seconds=seconds)
+
+
+def find_for(agent, question, job, **more):
+    seeker = pb.Seeker(job_ids=[9], shapes=[job.encode()], shape_indexes=[0])
+    request = pb.FindRoomRequest(question=question, seekers=[seeker], **more)
+    return agent.run(agent.servicer.FindRoom(request, None)).rooms[0]
+
+
+def test_a_runs_end_counts_from_its_real_start_also_when_it_is_found_or_reshaped(agent):
+    def start_in():
+        return find_for(agent, pb.ROOM_QUESTION_SOONEST, limited(8, 0), barred_nodes=["b"]).start_in
+
+    def running(ago):
+        return RunStatus(Phase.RUNNING, started_at=time.time() - ago)
+
+    agent.runs.runs_found([FoundRun("old", 1, "a", limited(4, 9000), running(5000))])
+    assert start_in() == pytest.approx(4000, abs=300)
+    agent.runs.residents_changed([Resident("old", "a", limited(5, 9000))])
+    assert start_in() == pytest.approx(4000, abs=300)
+    agent.runs.runs_found([FoundRun("late", 2, "a", limited(1, 9000), RunStatus(Phase.PLACED))])
+    assert start_in() == pytest.approx(9000, abs=300)
+    agent.runs.runs_changed({"late": running(2000)})
+    assert start_in() == pytest.approx(7000, abs=300)
+
+
+def test_nobody_is_evicted_for_a_job_that_can_borrow_held_room(agent):
+    running = RunStatus(Phase.RUNNING, started_at=time.time())
+    runs = [FoundRun("ends", 1, "a", limited(4, 9000), running), FoundRun("victim", 2, "b", limited(8, 0), running)]
+    agent.runs.runs_found(runs)
+    agent.stop([], 1, [Hold(job_id=7, node="a", shape=shape(8), lends=True)])
+
+    def room(seconds, **more):
+        victims = [pb.Victim(uids=["victim"])]
+        return find_for(agent, pb.ROOM_QUESTION_PREEMPT, limited(4, seconds), victims=victims, **more)
+
+    assert room(5000) == pb.Room(nodes=["a"])
+    assert room(10_000) == room(10_000, leaving_uids=["ends"]) == pb.Room(nodes=["b"], victims=[0])
+    assert room(5000, holds=[Hold(job_id=8, node="a", shape=shape(1))]).victims == [0]
