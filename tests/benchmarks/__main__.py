@@ -46,7 +46,7 @@ from tests.benchmarks import (
     transfers,
     vela_testbed,
 )
-from tests.benchmarks.backfill import as_gangs, live, one_node, other_logs
+from tests.benchmarks.backfill import as_gangs, estimates, live, one_node, other_logs
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 
 BENCHMARKS = {
@@ -64,6 +64,7 @@ BENCHMARKS = {
     "backfill-gangs": as_gangs,
     "backfill-logs": other_logs,
     "backfill-live": live,
+    "estimates": estimates,
     "floods": floods,
     "packing": packing,
     "postgresql": postgresql,

@@ -65,6 +65,10 @@ class Simulation:
         self._admit()
         self._holds = Holds(self._queue, self._fleet, self.waiting, scheduler.keep_room_after_seconds, holds)
 
+    @property
+    def holds(self) -> list[HeldRoom]:
+        return list(self._holds.rooms.values())
+
     def add(self, job: Job) -> None:
         """Expect one more job, which arrives after `now`."""
         insort(self._arrivals, job, key=lambda each: (-each.arrival, -each.id))

@@ -11,6 +11,7 @@ from berth_api.v1.cluster_agent_pb2 import ReadStateRequest
 from berth_core.model import Shape, decode_shape
 from berth_core.plugins.priority_sort import PrioritySort
 from berth_core.queue.fair_share import Policy
+from berth_core.queue.past_usage import PastUsage
 from berth_core.simulation.cluster_state import ClusterState
 from berth_core.simulation.forecast import Snapshot
 from berth_core.simulation.model import Cluster, Scheduler
@@ -51,7 +52,7 @@ class Taken(NamedTuple):
 
 async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Pool) -> Taken:
     """Raises TooLargeError."""
-    now, state, policy = await ledger.read(_read_pool, pool)
+    now, state, policy, past = await ledger.read(_read_pool, pool)
     names = sorted({*agents.clusters, *(run.cluster for run in state.running)})
     request = ReadStateRequest(pool=pool.name, shapes=state.shapes)
     answers = await asyncio.gather(*(_ask(agents, name, request) for name in names))
@@ -79,6 +80,7 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
             own.nodes_to_sample_bp or 0,
             own.commit_candidate_nodes,
             own.ranks_every_job,
+            past,
         )
         jobs = state.running, state.waiting, state.holds, state.sweeps, state.stopping, state.last_known
         return Snapshot(now, clusters, scheduler, *jobs), doubts, states
@@ -107,10 +109,11 @@ async def growing_groups(config: Config, ledger: Ledger, pool: str, states: Mapp
     return await ledger.read(read)
 
 
-def _read_pool(transaction: Transaction, pool: Pool) -> tuple[float, pool_state.PoolState, Policy]:
+def _read_pool(transaction: Transaction, pool: Pool) -> tuple[float, pool_state.PoolState, Policy, PastUsage | None]:
     _, shares, quotas = queue_rows.policy(transaction, pool.name)
-    policy = Policy(shares, quotas, pool.dru_mode, past_usage.means(transaction, pool.name))
-    return transaction.now, pool_state.read(transaction, pool.name), policy
+    policy = Policy(shares, quotas, pool.dru_mode)
+    past = past_usage.load(transaction, pool.name) if pool.usage_half_life_seconds else None
+    return transaction.now, pool_state.read(transaction, pool.name), policy, past
 
 
 async def _ask(agents: Agents, name: str, request: ReadStateRequest) -> bytes | str:

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from tests.benchmarks.backfill import easy, logs
+from tests.benchmarks.backfill import easy, estimates, logs
 from tests.benchmarks.backfill.checker import Run, checked_waits
 from tests.benchmarks.backfill.logs import Job
 from tests.benchmarks.figures import WrongResultError
@@ -56,3 +56,11 @@ def test_easy_lets_a_job_pass_only_if_the_first_keeps_its_promised_start(running
 def test_a_log_reads_back_as_it_was_written(tmp_path):
     jobs = [*JOBS, Job("3", 28_000_000.125, 0.001, 100, 1, 3)]
     assert logs.read_log(logs.write_log(tmp_path / "log.swf", jobs)) == jobs
+
+
+def test_estimates_are_judged_without_sight_of_run_times(tmp_path, monkeypatch):
+    """The second job waits 90 s, and is told 190 s by the first one's limit."""
+    monkeypatch.setattr(logs, "kth_jobs", lambda _: [Job("1", 0, 100, 100, 200, 1), Job("2", 10, 5, 1, 9, 2)])
+    values = [figure.value for figure in estimates.run(tmp_path, 0)]
+    assert values[:8] == pytest.approx([1, 100, 90, 100, 100, 1000 / 9, 1000 / 9, 100])
+    assert values[8:] == [1, 100, 90, 0, 0, 0, 0, 100]

@@ -13,6 +13,7 @@ from berth_core.errors import InputError
 from berth_core.model import Node
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
+from berth_core.queue.past_usage import PastUsage
 from berth_core.simulation.model import Cluster, Job, Scheduler
 from berth_core.simulation.simulation import Simulation
 from berth_runtime.config.schema import Config
@@ -49,8 +50,8 @@ def run_trial(
             accepted[job_id] = intake.read(job)
         except InputError as error:
             refusals.append((job.name, str(error)))
-    jobs = [_job(job_id, logged[job_id], each) for job_id, each in accepted.items()]
-    simulation = _simulation(inputs, config, jobs, seed)
+    jobs = [simulated_job(job_id, logged[job_id], each) for job_id, each in accepted.items()]
+    simulation = Simulation(*simulated_pool(inputs, config), jobs, seed=seed)
     started = {}
     for run in simulation.starts():
         started[run.job.id] = run
@@ -85,13 +86,13 @@ def run_trial(
     )
 
 
-def _job(job_id: int, job: LoggedJob, accepted: Accepted) -> Job:
+def simulated_job(job_id: int, job: LoggedJob, accepted: Accepted) -> Job:
     template, time_limit = accepted
     key = SchedulingKey((template.shape.encode(),), (0,) * job.members, gang=job.members > 1)
     return Job(job_id, job.user, key, job.arrival, min(job.run_time, time_limit), template.priority)
 
 
-def _simulation(inputs: TimedInputs, config: Config, jobs: list[Job], seed: int) -> Simulation:
+def simulated_pool(inputs: TimedInputs, config: Config) -> tuple[list[Cluster], Scheduler]:
     pool = next(pool for pool in config.all_pools if pool.name == config.default_pool_name)
     config = config.for_pool(pool.name)
     clusters = []
@@ -108,5 +109,6 @@ def _simulation(inputs: TimedInputs, config: Config, jobs: list[Job], seed: int)
         config.nodes_to_sample_bp or 0,
         config.commit_candidate_nodes,
         config.ranks_every_job,
+        PastUsage(pool.usage_half_life_seconds) if pool.usage_half_life_seconds else None,
     )
-    return Simulation(clusters, scheduler, jobs, seed=seed)
+    return clusters, scheduler
