@@ -18,6 +18,7 @@ from tests.faults import host_work, mover
 from tests.faults.relay import Relay
 from tests.support.mesh import BERTH
 from tests.support.traps import Traps
+from tests.support.warm_start import client as warm_start
 
 SCHEDULER = ("submit", "sampler", "decision", "commit")
 NODE = {"cpu": 16_000, "memory": 32 * 2**30, "nvidia.com/gpu": 4, "pods": 14}
@@ -185,7 +186,7 @@ class Fleet:
             member.listening = member.draining = False
             old_links, command = set(member.front.links), self._command(member)
             with open(self.folder / "logs" / f"{member.name}.log", "a") as log:
-                process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                process = warm_start.popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             member.process = process
             try:
                 while process.poll() is None:

@@ -13,6 +13,7 @@ from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_runtime.state_dir import StateDir
 from tests.support.mesh import BERTH, Mesh, wait_until
 from tests.support.simulated import is_listening
+from tests.support.warm_start import client as warm_start
 
 SCHEDULER = ("submit", "sampler", "decision", "commit")
 
@@ -85,7 +86,7 @@ class Copies(Mesh):
         if self.metrics:
             command += ["--metrics-listen", self.metrics_addresses[name]]
         with open(self.folder / f"{name}.log", "ab") as log:
-            process = subprocess.Popen(
+            process = warm_start.popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self.env, cwd=self.folder
             )
         self._processes.append(process)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 import berth
+from tests.support.warm_start import client as warm_start
 
 BERTH = [sys.executable, "-P", "-m", "berth"]
 
@@ -105,10 +106,9 @@ class Mesh:
 
     def cli(self, *arguments, check=True, input="", env=None, cwd=None, timeout=90):
         """Run a command to its end, and return its CompletedProcess with text output."""
-        result = subprocess.run(
+        result = warm_start.run(
             [*BERTH, *map(str, arguments)],
             input=input,
-            capture_output=True,
             text=True,
             env=self.env | (env or {}),
             cwd=cwd or self.folder,
@@ -125,7 +125,7 @@ class Mesh:
         """Start a command and return its Popen, with text pipes."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = [*BERTH, *map(str, arguments)]
-        process = subprocess.Popen(command, text=True, env=self.env | (env or {}), cwd=self.folder, **pipes | options)
+        process = warm_start.popen(command, text=True, env=self.env | (env or {}), cwd=self.folder, **pipes | options)
         self._processes.append(process)
         return process
 

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 
-import psutil
 import pytest
 import yaml
 
@@ -34,9 +33,8 @@ def test_run_prints_the_output_and_exits_with_the_status_through_five_processes(
     result = mesh.cli("run", "--", "sh", "-c", "echo hi; exit 3", check=False)
 
     assert (result.stdout, result.stderr, result.returncode) == ("hi\n", "", 3)
-    services = [pid for name, pid in mesh.pids().items() if name != "supervisor"]
-    roles = [psutil.Process(pid).cmdline()[5] for pid in set(services)]
-    assert sorted(roles) == ["agent", "commit", "decision", "rebalancer", "sampler", "submit"]
+    running = {pid: name for name, pid in mesh.pids().items() if name != "supervisor" and is_alive(pid)}
+    assert sorted(running.values()) == ["agent-here", "commit", "decision", "rebalancer", "sampler", "submit"]
     job = last_job(mesh)
     assert (job["state"], job["exit_code"], job["cluster"]) == ("failed", 3, "here")
     assert [(run["node"], run["end_reason"]) for run in job["runs"]] == [(socket.gethostname(), "failed")]

@@ -17,6 +17,7 @@ from berth.supervisor.ports import Ports
 from tests.support.jobs import shell, until_exists
 from tests.support.mesh import BERTH, is_alive, wait_until
 
+COLD_START = True  # These tests look at command lines and memory.
 ONE_CPU = {"clusters": [{"name": "local", "connector": "local", "capacity": {"cpu": 1}}]}
 SERVICES = ["submit", "sampler", "decision", "commit", "rebalancer", "agent-local"]
 
@@ -29,6 +30,8 @@ def processes_of(mesh):
 def test_with_no_configuration_this_machine_is_the_cluster(mesh):
     assert [(each.name, each.connector, each.ready) for each in mesh.client().clusters()] == [("local", "local", True)]
     assert list(mesh.pids()) == ["supervisor", *SERVICES]
+    roles = [psutil.Process(mesh.pids()[name]).cmdline()[5] for name in SERVICES]
+    assert roles == [name.removesuffix("-local") for name in SERVICES]
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (mesh.state_dir, mesh.state_dir / "token")]
     assert modes == [0o700, 0o600]
 
