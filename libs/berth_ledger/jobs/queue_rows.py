@@ -38,6 +38,8 @@ class LiveRun(NamedTuple):
     uid: str
     recorded_at: float
     stopping: bool
+    node: str
+    began_at: float  # When it started or, until it has, was recorded.
 
 
 class Policy(NamedTuple):
@@ -71,7 +73,8 @@ def live_runs(
 ) -> tuple[list[LiveRun], dict[int, StoredTemplate]]:
     rows = transaction.query(
         f"""SELECT j.id, j.runs, j.group_id, j.owner, j.template_id, r.cluster, r.uid, r.recorded_at,
-        r.stop_reason IS NOT NULL FROM runs r JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB}
+        r.stop_reason IS NOT NULL, r.node, coalesce(r.started_at, r.recorded_at)
+        FROM runs r JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB}
         WHERE r.ended_at IS NULL AND j.pool || '' = ?""",
         pool,
     )

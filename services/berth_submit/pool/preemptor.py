@@ -6,18 +6,17 @@ import itertools
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.attempt_pb2 import Hold
-from berth_core.model import decode_shape
 from berth_core.queue.backoff import SchedulingKey
-from berth_core.queue.limits import charge_of
 from berth_core.queue.preemption import JobUnit, Round, Victim
-from berth_ledger.jobs import queue_rows
 from berth_ledger.jobs.evictions import Grant
 from berth_ledger.jobs.queue_rows import LiveRun
+from berth_ledger.jobs.templates import StoredTemplate
 from berth_ledger.sharing.holds import PLANNED, HoldKind
 from berth_runtime.config.schema import Preemption
 from berth_runtime.telemetry.logs import about
@@ -25,11 +24,10 @@ from berth_runtime.telemetry.metric_names import PREEMPTED
 from berth_runtime.telemetry.metrics import Metrics
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.queue_cache import QueueCache
+from berth_submit.pool.running_units import read_running
 from berth_submit.pool.victim_search import VictimSearch
 
 log = logging.getLogger(__name__)
-
-_RUNS_PER_TURN = 2000  # After so many, the rest of the process gets its turn.
 
 
 class Preemptor:
@@ -64,7 +62,8 @@ class Preemptor:
 
     async def _go_round(self) -> None:
         settings, waiting, running = self._settings, self._ranking.waiting, self._ranking.running
-        units = await self._read_units()
+        store, pool = self._queue_cache.store, self._queue_cache.pool.name
+        units, self._runs, self._leaving = await read_running(store, pool, self._sort_key)
         await self._queue_cache.catch_up()
         promised = await self._review_holds()
         # Jobs that have started since the runs were read count towards their users' DRUs, as do those about to.
@@ -84,7 +83,7 @@ class Preemptor:
         if not head:
             return
         limits = self._ranking.policy, settings.safe_dru_threshold, settings.min_dru_diff
-        state = await asyncio.to_thread(Round, *limits, units)
+        state = await asyncio.to_thread(Round, *limits, units, time.time(), settings.min_run_seconds)
         for job, _ in head:
             if state.victims_for(job):
                 await self._serve(state, head)
@@ -102,29 +101,9 @@ class Preemptor:
                 state.admit(job, victims or ())
             await asyncio.sleep(0)
 
-    async def _read_units(self) -> list[JobUnit]:
-        store, running = self._queue_cache.store, self._ranking.running
-        runs, templates = await store.ledger.read(queue_rows.live_runs, store.templates, self._queue_cache.pool.name)
-        charges = {key: dict(charge_of(decode_shape(template.shape))) for key, template in templates.items()}
-        for run in runs:
-            self._runs[run.unit_id].append(run)
-        stopping = {run.unit_id for run in runs if run.stopping}
-        units = []
-        for count, (unit_id, members) in enumerate(self._runs.items(), 1):
-            if not count % _RUNS_PER_TURN:
-                await asyncio.sleep(0)
-            first = members[0]
-            if unit_id in stopping:
-                self._leaving[first.cluster] += [run.uid for run in members]
-                continue
-            amounts, template = charges[first.template_id], templates[first.template_id]
-            if len(members) > 1:
-                amounts = sum((Counter(charges[run.template_id]) for run in members), Counter())
-            entry = running.get(unit_id)
-            sort_key = entry.sort_key if entry else self._queue_cache.sort_key(unit_id, first.owner, template)
-            evictable = not template.at_most_once
-            units.append(JobUnit(sort_key, first.recorded_at, unit_id, first.owner, amounts, evictable, first.cluster))
-        return units
+    def _sort_key(self, unit_id: int, owner: str, template: StoredTemplate) -> Any:
+        entry = self._ranking.running.get(unit_id)
+        return entry.sort_key if entry else self._queue_cache.sort_key(unit_id, owner, template)
 
     async def _review_holds(self) -> set[int]:
         """Return the jobs whose holds stand, and mark those that no longer lead anywhere as lapsed."""

@@ -1,5 +1,6 @@
 """Submit's choice of victims, joined to an agent's answer on which of them must go."""
 
+import itertools
 import math
 import random
 from collections import Counter
@@ -71,6 +72,92 @@ def test_nobody_is_evicted_for_a_job_that_the_pools_quota_would_still_keep_out()
     state, job = round_of(quotas={WHOLE_POOL: {"cpu": 10}}), waiting("B", 4)
     victims = state.victims_for(job)
     assert state.within_quotas(job, [victims[0]], victims) is None
+
+
+def timed_round(changes, least_run=0):
+    """Six jobs of 4 CPUs, begun at 10, 20 and so on. It is now 100, and the first two are under the threshold."""
+    units = [JobUnit(-50, n, n, "A", {"cpu": 4}, began=10 * n)._replace(**changes.get(n, {})) for n in range(1, 7)]
+    return Round(Policy(SHARES), 1.0, 0.5, units, 100, least_run)
+
+
+@pytest.mark.parametrize(
+    ("changes", "order"),
+    [
+        ({}, [6, 5, 4, 3]),
+        ({3: {"checkpoints": True}}, [3, 6, 5, 4]),
+        ({4: {"began": 99}}, [4, 6, 5, 3]),
+        ({2: {"checkpoints": True}}, [6, 5, 4, 3]),
+        ({3: {"checkpoints": True, "evictable": False}}, [6, 5, 4]),
+        ({3: {"checkpoints": True}, 5: {"sort_key": -10}}, [5, 3, 6, 4]),
+    ],
+    ids=["youngest", "checkpoint", "late start", "safe DRU", "at most once", "lower priority"],
+)
+def test_equally_fair_victims_go_in_order_of_the_work_that_they_lose(changes, order):
+    assert ids(timed_round(changes).victims_for(waiting("B", 4))) == order
+
+
+def test_of_two_users_with_one_dru_the_job_that_holds_less_for_as_long_goes_first():
+    shares = Limits({"A": {"cpu": 1}, "B": {"cpu": 4}})
+    units = [JobUnit(0, 1, 1, "A", {"cpu": 2}, began=0), JobUnit(0, 2, 2, "B", {"cpu": 8}, began=50)]
+    assert ids(Round(Policy(shares), 1, 0.5, units, 100).victims_for(waiting("C", 1))) == [1, 2]
+
+
+def test_a_run_is_no_victim_until_its_least_run_time():
+    assert ids(timed_round({}, least_run=60).victims_for(waiting("B", 4))) == [4, 3]
+    assert not timed_round({}, least_run=71).victims_for(waiting("B", 4))
+    assert 6 in ids(timed_round({6: {"began": 105}}).victims_for(waiting("B", 4)))  # Its node's clock is ahead.
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sparing_work_changes_neither_who_qualifies_nor_the_drus_that_each_kind_gives_up(seed):
+    dice = random.Random(seed)
+    shares, least_run = {user: {"cpu": dice.choice([5, 7, 11])} for user in "ABC"}, dice.choice([0, 30])
+    units = [
+        JobUnit(dice.randrange(2), dice.random(), number, dice.choice("ABC"), {"cpu": dice.randint(1, 2)})._replace(
+            evictable=dice.random() < 0.9, began=dice.randrange(100), checkpoints=dice.random() < 0.3
+        )
+        for number in range(60)
+    ]
+    job = waiting("A", 1, priority=dice.choice([0, 1]), job_id=99)
+    victims = list(Round(Policy(Limits(shares)), 1, 0.5, units, 100, least_run).victims_for(job))
+    blind = [
+        each._replace(evictable=each.evictable and each.began <= 100 - least_run, began=math.inf, checkpoints=False)
+        for each in units
+    ]
+    plain = list(Round(Policy(Limits(shares)), 1, 0.5, blind).victims_for(job))
+    assert sorted(ids(victims)) == sorted(victims_by_the_rules(blind, job, shares, 1, 0.5))
+    assert [each.dru for each in victims] == [each.dru for each in plain]
+    for kind in itertools.product("ABC", (0, 1), ({"cpu": 1}, {"cpu": 2})):
+        own, before = (
+            [each for each in some if (each.unit.user, each.unit.sort_key, each.unit.amounts) == kind]
+            for some in (victims, plain)
+        )
+        assert [each.dru for each in own] == [each.dru for each in before]
+        losses = [(not each.unit.checkpoints, -each.unit.began) for each in own]
+        assert losses == sorted(losses)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_evictions_come_to_rest(seed):
+    """Three users compete for 12 slots. A victim waits again, and nothing but the DRUs keeps it from striking back."""
+    dice = random.Random(seed)
+    policy = Policy(Limits({user: {"cpu": dice.randint(1, 6)} for user in "ABC"}))
+    jobs = [
+        JobUnit(dice.randrange(2), n, n, user, {"cpu": 1}, began=n, checkpoints=dice.random() < 0.4)
+        for n, user in enumerate("A" * 12 + "".join(dice.choices("ABC", k=12)))
+    ]
+    running, queued, evictions = jobs[:12], jobs[12:], []
+    for now in range(100, 200):
+        state = Round(policy, 1, dice.choice([0, 0.5]), running, now)
+        job = next((each for each in queued if state.victims_for(each)), None)
+        if job is None:
+            break
+        victim = state.victims_for(job)[0].unit
+        assert (victim.id, job.id) not in evictions
+        evictions.append((job.id, victim.id))
+        running = [each for each in running if each is not victim] + [job._replace(since=now, began=now)]
+        queued = [each for each in queued if each is not job] + [victim]
+    assert 0 < len(evictions) < 24
 
 
 def victims_by_the_rules(units, job, shares, threshold, difference):
