@@ -59,6 +59,8 @@ def pool(message: pb.Pool) -> Pool:
         is_default=message.is_default,
         dru_mode=message.dru_mode,
         preempts=message.preempts,
+        default_time_limit_seconds=message.default_time_limit_seconds or None,
+        max_time_limit_seconds=message.max_time_limit_seconds or None,
         queued=message.queued,
         running=message.running,
     )

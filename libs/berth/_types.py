@@ -480,6 +480,8 @@ class Pool:
     preempts: bool
     queued: int
     running: int  # Committing and placed jobs too.
+    default_time_limit_seconds: int | None = None  # What a job that states none gets.
+    max_time_limit_seconds: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

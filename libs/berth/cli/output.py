@@ -28,6 +28,13 @@ def mermaid_text(text: str) -> str:
     return re.sub(r"[^\w ,./()-]|_", lambda match: f"#{ord(match[0])};", harmless(text))
 
 
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return "".join(f"{count}{unit}" for count, unit in zip((*divmod(minutes, 60), rest), "hms", strict=True) if count)
+
+
 def tell(message: str) -> None:
     """Write to standard error."""
     with suppress(OSError):

@@ -86,6 +86,8 @@ class Pool(_message.Message):
     PREEMPTS_FIELD_NUMBER: _builtins.int
     QUEUED_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    DEFAULT_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     purpose: _builtins.str
@@ -102,6 +104,10 @@ class Pool(_message.Message):
     """How many jobs are queued. A group counts as its members."""
     running: _builtins.int
     """How many are committing, placed or running."""
+    default_time_limit_seconds: _builtins.int
+    """The time limit of a job that states none. 0 is no limit."""
+    max_time_limit_seconds: _builtins.int
+    """A job with a longer time limit is refused. With 0, none is."""
     def __init__(
         self,
         *,
@@ -113,10 +119,12 @@ class Pool(_message.Message):
         preempts: _builtins.bool = ...,
         queued: _builtins.int = ...,
         running: _builtins.int = ...,
+        default_time_limit_seconds: _builtins.int = ...,
+        max_time_limit_seconds: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dru_mode", b"dru_mode", "is_default", b"is_default", "name", b"name", "preempts", b"preempts", "purpose", b"purpose", "queued", b"queued", "running", b"running", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_time_limit_seconds", b"default_time_limit_seconds", "dru_mode", b"dru_mode", "is_default", b"is_default", "max_time_limit_seconds", b"max_time_limit_seconds", "name", b"name", "preempts", b"preempts", "purpose", b"purpose", "queued", b"queued", "running", b"running", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

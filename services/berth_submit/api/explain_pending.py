@@ -22,12 +22,14 @@ from berth_ledger.jobs.queue_rows import WaitingGang
 from berth_ledger.sharing import holds, pools
 from berth_ledger.sharing.holds import Hold, HoldKind
 from berth_ledger.sharing.pools import PoolState
+from berth_runtime.config.schema import Pool
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_rejections, write_rejections
 from berth_runtime.service import Service
-from berth_submit.api.explain_preemption import say_why_none_is_evicted
+from berth_submit.api.explain_preemption import say_victims_are_too_young, say_why_none_is_evicted
 from berth_submit.api.explain_stuck import say_nobody_follows, say_what_is_stuck
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending
+from berth_submit.pool.least_run import seconds_until_victims
 from berth_submit.pool.queue_cache import scheduling_key_of
 from berth_submit.store import Store
 
@@ -65,14 +67,18 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
         else:
             response = await _ask_fleet_for_gang(service, store, job, holder_ids)
         say_what_is_stuck(response, position, row.pool)
-        if kept and response.reason == pb.WAIT_REASON_NO_ROOM:
+        pool = next(pool for pool in service.config.all_pools if pool.name == row.pool)
+        lacks_room = response.reason == pb.WAIT_REASON_NO_ROOM
+        may_preempt = lacks_room and position.place and pool.preemption
+        protected = await _least_run_left(service, store, pool, job, position.place, kept) if may_preempt else 0
+        if kept and lacks_room:
             _say_room_is_kept(response, kept)
             if await store.ledger.read(leases.has_lapsed, "cluster", kept[0].cluster):
                 say_nobody_follows(response, kept[0].cluster)
-        elif response.reason == pb.WAIT_REASON_NO_ROOM and position.place:
-            pool = next(pool for pool in service.config.all_pools if pool.name == row.pool)
-            if pool.preemption and await _waits_for_runs(service, store, job, response):
-                await say_why_none_is_evicted(response, store.ledger, pool, row.owner, position)
+        elif may_preempt and not protected and await _waits_for_runs(service, store, job, response):
+            await say_why_none_is_evicted(response, store.ledger, pool, row.owner, position)
+        if protected:
+            say_victims_are_too_young(response, pool, protected)
         if service.config.autoscaling and not response.fitting_nodes:
             from berth_submit.autoscaling.messages import requests_for
 
@@ -101,6 +107,18 @@ async def _queue_position(service: Service, row: JobRow) -> Standing | Unavailab
 def _no_sampler(error: UnavailableError) -> pb.ExplainJobResponse:
     remedy = "Start or resume that service, or read its log. The job is kept."
     return pb.ExplainJobResponse(reason=pb.WAIT_REASON_OUT_OF_CONTACT, summary=str(error), remedy=remedy)
+
+
+async def _least_run_left(
+    service: Service, store: Store, pool: Pool, job: StoredJob, place: int, kept: Sequence[Hold]
+) -> int:
+    settings = pool.preemption
+    if not settings or not settings.min_run_seconds or place > settings.max_preemption:
+        return 0
+    if kept and kept[0].kind != HoldKind.PASSED_OVER:  # Its room has been made.
+        return 0
+    key, gang = (SchedulingKey((job.template.shape,)), None) if job.members is None else await _gang_key(store, job)
+    return await seconds_until_victims(service, store, pool, job, key, gang.members if gang else [job.row.id])
 
 
 async def _waits_for_runs(service: Service, store: Store, job: StoredJob, response: pb.ExplainJobResponse) -> bool:

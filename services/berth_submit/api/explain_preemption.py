@@ -63,3 +63,13 @@ async def say_why_none_is_evicted(
         remedy = f"{ask} lower the pool's minDruDiff, or to raise its share with {set_share(owner)}."
     response.summary += f"; {cause}" + (" (past usage does not count in preemption)" if standing.past_dru else "")
     response.remedy = remedy
+
+
+def say_victims_are_too_young(response: pb.ExplainJobResponse, pool: Pool, seconds: int) -> None:
+    assert pool.preemption is not None
+    response.summary += (
+        f"; preemption evicts nobody for it for another {seconds:,} s, until the jobs that would make way have run "
+        f"for the minRunSeconds of {pool.preemption.min_run_seconds:,.10g}"
+    )
+    response.remedy = "Wait until then, or ask an administrator to lower the pool's minRunSeconds."
+    response.estimate_note = f"Preemption may make room for it in {seconds:,} s, unless jobs end sooner."

@@ -33,6 +33,8 @@ def of_pools(transaction: Transaction, wanted: Sequence[Pool]) -> list[pb.Pool]:
             is_default=pool.name == default,
             dru_mode=pool.dru_mode,
             preempts=pool.preemption is not None,
+            default_time_limit_seconds=pool.time_limits.for_job(0),
+            max_time_limit_seconds=pool.time_limits.greatest,
             queued=counts[pool.name][0],
             running=counts[pool.name][1],
         )

@@ -50,6 +50,18 @@ def test_the_guides_program_goes_on_after_a_preemption(mesh, tmp_path):
     ann.wait(job_id, timeout=60)
 
 
+def test_a_job_with_a_checkpoint_is_preempted_before_a_younger_one_without(mesh):
+    admin, cy, dee = mesh.client(), mesh.client(as_user="cy"), mesh.client(as_user="dee")
+    set_limit(admin, "share", "cy", "default", cpu=1)
+    set_limit(admin, "share", "dee", "default", cpu=100)
+    specs = [berth.JobSpec(["sleep", "600"], requests={"cpu": 1}, checkpoint=saves) for saves in (True, False)]
+    older, younger = (reach(cy, cy.submit(spec), "running").id for spec in specs)
+    dee.wait(dee.submit(berth.JobSpec(["true"], requests={"cpu": 1})), timeout=60)
+    assert [cy.get(job_id).runs[0].end_reason for job_id in (older, younger)] == ["preempted", None]
+    cy.cancel([older, younger])
+    cy.wait_many([older, younger], timeout=60)
+
+
 def test_what_the_store_refuses_is_told_and_can_be_downloaded_once_it_is_taken(mesh, worker, tmp_path):
     client, large = mesh.client(), "head -c 2000000 /dev/zero"
     results = client.submit(berth.JobSpec(["sh", "-c", f"echo 1 > model; {large} > junk"], keep=["*"], retries=2))

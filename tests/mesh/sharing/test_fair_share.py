@@ -24,6 +24,9 @@ def module_mesh(tmp_path_factory):
     ]
     pools = [{"name": "fair"}, {"name": "gpu", "keepRoomAfterSeconds": 0.5}, {"name": "evict", "preemption": EAGER}]
     pools.append({"name": "past", "usageHalfLifeSeconds": 300, "keepRoomAfterSeconds": 3600})
+    limits = {"defaultTimeLimitSeconds": 1, "maxTimeLimitSeconds": 7200}
+    pools.append({"name": "timed", "preemption": EAGER | {"minRunSeconds": 3600}, **limits})
+    nodes.append(("clock", {"cpu": 4}, {"berth/pool": "timed"}))
     with Mesh(folder, {"clusters": [simulated(folder, "east", nodes)], "pools": pools, "defaultPool": "fair"}) as mesh:
         yield mesh
 
@@ -168,3 +171,31 @@ def test_preemption_counts_a_running_gang_once_against_its_users_share(mesh):
     # Its DRU is 7/12, which is far enough below the other user's 10/8. With the gang counted twice it is not.
     reach(modest, modest.submit(work("evict")), "running")
     assert [run.end_reason for run in reach(greedy, others[-1], "queued").runs] == ["preempted"]
+
+
+def test_a_job_is_told_how_long_the_least_run_time_protects_its_victims(mesh):
+    admin, early, late = mesh.client(), mesh.client(as_user="early"), mesh.client(as_user="late")
+    set_limit(admin, "share", "early", "timed", cpu=1)
+    first = reach(early, early.submit(work("timed", cpu=4, time_limit_seconds=7200)), "running").id
+    for group in (None, berth.GroupSpec(2, gang=True)):
+        job_id = late.submit(work("timed", time_limit_seconds=60, group=group))
+        pattern = r"for another 3,[56]\d\d s, until .* the minRunSeconds of 3,600"
+        wait_until(lambda job_id=job_id, pattern=pattern: re.search(pattern, late.explain(job_id).summary))
+    assert "minRunSeconds" not in late.explain(late.submit(work("timed", cpu=5, time_limit_seconds=60))).summary
+    assert [run.end_reason for run in early.get(first).runs] == [None]
+
+
+def test_a_pools_time_limits_are_shown_and_enforced(mesh):
+    client = mesh.client()
+    (pool,) = (each for each in client.pools() if each.name == "timed")
+    assert (pool.default_time_limit_seconds, pool.max_time_limit_seconds) == (1, 7200)
+    assert re.search(r"timed .* 1s +2h", mesh.cli("pools").stdout)
+    with pytest.raises(berth.BerthError, match="over the greatest of 7,200 s"):
+        client.submit(work("timed", time_limit_seconds=7201))
+    with pytest.warns(UserWarning, match="no time limit gets 1 s"):
+        given = client.submit(work("timed"))
+    moved = client.submit(work("fair", cpu=2, node_selector="berth/pool=timed"))
+    with pytest.warns(UserWarning, match="no time limit gets 1 s"):
+        client.update([moved], pool="timed")
+    for job_id in (given, moved):
+        assert [run.end_reason for run in reach(client, job_id, "failed").runs] == ["time_limit"]

@@ -77,6 +77,7 @@ def test_every_way_in_gets_the_default_keeps_its_own_limit_and_is_refused_over_t
 def test_each_job_gets_the_limit_of_its_own_pool():
     accepted = read(*(typed(pool=pool) for pool in POOLS), typed(10**6, "usual"))
     assert [limit_of(each) for each in accepted.templates] == [0, 60, 100, 30, 10**6]
+    assert [each.shape.seconds for each in accepted.templates[:4]] == [0, 90, 130, 60]  # With the default grace.
     assert accepted.templates[0] == read(typed(pool="free"), limits={}).templates[0]
 
 

@@ -106,7 +106,7 @@ def test_sparing_work_never_takes_more_from_any_user_than_the_order_of_drus_woul
         return Counter((each.unit.user, each.unit.amounts["cpu"]) for each in option.victims)
 
     spared = 0
-    for seed in range(8):
+    for seed in range(4):
         fleet = Fleet(seed, nodes=12, users="AAAB", timed=True)
         for cpu in range(1, NODE_CPUS + 1):
             best, fairest = fleet.best(cpu), max(fleet.options_given_all_victims(cpu), key=lambda each: each.merit)

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from berth.cli.output import harmless
+from berth.cli.output import duration, harmless
 
 if TYPE_CHECKING:
     from berth import ContainerDetails, Dependency, Job, JobDetails, Run
@@ -28,7 +28,7 @@ def detail_facts(job: "Job") -> Iterator[tuple[str, object]]:
             yield "Init container" if container.init else "Container", container.name
         for name, value in _container_facts(job, details, container).items():
             yield indent + name, value
-    yield "Time limit", details.time_limit_seconds and _duration(details.time_limit_seconds)
+    yield "Time limit", details.time_limit_seconds and duration(details.time_limit_seconds)
     yield "Upload", details.upload
     yield "Inputs", ", ".join(map("=".join, details.inputs.items()))
     yield "Keeps", shell_words(details.keep)
@@ -57,7 +57,7 @@ def use_cells(run: "Run") -> tuple[str | None, ...]:
         return UNKNOWN, UNKNOWN, UNKNOWN
     bound = ">=" if use.sampled else ""
     return (
-        UNKNOWN if use.cpu_seconds is None else bound + _duration(use.cpu_seconds),
+        UNKNOWN if use.cpu_seconds is None else bound + duration(use.cpu_seconds),
         describe_memory(use.peak_memory_bytes, bound),
         describe_memory(use.peak_gpu_memory_bytes),
     )
@@ -103,10 +103,3 @@ def _with_escapes(word: str) -> str:
         return "".join(f"\\{byte:03o}" for byte in character.encode())
 
     return "$'" + re.sub(r"[^\w ]", escape, word) + "'"
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.3g}s"
-    minutes, rest = divmod(round(seconds), 60)
-    return "".join(f"{count}{unit}" for count, unit in zip((*divmod(minutes, 60), rest), "hms", strict=True) if count)

@@ -7,7 +7,7 @@ import typer
 
 from berth.cli.fleet.listing import hands_over
 from berth.cli.options import Output, StateDir, connect
-from berth.cli.output import print_json, print_json_array, print_table
+from berth.cli.output import duration, print_json, print_json_array, print_table
 
 PoolName = Annotated[str, typer.Argument(metavar="NAME")]
 
@@ -20,7 +20,7 @@ def register(app: typer.Typer) -> None:
 
 @commands.callback(invoke_without_command=True)
 def pools(context: typer.Context, output: Output = "table", state_dir: StateDir = None) -> None:
-    """List the pools, with their states and jobs."""
+    """List the pools, with their states, jobs and time limits."""
     if hands_over(context):
         return
     with connect(state_dir) as client:
@@ -28,16 +28,19 @@ def pools(context: typer.Context, output: Output = "table", state_dir: StateDir 
     if output == "json":
         print_json_array(found)
         return
-    print_table(
-        ("NAME", "STATE", "DEFAULT", "RUNNING", "QUEUED", "DRU-MODE", "PREEMPTS", "PURPOSE"),
-        (
+    titles = ("TIME-LIMIT", "MAX-TIME") if any(pool.default_time_limit_seconds for pool in found) else ()
+    rows = []
+    for pool in found:
+        limits = (pool.default_time_limit_seconds, pool.max_time_limit_seconds) if titles else ()
+        rows.append(
             (
                 *(pool.name, pool.state, "yes" if pool.is_default else "no", pool.running, pool.queued),
-                *(pool.dru_mode, "yes" if pool.preempts else "no", pool.purpose),
+                *(pool.dru_mode, "yes" if pool.preempts else "no"),
+                *(seconds and duration(seconds) for seconds in limits),
+                pool.purpose,
             )
-            for pool in found
-        ),
-    )
+        )
+    print_table(("NAME", "STATE", "DEFAULT", "RUNNING", "QUEUED", "DRU-MODE", "PREEMPTS", *titles, "PURPOSE"), rows)
 
 
 @commands.command()
