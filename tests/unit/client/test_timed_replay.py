@@ -61,6 +61,13 @@ def test_a_pools_default_and_greatest_time_limit_apply(play):
     assert "would refuse 1 job, which the figures leave out: greedy" in errors
 
 
+@pytest.mark.parametrize(("half_life", "first"), [("null", "again"), (1000, "newcomer")])
+def test_a_pools_half_life_applies(play, half_life, first):
+    settings = f"pools: [{{name: default, usageHalfLifeSeconds: {half_life}, keepRoomAfterSeconds: 999}}]"
+    play("a,x,0,100,,4000", "again,x,1,10,,4000", "newcomer,y,2,10,,4000", settings=settings)
+    assert (first, "100") in placements("job", "start")
+
+
 def test_a_higher_priority_goes_first(play):
     play("a,x,0,10,,4000", "low,x,1,10,,4000,,10", "high,x,2,10,,4000,,90")
     assert placements("job", "start") == [("a", "0"), ("low", "20"), ("high", "10")]
