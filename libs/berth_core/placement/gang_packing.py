@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from berth_core.framework.fit import count_slots, fit_table, fits
+from berth_core.framework.fit import count_slots, fits
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
 from berth_core.framework.topology_domains import NO_DOMAIN, PREFERENCES, Kind, by_label
 from berth_core.placement.inter_pod_rules import BatchRule
@@ -54,12 +54,16 @@ def domains_of(nodes: Nodes, topology_key: str) -> Ints:
 
 def assignments(space: Space, scorer: Scorer) -> Iterator[Ints]:
     """Yield a node for each member, once for each domain that holds the gang, the most promising first."""
-    usable = np.flatnonzero((space.eligible & fit_table(space.requests, space.free)).any(axis=0))
-    usable = usable[space.domains[usable] != NO_DOMAIN]
-    if not len(usable):
+    slots = space.slots(slice(None), space.free) * (space.domains != NO_DOMAIN)
+    usable = np.flatnonzero(slots.any(axis=0))
+    if not len(usable) or (slots.sum(axis=1) < space.counts()).any():
         return
-    steps_back = iter(range(_MAX_STEPS_BACK))
-    for domain in _promising_domains(space.within(usable), scorer(usable, space.free[:, usable])):
+    steps_back, domains = iter(range(_MAX_STEPS_BACK)), space.domains[usable].tolist()
+    if len(set(domains)) > 1:
+        ranked = _promising_domains(space.within(usable), scorer(usable, space.free[:, usable]))
+    else:
+        ranked = domains[:1]
+    for domain in ranked:
         columns = usable[space.domains[usable] == domain]
         part = space.within(columns)
         rows = _by_score(part, columns, scorer)
@@ -154,6 +158,9 @@ class _Packing:
 def _by_score(space: Space, columns: Ints, scorer: Scorer) -> Ints | None:
     """Give each member the best node that is left. For equal members with no rules between them, this never fails."""
     packing, scores = _Packing(space), scorer(columns, space.free)
+    if len(scores) == 1 and not space.rules and packing.slots.max() == 1:  # No choice changes another node's score.
+        best = np.argsort(-np.where(packing.slots[0], scores[0], -np.inf), kind="stable")[: len(space.members)]
+        return best if packing.slots.sum() >= len(space.members) else None
     rows = np.empty_like(space.members)
     for rank in packing.order():
         shape = int(space.members[rank])
@@ -165,7 +172,8 @@ def _by_score(space: Space, columns: Ints, scorer: Scorer) -> Ints | None:
         if candidates[row] == -np.inf:
             return None
         packing.move(shape, row, 1)
-        scores[:, row] = scorer(columns[row : row + 1], packing.free[:, row : row + 1])[:, 0]
+        if packing.slots[:, row].any():
+            scores[:, row] = scorer(columns[row : row + 1], packing.free[:, row : row + 1])[:, 0]
     return rows
 
 

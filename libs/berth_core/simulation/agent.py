@@ -21,7 +21,7 @@ from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import Demand, Sample, SamplingOptions, take_sample
 from berth_core.placement.soonest import soonest_room
 from berth_core.queue.backoff import SchedulingKey
-from berth_core.queue.job_queue import MemberDemand
+from berth_core.queue.job_queue import KeyDemand, MemberDemand
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run
 
 _MEMBER_BITS = 20  # Enough for any gang.
@@ -45,6 +45,7 @@ class Agent:
         self._foreign = [f"foreign {number}" for number in range(len(cluster.foreign_pods))]
         cache.add(self._foreign, [node for node, _ in cluster.foreign_pods], [each for _, each in cluster.foreign_pods])
         self._feasible: dict[Hashable, bool] = {}
+        self._last_view: tuple[object, Nodes] | None = None
         self._emptied: Nodes | None = None
 
     @property
@@ -69,7 +70,7 @@ class Agent:
 
     def has_room(self, keys: Sequence[SchedulingKey], holders: Sequence[int], now: float) -> list[bool]:
         """Say which keys might start. For the others too little is free, whatever their rules."""
-        nodes = self._cache.view(now, set(holders))
+        nodes = self._view(now, holders)
         times, shapes = start_times(nodes.lending), [self._shape(key.shapes[0]) for key in keys]
         requests, free = request_matrix(shapes, nodes.resources, times)[0], room_rows(nodes.free, nodes.lending, times)
         if not any(key.gang for key in keys):
@@ -94,13 +95,18 @@ class Agent:
         ]
         if holders:
             options = options._replace(every_node=True, held_rows=cache.held_rows(holders))
-        nodes = cache.view(now, set(holders))
+        nodes = self._view(now, holders)
         searched = {index for index, each in enumerate(asked) if each.gang and each.wide}
         wanted, options = with_every_node(demands, options, searched, len(nodes))
         cache.awaits_arrival |= any(may_await_others(each.shape.rules) for each in demands)
         sample = take_sample(pipeline, wanted, nodes, options, random)
         pipeline.learn([each.shape for each in demands], [0 if each.wide else each.jobs for each in demands])
         return sample
+
+    def learn(self, demand: KeyDemand) -> None:
+        """Tell the plugins of jobs that need no sample."""
+        counts = [demand.jobs * demand.key.shape_indexes.count(index) for index in range(len(demand.key.shapes))]
+        self.cluster.sampling.learn(list(map(self._shape, demand.key.shapes)), counts)
 
     def load(self, now: float) -> cluster_load.Load:
         nodes = self._cache.actual(now)
@@ -139,6 +145,12 @@ class Agent:
             return Room()
         pipeline, emptied, barred = self.cluster.sampling, self._without_runs(now), self._barred(job.key, now)
         return soonest_room(self._cache, pipeline, pending, member_ids(job), now, emptied=emptied, barred=barred)
+
+    def _view(self, now: float, holders: Sequence[int]) -> Nodes:
+        moment = now, self._cache.counter, holders
+        if self._last_view is None or self._last_view[0] != moment:
+            self._last_view = moment, self._cache.view(now, set(holders))
+        return self._last_view[1]
 
     def _pending(self, key: SchedulingKey) -> PendingJobs | None:
         if None in map(self._admit, key.shapes):

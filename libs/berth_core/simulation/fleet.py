@@ -66,13 +66,19 @@ class Fleet:
         return runs, outcomes | unplaced | {run.job.id: Outcome.LEFT_QUEUE for run in runs}
 
     def _with_room(self, batch: Batch, jobs: Mapping[int, Job], now: float) -> Batch | None:
-        """Leave out the keys for which too little is free. Plugins learn from first attempts, so those stay."""
-        if not any(demand.wide for demand in batch.demands):
-            return batch
+        """Leave out the keys for which too little is free."""
         keys = [demand.key for demand in batch.demands]
         holders = member_ids(jobs[keys[0].holder]) if keys[0].holder else range(0)
         roomy = zip(*(agent.has_room(keys, holders, now) for agent in self._agents.values()), strict=True)
-        kept = [index for index, answers in enumerate(roomy) if any(answers) or not batch.demands[index].wide]
+        kept = []
+        for index, (demand, answers) in enumerate(zip(batch.demands, roomy, strict=True)):
+            if any(answers):
+                kept.append(index)
+            elif not (demand.wide or holders):
+                for agent in self._agents.values():
+                    agent.learn(demand)
+        if len(kept) == len(keys):
+            return batch
         if not kept:
             return None
         places = {index: place for place, index in enumerate(kept)}
