@@ -1,6 +1,6 @@
 """The nodes on which a job or a gang could start first, going by the time limits of the runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from berth_core.framework.node_table import Nodes
 from berth_core.model import Hold
 from berth_core.placement.dry_run import DryRun, Outlook, PendingJobs, Room
 from berth_core.placement.pipeline import Pipeline
+
+_AS_SOON_SECONDS = 0.1
 
 
 def soonest_room(
@@ -39,3 +41,14 @@ def soonest_room(
     held[cache.held_rows(job_ids)] = True
     outlook = Outlook(now, free, lambda among: cache.timeline(among, leaving), held)
     return DryRun(pipeline, pending, view, barred).soonest(keeping(emptied, kept), outlook)
+
+
+def soonest_cluster(rooms: Mapping[str, Room], here: str) -> str | None:
+    """Return the cluster whose room is ready first, or else lacks least. `here` has the hold now, and wins a tie."""
+    found = {name: room for name, room in rooms.items() if room.nodes}
+    if not found:
+        return None
+    best = min(found, key=lambda name: (found[name].start_in, found[name].shortfall, name != here))
+    # Agents answer at slightly different moments, which must not move a hold back and forth.
+    is_as_soon = here in found and 0 < found[here].start_in - found[best].start_in < _AS_SOON_SECONDS
+    return here if is_as_soon else best

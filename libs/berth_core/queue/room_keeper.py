@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from statistics import fmean
 
-from berth_core.placement.dry_run import Room
 from berth_core.queue.fair_share import Entry
 from berth_core.queue.job_queue import JobQueue, UserQueue
 from berth_core.queue.limits import COUNT
@@ -92,14 +91,3 @@ class RoomKeeper:
                 fair.add(entry.job_id)
             sizes.add(size)
         return fair
-
-
-def soonest_cluster(rooms: Mapping[str, Room], here: str) -> str | None:
-    """Return the cluster whose room is ready first, or else lacks least. `here` has the hold now, and wins a tie."""
-    found = {name: room for name, room in rooms.items() if room.nodes}
-    if not found:
-        return None
-    best = min(found, key=lambda name: (found[name].start_in, found[name].shortfall, name != here))
-    # Agents answer at slightly different moments, which must not move a hold back and forth.
-    is_as_soon = here in found and 0 < found[here].start_in - found[best].start_in < _SHORTEST_INTERVAL
-    return here if is_as_soon else best

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Mapping
 
+from berth_core.placement.soonest import soonest_cluster
 from berth_core.queue.job_queue import JobQueue
-from berth_core.queue.room_keeper import RoomKeeper, soonest_cluster
+from berth_core.queue.room_keeper import RoomKeeper
 from berth_core.simulation.fleet import Fleet
 from berth_core.simulation.model import HeldRoom, Job
 

@@ -7,7 +7,8 @@ import time
 
 from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_SOONEST, FindRoomRequest
 from berth_core.placement.dry_run import Room
-from berth_core.queue.room_keeper import RoomKeeper, soonest_cluster
+from berth_core.placement.soonest import soonest_cluster
+from berth_core.queue.room_keeper import RoomKeeper
 from berth_ledger.jobs import evictions
 from berth_ledger.sharing.holds import HoldKind
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending

@@ -3,11 +3,12 @@ import math
 from msgspec.structs import replace
 
 from berth_core.placement.dry_run import Room
+from berth_core.placement.soonest import soonest_cluster
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.limits import Limits
-from berth_core.queue.room_keeper import RoomKeeper, soonest_cluster
+from berth_core.queue.room_keeper import RoomKeeper
 from tests.support.core import make_shape
 
 PATIENCE = 300
