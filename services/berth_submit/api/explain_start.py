@@ -83,7 +83,7 @@ async def _estimate(
         start = time.time()
     if start is None or start > max(time.time(), row.not_before) + _AT_ONCE_SECONDS:
         shape = decode_shape(job.template.shape)
-        if doubt := next((each for each in answer.doubts if each.concerns(shape)), None):
+        if doubt := next((each for each in answer.doubts if each.concerns(shape, gang=job.members is not None)), None):
             return None, doubt.words
     if start is not None:
         return start, _ASSUMED + " It leaves preemption out." * bool(pool.preemption)

@@ -37,13 +37,13 @@ class Answer(NamedTuple):
 @dataclass
 class _Outlook:
     began: float
+    cpu_left: float
     event: int = 0  # The last that it reflects.
     last_job: int = 0
     general: Answer = field(default_factory=Answer)  # What holds for every job.
     forecast: Forecast | None = None
     is_whole: bool = True
     cost: float = 0.0  # Seconds.
-    cpu_left: float = _CPU_SECONDS
     rest_until: float = 0.0
 
     def covers(self, job_id: int, thorough: bool) -> bool:
@@ -118,7 +118,7 @@ class Forecaster:
             return outlook.known(job_id) or outlook.general._replace(estimate=Estimate(None, Cause.TOO_FAR))
 
     async def _look(self, pool: Pool, thorough: bool) -> _Outlook:
-        outlook, ledger = _Outlook(time.monotonic()), self._ledger
+        outlook, ledger = _Outlook(time.monotonic(), _CPU_SECONDS), self._ledger
         outlook.event, outlook.last_job = await ledger.read(_latest)
         try:
             if not thorough and (endless := await ledger.read(pool_state.endless_runs, pool.name)) is not None:

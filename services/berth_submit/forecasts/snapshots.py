@@ -38,8 +38,11 @@ class Doubt(NamedTuple):
     words: str
     labels: Mapping[str, str] | None  # The cluster's, if they are known.
     machine: Mapping[str, int] = {}  # The size of a node that it may add, if that is known.
+    spares_gangs: bool = False
 
-    def concerns(self, shape: Shape) -> bool:
+    def concerns(self, shape: Shape, *, gang: bool = False) -> bool:
+        if gang and self.spares_gangs:
+            return False
         fits = not self.machine or all(amount <= self.machine.get(name, 0) for name, amount in shape.requests)
         return fits and (self.labels is None or matches(shape.rules.cluster_selector, self.labels))
 
@@ -63,7 +66,8 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
         for name, answer in zip(names, answers, strict=True):
             if isinstance(answer, bytes):
                 states[name] = told = msgspec.json.decode(answer, type=ClusterState)
-                doubts += [Doubt(_GROWS.format(name), told.labels, machine) for machine in told.growth]
+                # A gang makes no Kubernetes cluster grow.
+                doubts += [Doubt(_GROWS.format(name), told.labels, each, spares_gangs=True) for each in told.growth]
                 doubts += [Doubt(_CAPPED.format(name), told.labels)] if told.capped and told.nodes else []
             elif answer:
                 doubts.append(Doubt(answer.format(name), _labels(config, name)))

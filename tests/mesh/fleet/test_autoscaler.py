@@ -134,6 +134,7 @@ def test_a_host_that_never_joins_is_given_up_and_the_next_group_is_asked(mesh, a
     why = mesh.cli("why", job_id).stdout
     assert 'the request for 1 host in the group "g1" failed (1 did not join within 6 s)' in why
     assert 'waiting for 1 host to join the group "g2"' in why
+    assert "Estimated start: unknown. An autoscaler may add a node for it" in why
 
 
 def test_only_jobs_that_could_start_count_and_they_are_packed(mesh, add_group):

@@ -18,6 +18,7 @@ def describe_estimate(why: "Explanation") -> str:
 
 def has_moved(before: datetime, after: datetime, now: datetime) -> bool:
     """Say whether a new estimate is worth telling: it differs by a minute, and by a fifth of the wait."""
+    before, after = max(before, now), max(after, now)
     return abs(after - before) > max(_NOTABLE, (min(before, after) - now) * _NOTABLE_PART)
 
 
