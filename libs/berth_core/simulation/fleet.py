@@ -50,11 +50,9 @@ class Fleet:
     def soonest(self, job: Job, now: float) -> dict[str, Room]:
         return {name: self._agents[name].soonest(job, now) for name in sorted(self._agents)}
 
-    def attempt(self, jobs: Sequence[Job], now: float, *, held: bool) -> list[Run]:
-        """Start those of some jobs that have room anywhere."""
-        demands = [KeyDemand(job.key._replace(holder=job.id if held else 0), 1, True) for job in jobs]
-        batch = Batch([job.id for job in jobs], list(range(len(jobs))), demands, 0)
-        return self.schedule(batch, {job.id: job for job in jobs}, now)[0]
+    def place(self, job: Job, now: float) -> list[Run]:
+        """Start one job if it has room anywhere."""
+        return self.schedule(Batch([job.id], [0], [KeyDemand(job.key, 1, True)], 0), {job.id: job}, now)[0]
 
     def schedule(self, batch: Batch, jobs: Mapping[int, Job], now: float) -> tuple[list[Run], dict[int, Outcome]]:
         """Return the runs that start, and every job's outcome."""

@@ -145,7 +145,7 @@ class Forecast:
                 fleet.remove(run)
                 yield
             gone += leaving
-            if placed := fleet.attempt([job], self._snapshot.now, held=False):
+            if placed := fleet.place(job, self._snapshot.now):
                 fleet.remove(placed[0])
                 break
         for run in gone:

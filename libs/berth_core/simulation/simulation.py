@@ -22,8 +22,8 @@ _PAST_ANY_PAUSE = 3600.0
 class Simulation:
     """One pool's queue over some clusters. Equal arguments give equal runs.
 
-    Scheduling and starting take no time, and every cluster is asked for every job. No run fails or is preempted, and
-    no node comes or goes.
+    Scheduling and starting take no time, and every cluster is asked for every job. No run fails or is preempted, no
+    node comes or goes, and a cluster has all the capacity of its nodes.
     """
 
     def __init__(
@@ -64,6 +64,7 @@ class Simulation:
                 self._past.set_held(user, held[user], self.now)
         self._admit()
         self._holds = Holds(self._queue, self._fleet, self.waiting, scheduler.keep_room_after_seconds, holds)
+        self._steps = self._run()
 
     @property
     def holds(self) -> list[HeldRoom]:
@@ -79,6 +80,9 @@ class Simulation:
 
     def steps(self) -> Iterator[Run | None]:
         """Like `starts`, with None after each small piece of work, so that a caller can pause or give up."""
+        return self._steps
+
+    def _run(self) -> Iterator[Run | None]:
         self._holds.note_change(self.now)
         while self.waiting or self._arrivals:
             if self._next_event() <= self.now:

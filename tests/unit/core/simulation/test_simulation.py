@@ -15,6 +15,7 @@ from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.limits import WHOLE_POOL, Limits
 from berth_core.queue.past_usage import PastUsage
+from berth_core.simulation.agent import Agent
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run, Scheduler
 from berth_core.simulation.simulation import Simulation
 from tests.support.core import make_node, make_shape
@@ -68,6 +69,51 @@ def test_work_is_done_only_as_starts_are_asked_for():
     simulation = Simulation([cluster(make_node("a", cpu=4))], scheduler(), [job(i, 4) for i in range(1, 9)])
     assert next(run for run in simulation.starts() if run.job.id == 3).start == simulation.now == 20
     assert len(simulation.waiting) == 5
+    assert [run.start for run in simulation.starts()] == [30, 40, 50, 60, 70]
+
+
+@pytest.mark.parametrize("as_gangs", [False, True])
+def test_room_is_kept_after_the_patience_and_lent_to_jobs_that_end_in_time(as_gangs):
+    def sized(job_id, cpus, arrival, limit):
+        cpu, members = (1, cpus) if as_gangs else (cpus, 1)
+        return job(job_id, cpu, arrival, limit, limit=limit, members=members)
+
+    nodes = [make_node(name, cpu=1) for name in "abcd"] if as_gangs else [make_node("a", cpu=4)]
+    jobs = [sized(1, 2, 0, 100), sized(2, 4, 1, 10), sized(3, 2, 30, 500), sized(4, 2, 31, 60)]
+    assert starts(jobs, scheduler(20), [cluster(*nodes)]) == {1: 0, 4: 31, 2: 100, 3: 110}
+    assert starts(jobs, scheduler(40), [cluster(*nodes)]) == {1: 0, 3: 30, 4: 100, 2: 530}
+
+
+def test_a_hold_moves_to_the_cluster_whose_room_comes_sooner():
+    clusters = [cluster(make_node(name, cpu=4), name=name) for name in ("east", "west")]
+    running = [
+        Run(job(1, 3, 0, 100, limit=100), "east", ["east"], 0),
+        Run(job(2, 2, 0, 20, limit=900), "west", ["west"], 0),
+        Run(job(3, 1, 0, 50, limit=50), "west", ["west"], 0),
+    ]
+    jobs = [job(4, 4), job(5, 2, 30, 900, limit=900)]
+    simulation = Simulation(clusters, scheduler(10), jobs, now=0, running=running)
+    held = [(simulation.now, room.cluster) for _ in simulation.steps() for room in simulation.holds if room.job_id == 4]
+    assert (held[0], min(time for time, name in held if name == "west")) == ((10, "east"), 20)
+
+
+def test_a_job_that_has_waited_before_a_snapshot_need_not_wait_again_for_its_hold():
+    running = [Run(job(1, 2, 0, 100, limit=100), "east", ["a"], 0)]
+    jobs = [job(2, 4, 1), job(3, 2, 51, 500, limit=500)]
+    assert starts(jobs, scheduler(20), now=50, running=running) == {2: 100, 3: 110}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_skipping_keys_that_have_no_room_changes_no_start(seed, monkeypatch):
+    dice = random.Random(seed)
+    sizes = [(dice.randint(1, 4), dice.choice([5, 40, 300])) for _ in range(30)]
+    jobs = [
+        job(job_id, cpu, 20 * job_id, run_time, limit=2 * run_time, user=dice.choice("abc"))
+        for job_id, (cpu, run_time) in enumerate(sizes, 1)
+    ]
+    skipping = starts(jobs, scheduler(30))
+    monkeypatch.setattr(Agent, "has_room", lambda self, keys, holders, now: [True] * len(keys))
+    assert starts(jobs, scheduler(30)) == skipping
 
 
 def test_a_job_that_no_node_could_hold_keeps_no_other_from_its_quota():
