@@ -270,7 +270,7 @@ class Runs:
             if before is Phase.INERT and status.phase is not Phase.INERT:
                 self.reservation_count -= 1
                 self.run_count += 1
-            if before < Phase.RUNNING and status.phase is Phase.RUNNING and self._cache.start_of(uid) is not None:
+            if before < Phase.RUNNING and status.phase is Phase.RUNNING:
                 began[uid] = _start_of(status)
             if status.phase >= Phase.ENDED:
                 self.run_count -= 1

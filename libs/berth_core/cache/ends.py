@@ -26,7 +26,7 @@ class Timeline(NamedTuple):
     def freed_by(self, time: Floats | float, node_count: int) -> Ints:
         """Return what each node has got back by one time, or by a time for each run."""
         totals, over = np.zeros((len(self.amounts), node_count), dtype=np.int64), self.times <= time
-        np.add.at(totals, (slice(None), self.rows[over]), self.amounts[:, over])
+        np.add.at(totals.T, self.rows[over], self.amounts.T[over])
         return totals
 
 

@@ -26,8 +26,8 @@ class Timetable:
         self.held[load.rows] = True
         self._rows = np.flatnonzero(self.held)
         self._needs = np.zeros((len(places), len(resources), len(self._rows)), dtype=np.int64)
-        owners = [places[hold.holder_id] for _, hold in holds]
-        np.add.at(self._needs, (owners, slice(None), np.searchsorted(self._rows, load.rows)), load.amounts.T)
+        owners = np.array([places[hold.holder_id] for _, hold in holds])
+        np.add.at(self._needs.swapaxes(1, 2), (owners, np.searchsorted(self._rows, load.rows)), load.amounts.T)
         self._present = self._needs.any(axis=1)
         self.counter = -1  # That of the cache when `update` was last called.
 
@@ -37,7 +37,7 @@ class Timetable:
         self._timeline = timeline = timeline._replace(rows=np.searchsorted(self._rows, timeline.rows))
         lacking = np.where(self._needs > 0, self._needs.cumsum(axis=0) - free[:, self._rows], 0)
         ready = np.where((lacking <= 0).all(axis=1), -np.inf, np.inf)
-        holders, runs = (timeline.freed() >= lacking[:, :, timeline.rows]).all(axis=1).nonzero()
+        holders, runs = np.nonzero((timeline.freed() >= lacking[:, :, timeline.rows]).all(axis=1))
         np.minimum.at(ready, (holders, timeline.rows[runs]), timeline.times[runs])
         self.starts: Floats = ready.max(axis=1)
 

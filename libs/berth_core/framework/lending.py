@@ -30,7 +30,7 @@ class Lending(NamedTuple):
         """Follow runs that have been taken off `free`. Those that end in time leave as much to spare as there was."""
         lasting = np.array(seconds)
         in_time = (lasting > 0) & (lasting <= self.seconds[columns])
-        np.add.at(self.spare, (slice(None), columns[in_time]), amounts[:, in_time])
+        np.add.at(self.spare.T, columns[in_time], amounts.T[in_time])
 
     def split(self, room: _Ints, times: Sequence[float]) -> tuple[_Ints, "Lending"]:
         """Undo `room_rows`, for room of which some has been taken since."""

@@ -1,6 +1,7 @@
 """The agent's commit pipeline: takes room for runs, one after another, unless they are in conflict."""
 
 from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,13 @@ from berth_core.framework.node_table import Ints, Mask, Nodes
 from berth_core.model import Shape
 from berth_core.placement.diagnosis import counted
 from berth_core.placement.pipeline import Pipeline
+
+
+class _Runs(NamedTuple):
+    shapes: list[Shape]  # The distinct ones.
+    unlisted: list[int]  # Those of them that ask for a resource that no node has.
+    columns: Ints  # Each run's index in `shapes`.
+    requests: Ints  # A column for each run.
 
 
 def take_room(
@@ -40,7 +48,11 @@ def _take(
 ) -> dict[int, str]:
     """Unless all runs are taken, the view is kept up. A new one would count a holder's runs beside its hold."""
     rows, lending, times = cache.rows(names), nodes.lending, start_times(nodes.lending)
-    clear = _clear_together(pipeline, nodes, rows, shapes, times)
+    distinct: dict[Shape, int] = {}
+    columns = np.array([distinct.setdefault(shape, len(distinct)) for shape in shapes], dtype=np.int64)
+    requests, unlisted = request_matrix(list(distinct), nodes.resources, times)
+    requests = requests[:, columns]
+    clear = _clear_together(pipeline, nodes, rows, _Runs(list(distinct), unlisted, columns, requests), times)
     if clear.all():
         cache.add(keys, names, shapes, now)
         return {}
@@ -50,9 +62,8 @@ def _take(
     conflicts = {}
     rest = np.flatnonzero(~clear).tolist()
     # The view's residents follow the cache. Its room is a copy, which is kept up here, so that one view serves all.
-    requests, unlisted = request_matrix(shapes, nodes.resources, times)
-    amounts, unfit = requests[: len(nodes.resources)], set(unlisted)
-    np.subtract.at(nodes.free, (slice(None), rows[taken]), amounts[:, taken])
+    amounts, unfit = requests[: len(nodes.resources)], np.isin(columns, unlisted).tolist()
+    np.subtract.at(nodes.free.T, rows[taken], amounts.T[taken])
     nodes.idle_seconds[rows[taken]] = 0
     if lending:
         lending.charge(rows[taken], amounts[:, taken], [shapes[i].seconds for i in taken])
@@ -62,7 +73,7 @@ def _take(
             continue
         shape, asked = shapes[index], amounts[:, index]
         room = _room(nodes, rows[index : index + 1], times)[:, 0] if lending else nodes.free[:, row]
-        if index in unfit or not fits(requests[:, index], room) or not pipeline.allows(shape, nodes, row):
+        if unfit[index] or not fits(requests[:, index], room) or not pipeline.allows(shape, nodes, row):
             found = next((found for found in pipeline.rejections(shape, nodes) if found.nodes[row]), None)
             if found is not None:
                 conflicts[index] = counted("the node", found.reason, singular=True)
@@ -101,17 +112,12 @@ def _room(nodes: Nodes, rows: Ints, times: Sequence[float]) -> Ints:
     return room_rows(nodes.free[:, rows], nodes.lending.on(rows) if nodes.lending else None, times)
 
 
-def _clear_together(
-    pipeline: Pipeline, nodes: Nodes, rows: Ints, shapes: Sequence[Shape], times: Sequence[float]
-) -> Mask:
+def _clear_together(pipeline: Pipeline, nodes: Nodes, rows: Ints, runs: _Runs, times: Sequence[float]) -> Mask:
     """Find the runs that pass in any order, which is nearly all, so that only the rest go one by one."""
     clear = rows >= 0
     if not clear.any():
         return clear
-    distinct: dict[Shape, int] = {}
-    columns = np.array([distinct.setdefault(shape, len(distinct)) for shape in shapes])
-    listed = list(distinct)
-    requests, unlisted = request_matrix(listed, nodes.resources, times)
+    listed, unlisted, columns, asked = runs
     in_turn = np.zeros(len(listed), dtype=bool)
     in_turn[unlisted] = True
     for group in pipeline.alike(listed):
@@ -123,11 +129,10 @@ def _clear_together(
     clear &= ~in_turn[columns]
     if not clear.any():
         return clear
-    asked = requests[:, columns]
     clear &= fits(asked, _room(nodes, rows, times))
 
     touched, places = np.unique(rows, return_inverse=True)
-    totals = np.zeros((len(requests), len(touched)), dtype=np.int64)
+    totals = np.zeros((len(asked), len(touched)), dtype=np.int64)
     for total, amounts in zip(totals, asked, strict=True):
         np.add.at(total, places[clear], amounts[clear])
     roomy = fits(totals, _room(nodes, touched, times))

@@ -133,7 +133,8 @@ class UpcomingCapacity:
     def blamed_for(self, key: str) -> set[str | Shape]:
         """Return what to pass over, now that this pod has waited in vain."""
         shape, node = self._cache.shape_of(key), self._cache.node_of(key)
-        blamed: set[str | Shape] = {Shape(shape.requests, msgspec.structs.replace(shape.rules, terminating=False))}
+        rules = msgspec.structs.replace(shape.rules, terminating=False)
+        blamed: set[str | Shape] = {msgspec.structs.replace(shape, rules=rules)}
         # A claim or a scheduling gate can hold up a pod, and one job must not stop the growth for all.
         if is_template_node(node) and Ability.POD_FEATURES not in shape.rules.needs:
             blamed.add(type_of(node))

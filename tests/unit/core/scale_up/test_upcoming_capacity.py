@@ -2,6 +2,7 @@ import random
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 import uvloop
 from msgspec.structs import replace
 
@@ -85,6 +86,7 @@ def test_the_room_on_a_node_that_comes_is_kept_for_the_pod_that_waits():
 def test_a_pod_that_may_be_at_fault_does_not_stop_the_growth_for_others():
     upcoming = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset(Ability))
     plain, gated = make_shape(cpu=1), make_shape(Rules("main", needs=(Ability.POD_FEATURES,)), cpu=1)
+    gated = replace(gated, seconds=60)
     send(upcoming, "gated", gated)
     upcoming.passed_over |= upcoming.blamed_for("gated")
     assert not offered(upcoming, gated)
