@@ -206,6 +206,8 @@ async def _ask_fleet_for_gang(
         if possible
         else "Not even an empty cluster could hold it. Make the gang smaller, or add nodes."
     )
+    if possible and (kept := [each.remedy for each in response.rejections if each.reason.startswith(KEPT_FOR)]):
+        response.remedy = kept[0]
     return response
 
 

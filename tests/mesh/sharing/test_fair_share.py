@@ -27,7 +27,10 @@ def module_mesh(tmp_path_factory):
     limits = {"defaultTimeLimitSeconds": 1, "maxTimeLimitSeconds": 7200}
     pools.append({"name": "timed", "preemption": EAGER | {"minRunSeconds": 3600}, **limits})
     nodes.append(("clock", {"cpu": 4}, {"berth/pool": "timed"}))
-    with Mesh(folder, {"clusters": [simulated(folder, "east", nodes)], "pools": pools, "defaultPool": "fair"}) as mesh:
+    pools.append({"name": "real", "keepRoomAfterSeconds": 0.1})
+    here = {"name": "here", "connector": "local", "pool": "real", "capacity": {"cpu": 4}}
+    clusters = [simulated(folder, "east", nodes), here]
+    with Mesh(folder, {"clusters": clusters, "pools": pools, "defaultPool": "fair"}) as mesh:
         yield mesh
 
 
@@ -99,6 +102,50 @@ def test_small_jobs_do_not_starve_a_large_gang(mesh):
         client.wait(job_id, timeout=60)
     reach(client, gang, "running")
     assert not any(job.runs for job in client.list(ids=arrivals))
+
+
+def test_a_short_job_uses_held_room_while_a_long_one_waits_also_after_the_agent_restarts(mesh):
+    client = mesh.client(as_user="filler")
+
+    def submit(cpu, limit, command=("true",)):
+        return client.submit(berth.JobSpec(command, pool="real", requests={"cpu": cpu}, time_limit_seconds=limit))
+
+    def is_kept_out(job_id):
+        return re.search(rf"Job {large} is to start within \d+m.* A time limit under", client.explain(job_id).remedy)
+
+    def keep_one_out():
+        """A job that comes before the agent has heard of the hold just runs."""
+        job_id = submit(2, 3100)
+        wait_until(lambda: is_kept_out(job_id) or client.get(job_id).state == "succeeded")
+        return is_kept_out(job_id) and job_id
+
+    running = reach(client, submit(2, 3000, ["sleep", "600"]), "running").id
+    large = submit(4, 0)
+    waits_for(client, large, "room_kept")
+    long = wait_until(keep_one_out)
+    assert client.wait(submit(2, 60), timeout=60).state == "succeeded"
+
+    mesh.kill("agent-here")
+    wait_until(lambda: is_kept_out(long))
+    assert client.wait(submit(2, 60), timeout=60).state == "succeeded"
+    client.update(long, time_limit_seconds=600)
+    assert client.wait(long, timeout=60).state == "succeeded"
+    assert not client.get(large).runs
+    client.cancel(running)
+    assert client.wait(large, timeout=60).state == "succeeded"
+
+
+def test_a_gang_is_told_of_a_hold_and_borrows_it_if_its_time_limit_allows(mesh):
+    client = mesh.client(as_user="borrower")
+    halves = [work("gpu", gpu=5, time_limit_seconds=3000)] * 2
+    for job_id in client.submit_many(halves).ids:
+        reach(client, job_id, "running")
+    large = client.submit(work("gpu", gpu=8))
+    waits_for(client, large, "room_kept")
+    wide = client.submit(work("gpu", gpu=3, group=berth.GroupSpec(3, gang=True)))
+    wait_until(lambda: f"Job {large} is to start within" in client.explain(wide).remedy)
+    short = work("gpu", gpu=3, time_limit_seconds=600, group=berth.GroupSpec(2, gang=True))
+    reach(client, client.submit(short), "running")
 
 
 def test_a_gang_over_its_quota_is_told_the_quota_and_its_numbers(mesh):

@@ -2,7 +2,6 @@ import random
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 import uvloop
 from msgspec.structs import replace
 
