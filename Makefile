@@ -5,7 +5,8 @@ READY := .venv/.ready
 RUNNABLE := .venv/.runnable
 TOOLS := .tools/bin
 # In the order of the folders, so that the tests of real clusters run together and the quick ones come last.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+# Four at once, since they spend much of their time waiting. GOGC saves Kubernetes a fifth of its CPU time.
+PYTEST := OPENBLAS_NUM_THREADS=1 GOGC=400 $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -4,7 +4,6 @@ import signal
 import pytest
 
 from tests.support.mesh import Mesh
-from tests.support.warm_start import client as warm_start
 
 # Only the tests of containers use an engine, and they bring their own.
 os.environ["BERTH_CONTAINER_ENGINE"] = "none"
@@ -15,7 +14,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="module", autouse=True)
 def _warm_start(request):
     """Berth's processes are forks, unless the module sets COLD_START or the run has TEST_START=cold."""
-    warm_start.enabled = not getattr(request.module, "COLD_START", os.environ.get("TEST_START") == "cold")
+    start = "cold" if getattr(request.module, "COLD_START", False) else os.environ.get("TEST_START", "warm")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEST_START", start)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -19,7 +19,7 @@ from pathlib import Path
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from tests.support.kubernetes.programs import SEARCH_PATH
+from tests.support.kubernetes.programs import find
 from tests.support.programs import skip_without
 
 BUCKET = "berth"
@@ -41,7 +41,7 @@ class S3:
     """As a context manager it starts a new server with one bucket, and at the end stops it and removes its data."""
 
     def __init__(self):
-        skip_without("weed")
+        skip_without("weed", "setpriv")
         self.key_id, self.secret = secrets.token_hex(10), secrets.token_hex(20)
         self._ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
         self.endpoint = f"http://127.0.0.1:{self._ports['s3.port']}"
@@ -112,7 +112,8 @@ class S3:
             "volume.max": 100,
             "volume.minFreeSpace": "0",
         }
-        command = [shutil.which("weed", path=SEARCH_PATH), f"-logdir={self.folder}", "server", "-s3"]
+        # A test process that is killed runs no exit handlers.
+        command = [find("setpriv"), "--pdeathsig", "KILL", find("weed"), f"-logdir={self.folder}", "server", "-s3"]
         with (self.folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
                 [*command, *(f"-{name}={value}" for name, value in options.items())],

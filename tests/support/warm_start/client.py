@@ -1,4 +1,4 @@
-"""`popen` and `run` are those of subprocess, but fork where they can once `enabled` is set, as it is for tests."""
+"""`popen` and `run` are those of subprocess, but fork where they can if TEST_START is "warm", as it is in tests."""
 
 import functools
 import os
@@ -11,12 +11,12 @@ from pathlib import Path
 
 from tests.support.warm_start.process import Fork, can_fork, settings_at_start
 
-enabled = False
 _ENV = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # A process with threads cannot be forked.
 
 
 def popen(command, **options):
-    possible = enabled and sys.platform == "linux" and can_fork(command, options, (), settings_at_start(_ENV))
+    wanted = os.environ.get("TEST_START") == "warm" and sys.platform == "linux"
+    possible = wanted and can_fork(command, options, (), settings_at_start(_ENV))
     return (_ServersFork if possible else subprocess.Popen)(command, **options)
 
 
