@@ -25,6 +25,7 @@ class Waits(NamedTuple):
     slowdown: float
     mean: float
     longest: float
+    each: list[float]  # In the order of the jobs.
 
 
 def waits(jobs: Sequence[Job], starts: Mapping[str, float]) -> Waits:
@@ -33,7 +34,7 @@ def waits(jobs: Sequence[Job], starts: Mapping[str, float]) -> Waits:
         max(1, (wait + job.seconds) / max(SHORTEST_COUNTED_SECONDS, job.seconds))
         for job, wait in zip(jobs, waited, strict=True)
     )
-    return Waits(statistics.fmean(slowdowns), statistics.fmean(waited), max(waited))
+    return Waits(statistics.fmean(slowdowns), statistics.fmean(waited), max(waited), waited)
 
 
 def checked_waits(jobs: Sequence[Job], runs: Sequence[Run], nodes: Mapping[str, int], gangs: bool = False) -> Waits:

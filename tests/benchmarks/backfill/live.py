@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -39,10 +40,12 @@ def run(folder: Path, yardstick: float, log_jobs: int | None = None, stretch: in
     for (case, settings), live in zip(cases.items(), lives, strict=True):
         replayed, _ = replay(folder / f"replay, {case}", log, KTH_CPUS, settings=settings)
         difference = 100 * abs(live.mean / replayed.mean - 1)
+        delays = [real for real, ideal in zip(live.each, replayed.each, strict=True) if ideal < 0.001]
         figures += [
             Figure(f"mean wait, keepRoomAfterSeconds {case}", live.mean, "s", decimals=2),
             Figure("  in the timed replay", replayed.mean, "s", decimals=2),
             Figure("  they differ by", difference, "%", decimals=1, at_most=TARGET_PERCENT),
+            Figure("  median wait of jobs that the replay starts at once", 1000 * statistics.median(delays), "ms"),
             Figure("  longest wait", live.longest, "s", decimals=1),
             Figure("  in the timed replay", replayed.longest, "s", decimals=1),
         ]

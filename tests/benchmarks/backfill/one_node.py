@@ -19,7 +19,7 @@ def run(folder: Path, yardstick: float, log_jobs: int | None = None) -> list[Fig
     plain = checked_waits(jobs, runs, {"node": logs.KTH_CPUS})
     whole = log_jobs is None  # The targets are for the whole log.
     if whole and (round(plain.slowdown, 1), plain.longest) != (EASY_SLOWDOWN, EASY_LONGEST_WAIT):
-        raise WrongResultError(f"EASY gives {plain}, where {EASY_SLOWDOWN} and {EASY_LONGEST_WAIT:,} s are known")
+        raise WrongResultError(f"EASY gives {plain.slowdown:.1f} and {plain.longest:,.0f} s, not its known figures")
     log = logs.KTH if whole else logs.write_log(folder / "log.swf", jobs)
     berth, seconds = replay(folder / "replay", log, logs.KTH_CPUS)
     return [

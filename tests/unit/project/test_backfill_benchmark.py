@@ -12,7 +12,7 @@ FIRST, SECOND = Run("1", "a", 0, 100), Run("2", "a", 100, 105)
 
 
 def test_the_checker_measures_a_sound_schedule():
-    assert checked_waits(JOBS, [FIRST, SECOND], {"a": 2}) == ((1 + 9.5) / 2, 45, 90)
+    assert checked_waits(JOBS, [FIRST, SECOND], {"a": 2}) == ((1 + 9.5) / 2, 45, 90, [0, 90])
 
 
 @pytest.mark.parametrize(
