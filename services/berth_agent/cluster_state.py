@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from berth_agent.admission import Admit
 from berth_agent.cluster import Cluster
-from berth_core.model import Shape, decode_shape
+from berth_core.model import PODS, Shape, decode_shape
 from berth_core.placement.inter_pod_rules import is_choosy
 from berth_core.simulation.cluster_state import ClusterState
 from berth_core.syntax.steps import Steps
@@ -24,11 +24,13 @@ def read_state(cluster: Cluster, pool: str, shapes: Sequence[bytes], admit: Admi
     nodes, foreign = view.catalog.nodes, set(cluster.foreign_pods)
     choosy |= bool(view.choosy)  # Rules between pods reach across pools.
     residents = cache.locate_all() if choosy else cache.locate(foreign)
-    state.default_pool, state.capped = view.catalog.default_pool, cluster.totals.is_capped(view)
+    state.default_pool, summary = view.catalog.default_pool, cluster.summary()
+    stated = summary.cluster.total_capacity
+    state.capped = [name for name, amount in summary.cluster.capacity.items() if name != PODS and stated[name] < amount]
     state.namespaces, state.volumes = cache.namespaces, list(cache.volumes.items())
     state.nodes = [node for node in nodes if choosy or cache.pool_of(node) == pool]
     if cluster.upcoming:
-        state.growth = [dict(machine.capacity) for machine in cluster.summary().growth]
+        state.growth = [dict(machine.capacity) for machine in summary.growth]
     by_shape: dict[Shape, list[str]] = {}
     for key, (row, shape) in residents.items():
         if (key in foreign or shape.rules.pool != pool) and (choosy or cache.pool_of(nodes[row]) == pool):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from berth import JobSpec
+from berth import GroupSpec, JobSpec
 from tests.support.kubernetes.objects import NODES, PODS, ready_node
 from tests.support.kubernetes_agent import RBAC, agent_kubeconfig
 from tests.support.mesh import Mesh, wait_until
@@ -120,6 +120,20 @@ def test_a_job_goes_straight_to_the_one_node_that_reaches_its_volume(mesh, api, 
     api.delete(f"{PODS}/filler", gracePeriodSeconds=0)
     wait_until(lambda: bound_nodes(api) == ["near"])
     assert {run.node for run in client.get(job_id).runs} == {"near"}
+
+
+def test_an_estimate_counts_foreign_pods_and_is_withheld_where_a_node_may_come(api, client):
+    def job(cpu, **fields):
+        return client.submit(JobSpec(["true"], image="box", requests={"cpu": cpu}, node_selector="present", **fields))
+
+    api.post(PODS, pod("theirs", 2, nodeName="near"))
+    wait_until(lambda: any(node.used.get("cpu") for node in client.nodes().nodes))
+    placed = reach(client, job(6, time_limit_seconds=570), "placed")
+    gang, too_large, single = job(3, group=GroupSpec(2, gang=True)), job(4, group=GroupSpec(2, gang=True)), job(7)
+    start = wait_until(lambda: client.explain(gang).estimated_start_time)
+    assert (start - placed.submit_time).total_seconds() >= 600
+    wait_until(lambda: "the open nodes could not hold it" in client.explain(too_large).estimate_note)
+    wait_until(lambda: 'may add a node for it to the cluster "lab"' in client.explain(single).estimate_note)
 
 
 def test_an_agent_that_may_not_read_volumes_tries_no_node_twice(mesh, api, client, tmp_path):

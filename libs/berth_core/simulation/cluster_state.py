@@ -19,4 +19,4 @@ class ClusterState(msgspec.Struct, omit_defaults=True):
     volumes: list[tuple[tuple[str, str], tuple[NodeTerm, ...]]] = []
     growth: list[Mapping[str, int]] = []  # The sizes of the nodes that its own autoscaler can still add.
     takes_offers: bool = False
-    capped: bool = False  # It states less capacity than its nodes have.
+    capped: list[str] = []  # The resources of which it states less than its nodes have.

@@ -39,9 +39,10 @@ class Doubt(NamedTuple):
     labels: Mapping[str, str] | None  # The cluster's, if they are known.
     machine: Mapping[str, int] = {}  # The size of a node that it may add, if that is known.
     spares_gangs: bool = False
+    resource: str = ""  # If set, it concerns only the jobs that ask for this.
 
     def concerns(self, shape: Shape, *, gang: bool = False) -> bool:
-        if gang and self.spares_gangs:
+        if (gang and self.spares_gangs) or (self.resource and self.resource not in dict(shape.requests)):
             return False
         fits = not self.machine or all(amount <= self.machine.get(name, 0) for name, amount in shape.requests)
         return fits and (self.labels is None or matches(shape.rules.cluster_selector, self.labels))
@@ -68,7 +69,9 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
                 states[name] = told = msgspec.json.decode(answer, type=ClusterState)
                 # A gang makes no Kubernetes cluster grow.
                 doubts += [Doubt(_GROWS.format(name), told.labels, each, spares_gangs=True) for each in told.growth]
-                doubts += [Doubt(_CAPPED.format(name), told.labels)] if told.capped and told.nodes else []
+                doubts += [
+                    Doubt(_CAPPED.format(name), told.labels, resource=each) for each in told.capped if told.nodes
+                ]
             elif answer:
                 doubts.append(Doubt(answer.format(name), _labels(config, name)))
         # A cluster that has told nothing has no nodes here, but its runs count for shares and quotas.
