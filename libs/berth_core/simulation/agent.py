@@ -74,8 +74,7 @@ class Agent:
         times, shapes = start_times(nodes.lending), [self._shape(key.shapes[0]) for key in keys]
         requests, free = request_matrix(shapes, nodes.resources, times)[0], room_rows(nodes.free, nodes.lending, times)
         if not any(key.gang for key in keys):
-            fitting: list[bool] = fit_table(requests, free).any(axis=1).tolist()
-            return fitting
+            return list(map(bool, np.any(fit_table(requests, free), axis=1)))
         slots = count_slots(requests, free, 1 << _MEMBER_BITS).sum(axis=1).tolist()
         return [count >= key.shape_indexes.count(0) for key, count in zip(keys, slots, strict=True)]
 
@@ -136,14 +135,17 @@ class Agent:
             return False
         untimed = tuple(replace(shape, seconds=0) for shape in pending.shapes), key.shape_indexes, key.topology_key
         if untimed not in self._feasible:
-            dry_run = DryRun(self.cluster.sampling, pending, self._without_runs(now), self._barred(key, now))
+            at_best = self._without_runs(self._cache.at_best(now))
+            dry_run = DryRun(self.cluster.sampling, pending, at_best, self._barred(key, now))
             self._feasible[untimed] = bool(dry_run.now().nodes)
         return self._feasible[untimed]
 
     def soonest(self, job: Job, now: float) -> Room:
         if (pending := self._pending(job.key)) is None:
             return Room()
-        pipeline, emptied, barred = self.cluster.sampling, self._without_runs(now), self._barred(job.key, now)
+        if self._emptied is None:
+            self._emptied = self._without_runs(self._cache.actual(now))
+        pipeline, emptied, barred = self.cluster.sampling, self._emptied, self._barred(job.key, now)
         return soonest_room(self._cache, pipeline, pending, member_ids(job), now, emptied=emptied, barred=barred)
 
     def _view(self, now: float, holders: Sequence[int]) -> Nodes:
@@ -165,11 +167,8 @@ class Agent:
         masks = (self._decision.allowed(decode_shape(shape), nodes) for shape in key.shapes)
         return {name for allowed in masks if allowed is not None for name in nodes.catalog.names[~allowed]}
 
-    def _without_runs(self, now: float) -> Nodes:
-        if self._emptied is None:
-            nodes = self._cache.actual(now)
-            self._emptied = with_only(nodes, Load.of(list(self._cache.locate(self._foreign).values()), nodes.resources))
-        return self._emptied
+    def _without_runs(self, nodes: Nodes) -> Nodes:
+        return with_only(nodes, Load.of(list(self._cache.locate(self._foreign).values()), nodes.resources))
 
     def _shape(self, shape: bytes) -> Shape:
         return self._admit(shape) or decode_shape(shape)

@@ -67,10 +67,10 @@ class Fleet:
         """Leave out the keys for which too little is free."""
         keys = [demand.key for demand in batch.demands]
         holders = member_ids(jobs[keys[0].holder]) if keys[0].holder else range(0)
-        roomy = zip(*(agent.has_room(keys, holders, now) for agent in self._agents.values()), strict=True)
+        answers = [agent.has_room(keys, holders, now) for agent in self._agents.values()]
         kept = []
-        for index, (demand, answers) in enumerate(zip(batch.demands, roomy, strict=True)):
-            if any(answers):
+        for index, demand in enumerate(batch.demands):
+            if any(roomy[index] for roomy in answers):
                 kept.append(index)
             elif not (demand.wide or holders):
                 for agent in self._agents.values():

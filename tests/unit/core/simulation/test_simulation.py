@@ -65,6 +65,17 @@ def test_jobs_behind_a_run_that_never_ends_are_left_waiting():
     assert list(simulation.waiting) == [2]
 
 
+def test_a_fleet_may_lack_clusters_and_a_cluster_nodes():
+    jobs = [job(1, 4), job(2, 2, members=2)]
+    assert list(Simulation([], scheduler(1), jobs).starts()) == []
+    assert starts(jobs, scheduler(1), [cluster(name="bare"), cluster(make_node("a", cpu=4))]) == {1: 0, 2: 10}
+
+
+def test_a_job_that_waits_for_a_cordoned_node_keeps_its_place_in_the_quota():
+    clusters = [cluster(make_node("a", cpu=4), msgspec.structs.replace(make_node("b", cpu=8), cordoned=True))]
+    assert starts([job(1, 5), job(2, 4)], scheduler(policy=Policy(quotas=Limits({"ann": {"cpu": 6}}))), clusters) == {}
+
+
 def test_work_is_done_only_as_starts_are_asked_for():
     simulation = Simulation([cluster(make_node("a", cpu=4))], scheduler(), [job(i, 4) for i in range(1, 9)])
     assert next(run for run in simulation.starts() if run.job.id == 3).start == simulation.now == 20
