@@ -9,7 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from berth_api.v1.attempt_pb2 import ClusterSample
-from berth_core.model import Hold
+from berth_core.jobspec.pod import Fleet, read_pod
+from berth_core.model import Ability, Hold
 from berth_core.placement.batch_gangs import Gang, GangNeed, decide_with_gangs
 from berth_core.placement.decision import NONE, Assumed, Source
 from berth_core.placement.diagnosis import diagnose, remedy
@@ -24,6 +25,7 @@ from berth_core.plugins.sampling_strategies import RandomNodes
 from berth_runtime.proto_codec import read_sample, write_sample
 from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
 
+FLEET = Fleet(["main"], "main", frozenset(Ability))
 HOUR = 3600
 RESOURCES = ("cpu", "gpu")
 
@@ -279,3 +281,23 @@ def test_ends_follow_renamed_runs_and_new_layouts():
     assert cache.view(0).kept.start_in == {7: 700}
     cache.remove(["uid"])
     assert cache.view(0).kept.start_in == {7: 0}
+
+
+@pytest.mark.parametrize(("holder", "seconds", "starts"), [(8, 700, True), (8, 0, False), (6, 0, True)])
+def test_a_holder_borrows_from_an_older_one_and_goes_ahead_of_a_younger_one(holder, seconds, starts):
+    cache = make_cache([make_node("n", cpu=10)])
+    cache.add(["soon", "late"], ["n", "n"], [job(4, 700), job(3, 5000)], 0)
+    shape = job(3, seconds)
+    cache.set_holds([Hold(7, 7, "n", job(6), True), Hold(holder, holder, "n", shape, True)])
+    assert (not take_room(cache, REAL_FILTERS, ["run"], ["n"], [shape], 0, {holder})) == starts
+
+
+@pytest.mark.parametrize(("limit", "grace", "seconds"), [(None, 5, 0), (60, None, 90), (60, 0, 60), (60, 5, 65)])
+def test_a_shape_lasts_for_its_time_limit_and_its_grace(limit, grace, seconds):
+    spec = {"containers": [{"name": "main", "command": ["true"]}]}
+    spec |= {
+        key: n
+        for key, n in (("activeDeadlineSeconds", limit), ("terminationGracePeriodSeconds", grace))
+        if n is not None
+    }
+    assert read_pod({"apiVersion": "v1", "kind": "Pod", "spec": spec}, FLEET).template.shape.seconds == seconds
