@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
+from contextlib import closing
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -86,7 +87,11 @@ class Forecast:
             self.known[job_id] = yield from self._find_cause(self.jobs[job_id])
         return self.known[job_id]
 
-    def _simulate(self) -> Iterator[bool]:
+    def close(self) -> None:
+        """Let go of the simulation. No question may follow."""
+        self._steps.close()
+
+    def _simulate(self) -> Generator[bool, None, None]:
         snapshot, now = self._snapshot, self._snapshot.now
         running = []
         for run in snapshot.running:
@@ -117,14 +122,15 @@ class Forecast:
 
         for run in sorted(running, key=lambda run: run.end):
             note(run)
-        for started in simulation.steps():
-            if started:
-                self.known[started.job.id] = Estimate(started.start)
-                if started.job.id in snapshot.last_known:
-                    self._cut_short = True
-                    return
-                note(started)
-            yield True
+        with closing(simulation):
+            for started in simulation.steps():
+                if started:
+                    self.known[started.job.id] = Estimate(started.start)
+                    if started.job.id in snapshot.last_known:
+                        self._cut_short = True
+                        return
+                    note(started)
+                yield True
 
     def _find_cause(self, job: Job) -> Steps[Estimate]:
         """Try the job beside the runs that never end, and then beside ever fewer of them."""

@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
 
 from berth_core.framework.interface import QueuedJob
@@ -74,6 +74,11 @@ class Simulation:
         """Expect one more job, which arrives after `now`."""
         insort(self._arrivals, job, key=lambda each: (-each.arrival, -each.id))
 
+    def close(self) -> None:
+        """End it, and empty the queue. Their parts refer to each other, and services seldom collect such garbage."""
+        self._steps.close()
+        self._queue.remove([*self._queue.ranking.waiting, *self._queue.ranking.running])
+
     def starts(self) -> Iterator[Run]:
         """Yield each run as it starts, until nothing more can happen."""
         return filter(None, self.steps())
@@ -82,7 +87,7 @@ class Simulation:
         """Like `starts`, with None after each small piece of work, so that a caller can pause or give up."""
         return self._steps
 
-    def _run(self) -> Iterator[Run | None]:
+    def _run(self) -> Generator[Run | None, None, None]:
         self._holds.note_change(self.now)
         while self.waiting or self._arrivals:
             if self._next_event() <= self.now:

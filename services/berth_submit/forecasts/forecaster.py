@@ -75,6 +75,7 @@ class Forecaster:
         self._ledger = ledger
         self._agents = agents
         self._outlooks: dict[str, _Outlook] = {}
+        self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._questions: defaultdict[str, dict[int, asyncio.Task[Answer]]] = defaultdict(dict)
         self._background = Background()
@@ -102,8 +103,11 @@ class Forecaster:
             outlook = self._outlooks.get(pool.name)
             if outlook is None or not serves(outlook):
                 await asyncio.sleep(outlook.rest_until - time.monotonic() if outlook else 0)
+                await self._drop(pool.name)
                 outlook = self._outlooks[pool.name] = await self._look(pool, thorough)
-                asyncio.get_running_loop().call_later(_LONGEST_KEPT_SECONDS, self._forget, pool.name, outlook.began)
+                self._expiries[pool.name] = asyncio.get_running_loop().call_later(
+                    _LONGEST_KEPT_SECONDS, lambda: self._background.start(self._expire(pool.name))
+                )
             if answer := outlook.known(job_id):
                 return answer
             assert outlook.forecast is not None
@@ -112,7 +116,7 @@ class Forecaster:
                 while await self._ledger.in_turn(turn) and outlook.cpu_left > 0:
                     pass
             except Exception:
-                self._forget(pool.name, outlook.began)
+                await self._drop(pool.name)
                 raise
             outlook.rest_until = time.monotonic() + outlook.cost
             return outlook.known(job_id) or outlook.general._replace(estimate=Estimate(None, Cause.TOO_FAR))
@@ -132,9 +136,16 @@ class Forecaster:
         outlook.rest_until = time.monotonic() + outlook.cost
         return outlook
 
-    def _forget(self, pool: str, began: float) -> None:
-        if pool in self._outlooks and self._outlooks[pool].began == began:
-            del self._outlooks[pool]
+    async def _expire(self, pool: str) -> None:
+        async with self._locks[pool]:
+            await self._drop(pool)
+
+    async def _drop(self, pool: str) -> None:
+        """Call this with the pool's lock."""
+        if outlook := self._outlooks.pop(pool, None):
+            self._expiries.pop(pool).cancel()
+            if outlook.forecast:
+                await self._ledger.in_turn(outlook.forecast.close)
 
 
 def _serves(job_id: int, thorough: bool, event: int, asked_at: float, outlook: _Outlook) -> bool:

@@ -1,6 +1,7 @@
 """What forecasts cost and whom they ask, over a real ledger and a real agent."""
 
 import asyncio
+import gc
 from types import SimpleNamespace
 
 import grpc
@@ -9,7 +10,9 @@ from msgspec.structs import replace
 
 from berth_connectors.interface import Resident
 from berth_core.model import NodeTerm, PodTerm, Requirement, Rules, Template
+from berth_core.queue.fair_share import Entry
 from berth_core.simulation.forecast import Cause
+from berth_core.simulation.model import Cluster, Job
 from berth_ledger.db.sqlite import SqliteLedger
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import runs, writes
@@ -72,6 +75,26 @@ def test_all_who_ask_share_a_forecast_and_a_new_job_gets_a_new_one(pond):
     third = pond.submit(8, 20)
     before, new = (each.estimate.start for each in reversed(pond.ask(third) + pond.ask(second)))
     assert (round(new - before), pond.reads) == (20, 2)
+
+
+def test_a_forecast_that_is_replaced_leaves_no_jobs_or_nodes_to_the_garbage_collector(pond):
+    def count():
+        return sum(type(each) in (Entry, Job, Cluster) for each in gc.get_objects())
+
+    pond.submit(8, 100, "a")
+    first, *_ = (pond.submit(8, 50) for _ in range(30))
+    gc.disable()
+    try:
+        before = count()
+        pond.ask(first)
+        one = count() - before
+        for _ in range(3):
+            pond.ask(10**6)  # No forecast has this job, so each question gets a new one.
+            pond.ask(first)
+        assert pond.reads == 4
+        assert count() - before < 1.5 * one
+    finally:
+        gc.enable()
 
 
 def test_no_agent_is_asked_about_a_pool_whose_runs_have_no_limit(pond):
