@@ -85,7 +85,8 @@ def container(limits, image="box"):
 def submit(client, limits, labels=None, *, image="box", metadata=None, **spec):
     metadata = {"name": "job", "labels": labels or {}} | (metadata or {})
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
-    pod["spec"] = {"containers": [container(limits, image)], **spec}
+    # A time limit is part of the shape, and must come through all that admission makes of that.
+    pod["spec"] = {"containers": [container(limits, image)], "activeDeadlineSeconds": 3600, **spec}
     return client.submit_files(berth.Manifest(json.dumps(pod))).ids[0]
 
 
