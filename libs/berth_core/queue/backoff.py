@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
-from berth_core.model import decode_shape
+from berth_core.model import Shape, decode_shape
 from berth_core.queue.limits import charge_of
 
 _GROWTH = 4  # After a wait, each success lets this many more jobs of the key go.
@@ -51,6 +51,16 @@ class SchedulingKey(NamedTuple):
         indexes = tuple(shapes.setdefault(each, len(shapes)) for each in member_shapes)
         return cls(tuple(shapes), indexes, True, topology_key)
 
+    def untimed(self) -> "SchedulingKey":
+        """Return the key with no time limits, which is itself if it has none."""
+        shapes = list(map(decode_shape, self.shapes))
+        if not any(shape.seconds for shape in shapes):
+            return self
+        encoded = tuple(Shape(shape.requests, shape.rules).encode() for shape in shapes)
+        if len(shapes) == 1:
+            return self._replace(shapes=encoded)
+        return self.of_gang((encoded[index] for index in self.shape_indexes), self.topology_key)
+
     def charge(self) -> Counter[str]:
         if len(self.shape_indexes) == 1:
             return charge_of(decode_shape(self.shapes[0]))
@@ -76,6 +86,7 @@ class KeyQueue:
 
     key: SchedulingKey
     amounts: Mapping[str, int]
+    untimed: SchedulingKey
     user_queues: dict[str, Any] = field(default_factory=dict)  # By user.
     allowance: float = math.inf  # How many more may go before an outcome comes back.
     state: KeyState = KeyState.ACTIVE
@@ -93,7 +104,7 @@ class KeyQueue:
 
     @classmethod
     def of(cls, key: SchedulingKey) -> "KeyQueue":
-        return cls(key, key.charge())
+        return cls(key, key.charge(), key.untimed())
 
 
 class Backoff:

@@ -199,11 +199,12 @@ class Ranking(Generic[C]):
         walks = (self._walk(account, within_quota=True) for account in self.accounts.values())
         return sorted(filter(None, (next((r for r in walk if r.job_id not in skipping), None) for walk in walks)))
 
-    def standing(self, account: Account) -> tuple[float, float]:
-        """Return the DRU and the number of a user's running jobs, both with their past."""
-        total = account.running.total
+    def standing(self, entry: Entry[C]) -> tuple[float, float, float]:
+        """Return the DRU and number of a user's running jobs, and how many are ahead of this one, with the past."""
+        account = entry.claim.account
+        total, past = account.running.total, account.past
         dru = max(((total >> share.shift & _FIELD) / share.limit for share in account.share), default=0.0)
-        return dru + account.past.dru, (total & _FIELD) + account.past.jobs
+        return dru + past.dru, (total & _FIELD) + past.jobs, (account.running.before(entry) & _FIELD) + past.jobs
 
     def pool_cutoff(self, jobs: int) -> tuple[Rank[C] | None, bool]:
         """Look at so many jobs for the first that the pool's quota keeps out.

@@ -34,7 +34,7 @@ _Rank = Rank[UserQueue]
 
 
 class KeyDemand(NamedTuple):
-    """A batch's jobs of one scheduling key."""
+    """A batch's jobs of one scheduling key. While no room is kept in the pool, the key has no time limits."""
 
     key: SchedulingKey
     jobs: int
@@ -189,7 +189,8 @@ class JobQueue:
         next_jobs, open_keys, generation = self._next_jobs, self.backoff.open, self.backoff.capacity_generation
         job_ids: list[int] = []
         indexes: list[int] = []
-        key_queues: dict[KeyQueue, int] = {}
+        key_queues: dict[KeyQueue, int] = {}  # Each has the index of its demand.
+        asked: dict[tuple[SchedulingKey, bool], int] = {}
         alone: list[Batch] = []
         shapes: set[tuple[bytes, bool]] = set()
         ranks: list[_Rank] | None = [] if self._holder_keys and len(self.ranking.accounts) > 1 else None
@@ -220,12 +221,16 @@ class JobQueue:
                     leading += not job_ids
                 else:
                     members += len(key.shape_indexes)
-                    if key_queue not in key_queues:
+                    if (index := key_queues.get(key_queue)) is None:
+                        # Only a hold makes time limits matter, so without one they do not split a batch's shapes.
+                        key = key if self._holder_keys else key_queue.untimed
                         shapes.update((shape, key.gang) for shape in key.shapes)
                     if job_ids and (members > max_jobs or len(shapes) > max_shapes):
                         break
+                    if index is None:
+                        index = key_queues[key_queue] = asked.setdefault((key, key_queue.wide), len(asked))
                     job_ids.append(entry.job_id)
-                    indexes.append(key_queues.setdefault(key_queue, len(key_queues)))
+                    indexes.append(index)
                     if ranks is not None:
                         ranks.append(rank)
                 self._in_flight[entry.job_id] = entry
@@ -244,7 +249,7 @@ class JobQueue:
             job_ids = [each.entry.job_id for each in ranks]
             indexes = [key_queues[each.entry.claim.key_queue] for each in ranks]
         counts = Counter(indexes)
-        demands = [KeyDemand(each.key, counts[index], each.wide) for each, index in key_queues.items()]
+        demands = [KeyDemand(key, counts[index], wide) for (key, wide), index in asked.items()]
         together = [Batch(job_ids, indexes, demands, generation)] if job_ids else []
         return [*alone[:leading], *together, *alone[leading:]]
 

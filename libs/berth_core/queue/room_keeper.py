@@ -79,15 +79,16 @@ class RoomKeeper:
         return position is not None and position.excess is None
 
     def _within_fair_part(self) -> set[int]:
-        standings = [self._queue.ranking.standing(entry.claim.account) for entry in self.firsts]
-        mean_dru, mean_jobs = (fmean(column) * _ROUNDING for column in zip(*standings, strict=True))
+        drus, counts, counts_ahead = zip(*map(self._queue.ranking.standing, self.firsts), strict=True)
+        mean_dru, mean_jobs = fmean(drus) * _ROUNDING, fmean(counts) * _ROUNDING
         fair, sizes = {self.firsts[0].job_id}, set()
-        for entry, (dru, jobs) in zip(self.firsts, standings, strict=True):
+        for entry, dru, jobs, ahead in zip(self.firsts, drus, counts, counts_ahead, strict=True):
             amounts = entry.claim.amounts
             size = frozenset(amounts.items())
-            # With no share, users only take turns. One job too many is then allowed, unless it is the turn of its like.
-            allowed = mean_jobs + (0 if size in sizes else amounts[COUNT])
-            if dru <= mean_dru and (entry.claim.account.share or jobs <= allowed):
+            # With no share, users only take turns. Unless it is the turn of a job like this one, its user is let off
+            # one job, or else those that have passed it.
+            counted = jobs if size in sizes else min(jobs - amounts[COUNT], ahead)
+            if dru <= mean_dru and (entry.claim.account.share or counted <= mean_jobs):
                 fair.add(entry.job_id)
             sizes.add(size)
         return fair

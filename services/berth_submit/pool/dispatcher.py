@@ -141,8 +141,7 @@ class Dispatcher:
         if response.HasField("selected_labels"):
             self._note_labels(sampler, read_selected(response.selected_labels))
         if response.room_changed:
-            self._queue.backoff.note_room()
-            self._changed.set()
+            self._queue_cache.note_room()
         for outcome in response.outcomes:
             self._settle(outcome)
         if response.standings_wanted:

@@ -29,6 +29,7 @@ _LOAD_PAGE = 20_000
 _BURST_SECONDS, _REST_SECONDS = 0.002, 0.001
 _REKEYED_AT_ONCE, _REKEY_PAUSE_SECONDS = 2000, 0.002
 _PAST_READS_PER_HALF_LIFE, _SHORTEST_PAST_PAUSE, _LONGEST_PAST_PAUSE = 1000, 0.25, 10.0
+_END_BEHIND_ROOM_SECONDS, _END_BEFORE_ROOM_SECONDS = 0.1, 0.02
 _ENDS = frozenset({JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED})
 
 
@@ -45,6 +46,8 @@ class QueueCache:
         self._members: dict[int, range] = {}  # Of the gangs that wait.
         self._label_keys = LabelKeys()
         self._next_rekey: asyncio.TimerHandle | None = None
+        self._room_awaits_end: asyncio.TimerHandle | None = None
+        self._last_end_at = 0.0
         self._slow_lane = SlowLane()
         self._sort = sort
         self._cursor = 0
@@ -100,6 +103,9 @@ class QueueCache:
                 elif event.kind in _ENDS and queue.ranking.accounts:
                     queue.remove(event.job_ids)
                     self._drop_extras(event.job_ids)
+                    self._last_end_at = time.monotonic()
+                    if self._room_awaits_end:
+                        self._wake_parked()
                 elif event.kind in (event_log.POLICY_CHANGED, event_log.HOLDS_CHANGED):
                     signals.add(event.kind)
                 if len(named) >= _LOAD_PAGE:
@@ -149,6 +155,20 @@ class QueueCache:
             return rows
         return await ledger.read(queue_rows.among, templates, self.pool.name, job_ids)
 
+    def note_room(self) -> None:
+        """Agents tell of room before the ledger has the run's end. Its user must not rank as if it still ran."""
+        if len(self.queue.ranking.accounts) < 2 or time.monotonic() - self._last_end_at < _END_BEFORE_ROOM_SECONDS:
+            self._wake_parked()
+        elif self._room_awaits_end is None:
+            self._room_awaits_end = asyncio.get_running_loop().call_later(_END_BEHIND_ROOM_SECONDS, self._wake_parked)
+
+    def _wake_parked(self) -> None:
+        if self._room_awaits_end:
+            self._room_awaits_end.cancel()
+            self._room_awaits_end = None
+        self.queue.backoff.note_room()
+        self.changed.set()
+
     def report_labels(self, selected: SelectedLabels) -> None:
         self._label_keys.report(selected)
         self._rekey()
@@ -192,6 +212,8 @@ class QueueCache:
         before, self.holds = self.holds, found
         for holder_id in before.keys() ^ found.keys():
             self.queue.set_has_hold(holder_id, holder_id in found)
+        if found and not before:  # Attempts have left out time limits until now.
+            self.queue.backoff.note_room()
         self.changed.set()
 
     async def _read_policy(self) -> None:

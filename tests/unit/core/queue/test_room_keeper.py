@@ -19,12 +19,12 @@ def key(cpu, seconds=0):
 
 
 def keeper_of(waiting, running=(), policy=None):
-    """Jobs are (user, CPUs). The waiting ones have ids from 1, and were first seen at time 0."""
+    """Jobs are (user, CPUs). The waiting ones have ids from 1, and were first seen at time 0. The others are older."""
     queue = JobQueue()
     queue.set_policy(policy or Policy())
-    for job_id, (user, cpu) in [*enumerate(running, 100), *enumerate(waiting, 1)]:
+    for job_id, (user, cpu) in [*enumerate(running, -100), *enumerate(waiting, 1)]:
         queue.add(job_id, user, 0, key(cpu))
-    queue.start(range(100, 100 + len(running)))
+    queue.start(range(-100, 0))
     keeper = RoomKeeper(queue, PATIENCE)
     keeper.look(0, [])
     return queue, keeper
@@ -51,6 +51,12 @@ def test_the_job_that_has_waited_longest_gets_the_hold_though_another_ranks_firs
 def test_an_old_backlog_gets_no_hold_while_its_user_runs_more_than_those_who_wait():
     _, keeper = keeper_of([("ada", 2), ("bo", 1)], running=[("ada", 2)] * 4)
     assert due(keeper, PATIENCE) == [2]
+
+
+def test_a_users_own_later_jobs_do_not_keep_a_large_one_from_its_hold():
+    queue, keeper = keeper_of([("ada", 8), ("bo", 1), *[("ada", 1)] * 6])
+    queue.start(range(3, 9))
+    assert due(keeper, PATIENCE) == [1, 2]
 
 
 def test_users_with_jobs_of_one_size_still_take_turns():
@@ -95,7 +101,7 @@ def test_beside_a_hold_the_shortest_limit_wins_a_tie_and_nothing_else():
         queue.set_has_hold(1, hold)
         batches = queue.take(0, 100, 100)
         assert all(
-            batch.demands[index].key.seconds() == (jobs[job_id - 1][1] or math.inf)
+            batch.demands[index].key.seconds() == ((hold and jobs[job_id - 1][1]) or math.inf)
             for batch in batches
             for job_id, index in zip(batch.job_ids, batch.demand_indexes, strict=True)
         )
@@ -103,6 +109,14 @@ def test_beside_a_hold_the_shortest_limit_wins_a_tie_and_nothing_else():
 
     assert order(hold=False) == [1, 2, 3, 4, 5]
     assert order(hold=True) == [1, 4, 3, 2, 5]
+
+
+def test_time_limits_do_not_split_a_batch_while_no_room_is_kept():
+    queue = JobQueue()
+    for job_id in range(1, 101):
+        queue.add(job_id, "ada", 0, key(1, job_id))
+    (batch,) = queue.take(0, 100, 1)
+    assert batch.demands == [(key(1), 100, False)]
 
 
 def test_a_hold_goes_to_the_cluster_with_the_earliest_start_and_stays_on_a_tie():
