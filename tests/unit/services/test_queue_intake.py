@@ -108,14 +108,18 @@ def test_jobs_that_change_while_they_are_taken_in_end_up_as_the_ledger_has_them(
     books.run(scenario())
 
 
-async def test_freed_room_is_not_handed_out_while_its_last_user_still_ranks_as_holding_it(ledger, monkeypatch):
+def test_freed_room_is_not_handed_out_while_its_last_user_still_ranks_as_holding_it(books, monkeypatch):
     monkeypatch.setattr("berth_submit.pool.queue_cache._END_BEHIND_ROOM_SECONDS", 3600)
-    async with Scene(ledger) as scene:
-        (ending, _), _ = await scene.submit("ada", 2), await scene.submit("bo", 1)
-        await scene.until(lambda: len(scene.queue) == 3)
-        backoff, before = scene.queue.backoff, scene.queue.backoff.capacity_generation
-        scene.cache.note_room()
-        assert backoff.capacity_generation == before
-        await scene.cancel([ending])
-        await scene.until(lambda: ending not in scene.queue)
-        assert backoff.capacity_generation == before + 1
+
+    async def scenario():
+        async with Scene(books.ledger) as scene:
+            (ending, _), _ = await scene.submit("ada", 2), await scene.submit("bo", 1)
+            await scene.until(lambda: len(scene.queue) == 3)
+            backoff, before = scene.queue.backoff, scene.queue.backoff.capacity_generation
+            scene.cache.note_room()
+            assert backoff.capacity_generation == before
+            await books.ledger.write(cancels.cancel, [ending], "ada", "")
+            await scene.until(lambda: ending not in scene.queue)
+            assert backoff.capacity_generation == before + 1
+
+    books.run(scenario())
