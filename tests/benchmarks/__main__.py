@@ -46,7 +46,7 @@ from tests.benchmarks import (
     transfers,
     vela_testbed,
 )
-from tests.benchmarks.backfill import as_gangs, estimates, live, one_node, other_logs
+from tests.benchmarks.backfill import as_gangs, estimates, live, one_node, other_logs, patience
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 
 BENCHMARKS = {
@@ -63,6 +63,7 @@ BENCHMARKS = {
     "backfill": one_node,
     "backfill-gangs": as_gangs,
     "backfill-logs": other_logs,
+    "backfill-patience": patience,
     "backfill-live": live,
     "estimates": estimates,
     "floods": floods,
