@@ -11,7 +11,7 @@ from berth_connectors.exec.session import Session
 from berth_connectors.files.route import StoreRoute, no_store
 from berth_connectors.workloads import Workloads
 from berth_core.errors import RefusedError
-from berth_core.model import Ability, LiveUse, Node, NodeTerm, RunStatus, Shape
+from berth_core.model import NO_SLOT, Ability, LiveUse, Node, NodeTerm, RunStatus, Shape
 from berth_runtime.doctor.report import Check
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
@@ -69,6 +69,8 @@ class Launch(NamedTuple):
     gang: GangPlace | None = None
     # Set if `node` is a template node. The cluster then picks a node that meets one of these, and the status names it.
     node_terms: tuple[NodeTerm, ...] = ()
+    # For a share of a GPU. Runs on one node with the same slot get the same device, which nothing else has.
+    gpu_slot: int = NO_SLOT
     facts: RunFacts = RunFacts()
 
 
@@ -94,6 +96,7 @@ class FoundRun(NamedTuple):
     node: str
     shape: Shape
     status: RunStatus
+    gpu_slot: int = NO_SLOT
 
 
 class Resident(NamedTuple):

@@ -14,6 +14,9 @@ CPU = "cpu"
 MEMORY = "memory"
 PODS = "pods"
 GPU = "nvidia.com/gpu"
+GPU_SHARE = "berth/gpu-share"  # A part of one GPU, in thousandths. A job asks for this or for whole ones.
+WHOLE_GPU = 1000
+NO_SLOT = -1  # In place of the number under which a node's runs share one GPU.
 NETWORK = "berth/network"
 PORTS = "berth/ports"
 POOL_LABEL = "berth/pool"
@@ -40,6 +43,7 @@ class Ability(StrEnum):
     HOST_ACCESS = "host-access"  # A pod that could take over its node: privileged, host paths, host namespaces.
     FILES = "files"  # An upload, results or a checkpoint.
     INTERACTIVE = "interactive"  # A command that a client begins and attends, through an exec.
+    GPU_SHARES = "gpu-shares"  # A part of one GPU.
     USER_ACCOUNTS = "user-accounts"  # No job needs it. A cluster that has it must know whose each process is.
 
 
