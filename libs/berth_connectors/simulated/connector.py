@@ -20,7 +20,7 @@ from berth_connectors.simulated.journal import ROTATE_BYTES, Journal
 from berth_connectors.simulated.runs import INERT, Run, RunTable
 from berth_connectors.simulated.script import encode_requests, read_script
 from berth_core.errors import InputError
-from berth_core.model import EndReason, Node, Phase, RunStatus
+from berth_core.model import NO_SLOT, EndReason, Node, Phase, RunStatus
 from berth_core.syntax.node_files import SIMULATED_ABILITIES, read_nodes
 
 FORMAT_VERSION = 1
@@ -54,7 +54,9 @@ class SimulatedConnector(Connector):
         self._drop_runs_outside({node.name for node in nodes})
         await self._journal.sync()
         events.nodes_changed(nodes)
-        events.runs_found([FoundRun(uid, r.job, r.node, r.script.shape, r.status) for uid, r in self._runs.items()])
+        events.runs_found(
+            [FoundRun(uid, r.job, r.node, r.script.shape, r.status, r.gpu_slot) for uid, r in self._runs.items()]
+        )
         self._clock = asyncio.create_task(self._keep_time(events))
 
     async def close(self) -> None:
@@ -65,9 +67,9 @@ class SimulatedConnector(Connector):
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
         results: list[str | Refusal] = []
-        reserved, indexes, gangs = [], {}, {}
+        reserved, indexes, gangs, slots = [], {}, {}, {}
         runs, template_ids = self._runs, self._table.template_ids
-        for uid, job, name, node, template, index, gang, _, _ in launches:  # A key is never reused: it is the UID.
+        for uid, job, name, node, template, index, gang, _, slot, _ in launches:  # A key, never reused, is the UID.
             try:
                 script = read_script(template.shape, template.pod)
             except InputError as error:
@@ -76,15 +78,17 @@ class SimulatedConnector(Connector):
             if script not in template_ids:
                 self._journal.append([self._table.add_template(script)])
             if uid not in runs:
-                runs[uid] = Run(job, name, node, script, INERT, 0.0, index, gang)
+                runs[uid] = Run(job, name, node, script, INERT, 0.0, index, gang, slot)
                 if index >= 0:
                     indexes[uid] = index
                 if gang:
                     gangs[uid] = gang
+                if slot != NO_SLOT:
+                    slots[uid] = slot
                 reserved.append((uid, job, name, node, template_ids[script]))
             results.append(uid)
         if reserved:
-            self._journal.append([entries.Reserve(reserved, indexes, gangs)])
+            self._journal.append([entries.Reserve(reserved, indexes, gangs, slots)])
         try:
             await self._journal.sync()
         except OSError:
@@ -104,8 +108,11 @@ class SimulatedConnector(Connector):
                 run.refuse(self._refusals[run.node], now)
                 lines.append(entries.Refuse(uid, run.status.message, now))
                 continue
-            run.status, script = running, run.script
-            line = entries.Start(uid, run.job, run.name, run.node, encode_requests(script.shape), now, run.index)
+            self._table.start(run, running)
+            script = run.script
+            line = entries.Start(
+                uid, run.job, run.name, run.node, encode_requests(script.shape), now, run.index, run.gpus
+            )
             if run.gang:
                 line.gang, line.rank, line.size = run.gang
             lines.append(line)
@@ -180,7 +187,7 @@ class SimulatedConnector(Connector):
                 self._end(uid, run, EndReason.NODE_LOST, time.time())
 
     def _end(self, uid: str, run: Run, reason: EndReason, when: float) -> None:
-        run.end(reason, when)
+        self._table.end(run, reason, when)
         self._journal.append([entries.End(uid, run.job, run.node, reason.name.lower(), when)])
 
     def _schedule(self, uid: str, run: Run) -> None:

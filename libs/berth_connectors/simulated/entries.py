@@ -4,7 +4,7 @@ import msgspec
 
 from berth_connectors.interface import GangPlace
 from berth_connectors.simulated.script import Script
-from berth_core.model import RunStatus
+from berth_core.model import NO_SLOT, RunStatus
 
 
 class _Entry(msgspec.Struct, tag_field="event", tag=str.lower, gc=False):
@@ -19,6 +19,7 @@ class Start(_Entry, omit_defaults=True):
     requests: msgspec.Raw
     time: float
     index: int = -1
+    gpus: tuple[int, ...] = ()
     gang: int | None = None
     rank: int | None = None
     size: int | None = None
@@ -41,6 +42,7 @@ class Reserve(_Entry, omit_defaults=True):
     runs: list[tuple[str, int, str, str, int]]  # UID, job, name, node and template.
     indexes: dict[str, int] = {}  # By UID, for the runs that have one.
     gangs: dict[str, GangPlace] = {}  # Likewise.
+    gpu_slots: dict[str, int] = {}  # Likewise.
 
 
 class Checkpoint(_Entry, omit_defaults=True):
@@ -55,6 +57,8 @@ class Checkpoint(_Entry, omit_defaults=True):
     stop_asked_at: float
     index: int = -1
     gang: GangPlace | None = None
+    gpu_slot: int = NO_SLOT
+    gpus: tuple[int, ...] = ()
 
 
 class Refuse(_Entry):

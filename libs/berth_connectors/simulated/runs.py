@@ -6,8 +6,9 @@ import msgspec
 
 from berth_connectors.interface import GangPlace
 from berth_connectors.simulated import entries
+from berth_connectors.simulated.devices import Devices, Numbers
 from berth_connectors.simulated.script import Script
-from berth_core.model import EndReason, Phase, RunStatus
+from berth_core.model import NO_SLOT, EndReason, Phase, RunStatus
 
 INERT = RunStatus(Phase.INERT)
 _JOURNAL_BYTES_PER_RUN = 400
@@ -23,6 +24,8 @@ class Run(msgspec.Struct, gc=False):
     stop_asked_at: float = 0.0
     index: int = -1
     gang: GangPlace | None = None
+    gpu_slot: int = NO_SLOT
+    gpus: Numbers = ()  # Only while it runs.
 
     def next_end(self) -> tuple[float, EndReason]:
         """Return when and why this started run will end; the time is infinite if it never does."""
@@ -55,6 +58,17 @@ class RunTable:
         self.template_ids: dict[Script, int] = {}
         self._scripts: dict[int, Script] = {}
         self._last_template_id = 0
+        self._devices = Devices()
+
+    def start(self, run: Run, status: RunStatus, recorded: Numbers = ()) -> None:
+        run.status = status
+        run.gpus = self._devices.take(run.node, run.script.shape, run.gpu_slot, recorded)
+
+    def end(self, run: Run, reason: EndReason, time: float) -> None:
+        run.end(reason, time)
+        if run.gpus:
+            self._devices.give_back(run.node, run.gpu_slot, run.gpus)
+            run.gpus = ()
 
     def add_template(self, script: Script) -> entries.Template:
         entry = entries.Template(self._last_template_id + 1, script)
@@ -64,13 +78,14 @@ class RunTable:
     def replay(self, entry: entries.Entry) -> None:
         match entry:
             case entries.Start():
-                self.runs[entry.uid].status = RunStatus(Phase.RUNNING, started_at=entry.time)
+                self.start(self.runs[entry.uid], RunStatus(Phase.RUNNING, started_at=entry.time), entry.gpus)
             case entries.End():
-                self.runs[entry.uid].end(EndReason[entry.reason.upper()], entry.time)
+                self.end(self.runs[entry.uid], EndReason[entry.reason.upper()], entry.time)
             case entries.Reserve():
                 for uid, job, name, node, template in entry.runs:
                     index, gang = entry.indexes.get(uid, -1), entry.gangs.get(uid)
-                    self.runs[uid] = Run(job, name, node, self._scripts[template], index=index, gang=gang)
+                    slot = entry.gpu_slots.get(uid, NO_SLOT)
+                    self.runs[uid] = Run(job, name, node, self._scripts[template], INERT, 0.0, index, gang, slot)
             case entries.Abort() | entries.Forget():
                 for uid in entry.uids:
                     del self.runs[uid]
@@ -80,7 +95,7 @@ class RunTable:
                 self._last_template_id = max(self._last_template_id, entry.id)
             case entries.Checkpoint():
                 script = self._scripts[entry.template]
-                self.runs[entry.uid] = Run(
+                run = self.runs[entry.uid] = Run(
                     entry.job,
                     entry.name,
                     entry.node,
@@ -89,7 +104,10 @@ class RunTable:
                     entry.stop_asked_at,
                     entry.index,
                     entry.gang,
+                    entry.gpu_slot,
                 )
+                if run.status.phase is Phase.RUNNING:
+                    self.start(run, run.status, entry.gpus)
             case entries.Refuse():
                 self.runs[entry.uid].refuse(entry.message, entry.time)
             case entries.Stop():
@@ -114,6 +132,8 @@ class RunTable:
                     run.stop_asked_at,
                     run.index,
                     run.gang,
+                    run.gpu_slot,
+                    run.gpus,
                 )
                 for uid, run in self.runs.items()
             ),

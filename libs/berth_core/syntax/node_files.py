@@ -17,7 +17,9 @@ GPU_MODEL_LABEL = "nvidia.com/gpu.product"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 DEFAULT_POD_SLOTS = 110
 MAX_NODES = 1_000_000
-SIMULATED_ABILITIES = frozenset({Ability.PROCESSES, Ability.CONTAINERS, Ability.POD_FEATURES, Ability.HOST_ACCESS})
+SIMULATED_ABILITIES = frozenset(
+    {Ability.PROCESSES, Ability.CONTAINERS, Ability.POD_FEATURES, Ability.HOST_ACCESS, Ability.GPU_SHARES}
+)
 
 _COLUMNS = ("name", "cpu_milli", "memory_mib", "cpu", "memory", "gpu", "model", "pods", "labels", "taints")
 _ALIASES = {"sn": "name", GPU: "gpu"}

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+import re
 
 import pytest
 
@@ -8,7 +9,7 @@ from berth_connectors.interface import RefusalKind
 from berth_connectors.simulated.connector import SimulatedConnector
 from berth_connectors.simulated.journal import KEPT_SEGMENTS
 from berth_core.errors import InputError
-from berth_core.model import EndReason, Phase, Shape
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, EndReason, Phase, Shape
 from tests.support.connector_contract import with_open_driver
 from tests.support.connector_drivers import SimulatedDriver
 
@@ -32,6 +33,54 @@ async def test_the_journal_shows_an_overbooking_as_it_happened(driver):
         {"event": "start", **run, "name": "job-1", "requests": requests, "time": status.started_at},
         {"event": "end", **run, "reason": "completed", "time": status.ended_at},
     ]
+
+
+async def run_on_gpus(driver, resource, amount, slot=NO_SLOT):
+    """Return a new run's UID, and its devices as the journal has them."""
+    launch = driver.launch(driver.pod(), shape=Shape(((resource, amount), ("pods", 1))))
+    (uid,) = await driver.connector.create([launch._replace(gpu_slot=slot)])
+    await driver.call("start", uid)
+    return uid, driver.journal("start")[-1]["gpus"]
+
+
+@pytest.mark.parametrize("rotate_bytes", [2**30, 1])
+@with_open_driver
+async def test_a_slot_keeps_its_device_across_restarts_until_its_last_run_ends(driver, rotate_bytes):
+    whole, whole_gpus = await run_on_gpus(driver, GPU, 2)
+    first, first_gpus = await run_on_gpus(driver, GPU_SHARE, 500, slot=7)
+    await driver.call("stop", whole)
+    await driver.close()
+    driver.make_connector = lambda: SimulatedConnector(driver.node_file, driver.state_dir, rotate_bytes)
+    await driver.open()
+    for _ in range(8):
+        await driver.call("abort", await driver.create(driver.pod()))
+    assert bool(driver.journal("checkpoint")) == (rotate_bytes == 1)
+    del driver.make_connector
+    await driver.restart()
+    assert (whole_gpus, first_gpus, driver.found[first].gpu_slot) == ([0, 1], [2], 7)
+    second, second_gpus = await run_on_gpus(driver, GPU_SHARE, 500, slot=7)
+    await driver.call("stop", first)
+    assert (second_gpus, (await run_on_gpus(driver, GPU, 3))[1]) == ([2], [0, 1, 3])
+    await driver.call("stop", second)
+    assert (await run_on_gpus(driver, GPU, 1))[1] == [2]
+
+
+@with_open_driver
+async def test_the_journal_shows_an_overfilled_device(driver):
+    for _ in range(2):
+        await run_on_gpus(driver, GPU_SHARE, 600, slot=0)
+    assert [(line["gpus"], line["requests"][GPU_SHARE]) for line in driver.journal("start")] == [([0], 600)] * 2
+
+
+@with_open_driver
+async def test_runs_from_a_journal_without_device_numbers_still_hold_devices(driver):
+    await run_on_gpus(driver, GPU, 2)
+    await driver.close()
+    journal = driver.state_dir / "journal.jsonl"
+    journal.write_text(re.sub(r',"gpus":\[0,1\]', "", journal.read_text()))
+    assert "gpus" not in driver.journal("start")[0]
+    await driver.open()
+    assert (await run_on_gpus(driver, GPU_SHARE, 100, slot=0))[1] == [2]
 
 
 @with_open_driver
