@@ -123,6 +123,8 @@ class RoomScore(Plugin, ABC):
 
     # Set this if a job that names its own fitness is to be scored by that instead, with this plugin's weight.
     replaced_by_fitness: ClassVar[bool] = False
+    # Set this to get the rows of `gpu_shares` as they are. Otherwise a share counts as its part of a GPU, in floats.
+    sees_slots: ClassVar[bool] = False
 
     @abstractmethod
     def score_room(self, resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints) -> Floats:
