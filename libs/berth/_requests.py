@@ -192,6 +192,10 @@ def _job(job: JobSpec) -> job_pb2.JobSpec:
         "movable": job.movable,
         "time_limit_seconds": job.time_limit_seconds,
     }
+    if job.gpu is not None:
+        if "nvidia.com/gpu" in fields["requests"]:
+            raise refusal("gpu", "requests has nvidia.com/gpu too; remove one of the two")
+        fields["requests"]["nvidia.com/gpu"] = as_text(job.gpu, "gpu")
     if job.at_most_once:
         fields["at_most_once"] = job.at_most_once
     if job.keep:

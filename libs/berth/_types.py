@@ -109,6 +109,7 @@ class JobSpec:
     working_dir: str | PathLike[str] = ""
     requests: Mapping[str, str | float] = field(default_factory=dict)
     limits: Mapping[str, str | float] = field(default_factory=dict)
+    gpu: float | str | None = None  # Whole GPUs, or a part of one such as 0.25. Short for requests["nvidia.com/gpu"].
     labels: Mapping[str, Text] = field(default_factory=dict)
     annotations: Mapping[str, Text] = field(default_factory=dict)
     node_selector: str = ""

@@ -19,6 +19,16 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
 
 
+def _parse_gpus(text: str) -> str:
+    from berth_core.errors import InputError
+    from berth_core.syntax.quantities import format_gpus, parse_gpus
+
+    try:
+        return format_gpus(parse_gpus(text.strip()))
+    except InputError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
 def connect(state_dir: Path | None) -> "Client":
     from berth import Client
 
@@ -31,6 +41,9 @@ StateDir = Annotated[
 ]
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 JobIds = Annotated[list[str], typer.Argument(metavar="ID...")]
+Gpu = Annotated[
+    str | None, typer.Option(parser=_parse_gpus, metavar="N", help="GPUs to ask for, or a part of one, such as 0.25.")
+]
 Stdin = Annotated[bool, typer.Option("--interactive", "-i", help="Pass your input on to the command.")]
 Tty = Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")]
 RequestId = Annotated[

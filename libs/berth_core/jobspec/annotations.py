@@ -8,11 +8,13 @@ from typing import NamedTuple
 import msgspec
 
 from berth_core.error_text import describe, nearest
+from berth_core.errors import InputError
 from berth_core.jobspec.fields import FieldError, Fields, child, did_you_mean, mapping, parsed, text
 from berth_core.jobspec.files import CHECKPOINT, HAS_INPUTS, KEEP, UPLOAD, FileSettings, read_files
-from berth_core.model import DEFAULT_PRIORITY, MAX_PRIORITY, Selector
+from berth_core.model import DEFAULT_PRIORITY, GPU, GPU_SHARE, MAX_PRIORITY, WHOLE_GPU, Selector
 from berth_core.syntax.host_rules import HostRules, parse_constraints, parse_fitness
 from berth_core.syntax.labels import check_dns_name, check_label_key
+from berth_core.syntax.quantities import format_gpus, parse_gpus
 from berth_core.syntax.selectors import parse_selector
 
 POOL = "berth/pool"
@@ -51,6 +53,7 @@ ANNOTATIONS = (
     MOVABLE,
     AT_MOST_ONCE,
     INTERACTIVE,
+    GPU_SHARE,
     GANG,
     GANG_SIZE,
     GANG_TOPOLOGY,
@@ -108,6 +111,7 @@ class Settings(NamedTuple):
     interactive: bool = False
     held: bool = False
     waits: Waits | None = None
+    gpu_share: int = 0  # In thousandths, up to a whole GPU.
 
 
 def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Settings:
@@ -142,6 +146,7 @@ def read_settings(value: object, pools: Sequence[str], default_pool: str) -> Set
         interactive,
         _flag(found, HOLD),
         _read_waits(found),
+        parsed(found[GPU_SHARE], child(_PATH, GPU_SHARE), _parse_share) if GPU_SHARE in found else 0,
     )
 
 
@@ -182,6 +187,15 @@ def is_movable(pod: bytes) -> bool:
         return False
     annotations = msgspec.json.decode(pod)["metadata"].get("annotations") or {}
     return annotations.get(MOVABLE) == "true"
+
+
+def _parse_share(written: str) -> int:
+    thousandths = parse_gpus(written)
+    if thousandths > WHOLE_GPU:
+        number = thousandths // WHOLE_GPU
+        meant = f'for {number} thousandths, write "{format_gpus(number)}", and ' if number < WHOLE_GPU else ""
+        raise InputError(f"{describe(written)} is more than one GPU; {meant}for whole GPUs, request {GPU}")
+    return thousandths
 
 
 def _read_waits(found: dict[str, str]) -> Waits | None:

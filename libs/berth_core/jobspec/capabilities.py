@@ -73,6 +73,12 @@ class Review:
             )
         self.needs.add(Ability.INTERACTIVE)
 
+    def need_gpu_shares(self) -> None:
+        """Such a job is not refused. It waits for a cluster that shares, as it would for one with GPUs."""
+        if Ability.GPU_SHARES not in self._abilities:
+            self.warnings.append("no cluster here shares GPUs, so a job with a part of one waits; see berth why")
+        self.needs.add(Ability.GPU_SHARES)
+
     def need_runner(self, path: str) -> None:
         """Note that the Pod's first container, at `path`, needs something to run it."""
         need = Ability.CONTAINERS if self.has_image else Ability.PROCESSES

@@ -27,12 +27,23 @@ from berth_core.jobspec.host_access import check_host_access
 from berth_core.jobspec.labels import read_job_labels, read_labels
 from berth_core.jobspec.pod_rules import read_pod_rules
 from berth_core.jobspec.prerequisites import read_prerequisites
-from berth_core.jobspec.presets import Presets, selector_under, with_preset_requests
+from berth_core.jobspec.presets import Preset, Presets, selector_under, with_preset_requests
 from berth_core.jobspec.requests import as_requests, pod_requests
 from berth_core.jobspec.resources import check_pod_resources, check_resources
 from berth_core.jobspec.tolerations import read_tolerations
 from berth_core.lifecycle.time_limits import TimeLimits
-from berth_core.model import DEFAULT_GRACE_SECONDS, Ability, GroupPolicy, Requirement, Rules, Shape, Template
+from berth_core.model import (
+    DEFAULT_GRACE_SECONDS,
+    GPU,
+    GPU_SHARE,
+    WHOLE_GPU,
+    Ability,
+    GroupPolicy,
+    Requirement,
+    Rules,
+    Shape,
+    Template,
+)
 from berth_core.syntax.host_rules import HostRules
 from berth_core.syntax.labels import check_dns_label, check_dns_name
 
@@ -108,7 +119,18 @@ def read_pod(document: object, fleet: Fleet) -> Job:
         if not spec["containers"][0].get("command"):
             raise FieldError("spec.containers[0].command", "an interactive job needs one, such as bash; add it")
     preset = fleet.presets.find(settings.plan) if settings.plan else None
-    spec = with_preset_requests(spec, preset, fleet.presets.default_requests, review)
+    defaults, share = fleet.presets.default_requests, settings.gpu_share
+    if share:
+        _check_share(spec, preset)
+        defaults = {resource: amount for resource, amount in defaults.items() if resource != GPU}
+    if share == WHOLE_GPU:
+        spec, share = with_preset_requests(spec, Preset("", {GPU: 1}), {}, review), 0
+        metadata = metadata | {"annotations": {k: v for k, v in metadata["annotations"].items() if k != GPU_SHARE}}
+    spec = with_preset_requests(spec, preset, defaults, review)
+    requests = pod_requests(spec)
+    if share:
+        review.need_gpu_shares()
+        requests = tuple(sorted([*requests, (GPU_SHARE, share)]))
     check_host_access(metadata, spec, review)
     if spec.get("priorityClassName") or spec.get("preemptionPolicy") == "PreemptLowerPriority":
         review.warnings.append(
@@ -161,7 +183,7 @@ def read_pod(document: object, fleet: Fleet) -> Job:
     )
     template = Template(
         _encode(pod, without_waits(metadata), stored_spec),
-        Shape(pod_requests(spec), rules, _longest_stay(spec)),
+        Shape(requests, rules, _longest_stay(spec)),
         settings.priority,
         retries,
         settings.at_most_once,
@@ -186,16 +208,19 @@ def with_resources(job: Job, before: Fields, after: Fields) -> Job | None:
     template = job.template
     if job.warnings or template.shape.rules.plan:  # A default or a plan may have rewritten its requests.
         return None
+    share = {resource: amount for resource, amount in template.shape.requests if resource == GPU_SHARE}
     review = Review(frozenset(), has_image=False)
     try:
         requests, limits = check_resources(after, "", review)
     except FieldError:
         return None
+    if GPU in limits and GPU_SHARE.encode() in template.pod:
+        return None
     old, new = (b'"resources":' + _ENCODER.encode(each) for each in (before, after))
     pod = template.pod.replace(old, new)
     if review.warnings or template.pod.count(old) != 1 or len(pod) > MAX_POD_BYTES:
         return None
-    shape = msgspec.structs.replace(template.shape, requests=as_requests(limits | requests))
+    shape = msgspec.structs.replace(template.shape, requests=as_requests(limits | requests | share))
     return job._replace(template=Template(pod, shape, template.priority, template.retries, template.at_most_once))
 
 
@@ -237,6 +262,14 @@ def _within_time_limits(spec: Fields, pool: str, fleet: Fleet) -> tuple[Fields, 
         most = f", of up to {limits.greatest:,} s" if limits.greatest else ""
         note = f'in the pool "{pool}", a job with no time limit gets {seconds:,} s; if it needs longer, set one{most}'
     return spec | {"activeDeadlineSeconds": seconds}, note
+
+
+def _check_share(spec: Fields, preset: Preset | None) -> None:
+    path = child("metadata.annotations", GPU_SHARE)
+    if GPU in dict(pod_requests(spec)):
+        raise FieldError(path, f"a job has a part of one GPU or whole ones, but this also requests {GPU}; remove one")
+    if preset and preset.requests.get(GPU):
+        raise FieldError(path, f'the plan "{preset.name}" requests whole GPUs; ask for no share, or use another plan')
 
 
 def _check_files(files: FileSettings, spec: Fields, review: Review) -> None:

@@ -8,9 +8,17 @@ from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.fields import FieldError, Fields, child, did_you_mean, mapping
 from berth_core.jobspec.known_fields import RESOURCES
 from berth_core.jobspec.requests import Thousandths, container_totals, is_pod_level
-from berth_core.model import CPU, GPU, MEMORY
+from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, WHOLE_GPU
 from berth_core.syntax.labels import check_label_key
-from berth_core.syntax.quantities import format_amount, is_bytes, parse_quantity, parse_thousandths, to_amount
+from berth_core.syntax.quantities import (
+    format_amount,
+    format_gpus,
+    is_bytes,
+    parse_gpus,
+    parse_quantity,
+    parse_thousandths,
+    to_amount,
+)
 
 _STANDARD = (CPU, MEMORY, "ephemeral-storage")
 _NICKNAMES = {"gpu": GPU, "gpus": GPU, "mem": MEMORY, "ram": MEMORY, "disk": "ephemeral-storage"}
@@ -63,6 +71,24 @@ def check_requests(requests: Fields) -> None:
     _read_quantities(requests, "", Review(frozenset(), has_image=False))
 
 
+def split_share(requests: dict[str, str], limits: dict[str, str]) -> str:
+    """Take a part of a GPU out of amounts that were given without a Pod. Return it as the annotation's text, or ""."""
+    found = set()
+    for section, amounts in (("requests", requests), ("limits", limits)):
+        if GPU in amounts:
+            try:
+                found.add(parse_gpus(amounts[GPU]))
+            except InputError as error:
+                raise FieldError(child(section, GPU), str(error)) from None
+    if not any(each % WHOLE_GPU for each in found):
+        return ""
+    if len(found) > 1:
+        raise FieldError(child("limits", GPU), "it differs from the request; remove it")
+    requests.pop(GPU, None)
+    limits.pop(GPU, None)
+    return format_gpus(found.pop())
+
+
 def _read_quantities(value: object, path: str, review: Review) -> Thousandths:
     amounts: Thousandths = {}
     for name, quantity in mapping(value, path).items():
@@ -72,7 +98,11 @@ def _read_quantities(value: object, path: str, review: Review) -> Thousandths:
         except InputError as error:
             raise FieldError(child(path, name), str(error)) from None
         if amount % 1000 and _is_extended(name):
-            raise FieldError(child(path, name), f"{quantity} is a fraction, but this resource comes in whole units")
+            problem = f"{quantity} is a fraction, but this resource comes in whole units"
+            if name == GPU and path:
+                share = format_gpus(amount) if amount < WHOLE_GPU else "0.5"
+                problem += f'; for a part of one GPU, remove it and set the annotation {GPU_SHARE}: "{share}"'
+            raise FieldError(child(path, name), problem)
         if doubt := _doubt_about_unit(name, quantity, amount):
             review.warnings.append(f'{name} "{quantity}" {doubt}')
     return amounts
@@ -97,6 +127,11 @@ def _doubt_about_unit(resource: str, quantity: object, thousandths: int) -> str:
 
 @functools.lru_cache(maxsize=256)
 def check_resource_name(name: str) -> None:
+    if name.startswith("berth/gpu"):
+        raise InputError(
+            f"Berth keeps this name for itself; for a part of a GPU, a job sets the annotation {GPU_SHARE}, "
+            "or uses --gpu 0.25"
+        )
     if "/" in name:
         check_label_key(name)
     elif name.startswith("hugepages-"):

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from berth_core.error_text import describe
 from berth_core.errors import InputError
-from berth_core.model import CPU, MEMORY
+from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, WHOLE_GPU
 
 MAX_AMOUNT = 2**63 - 1
 
@@ -19,7 +19,7 @@ _NEAR_MISS = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGTP])i?B?\s*", re.ASCII | re.
 
 
 def parse_quantity(resource: str, value: object) -> int:
-    """Return millicores for CPU and whole units for the rest, rounded up and capped at MAX_AMOUNT."""
+    """Return the amount in the unit that Berth counts the resource in, rounded up and capped at MAX_AMOUNT."""
     return to_amount(resource, parse_thousandths(resource, value))
 
 
@@ -38,15 +38,38 @@ def parse_thousandths(resource: str, value: object) -> int:
     return thousandths
 
 
+def parse_gpus(value: object) -> int:
+    """Return thousandths of a GPU: a share of one, or a whole number of them. Nothing is rounded."""
+    advice = "write a part of one GPU in thousandths, from 0.001 to 0.999, or a whole number"
+    try:
+        thousandths = parse_thousandths(GPU, value)
+    except InputError:
+        raise InputError(f"{describe(value)} is not an amount of GPUs; {advice}") from None
+    if not isinstance(value, int) and _read(str(value), round_up=False) != thousandths:
+        raise InputError(f"{describe(value)} is finer than a thousandth of a GPU; {advice}")
+    if thousandths > WHOLE_GPU and thousandths % WHOLE_GPU:
+        whole = thousandths // WHOLE_GPU
+        raise InputError(f"{describe(value)} is over one GPU, but a share is of one; write {whole} or {whole + 1}")
+    return thousandths
+
+
+def format_gpus(thousandths: int) -> str:
+    """Return thousandths of a GPU as 0.25, 2 or 2.5."""
+    whole, part = divmod(abs(thousandths), WHOLE_GPU)
+    return f"{'-' * (thousandths < 0)}{whole}.{part:03}".rstrip("0").rstrip(".")
+
+
 def to_amount(resource: str, thousandths: int) -> int:
     """Round thousandths up to the unit that Berth counts the resource in."""
-    return min(thousandths if resource == CPU else -(-thousandths // 1000), MAX_AMOUNT)
+    return min(thousandths if resource in (CPU, GPU_SHARE) else -(-thousandths // 1000), MAX_AMOUNT)
 
 
 def format_amount(resource: str, amount: int) -> str:
     """Return a quantity that reads back as exactly this amount, such as 500m, 4 or 16Gi."""
     if resource == CPU:
         return f"{amount}m" if amount % 1000 else str(amount // 1000)
+    if resource == GPU_SHARE:
+        return format_gpus(amount)
     if not amount or not is_bytes(resource):
         return str(amount)
     units = [(suffix, 2**power) for suffix, power in _POWERS_OF_TWO.items()]
@@ -67,7 +90,7 @@ def is_bytes(resource: str) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(text: str) -> int | None:
+def _read(text: str, round_up: bool = True) -> int | None:
     match = _QUANTITY.fullmatch(text)
     if not match:
         return None
@@ -76,7 +99,8 @@ def _read(text: str) -> int | None:
     power = int(exponent or 0) + _POWERS_OF_TEN.get(suffix, 0) - len(fraction) + 3
     # Past these bounds the answer is the cap or one thousandth anyway, and 10**power would take for ever.
     power = max(-2 * _MAX_LENGTH, min(power, _MAX_LENGTH))
-    thousandths: int = digits * 10**power if power >= 0 else -(-digits // 10**-power)
+    truncated, rest = (digits * 10**power, 0) if power >= 0 else divmod(digits, 10**-power)
+    thousandths: int = truncated + (round_up and rest > 0)
     return -thousandths if sign == "-" else min(thousandths, _MAX_THOUSANDTHS)
 
 

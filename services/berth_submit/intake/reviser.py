@@ -37,7 +37,7 @@ class Reviser:
             message.time_limit_seconds if message.HasField("time_limit_seconds") else None,
         )
         host_rules = {pool.name: pool.host_rules for pool in config.pools}
-        # No update changes which abilities a job needs.
+        # An update adds no need for which a job would be refused.
         self._fleet = Fleet(
             config.pool_names, "", frozenset(Ability), config.presets(), host_rules, time_limits=config.time_limits
         )

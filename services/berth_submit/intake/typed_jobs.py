@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping
 from berth_api.v1 import job_pb2
 from berth_core.jobspec import annotations as settings
 from berth_core.jobspec.affinity import affinity_for_selector
-from berth_core.jobspec.fields import MAX_ITEMS, FieldError, Fields, integer, parsed
+from berth_core.jobspec.fields import MAX_ITEMS, FieldError, Fields, child, integer, parsed
 from berth_core.jobspec.file_limits import JOB_TOO_LARGE, TOO_MANY_ENTRIES
 from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD
 from berth_core.jobspec.grids.sweeps import NOT_A_GANG, errors_at, read_grid
 from berth_core.jobspec.grids.values import MAX_KEYS, Table, size_of
 from berth_core.jobspec.pod import MAX_POD_BYTES, Fleet, Job, read_pod, with_resources
-from berth_core.jobspec.resources import needs_equal_limit
+from berth_core.jobspec.resources import needs_equal_limit, split_share
 from berth_core.jobspec.tolerations import parse_toleration
-from berth_core.model import MAX_MEMBERS, Grid, GroupPolicy
+from berth_core.model import GPU, GPU_SHARE, MAX_MEMBERS, Grid, GroupPolicy
 from berth_core.syntax.globs import check_glob
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.selectors import parse_selector
@@ -75,12 +75,12 @@ class TypedReader:
         self._rest = job_pb2.JobTemplate()
 
     def read(self, template: job_pb2.JobTemplate) -> Job:
-        resources = _resources(template)
+        resources, share = _resources(template)
         self._rest.CopyFrom(template)
         self._rest.ClearField("requests")
         self._rest.ClearField("limits")
         names = *sorted(resources.get("requests", ())), "", *sorted(resources.get("limits", ()))
-        key = self._rest.SerializeToString(deterministic=True), *names
+        key = self._rest.SerializeToString(deterministic=True), share, *names
         first = self._first.get(key)
         if first is None or (job := with_resources(*first, resources)) is None:
             job = read_typed(template, self.fleet)
@@ -130,9 +130,16 @@ def _as_pod(template: job_pb2.JobTemplate) -> Fields:
     metadata: Fields = {}
     if template.labels:
         metadata["labels"] = _as_dict(template.labels)
-    if annotations := _annotations(template):
+    annotations, container = _annotations(template), _container(template)
+    if template.requests or template.limits:
+        container["resources"], share = _resources(template)
+        if share and annotations.setdefault(GPU_SHARE, share) != share:
+            raise FieldError(
+                child("requests", GPU), f"the annotation {GPU_SHARE} says otherwise; remove one of the two"
+            )
+    if annotations:
         metadata["annotations"] = annotations
-    spec: Fields = {"containers": [_container(template)]}
+    spec: Fields = {"containers": [container]}
     if template.time_limit_seconds:
         spec["activeDeadlineSeconds"] = template.time_limit_seconds
     if template.node_selector and (selector := parsed(template.node_selector, "node_selector", parse_selector)):
@@ -154,19 +161,20 @@ def _container(template: job_pb2.JobTemplate) -> Fields:
         container["env"] = [{"name": name, "value": _escape(template.env[name])} for name in sorted(template.env)]
     if template.working_dir:
         container["workingDir"] = template.working_dir
-    if template.requests or template.limits:
-        container["resources"] = _resources(template)
     return container
 
 
-def _resources(template: job_pb2.JobTemplate) -> Fields:
+def _resources(template: job_pb2.JobTemplate) -> tuple[Fields, str]:
+    """Return the container's resources, and the share of a GPU, which a Pod holds in an annotation."""
     requests = _as_dict(template.requests)
     limits = {name: amount for name, amount in requests.items() if needs_equal_limit(name)}
     if template.limits:
         limits |= _as_dict(template.limits)
+    is_plain = GPU not in limits or (limits[GPU].isdigit() and not template.limits)
+    share = "" if is_plain else split_share(requests, limits)
     if not limits:
-        return {"requests": requests}
-    return {"requests": requests, "limits": limits} if requests else {"limits": limits}
+        return {"requests": requests}, share
+    return {"requests": requests, "limits": limits} if requests else {"limits": limits}, share
 
 
 def _annotations(template: job_pb2.JobTemplate) -> dict[str, str]:

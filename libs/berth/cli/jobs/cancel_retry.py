@@ -8,7 +8,6 @@ import typer
 from berth.cli.jobs.changes import (
     Cpu,
     CpuLimit,
-    Gpu,
     Memory,
     MemoryLimit,
     NewPool,
@@ -20,7 +19,7 @@ from berth.cli.jobs.changes import (
 )
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.jobs.submit import advice_on_repeating
-from berth.cli.options import JobId, Output, RequestId, StateDir, connect
+from berth.cli.options import Gpu, JobId, Output, RequestId, StateDir, connect
 from berth.cli.output import print_json, tell
 
 

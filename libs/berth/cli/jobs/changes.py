@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from berth.cli.jobs.filters import Group, Groups, Labels, Pool, SomeJobIds, States, User, job_filter
-from berth.cli.options import Output, StateDir, connect, parse_duration
+from berth.cli.options import Gpu, Output, StateDir, connect, parse_duration
 from berth.cli.output import print_json, tell
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ Cpu = Annotated[str | None, typer.Option(metavar="QUANTITY", help="CPUs to ask f
 Memory = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")]
 CpuLimit = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Slow it down at this many CPUs.")]
 MemoryLimit = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Stop it if it takes more.")]
-Gpu = Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs to ask for.")]
 Ports = Annotated[int | None, typer.Option(min=0, metavar="N", help="Free ports, named in BERTH_PORTS.")]
 TimeLimit = Annotated[
     float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop a run after this long; 0: never.")
@@ -98,7 +97,7 @@ def job_update(
     memory: str | None,
     cpu_limit: str | None,
     memory_limit: str | None,
-    gpu: int | None,
+    gpu: str | None,
     ports: int | None,
     time_limit: float | None,
 ) -> "JobUpdate":

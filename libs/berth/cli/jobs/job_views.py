@@ -22,7 +22,7 @@ def print_jobs(jobs: Iterable["Job"]) -> None:
 
 
 def print_story(job: "Job", failed_indexes: str = "") -> None:
-    from berth_core.model import GPU
+    from berth_core.model import GPU, GPU_SHARE
     from berth_core.syntax.quantities import format_amount
 
     cancel, group = job.cancellation, job.group
@@ -63,7 +63,9 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
     print_table(None, ((f"{name}:", value) for name, value in lines if value not in (None, "")))
     if job.runs:
         print()
-        had_gpus = GPU in job.requests or any(each.field == f"requests.{GPU}" for each in job.changes)
+        had_gpus = bool(job.requests.keys() & {GPU, GPU_SHARE}) or any(
+            each.field == f"requests.{GPU}" for each in job.changes
+        )
         figures = 0 if job.redacted else 3 if had_gpus else 2
         header = ("RUN", "CLUSTER", "NODE", "PLACED", "STARTED", "ENDED", "REASON", "EXIT", *USE_HEADER[:figures])
         rows = ((*_run_row(run), *use_cells(run)[:figures], run.message) for run in job.runs)

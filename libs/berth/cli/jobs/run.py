@@ -9,7 +9,7 @@ import typer
 from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.grids import Axes, Each, read_options
 from berth.cli.jobs.submit import advice_on_repeating
-from berth.cli.options import Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration
+from berth.cli.options import Gpu, Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration
 from berth.cli.output import print_json, tell
 
 
@@ -20,7 +20,7 @@ def run(
     memory: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")] = None,
     cpu_limit: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Slow it down at this many CPUs.")] = None,
     memory_limit: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Stop it if it takes more.")] = None,
-    gpu: Annotated[int | None, typer.Option(min=0, metavar="N", help="GPUs to ask for.")] = None,
+    gpu: Gpu = None,
     ports: Annotated[int | None, typer.Option(min=1, metavar="N", help="Free ports, named in BERTH_PORTS.")] = None,
     pool: Annotated[str, typer.Option(metavar="NAME", help="The pool to run in.")] = "",
     plan: Annotated[str, typer.Option(metavar="NAME", help="A preset of requests and clusters.")] = "",

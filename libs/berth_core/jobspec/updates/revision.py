@@ -11,9 +11,9 @@ from berth_core.jobspec.annotations import POOL, PRIORITY
 from berth_core.jobspec.fields import Fields
 from berth_core.jobspec.pod import Fleet, read_pod
 from berth_core.jobspec.requests import pod_requests
-from berth_core.jobspec.resources import needs_equal_limit
-from berth_core.model import Template
-from berth_core.syntax.quantities import format_amount, parse_quantity
+from berth_core.jobspec.resources import needs_equal_limit, split_share
+from berth_core.model import GPU, GPU_SHARE, Ability, Template
+from berth_core.syntax.quantities import format_amount, format_gpus, parse_quantity
 
 _TIME_LIMIT = "activeDeadlineSeconds"
 
@@ -47,6 +47,7 @@ def revise(old: Template, update: Update, fleet: Fleet) -> Revision:
     pod = msgspec.json.decode(old.pod)
     metadata, spec = pod["metadata"], pod["spec"]
     overhead = Counter(dict(old.shape.requests)) - Counter(dict(pod_requests(spec)))  # An export's is not stored.
+    del overhead[GPU_SHARE]
     for key, value in ((PRIORITY, update.priority), (POOL, update.pool or None)):
         if value is not None:
             metadata["annotations"] = (metadata.get("annotations") or {}) | {key: str(value)}
@@ -54,17 +55,22 @@ def revise(old: Template, update: Update, fleet: Fleet) -> Revision:
         spec[_TIME_LIMIT] = update.time_limit_seconds
     elif update.time_limit_seconds == 0:
         spec.pop(_TIME_LIMIT, None)
-    named = sorted({*update.requests, *update.limits})
+    asked, limits = dict(update.requests), dict(update.limits)
+    if GPU in asked or GPU in limits:
+        _set_share(pod, split_share(asked, limits))
+    named = sorted({*asked, *limits})
     for resource in named:
-        _set_amounts(_holder(spec, resource), resource, update.requests.get(resource), update.limits.get(resource))
+        _set_amounts(_holder(spec, resource), resource, asked.get(resource), limits.get(resource))
 
     if update.time_limit_seconds is None and update.pool in ("", old.shape.rules.pool):
         fleet = fleet._replace(time_limits={})  # The job keeps the limit that it was accepted with.
     job = read_pod(pod, fleet._replace(default_pool=old.shape.rules.pool))
     read = job.template
     # The other rules and the retries may have come from outside the Pod: from its Job, or its owner.
+    shares = {Ability.GPU_SHARES}
     rules = replace(
         old.shape.rules,
+        needs=tuple(sorted({*old.shape.rules.needs} - shares | {*read.shape.rules.needs} & shares)),
         pool=read.shape.rules.pool,
         host_constraints=read.shape.rules.host_constraints,
         fitness=read.shape.rules.fitness,
@@ -76,6 +82,18 @@ def revise(old: Template, update: Update, fleet: Fleet) -> Revision:
     doubts = [each for each in job.warnings if each.startswith(tuple(f'{resource} "' for resource in named))]
     doubts += [job.given_limit] if job.given_limit else []
     return Revision(new, [each for each in differences if each.before != each.after], doubts)
+
+
+def _set_share(pod: Fields, share: str) -> None:
+    """A share takes the place of the first container's whole GPUs. An empty one makes way for them."""
+    metadata, container = pod["metadata"], pod["spec"]["containers"][0]
+    if not share:
+        (metadata.get("annotations") or {}).pop(GPU_SHARE, None)
+        return
+    metadata["annotations"] = (metadata.get("annotations") or {}) | {GPU_SHARE: share}
+    for section in ("requests", "limits"):
+        if GPU in _amounts(container, section):
+            del container["resources"][section][GPU]
 
 
 def _holder(spec: Fields, resource: str) -> Fields:
@@ -113,4 +131,6 @@ def _settings(template: Template) -> dict[str, str]:
         for section, amounts in (("requests", limits | _amounts(holder, "requests")), ("limits", own_limits)):
             for resource, amount in amounts.items():
                 found[f"{section}.{resource}"] = format_amount(resource, parse_quantity(resource, amount))
+    if share := dict(template.shape.requests).get(GPU_SHARE):
+        found[f"requests.{GPU}"] = format_gpus(share)
     return found
