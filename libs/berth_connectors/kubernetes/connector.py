@@ -63,6 +63,7 @@ class KubernetesConnector(PreviewingConnector):
     def __init__(self, settings: KubernetesCluster, state_dir: Path) -> None:
         self.abilities = _ABILITIES | {Ability.HOST_ACCESS} if settings.allow_host_access else _ABILITIES
         self.abilities |= {Ability.INTERACTIVE} if settings.allow_exec else set()
+        self.abilities |= {Ability.GPU_SHARES} if settings.gpu_share_namespace else set()
         self._settings = settings
         self._state_dir = state_dir
         self._results = Results(state_dir / "results")

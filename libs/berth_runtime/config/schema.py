@@ -115,6 +115,7 @@ class KubernetesCluster(ClusterSettings):
     scheduling_deadline_seconds: float = Field(default=120, gt=0)
     growth_pause_seconds: float = Field(default=300, gt=0)
     files_image: Text = "docker.io/library/busybox:1.37.0"
+    gpu_share_namespace: Namespace | None = None  # Of the reservation pods. Left out, the cluster shares no GPU.
     log_limit_bytes: int = Field(default=16 * 2**20, ge=1)
 
     def scale_up(self) -> ScaleUp | None:
