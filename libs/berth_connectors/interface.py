@@ -16,6 +16,7 @@ from berth_runtime.doctor.report import Check
 
 # Holds `Launch.completion_index` in a run's environment. As in Kubernetes, a pod's own value for it wins.
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
+SHARE_VARIABLE = "BERTH_GPU_SHARE"  # Such as 0.25. A pod may not set it.
 THREADS_VARIABLE = "OMP_NUM_THREADS"  # Without it, numeric libraries start a thread for each core of the node.
 LEAST_SHM_BYTES = 64 * 2**20  # The size that container runtimes give /dev/shm.
 
@@ -99,6 +100,14 @@ class FoundRun(NamedTuple):
     gpu_slot: int = NO_SLOT
 
 
+class GpuUse(NamedTuple):
+    """One device of a node."""
+
+    id: str  # Its number or UUID, or "" if that is not known.
+    used: int = 0  # In thousandths, so WHOLE_GPU if one run has it.
+    shared: bool = False
+
+
 class Resident(NamedTuple):
     """Something that holds room on a node."""
 
@@ -173,6 +182,13 @@ class Connector(ABC):
     async def check_rights(self) -> list[Check]:
         """Say whether the cluster lets the agent do what it must, where a cluster grants rights. Change nothing."""
         return []
+
+    def gpus_of(self, node: str) -> Sequence[GpuUse]:
+        """List the node's devices of which the connector knows, and at least the shared ones. Only for listings.
+
+        The agent counts the rest as whole or free, with no ids.
+        """
+        return ()
 
     def admit(self, shape: Shape) -> Shape | str:
         """Return a shape as this cluster will see it, such as in its namespace, or why it cannot go here for now.

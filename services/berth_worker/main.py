@@ -94,6 +94,7 @@ class _Worker:
             runs_containers=Ability.CONTAINERS in launcher.abilities,
             carries_files=True,
             takes_execs=True,
+            shares_gpus=True,
             measures=True,
             users=sorted(launcher.users or ()),
         )

@@ -7,6 +7,7 @@ import msgspec
 
 from berth_api.v1 import offers_pb2 as pb
 from berth_connectors.files.carrier import StoreAccess
+from berth_connectors.held_gpus import has_room, in_slot
 from berth_connectors.hosts.resources import Room, add_up
 from berth_connectors.hosts.wire import is_news
 from berth_connectors.interface import GangPlace, Launch, RunFacts, RunTemplate
@@ -15,7 +16,7 @@ from berth_connectors.local.ports import free_ports
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError, UnavailableError
-from berth_core.model import Ability, Phase, Rules, RunStatus, Shape
+from berth_core.model import NO_SLOT, Ability, Phase, Rules, RunStatus, Shape
 from berth_core.offers.port_ranges import MAX_PORT, lowest_ports
 
 _INERT, _PLACED = RunStatus(Phase.INERT), RunStatus(Phase.PLACED)
@@ -24,6 +25,12 @@ _INERT, _PLACED = RunStatus(Phase.INERT), RunStatus(Phase.PLACED)
 class _Note(msgspec.Struct):
     job_id: int
     room: Room
+    gpu_share: int = 0
+    gpu_slot: int = NO_SLOT
+
+    @property
+    def gpu_ids(self) -> Sequence[str]:
+        return self.room.gpus
 
 
 class Runs:
@@ -33,16 +40,16 @@ class Runs:
         self.listener: Callable[[str, RunStatus], None] | None = None
         self._name = name
         self._launcher = launcher
-        self._rooms: dict[str, Room] = {}  # Until they have ended.
+        self._holdings: dict[str, _Note] = {}  # Until they have ended.
 
     async def open(self) -> None:
         for uid, (command, status) in (await self.runner.open()).items():
             self.statuses[uid] = status
             if status.phase < Phase.ENDED:
-                self._rooms[uid] = msgspec.json.decode(command.note, type=_Note).room
+                self._holdings[uid] = msgspec.json.decode(command.note, type=_Note)
 
     def used(self) -> Room:
-        return add_up(self._rooms.values())
+        return add_up(note.room for note in self._holdings.values())
 
     async def prepare(self, orders: Sequence[pb.PrepareRun], rooms: Sequence[Room]) -> list[pb.PrepareFailure]:
         """Their room counts as used before the first await."""
@@ -53,17 +60,22 @@ class Runs:
             if busy := set(wanted).difference(free_ports(wanted, len(wanted), ())):
                 failures.append(pb.PrepareFailure(uid=order.uid, message=f"port {min(busy)} of the host is in use"))
                 continue
+            if room.gpus and (objection := self._gpu_objection(order, room)):
+                failures.append(pb.PrepareFailure(uid=order.uid, message=objection))
+                continue
+            share = order.gpu_share
+            note = _Note(order.job_id, room, share.thousandths, share.slot if share.thousandths else NO_SLOT)
             try:
-                commands[order.uid] = self._command(order, room, ports)
+                commands[order.uid] = self._command(order, note, ports)
             except InputError as error:
                 failures.append(pb.PrepareFailure(uid=order.uid, message=str(error), permanent=True))
             else:
-                self._rooms[order.uid] = room
+                self._holdings[order.uid] = note
         try:
             await self.runner.create(commands)
         except (OSError, UnavailableError) as error:
             for uid in commands:
-                del self._rooms[uid]
+                del self._holdings[uid]
                 failures.append(pb.PrepareFailure(uid=uid, message=f"the host cannot record a run: {error}"))
         else:
             for uid in commands:
@@ -84,20 +96,30 @@ class Runs:
         for uid in ended:
             del self.statuses[uid]
 
-    def _command(self, order: pb.PrepareRun, room: Room, ports: Sequence[int]) -> Command:
+    def _gpu_objection(self, order: pb.PrepareRun, room: Room) -> str:
+        """The agent's picture lags: a shared GPU's last run may have ended, and the GPU be on offer or given away."""
+        wanted, share = set(room.gpus), order.gpu_share
+        holders = [note for note in self._holdings.values() if not wanted.isdisjoint(note.gpu_ids)]
+        if not share.joins:
+            return "another run has one of its GPUs" if holders else ""
+        if not in_slot(holders, share.slot):
+            return f"GPU {room.gpus[0]} is no longer shared"
+        return "" if has_room(holders, share.thousandths) else f"GPU {room.gpus[0]} has no room for the share"
+
+    def _command(self, order: pb.PrepareRun, note: _Note, ports: Sequence[int]) -> Command:
+        room = note.room
         rules = Rules(needs=(Ability.CONTAINERS if order.in_container else Ability.PROCESSES,))
         template = RunTemplate(Shape(tuple(sorted(room.counts().items())), rules), order.pod, order.user)
         index = order.completion_index if order.HasField("completion_index") else -1
         facts = RunFacts(order.earlier_runs + 1, order.group_size, order.group_deadline)
         launch, grant = (
             Launch(order.uid, order.job_id, order.job_name, self._name, template, index, facts=facts),
-            Grant(room.gpus, ports),
+            Grant(room.gpus, ports, gpu_share=note.gpu_share),
         )
         if order.HasField("gang"):
             launch = launch._replace(gang=GangPlace(0, order.gang.rank, order.gang.size))
             grant = grant._replace(gang_address=(order.gang.host, order.gang.port))
-        note = msgspec.json.encode(_Note(order.job_id, room)).decode()
-        return msgspec.structs.replace(self._launcher.command(launch, grant), note=note)
+        return msgspec.structs.replace(self._launcher.command(launch, grant), note=msgspec.json.encode(note).decode())
 
     def _note_all(self, statuses: Mapping[str, RunStatus]) -> None:
         for uid, status in statuses.items():
@@ -108,7 +130,7 @@ class Runs:
             return
         self.statuses[uid] = status
         if status.phase >= Phase.ENDED:
-            self._rooms.pop(uid, None)
+            self._holdings.pop(uid, None)
         if status.phase is Phase.GONE:
             del self.statuses[uid]
         # The agent recorded PLACED before it ordered the start.

@@ -136,7 +136,9 @@ class Session:
             self._news.set()
         rooms = [read_room(each.resources) for each in order.prepare]
         if rooms or order.rejected_offers:
-            self._offered -= add_up([*rooms, *(read_room(each.resources) for each in order.rejected_offers)])
+            pairs = zip(order.prepare, rooms, strict=True)
+            taken = [replace(room, gpus=()) if each.gpu_share.joins else room for each, room in pairs]
+            self._offered -= add_up([*taken, *(read_room(each.resources) for each in order.rejected_offers)])
             if rooms:
                 failures = await self._runs.prepare(order.prepare, rooms)
                 self._failures += failures

@@ -12,10 +12,16 @@ import pytest
 import uvloop
 
 from berth_connectors.interface import FoundRun, GangPlace, Launch, RefusalKind, RunTemplate
-from berth_core.model import EndReason, Phase, Shape
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, WHOLE_GPU, Ability, EndReason, Phase, Rules, Shape
 
 SMALL = Shape((("cpu", 10), ("memory", 2**20), ("pods", 1)))
 PATIENCE_SECONDS = 60
+
+
+def gpu_shape(thousandths):
+    if thousandths == WHOLE_GPU:
+        return Shape(tuple(sorted((*SMALL.requests, (GPU, 1)))))
+    return Shape(tuple(sorted((*SMALL.requests, (GPU_SHARE, thousandths)))), Rules(needs=(Ability.GPU_SHARES,)))
 
 
 async def until(condition):
@@ -106,11 +112,11 @@ class Driver(ABC):
             await until(lambda: all(self.statuses[uid].phase >= Phase.ENDED for uid in self.uids))
         await self.close()
 
-    def launch(self, pod, shape=SMALL, node=None, index=-1):
+    def launch(self, pod, shape=SMALL, node=None, index=-1, slot=NO_SLOT):
         job_id = next(self._job_ids)
         template = RunTemplate(shape, json.dumps(pod).encode(), "vision")
         node = node or next(iter(self.nodes))
-        return Launch(secrets.token_hex(8), job_id, f"job-{job_id}", node, template, index)
+        return Launch(secrets.token_hex(8), job_id, f"job-{job_id}", node, template, index, gpu_slot=slot)
 
     async def create(self, pod, **options):
         (result,) = await self.connector.create([self.launch(pod, **options)])
@@ -377,6 +383,59 @@ class ConnectorContract:
         await driver.call("stop", *uids)
         assert (driver.statuses[failing].reason, driver.statuses[failing].exit_code) == (EndReason.FAILED, 7)
         assert [(await driver.reach(uid)).reason for uid in (first, last)] == [EndReason.CANCELLED] * 2
+
+
+class SharedGpuContract:
+    """For a connector with Ability.GPU_SHARES, beside its other contract. Its driver has three more methods:
+
+    `async give_gpus(count)` gives the first node that many. `gpu_pod(thousandths)` runs until it is stopped.
+    `async device_seen(uid)` names the device that a running run of it was given.
+    """
+
+    async def take(self, driver, *shares):
+        """Create runs in one batch, from pairs of thousandths and slot."""
+        launches = [driver.launch(driver.gpu_pod(part), gpu_shape(part), slot=slot) for part, slot in shares]
+        uids = await driver.connector.create(launches)
+        driver.uids += [uid for uid in uids if isinstance(uid, str)]
+        assert all(isinstance(uid, str) for uid in uids), uids
+        return uids
+
+    async def devices(self, driver, *uids):
+        await driver.call("start", *uids)
+        for uid in uids:
+            await driver.reach(uid, Phase.RUNNING)
+        return [await driver.device_seen(uid) for uid in uids]
+
+    def shared(self, driver):
+        return sorted(gpu.used for gpu in driver.connector.gpus_of(next(iter(driver.nodes))) if gpu.shared)
+
+    @with_open_driver
+    async def test_a_slot_has_one_device_to_itself_across_a_restart(self, driver):
+        await driver.give_gpus(3)
+        assert Ability.GPU_SHARES in next(iter(driver.nodes.values())).abilities
+        first, whole, second, other = await self.take(driver, (250, 1), (WHOLE_GPU, NO_SLOT), (500, 1), (600, 0))
+        (device,) = await self.devices(driver, first)
+        await driver.restart()
+        assert [driver.found[uid].gpu_slot for uid in (first, whole, second, other)] == [1, NO_SLOT, 1, 0]
+        (third,) = await self.take(driver, (250, 1))
+        *sharers, of_whole, of_other = await self.devices(driver, second, third, whole, other)
+        assert sharers == [device, device]
+        assert len({device, of_whole, of_other}) == 3
+        assert self.shared(driver) == [600, 1000]
+
+    @with_open_driver
+    async def test_a_device_is_freed_with_the_last_run_of_its_slot(self, driver):
+        await driver.give_gpus(2)
+        first, last = await self.take(driver, (300, 0), (400, 0))
+        device, _ = await self.devices(driver, first, last)
+        await driver.call("stop", first)
+        await driver.reach(first)
+        assert self.shared(driver) == [400]
+        assert await self.devices(driver, *await self.take(driver, (WHOLE_GPU, NO_SLOT))) != [device]
+        await driver.call("stop", last)
+        await driver.reach(last)
+        await until(lambda: not self.shared(driver))
+        assert await self.devices(driver, *await self.take(driver, (WHOLE_GPU, NO_SLOT))) == [device]
 
 
 class ProcessContract(ConnectorContract):

@@ -1,10 +1,11 @@
 """The drivers that put the simulated and local connectors through the contract."""
 
+import asyncio
 import json
 
 from berth_connectors.factory import make_connector
 from berth_runtime.config.schema import LocalCluster, SimulatedCluster
-from tests.support.connector_contract import Driver, ProcessDriver
+from tests.support.connector_contract import PATIENCE_SECONDS, Driver, ProcessDriver
 
 
 class SimulatedDriver(Driver):
@@ -64,6 +65,22 @@ class LocalDriver(ProcessDriver):
 
     def shell_pod(self, script, **spec):
         return self.command_pod({"command": ["sh", "-c"], "args": [script.replace("$", "$$")]}, **spec)
+
+    async def give_gpus(self, count):
+        self.settings |= {"capacity": {"gpu": count}}
+        await self.restart()
+
+    def gpu_pod(self, thousandths):
+        return self.shell_pod("echo $CUDA_VISIBLE_DEVICES ${BERTH_GPU_SHARE-whole}; exec sleep 300")
+
+    async def first_words(self, uid):
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while not (log := await self.log(uid)).endswith(b"\n"):
+                await asyncio.sleep(0.02)
+        return log.decode().split()
+
+    async def device_seen(self, uid):
+        return (await self.first_words(uid))[0]
 
     def command_pod(self, container, annotations=None, **spec):
         return {"metadata": {"annotations": annotations or {}}, "spec": {"containers": [container], **spec}}

@@ -37,6 +37,10 @@ class HostsDriver(LocalDriver):
         self.start_worker()
         await self.connected()
 
+    async def give_gpus(self, count):
+        self.capacity = {"gpu": str(count)}
+        await self.restart()
+
     async def open_agent(self):
         await super().open()
         await self._worker_server.enter_async_context(admitting_workers(self.connector, None))

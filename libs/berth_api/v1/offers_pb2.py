@@ -27,7 +27,7 @@ from berth_api.v1 import run_logs_pb2 as berth_dot_v1_dot_run__logs__pb2
 from berth_api.v1 import use_pb2 as berth_dot_v1_dot_use__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/offers.proto\x12\x08\x62\x65rth.v1\x1a\x12\x62\x65rth/v1/job.proto\x1a\x17\x62\x65rth/v1/run_logs.proto\x1a\x12\x62\x65rth/v1/use.proto\"(\n\tPortRange\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0c\n\x04last\x18\x02 \x01(\r\"\xa3\x01\n\tResources\x12\x31\n\x07\x61mounts\x18\x01 \x03(\x0b\x32 .berth.v1.Resources.AmountsEntry\x12\"\n\x05ports\x18\x02 \x03(\x0b\x32\x13.berth.v1.PortRange\x12\x0f\n\x07gpu_ids\x18\x03 \x03(\t\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\";\n\x05Offer\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\tresources\x18\x02 \x01(\x0b\x32\x13.berth.v1.Resources\"\xf3\x02\n\tHostHello\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\x12\x18\n\x10\x63luster_store_id\x18\x03 \x01(\t\x12\r\n\x05vm_id\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x37\n\nattributes\x18\x06 \x03(\x0b\x32#.berth.v1.HostHello.AttributesEntry\x12\"\n\x05total\x18\x07 \x01(\x0b\x32\x13.berth.v1.Resources\x12\x16\n\x0eruns_processes\x18\x08 \x01(\x08\x12\x17\n\x0fruns_containers\x18\t \x01(\x08\x12\r\n\x05users\x18\n \x03(\t\x12\x10\n\x08measures\x18\x0b \x01(\x08\x12\x15\n\rcarries_files\x18\r \x01(\x08\x12\x13\n\x0btakes_execs\x18\x0e \x01(\x08\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe7\x01\n\x07HostRun\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.berth.v1.HostRunState\x12\'\n\nend_reason\x18\x03 \x01(\x0e\x32\x13.berth.v1.EndReason\x12\x16\n\texit_code\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x12\n\nstart_time\x18\x06 \x01(\x01\x12\x10\n\x08\x65nd_time\x18\x07 \x01(\x01\x12\"\n\x03use\x18\x08 \x01(\x0b\x32\x15.berth.v1.RecordedUseB\x0c\n\n_exit_code\"A\n\x0ePrepareFailure\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tpermanent\x18\x03 \x01(\x08\"[\n\x08LogPiece\x12\x0f\n\x07read_id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12!\n\x07\x61nswers\x18\x04 \x03(\x0b\x32\x10.berth.v1.RunLog\"\x0e\n\x0cMeasureOrder\"\x84\x01\n\x0fHostMeasurement\x12\x31\n\x04uses\x18\x01 \x03(\x0b\x32#.berth.v1.HostMeasurement.UsesEntry\x1a>\n\tUsesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.berth.v1.LiveUse:\x02\x38\x01\"\x9b\x02\n\x0bJoinRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.berth.v1.HostHello\x12\x1f\n\x04runs\x18\x02 \x03(\x0b\x32\x11.berth.v1.HostRun\x12*\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x18.berth.v1.PrepareFailure\x12\x1f\n\x06offers\x18\x04 \x03(\x0b\x32\x0f.berth.v1.Offer\x12 \n\x04logs\x18\x05 \x03(\x0b\x32\x12.berth.v1.LogPiece\x12.\n\x0bmeasurement\x18\x06 \x01(\x0b\x32\x19.berth.v1.HostMeasurement\x12\x18\n\x0bholds_files\x18\x07 \x01(\x08H\x00\x88\x01\x01\x42\x0e\n\x0c_holds_files\"4\n\x07Welcome\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x18\n\x10\x63luster_store_id\x18\x02 \x01(\t\"B\n\x08GangSeat\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04port\x18\x04 \x01(\r\"\xac\x02\n\nPrepareRun\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x10\n\x08job_name\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x0b\n\x03pod\x18\x05 \x01(\x0c\x12&\n\tresources\x18\x06 \x01(\x0b\x32\x13.berth.v1.Resources\x12\x1d\n\x10\x63ompletion_index\x18\x07 \x01(\rH\x00\x88\x01\x01\x12 \n\x04gang\x18\x08 \x01(\x0b\x32\x12.berth.v1.GangSeat\x12\x14\n\x0cin_container\x18\t \x01(\x08\x12\x14\n\x0c\x65\x61rlier_runs\x18\n \x01(\r\x12\x12\n\ngroup_size\x18\x0b \x01(\r\x12\x16\n\x0egroup_deadline\x18\x0c \x01(\x01\x42\x13\n\x11_completion_index\"y\n\x07ReadLog\x12\x0f\n\x07read_id\x18\x01 \x01(\x04\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\r\n\x05\x63lose\x18\x05 \x01(\x08\x12!\n\x05query\x18\x06 \x01(\x0b\x32\x12.berth.v1.LogQuery\"\xce\x02\n\x0cJoinResponse\x12\"\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.berth.v1.Welcome\x12\x1a\n\roffers_paused\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12(\n\x0frejected_offers\x18\x03 \x03(\x0b\x32\x0f.berth.v1.Offer\x12%\n\x07prepare\x18\x04 \x03(\x0b\x32\x14.berth.v1.PrepareRun\x12\x12\n\nstart_uids\x18\x05 \x03(\t\x12\x11\n\tstop_uids\x18\x06 \x03(\t\x12\x13\n\x0b\x66orget_uids\x18\x07 \x03(\t\x12$\n\tread_logs\x18\x08 \x03(\x0b\x32\x11.berth.v1.ReadLog\x12\'\n\x07measure\x18\t \x01(\x0b\x32\x16.berth.v1.MeasureOrder\x12\x10\n\x08\x65xec_ids\x18\n \x03(\tB\x10\n\x0e_offers_paused*\xb7\x01\n\x0cHostRunState\x12\x1e\n\x1aHOST_RUN_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17HOST_RUN_STATE_PREPARED\x10\x01\x12\x1b\n\x17HOST_RUN_STATE_STARTING\x10\x02\x12\x1a\n\x16HOST_RUN_STATE_RUNNING\x10\x03\x12\x18\n\x14HOST_RUN_STATE_ENDED\x10\x04\x12\x17\n\x13HOST_RUN_STATE_GONE\x10\x05\x32I\n\x0cOfferService\x12\x39\n\x04Join\x12\x15.berth.v1.JoinRequest\x1a\x16.berth.v1.JoinResponse(\x01\x30\x01\x42\x36\n\x08\x62\x65rth.v1B\x0bOffersProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/offers.proto\x12\x08\x62\x65rth.v1\x1a\x12\x62\x65rth/v1/job.proto\x1a\x17\x62\x65rth/v1/run_logs.proto\x1a\x12\x62\x65rth/v1/use.proto\"(\n\tPortRange\x12\r\n\x05\x66irst\x18\x01 \x01(\r\x12\x0c\n\x04last\x18\x02 \x01(\r\"\xa3\x01\n\tResources\x12\x31\n\x07\x61mounts\x18\x01 \x03(\x0b\x32 .berth.v1.Resources.AmountsEntry\x12\"\n\x05ports\x18\x02 \x03(\x0b\x32\x13.berth.v1.PortRange\x12\x0f\n\x07gpu_ids\x18\x03 \x03(\t\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\";\n\x05Offer\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\tresources\x18\x02 \x01(\x0b\x32\x13.berth.v1.Resources\"\x88\x03\n\tHostHello\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08store_id\x18\x02 \x01(\t\x12\x18\n\x10\x63luster_store_id\x18\x03 \x01(\t\x12\r\n\x05vm_id\x18\x04 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x05 \x01(\t\x12\x37\n\nattributes\x18\x06 \x03(\x0b\x32#.berth.v1.HostHello.AttributesEntry\x12\"\n\x05total\x18\x07 \x01(\x0b\x32\x13.berth.v1.Resources\x12\x16\n\x0eruns_processes\x18\x08 \x01(\x08\x12\x17\n\x0fruns_containers\x18\t \x01(\x08\x12\r\n\x05users\x18\n \x03(\t\x12\x10\n\x08measures\x18\x0b \x01(\x08\x12\x15\n\rcarries_files\x18\r \x01(\x08\x12\x13\n\x0btakes_execs\x18\x0e \x01(\x08\x12\x13\n\x0bshares_gpus\x18\x0f \x01(\x08\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe7\x01\n\x07HostRun\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12%\n\x05state\x18\x02 \x01(\x0e\x32\x16.berth.v1.HostRunState\x12\'\n\nend_reason\x18\x03 \x01(\x0e\x32\x13.berth.v1.EndReason\x12\x16\n\texit_code\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x12\n\nstart_time\x18\x06 \x01(\x01\x12\x10\n\x08\x65nd_time\x18\x07 \x01(\x01\x12\"\n\x03use\x18\x08 \x01(\x0b\x32\x15.berth.v1.RecordedUseB\x0c\n\n_exit_code\"A\n\x0ePrepareFailure\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x11\n\tpermanent\x18\x03 \x01(\x08\"[\n\x08LogPiece\x12\x0f\n\x07read_id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12!\n\x07\x61nswers\x18\x04 \x03(\x0b\x32\x10.berth.v1.RunLog\"\x0e\n\x0cMeasureOrder\"\x84\x01\n\x0fHostMeasurement\x12\x31\n\x04uses\x18\x01 \x03(\x0b\x32#.berth.v1.HostMeasurement.UsesEntry\x1a>\n\tUsesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.berth.v1.LiveUse:\x02\x38\x01\"\xc5\x02\n\x0bJoinRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x13.berth.v1.HostHello\x12\x1f\n\x04runs\x18\x02 \x03(\x0b\x32\x11.berth.v1.HostRun\x12*\n\x08\x66\x61ilures\x18\x03 \x03(\x0b\x32\x18.berth.v1.PrepareFailure\x12\x1f\n\x06offers\x18\x04 \x03(\x0b\x32\x0f.berth.v1.Offer\x12 \n\x04logs\x18\x05 \x03(\x0b\x32\x12.berth.v1.LogPiece\x12.\n\x0bmeasurement\x18\x06 \x01(\x0b\x32\x19.berth.v1.HostMeasurement\x12\x18\n\x0bholds_files\x18\x07 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x0bmps_problem\x18\x08 \x01(\tH\x01\x88\x01\x01\x42\x0e\n\x0c_holds_filesB\x0e\n\x0c_mps_problem\"4\n\x07Welcome\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x18\n\x10\x63luster_store_id\x18\x02 \x01(\t\"B\n\x08GangSeat\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x0c\n\x04port\x18\x04 \x01(\r\"<\n\x08GpuShare\x12\x13\n\x0bthousandths\x18\x01 \x01(\r\x12\x0c\n\x04slot\x18\x02 \x01(\r\x12\r\n\x05joins\x18\x03 \x01(\x08\"\xd3\x02\n\nPrepareRun\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x10\n\x08job_name\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12\x0b\n\x03pod\x18\x05 \x01(\x0c\x12&\n\tresources\x18\x06 \x01(\x0b\x32\x13.berth.v1.Resources\x12\x1d\n\x10\x63ompletion_index\x18\x07 \x01(\rH\x00\x88\x01\x01\x12 \n\x04gang\x18\x08 \x01(\x0b\x32\x12.berth.v1.GangSeat\x12\x14\n\x0cin_container\x18\t \x01(\x08\x12\x14\n\x0c\x65\x61rlier_runs\x18\n \x01(\r\x12\x12\n\ngroup_size\x18\x0b \x01(\r\x12\x16\n\x0egroup_deadline\x18\x0c \x01(\x01\x12%\n\tgpu_share\x18\r \x01(\x0b\x32\x12.berth.v1.GpuShareB\x13\n\x11_completion_index\"y\n\x07ReadLog\x12\x0f\n\x07read_id\x18\x01 \x01(\x04\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0e\n\x06\x66ollow\x18\x04 \x01(\x08\x12\r\n\x05\x63lose\x18\x05 \x01(\x08\x12!\n\x05query\x18\x06 \x01(\x0b\x32\x12.berth.v1.LogQuery\"\xce\x02\n\x0cJoinResponse\x12\"\n\x07welcome\x18\x01 \x01(\x0b\x32\x11.berth.v1.Welcome\x12\x1a\n\roffers_paused\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12(\n\x0frejected_offers\x18\x03 \x03(\x0b\x32\x0f.berth.v1.Offer\x12%\n\x07prepare\x18\x04 \x03(\x0b\x32\x14.berth.v1.PrepareRun\x12\x12\n\nstart_uids\x18\x05 \x03(\t\x12\x11\n\tstop_uids\x18\x06 \x03(\t\x12\x13\n\x0b\x66orget_uids\x18\x07 \x03(\t\x12$\n\tread_logs\x18\x08 \x03(\x0b\x32\x11.berth.v1.ReadLog\x12\'\n\x07measure\x18\t \x01(\x0b\x32\x16.berth.v1.MeasureOrder\x12\x10\n\x08\x65xec_ids\x18\n \x03(\tB\x10\n\x0e_offers_paused*\xb7\x01\n\x0cHostRunState\x12\x1e\n\x1aHOST_RUN_STATE_UNSPECIFIED\x10\x00\x12\x1b\n\x17HOST_RUN_STATE_PREPARED\x10\x01\x12\x1b\n\x17HOST_RUN_STATE_STARTING\x10\x02\x12\x1a\n\x16HOST_RUN_STATE_RUNNING\x10\x03\x12\x18\n\x14HOST_RUN_STATE_ENDED\x10\x04\x12\x17\n\x13HOST_RUN_STATE_GONE\x10\x05\x32I\n\x0cOfferService\x12\x39\n\x04Join\x12\x15.berth.v1.JoinRequest\x1a\x16.berth.v1.JoinResponse(\x01\x30\x01\x42\x36\n\x08\x62\x65rth.v1B\x0bOffersProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,8 +41,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOSTHELLO_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_HOSTMEASUREMENT_USESENTRY']._loaded_options = None
   _globals['_HOSTMEASUREMENT_USESENTRY']._serialized_options = b'8\001'
-  _globals['_HOSTRUNSTATE']._serialized_start=2460
-  _globals['_HOSTRUNSTATE']._serialized_end=2643
+  _globals['_HOSTRUNSTATE']._serialized_start=2624
+  _globals['_HOSTRUNSTATE']._serialized_end=2807
   _globals['_PORTRANGE']._serialized_start=100
   _globals['_PORTRANGE']._serialized_end=140
   _globals['_RESOURCES']._serialized_start=143
@@ -52,33 +52,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OFFER']._serialized_start=308
   _globals['_OFFER']._serialized_end=367
   _globals['_HOSTHELLO']._serialized_start=370
-  _globals['_HOSTHELLO']._serialized_end=741
-  _globals['_HOSTHELLO_ATTRIBUTESENTRY']._serialized_start=692
-  _globals['_HOSTHELLO_ATTRIBUTESENTRY']._serialized_end=741
-  _globals['_HOSTRUN']._serialized_start=744
-  _globals['_HOSTRUN']._serialized_end=975
-  _globals['_PREPAREFAILURE']._serialized_start=977
-  _globals['_PREPAREFAILURE']._serialized_end=1042
-  _globals['_LOGPIECE']._serialized_start=1044
-  _globals['_LOGPIECE']._serialized_end=1135
-  _globals['_MEASUREORDER']._serialized_start=1137
-  _globals['_MEASUREORDER']._serialized_end=1151
-  _globals['_HOSTMEASUREMENT']._serialized_start=1154
-  _globals['_HOSTMEASUREMENT']._serialized_end=1286
-  _globals['_HOSTMEASUREMENT_USESENTRY']._serialized_start=1224
-  _globals['_HOSTMEASUREMENT_USESENTRY']._serialized_end=1286
-  _globals['_JOINREQUEST']._serialized_start=1289
-  _globals['_JOINREQUEST']._serialized_end=1572
-  _globals['_WELCOME']._serialized_start=1574
-  _globals['_WELCOME']._serialized_end=1626
-  _globals['_GANGSEAT']._serialized_start=1628
-  _globals['_GANGSEAT']._serialized_end=1694
-  _globals['_PREPARERUN']._serialized_start=1697
-  _globals['_PREPARERUN']._serialized_end=1997
-  _globals['_READLOG']._serialized_start=1999
-  _globals['_READLOG']._serialized_end=2120
-  _globals['_JOINRESPONSE']._serialized_start=2123
-  _globals['_JOINRESPONSE']._serialized_end=2457
-  _globals['_OFFERSERVICE']._serialized_start=2645
-  _globals['_OFFERSERVICE']._serialized_end=2718
+  _globals['_HOSTHELLO']._serialized_end=762
+  _globals['_HOSTHELLO_ATTRIBUTESENTRY']._serialized_start=713
+  _globals['_HOSTHELLO_ATTRIBUTESENTRY']._serialized_end=762
+  _globals['_HOSTRUN']._serialized_start=765
+  _globals['_HOSTRUN']._serialized_end=996
+  _globals['_PREPAREFAILURE']._serialized_start=998
+  _globals['_PREPAREFAILURE']._serialized_end=1063
+  _globals['_LOGPIECE']._serialized_start=1065
+  _globals['_LOGPIECE']._serialized_end=1156
+  _globals['_MEASUREORDER']._serialized_start=1158
+  _globals['_MEASUREORDER']._serialized_end=1172
+  _globals['_HOSTMEASUREMENT']._serialized_start=1175
+  _globals['_HOSTMEASUREMENT']._serialized_end=1307
+  _globals['_HOSTMEASUREMENT_USESENTRY']._serialized_start=1245
+  _globals['_HOSTMEASUREMENT_USESENTRY']._serialized_end=1307
+  _globals['_JOINREQUEST']._serialized_start=1310
+  _globals['_JOINREQUEST']._serialized_end=1635
+  _globals['_WELCOME']._serialized_start=1637
+  _globals['_WELCOME']._serialized_end=1689
+  _globals['_GANGSEAT']._serialized_start=1691
+  _globals['_GANGSEAT']._serialized_end=1757
+  _globals['_GPUSHARE']._serialized_start=1759
+  _globals['_GPUSHARE']._serialized_end=1819
+  _globals['_PREPARERUN']._serialized_start=1822
+  _globals['_PREPARERUN']._serialized_end=2161
+  _globals['_READLOG']._serialized_start=2163
+  _globals['_READLOG']._serialized_end=2284
+  _globals['_JOINRESPONSE']._serialized_start=2287
+  _globals['_JOINRESPONSE']._serialized_end=2621
+  _globals['_OFFERSERVICE']._serialized_start=2809
+  _globals['_OFFERSERVICE']._serialized_end=2882
 # @@protoc_insertion_point(module_scope)

@@ -209,6 +209,7 @@ class HostHello(_message.Message):
     MEASURES_FIELD_NUMBER: _builtins.int
     CARRIES_FILES_FIELD_NUMBER: _builtins.int
     TAKES_EXECS_FIELD_NUMBER: _builtins.int
+    SHARES_GPUS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name: a DNS name in lower case."""
     store_id: _builtins.str
@@ -229,6 +230,8 @@ class HostHello(_message.Message):
     """Whether it brings jobs their uploads and checkpoints, and stores their results, through HostStoreService."""
     takes_execs: _builtins.bool
     """Whether it answers exec_ids, and so runs interactive jobs and commands inside jobs."""
+    shares_gpus: _builtins.bool
+    """Whether it obeys PrepareRun.gpu_share, and so gets jobs that ask for a part of a GPU."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The node's labels."""
@@ -257,10 +260,11 @@ class HostHello(_message.Message):
         measures: _builtins.bool = ...,
         carries_files: _builtins.bool = ...,
         takes_execs: _builtins.bool = ...,
+        shares_gpus: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["total", b"total"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "carries_files", b"carries_files", "cluster_store_id", b"cluster_store_id", "measures", b"measures", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "store_id", b"store_id", "takes_execs", b"takes_execs", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "attributes", b"attributes", "carries_files", b"carries_files", "cluster_store_id", b"cluster_store_id", "measures", b"measures", "name", b"name", "runs_containers", b"runs_containers", "runs_processes", b"runs_processes", "shares_gpus", b"shares_gpus", "store_id", b"store_id", "takes_execs", b"takes_execs", "total", b"total", "users", b"users", "vm_id", b"vm_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -461,8 +465,13 @@ class JoinRequest(_message.Message):
     LOGS_FIELD_NUMBER: _builtins.int
     MEASUREMENT_FIELD_NUMBER: _builtins.int
     HOLDS_FILES_FIELD_NUMBER: _builtins.int
+    MPS_PROBLEM_FIELD_NUMBER: _builtins.int
     holds_files: _builtins.bool
     """Whether the host has files of ended runs that the store has yet to take. Sent when it changes, and false until then."""
+    mps_problem: _builtins.str
+    """Only from a host that enforces shares with MPS: why it cannot now, or empty. Sent in the inventory and when it
+    changes. The host gets no shares while there is a problem.
+    """
     @_builtins.property
     def hello(self) -> Global___HostHello:
         """In the first message, and alone."""
@@ -497,14 +506,20 @@ class JoinRequest(_message.Message):
         logs: _abc.Iterable[Global___LogPiece] | None = ...,
         measurement: Global___HostMeasurement | None = ...,
         holds_files: _builtins.bool | None = ...,
+        mps_problem: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files", "hello", b"hello", "holds_files", b"holds_files", "measurement", b"measurement"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files", "_mps_problem", b"_mps_problem", "hello", b"hello", "holds_files", b"holds_files", "measurement", b"measurement", "mps_problem", b"mps_problem"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files", "failures", b"failures", "hello", b"hello", "holds_files", b"holds_files", "logs", b"logs", "measurement", b"measurement", "offers", b"offers", "runs", b"runs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files", "_mps_problem", b"_mps_problem", "failures", b"failures", "hello", b"hello", "holds_files", b"holds_files", "logs", b"logs", "measurement", b"measurement", "mps_problem", b"mps_problem", "offers", b"offers", "runs", b"runs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__holds_files: _TypeAlias = _typing.Literal["holds_files"]  # noqa: Y015
     _WhichOneofArgType__holds_files: _TypeAlias = _typing.Literal["_holds_files", b"_holds_files"]  # noqa: Y015
+    _WhichOneofReturnType__mps_problem: _TypeAlias = _typing.Literal["mps_problem"]  # noqa: Y015
+    _WhichOneofArgType__mps_problem: _TypeAlias = _typing.Literal["_mps_problem", b"_mps_problem"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__holds_files) -> _WhichOneofReturnType__holds_files | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__mps_problem) -> _WhichOneofReturnType__mps_problem | None: ...
 
 Global___JoinRequest: _TypeAlias = JoinRequest  # noqa: Y015
 
@@ -569,6 +584,38 @@ class GangSeat(_message.Message):
 Global___GangSeat: _TypeAlias = GangSeat  # noqa: Y015
 
 @_typing.final
+class GpuShare(_message.Message):
+    """A run's part of the one GPU in its resources. The host offers that GPU again only once no run has a part of it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    THOUSANDTHS_FIELD_NUMBER: _builtins.int
+    SLOT_FIELD_NUMBER: _builtins.int
+    JOINS_FIELD_NUMBER: _builtins.int
+    thousandths: _builtins.int
+    """From 1 to 999."""
+    slot: _builtins.int
+    """The agent's number for the runs that share the GPU."""
+    joins: _builtins.bool
+    """The GPU is not taken from the offers, since other runs have it. The host fails the preparation unless one of its
+    live runs has this GPU under this slot, and their shares leave room.
+    """
+    def __init__(
+        self,
+        *,
+        thousandths: _builtins.int = ...,
+        slot: _builtins.int = ...,
+        joins: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["joins", b"joins", "slot", b"slot", "thousandths", b"thousandths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuShare: _TypeAlias = GpuShare  # noqa: Y015
+
+@_typing.final
 class PrepareRun(_message.Message):
     """A run to record, which must not start yet. The answer is PREPARED or a PrepareFailure, within 10 seconds."""
 
@@ -586,6 +633,7 @@ class PrepareRun(_message.Message):
     EARLIER_RUNS_FIELD_NUMBER: _builtins.int
     GROUP_SIZE_FIELD_NUMBER: _builtins.int
     GROUP_DEADLINE_FIELD_NUMBER: _builtins.int
+    GPU_SHARE_FIELD_NUMBER: _builtins.int
     uid: _builtins.str
     """Never reused. Up to 64 lower-case letters, digits and dashes."""
     job_id: _builtins.int
@@ -614,6 +662,10 @@ class PrepareRun(_message.Message):
     def gang(self) -> Global___GangSeat:
         """Set for a member of a gang."""
 
+    @_builtins.property
+    def gpu_share(self) -> Global___GpuShare:
+        """Set if it gets only a part of its GPU."""
+
     def __init__(
         self,
         *,
@@ -629,10 +681,11 @@ class PrepareRun(_message.Message):
         earlier_runs: _builtins.int = ...,
         group_size: _builtins.int = ...,
         group_deadline: _builtins.float = ...,
+        gpu_share: Global___GpuShare | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "gang", b"gang", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "gang", b"gang", "gpu_share", b"gpu_share", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "earlier_runs", b"earlier_runs", "gang", b"gang", "group_deadline", b"group_deadline", "group_size", b"group_size", "in_container", b"in_container", "job_id", b"job_id", "job_name", b"job_name", "pod", b"pod", "resources", b"resources", "uid", b"uid", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index", "completion_index", b"completion_index", "earlier_runs", b"earlier_runs", "gang", b"gang", "gpu_share", b"gpu_share", "group_deadline", b"group_deadline", "group_size", b"group_size", "in_container", b"in_container", "job_id", b"job_id", "job_name", b"job_name", "pod", b"pod", "resources", b"resources", "uid", b"uid", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__completion_index: _TypeAlias = _typing.Literal["completion_index"]  # noqa: Y015
     _WhichOneofArgType__completion_index: _TypeAlias = _typing.Literal["_completion_index", b"_completion_index"]  # noqa: Y015

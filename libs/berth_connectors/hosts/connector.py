@@ -24,13 +24,13 @@ from berth_connectors.hosts.execs import HostExecs
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.live_use import unknown_on
 from berth_connectors.hosts.records import Records, RunRecord
-from berth_connectors.hosts.registry import TAG_LENGTH, Host, HostRegistry, tag_of
-from berth_connectors.hosts.resources import Room, write_room
+from berth_connectors.hosts.registry import TAG_LENGTH, Allotment, Host, HostRegistry, tag_of
+from berth_connectors.hosts.resources import write_room
 from berth_connectors.hosts.wire import is_news, read_hello, read_status
-from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_connectors.interface import ClusterEvents, Connector, FoundRun, GpuUse, Launch, Refusal, RefusalKind
 from berth_connectors.run_logs import AWAY
 from berth_core.errors import NotFoundError, RefusedError, UnavailableError
-from berth_core.model import Ability, EndReason, LiveUse, Phase, RunStatus, Shape
+from berth_core.model import Ability, EndReason, LiveUse, Phase, RunStatus
 from berth_runtime.config.schema import HostsCluster
 from berth_runtime.tasks import keep_running
 
@@ -44,7 +44,9 @@ _MAX_REFUSAL = 2000
 
 
 class HostsConnector(Connector):
-    abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS, Ability.USER_ACCOUNTS, Ability.FILES})
+    abilities = frozenset(
+        {Ability.PROCESSES, Ability.CONTAINERS, Ability.USER_ACCOUNTS, Ability.FILES, Ability.GPU_SHARES}
+    )
 
     def __init__(self, cluster: HostsCluster, state_dir: Path) -> None:
         self.settings = cluster
@@ -68,7 +70,9 @@ class HostsConnector(Connector):
             if run.status.phase < Phase.ENDED:
                 self.registry.hosts[run.host].hold(run)
         self.registry.show(self.registry.hosts.values())
-        events.runs_found([FoundRun(run.uid, run.job_id, run.host, run.shape, run.status) for run in stored.runs])
+        events.runs_found(
+            [FoundRun(run.uid, run.job_id, run.host, run.shape, run.status, run.gpu_slot) for run in stored.runs]
+        )
         self._ticking = asyncio.create_task(keep_running("expiring offers", self._tick))
 
     async def close(self) -> None:
@@ -108,8 +112,8 @@ class HostsConnector(Connector):
         # The offers are taken before the first await, in one step with the agent's own check of room.
         seats = self._seats(launches)
         orders: dict[str, pb.JoinResponse] = {}
-        rooms = self._take_offers([each for each in launches if not each.gang or each.gang.gang_id in seats])
-        answers = [self._reserve(launch, rooms.get(launch.key), seats, orders) for launch in launches]
+        taken = self._take_offers([each for each in launches if not each.gang or each.gang.gang_id in seats])
+        answers = [self._reserve(launch, taken.get(launch.key), seats, orders) for launch in launches]
         links = {name: self._links[name] for name in orders}
         for name, order in orders.items():
             links[name].send(order)
@@ -142,20 +146,20 @@ class HostsConnector(Connector):
             if name in hosts
         }
 
-    def _take_offers(self, launches: Sequence[Launch]) -> dict[str, Room | None]:
-        by_host: dict[str, dict[str, Shape]] = {}
+    def _take_offers(self, launches: Sequence[Launch]) -> dict[str, Allotment | None]:
+        by_host: dict[str, list[Launch]] = {}
         for launch in launches:
-            by_host.setdefault(launch.node, {})[launch.key] = launch.template.shape
+            by_host.setdefault(launch.node, []).append(launch)
         return {
-            key: room
-            for name, shapes in by_host.items()
-            for key, room in zip(shapes, self.registry.take(name, list(shapes.values())), strict=True)
+            launch.key: allotment
+            for name, some in by_host.items()
+            for launch, allotment in zip(some, self.registry.take(name, some), strict=True)
         }
 
     def _reserve(
         self,
         launch: Launch,
-        room: Room | None,
+        allotment: Allotment | None,
         seats: Mapping[int, tuple[str, int]],
         orders: dict[str, pb.JoinResponse],
     ) -> asyncio.Future[str | Refusal]:
@@ -164,10 +168,12 @@ class HostsConnector(Connector):
         if launch.gang and launch.gang.gang_id not in seats:
             answer.set_result(Refusal(RefusalKind.BUSY, "there is no host or no free port for rank 0"))
             return answer
-        if host is None or room is None:
+        if host is None or allotment is None:
             answer.set_result(Refusal(RefusalKind.CONFLICT, "the host does not offer that much now"))
             return answer
         run = RunRecord(f"{launch.key}-{tag_of(host.name)}", launch.job_id, host.name, template.shape)
+        room, run.gpu_share, joins = allotment
+        run.gpu_ids, run.gpu_slot = room.gpus, launch.gpu_slot
         if host.name not in orders:
             orders[host.name] = pb.JoinResponse()
         order = orders[host.name].prepare.add(
@@ -183,6 +189,8 @@ class HostsConnector(Connector):
             group_size=launch.facts.group_size,
             group_deadline=launch.facts.group_deadline,
         )
+        if run.gpu_share:
+            order.gpu_share.CopyFrom(pb.GpuShare(thousandths=run.gpu_share, slot=run.gpu_slot, joins=joins))
         if launch.gang:
             address, run.gang_port = seats[launch.gang.gang_id]
             seat = pb.GangSeat(rank=launch.gang.rank, size=launch.gang.size, host=address, port=run.gang_port)
@@ -265,6 +273,9 @@ class HostsConnector(Connector):
 
         answers = await asyncio.gather(*(ask(*each) for each in self._by_host(self._in_phase(uids, Phase.RUNNING))))
         return {uid: use for answer in answers for uid, use in answer.items()}
+
+    def gpus_of(self, node: str) -> Sequence[GpuUse]:
+        return host.gpus() if (host := self.registry.hosts.get(node)) else ()
 
     async def release(self, name: str) -> None:
         """End the runs of a silent host on an operator's word. They are stopped if its worker ever returns."""

@@ -6,7 +6,7 @@ import msgspec
 
 from berth_connectors.durable import RecordFile
 from berth_connectors.hosts.resources import Room
-from berth_core.model import Ability, Phase, RunStatus, Shape
+from berth_core.model import NO_SLOT, Ability, Phase, RunStatus, Shape
 
 
 class HostRecord(msgspec.Struct, frozen=True):
@@ -32,6 +32,9 @@ class RunRecord(msgspec.Struct):
     gang_port: int = 0
     status: RunStatus = RunStatus(Phase.INERT)
     stopping: bool = False
+    gpu_ids: tuple[str, ...] = ()  # Earlier releases did not record them.
+    gpu_share: int = 0
+    gpu_slot: int = NO_SLOT
 
 
 class Contents(NamedTuple):

@@ -6,14 +6,16 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from berth_api.v1 import offers_pb2 as pb
+from berth_connectors.held_gpus import gpu_uses
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.records import Contents, HostRecord, Records, RunRecord
 from berth_connectors.hosts.resources import Room, add_up, read_room, write_room
-from berth_connectors.interface import ClusterEvents
+from berth_connectors.interface import ClusterEvents, GpuUse, Launch
 from berth_core.errors import InputError
-from berth_core.model import DISABLED, GPU, OUT_OF_CONTACT, Ability, Node, Shape
+from berth_core.model import DISABLED, GPU, GPU_SHARE, OUT_OF_CONTACT, WHOLE_GPU, Ability, Node
 from berth_core.offers.offer_book import PORTS, Offer, OfferBook
 from berth_core.offers.port_ranges import join_ranges
 from berth_runtime.config.schema import HostsCluster
@@ -23,13 +25,25 @@ _MAX_OFFER_ID = 128
 _MOST_OFFERS_APART = 64  # Each run that ends leaves one, and every reservation goes through them all.
 
 
+class Slot(NamedTuple):
+    gpu: str
+    used: int
+
+
+class Allotment(NamedTuple):
+    room: Room
+    gpu_share: int
+    joins: bool  # Its GPU is one that other runs share, and so is not from the offers.
+
+
 @dataclass
 class Host:
     record: HostRecord
     link: Link | None = None  # Once its inventory has been accepted.
     silent_since: float = field(default_factory=time.monotonic)
     live: dict[str, RunRecord] = field(default_factory=dict)  # From the reservation until the run has ended.
-    used: Counter[str] = field(default_factory=Counter)
+    used: Counter[str] = field(default_factory=Counter)  # A shared GPU counts once.
+    slots: dict[int, Slot] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -37,13 +51,25 @@ class Host:
 
     def hold(self, run: RunRecord) -> None:
         self.live[run.uid] = run
-        for name, amount in run.shape.requests:
-            self.used[name] += amount
+        self._charge(run, 1)
 
     def release(self, run: RunRecord) -> None:
         if self.live.pop(run.uid, None):
-            for name, amount in run.shape.requests:
-                self.used[name] -= amount
+            self._charge(run, -1)
+
+    def _charge(self, run: RunRecord, sign: int) -> None:
+        for name, amount in run.shape.requests:
+            self.used[name] += sign * amount
+        if run.gpu_share:
+            before = self.slots.pop(run.gpu_slot, Slot(run.gpu_ids[0], 0))
+            if used := before.used + sign * run.gpu_share:
+                self.slots[run.gpu_slot] = Slot(before.gpu, used)
+            self.used[GPU] += bool(used) - bool(before.used)
+
+    def gpus(self) -> list[GpuUse]:
+        uses = gpu_uses(self.record.total.gpus, self.live.values())
+        held = [use for use in uses if use.used]
+        return uses if len(held) >= self.used[GPU] else held  # Or a run of an earlier release has one of the others.
 
     def send(self, order: pb.JoinResponse) -> None:
         """What a silent host misses, it is told again after its next inventory."""
@@ -112,28 +138,44 @@ class HostRegistry:
             oldest, room = self.book.use(host.name).offers[0], add_up(map(room_of, held.offers))
             self.book.add([Offer(oldest.id, host.name, oldest.time, room.amounts, room.ports, room.gpus)], now)
 
-    def take(self, name: str, shapes: Sequence[Shape]) -> list[Room | None]:
+    def take(self, name: str, launches: Sequence[Launch]) -> list[Allotment | None]:
         """Take room for each in turn, if there is enough. The book is gone through once for them all."""
         if (held := self.book.hosts.get(name)) is None:
-            return [None] * len(shapes)
+            return [None] * len(launches)
         total: dict[str, int] = {}
         granted: list[dict[str, int] | None] = []
-        for shape in shapes:
-            after = {kind: total.get(kind, 0) + amount for kind, amount in shape.requests}
-            fits = all(amount <= held.amounts.get(kind, 0) for kind, amount in after.items())
-            granted.append(dict(shape.requests) if fits else None)
+        host = self.hosts[name]
+        devices = {number: slot.gpu for number, slot in host.slots.items()}
+        # A slot's GPU is on offer if its last run ended just before another joined, which the host then turns away.
+        usable = set(host.record.total.gpus).difference(held.gpus) if devices else ()
+        free = {number: WHOLE_GPU - slot.used if slot.gpu in usable else 0 for number, slot in host.slots.items()}
+        for launch in launches:
+            amounts = dict(launch.template.shape.requests)
+            share, left = amounts.get(GPU_SHARE, 0), free.get(launch.gpu_slot, WHOLE_GPU)
+            if share and launch.gpu_slot not in free:
+                amounts[GPU] = 1
+            after = {kind: total.get(kind, 0) + amount for kind, amount in amounts.items() if kind != GPU_SHARE}
+            fits = share <= left and all(amount <= held.amounts.get(kind, 0) for kind, amount in after.items())
+            fits = fits and (not share or Ability.GPU_SHARES in self._abilities(host))
+            granted.append(amounts if fits else None)
             if fits:
                 total |= after
+                if share:
+                    free[launch.gpu_slot] = left - share
         taken = self.book.take(name, total)
         assert taken is not None
         ports, gpus = iter(taken.ports), iter(taken.gpus)
 
-        def cut(amounts: dict[str, int]) -> Room:
+        def cut(amounts: dict[str, int], slot: int) -> Allotment:
             own_ports = join_ranges((port, port) for port in itertools.islice(ports, amounts.pop(PORTS, 0)))
             own_gpus = tuple(itertools.islice(gpus, amounts.pop(GPU, 0)))
-            return Room(amounts, own_ports, own_gpus)
+            if not (share := amounts.pop(GPU_SHARE, 0)):
+                return Allotment(Room(amounts, own_ports, own_gpus), 0, joins=False)
+            if own_gpus:
+                (devices[slot],) = own_gpus
+            return Allotment(Room(amounts, own_ports, (devices[slot],)), share, joins=not own_gpus)
 
-        return [None if amounts is None else cut(amounts) for amounts in granted]
+        return [None if each is None else cut(each, run.gpu_slot) for each, run in zip(granted, launches, strict=True)]
 
     def reject(self, offers: Sequence[Offer]) -> None:
         """Take offers that the book has just let go of."""
@@ -186,10 +228,13 @@ class HostRegistry:
             host.name,
             total if trouble else capacity,  # A trouble passes, and what could ever run here goes by the whole machine.
             host.record.attributes,
-            abilities=host.record.abilities - self._barred,
+            abilities=self._abilities(host),
             users=host.record.users,
             trouble=trouble,
         )
+
+    def _abilities(self, host: Host) -> frozenset[Ability]:
+        return host.record.abilities - self._barred
 
     def _add(self, record: HostRecord) -> Host:
         host = self.hosts[record.name] = self.by_tag[tag_of(record.name)] = Host(record)

@@ -7,7 +7,7 @@ import msgspec
 from berth_api.v1 import offers_pb2 as pb
 from berth_core.errors import InputError
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT
-from berth_core.model import GPU
+from berth_core.model import GPU, GPU_SHARE
 from berth_core.offers.offer_book import PORTS
 from berth_core.offers.port_ranges import MAX_PORT, PortRanges, count_ports, join_ranges, split_ranges
 from berth_core.syntax.labels import check_label_key
@@ -63,7 +63,7 @@ def read_room(message: pb.Resources) -> Room:
     if len(message.amounts) > _MAX_KINDS or len(message.gpu_ids) > _MAX_GPUS:
         raise InputError(f"a host may have up to {_MAX_KINDS} kinds of resource and {_MAX_GPUS} GPUs; offer fewer")
     for name, amount in message.amounts.items():
-        if check_label_key(name) in (PORTS, GPU):
+        if check_label_key(name) in (PORTS, GPU, GPU_SHARE):
             raise InputError(f"{name} is not an amount; offer ports as ranges, and GPUs by id")
         if not 0 <= amount <= MAX_COLUMN_AMOUNT:
             raise InputError(f"{amount} is no amount of {name}; give a whole number from 0 to 2**52")

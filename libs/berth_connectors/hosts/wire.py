@@ -40,6 +40,7 @@ def read_hello(hello: pb.HostHello) -> HostRecord:
     able = {Ability.PROCESSES: hello.runs_processes, Ability.CONTAINERS: hello.runs_containers}
     able[Ability.FILES] = hello.carries_files
     able[Ability.INTERACTIVE] = hello.takes_execs
+    able[Ability.GPU_SHARES] = hello.shares_gpus
     return HostRecord(
         name=name,
         store_id=hello.store_id,

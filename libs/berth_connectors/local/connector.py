@@ -12,14 +12,15 @@ from berth_connectors.exec.session import Session
 from berth_connectors.files.carrier import StoreAccess
 from berth_connectors.files.muster import Muster
 from berth_connectors.gangs import GANG_PORTS
-from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_connectors.held_gpus import gpu_uses, has_room, in_slot
+from berth_connectors.interface import ClusterEvents, Connector, FoundRun, GpuUse, Launch, Refusal, RefusalKind
 from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.machine import inspect_machine
 from berth_connectors.local.ports import LOOPBACK, free_ports
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError
-from berth_core.model import GPU, PORTS, Ability, LiveUse, Phase, RunStatus, Shape
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, PORTS, Ability, LiveUse, Phase, RunStatus, Shape
 from berth_runtime.config.schema import LocalCluster
 
 FORMAT_VERSION = 2
@@ -31,10 +32,12 @@ class _Note(msgspec.Struct):
     gpu_ids: list[str]
     gang_port: int | None = None
     ports: list[int] = []
+    gpu_share: int = 0
+    gpu_slot: int = NO_SLOT
 
 
 class LocalConnector(Connector):
-    abilities = frozenset({Ability.PROCESSES, Ability.FILES})
+    abilities = frozenset({Ability.PROCESSES, Ability.FILES, Ability.GPU_SHARES})
 
     def __init__(self, cluster: LocalCluster, state_dir: Path) -> None:
         # A cluster's folder is clusters/NAME in the state folder, which holds the tokens and the ledger.
@@ -59,7 +62,7 @@ class LocalConnector(Connector):
             note = msgspec.json.decode(command.note, type=_Note)
             if status.phase < Phase.ENDED:
                 self._holdings[uid] = note
-            found.append(FoundRun(uid, note.job_id, self._node.name, note.shape, status))
+            found.append(FoundRun(uid, note.job_id, self._node.name, note.shape, status, note.gpu_slot))
         events.nodes_changed([self._node])
         events.runs_found(found)
 
@@ -100,6 +103,9 @@ class LocalConnector(Connector):
         uses = self._runner.meter.live()
         return {uid: uses[uid] for uid in uids if uid in uses}
 
+    def gpus_of(self, node: str) -> Sequence[GpuUse]:
+        return gpu_uses(self._gpu_ids, self._holdings.values())
+
     def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
         return self._runner.read_log(uid, offset, follow)
 
@@ -129,16 +135,28 @@ class LocalConnector(Connector):
                 ports[gang_id] = port
         return ports
 
-    def _prepare(self, launch: Launch, gang_ports: dict[int, int]) -> Command | Refusal:
-        """Build the command, and take the run's GPUs and ports."""
-        shape = launch.template.shape
-        wanted = dict(shape.requests).get(GPU, 0)
+    def _choose_gpus(self, wanted: int, share: int, slot: int) -> list[str] | Refusal:
+        if share and (sharers := in_slot(self._holdings.values(), slot)):
+            (gpu,) = sharers[0].gpu_ids
+            if gpu in self._gpu_ids and has_room(sharers, share):
+                return [gpu]
+            return Refusal(RefusalKind.CONFLICT, f"GPU {gpu} has no room for the share")
+        wanted = 1 if share else wanted
         taken = {gpu for note in self._holdings.values() for gpu in note.gpu_ids} if wanted else ()
         gpu_ids = [gpu for gpu in self._gpu_ids if gpu not in taken][:wanted]
         if len(gpu_ids) < wanted:
             return Refusal(RefusalKind.CONFLICT, f"{wanted} GPUs were asked for, and {len(gpu_ids)} are free")
+        return gpu_ids
+
+    def _prepare(self, launch: Launch, gang_ports: dict[int, int]) -> Command | Refusal:
+        """Build the command, and take the run's GPUs and ports."""
+        shape = launch.template.shape
+        requests = dict(shape.requests)
+        share = requests.get(GPU_SHARE, 0)
+        if isinstance(gpu_ids := self._choose_gpus(requests.get(GPU, 0), share, launch.gpu_slot), Refusal):
+            return gpu_ids
         named = {port.port for port in shape.rules.host_ports}
-        port_count = dict(shape.requests).get(PORTS, 0)
+        port_count = requests.get(PORTS, 0)
         promised = named.union(self._promised_ports(), gang_ports.values()) if port_count else named
         ports = free_ports(self._cluster.port_range, port_count, promised)
         if len(ports) < port_count:
@@ -149,10 +167,10 @@ class LocalConnector(Connector):
         if launch.gang and (port := gang_ports.get(launch.gang.gang_id)) is None:
             return Refusal(RefusalKind.BUSY, f"no port from {GANG_PORTS[0]} to {GANG_PORTS[-1]} is free for rank 0")
         try:
-            command = self._launcher.command(launch, Grant(gpu_ids, ports, (LOOPBACK, port) if port else None))
+            command = self._launcher.command(launch, Grant(gpu_ids, ports, (LOOPBACK, port) if port else None, share))
         except InputError as error:
             return Refusal(RefusalKind.REJECTED, str(error))
-        note = self._holdings[launch.key] = _Note(launch.job_id, shape, gpu_ids, port, ports)
+        note = self._holdings[launch.key] = _Note(launch.job_id, shape, gpu_ids, port, ports, share, launch.gpu_slot)
         return msgspec.structs.replace(command, note=msgspec.json.encode(note).decode())
 
     def _unstarted_in_gang(self, uid: str) -> set[str]:

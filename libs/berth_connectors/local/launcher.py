@@ -13,7 +13,7 @@ from berth_connectors.files.carrier import CHECKPOINT, WORK, Cargo
 from berth_connectors.files.keeper import RunFiles
 from berth_connectors.files.transfer import CHECKPOINT_VARIABLE
 from berth_connectors.gangs import gang_environment
-from berth_connectors.interface import INDEX_VARIABLE, Launch
+from berth_connectors.interface import INDEX_VARIABLE, SHARE_VARIABLE, Launch
 from berth_connectors.local.accounts import EVERYONE_ELSE, Account, find_accounts, open_work_root, require_private
 from berth_connectors.local.cgroups import Cgroups
 from berth_connectors.local.engines import find_engine
@@ -22,7 +22,7 @@ from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, re
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
 from berth_core.jobspec.files import files_of
-from berth_core.model import Ability
+from berth_core.model import WHOLE_GPU, Ability
 from berth_runtime.config.runner import RunnerSettings
 
 _IN_CONTAINER = "/berth"
@@ -35,6 +35,7 @@ class Grant(NamedTuple):
     gpu_ids: Sequence[str] = ()
     ports: Sequence[int] = ()
     gang_address: tuple[str, int] | None = None  # Where rank 0 listens. Needed for a member of a gang.
+    gpu_share: int = 0  # In thousandths, if it has only a part of its GPU.
 
 
 class Launcher:
@@ -61,7 +62,7 @@ class Launcher:
             _log.log(level, "processes get no %s limit, since no cgroup here allows one", " or ".join(sorted(missing)))
         self._engine = find_engine(settings.container_engine, self._cgroups.is_version_1)
         self.abilities = frozenset({Ability.PROCESSES, Ability.CONTAINERS} if self._engine else {Ability.PROCESSES})
-        self.abilities |= {Ability.FILES}
+        self.abilities |= {Ability.FILES, Ability.GPU_SHARES}
         # Whose jobs may run here. None means everybody's. It goes in `Node.users`, and works
         # only if the connector has Ability.USER_ACCOUNTS.
         self.users = None if not self._accounts or EVERYONE_ELSE in self._accounts else frozenset(self._accounts)
@@ -87,7 +88,9 @@ class Launcher:
             task = task._replace(workdir=cargo.files.work_seen_at)
         argv = [*task.command, *task.args]
         command = Command(argv, task.env, task.workdir, task.time_limit, task.grace_seconds, cargo=cargo)
-        command = replace(command, gpu_ids=list(grant.gpu_ids), memory_limit=task.limits.memory_bytes)
+        command = replace(
+            command, gpu_ids=list(grant.gpu_ids), gpu_share=grant.gpu_share, memory_limit=task.limits.memory_bytes
+        )
         if not task.image and not in_container:
             cgroups = self._cgroups.plan(launch.key, task.limits)
             return replace(command, account=account, work_folder=work_folder, cgroups=cgroups)
@@ -156,4 +159,6 @@ class Launcher:
             visible = map(str, range(len(grant.gpu_ids))) if in_container else grant.gpu_ids
             devices = {VISIBLE_VARIABLE: ",".join(visible), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
             (fixed if grant.gpu_ids else defaults).update(devices)
+        if grant.gpu_share:
+            fixed[SHARE_VARIABLE] = f"{grant.gpu_share / WHOLE_GPU:g}"
         return defaults, fixed

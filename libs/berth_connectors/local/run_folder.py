@@ -43,6 +43,7 @@ class Command(msgspec.Struct, frozen=True):
     cgroups: list[Cgroup] = []
     container: Container | None = None  # Runs in place of `argv`.
     gpu_ids: list[str] = []
+    gpu_share: int = 0  # In thousandths, if it has only a part of its GPU.
     memory_limit: int = 0
     cargo: Cargo | None = None  # For a job with files.
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.connector_contract import ConnectorContract, ProcessContract
+from tests.support.connector_contract import ConnectorContract, ProcessContract, SharedGpuContract
 from tests.support.connector_drivers import LocalDriver, SimulatedDriver
 
 
@@ -10,7 +10,7 @@ class TestSimulated(ConnectorContract):
         return SimulatedDriver(tmp_path)
 
 
-class TestLocal(ProcessContract):
+class TestLocal(ProcessContract, SharedGpuContract):
     @pytest.fixture
     def driver(self, tmp_path):
         return LocalDriver(tmp_path)

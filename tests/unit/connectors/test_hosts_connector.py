@@ -19,7 +19,7 @@ from berth_core.model import GPU, PORTS, EndReason, Phase, Shape
 from berth_core.offers.port_ranges import join_ranges, lowest_ports
 from berth_runtime.rpc.channel_options import CLIENT_OPTIONS
 from tests.faults.relay import Relay
-from tests.support.connector_contract import ProcessContract, until, with_open_driver
+from tests.support.connector_contract import ProcessContract, SharedGpuContract, until, with_open_driver
 from tests.support.hosts_driver import HostsDriver
 from tests.support.users import bearer
 
@@ -29,7 +29,7 @@ def driver(tmp_path):
     return HostsDriver(tmp_path)
 
 
-class TestHosts(ProcessContract):
+class TestHosts(ProcessContract, SharedGpuContract):
     pass
 
 
