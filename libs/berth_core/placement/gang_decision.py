@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.framework.fit import request_matrix
+from berth_core.framework.gpu_shares import settle
 from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Floats, Ints
 from berth_core.placement.cluster_load import total_requests
@@ -86,10 +87,10 @@ class _Cluster:
         members, times = np.array(gang.members, dtype=np.int64), start_times(sample.lending)
         requests, free = (
             request_matrix(gang.shapes, sample.resources, times)[0],
-            room_rows(sample.free, sample.lending, times),
+            settle(sample.resources, room_rows(sample.free, sample.lending, times)),
         )
         self._scored_requests = requests[: len(sample.resources)]
-        self._sampled = Space(members, requests, eligible, free, sample.rules, domains)
+        self._sampled = Space(members, requests, eligible, free, sample.rules, domains, sample.resources)
         self._space = replace(self._sampled, free=free.copy())
         charge_assumed(self._space.free, sample.resources, source, times)
 

@@ -1,4 +1,7 @@
-"""Finds a node for every member of a gang at once. Decision and FindRoom share it, so they agree on what fits."""
+"""Finds a node for every member of a gang at once. Decision and FindRoom share it, so they agree on what fits.
+
+Which GPU a share gets depends on the shares before it, so they are always tried in the agent's order, which is by rank.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from berth_core.framework.fit import count_slots, fits
+from berth_core.framework.gpu_shares import fractional_requests, fractional_room, share_rows, take_one
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
 from berth_core.framework.topology_domains import NO_DOMAIN, PREFERENCES, Kind, by_label
 from berth_core.placement.inter_pod_rules import BatchRule
@@ -26,22 +30,28 @@ class Space:
     free: Ints
     rules: Sequence[BatchRule]
     domains: Ints  # Each node's domain, or NO_DOMAIN. The gang stays within one.
+    resources: Sequence[str] = ()  # Of one block of rows. Only shared GPUs need them.
+
+    def sharing(self) -> Mask:
+        """Say which shapes ask for a share of a GPU."""
+        rows = share_rows(self.resources)
+        return self.requests[rows.share] > 0 if rows else np.zeros(len(self.eligible), dtype=bool)
 
     def counts(self) -> Ints:
         return np.bincount(self.members, minlength=len(self.eligible))
 
     def slots(self, columns: Ints | slice, free: Ints) -> Ints:
         """Return how many members of each shape alone these nodes would hold, with this much free."""
-        slots: Ints = count_slots(self.requests, free, len(self.members)) * self.eligible[:, columns]
+        slots: Ints = count_slots(self.requests, free, len(self.members), self.resources) * self.eligible[:, columns]
         return slots
 
     def within(self, columns: Ints) -> "Space":
         rules = [each._replace(rule=replace(each.rule, codes=each.rule.codes[columns])) for each in self.rules]
         eligible, free = self.eligible[:, columns], self.free[:, columns]
-        return Space(self.members, self.requests, eligible, free, rules, self.domains[columns])
+        return Space(self.members, self.requests, eligible, free, rules, self.domains[columns], self.resources)
 
     def taken(self, rows: Ints) -> Ints:
-        """Return what an assignment takes of each node."""
+        """Return what an assignment takes of each node, with all its shares there as one sum."""
         totals = np.zeros_like(self.free)
         for total, amounts in zip(totals, self.requests[:, self.members], strict=True):
             np.add.at(total, rows, amounts)
@@ -67,9 +77,9 @@ def assignments(space: Space, scorer: Scorer) -> Iterator[Ints]:
         columns = usable[space.domains[usable] == domain]
         part = space.within(columns)
         rows = _by_score(part, columns, scorer)
-        if rows is None:
+        if rows is None or _is_out_of_turn(part, rows):
             rows = _by_search(part, steps_back)
-        if rows is not None:
+        if rows is not None and not _is_out_of_turn(part, rows):
             yield columns[rows]
 
 
@@ -78,9 +88,12 @@ def is_valid_assignment(space: Space, rows: Ints) -> bool:
     domains = space.domains[rows]
     if domains[0] == NO_DOMAIN or (domains != domains[0]).any() or not space.eligible[space.members, rows].all():
         return False
-    if not fits(space.taken(rows), space.free).all():
+    if space.sharing().any():
+        columns, rows = np.unique(rows, return_inverse=True)
+        space = space.within(columns)
+    elif not fits(space.taken(rows), space.free).all():
         return False
-    if not space.rules:
+    elif not space.rules:
         return True
     # A rule between members may let one in only after another.
     packing, waiting = _Packing(space), list(zip(space.members.tolist(), rows.tolist(), strict=True))
@@ -88,13 +101,18 @@ def is_valid_assignment(space: Space, rows: Ints) -> bool:
         left = []
         for shape, row in waiting:
             if packing.open_to(shape)[row]:
-                packing.move(shape, row, 1)
+                packing.put(shape, row)
             else:
                 left.append((shape, row))
         if len(left) == len(waiting):
             return False
         waiting = left
     return True
+
+
+def _is_out_of_turn(space: Space, rows: Ints) -> bool:
+    """A rule between members can make the agent take shares in another order, in which they may not fit."""
+    return bool(space.rules and space.sharing().any()) and not is_valid_assignment(space, rows)
 
 
 def _promising_domains(space: Space, scores: Floats) -> list[int]:
@@ -120,6 +138,7 @@ class _Packing:
         self.slots = space.slots(slice(None), self.free)
         self.waiting = space.counts()
         self.rules = [each._replace(rule=replace(each.rule, counts=each.rule.counts.copy())) for each in space.rules]
+        self._before: list[Ints] = []  # The room that each member found on its node.
 
     def order(self) -> list[int]:
         """Return the ranks, the hardest to place first. Members that must be near others come after those."""
@@ -127,8 +146,10 @@ class _Packing:
         for rule, binds, counted in self.rules:
             if rule.kind is Kind.TOGETHER and not set(binds) <= set(counted):
                 follows[binds] = True
-        members = self._space.members
-        ranks: list[int] = np.lexsort((members, self.slots.sum(axis=1)[members], follows[members])).tolist()
+        members, ease, kinds = self._space.members, self.slots.sum(axis=1), np.arange(len(follows))
+        if (sharing := self._space.sharing()).any():
+            ease[sharing], kinds[sharing] = ease[sharing].min(), len(kinds)
+        ranks: list[int] = np.lexsort((kinds[members], ease[members], follows[members])).tolist()
         return ranks
 
     def open_to(self, shape: int) -> Mask:
@@ -138,9 +159,17 @@ class _Packing:
                 nodes &= rule.allowed()
         return nodes
 
-    def move(self, shape: int, row: int, sign: int) -> None:
-        """Put a member on a node, or with -1 take it off again."""
-        self.free[:, row] -= sign * self._space.requests[:, shape]
+    def put(self, shape: int, row: int) -> None:
+        self._before.append(self.free[:, row].copy())
+        take_one(self._space.resources, self.free[:, row], self._space.requests[:, shape])
+        self._count(shape, row, 1)
+
+    def take_back(self, shape: int, row: int) -> None:
+        """Undo the latest `put`."""
+        self.free[:, row] = self._before.pop()
+        self._count(shape, row, -1)
+
+    def _count(self, shape: int, row: int, sign: int) -> None:
         self.waiting[shape] -= sign
         column = slice(row, row + 1)
         self.slots[:, column] = self._space.slots(column, self.free[:, column])
@@ -151,8 +180,13 @@ class _Packing:
     def is_infeasible(self) -> bool:
         if (self.slots.sum(axis=1) < self.waiting).any():
             return True
-        room = np.maximum(self.free[:, self.slots[self.waiting > 0].any(axis=0)], 0).sum(axis=1, dtype=float)
-        return bool((self._space.requests.astype(float) @ self.waiting > room * (1 + 1e-9)).any())
+        resources, asked = self._space.resources, self._space.requests
+        room = np.maximum(self.free[:, self.slots[self.waiting > 0].any(axis=0)], 0)
+        if share_rows(resources):
+            needed, left = fractional_requests(resources, asked), fractional_room(resources, room)
+        else:
+            needed, left = asked.astype(float), room.astype(float)
+        return bool((needed @ self.waiting > left.sum(axis=1) * (1 + 1e-9)).any())
 
 
 def _by_score(space: Space, columns: Ints, scorer: Scorer) -> Ints | None:
@@ -171,7 +205,7 @@ def _by_score(space: Space, columns: Ints, scorer: Scorer) -> Ints | None:
         row = rows[rank] = int(candidates.argmax())
         if candidates[row] == -np.inf:
             return None
-        packing.move(shape, row, 1)
+        packing.put(shape, row)
         if packing.slots[:, row].any():
             scores[:, row] = scorer(columns[row : row + 1], packing.free[:, row : row + 1])[:, 0]
     return rows
@@ -197,14 +231,14 @@ def _by_search(space: Space, steps_back: Iterator[int]) -> Ints | None:
                 untried[depth][: chosen[-1]] = False  # Equal members in another order are the same assignment.
         row = int(untried[depth].argmax())
         if untried[depth][row]:
-            packing.move(shape, row, 1)
+            packing.put(shape, row)
             chosen.append(row)
             continue
         if not chosen or next(steps_back, None) is None:
             return None
         untried.pop()
         row = chosen.pop()
-        packing.move(shapes[depth - 1], row, -1)
+        packing.take_back(shapes[depth - 1], row)
         alike = (packing.free == packing.free[:, [row]]).all(axis=0) & (traits == traits[:, [row]]).all(axis=0)
         untried[-1] &= ~alike
     rows = np.empty_like(space.members)
