@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from berth_agent.admission import Admission
 from berth_api.v1.attempt_pb2 import ClusterSummary
+from berth_core.framework.gpu_shares import real_resources, share_rows
 from berth_core.framework.node_table import Catalog, Ints, Nodes
-from berth_core.model import PODS, Shape
+from berth_core.model import GPU, GPU_SHARE, PODS, WHOLE_GPU, Shape
 from berth_core.placement.cluster_load import Load, total_requests
 from berth_core.scale_up.capacity import growth, stated_capacity
 from berth_runtime.config.capacity import CapacitySettings
@@ -30,7 +31,8 @@ class ClusterCapacity:
         cluster.total_capacity.update(self._capacity)
         cluster.used.update(used)
         cluster.allocatable.update(self._allocatable(used))
-        cluster.largest_room.update(zip(nodes.resources, nodes.free.max(axis=1, initial=0).tolist(), strict=True))
+        shown = nodes.resources[: rows.share + 1] if (rows := share_rows(nodes.resources)) else nodes.resources
+        cluster.largest_room.update(zip(shown, nodes.free[: len(shown)].max(axis=1, initial=0).tolist(), strict=True))
         for machine in self._machines:
             summary.growth.add(capacity=machine)
 
@@ -44,7 +46,10 @@ class ClusterCapacity:
         return Load(nodes.cluster, self._allocatable(_used(nodes, unbound)), instances, self._capped)
 
     def _allocatable(self, used: Mapping[str, int]) -> dict[str, int]:
-        return {name: max(amount - used.get(name, 0), 0) for name, amount in self._capacity.items()}
+        left = {name: max(amount - used.get(name, 0), 0) for name, amount in self._capacity.items()}
+        if shared := used.get(GPU_SHARE):
+            left[GPU], left[GPU_SHARE] = divmod(max(WHOLE_GPU * left.get(GPU, 0) - shared, 0), WHOLE_GPU)
+        return left
 
     def _follow(self, nodes: Nodes) -> None:
         if nodes.catalog is self._catalog:
@@ -70,8 +75,11 @@ def within_capacity(load: Load, admitted: Sequence[Admission], gang_counts: Sequ
 
 
 def _used(nodes: Nodes, unbound: Sequence[Shape]) -> dict[str, int]:
-    """Pods that wait for a new node count too."""
+    """Pods that wait for a new node count too. Shares are summed by themselves, and their devices are not counted."""
     used = _sums(nodes, nodes.capacity - nodes.free)
+    if (rows := share_rows(nodes.resources)) and (taken := WHOLE_GPU - nodes.free[rows.share + 1 :]).any():
+        used[GPU] -= int((taken > 0).sum())
+        used[GPU_SHARE] = int(taken.sum())
     for shape in unbound:
         for name, amount in shape.requests:
             used[name] = min(used.get(name, 0) + amount, 2**62)
@@ -79,5 +87,6 @@ def _used(nodes: Nodes, unbound: Sequence[Shape]) -> dict[str, int]:
 
 
 def _sums(nodes: Nodes, amounts: Ints) -> dict[str, int]:
-    sums = amounts.sum(axis=1, dtype=float).tolist()
-    return {name: min(int(total), 2**62) for name, total in zip(nodes.resources, sums, strict=True)}
+    names = real_resources(nodes.resources)
+    sums = amounts[: len(names)].sum(axis=1, dtype=float).tolist()
+    return {name: min(int(total), 2**62) for name, total in zip(names, sums, strict=True)}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from berth._errors import InvalidRequestError
 from berth_core.errors import InputError
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT
-from berth_core.model import NETWORK, PORTS
+from berth_core.model import GPU_SHARE, NETWORK, PORTS
 from berth_core.syntax.quantities import parse_quantity
 
 Quantity = int | float | str
@@ -27,6 +27,8 @@ def read_amounts(owner: str, quantities: Mapping[str, Quantity]) -> dict[str, in
     amounts = {}
     for name, quantity in quantities.items():
         resource = _CORE_NAMES.get(check_name(f"a resource of {owner}", name), name)
+        if resource == GPU_SHARE:
+            raise invalid(f"{owner} has {name}, but the matcher does not share GPUs; give whole ones, or submit a job")
         try:
             amounts[resource] = parse_quantity(resource, quantity)
         except InputError as error:

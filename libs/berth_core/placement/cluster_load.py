@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from berth_core.model import PODS, Amounts
+from berth_core.model import GPU, GPU_SHARE, PODS, WHOLE_GPU, Amounts
 
 _DEALS_PER_CLUSTER = 4
 
@@ -14,7 +14,10 @@ Rank = tuple[list[float], int, str]  # The lowest goes first.
 
 @dataclass(slots=True)
 class Load:
-    """A cluster as a whole. Slots for pods are a matter for its nodes, and play no part here."""
+    """A cluster as a whole. Slots for pods are a matter for its nodes, and play no part here.
+
+    A share counts as its part of a GPU. What is allocatable beyond whole GPUs is under GPU_SHARE.
+    """
 
     name: str
     allocatable: dict[str, int]
@@ -24,18 +27,32 @@ class Load:
     def lacks(self, requests: Amounts) -> str:
         """Return a resource of which too little is allocatable, or nothing. An exact fit is a fit."""
         for resource, amount in requests:
-            if amount > self.allocatable.get(resource, 0) and resource != PODS:
+            if resource == GPU_SHARE:  # A gang may ask for whole ones too.
+                if amount + WHOLE_GPU * dict(requests).get(GPU, 0) > self._thousandths():
+                    return GPU
+            elif amount > self.allocatable.get(resource, 0) and resource != PODS:
                 return resource
         return ""
 
     def rank(self, requests: Amounts) -> Rank:
-        ratios = sorted(self.allocatable.get(name, 0) / amount for name, amount in requests if name != PODS)
+        ratios = sorted(
+            (self._thousandths() if name == GPU_SHARE else self.allocatable.get(name, 0)) / amount
+            for name, amount in requests
+            if name != PODS
+        )
         return [-ratio for ratio in ratios], self.instances, self.name
 
     def charge(self, requests: Amounts, jobs: int = 1) -> None:
         self.instances += jobs
         for resource, amount in requests:
-            self.allocatable[resource] = self.allocatable.get(resource, 0) - amount * jobs
+            if resource == GPU_SHARE:
+                left = self._thousandths() - amount * jobs
+                self.allocatable[GPU], self.allocatable[GPU_SHARE] = divmod(left, WHOLE_GPU)
+            else:
+                self.allocatable[resource] = self.allocatable.get(resource, 0) - amount * jobs
+
+    def _thousandths(self) -> int:
+        return WHOLE_GPU * self.allocatable.get(GPU, 0) + self.allocatable.get(GPU_SHARE, 0)
 
 
 class Outline(NamedTuple):
@@ -48,7 +65,7 @@ class Outline(NamedTuple):
     def has_room(self, requests: Amounts) -> bool:
         for room in self.rooms:
             for resource, amount in requests:
-                if amount > room.get(resource, 0):
+                if amount > room.get(resource, 0) and not (resource == GPU_SHARE and room.get(GPU, 0) > 0):
                     break
             else:
                 return not self.load.lacks(requests)

@@ -10,7 +10,8 @@ from berth_core.cache.node_cache import NodeCache
 from berth_core.cache.what_if import Load, with_more
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fit_table, fits, request_matrix
 from berth_core.framework.node_table import Catalog, Ints, Nodes
-from berth_core.model import POOL_LABEL, Ability, NodeTerm, Requirement, Shape
+from berth_core.model import GPU, POOL_LABEL, Ability, NodeTerm, Requirement, Shape
+from berth_core.placement.diagnosis import RejectionCount
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import Demand, Sample, SamplingOptions, eligible_nodes, take_sample
 from berth_core.plugins.host_ports import NodePorts
@@ -39,7 +40,8 @@ class UpcomingCapacity:
     ) -> None:
         self.passed_over: set[str | Shape] = set()  # Types of node for all jobs, and all types for these shapes.
         self._cache = cache
-        self._total, self._groups, self._abilities = total, groups, abilities
+        # A share names its device, which a node that is not there yet does not have.
+        self._total, self._groups, self._abilities = total, groups, abilities - {Ability.GPU_SHARES}
         self._stated = stated_capacity(total, groups)
         self._their_checks = Pipeline(filters=[plugin({}) for plugin in _THEIR_FILTERS])
         self._waiting: dict[str, frozenset[str]] = {}  # By key, the real nodes that the pod is barred from.
@@ -145,6 +147,14 @@ class UpcomingCapacity:
         types = self._growth(self._cache.actual(now))
         added = [template_node(each.machine, name) for each in types for name in template_node_names(each, (), 1)]
         return Extension(emptied, added).of(emptied)
+
+    def refusals(self, shape: Shape, now: float) -> list[RejectionCount]:
+        """Count the nodes with GPUs that the cluster could add, if the shape is a share, for which it adds none."""
+        types = self._growth(self._cache.actual(now)) if Ability.GPU_SHARES in shape.rules.needs else []
+        if not (count := sum(each.nodes for each in types if each.machine.capacity.get(GPU))):
+            return []
+        reason = "are yet to be added by an autoscaler, and no cluster grows for a share of a GPU"
+        return [RejectionCount(min(count, 2**20), reason, "Ask for a whole GPU, or have an operator add a node.")]
 
     def _places(self) -> dict[str, str]:
         """Return the template node of each pod that still waits, oldest first."""
