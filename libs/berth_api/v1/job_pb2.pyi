@@ -563,7 +563,9 @@ class JobTemplate(_message.Message):
 
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Kubernetes quantities by resource, such as cpu: "500m", memory: "2Gi" and nvidia.com/gpu: "1"."""
+        """Kubernetes quantities by resource, such as cpu: "500m", memory: "2Gi" and nvidia.com/gpu: "1".
+        A part of one GPU, such as "0.25", is stored as the annotation berth/gpu-share.
+        """
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -868,7 +870,9 @@ class Job(_message.Message):
     """It is queued, and out of the queue until it, or its group, is released."""
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """What it needs of a node: CPU in millicores, and the rest in whole units, such as bytes."""
+        """What it needs of a node: CPU in millicores, and the rest in whole units, such as bytes. A part of one GPU is
+        under "berth/gpu-share", in thousandths.
+        """
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:

@@ -227,7 +227,7 @@ class Excess(_message.Message):
     pool_wide: _builtins.bool
     """It is the pool's, not the user's."""
     resource: _builtins.str
-    """The resource."""
+    """The resource. For GPUs that are not all whole it is berth/gpu-share, and the amounts are thousandths."""
     asked: _builtins.int
     """What the job asks for."""
     used: _builtins.int

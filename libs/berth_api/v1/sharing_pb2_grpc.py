@@ -28,7 +28,8 @@ if _version_not_supported:
 class SharingServiceStub:
     """Pools, shares, quotas and usage. It is served at SubmitService's address, and takes the same metadata.
     Every call is safe to repeat. Amounts in answers are millicores for CPU and whole units for the rest, and the
-    resource "count" is a number of jobs.
+    resource "count" is a number of jobs. Thousandths of a GPU are under "berth/gpu-share", and add to the whole ones
+    under "nvidia.com/gpu".
     """
 
     def __init__(self, channel):
@@ -72,7 +73,8 @@ class SharingServiceStub:
 class SharingServiceServicer:
     """Pools, shares, quotas and usage. It is served at SubmitService's address, and takes the same metadata.
     Every call is safe to repeat. Amounts in answers are millicores for CPU and whole units for the rest, and the
-    resource "count" is a number of jobs.
+    resource "count" is a number of jobs. Thousandths of a GPU are under "berth/gpu-share", and add to the whole ones
+    under "nvidia.com/gpu".
     """
 
     def ListPools(self, request, context):
@@ -161,7 +163,8 @@ def add_SharingServiceServicer_to_server(servicer, server):
 class SharingService:
     """Pools, shares, quotas and usage. It is served at SubmitService's address, and takes the same metadata.
     Every call is safe to repeat. Amounts in answers are millicores for CPU and whole units for the rest, and the
-    resource "count" is a number of jobs.
+    resource "count" is a number of jobs. Thousandths of a GPU are under "berth/gpu-share", and add to the whole ones
+    under "nvidia.com/gpu".
     """
 
     @staticmethod

@@ -29,7 +29,8 @@ GRPC_VERSION: str
 class SharingServiceStub:
     """Pools, shares, quotas and usage. It is served at SubmitService's address, and takes the same metadata.
     Every call is safe to repeat. Amounts in answers are millicores for CPU and whole units for the rest, and the
-    resource "count" is a number of jobs.
+    resource "count" is a number of jobs. Thousandths of a GPU are under "berth/gpu-share", and add to the whole ones
+    under "nvidia.com/gpu".
     """
 
     @_typing.overload
@@ -53,7 +54,8 @@ class SharingServiceStub:
 class SharingServiceAsyncStub(SharingServiceStub):
     """Pools, shares, quotas and usage. It is served at SubmitService's address, and takes the same metadata.
     Every call is safe to repeat. Amounts in answers are millicores for CPU and whole units for the rest, and the
-    resource "count" is a number of jobs.
+    resource "count" is a number of jobs. Thousandths of a GPU are under "berth/gpu-share", and add to the whole ones
+    under "nvidia.com/gpu".
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -73,7 +75,8 @@ class SharingServiceAsyncStub(SharingServiceStub):
 class SharingServiceServicer(metaclass=_abc_1.ABCMeta):
     """Pools, shares, quotas and usage. It is served at SubmitService's address, and takes the same metadata.
     Every call is safe to repeat. Amounts in answers are millicores for CPU and whole units for the rest, and the
-    resource "count" is a number of jobs.
+    resource "count" is a number of jobs. Thousandths of a GPU are under "berth/gpu-share", and add to the whole ones
+    under "nvidia.com/gpu".
     """
 
     @_abc_1.abstractmethod

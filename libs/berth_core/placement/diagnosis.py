@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from berth_core.framework.gpu_shares import remainders
 from berth_core.framework.interface import Rejection
 from berth_core.framework.node_table import Mask, Nodes
-from berth_core.model import Shape
+from berth_core.model import GPU_SHARE, Shape
 from berth_core.placement.holds import KEPT_FOR
-from berth_core.plugins.resources_fit import resource_noun
+from berth_core.plugins.pool_and_abilities import NO_GPU_SHARES
+from berth_core.plugins.resources_fit import IN_PARTS, resource_noun
 from berth_core.syntax.quantities import format_amount
 
 _SINGULAR = {"have": "has", "are": "is", "do": "does", "were": "was"}
@@ -54,10 +56,13 @@ def diagnose(rejections: Iterable[Rejection], nodes: Nodes, among: Mask | None =
         if rejection.resource in nodes.resources:
             resource = nodes.resources.index(rejection.resource)
             free = np.maximum(nodes.free[resource, rows], 0)
+            in_all = sum(free.tolist())
+            if rejection.resource == GPU_SHARE:  # Its row has only the emptiest device.
+                in_all = int(remainders(nodes.resources, nodes.free)[:, rows[free > 0]].sum())
             found = found._replace(
                 most_free=int(free.max()),
                 most_free_node=nodes.catalog.nodes[rows[free.argmax()]].name,
-                total_free=min(sum(free.tolist()), 2**62),
+                total_free=min(in_all, 2**62),
                 largest=int(nodes.capacity[resource, rows].max()),
             )
         counts.append(found)
@@ -99,7 +104,12 @@ def remedy(shape: Shape, counts: Sequence[RejectionCount]) -> str:
         if each.largest >= requests[each.resource]:
             wait = f"It starts when one node has {_amount(each.resource, requests[each.resource])} free."
             less = f", ask for at most {_amount(each.resource, each.most_free)}" if each.most_free else ""
+            if each.reason == IN_PARTS:
+                wait += " A GPU that jobs share is free only once they have all ended."
+                less = less or ", ask for a part of one, such as --gpu 0.25"
             return f"{wait} Wait for other jobs to end{less}, or add nodes."
+    if GPU_SHARE in requests and (unshared := [each.remedy for each in counts if each.reason == NO_GPU_SHARES]):
+        return unshared[0]
     if short:
         best = max(short, key=lambda each: each.largest)
         asked = f"It asks for {_amount(best.resource, requests[best.resource])} on one node"
@@ -112,6 +122,8 @@ def remedy(shape: Shape, counts: Sequence[RejectionCount]) -> str:
 
 
 def _amount(resource: str, amount: int) -> str:
+    if resource == GPU_SHARE:
+        return f"{format_amount(resource, amount)} of one GPU"
     noun = resource_noun(resource)
     if amount == 1 and noun != resource:
         noun = noun.removesuffix("s")
@@ -122,7 +134,8 @@ def _describe(each: RejectionCount) -> str:
     text = counted(f"{each.nodes:,}", each.reason, each.nodes == 1)
     if not each.most_free:
         return text
-    most = f"most free: {format_amount(each.resource, each.most_free)}, on {each.most_free_node}"
+    where = " on one GPU" if each.resource == GPU_SHARE else ""
+    most = f"most free{where}: {format_amount(each.resource, each.most_free)}, on {each.most_free_node}"
     if each.total_free > each.most_free:
         most += f"; {format_amount(each.resource, each.total_free)} free in all"
     return f"{text} ({most})"

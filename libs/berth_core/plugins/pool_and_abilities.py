@@ -6,6 +6,7 @@ from berth_core.framework.interface import Filter, Rejection
 from berth_core.framework.node_table import Nodes
 from berth_core.model import POOL_LABEL, Ability, Shape
 
+NO_GPU_SHARES = "do not share GPUs"
 _LACKS = {
     Ability.PROCESSES: ("do not run plain processes", "Give the job an image, or add a cluster that runs processes."),
     Ability.CONTAINERS: ("do not run containers", "Remove the job's image, or add a cluster that runs containers."),
@@ -24,6 +25,11 @@ _LACKS = {
     Ability.INTERACTIVE: (
         "do not run interactive jobs",
         "Upgrade their workers and agent, or ask the operator to set allowExec on their cluster.",
+    ),
+    Ability.GPU_SHARES: (
+        NO_GPU_SHARES,
+        "Ask for a whole GPU, or ask the operator to set gpuShareNamespace on a Kubernetes cluster, "
+        "or to upgrade an older agent and its workers.",
     ),
     Ability.UNKNOWN_FIELDS: (
         "do not take fields that Berth does not know",

@@ -5,13 +5,16 @@ import numpy as np
 
 from berth_core.errors import InputError
 from berth_core.framework.fit import fits
+from berth_core.framework.gpu_shares import remainders
 from berth_core.framework.interface import Filter, Rejection, RoomScore
 from berth_core.framework.node_table import Floats, Ints, Nodes
-from berth_core.model import CPU, GPU, MEMORY, PODS, Shape
+from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, PODS, Shape
 
 _COMMON = (CPU, MEMORY, PODS)
 # What a resource is called, and whether it is counted or measured.
 _WORDS = {CPU: ("CPU", "little"), MEMORY: ("memory", "little"), PODS: ("pod slots", "few"), GPU: ("GPUs", "few")}
+_WORDS[GPU_SHARE] = ("GPU", "little of any one")
+IN_PARTS = "have too few whole GPUs free, and only parts of shared ones"
 # Floats can make an exact 29% into 28.999999999999996, which must not round down.
 _ROUNDING_SLACK = 1e-12
 
@@ -43,6 +46,10 @@ class ResourcesFit(Filter, RoomScore):
             short = ~fits(np.array([[amount]]), nodes.free[row : row + 1])
             lacking = nodes.capacity[row] == 0
             yield Rejection(short & lacking, f"have no {noun}", resource=resource)
+            if resource == GPU and GPU_SHARE in nodes.resources:
+                in_parts = remainders(nodes.resources, nodes.free).any(axis=0)
+                yield Rejection(short & in_parts, IN_PARTS, resource=resource)
+                short &= ~in_parts
             yield Rejection(short & ~lacking, f"have too {too} {noun} free", resource=resource)
 
     def score_room(self, resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints) -> Floats:

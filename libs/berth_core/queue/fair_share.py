@@ -10,7 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from berth_core.queue.limits import COUNT, RANKED_RESOURCES, Excess, Limit, Limits
+from berth_core.model import GPU, GPU_SHARE, WHOLE_GPU
+from berth_core.queue.limits import COUNT, RANKED_RESOURCES, Excess, Limit, Limits, amount_of, bounds_of
 from berth_core.queue.past_usage import NO_PAST, Means, in_mean_jobs, past_dru
 from berth_core.queue.prefix_sums import PrefixSums
 
@@ -119,7 +120,7 @@ class Ranking(Generic[C]):
         self.policy = policy
         shared = {name for share in policy.shares.records.values() for name in share}
         ranked = [COUNT, *(name for name in RANKED_RESOURCES[policy.dru_mode] if name in shared)]
-        capped = sorted({COUNT, *(name for quota in policy.quotas.records.values() for name in quota)})
+        capped = sorted({COUNT, *(name for quota in policy.quotas.records.values() for name in bounds_of(quota))})
         if (ranked, capped) != (list(self._ranked), list(self._capped)):
             self._ranked = {name: index * _BITS for index, name in enumerate(ranked)}
             self._capped = {name: index * _BITS for index, name in enumerate(capped, len(ranked))}
@@ -133,7 +134,7 @@ class Ranking(Generic[C]):
             account.share, account.quota, account.past = self._terms(account.user)
 
     def weigh(self, amounts: Mapping[str, int]) -> int:
-        return sum(amounts.get(name, 0) << at for part in (self._ranked, self._capped) for name, at in part.items())
+        return sum(amount_of(amounts, name) << at for part in (self._ranked, self._capped) for name, at in part.items())
 
     def reweigh(self, accounts: Iterable[Account]) -> None:
         for account in accounts:
@@ -283,7 +284,7 @@ class Ranking(Generic[C]):
 
 
 def _bounds(limit: Limit, shifts: Mapping[str, int]) -> _Bounds:
-    return [_Bound(name, shifts[name], most) for name, most in limit.items() if name in shifts]
+    return [_Bound(name, shifts[name], most) for name, most in bounds_of(limit).items() if name in shifts]
 
 
 def _over(bounds: _Bounds, weight: int) -> bool:
@@ -295,6 +296,10 @@ def _excess(bounds: _Bounds, asked: int, used: int, ahead: int, *, pool_wide: bo
     for bound in bounds:
         shift = bound.shift
         if total >> shift & _FIELD > bound.limit:
-            amounts = asked >> shift & _FIELD, used >> shift & _FIELD, ahead >> shift & _FIELD
-            return Excess(pool_wide, bound.resource, *amounts, bound.limit)
+            amounts = asked >> shift & _FIELD, used >> shift & _FIELD, ahead >> shift & _FIELD, bound.limit
+            if bound.resource != GPU:
+                return Excess(pool_wide, bound.resource, *amounts)
+            if any(each % WHOLE_GPU for each in amounts):
+                return Excess(pool_wide, GPU_SHARE, *amounts)
+            return Excess(pool_wide, GPU, *(each // WHOLE_GPU for each in amounts))
     return None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
-from berth_core.model import CPU, GPU, MEMORY, PODS
+from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, PODS, WHOLE_GPU
 from berth_core.queue.limits import COUNT
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.quantities import is_bytes, parse_thousandths, to_amount
@@ -17,6 +17,8 @@ _MAX_RESOURCES = 100
 def read_resource(name: str) -> str:
     if name.lower() in _NAMES:
         return _NAMES[name.lower()]
+    if name.startswith("berth/gpu"):
+        raise InputError(f"{describe(name)} has no limit of its own; a part of a GPU counts as that part of gpu")
     if "/" in name or name.startswith("hugepages-"):
         return check_label_key(name)
     meant = _NEAR_NAMES.get(name.lower()) or nearest(name, _NAMES)
@@ -36,6 +38,9 @@ def read_amounts(quantities: Mapping[str, str]) -> dict[str, int]:
             thousandths = parse_thousandths(resource, quantity)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
+        if resource == GPU and (part := thousandths % WHOLE_GPU):
+            amounts[GPU], amounts[GPU_SHARE] = thousandths // WHOLE_GPU, part
+            continue
         if thousandths % 1000 and resource != CPU and not is_bytes(resource):
             raise InputError(f"{name}: {describe(quantity)} is a fraction; write a whole number")
         amounts[resource] = to_amount(resource, thousandths)

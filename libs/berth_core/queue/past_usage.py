@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from berth_core.queue.limits import COUNT, RANKED_RESOURCES
+from berth_core.model import GPU_SHARE
+from berth_core.queue.limits import COUNT, RANKED_RESOURCES, amount_of
 
-_KEPT = (COUNT, *(name for names in RANKED_RESOURCES.values() for name in names))  # So that druMode may change.
+# Those of every mode, so that druMode may change.
+_KEPT = (COUNT, GPU_SHARE, *(name for names in RANKED_RESOURCES.values() for name in names))
 _NEGLIGIBLE_JOBS = 1e-9
 
 Means = Mapping[str, Mapping[str, float]]  # By user and by resource.
@@ -55,7 +57,8 @@ class PastUsage:
 
 
 def past_dru(mean: Mapping[str, float], share: Mapping[str, int], mode: str) -> float:
-    return max((mean.get(name, 0) / share[name] for name in RANKED_RESOURCES[mode] if name in share), default=0.0)
+    ratios = (amount_of(mean, name) / amount_of(share, name) for name in RANKED_RESOURCES[mode] if name in share)
+    return max(ratios, default=0.0)
 
 
 def in_mean_jobs(means: Means, mode: str) -> dict[str, float]:
@@ -63,8 +66,9 @@ def in_mean_jobs(means: Means, mode: str) -> dict[str, float]:
 
     This needs no share, and one large job weighs as much as many small ones.
     """
-    totals = {name: sum(mean.get(name, 0) for mean in means.values()) for name in (COUNT, *RANKED_RESOURCES[mode])}
+    totals = {name: sum(amount_of(mean, name) for mean in means.values()) for name in (COUNT, *RANKED_RESOURCES[mode])}
     names = [name for name in RANKED_RESOURCES[mode] if totals[name]] or [COUNT]
     return {
-        user: totals[COUNT] * max(mean.get(name, 0) / totals[name] for name in names) for user, mean in means.items()
+        user: totals[COUNT] * max(amount_of(mean, name) / totals[name] for name in names)
+        for user, mean in means.items()
     }

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from berth_core.model import GPU, GPU_SHARE
 from berth_core.queue.fair_share import Policy
-from berth_core.queue.limits import RANKED_RESOURCES, WHOLE_POOL, dominant_share, exceeded
+from berth_core.queue.limits import RANKED_RESOURCES, WHOLE_POOL, amount_of, dominant_share, exceeded
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -124,6 +125,8 @@ class Round:
         self._sums = np.zeros_like(self._amounts)  # Of each unit and those of its user before it.
         self._drus = np.zeros(len(self.units))
         capped = {name for quota in policy.quotas.records.values() for name in quota}
+        if GPU in capped:
+            capped.add(GPU_SHARE)
         for user, numbers in by_user.items():
             self._ranked[user] = np.array(sorted(numbers, key=self._sort_key), dtype=np.int64)
             self._add_up(user)
@@ -191,7 +194,7 @@ class Round:
                     for each in others
                     if each.unit.id not in ids
                     and owner in (each.unit.user, WHOLE_POOL)
-                    and each.unit.amounts.get(resource)
+                    and amount_of(each.unit.amounts, resource)
                 )
                 if (victim := next(helpful, None)) is None:
                     return None
@@ -262,7 +265,7 @@ class Round:
 
     def _columns(self, units: Sequence[JobUnit]) -> Floats:
         """Floats cannot overflow, and their sums are exact up to 8 PiB of memory."""
-        return np.array([[unit.amounts.get(name, 0) for unit in units] for name in self._resources], dtype=float)
+        return np.array([[amount_of(unit.amounts, name) for unit in units] for name in self._resources], dtype=float)
 
     def _sort_key(self, number: int) -> Any:
         return self.units[number].sort_key
@@ -276,7 +279,7 @@ class Round:
         for name, amounts, sums in zip(self._resources, self._amounts, self._sums, strict=True):
             if name in share:
                 sums[numbers] = totals = amounts[numbers].cumsum()
-                np.maximum(drus, totals / share[name], out=drus)
+                np.maximum(drus, totals / amount_of(share, name), out=drus)
         self._drus[numbers] = drus
 
     def _exact(self, user: str, amounts: Mapping[str, int]) -> Fraction:
@@ -284,7 +287,8 @@ class Round:
 
     def _exact_dru(self, number: int) -> Fraction:
         sums = zip(self._resources, self._sums[:, number].tolist(), strict=True)
-        return self._exact(self.units[number].user, {name: int(total) for name, total in sums})
+        amounts = {GPU_SHARE if name == GPU else name: int(total) for name, total in sums}  # The sums are thousandths.
+        return self._exact(self.units[number].user, amounts)
 
 
 def _coded(values: Sequence[str]) -> tuple[list[str], Ints]:

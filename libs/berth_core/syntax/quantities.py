@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 
 from berth_core.error_text import describe
@@ -76,6 +77,14 @@ def format_amount(resource: str, amount: int) -> str:
     units += [(suffix, 10**power) for suffix, power in _POWERS_OF_TEN.items() if power >= 0]
     suffix, size = max((unit for unit in units if amount % unit[1] == 0), key=lambda unit: unit[1])
     return f"{amount // size}{suffix}"
+
+
+def format_amounts(amounts: Mapping[str, int]) -> dict[str, str]:
+    """Return each as a quantity, with whole GPUs and shares as one number of GPUs."""
+    quantities = {name: format_amount(name, amount) for name, amount in amounts.items() if name != GPU_SHARE}
+    if GPU_SHARE in amounts:
+        quantities[GPU] = format_gpus(amounts.get(GPU, 0) * WHOLE_GPU + amounts[GPU_SHARE])
+    return quantities
 
 
 def format_measured(size: int) -> str:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from berth_core.errors import RefusedError
-from berth_core.queue.limits import COUNT, Limit, charge_of, exceeded
-from berth_core.syntax.quantities import format_amount
+from berth_core.queue.limits import COUNT, Limit, amount_of, charge_of, exceeded
+from berth_core.syntax.quantities import format_amounts
 from berth_ledger import idempotency
 from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import inputs, writes
@@ -63,9 +63,9 @@ def _demands(submission: writes.Submission) -> Iterator[tuple[str, Mapping[str, 
 def _require_within(quota: Limit, charge: Mapping[str, int], title: str, arguments: str) -> None:
     if (resource := exceeded(quota, {}, charge)) is None:
         return
-    asked, most = format_amount(resource, charge[resource]), format_amount(resource, quota[resource])
+    asked, most = format_amounts(charge)[resource], format_amounts(quota)[resource]
     what = "a gang" if charge.get(COUNT, 1) > 1 else "a job"
-    first = "Use another pool" if quota[resource] == 0 else "Ask for less"
+    first = "Use another pool" if amount_of(quota, resource) == 0 else "Ask for less"
     raise _refusal(
         "EXCEEDS_QUOTA",
         f"{what} needs {resource}={asked}, and {title} is {resource}={most}, so it could never start. "

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from berth_core.queue.limits import Limit
+from berth_core.model import GPU, GPU_SHARE
+from berth_core.queue.limits import Limit, overlaid
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
 from berth_ledger.sharing import limits, pools, usage
@@ -25,7 +26,7 @@ def merge(transaction: Transaction, change: Change, amounts: Limit) -> bool:
     # A first record that names the default pool takes over from one that names none, and must not lift its limits.
     before = limits.prevailing(found) if change.pool else found.get(NO_POOL)
     kept = {name: origin for name, origin in before.origins.items() if name not in amounts} if before else {}
-    _put(transaction, change, change.pool, {**(before.amounts if before else {}), **amounts}, kept)
+    _put(transaction, change, change.pool, overlaid(before.amounts if before else {}, amounts), kept)
     _settle(transaction, change, pool)
     return not change.pool and pool in found and bool(found[pool].amounts)
 
@@ -35,6 +36,8 @@ def delete(transaction: Transaction, change: Change, resources: Collection[str] 
     pool = change.pool or pools.default(transaction)
     found = limits.records(transaction, change.kind, pool, change.owner)
     current = limits.prevailing(found)
+    if GPU in resources:
+        resources = {*resources, GPU_SHARE}
     # If the record in force goes, one that it overrode must not come to light.
     whole = not resources or (current is not None and current.amounts.keys() <= set(resources))
     changed = False

@@ -94,7 +94,7 @@ class Metrics:
         return {**self._counts, **{(metric, labels): value for metric, labels, value in readings}}
 
 
-def by_resource(metric: Metric, owner: str, amounts: Mapping[str, int]) -> list[Reading]:
+def by_resource(metric: Metric, owner: str, amounts: Mapping[str, float]) -> list[Reading]:
     """In cores, bytes and devices. Other resources are left out, since anybody can invent a name for one."""
     scales = {CPU: 1000, MEMORY: 1, GPU: 1}
     return [Reading(metric, (owner, name), amounts.get(name, 0) / scale) for name, scale in scales.items()]

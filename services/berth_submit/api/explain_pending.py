@@ -8,7 +8,7 @@ from berth_api.v1.cluster_agent_pb2 import ROOM_QUESTION_PREEMPT, FindRoomReques
 from berth_api.v1.sampler_pb2 import Excess, ExplainShapeRequest, GetStandingRequest, Standing
 from berth_api.v1.sampler_pb2_grpc import SamplerServiceStub
 from berth_core.errors import UnavailableError
-from berth_core.model import decode_shape
+from berth_core.model import GPU, GPU_SHARE, decode_shape
 from berth_core.placement import diagnosis
 from berth_core.placement.holds import KEPT_FOR
 from berth_core.plugins.resources_fit import resource_noun
@@ -148,17 +148,18 @@ def _over_quota(row: JobRow, excess: Excess) -> pb.ExplainJobResponse:
     def amount(number: int) -> str:
         return format_amount(excess.resource, number)
 
-    noun = "jobs" if excess.resource == COUNT else resource_noun(excess.resource)
-    noun = noun.removesuffix("s") if excess.asked == 1 and noun != excess.resource else noun
+    resource = GPU if excess.resource == GPU_SHARE else excess.resource
+    noun = "jobs" if resource == COUNT else resource_noun(resource)
+    noun = noun.removesuffix("s") if amount(excess.asked) == "1" and noun != resource else noun
     whose = "the quota" if excess.pool_wide else f"{row.owner}'s quota"
     ahead = f", {amount(excess.ahead)} asked by jobs ahead of it" if excess.ahead else ""
     numbers = f"{amount(excess.asked)} {noun} asked, {amount(excess.used)} used{ahead}, limit {amount(excess.limit)}"
     target = "--whole-pool" if excess.pool_wide else row.owner
-    command = f'"berth quota set {target} --pool {row.pool} {excess.resource}=AMOUNT"'
+    command = f'"berth quota set {target} --pool {row.pool} {resource}=AMOUNT"'
     way = "Cancel it" if excess.asked > excess.limit else "Wait for those jobs to end, cancel some"
     return pb.ExplainJobResponse(
         reason=pb.WAIT_REASON_QUOTA,
-        summary=f'it does not fit {whose} of {excess.resource} in the pool "{row.pool}": {numbers}',
+        summary=f'it does not fit {whose} of {resource} in the pool "{row.pool}": {numbers}',
         remedy=f"{way}, or ask an administrator for {command}.",
     )
 

@@ -9,7 +9,7 @@ from berth_api.v1 import sharing_pb2 as pb
 from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
 from berth_core.queue.limit_parsing import read_amounts, read_resource
-from berth_core.queue.limits import DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit
+from berth_core.queue.limits import DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit, bounds_of
 from berth_core.syntax.quantities import is_bytes
 from berth_ledger import tokens
 from berth_ledger.db.database import Ledger, Transaction
@@ -66,7 +66,7 @@ class SharingServicer:
 
     async def SetLimit(self, request: pb.SetLimitRequest, context: Context) -> pb.SetLimitResponse:
         change, scope, amounts = _change(request), self._scope(request.subject), read_amounts(request.amounts)
-        if change.kind is LimitKind.SHARE and not all(amounts.values()):
+        if change.kind is LimitKind.SHARE and not all(bounds_of(amounts).values()):
             raise InputError('a share must be above 0. To keep a user out, use "berth quota set USER count=0".')
         overridden = await self._ledger.write(limit_changes.merge, change, amounts)
         report = await self._report(change, scope, f"set {amounts} in")
@@ -146,7 +146,7 @@ def _change(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> Change:
 
 def _doubts(kind: LimitKind, amounts: Limit, pool: Pool) -> Iterator[str]:
     ranked = RANKED_RESOURCES[pool.dru_mode]
-    for resource, amount in sorted(amounts.items()):
+    for resource, amount in sorted(bounds_of(amounts).items()):
         if is_bytes(resource) and 0 < amount < _FEWEST_LIKELY_BYTES:
             yield f"{resource} was set to only {amount:,} bytes. For more, add a suffix such as Mi or Gi."
         if kind is LimitKind.SHARE and resource not in ranked:

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from berth_api.v1 import sharing_pb2 as pb
-from berth_core.queue.limits import COUNT, DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit, Limits, dominant_share
+from berth_core.model import GPU, WHOLE_GPU
+from berth_core.queue.limits import (
+    COUNT,
+    DEFAULT_USER,
+    RANKED_RESOURCES,
+    WHOLE_POOL,
+    Limit,
+    Limits,
+    amount_of,
+    dominant_share,
+)
 from berth_core.queue.past_usage import Means, past_dru
 from berth_core.syntax.quantities import MAX_AMOUNT
 from berth_ledger.db.database import Transaction
@@ -55,7 +65,8 @@ def of_limit(transaction: Transaction, kind: LimitKind, owner: str, scope: Scope
             None if owner == WHOLE_POOL else limits.prevailing(limits.records(transaction, kind, name, DEFAULT_USER))
         )
         origins = {**(fall_back.origins if fall_back else {}), **(record.origins if record else {})}
-        for resource, origin in origins.items():
+        for resource in origins.keys() & found[name].amounts.keys():
+            origin = origins[resource]
             change = pb.LimitChange(user=origin.changed_by, reason=origin.reason, time=write_time(origin.changed_at))
             found[name].changes[resource].CopyFrom(change)
     return pb.LimitReport(user=owner, limit=found[scope.top.name], pools=found.values())
@@ -105,7 +116,8 @@ def of_usage(transaction: Transaction, owner: str | None, scope: Scope, after: s
 
 def _past_of(means: Means, owner: str, mode: str) -> dict[str, float]:
     parts = means.values() if owner == WHOLE_POOL else [means.get(owner, {})]
-    return {name: total for name in (COUNT, *RANKED_RESOURCES[mode]) if (total := sum(p.get(name, 0) for p in parts))}
+    totals = {name: sum(amount_of(part, name) for part in parts) for name in (COUNT, *RANKED_RESOURCES[mode])}
+    return {name: total / WHOLE_GPU if name == GPU else total for name, total in totals.items() if total}
 
 
 def _limit_of(in_force: Limits, owner: str) -> Limit:

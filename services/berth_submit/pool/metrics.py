@@ -4,8 +4,9 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 
+from berth_core.model import GPU, WHOLE_GPU
 from berth_core.queue.backoff import Outcome
-from berth_core.queue.limits import COUNT, WHOLE_POOL
+from berth_core.queue.limits import COUNT, WHOLE_POOL, amount_of
 from berth_ledger.jobs import wait_times
 from berth_ledger.sharing import usage
 from berth_runtime.telemetry import metric_names as names
@@ -50,5 +51,5 @@ class PoolMetrics:
         return [
             Reading(names.LONGEST_WAIT, pool, seconds),
             Reading(names.RUNNING, pool, used.get(COUNT, 0)),
-            *by_resource(names.POOL_USED, self._pool, used),
+            *by_resource(names.POOL_USED, self._pool, {**used, GPU: amount_of(used, GPU) / WHOLE_GPU}),
         ]

@@ -23,7 +23,7 @@ def print_jobs(jobs: Iterable["Job"]) -> None:
 
 def print_story(job: "Job", failed_indexes: str = "") -> None:
     from berth_core.model import GPU, GPU_SHARE
-    from berth_core.syntax.quantities import format_amount
+    from berth_core.syntax.quantities import format_amounts
 
     cancel, group = job.cancellation, job.group
     is_stopping = cancel and not cancel.withdrawn and not job.state.is_final
@@ -45,7 +45,7 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         "User": job.user,
         "Pool": job.pool,
         "Priority": job.priority,
-        "Requests": ", ".join(f"{name}={format_amount(name, amount)}" for name, amount in job.requests.items()),
+        "Requests": ", ".join(f"{name}={quantity}" for name, quantity in format_amounts(job.requests).items()),
         "Labels": ", ".join(f"{key}={value}" for key, value in job.labels.items()),
         "Submitted": job.submit_time,
         "Submitted with": _describe_token(job.submitted_with, job.user),

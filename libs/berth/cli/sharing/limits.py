@@ -162,14 +162,14 @@ def _show(report: "LimitReport", output: str) -> None:
 
 
 def _rows(limit: "Limit") -> Iterator[tuple[object, ...]]:
-    from berth_core.syntax.quantities import format_amount
+    from berth_core.syntax.quantities import format_amounts
 
     if not limit.amounts:
         yield ("any", "unlimited", None, limit.changed_by, limit.change_time, limit.reason)
-    for resource, amount in limit.amounts.items():
+    for resource, quantity in format_amounts(limit.amounts).items():
         change = limit.changes.get(resource)
         origin = (change.user, change.time, change.reason) if change else (None, None, None)
-        yield (resource, format_amount(resource, amount), "own" if resource in limit.own else "default", *origin)
+        yield (resource, quantity, "own" if resource in limit.own else "default", *origin)
 
 
 def _past_cells(usage: "Usage") -> tuple[str, str]:
@@ -186,6 +186,6 @@ def _past_cells(usage: "Usage") -> tuple[str, str]:
 
 
 def _written(amounts: Mapping[str, int]) -> str:
-    from berth_core.syntax.quantities import format_amount
+    from berth_core.syntax.quantities import format_amounts
 
-    return ",".join(f"{resource}={format_amount(resource, amount)}" for resource, amount in amounts.items())
+    return ",".join(f"{resource}={quantity}" for resource, quantity in format_amounts(amounts).items())
