@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from berth_agent.cluster import Cluster
 from berth_agent.launches import gangs_among, shared_by_gangs
 from berth_connectors.interface import Connector, FoundRun, Launch, Refusal, RefusalKind, Resident
-from berth_core.model import Ability, EndReason, Node, NodeTerm, Phase, RunStatus
+from berth_core.model import NO_SLOT, Ability, EndReason, Node, NodeTerm, Phase, RunStatus
 from berth_core.placement.gang_reserve import take_room_for_batch
 from berth_core.placement.pipeline import Pipeline
 from berth_core.scale_up.template_nodes import is_template_node
@@ -136,6 +136,8 @@ class Runs:
 
     async def create(self, launches: Sequence[Launch], conflicts: Mapping[int, str]) -> list[str | Refusal]:
         taken = [launch for index, launch in enumerate(launches) if index not in conflicts] if conflicts else launches
+        if self._cache.has_slots:
+            taken = [launch._replace(gpu_slot=self._cache.slot_of(launch.key)) for launch in taken]
         self._creating.append(taken)
         try:
             created = await self._connector.create(taken) if taken else []
@@ -313,7 +315,8 @@ class Runs:
             self._tell(run.job_id, run.uid, run.status)
         live = [run for run in new if run.status.phase < Phase.ENDED]
         self.interactive.update((run.uid, "") for run in live if Ability.INTERACTIVE in run.shape.rules.needs)
-        self._cache.add([run.uid for run in live], [run.node for run in live], [run.shape for run in live])
+        uids, slots = [run.uid for run in live], [run.gpu_slot for run in live]
+        self._cache.add(uids, [run.node for run in live], [run.shape for run in live], slots=slots)
         self._cache.set_starts({run.uid: _start_of(run.status) for run in live if run.shape.seconds})
         if self._cluster.upcoming:
             self._cluster.upcoming.expect(run.uid for run in live)
@@ -329,8 +332,12 @@ class Runs:
         keys = [resident.key for resident in residents]
         self._cluster.foreign_pods.update(key for key in keys if key not in self._runs)
         starts = {key: start for key in keys if (start := self._cache.start_of(key)) is not None}
+        # A slot's number means nothing on another node.
+        slots = [
+            self._cache.slot_of(key) if self._cache.node_of(key) == node else NO_SLOT for key, node, _ in residents
+        ]
         self._cache.remove(keys)
-        self._cache.add(keys, [resident.node for resident in residents], [resident.shape for resident in residents])
+        self._cache.add(keys, [each.node for each in residents], [each.shape for each in residents], slots=slots)
         self._cache.set_starts(starts)
         if self._cluster.upcoming:
             self._cluster.upcoming.expect(keys)

@@ -110,10 +110,12 @@ class AgentServicer:
         spans = self._tracer.start("agent.sample", dict(enumerate(request.traceparents)))
         holders = request.holder_ids[:]
         self.settle_waiting_pods()
-        nodes = self._cluster.view(frozenset(holders))
         asked = request.demands[:]
         shapes = [each.shape for each in asked]
         admitted = list(map(self._previews.expect if request.reasons else self._admit, shapes))
+        together = sum(each.count for each in asked if each.gang or request.every_node)
+        self._cluster.cache.expect([shape for shape, _ in admitted], max(together, 1))
+        nodes = self._cluster.view(frozenset(holders))
         load = None
         if request.load or self._cluster.totals.is_capped(nodes):
             instances = self._runs.run_count + self._runs.reservation_count

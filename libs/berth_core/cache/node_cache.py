@@ -1,5 +1,7 @@
 """An agent's picture of its cluster: the nodes, and all that holds room on them."""
 
+import itertools
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
@@ -8,14 +10,26 @@ import numpy as np
 
 from berth_core.cache.ends import Ends, Timeline
 from berth_core.cache.timetable import Timetable
-from berth_core.cache.what_if import Load, kept_by, without
+from berth_core.cache.what_if import InSlot, Load, kept_by, without
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
+from berth_core.framework.gpu_shares import (
+    MOST_SLOTS,
+    has_share,
+    in_slots,
+    is_share_row,
+    plus,
+    share_rows,
+    take_each,
+    widened,
+    with_slots,
+)
 from berth_core.framework.node_table import Catalog, Ints, Kept, Mask, Nodes
 from berth_core.framework.residents import Residents
-from berth_core.model import CPU, MEMORY, PODS, POOL_LABEL, Hold, Node, NodeTerm, Rules, Shape
+from berth_core.model import CPU, GPU, MEMORY, NO_SLOT, PODS, POOL_LABEL, Hold, Node, NodeTerm, Rules, Shape
 from berth_core.syntax.selected_labels import SelectedLabels, SelectorCounts, selectors_of
 
 _CONDITION_TAINTS = "node.kubernetes.io/"  # Kubernetes sets these while a node is cordoned or unwell.
+_FIRST_SLOTS = 8
 
 
 class NodeCache:
@@ -37,6 +51,8 @@ class NodeCache:
         self._troubles: dict[str, str] = {}
         self._closed_nodes: frozenset[str] = frozenset()
         self._residents: dict[str, tuple[str, Shape]] = {}  # The node may be one that is not known.
+        self._slots: dict[str, int] = {}  # Of the residents that share a GPU.
+        self._slots_wanted = 0  # How many get a row, if some node has so many GPUs. None until a share is met.
         self.holds: dict[int, Hold] = {}  # By job.
         self._held_selectors = SelectorCounts()
         self._claims: dict[str, int] = {}  # The reservations that have taken a hold's place, with their jobs.
@@ -105,6 +121,7 @@ class NodeCache:
     def _replace_holds(self, holds: Iterable[Hold]) -> None:
         before, self.holds = self.holds, {hold.job_id: hold for hold in holds}
         if changed := set(before.values()) ^ set(self.holds.values()):
+            self.expect(hold.shape for hold in changed)
             for hold in changed:
                 self._held_selectors.add(selectors_of(hold.shape.rules), -1 if before.get(hold.job_id) == hold else 1)
             self._claims = {key: job_id for key, job_id in self._claims.items() if job_id in self.holds}
@@ -116,11 +133,52 @@ class NodeCache:
             self._claims.update(claims)
             self._holds_changed([self.holds[job_id] for job_id in claims.values()])
 
-    def add(self, keys: Sequence[str], nodes: Sequence[str], shapes: Sequence[Shape], now: float | None = None) -> None:
-        """Charge new residents to their nodes. With `now` they start then, and without it they have no known end."""
+    def expect(self, shapes: Iterable[Shape], together: int = 1) -> bool:
+        """Give later views the rows that these need, if so many may come to one node. Say whether any is a share."""
+        if not any(map(has_share, shapes)):
+            return False
+        if not self._slots_wanted:
+            self._want_slots(_FIRST_SLOTS)
+        self._lay_out()
+        if (rows := share_rows(self._resources)) and rows.slots < self._most_gpus():
+            in_use = np.count_nonzero(self._used[rows.share + 1 :], axis=0)
+            needed = int(np.minimum(in_use + together, self._capacity[rows.gpu]).max())
+            if min(needed, MOST_SLOTS) > rows.slots:
+                self._want_slots(max(needed, 2 * rows.slots))
+        return True
+
+    def _want_slots(self, count: int) -> None:
+        self._slots_wanted, self._laid_out = count, False
+        self.counter += 1
+
+    def expect_on(self, nodes: Sequence[str], shapes: Sequence[Shape]) -> bool:
+        """Like `expect`, for runs whose nodes are known."""
+        if not (shares := set(filter(has_share, set(shapes)))):
+            return False
+        counts = Counter(node for node, shape in zip(nodes, shapes, strict=True) if shape in shares)
+        return self.expect(shares, max(counts.values()))
+
+    def add(
+        self,
+        keys: Sequence[str],
+        nodes: Sequence[str],
+        shapes: Sequence[Shape],
+        now: float | None = None,
+        slots: Sequence[int] | None = None,
+    ) -> None:
+        """Charge new residents to their nodes. With `now` they start then, and without it they have no known end.
+
+        Without `slots`, shares get theirs by the usual rule. One with NO_SLOT has a device to itself.
+        """
+        if slots is None:
+            slots = self._pick_slots(nodes, shapes) if self.expect_on(nodes, shapes) else ()
+        elif slots and self.expect(set(shapes), 0) and (rows := share_rows(self._resources)):
+            self._laid_out = self._laid_out and not any(rows.slots <= slot < MOST_SLOTS for slot in slots)
+        if slots:
+            self._slots.update((key, slot) for key, slot in zip(keys, slots, strict=True) if slot != NO_SLOT)
         self._residents.update(zip(keys, zip(nodes, shapes, strict=True), strict=True))
         self.counter += 1
-        rows = self._charge(nodes, shapes, 1)
+        rows = self._charge(nodes, shapes, 1, slots)
         if now is not None:
             self._last_used[rows] = now
             for key, shape in zip(keys, shapes, strict=True):
@@ -131,13 +189,39 @@ class NodeCache:
         if keys:
             self._note_arrival()
 
-    def add_one(self, key: str, node: str, shape: Shape, amounts: Ints, now: float) -> None:
+    def _pick_slots(self, nodes: Sequence[str], shapes: Sequence[Shape]) -> list[int]:
+        rows, slots = self.rows(nodes), np.full(len(nodes), NO_SLOT)
+        touched, places = np.unique(rows[rows >= 0], return_inverse=True)
+        free, requests = self._capacity[:, touched] - self._used[:, touched], request_matrix(shapes, self._resources)[0]
+        slots[rows >= 0] = take_each(self._resources, free, places, requests[:, rows >= 0])
+        picked: list[int] = slots.tolist()
+        return picked
+
+    @property
+    def has_slots(self) -> bool:
+        return bool(self._slots)
+
+    def slot_of(self, key: str) -> int:
+        return self._slots.get(key, NO_SLOT)
+
+    def slot_beyond_rows(self, node: str) -> int:
+        """Return a number that no resident of the node has, and that no view hands out."""
+        rows = share_rows(self._resources)
+        taken = {slot for key, slot in self._slots.items() if self._residents[key][0] == node}
+        return next(slot for slot in itertools.count(rows.slots if rows else 0) if slot not in taken)
+
+    def add_one(self, key: str, node: str, shape: Shape, amounts: Ints, now: float, slot: int = NO_SLOT) -> None:
         """Like `add`, for a node of the latest view and requests that are laid out for it."""
         row = self._rows[node]
         self._residents[key] = node, shape
         self.counter += 1
         self._by_rules.add(shape.rules, {row: 1})
-        self._used[:, row] += amounts
+        if slot != NO_SLOT:
+            self._slots[key] = slot
+        if self._slots_wanted:
+            self._use(np.array([row]), in_slots(self._resources, amounts[:, None], [slot]))
+        else:
+            self._used[:, row] += amounts
         self._last_used[row] = now
         if shape.seconds:
             self._ends.put(key, now + shape.seconds)
@@ -174,6 +258,8 @@ class NodeCache:
         residents = self._residents
         for old, new in keys:
             residents[new] = residents.pop(old)
+        if slots := self._slots:
+            slots.update([(new, slots.pop(old)) for old, new in keys if old in slots])
         if self._ends.times:
             for old, new in keys:
                 self._ends.rename(old, new)
@@ -186,11 +272,15 @@ class NodeCache:
         if self._ends.times:
             for key in (keys := list(keys)):
                 self._ends.remove(key)
+        slots = []
+        if self._slots:
+            keys = [key for key in dict.fromkeys(keys) if key in self._residents]
+            slots = [self._slots.pop(key, NO_SLOT) for key in keys]
         gone = [resident for key in keys if (resident := self._residents.pop(key, None)) is not None]
         if gone:
             nodes, shapes = zip(*gone, strict=True)
             self._note_room(nodes)
-            self._charge(nodes, shapes, -1)
+            self._charge(nodes, shapes, -1, slots)
             if self._claims and (lapsed := [key for key in self._claims if key not in self._residents]):
                 self._holds_changed([self.holds[self._claims.pop(key)] for key in lapsed])
 
@@ -212,6 +302,8 @@ class NodeCache:
 
     def view(self, now: float, holders: Set[int] = frozenset(), newer: Sequence[Hold] = ()) -> Nodes:
         """Return the nodes with held room hidden, except that of these jobs. A view is good until the next change."""
+        if newer:
+            self.expect(hold.shape for hold in newer)
         nodes = self.actual(now)
         if not (self.holds or newer) or (kept := self.kept(holders, newer)) is None:
             return nodes
@@ -268,7 +360,10 @@ class NodeCache:
         """Return the node's index and the shape of those residents that hold room on a known node."""
         self._lay_out()
         residents, rows = self._residents, self._rows
-        return {key: (rows[found[0]], found[1]) for key in keys if (found := residents.get(key)) and found[0] in rows}
+        pods = {key: (rows[found[0]], found[1]) for key in keys if (found := residents.get(key)) and found[0] in rows}
+        if slots := self._slots:
+            pods.update({key: InSlot.of(*pod, slots[key]) for key, pod in pods.items() if key in slots})
+        return pods
 
     def locate_all(self) -> dict[str, tuple[int, Shape]]:
         return self.locate(self._residents)
@@ -331,7 +426,7 @@ class NodeCache:
             if (node := self._nodes.get(name)) is not None:
                 self.room_counters[self.pool_of(node)] = self.counter
 
-    def _charge(self, nodes: Sequence[str], shapes: Sequence[Shape], sign: int) -> list[int]:
+    def _charge(self, nodes: Sequence[str], shapes: Sequence[Shape], sign: int, slots: Sequence[int]) -> list[int]:
         if not self._laid_out:
             return []
         rows, columns = [], []
@@ -351,20 +446,41 @@ class NodeCache:
             self._by_rules.add(rules, counts)
         # A resource that no node lists needs no column: a node that brings one causes a new layout.
         requests, _ = request_matrix(list(distinct), self._resources)
-        amounts = sign * np.minimum(requests, MAX_COLUMN_AMOUNT)[:, columns]
-        indexes = np.array(rows, dtype=np.int64)
-        for used, amount in zip(self._used, amounts, strict=True):
-            np.add.at(used, indexes, amount)
+        amounts = np.minimum(requests, MAX_COLUMN_AMOUNT)[:, columns]
+        if self._slots_wanted:
+            known = [slot for name, slot in zip(nodes, slots, strict=False) if name in self._rows]
+            amounts = in_slots(self._resources, amounts, known or [NO_SLOT] * len(rows))
+        self._use(np.array(rows, dtype=np.int64), sign * amounts)
         return rows
+
+    def _use(self, rows: Ints, amounts: Ints) -> None:
+        if not self._slots_wanted:
+            for used, amount in zip(self._used, amounts, strict=True):
+                np.add.at(used, rows, amount)
+            return
+        touched, places = np.unique(rows, return_inverse=True)
+        capacity, freed = self._capacity[:, touched], np.zeros((len(amounts), len(touched)), dtype=np.int64)
+        np.subtract.at(freed.T, places, amounts.T)
+        self._used[:, touched] = capacity - plus(self._resources, capacity - self._used[:, touched], freed)
+
+    def _most_gpus(self) -> int:
+        return int(self._capacity[self._resources.index(GPU)].max(initial=0))
 
     def _lay_out(self) -> None:
         if self._laid_out:
             return
         nodes = list(self._nodes.values())
         listed = {resource for node in nodes for resource in node.capacity}
-        self._resources = (CPU, MEMORY, PODS, *sorted(listed - {CPU, MEMORY, PODS}))
+        others = itertools.filterfalse(is_share_row, listed - {CPU, MEMORY, PODS})
+        self._resources = (CPU, MEMORY, PODS, *sorted(others))
         columns = [[min(node.capacity.get(name, 0), MAX_COLUMN_AMOUNT) for node in nodes] for name in self._resources]
         self._capacity = np.array(columns, dtype=np.int64)
+        if self._slots_wanted and GPU in listed:
+            highest = max((slot for slot in self._slots.values() if slot < MOST_SLOTS), default=0)
+            wider = with_slots(
+                self._resources, max(min(self._slots_wanted, self._most_gpus(), MOST_SLOTS), highest + 1)
+            )
+            self._resources, self._capacity = wider, widened(self._resources, self._capacity, wider)
         self._used = np.zeros_like(self._capacity)
         self._last_used = np.append(self._last_used, np.nan)[[self._rows.get(name, -1) for name in self._nodes]]
         self._rows = {name: row for row, name in enumerate(self._nodes)}
@@ -373,7 +489,8 @@ class NodeCache:
         self._ends.lay_out(len(self._resources))
         self._laid_out = True
         residents = self._residents.values()
-        self._charge([node for node, _ in residents], [shape for _, shape in residents], 1)
+        slots = list(map(self.slot_of, self._residents)) if self._slots else []
+        self._charge([node for node, _ in residents], [shape for _, shape in residents], 1, slots)
 
 
 def _healed(node: Node) -> Node:

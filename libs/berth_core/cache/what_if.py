@@ -7,16 +7,29 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
+from berth_core.framework.gpu_shares import in_slots, plus, share_rows, take_each
 from berth_core.framework.node_table import Ints, Kept, Mask, Nodes
 from berth_core.framework.residents import Residents, residents_of
-from berth_core.model import Hold, Rules, Shape
+from berth_core.model import NO_SLOT, Hold, Rules, Shape
+
+
+class InSlot(tuple[int, Shape]):
+    """A pod's node and shape, like any other's, that also tells `Load.of` the slot of its share."""
+
+    slot: int
+
+    @classmethod
+    def of(cls, row: int, shape: Shape, slot: int) -> "InSlot":
+        pod = cls((row, shape))
+        pod.slot = slot
+        return pod
 
 
 class Load(NamedTuple):
     """Pods on nodes, as columns."""
 
     rows: Ints
-    amounts: Ints  # Shape (resources, pods).
+    amounts: Ints  # Shape (resources, pods). As from `in_slots`, so add them to room with `plus`.
     kinds: Ints  # Each pod's index in `shapes`.
     shapes: list[Shape]
 
@@ -25,6 +38,8 @@ class Load(NamedTuple):
         distinct: dict[Shape, int] = {}
         kinds = np.array([distinct.setdefault(shape, len(distinct)) for _, shape in pods], dtype=np.int64)
         amounts = np.minimum(request_matrix(list(distinct), resources)[0], MAX_COLUMN_AMOUNT)[:, kinds]
+        if share_rows(resources):
+            amounts = in_slots(resources, amounts, [pod.slot if isinstance(pod, InSlot) else NO_SLOT for pod in pods])
         return cls(np.array([row for row, _ in pods], dtype=np.int64), amounts, kinds, list(distinct))
 
     def only(self, chosen: Mask) -> "Load":
@@ -55,17 +70,25 @@ def _needs_distance(rules: Rules) -> bool:
 
 def without(nodes: Nodes, load: Load, *, room_only: bool = False) -> Nodes:
     """Leave out some residents. `room_only` is quicker, and enough if no filter looks at who they are."""
-    freed = replace(nodes, free=nodes.free + load.per_node(len(nodes)))
+    freed = replace(nodes, free=plus(nodes.resources, nodes.free, load.per_node(len(nodes))))
     return freed if room_only else _recount(freed, load, -1)
 
 
 def with_more(nodes: Nodes, load: Load) -> Nodes:
-    return _recount(replace(nodes, free=nodes.free - load.per_node(len(nodes))), load, 1)
+    """Add pods. Shares that have no slot yet get one as they would from the agent."""
+    if rows := share_rows(nodes.resources):
+        requests = request_matrix(load.shapes, nodes.resources)[0][:, load.kinds]
+        new = (requests[rows.share] > 0) & ~load.amounts[rows.share + 1 :].any(axis=0)
+        free = plus(nodes.resources, nodes.free, -load.only(~new).per_node(len(nodes)))
+        take_each(nodes.resources, free, load.rows[new], requests[:, new])
+    else:
+        free = nodes.free - load.per_node(len(nodes))
+    return _recount(replace(nodes, free=free), load, 1)
 
 
 def with_only(nodes: Nodes, load: Load) -> Nodes:
     """Leave out all residents but these, from a view that has no holds."""
-    residents, free = Residents(_by_rules(load, 1)), nodes.capacity - load.per_node(len(nodes))
+    residents, free = Residents(_by_rules(load, 1)), plus(nodes.resources, nodes.capacity, -load.per_node(len(nodes)))
     return replace(nodes, free=free, residents=residents, choosy=residents.choosy)
 
 

@@ -15,8 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.framework.node_table import Floats, Ints
-from berth_core.model import GPU, GPU_SHARE, NO_SLOT, WHOLE_GPU
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, WHOLE_GPU, Shape
 
+MOST_SLOTS = 1024  # On one node, further shares each have a device to themselves.
 _SLOT = "berth/gpu-slot-"
 
 
@@ -32,6 +33,14 @@ class ShareRows(NamedTuple):
     def blocks(self, room: Ints) -> Ints:
         """Return a view with shape (blocks, resources, ...)."""
         return room.reshape(len(room) // self.size, self.size, *room.shape[1:])
+
+
+def has_share(shape: Shape) -> bool:
+    return GPU_SHARE in dict(shape.requests)
+
+
+def is_share_row(resource: str) -> bool:
+    return resource == GPU_SHARE or resource.startswith(_SLOT)
 
 
 def share_rows(resources: Sequence[str]) -> ShareRows | None:
@@ -89,11 +98,12 @@ def _settle(rows: ShareRows, room: Ints) -> Ints:
 def in_slots(resources: Sequence[str], requests: Ints, slots: Ints | Sequence[int]) -> Ints:
     """Turn requests of shape (rows, runs) into amounts, which have each share in its slot's row and can be summed.
 
-    A share with NO_SLOT has a device to itself.
+    A share with NO_SLOT, or whose slot has no row, has a device to itself.
     """
     if not (rows := share_rows(resources)):
         return requests
     amounts, numbers = requests.copy(), np.asarray(slots, dtype=np.int64)
+    numbers = np.where(numbers < rows.slots, numbers, NO_SLOT)
     blocks, known = rows.blocks(amounts), np.flatnonzero(numbers != NO_SLOT)
     shares = blocks[:, rows.share].copy()
     blocks[:, rows.share] = 0

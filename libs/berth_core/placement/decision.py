@@ -8,8 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.framework.fit import count_slots, fit_table, request_matrix
+from berth_core.framework.gpu_shares import (
+    MOST_SLOTS,
+    has_share,
+    real_resources,
+    share_rows,
+    take_each,
+    take_listed,
+    with_slots,
+)
 from berth_core.framework.interface import RoomScore
-from berth_core.framework.lending import room_rows, start_times
+from berth_core.framework.lending import start_times
 from berth_core.framework.node_table import Floats, Ints, Mask
 from berth_core.model import Shape
 from berth_core.placement.cluster_order import ClusterOrder, ClusterRanking
@@ -78,7 +87,7 @@ def decide(
     order: ClusterOrder | None = None,
 ) -> Choices:
     """Give up to `width` candidates to each job, named by the index of its shape."""
-    matrix = ScoreMatrix(pipeline, shapes, sources, random)
+    matrix = ScoreMatrix(pipeline, shapes, sources, random, len(jobs))
     candidates = np.full((len(jobs), width), NONE, dtype=np.int64)
     scores = np.zeros((len(jobs), width))
     if matrix.size:
@@ -111,10 +120,21 @@ def charge_assumed(free: Ints, resources: Sequence[str], source: Source, times: 
         shapes, nodes = assumed.shape_indexes[here], found[here]
         used, columns = np.unique(shapes, return_inverse=True)
         requests, _ = request_matrix([assumed.shapes[index] for index in used.tolist()], resources, times)
-        for room, amounts in zip(free, requests[:, columns], strict=True):
-            np.subtract.at(room, nodes, amounts)
+        take_each(resources, free, nodes, requests[:, columns])
         charged.append(Charged(assumed, shapes, nodes))
     return charged
+
+
+def common_resources(shapes: Sequence[Shape], sources: Sequence[Source], jobs: int) -> tuple[str, ...]:
+    """Return those of all the samples, with rows for the slots that so many jobs and the earlier choices may open."""
+    real = tuple(dict.fromkeys(name for source in sources for name in real_resources(source.sample.resources)))
+    slots = 0
+    for sample, _, assumed in sources:
+        if rows := share_rows(sample.resources):
+            coming = jobs * any(map(has_share, shapes)) + sum(len(each.nodes) for each in assumed)
+            most = int(sample.capacity[rows.gpu].max(initial=0))
+            slots = max(slots, rows.slots, min(rows.slots + coming, most, MOST_SLOTS))
+    return with_slots(real, slots) if slots else real
 
 
 def apply_plugins(pipeline: Pipeline, shapes: Sequence[Shape], source: Source) -> tuple[Mask, Floats]:
@@ -140,9 +160,15 @@ class ScoreMatrix:
     """The final score of every shape on every sampled node, kept current as jobs are given nodes."""
 
     def __init__(
-        self, pipeline: Pipeline, shapes: Sequence[Shape], sources: Sequence[Source], random: np.random.Generator
+        self,
+        pipeline: Pipeline,
+        shapes: Sequence[Shape],
+        sources: Sequence[Source],
+        random: np.random.Generator,
+        jobs: int = MOST_SLOTS,
     ) -> None:
-        self._resources = tuple(dict.fromkeys(name for source in sources for name in source.sample.resources))
+        self._resources = common_resources(shapes, sources, jobs)
+        self._shares = share_rows(self._resources)
         self._times = start_times(*(source.sample.lending for source in sources))
         self._requests, _ = request_matrix(shapes, self._resources, self._times)
         self._scored_requests = self._requests[: len(self._resources)]
@@ -175,6 +201,8 @@ class ScoreMatrix:
         self.rows = list(self._scores)
         self._steps = np.zeros((len(shapes), len(states)), dtype=np.int64)
         self._steps[:, 1 + len(self._resources) :] = self._requests.T
+        self._asked: list[list[int]] = self._requests.T.tolist() if self._shares else []
+        self._given: dict[int, list[int]] = {}  # By node, its shapes in order. Only shares need that to be undone.
         self._node_states: dict[int, bytes] = {}  # Of the nodes that have been chosen.
         # Fleets have few kinds of node and of job, so most steps have been worked out before.
         self._known_steps: dict[tuple[bytes, int], tuple[bytes, Floats]] = {}
@@ -183,7 +211,7 @@ class ScoreMatrix:
     def _lay_out(
         self, pipeline: Pipeline, shapes: Sequence[Shape], source: Source, states: Ints, fixed: Floats, start: int
     ) -> None:
-        sample = source.sample
+        sample = source.sample.widened(self._resources) if self._shares else source.sample
         room_scorers = [*sample.room_scorers, *pipeline.room_scorers]
         weight = sample.fixed_weight + pipeline.fixed_weight + sum(scorer.weight for scorer in room_scorers)
         scorers = (room_scorers, weight or 1.0)
@@ -193,7 +221,7 @@ class ScoreMatrix:
         capacity, free = self._split(states)
         rows = self._rows_of(sample)
         capacity[rows[: len(sample.resources)]] = sample.capacity
-        free[rows] = room_rows(sample.free, sample.lending, self._times)
+        free[rows] = sample.room(self._times)
 
         self._inter_pod.track(sample.rules, source.shape_indexes, start, scorers[1])
         for assumed, earlier, nodes in charge_assumed(free, self._resources, source, self._times):
@@ -201,6 +229,8 @@ class ScoreMatrix:
                 indexes_now = {shape: index for index, shape in enumerate(shapes)}
                 for shape, node in zip(earlier.tolist(), nodes.tolist(), strict=True):
                     self._inter_pod.count(indexes_now.get(assumed.shapes[shape], NONE), node + start)
+        if self._shares and not self._times:
+            free[self._shares.share + 1 :].sort(axis=0)
 
         indexes = list(source.shape_indexes)
         members, sums = apply_plugins(pipeline, shapes, source)
@@ -234,7 +264,7 @@ class ScoreMatrix:
         node_states, known_steps, known_scores = self._node_states, self._known_steps, self._known_scores
         choices, final_scores = [], []
         lowest, add, origin_of = -np.inf, np.add, self.order.item
-        previous, streak = NONE, 0
+        previous, streak, shares = NONE, 0, self._shares
         for place, shape in enumerate(jobs):
             row = inter_pod.restrict(shape, rows[shape]) if shape in inter_pod.restricted else rows[shape]
             if among is not None:
@@ -254,26 +284,50 @@ class ScoreMatrix:
             state = node_states.get(node) or self._states[origin].tobytes()
             step = known_steps.get((state, shape))
             if step is None:
-                after = np.frombuffer(state, dtype=np.int64) - steps[shape]
+                before = np.frombuffer(state, dtype=np.int64)
+                after = self._after(before, [shape])[0] if shares else before - steps[shape]
                 key = after.tobytes()
                 if key not in known_scores:
                     if streak < _STREAK:
                         known_scores[key] = self._score_room(after[:, None])[:, 0]
                     else:
                         ahead = list(jobs[place + 1 : place + min(4 * streak, _FURTHEST_AHEAD)])
-                        known_scores.update(self._score_ahead(after, steps[ahead]))
+                        known_scores.update(self._score_ahead(after, ahead))
                 step = known_steps[state, shape] = key, known_scores[key]
             node_states[node] = step[0]
+            if shares:
+                self._given.setdefault(node, []).append(shape)
             add(fixed[origin], step[1], out=scores[:, node])
             if shape in inter_pod.watched:
                 inter_pod.place(shape, node)
         return choices, final_scores
 
+    def _after(self, state: Ints, shapes: Sequence[int]) -> Ints:
+        """Return a node's state after each of these jobs in turn."""
+        if not (shares := self._shares):
+            return state - self._steps[list(shapes)].cumsum(axis=0)
+        values, states = state.tolist(), []
+        head, room = values[: 1 + shares.size], values[1 + shares.size :]
+        for shape in shapes:
+            take_listed(shares, room, self._asked[shape])
+            if not self._times:  # The slots' numbers do not matter here, and without them more nodes are alike.
+                room[shares.share + 1 :] = sorted(room[shares.share + 1 :])
+            states.append(head + room)
+        return np.array(states, dtype=np.int64).reshape(len(shapes), len(state))
+
     def move(self, shape: int, node: int, jobs: int) -> None:
         """Put a job on a node that was found elsewhere, or with -1 take one off again."""
         origin = self.order.item(node)
         state = np.frombuffer(self._node_states.get(node) or self._states[origin].tobytes(), dtype=np.int64)
-        after = state - jobs * self._steps[shape]
+        if not self._shares:
+            after = state - jobs * self._steps[shape]
+        elif jobs > 0:
+            self._given.setdefault(node, []).extend([shape] * jobs)
+            after = self._after(state, [shape] * jobs)[-1]
+        else:
+            given = self._given[node]
+            del given[-1 - given[::-1].index(shape)]
+            after = self._after(self._states[origin], given)[-1] if given else self._states[origin]
         key = self._node_states[node] = after.tobytes()
         if key not in self._known_scores:
             self._known_scores[key] = self._score_room(after[:, None])[:, 0]
@@ -286,6 +340,7 @@ class ScoreMatrix:
 
     def as_left(self, source: int, sample: Sample) -> Sample:
         """Return one source's sample with the room that is left on its nodes."""
+        sample = sample.widened(self._resources) if self._shares else sample
         states = self._states.copy()
         changed = np.frombuffer(b"".join(self._node_states.values()), dtype=np.int64)
         states[self.order[list(self._node_states)]] = changed.reshape(-1, states.shape[1])
@@ -295,9 +350,9 @@ class ScoreMatrix:
         free, lending = sample.lending.split(room, self._times)
         return replace(sample, free=free, lending=lending)
 
-    def _score_ahead(self, state: Ints, steps: Ints) -> Iterator[tuple[bytes, Floats]]:
+    def _score_ahead(self, state: Ints, shapes: Sequence[int]) -> Iterator[tuple[bytes, Floats]]:
         """Score a node as it is, and as it will be if it goes on winning. Many states cost little more than one."""
-        later = state - steps.cumsum(axis=0)
+        later = self._after(state, shapes)
         states = np.vstack([state, later[(later >= np.minimum(state, 0)).all(axis=1)]])
         return zip(map(np.ndarray.tobytes, states), self._score_room(states.T).T, strict=True)
 
@@ -306,11 +361,11 @@ class ScoreMatrix:
         if not len(jobs):
             return None
         free = self._split(self._states.T)[1].take(self.order, axis=1)
-        for room, amounts in zip(free, self._requests[:, jobs], strict=True):
-            np.subtract.at(room, nodes, amounts)
+        take_each(self._resources, free, nodes, self._requests[:, jobs])
         crowding = 0.0
         for shape, count in zip(*np.unique(jobs, return_counts=True), strict=True):
-            slots = count_slots(self._requests[:, shape, None], free.compress(self._scores[shape] > -np.inf, axis=1))
+            room = free.compress(self._scores[shape] > -np.inf, axis=1)
+            slots = count_slots(self._requests[:, shape, None], room, resources=self._resources)
             crowding += count / len(jobs) / max(float(slots.sum(dtype=float)), 1.0)
         return min(round(1 / crowding), 2**31)
 

@@ -3,14 +3,15 @@
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from berth_core.framework.counting_filter import CountingFilter
+from berth_core.framework.gpu_shares import fractional_requests, fractional_room, real_resources
 from berth_core.framework.interface import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
-from berth_core.model import Fitness, Rules, Shape
+from berth_core.model import GPU_SHARE, Fitness, Rules, Shape
 from berth_core.placement.holds import clashes_with_holders, hold_rejections, without_holds
 from berth_core.plugins.host_fitness import fitness_of
 from berth_core.plugins.resources_fit import ResourcesFit
@@ -54,11 +55,11 @@ def room_scores(
 ) -> Floats:
     """Return the weighted sum, with shape (jobs, nodes). A job's `own` fitness replaces the scores that allow it."""
     if len(scorers) == 1 and scorers[0].weight == 1 and not own:
-        return scorers[0].plugin.score_room(resources, requests, capacity, free)
+        return _score_room(scorers[0].plugin, resources, requests, capacity, free)
     total = np.zeros((requests.shape[1], free.shape[1]))
     replaced = 0.0
     for scorer in scorers:
-        scores = scorer.weight * scorer.plugin.score_room(resources, requests, capacity, free)
+        scores = scorer.weight * _score_room(scorer.plugin, resources, requests, capacity, free)
         if own and scorer.plugin.replaced_by_fitness:
             replaced += scorer.weight
             for jobs in own.values():
@@ -67,6 +68,18 @@ def room_scores(
     for fitness, jobs in own.items():
         total[jobs] += 100 * (replaced or 1) * fitness_of(fitness, resources, requests[:, jobs], capacity, free)
     return total
+
+
+def _score_room(plugin: RoomScore, resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints) -> Floats:
+    if plugin.sees_slots or GPU_SHARE not in resources:
+        return plugin.score_room(resources, requests, capacity, free)
+    real = real_resources(resources)
+    asked: Any = fractional_requests(resources, requests)
+    room: Any = fractional_room(resources, free)
+    try:
+        return plugin.score_room(real, asked, capacity[: len(real)], room)
+    except (TypeError, IndexError):  # It needs whole numbers, and must not stop batches once a share has come.
+        return plugin.score_room(real, np.ceil(asked).astype(np.int64), capacity[: len(real)], free[: len(real)])
 
 
 def ruled_out(reason: str, nodes: Nodes) -> Rejection:

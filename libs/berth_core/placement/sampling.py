@@ -1,5 +1,6 @@
 """The agent's sampling pipeline, for all the shapes of a batch at once."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +9,9 @@ import numpy as np
 from msgspec.structs import replace
 
 from berth_core.framework.fit import fit_table, fit_with_lending, request_matrix
+from berth_core.framework.gpu_shares import settle, widened
 from berth_core.framework.interface import RoomScore, SamplingStrategy
-from berth_core.framework.lending import Lending, room_now
+from berth_core.framework.lending import Lending, room_now, room_rows
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.framework.topology_domains import Kind
 from berth_core.model import Shape
@@ -63,6 +65,21 @@ class Sample:
         """Return the table as plugins see it. The sample must have been taken with details."""
         assert self.details is not None
         return Nodes(self.cluster, self.details[0], self.resources, self.capacity, self.free, self.details[1])
+
+    def room(self, times: Sequence[float]) -> Ints:
+        """Return the room to compare with `request_matrix` for the same times. It may be `free` itself."""
+        room = room_rows(self.free, self.lending, times)
+        return settle(self.resources, room) if self.lending else room
+
+    def widened(self, resources: tuple[str, ...]) -> "Sample":
+        """Return it with the rows of `resources`, which has all of its own."""
+        if resources == self.resources:
+            return self
+        capacity, free = (widened(self.resources, each, resources) for each in (self.capacity, self.free))
+        if lending := self.lending:
+            lent, spare = (widened(self.resources, self.free + each, resources) - free for each in lending[1:])
+            lending = lending._replace(lent=lent, spare=spare)
+        return dataclasses.replace(self, resources=resources, capacity=capacity, free=free, lending=lending)
 
 
 class GangEligibility(NamedTuple):
