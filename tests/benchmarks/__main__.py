@@ -48,6 +48,7 @@ from tests.benchmarks import (
 )
 from tests.benchmarks.backfill import as_gangs, estimates, live, one_node, other_logs, patience
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
+from tests.benchmarks.shared_gpus import mixes, published
 
 BENCHMARKS = {
     "trace": trace_replay,
@@ -68,6 +69,8 @@ BENCHMARKS = {
     "estimates": estimates,
     "floods": floods,
     "packing": packing,
+    "shared-gpus": published,
+    "shared-gpus-mixes": mixes,
     "postgresql": postgresql,
     "copies": copies,
     "lone-job": lone_job,
@@ -100,10 +103,13 @@ def main() -> int:
     parser.add_argument("--peers", action="store_true", help="add kube-scheduler to packing and kubernetes (slow)")
     parser.add_argument("--log-jobs", type=int, metavar="N", help="cut each log of the backfill benchmarks to N jobs")
     parser.add_argument("--stretch", type=int, default=1, metavar="N", help="backfill-live's Nth busiest (default: 1)")
+    parser.add_argument("--lists", nargs="+", metavar="LIST", help="only these lists in the shared-gpus benchmarks")
+    parser.add_argument("--seeds", nargs="+", type=int, metavar="N", help="their seeds (default: 1 2 3)")
+    parser.add_argument("--clusters", type=int, default=1, metavar="N", help="their clusters (default: 1)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
         parser.error(f'there is no benchmark "{unknown[0]}"; choose from {", ".join(BENCHMARKS)}')
-    for option, least in (("runs", 1), ("log-jobs", 100), ("stretch", 1)):
+    for option, least in (("runs", 1), ("log-jobs", 100), ("stretch", 1), ("clusters", 1)):
         if (value := getattr(arguments, option.replace("-", "_"))) is not None and value < least:
             parser.error(f"--{option} must be {least} or more")
     WORK.mkdir(exist_ok=True)

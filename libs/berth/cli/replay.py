@@ -29,6 +29,9 @@ def replay(
     gangs: Annotated[
         bool, typer.Option("--gangs", help="Make each job of a .swf log a gang, with a member for each processor.")
     ] = False,
+    shared_gpus: Annotated[
+        bool, typer.Option("--shared-gpus", help="Obey gpu_milli, and do not round it up. --placements gains gpus.")
+    ] = False,
     clusters: Annotated[int, typer.Option(min=1, metavar="N", help="Deal the nodes round this many clusters.")] = 1,
     config: Annotated[
         list[str] | None,
@@ -44,13 +47,15 @@ def replay(
     """Place a list of jobs on simulated nodes, and report what fitted and how fast, or how long jobs waited."""
     files = _named_files(config or [_DEFAULTS])
     if timed:
+        if shared_gpus:
+            raise InputError("a timed replay gives whole GPUs. Leave out --shared-gpus.")
         if state_dir:
             raise InputError("--state-dir keeps a mesh's files, and a timed replay starts no mesh. Leave it out.")
-        _replay_timed(nodes, jobs, clusters, files, placements, report, output, gangs=gangs)
+        _replay_timed(nodes, jobs, clusters, files, placements, report, output, gangs=gangs, shared_gpus=shared_gpus)
     elif gangs:
         raise InputError("--gangs is for a timed replay of a .swf log. Add --timed, or leave it out.")
     else:
-        _replay_on_mesh(nodes, jobs, clusters, files, placements, report, output, state_dir)
+        _replay_on_mesh(nodes, jobs, clusters, files, placements, report, output, state_dir, shared_gpus=shared_gpus)
 
 
 def _replay_timed(
@@ -63,6 +68,7 @@ def _replay_timed(
     output: str,
     *,
     gangs: bool,
+    shared_gpus: bool,
 ) -> None:
     from berth.replay.destinations import writing
     from berth.replay.report import ProgressBar
@@ -72,7 +78,7 @@ def _replay_timed(
     from berth.replay.timed.report import print_for_people, print_for_scripts, write_runs
     from berth.replay.timed.trial import run_trial
 
-    inputs = read_inputs(nodes, jobs, clusters, gangs=gangs)
+    inputs = read_inputs(nodes, jobs, clusters, gangs=gangs, shared_gpus=shared_gpus)
     configs = {name: read_config(file) for name, file in files.items()}
     _check_destinations(placements, report, nodes, jobs, *files.values())
     for note in inputs.history.notes:
@@ -87,7 +93,7 @@ def _replay_timed(
         for warning in trials[-1].warnings:
             tell(f"warning: with {name}, {warning}" if several else f"warning: {warning}")
     if placements:
-        write_runs(placements, trials)
+        write_runs(placements, trials, shared_gpus=shared_gpus)
     if report:
         page = render_page(inputs, nodes, jobs, trials)
         with writing("--report", report) as stream:
@@ -107,6 +113,8 @@ def _replay_on_mesh(
     report: Path | None,
     output: str,
     state_dir: Path | None,
+    *,
+    shared_gpus: bool,
 ) -> None:
     from berth.replay.destinations import writing
     from berth.replay.inputs import read_plan
@@ -114,7 +122,7 @@ def _replay_on_mesh(
     from berth.replay.report import print_for_people, print_for_scripts
     from berth.replay.settings import read_settings
 
-    plan = read_plan(nodes, jobs, clusters, None)
+    plan = read_plan(nodes, jobs, clusters, None, shared_gpus=shared_gpus)
     plans = {name: replace(plan, settings=read_settings(file)) for name, file in files.items()}
     _check_destinations(placements, report, nodes, jobs, *files.values())
     for note in plan.workload.notes:
@@ -185,13 +193,15 @@ def _run_trials(plans: dict[str, "ReplayInputs"], state_dir: Path | None, *, in_
 
 
 def _write_placements(path: Path, trials: list["Trial"]) -> None:
-    from berth.replay.placements import COLUMNS, write_placements
+    from berth.replay.placements import COLUMNS, devices_cell, write_placements
 
-    if len(trials) == 1:
-        write_placements(path, trials[0].placements)
-    else:
-        rows = [(trial.name, *placement) for trial in trials for placement in trial.placements]
-        write_placements(path, rows, ("config", *COLUMNS))
+    first, shared_gpus = 0 if len(trials) > 1 else 1, trials[0].shared_gpus
+    rows = (
+        (trial.name, *placement)[first:] + ((devices_cell(trial.devices[index]),) if shared_gpus else ())
+        for trial in trials
+        for index, placement in enumerate(trial.placements)
+    )
+    write_placements(path, rows, ("config", *COLUMNS)[first:] + ("gpus",) * shared_gpus)
 
 
 def _unwind_on_signals() -> None:

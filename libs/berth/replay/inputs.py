@@ -21,6 +21,7 @@ class ReplayInputs:
     cluster_count: int
     workload: Workload
     settings: dict[str, object]
+    shared_gpus: bool = False
 
     @contextlib.contextmanager
     def mesh(self, folder: Path) -> Iterator[PrivateMesh]:
@@ -29,10 +30,12 @@ class ReplayInputs:
             yield mesh
 
 
-def read_plan(nodes_file: Path, jobs_file: Path, cluster_count: int, config_file: Path | None) -> ReplayInputs:
+def read_plan(
+    nodes_file: Path, jobs_file: Path, cluster_count: int, config_file: Path | None, *, shared_gpus: bool = False
+) -> ReplayInputs:
     nodes = read_fleet(nodes_file, cluster_count)
-    workload = read_jobs(content_of(jobs_file, "--jobs"), str(jobs_file))
-    return ReplayInputs(nodes, cluster_count, workload, read_settings(config_file))
+    workload = read_jobs(content_of(jobs_file, "--jobs"), str(jobs_file), shared_gpus=shared_gpus)
+    return ReplayInputs(nodes, cluster_count, workload, read_settings(config_file), shared_gpus)
 
 
 def read_fleet(nodes_file: Path, cluster_count: int) -> list[Node]:

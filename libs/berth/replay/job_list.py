@@ -7,7 +7,7 @@ from berth.replay.workload import Workload
 from berth_api.v1.job_pb2 import JobTemplate
 from berth_core.errors import InputError
 from berth_core.jobspec.pod import MAX_NAME_LENGTH
-from berth_core.model import CPU, GPU, MEMORY
+from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, WHOLE_GPU
 from berth_core.syntax.csv_tables import Row, read_table
 from berth_core.syntax.labels import check_label_value
 from berth_core.syntax.node_files import GPU_MODEL_LABEL
@@ -23,8 +23,13 @@ _NAMES_OF_SUMS = ("total", "totals", "sum", "grand total")
 class Needs(NamedTuple):
     cpu_milli: int
     memory_mib: int
-    gpus: int
+    gpus: int  # Whole ones.
     gpu_models: tuple[str, ...]
+    gpu_share: int = 0  # Thousandths of one, in place of whole ones.
+
+    @property
+    def gpu_milli(self) -> int:
+        return self.gpus * WHOLE_GPU + self.gpu_share
 
 
 def is_swf(filename: str) -> bool:
@@ -44,16 +49,16 @@ def read_rows(content: bytes, filename: str, required: Sequence[str]) -> list[Ro
     return rows
 
 
-def read_jobs(content: bytes, filename: str) -> Workload:
+def read_jobs(content: bytes, filename: str, *, shared_gpus: bool = False) -> Workload:
     if is_swf(filename):
         raise InputError(f"{filename} is a log of jobs that arrive and end; add --timed to replay it")
     rows = read_rows(content, filename, _REQUIRED)
-    names, needs = [read_name(row) for row in rows], [read_needs(row) for row in rows]
+    names, needs = [read_name(row) for row in rows], [read_needs(row, shared_gpus=shared_gpus) for row in rows]
     return Workload(
         names=names,
         shapes=needs,
         templates={shape: template_for(shape) for shape in set(needs)},
-        notes=_notes(rows),
+        notes=[*share_notes(rows, shared_gpus=shared_gpus), *_notes(rows)],
     )
 
 
@@ -64,12 +69,21 @@ def read_name(row: Row) -> str:
     return name
 
 
-def read_needs(row: Row, default_memory_mib: int | None = None) -> Needs:
+def read_needs(row: Row, default_memory_mib: int | None = None, *, shared_gpus: bool) -> Needs:
     memory_mib = row.integer("memory_mib", default_memory_mib)
     if memory_mib << 20 > MAX_AMOUNT:
         raise row.error("memory_mib", "that is too much; write it in MiB, not in bytes")
-    gpus = max(row.integer("num_gpu", 0), (row.integer("gpu_milli", 0) + 999) // 1000)
-    return Needs(row.integer("cpu_milli"), memory_mib, gpus, _read_models(row))
+    count, thousandths = row.integer("num_gpu", 0), row.integer("gpu_milli", 0)
+    gpus, share = max(count, -(-thousandths // WHOLE_GPU)), 0
+    if shared_gpus and thousandths % WHOLE_GPU:
+        if gpus > 1:
+            raise row.error(
+                "gpu_milli",
+                f"a share is a part of one GPU, but this job needs {gpus:,}. For whole GPUs, give their number in "
+                "num_gpu and 1000 here, or leave out --shared-gpus",
+            )
+        gpus, share = 0, thousandths
+    return Needs(row.integer("cpu_milli"), memory_mib, gpus, _read_models(row), share)
 
 
 def _read_models(row: Row) -> tuple[str, ...]:
@@ -85,18 +99,22 @@ def template_for(needs: Needs) -> JobTemplate:
     if needs.gpus:
         requests[GPU] = str(needs.gpus)
     selector = f"{GPU_MODEL_LABEL} in ({','.join(needs.gpu_models)})" if needs.gpu_models else ""
+    annotations = {GPU_SHARE: str(needs.gpu_share / WHOLE_GPU)} if needs.gpu_share else {}
     # Every job needs a command, though a simulated cluster never runs it.
-    return JobTemplate(command=["true"], requests=requests, node_selector=selector)
+    return JobTemplate(command=["true"], requests=requests, annotations=annotations, node_selector=selector)
 
 
-def rounding_notes(rows: list[Row]) -> list[str]:
-    if partial := sum(row.integer("gpu_milli", 0) % 1000 > 0 for row in rows):
-        return [f"Berth gives whole GPUs, so gpu_milli is rounded up for {partial:,} of {len(rows):,} jobs."]
+def share_notes(rows: list[Row], *, shared_gpus: bool) -> list[str]:
+    partial = sum(row.integer("gpu_milli", 0) % WHOLE_GPU > 0 for row in rows)
+    if partial and not shared_gpus:
+        return [f"gpu_milli is rounded up for {partial:,} of {len(rows):,} jobs. To obey it, add --shared-gpus."]
+    if shared_gpus and not partial:
+        return ["no job has a gpu_milli from 1 to 999, so no GPU is shared."]
     return []
 
 
 def _notes(rows: list[Row]) -> list[str]:
-    notes = rounding_notes(rows)
+    notes = []
     if unused := [column for column in (*_UNUSED, *_TIMED) if column in rows[0].cells]:
         notes.append(f"jobs go in the file's order and never finish, so this is not used: {', '.join(unused)}.")
     if repeats := len(rows) - len({row.text("name") for row in rows}):

@@ -31,9 +31,13 @@ def document(title: str, facts: Mapping[str, str], results: str, notes: Sequence
 """
 
 
-def amounts(gpus: int, cpus: float) -> str:
+def gpu_count(gpus: float) -> str:
+    return f"{gpus:,.3f}".rstrip("0").removesuffix(".")
+
+
+def amounts(gpus: float, cpus: float) -> str:
     whole_cpus = f"{cpus:,.1f}".removesuffix(".0")
-    return f"{gpus:,} GPU{'s' * (gpus != 1)} and {whole_cpus} CPU{'s' * (whole_cpus != '1')}"
+    return f"{gpu_count(gpus)} GPU{'s' * (gpus != 1)} and {whole_cpus} CPU{'s' * (whole_cpus != '1')}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, swatches: bool = True) -> str:

@@ -15,6 +15,8 @@ _STRANDED = (
     "too few GPUs or no pod slot, has the wrong model, or is cordoned or tainted. The plot counts such GPUs for each "
     "job of the list that asks for GPUs, and shows the average. Lower is better."
 )
+_STRANDED_FRAGMENTS = "A fragment is also stranded for a job that needs more of one GPU than the fragment has."
+_FRAGMENTS = "A fragment is the free part of a shared GPU. Only a share can use it. The plot adds them up."
 _DEMAND = "Demand is what the jobs ask for, added up in the order of the list. Jobs never finish."
 
 
@@ -41,12 +43,16 @@ def _gpu_plots(trials: Sequence[Trial], gpus: int) -> str:
     stranded = [[(point.gpus_asked, point.gpus_stranded) for point in trial.curve] for trial in trials]
     page = _section("Allocated GPUs", f"{_DEMAND} Higher is better.", trials, allocated, "GPUs", gpus)
     # Policies part only as the fleet fills, by too little to see in the whole.
-    nearly_full = 0.9 * min(trial.outcome.gpus_allocated for trial in trials)
+    nearly_full = 0.9 * min(trial.gpus_allocated for trial in trials)
     ends = [[point for point in line if point[0] >= nearly_full] for line in allocated]
     if nearly_full and len(ends[0]) > 10 and any(end != ends[0] for end in ends):
         words = "The end of the same lines. The axes do not start at zero."
         page += _section("Allocated GPUs, close up", words, trials, ends, "GPUs", gpus, from_zero=False)
-    return page + _section("Stranded GPUs", _STRANDED, trials, stranded, "GPUs", gpus)
+    if not trials[0].shared_gpus:
+        return page + _section("Stranded GPUs", _STRANDED, trials, stranded, "GPUs", gpus)
+    fragments = [[(point.gpus_asked, point.gpus_in_fragments) for point in trial.curve] for trial in trials]
+    page += _section("GPUs in fragments", _FRAGMENTS, trials, fragments, "GPUs", gpus)
+    return page + _section("Stranded GPUs", f"{_STRANDED} {_STRANDED_FRAGMENTS}", trials, stranded, "GPUs", gpus)
 
 
 def _cpu_plot(trials: Sequence[Trial], cpus: float, *, has_gpus: bool) -> str:

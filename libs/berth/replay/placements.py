@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from berth.replay.destinations import writing
 from berth.replay.placement_watch import ON_A_NODE
 from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh
@@ -35,6 +37,26 @@ def fetch_placements_by_id(mesh: PrivateMesh) -> dict[str, Placement]:
         if not page.next_page_token:
             return placements
         request.page_token = page.next_page_token
+
+
+class _JournalLine(msgspec.Struct):
+    job: int = 0
+    gpus: tuple[int, ...] = ()
+
+
+def read_devices(state_dir: Path) -> dict[str, tuple[int, ...]]:
+    """Return, by job id, the device numbers that the simulated clusters gave out."""
+    decoder = msgspec.json.Decoder(_JournalLine)
+    lines = (
+        line
+        for journal in state_dir.glob("clusters/*/journal.jsonl")
+        for line in decoder.decode_lines(journal.read_bytes().rpartition(b"\n")[0])
+    )
+    return {str(line.job): line.gpus for line in lines if line.gpus}
+
+
+def devices_cell(numbers: Sequence[int]) -> str:
+    return " ".join(map(str, numbers))
 
 
 def write_placements(path: Path, rows: Iterable[Sequence[str]], columns: Sequence[str] = COLUMNS) -> None:

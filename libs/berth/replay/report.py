@@ -6,7 +6,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from berth.cli.output import print_json, print_json_array, print_table
-from berth.replay.playback import Observer, Outcome
+from berth.replay.layout import gpu_count
+from berth.replay.playback import Observer
 from berth.replay.trial import Trial
 
 
@@ -38,17 +39,21 @@ class ProgressBar(Observer):
 
 def print_for_scripts(trials: Sequence[Trial]) -> None:
     if len(trials) == 1:
-        print_json(_fields(trials[0].outcome))
+        print_json(_fields(trials[0]))
         return
     print_json_array(
-        {"config": trial.name, **_fields(trial.outcome), "gpus_stranded": round(trial.curve[-1].gpus_stranded, 1)}
+        {"config": trial.name, **_fields(trial), "gpus_stranded": round(trial.curve[-1].gpus_stranded, 1)}
         for trial in trials
     )
 
 
-def _fields(outcome: Outcome) -> dict[str, object]:
+def _fields(trial: Trial) -> dict[str, object]:
     fields = ("placed", "unplaced", "conflicts", "seconds", "gpus_allocated", "gpus_total")
-    return {field: getattr(outcome, field) for field in fields}
+    result = {field: getattr(trial.outcome, field) for field in fields}
+    if trial.shared_gpus:
+        fields_of_curve = ("gpus_allocated", "gpus_shared", "gpus_in_fragments")
+        result |= {field: getattr(trial.curve[-1], field) for field in fields_of_curve}
+    return result
 
 
 def print_for_people(trials: Sequence[Trial]) -> None:
@@ -56,14 +61,18 @@ def print_for_people(trials: Sequence[Trial]) -> None:
         header, rows = results_table(trials)
         print_table([label.upper().replace(" ", "-") for label in header], rows)
         return
-    outcome = trials[0].outcome
+    trial = trials[0]
+    outcome = trial.outcome
     facts = {
         "Placed:": f"{outcome.placed:,} of {outcome.placed + outcome.unplaced:,} jobs",
         "No room:": f"{outcome.unplaced:,}",
     }
     if outcome.gpus_total:
-        share = outcome.gpus_allocated / outcome.gpus_total
-        facts["GPUs allocated:"] = f"{outcome.gpus_allocated:,} of {outcome.gpus_total:,} ({share:.1%})"
+        share = trial.gpus_allocated / outcome.gpus_total
+        facts["GPUs allocated:"] = f"{gpu_count(trial.gpus_allocated)} of {outcome.gpus_total:,} ({share:.1%})"
+        if trial.shared_gpus:
+            end = trial.curve[-1]
+            facts["GPUs shared:"] = f"{end.gpus_shared:,}, with {gpu_count(end.gpus_in_fragments)} free in fragments"
     facts["Conflicts:"] = f"{outcome.conflicts:,}"
     facts["Time:"] = f"{outcome.seconds:.2f} s ({outcome.placements_per_second:,.0f} placements a second)"
     print_table(None, facts.items())
@@ -78,7 +87,10 @@ def _result(trial: Trial) -> dict[str, str]:
     outcome = trial.outcome
     row = {"Config": trial.name, "Placed": f"{outcome.placed:,}", "No room": f"{outcome.unplaced:,}"}
     if outcome.gpus_total:
-        row["GPUs allocated"] = f"{outcome.gpus_allocated:,}"
-        row["Of fleet"] = f"{outcome.gpus_allocated / outcome.gpus_total:.2%}"
+        row["GPUs allocated"] = gpu_count(trial.gpus_allocated)
+        row["Of fleet"] = f"{trial.gpus_allocated / outcome.gpus_total:.2%}"
+        if trial.shared_gpus:
+            row["GPUs shared"] = f"{trial.curve[-1].gpus_shared:,}"
+            row["In fragments"] = gpu_count(trial.curve[-1].gpus_in_fragments)
         row["GPUs stranded"] = f"{trial.curve[-1].gpus_stranded:,.1f}"
     return row | {"Conflicts": f"{outcome.conflicts:,}", "Seconds": f"{outcome.seconds:.2f}"}

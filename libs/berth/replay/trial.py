@@ -1,13 +1,13 @@
 """One configuration's turn in a replay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
 
 from berth.replay.inputs import ReplayInputs
 from berth.replay.job_list import Needs
 from berth.replay.packing import Point, packing_curve
-from berth.replay.placements import Placement, fetch_placements_by_id
+from berth.replay.placements import Placement, fetch_placements_by_id, read_devices
 from berth.replay.playback import Observer, Outcome, play
 
 
@@ -17,15 +17,25 @@ class Trial:
     outcome: Outcome
     placements: list[Placement]
     curve: list[Point]
+    shared_gpus: bool = False
+    devices: list[tuple[int, ...]] = field(default_factory=list)  # With shared GPUs, for each placement.
+
+    @property
+    def gpus_allocated(self) -> float:
+        return self.curve[-1].gpus_allocated if self.shared_gpus else self.outcome.gpus_allocated
 
 
 def run_trial(name: str, plan: ReplayInputs, folder: Path, observer: Observer, *, in_detail: bool) -> Trial:
-    """Only `in_detail` does the trial have placements and a curve."""
+    """Only `in_detail` or with shared GPUs does the trial have placements and a curve."""
     with plan.mesh(folder) as mesh:
         outcome = play(mesh, plan.workload, observer)
-        if not in_detail:
+        if not (in_detail or plan.shared_gpus):
             return Trial(name, outcome, [], [])
         placements = fetch_placements_by_id(mesh)
     placed_on = [placements[job_id][2] if job_id in placements else None for job_id in outcome.job_ids]
-    curve = packing_curve(plan.nodes, cast("list[Needs]", plan.workload.shapes), placed_on)
-    return Trial(name, outcome, list(placements.values()), curve)
+    jobs = cast("list[Needs]", plan.workload.shapes)
+    if not plan.shared_gpus:
+        return Trial(name, outcome, list(placements.values()), packing_curve(plan.nodes, jobs, placed_on))
+    devices = read_devices(folder)
+    curve = packing_curve(plan.nodes, jobs, placed_on, [devices.get(job_id, ()) for job_id in outcome.job_ids])
+    return Trial(name, outcome, list(placements.values()), curve, True, [devices.get(each, ()) for each in placements])

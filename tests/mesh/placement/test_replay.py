@@ -11,6 +11,7 @@ import uuid
 import psutil
 import pytest
 
+from tests.benchmarks.shared_gpus.checker import judge
 from tests.support import traces
 from tests.support.placement_checker import find_faults
 
@@ -100,6 +101,20 @@ def test_more_demand_than_room(tmp_path, settings):
     assert {"conflicts", "seconds"} <= result.keys()
     assert "gpu_milli is rounded up" in notes
     assert len(list(tmp_path.glob("state/clusters/*/journal.jsonl"))) == 3
+
+
+def test_shared_gpus_pass_the_checker_of_each_device_and_are_counted_in_thousandths(tmp_path):
+    files = [*generated_lists(tmp_path, seed=7), tmp_path / "placements.csv", tmp_path / "state"]
+    options = [
+        f"--{name}={file}" for name, file in zip(("nodes", "jobs", "placements", "state-dir"), files, strict=True)
+    ]
+    done = replay("--shared-gpus", *options, "--clusters", 2, "--report", tmp_path / "report.html", "-o", "json")
+    assert done.returncode == 0, done.stderr
+    result, verdict = json.loads(done.stdout), judge(*files)
+    assert (verdict.faults, result["gpus_allocated"]) == ([], verdict.allocated / 1000)
+    assert result["unplaced"] > 0
+    assert result["gpus_shared"] > result["gpus_in_fragments"]
+    assert "GPUs in fragments" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.skipif(not traces.NODES.exists(), reason=traces.ABSENT)

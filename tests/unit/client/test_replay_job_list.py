@@ -7,8 +7,8 @@ from berth_core.syntax.node_files import GPU_MODEL_LABEL
 HEADER = "name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec"
 
 
-def read(*rows, header=HEADER):
-    return read_jobs("\n".join([header, *rows]).encode(), "jobs.csv")
+def read(*rows, header=HEADER, **options):
+    return read_jobs("\n".join([header, *rows]).encode(), "jobs.csv", **options)
 
 
 def submitted(workload):
@@ -33,6 +33,30 @@ def test_a_row_becomes_a_job(cells, gpus, selector):
     assert (requests.get("nvidia.com/gpu"), job.template.node_selector) == (gpus, selector)
 
 
+@pytest.mark.parametrize(
+    ("cells", "gpus", "share"),
+    [
+        ("1,460", None, "0.46"),
+        ("0,1", None, "0.001"),
+        (",999", None, "0.999"),
+        ("1,0", "1", None),
+        ("1,2000", "2", None),
+    ],
+)
+def test_with_shared_gpus_a_part_of_one_is_a_share(cells, gpus, share):
+    (job,) = submitted(read(f"train,1,1,{cells},", shared_gpus=True))
+    assert (job.template.requests.get("nvidia.com/gpu"), job.template.annotations.get("berth/gpu-share")) == (
+        gpus,
+        share,
+    )
+
+
+@pytest.mark.parametrize("cells", ["2,500", "1,1500", "0,1001"])
+def test_a_share_of_several_gpus_is_refused(cells):
+    with pytest.raises(InputError, match=r"line 2: gpu_milli .* a part of one GPU, but this job needs 2"):
+        read(f"train,1,1,{cells},", shared_gpus=True)
+
+
 def test_order_holds_across_requests_and_equal_jobs_share_a_template():
     names = [f"job-{index}" for index in range(2001)]
     workload = read(*(f"{name},1,1" for name in names), header="name,cpu_milli,memory_mib")
@@ -43,7 +67,7 @@ def test_order_holds_across_requests_and_equal_jobs_share_a_template():
 
 def test_notes_name_each_departure_from_the_file():
     rounded, unused, repeated = read("a,1,1,1,500,,LS", "a,1,1,1,1000,,BE", header=f"{HEADER},qos").notes
-    assert "rounded up for 1 of 2 jobs" in rounded
+    assert "rounded up for 1 of 2 jobs. To obey it, add --shared-gpus" in rounded
     assert "not used: qos" in unused
     assert "repeated in 1 of 2 rows" in repeated
     assert read("a,1,1,1,1000,").notes == []

@@ -18,6 +18,18 @@ def test_a_job_that_takes_the_last_cpu_strands_the_gpus():
     assert [point[:3] for point in curve] == [(0, 0, 0), (1, 1, 1.5), (1, 1, 3), (5, 1, 3)]
 
 
+def test_a_fragment_is_stranded_for_the_jobs_that_need_more_of_a_device():
+    jobs = [Needs(1, 1, 0, (), 600), Needs(1, 1, 0, (), 300), Needs(1, 1, 1, ()), Needs(1, 1, 0, (), 100)]
+    curve = packing_curve([node("a", 8, 2)], jobs, ["a"] * 4, [(1,), (1,), (0,), (1,)])
+    assert [(each.gpus_allocated, each.gpus_shared, each.gpus_in_fragments, each.gpus_stranded) for each in curve] == [
+        (0, 0, 0, 0),
+        (0.6, 1, 0.4, 0.2),
+        (0.9, 1, 0.1, 0.075),
+        (1.9, 1, 0.1, 0.075),
+        (2, 1, 0, 0),
+    ]
+
+
 def test_closed_nodes_strand_all_their_gpus():
     nodes = [
         node("cordoned", 8, 1, cordoned=True),
@@ -30,7 +42,7 @@ def test_closed_nodes_strand_all_their_gpus():
 def test_a_long_list_without_gpu_jobs_has_few_points_and_strands_nothing():
     curve = packing_curve([node("a", 8, 4)], [Needs(1000, 1, 0, ())] * 1001, ["a"] * 8 + [None] * 993)
     assert len(curve) <= MAX_POINTS + 1
-    assert curve[-1] == (0, 0, 0, 1001, 8)
+    assert curve[-1] == (0, 0, 0, 1001, 8, 0, 0)
 
 
 @pytest.mark.parametrize("seed", range(10))

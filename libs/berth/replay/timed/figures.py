@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from berth.replay.timed.history import LoggedJob
-from berth_core.model import CPU, GPU, MEMORY, Node
+from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, WHOLE_GPU, Node
 
 PERIODS = 100
 SHORTEST_COUNTED_RUN = 10  # Seconds. Without a bound, the shortest jobs would decide the mean slowdown.
@@ -21,6 +21,11 @@ class Run(NamedTuple):
     end: float
     places: Sequence[tuple[str, str]]  # Each member's cluster and node.
     requests: Mapping[str, int]  # Of each member.
+    devices: Sequence[Sequence[int]] = ()  # With shared GPUs, each member's numbers on its node.
+
+    def amount(self, resource: str) -> float:
+        """Return what a member takes. A share counts as its part of a GPU."""
+        return self.requests.get(resource, 0) + (self.requests.get(GPU_SHARE, 0) / WHOLE_GPU if resource == GPU else 0)
 
 
 class Waits(NamedTuple):
@@ -43,7 +48,7 @@ class Groups:
     """The sizes and users of a log, which are the same for every configuration."""
 
     def __init__(self, jobs: Sequence[LoggedJob]) -> None:
-        self._by_gpus = any(job.needs.gpus for job in jobs)
+        self._by_gpus = any(job.needs.gpu_milli for job in jobs)
         self.first_arrival = jobs[0].arrival
         self.sizes = {top: self._label(top) for top in sorted(set(map(self.size_of, jobs)))}
         counts: dict[str, int] = defaultdict(int)
@@ -53,7 +58,7 @@ class Groups:
 
     def size_of(self, job: LoggedJob) -> int:
         """Return all the job's GPUs, or CPUs in a log without any, rounded up to a power of two."""
-        count = job.members * job.needs.gpus if self._by_gpus else math.ceil(job.members * job.needs.cpu_milli / 1000)
+        count = math.ceil(job.members * (job.needs.gpu_milli if self._by_gpus else job.needs.cpu_milli) / 1000)
         return count and 1 << (count - 1).bit_length()
 
     def _label(self, top: int) -> str:
@@ -70,7 +75,7 @@ def measure(runs: Sequence[Run], groups: Groups, nodes: Sequence[Node]) -> Figur
     edges = np.linspace(groups.first_arrival, max(run.end for run in runs), PERIODS + 1).tolist() if runs else []
     shares = {}
     for resource in RESOURCE_NAMES:
-        if any(run.requests.get(resource) for run in runs):
+        if any(run.amount(resource) for run in runs):
             capacity = sum(node.capacity.get(resource, 0) for node in nodes)
             shares[resource] = _utilisation(runs, resource, capacity, edges)
     return Figures(
@@ -93,6 +98,6 @@ def _waits(runs: Sequence[Run]) -> Waits:
 
 def _utilisation(runs: Sequence[Run], resource: str, capacity: int, edges: Sequence[float]) -> list[float]:
     starts, ends = np.array([(run.start, run.end) for run in runs]).T
-    shares = np.array([run.requests.get(resource, 0) * len(run.places) / capacity for run in runs])
+    shares = np.array([run.amount(resource) * len(run.places) / capacity for run in runs])
     used_by = [(shares * (np.clip(edge, starts, ends) - starts)).sum() for edge in edges]
     return [float(share) for share in np.diff(used_by) / np.diff(edges)]

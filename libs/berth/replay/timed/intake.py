@@ -66,5 +66,5 @@ def _as_pod(job: LoggedJob) -> Fields:
         spec["activeDeadlineSeconds"] = job.time_limit
     if typed.node_selector:
         spec["affinity"] = affinity_for_selector(parse_selector(typed.node_selector))
-    annotations = {} if job.priority is None else {PRIORITY: str(job.priority)}
+    annotations = dict(typed.annotations) | ({} if job.priority is None else {PRIORITY: str(job.priority)})
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"annotations": annotations}, "spec": spec}

@@ -1,6 +1,6 @@
 """Reads CSV with arrival and run times, in Berth's columns or in those of Alibaba's trace."""
 
-from berth.replay.job_list import read_name, read_needs, read_rows, rounding_notes
+from berth.replay.job_list import read_name, read_needs, read_rows, share_notes
 from berth.replay.timed.history import MAX_SECONDS, UNKNOWN_USER, History, LoggedJob, Unusable, collect
 from berth_core.errors import InputError
 from berth_core.jobspec.annotations import MAX_GANG_SIZE
@@ -11,9 +11,9 @@ _OWN = ("arrival_time", "run_time")
 _ALIBABA = ("creation_time", "deletion_time", "scheduled_time")
 
 
-def read_job_table(content: bytes, filename: str) -> History:
+def read_job_table(content: bytes, filename: str, *, shared_gpus: bool = False) -> History:
     rows = read_rows(content, filename, required=("name", "cpu_milli"))
-    columns, notes = rows[0].cells, rounding_notes(rows)
+    columns, notes = rows[0].cells, share_notes(rows, shared_gpus=shared_gpus)
     unused = ["qos", "pod_phase"]
     if all(column in columns for column in _OWN):
         times = _OWN
@@ -30,10 +30,10 @@ def read_job_table(content: bytes, filename: str) -> History:
         )
     if unused := [column for column in unused if column in columns]:
         notes.append(f"this is not used: {', '.join(unused)}.")
-    return collect((_read_row(row, *times) for row in rows), filename, notes)
+    return collect((_read_row(row, *times, shared_gpus=shared_gpus) for row in rows), filename, notes)
 
 
-def _read_row(row: Row, arrival: str, end: str) -> LoggedJob | Unusable:
+def _read_row(row: Row, arrival: str, end: str, *, shared_gpus: bool) -> LoggedJob | Unusable:
     start = None if end == "run_time" else "scheduled_time" if "scheduled_time" in row.cells else arrival
     if missing := next((column for column in (arrival, start, end) if column and not row.text(column)), None):
         return Unusable(row.line, f"having no {missing}")
@@ -46,7 +46,7 @@ def _read_row(row: Row, arrival: str, end: str) -> LoggedJob | Unusable:
         arrival=row.integer(arrival),
         run_time=run_time,
         time_limit=_within(row, "time_limit", 0, MAX_SECONDS) or 0,
-        needs=read_needs(row, default_memory_mib=0),
+        needs=read_needs(row, default_memory_mib=0, shared_gpus=shared_gpus),
         members=_within(row, "members", 1, MAX_GANG_SIZE) or 1,
         priority=_within(row, "priority", 0, MAX_PRIORITY),
     )

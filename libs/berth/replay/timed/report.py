@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from berth.cli.output import print_json, print_json_array, print_table
-from berth.replay.placements import COLUMNS, write_placements
+from berth.replay.placements import COLUMNS, devices_cell, write_placements
 from berth.replay.timed.figures import RESOURCE_NAMES, Waits
 from berth.replay.timed.history import History
 from berth.replay.timed.trial import TimedTrial
@@ -119,12 +119,13 @@ def duration(seconds: float | None) -> str:
     return f"{whole}s"
 
 
-def write_runs(path: Path, trials: Sequence[TimedTrial]) -> None:
+def write_runs(path: Path, trials: Sequence[TimedTrial], *, shared_gpus: bool) -> None:
     first = 0 if len(trials) > 1 else 1
     rows = (
         (trial.name, run.job.name, *place, f"{run.start:.15g}", f"{run.end:.15g}")[first:]
+        + ((devices_cell(run.devices[rank]),) if shared_gpus else ())
         for trial in trials
         for run in trial.runs
-        for place in run.places
+        for rank, place in enumerate(run.places)
     )
-    write_placements(path, rows, ("config", *COLUMNS, "start", "end")[first:])
+    write_placements(path, rows, ("config", *COLUMNS, "start", "end")[first:] + ("gpus",) * shared_gpus)

@@ -24,6 +24,7 @@ class TimedInputs(NamedTuple):
     nodes: list[Node]
     cluster_count: int
     history: History
+    shared_gpus: bool = False
 
 
 class TimedTrial(NamedTuple):
