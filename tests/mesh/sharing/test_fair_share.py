@@ -1,5 +1,6 @@
 """Ranking, quotas and kept room, as users meet them."""
 
+import asyncio
 import re
 
 import pytest
@@ -27,6 +28,8 @@ def module_mesh(tmp_path_factory):
     limits = {"defaultTimeLimitSeconds": 1, "maxTimeLimitSeconds": 7200}
     pools.append({"name": "timed", "preemption": EAGER | {"minRunSeconds": 3600}, **limits})
     nodes.append(("clock", {"cpu": 4}, {"berth/pool": "timed"}))
+    pools.append({"name": "parts", "druMode": "gpu", "usageHalfLifeSeconds": 300, "keepRoomAfterSeconds": 3600})
+    nodes.append(("pair", {"cpu": 64, "nvidia.com/gpu": 2}, {"berth/pool": "parts"}))
     pools.append({"name": "real", "keepRoomAfterSeconds": 0.1})
     here = {"name": "here", "connector": "local", "pool": "real", "capacity": {"cpu": 4}}
     clusters = [simulated(folder, "east", nodes), here]
@@ -161,6 +164,45 @@ def test_a_gang_over_its_quota_is_told_the_quota_and_its_numbers(mesh):
     assert "node" not in answer
     client.cancel(first)
     reach(client, gang, "running")
+
+
+def test_four_quarters_of_a_gpu_fit_a_quota_of_one_and_a_fifth_waits(mesh):
+    client = mesh.client(as_user="quarters")
+    set_limit(mesh.client(), "quota", "quarters", "parts", gpu=1)
+    set_limit(mesh.client(), "share", "quarters", "parts", gpu=0.5)
+    *four, fifth = client.submit_many([work("parts", gpu=0.25)] * 5).ids
+    assert [reach(client, job_id, "running").requests["berth/gpu-share"] for job_id in four] == [250] * 4
+    summary = waits_for(client, fifth, "quota").summary
+    assert 'quota of nvidia.com/gpu in the pool "parts": 0.25 GPUs asked, 1 used, limit 1' in summary
+    usage = client.usage(pool="parts")
+    assert (usage.used["berth/gpu-share"], usage.dru) == (1000, 2.0)
+    assert 0 < usage.past_used["nvidia.com/gpu"] < 1
+    used, share, quota = mesh.cli("usage", "quarters", "--pool", "parts").stdout.splitlines()[1].split()[5:8]
+    assert (used.split(",")[-1], share, quota) == ("nvidia.com/gpu=1", "nvidia.com/gpu=0.5", "nvidia.com/gpu=1")
+    client.cancel(four[0])
+    reach(client, fifth, "running")
+
+
+def test_jobs_are_told_what_is_left_of_shared_gpus_and_start_once_they_ask_for_that(mesh):
+    client, long = mesh.client(), {"simulated.berth/duration": "3600"}
+
+    async def submit_gang():
+        async with berth.AsyncClient(state_dir=mesh.state_dir) as other:
+            gang = berth.GroupSpec(2, gang=True)
+            return await other.submit(berth.JobSpec(["work"], gpu=0.7, pool="parts", annotations=long, group=gang))
+
+    reach(client, asyncio.run(submit_gang()), "running")
+    half = mesh.cli("run", "-d", "--pool", "parts", "--gpu", "0.5", "--", "work").stdout.strip()
+    why = waits_for(client, half, "no_room")
+    assert "(most free on one GPU: 0.3, on pair; 0.6 free in all)" in why.summary
+    assert "ask for at most 0.3 of one GPU" in why.remedy
+    assert "nvidia.com/gpu=0.5" in mesh.cli("get", half).stdout
+    client.update(half, requests={"nvidia.com/gpu": 1})
+    why = waits_for(client, half, "no_room")
+    assert "only parts of shared ones" in why.summary
+    assert "--gpu 0.25" in why.remedy
+    mesh.cli("update", half, "--gpu", "0.3")
+    reach(client, half, "running")
 
 
 def test_a_job_that_no_node_could_hold_does_not_use_up_its_users_quota(mesh):

@@ -10,7 +10,8 @@ from threading import Barrier
 import pytest
 
 from berth_core.errors import RefusedError
-from berth_core.model import EndReason, GroupPolicy, Phase, Template
+from berth_core.model import GPU, GPU_SHARE, EndReason, GroupPolicy, Phase, Template
+from berth_core.queue.limit_parsing import read_amounts
 from berth_core.queue.limits import WHOLE_POOL
 from berth_ledger.db.postgres import PostgresLedger
 from berth_ledger.db.sqlite import SqliteLedger
@@ -234,3 +235,26 @@ def test_amounts_stored_without_their_origins_keep_their_records_last_change(boo
     books.write(limit_changes.merge, Change(QUOTA, "main", "ada", "another"), {"count": 2})
     origins = books.read(limits.records, QUOTA, "main", "ada")["main"].origins
     assert {name: each[:2] for name, each in origins.items()} == {"cpu": ("a test", "ops"), "count": ("", "another")}
+
+
+def test_shares_and_whole_gpus_are_charged_to_one_quota(books):
+    set_limit(books, "a", **{GPU: 2})
+    (whole,), quarters = submit(books, "a", **{GPU: 1}), submit(books, "a", 5, **{GPU_SHARE: 250})
+    record(books, [whole])
+    assert stored_usage(books)["a"] == {"count": 1, GPU: 1}, "as the first release stored it"
+    record(books, quarters)
+    assert stored_usage(books)["a"] == {"count": 5, GPU: 1, GPU_SHARE: 1000}
+    end(books, whole)
+    record(books, quarters[4:])
+    assert stored_usage(books)["a"] == {"count": 5, GPU_SHARE: 1250}
+
+
+def test_a_limit_with_a_part_of_a_gpu_is_replaced_and_deleted_as_one_amount(books):
+    set_limit(books, "default", **read_amounts({"gpu": "0.5"}))
+    with pytest.raises(RefusedError, match=r"needs nvidia.com/gpu=0\.75, .* is nvidia.com/gpu=0\.5, .* Ask for less"):
+        submit(books, "a", plan=GroupPolicy(3, 3, gang=True), **{GPU_SHARE: 250})
+    for quantity, stored in (("2.25", {GPU: 2, GPU_SHARE: 250}), ("1", {GPU: 1}), ("1.1", {GPU: 1, GPU_SHARE: 100})):
+        set_limit(books, "a", **read_amounts({"gpu": quantity, "count": "9"}))
+        assert limit_of(books, "a") == {**stored, "count": 9}
+    delete_quota(books, "a", resources=[GPU])
+    assert limit_of(books, "a") == {GPU: 0, GPU_SHARE: 500, "count": 9}

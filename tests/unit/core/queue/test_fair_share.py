@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from berth_core.model import GPU
+from berth_core.model import GPU, GPU_SHARE
 from berth_core.queue.backoff import Outcome, SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
@@ -56,6 +56,24 @@ def test_a_gpu_pool_counts_only_gpus():
     for name, gpus in (("a1", 2), ("a2", 2), ("b1", 2), ("b2", 4)):
         pool.add(name, cpu=1000, **{GPU: gpus})
     assert pool.ranked() == [("b1", 0.25), ("a1", 0.5), ("b2", 0.75), ("a2", 1.0)]
+
+
+def test_a_part_of_a_gpu_counts_as_that_part_of_a_users_share():
+    pool = Pool({"a": {GPU: 2}, "b": {GPU: 0, GPU_SHARE: 500}}, mode="gpu")
+    pool.add("a0", running=True, **{GPU: 1})
+    for name in ("a1", "b1", "b2"):
+        pool.add(name, **{GPU_SHARE: 200})
+    assert pool.ranked() == [("b1", 0.4), ("a1", 0.6), ("b2", 0.8)]
+
+
+@pytest.mark.parametrize("owner", ["a", WHOLE_POOL])
+def test_ten_tenths_of_a_gpu_fill_a_quota_of_one_exactly(owner):
+    pool = Pool(quotas={owner: {GPU: 1}})
+    for number in range(10):
+        pool.add(f"a{number}", **{GPU_SHARE: 100})
+    pool.add("a-last", **{GPU_SHARE: 1})
+    assert pool.position("a-last").excess == Excess(owner == WHOLE_POOL, GPU_SHARE, 1, 0, 1000, 1000)
+    assert pool.take() == [f"a{number}" for number in range(10)]
 
 
 def test_with_no_shares_users_take_turns():

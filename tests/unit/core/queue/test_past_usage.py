@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from berth_core.model import GPU
+from berth_core.model import GPU, GPU_SHARE
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.job_queue import JobQueue
 from berth_core.queue.limits import Limits
-from berth_core.queue.past_usage import PastUsage
+from berth_core.queue.past_usage import PastUsage, in_mean_jobs, past_dru
 from berth_core.queue.preemption import JobUnit, Round
 from tests.support.core import make_shape, take
 
@@ -82,3 +82,12 @@ def test_past_usage_makes_nobody_a_victim_and_shields_nobody():
     means = {user: {"count": 99, "cpu": 99} for user in "ac"}
     state = Round(Policy(Limits({"default": {"cpu": 4}}), past_usage=means), 1, 0.5, running)
     assert [victim.unit.user for victim in state.victims_for(JobUnit(0, 0, 3, "c", {"cpu": 1}))] == ["b"]
+
+
+def test_a_part_of_a_gpu_leaves_that_part_of_a_past():
+    past = PastUsage(10)
+    past.add("a", {"count": 1, GPU: 1}, 0)
+    past.add("b", {"count": 1, GPU_SHARE: 250}, 0)
+    means = past.means(10)
+    assert [past_dru(means[user], {GPU: 1}, "gpu") for user in "ab"] == pytest.approx([0.5, 0.125])
+    assert in_mean_jobs(means, "gpu") == pytest.approx({"a": 0.8, "b": 0.2})

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from berth_core.cache.what_if import Load
+from berth_core.model import GPU, GPU_SHARE
 from berth_core.placement.dry_run import DryRun, PendingJobs, Victims
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.limits import WHOLE_POOL, Limits
@@ -66,6 +67,16 @@ def test_a_job_over_its_quota_evicts_only_its_own_users_jobs_and_enough_of_them(
     state, urgent = round_of(quotas={"A": {"cpu": 16}}), waiting("A", 5, priority=90)
     victims = state.victims_for(urgent)
     assert ids(state.within_quotas(urgent, [victims[0]], victims)) == [4, 3]
+
+
+def test_parts_of_gpus_count_in_victims_drus_and_in_the_quota_that_they_free():
+    amounts = [{GPU: 1}, {GPU_SHARE: 250}, {GPU_SHARE: 250}, {GPU_SHARE: 500}]
+    units = [JobUnit(-50, number, number, "A", each) for number, each in enumerate(amounts)]
+    state = Round(Policy(Limits({"default": {GPU: 1}}), Limits({WHOLE_POOL: {GPU: 2}}), "gpu"), 1.0, 0.5, units)
+    job = JobUnit(-50, math.inf, 9, "B", {GPU_SHARE: 750})
+    victims = state.victims_for(job)
+    assert [(each.unit.id, each.dru) for each in victims] == [(3, 2.0), (2, 1.5)], "1.25 is only just not enough"
+    assert ids(state.within_quotas(job, [], victims)) == [3, 2]
 
 
 def test_nobody_is_evicted_for_a_job_that_the_pools_quota_would_still_keep_out():
