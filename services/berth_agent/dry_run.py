@@ -104,17 +104,20 @@ async def find_room(
         kept = cache.kept(holders, holds)
         # Nothing is stopped for a job that can borrow its room. Once runs are stopped, it counts on no loan.
         if kept and any(hold.lends for _, hold in kept.holds):
-            borrowing = DryRun(pipeline, pending, cache.view_without(now, snapshot.leaving, holders, holds), barred)
+            borrowing = DryRun(pipeline, pending, cache.view(now, holders, holds, snapshot.leaving), barred)
             if (room := borrowing.now()).nodes:
                 return room
         return DryRun(pipeline, pending, keeping(snapshot.nodes, kept), barred).preempting(snapshot.victims)
 
+    shapes = {admit(shape).shape for seeker in request.seekers for shape in seeker.shapes}
+    most = max((len(seeker.shape_indexes) for seeker in request.seekers), default=0) + len(holds)
+    cache.expect([*shapes, *(hold.shape for hold in holds)], most)
     rooms = []
     snapshot, turn_began = _take_snapshot(cluster, request, residents_of), time.monotonic()
     for message in request.seekers:
         if time.monotonic() - turn_began > _TURN_SECONDS:
             await asyncio.sleep(0)
-            if snapshot.counter != cache.counter:
+            if (snapshot.counter, snapshot.nodes.resources) != (cache.counter, cache.resources):
                 snapshot = _take_snapshot(cluster, request, residents_of)
             turn_began = time.monotonic()
         rooms.append(answer(message, snapshot))

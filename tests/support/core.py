@@ -3,7 +3,7 @@
 import numpy as np
 
 from berth_core.cache.node_cache import NodeCache
-from berth_core.model import Node, Rules, Shape
+from berth_core.model import GPU, GPU_SHARE, Node, Rules, Shape
 from berth_core.placement.decision import NONE, Source, decide
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
@@ -28,6 +28,21 @@ def make_cache(nodes, name="east"):
     cache = NodeCache(name, "main")
     cache.set_nodes(nodes)
     return cache
+
+
+def fit_on_devices(shapes, used, devices):
+    """Say, by trying every way, whether these fit so many GPUs, of which some have these thousandths in use."""
+
+    def fit(parts, loads):
+        if not parts:
+            return max(loads) <= 1000
+        ways = (at for at, load in enumerate(loads) if load + parts[0] <= 1000)
+        return any(fit(parts[1:], [load + parts[0] * (at == way) for at, load in enumerate(loads)]) for way in ways)
+
+    asked, used = [dict(shape.requests) for shape in shapes], [load for load in used if load]
+    used += [1000] * sum(each.get(GPU, 0) for each in asked)
+    parts = [each[GPU_SHARE] for each in asked if GPU_SHARE in each]
+    return len(used) <= devices and fit(parts, used + [0] * (devices - len(used)))
 
 
 def sample_all(cache, pipeline, shapes, seed=0):

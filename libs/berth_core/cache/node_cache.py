@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
 import msgspec
@@ -10,7 +10,7 @@ import numpy as np
 
 from berth_core.cache.ends import Ends, Timeline
 from berth_core.cache.timetable import Timetable
-from berth_core.cache.what_if import InSlot, Load, kept_by, without
+from berth_core.cache.what_if import InSlot, Load, keeping, kept_by, without
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.gpu_shares import (
     MOST_SLOTS,
@@ -198,6 +198,12 @@ class NodeCache:
         return picked
 
     @property
+    def resources(self) -> tuple[str, ...]:
+        """The rows of the next view."""
+        self._lay_out()
+        return self._resources
+
+    @property
     def has_slots(self) -> bool:
         return bool(self._slots)
 
@@ -300,29 +306,28 @@ class NodeCache:
         rows = self._rows
         return np.array([rows.get(name, -1) for name in names], dtype=np.int64)
 
-    def view(self, now: float, holders: Set[int] = frozenset(), newer: Sequence[Hold] = ()) -> Nodes:
-        """Return the nodes with held room hidden, except that of these jobs. A view is good until the next change."""
+    def view(
+        self, now: float, holders: Set[int] = frozenset(), newer: Sequence[Hold] = (), gone: Collection[str] = ()
+    ) -> Nodes:
+        """Return the nodes with held room hidden, except that of these jobs. A view is good until the next change.
+
+        The residents that are `gone` are left out, but holders' start times stay as they are.
+        """
         if newer:
             self.expect(hold.shape for hold in newer)
-        nodes = self.actual(now)
-        if not (self.holds or newer) or (kept := self.kept(holders, newer)) is None:
+        nodes = actual = self.actual(now)
+        if gone:
+            nodes = without(actual, Load.of(list(self.locate(gone).values()), self._resources))
+        if not (self.holds or newer):
             return nodes
-        free = nodes.free - kept.amounts
-        if timetable := self._current_timetable(nodes):
+        nodes = keeping(nodes, self.kept(holders, newer))
+        if (kept := nodes.kept) and (timetable := self._current_timetable(actual)):
             start_in = dict(zip(timetable.holder_ids, np.maximum(timetable.starts - now, 0).tolist(), strict=True))
             spent = {*holders, *(hold.job_id for hold in newer)}
-            kept = kept._replace(lending=timetable.lending(free, now, spent), start_in=start_in)
-        return replace(nodes, free=free, kept=kept)
-
-    def view_without(self, now: float, keys: Iterable[str], holders: Set[int], newer: Sequence[Hold]) -> Nodes:
-        """Like `view`, with some residents gone. Holders' start times stay as they are."""
-        nodes, gone = self.view(now, holders, newer), self.locate(keys)
-        load = Load.of(list(gone.values()), nodes.resources)
-        if lending := nodes.lending:  # Their room must not count a second time, as what they give back.
-            ends = np.array([self._ends.times.get(key, np.inf) for key in gone]) - now
-            in_time = load.only((ends <= lending.seconds[load.rows]) & (ends < np.inf))
-            lending.spare[:] -= in_time.per_node(len(nodes))
-        return without(nodes, load) if gone else nodes
+            staying = self.timeline(timetable.held, gone) if gone else None
+            lending = timetable.lending(nodes.free, kept, now, spent, staying)
+            return replace(nodes, kept=kept._replace(lending=lending, start_in=start_in))
+        return nodes
 
     def timeline(self, among: Mask, but: Iterable[str] = ()) -> Timeline:
         """Return the runs that have a known end, on some nodes of the latest view, less some that are named."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from berth_core.cache.held_room import less_held, needs_of
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.gpu_shares import in_slots, plus, share_rows, take_each
 from berth_core.framework.node_table import Ints, Kept, Mask, Nodes
@@ -54,14 +55,28 @@ class Load(NamedTuple):
 
 def keeping(nodes: Nodes, kept: Kept | None) -> Nodes:
     """Hide held room in a view that has no holds yet."""
-    return nodes if kept is None else replace(nodes, free=nodes.free - kept.amounts, kept=kept)
+    if kept is None:
+        return nodes
+    free = less_held(nodes.resources, nodes.free, kept.needs)
+    if share_rows(nodes.resources):
+        kept = kept._replace(amounts=nodes.free - free)
+    return replace(nodes, free=free, kept=kept)
+
+
+def room_after(nodes: Nodes, columns: Ints, freed: Ints) -> Ints:
+    """Return what some nodes would have free with each of these amounts back. Holders then choose their GPUs anew."""
+    free, resources = nodes.free[:, columns], nodes.resources
+    if nodes.kept is None or not share_rows(resources):
+        return plus(resources, free, freed)
+    actual = plus(resources, free + nodes.kept.amounts[:, columns], freed)
+    return less_held(resources, actual, nodes.kept.needs.on(columns))
 
 
 def kept_by(holds: Sequence[tuple[int, Hold]], resources: Sequence[str], node_count: int) -> Kept | None:
     if not holds:
         return None
-    amounts = Load.of([(row, hold.shape) for row, hold in holds], resources).per_node(node_count)
-    return Kept(amounts, holds, [(row, hold) for row, hold in holds if _needs_distance(hold.shape.rules)])
+    needs = needs_of(holds, resources, node_count)
+    return Kept(needs.amounts, needs, holds, [(row, hold) for row, hold in holds if _needs_distance(hold.shape.rules)])
 
 
 def _needs_distance(rules: Rules) -> bool:
@@ -70,7 +85,11 @@ def _needs_distance(rules: Rules) -> bool:
 
 def without(nodes: Nodes, load: Load, *, room_only: bool = False) -> Nodes:
     """Leave out some residents. `room_only` is quicker, and enough if no filter looks at who they are."""
-    freed = replace(nodes, free=plus(nodes.resources, nodes.free, load.per_node(len(nodes))))
+    if nodes.kept and share_rows(nodes.resources):  # What was lent went by the devices that holders had chosen.
+        actual = plus(nodes.resources, nodes.free + nodes.kept.amounts, load.per_node(len(nodes)))
+        freed = keeping(replace(nodes, free=actual), nodes.kept._replace(lending=None))
+    else:
+        freed = replace(nodes, free=plus(nodes.resources, nodes.free, load.per_node(len(nodes))))
     return freed if room_only else _recount(freed, load, -1)
 
 

@@ -63,10 +63,21 @@ class Catalog:
         return found
 
 
+class Needs(NamedTuple):
+    """What some holds ask of each node."""
+
+    amounts: Ints  # Shape (resources, nodes), with no shares of GPUs.
+    shares: Ints  # Shape (turns, nodes): each node's held shares, oldest first, and then zeros.
+
+    def on(self, columns: Ints) -> "Needs":
+        return Needs(self.amounts[:, columns], self.shares[:, columns])
+
+
 class Kept(NamedTuple):
     """The holds that count in a view, each with its node's index."""
 
-    amounts: Ints  # Shape (resources, nodes).
+    amounts: Ints  # Shape (resources, nodes). What the view hides, which on shared GPUs depends on its room.
+    needs: Needs
     holds: Sequence[tuple[int, Hold]]
     choosy: Sequence[tuple[int, Hold]]  # Those with host ports, pod anti-affinity or host constraints.
     lending: Lending | None = None

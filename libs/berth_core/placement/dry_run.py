@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.cache.ends import Timeline
-from berth_core.cache.what_if import Load, without
+from berth_core.cache.what_if import Load, room_after, without
 from berth_core.framework.fit import count_slots, fits, request_matrix
+from berth_core.framework.gpu_shares import settle, share_rows
 from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
 from berth_core.framework.topology_domains import NO_DOMAIN
-from berth_core.model import Shape
+from berth_core.model import WHOLE_GPU, Shape
 from berth_core.placement.gang_packing import Space, assignments, domains_of, is_valid_assignment
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
@@ -46,7 +47,7 @@ class Outlook(NamedTuple):
     """What time limits say of the room to come."""
 
     now: float
-    free: Ints  # Less only the holds that come before this job's.
+    nodes: Nodes  # With only the holds that come before this job's.
     timeline: Callable[[Mask], Timeline]  # Of some nodes.
     held: Mask  # The nodes that are kept for the jobs now.
 
@@ -91,7 +92,7 @@ class DryRun:
                 start, rows = first
                 shortfall = self._shortfall(space.taken(rows))
                 return Room(self._names(rows), shortfall=shortfall, start_in=max(start - outlook.now, 0.0))
-            found = islice(self._assignments(view), _DOMAINS_COMPARED)
+            found = islice(self._assignments(view, _nearly_free(outlook)), _DOMAINS_COMPARED)
             if rooms := [Room(self._names(rows), shortfall=self._shortfall(space.taken(rows))) for rows in found]:
                 return min(rooms, key=lambda room: room.shortfall)
         return Room()
@@ -144,19 +145,21 @@ class DryRun:
         sums = amounts.cumsum(axis=1)
         freed = sums - (sums - amounts)[:, np.searchsorted(rows, rows)]
         enough = space.eligible[self._members[0], rows] & fits(
-            space.requests[:, self._members], self._nodes.free[:, rows] + freed
+            space.requests[:, self._members], room_after(self._nodes, rows, freed)
         )
         return int(victims.indexes[order][enough].min()) if enough.any() else None
 
     def _space(self, view: Nodes) -> Space:
         eligible, requests, rules = eligible_together(self._pipeline, self._shapes, view, {})
+        free = view.free
         if times := start_times(view.lending):
             requests, _ = request_matrix(self._shapes, view.resources, times)
-        free = room_rows(view.free, view.lending, times)
-        return Space(self._members, requests, eligible & self._open, free, rules, self._domains)
+            free = settle(view.resources, room_rows(free, view.lending, times))
+        return Space(self._members, requests, eligible & self._open, free, rules, self._domains, view.resources)
 
-    def _assignments(self, view: Nodes) -> Iterator[Ints]:
-        space, in_use = self._space(view), view.free - self._nodes.free
+    def _assignments(self, view: Nodes, nearly_free: Floats | None = None) -> Iterator[Ints]:
+        space = self._space(view)
+        in_use = view.free - (self._nodes.free if nearly_free is None else self._nodes.free + nearly_free)
         asked = space.requests[: len(in_use), :, None]
 
         def nearness(columns: Ints, free: Ints) -> Floats:
@@ -178,6 +181,18 @@ class DryRun:
         return names
 
 
+def _nearly_free(outlook: Outlook | None) -> Floats | None:
+    """Return, as room, the part of each node's emptiest shared GPU that is not taken for ever."""
+    if outlook is None or not (rows := share_rows(outlook.nodes.resources)):
+        return None
+    slots = outlook.nodes.free[rows.share + 1 :]
+    shared = slots < WHOLE_GPU
+    freed = outlook.timeline(shared.any(axis=0)).freed_by(np.inf, len(outlook.nodes))[rows.share + 1 :]
+    room = np.zeros(outlook.nodes.free.shape)
+    room[rows.gpu] = ((slots + freed) * shared).max(axis=0) / (WHOLE_GPU + 1)
+    return room
+
+
 def _first_start(space: Space, outlook: Outlook) -> tuple[float, Ints] | None:
     """Return the earliest moment at which runs' ends leave room, and the nodes. `space` has the most there could be.
 
@@ -192,7 +207,10 @@ def _first_start(space: Space, outlook: Outlook) -> tuple[float, Ints] | None:
         last, over = np.zeros(len(usable)), timeline.times <= time
         np.maximum.at(last, timeline.rows[over], np.searchsorted(times, timeline.times[over]))
         merit = np.tile(last + outlook.held / 2, (len(space.eligible), 1))
-        free = np.minimum(outlook.free + timeline.freed_by(time, len(usable)), space.free)
+        free = room_after(outlook.nodes, np.arange(len(usable)), timeline.freed_by(time, len(usable)))
+        summed = slice(shares.share if (shares := share_rows(space.resources)) else None)
+        np.minimum(free[summed], space.free[summed], out=free[summed])
+        settle(space.resources, free)
         return next(assignments(replace(space, free=free), lambda columns, _: merit[:, columns]), None)
 
     times = np.unique(np.append(timeline.times, -np.inf))
@@ -210,13 +228,15 @@ def _first_start_of_equals(
     wanted, idle = len(space.members), np.flatnonzero(usable)
     rows = np.concatenate([idle, timeline.rows])
     times = np.concatenate([np.full(len(idle), -np.inf), timeline.times])
-    free = outlook.free[:, rows]
-    free[:, len(idle) :] += timeline.freed()
-    slots = count_slots(space.requests, np.minimum(free, space.free[:, rows]), wanted)[0]
+    free = np.hstack([outlook.nodes.free[:, idle], room_after(outlook.nodes, timeline.rows, timeline.freed())])
+    if share_rows(space.resources):  # The two tables may give a device different numbers.
+        slots = np.minimum(space.slots(rows, free), space.slots(rows, space.free[:, rows]))[0]
+    else:
+        slots = count_slots(space.requests, np.minimum(free, space.free[:, rows]), wanted)[0]
     order = np.argsort(rows, kind="stable")
     rows, times, slots = rows[order], times[order], slots[order]
     slots[1:] -= slots[:-1] * (rows[1:] == rows[:-1])
-    gains = np.flatnonzero(slots)
+    gains = np.flatnonzero(slots > 0)
     gains = gains[np.lexsort((times[gains], space.domains[rows[gains]]))]
     rows, times, slots = rows[gains], times[gains], slots[gains]
     domains, sums = space.domains[rows], slots.cumsum()

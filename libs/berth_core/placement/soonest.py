@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from berth_core.cache.node_cache import NodeCache
-from berth_core.cache.what_if import Load, keeping, with_only, without
+from berth_core.cache.what_if import Load, keeping, kept_by, with_only, without
 from berth_core.framework.node_table import Nodes
 from berth_core.model import Hold
 from berth_core.placement.dry_run import DryRun, Outlook, PendingJobs, Room
@@ -26,20 +26,24 @@ def soonest_room(
     barred: Collection[str] = (),
     newer: Sequence[Hold] = (),
 ) -> Room:
-    """Answer SOONEST. `emptied` is the cluster with only the pods that never leave, if it has any."""
+    """Answer SOONEST. `emptied` is the cluster with only the pods that never leave, if it has any.
+
+    The cache must have been told to `expect` the shapes.
+    """
     nodes, kept = cache.actual(now), cache.kept(set(job_ids), newer)
     if emptied is None:
         emptied = with_only(nodes, Load.of([], nodes.resources))
     if leaving:
         nodes = without(nodes, Load.of(list(cache.locate(leaving).values()), nodes.resources))
-    view = keeping(nodes, kept)
-    free, first = view.free, min(job_ids, default=0)
+    before = view = keeping(nodes, kept)
+    first = min(job_ids, default=0)
     # As in the timetable, a younger job's hold does not put this one's start off.
-    if kept and (younger := [(row, each.shape) for row, each in kept.holds if each.lends and each.holder_id > first]):
-        free = free + Load.of(younger, nodes.resources).per_node(len(nodes))
+    earlier = [(row, each) for row, each in kept.holds if not each.lends or each.holder_id <= first] if kept else []
+    if kept and len(earlier) < len(kept.holds):
+        before = keeping(nodes, kept_by(earlier, nodes.resources, len(nodes)))
     held = np.zeros(len(nodes), dtype=bool)
     held[cache.held_rows(job_ids)] = True
-    outlook = Outlook(now, free, lambda among: cache.timeline(among, leaving), held)
+    outlook = Outlook(now, before, lambda among: cache.timeline(among, leaving), held)
     return DryRun(pipeline, pending, view, barred).soonest(keeping(emptied, kept), outlook)
 
 

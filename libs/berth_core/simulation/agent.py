@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from berth_core.cache.node_cache import NodeCache
 from berth_core.cache.what_if import Load, with_only
 from berth_core.framework.fit import count_slots, fit_table, request_matrix
+from berth_core.framework.gpu_shares import has_share, real_resources, remainders, settle
 from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Nodes
-from berth_core.model import Hold, Shape, decode_shape
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, WHOLE_GPU, Hold, Shape, decode_shape
 from berth_core.placement import cluster_load
 from berth_core.placement.attempts import with_every_node
 from berth_core.placement.dry_run import DryRun, PendingJobs, Room
@@ -38,12 +39,14 @@ class Agent:
         self.cluster = cluster
         self._decision = decision
         self._admit = functools.cache(lambda shape: cluster.admit(decode_shape(shape)))
+        self._is_share = functools.cache(lambda shape: has_share(decode_shape(shape)))
         self._run_count = 0
         self._cache = cache = NodeCache(cluster.name, cluster.default_pool)
         cache.set_nodes(cluster.nodes)
         cache.namespaces, cache.volumes = cluster.namespaces, cluster.volumes
         self._foreign = [f"foreign {number}" for number in range(len(cluster.foreign_pods))]
-        cache.add(self._foreign, [node for node, _ in cluster.foreign_pods], [each for _, each in cluster.foreign_pods])
+        names, shapes = [node for node, _ in cluster.foreign_pods], [each for _, each in cluster.foreign_pods]
+        cache.add(self._foreign, names, shapes, slots=cluster.foreign_slots or None)
         self._feasible: dict[Hashable, bool] = {}
         self._last_view: tuple[object, Nodes] | None = None
         self._emptied: Nodes | None = None
@@ -54,7 +57,9 @@ class Agent:
         return max(self._cache.room_counters.values(), default=0)
 
     def add(self, run: Run) -> None:
-        self._cache.add(_keys(run.job), run.nodes, self._member_shapes(run.job.key), run.start)
+        """A share whose slot is not known has a device to itself, or it might overfill another's."""
+        slots = run.gpu_slots or [NO_SLOT] * len(run.nodes)
+        self._cache.add(_keys(run.job), run.nodes, self._member_shapes(run.job.key), run.start, slots)
         self._run_count += len(run.nodes)
 
     def remove(self, run: Run) -> None:
@@ -70,12 +75,15 @@ class Agent:
 
     def has_room(self, keys: Sequence[SchedulingKey], holders: Sequence[int], now: float) -> list[bool]:
         """Say which keys might start. For the others too little is free, whatever their rules."""
+        self._expect(keys)
         nodes = self._view(now, holders)
         times, shapes = start_times(nodes.lending), [self._shape(key.shapes[0]) for key in keys]
         requests, free = request_matrix(shapes, nodes.resources, times)[0], room_rows(nodes.free, nodes.lending, times)
+        if times:
+            settle(nodes.resources, free)
         if not any(key.gang for key in keys):
             return list(map(bool, np.any(fit_table(requests, free), axis=1)))
-        slots = count_slots(requests, free, 1 << _MEMBER_BITS).sum(axis=1).tolist()
+        slots = count_slots(requests, free, 1 << _MEMBER_BITS, nodes.resources).sum(axis=1).tolist()
         return [count >= key.shape_indexes.count(0) for key, count in zip(keys, slots, strict=True)]
 
     def sample(
@@ -109,10 +117,12 @@ class Agent:
 
     def load(self, now: float) -> cluster_load.Load:
         nodes = self._cache.actual(now)
-        free = np.maximum(nodes.free.sum(axis=1, dtype=float), 0).tolist()
-        return cluster_load.Load(
-            nodes.cluster, dict(zip(nodes.resources, map(int, free), strict=True)), self._run_count
-        )
+        names = real_resources(nodes.resources)
+        free = np.maximum(nodes.free[: len(names)].sum(axis=1, dtype=float), 0).tolist()
+        left = dict(zip(names, map(int, free), strict=True))
+        if shared := int(remainders(nodes.resources, nodes.free).sum()):
+            left[GPU], left[GPU_SHARE] = divmod(WHOLE_GPU * left[GPU] + shared, WHOLE_GPU)
+        return cluster_load.Load(nodes.cluster, left, self._run_count)
 
     def reserve(self, runs: Sequence[Run], holders: Sequence[int], now: float) -> list[Run]:
         """Return the runs that get their room."""
@@ -128,13 +138,19 @@ class Agent:
         gangs = [each for each in places if len(each) > 1]
         conflicts = take_room_for_batch(self._cache, self.cluster.checks, keys, names, shapes, now, set(holders), gangs)
         self._run_count += len(keys) - len(conflicts)
-        return [run for run, own in zip(runs, places, strict=True) if own.start not in conflicts]
+        taken = [run for run, own in zip(runs, places, strict=True) if own.start not in conflicts]
+        return list(map(self._with_slots, taken)) if self._cache.has_slots else taken
+
+    def _with_slots(self, run: Run) -> Run:
+        slots = list(map(self._cache.slot_of, _keys(run.job)))
+        return run if set(slots) == {NO_SLOT} else run._replace(gpu_slots=slots)
 
     def could_ever_fit(self, key: SchedulingKey, now: float) -> bool:
         if (pending := self._pending(key)) is None:
             return False
         untimed = tuple(replace(shape, seconds=0) for shape in pending.shapes), key.shape_indexes, key.topology_key
         if untimed not in self._feasible:
+            self._expect([key])
             at_best = self._without_runs(self._cache.at_best(now))
             dry_run = DryRun(self.cluster.sampling, pending, at_best, self._barred(key, now))
             self._feasible[untimed] = bool(dry_run.now().nodes)
@@ -143,13 +159,19 @@ class Agent:
     def soonest(self, job: Job, now: float) -> Room:
         if (pending := self._pending(job.key)) is None:
             return Room()
-        if self._emptied is None:
+        self._expect([job.key])
+        if self._emptied is None or self._emptied.resources != self._cache.resources:
             self._emptied = self._without_runs(self._cache.actual(now))
         pipeline, emptied, barred = self.cluster.sampling, self._emptied, self._barred(job.key, now)
         return soonest_room(self._cache, pipeline, pending, member_ids(job), now, emptied=emptied, barred=barred)
 
+    def _expect(self, keys: Iterable[SchedulingKey]) -> None:
+        if sharing := [key for key in keys if any(map(self._is_share, key.shapes))]:
+            shapes = [self._shape(shape) for key in sharing for shape in key.shapes]
+            self._cache.expect(shapes, max(len(key.shape_indexes) for key in sharing))
+
     def _view(self, now: float, holders: Sequence[int]) -> Nodes:
-        moment = now, self._cache.counter, holders
+        moment = now, self._cache.counter, holders, self._cache.resources
         if self._last_view is None or self._last_view[0] != moment:
             self._last_view = moment, self._cache.view(now, set(holders))
         return self._last_view[1]

@@ -20,3 +20,5 @@ class ClusterState(msgspec.Struct, omit_defaults=True):
     growth: list[Mapping[str, int]] = []  # The sizes of the nodes that its own autoscaler can still add.
     takes_offers: bool = False
     capped: list[str] = []  # The resources of which it states less than its nodes have.
+    foreign_slots: list[int] = []  # One for each node in `foreign_pods`, if any run there shares a GPU.
+    gpu_slots: dict[str, int] = {}  # Of the pool's runs that share a GPU, by uid.

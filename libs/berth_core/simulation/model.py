@@ -29,6 +29,7 @@ class Run(NamedTuple):
     cluster: str
     nodes: Sequence[str]  # One for each member, by rank.
     start: float
+    gpu_slots: Sequence[int] = ()  # Likewise, if any member shares a GPU. The others have NO_SLOT.
 
     @property
     def end(self) -> float:
@@ -58,6 +59,7 @@ class Cluster(NamedTuple):
     admit: Callable[[Shape], Shape | None] = lambda shape: shape
     namespaces: Mapping[str, Mapping[str, str]] = {}  # As in `Nodes`.
     volumes: Mapping[tuple[str, str], tuple[NodeTerm, ...]] = {}
+    foreign_slots: Sequence[int] = ()  # One for each of the foreign pods, if any shares a GPU.
 
 
 class Scheduler(NamedTuple):

@@ -39,6 +39,7 @@ class PoolState(NamedTuple):
     last_known: set[int]
     shapes: list[bytes]
     queue_is_whole: bool
+    uids: list[str]  # One for each that is running.
 
 
 def next_to_start(transaction: Transaction, job_id: int) -> int:
@@ -72,7 +73,7 @@ def endless_runs(transaction: Transaction, pool: str) -> dict[str, int] | None:
 
 def read(transaction: Transaction, pool: str) -> PoolState:
     runs = transaction.query(
-        f"""SELECT j.id, j.owner, j.template_id, j.group_id, r.cluster, r.node, r.started_at, r.stop_reason
+        f"""SELECT j.id, j.owner, j.template_id, j.group_id, r.cluster, r.node, r.started_at, r.stop_reason, r.uid
         {_OPEN_RUNS} LIMIT {MOST_RUNS + 1}""",
         pool,
     )
@@ -113,7 +114,7 @@ def read(transaction: Transaction, pool: str) -> PoolState:
     return PoolState(
         [
             Run(job(job_id, owner, template_id, start or now), cluster, [node], start or now)
-            for job_id, owner, template_id, _, cluster, node, start, _ in paced(runs)
+            for job_id, owner, template_id, _, cluster, node, start, *_ in paced(runs)
         ],
         [jobs[row[0]] for row in front],
         [
@@ -129,6 +130,7 @@ def read(transaction: Transaction, pool: str) -> PoolState:
         last_known,
         list({shape for shape, _ in templates.values()}),
         not have_more,
+        [row[8] for row in runs],
     )
 
 

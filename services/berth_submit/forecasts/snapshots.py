@@ -8,7 +8,8 @@ import grpc
 import msgspec
 
 from berth_api.v1.cluster_agent_pb2 import ReadStateRequest
-from berth_core.model import Shape, decode_shape
+from berth_core.framework.gpu_shares import has_share
+from berth_core.model import GPU, GPU_SHARE, Shape, decode_shape
 from berth_core.plugins.priority_sort import PrioritySort
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.past_usage import PastUsage
@@ -38,13 +39,14 @@ class Doubt(NamedTuple):
     words: str
     labels: Mapping[str, str] | None  # The cluster's, if they are known.
     machine: Mapping[str, int] = {}  # The size of a node that it may add, if that is known.
-    spares_gangs: bool = False
+    is_kubernetes: bool = False  # Such a cluster grows for no gang, and for no share of a GPU.
     resource: str = ""  # If set, it concerns only the jobs that ask for this.
 
     def concerns(self, shape: Shape, *, gang: bool = False) -> bool:
-        if (gang and self.spares_gangs) or (self.resource and self.resource not in dict(shape.requests)):
+        asked = dict((GPU, 1) if name == GPU_SHARE else (name, amount) for name, amount in shape.requests)
+        if (self.is_kubernetes and (gang or has_share(shape))) or (self.resource and self.resource not in asked):
             return False
-        fits = not self.machine or all(amount <= self.machine.get(name, 0) for name, amount in shape.requests)
+        fits = not self.machine or all(amount <= self.machine.get(name, 0) for name, amount in asked.items())
         return fits and (self.labels is None or matches(shape.rules.cluster_selector, self.labels))
 
 
@@ -67,8 +69,7 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
         for name, answer in zip(names, answers, strict=True):
             if isinstance(answer, bytes):
                 states[name] = told = msgspec.json.decode(answer, type=ClusterState)
-                # A gang makes no Kubernetes cluster grow.
-                doubts += [Doubt(_GROWS.format(name), told.labels, each, spares_gangs=True) for each in told.growth]
+                doubts += [Doubt(_GROWS.format(name), told.labels, each, is_kubernetes=True) for each in told.growth]
                 doubts += [
                     Doubt(_CAPPED.format(name), told.labels, resource=each) for each in told.capped if told.nodes
                 ]
@@ -89,7 +90,13 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
             own.ranks_every_job,
             past,
         )
-        jobs = state.running, state.waiting, state.holds, state.sweeps, state.stopping, state.last_known
+        running, slots = state.running, {name: told.gpu_slots for name, told in states.items() if told.gpu_slots}
+        if slots:
+            running = [
+                run._replace(gpu_slots=[slots[run.cluster][uid]]) if uid in slots.get(run.cluster, ()) else run
+                for run, uid in paced(zip(running, state.uids, strict=True))
+            ]
+        jobs = running, state.waiting, state.holds, state.sweeps, state.stopping, state.last_known
         return Snapshot(now, clusters, scheduler, *jobs), doubts, states
 
     snapshot, doubts, states = await ledger.in_turn(assemble)
@@ -150,4 +157,5 @@ def _cluster(config: Config, name: str, state: ClusterState, shapes: Sequence[Sh
         lambda shape: changed.get(shape, shape) if matches(shape.rules.cluster_selector, state.labels) else None,
         state.namespaces,
         dict(state.volumes),
+        state.foreign_slots,
     )

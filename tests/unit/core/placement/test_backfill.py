@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -10,9 +11,9 @@ from msgspec.structs import replace
 
 from berth_api.v1.attempt_pb2 import ClusterSample
 from berth_core.jobspec.pod import Fleet, read_pod
-from berth_core.model import Ability, Hold
+from berth_core.model import GPU, GPU_SHARE, Ability, Hold
 from berth_core.placement.batch_gangs import Gang, GangNeed, decide_with_gangs
-from berth_core.placement.decision import NONE, Assumed, Source
+from berth_core.placement.decision import NONE, Assumed, Source, decide
 from berth_core.placement.diagnosis import diagnose, remedy
 from berth_core.placement.dry_run import PendingJobs, Room
 from berth_core.placement.gang_decision import decide_together
@@ -23,7 +24,7 @@ from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.placement.soonest import soonest_room
 from berth_core.plugins.sampling_strategies import RandomNodes
 from berth_runtime.proto_codec import read_sample, write_sample
-from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
+from tests.support.core import REAL_FILTERS, fit_on_devices, make_cache, make_node, make_shape
 
 FLEET = Fleet(["main"], "main", frozenset(Ability))
 HOUR = 3600
@@ -32,6 +33,11 @@ RESOURCES = ("cpu", "gpu")
 
 def job(cpu, seconds=0, gpu=0):
     return replace(make_shape(cpu=cpu, gpu=gpu), seconds=seconds)
+
+
+def gpus(count, seconds=0, cpu=1):
+    asked = {GPU_SHARE: round(1000 * count)} if count < 1 else {GPU: count}
+    return replace(make_shape(cpu=cpu, **asked), seconds=seconds)
 
 
 def amount(shapes, resource):
@@ -46,24 +52,29 @@ def pending(shapes):
 class Books:
     """A random cluster with runs and holders, kept both here and in a cache."""
 
+    runs_per_node = 2
+
     def __init__(self, seed, holders=3):
         self.dice = dice = random.Random(seed)
-        self.sizes = {
-            f"n{i}": {"cpu": dice.randint(4, 12), "gpu": dice.choice([0, 4])} for i in range(dice.randint(1, 4))
-        }
+        self.sizes = self.any_nodes()
         self.cache = make_cache([make_node(name, **size) for name, size in self.sizes.items()])
         self.now, self.runs, self.holds, self.keys = 0, {}, [], map(str, itertools.count())
-        for _ in range(2 * len(self.sizes)):
+        for _ in range(self.runs_per_node * len(self.sizes)):
             self.reserve([self.any_job(unlimited=0.1, scale=3)])
         for holder in dice.sample(range(100, 1000, 100), dice.randint(min(holders, 1), holders)):
             lends = dice.random() < 0.85
             for rank in range(dice.randint(1, 3)):
                 node, shape = dice.choice(list(self.sizes)), self.any_job(most=10)
-                if self.fit(
-                    node, [shape, *(each.shape for each in self.holds if each.node == node)], math.inf, runs=False
-                ):
+                if self.may_hold(node, [shape, *(each.shape for each in self.holds if each.node == node)]):
                     self.holds.append(Hold(holder + rank, holder, node, shape, lends))
         self.cache.set_holds(self.holds)
+
+    def any_nodes(self):
+        dice = self.dice
+        return {f"n{i}": {"cpu": dice.randint(4, 12), "gpu": dice.choice([0, 4])} for i in range(dice.randint(1, 4))}
+
+    def may_hold(self, node, shapes):
+        return self.fit(node, shapes, math.inf, runs=False)
 
     def any_job(self, unlimited=0.3, most=3, scale=1):
         dice = self.dice
@@ -74,7 +85,7 @@ class Books:
         """Say whether these fit beside the runs that are left at a time, in the resources that `asked` requests."""
         left = [shape for at, shape, end in self.runs.values() if runs and at == node and end > time]
         return all(
-            amount([*left, *shapes], each) <= self.sizes[node][each]
+            amount([*left, *shapes], each) <= self.sizes[node].get(each, 0)
             for each in RESOURCES
             if amount(asked or shapes, each)
         )
@@ -110,7 +121,7 @@ class Books:
         for index, (key, node, shape) in enumerate(zip(keys, nodes, shapes, strict=True)):
             if index not in conflicts:
                 self.runs[key] = node, shape, self.now + (shape.seconds or math.inf)
-        assert all(self.fit(node, [], -math.inf, [job(1, gpu=1)]) for node in self.sizes)
+        assert all(self.fit(node, [], -math.inf, [job(1, gpu=1), gpus(1)]) for node in self.sizes)
         return conflicts
 
     def start(self, holder, nodes=None):
@@ -129,6 +140,7 @@ class Books:
         self.runs = {key: run for key, run in self.runs.items() if key not in ended}
 
     def source(self, shapes, assumed=()):
+        self.cache.expect(shapes)
         options = SamplingOptions(RandomNodes({}), every_node=True)
         sample = take_sample(
             REAL_FILTERS, [Demand(each, 1) for each in shapes], self.cache.view(self.now), options, None
@@ -137,9 +149,41 @@ class Books:
         return Source(read_sample(message, None), range(len(shapes)), assumed)
 
 
-def test_a_backfilled_job_never_delays_a_holder_past_its_start_time():
+class SharedBooks(Books):
+    """With shares of GPUs. Of the cache it asks only which slot a run got, and it tries every device for the rest."""
+
+    runs_per_node = 5
+
+    def any_nodes(self):
+        dice = self.dice
+        return {f"n{i}": {"cpu": dice.randint(8, 16), GPU: dice.randint(1, 4)} for i in range(dice.randint(1, 2))}
+
+    def any_job(self, unlimited=0.3, most=3, scale=1):
+        plain = super().any_job(unlimited, most, scale)
+        count = self.dice.choice([0.2, 0.3, 0.5, 0.7, 1] + [0.9, 1, 2] * (most > 3))
+        return gpus(count, plain.seconds, self.dice.choice([1, amount([plain], "cpu")]))
+
+    def may_hold(self, node, shapes):
+        return super().may_hold(node, shapes) and sum(amount([each], GPU_SHARE) > 0 for each in shapes) < 2
+
+    def devices(self, node, time):
+        """Return the thousandths that runs have of each device in use."""
+        used = Counter()
+        for key, (at, shape, end) in self.runs.items():
+            if at == node and end > time:
+                used += {self.cache.slot_of(key): amount([shape], GPU_SHARE)}
+                used += {(key, number): 1000 for number in range(amount([shape], GPU))}
+        return used
+
+    def fit(self, node, shapes, time, asked=None, runs=True):
+        used = self.devices(node, time).values() if runs else []
+        return super().fit(node, shapes, time, asked, runs) and fit_on_devices(shapes, used, self.sizes[node][GPU])
+
+
+@pytest.mark.parametrize("kind", [Books, SharedBooks])
+def test_a_backfilled_job_never_delays_a_holder_past_its_start_time(kind):
     loans = starts = 0
-    for books in map(Books, range(100)):
+    for books in map(kind, range(100)):
         dice, promised = books.dice, books.start_times()
         for _ in range(5):
             shapes = [books.any_job() for _ in range(dice.randint(1, 5))]
@@ -180,6 +224,94 @@ def test_samples_and_reservations_allow_just_what_the_rule_does():
             assert (not books.reserve([shape], [node])) == (node in allowed)
 
 
+def test_a_share_is_kept_off_only_the_devices_that_would_delay_a_holder_of_whole_gpus():
+    verdicts = Counter()
+    for books in (SharedBooks(seed, holders=0) for seed in range(120)):
+        size, holder = books.sizes["n0"][GPU], gpus(books.dice.randint(1, books.sizes["n0"][GPU]), cpu=0)
+        books.holds = [Hold(1, 1, "n0", holder, True)]
+        books.cache.set_holds(books.holds)
+        start = books.start_times()[1]
+        assert books.cache.view(0).kept.start_in == {1: start}
+        for _ in range(3 if start < math.inf else 0):
+            part, seconds = books.dice.choice([100, 300, 600]), books.dice.choice([0, 0, 1800])
+            now, then = books.devices("n0", -math.inf), books.devices("n0", start)
+            harmless = any(
+                now[device] + part <= 1000
+                and (0 < seconds <= start or fit_on_devices([holder], (then + Counter({device: part})).values(), size))
+                for device in [*now, *["untouched"] * (len(now) < size)]
+            )
+            shape = gpus(part / 1000, seconds, cpu=0)
+            assert ("n0" in books.source([shape]).sample.names) == harmless
+            assert (not books.reserve([shape], ["n0"])) == harmless
+            assert books.start_times()[1] == start
+            verdicts[harmless, bool(seconds)] += 1
+    assert min(verdicts.values()) > 5
+
+
+def shared_node(devices, holder, lends=True):
+    """Each device is a list of the shares on it. Run "1b" is the second on device 1."""
+    cache = make_cache([make_node("n", cpu=64, **{GPU: len(devices)})])
+    for slot, shapes in enumerate(devices):
+        keys = [f"{slot}{letter}" for letter in "abc"[: len(shapes)]]
+        cache.add(keys, ["n"] * len(keys), shapes, 0, [slot] * len(keys))
+    cache.set_holds([Hold(7, 7, "n", holder, lends)])
+    return cache
+
+
+def slot_for(cache, shape, holders=frozenset()):
+    key = f"run {cache.counter}"
+    return None if take_room(cache, REAL_FILTERS, [key], ["n"], [shape], 0, holders) else cache.slot_of(key)
+
+
+def test_a_shared_device_is_back_when_its_last_run_has_ended():
+    cache = shared_node([[gpus(0.5, 10), gpus(0.1, 900)], [gpus(0.5, 20), gpus(0.2, 700)]], gpus(1))
+    assert cache.view(0).kept.start_in == {7: 700}
+    assert [slot_for(cache, each) for each in (gpus(0.2), gpus(0.3), gpus(0.3, 701), gpus(0.3, 700))] == [
+        0,
+        *[None] * 2,
+        1,
+    ]
+    assert "A time limit under" not in advice(cache, gpus(0.3), 0)
+
+
+def test_with_no_limits_the_emptiest_device_drains_and_loans_do_not_change_which():
+    cache = shared_node([[gpus(0.5)], [gpus(0.3)]], gpus(1))
+    assert slot_for(cache, gpus(0.6)) is None
+    assert "under 1h," in advice(cache, gpus(0.6), 0)
+    assert [slot_for(cache, each) for each in (gpus(0.6, HOUR), gpus(0.1), gpus(0.4), gpus(0.1))] == [1, 0, 0, None]
+
+
+def test_room_on_one_device_is_kept_for_a_share():
+    cache = shared_node([[gpus(0.4), gpus(0.3, 500)], [gpus(0.8)]], gpus(0.5))
+    assert cache.view(0).kept.start_in == {7: 500}
+    assert [slot_for(cache, each) for each in (gpus(0.3), gpus(0.2), gpus(0.1), gpus(0.1))] == [None, 1, 0, None]
+    cache.remove(["0b"])
+    assert slot_for(cache, gpus(0.5), {7}) == 0
+
+
+def test_no_share_joins_a_device_while_a_preemption_makes_room_on_its_node():
+    cache = shared_node([[gpus(0.4), gpus(0.5)], [gpus(0.2)]], gpus(1), lends=False)
+    cache.remove(["0a"])
+    assert slot_for(cache, gpus(0.1, 1)) is None
+    cache.remove(["0b"])
+    assert [slot_for(cache, each) for each in (gpus(0.8), gpus(0.1))] == [1, None]
+
+
+def test_with_no_limits_the_node_with_the_emptiest_device_is_held():
+    cache = make_cache([make_node(name, cpu=8, **{GPU: 1}) for name in "abc"])
+    cache.add(list("1234"), list("abbc"), [gpus(0.5), gpus(0.2), gpus(0.7, 60), gpus(1)], 0)
+    assert soonest_room(cache, REAL_FILTERS, pending([gpus(1)]), [7], 0) == Room(["b"], (), 1, math.inf)
+
+
+def test_decision_gives_shares_lent_room_without_a_conflict():
+    for seed, books in enumerate(map(SharedBooks, range(60))):
+        shapes, jobs = [books.any_job() for _ in range(4)], [books.dice.randrange(4) for _ in range(6)]
+        choices = decide(Pipeline(), shapes, jobs, [books.source(shapes)], 1, np.random.default_rng(seed))
+        firsts = zip(jobs, choices.candidates[:, 0], strict=True)
+        if placed := [(shapes[index], choices.nodes[node]) for index, node in firsts if node != NONE]:
+            assert not books.reserve(*zip(*placed, strict=True))
+
+
 def test_decision_fills_lent_room_without_a_conflict():
     for seed, books in enumerate(map(Books, range(100))):
         random_numbers, shapes = np.random.default_rng(seed), [books.any_job() for _ in range(4)]
@@ -201,9 +333,11 @@ def test_decision_fills_lent_room_without_a_conflict():
         assert not any(books.allows(node, shape) for shape in left for node in books.sizes)
 
 
-def test_soonest_names_the_earliest_start_and_the_hold_then_keeps_it():
-    for books in (Books(seed, holders=0) for seed in range(80)):
+@pytest.mark.parametrize("kind", [Books, SharedBooks])
+def test_soonest_names_the_earliest_start_and_the_hold_then_keeps_it(kind):
+    for books in (kind(seed, holders=0) for seed in range(80)):
         shapes = [books.any_job(most=6)] * books.dice.randint(1, 2) + [books.any_job()] * books.dice.randint(0, 1)
+        books.cache.expect(shapes, len(shapes))
         ways = [list(zip(nodes, shapes, strict=True)) for nodes in itertools.product(books.sizes, repeat=len(shapes))]
         possible = (
             time

@@ -1,11 +1,12 @@
 import itertools
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from berth_core.cache.what_if import Load, with_only
-from berth_core.model import Hold, HostPort, PodTerm, Requirement, Rules
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, Hold, HostPort, PodTerm, Requirement, Rules
 from berth_core.placement.decision import NONE, Assumed, Source
 from berth_core.placement.dry_run import DryRun, PendingJobs, Room, Victims
 from berth_core.placement.gang_decision import decide_together
@@ -13,7 +14,7 @@ from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room_together
 from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
 from berth_core.plugins.sampling_strategies import RandomNodes
-from tests.support.core import REAL_FILTERS, make_cache, make_node, make_shape
+from tests.support.core import REAL_FILTERS, fit_on_devices, make_cache, make_node, make_shape
 
 
 def pending(*shapes, key=""):
@@ -25,7 +26,12 @@ def cpus(*amounts):
     return [make_shape(cpu=cpu) for cpu in amounts]
 
 
+def gpus(*counts):
+    return [make_shape(**{GPU_SHARE: round(1000 * each)} if each < 1 else {GPU: each}) for each in counts]
+
+
 def preempt(cache, who, victims):
+    cache.expect(who.shapes)
     nodes, places = cache.view(0), {key: index for index, keys in enumerate(victims) for key in keys}
     runs = Load.of(list(cache.locate(places).values()), nodes.resources)
     return DryRun(REAL_FILTERS, who, nodes).preempting(Victims(runs, np.array(list(places.values()), dtype=np.int64)))
@@ -62,6 +68,15 @@ def test_a_victim_may_be_needed_for_its_port_and_not_its_room():
     cache, web = make_cache([make_node("n", cpu=8)]), make_shape(Rules("main", host_ports=(HostPort(80),)), cpu=1)
     cache.add(["big", "web"], ["n", "n"], [make_shape(cpu=6), web])
     assert preempt(cache, pending(web), [["big"], ["web"]]) == Room(["n"], [1])
+
+
+def test_victims_are_on_one_device_since_two_halves_are_not_a_gpu():
+    cache, order = make_cache([make_node("n", **{GPU: 2})]), [[key] for key in "acbde"]
+    cache.add(list("abcde"), ["n"] * 5, gpus(0.5, 0.5, 0.5, 0.2, 0.3), 0, [0, 0, 1, 1, 1])
+    assert preempt(cache, pending(*gpus(1)), order[:2]) == preempt(cache, pending(*gpus(0.6)), order[:2]) == Room()
+    assert preempt(cache, pending(*gpus(1)), order) == Room(["n"], [0, 2])
+    assert preempt(cache, pending(*gpus(0.5)), order) == Room(["n"], [0])
+    assert preempt(cache, pending(*gpus(0.5)), [["d"], ["c"]]) == Room(["n"], [1])
 
 
 def test_soonest_picks_the_node_that_lacks_least_of_those_that_are_large_enough():
@@ -152,6 +167,35 @@ class World:
         return any(self.holds(nodes, stopped) for nodes in itertools.product(self.room, repeat=len(self.sizes)))
 
 
+class SharedWorld(World):
+    """Likewise with shares of GPUs, where the answer tries every device."""
+
+    def __init__(self, seed):
+        dice, self.runs = random.Random(seed), {}
+        self.room = {f"n{i}": dice.randint(1, 3) for i in range(2)}
+        self.cache = make_cache(make_node(name, **{GPU: count}) for name, count in self.room.items())
+        for name, slot in [(name, slot) for name, count in self.room.items() for slot in range(count)]:
+            for count in dice.choice([[], [1], [0.5, 0.5], [0.2, 0.7], [0.3, 0.2, 0.3], [0.6]]):
+                self.runs[key := f"r{len(self.runs)}"] = name, slot, round(1000 * count)
+                self.cache.add([key], [name], gpus(count), 0, [slot if count < 1 else NO_SLOT])
+        self.held = gpus(*dice.choice([[], [], [1], [0.4]]))
+        self.cache.set_holds(Hold(9, 9, "n0", shape) for shape in self.held)
+        self.victims = [[key] for key in self.runs if dice.random() < 0.85]
+        dice.shuffle(self.victims)
+        self.sizes = gpus(*dice.choice([[1], [2], [0.4], [0.8], [0.5, 0.5], [1, 0.6]]))
+        self.seeker = pending(*self.sizes)
+
+    def holds(self, nodes, stopped=()):
+        used, gone = {name: Counter() for name in self.room}, {self.victims[victim][0] for victim in stopped}
+        for key, (name, slot, part) in self.runs.items():
+            used[name][slot] += part * (key not in gone)
+        pods = [*zip(nodes, self.sizes, strict=True), *(("n0", shape) for shape in self.held)]
+        return all(
+            fit_on_devices([shape for at, shape in pods if at == name], used[name].values(), self.room[name])
+            for name in nodes
+        )
+
+
 @pytest.mark.parametrize("seeds", range(0, 400, 100))
 def test_a_gang_gets_an_assignment_exactly_when_one_exists(seeds):
     for world in map(World, range(seeds, seeds + 100)):
@@ -160,9 +204,9 @@ def test_a_gang_gets_an_assignment_exactly_when_one_exists(seeds):
         assert all(world.holds(nodes) for _, nodes in found)
 
 
-@pytest.mark.parametrize("seeds", range(0, 400, 100))
-def test_victims_make_room_and_none_is_named_in_vain_or_out_of_turn(seeds):
-    for world in map(World, range(seeds, seeds + 100)):
+@pytest.mark.parametrize(("kind", "seeds"), [*((World, first) for first in range(0, 400, 100)), (SharedWorld, 0)])
+def test_victims_make_room_and_none_is_named_in_vain_or_out_of_turn(kind, seeds):
+    for world in map(kind, range(seeds, seeds + 100)):
         nodes, victims, *_ = preempt(world.cache, world.seeker, world.victims)
         assert bool(nodes) == world.fits(range(len(world.victims)))
         assert world.holds(nodes, victims) if nodes else not victims
