@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from berth_connectors.interface import Connector
 from berth_connectors.previews import Objection, PreviewingConnector, tolerating_all
 from berth_core.framework.fit import count_slots, request_matrix
-from berth_core.framework.lending import room_rows, start_times
+from berth_core.framework.lending import start_times
 from berth_core.framework.node_table import Ints, Nodes
 from berth_core.model import Shape, decode_shape
 from berth_core.placement.diagnosis import Diagnosis, RejectionCount, diagnose
@@ -96,8 +96,10 @@ def _slots(demands: Sequence[Demand], sample: Sample) -> Ints:
     """Return how many jobs of each shape its nodes would hold."""
     times = start_times(sample.lending)
     requests, _ = request_matrix([each.shape for each in demands], sample.resources, times)
-    free = room_rows(sample.free, sample.lending, times)
-    return np.array([count_slots(requests[:, [index]], free[:, row]).sum() for index, row in enumerate(sample.members)])
+    free, members = sample.room(times), enumerate(sample.members)
+    return np.array(
+        [count_slots(requests[:, [i]], free[:, row], resources=sample.resources).sum() for i, row in members]
+    )
 
 
 def _blame_admission(count: RejectionCount, plain: Shape, admitted: Shape, own_reasons: set[str]) -> RejectionCount:

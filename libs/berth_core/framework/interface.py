@@ -123,7 +123,7 @@ class RoomScore(Plugin, ABC):
 
     # Set this if a job that names its own fitness is to be scored by that instead, with this plugin's weight.
     replaced_by_fitness: ClassVar[bool] = False
-    # Set this to get the rows of `gpu_shares` as they are. Otherwise a share counts as its part of a GPU, in floats.
+    # For built-in plugins that read the rows of `gpu_shares`. For others a share is its part of a GPU, in floats.
     sees_slots: ClassVar[bool] = False
 
     @abstractmethod

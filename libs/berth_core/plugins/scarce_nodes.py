@@ -11,7 +11,7 @@ import numpy as np
 
 from berth_core.framework.interface import Score
 from berth_core.framework.node_table import Catalog, Floats, Nodes
-from berth_core.model import Rules, Shape
+from berth_core.model import GPU, GPU_SHARE, WHOLE_GPU, Rules, Shape
 from berth_core.plugins.node_affinity import node_affinity_mask
 from berth_core.plugins.scarcity import DecayingCounter, SeesBatch, is_scarce
 
@@ -44,7 +44,8 @@ class ScarceNodes(Score, SeesBatch):
     def score(self, shape: Shape, nodes: Nodes) -> Floats | float:
         if nodes.catalog is not self._catalog:
             self._catalog, self._scores = nodes.catalog, {}
-        for resource, _ in shape.requests:
+        for name, _ in shape.requests:
+            resource = GPU if name == GPU_SHARE else name
             if resource in self._scores:
                 return self._scores[resource]
             if is_scarce(resource) and resource in nodes.resources:
@@ -72,11 +73,11 @@ class ScarceNodes(Score, SeesBatch):
 
 
 def _count(demand: DecayingCounter[Rules], resource: str, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
-    anywhere = 0
+    anywhere = 0.0
     for shape, count in zip(shapes, counts, strict=True):
-        for name, devices in shape.requests:
-            if count and name == resource:
-                rules = shape.rules
+        for name, amount in shape.requests:
+            if count and (name == resource or (name == GPU_SHARE and resource == GPU)):
+                rules, devices = shape.rules, amount if name == resource else amount / WHOLE_GPU
                 if rules.node_selector or rules.required_nodes is not None:
                     selection = Rules(node_selector=rules.node_selector, required_nodes=rules.required_nodes)
                     demand.add(selection, devices * count)

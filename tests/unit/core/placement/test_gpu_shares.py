@@ -8,11 +8,13 @@ from berth_core.cache.what_if import Load, with_more, with_only, without
 from berth_core.framework.fit import count_slots, fits, request_matrix
 from berth_core.framework.gpu_shares import give_back, real_resources, remainders, take_one
 from berth_core.framework.interface import RoomScore
-from berth_core.model import GPU, GPU_SHARE, NO_SLOT
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, Rules
 from berth_core.placement.decision import Assumed, ScoreMatrix, Source
 from berth_core.placement.pipeline import Pipeline, Weighted
 from berth_core.placement.reserve import take_room
 from berth_core.plugins.resources_fit import ResourcesFit
+from berth_core.plugins.scarce_nodes import ScarceNodes
+from berth_core.syntax.selectors import parse_selector
 from tests.support.core import candidates, make_cache, make_node, make_shape, sample_all
 
 PACKING = Pipeline(room_scorers=[Weighted(ResourcesFit({"scoringMode": "MostAllocated"}), 1)])
@@ -228,3 +230,14 @@ def test_score_plugins_see_a_share_as_its_part_of_a_gpu_or_else_whole_devices(pl
     reserve(cache, "n", a=share(500))
     sample = sample_all(cache, Pipeline(room_scorers=[Weighted(plugin, 1)]), [share(250)])
     assert candidates([sample], [share(250)], [0]) == [[("n", score)]]
+
+
+def test_shares_that_select_a_model_of_gpu_keep_other_shares_off_it_as_whole_gpus_would():
+    nodes = make_cache([gpu_node("a", 8, labels={"model": "A"}), gpu_node("b", 8, labels={"model": "B"})]).view(0)
+    choosy = Rules("main", node_selector=parse_selector("model=A"))
+    by_shares, by_whole = ScarceNodes({}), ScarceNodes({})
+    by_shares.see_batch([share(250, rules=choosy), whole(1)], [4, 1])
+    by_whole.see_batch([whole(1, rules=choosy), whole(1)], [1, 1])
+    scores = by_shares.score(share(500), nodes)
+    assert scores[0] < scores[1]
+    assert scores.tolist() == by_whole.score(whole(1), nodes).tolist()
