@@ -47,8 +47,6 @@ def replay(
     """Place a list of jobs on simulated nodes, and report what fitted and how fast, or how long jobs waited."""
     files = _named_files(config or [_DEFAULTS])
     if timed:
-        if shared_gpus:
-            raise InputError("a timed replay gives whole GPUs. Leave out --shared-gpus.")
         if state_dir:
             raise InputError("--state-dir keeps a mesh's files, and a timed replay starts no mesh. Leave it out.")
         _replay_timed(nodes, jobs, clusters, files, placements, report, output, gangs=gangs, shared_gpus=shared_gpus)

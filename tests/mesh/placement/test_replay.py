@@ -108,7 +108,7 @@ def test_shared_gpus_pass_the_checker_of_each_device_and_are_counted_in_thousand
     options = [
         f"--{name}={file}" for name, file in zip(("nodes", "jobs", "placements", "state-dir"), files, strict=True)
     ]
-    done = replay("--shared-gpus", *options, "--clusters", 2, "--report", tmp_path / "report.html", "-o", "json")
+    done = replay("--shared-gpus", *options, "--report", tmp_path / "report.html", "-o", "json")
     assert done.returncode == 0, done.stderr
     result, verdict = json.loads(done.stdout), judge(*files)
     assert (verdict.faults, result["gpus_allocated"]) == ([], verdict.allocated / 1000)

@@ -47,6 +47,25 @@ def test_waits_slowdown_and_utilisation_follow_from_the_runs(play):
     assert [(each["user"], each["mean_wait_seconds"]) for each in result["waits_by_user"]] == [("y", 50), ("x", 0)]
 
 
+def test_shares_wait_for_room_on_one_device_and_count_as_their_part(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("nodes.csv").write_text("name,cpu,memory,gpu\nn1,8,1Gi,2")
+    rows = ["whole,0,100,1,1000,", "a,1,49,1,600,", "b,2,68,1,400,", "c,3,50,1,500,", "gang,100,100,1,700,2"]
+    rows = ["name,arrival_time,run_time,num_gpu,gpu_milli,members,cpu_milli", *(f"{row},100" for row in rows)]
+    Path("jobs.csv").write_text("\n".join(rows))
+    replay(Path("nodes.csv"), Path("jobs.csv"), timed=True, shared_gpus=True, placements=Path("out.csv"), output="json")
+    assert placements("job", "start", "gpus") == [
+        ("whole", "0", "0"),
+        ("a", "1", "1"),
+        ("b", "2", "1"),
+        ("c", "50", "1"),
+        ("gang", "100", "0"),
+        ("gang", "100", "1"),
+    ]
+    used = 100 + 49 * 0.6 + 68 * 0.4 + 50 * 0.5 + 200 * 0.7
+    assert json.loads(capsys.readouterr().out)["utilisation"]["nvidia.com/gpu"] == pytest.approx(used / 400)
+
+
 def test_a_run_is_cut_at_its_limit_with_no_grace(play):
     result, _ = play("a,x,0,500,60,4000", "b,x,1,10,10,4000")
     assert placements("start", "end") == [("0", "60"), ("60", "70")]

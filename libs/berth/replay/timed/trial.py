@@ -1,7 +1,7 @@
 """One configuration's turn in a timed replay."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from berth.replay.fleet import deal
@@ -9,12 +9,14 @@ from berth.replay.timed.caveats import about_pod_slots, about_refusals, about_se
 from berth.replay.timed.figures import Figures, Groups, Run, measure
 from berth.replay.timed.history import History, LoggedJob
 from berth.replay.timed.intake import Accepted, Intake
+from berth_connectors.simulated.devices import Devices, Numbers
 from berth_core.errors import InputError
-from berth_core.model import Node
+from berth_core.model import NO_SLOT, Node
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.past_usage import PastUsage
 from berth_core.simulation.model import Cluster, Job, Scheduler
+from berth_core.simulation.model import Run as Started
 from berth_core.simulation.simulation import Simulation
 from berth_runtime.config.schema import Config
 from berth_runtime.plugin_loader import Plugins
@@ -57,6 +59,7 @@ def run_trial(
     for run in simulation.starts():
         started[run.job.id] = run
         progressed(len(started))
+    devices = _number_devices(started, accepted) if inputs.shared_gpus else {}
     runs = [
         Run(
             logged[job_id],
@@ -64,6 +67,7 @@ def run_trial(
             run.end,
             [(run.cluster, node) for node in run.nodes],
             dict(accepted[job_id].template.shape.requests),
+            devices.get(job_id, ()),
         )
         for job_id, run in sorted(started.items())
     ]
@@ -85,6 +89,24 @@ def run_trial(
         seconds=time.perf_counter() - began,
         warnings=warnings,
     )
+
+
+def _number_devices(started: Mapping[int, Started], accepted: Mapping[int, Accepted]) -> dict[int, list[Numbers]]:
+    """Turn the runs' slots into device numbers, as a simulated cluster would."""
+    devices = Devices()
+    numbers: dict[int, list[Numbers]] = {}
+    events = [
+        (when, starts, job_id) for job_id, run in started.items() for starts, when in enumerate((run.end, run.start))
+    ]
+    for _, starts, job_id in sorted(events, key=lambda event: event[:2]):
+        run, shape = started[job_id], accepted[job_id].template.shape
+        places = list(zip(run.nodes, run.gpu_slots or [NO_SLOT] * len(run.nodes), strict=True))
+        if starts:
+            numbers[job_id] = [devices.take(node, shape, slot) for node, slot in places]
+        elif any(numbers.get(job_id, ())):
+            for (node, slot), taken in zip(places, numbers[job_id], strict=True):
+                devices.give_back(node, slot, taken)
+    return numbers
 
 
 def simulated_job(job_id: int, job: LoggedJob, accepted: Accepted) -> Job:
