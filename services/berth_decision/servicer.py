@@ -18,6 +18,7 @@ from berth_core.placement.decision import NONE, Assumed, Choices, Source, decide
 from berth_core.placement.diagnosis import diagnose
 from berth_core.placement.dry_run import PendingJobs
 from berth_core.placement.gang_decision import decide_together
+from berth_core.placement.pipeline import show_batch
 from berth_decision.assumptions import Assumptions
 from berth_decision.cluster_order import cluster_order
 from berth_decision.gangs import gangs_of, without_nodes
@@ -124,6 +125,9 @@ class DecisionServicer:
         ]
         width = self._service.config.commit_candidate_nodes
         jobs = batch.demand_indexes[:]
+        room_scorers = [each for source in sources for each in source.sample.room_scorers]
+        new_jobs = [0 if each.wide else each.count for each in batch.demands]  # A wide demand has been here before.
+        show_batch([*room_scorers, *plugins.pipeline.room_scorers], shapes, new_jobs)
         clusters = [source.sample.cluster for source in sources]
         slow = {cluster for cluster in clusters if self._assumptions.is_slow(cluster, now)}
         order = cluster_order(request.samples, sources, shapes, self._service.config.ranks_every_job)
@@ -160,7 +164,7 @@ class DecisionServicer:
 
         placed = choices.candidates[:, 0] != NONE
         counts = np.bincount(np.array(jobs)[placed], minlength=len(shapes)).tolist()
-        plugins.pipeline.learn(shapes, counts, (each for source in sources for each in source.sample.room_scorers))
+        plugins.pipeline.learn(shapes, counts, room_scorers)
         binding = MultiBindRequest(
             batch=batch,
             clusters=clusters,

@@ -82,6 +82,12 @@ def _score_room(plugin: RoomScore, resources: tuple[str, ...], requests: Ints, c
         return plugin.score_room(real, np.ceil(asked).astype(np.int64), capacity[: len(real)], free[: len(real)])
 
 
+def show_batch(scorers: Iterable[Weighted[Any]], shapes: Sequence[Shape], counts: Sequence[int]) -> None:
+    for scorer in scorers:
+        if isinstance(scorer.plugin, SeesBatch):
+            scorer.plugin.see_batch(shapes, counts)
+
+
 def ruled_out(reason: str, nodes: Nodes) -> Rejection:
     return Rejection(np.ones(len(nodes), dtype=bool), f"are ruled out ({reason})")
 
@@ -113,9 +119,7 @@ class Pipeline:
 
     def see_batch(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
         """Show the batch that is about to be scored to the plugins that count it."""
-        for entry in self._scores:
-            if isinstance(entry.plugin, SeesBatch):
-                entry.plugin.see_batch(shapes, counts)
+        show_batch([*self._scores, *self.room_scorers], shapes, counts)
 
     def learn(self, shapes: Sequence[Shape], counts: Sequence[int], others: Iterable[Weighted[RoomScore]] = ()) -> None:
         """Tell each score plugin, and these others, of a batch's jobs."""

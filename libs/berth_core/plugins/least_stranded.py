@@ -2,7 +2,8 @@
 
 A node's free devices are stranded in two ways. Some lack the CPU or memory that jobs have brought along for each
 device, on average. And jobs that take several at once cannot use what is left over from a multiple of their size.
-A job also pays for taking room that is kept for jobs that few nodes can hold.
+A job also pays for taking room that is kept for jobs that few nodes can hold. Where jobs share GPUs,
+`gpu_fragments` measures those instead.
 """
 
 import math
@@ -11,11 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from berth_core.framework.gpu_shares import share_rows
 from berth_core.framework.interface import RoomScore
 from berth_core.framework.node_table import Floats, Ints
-from berth_core.model import CPU, MEMORY, Shape
+from berth_core.model import CPU, GPU, MEMORY, Shape
+from berth_core.plugins.gpu_fragments import FragmentGauge, GpuJobs
 from berth_core.plugins.rare_nodes import NO_KINDS, KeptRoom, Size, node_kinds, rooms_to_keep
-from berth_core.plugins.scarcity import DecayingCounter, is_scarce
+from berth_core.plugins.scarcity import DecayingCounter, SeesBatch, is_scarce
 
 _COMPANIONS = (CPU, MEMORY)
 # Many jobs bring less than the mean, so a node's last CPUs are worth more than its first. A device is therefore half
@@ -55,15 +58,17 @@ class _History:
         self.proportions = np.minimum(self.proportions, proportions)
         self.unit = max(self.unit, unit)
 
+    def kinds(self) -> Ints:
+        return np.hstack(list(self.clusters_kinds.values())) if self.clusters_kinds else self.own_kinds
+
     def kept_rooms(self, requests: Ints, all_asked: float) -> list[KeptRoom]:
         """The batch in hand counts as one job of each size, since it may have the first that needs a rare node."""
-        kinds = np.hstack(list(self.clusters_kinds.values())) if self.clusters_kinds else self.own_kinds
         in_hand = requests[:, requests[0] > 0]
         sizes, asked = (
             [*self.by_request.sums, *in_hand.T.tolist()],
             [*self.by_request.sums.values(), *in_hand[0].tolist()],
         )
-        return rooms_to_keep(kinds, sizes, asked, all_asked + float(in_hand[0].sum(dtype=float)))
+        return rooms_to_keep(self.kinds(), sizes, asked, all_asked + float(in_hand[0].sum(dtype=float)))
 
 
 class _Line(NamedTuple):
@@ -149,19 +154,43 @@ class _Gauge:
         return column
 
 
-class LeastStranded(RoomScore):
+class _SharedGauge:
+    """Takes the place of a _Gauge for GPUs that are shared."""
+
+    def __init__(self, fragments: FragmentGauge, row: int, unit: float) -> None:
+        self._fragments, self._row, self._unit = fragments, row, unit
+
+    def gains(self, free: Ints, base: Floats | float) -> Floats:
+        scores = self._fragments.savings(free)
+        scores *= _POINTS_PER_DEVICE / self._unit
+        scores += base - _POINTS_PER_FREE_DEVICE / self._unit * free[self._row]
+        return scores
+
+    gains_on_one = gains
+
+
+class LeastStranded(RoomScore, SeesBatch):
     replaced_by_fitness = True
+    sees_slots = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self._histories: dict[str, _History] = {}
         self._requests: Ints | None = None
         self._capacity: Ints | None = None
-        self._gauges: list[_Gauge] = []
+        self._gauges: list[_Gauge | _SharedGauge] = []
+        self._gpu_jobs: GpuJobs | None = None  # Only once a cluster has met a share.
+        self._in_hand: tuple[Sequence[Shape], Sequence[int]] = (), ()
+
+    def see_batch(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
+        self._in_hand = shapes, counts
 
     def learn(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None:
+        self._in_hand = (), ()
         if not self._histories:
             return
+        if self._gpu_jobs:
+            self._gpu_jobs.learn(shapes, counts)
         for shape, count in zip(shapes, counts, strict=True):
             for resource, devices in shape.requests:
                 if count and (history := self._histories.get(resource)):
@@ -205,10 +234,10 @@ class LeastStranded(RoomScore):
         base = _NEUTRAL - _POINTS_FOR_FREE_CPU * spare / (spare + _USUAL_FREE_CPU)
         if not self._gauges:
             return np.full((requests.shape[1], free.shape[1]), base)
-        gains = _Gauge.gains_on_one if free.shape[1] == 1 else _Gauge.gains
-        scores = gains(self._gauges[0], free, base)
+        first = self._gauges[0]
+        scores = first.gains_on_one(free, base) if free.shape[1] == 1 else first.gains(free, base)
         for gauge in self._gauges[1:]:
-            scores += gains(gauge, free, 0.0)
+            scores += gauge.gains_on_one(free, 0.0) if free.shape[1] == 1 else gauge.gains(free, 0.0)
         np.maximum(scores, 0.0, out=scores)
         return np.minimum(scores, 100.0, out=scores)
 
@@ -221,8 +250,20 @@ class LeastStranded(RoomScore):
                     history.own_kinds = node_kinds(capacity[rows])
                 if sum(history.by_size.sums.values()) < _PRIOR_FADED * history.unit:
                     history.see_nodes(capacity[rows[0]], capacity[rows[1:]])
-            self._gauges.append(_Gauge(history, rows, requests))
+            shared = self._shared_gauge(resources, rows, requests) if resource == GPU else None
+            self._gauges.append(shared or _Gauge(history, rows, requests))
         self._capacity = capacity
+
+    def _shared_gauge(self, resources: tuple[str, ...], rows: list[int], requests: Ints) -> _SharedGauge | None:
+        if not (shares := share_rows(resources)):
+            return None
+        history = self._histories[GPU]
+        self._gpu_jobs = self._gpu_jobs or GpuJobs(history.by_request.sums)
+        if not (workload := self._gpu_jobs.workload(*self._in_hand)):
+            return None
+        asked = workload.asked + _PRIOR_DEVICES * history.unit
+        kept = rooms_to_keep(history.kinds(), list(workload.whole), list(workload.whole.values()), asked)
+        return _SharedGauge(FragmentGauge(workload, kept, rows, shares, requests), shares.gpu, history.unit)
 
 
 def _rows(resources: Sequence[str], scarce: str) -> list[int]:
