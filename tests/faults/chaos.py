@@ -17,7 +17,7 @@ from pathlib import Path
 # Restarting PostgreSQL forks, and gRPC's fork handlers can abort the child. gRPC reads this when it is imported.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
-from tests.faults import books, checker, history, pipeline_rules, sharing_rules
+from tests.faults import books, checker, device_rules, history, pipeline_rules, sharing_rules
 from tests.faults.facts import Facts
 from tests.faults.fleet import Fleet
 from tests.faults.nemesis import SECONDS_APART, Nemesis
@@ -81,6 +81,7 @@ def _summarise(recorded):
         "runs in the ledger": Counter(run["reason"] for job in jobs for run in job["runs"]),
         "starts in the journals": starts,
         "sharing the fleet": sharing_rules.tally(Facts(recorded)),
+        "starts of shares of a GPU": device_rules.tally(Facts(recorded)),
         "conditions of jobs and members": pipeline_rules.tally(Facts(recorded)),
         "faults that hit a worker": Counter(f["kind"] for f in recorded["faults"] if "worker" in f["target"]),
         "real runs on workers": Counter(e["reason"] for e in recorded["journals"]["hosts"] if e["event"] == "end"),

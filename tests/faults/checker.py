@@ -6,7 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from tests.faults import pipeline_rules, sharing_rules
+from tests.faults import device_rules, pipeline_rules, sharing_rules
 from tests.faults.facts import FINAL, Facts
 
 _SHOWN_PER_RULE = 5
@@ -88,7 +88,7 @@ def node_loads(history):
 def _overbooked(facts):
     for cluster, start, used, capacity in node_loads(facts.history):
         for resource, amount in used.items():
-            if amount > capacity.get(resource, 0):
+            if amount > capacity.get(resource, 0) and resource != device_rules.SHARE:
                 yield f"{start['uid']} took {cluster}/{start['node']} to {amount} {resource}"
 
 
@@ -207,6 +207,7 @@ RULES = {
     "ended-by-accident": _ended_by_accident,
     "left-over": _left_over,
     "miscounted-moves": _miscounted_moves,
+    **device_rules.RULES,
     **sharing_rules.RULES,
     **pipeline_rules.RULES,
     "trouble": lambda facts: facts.history["troubles"],

@@ -4,13 +4,22 @@ import itertools
 import math
 from collections import Counter, defaultdict
 
+from tests.faults import device_rules
+from tests.faults.device_rules import GPU, SHARE, WHOLE
+
 POOL = ""  # In place of a user's name, as in the ledger.
 # How long a broken gang may run on. Faults come one upon another, and each can hold the order to stop up.
 STRAGGLER_SECONDS = 60
 
 
+def _in_thousandths(amounts):
+    """Whole GPUs and shares count as one amount."""
+    rest = {resource: amount for resource, amount in amounts.items() if resource not in (GPU, SHARE)}
+    return rest if rest == amounts else rest | {SHARE: WHOLE * amounts.get(GPU, 0) + amounts.get(SHARE, 0)}
+
+
 def _charge(requests):
-    return {"count": 1} | {resource: amount for resource, amount in requests.items() if resource != "pods"}
+    return {"count": 1} | {resource: n for resource, n in _in_thousandths(requests).items() if resource != "pods"}
 
 
 def _charged_for(request):
@@ -34,7 +43,7 @@ def _quota_loads(facts):
             if starts:
                 used[owner].update(_charge(run.requests))
                 fallback = {} if owner == POOL else quotas.get("default", {})
-                yield run, owner, used[owner], fallback | quotas.get(owner, {})
+                yield run, owner, used[owner], _in_thousandths(fallback | quotas.get(owner, {}))
             else:
                 used[owner].subtract(_charge(run.requests))
 
@@ -97,7 +106,7 @@ def _usage_drifted(facts):
             for owner in _charged_for(request):
                 due[owner].update(_charge(request["requests"]))
         for owner in due.keys() | books["usage"].keys():
-            if (kept := Counter(books["usage"].get(owner, {}))) != due[owner]:
+            if (kept := Counter(_in_thousandths(books["usage"].get(owner, {})))) != due[owner]:
                 yield f"reading {number} charges {_name(owner)} {dict(kept)} for open runs of {dict(due[owner])}"
 
 
@@ -149,7 +158,9 @@ def tally(facts):
 def _proves_nothing(facts):
     counts = tally(facts)
     needed = ("gangs that ran", "preempted runs", "jobs held by a user's quota")
-    return (f"there were no {name}" for name in needed if not counts[name])
+    yield from (f"there were no {name}" for name in needed if not counts[name])
+    if not device_rules.tally(facts)["beside another"]:
+        yield "there were no shares of one GPU at once"
 
 
 RULES = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults import history, pipeline_rules
+from tests.faults import device_rules, history, pipeline_rules
 from tests.faults.checker import check
 from tests.faults.facts import Facts
 from tests.faults.fleet import Fleet, until
@@ -36,6 +36,8 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     assert any(entry["reason"] == "completed" for entry in saved["journals"]["hosts"])
     assert {job["state"] for job in saved["jobs"]} == {"succeeded", "failed", "cancelled"}
     assert any(read["state"] == "cancelled" for read in saved["reads"])
+    shares = device_rules.tally(Facts(saved))
+    assert all(shares[kind] for kind in ("beside another", "in gangs", "with a time limit"))
     judged = pipeline_rules.tally(Facts(saved))
     assert all(judged[f"started after {kind}"] for kind in pipeline_rules.KINDS)
     assert all(judged[f"ruled out by {kind}"] for kind in ("success", "failure"))

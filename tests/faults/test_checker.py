@@ -8,10 +8,15 @@ from pathlib import Path
 import pytest
 
 from tests.faults.checker import RULES, check
+from tests.faults.device_rules import GPU, SHARE
+
+# By job. The gang's two shares fill the GPU that the last job then has to itself.
+GPUS = {6: {SHARE: 300}, 7: {SHARE: 700}, 8: {GPU: 1}}
 
 
 def start(uid, job, time, cpu=2):
-    return {"event": "start", "uid": uid, "job": job, "node": "n", "requests": {"cpu": cpu}, "time": time}
+    place = {"node": "n", "requests": {"cpu": cpu} | GPUS.get(job, {}), "gpus": [0] * (job in GPUS)}
+    return {"event": "start", "uid": uid, "job": job, "time": time} | place
 
 
 def end(uid, job, time, reason):
@@ -54,7 +59,12 @@ def sound():
             submit("r2", "team-b", [asked("sweep", members=1)], ["3"]),
             submit("r4", "vision", [asked("gang", retries=1, members=2, gang=True), asked("meek")], ["5", "8"]),
         ],
-        "quotas": {"team-a": {"count": 2}, "default": {"count": 1, "cpu": 4}, "vision": {"count": 2}, "": {"count": 3}},
+        "quotas": {
+            "team-a": {"count": 2},
+            "default": {"count": 1, "cpu": 4, GPU: 1},
+            "vision": {"count": 2},
+            "": {"count": 3},
+        },
         "books": [
             {"usage": {"team-a": dict(in_use), "": dict(in_use)}, "open_runs": ["1", "2"], "holds": ["4"]},
             {"usage": {}, "open_runs": [], "holds": []},
@@ -88,7 +98,7 @@ def sound():
                 *(start("z2", 8, 102), end("z2", 8, 103, "completed")),
             ],
         },
-        "nodes": {name: {"n": {"cpu": 4}} for name in "abc"},
+        "nodes": {name: {"n": {"cpu": 4, GPU: 2}} for name in "abc"},
         "clusters": [{"name": name, "ready": True, "runs": 0, "reserved": 0, "used": {"cpu": 0}} for name in "abc"],
         "troubles": [],
     }
@@ -117,6 +127,12 @@ def line(history, event, uid):
 
 def never_start(history, uid):
     history["journals"]["c"] = [entry for entry in history["journals"]["c"] if entry["uid"] != uid]
+
+
+def swap_lines(history, one, other):
+    journal = history["journals"]["c"]
+    first, second = (journal.index(line(history, *each)) for each in (one, other))
+    journal[first], journal[second] = journal[second], journal[first]
 
 
 def wait(history, name, *after):
@@ -170,6 +186,16 @@ FLAWS = [
     ("too-many-starts", "with 0 retries", lambda h: h["submits"][0]["jobs"][0].update(retries=0)),
     ("overbooked", "to 4 cpu", lambda h: h["nodes"]["a"]["n"].update(cpu=3)),
     ("overbooked", "to 1 gpu", lambda h: h["journals"]["b"][0]["requests"].update(gpu=1)),
+    ("gpu-overfilled", "GPU 0 of c/n to 1001", lambda h: line(h, "start", "x2")["requests"].update({SHARE: 301})),
+    ("whole-gpu-shared", "y3, z1 at once", lambda h: swap_lines(h, ("end", "y3"), ("start", "z1"))),
+    ("whole-gpu-shared", "x1, y1 at once", lambda h: line(h, "start", "x1").update(requests={GPU: 1})),
+    ("whole-gpu-shared", "z1, z2 at once", lambda h: swap_lines(h, ("end", "z1"), ("start", "z2"))),
+    ("wrong-gpus", "got []", lambda h: line(h, "start", "x1").pop("gpus")),
+    ("wrong-gpus", "got [2]", lambda h: line(h, "start", "x1").update(gpus=[2])),
+    ("wrong-gpus", "got [0, 0]", lambda h: line(h, "start", "z1").update(requests={GPU: 2}, gpus=[0, 0])),
+    ("over-quota", "y1 took vision to 1001", lambda h: line(h, "start", "x1")["requests"].update({SHARE: 301})),
+    ("usage-drifted", "1 charges team-a", lambda h: h["books"][0]["usage"]["team-a"].update({SHARE: 250})),
+    ("proves-nothing", "no shares", lambda h: [line(h, "start", uid).update(gpus=[1]) for uid in ("x1", "x2", "x3")]),
     ("alive-after-cancel", "u3", lambda h: h["reads"][0].update(time=2.9)),
     ("alive-after-cancel", "u3", lambda h: h["reads"][0].update(time=0.5)),
     ("alive-after-cancel", "u4", cancel_the_group_early),

@@ -4,8 +4,9 @@ import json
 from typing import NamedTuple
 
 from berth_api.v1 import job_pb2
+from tests.faults.device_rules import GPU, SHARE, WHOLE
 
-GPU, GIB = "nvidia.com/gpu", 2**30
+GIB = 2**30
 SQUATTER, HOARDER = "batch", "intern"
 _USERS = {"team-a": 3, "team-b": 3, "vision": 3, SQUATTER: 1}  # With how often each sends a request.
 _SIZES = [
@@ -14,6 +15,8 @@ _SIZES = [
     {"cpu": 1000, "memory": 6 * GIB},
     {"cpu": 3000, "memory": 2 * GIB},
     {"cpu": 2000, "memory": 2 * GIB, GPU: 2},
+    {"cpu": 500, "memory": GIB, GPU: 1},
+    *({"cpu": 500, "memory": GIB, SHARE: thousandths} for thousandths in (250, 300, 500, 700)),
 ]
 _TIME_LIMITS = [60, 0, 600, 7200]
 _ALL_GPUS = {"cpu": 1000, "memory": GIB, GPU: 4}
@@ -38,7 +41,10 @@ def shares(nodes):
 
 
 def quantities(amounts):
-    return {resource: f"{amount}m" if resource == "cpu" else str(amount) for resource, amount in amounts.items()}
+    written = {resource: f"{amount}m" if resource == "cpu" else str(amount) for resource, amount in amounts.items()}
+    if SHARE in written:
+        written[GPU] = str(int(written.pop(SHARE)) / WHOLE)
+    return written
 
 
 class NoAnswerError(Exception):
@@ -65,7 +71,7 @@ def order(name, *, size=_SIZES[1], retries=0, members=0, gang=False, priority=50
     parallelism = 0 if gang else (members + 1) // 2
     group = job_pb2.GroupSpec(completions=members, parallelism=parallelism, gang=gang) if members else None
     entry = {"name": name, "requests": size, "retries": retries, "members": members, "gang": gang}
-    return Order(entry, job_pb2.JobSpec(name=name, template=template, group=group))
+    return Order(entry | {"time_limit": time_limit}, job_pb2.JobSpec(name=name, template=template, group=group))
 
 
 def _script(seconds=None, exit_code=0, stop_seconds=0):
@@ -78,9 +84,12 @@ def _gang_with_a_failing_member(plan, name):
     size, members, retries = plan.choice(_SIZES), plan.choice([2, 3, 4]), plan.choice([0, 1])
     failing, pods = plan.randrange(members), []
     marks = {"berth/gang": name, "berth/gang-size": str(members), "berth/retries": str(retries)}
+    limits = quantities(size)
+    if SHARE in size:
+        marks[SHARE] = limits.pop(GPU)
     for rank in range(members):
         script = _script(0.3, exit_code=1) if rank == failing else _script(stop_seconds=plan.choice([0, 0.5]))
-        container = {"name": "main", "command": ["work"], "resources": {"limits": quantities(size)}}
+        container = {"name": "main", "command": ["work"], "resources": {"limits": limits}}
         metadata = {"name": f"{name}-{rank}", "annotations": marks | script}
         spec = {"restartPolicy": "Never", "containers": [container]}
         pods.append({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
@@ -172,6 +181,6 @@ def squatters(request_id, clusters, nodes):
 
 
 def hoard(request_id):
-    """Return a gang and some jobs, which together are three times the hoarder's quota."""
-    gang = order(f"{request_id}-g", members=2, gang=True, seconds=0.5)
+    """Return a gang of shares and some jobs, which together are three times the hoarder's quota."""
+    gang = order(f"{request_id}-g", size=_SIZES[-2], members=2, gang=True, seconds=0.5)
     return [gang, *(order(f"{request_id}-j{number}", seconds=0.5) for number in range(7))]
