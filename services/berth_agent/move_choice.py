@@ -47,6 +47,7 @@ class MoveChoiceServicer:
         async with self._planning:
             covering = _tightest(await workloads.budgets()) if workloads else {}
             self._cluster.require_ready()
+            self._cluster.cache.expect([shape for shape, _ in admitted], len(request.seeker.shape_indexes))
             leaving = self._leaving(request.leaving_uids)
             occupants, pod_names = self._occupants(request, covering, leaving)
             budgets: dict[str, int] = {}
@@ -86,7 +87,8 @@ class MoveChoiceServicer:
             else:
                 shape, verdict.problem = self._admit(move.shape) if move.shape else (charged, "")
             if not verdict.problem:
-                moves.append((Occupant(move.uid, row, charged, shape), move.target))
+                slot = self._cluster.cache.slot_of(move.uid)
+                moves.append((Occupant(move.uid, row, charged, shape, gpu_slot=slot), move.target))
                 verdicts.append(verdict)
         leaving = self._leaving(request.leaving_uids) - {occupant.uid for occupant, _ in moves}
         nodes = self._view(leaving, [move.job_id for move in request.moves if move.job_id], request.holds)
@@ -104,10 +106,11 @@ class MoveChoiceServicer:
         return {*uids, *(pod.uid for pod in pods if pod.leaving)}
 
     def _view(self, leaving: Collection[str], holders: Iterable[int], holds: Iterable[attempt_pb2.Hold]) -> Nodes:
-        cache = self._cluster.cache
+        cache, newer = self._cluster.cache, read_holds(holds, self._admit)
+        cache.expect(hold.shape for hold in newer)
         nodes = cache.actual(time.monotonic())
         nodes = without(nodes, Load.of(list(cache.locate(leaving).values()), nodes.resources))
-        return keeping(nodes, cache.kept(frozenset(holders), read_holds(holds, self._admit)))
+        return keeping(nodes, cache.kept(frozenset(holders), newer))
 
     def _occupants(
         self, request: pb.ProposeMovesRequest, covering: Mapping[str, Budget], leaving: Collection[str]
@@ -138,7 +141,8 @@ class MoveChoiceServicer:
                 fixed = "Berth did not start it" if uid in self._cluster.foreign_pods else "it is only just starting"
             if not fixed and (budget := covering.get(uid)) and not _slack(budget):
                 fixed = f"{budget.name} lets none of its pods be disrupted"
-            occupants.append(Occupant(uid, row, charged, shape, workload, fixed, part_of_node))
+            slot = self._cluster.cache.slot_of(uid)
+            occupants.append(Occupant(uid, row, charged, shape, workload, fixed, part_of_node, slot))
         return occupants, names
 
 

@@ -180,6 +180,10 @@ class AgentServicer:
             found = explain(plugins.sampling, decode_shape(shapes[0]), admitted[0], nodes)
             response.sample.eligible_nodes = found.fitting_nodes
             response.sample.rejections.extend(write_rejections(found.counts))
+            if upcoming and not admitted[0].objection:
+                response.sample.rejections.extend(
+                    write_rejections(upcoming.refusals(admitted[0].shape, time.monotonic()))
+                )
         spans.end({"berth.cluster": nodes.cluster, "berth.nodes": len(nodes)})
         return response
 

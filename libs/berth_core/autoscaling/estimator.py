@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from berth_core.autoscaling.rules import JobKey, ScaleRule
 from berth_core.cache.node_cache import NodeCache
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, count_slots, request_matrix
+from berth_core.framework.gpu_shares import MOST_SLOTS, has_share, take_each, widened, with_slots
 from berth_core.framework.node_table import Ints, Nodes
-from berth_core.model import PODS, Node, Shape
+from berth_core.model import GPU, GPU_SHARE, PODS, Node, Shape
 from berth_core.placement.pipeline import Pipeline
 from berth_core.syntax.node_files import HOSTNAME_LABEL
 from berth_core.syntax.selectors import matches
@@ -34,7 +35,8 @@ class Machines:
         self._filters = filters
         self._default_pool = default_pool
         self._sized = bool(rule.machine.capacity)
-        self._empty = self._with_one_host().actual(0)
+        self._one_host = self._with_one_host()
+        self._empty = self._one_host.actual(0)
         self._verdicts: dict[Shape, bool] = {}
 
     def could_run(self, job: Waiting) -> bool:
@@ -61,6 +63,7 @@ class Machines:
     def _place(self, cache: NodeCache, shape: Shape, count: int) -> list[int]:
         rows: list[int] = []
         grown = False
+        cache.expect([shape])
         while left := count - len(rows):
             nodes = cache.actual(0)
             one_by_one = self._filters.looks_at_load(shape, nodes)
@@ -83,12 +86,14 @@ class Machines:
     def _slots(self, shape: Shape, nodes: Nodes) -> Ints:
         """Return how many jobs of this shape each node has room for."""
         requests, unlisted = request_matrix([shape], nodes.resources)
-        slots: Ints = count_slots(requests, nodes.free, 0 if unlisted else _MOST_SLOTS)[0]
+        slots: Ints = count_slots(requests, nodes.free, 0 if unlisted else _MOST_SLOTS, nodes.resources)[0]
         if (allowed := self._filters.allowed(shape, nodes)) is not None:
             slots *= allowed
         return slots
 
     def _slots_when_empty(self, shape: Shape) -> int:
+        if self._one_host.expect([shape]):
+            self._empty = self._one_host.actual(0)
         return int(self._slots(shape, self._empty)[0])
 
     def _holds(self, shape: Shape) -> bool:
@@ -99,12 +104,14 @@ class Machines:
         return verdict
 
     def _pieces(self, job: Waiting) -> tuple[Shape, ...]:
-        """A gang that must share a host is packed as one piece."""
+        """A gang that must share a host is packed as one piece, which has its shares' GPUs to itself."""
         if job.topology_key != HOSTNAME_LABEL:
             return job.shapes
         total: dict[str, int] = {}
         for resource, amount in (request for shape in job.shapes for request in shape.requests):
             total[resource] = min(total.get(resource, 0) + amount, MAX_COLUMN_AMOUNT)
+        if total.pop(GPU_SHARE, 0):
+            total[GPU] = total.get(GPU, 0) + _gpus_for(list(filter(has_share, job.shapes)))
         return (replace(job.shapes[0], requests=tuple(sorted(total.items()))),)
 
     def _with_one_host(self) -> NodeCache:
@@ -118,3 +125,11 @@ class Machines:
         return replace(
             rule.machine, name=name, labels=labels, capacity={PODS: MAX_COLUMN_AMOUNT, **rule.machine.capacity}
         )
+
+
+def _gpus_for(shares: Sequence[Shape]) -> int:
+    """Return how many untouched GPUs the agent would take for these, in this order."""
+    resources = with_slots([GPU], min(len(shares), MOST_SLOTS))
+    room = widened([GPU], np.array([[len(shares)]]), resources)
+    take_each(resources, room, np.zeros(len(shares), dtype=np.int64), request_matrix(shares, resources)[0])
+    return len(shares) - int(room[0, 0])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from berth_core.framework.gpu_shares import has_share
 from berth_core.framework.node_table import Floats, Ints, Mask
 from berth_core.framework.topology_domains import NO_DOMAIN
 from berth_core.model import Shape
@@ -173,9 +174,14 @@ class _Placer:
             shape: (np.count_nonzero(self._matrix.rows[shape] > -np.inf), [-n for _, n in self._shapes[shape].requests])
             for shape in set(members)
         }
+        sharing = [shape for shape in ease if has_share(self._shapes[shape])]
+        if sharing:  # They keep the order of their ranks, in which the agent gives them their GPUs.
+            ease |= dict.fromkeys(sharing, min(ease[shape] for shape in sharing))
         ranks = sorted(range(len(members)), key=lambda rank: ease[members[rank]])
         untried = (self._domains_of(need.topology_key) != NO_DOMAIN) & ~np.array(self._slow)[self._source_of]
         has_rules = any(map(self._matrix.has_rules, ease))
+        if has_rules and len(sharing) > 1:  # A rule may change that order, which only the search checks.
+            untried[:] = False
         progress = self._progress[need] = _Progress(total, ranks, has_rules, ranking, untried)
         return progress
 

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from berth_core.framework.fit import request_matrix
-from berth_core.framework.gpu_shares import settle
-from berth_core.framework.lending import room_rows, start_times
+from berth_core.framework.lending import start_times
 from berth_core.framework.node_table import Floats, Ints
 from berth_core.placement.cluster_load import total_requests
 from berth_core.placement.cluster_order import ClusterOrder
-from berth_core.placement.decision import NONE, Choices, Source, apply_plugins, charge_assumed
+from berth_core.placement.decision import NONE, Choices, Source, apply_plugins, charge_assumed, common_resources
 from berth_core.placement.dry_run import PendingJobs
 from berth_core.placement.gang_packing import Space, assignments, domains_of, is_valid_assignment
 from berth_core.placement.pipeline import Pipeline, own_fitness, room_scores
@@ -75,7 +74,7 @@ def _in_cluster_order(options: list[_Option], gang: PendingJobs, order: ClusterO
 
 class _Cluster:
     def __init__(self, pipeline: Pipeline, gang: PendingJobs, source: Source, random: np.random.Generator) -> None:
-        self._sample = sample = source.sample
+        self._sample = sample = source.sample.widened(common_resources(gang.shapes, [source], len(gang.members)))
         self._scorers = [*sample.room_scorers, *pipeline.room_scorers]
         self._weight = sample.fixed_weight + pipeline.fixed_weight + sum(each.weight for each in self._scorers) or 1.0
         self._fitness = own_fitness(gang.shapes)
@@ -85,10 +84,7 @@ class _Cluster:
         if gang.topology_key:
             domains = domains_of(sample.nodes(), gang.topology_key)
         members, times = np.array(gang.members, dtype=np.int64), start_times(sample.lending)
-        requests, free = (
-            request_matrix(gang.shapes, sample.resources, times)[0],
-            settle(sample.resources, room_rows(sample.free, sample.lending, times)),
-        )
+        requests, free = request_matrix(gang.shapes, sample.resources, times)[0], sample.room(times)
         self._scored_requests = requests[: len(sample.resources)]
         self._sampled = Space(members, requests, eligible, free, sample.rules, domains, sample.resources)
         self._space = replace(self._sampled, free=free.copy())

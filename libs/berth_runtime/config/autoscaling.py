@@ -59,7 +59,8 @@ class MachineSettings(Section):
         sizes = {CPU: self.cpu, MEMORY: self.memory, **self.resources}
         capacity = parse_capacity(sizes, {PODS: DEFAULT_POD_SLOTS}) if self.cpu is not None else {}
         abilities = frozenset(
-            [Ability.PROCESSES, Ability.FILES, Ability.INTERACTIVE, *[Ability.CONTAINERS] * self.containers]
+            [Ability.PROCESSES, Ability.FILES, Ability.INTERACTIVE, Ability.GPU_SHARES]
+            + [Ability.CONTAINERS] * self.containers
         )
         return Node("", capacity, self.labels, tuple(map(parse_taint, self.taints)), abilities=abilities)
 

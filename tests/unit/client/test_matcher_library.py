@@ -205,6 +205,7 @@ def test_caps_count_running_tasks_and_spare_other_groups():
         (lambda: Task("t", cpu=-1), "negative"),
         (lambda: Task("t", cpu=float("nan")), "not a quantity"),
         (lambda: Task("t", resources={"cpu": 1}), "give it as cpu="),
+        (lambda: Task("t", resources={"berth/gpu-share": 0.5}), "does not share GPUs"),
         (lambda: Task("t", hard=ExclusiveHost()), "not a list"),
         (lambda: Task("t", hard=[ExclusiveHost]), "not a valid constraint"),
         (lambda: Task(7), "as text"),

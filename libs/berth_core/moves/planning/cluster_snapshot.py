@@ -9,9 +9,18 @@ import numpy as np
 
 from berth_core.cache.what_if import Load, keeping, kept_by
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, fits, request_matrix
+from berth_core.framework.gpu_shares import (
+    fractional_requests,
+    fractional_room,
+    in_slots,
+    real_resources,
+    remainders,
+    share_rows,
+)
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.framework.residents import Residents
-from berth_core.model import PODS, Hold, Shape
+from berth_core.model import NO_SLOT, PODS, WHOLE_GPU, Hold, Shape
+from berth_core.moves.planning.shared_devices import SharedDevices
 from berth_core.placement.pipeline import Pipeline
 
 
@@ -26,6 +35,7 @@ class Occupant:
     workload: str = ""
     fixed: str = ""  # Why it may not be moved.
     part_of_node: bool = False  # Its node counts as empty with it.
+    gpu_slot: int = NO_SLOT
 
 
 # An occupant, and its target's index.
@@ -70,12 +80,21 @@ class ClusterSnapshot:
         for each in movable:
             self._movable.setdefault(each.row, []).append(each)
         load = Load.of([(each.row, each.charged) for each in movable], nodes.resources)
-        self.movable_room = load.per_node(len(nodes))  # What has not moved yet and could.
-        self.largest = np.zeros_like(self.movable_room)  # The most that one move could free of each resource.
-        for largest, amounts in zip(self.largest, load.amounts, strict=True):
-            np.maximum.at(largest, load.rows, amounts)
-        sized = np.array([resource != PODS for resource in nodes.resources])
-        self._per_capacity = np.where(nodes.capacity > 0, 1 / np.maximum(nodes.capacity, 1), 0) * sized[:, None]
+        places, asked = load.rows, np.hstack([nodes.free[:, :0], *map(self.amounts, load.shapes)])[:, load.kinds]
+        # What has not moved yet and could, and the most that one move could free of each resource.
+        self.movable_room, self.largest = np.zeros_like(nodes.free), np.zeros_like(nodes.free)
+        np.add.at(self.movable_room.T, places, in_slots(nodes.resources, asked, [each.gpu_slot for each in movable]).T)
+        np.maximum.at(self.largest.T, places, asked.T)
+        self._shared: SharedDevices | None = None
+        if rows := share_rows(nodes.resources):
+            self._shared = SharedDevices(nodes.resources, rows, self._without_holds().free)
+            self._set_holds(self.holds())  # Their amounts change with the devices, so they must be its own.
+            whole, part = self.largest[rows.gpu], self.largest[rows.share]
+            part[whole > 0] = WHOLE_GPU
+            np.maximum(whole, part > 0, out=whole)
+        sized = np.array([resource != PODS for resource in real_resources(nodes.resources)])
+        capacity = nodes.capacity[: len(sized)]
+        self._per_capacity = np.where(capacity > 0, 1 / np.maximum(capacity, 1), 0) * sized[:, None]
 
     def mask(self, names: Iterable[str]) -> Mask:
         wanted = set(names)
@@ -90,7 +109,20 @@ class ClusterSnapshot:
 
     def share(self, occupant: Occupant) -> float:
         """Return the sum of the parts that it takes of its node's resources."""
-        return float(self.amounts(occupant.charged)[:, 0] @ self._per_capacity[:, occupant.row])
+        asked = fractional_requests(self.nodes.resources, self.amounts(occupant.charged))
+        return float(asked[:, 0] @ self._per_capacity[:, occupant.row])
+
+    def room_without(self, occupants: Sequence[Occupant], row: int) -> Ints:
+        """Return as one column what a node would have free if these left it."""
+        freed = sum(map(self._occupied, occupants), np.zeros(len(self.nodes.resources), dtype=np.int64))
+        room = self._shared.room(row, self._held(row), freed) if self._shared else self.nodes.free[:, row] + freed
+        return room[:, None]
+
+    def is_sure(self, row: int, *newcomers: Shape) -> bool:
+        """Say whether the shares of GPUs that go to a node fit it in whatever order they come."""
+        if self._shared is None:
+            return True
+        return self._shared.is_sure(row, self._held(row), [self.amounts(each)[:, 0].tolist() for each in newcomers])
 
     def looks_at_load(self, shape: Shape) -> bool:
         return self.pipeline_of(shape.rules.pool).looks_at_load(shape, self.nodes)
@@ -111,10 +143,14 @@ class ClusterSnapshot:
 
     def best(self, shape: Shape, among: Mask) -> int:
         """Return the node that the job's preferences favour and that it fills most, so that large gaps stay whole."""
-        rows = np.flatnonzero(among)
-        left: Floats = ((self.nodes.free[:, rows] - self.amounts(shape)) * self._per_capacity[:, rows]).sum(axis=0)
+        rows, resources, asked = np.flatnonzero(among), self.nodes.resources, self.amounts(shape)
+        free = self.nodes.free[:, rows]
+        after = fractional_room(resources, free) - fractional_requests(resources, asked)
+        left: Floats = (after * self._per_capacity[:, rows]).sum(axis=0)
+        if self._shared and (part := asked.item(self._shared.rows.share, 0)):  # An untouched GPU is such a gap.
+            left += len(after) * (remainders(resources, free).max(axis=0) < part)
         liking = self.pipeline_of(shape.rules.pool).fixed_scores(shape, self.nodes, among)
-        return int(rows[np.argmax(liking - 100 * left / len(self.nodes.resources))])
+        return int(rows[np.argmax(liking - 100 * left / len(after))])
 
     def upstream(self, row: int) -> list[int]:
         """Return this node and those whose steps lead to it. A move from it to any of them would close a ring."""
@@ -128,20 +164,20 @@ class ClusterSnapshot:
         return bool(self._senders.get(row))
 
     def lift(self, occupant: Occupant) -> None:
-        self._charge(occupant.charged, occupant.row, -1)
-        self._undo.append(partial(self._charge, occupant.charged, occupant.row, 1))
+        self._vacate(occupant, 1)
+        self._undo.append(partial(self._vacate, occupant, -1))
 
     def put(self, occupant: Occupant, row: int) -> None:
         """Make a step of an occupant that has been lifted."""
-        freed = self.amounts(occupant.charged)[:, 0]
-        self._charge(occupant.shape, row, 1)
+        freed = self._occupied(occupant)
+        self._receive(occupant.shape, row, 1)
         self.steps.append((occupant, row))
         self._moved.add(occupant)
         self._senders.setdefault(row, []).append(occupant.row)
         self.movable_room[:, occupant.row] -= freed
 
         def undo() -> None:
-            self._charge(occupant.shape, row, -1)
+            self._receive(occupant.shape, row, -1)
             self.steps.pop()
             self._moved.remove(occupant)
             self._senders[row].pop()
@@ -150,17 +186,19 @@ class ClusterSnapshot:
         self._undo.append(undo)
 
     def hold(self, hold: Hold, row: int) -> None:
+        self.replace_holds([*self.holds(), (row, hold)])
+
+    def replace_holds(self, holds: Sequence[tuple[int, Hold]]) -> None:
         self._undo.append(partial(self._set_holds, self.holds()))
-        self._set_holds([*self.holds(), (row, hold)])
+        self._set_holds(holds)
 
     def holds(self) -> Sequence[tuple[int, Hold]]:
         return self.nodes.kept.holds if self.nodes.kept else ()
 
     def with_holds(self, holds: Sequence[tuple[int, Hold]]) -> Nodes:
         """Return a view with these in place of the holds that there are."""
-        nodes = self.nodes
-        bare = replace(nodes, free=nodes.free + (nodes.kept.amounts if nodes.kept else 0), kept=None)
-        return keeping(bare, kept_by(holds, nodes.resources, len(nodes)))
+        nodes = self._without_holds()
+        return keeping(nodes, kept_by(holds, nodes.resources, len(nodes)))
 
     def mark(self) -> int:
         return len(self._undo)
@@ -176,6 +214,13 @@ class ClusterSnapshot:
         yield
         self.take_back(mark)
 
+    def _without_holds(self) -> Nodes:
+        nodes = self.nodes
+        return replace(nodes, free=nodes.free + (nodes.kept.amounts if nodes.kept else 0), kept=None)
+
+    def _held(self, row: int) -> list[list[int]]:
+        return [self.amounts(hold.shape)[:, 0].tolist() for at, hold in self.holds() if at == row]
+
     def _set_holds(self, holds: Sequence[tuple[int, Hold]]) -> None:
         self.nodes = self.with_holds(holds)
 
@@ -186,6 +231,31 @@ class ClusterSnapshot:
             found = self._amounts[shape] = np.minimum(requests, MAX_COLUMN_AMOUNT), not unlisted
         return found
 
-    def _charge(self, shape: Shape, row: int, sign: int) -> None:
-        self.nodes.free[:, row] -= sign * self.amounts(shape)[:, 0]
+    def _occupied(self, occupant: Occupant) -> Ints:
+        return in_slots(self.nodes.resources, self.amounts(occupant.charged), [occupant.gpu_slot])[:, 0]
+
+    def _vacate(self, occupant: Occupant, sign: int) -> None:
+        row, amounts = occupant.row, sign * self._occupied(occupant)
+        self._residents.add(occupant.charged.rules, {row: -sign})
+        if self._shared:
+            self._shared.leave(row, amounts)
+            self._follow(self._shared, row)
+        else:
+            self.nodes.free[:, row] += amounts
+
+    def _receive(self, shape: Shape, row: int, sign: int) -> None:
+        """With -1, take back the node's latest arrival."""
         self._residents.add(shape.rules, {row: sign})
+        if self._shared:
+            if sign > 0:
+                self._shared.arrivals(row).append(self.amounts(shape)[:, 0].tolist())
+            else:
+                self._shared.arrivals(row).pop()
+            self._follow(self._shared, row)
+        else:
+            self.nodes.free[:, row] -= sign * self.amounts(shape)[:, 0]
+
+    def _follow(self, shared: SharedDevices, row: int) -> None:
+        self.nodes.free[:, row] = free = shared.room(row, self._held(row))
+        if self.nodes.kept:
+            self.nodes.kept.amounts[:, row] = shared.room(row) - free

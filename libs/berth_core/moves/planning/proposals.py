@@ -9,6 +9,7 @@ import numpy as np
 from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
 from berth_core.framework.fit import fits
+from berth_core.framework.gpu_shares import share_rows
 from berth_core.framework.node_table import Mask
 from berth_core.framework.topology_domains import NO_DOMAIN
 from berth_core.model import Hold
@@ -95,6 +96,16 @@ def make_room(layout: ClusterSnapshot, pending: PendingJobs, budgets: Mapping[st
         barred = frozenset(_names(layout, np.flatnonzero(~rows).tolist()))
         return DryRun(pipeline, pending, layout.with_holds(others_holds), barred).now().nodes
 
+    def is_sure(nodes: Sequence[str]) -> bool:
+        """The members may have other nodes than those that were cleared for each."""
+        if not share_rows(layout.nodes.resources):
+            return True
+        rows = list(map(layout.names.index, nodes))
+        own = [(row, Hold(0, 0, "", pending.shapes[index])) for row, index in zip(rows, pending.members, strict=True)]
+        with layout.what_if():
+            layout.replace_holds([*others_holds, *own])
+            return all(map(layout.is_sure, set(rows)))
+
     usable = np.logical_and.reduce([layout.open_to(shape) for shape in pending.shapes])
     if nodes := room_among(usable):
         return Proposal(f"it already has room on {_some(sorted(set(nodes)))}; berth why says what it waits for")
@@ -111,7 +122,11 @@ def make_room(layout: ClusterSnapshot, pending: PendingJobs, budgets: Mapping[st
             holds = (Hold(0, 0, "", shape) for shape in members)
             if not all(_clear_for(layout, relocator, hold, usable & (domains == domain), taken) for hold in holds):
                 continue
-            if (best is None or len(layout.steps) < len(best.steps)) and (nodes := room_among(taken)):
+            if (
+                (best is None or len(layout.steps) < len(best.steps))
+                and (nodes := room_among(taken))
+                and is_sure(nodes)
+            ):
                 gain = f"makes room on {_some(sorted(set(nodes)))}"
                 in_the_way = _fixed(each for each in layout.occupants if taken[each.row] and not each.part_of_node)
                 best = Proposal(gain, layout.steps[:], in_the_way, seeker_nodes=nodes)
@@ -136,7 +151,7 @@ def _clear_for(layout: ClusterSnapshot, relocator: Relocator, hold: Hold, among:
                     break
                 with layout.what_if():
                     layout.hold(hold, row)
-                    moved = relocator.move_all(occupants, anywhere, reach)
+                    moved = relocator.move_all(occupants, anywhere, reach) and layout.is_sure(row)
                     if moved and (best is None or len(layout.steps) - start < len(best[1])):
                         best = row, layout.steps[start:]
     if best is None:

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from berth_core.cache.what_if import Load, without
 from berth_core.framework.fit import fits
-from berth_core.framework.node_table import Ints, Mask
-from berth_core.model import Shape
+from berth_core.framework.gpu_shares import plus, share_rows
+from berth_core.framework.node_table import Mask
+from berth_core.model import NO_SLOT, Shape
 from berth_core.moves.planning.cluster_snapshot import ClusterSnapshot, Occupant
 
 # Packing is NP-hard, so every search is bounded.
@@ -82,7 +83,7 @@ class Relocator:
             passing |= layout.passing(shape, emptied)
             if shape.rules.pod_affinity or shape.rules.spread:
                 passing |= layout.passing(_without_neighbours(shape), emptied)
-        found = np.flatnonzero(among & passing & fits(asked, nodes.free + layout.movable_room))
+        found = np.flatnonzero(among & passing & fits(asked, plus(nodes.resources, nodes.free, layout.movable_room)))
         lacking = np.maximum(asked - nodes.free[:, found], 0) * (asked > 0)
         fewest = (-(-lacking // np.maximum(layout.largest[:, found], 1))).max(axis=0)
         order = np.lexsort(((lacking / np.maximum(asked, 1)).sum(axis=0), fewest))
@@ -94,15 +95,14 @@ class Relocator:
         asked, free = layout.amounts(shape), layout.nodes.free[:, [row]]
         by_rules = layout.looks_at_load(shape)
         lacking = np.maximum(asked - free, 0) * (asked > 0)
+        if rows := share_rows(layout.nodes.resources):  # Whole GPUs and shares stand in each other's way.
+            lacking[[rows.gpu, rows.share]] = lacking[[rows.gpu, rows.share]].max()
         useful = [
             each for each in layout.movable_on(row) if by_rules or layout.amounts(each.charged)[lacking > 0].any()
         ]
 
-        def freed(occupants: Sequence[Occupant]) -> Ints:
-            return sum((layout.amounts(each.charged) for each in occupants), np.zeros_like(free))
-
         def is_enough(occupants: Sequence[Occupant]) -> bool:
-            if not fits(asked, free + freed(occupants))[0]:
+            if not fits(asked, layout.room_without(occupants, row))[0]:
                 return False
             if not by_rules:
                 return True
@@ -123,7 +123,7 @@ class Relocator:
                 found.append(set(clearing))
                 yield clearing
         if is_enough(useful):
-            for order in (useful, useful[::-1]):
+            for order in (*_by_device(useful), useful, useful[::-1]):
                 kept = list(useful)
                 for spared in order:
                     if is_enough(rest := [each for each in kept if each is not spared]):
@@ -138,11 +138,14 @@ class Relocator:
         layout.lift(occupant)
         eligible = layout.eligible(occupant.shape) & targets
         eligible[layout.upstream(occupant.row)] = False
-        if not (eligible.any() if to is None else eligible[to]):
-            layout.take_back(mark)
-            return False
-        layout.put(occupant, layout.best(occupant.shape, eligible) if to is None else to)
-        return True
+        while layout.is_sure(occupant.row) and (eligible.any() if to is None else eligible[to]):
+            row = layout.best(occupant.shape, eligible) if to is None else to
+            if layout.is_sure(row, occupant.shape):
+                layout.put(occupant, row)
+                return True
+            eligible[row] = False
+        layout.take_back(mark)
+        return False
 
     def _by_detour(self, occupant: Occupant, targets: Mask, reach: Reach) -> bool:
         layout = self._layout
@@ -180,7 +183,7 @@ class Relocator:
         for each, _ in ring:
             layout.lift(each)
         for each, target in ring:
-            if not layout.eligible(each.shape)[target]:
+            if not (layout.eligible(each.shape)[target] and layout.is_sure(target, each.shape)):
                 return False
             layout.put(each, target)
         return True
@@ -188,13 +191,20 @@ class Relocator:
 
 def _few_of_a_kind(occupants: Sequence[Occupant], most: int) -> list[Occupant]:
     """Leave out those that only repeat others, so that a bounded search sees every shape."""
-    seen: Counter[Shape] = Counter()
+    seen: Counter[tuple[Shape, int]] = Counter()
     few = []
     for each in occupants:
-        seen[each.shape] += 1
-        if seen[each.shape] <= most:
+        seen[each.shape, each.gpu_slot] += 1
+        if seen[each.shape, each.gpu_slot] <= most:
             few.append(each)
     return few
+
+
+def _by_device(occupants: Sequence[Occupant]) -> Iterator[list[Occupant]]:
+    """Yield orders in which to spare them that keep each shared GPU's together, with each of the emptiest last."""
+    crowds = Counter(each.gpu_slot for each in occupants if each.gpu_slot != NO_SLOT)
+    for last in sorted(crowds, key=crowds.__getitem__)[:_SETS_OF_A_SIZE]:
+        yield sorted(occupants, key=lambda each: (each.gpu_slot == last, -crowds[each.gpu_slot], each.gpu_slot))
 
 
 def _without_neighbours(shape: Shape) -> Shape:

@@ -18,6 +18,8 @@ def check_moves(layout: ClusterSnapshot, moves: Sequence[tuple[Occupant, str]]) 
         for rejection in layout.pipeline_of(occupant.shape.rules.pool).rejections(occupant.shape, layout.nodes):
             if rejection.nodes[row]:
                 return counted(f"the node {target}", rejection.reason, singular=True)
+        if not layout.is_sure(row, occupant.shape):
+            return f"the shares that go to the node {target} would fit its GPUs only if they came in a certain order"
         layout.put(occupant, row)
         return ""
 
