@@ -90,6 +90,7 @@ def drain(folder: Path, postgres: Postgres, build: builds.Build) -> Drain:
     recorded, cpu = asyncio.run(_record(_CalmFleet(folder, postgres, build)))
     violations = checker.check(recorded)
     violations.pop("proves-nothing", None)  # It asks for a preemption, which this backlog need not cause.
+    violations.pop("wrong-gpus", None)  # The release's journals name no devices.
     if violations:
         raise WrongResultError(f"in {folder.name}: " + "; ".join(f"{k}: {v[0]}" for k, v in violations.items()))
     times = sorted(
@@ -128,7 +129,9 @@ async def _queue_backlog(traffic: Traffic) -> None:
     plan, doomed_ids = random.Random(f"{SEED}/jobs"), []
     while traffic.sent < JOBS:
         request_id = f"r{len(traffic.submits)}"
-        user, orders, doomed = workload.draw_request(plan, request_id)
+        user, orders, doomed = workload.draw_request(
+            plan, request_id, workload.PLAIN_SIZES
+        )  # The release has no shares.
         ids: Sequence[str] = await traffic.submit(request_id, orders, user=user)
         doomed_ids += [ids[position] for position in doomed]
         traffic.sent += sum(order.entry["members"] or 1 for order in orders)

@@ -146,7 +146,7 @@ class Fleet:
             listen = f"127.0.0.1:{self.copies_of('worker')[0].port}"
             hosts = {"name": host_work.CLUSTER, "connector": "hosts", "pool": host_work.POOL, "workerListen": listen}
             config["clusters"].append(hosts | {"leaseOfferExpirySecs": 5})
-            rows = [f"node-{number},{1000 * mover.JOBS_PER_NODE},4096,0,9\n" for number in range(mover.NODES)]
+            rows = [f"node-{number},{1000 * mover.JOBS_PER_NODE},4096,1,9\n" for number in range(mover.NODES)]
             (nodes := self.node_file(mover.CLUSTER)).write_text(_HEADER + "".join(rows))
             moves = {"name": mover.CLUSTER, "connector": "simulated", "nodes": str(nodes), "pool": mover.POOL}
             config["clusters"].append(moves)

@@ -10,6 +10,7 @@ from tests.faults import workload
 CLUSTER = POOL = "moves"
 USER = "mover"
 NODES, JOBS_PER_NODE = 6, 2
+_SIZE = {"cpu": 1000, "memory": workload.GIB, workload.SHARE: 500}  # Two fill a node's CPUs, and its one GPU.
 _ENDED = (moves_pb2.PLAN_STATE_SUCCEEDED, moves_pb2.PLAN_STATE_HALTED, moves_pb2.PLAN_STATE_CANCELLED)
 
 
@@ -25,7 +26,7 @@ class Mover:
         self._dice = random.Random(f"{seed}/moves")
 
     async def run(self, keep_going):
-        orders = [workload.order(f"m-j{number}", stop_seconds=0.7) for number in range(NODES * JOBS_PER_NODE)]
+        orders = [workload.order(f"m-j{n}", size=_SIZE, stop_seconds=0.7) for n in range(NODES * JOBS_PER_NODE)]
         for entry, message in orders:
             entry["pool"] = message.template.pool = POOL
             message.template.movable = True

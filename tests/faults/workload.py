@@ -9,12 +9,15 @@ from tests.faults.device_rules import GPU, SHARE, WHOLE
 GIB = 2**30
 SQUATTER, HOARDER = "batch", "intern"
 _USERS = {"team-a": 3, "team-b": 3, "vision": 3, SQUATTER: 1}  # With how often each sends a request.
-_SIZES = [
+PLAIN_SIZES = [
     {"cpu": 500, "memory": GIB},
     {"cpu": 1000, "memory": GIB},
     {"cpu": 1000, "memory": 6 * GIB},
     {"cpu": 3000, "memory": 2 * GIB},
     {"cpu": 2000, "memory": 2 * GIB, GPU: 2},
+]
+_SIZES = [
+    *PLAIN_SIZES,
     {"cpu": 500, "memory": GIB, GPU: 1},
     *({"cpu": 500, "memory": GIB, SHARE: thousandths} for thousandths in (250, 300, 500, 700)),
 ]
@@ -79,9 +82,9 @@ def _script(seconds=None, exit_code=0, stop_seconds=0):
     return {f"simulated.berth/{key}": str(value) for key, value in script.items() if value}
 
 
-def _gang_with_a_failing_member(plan, name):
+def _gang_with_a_failing_member(plan, name, sizes):
     """The others never end by themselves, so Berth has to stop them."""
-    size, members, retries = plan.choice(_SIZES), plan.choice([2, 3, 4]), plan.choice([0, 1])
+    size, members, retries = plan.choice(sizes), plan.choice([2, 3, 4]), plan.choice([0, 1])
     failing, pods = plan.randrange(members), []
     marks = {"berth/gang": name, "berth/gang-size": str(members), "berth/retries": str(retries)}
     limits = quantities(size)
@@ -98,12 +101,12 @@ def _gang_with_a_failing_member(plan, name):
     return Order(entry, job_pb2.Manifest(filename=f"{name}.json", content=content))
 
 
-def draw_request(plan, request_id):
+def draw_request(plan, request_id, sizes=_SIZES):
     """Return a user, some orders, and the positions of those to cancel."""
     (user,) = plan.choices(list(_USERS), list(_USERS.values()))
     orders, doomed = [], []
     for position in range(plan.choice([1, 4, 16, 32])):
-        script = {"size": plan.choice(_SIZES), "seconds": plan.choice([0.05, 0.3, 1])}
+        script = {"size": plan.choice(sizes), "seconds": plan.choice([0.05, 0.3, 1])}
         if plan.random() < 0.1:
             script |= {"exit_code": 1, "retries": plan.choice([0, 1, 2])}
         if (kind := plan.random()) < 0.02:
@@ -118,7 +121,7 @@ def draw_request(plan, request_id):
             script["time_limit"] = _TIME_LIMITS[position % len(_TIME_LIMITS)]
         orders.append(order(f"{request_id}-j{position}", **script))
     if plan.random() < 0.15:
-        orders.append(_gang_with_a_failing_member(plan, f"{request_id}-gang"))  # Last, as a manifest's id is.
+        orders.append(_gang_with_a_failing_member(plan, f"{request_id}-gang", sizes))  # Last, like its id.
     return user, orders, doomed
 
 
