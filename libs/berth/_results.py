@@ -15,6 +15,7 @@ from berth._types import (
     Cluster,
     EndReason,
     Explanation,
+    Gpu,
     GraphJob,
     Group,
     Job,
@@ -252,6 +253,9 @@ def _node(message: fleet_pb2.Node) -> Node:
         cordoned=message.cordoned,
         capacity=sorted_map(message.capacity),
         used=sorted_map(message.used),
+        gpus=tuple(
+            Gpu(id=gpu.id or None, state=gpu.state, used_thousandths=gpu.used_thousandths) for gpu in message.gpus
+        ),
     )
 
 

@@ -249,6 +249,8 @@ class LiveUse:
     memory_bytes: int | None = None
     gpu_memory_bytes: int | None = None
     problem: str | None = None  # Why a figure is unknown.
+    gpu_share_bytes: int | None = None  # For a share of a GPU, that share of the device's memory.
+    over_gpu_share: bool = False  # It is known to have more GPU memory than that.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -453,6 +455,15 @@ class Cluster:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """One device of a node."""
+
+    id: str | None  # Its number or UUID, if the cluster knows it.
+    state: str  # "free", "whole" or "shared".
+    used_thousandths: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Node:
     cluster: str
     name: str
@@ -463,6 +474,7 @@ class Node:
     capacity: Mapping[str, int]
     used: Mapping[str, int]
     problem: str | None = None  # Why it takes no jobs, a cordon aside, such as "out of contact".
+    gpus: tuple[Gpu, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,6 +18,7 @@ from berth_runtime.doctor.report import Check
 INDEX_VARIABLE = "JOB_COMPLETION_INDEX"
 SHARE_VARIABLE = "BERTH_GPU_SHARE"  # Such as 0.25. A pod may not set it.
 THREADS_VARIABLE = "OMP_NUM_THREADS"  # Without it, numeric libraries start a thread for each core of the node.
+MOST_GPUS_LISTED = 256  # Of one node.
 LEAST_SHM_BYTES = 64 * 2**20  # The size that container runtimes give /dev/shm.
 
 
@@ -181,6 +182,10 @@ class Connector(ABC):
 
     async def check_rights(self) -> list[Check]:
         """Say whether the cluster lets the agent do what it must, where a cluster grants rights. Change nothing."""
+        return []
+
+    async def check_mps(self) -> list[Check]:
+        """Say whether the nodes that are set to enforce shares of GPUs can."""
         return []
 
     def gpus_of(self, node: str) -> Sequence[GpuUse]:

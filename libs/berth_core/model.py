@@ -111,6 +111,8 @@ class LiveUse(Value, frozen=True):
     memory_bytes: int | None = None
     gpu_memory_bytes: int | None = None
     problem: str = ""  # Why a figure is unknown.
+    gpu_share_bytes: int | None = None  # For a share of a GPU, that share of the device's memory.
+    over_gpu_share: bool = False
 
 
 class RunStatus(Value, frozen=True):

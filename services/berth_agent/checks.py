@@ -16,6 +16,7 @@ async def check_cluster(cluster: Cluster, connector: Connector) -> list[Check]:
     if cluster.stale:
         checks.append(fault("cluster", f"its cluster takes no jobs: {cluster.stale}"))
     checks += _silent_nodes(cluster)
+    checks += await bounded("mps", connector.check_mps(), "Restart the MPS daemon.")
     return checks + await bounded("rights", connector.check_rights(), "Check the cluster's API server.")
 
 

@@ -5,17 +5,18 @@ import contextlib
 import heapq
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from msgspec.structs import replace
 
 from berth_agent.cluster_capacity import ClusterCapacity
 from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
+from berth_connectors.interface import MOST_GPUS_LISTED, GpuUse
 from berth_core.cache.node_cache import NodeCache
 from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
-from berth_core.model import DISABLED, SILENCES, Ability, Rules, Shape
+from berth_core.model import DISABLED, GPU, SILENCES, WHOLE_GPU, Ability, Rules, Shape
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_core.syntax.selected_labels import EVERY_LABEL
 from berth_runtime.config.schema import AnyCluster
@@ -40,6 +41,7 @@ class Cluster:
         self._growth_pauses: dict[str | Shape, asyncio.TimerHandle] = {}
         self.foreign_pods: set[str] = set()  # The keys of the residents that are not Berth's runs.
         self.reads_any_label = False  # Of a job, by its admission or by a plugin that is not built in.
+        self.gpus_of: Callable[[str], Sequence[GpuUse]] = lambda node: ()  # The connector's.
         self._watchers: set[asyncio.Event] = set()
         self._room_watchers: set[asyncio.Event] = set()
         self._awaited: dict[str, int | None] = {}  # By pool, its room counter when jobs began to wait.
@@ -193,7 +195,8 @@ class Cluster:
         matching = ((node.name, row) for row, node in enumerate(nodes.catalog.nodes) if wanted(node.name))
         for _, row in heapq.nsmallest(limit, matching):
             node = nodes.catalog.nodes[row]
-            used = (nodes.capacity[:, row] - nodes.free[:, row]).tolist()
+            amounts = zip(nodes.resources, (nodes.capacity[:, row] - nodes.free[:, row]).tolist(), strict=True)
+            used = {name: amount for name, amount in amounts if name in node.capacity}
             yield fleet_pb2.Node(
                 cluster=self.settings.name,
                 name=node.name,
@@ -203,7 +206,17 @@ class Cluster:
                 cordoned=node.cordoned or self.cache.is_closed(node.name),
                 problem=self.problem_of(node.name),
                 capacity=node.capacity,
-                used={
-                    name: amount for name, amount in zip(nodes.resources, used, strict=True) if name in node.capacity
-                },
+                used=used,
+                gpus=_describe_gpus(self.gpus_of(node.name), node.capacity[GPU], used[GPU]) if GPU in used else None,
             )
+
+
+def _describe_gpus(known: Sequence[GpuUse], count: int, used: int) -> list[fleet_pb2.Gpu]:
+    """Fill in, with no ids, the devices of which the connector knows nothing."""
+    unknown = range(min(count, MOST_GPUS_LISTED) - len(known))
+    whole = used - sum(bool(gpu.used) for gpu in known)
+    gpus = [*known[:MOST_GPUS_LISTED], *(GpuUse("", WHOLE_GPU if index < whole else 0) for index in unknown)]
+    return [
+        fleet_pb2.Gpu(id=name, state="shared" if shared else "whole" if taken else "free", used_thousandths=taken)
+        for name, taken, shared in gpus
+    ]

@@ -37,6 +37,7 @@ async def serve(service: Service) -> None:
         pool = settings.pool or service.config.default_pool_name
         connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
         cluster = Cluster(settings, pool, incarnation)
+        cluster.gpus_of = connector.gpus_of
         configs = [service.config, *map(service.config.for_pool, service.config.pool_names)]
         cluster.reads_any_label = isinstance(connector, PreviewingConnector) or any(map(may_read_labels, configs))
         if scale_up := cluster.scale_up:

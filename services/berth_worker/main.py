@@ -21,7 +21,7 @@ from berth_core.errors import InputError, UnavailableError
 from berth_core.model import GPU, PORTS, Ability
 from berth_core.syntax.node_files import HOSTNAME_LABEL
 from berth_runtime.errors import describe
-from berth_runtime.tasks import keep_running
+from berth_runtime.tasks import Background, keep_running
 from berth_runtime.telemetry.logs import start_logging
 from berth_worker.dialling import Dialler
 from berth_worker.folder import Folder, own_folder
@@ -62,9 +62,14 @@ async def work(settings: WorkerSettings) -> None:
     with own_folder(settings.folder, settings.name) as folder:
         worker = _Worker(settings, dialler, folder)
         await worker.runs.open()
+        background = Background()
         try:
+            if mps := worker.runs.mps:
+                await mps.probe()
+                background.start(mps.keep_probing())
             await worker.stay_joined()
         finally:
+            await background.finish(0)
             await worker.runs.runner.close()
             await worker.store.close()
 
@@ -74,7 +79,7 @@ class _Worker:
         node, gpu_ids = inspect_machine(settings.capacity, settings.attributes, settings.folder)
         if PORTS in node.capacity:
             raise InputError(f"--capacity cannot set {PORTS}; give a range with --ports")
-        launcher = Launcher(settings.runner, settings.folder, settings.name, bool(gpu_ids), settings.secrets)
+        launcher = Launcher(settings.runner, settings.folder, settings.name, gpu_ids, settings.secrets)
         amounts = {name: amount for name, amount in node.capacity.items() if name != GPU and amount}
         self.store = StoreCalls(dialler)
         access = StoreAccess(self.store.call, f'the host "{settings.name}"', self.store.meet)

@@ -38,6 +38,7 @@ class Runs:
         self.runner = ProcessRunner(folder, self._note_all, store=store)
         self.statuses: dict[str, RunStatus] = {}  # Until they are forgotten.
         self.listener: Callable[[str, RunStatus], None] | None = None
+        self.mps = launcher.mps
         self._name = name
         self._launcher = launcher
         self._holdings: dict[str, _Note] = {}  # Until they have ended.
@@ -100,6 +101,8 @@ class Runs:
         """The agent's picture lags: a shared GPU's last run may have ended, and the GPU be on offer or given away."""
         wanted, share = set(room.gpus), order.gpu_share
         holders = [note for note in self._holdings.values() if not wanted.isdisjoint(note.gpu_ids)]
+        if share.thousandths and self.mps and self.mps.problem:
+            return self.mps.problem
         if not share.joins:
             return "another run has one of its GPUs" if holders else ""
         if not in_slot(holders, share.slot):

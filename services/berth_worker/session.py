@@ -41,6 +41,7 @@ class Session:
         self._look_again_at = 0.0
         self._paused = False
         self._holds_files = False  # As the agent was last told.
+        self._mps_problem: str | None = None  # Likewise.
         self._owes_measurement = False
         self._changes: dict[str, RunStatus] = {}
         self._failures: list[pb.PrepareFailure] = []
@@ -56,6 +57,8 @@ class Session:
     async def run(self, orders: AsyncIterator[pb.JoinResponse]) -> None:
         self._changes = dict(self._runs.statuses)
         self._runs.listener = self._note
+        if self._runs.mps:
+            self._runs.mps.on_change = self._news.set
         try:
             await self._write(self._gather())  # The inventory goes even if it is empty.
             await until_first_ends(self._obey(orders), self._report(), self._do_chores())
@@ -84,6 +87,8 @@ class Session:
         self._changes, self._failures, self._pieces = {}, [], self._pieces[_LOG_PIECES_AT_ONCE:]
         if self._holds_files != self._runs.runner.holds_files():
             update.holds_files = self._holds_files = not self._holds_files
+        if (mps := self._runs.mps) and mps.problem != self._mps_problem:
+            update.mps_problem = self._mps_problem = mps.problem
         if self._owes_measurement:
             self._owes_measurement = False
             update.measurement.CopyFrom(pb.HostMeasurement(uses=write_live_uses(self._runs.runner.meter.live())))
@@ -134,6 +139,8 @@ class Session:
         if order.HasField("offers_paused"):
             self._paused = order.offers_paused
             self._news.set()
+        if self._runs.mps and any(each.gpu_share.thousandths for each in order.prepare):
+            await self._runs.mps.probe()
         rooms = [read_room(each.resources) for each in order.prepare]
         if rooms or order.rejected_offers:
             pairs = zip(order.prepare, rooms, strict=True)

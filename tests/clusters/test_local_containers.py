@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 import tempfile
 from pathlib import Path
@@ -15,12 +16,13 @@ from berth_connectors.local import container_shim, engines
 from berth_connectors.local.cgroups import Cgroups
 from berth_connectors.local.engines import find_engine
 from berth_core.errors import InputError
-from berth_core.model import PORTS, Ability, EndReason, Phase, Rules, Shape
+from berth_core.model import GPU_SHARE, PORTS, Ability, EndReason, Phase, Rules, Shape
 from tests.support.connector_contract import until, with_open_driver
 from tests.support.connector_drivers import LocalDriver
 from tests.support.docker import private_docker
 from tests.support.memory_store import with_files, with_store
 from tests.support.mesh import wait_until
+from tests.support.nvidia import Nvidia
 from tests.support.podman import IMAGE, private_podman
 from tests.support.registry import registry
 from tests.support.users import make_token
@@ -313,3 +315,20 @@ async def test_a_containers_use_is_sampled_from_its_cgroup_or_its_engine(driver,
     assert (recorded.sampled, 3e7 < recorded.peak_memory_bytes < 4e7) == (True, True)
     # This Docker has a PID namespace of its own, and an engine tells no total of CPU time.
     assert bool(recorded.cpu_seconds) == (request.node.callspec.params["engine"] == "podman")
+
+
+@with_both_engines
+@with_open_driver
+async def test_a_share_in_a_container_gets_its_device_and_reaches_mps(driver, engine, tmp_path, monkeypatch):
+    nvidia, kind = Nvidia(tmp_path / "nvidia", monkeypatch), engine.env["BERTH_CONTAINER_ENGINE"]
+    # The engine has no real device to pass in, so that one option is noted and left out.
+    sift = f'case $word in --device=*|--gpus=*) echo "$word" > {tmp_path}/device;; *) set -- "$@" "$word";; esac'
+    nvidia.script(kind, f'#!/bin/sh\nfor word; do shift; {sift}; done\nexec {shutil.which(kind)} "$@"\n')
+    driver.runner_settings = {"mpsDir": nvidia.pipes}
+    await driver.restart()
+    script = "echo $BERTH_GPU_SHARE $NVIDIA_VISIBLE_DEVICES $CUDA_VISIBLE_DEVICES; ls $CUDA_MPS_PIPE_DIRECTORY"
+    shape = Shape(((GPU_SHARE, 250), ("pods", 1)), Rules(needs=(Ability.CONTAINERS, Ability.GPU_SHARES)))
+    await driver.create(pod("true"), shape=shape, slot=0)
+    uid = await driver.run(pod(f"{script}; readlink /proc/self/ns/ipc"), shape=shape, slot=1)
+    assert await driver.words(uid) == ["0.25", "1", "GPU-bb", "control", os.readlink("/proc/self/ns/ipc")]
+    assert (tmp_path / "device").read_text().strip() in ("--device=nvidia.com/gpu=1", '--gpus="device=1"')

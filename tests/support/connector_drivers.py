@@ -30,6 +30,16 @@ class SimulatedDriver(Driver):
         lines = map(json.loads, (self.state_dir / "journal.jsonl").read_text().splitlines())
         return [line for line in lines if line["event"] in events]
 
+    async def give_gpus(self, count):
+        self.node_file.write_text(f"name,cpu,memory,gpu\na,4,8Gi,{count}\n")
+        await self.restart()
+
+    def gpu_pod(self, thousandths):
+        return self.pod()
+
+    async def device_seen(self, uid):
+        return next(line["gpus"][0] for line in self.journal("start") if line["uid"] == uid)
+
     async def index_seen(self, uid):
         return next(line.get("index") for line in self.journal("start") if line["uid"] == uid)
 
@@ -52,9 +62,11 @@ class LocalDriver(ProcessDriver):
         self.state_dir = folder / "state"
         self.state_dir.mkdir(exist_ok=True)
         self.settings = {}
+        self.runner_settings = {}  # Those that a worker takes too.
 
     def make_connector(self):
-        return make_connector(LocalCluster(name="here", connector="local", **self.settings), self.state_dir)
+        settings = self.settings | self.runner_settings
+        return make_connector(LocalCluster(name="here", connector="local", **settings), self.state_dir)
 
     def pod(self, exit_code=None, **spec):
         ending = "exec sleep 300" if exit_code is None else f"exit {exit_code}"

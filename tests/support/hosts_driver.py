@@ -62,7 +62,7 @@ class HostsDriver(LocalDriver):
             contact=contact,
             name=name,
             folder=self.folder / folder,
-            runner=RunnerSettings(),
+            runner=RunnerSettings(**self.runner_settings),
             secrets=(),
             vm_id="",
             address="",

@@ -229,6 +229,36 @@ class Cluster(_message.Message):
 Global___Cluster: _TypeAlias = Cluster  # noqa: Y015
 
 @_typing.final
+class Gpu(_message.Message):
+    """One GPU of a node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    USED_THOUSANDTHS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Its number or UUID. Empty if the cluster does not know it."""
+    state: _builtins.str
+    """"free", "whole" if one job has it, or "shared"."""
+    used_thousandths: _builtins.int
+    """How much of it is taken, from 0 to 1,000."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        state: _builtins.str = ...,
+        used_thousandths: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "state", b"state", "used_thousandths", b"used_thousandths"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
+
+@_typing.final
 class Node(_message.Message):
     """A machine that runs jobs. Amounts are CPU in millicores and the rest in whole units, such as bytes."""
 
@@ -303,6 +333,7 @@ class Node(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster it is in."""
     name: _builtins.str
@@ -327,7 +358,11 @@ class Node(_message.Message):
 
     @_builtins.property
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """The sum of the requests of all that holds room on it."""
+        """The sum of the requests of all that holds room on it. A shared GPU counts as one that is used."""
+
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
+        """Its GPUs, up to 256."""
 
     def __init__(
         self,
@@ -341,10 +376,11 @@ class Node(_message.Message):
         capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         problem: _builtins.str = ...,
+        gpus: _abc.Iterable[Global___Gpu] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "labels", b"labels", "name", b"name", "pool", b"pool", "problem", b"problem", "taints", b"taints", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "gpus", b"gpus", "labels", b"labels", "name", b"name", "pool", b"pool", "problem", b"problem", "taints", b"taints", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -71,6 +71,8 @@ class LiveUse(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     GPU_MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    GPU_SHARE_BYTES_FIELD_NUMBER: _builtins.int
+    OVER_GPU_SHARE_FIELD_NUMBER: _builtins.int
     cpu_millicores: _builtins.int
     """Its CPU time per second, lately. 1,000 is one busy core."""
     memory_bytes: _builtins.int
@@ -79,6 +81,10 @@ class LiveUse(_message.Message):
     """Its memory on its GPUs together."""
     problem: _builtins.str
     """Why a figure is unknown."""
+    gpu_share_bytes: _builtins.int
+    """For a share of a GPU: that share of the device's memory."""
+    over_gpu_share: _builtins.bool
+    """Whether gpu_memory_bytes is known to be more than that."""
     def __init__(
         self,
         *,
@@ -86,21 +92,27 @@ class LiveUse(_message.Message):
         memory_bytes: _builtins.int | None = ...,
         gpu_memory_bytes: _builtins.int | None = ...,
         problem: _builtins.str = ...,
+        gpu_share_bytes: _builtins.int | None = ...,
+        over_gpu_share: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_millicores", b"_cpu_millicores", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_memory_bytes", b"_memory_bytes", "cpu_millicores", b"cpu_millicores", "gpu_memory_bytes", b"gpu_memory_bytes", "memory_bytes", b"memory_bytes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_millicores", b"_cpu_millicores", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_gpu_share_bytes", b"_gpu_share_bytes", "_memory_bytes", b"_memory_bytes", "cpu_millicores", b"cpu_millicores", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_share_bytes", b"gpu_share_bytes", "memory_bytes", b"memory_bytes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_millicores", b"_cpu_millicores", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_memory_bytes", b"_memory_bytes", "cpu_millicores", b"cpu_millicores", "gpu_memory_bytes", b"gpu_memory_bytes", "memory_bytes", b"memory_bytes", "problem", b"problem"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_millicores", b"_cpu_millicores", "_gpu_memory_bytes", b"_gpu_memory_bytes", "_gpu_share_bytes", b"_gpu_share_bytes", "_memory_bytes", b"_memory_bytes", "cpu_millicores", b"cpu_millicores", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_share_bytes", b"gpu_share_bytes", "memory_bytes", b"memory_bytes", "over_gpu_share", b"over_gpu_share", "problem", b"problem"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_millicores: _TypeAlias = _typing.Literal["cpu_millicores"]  # noqa: Y015
     _WhichOneofArgType__cpu_millicores: _TypeAlias = _typing.Literal["_cpu_millicores", b"_cpu_millicores"]  # noqa: Y015
     _WhichOneofReturnType__gpu_memory_bytes: _TypeAlias = _typing.Literal["gpu_memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__gpu_memory_bytes: _TypeAlias = _typing.Literal["_gpu_memory_bytes", b"_gpu_memory_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__gpu_share_bytes: _TypeAlias = _typing.Literal["gpu_share_bytes"]  # noqa: Y015
+    _WhichOneofArgType__gpu_share_bytes: _TypeAlias = _typing.Literal["_gpu_share_bytes", b"_gpu_share_bytes"]  # noqa: Y015
     _WhichOneofReturnType__memory_bytes: _TypeAlias = _typing.Literal["memory_bytes"]  # noqa: Y015
     _WhichOneofArgType__memory_bytes: _TypeAlias = _typing.Literal["_memory_bytes", b"_memory_bytes"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cpu_millicores) -> _WhichOneofReturnType__cpu_millicores | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_memory_bytes) -> _WhichOneofReturnType__gpu_memory_bytes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__gpu_share_bytes) -> _WhichOneofReturnType__gpu_share_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_bytes) -> _WhichOneofReturnType__memory_bytes | None: ...
 

@@ -28,10 +28,12 @@ from berth_connectors.hosts.registry import TAG_LENGTH, Allotment, Host, HostReg
 from berth_connectors.hosts.resources import write_room
 from berth_connectors.hosts.wire import is_news, read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, GpuUse, Launch, Refusal, RefusalKind
+from berth_connectors.local.mps import mps_check
 from berth_connectors.run_logs import AWAY
 from berth_core.errors import NotFoundError, RefusedError, UnavailableError
 from berth_core.model import Ability, EndReason, LiveUse, Phase, RunStatus
 from berth_runtime.config.schema import HostsCluster
+from berth_runtime.doctor.report import Check
 from berth_runtime.tasks import keep_running
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ _GONE = RunStatus(Phase.GONE)
 _PREPARE_SECONDS = 10.0
 _TICK_SECONDS = 0.25
 _MAX_REFUSAL = 2000
+_HOSTS_NAMED = 20
 
 
 class HostsConnector(Connector):
@@ -274,6 +277,11 @@ class HostsConnector(Connector):
         answers = await asyncio.gather(*(ask(*each) for each in self._by_host(self._in_phase(uids, Phase.RUNNING))))
         return {uid: use for answer in answers for uid, use in answer.items()}
 
+    async def check_mps(self) -> list[Check]:
+        told = [(name, link.mps_problem) for name, link in self._links.items() if link.mps_problem is not None]
+        faulty = sorted(each for each in told if each[1])
+        return [mps_check(*each) for each in faulty[:_HOSTS_NAMED] or told[:1]]
+
     def gpus_of(self, node: str) -> Sequence[GpuUse]:
         return host.gpus() if (host := self.registry.hosts.get(node)) else ()
 
@@ -361,6 +369,8 @@ class HostsConnector(Connector):
         listed = {run.uid: read_status(run) for run in inventory.runs}
         check_inventory(listed, self.registry.hosts.get(link.name), self.settings.name)
         link.holds_files = inventory.holds_files
+        if inventory.HasField("mps_problem"):
+            link.mps_problem = inventory.mps_problem[:_MAX_REFUSAL]
         host = self.registry.connect(read_hello(hello), link)
         log.info('the host "%s" has joined, with %d runs', host.name, len(listed))
         await self._apply_update(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
@@ -375,6 +385,9 @@ class HostsConnector(Connector):
         link.take_logs(update.logs)
         if update.HasField("holds_files"):
             link.holds_files = update.holds_files
+        if update.HasField("mps_problem"):
+            link.mps_problem = update.mps_problem[:_MAX_REFUSAL]
+            self.registry.show([self.registry.hosts[link.name]])
         if update.HasField("measurement"):
             link.meter.take(update.measurement)
         if update.runs or update.offers or update.failures:

@@ -22,6 +22,7 @@ class Link:
         self.closed = asyncio.Event()
         self.close_reason = ""
         self.holds_files = False
+        self.mps_problem: str | None = None  # None unless the host is set to use MPS.
         self.meter = HostMeter(name, self.send)
         self._read_ids = itertools.count(1)
         self._reads: dict[int, asyncio.Future[pb.LogPiece | None]] = {}

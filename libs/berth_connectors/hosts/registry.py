@@ -234,7 +234,8 @@ class HostRegistry:
         )
 
     def _abilities(self, host: Host) -> frozenset[Ability]:
-        return host.record.abilities - self._barred
+        abilities = host.record.abilities - self._barred
+        return abilities - {Ability.GPU_SHARES} if host.link and host.link.mps_problem else abilities
 
     def _add(self, record: HostRecord) -> Host:
         host = self.hosts[record.name] = self.by_tag[tag_of(record.name)] = Host(record)

@@ -16,12 +16,15 @@ from berth_connectors.held_gpus import gpu_uses, has_room, in_slot
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, GpuUse, Launch, Refusal, RefusalKind
 from berth_connectors.local.launcher import Grant, Launcher
 from berth_connectors.local.machine import inspect_machine
+from berth_connectors.local.mps import mps_check
 from berth_connectors.local.ports import LOOPBACK, free_ports
 from berth_connectors.local.run_folder import Command
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import InputError
 from berth_core.model import GPU, GPU_SHARE, NO_SLOT, PORTS, Ability, LiveUse, Phase, RunStatus, Shape
 from berth_runtime.config.schema import LocalCluster
+from berth_runtime.doctor.report import Check
+from berth_runtime.tasks import Background
 
 FORMAT_VERSION = 2
 
@@ -49,6 +52,7 @@ class LocalConnector(Connector):
         store = StoreAccess(lambda call: self.store_route(call), place, self._muster.meet)  # The route is set later.
         self._runner = ProcessRunner(state_dir, self._tell, store=store)
         self._holdings: dict[str, _Note] = {}  # Of the runs that have not ended.
+        self._background = Background()
 
     async def open(self, events: ClusterEvents) -> None:
         self._events = events
@@ -57,19 +61,33 @@ class LocalConnector(Connector):
             await asyncio.to_thread(self._inspect)
         except InputError as error:
             raise InputError(f'cluster "{self._cluster.name}" in the configuration: {error}') from None
+        if mps := self._launcher.mps:
+            await mps.probe()
         found = []
         for uid, (command, status) in (await self._runner.open()).items():
             note = msgspec.json.decode(command.note, type=_Note)
             if status.phase < Phase.ENDED:
                 self._holdings[uid] = note
             found.append(FoundRun(uid, note.job_id, self._node.name, note.shape, status, note.gpu_slot))
-        events.nodes_changed([self._node])
+        self._show_node()
         events.runs_found(found)
+        if mps:
+            mps.on_change = self._show_node
+            self._background.start(mps.keep_probing())
 
     async def close(self) -> None:
+        await self._background.finish(0)
         await self._runner.close()
 
+    async def check_mps(self) -> list[Check]:
+        if not (mps := self._launcher.mps):
+            return []
+        await mps.probe()
+        return [mps_check(self._node.name, mps.problem)]
+
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
+        if (mps := self._launcher.mps) and any(GPU_SHARE in dict(each.template.shape.requests) for each in launches):
+            await mps.probe()
         ports = self._choose_ports(launches)
         prepared = [self._prepare(launch, ports) for launch in launches]
         commands = {
@@ -115,10 +133,14 @@ class LocalConnector(Connector):
     def _inspect(self) -> None:
         quantities = {PORTS: str(len(self._cluster.port_range))} | self._cluster.capacity
         node, self._gpu_ids = inspect_machine(quantities, self._cluster.node_labels, self._state_dir)
-        self._launcher = Launcher(self._cluster, self._state_dir, node.name, bool(self._gpu_ids), self._secrets)
+        self._launcher = Launcher(self._cluster, self._state_dir, node.name, self._gpu_ids, self._secrets)
         abilities = self._launcher.abilities | ({Ability.INTERACTIVE} if self._cluster.allow_exec else set())
         self._node = msgspec.structs.replace(node, abilities=abilities, users=self._launcher.users)
         self.abilities = self._node.abilities | (set() if self._node.users is None else {Ability.USER_ACCOUNTS})
+
+    def _show_node(self) -> None:
+        lost = {Ability.GPU_SHARES} if self._launcher.mps and self._launcher.mps.problem else set()
+        self._events.nodes_changed([msgspec.structs.replace(self._node, abilities=self._node.abilities - lost)])
 
     def _granted_ports(self) -> set[int]:
         return {port for note in self._holdings.values() for port in (*note.ports, note.gang_port) if port}
@@ -136,6 +158,8 @@ class LocalConnector(Connector):
         return ports
 
     def _choose_gpus(self, wanted: int, share: int, slot: int) -> list[str] | Refusal:
+        if share and (mps := self._launcher.mps) and mps.problem:
+            return Refusal(RefusalKind.CONFLICT, mps.problem)
         if share and (sharers := in_slot(self._holdings.values(), slot)):
             (gpu,) = sharers[0].gpu_ids
             if gpu in self._gpu_ids and has_room(sharers, share):

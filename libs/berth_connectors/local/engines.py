@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -73,6 +74,7 @@ class Engine(NamedTuple):
         memory_bytes: int,
         gpu_ids: Sequence[str],
         mounts: Mapping[str, str],
+        mps_pipes: Path | None,
     ) -> Container:
         _check_image(image)
         if any("\0" in text for text in (*command, *args, *env.values(), workdir)):
@@ -82,10 +84,14 @@ class Engine(NamedTuple):
         options += ["--log-driver=none", "--no-healthcheck", "--stop-timeout=0"]
         # For an engine that stops. On SIGTERM a job may exit with 0, which would read as having finished.
         options.append("--stop-signal=KILL")
-        # A job that states no memory gets what Linux gives a process. Only the pages in use cost anything.
-        options.append(f"--shm-size={max(memory_bytes or psutil.virtual_memory().total // 2, LEAST_SHM_BYTES)}")
+        if mps_pipes:  # MPS talks to its clients through the host's shared memory too.
+            options += ["--ipc=host", f"--volume={mps_pipes}:{mps_pipes}"]
+        else:  # A job that states no memory gets what Linux gives a process. Only the pages in use cost anything.
+            options.append(f"--shm-size={max(memory_bytes or psutil.virtual_memory().total // 2, LEAST_SHM_BYTES)}")
         if account:
             options += [f"--user={account.uid}:{account.gid}", "--cap-drop=ALL"]
+        elif mps_pipes:  # It serves one user at a time. To a rootless podman, root is the user who runs it.
+            options.append("--user=0:0" if self.kind == "podman" else f"--user={os.geteuid()}:{os.getegid()}")
         if self.nests_cgroups:  # A relative parent puts the container beneath this process's cgroups.
             engine.append("--cgroup-manager=cgroupfs")
             options += ["--cgroups=no-conmon", "--cgroup-parent=."]

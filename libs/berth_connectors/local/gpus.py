@@ -40,6 +40,13 @@ def find_gpus(stated: int | None) -> dict[str, str]:
     return dict(list(devices.items())[:stated])
 
 
+def gpu_sizes() -> dict[str, tuple[str, int]]:
+    """Return each whole GPU's UUID and bytes of memory, by its number."""
+    listing = _nvidia_smi("--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits")
+    rows = [row for line in listing.splitlines() if len(row := line.strip().split(", ")) == 3]
+    return {number: (uuid, int(mib) * 2**20) for number, uuid, mib in rows if mib.isdecimal()}
+
+
 def _visible_devices(visible: str, gpus: list[_Gpu]) -> dict[str, str]:
     """As in CUDA, the list ends at the first word that names no device."""
     devices: dict[str, str] = {}

@@ -18,6 +18,7 @@ from berth_connectors.local.accounts import EVERYONE_ELSE, Account, find_account
 from berth_connectors.local.cgroups import Cgroups
 from berth_connectors.local.engines import find_engine
 from berth_connectors.local.gpus import VISIBLE_VARIABLE
+from berth_connectors.local.mps import Mps
 from berth_connectors.local.pods import PLAIN_ENVIRONMENT, clean_environment, read_task, read_time_limit
 from berth_connectors.local.run_folder import Command
 from berth_core.errors import InputError
@@ -40,7 +41,7 @@ class Grant(NamedTuple):
 
 class Launcher:
     def __init__(
-        self, settings: RunnerSettings, folder: Path, node: str, has_gpus: bool, secrets: Sequence[Path] = ()
+        self, settings: RunnerSettings, folder: Path, node: str, gpu_ids: Sequence[str], secrets: Sequence[Path] = ()
     ) -> None:
         """Look the machine over. `folder` is the runner's, and `secrets` are files that no job may read.
 
@@ -49,9 +50,10 @@ class Launcher:
         self._node = node
         self._outputs = folder.absolute() / "output"
         # Also where none is offered, since the machine may have some that this process must leave alone.
-        self._has_gpus = has_gpus or VISIBLE_VARIABLE in os.environ or bool(shutil.which("nvidia-smi"))
+        self._has_gpus = bool(gpu_ids) or VISIBLE_VARIABLE in os.environ or bool(shutil.which("nvidia-smi"))
         self._environment = clean_environment()
         self._accounts = find_accounts(settings.users)
+        self.mps = Mps(settings.mps_dir, gpu_ids, self._accounts.values()) if settings.mps_dir else None
         if self._accounts:
             folder.chmod(0o700)
             require_private([folder, *secrets])
@@ -110,6 +112,7 @@ class Launcher:
             memory_bytes=task.memory_bytes,
             gpu_ids=grant.gpu_ids,
             mounts=cargo.mounts if cargo else {},
+            mps_pipes=self.mps.pipes if self.mps and grant.gpu_share else None,
         )
         # With no command of its own, a record cannot be mistaken for a process's.
         return replace(command, argv=[], env={}, workdir=os.curdir, container=container)
@@ -161,4 +164,6 @@ class Launcher:
             (fixed if grant.gpu_ids else defaults).update(devices)
         if grant.gpu_share:
             fixed[SHARE_VARIABLE] = f"{grant.gpu_share / WHOLE_GPU:g}"
+            if self.mps:
+                fixed |= self.mps.variables(grant.gpu_ids[0], grant.gpu_share)
         return defaults, fixed

@@ -14,13 +14,23 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from berth_connectors.durable import open_store
-from berth_connectors.interface import ClusterEvents, Connector, FoundRun, Launch, Refusal, RefusalKind
+from berth_connectors.held_gpus import gpu_uses
+from berth_connectors.interface import (
+    MOST_GPUS_LISTED,
+    ClusterEvents,
+    Connector,
+    FoundRun,
+    GpuUse,
+    Launch,
+    Refusal,
+    RefusalKind,
+)
 from berth_connectors.simulated import entries
 from berth_connectors.simulated.journal import ROTATE_BYTES, Journal
 from berth_connectors.simulated.runs import INERT, Run, RunTable
 from berth_connectors.simulated.script import encode_requests, read_script
 from berth_core.errors import InputError
-from berth_core.model import NO_SLOT, EndReason, Node, Phase, RunStatus
+from berth_core.model import GPU, NO_SLOT, EndReason, Node, Phase, RunStatus
 from berth_core.syntax.node_files import SIMULATED_ABILITIES, read_nodes
 
 FORMAT_VERSION = 1
@@ -49,6 +59,7 @@ class SimulatedConnector(Connector):
     async def open(self, events: ClusterEvents) -> None:
         nodes = await asyncio.to_thread(self._load)
         self._refusals = {node.name: node.labels[REFUSES_LABEL] for node in nodes if REFUSES_LABEL in node.labels}
+        self._gpu_counts = {node.name: min(node.capacity.get(GPU, 0), MOST_GPUS_LISTED) for node in nodes}
         self._schedule_all()
         self._end_due_runs()
         self._drop_runs_outside({node.name for node in nodes})
@@ -64,6 +75,9 @@ class SimulatedConnector(Connector):
             self._clock.cancel()
             await asyncio.wait([self._clock])
         await self._journal.close()
+
+    def gpus_of(self, node: str) -> Sequence[GpuUse]:
+        return gpu_uses(map(str, range(self._gpu_counts[node])), self._table.gpu_holders(node))
 
     async def create(self, launches: Sequence[Launch]) -> list[str | Refusal]:
         results: list[str | Refusal] = []

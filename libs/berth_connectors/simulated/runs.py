@@ -8,7 +8,7 @@ from berth_connectors.interface import GangPlace
 from berth_connectors.simulated import entries
 from berth_connectors.simulated.devices import Devices, Numbers
 from berth_connectors.simulated.script import Script
-from berth_core.model import NO_SLOT, EndReason, Phase, RunStatus
+from berth_core.model import GPU_SHARE, NO_SLOT, EndReason, Phase, RunStatus
 
 INERT = RunStatus(Phase.INERT)
 _JOURNAL_BYTES_PER_RUN = 400
@@ -26,6 +26,14 @@ class Run(msgspec.Struct, gc=False):
     gang: GangPlace | None = None
     gpu_slot: int = NO_SLOT
     gpus: Numbers = ()  # Only while it runs.
+
+    @property
+    def gpu_ids(self) -> list[str]:
+        return list(map(str, self.gpus))
+
+    @property
+    def gpu_share(self) -> int:
+        return dict(self.script.shape.requests).get(GPU_SHARE, 0)
 
     def next_end(self) -> tuple[float, EndReason]:
         """Return when and why this started run will end; the time is infinite if it never does."""
@@ -59,16 +67,25 @@ class RunTable:
         self._scripts: dict[int, Script] = {}
         self._last_template_id = 0
         self._devices = Devices()
+        self._gpu_holders: dict[str, list[Run]] | None = None  # By node. Made for a listing, and good until a change.
+
+    def gpu_holders(self, node: str) -> list[Run]:
+        if self._gpu_holders is None:
+            self._gpu_holders = {}
+            for run in self.runs.values():
+                if run.gpus:
+                    self._gpu_holders.setdefault(run.node, []).append(run)
+        return self._gpu_holders.get(node, [])
 
     def start(self, run: Run, status: RunStatus, recorded: Numbers = ()) -> None:
-        run.status = status
+        run.status, self._gpu_holders = status, None
         run.gpus = self._devices.take(run.node, run.script.shape, run.gpu_slot, recorded)
 
     def end(self, run: Run, reason: EndReason, time: float) -> None:
         run.end(reason, time)
         if run.gpus:
             self._devices.give_back(run.node, run.gpu_slot, run.gpus)
-            run.gpus = ()
+            run.gpus, self._gpu_holders = (), None
 
     def add_template(self, script: Script) -> entries.Template:
         entry = entries.Template(self._last_template_id + 1, script)

@@ -11,7 +11,7 @@ from berth_connectors.local.run_folder import Command, RunFolder
 from berth_connectors.usage import cgroup_figures
 from berth_connectors.usage.gpu_memory import GpuMemory
 from berth_connectors.usage.processes import ProcessTable
-from berth_core.model import LiveUse, RecordedUse
+from berth_core.model import WHOLE_GPU, LiveUse, RecordedUse
 
 _SEARCHES = 5  # A container that is slow to start has no process at first.
 
@@ -20,6 +20,8 @@ class Gauge:
     def __init__(self, folder: RunFolder, command: Command) -> None:
         self.since = time.monotonic()
         self.gpu_ids = command.gpu_ids
+        self._gpu_share = command.gpu_share
+        self._gpu_share_bytes: int | None = None
         self.exec_shims: set[int] = set()  # Users' commands inside it descend from these, and not from its shim.
         self._exec_seconds: dict[int, float] = {}  # By exec shim, where no cgroup counts them.
         self._folder = folder
@@ -43,6 +45,13 @@ class Gauge:
     @property
     def seeks_container(self) -> bool:
         return bool(self._searches_left)
+
+    @property
+    def seeks_gpu_size(self) -> bool:
+        return bool(self._gpu_share) and self._gpu_share_bytes is None
+
+    def take_gpu_size(self, memory_bytes: int) -> None:
+        self._gpu_share_bytes = memory_bytes * self._gpu_share // WHOLE_GPU
 
     def find_container(self) -> None:
         handle = self.container
@@ -89,12 +98,16 @@ class Gauge:
         self._peak_memory = _highest(self._peak_memory, self._memory, cgroup_figures.peak_memory(self._cgroups))
 
     def sample_gpus(self, gpus: GpuMemory) -> None:
-        self._gpu_memory = gpus.of(self.gpu_ids, self._pids)
+        self._gpu_memory = gpus.of(self.gpu_ids, self._pids, shared=bool(self._gpu_share))
         self._gpu_problem = "nvidia-smi does not tell its GPU memory" if self._gpu_memory is None else ""
+        if self.seeks_gpu_size:
+            self._gpu_problem = self._gpu_problem or "nvidia-smi does not tell its device's memory"
         self._peak_gpu_memory = _highest(self._peak_gpu_memory, self._gpu_memory)
 
     def live(self) -> LiveUse:
-        return LiveUse(self._millicores, self._memory, self._gpu_memory, self._problem or self._gpu_problem)
+        problem, allowed = self._problem or self._gpu_problem, self._gpu_share_bytes
+        is_over = allowed is not None and (self._gpu_memory or 0) > allowed
+        return LiveUse(self._millicores, self._memory, self._gpu_memory, problem, allowed, is_over)
 
     def complete(self, counted: RecordedUse | None) -> RecordedUse | None:
         """Add the samples to what the run's shim counted. Without a cgroup, that has only the largest process."""

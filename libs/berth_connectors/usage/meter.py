@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
+from berth_connectors.local.gpus import gpu_sizes
 from berth_connectors.local.run_folder import Command, RunFolder
 from berth_connectors.usage.engine_stats import read_engine_stats
 from berth_connectors.usage.gauge import Gauge
@@ -98,6 +99,11 @@ async def _sample_containers(gauges: list[Gauge]) -> float:
 async def _sample_gpus(gauges: list[Gauge]) -> float:
     began = time.monotonic()
     if holders := [gauge for gauge in gauges if gauge.gpu_ids]:
+        if unsized := [gauge for gauge in holders if gauge.seeks_gpu_size]:
+            sizes = await asyncio.to_thread(gpu_sizes)
+            for gauge in unsized:
+                if size := sizes.get(gauge.gpu_ids[0]):
+                    gauge.take_gpu_size(size[1])
         gpus = await asyncio.to_thread(GpuMemory)
         for gauge in holders:
             gauge.sample_gpus(gpus)

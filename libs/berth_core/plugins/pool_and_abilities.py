@@ -29,7 +29,7 @@ _LACKS = {
     Ability.GPU_SHARES: (
         NO_GPU_SHARES,
         "Ask for a whole GPU, or ask the operator to set gpuShareNamespace on a Kubernetes cluster, "
-        "or to upgrade an older agent and its workers.",
+        "to upgrade an older agent and its workers, or to start an MPS daemon that is missing.",
     ),
     Ability.UNKNOWN_FIELDS: (
         "do not take fields that Berth does not know",

@@ -29,3 +29,4 @@ class RunnerSettings(Section):
     users: dict[Text, Text] = {}
     work_dir: FilePath | None = None  # Holds the working folders of jobs that run as those accounts.
     container_engine: Literal["auto", "podman", "docker", "none"] = "auto"
+    mps_dir: FilePath | None = None  # The pipes of an MPS daemon, which is then to enforce shares of GPUs.

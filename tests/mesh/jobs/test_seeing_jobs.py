@@ -10,9 +10,11 @@ import time
 import pytest
 
 import berth
+from berth_connectors.usage.gpu_memory import _shares_drivers_pids
 from tests.support.mesh import wait_until
+from tests.support.nvidia import Nvidia
 from tests.support.users import client_with, make_token
-from tests.support.workers import Worker, hosts_cluster
+from tests.support.workers import Worker, hosts, hosts_cluster
 
 MESH_CONFIG = {
     "clusters": [
@@ -36,9 +38,15 @@ if child:
 everywhere = pytest.mark.parametrize("place", ["at=here", "at=metal"])
 
 
+@pytest.fixture(scope="module")
+def nvidia(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield Nvidia(tmp_path_factory.mktemp("nvidia"), monkeypatch)
+
+
 @pytest.fixture(scope="module", autouse=True)
-def worker(module_mesh):
-    return Worker(module_mesh, "left", cpu="8").joined()
+def worker(nvidia, module_mesh):
+    return Worker(module_mesh, "left", "--mps-dir", nvidia.pipes, cpu="8").joined()
 
 
 def output(client, job_id):
@@ -201,3 +209,50 @@ def test_a_large_pipeline_is_drawn_around_the_job_asked_for(module_mesh):
     assert (len(graph.jobs), graph.truncated) == (500, True)
     assert {hub, leaf} <= {job.id for job in graph.jobs}
     client.cancel(hub)
+
+
+def test_shares_keep_their_device_through_restarts_and_show_in_nodes_and_top(mesh, worker, nvidia):
+    client = mesh.client()
+
+    def start(place, gpu, mib):
+        script = f"echo $$, GPU-aa, {mib} >> {nvidia.programs}; echo $CUDA_VISIBLE_DEVICES $BERTH_GPU_SHARE"
+        spec = berth.JobSpec(["sh", "-c", f"{script}; exec sleep 300"], cluster_selector=f"at={place}", gpu=gpu)
+        job_id = client.submit(spec)
+        return job_id, wait_until(lambda: client.get(job_id).state == "running" and output(client, job_id)).split()
+
+    places = {"here": "0", "metal": "GPU-aa"}  # The worker has MPS, under which a device goes by its UUID.
+    greedy = [start(place, 0.25, 5000)[0] for place in places]
+    worker.kill()
+    for place in places:
+        mesh.kill(f"agent-{place}")
+    wait_until(lambda: len(client.nodes().nodes) == 2, interval=0.1)
+    worker.start().joined()
+    for place, device in places.items():
+        assert start(place, 1, 1)[1] == ["1"]
+        modest, seen = start(place, 0.5, 3000)
+        assert seen == [device, "0.5"]
+
+    for node in client.nodes().nodes:
+        assert [(gpu.id, gpu.state, gpu.used_thousandths) for gpu in node.gpus] == [
+            ("0", "shared", 750),
+            ("1", "whole", 1000),
+        ]
+        assert node.used["nvidia.com/gpu"] == node.capacity["nvidia.com/gpu"] == 2
+        assert not any("berth/gpu" in name for name in (*node.used, *node.capacity))
+    assert mesh.cli("nodes").stdout.count(" 0=0.75,1=whole ") == 2
+    host = hosts(client)["left"]
+    assert (host.total["nvidia.com/gpu"], host.offered["nvidia.com/gpu"]) == (2, 0)
+
+    ids = [*greedy, modest]
+    is_told = _shares_drivers_pids()  # In a container, the driver's pids mean nothing.
+    expected = [(5000 * MIB, 4000 * MIB, True)] * 2 + [(3000 * MIB, 8000 * MIB, False)]
+    expected = expected if is_told else [(None, allowed, False) for _, allowed, _ in expected]
+
+    def figures():
+        uses = {each.job.id: each.use for each in client.measure(ids=ids)}
+        return [(uses[each].gpu_memory_bytes, uses[each].gpu_share_bytes, uses[each].over_gpu_share) for each in ids]
+
+    wait_until(lambda: figures() == expected, interval=0.1)
+    shown = mesh.cli("top", greedy[0])
+    assert shown.stdout.split()[-2:] == ["4.88Gi/3.91Gi!" if is_told else "unknown/3.91Gi", "0.25"]
+    assert ("more than its share" in shown.stderr) == is_told

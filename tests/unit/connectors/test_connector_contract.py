@@ -4,7 +4,7 @@ from tests.support.connector_contract import ConnectorContract, ProcessContract,
 from tests.support.connector_drivers import LocalDriver, SimulatedDriver
 
 
-class TestSimulated(ConnectorContract):
+class TestSimulated(ConnectorContract, SharedGpuContract):
     @pytest.fixture
     def driver(self, tmp_path):
         return SimulatedDriver(tmp_path)

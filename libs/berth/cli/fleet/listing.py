@@ -1,5 +1,6 @@
 """`berth clusters` and `nodes`."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,7 +10,7 @@ from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import print_json_array, print_table, tell
 
 if TYPE_CHECKING:
-    from berth import Cluster, Node
+    from berth import Cluster, Gpu, Node
 
 _HEADINGS = {"cpu": "CPU", "memory": "MEMORY", "nvidia.com/gpu": "GPU", "ephemeral-storage": "DISK"}
 _BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
@@ -47,9 +48,11 @@ def nodes(
         print_json_array(found.nodes)
         return
     resources = _resources([node.capacity for node in found.nodes])
+    with_gpus = any(node.gpus for node in found.nodes)
+    headings = [_HEADINGS.get(name, name) for name in resources] + ["DEVICES"] * with_gpus
     print_table(
-        ("CLUSTER", "NAME", "POOL", "STATUS", *(_HEADINGS.get(name, name) for name in resources), "TAINTS"),
-        (_node_row(node, resources) for node in found.nodes),
+        ("CLUSTER", "NAME", "POOL", "STATUS", *headings, "TAINTS"),
+        (_node_row(node, resources, with_gpus) for node in found.nodes),
     )
 
 
@@ -76,10 +79,28 @@ def _capacity_row(cluster: "Cluster", resource: str) -> tuple[object, ...]:
     return (cluster.name, resource, *(_precise(resource, amounts.get(resource, 0)) for amounts in columns))
 
 
-def _node_row(node: "Node", resources: list[str]) -> tuple[object, ...]:
-    usage = [_usage(node, resource) for resource in resources]
+def _node_row(node: "Node", resources: list[str], with_gpus: bool) -> tuple[object, ...]:
+    usage = [_usage(node, resource) for resource in resources] + [_devices(node.gpus)] * with_gpus
     status = ", ".join(filter(None, ("cordoned" * node.cordoned, node.problem))) or "open"
     return (node.cluster, node.name, node.pool, status, *usage, ",".join(node.taints))
+
+
+def _devices(gpus: Sequence["Gpu"]) -> str:
+    """Such as 0=0.75,1=whole,2-7=free, or where devices have no numbers, 0.75,whole,6*free."""
+
+    def kind(item: tuple[int, "Gpu"]) -> tuple[str, int | None]:
+        index, gpu = item
+        state = f"{gpu.used_thousandths / 1000:g}" if gpu.state == "shared" else gpu.state
+        return state, int(gpu.id) - index if gpu.id and gpu.id.isdecimal() else None  # The same while numbers run on.
+
+    words = []
+    for (state, offset), alike in itertools.groupby(enumerate(gpus), kind):
+        ids = [gpu.id for _, gpu in alike]
+        if offset is None:
+            words.append(f"{len(ids)}*{state}" if ids[1:] else state)
+        else:
+            words.append(f"{ids[0]}-{ids[-1]}={state}" if ids[1:] else f"{ids[0]}={state}")
+    return ",".join(words)
 
 
 def _resources(capacities: Sequence[Mapping[str, int]]) -> list[str]:

@@ -53,6 +53,10 @@ def worker(
     job_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Holds the working folders of jobs that run as other accounts.")
     ] = None,
+    mps_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Enforce shares of GPUs with the MPS daemon that has its pipes here."),
+    ] = None,
     state_dir: StateDir = None,
 ) -> None:
     """Offer this machine to a hosts cluster, and run its jobs. They go on when the worker stops."""
@@ -101,7 +105,9 @@ def worker(
         ),
         name=name,
         folder=(worker_dir or mesh.path / "workers" / name).expanduser().absolute(),
-        runner=RunnerSettings.model_validate({"users": users, "workDir": job_dir, "containerEngine": container_engine}),
+        runner=RunnerSettings.model_validate(
+            {"users": users, "workDir": job_dir, "containerEngine": container_engine, "mpsDir": mps_dir}
+        ),
         secrets=(token_file, *secrets),
         vm_id=vm_id,
         address=address.strip("[]"),

@@ -14,7 +14,7 @@ from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import harmless, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
-    from berth import MeasuredJob
+    from berth import LiveUse, MeasuredJob
 
 _HEADER = ("ID", "NAME", "USER", "NODE", "CPU", "CPU-REQUEST", "MEMORY", "MEMORY-REQUEST", "GPU-MEMORY", "GPUS")
 _REFRESH_SECONDS = 2.0
@@ -63,19 +63,28 @@ def _draw(jobs: Sequence["MeasuredJob"]) -> None:
 
 
 def _row(measured: "MeasuredJob") -> tuple[object, ...]:
-    from berth_core.model import CPU, GPU, MEMORY
+    from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY
     from berth_core.syntax.quantities import format_amount
 
     job, use, requests = measured.job, measured.use, measured.job.requests
+    gpu_cells: tuple[object, object] = None, None
+    if GPU_SHARE in requests:
+        gpu_cells = _against_share(use), format_amount(GPU_SHARE, requests[GPU_SHARE])
+    elif GPU in requests:
+        gpu_cells = describe_memory(use.gpu_memory_bytes), requests[GPU]
     return (
         *(job.id, job.name, job.user, f"{job.cluster}/{job.node}"),
         UNKNOWN if use.cpu_millicores is None else f"{use.cpu_millicores / 1000:.2f}",
         f"{requests[CPU] / 1000:g}" if CPU in requests else None,
         describe_memory(use.memory_bytes),
         format_amount(MEMORY, requests[MEMORY]) if MEMORY in requests else None,
-        describe_memory(use.gpu_memory_bytes) if GPU in requests else None,
-        requests.get(GPU),
+        *gpu_cells,
     )
+
+
+def _against_share(use: "LiveUse") -> str:
+    allowed = "" if use.gpu_share_bytes is None else f"/{describe_memory(use.gpu_share_bytes)}"
+    return describe_memory(use.gpu_memory_bytes) + allowed + "!" * use.over_gpu_share
 
 
 def _notes(jobs: Sequence["MeasuredJob"]) -> list[str]:
@@ -83,8 +92,12 @@ def _notes(jobs: Sequence["MeasuredJob"]) -> list[str]:
     for each in jobs:
         if each.use.problem:
             by_problem.setdefault(each.use.problem, []).append(each.job.id)
-    notes = []
-    for problem, ids in by_problem.items():
-        more = f" and {len(ids) - _IDS_NAMED:,} more" if len(ids) > _IDS_NAMED else ""
-        notes.append(harmless(f"{UNKNOWN} for job {', '.join(ids[:_IDS_NAMED])}{more}: {problem}"))
+    notes = [harmless(f"{UNKNOWN} for job {_some(ids)}: {problem}") for problem, ids in by_problem.items()]
+    if over := [each.job.id for each in jobs if each.use.over_gpu_share]:
+        notes.insert(0, f"! for job {_some(over)}: it takes more than its share of the GPU's memory")
     return notes
+
+
+def _some(ids: Sequence[str]) -> str:
+    more = f" and {len(ids) - _IDS_NAMED:,} more" if len(ids) > _IDS_NAMED else ""
+    return ", ".join(ids[:_IDS_NAMED]) + more
