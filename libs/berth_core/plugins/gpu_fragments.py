@@ -18,6 +18,7 @@ _SHARES_KEPT, _SIZES_KEPT = 32, 64
 _PATIENCE = 100  # A remainder is expected to wait for about so many shares, so one that few of them fit is mostly lost.
 _SHORT_OF_MEAN = 0.5  # Many jobs bring less than the mean, so GPU that lacks it is only half stranded.
 _STALE_AFTER, _STALE_AT_MOST = 1 / 16, 2000  # New jobs, as a part of those seen and as a number.
+_FORGOTTEN = 0.1  # Of a job. Older ones count for less and less.
 _CELLS_AT_ONCE = 2**15  # So many stay in the processor's cache.
 
 
@@ -100,7 +101,8 @@ class GpuJobs:
         seen = self._seen + _count(jobs, shapes, counts)
         if self._workload is None or seen not in self._fresh:
             for size, count in self._sizes.sums.items():
-                jobs.add(size, count)
+                if count > _FORGOTTEN:
+                    jobs.add(size, count)
             self._workload = Workload(jobs.sums) if any(size[0] < WHOLE_GPU for size in jobs.sums) else None
             margin = min(int(seen * _STALE_AFTER), _STALE_AT_MOST)
             self._fresh = range(seen - margin, seen + margin + 1) if margin else range(0)

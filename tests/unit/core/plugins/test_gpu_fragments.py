@@ -86,6 +86,12 @@ def test_whole_gpu_jobs_from_before_the_first_share_still_count():
     assert choice(nodes, job(0, cpus=30), [(job(1, cpus=10), 500), (job(0.5), 1)]) == "roomy"
 
 
+def test_a_pool_whose_shares_are_long_past_packs_whole_gpus_as_if_it_had_none():
+    nodes, fours = [node("four", gpus=4), node("five", gpus=5)], (job(4), 60_000)
+    assert choice(nodes, job(1), [fours, (job(0.5), 1)]) == "four"
+    assert choice(nodes, job(1), [(job(0.5), 1), *[fours] * 5]) == "five"
+
+
 def test_shares_leave_whole_nodes_to_large_jobs():
     nodes = [node("empty", gpus=8), node("begun", gpus=8)]
     assert choice(nodes, job(0.5), running=[("begun", job(1))]) == "begun"
