@@ -8,7 +8,7 @@ import numpy as np
 from berth_core.framework.gpu_shares import remainders
 from berth_core.framework.interface import Rejection
 from berth_core.framework.node_table import Mask, Nodes
-from berth_core.model import GPU_SHARE, Shape
+from berth_core.model import GPU_SHARE, Ability, Shape
 from berth_core.placement.holds import KEPT_FOR
 from berth_core.plugins.pool_and_abilities import NO_GPU_SHARES
 from berth_core.plugins.resources_fit import IN_PARTS, resource_noun
@@ -108,8 +108,11 @@ def remedy(shape: Shape, counts: Sequence[RejectionCount]) -> str:
                 wait += " A GPU that jobs share is free only once they have all ended."
                 less = less or ", ask for a part of one, such as --gpu 0.25"
             return f"{wait} Wait for other jobs to end{less}, or add nodes."
-    if GPU_SHARE in requests and (unshared := [each.remedy for each in counts if each.reason == NO_GPU_SHARES]):
-        return unshared[0]
+    # These nodes may have GPUs, unlike those that a share is still short on. An older agent's reason names the ability.
+    if unshared := [
+        each.remedy for each in counts if each.reason == NO_GPU_SHARES or Ability.GPU_SHARES in each.reason
+    ]:
+        return " ".join(unshared)
     if short:
         best = max(short, key=lambda each: each.largest)
         asked = f"It asks for {_amount(best.resource, requests[best.resource])} on one node"
