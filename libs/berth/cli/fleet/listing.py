@@ -75,7 +75,12 @@ def _cluster_row(cluster: "Cluster") -> tuple[object, ...]:
 
 
 def _capacity_row(cluster: "Cluster", resource: str) -> tuple[object, ...]:
+    from berth_core.model import GPU
+    from berth_core.syntax.quantities import format_amounts
+
     columns = (cluster.total_capacity, cluster.capacity, cluster.used, cluster.allocatable)
+    if resource == GPU:
+        return (cluster.name, resource, *(format_amounts(amounts).get(GPU, "0") for amounts in columns))
     return (cluster.name, resource, *(_precise(resource, amounts.get(resource, 0)) for amounts in columns))
 
 

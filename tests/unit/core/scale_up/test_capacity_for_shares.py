@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from berth.cli.fleet.listing import _capacity_row
 from berth_agent.cluster_capacity import ClusterCapacity
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_core.autoscaling.estimator import Machines, Waiting
@@ -39,6 +40,7 @@ def test_a_share_counts_as_its_part_of_a_gpu_against_a_stated_capacity():
     cluster = summary.cluster
     gpus = [(each.get(GPU), each.get(GPU_SHARE)) for each in (cluster.used, cluster.allocatable, cluster.largest_room)]
     assert gpus == [(1, 1300), (1, 700), (5, 1000)]
+    assert _capacity_row(cluster, GPU)[2:] == ("4", "8", "2.3", "1.7")
     assert not any("slot" in name for name in (*cluster.capacity, *cluster.used, *cluster.largest_room))
     load = totals.load(cache.actual(0), 4)
     assert [load.lacks(requests(*each)) for each in ([1000, 700], [1000, 701], [900, 800], [2000])] == ["", GPU] * 2
