@@ -50,7 +50,7 @@ def sample_waits(inputs: TimedInputs) -> list[Waited]:
         raise WrongResultError(f"only {len(runs):,} of {len(jobs):,} jobs started")
     late = sorted((each for each in runs if each.start > each.job.arrival), key=lambda each: each.job.id)
     waits = []
-    for job, _, _, start in random.Random(0).sample(late, min(SAMPLE, len(late))):
+    for job, _, _, start, _ in random.Random(0).sample(late, min(SAMPLE, len(late))):
         now = job.arrival
         present = [each for each in runs if each.job.arrival <= now < each.end]
         # The forecast must not see the future.

@@ -104,7 +104,11 @@ def test_more_demand_than_room(tmp_path, settings):
 
 
 def test_shared_gpus_pass_the_checker_of_each_device_and_are_counted_in_thousandths(tmp_path):
-    files = [*generated_lists(tmp_path, seed=7), tmp_path / "placements.csv", tmp_path / "state"]
+    draw, sizes = random.Random(7), ["1,250", "1,460", "1,810", "1,1000", "2,1000"]
+    rows = [f"job-{index},500,512,{draw.choice(sizes)}" for index in range(40)]
+    nodes = write(tmp_path / "nodes.csv", [*NODES, "a,8000,8192,8,A10", "b,4000,8192,8,A10"])
+    jobs = write(tmp_path / "jobs.csv", [f"{JOBS[0]},gpu_milli", *rows])
+    files = [nodes, jobs, tmp_path / "placements.csv", tmp_path / "state"]
     options = [
         f"--{name}={file}" for name, file in zip(("nodes", "jobs", "placements", "state-dir"), files, strict=True)
     ]
