@@ -22,6 +22,8 @@ from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, decode_pod
 from berth_connectors.kubernetes.client.rights import check_rights
 from berth_connectors.kubernetes.files.courier import Courier
 from berth_connectors.kubernetes.files.errand import Errand
+from berth_connectors.kubernetes.gpus.keeper import Keeper, Surroundings
+from berth_connectors.kubernetes.gpus.reservations import Reservation, Reservations
 from berth_connectors.kubernetes.identity import Identity
 from berth_connectors.kubernetes.pods.admission import Admission
 from berth_connectors.kubernetes.pods.barred_nodes import BarredNodes
@@ -97,7 +99,9 @@ class KubernetesConnector(PreviewingConnector):
         self._loops.start(self._api.keep_credentials_fresh())
         self._loops.start(self._deadlines.enforce(self._trusted))
         self._loops.start(end_outlasted_runs(self._api, self._tracker, self._actions, self._logs, self._trusted))
-        self._loops.start(adopt_strays(self._api, self._tracker, self._settings.name, self._trusted))
+        self._loops.start(
+            adopt_strays(self._api, self._tracker, self._reservations, self._settings.name, self._trusted)
+        )
         self._loops.start(self._metrics.keep_sampling())
         self._loops.start(self._follow())
 
@@ -112,7 +116,9 @@ class KubernetesConnector(PreviewingConnector):
         if self._settings.admits_unlisted_users:
             namespaces.add(self._default_namespace)
         labels_nodes = bool(self._settings.scale_up()) and self._barred_nodes.has_karpenter()
-        return await check_rights(self._api, namespaces, labels_nodes=labels_nodes)
+        return await check_rights(
+            self._api, namespaces, labels_nodes=labels_nodes, gpu_share_namespace=self._settings.gpu_share_namespace
+        )
 
     def admit(self, shape: Shape) -> Shape | str:
         return self._admission.admit(shape)
@@ -142,10 +148,15 @@ class KubernetesConnector(PreviewingConnector):
                 for launch, outcome in zip(launches, outcomes, strict=True)
             ]
         finally:
+            self._reservations.leave(launches)
             loop.call_soon(self._tracker.release, names)  # By then the agent has the UIDs.
 
     async def start(self, uids: Sequence[str]) -> list[RunStatus]:
-        return await self._act(self._actions.start, uids)
+        async def start(run: Run) -> None:
+            await self._actions.start(run)
+            self._reservations.see_run(run)
+
+        return await self._act(start, uids)
 
     async def abort(self, uids: Sequence[str]) -> list[RunStatus]:
         return await self._act(self._actions.abort, uids)
@@ -185,17 +196,23 @@ class KubernetesConnector(PreviewingConnector):
         self._barred_nodes = BarredNodes(api, nodes)
         self._identity = Identity(api, self._state_dir)
         self._admission = Admission(settings, context_namespace, events.admission_changed)
-        self._creator = Creator(api, self._admission, settings)
+        # Also without the opt-in, since pods may be left from before it was removed.
+        self._reservations = reservations = Reservations(events, settings.name, self._tend)
+        self._creator = Creator(api, self._admission, reservations, settings)
         self._previewer = Previewer(self._admission, self._creator, self.abilities, self._loops)
         self._logs = Logs(api, self._log_files, self._chores)
         self._tracker = Tracker(
-            api, events, settings.name, nodes, self._results, self._chores, self._logs, self._attend
+            api, events, settings.name, nodes, self._results, self._chores, self._logs, self._attend, reservations
         )
         self._metrics = Metrics(api, self._tracker.runs, settings.name)
         self._actions = Actions(api, self._tracker, self._logs)
         self._deadlines = Deadlines(api, self._tracker, nodes, self._actions, settings.scheduling_deadline_seconds)
+        seconds = settings.scheduling_deadline_seconds
+        self._surroundings = Surroundings(
+            api, reservations, self._tracker, self._actions, self._logs, nodes, self._trusted, seconds
+        )
         self.workloads = workloads = KubernetesWorkloads(api, self._tracker, self._actions, settings.pool or "")
-        pods, tell = PodMirror(events, self._tracker, workloads), self._tell_staleness
+        pods, tell = PodMirror(events, self._tracker, reservations, workloads), self._tell_staleness
         self._informers = [
             Informer(api, "namespaces", NamespaceMirror(events), tell),
             Informer(api, "nodes", nodes, tell),
@@ -205,6 +222,9 @@ class KubernetesConnector(PreviewingConnector):
 
     def _attend(self, run: Run) -> Errand:
         return Errand(run, self._courier, self._tracker, self._actions, self._trusted)
+
+    def _tend(self, reservation: Reservation) -> None:
+        self._loops.start(Keeper(reservation, self._surroundings).keep())
 
     async def _make_contact(self) -> None:
         """Read the cluster. If that fails for a cause that may pass, go on as stale if its identity is known."""
@@ -252,6 +272,7 @@ class KubernetesConnector(PreviewingConnector):
     def _register(self, launch: Launch, created: Created) -> str:
         run = Run(created.pod, launch.job_id, launch.node, launch.template.shape, INERT)
         self._tracker.runs[run.uid] = run
+        self._reservations.see_run(run)
         if created.shape is not run.shape:
             asyncio.get_running_loop().call_soon(self._tracker.reshape, run, run.node, created.shape)
         return run.uid

@@ -25,6 +25,7 @@ _JOB_UID_LABELS = ("batch.kubernetes.io/controller-uid", "controller-uid")
 _CONTROLLER_LABELS = (*_JOB_UID_LABELS, "controller-revision-hash", "pod-template-hash")
 _LAST_APPLIED = ("kubectl.kubernetes.io/last-applied-configuration",)
 FACT_MARK_PREFIX = "run.berth/told."  # With a variable's name, the annotation that Berth fills it from.
+GPU_MAP_PREFIX = "berth-gpu-"  # Of the ConfigMap that names a run's shared device.
 _TOKEN_VOLUME_PREFIX = "kube-api-access-"
 _RULES_BETWEEN_PODS = ("affinity", "topologySpreadConstraints")
 _MERGED_AS = (("mismatchLabelKeys", "NotIn"), ("matchLabelKeys", "In"))
@@ -109,6 +110,8 @@ def _is_run_fact(variable: object) -> bool:
     match variable:
         case {"valueFrom": {"fieldRef": {"fieldPath": str(path)}}}:
             return path.startswith(f"metadata.annotations['{FACT_MARK_PREFIX}")
+        case {"name": "NVIDIA_VISIBLE_DEVICES", "valueFrom": {"configMapKeyRef": {"name": str(name)}}}:
+            return name.startswith(GPU_MAP_PREFIX)
     return False
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from berth_connectors.interface import ClusterEvents, Resident
 from berth_connectors.kubernetes.client.objects import NO_SCHEDULER, Pod, decode_pod
+from berth_connectors.kubernetes.gpus.reservations import Reservations
 from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_connectors.kubernetes.workloads.scheduler import KubernetesWorkloads
 from berth_connectors.kubernetes.workloads.workload_pods import takes_part
@@ -19,9 +20,12 @@ _PODS_PER_STEP = 500
 
 
 class PodMirror:
-    def __init__(self, events: ClusterEvents, tracker: Tracker, workloads: KubernetesWorkloads) -> None:
+    def __init__(
+        self, events: ClusterEvents, tracker: Tracker, reservations: Reservations, workloads: KubernetesWorkloads
+    ) -> None:
         self._events = events
         self._tracker = tracker
+        self._reservations = reservations
         self._workloads = workloads
         self._residents: dict[str, Resident] = {}
 
@@ -32,6 +36,7 @@ class PodMirror:
             await asyncio.sleep(0)  # The agent must go on answering while a large cluster is read.
         self._tell(dict.fromkeys(self._residents.keys() - listed))
         self._workloads.keep_only(listed)
+        self._reservations.see_list(listed)
         # One that is missing may only be newer than the list.
         missing = [run for run in self._tracker.runs.values() if run.uid not in listed]
         await asyncio.gather(*(self._tracker.refresh(run) for run in missing if run.status.phase < Phase.ENDED))
@@ -47,7 +52,9 @@ class PodMirror:
             uid = pod.metadata.uid
             uids.append(uid)
             # A resident stays one, whatever marks someone gives it later.
-            if uid not in self._residents and self._tracker.see(pod, raw, deleted):
+            if uid not in self._residents and (
+                self._tracker.see(pod, raw, deleted) or self._reservations.see_pod(pod, deleted)
+            ):
                 latest.pop(uid, None)
                 self._workloads.drop(uid)
             elif deleted or pod.is_terminal or not (_room_on(pod) or takes_part(pod)):

@@ -17,10 +17,17 @@ GANG_SIZE = MARK_PREFIX + "gang-size"
 GANG_ADDRESS = MARK_PREFIX + "gang-address"
 STOPPED = MARK_PREFIX + "stopped"  # Tells a later agent that the deletion was Berth's.
 FILES = MARK_PREFIX + "files"  # Only on a pod that has the file containers.
+GPU_SLOT = MARK_PREFIX + "gpu-slot"  # On a sharer and on a reservation pod.
+GPU_RESERVATION = MARK_PREFIX + "gpu-reservation"  # The namespace, name and UID of a sharer's reservation pod.
+GPU_MAP = MARK_PREFIX + "gpu-map"  # The name of a sharer's ConfigMap.
+GPU_DEVICE = MARK_PREFIX + "gpu-device"  # Once that exists.
+RESERVATION_NAME = MARK_PREFIX + "reservation-name"  # As POD_NAME, for a reservation pod.
 GATE = MARK_PREFIX + "reserved"
 NO_SCHEDULER = "berth-reserved"
 # The first is an init container, which waits for the run's files. The second keeps the pod until they are fetched.
 FILE_CONTAINERS = FETCHER, WAITER = "berth-fetch", "berth-wait"
+# Node autoscalers evict pods to empty a node. Each of these tells one of them not to.
+NOT_TO_BE_EVICTED = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 
 
 class Part(msgspec.Struct, frozen=True, rename="camel", gc=False):

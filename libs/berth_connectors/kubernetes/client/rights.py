@@ -30,13 +30,20 @@ _JOBS = [
     Right("create", "pods/binding"),
     Right("get", "pods/log"),
     Right("create", "pods/eviction", only_for="moves"),
-    Right("create", "configmaps", only_for="gangs"),
+    Right("create", "configmaps", only_for="gangs and shared GPUs"),
+]
+_RESERVATIONS = [
+    *(Right(verb, "pods") for verb in ("create", "get", "delete")),
+    Right("create", "pods/binding"),
+    Right("get", "pods/log"),
 ]
 # A WebSocket needs "get", and from Kubernetes 1.35 "create" too.
 _EXEC = [Right(verb, "pods/exec") for verb in ("get", "create")]
 
 
-async def check_rights(api: Api, namespaces: Iterable[str], *, labels_nodes: bool = False) -> list[Check]:
+async def check_rights(
+    api: Api, namespaces: Iterable[str], *, labels_nodes: bool = False, gpu_share_namespace: str | None = None
+) -> list[Check]:
     needed = [("", right) for right in _VIEW] + [(name, right) for name in sorted(namespaces) for right in _JOBS]
     lacking: dict[tuple[str, str], list[str]] = defaultdict(list)
     answers = await asyncio.gather(*(_is_allowed(api, *each) for each in needed))
@@ -52,6 +59,15 @@ async def check_rights(api: Api, namespaces: Iterable[str], *, labels_nodes: boo
     if labels_nodes and not await _is_allowed(api, "", Right("patch", "nodes")):
         problem = "it may not patch nodes, so Karpenter adds no node for a job that must keep off a present one"
         checks.append(warning("rights", f"{problem}. Apply deploy/kubernetes/agent/karpenter.yaml."))
+    if gpu_share_namespace:
+        answers = await asyncio.gather(*(_is_allowed(api, gpu_share_namespace, right) for right in _RESERVATIONS))
+        if rights := [
+            f"{each.verb} {each.resource}" for each, ok in zip(_RESERVATIONS, answers, strict=True) if not ok
+        ]:
+            problem = f'it may not {", ".join(rights)} in namespace "{gpu_share_namespace}", which shared GPUs need'
+            checks.append(
+                fault("rights", f"{problem}. Bind the role of deploy/kubernetes/agent/gpu-shares.yaml there.")
+            )
     for namespace in sorted(namespaces):
         if problem := await missing_exec_right(api, namespace):
             checks.append(warning("rights", f"{problem}, which files and `berth exec` need. {EXEC_REMEDY}"))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from berth_connectors.kubernetes.gpus.sharer_pod import on_gpu_nodes
 from berth_connectors.previews import Objection, tolerating_all
 from berth_core.model import Ability, Amounts, Shape
 from berth_runtime.config.schema import KubernetesCluster
@@ -183,7 +184,7 @@ class Admission:
         self._mapped[shape] = (
             account
             if isinstance(account, str)
-            else replace(shape, rules=replace(shape.rules, namespace=account.namespace))
+            else on_gpu_nodes(replace(shape, rules=replace(shape.rules, namespace=account.namespace)))
         )
         return self._mapped[shape]
 

@@ -13,6 +13,9 @@ from berth_connectors.interface import Launch, Refusal, RefusalKind, RunTemplate
 from berth_connectors.kubernetes.client.api import MERGE_PATCH, WRITE_SECONDS, Api, NoAnswerError, NotSentError, Reply
 from berth_connectors.kubernetes.client.objects import Pod, decode_pod, pod_path
 from berth_connectors.kubernetes.client.rights import EXEC_REMEDY, missing_exec_right
+from berth_connectors.kubernetes.gpus.reservation_pod import reservation_body, reservation_name
+from berth_connectors.kubernetes.gpus.reservations import Reservations
+from berth_connectors.kubernetes.gpus.sharer_pod import share_of
 from berth_connectors.kubernetes.pods import added_containers, edits
 from berth_connectors.kubernetes.pods.admission import Admission, Evidence, needs_exec
 from berth_connectors.kubernetes.pods.gang_pods import map_names
@@ -20,7 +23,7 @@ from berth_connectors.kubernetes.pods.pod_builder import PodBuilder, pod_name
 from berth_connectors.kubernetes.pods.pod_writes import delete_pod, log_removal
 from berth_connectors.previews import ANY_TAINT, Objection
 from berth_core.errors import InputError, UnavailableError
-from berth_core.model import Ability, Shape
+from berth_core.model import GPU, NO_SLOT, Ability, Shape
 from berth_runtime.config.schema import KubernetesCluster
 
 log = logging.getLogger(__name__)
@@ -50,9 +53,10 @@ class Created(NamedTuple):
 
 
 class Creator:
-    def __init__(self, api: Api, admission: Admission, settings: KubernetesCluster) -> None:
+    def __init__(self, api: Api, admission: Admission, reservations: Reservations, settings: KubernetesCluster) -> None:
         self._api = api
         self._admission = admission
+        self._reservations = reservations
         self._settings = settings
         self._builder = functools.lru_cache(_TEMPLATES_REMEMBERED)(self._draw)
         self._admitted: dict[tuple[PodBuilder, bytes], tuple[Shape, dict[str, str]]] = {}
@@ -100,9 +104,12 @@ class Creator:
             return builder
         if needs_exec(launch.template.shape) and (refusal := await self._refuse_without_exec(builder.namespace)):
             return refusal
+        reservation = await self._reserve_gpu(launch, builder, began_at) if share_of(shape) else ""
+        if isinstance(reservation, Refusal):
+            return reservation
         waiter_resources = builder.files and builder.files.waiter_resources
         try:
-            body = builder.body(launch, name, gang_map)
+            body = builder.body(launch, name, gang_map, reservation)
         except InputError as error:
             return Refusal(RefusalKind.REJECTED, str(error))
         if marks := self._marks.get(builder):
@@ -124,6 +131,34 @@ class Creator:
             if builder.files.waiter_resources != waiter_resources:
                 return Refusal(RefusalKind.CONFLICT, "a LimitRange wants room for the container that waits for files")
         return self._refusal(launch, builder, reply.message)
+
+    async def _reserve_gpu(self, launch: Launch, builder: PodBuilder, began_at: float) -> str | Refusal:
+        namespace = self._settings.gpu_share_namespace
+        if not namespace or launch.gpu_slot == NO_SLOT:
+            return Refusal(RefusalKind.CONFLICT, "the job has a share of a GPU, but no device can be shared for it")
+        joined = await self._reservations.join(launch, lambda: self._create_reservation(launch, namespace, began_at))
+        if isinstance(joined, Refusal) and isinstance(joined.message, Objection):
+            self._admission.note_objection(builder.namespace, launch.template.shape, joined.message, _QUOTA_SECONDS)
+        return joined
+
+    async def _create_reservation(self, launch: Launch, namespace: str, began_at: float) -> Pod | Refusal:
+        """A denial fails no job, since it is not the job's pod that is denied."""
+        body = reservation_body(launch, self._settings.name, self._settings.files_image)
+        try:
+            async with asyncio.timeout(began_at + _SETTLE_SECONDS - time.monotonic()):
+                reply = await self._post(namespace, reservation_name(launch), body, began_at + _SEND_SECONDS)
+        except _StalledError:
+            return Refusal(RefusalKind.BUSY, _STALLED)
+        except (TimeoutError, UnavailableError) as error:
+            return Refusal(RefusalKind.BUSY, str(error) or "its API server did not say whether the pod was created")
+        if reply.ok and (pod := decode_pod(reply.body)).is_inert:
+            return pod
+        objection = Objection(
+            f'the namespace "{namespace}" takes no reservation pod for a shared GPU: '
+            + ("admission gave it to another scheduler or to a node" if reply.ok else reply.message),
+            "Ask an operator to see to the quota, rights and policies of the cluster's gpuShareNamespace.",
+        )
+        return Refusal(RefusalKind.WAIT, objection)
 
     async def _refuse_without_exec(self, namespace: str) -> Refusal | None:
         asked_at, review = self._exec_reviews.get(namespace, (0.0, None))
@@ -233,6 +268,8 @@ class Creator:
         if not pod.is_inert:
             refusal = Refusal(RefusalKind.REJECTED, "admission gave the pod to another scheduler or to a node")
             log_removal("deleting", pod, launch.job_id, refusal.message)  # It may have started.
+        elif share_of(reserved) and edits.requests_gpus(created):
+            refusal = Refusal(RefusalKind.REJECTED, f"the job has a share of a GPU, but admission gave its pod {GPU}")
         elif actual is not reserved and self._must_be_placed_again(actual, reserved):
             self._admission.note_edit(reserved, actual)
             refusal = Refusal(RefusalKind.CONFLICT, "admission changed what the pod needs")

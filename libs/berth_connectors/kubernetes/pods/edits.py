@@ -6,10 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, Part
+from berth_connectors.kubernetes.gpus.sharer_pod import on_gpu_nodes, with_share
 from berth_connectors.kubernetes.pods.admission import larger_amounts
 from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
 from berth_core.jobspec.requests import pod_requests
-from berth_core.model import Requirement, Shape, Toleration
+from berth_core.model import GPU, Requirement, Shape, Toleration
 
 _BINDING_RULES = ("node_selector", "host_ports", "pod_affinity", "pod_anti_affinity", "spread")
 _ABSENT = msgspec.Raw(b"null")
@@ -71,7 +72,8 @@ def admitted_shape(reserved: Shape, sent: bytes, created: bytes, pinned_to: str 
         pin = Requirement("metadata.name", "In", (pinned_to,))
         terms = [replace(term, names=tuple(n for n in term.names if n != pin)) for term in edits["required_nodes"]]
         edits["required_nodes"] = tuple(terms) if all(term.labels or term.names for term in terms) else None
-    return replace(reserved, requests=pod_requests(pod["spec"]), rules=replace(reserved.rules, **edits))
+    requests = with_share(pod_requests(pod["spec"]), reserved)
+    return replace(reserved, requests=requests, rules=replace(reserved.rules, **edits))
 
 
 def as_submitted(edited: Shape, pod: bytes) -> Shape:
@@ -80,7 +82,7 @@ def as_submitted(edited: Shape, pod: bytes) -> Shape:
     rules = replace(
         edited.rules, tolerations=own.tolerations, node_selector=own.node_selector, required_nodes=own.required_nodes
     )
-    return replace(edited, rules=rules)
+    return on_gpu_nodes(replace(edited, rules=rules))
 
 
 def differs_only_in_more_tolerations(actual: Shape, reserved: Shape) -> bool:
@@ -98,11 +100,15 @@ def needs_more(actual: Shape, reserved: Shape) -> bool:
     )
 
 
+def requests_gpus(pod: bytes) -> bool:
+    return GPU in dict(pod_requests(msgspec.json.decode(pod)["spec"]))
+
+
 def current_shape(known: Shape, raw: bytes | msgspec.Raw) -> Shape:
     """Return a run's shape with what can change in a live pod: its size, its labels, and whether it is ending."""
     live = resident_shape(_without_mark(raw))
     rules = replace(known.rules, labels=live.rules.labels, terminating=live.rules.terminating)
-    return replace(known, requests=live.requests, rules=rules)
+    return replace(known, requests=with_share(live.requests, known), rules=rules)
 
 
 def _without_mark(raw: bytes | msgspec.Raw) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import msgspec
 
 from berth_connectors.interface import Launch, RunTemplate
 from berth_connectors.kubernetes.client import objects
+from berth_connectors.kubernetes.gpus.sharer_pod import as_sharer, share_of
 from berth_connectors.kubernetes.pods.admission import Account
 from berth_connectors.kubernetes.pods.completion_index import INDEX_ANNOTATION, with_index_variable
 from berth_connectors.kubernetes.pods.file_containers import FileContainers
@@ -24,8 +25,6 @@ from berth_core.syntax.edge_labels import TARGET_LOCATION
 
 _LONGEST_NAME = 63  # A longer one would be cut short as the pod's host name.
 _NOT_FOR_NAMES = re.compile(r"[^a-z0-9]+")
-# Node autoscalers evict pods to empty a node. Each of these tells one of them not to.
-_NOT_TO_BE_EVICTED = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 _encode = msgspec.json.Encoder().encode
 
 
@@ -41,7 +40,7 @@ class PodBuilder:
         if labels.get(TARGET_LOCATION, "").startswith("-"):  # A southern latitude is no valid label there.
             self._annotations[TARGET_LOCATION] = labels.pop(TARGET_LOCATION)
         if not is_movable(template.pod):
-            self._annotations = _NOT_TO_BE_EVICTED | self._annotations
+            self._annotations = objects.NOT_TO_BE_EVICTED | self._annotations
         self._annotations[objects.SHAPE] = template.shape.encode().decode()
         self._metadata = metadata | {
             "namespace": account.namespace,
@@ -67,7 +66,7 @@ class PodBuilder:
         self._pod = pod | {"apiVersion": "v1", "kind": "Pod"}
         self._variants: dict[tuple[object, ...], tuple[dict[str, Any], dict[str, Any]]] = {}
 
-    def body(self, launch: Launch, name: str, gang_map: str) -> bytes:
+    def body(self, launch: Launch, name: str, gang_map: str, reservation: str = "") -> bytes:
         marks = {objects.JOB_ID: str(launch.job_id), objects.NODE: launch.node, objects.POD_NAME: name}
         facts = launch.facts.variables(self._time_limit)
         marks |= {FACT_MARK_PREFIX + variable: value for variable, value in facts.items()}
@@ -78,7 +77,11 @@ class PodBuilder:
             marks |= gang_marks(launch.gang, gang_map)
             spec = with_gang_variables(spec, gang_map)
             pod = pod | {"spec": spec}
-        if self.files:  # After the gang's variables, for which they must not wait.
+        if share_of(launch.template.shape):
+            spec, gpu_marks = as_sharer(spec, launch, reservation)
+            marks |= gpu_marks
+            pod = pod | {"spec": spec}
+        if self.files:  # After the variables of the gang and the GPU, for which they must not wait.
             spec = self.files.added_to(spec)
             pod = pod | {"spec": spec}
         pod = pod | {"metadata": self._metadata | {"name": name, "annotations": self._annotations | marks}}

@@ -1,4 +1,4 @@
-"""Annotates and deletes pods, always by UID, so that a namesake is never hit."""
+"""Annotates and deletes pods, always by UID, so that a namesake is never hit, and makes the ConfigMaps they await."""
 
 import logging
 
@@ -6,6 +6,7 @@ import msgspec
 
 from berth_connectors.kubernetes.client.api import MERGE_PATCH, Api, Reply
 from berth_connectors.kubernetes.client.objects import Pod
+from berth_core.errors import UnavailableError
 from berth_runtime.telemetry.logs import about
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,17 @@ async def delete_pod(api: Api, pod: Pod, *, if_unchanged: bool = False, grace_se
     if not reply.ok and reply.status not in (404, 409):
         raise reply.error()
     return reply
+
+
+async def create_config_map(api: Api, namespace: str, body: bytes) -> str:
+    """Return what stands in the way, or nothing once it exists."""
+    try:
+        reply = await api.call("POST", f"/api/v1/namespaces/{namespace}/configmaps", body)
+    except UnavailableError as error:
+        return str(error)
+    if reply.ok or (reply.status == 409 and "already exists" in reply.message):
+        return ""
+    return reply.message if "quota" in reply.message else str(reply.error())
 
 
 async def mark_pod(api: Api, pod: Pod, mark: str, value: str | None) -> Reply:

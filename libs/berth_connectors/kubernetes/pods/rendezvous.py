@@ -12,7 +12,7 @@ from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.client.api import Api
 from berth_connectors.kubernetes.client.objects import Pod
 from berth_connectors.kubernetes.pods.added_containers import added_to
-from berth_connectors.kubernetes.pods.pod_writes import mark_pod
+from berth_connectors.kubernetes.pods.pod_writes import create_config_map, mark_pod
 from berth_connectors.kubernetes.runs.run import Run
 from berth_core.errors import UnavailableError
 from berth_runtime.tasks import Background
@@ -77,16 +77,8 @@ class Rendezvous:
         # The cluster removes the map with the last of its owners.
         owners = [{"apiVersion": "v1", "kind": "Pod", "name": run.pod.metadata.name, "uid": run.uid} for run in members]
         body = {"metadata": {"name": name, "ownerReferences": owners}, "immutable": True, "data": variables}
-        path = f"/api/v1/namespaces/{first.metadata.namespace}/configmaps"
-        try:
-            reply = await self._api.call("POST", path, msgspec.json.encode(body))
-        except UnavailableError as error:
-            problem = str(error)
-        else:
-            if reply.ok or (reply.status == 409 and "already exists" in reply.message):
-                return ""
-            problem = reply.message if "quota" in reply.message else str(reply.error())
-        return f"the cluster has not taken the gang's ConfigMap: {problem}"
+        problem = await create_config_map(self._api, first.metadata.namespace, msgspec.json.encode(body))
+        return problem and f"the cluster has not taken the gang's ConfigMap: {problem}"
 
     async def _wake_kubelet(self, run: Run, address: str) -> None:
         """A change to its pod makes a kubelet try again at once. Without one, it does so in about 10 s."""
@@ -98,7 +90,10 @@ def _is_ready(run: Run) -> bool:
     """Say whether its node has admitted the pod and given it an address, and wants only the ConfigMap to go on."""
     if run.ending is not None or run.interrupted or run.stop_asked or not run.pod.status.pod_ip:
         return False
-    added, gang_map = added_to(run.pod), run.pod.metadata.annotations[objects.GANG]
+    marks = run.pod.metadata.annotations
+    if objects.GPU_MAP in marks and objects.GPU_DEVICE not in marks:
+        return False
+    added, gang_map = added_to(run.pod), marks[objects.GANG]
     waits = {
         each.state.waiting.reason if each.state.waiting else ""
         for each in run.pod.container_statuses

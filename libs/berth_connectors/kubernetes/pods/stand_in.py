@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from berth_connectors.interface import Launch, RunTemplate
 from berth_core.jobspec.known_fields import REQUIRED
-from berth_core.model import PODS, Selector, Shape
+from berth_core.model import GPU_SHARE, PODS, Selector, Shape
 from berth_core.syntax.quantities import format_amount
 
 # What the strictest Pod Security level asks for.
@@ -22,7 +22,7 @@ _LEFT_OUT = ("host_ports", "pod_affinity", "pod_anti_affinity", "spread")
 
 def stand_in(shape: Shape) -> Launch:
     rules = shape.rules
-    amounts = {name: format_amount(name, amount) for name, amount in shape.requests if name != PODS}
+    amounts = {name: format_amount(name, amount) for name, amount in shape.requests if name not in (PODS, GPU_SHARE)}
     container = {"name": "main", "image": "pause", "resources": {"limits": amounts}, "securityContext": _RESTRICTED}
     spec: dict[str, Any] = {
         "containers": [container],

@@ -27,6 +27,7 @@ class Run:
         "ending",
         "files",
         "finished",
+        "gpu_obstacle",
         "interrupted",
         "job_id",
         "node",
@@ -51,6 +52,7 @@ class Run:
         self.stop_asked = False  # Only where it may exit before its deletion: in a gang, or with files.
         self.peak_memory = 0  # The most that the metrics API has shown.
         self.obstacle = ""  # What keeps its gang from starting.
+        self.gpu_obstacle = ""  # Why it has not been told its shared device.
         self.files: PodFiles | None = None
         self.finished = False  # Its job had ended by itself while the pod waited for its files to be fetched.
         self.note = ""  # What is being done with its files.

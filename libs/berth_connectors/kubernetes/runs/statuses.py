@@ -1,6 +1,6 @@
 """What a pod's state means for its run."""
 
-from berth_connectors.kubernetes.client.objects import FILES, GANG, NODE, STOPPED, Pod, StateDetails
+from berth_connectors.kubernetes.client.objects import FILES, GANG, GPU_MAP, NODE, STOPPED, Pod, StateDetails
 from berth_connectors.kubernetes.pods.added_containers import FINISHED, added_to, own_containers, own_have_exited
 from berth_core.model import EndReason, Phase, RunStatus
 from berth_core.scale_up.template_nodes import is_template_node
@@ -34,13 +34,13 @@ def marked_cause(pod: Pod) -> Cause | None:
     return None if mark is None else OUT_OF_TIME if mark == _OUT_OF_TIME_MARK else STOP
 
 
-def live_status(pod: Pod, gang_obstacle: str = "") -> RunStatus:
+def live_status(pod: Pod, obstacle: str = "") -> RunStatus:
     """Return the status of a pod whose end has not been settled."""
     if pod.is_inert:
         return INERT
     if not pod.spec.node_name:
         return unbound_status(pod)
-    trouble, node = _container_trouble(pod, gang_obstacle), _node_found(pod)
+    trouble, node = _container_trouble(pod, obstacle), _node_found(pod)
     if pod.status.phase == "Running":
         return RunStatus(Phase.RUNNING, message=trouble, started_at=_started_at(pod), node=node)
     return RunStatus(Phase.PLACED, message=trouble, node=node) if trouble or node else PLACED
@@ -111,14 +111,16 @@ def _deletion_began_at(pod: Pod) -> float:
     return deadline.timestamp() - (pod.metadata.deletion_grace_period_seconds or 0) if deadline else float("inf")
 
 
-def _container_trouble(pod: Pod, gang_obstacle: str) -> str:
-    gang_map = pod.metadata.annotations.get(GANG)
+def _container_trouble(pod: Pod, obstacle: str) -> str:
+    gang_map, gpu_map = map(pod.metadata.annotations.get, (GANG, GPU_MAP))
     if FILES in pod.metadata.annotations and STOPPED in pod.metadata.annotations:
         return ""  # Berth has taken its images away.
     for container in pod.status.init_container_statuses + pod.status.container_statuses:
         if (waiting := container.state.waiting) and waiting.reason not in _ORDINARY_WAITS:
             if gang_map and f'"{gang_map}" not found' in waiting.message:
-                return gang_obstacle or "waiting until all the pods of its gang are set up"
+                return obstacle or "waiting until all the pods of its gang are set up"
+            if gpu_map and f'"{gpu_map}" not found' in waiting.message:
+                return obstacle or "waiting for its GPU"
             problem = "cannot pull its image" if "Image" in waiting.reason else "cannot start"
             return f'container "{container.name}" {problem} ({waiting.reason}): {waiting.message}'.removesuffix(": ")
     return ""

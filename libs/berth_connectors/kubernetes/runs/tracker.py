@@ -1,6 +1,7 @@
 """Follows Berth's own pods, from whatever the watch or a reply shows of them, and tells the agent."""
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -13,6 +14,8 @@ from berth_connectors.kubernetes.cache.nodes import NodeMirror
 from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.client.api import Api
 from berth_connectors.kubernetes.client.objects import Pod, decode_pod
+from berth_connectors.kubernetes.gpus.reservations import Reservations
+from berth_connectors.kubernetes.gpus.sharer_pod import slot_of
 from berth_connectors.kubernetes.pods.admission import larger_amounts
 from berth_connectors.kubernetes.pods.edits import current_shape
 from berth_connectors.kubernetes.pods.rendezvous import Rendezvous
@@ -25,6 +28,7 @@ from berth_core.model import EndReason, Phase, RunStatus, Shape, decode_shape
 from berth_runtime.tasks import Background
 
 _GONE_REMEMBERED = 50_000
+_RELEASE_SECONDS = 10.0
 
 Json = bytes | msgspec.Raw
 
@@ -46,6 +50,7 @@ class Tracker:
         background: Background,
         logs: Logs,
         attend: Callable[[Run], PodFiles],
+        reservations: Reservations,
     ) -> None:
         self.runs: dict[str, Run] = {}
         self.gone: OrderedDict[str, None] = OrderedDict()  # UIDs that the server has said are no more.
@@ -57,6 +62,7 @@ class Tracker:
         self._background = background
         self._logs = logs
         self._attend = attend
+        self._reservations = reservations
         self._rendezvous = Rendezvous(api, background, self._show_obstacle)
         self._held: dict[str, list[_WatchEvent]] = {}  # By pod name.
 
@@ -70,7 +76,7 @@ class Tracker:
         for run in filter(self._is_open, found):  # The agent has its files, and its pod may be gone.
             run.interrupted = run.pod.metadata.deletion_timestamp is not None
             self._see_files(run)
-        self._events.runs_found([FoundRun(run.uid, run.job_id, run.node, run.shape, run.status) for run in found])
+        self._tell_found(found)
 
     def hold(self, names: Iterable[str]) -> None:
         """Keep back what is seen of these pods, whose UIDs the agent does not have yet."""
@@ -112,6 +118,7 @@ class Tracker:
     def advance(self, run: Run, status: RunStatus) -> None:
         if run.status.phase <= status.phase and status != run.status:
             run.status = status
+            self._reservations.see_run(run)
             self._events.runs_changed({run.uid: status})
 
     def show_note(self, run: Run, note: str) -> None:
@@ -120,6 +127,11 @@ class Tracker:
             self.advance(run, _live_status(run))
         elif run.status.phase < Phase.ENDED:
             self.advance(run, msgspec.structs.replace(run.status, message=note))
+
+    def show_gpu_obstacle(self, run: Run, obstacle: str) -> None:
+        if obstacle != run.gpu_obstacle:
+            run.gpu_obstacle = obstacle
+            self._show_obstacle(run)
 
     def reshape(self, run: Run, node: str, shape: Shape) -> None:
         if self._is_open(run) and (node, shape) != (run.node, run.shape):
@@ -134,6 +146,13 @@ class Tracker:
         self.gone[uid] = None
         if len(self.gone) > _GONE_REMEMBERED:
             self.gone.popitem(last=False)
+
+    def _tell_found(self, runs: list[Run]) -> None:
+        for run in runs:
+            self._reservations.see_run(run)
+        self._events.runs_found(
+            [FoundRun(run.uid, run.job_id, run.node, run.shape, run.status, slot_of(run.pod)) for run in runs]
+        )
 
     def _is_open(self, run: Run) -> bool:
         return run.ending is None and run.status.phase < Phase.ENDED
@@ -166,7 +185,7 @@ class Tracker:
             end = with_use(self._final_status(run), run, raw)
             run.status = RunStatus(Phase.RUNNING if end.started_at else Phase.PLACED) if run.files else end
             run.ending = self._background.start(self._end(run, end))
-        self._events.runs_found([FoundRun(run.uid, job_id, node, shape, run.status)])
+        self._tell_found([run])
         self._rendezvous.see(run)
         return True
 
@@ -227,12 +246,17 @@ class Tracker:
 
     async def _end(self, run: Run, status: RunStatus) -> None:
         self._logs.save(run)
+        self._reservations.see_run(run)
         if run.files:
             status = await run.files.settle(status)
         await asyncio.to_thread(self._results.keep, Result(run.pod, run.job_id, run.node, run.shape, status))
+        if status.reason is EndReason.CANCELLED and (reservation := self._reservations.left_by(run)):
+            # It may have been stopped for its device. If it ended while that is still held, more would be stopped.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(reservation.released.wait(), _RELEASE_SECONDS)
         self.advance(run, status)
 
 
 def _live_status(run: Run) -> RunStatus:
-    status = live_status(run.pod, run.obstacle)
+    status = live_status(run.pod, run.gpu_obstacle or run.obstacle)
     return msgspec.structs.replace(status, message=run.note) if run.note else status
