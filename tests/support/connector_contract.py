@@ -24,10 +24,10 @@ def gpu_shape(thousandths):
     return Shape(tuple(sorted((*SMALL.requests, (GPU_SHARE, thousandths)))), Rules(needs=(Ability.GPU_SHARES,)))
 
 
-async def until(condition):
+async def until(condition, interval=0.005):
     async with asyncio.timeout(PATIENCE_SECONDS):
         while not (result := condition()):
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(interval)
     return result
 
 

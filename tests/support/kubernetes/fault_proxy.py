@@ -12,7 +12,11 @@ from urllib.parse import parse_qs, urlsplit
 
 from tests.support.mesh import wait_until
 
-STEPS = {"creation": re.compile(r".*/pods"), "binding": re.compile(r".*/bindings?")}
+STEPS = {
+    "creation": re.compile(r".*/pods"),
+    "binding": re.compile(r".*/bindings?"),
+    "config map": re.compile(r".*/configmaps"),
+}
 EXPIRED = {
     "type": "ERROR",
     "object": {"kind": "Status", "status": "Failure", "reason": "Expired", "code": 410, "message": "too old"},

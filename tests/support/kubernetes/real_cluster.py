@@ -25,6 +25,10 @@ class RealCluster(Cluster):
             self._init.stdin.close()
             self._init.wait(timeout=60)
 
+    def node_path(self, path):
+        """Return where a path of the node's own mounts is reached from outside."""
+        return f"/proc/{self._init.pid}/root{path}"
+
     def _start(self):
         _check_machine()
         # A socket stays in the network that it was made in, so the process that inherits it is a door to the outside.

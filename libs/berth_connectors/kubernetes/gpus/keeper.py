@@ -1,4 +1,4 @@
-"""Sees one reservation pod through: binds it, tells its sharers the device, stops them if it is lost, and deletes it."""
+"""Sees one reservation pod through: binds it, tells its sharers the device or that it is lost, and deletes it."""
 
 import asyncio
 import logging

@@ -134,7 +134,7 @@ class Reservations:
             del self._by_slot[reservation.node, reservation.slot]
 
     def is_next(self, reservation: Reservation) -> bool:
-        """A slot counts as one device, so another pod of it, and whoever still uses that one's device, must go first."""
+        """A slot counts as one device, so its earlier pod, and whoever still uses that one's device, must go first."""
         others = (each for each in self._by_slot[reservation.node, reservation.slot] if each is not reservation)
         return not any(each.may_be_bound and (each.live_sharers or not each.released.is_set()) for each in others)
 

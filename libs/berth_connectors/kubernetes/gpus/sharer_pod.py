@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from berth_connectors.interface import Launch
+from berth_connectors.interface import SHARE_VARIABLE, Launch
 from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.client.objects import Pod
 from berth_core.jobspec.exported import FACT_MARK_PREFIX, GPU_MAP_PREFIX
@@ -13,8 +13,7 @@ from berth_core.model import GPU, GPU_SHARE, NO_SLOT, Ability, Amounts, Shape, T
 from berth_core.syntax.quantities import format_amount
 
 DEVICE_VARIABLE = "NVIDIA_VISIBLE_DEVICES"
-_SHARE_VARIABLE = "BERTH_GPU_SHARE"
-_SHARE_MARK = FACT_MARK_PREFIX + _SHARE_VARIABLE
+_SHARE_MARK = FACT_MARK_PREFIX + SHARE_VARIABLE
 # Admission gives it to a pod that requests a GPU, which a sharer does not.
 _GPU_TAINT = Toleration(GPU, "Exists", "", "NoSchedule")
 
@@ -47,14 +46,12 @@ def as_sharer(spec: dict[str, Any], launch: Launch, reservation: str) -> tuple[d
     config_map = GPU_MAP_PREFIX + launch.key
     variables = [
         {"name": DEVICE_VARIABLE, "valueFrom": {"configMapKeyRef": {"name": config_map, "key": DEVICE_VARIABLE}}},
-        {"name": _SHARE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{_SHARE_MARK}']"}}},
+        {"name": SHARE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{_SHARE_MARK}']"}}},
     ]
 
     def told(container: dict[str, Any]) -> dict[str, Any]:
         # `env` overrides `envFrom` and the image, which for CUDA says "all".
-        own = [
-            each for each in container.get("env") or () if each.get("name") not in (DEVICE_VARIABLE, _SHARE_VARIABLE)
-        ]
+        own = [each for each in container.get("env") or () if each.get("name") not in (DEVICE_VARIABLE, SHARE_VARIABLE)]
         return container | {"env": [*variables, *own]}
 
     edits = {kind: list(map(told, spec[kind])) for kind in ("initContainers", "containers") if spec.get(kind)}
