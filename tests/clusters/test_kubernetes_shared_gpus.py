@@ -108,7 +108,7 @@ async def test_a_device_is_held_until_its_last_sharer_ends_even_without_the_opt_
     pods = driver.pods()
     assert [pods[uid]["metadata"]["namespace"] for uid in uids] == list(SPACES)
     _, exported = without_cluster_additions(pods[uids[0]]["metadata"], pods[uids[0]]["spec"])
-    assert "GPU" not in json.dumps(exported["containers"]).upper()
+    assert [each["name"] for each in exported["containers"][0]["env"]] == ["OMP_NUM_THREADS"]
 
     await driver.call("stop", uids[0])
     await driver.reach(uids[0])
@@ -180,7 +180,8 @@ async def test_nothing_is_left_of_a_reservation_that_is_aborted_or_refused(drive
     assert refusal.kind is RefusalKind.REJECTED
     await driver.none_is_left()
 
-    assert [check.detail for check in await driver.connector.check_rights() if "shared GPUs" in check.detail] == []
+    (check,) = await driver.connector.check_rights()
+    assert "it has the Kubernetes rights" in check.message
     driver.settings["gpuShareNamespace"] = "kube-public"
     await driver.restart()
     (refusal,) = await driver.reserve(driver.sharer())
@@ -188,7 +189,7 @@ async def test_nothing_is_left_of_a_reservation_that_is_aborted_or_refused(drive
     assert 'the namespace "kube-public" takes no reservation pod' in refusal.message
     assert driver.pods() == {}
     (check,) = await driver.connector.check_rights()
-    assert "gpu-shares.yaml" in check.detail
+    assert "gpu-shares.yaml" in check.message
 
 
 @pytest.fixture(scope="module")
@@ -222,7 +223,7 @@ def submit(client, script, annotations, resources=None, **spec):
 
 def shown(client, job_id):
     wait_until(lambda: client.get(job_id).state in ("running", "succeeded"), interval=0.2)
-    return wait_until(lambda: b"".join(client.logs(job_id)).decode().split(), interval=0.2)
+    return wait_until(lambda: b"".join(each.data for each in client.logs(job_id)).decode().split(), interval=0.2)
 
 
 def nothing_is_left(api):

@@ -16,6 +16,7 @@ from berth_connectors.kubernetes.pods.pod_writes import create_config_map, delet
 from berth_connectors.kubernetes.runs.actions import Actions, bind_pod
 from berth_connectors.kubernetes.runs.logs import Logs
 from berth_connectors.kubernetes.runs.run import Run
+from berth_connectors.kubernetes.runs.statuses import marked_cause
 from berth_connectors.kubernetes.runs.tracker import Tracker
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
@@ -84,29 +85,28 @@ class Keeper:
             reservation.loss = reservation.loss or "was deleted"
             return await self._delete()
         if reservation.loss:
-            await asyncio.gather(*map(self._stop, reservation.live_sharers))
+            await asyncio.gather(*(self._stop(run, reservation.loss) for run in reservation.live_sharers))
             return True
         waiting = [run for run in reservation.live_sharers if run.status.phase > Phase.INERT and not self._knows(run)]
         if not waiting:
             self._silent_since = None
             return True
-        if not reservation.device and (obstacle := await self._learn_device()):
-            for run in waiting:
+        if reservation.device or not (obstacle := await self._learn_device()):
+            return all(await asyncio.gather(*map(self._tell_device, waiting)))
+        self._silent_since, seconds = self._silent_since or time.monotonic(), self._around.report_seconds
+        for run in waiting:
+            if time.monotonic() > self._silent_since + seconds:  # Those that an earlier agent told may go on.
+                await self._stop(run, f"reported no device in {seconds:g} s: it {obstacle}")
+            else:
                 self._around.tracker.show_gpu_obstacle(run, f"waiting for its GPU: {self._title} {obstacle}")
-            return False
-        return all(await asyncio.gather(*map(self._tell_device, waiting)))
+        return False
 
     async def _learn_device(self) -> str:
         """Return what stands in the way, or nothing once the device is known."""
-        reservation, seconds = self._reservation, self._around.report_seconds
-        self._silent_since = self._silent_since or time.monotonic()
         try:
-            obstacle = await self._bind() or await self._read_report()
+            return await self._bind() or await self._read_report()
         except UnavailableError as error:
-            obstacle = f"is out of reach: {error}"
-        if obstacle and time.monotonic() > self._silent_since + seconds:
-            reservation.lose(f"reported no device in {seconds:g} s: it {obstacle}")
-        return obstacle
+            return f"is out of reach: {error}"
 
     async def _bind(self) -> str:
         reservation, pod = self._reservation, self._pod()
@@ -144,7 +144,7 @@ class Keeper:
 
     async def _tell_device(self, run: Run) -> bool:
         reservation = self._reservation
-        if reservation.loss:
+        if reservation.loss or run.uid in self._stopped:
             return False
         self._served.add(run.uid)
         problem = await create_config_map(
@@ -157,21 +157,21 @@ class Keeper:
             self._told.add(run.uid)
         return run.uid in self._told
 
-    async def _stop(self, run: Run) -> None:
+    async def _stop(self, run: Run, loss: str) -> None:
         if run.finished or run.uid in self._stopped:  # One that has finished only waits for its files to be fetched.
             return
         reservation, around = self._reservation, self._around
         has_started = any(each.has_started for each in run.pod.container_statuses)
         if has_started or run.uid in self._served or self._knows(run):
-            cause = EndReason.EVICTED, f"{self._title}, which held its GPU, {reservation.loss}"
+            cause = EndReason.EVICTED, f"{self._title}, which held its GPU, {loss}"
         else:
-            cause = EndReason.REFUSED, f"{self._title}, which was to hold its GPU, {reservation.loss}"
+            cause = EndReason.REFUSED, f"{self._title}, which was to hold its GPU, {loss}"
         if around.nodes.is_lost(reservation.node):
             cause = EndReason.NODE_LOST, cause[1]
         await around.logs.prepare_for_deletion(run)
         seconds = min(run.pod.spec.termination_grace_period_seconds, self._seconds_left())
         if run.ending is None:
-            await around.actions.delete(run, cause, grace_seconds=max(1, seconds))
+            await around.actions.delete(run, marked_cause(run.pod) or cause, grace_seconds=max(1, seconds))
         self._stopped.add(run.uid)
 
     def _seconds_left(self) -> int:

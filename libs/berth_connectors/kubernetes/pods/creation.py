@@ -147,12 +147,14 @@ class Creator:
         try:
             async with asyncio.timeout(began_at + _SETTLE_SECONDS - time.monotonic()):
                 reply = await self._post(namespace, reservation_name(launch), body, began_at + _SEND_SECONDS)
+                if reply.ok and (pod := decode_pod(reply.body)).is_inert:
+                    return pod
+                if reply.ok:
+                    await delete_pod(self._api, pod, grace_seconds=1)
         except _StalledError:
             return Refusal(RefusalKind.BUSY, _STALLED)
         except (TimeoutError, UnavailableError) as error:
             return Refusal(RefusalKind.BUSY, str(error) or "its API server did not say whether the pod was created")
-        if reply.ok and (pod := decode_pod(reply.body)).is_inert:
-            return pod
         objection = Objection(
             f'the namespace "{namespace}" takes no reservation pod for a shared GPU: '
             + ("admission gave it to another scheduler or to a node" if reply.ok else reply.message),
