@@ -236,7 +236,7 @@ def test_two_halves_get_one_device_and_a_whole_gpu_job_the_other(mesh, api, devi
     device, share = shown(client, first)
     assert share == "0.5"
     mesh.kill("agent-gpus")
-    second = submit(client, SHOW_AND_STAY, {GPU_SHARE: "0.5", "berth/checkpoint": "true"})
+    second = submit(client, SHOW_AND_STAY, {GPU_SHARE: "0.5"})
     whole = {"resources": {"limits": {GPU: 1}}, "tolerations": [{"key": GPU, "operator": "Exists"}]}
     third = submit(client, SHOW_AND_STAY, {}, **whole)
     assert shown(client, second) == [device, "0.5"]
