@@ -172,8 +172,8 @@ class NodeCache:
         """
         if slots is None:
             slots = self._pick_slots(nodes, shapes) if self.expect_on(nodes, shapes) else ()
-        elif slots and self.expect(set(shapes), 0) and (rows := share_rows(self._resources)):
-            self._laid_out = self._laid_out and not any(rows.slots <= slot < MOST_SLOTS for slot in slots)
+        elif slots and self.expect(set(shapes), 0) and (shares := share_rows(self._resources)):
+            self._laid_out = self._laid_out and not any(shares.slots <= slot < MOST_SLOTS for slot in slots)
         if slots:
             self._slots.update((key, slot) for key, slot in zip(keys, slots, strict=True) if slot != NO_SLOT)
         self._residents.update(zip(keys, zip(nodes, shapes, strict=True), strict=True))

@@ -35,7 +35,7 @@ def count_slots(requests: Ints, free: Ints, most: int = MAX_COLUMN_AMOUNT, resou
     Without the `resources`, only the shares that fit the emptiest GPU are counted.
     """
     if rows := share_rows(resources):
-        others, parts = requests.any(axis=1), requests[rows.share :: rows.size, :, None]
+        others, parts = np.logical_or.reduce(requests > 0, axis=1), requests[rows.share :: rows.size, :, None]
         others[rows.share :: rows.size] = False
         counts = count_slots(requests[others], free[others], most)
         if parts.any():

@@ -305,7 +305,8 @@ class ScoreMatrix:
     def _after(self, state: Ints, shapes: Sequence[int]) -> Ints:
         """Return a node's state after each of these jobs in turn."""
         if not (shares := self._shares):
-            return state - self._steps[list(shapes)].cumsum(axis=0)
+            later: Ints = state - self._steps[list(shapes)].cumsum(axis=0)
+            return later
         values, states = state.tolist(), []
         head, room = values[: 1 + shares.size], values[1 + shares.size :]
         for shape in shapes:

@@ -150,7 +150,7 @@ def _clear_devices(
     touched, places = np.unique(rows[clear], return_inverse=True)
     room, asked = _room(nodes, touched, times), requests[:, clear]
     slots = take_each(nodes.resources, room, places, asked)
-    short = (shares.blocks(room)[:, shares.gpu] < 0).any(axis=0)
+    short: Mask = shares.blocks(room)[:, shares.gpu].min(axis=0) < 0
     short[places[(slots == NO_SLOT) & (asked[shares.share] > 0)]] = True
     still = clear.copy()
     still[clear] = ~short[places]
