@@ -22,9 +22,11 @@ def module_mesh(tmp_path_factory):
         *((f"gpu-{number}", EIGHT_GPUS, {"berth/pool": "gpu"}) for number in range(2)),
         *((name, {"cpu": 8}, {"berth/pool": "evict", "host": name}) for name in ("h1", "h2")),
         ("one", {"cpu": 4}, {"berth/pool": "past"}),
+        *((pool, {"cpu": 64, "nvidia.com/gpu": 2}, {"berth/pool": pool}) for pool in ("drain", "clear")),
     ]
     pools = [{"name": "fair"}, {"name": "gpu", "keepRoomAfterSeconds": 0.5}, {"name": "evict", "preemption": EAGER}]
     pools.append({"name": "past", "usageHalfLifeSeconds": 300, "keepRoomAfterSeconds": 3600})
+    pools += [{"name": "drain", "keepRoomAfterSeconds": 0.1}, {"name": "clear", "preemption": EAGER}]
     limits = {"defaultTimeLimitSeconds": 1, "maxTimeLimitSeconds": 7200}
     pools.append({"name": "timed", "preemption": EAGER | {"minRunSeconds": 3600}, **limits})
     nodes.append(("clock", {"cpu": 4}, {"berth/pool": "timed"}))
@@ -149,6 +151,39 @@ def test_a_gang_is_told_of_a_hold_and_borrows_it_if_its_time_limit_allows(mesh):
     wait_until(lambda: f"Job {large} is to start within" in client.explain(wide).remedy)
     short = work("gpu", gpu=3, time_limit_seconds=600, group=berth.GroupSpec(2, gang=True))
     reach(client, client.submit(short), "running")
+
+
+def test_a_shared_gpu_drains_for_a_holder_while_shares_use_the_other_and_short_ones_borrow(mesh):
+    client = mesh.client(as_user="sharer")
+
+    def start(gpu, limit=0):
+        return reach(client, client.submit(work("drain", gpu=gpu, time_limit_seconds=limit)), "running").id
+
+    def keep_one_out():
+        """A job that comes before the agent has heard of the hold just runs."""
+        job_id = client.submit(work("drain", seconds=0, gpu=0.4))
+        words = f"Job {whole} is to start within"
+        wait_until(lambda: words in client.explain(job_id).remedy or client.get(job_id).state == "succeeded")
+        return not client.get(job_id).runs and job_id
+
+    draining, _ = start(0.55, 3000), start(0.7)
+    whole = client.submit(work("drain", gpu=1))
+    waits_for(client, whole, "room_kept")
+    long = wait_until(keep_one_out)
+    start(0.3)
+    client.cancel([draining, start(0.4, 600)])
+    reach(client, whole, "running")
+    assert not client.get(long).runs
+
+
+def test_a_job_that_needs_a_whole_gpu_evicts_the_shares_of_one_device_and_no_others(mesh):
+    admin, many, one = mesh.client(), mesh.client(as_user="many"), mesh.client(as_user="one")
+    set_limit(admin, "share", "many", "clear", cpu="500m")
+    # The third joins the first, and the fourth the second.
+    shares = [reach(many, many.submit(work("clear", gpu=gpu)), "running").id for gpu in (0.7, 0.6, 0.3, 0.4)]
+    reach(one, one.submit(work("clear", gpu=1)), "running")
+    ends = [[run.end_reason for run in many.get(job_id).runs] for job_id in shares]
+    assert ends == [[None], ["preempted"], [None], ["preempted"]]
 
 
 def test_a_gang_over_its_quota_is_told_the_quota_and_its_numbers(mesh):

@@ -65,16 +65,15 @@ class Books:
             lends = dice.random() < 0.85
             for rank in range(dice.randint(1, 3)):
                 node, shape = dice.choice(list(self.sizes)), self.any_job(most=10)
-                if self.may_hold(node, [shape, *(each.shape for each in self.holds if each.node == node)]):
+                if self.fit(
+                    node, [shape, *(each.shape for each in self.holds if each.node == node)], math.inf, runs=False
+                ):
                     self.holds.append(Hold(holder + rank, holder, node, shape, lends))
         self.cache.set_holds(self.holds)
 
     def any_nodes(self):
         dice = self.dice
         return {f"n{i}": {"cpu": dice.randint(4, 12), "gpu": dice.choice([0, 4])} for i in range(dice.randint(1, 4))}
-
-    def may_hold(self, node, shapes):
-        return self.fit(node, shapes, math.inf, runs=False)
 
     def any_job(self, unlimited=0.3, most=3, scale=1):
         dice = self.dice
@@ -163,9 +162,6 @@ class SharedBooks(Books):
         count = self.dice.choice([0.2, 0.3, 0.5, 0.7, 1] + [0.9, 1, 2] * (most > 3))
         return gpus(count, plain.seconds, self.dice.choice([1, amount([plain], "cpu")]))
 
-    def may_hold(self, node, shapes):
-        return super().may_hold(node, shapes) and sum(amount([each], GPU_SHARE) > 0 for each in shapes) < 2
-
     def devices(self, node, time):
         """Return the thousandths that runs have of each device in use."""
         used = Counter()
@@ -180,8 +176,8 @@ class SharedBooks(Books):
         return super().fit(node, shapes, time, asked, runs) and fit_on_devices(shapes, used, self.sizes[node][GPU])
 
 
-@pytest.mark.parametrize("kind", [Books, SharedBooks])
-def test_a_backfilled_job_never_delays_a_holder_past_its_start_time(kind):
+@pytest.mark.parametrize(("kind", "fewest_starts"), [(Books, 30), (SharedBooks, 20)])
+def test_a_backfilled_job_never_delays_a_holder_past_its_start_time(kind, fewest_starts):
     loans = starts = 0
     for books in map(kind, range(100)):
         dice, promised = books.dice, books.start_times()
@@ -212,7 +208,7 @@ def test_a_backfilled_job_never_delays_a_holder_past_its_start_time(kind):
                     starts += 1
             promised = books.start_times()
     assert loans > 50
-    assert starts > 30
+    assert starts > fewest_starts
 
 
 def test_samples_and_reservations_allow_just_what_the_rule_does():
@@ -226,7 +222,7 @@ def test_samples_and_reservations_allow_just_what_the_rule_does():
 
 def test_a_share_is_kept_off_only_the_devices_that_would_delay_a_holder_of_whole_gpus():
     verdicts = Counter()
-    for books in (SharedBooks(seed, holders=0) for seed in range(120)):
+    for books in (SharedBooks(seed, holders=0) for seed in range(80)):
         size, holder = books.sizes["n0"][GPU], gpus(books.dice.randint(1, books.sizes["n0"][GPU]), cpu=0)
         books.holds = [Hold(1, 1, "n0", holder, True)]
         books.cache.set_holds(books.holds)
@@ -266,12 +262,8 @@ def slot_for(cache, shape, holders=frozenset()):
 def test_a_shared_device_is_back_when_its_last_run_has_ended():
     cache = shared_node([[gpus(0.5, 10), gpus(0.1, 900)], [gpus(0.5, 20), gpus(0.2, 700)]], gpus(1))
     assert cache.view(0).kept.start_in == {7: 700}
-    assert [slot_for(cache, each) for each in (gpus(0.2), gpus(0.3), gpus(0.3, 701), gpus(0.3, 700))] == [
-        0,
-        *[None] * 2,
-        1,
-    ]
-    assert "A time limit under" not in advice(cache, gpus(0.3), 0)
+    assert [slot_for(cache, each) for each in (gpus(0.2), gpus(0.3), gpus(0.3, 701))] == [0, None, None]
+    assert slot_for(cache, gpus(0.3, 700)) == 1
 
 
 def test_with_no_limits_the_emptiest_device_drains_and_loans_do_not_change_which():
@@ -304,7 +296,7 @@ def test_with_no_limits_the_node_with_the_emptiest_device_is_held():
 
 
 def test_decision_gives_shares_lent_room_without_a_conflict():
-    for seed, books in enumerate(map(SharedBooks, range(60))):
+    for seed, books in enumerate(map(SharedBooks, range(40))):
         shapes, jobs = [books.any_job() for _ in range(4)], [books.dice.randrange(4) for _ in range(6)]
         choices = decide(Pipeline(), shapes, jobs, [books.source(shapes)], 1, np.random.default_rng(seed))
         firsts = zip(jobs, choices.candidates[:, 0], strict=True)

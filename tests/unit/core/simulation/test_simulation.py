@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from berth_core.framework.interface import Filter, Rejection
-from berth_core.model import POOL_LABEL, decode_shape
+from berth_core.model import GPU, GPU_SHARE, POOL_LABEL, decode_shape
 from berth_core.placement.pipeline import Pipeline
 from berth_core.plugins.priority_sort import PrioritySort
 from berth_core.plugins.registry import REQUIRED_FILTERS
@@ -38,6 +38,12 @@ def job(job_id, cpu, arrival=0, run_time=10, *, limit=0, members=1, user="ann", 
     return Job(job_id, user, SchedulingKey((shape.encode(),), (0,) * members, members > 1), arrival, run_time, **more)
 
 
+def on_gpu(job_id, thousandths, arrival=0, run_time=10, *, limit=0, members=1, user="ann"):
+    asked = make_shape(**{GPU_SHARE: thousandths} if thousandths < 1000 else {GPU: 1})
+    key = SchedulingKey((msgspec.structs.replace(asked, seconds=limit).encode(),), (0,) * members, members > 1)
+    return Job(job_id, user, key, arrival, run_time)
+
+
 def starts(jobs, settings=None, clusters=None, **state):
     simulation = Simulation(clusters or [cluster(make_node("a", cpu=4))], settings or scheduler(), jobs, **state)
     return {run.job.id: run.start for run in simulation.starts()}
@@ -57,6 +63,36 @@ def test_a_snapshot_has_runs_holds_and_foreign_pods():
     running = [Run(job(1, 2, run_time=50), "east", ["a"], 80)]
     jobs, holds = [job(2, 1), job(3, 3), job(4, 4)], [HeldRoom(3, "east", ["a"], passed_over=False)]
     assert starts(jobs, clusters=clusters, now=100, running=running, holds=holds) == {3: 130, 2: 140}
+
+
+@pytest.mark.parametrize("limit", [0, 10])
+def test_a_stream_of_shares_does_not_starve_a_job_that_needs_a_whole_gpu(limit):
+    """The shares overlap, so left to themselves they would keep both devices in use until the stream ends."""
+    shares = [on_gpu(number, 300, 2 * number, limit=limit, user="bob") for number in range(1, 40)]
+    jobs, clusters = [*shares, on_gpu(99, 1000, 11)], [cluster(make_node("a", **{GPU: 2}))]
+    assert starts(jobs, scheduler(), clusters)[99] > 60
+    assert starts(jobs, scheduler(1), clusters)[99] <= 22
+
+
+def test_runs_tell_their_slots_and_no_device_is_ever_overfilled():
+    dice, clusters = random.Random(0), [cluster(make_node("a", **{GPU: 2}), make_node("b", **{GPU: 3}))]
+    parts = {number: dice.choice([200, 300, 500, 700, 1000]) for number in range(1, 41)}
+    jobs = [
+        on_gpu(number, part, number, dice.randint(5, 20), limit=dice.choice([0, 20]), members=dice.choice([1, 1, 2]))
+        for number, part in parts.items()
+    ]
+    runs, fullest = list(Simulation(clusters, scheduler(2), jobs).starts()), 0
+    assert len(runs) == len(jobs)
+    for time in {run.start for run in runs}:
+        used = Counter()
+        for run in (run for run in runs if run.start <= time < run.end):
+            slots = run.gpu_slots or [(run.job.id, rank) for rank in range(len(run.nodes))]
+            for device in zip(run.nodes, slots, strict=True):
+                used[device] += parts[run.job.id]
+        assert max(used.values()) <= 1000
+        assert Counter(node for node, _ in used) <= Counter(a=2, b=3)
+        fullest = max(fullest, sum(len(run.nodes) for run in runs if run.start <= time < run.end))
+    assert fullest > 5
 
 
 def test_jobs_behind_a_run_that_never_ends_are_left_waiting():

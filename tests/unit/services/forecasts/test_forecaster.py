@@ -2,14 +2,15 @@
 
 import asyncio
 import gc
+import time
 from types import SimpleNamespace
 
 import grpc
 import pytest
 from msgspec.structs import replace
 
-from berth_connectors.interface import Resident
-from berth_core.model import NodeTerm, PodTerm, Requirement, Rules, Template
+from berth_connectors.interface import FoundRun, Resident
+from berth_core.model import GPU, GPU_SHARE, NodeTerm, Phase, PodTerm, Requirement, Rules, RunStatus, Template
 from berth_core.queue.fair_share import Entry
 from berth_core.simulation.forecast import Cause
 from berth_core.simulation.model import Cluster, Job
@@ -19,7 +20,7 @@ from berth_ledger.jobs import runs, writes
 from berth_runtime.config.schema import Pool
 from berth_submit.forecasts import forecaster
 from tests.support.books import Books
-from tests.support.core import make_shape
+from tests.support.core import make_node, make_shape
 from tests.unit.services.test_agent_dry_run import Agent
 
 
@@ -41,8 +42,9 @@ class Pond:
             raise grpc.aio.AioRpcError(self.error, None, None)
         return await self.agent.servicer.ReadState(request, None)
 
-    def submit(self, cpu, seconds, node=None, **rules):
-        template = Template(b"{}", replace(make_shape(Rules("main", **rules), cpu=cpu * 1000), seconds=seconds))
+    def submit(self, cpu, seconds, node=None, more=(), **rules):
+        shape = make_shape(Rules("main", **rules), cpu=cpu * 1000, **dict(more))
+        template = Template(b"{}", replace(shape, seconds=seconds))
         (job_id,) = self.books.write(writes.submit, writes.Submission(Request("ann", "", b""), ["job"], [template], {}))
         if node:
             self.books.write(runs.record, runs.Reserved("main", 1, "east", 10, [job_id], [node], [str(job_id)]))
@@ -129,6 +131,20 @@ def test_a_silent_cluster_is_a_doubt_only_for_jobs_that_it_might_take(pond):
     assert '"east" might take it, and does not answer' in doubt.words
     assert doubt.concerns(make_shape(cpu=1))
     assert not doubt.concerns(make_shape(Rules(cluster_selector=(Requirement("far", "Exists"),)), cpu=1))
+
+
+def test_an_estimate_knows_which_runs_share_a_gpu(pond):
+    """Any other way to pair these halves frees a device at another time. The share fits beside another pool's runs."""
+    pond.agent.cluster.cache.set_nodes([make_node("g", **{GPU: 3})])
+    half, found = {GPU_SHARE: 500}, []
+    for seconds, slot in ((1000, 0), (2000, 1), (5000, 0), (9000, 1)):
+        job_id, status = pond.submit(0, seconds, "g", half), RunStatus(Phase.RUNNING)
+        found.append(FoundRun(str(job_id), job_id, "g", make_shape(**half), status, slot))
+    theirs = make_shape(Rules("other"), **{GPU_SHARE: 400})
+    pond.agent.runs.runs_found([*found, *(FoundRun(uid, 99, "g", theirs, status, 2) for uid in "xy")])
+    waiting = pond.submit(0, 50, more={GPU: 1}), pond.submit(0, 50, more={GPU_SHARE: 200})
+    waits = [each.estimate.start - time.time() for each in pond.ask(*waiting)]
+    assert waits == pytest.approx([5000, 0], abs=400)
 
 
 def test_cordons_and_foreign_pods_with_their_rules_come_from_the_agent(pond):
