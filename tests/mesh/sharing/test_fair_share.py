@@ -238,6 +238,10 @@ def test_jobs_are_told_what_is_left_of_shared_gpus_and_start_once_they_ask_for_t
     assert "--gpu 0.25" in why.remedy
     mesh.cli("update", half, "--gpu", "0.3")
     reach(client, half, "running")
+    client.cancel(half)
+    reach(client, half, "cancelled")
+    client.retry(half, requests={"nvidia.com/gpu": "125m"})
+    assert reach(client, half, "running").requests == {"berth/gpu-share": 125}
 
 
 def test_a_job_that_no_node_could_hold_does_not_use_up_its_users_quota(mesh):
