@@ -9,7 +9,7 @@ from berth_core.cache.held_room import less_held, needs_of
 from berth_core.cache.lent_gpus import GpuOutlook
 from berth_core.framework.gpu_shares import plus, settle, share_rows
 from berth_core.framework.lending import Lending
-from berth_core.framework.node_table import Floats, Ints, Kept, Needs
+from berth_core.framework.node_table import Floats, Ints, Kept, Mask, Needs
 from berth_core.model import WHOLE_GPU, Hold
 
 # While runs with no limit are in a holder's way, only jobs this short borrow its room. It loses no more than that.
@@ -35,7 +35,7 @@ class Timetable:
         self._wanted = self._needs > 0
         if rows := share_rows(resources):
             self._wanted[:, rows.gpu] |= np.array([each.shares.any(axis=0) for each in own])
-        self._present = self._wanted.any(axis=1)
+        self._present: Mask = np.logical_or.reduce(self._wanted, axis=1)
         self.counter = -1  # That of the cache when `update` was last called.
 
     def update(self, free: Ints, timeline: Timeline, counter: int) -> None:

@@ -187,7 +187,7 @@ def _nearly_free(outlook: Outlook | None) -> Floats | None:
         return None
     slots = outlook.nodes.free[rows.share + 1 :]
     shared = slots < WHOLE_GPU
-    freed = outlook.timeline(shared.any(axis=0)).freed_by(np.inf, len(outlook.nodes))[rows.share + 1 :]
+    freed = outlook.timeline(np.logical_or.reduce(shared)).freed_by(np.inf, len(outlook.nodes))[rows.share + 1 :]
     room = np.zeros(outlook.nodes.free.shape)
     room[rows.gpu] = ((slots + freed) * shared).max(axis=0) / (WHOLE_GPU + 1)
     return room
