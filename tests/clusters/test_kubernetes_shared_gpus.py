@@ -242,6 +242,8 @@ def test_two_halves_get_one_device_and_a_whole_gpu_job_the_other(mesh, api, devi
     assert shown(client, second) == [device, "0.5"]
     assert sorted([device, *shown(client, third)]) == devices
     assert len(reservation_pods(api)) == 1
+    (node,) = client.nodes().nodes
+    assert [(gpu.id or "", gpu.state) for gpu in node.gpus] == [(device, "shared"), ("", "whole")]
 
     fourth = submit(client, SHOW, {}, **whole)
     client.cancel([first, second])

@@ -10,7 +10,7 @@ from pathlib import Path
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
 from berth_connectors.exec.session import Session
-from berth_connectors.interface import ClusterEvents, Launch, Refusal
+from berth_connectors.interface import ClusterEvents, GpuUse, Launch, Refusal
 from berth_connectors.kubernetes.cache.namespaces import NamespaceMirror
 from berth_connectors.kubernetes.cache.nodes import NodeMirror
 from berth_connectors.kubernetes.cache.pods import WATCHED_PODS, PodMirror
@@ -119,6 +119,9 @@ class KubernetesConnector(PreviewingConnector):
         return await check_rights(
             self._api, namespaces, labels_nodes=labels_nodes, gpu_share_namespace=self._settings.gpu_share_namespace
         )
+
+    def gpus_of(self, node: str) -> Sequence[GpuUse]:
+        return self._reservations.gpus_of(node)
 
     def admit(self, shape: Shape) -> Shape | str:
         return self._admission.admit(shape)

@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Set
 
-from berth_connectors.interface import ClusterEvents, Launch, Refusal, Resident
+from berth_connectors.interface import ClusterEvents, GpuUse, Launch, Refusal, Resident
 from berth_connectors.kubernetes.client import objects
 from berth_connectors.kubernetes.client.objects import Pod
 from berth_connectors.kubernetes.gpus.reservation_pod import how_it_was_lost, is_reservation, reservation_name
-from berth_connectors.kubernetes.gpus.sharer_pod import slot_of
+from berth_connectors.kubernetes.gpus.sharer_pod import share_of, slot_of
 from berth_connectors.kubernetes.runs.run import Run
 from berth_core.model import GPU, PODS, Phase, Rules, Shape
 
@@ -53,17 +53,17 @@ class Reservations:
         self._events = events
         self._cluster = cluster
         self._tend = tend
-        self._by_slot: dict[tuple[str, int], list[Reservation]] = {}  # The oldest first.
+        self._by_node: dict[str, list[Reservation]] = {}
         self._joined: dict[str, Reservation] = {}  # By a launch's key.
         self._shared: dict[str, Reservation] = {}  # By a run's UID.
         self._being_made: set[str] = set()  # Pod names.
 
     async def join(self, launch: Launch, make: Callable[[], Awaitable[Pod | Refusal]]) -> str | Refusal:
         """Return the mark that names a slot's reservation pod, which is made if need be. `leave` must follow."""
-        of_slot = self._by_slot.setdefault((launch.node, launch.gpu_slot), [])
+        of_slot = self._of_slot(launch.node, launch.gpu_slot)
         reservation = next((each for each in of_slot if each.is_wanted and not each.loss), None)
         if reservation is None:
-            of_slot.append(reservation := Reservation(launch.node, launch.gpu_slot))
+            reservation = self._add(launch.node, launch.gpu_slot)
             reservation.making = asyncio.create_task(self._make(reservation, reservation_name(launch), make))
         reservation.joining.add(launch.key)
         self._joined[launch.key] = reservation
@@ -128,14 +128,22 @@ class Reservations:
 
     def drop(self, reservation: Reservation) -> None:
         self.by_uid.pop(reservation.uid, None)
-        of_slot = self._by_slot[reservation.node, reservation.slot]
-        of_slot.remove(reservation)
-        if not of_slot:
-            del self._by_slot[reservation.node, reservation.slot]
+        self._by_node[reservation.node].remove(reservation)
+        if not self._by_node[reservation.node]:
+            del self._by_node[reservation.node]
+
+    def gpus_of(self, node: str) -> list[GpuUse]:
+        uses: dict[int, GpuUse] = {}  # By slot.
+        for reservation in self._by_node.get(node, ()):
+            for run in reservation.sharers.values():
+                device, used, _ = uses.get(reservation.slot, GpuUse(""))
+                device = run.pod.metadata.annotations.get(objects.GPU_DEVICE, device)
+                uses[reservation.slot] = GpuUse(device, used + share_of(run.shape), shared=True)
+        return [uses[slot] for slot in sorted(uses)]
 
     def is_next(self, reservation: Reservation) -> bool:
         """A slot counts as one device, so its earlier pod, and whoever still uses that one's device, must go first."""
-        others = (each for each in self._by_slot[reservation.node, reservation.slot] if each is not reservation)
+        others = (each for each in self._of_slot(reservation.node, reservation.slot) if each is not reservation)
         return not any(each.may_be_bound and (each.live_sharers or not each.released.is_set()) for each in others)
 
     def left_by(self, run: Run) -> Reservation | None:
@@ -160,9 +168,15 @@ class Reservations:
             if not reservation.uid:
                 self.drop(reservation)
 
+    def _of_slot(self, node: str, slot: int) -> list[Reservation]:
+        return [each for each in self._by_node.get(node, ()) if each.slot == slot]
+
+    def _add(self, node: str, slot: int) -> Reservation:
+        self._by_node.setdefault(node, []).append(reservation := Reservation(node, slot))
+        return reservation
+
     def _find(self, node: str, slot: int, namespace: str, name: str, uid: str) -> Reservation:
-        reservation = Reservation(node, slot)
-        self._by_slot.setdefault((node, slot), []).append(reservation)
+        reservation = self._add(node, slot)
         self._name(reservation, namespace, name, uid)
         return reservation
 
