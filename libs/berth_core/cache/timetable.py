@@ -47,11 +47,14 @@ class Timetable:
         times = np.concatenate([np.full(len(self._rows), -np.inf), timeline.times])
         now = free[:, self._rows]
         room = np.hstack([now, plus(self._resources, now[:, timeline.rows], timeline.freed())])
+        lacking = self._needs.cumsum(axis=0).take(nodes, axis=2) > room
+        if rows := share_rows(self._resources):
+            for place, own in enumerate(lacking):
+                needs = self._needs_of(range(place + 1)).on(nodes)
+                own[rows.gpu] = less_held(self._resources, room, needs)[rows.gpu] < 0
+        holders, states = np.nonzero(~(lacking & self._wanted.take(nodes, axis=2)).any(axis=1))
         ready = np.full(self._present.shape, np.inf)
-        for place, wanted in enumerate(self._wanted):
-            left = less_held(self._resources, room, self._needs_of(range(place + 1)).on(nodes))
-            enough = ~((left < 0) & wanted[:, nodes]).any(axis=0)
-            np.minimum.at(ready[place], nodes[enough], times[enough])
+        np.minimum.at(ready, (holders, nodes[states]), times[states])
         self.starts: Floats = ready.max(axis=1)
 
     def lending(
