@@ -253,22 +253,25 @@ def test_two_halves_get_one_device_and_a_whole_gpu_job_the_other(mesh, api, devi
     nothing_is_left(api)
 
 
-# The first creation is the reservation pod's, and the first binding the sharer's.
-@pytest.mark.parametrize(
-    ("step", "passed", "part"),
-    [("creation", 0, "request"), ("creation", 1, "reply"), ("binding", 1, "request"), ("config map", 0, "reply")],
-)
-def test_a_killed_agent_leaves_no_reservation_pod(mesh, api, proxy, devices, step, passed, part):
+def test_an_agent_that_is_killed_at_each_step_leaves_no_reservation_pod(mesh, api, proxy, devices):
     client = mesh.client()
     with ExitStack() as stack:
-        *earlier, trap = [stack.enter_context(proxy.trap(step, part)) for _ in range(passed + 1)]
-        for each in earlier:
-            each.release()
+
+        def trap(step, part):
+            return stack.enter_context(proxy.trap(step, part))
+
+        late_reservation_pod = trap("creation", "request")
+        trap("creation", "request").release()  # The next agent's reservation pod.
+        inert_sharer = trap("creation", "reply")
+        trap("binding", "request").release()  # A sharer is bound before its reservation pod.
+        traps = [late_reservation_pod, inert_sharer, trap("binding", "request"), trap("config map", "reply")]
         job_id = submit(client, SHOW, {GPU_SHARE: "0.25"})
-        trap.wait()
-        mesh.kill("agent-gpus")
+        for each in traps:
+            each.wait()
+            mesh.kill("agent-gpus")
         device, share = shown(client, job_id)
-    wait_until(lambda: trap.status)  # A request that was held arrives only now.
+    wait_until(lambda: all(each.status for each in traps))  # The requests that were held arrive only now.
+    assert late_reservation_pod.status == 201
     assert (device in devices, share) == (True, "0.25")
     assert client.wait(job_id).state == "succeeded"
     assert len([run for run in client.get(job_id).runs if run.start_time]) == 1
