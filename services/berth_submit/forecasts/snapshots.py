@@ -15,14 +15,14 @@ from berth_core.queue.fair_share import Policy
 from berth_core.queue.past_usage import PastUsage
 from berth_core.simulation.cluster_state import ClusterState
 from berth_core.simulation.forecast import Snapshot
-from berth_core.simulation.model import Cluster, Scheduler
+from berth_core.simulation.model import Cluster
 from berth_core.syntax.selectors import matches
 from berth_ledger import scale_groups
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.jobs import pool_state, queue_rows
 from berth_ledger.sharing import past_usage
 from berth_runtime.config.schema import Config, Pool
-from berth_runtime.plugin_loader import Plugins
+from berth_runtime.simulated_pool import cluster_of, scheduler_of
 from berth_runtime.turns import paced
 from berth_submit.agents import Agents
 
@@ -62,7 +62,6 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
     names = sorted({*agents.clusters, *(run.cluster for run in state.running)})
     request = ReadStateRequest(pool=pool.name, shapes=state.shapes)
     answers = await asyncio.gather(*(_ask(agents, name, request) for name in names))
-    own = config.for_pool(pool.name)
 
     def assemble() -> tuple[Snapshot, list[Doubt], dict[str, ClusterState]]:
         shapes, states, doubts = list(map(decode_shape, paced(state.shapes))), {}, []
@@ -76,20 +75,10 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
             elif answer:
                 doubts.append(Doubt(answer.format(name), _labels(config, name)))
         # A cluster that has told nothing has no nodes here, but its runs count for shares and quotas.
-        clusters = [_cluster(own, name, states.get(name) or ClusterState(), shapes) for name in names]
-        plugins = Plugins(own)
-        if not state.queue_is_whole and not isinstance(plugins.sort(), PrioritySort):
+        clusters = [_cluster(config, pool, name, states.get(name) or ClusterState(), shapes) for name in names]
+        scheduler = scheduler_of(config, pool, policy, past)
+        if not state.queue_is_whole and not isinstance(scheduler.sort, PrioritySort):
             raise pool_state.TooLargeError  # The ledger cannot tell which jobs such a plugin puts first.
-        scheduler = Scheduler(
-            plugins.sort(),
-            plugins.decision(),
-            pool.keep_room_after_seconds,
-            policy,
-            own.nodes_to_sample_bp or 0,
-            own.commit_candidate_nodes,
-            own.ranks_every_job,
-            past,
-        )
         running, slots = state.running, {name: told.gpu_slots for name, told in states.items() if told.gpu_slots}
         if slots:
             running = [
@@ -144,18 +133,12 @@ def _labels(config: Config, name: str) -> Mapping[str, str] | None:
     return next((cluster.labels for cluster in config.clusters if cluster.name == name), None)
 
 
-def _cluster(config: Config, name: str, state: ClusterState, shapes: Sequence[Shape]) -> Cluster:
-    plugins, changed = Plugins(config), {shapes[index]: shape for index, shape in state.admitted.items()}
-    return Cluster(
-        name,
-        state.nodes,
-        state.default_pool,
-        plugins.sampling(offers=state.takes_offers),
-        plugins.check_conflicts(),
-        plugins.strategies()[config.sampling_strategy],
-        [(node, shape) for shape, nodes in state.foreign_pods for node in nodes],
-        lambda shape: changed.get(shape, shape) if matches(shape.rules.cluster_selector, state.labels) else None,
-        state.namespaces,
-        dict(state.volumes),
-        state.foreign_slots,
+def _cluster(config: Config, pool: Pool, name: str, state: ClusterState, shapes: Sequence[Shape]) -> Cluster:
+    changed = {shapes[index]: shape for index, shape in state.admitted.items()}
+    return cluster_of(config, pool, name, state.nodes, state.default_pool, offers=state.takes_offers)._replace(
+        foreign_pods=[(node, shape) for shape, nodes in state.foreign_pods for node in nodes],
+        admit=lambda shape: changed.get(shape, shape) if matches(shape.rules.cluster_selector, state.labels) else None,
+        namespaces=state.namespaces,
+        volumes=dict(state.volumes),
+        foreign_slots=state.foreign_slots,
     )

@@ -19,7 +19,7 @@ from berth_core.simulation.model import Cluster, Job, Scheduler
 from berth_core.simulation.model import Run as Started
 from berth_core.simulation.simulation import Simulation
 from berth_runtime.config.schema import Config
-from berth_runtime.plugin_loader import Plugins
+from berth_runtime.simulated_pool import cluster_of, scheduler_of
 
 
 class TimedInputs(NamedTuple):
@@ -117,21 +117,7 @@ def simulated_job(job_id: int, job: LoggedJob, accepted: Accepted) -> Job:
 
 def simulated_pool(inputs: TimedInputs, config: Config) -> tuple[list[Cluster], Scheduler]:
     pool = next(pool for pool in config.all_pools if pool.name == config.default_pool_name)
-    config = config.for_pool(pool.name)
-    clusters = []
-    for name, nodes in deal(inputs.nodes, inputs.cluster_count).items():
-        plugins = Plugins(config)
-        strategy = plugins.strategies()[config.sampling_strategy]
-        clusters.append(Cluster(name, nodes, pool.name, plugins.sampling(), plugins.check_conflicts(), strategy))
-    plugins = Plugins(config)
-    scheduler = Scheduler(
-        plugins.sort(),
-        plugins.decision(),
-        pool.keep_room_after_seconds,
-        Policy(dru_mode=pool.dru_mode),
-        config.nodes_to_sample_bp or 0,
-        config.commit_candidate_nodes,
-        config.ranks_every_job,
-        PastUsage(pool.usage_half_life_seconds) if pool.usage_half_life_seconds else None,
-    )
-    return clusters, scheduler
+    dealt = deal(inputs.nodes, inputs.cluster_count)
+    clusters = [cluster_of(config, pool, name, nodes, pool.name) for name, nodes in dealt.items()]
+    past = PastUsage(pool.usage_half_life_seconds) if pool.usage_half_life_seconds else None
+    return clusters, scheduler_of(config, pool, Policy(dru_mode=pool.dru_mode), past)
