@@ -66,7 +66,9 @@ class RoomKeeper:
         ]
         fair = self._within_fair_part() if due else set()
         job_ids = sorted(entry.job_id for entry in due if entry.job_id in fair)
-        return list(filter(self.may_hold, job_ids[:_MOST_TRIED]))
+        # Older jobs that can have no hold, as behind the pool's quota, must not keep the pool's first from its own.
+        first = self.firsts[0].job_id
+        return [job for at, job in enumerate(job_ids) if (at < _MOST_TRIED or job == first) and self.may_hold(job)]
 
     def may_hold(self, job_id: int) -> bool:
         """Room is kept only for a job that could then start."""

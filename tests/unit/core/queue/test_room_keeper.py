@@ -76,6 +76,13 @@ def test_a_job_over_a_quota_gets_no_hold():
         assert due(keeper, PATIENCE) == []
 
 
+def test_the_pools_first_job_gets_a_hold_however_many_older_ones_are_behind_the_pools_quota():
+    crowd = [(f"user-{number}", 1) for number in range(40)]
+    capped = Policy(quotas=Limits({"": {"count": len(crowd) + 1}}))
+    _, keeper = keeper_of([*crowd, ("ada", 8)], running=crowd, policy=capped)
+    assert due(keeper, PATIENCE) == [len(crowd) + 1]
+
+
 def test_a_users_next_job_needs_no_patience_only_if_the_last_one_had_a_hold():
     for holders, expected in (([1], [2]), ([], [])):
         queue, keeper = keeper_of([("ada", 8), ("ada", 8)])
