@@ -56,6 +56,14 @@ def test_a_log_with_no_usable_row_is_refused_with_the_causes():
         swf("name,cpu_milli")
 
 
+def test_a_logs_comments_may_be_in_any_encoding():
+    log = f"; Installation: Tekniska högskolan\r\n{row()}\r\n"
+    for encoding in ("latin-1", "utf-16"):
+        assert read_swf(log.encode(encoding), "log.swf", gangs=False).jobs == swf(row()).jobs
+    with pytest.raises(InputError, match="line 3: this is not UTF-8"):
+        read_swf(f"{log}ö".encode("latin-1"), "log.swf", gangs=False)
+
+
 def test_a_packed_log_is_read_unless_it_is_cut_short():
     packed = gzip.compress(row().encode())
     assert read_swf(packed, "log.SWF.gz", gangs=False).jobs == swf(row()).jobs

@@ -21,7 +21,11 @@ def read_swf(content: bytes, filename: str, *, gangs: bool) -> History:
             content = gzip.decompress(content)
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{filename} cannot be unpacked: {error}. Fetch it again, or rename it.") from None
-    rows = (line.partition(";")[0].split() for line in decode_text(content, filename).split("\n"))
+    try:
+        text = decode_text(content, filename)
+    except InputError:  # The format names no encoding, and an old log's comments may be in any.
+        text = decode_text(re.sub(rb";[^\r\n]*", b";", content), filename)
+    rows = (line.partition(";")[0].split() for line in text.split("\n"))
     return collect((_read_row(line, cells, gangs) for line, cells in enumerate(rows, 1) if cells), filename)
 
 
