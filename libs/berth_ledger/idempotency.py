@@ -37,6 +37,11 @@ def earlier_answer(transaction: Transaction, request: Request) -> range | None:
     return None
 
 
+def came_before(transaction: Transaction, request: Request, time: float) -> bool:
+    sql = "SELECT received_at < ? FROM requests WHERE owner = ? AND request_id = ?"
+    return bool(transaction.value(sql, time, request.owner, request.id))
+
+
 def remember(transaction: Transaction, request: Request, answer: range) -> None:
     if request.id:
         columns = ("owner", "request_id", "digest", "first_id", "id_count", "received_at")

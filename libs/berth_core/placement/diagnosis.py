@@ -94,7 +94,7 @@ def summarise(counts: Sequence[RejectionCount]) -> str:
     return f"no room on {total:,} node{'' if total == 1 else 's'}: {', '.join(parts)}"
 
 
-def remedy(shape: Shape, counts: Sequence[RejectionCount]) -> str:
+def remedy(shape: Shape, counts: Sequence[RejectionCount], *, in_gang: bool = False) -> str:
     """Say what would let the job start, beginning with the nodes that came closest."""
     if behind := next((each for each in counts if each.reason.startswith(KEPT_FOR)), None):
         return behind.remedy
@@ -102,7 +102,8 @@ def remedy(shape: Shape, counts: Sequence[RejectionCount]) -> str:
     short = [each for each in counts if each.resource in requests]
     for each in short:
         if each.largest >= requests[each.resource]:
-            wait = f"It starts when one node has {_amount(each.resource, requests[each.resource])} free."
+            wait = f"It starts when one node has {_amount(each.resource, requests[each.resource])} free"
+            wait += " for that rank, and all others have room too." if in_gang else "."
             less = f", ask for at most {_amount(each.resource, each.most_free)}" if each.most_free else ""
             if each.reason == IN_PARTS:
                 wait += " A GPU that jobs share is free only once they have all ended."

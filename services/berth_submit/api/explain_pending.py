@@ -37,6 +37,7 @@ _ANSWER_SECONDS = 10.0
 _STANDING_SECONDS = 4.0
 _SHAPES_ASKED = 8
 _NODES_NAMED = 4
+_GANG_TOO_LARGE = "Not even an empty cluster could hold it. Make the gang smaller, or add nodes."
 _CHECK_THE_AGENT = 'Check that the agent runs and can be reached; "berth clusters" shows which are in contact.'
 
 
@@ -179,15 +180,19 @@ async def _ask_fleet_for_gang(
     service: Service, store: Store, job: StoredJob, holder_ids: list[int]
 ) -> pb.ExplainJobResponse:
     key, gang = await _gang_key(store, job)
+    dry_run = _dry_run(service, job.row.pool)
     for index, shape in enumerate(key.shapes[:_SHAPES_ASKED]):
-        response, silent = await _ask_fleet(service, shape, holder_ids)
+        response, silent = await _ask_fleet(service, shape, holder_ids, in_gang=len(key.shape_indexes) > 1)
         if not response.fitting_nodes:
             response.summary = f"rank {key.shape_indexes.index(index)}: {response.summary}"
+            if response.reason == pb.WAIT_REASON_NO_ROOM:
+                alone, whole = await dry_run.could_ever_fit([SchedulingKey((shape,)), key])
+                if alone and not whole:
+                    response.remedy = _GANG_TOO_LARGE
             return response
     if gang is None:  # It has just left the queue.
         return response
     question = FindRoomRequest(question=ROOM_QUESTION_PREEMPT, seekers=[write_pending(key, gang.members)])
-    dry_run = _dry_run(service, job.row.pool)
     everyone = f"all {len(gang.members):,} members"
     answers = await dry_run.ask(lambda _: question)
     if any(room and room.nodes for room in answers.values()):
@@ -202,17 +207,15 @@ async def _ask_fleet_for_gang(
     response.reason, response.fitting_nodes = pb.WAIT_REASON_NO_ROOM, 0
     response.summary = f"some members would fit, but no cluster has room for {everyone} at once{within}"
     (possible,) = await dry_run.could_ever_fit([key])
-    response.remedy = (
-        "Wait for other jobs to end, or add nodes."
-        if possible
-        else "Not even an empty cluster could hold it. Make the gang smaller, or add nodes."
-    )
+    response.remedy = "Wait for other jobs to end, or add nodes." if possible else _GANG_TOO_LARGE
     if possible and (kept := [each.remedy for each in response.rejections if each.reason.startswith(KEPT_FOR)]):
         response.remedy = kept[0]
     return response
 
 
-async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> tuple[pb.ExplainJobResponse, list[str]]:
+async def _ask_fleet(
+    service: Service, shape: bytes, holder_ids: list[int], *, in_gang: bool = False
+) -> tuple[pb.ExplainJobResponse, list[str]]:
     """Return the answer for one shape, and the clusters that might take it but did not answer."""
     question = ExplainShapeRequest(shape=shape, holder_ids=holder_ids)
     try:
@@ -241,5 +244,5 @@ async def _ask_fleet(service: Service, shape: bytes, holder_ids: list[int]) -> t
         response.remedy = 'Add such a cluster, or submit it with another selector; "berth clusters" shows the labels.'
     else:
         response.reason, response.summary = pb.WAIT_REASON_NO_ROOM, diagnosis.summarise(rejection_counts)
-        response.remedy = diagnosis.remedy(decode_shape(shape), rejection_counts)
+        response.remedy = diagnosis.remedy(decode_shape(shape), rejection_counts, in_gang=in_gang)
     return response, sorted(answer.silent_clusters)

@@ -50,6 +50,7 @@ class Submitter:
         self._intake = Intake(
             config.pool_names, config.default_pool_name, config.presets(), host_rules, config.time_limits
         )
+        self._configured_at = time.time()
         self._pacer = Pacer()
         self._abilities = (frozenset(Ability), 0.0)
         self._trace_budget = (0.0, float("-inf"))
@@ -81,7 +82,12 @@ class Submitter:
             if earlier is None:
                 raise
             return SubmitJobsResponse(ids=map(str, earlier))
-        return SubmitJobsResponse(ids=map(str, ids), warnings=accepted.warnings)
+        warnings = accepted.warnings
+        # A warning quotes the pool's limit of today, and the jobs of a repeat may have been given another.
+        may_be_stale = bool(warnings and key.id and self._config.time_limits)
+        if may_be_stale and await self._ledger.read_at_once(idempotency.came_before, key, self._configured_at):
+            warnings = []
+        return SubmitJobsResponse(ids=map(str, ids), warnings=warnings)
 
     async def _store(
         self, key: idempotency.Request, accepted: Accepted, who: Caller, traceparent: str, count: int

@@ -261,6 +261,14 @@ def test_a_gang_says_when_its_members_fit_only_one_at_a_time(mesh):
     assert f"starts with its gang {gang}" in client.explain(next(client.list(group=gang)).id).summary
 
 
+def test_a_gang_in_a_full_pool_is_not_told_that_room_for_one_member_will_do(mesh):
+    client = mesh.client(as_user="wide")
+    reach(client, client.submit(work("past", cpu=4)), "running")
+    for size, words in ((2, "all others have room too"), (3, "Not even an empty cluster")):
+        gang = client.submit(work("past", cpu=2, group=berth.GroupSpec(size, gang=True)))
+        assert words in waits_for(client, gang, "no_room").remedy
+
+
 def test_a_paused_pool_says_so(mesh):
     client = mesh.client()
     client.set_pool_state("gpu", "paused")
@@ -327,3 +335,15 @@ def test_a_pools_time_limits_are_shown_and_enforced(mesh):
         client.update([moved], pool="timed")
     for job_id in (given, moved):
         assert [run.end_reason for run in reach(client, job_id, "failed").runs] == ["time_limit"]
+
+
+def test_a_repeat_is_not_told_of_a_time_limit_that_may_have_been_set_after_its_job(mesh):
+    def submit(request_id):
+        return mesh.client().submit_many([work("timed", cpu=5)], request_id=request_id)
+
+    first = submit("before")
+    assert first.warnings
+    assert submit("before") == first
+    mesh.kill("submit")  # Only a restart changes a pool's settings.
+    again = submit("before")
+    assert (again.ids, list(again.warnings), submit("after").warnings) == (first.ids, [], first.warnings)
