@@ -77,7 +77,7 @@ class UpcomingCapacity:
         requests, _ = request_matrix([each.shape for each in demands], nodes.resources)
         covered = fits(requests, self._allocatable(nodes.resources, now)[:, None]).tolist()
         demands = [
-            each._replace(admitted=each.admitted and is_covered and each.shape not in self.passed_over)
+            each._replace(admitted=each.admitted and is_covered and _kind_of(each.shape) not in self.passed_over)
             for each, is_covered in zip(demands, covered, strict=True)
         ]
         sample = take_sample(pipeline, demands, nodes, options._replace(basis_points=0), random)
@@ -95,7 +95,7 @@ class UpcomingCapacity:
         results: list[tuple[NodeTerm, ...] | str] = []
         for key, name, shape in zip(keys, names, shapes, strict=True):
             eligible, request = eligible_nodes(pipeline, [shape], nodes)
-            if name not in rows or not eligible[0, rows[name]] or shape in self.passed_over:
+            if name not in rows or not eligible[0, rows[name]] or _kind_of(shape) in self.passed_over:
                 results.append("the node that the cluster could add is spoken for")
             elif not fits(request[:, 0], allocatable):
                 results.append("the cluster would pass its total capacity")
@@ -135,8 +135,7 @@ class UpcomingCapacity:
     def blamed_for(self, key: str) -> set[str | Shape]:
         """Return what to pass over, now that this pod has waited in vain."""
         shape, node = self._cache.shape_of(key), self._cache.node_of(key)
-        rules = msgspec.structs.replace(shape.rules, terminating=False)
-        blamed: set[str | Shape] = {msgspec.structs.replace(shape, rules=rules)}
+        blamed: set[str | Shape] = {_kind_of(shape)}
         # A claim or a scheduling gate can hold up a pod, and one job must not stop the growth for all.
         if is_template_node(node) and Ability.POD_FEATURES not in shape.rules.needs:
             blamed.add(type_of(node))
@@ -221,6 +220,11 @@ class UpcomingCapacity:
         if (theirs := self._their_checks.allowed(shape, nodes)) is not None:
             unwanted &= theirs
         return frozenset(nodes.catalog.nodes[row].name for row in np.flatnonzero(unwanted).tolist())
+
+
+def _kind_of(shape: Shape) -> Shape:
+    """Leave out the time limit, since a job may be sampled for without its own."""
+    return Shape(shape.requests, msgspec.structs.replace(shape.rules, terminating=False))
 
 
 def _terms(pool: str, default_pool: str, barred: Iterable[str]) -> tuple[NodeTerm, ...]:

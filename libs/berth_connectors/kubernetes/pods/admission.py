@@ -44,6 +44,8 @@ def needs_exec(shape: Shape) -> bool:
 
 
 class Admission:
+    """What is known of a shape holds for any time limit, since a job may be sampled for without its own."""
+
     def __init__(self, settings: KubernetesCluster, context_namespace: str, on_change: Callable[[], None]) -> None:
         self._accounts = {user: Account(each.namespace, each.service_account) for user, each in settings.users.items()}
         self._default = Account(settings.namespace or context_namespace, settings.service_account)
@@ -56,6 +58,8 @@ class Admission:
         self._learned: dict[Shape, _Learned] = {}  # By mapped shape.
         # By the id of what `admit` returned, since that may equal the shape that another job was submitted with.
         self._originals: dict[int, tuple[Shape, _Learned]] = {}
+        self._timed: dict[tuple[int, int], Shape] = {}  # By the id of the shape with no limit, and the limit.
+        self._untimed: dict[int, Shape] = {}  # The way back, by id.
         self._has_news = False
 
     def account(self, user: str, namespace: str) -> Account | Objection:
@@ -75,7 +79,7 @@ class Admission:
         return account
 
     def mapped(self, shape: Shape) -> Shape | Objection:
-        """Return a shape in its namespace. The methods that note something take such a one, or one made from it."""
+        """Return a shape in its namespace, with no time limit. Notes are about such a one, or one made from it."""
         return self._mapped.get(shape) or self._map(shape)
 
     def admit(self, shape: Shape, *, expected: bool = False) -> Shape | Objection:
@@ -86,7 +90,8 @@ class Admission:
             return objection
         if learned := self._learned.get(mapped):
             mapped = learned.expected if expected else learned.placing
-        return self._objections.get((mapped.rules.namespace, mapped.requests), mapped)
+        objection = self._objections.get((mapped.rules.namespace, mapped.requests))
+        return objection or self._with_limit(mapped, shape.seconds)
 
     def evidence(self, mapped: Shape) -> Evidence | None:
         learned = self._learned.get(mapped)
@@ -94,7 +99,7 @@ class Admission:
 
     def source(self, reserved: Shape) -> Evidence | None:
         """Say what made `admit` return this in place of the job's own shape, if anything did."""
-        found = self._originals.get(id(reserved))
+        found = self._originals.get(id(self._without_limit(reserved)))
         return found[1].evidence if found else None
 
     def note_objection(self, namespace: str, shape: Shape, objection: Objection, seconds: float) -> None:
@@ -116,7 +121,7 @@ class Admission:
         """From now on, give jobs that were reserved like this what their pods turn out to need."""
         original = self._original(reserved)
         # Pods of one shape can be edited differently. Taking the larger amounts ends the back and forth.
-        edited = replace(reserved, requests=larger_amounts(reserved.requests, actual.requests), rules=actual.rules)
+        edited = Shape(larger_amounts(reserved.requests, actual.requests), actual.rules)
         if before := self._learned.get(original):
             edited = replace(edited, requests=larger_amounts(before.placing.requests, edited.requests))
         self._learn(original, Evidence.OWN_POD, edited, edited)
@@ -166,8 +171,22 @@ class Admission:
             self._originals[id(placing)] = original, learned
 
     def _original(self, reserved: Shape) -> Shape:
+        reserved = self._without_limit(reserved)
         found = self._originals.get(id(reserved))
         return found[0] if found else reserved
+
+    def _with_limit(self, shape: Shape, seconds: int) -> Shape:
+        if not seconds:
+            return shape
+        if (timed := self._timed.get((id(shape), seconds))) is None:
+            if len(self._timed) >= _SHAPES_REMEMBERED:
+                del self._untimed[id(self._timed.pop(next(iter(self._timed))))]
+            timed = self._timed[id(shape), seconds] = replace(shape, seconds=seconds)
+            self._untimed[id(timed)] = shape
+        return timed
+
+    def _without_limit(self, shape: Shape) -> Shape:
+        return self._untimed.get(id(shape)) or (replace(shape, seconds=0) if shape.seconds else shape)
 
     def _sweep(self) -> None:
         oldest, count = time.monotonic() - _EDIT_SECONDS, len(self._learned)
@@ -184,7 +203,7 @@ class Admission:
         self._mapped[shape] = (
             account
             if isinstance(account, str)
-            else on_gpu_nodes(replace(shape, rules=replace(shape.rules, namespace=account.namespace)))
+            else on_gpu_nodes(Shape(shape.requests, replace(shape.rules, namespace=account.namespace)))
         )
         return self._mapped[shape]
 

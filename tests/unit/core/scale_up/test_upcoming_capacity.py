@@ -5,6 +5,7 @@ import pytest
 import uvloop
 from msgspec.structs import replace
 
+from berth_agent.admission import Admission
 from berth_agent.cluster import Cluster
 from berth_agent.dry_run import find_room
 from berth_api.v1 import cluster_agent_pb2 as pb
@@ -94,6 +95,14 @@ def test_a_pod_that_may_be_at_fault_does_not_stop_the_growth_for_others():
     assert not offered(upcoming, make_shape(cpu=2))
 
 
+def test_a_job_that_is_passed_over_is_offered_no_growth_when_sampled_without_its_time_limit():
+    upcoming = UpcomingCapacity(make_cache([]), {}, [group("g", 2, cpu=4000)], frozenset(Ability))
+    gated = make_shape(Rules("main", needs=(Ability.POD_FEATURES,)), cpu=1)
+    send(upcoming, "gated", replace(gated, seconds=60))
+    upcoming.passed_over |= upcoming.blamed_for("gated")
+    assert not offered(upcoming, gated)
+
+
 @pytest.mark.parametrize(("cpu", "members", "possible"), [(4000, 1, True), (4001, 1, False), (4000, 2, False)])
 def test_a_job_that_fits_after_growth_is_not_infeasible(cpu, members, possible):
     cluster = Cluster(KubernetesCluster(name="lab", connector="kubernetes"), "main", 1)
@@ -102,7 +111,7 @@ def test_a_job_that_fits_after_growth_is_not_infeasible(cpu, members, possible):
     seeker = pb.Seeker(job_ids=[0] * members, shapes=[make_shape(cpu=cpu).encode()], shape_indexes=[0] * members)
     request = pb.FindRoomRequest(question=pb.ROOM_QUESTION_EVER, seekers=[seeker])
     (room,) = uvloop.run(
-        find_room(cluster, REAL_FILTERS, lambda shape: (decode_shape(shape), ""), request, lambda _: {})
+        find_room(cluster, REAL_FILTERS, lambda shape: Admission(decode_shape(shape)), request, lambda _: {})
     )
     assert bool(room.nodes) == possible
 
