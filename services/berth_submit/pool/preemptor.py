@@ -63,6 +63,8 @@ class Preemptor:
     async def _go_round(self) -> None:
         settings, waiting, running = self._settings, self._ranking.waiting, self._ranking.running
         store, pool = self._queue_cache.store, self._queue_cache.pool.name
+        # A job that comes later waits a round. It could not evict the latest runs, and would take older ones.
+        newest = max(waiting, default=0)
         units, self._runs, self._leaving = await read_running(store, pool, self._sort_key)
         await self._queue_cache.catch_up()
         promised = await self._review_holds()
@@ -79,6 +81,7 @@ class Preemptor:
         head = [
             (self._as_unit(entry.job_id), entry.claim.key_queue.key)
             for entry in itertools.islice(pending, settings.max_preemption)
+            if entry.job_id <= newest
         ]
         if not head:
             return
