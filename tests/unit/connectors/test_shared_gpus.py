@@ -9,6 +9,8 @@ from berth.cli.fleet.listing import _devices
 from berth_agent.cluster import _describe_gpus
 from berth_api.v1.status_pb2 import VERDICT_FAULT, VERDICT_OK
 from berth_connectors.interface import GpuUse, RefusalKind
+from berth_connectors.kubernetes.client.objects import GPU_SLOT, Metadata, Pod
+from berth_connectors.kubernetes.gpus.sharer_pod import slot_of
 from berth_connectors.local import mps
 from berth_connectors.local.accounts import Account
 from berth_connectors.usage import gpu_memory
@@ -152,3 +154,8 @@ def test_a_share_is_never_charged_its_neighbours_memory(nvidia, monkeypatch, sha
 def test_a_nodes_devices_are_listed_in_a_few_words(known, count, used, cell):
     listed = _describe_gpus(known, count, used)
     assert _devices([Gpu(id=gpu.id, state=gpu.state, used_thousandths=gpu.used_thousandths) for gpu in listed]) == cell
+
+
+@pytest.mark.parametrize(("mark", "slot"), [("0", 0), ("1023", 1023), ("", NO_SLOT), ("9" * 30, NO_SLOT)])
+def test_a_restarted_agent_reads_any_slot_that_it_wrote_on_a_pod(mark, slot):
+    assert slot_of(Pod(metadata=Metadata(name="pod", uid="uid", annotations={GPU_SLOT: mark}))) == slot

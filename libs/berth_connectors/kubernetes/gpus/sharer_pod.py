@@ -38,7 +38,7 @@ def on_gpu_nodes(shape: Shape) -> Shape:
 
 def slot_of(pod: Pod) -> int:
     mark = pod.metadata.annotations.get(objects.GPU_SLOT, "")
-    return int(mark) if mark.isdecimal() and len(mark) <= 3 else NO_SLOT
+    return int(mark) if mark.isdecimal() and len(mark) <= 9 else NO_SLOT
 
 
 def as_sharer(spec: dict[str, Any], launch: Launch, reservation: str) -> tuple[dict[str, Any], dict[str, str]]:
