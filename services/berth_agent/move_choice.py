@@ -107,7 +107,7 @@ class MoveChoiceServicer:
 
     def _view(self, leaving: Collection[str], holders: Iterable[int], holds: Iterable[attempt_pb2.Hold]) -> Nodes:
         cache, newer = self._cluster.cache, read_holds(holds, self._admit)
-        cache.expect(hold.shape for hold in newer)
+        cache.expect_held(newer)
         nodes = cache.actual(time.monotonic())
         nodes = without(nodes, Load.of(list(cache.locate(leaving).values()), nodes.resources))
         return keeping(nodes, cache.kept(frozenset(holders), newer))

@@ -121,11 +121,15 @@ class NodeCache:
     def _replace_holds(self, holds: Iterable[Hold]) -> None:
         before, self.holds = self.holds, {hold.job_id: hold for hold in holds}
         if changed := set(before.values()) ^ set(self.holds.values()):
-            self.expect(hold.shape for hold in changed)
+            if any(has_share(hold.shape) for hold in changed):
+                self.expect_held(self.holds.values())
             for hold in changed:
                 self._held_selectors.add(selectors_of(hold.shape.rules), -1 if before.get(hold.job_id) == hold else 1)
             self._claims = {key: job_id for key, job_id in self._claims.items() if job_id in self.holds}
             self._holds_changed(changed)
+
+    def expect_held(self, holds: Collection[Hold]) -> None:
+        self.expect_on([hold.node for hold in holds], [hold.shape for hold in holds])
 
     def claim(self, keys: Iterable[tuple[str, int]]) -> None:
         """Take new reservations with their jobs. A job's hold does not count for as long as that resident stays."""
@@ -314,7 +318,7 @@ class NodeCache:
         The residents that are `gone` are left out, but holders' start times stay as they are.
         """
         if newer:
-            self.expect(hold.shape for hold in newer)
+            self.expect_held(newer)
         nodes = actual = self.actual(now)
         if gone:
             nodes = without(actual, Load.of(list(self.locate(gone).values()), self._resources))

@@ -123,8 +123,6 @@ class RoomScore(Plugin, ABC):
 
     # Set this if a job that names its own fitness is to be scored by that instead, with this plugin's weight.
     replaced_by_fitness: ClassVar[bool] = False
-    # For built-in plugins that read the rows of `gpu_shares`. For others a share is its part of a GPU, in floats.
-    sees_slots: ClassVar[bool] = False
 
     @abstractmethod
     def score_room(self, resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints) -> Floats:

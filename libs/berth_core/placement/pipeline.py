@@ -8,14 +8,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from berth_core.framework.counting_filter import CountingFilter
-from berth_core.framework.gpu_shares import fractional_requests, fractional_room, real_resources
 from berth_core.framework.interface import Filter, PreFilter, PreScore, Rejection, RoomScore, Score
 from berth_core.framework.node_table import Catalog, Floats, Ints, Mask, Nodes
 from berth_core.model import GPU_SHARE, Fitness, Rules, Shape
 from berth_core.placement.holds import clashes_with_holders, hold_rejections, without_holds
 from berth_core.plugins.host_fitness import fitness_of
 from berth_core.plugins.resources_fit import ResourcesFit
-from berth_core.plugins.scarcity import SeesBatch
+from berth_core.plugins.scarcity import SeesBatch, SeesSlots
 
 _CACHE_BYTES = 32 * 2**20
 _ROOM = ResourcesFit({})
@@ -71,15 +70,10 @@ def room_scores(
 
 
 def _score_room(plugin: RoomScore, resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints) -> Floats:
-    if plugin.sees_slots or GPU_SHARE not in resources:
-        return plugin.score_room(resources, requests, capacity, free)
-    real = real_resources(resources)
-    asked: Any = fractional_requests(resources, requests)
-    room: Any = fractional_room(resources, free)
-    try:
-        return plugin.score_room(real, asked, capacity[: len(real)], room)
-    except (TypeError, IndexError):  # It needs whole numbers, and must not stop batches once a share has come.
-        return plugin.score_room(real, np.ceil(asked).astype(np.int64), capacity[: len(real)], free[: len(real)])
+    if GPU_SHARE in resources and not isinstance(plugin, SeesSlots):
+        end = resources.index(GPU_SHARE) + 1
+        return plugin.score_room(resources[:end], requests[:end], capacity[:end], free[:end])
+    return plugin.score_room(resources, requests, capacity, free)
 
 
 def show_batch(scorers: Iterable[Weighted[Any]], shapes: Sequence[Shape], counts: Sequence[int]) -> None:

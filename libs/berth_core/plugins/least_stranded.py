@@ -18,7 +18,7 @@ from berth_core.framework.node_table import Floats, Ints
 from berth_core.model import CPU, GPU, MEMORY, Shape
 from berth_core.plugins.gpu_fragments import FragmentGauge, GpuJobs
 from berth_core.plugins.rare_nodes import NO_KINDS, KeptRoom, Size, node_kinds, rooms_to_keep
-from berth_core.plugins.scarcity import DecayingCounter, SeesBatch, is_scarce
+from berth_core.plugins.scarcity import DecayingCounter, SeesBatch, SeesSlots, is_scarce
 
 _COMPANIONS = (CPU, MEMORY)
 # Many jobs bring less than the mean, so a node's last CPUs are worth more than its first. A device is therefore half
@@ -169,9 +169,8 @@ class _SharedGauge:
     gains_on_one = gains
 
 
-class LeastStranded(RoomScore, SeesBatch):
+class LeastStranded(RoomScore, SeesBatch, SeesSlots):
     replaced_by_fitness = True
-    sees_slots = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)

@@ -5,10 +5,11 @@ import numpy as np
 
 from berth_core.errors import InputError
 from berth_core.framework.fit import fits
-from berth_core.framework.gpu_shares import remainders
+from berth_core.framework.gpu_shares import fractional_requests, fractional_room, remainders
 from berth_core.framework.interface import Filter, Rejection, RoomScore
 from berth_core.framework.node_table import Floats, Ints, Nodes
 from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, PODS, Shape
+from berth_core.plugins.scarcity import SeesSlots
 
 _COMMON = (CPU, MEMORY, PODS)
 # What a resource is called, and whether it is counted or measured.
@@ -23,7 +24,7 @@ def resource_noun(resource: str) -> str:
     return _WORDS[resource][0] if resource in _WORDS else resource
 
 
-class ResourcesFit(Filter, RoomScore):
+class ResourcesFit(Filter, RoomScore, SeesSlots):
     replaced_by_fitness = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
@@ -53,14 +54,16 @@ class ResourcesFit(Filter, RoomScore):
             yield Rejection(short & ~lacking, f"have too {too} {noun} free", resource=resource)
 
     def score_room(self, resources: tuple[str, ...], requests: Ints, capacity: Ints, free: Ints) -> Floats:
-        used = np.minimum((capacity - free) / np.maximum(capacity, 1), 1.0)
+        room = fractional_room(resources, free) if GPU_SHARE in resources else free
+        capacity = capacity[: len(room)]
+        used = np.minimum((capacity - room) / np.maximum(capacity, 1), 1.0)
         percent: Floats = np.floor(self._weights(resources, requests) @ used + _ROUNDING_SLACK)
         return percent if self._packs else 100 - percent
 
     def _weights(self, resources: tuple[str, ...], requests: Ints) -> Floats:
         """Return each resource's part in a job's mean. Decision asks with the same requests after every job."""
         if self._last_weights is None or self._last_weights[0] is not requests:
-            counted = requests > 0
+            counted = fractional_requests(resources, requests) > 0
             for row, resource in enumerate(resources):
                 if resource in _COMMON:
                     counted[row] = resource != PODS

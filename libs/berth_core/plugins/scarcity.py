@@ -23,6 +23,10 @@ class SeesBatch(ABC):
     def see_batch(self, shapes: Sequence[Shape], counts: Sequence[int]) -> None: ...
 
 
+class SeesSlots:
+    """A built-in RoomScore that reads the slots' rows of `gpu_shares`. Other plugins are not shown those."""
+
+
 class DecayingCounter(Generic[K]):
     """Sums by key, in which the older jobs count for less and less."""
 

@@ -1,14 +1,14 @@
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
 
 from berth_core.cache.what_if import Load, with_more, with_only, without
 from berth_core.framework.fit import count_slots, fits, request_matrix
-from berth_core.framework.gpu_shares import give_back, real_resources, remainders, take_one
+from berth_core.framework.gpu_shares import MOST_SLOTS, give_back, real_resources, remainders, take_one
 from berth_core.framework.interface import RoomScore
-from berth_core.model import GPU, GPU_SHARE, NO_SLOT, Rules
+from berth_core.model import GPU, GPU_SHARE, NO_SLOT, Hold, Rules
 from berth_core.placement.decision import Assumed, ScoreMatrix, Source
 from berth_core.placement.pipeline import Pipeline, Weighted
 from berth_core.placement.reserve import take_room
@@ -143,6 +143,48 @@ def test_a_cluster_has_the_rows_only_once_it_meets_a_share_and_only_as_many_as_i
     assert reserve(cache, "big", **{f"r{n}": share(600) for n in range(63)}) == [*range(1, 63), None]
 
 
+def test_shares_past_the_most_slots_of_a_node_have_a_device_each():
+    cache, count = make_cache([gpu_node("n", MOST_SLOTS + 2, pods=2000)]), MOST_SLOTS
+    cache.add([f"r{n}" for n in range(count)], ["n"] * count, [share(999)] * count, slots=list(range(count)))
+    assert reserve(cache, "n", a=share(100), b=share(100), c=share(100)) == [count, count + 1, None]
+    cache.remove(["a"])
+    assert reserve(cache, "n", d=whole(1), e=whole(1)) == [NO_SLOT, None]
+
+
+def test_a_held_gang_of_shares_keeps_only_the_devices_that_it_needs_on_a_large_node():
+    cache = make_cache([gpu_node("n", 16)])
+    cache.set_holds([Hold(job_id, 100, "n", share(500)) for job_id in range(28)])
+    assert reserve(cache, "n", a=whole(2), b=share(100)) == [NO_SLOT, None]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_on_a_large_node_no_device_is_overfilled_and_a_holder_keeps_its_room(seed):
+    dice, cache, live = random.Random(seed), make_cache([gpu_node("n", 16)]), {}
+    held = {f"h{n}": share(700) for n in range(dice.randint(5, 12))}
+    cache.set_holds([Hold(n, 100, "n", shape, lends=seed % 2 == 0) for n, shape in enumerate(held.values())])
+
+    def check_devices():
+        loads = Counter()
+        for key, shape in live.items():
+            part = dict(shape.requests).get(GPU_SHARE)
+            loads[cache.slot_of(key) if part else key] += part or 1000
+        assert NO_SLOT not in loads
+        assert len(loads) <= 16
+        assert max(loads.values()) <= 1000
+
+    for batch in range(15):
+        shapes = {f"{batch}-{n}": share(dice.randint(200, 999)) if dice.random() < 0.8 else whole(1) for n in range(3)}
+        slots = reserve(cache, "n", **shapes)
+        live.update(pair for pair, slot in zip(shapes.items(), slots, strict=True) if slot is not None)
+        check_devices()
+        cache.remove([gone := dice.choice(list(live))])
+        del live[gone]
+    holders = set(range(len(held)))
+    assert take_room(cache, Pipeline(), list(held), ["n"] * len(held), list(held.values()), 0, holders) == {}
+    live.update(held)
+    check_devices()
+
+
 def test_a_node_that_loses_a_gpu_takes_no_share_until_its_runs_fit_again():
     cache = make_cache([gpu_node("n", 2)])
     assert reserve(cache, "n", a=share(600), b=share(600)) == [0, 1]
@@ -213,23 +255,30 @@ def test_decision_takes_back_shares_and_counts_its_headroom_by_device():
     assert matrix.headroom(np.array([1]), np.array([0])) == 8
 
 
-class ByTable(RoomScore):
-    def score_room(self, resources, requests, capacity, free):
-        return np.array([10.0, 20.0, 30.0])[free[resources.index(GPU)]] + np.zeros((requests.shape[1], 1))
-
-
-@pytest.mark.parametrize(
-    ("plugin", "score"),
-    [
-        (ResourcesFit({"scoringMode": "MostAllocated"}), 8),  # A quarter of the GPUs, and no CPU or memory.
-        (ByTable({}), 20),
-    ],
-)
-def test_score_plugins_see_a_share_as_its_part_of_a_gpu_or_else_whole_devices(plugin, score):
+def test_resources_fit_scores_a_share_as_its_part_of_a_gpu():
     cache = make_cache([gpu_node("n", 2)])
     reserve(cache, "n", a=share(500))
-    sample = sample_all(cache, Pipeline(room_scorers=[Weighted(plugin, 1)]), [share(250)])
-    assert candidates([sample], [share(250)], [0]) == [[("n", score)]]
+    # A quarter of the GPUs is in use, and no CPU or memory.
+    assert candidates([sample_all(cache, PACKING, [share(250)])], [share(250)], [0]) == [[("n", 8)]]
+
+
+class Spy(RoomScore):
+    seen = None
+
+    def score_room(self, resources, requests, capacity, free):
+        self.seen = self.seen or (resources, requests.copy(), capacity.copy(), free.copy())
+        return np.zeros((requests.shape[1], free.shape[1]))
+
+
+def test_a_room_score_from_elsewhere_gets_integers_in_which_a_share_fits_and_no_slots():
+    cache, spy = make_cache([gpu_node("n", 1)]), Spy({})
+    reserve(cache, "n", a=share(600))
+    sample = sample_all(cache, Pipeline(room_scorers=[Weighted(spy, 1)]), [share(250)])
+    assert candidates([sample], [share(250)], [0]) == [[("n", 0)]]
+    resources, *amounts = spy.seen
+    assert resources == ("cpu", "memory", "pods", GPU, GPU_SHARE)
+    assert {each.dtype for each in amounts} == {np.dtype(np.int64)}
+    assert [each[3:, 0].tolist() for each in amounts] == [[0, 250], [1, 1000], [0, 400]]
 
 
 def test_shares_that_select_a_model_of_gpu_keep_other_shares_off_it_as_whole_gpus_would():
