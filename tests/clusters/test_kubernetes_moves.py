@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -38,7 +39,8 @@ def lab(mesh, control_plane):
         yield lab
         for plan in lab.client.plans():
             if not plan.state.is_final:
-                lab.client.cancel_plan(plan.id)
+                with suppress(berth.BerthError):  # It may have ended since it was listed.
+                    lab.client.cancel_plan(plan.id)
         mesh.cancel_all()
         for node in lab.client.nodes().nodes:
             if node.cordoned:  # By a drain, and it would outlast the node.

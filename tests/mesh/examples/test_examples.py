@@ -15,6 +15,7 @@ RUN_BY = {
         "plugin/berth_node_price.py plugin/pyproject.toml"
     ),
     "mesh/examples/test_examples.py::test_the_example_jobs_are_replayed_on_the_example_nodes": "jobs.csv nodes.csv",
+    "mesh/examples/test_examples.py::test_the_example_shares_go_on_numbered_devices": "shares.csv",
     "mesh/examples/test_other_languages.py::test_grpcurl_finds_the_api_by_reflection_and_runs_a_job": (
         "grpcurl/calls.sh"
     ),
@@ -56,3 +57,13 @@ def test_the_example_jobs_are_replayed_on_the_example_nodes(tmp_path):
     assert (result["placed"], result["unplaced"], result["gpus_allocated"]) == (4, 1, 14)
     with open(tmp_path / "placements.csv") as stream:
         assert {row["job"]: row["node"] for row in csv.DictReader(stream)}["pretrain"] == "gpu-3"
+
+
+def test_the_example_shares_go_on_numbered_devices(tmp_path):
+    files = ("--nodes", EXAMPLES / "nodes.csv", "--jobs", EXAMPLES / "shares.csv", "--placements", "placements.csv")
+    result = Mesh(tmp_path).json("replay", "--shared-gpus", *files)
+    with open(EXAMPLES / "shares.csv") as jobs, open(tmp_path / "placements.csv") as placements:
+        asked = {row["name"]: (int(row["num_gpu"]), int(row["gpu_milli"])) for row in csv.DictReader(jobs)}
+        devices = {row["job"]: len(row["gpus"].split()) for row in csv.DictReader(placements)}
+    assert devices == {name: count for name, (count, _) in asked.items()}
+    assert result["gpus_allocated"] == sum(count * milli for count, milli in asked.values()) / 1000
