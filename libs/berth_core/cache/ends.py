@@ -8,6 +8,7 @@ import numpy as np
 from berth_core.cache.what_if import Load
 from berth_core.framework.node_table import Floats, Ints, Mask
 from berth_core.model import Shape
+from berth_core.running_sums import sums_within
 
 
 class Timeline(NamedTuple):
@@ -19,9 +20,7 @@ class Timeline(NamedTuple):
 
     def freed(self) -> Ints:
         """Return what each run's node has got back once that run has ended."""
-        sums = self.amounts.cumsum(axis=1)
-        freed: Ints = sums - (sums - self.amounts)[:, np.searchsorted(self.rows, self.rows)]
-        return freed
+        return sums_within(self.rows, self.amounts)
 
     def freed_by(self, time: Floats | float, node_count: int) -> Ints:
         """Return what each node has got back by one time, or by a time for each run."""

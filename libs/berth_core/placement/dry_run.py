@@ -21,6 +21,7 @@ from berth_core.placement.gang_packing import Space, assignments, domains_of, is
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import eligible_together
+from berth_core.running_sums import sums_within
 
 _DOMAINS_COMPARED = 4
 _TRIED_ONE_BY_ONE = 64  # Victims. Each try looks at every node.
@@ -142,8 +143,7 @@ class DryRun:
         space = self._space(without(self._nodes, victims.runs, room_only=True))
         order = np.lexsort((victims.indexes, victims.runs.rows))
         rows, amounts = victims.runs.rows[order], victims.runs.amounts[:, order]
-        sums = amounts.cumsum(axis=1)
-        freed = sums - (sums - amounts)[:, np.searchsorted(rows, rows)]
+        freed = sums_within(rows, amounts)
         enough = space.eligible[self._members[0], rows] & fits(
             space.requests[:, self._members], room_after(self._nodes, rows, freed)
         )
@@ -239,8 +239,8 @@ def _first_start_of_equals(
     gains = np.flatnonzero(slots > 0)
     gains = gains[np.lexsort((times[gains], space.domains[rows[gains]]))]
     rows, times, slots = rows[gains], times[gains], slots[gains]
-    domains, sums = space.domains[rows], slots.cumsum()
-    enough = np.flatnonzero(sums - (sums - slots)[np.searchsorted(domains, domains)] >= wanted)
+    domains = space.domains[rows]
+    enough = np.flatnonzero(sums_within(domains, slots) >= wanted)
     if not len(enough):
         return None
     start = times[enough].min()

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from berth_core.model import GPU, GPU_SHARE
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.limits import RANKED_RESOURCES, WHOLE_POOL, amount_of, dominant_share, exceeded
+from berth_core.running_sums import sums_within
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -163,12 +164,12 @@ class Round:
         groups = codes[allowed.numbers[indexes]] * len(wanted) + kinds[indexes]
         order = np.argsort(groups, kind="stable")
         indexes = indexes[order]
-        indexes = indexes[_sums_within(groups[order], np.ones(len(order))) <= wanted[kinds[indexes]]]
+        indexes = indexes[sums_within(groups[order], np.ones(len(order))) <= wanted[kinds[indexes]]]
         found = allowed.numbers[indexes]
         order = np.lexsort((indexes, self._work[found], ~self._saved[found], codes[found]))
         indexes, found = indexes[order], found[order]
         places, work, is_saved, limit = codes[found], self._work[found], self._saved[found], Loss.of(chosen)
-        unsaved, saved = _sums_within(places, work * ~is_saved), _sums_within(places, work * is_saved)
+        unsaved, saved = sums_within(places, work * ~is_saved), sums_within(places, work * is_saved)
         less = unsaved < limit.unsaved * (1 - _ROUNDING)
         less |= (unsaved <= limit.unsaved * (1 + _ROUNDING)) & (saved < limit.saved * (1 - _ROUNDING))
         if one_node:  # Those up to the last chosen one are known to make room nowhere else.
@@ -294,10 +295,3 @@ class Round:
 def _coded(values: Sequence[str]) -> tuple[list[str], Ints]:
     codes = {value: code for code, value in enumerate(dict.fromkeys(values))}
     return list(codes), np.array([codes[value] for value in values], dtype=np.int64)
-
-
-def _sums_within(groups: Ints, values: Floats) -> Floats:
-    """Return running sums that start anew with each group. The groups are sorted."""
-    sums = values.cumsum()
-    within: Floats = sums - (sums - values)[np.searchsorted(groups, groups)]
-    return within
