@@ -427,6 +427,31 @@ ALTER TABLE templates ADD COLUMN chosen_at BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE pools ADD COLUMN half_life {time};
 CREATE TABLE past_usage (pool TEXT NOT NULL, owner TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (pool, owner));
 
+CREATE TABLE invitations (
+    cluster TEXT PRIMARY KEY,
+    labels TEXT NOT NULL,
+    pool TEXT NOT NULL,
+    digest {bytes} NOT NULL UNIQUE,
+    invited_by TEXT NOT NULL,
+    expires_at {time} NOT NULL,
+    used_at {time},
+    revoked_at {time}
+);
+CREATE TABLE cluster_certificates (
+    digest {bytes} PRIMARY KEY,
+    cluster TEXT NOT NULL,
+    chain {bytes} NOT NULL,
+    issued_at {time} NOT NULL
+);
+CREATE TABLE lanes (
+    cluster TEXT NOT NULL,
+    lane INTEGER NOT NULL,
+    gateway TEXT NOT NULL,
+    incarnation BIGINT NOT NULL,
+    session TEXT NOT NULL,
+    PRIMARY KEY (cluster, lane)
+);
+
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """
 
