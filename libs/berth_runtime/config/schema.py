@@ -11,6 +11,7 @@ from berth_runtime.config.capacity import CapacitySettings, ScaleUp
 from berth_runtime.config.host_rules import HostRuleSettings
 from berth_runtime.config.presets import SelectionSettings
 from berth_runtime.config.runner import PortRange, RunnerSettings, parse_port_range
+from berth_runtime.config.sign_in import Membership, Oidc
 from berth_runtime.config.store import StoreSettings
 
 
@@ -259,6 +260,9 @@ class Config(SelectionSettings):
     store: StoreSettings = StoreSettings()
     tls: Tls | None = None
     allow_unencrypted_off_loopback: bool = False
+    oidc: Oidc | None = None
+    teams: dict[Name, Membership] = {}
+    administrators: Membership = Membership()
     limits: Limits = Limits()
     retention: Retention = Retention()
 
@@ -298,6 +302,12 @@ class Config(SelectionSettings):
         """Every cluster that the scheduler serves, by name."""
         here = {cluster.name: self.services.agents.get(cluster.name, "127.0.0.1:7444") for cluster in self.clusters}
         return here | {name: remote.address for name, remote in self.remote_clusters.items()}
+
+    @model_validator(mode="after")
+    def _check_sign_in(self) -> Self:
+        if self.oidc is None and (self.teams or self.administrators.groups or self.administrators.people):
+            raise ValueError("teams and administrators are for people who sign in; add oidc, or remove them")
+        return self
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

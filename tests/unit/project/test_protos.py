@@ -79,6 +79,7 @@ def test_the_reference_has_the_public_services_and_no_dead_link():
         "Moves",
         "Offer",
         "Sharing",
+        "SignIn",
         "Status",
         "Token",
     )
