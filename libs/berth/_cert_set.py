@@ -8,19 +8,16 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.hazmat.primitives import serialization
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from berth_core.errors import InputError
 from berth_runtime.rpc.channel_options import SERVICE_NAME
+from berth_runtime.rpc.issuing import Key, issue, issue_authority, new_key
 from berth_runtime.rpc.tls import hosts_of
 
-Key = ec.EllipticCurvePrivateKey
-
 _AUTHORITY_LIFE = timedelta(days=3650)
-_LIFE = timedelta(days=825)  # The longest that macOS accepts.
-_CLOCK_SKEW = timedelta(days=1)
+_LIFE = timedelta(days=824)  # With the day allowed for slow clocks, the longest that macOS accepts.
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 _DNS_NAME = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}")
 _SERVE, _CALL = ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH
@@ -64,13 +61,7 @@ def _authority(folder: Path) -> tuple[Key, x509.Certificate]:
         raise InputError(f"{key_file} is not the key of {file}. Put the right one back, or start in an empty folder.")
     if existing and existing.not_valid_after_utc > datetime.now(UTC) + _LIFE:
         return key, existing
-    identifier = x509.SubjectKeyIdentifier.from_public_key(key.public_key()).digest.hex()[:8]
-    name = existing.subject if existing else _name(f"Berth authority {identifier}")
-    certificate = (
-        _draft(name, name, key, _AUTHORITY_LIFE, is_authority=True)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .sign(key, hashes.SHA256())
-    )
+    certificate = issue_authority(key, _AUTHORITY_LIFE, existing.subject if existing else None)
     _save(file, certificate)
     return key, certificate
 
@@ -78,56 +69,14 @@ def _authority(folder: Path) -> tuple[Key, x509.Certificate]:
 def _issue(
     folder: Path, role: str, hosts: list[str], uses: list[x509.ObjectIdentifier], signer: Key, by: x509.Certificate
 ) -> x509.Certificate:
-    certificate = (
-        _draft(_name(f"Berth {role}"), by.subject, _key(folder / f"{role}.key"), _LIFE, is_authority=False)
-        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
-        .add_extension(x509.SubjectAlternativeName(map(_alternative_name, hosts)), critical=False)
-        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), critical=False)
-        .sign(signer, hashes.SHA256())
-    )
+    certificate = issue(role, _key(folder / f"{role}.key").public_key(), hosts, uses, _LIFE, signer=signer, by=by)
     _save(folder / f"{role}.crt", certificate)
     return certificate
 
 
-def _draft(
-    subject: x509.Name, issuer: x509.Name, key: Key, lifetime: timedelta, *, is_authority: bool
-) -> x509.CertificateBuilder:
-    start = datetime.now(UTC) - _CLOCK_SKEW
-    usage = x509.KeyUsage(
-        digital_signature=True,
-        key_cert_sign=is_authority,
-        crl_sign=is_authority,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    return (
-        x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
-        .not_valid_before(start)
-        .not_valid_after(start + lifetime)
-        .add_extension(usage, critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-    )
-
-
-def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
-
-
-def _alternative_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host)
-
-
 def _key(file: Path) -> Key:
     if not file.exists():
-        content = ec.generate_private_key(ec.SECP256R1()).private_bytes(
+        content = new_key().private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
         with open(file, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:

@@ -18,7 +18,8 @@ from berth_runtime.turns import Turns, finish, served_user
 P = ParamSpec("P")
 T = TypeVar("T")
 Row = tuple[Any, ...]
-Topic = Literal["events", "orders"]  # New events, or something new to tell an agent.
+# New events, something new to tell an agent, or a change to the invited clusters.
+Topic = Literal["events", "orders", "routes"]
 _MAX_WRITES_TOGETHER = 64
 _USERS_AT_ONCE = 3
 _LONGEST_REST = 1.0

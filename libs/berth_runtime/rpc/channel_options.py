@@ -1,5 +1,7 @@
 """gRPC settings that clients and servers must agree on."""
 
+import hashlib
+
 MAX_MESSAGE_BYTES = 256 * 2**20
 # Services dial bare IP addresses, so they check this name instead. No public authority may issue it.
 SERVICE_NAME = "service.berth.internal"
@@ -33,3 +35,8 @@ SERVER_OPTIONS = [
 def expecting(name: str) -> tuple[str, str]:
     """Return the option that checks a server's certificate for this name, whatever address was dialled."""
     return ("grpc.ssl_target_name_override", name)
+
+
+def cluster_host(cluster: str) -> str:
+    """Return the name in a joined cluster's certificate. It is a digest, since not every cluster's name suits DNS."""
+    return f"{hashlib.sha256(cluster.encode()).hexdigest()[:40]}.cluster.berth.internal"
