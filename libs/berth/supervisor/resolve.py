@@ -67,7 +67,7 @@ def choose_addresses(config: Config, listen: str | None, ports: Ports) -> dict[s
     return {
         name: fixed[name] if name in fixed else ports.any(prefer=DEFAULT_PORT if name == "submit" else None)
         for name in SCHEDULER_SERVICES
-    } | {"agents": agents}
+    } | {"agents": agents, **({"gatewayListen": services.gateway_listen} if services.gateway_listen else {})}
 
 
 def choose_agent_addresses(config: Config, running: dict[str, str], ports: Ports) -> dict[str, str]:

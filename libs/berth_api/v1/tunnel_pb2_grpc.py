@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TunnelServiceStub:
-    """For agents that dial out. Served at Submit's address. It takes no user's token: each call says what it takes.
+    """For agents that dial out. Internal: served at Submit's address, but takes no user's token. Each call says what it takes.
     """
 
     def __init__(self, channel):
@@ -53,7 +53,7 @@ class TunnelServiceStub:
 
 
 class TunnelServiceServicer:
-    """For agents that dial out. Served at Submit's address. It takes no user's token: each call says what it takes.
+    """For agents that dial out. Internal: served at Submit's address, but takes no user's token. Each call says what it takes.
     """
 
     def Enrol(self, request, context):
@@ -107,7 +107,7 @@ def add_TunnelServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TunnelService:
-    """For agents that dial out. Served at Submit's address. It takes no user's token: each call says what it takes.
+    """For agents that dial out. Internal: served at Submit's address, but takes no user's token. Each call says what it takes.
     """
 
     @staticmethod
@@ -193,7 +193,7 @@ class TunnelService:
 
 
 class RouteServiceStub:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit.
+    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential.
     """
 
     def __init__(self, channel):
@@ -210,7 +210,7 @@ class RouteServiceStub:
 
 
 class RouteServiceServicer:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit.
+    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential.
     """
 
     def SetRoutes(self, request, context):
@@ -237,7 +237,7 @@ def add_RouteServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RouteService:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit.
+    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential.
     """
 
     @staticmethod

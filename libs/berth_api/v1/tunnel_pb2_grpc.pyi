@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TunnelServiceStub:
-    """For agents that dial out. Served at Submit's address. It takes no user's token: each call says what it takes."""
+    """For agents that dial out. Internal: served at Submit's address, but takes no user's token. Each call says what it takes."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -48,7 +48,7 @@ class TunnelServiceStub:
 
 @_typing.type_check_only
 class TunnelServiceAsyncStub(TunnelServiceStub):
-    """For agents that dial out. Served at Submit's address. It takes no user's token: each call says what it takes."""
+    """For agents that dial out. Internal: served at Submit's address, but takes no user's token. Each call says what it takes."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Enrol: _aio.UnaryUnaryMultiCallable[_tunnel_pb2.EnrolRequest, _tunnel_pb2.EnrolResponse]  # type: ignore[assignment]
@@ -65,7 +65,7 @@ class TunnelServiceAsyncStub(TunnelServiceStub):
     """
 
 class TunnelServiceServicer(metaclass=_abc_1.ABCMeta):
-    """For agents that dial out. Served at Submit's address. It takes no user's token: each call says what it takes."""
+    """For agents that dial out. Internal: served at Submit's address, but takes no user's token. Each call says what it takes."""
 
     @_abc_1.abstractmethod
     def Enrol(
@@ -100,7 +100,7 @@ class TunnelServiceServicer(metaclass=_abc_1.ABCMeta):
 def add_TunnelServiceServicer_to_server(servicer: TunnelServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class RouteServiceStub:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit."""
+    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -111,14 +111,14 @@ class RouteServiceStub:
 
 @_typing.type_check_only
 class RouteServiceAsyncStub(RouteServiceStub):
-    """Served by the Sampler, Commit and the Rebalancer, to Submit."""
+    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     SetRoutes: _aio.UnaryUnaryMultiCallable[_tunnel_pb2.SetRoutesRequest, _tunnel_pb2.SetRoutesResponse]  # type: ignore[assignment]
     """Tells a service which clusters have been invited, and where their tunnels end."""
 
 class RouteServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by the Sampler, Commit and the Rebalancer, to Submit."""
+    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential."""
 
     @_abc_1.abstractmethod
     def SetRoutes(

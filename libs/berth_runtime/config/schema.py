@@ -201,6 +201,7 @@ class Services(Section):
     commit: Addresses = ["127.0.0.1:7447"]
     rebalancer: Addresses = ["127.0.0.1:7449"]  # Expected only if this is set. With [], `berth up` starts none.
     agents: dict[Name, Address] = {}
+    gateway_listen: Address | None = None  # Left out, each Submit takes a free port.
 
 
 class Tls(Section):
@@ -289,6 +290,18 @@ class Config(SelectionSettings):
         keys = ("plugins", "sampling_plugins", "binding_plugins", "plugins_config")
         own = {key: value for key in keys if (value := getattr(pool, key, None)) is not None}
         return self.model_copy(update=own) if own else self
+
+    def for_joined_agents(self) -> str:
+        """Return, as JSON, the pools and plugin settings that an agent reads, and nothing else."""
+        from berth_runtime.config import mesh_settings
+
+        return mesh_settings.write(self)
+
+    def with_mesh_settings(self, settings: str) -> "Config":
+        """Return an agent's configuration with those of `for_joined_agents` in place of its own."""
+        from berth_runtime.config import mesh_settings
+
+        return mesh_settings.read(self, settings)
 
     def trace_url(self, trace_id: str) -> str:
         return f"{self.jaeger_url}/trace/{trace_id}" if self.jaeger_url and trace_id else ""
