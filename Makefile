@@ -26,8 +26,14 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# Programs that some checks need, from conda-forge.
-tools: .tools/.ready
+# Programs that some checks need, from conda-forge, and with Node.js also an OpenID Connect provider.
+tools: .tools/.ready $(if $(shell command -v npm),.tools/oidc-provider/.ready)
+
+.tools/oidc-provider/.ready: $(wildcard tools/oidc-provider/package*.json) .tools/.ready
+	mkdir -p $(@D)
+	cp tools/oidc-provider/package*.json $(@D)
+	cd $(@D) && npm ci --prefer-offline --no-audit --no-fund
+	touch $@
 
 .tools/.ready: tools/conda-packages.txt
 	rm -rf .tools
