@@ -50,9 +50,9 @@ def run_service(
         check_peer_addresses(config)
     tls = None
     if config.tls:
-        from berth_runtime.rpc.tls import load_credentials
+        from berth_runtime.rpc.tls import HeldCredentials, load_credentials
 
-        tls = load_credentials(config.tls, service)
+        tls = HeldCredentials(load_credentials(config.tls, service))
     state = StateDir(config.state_dir)
     try:
         state.prepare()
@@ -71,10 +71,12 @@ def run_service(
 
     serve: Callable[[Service], Coroutine[Any, Any, None]] = importlib.import_module(f"berth_{service}.main").serve
     tracer = Tracer(service)
-    channels = Channels(token, tls.for_channel() if tls else None, loopback_only=config.loopback_only)
+    channels = Channels(token, tls.current.for_channel() if tls else None, loopback_only=config.loopback_only)
+    if tls:
+        tls.on_change(lambda new: channels.use(new.for_channel()))
     discovery = Discovery(config, config_path)
     # Submit asks for no certificate, so with TLS it takes nobody for a service.
-    peers = one_token("" if tls and tls.public else token, Caller("service"))
+    peers = one_token("" if tls and tls.current.public else token, Caller("service"))
     handed = Service(
         service,
         config,
@@ -86,7 +88,7 @@ def run_service(
         tracer,
         discovery,
         AgentChannels(channels, discovery),
-        tls=tls.for_server() if tls else None,
+        tls=tls,
         health_listen=health_listen,
         metrics=Metrics(enabled=metrics_listen is not None),
     )
@@ -97,7 +99,7 @@ def run_service(
         with serving_metrics(handed, address):
             await serve(handed)
 
-    handed.examiners.append(lambda: check_own_files(service, config, config_path, tls))
+    handed.examiners.append(lambda: check_own_files(service, config, config_path, tls.current if tls else None))
 
     async def main() -> None:
         following = None

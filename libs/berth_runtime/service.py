@@ -3,8 +3,7 @@
 import socket
 from collections import Counter
 from dataclasses import dataclass, field
-
-import grpc
+from typing import TYPE_CHECKING
 
 from berth_runtime.config.schema import Config
 from berth_runtime.doctor.report import Examiner
@@ -15,6 +14,9 @@ from berth_runtime.rpc.identity import Authenticator
 from berth_runtime.state_dir import StateDir
 from berth_runtime.telemetry.metrics import Metrics
 from berth_runtime.telemetry.tracing import Tracer
+
+if TYPE_CHECKING:
+    from berth_runtime.rpc.tls import HeldCredentials
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Service:
     discovery: Discovery
     agents: AgentChannels
     counters: Counter[str] = field(default_factory=Counter)
-    tls: grpc.ServerCredentials | None = None
+    tls: "HeldCredentials | None" = None
     health_listen: str | None = None  # For probes that have no TLS.
     examiners: list[Examiner] = field(default_factory=list)  # What it checks for `berth doctor`.
     metrics: Metrics = field(default_factory=Metrics)

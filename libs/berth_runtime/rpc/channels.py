@@ -1,10 +1,9 @@
 """Connections from one service to the others."""
 
-import functools
 import logging
 import random
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import grpc
 import tenacity
@@ -13,6 +12,7 @@ from berth_core.errors import InputError, UnavailableError
 from berth_runtime.errors import describe
 from berth_runtime.rpc.addresses import dialable, require_loopback
 from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, FILE_OPTIONS, LOG_OPTIONS, SERVICE_NAME, expecting
+from berth_runtime.rpc.renewing import RenewingChannel
 
 log = logging.getLogger(__name__)
 
@@ -20,37 +20,32 @@ T = TypeVar("T")
 _NOWHERE = "unix:/dev/null"
 
 
-class _SignedChannel:
-    """Adds the credential to every call. An interceptor would cost a task for each."""
-
-    def __init__(self, channel: grpc.aio.Channel, token: str) -> None:
-        self._channel = channel
-        self._metadata = (("authorization", f"Bearer {token}"),)
-
-    def __getattr__(self, kind: str) -> Callable[..., Any]:
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return functools.partial(getattr(self._channel, kind)(*args, **kwargs), metadata=self._metadata)
-
-        return method
-
-    async def close(self) -> None:
-        await self._channel.close(None)
-
-
 class Channels:
     def __init__(self, token: str, tls: grpc.ChannelCredentials | None = None, *, loopback_only: bool = True) -> None:
         self._token = token
         self._tls = tls
         self._loopback_only = loopback_only
-        self._open: dict[tuple[str, bool, bool], _SignedChannel] = {}
+        self._by_address: dict[tuple[str, bool, bool], RenewingChannel] = {}
+        self._open: list[RenewingChannel] = []
 
     def to(self, address: str, *, for_logs: bool = False, for_files: bool = False) -> grpc.aio.Channel:
         """An address always gives the same object, so a caller may keep its stubs by channel."""
-        if (key := (address, for_logs, for_files)) not in self._open:
+        if (key := (address, for_logs, for_files)) not in self._by_address:
             options = LOG_OPTIONS if for_logs else FILE_OPTIONS if for_files else CLIENT_OPTIONS
-            channel = self._connect(dialable(address), options)
-            self._open[key] = _SignedChannel(channel, self._token)
-        return cast(grpc.aio.Channel, self._open[key])
+            self._by_address[key] = self.open(lambda: self._connect(dialable(address), options), self._token)
+        return cast(grpc.aio.Channel, self._by_address[key])
+
+    def open(self, connect: Callable[[], grpc.aio.Channel], token: str) -> RenewingChannel:
+        """Return a channel that connects in a way of the caller's own, and is renewed and closed with the rest."""
+        channel = RenewingChannel(connect, token)
+        self._open = [*(other for other in self._open if not other.is_closed), channel]
+        return channel
+
+    def use(self, tls: grpc.ChannelCredentials) -> None:
+        """Make new connections with these credentials, and leave those that are up alone."""
+        self._tls = tls
+        for channel in self._open:
+            channel.renew()
 
     def _connect(self, address: str, options: list[tuple[str, int]]) -> grpc.aio.Channel:
         if self._tls:
@@ -65,7 +60,7 @@ class Channels:
         return grpc.aio.insecure_channel(address, options=options)
 
     async def close(self) -> None:
-        for channel in self._open.values():
+        for channel in self._open:
             await channel.close()
 
     async def ask_any(self, name: str, addresses: Sequence[str], call: Callable[[grpc.aio.Channel], Awaitable[T]]) -> T:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -34,13 +35,46 @@ class Credentials:
     own: KeyPair
     public: KeyPair | None  # Submit alone has one, and asks its callers for no certificate.
 
-    def for_server(self) -> grpc.ServerCredentials:
-        if self.public:
-            return grpc.ssl_server_credentials([(self.public.key, self.public.chain)])
-        return grpc.ssl_server_credentials([(self.own.key, self.own.chain)], self.authority, require_client_auth=True)
+    def for_channel(self, roots: bytes | None = None) -> grpc.ChannelCredentials:
+        """`roots` are trusted in place of the authority."""
+        return grpc.ssl_channel_credentials(roots or self.authority, self.own.key, self.own.chain)
 
-    def for_channel(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(self.authority, self.own.key, self.own.chain)
+
+class HeldCredentials:
+    """The credentials that a process uses now."""
+
+    def __init__(self, current: Credentials) -> None:
+        self.current = current
+        self._listeners: list[Callable[[Credentials], None]] = []
+
+    def replace(self, new: Credentials) -> None:
+        if new != self.current:
+            self.current = new
+            for listener in list(self._listeners):
+                listener(new)
+
+    def on_change(self, listener: Callable[[Credentials], None]) -> Callable[[], None]:
+        """Call `listener` after each change. Return the function that stops this."""
+        self._listeners.append(listener)
+        return lambda: self._listeners.remove(listener)
+
+    def for_server(self) -> grpc.ServerCredentials:
+        """Return credentials for one port, which gives each new connection what is current."""
+        shown = self.current
+
+        def fetch() -> grpc.ServerCertificateConfiguration | None:  # gRPC calls it from threads of its own.
+            nonlocal shown
+            if shown is self.current:
+                return None
+            shown = self.current
+            return _configuration(shown)
+
+        return grpc.dynamic_ssl_server_credentials(_configuration(shown), fetch, shown.public is None)
+
+
+def _configuration(credentials: Credentials) -> grpc.ServerCertificateConfiguration:
+    pair, admitted = (credentials.public, None) if credentials.public else (credentials.own, credentials.authority)
+    return grpc.ssl_server_certificate_configuration([(pair.key, pair.chain)], admitted)
 
 
 def load_credentials(files: Tls, service: str) -> Credentials:

@@ -72,7 +72,7 @@ async def serving(
     health_pb2_grpc.add_HealthServicer_to_server(checker, by_name)
     listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(listed, by_name, ReflectionPool())
-    _bind(server, service.listen, service.tls, "--listen")
+    _bind(server, service.listen, service.tls.for_server() if service.tls else None, "--listen")
     servers = [server]
     if service.health_listen:
         servers.append(grpc.aio.server(options=_PROBE_OPTIONS))
