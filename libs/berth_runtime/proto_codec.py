@@ -26,6 +26,8 @@ from berth_runtime.plugin_loader import Plugins
 _DETAILS = msgspec.json.Decoder(tuple[str, list[Node]])
 # So few rules go in the form that every release of Decision reads. One that misses the others only causes conflicts.
 _RULES_SENT_IN_FULL = 8
+_LATEST_TIME = 2**37  # Beyond it, a time is no date.
+_LONGEST_NODE_NAME = 253
 
 
 def write_sample(sample: Sample, message: ClusterSample) -> None:
@@ -252,9 +254,10 @@ def read_reports(reports: Iterable[cluster_agent_pb2.RunReport]) -> list[RunRepo
                 EndReason(report.end_reason) if report.end_reason else None,
                 report.exit_code if report.HasField("exit_code") else None,
                 report.message,
-                report.start_time,
-                report.end_time,
-                report.node,
+                # Whoever lists jobs reads these, so they must not keep other clusters' jobs from being shown.
+                report.start_time if 0 < report.start_time < _LATEST_TIME else 0.0,
+                report.end_time if 0 < report.end_time < _LATEST_TIME else 0.0,
+                report.node[:_LONGEST_NODE_NAME].replace("\0", " "),
                 read_use(report.use) if report.HasField("use") else None,
                 tuple(sorted(report.failed_containers.items())) if report.exit_code else (),
             ),

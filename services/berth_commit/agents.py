@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub as Stub
 
 T = TypeVar("T")
+_LONGEST_UID = 256
 _RETRY_SECONDS = 2.0
 _RESERVE_RETRY_SECONDS = 0.5  # Its jobs are still free to go elsewhere.
 
@@ -32,9 +33,12 @@ class Agents:
         return self._stubs[channel]
 
     async def reserve(self, cluster: str, request: pb.ReserveRequest) -> pb.ReserveResponse:
-        return await self._call(
+        reply = await self._call(
             cluster, lambda to: self._agents.exchange(to).reserve(request, self._timeout), _RESERVE_RETRY_SECONDS
         )
+        if not _answers(request, reply):
+            raise UnavailableError("its agent's answer is malformed")
+        return reply
 
     async def commit(self, cluster: str, request: pb.CommitRequest) -> pb.CommitResponse:
         request.cluster = cluster
@@ -57,3 +61,17 @@ class Agents:
             return await with_retries(lambda: call(channel), seconds)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(describe(error)) from None
+
+
+def _answers(request: pb.ReserveRequest, reply: pb.ReserveResponse) -> bool:
+    """Say whether each job has a UID of its own or a refusal. A fault later would end the other clusters' attempts."""
+    uids, singles = reply.uids[:], len(request.job_ids)
+    given = [uid for uid in uids if uid]
+    return (
+        len(uids) in (singles, singles + sum(len(gang.job_ids) for gang in request.gangs))  # An older one sees no gang.
+        and len(set(given)) == len(given)
+        and max(map(len, given), default=0) <= _LONGEST_UID
+        and "".join(given).isprintable()
+        and len(reply.refusals) >= len(uids) - len(given)
+        and all(each.kind and each.kind in pb.RefusalKind.values() for each in reply.refusals.values())
+    )

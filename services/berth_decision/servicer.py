@@ -1,5 +1,6 @@
 """The Decision service's calls."""
 
+import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
@@ -31,6 +32,8 @@ from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends
 from berth_runtime.telemetry.tracing import JobSpans
+
+log = logging.getLogger(__name__)
 
 _SMALL_BATCH = 128
 
@@ -89,7 +92,7 @@ class DecisionServicer:
         async def decide_each() -> None:
             async for request in requests:
                 with self._service.metrics.timing("decision"):
-                    binding, unplaced, headroom = self._decide(request)
+                    binding, unplaced, headroom = self._decide_with_usable(request)
                 if headroom is not None:
                     outbox.next().headroom = headroom
                 if unplaced:
@@ -108,15 +111,38 @@ class DecisionServicer:
         shape = decode_shape(request.shape)
         plugins = self._plugins[shape.rules.pool]
         for message in request.samples:
-            nodes = read_sample(message, plugins.all).nodes()
-            rejection_counts, passing = diagnose(plugins.pipeline.rejections(shape, nodes), nodes)
+            try:
+                nodes = read_sample(message, plugins.all).nodes()
+                rejection_counts, passing = diagnose(plugins.pipeline.rejections(shape, nodes), nodes)
+            except Exception as error:
+                log.warning("cannot use the sample of cluster %s: %r", message.cluster, error)
+                continue
             response.fitting_nodes += passing
             response.rejections.extend(write_rejections(rejection_counts))
         return response
 
-    def _decide(self, request: pb.DecideRequest) -> _Decided:
+    def _decide_with_usable(self, request: pb.DecideRequest) -> _Decided:
+        """A sample that makes the decision fail counts as not given, so that its cluster holds up no other."""
+        try:
+            return self._decide(request)
+        except Exception:
+            usable = pb.DecideRequest(batch=request.batch, coverage=request.coverage, has_rivals=request.has_rivals)
+            for sample in request.samples:
+                try:
+                    alone = pb.DecideRequest(batch=request.batch, coverage=request.coverage, samples=[sample])
+                    self._decide(alone, is_trial=True)
+                    usable.samples.append(sample)
+                except Exception as error:
+                    log.warning("cannot use the sample of cluster %s: %r", sample.cluster, error, exc_info=True)
+                    for index in sample.demand_indexes:
+                        usable.coverage[index] = pb.COVERAGE_TIMED_OUT
+            if len(usable.samples) == len(request.samples):
+                raise
+            return self._decide(usable)
+
+    def _decide(self, request: pb.DecideRequest, *, is_trial: bool = False) -> _Decided:
         batch, now = request.batch, time.monotonic()
-        spans = self._service.tracer.start("decision", batch.traceparents)
+        spans = self._service.tracer.start("decision", {} if is_trial else batch.traceparents)
         shapes = [decode_shape(demand.shape) for demand in batch.demands]
         plugins = self._plugins[batch.pool]
         sources = [
@@ -157,14 +183,16 @@ class DecisionServicer:
                     choices = with_growth(
                         choices, plugins.pipeline, shapes, jobs, roomless, grown, can_grow, self._random, order
                     )
-        self._assume(batch.id, choices, clusters, shapes, jobs, now)
+        if not is_trial:
+            self._assume(batch.id, choices, clusters, shapes, jobs, now)
         if spans:
             _describe_choices(spans, batch, choices, clusters)
             spans.end()
 
         placed = choices.candidates[:, 0] != NONE
         counts = np.bincount(np.array(jobs)[placed], minlength=len(shapes)).tolist()
-        plugins.pipeline.learn(shapes, counts, room_scorers)
+        if not is_trial:
+            plugins.pipeline.learn(shapes, counts, room_scorers)
         binding = MultiBindRequest(
             batch=batch,
             clusters=clusters,

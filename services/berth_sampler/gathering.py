@@ -9,6 +9,7 @@ import grpc
 from berth_api.v1 import decision_pb2
 from berth_api.v1.attempt_pb2 import AttemptBatch, ClusterSample
 from berth_api.v1.cluster_agent_pb2 import SampleRequest
+from berth_core.errors import UnavailableError
 from berth_core.placement.attempts import SPARE_NODES
 from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import PerPool
@@ -16,6 +17,7 @@ from berth_runtime.service import Service
 from berth_runtime.tasks import Background
 from berth_sampler.agents import Agent, Agents
 from berth_sampler.cluster_selection import Chooser, needs_every_node
+from berth_sampler.sample_checks import check_sample
 
 log = logging.getLogger(__name__)
 
@@ -92,9 +94,10 @@ class Gatherer:
         try:
             with agent.calling(_SLOW_CALL_SECONDS * self._stretch, _SLOW_SECONDS):
                 sample = (await agent.exchange.sample(request, self._config.agent_timeout_seconds)).sample
-        except grpc.aio.AioRpcError as error:
+            check_sample(sample, agent.name, indexes)
+        except (grpc.aio.AioRpcError, UnavailableError) as error:
             log.warning("cluster %s gave no sample: %s", agent.name, describe(error))
-            spans.end({"error.type": error.code().name})
+            spans.end({"error.type": error.code().name if isinstance(error, grpc.aio.AioRpcError) else "malformed"})
             return None
         spans.end({"berth.sampled_nodes": len(sample.nodes)})
         return sample

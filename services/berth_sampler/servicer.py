@@ -10,6 +10,7 @@ from berth_api.v1.attempt_pb2 import STEP_SAMPLE, AttemptBatch, ClusterSample, D
 from berth_api.v1.cluster_agent_pb2 import SampleRequest
 from berth_api.v1.decision_pb2 import DecideRequest, DecideResponse, ExplainSamplesRequest
 from berth_api.v1.decision_pb2_grpc import DecisionServiceStub
+from berth_core.errors import UnavailableError
 from berth_core.model import decode_shape
 from berth_core.placement.older_agents import newer_in, too_old
 from berth_core.syntax.selected_labels import EVERY_LABEL
@@ -23,8 +24,10 @@ from berth_runtime.tasks import until_first_ends
 from berth_sampler.agents import Agent, Agents
 from berth_sampler.gathering import Gatherer
 from berth_sampler.queue_position import PositionRelay
+from berth_sampler.sample_checks import check_sample
 
 _EXPLAIN_SECONDS = 4.0
+_MOST_NODES = 2**31  # Agents state the counts, and their sum must fit its field.
 
 
 class SamplerServicer:
@@ -44,7 +47,7 @@ class SamplerServicer:
 
         def relay(response: DecideResponse, _: str) -> None:
             outbox.next().outcomes.extend(response.outcomes)
-            outbox.next().fleet_nodes = sum(agent.node_count for agent in self._agents.all.values())
+            outbox.next().fleet_nodes = min(sum(agent.node_count for agent in self._agents.all.values()), _MOST_NODES)
             if response.HasField("headroom"):
                 outbox.next().headroom = response.headroom
 
@@ -123,7 +126,7 @@ class SamplerServicer:
                 samples.append(answer)
                 response.rejections.extend(answer.rejections)
         response.answered_clusters = len(samples) + len(older)
-        response.fitting_nodes = sum(sample.eligible_nodes for sample in samples)
+        response.fitting_nodes = min(sum(sample.eligible_nodes for sample in samples), _MOST_NODES)
         if self._gatherer.needs_details(decode_shape(request.shape).rules.pool) and response.fitting_nodes:
             question = ExplainSamplesRequest(shape=request.shape, samples=samples)
             verdict = await self._service.channels.ask_any(
@@ -149,6 +152,8 @@ class SamplerServicer:
             reasons=True,
         )
         try:
-            return (await agent.stub.Sample(request, timeout=_EXPLAIN_SECONDS)).sample
-        except grpc.aio.AioRpcError as error:
+            sample = (await agent.stub.Sample(request, timeout=_EXPLAIN_SECONDS)).sample
+            check_sample(sample, agent.name, [0])
+        except (grpc.aio.AioRpcError, UnavailableError) as error:
             return describe(error)
+        return sample

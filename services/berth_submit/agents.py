@@ -86,7 +86,10 @@ class Agents:
         problem = "it is no longer in the configuration"
         if name in self.clusters:
             try:
-                return await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)
+                answer = await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)
+                if answer.summary.cluster.name == name:
+                    return answer
+                problem = f'the agent at its address serves the cluster "{answer.summary.cluster.name[:80]}"'
             except grpc.aio.AioRpcError as error:
                 problem = f"out of contact ({describe(error)})"
         return DescribeClusterResponse(summary=ClusterSummary(cluster=Cluster(name=name, message=problem)))
@@ -115,6 +118,9 @@ class Agents:
                 nodes = (await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)).nodes
             except grpc.aio.AioRpcError:
                 response.unreachable_clusters.append(name)
+                continue
+            if any(node.cluster != name or node.name <= question.after_node for node in nodes):
+                response.unreachable_clusters.append(name)  # They would pass for another's, or never end.
                 continue
             page = fitting(nodes[:room], response.ByteSize())
             response.nodes.extend(page)

@@ -128,13 +128,20 @@ def _release(transaction: Transaction, condition: str, *parameters: object) -> l
     return ids
 
 
-def reaches(transaction: Transaction, job_id: int, roles: Sequence[Role], digest: str, name: str | None = None) -> bool:
+def reaches(
+    transaction: Transaction,
+    job_id: int,
+    roles: Sequence[Role],
+    digest: str,
+    name: str | None = None,
+    before_run: int | None = None,
+) -> bool:
     """Say whether a chunk is part of one of a job's archives."""
     rows = transaction.query(
-        """SELECT name FROM job_files f WHERE job_id = ? AND role IN ?
+        """SELECT name, run FROM job_files f WHERE job_id = ? AND role IN ?
         AND EXISTS (SELECT 1 FROM archive_chunks c WHERE c.archive_id = f.archive_id AND c.digest = ?)""",
         job_id,
         list(map(int, roles)),
         digest,
     )
-    return bool(rows) if name is None else (name,) in rows
+    return any(name in (None, its_name) and (before_run is None or run < before_run) for its_name, run in rows)

@@ -204,7 +204,9 @@ def give_up(transaction: Transaction, request: idempotency.Request, cluster: str
     run_ids = [run_id for (run_id,) in transaction.query(sql, [run.job_id for run in lost])]
     with settling.afterwards(transaction):
         _end(transaction, cluster, [_Ended(status, run_ids)], fail=fail)
-    transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, run.uid, run.job_id) for run in lost])
+    jobs = {run.uid: run.job_id for run in lost}  # An agent that repeats a UID must not keep its jobs by that.
+    transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, list(jobs))
+    transaction.insert("given_up", ("cluster", "uid", "job_id"), [(cluster, *each) for each in jobs.items()])
     idempotency.remember(transaction, request, range(len(lost)))
     transaction.announce("orders")
     return len(lost)

@@ -50,6 +50,9 @@ class HostServicer:
                 elif request.cluster:
                     raise _has_no_hosts(name) from None
                 continue
+            if any(host.cluster != name or host.name <= question.page_token for host in hosts):
+                response.unreachable_clusters.append(name)  # They would pass for another's, or never end.
+                continue
             page = fitting(hosts[:room], response.ByteSize())
             response.hosts.extend(page)
             if len(hosts) > len(page):

@@ -60,6 +60,8 @@ class NodeCalls:
         kind, ledger = call.WhichOneof("call"), self._store.ledger
         if kind == "describe":
             return await self._describe(run)
+        if run.has_ended and kind in ("list_input", "read_digest"):  # Its job may have gone on elsewhere.
+            raise RefusedError("RUN_ENDED", f"run {run.number} of job {run.job_id} has ended, and can only store files")
         if kind == "list_input":
             found, start = await ledger.read(inputs.parts, run.job_id, call.list_input.name, call.list_input.start)
             parts = (InputPart(folder=each.folder, job_id=each.job_id, digest=each.digest) for each in found)
@@ -88,6 +90,8 @@ class NodeCalls:
         return CallStoreResponse()
 
     async def _describe(self, run: RunFiles) -> CallStoreResponse:
+        if run.has_ended:
+            return CallStoreResponse(limits=self._archives.limits)
         answer = CallStoreResponse(upload=run.settings.upload, limits=self._archives.limits)
         if run.settings.inputs:
             answer.inputs.extend(await self._store.ledger.read_briefly(inputs.of_job, run.job_id))
@@ -119,4 +123,4 @@ def _may_read(transaction: Transaction, run: RunFiles, digest: str, holder_id: i
         return inputs.reaches(transaction, run.job_id, holder_id, digest)
     return references.reaches(
         transaction, run.top_id, [Role.UPLOAD], digest, run.settings.upload
-    ) or references.reaches(transaction, run.job_id, [Role.CHECKPOINT, Role.OUTDATED], digest)
+    ) or references.reaches(transaction, run.job_id, [Role.CHECKPOINT, Role.OUTDATED], digest, before_run=run.number)

@@ -28,6 +28,7 @@ from berth_submit.agents import Agents
 
 _ANSWER_SECONDS = 5.0
 _SILENT = 'The cluster "{}" might take it, and does not answer. "berth clusters" shows why.'
+_MALFORMED = 'The cluster "{}" might take it, and its agent gives a malformed answer. An operator can check it.'
 _TOO_OLD = 'The cluster "{}" might take it, and its agent is too old for estimates. An operator can upgrade it.'
 _CAPPED = 'The cluster "{}" might take it, and states less capacity than its nodes have, which estimates leave out.'
 _GROWS = 'An autoscaler may add a node for it to the cluster "{}", and Berth cannot tell how long that takes.'
@@ -66,14 +67,15 @@ async def take_snapshot(config: Config, ledger: Ledger, agents: Agents, pool: Po
     def assemble() -> tuple[Snapshot, list[Doubt], dict[str, ClusterState]]:
         shapes, states, doubts = list(map(decode_shape, paced(state.shapes))), {}, []
         for name, answer in zip(names, answers, strict=True):
-            if isinstance(answer, bytes):
-                states[name] = told = msgspec.json.decode(answer, type=ClusterState)
+            told = _read_state(answer, len(shapes)) if isinstance(answer, bytes) else answer
+            if isinstance(told, ClusterState):
+                states[name] = told
                 doubts += [Doubt(_GROWS.format(name), told.labels, each, is_kubernetes=True) for each in told.growth]
                 doubts += [
                     Doubt(_CAPPED.format(name), told.labels, resource=each) for each in told.capped if told.nodes
                 ]
-            elif answer:
-                doubts.append(Doubt(answer.format(name), _labels(config, name)))
+            elif told:
+                doubts.append(Doubt(told.format(name), _labels(config, name)))
         # A cluster that has told nothing has no nodes here, but its runs count for shares and quotas.
         clusters = [_cluster(config, pool, name, states.get(name) or ClusterState(), shapes) for name in names]
         scheduler = scheduler_of(config, pool, policy, past)
@@ -127,6 +129,25 @@ async def _ask(agents: Agents, name: str, request: ReadStateRequest) -> bytes | 
         return (await agents.stub(name).ReadState(request, timeout=_ANSWER_SECONDS)).state
     except grpc.aio.AioRpcError as error:
         return _TOO_OLD if error.code() is grpc.StatusCode.UNIMPLEMENTED else _SILENT
+
+
+def _read_state(answer: bytes, shape_count: int) -> ClusterState | str:
+    """Return the words of a doubt for a state that would fail the forecast of all clusters."""
+    try:
+        state = msgspec.json.decode(answer, type=ClusterState)
+    except (msgspec.DecodeError, UnicodeError):
+        return _MALFORMED
+    names = {node.name for node in state.nodes}
+    amounts = [amount for node in paced(state.nodes) for amount in node.capacity.values()]
+    amounts += [amount for shape, _ in state.foreign_pods for _, amount in shape.requests]
+    amounts += [amount for shape in state.admitted.values() if shape for _, amount in shape.requests]
+    is_whole = (
+        len(names) == len(state.nodes)
+        and all(0 <= amount < 2**63 for amount in amounts)
+        and all(0 <= index < shape_count for index in state.admitted)
+        and len(state.foreign_slots) in (0, sum(len(nodes) for _, nodes in state.foreign_pods))
+    )
+    return state if is_whole else _MALFORMED
 
 
 def _labels(config: Config, name: str) -> Mapping[str, str] | None:

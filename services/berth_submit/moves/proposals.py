@@ -66,11 +66,20 @@ class Proposer:
             for shape, nodes in (await self._barred(cluster, [*shapes, *purpose.seeker.shapes])).items():
                 request.barred_for_shapes.add(shape=shape, nodes=nodes)
             answer = await agent.ProposeMoves(request, timeout=_CHOOSE_SECONDS)
+        movable = {(run.job_id, run.uid): run.workload for run in cluster_state.runs if not run.fixed_reason}
+        if any(move.job_id and (move.job_id, move.uid) not in movable for move in answer.moves):
+            message = f'the agent of cluster "{cluster}" proposes to move a job that it may not. Check that agent.'
+            raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "MOVE_NOT_POSSIBLE", message)
         return Proposal(
             cluster,
             [
                 PlannedMove(
-                    move.pod or str(move.job_id), move.workload, move.source, move.target, move.uid, move.job_id
+                    move.pod or str(move.job_id),
+                    movable.get((move.job_id, move.uid), move.workload),
+                    move.source,
+                    move.target,
+                    move.uid,
+                    move.job_id,
                 )
                 for move in answer.moves
             ],

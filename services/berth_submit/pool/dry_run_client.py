@@ -1,6 +1,8 @@
 """Asks the agents where a job that cannot start now would fit."""
 
 import asyncio
+import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import grpc
@@ -14,6 +16,8 @@ from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_sample
 from berth_runtime.service import Service
 from berth_submit.agents import Agents
+
+log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 5.0
 
@@ -75,9 +79,16 @@ class DryRunClient:
             if self._filters.reads_nodes:
                 listing = pb.FindRoomRequest(question=request.question, pool=self._pool, details=True)
                 details = await agent.FindRoom(listing, timeout=_ANSWER_SECONDS)
-                request.barred_nodes.extend(self._barred(details, request.seekers[0]))
+                try:
+                    request.barred_nodes.extend(self._barred(details, request.seekers[0]))
+                except Exception as error:
+                    log.warning("cannot use the nodes that cluster %s lists: %r", cluster, error)
+                    return None
             response: pb.FindRoomResponse = await agent.FindRoom(request, timeout=_ANSWER_SECONDS)
         except grpc.aio.AioRpcError:
+            return None
+        if not _answers(request, response):
+            log.warning("cluster %s gave a malformed answer on room", cluster)
             return None
         return response
 
@@ -105,3 +116,15 @@ class DryRunClient:
             if (allowed := self._filters.allowed(decode_shape(shape), nodes)) is not None:
                 barred |= ~allowed
         return [sample.names[row] for row in np.flatnonzero(barred).tolist()]
+
+
+def _answers(request: pb.FindRoomRequest, response: pb.FindRoomResponse) -> bool:
+    """Say whether each seeker has a room, with a node for each job or none, and only victims that were shown."""
+    return len(response.rooms) == len(request.seekers) and all(
+        len(room.nodes) in (0, len(seeker.shape_indexes))
+        and "".join(room.nodes).isprintable()
+        and len(set(room.victims)) == len(room.victims)
+        and max(room.victims, default=-1) < len(request.victims)
+        and not math.isnan(room.shortfall + room.start_in)
+        for seeker, room in zip(request.seekers, response.rooms, strict=True)
+    )

@@ -264,10 +264,10 @@ def test_a_node_reaches_only_the_files_of_its_own_run(world):
 def test_an_earlier_run_may_record_late_but_never_over_a_later_one(world):
     job = world.submit()
     runs = []
-    for _ in range(3):
+    for _ in range(2):
         runs.append(world.start(job))
         world.end(runs[-1], EndReason.PREEMPTED)
-    first, second, third = runs
+    first, second, third = *runs, world.start(job)
     oldest = world.store(first, "checkpoint", b"1")
     assert world.call(third, describe=DescribeRunFiles()).checkpoint == oldest
     newer = world.store(second, "checkpoint", b"2")
@@ -275,12 +275,33 @@ def test_an_earlier_run_may_record_late_but_never_over_a_later_one(world):
     assert world.call(third, describe=DescribeRunFiles()).checkpoint == newer
     assert world.call(third, read_digest=sha(b"1")).data == b"1"  # It may have begun to fetch that one.
     checkpoint, results = world.store(third, "checkpoint", b"3"), world.store(third, "results", b"r3")
+    world.end(third, EndReason.PREEMPTED)
     world.store(second, "checkpoint", b"late state")
     world.store(second, "results", b"late")
     world.collect()
     assert world.call(world.start(job), describe=DescribeRunFiles()).checkpoint == checkpoint
     assert world.results(job)[0].digest == results
     assert len(world.files()) == 6
+
+
+def test_a_run_that_has_ended_reads_nothing_and_no_run_reads_what_a_later_one_stores(world):
+    job = world.submit(world.upload(b"code"))
+    world.end(ended := world.start(job), EndReason.PREEMPTED)
+    described = world.call(ended, describe=DescribeRunFiles())
+    assert (described.upload, described.limits.ByteSize() > 0) == ("", True)
+    assert "has ended" in world.call(ended, read_digest=sha(b"code")).problem
+
+    second = world.start(job)
+    assert world.call(second, read_digest=sha(b"code")).data == b"code"  # Submit now remembers it as open.
+    world.end(second, EndReason.PREEMPTED)
+    world.store(world.start(job), "checkpoint", b"later")
+    assert world.call(second, read_digest=sha(b"later")).refused
+
+
+def test_a_run_cannot_read_another_jobs_archive_by_recording_it_as_its_checkpoint(world):
+    theirs, run = world.upload(b"private"), world.start(world.submit())
+    world.call(run, record=RunArchives(checkpoint=theirs))
+    assert world.call(run, read_digest=sha(b"private")).refused
 
 
 def test_results_say_why_there_are_none(world):
