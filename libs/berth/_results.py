@@ -236,6 +236,7 @@ def _cluster(message: fleet_pb2.Cluster) -> Cluster:
         total_capacity=sorted_map(message.total_capacity),
         allocatable=sorted_map(message.allocatable),
         largest_room=sorted_map(message.largest_room),
+        invitation=message.invitation or None,
         cordoned=message.cordoned,
         capacity=sorted_map(message.capacity),
         used=sorted_map(message.used),

@@ -452,6 +452,7 @@ class Cluster:
     used: Mapping[str, int]
     allocatable: Mapping[str, int]
     largest_room: Mapping[str, int]  # On one node.
+    invitation: str | None = None  # If it dials out: "invited", "expired", "joined" or "revoked".
 
 
 @dataclass(frozen=True, kw_only=True)

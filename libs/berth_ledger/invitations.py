@@ -1,8 +1,9 @@
 """Clusters that dial out: their invitations, their certificates, and the gateways at which their lanes end."""
 
 import json
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from berth_api.v1.tunnel_pb2 import LANE_PLACEMENT
 from berth_core.errors import AlreadyExistsError, NotFoundError, RefusedError
 from berth_ledger.db.database import Transaction
 from berth_runtime.rpc.issuing import certificate_digest, certificate_of
@@ -16,6 +17,41 @@ class Invited(NamedTuple):
     # In PEM form, each followed by its issuer's, oldest first. There are two from a renewal until the new one is used.
     certificates: tuple[bytes, ...]
     gateways: dict[int, str]  # By lane.
+
+
+class Invitation(NamedTuple):
+    cluster: str
+    labels: dict[str, str]
+    pool: str
+    state: Literal["invited", "expired", "joined", "revoked"]
+    expires_at: float  # Of its token, or once it has joined, of its newest certificate.
+    has_lapsed: bool
+    is_connected: bool
+
+
+def find(transaction: Transaction, clusters: list[str]) -> dict[str, Invitation]:
+    rows = transaction.query(
+        """SELECT cluster, labels, pool, expires_at, revoked_at,
+        (SELECT chain FROM cluster_certificates AS c WHERE c.cluster = i.cluster ORDER BY issued_at DESC LIMIT 1),
+        (SELECT gateway FROM lanes WHERE lanes.cluster = i.cluster AND lane = ?)
+        FROM invitations AS i WHERE cluster IN ? ORDER BY cluster""",
+        int(LANE_PLACEMENT),
+        clusters,
+    )
+    found = {}
+    for name, labels, pool, token_end, revoked_at, chain, gateway in rows:
+        end = certificate_of(bytes(chain)).not_valid_after_utc.timestamp() if chain else token_end
+        lapsed = end <= transaction.now
+        found[name] = Invitation(
+            name,
+            json.loads(labels),
+            pool,
+            "revoked" if revoked_at is not None else "joined" if chain else "expired" if lapsed else "invited",
+            end,
+            lapsed,
+            bool(gateway),
+        )
+    return found
 
 
 def served(transaction: Transaction) -> list[Invited]:
@@ -124,7 +160,7 @@ def revoke(transaction: Transaction, cluster: str) -> None:
         cluster,
     ):
         raise NotFoundError(
-            "CLUSTER_NOT_FOUND", f'no cluster named "{cluster}" has been invited. See "berth clusters list".'
+            "NO_SUCH_CLUSTER", f'no cluster "{cluster}" has been invited. "berth clusters" shows the names.'
         )
     transaction.execute("DELETE FROM cluster_certificates WHERE cluster = ?", cluster)
     transaction.execute("DELETE FROM lanes WHERE cluster = ?", cluster)

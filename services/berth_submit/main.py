@@ -18,7 +18,6 @@ from berth_ledger.db.open import open_ledger
 from berth_ledger.events.feed import EventFeed
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.blobs.open import open_blobs
-from berth_runtime.doctor.peers import check_peers
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server.grpc_server import ServiceRegistration, serving
 from berth_runtime.server.rate_limits import RateLimiter
@@ -35,7 +34,7 @@ from berth_submit.api.hosts import HostServicer
 from berth_submit.api.jobs import SubmitServicer
 from berth_submit.api.sharing import SharingServicer, store_pools
 from berth_submit.api.tokens import TokenServicer
-from berth_submit.checks import check_unlisted_clusters, check_unlisted_pools
+from berth_submit.checks import check_contact, check_unlisted_clusters, check_unlisted_pools
 from berth_submit.files.archives import Archives
 from berth_submit.files.chunks import Chunks
 from berth_submit.files.collection import keep_collecting
@@ -67,7 +66,7 @@ async def serve(service: Service) -> None:
         stack.push_async_callback(ledger.close)
         await store_pools(service.config, ledger)
         service.examiners.append(lambda: check_ledger(service.config, in_use=True))
-        service.examiners.append(lambda: check_peers(service.channels, service.agents, service.discovery))
+        service.examiners.append(lambda: check_contact(service, ledger))
         service.examiners.append(lambda: check_unlisted_clusters(service, ledger))
         service.examiners.append(lambda: check_unlisted_pools(service, ledger))
         store = Store(ledger, EventFeed(ledger), TemplateCache())

@@ -19,6 +19,13 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_DURATION_PART, text))
 
 
+def parse_label(entry: str) -> tuple[str, str]:
+    key, equals, value = entry.partition("=")
+    if not equals:
+        raise typer.BadParameter(f'"{entry}" has no value; write {entry}=VALUE', param_hint="--label")
+    return key, value
+
+
 def _parse_gpus(text: str) -> str:
     from berth_core.errors import InputError
     from berth_core.syntax.quantities import format_gpus, parse_gpus

@@ -16,7 +16,8 @@ from berth_runtime.rpc.service_auth import check_peer_addresses
 
 def read_config(file: Path | None) -> Config:
     config = load_config(file) if file else Config()
-    if not config.clusters and not config.remote_clusters:
+    # A mesh of invited clusters alone says "clusters: []".
+    if not (config.clusters or config.remote_clusters or "clusters" in config.model_fields_set):
         config = config.model_copy(update={"clusters": [LocalCluster(name="local", connector="local")]})
     try:
         check_plugins(config)

@@ -50,6 +50,16 @@ class AdminServiceStub:
                 request_serializer=berth_dot_v1_dot_admin__pb2.AdoptClusterRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_admin__pb2.AdoptClusterResponse.FromString,
                 _registered_method=True)
+        self.InviteCluster = channel.unary_unary(
+                '/berth.v1.AdminService/InviteCluster',
+                request_serializer=berth_dot_v1_dot_admin__pb2.InviteClusterRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_admin__pb2.InviteClusterResponse.FromString,
+                _registered_method=True)
+        self.RevokeCluster = channel.unary_unary(
+                '/berth.v1.AdminService/RevokeCluster',
+                request_serializer=berth_dot_v1_dot_admin__pb2.RevokeClusterRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_admin__pb2.RevokeClusterResponse.FromString,
+                _registered_method=True)
         self.ListServices = channel.unary_unary(
                 '/berth.v1.AdminService/ListServices',
                 request_serializer=berth_dot_v1_dot_admin__pb2.ListServicesRequest.SerializeToString,
@@ -84,6 +94,21 @@ class AdminServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InviteCluster(self, request, context):
+        """Adds a cluster whose agent will dial out, and returns its join token. A repeat replaces the token. Fails with
+        ALREADY_EXISTS for a cluster that is in the configuration, or that has joined and is not revoked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeCluster(self, request, context):
+        """Ends an invited cluster's token, certificates and connections. Its runs stay open. Safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListServices(self, request, context):
         """Returns this Submit, and every copy of the other services that it knows of.
         """
@@ -108,6 +133,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.AdoptCluster,
                     request_deserializer=berth_dot_v1_dot_admin__pb2.AdoptClusterRequest.FromString,
                     response_serializer=berth_dot_v1_dot_admin__pb2.AdoptClusterResponse.SerializeToString,
+            ),
+            'InviteCluster': grpc.unary_unary_rpc_method_handler(
+                    servicer.InviteCluster,
+                    request_deserializer=berth_dot_v1_dot_admin__pb2.InviteClusterRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_admin__pb2.InviteClusterResponse.SerializeToString,
+            ),
+            'RevokeCluster': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeCluster,
+                    request_deserializer=berth_dot_v1_dot_admin__pb2.RevokeClusterRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_admin__pb2.RevokeClusterResponse.SerializeToString,
             ),
             'ListServices': grpc.unary_unary_rpc_method_handler(
                     servicer.ListServices,
@@ -197,6 +232,60 @@ class AdminService:
             '/berth.v1.AdminService/AdoptCluster',
             berth_dot_v1_dot_admin__pb2.AdoptClusterRequest.SerializeToString,
             berth_dot_v1_dot_admin__pb2.AdoptClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InviteCluster(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.AdminService/InviteCluster',
+            berth_dot_v1_dot_admin__pb2.InviteClusterRequest.SerializeToString,
+            berth_dot_v1_dot_admin__pb2.InviteClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeCluster(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.AdminService/RevokeCluster',
+            berth_dot_v1_dot_admin__pb2.RevokeClusterRequest.SerializeToString,
+            berth_dot_v1_dot_admin__pb2.RevokeClusterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,12 @@ class AdminServiceStub:
     """Takes a cluster whose agent holds runs of another ledger. Those runs are stopped. Returns once the agent serves
     this ledger, or fails with FAILED_PRECONDITION if it has not been accepted within 20 seconds. Safe to repeat.
     """
+    InviteCluster: _grpc.UnaryUnaryMultiCallable[_admin_pb2.InviteClusterRequest, _admin_pb2.InviteClusterResponse]
+    """Adds a cluster whose agent will dial out, and returns its join token. A repeat replaces the token. Fails with
+    ALREADY_EXISTS for a cluster that is in the configuration, or that has joined and is not revoked.
+    """
+    RevokeCluster: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RevokeClusterRequest, _admin_pb2.RevokeClusterResponse]
+    """Ends an invited cluster's token, certificates and connections. Its runs stay open. Safe to repeat."""
     ListServices: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListServicesRequest, _admin_pb2.ListServicesResponse]
     """Returns this Submit, and every copy of the other services that it knows of."""
 
@@ -61,6 +67,12 @@ class AdminServiceAsyncStub(AdminServiceStub):
     """Takes a cluster whose agent holds runs of another ledger. Those runs are stopped. Returns once the agent serves
     this ledger, or fails with FAILED_PRECONDITION if it has not been accepted within 20 seconds. Safe to repeat.
     """
+    InviteCluster: _aio.UnaryUnaryMultiCallable[_admin_pb2.InviteClusterRequest, _admin_pb2.InviteClusterResponse]  # type: ignore[assignment]
+    """Adds a cluster whose agent will dial out, and returns its join token. A repeat replaces the token. Fails with
+    ALREADY_EXISTS for a cluster that is in the configuration, or that has joined and is not revoked.
+    """
+    RevokeCluster: _aio.UnaryUnaryMultiCallable[_admin_pb2.RevokeClusterRequest, _admin_pb2.RevokeClusterResponse]  # type: ignore[assignment]
+    """Ends an invited cluster's token, certificates and connections. Its runs stay open. Safe to repeat."""
     ListServices: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListServicesRequest, _admin_pb2.ListServicesResponse]  # type: ignore[assignment]
     """Returns this Submit, and every copy of the other services that it knows of."""
 
@@ -94,6 +106,24 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         """Takes a cluster whose agent holds runs of another ledger. Those runs are stopped. Returns once the agent serves
         this ledger, or fails with FAILED_PRECONDITION if it has not been accepted within 20 seconds. Safe to repeat.
         """
+
+    @_abc_1.abstractmethod
+    def InviteCluster(
+        self,
+        request: _admin_pb2.InviteClusterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.InviteClusterResponse, _abc.Awaitable[_admin_pb2.InviteClusterResponse]]:
+        """Adds a cluster whose agent will dial out, and returns its join token. A repeat replaces the token. Fails with
+        ALREADY_EXISTS for a cluster that is in the configuration, or that has joined and is not revoked.
+        """
+
+    @_abc_1.abstractmethod
+    def RevokeCluster(
+        self,
+        request: _admin_pb2.RevokeClusterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RevokeClusterResponse, _abc.Awaitable[_admin_pb2.RevokeClusterResponse]]:
+        """Ends an invited cluster's token, certificates and connections. Its runs stay open. Safe to repeat."""
 
     @_abc_1.abstractmethod
     def ListServices(

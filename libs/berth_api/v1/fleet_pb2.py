@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/fleet.proto\x12\x08\x62\x65rth.v1\"\x9f\x06\n\x07\x43luster\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnector\x18\x02 \x01(\t\x12-\n\x06labels\x18\x03 \x03(\x0b\x32\x1d.berth.v1.Cluster.LabelsEntry\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x12\n\nnode_count\x18\x06 \x01(\r\x12\x11\n\trun_count\x18\x07 \x01(\r\x12\x19\n\x11reservation_count\x18\x08 \x01(\r\x12\x31\n\x08\x63\x61pacity\x18\t \x03(\x0b\x32\x1f.berth.v1.Cluster.CapacityEntry\x12)\n\x04used\x18\n \x03(\x0b\x32\x1b.berth.v1.Cluster.UsedEntry\x12\x16\n\x0e\x63onflict_count\x18\x0b \x01(\x04\x12\x10\n\x08\x63ordoned\x18\x0c \x01(\x08\x12<\n\x0etotal_capacity\x18\r \x03(\x0b\x32$.berth.v1.Cluster.TotalCapacityEntry\x12\x37\n\x0b\x61llocatable\x18\x0e \x03(\x0b\x32\".berth.v1.Cluster.AllocatableEntry\x12\x38\n\x0clargest_room\x18\x0f \x03(\x0b\x32\".berth.v1.Cluster.LargestRoomEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x34\n\x12TotalCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10\x41llocatableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10LargestRoomEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\":\n\x03Gpu\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x18\n\x10used_thousandths\x18\x03 \x01(\r\"\x94\x03\n\x04Node\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12*\n\x06labels\x18\x04 \x03(\x0b\x32\x1a.berth.v1.Node.LabelsEntry\x12\x0e\n\x06taints\x18\x05 \x03(\t\x12\x10\n\x08\x63ordoned\x18\x06 \x01(\x08\x12.\n\x08\x63\x61pacity\x18\x07 \x03(\x0b\x32\x1c.berth.v1.Node.CapacityEntry\x12&\n\x04used\x18\x08 \x03(\x0b\x32\x18.berth.v1.Node.UsedEntry\x12\x0f\n\x07problem\x18\t \x01(\t\x12\x1b\n\x04gpus\x18\n \x03(\x0b\x32\r.berth.v1.Gpu\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xa0\x01\n\rNodeRejection\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\x10\n\x08resource\x18\x04 \x01(\t\x12\x11\n\tmost_free\x18\x05 \x01(\x03\x12\x16\n\x0emost_free_node\x18\x06 \x01(\t\x12\x12\n\ntotal_free\x18\x07 \x01(\x03\x12\x0f\n\x07largest\x18\x08 \x01(\x03\x42\x35\n\x08\x62\x65rth.v1B\nFleetProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/fleet.proto\x12\x08\x62\x65rth.v1\"\xb3\x06\n\x07\x43luster\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tconnector\x18\x02 \x01(\t\x12-\n\x06labels\x18\x03 \x03(\x0b\x32\x1d.berth.v1.Cluster.LabelsEntry\x12\r\n\x05ready\x18\x04 \x01(\x08\x12\x0f\n\x07message\x18\x05 \x01(\t\x12\x12\n\nnode_count\x18\x06 \x01(\r\x12\x11\n\trun_count\x18\x07 \x01(\r\x12\x19\n\x11reservation_count\x18\x08 \x01(\r\x12\x31\n\x08\x63\x61pacity\x18\t \x03(\x0b\x32\x1f.berth.v1.Cluster.CapacityEntry\x12)\n\x04used\x18\n \x03(\x0b\x32\x1b.berth.v1.Cluster.UsedEntry\x12\x16\n\x0e\x63onflict_count\x18\x0b \x01(\x04\x12\x10\n\x08\x63ordoned\x18\x0c \x01(\x08\x12<\n\x0etotal_capacity\x18\r \x03(\x0b\x32$.berth.v1.Cluster.TotalCapacityEntry\x12\x37\n\x0b\x61llocatable\x18\x0e \x03(\x0b\x32\".berth.v1.Cluster.AllocatableEntry\x12\x38\n\x0clargest_room\x18\x0f \x03(\x0b\x32\".berth.v1.Cluster.LargestRoomEntry\x12\x12\n\ninvitation\x18\x10 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x34\n\x12TotalCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10\x41llocatableEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x32\n\x10LargestRoomEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\":\n\x03Gpu\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x18\n\x10used_thousandths\x18\x03 \x01(\r\"\x94\x03\n\x04Node\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12*\n\x06labels\x18\x04 \x03(\x0b\x32\x1a.berth.v1.Node.LabelsEntry\x12\x0e\n\x06taints\x18\x05 \x03(\t\x12\x10\n\x08\x63ordoned\x18\x06 \x01(\x08\x12.\n\x08\x63\x61pacity\x18\x07 \x03(\x0b\x32\x1c.berth.v1.Node.CapacityEntry\x12&\n\x04used\x18\x08 \x03(\x0b\x32\x18.berth.v1.Node.UsedEntry\x12\x0f\n\x07problem\x18\t \x01(\t\x12\x1b\n\x04gpus\x18\n \x03(\x0b\x32\r.berth.v1.Gpu\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xa0\x01\n\rNodeRejection\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\x10\n\x08resource\x18\x04 \x01(\t\x12\x11\n\tmost_free\x18\x05 \x01(\x03\x12\x16\n\x0emost_free_node\x18\x06 \x01(\t\x12\x12\n\ntotal_free\x18\x07 \x01(\x03\x12\x0f\n\x07largest\x18\x08 \x01(\x03\x42\x35\n\x08\x62\x65rth.v1B\nFleetProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,29 +51,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODE_USEDENTRY']._loaded_options = None
   _globals['_NODE_USEDENTRY']._serialized_options = b'8\001'
   _globals['_CLUSTER']._serialized_start=35
-  _globals['_CLUSTER']._serialized_end=834
-  _globals['_CLUSTER_LABELSENTRY']._serialized_start=537
-  _globals['_CLUSTER_LABELSENTRY']._serialized_end=582
-  _globals['_CLUSTER_CAPACITYENTRY']._serialized_start=584
-  _globals['_CLUSTER_CAPACITYENTRY']._serialized_end=631
-  _globals['_CLUSTER_USEDENTRY']._serialized_start=633
-  _globals['_CLUSTER_USEDENTRY']._serialized_end=676
-  _globals['_CLUSTER_TOTALCAPACITYENTRY']._serialized_start=678
-  _globals['_CLUSTER_TOTALCAPACITYENTRY']._serialized_end=730
-  _globals['_CLUSTER_ALLOCATABLEENTRY']._serialized_start=732
-  _globals['_CLUSTER_ALLOCATABLEENTRY']._serialized_end=782
-  _globals['_CLUSTER_LARGESTROOMENTRY']._serialized_start=784
-  _globals['_CLUSTER_LARGESTROOMENTRY']._serialized_end=834
-  _globals['_GPU']._serialized_start=836
-  _globals['_GPU']._serialized_end=894
-  _globals['_NODE']._serialized_start=897
-  _globals['_NODE']._serialized_end=1301
-  _globals['_NODE_LABELSENTRY']._serialized_start=537
-  _globals['_NODE_LABELSENTRY']._serialized_end=582
-  _globals['_NODE_CAPACITYENTRY']._serialized_start=584
-  _globals['_NODE_CAPACITYENTRY']._serialized_end=631
-  _globals['_NODE_USEDENTRY']._serialized_start=633
-  _globals['_NODE_USEDENTRY']._serialized_end=676
-  _globals['_NODEREJECTION']._serialized_start=1304
-  _globals['_NODEREJECTION']._serialized_end=1464
+  _globals['_CLUSTER']._serialized_end=854
+  _globals['_CLUSTER_LABELSENTRY']._serialized_start=557
+  _globals['_CLUSTER_LABELSENTRY']._serialized_end=602
+  _globals['_CLUSTER_CAPACITYENTRY']._serialized_start=604
+  _globals['_CLUSTER_CAPACITYENTRY']._serialized_end=651
+  _globals['_CLUSTER_USEDENTRY']._serialized_start=653
+  _globals['_CLUSTER_USEDENTRY']._serialized_end=696
+  _globals['_CLUSTER_TOTALCAPACITYENTRY']._serialized_start=698
+  _globals['_CLUSTER_TOTALCAPACITYENTRY']._serialized_end=750
+  _globals['_CLUSTER_ALLOCATABLEENTRY']._serialized_start=752
+  _globals['_CLUSTER_ALLOCATABLEENTRY']._serialized_end=802
+  _globals['_CLUSTER_LARGESTROOMENTRY']._serialized_start=804
+  _globals['_CLUSTER_LARGESTROOMENTRY']._serialized_end=854
+  _globals['_GPU']._serialized_start=856
+  _globals['_GPU']._serialized_end=914
+  _globals['_NODE']._serialized_start=917
+  _globals['_NODE']._serialized_end=1321
+  _globals['_NODE_LABELSENTRY']._serialized_start=557
+  _globals['_NODE_LABELSENTRY']._serialized_end=602
+  _globals['_NODE_CAPACITYENTRY']._serialized_start=604
+  _globals['_NODE_CAPACITYENTRY']._serialized_end=651
+  _globals['_NODE_USEDENTRY']._serialized_start=653
+  _globals['_NODE_USEDENTRY']._serialized_end=696
+  _globals['_NODEREJECTION']._serialized_start=1324
+  _globals['_NODEREJECTION']._serialized_end=1484
 # @@protoc_insertion_point(module_scope)

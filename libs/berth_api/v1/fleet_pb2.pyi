@@ -159,8 +159,9 @@ class Cluster(_message.Message):
     TOTAL_CAPACITY_FIELD_NUMBER: _builtins.int
     ALLOCATABLE_FIELD_NUMBER: _builtins.int
     LARGEST_ROOM_FIELD_NUMBER: _builtins.int
+    INVITATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its name in the configuration."""
+    """Its name in the configuration, or in its invitation."""
     connector: _builtins.str
     """The kind of cluster, such as "local". Empty if its agent cannot be reached."""
     ready: _builtins.bool
@@ -177,6 +178,8 @@ class Cluster(_message.Message):
     """How many reservations its agent has refused as conflicts since it started."""
     cordoned: _builtins.bool
     """An operator has closed it to new runs."""
+    invitation: _builtins.str
+    """For a cluster that dials out: "invited", "expired", "joined" or "revoked". Empty for a configured one."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The labels that cluster selectors match."""
@@ -219,10 +222,11 @@ class Cluster(_message.Message):
         total_capacity: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         allocatable: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         largest_room: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        invitation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "cordoned", b"cordoned", "labels", b"labels", "largest_room", b"largest_room", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "total_capacity", b"total_capacity", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "cordoned", b"cordoned", "invitation", b"invitation", "labels", b"labels", "largest_room", b"largest_room", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "total_capacity", b"total_capacity", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

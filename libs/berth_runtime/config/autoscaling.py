@@ -94,6 +94,8 @@ class ScaleRuleSettings(Section):
         for kind, name, known in (("cluster", self.cluster, clusters), ("pool", self.pool, pools)):
             if name is not None and name not in known:
                 hint = f"use one of: {', '.join(sorted(known))}" if known else "add it"
+                if kind == "cluster":
+                    hint += '. For a cluster that dials out, invite it and then use "berth autoscale set"'
                 raise ValueError(f'the autoscaling rule "{self.name}" names the unknown {kind} "{name}"; {hint}')
 
     @model_validator(mode="after")

@@ -5,30 +5,41 @@ import logging
 import time
 
 import grpc
+from pydantic import TypeAdapter, ValidationError
 
 from berth_api.v1 import admin_pb2 as pb
 from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest
 from berth_api.v1.status_pb2 import GetStatusRequest, ServiceStatus
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
-from berth_ledger import clusters, idempotency, identity
+from berth_core.error_text import describe as quoted
+from berth_core.errors import AlreadyExistsError, InputError, RefusedError
+from berth_core.syntax.labels import check_label_key, check_label_value
+from berth_ledger import clusters, idempotency, identity, invitations
 from berth_ledger.jobs import runs
+from berth_runtime.config.base import Name
 from berth_runtime.doctor.peers import channel_to, expected_peers
 from berth_runtime.errors import CallError, describe
 from berth_runtime.rpc.identity import require_admin
+from berth_runtime.rpc.join_tokens import JoinToken, new_secret, secret_digest
+from berth_runtime.rpc.tls import load_credentials, public_identity
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.server.status import status_of
 from berth_runtime.service import Service
+from berth_submit import invited
 from berth_submit.agents import Agents
 from berth_submit.api.hosts import release_host
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store
-from berth_submit.views import plain_text
+from berth_submit.views import plain_text, write_time
 
 log = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 4.0
 _ADOPTION_SECONDS = 20.0
 _LOOK_SECONDS = 0.2
+_DAY = 86_400
+_MAX_INVITATION_DAYS = 365
+_MAX_LABELS = 64
 
 
 class AdminServicer:
@@ -88,12 +99,52 @@ class AdminServicer:
             await self._ledger.write(identity.end_adoption, cluster)
         return pb.AdoptClusterResponse()
 
+    async def InviteCluster(self, request: pb.InviteClusterRequest, context: Context) -> pb.InviteClusterResponse:
+        user, config = require_admin("invite clusters").user, self._service.config
+        cluster, seconds = request.cluster, request.lifetime_seconds if request.HasField("lifetime_seconds") else _DAY
+        _check_invitation(request, seconds, config.pool_names)
+        if invited.is_configured(self._service, cluster):
+            message = f'cluster "{cluster}" is in the configuration. Remove it there first, or choose another name.'
+            raise AlreadyExistsError("CLUSTER_CONFIGURED", message)
+        server_name, authorities = "", ""
+        if config.tls:
+            server_name, authorities = public_identity(await asyncio.to_thread(load_credentials, config.tls, "submit"))
+        token = JoinToken(cluster, new_secret(), authorities.encode(), server_name)
+        expires_at = await self._ledger.write(
+            invitations.invite,
+            cluster,
+            secret_digest(token.secret),
+            labels=dict(request.labels),
+            pool=request.pool,
+            by=user,
+            seconds=seconds,
+        )
+        log.info('%s invited the cluster "%s"', user, cluster)
+        # So that the caller's next command finds it.
+        deadline = time.monotonic() + _ANSWER_SECONDS / 2
+        while cluster not in self._agents.clusters and time.monotonic() < deadline:
+            await asyncio.sleep(_LOOK_SECONDS / 10)
+        return pb.InviteClusterResponse(join_token=token.encode(), expire_time=write_time(expires_at))
+
+    async def RevokeCluster(self, request: pb.RevokeClusterRequest, context: Context) -> pb.RevokeClusterResponse:
+        user = require_admin("revoke clusters").user
+        cluster = plain_text(request.cluster, "the cluster's name", 253)
+        # One that is both must still be revocable, or its certificate would stay good.
+        if invited.is_configured(self._service, cluster) and not await self._ledger.read(invitations.find, [cluster]):
+            message = f'cluster "{cluster}" was not invited, but is in the configuration. Remove it there.'
+            raise RefusedError("CLUSTER_CONFIGURED", message)
+        await self._ledger.write(invitations.revoke, cluster)
+        log.warning('%s revoked the cluster "%s"', user, cluster)
+        return pb.RevokeClusterResponse(run_count=(await self._ledger.read(clusters.count_open_runs)).get(cluster, 0))
+
     async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
         require_admin("list the services")
         expected = expected_peers(self._service.discovery)
-        return pb.ListServicesResponse(
-            services=[status_of(self._service), *await asyncio.gather(*map(self._ask, expected))]
-        )
+        found = await asyncio.gather(*map(self._ask, expected))
+        silent = {each.cluster: each for each in found if each.cluster and not each.version}
+        for name, absence in (await invited.absences(self._service, self._ledger, silent)).items():
+            silent[name].message = absence.problem
+        return pb.ListServicesResponse(services=[status_of(self._service), *found])
 
     async def _ask(self, expected: ServiceStatus) -> ServiceStatus:
         stub = StatusServiceStub(channel_to(expected, self._service.channels, self._service.agents))
@@ -108,3 +159,22 @@ class AdminServicer:
 
 def _names(request: pb.SetCordonRequest | pb.GiveUpRequest) -> tuple[str, str]:
     return plain_text(request.cluster, "the cluster's name", 253), plain_text(request.node, "the node's name", 253)
+
+
+def _check_invitation(request: pb.InviteClusterRequest, seconds: float, pools: list[str]) -> None:
+    try:
+        TypeAdapter(Name).validate_python(request.cluster)
+    except ValidationError:
+        raise InputError(
+            f'{quoted(request.cluster)} cannot be a cluster\'s name; use up to 63 letters, digits, "-", "_" and ".", '
+            "with a letter or digit at each end"
+        ) from None
+    if request.pool and request.pool not in pools:
+        raise InputError(f"there is no pool {quoted(request.pool)}; use one of: {', '.join(pools)}")
+    if len(request.labels) > _MAX_LABELS:
+        raise InputError(f"an invitation takes up to {_MAX_LABELS} labels; put the others in the agent's configuration")
+    for key, value in request.labels.items():
+        check_label_key(key)
+        check_label_value(value)
+    if not 0 < seconds <= _MAX_INVITATION_DAYS * _DAY:
+        raise InputError(f"a join token must last more than 0 seconds, and at most {_MAX_INVITATION_DAYS} days")

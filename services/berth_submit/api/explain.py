@@ -14,6 +14,7 @@ from berth_ledger.jobs import groups
 from berth_ledger.jobs.dependencies.members import first_blocked, first_cancelled
 from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
 from berth_runtime.service import Service
+from berth_submit import invited
 from berth_submit.agents import Agents
 from berth_submit.api.explain_dependencies import explain_blocked, explain_cancelled
 from berth_submit.api.explain_pending import explain_wait
@@ -43,7 +44,7 @@ async def explain(service: Service, store: Store, agents: Agents, job: StoredJob
     elif job.row.state == JobState.QUEUED:
         response = await _queued(service, store, job)
     elif job.row.finished_at is None:
-        response = await _live(agents, job)
+        response = await _live(service, store, agents, job)
     else:
         response = _finished(job)
     response.state = write_state(job.row.state)
@@ -117,7 +118,7 @@ async def _queued(service: Service, store: Store, job: StoredJob) -> pb.ExplainJ
     return response
 
 
-async def _live(agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
+async def _live(service: Service, store: Store, agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
     run = job.runs[-1]
     doing = {JobState.COMMITTING: "being started", JobState.PLACED: "waiting to start"}.get(
         JobState(job.row.state), "running"
@@ -134,7 +135,10 @@ async def _live(agents: Agents, job: StoredJob) -> pb.ExplainJobResponse:
         response.summary += f": {run.message}"
     response.summary += _withdrawal(job.runs[-2:-1])
     cluster, silent = await agents.silent_nodes(run.cluster)
-    if not cluster.ready:
+    if absence := (await invited.absences(service, store.ledger, [run.cluster])).get(run.cluster):
+        response.summary += f"; that is the last word from its cluster, which is {absence.problem}"
+        response.remedy = f"The run keeps its room until the cluster answers. {absence.remedy}"
+    elif not cluster.ready:
         response.summary += f"; that is the last word from its cluster: {cluster.message}"
         response.remedy = "The run keeps its room until the cluster answers. Check its agent."
         if run.cluster not in agents.clusters:

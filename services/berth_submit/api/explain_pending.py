@@ -26,6 +26,7 @@ from berth_runtime.config.schema import Pool
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_rejections, write_rejections
 from berth_runtime.service import Service
+from berth_submit import invited
 from berth_submit.api.explain_preemption import say_victims_are_too_young, say_why_none_is_evicted
 from berth_submit.api.explain_stuck import say_nobody_follows, say_what_is_stuck
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending
@@ -64,7 +65,7 @@ async def explain_wait(service: Service, store: Store, job: StoredJob) -> pb.Exp
     else:
         holder_ids = [hold.job_id for hold in kept]
         if job.members is None:
-            response, _ = await _ask_fleet(service, job.template.shape, holder_ids)
+            response, _ = await _ask_fleet(service, store, job.template.shape, holder_ids)
         else:
             response = await _ask_fleet_for_gang(service, store, job, holder_ids)
         say_what_is_stuck(response, position, row.pool)
@@ -182,7 +183,7 @@ async def _ask_fleet_for_gang(
     key, gang = await _gang_key(store, job)
     dry_run = _dry_run(service, job.row.pool)
     for index, shape in enumerate(key.shapes[:_SHAPES_ASKED]):
-        response, silent = await _ask_fleet(service, shape, holder_ids, in_gang=len(key.shape_indexes) > 1)
+        response, silent = await _ask_fleet(service, store, shape, holder_ids, in_gang=len(key.shape_indexes) > 1)
         if not response.fitting_nodes:
             response.summary = f"rank {key.shape_indexes.index(index)}: {response.summary}"
             if response.reason == pb.WAIT_REASON_NO_ROOM:
@@ -214,7 +215,7 @@ async def _ask_fleet_for_gang(
 
 
 async def _ask_fleet(
-    service: Service, shape: bytes, holder_ids: list[int], *, in_gang: bool = False
+    service: Service, store: Store, shape: bytes, holder_ids: list[int], *, in_gang: bool = False
 ) -> tuple[pb.ExplainJobResponse, list[str]]:
     """Return the answer for one shape, and the clusters that might take it but did not answer."""
     question = ExplainShapeRequest(shape=shape, holder_ids=holder_ids)
@@ -235,10 +236,19 @@ async def _ask_fleet(
         )
         response.reason, response.summary = pb.WAIT_REASON_IN_LINE, f"{nodes} for it"
     elif answer.silent_clusters:
-        parts = [f'cluster "{name}" takes no jobs ({why})' for name, why in sorted(answer.silent_clusters.items())]
+        absent = await invited.absences(service, store.ledger, answer.silent_clusters)
+        parts = [
+            f'cluster "{name}" is {absent[name].problem}'
+            if name in absent
+            else f'cluster "{name}" takes no jobs ({why})'
+            for name, why in sorted(answer.silent_clusters.items())
+        ]
         response.reason = pb.WAIT_REASON_OUT_OF_CONTACT
         response.summary = "; ".join([diagnosis.summarise(rejection_counts), *parts] if rejection_counts else parts)
-        response.remedy = _CHECK_THE_AGENT
+        response.remedy = next(iter(absent.values())).remedy if len(absent) == len(parts) == 1 else _CHECK_THE_AGENT
+    elif not service.agents.clusters:
+        response.reason, response.summary = pb.WAIT_REASON_NO_CLUSTER, "the mesh has no cluster"
+        response.remedy = 'An administrator can add one with "berth clusters invite", or in the configuration.'
     elif not answer.answered_clusters:
         response.reason, response.summary = pb.WAIT_REASON_NO_CLUSTER, "no cluster matches its cluster selector"
         response.remedy = 'Add such a cluster, or submit it with another selector; "berth clusters" shows the labels.'

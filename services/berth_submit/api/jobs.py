@@ -16,6 +16,7 @@ from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context, header
 from berth_runtime.service import Service
 from berth_runtime.turns import Turns, paced
+from berth_submit import invited
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import has_rights_of, require_own, searchable, visible, visible_explanation
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
@@ -146,7 +147,9 @@ class SubmitServicer:
         return await self._live_uses.page(request)
 
     async def ListClusters(self, request: pb.ListClustersRequest, context: Context) -> pb.ListClustersResponse:
-        return await self._agents.list_clusters(request, self._store.ledger)
+        response = await self._agents.list_clusters(request, self._store.ledger)
+        await invited.complete(self._service, self._store.ledger, response.clusters)
+        return response
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
         async with self._asking_agents.take():

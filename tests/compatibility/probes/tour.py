@@ -129,6 +129,8 @@ def fleet(client):
         ask(f"nodes {change}", "what-if/d")
     ask("nodes give-up", "what-if/d")
     ask("clusters give-up", "what-if", "--force")
+    ask("clusters invite", "edge", "--label", "region=eu")
+    ask("clusters revoke", "edge")
 
 
 if __name__ == "__main__":

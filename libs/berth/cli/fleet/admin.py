@@ -1,5 +1,6 @@
 """What an operator does to clusters and nodes, and `berth services`."""
 
+from datetime import UTC
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,8 +8,8 @@ import typer
 
 from berth._errors import BerthError, InvalidRequestError, NotFoundError, SubmitUnknownError
 from berth.cli.fleet import listing
-from berth.cli.options import Output, StateDir, connect
-from berth.cli.output import harmless, print_json, print_json_array, print_table
+from berth.cli.options import Output, StateDir, connect, parse_duration, parse_label
+from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
 ClusterName = Annotated[str, typer.Argument(metavar="NAME")]
 NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's name, or CLUSTER/NODE.")]
@@ -27,6 +28,54 @@ def register(app: typer.Typer) -> None:
     app.add_typer(clusters, name="clusters")
     app.add_typer(nodes, name="nodes")
     app.command()(services)
+
+
+@clusters.command()
+def invite(
+    name: ClusterName,
+    label: Annotated[
+        list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="A label of the cluster. Repeatable.")
+    ] = None,
+    pool: Annotated[str, typer.Option(metavar="NAME", help="Its pool. Default: what its agent says.")] = "",
+    expires: Annotated[
+        float | None,
+        typer.Option(parser=parse_duration, metavar="DURATION", help="How long the token can be used. Default: 1d."),
+    ] = None,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Add a cluster whose agent dials out, and print its join token."""
+    from berth_api.v1.admin_pb2 import InviteClusterRequest
+
+    labels = dict(map(parse_label, label or ()))
+    request = InviteClusterRequest(cluster=name, labels=labels, pool=pool, lifetime_seconds=expires)
+    response = _call("InviteCluster", request, state_dir)
+    end = response.expire_time.ToDatetime(UTC)
+    if output == "json":
+        print_json({"cluster": name, "join_token": response.join_token, "expire_time": end})
+        return
+    print(response.join_token, flush=True)
+    tell(f"This token lets one agent join as {name}, until {end:%Y-%m-%d %H:%M} UTC. Berth cannot show it again.")
+    tell(f"Save it as {name}.token on the cluster's machine, describe the cluster in {name}.yaml, and run there:")
+    tell(
+        f"  berth serve agent --cluster {name} --config {name}.yaml --state-dir {name}-state "
+        f"--join HOST:PORT --join-token-file {name}.token"
+    )
+    tell("HOST:PORT is Submit's address, as that machine reaches it.")
+
+
+@clusters.command()
+def revoke(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+    """Shut out a cluster that was invited. Its runs stay, as a silent cluster's do."""
+    from berth_api.v1.admin_pb2 import RevokeClusterRequest
+
+    count = _call("RevokeCluster", RevokeClusterRequest(cluster=name), state_dir).run_count
+    if output == "json":
+        print_json({"cluster": name, "run_count": count})
+        return
+    print(f"revoked cluster {name}", flush=True)
+    if count:
+        tell(f'It has {_runs(count)}, which Berth can no longer stop. Once dead, run "berth clusters give-up {name}".')
 
 
 @clusters.command("cordon")

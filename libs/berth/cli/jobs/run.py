@@ -9,7 +9,7 @@ import typer
 from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.grids import Axes, Each, read_options
 from berth.cli.jobs.submit import advice_on_repeating
-from berth.cli.options import Gpu, Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration
+from berth.cli.options import Gpu, Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration, parse_label
 from berth.cli.output import print_json, tell
 
 
@@ -147,7 +147,7 @@ def run(
         hold=hold,
         requests={resource: amount for resource, amount in requests.items() if amount is not None},
         limits={resource: amount for resource, amount in limits.items() if amount is not None},
-        labels=dict(map(_label, label or ())),
+        labels=dict(map(parse_label, label or ())),
         annotations=caller | ({"berth/interactive": "true"} if stdin or tty else {}),
         node_selector=node_selector,
         cluster_selector=cluster_selector,
@@ -277,10 +277,3 @@ def _variable(entry: str) -> tuple[str, str]:
     if not equals and key not in os.environ:
         raise typer.BadParameter(f'"{key}" is not set here; write {key}=VALUE', param_hint="--env")
     return key, value if equals else os.environ[key]
-
-
-def _label(entry: str) -> tuple[str, str]:
-    key, equals, value = entry.partition("=")
-    if not equals:
-        raise typer.BadParameter(f'"{entry}" has no value; write {entry}=VALUE', param_hint="--label")
-    return key, value
