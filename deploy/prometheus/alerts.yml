@@ -47,6 +47,21 @@ groups:
         annotations:
           summary: 'Cluster {{ $labels.cluster }} has runs on nodes that do not answer. "berth doctor" names them.'
 
+      - alert: BerthCertificateExpiring
+        expr: berth_certificate_expiry_timestamp_seconds{certificate!="cluster"} - time() < 30 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The {{ $labels.certificate }} certificate of {{ $labels.instance }} has under 30 days left. Renew it.'
+
+      # A joined cluster's certificate lasts 30 days, and its agent renews it after 10.
+      - alert: BerthClusterCertificateExpiring
+        expr: max by (cluster) (berth_certificate_expiry_timestamp_seconds{certificate="cluster"}) - time() < 14 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Cluster {{ $labels.cluster }} has not renewed its certificate, which has under 14 days left. Check its agent."
+
       - alert: BerthLongWait
         expr: max by (pool) (berth_queue_longest_wait_seconds and berth_pool_active == 1) > 3600
         for: 10m

@@ -74,3 +74,19 @@ tests:
         exp_samples:
           - {labels: '{alertname="BerthLongWait", pool="full"}', value: 1}
           - {labels: '{alertname="BerthSlowLedger"}', value: 1}
+
+  - name: certificates # The clock starts at 0. The values are 29, 31, 13 and 20 days.
+    interval: 1m
+    input_series:
+      - {series: 'berth_service_info{service="submit"}', values: 1+0x20}
+      - {series: 'berth_certificate_expiry_timestamp_seconds{certificate="public", instance="a"}', values: 2505600+0x20}
+      - {series: 'berth_certificate_expiry_timestamp_seconds{certificate="authority", instance="a"}', values: 2678400+0x20}
+      - {series: 'berth_certificate_expiry_timestamp_seconds{certificate="service", instance="a"}', values: 2505600+0x14 2678400+0x5}
+      - {series: 'berth_certificate_expiry_timestamp_seconds{certificate="cluster", cluster="stuck"}', values: 1123200+0x20}
+      - {series: 'berth_certificate_expiry_timestamp_seconds{certificate="cluster", cluster="fine"}', values: 1728000+0x20}
+    promql_expr_test:
+      - expr: count by (alertname, certificate, cluster) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="BerthCertificateExpiring", certificate="public"}', value: 1}
+          - {labels: '{alertname="BerthClusterCertificateExpiring", cluster="stuck"}', value: 1}

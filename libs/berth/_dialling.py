@@ -51,7 +51,7 @@ def handshake_advice(endpoint: Endpoint, details: str) -> str | None:
             f'or add this one with "berth certs DIR --host {host}".'
         )
     if "certificate has expired" in details:
-        return 'its certificate has expired. Renew it with "berth certs DIR", and restart Submit.'
+        return 'its certificate has expired. Renew it with "berth certs DIR", and give Submit the files.'
     if "certificate_verify_failed" in details:
         return "its certificate is not trusted here. Set BERTH_CA_FILE to a copy of its ca.crt."
     if "handshake" in details and "timed out" not in details:

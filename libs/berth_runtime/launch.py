@@ -102,10 +102,14 @@ def run_service(
     handed.examiners.append(lambda: check_own_files(service, config, config_path, tls.current if tls else None))
 
     async def main() -> None:
-        following = None
+        following = []
         if service != "agent":
             await discovery.resolve()
-            following = asyncio.create_task(discovery.run())
+            following.append(asyncio.create_task(discovery.run()))
+        if config.tls:
+            from berth_runtime.rpc.tls_files import keep_current
+
+            following.append(asyncio.create_task(keep_current(handed)))
         task = asyncio.create_task(serve_with_metrics(metrics_listen) if metrics_listen else serve(handed))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
@@ -113,8 +117,8 @@ def run_service(
             with contextlib.suppress(asyncio.CancelledError):
                 await task
         finally:
-            if following:
-                following.cancel()
+            for each in following:
+                each.cancel()
             await channels.close()
 
     # Batches make many short-lived containers and few cycles, so collecting by default is mostly wasted work.

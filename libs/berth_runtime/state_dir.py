@@ -12,6 +12,7 @@ class StateDir:
             path = Path(os.environ.get("BERTH_STATE_DIR") or xdg / "berth")
         self.path = path.expanduser().absolute()
         self.address = self.path / "address"  # HOST:PORT of Submit, written by `berth up`.
+        self.trust = self.path / "trust.json"  # How to check Submit's certificate, if `berth up` gave it one.
         self.metrics_targets = self.path / "metrics"  # For the file-based discovery of Prometheus.
         self.token = self.path / "token"  # The credential of this folder's owner, who is an administrator.
         self.service_token = self.path / "service-token"  # The credential between services, without TLS.
@@ -40,3 +41,12 @@ class StateDir:
                 pass
             finally:
                 draft.unlink()
+
+
+def replace_text(file: Path, text: str) -> None:
+    """Write so that a reader sees the old text or the new, never a part. It may hold a password, so it is private."""
+    draft = file.with_name(f".{file.name}.new")
+    draft.unlink(missing_ok=True)
+    with open(draft, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
+        stream.write(text)
+    os.replace(draft, file)

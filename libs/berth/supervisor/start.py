@@ -12,7 +12,6 @@ from berth.supervisor.resolve import as_document, as_text, choose_addresses, fix
 from berth.supervisor.services import python_command
 from berth.supervisor.stop import end_leftovers
 from berth_core.errors import InputError
-from berth_runtime.config.schema import Config
 from berth_runtime.rpc.addresses import require_loopback
 
 
@@ -25,7 +24,10 @@ def start_mesh(
         split_address(listen, "--listen")
         if config.loopback_only:
             require_loopback(listen, "--listen")
-    trust = _trust(config)
+    if config.tls:
+        from berth_runtime.rpc.tls import load_credentials, write_trust
+
+        credentials = load_credentials(config.tls, "submit")
 
     folder = MeshDir(state_dir or config.state_dir)
     held_lock = _take_over(folder)
@@ -35,8 +37,8 @@ def start_mesh(
     origin = {"file": config_file and str(config_file.absolute()), "services": fixed_addresses(config)}
     replace_text(folder.origin, as_text(origin | {"metrics": metrics}))
     folder.trust.unlink(missing_ok=True)
-    if trust:
-        replace_text(folder.trust, as_text(trust))
+    if config.tls:
+        write_trust(folder, credentials)
 
     command = python_command("berth.supervisor", str(folder.path), str(held_lock))
     descriptors = [held_lock, *(claim.fileno() for claim in ports.claims)]
@@ -67,16 +69,6 @@ def _take_over(folder: MeshDir) -> int:
     except OSError as error:
         raise InputError(f"cannot use {folder.path} as the state folder: {error.strerror}") from None
     return held_lock
-
-
-def _trust(config: Config) -> dict[str, str] | None:
-    """Check the TLS files, and return what a client in the state folder needs to know of them."""
-    if config.tls is None:
-        return None
-    from berth_runtime.rpc.tls import load_credentials, public_identity
-
-    name, authority = public_identity(load_credentials(config.tls, "submit"))
-    return {"name": name, "authority": authority}
 
 
 def _detach(command: list[str], descriptors: list[int]) -> int:

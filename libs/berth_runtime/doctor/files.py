@@ -33,9 +33,14 @@ async def check_own_files(service: str, config: Config, path: Path | None, held:
             check_plugins(now)
         return [fine("configuration", f"{path} is valid")]
 
-    return await together(
+    checks = await together(
         [blocking("configuration", configuration, READ_REMEDY), check_certificates_and_disk(service, config, held)]
     )
+    if held:
+        from berth_runtime.rpc.tls import describe_trust
+
+        checks.append(fine("certificate", f"it {describe_trust(held)}"))
+    return checks
 
 
 async def check_certificates_and_disk(service: str, config: Config, held: "Credentials | None" = None) -> list[Check]:
@@ -48,27 +53,27 @@ async def check_certificates_and_disk(service: str, config: Config, held: "Crede
 def _certificates(files: Tls, service: str, held: "Credentials | None") -> list[Check]:
     from cryptography import x509
 
-    from berth_runtime.rpc.tls import WARN_BEFORE, hosts_of, load_credentials
+    from berth_runtime.rpc.tls import WARN_BEFORE, expiries, hosts_of, load_credentials
 
     stored = load_credentials(files, service)
     used = held or stored
-    renew = 'Run "berth certs" on its folder again, and restart the services.'
+    renew = 'Run "berth certs" on its folder again, and copy the files out.'
     if used != stored:
-        renew = "The files have changed since the service read them: restart it."
-    # A file may hold an old authority beside the new one. A chain lasts only as long as its weakest link.
-    parts = [("tls.ca", used.authority, max), ("tls.cert", used.own.chain, min)]
-    if used.public and used.public != used.own:
-        parts.append(("tls.publicCert", used.public.chain, min))
+        renew = "The files have changed, and the service takes them up within seconds."
+    parts = {
+        "authority": ("tls.ca", used.authority),
+        "service": ("tls.cert", used.own.chain),
+        "public": ("tls.publicCert", (used.public or used.own).chain),
+    }
     checks, now = [], datetime.now(UTC)
-    for setting, content, choose in parts:
-        chain = x509.load_pem_x509_certificates(content)
-        end = choose(each.not_valid_after_utc for each in chain)
+    for name, end in expiries(used).items():
+        setting, content = parts[name]
         if end < now:
             checks.append(fault("certificate", f"{setting} expired on {end:%Y-%m-%d}. {renew}"))
         elif end < now + WARN_BEFORE:
             checks.append(warning("certificate", f"{setting} expires on {end:%Y-%m-%d}. {renew}"))
         else:
-            names = f", for {', '.join(hosts)}" if (hosts := hosts_of(chain[0])) else ""
+            names = f", for {', '.join(hosts)}" if (hosts := hosts_of(x509.load_pem_x509_certificate(content))) else ""
             checks.append(fine("certificate", f"{setting} is valid until {end:%Y-%m-%d}{names}"))
     return checks
 

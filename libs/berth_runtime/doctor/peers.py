@@ -77,7 +77,7 @@ def _advice(expected: ServiceStatus, error: grpc.aio.AioRpcError) -> str:
     if error.code() is grpc.StatusCode.UNIMPLEMENTED:
         return "what answers here is not a Berth service. Mend the address."
     if any(sign in details for sign in ("certificate", "hostname verification")):
-        return 'its certificate is not accepted. Give it current files from this mesh\'s "berth certs", and restart it.'
+        return 'its certificate is not accepted. Give it current files from this mesh\'s "berth certs".'
     if "timed out" not in details and any(
         sign in details for sign in ("handshake", "socket closed", "reset", "end of")
     ):

@@ -1,6 +1,8 @@
 """Reads a service's TLS files, and finds at the start what would otherwise fail every handshake."""
 
+import codecs
 import itertools
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from berth_core.errors import InputError
 from berth_runtime.config.schema import Tls
 from berth_runtime.rpc.channel_options import SERVICE_NAME
+from berth_runtime.state_dir import StateDir, replace_text
 
 log = logging.getLogger(__name__)
 
@@ -79,11 +82,10 @@ def _configuration(credentials: Credentials) -> grpc.ServerCertificateConfigurat
 
 def load_credentials(files: Tls, service: str) -> Credentials:
     authority, roots = _read_certificates(files.ca, "tls.ca")
-    # A file that holds the old authority beside the new one is good while either is.
-    _check_dates(max(roots, key=lambda root: root.not_valid_after_utc), f"tls.ca: {files.ca}")
     own, chain = _read_pair(files.cert, "tls.cert", files.key, "tls.key")
     if not _descends(chain, roots):
         raise InputError(f"tls.cert: {files.cert} was not issued by the authority in {files.ca}. {_REMEDY}")
+    _check_dates(_root_of(chain, roots), f"tls.ca: {files.ca}")
     if SERVICE_NAME not in hosts_of(chain[0]):
         raise InputError(
             f"tls.cert: {files.cert} is not a service's certificate, since it lacks the name {SERVICE_NAME}. "
@@ -107,6 +109,32 @@ def public_identity(credentials: Credentials) -> tuple[str, str]:
     return name, credentials.authority.decode(errors="replace") if ours else ""
 
 
+def write_trust(state: StateDir, credentials: Credentials) -> None:
+    """Tell the clients of a state folder how to check Submit's certificate."""
+    name, authority = public_identity(credentials)
+    replace_text(state.trust, json.dumps({"name": name, "authority": authority}) + "\n")
+
+
+def expiries(credentials: Credentials) -> dict[str, datetime]:
+    """Return when the authority, the service's certificate and Submit's public one stop being good."""
+    own = x509.load_pem_x509_certificates(credentials.own.chain)
+    chains = {"authority": [_root_of(own, x509.load_pem_x509_certificates(credentials.authority))], "service": own}
+    if credentials.public and credentials.public != credentials.own:
+        chains["public"] = x509.load_pem_x509_certificates(credentials.public.chain)
+    return {name: min(link.not_valid_after_utc for link in chain) for name, chain in chains.items()}
+
+
+def describe_trust(credentials: Credentials) -> str:
+    roots = x509.load_pem_x509_certificates(credentials.authority)
+    own = x509.load_pem_x509_certificates(credentials.own.chain)
+    text = f"trusts {' and '.join(map(name_of, roots))}"
+    return f"{text}, with a certificate from {name_of(_root_of(own, roots))}" if _descends(own, roots) else text
+
+
+def name_of(authority: x509.Certificate) -> str:
+    return f'"{authority.subject.rfc4514_string().removeprefix("CN=")}"'
+
+
 def hosts_of(certificate: x509.Certificate) -> list[str]:
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
@@ -117,7 +145,7 @@ def hosts_of(certificate: x509.Certificate) -> list[str]:
 
 def _read(file: Path, setting: str) -> bytes:
     try:
-        return file.read_bytes()
+        return file.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InputError(f"{setting}: cannot read {file}: {error.strerror}. {_REMEDY}") from None
 
@@ -125,9 +153,12 @@ def _read(file: Path, setting: str) -> bytes:
 def _read_certificates(file: Path, setting: str) -> tuple[bytes, list[x509.Certificate]]:
     content = _read(file, setting)
     try:
-        return content, x509.load_pem_x509_certificates(content)
+        certificates = x509.load_pem_x509_certificates(content)
     except ValueError:
         raise InputError(f"{setting}: {file} holds no certificate in PEM form. {_REMEDY}") from None
+    if content.count(b"-----BEGIN") > content.count(b"-----END"):
+        raise InputError(f"{setting}: {file} breaks off within a certificate. Copy it again.")
+    return content, certificates
 
 
 def _read_pair(cert: Path, cert_setting: str, key: Path, key_setting: str) -> tuple[KeyPair, list[x509.Certificate]]:
@@ -157,6 +188,12 @@ def _check_dates(certificate: x509.Certificate, subject: str) -> None:
 def _descends(chain: list[x509.Certificate], roots: list[x509.Certificate]) -> bool:
     linked = all(is_issued_by(child, parent) for child, parent in itertools.pairwise(chain))
     return linked and any(is_issued_by(link, root) for link in chain for root in roots)
+
+
+def _root_of(chain: list[x509.Certificate], roots: list[x509.Certificate]) -> x509.Certificate:
+    """A file may hold an old authority beside a new one. Only the one that issued the chain keeps it good."""
+    issuers = [root for root in roots if _descends(chain, [root])]
+    return max(issuers or roots, key=lambda root: root.not_valid_after_utc)
 
 
 def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:

@@ -17,6 +17,9 @@ _POOL, _CLUSTER = ("pool",), ("cluster",)
 
 INFO = Metric("gauge", "berth_service_info", ("service", "version"), "Always 1.")
 PHASE = Metric("histogram", "berth_phase_seconds", ("phase",), "How long a batch took in each phase.", _SHORT)
+CERTIFICATE_EXPIRY = Metric(
+    "gauge", "berth_certificate_expiry_timestamp_seconds", ("certificate", "cluster"), "When one in use expires."
+)
 
 POOL_OWNED = Metric("gauge", "berth_pool_owned", _POOL, "1 if this Submit holds the pool's queue, or else 0.")
 POOL_ACTIVE = Metric("gauge", "berth_pool_active", _POOL, "1 if the pool's state lets its jobs start.")

@@ -85,7 +85,7 @@ def test_a_wrong_certificate_is_a_fault_that_says_what_is_wrong(tmp_path, change
     assert words in Report.of_file(tmp_path, {"tls": tls_in(tmp_path / "certs", **changes)}).one("fault", "certificate")
 
 
-@pytest.mark.parametrize(("days", "verdict", "words"), [(0.5, "fault", "expired on"), (9, "warning", "expires on")])
+@pytest.mark.parametrize(("days", "verdict", "words"), [(0, "fault", "expired on"), (9, "warning", "expires on")])
 def test_an_agents_old_certificate(tmp_path, monkeypatch, days, verdict, words):
     monkeypatch.setattr(_cert_set, "_LIFE", timedelta(days=days))
     tls = tls_in(tmp_path / "certs", cert="agent.crt", key="agent.key")
@@ -159,12 +159,11 @@ def test_a_local_mesh_with_tls(tmp_path, monkeypatch):
         patch.setattr(_cert_set, "_LIFE", timedelta(days=9))
         tls = tls_in(tmp_path / "certs")
     with Mesh(tmp_path, {"clusters": [simulated(tmp_path, "lab", NODES)], "tls": tls}) as mesh:
-        tls_in(tmp_path / "certs")
         report = Report.of_command(mesh)
         assert not report.all("fault")
         assert len(report.all("ok", "contact")) == 6
         assert report.one("ok", "acceptance", "agent lab")
-        assert "restart it" in report.one("warning", "certificate", "sampler")
+        assert "tls.cert expires on" in report.one("warning", "certificate", "sampler")
         assert mesh.token not in str(report.rows)
 
         stranger = {"tls": tls_in(tmp_path / "other"), "remoteClusters": {"lab": {"address": agent_of(mesh)}}}

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pytest
 import yaml
 
+from berth import _cert_set
 from berth_runtime.telemetry import metric_names
 from tests.support.kubernetes.programs import PROJECT
 from tests.support.mesh import Mesh, wait_until
@@ -18,6 +19,13 @@ from tests.support.prometheus import SHIPPED, metrics_address, page, program, pr
 from tests.support.sharing import set_limit, work
 from tests.support.simulated import free_address, is_listening, reach, simulated
 
+FILES = {
+    "ca": "ca.crt",
+    "cert": "service.crt",
+    "key": "service.key",
+    "publicCert": "public.crt",
+    "publicKey": "public.key",
+}
 SERVICES = ("submit", "sampler", "decision", "commit", "rebalancer", "agent-east")
 METRICS = [each for each in vars(metric_names).values() if isinstance(each, metric_names.Metric)]
 
@@ -27,11 +35,13 @@ def watched(tmp_path_factory):
     """A mesh that traces only its first job, after some work of every kind, and its Prometheus."""
     folder = tmp_path_factory.mktemp("monitoring")
     nodes = [(f"node-{pool}-{n}", {"cpu": 4}, {"berth/pool": pool}) for pool in ("main", "evict") for n in (1, 2)]
+    _cert_set.make_set(folder / "certs", [])
     config = {
         "clusters": [simulated(folder, "east", nodes)],
         "pools": [{"name": "main"}, {"name": "evict", "preemption": {"intervalSeconds": 0.1}}],
         "defaultPool": "main",
         "tracedJobsPerSecond": 0.0001,
+        "tls": {key: f"certs/{name}" for key, name in FILES.items()},
     }
     with Receiver() as receiver, Mesh(folder, config, receiver.env, metrics=True) as mesh, prometheus_for(mesh) as seen:
         yield mesh, seen, _do_some_work(mesh)
@@ -79,6 +89,11 @@ def test_prometheus_scrapes_every_service_and_shows_the_right_values(watched):
         ("berth_moves_started_total", "instance", {"rebalancer": 1}),
         ("berth_moves_ended_total", "outcome", {"done": 1, "skipped": 0, "failed": 0}),
         ("berth_cluster_up * berth_cluster_silence_seconds < bool 30", "cluster", {"east": 1}),
+        (
+            "min by (certificate) (round((berth_certificate_expiry_timestamp_seconds - time()) / 86400))",
+            "certificate",
+            {"authority": 3650, "service": 824, "public": 824},
+        ),
         ("berth_cluster_ready", "cluster", {"east": 1}),
         ("berth_cluster_cache_age_seconds", "cluster", {"east": 0}),
         ("berth_cluster_nodes", "cluster", {"east": 4}),

@@ -229,7 +229,7 @@ def test_a_bad_host_is_refused(tmp_path, host):
 )
 def test_bad_files_are_explained(tmp_path, monkeypatch, given, words):
     _cert_set.make_set(tmp_path / "a", [])
-    monkeypatch.setattr(_cert_set, "_LIFE", timedelta(hours=1))
+    monkeypatch.setattr(_cert_set, "_LIFE", timedelta(0))
     _cert_set.make_set(tmp_path / "old", [])
     with pytest.raises(InputError, match=words):
         load_credentials(Tls.model_validate(given, context={"folder": tmp_path}), "submit")
