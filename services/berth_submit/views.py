@@ -82,6 +82,8 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         waiting=job.blocked.waiting,
         held=job.blocked.suspended,
         submitted_with=row.submitted_with or "",
+        submitted_by=row.submitted_by,
+        retried_by=row.retried_by,
         group=_write_group(job.members) if job.members else None,
     )
     if job.values:
@@ -116,6 +118,7 @@ def write_job(job: StoredJob) -> job_pb2.Job:
             user=row.cancelled_by or "", reason=row.cancel_reason or "", time=write_time(row.cancelled_at)
         )
         cancellation.cancelled_with = row.cancelled_with or ""
+        cancellation.person = row.cancelled_person or ""
         cancellation.withdrawn = row.stopping != Stopping.BY_USER
         message.cancellation.CopyFrom(cancellation)
     return message

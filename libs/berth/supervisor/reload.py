@@ -1,4 +1,4 @@
-"""Changes the clusters of a running mesh."""
+"""Changes the clusters and the teams of a running mesh."""
 
 import json
 import os
@@ -32,6 +32,7 @@ from berth_runtime.config.schema import Config
 from berth_runtime.telemetry.logs import readable
 
 _CLUSTER_KEYS = ("clusters", "remoteClusters")
+_PEOPLE_KEYS = ("teams", "administrators")
 _APPLY_SECONDS = 60
 
 
@@ -40,6 +41,7 @@ class Changes(NamedTuple):
     changed: list[str]
     removed: list[str]
     need_restart: list[str]  # Keys of the configuration.
+    people: list[str]  # Those of `_PEOPLE_KEYS` that have changed.
 
 
 def reload_mesh(config_file: Path | None, state_dir: Path | None) -> Changes:
@@ -66,14 +68,15 @@ def reload_mesh(config_file: Path | None, state_dir: Path | None) -> Changes:
 def _change_to(folder: MeshDir, wanted: Config, addresses_at_start: dict[str, list[str]]) -> Changes:
     running = load_config(folder.config)
     old: dict[str, Any] = json.loads(folder.config.read_bytes())
-    need_restart = _other_differences(running, wanted)
+    live = _CLUSTER_KEYS + (_PEOPLE_KEYS if running.oidc and wanted.oidc else ())
+    need_restart = _other_differences(running, wanted, live)
     need_restart += [
         f"services.{name}" for name, now in fixed_addresses(wanted).items() if now != addresses_at_start.get(name, now)
     ]
     ports = Ports()
     # The other keys stay as they are, or a service that crashed would come back unlike the rest.
-    new = {key: value for key, value in old.items() if key not in _CLUSTER_KEYS}
-    new |= {key: value for key, value in as_document(wanted).items() if key in _CLUSTER_KEYS}
+    new = {key: value for key, value in old.items() if key not in live}
+    new |= {key: value for key, value in as_document(wanted).items() if key in live}
     new["services"] = old["services"] | {"agents": choose_agent_addresses(wanted, running.services.agents, ports)}
     try:
         check_addresses(Config.model_validate(new))
@@ -89,6 +92,7 @@ def _change_to(folder: MeshDir, wanted: Config, addresses_at_start: dict[str, li
         changed=[name for name in after if before.get(name, after[name]) != after[name]],
         removed=[name for name in before if name not in after],
         need_restart=need_restart,
+        people=[key for key in _PEOPLE_KEYS if json.dumps(old.get(key)) != json.dumps(new.get(key))],  # Order counts.
     )
     try:
         _apply(folder, new)
@@ -101,9 +105,9 @@ def _change_to(folder: MeshDir, wanted: Config, addresses_at_start: dict[str, li
     return changes
 
 
-def _other_differences(running: Config, wanted: Config) -> list[str]:
+def _other_differences(running: Config, wanted: Config, live: tuple[str, ...]) -> list[str]:
     then, now = running.model_dump(by_alias=True), wanted.model_dump(by_alias=True)
-    return [key for key in now if key not in (*_CLUSTER_KEYS, "services", "stateDir") and now[key] != then[key]]
+    return [key for key in now if key not in (*live, "services", "stateDir") and now[key] != then[key]]
 
 
 def _clusters(document: dict[str, Any]) -> dict[str, object]:

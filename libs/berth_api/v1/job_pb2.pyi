@@ -830,6 +830,8 @@ class Job(_message.Message):
     VALUES_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    SUBMITTED_BY_FIELD_NUMBER: _builtins.int
+    RETRIED_BY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique and never reused. Treat it as opaque text."""
     name: _builtins.str
@@ -861,13 +863,17 @@ class Job(_message.Message):
     submitted_with: _builtins.str
     """The name of the token that submitted it; ADMINISTRATOR/NAME if an administrator acted for its owner."""
     redacted: _builtins.bool
-    """It is another user's, so its name, labels, messages, exit codes, trace and tokens are left out."""
+    """It is another user's, so its name, labels, messages, exit codes, trace, tokens and people are left out."""
     trace_url: _builtins.str
     """Its trace's page in Jaeger. Only GetJob sets it, if the job is traced and jaegerUrl is configured."""
     waiting: _builtins.bool
     """It is queued, and out of the queue until other jobs have ended."""
     held: _builtins.bool
     """It is queued, and out of the queue until it, or its group, is released."""
+    submitted_by: _builtins.str
+    """The person who submitted it, if they had signed in; also an administrator who acted for its owner."""
+    retried_by: _builtins.str
+    """The same for the latest call that retried it, or for a group any of its members."""
     @_builtins.property
     def requests(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it needs of a node: CPU in millicores, and the rest in whole units, such as bytes. A part of one GPU is
@@ -941,10 +947,12 @@ class Job(_message.Message):
         values: _abc.Iterable[Global___GridValue] | None = ...,
         waiting: _builtins.bool = ...,
         held: _builtins.bool = ...,
+        submitted_by: _builtins.str = ...,
+        retried_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "index", b"index", "submit_time", b"submit_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "changes", b"changes", "cluster", b"cluster", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "held", b"held", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user", "values", b"values", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_index", b"_index", "cancellation", b"cancellation", "changes", b"changes", "cluster", b"cluster", "details", b"details", "exit_code", b"exit_code", "finish_time", b"finish_time", "group", b"group", "group_id", b"group_id", "held", b"held", "id", b"id", "index", b"index", "labels", b"labels", "message", b"message", "name", b"name", "node", b"node", "pool", b"pool", "priority", b"priority", "redacted", b"redacted", "requests", b"requests", "retried_by", b"retried_by", "runs", b"runs", "state", b"state", "submit_time", b"submit_time", "submitted_by", b"submitted_by", "submitted_with", b"submitted_with", "trace_id", b"trace_id", "trace_url", b"trace_url", "user", b"user", "values", b"values", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -1314,6 +1322,7 @@ class Change(_message.Message):
     FIELD_FIELD_NUMBER: _builtins.int
     BEFORE_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
+    PERSON_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Who changed it."""
     changed_with: _builtins.str
@@ -1324,6 +1333,8 @@ class Change(_message.Message):
     """The old value, such as "4Gi". Empty if there was none."""
     after: _builtins.str
     """The new value. Empty if there is none."""
+    person: _builtins.str
+    """The person who changed it, if they had signed in."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When."""
@@ -1337,10 +1348,11 @@ class Change(_message.Message):
         field: _builtins.str = ...,
         before: _builtins.str = ...,
         after: _builtins.str = ...,
+        person: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "changed_with", b"changed_with", "field", b"field", "time", b"time", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "changed_with", b"changed_with", "field", b"field", "person", b"person", "time", b"time", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1357,6 +1369,7 @@ class Cancellation(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     WITHDRAWN_FIELD_NUMBER: _builtins.int
     CANCELLED_WITH_FIELD_NUMBER: _builtins.int
+    PERSON_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Who asked."""
     reason: _builtins.str
@@ -1365,6 +1378,8 @@ class Cancellation(_message.Message):
     """A retry has since queued the job again."""
     cancelled_with: _builtins.str
     """The name of the token that asked; ADMINISTRATOR/NAME if an administrator acted for the user."""
+    person: _builtins.str
+    """The person who asked, if they had signed in."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When they asked."""
@@ -1377,10 +1392,11 @@ class Cancellation(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         withdrawn: _builtins.bool = ...,
         cancelled_with: _builtins.str = ...,
+        person: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_with", b"cancelled_with", "reason", b"reason", "time", b"time", "user", b"user", "withdrawn", b"withdrawn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled_with", b"cancelled_with", "person", b"person", "reason", b"reason", "time", b"time", "user", b"user", "withdrawn", b"withdrawn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

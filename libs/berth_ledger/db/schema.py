@@ -417,12 +417,17 @@ CREATE TABLE job_changes (
     number BIGINT NOT NULL,
     changed_by TEXT NOT NULL,
     changed_with TEXT NOT NULL,
+    person TEXT NOT NULL,
     call_id TEXT NOT NULL,
     changed_at {time} NOT NULL,
     differences TEXT NOT NULL,
     PRIMARY KEY (job_id, number)
 );
 ALTER TABLE templates ADD COLUMN chosen_at BIGINT NOT NULL DEFAULT 0;
+
+ALTER TABLE jobs ADD COLUMN submitted_by TEXT;
+ALTER TABLE jobs ADD COLUMN retried_by TEXT;
+ALTER TABLE jobs ADD COLUMN cancelled_person TEXT;
 
 ALTER TABLE pools ADD COLUMN half_life {time};
 CREATE TABLE past_usage (pool TEXT NOT NULL, owner TEXT NOT NULL, record TEXT NOT NULL, PRIMARY KEY (pool, owner));

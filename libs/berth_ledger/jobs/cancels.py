@@ -54,7 +54,9 @@ def in_pieces(transaction: Transaction, ids: list[int]) -> list[Piece]:
     return [*pieces, Piece(filling, size)] if filling else pieces
 
 
-def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "") -> None:
+def cancel(
+    transaction: Transaction, ids: list[int], user: str, reason: str, token: str = "", person: str | None = None
+) -> None:
     """End the jobs that are queued, and ask for the runs of the others to be stopped.
 
     A group cancels its members, and a member of a gang cancels the gang. One that an earlier piece has
@@ -62,7 +64,7 @@ def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, tok
     """
     rows = transaction.query(
         f"""UPDATE jobs SET stopping = {Stopping.BY_USER:d}, cancelled_at = ?, cancelled_by = ?, cancel_reason = ?,
-        cancelled_with = ?
+        cancelled_with = ?, cancelled_person = ?
         WHERE id IN ? AND (finished_at IS NULL AND stopping = 0 OR state = {JobState.CANCELLED:d}
             AND stopping IN (0, {Stopping.BY_DEPENDENCY:d}) AND waits & {Waits.DEPENDENT} != 0)
         RETURNING id, kind, state, runs, group_id""",
@@ -70,6 +72,7 @@ def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, tok
         user,
         reason,
         token,
+        person,
         gangs.widen(transaction, ids),
     )
     marked = [each for each in map(_Marked._make, rows) if each.state != JobState.CANCELLED]
@@ -78,7 +81,7 @@ def cancel(transaction: Transaction, ids: list[int], user: str, reason: str, tok
     groups.finish_jobs(transaction, Transition.CANCEL, [job.id for job in jobs if job.state == JobState.QUEUED])
     stop_runs(transaction, [(job.id, job.runs) for job in jobs if job.state != JobState.QUEUED], EndReason.CANCELLED)
     for group_id in named:
-        _cancel_members(transaction, group_id, user, reason, token)
+        _cancel_members(transaction, group_id, user, reason, token, person)
     groups.advance(transaction, named | {job.group_id for job in jobs if job.group_id})
 
 
@@ -92,7 +95,7 @@ def go_on(transaction: Transaction, group_id: int) -> bool:
     if not transaction.query("DELETE FROM cancelling_groups WHERE id = ? RETURNING id", group_id):
         return False
     causes = transaction.query(
-        f"""SELECT cancelled_by, cancel_reason, cancelled_with FROM jobs
+        f"""SELECT cancelled_by, cancel_reason, cancelled_with, cancelled_person FROM jobs
         WHERE id = ? AND stopping = {Stopping.BY_USER:d} AND finished_at IS NULL""",
         group_id,
     )
@@ -103,7 +106,9 @@ def go_on(transaction: Transaction, group_id: int) -> bool:
     return more
 
 
-def _cancel_members(transaction: Transaction, group_id: int, user: str, reason: str, token: str) -> bool:
+def _cancel_members(
+    transaction: Transaction, group_id: int, user: str, reason: str, token: str, person: str | None
+) -> bool:
     """Those that are not gated go first, since they could start. No gang has more members than a piece.
 
     The highest go first among them. The lowest are those that run, whose room the others would take.
@@ -113,7 +118,7 @@ def _cancel_members(transaction: Transaction, group_id: int, user: str, reason: 
     for gated in map(int, Gate):
         left = transaction.value(first_left, group_id, gated, MEMBERS_PER_PIECE)
         members = Where(f"{some} AND id > ?", [group_id, gated, left or 0])
-        groups.cancel_members(transaction, members, user, reason, token)
+        groups.cancel_members(transaction, members, user, reason, token, person)
         if left:
             transaction.execute("INSERT INTO cancelling_groups VALUES (?) ON CONFLICT DO NOTHING", group_id)
             return True

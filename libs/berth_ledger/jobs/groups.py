@@ -25,7 +25,7 @@ from berth_ledger.sharing import holds
 _TRACED_MEMBERS = 10
 _COUNTED_BY_LIST = 1000  # The members of a larger group are too many to name one by one.
 _MEMBER_COLUMNS = "id, name, template_id, kind, member_index, held, traceparent"
-_INHERITED = "owner, pool, submitted_at, submitted_with"
+_INHERITED = "owner, pool, submitted_at, submitted_with, submitted_by"
 _UNFINISHED = "group_id = ? AND finished_at IS NULL"
 _QUEUED = f"{_UNFINISHED} AND state = {JobState.QUEUED:d}"
 
@@ -239,9 +239,11 @@ def finish(transaction: Transaction, group_ids: list[int]) -> None:
         transitions.apply(transaction, transition, ids, gated=1)
 
 
-def cancel_members(transaction: Transaction, members: Where, user: str, reason: str, token: str) -> None:
+def cancel_members(
+    transaction: Transaction, members: Where, user: str, reason: str, token: str, person: str | None
+) -> None:
     cause = {"cancelled_at": transaction.now, "cancelled_by": user, "cancel_reason": reason, "cancelled_with": token}
-    _stop_members(transaction, members, EndReason.CANCELLED, Stopping.BY_USER, cause)
+    _stop_members(transaction, members, EndReason.CANCELLED, Stopping.BY_USER, cause | {"cancelled_person": person})
 
 
 def give_up(transaction: Transaction, group: Group, why: str) -> None:

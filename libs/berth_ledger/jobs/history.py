@@ -15,11 +15,13 @@ class Author(NamedTuple):
     user: str
     token: str  # Its name.
     call: str  # Random. A call that writes in pieces is noted once.
+    person: str = ""
 
 
 class Change(NamedTuple):
     user: str
     token: str
+    person: str
     time: float
     differences: list[Difference]
 
@@ -32,7 +34,7 @@ def note(transaction: Transaction, author: Author, differences: Mapping[int, Seq
     latest: dict[int, int] = dict(transaction.query(sql, list(differences)))
     transaction.insert(
         "job_changes",
-        ("job_id", "number", "changed_by", "changed_with", "call_id", "changed_at", "differences"),
+        ("job_id", "number", "changed_by", "changed_with", "call_id", "person", "changed_at", "differences"),
         [
             (job_id, latest.get(job_id, 0) + 1, *author, transaction.now, msgspec.json.encode(some).decode())
             for job_id, some in differences.items()
@@ -46,8 +48,9 @@ def note(transaction: Transaction, author: Author, differences: Mapping[int, Seq
 
 def of_job(transaction: Transaction, job_id: int) -> list[Change]:
     """Oldest first."""
-    sql = "SELECT changed_by, changed_with, changed_at, differences FROM job_changes WHERE job_id = ? ORDER BY number"
+    sql = """SELECT changed_by, changed_with, person, changed_at, differences FROM job_changes
+    WHERE job_id = ? ORDER BY number"""
     return [
-        Change(user, token, time, msgspec.json.decode(differences, type=list[Difference]))
-        for user, token, time, differences in transaction.query(sql, job_id)
+        Change(user, token, person, time, msgspec.json.decode(differences, type=list[Difference]))
+        for user, token, person, time, differences in transaction.query(sql, job_id)
     ]

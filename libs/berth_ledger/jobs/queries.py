@@ -64,6 +64,10 @@ class JobRow(NamedTuple):
     submitted_with: str | None
     cancelled_with: str | None
     waits: int = 0
+    # People who had signed in. None for a token of Berth's own.
+    submitted_by: str | None = None
+    retried_by: str | None = None
+    cancelled_person: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

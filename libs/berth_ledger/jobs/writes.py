@@ -19,6 +19,7 @@ from berth_ledger.jobs.templates import Encoded
 from berth_ledger.sharing import job_counts
 
 _MEMBERS_SCANNED = 20_000
+_NOTE_RETRY = "UPDATE jobs SET retried_by = ? WHERE id IN ?"
 
 
 class StillStoppingError(Exception):
@@ -37,6 +38,7 @@ class Submission(NamedTuple):
     uploads: Mapping[int, Collection[str]] = {}  # By position: the digests that a job, or its members, start with.
     dependencies: Mapping[int, Sequence[Dependency]] = {}  # By position.
     held: Collection[int] = ()  # The positions of those that start out suspended.
+    person: str | None = None
 
     def encode(self) -> Encoded:
         """Encode the jobs' templates, and after them the members'."""
@@ -52,9 +54,9 @@ def submit(transaction: Transaction, submission: Submission) -> range:
     owner, now = submission.request.owner, transaction.now
     transaction.insert(
         "jobs",
-        ("id", "name", "owner", "pool", "template_id", "submitted_at", "submitted_with"),
+        ("id", "name", "owner", "pool", "template_id", "submitted_at", "submitted_with", "submitted_by"),
         [
-            (job_id, name, owner, template.shape.rules.pool, template_id, now, submission.token)
+            (job_id, name, owner, template.shape.rules.pool, template_id, now, submission.token, submission.person)
             for job_id, name, template, template_id in zip(
                 ids, submission.names, submission.templates, template_ids[: len(ids)], strict=True
             )
@@ -107,6 +109,7 @@ def retry(
     job_id: int,
     failed_only: bool,
     prepare: Callable[[list[int]], None] | None = None,
+    person: str | None = None,
 ) -> int:
     """Queue a job again, or a group's members, if they did not succeed. Return how many that is so far.
 
@@ -136,16 +139,19 @@ def retry(
         if prepare and ended:
             prepare(list(group.member_ids))
         count, resume_at = gangs.retry(transaction, group, states), None
+        if count:
+            transaction.execute(_NOTE_RETRY, person, [group.id, *group.member_ids])
     else:
         first, last = group.members if group and kind == Kind.GROUP else (job_id, job_id)
         ids, resume_at = _next_to_retry(transaction, resume_at or first, last, states)
         ids = settling.retryable(transaction, group_id, ids, or_refuse=not count and resume_at is None)
         if prepare:
             prepare(ids)
-        fresh = {"failures": 0, "not_before": 0.0, "stopping": 0, "message": None}
+        fresh = {"failures": 0, "not_before": 0.0, "stopping": 0, "message": None, "retried_by": person}
         transitions.apply(transaction, Transition.RETRY, ids, "id", gated=int(group is not None), **fresh)
         if group and ids:
             groups.reopen(transaction, group)
+            transaction.execute(_NOTE_RETRY, person, [group.id])
         count += len(ids)
     if earlier is None:
         idempotency.remember(transaction, request, range(count))

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=Hashable)
 _CHECK_SECONDS = 2.0
-_LIVE_KEYS = {"clusters", "remote_clusters", "services", "state_dir"}
+_LIVE_KEYS = {"clusters", "remote_clusters", "services", "state_dir", "teams", "administrators"}
 
 
 class Members(Generic[T]):
@@ -63,7 +63,7 @@ class Discovery:
     """Follows the configuration file and DNS, so that clusters and copies come and go without a restart."""
 
     def __init__(self, config: Config, path: Path | None) -> None:
-        self._config = config
+        self.config = config
         self._path = path
         self._content: bytes | None = None
         self._resolved: dict[str, list[str]] = {}
@@ -85,7 +85,7 @@ class Discovery:
             await self.resolve()
 
     async def resolve(self) -> None:
-        services = self._config.services
+        services = self.config.services
         for members, listed in (
             (self.samplers, services.sampler),
             (self.decisions, services.decision),
@@ -125,10 +125,10 @@ class Discovery:
         except (OSError, InputError) as error:
             log.warning("keeping the configuration as it was: %s", error)
             return
-        if config.model_dump(exclude=_LIVE_KEYS) != self._config.model_dump(exclude=_LIVE_KEYS):
-            log.warning("%s has changed; all but clusters and addresses takes effect at the next start", self._path)
+        if config.model_dump(exclude=_LIVE_KEYS) != self.config.model_dump(exclude=_LIVE_KEYS):
+            log.warning("%s has changed in keys that take effect only at the next start", self._path)
         if config.agent_addresses != self.agent_addresses:
             log.info("the clusters are now: %s", ", ".join(config.agent_addresses) or "none")
-        self._config = config
+        self.config = config
         self.agent_addresses = config.agent_addresses
         self.agents.set(_in_order(self.agent_addresses))

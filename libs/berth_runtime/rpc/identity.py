@@ -11,13 +11,35 @@ import grpc
 from berth_core.errors import InputError
 from berth_runtime.errors import CallError
 
+SIGN_IN_TOKEN = "sign-in"  # What histories call an ID token.
+
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._@+-]{0,127}")
+
+
+class SignIn(NamedTuple):
+    """What a caller with an ID token has beyond other callers."""
+
+    teams: tuple[str, ...]
+    limited_as: str  # A person has limits and turns of their own, so that one member cannot stall a team.
+    recheck: Callable[["Caller"], None]  # Raises CallError if a stream that this caller opened must end.
 
 
 class Caller(NamedTuple):
     user: str
     admin: bool = False
     token: str = ""  # As histories record it: its name, or ADMINISTRATOR/NAME when one acts for the user.
+    person: str = ""  # Who signed in, also when they act for the user.
+    expires_at: float | None = None
+    sign_in: SignIn | None = None
+
+    @property
+    def name(self) -> str:
+        """Whom a record of an administrator's act names."""
+        return self.person or self.user
+
+    @property
+    def limited_as(self) -> str:
+        return self.sign_in.limited_as if self.sign_in else self.user
 
 
 # Returns whose token this is, or None if it is nobody's.
@@ -45,8 +67,23 @@ def checked_name(name: str, whose: str) -> str:
 def act_for(user: str) -> None:
     """Let the rest of the call have a user's identity and rights."""
     if user != caller.get().user or caller.get().admin:
-        administrator = require_admin("act for another user")
-        caller.set(Caller(checked_name(user, "a user's"), token=f"{administrator.user}/{administrator.token}"))
+        who, user = require_admin("act for another user"), checked_name(user, "a user's")
+        sign_in = who.sign_in and who.sign_in._replace(limited_as=user)
+        caller.set(who._replace(user=user, admin=False, token=f"{who.name}/{who.token}", sign_in=sign_in))
+
+
+def choose_team(team: str) -> None:
+    """Let the rest of a person's call be one of their teams'. Any other token has only its user."""
+    who = caller.get()
+    teams = who.sign_in.teams if who.sign_in else ()
+    if team != who.user and team not in teams:
+        remedy = f"Choose one of {', '.join(teams)}" if teams else "Choose none"
+        raise not_in_team(f'{who.name} is not in the team "{team[:128]}". {remedy}{", or use --as" * who.admin}.')
+    caller.set(who._replace(user=team))
+
+
+def not_in_team(message: str) -> CallError:
+    return CallError(grpc.StatusCode.PERMISSION_DENIED, "NOT_IN_TEAM", message)
 
 
 def require_admin(doing: str) -> Caller:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -17,7 +17,7 @@ from berth_core.errors import (
     UnavailableError,
 )
 from berth_runtime.errors import CallError
-from berth_runtime.rpc.identity import Authenticator, act_for, caller
+from berth_runtime.rpc.identity import Authenticator, act_for, caller, choose_team
 from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.tasks import until_first_ends
 from berth_runtime.turns import request_bytes, served_user
@@ -35,6 +35,15 @@ _REFUSALS = {
     RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
 }
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+
+M = TypeVar("M", bound=_Method)
+_FOR_ANYONE: set[_Method] = set()
+
+
+def for_anyone(method: M) -> M:
+    """Let a method be called with no token. Its request is never read, so a stranger cannot make the server hold it."""
+    _FOR_ANYONE.add(method)
+    return method
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
@@ -56,6 +65,8 @@ class Interceptor(grpc.aio.ServerInterceptor):
             return handler
         kind = next(kind for kind in _KINDS if getattr(handler, kind))
         behaviour, parse = getattr(handler, kind), handler.request_deserializer
+        if getattr(behaviour, "__func__", None) in _FOR_ANYONE:
+            return grpc.stream_unary_rpc_method_handler(behaviour, None, handler.response_serializer)
         answer = self._answering(behaviour, handler.response_streaming)
         if self._limiter is not None:
             is_chunk = behaviour.__name__ in self._limiter.chunk_calls
@@ -80,9 +91,13 @@ class Interceptor(grpc.aio.ServerInterceptor):
         raise UnavailableError("this copy of the service is stopping")
 
     async def _until_refused(self, context: Context) -> None:
+        opened = caller.get()
         while True:
             await asyncio.sleep(_RECHECK_SECONDS)
-            await self._identify(context)
+            if opened.sign_in:
+                opened.sign_in.recheck(opened)
+            else:
+                await self._identify(context)
 
     def _guard(self, method: _Method, name: str) -> _Method:
         async def guarded(request: Any, context: Context) -> Any:
@@ -121,6 +136,8 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 f'the call was refused: {problem}. Set BERTH_TOKEN, or send "authorization: Bearer TOKEN".',
             )
         caller.set(found)
+        if self._limiter and (team := header(context, "berth-team")):
+            choose_team(team)
         if self._limiter and (user := header(context, "berth-as")):
             act_for(user)
 
@@ -137,10 +154,10 @@ def _through(
             request_bytes.set(len(data))
             return method(request, context)
 
-        served_user.set(caller.get().user)
+        served_user.set(user := caller.get().limited_as)
         if is_chunk:
-            return await limiter.admit_chunk(caller.get().user, context.read, answer, context.write)
-        return await limiter.admit(caller.get().user, streams, context.read, answer)
+            return await limiter.admit_chunk(user, context.read, answer, context.write)
+        return await limiter.admit(user, streams, context.read, answer)
 
     return gated
 

@@ -83,6 +83,7 @@ class RateLimiter:
         self._chunk_places = ChunkPlaces()
         self.server_options = {
             "grpc.max_receive_message_length": max_message_bytes,
+            "grpc.max_metadata_size": 2**15,  # An ID token with 200 groups is past the default.
             "grpc.http2.bdp_probe": 0,  # Or gRPC widens its windows, and buffers requests that nobody has asked for.
         }
         self._limits = limits

@@ -7,11 +7,13 @@ import re
 import secrets
 import time
 
+import grpc
+
 from berth_core.errors import UnavailableError
 from berth_ledger import tokens
 from berth_ledger.db.database import Ledger
-from berth_runtime.errors import OverloadError
-from berth_runtime.rpc.identity import Caller
+from berth_runtime.errors import CallError, OverloadError
+from berth_runtime.rpc.identity import Authenticator, Caller
 from berth_runtime.tasks import wait_for_event
 
 STATE_FOLDER_TOKEN = "state-folder"
@@ -33,7 +35,11 @@ def digest(secret: str) -> bytes:
 
 
 class Credentials:
-    def __init__(self, ledger: Ledger, folder_secret: str, folder_owner: str) -> None:
+    def __init__(
+        self, ledger: Ledger, folder_secret: str, folder_owner: str, people: Authenticator | None = None
+    ) -> None:
+        """`people` takes the ID tokens."""
+        self._people = people
         self._ledger = ledger
         self._folder_digest = digest(folder_secret)
         self._folder_owner = Caller(folder_owner, admin=True, token=STATE_FOLDER_TOKEN)
@@ -55,6 +61,13 @@ class Credentials:
         key = digest(secret)
         if secret and hmac.compare_digest(key, self._folder_digest):
             return self._folder_owner
+        if secret.startswith("ey") and secret.count(".") == 2:  # A JWT.
+            if self._people is None:
+                message = (
+                    "this mesh has no sign-in, so it takes no ID token. Use a token of Berth's, or configure oidc."
+                )
+                raise CallError(grpc.StatusCode.UNAUTHENTICATED, "SIGN_IN_REFUSED", message)
+            return await self._people(secret)
         if not _SECRET.fullmatch(secret):
             return None
         if key not in self._valid or time.monotonic() - self._read_at > _TRUSTED_SECONDS:
@@ -64,7 +77,7 @@ class Credentials:
         token = self._valid.get(key)
         if token is None or (token.expires_at is not None and token.expires_at <= time.time()):
             return None
-        return Caller(token.owner, bool(token.admin), token.name)
+        return Caller(token.owner, bool(token.admin), token.name, expires_at=token.expires_at)
 
     async def renew(self) -> None:
         """Wait for a copy that has every change made before now."""

@@ -49,7 +49,8 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
                 again = dataclasses.replace(each, ids=ids)
                 spared ^= set(queries.find_jobs(transaction, store.templates, again, 0, len(ids)).ids)
         count = writes.count_jobs(transaction, list(spared)) if spared else 0
-        cancels.cancel(transaction, [each for each in ids if each not in spared], who.user, reason, who.token)
+        due = [each for each in ids if each not in spared]
+        cancels.cancel(transaction, due, who.user, reason, who.token, who.person or None)
         return spared, count
 
     ledger, response, last = store.ledger, pb.CancelJobsResponse(), 0
@@ -89,9 +90,13 @@ async def retry_job(
 
     def retry(transaction: Transaction) -> tuple[int, bool]:
         def prepare(ids: list[int]) -> None:
-            updates.before_retry(transaction, job_id, ids, reviser.revisions, Author(who.user, who.token, call))
+            updates.before_retry(
+                transaction, job_id, ids, reviser.revisions, Author(who.user, who.token, call, who.person)
+            )
 
-        count = writes.retry(transaction, key, job_id, request.failed_only, prepare if update else None)
+        count = writes.retry(
+            transaction, key, job_id, request.failed_only, prepare if update else None, who.person or None
+        )
         return count, idempotency.resume_at(transaction, key) is not None
 
     if update:  # So that no piece is queued if a later one would be refused.

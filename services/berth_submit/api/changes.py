@@ -36,13 +36,14 @@ async def change_jobs(
         await require_own(store, named, "change it")
     call = _Call(store, request, wanted, Reviser(config, store, request.update))
     checked = await call.go_through(None)  # So that one job which is refused leaves all the others as they are.
-    return checked if request.dry_run else await call.go_through(Author(who.user, who.token, uuid.uuid4().hex))
+    author = Author(who.user, who.token, uuid.uuid4().hex, who.person)
+    return checked if request.dry_run else await call.go_through(author)
 
 
 def write_changes(changes: list[Change]) -> Iterator[job_pb2.Change]:
-    for user, token, time, differences in changes:
+    for user, token, person, time, differences in changes:
         for each in differences:
-            yield job_pb2.Change(user=user, time=write_time(time), changed_with=token, **each._asdict())
+            yield job_pb2.Change(user=user, time=write_time(time), changed_with=token, person=person, **each._asdict())
 
 
 class _Call:

@@ -41,19 +41,21 @@ class ExecServicer:
 
     async def Exec(self, request: ExecRequest, context: Context) -> None:
         start, who = _checked(request), caller.get()
-        if self._sessions[who.user] >= MAX_SESSIONS_PER_USER:
-            message = f"{who.user} has {MAX_SESSIONS_PER_USER} commands open in jobs, which is the limit. End some."
+        if self._sessions[who.limited_as] >= MAX_SESSIONS_PER_USER:
+            message = (
+                f"{who.limited_as} has {MAX_SESSIONS_PER_USER} commands open in jobs, which is the limit. End some."
+            )
             raise CallError(grpc.StatusCode.RESOURCE_EXHAUSTED, "TOO_MANY_EXECS", message)
-        self._sessions[who.user] += 1
+        self._sessions[who.limited_as] += 1
         try:
             job_id = parse_id(start.id)
             run = await self._live_run(job_id)
             # The arguments may hold secrets.
             program = repr(start.command[0][:200]) if start.command else "the job's own command"
-            log.info("%s runs %s in job %d, with token %s", who.user, program, job_id, who.token, extra=about(job_id))
+            log.info("%s runs %s in job %d, with token %s", who.name, program, job_id, who.token, extra=about(job_id))
             await self._relay(job_id, run, start, context)
         finally:
-            self._sessions -= Counter([who.user])
+            self._sessions -= Counter([who.limited_as])
 
     async def _live_run(self, job_id: int) -> RunRow:
         await require_own(self._store, [job_id], "run a command in it")

@@ -50,7 +50,7 @@ class SharingServicer:
         return pb.ListPoolsResponse(pools=await self._ledger.read(sharing_reports.of_pools, self._config.all_pools))
 
     async def SetPoolState(self, request: pb.SetPoolStateRequest, context: Context) -> pb.SetPoolStateResponse:
-        user = require_admin("start, pause and stop pools").user
+        user = require_admin("start, pause and stop pools").name
         pool = self._pool(request.pool)
         if request.state not in map(int, PoolState):
             raise InputError("a pool's state must be active, paused or stopped. Name one of them.")
@@ -137,7 +137,7 @@ def _owner(subject: pb.Subject) -> str:
 
 
 def _change(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> Change:
-    by, subject = require_admin("change shares and quotas").user, request.subject
+    by, subject = require_admin("change shares and quotas").name, request.subject
     if not subject.user and not subject.whole_pool:
         raise InputError('nothing was changed: name a user, or "default" for all who have no limit of their own')
     reason = plain_text(request.reason, "the reason", _MAX_REASON_LENGTH)
@@ -157,8 +157,8 @@ def _doubts(kind: LimitKind, amounts: Limit, pool: Pool) -> Iterator[str]:
 
 
 def _mapped_users(config: Config) -> set[str]:
-    """Return the users whom a cluster gives an account."""
-    return {user for cluster in config.clusters for user in getattr(cluster, "users", ())}
+    """Return the users whom a cluster gives an account, and the teams."""
+    return {*config.teams, *(user for cluster in config.clusters for user in getattr(cluster, "users", ()))}
 
 
 def _doubts_on_user(transaction: Transaction, user: str, mapped: set[str]) -> list[str]:

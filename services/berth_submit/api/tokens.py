@@ -7,7 +7,7 @@ from berth_core.errors import InputError
 from berth_ledger import tokens
 from berth_ledger.db.database import Ledger
 from berth_runtime.errors import CallError
-from berth_runtime.rpc.identity import caller, checked_name, require_admin
+from berth_runtime.rpc.identity import SIGN_IN_TOKEN, caller, checked_name, require_admin
 from berth_runtime.server.interceptor import Context
 from berth_submit.api.authentication import STATE_FOLDER_TOKEN, Credentials, digest, new_secret
 from berth_submit.views import page_size, plain_text, write_time
@@ -21,7 +21,7 @@ class TokenServicer:
         self._credentials = credentials
 
     async def CreateToken(self, request: pb.CreateTokenRequest, context: Context) -> pb.CreateTokenResponse:
-        creator = require_admin("make tokens").user
+        creator = require_admin("make tokens").name
         user, name = checked_name(request.user, "a user's"), checked_name(request.name, "a token's")
         if name == STATE_FOLDER_TOKEN:
             raise InputError(f'"{name}" is the name of the token in the state folder. Choose another.')
@@ -46,6 +46,10 @@ class TokenServicer:
         return pb.ListTokensResponse(tokens=map(_write, found), next_page_token=following)
 
     async def RevokeToken(self, request: pb.RevokeTokenRequest, context: Context) -> pb.RevokeTokenResponse:
+        if (
+            caller.get().sign_in and caller.get().token == SIGN_IN_TOKEN
+        ):  # Others rely on them, and may outrank a member.
+            require_admin("revoke a team's tokens")
         user, name = _whose(request.user, "revoke"), checked_name(request.name, "a token's")
         if name == STATE_FOLDER_TOKEN:
             raise InputError('to replace that token, delete the file "token" in the state folder and restart Berth.')

@@ -46,7 +46,7 @@ class AutoscalingServicer:
         return pb.ListScaleGroupsResponse(groups=[self._write(group) for group in groups.values()])
 
     async def SetScaleRule(self, request: pb.SetScaleRuleRequest, context: Context) -> pb.SetScaleRuleResponse:
-        by, changes = require_admin("change autoscaling rules").user, dict(request.settings)
+        by, changes = require_admin("change autoscaling rules").name, dict(request.settings)
         if not 0 < len(changes) <= _MAX_SETTINGS or max(len(key + changes[key]) for key in changes) > _MAX_LENGTH:
             raise InputError(
                 f"give from 1 to {_MAX_SETTINGS} settings of up to {_MAX_LENGTH:,} characters, as maxIdle=4"
@@ -56,7 +56,7 @@ class AutoscalingServicer:
         return pb.SetScaleRuleResponse(group=self._write(group))
 
     async def DeleteScaleRule(self, request: pb.DeleteScaleRuleRequest, context: Context) -> pb.DeleteScaleRuleResponse:
-        by, name = require_admin("change autoscaling rules").user, request.name
+        by, name = require_admin("change autoscaling rules").name, request.name
         configured = name in groups_in_force(self._config, {})
         if not configured and name not in await self._ledger.read(scale_groups.load):
             message = f'there is no group {describe(name)}. "berth autoscale" shows the names.'

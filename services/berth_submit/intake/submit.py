@@ -101,7 +101,7 @@ class Submitter:
             submission = submission._replace(dependencies=accepted.waits.dependencies, held=accepted.held)
             encoded = submission.encode()
             encoded = look_up(transaction, encoded) if transaction else encoded
-            return submission._replace(encoded=encoded, uploads=_uploads(accepted, encoded))
+            return submission._replace(person=who.person or None, encoded=encoded, uploads=_uploads(accepted, encoded))
 
         is_quick = len(set(map(id, accepted.templates))) + sum(map(len, accepted.members.values())) <= _FEW_TEMPLATES
         submission = prepare(None) if is_quick else await self._ledger.read(prepare)

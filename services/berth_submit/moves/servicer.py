@@ -36,7 +36,7 @@ class MovesServicer:
         self._planner = Planner(service, store, plugins)
 
     async def CreatePlan(self, request: pb.CreatePlanRequest, context: Context) -> pb.CreatePlanResponse:
-        return pb.CreatePlanResponse(plan=await self._planner.create(request, require_admin("plan moves").user))
+        return pb.CreatePlanResponse(plan=await self._planner.create(request, require_admin("plan moves").name))
 
     async def GetPlan(self, request: pb.GetPlanRequest, context: Context) -> pb.GetPlanResponse:
         require_admin("see plans")
@@ -51,7 +51,7 @@ class MovesServicer:
         return await self._ledger.read(views.page, page_size(request.page_size), before)
 
     async def ApplyPlan(self, request: pb.ApplyPlanRequest, context: Context) -> pb.ApplyPlanResponse:
-        user = require_admin("apply plans").user
+        user = require_admin("apply plans").name
         spans = self._tracer.start("plan.apply", {0: ""}, {"berth.plan": _plan_id(request.id)})
 
         def apply(transaction: Transaction, plan_id: int) -> None:
@@ -83,15 +83,15 @@ class MovesServicer:
                     await asyncio.wait_for(rung.wait(), _POLL_SECONDS)
 
     async def PausePlan(self, request: pb.PausePlanRequest, context: Context) -> pb.PausePlanResponse:
-        user = require_admin("pause plans").user
+        user = require_admin("pause plans").name
         return pb.PausePlanResponse(plan=await self._change(request.id, f"{user} paused", plan_control.pause))
 
     async def ResumePlan(self, request: pb.ResumePlanRequest, context: Context) -> pb.ResumePlanResponse:
-        user = require_admin("resume plans").user
+        user = require_admin("resume plans").name
         return pb.ResumePlanResponse(plan=await self._change(request.id, f"{user} resumed", plan_control.resume))
 
     async def CancelPlan(self, request: pb.CancelPlanRequest, context: Context) -> pb.CancelPlanResponse:
-        user = require_admin("cancel plans").user
+        user = require_admin("cancel plans").name
         plan = await self._change(
             request.id,
             f"{user} cancelled",
@@ -100,7 +100,7 @@ class MovesServicer:
         return pb.CancelPlanResponse(plan=plan)
 
     async def JoinPlan(self, request: pb.JoinPlanRequest, context: Context) -> pb.JoinPlanResponse:
-        user = require_admin("add moves to plans").user
+        user = require_admin("add moves to plans").name
         return pb.JoinPlanResponse(plan=await self._planner.join(_plan_id(request.id), request, user))
 
     async def _change(self, named: str, deed: str, change: Callable[[Transaction, int], object]) -> pb.MovePlan:

@@ -1,0 +1,40 @@
+"""The SignIn service's calls."""
+
+from typing import TYPE_CHECKING
+
+from berth_api.v1 import sign_in_pb2 as pb
+from berth_runtime.rpc.identity import caller
+from berth_runtime.server.interceptor import Context, for_anyone
+from berth_submit.views import write_time
+
+if TYPE_CHECKING:
+    from berth_submit.sign_in.provider import Provider
+
+
+class SignInServicer:
+    def __init__(self, provider: "Provider | None") -> None:
+        self._provider = provider
+
+    @for_anyone
+    async def GetSignIn(self, _: object, context: Context) -> pb.GetSignInResponse:
+        if self._provider is None:
+            return pb.GetSignInResponse()
+        settings = self._provider.settings
+        return pb.GetSignInResponse(
+            issuer=settings.issuer,
+            client_id=settings.client_id,
+            scopes=settings.scopes,
+            client_secret=settings.public_client_secret,
+            ca_pem=self._provider.authorities,
+        )
+
+    async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:
+        who = caller.get()
+        return pb.WhoAmIResponse(
+            user=who.user,
+            person=who.person,
+            admin=who.admin,
+            teams=who.sign_in.teams if who.sign_in else (),
+            token=who.token,
+            expire_time=write_time(who.expires_at),
+        )
