@@ -65,6 +65,7 @@ def run_service(
     from berth_runtime.rpc.channels import Channels
     from berth_runtime.rpc.discovery import Discovery
     from berth_runtime.rpc.identity import Caller, one_token
+    from berth_runtime.rpc.tunnels import Tunnels
     from berth_runtime.service import Service
     from berth_runtime.telemetry.metrics import Metrics
     from berth_runtime.telemetry.tracing import Tracer
@@ -87,7 +88,7 @@ def run_service(
         peers,
         tracer,
         discovery,
-        AgentChannels(channels, discovery),
+        AgentChannels(channels, discovery, Tunnels(channels, token, tls, loopback_only=config.loopback_only)),
         tls=tls,
         health_listen=health_listen,
         metrics=Metrics(enabled=metrics_listen is not None),

@@ -3,7 +3,7 @@ import contextlib
 import functools
 
 from berth_core.errors import UnavailableError
-from berth_ledger import leases
+from berth_ledger import lanes, leases
 from berth_ledger.db.database import Ledger
 from berth_ledger.db.open import open_ledger
 from berth_ledger.moves import execution, plan_control
@@ -25,6 +25,9 @@ async def serve(service: Service) -> None:
     async with contextlib.AsyncExitStack() as stack:
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
+        await stack.enter_async_context(
+            lanes.following(ledger, lambda now: service.agents.set_routes(now.routes.routes))
+        )
         background = Background()
         stack.push_async_callback(background.finish, 5)
         await _note_presence(ledger, service.seat, present=True)  # Before it counts as ready.

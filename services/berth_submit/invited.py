@@ -8,6 +8,7 @@ from berth_api.v1.fleet_pb2 import Cluster
 from berth_ledger import invitations
 from berth_ledger.db.database import Ledger
 from berth_ledger.invitations import Invitation
+from berth_runtime.rpc.discovery import THROUGH_TUNNEL
 from berth_runtime.service import Service
 
 
@@ -17,7 +18,7 @@ class Absence(NamedTuple):
 
 
 def is_configured(service: Service, cluster: str) -> bool:
-    return cluster in service.discovery.agent_addresses
+    return service.discovery.agent_addresses.get(cluster, THROUGH_TUNNEL) != THROUGH_TUNNEL
 
 
 async def among(service: Service, ledger: Ledger, names: Iterable[str]) -> dict[str, Invitation]:

@@ -12,6 +12,7 @@ from berth_api.v1.moves_pb2_grpc import add_MovesServiceServicer_to_server as ad
 from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server as add_sharing
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as add_submit
 from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server as add_token
+from berth_api.v1.tunnel_pb2_grpc import add_TunnelServiceServicer_to_server as add_tunnel
 from berth_ledger import leases
 from berth_ledger.db.checks import check_ledger
 from berth_ledger.db.open import open_ledger
@@ -48,6 +49,8 @@ from berth_submit.logs.keeper import LogKeeper
 from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
 from berth_submit.store import Store
+from berth_submit.tunnels.roster import Roster
+from berth_submit.tunnels.servicer import TunnelServicer
 
 # Users' costly work runs on threads, and the event loop may wait this long for the GIL after each of its system calls.
 _SWITCH_SECONDS = 0.0005
@@ -65,6 +68,10 @@ async def serve(service: Service) -> None:
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)
         await store_pools(service.config, ledger)
+        roster = Roster(service)
+        await stack.enter_async_context(roster.following(ledger))
+        tunnels = TunnelServicer(service, ledger, roster)
+        stack.push_async_callback(tunnels.close)
         service.examiners.append(lambda: check_ledger(service.config, in_use=True))
         service.examiners.append(lambda: check_contact(service, ledger))
         service.examiners.append(lambda: check_unlisted_clusters(service, ledger))
@@ -90,6 +97,7 @@ async def serve(service: Service) -> None:
                     ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
                     ServiceRegistration("SharingService", add_sharing, SharingServicer(service.config, ledger)),
                     ServiceRegistration("TokenService", add_token, TokenServicer(ledger, credentials)),
+                    ServiceRegistration("TunnelService", add_tunnel, tunnels, guards_itself=True),
                     *_autoscaling(service, store),
                 ],
                 credentials.authenticate,
@@ -107,6 +115,7 @@ async def serve(service: Service) -> None:
             keep_running("following the ledger's events", store.feed.follow),
             keep_running("reading the tokens", credentials.run),
             keep_running("counting unfinished jobs", job_limits.run),
+            roster.tell_samplers(),
             log_keeper.run(),
             relay_store(service.agents, ledger, NodeCalls(service, store, chunks, archives).answer),
             keep_running(

@@ -193,7 +193,7 @@ class TunnelService:
 
 
 class RouteServiceStub:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential.
+    """Served to Submit by the Sampler, which has no ledger. Internal: needs the services' credential.
     """
 
     def __init__(self, channel):
@@ -210,7 +210,7 @@ class RouteServiceStub:
 
 
 class RouteServiceServicer:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential.
+    """Served to Submit by the Sampler, which has no ledger. Internal: needs the services' credential.
     """
 
     def SetRoutes(self, request, context):
@@ -237,7 +237,7 @@ def add_RouteServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RouteService:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential.
+    """Served to Submit by the Sampler, which has no ledger. Internal: needs the services' credential.
     """
 
     @staticmethod

@@ -100,7 +100,7 @@ class TunnelServiceServicer(metaclass=_abc_1.ABCMeta):
 def add_TunnelServiceServicer_to_server(servicer: TunnelServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class RouteServiceStub:
-    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential."""
+    """Served to Submit by the Sampler, which has no ledger. Internal: needs the services' credential."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -111,14 +111,14 @@ class RouteServiceStub:
 
 @_typing.type_check_only
 class RouteServiceAsyncStub(RouteServiceStub):
-    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential."""
+    """Served to Submit by the Sampler, which has no ledger. Internal: needs the services' credential."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     SetRoutes: _aio.UnaryUnaryMultiCallable[_tunnel_pb2.SetRoutesRequest, _tunnel_pb2.SetRoutesResponse]  # type: ignore[assignment]
     """Tells a service which clusters have been invited, and where their tunnels end."""
 
 class RouteServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Served by the Sampler, Commit and the Rebalancer, to Submit. Internal: needs the services' credential."""
+    """Served to Submit by the Sampler, which has no ledger. Internal: needs the services' credential."""
 
     @_abc_1.abstractmethod
     def SetRoutes(

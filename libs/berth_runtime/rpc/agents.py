@@ -1,17 +1,21 @@
 """The one way from a service to a cluster's agent: callers give the cluster's name, and never see an address."""
 
-from collections.abc import Callable, Coroutine, Set
+from collections.abc import Callable, Coroutine, Sequence, Set
 from typing import Any
 
 import grpc
 
+from berth_api.v1.tunnel_pb2 import Route
 from berth_runtime.rpc.channels import Channels
-from berth_runtime.rpc.discovery import AgentAddress, Discovery
+from berth_runtime.rpc.discovery import THROUGH_TUNNEL, AgentAddress, Discovery
 from berth_runtime.rpc.exchange import Exchange
+from berth_runtime.rpc.tunnels import Tunnels
 
 
 class AgentChannels:
-    def __init__(self, channels: Channels, discovery: Discovery) -> None:
+    def __init__(self, channels: Channels, discovery: Discovery, tunnels: Tunnels | None = None) -> None:
+        """Only a service that is told the routes needs `tunnels`."""
+        self.tunnels = tunnels or Tunnels(channels, "", None, loopback_only=True)
         self._channels = channels
         self._discovery = discovery
         self._exchanges: dict[grpc.aio.Channel, Exchange] = {}
@@ -24,7 +28,15 @@ class AgentChannels:
     def channel(self, cluster: str, *, for_logs: bool = False) -> grpc.aio.Channel | None:
         """None if there is no such cluster. Ask again for each call, since an agent may move."""
         address = self._discovery.agent_addresses.get(cluster)
-        return None if address is None else self._channels.to(address, for_logs=for_logs)
+        return None if address is None else self._to(cluster, address, for_logs=for_logs)
+
+    def _to(self, cluster: str, address: str, **use: bool) -> grpc.aio.Channel:
+        return self.tunnels.to(cluster, **use) if address == THROUGH_TUNNEL else self._channels.to(address, **use)
+
+    def set_routes(self, routes: Sequence[Route]) -> None:
+        """These are the joined clusters from now on. One that is also configured is reached at its address."""
+        self.tunnels.set_routes(routes)
+        self._discovery.set_joined(route.cluster for route in routes)
 
     def exchange(self, channel: grpc.aio.Channel) -> Exchange:
         if channel not in self._exchanges:
@@ -37,6 +49,6 @@ class AgentChannels:
         """Run `work` for each cluster until it is removed, and start it afresh whenever its agent moves."""
 
         async def work_on(agent: AgentAddress) -> None:
-            await work(agent.cluster, self._channels.to(agent.address, for_files=for_files))
+            await work(agent.cluster, self._to(*agent, for_files=for_files))
 
         await self._discovery.agents.for_each(work_on)

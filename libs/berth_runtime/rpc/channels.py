@@ -17,7 +17,7 @@ from berth_runtime.rpc.renewing import RenewingChannel
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_NOWHERE = "unix:/dev/null"
+NOWHERE = "unix:/dev/null"
 
 
 class Channels:
@@ -35,9 +35,9 @@ class Channels:
             self._by_address[key] = self.open(lambda: self._connect(dialable(address), options), self._token)
         return cast(grpc.aio.Channel, self._by_address[key])
 
-    def open(self, connect: Callable[[], grpc.aio.Channel], token: str) -> RenewingChannel:
+    def open(self, connect: Callable[[], grpc.aio.Channel], token: str, when_down: str = "") -> RenewingChannel:
         """Return a channel that connects in a way of the caller's own, and is renewed and closed with the rest."""
-        channel = RenewingChannel(connect, token)
+        channel = RenewingChannel(connect, token, when_down)
         self._open = [*(other for other in self._open if not other.is_closed), channel]
         return channel
 
@@ -56,7 +56,7 @@ class Channels:
         except InputError as error:
             # The address came after the start. It counts as out of contact, and the others carry on.
             log.error("%s", error)
-            address = _NOWHERE
+            address = NOWHERE
         return grpc.aio.insecure_channel(address, options=options)
 
     async def close(self) -> None:

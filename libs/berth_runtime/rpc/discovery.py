@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=Hashable)
 _CHECK_SECONDS = 2.0
+THROUGH_TUNNEL = "tunnel"  # The address of every joined cluster's agent.
 _LIVE_KEYS = {"clusters", "remote_clusters", "services", "state_dir", "teams", "administrators"}
 
 
@@ -67,6 +68,7 @@ class Discovery:
         self._path = path
         self._content: bytes | None = None
         self._resolved: dict[str, list[str]] = {}
+        self._joined: dict[str, str] = {}
         # Services reach agents through `AgentChannels`, and leave these two alone.
         self.agent_addresses = config.agent_addresses
         self.agents = Members(_in_order(self.agent_addresses))
@@ -127,8 +129,16 @@ class Discovery:
             return
         if config.model_dump(exclude=_LIVE_KEYS) != self.config.model_dump(exclude=_LIVE_KEYS):
             log.warning("%s has changed in keys that take effect only at the next start", self._path)
-        if config.agent_addresses != self.agent_addresses:
-            log.info("the clusters are now: %s", ", ".join(config.agent_addresses) or "none")
         self.config = config
-        self.agent_addresses = config.agent_addresses
-        self.agents.set(_in_order(self.agent_addresses))
+        self._list_agents()
+
+    def set_joined(self, clusters: Iterable[str]) -> None:
+        if (joined := dict.fromkeys(clusters, THROUGH_TUNNEL)) != self._joined:
+            self._joined = joined
+            self._list_agents()
+
+    def _list_agents(self) -> None:
+        if (addresses := self._joined | self.config.agent_addresses) != self.agent_addresses:
+            log.info("the clusters are now: %s", ", ".join(addresses) or "none")
+            self.agent_addresses = addresses
+            self.agents.set(_in_order(addresses))

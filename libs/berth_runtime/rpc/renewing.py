@@ -11,8 +11,9 @@ _GRACE_SECONDS = 2.0  # For a call that was just connecting, or that a stopping 
 
 
 class _Link:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(self, channel: grpc.aio.Channel, when_down: str) -> None:
         self.channel = channel
+        self.when_down = when_down
         self.is_replaced = self.is_closed = False
         self.opening: set[asyncio.Future[None]] = set()
 
@@ -72,17 +73,26 @@ class _Call:
         except asyncio.CancelledError:
             if not self._link.is_replaced or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
-        none = grpc.aio.Metadata()
-        raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, none, none, "the connection was replaced", None)
+        except grpc.aio.AioRpcError as error:
+            if not (self._link.when_down and self._is_down(error)):
+                raise
+        none, problem = grpc.aio.Metadata(), self._link.when_down or "the connection was replaced"
+        raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, none, none, problem, None)
+
+    def _is_down(self, error: grpc.aio.AioRpcError) -> bool:
+        """Berth's own refusals carry their reason in trailers, and a refused certificate is worth its own words."""
+        is_bare = error.code() is grpc.StatusCode.UNAVAILABLE and not error.trailing_metadata()
+        return is_bare and "certificate" not in (error.details() or "").lower()
 
 
 class RenewingChannel:
     """Stubs made from it stay good. It adds the token to every call, where an interceptor would cost a task."""
 
-    def __init__(self, connect: Callable[[], grpc.aio.Channel], token: str) -> None:
+    def __init__(self, connect: Callable[[], grpc.aio.Channel], token: str, when_down: str = "") -> None:
+        """`when_down` takes the place of gRPC's words for a connection that has failed."""
         self._connect = connect
         self._metadata = (("authorization", f"Bearer {token}"),)
-        self._link = _Link(connect())
+        self._link = _Link(connect(), when_down)
         self._waiting: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()
         self.is_closed = False
@@ -123,7 +133,7 @@ class RenewingChannel:
         self._replace(_GRACE_SECONDS)
 
     def _replace(self, grace: float | None) -> None:
-        old, self._link = self._link, _Link(self._connect())
+        old, self._link = self._link, _Link(self._connect(), self._link.when_down)
         old.is_replaced = True
         closing = asyncio.create_task(old.close(grace))
         self._closing.add(closing)

@@ -38,5 +38,7 @@ def check_peer_addresses(config: Config) -> None:
     for name in ("sampler", "decision", "commit", "rebalancer"):
         for address in getattr(config.services, name):
             require_loopback(dialable(address), f"services.{name}")
+    if config.services.gateway_listen:
+        require_loopback(config.services.gateway_listen, "services.gatewayListen")
     for name, address in config.agent_addresses.items():
         require_loopback(dialable(address), f'cluster "{name}"')

@@ -32,6 +32,8 @@ class ServiceRegistration(NamedTuple):
     name: str  # The proto service's, without its package.
     add_to_server: Callable[[Any, grpc.aio.Server], None]  # Generated from the proto.
     servicer: Any
+    # It checks and limits its callers itself, and reads each request from the call's context, as bytes.
+    guards_itself: bool = False
 
 
 class _ByName:
@@ -58,11 +60,13 @@ async def serving(
     """Serve for the length of the block, and then drain: end the streams, and let the other calls finish."""
     draining = asyncio.Event()
     options = dict(SERVER_OPTIONS) | (limiter.server_options if limiter else {})
-    server = grpc.aio.server(options=list(options.items()), interceptors=[Interceptor(authenticate, draining, limiter)])
+    unguarded = tuple(f"/berth.v1.{each.name}/" for each in registrations if each.guards_itself)
+    interceptor = Interceptor(authenticate, draining, limiter, unguarded)
+    server = grpc.aio.server(options=list(options.items()), interceptors=[interceptor])
     by_name = cast(grpc.aio.Server, _ByName(server))
     checker = health.aio.HealthServicer()
     names = []
-    for name, register, servicer in (
+    for name, register, servicer, _ in (
         *registrations,
         ServiceRegistration("StatusService", add_StatusServiceServicer_to_server, StatusServicer(service)),
     ):

@@ -48,8 +48,13 @@ def for_anyone(method: M) -> M:
 
 class Interceptor(grpc.aio.ServerInterceptor):
     def __init__(
-        self, authenticate: Authenticator, draining: asyncio.Event, limiter: RateLimiter | None = None
+        self,
+        authenticate: Authenticator,
+        draining: asyncio.Event,
+        limiter: RateLimiter | None = None,
+        guarding_themselves: tuple[str, ...] = (),
     ) -> None:
+        self._guarding_themselves = guarding_themselves  # How the names of their methods begin.
         self._authenticate = authenticate
         self._draining = draining
         self._limiter = limiter
@@ -67,21 +72,24 @@ class Interceptor(grpc.aio.ServerInterceptor):
         behaviour, parse = getattr(handler, kind), handler.request_deserializer
         if getattr(behaviour, "__func__", None) in _FOR_ANYONE:
             return grpc.stream_unary_rpc_method_handler(behaviour, None, handler.response_serializer)
-        answer = self._answering(behaviour, handler.response_streaming)
-        if self._limiter is not None:
+        identifies = not method.startswith(self._guarding_themselves)
+        answer = self._answering(behaviour, handler.response_streaming, identifies)
+        if not identifies:
+            kind, parse = kind.replace("unary_", "stream_"), None
+        elif self._limiter is not None:
             is_chunk = behaviour.__name__ in self._limiter.chunk_calls
             answer = _through(self._limiter, answer, parse, handler.response_streaming, is_chunk)
             # gRPC reads a single request before the handler runs, but a stream of them only when asked.
             # And only a stream's handler learns when its reply has left.
             kind, parse = "stream_stream" if is_chunk else kind.replace("unary_", "stream_"), None
         self._handlers[method] = getattr(grpc, f"{kind}_rpc_method_handler")(
-            self._guard(answer, behaviour.__name__), parse, handler.response_serializer
+            self._guard(answer, behaviour.__name__, identifies), parse, handler.response_serializer
         )
         return self._handlers[method]
 
-    def _answering(self, method: _Method, streams: bool) -> _Method:
+    def _answering(self, method: _Method, streams: bool, identifies: bool) -> _Method:
         async def stream(request: Any, context: Context) -> None:
-            watchers = [self._until_refused(context)] if self._limiter else []
+            watchers = [self._until_refused(context)] if self._limiter and identifies else []
             await until_first_ends(method(request, context), self._until_draining(), *watchers)
 
         return stream if streams else method
@@ -99,10 +107,11 @@ class Interceptor(grpc.aio.ServerInterceptor):
             else:
                 await self._identify(context)
 
-    def _guard(self, method: _Method, name: str) -> _Method:
+    def _guard(self, method: _Method, name: str, identifies: bool) -> _Method:
         async def guarded(request: Any, context: Context) -> Any:
             try:
-                await self._identify(context)
+                if identifies:
+                    await self._identify(context)
                 return await method(request, context)
             except CallError as error:
                 failure = error

@@ -1,0 +1,108 @@
+"""The gateways at which joined clusters' lanes end, and how a service follows them."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Sequence, Set
+from typing import TYPE_CHECKING, NamedTuple
+
+from berth_api.v1.tunnel_pb2 import LANE_BULK, LANE_PLACEMENT, SetRoutesRequest
+from berth_core.errors import RefusedError, UnavailableError
+from berth_ledger.db.database import Ledger, Transaction
+from berth_runtime.tasks import Background, keep_running, wait_for_event
+
+if TYPE_CHECKING:
+    from berth_ledger.invitations import Invited
+
+_REST_SECONDS = 0.05  # Between two reads, however often one is asked for.
+# In case an announcement is missed.
+_POLL_SECONDS, _UNINVITED_POLL_SECONDS = 1.0, 10.0
+
+
+class Snapshot(NamedTuple):
+    began: float  # By the monotonic clock. It has every change made before then.
+    routes: SetRoutesRequest
+    clusters: Sequence["Invited"] = ()
+    secret_digests: Set[bytes] = frozenset()  # Of every invitation, so none means that no cluster was ever invited.
+    sessions: Set[str] = frozenset()
+
+
+def take(transaction: Transaction, certificate: bytes, lane: int, gateway: str, incarnation: int, session: str) -> None:
+    """Give a lane to a new session of the agent whose certificate has this digest."""
+    from berth_ledger import invitations
+
+    cluster = invitations.confirm(transaction, certificate)
+    if transaction.value("SELECT 1 FROM lanes WHERE cluster = ? AND incarnation > ?", cluster, incarnation):
+        raise RefusedError(
+            "LATER_AGENT",
+            f'an agent that started later serves cluster "{cluster}", from a copy of this state folder. Stop this one, '
+            f'or run "berth clusters revoke {cluster}" and invite it again.',
+        )
+    transaction.execute(
+        "DELETE FROM lanes WHERE cluster = ? AND (lane = ? OR incarnation < ?)", cluster, lane, incarnation
+    )
+    columns = ("cluster", "lane", "gateway", "incarnation", "session")
+    transaction.insert("lanes", columns, [(cluster, lane, gateway, incarnation, session)])
+    transaction.announce("routes")
+
+
+def release(transaction: Transaction, session: str) -> None:
+    if transaction.query("DELETE FROM lanes WHERE session = ? RETURNING 1", session):
+        transaction.announce("routes")
+
+
+def read(transaction: Transaction, began: float) -> Snapshot:
+    routes = SetRoutesRequest(read_at=transaction.now)
+    digests = {bytes(digest) for (digest,) in transaction.query("SELECT digest FROM invitations")}
+    if not digests:
+        return Snapshot(began, routes)
+    from berth_ledger import invitations  # It loads the library for certificates.
+
+    clusters = invitations.served(transaction)
+    for each in clusters:
+        routes.routes.add(
+            cluster=each.cluster,
+            gateway=each.gateways.get(LANE_PLACEMENT),
+            bulk_gateway=each.gateways.get(LANE_BULK),
+            issuers=b"".join(map(_issuer, each.certificates)),
+        )
+    sessions = {session for (session,) in transaction.query("SELECT session FROM lanes")}
+    return Snapshot(began, routes, clusters, digests, sessions)
+
+
+@functools.lru_cache(maxsize=4096)
+def _issuer(chain: bytes) -> bytes:
+    from berth_runtime.rpc.issuing import issuer_of
+
+    return issuer_of(chain)
+
+
+@contextlib.asynccontextmanager
+async def following(ledger: Ledger, use: Callable[[Snapshot], None]) -> AsyncIterator[Callable[[], None]]:
+    """Hand `use` a snapshot before the block begins, and after each change. Yield a way to ask for another."""
+    wanted, background = asyncio.Event(), Background()
+    poll_seconds = _POLL_SECONDS
+
+    async def look() -> None:
+        nonlocal poll_seconds
+        poll_seconds = _POLL_SECONDS
+        snapshot = await ledger.read(read, time.monotonic())
+        use(snapshot)
+        if not snapshot.secret_digests:
+            poll_seconds = _UNINVITED_POLL_SECONDS
+
+    async def follow() -> None:
+        while True:
+            await wait_for_event(wanted, poll_seconds)
+            await look()
+            await asyncio.sleep(_REST_SECONDS)
+
+    with ledger.listen("routes", wanted.set):
+        with contextlib.suppress(UnavailableError):  # The next try reports it.
+            await look()
+        background.start(keep_running("reading the routes to joined clusters", follow))
+        try:
+            yield wanted.set
+        finally:
+            await background.finish(0)

@@ -1,0 +1,1 @@
+"""The scheduler's end of the tunnels of agents that dial out."""
