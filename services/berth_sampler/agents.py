@@ -22,9 +22,10 @@ from berth_runtime.errors import describe
 from berth_runtime.proto_codec import read_selected
 from berth_runtime.rpc.exchange import Exchange
 from berth_runtime.service import Service
-from berth_runtime.tasks import keep_running
+from berth_runtime.tasks import keep_running, until_first_ends
 from berth_runtime.telemetry.metric_names import REACHABLE, SILENCE
 from berth_runtime.telemetry.metrics import Reading
+from berth_sampler.distance import Distance
 
 
 class Agent:
@@ -39,6 +40,7 @@ class Agent:
         self.node_count = 0
         self.overdue_calls = 0
         self.slow_until = 0.0
+        self.distance = Distance()
         self.heard_at = time.monotonic()
         self._summary = ClusterSummary()
         self._outline: Outline | None = None
@@ -121,9 +123,19 @@ class Agents:
 
     async def _watch_one(self, agent: Agent) -> None:
         call = agent.stub.WatchCluster(WatchClusterRequest(), wait_for_ready=True)
-        try:
+        in_contact = asyncio.Event()
+
+        async def listen() -> None:
             async for response in call:
                 self._note(agent, response.summary)
+                in_contact.set()
+
+        async def measure() -> None:
+            await in_contact.wait()
+            await agent.distance.measure(lambda: agent.exchange.round_trip(self._service.config.agent_timeout_seconds))
+
+        try:
+            await until_first_ends(listen(), measure())
             raise UnavailableError("its agent has stopped")
         except Exception as error:
             agent.problem = describe(error)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 
 import grpc
 
@@ -15,8 +16,8 @@ from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
-from berth_sampler.agents import Agent, Agents
-from berth_sampler.cluster_selection import Chooser, needs_every_node
+from berth_sampler.agents import Agents
+from berth_sampler.cluster_selection import Choice, needs_every_node
 from berth_sampler.sample_checks import check_sample
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,9 @@ _SLOW_CALL_SECONDS = 1.0
 _SLOW_SECONDS = 10.0  # For this long, a cluster that was late is asked only for jobs that found no room elsewhere.
 _USUAL_TIMEOUT_SECONDS = 20.0
 
+_Call = asyncio.Task[ClusterSample | None]
+Calls = dict[str, _Call]  # By cluster.
+
 
 class Gatherer:
     def __init__(self, service: Service, agents: Agents) -> None:
@@ -34,7 +38,6 @@ class Gatherer:
         self._tracer = service.tracer
         self._agents = agents
         self._decisions = service.discovery.decisions
-        self._chooser = Chooser(service.config, agents)
         self._background = Background()
         # An operator who expects slow agents raises their timeout, and the waits here grow with it.
         self._stretch = max(service.config.agent_timeout_seconds / _USUAL_TIMEOUT_SECONDS, 1.0)
@@ -44,21 +47,22 @@ class Gatherer:
         """Say whether a pool has plugins at Decision that look at the nodes."""
         return self._details[pool]
 
-    async def gather(self, batch: AttemptBatch) -> tuple[decision_pb2.DecideRequest, list[str]]:
+    async def ask_far(self, batch: AttemptBatch, choice: Choice) -> Calls:
+        """Ask the far clusters ahead of the rest, whose samples would grow stale meanwhile."""
+        calls = self._ask_all(batch, choice, choice.far)
+        may_do_without = len(choice.far) < len(choice.asked) and not _is_wide(batch)
+        await self._wait(batch, calls.values(), _SLOW_CALL_SECONDS if may_do_without else _LAST_RESORT_SECONDS)
+        return calls
+
+    async def gather(
+        self, batch: AttemptBatch, choice: Choice, far_calls: Calls
+    ) -> tuple[decision_pb2.DecideRequest, list[str]]:
         """Return the samples, and the clusters that gave none."""
-        asked, coverage, ranks = self._chooser.choose(batch)
-        calls = {
-            name: self._background.start(self._ask(self._agents.all[name], batch, asked[name], ranks)) for name in asked
-        }
-        began, late = time.monotonic(), set(calls.values())
-        deadline = began + _LAST_RESORT_SECONDS * self._stretch
-        while late and (now := time.monotonic()) < deadline:
-            done, late = await asyncio.wait(late, timeout=deadline - now, return_when=asyncio.FIRST_COMPLETED)
-            if any(sample is not None and sample.nodes for sample in map(_answer, done)):
-                # Some jobs can go now. Those that need a late cluster come again, and are then given longer.
-                wide = needs_every_node(batch) or any(demand.wide for demand in batch.demands)
-                patience = _SLOW_CALL_SECONDS if wide else _PATIENCE_SECONDS
-                deadline = min(deadline, time.monotonic() + patience * self._stretch)
+        asked, coverage = choice.asked, choice.coverage[:]
+        calls = self._ask_all(batch, choice, [name for name in asked if name not in far_calls])
+        answered = [call for call in far_calls.values() if call.done()]
+        await self._wait(batch, [*calls.values(), *answered], _LAST_RESORT_SECONDS)
+        calls |= far_calls
         samples, silent = [], []
         for name, call in calls.items():
             if (sample := _answer(call)) is not None:
@@ -71,7 +75,26 @@ class Gatherer:
         request = decision_pb2.DecideRequest(batch=batch, samples=samples, coverage=coverage, has_rivals=has_rivals)
         return request, silent
 
-    async def _ask(self, agent: Agent, batch: AttemptBatch, indexes: list[int], load: bool) -> ClusterSample | None:
+    def _ask_all(self, batch: AttemptBatch, choice: Choice, names: Iterable[str]) -> Calls:
+        return {
+            name: self._background.start(self._ask(name, batch, choice.asked[name], choice.ranks)) for name in names
+        }
+
+    async def _wait(self, batch: AttemptBatch, calls: Iterable[_Call], longest: float) -> None:
+        late, deadline = set(calls), time.monotonic() + longest * self._stretch
+        while late and (now := time.monotonic()) < deadline:
+            done, late = await asyncio.wait(late, timeout=deadline - now, return_when=asyncio.FIRST_COMPLETED)
+            if any(sample is not None and sample.nodes for sample in map(_answer, done)):
+                # Some jobs can go now. Those that need a late cluster come again, and are then given longer.
+                patience = _SLOW_CALL_SECONDS if _is_wide(batch) else _PATIENCE_SECONDS
+                deadline = min(deadline, time.monotonic() + patience * self._stretch)
+                if late:
+                    await asyncio.wait(late, timeout=max(deadline - time.monotonic(), 0))
+                return
+
+    async def _ask(self, name: str, batch: AttemptBatch, indexes: list[int], load: bool) -> ClusterSample | None:
+        if (agent := self._agents.all.get(name)) is None:  # It was removed while far clusters were asked.
+            return None
         parents = {}
         if batch.traceparents:
             demand_of, wanted = dict(zip(batch.job_ids, batch.demand_indexes, strict=True)), set(indexes)
@@ -103,5 +126,9 @@ class Gatherer:
         return sample
 
 
-def _answer(call: "asyncio.Task[ClusterSample | None]") -> ClusterSample | None:
+def _is_wide(batch: AttemptBatch) -> bool:
+    return needs_every_node(batch) or any(demand.wide and demand.count for demand in batch.demands)
+
+
+def _answer(call: _Call) -> ClusterSample | None:
     return call.result() if call.done() and not call.cancelled() else None

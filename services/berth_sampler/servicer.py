@@ -20,9 +20,11 @@ from berth_runtime.proto_codec import write_rejections, write_selected
 from berth_runtime.rpc.batch_streams import Fanout, Outbox, late
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
-from berth_runtime.tasks import until_first_ends
+from berth_runtime.tasks import Background, until_first_ends
 from berth_sampler.agents import Agent, Agents
-from berth_sampler.gathering import Gatherer
+from berth_sampler.cluster_selection import Choice, Chooser
+from berth_sampler.detours import Detours
+from berth_sampler.gathering import Calls, Gatherer
 from berth_sampler.queue_position import PositionRelay
 from berth_sampler.sample_checks import check_sample
 
@@ -34,6 +36,7 @@ class SamplerServicer:
     def __init__(self, service: Service, agents: Agents) -> None:
         self._service = service
         self._agents = agents
+        self._chooser = Chooser(service.config, agents)
         self._gatherer = Gatherer(service, agents)
         self._positions = PositionRelay()
 
@@ -44,15 +47,28 @@ class SamplerServicer:
             return
         pool = greeting.pool
         outbox = Outbox(pb.ScheduleResponse)
+        # New batches, and detours with their far clusters' answers. Bounded by the queue owner's window.
+        batches: asyncio.Queue[AttemptBatch | tuple[AttemptBatch, Choice, Calls]] = asyncio.Queue()
+        asking_far = Background()
+
+        async def ask_far(detour: AttemptBatch, choice: Choice) -> None:
+            batches.put_nowait((detour, choice, await self._gatherer.ask_far(detour, choice)))
+
+        def start_detour(origin: int, detour: AttemptBatch, choice: Choice | None) -> None:
+            outbox.next().detours.add(batch_id=origin, job_ids=detour.job_ids)
+            asking_far.start(ask_far(detour, choice or self._chooser.choose(detour, tried_nearby=True)))
+
+        detours = Detours(start_detour)
 
         def relay(response: DecideResponse, _: str) -> None:
-            outbox.next().outcomes.extend(response.outcomes)
+            outbox.next().outcomes.extend([each for each in response.outcomes if detours.hear(each)])
             outbox.next().fleet_nodes = min(sum(agent.node_count for agent in self._agents.all.values()), _MOST_NODES)
             if response.HasField("headroom"):
                 outbox.next().headroom = response.headroom
 
         def pass_on(outcome: Outcome) -> None:
-            outbox.next().outcomes.append(outcome)
+            if detours.hear(outcome):
+                outbox.next().outcomes.append(outcome)
 
         decisions: Fanout[DecideRequest, DecideResponse] = Fanout(
             "Decision",
@@ -63,7 +79,6 @@ class SamplerServicer:
             on_lost=pass_on,
             on_late=pass_on,
         )
-        batches: asyncio.Queue[AttemptBatch] = asyncio.Queue()  # Bounded by the queue owner's window.
 
         def room_changed(changed_pool: str) -> None:
             if changed_pool == pool:
@@ -85,10 +100,15 @@ class SamplerServicer:
 
         async def sample() -> None:
             while True:
-                batch = await batches.get()
-                self._service.counters["attempts"] += len(batch.job_ids)
+                work = await batches.get()
+                if isinstance(work, AttemptBatch):
+                    self._service.counters["attempts"] += len(work.job_ids)
+                    work = (*detours.divide(work, self._chooser.choose(work)), {})
+                batch, choice, far_calls = work
+                if not batch.job_ids:
+                    continue
                 with self._service.metrics.timing("sample"):
-                    samples, silent = await self._gatherer.gather(batch)
+                    samples, silent = await self._gatherer.gather(batch, choice, far_calls)
                 if silent:
                     message = f'cluster "{silent[0]}" does not say in time which nodes have room'
                     pass_on(late(batch.id, Setback(step=STEP_SAMPLE, message=message)))
@@ -104,6 +124,7 @@ class SamplerServicer:
         finally:
             self._agents.listeners.discard(room_changed)
             self._agents.label_listeners.discard(labels_changed)
+            await asking_far.finish(0)
 
     async def GetStanding(self, request: pb.GetStandingRequest, context: Context) -> pb.GetStandingResponse:
         return pb.GetStandingResponse(standing=await self._positions.ask(request.pool, request.job_id))

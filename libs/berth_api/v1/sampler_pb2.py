@@ -26,7 +26,7 @@ from berth_api.v1 import attempt_pb2 as berth_dot_v1_dot_attempt__pb2
 from berth_api.v1 import fleet_pb2 as berth_dot_v1_dot_fleet__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x65rth/v1/sampler.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x14\x62\x65rth/v1/fleet.proto\"m\n\x0fScheduleRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12%\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x16.berth.v1.AttemptBatch\x12%\n\tstandings\x18\x03 \x03(\x0b\x32\x12.berth.v1.Standing\"\xd3\x01\n\x10ScheduleResponse\x12#\n\x08outcomes\x18\x01 \x03(\x0b\x32\x11.berth.v1.Outcome\x12\x14\n\x0croom_changed\x18\x02 \x01(\x08\x12\x15\n\x08headroom\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10standings_wanted\x18\x04 \x03(\x03\x12\x13\n\x0b\x66leet_nodes\x18\x05 \x01(\r\x12\x31\n\x0fselected_labels\x18\x06 \x01(\x0b\x32\x18.berth.v1.SelectedLabelsB\x0b\n\t_headroom\"2\n\x12GetStandingRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\";\n\x13GetStandingResponse\x12$\n\x08standing\x18\x01 \x01(\x0b\x32\x12.berth.v1.Standing\"\xcd\x01\n\x08Standing\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\r\n\x05place\x18\x02 \x01(\x04\x12\x0f\n\x07waiting\x18\x03 \x01(\x04\x12\x0b\n\x03\x64ru\x18\x04 \x01(\x01\x12 \n\x06\x65xcess\x18\x05 \x01(\x0b\x32\x10.berth.v1.Excess\x12\"\n\x07setback\x18\x06 \x01(\x0b\x32\x11.berth.v1.Setback\x12\x17\n\x0fsetback_seconds\x18\x07 \x01(\x01\x12\x13\n\x0bown_setback\x18\x08 \x01(\x08\x12\x10\n\x08past_dru\x18\t \x01(\x01\"h\n\x06\x45xcess\x12\x11\n\tpool_wide\x18\x01 \x01(\x08\x12\x10\n\x08resource\x18\x02 \x01(\t\x12\r\n\x05\x61sked\x18\x03 \x01(\x03\x12\x0c\n\x04used\x18\x04 \x01(\x03\x12\r\n\x05\x61head\x18\x05 \x01(\x03\x12\r\n\x05limit\x18\x06 \x01(\x03\"8\n\x13\x45xplainShapeRequest\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\x12\n\nholder_ids\x18\x02 \x03(\x03\"\xf9\x01\n\x14\x45xplainShapeResponse\x12\x15\n\rfitting_nodes\x18\x01 \x01(\r\x12+\n\nrejections\x18\x02 \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x19\n\x11\x61nswered_clusters\x18\x03 \x01(\r\x12K\n\x0fsilent_clusters\x18\x04 \x03(\x0b\x32\x32.berth.v1.ExplainShapeResponse.SilentClustersEntry\x1a\x35\n\x13SilentClustersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xf2\x01\n\x0eSamplerService\x12\x45\n\x08Schedule\x12\x19.berth.v1.ScheduleRequest\x1a\x1a.berth.v1.ScheduleResponse(\x01\x30\x01\x12M\n\x0c\x45xplainShape\x12\x1d.berth.v1.ExplainShapeRequest\x1a\x1e.berth.v1.ExplainShapeResponse\x12J\n\x0bGetStanding\x12\x1c.berth.v1.GetStandingRequest\x1a\x1d.berth.v1.GetStandingResponseB7\n\x08\x62\x65rth.v1B\x0cSamplerProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x65rth/v1/sampler.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x14\x62\x65rth/v1/fleet.proto\"m\n\x0fScheduleRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12%\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x16.berth.v1.AttemptBatch\x12%\n\tstandings\x18\x03 \x03(\x0b\x32\x12.berth.v1.Standing\"\xf6\x01\n\x10ScheduleResponse\x12#\n\x08outcomes\x18\x01 \x03(\x0b\x32\x11.berth.v1.Outcome\x12\x14\n\x0croom_changed\x18\x02 \x01(\x08\x12\x15\n\x08headroom\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10standings_wanted\x18\x04 \x03(\x03\x12\x13\n\x0b\x66leet_nodes\x18\x05 \x01(\r\x12\x31\n\x0fselected_labels\x18\x06 \x01(\x0b\x32\x18.berth.v1.SelectedLabels\x12!\n\x07\x64\x65tours\x18\x07 \x03(\x0b\x32\x10.berth.v1.DetourB\x0b\n\t_headroom\"+\n\x06\x44\x65tour\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x03\x12\x0f\n\x07job_ids\x18\x02 \x03(\x03\"2\n\x12GetStandingRequest\x12\x0c\n\x04pool\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\";\n\x13GetStandingResponse\x12$\n\x08standing\x18\x01 \x01(\x0b\x32\x12.berth.v1.Standing\"\xcd\x01\n\x08Standing\x12\x0e\n\x06job_id\x18\x01 \x01(\x03\x12\r\n\x05place\x18\x02 \x01(\x04\x12\x0f\n\x07waiting\x18\x03 \x01(\x04\x12\x0b\n\x03\x64ru\x18\x04 \x01(\x01\x12 \n\x06\x65xcess\x18\x05 \x01(\x0b\x32\x10.berth.v1.Excess\x12\"\n\x07setback\x18\x06 \x01(\x0b\x32\x11.berth.v1.Setback\x12\x17\n\x0fsetback_seconds\x18\x07 \x01(\x01\x12\x13\n\x0bown_setback\x18\x08 \x01(\x08\x12\x10\n\x08past_dru\x18\t \x01(\x01\"h\n\x06\x45xcess\x12\x11\n\tpool_wide\x18\x01 \x01(\x08\x12\x10\n\x08resource\x18\x02 \x01(\t\x12\r\n\x05\x61sked\x18\x03 \x01(\x03\x12\x0c\n\x04used\x18\x04 \x01(\x03\x12\r\n\x05\x61head\x18\x05 \x01(\x03\x12\r\n\x05limit\x18\x06 \x01(\x03\"8\n\x13\x45xplainShapeRequest\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\x12\n\nholder_ids\x18\x02 \x03(\x03\"\xf9\x01\n\x14\x45xplainShapeResponse\x12\x15\n\rfitting_nodes\x18\x01 \x01(\r\x12+\n\nrejections\x18\x02 \x03(\x0b\x32\x17.berth.v1.NodeRejection\x12\x19\n\x11\x61nswered_clusters\x18\x03 \x01(\r\x12K\n\x0fsilent_clusters\x18\x04 \x03(\x0b\x32\x32.berth.v1.ExplainShapeResponse.SilentClustersEntry\x1a\x35\n\x13SilentClustersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xf2\x01\n\x0eSamplerService\x12\x45\n\x08Schedule\x12\x19.berth.v1.ScheduleRequest\x1a\x1a.berth.v1.ScheduleResponse(\x01\x30\x01\x12M\n\x0c\x45xplainShape\x12\x1d.berth.v1.ExplainShapeRequest\x1a\x1e.berth.v1.ExplainShapeResponse\x12J\n\x0bGetStanding\x12\x1c.berth.v1.GetStandingRequest\x1a\x1d.berth.v1.GetStandingResponseB7\n\x08\x62\x65rth.v1B\x0cSamplerProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,21 +39,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SCHEDULEREQUEST']._serialized_start=82
   _globals['_SCHEDULEREQUEST']._serialized_end=191
   _globals['_SCHEDULERESPONSE']._serialized_start=194
-  _globals['_SCHEDULERESPONSE']._serialized_end=405
-  _globals['_GETSTANDINGREQUEST']._serialized_start=407
-  _globals['_GETSTANDINGREQUEST']._serialized_end=457
-  _globals['_GETSTANDINGRESPONSE']._serialized_start=459
-  _globals['_GETSTANDINGRESPONSE']._serialized_end=518
-  _globals['_STANDING']._serialized_start=521
-  _globals['_STANDING']._serialized_end=726
-  _globals['_EXCESS']._serialized_start=728
-  _globals['_EXCESS']._serialized_end=832
-  _globals['_EXPLAINSHAPEREQUEST']._serialized_start=834
-  _globals['_EXPLAINSHAPEREQUEST']._serialized_end=890
-  _globals['_EXPLAINSHAPERESPONSE']._serialized_start=893
-  _globals['_EXPLAINSHAPERESPONSE']._serialized_end=1142
-  _globals['_EXPLAINSHAPERESPONSE_SILENTCLUSTERSENTRY']._serialized_start=1089
-  _globals['_EXPLAINSHAPERESPONSE_SILENTCLUSTERSENTRY']._serialized_end=1142
-  _globals['_SAMPLERSERVICE']._serialized_start=1145
-  _globals['_SAMPLERSERVICE']._serialized_end=1387
+  _globals['_SCHEDULERESPONSE']._serialized_end=440
+  _globals['_DETOUR']._serialized_start=442
+  _globals['_DETOUR']._serialized_end=485
+  _globals['_GETSTANDINGREQUEST']._serialized_start=487
+  _globals['_GETSTANDINGREQUEST']._serialized_end=537
+  _globals['_GETSTANDINGRESPONSE']._serialized_start=539
+  _globals['_GETSTANDINGRESPONSE']._serialized_end=598
+  _globals['_STANDING']._serialized_start=601
+  _globals['_STANDING']._serialized_end=806
+  _globals['_EXCESS']._serialized_start=808
+  _globals['_EXCESS']._serialized_end=912
+  _globals['_EXPLAINSHAPEREQUEST']._serialized_start=914
+  _globals['_EXPLAINSHAPEREQUEST']._serialized_end=970
+  _globals['_EXPLAINSHAPERESPONSE']._serialized_start=973
+  _globals['_EXPLAINSHAPERESPONSE']._serialized_end=1222
+  _globals['_EXPLAINSHAPERESPONSE_SILENTCLUSTERSENTRY']._serialized_start=1169
+  _globals['_EXPLAINSHAPERESPONSE_SILENTCLUSTERSENTRY']._serialized_end=1222
+  _globals['_SAMPLERSERVICE']._serialized_start=1225
+  _globals['_SAMPLERSERVICE']._serialized_end=1467
 # @@protoc_insertion_point(module_scope)

@@ -66,6 +66,7 @@ class ScheduleResponse(_message.Message):
     STANDINGS_WANTED_FIELD_NUMBER: _builtins.int
     FLEET_NODES_FIELD_NUMBER: _builtins.int
     SELECTED_LABELS_FIELD_NUMBER: _builtins.int
+    DETOURS_FIELD_NUMBER: _builtins.int
     room_changed: _builtins.bool
     """There may be new room in the pool. Always set in the first response."""
     headroom: _builtins.int
@@ -84,6 +85,10 @@ class ScheduleResponse(_message.Message):
     def selected_labels(self) -> _attempt_pb2.SelectedLabels:
         """Set when this changes: the labels that the pool's clusters and plugins look at. Until it is first set, all count."""
 
+    @_builtins.property
+    def detours(self) -> _containers.RepeatedCompositeFieldContainer[Global___Detour]:
+        """Attempts that now wait for a far cluster, and should hold up no others. Read these before the outcomes."""
+
     def __init__(
         self,
         *,
@@ -93,16 +98,45 @@ class ScheduleResponse(_message.Message):
         standings_wanted: _abc.Iterable[_builtins.int] | None = ...,
         fleet_nodes: _builtins.int = ...,
         selected_labels: _attempt_pb2.SelectedLabels | None = ...,
+        detours: _abc.Iterable[Global___Detour] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "headroom", b"headroom", "selected_labels", b"selected_labels"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "fleet_nodes", b"fleet_nodes", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed", "selected_labels", b"selected_labels", "standings_wanted", b"standings_wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_headroom", b"_headroom", "detours", b"detours", "fleet_nodes", b"fleet_nodes", "headroom", b"headroom", "outcomes", b"outcomes", "room_changed", b"room_changed", "selected_labels", b"selected_labels", "standings_wanted", b"standings_wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__headroom: _TypeAlias = _typing.Literal["headroom"]  # noqa: Y015
     _WhichOneofArgType__headroom: _TypeAlias = _typing.Literal["_headroom", b"_headroom"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__headroom) -> _WhichOneofReturnType__headroom | None: ...
 
 Global___ScheduleResponse: _TypeAlias = ScheduleResponse  # noqa: Y015
+
+@_typing.final
+class Detour(_message.Message):
+    """Some jobs that have left their batch to ask far clusters. Their outcomes still name that batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BATCH_ID_FIELD_NUMBER: _builtins.int
+    JOB_IDS_FIELD_NUMBER: _builtins.int
+    batch_id: _builtins.int
+    """The batch."""
+    @_builtins.property
+    def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The jobs, with all the members of each gang."""
+
+    def __init__(
+        self,
+        *,
+        batch_id: _builtins.int = ...,
+        job_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Detour: _TypeAlias = Detour  # noqa: Y015
 
 @_typing.final
 class GetStandingRequest(_message.Message):

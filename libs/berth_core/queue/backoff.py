@@ -121,12 +121,13 @@ class Backoff:
         self.capacity_generation = 0  # Goes up whenever room may have appeared.
         self._paused: dict[KeyQueue, float] = {}
         self._may_wake_early: set[KeyQueue] = set()  # Suspended, with chances left.
+        self._far: set[KeyQueue] = set()  # With no allowance until a far cluster answers, or there is new room.
         self._starts = 0  # Counts the outcomes in which jobs left the queue.
         self._probe_pending = False
         self._next_probe = 0.0
 
     def forget(self, key_queue: KeyQueue) -> None:
-        for key_queues in (self.open, self.parked, self._may_wake_early):
+        for key_queues in (self.open, self.parked, self._may_wake_early, self._far):
             key_queues.discard(key_queue)
         self._paused.pop(key_queue, None)
 
@@ -144,8 +145,15 @@ class Backoff:
         key_queue.state = KeyState.ACTIVE
         self._allow(key_queue, 1 if room_is_short else key_queue.allowance + 1)
 
+    def note_far(self, key_queue: KeyQueue) -> None:
+        """Its jobs have no room nearby. If some appears, it wakes with the parked keys, so that rank still decides."""
+        if not key_queue.suspended:
+            key_queue.state = KeyState.ACTIVE
+            if key_queue.allowance <= 0:
+                self._far.add(key_queue)
+
     def next_due(self) -> float | None:
-        probe = [self._next_probe] if self._probe_pending and self.parked else []
+        probe = [self._next_probe] if self._probe_pending and (self.parked or self._far) else []
         return min([*self._paused.values(), *probe], default=None)
 
     def learn(self, key_queue: KeyQueue, count: int, outcome: Outcome, capacity_generation: int, now: float) -> None:
@@ -184,9 +192,9 @@ class Backoff:
         if self._probe_pending and now >= self._next_probe:
             self._probe_pending = False
             self._next_probe = now + sum(
-                _SECONDS_PER_PROBE + len(each.user_queues) * _SECONDS_PER_USER for each in self.parked
+                _SECONDS_PER_PROBE + len(each.user_queues) * _SECONDS_PER_USER for each in (*self.parked, *self._far)
             )
-            waking += [*self.parked, *self._may_wake_early]
+            waking += [*self.parked, *self._may_wake_early, *self._far]
         if waking:
             self._wake(list({*waking, *self._may_wake_early}))
 
@@ -197,13 +205,14 @@ class Backoff:
         assert self._paused.keys() == {each for each in key_queues if each.state is KeyState.PAUSED}, "paused keys"
         suspended = {*self.parked, *self._paused}
         assert all(each.contended and not each.allowance for each in suspended), "a suspended key has an allowance"
+        assert all(each in key_queues and not each.allowance and not each.suspended for each in self._far), "far keys"
         assert self._may_wake_early == {each for each in suspended if each.chances}, "keys that may wake early"
 
     def _wake(self, key_queues: list[KeyQueue]) -> None:
         rivals = len(key_queues) + len(self.open)
         probe = max(min(_RIVAL_PROBE, _PROBE_BUDGET // rivals), 1) if rivals > 1 else 1
         for key_queue in key_queues:
-            jobs = probe if key_queue.state is KeyState.PARKED else _AFTER_PAUSE
+            jobs = _AFTER_PAUSE if key_queue.state is KeyState.PAUSED else probe
             if rivals == 1 and key_queue.starts_seen:  # Its runs free room for more like them, often several at once.
                 jobs = max(jobs, _RIVAL_PROBE)
             self.forget(key_queue)
@@ -212,6 +221,7 @@ class Backoff:
 
     def _allow(self, key_queue: KeyQueue, allowance: float) -> None:
         key_queue.allowance = allowance
+        self._far.discard(key_queue)
         if key_queue not in self.open:
             self.open.add(key_queue)
             self._on_open(key_queue)
@@ -219,6 +229,7 @@ class Backoff:
     def _suspend(self, key_queue: KeyQueue, state: KeyState) -> None:
         key_queue.allowance, key_queue.state, key_queue.contended = 0, state, True
         self.open.discard(key_queue)
+        self._far.discard(key_queue)
         # Finding no room where nobody else has found any says nothing about which keys freed room suits.
         pool_is_full = state is KeyState.PARKED and 0 < key_queue.starts_seen == self._starts
         if not pool_is_full:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 BATCH_JOBS = 1000
 _WINDOW_JOBS = 3000
+_FAR_JOBS = 6000  # So many may wait for far clusters without taking a place in the window.
 # Agents and Decision keep tables of shapes by nodes, so the larger the fleet, the fewer shapes a batch may have.
 _TABLE_CELLS, _FEWEST_SHAPES = 2**21, 256
 # Few batches at a time keep each one large under load.
@@ -39,9 +40,10 @@ class Window:
     def note_batch(self) -> None:
         self._share = min(self._share * 1.05, _SAFE_SHARE)
 
-    def next_batch(self, active: Sequence[int], in_flight: int, waiting: int, *, rivals: bool) -> int:
+    def next_batch(self, active: Sequence[int], in_flight: int, waiting: int, *, rivals: bool, far: int = 0) -> int:
         """Return how many jobs may go now. `active` are the sizes of the batches in flight that have not stalled."""
-        size = min(BATCH_JOBS, _WINDOW_JOBS - in_flight) if len(active) < _ACTIVE_BATCHES else 0
+        places = max(_WINDOW_JOBS - in_flight + min(far, _FAR_JOBS), 0)
+        size = min(BATCH_JOBS, places) if len(active) < _ACTIVE_BATCHES else 0
         if not rivals:
             return size
         budget = int(self.headroom * self._share)

@@ -167,6 +167,12 @@ class JobQueue:
             if (entry := self._in_flight.get(job_id)) is not None and entry.claim.key_queue.user_queues:
                 self.backoff.note_stalled(entry.claim.key_queue)
 
+    def note_far(self, job_ids: Iterable[int]) -> None:
+        """These attempts wait for a far cluster. Lower ranks need not wait for them."""
+        for key_queue in self.keys_in_flight(job_ids):
+            if key_queue.user_queues:
+                self.backoff.note_far(key_queue)
+
     def keys_in_flight(self, job_ids: Iterable[int]) -> set[KeyQueue]:
         """Return the keys under which these jobs were handed out, even if they have left the queue since."""
         return {self._in_flight[job_id].claim.key_queue for job_id in job_ids}

@@ -64,6 +64,11 @@ class Exchange:
         response, left = await self._ask(pb.ExchangeRequest(commit=request), timeout)
         return response.commit if response.HasField("commit") else await self._stub.Commit(request, timeout=left)
 
+    async def round_trip(self, timeout: float) -> float | None:
+        """Return the seconds that the agent takes to answer an empty request, if it does."""
+        response, left = await self._ask(pb.ExchangeRequest(), timeout)
+        return timeout - left if response.id else None
+
     async def _ask(self, request: pb.ExchangeRequest, timeout: float) -> tuple[pb.ExchangeResponse, float]:
         """Return the answer, which may be empty, and the seconds that are left."""
         stream, began, response = self._stream, time.monotonic(), pb.ExchangeResponse()

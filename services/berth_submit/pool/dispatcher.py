@@ -41,6 +41,7 @@ class _Flight:
     active: bool = True
     stall: Stall | None = None  # The furthest step that it has been late at.
     members_owed: Counter[int] = field(default_factory=Counter)  # By gang.
+    far: set[int] = field(default_factory=set)  # The jobs that are owed and wait for a far cluster.
 
     def units(self, job_ids: Sequence[int]) -> list[int]:
         """Return the jobs with each gang in the place of its members."""
@@ -49,6 +50,8 @@ class _Flight:
     def finish(self, job_ids: list[int]) -> list[int]:
         """Note outcomes, and return the single jobs among them and the gangs that are owed no more."""
         self.owed -= len(job_ids)
+        if self.far:
+            self.far.difference_update(job_ids)
         if not self.gang_of:
             return job_ids
         self.members_owed.subtract(Counter(filter(None, map(self.gang_of.get, job_ids))))
@@ -91,7 +94,8 @@ class Dispatcher:
                 if flight.active and flight.sent_at + _ACTIVE_SECONDS <= now:
                     flight.active = False
                     self._queue.note_stalled(flight.job_ids)
-            active = [flight for flight in self._flights.values() if flight.active]
+            active = [flight for flight in self._flights.values() if flight.active and flight.owed > len(flight.far)]
+            far = sum(len(flight.far) for flight in self._flights.values())
             ahead = sum(flight.owed for flight in self._flights.values())
             # A gang is one in the queue, but as much work as its members.
             waiting = (
@@ -100,7 +104,8 @@ class Dispatcher:
                 else len(self._queue)
             )
             rivals = len(self._decisions.now) > 1
-            room = self._window.next_batch([each.owed for each in active], ahead, waiting, rivals=rivals)
+            sizes = [each.owed - len(each.far) for each in active]
+            room = self._window.next_batch(sizes, ahead, waiting, rivals=rivals, far=far)
             due = active[0].sent_at + _ACTIVE_SECONDS if active else None
             if due and (follow_time := follow_at(active[-1].sent_at, waiting)) > now:
                 due = min(due, follow_time)
@@ -142,6 +147,11 @@ class Dispatcher:
             self._note_labels(sampler, read_selected(response.selected_labels))
         if response.room_changed:
             self._queue_cache.note_room()
+        for detour in response.detours:
+            flight = self._flights[detour.batch_id]
+            flight.far.update(detour.job_ids)
+            self._queue.note_far(flight.units(detour.job_ids))
+            self._changed.set()
         for outcome in response.outcomes:
             self._settle(outcome)
         if response.standings_wanted:

@@ -111,6 +111,19 @@ def test_an_attempt_that_stalls_does_not_hold_up_the_rest_of_its_shape():
     assert take(queue, 0, 10, 10).job_ids == [1]
 
 
+def test_lower_ranks_go_past_an_attempt_at_a_far_cluster_but_do_not_take_new_room_from_its_shape():
+    queue = queue_of(*[(90, A)] * 3)
+    attempt(queue, Outcome.NO_ROOM)
+    queue.backoff.note_room()
+    assert take(queue, 1, 10, 10).job_ids == [0]
+    queue.add(3, "ada", -50, B)
+    assert take(queue, 1, 10, 10).job_ids == []
+    queue.note_far([0])
+    assert attempt(queue, Outcome.NO_ROOM, now=1) == [3]
+    queue.backoff.note_room()
+    assert take(queue, 2, 10, 10).job_ids == [1, 2, 3]
+
+
 def test_gangs_travel_in_rank_order_among_single_jobs_and_count_as_their_members():
     gang = SchedulingKey(A.shapes, (0, 0), gang=True)
     queue = queue_of((50, gang), (50, A), (50, gang), (50, B), (50, gang), (50, A))

@@ -38,6 +38,7 @@ class Driver:
             self.remove: 2,
             self.queue.backoff.note_room: 1,
             self.stall: 1,
+            self.go_far: 1,
             self.set_has_hold: 1,
             self.set_infeasible: 1,
             self.set_policy: 0.5,
@@ -104,6 +105,9 @@ class Driver:
 
     def stall(self):
         self.queue.note_stalled(self.some(self.in_flight()))
+
+    def go_far(self):
+        self.queue.note_far(self.some(self.in_flight()))
 
     def set_has_hold(self):
         for job_id in self.some(self.waiting):
