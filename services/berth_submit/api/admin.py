@@ -57,7 +57,7 @@ class AdminServicer:
         return pb.SetCordonResponse()
 
     async def GiveUp(self, request: pb.GiveUpRequest, context: Context) -> pb.GiveUpResponse:
-        user = require_admin("give up clusters and nodes").user
+        user = require_admin("give up clusters and nodes").name
         cluster, node = _names(request)
         if not await self._ledger.read(runs.open_on, cluster, node):
             await self._agents.require(cluster, node)
@@ -77,7 +77,7 @@ class AdminServicer:
         return pb.GiveUpResponse(run_count=count)
 
     async def AdoptCluster(self, request: pb.AdoptClusterRequest, context: Context) -> pb.AdoptClusterResponse:
-        user = require_admin("adopt clusters").user
+        user = require_admin("adopt clusters").name
         cluster = plain_text(request.cluster, "the cluster's name", 253)
         await self._agents.require(cluster, "")
         deadline = time.monotonic() + _ADOPTION_SECONDS
@@ -100,7 +100,7 @@ class AdminServicer:
         return pb.AdoptClusterResponse()
 
     async def InviteCluster(self, request: pb.InviteClusterRequest, context: Context) -> pb.InviteClusterResponse:
-        user, config = require_admin("invite clusters").user, self._service.config
+        user, config = require_admin("invite clusters").name, self._service.config
         cluster, seconds = request.cluster, request.lifetime_seconds if request.HasField("lifetime_seconds") else _DAY
         _check_invitation(request, seconds, config.pool_names)
         if invited.is_configured(self._service, cluster):
@@ -127,7 +127,7 @@ class AdminServicer:
         return pb.InviteClusterResponse(join_token=token.encode(), expire_time=write_time(expires_at))
 
     async def RevokeCluster(self, request: pb.RevokeClusterRequest, context: Context) -> pb.RevokeClusterResponse:
-        user = require_admin("revoke clusters").user
+        user = require_admin("revoke clusters").name
         cluster = plain_text(request.cluster, "the cluster's name", 253)
         # One that is both must still be revocable, or its certificate would stay good.
         if invited.is_configured(self._service, cluster) and not await self._ledger.read(invitations.find, [cluster]):

@@ -178,7 +178,8 @@ def _who_stopped_it(row: JobRow) -> str:
         return f"{row.message}, which stops the rest"
     if row.stopping in (Stopping.BY_BERTH, Stopping.BY_DEPENDENCY):
         return f"Berth stopped it, since {row.message}"
-    return f"{row.cancelled_by} cancelled it{f': {row.cancel_reason}' if row.cancel_reason else ''}"
+    who = row.cancelled_person or row.cancelled_by
+    return f"{who} cancelled it{f': {row.cancel_reason}' if row.cancel_reason else ''}"
 
 
 def _how_it_ended(run: RunRow) -> str:
