@@ -72,6 +72,7 @@ class TokenServiceServicer:
 
     def RevokeToken(self, request, context):
         """Ends a token and its open streams, on every Submit within seconds. A repeat changes nothing.
+        A person who has signed in must be an administrator.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

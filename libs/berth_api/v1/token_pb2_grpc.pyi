@@ -38,7 +38,9 @@ class TokenServiceStub:
     ListTokens: _grpc.UnaryUnaryMultiCallable[_token_pb2.ListTokensRequest, _token_pb2.ListTokensResponse]
     """Returns a page of tokens, by user and name, also those that were revoked or have expired."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_token_pb2.RevokeTokenRequest, _token_pb2.RevokeTokenResponse]
-    """Ends a token and its open streams, on every Submit within seconds. A repeat changes nothing."""
+    """Ends a token and its open streams, on every Submit within seconds. A repeat changes nothing.
+    A person who has signed in must be an administrator.
+    """
 
 @_typing.type_check_only
 class TokenServiceAsyncStub(TokenServiceStub):
@@ -50,7 +52,9 @@ class TokenServiceAsyncStub(TokenServiceStub):
     ListTokens: _aio.UnaryUnaryMultiCallable[_token_pb2.ListTokensRequest, _token_pb2.ListTokensResponse]  # type: ignore[assignment]
     """Returns a page of tokens, by user and name, also those that were revoked or have expired."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_token_pb2.RevokeTokenRequest, _token_pb2.RevokeTokenResponse]  # type: ignore[assignment]
-    """Ends a token and its open streams, on every Submit within seconds. A repeat changes nothing."""
+    """Ends a token and its open streams, on every Submit within seconds. A repeat changes nothing.
+    A person who has signed in must be an administrator.
+    """
 
 class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
     """Users' credentials. It is served at SubmitService's address, and takes the same metadata."""
@@ -77,6 +81,8 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _token_pb2.RevokeTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_token_pb2.RevokeTokenResponse, _abc.Awaitable[_token_pb2.RevokeTokenResponse]]:
-        """Ends a token and its open streams, on every Submit within seconds. A repeat changes nothing."""
+        """Ends a token and its open streams, on every Submit within seconds. A repeat changes nothing.
+        A person who has signed in must be an administrator.
+        """
 
 def add_TokenServiceServicer_to_server(servicer: TokenServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
