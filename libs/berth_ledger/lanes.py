@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence, Set
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from berth_api.v1.tunnel_pb2 import LANE_BULK, LANE_PLACEMENT, SetRoutesRequest
 from berth_core.errors import RefusedError, UnavailableError
 from berth_ledger.db.database import Ledger, Transaction
-from berth_runtime.tasks import Background, keep_running, wait_for_event
 
 if TYPE_CHECKING:
     from berth_ledger.invitations import Invited
+
+log = logging.getLogger(__name__)
 
 _REST_SECONDS = 0.05  # Between two reads, however often one is asked for.
 # In case an announcement is missed.
@@ -81,28 +83,34 @@ def _issuer(chain: bytes) -> bytes:
 @contextlib.asynccontextmanager
 async def following(ledger: Ledger, use: Callable[[Snapshot], None]) -> AsyncIterator[Callable[[], None]]:
     """Hand `use` a snapshot before the block begins, and after each change. Yield a way to ask for another."""
-    wanted, background = asyncio.Event(), Background()
-    poll_seconds = _POLL_SECONDS
+    wanted, problem = asyncio.Event(), ""
 
-    async def look() -> None:
-        nonlocal poll_seconds
-        poll_seconds = _POLL_SECONDS
-        snapshot = await ledger.read(read, time.monotonic())
-        use(snapshot)
-        if not snapshot.secret_digests:
-            poll_seconds = _UNINVITED_POLL_SECONDS
+    async def look() -> float:
+        """Return the seconds until the next look, if nothing asks for one."""
+        nonlocal problem
+        wanted.clear()
+        try:
+            use(snapshot := await ledger.read(read, time.monotonic()))
+        except Exception as error:  # The routes stay as they were.
+            if repr(error) != problem:
+                fault = None if isinstance(error, UnavailableError) else error
+                log.warning("cannot read the routes to joined clusters: %s; trying again", error, exc_info=fault)
+            problem = repr(error)
+            return _POLL_SECONDS
+        problem = ""
+        return _POLL_SECONDS if snapshot.secret_digests else _UNINVITED_POLL_SECONDS
 
-    async def follow() -> None:
+    async def follow(seconds: float) -> None:
         while True:
-            await wait_for_event(wanted, poll_seconds)
-            await look()
             await asyncio.sleep(_REST_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(wanted.wait(), seconds)
+            seconds = await look()
 
     with ledger.listen("routes", wanted.set):
-        with contextlib.suppress(UnavailableError):  # The next try reports it.
-            await look()
-        background.start(keep_running("reading the routes to joined clusters", follow))
+        follower = asyncio.create_task(follow(await look()))
         try:
             yield wanted.set
         finally:
-            await background.finish(0)
+            follower.cancel()
+            await asyncio.gather(follower, return_exceptions=True)
