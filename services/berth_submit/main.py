@@ -3,6 +3,7 @@ import ctypes
 import getpass
 import platform
 import sys
+from typing import TYPE_CHECKING
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
 from berth_api.v1.exec_pb2_grpc import add_ExecServiceServicer_to_server as add_exec
@@ -10,6 +11,7 @@ from berth_api.v1.files_pb2_grpc import add_FileServiceServicer_to_server as add
 from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server as add_host
 from berth_api.v1.moves_pb2_grpc import add_MovesServiceServicer_to_server as add_moves
 from berth_api.v1.sharing_pb2_grpc import add_SharingServiceServicer_to_server as add_sharing
+from berth_api.v1.sign_in_pb2_grpc import add_SignInServiceServicer_to_server as add_sign_in
 from berth_api.v1.submit_pb2_grpc import add_SubmitServiceServicer_to_server as add_submit
 from berth_api.v1.token_pb2_grpc import add_TokenServiceServicer_to_server as add_token
 from berth_api.v1.tunnel_pb2_grpc import add_TunnelServiceServicer_to_server as add_tunnel
@@ -48,9 +50,13 @@ from berth_submit.intake.validation import MAX_REQUEST_BYTES
 from berth_submit.logs.keeper import LogKeeper
 from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
+from berth_submit.sign_in.servicer import SignInServicer
 from berth_submit.store import Store
 from berth_submit.tunnels.roster import Roster
 from berth_submit.tunnels.servicer import TunnelServicer
+
+if TYPE_CHECKING:
+    from berth_submit.sign_in.people import People
 
 # Users' costly work runs on threads, and the event loop may wait this long for the GIL after each of its system calls.
 _SWITCH_SECONDS = 0.0005
@@ -77,7 +83,8 @@ async def serve(service: Service) -> None:
         service.examiners.append(lambda: check_unlisted_clusters(service, ledger))
         service.examiners.append(lambda: check_unlisted_pools(service, ledger))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
-        credentials = Credentials(ledger, service.state.token.read_text().strip(), _owner())
+        people, folder_secret = _people(service), service.state.token.read_text().strip()
+        credentials = Credentials(ledger, folder_secret, _owner(), people.authenticate if people else None)
         blobs = OwnStore(open_blobs(service.config, service.state), ledger, service.config.store)
         service.examiners.append(blobs.check)
         log_keeper = LogKeeper(service, ledger, blobs)
@@ -96,6 +103,7 @@ async def serve(service: Service) -> None:
                     ServiceRegistration("HostService", add_host, HostServicer(service)),
                     ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
                     ServiceRegistration("SharingService", add_sharing, SharingServicer(service.config, ledger)),
+                    ServiceRegistration("SignInService", add_sign_in, SignInServicer(people)),
                     ServiceRegistration("TokenService", add_token, TokenServicer(ledger, credentials)),
                     ServiceRegistration("TunnelService", add_tunnel, tunnels, guards_itself=True),
                     *_autoscaling(service, store),
@@ -114,6 +122,7 @@ async def serve(service: Service) -> None:
         await until_first_ends(
             keep_running("following the ledger's events", store.feed.follow),
             keep_running("reading the tokens", credentials.run),
+            *([keep_running("fetching the provider's keys", people.provider.run)] if people else []),
             keep_running("counting unfinished jobs", job_limits.run),
             roster.tell_samplers(),
             log_keeper.run(),
@@ -133,6 +142,16 @@ def _autoscaling(service: Service, store: Store) -> list[ServiceRegistration]:
     from berth_submit.autoscaling.servicer import AutoscalingServicer
 
     return [ServiceRegistration("AutoscalingService", add_autoscaling, AutoscalingServicer(service, store.ledger))]
+
+
+def _people(service: Service) -> "People | None":
+    if service.config.oidc is None:
+        return None
+    from berth_submit.sign_in.people import People
+
+    people = People(service.config.oidc, lambda: service.discovery.config)
+    service.examiners.append(people.check)
+    return people
 
 
 def _owner() -> str:

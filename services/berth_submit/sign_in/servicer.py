@@ -8,12 +8,12 @@ from berth_runtime.server.interceptor import Context, for_anyone
 from berth_submit.views import write_time
 
 if TYPE_CHECKING:
-    from berth_submit.sign_in.provider import Provider
+    from berth_submit.sign_in.people import People
 
 
 class SignInServicer:
-    def __init__(self, provider: "Provider | None") -> None:
-        self._provider = provider
+    def __init__(self, people: "People | None") -> None:
+        self._provider = people.provider if people else None
 
     @for_anyone
     async def GetSignIn(self, _: object, context: Context) -> pb.GetSignInResponse:
