@@ -82,8 +82,8 @@ def write_job(job: StoredJob) -> job_pb2.Job:
         waiting=job.blocked.waiting,
         held=job.blocked.suspended,
         submitted_with=row.submitted_with or "",
-        submitted_by=row.submitted_by,
-        retried_by=row.retried_by,
+        submitted_by=row.submitted_by or "",
+        retried_by=row.retried_by or "",
         group=_write_group(job.members) if job.members else None,
     )
     if job.values:

@@ -36,8 +36,8 @@ _REFUSALS = {
 }
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
-M = TypeVar("M", bound=_Method)
-_FOR_ANYONE: set[_Method] = set()
+M = TypeVar("M", bound=Callable[..., Any])
+_FOR_ANYONE: set[object] = set()
 
 
 def for_anyone(method: M) -> M:
