@@ -79,6 +79,7 @@ class JobQueue:
         self._changed: set[Account] = set()  # Whose next job must be found again before any is taken.
         self._passed_over: dict[KeyQueue, list[UserQueue]] = {}  # Unlisted until their key opens.
         self._in_flight: dict[int, _Entry] = {}
+        self._far: set[int] = set()  # Those in flight that wait for a far cluster.
         self._delayed: list[tuple[float, _Entry]] = []
         self._interrupted = False
         self._holder_keys = 0
@@ -86,6 +87,11 @@ class JobQueue:
     @property
     def in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def has_more(self) -> bool:
+        """Say whether `take` is worth a call before the next outcome. A job may start long before a far one comes."""
+        return len(self) > len(self._in_flight) - len(self._far)
 
     def __len__(self) -> int:
         return len(self.ranking.waiting)
@@ -167,8 +173,9 @@ class JobQueue:
             if (entry := self._in_flight.get(job_id)) is not None and entry.claim.key_queue.user_queues:
                 self.backoff.note_stalled(entry.claim.key_queue)
 
-    def note_far(self, job_ids: Iterable[int]) -> None:
+    def note_far(self, job_ids: Collection[int]) -> None:
         """These attempts wait for a far cluster. Lower ranks need not wait for them."""
+        self._far.update(job_ids)
         for key_queue in self.keys_in_flight(job_ids):
             if key_queue.user_queues:
                 self.backoff.note_far(key_queue)
@@ -264,6 +271,7 @@ class JobQueue:
         left_queue = outcome is Outcome.LEFT_QUEUE
         for job_id in job_ids:
             sent = self._in_flight.pop(job_id)
+            self._far.discard(job_id)
             key_queue = sent.claim.key_queue
             settled[key_queue] = settled.get(key_queue, 0) + 1
             entry = self.ranking.waiting.get(job_id)

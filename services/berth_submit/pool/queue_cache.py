@@ -144,7 +144,7 @@ class QueueCache:
 
     def _after_changes(self) -> None:
         self._rekey()
-        if len(self.queue) > self.queue.in_flight:
+        if self.queue.has_more:
             self.changed.set()
 
     async def _read_named(self, job_ids: list[int]) -> QueueRows:

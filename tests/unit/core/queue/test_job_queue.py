@@ -124,6 +124,15 @@ def test_lower_ranks_go_past_an_attempt_at_a_far_cluster_but_do_not_take_new_roo
     assert take(queue, 2, 10, 10).job_ids == [1, 2, 3]
 
 
+def test_a_new_job_does_not_wait_for_the_outcome_of_one_that_a_far_cluster_is_starting():
+    queue = queue_of((50, A))
+    queue.note_far(take(queue, 0, 10, 10).job_ids)
+    queue.start([0])
+    assert not queue.has_more
+    queue.add(1, "ada", -50, B)
+    assert queue.has_more
+
+
 def test_gangs_travel_in_rank_order_among_single_jobs_and_count_as_their_members():
     gang = SchedulingKey(A.shapes, (0, 0), gang=True)
     queue = queue_of((50, gang), (50, A), (50, gang), (50, B), (50, gang), (50, A))
