@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 MAX_FRAME_BYTES = 2**20
 # The `limit` to open the socket with. A reader holds up to twice this while a send is under way, and that is one frame.
 READER_LIMIT = MAX_FRAME_BYTES // 2
+_FLUSH_SECONDS = 10.0
 
 
 async def join(
@@ -31,6 +32,9 @@ async def join(
                 return
             writer.write(data)
             await writer.drain()
+        if writer.transport.get_write_buffer_size():  # The last bytes may be a call's answer.
+            writer.close()
+            await asyncio.wait_for(writer.wait_closed(), _FLUSH_SECONDS)
 
     ways = [asyncio.create_task(outward()), asyncio.create_task(inward())]
     try:
