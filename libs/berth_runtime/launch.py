@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -9,7 +10,7 @@ import signal
 import threading
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
@@ -19,6 +20,9 @@ from berth_runtime.rpc.addresses import require_loopback
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE, check_peer_addresses, service_token
 from berth_runtime.state_dir import StateDir
 from berth_runtime.telemetry.logs import start_logging
+
+if TYPE_CHECKING:
+    from berth_runtime.service import Join
 
 _FLUSH_SECONDS = 3
 
@@ -32,6 +36,7 @@ def run_service(
     config_path: Path | None = None,
     health_listen: str | None = None,
     metrics_listen: str | None = None,
+    join: "Join | None" = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises InputError for what keeps it from starting."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -44,7 +49,9 @@ def run_service(
     listen = listen or next(iter(getattr(config.services, service)), None)
     if listen is None:
         raise InputError(f"services.{service} lists no address to serve on. Add one, or use --listen.")
-    if config.loopback_only:
+    if join and config.tls:
+        raise InputError('an agent with --join gets its certificate from the mesh. Remove the "tls" section.')
+    if config.loopback_only and not join:
         require_loopback(listen, f"cannot serve {service}")
     if service != "agent":
         check_peer_addresses(config)
@@ -58,7 +65,7 @@ def run_service(
         state.prepare()
     except OSError as error:
         raise InputError(f"cannot use the state folder {state.path}: {error.strerror}. Choose another.") from None
-    token = BY_CERTIFICATE if tls else service_token(state)
+    token = "" if join else BY_CERTIFICATE if tls else service_token(state)  # A joined agent never has the token.
 
     from berth_runtime.doctor.files import check_own_files
     from berth_runtime.rpc.agents import AgentChannels
@@ -70,7 +77,11 @@ def run_service(
     from berth_runtime.telemetry.metrics import Metrics
     from berth_runtime.telemetry.tracing import Tracer
 
-    serve: Callable[[Service], Coroutine[Any, Any, None]] = importlib.import_module(f"berth_{service}.main").serve
+    serve: Callable[[Service], Coroutine[Any, Any, None]]
+    if join:
+        serve = functools.partial(importlib.import_module("berth_agent.joining.main").serve, join=join)
+    else:
+        serve = importlib.import_module(f"berth_{service}.main").serve
     tracer = Tracer(service)
     channels = Channels(token, tls.current.for_channel() if tls else None, loopback_only=config.loopback_only)
     if tls:
@@ -100,7 +111,9 @@ def run_service(
         with serving_metrics(handed, address):
             await serve(handed)
 
-    handed.examiners.append(lambda: check_own_files(service, config, config_path, tls.current if tls else None))
+    handed.examiners.append(
+        lambda: check_own_files(service, config, config_path, tls.current if tls else None, joined=join is not None)
+    )
 
     async def main() -> None:
         following = []

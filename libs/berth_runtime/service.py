@@ -3,6 +3,7 @@
 import socket
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from berth_runtime.config.schema import Config
@@ -17,6 +18,16 @@ from berth_runtime.telemetry.tracing import Tracer
 
 if TYPE_CHECKING:
     from berth_runtime.rpc.tls import HeldCredentials
+
+
+@dataclass(frozen=True)
+class Join:
+    """Where an agent dials out to."""
+
+    addresses: list[str]
+    token_file: Path | None
+    roots: bytes | None  # Those of BERTH_CA_FILE, or the system's. None leaves it to those that gRPC carries.
+    roots_are_chosen: bool
 
 
 @dataclass(frozen=True)

@@ -22,15 +22,20 @@ def new_incarnation(folder: Path) -> Iterator[int]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another agent is using {folder}. Stop it first, or use another state folder.") from None
-        record = folder / "agent.json"
-        incarnation = max(time.time_ns() // 1000, _last_incarnation(record) + 1)
-        draft = record.with_suffix(".new")
-        with open(draft, "w") as stream:
-            json.dump({"format": _FORMAT, "incarnation": incarnation}, stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(record)
-        yield incarnation
+        yield next_incarnation(folder)
+
+
+def next_incarnation(folder: Path) -> int:
+    """For the agent that holds the folder."""
+    record = folder / "agent.json"
+    incarnation = max(time.time_ns() // 1000, _last_incarnation(record) + 1)
+    draft = record.with_suffix(".new")
+    with open(draft, "w") as stream:
+        json.dump({"format": _FORMAT, "incarnation": incarnation}, stream)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(record)
+    return incarnation
 
 
 def _last_incarnation(record: Path) -> int:

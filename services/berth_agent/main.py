@@ -1,4 +1,7 @@
+import asyncio
 import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from berth_agent.checks import check_cluster
 from berth_agent.cluster import Cluster
@@ -29,11 +32,16 @@ from berth_runtime.tasks import Background, keep_running, until_first_ends
 
 
 async def serve(service: Service) -> None:
+    with new_incarnation(service.state.cluster(service.cluster)) as incarnation:
+        await serve_cluster(service, incarnation, asyncio.Event().wait)
+
+
+async def serve_cluster(service: Service, incarnation: int, until: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+    """`until` is called once the server is up, and the server stops when it returns."""
     settings = next(cluster for cluster in service.config.clusters if cluster.name == service.cluster)
     folder = service.state.cluster(settings.name)
     plugins = PerPool(service.config, lambda each: AgentPlugins(each, offers=settings.takes_offers))
     async with contextlib.AsyncExitStack() as stack:
-        incarnation = stack.enter_context(new_incarnation(folder))
         pool = settings.pool or service.config.default_pool_name
         connector = make_connector(settings.model_copy(update={"pool": pool}), folder)
         cluster = Cluster(settings, pool, incarnation)
@@ -83,4 +91,5 @@ async def serve(service: Service) -> None:
         await until_first_ends(
             keep_running("expiring reservations", runs.expire_reservations),
             keep_running("stopping unattended jobs", execs.stop_unattended),
+            until(),
         )

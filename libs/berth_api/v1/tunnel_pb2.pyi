@@ -103,7 +103,7 @@ class KeepLaneRequest(_message.Message):
     """Asks for a new certificate, for this key in DER form. The one in use stays good until the new one is first used."""
     @_builtins.property
     def hello(self) -> Global___LaneHello:
-        """Who it is."""
+        """Who it is. A later one moves the lane to a renewed certificate, and is answered with a welcome."""
 
     def __init__(
         self,
@@ -131,6 +131,7 @@ class LaneHello(_message.Message):
     LANE_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_DIGEST_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster that it serves, which must be the certificate's."""
     lane: Global___Lane.ValueType
@@ -139,6 +140,10 @@ class LaneHello(_message.Message):
     """ECDSA with SHA-256, by the certificate's key, of "berth lane " followed by the challenge."""
     incarnation: _builtins.int
     """Rises with each start of the agent. A lane is never taken from a later one."""
+    certificate_digest: _builtins.bytes
+    """In a later hello, the SHA-256 digest of the renewed certificate. The placement lane's drops the old certificate, so
+    the bulk lane's goes first.
+    """
     def __init__(
         self,
         *,
@@ -146,10 +151,11 @@ class LaneHello(_message.Message):
         lane: Global___Lane.ValueType = ...,
         signature: _builtins.bytes = ...,
         incarnation: _builtins.int = ...,
+        certificate_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "incarnation", b"incarnation", "lane", b"lane", "signature", b"signature"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate_digest", b"certificate_digest", "cluster", b"cluster", "incarnation", b"incarnation", "lane", b"lane", "signature", b"signature"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

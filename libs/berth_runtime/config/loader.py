@@ -34,15 +34,18 @@ _EXPECTED = {
 }
 
 
-def load_config(path: Path) -> Config:
-    """Relative paths in the file are taken from its folder. An empty file is the default configuration."""
+def load_config(path: Path, *, joined: bool = False) -> Config:
+    """Relative paths in the file are taken from its folder. An empty file is the default configuration.
+
+    The file of a `joined` agent may name a pool that it does not define, since the pools are the mesh's.
+    """
     try:
-        return _load(path)
+        return _load(path, joined)
     except InputError as error:
         raise InputError(_SECRET.sub(r"\1...", str(error))) from None
 
 
-def _load(path: Path) -> Config:
+def _load(path: Path, joined: bool) -> Config:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -51,24 +54,24 @@ def _load(path: Path) -> Config:
     if len(documents) > 1:
         raise InputError(f'{path}: it has {len(documents)} documents, but a configuration is one; remove the "---"')
     document = documents[0] if documents else {}
-    folder = path.absolute().parent
-    config = _validate(document, folder, str(path))
+    context = {"folder": path.absolute().parent, "joined": joined}
+    config = _validate(document, context, str(path))
     if not config.documents and not config.kubeconfigs:
         return config
     assert isinstance(document, dict)
     whole = {key: value for key, value in document.items() if key not in ("documents", "kubeconfigs")}
     for file in config.documents:
         for where, key, settings in read_entries(file, config.kubeconfigs):
-            _validate({key: [settings]}, folder, where, skipped=2)
+            _validate({key: [settings]}, context, where, skipped=2)
             whole[key] = [*whole.get(key, ()), settings]
-    return _validate(whole, folder, str(path))
+    return _validate(whole, context, str(path))
 
 
-def _validate(document: object, folder: Path, path: str, skipped: int = 0) -> Config:
+def _validate(document: object, context: dict[str, object], path: str, skipped: int = 0) -> Config:
     of_vela = dict(vela_keys(document))
     lines = [f"{path}: " + _at(keys, f"this key is Vela's; {remedy}") for keys, remedy in of_vela.items()]
     try:
-        config = Config.model_validate(document, context={"folder": folder})
+        config = Config.model_validate(document, context=context)
     except ValidationError as error:
         explained = {*of_vela, *((*keys[:-1], "address") for keys in of_vela if keys[-1] == "baseUri")}
         problems = [problem for problem in error.errors() if problem["loc"] not in explained]

@@ -41,6 +41,11 @@ def read(own: Config, text: str) -> Config:
     return own.model_copy(update={key: getattr(mesh, key) for key in _KEYS})
 
 
+def given_by_mesh(own: Config) -> list[str]:
+    """Return the keys of an agent's own file that have no effect once it has joined."""
+    return [to_camel(key) for key in _KEYS if key in own.model_fields_set]
+
+
 def _given(document: dict[str, Any]) -> dict[str, Any]:
     def only(part: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
         return {key: value for key, value in part.items() if key in map(to_camel, keys)}

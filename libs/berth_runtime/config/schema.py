@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from berth_core.lifecycle.time_limits import TimeLimits
 from berth_runtime.config.autoscaling import Autoscaling
@@ -323,7 +323,7 @@ class Config(SelectionSettings):
         return self
 
     @model_validator(mode="after")
-    def _check_names(self) -> Self:
+    def _check_names(self, info: ValidationInfo) -> Self:
         for kind, names in (
             ("cluster", [*(cluster.name for cluster in self.clusters), *self.remote_clusters]),
             ("pool", self.pool_names),
@@ -338,7 +338,7 @@ class Config(SelectionSettings):
             raise ValueError(
                 f'the default pool "{self.default_pool_name}" does not exist; set defaultPool to one of: {pools}'
             )
-        for cluster in self.clusters:
+        for cluster in () if (info.context or {}).get("joined") else self.clusters:
             if cluster.pool and cluster.pool not in self.pool_names:
                 raise ValueError(
                     f'cluster "{cluster.name}" names the unknown pool "{cluster.pool}"; use one of: {pools}'

@@ -20,13 +20,15 @@ _LOW_BYTES = 2**30
 _NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "fuse.sshfs"}
 
 
-async def check_own_files(service: str, config: Config, path: Path | None, held: "Credentials | None") -> list[Check]:
+async def check_own_files(
+    service: str, config: Config, path: Path | None, held: "Credentials | None", *, joined: bool = False
+) -> list[Check]:
     """For a running service: whether it would start again, and how long the certificates in its memory last."""
 
     def configuration() -> list[Check]:
         if path is None:
             return []
-        now = load_config(path)
+        now = load_config(path, joined=joined)
         if service in ("submit", "agent"):
             from berth_runtime.plugin_loader import check_plugins
 

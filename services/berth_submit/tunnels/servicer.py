@@ -7,6 +7,7 @@ import logging
 import secrets
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 import grpc
@@ -38,6 +39,16 @@ _LANES = {pb.LANE_PLACEMENT: "placement", pb.LANE_BULK: "bulk"}
 _MAX_MESSAGE_BYTES = 4096  # Of all but a frame.
 _CLOCK_SECONDS = 60.0  # The event loop's clock may drift from the calendar's.
 _INVITE = 'Get a new join token from "berth clusters invite".'
+
+
+@dataclass
+class _Proof:
+    """What a lane is held by. A renewal changes the certificate."""
+
+    cluster: str
+    challenge: bytes
+    digest: bytes
+    certificate: x509.Certificate
 
 
 class TunnelServicer:
@@ -78,7 +89,8 @@ class TunnelServicer:
 
     async def KeepLane(self, _: object, context: Context) -> None:
         digest, cluster, certificate = await self._find_certificate(_bearer(context))
-        hello = await self._challenge(context, digest, cluster, certificate)
+        proof = _Proof(cluster, secrets.token_bytes(32), digest, certificate)
+        hello = await self._challenge(context, proof)
         self._dials.take(cluster)
         address, session = await self._gateway.open(), secrets.token_hex(16)
         lane = Lane(cluster, hello.lane)
@@ -93,9 +105,9 @@ class TunnelServicer:
             await until_first_ends(
                 self._speak(context, lane),
                 self._welcome_again(lane),
-                self._renew_when_asked(context, lane, digest),
-                self._watch(lane, digest, session, taken_at),
-                _until_expired(cluster, certificate),
+                self._renew_when_asked(context, lane, proof),
+                self._watch(lane, proof, session, taken_at),
+                _until_expired(proof),
             )
 
     async def Carry(self, _: object, context: Context) -> None:
@@ -130,25 +142,14 @@ class TunnelServicer:
         _seconds_left(cluster, certificate)
         return digest, cluster, certificate
 
-    async def _challenge(
-        self, context: Context, digest: bytes, cluster: str, certificate: x509.Certificate
-    ) -> pb.LaneHello:
-        challenge = secrets.token_bytes(32)
-        async with self._openings.place(digest):
-            await context.write(pb.KeepLaneResponse(challenge=challenge))
+    async def _challenge(self, context: Context, proof: _Proof) -> pb.LaneHello:
+        async with self._openings.place(proof.digest):
+            await context.write(pb.KeepLaneResponse(challenge=proof.challenge))
             first = await _read(context, pb.KeepLaneRequest)
         if first is None or first.hello.lane not in _LANES:
             raise InputError("a lane begins with a hello that names one of the mesh's lanes. Upgrade the scheduler.")
-        key = certificate.public_key()
-        assert isinstance(key, ec.EllipticCurvePublicKey)
-        try:
-            key.verify(first.hello.signature, b"berth lane " + challenge, ec.ECDSA(hashes.SHA256()))
-        except InvalidSignature:
-            problem = "the agent's key is not its certificate's. Restore its state folder, or revoke and invite it."
-            raise CallError(grpc.StatusCode.UNAUTHENTICATED, "BAD_SIGNATURE", problem) from None
-        if first.hello.cluster != cluster:
-            problem = f'the certificate is for cluster "{cluster}". Give each cluster its own invitation.'
-            raise CallError(grpc.StatusCode.PERMISSION_DENIED, "CERTIFICATE_FOR_ANOTHER", problem)
+        _check_signature(first.hello, proof.challenge, proof.certificate)
+        _check_cluster(first.hello.cluster, proof.cluster)
         return first.hello
 
     @functools.cached_property
@@ -183,28 +184,56 @@ class TunnelServicer:
                 await wait_for_event(changed, None)
                 await lane.outbox.put(self._welcome(lane.cluster))
 
-    async def _renew_when_asked(self, context: Context, lane: Lane, digest: bytes) -> None:
+    async def _renew_when_asked(self, context: Context, lane: Lane, proof: _Proof) -> None:
         while request := await _read(context, pb.KeepLaneRequest):
-            if request.HasField("renewal_key"):  # Anything else is from a newer agent.
+            if request.HasField("hello"):
+                await self._take_renewed(lane, proof, request.hello)
+            elif request.HasField("renewal_key"):  # Anything else is from a newer agent.
                 self._renewals.take(lane.cluster)
                 chain = issue_for_cluster(lane.cluster, request.renewal_key)
                 try:
-                    await self._ledger.write(invitations.renew, digest, chain)
+                    await self._ledger.write(invitations.renew, proof.digest, chain)
                 except RefusedError as error:  # The agent may hold a newer one, and its next hello will tell.
                     raise UnavailableError(str(error)) from None
                 await lane.outbox.put(pb.KeepLaneResponse(certificate=chain))
 
-    async def _watch(self, lane: Lane, digest: bytes, session: str, since: float) -> None:
+    async def _take_renewed(self, lane: Lane, proof: _Proof, hello: pb.LaneHello) -> None:
+        self._dials.take(lane.cluster)
+        digest, cluster, certificate = await self._find_certificate(hello.certificate_digest.hex())
+        _check_signature(hello, proof.challenge, certificate)
+        _check_cluster(lane.cluster, cluster)
+        proof.digest, proof.certificate = digest, certificate
+        if lane.kind == pb.LANE_PLACEMENT:
+            await self._ledger.write(invitations.confirm, digest)
+        await lane.outbox.put(self._welcome(cluster))
+
+    async def _watch(self, lane: Lane, proof: _Proof, session: str, since: float) -> None:
         """End the lane once the ledger no longer has it."""
         while True:
             snapshot = await self._roster.after(since)
             since = snapshot.began
-            if session not in snapshot.sessions or digest not in self._roster.certificates:
+            if session not in snapshot.sessions or proof.digest not in self._roster.certificates:
                 break
         if any(each.cluster == lane.cluster and each.certificates for each in snapshot.clusters):
             raise UnavailableError("a newer connection or certificate has taken this lane's place")
         problem = f'cluster "{lane.cluster}" has been revoked. {_INVITE}'
         raise CallError(grpc.StatusCode.PERMISSION_DENIED, "CLUSTER_REVOKED", problem)
+
+
+def _check_signature(hello: pb.LaneHello, challenge: bytes, certificate: x509.Certificate) -> None:
+    key = certificate.public_key()
+    assert isinstance(key, ec.EllipticCurvePublicKey)
+    try:
+        key.verify(hello.signature, b"berth lane " + challenge, ec.ECDSA(hashes.SHA256()))
+    except InvalidSignature:
+        problem = "the agent's key is not its certificate's. Restore its state folder, or revoke and invite it."
+        raise CallError(grpc.StatusCode.UNAUTHENTICATED, "BAD_SIGNATURE", problem) from None
+
+
+def _check_cluster(claimed: str, certified: str) -> None:
+    if claimed != certified:
+        problem = f'the certificate is for cluster "{certified}". Give each cluster its own invitation.'
+        raise CallError(grpc.StatusCode.PERMISSION_DENIED, "CERTIFICATE_FOR_ANOTHER", problem)
 
 
 def _bearer(context: Context) -> str:
@@ -243,6 +272,6 @@ def _seconds_left(cluster: str, certificate: x509.Certificate) -> float:
     return left
 
 
-async def _until_expired(cluster: str, certificate: x509.Certificate) -> None:
+async def _until_expired(proof: _Proof) -> None:
     while True:
-        await asyncio.sleep(min(_seconds_left(cluster, certificate), _CLOCK_SECONDS))
+        await asyncio.sleep(min(_seconds_left(proof.cluster, proof.certificate), _CLOCK_SECONDS))
