@@ -23,16 +23,16 @@ class _Stamp(msgspec.Struct):
     store_id: str = ""
 
 
-def write_synced(path: Path, content: bytes) -> None:
-    with open(path, "wb") as stream:
+def write_synced(path: Path, content: bytes, *, private: bool = False) -> None:
+    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as stream:
         stream.write(content)
         stream.flush()
         os.fsync(stream.fileno())
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes, *, private: bool = False) -> None:
     draft = path.with_name(path.name + ".draft")
-    write_synced(draft, content)
+    write_synced(draft, content, private=private)
     draft.replace(path)
     sync_path(path.parent)
 

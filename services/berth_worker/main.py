@@ -23,6 +23,7 @@ from berth_core.syntax.node_files import HOSTNAME_LABEL
 from berth_runtime.errors import describe
 from berth_runtime.tasks import Background, keep_running
 from berth_runtime.telemetry.logs import start_logging
+from berth_worker.credential import OwnCredential
 from berth_worker.dialling import Dialler
 from berth_worker.folder import Folder, own_folder
 from berth_worker.runs import Runs
@@ -35,7 +36,8 @@ log = logging.getLogger(__name__)
 _REFUSED_PAUSE_SECONDS = 1.0
 # Before a worker has ever joined, these are mistakes on its command line. Later it outwaits them, for its runs' sake.
 _MISTAKES = {
-    grpc.StatusCode.UNAUTHENTICATED: "the agent refused the token. Give --token-file that cluster's worker token.",
+    grpc.StatusCode.UNAUTHENTICATED: "",
+    grpc.StatusCode.PERMISSION_DENIED: "",
     grpc.StatusCode.UNIMPLEMENTED: "that address takes no workers. Give --agent the cluster's workerListen address.",
     grpc.StatusCode.ALREADY_EXISTS: "",
     grpc.StatusCode.INVALID_ARGUMENT: "",
@@ -58,8 +60,9 @@ def run_worker(settings: WorkerSettings) -> None:
 
 
 async def work(settings: WorkerSettings) -> None:
-    dialler = Dialler(settings.contact)
     with own_folder(settings.folder, settings.name) as folder:
+        token = settings.contact.join_token
+        dialler = Dialler(settings.contact, OwnCredential(settings.folder, token) if token else None)
         worker = _Worker(settings, dialler, folder)
         await worker.runs.open()
         background = Background()
@@ -116,6 +119,8 @@ class _Worker:
                 raise UnavailableError(str(error)) from None
             except grpc.aio.AioRpcError as error:
                 problem = _MISTAKES.get(error.code()) or describe(error) + self._dialler.advice(error)
+                if error.code() is grpc.StatusCode.UNAUTHENTICATED:
+                    problem = self._dialler.refusal()
                 if error.code() in _MISTAKES and not (self._has_joined or self.runs.statuses or mistake.done()):
                     mistake.set_result(problem)
                 if error.code() is not grpc.StatusCode.UNAVAILABLE:
@@ -140,6 +145,7 @@ class _Worker:
                 yield await outgoing.get()
 
         async with self._dialler.channel() as channel:
+            await self._dialler.redeem(channel)
             # With an iterator, a failure always comes from the read, where it has the agent's own words.
             orders = aiter(OfferServiceStub(channel).Join(requests(), metadata=self._dialler.metadata()))
             if (first := await anext(orders, None)) is None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from berth_runtime.config.runner import RunnerSettings
+from berth_runtime.rpc.join_tokens import JoinToken
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,9 +13,10 @@ class Contact:
 
     address: str
     address_file: Path | None  # Under `berth up`, where the agent says if it has moved.
-    token_file: Path
+    token_file: Path  # Of the cluster's worker token, or of the join token.
     ca_file: Path | None
     allow_unencrypted: bool
+    join_token: JoinToken | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ class StoreCalls:
 
     def __init__(self, dialler: Dialler) -> None:
         self._dialler = dialler
-        self._channels: dict[str, grpc.aio.Channel] = {}  # By address, since an agent can move.
+        self._channels: dict[tuple[str, bytes], grpc.aio.Channel] = {}  # An agent's address and authority can change.
 
     async def close(self) -> None:
         for channel in self._channels.values():
@@ -37,9 +37,9 @@ class StoreCalls:
 
     async def _ask(self, method: Callable[[Any], Any], request: object) -> Any:
         try:
-            if (address := self._dialler.address()) not in self._channels:
-                self._channels[address] = self._dialler.channel(_OPTIONS)
-            call = method(HostStoreServiceStub(self._channels[address]))
+            if (key := (self._dialler.address(), self._dialler.authorities())) not in self._channels:
+                self._channels[key] = self._dialler.channel(_OPTIONS)
+            call = method(HostStoreServiceStub(self._channels[key]))
             return await call(request, metadata=self._dialler.metadata(), timeout=_CALL_SECONDS)
         except (grpc.aio.AioRpcError, InputError) as error:
             raise UnavailableError(f"the worker's agent did not pass the call on ({describe(error)})") from None

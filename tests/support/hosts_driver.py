@@ -41,22 +41,23 @@ class HostsDriver(LocalDriver):
         self.capacity = {"gpu": str(count)}
         await self.restart()
 
-    async def open_agent(self):
+    async def open_agent(self, tls=None):
         await super().open()
-        await self._worker_server.enter_async_context(admitting_workers(self.connector, None))
+        await self._worker_server.enter_async_context(admitting_workers(self.connector, tls))
 
     async def close(self):
         await self.stop_workers()
         await self._worker_server.aclose()
         await super().close()
 
-    def start_worker(self, folder="worker", name="one", address=None):
+    def start_worker(self, folder="worker", name="one", address=None, ca_file=None, join_token=None):
         contact = Contact(
             address=address or self.address,
             address_file=None,
             token_file=self.state_dir / "worker-token",
-            ca_file=None,
+            ca_file=ca_file,
             allow_unencrypted=False,
+            join_token=join_token,
         )
         settings = WorkerSettings(
             contact=contact,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x62\x65rth/v1/host_agent.proto\x12\x08\x62\x65rth.v1\"3\n\x12ReleaseHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\"\x15\n\x13ReleaseHostResponse2^\n\x10HostAgentService\x12J\n\x0bReleaseHost\x12\x1c.berth.v1.ReleaseHostRequest\x1a\x1d.berth.v1.ReleaseHostResponseB9\n\x08\x62\x65rth.v1B\x0eHostAgentProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x62\x65rth/v1/host_agent.proto\x12\x08\x62\x65rth.v1\"6\n\x1bRedeemHostInvitationRequest\x12\x17\n\ncredential\x18\x01 \x01(\tB\x03\x80\x01\x01\"\x1e\n\x1cRedeemHostInvitationResponse\"3\n\x12ReleaseHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\"\x15\n\x13ReleaseHostResponse2^\n\x10HostAgentService\x12J\n\x0bReleaseHost\x12\x1c.berth.v1.ReleaseHostRequest\x1a\x1d.berth.v1.ReleaseHostResponse2x\n\x0fHostJoinService\x12\x65\n\x14RedeemHostInvitation\x12%.berth.v1.RedeemHostInvitationRequest\x1a&.berth.v1.RedeemHostInvitationResponseB9\n\x08\x62\x65rth.v1B\x0eHostAgentProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,10 +32,18 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'berth.v1.host_agent_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\016HostAgentProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
-  _globals['_RELEASEHOSTREQUEST']._serialized_start=39
-  _globals['_RELEASEHOSTREQUEST']._serialized_end=90
-  _globals['_RELEASEHOSTRESPONSE']._serialized_start=92
-  _globals['_RELEASEHOSTRESPONSE']._serialized_end=113
-  _globals['_HOSTAGENTSERVICE']._serialized_start=115
-  _globals['_HOSTAGENTSERVICE']._serialized_end=209
+  _globals['_REDEEMHOSTINVITATIONREQUEST'].fields_by_name['credential']._loaded_options = None
+  _globals['_REDEEMHOSTINVITATIONREQUEST'].fields_by_name['credential']._serialized_options = b'\200\001\001'
+  _globals['_REDEEMHOSTINVITATIONREQUEST']._serialized_start=39
+  _globals['_REDEEMHOSTINVITATIONREQUEST']._serialized_end=93
+  _globals['_REDEEMHOSTINVITATIONRESPONSE']._serialized_start=95
+  _globals['_REDEEMHOSTINVITATIONRESPONSE']._serialized_end=125
+  _globals['_RELEASEHOSTREQUEST']._serialized_start=127
+  _globals['_RELEASEHOSTREQUEST']._serialized_end=178
+  _globals['_RELEASEHOSTRESPONSE']._serialized_start=180
+  _globals['_RELEASEHOSTRESPONSE']._serialized_end=201
+  _globals['_HOSTAGENTSERVICE']._serialized_start=203
+  _globals['_HOSTAGENTSERVICE']._serialized_end=297
+  _globals['_HOSTJOINSERVICE']._serialized_start=299
+  _globals['_HOSTJOINSERVICE']._serialized_end=419
 # @@protoc_insertion_point(module_scope)

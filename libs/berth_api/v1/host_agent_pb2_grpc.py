@@ -99,3 +99,79 @@ class HostAgentService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class HostJoinServiceStub:
+    """Gives a host its own credential. Internal: it is served beside OfferService, and takes a join token's secret.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.RedeemHostInvitation = channel.unary_unary(
+                '/berth.v1.HostJoinService/RedeemHostInvitation',
+                request_serializer=berth_dot_v1_dot_host__agent__pb2.RedeemHostInvitationRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_host__agent__pb2.RedeemHostInvitationResponse.FromString,
+                _registered_method=True)
+
+
+class HostJoinServiceServicer:
+    """Gives a host its own credential. Internal: it is served beside OfferService, and takes a join token's secret.
+    """
+
+    def RedeemHostInvitation(self, request, context):
+        """Spends the join token. A repeat with the same credential succeeds, and with another it is refused.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_HostJoinServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'RedeemHostInvitation': grpc.unary_unary_rpc_method_handler(
+                    servicer.RedeemHostInvitation,
+                    request_deserializer=berth_dot_v1_dot_host__agent__pb2.RedeemHostInvitationRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_host__agent__pb2.RedeemHostInvitationResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'berth.v1.HostJoinService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('berth.v1.HostJoinService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class HostJoinService:
+    """Gives a host its own credential. Internal: it is served beside OfferService, and takes a join token's secret.
+    """
+
+    @staticmethod
+    def RedeemHostInvitation(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.HostJoinService/RedeemHostInvitation',
+            berth_dot_v1_dot_host__agent__pb2.RedeemHostInvitationRequest.SerializeToString,
+            berth_dot_v1_dot_host__agent__pb2.RedeemHostInvitationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

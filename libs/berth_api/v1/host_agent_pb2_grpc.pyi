@@ -56,3 +56,34 @@ class HostAgentServiceServicer(metaclass=_abc_1.ABCMeta):
         """Ends the runs of a silent host that an operator has given up, and frees its name. A host in contact is left alone."""
 
 def add_HostAgentServiceServicer_to_server(servicer: HostAgentServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class HostJoinServiceStub:
+    """Gives a host its own credential. Internal: it is served beside OfferService, and takes a join token's secret."""
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> HostJoinServiceAsyncStub: ...
+    RedeemHostInvitation: _grpc.UnaryUnaryMultiCallable[_host_agent_pb2.RedeemHostInvitationRequest, _host_agent_pb2.RedeemHostInvitationResponse]
+    """Spends the join token. A repeat with the same credential succeeds, and with another it is refused."""
+
+@_typing.type_check_only
+class HostJoinServiceAsyncStub(HostJoinServiceStub):
+    """Gives a host its own credential. Internal: it is served beside OfferService, and takes a join token's secret."""
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    RedeemHostInvitation: _aio.UnaryUnaryMultiCallable[_host_agent_pb2.RedeemHostInvitationRequest, _host_agent_pb2.RedeemHostInvitationResponse]  # type: ignore[assignment]
+    """Spends the join token. A repeat with the same credential succeeds, and with another it is refused."""
+
+class HostJoinServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Gives a host its own credential. Internal: it is served beside OfferService, and takes a join token's secret."""
+
+    @_abc_1.abstractmethod
+    def RedeemHostInvitation(
+        self,
+        request: _host_agent_pb2.RedeemHostInvitationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_host_agent_pb2.RedeemHostInvitationResponse, _abc.Awaitable[_host_agent_pb2.RedeemHostInvitationResponse]]:
+        """Spends the join token. A repeat with the same credential succeeds, and with another it is refused."""
+
+def add_HostJoinServiceServicer_to_server(servicer: HostJoinServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

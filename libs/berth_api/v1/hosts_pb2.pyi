@@ -9,6 +9,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,6 +20,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _HostCredential:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _HostCredentialEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HostCredential.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    HOST_CREDENTIAL_UNSPECIFIED: _HostCredential.ValueType  # 0
+    """Its agent is from before hosts had credentials, and takes the cluster's worker token."""
+    HOST_CREDENTIAL_SHARED: _HostCredential.ValueType  # 1
+    """The cluster's worker token, if the cluster allows that."""
+    HOST_CREDENTIAL_OWN: _HostCredential.ValueType  # 2
+    """A credential of its own."""
+    HOST_CREDENTIAL_REVOKED: _HostCredential.ValueType  # 3
+    """Nothing is accepted."""
+
+class HostCredential(_HostCredential, metaclass=_HostCredentialEnumTypeWrapper):
+    """What a worker must show to speak for a host."""
+
+HOST_CREDENTIAL_UNSPECIFIED: HostCredential.ValueType  # 0
+"""Its agent is from before hosts had credentials, and takes the cluster's worker token."""
+HOST_CREDENTIAL_SHARED: HostCredential.ValueType  # 1
+"""The cluster's worker token, if the cluster allows that."""
+HOST_CREDENTIAL_OWN: HostCredential.ValueType  # 2
+"""A credential of its own."""
+HOST_CREDENTIAL_REVOKED: HostCredential.ValueType  # 3
+"""Nothing is accepted."""
+Global___HostCredential: _TypeAlias = HostCredential  # noqa: Y015
 
 @_typing.final
 class HeldOffer(_message.Message):
@@ -56,7 +85,7 @@ Global___HeldOffer: _TypeAlias = HeldOffer  # noqa: Y015
 
 @_typing.final
 class Host(_message.Message):
-    """A machine that has joined a cluster."""
+    """A machine that has joined a cluster, or whose name is invited or revoked."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -134,6 +163,8 @@ class Host(_message.Message):
     OFFERS_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
     ABILITIES_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_FIELD_NUMBER: _builtins.int
+    INVITED_UNTIL_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """Its cluster."""
     name: _builtins.str
@@ -150,6 +181,8 @@ class Host(_message.Message):
     """It has offers, and no run, no reservation, no room kept for a job and no files that wait for the store."""
     pool: _builtins.str
     """Its pool."""
+    credential: Global___HostCredential.ValueType
+    """What its worker must show."""
     @_builtins.property
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels as a node."""
@@ -174,6 +207,10 @@ class Host(_message.Message):
     def abilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The kinds of job that it runs: "processes", "containers"."""
 
+    @_builtins.property
+    def invited_until(self) -> _timestamp_pb2.Timestamp:
+        """Set while it has a join token that can be used."""
+
     def __init__(
         self,
         *,
@@ -191,10 +228,12 @@ class Host(_message.Message):
         offers: _abc.Iterable[Global___HeldOffer] | None = ...,
         pool: _builtins.str = ...,
         abilities: _abc.Iterable[_builtins.str] | None = ...,
+        credential: Global___HostCredential.ValueType = ...,
+        invited_until: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["disabled_until", b"disabled_until"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disabled_until", b"disabled_until", "invited_until", b"invited_until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "address", b"address", "attributes", b"attributes", "cluster", b"cluster", "connected", b"connected", "disabled_until", b"disabled_until", "idle", b"idle", "name", b"name", "offered", b"offered", "offers", b"offers", "pool", b"pool", "run_count", b"run_count", "total", b"total", "vm_id", b"vm_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abilities", b"abilities", "address", b"address", "attributes", b"attributes", "cluster", b"cluster", "connected", b"connected", "credential", b"credential", "disabled_until", b"disabled_until", "idle", b"idle", "invited_until", b"invited_until", "name", b"name", "offered", b"offered", "offers", b"offers", "pool", b"pool", "run_count", b"run_count", "total", b"total", "vm_id", b"vm_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -399,3 +438,113 @@ class DisableHostResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DisableHostResponse: _TypeAlias = DisableHostResponse  # noqa: Y015
+
+@_typing.final
+class InviteHostRequest(_message.Message):
+    """Names a host to invite."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.str
+    """The cluster."""
+    host: _builtins.str
+    """The name that the host is to have, or has."""
+    lifetime_seconds: _builtins.float
+    """How long the token can be used, up to 365 days. Default: one day."""
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.str = ...,
+        host: _builtins.str = ...,
+        lifetime_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "cluster", b"cluster", "host", b"host", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lifetime_seconds: _TypeAlias = _typing.Literal["lifetime_seconds"]  # noqa: Y015
+    _WhichOneofArgType__lifetime_seconds: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lifetime_seconds) -> _WhichOneofReturnType__lifetime_seconds | None: ...
+
+Global___InviteHostRequest: _TypeAlias = InviteHostRequest  # noqa: Y015
+
+@_typing.final
+class InviteHostResponse(_message.Message):
+    """The invitation."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOIN_TOKEN_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    join_token: _builtins.str
+    """For the file that the worker's --join-token-file names. It is a secret, and cannot be read again."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it stops working, if it is unused."""
+
+    def __init__(
+        self,
+        *,
+        join_token: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "join_token", b"join_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InviteHostResponse: _TypeAlias = InviteHostResponse  # noqa: Y015
+
+@_typing.final
+class RevokeHostRequest(_message.Message):
+    """Names a host to shut out."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    HOST_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.str
+    """The cluster."""
+    host: _builtins.str
+    """The host's name or VM id."""
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.str = ...,
+        host: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "host", b"host"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeHostRequest: _TypeAlias = RevokeHostRequest  # noqa: Y015
+
+@_typing.final
+class RevokeHostResponse(_message.Message):
+    """The outcome."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def host(self) -> Global___Host:
+        """The host now."""
+
+    def __init__(
+        self,
+        *,
+        host: Global___Host | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["host", b"host"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host", b"host"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeHostResponse: _TypeAlias = RevokeHostResponse  # noqa: Y015

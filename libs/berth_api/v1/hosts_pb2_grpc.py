@@ -51,6 +51,16 @@ class HostServiceStub:
                 request_serializer=berth_dot_v1_dot_hosts__pb2.DisableHostRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_hosts__pb2.DisableHostResponse.FromString,
                 _registered_method=True)
+        self.InviteHost = channel.unary_unary(
+                '/berth.v1.HostService/InviteHost',
+                request_serializer=berth_dot_v1_dot_hosts__pb2.InviteHostRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_hosts__pb2.InviteHostResponse.FromString,
+                _registered_method=True)
+        self.RevokeHost = channel.unary_unary(
+                '/berth.v1.HostService/RevokeHost',
+                request_serializer=berth_dot_v1_dot_hosts__pb2.RevokeHostRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_hosts__pb2.RevokeHostResponse.FromString,
+                _registered_method=True)
 
 
 class HostServiceServicer:
@@ -79,6 +89,20 @@ class HostServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InviteHost(self, request, context):
+        """Makes a join token, with which one worker gets a credential for one host's name. It replaces an unused one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeHost(self, request, context):
+        """Shuts a host out, on open connections too, until it joins by a new invitation. Its runs stay, as a silent host's do.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_HostServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -96,6 +120,16 @@ def add_HostServiceServicer_to_server(servicer, server):
                     servicer.DisableHost,
                     request_deserializer=berth_dot_v1_dot_hosts__pb2.DisableHostRequest.FromString,
                     response_serializer=berth_dot_v1_dot_hosts__pb2.DisableHostResponse.SerializeToString,
+            ),
+            'InviteHost': grpc.unary_unary_rpc_method_handler(
+                    servicer.InviteHost,
+                    request_deserializer=berth_dot_v1_dot_hosts__pb2.InviteHostRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_hosts__pb2.InviteHostResponse.SerializeToString,
+            ),
+            'RevokeHost': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeHost,
+                    request_deserializer=berth_dot_v1_dot_hosts__pb2.RevokeHostRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_hosts__pb2.RevokeHostResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +215,60 @@ class HostService:
             '/berth.v1.HostService/DisableHost',
             berth_dot_v1_dot_hosts__pb2.DisableHostRequest.SerializeToString,
             berth_dot_v1_dot_hosts__pb2.DisableHostResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InviteHost(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.HostService/InviteHost',
+            berth_dot_v1_dot_hosts__pb2.InviteHostRequest.SerializeToString,
+            berth_dot_v1_dot_hosts__pb2.InviteHostResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeHost(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.HostService/RevokeHost',
+            berth_dot_v1_dot_hosts__pb2.RevokeHostRequest.SerializeToString,
+            berth_dot_v1_dot_hosts__pb2.RevokeHostResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,10 @@ class HostServiceStub:
     """Gives offers back to their hosts, whatever their age. A worker offers the room again at once."""
     DisableHost: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.DisableHostRequest, _hosts_pb2.DisableHostResponse]
     """Rejects a host's offers for a time, so that it gets no new runs. Its runs go on."""
+    InviteHost: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.InviteHostRequest, _hosts_pb2.InviteHostResponse]
+    """Makes a join token, with which one worker gets a credential for one host's name. It replaces an unused one."""
+    RevokeHost: _grpc.UnaryUnaryMultiCallable[_hosts_pb2.RevokeHostRequest, _hosts_pb2.RevokeHostResponse]
+    """Shuts a host out, on open connections too, until it joins by a new invitation. Its runs stay, as a silent host's do."""
 
 @_typing.type_check_only
 class HostServiceAsyncStub(HostServiceStub):
@@ -55,6 +59,10 @@ class HostServiceAsyncStub(HostServiceStub):
     """Gives offers back to their hosts, whatever their age. A worker offers the room again at once."""
     DisableHost: _aio.UnaryUnaryMultiCallable[_hosts_pb2.DisableHostRequest, _hosts_pb2.DisableHostResponse]  # type: ignore[assignment]
     """Rejects a host's offers for a time, so that it gets no new runs. Its runs go on."""
+    InviteHost: _aio.UnaryUnaryMultiCallable[_hosts_pb2.InviteHostRequest, _hosts_pb2.InviteHostResponse]  # type: ignore[assignment]
+    """Makes a join token, with which one worker gets a credential for one host's name. It replaces an unused one."""
+    RevokeHost: _aio.UnaryUnaryMultiCallable[_hosts_pb2.RevokeHostRequest, _hosts_pb2.RevokeHostResponse]  # type: ignore[assignment]
+    """Shuts a host out, on open connections too, until it joins by a new invitation. Its runs stay, as a silent host's do."""
 
 class HostServiceServicer(metaclass=_abc_1.ABCMeta):
     """The hosts and offers of "hosts" clusters, for administrators. Submit passes each call on to the cluster's agent,
@@ -84,5 +92,21 @@ class HostServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_hosts_pb2.DisableHostResponse, _abc.Awaitable[_hosts_pb2.DisableHostResponse]]:
         """Rejects a host's offers for a time, so that it gets no new runs. Its runs go on."""
+
+    @_abc_1.abstractmethod
+    def InviteHost(
+        self,
+        request: _hosts_pb2.InviteHostRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_hosts_pb2.InviteHostResponse, _abc.Awaitable[_hosts_pb2.InviteHostResponse]]:
+        """Makes a join token, with which one worker gets a credential for one host's name. It replaces an unused one."""
+
+    @_abc_1.abstractmethod
+    def RevokeHost(
+        self,
+        request: _hosts_pb2.RevokeHostRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_hosts_pb2.RevokeHostResponse, _abc.Awaitable[_hosts_pb2.RevokeHostResponse]]:
+        """Shuts a host out, on open connections too, until it joins by a new invitation. Its runs stay, as a silent host's do."""
 
 def add_HostServiceServicer_to_server(servicer: HostServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -20,6 +20,7 @@ from berth_connectors.exec.session import Session
 from berth_connectors.files.muster import Muster
 from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
+from berth_connectors.hosts.credentials import Credentials
 from berth_connectors.hosts.execs import HostExecs
 from berth_connectors.hosts.link import Link
 from berth_connectors.hosts.live_use import unknown_on
@@ -55,7 +56,6 @@ class HostsConnector(Connector):
         self.settings = cluster
         self.state_dir = state_dir
         self.abilities |= {Ability.INTERACTIVE} if cluster.allow_exec else set()
-        self.execs = HostExecs()
         self.muster = Muster(self._unstarted_in_gang)
         self._records = Records(state_dir / "hosts.db")
         self._runs: dict[str, RunRecord] = {}  # From when they are prepared until they are forgotten.
@@ -67,6 +67,8 @@ class HostsConnector(Connector):
         self._events = events
         self.store_id = await asyncio.to_thread(open_store, self.state_dir, "hosts", FORMAT_VERSION)
         stored = await self._records.open()
+        self.credentials = Credentials(self._records, stored.credentials)
+        self.execs = HostExecs(self.credentials)
         self.registry = HostRegistry(self.settings, self._records, stored, events)
         for run in stored.runs:
             self._runs[run.uid] = run
@@ -405,7 +407,8 @@ class HostsConnector(Connector):
         changes, cleanup = {}, pb.JoinResponse()
         for uid, status in statuses.items():
             if (run := host.live.get(uid)) is None:
-                known = self._runs.get(uid)
+                if (known := self._runs.get(uid)) and known.host != host.name:
+                    continue
                 if status.phase < Phase.ENDED:  # Aborted while the host was silent, never recorded, or given up.
                     cleanup.stop_uids.append(uid)
                     if status.phase > Phase.INERT:
@@ -429,6 +432,12 @@ class HostsConnector(Connector):
             self._events.runs_changed(changes)  # The host has them durably, and tells them again after any crash.
         if cleanup.ListFields():
             await self._send_once_saved(host, [cleanup])
+
+    async def shut_out(self, name: str, reason: str) -> None:
+        """After a change to a host's credential: end what the earlier one has open, and make the change durable."""
+        if link := self._links.get(name):
+            self.drop(link, reason)
+        await self.save()
 
     def drop(self, link: Link, reason: str) -> None:
         link.close(reason)

@@ -9,9 +9,11 @@ from berth_api.v1.exec_pb2 import ExecRequest
 from berth_api.v1.offers_pb2 import JoinResponse
 from berth_api.v1.run_exec_pb2 import TakeExecRequest, TakeExecResponse
 from berth_connectors.exec.session import Session
+from berth_connectors.hosts.credentials import Credentials
 from berth_connectors.hosts.link import Link
 from berth_core.errors import NotFoundError, RefusedError, UnavailableError
 from berth_runtime.server.interceptor import Context
+from berth_runtime.tasks import until_first_ends
 
 _DIAL_SECONDS = 15.0
 
@@ -23,25 +25,40 @@ class _Call(NamedTuple):
 
 
 class HostExecs:
-    def __init__(self) -> None:
-        self._awaited: dict[str, asyncio.Future[_Call]] = {}
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._awaited: dict[str, tuple[str, asyncio.Future[_Call]]] = {}  # Each with its host.
 
     async def TakeExec(self, requests: AsyncIterator[TakeExecRequest], context: Context) -> None:
         call = _Call(aiter(requests), context, asyncio.Event())
         first = await anext(call.answers, TakeExecRequest())
-        if (awaited := self._awaited.pop(first.exec_id, None)) is None or awaited.done():
+        host, awaited = self._awaited.get(first.exec_id, ("", None))
+        if awaited is None or awaited.done():
             raise NotFoundError("NO_SUCH_EXEC", "its client has left")
+        self._credentials.require_host(host)
         awaited.set_result(call)
         await call.finished.wait()
 
     async def exec(self, link: Link, uid: str, session: Session) -> int:
         exec_id = secrets.token_hex(16)
-        awaited = self._awaited[exec_id] = asyncio.get_running_loop().create_future()
+        awaited: asyncio.Future[_Call] = asyncio.get_running_loop().create_future()
+        self._awaited[exec_id] = link.name, awaited
+        exit_code = 0
+
+        async def converse() -> None:
+            nonlocal exit_code
+            exit_code = await _converse(awaited.result(), link.name, uid, session)
+
+        async def until_dropped() -> None:  # The command has a connection of its own, which a revoked host could keep.
+            await link.closed.wait()
+            raise UnavailableError(f'the connection to the host "{link.name}" was lost')
+
         try:
             link.send(JoinResponse(exec_ids=[exec_id]))
             if not (await asyncio.wait([awaited], timeout=_DIAL_SECONDS))[0]:
                 raise UnavailableError(f'the host "{link.name}" did not answer within {_DIAL_SECONDS:g} s')
-            return await _converse(awaited.result(), link.name, uid, session)
+            await until_first_ends(converse(), until_dropped())
+            return exit_code
         finally:
             self._awaited.pop(exec_id, None)
             if awaited.done():

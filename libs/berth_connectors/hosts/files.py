@@ -7,6 +7,7 @@ from berth_core.errors import InputError
 # In the cluster's state folder.
 ADDRESS_FILE = "worker-address"
 TOKEN_FILE = "worker-token"
+AUTHORITY_FILE = "worker-ca.crt"  # Only if the port has TLS and the agent has no certificate from the mesh.
 _SHORTEST_TOKEN, _LONGEST_TOKEN = 16, 1024
 
 

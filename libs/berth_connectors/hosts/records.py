@@ -1,5 +1,6 @@
 """What the agent of a hosts cluster must remember, in one SQLite file."""
 
+import time
 from typing import NamedTuple
 
 import msgspec
@@ -37,16 +38,38 @@ class RunRecord(msgspec.Struct):
     gpu_slot: int = NO_SLOT
 
 
+class Credential(msgspec.Struct, frozen=True):
+    """What may speak for one name. Releases without it read no records of its kind, so the format is the same."""
+
+    digest: bytes = b""
+    revoked: bool = False
+    invitation: bytes = b""  # The digest of the last join token's secret.
+    expires_at: float = 0  # Of that token. 0 once it is used.
+
+    @property
+    def bars_shared(self) -> bool:
+        return bool(self.digest) or self.revoked
+
+    @property
+    def is_invited(self) -> bool:
+        return self.expires_at > time.time()
+
+
 class Contents(NamedTuple):
     hosts: list[HostRecord]
     runs: list[RunRecord]
     disabled_until: dict[str, float]
+    credentials: dict[str, Credential]
 
 
 class Records(RecordFile):
     async def open(self) -> Contents:
-        stored = await self.read({"host": HostRecord, "run": RunRecord, "disabled": float})
-        return Contents(list(stored["host"].values()), list(stored["run"].values()), stored["disabled"])
+        stored = await self.read({"host": HostRecord, "run": RunRecord, "disabled": float, "credential": Credential})
+        hosts, runs = list(stored["host"].values()), list(stored["run"].values())
+        return Contents(hosts, runs, stored["disabled"], stored["credential"])
+
+    def set_credential(self, name: str, credential: Credential | None) -> None:
+        self.set("credential", name, credential)
 
     def set_host(self, name: str, record: HostRecord | None) -> None:
         self.set("host", name, record)

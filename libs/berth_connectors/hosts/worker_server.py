@@ -1,9 +1,8 @@
-"""Where workers dial in. It has a port and a token of its own, and serves only what a host needs."""
+"""Where workers dial in. It has a port and tokens of its own, and serves only what a host needs."""
 
 import asyncio
 import contextlib
 import logging
-import os
 import random
 import secrets
 from collections.abc import AsyncIterator
@@ -11,6 +10,8 @@ from collections.abc import AsyncIterator
 import grpc
 
 from berth_api.v1 import offers_pb2 as pb
+from berth_api.v1.host_agent_pb2 import RedeemHostInvitationRequest, RedeemHostInvitationResponse
+from berth_api.v1.host_agent_pb2_grpc import add_HostJoinServiceServicer_to_server
 from berth_api.v1.offers_pb2_grpc import add_OfferServiceServicer_to_server
 from berth_api.v1.run_exec_pb2_grpc import add_HostExecServiceServicer_to_server
 from berth_api.v1.store_relay_pb2 import CallStoreRequest, CallStoreResponse, MeetGangRequest, MeetGangResponse
@@ -21,7 +22,6 @@ from berth_connectors.hosts.files import ADDRESS_FILE, TOKEN_FILE, read_token
 from berth_core.errors import InputError, UnavailableError
 from berth_runtime.rpc.addresses import dialable
 from berth_runtime.rpc.channel_options import SERVER_OPTIONS
-from berth_runtime.rpc.identity import Caller, one_token
 from berth_runtime.server.interceptor import Context, Interceptor
 from berth_runtime.tasks import until_first_ends
 
@@ -40,6 +40,7 @@ class _OfferServicer:
         first = await anext(messages, None)
         if first is None or not first.HasField("hello"):
             raise InputError("the stream must begin with a hello")
+        self._connector.credentials.require_host(first.hello.name)
         link = self._connector.greet(first.hello)
 
         async def listen() -> None:
@@ -62,18 +63,36 @@ class _OfferServicer:
             self._connector.drop(link, "its connection has ended")
 
 
+class _JoinServicer:
+    def __init__(self, connector: HostsConnector) -> None:
+        self._connector = connector
+
+    async def RedeemHostInvitation(
+        self, request: RedeemHostInvitationRequest, context: Context
+    ) -> RedeemHostInvitationResponse:
+        if name := self._connector.credentials.redeem(request.credential):
+            log.info('the host "%s" has used its join token', name)
+            await self._connector.shut_out(name, "its name has a new credential")
+        await self._connector.save()  # The call that this repeats may have failed to.
+        return RedeemHostInvitationResponse()
+
+
 class _StoreServicer:
     def __init__(self, connector: HostsConnector) -> None:
         self._connector = connector
 
     async def CallStore(self, request: CallStoreRequest, context: Context) -> CallStoreResponse:
         """The ledger judges whether the run is this cluster's, since a host may store files after it is forgotten."""
+        self._connector.credentials.require_run(request.uid)
         try:
-            return await self._connector.store_route(request)
+            answer = await self._connector.store_route(request)
         except UnavailableError as error:
             return CallStoreResponse(problem=str(error))
+        self._connector.credentials.require_run(request.uid)  # It may have been revoked meanwhile.
+        return answer
 
     async def MeetGang(self, request: MeetGangRequest, context: Context) -> MeetGangResponse:
+        self._connector.credentials.require_run(request.uid)
         return MeetGangResponse(missing_count=await self._connector.muster.meet(request.uid))
 
 
@@ -81,10 +100,13 @@ class _StoreServicer:
 async def admitting_workers(connector: HostsConnector, tls: grpc.ServerCredentials | None) -> AsyncIterator[None]:
     """Serve the workers of an open connector for the length of the block."""
     draining = asyncio.Event()
-    interceptor = Interceptor(one_token(worker_token(connector), Caller("worker")), draining)
+    if connector.settings.allow_worker_token:
+        connector.credentials.share(worker_token(connector))
+    interceptor = Interceptor(connector.credentials.authenticate, draining)
     server = grpc.aio.server(options=_OPTIONS, interceptors=[interceptor])
     add_OfferServiceServicer_to_server(_OfferServicer(connector), server)  # type: ignore[arg-type]
     add_HostStoreServiceServicer_to_server(_StoreServicer(connector), server)  # type: ignore[arg-type]
+    add_HostJoinServiceServicer_to_server(_JoinServicer(connector), server)  # type: ignore[arg-type]
     add_HostExecServiceServicer_to_server(connector.execs, server)  # type: ignore[arg-type]
     address = _bind(server, connector, tls)
     await server.start()
@@ -102,12 +124,7 @@ def worker_token(connector: HostsConnector) -> str:
         return read_token(named)
     file = connector.state_dir / TOKEN_FILE
     if not file.exists():
-        draft = file.with_suffix(".new")
-        with open(draft, "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
-            stream.write(secrets.token_urlsafe(32) + "\n")
-            stream.flush()
-            os.fsync(stream.fileno())
-        draft.replace(file)
+        write_atomically(file, f"{secrets.token_urlsafe(32)}\n".encode(), private=True)
     return read_token(file)
 
 

@@ -1,5 +1,6 @@
 """The Host service's calls, each of which goes on to an agent."""
 
+import logging
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,6 +21,8 @@ from berth_submit.views import page_size, plain_text
 
 if TYPE_CHECKING:
     from berth_api.v1.hosts_pb2_grpc import HostServiceAsyncStub
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _ANSWER_SECONDS = 4.0
@@ -71,6 +74,20 @@ class HostServicer:
         call = self._agent(request.cluster).DisableHost(request, timeout=_ANSWER_SECONDS)
         return await _relayed(request.cluster, call, "NO_SUCH_HOST")
 
+    async def InviteHost(self, request: pb.InviteHostRequest, context: Context) -> pb.InviteHostResponse:
+        who = require_admin("invite hosts")
+        call = self._agent(request.cluster).InviteHost(request, timeout=_ANSWER_SECONDS)
+        response = await _relayed(request.cluster, call, "NO_SUCH_HOST", is_new=True)
+        log.info('%s invites the host "%s" to cluster %s', who.user, request.host, request.cluster)
+        return response
+
+    async def RevokeHost(self, request: pb.RevokeHostRequest, context: Context) -> pb.RevokeHostResponse:
+        who = require_admin("revoke hosts")
+        call = self._agent(request.cluster).RevokeHost(request, timeout=_ANSWER_SECONDS)
+        response = await _relayed(request.cluster, call, "NO_SUCH_HOST", is_new=True)
+        log.info('%s revokes the host "%s" of cluster %s', who.user, request.host, request.cluster)
+        return response
+
     def _agent(self, cluster: str) -> "HostServiceAsyncStub":
         return HostServiceStub(self._agents.channel(cluster))
 
@@ -88,13 +105,14 @@ async def release_host(service: Service, cluster: str, node: str) -> None:
             return
 
 
-async def _relayed(cluster: str, call: Awaitable[T], missing: str) -> T:
+async def _relayed(cluster: str, call: Awaitable[T], missing: str, *, is_new: bool = False) -> T:
+    """With `is_new`, the first release's agents lack the call."""
     try:
         return await call
     except grpc.aio.AioRpcError as error:
         match error.code():
             case grpc.StatusCode.UNIMPLEMENTED:
-                raise _has_no_hosts(cluster) from None
+                raise _has_no_hosts(cluster, ", or its agent is too old for this" * is_new) from None
             case grpc.StatusCode.NOT_FOUND:
                 raise CallError(grpc.StatusCode.NOT_FOUND, missing, describe(error)) from None
             case grpc.StatusCode.INVALID_ARGUMENT:
@@ -102,6 +120,6 @@ async def _relayed(cluster: str, call: Awaitable[T], missing: str) -> T:
         raise UnavailableError(f'cluster "{cluster}" is out of contact ({describe(error)})') from None
 
 
-def _has_no_hosts(cluster: str) -> CallError:
-    message = f'cluster "{cluster}" does not have the hosts connector. "berth clusters" shows which do.'
+def _has_no_hosts(cluster: str, otherwise: str = "") -> CallError:
+    message = f'cluster "{cluster}" does not have the hosts connector{otherwise}. "berth clusters" shows which do.'
     return CallError(grpc.StatusCode.FAILED_PRECONDITION, "NOT_A_HOSTS_CLUSTER", message)

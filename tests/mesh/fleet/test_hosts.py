@@ -12,7 +12,7 @@ import pytest
 
 import berth
 from berth_api.v1 import offers_pb2
-from berth_api.v1.hosts_pb2 import DisableHostRequest, ExpireOffersRequest, ListHostsRequest
+from berth_api.v1.hosts_pb2 import DisableHostRequest, ExpireOffersRequest, InviteHostRequest, ListHostsRequest
 from berth_api.v1.hosts_pb2_grpc import HostServiceStub
 from berth_api.v1.offers_pb2_grpc import OfferServiceStub
 from tests.mesh.jobs.test_gang_rendezvous import MEMBER
@@ -179,6 +179,39 @@ def test_each_token_is_accepted_only_at_its_own_port(mesh):
                 ann._transport.call(type(request).__name__.removesuffix("Request"), request)
 
 
+def test_an_invited_host_is_revoked_alone_and_keeps_its_run_until_it_is_invited_again(mesh):
+    client, token_file = mesh.client(), mesh.folder / "join-token"
+
+    def start():
+        words = ("--agent", worker_address(mesh), "--join-token-file", token_file, "--attribute", "side=own")
+        return mesh.spawn("worker", "--no-isolation", *words)
+
+    def listed():
+        return {host["name"]: (host["credential"], host["connected"]) for host in mesh.json("hosts")}
+
+    token_file.write_text(mesh.cli("hosts", "invite", "own").stdout)
+    assert "invited" in mesh.cli("hosts").stdout
+    worker = start()
+    job_id, starts, gate = waiting_job(mesh, "own", "own")
+    assert listed()["own"] == ("own", True)
+    inside = mesh.spawn("exec", job_id, "--", "sh", "-c", f"touch {gate}.inside; exec sleep 300")
+    wait_until(gate.with_suffix(".gate.inside").exists)
+
+    assert "give-up metal/own" in mesh.cli("hosts", "revoke", "own").stderr
+    assert inside.wait(30)
+    assert listed().items() >= {("own", ("revoked", False)), ("right", ("shared", True))}
+    assert client.get(job_id).state == "running"
+    worker.kill()
+    worker.wait(30)
+    token_file.write_text(mesh.cli("hosts", "invite", "own").stdout)
+    worker = start()
+    gate.touch()
+    assert ([run.exit_code for run in client.wait(job_id, timeout=60).runs], starts.read_text()) == ([3], "began\n")
+    worker.kill()
+    with client_with(mesh, make_token(mesh, "eve")) as eve, pytest.raises(berth.BerthError, match="administrator"):
+        eve._transport.call("InviteHost", InviteHostRequest(cluster="metal", host="eves"))
+
+
 def test_a_worker_says_what_is_wrong_with_its_command_line(mesh):
     (mesh.folder / "wrong-token").write_text("\ufeff" + "x" * 32 + "\r\n")
     for words, expected in (
@@ -231,3 +264,10 @@ def test_a_worker_finds_the_mesh_of_this_machine_and_uses_its_tls_for_jobs_files
     assert read_files(tmp_path / "to") == {"out": b"x" + data}
     wait_for_store(mesh, job_id)
     assert text(client, job_id) == b"waiting\n"
+
+    (tmp_path / "join-token").write_text(mesh.cli("hosts", "invite", "own").stdout)
+    mesh.spawn(
+        "worker", "--no-isolation", "--agent", worker_address(mesh), "--join-token-file", tmp_path / "join-token"
+    )
+    own = berth.JobSpec(["test", "-s", "data"], upload=upload, node_selector="kubernetes.io/hostname=own")
+    assert client.wait(client.submit(own), timeout=60).state == "succeeded"

@@ -40,11 +40,12 @@ def list_hosts(
         return
     columns = _COLUMNS | {"nvidia.com/gpu": "GPU", "berth/ports": "PORTS"}
     print_table(
-        ("CLUSTER", "NAME", "ADDRESS", "RUNS", *columns.values(), "STATUS"),
+        ("CLUSTER", "NAME", "ADDRESS", "RUNS", *columns.values(), "CREDENTIAL", "STATUS"),
         (
             (
                 *(host[key] for key in ("cluster", "name", "address", "run_count")),
                 *(_share(name, host["offered"], host["total"]) for name in columns),
+                _credential(host),
                 _status(host),
             )
             for host in found
@@ -68,6 +69,54 @@ def disable(
 def enable(host: HostName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Take a disabled host's offers again."""
     _disable(host, 0, cluster, output, state_dir)
+
+
+@hosts.command()
+def invite(
+    host: Annotated[str, typer.Argument(metavar="HOST", help="The name that the host is to have, or has.")],
+    expires: Annotated[
+        float | None,
+        typer.Option(parser=parse_duration, metavar="DURATION", help="How long the token can be used. Default: 1d."),
+    ] = None,
+    cluster: Annotated[str, typer.Option(metavar="NAME", help="Its cluster, if there are several of hosts.")] = "",
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Print a join token, with which one worker gets a credential of its own."""
+    from berth_api.v1.hosts_pb2 import InviteHostRequest
+
+    with connect(state_dir) as client:
+        # The connector of a cluster that is out of contact is unknown.
+        names = (
+            [cluster] if cluster else [each.name for each in client.clusters() if each.connector in ("hosts", "", None)]
+        )
+        if len(names) != 1:
+            remedy = f"Give --cluster and one of: {', '.join(names)}." if names else "Add one with the hosts connector."
+            raise InvalidRequestError(f"there is no single cluster of hosts. {remedy}", "AMBIGUOUS_CLUSTER")
+        request = InviteHostRequest(cluster=names[0], host=host, lifetime_seconds=expires)
+        answer = client._transport.call("InviteHost", request)
+    if output == "json":
+        until = answer.expire_time.ToDatetime(UTC)
+        print_json({"cluster": names[0], "name": host, "join_token": answer.join_token, "expire_time": until})
+    else:
+        print(harmless(answer.join_token))
+
+
+@hosts.command()
+def revoke(host: HostName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+    """Shut a host out until it is invited again. Its runs stay, as a silent host's do."""
+    from berth_api.v1.hosts_pb2 import RevokeHostRequest
+
+    request = RevokeHostRequest(cluster=cluster or _cluster_of(host, state_dir), host=host)
+    with connect(state_dir) as client:
+        view = _host_view(client._transport.call("RevokeHost", request).host)
+    if output == "json":
+        print_json(view)
+        return
+    where = f"{view['cluster']}/{view['name']}"
+    print(harmless(f"{where} is revoked"))
+    if view["run_count"]:
+        tell(f'Its runs stay open. To place their jobs again, run "berth nodes give-up {where}".')
 
 
 @offers.callback(invoke_without_command=True)
@@ -169,6 +218,8 @@ def _disable(host: str, seconds: float, cluster: str, output: str, state_dir: Pa
 
 
 def _host_view(host: "Host") -> dict[str, Any]:
+    from berth_api.v1.hosts_pb2 import HOST_CREDENTIAL_OWN, HOST_CREDENTIAL_REVOKED
+
     return {
         "cluster": host.cluster,
         "name": host.name,
@@ -183,6 +234,8 @@ def _host_view(host: "Host") -> dict[str, Any]:
         "run_count": host.run_count,
         "idle": host.idle,
         "disabled_until": host.disabled_until.ToDatetime(UTC) if host.HasField("disabled_until") else None,
+        "credential": {HOST_CREDENTIAL_OWN: "own", HOST_CREDENTIAL_REVOKED: "revoked"}.get(host.credential, "shared"),
+        "invited_until": host.invited_until.ToDatetime(UTC) if host.HasField("invited_until") else None,
     }
 
 
@@ -196,6 +249,12 @@ def _offer_view(host: "Host", offer: "HeldOffer") -> dict[str, Any]:
         "ports": [[span.first, span.last] for span in offer.resources.ports],
         "gpu_ids": list(offer.resources.gpu_ids),
     }
+
+
+def _credential(host: dict[str, Any]) -> str:
+    if not host["invited_until"]:
+        return str(host["credential"])
+    return "invited" if host["credential"] == "shared" and not host["address"] else f"{host['credential']}, invited"
 
 
 def _status(host: dict[str, Any]) -> str:

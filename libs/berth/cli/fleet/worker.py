@@ -25,6 +25,10 @@ def worker(
     token_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help='The cluster\'s worker token. Default: the one of "berth up".')
     ] = None,
+    join_token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help='A token from "berth hosts invite", for a credential of its own.'),
+    ] = None,
     ca_file: Annotated[Path | None, typer.Option(metavar="FILE", help="Use TLS, and trust this authority.")] = None,
     allow_unencrypted: Annotated[
         bool, typer.Option("--allow-unencrypted-off-loopback", help="Cross a network without TLS.")
@@ -78,6 +82,18 @@ def worker(
         port_range = parse_port_range(ports)
     except ValueError as error:
         raise InputError(f"--ports: {error}") from None
+    join_token = None
+    if join_token_file:
+        from berth_runtime.rpc.join_tokens import read_join_token
+
+        if token_file or ca_file:
+            raise InputError("--join-token-file takes the place of --token-file and --ca-file; leave those out")
+        join_token, token_file = read_join_token(join_token_file, "host"), join_token_file
+        if name not in ("", join_token.name):
+            raise InputError(
+                f'the join token is for the host "{join_token.name}". Leave --name out, or invite "{name}".'
+            )
+        name = join_token.name
     name = check_dns_name(name or socket.gethostname().lower())
     mesh, address_file, secrets = MeshDir(state_dir), None, []
     if agent is not None:
@@ -102,6 +118,7 @@ def worker(
             token_file=token_file,
             ca_file=ca_file,
             allow_unencrypted=allow_unencrypted,
+            join_token=join_token,
         ),
         name=name,
         folder=(worker_dir or mesh.path / "workers" / name).expanduser().absolute(),
@@ -131,7 +148,7 @@ def _read_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
 
 def _local_cluster(state: Path, resolved: Path, wanted: str, agent: str | None) -> tuple[Path, dict[str, Any]]:
     """Find a hosts cluster of `berth up`. Its token goes to no address but its own."""
-    from berth_connectors.hosts.files import ADDRESS_FILE
+    from berth_connectors.hosts.files import ADDRESS_FILE, AUTHORITY_FILE
     from berth_runtime.config.schema import OFFER_CONNECTORS
 
     config = json.loads(resolved.read_bytes()) if resolved.exists() else {}
@@ -146,13 +163,14 @@ def _local_cluster(state: Path, resolved: Path, wanted: str, agent: str | None) 
     if len(found) > 1:
         raise InputError(f"say which cluster to join, with --cluster and one of: {', '.join(found)}")
     if not found and agent:
-        raise InputError(f"give --token-file with the worker token of the cluster at {agent}")
+        raise InputError(f"give --join-token-file, or --token-file with the worker token of the cluster at {agent}")
     if not found:
         which = f'hosts cluster "{wanted}"' if wanted else "cluster with the hosts connector"
         raise InputError(f'"berth up" has no {which} in {state}. Add one, or give --agent and --token-file.')
     name, settings = found.popitem()
-    return state / "clusters" / name, {
+    folder = state / "clusters" / name
+    return folder, {
         "workerTokenFile": settings.get("workerTokenFile"),
-        "ca": (config.get("tls") or {}).get("ca"),
+        "ca": folder / AUTHORITY_FILE if (folder / AUTHORITY_FILE).exists() else (config.get("tls") or {}).get("ca"),
         "allowUnencrypted": config.get("allowUnencryptedOffLoopback", False),
     }
