@@ -87,9 +87,7 @@ def invite(
 
     with connect(state_dir) as client:
         # The connector of a cluster that is out of contact is unknown.
-        names = (
-            [cluster] if cluster else [each.name for each in client.clusters() if each.connector in ("hosts", "", None)]
-        )
+        names = [cluster] if cluster else [each.name for each in client.clusters() if each.connector in ("hosts", None)]
         if len(names) != 1:
             remedy = f"Give --cluster and one of: {', '.join(names)}." if names else "Add one with the hosts connector."
             raise InvalidRequestError(f"there is no single cluster of hosts. {remedy}", "AMBIGUOUS_CLUSTER")
