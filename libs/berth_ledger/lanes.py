@@ -68,6 +68,7 @@ def read(transaction: Transaction, began: float) -> Snapshot:
             gateway=each.gateways.get(LANE_PLACEMENT),
             bulk_gateway=each.gateways.get(LANE_BULK),
             issuers=b"".join(map(_issuer, each.certificates)),
+            labels=each.labels,
         )
     sessions = {session for (session,) in transaction.query("SELECT session FROM lanes")}
     return Snapshot(began, routes, clusters, digests, sessions)

@@ -149,7 +149,7 @@ class Agents:
         before = {} if agent.problem else agent.room_counters
         selected, pools = agent.selected_labels, agent.room_counters.keys()
         agent.set_summary(summary)
-        agent.labels = dict(summary.cluster.labels)
+        agent.labels = dict(summary.cluster.labels) | self._service.agents.invited_labels(agent.name)
         agent.problem = summary.cluster.message if not summary.cluster.ready else ""
         agent.room_counters = dict(summary.room_counters)
         if agent.selected_labels is not selected or agent.room_counters.keys() != pools:

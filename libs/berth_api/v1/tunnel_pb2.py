@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/tunnel.proto\x12\x08\x62\x65rth.v1\"3\n\x0c\x45nrolRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\npublic_key\x18\x02 \x01(\x0c\"$\n\rEnrolResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"Y\n\x0fKeepLaneRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.berth.v1.LaneHelloH\x00\x12\x15\n\x0brenewal_key\x18\x02 \x01(\x0cH\x00\x42\t\n\x07message\"~\n\tLaneHello\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x1c\n\x04lane\x18\x02 \x01(\x0e\x32\x0e.berth.v1.Lane\x12\x11\n\tsignature\x18\x03 \x01(\x0c\x12\x13\n\x0bincarnation\x18\x04 \x01(\x03\x12\x1a\n\x12\x63\x65rtificate_digest\x18\x05 \x01(\x0c\"\x85\x01\n\x10KeepLaneResponse\x12\x13\n\tchallenge\x18\x01 \x01(\x0cH\x00\x12(\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.berth.v1.LaneWelcomeH\x00\x12\x10\n\x06ticket\x18\x03 \x01(\tH\x00\x12\x15\n\x0b\x63\x65rtificate\x18\x04 \x01(\x0cH\x00\x42\t\n\x07message\"\xba\x01\n\x0bLaneWelcome\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x31\n\x06labels\x18\x02 \x03(\x0b\x32!.berth.v1.LaneWelcome.LabelsEntry\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x13\n\x0b\x61uthorities\x18\x04 \x01(\x0c\x12\x14\n\x0c\x63\x61ller_token\x18\x05 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1c\n\x0c\x43\x61rryRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1d\n\rCarryResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"D\n\x10SetRoutesRequest\x12\x0f\n\x07read_at\x18\x01 \x01(\x01\x12\x1f\n\x06routes\x18\x02 \x03(\x0b\x32\x0f.berth.v1.Route\"P\n\x05Route\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0f\n\x07gateway\x18\x02 \x01(\t\x12\x14\n\x0c\x62ulk_gateway\x18\x03 \x01(\t\x12\x0f\n\x07issuers\x18\x04 \x01(\x0c\"\x13\n\x11SetRoutesResponse*?\n\x04Lane\x12\x14\n\x10LANE_UNSPECIFIED\x10\x00\x12\x12\n\x0eLANE_PLACEMENT\x10\x01\x12\r\n\tLANE_BULK\x10\x02\x32\xce\x01\n\rTunnelService\x12\x38\n\x05\x45nrol\x12\x16.berth.v1.EnrolRequest\x1a\x17.berth.v1.EnrolResponse\x12\x45\n\x08KeepLane\x12\x19.berth.v1.KeepLaneRequest\x1a\x1a.berth.v1.KeepLaneResponse(\x01\x30\x01\x12<\n\x05\x43\x61rry\x12\x16.berth.v1.CarryRequest\x1a\x17.berth.v1.CarryResponse(\x01\x30\x01\x32T\n\x0cRouteService\x12\x44\n\tSetRoutes\x12\x1a.berth.v1.SetRoutesRequest\x1a\x1b.berth.v1.SetRoutesResponseB6\n\x08\x62\x65rth.v1B\x0bTunnelProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x62\x65rth/v1/tunnel.proto\x12\x08\x62\x65rth.v1\"3\n\x0c\x45nrolRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x12\n\npublic_key\x18\x02 \x01(\x0c\"$\n\rEnrolResponse\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0c\"Y\n\x0fKeepLaneRequest\x12$\n\x05hello\x18\x01 \x01(\x0b\x32\x13.berth.v1.LaneHelloH\x00\x12\x15\n\x0brenewal_key\x18\x02 \x01(\x0cH\x00\x42\t\n\x07message\"~\n\tLaneHello\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x1c\n\x04lane\x18\x02 \x01(\x0e\x32\x0e.berth.v1.Lane\x12\x11\n\tsignature\x18\x03 \x01(\x0c\x12\x13\n\x0bincarnation\x18\x04 \x01(\x03\x12\x1a\n\x12\x63\x65rtificate_digest\x18\x05 \x01(\x0c\"\x85\x01\n\x10KeepLaneResponse\x12\x13\n\tchallenge\x18\x01 \x01(\x0cH\x00\x12(\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.berth.v1.LaneWelcomeH\x00\x12\x10\n\x06ticket\x18\x03 \x01(\tH\x00\x12\x15\n\x0b\x63\x65rtificate\x18\x04 \x01(\x0cH\x00\x42\t\n\x07message\"\xba\x01\n\x0bLaneWelcome\x12\x10\n\x08settings\x18\x01 \x01(\t\x12\x31\n\x06labels\x18\x02 \x03(\x0b\x32!.berth.v1.LaneWelcome.LabelsEntry\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x13\n\x0b\x61uthorities\x18\x04 \x01(\x0c\x12\x14\n\x0c\x63\x61ller_token\x18\x05 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1c\n\x0c\x43\x61rryRequest\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1d\n\rCarryResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"D\n\x10SetRoutesRequest\x12\x0f\n\x07read_at\x18\x01 \x01(\x01\x12\x1f\n\x06routes\x18\x02 \x03(\x0b\x32\x0f.berth.v1.Route\"\xac\x01\n\x05Route\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0f\n\x07gateway\x18\x02 \x01(\t\x12\x14\n\x0c\x62ulk_gateway\x18\x03 \x01(\t\x12\x0f\n\x07issuers\x18\x04 \x01(\x0c\x12+\n\x06labels\x18\x05 \x03(\x0b\x32\x1b.berth.v1.Route.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x13\n\x11SetRoutesResponse*?\n\x04Lane\x12\x14\n\x10LANE_UNSPECIFIED\x10\x00\x12\x12\n\x0eLANE_PLACEMENT\x10\x01\x12\r\n\tLANE_BULK\x10\x02\x32\xce\x01\n\rTunnelService\x12\x38\n\x05\x45nrol\x12\x16.berth.v1.EnrolRequest\x1a\x17.berth.v1.EnrolResponse\x12\x45\n\x08KeepLane\x12\x19.berth.v1.KeepLaneRequest\x1a\x1a.berth.v1.KeepLaneResponse(\x01\x30\x01\x12<\n\x05\x43\x61rry\x12\x16.berth.v1.CarryRequest\x1a\x17.berth.v1.CarryResponse(\x01\x30\x01\x32T\n\x0cRouteService\x12\x44\n\tSetRoutes\x12\x1a.berth.v1.SetRoutesRequest\x1a\x1b.berth.v1.SetRoutesResponseB6\n\x08\x62\x65rth.v1B\x0bTunnelProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\013TunnelProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
   _globals['_LANEWELCOME_LABELSENTRY']._loaded_options = None
   _globals['_LANEWELCOME_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_LANE']._serialized_start=904
-  _globals['_LANE']._serialized_end=967
+  _globals['_ROUTE_LABELSENTRY']._loaded_options = None
+  _globals['_ROUTE_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_LANE']._serialized_start=997
+  _globals['_LANE']._serialized_end=1060
   _globals['_ENROLREQUEST']._serialized_start=35
   _globals['_ENROLREQUEST']._serialized_end=86
   _globals['_ENROLRESPONSE']._serialized_start=88
@@ -56,12 +58,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CARRYRESPONSE']._serialized_end=729
   _globals['_SETROUTESREQUEST']._serialized_start=731
   _globals['_SETROUTESREQUEST']._serialized_end=799
-  _globals['_ROUTE']._serialized_start=801
-  _globals['_ROUTE']._serialized_end=881
-  _globals['_SETROUTESRESPONSE']._serialized_start=883
-  _globals['_SETROUTESRESPONSE']._serialized_end=902
-  _globals['_TUNNELSERVICE']._serialized_start=970
-  _globals['_TUNNELSERVICE']._serialized_end=1176
-  _globals['_ROUTESERVICE']._serialized_start=1178
-  _globals['_ROUTESERVICE']._serialized_end=1262
+  _globals['_ROUTE']._serialized_start=802
+  _globals['_ROUTE']._serialized_end=974
+  _globals['_ROUTE_LABELSENTRY']._serialized_start=623
+  _globals['_ROUTE_LABELSENTRY']._serialized_end=668
+  _globals['_SETROUTESRESPONSE']._serialized_start=976
+  _globals['_SETROUTESRESPONSE']._serialized_end=995
+  _globals['_TUNNELSERVICE']._serialized_start=1063
+  _globals['_TUNNELSERVICE']._serialized_end=1269
+  _globals['_ROUTESERVICE']._serialized_start=1271
+  _globals['_ROUTESERVICE']._serialized_end=1355
 # @@protoc_insertion_point(module_scope)

@@ -92,6 +92,7 @@ class HostsCluster(ClusterSettings):
     connector: Literal["hosts"]
     worker_listen: Address | None = None  # Left out, a port on loopback that the agent picks and keeps.
     worker_token_file: FilePath | None = None  # Left out, a token that the agent makes.
+    allow_worker_token: bool = True  # If not, only invited hosts join.
     lease_offer_expiry_secs: float = Field(default=120, ge=1)
     max_offers_to_reject: int = Field(default=4, ge=0)
     reject_all_expired_offers: bool = False

@@ -30,6 +30,11 @@ class AgentChannels:
         address = self._discovery.agent_addresses.get(cluster)
         return None if address is None else self._to(cluster, address, for_logs=for_logs)
 
+    def invited_labels(self, cluster: str) -> dict[str, str]:
+        """Return the labels that the mesh has given to a joined cluster, and that its agent cannot disown."""
+        is_joined = self._discovery.agent_addresses.get(cluster) == THROUGH_TUNNEL
+        return dict(self.tunnels.route(cluster).labels) if is_joined else {}
+
     def _to(self, cluster: str, address: str, **use: bool) -> grpc.aio.Channel:
         return self.tunnels.to(cluster, **use) if address == THROUGH_TUNNEL else self._channels.to(address, **use)
 

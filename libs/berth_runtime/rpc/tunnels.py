@@ -53,6 +53,9 @@ class Tunnels:
             self._open[key] = self._channels.open(connect, self.caller_token(cluster), NOT_CONNECTED)
         return cast(grpc.aio.Channel, self._open[key])
 
+    def route(self, cluster: str) -> Route:
+        return self._routes.get(cluster, Route())
+
     def set_routes(self, routes: Iterable[Route]) -> None:
         before, self._routes = self._routes, {route.cluster: route for route in routes}
         if before == self._routes:
@@ -65,7 +68,7 @@ class Tunnels:
                 channel.renew()
 
     def _connect(self, cluster: str, bulk: bool, usual: list[tuple[str, int]]) -> grpc.aio.Channel:
-        route = self._routes.get(cluster, Route())
+        route = self.route(cluster)
         gateway = _gateway(route, bulk)
         try:
             if gateway and self._loopback_only:

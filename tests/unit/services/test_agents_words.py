@@ -12,11 +12,13 @@ import pytest
 
 from berth_api.v1 import attempt_pb2, decision_pb2, fleet_pb2, move_choice_pb2, submit_pb2
 from berth_api.v1 import cluster_agent_pb2 as pb
+from berth_api.v1.tunnel_pb2 import Route
 from berth_commit.agents import Agents as CommitAgents
 from berth_core.errors import UnavailableError
 from berth_core.model import Node, Phase, RunStatus, Shape
 from berth_core.placement.sampling import Sample
 from berth_core.simulation.cluster_state import ClusterState
+from berth_core.syntax.selectors import parse_selector
 from berth_decision.servicer import DecisionServicer
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import runs
@@ -25,8 +27,12 @@ from berth_runtime.config.schema import Config
 from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_reports, write_sample
+from berth_runtime.rpc.agents import AgentChannels
+from berth_runtime.rpc.discovery import Discovery
 from berth_runtime.telemetry.tracing import JobSpans
 from berth_sampler.agents import Agent
+from berth_sampler.agents import Agents as SamplersAgents
+from berth_sampler.cluster_selection import Chooser
 from berth_sampler.gathering import Gatherer
 from berth_submit.agents import Agents
 from berth_submit.forecasts.snapshots import _read_state
@@ -80,7 +86,8 @@ def test_a_sample_counts_only_for_its_own_cluster_and_the_jobs_that_it_was_asked
         return found
 
     agents = Mock(all={"east": agent("east", sample_of("east", **changes)), "west": agent("west", sample_of("west"))})
-    request, silent = asyncio.run(Gatherer(service_with(), agents).gather(BATCH))
+    choice = Chooser(Config(), agents).choose(BATCH)
+    request, silent = asyncio.run(Gatherer(service_with(), agents).gather(BATCH, choice, {}))
     assert (list(request.samples), silent) == ([sample_of("west")], ["east"])
 
 
@@ -120,6 +127,14 @@ def test_a_malformed_reservation_counts_as_none(reply):
     service.agents.exchange.return_value.reserve = AsyncMock(return_value=pb.ReserveResponse(**reply))
     with pytest.raises(UnavailableError, match="malformed"):
         asyncio.run(CommitAgents(service).reserve("east", pb.ReserveRequest(job_ids=[1, 2])))
+
+
+def test_an_agent_cannot_disown_the_labels_of_its_invitation():
+    channels, agent = AgentChannels(Mock(), Discovery(Config(), None)), Agent("east", Mock(), Mock())
+    channels.set_routes([Route(cluster="east", labels={"site": "edge"})])
+    summary = attempt_pb2.ClusterSummary(cluster={"name": "east", "labels": {"site": "vault", "own": "yes"}})
+    SamplersAgents(Mock(agents=channels))._note(agent, summary)
+    assert [agent.may_match(parse_selector(each)) for each in ("site=vault", "site=edge,own=yes")] == [False, True]
 
 
 def test_a_report_changes_no_run_of_another_cluster(books):
