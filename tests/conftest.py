@@ -20,6 +20,12 @@ def _warm_start(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_configuration_folder(tmp_path_factory):
+    """No test may use a sign-in of the person who runs it."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("configuration"))
+
+
 @pytest.fixture(autouse=True)
 def _own_state_folder(monkeypatch, tmp_path_factory):
     """No test may reach the mesh of the person who runs it."""

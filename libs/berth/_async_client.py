@@ -20,6 +20,7 @@ from berth._types import (
     ExecResult,
     Explanation,
     Id,
+    Identity,
     Job,
     JobEvent,
     JobFilter,
@@ -57,8 +58,9 @@ class AsyncClient:
         allow_unencrypted_off_loopback: bool = False,
         retry_seconds: float = RETRY_SECONDS,
         as_user: str | None = None,
+        team: str | None = None,
     ) -> None:
-        locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback)
+        locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback, team)
         self._contact = Contact(locator, retry_seconds, as_user)
         self._transport = AsyncTransport(self._contact)
 
@@ -272,6 +274,11 @@ class AsyncClient:
     async def nodes(self, *, cluster: str = "") -> NodeList:
         request = build(submit_pb2.ListNodesRequest, cluster=cluster, page_size=_requests.PAGE_SIZE)
         return _results.nodes([page async for page in self._transport.pages("ListNodes", request)])
+
+    async def whoami(self) -> Identity:
+        from berth._sign_in import identity
+
+        return identity.read(await self._transport.call("WhoAmI", identity.WhoAmIRequest()), self._contact)
 
     async def pools(self) -> tuple[Pool, ...]:
         response = await self._transport.call("ListPools", _sharing.list_pools())

@@ -1,5 +1,6 @@
 """The asyncio twin of `berth._transport`."""
 
+import asyncio
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ class AsyncTransport:
         self._contact = contact
         self._channels: list[grpc.aio.Channel] = []
         self._stubs: dict[tuple[Endpoint, type], Any] = {}
+        self._refreshing = asyncio.Lock()  # So that many calls take one of the loop's threads.
 
     async def close(self) -> None:
         self._contact.closed = True
@@ -29,6 +31,7 @@ class AsyncTransport:
         operation = Operation(self._contact, deadline, request_id=getattr(request, "request_id", ""))
 
         async def attempt() -> Any:
+            await self._refresh()
             return await self._invoke(operation, method, request, CALL_SECONDS)
 
         return await self._repeat(operation, attempt)
@@ -49,6 +52,7 @@ class AsyncTransport:
         async def read() -> Any:
             nonlocal call
             if call is None:
+                await self._refresh()
                 call = self._invoke(operation, method, request, None)
             try:
                 return await call.read()
@@ -68,6 +72,10 @@ class AsyncTransport:
         self, method: str, first: Any, rest: Iterator[Any], *, deadline: float | None = None
     ) -> AsyncGenerator[Any, None]:
         """Yield the responses of a call that streams both ways. It is never repeated."""
+        if self._contact.locator.session:
+            from berth._sign_in.identity import WhoAmIRequest
+
+            await self.call("WhoAmI", WhoAmIRequest(), deadline=deadline)
         operation, call = Operation(self._contact, deadline), None
         try:
             call = self._invoke(operation, method, first, None, itertools.chain([first], rest))
@@ -79,6 +87,12 @@ class AsyncTransport:
         finally:
             if call is not None:
                 call.cancel()
+
+    async def _refresh(self) -> None:
+        if (session := self._contact.locator.session) and session.is_due():
+            async with self._refreshing:
+                if session.is_due():
+                    await asyncio.to_thread(session.refresh)
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None, whole: Any = None) -> Any:
         endpoint = operation.begin_attempt()

@@ -20,6 +20,7 @@ from berth._types import (
     ExecResult,
     Explanation,
     Id,
+    Identity,
     Job,
     JobEvent,
     JobFilter,
@@ -47,7 +48,8 @@ from berth_api.v1 import submit_pb2
 class Client:
     """A connection to a mesh, which threads may share.
 
-    With no arguments it uses BERTH_ADDRESS and BERTH_TOKEN, or else the mesh that `berth up` runs in BERTH_STATE_DIR.
+    With no arguments it uses BERTH_ADDRESS and BERTH_TOKEN, or what `berth login` kept, or else the mesh that
+    `berth up` runs in BERTH_STATE_DIR. `team` or BERTH_TEAM chooses among the teams of a person who has signed in.
     `address` may list several, with commas. TLS is used with `ca_file` or BERTH_CA_FILE, and off loopback.
     While the mesh is out of reach, calls are repeated for up to `retry_seconds`.
     """
@@ -62,8 +64,9 @@ class Client:
         allow_unencrypted_off_loopback: bool = False,
         retry_seconds: float = RETRY_SECONDS,
         as_user: str | None = None,
+        team: str | None = None,
     ) -> None:
-        locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback)
+        locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback, team)
         self._transport = Transport(Contact(locator, retry_seconds, as_user))
 
     def __enter__(self) -> Self:
@@ -305,6 +308,12 @@ class Client:
     def nodes(self, *, cluster: str = "") -> NodeList:
         request = build(submit_pb2.ListNodesRequest, cluster=cluster, page_size=_requests.PAGE_SIZE)
         return _results.nodes([*self._transport.pages("ListNodes", request)])
+
+    def whoami(self) -> Identity:
+        """Ask whom the mesh takes the caller for."""
+        from berth._sign_in import identity
+
+        return identity.read(self._transport.call("WhoAmI", identity.WhoAmIRequest()), self._transport.contact)
 
     def pools(self) -> tuple[Pool, ...]:
         response = self._transport.call("ListPools", _sharing.list_pools())

@@ -73,6 +73,8 @@ class Contact:
         if self.closed:
             raise BerthError("the client is closed", "CLIENT_CLOSED")
         endpoint = self._endpoint = self._endpoint or self._find()
+        if (session := self.locator.session) and (token := session.sign_in.id_token) != endpoint.token:
+            return dataclasses.replace(endpoint, token=token)
         return endpoint
 
     def _find(self) -> Endpoint:
@@ -106,6 +108,8 @@ class Operation:
         self._outage_start: float | None = None
         self._pushback: grpc.RpcError | None = None
         self._not_before = 0.0
+        self._was_refused = False
+        self._needs_new_token = False
 
     def begin_attempt(self) -> Endpoint:
         if self._pushback is not None and time.monotonic() < self._not_before:
@@ -124,8 +128,13 @@ class Operation:
     def answered(self) -> None:
         self._contact.has_answered = True
         self._outage_start = None
+        self._was_refused = False
 
     def should_repeat(self, error: BaseException) -> bool:
+        self._needs_new_token = self._may_refresh(error)
+        if self._needs_new_token:
+            self._outage_start = None
+            return True
         now = time.monotonic()
         if self._outage_start is None or (self._stream and now - self._attempt_start > _STEADY_SECONDS):
             self._outage_start = now
@@ -143,6 +152,19 @@ class Operation:
             self._pushback, self._not_before = error, now + hint * random.uniform(1, 1.25)
             return True
         return self._contact.is_transient(error)
+
+    def _may_refresh(self, error: BaseException) -> bool:
+        """An ID token that is refused is replaced once, and again only if the new one has served for a while."""
+        session = self._contact.locator.session
+        is_refusal = isinstance(error, grpc.RpcError) and error.code() is StatusCode.UNAUTHENTICATED
+        if not (session and is_refusal and self._endpoint):
+            return False
+        self._contact.has_answered = True
+        if self._was_refused and not (self._stream and time.monotonic() - self._attempt_start > _STEADY_SECONDS):
+            return False
+        self._was_refused = True
+        session.note_refusal(self._endpoint.token)
+        return True
 
     def retry_settings(self) -> dict[str, Any]:
         import tenacity  # Slow to import, and most calls succeed at once.
@@ -175,6 +197,8 @@ class Operation:
         if contact.locator.fixed_address and not contact.has_answered:
             seconds = min(seconds, _FIRST_CONTACT_SECONDS)
         left, pause = self.timeout(None), self._pause()
+        if self._needs_new_token:
+            return left == 0
         return (left is not None and left <= pause) or time.monotonic() + pause - (self._outage_start or 0) >= seconds
 
     def _translate(self, error: grpc.RpcError) -> BerthError:
@@ -185,6 +209,14 @@ class Operation:
                 message = f"the message is too large ({message}). A request takes up to 16 MiB; send it in parts."
                 return InvalidRequestError(message, "TOO_LARGE")
             return OverloadedError(message, reason or code.name, hint)
+        if code is StatusCode.UNIMPLEMENTED and message.startswith("Method not found"):
+            message = f"Berth at {self._address} is too old for this call; upgrade it ({message})"
+        if (
+            code is StatusCode.UNAUTHENTICATED
+            and (session := self._contact.locator.session)
+            and "berth login" not in message
+        ):
+            return session.file.sign_in_again(message.rstrip("."), reason or code.name)
         if '["berth/hold"]: Berth has no such setting' in message:
             return kind("this server is too old for jobs that wait for others or are held; upgrade it", "NEEDS_UPGRADE")
         if kind is UnavailableError and not reason:

@@ -17,21 +17,21 @@ T = TypeVar("T")
 
 class Transport:
     def __init__(self, contact: Contact) -> None:
-        self._contact = contact
+        self.contact = contact
         self._channels: list[grpc.Channel] = []
         self._stubs: dict[tuple[Endpoint, type], Any] = {}
 
     def another(self) -> "Transport":
         """Return a connection to the same mesh, as the same user, that is closed on its own."""
-        return Transport(copy.copy(self._contact))
+        return Transport(copy.copy(self.contact))
 
     def close(self) -> None:
-        self._contact.closed = True
+        self.contact.closed = True
         while self._channels:
             self._channels.pop().close()
 
     def call(self, method: str, request: Any, *, deadline: float | None = None) -> Any:
-        operation = Operation(self._contact, deadline, request_id=getattr(request, "request_id", ""))
+        operation = Operation(self.contact, deadline, request_id=getattr(request, "request_id", ""))
         return self._repeat(operation, lambda: self._invoke(operation, method, request, CALL_SECONDS))
 
     def pages(self, method: str, request: Any, *, deadline: float | None = None) -> Iterator[Any]:
@@ -44,7 +44,7 @@ class Transport:
 
     def stream(self, method: str, request: Any, *, deadline: float | None = None) -> Generator[Any, None, None]:
         """Yield responses until the server ends the stream, keeping `request.cursor` current."""
-        operation = Operation(self._contact, deadline, stream=True)
+        operation = Operation(self.contact, deadline, stream=True)
         call: Any = None
 
         def read() -> Any:
@@ -69,18 +69,24 @@ class Transport:
         self, method: str, first: Any, rest: Iterator[Any], *, deadline: float | None = None
     ) -> Generator[Any, None, None]:
         """Yield the responses of a call that streams both ways. It is never repeated. Another thread reads `rest`."""
-        operation, call = Operation(self._contact, deadline), None
+        if self.contact.locator.session:  # So a call that can be repeated finds out whether the token still serves.
+            from berth._sign_in.identity import WhoAmIRequest
+
+            self.call("WhoAmI", WhoAmIRequest(), deadline=deadline)
+        operation, call = Operation(self.contact, deadline), None
         try:
             call = self._invoke(operation, method, first, None, itertools.chain([first], rest))
             yield from call
         except grpc.RpcError as error:
-            self._contact.is_transient(error)  # So that the next call looks for the mesh again.
+            self.contact.is_transient(error)  # So that the next call looks for the mesh again.
             raise operation.failure(error) from None
         finally:
             if call is not None:
                 call.cancel()
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None, whole: Any = None) -> Any:
+        if (session := self.contact.locator.session) and session.is_due():
+            session.refresh()
         endpoint = operation.begin_attempt()
         key = (endpoint, stub_type(request))
         if key not in self._stubs:

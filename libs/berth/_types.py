@@ -619,3 +619,17 @@ class MovePlan:
     moves: tuple[PlannedMove, ...]
     fixed: tuple[FixedWork, ...]  # At most 1,000.
     trace_url: str | None = None  # Its trace in Jaeger. Set only when one plan is asked for.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """Whom a mesh takes the caller for. A person's `user` is the team that they work in."""
+
+    user: str
+    person: str | None
+    admin: bool
+    teams: tuple[str, ...]
+    token: str  # Its name.
+    expire_time: datetime | None
+    address: str
+    source: str  # "argument", "environment", "sign-in" or "state-folder".

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from berth._files.ignore_files import IgnoreFile
+from berth._sign_in import SIGN_INS
 from berth_core.syntax.globs import Choice
 
 _TAKE = Choice.TAKE  # A member is slow to look up.
@@ -83,7 +84,7 @@ class Selection:
         if not (is_folder or rules.git or rules.berth or name == b".git"):
             return _TAKE
         whole = self._prefix + path
-        stays = name == b".git" or (is_folder and is_state_folder(self._top / os.fsdecode(whole)))
+        stays = name == b".git" or (is_folder and holds_tokens(self._top / os.fsdecode(whole)))
         by_berth = True if stays else _verdict(rules.berth, whole, is_folder)
         by_git = not rules.brought_back and (rules.ignored or bool(_verdict(rules.git, whole, is_folder)))
         if by_berth is not None:
@@ -119,8 +120,10 @@ class Selection:
         )
 
 
-def is_state_folder(folder: Path) -> bool:
-    """Its tokens would make an administrator of whoever can read a node."""
+def holds_tokens(folder: Path) -> bool:
+    """A state folder's would make an administrator of whoever can read a node, and a sign-in's would make them you."""
+    if folder.parts[-2:] == SIGN_INS:
+        return True
     return os.path.lexists(f"{folder}/service-token") and os.path.lexists(f"{folder}/token")
 
 

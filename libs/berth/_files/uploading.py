@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from berth._files.common import Call, client_errors, counted, counting, describe_size
-from berth._files.selection import Selection, is_state_folder
+from berth._files.selection import Selection, holds_tokens
 from berth._types import Progress
 from berth_api.v1.files_pb2 import ArchiveLimits, FindChunksRequest, FinishUploadRequest, WriteChunkRequest
 from berth_core.errors import InputError
@@ -69,8 +69,10 @@ def send_together(
 def _check_root(root: Path) -> None:
     if not root.is_dir():
         raise InputError("it is a file; name its folder" if root.exists() else "there is no such folder")
-    if is_state_folder(root):
-        raise InputError("it is a mesh's state folder, with its tokens; name your project's folder")
+    if holds_tokens(root):
+        raise InputError(
+            "it is a mesh's state folder or a folder of sign-ins, with its tokens; name your project's folder"
+        )
     home = Path(os.path.realpath(os.path.expanduser("~")))
     if home.is_relative_to(root) and home.is_dir() and not (root / ".berthignore").exists():
         raise InputError(

@@ -5,7 +5,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-_WITHOUT_A_CALLER = ("up", "down", "serve", "reload", "replay", "certs", "backup", "migrate", "health", "worker")
+_WITHOUT_A_CALLER = (
+    *("up", "down", "serve", "reload", "replay", "certs", "backup", "migrate", "health", "worker"),
+    *("login", "logout"),
+)
 
 
 def _act_for(user: str | None) -> None:

@@ -2,13 +2,18 @@
 
 import json
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
+from berth._async_transport import AsyncTransport
 from berth._endpoint import Endpoint, Locator
-from berth._errors import BerthError
+from berth._errors import BerthError, UnavailableError
+from berth._retry import Contact
 from berth.doctor.addressed import check_addressed, listed_submits
 from berth.doctor.submits import check_submit, copies_of
 from berth.supervisor.files import MeshDir
+from berth_api.v1.sign_in_pb2 import WhoAmIRequest
 from berth_api.v1.status_pb2 import VERDICT_FAULT, VERDICT_OK
 from berth_core.errors import InputError
 from berth_ledger.db.checks import check_ledger
@@ -23,10 +28,11 @@ from berth_runtime.rpc.service_auth import check_peer_addresses
 from berth_runtime.state_dir import StateDir
 
 _HERE = "here"
+_REFRESH_SECONDS = 5
 
 
 async def examine(file: Path | None, state_dir: Path | None, *, agent: bool = False) -> list[Check]:
-    remote = state_dir is None and bool(os.environ.get("BERTH_ADDRESS"))
+    remote = state_dir is None and bool(Locator(None, None, None).fixed_address)
     checks: list[Check] = []
     config = None
     if chosen := file or (None if remote else _last_file(MeshDir(state_dir))):
@@ -98,6 +104,8 @@ def _missing_files(config: Config, agent: bool) -> list[str]:
 
 async def _check_mesh(config: Config | None, folder: MeshDir, *, remote: bool, should_run: bool) -> list[Check]:
     locator = Locator(None, None, None if remote else folder.path)
+    if locator.session:
+        await _refresh_sign_in(locator)
     supervised = not remote and locator.is_supervised()
     if config and not (should_run or supervised):
         return await check_addressed(config, should_run=False)
@@ -113,6 +121,16 @@ async def _check_mesh(config: Config | None, folder: MeshDir, *, remote: bool, s
         if config:
             checks += await check_addressed(config, should_run=True)
     return checks
+
+
+async def _refresh_sign_in(locator: Locator) -> None:
+    """Any ordinary call does so. A Submit that is silent is reported later."""
+    transport = AsyncTransport(Contact(locator, 0))
+    with suppress(UnavailableError):
+        try:
+            await transport.call("WhoAmI", WhoAmIRequest(), deadline=time.monotonic() + _REFRESH_SECONDS)
+        finally:
+            await transport.close()
 
 
 def _endpoints(locator: Locator) -> list[Endpoint]:

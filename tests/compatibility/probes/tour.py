@@ -103,6 +103,8 @@ def sharing(client):
     ask("token create", "ada", "--name", "laptop", "--expires", "30d")
     ask("token revoke", "laptop", "--user", "ada")
     ask("token list")
+    if hasattr(client, "whoami"):  # The first release has no sign-in.
+        ask("whoami")
 
 
 def fleet(client):

@@ -9,6 +9,7 @@ from tests.support.mesh import Mesh
 
 # Typer itself imports pydantic, but the configuration's models need not be built.
 SLOW = ["berth_runtime.config", "rich", "numpy", "yaml", "tenacity", "cryptography", "opentelemetry", "psutil"]
+SLOW += ["berth._sign_in.session", "filelock", "jwt"]  # Only for someone who has signed in.
 SHOW_MODULES = "import sys, berth.cli\ntry: berth.cli.main()\nfinally: print(*sys.modules, file=sys.stderr)"
 
 

@@ -154,8 +154,8 @@ def test_the_home_folder_is_uploaded_only_with_rules_of_its_own(home, folder):
     assert [os.path.basename(path) for path in taken(folder)] == ["main.py"]
 
 
-def test_a_state_folder_with_its_tokens_always_stays_behind(tmp_path):
-    write_files(tmp_path, {".berthignore": "!*", "words/token": ""})
+def test_a_state_folder_and_sign_ins_with_their_tokens_always_stay_behind(tmp_path):
+    write_files(tmp_path, {".berthignore": "!*", "words/token": "", ".config/berth/sign-ins/mesh.json": ""})
     StateDir(tmp_path / "deep/state").prepare()
     assert taken(tmp_path) == {".berthignore", "words/token"}
     with pytest.raises(berth.InvalidRequestError, match="state folder"):

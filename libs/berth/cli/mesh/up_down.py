@@ -22,8 +22,11 @@ def up(
     metrics: Annotated[bool, typer.Option("--metrics", help="Serve Prometheus metrics, on loopback.")] = False,
 ) -> None:
     """Start the services on this machine, and keep them running."""
+    from berth._sign_in.kept import latest_address
     from berth.supervisor.start import start_mesh
 
+    if (signed_in := latest_address()) and not (state_dir or os.environ.get("BERTH_STATE_DIR")):
+        tell(f'Commands go to {signed_in}, where you are signed in, until "berth logout" or unless given --state-dir.')
     raise typer.Exit(start_mesh(config, state_dir, listen, detach=detach, metrics=metrics))
 
 
