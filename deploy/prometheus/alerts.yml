@@ -56,7 +56,7 @@ groups:
 
       # A joined cluster's certificate lasts 30 days, and its agent renews it after 10.
       - alert: BerthClusterCertificateExpiring
-        expr: max by (cluster) (berth_certificate_expiry_timestamp_seconds{certificate="cluster"}) - time() < 14 * 86400
+        expr: min by (cluster) (berth_certificate_expiry_timestamp_seconds{certificate="cluster"}) - time() < 14 * 86400
         for: 10m
         labels: {severity: warning}
         annotations:

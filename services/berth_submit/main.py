@@ -52,6 +52,7 @@ from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
 from berth_submit.sign_in.servicer import SignInServicer
 from berth_submit.store import Store
+from berth_submit.tunnels.expiries import read_expiries
 from berth_submit.tunnels.roster import Roster
 from berth_submit.tunnels.servicer import TunnelServicer
 
@@ -82,6 +83,7 @@ async def serve(service: Service) -> None:
         service.examiners.append(lambda: check_contact(service, ledger))
         service.examiners.append(lambda: check_unlisted_clusters(service, ledger))
         service.examiners.append(lambda: check_unlisted_pools(service, ledger))
+        stack.enter_context(service.metrics.asking(lambda: read_expiries(ledger)))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         people, folder_secret = _people(service), service.state.token.read_text().strip()
         credentials = Credentials(ledger, folder_secret, _owner(), people.authenticate if people else None)

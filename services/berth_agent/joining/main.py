@@ -17,12 +17,12 @@ from berth_api.v1.tunnel_pb2 import LaneWelcome
 from berth_core.errors import InputError
 from berth_runtime.config.mesh_settings import given_by_mesh
 from berth_runtime.config.schema import Config
-from berth_runtime.doctor.report import Check, fault
+from berth_runtime.doctor.report import Check, fault, fine
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.rpc.identity import Caller, one_token
 from berth_runtime.rpc.pipes import READER_LIMIT
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE
-from berth_runtime.rpc.tls import Credentials, HeldCredentials, KeyPair
+from berth_runtime.rpc.tls import Credentials, HeldCredentials, KeyPair, describe_trust
 from berth_runtime.service import Join, Service
 from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_runtime.telemetry.metric_names import CERTIFICATE_EXPIRY
@@ -128,7 +128,8 @@ class JoinedAgent:
         self._tls.replace(credentials)
 
     async def check(self) -> list[Check]:
-        return [fault("settings", self._problem)] if self._problem else []
+        checks = [fine("certificate", f"it {describe_trust(self._tls.current)}")] if self._tls else []
+        return [*checks, fault("settings", self._problem)] if self._problem else checks
 
     def readings(self) -> list[Reading]:
         identity = self.membership.record.identity

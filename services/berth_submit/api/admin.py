@@ -21,7 +21,7 @@ from berth_runtime.doctor.peers import channel_to, expected_peers
 from berth_runtime.errors import CallError, describe
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.rpc.join_tokens import JoinToken, new_secret, secret_digest
-from berth_runtime.rpc.tls import load_credentials, public_identity
+from berth_runtime.rpc.tls import public_identity
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.server.status import status_of
 from berth_runtime.service import Service
@@ -107,8 +107,8 @@ class AdminServicer:
             message = f'cluster "{cluster}" is in the configuration. Remove it there first, or choose another name.'
             raise AlreadyExistsError("CLUSTER_CONFIGURED", message)
         server_name, authorities = "", ""
-        if config.tls:
-            server_name, authorities = public_identity(await asyncio.to_thread(load_credentials, config.tls, "submit"))
+        if tls := self._service.tls:
+            server_name, authorities = public_identity(tls.current)
         token = JoinToken(cluster, new_secret(), authorities.encode(), server_name)
         expires_at = await self._ledger.write(
             invitations.invite,

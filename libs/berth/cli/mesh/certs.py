@@ -65,7 +65,8 @@ def _tell_what_is_next(folder: Path, step: Step) -> None:
         tell(f"{then} switch")
     elif step is Step.SWITCH:
         tell(f"The service, agent and public certificates are now from {new}, and have new keys.")
-        tell("Copy each certificate and its key to those that hold them. Unused join tokens may need replacing.")
+        tell("Copy each certificate and its key to those that hold them.")
+        tell("A join token from before the first step no longer works.")
         tell(f'Wait until "berth doctor" shows no certificate from another authority than {new}.')
         tell(f"{then} drop")
     else:
