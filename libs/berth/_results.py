@@ -74,6 +74,8 @@ def job(message: job_pb2.Job, runs: Sequence[job_pb2.Run] = ()) -> Job:
         index=message.index if message.HasField("index") else None,
         group=_group(message.group) if message.HasField("group") else None,
         submitted_with=message.submitted_with or None,
+        submitted_by=message.submitted_by or None,
+        retried_by=message.retried_by or None,
         redacted=message.redacted,
         waiting=message.waiting,
         held=message.held,
@@ -177,6 +179,7 @@ def _change(message: job_pb2.Change) -> Change:
         user=message.user,
         time=read_time(message.time),
         changed_with=message.changed_with or None,
+        person=message.person or None,
         field=message.field,
         before=message.before or None,
         after=message.after or None,
@@ -190,6 +193,7 @@ def _cancellation(message: job_pb2.Cancellation) -> Cancellation:
         time=read_time(message.time),
         withdrawn=message.withdrawn,
         cancelled_with=message.cancelled_with or None,
+        person=message.person or None,
     )
 
 

@@ -193,6 +193,7 @@ class Change:
     field: str
     before: str | None
     after: str | None
+    person: str | None = None  # As in `Job.submitted_by`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -317,6 +318,7 @@ class Cancellation:
     time: datetime | None
     withdrawn: bool  # A retry has since queued the job again.
     cancelled_with: str | None = None  # A token, as in `Job.submitted_with`.
+    person: str | None = None  # As in `Job.submitted_by`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -355,6 +357,8 @@ class Job:
     index: int | None
     group: Group | None  # Set if this is itself a group.
     submitted_with: str | None = None  # A token's name, or ADMINISTRATOR/NAME if one acted for the user.
+    submitted_by: str | None = None  # The person, if they had signed in.
+    retried_by: str | None = None  # The same, for the latest call of `retry`.
     redacted: bool = False  # It is another user's, so its name, labels, messages and the like are left out.
     values: Mapping[str, str] = field(default_factory=dict)  # By key, for a member of a grid.
     trace_url: str | None = None  # Its trace in Jaeger. Only `get` sets it.

@@ -48,10 +48,12 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         "Requests": ", ".join(f"{name}={quantity}" for name, quantity in format_amounts(job.requests).items()),
         "Labels": ", ".join(f"{key}={value}" for key, value in job.labels.items()),
         "Submitted": job.submit_time,
-        "Submitted with": _describe_token(job.submitted_with, job.user),
+        "Submitted by": job.submitted_by,
+        "Submitted with": _describe_token(job.submitted_with, job.user, job.submitted_by),
+        "Retried by": job.retried_by,
         "Cancel asked": cancel and cancel.time,
-        "Cancelled by": cancel and _with_detail(cancel.user, cancel.reason),
-        "Cancelled with": cancel and _describe_token(cancel.cancelled_with, cancel.user),
+        "Cancelled by": cancel and _with_detail(cancel.person or cancel.user, cancel.reason),
+        "Cancelled with": cancel and _describe_token(cancel.cancelled_with, cancel.user, cancel.person),
         "Cancel withdrawn": "by a retry" if cancel and cancel.withdrawn else None,
         "Finished": job.finish_time,
         "Trace": job.trace_url or job.trace_id,
@@ -98,10 +100,12 @@ def _may_be_alive(run: "Run") -> str:
     return f"run {run.number} may still be alive on {run.cluster}/{run.node}, which has not confirmed its end"
 
 
-def _describe_token(recorded: str | None, user: str) -> str | None:
+def _describe_token(recorded: str | None, user: str, person: str | None) -> str | None:
     if not recorded:
         return None
     administrator, _, name = recorded.rpartition("/")
+    if person:
+        return f"a sign-in, acting for {user}" if administrator else "a sign-in"
     return f"token {name} of {administrator}, acting for {user}" if administrator else f"token {name}"
 
 
@@ -118,7 +122,8 @@ def _describe_first_failure(parent: "Job") -> str | None:
 
 def _ending(job: "Job") -> str:
     if job.state == "cancelled" and job.cancellation and not job.cancellation.withdrawn:
-        return _with_detail(f"was cancelled by {job.cancellation.user}", job.cancellation.reason)
+        cancel = job.cancellation
+        return _with_detail(f"was cancelled by {cancel.person or cancel.user}", cancel.reason)
     if job.message or not job.runs:
         return _with_detail(job.state, job.message)
     return _run_ending(job.state, job.runs[-1])
@@ -144,8 +149,8 @@ def _run_row(run: "Run") -> tuple[object, ...]:
 
 
 def _change_row(change: "Change") -> tuple[object, ...]:
-    token = _describe_token(change.changed_with, change.user)
-    return (change.time, change.user, change.field, change.before, change.after, token)
+    token = _describe_token(change.changed_with, change.user, change.person)
+    return (change.time, change.person or change.user, change.field, change.before, change.after, token)
 
 
 def _with_detail(text: str, detail: str) -> str:

@@ -36,11 +36,11 @@ def reload(
     ] = None,
     state_dir: StateDir = None,
 ) -> None:
-    """Add, change and remove clusters under "berth up". The scheduler does not restart."""
+    """Add, change and remove clusters and teams under "berth up". The scheduler does not restart."""
     from berth.supervisor.reload import reload_mesh
 
     changes = reload_mesh(config, state_dir)
-    done = {"added": changes.added, "changed": changes.changed, "removed": changes.removed}
+    done = {"added": changes.added, "changed": changes.changed + changes.people, "removed": changes.removed}
     print("\n".join(f"{verb} {name}" for verb, names in done.items() for name in names) or "no cluster has changed")
     if changes.need_restart:
         tell(f'warning: these take effect only after "berth down" and "berth up": {", ".join(changes.need_restart)}')
