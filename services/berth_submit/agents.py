@@ -1,6 +1,7 @@
 """Clusters and nodes, straight from their agents."""
 
 import asyncio
+import functools
 from collections.abc import Set
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_ledger import clusters
 from berth_ledger.db.database import Ledger
 from berth_runtime.errors import CallError, describe
+from berth_runtime.rpc.channels import with_retries
 from berth_runtime.service import Service
 from berth_submit.log_relay import LogRelays
 from berth_submit.reply_size import fitting
@@ -67,8 +69,9 @@ class Agents:
     async def answers(self, cluster: str) -> bool:
         """Say whether logs can be read. Unlike the other calls, this waits a little for an agent that restarts."""
         stub = StatusServiceStub(self.channel(cluster, for_logs=True))
+        ask = functools.partial(stub.GetStatus, GetStatusRequest(), timeout=_ANSWER_SECONDS, wait_for_ready=True)
         try:
-            await stub.GetStatus(GetStatusRequest(), timeout=_ANSWER_SECONDS, wait_for_ready=True)
+            await with_retries(ask, _ANSWER_SECONDS)  # A joined agent's return ends the call that waited for it.
         except grpc.aio.AioRpcError:
             return False
         return True

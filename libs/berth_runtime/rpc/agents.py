@@ -35,8 +35,16 @@ class AgentChannels:
         is_joined = self._discovery.agent_addresses.get(cluster) == THROUGH_TUNNEL
         return dict(self.tunnels.route(cluster).labels) if is_joined else {}
 
-    def _to(self, cluster: str, address: str, **use: bool) -> grpc.aio.Channel:
-        return self.tunnels.to(cluster, **use) if address == THROUGH_TUNNEL else self._channels.to(address, **use)
+    def _to(self, cluster: str, address: str, *, for_logs: bool = False, for_files: bool = False) -> grpc.aio.Channel:
+        if address == THROUGH_TUNNEL:
+            return self.tunnels.to(cluster, for_logs=for_logs, for_files=for_files)
+        return self._channels.to(address, for_logs=for_logs, for_files=for_files)
+
+    def spares_for_files(self, cluster: str) -> list[grpc.aio.Channel]:
+        """A tunnelled connection brings one frame from the agent in each round trip, so a far cluster needs several."""
+        if self._discovery.agent_addresses.get(cluster) != THROUGH_TUNNEL:
+            return []
+        return [self.tunnels.to(cluster, for_files=True, spare=number) for number in (1, 2, 3)]
 
     def set_routes(self, routes: Sequence[Route]) -> None:
         """These are the joined clusters from now on. One that is also configured is reached at its address."""

@@ -37,7 +37,7 @@ class Tunnels:
         self._tls = tls
         self._loopback_only = loopback_only
         self._routes: dict[str, Route] = {}
-        self._open: dict[tuple[str, bool, bool], RenewingChannel] = {}
+        self._open: dict[tuple[str, int, bool, bool], RenewingChannel] = {}
 
     def caller_token(self, cluster: str) -> str:
         """What the services show to one cluster. Without TLS it stands in for the service token, and hides it."""
@@ -45,9 +45,9 @@ class Tunnels:
             return self._token
         return hmac.new(self._token.encode(), f"berth cluster {cluster}".encode(), "sha256").hexdigest()
 
-    def to(self, cluster: str, *, for_logs: bool = False, for_files: bool = False) -> grpc.aio.Channel:
-        """A cluster always gives the same object, wherever its lanes end."""
-        if (key := (cluster, for_logs, for_files)) not in self._open:
+    def to(self, cluster: str, *, for_logs: bool = False, for_files: bool = False, spare: int = 0) -> grpc.aio.Channel:
+        """A cluster always gives the same object, wherever its lanes end. Each `spare` is one more connection."""
+        if (key := (cluster, spare, for_logs, for_files)) not in self._open:
             options = LOG_OPTIONS if for_logs else FILE_OPTIONS if for_files else CLIENT_OPTIONS
             connect = functools.partial(self._connect, cluster, for_logs or for_files, options)
             self._open[key] = self._channels.open(connect, self.caller_token(cluster), NOT_CONNECTED)
@@ -60,7 +60,7 @@ class Tunnels:
         before, self._routes = self._routes, {route.cluster: route for route in routes}
         if before == self._routes:
             return
-        for (cluster, *bulk), channel in self._open.items():
+        for (cluster, _, *bulk), channel in self._open.items():
             old, new = before.get(cluster, Route()), self._routes.get(cluster, Route())
             if _gateway(old, any(bulk)) != _gateway(new, any(bulk)):
                 channel.renew(now=True)

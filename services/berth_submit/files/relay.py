@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -26,32 +27,45 @@ _BROKEN = (grpc.aio.AioRpcError, asyncio.InvalidStateError)
 
 
 async def relay_store(agents: AgentChannels, ledger: Ledger, answer: Answerer) -> None:
-    async def dial(cluster: str, channel: grpc.aio.Channel) -> None:
-        while True:  # The services that place jobs already say when an agent is out of contact.
-            able = await serve_agent(cluster, channel, lambda: ledger.read(identity.ledger_id), answer)
-            await asyncio.sleep(_REDIAL_SECONDS if able else _UNABLE_SECONDS)
+    async def relay(cluster: str, channel: grpc.aio.Channel) -> None:
+        places, has_written = asyncio.Semaphore(_CALLS_AT_ONCE), asyncio.Event()
 
-    await agents.for_each(
-        lambda cluster, channel: keep_running(f"the store's stream to {cluster}", lambda: dial(cluster, channel)),
-        for_files=True,
-    )
+        def noting(cluster: str, call: CallStoreRequest) -> Awaitable[CallStoreResponse]:
+            if call.HasField("write"):
+                has_written.set()
+            return answer(cluster, call)
+
+        async def dial(channel: grpc.aio.Channel) -> None:
+            while True:  # The services that place jobs already say when an agent is out of contact.
+                able = await serve_agent(cluster, channel, lambda: ledger.read(identity.ledger_id), noting, places)
+                await asyncio.sleep(_REDIAL_SECONDS if able else _UNABLE_SECONDS)
+
+        async with asyncio.TaskGroup() as streams:
+            what = f"the store's stream to {cluster}"
+            streams.create_task(keep_running(what, functools.partial(dial, channel)))
+            await has_written.wait()
+            for spare in agents.spares_for_files(cluster):  # The agent spreads its calls over all its streams.
+                streams.create_task(keep_running(what, functools.partial(dial, spare)))
+
+    await agents.for_each(relay, for_files=True)
 
 
 async def serve_agent(
-    cluster: str, channel: grpc.aio.Channel, ledger_id: Callable[[], Awaitable[str]], answer: Answerer
+    cluster: str,
+    channel: grpc.aio.Channel,
+    ledger_id: Callable[[], Awaitable[str]],
+    answer: Answerer,
+    places: asyncio.Semaphore,
 ) -> bool:
     """Answer the calls of one stream until it ends. Say whether it is worth opening again at once."""
     stream = StoreRelayServiceStub(channel).RelayStore(wait_for_ready=True)
-    calls, places, writing = Background(), asyncio.Semaphore(_CALLS_AT_ONCE), asyncio.Lock()
+    calls, writing = Background(), asyncio.Lock()
 
     async def serve(asked: RelayStoreResponse) -> None:
-        try:
-            reply = RelayStoreRequest(id=asked.id, answer=await _answer_or_problem(answer, cluster, asked.call))
-            with contextlib.suppress(*_BROKEN):
-                async with writing:
-                    await stream.write(reply)
-        finally:
-            places.release()
+        reply = RelayStoreRequest(id=asked.id, answer=await _answer_or_problem(answer, cluster, asked.call))
+        with contextlib.suppress(*_BROKEN):
+            async with writing:
+                await stream.write(reply)
 
     try:
         with contextlib.suppress(*_BROKEN):
@@ -60,7 +74,7 @@ async def serve_agent(
                     await stream.write(RelayStoreRequest(ledger_id=await ledger_id()))
                     continue
                 await places.acquire()
-                calls.start(serve(asked))
+                calls.start(serve(asked)).add_done_callback(lambda _: places.release())
         return await stream.code() not in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNAUTHENTICATED)
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():

@@ -1,9 +1,11 @@
-"""What the scheduler lets the other end of a tunnel do. These tests speak the protocol themselves."""
+"""What the scheduler lets the other end of a tunnel do. Most tests speak the protocol themselves."""
 
 import json
 import queue
 import socket
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing, suppress
+from datetime import timedelta
 
 import grpc
 import pytest
@@ -19,7 +21,7 @@ from berth_api.v1.status_pb2 import GetStatusRequest
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_api.v1.tunnel_pb2_grpc import RouteServiceStub, TunnelServiceStub
 from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
-from berth_runtime.rpc.issuing import certificate_digest, new_key
+from berth_runtime.rpc.issuing import certificate_digest, issue_for_cluster, new_key
 from berth_runtime.rpc.join_tokens import read_join_token
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE
 from berth_runtime.rpc.tunnels import target
@@ -113,7 +115,7 @@ def channel(mesh, address, key=None, chain=None):
 def running(folder, tls):
     gateway = free_address()
     # A proxy's exceptions in the environment must not take a service past the gateway.
-    mesh = Mesh(folder, {"clusters": [], "services": {"gatewayListen": gateway}}, {"no_proxy": "*,.internal"})
+    mesh = Mesh(folder, {"clusters": [], "services": {"gatewayListen": gateway}}, {"no_proxy": "*,.internal"}, "sqlite")
     if tls:
         _cert_set.make_set(mesh.folder / "certs", [])
         mesh.config["tls"] = {"ca": "certs/ca.crt", "cert": "certs/service.crt", "key": "certs/service.key"}
@@ -194,6 +196,28 @@ def test_a_renewed_certificate_ends_the_one_before_once_it_is_used(plain):
     for _ in range(20):
         renewed.send(pb.KeepLaneRequest(renewal_key=public(key)))
     assert "UNAVAILABLE: this cluster renews its certificate too often" in renewed.end()
+
+
+def test_a_certificate_that_expires_ends_its_lane(plain):
+    dialler = Dialler(plain, "expiring")
+    dialler.chain = issue_for_cluster("expiring", public(dialler.key), timedelta(seconds=1.5))
+    with closing(sqlite3.connect(plain.state_dir / "ledger.db", timeout=PATIENCE)) as ledger, ledger:
+        listed = certificate_digest(dialler.chain), dialler.chain
+        ledger.execute("UPDATE cluster_certificates SET digest = ?, chain = ? WHERE cluster = 'expiring'", listed)
+    for _ in ("while it is open", "as it opens"):
+        assert 'UNAUTHENTICATED: the certificate of cluster "expiring" expired' in refusal(
+            lambda: list(dialler.lane().call)
+        )
+
+
+def test_an_agent_that_stops_reading_stops_the_service_and_fills_no_buffer_of_submit(plain):
+    dialler, sent = Dialler(plain, "deaf"), 0
+    connection, _, _ = dialler.carried(dialler.lane())
+    connection.settimeout(0.5)
+    with suppress(TimeoutError):
+        while sent < 2**27:
+            sent += connection.send(bytes(2**20))
+    assert sent < 2**27
 
 
 def test_revoking_a_cluster_ends_its_open_lanes_and_connections_and_no_others(secure):

@@ -38,7 +38,8 @@ class Rig:
         async def ledger_id():
             return ledger
 
-        self.submits.append(asyncio.create_task(serve_agent("east", self.channel, ledger_id, answer)))
+        serving = serve_agent("east", self.channel, ledger_id, answer, asyncio.Semaphore(64))
+        self.submits.append(asyncio.create_task(serving))
         return self.submits[-1]
 
     async def connect(self, answer, ledger="ours"):
