@@ -66,6 +66,12 @@ def serve(
     metrics_listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve Prometheus metrics here, without TLS.")
     ] = None,
+    join: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Have an agent dial the mesh here. Commas part several.")
+    ] = None,
+    join_token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help='Holds what "berth clusters invite" printed.')
+    ] = None,
     state_dir: StateDir = None,
 ) -> None:
     """Run one service in the foreground."""
@@ -77,11 +83,26 @@ def serve(
 
     if cluster is not None and service != "agent":
         raise typer.BadParameter("only an agent acts for one cluster", param_hint="--cluster")
+    if join is not None and service != "agent":
+        raise typer.BadParameter("only an agent joins a mesh", param_hint="--join")
+    if join is not None and listen is not None:
+        raise typer.BadParameter("an agent with --join listens on no port", param_hint="--listen")
+    if join is None and join_token_file is not None:
+        raise typer.BadParameter("give the mesh's address too, with --join", param_hint="--join-token-file")
     addresses = {"--listen": listen, "--health-listen": health_listen, "--metrics-listen": metrics_listen}
     for option, address in addresses.items():
         if address is not None:
             split_address(address, option)
-    settings = load_config(config)
+    joining = None
+    if join is not None:
+        from berth._endpoint import trusted_roots
+        from berth_runtime.service import Join
+
+        submits = join.replace(",", " ").split() or [join]
+        for address in submits:
+            split_address(address, "--join")
+        joining = Join(submits, join_token_file, trusted_roots(), bool(os.environ.get("BERTH_CA_FILE")))
+    settings = load_config(config, joined=joining is not None)
     if state_dir:
         settings = settings.model_copy(update={"state_dir": state_dir.expanduser().absolute()})
     run_service(
@@ -92,4 +113,5 @@ def serve(
         config_path=config,
         health_listen=health_listen,
         metrics_listen=metrics_listen,
+        join=joining,
     )
