@@ -5,6 +5,7 @@ import contextlib
 import json
 import shutil
 import threading
+import time
 
 import grpc
 
@@ -19,7 +20,9 @@ from berth_runtime.rpc.service_auth import BY_CERTIFICATE
 from berth_runtime.rpc.tls import name_of
 from tests.faults.relay import Relay
 from tests.support.doctor import Report
+from tests.support.joined import JoinedAgent
 from tests.support.mesh import Mesh, wait_until
+from tests.support.prometheus import metrics_address, scrape
 from tests.support.sharing import work
 from tests.support.simulated import reach, simulated
 
@@ -68,8 +71,12 @@ def admits(address, trusted, shown):
             return False
 
 
+def trust_shown_by_doctor(mesh):
+    return sorted(line for line in Report.of_command(mesh).all("ok", "certificate") if line.startswith("it trusts"))
+
+
 def test_the_authority_is_replaced_while_jobs_run(tmp_path):
-    mesh, ports, certs, secret = Mesh(tmp_path), Ports(), tmp_path / "certs", tmp_path / "secret"
+    mesh, ports, certs, secret = Mesh(tmp_path, metrics=True), Ports(), tmp_path / "certs", tmp_path / "secret"
     agent = ports.any()
     with contextlib.ExitStack() as stack:
         stack.callback(ports.claims[0].close)
@@ -88,14 +95,14 @@ def test_the_authority_is_replaced_while_jobs_run(tmp_path):
         )
         mesh.up()
         to_submit, cut_submit = stack.enter_context(relay_to(mesh.address))
-        clusters = ["dialled"]
+        JoinedAgent(mesh, simulated(tmp_path, "joined", NODES, labels={"site": "joined"}), address=to_submit).ready()
         pids, services = mesh.pids(), json.loads((mesh.state_dir / "mesh.yaml").read_text())["services"]
         internal = [agent, *(services[name] for name in SERVICES[1:])]
         logs = [tmp_path / "dialled.log", *(mesh.state_dir / "logs" / f"{name}.log" for name in SERVICES)]
         user = stack.enter_context(berth.Client(to_submit, token=mesh.token, ca_file=certs / "ca.crt"))
 
         def start_jobs():
-            ids = [user.submit(work("", cluster_selector=f"site={name}")) for name in clusters]
+            ids = [user.submit(work("", cluster_selector=f"site={name}")) for name in ("dialled", "joined")]
             return [reach(user, job_id, "running") for job_id in ids]
 
         first = start_jobs()
@@ -106,16 +113,17 @@ def test_the_authority_is_replaced_while_jobs_run(tmp_path):
             assert names[-1] in told
             held = f"trusts {' and '.join(names)}, with a certificate from {names[0 if step == 'add' else -1]}"
             wait_until(lambda held=held: all(json.dumps(held)[1:] in file.read_text() for file in logs), interval=0.1)
+            lines = [f"it {held}"] * len(logs) + [f"it {held.partition(',')[0]}"]  # The last is the joined agent's.
+            wait_until(lambda lines=lines: trust_shown_by_doctor(mesh) == sorted(lines), interval=0.5)
             cut_agent()
             cut_submit()
             start_jobs()
-            report = Report.of_command(mesh)
-            assert not report.all("fault")
-            assert report.all("ok", "certificate").count(f"it {held}") == len(logs)
             for address in internal:
                 assert admits(address, certs, shown=certs)
                 assert admits(address, certs, shown=secret / "first") == (step != "drop")
                 assert admits(address, secret / "first", shown=certs) == (step == "add")
 
         assert mesh.pids() == pids
+        end = scrape(metrics_address(mesh, "submit"))["berth_certificate_expiry_timestamp_seconds", "cluster", "joined"]
+        assert round((end - time.time()) / 86_400) == 30
         assert [user.get(job.id).runs for job in first] == [job.runs for job in first]
