@@ -88,7 +88,7 @@ def test_what_the_store_refuses_is_told_and_can_be_downloaded_once_it_is_taken(m
     Path(re.search(r'The files are in (.*) on the host "one"', first.message)[1], "state").unlink()
     Path(re.search(r'The files are in (.*) on the host "one"', run.message)[1], "junk").unlink()
     worker.start()
-    wait_until(lambda: "has now stored the files of run" in worker.log())
+    wait_until(lambda: worker.log().count("has now stored the files of run") == 2)
     mesh.cli("download", results, "--to", tmp_path)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model", "1\n")]
     wait_until(lambda: client._transport.call("DisableHost", removal).disabled, interval=0.2)
