@@ -49,7 +49,8 @@ class PortTls:
             before, shown = shown, self._pairs()
             return None if shown == before else grpc.ssl_server_certificate_configuration(shown)
 
-        return grpc.dynamic_ssl_server_credentials(grpc.ssl_server_certificate_configuration(shown), fetch)
+        first = grpc.ssl_server_certificate_configuration(shown)
+        return grpc.dynamic_ssl_server_credentials(first, fetch)  # type: ignore[arg-type]
 
     def _pairs(self) -> list[tuple[bytes, bytes]]:
         """gRPC shows the first that has the name that the client asks for."""

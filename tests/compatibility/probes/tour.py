@@ -121,6 +121,8 @@ def fleet(client):
     ask("offers expire", "--all")
     for host in filter(None, (ask("hosts disable", "one", "--for", "1h"), ask("hosts enable", "one"))):
         host["offered"].clear()  # The worker may or may not have made its next offer yet.
+    ask("hosts invite", "spare", "--cluster", "metal")
+    ask("hosts revoke", "spare")
     wait_until(lambda: berth_json("autoscale")[0]["last_action"])
     ask("autoscale")
     ask("autoscale set", "small", "maxIdle=4", "machine.cpu=8", "machine.memory=8Gi")
