@@ -35,7 +35,7 @@ from berth_submit.tunnels.roster import Roster
 log = logging.getLogger(__name__)
 
 M = TypeVar("M", bound=Message)
-_LANES = {pb.LANE_PLACEMENT: "placement", pb.LANE_BULK: "bulk"}
+_LANES: dict[int, str] = {pb.LANE_PLACEMENT: "placement", pb.LANE_BULK: "bulk"}
 _MAX_MESSAGE_BYTES = 4096  # Of all but a frame.
 _CLOCK_SECONDS = 60.0  # The event loop's clock may drift from the calendar's.
 _INVITE = 'Get a new join token from "berth clusters invite".'

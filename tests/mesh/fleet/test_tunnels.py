@@ -1,9 +1,11 @@
 """What the scheduler lets the other end of a tunnel do. Most tests speak the protocol themselves."""
 
 import json
+import os
 import queue
 import socket
 import sqlite3
+import threading
 from contextlib import ExitStack, closing, suppress
 from datetime import timedelta
 
@@ -13,7 +15,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
-from berth import _cert_set
+from berth import JobSpec, _cert_set
 from berth_api.v1 import tunnel_pb2 as pb
 from berth_api.v1.admin_pb2 import InviteClusterRequest, RevokeClusterRequest
 from berth_api.v1.admin_pb2_grpc import AdminServiceStub
@@ -26,8 +28,10 @@ from berth_runtime.rpc.join_tokens import read_join_token
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE
 from berth_runtime.rpc.tunnels import target
 from berth_submit.tunnels.allowances import MAX_OPENING
-from tests.support.mesh import Mesh
+from tests.support.joined import JoinedAgent
+from tests.support.mesh import Mesh, wait_until
 from tests.support.simulated import free_address, is_listening
+from tests.support.valve import Valve
 
 PATIENCE = 60
 
@@ -218,6 +222,36 @@ def test_an_agent_that_stops_reading_stops_the_service_and_fills_no_buffer_of_su
         while sent < 2**27:
             sent += connection.send(bytes(2**20))
     assert sent < 2**27
+
+
+class BulkValve(Valve):
+    """Holds only a connection that has carried a lot."""
+
+    carried = threading.local()
+
+    def _passes(self, way, size):
+        self.carried.size = getattr(self.carried, "size", 0) + size
+        return self.carried.size < 2**20 or super()._passes(way, size)
+
+
+def test_a_job_runs_while_another_ones_files_stall_the_bulk_lane(secure):
+    (source := secure.folder / "source").mkdir()
+    (source / "data").write_bytes(os.urandom(4 * 2**20))
+    with BulkValve(int(secure.address.rpartition(":")[2])) as valve:
+        cluster = {"name": "real", "connector": "local", "capacity": {"cpu": 4}}
+        agent = JoinedAgent(secure, cluster, address=f"127.0.0.1:{valve.port}").ready()
+        valve.hold("replies", 0)
+        client = secure.client()
+        stalled = client.submit(JobSpec(["mv", "data", "out"], upload=source, keep=["out"]))
+        wait_until(lambda: valve.is_holding)
+
+        assert client.wait(client.submit(JobSpec(["true"])), timeout=PATIENCE).state == "succeeded"
+        assert client.get(stalled).state != "succeeded"
+        valve.open()
+        assert client.wait(stalled, timeout=PATIENCE).state == "succeeded"
+        agent.kill()
+    wait_until(lambda: "watching cluster real: its agent is not connected" in secure.log("sampler"))
+    assert not any("proxy" in secure.log(name) for name in ("submit", "sampler", "commit"))
 
 
 def test_revoking_a_cluster_ends_its_open_lanes_and_connections_and_no_others(secure):
