@@ -188,6 +188,10 @@ def test_the_policies_allow_the_connections_of_the_architecture_and_no_others(ob
                 allowed.add(callee.component)
         assert allowed == DIALS[caller.component], caller.name
         assert lets(caller, "egress", None, 53)
+        for submit in pods.of("submit"):
+            port = submit.port("gateway")
+            reaches = lets(caller, "egress", submit, port) and lets(submit, "ingress", caller, port)
+            assert reaches == ("agent" in DIALS[caller.component]), caller.name
     ports = [(pod, port) for pod in pods.all for port in pod.container["ports"]]
     public = {(pod.component, port["name"]) for pod, port in ports if lets(pod, "ingress", None, port["containerPort"])}
     assert public == {("submit", "grpc"), ("agent", "grpc")}

@@ -56,7 +56,7 @@ class Member:
 class Fleet:
     """`postgres` is a running server, or None for SQLite. `sabotage` names a patch in sitecustomize.py.
 
-    A `whole` fleet also has Rebalancers with a cluster of their own, and workers.
+    A `whole` fleet also has Rebalancers with a cluster of their own, workers, and agents that dial out.
     """
 
     def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, whole=False, sabotage=""):
@@ -65,6 +65,7 @@ class Fleet:
         self.state_dir = folder / "state"
         self.traps = Traps(folder)
         self.clusters = [f"cluster-{number}" for number in range(clusters)]
+        self.joined = [*self.clusters[1:], mover.CLUSTER] if whole else []
         self.members = []
         self.troubles = []
         self.whole = whole
@@ -84,7 +85,9 @@ class Fleet:
             clusters = [*self.clusters, host_work.CLUSTER, mover.CLUSTER] if self.whole else self.clusters
             for name, service in names + [(cluster, "agent") for cluster in clusters]:
                 port = stack.enter_context(_keep_a_port()).getsockname()[1]
-                self.members.append(Member(name, service, port, await stack.enter_async_context(Relay(name, port))))
+                # The relay of an agent that dials out leads to the Submits, as a balancer does.
+                targets = [each.port for each in self.copies_of("submit")] if name in self.joined else [port]
+                self.members.append(Member(name, service, port, await stack.enter_async_context(Relay(name, *targets))))
             if self.whole:  # They dial out, so a worker's relay leads to its agent.
                 self.host_journal.touch()
                 port = stack.enter_context(_keep_a_port()).getsockname()[1]
@@ -131,11 +134,12 @@ class Fleet:
             rows = [f"node-{number},{row}\n" for number in range(self._nodes)]
             self.node_file(cluster).write_text(_HEADER + "".join(rows))
         services = {service: [member.front.address for member in self.copies_of(service)] for service in self._services}
+        direct = [agent for agent in self.copies_of("agent") if agent.name not in self.joined]
         config = {
             "clusters": [
                 {"name": name, "connector": "simulated", "nodes": str(self.node_file(name))} for name in self.clusters
             ],
-            "services": services | {"agents": {agent.name: agent.front.address for agent in self.copies_of("agent")}},
+            "services": services | {"agents": {agent.name: agent.front.address for agent in direct}},
             "stateDir": str(self.state_dir),
             # Shorter than many faults, so that calls time out and reservations expire.
             "agentTimeoutSeconds": 1.5,
@@ -154,7 +158,13 @@ class Fleet:
         if self.postgres:
             self.ledger_url = await asyncio.to_thread(self.postgres.new_database)
         url = urlsplit(self.ledger_url) if self.postgres else None
+        entries = {entry["name"]: entry for entry in config["clusters"]}
+        config["clusters"] = [entry for name, entry in entries.items() if name not in self.joined]
         for member in self.members:
+            if member.name in self.joined:
+                own = {key: config[key] for key in ("stateDir", "reservationSeconds")}
+                (self.folder / f"{member.name}.yaml").write_text(json.dumps(own | {"clusters": [entries[member.name]]}))
+                continue
             own = {}
             if url and member.service in ("submit", "commit", "rebalancer"):
                 # A relay for each, so that one copy can lose the database while the other takes its leases.
@@ -170,6 +180,9 @@ class Fleet:
             command += ["--name", member.name, "--worker-dir", self.folder / member.name, "--no-isolation"]
             return [*command, "--capacity", f"cpu={host_work.CAPACITY['cpu']}m"]
         command = [*BERTH, "serve", member.service, "--config", self.folder / f"{member.config_name}.yaml"]
+        if member.name in self.joined:
+            command += ["--join", member.front.address, "--join-token-file", self.folder / f"{member.name}.token"]
+            return [*command, "--health-listen", f"127.0.0.1:{member.port}"]
         command += ["--listen", f"127.0.0.1:{member.port}"]
         return command + (["--cluster", member.name] if member.service == "agent" else [])
 
@@ -177,11 +190,22 @@ class Fleet:
     def _worker_token(self):
         return self.state_dir / "clusters" / host_work.CLUSTER / "worker-token"
 
+    async def _invite(self, cluster):
+        submit = self.copies_of("submit")[0]
+        await until(lambda: submit.serving, 120)
+        env = self._env | {"BERTH_ADDRESS": f"127.0.0.1:{submit.port}", "BERTH_TOKEN": self.token}
+        command = [*BERTH, "clusters", "invite", cluster]
+        invited = await asyncio.to_thread(warm_start.run, command, env=env, text=True, input="", timeout=90)
+        assert invited.returncode == 0, invited.stderr
+        (self.folder / f"{cluster}.token").write_text(invited.stdout)
+
     async def _keep_running(self, member):
         is_worker = member.service == "worker"
         env = self._env | {"LOGNAME": member.name, "BERTH_CONTAINER_ENGINE": "none"}
         if is_worker:
             await until(self._worker_token.exists, 120)
+        if member.name in self.joined:
+            await self._invite(member.name)
         while True:
             member.listening = member.draining = False
             old_links, command = set(member.front.links), self._command(member)

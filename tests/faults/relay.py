@@ -1,15 +1,18 @@
 """A TCP relay on loopback that can mistreat what passes through it."""
 
 import asyncio
+import itertools
 from contextlib import contextmanager, suppress
 
 _DELAY_SECONDS = 0.3
 
 
 class Relay:
-    def __init__(self, name, target_port):
+    """With several targets, it gives each connection to the next."""
+
+    def __init__(self, name, *target_ports):
         self.name = name
-        self.target_port = target_port
+        self._target_ports = itertools.cycle(target_ports)
         self.harmed = 0  # Pieces of data held, delayed or dropped, and connections reset.
         self.links = set()
         self._mode = None
@@ -49,7 +52,7 @@ class Relay:
 
     async def _serve(self, from_caller, to_caller):
         try:
-            from_target, to_target = await asyncio.open_connection("127.0.0.1", self.target_port)
+            from_target, to_target = await asyncio.open_connection("127.0.0.1", next(self._target_ports))
         except OSError:
             to_caller.transport.abort()
             return

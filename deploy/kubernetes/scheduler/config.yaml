@@ -12,6 +12,7 @@ data:
       decision: berth-decision:7446
       commit: berth-commit:7447
       rebalancer: berth-rebalancer:7449
+      gatewayListen: 0.0.0.0:7442 # Where the services reach agents that dial out. Submit opens it once one is invited.
     stateDir: /var/lib/berth
     store: # For jobs' files and finished logs. Jobs without files run before it is set up.
       bucket: s3://your-bucket/berth

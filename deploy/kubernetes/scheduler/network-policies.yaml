@@ -24,7 +24,12 @@ spec:
     matchLabels: {app.kubernetes.io/component: submit}
   policyTypes: [Ingress, Egress]
   ingress:
-    - ports: [{port: 7443}] # Users, from anywhere.
+    - ports: [{port: 7443}] # Users and agents that dial out, from anywhere.
+    - ports: [{port: 7442}]
+      from:
+        - podSelector:
+            matchExpressions:
+              - {key: app.kubernetes.io/component, operator: In, values: [submit, sampler, commit, rebalancer]}
   egress:
     - ports: [{port: 7445}]
       to:
@@ -32,10 +37,10 @@ spec:
     - ports: [{port: 7446}] # Only to ask for its status.
       to:
         - podSelector: {matchLabels: {app.kubernetes.io/component: decision}}
-    - ports: [{port: 7447}] # Only to ask for its status.
+    - ports: [{port: 7447}] # For its status, and to tell it the routes to agents.
       to:
         - podSelector: {matchLabels: {app.kubernetes.io/component: commit}}
-    - ports: [{port: 7449}] # Only to ask for its status.
+    - ports: [{port: 7449}] # Likewise.
       to:
         - podSelector: {matchLabels: {app.kubernetes.io/component: rebalancer}}
 ---
@@ -111,6 +116,9 @@ spec:
   policyTypes: [Egress]
   egress:
     - ports: [{port: 7444}] # Every port in remoteClusters. Add `to` with an ipBlock to narrow it.
+    - ports: [{port: 7442}]
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: submit}}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -132,4 +140,4 @@ spec:
     matchLabels: {app.kubernetes.io/component: submit}
   policyTypes: [Egress]
   egress:
-    - ports: [{port: 443}] # The port of store.endpoint. Add `to` with an ipBlock to narrow it.
+    - ports: [{port: 443}] # The port of store.endpoint, and of oidc.issuer. Add `to` with an ipBlock to narrow it.

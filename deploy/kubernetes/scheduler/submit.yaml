@@ -25,6 +25,7 @@ spec:
               valueFrom: {secretKeyRef: {name: berth-ledger, key: url}}
           ports:
             - {name: grpc, containerPort: 7443}
+            - {name: gateway, containerPort: 7442}
           resources:
             requests: {cpu: 500m, memory: 512Mi}
             limits: {memory: 4Gi}
