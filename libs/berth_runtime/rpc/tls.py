@@ -72,7 +72,8 @@ class HeldCredentials:
             shown = self.current
             return _configuration(shown)
 
-        return grpc.dynamic_ssl_server_credentials(_configuration(shown), fetch, shown.public is None)
+        # None means no change, which the stubs do not know.
+        return grpc.dynamic_ssl_server_credentials(_configuration(shown), fetch, shown.public is None)  # type: ignore[arg-type]
 
 
 def _configuration(credentials: Credentials) -> grpc.ServerCertificateConfiguration:
