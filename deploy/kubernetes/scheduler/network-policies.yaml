@@ -37,10 +37,10 @@ spec:
     - ports: [{port: 7446}] # Only to ask for its status.
       to:
         - podSelector: {matchLabels: {app.kubernetes.io/component: decision}}
-    - ports: [{port: 7447}] # For its status, and to tell it the routes to agents.
+    - ports: [{port: 7447}] # Only to ask for its status.
       to:
         - podSelector: {matchLabels: {app.kubernetes.io/component: commit}}
-    - ports: [{port: 7449}] # Likewise.
+    - ports: [{port: 7449}] # Only to ask for its status.
       to:
         - podSelector: {matchLabels: {app.kubernetes.io/component: rebalancer}}
 ---
