@@ -4,6 +4,8 @@ import os
 import secrets
 from pathlib import Path
 
+MEMBERSHIP_FILE = "membership.json"  # In the folder of a cluster whose agent dials out.
+
 
 class StateDir:
     def __init__(self, path: Path | None = None) -> None:

@@ -7,6 +7,7 @@ from berth_core.model import Ability, EndReason, Phase, Rules, Shape
 from tests.support.connector_contract import with_open_driver
 from tests.support.gang_jobs import log_of
 from tests.support.hosts_driver import HostsDriver
+from tests.support.joined import JoinedAgent
 from tests.support.kubernetes_agent import agent_kubeconfig, make_namespace
 from tests.support.mesh import Mesh, wait_until
 from tests.support.podman import IMAGE, private_podman
@@ -40,11 +41,12 @@ async def test_a_container_outlives_a_restart_of_worker_and_agent(driver, podman
     assert (await driver.log(uid), podman.containers()) == (b"ready\nleaving\n", [])
 
 
-def test_one_queue_feeds_a_kubernetes_node_and_two_workers(real_cluster, podman, tmp_path):
+def test_one_queue_feeds_a_kubernetes_cluster_that_dials_out_and_two_workers(real_cluster, podman, tmp_path):
     make_namespace(real_cluster, "mixed")
     lab = {"name": "lab", "connector": "kubernetes", "kubeconfig": agent_kubeconfig(real_cluster), "namespace": "mixed"}
-    config = {"clusters": [lab | {"labels": {"site": "cloud"}}, hosts_cluster(labels={"site": "rack"})]}
+    config = {"clusters": [hosts_cluster(labels={"site": "rack"})]}
     with Mesh(tmp_path / "mesh", config) as mesh:
+        JoinedAgent(mesh, lab, invitation=["--label", "site=cloud"])
         for worker in [Worker(mesh, name, cpu="100m", env=podman.env) for name in ("one", "two")]:
             worker.joined()
         client = mesh.client()

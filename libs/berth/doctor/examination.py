@@ -25,7 +25,7 @@ from berth_runtime.doctor.files import READ_REMEDY, check_certificates_and_disk
 from berth_runtime.doctor.report import Check, about, blocking, bounded, fault, fine, together
 from berth_runtime.plugin_loader import check_plugins
 from berth_runtime.rpc.service_auth import check_peer_addresses
-from berth_runtime.state_dir import StateDir
+from berth_runtime.state_dir import MEMBERSHIP_FILE, StateDir
 
 _HERE = "here"
 _REFRESH_SECONDS = 5
@@ -36,7 +36,7 @@ async def examine(file: Path | None, state_dir: Path | None, *, agent: bool = Fa
     checks: list[Check] = []
     config = None
     if chosen := file or (None if remote else _last_file(MeshDir(state_dir))):
-        config, checks = await _read(chosen, agent)
+        config, checks = await _read(chosen, agent, state_dir)
         if config is None and file:
             return about(_HERE, checks)
     if config and (state_dir or not file):
@@ -72,11 +72,15 @@ def _last_file(folder: MeshDir) -> Path | None:
         return None
 
 
-async def _read(file: Path, agent: bool) -> tuple[Config | None, list[Check]]:
+async def _read(file: Path, agent: bool, state_dir: Path | None) -> tuple[Config | None, list[Check]]:
     loaded: list[Config] = []
 
     def read() -> list[Check]:
-        loaded.append(config := load_config(file))
+        config = load_config(file, joined=agent)
+        folder = StateDir(state_dir or config.state_dir)
+        if agent and not any(os.path.exists(folder.cluster(each.name) / MEMBERSHIP_FILE) for each in config.clusters):
+            config = load_config(file)
+        loaded.append(config)
         problems = list(_missing_files(config, agent))
         if agent and not config.clusters:
             problems.append('an agent needs a cluster to serve. Add an entry to "clusters".')

@@ -40,6 +40,10 @@ _ADVICE = (
         "the TLS handshake failed. If the mesh has no TLS, unset BERTH_CA_FILE; off loopback, also set "
         '"allowUnencryptedOffLoopback: true" in the agent\'s configuration',
     ),
+    (
+        ("socket closed", "connection reset", "end of tcp stream"),
+        "it hung up. Check that Submit is running. If the mesh has taken up TLS, set BERTH_CA_FILE to its ca.crt",
+    ),
     (("refused",), "the connection was refused. Check the address, and that Submit is running"),
 )
 

@@ -12,6 +12,7 @@ from berth_core.errors import InputError
 from berth_runtime.disk import sync_path
 from berth_runtime.rpc.issuing import certificate_of, new_key
 from berth_runtime.rpc.join_tokens import JoinToken
+from berth_runtime.state_dir import MEMBERSHIP_FILE
 
 _FORMAT = 1
 
@@ -61,7 +62,7 @@ class Membership:
     """All is in one file, so that a crash never parts a key from its certificate."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "membership.json"
+        self._path = folder / MEMBERSHIP_FILE
         self.record = self._read()
 
     def update(self, **changes: object) -> None:

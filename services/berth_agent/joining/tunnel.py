@@ -139,7 +139,9 @@ class Tunnel:
             identity = identity_from(key, answer.certificate)
             # The last welcome's authorities may be out of date, and the token's are not.
             welcome = membership.record.welcome
-            if welcome and welcome.authorities and token.authorities:
+            if welcome and welcome.authorities and not token.server_name:
+                welcome = None
+            elif welcome and welcome.authorities and token.authorities:
                 welcome = msgspec.structs.replace(welcome, authorities=token.authorities)
             membership.update(token=token, identity=identity, welcome=welcome, next_token=None, next_key=b"")
         except _EXPECTED as error:

@@ -15,11 +15,13 @@ import pytest
 import berth
 from berth import _cert_set
 from berth_agent.joining.membership import Identity, Membership
+from berth_runtime.rpc.join_tokens import read_join_token
 from tests.support.doctor import Report
 from tests.support.joined import JoinedAgent
 from tests.support.mesh import Mesh, wait_until
 from tests.support.simulated import free_address, reach, simulated
 from tests.support.stored_logs import shell, text, wait_for_store
+from tests.support.workers import hosts_cluster
 
 UNTIL_TOLD = 'echo begun; until [ -e "$DONE" ]; do sleep 0.1; done; echo ended'
 
@@ -96,6 +98,7 @@ def test_files_logs_and_commands_go_through_the_tunnel(mesh, tmp_path):
     job = shell(f"cp in out; {UNTIL_TOLD}", env={"DONE": str(done)}, upload=tmp_path / "up", keep=["out"])
     job_id = client.submit(job)
     assert next(client.logs(job_id, follow=True)).data == b"begun\n"
+    reach(client, job_id, "running")
     assert client.exec(job_id, ["cat", "out"]).stdout == content
     finish(client, job_id, done)
     client.download(job_id, to=tmp_path / "down")
@@ -146,7 +149,22 @@ def test_a_revoked_agent_keeps_its_runs_and_takes_up_a_new_token_and_its_labels(
     assert client.wait(client.submit(shell("true")), timeout=60).state == "succeeded"
 
 
-def test_doctor_examines_an_agent_through_its_tunnel(mesh):
+def test_a_worker_joins_a_joined_cluster_over_tls(mesh, tmp_path):
+    # Only "localhost" counts as a name of loopback, so this one stands for an address on a network.
+    listen = free_address().replace("127.0.0.1", "127.1")
+    JoinedAgent(mesh, hosts_cluster(workerListen=listen), invitation=["--label", "kind=rack"]).ready()
+    (token := mesh.folder / "host.token").write_text(mesh.cli("hosts", "invite", "one").stdout)
+    assert read_join_token(token, "host").authorities
+    mesh.spawn("worker", "--no-isolation", "--agent", listen, "--join-token-file", token)
+    (tmp_path / "in").write_text("sent\n")
+    client = mesh.client()
+    job = client.wait(client.submit(shell("cat in", "rack", upload=tmp_path)), timeout=60)
+    assert (job.state, job.node, text(client, job.id)) == ("succeeded", "one", b"sent\n")
+
+
+def test_doctor_examines_an_agent_through_its_tunnel_and_on_its_machine(mesh):
+    own = Report.of_command(mesh, "--agent", "--config", mesh.sim.config_file, "--state-dir", mesh.sim.state_dir)
+    assert not own.all("fault")
     assert Report.of_command(mesh).one("ok", "tunnel", "agent sim") == "both of its lanes are open"
 
 
