@@ -79,8 +79,8 @@ class OpenLane:
         return hello
 
     async def _read(self) -> pb.KeepLaneResponse:
-        message: pb.KeepLaneResponse = await self._call.read()
-        if message is grpc.aio.EOF:
+        message = await self._call.read()
+        if not isinstance(message, pb.KeepLaneResponse):
             raise UnavailableError("it closed the lane")
         return message
 

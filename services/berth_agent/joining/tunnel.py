@@ -75,7 +75,7 @@ class Tunnel:
         checks = [fault("tunnel", f"its {_LANES[lane]} lane is down: {why}.") for lane, why in self._problems.items()]
         return checks or [fine("tunnel", "both of its lanes are open")]
 
-    async def _keep(self, lane: pb.Lane) -> None:
+    async def _keep(self, lane: pb.Lane.ValueType) -> None:
         addresses = itertools.cycle(random.sample(self._join.addresses, len(self._join.addresses)))
         failures = refusals = 0
         while True:
@@ -99,7 +99,7 @@ class Tunnel:
                 await self._pause(pause_after(refusals if refused else failures, refused=refused), lane)
             failures, refusals = failures + 1, refusals + refused
 
-    async def _pause(self, seconds: float, lane: pb.Lane) -> None:
+    async def _pause(self, seconds: float, lane: pb.Lane.ValueType) -> None:
         """Ends early for a new token or certificate, or when the other lane gets through."""
 
         def news() -> object:
@@ -157,7 +157,7 @@ class Tunnel:
         self._on_identity()
         self._enrolled.set()
 
-    async def _hold(self, lane: pb.Lane, address: str) -> None:
+    async def _hold(self, lane: pb.Lane.ValueType, address: str) -> None:
         record = self._membership.record
         assert record.token
         assert record.identity
@@ -202,7 +202,7 @@ class Tunnel:
                 await each.show(renewed)
             log.info("has renewed its certificate, until %s", _date(renewed.expires_at))
 
-    def _report(self, lane: pb.Lane, address: str, error: Exception) -> None:
+    def _report(self, lane: pb.Lane.ValueType, address: str, error: Exception) -> None:
         why = "it does not answer" if isinstance(error, TimeoutError) else explain(error)
         was_open = lane not in self._problems
         self._problems[lane] = why
