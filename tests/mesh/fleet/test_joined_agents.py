@@ -150,8 +150,8 @@ def test_a_revoked_agent_keeps_its_runs_and_takes_up_a_new_token_and_its_labels(
 
 
 def test_a_worker_joins_a_joined_cluster_over_tls(mesh, tmp_path):
-    # Only "localhost" counts as a name of loopback, so this one stands for an address on a network.
-    listen = free_address().replace("127.0.0.1", "127.1")
+    # Only "localhost" in lower case counts as loopback, so this stands for an address on a network.
+    listen = free_address().replace("127.0.0.1", "LOCALHOST")
     JoinedAgent(mesh, hosts_cluster(workerListen=listen), invitation=["--label", "kind=rack"]).ready()
     (token := mesh.folder / "host.token").write_text(mesh.cli("hosts", "invite", "one").stdout)
     assert read_join_token(token, "host").authorities
