@@ -1,9 +1,9 @@
 """Keeps a cluster's two lanes open: enrols, dials again, and renews the certificate."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
+import os
 import random
 import time
 from collections.abc import Callable
@@ -113,9 +113,12 @@ class Tunnel:
     def _new_token(self) -> JoinToken | None:
         record = self._membership.record
         token = record.next_token
-        if self._join.token_file:
-            with contextlib.suppress(InputError):
-                token = read_join_token(self._join.token_file)
+        if file := self._join.token_file:
+            try:
+                token = read_join_token(file)
+            except InputError as error:
+                if record.identity and os.path.exists(file):
+                    self._warn(f"{error} Going on with the certificate that it has.")
         return None if token == record.token or token in self._refused_tokens else token
 
     def _why_no_token(self) -> str:

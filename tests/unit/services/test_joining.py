@@ -97,6 +97,13 @@ def test_a_first_start_needs_a_token(tmp_path, name, message):
         Tunnel(SERVICE, join, Membership(tmp_path), 1, None, None, None)
 
 
+def test_a_damaged_token_is_named_and_does_not_stop_an_agent_that_has_joined(tmp_path, caplog):
+    (membership := Membership(tmp_path)).update(identity=identity())
+    (tmp_path / "token").write_text(JoinToken("edge", "secret").encode()[:-9])
+    Tunnel(SERVICE, Join(["127.0.0.1:1"], tmp_path / "token", None, False), membership, 1, None, None, None)
+    assert "cut short or damaged" in caplog.text
+
+
 @pytest.mark.parametrize(("content", "message"), [("{", "is damaged"), ('{"format": 2}', "Upgrade")])
 def test_a_record_that_cannot_be_read_is_refused_and_left_alone(tmp_path, content, message):
     (tmp_path / "membership.json").write_text(content)
