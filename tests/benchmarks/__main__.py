@@ -48,11 +48,14 @@ from tests.benchmarks import (
 )
 from tests.benchmarks.backfill import as_gangs, estimates, live, one_node, other_logs, patience
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
+from tests.benchmarks.joined import far_clusters, tunnels
 from tests.benchmarks.shared_gpus import mixes, published
 
 BENCHMARKS = {
     "trace": trace_replay,
     "testbed": vela_testbed,
+    "tunnels": tunnels,
+    "far-clusters": far_clusters,
     "scale": scale,
     "shapes": shapes,
     "time-limits": time_limits,

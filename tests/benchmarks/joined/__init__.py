@@ -1,0 +1,1 @@
+"""Benchmarks of clusters whose agents dial out."""
