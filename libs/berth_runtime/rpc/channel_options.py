@@ -25,6 +25,9 @@ CLIENT_OPTIONS = [
 LOG_OPTIONS = [*CLIENT_OPTIONS, ("grpc.http2.bdp_probe", 0)]
 # So do files, or a commit would wait behind their chunks. gRPC shares a connection among channels unless told not to.
 FILE_OPTIONS = [*CLIENT_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+# For both ends of a connection inside a tunnel. gRPC's probes for the best window would be a third of the frames there,
+# and each frame passes through Python twice.
+FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * 2**20)]
 SERVER_OPTIONS = [
     *_BOTH_SIDES,
     ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.

@@ -11,7 +11,14 @@ import grpc
 from berth_api.v1.tunnel_pb2 import LANE_BULK, LANE_PLACEMENT, Route
 from berth_core.errors import InputError
 from berth_runtime.rpc.addresses import require_loopback
-from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, FILE_OPTIONS, LOG_OPTIONS, cluster_host, expecting
+from berth_runtime.rpc.channel_options import (
+    CLIENT_OPTIONS,
+    FILE_OPTIONS,
+    FIXED_WINDOW,
+    LOG_OPTIONS,
+    cluster_host,
+    expecting,
+)
 from berth_runtime.rpc.channels import NOWHERE, Channels
 from berth_runtime.rpc.renewing import RenewingChannel
 
@@ -48,7 +55,7 @@ class Tunnels:
     def to(self, cluster: str, *, for_logs: bool = False, for_files: bool = False, spare: int = 0) -> grpc.aio.Channel:
         """A cluster always gives the same object, wherever its lanes end. Each `spare` is one more connection."""
         if (key := (cluster, spare, for_logs, for_files)) not in self._open:
-            options = LOG_OPTIONS if for_logs else FILE_OPTIONS if for_files else CLIENT_OPTIONS
+            options = LOG_OPTIONS if for_logs else FILE_OPTIONS if for_files else CLIENT_OPTIONS + FIXED_WINDOW
             connect = functools.partial(self._connect, cluster, for_logs or for_files, options)
             self._open[key] = self._channels.open(connect, self.caller_token(cluster), NOT_CONNECTED)
         return cast(grpc.aio.Channel, self._open[key])
