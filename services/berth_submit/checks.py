@@ -21,7 +21,7 @@ async def check_contact(service: Service, ledger: Ledger) -> list[Check]:
         found = await invited.among(service, ledger, list(service.agents.clusters))
         checks = []
         for name, each in found.items():
-            own = about(f"agent {name}", _check_invitation(each, service.config.pool_names))
+            own = about(f"agent {name}", check_invitation(each, service.config.pool_names))
             if invited.absence_of(each):
                 absent[name] = own
             checks += own
@@ -37,7 +37,7 @@ def _cluster_of(check: Check) -> str:
     return rest.partition(" ")[0] if service == "agent" else ""
 
 
-def _check_invitation(invitation: invitations.Invitation, pool_names: list[str]) -> list[Check]:
+def check_invitation(invitation: invitations.Invitation, pool_names: list[str]) -> list[Check]:
     checks, joined = [], invitation.state == "joined"
     if absence := invited.absence_of(invitation):
         checks.append((fault if joined else warning)("contact", f"it is {absence.problem}. {absence.remedy}"))

@@ -108,15 +108,13 @@ class ScaleRuleSettings(Section):
 
 
 class Autoscaling(Section):
-    rules: list[ScaleRuleSettings]
+    rules: list[ScaleRuleSettings]  # May be empty, since an invited cluster's rules are set while Berth runs.
     action: ScaleAction | None = None
     interval_seconds: float = Field(default=5, ge=0.1)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         names = [rule.name for rule in self.rules]
-        if not names:
-            raise ValueError("it has no rules; add one, or remove the section")
         if repeated := {name for name in names if names.count(name) > 1}:
             raise ValueError(f'the group "{min(repeated)}" has two rules; remove or rename one')
         return self

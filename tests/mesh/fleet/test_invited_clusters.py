@@ -21,7 +21,7 @@ def module_mesh(tmp_path_factory):
     folder = tmp_path_factory.mktemp("invited")
     make_set(folder / "certs", [])
     tls = files("service") | {"publicCert": "certs/public.crt", "publicKey": "certs/public.key"}
-    with Mesh(folder, {"clusters": [], "tls": tls}) as mesh:
+    with Mesh(folder, {"clusters": [], "tls": tls, "autoscaling": {"rules": []}}) as mesh:
         yield mesh
 
 
@@ -55,6 +55,7 @@ def test_each_state_is_told_apart_and_a_run_outlasts_revoking_until_it_is_given_
     agent.start().ready()
     (run,) = reach(client, job_id, "running").runs
     assert cluster(client, "edge").invitation == "joined"
+    mesh.cli("autoscale", "set", "small", "cluster=edge", "minIdle=1", "maxIdle=2", "cooldownSeconds=60")
     assert "revoke edge" in mesh.cli("clusters", "invite", "edge", check=False).stderr
 
     agent.kill()

@@ -6,10 +6,12 @@ from datetime import timedelta
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
+from berth_api.v1.status_pb2 import VERDICT_OK, VERDICT_WARNING
 from berth_core.errors import RefusedError
 from berth_ledger import invitations
 from berth_ledger.jobs import runs
 from berth_runtime.rpc.issuing import certificate_digest, issue_for_cluster, new_key
+from berth_submit.checks import check_invitation
 
 
 def certificate(key=None, **options):
@@ -104,3 +106,15 @@ def test_revoking_ends_token_and_certificate_for_good_and_keeps_the_runs(books):
     assert refusal(books, invitations.enrol, b"second", "east", chain) == "CLUSTER_REVOKED"
     invite(books, b"third")
     assert refusal(books, invitations.confirm, certificate_digest(chain)) == "CLUSTER_REVOKED"
+
+
+def test_doctor_warns_of_a_certificate_near_its_expiry_until_it_is_renewed(books):
+    def verdicts():
+        checks = check_invitation(books.write(invitations.find, ["east"])["east"], [])
+        return [each.verdict for each in checks if each.topic == "certificate"]
+
+    invite(books, b"secret")
+    chain = books.write(invitations.enrol, b"secret", "east", certificate(lifetime=timedelta(days=6)))
+    assert verdicts() == [VERDICT_WARNING]
+    books.write(invitations.renew, certificate_digest(chain), certificate())
+    assert verdicts() == [VERDICT_OK]

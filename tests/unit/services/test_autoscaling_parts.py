@@ -113,7 +113,6 @@ def test_a_webhook_gets_the_values_and_its_token_and_is_not_followed_elsewhere(t
 @pytest.mark.parametrize(
     ("section", "message"),
     [
-        ({"rules": []}, "it has no rules"),
         ({"rules": [RULE, RULE]}, "has two rules"),
         ({"rules": [RULE | {"minIdle": 0}]}, r"rules\[0\].minIdle"),
         ({"rules": [RULE | {"minIdle": 3}]}, "maxIdle is below minIdle"),
