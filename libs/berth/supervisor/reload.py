@@ -73,6 +73,8 @@ def _change_to(folder: MeshDir, wanted: Config, addresses_at_start: dict[str, li
     need_restart += [
         f"services.{name}" for name, now in fixed_addresses(wanted).items() if now != addresses_at_start.get(name, now)
     ]
+    if wanted.services.gateway_listen != running.services.gateway_listen:
+        need_restart.append("services.gatewayListen")
     ports = Ports()
     # The other keys stay as they are, or a service that crashed would come back unlike the rest.
     new = {key: value for key, value in old.items() if key not in live}
