@@ -36,6 +36,10 @@ class Identity(msgspec.Struct, frozen=True):
         left = self.expires_at - self.received_at
         return self.received_at + (left if life / 2 < left < life else life) / 3
 
+    def seconds_to_renewal(self, now: float) -> float:
+        """A clock that was ahead when the certificate came, and has been put right, says nothing of its age."""
+        return 0 if now < self.received_at else self.renew_at - now
+
     def sign(self, challenge: bytes) -> bytes:
         return _load(self.key).sign(b"berth lane " + challenge, ec.ECDSA(hashes.SHA256()))
 
@@ -52,6 +56,7 @@ class Record(msgspec.Struct, frozen=True):
     format: int = _FORMAT
     token: JoinToken | None = None  # The one that was spent on the first certificate.
     identity: Identity | None = None
+    previous: Identity | None = None  # Before the last renewal. A ledger that is restored may list only this one.
     welcome: Welcome | None = None
     # Stored before the token is sent, so that the same request can be made again after a crash.
     next_token: JoinToken | None = None

@@ -146,7 +146,9 @@ class Tunnel:
                 welcome = None
             elif welcome and welcome.authorities and token.authorities:
                 welcome = msgspec.structs.replace(welcome, authorities=token.authorities)
-            membership.update(token=token, identity=identity, welcome=welcome, next_token=None, next_key=b"")
+            membership.update(
+                token=token, identity=identity, previous=None, welcome=welcome, next_token=None, next_key=b""
+            )
         except _EXPECTED as error:
             if not is_refusal(error):
                 self._warn(f"cannot join the mesh at {address}: {explain(error)}. Trying again.")
@@ -168,7 +170,17 @@ class Tunnel:
         async with dial(self._join, address, record.token, authorities, may_be_plain=self._may_be_plain) as channel:
             hello = pb.LaneHello(cluster=self._cluster, lane=lane, incarnation=self._incarnation)
             opened = OpenLane(channel, hello, record.identity, self._connect)
-            welcome = await opened.greet()
+            try:
+                welcome = await opened.greet()
+            except grpc.aio.AioRpcError as error:
+                is_unknown = error.code() is grpc.StatusCode.UNAUTHENTICATED
+                if not (is_unknown and record.previous and lane == pb.LANE_PLACEMENT):
+                    raise
+                opened = OpenLane(channel, hello, record.previous, self._connect)
+                welcome = await opened.greet()
+                log.warning("the mesh knows only the certificate before this agent's last, so it goes back to that one")
+                self._membership.update(identity=record.previous, previous=None)
+                self._on_identity()
             del self._problems[lane]
             self._said.clear()
             log.info("the %s lane to %s is open", _LANES[lane], address)
@@ -184,14 +196,14 @@ class Tunnel:
 
     async def _renew(self, lane: OpenLane) -> None:
         while identity := self._membership.record.identity:
-            if (left := identity.renew_at - time.time()) > 0:
+            if (left := identity.seconds_to_renewal(time.time())) > 0:
                 await asyncio.sleep(min(left, 60))  # The loop's clock stops while a machine sleeps.
                 continue
             # The old certificate stays good until the new one is shown, so a crash before it is stored loses nothing.
             key = make_key()
             chain = await lane.ask_for_certificate(public_part(key))
             try:
-                self._membership.update(identity=(renewed := identity_from(key, chain)))
+                self._membership.update(identity=(renewed := identity_from(key, chain)), previous=identity)
             except InputError as error:
                 self._warn(f"cannot renew the certificate, which expires on {_date(identity.expires_at)}: {error}")
                 await asyncio.sleep(60)

@@ -73,6 +73,13 @@ def listed_certificates(mesh, cluster):
         ]
 
 
+def make_renewal_due(stopped_agent):
+    membership = Membership(stopped_agent.folder)
+    old = membership.record.identity
+    membership.update(identity=Identity(old.key, old.chain, received_at=time.time() - 12 * 86_400))
+    return old
+
+
 def scrape(agent):
     (target,) = json.loads((agent.state_dir / "metrics/agent-edge.json").read_text())[0]["targets"]
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{target}/metrics") as page:
@@ -123,9 +130,7 @@ def test_a_restart_needs_no_token_and_a_renewal_cuts_nothing(mesh, tmp_path):
     job_id = waiting_job(client, tmp_path / "done")
     edge.kill()
     edge.token_file.unlink()
-    membership = Membership(edge.folder)
-    old = membership.record.identity
-    membership.update(identity=Identity(old.key, old.chain, received_at=time.time() - 12 * 86_400))
+    old = make_renewal_due(edge)
     edge.start()
     wait_until(lambda: "has renewed its certificate" in edge.log())
     new = Membership(edge.folder).record.identity
@@ -147,6 +152,21 @@ def test_a_revoked_agent_keeps_its_runs_and_takes_up_a_new_token_and_its_labels(
     wait_until(lambda: any(each.ready and each.labels.get("rack") == "8" for each in client.clusters()))
     finish(client, job_id, tmp_path / "done")
     assert client.wait(client.submit(shell("true")), timeout=60).state == "succeeded"
+
+
+def test_a_ledger_restored_from_before_a_renewal_takes_the_agent_back(mesh, tmp_path):
+    client, edge = mesh.client(), mesh.edge
+    job_id = waiting_job(client, tmp_path / "done")
+    with closing(sqlite3.connect(mesh.state_dir / "ledger.db")) as ledger:
+        backup = ledger.execute("SELECT digest, chain FROM cluster_certificates WHERE cluster = 'edge'").fetchone()
+        edge.kill()
+        old = make_renewal_due(edge)
+        edge.start()
+        wait_until(lambda: old.chain not in listed_certificates(mesh, "edge"))
+        with ledger:
+            ledger.execute("UPDATE cluster_certificates SET digest = ?, chain = ? WHERE cluster = 'edge'", backup)
+    wait_until(lambda: old.chain not in listed_certificates(mesh, "edge"))
+    finish(client, job_id, tmp_path / "done")
 
 
 def test_a_worker_joins_a_joined_cluster_over_tls(mesh, tmp_path):

@@ -125,6 +125,14 @@ def test_renewal_comes_after_a_third_of_the_life_whatever_the_clock_says():
         assert 5 * DAY < Identity(fresh.key, fresh.chain, received_at).renew_at - received_at < 11 * DAY
 
 
+def test_a_clock_that_was_ahead_and_is_put_right_does_not_let_the_certificate_expire():
+    fresh = identity()
+    now = fresh.received_at
+    assert fresh.seconds_to_renewal(now + DAY) == pytest.approx(9 * DAY, abs=5)
+    for ahead in (2, 25, 400):
+        assert Identity(fresh.key, fresh.chain, now + ahead * DAY).seconds_to_renewal(now + DAY) <= 0
+
+
 def test_a_refused_agent_asks_rarely_and_a_cut_one_soon():
     assert pause_after(0, refused=False) <= 0.2
     assert pause_after(10_000, refused=False) <= 5
