@@ -125,7 +125,7 @@ class _Worker:
                     mistake.set_result(problem)
                 if error.code() is not grpc.StatusCode.UNAVAILABLE:
                     await asyncio.sleep(_REFUSED_PAUSE_SECONDS)
-                raise UnavailableError(problem) from None
+                raise UnavailableError(problem.rstrip(".")) from None
 
         joining = asyncio.create_task(keep_running(f"the agent at {self._dialler.address()}", attempt))
         try:

@@ -14,7 +14,8 @@ _PRIVATE_PORTS = range(10_000, 32_768)
 
 def split_address(address: str, source: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not host or not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
+    is_url = "://" in host and not host.startswith("dns:")  # gRPC takes that scheme.
+    if not host or is_url or not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536):
         raise InputError(f'{source}: "{address}" is not an address; write HOST:PORT, such as {LOOPBACK}:{DEFAULT_PORT}')
     return host, int(port)
 

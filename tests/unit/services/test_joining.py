@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from berth.supervisor.ports import split_address
 from berth_agent.joining.dialling import dial, explain
 from berth_agent.joining.main import JoinedAgent, configured
 from berth_agent.joining.membership import Identity, Membership, Welcome, identity_from, make_key, public_part
@@ -110,6 +111,12 @@ def test_a_record_that_cannot_be_read_is_refused_and_left_alone(tmp_path, conten
     with pytest.raises(InputError, match=message):
         Membership(tmp_path)
     assert (tmp_path / "membership.json").read_text() == content
+
+
+def test_a_url_is_refused_as_an_address_and_not_dialled_for_ever():
+    with pytest.raises(InputError, match="write HOST:PORT"):
+        split_address("https://berth.example.com:7443", "--join")
+    assert split_address("[::1]:7443", "--join") == ("[::1]", 7443)
 
 
 def test_a_certificate_for_another_key_is_not_taken():

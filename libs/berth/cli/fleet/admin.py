@@ -75,7 +75,8 @@ def revoke(name: ClusterName, output: Output = "table", state_dir: StateDir = No
         return
     print(f"revoked cluster {name}", flush=True)
     if count:
-        tell(f'It has {_runs(count)}, which Berth can no longer stop. Once dead, run "berth clusters give-up {name}".')
+        tell(f"It has {_runs(count)}, which Berth can no longer stop.")
+        tell(f'Once you know that nothing runs there, run "berth clusters give-up {name}".')
 
 
 @clusters.command("cordon")
