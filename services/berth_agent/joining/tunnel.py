@@ -14,7 +14,7 @@ import msgspec
 
 from berth_agent.joining.dialling import bearing, dial, explain, is_refusal
 from berth_agent.joining.lane import ANSWER_SECONDS, Connect, OpenLane
-from berth_agent.joining.membership import Membership, identity_from, make_key, public_part
+from berth_agent.joining.membership import Identity, Membership, identity_from, make_key, public_part
 from berth_api.v1 import tunnel_pb2 as pb
 from berth_api.v1.tunnel_pb2_grpc import TunnelServiceStub
 from berth_core.errors import InputError, UnavailableError
@@ -63,6 +63,8 @@ class Tunnel:
         self._said: dict[str, float] = {}
         self._refused_tokens: set[JoinToken] = set()
         self._bulk: OpenLane | None = None
+        # What a renewal is replacing. A lane that dialled with the new one now would cut the other.
+        self._outgoing: Identity | None = None
         self._enrolled = asyncio.Event()
         if self._new_token() is None and membership.record.identity is None:
             raise InputError(self._why_no_token())
@@ -169,7 +171,7 @@ class Tunnel:
         authorities = record.welcome.authorities if record.welcome else b""
         async with dial(self._join, address, record.token, authorities, may_be_plain=self._may_be_plain) as channel:
             hello = pb.LaneHello(cluster=self._cluster, lane=lane, incarnation=self._incarnation)
-            opened = OpenLane(channel, hello, record.identity, self._connect)
+            opened = OpenLane(channel, hello, self._outgoing or record.identity, self._connect)
             try:
                 welcome = await opened.greet()
             except grpc.aio.AioRpcError as error:
@@ -208,10 +210,12 @@ class Tunnel:
                 self._warn(f"cannot renew the certificate, which expires on {_date(identity.expires_at)}: {error}")
                 await asyncio.sleep(60)
                 continue
+            self._outgoing = identity
             try:
                 # The services must hear of the new issuer before they meet it.
                 await asyncio.sleep(min(_ROUTES_SECONDS, (renewed.renew_at - renewed.received_at) / 2))
             finally:
+                self._outgoing = None
                 self._on_identity()
             for each in filter(None, (self._bulk, lane)):
                 await each.show(renewed)
