@@ -121,7 +121,7 @@ def run_service(
             await discovery.resolve()
             following.append(asyncio.create_task(discovery.run()))
         if config.tls:
-            from berth_runtime.rpc.tls_files import keep_current
+            from berth_runtime.server.tls_files import keep_current
 
             following.append(asyncio.create_task(keep_current(handed)))
         task = asyncio.create_task(serve_with_metrics(metrics_listen) if metrics_listen else serve(handed))

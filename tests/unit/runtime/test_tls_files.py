@@ -10,8 +10,8 @@ from berth import _cert_set
 from berth._cert_set import authorities_in, make_set
 from berth_core.errors import InputError
 from berth_runtime.config.schema import Tls
-from berth_runtime.rpc import tls_files
 from berth_runtime.rpc.tls import HeldCredentials, expiries, load_credentials
+from berth_runtime.server import tls_files
 
 
 def files_in(folder):
