@@ -108,7 +108,7 @@ class Locator:
         if address:
             return session if os.path.exists(session.file.path) else None
         # A program that names the folder of a mesh must not have its jobs sent to another.
-        is_named = os.environ.get("BERTH_STATE_DIR") and os.path.exists(self._folder.token)
+        is_named = os.environ.get("BERTH_STATE_DIR")
         if not session.file.address or (is_named and _read(self._folder.address) != session.file.address):
             return None
         return session

@@ -28,7 +28,8 @@ function build() {
     clients: settings.clients.map((client_id) => ({
       client_id,
       application_type: "native",
-      token_endpoint_auth_method: "none",
+      token_endpoint_auth_method: settings.secret ? "client_secret_post" : "none",
+      client_secret: settings.secret || undefined,
       redirect_uris: ["http://127.0.0.1/callback"],
       grant_types: ["authorization_code", "refresh_token", ...device],
     })),

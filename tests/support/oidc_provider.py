@@ -29,7 +29,7 @@ class OidcProvider:
 
     The settings, which `set` changes while it runs: `groups` maps names to lists; `token_seconds` limits ID tokens;
     `device_flow` offers that flow; `device_code_seconds` limits it; `down` answers every request with status 503.
-    Each refresh token works once, and a second use revokes the whole sign-in.
+    With a `secret`, clients must send it. Each refresh token works once, and a second use revokes the whole sign-in.
     """
 
     def __init__(self, **settings):
@@ -41,6 +41,7 @@ class OidcProvider:
             "device_flow": True,
             "device_code_seconds": 600,
             "down": False,
+            "secret": "",
         } | settings
 
     def __enter__(self):

@@ -31,6 +31,7 @@ class SignIn:
     provider_ca_pem: str = ""
     token_endpoint: str = ""
     revocation_endpoint: str = ""
+    subject: str = ""
     # The times are by this machine's clock, which may differ from the provider's.
     id_token: str = ""
     refresh_token: str = ""
@@ -93,6 +94,8 @@ class SignInFile:
             raise BerthError(problem, "BAD_SIGN_IN_FILE") from None
 
     def write(self, sign_in: SignIn) -> None:
+        if not (ignore := self._folder / ".gitignore").exists():  # People keep their configuration in Git.
+            _replace(ignore, "*")
         _replace(self.path, json.dumps(dataclasses.asdict(sign_in), indent=2))
 
     def make_latest(self) -> None:

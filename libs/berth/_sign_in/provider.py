@@ -18,6 +18,7 @@ from berth._sign_in.kept import SignIn
 _CALL_SECONDS = 10
 _MOST_BYTES = 2**20
 _EARLY_SECONDS = 60  # How long before its end a token is refreshed, unless that is over a third of its life.
+_AT_FAULT = {"invalid_client": "oidc.clientId and oidc.publicClientSecret", "invalid_scope": "oidc.scopes"}
 
 
 class RefusalError(AccessDeniedError):
@@ -26,7 +27,8 @@ class RefusalError(AccessDeniedError):
     def __init__(self, reply: dict[str, Any]) -> None:
         self.code = str(reply["error"])
         words = f" ({reply['error_description']})" if reply.get("error_description") else ""
-        super().__init__(f"the provider refused: {self.code}{words}"[:500], "SIGN_IN_REFUSED")
+        remedy = f". Ask the mesh's operator to check {keys}" if (keys := _AT_FAULT.get(self.code)) else ""
+        super().__init__(f"the provider refused: {self.code}{words}"[:500] + remedy, "SIGN_IN_REFUSED")
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -82,6 +84,7 @@ def with_tokens(sign_in: SignIn, reply: dict[str, Any], nonce: str | None = None
     end = time.time() + life
     return dataclasses.replace(
         with_refresh_token(sign_in, reply),
+        subject=str(claims.get("sub")),
         id_token=token,
         expires_at=end,
         refresh_at=end - min(_EARLY_SECONDS, life / 3),

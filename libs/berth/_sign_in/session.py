@@ -46,6 +46,9 @@ class Session:
 
     def _next(self) -> SignIn:
         kept = self.file.read()  # A provider may end the whole sign-in if a refresh token is used twice.
+        if (kept.issuer, kept.subject) != (self.sign_in.issuer, self.sign_in.subject):
+            problem = f"someone else has signed in to {kept.address} since this program began. Start it again."
+            raise AccessDeniedError(problem, "SIGN_IN_EXPIRED")
         if kept != self.sign_in and time.time() < kept.refresh_at:
             return kept
         if not kept.refresh_token:

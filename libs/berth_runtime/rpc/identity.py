@@ -77,7 +77,8 @@ def choose_team(team: str) -> None:
     who = caller.get()
     teams = who.sign_in.teams if who.sign_in else ()
     if team != who.user and team not in teams:
-        remedy = f"Choose one of {', '.join(teams)}" if teams else "Choose none"
+        ways = 'with BERTH_TEAM or "berth login --team"'
+        remedy = f"Choose one of {', '.join(teams)} {ways}" if teams else "They have no teams: unset BERTH_TEAM"
         raise not_in_team(f'{who.name} is not in the team "{team[:128]}". {remedy}{", or use --as" * who.admin}.')
     caller.set(who._replace(user=team))
 

@@ -78,14 +78,14 @@ class HostServicer:
         who = require_admin("invite hosts")
         call = self._agent(request.cluster).InviteHost(request, timeout=_ANSWER_SECONDS)
         response = await _relayed(request.cluster, call, "NO_SUCH_HOST", is_new=True)
-        log.info('%s invites the host "%s" to cluster %s', who.user, request.host, request.cluster)
+        log.info('%s invites the host "%s" to cluster %s', who.name, request.host, request.cluster)
         return response
 
     async def RevokeHost(self, request: pb.RevokeHostRequest, context: Context) -> pb.RevokeHostResponse:
         who = require_admin("revoke hosts")
         call = self._agent(request.cluster).RevokeHost(request, timeout=_ANSWER_SECONDS)
         response = await _relayed(request.cluster, call, "NO_SUCH_HOST", is_new=True)
-        log.info('%s revokes the host "%s" of cluster %s', who.user, request.host, request.cluster)
+        log.info('%s revokes the host "%s" of cluster %s', who.name, request.host, request.cluster)
         return response
 
     def _agent(self, cluster: str) -> "HostServiceAsyncStub":

@@ -46,9 +46,8 @@ class TokenServicer:
         return pb.ListTokensResponse(tokens=map(_write, found), next_page_token=following)
 
     async def RevokeToken(self, request: pb.RevokeTokenRequest, context: Context) -> pb.RevokeTokenResponse:
-        if (
-            caller.get().sign_in and caller.get().token == SIGN_IN_TOKEN
-        ):  # Others rely on them, and may outrank a member.
+        who = caller.get()
+        if who.sign_in and who.token == SIGN_IN_TOKEN:  # Others rely on them, and may outrank a member.
             require_admin("revoke a team's tokens")
         user, name = _whose(request.user, "revoke"), checked_name(request.name, "a token's")
         if name == STATE_FOLDER_TOKEN:

@@ -21,6 +21,7 @@ BY_SUBJECT = "sub:"
 _SKEW_SECONDS = 60  # By which the provider's clock may be ahead.
 _LATEST = 253_402_300_799  # The end of the year 9999, and of what a timestamp holds.
 _MAX_NAME = 255
+_OTHER_TYPES = ("at+jwt", "logout+jwt")  # Signed by the same keys, and handed to other parties.
 _SIGNATURES = jwt.PyJWS(options={"verify_signature": True, "enforce_minimum_key_length": True})
 # The expiry is left to `require_unexpired`, which each call passes.
 _CLAIMS: Options = {
@@ -54,6 +55,8 @@ async def verify(token: str, provider: Provider) -> Person:
         raise _refused(f"it is unsigned. {AGAIN}")
     if algorithm not in ALGORITHMS:
         raise _refused(f"its algorithm is {quoted(algorithm)}. Have the provider use one of {', '.join(ALGORITHMS)}.")
+    if str(header.get("typ")).lower().removeprefix("application/") in _OTHER_TYPES or "events" in parts["payload"]:
+        raise _refused(f"it is an access token or a notice of logout, and no ID token. {AGAIN}")
     _check_claims(token, parts["payload"], provider.settings)
     person = _person(parts["payload"], provider.settings)
     require_unexpired(person)

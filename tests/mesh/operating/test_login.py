@@ -5,6 +5,7 @@ import dataclasses
 import json
 import re
 import shutil
+import socket
 import ssl
 import stat
 import subprocess
@@ -18,6 +19,7 @@ import pytest
 import yaml
 
 import berth
+from berth._sign_in import flows, login
 from berth._sign_in import provider as provider_calls
 from berth._sign_in.kept import SignIn, SignInFile
 from tests.support.mesh import Mesh, wait_until
@@ -91,7 +93,7 @@ def finish(process):
 @pytest.fixture
 def laptop(mesh, provider, tmp_path, monkeypatch, _own_state_folder):
     yield Laptop(mesh, provider, tmp_path, monkeypatch)
-    provider.set(down=False, device_flow=True, token_seconds=3600)
+    provider.set(down=False, device_flow=True, token_seconds=3600, secret="")
 
 
 @pytest.fixture
@@ -170,8 +172,59 @@ def test_what_is_given_explicitly_comes_before_a_sign_in_which_goes_to_no_other_
         assert client.whoami().source == "argument"
     with pytest.raises(berth.BerthError, match="there is no token for localhost"):
         berth.Client(mesh.address.replace("127.0.0.1", "localhost")).whoami()
-    (tmp_path / "token").write_text("of a mesh that has stopped")
-    assert "not running" in ada.cli("list", check=False, BERTH_STATE_DIR=str(tmp_path)).stderr
+
+
+def test_a_program_that_names_a_state_folder_never_reaches_the_mesh_of_a_sign_in(ada, tmp_path, monkeypatch):
+    monkeypatch.setenv("BERTH_STATE_DIR", str(tmp_path / "never-started"))
+    with berth.Client() as client, pytest.raises(berth.UnavailableError, match="not running"):
+        client.whoami()
+
+
+def test_a_running_program_does_not_become_whoever_signs_in_next(ada):
+    ada.change(id_token=ada.provider.signed("ada", exp=1))
+    with berth.Client() as client:
+        assert not client._transport.contact.locator.session.is_due()  # It has read the file.
+        status, said = ada.login("bo", BERTH_TEAM="vision")
+        assert (status, "until you unset BERTH_TEAM" in said) == (0, True)
+        with pytest.raises(berth.AccessDeniedError, match="someone else has signed in"):
+            client.whoami()
+
+
+def test_a_repository_of_settings_does_not_take_in_a_sign_in(ada, tmp_path):
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    assert subprocess.check_output(["git", "-C", tmp_path, "ls-files", "-o", "--exclude-standard", "berth"]) == b""
+
+
+def test_a_provider_may_demand_one_port_and_a_clients_secret(laptop, provider, mesh, monkeypatch):
+    def ask(*arguments, real=login._ask):
+        reply = real(*arguments)
+        if arguments[1] == "GetSignIn":
+            reply.client_secret = secret
+        return reply
+
+    said, secret = [], "wrong"
+    provider.set(secret="open")
+    monkeypatch.setenv("BROWSER", "true")
+    monkeypatch.setenv("BERTH_CA_FILE", str(laptop.ca_file))
+    monkeypatch.setattr(login, "_ask", ask)
+    monkeypatch.setattr(flows.webbrowser, "open", lambda page: provider.browse(page, "ada"))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert (
+            "Give another --port"
+            in laptop.cli(
+                "login", mesh.address, "--port", port, check=False, BROWSER="true", BERTH_CA_FILE=str(laptop.ca_file)
+            ).stderr
+        )
+    with pytest.raises(berth.AccessDeniedError, match=r"invalid_client.*oidc\.publicClientSecret"):
+        login.log_in(mesh.address, None, device=False, port=port, tell=said.append)
+    secret = "open"
+    login.log_in(mesh.address, None, device=False, port=port, tell=said.append)
+    assert f"127.0.0.1%3A{port}%2Fcallback" in said[-1]
+    laptop.expire()
+    with berth.Client() as client:
+        assert client.whoami().person == "ada@example.org"
+    assert login.log_out("", pytest.fail) == mesh.address
 
 
 def test_processes_and_threads_that_share_a_refresh_token_use_it_once(ada, provider, mesh):
@@ -253,7 +306,7 @@ def test_a_provider_that_is_down_signs_nobody_out(ada, provider):
 def test_logout_revokes_the_refresh_token_and_removes_what_was_kept(ada, mesh):
     kept = ada.file.read()
     assert ada.cli("logout").stdout == f"signed out of {mesh.address}\n"
-    assert {file.name for file in ada.file.path.parent.iterdir()} <= {"lock"}
+    assert {file.name for file in ada.file.path.parent.iterdir()} <= {"lock", ".gitignore"}
     assert "not running" in ada.cli("whoami", check=False).stderr
     assert "not signed in" in ada.cli("logout").stdout
     with pytest.raises(provider_calls.RefusalError, match="invalid_grant"):

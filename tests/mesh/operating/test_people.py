@@ -30,7 +30,7 @@ def provider():
 
 @pytest.fixture(scope="module")
 def module_mesh(tmp_path_factory, provider):
-    oidc = {"issuer": provider.issuer, "clientId": CLIENT, "scopes": "email groups"}
+    oidc = {"issuer": provider.issuer, "clientId": CLIENT, "scopes": "email groups", "publicClientSecret": "open"}
     config = {"oidc": oidc, "teams": TEAMS, "administrators": {"groups": ["ops"]}, "limits": {"streamsPerUser": 1}}
     provider.set(down=True)  # Which must not keep the mesh from starting.
     with Mesh(tmp_path_factory.mktemp("mesh"), config) as mesh:
@@ -59,6 +59,7 @@ def refusal(channel, token, *metadata):
 def test_anyone_is_told_where_to_sign_in_and_each_token_whose_it_is(mesh, channel, provider):
     told = SignInServiceStub(channel).GetSignIn(GetSignInRequest(), timeout=60)
     assert (told.issuer, told.client_id, told.scopes) == (provider.issuer, CLIENT, ["openid", "email", "groups"])
+    assert told.client_secret == "open"
     token = provider.sign_in("ada")["id_token"]
     ada = who(channel, token)
     assert (ada.user, ada.person, ada.admin, ada.teams) == ("vision", "ada@example.org", False, ["vision", "speech"])

@@ -125,6 +125,16 @@ def test_each_refusal_names_its_cause_and_costs_the_provider_nothing(play):
     play(scene)
 
 
+def test_the_providers_other_kinds_of_token_do_not_pass_for_an_id_token(play):
+    async def scene(world):
+        claims = jwt.decode(world.token(), options={"verify_signature": False})
+        for kind in ("at+jwt", "application/AT+JWT", "logout+jwt"):
+            assert "no ID token" in await world.refusal(jwt.encode(claims, KEYS["first"], "ES256", {"typ": kind}))
+        assert "no ID token" in await world.refusal(world.token(events={}))
+
+    play(scene)
+
+
 def test_claims_of_any_type_are_taken_or_refused_and_never_a_fault(play):
     values = [None, True, 0, -1, 1e400, "", "x" * 300, "\ud800", "berth", [], [[]], [{}, 1], {}, {"groups": 1}]
     names = ["iss", "aud", "azp", "sub", "exp", "nbf", "iat", "email", "email_verified", "groups", "_claim_names"]

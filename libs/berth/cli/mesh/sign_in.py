@@ -34,6 +34,8 @@ def login(
     print(harmless(f"signed in to {address} as {who.person}, working as {who.user}"), flush=True)
     if others := [each for each in who.teams if each != who.user]:
         tell(f"Your other teams: {', '.join(others)}. Choose one with --team, or for one program with BERTH_TEAM.")
+    if (chosen := os.environ.get("BERTH_TEAM", "").strip()) not in ("", who.user):
+        tell(f'Commands will ask for the team "{chosen}" until you unset BERTH_TEAM.')
     session = Locator(None, None, None).session
     if session is None or session.file.address != address:
         names = [name for name in ("BERTH_TOKEN", "BERTH_ADDRESS") if os.environ.get(name)] or ["BERTH_STATE_DIR"]
