@@ -222,7 +222,10 @@ class Operation:
         if kind is UnavailableError and not reason:
             if self._endpoint and (advice := handshake_advice(self._endpoint, message)):
                 return kind(f"cannot connect to Berth at {self._address}: {advice}", "HANDSHAKE_FAILED")
-            message = f'Berth at {self._address} did not answer. Is it running? "berth up" starts it. ({message})'
+            remedy = 'Is it running? "berth up" starts it.'
+            if self._contact.locator.session:
+                remedy = 'You are signed in there. If it has moved, run "berth login ADDRESS" or "berth logout".'
+            message = f"Berth at {self._address} did not answer. {remedy} ({message})"
         return kind(message, reason or code.name)
 
 

@@ -180,6 +180,16 @@ def test_a_program_that_names_a_state_folder_never_reaches_the_mesh_of_a_sign_in
         client.whoami()
 
 
+def test_a_mesh_that_does_not_answer_is_said_to_be_that_of_the_sign_in(ada):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        moved = SignInFile(f"127.0.0.1:{closed.getsockname()[1]}")
+        moved.write(dataclasses.replace(ada.file.read(), address=moved.address))
+        moved.make_latest()
+        with berth.Client(retry_seconds=0) as client, pytest.raises(berth.UnavailableError, match="berth logout"):
+            client.whoami()
+
+
 def test_a_running_program_does_not_become_whoever_signs_in_next(ada):
     ada.change(id_token=ada.provider.signed("ada", exp=1))
     with berth.Client() as client:
