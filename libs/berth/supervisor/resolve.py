@@ -16,8 +16,7 @@ from berth_runtime.rpc.service_auth import check_peer_addresses
 
 def read_config(file: Path | None) -> Config:
     config = load_config(file) if file else Config()
-    # A mesh of invited clusters alone says "clusters: []".
-    if not (config.clusters or config.remote_clusters or "clusters" in config.model_fields_set):
+    if config.default_cluster and not (config.clusters or config.remote_clusters):
         config = config.model_copy(update={"clusters": [LocalCluster(name="local", connector="local")]})
     try:
         check_plugins(config)

@@ -237,6 +237,7 @@ class Retention(Section):
 class Config(SelectionSettings):
     clusters: list[AnyCluster] = []
     remote_clusters: dict[Name, RemoteCluster] = {}
+    default_cluster: bool = True  # With neither of those, `berth up` makes its machine a cluster.
     pools: list[Pool] = []
     default_pool: Name | None = None
     autoscaling: Autoscaling | None = None

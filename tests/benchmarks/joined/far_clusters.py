@@ -31,7 +31,7 @@ OVERSEAS = berth.JobSpec(["sleep", "86400"], requests={"cpu": "10m"}, cluster_se
 def run(folder: Path, yardstick: float) -> list[Figure]:
     sites = {f"cluster-{number}": "far" if number < FAR_CLUSTERS else "near" for number in range(CLUSTERS)}
     far = {name for name, site in sites.items() if site == "far"}
-    with fleet(folder, {"clusters": []}) as running, LongLink(running.mesh.address, ROUND_TRIP) as link:
+    with fleet(folder, {"defaultCluster": False}) as running, LongLink(running.mesh.address, ROUND_TRIP) as link:
         for name, site in sites.items():
             nodes = [(f"{name}-{number}", {"cpu": NODE_CPUS}) for number in range(NODES)]
             running.join(simulated(folder, name, nodes, labels={"site": site}), link.address if name in far else None)

@@ -38,7 +38,9 @@ def measure(folder: Path, *, joined: bool, tls: bool) -> tuple[float, float]:
         {"name": name, "connector": "simulated", "nodes": testbed.write_cluster(folder / f"{name}.csv", name)}
         for name in testbed.CLUSTERS
     ]
-    with fleet(folder, testbed.SETTINGS | {"clusters": [] if joined else clusters}, tls=tls) as running:
+    with fleet(
+        folder, testbed.SETTINGS | ({"defaultCluster": False} if joined else {"clusters": clusters}), tls=tls
+    ) as running:
         for cluster in clusters if joined else ():
             running.join(cluster)
         running.await_ready(len(clusters))

@@ -21,7 +21,7 @@ def module_mesh(tmp_path_factory):
     folder = tmp_path_factory.mktemp("invited")
     make_set(folder / "certs", [])
     tls = files("service") | {"publicCert": "certs/public.crt", "publicKey": "certs/public.key"}
-    with Mesh(folder, {"clusters": [], "tls": tls, "autoscaling": {"rules": []}}) as mesh:
+    with Mesh(folder, {"defaultCluster": False, "tls": tls, "autoscaling": {"rules": []}}) as mesh:
         yield mesh
 
 

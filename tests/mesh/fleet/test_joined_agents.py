@@ -32,7 +32,7 @@ def module_mesh(tmp_path_factory):
     mesh = Mesh(folder, ledger="sqlite")
     _cert_set.make_set(folder / "certs", [])
     tls = {"ca": "certs/ca.crt", "cert": "certs/service.crt", "key": "certs/service.key"}
-    mesh.config = {"tls": tls, "clusters": [], "pools": [{"name": "default"}, {"name": "spare"}]}
+    mesh.config = {"tls": tls, "defaultCluster": False, "pools": [{"name": "default"}, {"name": "spare"}]}
     with mesh:
         mesh.edge = JoinedAgent(
             mesh,

@@ -119,7 +119,9 @@ def channel(mesh, address, key=None, chain=None):
 def running(folder, tls):
     gateway = free_address()
     # A proxy's exceptions in the environment must not take a service past the gateway.
-    mesh = Mesh(folder, {"clusters": [], "services": {"gatewayListen": gateway}}, {"no_proxy": "*,.internal"}, "sqlite")
+    mesh = Mesh(
+        folder, {"defaultCluster": False, "services": {"gatewayListen": gateway}}, {"no_proxy": "*,.internal"}, "sqlite"
+    )
     if tls:
         _cert_set.make_set(mesh.folder / "certs", [])
         mesh.config["tls"] = {"ca": "certs/ca.crt", "cert": "certs/service.crt", "key": "certs/service.key"}
