@@ -13,7 +13,7 @@ from berth_runtime.archives.index import MAX_CHUNK_BYTES
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.tasks import until_first_ends
 
-_ANSWER_SECONDS = 60.0
+_ANSWER_SECONDS = 110.0  # A transfer's four chunks take a minute at 150 kB/s. A worker waits 120 s.
 _CALLS_AT_ONCE = 16  # Of those that carry a chunk, of those that record an archive, and of the others.
 _MAX_CALL_BYTES = MAX_CHUNK_BYTES + 4096
 
@@ -40,6 +40,7 @@ class _Stream:
         self.ledger_id = ledger_id
         self.unsent: asyncio.Queue[int] = asyncio.Queue()
         self.calls: dict[int, tuple[CallStoreRequest, asyncio.Future[CallStoreResponse | None]]] = {}
+        self.clocks: dict[int, asyncio.Timeout] = {}
         self.last_id = 0
 
     def settle(self, call_id: int, answer: CallStoreResponse | None) -> None:
@@ -72,12 +73,12 @@ class StoreRelay:
             stream.calls[call_id] = request, waiting
             stream.unsent.put_nowait(call_id)
             try:
-                async with asyncio.timeout(self._answer_seconds):
+                async with asyncio.timeout(self._answer_seconds) as stream.clocks[call_id]:
                     answer = await waiting
             except TimeoutError:
                 raise UnavailableError("the store gave no answer in time") from None
             finally:
-                del stream.calls[call_id]
+                del stream.calls[call_id], stream.clocks[call_id]
         if answer is None:
             raise UnavailableError("the Submit service lost contact with the cluster's agent")
         return answer
@@ -97,6 +98,10 @@ class StoreRelay:
         async def listen() -> None:
             async for request in requests:
                 stream.settle(request.id, request.answer)
+                # Later calls have waited behind this one. To repeat them would only load a slow link further.
+                for call_id, clock in stream.clocks.items():
+                    if call_id > request.id and not clock.expired():
+                        clock.reschedule(asyncio.get_running_loop().time() + self._answer_seconds)
 
         self._streams.append(stream)
         try:

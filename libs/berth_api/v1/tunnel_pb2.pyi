@@ -93,7 +93,7 @@ Global___EnrolResponse: _TypeAlias = EnrolResponse  # noqa: Y015
 
 @_typing.final
 class KeepLaneRequest(_message.Message):
-    """The first message is a hello, and answers the challenge."""
+    """The first message is a hello, and answers the challenge. An empty one is a heartbeat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -163,7 +163,7 @@ Global___LaneHello: _TypeAlias = LaneHello  # noqa: Y015
 
 @_typing.final
 class KeepLaneResponse(_message.Message):
-    """The first message is a challenge, and the second a welcome."""
+    """The first message is a challenge, and the second a welcome. An empty one is a heartbeat."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

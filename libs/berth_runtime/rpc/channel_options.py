@@ -28,6 +28,11 @@ FILE_OPTIONS = [*CLIENT_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
 # For both ends of a connection inside a tunnel. gRPC's probes for the best window would be a third of the frames there,
 # and each frame passes through Python twice.
 FIXED_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * 2**20)]
+# For a connection inside a lane, whose pings may wait behind megabytes on a slow link. The lane notices a cut.
+PATIENT_PINGS = [("grpc.keepalive_timeout_ms", 300_000), ("grpc.http2.ping_timeout_ms", 300_000)]
+# Each end of a bulk lane sends an empty message this often. gRPC pings only a peer that has been silent, so no ping
+# waits behind a transfer. Once a ping is out, only its answer will do, however much else arrives.
+HEARTBEAT_SECONDS = 4.0
 SERVER_OPTIONS = [
     *_BOTH_SIDES,
     ("grpc.so_reuseport", 0),  # Or a second server would silently share the port.

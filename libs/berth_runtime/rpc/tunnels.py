@@ -16,6 +16,7 @@ from berth_runtime.rpc.channel_options import (
     FILE_OPTIONS,
     FIXED_WINDOW,
     LOG_OPTIONS,
+    PATIENT_PINGS,
     cluster_host,
     expecting,
 )
@@ -86,7 +87,8 @@ class Tunnels:
         if not gateway or not route.issuers:
             return grpc.aio.insecure_channel(NOWHERE, _NO_RETRY)
         through = {"grpc.enable_http_proxy": 1, "grpc.http_proxy": f"http://{gateway}"}
-        options = list({**dict(usual), **through, "grpc.use_local_subchannel_pool": 1}.items())
+        pings = dict(PATIENT_PINGS if bulk else [])
+        options = list({**dict(usual), **pings, **through, "grpc.use_local_subchannel_pool": 1}.items())
         name = target(cluster, LANE_BULK if bulk else LANE_PLACEMENT)
         if self._tls is None:
             return grpc.aio.insecure_channel(name, options)

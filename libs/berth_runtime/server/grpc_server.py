@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha import reflection
 
 from berth_api.v1.status_pb2_grpc import add_StatusServiceServicer_to_server
 from berth_core.errors import InputError
-from berth_runtime.rpc.channel_options import FIXED_WINDOW, SERVER_OPTIONS
+from berth_runtime.rpc.channel_options import FIXED_WINDOW, PATIENT_PINGS, SERVER_OPTIONS
 from berth_runtime.rpc.identity import Authenticator
 from berth_runtime.server.interceptor import Context as Context
 from berth_runtime.server.interceptor import Interceptor
@@ -61,7 +61,7 @@ async def serving(
     draining = asyncio.Event()
     options = dict(SERVER_OPTIONS) | (limiter.server_options if limiter else {})
     if service.listen.startswith("unix:"):  # A joined agent's, to which only its tunnel leads.
-        options |= FIXED_WINDOW
+        options |= FIXED_WINDOW + PATIENT_PINGS
     unguarded = tuple(f"/berth.v1.{each.name}/" for each in registrations if each.guards_itself)
     interceptor = Interceptor(authenticate, draining, limiter, unguarded)
     server = grpc.aio.server(options=list(options.items()), interceptors=[interceptor])

@@ -19,6 +19,9 @@ _REFUSALS = {
     grpc.StatusCode.ALREADY_EXISTS,
 }
 _OPTIONS = dict[str, int | str](FILE_OPTIONS) | {
+    # The window is fixed, since gRPC's probes for the best one are pings, which would time out behind a slow transfer.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 16 * 2**20,
     "grpc.service_config": '{"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]}',
     "grpc.min_reconnect_backoff_ms": 10_000,  # Despite its name, how long a silent address may take to connect.
 }

@@ -13,6 +13,7 @@ from berth_api.v1 import tunnel_pb2 as pb
 from berth_api.v1.tunnel_pb2_grpc import TunnelServiceStub
 from berth_core.errors import UnavailableError
 from berth_runtime.rpc import pipes
+from berth_runtime.rpc.channel_options import HEARTBEAT_SECONDS
 from berth_runtime.rpc.issuing import certificate_digest
 from berth_runtime.tasks import Background
 
@@ -32,6 +33,7 @@ class OpenLane:
         self._challenge = b""
         self._certificates = asyncio.Queue[bytes]()
         self._welcomed = asyncio.Event()
+        self._writing = asyncio.Lock()
 
     async def greet(self) -> pb.LaneWelcome:
         async with asyncio.timeout(ANSWER_SECONDS):
@@ -45,6 +47,8 @@ class OpenLane:
     async def listen(self, on_welcome: Callable[[pb.LaneWelcome], None]) -> None:
         """Carry the services' connections, until the lane ends with an error."""
         carrying = Background()
+        if self._hello.lane == pb.LANE_BULK:
+            carrying.start(self._beat())
         try:
             while True:
                 message = await self._read()
@@ -73,6 +77,11 @@ class OpenLane:
             await self._write(pb.KeepLaneRequest(hello=hello))
             await self._welcomed.wait()
 
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await self._write(pb.KeepLaneRequest())
+
     def _signed(self, identity: Identity) -> pb.LaneHello:
         hello = pb.LaneHello(signature=identity.sign(self._challenge))
         hello.MergeFrom(self._hello)
@@ -86,7 +95,8 @@ class OpenLane:
 
     async def _write(self, message: pb.KeepLaneRequest) -> None:
         with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # The next read tells why.
-            await self._call.write(message)
+            async with self._writing:
+                await self._call.write(message)
 
     async def _carry(self, ticket: str) -> None:
         call: Any = self._stub.Carry(metadata=bearing(ticket))

@@ -22,6 +22,7 @@ from berth_core.errors import InputError, RefusedError, UnavailableError
 from berth_ledger import invitations, lanes
 from berth_ledger.db.database import Ledger
 from berth_runtime.errors import CallError
+from berth_runtime.rpc.channel_options import HEARTBEAT_SECONDS
 from berth_runtime.rpc.issuing import certificate_of, issue_for_cluster
 from berth_runtime.rpc.join_tokens import secret_digest
 from berth_runtime.rpc.pipes import MAX_FRAME_BYTES
@@ -172,7 +173,11 @@ class TunnelServicer:
         """The one writer of a lane's stream."""
         await context.write(self._welcome(lane.cluster))
         while True:
-            await context.write(await lane.outbox.get())
+            message = pb.KeepLaneResponse()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_SECONDS if lane.kind == pb.LANE_BULK else None):
+                    message = await lane.outbox.get()
+            await context.write(message)
 
     async def _welcome_again(self, lane: Lane) -> None:
         """The agent admits callers by the mesh's authorities, which come with the credentials."""
@@ -188,7 +193,7 @@ class TunnelServicer:
         while request := await _read(context, pb.KeepLaneRequest):
             if request.HasField("hello"):
                 await self._take_renewed(lane, proof, request.hello)
-            elif request.HasField("renewal_key"):  # Anything else is from a newer agent.
+            elif request.HasField("renewal_key"):  # Anything else is a heartbeat, or from a newer agent.
                 self._renewals.take(lane.cluster)
                 chain = issue_for_cluster(lane.cluster, request.renewal_key)
                 try:

@@ -135,6 +135,30 @@ def test_a_call_with_no_answer_times_out(play):
     play(scenario, seconds=0.05)
 
 
+def test_an_answer_restarts_the_clocks_of_the_calls_behind_it_and_of_no_other(play):
+    async def scenario(rig):
+        arrived = asyncio.Queue()
+
+        async def answer(cluster, call):
+            arrived.put_nowait(allowed := asyncio.Event())
+            await allowed.wait()
+            return CallStoreResponse()
+
+        await rig.connect(answer)
+        calls = [(asyncio.create_task(rig.relay.call(read())), await arrived.get()) for _ in range(3)]
+        ahead, _, behind = rig.relay._streams[0].clocks.values()
+        ends = ahead.when(), behind.when()
+        calls[1][1].set()
+        await calls[1][0]
+        assert ahead.when() == ends[0]
+        assert behind.when() > ends[1]
+        for call, allowed in calls:
+            allowed.set()
+            await call
+
+    play(scenario)
+
+
 def test_a_run_with_much_to_fetch_holds_up_another_by_one_chunk_and_small_calls_not_at_all(play):
     async def scenario(rig):
         arrived, allowed = asyncio.Queue(), asyncio.Semaphore(0)
