@@ -104,7 +104,7 @@ class Chooser:
             log.info(
                 "cluster %s counts as %s in pool %s: a round trip takes %.0f ms", name, verdict, pool, milliseconds
             )
-        self._far[pool] = far
+        self._far[pool] = far | (self._far.get(pool, set()) - distances.keys())  # The absent keep what was logged.
         return far
 
     def _ignores_distance(self, pool: str, shape: Shape) -> bool:
