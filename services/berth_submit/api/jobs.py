@@ -22,8 +22,8 @@ from berth_submit.api.authorization import has_rights_of, require_own, searchabl
 from berth_submit.api.cancel_retry import cancel_jobs, retry_job
 from berth_submit.api.changes import change_jobs, write_changes
 from berth_submit.api.details import write_details
-from berth_submit.api.explain import explain
-from berth_submit.api.explain_start import add_estimate
+from berth_submit.api.explain.job import explain
+from berth_submit.api.explain.start import add_estimate
 from berth_submit.api.live_use import LiveUses
 from berth_submit.api.logs import LogReader
 from berth_submit.api.pipelines import write_graph, write_waits

@@ -16,8 +16,8 @@ from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
 from berth_runtime.service import Service
 from berth_submit import invited
 from berth_submit.agents import Agents
-from berth_submit.api.explain_dependencies import explain_blocked, explain_cancelled
-from berth_submit.api.explain_pending import explain_wait
+from berth_submit.api.explain.dependencies import explain_blocked, explain_cancelled
+from berth_submit.api.explain.pending import explain_wait
 from berth_submit.store import Store
 from berth_submit.views import write_state
 

@@ -27,8 +27,8 @@ from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_rejections, write_rejections
 from berth_runtime.service import Service
 from berth_submit import invited
-from berth_submit.api.explain_preemption import say_victims_are_too_young, say_why_none_is_evicted
-from berth_submit.api.explain_stuck import say_nobody_follows, say_what_is_stuck
+from berth_submit.api.explain.preemption import say_victims_are_too_young, say_why_none_is_evicted
+from berth_submit.api.explain.stuck import say_nobody_follows, say_what_is_stuck
 from berth_submit.pool.dry_run_client import DryRunClient, write_pending
 from berth_submit.pool.least_run import seconds_until_victims
 from berth_submit.pool.queue_cache import scheduling_key_of

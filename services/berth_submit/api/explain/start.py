@@ -12,7 +12,7 @@ from berth_ledger.jobs.queries import StoredJob
 from berth_ledger.sharing import pools
 from berth_runtime.service import Service
 from berth_submit.api.authorization import has_rights_of
-from berth_submit.api.explain_pending import could_ever_fit
+from berth_submit.api.explain.pending import could_ever_fit
 from berth_submit.forecasts.forecaster import Answer, Forecaster
 from berth_submit.store import Store
 from berth_submit.views import write_time

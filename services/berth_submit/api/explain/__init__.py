@@ -1,0 +1,1 @@
+"""Says why jobs wait: one job, or all those of a pool."""
