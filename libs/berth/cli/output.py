@@ -60,6 +60,21 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) 
         print("  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text stays text in a spreadsheet, and on one line. None is an empty cell, and times are as in JSON."""
+    import csv
+
+    from berth_core.syntax.csv_tables import as_text
+
+    def cell(value: object) -> object:
+        if isinstance(value, str):
+            return harmless(as_text(value))
+        return _jsonable(value) if isinstance(value, datetime) else value
+
+    table = [[cell(value) for value in row] for row in (header, *rows)]
+    csv.writer(sys.stdout, lineterminator="\n").writerows(table)
+
+
 def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return value.astimezone().strftime("%Y-%m-%d %H:%M:%S")

@@ -11,6 +11,7 @@ from berth.replay.destinations import writing
 from berth.replay.placement_watch import ON_A_NODE
 from berth.replay.private_mesh import CALL_SECONDS, PrivateMesh
 from berth_api.v1.submit_pb2 import ListJobsRequest
+from berth_core.syntax.csv_tables import as_text
 
 
 class Placement(NamedTuple):
@@ -21,7 +22,6 @@ class Placement(NamedTuple):
 
 COLUMNS = Placement._fields
 # An apostrophe is escaped too, so that a reader can always drop a leading one.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def fetch_placements(mesh: PrivateMesh) -> list[Placement]:
@@ -63,8 +63,4 @@ def write_placements(path: Path, rows: Iterable[Sequence[str]], columns: Sequenc
     with writing("--placements", path) as stream:
         writer = csv.writer(stream, lineterminator="\n")
         writer.writerow(columns)
-        writer.writerows(map(_as_text, row) for row in rows)
-
-
-def _as_text(cell: str) -> str:
-    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
+        writer.writerows(map(as_text, row) for row in rows)

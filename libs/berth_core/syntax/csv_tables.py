@@ -181,3 +181,8 @@ def _name_columns(headings: list[str], where: str, known: Mapping[str, str], req
         if name not in names:
             raise InputError(f'{where}: the column "{name}" is missing; add it')
     return names
+
+
+def as_text(cell: str) -> str:
+    """For a cell that is written: keep a spreadsheet from taking it for a formula. One quote can always be undone."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
