@@ -53,6 +53,7 @@ Gpu = Annotated[
 ]
 Stdin = Annotated[bool, typer.Option("--interactive", "-i", help="Pass your input on to the command.")]
 Tty = Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record. Up to 1,000 characters.")]
 RequestId = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Makes a repeat safe: the same id gives the same jobs back.")
 ]

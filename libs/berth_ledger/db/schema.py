@@ -457,6 +457,23 @@ CREATE TABLE lanes (
     PRIMARY KEY (cluster, lane)
 );
 
+INSERT INTO counters VALUES ('audit', 0);
+CREATE TABLE audit (
+    id {key},
+    happened_at {time} NOT NULL,
+    owner TEXT NOT NULL,
+    person TEXT NOT NULL,
+    token TEXT NOT NULL,
+    acting_for TEXT NOT NULL,
+    reason TEXT NOT NULL,
+    action TEXT NOT NULL,
+    target TEXT NOT NULL,
+    old_values TEXT NOT NULL,
+    new_values TEXT NOT NULL,
+    once {bytes} UNIQUE
+);
+CREATE INDEX audit_by_time ON audit (happened_at, id);
+
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """
 

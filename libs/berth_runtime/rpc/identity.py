@@ -31,6 +31,7 @@ class Caller(NamedTuple):
     person: str = ""  # Who signed in, also when they act for the user.
     expires_at: float | None = None
     sign_in: SignIn | None = None
+    administrator: "Caller | None" = None  # Who acts for the user.
 
     @property
     def name(self) -> str:
@@ -69,7 +70,8 @@ def act_for(user: str) -> None:
     if user != caller.get().user or caller.get().admin:
         who, user = require_admin("act for another user"), checked_name(user, "a user's")
         sign_in = who.sign_in and who.sign_in._replace(limited_as=user)
-        caller.set(who._replace(user=user, admin=False, token=f"{who.name}/{who.token}", sign_in=sign_in))
+        token = f"{who.name}/{who.token}"
+        caller.set(who._replace(user=user, admin=False, token=token, sign_in=sign_in, administrator=who))
 
 
 def choose_team(team: str) -> None:

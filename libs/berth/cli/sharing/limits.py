@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from berth.cli.options import Output, StateDir, connect
+from berth.cli.options import Output, Reason, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
@@ -28,7 +28,6 @@ ChangedPool = Annotated[
     str | None, typer.Option(metavar="NAME", callback=_not_blank, help="Default: whichever pool is the default.")
 ]
 WholePool = Annotated[bool, typer.Option("--whole-pool", help="In place of USER: all users together. Not for shares.")]
-Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is kept with your name and the time.")]
 
 
 def register(app: typer.Typer) -> None:
