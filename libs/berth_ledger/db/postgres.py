@@ -5,9 +5,11 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from berth_core.errors import InputError, UnavailableError
-from berth_ledger.db import postgres_statements, schema
+from berth_ledger.db import postgres_statements, schema, sqlite
 from berth_ledger.db.database import Ledger, Row, Topic, Transaction
 from berth_ledger.db.postgres_connection import (
     LOCK_SECONDS,
@@ -21,6 +23,7 @@ from berth_ledger.db.postgres_connection import (
 
 log = logging.getLogger(__name__)
 
+UNCONFIRMED = "unconfirmed_copy"  # A table that a copy of a SQLite ledger has until its source is retired.
 _BUSY_SECONDS = 20
 _START_SECONDS = 10
 _ANSWER_SECONDS = LOCK_SECONDS + 3
@@ -34,7 +37,12 @@ WHERE locktype = 'advisory' AND objid = {_LOCK} AND granted AND datname = curren
 AND wait_event = 'ClientWrite' AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'""".encode()
 
 
-class _PostgresTransaction(Transaction):
+class Unconfirmed(NamedTuple):
+    source: str
+    token: str
+
+
+class PostgresTransaction(Transaction):
     """Statements that return nothing travel with the next one that does, or with the commit."""
 
     def __init__(self, link: Link, now: float) -> None:
@@ -62,7 +70,10 @@ class PostgresLedger(Ledger):
         self._server = Server(url)
         self._links: dict[int, Link] = {}  # By thread.
         with _opened(self._server) as link, _transaction(_begin(link, writing=False)) as transaction:
-            version = _version(transaction, self._server)
+            version, marked = _version(transaction, self._server), unconfirmed(transaction)
+        if marked:  # Its source is retired, and the command that copied it ended just before this step.
+            with writing(self._server) as transaction:
+                transaction.execute(f"DROP TABLE IF EXISTS {UNCONFIRMED}")
         if version < schema.VERSION:
             found = f"has format {version}, and this Berth needs {schema.VERSION}" if version else "is empty"
             raise InputError(
@@ -116,13 +127,25 @@ class PostgresLedger(Ledger):
 def migrate(url: str) -> tuple[str, int]:
     """Make or upgrade a ledger, wholly or not at all. Return its name for a message, and its format before."""
     server = Server(url)
+    with writing(server) as transaction:
+        return str(server), upgrade(transaction, server)
+
+
+def upgrade(transaction: Transaction, server: Server) -> int:
+    """Return the format before."""
+    if (encoding := transaction.value("SHOW server_encoding")) != "UTF8":
+        raise InputError(f"{server} has the encoding {encoding}. Create the database with ENCODING 'UTF8'.")
+    version = _version(transaction, server)
+    if version < schema.VERSION:
+        schema.migrate(transaction, version, schema.POSTGRES_TYPES)
+    return version
+
+
+@contextlib.contextmanager
+def writing(server: Server) -> Iterator[PostgresTransaction]:
+    """Yield a transaction on a connection of its own, for a command. The server's failures become InputError."""
     with _opened(server) as link, _transaction(_begin(link, writing=True)) as transaction:
-        if (encoding := transaction.value("SHOW server_encoding")) != "UTF8":
-            raise InputError(f"{server} has the encoding {encoding}. Create the database with ENCODING 'UTF8'.")
-        version = _version(transaction, server)
-        if version < schema.VERSION:
-            schema.migrate(transaction, version, schema.POSTGRES_TYPES)
-    return str(server), version
+        yield transaction
 
 
 @contextlib.contextmanager
@@ -158,17 +181,31 @@ def _await_server(server: Server) -> Link:
         time.sleep(0.2)
 
 
+def tables(transaction: Transaction) -> list[str]:
+    return [name for (name,) in transaction.query("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")]
+
+
+def unconfirmed(transaction: Transaction) -> Unconfirmed | None:
+    if UNCONFIRMED not in tables(transaction):
+        return None
+    return next(map(Unconfirmed._make, transaction.query(f"SELECT source, token FROM {UNCONFIRMED}")), None)
+
+
 def _version(transaction: Transaction, server: Server) -> int:
-    rows = transaction.query("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
-    return schema.stored_version(transaction, [name for (name,) in rows], str(server))
+    if (mark := unconfirmed(transaction)) and not sqlite.has_retired_for(Path(mark.source), mark.token):
+        raise InputError(
+            f"the ledger {server} is a copy of {mark.source}, which is not known to be retired. "
+            f'On the machine that has that file, repeat "berth migrate --from {mark.source}".'
+        )
+    return schema.stored_version(transaction, tables(transaction), str(server))
 
 
-def _begin(link: Link, *, writing: bool) -> _PostgresTransaction:
+def _begin(link: Link, *, writing: bool) -> PostgresTransaction:
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
             now = link.check_in(_ANSWER_SECONDS, after=_BEGIN_WRITING if writing else _BEGIN_READING)
-            return _PostgresTransaction(link, now)
+            return PostgresTransaction(link, now)
         except Exception as error:
             _roll_back(link)
             if not isinstance(error, LockBusyError) or time.monotonic() > deadline:
@@ -178,7 +215,7 @@ def _begin(link: Link, *, writing: bool) -> _PostgresTransaction:
 
 
 @contextlib.contextmanager
-def _transaction(transaction: _PostgresTransaction) -> Iterator[Transaction]:
+def _transaction(transaction: PostgresTransaction) -> Iterator[PostgresTransaction]:
     try:
         yield transaction
         for topic in transaction.topics:

@@ -4,6 +4,7 @@ import contextlib
 import select
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import psycopg
@@ -143,6 +144,15 @@ class Link:
             return []
         self.adapters.set_pgresult(result)
         return self.adapters.load_rows(0, result.ntuples, tuple)
+
+    def copy(self, statement: str, rows: Iterable[Row]) -> None:
+        """Feed a COPY. Not for services: the server's timeouts do not end a client that stalls in it."""
+        try:
+            with self._connection.cursor() as cursor, cursor.copy(statement.encode()) as stream:
+                for row in rows:
+                    stream.write_row(row)
+        except psycopg.Error as error:
+            raise self._failure(error.pgresult) if error.pgresult else self._unavailable(str(error)) from None
 
     def check_in(self, seconds: float, after: bytes = b"") -> float:
         """Run `after`, and return the server's time. Hang up on a server that has turned read-only."""

@@ -51,7 +51,7 @@ def _parameter(context: AdaptContext, value: object) -> bytes:
         return b"NULL"
     if isinstance(value, int):
         return b" %d" % value  # The space keeps a minus sign from joining one before it, which would begin a comment.
-    return Literal(_storable(value)).as_bytes(context)
+    return Literal(storable(value)).as_bytes(context)
 
 
 def _elements(context: AdaptContext, values: Sequence[Any]) -> bytes:
@@ -59,12 +59,12 @@ def _elements(context: AdaptContext, values: Sequence[Any]) -> bytes:
     types = set(map(type, values))
     encoded = msgspec.json.encode(values)
     if bool in types or b"\\u0000" in encoded:
-        encoded = msgspec.json.encode(list(map(_storable, values)))
+        encoded = msgspec.json.encode(list(map(storable, values)))
     kind = next((kind for kind in _ELEMENTS if kind in types), int)
     return _ELEMENTS[kind] % Literal(encoded.decode()).as_bytes(context)
 
 
-def _storable(value: object) -> object:
+def storable(value: object) -> object:
     """Flags and enumerations are stored as numbers, and PostgreSQL's text has no NUL."""
     if isinstance(value, str):
         return value.replace("\0", "\N{REPLACEMENT CHARACTER}")

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Concatenate
+from typing import Any, Concatenate, NamedTuple
 
 import apsw
 import msgspec
@@ -18,10 +18,16 @@ from berth_ledger.db import schema
 from berth_ledger.db.database import CallerLeftError, Ledger, LedgerFullError, P, Row, T, Topic, Transaction
 from berth_ledger.db.sqlite_notify import PipeNotifier
 
+RETIRED = "retired"  # A table that only a ledger which was taken to PostgreSQL has.
 _BUSY_SECONDS = 20
 _ROWS_PER_INSERT = 250
 _STEPS_PER_LOOK = 200_000  # Of SQLite's virtual machine: a few milliseconds.
 _FAILURES = (apsw.BusyError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError, apsw.CorruptError, apsw.NotADBError)
+
+
+class Retirement(NamedTuple):
+    target: str
+    token: str  # Names the one copy that takes over.
 
 
 @functools.lru_cache(maxsize=512)
@@ -29,7 +35,7 @@ def _translate(sql: str) -> str:
     return sql.replace("IN ?", "IN (SELECT value FROM json_each(?))")
 
 
-class _SqliteTransaction(Transaction):
+class SqliteTransaction(Transaction):
     def __init__(self, connection: apsw.Connection) -> None:
         self._connection = connection
         self.now = time.time()
@@ -44,6 +50,9 @@ class _SqliteTransaction(Transaction):
             msgspec.json.encode(each).decode() if isinstance(each, list) else each for each in parameters
         ]
         return self._connection.execute(_translate(sql), bound).fetchall()
+
+    def stream(self, sql: str) -> Iterator[Row]:
+        return iter(self._connection.execute(sql))
 
     def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
         marks = f"({', '.join('?' * len(columns))})"
@@ -74,7 +83,7 @@ class SqliteLedger(Ledger):
 
     def _upgrade(self) -> None:
         with self.transaction(writing=False) as transaction:
-            if _version(transaction, self._path) == schema.VERSION:
+            if version_of(transaction, self._path) == schema.VERSION:
                 return
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
@@ -86,7 +95,7 @@ class SqliteLedger(Ledger):
                     raise
                 time.sleep(0.01)
         with self.transaction(writing=True) as transaction:
-            schema.migrate(transaction, _version(transaction, self._path), schema.SQLITE_TYPES)
+            schema.migrate(transaction, version_of(transaction, self._path), schema.SQLITE_TYPES)
 
     @contextlib.contextmanager
     def transaction(self, *, writing: bool) -> Iterator[Transaction]:
@@ -94,7 +103,7 @@ class SqliteLedger(Ledger):
             connection = self._connection()
             connection.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
             try:
-                transaction = _SqliteTransaction(connection)
+                transaction = SqliteTransaction(connection)
                 yield transaction
                 connection.execute("COMMIT")
             finally:
@@ -137,19 +146,45 @@ class SqliteLedger(Ledger):
 @contextlib.contextmanager
 def glance(path: Path, *, at_rest: bool) -> Iterator[tuple[Transaction, int]]:
     """Yield a view that cannot write, and the format. For a file `at_rest`, SQLite makes no other file beside it."""
+    with _looking_at(path, at_rest) as transaction:
+        yield transaction, version_of(transaction, path)
+
+
+def has_retired_for(path: Path, token: str) -> bool:
+    """Whether this file is known to have given way to the copy with this token."""
+    with contextlib.suppress(InputError), _looking_at(path, at_rest=False) as transaction:
+        return (retired := retirement(transaction)) is not None and retired.token == token
+    return False
+
+
+@contextlib.contextmanager
+def _looking_at(path: Path, at_rest: bool) -> Iterator[Transaction]:
     flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
     try:
         with contextlib.closing(apsw.Connection(f"{path.as_uri()}?immutable={at_rest:d}", flags=flags)) as connection:
             connection.set_busy_handler(_wait_for_lock)
-            transaction = _SqliteTransaction(connection)
-            yield transaction, _version(transaction, path)
+            yield SqliteTransaction(connection)
     except apsw.Error as error:
         raise InputError(f"cannot read the ledger {path}: {error}. Restore it from a backup.") from None
 
 
-def _version(transaction: Transaction, path: Path) -> int:
-    tables = [name for (name,) in transaction.query("SELECT name FROM sqlite_schema WHERE type = 'table'")]
-    return schema.stored_version(transaction, tables, str(path))
+def tables(transaction: Transaction) -> list[str]:
+    return [name for (name,) in transaction.query("SELECT name FROM sqlite_schema WHERE type = 'table'")]
+
+
+def retirement(transaction: Transaction) -> Retirement | None:
+    if RETIRED not in tables(transaction):
+        return None
+    return next(map(Retirement._make, transaction.query(f"SELECT target, token FROM {RETIRED}")), None)
+
+
+def version_of(transaction: Transaction, path: Path) -> int:
+    if retired := retirement(transaction):
+        raise InputError(
+            f"the ledger {path} was taken to {retired.target}, and serving both could run a job twice. "
+            'Give that database\'s URL as "ledger" in the configuration, or in BERTH_LEDGER.'
+        )
+    return schema.stored_version(transaction, tables(transaction), str(path))
 
 
 def _wait_for_lock(tries: int) -> bool:

@@ -10,6 +10,7 @@ from berth.cli.options import StateDir
 from berth_core.errors import InputError
 
 ConfigFile = Annotated[Path | None, typer.Option(metavar="FILE", help="The configuration that names the ledger.")]
+_SQLITE_UPGRADES_ITSELF = "A SQLite ledger needs no migration: the services make and upgrade it."
 
 
 def register(app: typer.Typer) -> None:
@@ -17,8 +18,14 @@ def register(app: typer.Typer) -> None:
     app.command()(backup)
 
 
-def migrate(config: ConfigFile = None) -> None:
-    """Make or upgrade a PostgreSQL ledger's tables."""
+def migrate(
+    config: ConfigFile = None,
+    source: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="A SQLite ledger, or its state folder, to copy and then retire."),
+    ] = None,
+) -> None:
+    """Make or upgrade a PostgreSQL ledger's tables, or fill it from a SQLite ledger."""
     from berth_ledger.db import open, postgres, schema
     from berth_runtime.config.loader import load_config
     from berth_runtime.config.schema import Config
@@ -27,8 +34,11 @@ def migrate(config: ConfigFile = None) -> None:
     if url is None:
         raise InputError(
             'no PostgreSQL ledger is named. Give its URL as "ledger" in the file of --config, or in BERTH_LEDGER. '
-            "A SQLite ledger needs no migration: the services make and upgrade it."
+            + ("That is where the copy goes." if source else _SQLITE_UPGRADES_ITSELF)
         )
+    if source:
+        _transfer(source, url)
+        return
     name, before = postgres.migrate(url)
     if before == schema.VERSION:
         print(f"the ledger {name} has format {before} already")
@@ -36,6 +46,20 @@ def migrate(config: ConfigFile = None) -> None:
         print(f"upgraded the ledger {name} from format {before} to {schema.VERSION}")
     else:
         print(f"made the ledger {name}, in format {schema.VERSION}")
+
+
+def _transfer(source: Path, url: str) -> None:
+    from berth.supervisor.files import MeshDir
+    from berth_ledger.db.transfer import transfer
+
+    source = source.expanduser()
+    file = MeshDir(source).ledger if source.is_dir() else source
+    target, rows = transfer(file, url)
+    if rows:
+        print(f"copied {file} to {target}: {sum(rows.values()):,} rows, {rows['jobs']:,} of them jobs")
+    else:
+        print(f"{file} was copied to {target} already")
+    print("the SQLite ledger is retired. Start the services with the new one, and the same state folder and store")
 
 
 def backup(
