@@ -182,7 +182,9 @@ def _await_server(server: Server) -> Link:
 
 
 def tables(transaction: Transaction) -> list[str]:
-    return [name for (name,) in transaction.query("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")]
+    return [
+        name for (name,) in transaction.query("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
+    ]
 
 
 def unconfirmed(transaction: Transaction) -> Unconfirmed | None:

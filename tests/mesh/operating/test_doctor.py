@@ -14,7 +14,7 @@ import pytest
 
 from berth import _cert_set
 from berth_ledger.db import schema
-from berth_ledger.db.sqlite import _SqliteTransaction
+from berth_ledger.db.sqlite import SqliteTransaction
 from tests.support.copies import Copies, free_addresses
 from tests.support.doctor import Report
 from tests.support.mesh import BERTH, Mesh, wait_until
@@ -108,7 +108,7 @@ def test_a_sqlite_ledger_is_judged_and_left_as_it_is(tmp_path, statement, verdic
     if statement:
         with closing(apsw.Connection(str(ledger))) as connection:
             connection.execute("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL").fetchall()
-            schema.migrate(_SqliteTransaction(connection), 0, schema.SQLITE_TYPES)
+            schema.migrate(SqliteTransaction(connection), 0, schema.SQLITE_TYPES)
             connection.execute(statement).fetchall()
     else:
         ledger.write_text("not a database" * 100)

@@ -11,7 +11,7 @@ from threading import Event
 import pytest
 
 import berth
-from tests.support.jobs import shell
+from tests.support.jobs import shell, until_exists
 from tests.support.mesh import Mesh, wait_until
 from tests.support.postgres import shared_postgres
 from tests.support.simulated import journal, reach, simulated
@@ -88,6 +88,43 @@ def test_a_shared_ledger_is_made_by_migrate_alone_and_is_not_for_berth_backup(tm
     assert "made the ledger" in made.stdout
     assert "pg_dump" in mesh.cli("backup", "copy.db", "--config", "berth.yaml", check=False).stderr
     assert server.password not in refused.stderr + made.stdout
+
+
+def test_a_job_runs_once_all_through_a_move_from_sqlite_to_postgresql(tmp_path):
+    server = shared_postgres()
+    url = server.new_database(migrated=False)
+    (tmp_path / "upload").mkdir()
+    (tmp_path / "upload/note").write_text("uploaded\n")
+    starts, go = tmp_path / "starts", tmp_path / "go"
+    with Mesh(tmp_path, {"clusters": [{"name": "here", "connector": "local"}]}, ledger="sqlite") as mesh:
+        token = mesh.cli("token", "create", "ada", "--admin").stdout.strip()
+        with berth.Client(mesh.address, token=token) as ada:
+            finished = ada.wait(ada.submit(shell("echo before")), timeout=60).id
+            running = ada.submit(shell(f"echo $$ >> {starts}; echo first; {until_exists(go)}; echo last"))
+            reach(ada, running, "running")
+            ada.set_pool_state("default", "paused")
+            queued = ada.submit(shell("cat note", upload=tmp_path / "upload"))
+        move = ("migrate", "--from", mesh.state_dir)
+        assert "berth down" in mesh.cli(*move, env={"BERTH_LEDGER": url}, check=False).stderr
+
+        mesh.down()
+        moved = mesh.cli(*move, env={"BERTH_LEDGER": url}).stdout
+        assert "3 of them jobs" in moved
+        assert "was taken to" in mesh.cli("serve", "commit", "--config", "berth.yaml", check=False).stderr
+        assert server.password not in moved
+        mesh.config["ledger"] = url
+        mesh.up()
+
+        with berth.Client(mesh.address, token=token) as ada:
+            assert [ada.get(each).state for each in (finished, running, queued)] == ["succeeded", "running", "queued"]
+            ada.set_pool_state("default", "active")
+            go.touch()
+            ends = [ada.wait(each, timeout=60) for each in (running, queued)]
+            assert [(job.state, len(job.runs)) for job in ends] == [("succeeded", 1)] * 2
+            logs = [b"".join(piece.data for piece in ada.logs(each)) for each in (finished, running, queued)]
+            assert logs == [b"before\n", b"first\nlast\n", b"uploaded\n"]
+            assert int(ada.submit(shell("true"))) == int(queued) + 1
+        assert len(starts.read_text().split()) == 1
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "postgres"])

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+from unittest import mock
 
 import apsw
 import psycopg
@@ -7,7 +8,7 @@ import pytest
 
 from berth_core.errors import InputError
 from berth_ledger.db import schema, sqlite, transfer
-from berth_ledger.db.postgres import PostgresLedger, migrate
+from berth_ledger.db.postgres import UNCONFIRMED, PostgresLedger, migrate
 from berth_ledger.db.sqlite import SqliteLedger
 from tests.support.postgres import shared_postgres
 
@@ -63,6 +64,11 @@ def served(file, url):
     return found
 
 
+def crash_at(step, file, url):
+    with mock.patch.object(transfer, step, side_effect=SystemExit), pytest.raises(SystemExit):
+        transfer.transfer(file, url)
+
+
 def test_the_first_format_is_copied_with_values_that_only_sqlite_takes(file, url, monkeypatch):
     monkeypatch.setattr(transfer, "_ROWS_PER_COPY", 2)
     texts = ["", "\\N", "\\.", "a\tb\r\nc", "é\U0001f600"]
@@ -88,27 +94,18 @@ def test_the_first_format_is_copied_with_values_that_only_sqlite_takes(file, url
 @pytest.mark.parametrize(
     ("step", "usable"), [("_copy_table", "sqlite"), ("_retire", "sqlite"), ("_confirm", "postgres")]
 )
-def test_a_crash_leaves_one_ledger_to_serve_and_a_repeat_finishes(file, url, monkeypatch, step, usable):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(transfer, step, lambda *_: 1 / 0)
-        transfer.transfer(file, url)
+def test_a_crash_leaves_one_ledger_to_serve_and_a_repeat_finishes(file, url, step, usable):
+    crash_at(step, file, url)
     assert served(file, url) == [usable]
     if usable == "sqlite":
         edit(file, REQUEST, "ada", "since the crash", b"", 1, 1, 0)
     transfer.transfer(file, url)
     assert ask(url, "SELECT count(*) FROM requests") == [(usable == "sqlite",)]
-    file.unlink()
-    asyncio.run(_open(url))
+    assert ask(url, f"SELECT to_regclass('{UNCONFIRMED}')") == [(None,)]
 
 
-async def _open(url):
-    await PostgresLedger(url).close()
-
-
-def test_an_abandoned_copy_is_not_served_when_its_source_retires_for_another(file, url, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(transfer, "_retire", lambda *_: 1 / 0)
-        transfer.transfer(file, url)
+def test_an_abandoned_copy_is_not_served_when_its_source_retires_for_another(file, url):
+    crash_at("_retire", file, url)
     other = shared_postgres().new_database(migrated=False)
     transfer.transfer(file, other)
     with pytest.raises(InputError, match="was already taken to"):
