@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import heapq
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -12,11 +11,11 @@ from msgspec.structs import replace
 from berth_agent.cluster_capacity import ClusterCapacity
 from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
-from berth_connectors.interface import MOST_GPUS_LISTED, GpuUse
+from berth_connectors.interface import GpuUse
 from berth_core.cache.node_cache import NodeCache
 from berth_core.errors import UnavailableError
 from berth_core.framework.node_table import Nodes
-from berth_core.model import DISABLED, GPU, SILENCES, WHOLE_GPU, Ability, Rules, Shape
+from berth_core.model import DISABLED, SILENCES, Ability, Rules, Shape
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
 from berth_core.syntax.selected_labels import EVERY_LABEL
 from berth_runtime.config.schema import AnyCluster
@@ -189,34 +188,3 @@ class Cluster:
         silent = {node for node in self.cache.reported_troubles if self.problem_of(node) in SILENCES}
         residents = self.cache.residents_on(silent) if silent else {}
         return Counter(node for key, node in residents.items() if key not in self.foreign_pods)
-
-    def describe_nodes(self, wanted: Callable[[str], bool], limit: int) -> Iterator[fleet_pb2.Node]:
-        nodes = self.cache.actual(time.monotonic())
-        matching = ((node.name, row) for row, node in enumerate(nodes.catalog.nodes) if wanted(node.name))
-        for _, row in heapq.nsmallest(limit, matching):
-            node = nodes.catalog.nodes[row]
-            amounts = zip(nodes.resources, (nodes.capacity[:, row] - nodes.free[:, row]).tolist(), strict=True)
-            used = {name: amount for name, amount in amounts if name in node.capacity}
-            yield fleet_pb2.Node(
-                cluster=self.settings.name,
-                name=node.name,
-                pool=self.cache.pool_of(node),
-                labels=node.labels,
-                taints=map(str, node.taints),
-                cordoned=node.cordoned or self.cache.is_closed(node.name),
-                problem=self.problem_of(node.name),
-                capacity=node.capacity,
-                used=used,
-                gpus=_describe_gpus(self.gpus_of(node.name), node.capacity[GPU], used[GPU]) if GPU in used else None,
-            )
-
-
-def _describe_gpus(known: Sequence[GpuUse], count: int, used: int) -> list[fleet_pb2.Gpu]:
-    """Fill in, with no ids, the devices of which the connector knows nothing."""
-    unknown = range(min(count, MOST_GPUS_LISTED) - len(known))
-    whole = used - sum(bool(gpu.used) for gpu in known)
-    gpus = [*known[:MOST_GPUS_LISTED], *(GpuUse("", WHOLE_GPU if index < whole else 0) for index in unknown)]
-    return [
-        fleet_pb2.Gpu(id=name, state="shared" if shared else "whole" if taken else "free", used_thousandths=taken)
-        for name, taken, shared in gpus
-    ]

@@ -189,6 +189,6 @@ def _write_proposal(
         if each.workload in budgets:
             response.budgets[each.workload] = budgets[each.workload]
     for each, reason in proposal.unmoved[:_FIXED_LISTED]:
-        unmoved = response.fixed.add(uid=each.uid, node=nodes[each.row], reason=reason)
+        unmoved = response.fixed.add(uid=each.uid, node=nodes[each.row], reason=reason, part_of_node=each.part_of_node)
         unmoved.job_id, unmoved.pod = job_ids.get(each.uid, 0), pod_names.get(each.uid, "")
     return response

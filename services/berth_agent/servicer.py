@@ -21,6 +21,7 @@ from berth_agent.exchange import serve_exchange
 from berth_agent.launches import read_launches
 from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.logs import collect_logs, read_run_log
+from berth_agent.node_listing import NodeListing
 from berth_agent.pauses import with_pauses
 from berth_agent.run_stream import RunStream
 from berth_agent.runs import Runs
@@ -79,6 +80,7 @@ class AgentServicer:
     ) -> None:
         self._binding = binding
         self._cluster = cluster
+        self._listing = NodeListing(cluster)
         self._runs = runs
         self._connector = connector
         self._admit = functools.partial(admit, connector)
@@ -342,11 +344,9 @@ class AgentServicer:
                 await wait_for_event(changed, _HEARTBEAT_SECONDS)
 
     async def DescribeCluster(self, request: pb.DescribeClusterRequest, context: Context) -> pb.DescribeClusterResponse:
-        wanted, limit = (request.node.__eq__, 1) if request.node else (request.after_node.__lt__, request.node_limit)
-        if request.only_silent:
-            wanted = self._cluster.runs_on_silent_nodes().__contains__
-        nodes = self._cluster.describe_nodes(wanted, limit) if limit else None
-        return pb.DescribeClusterResponse(summary=self._summary(), nodes=nodes, ledger_id=self._binding.ledger_id)
+        response = pb.DescribeClusterResponse(summary=self._summary(), ledger_id=self._binding.ledger_id)
+        self._listing.write(request, response)
+        return response
 
     async def MeasureRuns(self, request: pb.MeasureRunsRequest, context: Context) -> pb.MeasureRunsResponse:
         return pb.MeasureRunsResponse(uses=write_live_uses(await self._connector.measure(request.uids[:])))

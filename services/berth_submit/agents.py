@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import TYPE_CHECKING
 
 import grpc
@@ -11,7 +11,7 @@ from berth_api.v1 import submit_pb2 as pb
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_api.v1.cluster_agent_pb2 import DescribeClusterRequest, DescribeClusterResponse
 from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
-from berth_api.v1.fleet_pb2 import Cluster
+from berth_api.v1.fleet_pb2 import Cluster, Node
 from berth_api.v1.status_pb2 import GetStatusRequest
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_ledger import clusters
@@ -116,7 +116,9 @@ class Agents:
         response = pb.ListNodesResponse()
         for name in [request.cluster] if request.cluster else [name for name in sorted(self.clusters) if name >= first]:
             room = page_size(request.page_size) - len(response.nodes)
-            question = DescribeClusterRequest(node_limit=room + 1, after_node=after if name == first else "")
+            question = DescribeClusterRequest(
+                node_limit=room + 1, after_node=after if name == first else "", brief=request.brief
+            )
             try:
                 nodes = (await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)).nodes
             except grpc.aio.AioRpcError:
@@ -125,9 +127,20 @@ class Agents:
             if any(node.cluster != name or node.name <= question.after_node for node in nodes):
                 response.unreachable_clusters.append(name)  # They would pass for another's, or never end.
                 continue
+            if nodes and not nodes[0].HasField("stranded_gpus"):
+                _complete(nodes, request.brief)
             page = fitting(nodes[:room], response.ByteSize())
             response.nodes.extend(page)
             if len(nodes) > len(page):
                 response.next_page_token = f"{name}/{page[-1].name if page else ''}"
                 break
         return response
+
+
+def _complete(nodes: Iterable[Node], brief: bool) -> None:
+    """Do what an older agent does not."""
+    for node in nodes:
+        node.free.update({name: max(amount - node.used.get(name, 0), 0) for name, amount in node.capacity.items()})
+        if brief:
+            node.ClearField("labels")
+            node.ClearField("gpus")

@@ -1377,6 +1377,7 @@ class DescribeClusterRequest(_message.Message):
     AFTER_NODE_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     ONLY_SILENT_FIELD_NUMBER: _builtins.int
+    BRIEF_FIELD_NUMBER: _builtins.int
     node_limit: _builtins.int
     """At most this many nodes, in order of name. Default: none."""
     after_node: _builtins.str
@@ -1385,6 +1386,8 @@ class DescribeClusterRequest(_message.Message):
     """In place of the two above: just this node, if there is one."""
     only_silent: _builtins.bool
     """With node_limit: only the nodes that have runs and are out of contact or not ready."""
+    brief: _builtins.bool
+    """As in ListNodesRequest."""
     def __init__(
         self,
         *,
@@ -1392,10 +1395,11 @@ class DescribeClusterRequest(_message.Message):
         after_node: _builtins.str = ...,
         node: _builtins.str = ...,
         only_silent: _builtins.bool = ...,
+        brief: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "node", b"node", "node_limit", b"node_limit", "only_silent", b"only_silent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "brief", b"brief", "node", b"node", "node_limit", b"node_limit", "only_silent", b"only_silent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -144,6 +144,26 @@ class Cluster(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FreeEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     CONNECTOR_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
@@ -160,6 +180,9 @@ class Cluster(_message.Message):
     ALLOCATABLE_FIELD_NUMBER: _builtins.int
     LARGEST_ROOM_FIELD_NUMBER: _builtins.int
     INVITATION_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    STRANDED_GPUS_FIELD_NUMBER: _builtins.int
+    HELD_NODE_COUNT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name in the configuration, or in its invitation."""
     connector: _builtins.str
@@ -180,6 +203,10 @@ class Cluster(_message.Message):
     """An operator has closed it to new runs."""
     invitation: _builtins.str
     """For a cluster that dials out: "invited", "expired", "joined" or "revoked". Empty for a configured one."""
+    stranded_gpus: _builtins.int
+    """The sum of its nodes' stranded GPUs. Unset if its agent does not say."""
+    held_node_count: _builtins.int
+    """On how many of its nodes room is held for a job or a pod."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The labels that cluster selectors match."""
@@ -204,6 +231,10 @@ class Cluster(_message.Message):
     def largest_room(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """For each resource, the most that is free on one node."""
 
+    @_builtins.property
+    def free(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The sum of what is free on its nodes that are neither cordoned nor in trouble. Empty if its agent does not say."""
+
     def __init__(
         self,
         *,
@@ -223,12 +254,17 @@ class Cluster(_message.Message):
         allocatable: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         largest_room: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         invitation: _builtins.str = ...,
+        free: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        stranded_gpus: _builtins.int | None = ...,
+        held_node_count: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus", "stranded_gpus", b"stranded_gpus"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocatable", b"allocatable", "capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "cordoned", b"cordoned", "invitation", b"invitation", "labels", b"labels", "largest_room", b"largest_room", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "total_capacity", b"total_capacity", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus", "allocatable", b"allocatable", "capacity", b"capacity", "conflict_count", b"conflict_count", "connector", b"connector", "cordoned", b"cordoned", "free", b"free", "held_node_count", b"held_node_count", "invitation", b"invitation", "labels", b"labels", "largest_room", b"largest_room", "message", b"message", "name", b"name", "node_count", b"node_count", "ready", b"ready", "reservation_count", b"reservation_count", "run_count", b"run_count", "stranded_gpus", b"stranded_gpus", "total_capacity", b"total_capacity", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__stranded_gpus: _TypeAlias = _typing.Literal["stranded_gpus"]  # noqa: Y015
+    _WhichOneofArgType__stranded_gpus: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stranded_gpus) -> _WhichOneofReturnType__stranded_gpus | None: ...
 
 Global___Cluster: _TypeAlias = Cluster  # noqa: Y015
 
@@ -328,6 +364,26 @@ class Node(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FreeEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLUSTER_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     POOL_FIELD_NUMBER: _builtins.int
@@ -338,6 +394,10 @@ class Node(_message.Message):
     USED_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    STRANDED_GPUS_FIELD_NUMBER: _builtins.int
+    STRANDED_BY_FIELD_NUMBER: _builtins.int
+    ROOM_HELD_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster it is in."""
     name: _builtins.str
@@ -348,6 +408,12 @@ class Node(_message.Message):
     """Whether it is closed to new jobs."""
     problem: _builtins.str
     """Why it takes no jobs, a cordon aside: "out of contact", "not ready" or "disabled for a time". Else empty."""
+    stranded_gpus: _builtins.int
+    """Its free GPUs that lack the CPU or memory to be used. 0 while it takes no jobs. Unset if its agent does not say."""
+    stranded_by: _builtins.str
+    """"cpu" or "memory", whichever strands more. Empty if none is stranded."""
+    room_held: _builtins.bool
+    """Room on it is held for a job or a pod, so others may not get all that is free."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels."""
@@ -368,6 +434,10 @@ class Node(_message.Message):
     def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
         """Its GPUs, up to 256."""
 
+    @_builtins.property
+    def free(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """capacity less used, and at least 0. "berth/gpu-share" is the thousandths that are left on its shared GPUs."""
+
     def __init__(
         self,
         *,
@@ -381,12 +451,18 @@ class Node(_message.Message):
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         problem: _builtins.str = ...,
         gpus: _abc.Iterable[Global___Gpu] | None = ...,
+        free: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        stranded_gpus: _builtins.int | None = ...,
+        stranded_by: _builtins.str = ...,
+        room_held: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus", "stranded_gpus", b"stranded_gpus"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "gpus", b"gpus", "labels", b"labels", "name", b"name", "pool", b"pool", "problem", b"problem", "taints", b"taints", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus", "capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "free", b"free", "gpus", b"gpus", "labels", b"labels", "name", b"name", "pool", b"pool", "problem", b"problem", "room_held", b"room_held", "stranded_by", b"stranded_by", "stranded_gpus", b"stranded_gpus", "taints", b"taints", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__stranded_gpus: _TypeAlias = _typing.Literal["stranded_gpus"]  # noqa: Y015
+    _WhichOneofArgType__stranded_gpus: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stranded_gpus) -> _WhichOneofReturnType__stranded_gpus | None: ...
 
 Global___Node: _TypeAlias = Node  # noqa: Y015
 

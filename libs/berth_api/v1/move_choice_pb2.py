@@ -26,7 +26,7 @@ from berth_api.v1 import attempt_pb2 as berth_dot_v1_dot_attempt__pb2
 from berth_api.v1 import cluster_agent_pb2 as berth_dot_v1_dot_cluster__agent__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x65rth/v1/move_choice.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x1c\x62\x65rth/v1/cluster_agent.proto\"g\n\x0bRunToChoose\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x10\n\x08workload\x18\x03 \x01(\t\x12\x13\n\x0bshape_index\x18\x04 \x01(\r\x12\x14\n\x0c\x66ixed_reason\x18\x05 \x01(\t\".\n\x0e\x42\x61rredForShape\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\r\n\x05nodes\x18\x02 \x03(\t\"\x96\x02\n\x13ProposeMovesRequest\x12\x13\n\x0b\x64rain_nodes\x18\x01 \x03(\t\x12 \n\x06seeker\x18\x02 \x01(\x0b\x32\x10.berth.v1.Seeker\x12\x13\n\x0b\x63onsolidate\x18\x03 \x01(\x08\x12#\n\x04runs\x18\x04 \x03(\x0b\x32\x15.berth.v1.RunToChoose\x12\x0e\n\x06shapes\x18\x05 \x03(\x0c\x12\x14\n\x0cleaving_uids\x18\x06 \x03(\t\x12\x14\n\x0c\x62\x61rred_nodes\x18\x07 \x03(\t\x12\x33\n\x11\x62\x61rred_for_shapes\x18\x08 \x03(\x0b\x32\x18.berth.v1.BarredForShape\x12\x1d\n\x05holds\x18\t \x03(\x0b\x32\x0e.berth.v1.Hold\"j\n\x0cProposedMove\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x0b\n\x03pod\x18\x03 \x01(\t\x12\x10\n\x08workload\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0e\n\x06target\x18\x06 \x01(\t\"Q\n\x07Unmoved\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x0b\n\x03pod\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\"\x9d\x02\n\x14ProposeMovesResponse\x12%\n\x05moves\x18\x01 \x03(\x0b\x32\x16.berth.v1.ProposedMove\x12\x0c\n\x04gain\x18\x02 \x01(\t\x12\x15\n\remptied_nodes\x18\x03 \x03(\t\x12\x14\n\x0cseeker_nodes\x18\x04 \x03(\t\x12 \n\x05\x66ixed\x18\x05 \x03(\x0b\x32\x11.berth.v1.Unmoved\x12\x13\n\x0b\x66ixed_count\x18\x06 \x01(\r\x12<\n\x07\x62udgets\x18\x07 \x03(\x0b\x32+.berth.v1.ProposeMovesResponse.BudgetsEntry\x1a.\n\x0c\x42udgetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"I\n\x0bMoveToCheck\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x01(\x0c\"n\n\x11\x43heckMovesRequest\x12$\n\x05moves\x18\x01 \x03(\x0b\x32\x15.berth.v1.MoveToCheck\x12\x14\n\x0cleaving_uids\x18\x02 \x03(\t\x12\x1d\n\x05holds\x18\x03 \x03(\x0b\x32\x0e.berth.v1.Hold\",\n\x0bMoveVerdict\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x0c\n\x04gone\x18\x02 \x01(\x08\"=\n\x12\x43heckMovesResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.berth.v1.MoveVerdict2\xab\x01\n\x11MoveChoiceService\x12M\n\x0cProposeMoves\x12\x1d.berth.v1.ProposeMovesRequest\x1a\x1e.berth.v1.ProposeMovesResponse\x12G\n\nCheckMoves\x12\x1b.berth.v1.CheckMovesRequest\x1a\x1c.berth.v1.CheckMovesResponseB:\n\x08\x62\x65rth.v1B\x0fMoveChoiceProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x65rth/v1/move_choice.proto\x12\x08\x62\x65rth.v1\x1a\x16\x62\x65rth/v1/attempt.proto\x1a\x1c\x62\x65rth/v1/cluster_agent.proto\"g\n\x0bRunToChoose\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x10\n\x08workload\x18\x03 \x01(\t\x12\x13\n\x0bshape_index\x18\x04 \x01(\r\x12\x14\n\x0c\x66ixed_reason\x18\x05 \x01(\t\".\n\x0e\x42\x61rredForShape\x12\r\n\x05shape\x18\x01 \x01(\x0c\x12\r\n\x05nodes\x18\x02 \x03(\t\"\x96\x02\n\x13ProposeMovesRequest\x12\x13\n\x0b\x64rain_nodes\x18\x01 \x03(\t\x12 \n\x06seeker\x18\x02 \x01(\x0b\x32\x10.berth.v1.Seeker\x12\x13\n\x0b\x63onsolidate\x18\x03 \x01(\x08\x12#\n\x04runs\x18\x04 \x03(\x0b\x32\x15.berth.v1.RunToChoose\x12\x0e\n\x06shapes\x18\x05 \x03(\x0c\x12\x14\n\x0cleaving_uids\x18\x06 \x03(\t\x12\x14\n\x0c\x62\x61rred_nodes\x18\x07 \x03(\t\x12\x33\n\x11\x62\x61rred_for_shapes\x18\x08 \x03(\x0b\x32\x18.berth.v1.BarredForShape\x12\x1d\n\x05holds\x18\t \x03(\x0b\x32\x0e.berth.v1.Hold\"j\n\x0cProposedMove\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x0b\n\x03pod\x18\x03 \x01(\t\x12\x10\n\x08workload\x18\x04 \x01(\t\x12\x0e\n\x06source\x18\x05 \x01(\t\x12\x0e\n\x06target\x18\x06 \x01(\t\"g\n\x07Unmoved\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x0b\n\x03pod\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x14\n\x0cpart_of_node\x18\x06 \x01(\x08\"\x9d\x02\n\x14ProposeMovesResponse\x12%\n\x05moves\x18\x01 \x03(\x0b\x32\x16.berth.v1.ProposedMove\x12\x0c\n\x04gain\x18\x02 \x01(\t\x12\x15\n\remptied_nodes\x18\x03 \x03(\t\x12\x14\n\x0cseeker_nodes\x18\x04 \x03(\t\x12 \n\x05\x66ixed\x18\x05 \x03(\x0b\x32\x11.berth.v1.Unmoved\x12\x13\n\x0b\x66ixed_count\x18\x06 \x01(\r\x12<\n\x07\x62udgets\x18\x07 \x03(\x0b\x32+.berth.v1.ProposeMovesResponse.BudgetsEntry\x1a.\n\x0c\x42udgetsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"I\n\x0bMoveToCheck\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\x03\x12\x0e\n\x06target\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x01(\x0c\"n\n\x11\x43heckMovesRequest\x12$\n\x05moves\x18\x01 \x03(\x0b\x32\x15.berth.v1.MoveToCheck\x12\x14\n\x0cleaving_uids\x18\x02 \x03(\t\x12\x1d\n\x05holds\x18\x03 \x03(\x0b\x32\x0e.berth.v1.Hold\",\n\x0bMoveVerdict\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x0c\n\x04gone\x18\x02 \x01(\x08\"=\n\x12\x43heckMovesResponse\x12\'\n\x08verdicts\x18\x01 \x03(\x0b\x32\x15.berth.v1.MoveVerdict2\xab\x01\n\x11MoveChoiceService\x12M\n\x0cProposeMoves\x12\x1d.berth.v1.ProposeMovesRequest\x1a\x1e.berth.v1.ProposeMovesResponse\x12G\n\nCheckMoves\x12\x1b.berth.v1.CheckMovesRequest\x1a\x1c.berth.v1.CheckMovesResponseB:\n\x08\x62\x65rth.v1B\x0fMoveChoiceProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,19 +45,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROPOSEDMOVE']._serialized_start=528
   _globals['_PROPOSEDMOVE']._serialized_end=634
   _globals['_UNMOVED']._serialized_start=636
-  _globals['_UNMOVED']._serialized_end=717
-  _globals['_PROPOSEMOVESRESPONSE']._serialized_start=720
-  _globals['_PROPOSEMOVESRESPONSE']._serialized_end=1005
-  _globals['_PROPOSEMOVESRESPONSE_BUDGETSENTRY']._serialized_start=959
-  _globals['_PROPOSEMOVESRESPONSE_BUDGETSENTRY']._serialized_end=1005
-  _globals['_MOVETOCHECK']._serialized_start=1007
-  _globals['_MOVETOCHECK']._serialized_end=1080
-  _globals['_CHECKMOVESREQUEST']._serialized_start=1082
-  _globals['_CHECKMOVESREQUEST']._serialized_end=1192
-  _globals['_MOVEVERDICT']._serialized_start=1194
-  _globals['_MOVEVERDICT']._serialized_end=1238
-  _globals['_CHECKMOVESRESPONSE']._serialized_start=1240
-  _globals['_CHECKMOVESRESPONSE']._serialized_end=1301
-  _globals['_MOVECHOICESERVICE']._serialized_start=1304
-  _globals['_MOVECHOICESERVICE']._serialized_end=1475
+  _globals['_UNMOVED']._serialized_end=739
+  _globals['_PROPOSEMOVESRESPONSE']._serialized_start=742
+  _globals['_PROPOSEMOVESRESPONSE']._serialized_end=1027
+  _globals['_PROPOSEMOVESRESPONSE_BUDGETSENTRY']._serialized_start=981
+  _globals['_PROPOSEMOVESRESPONSE_BUDGETSENTRY']._serialized_end=1027
+  _globals['_MOVETOCHECK']._serialized_start=1029
+  _globals['_MOVETOCHECK']._serialized_end=1102
+  _globals['_CHECKMOVESREQUEST']._serialized_start=1104
+  _globals['_CHECKMOVESREQUEST']._serialized_end=1214
+  _globals['_MOVEVERDICT']._serialized_start=1216
+  _globals['_MOVEVERDICT']._serialized_end=1260
+  _globals['_CHECKMOVESRESPONSE']._serialized_start=1262
+  _globals['_CHECKMOVESRESPONSE']._serialized_end=1323
+  _globals['_MOVECHOICESERVICE']._serialized_start=1326
+  _globals['_MOVECHOICESERVICE']._serialized_end=1497
 # @@protoc_insertion_point(module_scope)

@@ -209,6 +209,7 @@ class Unmoved(_message.Message):
     POD_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    PART_OF_NODE_FIELD_NUMBER: _builtins.int
     uid: _builtins.str
     """The run or the pod."""
     job_id: _builtins.int
@@ -219,6 +220,8 @@ class Unmoved(_message.Message):
     """Its node."""
     reason: _builtins.str
     """Why it stays."""
+    part_of_node: _builtins.bool
+    """As in FixedWork."""
     def __init__(
         self,
         *,
@@ -227,10 +230,11 @@ class Unmoved(_message.Message):
         pod: _builtins.str = ...,
         node: _builtins.str = ...,
         reason: _builtins.str = ...,
+        part_of_node: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "node", b"node", "pod", b"pod", "reason", b"reason", "uid", b"uid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "node", b"node", "part_of_node", b"part_of_node", "pod", b"pod", "reason", b"reason", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

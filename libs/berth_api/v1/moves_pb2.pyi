@@ -163,22 +163,26 @@ class FixedWork(_message.Message):
     SUBJECT_FIELD_NUMBER: _builtins.int
     NODE_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    PART_OF_NODE_FIELD_NUMBER: _builtins.int
     subject: _builtins.str
     """A job's id, or a pod's "namespace/name"."""
     node: _builtins.str
     """Its node."""
     reason: _builtins.str
     """Why it stays."""
+    part_of_node: _builtins.bool
+    """It is a DaemonSet's pod or the like, or is being deleted. Its node counts as empty with it."""
     def __init__(
         self,
         *,
         subject: _builtins.str = ...,
         node: _builtins.str = ...,
         reason: _builtins.str = ...,
+        part_of_node: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "reason", b"reason", "subject", b"subject"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "part_of_node", b"part_of_node", "reason", b"reason", "subject", b"subject"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -731,6 +731,142 @@ class ExplainJobResponse(_message.Message):
 Global___ExplainJobResponse: _TypeAlias = ExplainJobResponse  # noqa: Y015
 
 @_typing.final
+class ExplainPoolRequest(_message.Message):
+    """Names a pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """Default: the default pool."""
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainPoolRequest: _TypeAlias = ExplainPoolRequest  # noqa: Y015
+
+@_typing.final
+class ExplainPoolResponse(_message.Message):
+    """Why a pool's jobs wait."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    CAUSES_FIELD_NUMBER: _builtins.int
+    UNEXAMINED_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """The pool."""
+    waiting: _builtins.int
+    """How many of its jobs are queued, with a group as its members. It is the sum of the causes' counts and unexamined."""
+    unexamined: _builtins.int
+    """How many have no cause here, since the call's time ran out. The largest sets of like jobs are examined first."""
+    @_builtins.property
+    def causes(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitCause]:
+        """Largest count first."""
+
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        waiting: _builtins.int = ...,
+        causes: _abc.Iterable[Global___WaitCause] | None = ...,
+        unexamined: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["causes", b"causes", "pool", b"pool", "unexamined", b"unexamined", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainPoolResponse: _TypeAlias = ExplainPoolResponse  # noqa: Y015
+
+@_typing.final
+class WaitCause(_message.Message):
+    """The jobs of a pool that wait for one reason."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    EXAMPLES_FIELD_NUMBER: _builtins.int
+    reason: Global___WaitReason.ValueType
+    """For programs: the reason."""
+    count: _builtins.int
+    """How many jobs."""
+    summary: _builtins.str
+    """For people: the reason."""
+    remedy: _builtins.str
+    """For people: what would let such jobs start."""
+    @_builtins.property
+    def examples(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitExample]:
+        """One job from each of the three largest sets of like jobs that the caller may see in full, or else the oldest job."""
+
+    def __init__(
+        self,
+        *,
+        reason: Global___WaitReason.ValueType = ...,
+        count: _builtins.int = ...,
+        summary: _builtins.str = ...,
+        remedy: _builtins.str = ...,
+        examples: _abc.Iterable[Global___WaitExample] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "examples", b"examples", "reason", b"reason", "remedy", b"remedy", "summary", b"summary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitCause: _TypeAlias = WaitCause  # noqa: Y015
+
+@_typing.final
+class WaitExample(_message.Message):
+    """A job that stands for some others."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    """The job."""
+    user: _builtins.str
+    """Its owner."""
+    count: _builtins.int
+    """How many jobs wait just as it does, with itself. Always 1 for a job of which the caller sees only the outline."""
+    summary: _builtins.str
+    """As ExplainJob gives it to the caller."""
+    remedy: _builtins.str
+    """As ExplainJob gives it to the caller."""
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        count: _builtins.int = ...,
+        summary: _builtins.str = ...,
+        remedy: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "job_id", b"job_id", "remedy", b"remedy", "summary", b"summary", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitExample: _TypeAlias = WaitExample  # noqa: Y015
+
+@_typing.final
 class GetJobGraphRequest(_message.Message):
     """Names a job of a pipeline."""
 
@@ -893,22 +1029,26 @@ class ListNodesRequest(_message.Message):
     CLUSTER_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    BRIEF_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """Only this cluster's. Default: those of every cluster."""
     page_size: _builtins.int
     """At most this many, up to 5,000. Default: 500."""
     page_token: _builtins.str
     """The next_page_token of the page before. Empty starts at the beginning."""
+    brief: _builtins.bool
+    """Leave out each node's labels and gpus, which is faster."""
     def __init__(
         self,
         *,
         cluster: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        brief: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brief", b"brief", "cluster", b"cluster", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

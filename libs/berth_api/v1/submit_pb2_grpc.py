@@ -84,6 +84,11 @@ class SubmitServiceStub:
                 request_serializer=berth_dot_v1_dot_submit__pb2.ExplainJobRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_submit__pb2.ExplainJobResponse.FromString,
                 _registered_method=True)
+        self.ExplainPool = channel.unary_unary(
+                '/berth.v1.SubmitService/ExplainPool',
+                request_serializer=berth_dot_v1_dot_submit__pb2.ExplainPoolRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_submit__pb2.ExplainPoolResponse.FromString,
+                _registered_method=True)
         self.GetJobGraph = channel.unary_unary(
                 '/berth.v1.SubmitService/GetJobGraph',
                 request_serializer=berth_dot_v1_dot_submit__pb2.GetJobGraphRequest.SerializeToString,
@@ -180,6 +185,13 @@ class SubmitServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ExplainPool(self, request, context):
+        """Counts a pool's queued jobs by the reason that ExplainJob gives for each.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetJobGraph(self, request, context):
         """Returns the jobs that are connected to one by dependencies. Only for the job's owner and administrators.
         """
@@ -255,6 +267,11 @@ def add_SubmitServiceServicer_to_server(servicer, server):
                     servicer.ExplainJob,
                     request_deserializer=berth_dot_v1_dot_submit__pb2.ExplainJobRequest.FromString,
                     response_serializer=berth_dot_v1_dot_submit__pb2.ExplainJobResponse.SerializeToString,
+            ),
+            'ExplainPool': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExplainPool,
+                    request_deserializer=berth_dot_v1_dot_submit__pb2.ExplainPoolRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_submit__pb2.ExplainPoolResponse.SerializeToString,
             ),
             'GetJobGraph': grpc.unary_unary_rpc_method_handler(
                     servicer.GetJobGraph,
@@ -525,6 +542,33 @@ class SubmitService:
             '/berth.v1.SubmitService/ExplainJob',
             berth_dot_v1_dot_submit__pb2.ExplainJobRequest.SerializeToString,
             berth_dot_v1_dot_submit__pb2.ExplainJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExplainPool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SubmitService/ExplainPool',
+            berth_dot_v1_dot_submit__pb2.ExplainPoolRequest.SerializeToString,
+            berth_dot_v1_dot_submit__pb2.ExplainPoolResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -62,6 +62,8 @@ class SubmitServiceStub:
     """
     ExplainJob: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]
     """Says why a job is in its state, and what would let it start."""
+    ExplainPool: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ExplainPoolRequest, _submit_pb2.ExplainPoolResponse]
+    """Counts a pool's queued jobs by the reason that ExplainJob gives for each."""
     GetJobGraph: _grpc.UnaryUnaryMultiCallable[_submit_pb2.GetJobGraphRequest, _submit_pb2.GetJobGraphResponse]
     """Returns the jobs that are connected to one by dependencies. Only for the job's owner and administrators."""
     MeasureJobs: _grpc.UnaryUnaryMultiCallable[_submit_pb2.MeasureJobsRequest, _submit_pb2.MeasureJobsResponse]
@@ -105,6 +107,8 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     """
     ExplainJob: _aio.UnaryUnaryMultiCallable[_submit_pb2.ExplainJobRequest, _submit_pb2.ExplainJobResponse]  # type: ignore[assignment]
     """Says why a job is in its state, and what would let it start."""
+    ExplainPool: _aio.UnaryUnaryMultiCallable[_submit_pb2.ExplainPoolRequest, _submit_pb2.ExplainPoolResponse]  # type: ignore[assignment]
+    """Counts a pool's queued jobs by the reason that ExplainJob gives for each."""
     GetJobGraph: _aio.UnaryUnaryMultiCallable[_submit_pb2.GetJobGraphRequest, _submit_pb2.GetJobGraphResponse]  # type: ignore[assignment]
     """Returns the jobs that are connected to one by dependencies. Only for the job's owner and administrators."""
     MeasureJobs: _aio.UnaryUnaryMultiCallable[_submit_pb2.MeasureJobsRequest, _submit_pb2.MeasureJobsResponse]  # type: ignore[assignment]
@@ -199,6 +203,14 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.ExplainJobResponse, _abc.Awaitable[_submit_pb2.ExplainJobResponse]]:
         """Says why a job is in its state, and what would let it start."""
+
+    @_abc_1.abstractmethod
+    def ExplainPool(
+        self,
+        request: _submit_pb2.ExplainPoolRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_submit_pb2.ExplainPoolResponse, _abc.Awaitable[_submit_pb2.ExplainPoolResponse]]:
+        """Counts a pool's queued jobs by the reason that ExplainJob gives for each."""
 
     @_abc_1.abstractmethod
     def GetJobGraph(

@@ -411,6 +411,9 @@ class NodeCache:
         self._lay_out()
         return self._by_rules.selectors.selected() | self._held_selectors.selected()
 
+    def resident_shapes(self) -> Iterable[Shape]:
+        return (shape for _, shape in self._residents.values())
+
     def shape_of(self, key: str) -> Shape:
         return self._residents[key][1]
 

@@ -23,6 +23,7 @@ from berth_submit.api.cancel_retry import cancel_jobs, retry_job
 from berth_submit.api.changes import change_jobs, write_changes
 from berth_submit.api.details import write_details
 from berth_submit.api.explain.job import explain
+from berth_submit.api.explain.pool import PoolExplainer
 from berth_submit.api.explain.start import add_estimate
 from berth_submit.api.live_use import LiveUses
 from berth_submit.api.logs import LogReader
@@ -50,6 +51,7 @@ class SubmitServicer:
         self._agents = Agents(service)
         # The answers cost the agents and the queue, which also serve the jobs that are being placed.
         self._asking_agents = Turns("agents", _USERS_ASKING_AGENTS)
+        self._pools = PoolExplainer(service, store, self._agents, self._asking_agents)
         self._live_uses = LiveUses(store, self._agents)
         self._forecaster = Forecaster(service.config, store.ledger, self._agents)
         self._watches = Watches(store)
@@ -134,6 +136,9 @@ class SubmitServicer:
         why.summary, why.remedy = clipped(why.summary), clipped(why.remedy)
         del why.rejections[len(fitting(why.rejections, len(f"{why.summary}{why.remedy}".encode()))) :]
         return why
+
+    async def ExplainPool(self, request: pb.ExplainPoolRequest, context: Context) -> pb.ExplainPoolResponse:
+        return await self._pools.explain(request.pool)
 
     async def GetJobGraph(self, request: pb.GetJobGraphRequest, context: Context) -> pb.GetJobGraphResponse:
         job_id = parse_id(request.id)

@@ -86,7 +86,12 @@ class Proposer:
             answer.gain,
             dict(answer.budgets),
             [
-                pb.FixedWork(subject=each.pod or str(each.job_id or each.uid), node=each.node, reason=each.reason)
+                pb.FixedWork(
+                    subject=each.pod or str(each.job_id or each.uid),
+                    node=each.node,
+                    reason=each.reason,
+                    part_of_node=each.part_of_node,
+                )
                 for each in answer.fixed
             ],
             answer.fixed_count,
