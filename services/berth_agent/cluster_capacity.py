@@ -1,15 +1,17 @@
 """The cluster as a whole: its capacity, its usage and the nodes by which it can grow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from berth_agent.admission import Admission
 from berth_api.v1.attempt_pb2 import ClusterSummary
 from berth_core.framework.gpu_shares import real_resources, share_rows
 from berth_core.framework.node_table import Catalog, Ints, Nodes
-from berth_core.model import GPU, GPU_SHARE, PODS, WHOLE_GPU, Shape
+from berth_core.model import GPU, GPU_SHARE, PODS, POOL_LABEL, WHOLE_GPU, Shape
 from berth_core.placement.cluster_load import Load, total_requests
 from berth_core.scale_up.capacity import growth, stated_capacity
 from berth_runtime.config.capacity import CapacitySettings
+
+_ALL = slice(None)
 
 
 class ClusterCapacity:
@@ -74,10 +76,20 @@ def within_capacity(load: Load, admitted: Sequence[Admission], gang_counts: Sequ
     return judged
 
 
-def _used(nodes: Nodes, unbound: Sequence[Shape]) -> dict[str, int]:
+def by_pool(nodes: Nodes) -> Iterator[tuple[str, dict[str, int], dict[str, int]]]:
+    """Yield each pool that has nodes here, with their capacity and what is used of it."""
+    default = nodes.catalog.default_pool
+    pools, codes = nodes.catalog.column("pool or default", lambda node: node.labels.get(POOL_LABEL, default))
+    for code, pool in enumerate(pools):
+        chosen = (codes == code).nonzero()[0]
+        yield str(pool), _sums(nodes, nodes.capacity[:, chosen]), _used(nodes, (), chosen)
+
+
+def _used(nodes: Nodes, unbound: Sequence[Shape], chosen: Ints | slice = _ALL) -> dict[str, int]:
     """Pods that wait for a new node count too. Shares are summed by themselves, and their devices are not counted."""
-    used = _sums(nodes, nodes.capacity - nodes.free)
-    if (rows := share_rows(nodes.resources)) and (taken := WHOLE_GPU - nodes.free[rows.share + 1 :]).any():
+    free = nodes.free[:, chosen]
+    used = _sums(nodes, nodes.capacity[:, chosen] - free)
+    if (rows := share_rows(nodes.resources)) and (taken := WHOLE_GPU - free[rows.share + 1 :]).any():
         used[GPU] -= int((taken > 0).sum())
         used[GPU_SHARE] = int(taken.sum())
     for shape in unbound:

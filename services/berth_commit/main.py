@@ -3,6 +3,7 @@ import functools
 
 from berth_api.v1.commit_pb2_grpc import add_CommitServiceServicer_to_server as register
 from berth_commit.reports import follow_cluster
+from berth_commit.run_ends import count_from_zero
 from berth_commit.servicer import CommitServicer
 from berth_ledger import lanes, leases
 from berth_ledger.db.open import open_ledger
@@ -12,6 +13,7 @@ from berth_runtime.tasks import Background
 
 
 async def serve(service: Service) -> None:
+    count_from_zero(service)
     async with contextlib.AsyncExitStack() as stack:
         ledger = open_ledger(service.config, service.state)
         stack.push_async_callback(ledger.close)

@@ -14,6 +14,7 @@ from berth_api.v1 import cluster_agent_pb2 as agent_pb
 from berth_api.v1.attempt_pb2 import STEP_DECISION, STEP_RECORD, STEP_RESERVE, Setback
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_commit.agents import Agents
+from berth_commit.run_ends import record_reports
 from berth_core.errors import UnavailableError
 from berth_core.jobspec.grids.placeholders import fill
 from berth_core.model import RunReport
@@ -385,7 +386,7 @@ class MultiBind:
 
     async def _record_starts(self, cluster: str, reports: list[RunReport], spans: JobSpans) -> None:
         try:
-            await self._tools.ledger.write(runs.apply_reports, cluster, reports)
+            await record_reports(self._tools.ledger, self._metrics, cluster, reports)
             for status, job_ids, _ in reports:
                 spans.end({"berth.result": status.phase.name.lower()}, job_ids)
         finally:

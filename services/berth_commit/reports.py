@@ -9,6 +9,7 @@ import grpc
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_commit.acceptance import judge_agent
 from berth_commit.agents import Agents
+from berth_commit.run_ends import record_reports
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase
 from berth_core.placement import older_agents
@@ -34,7 +35,7 @@ async def follow_cluster(service: Service, ledger: Ledger, cluster: str, fence: 
     async def follow(name: str, channel: grpc.aio.Channel) -> None:
         if name == cluster:
             what = f"following the runs of cluster {cluster}"
-            await keep_running(what, lambda: _Session(Agents(service), ledger, cluster).run(channel, fence))
+            await keep_running(what, lambda: _Session(service, ledger, cluster).run(channel, fence))
 
     await service.agents.for_each(follow)  # Its agent may move.
 
@@ -42,8 +43,9 @@ async def follow_cluster(service: Service, ledger: Ledger, cluster: str, fence: 
 class _Session:
     """One WatchRuns stream."""
 
-    def __init__(self, agents: Agents, ledger: Ledger, cluster: str) -> None:
-        self._agents = agents
+    def __init__(self, service: Service, ledger: Ledger, cluster: str) -> None:
+        self._agents = Agents(service)
+        self._metrics = service.metrics
         self._ledger = ledger
         self._cluster = cluster
         self._orders = Outbox(pb.WatchRunsRequest)
@@ -107,7 +109,7 @@ class _Session:
         reports = read_reports(messages)
         if not reports:
             return
-        unknown = await self._ledger.write(runs.apply_reports, self._cluster, reports, self._ledger_id)
+        unknown = await record_reports(self._ledger, self._metrics, self._cluster, reports, self._ledger_id)
         if ended := [uid for status, _, uids in reports if status.phase is Phase.ENDED for uid in uids]:
             self._recorded.next().extend(ended)
         if unknown:
@@ -176,7 +178,7 @@ class _Session:
             reply = await self._agents.stop(self._cluster, request)
         else:
             reply = await self._agents.commit(self._cluster, pb.CommitRequest(job_ids=job_ids, uids=uids))
-        await self._ledger.write(runs.apply_reports, self._cluster, read_reports(reply.reports))
+        await record_reports(self._ledger, self._metrics, self._cluster, read_reports(reply.reports))
 
     def _read_orders(self, transaction: Transaction) -> tuple[frozenset[str], list[OpenRun], pb.Holds]:
         unsettled = runs.unsettled_runs(transaction, self._cluster, _ASK_AGAIN_SECONDS)

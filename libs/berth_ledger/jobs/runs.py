@@ -19,6 +19,8 @@ from berth_ledger.sharing.pools import PoolState
 
 _SET_USE = ", cpu_seconds = ?, peak_memory_bytes = ?, peak_gpu_memory_bytes = ?, use_is_sampled = ?"
 
+Tally = Counter[tuple[str, EndReason]]  # Of ended runs, by pool and reason.
+
 
 class RunSinceError(Exception):
     """Another attempt has run a job since this one read it, so a run was told the wrong number. None is recorded."""
@@ -124,13 +126,21 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
 
 
 def apply_reports(
-    transaction: Transaction, cluster: str, reports: Iterable[RunReport], ledger_id: str = ""
+    transaction: Transaction,
+    cluster: str,
+    reports: Iterable[RunReport],
+    ledger_id: str = "",
+    *,
+    tally: Tally | None = None,
 ) -> list[tuple[int, str]]:
     """Change the open runs that the reports name, and no other. Late and repeated reports change nothing.
 
     Return the jobs and UIDs of runs that are said to be alive, although the ledger has ended them or never had them.
     A caller that acts on this gives the `ledger_id` that it expects, since an address can come to lead elsewhere.
+    A `tally` is left with the runs that this ended.
     """
+    if tally is not None:
+        tally.clear()  # A write may be run more than once.
     if ledger_id and ledger_id != identity.ledger_id(transaction):
         raise LeaseLostError("the ledger's address now leads to another ledger")
     reports = [RunReport(status, ids, uids) for status, ids, uids in reports if status.phase is not Phase.INERT]
@@ -167,7 +177,7 @@ def apply_reports(
     for transition, moved_on in advanced.items():
         transitions.apply(transaction, transition, moved_on)
     with settling.afterwards(transaction):
-        _end(transaction, cluster, ends)
+        _end(transaction, cluster, ends, tally=tally)
     if seen_ended:
         transaction.execute("DELETE FROM given_up WHERE cluster = ? AND uid IN ?", cluster, seen_ended)
     return strays
@@ -241,7 +251,9 @@ def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> li
     return [run_id // RUNS_PER_JOB for run_id in behind]
 
 
-def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail: bool = False) -> None:
+def _end(
+    transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail: bool = False, tally: Tally | None = None
+) -> None:
     report_of = {run_id: report for report, ended in enumerate(ends) for run_id in ended.run_ids}
     if not report_of:
         return
@@ -251,7 +263,7 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
     charged = []
     rows = transaction.query(
         f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas,
-        t.at_most_once, p.half_life, (SELECT 1 FROM log_sources WHERE cluster = ?) FROM runs r
+        t.at_most_once, p.half_life, j.pool, (SELECT 1 FROM log_sources WHERE cluster = ?) FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
         LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
         cluster,
@@ -264,12 +276,14 @@ def _end(transaction: Transaction, cluster: str, ends: Sequence[_Ended], *, fail
     rules_of = {group.id: rules for group in loaded.values() if (rules := group.policy.failure_rules)}
     completed: dict[int, list[int]] = {group.id: [] for group in loaded.values() if group.policy.success_rules}
     fatal: dict[int, str] = {}  # Why a rule fails a group.
-    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once, _, _ in rows:
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once, _, pool, _ in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
         report = report_of[run_id]
         status = ends[report].status
         reason = _end_reason(status, Phase(phase), EndReason(stop_reason) if stop_reason else None)
+        if tally is not None:
+            tally[pool, reason] += 1
         match = first_match(rules_of[group_id], reason, status) if group_id in rules_of and not stopping else None
         # A gang's own message names the rule, since only its first break counts.
         by_reason.setdefault((report, reason, None if group_id in gang_ends else match), []).append(run_id)

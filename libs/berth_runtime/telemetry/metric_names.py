@@ -42,6 +42,7 @@ SILENCE = Metric("gauge", "berth_cluster_silence_seconds", _CLUSTER, "Since this
 WAIT = Metric("histogram", "berth_queue_wait_seconds", _POOL, "From being queued to having a node, by job.", _LONG)
 PLACED = Metric("counter", "berth_runs_placed_total", ("pool", "cluster"), "Runs that were recorded in the ledger.")
 CONFLICTS = Metric("counter", "berth_conflicts_total", ("pool", "cluster"), "Candidates whose room was gone.")
+ENDED = Metric("counter", "berth_runs_ended_total", ("pool", "reason"), "Runs whose end an agent reported.")
 
 MOVES_STARTED = Metric("counter", "berth_moves_started_total", (), "Moves that were begun.")
 MOVES_ENDED = Metric("counter", "berth_moves_ended_total", ("outcome",), "Moves that have ended.")
@@ -53,3 +54,6 @@ RUNS = Metric("gauge", "berth_cluster_runs", _CLUSTER, "Berth's runs in the clus
 SILENT_RUNS = Metric("gauge", "berth_cluster_silent_runs", _CLUSTER, "Runs on nodes out of contact or not ready.")
 CAPACITY = Metric("gauge", "berth_cluster_capacity", ("cluster", "resource"), "What the present nodes can allocate.")
 USED = Metric("gauge", "berth_cluster_used", ("cluster", "resource"), "What is requested, by Berth or by others.")
+_PART = ("cluster", "pool", "resource")
+PART_CAPACITY = Metric("gauge", "berth_cluster_pool_capacity", _PART, "What a pool's present nodes can allocate.")
+PART_USED = Metric("gauge", "berth_cluster_pool_used", _PART, "What is requested on them, by Berth or by others.")

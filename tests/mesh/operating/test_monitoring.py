@@ -1,4 +1,4 @@
-"""Metrics as a real Prometheus sees them, the shipped rules, and the logs."""
+"""Metrics as a real Prometheus sees them, the shipped rules and dashboard, and the logs."""
 
 import json
 import os
@@ -10,8 +10,9 @@ from contextlib import suppress
 import pytest
 import yaml
 
-from berth import _cert_set
+from berth import JobSpec, _cert_set
 from berth_runtime.telemetry import metric_names
+from tests.support.dashboard import DASHBOARD, PANELS, VARIABLES, choices, read_panels
 from tests.support.kubernetes.programs import PROJECT
 from tests.support.mesh import Mesh, wait_until
 from tests.support.otlp import Receiver
@@ -34,7 +35,8 @@ METRICS = [each for each in vars(metric_names).values() if isinstance(each, metr
 def watched(tmp_path_factory):
     """A mesh that traces only its first job, after some work of every kind, and its Prometheus."""
     folder = tmp_path_factory.mktemp("monitoring")
-    nodes = [(f"node-{pool}-{n}", {"cpu": 4}, {"berth/pool": pool}) for pool in ("main", "evict") for n in (1, 2)]
+    capacity = {"cpu": 4, "nvidia.com/gpu": 2}
+    nodes = [(f"node-{pool}-{n}", capacity, {"berth/pool": pool}) for pool in ("main", "evict") for n in (1, 2)]
     _cert_set.make_set(folder / "certs", [])
     config = {
         "clusters": [simulated(folder, "east", nodes)],
@@ -98,7 +100,7 @@ def test_prometheus_scrapes_every_service_and_shows_the_right_values(watched):
         ("berth_cluster_cache_age_seconds", "cluster", {"east": 0}),
         ("berth_cluster_nodes", "cluster", {"east": 4}),
         ("berth_cluster_runs", "cluster", {"east": 3}),
-        ("berth_cluster_capacity", "resource", {"cpu": 16, "memory": 256 * 2**30, "nvidia.com/gpu": 0}),
+        ("berth_cluster_capacity", "resource", {"cpu": 16, "memory": 256 * 2**30, "nvidia.com/gpu": 8}),
         ('berth_cluster_used{resource="cpu"}', "cluster", {"east": 9.5}),
         (
             "berth_phase_seconds_sum > bool 0",
@@ -154,6 +156,79 @@ def test_logs_are_json_and_name_only_traced_jobs_on_the_way_to_a_node(watched):
         ("submit", urgent.id, None),  # The preemption.
         *[("commit", traced.id, traced.trace_id)] * 2,
     ]
+
+
+def test_every_query_of_the_dashboard_gives_the_right_data_even_with_copies_of_each_service(watched):
+    mesh, prometheus, _ = watched
+    client = mesh.client()
+    # A rate needs a scrape before the work, and one after it.
+    shows(prometheus, "berth_queue_wait_seconds_count", "pool", {"main": 2, "evict": 3})
+    shows(prometheus, 'berth_runs_ended_total{reason="failed"}', "pool", {"main": 0, "evict": 0})
+    small = {"cpu": 0.5, "memory": "32Gi"}
+    for code in "0001":
+        script = {"simulated.berth/duration": "0", "simulated.berth/exit-code": code}
+        client.wait(client.submit(JobSpec(["work"], requests=small, annotations=script, retries=0)))
+    reach(client, client.submit(work("main", gpu=0.5, **small)), "running")
+    ended = {"completed": 3, "failed": 1, "moved": 1, "preempted": 1}
+    shows(prometheus, "sum by (reason) (berth_runs_ended_total) > 0", "reason", ended)
+    shows(prometheus, "berth_queue_wait_seconds_count", "pool", {"main": 7, "evict": 3})
+
+    healthy = (
+        "Services down",
+        "Clusters down",
+        "Pools with no owner",
+        "Pools paused or stopped",
+        "Runs on silent nodes",
+    )
+    expected = {title: {title: 0} for title in healthy} | {
+        "CPU requested, by pool": {"main": 2 / 8, "evict": 1},
+        "Memory requested, by pool": {"main": 1 / 4 + 2**-17, "evict": 2**-16},
+        "GPUs requested, by pool": {"main": 0.5 / 4, "evict": 0},
+        "CPU requested, by cluster": {"east": 10 / 16},
+        "Memory requested, by cluster": {"east": 1 / 8 + 3 * 2**-18},
+        "GPUs requested, by cluster": {"east": 0.5 / 8},
+        "Free GPUs, by pool": {"main": 3.5, "evict": 4},
+        "Running jobs": {"main": 2, "evict": 2},
+        "Nodes": {"east": 4},
+        "Waiting jobs": {"main": 7, "evict": 1},
+    }
+
+    def check():
+        with suppress(AssertionError):
+            wait_until(lambda: expected.items() <= read_panels(prometheus).items(), timeout=40, interval=1)
+        panels = read_panels(prometheus)
+        assert {title: panels[title] for title in expected} == expected
+        assert [title for title, shown in panels.items() if not shown] == []
+        assert panels["Runs that failed"] == {"main": pytest.approx(1 / 4)}
+        assert panels["Runs placed"]["east"] > 0
+        assert round(panels["Certificates expire in"]["service"] / 86400) == 824
+        return panels
+
+    assert list(check()["Copies of each service"].values()) == [1] * len(SERVICES)
+    assert choices(prometheus, "pool") == {"main", "evict"}
+    assert "evict" not in str(read_panels(prometheus, "main").values())
+
+    # To Prometheus, a second name for each service is a copy that reports the same.
+    copies = mesh.state_dir / "metrics/copies.json"
+    targets = [{"targets": [metrics_address(mesh, name)], "labels": {"instance": f"{name}-2"}} for name in SERVICES]
+    copies.write_text(json.dumps(targets))
+    try:
+        shows(prometheus, "count by (job) (berth_service_info)", "job", {"berth": 2 * len(SERVICES)})
+        assert list(check()["Copies of each service"].values()) == [2] * len(SERVICES)
+    finally:
+        copies.unlink()
+
+
+def test_the_dashboard_needs_no_inputs_makes_up_no_data_and_has_no_panels_that_overlap():
+    assert not {"id", "__inputs"} & set(DASHBOARD)
+    assert VARIABLES["datasource"]["query"] == "prometheus"
+    assert {each["datasource"]["uid"] for each in (*PANELS, VARIABLES["pool"])} == {"${datasource}"}
+    assert len({panel["title"] for panel in PANELS}) == len({panel["id"] for panel in PANELS}) == len(PANELS)
+    assert not re.search(r"vector\(|absent", json.dumps([panel["targets"] for panel in PANELS]))
+    places = [panel["gridPos"] for panel in DASHBOARD["panels"]]
+    cells = [(at["x"] + x, at["y"] + y) for at in places for x in range(at["w"]) for y in range(at["h"])]
+    assert len(cells) == len(set(cells))
+    assert max(cells)[0] == 23
 
 
 def test_only_the_owner_reports_a_queue_and_the_next_owner_takes_that_over(watched):
