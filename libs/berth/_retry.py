@@ -45,24 +45,35 @@ _UNSETTLED = (*_TRANSIENT, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNKNOWN, Sta
 
 # The command line's --as, for every client that a command makes.
 acting_for: ContextVar[str | None] = ContextVar("acting_for", default=None)
+acting_because: ContextVar[str] = ContextVar("acting_because", default="")
+_MAX_REASON_LENGTH = 1000  # Checked here too, since gRPC refuses long metadata with no useful word.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _ActingEndpoint(Endpoint):
     user: str
+    reason: str
 
     @property
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (*super().metadata, ("berth-as", self.user))
+    def metadata(self) -> tuple[tuple[str, Any], ...]:
+        why = [("berth-reason-bin", self.reason.encode(errors="replace"))] if self.reason else []
+        return (*super().metadata, ("berth-as", self.user), *why)
 
 
 class Contact:
     """What a client knows of its mesh."""
 
-    def __init__(self, locator: Locator, retry_seconds: float, as_user: str | None = None) -> None:
+    def __init__(self, locator: Locator, retry_seconds: float, as_user: str | None = None, reason: str = "") -> None:
         user = self._as_user = acting_for.get() if as_user is None else as_user
         if user is not None and not (user.strip() and user.isascii() and user.isprintable()):
             raise InvalidRequestError("the user to act for has no valid name; write it in plain ASCII", "BAD_USER")
+        self._reason = reason or acting_because.get()
+        if self._reason and user is None:
+            message = "this reason says why you act for another user; name one (--as, as_user), or leave it out"
+            raise InvalidRequestError(message, "INVALID_ARGUMENT")
+        if len(self._reason) > _MAX_REASON_LENGTH:
+            message = f"the reason must be at most {_MAX_REASON_LENGTH:,} characters; shorten it"
+            raise InvalidRequestError(message, "INVALID_ARGUMENT")
         self.locator = locator
         self.retry_seconds = retry_seconds
         self.has_answered = False
@@ -82,7 +93,7 @@ class Contact:
         if self._as_user is None:
             return found
         values = {field.name: getattr(found, field.name) for field in dataclasses.fields(found) if field.init}
-        return _ActingEndpoint(**values, user=self._as_user)
+        return _ActingEndpoint(**values, user=self._as_user, reason=self._reason)
 
     def is_transient(self, error: BaseException) -> bool:
         if isinstance(error, grpc.RpcError):

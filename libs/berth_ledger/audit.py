@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from berth_ledger.db.database import Transaction
@@ -25,6 +26,24 @@ class Author(NamedTuple):
         return self.person or self.user
 
 
+class Entry(NamedTuple):
+    id: int
+    time: float
+    author: Author
+    action: str
+    target: str
+    before: Values
+    after: Values
+
+
+class Wanted(NamedTuple):
+    since: float = 0
+    until: float | None = None
+    user: str = ""  # Or a person.
+    action: str = ""  # Or its first words, such as "token".
+    target: str = ""
+
+
 _COLUMNS = "id, happened_at, owner, person, token, acting_for, reason, action, target, old_values, new_values"
 
 
@@ -42,12 +61,11 @@ def note(
 
     Of the entries with one action and the same `once`, only the first is kept.
     """
-    key = hashlib.sha256(f"{action} {once}".encode()).digest() if once else None
-    if key and transaction.value("SELECT 1 FROM audit WHERE once = ?", key):
+    if once and has(transaction, action, once):
         return
     (number,) = transaction.take_numbers("audit", 1)
     values = (json.dumps(dict(each or {}), sort_keys=True) for each in (before, after))
-    row = (number, transaction.now, *author, action, target, *values, key)
+    row = (number, transaction.now, *author, action, target, *values, _key(action, once) if once else None)
     transaction.insert("audit", (*_COLUMNS.split(", "), "once"), [row])
 
 
@@ -60,3 +78,39 @@ def change(
     yield
     if (after := look()) != before:
         note(transaction, author, action, target, before, after)
+
+
+def has(transaction: Transaction, action: str, once: str) -> bool:
+    return bool(transaction.value("SELECT 1 FROM audit WHERE once = ?", _key(action, once)))
+
+
+def page(transaction: Transaction, wanted: Wanted, after: int, limit: int) -> list[Entry]:
+    """Return the entries that follow an id, in the order of their commits."""
+    if not after:  # With "+ 0" the index of times is used, and older entries are not read.
+        first = transaction.value("SELECT min(id + 0) FROM audit WHERE happened_at >= ?", wanted.since)
+        if first is None:
+            return []
+        after = first - 1
+    conditions: dict[str, tuple[object, ...]] = {"id > ? AND happened_at + 0 >= ?": (after, wanted.since)}
+    if wanted.until is not None:
+        conditions["happened_at + 0 < ?"] = (wanted.until,)
+    if wanted.user:
+        conditions["(owner = ? OR person = ?)"] = (wanted.user, wanted.user)
+    if wanted.action:
+        conditions[f"substr(action || '.', 1, {len(wanted.action) + 1}) = ?"] = (f"{wanted.action}.",)
+    if wanted.target:
+        conditions["target = ?"] = (wanted.target,)
+    sql = f"SELECT {_COLUMNS} FROM audit WHERE {' AND '.join(conditions)} ORDER BY id LIMIT ?"
+    rows = transaction.query(sql, *(value for some in conditions.values() for value in some), limit)
+    return [
+        Entry(number, time, Author(*who), action, target, json.loads(old), json.loads(new))
+        for number, time, *who, action, target, old, new in rows
+    ]
+
+
+def time_text(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _key(action: str, once: str) -> bytes:
+    return hashlib.sha256(f"{action} {once}".encode()).digest()

@@ -40,6 +40,11 @@ def revoke(transaction: Transaction, owner: str, name: str) -> Token | None:
     return Token(*rows[0]) if rows else None
 
 
+def is_revoked(transaction: Transaction, owner: str, name: str) -> bool:
+    sql = "SELECT revoked_at IS NOT NULL FROM tokens WHERE owner = ? AND name = ?"
+    return bool(transaction.value(sql, owner, name))
+
+
 def valid(transaction: Transaction) -> dict[bytes, Token]:
     """Return the tokens that work now, by digest."""
     rows = transaction.query(

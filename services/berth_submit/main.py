@@ -50,6 +50,7 @@ from berth_submit.intake.validation import MAX_REQUEST_BYTES
 from berth_submit.logs.keeper import LogKeeper
 from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
+from berth_submit.sign_in.entries import noting_sign_ins
 from berth_submit.sign_in.servicer import SignInServicer
 from berth_submit.store import Store
 from berth_submit.tunnels.expiries import read_expiries
@@ -86,7 +87,8 @@ async def serve(service: Service) -> None:
         stack.enter_context(service.metrics.asking(lambda: read_expiries(ledger)))
         store = Store(ledger, EventFeed(ledger), TemplateCache())
         people, folder_secret = _people(service), service.state.token.read_text().strip()
-        credentials = Credentials(ledger, folder_secret, _owner(), people.authenticate if people else None)
+        id_tokens = noting_sign_ins(ledger, people.authenticate) if people else None
+        credentials = Credentials(ledger, folder_secret, _owner(), id_tokens)
         blobs = OwnStore(open_blobs(service.config, service.state), ledger, service.config.store)
         service.examiners.append(blobs.check)
         log_keeper = LogKeeper(service, ledger, blobs)
@@ -102,10 +104,10 @@ async def serve(service: Service) -> None:
                     ServiceRegistration("AdminService", add_admin, AdminServicer(service, store)),
                     ServiceRegistration("FileService", add_file, FileServicer(service, store, chunks, archives)),
                     ServiceRegistration("ExecService", add_exec, ExecServicer(store, Agents(service))),
-                    ServiceRegistration("HostService", add_host, HostServicer(service)),
+                    ServiceRegistration("HostService", add_host, HostServicer(service, ledger)),
                     ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
                     ServiceRegistration("SharingService", add_sharing, SharingServicer(service.config, ledger)),
-                    ServiceRegistration("SignInService", add_sign_in, SignInServicer(people)),
+                    ServiceRegistration("SignInService", add_sign_in, SignInServicer(people, ledger)),
                     ServiceRegistration("TokenService", add_token, TokenServicer(ledger, credentials)),
                     ServiceRegistration("TunnelService", add_tunnel, tunnels, guards_itself=True),
                     *_autoscaling(service, store),

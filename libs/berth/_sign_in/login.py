@@ -48,12 +48,12 @@ def log_in(address: str, team: str | None, *, device: bool, port: int, tell: Tel
     sign_in = dataclasses.replace(sign_in, provider_ca_pem=offer.ca_pem, **client)
     sign_in = _prove(sign_in, list(offer.scopes), device, port, tell)
     try:
-        who = _ask(sign_in, "WhoAmI", WhoAmIRequest())
+        who = _ask(sign_in, "WhoAmI", WhoAmIRequest(signing_in=True))
     except AccessDeniedError as error:
         if error.reason != "NOT_IN_TEAM" or team is not None or not sign_in.team:
             raise
         tell(f'You are not in "{sign_in.team}", the team of your last sign-in.')
-        who = _ask(sign_in := dataclasses.replace(sign_in, team=""), "WhoAmI", WhoAmIRequest())
+        who = _ask(sign_in := dataclasses.replace(sign_in, team=""), "WhoAmI", WhoAmIRequest(signing_in=True))
     with file.locked():
         file.write(sign_in)
         file.make_latest()

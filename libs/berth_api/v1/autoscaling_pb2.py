@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x65rth/v1/autoscaling.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x02\n\nScaleGroup\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0c\n\x04rule\x18\x04 \x01(\t\x12\x12\n\nchanged_by\x18\x05 \x01(\t\x12\x0c\n\x04size\x18\x06 \x01(\r\x12\x0c\n\x04idle\x18\x07 \x01(\r\x12\x10\n\x08promised\x18\x08 \x01(\r\x12\x11\n\tshortfall\x18\t \x01(\r\x12\x0e\n\x06\x63hange\x18\n \x01(\x05\x12\x0e\n\x06reason\x18\x0b \x01(\t\x12/\n\x0b\x61\x64vice_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x0blast_action\x18\r \x01(\x0b\x32\x15.berth.v1.ScaleAction\x12\x16\n\x0e\x66\x61iled_request\x18\x0e \x01(\t\"\x9a\x01\n\x0bScaleAction\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x63hange\x18\x03 \x01(\x05\x12\r\n\x05hosts\x18\x04 \x03(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07outcome\x18\x06 \x01(\t\x12\x0f\n\x07message\x18\x07 \x01(\t\"\x18\n\x16ListScaleGroupsRequest\"?\n\x17ListScaleGroupsResponse\x12$\n\x06groups\x18\x01 \x03(\x0b\x32\x14.berth.v1.ScaleGroup\"\x93\x01\n\x13SetScaleRuleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12=\n\x08settings\x18\x02 \x03(\x0b\x32+.berth.v1.SetScaleRuleRequest.SettingsEntry\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\x14SetScaleRuleResponse\x12#\n\x05group\x18\x01 \x01(\x0b\x32\x14.berth.v1.ScaleGroup\"<\n\x16\x44\x65leteScaleRuleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x63hanges_only\x18\x02 \x01(\x08\"\x19\n\x17\x44\x65leteScaleRuleResponse2\x93\x02\n\x12\x41utoscalingService\x12V\n\x0fListScaleGroups\x12 .berth.v1.ListScaleGroupsRequest\x1a!.berth.v1.ListScaleGroupsResponse\x12M\n\x0cSetScaleRule\x12\x1d.berth.v1.SetScaleRuleRequest\x1a\x1e.berth.v1.SetScaleRuleResponse\x12V\n\x0f\x44\x65leteScaleRule\x12 .berth.v1.DeleteScaleRuleRequest\x1a!.berth.v1.DeleteScaleRuleResponseB;\n\x08\x62\x65rth.v1B\x10\x41utoscalingProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62\x65rth/v1/autoscaling.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb1\x02\n\nScaleGroup\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x63luster\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0c\n\x04rule\x18\x04 \x01(\t\x12\x12\n\nchanged_by\x18\x05 \x01(\t\x12\x0c\n\x04size\x18\x06 \x01(\r\x12\x0c\n\x04idle\x18\x07 \x01(\r\x12\x10\n\x08promised\x18\x08 \x01(\r\x12\x11\n\tshortfall\x18\t \x01(\r\x12\x0e\n\x06\x63hange\x18\n \x01(\x05\x12\x0e\n\x06reason\x18\x0b \x01(\t\x12/\n\x0b\x61\x64vice_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12*\n\x0blast_action\x18\r \x01(\x0b\x32\x15.berth.v1.ScaleAction\x12\x16\n\x0e\x66\x61iled_request\x18\x0e \x01(\t\"\x9a\x01\n\x0bScaleAction\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\nstart_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x63hange\x18\x03 \x01(\x05\x12\r\n\x05hosts\x18\x04 \x03(\t\x12\x0e\n\x06reason\x18\x05 \x01(\t\x12\x0f\n\x07outcome\x18\x06 \x01(\t\x12\x0f\n\x07message\x18\x07 \x01(\t\"\x18\n\x16ListScaleGroupsRequest\"?\n\x17ListScaleGroupsResponse\x12$\n\x06groups\x18\x01 \x03(\x0b\x32\x14.berth.v1.ScaleGroup\"\xa3\x01\n\x13SetScaleRuleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12=\n\x08settings\x18\x02 \x03(\x0b\x32+.berth.v1.SetScaleRuleRequest.SettingsEntry\x12\x0e\n\x06reason\x18\x03 \x01(\t\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\";\n\x14SetScaleRuleResponse\x12#\n\x05group\x18\x01 \x01(\x0b\x32\x14.berth.v1.ScaleGroup\"L\n\x16\x44\x65leteScaleRuleRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0c\x63hanges_only\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\x19\n\x17\x44\x65leteScaleRuleResponse2\x93\x02\n\x12\x41utoscalingService\x12V\n\x0fListScaleGroups\x12 .berth.v1.ListScaleGroupsRequest\x1a!.berth.v1.ListScaleGroupsResponse\x12M\n\x0cSetScaleRule\x12\x1d.berth.v1.SetScaleRuleRequest\x1a\x1e.berth.v1.SetScaleRuleResponse\x12V\n\x0f\x44\x65leteScaleRule\x12 .berth.v1.DeleteScaleRuleRequest\x1a!.berth.v1.DeleteScaleRuleResponseB;\n\x08\x62\x65rth.v1B\x10\x41utoscalingProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,15 +44,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTSCALEGROUPSRESPONSE']._serialized_start=564
   _globals['_LISTSCALEGROUPSRESPONSE']._serialized_end=627
   _globals['_SETSCALERULEREQUEST']._serialized_start=630
-  _globals['_SETSCALERULEREQUEST']._serialized_end=777
-  _globals['_SETSCALERULEREQUEST_SETTINGSENTRY']._serialized_start=730
-  _globals['_SETSCALERULEREQUEST_SETTINGSENTRY']._serialized_end=777
-  _globals['_SETSCALERULERESPONSE']._serialized_start=779
-  _globals['_SETSCALERULERESPONSE']._serialized_end=838
-  _globals['_DELETESCALERULEREQUEST']._serialized_start=840
-  _globals['_DELETESCALERULEREQUEST']._serialized_end=900
-  _globals['_DELETESCALERULERESPONSE']._serialized_start=902
-  _globals['_DELETESCALERULERESPONSE']._serialized_end=927
-  _globals['_AUTOSCALINGSERVICE']._serialized_start=930
-  _globals['_AUTOSCALINGSERVICE']._serialized_end=1205
+  _globals['_SETSCALERULEREQUEST']._serialized_end=793
+  _globals['_SETSCALERULEREQUEST_SETTINGSENTRY']._serialized_start=746
+  _globals['_SETSCALERULEREQUEST_SETTINGSENTRY']._serialized_end=793
+  _globals['_SETSCALERULERESPONSE']._serialized_start=795
+  _globals['_SETSCALERULERESPONSE']._serialized_end=854
+  _globals['_DELETESCALERULEREQUEST']._serialized_start=856
+  _globals['_DELETESCALERULEREQUEST']._serialized_end=932
+  _globals['_DELETESCALERULERESPONSE']._serialized_start=934
+  _globals['_DELETESCALERULERESPONSE']._serialized_end=959
+  _globals['_AUTOSCALINGSERVICE']._serialized_start=962
+  _globals['_AUTOSCALINGSERVICE']._serialized_end=1237
 # @@protoc_insertion_point(module_scope)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x62\x65rth/v1/exec.proto\x12\x08\x62\x65rth.v1\"-\n\x0cTerminalSize\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\"\x7f\n\tExecStart\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12\x0e\n\x06\x61ttach\x18\x03 \x01(\x08\x12(\n\x08terminal\x18\x04 \x01(\x0b\x32\x16.berth.v1.TerminalSize\x12\x0c\n\x04term\x18\x05 \x01(\t\x12\r\n\x05stdin\x18\x06 \x01(\x08\"\x8e\x01\n\x0b\x45xecRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.berth.v1.ExecStartH\x00\x12\x0f\n\x05stdin\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0b\x63lose_stdin\x18\x03 \x01(\x08H\x00\x12(\n\x06resize\x18\x04 \x01(\x0b\x32\x16.berth.v1.TerminalSizeH\x00\x42\x07\n\x05\x65vent\"P\n\x0c\x45xecResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12\x13\n\texit_code\x18\x03 \x01(\x05H\x00\x42\x07\n\x05\x65vent2H\n\x0b\x45xecService\x12\x39\n\x04\x45xec\x12\x15.berth.v1.ExecRequest\x1a\x16.berth.v1.ExecResponse(\x01\x30\x01\x42\x34\n\x08\x62\x65rth.v1B\tExecProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x62\x65rth/v1/exec.proto\x12\x08\x62\x65rth.v1\"-\n\x0cTerminalSize\x12\x0f\n\x07\x63olumns\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\"\x8f\x01\n\tExecStart\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x63ommand\x18\x02 \x03(\t\x12\x0e\n\x06\x61ttach\x18\x03 \x01(\x08\x12(\n\x08terminal\x18\x04 \x01(\x0b\x32\x16.berth.v1.TerminalSize\x12\x0c\n\x04term\x18\x05 \x01(\t\x12\r\n\x05stdin\x18\x06 \x01(\x08\x12\x0e\n\x06reason\x18\x07 \x01(\t\"\x8e\x01\n\x0b\x45xecRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.berth.v1.ExecStartH\x00\x12\x0f\n\x05stdin\x18\x02 \x01(\x0cH\x00\x12\x15\n\x0b\x63lose_stdin\x18\x03 \x01(\x08H\x00\x12(\n\x06resize\x18\x04 \x01(\x0b\x32\x16.berth.v1.TerminalSizeH\x00\x42\x07\n\x05\x65vent\"P\n\x0c\x45xecResponse\x12\x10\n\x06stdout\x18\x01 \x01(\x0cH\x00\x12\x10\n\x06stderr\x18\x02 \x01(\x0cH\x00\x12\x13\n\texit_code\x18\x03 \x01(\x05H\x00\x42\x07\n\x05\x65vent2H\n\x0b\x45xecService\x12\x39\n\x04\x45xec\x12\x15.berth.v1.ExecRequest\x1a\x16.berth.v1.ExecResponse(\x01\x30\x01\x42\x34\n\x08\x62\x65rth.v1B\tExecProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,12 +34,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\010berth.v1B\tExecProtoP\001Z\020berth/v1;berthv1\252\002\010Berth.V1'
   _globals['_TERMINALSIZE']._serialized_start=33
   _globals['_TERMINALSIZE']._serialized_end=78
-  _globals['_EXECSTART']._serialized_start=80
-  _globals['_EXECSTART']._serialized_end=207
-  _globals['_EXECREQUEST']._serialized_start=210
-  _globals['_EXECREQUEST']._serialized_end=352
-  _globals['_EXECRESPONSE']._serialized_start=354
-  _globals['_EXECRESPONSE']._serialized_end=434
-  _globals['_EXECSERVICE']._serialized_start=436
-  _globals['_EXECSERVICE']._serialized_end=508
+  _globals['_EXECSTART']._serialized_start=81
+  _globals['_EXECSTART']._serialized_end=224
+  _globals['_EXECREQUEST']._serialized_start=227
+  _globals['_EXECREQUEST']._serialized_end=369
+  _globals['_EXECRESPONSE']._serialized_start=371
+  _globals['_EXECRESPONSE']._serialized_end=451
+  _globals['_EXECSERVICE']._serialized_start=453
+  _globals['_EXECSERVICE']._serialized_end=525
 # @@protoc_insertion_point(module_scope)

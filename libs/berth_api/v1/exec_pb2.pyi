@@ -56,6 +56,7 @@ class ExecStart(_message.Message):
     TERMINAL_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
     STDIN_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A running job, or a member of a group."""
     attach: _builtins.bool
@@ -64,6 +65,8 @@ class ExecStart(_message.Message):
     """With a terminal: its TERM variable. Default: xterm."""
     stdin: _builtins.bool
     """Input will be sent. Default: the command has none."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments, up to 64 KiB in all. No shell reads them."""
@@ -81,10 +84,11 @@ class ExecStart(_message.Message):
         terminal: Global___TerminalSize | None = ...,
         term: _builtins.str = ...,
         stdin: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["terminal", b"terminal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "command", b"command", "id", b"id", "stdin", b"stdin", "term", b"term", "terminal", b"terminal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attach", b"attach", "command", b"command", "id", b"id", "reason", b"reason", "stdin", b"stdin", "term", b"term", "terminal", b"terminal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

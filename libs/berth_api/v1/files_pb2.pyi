@@ -505,8 +505,11 @@ class DeleteFilesRequest(_message.Message):
 
     IDS_FIELD_NUMBER: _builtins.int
     UNUSED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     unused: _builtins.bool
     """Also all that the caller has sent and no job names. A transfer of theirs that is under way may then fail."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Up to 1,000 jobs or groups that have ended. They lose their results, checkpoints and upload. With no upload, a job
@@ -518,10 +521,11 @@ class DeleteFilesRequest(_message.Message):
         *,
         ids: _abc.Iterable[_builtins.str] | None = ...,
         unused: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "unused", b"unused"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "reason", b"reason", "unused", b"unused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

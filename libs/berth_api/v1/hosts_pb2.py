@@ -26,7 +26,7 @@ from berth_api.v1 import offers_pb2 as berth_dot_v1_dot_offers__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/hosts.proto\x12\x08\x62\x65rth.v1\x1a\x15\x62\x65rth/v1/offers.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n\tHeldOffer\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\tresources\x18\x02 \x01(\x0b\x32\x13.berth.v1.Resources\x12.\n\noffer_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xf1\x04\n\x04Host\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05vm_id\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x32\n\nattributes\x18\x05 \x03(\x0b\x32\x1e.berth.v1.Host.AttributesEntry\x12(\n\x05total\x18\x06 \x03(\x0b\x32\x19.berth.v1.Host.TotalEntry\x12,\n\x07offered\x18\x07 \x03(\x0b\x32\x1b.berth.v1.Host.OfferedEntry\x12\x11\n\tconnected\x18\x08 \x01(\x08\x12\x11\n\trun_count\x18\t \x01(\r\x12\x0c\n\x04idle\x18\n \x01(\x08\x12\x32\n\x0e\x64isabled_until\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x06offers\x18\x0c \x03(\x0b\x32\x13.berth.v1.HeldOffer\x12\x0c\n\x04pool\x18\r \x01(\t\x12\x11\n\tabilities\x18\x0e \x03(\t\x12,\n\ncredential\x18\x0f \x01(\x0e\x32\x18.berth.v1.HostCredential\x12\x31\n\rinvited_until\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nTotalEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a.\n\x0cOfferedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"m\n\x10ListHostsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x13\n\x0bwith_offers\x18\x03 \x01(\x08\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"i\n\x11ListHostsResponse\x12\x1d\n\x05hosts\x18\x01 \x03(\x0b\x32\x0e.berth.v1.Host\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1c\n\x14unreachable_clusters\x18\x03 \x03(\t\"b\n\x13\x45xpireOffersRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x03\x61ll\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04host\x18\x03 \x01(\tH\x00\x12\x12\n\x08offer_id\x18\x04 \x01(\tH\x00\x42\x07\n\x05which\"8\n\x14\x45xpireOffersResponse\x12\x11\n\toffer_ids\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"Z\n\x12\x44isableHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x14\n\x0conly_if_idle\x18\x04 \x01(\x08\"E\n\x13\x44isableHostResponse\x12\x10\n\x08\x64isabled\x18\x01 \x01(\x08\x12\x1c\n\x04host\x18\x02 \x01(\x0b\x32\x0e.berth.v1.Host\"f\n\x11InviteHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x1d\n\x10lifetime_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_lifetime_seconds\"^\n\x12InviteHostResponse\x12\x17\n\njoin_token\x18\x01 \x01(\tB\x03\x80\x01\x01\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"2\n\x11RevokeHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\"2\n\x12RevokeHostResponse\x12\x1c\n\x04host\x18\x01 \x01(\x0b\x32\x0e.berth.v1.Host*\x83\x01\n\x0eHostCredential\x12\x1f\n\x1bHOST_CREDENTIAL_UNSPECIFIED\x10\x00\x12\x1a\n\x16HOST_CREDENTIAL_SHARED\x10\x01\x12\x17\n\x13HOST_CREDENTIAL_OWN\x10\x02\x12\x1b\n\x17HOST_CREDENTIAL_REVOKED\x10\x03\x32\x80\x03\n\x0bHostService\x12\x44\n\tListHosts\x12\x1a.berth.v1.ListHostsRequest\x1a\x1b.berth.v1.ListHostsResponse\x12M\n\x0c\x45xpireOffers\x12\x1d.berth.v1.ExpireOffersRequest\x1a\x1e.berth.v1.ExpireOffersResponse\x12J\n\x0b\x44isableHost\x12\x1c.berth.v1.DisableHostRequest\x1a\x1d.berth.v1.DisableHostResponse\x12G\n\nInviteHost\x12\x1b.berth.v1.InviteHostRequest\x1a\x1c.berth.v1.InviteHostResponse\x12G\n\nRevokeHost\x12\x1b.berth.v1.RevokeHostRequest\x1a\x1c.berth.v1.RevokeHostResponseB5\n\x08\x62\x65rth.v1B\nHostsProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/hosts.proto\x12\x08\x62\x65rth.v1\x1a\x15\x62\x65rth/v1/offers.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n\tHeldOffer\x12\n\n\x02id\x18\x01 \x01(\t\x12&\n\tresources\x18\x02 \x01(\x0b\x32\x13.berth.v1.Resources\x12.\n\noffer_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\xf1\x04\n\x04Host\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05vm_id\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x32\n\nattributes\x18\x05 \x03(\x0b\x32\x1e.berth.v1.Host.AttributesEntry\x12(\n\x05total\x18\x06 \x03(\x0b\x32\x19.berth.v1.Host.TotalEntry\x12,\n\x07offered\x18\x07 \x03(\x0b\x32\x1b.berth.v1.Host.OfferedEntry\x12\x11\n\tconnected\x18\x08 \x01(\x08\x12\x11\n\trun_count\x18\t \x01(\r\x12\x0c\n\x04idle\x18\n \x01(\x08\x12\x32\n\x0e\x64isabled_until\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12#\n\x06offers\x18\x0c \x03(\x0b\x32\x13.berth.v1.HeldOffer\x12\x0c\n\x04pool\x18\r \x01(\t\x12\x11\n\tabilities\x18\x0e \x03(\t\x12,\n\ncredential\x18\x0f \x01(\x0e\x32\x18.berth.v1.HostCredential\x12\x31\n\rinvited_until\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a\x31\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nTotalEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a.\n\x0cOfferedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"m\n\x10ListHostsRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x13\n\x0bwith_offers\x18\x03 \x01(\x08\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\"i\n\x11ListHostsResponse\x12\x1d\n\x05hosts\x18\x01 \x03(\x0b\x32\x0e.berth.v1.Host\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x1c\n\x14unreachable_clusters\x18\x03 \x03(\t\"r\n\x13\x45xpireOffersRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\r\n\x03\x61ll\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04host\x18\x03 \x01(\tH\x00\x12\x12\n\x08offer_id\x18\x04 \x01(\tH\x00\x12\x0e\n\x06reason\x18\x05 \x01(\tB\x07\n\x05which\"8\n\x14\x45xpireOffersResponse\x12\x11\n\toffer_ids\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\"j\n\x12\x44isableHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x14\n\x0conly_if_idle\x18\x04 \x01(\x08\x12\x0e\n\x06reason\x18\x05 \x01(\t\"E\n\x13\x44isableHostResponse\x12\x10\n\x08\x64isabled\x18\x01 \x01(\x08\x12\x1c\n\x04host\x18\x02 \x01(\x0b\x32\x0e.berth.v1.Host\"v\n\x11InviteHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x1d\n\x10lifetime_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x04 \x01(\tB\x13\n\x11_lifetime_seconds\"^\n\x12InviteHostResponse\x12\x17\n\njoin_token\x18\x01 \x01(\tB\x03\x80\x01\x01\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"B\n\x11RevokeHostRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"2\n\x12RevokeHostResponse\x12\x1c\n\x04host\x18\x01 \x01(\x0b\x32\x0e.berth.v1.Host*\x83\x01\n\x0eHostCredential\x12\x1f\n\x1bHOST_CREDENTIAL_UNSPECIFIED\x10\x00\x12\x1a\n\x16HOST_CREDENTIAL_SHARED\x10\x01\x12\x17\n\x13HOST_CREDENTIAL_OWN\x10\x02\x12\x1b\n\x17HOST_CREDENTIAL_REVOKED\x10\x03\x32\x80\x03\n\x0bHostService\x12\x44\n\tListHosts\x12\x1a.berth.v1.ListHostsRequest\x1a\x1b.berth.v1.ListHostsResponse\x12M\n\x0c\x45xpireOffers\x12\x1d.berth.v1.ExpireOffersRequest\x1a\x1e.berth.v1.ExpireOffersResponse\x12J\n\x0b\x44isableHost\x12\x1c.berth.v1.DisableHostRequest\x1a\x1d.berth.v1.DisableHostResponse\x12G\n\nInviteHost\x12\x1b.berth.v1.InviteHostRequest\x1a\x1c.berth.v1.InviteHostResponse\x12G\n\nRevokeHost\x12\x1b.berth.v1.RevokeHostRequest\x1a\x1c.berth.v1.RevokeHostResponseB5\n\x08\x62\x65rth.v1B\nHostsProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,8 +42,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOST_OFFEREDENTRY']._serialized_options = b'8\001'
   _globals['_INVITEHOSTRESPONSE'].fields_by_name['join_token']._loaded_options = None
   _globals['_INVITEHOSTRESPONSE'].fields_by_name['join_token']._serialized_options = b'\200\001\001'
-  _globals['_HOSTCREDENTIAL']._serialized_start=1675
-  _globals['_HOSTCREDENTIAL']._serialized_end=1806
+  _globals['_HOSTCREDENTIAL']._serialized_start=1739
+  _globals['_HOSTCREDENTIAL']._serialized_end=1870
   _globals['_HELDOFFER']._serialized_start=90
   _globals['_HELDOFFER']._serialized_end=201
   _globals['_HOST']._serialized_start=204
@@ -59,21 +59,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTHOSTSRESPONSE']._serialized_start=942
   _globals['_LISTHOSTSRESPONSE']._serialized_end=1047
   _globals['_EXPIREOFFERSREQUEST']._serialized_start=1049
-  _globals['_EXPIREOFFERSREQUEST']._serialized_end=1147
-  _globals['_EXPIREOFFERSRESPONSE']._serialized_start=1149
-  _globals['_EXPIREOFFERSRESPONSE']._serialized_end=1205
-  _globals['_DISABLEHOSTREQUEST']._serialized_start=1207
-  _globals['_DISABLEHOSTREQUEST']._serialized_end=1297
-  _globals['_DISABLEHOSTRESPONSE']._serialized_start=1299
-  _globals['_DISABLEHOSTRESPONSE']._serialized_end=1368
-  _globals['_INVITEHOSTREQUEST']._serialized_start=1370
-  _globals['_INVITEHOSTREQUEST']._serialized_end=1472
-  _globals['_INVITEHOSTRESPONSE']._serialized_start=1474
-  _globals['_INVITEHOSTRESPONSE']._serialized_end=1568
-  _globals['_REVOKEHOSTREQUEST']._serialized_start=1570
-  _globals['_REVOKEHOSTREQUEST']._serialized_end=1620
-  _globals['_REVOKEHOSTRESPONSE']._serialized_start=1622
-  _globals['_REVOKEHOSTRESPONSE']._serialized_end=1672
-  _globals['_HOSTSERVICE']._serialized_start=1809
-  _globals['_HOSTSERVICE']._serialized_end=2193
+  _globals['_EXPIREOFFERSREQUEST']._serialized_end=1163
+  _globals['_EXPIREOFFERSRESPONSE']._serialized_start=1165
+  _globals['_EXPIREOFFERSRESPONSE']._serialized_end=1221
+  _globals['_DISABLEHOSTREQUEST']._serialized_start=1223
+  _globals['_DISABLEHOSTREQUEST']._serialized_end=1329
+  _globals['_DISABLEHOSTRESPONSE']._serialized_start=1331
+  _globals['_DISABLEHOSTRESPONSE']._serialized_end=1400
+  _globals['_INVITEHOSTREQUEST']._serialized_start=1402
+  _globals['_INVITEHOSTREQUEST']._serialized_end=1520
+  _globals['_INVITEHOSTRESPONSE']._serialized_start=1522
+  _globals['_INVITEHOSTRESPONSE']._serialized_end=1616
+  _globals['_REVOKEHOSTREQUEST']._serialized_start=1618
+  _globals['_REVOKEHOSTREQUEST']._serialized_end=1684
+  _globals['_REVOKEHOSTRESPONSE']._serialized_start=1686
+  _globals['_REVOKEHOSTRESPONSE']._serialized_end=1736
+  _globals['_HOSTSERVICE']._serialized_start=1873
+  _globals['_HOSTSERVICE']._serialized_end=2257
 # @@protoc_insertion_point(module_scope)

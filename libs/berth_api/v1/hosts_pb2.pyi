@@ -321,6 +321,7 @@ class ExpireOffersRequest(_message.Message):
     ALL_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     OFFER_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster."""
     all: _builtins.bool
@@ -329,6 +330,8 @@ class ExpireOffersRequest(_message.Message):
     """Those of the host with this name or VM id."""
     offer_id: _builtins.str
     """This one."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
@@ -336,10 +339,11 @@ class ExpireOffersRequest(_message.Message):
         all: _builtins.bool = ...,
         host: _builtins.str = ...,
         offer_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "host", b"host", "offer_id", b"offer_id", "which", b"which"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "cluster", b"cluster", "host", b"host", "offer_id", b"offer_id", "which", b"which"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "cluster", b"cluster", "host", b"host", "offer_id", b"offer_id", "reason", b"reason", "which", b"which"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_which: _TypeAlias = _typing.Literal["all", "host", "offer_id"]  # noqa: Y015
     _WhichOneofArgType_which: _TypeAlias = _typing.Literal["which", b"which"]  # noqa: Y015
@@ -385,6 +389,7 @@ class DisableHostRequest(_message.Message):
     HOST_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     ONLY_IF_IDLE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster."""
     host: _builtins.str
@@ -395,6 +400,8 @@ class DisableHostRequest(_message.Message):
     """Change nothing if it is out of contact, or has a run, a reservation or room kept for a job. No reservation can
     come between the check and the change.
     """
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
@@ -402,10 +409,11 @@ class DisableHostRequest(_message.Message):
         host: _builtins.str = ...,
         seconds: _builtins.float = ...,
         only_if_idle: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "host", b"host", "only_if_idle", b"only_if_idle", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "host", b"host", "only_if_idle", b"only_if_idle", "reason", b"reason", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -448,22 +456,26 @@ class InviteHostRequest(_message.Message):
     CLUSTER_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster."""
     host: _builtins.str
     """The name that the host is to have, or has."""
     lifetime_seconds: _builtins.float
     """How long the token can be used, up to 365 days. Default: one day."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
         cluster: _builtins.str = ...,
         host: _builtins.str = ...,
         lifetime_seconds: _builtins.float | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "cluster", b"cluster", "host", b"host", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "cluster", b"cluster", "host", b"host", "lifetime_seconds", b"lifetime_seconds", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lifetime_seconds: _TypeAlias = _typing.Literal["lifetime_seconds"]  # noqa: Y015
     _WhichOneofArgType__lifetime_seconds: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds"]  # noqa: Y015
@@ -507,19 +519,23 @@ class RevokeHostRequest(_message.Message):
 
     CLUSTER_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster."""
     host: _builtins.str
     """The host's name or VM id."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
         cluster: _builtins.str = ...,
         host: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "host", b"host"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "host", b"host", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

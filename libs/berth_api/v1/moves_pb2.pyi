@@ -335,6 +335,7 @@ class CreatePlanRequest(_message.Message):
     MAX_PER_BATCH_FIELD_NUMBER: _builtins.int
     MAX_PER_WORKLOAD_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster. It may be left out if there is only one, and for make_room, which then takes the fewest moves."""
     make_room: _builtins.str
@@ -349,6 +350,8 @@ class CreatePlanRequest(_message.Message):
     """The most moves of one workload in a batch. Default: no limit but its disruption budget."""
     request_id: _builtins.str
     """A repeat with the same id returns the same plan."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     @_builtins.property
     def drain(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty these nodes."""
@@ -369,10 +372,11 @@ class CreatePlanRequest(_message.Message):
         max_per_batch: _builtins.int = ...,
         max_per_workload: _builtins.int = ...,
         request_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "consolidate", b"consolidate", "drain", b"drain", "force", b"force", "make_room", b"make_room", "max_per_batch", b"max_per_batch", "max_per_workload", b"max_per_workload", "moves", b"moves", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "consolidate", b"consolidate", "drain", b"drain", "force", b"force", "make_room", b"make_room", "max_per_batch", b"max_per_batch", "max_per_workload", b"max_per_workload", "moves", b"moves", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -514,19 +518,23 @@ class ApplyPlanRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     stream: _builtins.bool
     """Start each move as soon as it may, in place of batch by batch."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         stream: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reason", b"reason", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -617,16 +625,20 @@ class PausePlanRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -663,16 +675,20 @@ class ResumePlanRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -709,16 +725,20 @@ class CancelPlanRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -758,12 +778,15 @@ class JoinPlanRequest(_message.Message):
     MOVES_FIELD_NUMBER: _builtins.int
     FORCE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The plan's id."""
     force: _builtins.bool
     """Also move jobs that did not opt in with berth/movable."""
     request_id: _builtins.str
     """A repeat with the same id adds nothing."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestedMove]:
         """The moves."""
@@ -775,10 +798,11 @@ class JoinPlanRequest(_message.Message):
         moves: _abc.Iterable[Global___RequestedMove] | None = ...,
         force: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "id", b"id", "moves", b"moves", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "id", b"id", "moves", b"moves", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -82,12 +82,17 @@ class WhoAmIRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    SIGNING_IN_FIELD_NUMBER: _builtins.int
+    signing_in: _builtins.bool
+    """The ID token comes from a new sign-in, and not from a refresh. The audit trail cannot always tell that by itself."""
     def __init__(
         self,
+        *,
+        signing_in: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["signing_in", b"signing_in"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

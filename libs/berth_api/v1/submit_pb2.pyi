@@ -413,12 +413,15 @@ class RetryJobRequest(_message.Message):
     FAILED_ONLY_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The job or group."""
     failed_only: _builtins.bool
     """Leave out what was cancelled, or stopped when its group failed."""
     request_id: _builtins.str
     """Makes the call safe to repeat, as in SubmitJobsRequest."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     @_builtins.property
     def update(self) -> _job_pb2.JobUpdate:
         """New settings for what is queued again, checked as in ChangeJobs."""
@@ -430,10 +433,11 @@ class RetryJobRequest(_message.Message):
         failed_only: _builtins.bool = ...,
         request_id: _builtins.str = ...,
         update: _job_pb2.JobUpdate | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_only", b"failed_only", "id", b"id", "request_id", b"request_id", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_only", b"failed_only", "id", b"id", "reason", b"reason", "request_id", b"request_id", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -477,10 +481,13 @@ class ChangeJobsRequest(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     hold: _builtins.bool
     """True keeps the jobs out of the queue, and false releases them. Default: as they are."""
     dry_run: _builtins.bool
     """Only check, and report what would be changed."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     @_builtins.property
     def filter(self) -> _job_pb2.JobFilter:
         """Which jobs. It must set something. With ids alone, a job that is not queued, and is not already as asked, fails
@@ -498,10 +505,11 @@ class ChangeJobsRequest(_message.Message):
         update: _job_pb2.JobUpdate | None = ...,
         hold: _builtins.bool | None = ...,
         dry_run: _builtins.bool = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "filter", b"filter", "hold", b"hold", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "dry_run", b"dry_run", "filter", b"filter", "hold", b"hold", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_hold", b"_hold", "dry_run", b"dry_run", "filter", b"filter", "hold", b"hold", "reason", b"reason", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__hold: _TypeAlias = _typing.Literal["hold"]  # noqa: Y015
     _WhichOneofArgType__hold: _TypeAlias = _typing.Literal["_hold", b"_hold"]  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/token.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd6\x01\n\x05Token\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\x0f\n\x07\x63reator\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"s\n\x12\x43reateTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\x1d\n\x10lifetime_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x13\n\x11_lifetime_seconds\"J\n\x13\x43reateTokenResponse\x12\x1e\n\x05token\x18\x01 \x01(\x0b\x32\x0f.berth.v1.Token\x12\x13\n\x06secret\x18\x02 \x01(\tB\x03\x80\x01\x01\"H\n\x11ListTokensRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"N\n\x12ListTokensResponse\x12\x1f\n\x06tokens\x18\x01 \x03(\x0b\x32\x0f.berth.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"0\n\x12RevokeTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"5\n\x13RevokeTokenResponse\x12\x1e\n\x05token\x18\x01 \x01(\x0b\x32\x0f.berth.v1.Token2\xef\x01\n\x0cTokenService\x12J\n\x0b\x43reateToken\x12\x1c.berth.v1.CreateTokenRequest\x1a\x1d.berth.v1.CreateTokenResponse\x12G\n\nListTokens\x12\x1b.berth.v1.ListTokensRequest\x1a\x1c.berth.v1.ListTokensResponse\x12J\n\x0bRevokeToken\x12\x1c.berth.v1.RevokeTokenRequest\x1a\x1d.berth.v1.RevokeTokenResponseB5\n\x08\x62\x65rth.v1B\nTokenProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/token.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd6\x01\n\x05Token\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\x0f\n\x07\x63reator\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0brevoke_time\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x83\x01\n\x12\x43reateTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\x1d\n\x10lifetime_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x05 \x01(\tB\x13\n\x11_lifetime_seconds\"J\n\x13\x43reateTokenResponse\x12\x1e\n\x05token\x18\x01 \x01(\x0b\x32\x0f.berth.v1.Token\x12\x13\n\x06secret\x18\x02 \x01(\tB\x03\x80\x01\x01\"H\n\x11ListTokensRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\"N\n\x12ListTokensResponse\x12\x1f\n\x06tokens\x18\x01 \x03(\x0b\x32\x0f.berth.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"@\n\x12RevokeTokenRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\"5\n\x13RevokeTokenResponse\x12\x1e\n\x05token\x18\x01 \x01(\x0b\x32\x0f.berth.v1.Token2\xef\x01\n\x0cTokenService\x12J\n\x0b\x43reateToken\x12\x1c.berth.v1.CreateTokenRequest\x1a\x1d.berth.v1.CreateTokenResponse\x12G\n\nListTokens\x12\x1b.berth.v1.ListTokensRequest\x1a\x1c.berth.v1.ListTokensResponse\x12J\n\x0bRevokeToken\x12\x1c.berth.v1.RevokeTokenRequest\x1a\x1d.berth.v1.RevokeTokenResponseB5\n\x08\x62\x65rth.v1B\nTokenProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,18 +37,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATETOKENRESPONSE'].fields_by_name['secret']._serialized_options = b'\200\001\001'
   _globals['_TOKEN']._serialized_start=68
   _globals['_TOKEN']._serialized_end=282
-  _globals['_CREATETOKENREQUEST']._serialized_start=284
-  _globals['_CREATETOKENREQUEST']._serialized_end=399
-  _globals['_CREATETOKENRESPONSE']._serialized_start=401
-  _globals['_CREATETOKENRESPONSE']._serialized_end=475
-  _globals['_LISTTOKENSREQUEST']._serialized_start=477
-  _globals['_LISTTOKENSREQUEST']._serialized_end=549
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=551
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=629
-  _globals['_REVOKETOKENREQUEST']._serialized_start=631
-  _globals['_REVOKETOKENREQUEST']._serialized_end=679
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=681
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=734
-  _globals['_TOKENSERVICE']._serialized_start=737
-  _globals['_TOKENSERVICE']._serialized_end=976
+  _globals['_CREATETOKENREQUEST']._serialized_start=285
+  _globals['_CREATETOKENREQUEST']._serialized_end=416
+  _globals['_CREATETOKENRESPONSE']._serialized_start=418
+  _globals['_CREATETOKENRESPONSE']._serialized_end=492
+  _globals['_LISTTOKENSREQUEST']._serialized_start=494
+  _globals['_LISTTOKENSREQUEST']._serialized_end=566
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=568
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=646
+  _globals['_REVOKETOKENREQUEST']._serialized_start=648
+  _globals['_REVOKETOKENREQUEST']._serialized_end=712
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=714
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=767
+  _globals['_TOKENSERVICE']._serialized_start=770
+  _globals['_TOKENSERVICE']._serialized_end=1009
 # @@protoc_insertion_point(module_scope)

@@ -81,6 +81,7 @@ class CreateTokenRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ADMIN_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Whom it identifies: up to 128 letters, digits and ._@+- that start with a letter, a digit or _."""
     name: _builtins.str
@@ -89,6 +90,8 @@ class CreateTokenRequest(_message.Message):
     """Gives it an administrator's rights."""
     lifetime_seconds: _builtins.float
     """Seconds until it expires: above 0, and up to 100 years. Default: it never does."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
@@ -96,10 +99,11 @@ class CreateTokenRequest(_message.Message):
         name: _builtins.str = ...,
         admin: _builtins.bool = ...,
         lifetime_seconds: _builtins.float | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "lifetime_seconds", b"lifetime_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "admin", b"admin", "lifetime_seconds", b"lifetime_seconds", "name", b"name", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds", "admin", b"admin", "lifetime_seconds", b"lifetime_seconds", "name", b"name", "reason", b"reason", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__lifetime_seconds: _TypeAlias = _typing.Literal["lifetime_seconds"]  # noqa: Y015
     _WhichOneofArgType__lifetime_seconds: _TypeAlias = _typing.Literal["_lifetime_seconds", b"_lifetime_seconds"]  # noqa: Y015
@@ -201,19 +205,23 @@ class RevokeTokenRequest(_message.Message):
 
     USER_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Its user. Default: the caller. Only an administrator may name another."""
     name: _builtins.str
     """Its name."""
+    reason: _builtins.str
+    """Why, for the audit trail, in up to 1,000 characters."""
     def __init__(
         self,
         *,
         user: _builtins.str = ...,
         name: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reason", b"reason", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

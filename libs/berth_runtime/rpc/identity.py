@@ -22,6 +22,8 @@ class SignIn(NamedTuple):
     teams: tuple[str, ...]
     limited_as: str  # A person has limits and turns of their own, so that one member cannot stall a team.
     recheck: Callable[["Caller"], None]  # Raises CallError if a stream that this caller opened must end.
+    session: str = ""  # The same in all ID tokens of one sign-in. Empty if the provider does not tell.
+    token_id: str = ""
 
 
 class Caller(NamedTuple):
@@ -32,6 +34,7 @@ class Caller(NamedTuple):
     expires_at: float | None = None
     sign_in: SignIn | None = None
     administrator: "Caller | None" = None  # Who acts for the user.
+    reason: str = ""  # Why they do.
 
     @property
     def name(self) -> str:
@@ -65,13 +68,13 @@ def checked_name(name: str, whose: str) -> str:
     return name
 
 
-def act_for(user: str) -> None:
+def act_for(user: str, reason: str = "") -> None:
     """Let the rest of the call have a user's identity and rights."""
     if user != caller.get().user or caller.get().admin:
         who, user = require_admin("act for another user"), checked_name(user, "a user's")
         sign_in = who.sign_in and who.sign_in._replace(limited_as=user)
         token = f"{who.name}/{who.token}"
-        caller.set(who._replace(user=user, admin=False, token=token, sign_in=sign_in, administrator=who))
+        caller.set(who._replace(user=user, admin=False, token=token, sign_in=sign_in, administrator=who, reason=reason))
 
 
 def choose_team(team: str) -> None:

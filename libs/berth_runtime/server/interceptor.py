@@ -148,7 +148,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
         if self._limiter and (team := header(context, "berth-team")):
             choose_team(team)
         if self._limiter and (user := header(context, "berth-as")):
-            act_for(user)
+            act_for(user, header(context, "berth-reason-bin"))
 
 
 def _through(
@@ -173,4 +173,5 @@ def _through(
 
 def header(context: Context, name: str) -> str:
     metadata: Any = context.invocation_metadata() or ()
-    return next((str(value) for key, value in metadata if key == name), "")
+    found = next((value for key, value in metadata if key == name), "")
+    return found.decode(errors="replace") if isinstance(found, bytes) else str(found)

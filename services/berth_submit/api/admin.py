@@ -14,8 +14,10 @@ from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_core.error_text import describe as quoted
 from berth_core.errors import AlreadyExistsError, InputError, RefusedError
 from berth_core.syntax.labels import check_label_key, check_label_value
-from berth_ledger import clusters, idempotency, identity, invitations
-from berth_ledger.jobs import runs
+from berth_ledger import audit, clusters, idempotency, identity, invitations
+from berth_ledger.audit import Author
+from berth_ledger.db.database import Transaction
+from berth_ledger.jobs import audit_entries, runs
 from berth_runtime.config.base import Name
 from berth_runtime.doctor.peers import channel_to, expected_peers
 from berth_runtime.errors import CallError, describe
@@ -28,6 +30,7 @@ from berth_runtime.service import Service
 from berth_submit import invited
 from berth_submit.agents import Agents
 from berth_submit.api.hosts import release_host
+from berth_submit.authors import administrator, at_agent
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
 from berth_submit.store import Store
 from berth_submit.views import plain_text, write_time
@@ -40,6 +43,7 @@ _LOOK_SECONDS = 0.2
 _DAY = 86_400
 _MAX_INVITATION_DAYS = 365
 _MAX_LABELS = 64
+_MAX_JOBS_NAMED = 1000  # In an audit entry.
 
 
 class AdminServicer:
@@ -49,15 +53,15 @@ class AdminServicer:
         self._agents = Agents(service)
 
     async def SetCordon(self, request: pb.SetCordonRequest, context: Context) -> pb.SetCordonResponse:
-        require_admin("cordon clusters and nodes")
+        by = administrator("cordon clusters and nodes", request.reason)
         cluster, node = _names(request)
         if not await self._ledger.read(clusters.has_cordon, cluster, node):
             await self._agents.require(cluster, node)
-        await self._ledger.write(clusters.set_cordon, cluster, node, request.cordoned)
+        await self._ledger.write(_set_cordon, by, cluster, node, request.cordoned)
         return pb.SetCordonResponse()
 
     async def GiveUp(self, request: pb.GiveUpRequest, context: Context) -> pb.GiveUpResponse:
-        user = require_admin("give up clusters and nodes").name
+        by = administrator("give up clusters and nodes", request.reason)
         cluster, node = _names(request)
         if not await self._ledger.read(runs.open_on, cluster, node):
             await self._agents.require(cluster, node)
@@ -69,21 +73,27 @@ class AdminServicer:
                 "Cordon it and cancel its jobs instead, or force this.",
             )
         request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH)
-        key = idempotency.Request(user, request_id, f"give up {cluster}/{node}{' to fail' * request.fail}".encode())
-        count = await self._ledger.write(runs.give_up, key, cluster, node, request.fail)
-        log.warning("%s gave up %d runs in %s", user, count, f"{cluster}/{node}" if node else cluster)
+        key = idempotency.Request(by.name, request_id, f"give up {cluster}/{node}{' to fail' * request.fail}".encode())
+        count = await self._ledger.write(_give_up, by, key, cluster, node, request.fail)
+        log.warning("%s gave up %d runs in %s", by.name, count, f"{cluster}/{node}" if node else cluster)
         if node:
             await release_host(self._service, cluster, node)
         return pb.GiveUpResponse(run_count=count)
 
     async def AdoptCluster(self, request: pb.AdoptClusterRequest, context: Context) -> pb.AdoptClusterResponse:
-        user = require_admin("adopt clusters").name
+        by = administrator("adopt clusters", request.reason)
         cluster = plain_text(request.cluster, "the cluster's name", 253)
         await self._agents.require(cluster, "")
+        ledger_id = await self._ledger.read(identity.ledger_id)
+        before = {"ledger": (await self._agents.describe(cluster, DescribeClusterRequest())).ledger_id[:64]}
+        async with at_agent(self._ledger, by, "cluster.adopt", cluster, before, {"ledger": ledger_id}):
+            await self._adopt(cluster, by.name, ledger_id)
+        return pb.AdoptClusterResponse()
+
+    async def _adopt(self, cluster: str, user: str, ledger_id: str) -> None:
         deadline = time.monotonic() + _ADOPTION_SECONDS
         await self._ledger.write(identity.begin_adoption, cluster, user, _ADOPTION_SECONDS)
         try:
-            ledger_id = await self._ledger.read(identity.ledger_id)
             while (answer := await self._agents.describe(cluster, DescribeClusterRequest())).ledger_id != ledger_id:
                 found = answer.summary.cluster
                 if found.ready and not answer.ledger_id:  # An agent from before identities.
@@ -97,10 +107,9 @@ class AdminServicer:
                 await asyncio.sleep(_LOOK_SECONDS)
         finally:
             await self._ledger.write(identity.end_adoption, cluster)
-        return pb.AdoptClusterResponse()
 
     async def InviteCluster(self, request: pb.InviteClusterRequest, context: Context) -> pb.InviteClusterResponse:
-        user, config = require_admin("invite clusters").name, self._service.config
+        by, config = administrator("invite clusters", request.reason), self._service.config
         cluster, seconds = request.cluster, request.lifetime_seconds if request.HasField("lifetime_seconds") else _DAY
         _check_invitation(request, seconds, config.pool_names)
         if invited.is_configured(self._service, cluster):
@@ -110,16 +119,24 @@ class AdminServicer:
         if tls := self._service.tls:
             server_name, authorities = public_identity(tls.current)
         token = JoinToken(cluster, new_secret(), authorities.encode(), server_name)
-        expires_at = await self._ledger.write(
-            invitations.invite,
-            cluster,
-            secret_digest(token.secret),
-            labels=dict(request.labels),
-            pool=request.pool,
-            by=user,
-            seconds=seconds,
-        )
-        log.info('%s invited the cluster "%s"', user, cluster)
+
+        def invite(transaction: Transaction) -> float:
+            before, labels = _invitation(transaction, cluster), dict(request.labels)
+            end = invitations.invite(
+                transaction,
+                cluster,
+                secret_digest(token.secret),
+                labels=labels,
+                pool=request.pool,
+                by=by.name,
+                seconds=seconds,
+            )
+            after = _invitation(transaction, cluster) | {"expires": audit.time_text(end)}
+            audit.note(transaction, by, "cluster.invite", cluster, before, after)
+            return end
+
+        expires_at = await self._ledger.write(invite)
+        log.info('%s invited the cluster "%s"', by.name, cluster)
         # So that the caller's next command finds it.
         deadline = time.monotonic() + _ANSWER_SECONDS / 2
         while cluster not in self._agents.clusters and time.monotonic() < deadline:
@@ -127,14 +144,14 @@ class AdminServicer:
         return pb.InviteClusterResponse(join_token=token.encode(), expire_time=write_time(expires_at))
 
     async def RevokeCluster(self, request: pb.RevokeClusterRequest, context: Context) -> pb.RevokeClusterResponse:
-        user = require_admin("revoke clusters").name
+        by = administrator("revoke clusters", request.reason)
         cluster = plain_text(request.cluster, "the cluster's name", 253)
         # One that is both must still be revocable, or its certificate would stay good.
         if invited.is_configured(self._service, cluster) and not await self._ledger.read(invitations.find, [cluster]):
             message = f'cluster "{cluster}" was not invited, but is in the configuration. Remove it there.'
             raise RefusedError("CLUSTER_CONFIGURED", message)
-        await self._ledger.write(invitations.revoke, cluster)
-        log.warning('%s revoked the cluster "%s"', user, cluster)
+        await self._ledger.write(_revoke, by, cluster)
+        log.warning('%s revoked the cluster "%s"', by.name, cluster)
         return pb.RevokeClusterResponse(run_count=(await self._ledger.read(clusters.count_open_runs)).get(cluster, 0))
 
     async def ListServices(self, request: pb.ListServicesRequest, context: Context) -> pb.ListServicesResponse:
@@ -155,6 +172,40 @@ class AdminServicer:
             return expected
         status.address = expected.address
         return status
+
+
+def _set_cordon(transaction: Transaction, by: Author, cluster: str, node: str, cordoned: bool) -> None:
+    def look() -> audit.Values:
+        return {"cordoned": str(clusters.has_cordon(transaction, cluster, node)).lower()}
+
+    with audit.change(transaction, by, *_act("cordon" if cordoned else "uncordon", cluster, node), look):
+        clusters.set_cordon(transaction, cluster, node, cordoned)
+
+
+def _give_up(
+    transaction: Transaction, by: Author, key: idempotency.Request, cluster: str, node: str, fail: bool
+) -> int:
+    if idempotency.earlier_answer(transaction, key) is None:
+        lost = [run.job_id for run in runs.open_on(transaction, cluster, node)]
+        after = {"open_runs": "0", "jobs": audit_entries.ranges(lost[:_MAX_JOBS_NAMED]), "fail": str(fail).lower()}
+        audit.note(transaction, by, *_act("give-up", cluster, node), {"open_runs": str(len(lost))}, after)
+    return runs.give_up(transaction, key, cluster, node, fail)
+
+
+def _revoke(transaction: Transaction, by: Author, cluster: str) -> None:
+    with audit.change(transaction, by, "cluster.revoke", cluster, lambda: _invitation(transaction, cluster)):
+        invitations.revoke(transaction, cluster)
+
+
+def _invitation(transaction: Transaction, cluster: str) -> dict[str, str]:
+    if (found := invitations.find(transaction, [cluster]).get(cluster)) is None:
+        return {}
+    return {"state": found.state, "pool": found.pool} | {f"labels.{key}": each for key, each in found.labels.items()}
+
+
+def _act(verb: str, cluster: str, node: str) -> tuple[str, str]:
+    """Return an audit entry's action and target."""
+    return (f"node.{verb}", f"{cluster}/{node}") if node else (f"cluster.{verb}", cluster)
 
 
 def _names(request: pb.SetCordonRequest | pb.GiveUpRequest) -> tuple[str, str]:

@@ -10,13 +10,14 @@ from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger import idempotency
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
-from berth_ledger.jobs import cancels, queries, updates, writes
+from berth_ledger.jobs import audit_entries, cancels, queries, updates, writes
 from berth_ledger.jobs.history import Author
 from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.config.schema import Config
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
 from berth_submit.api.authorization import own_only, require_own
+from berth_submit.authors import author
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.reviser import Reviser
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
@@ -29,7 +30,8 @@ _FEW_JOBS = 50  # A write of so few waits for no turn.
 
 async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) -> pb.CancelJobsResponse:
     wanted = await store.checked(await read_filter(store, request.filter))
-    reason = plain_text(request.reason, "the reason", 1000)
+    by = author(request.reason)
+    reason = request.reason or by.reason
     if wanted == JobFilter():
         raise InputError("nothing was cancelled, since the filter is empty. Name some jobs, or give a condition.")
     if named := [*(wanted.ids or ()), *filter(None, [wanted.group_id])]:
@@ -50,6 +52,8 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
                 spared ^= set(queries.find_jobs(transaction, store.templates, again, 0, len(ids)).ids)
         count = writes.count_jobs(transaction, list(spared)) if spared else 0
         due = [each for each in ids if each not in spared]
+        if who.admin or who.administrator:
+            audit_entries.before_cancel(transaction, by, due)
         cancels.cancel(transaction, due, who.user, reason, who.token, who.person or None)
         return spared, count
 
@@ -74,7 +78,7 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
 async def retry_job(
     config: Config, store: Store, job_limits: JobLimits, request: pb.RetryJobRequest, who: Caller
 ) -> pb.RetryJobResponse:
-    ledger, job_id = store.ledger, parse_id(request.id)
+    ledger, job_id, by = store.ledger, parse_id(request.id), author(request.reason)
     owner = (await require_own(store, [job_id], "retry it"))[job_id]
     request_id = plain_text(request.request_id, "the request id", MAX_REQUEST_ID_LENGTH) or uuid.uuid4().hex
     reviser, update = Reviser(config, store, request.update), request.update.SerializeToString(deterministic=True)
@@ -94,10 +98,15 @@ async def retry_job(
                 transaction, job_id, ids, reviser.revisions, Author(who.user, who.token, call, who.person)
             )
 
+        is_due = audit_entries.is_due(by, owner) and not idempotency.earlier_answer(transaction, key)
+        before = audit_entries.state_of(transaction, job_id) if is_due else {}
         count = writes.retry(
             transaction, key, job_id, request.failed_only, prepare if update else None, who.person or None
         )
-        return count, idempotency.resume_at(transaction, key) is not None
+        more = idempotency.resume_at(transaction, key) is not None
+        if is_due and count:
+            audit_entries.after_retry(transaction, by, call, owner, job_id, before, wanted if more else count)
+        return count, more
 
     if update:  # So that no piece is queued if a later one would be refused.
         await reviser.run(partial(ledger.read, updates.check_retry, job_id, request.failed_only, reviser.revisions))

@@ -10,11 +10,12 @@ from berth_api.v1 import job_pb2
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
-from berth_ledger.jobs import cancels, queries, updates
+from berth_ledger.jobs import audit_entries, cancels, queries, updates
 from berth_ledger.jobs.history import Author, Change
 from berth_ledger.jobs.queries import JobFilter
 from berth_runtime.config.schema import Config
 from berth_runtime.rpc.identity import Caller
+from berth_submit import authors
 from berth_submit.api.authorization import own_only, require_own
 from berth_submit.intake.reviser import Reviser
 from berth_submit.store import Store
@@ -49,6 +50,7 @@ def write_changes(changes: list[Change]) -> Iterator[job_pb2.Change]:
 class _Call:
     def __init__(self, store: Store, request: pb.ChangeJobsRequest, wanted: JobFilter, reviser: Reviser) -> None:
         self._store = store
+        self._by = authors.author(request.reason)
         self._reviser = reviser
         self._updates = bool(request.update.ListFields())
         self._hold = request.hold if request.HasField("hold") else None
@@ -85,4 +87,8 @@ class _Call:
         elif not part and self._wanted.pool:  # Another call may have moved it since it was matched.
             again = dataclasses.replace(self._wanted, ids=ids, labels=None)
             ids = queries.find_jobs(transaction, self._store.templates, again, 0, len(ids)).ids
-        return updates.change(transaction, ids, revisions, self._hold, author, part)
+        changed = updates.change(transaction, ids, revisions, self._hold, author, part)
+        if author:
+            action = "job.update" if self._updates else "job.hold" if self._hold else "job.release"
+            audit_entries.after_change(transaction, self._by, author.call, action, changed.ids)
+        return changed

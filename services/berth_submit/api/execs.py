@@ -15,6 +15,7 @@ from berth_api.v1.run_exec_pb2 import ExecInRunRequest
 from berth_api.v1.run_exec_pb2_grpc import RunExecServiceStub
 from berth_core.errors import InputError, RefusedError, UnavailableError
 from berth_core.model import JobState
+from berth_ledger.jobs import audit_entries
 from berth_ledger.jobs.queries import RunRow
 from berth_runtime.errors import CallError, describe
 from berth_runtime.rpc.identity import caller
@@ -23,6 +24,7 @@ from berth_runtime.tasks import until_first_ends
 from berth_runtime.telemetry.logs import about
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import require_own
+from berth_submit.authors import at_agent, author
 from berth_submit.store import Store, parse_id
 
 log = logging.getLogger(__name__)
@@ -40,7 +42,8 @@ class ExecServicer:
         self._sessions: Counter[str] = Counter()
 
     async def Exec(self, request: ExecRequest, context: Context) -> None:
-        start, who = _checked(request), caller.get()
+        start, who, by = _checked(request), caller.get(), author(request.start.reason)
+        start.ClearField("reason")  # The agent has no need of it.
         if self._sessions[who.limited_as] >= MAX_SESSIONS_PER_USER:
             message = (
                 f"{who.limited_as} has {MAX_SESSIONS_PER_USER} commands open in jobs, which is the limit. End some."
@@ -49,16 +52,23 @@ class ExecServicer:
         self._sessions[who.limited_as] += 1
         try:
             job_id = parse_id(start.id)
+            owner = (await require_own(self._store, [job_id], "run a command in it"))[job_id]
             run = await self._live_run(job_id)
             # The arguments may hold secrets.
             program = repr(start.command[0][:200]) if start.command else "the job's own command"
             log.info("%s runs %s in job %d, with token %s", who.name, program, job_id, who.token, extra=about(job_id))
-            await self._relay(job_id, run, start, context)
+            if not await self._agents.answers(run.cluster):
+                raise UnavailableError(f'job {job_id} is in cluster "{run.cluster}", which is out of contact')
+            after = {}  # Beginning one's own interactive job is part of running it.
+            if start.command or audit_entries.is_due(by, owner):
+                word = re.split(r"[\s=]", start.command[0])[0][:200] if start.command else ""
+                after = {"program": word, "node": f"{run.cluster}/{run.node}"}
+            async with at_agent(self._store.ledger, by, "job.exec", f"{owner}/{job_id}", {}, after):
+                await self._relay(job_id, run, start, context)
         finally:
             self._sessions -= Counter([who.limited_as])
 
     async def _live_run(self, job_id: int) -> RunRow:
-        await require_own(self._store, [job_id], "run a command in it")
         job = await self._store.job(job_id)
         if job.members is not None:
             example = f'such as {job.members.group.first_member}; "berth list --group {job_id}" shows them'
@@ -72,8 +82,6 @@ class ExecServicer:
         return job.runs[-1]
 
     async def _relay(self, job_id: int, run: RunRow, start: ExecStart, context: Context) -> None:
-        if not await self._agents.answers(run.cluster):
-            raise UnavailableError(f'job {job_id} is in cluster "{run.cluster}", which is out of contact')
         call = RunExecServiceStub(self._agents.channel(run.cluster, for_logs=True)).ExecInRun()
 
         async def speak() -> None:

@@ -11,6 +11,7 @@ from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_runtime.turns import paced
 from berth_submit.api.authorization import require_own
+from berth_submit.authors import author, note_acting
 from berth_submit.files.archives import Archives
 from berth_submit.files.chunks import Chunks, checked_digest
 from berth_submit.files.deletion import delete_files
@@ -35,11 +36,13 @@ class FileServicer:
     async def WriteChunk(self, request: pb.WriteChunkRequest, context: Context) -> pb.WriteChunkResponse:
         digest, data = request.digest, request.data
         del request  # It holds a copy of the data.
+        await note_acting(self._store.ledger, "files.upload")
         await self._chunks.write(caller.get().user, digest, data)
         count_bytes(self._service, "written", "clients", data)
         return pb.WriteChunkResponse()
 
     async def FinishUpload(self, request: pb.FinishUploadRequest, context: Context) -> pb.FinishUploadResponse:
+        await note_acting(self._store.ledger, "files.upload")
         await self._archives.accept(caller.get().user, request.digest, archives.promise)
         return pb.FinishUploadResponse()
 
@@ -48,6 +51,7 @@ class FileServicer:
         if start is None:
             raise InputError("the page token is not one that Berth gave out. Start again without one.")
         await require_own(self._store, [job_id], "download its results")
+        await note_acting(self._store.ledger, "files.download", job_id)
 
         def respond(transaction: Transaction) -> pb.ListResultsResponse:
             found, more = job_files.results(transaction, self._store.templates, job_id, start)
@@ -65,12 +69,14 @@ class FileServicer:
                 f"the results of job {job_id} have no chunk {digest[:12]}. "
                 "They may have expired, or a later run may have replaced them. Ask for them again.",
             )
+        await note_acting(self._store.ledger, "files.download", job_id)
         data = await self._chunks.read(owners[job_id], digest)
         count_bytes(self._service, "read", "clients", data)
         return pb.ReadChunkResponse(data=data)
 
     async def GetStoreUsage(self, request: pb.GetStoreUsageRequest, context: Context) -> pb.GetStoreUsageResponse:
         owner, most = caller.get().user, self._service.config.store.quota_per_user
+        await note_acting(self._store.ledger, "job.list")
 
         def respond(transaction: Transaction) -> pb.GetStoreUsageResponse:
             jobs = (
@@ -85,8 +91,9 @@ class FileServicer:
         if len(request.ids) > _MAX_DELETED:
             raise InputError(f"the call names {len(request.ids):,} jobs; name up to {_MAX_DELETED:,} at once")
         job_ids = list(map(parse_id, request.ids))
+        by = author(request.reason)
         await require_own(self._store, job_ids, "delete its files")
-        await delete_files(self._store.ledger, job_ids, caller.get().user if request.unused else None)
+        await delete_files(self._store.ledger, job_ids, caller.get().user if request.unused else None, by)
         return pb.DeleteFilesResponse()
 
 

@@ -29,6 +29,7 @@ from berth_submit.api.live_use import LiveUses
 from berth_submit.api.logs import LogReader
 from berth_submit.api.pipelines import write_graph, write_waits
 from berth_submit.api.watch import Watches
+from berth_submit.authors import note_acting
 from berth_submit.forecasts.forecaster import Forecaster
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
@@ -63,6 +64,7 @@ class SubmitServicer:
     async def GetJob(self, request: pb.GetJobRequest, context: Context) -> pb.GetJobResponse:
         stored = await self._store.job(job_id := parse_id(request.id))
         row, waits = stored.row, None
+        await self._note_read(stored)
         if (row.group_id or row.waits & Waits.DEPENDENT) and has_rights_of(row.owner):
             waits = await self._store.ledger.read(write_waits, row.group_id or row.id)
         changes = await self._store.ledger.read_briefly(history.of_job, job_id)
@@ -96,6 +98,7 @@ class SubmitServicer:
         wanted, size = await self._store.checked(searchable(wanted)), page_size(request.page_size)
         templates = self._store.templates
         after = read_page_token(request.page_token)
+        await note_acting(self._store.ledger, "job.list")
 
         def load(transaction: Transaction, ids: list[int]) -> Iterator[StoredJob]:
             for start in range(0, len(ids), _JOBS_LOADED_AT_ONCE):  # A reply may be full long before the last.
@@ -111,6 +114,7 @@ class SubmitServicer:
         return await self._store.ledger.read(respond)
 
     async def WatchJobs(self, request: pb.WatchJobsRequest, context: Context) -> None:
+        await note_acting(self._store.ledger, "job.list")
         await self._watches.send(request, context.write)
 
     async def CancelJobs(self, request: pb.CancelJobsRequest, context: Context) -> pb.CancelJobsResponse:
@@ -128,6 +132,7 @@ class SubmitServicer:
     async def ExplainJob(self, request: pb.ExplainJobRequest, context: Context) -> pb.ExplainJobResponse:
         async with self._asking_agents.take():
             job = await self._store.job(parse_id(request.id))
+            await self._note_read(job)
             why = visible_explanation(await explain(self._service, self._store, self._agents, job), job.row.owner)
         if request.estimate:  # Outside the turn, which the user's other calls need.
             await add_estimate(why, self._service, self._store, self._forecaster, job)
@@ -143,13 +148,16 @@ class SubmitServicer:
     async def GetJobGraph(self, request: pb.GetJobGraphRequest, context: Context) -> pb.GetJobGraphResponse:
         job_id = parse_id(request.id)
         await require_own(self._store, [job_id], "see its pipeline")
+        await note_acting(self._store.ledger, "job.read", job_id)
         graph = await self._store.ledger.read(write_graph, self._store.templates, job_id)
         if not graph.jobs:
             raise await self._store.missing(job_id)
         return graph
 
     async def MeasureJobs(self, request: pb.MeasureJobsRequest, context: Context) -> pb.MeasureJobsResponse:
-        return await self._live_uses.page(request)
+        page = await self._live_uses.page(request)
+        await note_acting(self._store.ledger, "job.list")
+        return page
 
     async def ListClusters(self, request: pb.ListClustersRequest, context: Context) -> pb.ListClustersResponse:
         response = await self._agents.list_clusters(request, self._store.ledger)
@@ -159,3 +167,7 @@ class SubmitServicer:
     async def ListNodes(self, request: pb.ListNodesRequest, context: Context) -> pb.ListNodesResponse:
         async with self._asking_agents.take():
             return await self._agents.list_nodes(request)
+
+    async def _note_read(self, job: StoredJob) -> None:
+        if has_rights_of(job.row.owner):  # Otherwise its content is not shown.
+            await note_acting(self._store.ledger, "job.read", job.row.id)

@@ -17,6 +17,7 @@ from berth_ledger.jobs.queries import RunRow, StoredJob
 from berth_runtime.blobs.interface import Blobs
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import require_own
+from berth_submit.authors import note_acting
 from berth_submit.log_relay import LogRelay
 from berth_submit.logs.run_reader import RunReader, UnreadableError
 from berth_submit.store import Store, parse_id, parse_number
@@ -45,6 +46,7 @@ class LogReader:
 
     async def _send(self, job_id: int, write: Callable[[ReadLogsResponse], Awaitable[None]]) -> None:
         await require_own(self._store, [job_id], "read its output")
+        await note_acting(self._store.ledger, "job.logs", job_id)
         job = await self._store.job(job_id)
         if self._only_run is not None:
             await self._require_run(job)

@@ -4,12 +4,14 @@ import grpc
 
 from berth_api.v1 import token_pb2 as pb
 from berth_core.errors import InputError
-from berth_ledger import tokens
-from berth_ledger.db.database import Ledger
+from berth_ledger import audit, tokens
+from berth_ledger.audit import Author
+from berth_ledger.db.database import Ledger, Transaction
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import SIGN_IN_TOKEN, caller, checked_name, require_admin
 from berth_runtime.server.interceptor import Context
 from berth_submit.api.authentication import STATE_FOLDER_TOKEN, Credentials, digest, new_secret
+from berth_submit.authors import administrator, author
 from berth_submit.views import page_size, plain_text, write_time
 
 _MAX_LIFETIME_SECONDS = 36_525 * 86_400
@@ -21,7 +23,7 @@ class TokenServicer:
         self._credentials = credentials
 
     async def CreateToken(self, request: pb.CreateTokenRequest, context: Context) -> pb.CreateTokenResponse:
-        creator = require_admin("make tokens").name
+        by = administrator("make tokens", request.reason)
         user, name = checked_name(request.user, "a user's"), checked_name(request.name, "a token's")
         if name == STATE_FOLDER_TOKEN:
             raise InputError(f'"{name}" is the name of the token in the state folder. Choose another.')
@@ -29,9 +31,18 @@ class TokenServicer:
         if seconds is not None and not 0 < seconds <= _MAX_LIFETIME_SECONDS:
             raise InputError("a token must last more than 0 seconds and at most 100 years. For ever, give no expiry.")
         secret = new_secret()
-        token = await self._ledger.write(
-            tokens.create, digest(secret), user, name, admin=request.admin, by=creator, seconds=seconds
-        )
+
+        def create(transaction: Transaction) -> tokens.Token | None:
+            made = tokens.create(
+                transaction, digest(secret), user, name, admin=request.admin, by=by.name, seconds=seconds
+            )
+            if made:
+                expires = audit.time_text(made.expires_at) if made.expires_at else "never"
+                after = {"role": "admin" if made.admin else "user", "expires": expires}
+                audit.note(transaction, by, "token.create", f"{user}/{name}", None, after)
+            return made
+
+        token = await self._ledger.write(create)
         if token is None:
             message = f'{user} has or had a token "{name}". Choose another name, and revoke that token if it is lost.'
             raise CallError(grpc.StatusCode.ALREADY_EXISTS, "TOKEN_EXISTS", message)
@@ -52,12 +63,20 @@ class TokenServicer:
         user, name = _whose(request.user, "revoke"), checked_name(request.name, "a token's")
         if name == STATE_FOLDER_TOKEN:
             raise InputError('to replace that token, delete the file "token" in the state folder and restart Berth.')
-        token = await self._ledger.write(tokens.revoke, user, name)
+        token = await self._ledger.write(_revoke, author(request.reason), user, name)
         if token is None:
             message = f'{user} has no token "{name}". "berth token list" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_TOKEN", message)
         await self._credentials.renew()
         return pb.RevokeTokenResponse(token=_write(token))
+
+
+def _revoke(transaction: Transaction, by: Author, user: str, name: str) -> tokens.Token | None:
+    def look() -> audit.Values:
+        return {"revoked": str(tokens.is_revoked(transaction, user, name)).lower()}
+
+    with audit.change(transaction, by, "token.revoke", f"{user}/{name}", look):
+        return tokens.revoke(transaction, user, name)
 
 
 def _whose(user: str, verb: str) -> str:

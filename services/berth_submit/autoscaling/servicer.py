@@ -1,5 +1,6 @@
 """The Autoscaling service's calls. They use only the ledger, so every Submit gives the same answer."""
 
+import json
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,7 +12,8 @@ from pydantic import ValidationError
 from berth_api.v1 import autoscaling_pb2 as pb
 from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
-from berth_ledger import scale_groups
+from berth_ledger import audit, scale_groups
+from berth_ledger.audit import Author
 from berth_ledger.db.database import Ledger, Transaction
 from berth_runtime.config.autoscaling import MachineSettings, ScaleRuleSettings
 from berth_runtime.config.schema import Config
@@ -19,6 +21,7 @@ from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.interceptor import Context
 from berth_runtime.service import Service
+from berth_submit.authors import administrator
 from berth_submit.autoscaling.host_groups import Group, groups_in_force
 from berth_submit.autoscaling.messages import describe_failure
 from berth_submit.views import write_time
@@ -46,26 +49,24 @@ class AutoscalingServicer:
         return pb.ListScaleGroupsResponse(groups=[self._write(group) for group in groups.values()])
 
     async def SetScaleRule(self, request: pb.SetScaleRuleRequest, context: Context) -> pb.SetScaleRuleResponse:
-        by, changes = require_admin("change autoscaling rules").name, dict(request.settings)
+        by, changes = administrator("change autoscaling rules", request.reason), dict(request.settings)
         if not 0 < len(changes) <= _MAX_SETTINGS or max(len(key + changes[key]) for key in changes) > _MAX_LENGTH:
             raise InputError(
                 f"give from 1 to {_MAX_SETTINGS} settings of up to {_MAX_LENGTH:,} characters, as maxIdle=4"
             )
         group = await self._ledger.write(_set, self._config, set(self._agents.clusters), request.name, changes, by)
-        log.info('%s set %r in the autoscaling rule "%s"', by, changes, request.name)
+        log.info('%s set %r in the autoscaling rule "%s"', by.name, changes, request.name)
         return pb.SetScaleRuleResponse(group=self._write(group))
 
     async def DeleteScaleRule(self, request: pb.DeleteScaleRuleRequest, context: Context) -> pb.DeleteScaleRuleResponse:
-        by, name = require_admin("change autoscaling rules").name, request.name
+        by, name = administrator("change autoscaling rules", request.reason), request.name
         configured = name in groups_in_force(self._config, {})
         if not configured and name not in await self._ledger.read(scale_groups.load):
             message = f'there is no group {describe(name)}. "berth autoscale" shows the names.'
             raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_GROUP", message)
-        if configured and not request.changes_only:
-            await self._ledger.write(scale_groups.set_rule, name, scale_groups.DELETED, by)
-        else:
-            await self._ledger.write(scale_groups.set_rule, name, None, None)
-        log.info('%s %s the autoscaling rule "%s"', by, "reset" if request.changes_only else "deleted", name)
+        rule = scale_groups.DELETED if configured and not request.changes_only else None
+        await self._ledger.write(_store, self._config, by, "reset" if request.changes_only else "delete", name, rule)
+        log.info('%s %s the autoscaling rule "%s"', by.name, "reset" if request.changes_only else "deleted", name)
         return pb.DeleteScaleRuleResponse()
 
     def _write(self, group: Group) -> pb.ScaleGroup:
@@ -95,7 +96,12 @@ class AutoscalingServicer:
 
 
 def _set(
-    transaction: Transaction, config: Config, clusters: Collection[str], name: str, changes: Mapping[str, str], by: str
+    transaction: Transaction,
+    config: Config,
+    clusters: Collection[str],
+    name: str,
+    changes: Mapping[str, str],
+    by: Author,
 ) -> Group:
     before = groups_in_force(config, scale_groups.load(transaction)).get(name) or groups_in_force(config, {}).get(name)
     try:
@@ -103,8 +109,20 @@ def _set(
         rule.check_names(clusters, config.pool_names)
     except ValueError as error:
         raise InputError(f"nothing was changed: {error}") from None
-    scale_groups.set_rule(transaction, name, rule.model_dump_json(by_alias=True), by)
+    _store(transaction, config, by, "set", name, rule.model_dump_json(by_alias=True))
     return groups_in_force(config, scale_groups.load(transaction))[name]
+
+
+def _store(transaction: Transaction, config: Config, by: Author, verb: str, name: str, rule: str | None) -> None:
+    def look() -> audit.Values:
+        if (group := groups_in_force(config, scale_groups.load(transaction)).get(name)) is None:
+            return {}
+        settings = group.settings.model_dump(mode="json", by_alias=True, exclude_defaults=True, exclude={"name"})
+        values = {key: each if isinstance(each, str) else json.dumps(each) for key, each in settings.items()}
+        return values | {"source": "command" if group.row.rule else "configuration"}
+
+    with audit.change(transaction, by, f"autoscale.{verb}", name, look):
+        scale_groups.set_rule(transaction, name, rule, None if rule is None else by.name)
 
 
 def _changed(document: dict[str, Any], changes: Mapping[str, str]) -> ScaleRuleSettings:

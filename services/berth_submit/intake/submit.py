@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 import time
+from functools import partial
 
 import grpc
 from msgspec.structs import replace
@@ -14,9 +15,9 @@ from berth_core.errors import InputError, RefusedError
 from berth_core.jobspec.files import files_of
 from berth_core.model import Ability, Template
 from berth_core.syntax.steps import Steps
-from berth_ledger import clusters, idempotency
+from berth_ledger import audit, clusters, idempotency
 from berth_ledger.db.database import LedgerFullError, Transaction
-from berth_ledger.jobs import admission, writes
+from berth_ledger.jobs import admission, audit_entries, inputs, writes
 from berth_ledger.jobs.templates import Encoded, look_up
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
@@ -24,6 +25,7 @@ from berth_runtime.service import Service
 from berth_runtime.telemetry.logs import about
 from berth_runtime.telemetry.tracing import JobSpans
 from berth_runtime.turns import paced, request_bytes
+from berth_submit.authors import author
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.pacing import Pacer
 from berth_submit.intake.validation import MAX_JOBS, Accepted, Intake, check_limits
@@ -111,8 +113,9 @@ class Submitter:
         edges = sum(len(each.job_ids) + len(each.positions) for each in conditions)
         # A short request can make a million members, so the turns at reading it do not space these writes out.
         write = self._ledger.write_piece if count + edges > MAX_JOBS else self._ledger.write
+        submit = partial(_submit_for_user, author()) if who.administrator else admission.submit
         try:
-            ids = await write(admission.submit, submission, accepted.waits.inputs)
+            ids = await write(submit, submission, accepted.waits.inputs)
             for position, parent in spans.traceparents.items():
                 job_id, name = ids[position], accepted.names[position]
                 spans.set(position, {"berth.job.id": str(job_id), "berth.job.name": name})
@@ -154,6 +157,17 @@ class Submitter:
         traced = min(count, int(budget))
         self._trace_budget = budget - traced, now
         return self._tracer.start("submit", dict.fromkeys(range(traced), ""))
+
+
+def _submit_for_user(
+    by: audit.Author, transaction: Transaction, submission: writes.Submission, named: inputs.Named | None
+) -> range:
+    is_new = idempotency.earlier_answer(transaction, submission.request) is None
+    ids = admission.submit(transaction, submission, named)
+    if is_new:
+        target = f"{by.acting_for}/{audit_entries.ranges(ids)}"
+        audit.note(transaction, by, "job.submit", target, None, {"state": "queued"})
+    return ids
 
 
 def _for_user(templates: list[Template], user: str, always: bool) -> list[Template]:

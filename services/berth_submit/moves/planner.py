@@ -8,7 +8,8 @@ from berth_api.v1 import moves_pb2 as pb
 from berth_api.v1.move_choice_pb2 import ProposeMovesRequest
 from berth_core.errors import InputError
 from berth_core.moves.ordering.constraints import DEFAULT_MOVES_PER_BATCH
-from berth_ledger import idempotency
+from berth_ledger import audit, clusters, idempotency
+from berth_ledger.audit import Author
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plan_control, plans
 from berth_ledger.moves.plans import Draft, PlannedMove
@@ -33,7 +34,8 @@ class Planner:
         self._store = store
         self._proposer = Proposer(service, store, plugins)
 
-    async def create(self, request: pb.CreatePlanRequest, user: str) -> pb.MovePlan:
+    async def create(self, request: pb.CreatePlanRequest, by: Author) -> pb.MovePlan:
+        user = by.name
         ledger, key, purpose = self._store.ledger, _key(request, user), _purpose(request)
         if earlier := await ledger.read(idempotency.earlier_answer, key):
             return await ledger.read(views.whole, earlier[0])
@@ -61,10 +63,10 @@ class Planner:
             details=review.SerializeToString(),
         )
         moves = await asyncio.to_thread(in_batches, proposal.moves, per_batch, budgets)
-        return await ledger.read(views.whole, await ledger.write(_store_once, key, draft, moves))
+        return await ledger.read(views.whole, await ledger.write(_store_once, by, key, draft, moves))
 
-    async def join(self, plan_id: int, request: pb.JoinPlanRequest, user: str) -> pb.MovePlan:
-        ledger, key = self._store.ledger, _key(request, user)
+    async def join(self, plan_id: int, request: pb.JoinPlanRequest, by: Author) -> pb.MovePlan:
+        ledger, key = self._store.ledger, _key(request, by.name)
         if not request.moves:
             raise InputError("there are no moves to add. Name at least one.")
         _check_names(request.moves, ())
@@ -75,7 +77,7 @@ class Planner:
             budgets = budgets_of(proposal, views.review_of(plan).max_per_workload)
             per_batch = plan.draft.moves_per_batch or DEFAULT_MOVES_PER_BATCH
             moves = await asyncio.to_thread(in_batches, proposal.moves, per_batch, budgets)
-            await ledger.write(_join_once, key, plan_id, moves, budgets)
+            await ledger.write(_join_once, by, key, plan_id, moves, budgets)
         return await ledger.read(views.whole, plan_id)
 
     async def _propose(self, request: pb.CreatePlanRequest) -> Proposal:
@@ -113,6 +115,15 @@ class Planner:
         return names[0]
 
 
+def values_of(transaction: Transaction, plan_id: int) -> audit.Values:
+    """What the audit trail shows of a plan."""
+    plan = plans.load(transaction, plan_id)
+    values = {"state": plan.state.name.lower(), "moves": str(len(plans.moves_of(transaction, plan_id)))}
+    if cordoned := clusters.cordons(transaction, plan.draft.cluster).intersection(plan.draft.drain):
+        values["cordoned"] = _some(sorted(cordoned))
+    return values
+
+
 def _purpose(request: pb.CreatePlanRequest) -> str:
     """Check a request, and put it in words."""
     if sum(map(bool, (request.drain, request.make_room, request.consolidate, request.moves))) != 1:
@@ -145,21 +156,27 @@ def _key(request: pb.CreatePlanRequest | pb.JoinPlanRequest, user: str) -> idemp
     return idempotency.Request(user, request_id, hashlib.sha256(content).digest())
 
 
-def _store_once(transaction: Transaction, key: idempotency.Request, draft: Draft, moves: Sequence[PlannedMove]) -> int:
+def _store_once(
+    transaction: Transaction, by: Author, key: idempotency.Request, draft: Draft, moves: Sequence[PlannedMove]
+) -> int:
     if earlier := idempotency.earlier_answer(transaction, key):
         return earlier[0]
     plan_id = plans.store(transaction, draft, moves)
+    after = {"cluster": draft.cluster, "purpose": draft.purpose, **values_of(transaction, plan_id)}
+    audit.note(transaction, by, "plan.create", str(plan_id), None, after)
     idempotency.remember(transaction, key, range(plan_id, plan_id + 1))
     return plan_id
 
 
 def _join_once(
     transaction: Transaction,
+    by: Author,
     key: idempotency.Request,
     plan_id: int,
     moves: Sequence[PlannedMove],
     budgets: dict[str, int],
 ) -> None:
     if not idempotency.earlier_answer(transaction, key):
-        plan_control.add_moves(transaction, plan_id, moves, budgets=budgets)
+        with audit.change(transaction, by, "plan.join", str(plan_id), lambda: values_of(transaction, plan_id)):
+            plan_control.add_moves(transaction, plan_id, moves, budgets=budgets)
         idempotency.remember(transaction, key, range(plan_id, plan_id + 1))

@@ -4,12 +4,15 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import grpc
 
 from berth_api.v1 import moves_pb2 as pb
 from berth_core.error_text import describe
 from berth_core.errors import InputError
+from berth_ledger import audit
+from berth_ledger.audit import Author
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plan_control, plans
 from berth_runtime.errors import CallError
@@ -17,8 +20,9 @@ from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.interceptor import Context
 from berth_runtime.service import Service
+from berth_submit.authors import administrator
 from berth_submit.moves import views
-from berth_submit.moves.planner import Planner
+from berth_submit.moves.planner import Planner, values_of
 from berth_submit.store import Store, parse_number
 from berth_submit.views import page_size
 
@@ -36,7 +40,9 @@ class MovesServicer:
         self._planner = Planner(service, store, plugins)
 
     async def CreatePlan(self, request: pb.CreatePlanRequest, context: Context) -> pb.CreatePlanResponse:
-        return pb.CreatePlanResponse(plan=await self._planner.create(request, require_admin("plan moves").name))
+        return pb.CreatePlanResponse(
+            plan=await self._planner.create(request, administrator("plan moves", request.reason))
+        )
 
     async def GetPlan(self, request: pb.GetPlanRequest, context: Context) -> pb.GetPlanResponse:
         require_admin("see plans")
@@ -51,7 +57,7 @@ class MovesServicer:
         return await self._ledger.read(views.page, page_size(request.page_size), before)
 
     async def ApplyPlan(self, request: pb.ApplyPlanRequest, context: Context) -> pb.ApplyPlanResponse:
-        user = require_admin("apply plans").name
+        by = administrator("apply plans", request.reason)
         spans = self._tracer.start("plan.apply", {0: ""}, {"berth.plan": _plan_id(request.id)})
 
         def apply(transaction: Transaction, plan_id: int) -> None:
@@ -60,10 +66,10 @@ class MovesServicer:
             if plan.state is plans.PlanState.SUCCEEDED and plan.streaming == request.stream:
                 return
             traceparent = spans.traceparents.get(0, "")
-            plan_control.apply(transaction, plan_id, user, streaming=request.stream, traceparent=traceparent)
+            plan_control.apply(transaction, plan_id, by.name, streaming=request.stream, traceparent=traceparent)
 
         try:
-            return pb.ApplyPlanResponse(plan=await self._change(request.id, f"{user} applied", apply))
+            return pb.ApplyPlanResponse(plan=await self._change(request.id, by, "apply", apply))
         finally:
             spans.end()
 
@@ -83,30 +89,33 @@ class MovesServicer:
                     await asyncio.wait_for(rung.wait(), _POLL_SECONDS)
 
     async def PausePlan(self, request: pb.PausePlanRequest, context: Context) -> pb.PausePlanResponse:
-        user = require_admin("pause plans").name
-        return pb.PausePlanResponse(plan=await self._change(request.id, f"{user} paused", plan_control.pause))
+        by = administrator("pause plans", request.reason)
+        return pb.PausePlanResponse(plan=await self._change(request.id, by, "pause", plan_control.pause))
 
     async def ResumePlan(self, request: pb.ResumePlanRequest, context: Context) -> pb.ResumePlanResponse:
-        user = require_admin("resume plans").name
-        return pb.ResumePlanResponse(plan=await self._change(request.id, f"{user} resumed", plan_control.resume))
+        by = administrator("resume plans", request.reason)
+        return pb.ResumePlanResponse(plan=await self._change(request.id, by, "resume", plan_control.resume))
 
     async def CancelPlan(self, request: pb.CancelPlanRequest, context: Context) -> pb.CancelPlanResponse:
-        user = require_admin("cancel plans").name
-        plan = await self._change(
-            request.id,
-            f"{user} cancelled",
-            lambda transaction, plan_id: plan_control.cancel(transaction, plan_id, user),
-        )
+        by = administrator("cancel plans", request.reason)
+        plan = await self._change(request.id, by, "cancel", partial(plan_control.cancel, by=by.name))
         return pb.CancelPlanResponse(plan=plan)
 
     async def JoinPlan(self, request: pb.JoinPlanRequest, context: Context) -> pb.JoinPlanResponse:
-        user = require_admin("add moves to plans").name
-        return pb.JoinPlanResponse(plan=await self._planner.join(_plan_id(request.id), request, user))
+        by = administrator("add moves to plans", request.reason)
+        return pb.JoinPlanResponse(plan=await self._planner.join(_plan_id(request.id), request, by))
 
-    async def _change(self, named: str, deed: str, change: Callable[[Transaction, int], object]) -> pb.MovePlan:
+    async def _change(
+        self, named: str, by: Author, verb: str, change: Callable[[Transaction, int], object]
+    ) -> pb.MovePlan:
         plan_id = _plan_id(named)
-        await self._ledger.write(change, plan_id)
-        log.info("%s plan %d", deed, plan_id)
+
+        def write(transaction: Transaction) -> None:
+            with audit.change(transaction, by, f"plan.{verb}", str(plan_id), partial(values_of, transaction, plan_id)):
+                change(transaction, plan_id)
+
+        await self._ledger.write(write)
+        log.info("%s asked to %s plan %d", by.name, verb, plan_id)
         return await self._ledger.read(views.whole, plan_id)
 
 

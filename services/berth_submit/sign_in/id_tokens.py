@@ -41,6 +41,7 @@ class Person(NamedTuple):
     groups: frozenset[str]
     expires_at: float
     doubts: str  # What the token lacks that might have put them in a team, and the remedy.
+    session: str  # What a refresh keeps and a new sign-in changes, if the provider sends such a claim.
 
 
 async def verify(token: str, provider: Provider) -> Person:
@@ -107,7 +108,8 @@ def _person(claims: dict[str, Any], settings: Oidc) -> Person:
     name = name or BY_SUBJECT + subject
     readable = re.sub(r"^(?=[.@+-])|[^A-Za-z0-9._@+-]", "_", name)[:100]
     own_user = f"{readable}+{hashlib.sha256(f'{settings.issuer} {subject}'.encode()).hexdigest()[:12]}"
-    return Person(name, subject, own_user, groups, float(claims["exp"]), doubt_on_name + doubt_on_groups)
+    session = str(claims.get("auth_time") or claims.get("sid") or "")
+    return Person(name, subject, own_user, groups, float(claims["exp"]), doubt_on_name + doubt_on_groups, session)
 
 
 def _name(claims: dict[str, Any], claim: str) -> tuple[str, str]:

@@ -43,7 +43,7 @@ class People:
         require_unexpired(known.person)
         config = self._config()
         if known.judged is None or known.judged[0] is not config:
-            known.judged = config, self._judge(known.person)
+            known.judged = config, self._judge(known.person, key.hex())
         return known.judged[1]
 
     async def check(self) -> list[Check]:
@@ -52,7 +52,7 @@ class People:
             checks.append(warning("sign-in", "whoever signs in is refused. List someone in teams or administrators."))
         return checks
 
-    def _judge(self, person: Person) -> Caller:
+    def _judge(self, person: Person, token_id: str) -> Caller:
         config = self._config()
         teams = tuple(name for name, members in config.teams.items() if self._is_among(person, members))
         admin = self._is_among(person, config.administrators)
@@ -62,7 +62,7 @@ class People:
                 f"{person.name} is in no team.{groups}{person.doubts} "
                 'An administrator can add them, or a group of theirs, to "teams" in the configuration.'
             )
-        sign_in = SignIn(teams, person.own_user, partial(self._recheck, person))
+        sign_in = SignIn(teams, person.own_user, partial(self._recheck, person), person.session, token_id)
         user = teams[0] if teams else person.own_user
         return Caller(user, admin, SIGN_IN_TOKEN, person.name, person.expires_at, sign_in)
 

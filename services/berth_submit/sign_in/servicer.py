@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING
 
 from berth_api.v1 import sign_in_pb2 as pb
+from berth_ledger.db.database import Ledger
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.interceptor import Context, for_anyone
+from berth_submit.sign_in.entries import note_sign_in
 from berth_submit.views import write_time
 
 if TYPE_CHECKING:
@@ -12,7 +14,8 @@ if TYPE_CHECKING:
 
 
 class SignInServicer:
-    def __init__(self, people: "People | None") -> None:
+    def __init__(self, people: "People | None", ledger: Ledger) -> None:
+        self._ledger = ledger
         self._provider = people.provider if people else None
 
     @for_anyone
@@ -30,6 +33,8 @@ class SignInServicer:
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:
         who = caller.get()
+        if request.signing_in and who.sign_in:
+            await self._ledger.write(note_sign_in, who.administrator or who)
         return pb.WhoAmIResponse(
             user=who.user,
             person=who.person,

@@ -8,7 +8,7 @@ import typer
 
 from berth._errors import BerthError, InvalidRequestError, NotFoundError, SubmitUnknownError
 from berth.cli.fleet import listing
-from berth.cli.options import Output, StateDir, connect, parse_duration, parse_label
+from berth.cli.options import Output, Reason, StateDir, connect, parse_duration, parse_label
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
 ClusterName = Annotated[str, typer.Argument(metavar="NAME")]
@@ -41,14 +41,18 @@ def invite(
         float | None,
         typer.Option(parser=parse_duration, metavar="DURATION", help="How long the token can be used. Default: 1d."),
     ] = None,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Add a cluster whose agent dials out, and print its join token."""
+    from berth._messages import build
     from berth_api.v1.admin_pb2 import InviteClusterRequest
 
     labels = dict(map(parse_label, label or ()))
-    request = InviteClusterRequest(cluster=name, labels=labels, pool=pool, lifetime_seconds=expires)
+    request = build(
+        InviteClusterRequest, cluster=name, labels=labels, pool=pool, lifetime_seconds=expires, reason=reason
+    )
     response = _call("InviteCluster", request, state_dir)
     end = response.expire_time.ToDatetime(UTC)
     if output == "json":
@@ -65,11 +69,12 @@ def invite(
 
 
 @clusters.command()
-def revoke(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+def revoke(name: ClusterName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Shut out a cluster that was invited. Its runs stay, as a silent cluster's do."""
+    from berth._messages import build
     from berth_api.v1.admin_pb2 import RevokeClusterRequest
 
-    count = _call("RevokeCluster", RevokeClusterRequest(cluster=name), state_dir).run_count
+    count = _call("RevokeCluster", build(RevokeClusterRequest, cluster=name, reason=reason), state_dir).run_count
     if output == "json":
         print_json({"cluster": name, "run_count": count})
         return
@@ -80,15 +85,19 @@ def revoke(name: ClusterName, output: Output = "table", state_dir: StateDir = No
 
 
 @clusters.command("cordon")
-def cordon_cluster(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+def cordon_cluster(
+    name: ClusterName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None
+) -> None:
     """Close a cluster to new runs. Its runs go on."""
-    _set_cordon(name, "", True, output, state_dir)
+    _set_cordon(name, "", True, reason, output, state_dir)
 
 
 @clusters.command("uncordon")
-def uncordon_cluster(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+def uncordon_cluster(
+    name: ClusterName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None
+) -> None:
     """Open a cluster to new runs again."""
-    _set_cordon(name, "", False, output, state_dir)
+    _set_cordon(name, "", False, reason, output, state_dir)
 
 
 @clusters.command("give-up")
@@ -97,6 +106,7 @@ def give_up_cluster(
     force: Annotated[bool, typer.Option("--force", help="Also if the cluster is in contact.")] = False,
     dry_run: DryRun = False,
     fail: Fail = False,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
@@ -104,15 +114,16 @@ def give_up_cluster(
     if dry_run:
         _list_open(name, "", output, state_dir)
     else:
-        _give_up(name, "", force, fail, output, state_dir)
+        _give_up(name, "", force, fail, reason, output, state_dir)
 
 
 @clusters.command()
-def adopt(name: ClusterName, output: Output = "table", state_dir: StateDir = None) -> None:
+def adopt(name: ClusterName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Take a cluster whose agent holds runs of another ledger. Those runs are stopped."""
+    from berth._messages import build
     from berth_api.v1.admin_pb2 import AdoptClusterRequest
 
-    _call("AdoptCluster", AdoptClusterRequest(cluster=name), state_dir)
+    _call("AdoptCluster", build(AdoptClusterRequest, cluster=name, reason=reason), state_dir)
     if output == "json":
         print_json({"cluster": name, "adopted": True})
     else:
@@ -120,17 +131,19 @@ def adopt(name: ClusterName, output: Output = "table", state_dir: StateDir = Non
 
 
 @nodes.command("cordon")
-def cordon_node(node: NodeName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+def cordon_node(
+    node: NodeName, cluster: InCluster = "", reason: Reason = "", output: Output = "table", state_dir: StateDir = None
+) -> None:
     """Close a node to new runs. Its runs go on."""
-    _set_cordon(*_locate(node, cluster, state_dir), True, output, state_dir)
+    _set_cordon(*_locate(node, cluster, state_dir), True, reason, output, state_dir)
 
 
 @nodes.command("uncordon")
 def uncordon_node(
-    node: NodeName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None
+    node: NodeName, cluster: InCluster = "", reason: Reason = "", output: Output = "table", state_dir: StateDir = None
 ) -> None:
     """Open a node to new runs again."""
-    _set_cordon(*_locate(node, cluster, state_dir), False, output, state_dir)
+    _set_cordon(*_locate(node, cluster, state_dir), False, reason, output, state_dir)
 
 
 @nodes.command("give-up")
@@ -139,6 +152,7 @@ def give_up_node(
     cluster: InCluster = "",
     dry_run: DryRun = False,
     fail: Fail = False,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
@@ -146,7 +160,7 @@ def give_up_node(
     if dry_run:
         _list_open(*_locate(node, cluster, state_dir), output, state_dir)
     else:
-        _give_up(*_locate(node, cluster, state_dir), False, fail, output, state_dir)
+        _give_up(*_locate(node, cluster, state_dir), False, fail, reason, output, state_dir)
 
 
 def services(output: Output = "table", state_dir: StateDir = None) -> None:
@@ -174,10 +188,11 @@ def services(output: Output = "table", state_dir: StateDir = None) -> None:
     )
 
 
-def _set_cordon(cluster: str, node: str, cordoned: bool, output: str, state_dir: Path | None) -> None:
+def _set_cordon(cluster: str, node: str, cordoned: bool, reason: str, output: str, state_dir: Path | None) -> None:
+    from berth._messages import build
     from berth_api.v1.admin_pb2 import SetCordonRequest
 
-    _call("SetCordon", SetCordonRequest(cluster=cluster, node=node, cordoned=cordoned), state_dir)
+    _call("SetCordon", build(SetCordonRequest, cluster=cluster, node=node, cordoned=cordoned, reason=reason), state_dir)
     if output == "json":
         print_json({"cluster": cluster, "node": node or None, "cordoned": cordoned})
     else:
@@ -203,11 +218,16 @@ def _runs(count: int) -> str:
     return f"{count:,} run{'' if count == 1 else 's'}"
 
 
-def _give_up(cluster: str, node: str, force: bool, fail: bool, output: str, state_dir: Path | None) -> None:
+def _give_up(
+    cluster: str, node: str, force: bool, fail: bool, reason: str, output: str, state_dir: Path | None
+) -> None:
+    from berth._messages import build
     from berth._requests import new_request_id
     from berth_api.v1.admin_pb2 import GiveUpRequest
 
-    request = GiveUpRequest(cluster=cluster, node=node, force=force, fail=fail, request_id=new_request_id())
+    request = build(
+        GiveUpRequest, cluster=cluster, node=node, force=force, fail=fail, request_id=new_request_id(), reason=reason
+    )
     try:
         count = _call("GiveUp", request, state_dir).run_count
     except SubmitUnknownError as error:

@@ -8,7 +8,7 @@ import typer
 
 from berth._errors import BerthError
 from berth.cli.fleet.listing import hands_over
-from berth.cli.options import Output, StateDir, connect
+from berth.cli.options import Output, Reason, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array, print_table
 
 GroupName = Annotated[str, typer.Argument(metavar="GROUP")]
@@ -52,6 +52,7 @@ def autoscale(context: typer.Context, output: Output = "table", state_dir: State
 def set_rule(
     name: GroupName,
     settings: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="As maxIdle=4 or machine.cpu=8.")],
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
@@ -59,7 +60,7 @@ def set_rule(
     if plain := [setting for setting in settings if "=" not in setting]:
         raise typer.BadParameter(f'"{plain[0]}" has no value; write KEY=VALUE, such as maxIdle=4')
     changes = dict(setting.split("=", 1) for setting in settings)
-    group = _read(_call("SetScaleRule", state_dir, name=name, settings=changes).group)
+    group = _read(_call("SetScaleRule", state_dir, name=name, reason=reason, settings=changes).group)
     if output == "json":
         print_json(group)
     else:
@@ -67,16 +68,16 @@ def set_rule(
 
 
 @commands.command()
-def delete(name: GroupName, output: Output = "table", state_dir: StateDir = None) -> None:
+def delete(name: GroupName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Stop scaling a group. Its hosts stay."""
-    _call("DeleteScaleRule", state_dir, name=name)
+    _call("DeleteScaleRule", state_dir, name=name, reason=reason)
     _confirm(name, "is no longer scaled", output)
 
 
 @commands.command()
-def reset(name: GroupName, output: Output = "table", state_dir: StateDir = None) -> None:
+def reset(name: GroupName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Undo "set" and "delete", so that only the configuration applies to a group."""
-    _call("DeleteScaleRule", state_dir, name=name, changes_only=True)
+    _call("DeleteScaleRule", state_dir, name=name, reason=reason, changes_only=True)
     _confirm(name, "is as the configuration has it", output)
 
 

@@ -8,7 +8,7 @@ import typer
 
 from berth._errors import InvalidRequestError, NotFoundError
 from berth.cli.fleet.listing import hands_over
-from berth.cli.options import Output, StateDir, connect, parse_duration
+from berth.cli.options import Output, Reason, StateDir, connect, parse_duration
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
@@ -58,17 +58,20 @@ def disable(
     host: HostName,
     duration: Annotated[float, typer.Option("--for", parser=parse_duration, metavar="DURATION", help="How long.")],
     cluster: InCluster = "",
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Reject a host's offers for a time. Its runs go on."""
-    _disable(host, duration, cluster, output, state_dir)
+    _disable(host, duration, cluster, reason, output, state_dir)
 
 
 @hosts.command()
-def enable(host: HostName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+def enable(
+    host: HostName, cluster: InCluster = "", reason: Reason = "", output: Output = "table", state_dir: StateDir = None
+) -> None:
     """Take a disabled host's offers again."""
-    _disable(host, 0, cluster, output, state_dir)
+    _disable(host, 0, cluster, reason, output, state_dir)
 
 
 @hosts.command()
@@ -79,10 +82,12 @@ def invite(
         typer.Option(parser=parse_duration, metavar="DURATION", help="How long the token can be used. Default: 1d."),
     ] = None,
     cluster: Annotated[str, typer.Option(metavar="NAME", help="Its cluster, if there are several of hosts.")] = "",
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Print a join token, with which one worker gets a credential of its own."""
+    from berth._messages import build
     from berth_api.v1.hosts_pb2 import InviteHostRequest
 
     with connect(state_dir) as client:
@@ -91,7 +96,7 @@ def invite(
         if len(names) != 1:
             remedy = f"Give --cluster and one of: {', '.join(names)}." if names else "Add one with the hosts connector."
             raise InvalidRequestError(f"there is no single cluster of hosts. {remedy}", "AMBIGUOUS_CLUSTER")
-        request = InviteHostRequest(cluster=names[0], host=host, lifetime_seconds=expires)
+        request = build(InviteHostRequest, cluster=names[0], host=host, lifetime_seconds=expires, reason=reason)
         answer = client._transport.call("InviteHost", request)
     if output == "json":
         until = answer.expire_time.ToDatetime(UTC)
@@ -101,11 +106,14 @@ def invite(
 
 
 @hosts.command()
-def revoke(host: HostName, cluster: InCluster = "", output: Output = "table", state_dir: StateDir = None) -> None:
+def revoke(
+    host: HostName, cluster: InCluster = "", reason: Reason = "", output: Output = "table", state_dir: StateDir = None
+) -> None:
     """Shut a host out until it is invited again. Its runs stay, as a silent host's do."""
+    from berth._messages import build
     from berth_api.v1.hosts_pb2 import RevokeHostRequest
 
-    request = RevokeHostRequest(cluster=cluster or _cluster_of(host, state_dir), host=host)
+    request = build(RevokeHostRequest, cluster=cluster or _cluster_of(host, state_dir), host=host, reason=reason)
     with connect(state_dir) as client:
         view = _host_view(client._transport.call("RevokeHost", request).host)
     if output == "json":
@@ -152,19 +160,23 @@ def expire(
     host: Annotated[str, typer.Option(metavar="NAME", help="The offers of the host with this name or VM id.")] = "",
     every: Annotated[bool, typer.Option("--all", help="All offers.")] = False,
     cluster: InCluster = "",
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Give offers back to their hosts, which then offer the room anew."""
+    from berth._messages import build
     from berth_api.v1.hosts_pb2 import ExpireOffersRequest
 
     if sum(map(bool, (offer_id, host, every))) != 1:
         raise typer.BadParameter("give exactly one of an offer's id, --host and --all")
     if host:
-        requests = [ExpireOffersRequest(cluster=cluster or _cluster_of(host, state_dir), host=host)]
+        requests = [
+            build(ExpireOffersRequest, cluster=cluster or _cluster_of(host, state_dir), host=host, reason=reason)
+        ]
     elif every:
         names = {cluster} if cluster else {each.cluster for each in _hosts("", state_dir)}
-        requests = [ExpireOffersRequest(cluster=name, all=True) for name in sorted(names)]
+        requests = [build(ExpireOffersRequest, cluster=name, all=True, reason=reason) for name in sorted(names)]
     else:
         holders = (
             each.cluster for each in _hosts(cluster, state_dir, "", True) if any(o.id == offer_id for o in each.offers)
@@ -172,7 +184,7 @@ def expire(
         if not (home := cluster or next(holders, "")):
             message = f'there is no offer "{offer_id}". It may be used up; "berth offers" shows the ids.'
             raise NotFoundError(message, "NO_SUCH_OFFER")
-        requests = [ExpireOffersRequest(cluster=home, offer_id=offer_id)]
+        requests = [build(ExpireOffersRequest, cluster=home, offer_id=offer_id, reason=reason)]
     with connect(state_dir) as client:
         answers = [client._transport.call("ExpireOffers", request) for request in requests]
     count = sum(answer.count or len(answer.offer_ids) for answer in answers)
@@ -203,10 +215,13 @@ def _cluster_of(host: str, state_dir: Path | None) -> str:
     return homes[0]
 
 
-def _disable(host: str, seconds: float, cluster: str, output: str, state_dir: Path | None) -> None:
+def _disable(host: str, seconds: float, cluster: str, reason: str, output: str, state_dir: Path | None) -> None:
+    from berth._messages import build
     from berth_api.v1.hosts_pb2 import DisableHostRequest
 
-    request = DisableHostRequest(cluster=cluster or _cluster_of(host, state_dir), host=host, seconds=seconds)
+    request = build(
+        DisableHostRequest, cluster=cluster or _cluster_of(host, state_dir), host=host, seconds=seconds, reason=reason
+    )
     with connect(state_dir) as client:
         view = _host_view(client._transport.call("DisableHost", request).host)
     if output == "json":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from berth.cli.options import JobId, StateDir, Stdin, Tty, connect
+from berth.cli.options import JobId, Reason, StateDir, Stdin, Tty, connect
 
 if TYPE_CHECKING:
     from berth import Client
@@ -19,6 +19,7 @@ def exec_in_job(
     command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="No shell reads it.")],
     stdin: Stdin = False,
     tty: Tty = False,
+    reason: Reason = "",
     state_dir: StateDir = None,
 ) -> None:
     """Run a command inside a running job, and exit with its status. For a shell: berth exec ID -it -- bash"""
@@ -30,7 +31,9 @@ def exec_in_job(
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     with connect(state_dir) as client:
-        raise typer.Exit(converse(client, build(ExecStart, id=job_id, command=command, stdin=stdin), tty))
+        raise typer.Exit(
+            converse(client, build(ExecStart, id=job_id, command=command, stdin=stdin, reason=reason), tty)
+        )
 
 
 def attach(client: "Client", job_id: str, notices: "RunNotices", *, stdin: bool, tty: bool) -> None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from berth.cli.options import Output, StateDir, connect, parse_duration
+from berth.cli.options import Output, Reason, StateDir, connect, parse_duration
 from berth.cli.output import print_json, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
@@ -27,13 +27,15 @@ def create(
         float | None,
         typer.Option(parser=parse_duration, metavar="DURATION", help="Its lifetime, such as 90d. Default: no end."),
     ] = None,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Make a token and print it, this once. Only for administrators."""
+    from berth._messages import build
     from berth_api.v1.token_pb2 import CreateTokenRequest
 
-    request = CreateTokenRequest(user=user, name=name, admin=admin, lifetime_seconds=expires)
+    request = build(CreateTokenRequest, user=user, name=name, admin=admin, lifetime_seconds=expires, reason=reason)
     with connect(state_dir) as client:
         response = client._transport.call("CreateToken", request)
     if output == "json":
@@ -74,14 +76,18 @@ def list_tokens(
 def revoke(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The token's name.")],
     user: Annotated[str, typer.Option(metavar="NAME", help="Whose it is. Default: yours.")] = "",
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """End a token, and the streams that are open with it. Its jobs go on."""
+    from berth._messages import build
     from berth_api.v1.token_pb2 import RevokeTokenRequest
 
     with connect(state_dir) as client:
-        token = client._transport.call("RevokeToken", RevokeTokenRequest(user=user, name=name)).token
+        token = client._transport.call(
+            "RevokeToken", build(RevokeTokenRequest, user=user, name=name, reason=reason)
+        ).token
     if output == "json":
         print_json(_facts(token))
     else:
