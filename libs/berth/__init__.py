@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from berth._client import Client
     from berth._executor.executor import Executor
     from berth._types import (
+        ApplyResult,
         Cancellation,
         CancelResult,
         Change,
@@ -63,6 +64,7 @@ if TYPE_CHECKING:
         PoolState,
         RecordedUse,
         Run,
+        StateDifference,
         StoreUsage,
         Submission,
         Usage,
@@ -72,6 +74,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AccessDeniedError",
+    "ApplyResult",
     "AsyncClient",
     "BerthError",
     "CancelResult",
@@ -123,6 +126,7 @@ __all__ = [
     "PoolState",
     "RecordedUse",
     "Run",
+    "StateDifference",
     "StoreUsage",
     "Submission",
     "SubmitUnknownError",

@@ -13,6 +13,7 @@ from berth._errors import UnavailableError
 from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._types import (
+    ApplyResult,
     CancelResult,
     ChangeResult,
     Cluster,
@@ -321,6 +322,12 @@ class AsyncClient:
         request = _sharing.delete_limit(kind, _sharing.subject(user, pool, whole_pool), resources, reason)
         response = await self._transport.call("DeleteLimit", request)
         return _sharing.limit_report(response.report)
+
+    async def apply_state(
+        self, file: _requests.JobFile, *, dry_run: bool = False, prune: bool = False, reason: str = ""
+    ) -> ApplyResult:
+        request = _sharing.apply_state(file, dry_run, prune, reason)
+        return _sharing.apply_result(await self._transport.call("ApplyState", request))
 
     async def usage(self, user: str = "", *, pool: str = "", whole_pool: bool = False) -> UsageReport:
         response = await self._transport.call("GetUsage", _sharing.get_usage(_sharing.subject(user, pool, whole_pool)))

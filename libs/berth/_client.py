@@ -13,6 +13,7 @@ from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._transport import Transport
 from berth._types import (
+    ApplyResult,
     CancelResult,
     ChangeResult,
     Cluster,
@@ -358,6 +359,13 @@ class Client:
         request = _sharing.delete_limit(kind, _sharing.subject(user, pool, whole_pool), resources, reason)
         response = self._transport.call("DeleteLimit", request)
         return _sharing.limit_report(response.report)
+
+    def apply_state(
+        self, file: _requests.JobFile, *, dry_run: bool = False, prune: bool = False, reason: str = ""
+    ) -> ApplyResult:
+        """Make pools' states and limits match a path or a Manifest. Removing any needs `prune`. For administrators."""
+        request = _sharing.apply_state(file, dry_run, prune, reason)
+        return _sharing.apply_result(self._transport.call("ApplyState", request))
 
     def usage(self, user: str = "", *, pool: str = "", whole_pool: bool = False) -> UsageReport:
         """Return what the jobs that hold room request, beside the limits."""

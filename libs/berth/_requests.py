@@ -84,7 +84,7 @@ def submit_jobs(jobs: Iterable[JobSpec], request_id: Id | None, uploads: Uploads
 def submit_files(files: Iterable[JobFile], request_id: Id | None, uploads: Uploads) -> submit_pb2.SubmitJobsRequest:
     request = build(submit_pb2.SubmitJobsRequest, request_id=given_or_new(request_id))
     for file in files:
-        request.manifests.append(manifest := _manifest(file))
+        request.manifests.append(manifest := read_manifest(file))
         if _UPLOAD_KEY.search(manifest.content.replace(b"\0", b"")):  # Without its zeros, UTF-16 or 32 reads as ASCII.
             from berth._files.job_files import named_folders
 
@@ -255,7 +255,7 @@ def _group(group: GroupSpec) -> job_pb2.GroupSpec:
     return message
 
 
-def _manifest(file: JobFile) -> job_pb2.Manifest:
+def read_manifest(file: JobFile) -> job_pb2.Manifest:
     if isinstance(file, str | os.PathLike):
         try:
             file = Manifest(Path(file).read_bytes(), os.fspath(file))

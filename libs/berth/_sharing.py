@@ -1,18 +1,31 @@
 """Turns the client's arguments about pools, limits and usage into messages, and the answers into results."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from berth._errors import InvalidRequestError
 from berth._messages import as_list, as_quantities, build
+from berth._requests import JobFile, read_manifest
 from berth._results import by_number, read_time, sorted_map
-from berth._types import Limit, LimitChange, LimitKind, LimitReport, Pool, PoolState, Usage, UsageReport
+from berth._types import (
+    ApplyResult,
+    Limit,
+    LimitChange,
+    LimitKind,
+    LimitReport,
+    Pool,
+    PoolState,
+    StateDifference,
+    Usage,
+    UsageReport,
+)
 from berth_api.v1 import sharing_pb2 as pb
 
 Amounts = Mapping[str, str | float]
 
 _STATES = by_number(PoolState, pb.PoolState.items(), "POOL_STATE_")
 _KINDS = {"share": pb.LIMIT_KIND_SHARE, "quota": pb.LIMIT_KIND_QUOTA}
+_DIFFERING: dict[int, Literal["share", "quota"]] = {pb.LIMIT_KIND_SHARE: "share", pb.LIMIT_KIND_QUOTA: "quota"}
 
 
 def list_pools() -> pb.ListPoolsRequest:
@@ -47,6 +60,13 @@ def delete_limit(
     return build(pb.DeleteLimitRequest, kind=_kind(kind), subject=whose, resources=names, reason=reason)
 
 
+def apply_state(file: JobFile, dry_run: bool, prune: bool, reason: str) -> pb.ApplyStateRequest:
+    read = read_manifest(file)
+    return build(
+        pb.ApplyStateRequest, content=read.content, filename=read.filename, dry_run=dry_run, prune=prune, reason=reason
+    )
+
+
 def get_usage(whose: pb.Subject, *, all_users: bool = False) -> pb.GetUsageRequest:
     return pb.GetUsageRequest(subject=whose, all_users=all_users)
 
@@ -70,6 +90,21 @@ def limit_report(message: pb.LimitReport) -> LimitReport:
     pools = {each.pool: _limit(each) for each in message.pools}
     top = vars(_limit(message.limit))
     return LimitReport(**top, user=message.user or None, pools=pools, warnings=tuple(message.warnings))
+
+
+def apply_result(message: pb.ApplyStateResponse) -> ApplyResult:
+    differences = (
+        StateDifference(
+            pool=each.pool,
+            kind=_DIFFERING.get(each.kind) or "state",
+            user=each.user or None,
+            resource=each.resource or None,
+            before=each.before or None,
+            after=each.after or None,
+        )
+        for each in message.differences
+    )
+    return ApplyResult(differences=tuple(differences), warnings=tuple(message.warnings))
 
 
 def usage_report(message: pb.UsageReport) -> UsageReport:

@@ -556,6 +556,24 @@ class UsageReport(Usage):
     pools: Mapping[str, Usage]
 
 
+@dataclass(frozen=True, kw_only=True)
+class StateDifference:
+    """A pool's state, or one amount of a limit, that differed from a file's."""
+
+    pool: str
+    kind: Literal["state", "share", "quota"]
+    user: str | None  # None for the pool's own quota, and for its state.
+    resource: str | None
+    before: str | None  # A quantity or a state. None if it is not set.
+    after: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApplyResult:
+    differences: tuple[StateDifference, ...]
+    warnings: tuple[str, ...]
+
+
 class PlanState(StrEnum):
     UNKNOWN = auto()
     PROPOSED = auto()

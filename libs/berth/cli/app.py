@@ -35,6 +35,7 @@ FUNCTIONS = {
     "graph": "jobs.graph.graph",
     "cancel": "jobs.cancel_retry.cancel",
     "retry": "jobs.cancel_retry.retry",
+    "apply": "sharing.apply.apply",
     "replay": "replay.replay",
 }
 # The modules with a `register` function, and the commands that it adds.

@@ -637,6 +637,116 @@ class DeleteLimitResponse(_message.Message):
 Global___DeleteLimitResponse: _TypeAlias = DeleteLimitResponse  # noqa: Y015
 
 @_typing.final
+class ApplyStateRequest(_message.Message):
+    """Carries a file of declared state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTENT_FIELD_NUMBER: _builtins.int
+    FILENAME_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    PRUNE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    content: _builtins.bytes
+    """The file, in YAML or JSON, of up to 1 MiB."""
+    filename: _builtins.str
+    """What errors should call it."""
+    dry_run: _builtins.bool
+    """Only work out the difference."""
+    prune: _builtins.bool
+    """Remove the amounts that the file leaves out of its pools. Without it, they make the call fail."""
+    reason: _builtins.str
+    """As in SetLimitRequest."""
+    def __init__(
+        self,
+        *,
+        content: _builtins.bytes = ...,
+        filename: _builtins.str = ...,
+        dry_run: _builtins.bool = ...,
+        prune: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "dry_run", b"dry_run", "filename", b"filename", "prune", b"prune", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApplyStateRequest: _TypeAlias = ApplyStateRequest  # noqa: Y015
+
+@_typing.final
+class StateDifference(_message.Message):
+    """A pool's state, or one amount of a limit, that differs from the file's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    RESOURCE_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """The pool."""
+    kind: Global___LimitKind.ValueType
+    """The kind of limit. Unspecified for the pool's state."""
+    user: _builtins.str
+    """Whose limit. Empty for the whole pool's quota, and for its state."""
+    resource: _builtins.str
+    """The resource. Empty for the pool's state."""
+    before: _builtins.str
+    """A Kubernetes quantity, or "active", "paused" or "stopped". Empty if the amount was not set."""
+    after: _builtins.str
+    """The same from the file. Empty if the amount is removed."""
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        kind: Global___LimitKind.ValueType = ...,
+        user: _builtins.str = ...,
+        resource: _builtins.str = ...,
+        before: _builtins.str = ...,
+        after: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "kind", b"kind", "pool", b"pool", "resource", b"resource", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StateDifference: _TypeAlias = StateDifference  # noqa: Y015
+
+@_typing.final
+class ApplyStateResponse(_message.Message):
+    """What was changed or, in a dry run, would be."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIFFERENCES_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def differences(self) -> _containers.RepeatedCompositeFieldContainer[Global___StateDifference]:
+        """By pool, in the file's order. Empty if all matched."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Why the file may not do what was meant."""
+
+    def __init__(
+        self,
+        *,
+        differences: _abc.Iterable[Global___StateDifference] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["differences", b"differences", "warnings", b"warnings"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ApplyStateResponse: _TypeAlias = ApplyStateResponse  # noqa: Y015
+
+@_typing.final
 class Usage(_message.Message):
     """A subject's jobs and limits in one pool."""
 

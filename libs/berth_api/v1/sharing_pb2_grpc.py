@@ -63,6 +63,11 @@ class SharingServiceStub:
                 request_serializer=berth_dot_v1_dot_sharing__pb2.DeleteLimitRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_sharing__pb2.DeleteLimitResponse.FromString,
                 _registered_method=True)
+        self.ApplyState = channel.unary_unary(
+                '/berth.v1.SharingService/ApplyState',
+                request_serializer=berth_dot_v1_dot_sharing__pb2.ApplyStateRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_sharing__pb2.ApplyStateResponse.FromString,
+                _registered_method=True)
         self.GetUsage = channel.unary_unary(
                 '/berth.v1.SharingService/GetUsage',
                 request_serializer=berth_dot_v1_dot_sharing__pb2.GetUsageRequest.SerializeToString,
@@ -112,6 +117,13 @@ class SharingServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ApplyState(self, request, context):
+        """Makes the states, shares and quotas of a file's pools match it, wholly or not at all. Only for administrators.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetUsage(self, request, context):
         """Returns what the jobs that hold room ask for, beside the limits.
         """
@@ -146,6 +158,11 @@ def add_SharingServiceServicer_to_server(servicer, server):
                     servicer.DeleteLimit,
                     request_deserializer=berth_dot_v1_dot_sharing__pb2.DeleteLimitRequest.FromString,
                     response_serializer=berth_dot_v1_dot_sharing__pb2.DeleteLimitResponse.SerializeToString,
+            ),
+            'ApplyState': grpc.unary_unary_rpc_method_handler(
+                    servicer.ApplyState,
+                    request_deserializer=berth_dot_v1_dot_sharing__pb2.ApplyStateRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_sharing__pb2.ApplyStateResponse.SerializeToString,
             ),
             'GetUsage': grpc.unary_unary_rpc_method_handler(
                     servicer.GetUsage,
@@ -292,6 +309,33 @@ class SharingService:
             '/berth.v1.SharingService/DeleteLimit',
             berth_dot_v1_dot_sharing__pb2.DeleteLimitRequest.SerializeToString,
             berth_dot_v1_dot_sharing__pb2.DeleteLimitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ApplyState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SharingService/ApplyState',
+            berth_dot_v1_dot_sharing__pb2.ApplyStateRequest.SerializeToString,
+            berth_dot_v1_dot_sharing__pb2.ApplyStateResponse.FromString,
             options,
             channel_credentials,
             insecure,

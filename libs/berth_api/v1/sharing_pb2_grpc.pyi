@@ -47,6 +47,8 @@ class SharingServiceStub:
     """Sets some resources of a share or a quota, and keeps the others. Only for administrators."""
     DeleteLimit: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.DeleteLimitRequest, _sharing_pb2.DeleteLimitResponse]
     """Removes a share or a quota, or some of its resources. Only for administrators."""
+    ApplyState: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.ApplyStateRequest, _sharing_pb2.ApplyStateResponse]
+    """Makes the states, shares and quotas of a file's pools match it, wholly or not at all. Only for administrators."""
     GetUsage: _grpc.UnaryUnaryMultiCallable[_sharing_pb2.GetUsageRequest, _sharing_pb2.GetUsageResponse]
     """Returns what the jobs that hold room ask for, beside the limits."""
 
@@ -69,6 +71,8 @@ class SharingServiceAsyncStub(SharingServiceStub):
     """Sets some resources of a share or a quota, and keeps the others. Only for administrators."""
     DeleteLimit: _aio.UnaryUnaryMultiCallable[_sharing_pb2.DeleteLimitRequest, _sharing_pb2.DeleteLimitResponse]  # type: ignore[assignment]
     """Removes a share or a quota, or some of its resources. Only for administrators."""
+    ApplyState: _aio.UnaryUnaryMultiCallable[_sharing_pb2.ApplyStateRequest, _sharing_pb2.ApplyStateResponse]  # type: ignore[assignment]
+    """Makes the states, shares and quotas of a file's pools match it, wholly or not at all. Only for administrators."""
     GetUsage: _aio.UnaryUnaryMultiCallable[_sharing_pb2.GetUsageRequest, _sharing_pb2.GetUsageResponse]  # type: ignore[assignment]
     """Returns what the jobs that hold room ask for, beside the limits."""
 
@@ -118,6 +122,14 @@ class SharingServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_sharing_pb2.DeleteLimitResponse, _abc.Awaitable[_sharing_pb2.DeleteLimitResponse]]:
         """Removes a share or a quota, or some of its resources. Only for administrators."""
+
+    @_abc_1.abstractmethod
+    def ApplyState(
+        self,
+        request: _sharing_pb2.ApplyStateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_sharing_pb2.ApplyStateResponse, _abc.Awaitable[_sharing_pb2.ApplyStateResponse]]:
+        """Makes the states, shares and quotas of a file's pools match it, wholly or not at all. Only for administrators."""
 
     @_abc_1.abstractmethod
     def GetUsage(

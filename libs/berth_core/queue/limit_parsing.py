@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from berth_core.error_text import describe, nearest
 from berth_core.errors import InputError
 from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, PODS, WHOLE_GPU
-from berth_core.queue.limits import COUNT
+from berth_core.queue.limits import COUNT, Limit, bounds_of
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.quantities import is_bytes, parse_thousandths, to_amount
 
@@ -26,7 +26,12 @@ def read_resource(name: str) -> str:
     raise InputError(f"{describe(name)} is not a resource; {advice}")
 
 
-def read_amounts(quantities: Mapping[str, str]) -> dict[str, int]:
+def require_weights(share: Limit) -> None:
+    if not all(bounds_of(share).values()):
+        raise InputError('a share must be above 0. To keep a user out, use "berth quota set USER count=0".')
+
+
+def read_amounts(quantities: Mapping[str, object]) -> dict[str, int]:
     if not 0 < len(quantities) <= _MAX_RESOURCES:
         raise InputError(f"give from 1 to {_MAX_RESOURCES} amounts, such as cpu=4 count=2")
     amounts = {}

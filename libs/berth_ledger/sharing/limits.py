@@ -52,6 +52,12 @@ def in_force(transaction: Transaction, kind: LimitKind, pool: str, users: Collec
     return Limits({owner: msgspec.json.decode(amounts) for owner, amounts in rows})
 
 
+def any_in_force(transaction: Transaction, kind: LimitKind, pool: str) -> bool:
+    sql = """SELECT 1 FROM limits WHERE kind = ? AND amounts != '{}'
+        AND pool IN (?, (SELECT '' FROM pools WHERE name = ? AND is_default = 1)) LIMIT 1"""
+    return bool(transaction.value(sql, int(kind), pool, pool))
+
+
 def records(transaction: Transaction, kind: LimitKind, pool: str, owner: str) -> dict[str, Record]:
     """Return an owner's records that bear on a pool, by the pool that they name."""
     rows = transaction.query(

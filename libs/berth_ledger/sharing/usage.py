@@ -72,7 +72,7 @@ def of_open_runs(
 
 def follow_quotas(transaction: Transaction, pool: str, *, afresh: bool = False) -> None:
     """Start to keep a pool's usage with its first quota, and stop with its last."""
-    has_quotas = bool(limits.in_force(transaction, LimitKind.QUOTA, pool).records)
+    has_quotas = limits.any_in_force(transaction, LimitKind.QUOTA, pool)
     if not afresh and has_quotas == transaction.value("SELECT has_quotas FROM pools WHERE name = ?", pool):
         return
     transaction.execute("UPDATE pools SET has_quotas = ? WHERE name = ?", int(has_quotas), pool)

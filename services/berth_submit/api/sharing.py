@@ -1,19 +1,22 @@
 """The Sharing service's calls."""
 
+import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import grpc
 
 from berth_api.v1 import sharing_pb2 as pb
-from berth_core.error_text import describe, nearest
+from berth_core.error_text import describe, nearest, shorten
 from berth_core.errors import InputError
-from berth_core.queue.limit_parsing import read_amounts, read_resource
+from berth_core.queue.limit_parsing import read_amounts, read_resource, require_weights
 from berth_core.queue.limits import DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit, bounds_of
 from berth_core.syntax.quantities import is_bytes
 from berth_ledger import tokens
 from berth_ledger.db.database import Ledger, Transaction
-from berth_ledger.sharing import job_counts, limit_changes, pools
+from berth_ledger.sharing import declared, job_counts, limit_changes, limits, pools
+from berth_ledger.sharing.declared import DeclaredPool, Difference
 from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
@@ -23,11 +26,14 @@ from berth_runtime.rpc.identity import caller, checked_name, require_admin
 from berth_runtime.server.interceptor import Context
 from berth_submit.api import sharing_reports
 from berth_submit.api.sharing_reports import Scope
+from berth_submit.authors import administrator
+from berth_submit.state_file import read_state_file
 from berth_submit.views import plain_text
 
 log = logging.getLogger(__name__)
 
 _MAX_REASON_LENGTH = 1000
+_MAX_WARNINGS = 20
 _FEWEST_LIKELY_BYTES = 2**20
 
 
@@ -66,13 +72,14 @@ class SharingServicer:
 
     async def SetLimit(self, request: pb.SetLimitRequest, context: Context) -> pb.SetLimitResponse:
         change, scope, amounts = _change(request), self._scope(request.subject), read_amounts(request.amounts)
-        if change.kind is LimitKind.SHARE and not all(bounds_of(amounts).values()):
-            raise InputError('a share must be above 0. To keep a user out, use "berth quota set USER count=0".')
+        if change.kind is LimitKind.SHARE:
+            require_weights(amounts)
         overridden = await self._ledger.write(limit_changes.merge, change, amounts)
         report = await self._report(change, scope, f"set {amounts} in")
         report.warnings.extend(_doubts(change.kind, amounts, scope.top))
         if change.owner not in (WHOLE_POOL, DEFAULT_USER, change.by):
-            report.warnings.extend(await self._ledger.read(_doubts_on_user, change.owner, _mapped_users(self._config)))
+            doubts = await self._ledger.read(_doubts_on_users, [change.owner], self._config, "The limit was stored. ")
+            report.warnings.extend(doubts)
         if overridden:
             report.warnings.append(
                 f'this has no effect now: a {change.kind.name.lower()} that names the pool "{scope.top.name}" '
@@ -90,6 +97,43 @@ class SharingServicer:
                 f'nothing was deleted: no such {change.kind.name.lower()} is set in pool "{scope.top.name}"'
             )
         return pb.DeleteLimitResponse(report=report)
+
+    async def ApplyState(self, request: pb.ApplyStateRequest, context: Context) -> pb.ApplyStateResponse:
+        author = administrator("apply a file of limits and pool states", request.reason)
+        name, names = shorten(request.filename) or "the file", self._config.pool_names
+        wanted = await self._ledger.in_turn(lambda: read_state_file(request.content, name, names))
+        if request.dry_run:
+            differences = await self._ledger.read(declared.compare, wanted)
+        else:
+            differences = await self._ledger.write(declared.apply, wanted, author, request.prune)
+            log.info("%s applied %r, with %d change(s)", author.name, name, len(differences))
+        response = pb.ApplyStateResponse()
+        for pool, kind, owner, resource, before, after in differences:
+            number: Any = kind
+            response.differences.add(pool=pool, kind=number, user=owner, resource=resource, before=before, after=after)
+        if not request.prune and (removed := declared.removals(differences)):
+            response.warnings.append(f"{removed}, so applying it needs --prune")
+        response.warnings.extend(await self._ledger.read(self._doubts_on_file, wanted, differences, author.user))
+        return response
+
+    def _doubts_on_file(
+        self, transaction: Transaction, wanted: Mapping[str, DeclaredPool], differences: list[Difference], by: str
+    ) -> list[str]:
+        changed = dict.fromkeys((each.pool, each.kind, each.owner) for each in differences if each.after)
+        doubts = [
+            f'the pool "{name}" has limits, and is left as it is since the file does not name it'
+            for name in self._config.pool_names
+            if name not in wanted and any(limits.any_in_force(transaction, kind, name) for kind in LimitKind)
+        ]
+        doubts += [
+            f"the {kind.name.lower()} of {owner or 'all users'}: {doubt}"
+            for pool, kind, owner in changed
+            if kind
+            for doubt in _doubts(kind, wanted[pool].limits[kind][owner], self._pool(pool))
+        ]
+        users = sorted({owner for _, _, owner in changed} - {WHOLE_POOL, by})
+        doubts += _doubts_on_users(transaction, users, self._config)
+        return doubts[:_MAX_WARNINGS] + ["there are more warnings"] * (len(doubts) > _MAX_WARNINGS)
 
     async def GetUsage(self, request: pb.GetUsageRequest, context: Context) -> pb.GetUsageResponse:
         if request.all_users:
@@ -161,10 +205,12 @@ def _mapped_users(config: Config) -> set[str]:
     return {*config.teams, *(user for cluster in config.clusters for user in getattr(cluster, "users", ()))}
 
 
-def _doubts_on_user(transaction: Transaction, user: str, mapped: set[str]) -> list[str]:
+def _doubts_on_users(transaction: Transaction, users: Iterable[str], config: Config, outcome: str = "") -> list[str]:
     """A limit may be set before its user comes, so a name that is not known is no error."""
-    known = {*mapped, *tokens.owners(transaction), DEFAULT_USER}
-    if user in known or job_counts.has_submitted(transaction, user):
-        return []
-    advice = f'Did you mean "{meant}"?' if (meant := nearest(user, known)) else "Check the name."
-    return [f'no user "{user}" is known: none of that name has a token or a job. The limit was stored. {advice}']
+    known = {*_mapped_users(config), *tokens.owners(transaction), DEFAULT_USER}
+    strangers = (user for user in users if user not in known and not job_counts.has_submitted(transaction, user))
+    return [
+        f'no user "{user}" is known: none of that name has a token or a job. {outcome}'
+        + (f'Did you mean "{meant}"?' if (meant := nearest(user, known)) else "Check the name.")
+        for user in itertools.islice(strangers, _MAX_WARNINGS + 1)
+    ]

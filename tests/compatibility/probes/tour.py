@@ -100,6 +100,9 @@ def sharing(client):
     for change in ("pause", "stop", "start"):
         ask(f"pools {change}", "spare")
     ask("pools")
+    if hasattr(client, "apply_state"):  # The first release has no declared state.
+        Path("teams.yaml").write_text("pools: {spare: {state: paused, quotas: {ada: {cpu: 4}}}}")
+        ask("apply", "-f", "teams.yaml", "--dry-run")
     ask("token create", "ada", "--name", "laptop", "--expires", "30d")
     ask("token revoke", "laptop", "--user", "ada")
     ask("token list")

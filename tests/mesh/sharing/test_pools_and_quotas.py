@@ -223,6 +223,46 @@ def test_a_watch_passes_over_changes_of_policy(mesh):
     changes.close()
 
 
+def test_a_file_is_applied_to_its_pools_and_the_difference_is_shown(mesh):
+    client, file = mesh.client(), mesh.folder / "teams.yaml"
+    nothing = berth.Manifest("pools: {spare: {state: active}}")
+    client.apply_state(nothing, prune=True)
+    client.set_limit("quota", "ivy", pool="spare", amounts={"cpu": 2, "count": 9, "memory": "1Gi"}, reason="by hand")
+    file.write_text(
+        "pools: {spare: {state: paused, quotas: {ivy: {cpu: 4, memory: 1024Mi}}, wholePoolQuota: {gpu: .5}}}"
+    )
+    rows = [
+        ["spare", "state", "-", "-", "active", "paused"],
+        ["spare", "quota", "(all)", "nvidia.com/gpu", "-", "0.5"],
+        ["spare", "quota", "ivy", "count", "9", "-"],
+        ["spare", "quota", "ivy", "cpu", "2", "4"],
+    ]
+    shown = mesh.cli("apply", "-f", file, "--dry-run")
+    assert [line.split() for line in shown.stdout.splitlines()[1:]] == rows
+    assert "needs --prune" in shown.stderr
+    assert 'no user "ivy" is known' in shown.stderr
+    with pytest.raises(berth.BerthError, match="nothing was changed: the file leaves out count=9"):
+        client.apply_state(file)
+    with pytest.raises(berth.AccessDeniedError):
+        mesh.client(as_user="ivy").apply_state(file, dry_run=True)
+
+    applied = mesh.cli("apply", "-f", "-", "--prune", "--reason", "the plan", "-o", "json", input=file.read_text())
+    differences = json.loads(applied.stdout)["differences"]
+    removed = {"pool": "spare", "kind": "quota", "user": "ivy", "resource": "count", "before": "9", "after": None}
+    assert (len(differences), differences[2]) == (4, removed)
+    changes = client.limit("quota", "ivy", pool="spare").changes
+    assert {name: change.reason for name, change in changes.items()} == {"cpu": "the plan", "memory": "by hand"}
+    with pytest.raises(berth.InvalidRequestError, match="cpu=4"):
+        mesh.client(as_user="ivy").submit(job("spare", cpu=5))
+
+    async def again():
+        async with berth.AsyncClient(state_dir=mesh.state_dir) as second:
+            return await second.apply_state(file)
+
+    assert asyncio.run(again()).differences == ()
+    client.apply_state(nothing, prune=True)
+
+
 def test_the_async_client_has_the_same_calls(mesh):
     async def calls():
         async with berth.AsyncClient(state_dir=mesh.state_dir) as client:

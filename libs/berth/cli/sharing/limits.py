@@ -11,7 +11,7 @@ from berth.cli.output import harmless, print_json, print_json_array, print_table
 if TYPE_CHECKING:
     from berth._types import Limit, LimitKind, LimitReport, Usage
 
-_EVERYONE = "(all)"  # No user's name has brackets.
+EVERYONE = "(all)"  # No user's name has brackets.
 _PAST_COLUMNS = ("PAST-DRU", "PAST-USED")
 
 
@@ -113,7 +113,7 @@ def usage(
             ("USER", "POOL", "RUNNING", "QUEUED", "DRU", "USED", "SHARE", "QUOTA", *_PAST_COLUMNS * with_past),
             (
                 (
-                    *(report.user or _EVERYONE, each.pool, each.running, each.queued, f"{each.dru:.2f}"),
+                    *(report.user or EVERYONE, each.pool, each.running, each.queued, f"{each.dru:.2f}"),
                     *map(_written, (each.used, each.share, each.quota)),
                     *_past_cells(each) * with_past,
                 )
@@ -156,7 +156,7 @@ def _show(report: "LimitReport", output: str) -> None:
         return
     print_table(
         ("USER", "POOL", "RESOURCE", "AMOUNT", "FROM", "CHANGED-BY", "CHANGED", "REASON"),
-        ((report.user or _EVERYONE, limit.pool, *row) for limit in report.pools.values() for row in _rows(limit)),
+        ((report.user or EVERYONE, limit.pool, *row) for limit in report.pools.values() for row in _rows(limit)),
     )
 
 
