@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from berth._executor.executor import Executor
     from berth._types import (
         ApplyResult,
+        AuditEntry,
         Cancellation,
         CancelResult,
         Change,
@@ -76,6 +77,7 @@ __all__ = [
     "AccessDeniedError",
     "ApplyResult",
     "AsyncClient",
+    "AuditEntry",
     "BerthError",
     "CancelResult",
     "Cancellation",

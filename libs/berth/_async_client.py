@@ -14,6 +14,7 @@ from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._types import (
     ApplyResult,
+    AuditEntry,
     CancelResult,
     ChangeResult,
     Cluster,
@@ -60,9 +61,10 @@ class AsyncClient:
         retry_seconds: float = RETRY_SECONDS,
         as_user: str | None = None,
         team: str | None = None,
+        reason: str = "",
     ) -> None:
         locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback, team)
-        self._contact = Contact(locator, retry_seconds, as_user)
+        self._contact = Contact(locator, retry_seconds, as_user, reason)
         self._transport = AsyncTransport(self._contact)
 
     async def __aenter__(self) -> Self:
@@ -158,6 +160,7 @@ class AsyncClient:
         stdout: IO[bytes] | None = None,
         stderr: IO[bytes] | None = None,
         timeout: float | None = None,
+        reason: str = "",
     ) -> ExecResult:
         """Run a command inside a running job, once. Its output is captured, or written to these files as it comes.
 
@@ -165,7 +168,7 @@ class AsyncClient:
         """
         from berth._exec import Execution
 
-        run = Execution(job_id, command, input, stdout, stderr, timeout)
+        run = Execution(job_id, command, input, stdout, stderr, timeout, reason)
         try:
             responses = self._transport.converse("Exec", run.first, run.rest(), deadline=run.deadline)
             async with aclosing(responses):
@@ -217,10 +220,10 @@ class AsyncClient:
 
         return usage.store_usage(await self._transport.call("GetStoreUsage", usage.GET_USAGE))
 
-    async def delete_files(self, ids: Id | Iterable[Id] = (), *, unused: bool = False) -> None:
+    async def delete_files(self, ids: Id | Iterable[Id] = (), *, unused: bool = False, reason: str = "") -> None:
         from berth._files import usage
 
-        await self._transport.call("DeleteFiles", usage.delete_files(ids, unused))
+        await self._transport.call("DeleteFiles", usage.delete_files(ids, unused, reason))
 
     async def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         return (await self.cancel_matching(ids=as_list(ids, "ids"), reason=reason)).ids
@@ -232,20 +235,30 @@ class AsyncClient:
         return _results.cancel_result([await self._transport.call("CancelJobs", request) for request in requests])
 
     async def retry(
-        self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None, **changes: Unpack[JobUpdate]
+        self,
+        job_id: Id,
+        *,
+        failed_only: bool = False,
+        request_id: Id | None = None,
+        reason: str = "",
+        **changes: Unpack[JobUpdate],
     ) -> int:
-        response = await self._transport.call("RetryJob", _changes.retry_job(job_id, failed_only, request_id, changes))
+        response = await self._transport.call(
+            "RetryJob", _changes.retry_job(job_id, failed_only, request_id, changes, reason)
+        )
         _changes.warn(response.warnings)
         return int(response.count)
 
-    async def hold(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
-        return (await self.change_matching(hold=True, ids=as_list(ids, "ids"))).ids
+    async def hold(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
+        return (await self.change_matching(hold=True, reason=reason, ids=as_list(ids, "ids"))).ids
 
-    async def release(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
-        return (await self.change_matching(hold=False, ids=as_list(ids, "ids"))).ids
+    async def release(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
+        return (await self.change_matching(hold=False, reason=reason, ids=as_list(ids, "ids"))).ids
 
-    async def update(self, ids: Id | Iterable[Id], **changes: Unpack[JobUpdate]) -> tuple[str, ...]:
-        result = await self.change_matching(changes, ids=as_list(ids, "ids"))
+    async def update(
+        self, ids: Id | Iterable[Id], *, reason: str = "", **changes: Unpack[JobUpdate]
+    ) -> tuple[str, ...]:
+        result = await self.change_matching(changes, reason=reason, ids=as_list(ids, "ids"))
         _changes.warn(result.warnings)
         return result.ids
 
@@ -254,10 +267,11 @@ class AsyncClient:
         changes: JobUpdate | None = None,
         *,
         hold: bool | None = None,
+        reason: str = "",
         dry_run: bool = False,
         **where: Unpack[JobFilter],
     ) -> ChangeResult:
-        requests = _changes.change_jobs(where, changes or {}, hold, dry_run)
+        requests = _changes.change_jobs(where, changes or {}, hold, dry_run, reason)
         return _changes.result([await self._transport.call("ChangeJobs", request) for request in requests])
 
     async def explain(self, job_id: Id) -> Explanation:
@@ -285,8 +299,8 @@ class AsyncClient:
         response = await self._transport.call("ListPools", _sharing.list_pools())
         return tuple(map(_sharing.pool, response.pools))
 
-    async def set_pool_state(self, pool: str, state: PoolState | str) -> Pool:
-        response = await self._transport.call("SetPoolState", _sharing.set_pool_state(pool, state))
+    async def set_pool_state(self, pool: str, state: PoolState | str, *, reason: str = "") -> Pool:
+        response = await self._transport.call("SetPoolState", _sharing.set_pool_state(pool, state, reason))
         return _sharing.pool(response.pool)
 
     async def limit(self, kind: LimitKind, user: str = "", *, pool: str = "", whole_pool: bool = False) -> LimitReport:
@@ -338,6 +352,21 @@ class AsyncClient:
         pages = self._transport.pages("GetUsage", request)
         return tuple([_sharing.usage_report(each) async for page in pages for each in page.reports])
 
+    async def audit(
+        self,
+        since: _listing.Moment,
+        until: _listing.Moment | None = None,
+        *,
+        user: str = "",
+        action: str = "",
+        target: str = "",
+    ) -> AsyncIterator[AuditEntry]:
+        from berth._records import audit
+
+        async for page in self._transport.pages("ListAuditEntries", audit.request(since, until, user, action, target)):
+            for message in page.entries:
+                yield audit.entry(message)
+
     async def plan_moves(
         self,
         *,
@@ -350,11 +379,12 @@ class AsyncClient:
         max_per_batch: int | None = None,
         max_per_workload: int | None = None,
         request_id: Id | None = None,
+        reason: str = "",
     ) -> MovePlan:
         from berth import _move_plans
 
         request = _move_plans.create(
-            drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
+            drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id, reason
         )
         with _move_plans.naming_the_doubt():
             return await self._whole_plan(await self._transport.call("CreatePlan", request))
@@ -368,8 +398,8 @@ class AsyncClient:
         pages = self._transport.pages("ListPlans", _move_plans.request_for("ListPlans"))
         return tuple([_move_plans.plan(each) async for page in pages for each in page.plans])
 
-    async def apply_plan(self, plan_id: Id, *, stream: bool = False) -> MovePlan:
-        return await self._on_plan("ApplyPlan", id=plan_id, stream=stream)
+    async def apply_plan(self, plan_id: Id, *, stream: bool = False, reason: str = "") -> MovePlan:
+        return await self._on_plan("ApplyPlan", id=plan_id, stream=stream, reason=reason)
 
     async def watch_plan(self, plan_id: Id) -> AsyncGenerator[MovePlan, None]:
         from berth import _move_plans
@@ -383,21 +413,27 @@ class AsyncClient:
                     if plan.finish_time:
                         return
 
-    async def pause_plan(self, plan_id: Id) -> MovePlan:
-        return await self._on_plan("PausePlan", id=plan_id)
+    async def pause_plan(self, plan_id: Id, *, reason: str = "") -> MovePlan:
+        return await self._on_plan("PausePlan", id=plan_id, reason=reason)
 
-    async def resume_plan(self, plan_id: Id) -> MovePlan:
-        return await self._on_plan("ResumePlan", id=plan_id)
+    async def resume_plan(self, plan_id: Id, *, reason: str = "") -> MovePlan:
+        return await self._on_plan("ResumePlan", id=plan_id, reason=reason)
 
-    async def cancel_plan(self, plan_id: Id) -> MovePlan:
-        return await self._on_plan("CancelPlan", id=plan_id)
+    async def cancel_plan(self, plan_id: Id, *, reason: str = "") -> MovePlan:
+        return await self._on_plan("CancelPlan", id=plan_id, reason=reason)
 
     async def join_plan(
-        self, plan_id: Id, moves: Iterable[tuple[Id, str, str]], *, force: bool = False, request_id: Id | None = None
+        self,
+        plan_id: Id,
+        moves: Iterable[tuple[Id, str, str]],
+        *,
+        force: bool = False,
+        request_id: Id | None = None,
+        reason: str = "",
     ) -> MovePlan:
         from berth import _move_plans
 
-        request = _move_plans.join(plan_id, moves, force, request_id)
+        request = _move_plans.join(plan_id, moves, force, request_id, reason)
         with _move_plans.naming_the_doubt():
             return await self._whole_plan(await self._transport.call("JoinPlan", request))
 

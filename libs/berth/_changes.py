@@ -11,18 +11,20 @@ from berth_api.v1 import job_pb2, submit_pb2
 
 
 def change_jobs(
-    where: JobFilter, update: JobUpdate, hold: bool | None, dry_run: bool
+    where: JobFilter, update: JobUpdate, hold: bool | None, dry_run: bool, reason: str
 ) -> list[submit_pb2.ChangeJobsRequest]:
     message = _update(update)
     return [
-        build(submit_pb2.ChangeJobsRequest, filter=part, update=message, hold=hold, dry_run=dry_run)
+        build(submit_pb2.ChangeJobsRequest, filter=part, update=message, hold=hold, dry_run=dry_run, reason=reason)
         for part in narrow_filters(where, "changed")
     ]
 
 
-def retry_job(job_id: Id, failed_only: bool, request_id: Id | None, update: JobUpdate) -> submit_pb2.RetryJobRequest:
+def retry_job(
+    job_id: Id, failed_only: bool, request_id: Id | None, update: JobUpdate, reason: str
+) -> submit_pb2.RetryJobRequest:
     fields = {"failed_only": failed_only, "request_id": given_or_new(request_id), "update": _update(update)}
-    return build(submit_pb2.RetryJobRequest, id=job_id, **fields)
+    return build(submit_pb2.RetryJobRequest, id=job_id, reason=reason, **fields)
 
 
 def warn(doubts: Sequence[str]) -> None:

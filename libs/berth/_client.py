@@ -14,6 +14,7 @@ from berth._retry import RETRY_SECONDS, Contact
 from berth._transport import Transport
 from berth._types import (
     ApplyResult,
+    AuditEntry,
     CancelResult,
     ChangeResult,
     Cluster,
@@ -53,6 +54,7 @@ class Client:
     `berth up` runs in BERTH_STATE_DIR. `team` or BERTH_TEAM chooses among the teams of a person who has signed in.
     `address` may list several, with commas. TLS is used with `ca_file` or BERTH_CA_FILE, and off loopback.
     While the mesh is out of reach, calls are repeated for up to `retry_seconds`.
+    An administrator acts for `as_user`, and `reason` tells the audit trail why.
     """
 
     def __init__(
@@ -66,9 +68,10 @@ class Client:
         retry_seconds: float = RETRY_SECONDS,
         as_user: str | None = None,
         team: str | None = None,
+        reason: str = "",
     ) -> None:
         locator = Locator(address, token, state_dir, ca_file, allow_unencrypted_off_loopback, team)
-        self._transport = Transport(Contact(locator, retry_seconds, as_user))
+        self._transport = Transport(Contact(locator, retry_seconds, as_user, reason))
 
     def __enter__(self) -> Self:
         return self
@@ -181,6 +184,7 @@ class Client:
         stdout: IO[bytes] | None = None,
         stderr: IO[bytes] | None = None,
         timeout: float | None = None,
+        reason: str = "",
     ) -> ExecResult:
         """Run a command inside a running job, once. Its output is captured, or written to these files as it comes.
 
@@ -188,7 +192,7 @@ class Client:
         """
         from berth._exec import Execution
 
-        run = Execution(job_id, command, input, stdout, stderr, timeout)
+        run = Execution(job_id, command, input, stdout, stderr, timeout, reason)
         try:
             responses = self._transport.converse("Exec", run.first, run.rest(), deadline=run.deadline)
             with closing(responses):
@@ -244,11 +248,11 @@ class Client:
 
         return usage.store_usage(self._transport.call("GetStoreUsage", usage.GET_USAGE))
 
-    def delete_files(self, ids: Id | Iterable[Id] = (), *, unused: bool = False) -> None:
+    def delete_files(self, ids: Id | Iterable[Id] = (), *, unused: bool = False, reason: str = "") -> None:
         """Delete the results, checkpoints and uploads of jobs that have ended. `unused` adds what no job names."""
         from berth._files import usage
 
-        self._transport.call("DeleteFiles", usage.delete_files(ids, unused))
+        self._transport.call("DeleteFiles", usage.delete_files(ids, unused, reason))
 
     def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Ask for jobs to be cancelled, and return the ids of those that had not ended. Running ones take a while."""
@@ -260,24 +264,32 @@ class Client:
         return _results.cancel_result([self._transport.call("CancelJobs", request) for request in requests])
 
     def retry(
-        self, job_id: Id, *, failed_only: bool = False, request_id: Id | None = None, **changes: Unpack[JobUpdate]
+        self,
+        job_id: Id,
+        *,
+        failed_only: bool = False,
+        request_id: Id | None = None,
+        reason: str = "",
+        **changes: Unpack[JobUpdate],
     ) -> int:
         """Queue a failed or cancelled job again, or such members of a group, and return how many that is."""
-        response = self._transport.call("RetryJob", _changes.retry_job(job_id, failed_only, request_id, changes))
+        response = self._transport.call(
+            "RetryJob", _changes.retry_job(job_id, failed_only, request_id, changes, reason)
+        )
         _changes.warn(response.warnings)
         return int(response.count)
 
-    def hold(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
+    def hold(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Keep queued jobs or groups from starting, and return the ids of those that were not held before."""
-        return (self.change_matching(hold=True, ids=as_list(ids, "ids"))).ids
+        return (self.change_matching(hold=True, reason=reason, ids=as_list(ids, "ids"))).ids
 
-    def release(self, ids: Id | Iterable[Id]) -> tuple[str, ...]:
+    def release(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Let held jobs or groups into the queue, and return the ids of those that were held."""
-        return (self.change_matching(hold=False, ids=as_list(ids, "ids"))).ids
+        return (self.change_matching(hold=False, reason=reason, ids=as_list(ids, "ids"))).ids
 
-    def update(self, ids: Id | Iterable[Id], **changes: Unpack[JobUpdate]) -> tuple[str, ...]:
+    def update(self, ids: Id | Iterable[Id], *, reason: str = "", **changes: Unpack[JobUpdate]) -> tuple[str, ...]:
         """Give queued jobs or groups new settings, and return the ids of those that had others."""
-        result = self.change_matching(changes, ids=as_list(ids, "ids"))
+        result = self.change_matching(changes, reason=reason, ids=as_list(ids, "ids"))
         _changes.warn(result.warnings)
         return result.ids
 
@@ -286,11 +298,12 @@ class Client:
         changes: JobUpdate | None = None,
         *,
         hold: bool | None = None,
+        reason: str = "",
         dry_run: bool = False,
         **where: Unpack[JobFilter],
     ) -> ChangeResult:
         """Update, hold or release the queued jobs that match. No filter, or a blank one, is refused."""
-        requests = _changes.change_jobs(where, changes or {}, hold, dry_run)
+        requests = _changes.change_jobs(where, changes or {}, hold, dry_run, reason)
         return _changes.result([self._transport.call("ChangeJobs", request) for request in requests])
 
     def explain(self, job_id: Id) -> Explanation:
@@ -320,9 +333,9 @@ class Client:
         response = self._transport.call("ListPools", _sharing.list_pools())
         return tuple(map(_sharing.pool, response.pools))
 
-    def set_pool_state(self, pool: str, state: PoolState | str) -> Pool:
+    def set_pool_state(self, pool: str, state: PoolState | str, *, reason: str = "") -> Pool:
         """Make a pool active, paused or stopped. Only for administrators."""
-        response = self._transport.call("SetPoolState", _sharing.set_pool_state(pool, state))
+        response = self._transport.call("SetPoolState", _sharing.set_pool_state(pool, state, reason))
         return _sharing.pool(response.pool)
 
     def limit(self, kind: LimitKind, user: str = "", *, pool: str = "", whole_pool: bool = False) -> LimitReport:
@@ -378,6 +391,21 @@ class Client:
         pages = self._transport.pages("GetUsage", request)
         return tuple(_sharing.usage_report(each) for page in pages for each in page.reports)
 
+    def audit(
+        self,
+        since: _listing.Moment,
+        until: _listing.Moment | None = None,
+        *,
+        user: str = "",
+        action: str = "",
+        target: str = "",
+    ) -> Iterator[AuditEntry]:
+        """Yield the administrative acts, oldest first, fetching pages as they are needed. Only for administrators."""
+        from berth._records import audit
+
+        for page in self._transport.pages("ListAuditEntries", audit.request(since, until, user, action, target)):
+            yield from map(audit.entry, page.entries)
+
     def plan_moves(
         self,
         *,
@@ -390,6 +418,7 @@ class Client:
         max_per_batch: int | None = None,
         max_per_workload: int | None = None,
         request_id: Id | None = None,
+        reason: str = "",
     ) -> MovePlan:
         """Store a plan to drain nodes, make room for a job, consolidate, or make (subject, source, target) moves.
 
@@ -398,7 +427,7 @@ class Client:
         from berth import _move_plans
 
         request = _move_plans.create(
-            drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id
+            drain, make_room, consolidate, moves, cluster, force, max_per_batch, max_per_workload, request_id, reason
         )
         with _move_plans.naming_the_doubt():
             return self._whole_plan(self._transport.call("CreatePlan", request))
@@ -413,9 +442,9 @@ class Client:
         pages = self._transport.pages("ListPlans", _move_plans.request_for("ListPlans"))
         return tuple(_move_plans.plan(each) for page in pages for each in page.plans)
 
-    def apply_plan(self, plan_id: Id, *, stream: bool = False) -> MovePlan:
+    def apply_plan(self, plan_id: Id, *, stream: bool = False, reason: str = "") -> MovePlan:
         """Start a plan, batch by batch or as a stream, and return at once."""
-        return self._on_plan("ApplyPlan", id=plan_id, stream=stream)
+        return self._on_plan("ApplyPlan", id=plan_id, stream=stream, reason=reason)
 
     def watch_plan(self, plan_id: Id) -> Generator[MovePlan, None, None]:
         """Yield a plan as it is, and again whenever it changes. The last one has ended."""
@@ -430,24 +459,30 @@ class Client:
                     if plan.finish_time:
                         return
 
-    def pause_plan(self, plan_id: Id) -> MovePlan:
+    def pause_plan(self, plan_id: Id, *, reason: str = "") -> MovePlan:
         """Start no further move. Those under way go on."""
-        return self._on_plan("PausePlan", id=plan_id)
+        return self._on_plan("PausePlan", id=plan_id, reason=reason)
 
-    def resume_plan(self, plan_id: Id) -> MovePlan:
-        return self._on_plan("ResumePlan", id=plan_id)
+    def resume_plan(self, plan_id: Id, *, reason: str = "") -> MovePlan:
+        return self._on_plan("ResumePlan", id=plan_id, reason=reason)
 
-    def cancel_plan(self, plan_id: Id) -> MovePlan:
+    def cancel_plan(self, plan_id: Id, *, reason: str = "") -> MovePlan:
         """End a plan once the moves under way have ended. Moves that were made stay made."""
-        return self._on_plan("CancelPlan", id=plan_id)
+        return self._on_plan("CancelPlan", id=plan_id, reason=reason)
 
     def join_plan(
-        self, plan_id: Id, moves: Iterable[tuple[Id, str, str]], *, force: bool = False, request_id: Id | None = None
+        self,
+        plan_id: Id,
+        moves: Iterable[tuple[Id, str, str]],
+        *,
+        force: bool = False,
+        request_id: Id | None = None,
+        reason: str = "",
     ) -> MovePlan:
         """Add (subject, source, target) moves to a plan that runs as a stream."""
         from berth import _move_plans
 
-        request = _move_plans.join(plan_id, moves, force, request_id)
+        request = _move_plans.join(plan_id, moves, force, request_id, reason)
         with _move_plans.naming_the_doubt():
             return self._whole_plan(self._transport.call("JoinPlan", request))
 

@@ -23,12 +23,14 @@ class Execution:
         stdout: IO[bytes] | None,
         stderr: IO[bytes] | None,
         timeout: float | None,
+        reason: str,
     ) -> None:
         if isinstance(command, str | bytes | os.PathLike):
             raise TypeError('command is a list of words, as no shell reads it: try ["sh", "-c", COMMAND]')
         if not isinstance(input, bytes | None):
             raise wrong_type("input", "bytes", input)
-        self.first = ExecRequest(start=build(ExecStart, id=job_id, command=list(command), stdin=input is not None))
+        start = build(ExecStart, id=job_id, command=list(command), stdin=input is not None, reason=reason)
+        self.first = ExecRequest(start=start)
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self._input = input
         self._captured = io.BytesIO(), io.BytesIO()

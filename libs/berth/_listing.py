@@ -60,8 +60,8 @@ def listing(
         where["ids"] = sorted(as_list(ids, "ids"), key=lambda text: (len(text), text), reverse=True)
     search = ListJobsRequest(
         name="" if name is None else as_text(name, "name"),
-        since=_timestamp(since, "since"),
-        until=_timestamp(until, "until"),
+        since=timestamp(since, "since"),
+        until=timestamp(until, "until"),
         newest_first=backwards,
         page_size=min(last or 0, _requests.PAGE_SIZE),
     )
@@ -71,7 +71,7 @@ def listing(
     return Listing(requests, last, [] if last and not newest_first else None)
 
 
-def _timestamp(moment: Moment | None, place: str) -> Timestamp | None:
+def timestamp(moment: Moment | None, place: str) -> Timestamp | None:
     if moment is None:
         return None
     if not isinstance(moment, datetime | timedelta):

@@ -28,6 +28,7 @@ def create(
     max_per_batch: int | None,
     max_per_workload: int | None,
     request_id: Id | None,
+    reason: str,
 ) -> pb.CreatePlanRequest:
     for name, limit in (("batch", max_per_batch), ("workload", max_per_workload)):
         if isinstance(limit, int) and not 0 < limit < 2**31:  # On the wire, 0 means the default.
@@ -44,12 +45,20 @@ def create(
         max_per_batch=max_per_batch or 0,
         max_per_workload=max_per_workload or 0,
         request_id=given_or_new(request_id),
+        reason=reason,
     )
 
 
-def join(plan_id: Id, moves: Iterable[tuple[Id, str, str]], force: bool, request_id: Id | None) -> pb.JoinPlanRequest:
+def join(
+    plan_id: Id, moves: Iterable[tuple[Id, str, str]], force: bool, request_id: Id | None, reason: str
+) -> pb.JoinPlanRequest:
     return build(
-        pb.JoinPlanRequest, id=plan_id, moves=_requested(moves), force=force, request_id=given_or_new(request_id)
+        pb.JoinPlanRequest,
+        id=plan_id,
+        moves=_requested(moves),
+        force=force,
+        request_id=given_or_new(request_id),
+        reason=reason,
     )
 
 

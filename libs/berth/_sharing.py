@@ -32,9 +32,9 @@ def list_pools() -> pb.ListPoolsRequest:
     return pb.ListPoolsRequest()
 
 
-def set_pool_state(name: str, state: str) -> pb.SetPoolStateRequest:
+def set_pool_state(name: str, state: str, reason: str) -> pb.SetPoolStateRequest:
     number = _chosen(state, {member.value: number for number, member in _STATES.items()}, "a pool's state")
-    return build(pb.SetPoolStateRequest, pool=name, state=number)
+    return build(pb.SetPoolStateRequest, pool=name, state=number, reason=reason)
 
 
 def subject(user: str, pool: str, whole_pool: bool) -> pb.Subject:

@@ -655,3 +655,20 @@ class Identity:
     expire_time: datetime | None
     address: str
     source: str  # "argument", "environment", "sign-in" or "state-folder".
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditEntry:
+    """One administrative act. `user`, `person` and `token` are the caller's, also when they acted for another user."""
+
+    id: str
+    time: datetime
+    user: str
+    person: str | None
+    token: str  # Its name.
+    acting_for: str | None
+    action: str
+    target: str
+    reason: str
+    before: dict[str, str]
+    after: dict[str, str]

@@ -6,6 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
+from berth_api.v1.audit_pb2_grpc import add_AuditServiceServicer_to_server as add_audit
 from berth_api.v1.exec_pb2_grpc import add_ExecServiceServicer_to_server as add_exec
 from berth_api.v1.files_pb2_grpc import add_FileServiceServicer_to_server as add_file
 from berth_api.v1.hosts_pb2_grpc import add_HostServiceServicer_to_server as add_host
@@ -50,6 +51,7 @@ from berth_submit.intake.validation import MAX_REQUEST_BYTES
 from berth_submit.logs.keeper import LogKeeper
 from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
+from berth_submit.records.audit import AuditServicer
 from berth_submit.sign_in.entries import noting_sign_ins
 from berth_submit.sign_in.servicer import SignInServicer
 from berth_submit.store import Store
@@ -102,6 +104,7 @@ async def serve(service: Service) -> None:
                 [
                     ServiceRegistration("SubmitService", add_submit, SubmitServicer(service, store, blobs, job_limits)),
                     ServiceRegistration("AdminService", add_admin, AdminServicer(service, store)),
+                    ServiceRegistration("AuditService", add_audit, AuditServicer(ledger)),
                     ServiceRegistration("FileService", add_file, FileServicer(service, store, chunks, archives)),
                     ServiceRegistration("ExecService", add_exec, ExecServicer(store, Agents(service))),
                     ServiceRegistration("HostService", add_host, HostServicer(service, ledger)),

@@ -14,5 +14,5 @@ def store_usage(response: files_pb2.GetStoreUsageResponse) -> StoreUsage:
     return StoreUsage(used=response.used, quota=response.quota, jobs=jobs)
 
 
-def delete_files(ids: Id | Iterable[Id], unused: bool) -> files_pb2.DeleteFilesRequest:
-    return build(files_pb2.DeleteFilesRequest, ids=as_list(ids, "ids"), unused=unused)
+def delete_files(ids: Id | Iterable[Id], unused: bool, reason: str) -> files_pb2.DeleteFilesRequest:
+    return build(files_pb2.DeleteFilesRequest, ids=as_list(ids, "ids"), unused=unused, reason=reason)

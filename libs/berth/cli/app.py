@@ -36,6 +36,7 @@ FUNCTIONS = {
     "cancel": "jobs.cancel_retry.cancel",
     "retry": "jobs.cancel_retry.retry",
     "apply": "sharing.apply.apply",
+    "audit": "mesh.audit.audit",
     "replay": "replay.replay",
 }
 # The modules with a `register` function, and the commands that it adds.

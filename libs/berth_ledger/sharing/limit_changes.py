@@ -1,10 +1,13 @@
 """Setting and deleting shares and quotas, with all that must follow in the same transaction."""
 
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from berth_core.model import GPU, GPU_SHARE
 from berth_core.queue.limits import Limit, overlaid
+from berth_core.syntax.quantities import format_amounts
+from berth_ledger import audit
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
 from berth_ledger.sharing import limits, pools, usage
@@ -49,6 +52,21 @@ def delete(transaction: Transaction, change: Change, resources: Collection[str] 
     if changed:
         _settle(transaction, change, pool)
     return changed
+
+
+def audited(transaction: Transaction, by: audit.Author, change: Change, verb: str) -> AbstractContextManager[None]:
+    """Put what the block does to the owner's records in the audit trail."""
+    pool = change.pool or pools.default(transaction)
+
+    def look() -> audit.Values:
+        found = limits.records(transaction, change.kind, pool, change.owner)
+        in_force, values = limits.prevailing(found), {}
+        for record in found.values():
+            prefix = "" if record is in_force else "overridden."
+            values |= {prefix + name: amount for name, amount in format_amounts(record.amounts).items()}
+        return values
+
+    return audit.change(transaction, by, f"{change.kind.name.lower()}.{verb}", f"{pool}/{change.owner}", look)
 
 
 def _put(transaction: Transaction, change: Change, named: str, amounts: Limit, kept: Mapping[str, Origin]) -> None:

@@ -86,7 +86,9 @@ class AdminServicer:
         await self._agents.require(cluster, "")
         ledger_id = await self._ledger.read(identity.ledger_id)
         before = {"ledger": (await self._agents.describe(cluster, DescribeClusterRequest())).ledger_id[:64]}
-        async with at_agent(self._ledger, by, "cluster.adopt", cluster, before, {"ledger": ledger_id}):
+        async with at_agent(
+            self._ledger, by, "cluster.adopt", cluster, before, {"ledger": ledger_id, "adopted": "true"}
+        ):
             await self._adopt(cluster, by.name, ledger_id)
         return pb.AdoptClusterResponse()
 

@@ -13,7 +13,7 @@ from berth_core.errors import InputError
 from berth_core.queue.limit_parsing import read_amounts, read_resource, require_weights
 from berth_core.queue.limits import DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit, bounds_of
 from berth_core.syntax.quantities import is_bytes
-from berth_ledger import tokens
+from berth_ledger import audit, tokens
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.sharing import declared, job_counts, limit_changes, limits, pools
 from berth_ledger.sharing.declared import DeclaredPool, Difference
@@ -28,11 +28,9 @@ from berth_submit.api import sharing_reports
 from berth_submit.api.sharing_reports import Scope
 from berth_submit.authors import administrator
 from berth_submit.state_file import read_state_file
-from berth_submit.views import plain_text
 
 log = logging.getLogger(__name__)
 
-_MAX_REASON_LENGTH = 1000
 _MAX_WARNINGS = 20
 _FEWEST_LIKELY_BYTES = 2**20
 
@@ -56,13 +54,13 @@ class SharingServicer:
         return pb.ListPoolsResponse(pools=await self._ledger.read(sharing_reports.of_pools, self._config.all_pools))
 
     async def SetPoolState(self, request: pb.SetPoolStateRequest, context: Context) -> pb.SetPoolStateResponse:
-        user = require_admin("start, pause and stop pools").name
+        by = administrator("start, pause and stop pools", request.reason)
         pool = self._pool(request.pool)
         if request.state not in map(int, PoolState):
             raise InputError("a pool's state must be active, paused or stopped. Name one of them.")
         state = PoolState(request.state)
-        await self._ledger.write(pools.set_state, pool.name, state)
-        log.info('%s made the pool "%s" %s', user, pool.name, state.name.lower())
+        await self._ledger.write(_set_state, by, pool.name, state)
+        log.info('%s made the pool "%s" %s', by.name, pool.name, state.name.lower())
         (now,) = await self._ledger.read(sharing_reports.of_pools, [pool])
         return pb.SetPoolStateResponse(pool=now)
 
@@ -71,10 +69,15 @@ class SharingServicer:
         return pb.GetLimitResponse(report=await self._ledger.read(sharing_reports.of_limit, kind, owner, scope))
 
     async def SetLimit(self, request: pb.SetLimitRequest, context: Context) -> pb.SetLimitResponse:
-        change, scope, amounts = _change(request), self._scope(request.subject), read_amounts(request.amounts)
+        (by, change), scope, amounts = _change(request), self._scope(request.subject), read_amounts(request.amounts)
         if change.kind is LimitKind.SHARE:
             require_weights(amounts)
-        overridden = await self._ledger.write(limit_changes.merge, change, amounts)
+
+        def merge(transaction: Transaction) -> bool:
+            with limit_changes.audited(transaction, by, change, "set"):
+                return limit_changes.merge(transaction, change, amounts)
+
+        overridden = await self._ledger.write(merge)
         report = await self._report(change, scope, f"set {amounts} in")
         report.warnings.extend(_doubts(change.kind, amounts, scope.top))
         if change.owner not in (WHOLE_POOL, DEFAULT_USER, change.by):
@@ -88,9 +91,14 @@ class SharingServicer:
         return pb.SetLimitResponse(report=report)
 
     async def DeleteLimit(self, request: pb.DeleteLimitRequest, context: Context) -> pb.DeleteLimitResponse:
-        change, scope = _change(request), self._scope(request.subject)
+        (by, change), scope = _change(request), self._scope(request.subject)
         resources = {read_resource(name) for name in request.resources}
-        was_set = await self._ledger.write(limit_changes.delete, change, resources)
+
+        def delete(transaction: Transaction) -> bool:
+            with limit_changes.audited(transaction, by, change, "delete"):
+                return limit_changes.delete(transaction, change, resources)
+
+        was_set = await self._ledger.write(delete)
         report = await self._report(change, scope, f"deleted {sorted(resources) or 'all'} from")
         if not was_set:
             report.warnings.append(
@@ -160,6 +168,14 @@ class SharingServicer:
         raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_POOL", message)
 
 
+def _set_state(transaction: Transaction, by: audit.Author, pool: str, state: PoolState) -> None:
+    def look() -> audit.Values:
+        return {"state": pools.state(transaction, pool).name.lower()}
+
+    with audit.change(transaction, by, "pool.set-state", pool, look):
+        pools.set_state(transaction, pool, state)
+
+
 def _kind(request: pb.GetLimitRequest | pb.SetLimitRequest | pb.DeleteLimitRequest) -> LimitKind:
     if request.kind not in map(int, LimitKind):
         raise InputError("a limit's kind must be share or quota. Name one of them.")
@@ -180,12 +196,11 @@ def _owner(subject: pb.Subject) -> str:
     return checked_name(subject.user, "a user's")
 
 
-def _change(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> Change:
-    by, subject = require_admin("change shares and quotas").name, request.subject
+def _change(request: pb.SetLimitRequest | pb.DeleteLimitRequest) -> tuple[audit.Author, Change]:
+    by, subject = administrator("change shares and quotas", request.reason), request.subject
     if not subject.user and not subject.whole_pool:
         raise InputError('nothing was changed: name a user, or "default" for all who have no limit of their own')
-    reason = plain_text(request.reason, "the reason", _MAX_REASON_LENGTH)
-    return Change(_kind(request), subject.pool, _owner(subject), by, reason.strip())
+    return by, Change(_kind(request), subject.pool, _owner(subject), by.name, by.reason)
 
 
 def _doubts(kind: LimitKind, amounts: Limit, pool: Pool) -> Iterator[str]:

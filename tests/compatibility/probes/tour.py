@@ -106,6 +106,7 @@ def sharing(client):
     ask("token create", "ada", "--name", "laptop", "--expires", "30d")
     ask("token revoke", "laptop", "--user", "ada")
     ask("token list")
+    ask("audit", "--since", "1h")
     if hasattr(client, "whoami"):  # The first release has no sign-in.
         ask("whoami")
 

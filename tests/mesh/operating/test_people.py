@@ -4,6 +4,7 @@ import base64
 import re
 import time
 import uuid
+from datetime import timedelta
 
 import grpc
 import pytest
@@ -175,3 +176,21 @@ def test_teams_change_with_no_restart_and_a_stream_ends_with_its_team_but_not_wi
     reload(TEAMS)
     with pytest.raises(grpc.RpcError, match="lost the rights"):
         list(stream)
+
+
+def test_the_audit_trail_has_each_sign_in_once_and_names_the_person(mesh, channel, provider):
+    def sign_ins():
+        return [
+            each.after for each in mesh.client().audit(timedelta(hours=1), user="root@example.org", action="sign-in")
+        ]
+
+    who(channel, provider.sign_in("root")["id_token"])
+    earlier = sign_ins()
+    token = provider.sign_in("root")["id_token"]
+    for _ in range(2):
+        SignInServiceStub(channel).WhoAmI(WhoAmIRequest(signing_in=True), metadata=bearer(token), timeout=60)
+        list(client_with(mesh, token, as_user="vision").list())
+    assert earlier
+    assert sign_ins() == [*earlier, {"role": "admin", "teams": ""}]
+    *_, last = mesh.client().audit(timedelta(hours=1), action="job.list")
+    assert (last.person, last.token, last.acting_for) == ("root@example.org", "sign-in", "vision")

@@ -19,7 +19,7 @@ from berth.cli.jobs.changes import (
 )
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.jobs.submit import advice_on_repeating
-from berth.cli.options import Gpu, JobId, Output, RequestId, StateDir, connect
+from berth.cli.options import Gpu, JobId, Output, Reason, RequestId, StateDir, connect
 from berth.cli.output import print_json, tell
 
 
@@ -33,7 +33,7 @@ def cancel(
     labels: Labels = None,
     group: Group = None,
     groups: Groups = False,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the jobs' history.")] = "",
+    reason: Reason = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be cancelled.")] = False,
     output: Output = "table",
     state_dir: StateDir = None,
@@ -77,13 +77,14 @@ def retry(
     ports: Ports = None,
     time_limit: TimeLimit = None,
     request_id: RequestId = None,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Run failed or cancelled jobs again, with any changes. Takes a job or a group; ids and indexes stay the same."""
     changes = job_update(priority, pool, cpu, memory, cpu_limit, memory_limit, gpu, ports, time_limit)
     with connect(state_dir) as client, advice_on_repeating(), warnings.catch_warnings(record=True) as doubts:
-        count = client.retry(job_id, failed_only=failed, request_id=request_id, **changes)
+        count = client.retry(job_id, failed_only=failed, request_id=request_id, reason=reason, **changes)
     for doubt in doubts:
         tell(f"warning: {doubt.message}")
     if output == "json":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from berth.cli.jobs.filters import Group, Groups, Labels, Pool, SomeJobIds, States, User, job_filter
-from berth.cli.options import Gpu, Output, StateDir, connect, parse_duration
+from berth.cli.options import Gpu, Output, Reason, StateDir, connect, parse_duration
 from berth.cli.output import print_json, tell
 
 if TYPE_CHECKING:
@@ -35,12 +35,19 @@ def hold(
     group: Group = None,
     groups: Groups = False,
     dry_run: DryRun = False,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Keep queued jobs or groups from starting, by id or by filter, until "berth release"."""
     _change(
-        job_filter(ids, states, user, pool, None, None, labels, group, groups), {}, True, dry_run, output, state_dir
+        job_filter(ids, states, user, pool, None, None, labels, group, groups),
+        {},
+        True,
+        dry_run,
+        reason,
+        output,
+        state_dir,
     )
 
 
@@ -53,12 +60,13 @@ def release(
     group: Group = None,
     groups: Groups = False,
     dry_run: DryRun = False,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Let held jobs or groups into the queue, by id or by filter."""
     where = job_filter(ids, states, user, pool, None, None, labels, group, groups)
-    _change(where, {}, False, dry_run, output, state_dir)
+    _change(where, {}, False, dry_run, reason, output, state_dir)
 
 
 def update(
@@ -79,6 +87,7 @@ def update(
     group: Group = None,
     groups: Groups = False,
     dry_run: DryRun = False,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
@@ -87,7 +96,7 @@ def update(
     if not changes:
         raise typer.BadParameter("say what to change, as in: berth update 12 --priority 90 --memory 16Gi")
     where = job_filter(ids, states, user, in_pool, None, None, labels, group, groups)
-    _change(where, changes, None, dry_run, output, state_dir)
+    _change(where, changes, None, dry_run, reason, output, state_dir)
 
 
 def job_update(
@@ -120,12 +129,18 @@ def _given(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def _change(
-    where: "JobFilter", changes: "JobUpdate", hold: bool | None, dry_run: bool, output: str, state_dir: StateDir
+    where: "JobFilter",
+    changes: "JobUpdate",
+    hold: bool | None,
+    dry_run: bool,
+    reason: str,
+    output: str,
+    state_dir: StateDir,
 ) -> None:
     if not where.keys() - {"groups"}:
         raise typer.BadParameter("say which jobs, by id or by a filter such as --label or --state", param_hint="ID")
     with connect(state_dir) as client:
-        result = client.change_matching(changes, hold=hold, dry_run=dry_run, **where)
+        result = client.change_matching(changes, hold=hold, reason=reason, dry_run=dry_run, **where)
     for warning in result.warnings:
         tell(f"warning: {warning}")
     if output == "json":

@@ -6,7 +6,7 @@ import typer
 
 from berth._files.common import describe_size
 from berth.cli.fleet.listing import hands_over
-from berth.cli.options import Output, StateDir, connect
+from berth.cli.options import Output, Reason, StateDir, connect
 from berth.cli.output import print_json, print_table, tell
 
 commands = typer.Typer()
@@ -38,6 +38,7 @@ def delete(
     unused: Annotated[
         bool, typer.Option("--unused", help="Also what you have sent and no job names, such as half an upload.")
     ] = False,
+    reason: Reason = "",
     state_dir: StateDir = None,
 ) -> None:
     """Delete jobs' results, checkpoints and uploads for good. A job that has lost its upload cannot be retried."""
@@ -45,7 +46,7 @@ def delete(
         raise typer.BadParameter('name the jobs, or add --unused. "berth files" lists them')
     with connect(state_dir) as client:
         before = client.store_usage().used
-        client.delete_files(job_ids or (), unused=unused)
+        client.delete_files(job_ids or (), unused=unused, reason=reason)
         usage = client.store_usage()
     freed = max(before - usage.used, 0)
     print(f"freed {describe_size(freed)}; {describe_size(usage.used)} of {describe_size(usage.quota)} used", flush=True)

@@ -7,7 +7,7 @@ import typer
 from berth._errors import InvalidRequestError
 from berth.cli.exit_status import ExitStatus
 from berth.cli.moves import order
-from berth.cli.options import Output, StateDir, connect
+from berth.cli.options import Output, Reason, StateDir, connect
 from berth.cli.output import print_json, print_json_array, tell
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def plan(
         int | None, typer.Option(min=1, metavar="N", help="Moves of one workload at once.")
     ] = None,
     request_id: RequestId = None,
+    reason: Reason = "",
     output: Review = "table",
     state_dir: StateDir = None,
 ) -> None:
@@ -67,6 +68,7 @@ def plan(
             max_per_batch=max_per_batch or file_limit,
             max_per_workload=max_per_workload,
             request_id=request_id,
+            reason=reason,
         )
     print_plan(made, output)
 
@@ -94,12 +96,13 @@ def apply(
     plan_id: PlanId,
     stream: Annotated[bool, typer.Option("--stream", help="Start each move as soon as it may.")] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not wait for the end.")] = False,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Carry a plan out, batch by batch or as a stream, and show its progress."""
     with connect(state_dir) as client:
-        started = client.apply_plan(plan_id, stream=stream)
+        started = client.apply_plan(plan_id, stream=stream, reason=reason)
         if detach:
             _report(started, output)
         else:
@@ -114,24 +117,24 @@ def watch(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None)
 
 
 @commands.command()
-def pause(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None) -> None:
+def pause(plan_id: PlanId, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Start no further move. Those under way go on."""
     with connect(state_dir) as client:
-        _report(client.pause_plan(plan_id), output)
+        _report(client.pause_plan(plan_id, reason=reason), output)
 
 
 @commands.command()
-def resume(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None) -> None:
+def resume(plan_id: PlanId, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Let a paused plan go on."""
     with connect(state_dir) as client:
-        _report(client.resume_plan(plan_id), output)
+        _report(client.resume_plan(plan_id, reason=reason), output)
 
 
 @commands.command()
-def cancel(plan_id: PlanId, output: Output = "table", state_dir: StateDir = None) -> None:
+def cancel(plan_id: PlanId, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """End a plan once the moves under way have ended. Moves that were made stay made."""
     with connect(state_dir) as client:
-        _report(client.cancel_plan(plan_id), output)
+        _report(client.cancel_plan(plan_id, reason=reason), output)
 
 
 @commands.command()
@@ -140,6 +143,7 @@ def join(
     file: Annotated[str, typer.Argument(metavar="FILE", help='Moves, written as for "order".')],
     force: Force = False,
     request_id: RequestId = None,
+    reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
@@ -148,7 +152,7 @@ def join(
     if file_limit:
         tell("warning: the file's movesPerBatch is not used, since the plan keeps its own limits")
     with connect(state_dir) as client:
-        _report(client.join_plan(plan_id, moves, force=force, request_id=request_id), output)
+        _report(client.join_plan(plan_id, moves, force=force, request_id=request_id, reason=reason), output)
 
 
 commands.command()(order.order)

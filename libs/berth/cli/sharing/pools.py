@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from berth.cli.fleet.listing import hands_over
-from berth.cli.options import Output, StateDir, connect
+from berth.cli.options import Output, Reason, StateDir, connect
 from berth.cli.output import duration, print_json, print_json_array, print_table
 
 PoolName = Annotated[str, typer.Argument(metavar="NAME")]
@@ -44,26 +44,26 @@ def pools(context: typer.Context, output: Output = "table", state_dir: StateDir 
 
 
 @commands.command()
-def start(name: PoolName, output: Output = "table", state_dir: StateDir = None) -> None:
+def start(name: PoolName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Accept and place jobs again."""
-    _set_state(name, "active", output, state_dir)
+    _set_state(name, "active", reason, output, state_dir)
 
 
 @commands.command()
-def pause(name: PoolName, output: Output = "table", state_dir: StateDir = None) -> None:
+def pause(name: PoolName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Accept jobs, but place none. Running ones go on."""
-    _set_state(name, "paused", output, state_dir)
+    _set_state(name, "paused", reason, output, state_dir)
 
 
 @commands.command()
-def stop(name: PoolName, output: Output = "table", state_dir: StateDir = None) -> None:
+def stop(name: PoolName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Refuse new jobs and place none. Queued ones are kept, and running ones go on."""
-    _set_state(name, "stopped", output, state_dir)
+    _set_state(name, "stopped", reason, output, state_dir)
 
 
-def _set_state(name: str, state: str, output: str, state_dir: Path | None) -> None:
+def _set_state(name: str, state: str, reason: str, output: str, state_dir: Path | None) -> None:
     with connect(state_dir) as client:
-        pool = client.set_pool_state(name, state)
+        pool = client.set_pool_state(name, state, reason=reason)
     if output == "json":
         print_json(pool)
     else:

@@ -1,0 +1,1 @@
+"""The calls that read the records which outlast jobs."""
