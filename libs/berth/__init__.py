@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from berth._errors import (
     AccessDeniedError,
     BerthError,
+    DrainError,
     ExecutorError,
     InvalidRequestError,
     NotFoundError,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         Dependency,
         DependencyKind,
         Download,
+        Drain,
         EndReason,
         ExecResult,
         Explanation,
@@ -62,6 +64,7 @@ if TYPE_CHECKING:
         PlannedMove,
         PlanState,
         Pool,
+        PoolExplanation,
         PoolState,
         RecordedUse,
         Run,
@@ -70,6 +73,8 @@ if TYPE_CHECKING:
         Submission,
         Usage,
         UsageReport,
+        WaitCause,
+        WaitExample,
         WaitReason,
     )
 
@@ -89,6 +94,8 @@ __all__ = [
     "Dependency",
     "DependencyKind",
     "Download",
+    "Drain",
+    "DrainError",
     "EndReason",
     "ExecResult",
     "Executor",
@@ -125,6 +132,7 @@ __all__ = [
     "PlanState",
     "PlannedMove",
     "Pool",
+    "PoolExplanation",
     "PoolState",
     "RecordedUse",
     "Run",
@@ -135,6 +143,8 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "UsageReport",
+    "WaitCause",
+    "WaitExample",
     "WaitReason",
     "WaitTimeoutError",
 ]

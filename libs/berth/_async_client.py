@@ -19,6 +19,7 @@ from berth._types import (
     ChangeResult,
     Cluster,
     Download,
+    Drain,
     ExecResult,
     Explanation,
     Id,
@@ -36,6 +37,7 @@ from berth._types import (
     MovePlan,
     NodeList,
     Pool,
+    PoolExplanation,
     PoolState,
     Progress,
     StoreUsage,
@@ -278,6 +280,10 @@ class AsyncClient:
         request = build(submit_pb2.ExplainJobRequest, id=job_id, estimate=True)
         return _results.explanation(await self._transport.call("ExplainJob", request))
 
+    async def explain_pool(self, pool: str = "") -> PoolExplanation:
+        request = build(submit_pb2.ExplainPoolRequest, pool=pool)
+        return _results.pool_explanation(await self._transport.call("ExplainPool", request))
+
     async def graph(self, job_id: Id) -> JobGraph:
         request = build(submit_pb2.GetJobGraphRequest, id=job_id)
         return _results.graph(await self._transport.call("GetJobGraph", request))
@@ -286,8 +292,8 @@ class AsyncClient:
         request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)
         return _results.clusters([page async for page in self._transport.pages("ListClusters", request)])
 
-    async def nodes(self, *, cluster: str = "") -> NodeList:
-        request = build(submit_pb2.ListNodesRequest, cluster=cluster, page_size=_requests.PAGE_SIZE)
+    async def nodes(self, *, cluster: str = "", brief: bool = False) -> NodeList:
+        request = build(submit_pb2.ListNodesRequest, cluster=cluster, brief=brief, page_size=_requests.PAGE_SIZE)
         return _results.nodes([page async for page in self._transport.pages("ListNodes", request)])
 
     async def whoami(self) -> Identity:
@@ -388,6 +394,20 @@ class AsyncClient:
         )
         with _move_plans.naming_the_doubt():
             return await self._whole_plan(await self._transport.call("CreatePlan", request))
+
+    async def drain(
+        self,
+        node: str,
+        *,
+        cluster: str = "",
+        wait: bool = False,
+        timeout: float | None = None,
+        force: bool = False,
+        reason: str = "",
+    ) -> Drain:
+        from berth._fleet.draining import Draining
+
+        return await Draining(node, cluster, wait, timeout, force, reason).run_async(self._transport.call)
 
     async def get_plan(self, plan_id: Id) -> MovePlan:
         return await self._on_plan("GetPlan", id=plan_id)

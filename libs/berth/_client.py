@@ -19,6 +19,7 @@ from berth._types import (
     ChangeResult,
     Cluster,
     Download,
+    Drain,
     ExecResult,
     Explanation,
     Id,
@@ -36,6 +37,7 @@ from berth._types import (
     MovePlan,
     NodeList,
     Pool,
+    PoolExplanation,
     PoolState,
     Progress,
     StoreUsage,
@@ -311,6 +313,11 @@ class Client:
         request = build(submit_pb2.ExplainJobRequest, id=job_id, estimate=True)
         return _results.explanation(self._transport.call("ExplainJob", request))
 
+    def explain_pool(self, pool: str = "") -> PoolExplanation:
+        """Count a pool's waiting jobs by cause, largest first."""
+        request = build(submit_pb2.ExplainPoolRequest, pool=pool)
+        return _results.pool_explanation(self._transport.call("ExplainPool", request))
+
     def graph(self, job_id: Id) -> JobGraph:
         """Return the jobs and groups that are connected to this one by dependencies, or the 500 nearest."""
         return _results.graph(self._transport.call("GetJobGraph", build(submit_pb2.GetJobGraphRequest, id=job_id)))
@@ -319,8 +326,9 @@ class Client:
         request = submit_pb2.ListClustersRequest(page_size=_requests.PAGE_SIZE)
         return _results.clusters([*self._transport.pages("ListClusters", request)])
 
-    def nodes(self, *, cluster: str = "") -> NodeList:
-        request = build(submit_pb2.ListNodesRequest, cluster=cluster, page_size=_requests.PAGE_SIZE)
+    def nodes(self, *, cluster: str = "", brief: bool = False) -> NodeList:
+        """`brief` leaves out each node's labels and devices, which is faster."""
+        request = build(submit_pb2.ListNodesRequest, cluster=cluster, brief=brief, page_size=_requests.PAGE_SIZE)
         return _results.nodes([*self._transport.pages("ListNodes", request)])
 
     def whoami(self) -> Identity:
@@ -431,6 +439,21 @@ class Client:
         )
         with _move_plans.naming_the_doubt():
             return self._whole_plan(self._transport.call("CreatePlan", request))
+
+    def drain(
+        self,
+        node: str,
+        *,
+        cluster: str = "",
+        wait: bool = False,
+        timeout: float | None = None,
+        force: bool = False,
+        reason: str = "",
+    ) -> Drain:
+        """Cordon a node and move what runs there. With `wait`, return once it is empty, or raise DrainError."""
+        from berth._fleet.draining import Draining
+
+        return Draining(node, cluster, wait, timeout, force, reason).run(self._transport.call)
 
     def get_plan(self, plan_id: Id) -> MovePlan:
         return self._on_plan("GetPlan", id=plan_id)

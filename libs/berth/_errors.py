@@ -1,5 +1,10 @@
 """What the client raises."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from berth._types import Drain
+
 
 class BerthError(Exception):
     """The message is for people and may change. `reason` is for programs and does not."""
@@ -47,6 +52,14 @@ class ExecutorError(BerthError):
     def __init__(self, message: str, reason: str = "", job_id: str = "") -> None:
         super().__init__(message, reason)
         self.job_id = job_id
+
+
+class DrainError(BerthError):
+    """A node is cordoned, but not empty. `drain` says what is left, and `reason` is NOT_DRAINED or TIMED_OUT."""
+
+    def __init__(self, message: str, reason: str = "", drain: "Drain | None" = None) -> None:
+        super().__init__(message, reason)
+        self.drain = drain
 
 
 class WaitTimeoutError(BerthError, TimeoutError):

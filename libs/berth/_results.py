@@ -1,5 +1,6 @@
 """Turns messages into the client's results."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -27,8 +28,11 @@ from berth._types import (
     Node,
     NodeList,
     NodeRejection,
+    PoolExplanation,
     Run,
     Submission,
+    WaitCause,
+    WaitExample,
     WaitReason,
 )
 from berth_api.v1 import fleet_pb2, job_pb2, submit_pb2
@@ -145,6 +149,25 @@ def explanation(response: submit_pb2.ExplainJobResponse) -> Explanation:
     )
 
 
+def pool_explanation(response: submit_pb2.ExplainPoolResponse) -> PoolExplanation:
+    causes = tuple(
+        WaitCause(
+            reason=_WAIT_REASONS.get(cause.reason, WaitReason.UNKNOWN),
+            count=cause.count,
+            summary=cause.summary,
+            remedy=cause.remedy,
+            examples=tuple(
+                WaitExample(
+                    job_id=each.job_id, user=each.user, count=each.count, summary=each.summary, remedy=each.remedy
+                )
+                for each in cause.examples
+            ),
+        )
+        for cause in response.causes
+    )
+    return PoolExplanation(pool=response.pool, waiting=response.waiting, causes=causes, unexamined=response.unexamined)
+
+
 def clusters(pages: Sequence[submit_pb2.ListClustersResponse]) -> tuple[Cluster, ...]:
     return tuple(_cluster(cluster) for page in pages for cluster in page.clusters)
 
@@ -241,6 +264,9 @@ def _cluster(message: fleet_pb2.Cluster) -> Cluster:
         allocatable=sorted_map(message.allocatable),
         largest_room=sorted_map(message.largest_room),
         invitation=message.invitation or None,
+        free=sorted_map(message.free),
+        stranded_gpus=message.stranded_gpus if message.HasField("stranded_gpus") else None,
+        held_node_count=message.held_node_count,
         cordoned=message.cordoned,
         capacity=sorted_map(message.capacity),
         used=sorted_map(message.used),
@@ -258,10 +284,17 @@ def _node(message: fleet_pb2.Node) -> Node:
         cordoned=message.cordoned,
         capacity=sorted_map(message.capacity),
         used=sorted_map(message.used),
-        gpus=tuple(
-            Gpu(id=gpu.id or None, state=gpu.state, used_thousandths=gpu.used_thousandths) for gpu in message.gpus
-        ),
+        gpus=tuple([_gpu(gpu.id, gpu.state, gpu.used_thousandths) for gpu in message.gpus]),
+        free=sorted_map(message.free),
+        stranded_gpus=message.stranded_gpus if message.HasField("stranded_gpus") else None,
+        stranded_by=message.stranded_by or None,
+        room_held=message.room_held,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _gpu(name: str, state: str, used_thousandths: int) -> Gpu:
+    return Gpu(id=name or None, state=state, used_thousandths=used_thousandths)
 
 
 def sorted_map(entries: Any) -> dict[str, Any]:

@@ -440,6 +440,32 @@ class Explanation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WaitExample:
+    job_id: str
+    user: str
+    count: int  # How many wait just as it does, with itself.
+    summary: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class WaitCause:
+    reason: WaitReason
+    count: int
+    summary: str
+    remedy: str
+    examples: tuple[WaitExample, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolExplanation:
+    pool: str
+    waiting: int  # The causes' counts, and the unexamined.
+    causes: tuple[WaitCause, ...]  # Largest first.
+    unexamined: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Cluster:
     name: str
     connector: str | None
@@ -457,6 +483,9 @@ class Cluster:
     allocatable: Mapping[str, int]
     largest_room: Mapping[str, int]  # On one node.
     invitation: str | None = None  # If it dials out: "invited", "expired", "joined" or "revoked".
+    free: Mapping[str, int] = field(default_factory=dict)  # On the nodes that take jobs.
+    stranded_gpus: int | None = None  # None if its agent does not say.
+    held_node_count: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -480,6 +509,10 @@ class Node:
     used: Mapping[str, int]
     problem: str | None = None  # Why it takes no jobs, a cordon aside, such as "out of contact".
     gpus: tuple[Gpu, ...] = ()
+    free: Mapping[str, int] = field(default_factory=dict)
+    stranded_gpus: int | None = None  # None if its agent does not say.
+    stranded_by: str | None = None  # "cpu" or "memory".
+    room_held: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -616,6 +649,19 @@ class FixedWork:
     subject: str
     node: str
     reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drain:
+    """Where the drain of a cordoned node stands."""
+
+    cluster: str
+    node: str
+    empty: bool
+    plan_ids: tuple[str, ...]
+    moved: tuple[str, ...]  # Jobs' ids, and pods' "namespace/name".
+    moving: tuple[str, ...]  # Those of `left` that a plan has still to move.
+    left: tuple[FixedWork, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

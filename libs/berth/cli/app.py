@@ -37,6 +37,7 @@ FUNCTIONS = {
     "retry": "jobs.cancel_retry.retry",
     "apply": "sharing.apply.apply",
     "audit": "mesh.audit.audit",
+    "drain": "fleet.drain.drain",
     "replay": "replay.replay",
 }
 # The modules with a `register` function, and the commands that it adds.

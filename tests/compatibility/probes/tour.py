@@ -46,6 +46,8 @@ def jobs(client):
     too_large = client.submit(job_on("what-if", "too-large", requests={"cpu": 100}))
     wait_until(lambda: client.explain(too_large).rejections)
     ask("why", too_large)
+    if hasattr(client, "explain_pool"):  # The first release explains only jobs.
+        ask("why", "--pool", client.get(too_large).pool, about="a pool")
     if hasattr(client, "graph"):  # The first release has no pipelines.
         client.submit(job_on("here", "follower", after=too_large))
         ask("graph", too_large)
@@ -87,6 +89,8 @@ def moves(client):
     ask("moves join", plan, "second.json")
     ask("moves resume", plan)
     ask("moves cancel", plan)
+    if hasattr(client, "drain"):  # The first release drains only with a plan.
+        ask("drain", "what-if/b")
 
 
 def sharing(client):

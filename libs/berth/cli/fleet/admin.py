@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from berth._errors import BerthError, InvalidRequestError, NotFoundError, SubmitUnknownError
+from berth._errors import BerthError, InvalidRequestError, SubmitUnknownError
 from berth.cli.fleet import listing
 from berth.cli.options import Output, Reason, StateDir, connect, parse_duration, parse_label
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
@@ -240,27 +240,13 @@ def _give_up(
 
 
 def _locate(name: str, cluster: str, state_dir: Path | None) -> tuple[str, str]:
-    """Return the cluster and the node. A node's own name may hold a slash, so --cluster settles that."""
-    prefix, slash, rest = name.partition("/")
-    if slash and cluster in ("", prefix):
-        cluster, name = prefix, rest
-    if not name:  # The server would take it for the whole cluster.
-        raise InvalidRequestError("the node's name is empty; write NODE or CLUSTER/NODE", "NO_NODE")
+    from berth._fleet import node_names
+
+    cluster, name = node_names.split(name, cluster)
     if cluster:
         return cluster, name
     with connect(state_dir) as client:
-        found = client.nodes()
-    homes = [node.cluster for node in found.nodes if node.name == name]
-    if len(homes) > 1:
-        message = f'there is a node "{name}" in each of {", ".join(homes)}. Choose one with --cluster.'
-        raise InvalidRequestError(message, "AMBIGUOUS_NODE")
-    if silent := ", ".join(found.unreachable_clusters):
-        message = f'"{name}" may be in a cluster that is out of contact ({silent}). Name its cluster with --cluster.'
-        raise InvalidRequestError(message, "AMBIGUOUS_NODE")
-    if not homes:
-        message = f'there is no node "{name}". "berth nodes" shows the names; for a node that has left, add --cluster.'
-        raise NotFoundError(message, "NO_SUCH_NODE")
-    return homes[0], name
+        return node_names.cluster_of(name, [*client._transport.pages("ListNodes", node_names.every_node())]), name
 
 
 def _title(cluster: str, node: str) -> str:

@@ -1,8 +1,9 @@
 """`berth clusters` and `nodes`."""
 
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 _HEADINGS = {"cpu": "CPU", "memory": "MEMORY", "nvidia.com/gpu": "GPU", "ephemeral-storage": "DISK"}
 _BYTE_UNITS = (("Pi", 2**50), ("Ti", 2**40), ("Gi", 2**30), ("Mi", 2**20), ("Ki", 2**10))
+_GPU, _GPU_SHARE = "nvidia.com/gpu", "berth/gpu-share"
+_STRANDED_NAMED = 5
 
 
 def clusters(context: typer.Context, output: Output = "table", state_dir: StateDir = None) -> None:
@@ -34,26 +37,33 @@ def clusters(context: typer.Context, output: Output = "table", state_dir: StateD
 def nodes(
     context: typer.Context,
     cluster: Annotated[str, typer.Option(metavar="NAME", help="Only this cluster's nodes.")] = "",
+    sort: Annotated[
+        Literal["name", "free", "gpu", "cpu", "memory", "stranded"],
+        typer.Option(help='Put the nodes with the most of this free first. "free" is GPUs, then CPU, then memory.'),
+    ] = "name",
     output: Output = "table",
     state_dir: StateDir = None,
 ) -> None:
-    """List the nodes, with what is used of what they have."""
+    """List the nodes, with what is used of what they have, their free room and their stranded GPUs."""
     if hands_over(context):
         return
     with connect(state_dir) as client:
         found = client.nodes(cluster=cluster)
     for name in found.unreachable_clusters:
         tell(f'warning: cluster "{name}" is out of contact, so its nodes are missing')
+    listed = found.nodes if sort == "name" else sorted(found.nodes, key=lambda node: _room(node, sort), reverse=True)
     if output == "json":
-        print_json_array(found.nodes)
+        print_json_array(listed)
         return
-    resources = _resources([node.capacity for node in found.nodes])
-    with_gpus = any(node.gpus for node in found.nodes)
+    resources = _resources([node.capacity for node in listed])
+    with_gpus = any(node.gpus for node in listed)
     headings = [_HEADINGS.get(name, name) for name in resources] + ["DEVICES"] * with_gpus
+    free = ["FREE-CPU", "FREE-MEMORY"] + ["FREE-GPU", "STRANDED"] * with_gpus
     print_table(
-        ("CLUSTER", "NAME", "POOL", "STATUS", *headings, "TAINTS"),
-        (_node_row(node, resources, with_gpus) for node in found.nodes),
+        ("CLUSTER", "NAME", "POOL", "STATUS", *headings, *free, "TAINTS"),
+        (_node_row(node, resources, with_gpus) for node in listed),
     )
+    _tell_of_stranded(listed)
 
 
 def hands_over(context: typer.Context) -> bool:
@@ -87,7 +97,39 @@ def _capacity_row(cluster: "Cluster", resource: str) -> tuple[object, ...]:
 def _node_row(node: "Node", resources: list[str], with_gpus: bool) -> tuple[object, ...]:
     usage = [_usage(node, resource) for resource in resources] + [_devices(node.gpus)] * with_gpus
     status = ", ".join(filter(None, ("cordoned" * node.cordoned, node.problem))) or "open"
-    return (node.cluster, node.name, node.pool, status, *usage, ",".join(node.taints))
+    free: list[object] = [_rounded(name, node.free.get(name, 0)) for name in ("cpu", "memory")]
+    if with_gpus:
+        free.append(f"{_free_gpus(node):g}" if node.capacity.get(_GPU) else None)
+        free.append(f"{node.stranded_gpus}({node.stranded_by})" if node.stranded_gpus else None)
+    status += ", room held" * node.room_held
+    return (node.cluster, node.name, node.pool, status, *usage, *free, ",".join(node.taints))
+
+
+def _free_gpus(node: "Node") -> float:
+    return node.free.get(_GPU, 0) + node.free.get(_GPU_SHARE, 0) / 1000
+
+
+def _room(node: "Node", sort: str) -> tuple[float, ...]:
+    """Room that no job can have comes last."""
+    amounts = {"gpu": _free_gpus(node), "cpu": node.free.get("cpu", 0), "memory": node.free.get("memory", 0)}
+    first = (node.stranded_gpus or 0) if sort == "stranded" else amounts.get(sort, 0)
+    return not (node.cordoned or node.problem), first, *amounts.values()
+
+
+def _tell_of_stranded(nodes: Sequence["Node"]) -> None:
+    if not (
+        worst := sorted((node for node in nodes if node.stranded_gpus), key=lambda node: -(node.stranded_gpus or 0))
+    ):
+        return
+    total = sum(node.stranded_gpus or 0 for node in worst)
+    places = [
+        f"{node.stranded_gpus} on {node.cluster}/{node.name} (too little {node.stranded_by})"
+        for node in worst[:_STRANDED_NAMED]
+    ]
+    if worst[_STRANDED_NAMED:]:
+        places.append('and more, which "--sort stranded" puts first')
+    sys.stdout.flush()
+    tell(f"{total:,} free GPU{' is' if total == 1 else 's are'} stranded: {', '.join(places)}")
 
 
 def _devices(gpus: Sequence["Gpu"]) -> str:

@@ -120,8 +120,23 @@ def watch(
                 report(event)
 
 
-def why(job_id: JobId, output: Output = "table", state_dir: StateDir = None) -> None:
-    """Say why a job is in its state, what would let it start, and when it is likely to."""
+def why(
+    job_id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
+    pool: Annotated[
+        str | None, typer.Option(metavar="NAME", help="In place of an id: count this pool's waiting jobs by cause.")
+    ] = None,
+    output: Output = "table",
+    state_dir: StateDir = None,
+) -> None:
+    """Say why a job is in its state, what would let it start, and when it is likely to. Or why a pool's jobs wait."""
+    if (job_id is None) == (pool is None):
+        raise typer.BadParameter("give either a job's id or --pool NAME")
+    if job_id is None:
+        from berth.cli.jobs.pool_views import print_causes
+
+        with connect(state_dir) as client:
+            (print_json if output == "json" else print_causes)(client.explain_pool(pool or ""))
+        return
     with connect(state_dir) as client:
         explanation = client.explain(job_id)
     if output == "json":

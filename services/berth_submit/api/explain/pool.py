@@ -109,7 +109,8 @@ class PoolExplainer:
                 may_differ = has_quotas and bool(likeness.shape)
                 for stretch in await stretches(ids, self._ask, may_differ, lambda: time.monotonic() > deadline):
                     found[stretch.why.reason].append((likeness.owner, stretch))
-        total -= sum(stretch.size for _, stretch in found.pop(pb.WAIT_REASON_UNSPECIFIED, []))
+        # These have left the queue, or are queued with no cause for a moment, as while their gang restarts.
+        total -= sum(each.size for _, each in found.pop(pb.WAIT_REASON_UNSPECIFIED, []) if not each.why.state)
         causes = sorted((_cause(*item) for item in found.items()), key=lambda cause: (-cause.count, cause.reason))
         unexamined = total - sum(cause.count for cause in causes)
         return pb.ExplainPoolResponse(pool=pool, waiting=total, causes=causes, unexamined=unexamined)

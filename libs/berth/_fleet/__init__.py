@@ -1,0 +1,1 @@
+"""What both clients share for work on nodes."""
