@@ -28,7 +28,7 @@ def test_zero_is_a_request_id_like_any_other():
 
 
 def test_a_plan_takes_numbers_as_ids():
-    request = _move_plans.join(3, [(12, "a", "b")], False, None)
+    request = _move_plans.join(3, [(12, "a", "b")], False, None, "")
     assert (request.id, request.moves[0].subject) == ("3", "12")
 
 
