@@ -35,6 +35,8 @@ _BEGIN_WRITING = b"BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact
 _EVICT = f"""SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
 WHERE locktype = 'advisory' AND objid = {_LOCK} AND granted AND datname = current_database()
 AND wait_event = 'ClientWrite' AND state_change < clock_timestamp() - interval '{STALL_SECONDS} s'""".encode()
+_OTHER_SERVICES = """SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
+AND pid <> pg_backend_pid() AND application_name IN ('berth', current_setting('application_name'))"""
 
 
 class Unconfirmed(NamedTuple):
@@ -124,10 +126,15 @@ class PostgresLedger(Ledger):
             ended.wait(0.25)
 
 
-def migrate(url: str) -> tuple[str, int]:
+def migrate(url: str, *, if_unused: bool = False) -> tuple[str, int]:
     """Make or upgrade a ledger, wholly or not at all. Return its name for a message, and its format before."""
     server = Server(url)
     with writing(server) as transaction:
+        if if_unused and 0 < _version(transaction, server) < schema.VERSION and transaction.value(_OTHER_SERVICES):
+            raise InputError(
+                f"the ledger {server} needs format {schema.VERSION}, and services of an older Berth are using it. "
+                "Stop them (with Helm, --set stopped=true), take a backup, and repeat this. Jobs go on running."
+            )
         return str(server), upgrade(transaction, server)
 
 

@@ -2,6 +2,7 @@ import asyncio
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -11,8 +12,10 @@ from berth_core.model import Phase, RunStatus
 from berth_ledger.db import schema
 from berth_ledger.db.database import LedgerFullError
 from berth_ledger.db.postgres import PostgresLedger, migrate
+from berth_ledger.db.postgres_connection import Link, Server
 from berth_ledger.jobs import runs
 from tests.support.books import Books
+from tests.support.mesh import wait_until
 from tests.support.postgres import Postgres
 
 only_postgres = pytest.mark.parametrize("books", ["postgres"], indirect=True)
@@ -148,6 +151,21 @@ def test_only_migrate_makes_or_upgrades_a_ledger(server, open_books, monkeypatch
     for use in (PostgresLedger, migrate):
         with pytest.raises(InputError, match="upgrade Berth"):
             use(url)
+
+
+def test_a_cautious_migration_changes_no_format_under_a_service(server, monkeypatch):
+    url = server.new_database(migrated=False)
+    assert migrate(url, if_unused=True)[1] == 0
+    with closing(Link(Server(url))):  # As a service holds one.
+        assert migrate(url, if_unused=True)[1] == schema.VERSION
+        monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "CREATE TABLE later (id INTEGER)"])
+        monkeypatch.setattr(schema, "VERSION", schema.VERSION + 1)
+        with pytest.raises(InputError, match="Stop them"):
+            migrate(url, if_unused=True)
+    with psycopg.connect(url, autocommit=True) as other_program:
+        services = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND application_name = 'berth'"
+        wait_until(lambda: not other_program.execute(services).fetchall())
+        assert migrate(url, if_unused=True)[1] == schema.VERSION - 1
 
 
 def test_a_database_with_other_tables_is_left_alone(server):

@@ -24,12 +24,17 @@ def migrate(
         Path | None,
         typer.Option("--from", metavar="FILE", help="A SQLite ledger, or its state folder, to copy and then retire."),
     ] = None,
+    if_unused: Annotated[
+        bool, typer.Option("--if-unused", help="Refuse to change the format while a service is connected.")
+    ] = False,
 ) -> None:
     """Make or upgrade a PostgreSQL ledger's tables, or fill it from a SQLite ledger."""
     from berth_ledger.db import open, postgres, schema
     from berth_runtime.config.loader import load_config
     from berth_runtime.config.schema import Config
 
+    if source and if_unused:
+        raise InputError("--if-unused is for a change of format; leave it out with --from")
     url = open.ledger_url(load_config(config) if config else Config())
     if url is None:
         raise InputError(
@@ -39,7 +44,7 @@ def migrate(
     if source:
         _transfer(source, url)
         return
-    name, before = postgres.migrate(url)
+    name, before = postgres.migrate(url, if_unused=if_unused)
     if before == schema.VERSION:
         print(f"the ledger {name} has format {before} already")
     elif before:
