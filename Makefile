@@ -10,7 +10,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 GOGC=400 $(BIN)/pytest --numprocesses 4 --dist 
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools torch releases test test-unit test-deploy lint lint-protos stubs demo bench chaos
+.PHONY: setup tools torch releases test test-unit test-deploy lint lint-protos stubs manifests demo bench chaos
 
 setup: $(READY)
 
@@ -60,8 +60,8 @@ test-unit: $(READY)
 	$(PYTEST) tests/unit -k 'not postgres'
 
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
-test-deploy: $(READY)
-	$(BIN)/pytest tests/deploy/check_containers.py
+test-deploy: $(READY) tools
+	$(BIN)/pytest tests/deploy/check_containers.py tests/deploy/check_helm.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -76,6 +76,9 @@ lint-protos: tools
 
 stubs: $(READY)
 	$(BIN)/python tools/generate_stubs.py
+
+manifests: $(READY) tools
+	$(BIN)/python tools/generate_manifests.py
 
 demo: $(or $(wildcard $(READY)),$(RUNNABLE))
 	$(BIN)/python examples/demo.py

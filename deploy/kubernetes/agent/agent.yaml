@@ -1,9 +1,21 @@
+# Generated from deploy/helm/berth-agent by tools/generate_manifests.py.
+apiVersion: v1
+kind: Service
+metadata:
+  name: berth-agent
+  namespace: "berth"
+spec:
+  type: LoadBalancer # The scheduler dials the agent. If it runs in this cluster, ClusterIP is enough.
+  selector: {app.kubernetes.io/name: berth, app.kubernetes.io/component: agent}
+  ports:
+    - {name: grpc, port: 7444, targetPort: grpc}
+---
 # A StatefulSet starts no successor until its pod is known to be gone, so one agent acts at a time.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: berth-agent
-  namespace: berth
+  namespace: "berth"
 spec:
   replicas: 1
   serviceName: berth-agent
@@ -17,15 +29,16 @@ spec:
       serviceAccountName: berth-agent
       enableServiceLinks: false
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 10001
-        runAsGroup: 10001
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
-        seccompProfile: {type: RuntimeDefault}
+        runAsGroup: 10001
+        runAsNonRoot: true
+        runAsUser: 10001
+        seccompProfile:
+          type: RuntimeDefault
       containers:
         - name: berth
-          image: berth
+          image: "berth:latest"
           imagePullPolicy: IfNotPresent
           args:
             - serve
@@ -44,8 +57,11 @@ spec:
           readinessProbe: {grpc: {port: 7440}, periodSeconds: 5, timeoutSeconds: 5}
           livenessProbe: {grpc: {port: 7440}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
           resources:
-            requests: {cpu: 250m, memory: 256Mi}
-            limits: {memory: 2Gi}
+            limits:
+              memory: 2Gi
+            requests:
+              cpu: 250m
+              memory: 256Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -57,7 +73,7 @@ spec:
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: config, configMap: {name: berth-agent}}
-        - {name: tls, secret: {secretName: berth-agent-tls, defaultMode: 0440}}
+        - {name: tls, secret: {secretName: "berth-agent-tls", defaultMode: 0440}}
         - {name: tmp, emptyDir: {}}
   volumeClaimTemplates:
     # Up to 4 GiB of finished jobs' logs, the moves under way, and results until they are stored.
@@ -65,15 +81,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 8Gi}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: berth-agent
-  namespace: berth
-spec:
-  type: LoadBalancer # The scheduler dials the agent. If it runs in this cluster, ClusterIP is enough.
-  selector: {app.kubernetes.io/name: berth, app.kubernetes.io/component: agent}
-  ports:
-    - {name: grpc, port: 7444, targetPort: grpc}
+          requests: {storage: "8Gi"}

@@ -1,15 +1,16 @@
+# Generated from deploy/helm/berth-agent by tools/generate_manifests.py.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: berth-agent
-  namespace: berth
+  namespace: "berth"
 data:
-  # The agent reads this as it starts. After a change: kubectl -n berth rollout restart statefulset/berth-agent
+  # Keep the cluster's name while jobs run. They run in its namespace, where berth-agent-jobs must be bound.
   berth.yaml: |
     clusters:
-      - name: main # As in the scheduler's remoteClusters. Keep it while jobs run.
-        connector: kubernetes
-        namespace: default # Where jobs run. rbac.yaml must bind berth-agent-jobs there.
+    - connector: kubernetes
+      name: main
+      namespace: default
     stateDir: /var/lib/berth
     tls:
       ca: /etc/berth/tls/ca.crt

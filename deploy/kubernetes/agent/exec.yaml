@@ -1,5 +1,6 @@
+# Generated from deploy/helm/berth-agent by tools/generate_manifests.py.
 # Optional. It lets the agent run commands in every pod of a namespace, which uploads, results, checkpoints and
-# `berth exec` need. To withhold it, take this file out of kustomization.yaml.
+# `berth exec` need.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -9,12 +10,12 @@ rules:
     resources: [pods/exec]
     verbs: [get, create] # A WebSocket needs get, and from Kubernetes 1.35 create too.
 ---
-# Repeat this for each namespace that users are mapped to.
+# There must be one for each namespace that users are mapped to.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: berth-agent-exec
-  namespace: default
+  namespace: "default"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-exec}
 subjects:
-  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
+  - {kind: ServiceAccount, name: berth-agent, namespace: "berth"}

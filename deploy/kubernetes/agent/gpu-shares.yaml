@@ -1,9 +1,10 @@
-# Only for a cluster with `gpuShareNamespace: berth-gpus`, so kustomization.yaml leaves it out. The namespace is for the
-# pods that hold shared GPUs. After removing that key, keep this until the last of them has gone.
+# Generated from deploy/helm/berth-agent by tools/generate_manifests.py.
+# Only for a cluster with `gpuShareNamespace`. The namespace is for the pods that hold shared GPUs.
+# After removing that key, keep this until the last of them has gone.
 apiVersion: v1
 kind: Namespace
 metadata:
-  name: berth-gpus
+  name: "berth-gpus"
   labels:
     pod-security.kubernetes.io/enforce: restricted
 ---
@@ -26,7 +27,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: berth-agent-gpu-shares
-  namespace: berth-gpus
+  namespace: "berth-gpus"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-gpu-shares}
 subjects:
-  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
+  - {kind: ServiceAccount, name: berth-agent, namespace: "berth"}

@@ -1,5 +1,6 @@
-# Only for a cluster that Karpenter grows, so kustomization.yaml leaves it out. The agent uses it to put the label
-# run.berth/node-id on the nodes that a waiting pod must keep off. RBAC cannot narrow the right to that label.
+# Generated from deploy/helm/berth-agent by tools/generate_manifests.py.
+# Only for a cluster that Karpenter grows. The agent uses it to put the label run.berth/node-id on the nodes
+# that a waiting pod must keep off. RBAC cannot narrow the right to that label.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -15,4 +16,4 @@ metadata:
   name: berth-agent-karpenter
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-karpenter}
 subjects:
-  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
+  - {kind: ServiceAccount, name: berth-agent, namespace: "berth"}

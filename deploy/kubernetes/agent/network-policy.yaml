@@ -1,9 +1,9 @@
-# The agent never dials the scheduler.
+# Generated from deploy/helm/berth-agent by tools/generate_manifests.py.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-agent
-  namespace: berth
+  namespace: "berth"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/name: berth, app.kubernetes.io/component: agent}

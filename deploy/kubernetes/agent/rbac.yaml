@@ -1,5 +1,4 @@
-# All that a Berth agent may do. It reads the whole cluster, and writes only where one of the other two roles is bound.
-# A cluster that Karpenter grows also needs karpenter.yaml.
+# Generated from deploy/helm/berth-agent by tools/generate_manifests.py.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -8,11 +7,12 @@ metadata:
     pod-security.kubernetes.io/enforce: restricted
     pod-security.kubernetes.io/warn: restricted
 ---
+# The agent reads the whole cluster, and writes only where one of its other roles is bound.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: berth-agent
-  namespace: berth
+  namespace: "berth"
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -29,14 +29,6 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list] # Only plans of moves need it.
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: berth-agent-view
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-view}
-subjects:
-  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -56,16 +48,6 @@ rules:
     resources: [configmaps]
     verbs: [create] # One tells a gang the address of its rank 0.
 ---
-# Repeat this for each namespace that users are mapped to.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: berth-agent-jobs
-  namespace: default
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-jobs}
-subjects:
-  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -78,12 +60,30 @@ rules:
     resources: [pods/status]
     verbs: [patch] # Says why a pod has no node.
 ---
-# Repeat this for each namespace whose pods name `schedulerName: berth`.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: berth-agent-view
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-view}
+subjects:
+  - {kind: ServiceAccount, name: berth-agent, namespace: "berth"}
+---
+# There must be one for each namespace that users are mapped to.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: berth-agent-jobs
+  namespace: "default"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-jobs}
+subjects:
+  - {kind: ServiceAccount, name: berth-agent, namespace: "berth"}
+---
+# There must be one for each namespace whose pods name `schedulerName: berth`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: berth-agent-workloads
-  namespace: default
+  namespace: "default"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: berth-agent-workloads}
 subjects:
-  - {kind: ServiceAccount, name: berth-agent, namespace: berth}
+  - {kind: ServiceAccount, name: berth-agent, namespace: "berth"}

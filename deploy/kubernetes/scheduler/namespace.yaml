@@ -1,3 +1,4 @@
+# Generated from deploy/helm/berth-scheduler by tools/generate_manifests.py.
 apiVersion: v1
 kind: Namespace
 metadata:

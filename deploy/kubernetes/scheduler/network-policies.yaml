@@ -1,8 +1,10 @@
+# Generated from deploy/helm/berth-scheduler by tools/generate_manifests.py.
 # This shuts Berth's pods off from all but metrics, DNS and traces. The policies below open the rest.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-everyone
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/name: berth}
@@ -19,6 +21,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-submit
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/component: submit}
@@ -48,6 +51,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-sampler
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/component: sampler}
@@ -65,6 +69,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-decision
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/component: decision}
@@ -83,6 +88,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-commit
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/component: commit}
@@ -97,6 +103,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-rebalancer
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/component: rebalancer}
@@ -110,6 +117,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-to-agents
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [submit, sampler, commit, rebalancer]}]
@@ -124,6 +132,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-to-ledger
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [submit, commit, rebalancer]}]
@@ -135,6 +144,7 @@ apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
   name: berth-to-store
+  namespace: "berth-scheduler"
 spec:
   podSelector:
     matchLabels: {app.kubernetes.io/component: submit}

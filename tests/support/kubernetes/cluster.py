@@ -68,7 +68,7 @@ class Cluster:
         programs.run("openssl", "ecparam", "-name", "prime256v1", "-genkey", "-noout", "-out", self.key)
         programs.run(
             *("openssl", "req", "-x509", "-key", self.key, "-out", self.certificate, "-subj", "/CN=localhost"),
-            *("-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost"),
+            *("-addext", "subjectAltName=IP:127.0.0.1,DNS:localhost,DNS:kubernetes.default.svc"),
             *("-addext", "keyUsage=digitalSignature,keyCertSign"),
         )
         tokens = self.folder / "tokens.csv"

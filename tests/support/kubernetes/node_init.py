@@ -19,6 +19,7 @@ NODE_ADDRESS = "192.0.2.1"
 API_PORT = 6443
 ETCD_PORTS = (2379, 2380)
 CNI_PLUGINS = Path("/usr/lib/cni")
+IMPORT_IMAGE = ("ctr", "--namespace=k8s.io", "images", "import")
 
 # The kubelet writes each of these unless it already has this value, and no namespace would contain the change.
 KERNEL_SETTINGS = {
@@ -54,7 +55,7 @@ POD_NETWORK = {
 }
 
 
-def main(folder, kubeconfig, door):
+def main(folder, kubeconfig, snapshotter, door):
     if os.getpid() != 1:
         sys.exit("this changes mounts and networks, so it runs only in the namespaces that RealCluster makes")
     threading.Thread(target=_exit_when_input_closes, daemon=True).start()
@@ -63,7 +64,7 @@ def main(folder, kubeconfig, door):
     _prepare_network()
     daemons.start_etcd(folder, *ETCD_PORTS)
     daemons.start_api_server(folder, API_PORT, ETCD_PORTS[0])
-    _start_containerd(folder)
+    _start_containerd(folder, snapshotter)
     _run_until_it_works("kubectl", f"--kubeconfig={kubeconfig}", "get", "--raw=/readyz")
     _start_clients_of_api_server(folder, kubeconfig)
     while True:
@@ -94,7 +95,7 @@ def _prepare_network():
         run("ip", "link", "set", link, "up")
 
 
-def _start_containerd(folder):
+def _start_containerd(folder, snapshotter):
     (folder / "cni").mkdir()
     (folder / "cni" / "pods.conflist").write_text(json.dumps(POD_NETWORK))
     (folder / "containerd.toml").write_text(f"""
@@ -104,7 +105,7 @@ def _start_containerd(folder):
         [plugins."io.containerd.grpc.v1.cri"]
         cni.bin_dir = "{CNI_PLUGINS}"
         cni.conf_dir = "{folder}/cni"
-        containerd.snapshotter = "native"
+        containerd.snapshotter = "{snapshotter}"
         disable_apparmor = true
         disable_cgroup = true
         restrict_oom_score_adj = true
@@ -112,7 +113,7 @@ def _start_containerd(folder):
     """)
     spawn(folder, "containerd", f"--config={folder}/containerd.toml", f"--root={folder}/containerd")
     write_image(folder / "box.tar")
-    _run_until_it_works("ctr", "--namespace=k8s.io", "images", "import", "--snapshotter=native", folder / "box.tar")
+    _run_until_it_works(*IMPORT_IMAGE, f"--snapshotter={snapshotter}", folder / "box.tar")
 
 
 def _start_clients_of_api_server(folder, kubeconfig):
@@ -139,4 +140,4 @@ def _run_until_it_works(*command):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], socket.socket(fileno=int(sys.argv[3])))
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], socket.socket(fileno=int(sys.argv[4])))

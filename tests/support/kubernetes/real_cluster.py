@@ -18,6 +18,7 @@ class RealCluster(Cluster):
 
     image = IMAGE
     node = NODE
+    snapshotter = "native"  # It copies an image for each container, but works on any file system.
     _init = None
 
     def close(self):
@@ -37,7 +38,7 @@ class RealCluster(Cluster):
             inner_kubeconfig = self.kubeconfig_for(self.token, port=API_PORT)
             init = [sys.executable, "-m", "tests.support.kubernetes.node_init", self.folder, inner_kubeconfig]
             self._init = subprocess.Popen(
-                [programs.find("unshare"), *NAMESPACES, *init, str(door.fileno())],
+                [programs.find("unshare"), *NAMESPACES, *init, self.snapshotter, str(door.fileno())],
                 cwd=programs.PROJECT,
                 stdin=subprocess.PIPE,
                 stdout=log,
