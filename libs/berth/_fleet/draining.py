@@ -41,8 +41,10 @@ class Draining:
         with self._noting_the_cordon():
             try:
                 while True:
-                    step = steps.send(answer)
-                    answer = call(*step) if isinstance(step, tuple) else time.sleep(step)
+                    if isinstance(step := steps.send(answer), tuple):
+                        answer = call(*step)
+                    else:
+                        time.sleep(step)
             except StopIteration:
                 return self._state()
 

@@ -58,7 +58,7 @@ def after(transaction: Transaction, pool: str, last: int, holder_ids: Sequence[i
         )
     group_ids = {row[1] for row in rows if row[1] > 0}
     gang_ids = gangs.among(transaction, group_ids)
-    waits = dict(transaction.query("SELECT id, waits FROM jobs WHERE id IN ?", list(group_ids)))
+    waits: dict[int, int] = dict(transaction.query("SELECT id, waits FROM jobs WHERE id IN ?", list(group_ids)))
     found = []
     for owner, gated_by, holder, blocked, delayed, shape, priority, size, ids in paced(rows):
         if gated_by >= 0:
