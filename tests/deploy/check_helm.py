@@ -68,6 +68,7 @@ class Site:
         }
         self.values["agent"] |= {
             "resources": SMALL,
+            "cluster": {"filesImage": cluster.image},
             "service": {"type": "ClusterIP"},
             "env": {"KUBERNETES_SERVICE_HOST": "kubernetes.default.svc"},
         }
