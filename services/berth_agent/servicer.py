@@ -18,6 +18,7 @@ from berth_agent.cluster_capacity import within_capacity
 from berth_agent.cluster_state import read_state
 from berth_agent.dry_run import find_room_as_admitted, read_holds
 from berth_agent.exchange import serve_exchange
+from berth_agent.explanations import explain_sample
 from berth_agent.launches import read_launches
 from berth_agent.ledger_binding import LedgerBinding
 from berth_agent.logs import collect_logs, read_run_log
@@ -109,7 +110,7 @@ class AgentServicer:
         plugins = self._plugins[request.pool]
         if request.strategy not in plugins.strategies:
             raise InputError(f'its agent lacks the sampling strategy "{request.strategy}"; list it in samplingPlugins')
-        spans = self._tracer.start("agent.sample", dict(enumerate(request.traceparents)))
+        spans = self._tracer.start(f"agent.sample {self._cluster.settings.name}", dict(enumerate(request.traceparents)))
         holders = request.holder_ids[:]
         self.settle_waiting_pods()
         asked = request.demands[:]
@@ -186,6 +187,8 @@ class AgentServicer:
                 response.sample.rejections.extend(
                     write_rejections(upcoming.refusals(admitted[0].shape, time.monotonic()))
                 )
+        if request.explained_indexes:
+            await with_pauses(explain_sample(plugins.sampling, request, admitted, nodes, sample, response.sample))
         spans.end({"berth.cluster": nodes.cluster, "berth.nodes": len(nodes)})
         return response
 
@@ -230,9 +233,8 @@ class AgentServicer:
 
     async def _reserve(self, request: pb.ReserveRequest) -> pb.ReserveResponse:
         remember_traces(request.traceparents)
-        spans = self._tracer.start(
-            "agent.reserve", request.traceparents, {"berth.cluster": self._cluster.settings.name}
-        )
+        name = self._cluster.settings.name
+        spans = self._tracer.start(f"agent.reserve {name}", request.traceparents, {"berth.cluster": name})
         admitted = [self._admit(each.shape) for each in request.templates]
         templates = [
             RunTemplate(
@@ -268,7 +270,9 @@ class AgentServicer:
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
         self._require_cluster(request.cluster)
-        spans = self._tracer.start("agent.commit", dict(enumerate(request.traceparents)))
+        for traceparent in request.traceparents:
+            self._tracer.keep(traceparent)
+        spans = self._tracer.start(f"agent.commit {self._cluster.settings.name}", dict(enumerate(request.traceparents)))
         uids = request.uids[:]
         try:
             statuses = await self._to_the_end(self._runs.start(uids))

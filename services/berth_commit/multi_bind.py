@@ -77,6 +77,7 @@ class MultiBind:
         self._group_facts: dict[int, tuple[int, float]] = {}  # Its group's size and deadline.
         self._own_pods: dict[int, bytes] = {}  # Of the members of grids.
         self._last_conflict: Setback | None = None
+        self._notes: dict[int, attempt_pb2.AttemptNote] = {}  # For the traced jobs that leave the queue.
 
     async def run(self) -> None:
         try:
@@ -189,12 +190,13 @@ class MultiBind:
                 if request.gangs and len(reply.uids) < len(nodes):
                     await self._reserve_gangs_apart(choice, cluster, nodes, request, reply)
         except UnavailableError as error:
-            spans.end({"error.type": "unavailable", "berth.reason": str(error)})
+            spans.end({"error.type": "unavailable", "berth.reason": str(error)}, error=str(error))
             raise
         for job_id in spans.traceparents.keys() & reply.refusals.keys():
             refusal = reply.refusals[job_id]
             result = agent_pb.RefusalKind.Name(refusal.kind).removeprefix("REFUSAL_KIND_").lower()
-            spans.end({"berth.result": result, "berth.reason": refusal.message}, [job_id])
+            spans.set(job_id, {"berth.reason": refusal.message}, f"reserve {cluster}: {result}")
+            spans.end({"berth.result": result}, [job_id], error=refusal.message or result)
         spans.end({"berth.result": "reserved"})
         return reply
 
@@ -277,6 +279,8 @@ class MultiBind:
                 self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, job_ids, Setback(step=STEP_RESERVE, message=message))
             else:
                 await self._tools.ledger.write(self._store_refusal, kind, message, job_ids)
+                is_final = kind != agent_pb.REFUSAL_KIND_WAIT
+                self._note(job_ids, f"{'refused' if is_final else 'told to wait'} by {cluster}", message, is_final)
             self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
 
         await asyncio.gather(
@@ -347,14 +351,21 @@ class MultiBind:
             dropped = [job_id for job_id in job_ids if job_id not in recorded.started]
             request = agent_pb.AbortRequest(uids=[uids.pop(job_id) for job_id in dropped])
             self._tools.background.start(self._abort(cluster, incarnation, request))
-            spans.end({"berth.result": "aborted"}, dropped)
+            spans.end({"berth.result": "aborted"}, dropped, error="the ledger recorded no run")
         if uids:
+            self._note(uids, f"placed in {cluster}", "", True)
             self._outbox.soon().bindings.add(batch_id=self._batch.id, job_ids=uids.keys(), choice=choice)
             commit = self._tools.background.start(self._commit(cluster, uids, spans))
             self._note_placed(cluster, nodes, uids)
             await asyncio.wait([commit], timeout=_COMMIT_PATIENCE_SECONDS)
         self._end(attempt_pb2.OUTCOME_KIND_BACK_OFF, recorded.turned_back, Setback(step=STEP_RECORD, message=why_not))
         self._end(attempt_pb2.OUTCOME_KIND_LEFT_QUEUE, job_ids)
+
+    def _note(self, job_ids: Collection[int], outcome: str, reason: str, is_final: bool) -> None:
+        for job_id in self._traceparents.keys() & set(job_ids) if self._traceparents else ():
+            final = self._traceparents[job_id] if is_final else ""
+            self._notes[job_id] = attempt_pb2.AttemptNote(outcome=outcome, reason=reason, final_traceparent=final)
+            self._tools.service.tracer.keep(final)
 
     def _note_placed(self, cluster: str, nodes: dict[int, str], uids: dict[int, str]) -> None:
         for job_id, traceparent in self._traceparents.items():
@@ -379,7 +390,7 @@ class MultiBind:
             with self._metrics.timing("commit"):
                 reply = await self._tools.agents.commit(cluster, request)
         except BaseException:
-            spans.end({"berth.result": "unknown"})
+            spans.end({"berth.result": "unknown"}, error="the cluster did not answer")
             raise
         # The next batch may be on its way while this is written.
         self._tools.background.start(self._record_starts(cluster, read_reports(reply.reports), spans))
@@ -403,7 +414,9 @@ class MultiBind:
         self, name: str, cluster: str, nodes: Mapping[int, str], more: Mapping[str, int] | None = None
     ) -> JobSpans:
         parents = {job_id: parent for job_id, parent in self._traceparents.items() if job_id in nodes}
-        spans = self._tools.service.tracer.start(name, parents, {"berth.cluster": cluster, **(more or {})})
+        spans = self._tools.service.tracer.start(
+            f"{name} {cluster}", parents, {"berth.cluster": cluster, **(more or {})}
+        )
         for job_id in parents:
             spans.set(job_id, {"berth.node": nodes[job_id]})
         return spans
@@ -433,8 +446,9 @@ class MultiBind:
     ) -> None:
         if ending := self._owed.intersection(job_ids):
             self._owed = self._owed - ending
+            notes = {job_id: note for job_id, note in self._notes.items() if job_id in ending}
             self._outbox.next().outcomes.add(
-                batch_id=self._batch.id, kind=kind, job_ids=ending, setback=setback, knows_gangs=True
+                batch_id=self._batch.id, kind=kind, job_ids=ending, setback=setback, knows_gangs=True, notes=notes
             )
 
 

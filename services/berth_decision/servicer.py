@@ -9,7 +9,7 @@ import numpy as np
 
 from berth_api.v1 import attempt_pb2
 from berth_api.v1 import decision_pb2 as pb
-from berth_api.v1.attempt_pb2 import AttemptBatch, Outcome
+from berth_api.v1.attempt_pb2 import Outcome
 from berth_api.v1.commit_pb2 import MultiBindRequest, MultiBindResponse
 from berth_api.v1.commit_pb2_grpc import CommitServiceStub
 from berth_core.model import Shape, decode_shape
@@ -22,6 +22,7 @@ from berth_core.placement.gang_decision import decide_together
 from berth_core.placement.pipeline import show_batch
 from berth_decision.assumptions import Assumptions
 from berth_decision.cluster_order import cluster_order
+from berth_decision.explanations import Explainer
 from berth_decision.gangs import gangs_of, without_nodes
 from berth_decision.reservations import Reservations
 from berth_decision.scale_up import with_growth
@@ -31,7 +32,7 @@ from berth_runtime.rpc.batch_streams import Fanout, Outbox
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_runtime.tasks import until_first_ends
-from berth_runtime.telemetry.tracing import JobSpans
+from berth_runtime.telemetry.attempt_notes import keep_final
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class DecisionServicer:
         outbox = Outbox(pb.DecideResponse)
 
         def relay(outcome: Outcome) -> None:
+            keep_final(self._service.tracer, outcome)
             self._reservations.unreserve(outcome.batch_id, outcome.job_ids)
             outbox.next().outcomes.append(outcome)
 
@@ -185,8 +187,9 @@ class DecisionServicer:
                     )
         if not is_trial:
             self._assume(batch.id, choices, clusters, shapes, jobs, now)
-        if spans:
-            _describe_choices(spans, batch, choices, clusters)
+        explainer = Explainer(request, plugins.pipeline, shapes, sources, choices) if spans else None
+        if explainer:
+            explainer.describe(spans)
             spans.end()
 
         placed = choices.candidates[:, 0] != NONE
@@ -207,7 +210,9 @@ class DecisionServicer:
         if together:
             full = not choices.passed.any() and all(each == pb.COVERAGE_ALL for each in request.coverage)
             outcome = attempt_pb2.OUTCOME_KIND_NO_ROOM if full else attempt_pb2.OUTCOME_KIND_BACK_OFF
-            return _Decided(MultiBindRequest(), [Outcome(batch_id=batch.id, kind=outcome, job_ids=batch.job_ids)], None)
+            notes = explainer.notes(batch.job_ids) if explainer else None
+            whole = Outcome(batch_id=batch.id, kind=outcome, job_ids=batch.job_ids, notes=notes)
+            return _Decided(MultiBindRequest(), [whole], None)
         job_ids, demand_indexes = np.array(batch.job_ids), np.array(jobs)
         binding.batch.job_ids[:] = job_ids[placed].tolist()
         binding.batch.demand_indexes[:] = demand_indexes[placed].tolist()
@@ -218,7 +223,16 @@ class DecisionServicer:
         unplaced = [(kind, job_ids[job_kinds == kind].tolist()) for kind in np.unique(job_kinds[~placed]).tolist()]
         return _Decided(
             binding,
-            [Outcome(batch_id=batch.id, kind=kind, job_ids=ids, knows_gangs=True) for kind, ids in unplaced],
+            [
+                Outcome(
+                    batch_id=batch.id,
+                    kind=kind,
+                    job_ids=ids,
+                    knows_gangs=True,
+                    notes=explainer.notes(ids) if explainer else None,
+                )
+                for kind, ids in unplaced
+            ],
             choices.headroom,
         )
 
@@ -245,13 +259,3 @@ def _without_node(request: pb.DecideRequest, choices: Choices, index: int) -> in
     if demand.gang:  # Each gang is judged as a whole, and none is given new nodes.
         return attempt_pb2.OUTCOME_KIND_CROWDED
     return unplaced_job(choices, index, wide=demand.wide, covered=request.coverage[index] == pb.COVERAGE_ALL)
-
-
-def _describe_choices(spans: JobSpans, batch: AttemptBatch, choices: Choices, clusters: Sequence[str]) -> None:
-    for position, job_id in enumerate(batch.job_ids):
-        if job_id in spans.traceparents:
-            nodes = [node for node in choices.candidates[position].tolist() if node != NONE]
-            names = [f"{clusters[choices.sources[node]]}/{choices.nodes[node]}" for node in nodes]
-            spans.set(
-                job_id, {"berth.candidates": names, "berth.scores": choices.scores[position, : len(nodes)].tolist()}
-            )

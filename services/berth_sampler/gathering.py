@@ -14,8 +14,10 @@ from berth_core.errors import UnavailableError
 from berth_core.placement.attempts import SPARE_NODES
 from berth_runtime.errors import describe
 from berth_runtime.plugin_loader import PerPool
+from berth_runtime.proto_codec import read_rejections
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background
+from berth_runtime.telemetry.attempt_notes import rejection_attributes
 from berth_sampler.agents import Agents
 from berth_sampler.cluster_selection import Choice, needs_every_node
 from berth_sampler.sample_checks import check_sample
@@ -27,6 +29,7 @@ _LAST_RESORT_SECONDS = 5.0  # While none has.
 _SLOW_CALL_SECONDS = 1.0
 _SLOW_SECONDS = 10.0  # For this long, a cluster that was late is asked only for jobs that found no room elsewhere.
 _USUAL_TIMEOUT_SECONDS = 20.0
+_SHAPES_EXPLAINED = 32  # In one batch. Each costs its agent another pass over the nodes.
 
 _Call = asyncio.Task[ClusterSample | None]
 Calls = dict[str, _Call]  # By cluster.
@@ -95,11 +98,11 @@ class Gatherer:
     async def _ask(self, name: str, batch: AttemptBatch, indexes: list[int], load: bool) -> ClusterSample | None:
         if (agent := self._agents.all.get(name)) is None:  # It was removed while far clusters were asked.
             return None
-        parents = {}
+        parents, demand_of = {}, {}
         if batch.traceparents:
             demand_of, wanted = dict(zip(batch.job_ids, batch.demand_indexes, strict=True)), set(indexes)
             parents = {job_id: parent for job_id, parent in batch.traceparents.items() if demand_of[job_id] in wanted}
-        spans = self._tracer.start("sample", parents, {"berth.cluster": agent.name})
+        spans = self._tracer.start(f"sample {agent.name}", parents, {"berth.cluster": agent.name})
         request = SampleRequest(
             demands=batch.demands if len(indexes) == len(batch.demands) else [batch.demands[i] for i in indexes],
             demand_indexes=indexes,
@@ -113,6 +116,7 @@ class Gatherer:
             holder_ids=batch.job_ids if batch.held else None,
             every_node=needs_every_node(batch),
             traceparents=spans.traceparents.values(),
+            explained_indexes=list(dict.fromkeys(demand_of[job_id] for job_id in parents))[:_SHAPES_EXPLAINED],
         )
         try:
             with agent.calling(_SLOW_CALL_SECONDS * self._stretch, _SLOW_SECONDS):
@@ -120,8 +124,13 @@ class Gatherer:
             check_sample(sample, agent.name, indexes)
         except (grpc.aio.AioRpcError, UnavailableError) as error:
             log.warning("cluster %s gave no sample: %s", agent.name, describe(error))
-            spans.end({"error.type": error.code().name if isinstance(error, grpc.aio.AioRpcError) else "malformed"})
+            kind = error.code().name if isinstance(error, grpc.aio.AioRpcError) else "malformed"
+            spans.end({"error.type": kind}, error="the cluster gave no sample")
             return None
+        for job_id in parents:
+            if demand_of[job_id] in sample.explanations:
+                counts = read_rejections(sample.explanations[demand_of[job_id]].rejections)
+                spans.set(job_id, rejection_attributes(counts))
         spans.end({"berth.sampled_nodes": len(sample.nodes)})
         return sample
 

@@ -21,6 +21,7 @@ from berth_runtime.rpc.batch_streams import Fanout, Outbox, late
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_runtime.tasks import Background, until_first_ends
+from berth_runtime.telemetry.attempt_notes import keep_final
 from berth_sampler.agents import Agent, Agents
 from berth_sampler.cluster_selection import Choice, Chooser
 from berth_sampler.detours import Detours
@@ -61,6 +62,8 @@ class SamplerServicer:
         detours = Detours(start_detour)
 
         def relay(response: DecideResponse, _: str) -> None:
+            for outcome in response.outcomes:
+                keep_final(self._service.tracer, outcome)
             outbox.next().outcomes.extend([each for each in response.outcomes if detours.hear(each)])
             outbox.next().fleet_nodes = min(sum(agent.node_count for agent in self._agents.all.values()), _MOST_NODES)
             if response.HasField("headroom"):

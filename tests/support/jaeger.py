@@ -61,6 +61,11 @@ class Jaeger(Receiver):
         return None
 
     def take(self, span):
+        tags = {
+            key: json.dumps(value) if isinstance(value, list) else str(value) for key, value in span.attributes.items()
+        }
+        if span.error is not None:  # As OpenTelemetry's own exporters to Zipkin write it.
+            tags |= {"otel.status_code": "ERROR", "error": span.error}
         converted = {
             "traceId": span.trace_id,
             "id": span.id,
@@ -68,7 +73,7 @@ class Jaeger(Receiver):
             "timestamp": span.start // 1000,
             "duration": max((span.end - span.start) // 1000, 1),
             "localEndpoint": {"serviceName": span.service},
-            "tags": {key: str(value) for key, value in span.attributes.items()},
+            "tags": tags,
         } | ({"parentId": span.parent} if span.parent else {})
         address = f"http://{self._addresses['collector.zipkin.host-port']}/api/v2/spans"
         request = urllib.request.Request(

@@ -16,6 +16,7 @@ class Span(NamedTuple):
     start: int
     attributes: dict
     end: int
+    error: str | None  # None unless its status is an error.
 
 
 def _plain(value):
@@ -55,5 +56,6 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
             for span in (span for scope in resource.scope_spans for span in scope.spans):
                 ids = (span.trace_id.hex(), span.span_id.hex(), span.parent_span_id.hex())
                 start, end = span.start_time_unix_nano, span.end_time_unix_nano
-                self.take(Span(service, span.name, *ids, start, _attributes(span), end))
+                error = span.status.message if span.status.code == span.status.STATUS_CODE_ERROR else None
+                self.take(Span(service, span.name, *ids, start, _attributes(span), end, error))
         return trace_service_pb2.ExportTraceServiceResponse()

@@ -206,7 +206,9 @@ class AttemptBatch(_message.Message):
 
     @_builtins.property
     def traceparents(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
-        """The W3C traceparent of the attempt, by job id, for the jobs that are traced."""
+        """The W3C traceparent of the attempt, by job id, for the jobs that are traced. One that is not marked as sampled
+        is on trial: its spans are sent only if it is the attempt that ends the job's wait.
+        """
 
     @_builtins.property
     def gang(self) -> Global___GangAttempt:
@@ -378,6 +380,27 @@ class ClusterSample(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ExplanationsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___SampleExplanation: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___SampleExplanation | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CLUSTER_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     RESERVED_BATCH_IDS_FIELD_NUMBER: _builtins.int
@@ -402,6 +425,7 @@ class ClusterSample(_message.Message):
     COMPACT_RULES_FIELD_NUMBER: _builtins.int
     TOPOLOGIES_FIELD_NUMBER: _builtins.int
     LENDING_FIELD_NUMBER: _builtins.int
+    EXPLANATIONS_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster's name."""
     capacity: _builtins.bytes
@@ -482,6 +506,10 @@ class ClusterSample(_message.Message):
     def lending(self) -> Global___Lending:
         """Held room that jobs may use beyond `free`, if there is any."""
 
+    @_builtins.property
+    def explanations(self) -> _containers.MessageMap[_builtins.int, Global___SampleExplanation]:
+        """For the shapes of traced jobs, by their index in the batch's demands."""
+
     def __init__(
         self,
         *,
@@ -509,14 +537,65 @@ class ClusterSample(_message.Message):
         compact_rules: _abc.Iterable[Global___DomainRule] | None = ...,
         topologies: _abc.Iterable[Global___Topology] | None = ...,
         lending: Global___Lending | None = ...,
+        explanations: _abc.Mapping[_builtins.int, Global___SampleExplanation] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["growth", b"growth", "lending", b"lending", "load", b"load", "version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "compact_rules", b"compact_rules", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "knows_gangs", b"knows_gangs", "lending", b"lending", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "topologies", b"topologies", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "cluster", b"cluster", "compact_rules", b"compact_rules", "demand_indexes", b"demand_indexes", "details", b"details", "eligible_nodes", b"eligible_nodes", "explanations", b"explanations", "fixed_scores", b"fixed_scores", "fixed_weight", b"fixed_weight", "free", b"free", "growth", b"growth", "held_nodes", b"held_nodes", "idle_seconds", b"idle_seconds", "knows_gangs", b"knows_gangs", "lending", b"lending", "load", b"load", "members", b"members", "nodes", b"nodes", "rejections", b"rejections", "reserved_batch_ids", b"reserved_batch_ids", "resources", b"resources", "room_scorers", b"room_scorers", "rules", b"rules", "topologies", b"topologies", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterSample: _TypeAlias = ClusterSample  # noqa: Y015
+
+@_typing.final
+class SampleExplanation(_message.Message):
+    """How one shape's sample came about."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FixedScoresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    REJECTIONS_FIELD_NUMBER: _builtins.int
+    FIXED_SCORES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def rejections(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.NodeRejection]:
+        """Why the other nodes cannot take it."""
+
+    @_builtins.property
+    def fixed_scores(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """By plugin, its part of fixed_scores, laid out likewise."""
+
+    def __init__(
+        self,
+        *,
+        rejections: _abc.Iterable[_fleet_pb2.NodeRejection] | None = ...,
+        fixed_scores: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fixed_scores", b"fixed_scores", "rejections", b"rejections"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SampleExplanation: _TypeAlias = SampleExplanation  # noqa: Y015
 
 @_typing.final
 class Lending(_message.Message):
@@ -716,11 +795,33 @@ class Outcome(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class NotesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___AttemptNote: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___AttemptNote | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     BATCH_ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     JOB_IDS_FIELD_NUMBER: _builtins.int
     SETBACK_FIELD_NUMBER: _builtins.int
     KNOWS_GANGS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch."""
     kind: Global___OutcomeKind.ValueType
@@ -735,6 +836,10 @@ class Outcome(_message.Message):
     def setback(self) -> Global___Setback:
         """What went wrong, if anything did."""
 
+    @_builtins.property
+    def notes(self) -> _containers.MessageMap[_builtins.int, Global___AttemptNote]:
+        """By job id, for the jobs that are traced."""
+
     def __init__(
         self,
         *,
@@ -743,14 +848,45 @@ class Outcome(_message.Message):
         job_ids: _abc.Iterable[_builtins.int] | None = ...,
         setback: Global___Setback | None = ...,
         knows_gangs: _builtins.bool = ...,
+        notes: _abc.Mapping[_builtins.int, Global___AttemptNote] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["setback", b"setback"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind", "knows_gangs", b"knows_gangs", "setback", b"setback"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "job_ids", b"job_ids", "kind", b"kind", "knows_gangs", b"knows_gangs", "notes", b"notes", "setback", b"setback"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Outcome: _TypeAlias = Outcome  # noqa: Y015
+
+@_typing.final
+class AttemptNote(_message.Message):
+    """What a job's trace says of one attempt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    FINAL_TRACEPARENT_FIELD_NUMBER: _builtins.int
+    outcome: _builtins.str
+    """How it ended, in a few words. If empty, the outcome's kind says it."""
+    reason: _builtins.str
+    """Why."""
+    final_traceparent: _builtins.str
+    """The attempt's traceparent, if it has ended the job's wait."""
+    def __init__(
+        self,
+        *,
+        outcome: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        final_traceparent: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["final_traceparent", b"final_traceparent", "outcome", b"outcome", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttemptNote: _TypeAlias = AttemptNote  # noqa: Y015
 
 @_typing.final
 class Setback(_message.Message):

@@ -138,6 +138,7 @@ class SampleRequest(_message.Message):
     HOLDER_IDS_FIELD_NUMBER: _builtins.int
     EVERY_NODE_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    EXPLAINED_INDEXES_FIELD_NUMBER: _builtins.int
     strategy: _builtins.str
     """The sampling strategy's name."""
     nodes_to_sample_bp: _builtins.int
@@ -170,6 +171,10 @@ class SampleRequest(_message.Message):
     def holder_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The room that is kept for these jobs counts as free."""
 
+    @_builtins.property
+    def explained_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shapes of traced jobs, by their index in the batch's demands. Each gets an explanation."""
+
     def __init__(
         self,
         *,
@@ -185,10 +190,11 @@ class SampleRequest(_message.Message):
         holder_ids: _abc.Iterable[_builtins.int] | None = ...,
         every_node: _builtins.bool = ...,
         load: _builtins.bool = ...,
+        explained_indexes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "details", b"details", "every_node", b"every_node", "holder_ids", b"holder_ids", "load", b"load", "nodes_to_sample_bp", b"nodes_to_sample_bp", "pool", b"pool", "reasons", b"reasons", "spare_nodes", b"spare_nodes", "strategy", b"strategy", "traceparents", b"traceparents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand_indexes", b"demand_indexes", "demands", b"demands", "details", b"details", "every_node", b"every_node", "explained_indexes", b"explained_indexes", "holder_ids", b"holder_ids", "load", b"load", "nodes_to_sample_bp", b"nodes_to_sample_bp", "pool", b"pool", "reasons", b"reasons", "spare_nodes", b"spare_nodes", "strategy", b"strategy", "traceparents", b"traceparents"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

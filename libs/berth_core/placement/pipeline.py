@@ -188,6 +188,20 @@ class Pipeline:
         except Exception:
             return 0.0
 
+    def fixed_parts(self, shape: Shape, nodes: Nodes, members: Mask) -> dict[str, Floats]:
+        """Return each plugin's part of `fixed_scores`: one for each of the nodes, or one for all."""
+        parts = {}
+        with contextlib.suppress(Exception):
+            for plugin in self._pre_scores:
+                plugin.pre_score(shape, nodes, np.flatnonzero(members))
+            for entry in self._scores:
+                if isinstance(raw := _score(entry.plugin, shape, nodes), np.ndarray):
+                    parts[entry.name] = np.zeros(len(nodes))
+                    parts[entry.name][members] = _finish(entry, raw[members])
+                else:
+                    parts[entry.name] = np.array([_finish_one(entry, raw)], dtype=np.float64)
+        return parts
+
     def _fixed_scores(self, shape: Shape, nodes: Nodes, members: Mask) -> Floats | float:
         answers = self._static_answers(shape, nodes)
         total: Floats | float = answers.common_score

@@ -286,6 +286,8 @@ CREATE TABLE grid_pieces (
     PRIMARY KEY (group_id, number)
 );
 
+CREATE TABLE traces (id {key}, steps BIGINT NOT NULL, since {time} NOT NULL);
+
 CREATE TABLE cancelling_groups (id {key});
 
 ALTER TABLE job_groups ADD COLUMN successes TEXT;

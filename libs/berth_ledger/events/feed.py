@@ -36,6 +36,10 @@ class EventFeed:
         self._latest = -1
         self._advanced = asyncio.Event()
 
+    @property
+    def latest(self) -> int:
+        return self._latest
+
     async def wait_past(self, cursor: int) -> None:
         while self._latest <= cursor:
             await self._advanced.wait()

@@ -22,7 +22,7 @@ from berth_ledger.jobs.stops import stop_runs
 from berth_ledger.jobs.transitions import Where
 from berth_ledger.sharing import holds
 
-_TRACED_MEMBERS = 10
+TRACED_MEMBERS = 10
 _COUNTED_BY_LIST = 1000  # The members of a larger group are too many to name one by one.
 _MEMBER_COLUMNS = "id, name, template_id, kind, member_index, held, traceparent"
 _INHERITED = "owner, pool, submitted_at, submitted_with, submitted_by"
@@ -124,7 +124,7 @@ def create(
             f"""WITH RECURSIVE places (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM places WHERE i + 1 < ?)
             INSERT INTO jobs (id, name, template_id, kind, member_index, held, traceparent, group_id, {_INHERITED})
             SELECT g.first_member + i, substr(name, 1, 245) || '-' || i, template_id, {kind:d}, i,
-                CASE WHEN i < ? THEN 0 ELSE 1 END, CASE WHEN i < {_TRACED_MEMBERS} THEN traceparent END,
+                CASE WHEN i < ? THEN 0 ELSE 1 END, CASE WHEN i < {TRACED_MEMBERS} THEN traceparent END,
                 j.id, {_INHERITED}
             FROM jobs j JOIN job_groups g ON g.id = j.id CROSS JOIN places WHERE j.id IN ?""",
             size,
@@ -147,7 +147,7 @@ def _insert_listed(
     for group_id, traceparent, *inherited in transaction.query(sql, list(listed)):
         kind, released = int(_member_kind(policies[group_id])), _released_at_once(policies[group_id])
         for index, member in enumerate(listed[group_id]):
-            trace = traceparent if index < _TRACED_MEMBERS else None
+            trace = traceparent if index < TRACED_MEMBERS else None
             gated = int(index >= released)
             rows.append((firsts[group_id] + index, *member, kind, index, gated, trace, group_id, *inherited))
     transaction.insert("jobs", f"{_MEMBER_COLUMNS}, group_id, {_INHERITED}".split(", "), rows)

@@ -24,6 +24,7 @@ class RunFiles(NamedTuple):
     owner: str
     settings: FileSettings
     has_ended: bool
+    traceparent: str | None = None
 
 
 class Results(NamedTuple):
@@ -41,16 +42,16 @@ class Results(NamedTuple):
 def of_run(transaction: Transaction, cache: TemplateCache, job_id: int, uid: str, cluster: str) -> RunFiles | None:
     """Find a run of this cluster, whether or not it has ended."""
     rows = transaction.query(
-        f"""SELECT coalesce(j.group_id, j.id), r.id, j.owner, j.template_id, r.ended_at FROM jobs j
+        f"""SELECT coalesce(j.group_id, j.id), r.id, j.owner, j.template_id, r.ended_at, j.traceparent FROM jobs j
         JOIN runs r ON r.id BETWEEN j.id * {RUNS_PER_JOB} AND j.id * {RUNS_PER_JOB} + j.runs
         WHERE j.id = ? AND r.uid = ? AND r.cluster || '' = ?""",
         job_id,
         uid,
         cluster,
     )
-    for top_id, run_id, owner, template_id, ended_at in rows:
+    for top_id, run_id, owner, template_id, ended_at, traceparent in rows:
         settings = files_of(cache.load(transaction, [template_id])[template_id].pod) or FileSettings()
-        return RunFiles(job_id, top_id, run_id % RUNS_PER_JOB, owner, settings, ended_at is not None)
+        return RunFiles(job_id, top_id, run_id % RUNS_PER_JOB, owner, settings, ended_at is not None, traceparent)
     return None
 
 

@@ -13,7 +13,7 @@ from berth_ledger.db.schema import Kind, Stopping
 from berth_ledger.events import event_log
 from berth_ledger.files import references
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import gangs, groups, retention, templates, transitions
+from berth_ledger.jobs import gangs, groups, retention, templates, traces, transitions
 from berth_ledger.jobs.dependencies import gates, linking, settling
 from berth_ledger.jobs.templates import Encoded
 from berth_ledger.sharing import job_counts
@@ -79,6 +79,8 @@ def submit(transaction: Transaction, submission: Submission) -> range:
             for position, members in submission.members.items()
         }
         groups.create(transaction, {ids[position]: policy for position, policy in submission.groups.items()}, listed)
+    if submission.traceparents:
+        traces.begin(transaction, [ids[position] for position in submission.traceparents])
     if submission.held:
         gates.suspend(transaction, [ids[position] for position in submission.held])
     if submission.dependencies:

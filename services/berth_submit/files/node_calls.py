@@ -17,6 +17,7 @@ from berth_runtime.turns import served_user
 from berth_submit.files.archives import Archives
 from berth_submit.files.chunks import Chunks, checked_digest
 from berth_submit.files.traffic import count_bytes
+from berth_submit.files.transfer_spans import TransferSpans
 from berth_submit.store import Store
 
 _REMEMBER_SECONDS = 5.0
@@ -31,18 +32,39 @@ class NodeCalls:
         self._archives = archives
         self._runs: dict[tuple[int, str, str], RunFiles] = {}
         self._forget_at = 0.0
+        self._spans = TransferSpans(service.tracer)
         self._places = ChunkPlaces()  # Runs stand in for users, so that a sweep on many nodes may use them all.
 
     async def answer(self, cluster: str, call: CallStoreRequest) -> CallStoreResponse:
+        run, since, fetched = None, time.time(), ""
         try:
             run = await self._find_run(call.job_id, call.uid[:_MAX_UID_LENGTH], cluster)
             before = served_user.set(run.owner)  # Its costly work takes its owner's turns.
             try:
-                return await self._answer(run, call)
+                fetched = await self._source(run, call)
+                answer = await self._answer(run, call)
             finally:
                 served_user.reset(before)
         except (InputError, RefusedError, CallError, UnavailableError) as error:
-            return CallStoreResponse(problem=str(error), refused=not isinstance(error, UnavailableError))
+            answer = CallStoreResponse(problem=str(error), refused=not isinstance(error, UnavailableError))
+        if run and run.traceparent:
+            self._spans.note(run, call, since, fetched, len(answer.data or call.write.data), answer.problem)
+        return answer
+
+    async def _source(self, run: RunFiles, call: CallStoreRequest) -> str:
+        """Return which of a run's files a call reads, if it reads any. Refuse one for files that it may not read."""
+        kind = call.WhichOneof("call")
+        if kind not in ("list_input", "read_digest"):
+            return ""
+        if run.has_ended:  # Its job may have gone on elsewhere.
+            raise RefusedError("RUN_ENDED", f"run {run.number} of job {run.job_id} has ended, and can only store files")
+        if kind == "list_input":
+            return "inputs"
+        digest = checked_digest(call.read_digest)
+        if source := await self._store.ledger.read_briefly(_source_of, run, digest, call.holder_id):
+            return source
+        what = "the inputs" if call.holder_id else "the upload and the checkpoint"
+        raise NotFoundError("NO_SUCH_CHUNK", f"{what} of job {run.job_id} have no chunk {digest[:12]}")
 
     async def _find_run(self, job_id: int, uid: str, cluster: str) -> RunFiles:
         if time.monotonic() >= self._forget_at:
@@ -60,17 +82,11 @@ class NodeCalls:
         kind, ledger = call.WhichOneof("call"), self._store.ledger
         if kind == "describe":
             return await self._describe(run)
-        if run.has_ended and kind in ("list_input", "read_digest"):  # Its job may have gone on elsewhere.
-            raise RefusedError("RUN_ENDED", f"run {run.number} of job {run.job_id} has ended, and can only store files")
         if kind == "list_input":
             found, start = await ledger.read(inputs.parts, run.job_id, call.list_input.name, call.list_input.start)
             parts = (InputPart(folder=each.folder, job_id=each.job_id, digest=each.digest) for each in found)
             return CallStoreResponse(parts=parts, next_start=start)
         if kind == "read_digest":
-            if not await ledger.read_briefly(_may_read, run, checked_digest(call.read_digest), call.holder_id):
-                what = "the inputs" if call.holder_id else "the upload and the checkpoint"
-                problem = f"{what} of job {run.job_id} have no chunk {call.read_digest[:12]}"
-                raise NotFoundError("NO_SUCH_CHUNK", problem)
             async with self._places.take(call.uid):
                 data = await self._chunks.read(run.owner, call.read_digest)
             count_bytes(self._service, "read", "nodes", data)
@@ -118,9 +134,10 @@ def _keep(run: RunFiles, role: Role, transaction: Transaction, archive_id: int) 
     references.record(transaction, run.job_id, run.number, role, archive_id)
 
 
-def _may_read(transaction: Transaction, run: RunFiles, digest: str, holder_id: int) -> bool:
+def _source_of(transaction: Transaction, run: RunFiles, digest: str, holder_id: int) -> str | None:
     if holder_id:
-        return inputs.reaches(transaction, run.job_id, holder_id, digest)
-    return references.reaches(
-        transaction, run.top_id, [Role.UPLOAD], digest, run.settings.upload
-    ) or references.reaches(transaction, run.job_id, [Role.CHECKPOINT, Role.OUTDATED], digest, before_run=run.number)
+        return "inputs" if inputs.reaches(transaction, run.job_id, holder_id, digest) else None
+    if references.reaches(transaction, run.top_id, [Role.UPLOAD], digest, run.settings.upload):
+        return "upload"
+    roles = [Role.CHECKPOINT, Role.OUTDATED]
+    return "checkpoint" if references.reaches(transaction, run.job_id, roles, digest, before_run=run.number) else None

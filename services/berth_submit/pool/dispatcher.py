@@ -25,6 +25,7 @@ from berth_runtime.telemetry.tracing import JobSpans
 from berth_submit.pool.batch_writer import write_jobs
 from berth_submit.pool.queue_cache import QueueCache
 from berth_submit.pool.setbacks import Setbacks, Stall, furthest
+from berth_submit.pool.waits import Waits
 
 _ACTIVE_SECONDS = 1.0  # A batch that is stuck on a slow cluster soon stops holding back the next.
 
@@ -59,8 +60,8 @@ class _Flight:
 
 
 class Dispatcher:
-    def __init__(self, service: Service, queue_cache: QueueCache) -> None:
-        self._tracer = service.tracer
+    def __init__(self, service: Service, queue_cache: QueueCache, waits: Waits) -> None:
+        self._waits = waits
         self._metrics = service.metrics
         self._queue_cache = queue_cache
         self._pool = queue_cache.pool.name
@@ -126,11 +127,9 @@ class Dispatcher:
         self._window.note_batch()
         gang_of = write_jobs(batch, self._queue_cache.job_ids, message)
         traced, members_of = self._queue_cache.traceparents, self._queue_cache.job_ids
-        parents = {members_of(each)[0]: traced[each] for each in batch.job_ids if each in traced} if traced else {}
+        units = {members_of(each)[0]: each for each in batch.job_ids if each in traced} if traced else {}
         size = len(message.job_ids)
-        spans = self._tracer.start("attempt", parents, {"berth.pool": self._pool, "berth.batch_size": size})
-        for job_id in parents:
-            spans.set(job_id, {"berth.job.id": str(job_id)})
+        spans = self._waits.start_attempts(units, size, now)
         message.traceparents.update(spans.traceparents)
         flight = _Flight(size, batch.capacity_generation, now, spans, batch.job_ids, gang_of, bool(message.gangs))
         flight.members_owed.update(gang_of.values())
@@ -211,7 +210,8 @@ class Dispatcher:
         self._queue.settle(ended, outcome, flight.capacity_generation, now)
         if outcome is Outcome.CONFLICT:
             self._window.note_conflict()
-        flight.spans.end({"berth.outcome": outcome.name.lower()}, job_ids)
+        if flight.spans:
+            self._waits.end_attempts(flight.spans, message, flight.gang_of, flight.sent_at)
         if not flight.owed:
             del self._flights[message.batch_id]
             self._metrics.observe(PHASE, ("attempt",), [time.time() - flight.sent_at])

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from berth_core.framework.interface import QueuedJob, Sort
@@ -39,9 +39,10 @@ class QueueCache:
         self.pool = pool
         self.fence = fence
         self.queue = JobQueue()
-        self.active = False
+        self.active = self.is_loaded = False
         self.holds: dict[int, list[Hold]] = {}  # By holder.
         self.traceparents: dict[int, str] = {}
+        self.on_traced: Callable[[int], object] = lambda _: None  # Told of each traced job that joins the queue.
         self.changed = asyncio.Event()
         self._members: dict[int, range] = {}  # Of the gangs that wait.
         self._label_keys = LabelKeys()
@@ -74,6 +75,7 @@ class QueueCache:
             rows = await ledger.read(queue_rows.after, self.store.templates, self.pool.name, last, _LOAD_PAGE)
             finish(self._add(rows))
             if len(rows.jobs) < _LOAD_PAGE:
+                self.is_loaded = True
                 return
             last = rows.jobs[-1][0]
 
@@ -273,6 +275,7 @@ class QueueCache:
                 started.append(job_id)
             elif traceparent:
                 self.traceparents[job_id] = traceparent
+                self.on_traced(job_id)
         self.queue.start(started)
 
     def _drop_extras(self, job_ids: Sequence[int]) -> None:

@@ -1,9 +1,11 @@
 """Candidates, conflicts and their traces, through five real processes and a real OTLP receiver."""
 
+from datetime import UTC, datetime
+
 import grpc
 import pytest
 
-from berth import JobSpec
+from berth import GroupSpec, JobSpec
 from berth_api.v1 import job_pb2, submit_pb2, submit_pb2_grpc
 from tests.support.mesh import Mesh, wait_until
 from tests.support.otlp import Receiver
@@ -43,32 +45,52 @@ def submit(mesh, contested=100, **more):
 
 
 def named(spans, name):
-    return [span for span in spans if span.name == name]
+    return [span for span in spans if span.name.split()[0].removesuffix(":") == name]
+
+
+def steps(receiver, job):
+    return [span for span in receiver.trace(job.trace_id) if not span.name.startswith(("queue", "waits"))]
+
+
+def told(receiver, job, name):
+    """Wait for the span with this name, and return the trace."""
+    return wait_until(
+        lambda: name in {span.name for span in receiver.trace(job.trace_id)} and receiver.trace(job.trace_id)
+    )
 
 
 def test_one_trace_spans_five_services_and_shows_a_conflict_and_then_the_second_candidate(mesh, receiver):
     job = reach(mesh.client(), submit(mesh, contested=90), "running")
     assert (job.cluster, job.node) == ("west", "n70")
     assert job.trace_id in mesh.cli("get", job.id).stdout
-    spans = wait_until(lambda: len(found := receiver.trace(job.trace_id)) >= 13 and found)
+    spans = wait_until(lambda: len(found := steps(receiver, job)) >= 13 and found)
 
     by_id = {span.id: span for span in spans}
+    attempt = "attempt: placed in west"
     assert sorted((span.service, span.name, by_id[span.parent].name if span.parent else None) for span in spans) == [
-        ("berth-agent", "agent.commit", "commit"),
-        *[("berth-agent", "agent.reserve", "reserve")] * 2,
-        *[("berth-agent", "agent.sample", "sample")] * 2,
-        ("berth-commit", "commit", "attempt"),
-        *[("berth-commit", "reserve", "attempt")] * 2,
-        ("berth-decision", "decision", "attempt"),
-        *[("berth-sampler", "sample", "attempt")] * 2,
-        ("berth-submit", "attempt", "submit"),
+        ("berth-agent", "agent.commit west", "commit west"),
+        ("berth-agent", "agent.reserve east", "reserve east: conflict"),
+        ("berth-agent", "agent.reserve west", "reserve west"),
+        ("berth-agent", "agent.sample east", "sample east"),
+        ("berth-agent", "agent.sample west", "sample west"),
+        ("berth-commit", "commit west", attempt),
+        ("berth-commit", "reserve east: conflict", attempt),
+        ("berth-commit", "reserve west", attempt),
+        ("berth-decision", "decision: east/n90", attempt),
+        ("berth-sampler", "sample east", attempt),
+        ("berth-sampler", "sample west", attempt),
+        ("berth-submit", attempt, "submit"),
         ("berth-submit", "submit", None),
     ]
+    assert {span.name: span.error for span in spans if span.error} == {
+        "reserve east: conflict": "the node is contested"
+    }
     assert named(spans, "submit")[0].attributes["berth.job.id"] == job.id
     assert {span.attributes["berth.cluster"] for span in named(spans, "sample")} == {"east", "west"}
     assert named(spans, "decision")[0].attributes == {
         "berth.candidates": ["east/n90", "west/n70", "east/n50"],
         "berth.scores": [90, 70, 50],
+        "berth.score.Grade": 90,
     }
     first, second = (span.attributes for span in named(spans, "reserve"))
     assert (first["berth.node"], first["berth.result"]) == ("n90", "conflict")
@@ -121,3 +143,67 @@ def test_a_cluster_selector_steers_a_job_or_makes_it_wait(mesh):
     client = mesh.client()
     assert reach(client, submit(mesh, cluster_selector="side!=east"), "running").node == "n70"
     assert client.explain(submit(mesh, cluster_selector="side=north")).reason == "no_cluster"
+
+
+def test_many_fruitless_attempts_are_summed_up_and_the_one_that_succeeds_is_whole(mesh, receiver):
+    def fruitless():
+        return scrape(metrics_address(mesh, "submit")).get(("berth_attempts_total", "no_room", "default"), 0)
+
+    def on(grade, cpu):
+        return client.submit(
+            JobSpec(["true"], requests={"cpu": cpu}, node_selector=f"grade={grade}", labels={"contested": "100"})
+        )
+
+    client = mesh.client()
+    blocker = reach(client, on(90, 4), "running")
+    before, job = fruitless(), client.get(on(90, 2))
+    while fruitless() < before + 12:  # Each end of a run has it tried again.
+        client.cancel(reach(client, on(30, 1), "running").id)
+    why = client.explain(job.id).summary.partition(";")[0]
+    client.cancel(blocker.id)
+    told(receiver, job, "queue")
+    whole = {
+        "agent.sample east",
+        "sample east",
+        "decision: east/n90",
+        "reserve east",
+        "agent.reserve east",
+        "commit east",
+        "agent.commit east",
+    }
+
+    def last_attempt():
+        spans = receiver.trace(job.trace_id)
+        ids = {span.id for span in spans if span.name == "attempt: placed in east"}
+        ids |= {span.id for span in spans if span.parent in ids}
+        return {span.name for span in spans if span.parent in ids}
+
+    wait_until(lambda: last_attempt() >= whole)
+    spans = receiver.trace(job.trace_id)
+    *first, last = named(spans, "attempt")
+    assert len(first) == 3
+    assert len(named(spans, "decision")) == 4
+    assert max(len(named(spans, "sample")), len(named(spans, "agent.sample"))) <= 8
+    (rest,) = (span for span in spans if "more attempts: no room" in span.name)
+    assert rest.attributes["berth.attempts"] == last.attributes["berth.attempt"] - 4 >= 9
+    assert first[0].attributes["berth.reason"] == why
+    assert named(spans, "decision")[0].attributes["berth.rejected_nodes"] == 4
+    assert named(spans, "queue")[0].attributes["berth.waited_for"] == "room"
+
+
+def test_a_gang_waits_as_one_and_a_job_that_is_cancelled_while_it_waits_says_what_for(mesh, receiver):
+    client = mesh.client()
+    gang = reach(client, submit(mesh, group=GroupSpec(2, gang=True)), "running")
+    follower = client.get(submit(mesh, after=gang.id))
+    told(receiver, gang, "queue")
+    wait_until(lambda: (datetime.now(UTC) - follower.submit_time).total_seconds() > 0.1)  # Less gets no span.
+    client.cancel(follower.id)
+    names = [span.name for span in told(receiver, follower, "queue: cancelled")]
+    assert sorted(names) == ["queue: cancelled", "submit", "waits for dependencies"]
+
+    client.cancel(gang.id)
+    for rank in (0, 1):
+        spans = told(receiver, gang, f"rank {rank}: run 1 in east: cancelled")
+    assert len(named(spans, "queue")) == 1
+    client.retry(gang.id)
+    wait_until(lambda: len(named(receiver.trace(gang.trace_id), "queue")) == 2)

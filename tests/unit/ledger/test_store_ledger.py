@@ -70,7 +70,9 @@ class World:
 
         self.ledger.transaction = later
         settings = StoreSettings(quotaPerUser=most)
-        service = SimpleNamespace(config=SimpleNamespace(store=settings), counters=Counter(), metrics=Metrics())
+        service = SimpleNamespace(
+            config=SimpleNamespace(store=settings), counters=Counter(), metrics=Metrics(), tracer=None
+        )
         self.blobs = FolderBlobs(folder / "store", 0)
         self.chunks = Chunks(service, self.ledger, OwnStore(self.blobs, self.ledger, settings))
         self.archives = checking.Archives(settings, self.ledger, self.chunks)

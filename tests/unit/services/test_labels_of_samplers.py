@@ -44,7 +44,7 @@ async def labels_after_each(turns):
         active=False,
         report_labels=reported.put_nowait,
     )
-    running, found = asyncio.create_task(Dispatcher(service, queue_cache).run()), []
+    running, found = asyncio.create_task(Dispatcher(service, queue_cache, None).run()), []
     try:
         for sampler, selected in turns:
             words[sampler].put_nowait(selected)
