@@ -30,7 +30,7 @@ class TracedJob(NamedTuple):
     pool: str
     state: int
     kind: int
-    index: int | None
+    member_index: int | None
     group_id: int | None
     finished_at: float | None
     cancelled_at: float | None

@@ -30,7 +30,7 @@ def tell(tracer: Tracer, job: TracedJob, waits: Waits) -> Progress | None:
             ended = run.recorded_at if run else None if job.may_go_on else job.finished_at
             if ended is None or not (run or _ended_in_queue(job, previous, since)):
                 break
-            if not (job.in_gang and job.index):  # A gang waits as one.
+            if not (job.in_gang and job.member_index):  # A gang waits as one.
                 wait = waits.take((job.in_gang and job.group_id) or job.id, ended)
                 _tell_wait(tracer, job, number, (min(began, ended), ended), wait)
             if run is None:
@@ -39,7 +39,7 @@ def tell(tracer: Tracer, job: TracedJob, waits: Waits) -> Progress | None:
     if job.may_go_on:
         return Progress(steps, since)
     if job.kind != Kind.GROUP:
-        waits.forget((job.in_gang and not job.index and job.group_id) or job.id, job.finished_at or 0.0)
+        waits.forget((job.in_gang and not job.member_index and job.group_id) or job.id, job.finished_at or 0.0)
     return None
 
 
@@ -52,7 +52,7 @@ def _ended_in_queue(job: TracedJob, last: Run | None, since: float) -> bool:
 
 
 def _member(job: TracedJob) -> str:
-    return "" if job.index is None else f"{'rank' if job.in_gang else 'index'} {job.index}: "
+    return "" if job.member_index is None else f"{'rank' if job.in_gang else 'index'} {job.member_index}: "
 
 
 def _tell_wait(tracer: Tracer, job: TracedJob, number: int, times: tuple[float, float], wait: Wait | None) -> None:
@@ -92,7 +92,12 @@ def _stretches(job: TracedJob, times: tuple[float, float], wait: Wait | None) ->
     if began < job.not_before <= ended and not (wait and wait.saw_arrival):
         found.append(Stretch(at, BACKOFF))
         at = max(at, job.not_before)
-    gated = (HELD if arrival - at >= _ARRIVAL_SECONDS else TURN) if wait and wait.saw_arrival else ""
+    if not (wait and wait.saw_arrival):
+        gated = ""
+    elif job.progress and began > job.progress.since:
+        gated = "its last run to wind up"
+    else:
+        gated = HELD if arrival - at >= _ARRIVAL_SECONDS else TURN
     for stretch in [Stretch(at, gated), *seen]:
         stretch = stretch._replace(since=min(max(stretch.since, at), ended))
         while found and found[-1].since == stretch.since:
