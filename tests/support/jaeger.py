@@ -71,7 +71,7 @@ class Jaeger(Receiver):
             "id": span.id,
             "name": span.name,
             "timestamp": span.start // 1000,
-            "duration": max((span.end - span.start) // 1000, 1),
+            "duration": max(span.end // 1000 - span.start // 1000, 1),
             "localEndpoint": {"serviceName": span.service},
             "tags": tags,
         } | ({"parentId": span.parent} if span.parent else {})
