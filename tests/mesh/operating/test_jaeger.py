@@ -96,9 +96,10 @@ def test_a_run_that_fails_and_its_retry_show_their_transfers_and_ends_and_no_sec
 
     failed, completed = "run 1 in here: failed, exit code 3", "run 2 in here: completed"
     transfers = {"fetch upload", "fetch inputs", "fetch checkpoint", "store checkpoint", "store results"}
-    spans = spans_with(jaeger, job, {failed, completed, "waits for dependencies", "waits for backoff", *transfers})
+    spans = spans_with(jaeger, job, {failed, completed, "waits for dependencies", *transfers})
     assert (spans[failed]["error"], spans[failed]["berth.exit_code"]) == (True, "3")
     assert "error" not in spans[completed]
+    assert spans.keys() & {"waits for backoff", "waits for its last run to wind up"}  # The second if Submit lags.
     assert (spans["fetch upload"]["parents"], spans["fetch checkpoint"]["parents"]) == ([failed], [completed])
     assert int(spans["fetch upload"]["berth.bytes"]) > len("uploaded")
     assert "hunter2" not in json.dumps(jaeger.query(f"traces/{job.trace_id}"))
