@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from berth._client import Client
     from berth._executor.executor import Executor
     from berth._types import (
+        AccountingReport,
+        AccountingRow,
         ApplyResult,
         AuditEntry,
         Cancellation,
@@ -80,6 +82,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AccessDeniedError",
+    "AccountingReport",
+    "AccountingRow",
     "ApplyResult",
     "AsyncClient",
     "AuditEntry",

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from contextlib import aclosing
+from datetime import date, timedelta
 from typing import IO, Any, Self, Unpack
 
 from berth import _changes, _listing, _requests, _results, _sharing
@@ -13,6 +14,7 @@ from berth._errors import UnavailableError
 from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._types import (
+    AccountingReport,
     ApplyResult,
     AuditEntry,
     CancelResult,
@@ -372,6 +374,21 @@ class AsyncClient:
         async for page in self._transport.pages("ListAuditEntries", audit.request(since, until, user, action, target)):
             for message in page.entries:
                 yield audit.entry(message)
+
+    async def accounting(
+        self,
+        since: date | timedelta,
+        until: date | timedelta | None = None,
+        *,
+        by: str | Iterable[str] = "user",
+        user: str = "",
+        pool: str = "",
+    ) -> AccountingReport:
+        from berth._records.accounting import accounting_report, get_accounting
+
+        request = get_accounting(since, until, by, user, pool)
+        pages = [page async for page in self._transport.pages("GetAccounting", request)]
+        return accounting_report(request.first_day, pages)
 
     async def plan_moves(
         self,

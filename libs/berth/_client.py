@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from datetime import date, timedelta
 from typing import IO, Any, Self, Unpack
 
 from berth import _changes, _listing, _requests, _results, _sharing
@@ -13,6 +14,7 @@ from berth._messages import as_list, build
 from berth._retry import RETRY_SECONDS, Contact
 from berth._transport import Transport
 from berth._types import (
+    AccountingReport,
     ApplyResult,
     AuditEntry,
     CancelResult,
@@ -413,6 +415,24 @@ class Client:
 
         for page in self._transport.pages("ListAuditEntries", audit.request(since, until, user, action, target)):
             yield from map(audit.entry, page.entries)
+
+    def accounting(
+        self,
+        since: date | timedelta,
+        until: date | timedelta | None = None,
+        *,
+        by: str | Iterable[str] = "user",
+        user: str = "",
+        pool: str = "",
+    ) -> AccountingReport:
+        """Sum requests times hours, over whole days in UTC, by "day", "user", "person", "pool", "cluster", "label:KEY".
+
+        An administrator gets every user's, and anyone else their own.
+        """
+        from berth._records.accounting import accounting_report, get_accounting
+
+        request = get_accounting(since, until, by, user, pool)
+        return accounting_report(request.first_day, list(self._transport.pages("GetAccounting", request)))
 
     def plan_moves(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import date, datetime
 from enum import StrEnum, auto
 from os import PathLike
 from pathlib import Path
@@ -605,6 +605,33 @@ class StateDifference:
 class ApplyResult:
     differences: tuple[StateDifference, ...]
     warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccountingRow:
+    """Requests times hours. A key is None if it was not asked for, or if the jobs have no such person or label."""
+
+    day: date | None
+    user: str | None
+    person: str | None
+    pool: str | None
+    cluster: str | None
+    label: str | None  # Its value.
+    cpu_hours: float
+    gpu_hours: float
+    memory_gib_hours: float
+    measured_cpu_hours: float | None  # The CPU time of the runs for which it is known.
+    measured_cpu_request_hours: float | None  # Those runs' part of `cpu_hours`.
+    measured_memory_gib_hours: float | None  # Peaks times hours, of the runs for which the peak is known.
+    measured_memory_request_gib_hours: float | None  # Those runs' part of `memory_gib_hours`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccountingReport:
+    first_day: date
+    last_day: date
+    rows: tuple[AccountingRow, ...]
+    total: AccountingRow
 
 
 class PlanState(StrEnum):

@@ -5,6 +5,7 @@ import platform
 import sys
 from typing import TYPE_CHECKING
 
+from berth_api.v1.accounting_pb2_grpc import add_AccountingServiceServicer_to_server as add_accounting
 from berth_api.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server as add_admin
 from berth_api.v1.audit_pb2_grpc import add_AuditServiceServicer_to_server as add_audit
 from berth_api.v1.exec_pb2_grpc import add_ExecServiceServicer_to_server as add_exec
@@ -51,6 +52,7 @@ from berth_submit.intake.validation import MAX_REQUEST_BYTES
 from berth_submit.logs.keeper import LogKeeper
 from berth_submit.moves.servicer import MovesServicer
 from berth_submit.pool_leader import own_pool
+from berth_submit.records.accounting import AccountingServicer
 from berth_submit.records.audit import AuditServicer
 from berth_submit.sign_in.entries import noting_sign_ins
 from berth_submit.sign_in.servicer import SignInServicer
@@ -103,6 +105,7 @@ async def serve(service: Service) -> None:
                 service,
                 [
                     ServiceRegistration("SubmitService", add_submit, SubmitServicer(service, store, blobs, job_limits)),
+                    ServiceRegistration("AccountingService", add_accounting, AccountingServicer(ledger)),
                     ServiceRegistration("AdminService", add_admin, AdminServicer(service, store)),
                     ServiceRegistration("AuditService", add_audit, AuditServicer(ledger)),
                     ServiceRegistration("FileService", add_file, FileServicer(service, store, chunks, archives)),

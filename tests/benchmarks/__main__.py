@@ -15,6 +15,7 @@ from rich.console import Console
 from berth.replay.errors import ReplayError
 from berth.replay.work_folder import is_in_memory
 from tests.benchmarks import (
+    accounting,
     backlog,
     commands,
     copies,
@@ -84,6 +85,7 @@ BENCHMARKS = {
     "sweep": sweep,
     "dependencies": dependencies,
     "finding": finding,
+    "accounting": accounting,
     "transfers": transfers,
     "pools": pools,
     "ranking": ranking,

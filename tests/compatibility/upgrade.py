@@ -4,7 +4,9 @@ It reads that state only through the services, so it holds for any format to whi
 """
 
 import json
+import math
 from collections import Counter
+from datetime import timedelta
 
 import berth
 from tests.compatibility.comparing import value_breaks
@@ -30,7 +32,8 @@ def upgrade_breaks(release, successor, folder, ledger_url=None):
             breaks, clusters = _await_reports(client, folder)
             breaks += value_breaks(before, successor.probe(folder, "read_state", json.dumps(kept)))
             (folder / "finish").touch()
-            return breaks + list(_finish_jobs(client, folder, before, clusters)) + list(_go_on(client, kept))
+            breaks += _finish_jobs(client, folder, before, clusters)
+            return breaks + list(_account(client)) + list(_go_on(client, kept))
     finally:
         for gate in _GATES:
             (folder / gate).touch()
@@ -71,6 +74,21 @@ def _finish_jobs(client, folder, before, clusters):
             yield f"{job.name} has {len(job.runs)} runs"
         if job.id not in ended and (output := output_of(client, job.id)) != "before\nafter\n":
             yield f"{job.name} wrote {output!r}"
+
+
+def _account(client):
+    """Each real run counts once, whether it ended before the upgrade, during it or after it."""
+    expected = Counter()
+    for job in client.list():
+        for run in client.get(job.id).runs:
+            if run.start_time and run.end_time:
+                expected[run.cluster] += (
+                    job.requests.get("cpu", 0) / 1000 * (run.end_time - run.start_time).total_seconds()
+                )
+    told = {row.cluster: row.cpu_hours * 3600 for row in client.accounting(timedelta(days=1), by="cluster").rows}
+    for cluster in ("here", "metal"):
+        if not expected[cluster] or not math.isclose(told.get(cluster, 0), expected[cluster], rel_tol=1e-4):
+            yield f"{cluster} is accounted {told.get(cluster)} CPU seconds, and its runs had {expected[cluster]}"
 
 
 def _go_on(client, kept):

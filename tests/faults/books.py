@@ -8,7 +8,11 @@ from contextlib import closing, suppress
 import psycopg
 
 from berth_core.model import EndReason
+from berth_ledger.db.postgres import PostgresLedger
 from berth_ledger.db.schema import RUNS_PER_JOB
+from berth_ledger.db.sqlite import SqliteLedger
+from berth_runtime.config.schema import Retention
+from berth_submit import housekeeping
 
 _SECONDS_APART = 1
 # One statement, so that all three are of one instant.
@@ -44,6 +48,19 @@ async def victims(fleet):
     """Return the UIDs of the runs that were told to yield, also those that then ended by themselves."""
     rows = await asyncio.to_thread(_query, fleet, f"SELECT uid FROM runs WHERE stop_reason = {EndReason.PREEMPTED:d}")
     return [uid for (uid,) in rows]
+
+
+async def expire_jobs(fleet):
+    """Run Submit's retention as if the time for which jobs are kept had passed."""
+    ledger = PostgresLedger(fleet.ledger_url) if fleet.ledger_url else SqliteLedger(fleet.state_dir / "ledger.db")
+    kept = Retention().model_copy(update={"job_seconds": 0})
+    try:
+        await housekeeping.prune(ledger, kept)
+        await housekeeping.sweep(ledger, kept)
+    finally:
+        await ledger.close()
+    if left := _query(fleet, "SELECT count(*) FROM runs")[0][0]:
+        fleet.troubles.append(f"retention left {left} runs")
 
 
 def _query(fleet, sql):

@@ -56,7 +56,12 @@ async def _record(fleet, seed, faults, jobs, patience):
             load.cancel()
             progress.cancel()
             reader.cancel()
-        return await history.gather(fleet, traffic, nemesis.faults, readings)
+        recorded = await history.gather(fleet, traffic, nemesis.faults, readings)
+        recorded["accounting"] = {"before retention": await history.accounting(traffic)}
+        if not checker.check(recorded):  # Otherwise the ledger's jobs are evidence.
+            await books.expire_jobs(fleet)
+            recorded["accounting"]["after retention"] = await history.accounting(traffic)
+        return recorded
 
 
 async def _show_progress(nemesis, traffic):

@@ -6,7 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from tests.faults import device_rules, pipeline_rules, sharing_rules
+from tests.faults import accounting_rules, device_rules, pipeline_rules, sharing_rules
 from tests.faults.facts import FINAL, Facts
 
 _SHOWN_PER_RULE = 5
@@ -207,6 +207,7 @@ RULES = {
     "ended-by-accident": _ended_by_accident,
     "left-over": _left_over,
     "miscounted-moves": _miscounted_moves,
+    **accounting_rules.RULES,
     **device_rules.RULES,
     **sharing_rules.RULES,
     **pipeline_rules.RULES,

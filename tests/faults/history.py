@@ -5,7 +5,7 @@ import csv
 import json
 import time
 
-from berth_api.v1 import job_pb2, submit_pb2
+from berth_api.v1 import accounting_pb2, job_pb2, submit_pb2
 from tests.faults import books, host_work, mover
 from tests.faults.traffic import UNFINISHED, state_of
 
@@ -52,6 +52,13 @@ async def gather(fleet, traffic, faults=(), readings=()):
         "plans": traffic.mover.plans,
         "troubles": fleet.troubles,
     }
+
+
+async def accounting(traffic):
+    request = accounting_pb2.GetAccountingRequest(first_day="2000-01-01", by=["user", "cluster"])
+    reply = await traffic.call("GetAccounting", request, _READ_SECONDS)
+    fields = "user", "cluster", "cpu_hours", "gpu_hours", "memory_gib_hours"
+    return [{field: getattr(row, field) for field in fields} for row in reply.rows]
 
 
 def journal(fleet, cluster):

@@ -41,6 +41,8 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     judged = pipeline_rules.tally(Facts(saved))
     assert all(judged[f"started after {kind}"] for kind in pipeline_rules.KINDS)
     assert all(judged[f"ruled out by {kind}"] for kind in ("success", "failure"))
+    saved["accounting"]["after retention"][0]["gpu_hours"] *= 1.002
+    assert list(check(saved)) == ["misaccounted"]
 
 
 def judge_sabotage(folder, sabotage, scenario):

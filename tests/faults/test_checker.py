@@ -157,7 +157,16 @@ def follow_a_sweep(history, state, index=0):
     wait(history, "sweep", ("each", ["late"]))
 
 
+def account(history, cpu_seconds):
+    """In "b", team-a had 2 millicores for a second."""
+    row = {"user": "team-a", "cluster": "b", "cpu_hours": cpu_seconds / 3600, "gpu_hours": 0, "memory_gib_hours": 0}
+    history["accounting"] = {"at the end": [row]}
+
+
 FLAWS = [
+    ("misaccounted", "5.56667e-07 cpu_hours in b", lambda h: account(h, 0.002004)),
+    ("misaccounted", "5.54444e-07 cpu_hours in b", lambda h: account(h, 0.001996)),
+    ("misaccounted", "vision has 0 gpu_hours in c", lambda h: account(h, 0.002)),
     ("started-early", "4.000 s before its success", lambda h: wait(h, "stop", ("success", ["sweep"]))),
     ("started-early", "before its any", lambda h: wait(h, "sweep", ("any", ["flop"]))),
     ("started-early", "6 started", lambda h: wait(h, "gang", ("failure", ["flop", "meek"]))),

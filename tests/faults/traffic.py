@@ -10,6 +10,7 @@ from collections import Counter
 import grpc
 
 from berth_api.v1 import job_pb2, sharing_pb2, submit_pb2
+from berth_api.v1.accounting_pb2_grpc import AccountingServiceStub
 from berth_api.v1.moves_pb2_grpc import MovesServiceStub
 from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
@@ -19,7 +20,7 @@ from tests.faults.mover import Mover
 from tests.faults.workload import HOARDER, SQUATTER, NoAnswerError
 
 UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMMITTING", "PLACED", "RUNNING")]
-_STUBS = (SubmitServiceStub, SharingServiceStub, MovesServiceStub)
+_STUBS = (AccountingServiceStub, SubmitServiceStub, SharingServiceStub, MovesServiceStub)
 _CALL_SECONDS = 3
 _MAX_CALLS = 400  # For one request.
 _MAX_OPEN_SUBMITS = 48

@@ -1,1 +1,1 @@
-"""The messages of the records that outlast jobs."""
+"""The client's side of the records."""

@@ -38,6 +38,7 @@ FUNCTIONS = {
     "apply": "sharing.apply.apply",
     "audit": "mesh.audit.audit",
     "drain": "fleet.drain.drain",
+    "accounting": "sharing.accounting.accounting",
     "replay": "replay.replay",
 }
 # The modules with a `register` function, and the commands that it adds.

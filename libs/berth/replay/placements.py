@@ -21,7 +21,6 @@ class Placement(NamedTuple):
 
 
 COLUMNS = Placement._fields
-# An apostrophe is escaped too, so that a reader can always drop a leading one.
 
 
 def fetch_placements(mesh: PrivateMesh) -> list[Placement]:

@@ -61,9 +61,10 @@ class PostgresTransaction(Transaction):
     def execute(self, sql: str, *parameters: object) -> None:
         self._unsent.append(postgres_statements.statement(self.link.adapters, sql, parameters))
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row], on_conflict: str = "") -> None:
         if rows:
-            self._unsent.append(postgres_statements.insertion(self.link.adapters, table, columns, rows))
+            insertion = postgres_statements.insertion(self.link.adapters, table, columns, rows)
+            self._unsent.append(b"%b %b" % (insertion, on_conflict.encode()))
 
 
 class PostgresLedger(Ledger):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from enum import IntEnum
 
 from berth_core.errors import InputError
+from berth_ledger.db import accounts
 from berth_ledger.db.database import Transaction
 
 # A run's id is its job's id times this, plus its number. A job's runs are thus found with no further index.
@@ -63,12 +64,16 @@ SQLITE_TYPES = {
     "bytes": "BLOB",
     "time": "REAL",
     "roomy": "",
+    "sorted": "TEXT",
+    "clustered": "WITHOUT ROWID",
     "random": "lower(hex(randomblob(16)))",
 }
 POSTGRES_TYPES = {
     "key": "BIGINT PRIMARY KEY",
     "bytes": "BYTEA",
     "time": "DOUBLE PRECISION",
+    "sorted": 'TEXT COLLATE "C"',  # In Python's order.
+    "clustered": "",
     "random": "replace(gen_random_uuid()::text, '-', '')",
     "roomy": "WITH (fillfactor = 45)",  # A row's next version fits on its page, so the indexes need no change.
 }
@@ -476,6 +481,26 @@ CREATE TABLE audit (
 );
 CREATE INDEX audit_by_time ON audit (happened_at, id);
 
+CREATE TABLE accounts (
+    label {sorted} NOT NULL,
+    grain INTEGER NOT NULL,
+    day BIGINT NOT NULL,
+    owner {sorted} NOT NULL,
+    person {sorted} NOT NULL,
+    pool {sorted} NOT NULL,
+    cluster {sorted} NOT NULL,
+    value {sorted} NOT NULL,
+    cpu {time} NOT NULL,
+    gpu {time} NOT NULL,
+    memory {time} NOT NULL,
+    used_cpu {time} NOT NULL,
+    used_cpu_of {time} NOT NULL,
+    peak_memory {time} NOT NULL,
+    peak_memory_of {time} NOT NULL,
+    PRIMARY KEY (label, grain, day, owner, person, pool, cluster, value)
+) {clustered};
+CREATE TABLE account_labels (day BIGINT NOT NULL, owner TEXT NOT NULL, labels TEXT NOT NULL, PRIMARY KEY (day, owner));
+
 CREATE TABLE store_mark (id TEXT PRIMARY KEY, place TEXT NOT NULL)
 """
 
@@ -502,4 +527,17 @@ def migrate(transaction: Transaction, version: int, types: Mapping[str, str]) ->
     for migration in MIGRATIONS[version:]:
         for statement in migration.format_map(types).split(";"):
             transaction.execute(statement)
+    if version == 1:
+        _fill_accounts(transaction)
     transaction.execute("UPDATE counters SET value = ? WHERE name = 'format'", len(MIGRATIONS))
+
+
+def _fill_accounts(transaction: Transaction) -> None:
+    """Format 1 kept no accounts. Its open runs are added as they end."""
+    sql = f"""SELECT r.id, j.owner, NULL, j.pool, r.cluster, j.template_id, r.recorded_at, r.started_at, r.ended_at,
+    NULL, NULL FROM runs r JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB}
+    WHERE r.id > ? AND r.started_at IS NOT NULL AND r.ended_at IS NOT NULL ORDER BY r.id LIMIT 20000"""
+    last = 0
+    while rows := transaction.query(sql, last):
+        accounts.add(transaction, [row[1:] for row in rows])
+        last = rows[-1][0]

@@ -54,14 +54,14 @@ class SqliteTransaction(Transaction):
     def stream(self, sql: str) -> Iterator[Row]:
         return iter(self._connection.execute(sql))
 
-    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row]) -> None:
+    def insert(self, table: str, columns: Sequence[str], rows: Sequence[Row], on_conflict: str = "") -> None:
         marks = f"({', '.join('?' * len(columns))})"
         sql, size = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {marks}", _ROWS_PER_INSERT
         # Each statement lets go of the GIL, and must then wait for it, with the write lock held, if a thread is busy.
         if whole := len(rows) // size * size:
             values = (tuple(itertools.chain.from_iterable(rows[at : at + size])) for at in range(0, whole, size))
-            self._connection.executemany(sql + f", {marks}" * (size - 1), values)
-        self._connection.executemany(sql, rows[whole:])
+            self._connection.executemany(sql + f", {marks}" * (size - 1) + on_conflict, values)
+        self._connection.executemany(sql + on_conflict, rows[whole:])
 
 
 class SqliteLedger(Ledger):

@@ -1,14 +1,14 @@
 """Recording runs, and what their agents report of them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from berth_core.lifecycle.job import AfterRun, Transition, after_run, may_have_started
 from berth_core.lifecycle.rules import Match, first_match, overrule
 from berth_core.model import EndReason, Phase, RunReport, RunStatus
 from berth_ledger import clusters, idempotency, identity, leases, stored_logs
-from berth_ledger.db import blocks
+from berth_ledger.db import accounts, blocks
 from berth_ledger.db.database import LeaseLostError, Row, Transaction
 from berth_ledger.db.schema import MAX_RUNS, RUNS_PER_JOB, Kind
 from berth_ledger.jobs import gangs, groups, transitions, writes
@@ -263,7 +263,8 @@ def _end(
     charged = []
     rows = transaction.query(
         f"""SELECT r.id, r.phase, r.stop_reason, j.stopping, j.failures, t.retries, j.group_id, p.has_quotas,
-        t.at_most_once, p.half_life, j.pool, (SELECT 1 FROM log_sources WHERE cluster = ?) FROM runs r
+        t.at_most_once, p.half_life, j.pool, j.owner, j.submitted_by, j.template_id, r.recorded_at, r.started_at,
+        (SELECT 1 FROM log_sources WHERE cluster = ?) FROM runs r
         JOIN jobs j ON j.id = r.id / {RUNS_PER_JOB} JOIN templates t ON t.id = j.template_id
         LEFT JOIN pools p ON p.name = j.pool WHERE r.id IN ?""",
         cluster,
@@ -276,7 +277,7 @@ def _end(
     rules_of = {group.id: rules for group in loaded.values() if (rules := group.policy.failure_rules)}
     completed: dict[int, list[int]] = {group.id: [] for group in loaded.values() if group.policy.success_rules}
     fatal: dict[int, str] = {}  # Why a rule fails a group.
-    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, at_most_once, _, pool, _ in rows:
+    for run_id, phase, stop_reason, stopping, failures, retries, group_id, has_quotas, once, _, pool, *_ in rows:
         if has_quotas:
             charged.append(run_id // RUNS_PER_JOB)
         report = report_of[run_id]
@@ -289,7 +290,7 @@ def _end(
         by_reason.setdefault((report, reason, None if group_id in gang_ends else match), []).append(run_id)
         if group_id in completed and reason is EndReason.COMPLETED:
             completed[group_id].append(run_id // RUNS_PER_JOB)
-        once = fail or bool(at_most_once)
+        once = fail or bool(once)
         started = once and may_have_started(reason, Phase.RUNNING if status.started_at else Phase(phase))
         if group_id in gang_ends:
             job_id, number = divmod(run_id, RUNS_PER_JOB)
@@ -311,6 +312,7 @@ def _end(
             failed_members[group_id] += outcome.transition is Transition.FAIL
 
     usage.refund(transaction, charged)
+    accounts.add(transaction, _started(rows, ends, report_of, cluster, transaction.now))
     past_usage.note_runs(transaction, [row[0] // RUNS_PER_JOB for row in rows if row[9]], -1)
     for (report, reason, match), ended in by_reason.items():
         status = ends[report].status
@@ -346,6 +348,18 @@ def _end(
     groups.advance(transaction, failed_runs)
     if gang_ends:
         gangs.after_runs(transaction, gang_ends)
+
+
+def _started(
+    rows: list[Row], ends: Sequence[_Ended], report_of: Mapping[int, int], cluster: str, now: float
+) -> Iterator[Row]:
+    """Yield what accounting needs of the runs that `_end` has read, less those that never started."""
+    for row in rows:
+        pool, owner, person, template_id, recorded_at, started_at = row[10:16]
+        status = ends[report_of[row[0]]].status
+        if started_at := started_at or status.started_at:
+            use = (status.use.cpu_seconds, status.use.peak_memory_bytes) if status.use else (None, None)
+            yield owner, person, pool, cluster, template_id, recorded_at, started_at, status.ended_at or now, *use
 
 
 def _end_reason(status: RunStatus, phase: Phase, stop_reason: EndReason | None) -> EndReason:

@@ -98,6 +98,8 @@ def sharing(client):
         ask(f"{kind} set", client.usage().user, "cpu=64", "memory=1Ti", "--reason", "a deadline")
         ask(f"{kind} get")
     ask("usage")
+    if hasattr(client, "accounting"):  # The first release has none.
+        ask("accounting", "--since", "1d")
     ask("usage", "--all", about="all users")
     for kind in ("quota", "share"):
         ask(f"{kind} delete", client.usage().user, "memory", "--reason", "not needed")

@@ -45,7 +45,8 @@ def write_finished(client):
     jobs = [real_job(site, f"succeeded-{site}") for site in REAL_SITES]
     jobs += [real_job(site, f"failed-{site}", exit_code=3, retries=1) for site in REAL_SITES]
     ids = client.submit_many(jobs).ids
-    return ids + client.cancel(start(client, real_job("here", "cancelled", gate="never")), reason="a change of mind")
+    doomed = real_job("here", "cancelled", gate="never", requests={"cpu": 1})  # Accounting must come to have it.
+    return ids + client.cancel(start(client, doomed), reason="a change of mind")
 
 
 def write_unfinished(client):

@@ -1,8 +1,10 @@
 """Pools, quotas, shares and usage, through the command line and the clients."""
 
 import asyncio
+import csv
 import json
 import re
+from datetime import timedelta
 
 import pytest
 
@@ -307,3 +309,30 @@ def test_doctor_warns_of_jobs_in_a_pool_that_has_left_the_configuration(mesh):
         assert '"tag" is not in the configuration, and has 1 unfinished job' in warning
     finally:
         restart_with(before)
+
+
+def test_accounting_shows_a_user_their_own_hours_and_an_administrator_all(mesh):
+    admin, day = mesh.client(), timedelta(days=1)
+    ida = client_with(mesh, make_token(mesh, "ida"))
+    brief = {"annotations": {"simulated.berth/duration": "0.05"}, "requests": {"cpu": 2, "memory": "1Gi"}}
+    ida.wait(ida.submit(berth.JobSpec(["work"], labels={"project": "x"}, **brief)), timeout=60)
+    reach(admin, admin.submit(job()), "running")
+    assert len(admin.accounting(day).rows) > 1
+    (row,) = ida.accounting(day, by=["user", "pool"]).rows
+    assert (row.user, row.pool, row.cluster, row.measured_cpu_hours) == ("ida", "main", None, None)
+    assert row.cpu_hours == pytest.approx(2 * row.memory_gib_hours) == pytest.approx(0.1 / 3600, rel=0.001)
+    assert ida.accounting(9 * day, 2 * day).rows == ()
+    with pytest.raises(berth.AccessDeniedError):
+        ida.accounting(day, user="bo")
+
+    async def ask():
+        async with berth.AsyncClient(state_dir=mesh.state_dir) as client:
+            return await client.accounting(day, user="ida")
+
+    assert asyncio.run(ask()).total.cpu_hours == pytest.approx(row.cpu_hours)
+    command = "accounting", "--since", "1d", "--user", "ida", "--by", "user,label:project"
+    (shown,) = report(mesh, *command)
+    assert (shown["user"], shown["label:project"], shown["cpu_hours"]) == ("ida", "x", pytest.approx(row.cpu_hours))
+    (line,) = csv.DictReader(mesh.cli(*command, "-o", "csv").stdout.splitlines())
+    assert line == {key: "" if value is None else str(value) for key, value in shown.items()}
+    assert mesh.cli(*command).stdout.splitlines()[1].split() == ["ida", "x", "0.00003", "0.00", "0.00001"]
