@@ -255,10 +255,11 @@ def _group(group: GroupSpec) -> job_pb2.GroupSpec:
     return message
 
 
-def read_manifest(file: JobFile) -> job_pb2.Manifest:
+def read_manifest(file: JobFile, most: int = -1) -> job_pb2.Manifest:
     if isinstance(file, str | os.PathLike):
         try:
-            file = Manifest(Path(file).read_bytes(), os.fspath(file))
+            with Path(file).open("rb") as stream:
+                file = Manifest(stream.read(most), os.fspath(file))
         except OSError as error:
             message = f"cannot read {with_escapes(str(file))}: {error.strerror}"
             raise InvalidRequestError(message, "UNREADABLE_FILE") from None

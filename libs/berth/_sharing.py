@@ -23,6 +23,7 @@ from berth_api.v1 import sharing_pb2 as pb
 
 Amounts = Mapping[str, str | float]
 
+MAX_FILE_BYTES = 2**20
 _STATES = by_number(PoolState, pb.PoolState.items(), "POOL_STATE_")
 _KINDS = {"share": pb.LIMIT_KIND_SHARE, "quota": pb.LIMIT_KIND_QUOTA}
 _DIFFERING: dict[int, Literal["share", "quota"]] = {pb.LIMIT_KIND_SHARE: "share", pb.LIMIT_KIND_QUOTA: "quota"}
@@ -61,7 +62,10 @@ def delete_limit(
 
 
 def apply_state(file: JobFile, dry_run: bool, prune: bool, reason: str) -> pb.ApplyStateRequest:
-    read = read_manifest(file)
+    read = read_manifest(file, MAX_FILE_BYTES + 1)
+    if len(read.content) > MAX_FILE_BYTES:
+        message = f"{read.filename} is larger than {MAX_FILE_BYTES >> 20} MiB; give each pool a file of its own"
+        raise InvalidRequestError(message, "INVALID_ARGUMENT")
     return build(
         pb.ApplyStateRequest, content=read.content, filename=read.filename, dry_run=dry_run, prune=prune, reason=reason
     )

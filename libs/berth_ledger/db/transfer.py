@@ -149,7 +149,7 @@ def _count(target: PostgresTransaction, table: str) -> int:
 
 
 def _retire(source: Transaction, retired: sqlite.Retirement) -> None:
-    source.execute(f"CREATE TABLE {RETIRED} (target TEXT NOT NULL, token TEXT NOT NULL)")
+    source.execute(f"CREATE TABLE IF NOT EXISTS {RETIRED} (target TEXT NOT NULL, token TEXT NOT NULL)")
     source.insert(RETIRED, retired._fields, [retired])
 
 

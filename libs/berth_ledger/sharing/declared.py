@@ -73,15 +73,20 @@ def apply(
             audit.note(transaction, author, "pool.set-state", each.pool, {"state": each.before}, {"state": each.after})
     for change, changed in by_limit.items():
         wanted = declared[change.pool].limits[change.kind].get(change.owner, {})
-        # Amounts that already match are not set again, and so keep who set them and why.
-        names = {each.resource for each in changed if each.after}
-        if amounts := {
-            name: amount for name, amount in wanted.items() if (GPU if name == GPU_SHARE else name) in names
-        }:
-            limit_changes.merge(transaction, change, amounts)
-        if dropped := {each.resource for each in changed if not each.after}:
-            limit_changes.delete(transaction, change, dropped)
-        before, after = ({each.resource: each[at] for each in changed if each[at]} for at in (4, 5))
-        target = f"{change.pool}/{change.owner}"
-        audit.note(transaction, author, f"{change.kind.name.lower()}.set", target, before, after)
+        _change_limit(transaction, author, change, changed, wanted)
     return differences
+
+
+def _change_limit(
+    transaction: Transaction, author: audit.Author, change: Change, changed: list[Difference], wanted: Limit
+) -> None:
+    """Amounts that already match are not set again, and so keep who set them and why."""
+    before = {each.resource: each.before for each in changed if each.before}
+    after = {each.resource: each.after for each in changed if each.after}
+    if after:
+        amounts = {name: amount for name, amount in wanted.items() if (GPU if name == GPU_SHARE else name) in after}
+        limit_changes.merge(transaction, change, amounts)
+    if dropped := before.keys() - after.keys():
+        limit_changes.delete(transaction, change, dropped)
+    action = f"{change.kind.name.lower()}.{'set' if after else 'delete'}"
+    audit.note(transaction, author, action, f"{change.pool}/{change.owner}", before, after)

@@ -24,10 +24,11 @@ def apply(
 ) -> None:
     """Make quotas, shares and pool states match a file, and show the difference. Only for administrators."""
     from berth import Manifest
+    from berth._sharing import MAX_FILE_BYTES
 
     if len(files) > 1:  # The parser would otherwise keep the last, and say nothing.
         raise typer.BadParameter("give one file, and apply the others in turn", param_hint="--file")
-    file = Manifest(sys.stdin.buffer.read(), "standard input") if files == ["-"] else files[0]
+    file = Manifest(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "standard input") if files == ["-"] else files[0]
     with connect(state_dir) as client:
         result = client.apply_state(file, dry_run=dry_run, prune=prune, reason=reason)
     for warning in result.warnings:
