@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -24,6 +24,14 @@ class Author(NamedTuple):
     @property
     def name(self) -> str:
         return self.person or self.user
+
+
+class Act(NamedTuple):
+    action: str
+    target: str
+    before: Values
+    after: Values
+    once: str = ""
 
 
 class Entry(NamedTuple):
@@ -63,10 +71,16 @@ def note(
     """
     if once and has(transaction, action, once):
         return
-    (number,) = transaction.take_numbers("audit", 1)
-    values = (json.dumps(dict(each or {}), sort_keys=True) for each in (before, after))
-    row = (number, transaction.now, *author, action, target, *values, _key(action, once) if once else None)
-    transaction.insert("audit", (*_COLUMNS.split(", "), "once"), [row])
+    note_all(transaction, author, [Act(action, target, before or {}, after or {}, once)])
+
+
+def note_all(transaction: Transaction, author: Author, acts: Sequence[Act]) -> None:
+    rows = []
+    for number, act in zip(transaction.take_numbers("audit", len(acts)), acts, strict=True):
+        values = (json.dumps(dict(each), sort_keys=True) for each in (act.before, act.after))
+        key = _key(act.action, act.once) if act.once else None
+        rows.append((number, transaction.now, *author, act.action, act.target, *values, key))
+    transaction.insert("audit", (*_COLUMNS.split(", "), "once"), rows)
 
 
 @contextlib.contextmanager

@@ -65,28 +65,31 @@ def apply(
         remedy = "See them with --dry-run. Then add them to the file, or remove them with --prune."
         raise RefusedError("WOULD_REMOVE_LIMITS", f"nothing was changed: {removed}. {remedy}")
     by_limit: dict[Change, list[Difference]] = {}
+    acts = []
     for each in differences:
         if each.kind:
             by_limit.setdefault(Change(each.kind, each.pool, each.owner, author.name, author.reason), []).append(each)
         else:
             pools.set_state(transaction, each.pool, PoolState[each.after.upper()])
-            audit.note(transaction, author, "pool.set-state", each.pool, {"state": each.before}, {"state": each.after})
+            acts.append(audit.Act("pool.set-state", each.pool, {"state": each.before}, {"state": each.after}))
     for change, changed in by_limit.items():
         wanted = declared[change.pool].limits[change.kind].get(change.owner, {})
-        _change_limit(transaction, author, change, changed, wanted)
+        acts.append(_change_limit(transaction, change, changed, wanted))
+    for kind, pool in {(change.kind, change.pool) for change in by_limit}:
+        limit_changes.settle(transaction, kind, pool)
+    if acts:
+        audit.note_all(transaction, author, acts)
     return differences
 
 
-def _change_limit(
-    transaction: Transaction, author: audit.Author, change: Change, changed: list[Difference], wanted: Limit
-) -> None:
+def _change_limit(transaction: Transaction, change: Change, changed: list[Difference], wanted: Limit) -> audit.Act:
     """Amounts that already match are not set again, and so keep who set them and why."""
     before = {each.resource: each.before for each in changed if each.before}
     after = {each.resource: each.after for each in changed if each.after}
     if after:
         amounts = {name: amount for name, amount in wanted.items() if (GPU if name == GPU_SHARE else name) in after}
-        limit_changes.merge(transaction, change, amounts)
+        limit_changes.merge(transaction, change, amounts, last=False)
     if dropped := before.keys() - after.keys():
-        limit_changes.delete(transaction, change, dropped)
+        limit_changes.delete(transaction, change, dropped, last=False)
     action = f"{change.kind.name.lower()}.{'set' if after else 'delete'}"
-    audit.note(transaction, author, action, f"{change.pool}/{change.owner}", before, after)
+    return audit.Act(action, f"{change.pool}/{change.owner}", before, after)

@@ -22,19 +22,23 @@ class Change(NamedTuple):
     reason: str = ""
 
 
-def merge(transaction: Transaction, change: Change, amounts: Limit) -> bool:
-    """Set some resources and keep the rest. Return whether a record that names the pool overrides this one."""
+def merge(transaction: Transaction, change: Change, amounts: Limit, *, last: bool = True) -> bool:
+    """Set some resources and keep the rest. Return whether a record that names the pool overrides this one.
+
+    A caller that makes many changes passes `last=False`, and then calls `settle` once for each pool.
+    """
     pool = change.pool or pools.default(transaction)
     found = limits.records(transaction, change.kind, pool, change.owner)
     # A first record that names the default pool takes over from one that names none, and must not lift its limits.
     before = limits.prevailing(found) if change.pool else found.get(NO_POOL)
     kept = {name: origin for name, origin in before.origins.items() if name not in amounts} if before else {}
     _put(transaction, change, change.pool, overlaid(before.amounts if before else {}, amounts), kept)
-    _settle(transaction, change, pool)
+    if last:
+        settle(transaction, change.kind, pool)
     return not change.pool and pool in found and bool(found[pool].amounts)
 
 
-def delete(transaction: Transaction, change: Change, resources: Collection[str] = ()) -> bool:
+def delete(transaction: Transaction, change: Change, resources: Collection[str] = (), *, last: bool = True) -> bool:
     """Remove some resources, or else all, from every record that bears on the pool. Return whether any was set."""
     pool = change.pool or pools.default(transaction)
     found = limits.records(transaction, change.kind, pool, change.owner)
@@ -49,8 +53,8 @@ def delete(transaction: Transaction, change: Change, resources: Collection[str] 
         if rest != record.amounts:
             _put(transaction, change, named, rest, record.origins)
             changed = True
-    if changed:
-        _settle(transaction, change, pool)
+    if changed and last:
+        settle(transaction, change.kind, pool)
     return changed
 
 
@@ -75,7 +79,7 @@ def _put(transaction: Transaction, change: Change, named: str, amounts: Limit, k
     limits.put(transaction, change.kind, named, change.owner, record)
 
 
-def _settle(transaction: Transaction, change: Change, pool: str) -> None:
-    if change.kind is LimitKind.QUOTA:
+def settle(transaction: Transaction, kind: LimitKind, pool: str) -> None:
+    if kind is LimitKind.QUOTA:
         usage.follow_quotas(transaction, pool)
     event_log.signal(transaction, event_log.POLICY_CHANGED)

@@ -70,6 +70,8 @@ def test_a_pool_matches_the_file_whatever_was_set_before_and_a_repeat_changes_no
         assert declared.apply(transaction, wanted, ROOT, True) == foretold
         expected = {kind: {k: v for k, v in each.items() if v} for kind, each in wanted["default"].limits.items()}
         assert (in_force(transaction, "default"), in_force(transaction, "gpu")) == (expected, other)
+        counted = transaction.value("SELECT has_quotas FROM pools WHERE name = 'default'")
+        assert counted == bool(expected[LimitKind.QUOTA])
         assert pools.state(transaction, "default").name.lower() == pool["state"]
         assert (noted := entries(transaction)) == before + len({each[:3] for each in foretold})
         assert (declared.apply(transaction, wanted, ROOT, False), entries(transaction)) == ([], noted)
