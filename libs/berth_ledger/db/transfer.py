@@ -70,7 +70,7 @@ def _alone_with(path: Path) -> Iterator[SqliteTransaction]:
         raise InputError(f"there is no ledger at {path}. Name the mesh's state folder, or the ledger.db in it.")
     try:
         with contextlib.closing(apsw.Connection(str(path), flags=apsw.SQLITE_OPEN_READWRITE)) as connection:
-            connection.create_scalar_function("storable", lambda text: str(storable(text)), 1)
+            connection.create_scalar_function("storable", lambda *texts: str(storable(texts[0])), 1)
             connection.set_busy_timeout(200)
             for pragma in ("locking_mode = EXCLUSIVE", "synchronous = FULL", "fullfsync = ON"):
                 connection.execute(f"PRAGMA {pragma}").fetchall()

@@ -64,7 +64,7 @@ def audited(transaction: Transaction, by: audit.Author, change: Change, verb: st
 
     def look() -> audit.Values:
         found = limits.records(transaction, change.kind, pool, change.owner)
-        in_force, values = limits.prevailing(found), {}
+        in_force, values = limits.prevailing(found), dict[str, str]()
         for record in found.values():
             prefix = "" if record is in_force else "overridden."
             values |= {prefix + name: amount for name, amount in format_amounts(record.amounts).items()}

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from berth.cli.options import Output, StateDir, connect
+from berth.cli.options import Output, Reason, StateDir, connect
 from berth.cli.output import print_json, print_table, tell
-from berth.cli.sharing.limits import EVERYONE, Reason
+from berth.cli.sharing.limits import EVERYONE
 
 
 def apply(
