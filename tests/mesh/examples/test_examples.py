@@ -32,6 +32,7 @@ RUN_BY = {
     ),
     "unit/client/test_timed_replay.py::test_the_example_history_is_replayed_on_the_example_nodes": "history.csv",
     "unit/core/moves/test_move_file.py::test_the_example_as_a_table_and_as_json_saved_on_windows": "moves.yaml",
+    "unit/ledger/test_declared_state.py::test_the_example_is_applied_and_no_part_of_it_removes_a_limit": "teams.yaml",
 }
 
 
