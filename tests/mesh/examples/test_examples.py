@@ -19,8 +19,9 @@ RUN_BY = {
     "mesh/examples/test_other_languages.py::test_grpcurl_finds_the_api_by_reflection_and_runs_a_job": (
         "grpcurl/calls.sh"
     ),
-    "mesh/examples/test_other_languages.py::test_the_node_client_prints_a_jobs_output_through_a_restart": (
-        "node/client.js node/buf.gen.yaml node/package.json node/package-lock.json"
+    "mesh/examples/test_other_languages.py::test_the_clients_print_a_jobs_output_through_a_restart": (
+        "node/client.js node/buf.gen.yaml node/package.json node/package-lock.json "
+        "go/main.go go/debian.go go/generate.sh"
     ),
     "mesh/examples/test_pipeline.py::test_the_example_picks_the_best_model_through_a_restart_of_the_whole_mesh": (
         "pipeline/pipeline.yaml pipeline/prepare.py pipeline/model.py pipeline/train.py pipeline/pick.py"
