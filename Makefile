@@ -40,6 +40,10 @@ tools: .tools/.ready $(if $(shell command -v npm),.tools/oidc-provider/.ready)
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --channel conda-forge --file $<
 	touch $@
 
+# Compose 2, since later ones build only through a buildx that states its version, which conda-forge's does not.
+.tools/compose/bin/docker-compose: | tools
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/compose" --channel conda-forge docker-compose=2.40
+
 # PyTorch, for the tests of torchrun. It is large, so it stays out of Berth's own environment.
 torch: .torch/.ready
 
@@ -60,8 +64,9 @@ test-unit: $(READY)
 	$(PYTEST) tests/unit -k 'not postgres'
 
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
-test-deploy: $(READY) tools
-	$(BIN)/pytest tests/deploy/check_containers.py tests/deploy/check_helm.py
+test-deploy: $(READY) tools .tools/compose/bin/docker-compose
+	tools/fetch_docker.sh
+	PATH="$(CURDIR)/.tools/compose/bin:$$PATH" $(BIN)/pytest tests/deploy/check_containers.py tests/deploy/check_helm.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -45,6 +45,7 @@ services:
     build:
       context: ../..
       args: [PIP_INDEX_URL, PIP_EXTRA_INDEX_URL, PIP_TRUSTED_HOST]
+      secrets: [pip-cert]
     user: "0:0"
     cap_add: [CHOWN, DAC_OVERRIDE]
     entrypoint: [sh, /make-credentials.sh]
@@ -149,13 +150,18 @@ services:
       worker --name worker --no-isolation --container-engine none --agent agent:7448
       --ca-file /credentials/worker/ca.crt --token-file /credentials/worker/worker-token
     init: true
-    healthcheck: {test: [NONE]} # A worker opens no port.
+    healthcheck:
+      # A worker opens no port, so look for its connection to port 7448. With no check, "up --wait" fails.
+      test: grep -qs ':1D18 01 ' /proc/net/tcp /proc/net/tcp6
     volumes:
       - worker-credentials:/credentials/worker:ro
       - worker-state:/var/lib/berth
     networks: [workers]
     depends_on:
       agent: {condition: service_started}
+
+secrets:
+  pip-cert: {file: "${PIP_CERT:-/dev/null}"} # The authority of another package index, for the build.
 
 networks:
   scheduler: {}

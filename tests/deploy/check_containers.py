@@ -1,13 +1,17 @@
 """`make test-deploy`. The file's name keeps it out of `make test`."""
 
+import contextlib
 import json
 import os
 import subprocess
+from datetime import datetime
 
 import pytest
 
+from tests.deploy.docker_engine import docker_engine
 from tests.deploy.engine import INDEX_SETTINGS, ROOT, private_engine
-from tests.deploy.stack import SERVERS, SERVICES, Stack, container
+from tests.deploy.machine import Machine
+from tests.deploy.stack import SERVERS, SERVICES, Stack
 from tests.support.mesh import wait_until
 
 pytestmark = pytest.mark.timeout(1200)
@@ -29,9 +33,9 @@ def sources():
     return {name.partition("/")[2] for name in listed.splitlines()}
 
 
-@pytest.fixture(scope="module")
-def engine(sources):
-    with private_engine() as engine:
+@pytest.fixture(scope="module", params=[docker_engine, private_engine], ids=["docker", "podman"])
+def engine(request, sources):
+    with request.param() as engine:
         engine.import_base()
         engine.build_berth()
         yield engine
@@ -48,7 +52,7 @@ def stack(engine):
 
 
 def in_image(engine, script):
-    return engine.podman("run", "--rm", "--network=none", "--read-only", "--entrypoint=sh", "berth", "-c", script)
+    return engine("run", "--rm", "--network=none", "--read-only", "--entrypoint=sh", "berth", "-c", script)
 
 
 def secrets_of(stack):
@@ -61,7 +65,7 @@ def test_the_image_has_every_source_file_with_its_bytecode(engine, sources, caps
     assert "berth_rebalancer/main.py" in sources
     assert not sources - files
     assert not {name for name in sources if name.endswith(".py")} - compiled
-    size, base = (int(engine.podman("image", "inspect", "-f", "{{.Size}}", name)) for name in ("berth", "berth-base"))
+    size, base = (int(engine("image", "inspect", "-f", "{{.Size}}", name)) for name in ("berth", "berth-base"))
     with capsys.disabled():
         print(f"\nthe image has {size / 1e6:.0f} MB, of which {base / 1e6:.0f} MB are its base")
 
@@ -73,16 +77,28 @@ def test_every_module_imports_in_the_image(engine, sources):
 
 
 def test_the_image_keeps_no_index_setting_and_no_credential(engine):
-    described = engine.podman("image", "inspect", "berth") + engine.podman("history", "--no-trunc", "berth")
+    described = engine("image", "inspect", "berth") + engine("history", "--no-trunc", "berth")
     assert not [name for name in INDEX_SETTINGS if (os.environ.get(name) or name) in described]
     assert "PIP_" not in in_image(engine, "env")
     assert in_image(engine, "find / -xdev -name pip.conf -o -name pip-cert; ls -A /var/lib/berth") == ""
 
 
 def test_the_health_check_fails_where_nothing_serves(engine):
-    engine.podman("run", "--detach", "--name=idle", "--network=none", "--entrypoint=sleep", "berth", "600")
-    assert engine.run("podman", "healthcheck", "run", "idle", check=False).stdout.strip() == "unhealthy"
-    engine.podman("rm", "--force", "--time=0", "idle")
+    soon = ("--health-start-period=1ms", "--health-interval=1s", "--health-retries=1") * (engine.program == "docker")
+    engine("run", "--detach", "--name=idle", "--network=none", *soon, "--init", "--entrypoint=sleep", "berth", "600")
+    wait_until(lambda: engine.health("idle") == "unhealthy", interval=1)
+    engine("rm", "--force", "idle")
+
+
+def test_each_service_starts_once_what_it_depends_on_is_ready(stack):
+    if stack.engine.program == "podman":
+        pytest.skip("podman-compose 1.0 waits for no condition")
+    found = {service: stack.inspect(service) for service in SERVICES}
+    assert [service for service, each in found.items() if each["RestartCount"]] == []
+    for first, then in (("credentials", "postgres"), ("credentials", "agent"), ("migrate", "submit")):
+        ended, started = found[first]["State"]["FinishedAt"], found[then]["State"]["StartedAt"]
+        assert found[first]["State"]["Status"] == "exited"
+        assert datetime.fromisoformat(ended) < datetime.fromisoformat(started)
 
 
 def test_a_job_from_outside_finishes_and_is_traced(stack):
@@ -106,9 +122,10 @@ def test_a_service_has_no_privileges_and_a_read_only_root(stack, service):
 
 
 def test_ports_are_published_on_loopback_alone(stack):
-    listed = json.loads(stack.engine.podman("ps", "--format=json"))
-    published = {(port["host_ip"], port["host_port"]) for each in listed for port in each["Ports"] or ()}
-    assert published == {("127.0.0.1", 7443), ("127.0.0.1", 16686)}
+    listed = "".join(
+        stack.engine("port", stack.engine.container(service)) for service in (*SERVERS, "postgres", "jaeger")
+    )
+    assert {line.split()[-1] for line in listed.splitlines()} == {"127.0.0.1:7443", "127.0.0.1:16686"}
 
 
 def test_a_job_sees_no_credential_but_the_workers_own(stack):
@@ -126,7 +143,7 @@ def test_a_second_start_keeps_credentials_and_jobs(stack):
     (job,) = (job for job in stack.report("list") if job["name"] == "kept")
     before = secrets_of(stack)
     stack.compose("down", "--timeout", "10")
-    assert stack.engine.podman("ps", "--all", "--quiet") == ""
+    assert stack.engine("ps", "--all", "--quiet") == ""
     stack.up()
     assert secrets_of(stack) == before
     assert stack.run_job("echo after") == "after\n"
@@ -142,12 +159,12 @@ def test_a_cluster_is_added_by_an_entry_in_remote_clusters(stack):
     (folder / "east.yaml").write_text(
         "clusters: [{name: east, connector: local}]\ntls: {ca: ca.crt, cert: agent.crt, key: agent.key}\n"
     )
-    stack.engine.podman(
+    stack.engine(
         *("run", "--detach", "--name=east", "--network=berth_scheduler", "--read-only"),
         *("--volume=east:/var/lib/berth", f"--volume={folder}:/etc/berth:ro", "berth"),
         *("serve", "agent", "--config=/etc/berth/east.yaml", "--listen=0.0.0.0:7444"),
     )
-    started = stack.engine.podman("inspect", "-f", "{{.State.StartedAt}}", container("submit"))
+    started = stack.inspect("submit")["State"]["StartedAt"]
     file = stack.folder / "config/scheduler.yaml"
     edited = file.read_text().replace("\nremoteClusters:\n", '\nremoteClusters:\n  east: {address: "east:7444"}\n')
     file.with_suffix(".new").write_text(edited)
@@ -156,4 +173,43 @@ def test_a_cluster_is_added_by_an_entry_in_remote_clusters(stack):
     stack.berth("clusters", "cordon", "compose")
     assert stack.run_job("ls /etc/berth/east.yaml") == "/etc/berth/east.yaml\n"
     stack.berth("clusters", "uncordon", "compose")
-    assert stack.engine.podman("inspect", "-f", "{{.State.StartedAt}}", container("submit")) == started
+    assert stack.inspect("submit")["State"]["StartedAt"] == started
+
+
+def test_under_systemd_runs_outlast_every_restart(engine):
+    if engine.program != "docker":
+        pytest.skip("one engine is enough to hold systemd")
+    with contextlib.closing(Machine(engine)) as machine:
+        machine(r"printf 'clusters:\n- {name: here, connector: local, labels: {name: here}}\n' > /etc/berth/berth.yaml")
+        machine("systemctl enable --now berth-mesh")
+        assert machine("stat -c '%U %a' /var/lib/berth") == "berth 700\n"
+        machine("""
+            cd /etc/berth; umask 077; set -f
+            echo '- {name: rack, connector: hosts, labels: {name: rack}, workerListen: "127.0.0.1:7448"}' >> berth.yaml
+            systemctl reload berth-mesh
+            berth hosts invite box > worker.token
+            berth clusters invite edge > agent.token
+            echo 'clusters: [{name: edge, connector: local, labels: {name: edge}}]' > agent.yaml
+            echo BERTH_WORKER_OPTIONS=--name box --user *=nobody --agent 127.0.0.1:7448 \
+                --join-token-file $PWD/worker.token > worker.env
+            echo BERTH_AGENT_OPTIONS=--join 127.0.0.1:7443 --join-token-file $PWD/agent.token > agent.env
+            systemctl enable --now berth-worker berth-agent
+        """)
+        units = {"here": "berth-mesh", "rack": "berth-runs", "edge": "berth-runs"}
+        script = "grep ^0:: /proc/self/cgroup; until [ -e /etc/berth/done ]; do sleep 1; done"
+        wait_until(lambda: {node["cluster"] for node in machine.report("nodes")} == units.keys(), interval=1)
+        start = "berth run --detach --cpu 100m --cluster-selector name={} -- sh -c '{}'"
+        jobs = {name: machine(start.format(name, script)).strip() for name in units}
+        for name, job in jobs.items():
+            assert f"/{units[name]}.service" in wait_until(lambda job=job: machine(f"berth logs {job}"), interval=1)
+
+        machine("systemctl restart berth-mesh berth-worker berth-agent")
+        machine("systemctl stop berth-mesh; test ! -e /var/lib/berth/address; systemctl start berth-mesh")
+        machine("systemctl kill --kill-whom=main --signal=KILL berth-mesh")
+        restarted = {"NRestarts=1", "ActiveState=active"}
+        wait_until(lambda: restarted <= set(machine("systemctl show berth-mesh").splitlines()), 120, interval=1)
+
+        machine(f"touch /etc/berth/done; berth wait {' '.join(jobs.values())}")
+        for job in jobs.values():
+            found = machine.report(f"get {job}")
+            assert (found["state"], len(found["runs"])) == ("succeeded", 1)

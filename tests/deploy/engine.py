@@ -1,4 +1,4 @@
-"""Podman with storage, settings and a network namespace of its own, and the images that the Compose file names."""
+"""A container engine in a network namespace of its own, and the images that the Compose file names."""
 
 import contextlib
 import os
@@ -37,19 +37,15 @@ runroot = "{folder}/run"
 
 
 class Engine:
-    def __init__(self, folder):
+    """A subclass has a `program`, the file of its `network` namespace, and its own ways to build and to run Compose."""
+
+    def __init__(self, folder, env):
         self.folder = folder
-        self.namespace = folder.name
-        (folder / "containers.conf").write_text(_SETTINGS.format(folder=folder))
-        (folder / "storage.conf").write_text(_STORAGE.format(folder=folder))
-        self._env = {
-            "CONTAINERS_CONF": str(folder / "containers.conf"),
-            "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
-        }
+        self._env = env
 
     def run(self, *command, env=None, check=True, online=False):
         """Run a command in the namespace, whose loopback gets the published ports. Only downloads run outside."""
-        enter = [] if online else ["nsenter", f"--net=/run/netns/{self.namespace}"]
+        enter = [] if online else ["nsenter", f"--net={self.network}"]
         done = subprocess.run(
             [*enter, *map(str, command)],
             env=os.environ | self._env | (env or {}),
@@ -60,13 +56,8 @@ class Engine:
         assert not check or done.returncode == 0, f"{command}\n{done.stdout[-3000:]}\n{done.stderr[-3000:]}"
         return done
 
-    def podman(self, *arguments, **options):
-        return self.run("podman", *arguments, **options).stdout
-
-    def build(self, tag, *arguments):
-        # Podman's own format has no place for a health check.
-        options = ["--format=docker", "--network=host", "--pull-never", "--layers=false"]
-        self.podman("build", *options, "--tag", tag, *arguments, online=True)
+    def __call__(self, *arguments, **options):
+        return self.run(self.program, *arguments, **options).stdout
 
     def import_base(self):
         def bootstrap(file):
@@ -77,13 +68,7 @@ class Engine:
             self.run("tar", "-cf", file, "-C", root, *(f"--exclude=./{each}/*" for each in unwanted), ".")
 
         path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-        self.podman("import", "--change", path, self._cached("base.tar", bootstrap), "berth-base")
-
-    def build_berth(self):
-        options = [f"--build-arg={name}" for name in INDEX_SETTINGS if os.environ.get(name)]
-        if authority := os.environ.get("PIP_CERT"):
-            options.append(f"--secret=id=pip-cert,src={authority}")
-        self.build("berth", "--build-arg=BASE=berth-base", *options, ROOT)
+        self("import", "--change", path, self._cached("base.tar", bootstrap), "berth-base")
 
     def build_stand_in(self, service, tag):
         self.build(tag, "--file", _STAND_INS / f"{service}.Dockerfile", _STAND_INS)
@@ -97,23 +82,66 @@ class Engine:
         return file
 
 
-@contextlib.contextmanager
-def private_engine():
-    programs = ("podman", "podman-compose", "runc", "catatonit", "debootstrap", "ip", "iptables", "nsenter", "curl")
-    missing = [name for name in programs if not shutil.which(name)]
+class Podman(Engine):
+    """With storage and settings of its own."""
+
+    program = "podman"
+
+    def __init__(self, folder):
+        files = {"CONTAINERS_CONF": folder / "containers.conf", "CONTAINERS_STORAGE_CONF": folder / "storage.conf"}
+        for file, text in zip(files.values(), (_SETTINGS, _STORAGE), strict=True):
+            file.write_text(text.format(folder=folder))
+        super().__init__(folder, {name: str(file) for name, file in files.items()})
+        self.namespace = folder.name
+        self.network = f"/run/netns/{self.namespace}"
+
+    def compose(self, folder, *arguments):
+        return self.run("podman-compose", "-p", "berth", "-f", folder / "compose.yaml", *arguments)
+
+    def up(self, folder):
+        """podman-compose 1.0 waits for no condition, so a service that starts too soon is restarted."""
+        self.compose(folder, "up", "--detach", "--no-build")
+
+    def container(self, service):
+        return f"berth_{service}_1"
+
+    def health(self, container):
+        done = self.run("podman", "healthcheck", "run", container, check=False)
+        return done.stdout.strip() if done.returncode else "healthy"
+
+    def build(self, tag, *arguments):
+        # Podman's own format has no place for a health check.
+        options = ["--format=docker", "--network=host", "--pull-never", "--layers=false"]
+        self("build", *options, "--tag", tag, *arguments, online=True)
+
+    def build_berth(self):
+        options = [f"--build-arg={name}" for name in INDEX_SETTINGS if os.environ.get(name)]
+        if authority := os.environ.get("PIP_CERT"):
+            options.append(f"--secret=id=pip-cert,src={authority}")
+        self.build("berth", "--build-arg=BASE=berth-base", *options, ROOT)
+
+
+def require(*programs):
+    common = ("runc", "catatonit", "debootstrap", "ip", "iptables", "nsenter", "curl")
+    missing = [str(name) for name in (*programs, *common) if not shutil.which(name)]
     assert not missing, f"install {', '.join(missing)}; docs/operating/deploy-compose.md lists the packages"
     assert os.geteuid() == 0, "debootstrap and network namespaces need root"
+
+
+@contextlib.contextmanager
+def private_engine():
+    require("podman", "podman-compose")
     # Podman keeps one name server for all of root's networks, and it could not listen in the new namespace.
     running = {process.info["name"] for process in psutil.process_iter(["name"])}
     assert "aardvark-dns" not in running, "stop root's other podman containers first; podman shares their name server"
     with contextlib.ExitStack() as undo:
         # Podman takes no runroot of over 50 characters.
-        engine = Engine(Path(tempfile.mkdtemp(prefix="berth-deploy-")))
+        engine = Podman(Path(tempfile.mkdtemp(prefix="berth-deploy-")))
         undo.callback(shutil.rmtree, engine.folder)
         undo.callback(engine.run, "umount", engine.folder / "images/overlay", check=False, online=True)
         engine.run("ip", "netns", "add", engine.namespace, online=True)
         undo.callback(engine.run, "ip", "netns", "delete", engine.namespace, online=True)
         engine.run("ip", "link", "set", "lo", "up")
-        undo.callback(engine.podman, "rm", "--all", "--force", "--time=0", check=False)
-        undo.callback(engine.podman, "pod", "rm", "--all", "--force", "--time=0", check=False)
+        undo.callback(engine, "rm", "--all", "--force", "--time=0", check=False)
+        undo.callback(engine, "pod", "rm", "--all", "--force", "--time=0", check=False)
         yield engine

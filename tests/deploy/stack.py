@@ -1,4 +1,4 @@
-"""A copy of deploy/compose under podman-compose, and a user outside it."""
+"""A copy of deploy/compose under an engine, and a user outside it."""
 
 import json
 import shutil
@@ -14,10 +14,6 @@ SERVICES = yaml.safe_load((COMPOSE / "compose.yaml").read_text())["services"]
 SERVERS = ("submit", "sampler", "decision", "commit", "rebalancer", "agent")
 
 
-def container(service):
-    return f"berth_{service}_1"
-
-
 class Stack:
     def __init__(self, engine):
         self.engine = engine
@@ -25,18 +21,22 @@ class Stack:
         self._user = {}
 
     def compose(self, *arguments):
-        return self.engine.run("podman-compose", "-p", "berth", "-f", self.folder / "compose.yaml", *arguments)
+        return self.engine.compose(self.folder, *arguments)
 
     def up(self):
-        """podman-compose 1.0 waits for no condition, so a service that starts too soon is restarted."""
-        started = self.compose("up", "--detach", "--no-build")
+        containers = {service: self.engine.container(service) for service in SERVICES}
         try:
-            for service in SERVERS:
-                wait_until(lambda service=service: self.is_healthy(service), timeout=180, interval=1)
+            self.engine.up(self.folder)
+            for service in (*SERVERS, "worker"):
+                wait_until(lambda name=containers[service]: self.engine.health(name) == "healthy", 180, interval=1)
         except AssertionError:
-            logs = (self.engine.run("podman", "logs", "--tail=8", container(each), check=False) for each in SERVICES)
-            print(started.stderr, *(f"{log.args[-1]}:\n{log.stdout}{log.stderr}" for log in logs), sep="\n")
+            for name in containers.values():
+                log = self.engine.run(self.engine.program, "logs", "--tail=8", name, check=False)
+                print(f"{name}:\n{log.stdout}{log.stderr}")
             raise
+
+    def inspect(self, service):
+        return json.loads(self.engine("inspect", self.engine.container(service)))[0]
 
     def log_in(self):
         (self.folder / "ca.crt").write_text(self.exec("submit", "cat", "/credentials/tls/ca.crt"))
@@ -46,11 +46,8 @@ class Stack:
             "BERTH_TOKEN": self.exec("submit", "cat", "/var/lib/berth/token").strip(),
         }
 
-    def is_healthy(self, service):
-        return self.engine.run("podman", "healthcheck", "run", container(service), check=False).returncode == 0
-
     def exec(self, service, *command):
-        return self.engine.podman("exec", container(service), *command)
+        return self.engine("exec", self.engine.container(service), *command)
 
     def berth(self, *arguments):
         return self.engine.run(sys.executable, "-m", "berth", *arguments, env=self._user).stdout

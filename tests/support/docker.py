@@ -40,7 +40,8 @@ wait $!
 
 
 class Docker:
-    def __init__(self, folder):
+    def __init__(self, folder, settings=None):
+        """`settings` go before these in daemon.json."""
         self._folder = folder
         self._process = None
         # An agent or a worker with these variables runs IMAGE.
@@ -50,7 +51,7 @@ class Docker:
             "PATH": f"{_PROGRAMS}{os.pathsep}{os.environ['PATH']}",
             "BERTH_CONTAINER_ENGINE": "docker",
         }
-        settings = {
+        usual = {
             "hosts": [self.env["DOCKER_HOST"]],
             "containerd": "/run/containerd.sock",
             "data-root": str(folder / "data"),
@@ -60,13 +61,18 @@ class Docker:
             "storage-driver": "vfs",
             "bridge": "none",
         } | dict.fromkeys(("iptables", "ip-forward", "ip-masq"), False)
-        (folder / "daemon.json").write_text(json.dumps(settings))
+        (folder / "daemon.json").write_text(json.dumps(usual | (settings or {})))
         (folder / "containerd.toml").write_text(_CONTAINERD.format(folder=folder))
 
     def __call__(self, *arguments):
         done = self._ask(*arguments)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    @property
+    def network(self):
+        """The file of its network namespace."""
+        return f"/proc/{self._process.pid}/ns/net"
 
     def containers(self):
         return self("ps", "--all", "--format={{.Names}}").split()
@@ -91,7 +97,7 @@ class Docker:
         """Return a socket that listens on the engine's own loopback, which is all that the engine can reach."""
 
         def listen():
-            with open(f"/proc/{self._process.pid}/ns/net") as network:
+            with open(self.network) as network:
                 assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
             return socket.create_server(("127.0.0.1", 0))
 

@@ -5,9 +5,11 @@ It has one thread, imports only the standard library, and sleeps until a child w
 
 import json
 import os
+import re
 import selectors
 import shlex
 import signal
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -29,6 +31,8 @@ class Supervisor:
     def __init__(self, folder: MeshDir, ready_pipe: int | None) -> None:
         self._folder = folder
         self._ready_pipe = ready_pipe
+        # No child inherits it, or a container engine would take it for its own.
+        self._systemd = os.environ.pop("NOTIFY_SOCKET", "")
         self._stopping = False
         self._reload_wanted = False
         self._selector = selectors.DefaultSelector()
@@ -85,6 +89,9 @@ class Supervisor:
         if self._folder.path != MeshDir().path:
             self._say(f"To use this mesh: export BERTH_STATE_DIR={shlex.quote(str(self._folder.path))}", sys.stderr)
         self._say(f"ready at {self._address}", sys.stdout)
+        if self._systemd:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+                manager.sendto(b"READY=1", re.sub("^@", "\0", self._systemd))
         if self._ready_pipe is not None:
             # Whoever reads the output of `berth up --detach` waits until every writer has let go of it.
             with open(os.devnull, "wb") as nowhere:

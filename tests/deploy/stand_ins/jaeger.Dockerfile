@@ -1,5 +1,6 @@
-FROM berth
+# Not from Berth's image, whose health check can be turned off but not taken away.
+FROM berth-base
+COPY --from=berth /opt/berth /opt/berth
 COPY jaeger.py /
-HEALTHCHECK NONE
 STOPSIGNAL SIGINT
-ENTRYPOINT ["python", "/jaeger.py"]
+ENTRYPOINT ["/opt/berth/bin/python", "/jaeger.py"]
