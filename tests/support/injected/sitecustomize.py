@@ -43,7 +43,10 @@ def _lay_traps(folder, service):
     if service in ("submit", "commit"):
         from berth_ledger.db.database import Ledger
 
-        surround(Ledger, "write", lambda work, *_: work.__name__)
+        def name_of(work, *_):
+            return getattr(work, "func", work).__name__.replace("_submit_for_user", "submit")
+
+        surround(Ledger, "write", name_of)
     if service == "agent":
         from berth_connectors.simulated.connector import SimulatedConnector
 
