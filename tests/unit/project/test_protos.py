@@ -70,7 +70,9 @@ def test_the_reference_has_the_public_services_and_no_dead_link():
     headings = re.findall(r"^### (.*)", page, re.MULTILINE)
     public = (
         "Submit",
+        "Accounting",
         "Admin",
+        "Audit",
         "Autoscaling",
         "Exec",
         "File",
