@@ -4,9 +4,10 @@ Each run is in one row without a label, and in one more for each of its labels, 
 """
 
 import functools
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ DAY = 86_400
 BLOCK_DAYS = 16  # Part of the ledger's format.
 MOST_KEYS, MOST_VALUES = 32, 100  # Of labels, for each user and day.
 OTHER_VALUES = "(other)"  # No label can have this value.
+DAYS_AT_ONCE = 1000  # Of runs, between two statements. PostgreSQL ends a transaction that is silent for seconds.
 # In hours. After the requests come what was measured, and what the measured runs requested.
 AMOUNTS = ("cpu", "gpu", "memory", "used_cpu", "used_cpu_of", "peak_memory", "peak_memory_of")
 _KEY = ("label", "grain", "day", "owner", "person", "pool", "cluster", "value")
@@ -46,22 +48,27 @@ class Rate(NamedTuple):
 
 
 def add(transaction: Transaction, runs: Iterable[Row]) -> None:
-    """Call this once for each run that started, as it ends. The first loop names the fields of one."""
-    # Hours, then CPU hours used and the hours that they cover, then the same for peak memory.
-    times: defaultdict[Row, Amounts] = defaultdict(lambda: [0.0] * 5)
+    """Call this once for each run that started, as it ends. `_days` names the fields of one."""
+    days = _days(runs, transaction.now)
+    while piece := list(itertools.islice(days, DAYS_AT_ONCE)):
+        times: dict[Row, Amounts] = {}
+        for key, amounts in piece:
+            add_to(times, key, amounts)
+        _add_times(transaction, times)
+
+
+def _days(runs: Iterable[Row], now: float) -> Iterator[tuple[Row, Sequence[float]]]:
+    """Yield each day of each run: its hours, CPU hours used and the hours that they cover, and the same for memory."""
     for owner, person, pool, cluster, template_id, recorded_at, started_at, ended_at, cpu_seconds, peak in runs:
-        start, end = on_ledgers_clock(recorded_at, started_at, ended_at, transaction.now)
+        start, end = on_ledgers_clock(recorded_at, started_at, ended_at, now)
+        has_cpu = cpu_seconds is not None and 0 <= cpu_seconds < 2**53  # One NaN would spoil a sum for good.
         for day, hours in by_day(start, end):
-            sums = times[day, owner, person or "", pool, cluster, template_id]
-            sums[0] += hours
-            if cpu_seconds is not None and 0 <= cpu_seconds < 2**53:  # One NaN would spoil a sum for good.
-                sums[1] += hours * cpu_seconds / max(end - start, 1e-9)
-                sums[2] += hours
-            if peak is not None and peak >= 0:
-                sums[3] += hours * peak / 2**30
-                sums[4] += hours
-    if not times:
-        return
+            used = (hours * cpu_seconds / max(end - start, 1e-9), hours) if has_cpu else (0.0, 0.0)
+            held = (hours * peak / 2**30, hours) if peak is not None and peak >= 0 else (0.0, 0.0)
+            yield (day, owner, person or "", pool, cluster, template_id), (hours, *used, *held)
+
+
+def _add_times(transaction: Transaction, times: Mapping[Row, Amounts]) -> None:
     rate_of = rates(transaction, {key[-1] for key in times})
     kept = _KeptLabels(transaction, {key[:2] for key in times if rate_of[key[-1]].labels})
     daily: dict[Row, Amounts] = {}

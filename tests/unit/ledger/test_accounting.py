@@ -125,6 +125,25 @@ def test_a_value_or_a_key_for_each_job_makes_no_row_for_each_and_spares_other_la
     assert keys == 1 + accounts.MOST_KEYS
 
 
+def test_many_long_runs_that_end_together_never_leave_the_transaction_silent_for_long(books, monkeypatch):
+    ids = place(books, 0, labels=[{"project": "p", "trial": str(n)} for n in range(30)], cpu=1000)
+    end = RunStatus(Phase.ENDED, EndReason.COMPLETED, started_at=MARCH, ended_at=MARCH + 10 * DAY)
+    monkeypatch.setattr(accounts, "DAYS_AT_ONCE", 25)
+
+    def count_sums_between_queries(transaction):
+        counts, query, add_to = [0], transaction.query, accounts.add_to
+        with monkeypatch.context() as patch:
+            patch.setattr(transaction, "query", lambda *given: counts.append(0) or query(*given))
+            patch.setattr(accounts, "add_to", lambda *given: counts.append(counts.pop() + 1) or add_to(*given))
+            runs.apply_reports(transaction, "east", [(end, ids, list(map(str, ids)))])
+        return counts
+
+    counts = at(books, 10 * DAY, count_sums_between_queries)
+    assert max(counts) < sum(counts) / 8
+    assert cpu_hours(books, 11 * DAY, "label:trial") == {(str(n),): 240 for n in range(30)}
+    assert cpu_hours(books, 11 * DAY, "label:project") == {("p",): 30 * 240}
+
+
 def test_any_period_keys_and_size_of_page_give_the_sums_of_the_runs(books):
     draw, hours, now = random.Random(1), [], 60 * DAY
     for _ in range(25):
