@@ -55,6 +55,7 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
     references.remove_of(transaction, job_ids)
     conditions.remove_of(transaction, job_ids)
     transaction.execute("DELETE FROM job_changes WHERE job_id IN ?", job_ids)
+    transaction.execute("DELETE FROM traces WHERE id IN ?", job_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
     transaction.execute(_FORGET_GIVEN_UP)
 
@@ -85,6 +86,7 @@ def _remove_piece(transaction: Transaction, first: int, last: int) -> int:
     stored_logs.remove(transaction, "id >= ? AND id < ?", first * RUNS_PER_JOB, end * RUNS_PER_JOB)
     references.remove_between(transaction, first, end - 1)
     transaction.execute("DELETE FROM job_changes WHERE job_id >= ? AND job_id < ?", first, end)
+    transaction.execute("DELETE FROM traces WHERE id >= ? AND id < ?", first, end)
     transaction.execute("DELETE FROM jobs WHERE id >= ? AND id < ?", first, end)
     if end <= last:
         transaction.insert("expired_members", ("first_id", "last_id"), [(end, last)])

@@ -1,4 +1,4 @@
-"""How far the trace of each traced job has been told. A job has a row here until its end is in its trace."""
+"""How far the trace of each traced job has been told. Its row stays until its end is told, or it is removed."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
