@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from berth_core.errors import InputError, RefusedError
 from berth_ledger import audit
@@ -42,7 +42,13 @@ async def note_acting(ledger: Ledger, action: str, job_id: int | None = None) ->
 
 @contextlib.asynccontextmanager
 async def at_agent(
-    ledger: Ledger, by: Author, action: str, target: str, before: Values, after: Values
+    ledger: Ledger,
+    by: Author,
+    action: str,
+    target: str,
+    before: Values,
+    after: Values,
+    is_refusal: Callable[[Exception], bool] = lambda _: True,
 ) -> AsyncIterator[None]:
     """An agent shares no transaction with the ledger. So the entry comes first, and a refusal adds another."""
     if before == after:
@@ -52,5 +58,10 @@ async def at_agent(
     try:
         yield
     except (CallError, InputError, RefusedError) as error:
-        await ledger.write(audit.note, by, f"{action}.failed", target, None, {"error": str(error)[:500]})
+        if is_refusal(error):  # Its words may quote a command, so its code is better.
+            await note_refusal(ledger, by, action, target, getattr(error, "reason", "") or str(error)[:500])
         raise
+
+
+async def note_refusal(ledger: Ledger, by: Author, action: str, target: str, error: str) -> None:
+    await ledger.write(audit.note, by, f"{action}.failed", target, None, {"error": error})

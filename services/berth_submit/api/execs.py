@@ -63,7 +63,7 @@ class ExecServicer:
             if start.command or audit_entries.is_due(by, owner):
                 word = re.split(r"[\s=]", start.command[0])[0][:200] if start.command else ""
                 after = {"program": word, "node": f"{run.cluster}/{run.node}"}
-            async with at_agent(self._store.ledger, by, "job.exec", f"{owner}/{job_id}", {}, after):
+            async with at_agent(self._store.ledger, by, "job.exec", f"{owner}/{job_id}", {}, after, _never_began):
                 await self._relay(job_id, run, start, context)
         finally:
             self._sessions -= Counter([who.limited_as])
@@ -106,6 +106,11 @@ class ExecServicer:
             pass  # The client has left in the middle of a write.
         finally:
             call.cancel()
+
+
+def _never_began(error: Exception) -> bool:
+    """Bad input and the end of the job can both come after the command has run."""
+    return isinstance(error, RefusedError) and error.reason not in ("", "NOT_RUNNING")
 
 
 def _checked(request: ExecRequest) -> ExecStart:

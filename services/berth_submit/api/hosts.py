@@ -21,7 +21,7 @@ from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
 from berth_submit.agents import Agents
-from berth_submit.authors import administrator, at_agent
+from berth_submit.authors import administrator, at_agent, note_refusal
 from berth_submit.reply_size import fitting
 from berth_submit.views import page_size, plain_text
 
@@ -96,7 +96,10 @@ class HostServicer:
         action = "host.disable" if request.seconds else "host.enable"
         async with at_agent(self._ledger, by, action, f"{cluster}/{host.name}", before, after):
             call = self._agent(cluster).DisableHost(request, timeout=_ANSWER_SECONDS)
-            return await _relayed(cluster, call, "NO_SUCH_HOST")
+            response = await _relayed(cluster, call, "NO_SUCH_HOST")
+        if request.seconds and not response.disabled:
+            await note_refusal(self._ledger, by, action, f"{cluster}/{host.name}", "NOT_IDLE")
+        return response
 
     async def InviteHost(self, request: pb.InviteHostRequest, context: Context) -> pb.InviteHostResponse:
         by, cluster = _author("invite hosts", request), request.cluster

@@ -143,7 +143,9 @@ class SubmitServicer:
         return why
 
     async def ExplainPool(self, request: pb.ExplainPoolRequest, context: Context) -> pb.ExplainPoolResponse:
-        return await self._pools.explain(request.pool)
+        causes = await self._pools.explain(request.pool)
+        await note_acting(self._store.ledger, "job.list")  # Its examples quote the user's jobs.
+        return causes
 
     async def GetJobGraph(self, request: pb.GetJobGraphRequest, context: Context) -> pb.GetJobGraphResponse:
         job_id = parse_id(request.id)

@@ -5,8 +5,10 @@ import csv
 import io
 import json
 from datetime import timedelta
+from queue import Queue
 from unittest.mock import ANY
 
+import grpc
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
@@ -15,9 +17,11 @@ from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 import berth
 from berth._transport import Transport
 from berth_api.v1.audit_pb2 import ListAuditEntriesRequest
+from berth_api.v1.exec_pb2 import ExecRequest
+from berth_api.v1.exec_pb2_grpc import ExecServiceStub
 from tests.support.mesh import Mesh, wait_until
 from tests.support.simulated import reach, simulated
-from tests.support.users import channel_to, client_with, make_token
+from tests.support.users import bearer, channel_to, client_with, make_token
 from tests.support.workers import Worker, hosts_cluster
 
 HOUR = timedelta(hours=1)
@@ -26,7 +30,7 @@ WHY = "=because, «so»"
 ONLY_READ = {
     *("ListServices", "ListClusters", "ListNodes", "ListHosts", "ListPools", "GetLimit", "GetUsage", "ListTokens"),
     *("GetPlan", "ListPlans", "WatchPlan", "ListScaleGroups", "FindChunks", "GetSignIn", "ListAuditEntries"),
-    *("ExplainPool", "GetAccounting", "GetStatus", "Examine"),
+    *("GetAccounting", "GetStatus", "Examine"),
 }
 NOT_FOR_USERS = {"Enrol", "KeepLane", "Carry"}  # An invited cluster's agent calls these.
 WITH_A_PROVIDER = {"WhoAmI"}  # See test_people.py.
@@ -178,6 +182,7 @@ def walk_jobs(walk, mesh, folder):
         ("ListJobs", "job.list", "ada", lambda client: list(client.list())),
         ("WatchJobs", "job.list", "ada", lambda client: client.watch().close()),
         ("MeasureJobs", "job.list", "ada", lambda client: list(client.measure())),
+        ("ExplainPool", "job.list", "ada", lambda client: client.explain_pool()),
         ("GetStoreUsage", "job.list", "ada", lambda client: client.store_usage()),
     ):
         client = mesh.client(as_user="ada", reason=methods)
@@ -268,7 +273,29 @@ def test_a_refused_call_leaves_no_entry_unless_an_agent_refused_it(mesh, monkeyp
     assert walk.news() == []
     with pytest.raises(berth.NotFoundError):
         walk.rpc("hosts", "ExpireOffers", cluster="metal", offer_id="none")
-    assert [each.action for each in walk.news()] == ["offer.expire", "offer.expire.failed"]
+    asked, refusal = walk.news()
+    assert (asked.action, refusal.action) == ("offer.expire", "offer.expire.failed")
+    assert refusal.after == {"error": "NO_SUCH_OFFER"}
+
+
+def test_a_command_that_ran_is_never_noted_as_failed_and_a_host_that_stayed_enabled_is(mesh, monkeypatch):
+    Worker(mesh, "right", "--attribute", "at=right").joined()
+    walk = Walk(mesh, monkeypatch)
+    job = walk.admin.submit(berth.JobSpec(["sleep", "600"], node_selector="at=right"))
+    reach(walk.admin, job, "running")
+    start, requests = ExecRequest(start={"id": job, "command": ["sh", "-c", "echo ran; sleep 600"]}), Queue()
+    requests.put(start)
+    with channel_to(mesh.address) as channel:
+        call = ExecServiceStub(channel).Exec(iter(requests.get, None), metadata=bearer(mesh.token), timeout=60)
+        assert next(call).stdout == b"ran\n"
+        requests.put(start)
+        requests.put(None)
+        with pytest.raises(grpc.RpcError, match="after the start"):
+            next(call)
+    assert not walk.rpc("hosts", "DisableHost", cluster="metal", host="right", seconds=60, only_if_idle=True).disabled
+    assert [each.action for each in walk.news()] == ["job.exec", "host.disable", "host.disable.failed"]
+    walk.admin.cancel(job)
+    reach(walk.admin, job, "cancelled")
 
 
 def test_the_trail_is_filtered_paged_and_exported(mesh):
