@@ -69,7 +69,7 @@ def test_every_call_refuses_every_token_that_is_not_good_there(endpoint, module_
         bad |= {"the folder's": module_mesh.token, "a user's": tokens["plain"], "an admin's": tokens["admin"]}
     methods = every_method(channel)
     assert {method.split("/")[1] for method in methods} >= {service, "berth.v1.StatusService"}
-    for method in methods:
+    for method in set(methods) - {"/berth.v1.SignInService/GetSignIn"}:  # It tells where to get a token.
         for kind, token in bad.items():
             assert code_of(channel, method, token) == grpc.StatusCode.UNAUTHENTICATED, (method, kind)
 

@@ -7,6 +7,10 @@ import os
 import sys
 
 
+def _name_of(work, *_):
+    return getattr(work, "func", work).__name__.replace("_submit_for_user", "submit")
+
+
 def _lay_traps(folder, service):
     import asyncio
     import functools
@@ -43,10 +47,7 @@ def _lay_traps(folder, service):
     if service in ("submit", "commit"):
         from berth_ledger.db.database import Ledger
 
-        def name_of(work, *_):
-            return getattr(work, "func", work).__name__.replace("_submit_for_user", "submit")
-
-        surround(Ledger, "write", name_of)
+        surround(Ledger, "write", _name_of)
     if service == "agent":
         from berth_connectors.simulated.connector import SimulatedConnector
 
@@ -90,7 +91,7 @@ def _acknowledge_before_the_write():
     write, pending = Ledger.write, []
 
     async def hasty(self, work, *args, **kwargs):
-        if work.__name__ != "submit":
+        if _name_of(work) != "submit":
             return await write(self, work, *args, **kwargs)
         last = await self.read(lambda transaction: transaction.value("SELECT value FROM counters WHERE name = 'job'"))
         pending.append(asyncio.create_task(write(self, work, *args, **kwargs)))
