@@ -6,7 +6,8 @@ import pytest
 
 from berth import Gpu
 from berth.cli.fleet.listing import _devices
-from berth_agent.cluster import _describe_gpus
+from berth_agent.node_listing import _encode_gpus
+from berth_api.v1.fleet_pb2 import Node
 from berth_api.v1.status_pb2 import VERDICT_FAULT, VERDICT_OK
 from berth_connectors.interface import GpuUse, RefusalKind
 from berth_connectors.kubernetes.client.objects import GPU_SLOT, Metadata, Pod
@@ -152,7 +153,7 @@ def test_a_share_is_never_charged_its_neighbours_memory(nvidia, monkeypatch, sha
     ],
 )
 def test_a_nodes_devices_are_listed_in_a_few_words(known, count, used, cell):
-    listed = _describe_gpus(known, count, used)
+    listed = Node.FromString(_encode_gpus(known, count, used)).gpus
     assert _devices([Gpu(id=gpu.id, state=gpu.state, used_thousandths=gpu.used_thousandths) for gpu in listed]) == cell
 
 
