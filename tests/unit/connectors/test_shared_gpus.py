@@ -153,7 +153,7 @@ def test_a_share_is_never_charged_its_neighbours_memory(nvidia, monkeypatch, sha
     ],
 )
 def test_a_nodes_devices_are_listed_in_a_few_words(known, count, used, cell):
-    listed = Node.FromString(_encode_gpus(known, count, used)).gpus
+    listed = Node.FromString(_encode_gpus(tuple(known), count, used)).gpus
     assert _devices([Gpu(id=gpu.id, state=gpu.state, used_thousandths=gpu.used_thousandths) for gpu in listed]) == cell
 
 
