@@ -155,7 +155,7 @@ class Operation:
         if error is self._pushback:
             return True
         if isinstance(error, grpc.RpcError) and error.code() is StatusCode.RESOURCE_EXHAUSTED:
-            _, hint = _details(error)
+            _, hint = details_of(error)
             if hint is None or self._contact.closed:
                 return False
             self._contact.has_answered = True
@@ -213,7 +213,7 @@ class Operation:
         return (left is not None and left <= pause) or time.monotonic() + pause - (self._outage_start or 0) >= seconds
 
     def _translate(self, error: grpc.RpcError) -> BerthError:
-        code, (reason, hint) = error.code(), _details(error)
+        code, (reason, hint) = error.code(), details_of(error)
         kind, message = _ERRORS.get(code, BerthError), error.details() or code.name
         if code is StatusCode.RESOURCE_EXHAUSTED:
             if not reason and "larger than max" in message:  # gRPC's own refusal.
@@ -240,7 +240,7 @@ class Operation:
         return kind(message, reason or code.name)
 
 
-def _details(error: grpc.RpcError) -> tuple[str, float | None]:
+def details_of(error: grpc.RpcError) -> tuple[str, float | None]:
     """Return an error's reason, and the seconds to wait if it has a retry hint."""
     from google.rpc import error_details_pb2, status_pb2
 
