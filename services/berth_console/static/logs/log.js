@@ -1,0 +1,1 @@
+// Shows the end of a log, and follows it.
