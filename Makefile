@@ -26,12 +26,13 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# Programs that some checks need, from conda-forge, and with Node.js also an OpenID Connect provider.
-tools: .tools/.ready $(if $(shell command -v npm),.tools/oidc-provider/.ready)
+# Programs that some checks need, from conda-forge, and with Node.js also an OpenID Connect provider and an
+# accessibility checker.
+tools: .tools/.ready $(if $(shell command -v npm),.tools/oidc-provider/.ready .tools/axe-core/.ready)
 
-.tools/oidc-provider/.ready: $(wildcard tools/oidc-provider/package*.json) .tools/.ready
+.tools/%/.ready: tools/%/package.json tools/%/package-lock.json .tools/.ready
 	mkdir -p $(@D)
-	cp tools/oidc-provider/package*.json $(@D)
+	cp tools/$*/package*.json $(@D)
 	cd $(@D) && npm ci --prefer-offline --no-audit --no-fund
 	touch $@
 
