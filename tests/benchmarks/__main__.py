@@ -47,6 +47,7 @@ from tests.benchmarks import (
     transfers,
     vela_testbed,
 )
+from tests.benchmarks import console as web_console
 from tests.benchmarks.backfill import as_gangs, estimates, live, one_node, other_logs, patience
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 from tests.benchmarks.joined import far_clusters, tunnels
@@ -86,6 +87,7 @@ BENCHMARKS = {
     "dependencies": dependencies,
     "finding": finding,
     "accounting": accounting,
+    "console": web_console,
     "transfers": transfers,
     "pools": pools,
     "ranking": ranking,

@@ -72,7 +72,7 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
             stack.enter_context(mesh)
         began = time.perf_counter()
         questions = [[(case, _answer(jobs, case)) for case in cases(jobs)] for jobs in histories]
-        wait_until(lambda: _summaries(meshes[-1]) >= SIZES[-1] // BLOCK, timeout=120, interval=0.2)
+        wait_until(lambda: summaries(meshes[-1]) >= SIZES[-1] // BLOCK, timeout=120, interval=0.2)
         figures = [Figure("from the mesh's start to a whole index", time.perf_counter() - began, "s")]
         by_key: dict[str, list[list[Times]]] = {}
         for pair in zip(*questions, strict=True):
@@ -94,7 +94,7 @@ def _answer(jobs: list[Past], case: Case) -> list[str]:
     return [str(job.id) for job in islice(filter(case.matches, reversed(jobs)), LAST)][::-1]
 
 
-def _summaries(mesh: Mesh) -> int:
+def summaries(mesh: Mesh) -> int:
     with contextlib.closing(sqlite3.connect(f"{(mesh.state_dir / 'ledger.db').as_uri()}?mode=ro", uri=True)) as ledger:
         return ledger.execute("SELECT count(earliest) FROM job_blocks").fetchone()[0]
 
