@@ -1,0 +1,1 @@
+"""One job: its page, and its files."""
