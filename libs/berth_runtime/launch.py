@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from berth_core.errors import InputError
+from berth_runtime.config.console import check_console_address
 from berth_runtime.config.schema import Config
 from berth_runtime.rpc.addresses import require_loopback
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE, check_peer_addresses, service_token
@@ -51,21 +52,29 @@ def run_service(
         raise InputError(f"services.{service} lists no address to serve on. Add one, or use --listen.")
     if join and config.tls:
         raise InputError('an agent with --join gets its certificate from the mesh. Remove the "tls" section.')
-    if config.loopback_only and not join:
+    is_client = service == "console"  # It acts as whoever has signed in, and so is given no credential.
+    if is_client:
+        check_console_address(config, listen, "cannot serve console")
+    elif config.loopback_only and not join:
         require_loopback(listen, f"cannot serve {service}")
-    if service != "agent":
+    has_peers = service not in ("agent", "console")
+    if has_peers:
         check_peer_addresses(config)
     tls = None
-    if config.tls:
+    if config.tls and not is_client:
         from berth_runtime.rpc.tls import HeldCredentials, load_credentials
 
         tls = HeldCredentials(load_credentials(config.tls, service))
     state = StateDir(config.state_dir)
     try:
-        state.prepare()
+        if is_client:
+            state.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        else:
+            state.prepare()
     except OSError as error:
         raise InputError(f"cannot use the state folder {state.path}: {error.strerror}. Choose another.") from None
-    token = "" if join else BY_CERTIFICATE if tls else service_token(state)  # A joined agent never has the token.
+    # A joined agent never has the token.
+    token = "" if join or is_client else BY_CERTIFICATE if tls else service_token(state)
 
     from berth_runtime.doctor.files import check_own_files
     from berth_runtime.rpc.agents import AgentChannels
@@ -117,10 +126,10 @@ def run_service(
 
     async def main() -> None:
         following = []
-        if service != "agent":
+        if has_peers:
             await discovery.resolve()
             following.append(asyncio.create_task(discovery.run()))
-        if config.tls:
+        if tls:
             from berth_runtime.server.tls_files import keep_current
 
             following.append(asyncio.create_task(keep_current(handed)))

@@ -23,6 +23,7 @@ from berth_ledger.db.open import open_ledger
 from berth_ledger.events.feed import EventFeed
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.blobs.open import open_blobs
+from berth_runtime.config.console import console_url
 from berth_runtime.plugin_loader import PerPool
 from berth_runtime.server.grpc_server import ServiceRegistration, serving
 from berth_runtime.server.rate_limits import RateLimiter
@@ -113,7 +114,9 @@ async def serve(service: Service) -> None:
                     ServiceRegistration("HostService", add_host, HostServicer(service, ledger)),
                     ServiceRegistration("MovesService", add_moves, MovesServicer(service, store, plugins)),
                     ServiceRegistration("SharingService", add_sharing, SharingServicer(service.config, ledger)),
-                    ServiceRegistration("SignInService", add_sign_in, SignInServicer(people, ledger)),
+                    ServiceRegistration(
+                        "SignInService", add_sign_in, SignInServicer(people, ledger, console_url(service.config))
+                    ),
                     ServiceRegistration("TokenService", add_token, TokenServicer(ledger, credentials)),
                     ServiceRegistration("TunnelService", add_tunnel, tunnels, guards_itself=True),
                     *_autoscaling(service, store),

@@ -42,9 +42,11 @@ class Mesh:
     `config` is the configuration as a dict, with paths relative to `folder`. `env` is added for every process.
     `ledger` is "sqlite" or "postgres"; the variable TEST_LEDGER sets the default for a whole run.
     TEST_STORE=s3 gives a bucket to every mesh whose `config` names no place for its store.
+    It has a console only with `console`, or if `config` gives one an address.
     """
 
-    def __init__(self, folder, config=None, env=None, ledger=None, metrics=False):
+    def __init__(self, folder, config=None, env=None, ledger=None, metrics=False, console=False):
+        self.console = console
         self.metrics = metrics
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +86,7 @@ class Mesh:
         arguments = ["up", "--listen", "127.0.0.1:0"]
         if self.metrics:
             arguments.append("--metrics")
-        if self.config is not None or self.bucket:
+        if self.config is not None or self.bucket or not self.console:
             self.write_config()
             arguments += ["--config", "berth.yaml"]
         return arguments
@@ -92,6 +94,8 @@ class Mesh:
     def write_config(self):
         """In one step, since processes may be reading it."""
         config = self.config or {}
+        if not self.console:
+            config = config | {"services": {"console": []} | config.get("services", {})}
         if self.bucket and not {"folder", "bucket"} & (store := config.get("store", {})).keys():
             config = config | {"store": store | self.bucket}
         draft = self.folder / "berth.new"

@@ -18,6 +18,7 @@ FUNCTIONS = {
     "login": "mesh.sign_in.login",
     "whoami": "mesh.sign_in.whoami",
     "logout": "mesh.sign_in.logout",
+    "console": "mesh.console.console",
     "run": "jobs.run.run",
     "submit": "jobs.submit.submit",
     "wait": "jobs.submit.wait",

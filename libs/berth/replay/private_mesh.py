@@ -46,7 +46,9 @@ def private_mesh(config: Mapping[str, object], folder: Path) -> Iterator[Private
     """Run `berth up` with its state in `folder`, and yield once every cluster takes jobs."""
     state = StateDir(folder)
     config_file, log = folder / "replay-config.json", folder / "replay.log"
-    config = {"services": {"rebalancer": []}, **config}  # A replay moves nothing.
+    services = config.get("services", {"rebalancer": []})  # A replay moves nothing.
+    assert isinstance(services, Mapping)
+    config = {**config, "services": {"console": [], **services}}
     config_file.write_text(json.dumps(config, indent=2, default=str), encoding="utf-8")
     options = ["--config", str(config_file), "--state-dir", str(folder), "--listen", "127.0.0.1:0"]
     with open(log, "wb") as output:

@@ -66,7 +66,9 @@ class Supervisor:
 
     def _start(self) -> None:
         replace_text(self._folder.address, self._address + "\n")
-        for child in (*self._services, self._readiness):
+        # No job needs the console, so it neither delays the others nor competes with their start.
+        late = [child for child in self._services if child.name == "console"]
+        for child in (*(each for each in self._services if each not in late), self._readiness):
             child.start()
             self._write_pids()
         while not self._stopping:
@@ -78,6 +80,8 @@ class Supervisor:
             if (status := self._readiness.reap()) is not None:
                 if status != 0:
                     raise StartError(f"{self._readiness.last_error()}\nThe logs are in {self._folder.logs}")
+                for child in late:
+                    self._restart(child)
                 self._write_applied()
                 self._announce()
                 return

@@ -74,7 +74,7 @@ def wait_for_clusters(client: Client, names: Sequence[str], gone: Sequence[str] 
 
 
 def main(folder: MeshDir) -> None:
-    services = read_services(folder)
+    services = [service for service in read_services(folder) if service.name != "console"]
     try:
         for service in services:
             wait_until_serving(folder, service)

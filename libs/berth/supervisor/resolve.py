@@ -7,11 +7,14 @@ from typing import Any
 from berth.supervisor.ports import DEFAULT_PORT, Ports
 from berth.supervisor.services import SCHEDULER_SERVICES
 from berth_core.errors import InputError
+from berth_runtime.config.console import check_console_address
 from berth_runtime.config.loader import load_config
 from berth_runtime.config.schema import Config, LocalCluster
 from berth_runtime.plugin_loader import check_plugins
 from berth_runtime.rpc.addresses import require_loopback
 from berth_runtime.rpc.service_auth import check_peer_addresses
+
+_PREFERRED_PORTS = {"submit": DEFAULT_PORT, "console": 7480}
 
 
 def read_config(file: Path | None) -> Config:
@@ -30,9 +33,11 @@ def check_addresses(config: Config) -> None:
     check_peer_addresses(config)
     if strangers := config.services.agents.keys() - {cluster.name for cluster in config.clusters}:
         raise InputError(f"services.agents.{min(strangers)}: no entry of clusters has this name")
+    for address in config.services.console:
+        check_console_address(config, address, "services.console")
     if config.loopback_only:
         for name in SCHEDULER_SERVICES:
-            for address in getattr(config.services, name):
+            for address in getattr(config.services, name) if name != "console" else ():
                 require_loopback(address, f"services.{name}")
         for name, address in config.services.agents.items():
             require_loopback(address, f"services.agents.{name}")
@@ -55,8 +60,7 @@ def choose_addresses(config: Config, listen: str | None, ports: Ports) -> dict[s
     """Keep the addresses that the user has fixed, and pick the others."""
     services = config.services
     fixed: dict[str, str | list[str]] = {"submit": ports.exactly(listen, "--listen")} if listen else {}
-    if not services.rebalancer:
-        fixed["rebalancer"] = []
+    fixed |= {name: [] for name in ("rebalancer", "console") if not getattr(services, name)}
     for name in SCHEDULER_SERVICES:
         if name in services.model_fields_set and name not in fixed:
             addresses = getattr(services, name)
@@ -65,7 +69,7 @@ def choose_addresses(config: Config, listen: str | None, ports: Ports) -> dict[s
             fixed[name] = ports.exactly(addresses[0], f"services.{name}")
     agents = choose_agent_addresses(config, {}, ports)
     return {
-        name: fixed[name] if name in fixed else ports.any(prefer=DEFAULT_PORT if name == "submit" else None)
+        name: fixed[name] if name in fixed else ports.any(prefer=_PREFERRED_PORTS.get(name))
         for name in SCHEDULER_SERVICES
     } | {"agents": agents, **({"gatewayListen": services.gateway_listen} if services.gateway_listen else {})}
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from berth.supervisor.files import MeshDir
 
-SCHEDULER_SERVICES = ("submit", "sampler", "decision", "commit", "rebalancer")
+SCHEDULER_SERVICES = ("submit", "sampler", "decision", "commit", "rebalancer", "console")
 STOP_GRACE_SECONDS = 20  # A service drains for up to about 10 s, and then sends its last spans.
 
 

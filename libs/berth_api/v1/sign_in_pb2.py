@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x65rth/v1/sign_in.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetSignInRequest\"r\n\x11GetSignInResponse\x12\x0e\n\x06issuer\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x0e\n\x06scopes\x18\x03 \x03(\t\x12\x1a\n\rclient_secret\x18\x04 \x01(\tB\x03\x80\x01\x01\x12\x0e\n\x06\x63\x61_pem\x18\x05 \x01(\t\"#\n\rWhoAmIRequest\x12\x12\n\nsigning_in\x18\x01 \x01(\x08\"\x8c\x01\n\x0eWhoAmIResponse\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0e\n\x06person\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\r\n\x05teams\x18\x04 \x03(\t\x12\r\n\x05token\x18\x05 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\x92\x01\n\rSignInService\x12\x44\n\tGetSignIn\x12\x1a.berth.v1.GetSignInRequest\x1a\x1b.berth.v1.GetSignInResponse\x12;\n\x06WhoAmI\x12\x17.berth.v1.WhoAmIRequest\x1a\x18.berth.v1.WhoAmIResponseB6\n\x08\x62\x65rth.v1B\x0bSignInProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16\x62\x65rth/v1/sign_in.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetSignInRequest\"\x87\x01\n\x11GetSignInResponse\x12\x0e\n\x06issuer\x18\x01 \x01(\t\x12\x11\n\tclient_id\x18\x02 \x01(\t\x12\x0e\n\x06scopes\x18\x03 \x03(\t\x12\x1a\n\rclient_secret\x18\x04 \x01(\tB\x03\x80\x01\x01\x12\x0e\n\x06\x63\x61_pem\x18\x05 \x01(\t\x12\x13\n\x0b\x63onsole_url\x18\x06 \x01(\t\"#\n\rWhoAmIRequest\x12\x12\n\nsigning_in\x18\x01 \x01(\x08\"\x8c\x01\n\x0eWhoAmIResponse\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x0e\n\x06person\x18\x02 \x01(\t\x12\r\n\x05\x61\x64min\x18\x03 \x01(\x08\x12\r\n\x05teams\x18\x04 \x03(\t\x12\r\n\x05token\x18\x05 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\x92\x01\n\rSignInService\x12\x44\n\tGetSignIn\x12\x1a.berth.v1.GetSignInRequest\x1a\x1b.berth.v1.GetSignInResponse\x12;\n\x06WhoAmI\x12\x17.berth.v1.WhoAmIRequest\x1a\x18.berth.v1.WhoAmIResponseB6\n\x08\x62\x65rth.v1B\x0bSignInProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,12 +37,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSIGNINRESPONSE'].fields_by_name['client_secret']._serialized_options = b'\200\001\001'
   _globals['_GETSIGNINREQUEST']._serialized_start=69
   _globals['_GETSIGNINREQUEST']._serialized_end=87
-  _globals['_GETSIGNINRESPONSE']._serialized_start=89
-  _globals['_GETSIGNINRESPONSE']._serialized_end=203
-  _globals['_WHOAMIREQUEST']._serialized_start=205
-  _globals['_WHOAMIREQUEST']._serialized_end=240
-  _globals['_WHOAMIRESPONSE']._serialized_start=243
-  _globals['_WHOAMIRESPONSE']._serialized_end=383
-  _globals['_SIGNINSERVICE']._serialized_start=386
-  _globals['_SIGNINSERVICE']._serialized_end=532
+  _globals['_GETSIGNINRESPONSE']._serialized_start=90
+  _globals['_GETSIGNINRESPONSE']._serialized_end=225
+  _globals['_WHOAMIREQUEST']._serialized_start=227
+  _globals['_WHOAMIREQUEST']._serialized_end=262
+  _globals['_WHOAMIRESPONSE']._serialized_start=265
+  _globals['_WHOAMIRESPONSE']._serialized_end=405
+  _globals['_SIGNINSERVICE']._serialized_start=408
+  _globals['_SIGNINSERVICE']._serialized_end=554
 # @@protoc_insertion_point(module_scope)

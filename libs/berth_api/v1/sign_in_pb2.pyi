@@ -38,7 +38,7 @@ Global___GetSignInRequest: _TypeAlias = GetSignInRequest  # noqa: Y015
 
 @_typing.final
 class GetSignInResponse(_message.Message):
-    """The mesh's OIDC provider."""
+    """The mesh's OIDC provider, and its console."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -47,6 +47,7 @@ class GetSignInResponse(_message.Message):
     SCOPES_FIELD_NUMBER: _builtins.int
     CLIENT_SECRET_FIELD_NUMBER: _builtins.int
     CA_PEM_FIELD_NUMBER: _builtins.int
+    CONSOLE_URL_FIELD_NUMBER: _builtins.int
     issuer: _builtins.str
     """Its issuer. Empty if sign-in is not set up."""
     client_id: _builtins.str
@@ -55,6 +56,8 @@ class GetSignInResponse(_message.Message):
     """What some providers demand even of a public client. Usually empty."""
     ca_pem: _builtins.str
     """The authorities of the provider's certificate, as PEM. Empty for the system's."""
+    console_url: _builtins.str
+    """Where people reach the console, with no path. Empty if the mesh names none."""
     @_builtins.property
     def scopes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What to ask for. The first is "openid"."""
@@ -67,10 +70,11 @@ class GetSignInResponse(_message.Message):
         scopes: _abc.Iterable[_builtins.str] | None = ...,
         client_secret: _builtins.str = ...,
         ca_pem: _builtins.str = ...,
+        console_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca_pem", b"ca_pem", "client_id", b"client_id", "client_secret", b"client_secret", "issuer", b"issuer", "scopes", b"scopes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ca_pem", b"ca_pem", "client_id", b"client_id", "client_secret", b"client_secret", "console_url", b"console_url", "issuer", b"issuer", "scopes", b"scopes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

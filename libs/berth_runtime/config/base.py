@@ -51,4 +51,13 @@ def _check_page_url(url: str) -> str:
     return url.rstrip("/")
 
 
+def _check_origin(url: str) -> str:
+    """Return it as a browser writes it."""
+    parts = urlsplit(url)
+    if parts.path or not url.isascii():
+        raise ValueError("write https://HOST or https://HOST:PORT, in ASCII and with no path")
+    return url.lower().removesuffix(":443" if parts.scheme == "https" else ":80")
+
+
 PageUrl = Annotated[str, AfterValidator(_check_page_url)]
+Origin = Annotated[PageUrl, AfterValidator(_check_origin)]

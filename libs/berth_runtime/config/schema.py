@@ -6,7 +6,18 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from berth_core.lifecycle.time_limits import TimeLimits
 from berth_runtime.config.autoscaling import Autoscaling
-from berth_runtime.config.base import Address, Addresses, FilePath, Name, Namespace, ObjectName, PageUrl, Section, Text
+from berth_runtime.config.base import (
+    Address,
+    Addresses,
+    FilePath,
+    Name,
+    Namespace,
+    ObjectName,
+    Origin,
+    PageUrl,
+    Section,
+    Text,
+)
 from berth_runtime.config.capacity import CapacitySettings, ScaleUp
 from berth_runtime.config.host_rules import HostRuleSettings
 from berth_runtime.config.presets import SelectionSettings
@@ -201,6 +212,7 @@ class Services(Section):
     decision: Addresses = ["127.0.0.1:7446"]
     commit: Addresses = ["127.0.0.1:7447"]
     rebalancer: Addresses = ["127.0.0.1:7449"]  # Expected only if this is set. With [], `berth up` starts none.
+    console: Addresses = ["127.0.0.1:7480"]  # Likewise.
     agents: dict[Name, Address] = {}
     gateway_listen: Address | None = None  # Left out, each Submit takes a free port.
 
@@ -256,6 +268,7 @@ class Config(SelectionSettings):
     move_deadline_seconds: float = Field(default=600, gt=0)
     traced_jobs_per_second: float = Field(default=20, ge=0)
     jaeger_url: PageUrl | None = None  # Of its pages, as users reach them.
+    console_url: Origin | None = None
 
     state_dir: FilePath | None = None
     services: Services = Services()

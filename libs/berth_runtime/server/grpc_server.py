@@ -79,22 +79,29 @@ async def serving(
     listed = [*names, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(listed, by_name, ReflectionPool())
     _bind(server, service.listen, service.tls.for_server() if service.tls else None, "--listen")
-    servers = [server]
-    if service.health_listen:
-        servers.append(grpc.aio.server(options=_PROBE_OPTIONS))
-        health_pb2_grpc.add_HealthServicer_to_server(checker, servers[-1])
-        _bind(servers[-1], service.health_listen, None, "--health-listen")
-    for each in servers:
-        await each.start()
-    log.info("Berth %s serves %s on %s", status_of(service).version, names[0].removeprefix("berth.v1."), service.listen)
-    try:
+    async with answering_probes(service, checker):
+        await server.start()
+        first = names[0].removeprefix("berth.v1.")
+        log.info("Berth %s serves %s on %s", status_of(service).version, first, service.listen)
+        try:
+            yield
+        finally:
+            await checker.enter_graceful_shutdown()
+            draining.set()
+            await server.stop(_DRAIN_SECONDS)
+
+
+@contextlib.asynccontextmanager
+async def answering_probes(service: Service, checker: Any = None) -> AsyncIterator[None]:
+    """Answer health checks at the service's --health-listen, if it has one."""
+    async with contextlib.AsyncExitStack() as stack:
+        if service.health_listen:
+            server = grpc.aio.server(options=_PROBE_OPTIONS)
+            health_pb2_grpc.add_HealthServicer_to_server(checker or health.aio.HealthServicer(), server)
+            _bind(server, service.health_listen, None, "--health-listen")
+            await server.start()
+            stack.push_async_callback(server.stop, None)
         yield
-    finally:
-        await checker.enter_graceful_shutdown()
-        draining.set()
-        await server.stop(_DRAIN_SECONDS)
-        for probes in servers[1:]:
-            await probes.stop(None)
 
 
 def _bind(server: grpc.aio.Server, address: str, tls: grpc.ServerCredentials | None, option: str) -> None:

@@ -14,14 +14,15 @@ if TYPE_CHECKING:
 
 
 class SignInServicer:
-    def __init__(self, people: "People | None", ledger: Ledger) -> None:
+    def __init__(self, people: "People | None", ledger: Ledger, console_url: str) -> None:
+        self._console_url = console_url
         self._ledger = ledger
         self._provider = people.provider if people else None
 
     @for_anyone
     async def GetSignIn(self, _: object, context: Context) -> pb.GetSignInResponse:
         if self._provider is None:
-            return pb.GetSignInResponse()
+            return pb.GetSignInResponse(console_url=self._console_url)
         settings = self._provider.settings
         return pb.GetSignInResponse(
             issuer=settings.issuer,
@@ -29,6 +30,7 @@ class SignInServicer:
             scopes=settings.scopes,
             client_secret=settings.public_client_secret,
             ca_pem=self._provider.authorities,
+            console_url=self._console_url,
         )
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:

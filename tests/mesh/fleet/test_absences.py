@@ -1,6 +1,5 @@
 """What users and operators are told while a worker or a cluster is away, and no logs are stored."""
 
-import json
 import signal
 
 import pytest
@@ -38,7 +37,7 @@ def test_logs_after_a_cluster_was_renamed_shows_the_runs_that_can_be_read(mesh):
     job_id = client.submit(shell("echo hello; exit 1", cluster_selector="kind=local"))
     client.wait(job_id, timeout=60)
     mesh.config["clusters"][1] = local("new")
-    (mesh.folder / "berth.yaml").write_text(json.dumps(mesh.config))
+    mesh.write_config()
     mesh.cli("reload")
     wait_until(lambda: {each.name for each in client.clusters()} == {"metal", "new"})
     client.retry(job_id)

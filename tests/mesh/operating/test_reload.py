@@ -15,7 +15,7 @@ def local(name, **settings):
 
 
 def reload(mesh, config, *options):
-    (mesh.folder / "berth.yaml").write_text(json.dumps(config))
+    (mesh.folder / "berth.yaml").write_text(json.dumps({"services": {"console": []}} | config))
     return mesh.cli("reload", *options, check=False)
 
 

@@ -56,7 +56,7 @@ def down(state_dir: StateDir = None) -> None:
 
 
 def serve(
-    service: Literal["submit", "sampler", "decision", "commit", "rebalancer", "agent"],
+    service: Literal["submit", "sampler", "decision", "commit", "rebalancer", "console", "agent"],
     config: Annotated[Path, typer.Option(metavar="FILE", help="The configuration.")],
     listen: Listen = None,
     cluster: Annotated[str | None, typer.Option(metavar="NAME", help="The cluster that an agent acts for.")] = None,

@@ -1,0 +1,1 @@
+"""Who is let in: sessions, and the ways to begin one."""
