@@ -38,7 +38,7 @@ def print_story(job: "Job", failed_indexes: str = "") -> None:
         "Grid": group and ", ".join(group.grid_keys),
         "Members": group and f"{group.size:,}: {describe_counts(group.counts)}",
         "Parallelism": group.parallelism if group and not group.gang else None,
-        "First failure": _describe_first_failure(job),
+        "First failure": describe_first_failure(job),
         "Failed indexes": failed_indexes,
         "Exit code": job.exit_code,
         "Stopped" if group and job.state != "queued" else "Message": job.message,
@@ -92,7 +92,7 @@ def describe_end(job: "Job") -> str:
         return harmless(f"job {job.id} {_ending(job)}")
     text = f"{noun(job)} {job.id} {_ending(job)} ({describe_counts(job.group.counts)})"
     if job.group.first_failure:
-        text += f"; first failure: {_describe_first_failure(job)}"
+        text += f"; first failure: {describe_first_failure(job)}"
     return harmless(text)
 
 
@@ -109,7 +109,7 @@ def _describe_token(recorded: str | None, user: str, person: str | None) -> str 
     return f"token {name} of {administrator}, acting for {user}" if administrator else f"token {name}"
 
 
-def _describe_first_failure(parent: "Job") -> str | None:
+def describe_first_failure(parent: "Job") -> str | None:
     if not parent.group or not (job := parent.group.first_failure):
         return None
     # The run tells what went wrong, also when the member was stopped afterwards while it waited for another try.

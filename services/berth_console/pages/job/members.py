@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from berth import _results
-from berth.cli.jobs.grids import describe_values
 from berth_api.v1.job_pb2 import Job, JobFilter, JobState
 from berth_api.v1.submit_pb2 import ListJobsRequest
 from berth_console.api import RefusalError
@@ -18,7 +17,6 @@ class Member(NamedTuple):
     job: Job
     ran: str
     ending: str
-    brief_values: str
 
 
 class Members(NamedTuple):
@@ -39,16 +37,16 @@ async def page_of(visit: Visit, group: Job) -> Members | None:
     page = await visit.api.call(
         ListJobsRequest(filter=wanted, page_size=PAGE_SIZE, page_token=before or after, newest_first=bool(before))
     )
-    rows = [describe(job) for job in page.jobs]
+    rows = [_member(job) for job in page.jobs]
     back = rows[0].job.id if rows and (before or after) else ""
     if before:
         return Members(rows[::-1], state, page.next_page_token, back)
     return Members(rows, state, back, page.next_page_token)
 
 
-def describe(message: Job) -> Member:
+def _member(message: Job) -> Member:
     job, ran, ending = _results.job(message), "", message.message
     if job.runs and (run := job.runs[-1]).end_time:
         ran = lasted((run.end_time - run.start_time).total_seconds()) if run.start_time else ""
         ending = ending or (outcome(run) if job.state != "succeeded" else "")
-    return Member(message, ran, ending, describe_values(job.values, brief=True))
+    return Member(message, ran, ending)

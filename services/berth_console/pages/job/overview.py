@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from google.protobuf.message import Message
 
-from berth import _results
+from berth import JobState, _results
 from berth.cli.jobs.detail_views import CONDITIONS, detail_facts
 from berth.cli.jobs.group_views import describe_counts
-from berth.cli.jobs.job_views import describe_end
+from berth.cli.jobs.job_views import describe_end, describe_first_failure
 from berth_api.v1 import job_pb2
 from berth_api.v1 import submit_pb2 as pb
 from berth_console import graphs
@@ -27,7 +28,7 @@ _FIRST_VIEW_SECONDS = 0.2
 async def overview(visit: Visit) -> dict[str, Any]:
     message = (await visit.api.call(pb.GetJobRequest(id=visit.request.match_info["id"]))).job
     job, is_update = _results.job(message), visit.request.headers.get("Accept") == "text/event-stream"
-    waits = job.state == "queued" or bool(job.group and job.group.counts[job.state.QUEUED])
+    waits = job.state == "queued" or bool(job.group and job.group.counts[JobState.QUEUED])
 
     async def ask(request: Message, wanted: bool) -> Any:
         """Return the answer, the refusal or None. What is slow does not hold up the first view: an update brings it."""
@@ -50,14 +51,15 @@ async def overview(visit: Visit) -> dict[str, Any]:
     )
     problems = dict.fromkeys(str(each) for each in answers if isinstance(each, RefusalError))
     why, measured, graph = (None if isinstance(each, RefusalError) else each for each in answers)
-    failure = job.group.first_failure if job.group else None
+    alone = replace(job, group=job.group and replace(job.group, first_failure=None))  # That has a line of its own.
     return {
         "job": message,
         "noun": "job" if not job.group else "gang" if job.group.gang else "sweep",
         "ended": job.state.is_final,
-        "ending": describe_end(job) if job.state in ("failed", "cancelled") else "",
-        "failure": failure and members.describe(message.group.first_failure),
+        "ending": describe_end(alone) if job.state in ("failed", "cancelled") else "",
+        "failure": describe_first_failure(job),
         "waits": waits,
+        "can_retry": job.state in ("failed", "cancelled") or bool(job.group and job.group.counts[JobState.FAILED]),
         "why": why,
         "problems": list(problems),
         "facts": [(name, value) for name, value in detail_facts(job) if value and name not in ("Waits", "Inputs")],

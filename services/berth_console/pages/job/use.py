@@ -35,7 +35,9 @@ def gauges(job: Job, live: LiveUse | None) -> list[Gauge]:
         return []
 
     def gauge(name: str, used: int | None, allowed: int | None, write: Callable[[int], str]) -> Gauge:
-        words = "unknown" if used is None else bound + write(used)
+        if used is None:
+            return Gauge(name, f"unknown, with {write(allowed)} requested" if allowed else "unknown", None, allowed)
+        words = bound + write(used)
         return Gauge(name, f"{words} of {write(allowed)}" if allowed else words, used, allowed)
 
     found = [
