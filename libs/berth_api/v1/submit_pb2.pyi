@@ -212,6 +212,8 @@ class ListJobsRequest(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
     NEWEST_FIRST_FIELD_NUMBER: _builtins.int
+    FOLD_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most this many, up to 5,000. Default: 500."""
     page_token: _builtins.str
@@ -222,6 +224,10 @@ class ListJobsRequest(_message.Message):
     """
     newest_first: _builtins.bool
     """Begins with the newest job, which has the highest id. With a page_size of N, the first N jobs are the last N."""
+    fold: _builtins.bool
+    """Returns a group once, in place of those of its members that match. Not with the filter's ids, group_id or groups."""
+    count: _builtins.bool
+    """Also counts the jobs that match on all pages, in every state, whichever states the filter names."""
     @_builtins.property
     def filter(self) -> _job_pb2.JobFilter:
         """Which jobs. Default: all."""
@@ -244,10 +250,12 @@ class ListJobsRequest(_message.Message):
         since: _timestamp_pb2.Timestamp | None = ...,
         until: _timestamp_pb2.Timestamp | None = ...,
         newest_first: _builtins.bool = ...,
+        fold: _builtins.bool = ...,
+        count: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "name", b"name", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "filter", b"filter", "fold", b"fold", "name", b"name", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,13 +270,21 @@ class ListJobsResponse(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     SEARCHED_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
+    COUNTS_TRUNCATED_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Asks for the next page. Only an empty token marks the end; a short page does not."""
     searched: _builtins.bool
     """The server has heeded name, since, until and newest_first. An older one ignores them, and leaves this unset."""
+    counts_truncated: _builtins.bool
+    """Counting would have taken long, so the counts cover only the newest of the jobs that match."""
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Job]:
         """The jobs, in the order asked for."""
+
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.StateCount]:
+        """If asked for. Members count one by one, also when they are folded. States with none are left out."""
 
     def __init__(
         self,
@@ -276,10 +292,12 @@ class ListJobsResponse(_message.Message):
         jobs: _abc.Iterable[_job_pb2.Job] | None = ...,
         next_page_token: _builtins.str = ...,
         searched: _builtins.bool = ...,
+        counts: _abc.Iterable[_job_pb2.StateCount] | None = ...,
+        counts_truncated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "next_page_token", b"next_page_token", "searched", b"searched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "counts_truncated", b"counts_truncated", "jobs", b"jobs", "next_page_token", b"next_page_token", "searched", b"searched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

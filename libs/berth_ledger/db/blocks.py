@@ -10,22 +10,24 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from berth_core.model import decode_shape
+from berth_core.model import JobState, decode_shape
 from berth_core.syntax.name_patterns import stem
 from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import RUNS_PER_JOB
+from berth_ledger.db.schema import RUNS_PER_JOB, Kind
 
 BLOCK = 4096  # Part of the ledger's format.
 _BLOCKS_READ_AT_ONCE = 32
 _TEMPLATES_READ_AT_ONCE = 100
 _MOST_LABEL_CHARACTERS = 2**19
+_FIRST_FAILURE = f"SELECT id FROM jobs WHERE state = {JobState.FAILED:d} AND {{}} ORDER BY finished_at, id LIMIT 1"
+_COUNTS_BY_KEY = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 Tests = Mapping[str, Callable[[Any], bool]]  # By field of a summary, the cheapest first. False rules a block out.
 LabelValues = dict[str, set[str | None]]  # By key. None stands for the jobs that lack it.
 
 
 class Summary(NamedTuple):
-    """Each text but `labels` has its distinct values, with a line break on both sides of each."""
+    """Each text but the JSON has its distinct values, with a line break on both sides of each."""
 
     earliest: float
     latest: float
@@ -34,6 +36,8 @@ class Summary(NamedTuple):
     pools: str
     clusters: str
     nodes: str
+    first_failure: int | None
+    counts: str  # JSON with the jobs by state: under "" all, and under "user=NAME", "pool=NAME" and "cluster=NAME".
     labels: str | None  # LabelValues as JSON, or None if they are too many.
     stems: str
     names: str
@@ -76,6 +80,36 @@ def worth_reading(
         first, last = (first, blocks[-1] * BLOCK - 1) if backwards else ((blocks[-1] + 1) * BLOCK, last)
 
 
+def counts(transaction: Transaction, first: int, last: int, keys: Sequence[str] = ()) -> dict[int, int] | None:
+    """Count by state a whole block's jobs that fall under all these keys. Return None if no summary can tell."""
+    if first % BLOCK or last != first + BLOCK - 1:
+        return None
+    if (stored := transaction.value("SELECT counts FROM job_blocks WHERE id = ?", first // BLOCK)) is None:
+        return None
+    by_key = _COUNTS_BY_KEY.decode(stored)
+    if any(key not in by_key for key in ("", *keys)):
+        return {}
+    whole, *parts = (msgspec.json.decode(by_key[key], type=dict[int, int]) for key in ("", *keys))
+    narrower = [part for part in parts if part != whole]
+    return None if len(narrower) > 1 else (narrower or [whole])[0]
+
+
+def count_members(transaction: Transaction, first: int, last: int) -> tuple[dict[int, int], int | None]:
+    """Return how many of a group's members are in each state, and the one that failed first."""
+    total, failures = Counter[int](), []
+    for block in range(first // BLOCK, last // BLOCK + 1):
+        ends = max(first, block * BLOCK), min(last, (block + 1) * BLOCK - 1)
+        if (some := counts(transaction, *ends)) is not None:
+            failures.append(transaction.value("SELECT first_failure FROM job_blocks WHERE id = ?", block))
+        else:
+            sql = "SELECT state, count(*) FROM jobs WHERE id BETWEEN ? AND ? GROUP BY state"
+            if JobState.FAILED in (some := dict(transaction.query(sql, *ends))):
+                failures.append(transaction.value(_FIRST_FAILURE.format("id BETWEEN ? AND ?"), *ends))
+        total.update(some)
+    ids = list(filter(None, failures))
+    return dict(total), transaction.value(_FIRST_FAILURE.format("id IN ?"), ids) if ids else None
+
+
 def survey(transaction: Transaction) -> Survey:
     """Say what there is to do. The newest block is still being filled, and is left out."""
     next_block = f"SELECT j.id / {BLOCK} FROM jobs j WHERE j.id >= (used.block + 1) * {BLOCK} ORDER BY j.id LIMIT 1"
@@ -114,7 +148,9 @@ def summarise(transaction: Transaction, block: int) -> Summary | None:
     names = transaction.value(f"SELECT string_agg(name, ?) {jobs}", "\n", first, end)
     labels = _labels(transaction, list(set(template_ids)))
     lines = _lines(states), _lines(owners), _lines(pools), _lines(clusters), _lines(nodes)
-    return Summary(min(times), max(times), *lines, labels, _lines(stem(names).split("\n")), _lines(names.split("\n")))
+    failure = transaction.value(_FIRST_FAILURE.format("id BETWEEN ? AND ?"), first, end - 1)
+    stems, whole_names = _lines(stem(names).split("\n")), _lines(names.split("\n"))
+    return Summary(min(times), max(times), *lines, failure, _counts(transaction, block), labels, stems, whole_names)
 
 
 def store(transaction: Transaction, summaries: Sequence[tuple[int, float, Summary]]) -> None:
@@ -128,6 +164,21 @@ def store(transaction: Transaction, summaries: Sequence[tuple[int, float, Summar
 
 def _lines(values: Iterable[object]) -> str:
     return "\n".join(["", *map(str, set(values)), ""])
+
+
+def _counts(transaction: Transaction, block: int) -> str:
+    rows = transaction.query(
+        f"""SELECT j.owner, j.pool, r.cluster, j.state, count(*) FROM jobs j
+        LEFT JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs AND j.state != {JobState.QUEUED:d}
+        WHERE j.id >= ? AND j.id < ? AND j.kind != {Kind.GROUP:d} GROUP BY j.owner, j.pool, r.cluster, j.state""",
+        block * BLOCK,
+        (block + 1) * BLOCK,
+    )
+    by_key: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for owner, pool, cluster, state, count in rows:
+        for key in ("", f"user={owner}", f"pool={pool}", f"cluster={cluster or ''}"):
+            by_key[key][state] += count
+    return msgspec.json.encode(by_key).decode()
 
 
 def _labels(transaction: Transaction, template_ids: list[int]) -> str | None:

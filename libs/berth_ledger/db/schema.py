@@ -389,6 +389,8 @@ CREATE TABLE job_blocks (
     pools TEXT,
     clusters TEXT,
     nodes TEXT,
+    first_failure BIGINT,
+    counts TEXT,
     labels TEXT,
     stems TEXT,
     names TEXT

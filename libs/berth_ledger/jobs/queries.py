@@ -1,7 +1,8 @@
 """Reading jobs back."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from berth_core.jobspec.grids.values import Values
@@ -17,6 +18,7 @@ from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.turns import paced
 
 _ROWS_SIFTED_AT_ONCE, _ROWS_SIFTED_PER_PAGE = 512, 20_000
+_BLOCKS_COUNTED, _BLOCKS_COUNTED_BY_SIFTING = 80, 10  # Row by row, where no summary could ever tell.
 _NOT_BLOCKED = reads.Blocked(waiting=False, suspended=False)
 _HIGHEST_ID = 2**62
 
@@ -108,6 +110,11 @@ class Page(NamedTuple):
     last: int | None  # Go on after this id. None at the end.
 
 
+class Counts(NamedTuple):
+    by_state: dict[int, int]
+    truncated: bool  # Older jobs were not counted.
+
+
 class Queued(NamedTuple):
     """Columns of queued jobs."""
 
@@ -156,8 +163,7 @@ def load_jobs(transaction: Transaction, cache: TemplateCache, ids: Sequence[int]
 
 def _members(transaction: Transaction, cache: TemplateCache, group_id: int) -> Members:
     group = groups.load(transaction, group_id)
-    counts = groups.counts(transaction, group)
-    failure = groups.first_failure(transaction, group) if JobState.FAILED in counts else None
+    counts, failure = blocks.count_members(transaction, *group.members)
     return Members(group, counts, load_jobs(transaction, cache, [failure])[0] if failure else None)
 
 
@@ -182,34 +188,89 @@ def find_jobs(
     after: int,
     limit: int,
     newest_first: bool = False,
+    fold: bool = False,
 ) -> Page:
-    """Return up to `limit` matching ids that follow `after`, or the first if it is 0. A page can be short."""
+    """Return up to `limit` matching ids that follow `after`, or the first if it is 0. A page can be short.
+
+    With `fold`, a group stands in the place of its members, if any of them matches.
+    """
+    sql, parameters = _selection(wanted, newest_first)
+    found, sifted = list[int](), 0
+    for low, high in paced(_ranges(transaction, wanted, after, newest_first)):
+        while True:
+            if after:
+                low, high = (low, min(high, after - 1)) if newest_first else (max(low, after + 1), high)
+            if low > high:
+                break
+            size = max(limit + 1 - len(found), _ROWS_SIFTED_AT_ONCE if wanted.labels or wanted.name else 0)
+            if not (rows := transaction.query(sql, *parameters, low, high, size)):
+                break
+            matches, after = _sift(transaction, cache, wanted, rows), rows[-1][0]
+            if fold:
+                tops = list(dict.fromkeys(row[2] or row[0] for row in matches))
+                kept = states(transaction, tops)  # Retention removes a large sweep before its members.
+                found += (top for top in tops if top in kept)
+                if matches and matches[-1][2] in kept:
+                    end = place_after(transaction, matches[-1][2], newest_first)
+                    after = min(after, end) if newest_first else max(after, end)
+            else:
+                found += (row[0] for row in matches)
+            if len(found) > limit:
+                last = found[limit - 1]
+                return Page(found[:limit], place_after(transaction, last, newest_first) if fold else last)
+            if (sifted := sifted + len(rows)) > max(limit, _ROWS_SIFTED_PER_PAGE):
+                return Page(found, after)
+            if len(rows) < size:
+                break
+    return Page(found, None)
+
+
+def place_after(transaction: Transaction, job_id: int, newest_first: bool) -> int:
+    """Return where a folded listing goes on after this job or group."""
+    group = groups.load_many(transaction, [job_id]).get(job_id)
+    return group.members[0 if newest_first else 1] if group else job_id
+
+
+def count_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter) -> Counts:
+    """Count the jobs that match in each state, whichever states are wanted."""
+    wanted = replace(wanted, states=())
+    texts = {"user": wanted.user, "pool": wanted.pool, "cluster": wanted.cluster}
+    keys = [f"{field}={text}" for field, text in texts.items() if text]
+    summarised = replace(wanted, user="", pool="", cluster="", group_id=None) == JobFilter()
+    sifting = wanted.name or wanted.labels
+    left = _BLOCKS_COUNTED_BY_SIFTING if sifting else _BLOCKS_COUNTED
+    sql, parameters = _selection(wanted, newest_first=True)
+    total = Counter[int]()
+    for low, high in paced(_ranges(transaction, wanted, 0, newest_first=True, in_blocks=True)):
+        if summarised and (known := blocks.counts(transaction, low, high, keys)) is not None:
+            total.update(known)
+            continue
+        if (not summarised or len(keys) > 1) and (left := left - 1) < 0:
+            return Counts(dict(total), truncated=True)
+        values = *parameters, low, high, high - low + 1
+        if sifting:
+            total.update(row[3] for row in _sift(transaction, cache, wanted, transaction.query(sql, *values)))
+        else:
+            total.update(dict(transaction.query(f"SELECT state, count(*) FROM ({sql}) m GROUP BY state", *values)))
+    return Counts(dict(total), truncated=False)
+
+
+def _ranges(
+    transaction: Transaction, wanted: JobFilter, after: int, newest_first: bool, in_blocks: bool = False
+) -> Iterable[tuple[int, int]]:
+    """Return, in order, the first and last ids of the ranges that may hold a match."""
     first, last = 1, _HIGHEST_ID
     if after:
         first, last = (first, after - 1) if newest_first else (after + 1, last)
     if wanted.group_id is not None:
         if kind(transaction, wanted.group_id) != Kind.GROUP:
-            return Page([], None)
+            return []
         members = groups.load(transaction, wanted.group_id).members
         first, last = max(first, members[0]), min(last, members[1])
-    ranges: Iterable[tuple[int, int]] = [(first, last)]
-    if wanted.ids is None and not wanted.groups and (tests := _block_tests(wanted)):
-        ranges = blocks.worth_reading(transaction, tests, first, last, backwards=newest_first)
-    sql, parameters = _selection(wanted, newest_first)
-    found, sifted = list[int](), 0
-    for low, high in paced(ranges):
-        while low <= high:
-            size = max(limit + 1 - len(found), _ROWS_SIFTED_AT_ONCE if wanted.labels or wanted.name else 0)
-            rows = transaction.query(sql, *parameters, low, high, size)
-            found += _sift(transaction, cache, wanted, rows)
-            if len(found) > limit:
-                return Page(found[:limit], found[limit - 1])
-            if (sifted := sifted + len(rows)) > max(limit, _ROWS_SIFTED_PER_PAGE):
-                return Page(found, rows[-1][0])
-            if len(rows) < size:
-                break
-            low, high = (low, rows[-1][0] - 1) if newest_first else (rows[-1][0] + 1, high)
-    return Page(found, None)
+    tests = _block_tests(wanted)
+    if wanted.ids is None and not wanted.groups and (tests or in_blocks):
+        return blocks.worth_reading(transaction, tests, first, last, backwards=newest_first)
+    return [(first, last)]
 
 
 def _block_tests(wanted: JobFilter) -> blocks.Tests:
@@ -250,15 +311,15 @@ def _selection(wanted: JobFilter, newest_first: bool) -> tuple[str, list[object]
         join = f"JOIN runs r ON r.id = j.id * {RUNS_PER_JOB} + j.runs"
         clauses.append(f"j.state != {int(JobState.QUEUED)}")
     clauses.append("j.id BETWEEN ? AND ?")
-    sql = f"SELECT j.id, j.template_id{', j.name' if wanted.name else ''} FROM jobs j {join}"
+    sql = f"SELECT j.id, j.template_id, j.group_id, j.state{', j.name' if wanted.name else ''} FROM jobs j {join}"
     order = "DESC" if newest_first else "ASC"
     return f"{sql} WHERE {' AND '.join(clauses)} ORDER BY j.id {order} LIMIT ?", list(conditions.values())
 
 
-def _sift(transaction: Transaction, cache: TemplateCache, wanted: JobFilter, rows: list[Row]) -> list[int]:
+def _sift(transaction: Transaction, cache: TemplateCache, wanted: JobFilter, rows: list[Row]) -> list[Row]:
     """Apply the conditions that SQL does not."""
     if wanted.name:
-        rows = [row for row in paced(rows) if wanted.name.matches(row[2])]
+        rows = [row for row in paced(rows) if wanted.name.matches(row[4])]
     if wanted.labels:
         templates = cache.load(transaction, (row[1] for row in rows))
         matching = {
@@ -267,7 +328,7 @@ def _sift(transaction: Transaction, cache: TemplateCache, wanted: JobFilter, row
             if wanted.labels.matches(decode_shape(template.shape).rules.labels)
         }
         rows = [row for row in rows if row[1] in matching]
-    return [row[0] for row in rows]
+    return rows
 
 
 def queued_among(

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from berth_api.v1 import submit_pb2 as pb
+from berth_core.errors import InputError
 from berth_core.jobspec.files import HAS_INPUTS
 from berth_core.jobspec.grids.placeholders import fill
 from berth_core.syntax.name_patterns import NamePattern
@@ -35,7 +36,7 @@ from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.submit import Submitter
 from berth_submit.reply_size import clipped, fitting, with_latest_runs
 from berth_submit.store import Store, parse_id
-from berth_submit.views import page_size, plain_text, read_filter, read_page_token, write_job
+from berth_submit.views import page_size, plain_text, read_filter, read_page_token, write_job, write_state
 
 _JOBS_LOADED_AT_ONCE = 500
 _FEW_RUNS = 20
@@ -96,20 +97,30 @@ class SubmitServicer:
             until=request.until.seconds + request.until.nanos / 1e9 if request.HasField("until") else None,
         )
         wanted, size = await self._store.checked(searchable(wanted)), page_size(request.page_size)
+        if request.fold and (wanted.ids or wanted.groups or wanted.group_id is not None):
+            raise InputError("a listing of named jobs, of members or of groups cannot be folded. Leave fold unset.")
         templates = self._store.templates
         after = read_page_token(request.page_token)
         await note_acting(self._store.ledger, "job.list")
 
         def load(transaction: Transaction, ids: list[int]) -> Iterator[StoredJob]:
             for start in range(0, len(ids), _JOBS_LOADED_AT_ONCE):  # A reply may be full long before the last.
-                some = queries.load_jobs(transaction, templates, ids[start : start + _JOBS_LOADED_AT_ONCE])
-                yield from reversed(some) if request.newest_first else some
+                some = ids[start : start + _JOBS_LOADED_AT_ONCE]
+                by_id = {job.row.id: job for job in queries.load_jobs(transaction, templates, some)}
+                yield from (by_id[job_id] for job_id in some)
 
         def respond(transaction: Transaction) -> pb.ListJobsResponse:
-            page = queries.find_jobs(transaction, templates, wanted, after, size, request.newest_first)
+            page = queries.find_jobs(transaction, templates, wanted, after, size, request.newest_first, request.fold)
             jobs = fitting(with_latest_runs(visible(write_job(job))) for job in paced(load(transaction, page.ids)))
             last = int(jobs[-1].id) if len(jobs) < len(page.ids) else page.last
-            return pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last), searched=True)
+            if last and request.fold:
+                last = queries.place_after(transaction, last, request.newest_first)
+            reply = pb.ListJobsResponse(jobs=jobs, next_page_token="" if last is None else str(last), searched=True)
+            if request.count:
+                by_state, reply.counts_truncated = queries.count_jobs(transaction, templates, wanted)
+                for state, count in sorted(by_state.items()):
+                    reply.counts.add(state=write_state(state), count=count)
+            return reply
 
         return await self._store.ledger.read(respond)
 

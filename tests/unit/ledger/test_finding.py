@@ -2,6 +2,8 @@
 
 import fnmatch
 import random
+from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -10,7 +12,7 @@ from berth_core.syntax.name_patterns import NamePattern
 from berth_core.syntax.selectors import parse_selector
 from berth_ledger.db import blocks
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import cancels, queries, retention, runs, writes
+from berth_ledger.jobs import cancels, groups, queries, retention, runs, writes
 from berth_ledger.jobs.label_matcher import LabelMatcher
 from berth_ledger.jobs.queries import JobFilter
 from berth_ledger.jobs.templates import TemplateCache
@@ -37,10 +39,10 @@ def index(books):
         books.run(index_jobs(books.ledger))
 
 
-def find(transaction, wanted, limit=100, newest_first=False):
+def find(transaction, wanted, limit=100, newest_first=False, fold=False):
     found, after, cache = [], 0, TemplateCache()
     while after is not None:
-        ids, after = queries.find_jobs(transaction, cache, wanted, after, limit, newest_first)
+        ids, after = queries.find_jobs(transaction, cache, wanted, after, limit, newest_first, fold)
         assert len(ids) <= limit
         found += ids
     return found
@@ -48,9 +50,9 @@ def find(transaction, wanted, limit=100, newest_first=False):
 
 def add_jobs(books, chance):
     shape, count = make_shape(Rules("main", labels=tuple(chance.choice(LABELS).items()))), chance.randint(1, 7)
-    names, groups = [chance.choice(NAMES)] * count, {0: GroupPolicy(5, 5)} if chance.random() < 0.2 else {}
+    names, sweeps = [chance.choice(NAMES)] * count, {0: GroupPolicy(9, 9)} if chance.random() < 0.2 else {}
     request = Request(chance.choice(["ann", "anna"]), "", b"")
-    return books.write(writes.submit, writes.Submission(request, names, [Template(b"{}", shape)] * count, groups))
+    return books.write(writes.submit, writes.Submission(request, names, [Template(b"{}", shape)] * count, sweeps))
 
 
 def change_a_job(books, chance, job_id):
@@ -92,6 +94,44 @@ def test_a_search_finds_just_what_matches_as_jobs_come_and_change(books):
                 expected = sorted((j.row.id for j in jobs if not j.members and matches(j)), reverse=backwards)
                 assert books.read(find, wanted, chance.choice([4, 50]), backwards) == expected, (stage, wanted)
             index(books)
+
+
+def test_counts_and_folded_listings_agree_with_a_look_at_every_job(books, monkeypatch):
+    monkeypatch.setattr(queries, "_BLOCKS_COUNTED_BY_SIFTING", 100)
+    chance = random.Random(5)
+    for owner in ("ann", "bob", "ann"):
+        books.submit(2, owner=owner)
+        sweep = writes.Submission(
+            Request(owner, "", b""), ["train", "x"], [Template(b"{}", make_shape())] * 2, {0: GroupPolicy(11, 11)}
+        )
+        books.write(writes.submit, sweep)
+    for stage in ("not summarised", "partly summarised", "summarised"):
+        if stage != "summarised":
+            for job in chance.sample(books.read(find, JobFilter(states=[JobState.QUEUED])), 7):
+                if books.record(job, f"uid-{job}").started and chance.random() < 0.7:
+                    books.report(job, f"uid-{job}", Phase.ENDED, EndReason.FAILED)
+        everything = books.read(queries.load_jobs, TemplateCache(), range(1, 50))
+        jobs = [job for job in everything if not job.members]
+        for group, counts, failure in (job.members for job in everything if job.members):
+            assert counts == books.read(groups.counts, group)
+            assert (failure and failure.row.id) == books.read(groups.first_failure, group)
+        both = JobFilter(user="ann", cluster="east"), lambda job: job.row.owner == "ann" and bool(job.runs)
+        for wanted, matches in [(JobFilter(), bool), both, *searches(jobs, chance)]:
+            rows, backwards = [job.row for job in jobs if matches(job)], chance.random() < 0.5
+            tops = list(dict.fromkeys(row.group_id or row.id for row in rows))[:: -1 if backwards else 1]
+            assert books.read(find, wanted, chance.choice([1, 4, 50]), backwards, True) == tops, (stage, wanted)
+            expected = Counter(job.state for job in ([each.row for each in jobs] if wanted.states else rows))
+            assert books.read(queries.count_jobs, TemplateCache(), wanted) == (expected, False), (stage, wanted)
+        index(books)
+
+
+def test_a_count_that_must_read_too_many_jobs_says_that_it_stopped(books, monkeypatch):
+    monkeypatch.setattr(queries, "_BLOCKS_COUNTED_BY_SIFTING", 2)
+    monkeypatch.setattr(queries, "_BLOCKS_COUNTED", 2)
+    books.submit(19)
+    count = partial(books.read, queries.count_jobs, TemplateCache())
+    assert count(JobFilter(name=NamePattern("*"))) == ({JobState.QUEUED: 8}, True)
+    assert count(JobFilter()) == ({JobState.QUEUED: 19}, False)
 
 
 def test_only_blocks_that_may_match_are_read(books):
