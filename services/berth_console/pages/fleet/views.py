@@ -1,0 +1,137 @@
+"""The site, a cluster and a node, and their cordons."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from berth_api.v1.admin_pb2 import SetCordonRequest
+from berth_api.v1.fleet_pb2 import Cluster, Node
+from berth_api.v1.job_pb2 import JOB_STATE_COMMITTING, JOB_STATE_PLACED, JOB_STATE_RUNNING, Job, JobFilter
+from berth_api.v1.submit_pb2 import ListClustersRequest, ListJobsRequest, ListNodesRequest
+from berth_console.api import Api, RefusalError
+from berth_console.loading import if_quick
+from berth_console.pages.fleet.node_map import PAGE_NODES, STATES, Survey, cell_of, strokes, survey
+from berth_console.rendering import templates
+from berth_console.routing import Done, action, page
+from berth_console.visit import Visit
+from berth_core.model import CPU, GPU
+from berth_core.syntax.quantities import format_measured, is_bytes
+
+_PAGE_CLUSTERS = 30
+_MANY_NODES = 2000
+_MOST_JOBS = 100
+
+
+class _Page(NamedTuple):
+    entries: Sequence[Any]
+    number: int
+    last: int
+
+
+def _address(cluster: str, node: str = "") -> str:
+    return "/fleet/" + "/".join(quote(name, safe="") for name in (cluster, node) if name)
+
+
+def _rounded(amount: int, resource: str) -> str:
+    if is_bytes(resource):
+        return format_measured(amount)
+    return (
+        f"{amount / 1000:,.{0 if amount >= 100_000 else 2}f}".removesuffix(".00") if resource == CPU else f"{amount:,}"
+    )
+
+
+templates.filters.update(fleet_address=_address, strokes=strokes, rounded=_rounded)
+templates.globals.update(NODE_STATES=STATES, PAGE_NODES=PAGE_NODES, GPU=GPU)
+
+
+@page("/fleet", "fleet/site.html")
+async def site(visit: Visit) -> dict[str, Any]:
+    clusters = await _clusters(visit.api)
+
+    async def survey_all() -> dict[str, Survey]:
+        return {cluster.name: await survey(visit.api, cluster) for cluster in clusters}
+
+    node_count = sum(cluster.node_count for cluster in clusters)
+    surveys = await if_quick(visit, survey_all, large=node_count > _MANY_NODES)
+    found = (surveys or {}).values()
+    return {
+        "clusters": clusters,
+        "shown": _page(visit, clusters, _PAGE_CLUSTERS),
+        "surveys": surveys,
+        "node_count": node_count,
+        "nodes": sum((each.nodes for each in found), Counter[str]()),
+        "gpus": sum((each.gpus for each in found), Counter[str]()),
+        "capacity": sum((Counter(dict(each.capacity)) for each in clusters), Counter[str]()),
+        "used": sum((Counter(dict(each.used)) for each in clusters), Counter[str]()),
+    }
+
+
+@page("/fleet/{cluster}", "fleet/cluster.html")
+async def one_cluster(visit: Visit) -> dict[str, Any]:
+    cluster, query = await _cluster(visit), visit.request.query
+    state, text = query.get("state", ""), query.get("q", "").strip()
+    if state and state not in STATES:
+        raise RefusalError(400, f"a node's state is one of: {', '.join(STATES)}")
+    found = await if_quick(visit, lambda: survey(visit.api, cluster), large=cluster.node_count > _MANY_NODES)
+    matches = [
+        cell
+        for cell in (found.cells if found else [])
+        if state in ("", cell.state) and (not text or text.lower() in cell.node.name.lower() or text == cell.node.pool)
+    ]
+    shown = _page(visit, matches, PAGE_NODES)
+    return {"cluster": cluster, "survey": found, "matches": len(matches), "shown": shown, "state": state, "text": text}
+
+
+@page("/fleet/{cluster}/{node:.+}", "fleet/node.html")
+async def one_node(visit: Visit) -> dict[str, Any]:
+    cluster, name = await _cluster(visit), visit.request.match_info["node"]
+    reply = await visit.api.call(ListNodesRequest(cluster=cluster.name, node=name))
+    node: Node | None = next((each for each in reply.nodes if each.name == name), None)
+    states = [JOB_STATE_COMMITTING, JOB_STATE_PLACED, JOB_STATE_RUNNING]
+    request = ListJobsRequest(
+        filter=JobFilter(cluster=cluster.name, node=name, states=states), page_size=_MOST_JOBS + 1
+    )
+    jobs: list[Job] = []
+    async for each in visit.api.pages(request):
+        jobs += each.jobs
+        if len(jobs) > _MOST_JOBS:
+            break
+    if node is None and cluster.ready and not reply.unreachable_clusters and not jobs:
+        raise RefusalError(404, f'cluster "{cluster.name}" has no node "{name}". It may have left.')
+    cell = None if node is None else cell_of(node, cluster)
+    return {"cluster": cluster, "name": name, "cell": cell, "jobs": jobs[:_MOST_JOBS], "more": len(jobs) > _MOST_JOBS}
+
+
+@action("/fleet/{cluster}")
+@action("/fleet/{cluster}/{node:.+}")
+async def cordon(visit: Visit, form: Any) -> Done:
+    cluster, node = visit.request.match_info["cluster"], visit.request.match_info.get("node", "")
+    if form.get("action") not in ("cordon", "uncordon"):
+        raise RefusalError(400, "choose Cordon or Uncordon")
+    closed, reason = form["action"] == "cordon", str(form.get("reason", ""))
+    await visit.api.call(SetCordonRequest(cluster=cluster, node=node, cordoned=closed, reason=reason))
+    name = node or cluster
+    return Done(_address(cluster, node), f"Cordoned {name}. Its jobs go on." if closed else f"Uncordoned {name}.")
+
+
+async def _clusters(api: Api) -> list[Cluster]:
+    return [cluster async for reply in api.pages(ListClustersRequest()) for cluster in reply.clusters]
+
+
+async def _cluster(visit: Visit) -> Cluster:
+    name = visit.request.match_info["cluster"]
+    for cluster in await _clusters(visit.api):
+        if cluster.name == name:
+            return cluster
+    raise RefusalError(404, f'there is no cluster "{name}". The page Fleet shows them all.')
+
+
+def _page(visit: Visit, entries: Sequence[Any], size: int) -> _Page:
+    """A page past the end is the last one, since a live list can shrink."""
+    text = visit.request.query.get("page", "1")
+    if not text.isdecimal() or len(text) > 9:
+        raise RefusalError(400, "a page is a number from 1")
+    last = max(1, -(-len(entries) // size))
+    number = min(max(int(text), 1), last)
+    return _Page(entries[(number - 1) * size : number * size], number, last)

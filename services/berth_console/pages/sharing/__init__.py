@@ -1,0 +1,1 @@
+"""Queues, shares, quotas and hours."""

@@ -1,0 +1,62 @@
+"""The fleet's map, cordons, and the page of sharing."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+
+def test_the_map_has_every_node_in_its_state(user_page, mesh):
+    user_page.goto("/fleet")
+    expect(user_page.locator(".tile")).to_have_count(len(list(mesh.client().nodes())))
+    expect(user_page.get_by_title("h100-23: cordoned")).to_be_visible()
+    expect(user_page.locator("#legend-cordoned")).to_contain_text("1 node, 8 GPUs")
+    user_page.locator("#cluster-west").get_by_role("link", name=re.compile(r"\d+ stranded")).click()
+    stranded = [node.name for node in mesh.client().nodes(cluster="west") if node.stranded_gpus and not node.room_held]
+    expect(user_page.locator("#nodes tbody th")).to_have_text(stranded)
+    user_page.locator("#nodes tbody a").first.click()
+    expect(user_page.locator("main")).to_contain_text("too little CPU")
+    expect(user_page.locator("#jobs tbody tr").first).to_contain_text("running")
+    expect(user_page.get_by_role("button", name="Cordon node")).to_have_count(0)
+
+
+def test_only_an_administrator_cordons_a_node(admin_page, user_page, site, mesh):
+    form, origin = {"action": "cordon"}, {"Origin": site.url}
+    assert user_page.request.post("/fleet/east/h100-00", form=form, headers=origin).status == 403
+    admin_page.goto("/fleet/east/h100-00")
+    try:
+        admin_page.get_by_label("Reason").fill("a loose cable")
+        admin_page.get_by_role("button", name="Cordon node", exact=True).click()
+        expect(admin_page.locator("#heading .badge")).to_have_text("cordoned")
+        assert "a loose cable" in mesh.cli("audit", "-o", "json").stdout
+        admin_page.get_by_role("button", name="Uncordon node").click()
+        expect(admin_page.locator("#heading .badge")).not_to_have_text("cordoned")
+    finally:
+        mesh.client().uncordon_node("h100-00", cluster="east")
+
+
+def test_sharing_shows_causes_limits_and_hours(admin_page, user_page):
+    admin_page.goto("/sharing?pool=gpu&resource=gpu")
+    expect(admin_page.locator(".causes")).to_contain_text("quota")
+    expect(admin_page.locator('[id="use-gpu/robotics"]')).to_contain_text("at its quota 48")
+    expect(admin_page.locator(".key li")).to_have_count(3)
+    user_page.goto("/sharing?pool=gpu&resource=gpu")
+    expect(user_page.locator(".teams th")).to_have_text(["Whole pool", "vision"])
+    expect(user_page.locator(".key li")).to_contain_text(["vision"])
+    expect(user_page.locator(".key li")).to_have_count(1)
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "words"),
+    [
+        ("/fleet/north", 404, "no cluster"),
+        ("/fleet/east/h100-99", 404, "no node"),
+        ("/fleet/east?state=odd", 400, "stranded"),
+        ("/fleet/east?page=x", 400, "a number"),
+        ("/sharing?days=1000000", 400, "7, 30, 90"),
+        ("/sharing?pool=odd", 404, "default, gpu"),
+    ],
+)
+def test_a_wrong_address_is_explained(user_page, path, status, words):
+    reply = user_page.request.get(path)
+    assert (reply.status, words in reply.text()) == (status, True)
