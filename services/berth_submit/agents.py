@@ -119,6 +119,10 @@ class Agents:
             question = DescribeClusterRequest(
                 node_limit=room + 1, after_node=after if name == first else "", brief=request.brief
             )
+            if request.node:
+                if request.node <= question.after_node:
+                    continue
+                question.node = request.node
             try:
                 nodes = (await self.stub(name).DescribeCluster(question, timeout=_ANSWER_SECONDS)).nodes
             except grpc.aio.AioRpcError:

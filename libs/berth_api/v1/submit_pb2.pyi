@@ -1056,6 +1056,7 @@ class ListNodesRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     BRIEF_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """Only this cluster's. Default: those of every cluster."""
     page_size: _builtins.int
@@ -1064,6 +1065,8 @@ class ListNodesRequest(_message.Message):
     """The next_page_token of the page before. Empty starts at the beginning."""
     brief: _builtins.bool
     """Leave out each node's labels and gpus, which is faster."""
+    node: _builtins.str
+    """Only the nodes of this name, of which each cluster has at most one. An older server ignores this."""
     def __init__(
         self,
         *,
@@ -1071,10 +1074,11 @@ class ListNodesRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         brief: _builtins.bool = ...,
+        node: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["brief", b"brief", "cluster", b"cluster", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["brief", b"brief", "cluster", b"cluster", "node", b"node", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

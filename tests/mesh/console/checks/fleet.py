@@ -32,7 +32,7 @@ def test_only_an_administrator_cordons_a_node(admin_page, user_page, site, mesh)
         admin_page.get_by_role("button", name="Uncordon node").click()
         expect(admin_page.locator("#heading .badge")).not_to_have_text("cordoned")
     finally:
-        mesh.client().uncordon_node("h100-00", cluster="east")
+        mesh.cli("nodes", "uncordon", "h100-00", "--cluster", "east")
 
 
 def test_sharing_shows_causes_limits_and_hours(admin_page, user_page):
