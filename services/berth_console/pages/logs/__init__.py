@@ -1,0 +1,1 @@
+"""A job's log: following it, searching it and downloading it."""
