@@ -1,0 +1,1 @@
+"""The list of jobs, and what can be done to many at once."""
