@@ -9,7 +9,7 @@ from importlib.metadata import version
 from aiohttp import web
 
 from berth_console.app import make_app
-from berth_console.door import sign_in
+from berth_console.door import people, sign_in
 from berth_console.door.guard import guard
 from berth_console.door.sessions import SESSIONS, Sessions
 from berth_console.submits import Submits
@@ -65,7 +65,7 @@ def with_door(sessions: Sessions) -> web.Application:
     app = make_app()
     app[SESSIONS], app[ADMIT] = sessions, sessions.admit
     app.middlewares.insert(0, guard)
-    app.add_routes(sign_in.routes)
+    app.add_routes([*sign_in.routes, *people.routes])
     return app
 
 

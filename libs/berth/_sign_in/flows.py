@@ -33,10 +33,11 @@ def has_browser() -> bool:
 class Flow:
     """One attempt to sign in. Each way returns `sign_in` with its tokens."""
 
-    def __init__(self, sign_in: SignIn, scopes: Sequence[str], tell: Callable[[str], None]) -> None:
+    def __init__(self, sign_in: SignIn, scopes: Sequence[str], tell: Callable[[str], None], verifier: str = "") -> None:
+        """Given the `verifier` of an earlier one, it carries on that attempt."""
         self._sign_in, self._scopes, self._tell = sign_in, scopes, tell
-        self._verifier = secrets.token_urlsafe(48)
-        challenge = base64.urlsafe_b64encode(hashlib.sha256(self._verifier.encode()).digest()).decode().rstrip("=")
+        self.verifier = verifier or secrets.token_urlsafe(48)
+        challenge, self._state, self._nonce = (_digest(use + self.verifier) for use in ("", "state ", "nonce "))
         # Some providers demand PKCE in the device flow too.
         self._request = {"scope": " ".join(scopes), "code_challenge": challenge, "code_challenge_method": "S256"}
 
@@ -73,22 +74,17 @@ class Flow:
 
     def by_redirect(self, endpoint: str, port: int, *, open_browser: bool) -> SignIn:
         """A browser on another machine cannot reach the redirect, so the person may paste its address."""
-        state, nonce = secrets.token_urlsafe(24), secrets.token_urlsafe(24)
         answers: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
 
         def take(url: str) -> bool:
             answer = dict(parse_qsl(url.strip().partition("?")[2].partition("#")[0]))
-            if is_ours := secrets.compare_digest(answer.get("state", "").encode(), state.encode()):
+            if is_ours := self.is_ours(answer):
                 answers.put(answer)
             return is_ours
 
         with _listen(port, take) as server:
             redirect = f"http://127.0.0.1:{server.server_address[1]}/callback"
-            query = {"client_id": self._sign_in.client_id, "response_type": "code", "redirect_uri": redirect}
-            query |= self._request | {"state": state, "nonce": nonce}
-            if "offline_access" in self._scopes:
-                query["prompt"] = "consent"  # Without it, OIDC has the provider ignore that scope.
-            page = f"{endpoint}{'&' if '?' in endpoint else '?'}{urlencode(query)}"
+            page = self.page(endpoint, redirect)
             _in_background(server.serve_forever, 0.05)
             try:
                 if open_browser:
@@ -103,15 +99,30 @@ class Flow:
                 raise _too_late() from None
             finally:
                 server.shutdown()
+        return self.finish(answer, redirect)
+
+    def page(self, endpoint: str, redirect: str) -> str:
+        """Return where the browser begins the code flow."""
+        query = {"client_id": self._sign_in.client_id, "response_type": "code", "redirect_uri": redirect}
+        query |= self._request | {"state": self._state, "nonce": self._nonce}
+        if "offline_access" in self._scopes:
+            query["prompt"] = "consent"  # Without it, OIDC has the provider ignore that scope.
+        return f"{endpoint}{'&' if '?' in endpoint else '?'}{urlencode(query)}"
+
+    def is_ours(self, answer: dict[str, str]) -> bool:
+        return secrets.compare_digest(answer.get("state", "").encode(errors="replace"), self._state.encode())
+
+    def finish(self, answer: dict[str, str], redirect: str) -> SignIn:
+        """`answer` is the query that the browser came back with."""
         if answer.get("iss", self._sign_in.issuer) != self._sign_in.issuer:
             raise provider.unusable("the browser came back from another provider")
         if "error" in answer:
             raise provider.RefusalError(answer)
         reply = self._redeem(grant_type="authorization_code", code=answer.get("code", ""), redirect_uri=redirect)
-        return provider.with_tokens(self._sign_in, reply, nonce)
+        return provider.with_tokens(self._sign_in, reply, self._nonce)
 
     def _redeem(self, **grant: str) -> dict[str, Any]:
-        return provider.post(self._sign_in, self._sign_in.token_endpoint, code_verifier=self._verifier, **grant)
+        return provider.post(self._sign_in, self._sign_in.token_endpoint, code_verifier=self.verifier, **grant)
 
     def _read_pasted(self, take: Callable[[str], bool]) -> None:
         # Unbuffered, since Python cannot exit while a thread holds the lock of sys.stdin.
@@ -121,6 +132,10 @@ class Flow:
                     return
                 if line.strip():
                     self._tell("That is not the end of this sign-in. Paste the whole address, from http://127.0.0.1.")
+
+
+def _digest(text: str) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(text.encode(errors="replace")).digest()).decode().rstrip("=")
 
 
 def _listen(port: int, take: Callable[[str], bool]) -> ThreadingTCPServer:

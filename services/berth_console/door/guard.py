@@ -47,7 +47,7 @@ def show(request: web.Request, template: str, status: int = 200, **values: Any) 
 
 def own_path(wanted: object) -> str:
     """Browsers take two slashes for another host, a backslash for a slash, and skip white space."""
-    return str(wanted) if re.fullmatch(r"/(?![/\\]|sign-)[!-~]{1,2000}", str(wanted)) else "/jobs"
+    return str(wanted) if re.fullmatch(r"/(?![/\\]|sign-)[!-~]{1,1500}", str(wanted)) else "/jobs"
 
 
 def _host_of(authority: str) -> str:

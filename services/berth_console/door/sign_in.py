@@ -69,6 +69,6 @@ async def by_link(request: web.Request) -> web.Response:
 @routes.post("/sign-out")
 async def sign_out(request: web.Request) -> web.Response:
     sessions, response = request.app[SESSIONS], go_to("/sign-in")
-    sessions.vault.take(sessions.handle(request))
+    await sessions.end(request)
     sessions.set_cookie(request, response, "session", "", 0)
     return response
