@@ -50,6 +50,7 @@ class Wanted(NamedTuple):
     user: str = ""  # Or a person.
     action: str = ""  # Or its first words, such as "token".
     target: str = ""
+    newest_first: bool = False
 
 
 _COLUMNS = "id, happened_at, owner, person, token, acting_for, reason, action, target, old_values, new_values"
@@ -99,13 +100,16 @@ def has(transaction: Transaction, action: str, once: str) -> bool:
 
 
 def page(transaction: Transaction, wanted: Wanted, after: int, limit: int) -> list[Entry]:
-    """Return the entries that follow an id, in the order of their commits."""
-    if not after:  # With "+ 0" the index of times is used, and older entries are not read.
+    """Return the entries that follow an id, in the order of their commits or in reverse."""
+    beyond, order = ("<", "DESC") if wanted.newest_first else (">", "ASC")
+    if wanted.newest_first:
+        after = after or 2**63 - 1
+    elif not after:  # With "+ 0" the index of times is used, and older entries are not read.
         first = transaction.value("SELECT min(id + 0) FROM audit WHERE happened_at >= ?", wanted.since)
         if first is None:
             return []
         after = first - 1
-    conditions: dict[str, tuple[object, ...]] = {"id > ? AND happened_at + 0 >= ?": (after, wanted.since)}
+    conditions: dict[str, tuple[object, ...]] = {f"id {beyond} ? AND happened_at + 0 >= ?": (after, wanted.since)}
     if wanted.until is not None:
         conditions["happened_at + 0 < ?"] = (wanted.until,)
     if wanted.user:
@@ -114,7 +118,7 @@ def page(transaction: Transaction, wanted: Wanted, after: int, limit: int) -> li
         conditions[f"substr(action || '.', 1, {len(wanted.action) + 1}) = ?"] = (f"{wanted.action}.",)
     if wanted.target:
         conditions["target = ?"] = (wanted.target,)
-    sql = f"SELECT {_COLUMNS} FROM audit WHERE {' AND '.join(conditions)} ORDER BY id LIMIT ?"
+    sql = f"SELECT {_COLUMNS} FROM audit WHERE {' AND '.join(conditions)} ORDER BY id {order} LIMIT ?"
     rows = transaction.query(sql, *(value for some in conditions.values() for value in some), limit)
     return [
         Entry(number, time, Author(*who), action, target, json.loads(old), json.loads(new))

@@ -52,6 +52,11 @@ def cordons(transaction: Transaction, cluster: str) -> frozenset[str]:
     return frozenset(node for (node,) in transaction.query("SELECT node FROM cordons WHERE cluster = ?", cluster))
 
 
+def cordons_after(transaction: Transaction, cluster: str, node: str, limit: int) -> list[tuple[str, str]]:
+    sql = "SELECT cluster, node FROM cordons WHERE (cluster, node) > (?, ?) ORDER BY cluster, node LIMIT ?"
+    return [(row[0], row[1]) for row in transaction.query(sql, cluster, node, limit)]
+
+
 def has_cordon(transaction: Transaction, cluster: str, node: str) -> bool:
     return node in cordons(transaction, cluster)
 

@@ -26,7 +26,7 @@ from berth_api.v1 import status_pb2 as berth_dot_v1_dot_status__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/admin.proto\x12\x08\x62\x65rth.v1\x1a\x15\x62\x65rth/v1/status.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"S\n\x10SetCordonRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x03 \x01(\x08\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x13\n\x11SetCordonResponse\"o\n\rGiveUpRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0c\n\x04\x66\x61il\x18\x05 \x01(\x08\x12\x0e\n\x06reason\x18\x06 \x01(\t\"#\n\x0eGiveUpResponse\x12\x11\n\trun_count\x18\x01 \x01(\r\"6\n\x13\x41\x64optClusterRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x16\n\x14\x41\x64optClusterResponse\"\xe4\x01\n\x14InviteClusterRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12:\n\x06labels\x18\x02 \x03(\x0b\x32*.berth.v1.InviteClusterRequest.LabelsEntry\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x1d\n\x10lifetime_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x05 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_lifetime_seconds\"\\\n\x15InviteClusterResponse\x12\x12\n\njoin_token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"7\n\x14RevokeClusterRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"*\n\x15RevokeClusterResponse\x12\x11\n\trun_count\x18\x01 \x01(\r\"\x15\n\x13ListServicesRequest\"A\n\x14ListServicesResponse\x12)\n\x08services\x18\x01 \x03(\x0b\x32\x17.berth.v1.ServiceStatus2\xd3\x03\n\x0c\x41\x64minService\x12\x44\n\tSetCordon\x12\x1a.berth.v1.SetCordonRequest\x1a\x1b.berth.v1.SetCordonResponse\x12;\n\x06GiveUp\x12\x17.berth.v1.GiveUpRequest\x1a\x18.berth.v1.GiveUpResponse\x12M\n\x0c\x41\x64optCluster\x12\x1d.berth.v1.AdoptClusterRequest\x1a\x1e.berth.v1.AdoptClusterResponse\x12P\n\rInviteCluster\x12\x1e.berth.v1.InviteClusterRequest\x1a\x1f.berth.v1.InviteClusterResponse\x12P\n\rRevokeCluster\x12\x1e.berth.v1.RevokeClusterRequest\x1a\x1f.berth.v1.RevokeClusterResponse\x12M\n\x0cListServices\x12\x1d.berth.v1.ListServicesRequest\x1a\x1e.berth.v1.ListServicesResponseB5\n\x08\x62\x65rth.v1B\nAdminProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/admin.proto\x12\x08\x62\x65rth.v1\x1a\x15\x62\x65rth/v1/status.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"S\n\x10SetCordonRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x03 \x01(\x08\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\x13\n\x11SetCordonResponse\"\'\n\x06\x43ordon\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\";\n\x12ListCordonsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\"Q\n\x13ListCordonsResponse\x12!\n\x07\x63ordons\x18\x01 \x03(\x0b\x32\x10.berth.v1.Cordon\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"o\n\rGiveUpRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0c\n\x04\x66\x61il\x18\x05 \x01(\x08\x12\x0e\n\x06reason\x18\x06 \x01(\t\"#\n\x0eGiveUpResponse\x12\x11\n\trun_count\x18\x01 \x01(\r\"6\n\x13\x41\x64optClusterRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x16\n\x14\x41\x64optClusterResponse\"\xe4\x01\n\x14InviteClusterRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12:\n\x06labels\x18\x02 \x03(\x0b\x32*.berth.v1.InviteClusterRequest.LabelsEntry\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x1d\n\x10lifetime_seconds\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x05 \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_lifetime_seconds\"\\\n\x15InviteClusterResponse\x12\x12\n\njoin_token\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"7\n\x14RevokeClusterRequest\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"*\n\x15RevokeClusterResponse\x12\x11\n\trun_count\x18\x01 \x01(\r\"\x15\n\x13ListServicesRequest\"A\n\x14ListServicesResponse\x12)\n\x08services\x18\x01 \x03(\x0b\x32\x17.berth.v1.ServiceStatus2\x9f\x04\n\x0c\x41\x64minService\x12\x44\n\tSetCordon\x12\x1a.berth.v1.SetCordonRequest\x1a\x1b.berth.v1.SetCordonResponse\x12J\n\x0bListCordons\x12\x1c.berth.v1.ListCordonsRequest\x1a\x1d.berth.v1.ListCordonsResponse\x12;\n\x06GiveUp\x12\x17.berth.v1.GiveUpRequest\x1a\x18.berth.v1.GiveUpResponse\x12M\n\x0c\x41\x64optCluster\x12\x1d.berth.v1.AdoptClusterRequest\x1a\x1e.berth.v1.AdoptClusterResponse\x12P\n\rInviteCluster\x12\x1e.berth.v1.InviteClusterRequest\x1a\x1f.berth.v1.InviteClusterResponse\x12P\n\rRevokeCluster\x12\x1e.berth.v1.RevokeClusterRequest\x1a\x1f.berth.v1.RevokeClusterResponse\x12M\n\x0cListServices\x12\x1d.berth.v1.ListServicesRequest\x1a\x1e.berth.v1.ListServicesResponseB5\n\x08\x62\x65rth.v1B\nAdminProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,28 +40,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETCORDONREQUEST']._serialized_end=173
   _globals['_SETCORDONRESPONSE']._serialized_start=175
   _globals['_SETCORDONRESPONSE']._serialized_end=194
-  _globals['_GIVEUPREQUEST']._serialized_start=196
-  _globals['_GIVEUPREQUEST']._serialized_end=307
-  _globals['_GIVEUPRESPONSE']._serialized_start=309
-  _globals['_GIVEUPRESPONSE']._serialized_end=344
-  _globals['_ADOPTCLUSTERREQUEST']._serialized_start=346
-  _globals['_ADOPTCLUSTERREQUEST']._serialized_end=400
-  _globals['_ADOPTCLUSTERRESPONSE']._serialized_start=402
-  _globals['_ADOPTCLUSTERRESPONSE']._serialized_end=424
-  _globals['_INVITECLUSTERREQUEST']._serialized_start=427
-  _globals['_INVITECLUSTERREQUEST']._serialized_end=655
-  _globals['_INVITECLUSTERREQUEST_LABELSENTRY']._serialized_start=589
-  _globals['_INVITECLUSTERREQUEST_LABELSENTRY']._serialized_end=634
-  _globals['_INVITECLUSTERRESPONSE']._serialized_start=657
-  _globals['_INVITECLUSTERRESPONSE']._serialized_end=749
-  _globals['_REVOKECLUSTERREQUEST']._serialized_start=751
-  _globals['_REVOKECLUSTERREQUEST']._serialized_end=806
-  _globals['_REVOKECLUSTERRESPONSE']._serialized_start=808
-  _globals['_REVOKECLUSTERRESPONSE']._serialized_end=850
-  _globals['_LISTSERVICESREQUEST']._serialized_start=852
-  _globals['_LISTSERVICESREQUEST']._serialized_end=873
-  _globals['_LISTSERVICESRESPONSE']._serialized_start=875
-  _globals['_LISTSERVICESRESPONSE']._serialized_end=940
-  _globals['_ADMINSERVICE']._serialized_start=943
-  _globals['_ADMINSERVICE']._serialized_end=1410
+  _globals['_CORDON']._serialized_start=196
+  _globals['_CORDON']._serialized_end=235
+  _globals['_LISTCORDONSREQUEST']._serialized_start=237
+  _globals['_LISTCORDONSREQUEST']._serialized_end=296
+  _globals['_LISTCORDONSRESPONSE']._serialized_start=298
+  _globals['_LISTCORDONSRESPONSE']._serialized_end=379
+  _globals['_GIVEUPREQUEST']._serialized_start=381
+  _globals['_GIVEUPREQUEST']._serialized_end=492
+  _globals['_GIVEUPRESPONSE']._serialized_start=494
+  _globals['_GIVEUPRESPONSE']._serialized_end=529
+  _globals['_ADOPTCLUSTERREQUEST']._serialized_start=531
+  _globals['_ADOPTCLUSTERREQUEST']._serialized_end=585
+  _globals['_ADOPTCLUSTERRESPONSE']._serialized_start=587
+  _globals['_ADOPTCLUSTERRESPONSE']._serialized_end=609
+  _globals['_INVITECLUSTERREQUEST']._serialized_start=612
+  _globals['_INVITECLUSTERREQUEST']._serialized_end=840
+  _globals['_INVITECLUSTERREQUEST_LABELSENTRY']._serialized_start=774
+  _globals['_INVITECLUSTERREQUEST_LABELSENTRY']._serialized_end=819
+  _globals['_INVITECLUSTERRESPONSE']._serialized_start=842
+  _globals['_INVITECLUSTERRESPONSE']._serialized_end=934
+  _globals['_REVOKECLUSTERREQUEST']._serialized_start=936
+  _globals['_REVOKECLUSTERREQUEST']._serialized_end=991
+  _globals['_REVOKECLUSTERRESPONSE']._serialized_start=993
+  _globals['_REVOKECLUSTERRESPONSE']._serialized_end=1035
+  _globals['_LISTSERVICESREQUEST']._serialized_start=1037
+  _globals['_LISTSERVICESREQUEST']._serialized_end=1058
+  _globals['_LISTSERVICESRESPONSE']._serialized_start=1060
+  _globals['_LISTSERVICESRESPONSE']._serialized_end=1125
+  _globals['_ADMINSERVICE']._serialized_start=1128
+  _globals['_ADMINSERVICE']._serialized_end=1671
 # @@protoc_insertion_point(module_scope)

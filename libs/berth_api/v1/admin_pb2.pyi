@@ -72,6 +72,86 @@ class SetCordonResponse(_message.Message):
 Global___SetCordonResponse: _TypeAlias = SetCordonResponse  # noqa: Y015
 
 @_typing.final
+class Cordon(_message.Message):
+    """A cluster or a node that an operator has closed to new runs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.str
+    """The cluster."""
+    node: _builtins.str
+    """One of its nodes. Empty for the cluster as a whole."""
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.str = ...,
+        node: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cordon: _TypeAlias = Cordon  # noqa: Y015
+
+@_typing.final
+class ListCordonsRequest(_message.Message):
+    """Asks for a page of cordons."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """At most this many, up to 5,000. Default: 500."""
+    page_token: _builtins.str
+    """The next_page_token of the page before. Empty starts at the beginning."""
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListCordonsRequest: _TypeAlias = ListCordonsRequest  # noqa: Y015
+
+@_typing.final
+class ListCordonsResponse(_message.Message):
+    """A page of cordons."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CORDONS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def cordons(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cordon]:
+        """The cordons."""
+
+    def __init__(
+        self,
+        *,
+        cordons: _abc.Iterable[Global___Cordon] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cordons", b"cordons", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListCordonsResponse: _TypeAlias = ListCordonsResponse  # noqa: Y015
+
+@_typing.final
 class GiveUpRequest(_message.Message):
     """Names what to give up."""
 

@@ -40,6 +40,11 @@ class AdminServiceStub:
                 request_serializer=berth_dot_v1_dot_admin__pb2.SetCordonRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_admin__pb2.SetCordonResponse.FromString,
                 _registered_method=True)
+        self.ListCordons = channel.unary_unary(
+                '/berth.v1.AdminService/ListCordons',
+                request_serializer=berth_dot_v1_dot_admin__pb2.ListCordonsRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_admin__pb2.ListCordonsResponse.FromString,
+                _registered_method=True)
         self.GiveUp = channel.unary_unary(
                 '/berth.v1.AdminService/GiveUp',
                 request_serializer=berth_dot_v1_dot_admin__pb2.GiveUpRequest.SerializeToString,
@@ -73,6 +78,13 @@ class AdminServiceServicer:
 
     def SetCordon(self, request, context):
         """Closes a cluster or a node to new runs, or opens it again. Its runs go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCordons(self, request, context):
+        """Lists what SetCordon has closed, by cluster and node, also if that has left or is out of contact.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -123,6 +135,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.SetCordon,
                     request_deserializer=berth_dot_v1_dot_admin__pb2.SetCordonRequest.FromString,
                     response_serializer=berth_dot_v1_dot_admin__pb2.SetCordonResponse.SerializeToString,
+            ),
+            'ListCordons': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCordons,
+                    request_deserializer=berth_dot_v1_dot_admin__pb2.ListCordonsRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_admin__pb2.ListCordonsResponse.SerializeToString,
             ),
             'GiveUp': grpc.unary_unary_rpc_method_handler(
                     servicer.GiveUp,
@@ -178,6 +195,33 @@ class AdminService:
             '/berth.v1.AdminService/SetCordon',
             berth_dot_v1_dot_admin__pb2.SetCordonRequest.SerializeToString,
             berth_dot_v1_dot_admin__pb2.SetCordonResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCordons(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.AdminService/ListCordons',
+            berth_dot_v1_dot_admin__pb2.ListCordonsRequest.SerializeToString,
+            berth_dot_v1_dot_admin__pb2.ListCordonsResponse.FromString,
             options,
             channel_credentials,
             insecure,

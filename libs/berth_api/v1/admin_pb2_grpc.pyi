@@ -35,6 +35,8 @@ class AdminServiceStub:
     def __new__(cls, channel: _aio.Channel) -> AdminServiceAsyncStub: ...
     SetCordon: _grpc.UnaryUnaryMultiCallable[_admin_pb2.SetCordonRequest, _admin_pb2.SetCordonResponse]
     """Closes a cluster or a node to new runs, or opens it again. Its runs go on."""
+    ListCordons: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListCordonsRequest, _admin_pb2.ListCordonsResponse]
+    """Lists what SetCordon has closed, by cluster and node, also if that has left or is out of contact."""
     GiveUp: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GiveUpRequest, _admin_pb2.GiveUpResponse]
     """Ends the open runs of a cluster or a node without its word, so that their jobs are placed again.
     Such a run may overlap its successor, until its agent is in contact and stops it.
@@ -59,6 +61,8 @@ class AdminServiceAsyncStub(AdminServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     SetCordon: _aio.UnaryUnaryMultiCallable[_admin_pb2.SetCordonRequest, _admin_pb2.SetCordonResponse]  # type: ignore[assignment]
     """Closes a cluster or a node to new runs, or opens it again. Its runs go on."""
+    ListCordons: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListCordonsRequest, _admin_pb2.ListCordonsResponse]  # type: ignore[assignment]
+    """Lists what SetCordon has closed, by cluster and node, also if that has left or is out of contact."""
     GiveUp: _aio.UnaryUnaryMultiCallable[_admin_pb2.GiveUpRequest, _admin_pb2.GiveUpResponse]  # type: ignore[assignment]
     """Ends the open runs of a cluster or a node without its word, so that their jobs are placed again.
     Such a run may overlap its successor, until its agent is in contact and stops it.
@@ -86,6 +90,14 @@ class AdminServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.SetCordonResponse, _abc.Awaitable[_admin_pb2.SetCordonResponse]]:
         """Closes a cluster or a node to new runs, or opens it again. Its runs go on."""
+
+    @_abc_1.abstractmethod
+    def ListCordons(
+        self,
+        request: _admin_pb2.ListCordonsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListCordonsResponse, _abc.Awaitable[_admin_pb2.ListCordonsResponse]]:
+        """Lists what SetCordon has closed, by cluster and node, also if that has left or is out of contact."""
 
     @_abc_1.abstractmethod
     def GiveUp(

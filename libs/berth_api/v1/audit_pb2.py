@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/audit.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf2\x02\n\nAuditEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06person\x18\x04 \x01(\t\x12\r\n\x05token\x18\x05 \x01(\t\x12\x12\n\nacting_for\x18\x06 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x07 \x01(\t\x12\x0e\n\x06target\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\t\x12\x30\n\x06\x62\x65\x66ore\x18\n \x03(\x0b\x32 .berth.v1.AuditEntry.BeforeEntry\x12.\n\x05\x61\x66ter\x18\x0b \x03(\x0b\x32\x1f.berth.v1.AuditEntry.AfterEntry\x1a-\n\x0b\x42\x65\x66oreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nAfterEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc4\x01\n\x17ListAuditEntriesRequest\x12)\n\x05since\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0e\n\x06target\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\"Z\n\x18ListAuditEntriesResponse\x12%\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x14.berth.v1.AuditEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2i\n\x0c\x41uditService\x12Y\n\x10ListAuditEntries\x12!.berth.v1.ListAuditEntriesRequest\x1a\".berth.v1.ListAuditEntriesResponseB5\n\x08\x62\x65rth.v1B\nAuditProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x62\x65rth/v1/audit.proto\x12\x08\x62\x65rth.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf2\x02\n\nAuditEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06person\x18\x04 \x01(\t\x12\r\n\x05token\x18\x05 \x01(\t\x12\x12\n\nacting_for\x18\x06 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x07 \x01(\t\x12\x0e\n\x06target\x18\x08 \x01(\t\x12\x0e\n\x06reason\x18\t \x01(\t\x12\x30\n\x06\x62\x65\x66ore\x18\n \x03(\x0b\x32 .berth.v1.AuditEntry.BeforeEntry\x12.\n\x05\x61\x66ter\x18\x0b \x03(\x0b\x32\x1f.berth.v1.AuditEntry.AfterEntry\x1a-\n\x0b\x42\x65\x66oreEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a,\n\nAfterEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xda\x01\n\x17ListAuditEntriesRequest\x12)\n\x05since\x18\x01 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x0e\n\x06\x61\x63tion\x18\x04 \x01(\t\x12\x0e\n\x06target\x18\x05 \x01(\t\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x12\n\npage_token\x18\x07 \x01(\t\x12\x14\n\x0cnewest_first\x18\x08 \x01(\x08\"Z\n\x18ListAuditEntriesResponse\x12%\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x14.berth.v1.AuditEntry\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t2i\n\x0c\x41uditService\x12Y\n\x10ListAuditEntries\x12!.berth.v1.ListAuditEntriesRequest\x1a\".berth.v1.ListAuditEntriesResponseB5\n\x08\x62\x65rth.v1B\nAuditProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,9 +44,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AUDITENTRY_AFTERENTRY']._serialized_start=394
   _globals['_AUDITENTRY_AFTERENTRY']._serialized_end=438
   _globals['_LISTAUDITENTRIESREQUEST']._serialized_start=441
-  _globals['_LISTAUDITENTRIESREQUEST']._serialized_end=637
-  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_start=639
-  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_end=729
-  _globals['_AUDITSERVICE']._serialized_start=731
-  _globals['_AUDITSERVICE']._serialized_end=836
+  _globals['_LISTAUDITENTRIESREQUEST']._serialized_end=659
+  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_start=661
+  _globals['_LISTAUDITENTRIESRESPONSE']._serialized_end=751
+  _globals['_AUDITSERVICE']._serialized_start=753
+  _globals['_AUDITSERVICE']._serialized_end=858
 # @@protoc_insertion_point(module_scope)

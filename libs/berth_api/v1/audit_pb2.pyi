@@ -140,6 +140,7 @@ class ListAuditEntriesRequest(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: _builtins.int
     user: _builtins.str
     """Only the acts of this user or person."""
     action: _builtins.str
@@ -150,6 +151,8 @@ class ListAuditEntriesRequest(_message.Message):
     """At most this many, up to 5,000. Default: 500."""
     page_token: _builtins.str
     """From the page before."""
+    newest_first: _builtins.bool
+    """Begin with the last entry, and go back."""
     @_builtins.property
     def since(self) -> _timestamp_pb2.Timestamp:
         """At this time or later. Default: from the first."""
@@ -168,10 +171,11 @@ class ListAuditEntriesRequest(_message.Message):
         target: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        newest_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "target", b"target", "until", b"until", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "since", b"since", "target", b"target", "until", b"until", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

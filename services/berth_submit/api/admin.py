@@ -32,8 +32,9 @@ from berth_submit.agents import Agents
 from berth_submit.api.hosts import release_host
 from berth_submit.authors import administrator, at_agent
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
+from berth_submit.reply_size import fitting
 from berth_submit.store import Store
-from berth_submit.views import plain_text, write_time
+from berth_submit.views import page_size, plain_text, write_time
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,15 @@ class AdminServicer:
             await self._agents.require(cluster, node)
         await self._ledger.write(_set_cordon, by, cluster, node, request.cordoned)
         return pb.SetCordonResponse()
+
+    async def ListCordons(self, request: pb.ListCordonsRequest, context: Context) -> pb.ListCordonsResponse:
+        require_admin("list the cordons")
+        cluster, _, node = plain_text(request.page_token, "the page token", 1000).partition("/")
+        size = page_size(request.page_size)
+        found = await self._ledger.read(clusters.cordons_after, cluster, node, size + 1)
+        page = fitting(pb.Cordon(cluster=each[0], node=each[1]) for each in found[:size])
+        following = f"{page[-1].cluster}/{page[-1].node}" if len(page) < len(found) else ""
+        return pb.ListCordonsResponse(cordons=page, next_page_token=following)
 
     async def GiveUp(self, request: pb.GiveUpRequest, context: Context) -> pb.GiveUpResponse:
         by = administrator("give up clusters and nodes", request.reason)

@@ -24,6 +24,7 @@ class AuditServicer:
             raise InputError('the period is empty. Give an "until" that is later than "since".')
         texts = (plain_text(getattr(request, name), f"the {name}", 1000) for name in ("user", "action", "target"))
         wanted = audit.Wanted(since, until if request.HasField("until") else None, *texts)
+        wanted = wanted._replace(newest_first=request.newest_first)
         after, size = read_page_token(request.page_token), page_size(request.page_size)
 
         def respond(transaction: Transaction) -> pb.ListAuditEntriesResponse:

@@ -60,3 +60,18 @@ def test_a_sign_in_is_noted_once_however_many_tokens_and_submits_follow(books):
     for token in ("ada/b/3", "bo//1", "bo//3"):  # As "berth login" reports them.
         books.write(note_sign_in, books.run(person(token)))
     assert [entry.target for entry in trail(books)] == ["ada", "ada", "bo", "bo"]
+
+
+def test_the_trail_is_paged_from_its_newest_entry(books):
+    for target in "ababa":
+        books.write(audit.note, OPS, "pool.set-state", target)
+    wanted = Wanted(target="a", newest_first=True)
+    assert [[entry.id for entry in books.read(audit.page, wanted, after, 2)] for after in (0, 3)] == [[5, 3], [1]]
+
+
+def test_cordons_are_paged_with_a_whole_cluster_before_its_nodes(books):
+    every = [("east", ""), ("east", "b"), ("west", "a")]
+    for cluster, node in reversed(every):
+        books.write(clusters.set_cordon, cluster, node, True)
+    assert books.read(clusters.cordons_after, "", "", 2) == every[:2]
+    assert books.read(clusters.cordons_after, "east", "", 5) == every[1:]

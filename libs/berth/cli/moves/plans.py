@@ -13,8 +13,6 @@ from berth.cli.output import print_json, print_json_array, tell
 if TYPE_CHECKING:
     from berth import Client, MovePlan
 
-_NO_LIMIT = 10_000  # As many moves as one call may name.
-
 PlanId = Annotated[str, typer.Argument(metavar="PLAN")]
 Review = Annotated[Literal["table", "json", "mermaid", "dot"], typer.Option("--output", "-o", help="How to report.")]
 Force = Annotated[bool, typer.Option("--force", help="Also move jobs that did not opt in with berth/movable.")]
@@ -159,24 +157,13 @@ commands.command()(order.order)
 
 
 def _read_moves(file: str) -> tuple[list[tuple[str, str, str]], int | None]:
-    """Return a file's moves, and its limit per batch unless that is the default."""
-    from berth_core.moves.ordering.constraints import DEFAULT_MOVES_PER_BATCH, BatchLimit, DisruptionBudget
-    from berth_core.moves.ordering.move_file import MAX_BYTES, read_move_file
+    from berth_core.moves.ordering.move_file import MAX_BYTES, read_moves_for_plan
 
     name = "standard input" if file == "-" else file
     try:
-        moves, constraints = read_move_file(order.read_bytes(file, MAX_BYTES + 1), name)
+        return read_moves_for_plan(order.read_bytes(file, MAX_BYTES + 1), name)
     except OSError as error:
         raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from None
-    if not moves:
-        raise InvalidRequestError(f'{name} has no moves. List some under "moves".')
-    if any(isinstance(each, DisruptionBudget) and each.per_workload for each in constraints):
-        raise InvalidRequestError(
-            f'{name} sets "perWorkload", but a plan takes workloads and their budgets from the cluster. '
-            'Remove it. "berth moves plan --max-per-workload N" limits every workload.'
-        )
-    limit = next((each.moves for each in constraints if isinstance(each, BatchLimit)), _NO_LIMIT)
-    return [(move.pod, move.source, move.target) for move in moves], None if limit == DEFAULT_MOVES_PER_BATCH else limit
 
 
 def _report(changed: "MovePlan", output: str) -> None:

@@ -15,6 +15,7 @@ MAX_MOVES = 250_000
 MAX_NAME_LENGTH = 512
 
 _MOVE_KEYS = ("pod", "workload", "from", "to")
+_NO_LIMIT = 10_000  # As many moves as one call may name.
 
 
 def read_move_file(content: bytes, filename: str) -> tuple[list[Move], list[Constraint]]:
@@ -32,6 +33,20 @@ def read_move_file(content: bytes, filename: str) -> tuple[list[Move], list[Cons
         return moves, _constraints({} if top.get("limits") is None else top["limits"])
     except InputError as error:
         raise InputError(f"{filename}: {error}") from None
+
+
+def read_moves_for_plan(content: bytes, name: str) -> tuple[list[tuple[str, str, str]], int | None]:
+    """Return each move's subject, source and target, and the limit per batch unless that is the default."""
+    moves, constraints = read_move_file(content, name)
+    if not moves:
+        raise InputError(f'{name} has no moves. List some under "moves".')
+    if any(isinstance(each, DisruptionBudget) and each.per_workload for each in constraints):
+        raise InputError(
+            f'{name} sets "perWorkload", but a plan takes workloads and their budgets from the cluster. '
+            'Remove it. "berth moves plan --max-per-workload N" limits every workload.'
+        )
+    limit = next((each.moves for each in constraints if isinstance(each, BatchLimit)), _NO_LIMIT)
+    return [(move.pod, move.source, move.target) for move in moves], None if limit == DEFAULT_MOVES_PER_BATCH else limit
 
 
 def doubts(moves: Sequence[Move], constraints: Sequence[Constraint]) -> Iterator[str]:
