@@ -9,7 +9,8 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from markupsafe import Markup
 
 from berth_api.v1.job_pb2 import JobState
-from berth_core.syntax.quantities import format_amounts
+from berth_core.model import CPU, GPU, GPU_SHARE, WHOLE_GPU
+from berth_core.syntax.quantities import format_amounts, format_measured, is_bytes
 
 templates = jinja2.Environment(
     loader=jinja2.PackageLoader("berth_console"),
@@ -43,6 +44,20 @@ def amounts(by_resource: Mapping[str, int]) -> str:
     return ", ".join(text + names.get(name, f" {name}") for name, text in quantities if name != "pods")
 
 
+def figures(by_resource: Mapping[str, int]) -> dict[str, float]:
+    """Return CPU in cores, and whole GPUs and shares as one number."""
+    found: dict[str, float] = {name: amount / 1000 if name == CPU else amount for name, amount in by_resource.items()}
+    if share := found.pop(GPU_SHARE, 0):
+        found[GPU] = found.get(GPU, 0) + share / WHOLE_GPU
+    return found
+
+
+def figure(number: float, resource: str) -> str:
+    if is_bytes(resource):
+        return format_measured(int(number))
+    return f"{number:,.0f}" if number >= 1000 else f"{number:.3f}".rstrip("0").rstrip(".")
+
+
 def sentence(text: Any) -> str:
     """The API's messages begin in lower case, as after "error:"."""
     return str(text)[:1].upper() + str(text)[1:]
@@ -52,6 +67,8 @@ templates.filters.update(
     moment=moment,
     span=span,
     amounts=amounts,
+    figures=figures,
+    figure=figure,
     sentence=sentence,
     count="{:,}".format,
     state=lambda number: JobState.Name(number).removeprefix("JOB_STATE_").lower(),

@@ -15,8 +15,7 @@ from berth_console.pages.fleet.node_map import PAGE_NODES, STATES, Survey, cell_
 from berth_console.rendering import templates
 from berth_console.routing import Done, action, page
 from berth_console.visit import Visit
-from berth_core.model import CPU, GPU
-from berth_core.syntax.quantities import format_measured, is_bytes
+from berth_core.model import GPU
 
 _PAGE_CLUSTERS = 30
 _MANY_NODES = 2000
@@ -33,15 +32,7 @@ def _address(cluster: str, node: str = "") -> str:
     return "/fleet/" + "/".join(quote(name, safe="") for name in (cluster, node) if name)
 
 
-def _rounded(amount: int, resource: str) -> str:
-    if is_bytes(resource):
-        return format_measured(amount)
-    return (
-        f"{amount / 1000:,.{0 if amount >= 100_000 else 2}f}".removesuffix(".00") if resource == CPU else f"{amount:,}"
-    )
-
-
-templates.filters.update(fleet_address=_address, strokes=strokes, rounded=_rounded)
+templates.filters.update(fleet_address=_address, strokes=strokes)
 templates.globals.update(NODE_STATES=STATES, PAGE_NODES=PAGE_NODES, GPU=GPU)
 
 

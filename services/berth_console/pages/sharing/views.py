@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +13,9 @@ from berth_console.pages.sharing.hours import format_hours, read_hours
 from berth_console.rendering import templates
 from berth_console.routing import page
 from berth_console.visit import Visit
-from berth_core.model import CPU, GPU, GPU_SHARE, WHOLE_GPU
-from berth_core.syntax.quantities import format_measured, is_bytes
 
 _LONG_QUEUE = 2000
-_MOST_TEAMS = 150  # On the page, divided among its pools.
+_MOST_TEAMS = 100  # On the page, divided among its pools.
 _CHOICES = {
     "resource": {"cpu": "CPU", "gpu": "GPU", "memory": "Memory"},
     "days": {"7": "7 days", "30": "30 days", "90": "90 days"},
@@ -27,22 +24,8 @@ _CHOICES = {
 _DEFAULTS = {"resource": "cpu", "days": "30", "by": "user"}
 
 
-def _figures(amounts: Mapping[str, int]) -> dict[str, float]:
-    """Return CPU in cores, and whole GPUs and shares as one number."""
-    figures: dict[str, float] = {name: amount / 1000 if name == CPU else amount for name, amount in amounts.items()}
-    if GPU_SHARE in figures:
-        figures[GPU] = figures.get(GPU, 0) + figures.pop(GPU_SHARE) / WHOLE_GPU
-    return figures
-
-
-def _figure(figure: float, resource: str) -> str:
-    return format_measured(int(figure)) if is_bytes(resource) else f"{figure:,.3f}".rstrip("0").rstrip(".")
-
-
 templates.filters.update(
     hours=format_hours,
-    usage_figures=_figures,
-    usage_figure=_figure,
     pool_state_name=lambda number: PoolState.Name(number).removeprefix("POOL_STATE_").lower(),
 )
 
@@ -91,7 +74,8 @@ async def _usage(apis: list[Api], pool: str, every_team: bool) -> dict[str, list
         async for reply in api.pages(question):
             for report in reply.reports:
                 for usage in report.pools:
-                    rows[usage.pool].append((report.user, usage))
+                    if not question.all_users or usage.running or usage.queued or usage.share or usage.quota:
+                        rows[usage.pool].append((report.user, usage))
     for each in rows.values():
         each.sort(key=lambda row: (bool(row[0]), -row[1].dru, -row[1].running, -row[1].queued, row[0]))
     return rows
