@@ -1,0 +1,1 @@
+"""Submitting a job: by a form, a manifest, or a copy of an earlier one."""
