@@ -1,5 +1,6 @@
 """Fills the form from an earlier job, and says what could not be carried over."""
 
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 
@@ -67,7 +68,7 @@ def _missing(job: Job, main: ContainerDetails) -> Iterator[str]:
         yield f"Its place in group {job.group_id}: JOB_COMPLETION_INDEX={job.index}{values}."
     if main.args and not main.command:
         yield f"The arguments for its image's own command: {shlex.join(main.args)}. Write the whole command below."
-    if any("$(" in word or "\r" in word for word in (*main.command, *main.args)):
+    if any(re.search(r"\$\(\w+\)|\r", word) for word in (*main.command, *main.args)):
         yield "A manifest's expansion of $(NAME), and carriage returns, in its command. Check the command below."
     if others := [each.name for each in details.containers if each.name != main.name]:
         yield f"Its other containers: {', '.join(others)}. The requests below are those of all together."

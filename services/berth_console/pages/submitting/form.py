@@ -81,8 +81,8 @@ class Form:
         name = next((name for path, name in _FIELDS.items() if re.match(rf"{re.escape(path)}($|[.\[])", place)), "")
         if name == "gpus" and not self._text(name):
             name = "limits"
-        if not name and place.startswith("it waits for"):
-            name, problem = "after" if self._text("after") else "inputs", ""
+        if not name and (absent := re.search(r'(?:waits for|has no job) "([^"]*)"', message)):
+            name, problem = "after" if absent[1] in re.split(r"[\s,]", self._text("after")) else "inputs", ""
         is_part = name in (*_PAIRS, *_LISTS, "inputs") and place != name
         self.errors[name] = f"{place}: {problem}" if is_part else problem if name and problem else message
 
