@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 ROW_BYTES = 8 * 1024  # A longer line goes on in the next row.
 # No sequence spans lines, so the lines of a text stay where they were.
-_UNPRINTED = re.compile(
-    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
-)
+_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+_CONTROLS = bytes({*range(32), 127} - set(b"\t\n\r"))
 
 
 class Place(NamedTuple):
@@ -44,7 +43,7 @@ class Row(NamedTuple):
 
 
 def plain(data: bytes) -> str:
-    return _UNPRINTED.sub("", data.decode(errors="replace"))
+    return _ESCAPE.sub(b"", data).translate(None, _CONTROLS).decode(errors="replace")
 
 
 class Splitter:
