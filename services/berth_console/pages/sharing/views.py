@@ -44,8 +44,8 @@ async def sharing(visit: Visit) -> dict[str, Any]:
     # The API shows a person one of their teams at a time.
     apis = [api] if visit.me.admin or len(visit.me.teams) < 2 else [replace(api, team=team) for team in visit.me.teams]
 
-    async def explain() -> dict[str, ExplainPoolResponse]:
-        return {pool.name: await api.call(ExplainPoolRequest(pool=pool.name)) for pool in pools if pool.queued}
+    async def explain() -> dict[str, ExplainPoolResponse | str]:
+        return {pool.name: await _causes(api, pool.name) for pool in pools if pool.queued}
 
     queues, usage, plot = await asyncio.gather(
         if_quick(visit, explain, large=sum(pool.queued for pool in pools) > _LONG_QUEUE),
@@ -63,6 +63,15 @@ async def sharing(visit: Visit) -> dict[str, Any]:
         "choices": _CHOICES,
         "chosen": chosen,
     }
+
+
+async def _causes(api: Api, pool: str) -> ExplainPoolResponse | str:
+    """Return a refusal as text, since the rest of the page needs fewer services than this does."""
+    try:
+        causes: ExplainPoolResponse = await api.call(ExplainPoolRequest(pool=pool))
+    except RefusalError as refusal:
+        return str(refusal)
+    return causes
 
 
 async def _usage(apis: list[Api], pool: str, every_team: bool) -> dict[str, list[tuple[str, Usage]]]:

@@ -5,6 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from berth_api.v1.submit_pb2 import ListNodesRequest
+from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
+from tests.support.users import bearer, channel_to
+
 
 def test_the_map_has_every_node_in_its_state(user_page, mesh):
     user_page.goto("/fleet")
@@ -18,6 +22,12 @@ def test_the_map_has_every_node_in_its_state(user_page, mesh):
     expect(user_page.locator("main")).to_contain_text("too little CPU")
     expect(user_page.locator("#jobs tbody tr").first).to_contain_text("running")
     expect(user_page.get_by_role("button", name="Cordon node")).to_have_count(0)
+
+
+def test_the_api_lists_one_node_by_its_name(mesh):
+    with channel_to(mesh.address) as channel:
+        reply = SubmitServiceStub(channel).ListNodes(ListNodesRequest(node="a100-07"), metadata=bearer(mesh.token))
+    assert ([(node.cluster, node.name) for node in reply.nodes], reply.next_page_token) == ([("west", "a100-07")], "")
 
 
 def test_only_an_administrator_cordons_a_node(admin_page, user_page, site, mesh):
