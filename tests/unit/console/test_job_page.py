@@ -8,8 +8,10 @@ import pytest
 
 from berth import _results
 from berth_api.v1 import job_pb2 as pb
+from berth_api.v1.submit_pb2 import GetJobGraphResponse
 from berth_api.v1.use_pb2 import LiveUse
 from berth_console.pages.job.files import attachment
+from berth_console.pages.job.overview import pipeline
 from berth_console.pages.job.timeline import MAX_RUNS, timeline
 from berth_console.pages.job.use import gauges
 
@@ -50,6 +52,13 @@ def test_stretches_fill_the_width_whatever_the_nodes_clocks_say(seed):
     assert all(each.width > 0 for each in drawn.stretches)
     assert drawn.stretches[-1].left + drawn.stretches[-1].width == pytest.approx(100, abs=0.02)
     assert drawn.runs_left_out == max(len(runs) - MAX_RUNS, 0)
+
+
+def test_a_long_pipeline_is_drawn_around_the_job():
+    jobs = [{"id": str(n), "dependencies": [{"kind": 1, "jobs": [str(n - 1)] * (n > 0)}]} for n in range(500)]
+    drawn = pipeline(GetJobGraphResponse(jobs=jobs), "499")
+    assert [int(box.node.id) for box in drawn.boxes] == list(range(300, 500))
+    assert drawn.nodes_left_out == 300
 
 
 def test_use_is_set_against_requests_and_unknown_is_not_zero():

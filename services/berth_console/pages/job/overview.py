@@ -69,14 +69,14 @@ async def overview(visit: Visit) -> dict[str, Any]:
         "timeline": None if job.group else timeline(job),
         "gauges": gauges(message, measured.jobs[0].use if measured and measured.jobs else None),
         "use_problem": measured.jobs[0].use.problem if measured and measured.jobs else "",
-        "pipeline": _pipeline(graph, job.group_id or job.id) if graph and len(graph.jobs) > 1 else None,
+        "pipeline": pipeline(graph, job.group_id or job.id) if graph and len(graph.jobs) > 1 else None,
         "pipeline_truncated": bool(graph and graph.truncated),
         "files": kept,
         "members": listed,
     }
 
 
-def _pipeline(response: pb.GetJobGraphResponse, here: str) -> graphs.Graph:
+def pipeline(response: pb.GetJobGraphResponse, here: str) -> graphs.Graph:
     jobs = {job.id: job for job in _results.graph(response).jobs}
     edges = [(before, job.id) for job in jobs.values() for each in job.dependencies for before in each.jobs]
     neighbours = defaultdict(list)

@@ -59,8 +59,9 @@ def test_a_sweep_shows_its_members_by_state_and_leads_to_its_first_failure(user_
     expect(user_page.locator("#members tbody tr")).to_have_text(
         [re.compile(rf"failed\s+0\.1\s*{batch}\s") for batch in (32, 64)]
     )
-    user_page.get_by_role("link", name="See its last lines").click()
     expect(user_page.locator("#log")).to_contain_text("lr 0.1 batch")
+    user_page.get_by_role("link", name="See its last lines").click()
+    expect(user_page.locator("#facts")).to_contain_text("lr=0.1")
 
 
 def test_members_are_paged_both_ways_within_a_state(user_page, ids):
