@@ -55,7 +55,7 @@ async def invite_cluster(visit: Visit, query: Typed) -> Form:
     fields = [
         Field("cluster", "Name", value=query["cluster"], required=True),
         Field("pool", "Pool", "Without one, its agent says.", choices=["", *pools]),
-        Field("labels", "Labels", "Such as region=east, tier=spot."),
+        Field("labels", "Labels", "Such as region=east, tier=spot.", value=query["labels"]),
         _LIFETIME,
     ]
     return Form("Invite a cluster", f"Its agent will dial out. {_ONCE}", "Invite the cluster", _HOME, run, fields)

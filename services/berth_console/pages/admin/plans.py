@@ -15,7 +15,7 @@ _TONES = {"proposed": "waiting", "stopping": "warn", "halted": "failed"}
 _TONES |= {"moving": "running", "done": "succeeded", "skipped": "cancelled"}
 _VERBS = {"proposed": ("apply", "cancel"), "running": ("pause", "cancel"), "paused": ("resume", "cancel")}
 _EFFECTS = {
-    "apply": "Each job or pod that moves is stopped, and starts again on another node.",
+    "apply": "Each job or pod that moves is stopped, and starts again on another node. Nodes to drain are cordoned.",
     "pause": "No further move starts. Those under way go on.",
     "resume": "The moves that wait may start again.",
     "cancel": "It ends once the moves under way have ended. Moves that were made stay made.",
