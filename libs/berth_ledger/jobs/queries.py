@@ -18,7 +18,8 @@ from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.turns import paced
 
 _ROWS_SIFTED_AT_ONCE, _ROWS_SIFTED_PER_PAGE = 512, 20_000
-_BLOCKS_COUNTED, _BLOCKS_COUNTED_BY_SIFTING = 80, 10  # Row by row, where no summary could ever tell.
+# How many blocks are counted row by row, where no summary could ever tell. Each takes about as long.
+_BLOCKS_COUNTED, _BLOCKS_COUNTED_BY_SIFTING, _BLOCKS_COUNTED_BY_NODE = 64, 10, 256
 _NOT_BLOCKED = reads.Blocked(waiting=False, suspended=False)
 _HIGHEST_ID = 2**62
 
@@ -238,8 +239,7 @@ def count_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter
     keys = [f"{field}={text}" for field, text in texts.items() if text]
     summarised = replace(wanted, user="", pool="", cluster="", group_id=None) == JobFilter()
     sifting = wanted.name or wanted.labels
-    left = _BLOCKS_COUNTED_BY_SIFTING if sifting else _BLOCKS_COUNTED
-    sql, parameters = _selection(wanted, newest_first=True)
+    left = _BLOCKS_COUNTED_BY_SIFTING if sifting else _BLOCKS_COUNTED_BY_NODE if wanted.node else _BLOCKS_COUNTED
     total = Counter[int]()
     for low, high in paced(_ranges(transaction, wanted, 0, newest_first=True, in_blocks=True)):
         if summarised and (known := blocks.counts(transaction, low, high, keys)) is not None:
@@ -247,6 +247,12 @@ def count_jobs(transaction: Transaction, cache: TemplateCache, wanted: JobFilter
             continue
         if (not summarised or len(keys) > 1) and (left := left - 1) < 0:
             return Counts(dict(total), truncated=True)
+        some = wanted
+        if wanted.node and wanted.ids is None and not wanted.groups:  # Few ran there, and the rest need no join.
+            sql = f"SELECT id / {RUNS_PER_JOB} FROM runs WHERE id >= ? AND id < ? AND node = ?"
+            rows = transaction.query(sql, low * RUNS_PER_JOB, (high + 1) * RUNS_PER_JOB, wanted.node)
+            some = replace(wanted, ids=[job_id for (job_id,) in rows])
+        sql, parameters = _selection(some, newest_first=True)
         values = *parameters, low, high, high - low + 1
         if sifting:
             total.update(row[3] for row in _sift(transaction, cache, wanted, transaction.query(sql, *values)))

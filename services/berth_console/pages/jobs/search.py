@@ -37,8 +37,9 @@ async def request_for(api: Api, filters: Mapping[str, str]) -> ListJobsRequest:
         )
     )
     text = filters.get("q", "")
-    if is_id(text) and (await api.call(ListJobsRequest(filter=JobFilter(ids=[text])))).jobs:
-        request.filter.ids.append(text)
+    job_id = text.removeprefix("#")
+    if is_id(job_id) and (await api.call(ListJobsRequest(filter=JobFilter(ids=[job_id])))).jobs:
+        request.filter.ids.append(job_id)
     elif text:
         request.name = text if set(text) & set("*?[") else f"*{text}*"
     request.fold = not (request.filter.ids or request.filter.group_id)
