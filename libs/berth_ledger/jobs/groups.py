@@ -333,10 +333,6 @@ def most_runs(transaction: Transaction, group: Group) -> int:
     return int(transaction.value("SELECT max(runs) FROM jobs WHERE id BETWEEN ? AND ?", *group.members) or 0)
 
 
-def first_failure(transaction: Transaction, group: Group) -> int | None:
-    return _first_in_state(transaction, group, JobState.FAILED)
-
-
 def first_released(transaction: Transaction, group_id: int) -> int | None:
     """Return the lowest member that waits for a node rather than for its turn."""
     found: int | None = transaction.value(

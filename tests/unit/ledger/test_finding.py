@@ -114,7 +114,8 @@ def test_counts_and_folded_listings_agree_with_a_look_at_every_job(books, monkey
         jobs = [job for job in everything if not job.members]
         for group, counts, failure in (job.members for job in everything if job.members):
             assert counts == books.read(groups.counts, group)
-            assert (failure and failure.row.id) == books.read(groups.first_failure, group)
+            failed = [job for job in jobs if job.row.group_id == group.id and job.row.state == JobState.FAILED]
+            assert failure == min(failed, key=lambda job: job.row.finished_at, default=None)
         both = JobFilter(user="ann", cluster="east"), lambda job: job.row.owner == "ann" and bool(job.runs)
         for wanted, matches in [(JobFilter(), bool), both, *searches(jobs, chance)]:
             rows, backwards = [job.row for job in jobs if matches(job)], chance.random() < 0.5
