@@ -70,7 +70,7 @@ def test_the_checks_see_a_fault(user_page, browser_log):
 
 
 def test_what_users_write_stays_text(user_page, user_client):
-    fields = {"env": {"TEXT": HOSTILE}, "annotations": {"note": HOSTILE}, "group": GroupSpec(grid={"text": [HOSTILE]})}
+    fields = {"env": {"TEXT": "{text}"}, "annotations": {"note": HOSTILE}, "group": GroupSpec(grid={"text": [HOSTILE]})}
     sweep = user_client.submit(real(HOSTILE, 'echo "$TEXT"; exit 1', **fields))
     user_client.wait(sweep, timeout=60)
     (member,) = user_client.list(group=sweep)
