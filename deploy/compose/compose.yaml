@@ -56,6 +56,7 @@ services:
       - ./make-credentials.sh:/make-credentials.sh:ro,z
       - authority:/credentials/authority
       - scheduler-tls:/credentials/scheduler
+      - console-tls:/credentials/console
       - database-password:/credentials/database
       - agent-credentials:/credentials/agent
       - worker-credentials:/credentials/worker
@@ -129,6 +130,19 @@ services:
       serve rebalancer --config /etc/berth/scheduler.yaml
       --listen 0.0.0.0:7449 --health-listen 0.0.0.0:7440 --metrics-listen 0.0.0.0:7441
 
+  console:
+    <<: *berth
+    command: >-
+      serve console --config /etc/berth/scheduler.yaml --state-dir /var/lib/berth
+      --listen 0.0.0.0:7480 --health-listen 0.0.0.0:7440 --metrics-listen 0.0.0.0:7441
+    ports: ["127.0.0.1:7480:7480"]
+    volumes:
+      - ./config:/etc/berth:ro,z
+      - console-tls:/credentials/tls:ro
+      - console-state:/var/lib/berth # Holds the sessions.
+    depends_on:
+      credentials: {condition: service_completed_successfully}
+
   agent:
     <<: *berth
     command: >-
@@ -170,10 +184,12 @@ networks:
 volumes:
   authority: {}
   scheduler-tls: {}
+  console-tls: {}
   database-password: {}
   agent-credentials: {}
   worker-credentials: {}
   database: {}
   submit-state: {}
+  console-state: {}
   agent-state: {}
   worker-state: {}

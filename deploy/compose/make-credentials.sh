@@ -30,5 +30,6 @@ echo "*:*:berth:berth:$(cat authority/password)" > authority/pgpass
 
 hand_out database password pgpass
 hand_out scheduler ca.crt service.crt service.key public.crt public.key
+hand_out console ca.crt public.crt public.key
 hand_out agent ca.crt agent.crt agent.key worker-token
 hand_out worker ca.crt worker-token

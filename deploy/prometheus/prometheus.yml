@@ -8,4 +8,4 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: berth
     static_configs:
-      - targets: ["submit:7441", "sampler:7441", "decision:7441", "commit:7441", "rebalancer:7441", "agent:7441"]
+      - targets: ["submit:7441", "sampler:7441", "decision:7441", "commit:7441", "rebalancer:7441", "console:7441", "agent:7441"]

@@ -81,7 +81,7 @@ def test_values_arrive_as_they_were_written(render, part, tmp_path):
     load_config(tmp_path / "berth.yaml")
     assert UNUSUAL[part]["config"].items() <= yaml.safe_load((tmp_path / "berth.yaml").read_text()).items()
     pods = [each["spec"]["template"]["spec"] for each in objects.values() if "template" in each.get("spec", {})]
-    assert len(pods) == {"scheduler": 6, "agent": 1}[part]
+    assert len(pods) == {"scheduler": 7, "agent": 1}[part]
     for pod in pods:
         assert SHARED["pod"].items() <= pod.items()
         assert pod["containers"][0]["image"] == "registry.example.com:5000/berth:1.10"
@@ -106,7 +106,7 @@ def test_only_a_key_that_is_read_at_the_start_replaces_pods(render):
 
 def test_a_stopped_scheduler_has_no_copies_and_does_not_migrate(render):
     objects = render("scheduler", {"stopped": True})
-    assert [each["spec"]["replicas"] for each in of_kind(objects, "Deployment")] == [0] * 5
+    assert [each["spec"]["replicas"] for each in of_kind(objects, "Deployment")] == [0] * 6
     assert not of_kind(objects, "Job")
 
 

@@ -42,12 +42,17 @@ DIALS = {
     "decision": {"commit"},
     "commit": {"agent", "ledger"},
     "rebalancer": {"agent", "ledger"},
+    "console": {"submit", "https"},
     "agent": {"api-server", "https"},
 }
 
 
 def documented(start):
     return [shlex.split(line, comments=True)[1:] for line in PAGE.splitlines() if line.startswith(start)]
+
+
+def main_port(pod):
+    return pod.port("https" if pod.component == "console" else "grpc")
 
 
 def of_kind(objects, kind):
@@ -183,7 +188,7 @@ def test_the_policies_allow_the_connections_of_the_architecture_and_no_others(ob
     for caller in pods.all:
         allowed = {name for name, port in OUTSIDE.items() if lets(caller, "egress", None, port)}
         for callee in pods.all:
-            port = callee.port("grpc")
+            port = main_port(callee)
             if lets(caller, "egress", callee, port) and lets(callee, "ingress", caller, port):
                 allowed.add(callee.component)
         assert allowed == DIALS[caller.component], caller.name
@@ -194,7 +199,7 @@ def test_the_policies_allow_the_connections_of_the_architecture_and_no_others(ob
             assert reaches == ("agent" in DIALS[caller.component]), caller.name
     ports = [(pod, port) for pod in pods.all for port in pod.container["ports"]]
     public = {(pod.component, port["name"]) for pod, port in ports if lets(pod, "ingress", None, port["containerPort"])}
-    assert public == {("submit", "grpc"), ("agent", "grpc")}
+    assert public == {("submit", "grpc"), ("console", "https"), ("agent", "grpc")}
 
 
 @pytest.mark.usefixtures("objects")
@@ -266,13 +271,24 @@ def test_what_one_submit_stores_the_other_can_read(pods, folder):
     assert len(shared_s3().objects().list("berth/chunks").collect()) == len(written) > 1
 
 
+@pytest.mark.usefixtures("clients")
+def test_the_console_reaches_submit_without_the_services_key(pods, folder):
+    (pod,) = pods.of("console")
+    assert [file.name for file in pod.root.rglob("*.key")] == ["public.key"]
+    address, token = f"{pod.ip}:{main_port(pod)}", (folder / "admin-token").read_text().strip()
+    with closing(http.client.HTTPConnection(address, timeout=30)) as connection:  # On loopback it has no TLS.
+        headers = {"Origin": f"http://{address}", "Authorization": f"Bearer {token}"}
+        connection.request("POST", "/sign-in/link", headers=headers)
+        assert connection.getresponse().status == 200
+
+
 def test_a_job_is_bound_with_the_pods_credentials_and_outlasts_its_agent(control_plane, clients, pods):
     first, second = clients
     job = first.submit(berth.JobSpec(image="box", command=["true"], requests={"cpu": "1"}))
     reach(second, job, "placed")
     (bound,) = wait_until(lambda: [pod for pod in control_plane.api.get(PODS)["items"] if pod["spec"].get("nodeName")])
 
-    listeners = {(pod.ip, pod.port("grpc")): pod.component for pod in pods.all}
+    listeners = {(pod.ip, main_port(pod)): pod.component for pod in pods.all}
     listeners |= {("127.0.0.1", shared_postgres().port): "ledger", ("127.0.0.1", control_plane.port): "api-server"}
     listeners["127.0.0.1", urlsplit(shared_s3().endpoint).port] = "https"
     for pod in pods.all:
@@ -281,7 +297,7 @@ def test_a_job_is_bound_with_the_pods_credentials_and_outlasts_its_agent(control
         dialled = [each.raddr for each in connections if each.laddr.port not in own]
         peers = {listeners[ip.removeprefix("::ffff:"), port] for ip, port in dialled}
         assert peers <= DIALS[pod.component], pod.name
-        assert peers or pod.component == "decision"  # One that has had no work may have dialled nobody.
+        assert peers or pod.component in ("decision", "console")  # One that has had no work may have dialled nobody.
 
     (agent,) = pods.of("agent")
     agent.process.terminate()

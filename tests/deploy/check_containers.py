@@ -108,7 +108,9 @@ def test_a_job_from_outside_finishes_and_is_traced(stack):
         answer = stack.engine.run("curl", "-sS", "--noproxy", "*", "http://127.0.0.1:16686/api/services")
         return set(json.loads(answer.stdout)["data"])
 
-    wait_until(lambda: traced() >= {f"berth-{name}" for name in SERVERS if name != "rebalancer"}, interval=1)
+    wait_until(
+        lambda: traced() >= {f"berth-{name}" for name in SERVERS if name not in ("rebalancer", "console")}, interval=1
+    )
 
 
 @pytest.mark.parametrize("service", [*SERVERS, "worker"])
@@ -125,7 +127,7 @@ def test_ports_are_published_on_loopback_alone(stack):
     listed = "".join(
         stack.engine("port", stack.engine.container(service)) for service in (*SERVERS, "postgres", "jaeger")
     )
-    assert {line.split()[-1] for line in listed.splitlines()} == {"127.0.0.1:7443", "127.0.0.1:16686"}
+    assert {line.split()[-1] for line in listed.splitlines()} == {"127.0.0.1:7443", "127.0.0.1:7480", "127.0.0.1:16686"}
 
 
 def test_a_job_sees_no_credential_but_the_workers_own(stack):

@@ -20,7 +20,7 @@ from tests.support.s3 import BUCKET, shared_s3
 pytestmark = pytest.mark.timeout(1200)
 
 SUBMIT = "berth-submit.berth-scheduler.svc"
-COPIES = {"submit": 2, "sampler": 1, "decision": 1, "commit": 1, "rebalancer": 1}
+COPIES = {"submit": 2, "sampler": 1, "decision": 1, "commit": 1, "rebalancer": 1, "console": 1}
 SMALL = {"requests": {"cpu": "10m"}}
 # A later Berth, whose ledger has one more format.
 NEXT_FORMAT = r"""

@@ -11,7 +11,7 @@ from tests.support.mesh import wait_until
 
 COMPOSE = ROOT / "deploy/compose"
 SERVICES = yaml.safe_load((COMPOSE / "compose.yaml").read_text())["services"]
-SERVERS = ("submit", "sampler", "decision", "commit", "rebalancer", "agent")
+SERVERS = ("submit", "sampler", "decision", "commit", "rebalancer", "console", "agent")
 
 
 class Stack:

@@ -130,6 +130,8 @@ class LocalPods:
             volume, files = volumes[mount["name"]], {}
             if "secret" in volume:
                 files = self._secret(pod, volume["secret"]["secretName"])
+                if items := volume["secret"].get("items"):
+                    files = {item["path"]: files[item["key"]] for item in items}
             elif "configMap" in volume:
                 path = f"/api/v1/namespaces/{pod.namespace}/configmaps/{volume['configMap']['name']}"
                 files = {name: _rewritten(pod, text) for name, text in self._cluster.api.get(path)["data"].items()}

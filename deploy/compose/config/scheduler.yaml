@@ -8,9 +8,11 @@ services:
   decision: decision:7446
   commit: commit:7447
   rebalancer: rebalancer:7449
+  console: console:7480
 ledger: postgresql://berth@postgres/berth
 store:
   folder: /var/lib/berth/store # In the volume submit-state, which every copy of Submit mounts.
+consoleUrl: https://localhost:7480
 jaegerUrl: http://localhost:16686
 tls:
   ca: /credentials/tls/ca.crt

@@ -5,6 +5,7 @@ image: # Where this cluster pulls your build from.
 
 # Berth's configuration, such as remoteClusters, store and pools. The chart adds services, stateDir, tls and
 # store.credentialsFile. A change restarts the pods, unless they follow that key as they run.
+# Left out, consoleUrl is https://localhost:7480, which suits "kubectl port-forward".
 config: {}
 
 secrets: # You make these, in the release's namespace.
@@ -14,7 +15,7 @@ secrets: # You make these, in the release's namespace.
   admin: berth-admin # token
   store: berth-store # credentials. Set "" where the pods get their rights to the bucket in another way.
 
-copies: {submit: 2, sampler: 2, decision: 2, commit: 2, rebalancer: 2}
+copies: {submit: 2, sampler: 2, decision: 2, commit: 2, rebalancer: 2, console: 1} # The console has 1, or 0.
 
 # Runs no copies and no migration, for a backup before a new ledger format. Jobs go on running.
 stopped: false
@@ -28,6 +29,7 @@ resources:
   decision: {requests: {cpu: 500m, memory: 256Mi}, limits: {memory: 1Gi}}
   commit: {requests: {cpu: 250m, memory: 256Mi}, limits: {memory: 1Gi}}
   rebalancer: {requests: {cpu: 50m, memory: 128Mi}, limits: {memory: 1Gi}}
+  console: {requests: {cpu: 100m, memory: 128Mi}, limits: {memory: 1Gi}}
   migrate: {requests: {cpu: 100m, memory: 128Mi}, limits: {memory: 512Mi}}
 
 service: # Submit's.

@@ -7,6 +7,7 @@ metadata:
 data:
   # The addresses under services are headless Services, so each name stands for every ready copy.
   berth.yaml: |
+    consoleUrl: https://localhost:7480
     remoteClusters:
       main:
         address: berth-agent.berth.svc:7444
@@ -16,6 +17,7 @@ data:
       gatewayListen: 0.0.0.0:7442
       rebalancer: berth-rebalancer:7449
       sampler: berth-sampler:7445
+      submit: berth-submit:7443
     stateDir: /var/lib/berth
     store:
       bucket: s3://your-bucket/berth

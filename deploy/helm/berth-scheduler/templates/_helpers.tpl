@@ -15,8 +15,11 @@
 {{- end }}
 {{- end }}
 {{- $_ := set $config "stateDir" "/var/lib/berth" }}
-{{- $_ = set $config "services" (dict "sampler" "berth-sampler:7445" "decision" "berth-decision:7446" "commit" "berth-commit:7447" "rebalancer" "berth-rebalancer:7449" "gatewayListen" "0.0.0.0:7442") }}
+{{- $_ = set $config "services" (dict "submit" "berth-submit:7443" "sampler" "berth-sampler:7445" "decision" "berth-decision:7446" "commit" "berth-commit:7447" "rebalancer" "berth-rebalancer:7449" "gatewayListen" "0.0.0.0:7442") }}
 {{- $_ = set $config "tls" (dict "ca" "/etc/berth/tls/ca.crt" "cert" "/etc/berth/tls/service.crt" "key" "/etc/berth/tls/service.key" "publicCert" "/etc/berth/public-tls/public.crt" "publicKey" "/etc/berth/public-tls/public.key") }}
+{{- if and .Values.copies.console (not $config.consoleUrl) }}
+{{- $_ = set $config "consoleUrl" "https://localhost:7480" }}
+{{- end }}
 {{- if and (dig "store" "bucket" "" $config) .Values.secrets.store }}
 {{- $_ = set $config.store "credentialsFile" "/etc/berth/store/credentials" }}
 {{- end }}
@@ -34,7 +37,7 @@
 {{/* What all containers have in common. It takes the chart's root, and the name of a service or "migrate". */}}
 {{- define "berth.container" -}}
 {{- $values := .root.Values -}}
-{{- $ledger := not (has .name (list "sampler" "decision")) -}}
+{{- $ledger := not (has .name (list "sampler" "decision" "console")) -}}
 image: {{ printf "%s:%s" $values.image.repository $values.image.tag | quote }}
 imagePullPolicy: {{ $values.image.pullPolicy }}
 {{- if or $ledger $values.env }}

@@ -116,6 +116,23 @@ spec:
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
+  name: berth-console
+  namespace: {{ quote .Release.Namespace }}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: console}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: 7480}] # Browsers, from anywhere.
+  egress:
+    - ports: [{port: 7443}]
+      to:
+        - podSelector: {matchLabels: {app.kubernetes.io/component: submit}}
+    - ports: {{ include "berth.ports" .Values.networkPolicy.webPorts }} # The port of oidc.issuer.
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
   name: berth-to-agents
   namespace: {{ quote .Release.Namespace }}
 spec:
