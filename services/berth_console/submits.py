@@ -38,8 +38,7 @@ class Submits:
             return
         self._trust = trust
         for address in self._addresses:
-            plain = not self._config.tls and (is_loopback(address) or self._config.allow_unencrypted_off_loopback)
-            endpoint = Endpoint(address, "", None if plain else trust)
+            endpoint = Endpoint(address, "", None if _is_plain(self._config, address) else trust)
             self._channels[address] = dial(endpoint, grpc.aio.insecure_channel, grpc.aio.secure_channel)
 
     async def ask(self, request: Message, token: str = "", team: str = "") -> tuple[Api, Any]:
@@ -65,11 +64,15 @@ class Submits:
             await channel.close()
 
 
-def _read_trust(config: Config) -> Trust:
+def _is_plain(config: Config, address: str) -> bool:
+    return not config.tls and (is_loopback(dialable(address)) or config.allow_unencrypted_off_loopback)
+
+
+def _read_trust(config: Config) -> Trust | None:
     """It reads certificates, and no key."""
     try:
         if not (files := config.tls):
-            return Trust(trusted_roots())
+            return None if all(_is_plain(config, each) for each in config.services.submit) else Trust(trusted_roots())
         shown = x509.load_pem_x509_certificate((files.public_cert or files.cert).read_bytes())
         name = next(iter(hosts_of(shown)), "localhost").replace("*", "any")
         return Trust(files.ca.read_bytes() + b"\n" + (trusted_roots() or b""), name)

@@ -4,6 +4,7 @@ import base64
 import re
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import grpc
@@ -18,8 +19,10 @@ from berth_api.v1.token_pb2 import ListTokensRequest, RevokeTokenRequest
 from tests.support.mesh import Mesh, wait_until
 from tests.support.oidc_provider import CLIENT, OTHER_CLIENT, OidcProvider
 from tests.support.users import bearer, channel_to, client_with, make_token, token_call
+from tests.support.visitor import Visitor
 
 GROUPS = {"ada": ["asr", "cv"], "bo": ["cv"], "cy": ["asr"], "root": ["ops"], "temp": ["interns"]}
+SCOPES = "email groups offline_access"
 TEAMS = {"vision": {"groups": ["cv"]}, "speech": {"groups": ["asr"]}}
 
 
@@ -31,10 +34,10 @@ def provider():
 
 @pytest.fixture(scope="module")
 def module_mesh(tmp_path_factory, provider):
-    oidc = {"issuer": provider.issuer, "clientId": CLIENT, "scopes": "email groups", "publicClientSecret": "open"}
+    oidc = {"issuer": provider.issuer, "clientId": CLIENT, "scopes": SCOPES, "publicClientSecret": "open"}
     config = {"oidc": oidc, "teams": TEAMS, "administrators": {"groups": ["ops"]}, "limits": {"streamsPerUser": 1}}
     provider.set(down=True)  # Which must not keep the mesh from starting.
-    with Mesh(tmp_path_factory.mktemp("mesh"), config) as mesh:
+    with Mesh(tmp_path_factory.mktemp("mesh"), config, console=True) as mesh:
         provider.set(down=False)
         yield mesh
 
@@ -59,7 +62,7 @@ def refusal(channel, token, *metadata):
 
 def test_anyone_is_told_where_to_sign_in_and_each_token_whose_it_is(mesh, channel, provider):
     told = SignInServiceStub(channel).GetSignIn(GetSignInRequest(), timeout=60)
-    assert (told.issuer, told.client_id, told.scopes) == (provider.issuer, CLIENT, ["openid", "email", "groups"])
+    assert (told.issuer, told.client_id, told.scopes) == (provider.issuer, CLIENT, ["openid", *SCOPES.split()])
     assert told.client_secret == "open"
     token = provider.sign_in("ada")["id_token"]
     ada = who(channel, token)
@@ -194,3 +197,48 @@ def test_the_audit_trail_has_each_sign_in_once_and_names_the_person(mesh, channe
     assert sign_ins() == [*earlier, {"role": "admin", "teams": ""}]
     *_, last = mesh.client().audit(timedelta(hours=1), action="job.list")
     assert (last.person, last.token, last.acting_for) == ("root@example.org", "sign-in", "vision")
+
+
+def sign_in_to_console(visitor, provider, name, **options):
+    page = visitor.open("/sign-in/provider?next=/fleet").location
+    return provider.browse(page, name, come_back=False, **options)
+
+
+@pytest.fixture
+def visitor(mesh, channel, provider):
+    url = SignInServiceStub(channel).GetSignIn(GetSignInRequest(), timeout=60).console_url
+    wait_until(lambda: (mesh.state_dir / "logs/console.log").exists() and "serves the console" in mesh.log("console"))
+    provider.set(secret="open")
+    yield Visitor(url)
+    provider.set(secret="")
+
+
+def test_a_person_signs_in_to_the_console_and_chooses_a_team(visitor, provider):
+    assert "/sign-in/provider" in visitor.open("/sign-in").text
+    back = sign_in_to_console(visitor, provider, "ada")
+    assert "another tab or browser" in Visitor(visitor.origin).open(back).text
+    assert 'aria-current="true">vision' in visitor.open(visitor.open(back).location).text
+    assert visitor.open("/sign-in/team", {"team": "other"}).status == 403
+    assert visitor.open("/sign-in/team", {"team": "speech", "next": "/fleet"}).location == "/fleet"
+    assert 'aria-current="true">speech' in visitor.open("/sign-in/team").text
+
+
+def test_the_console_says_why_a_person_is_not_let_in(visitor, provider):
+    assert "access_denied" in visitor.open(sign_in_to_console(visitor, provider, "bo", agree=False)).text
+    refused = visitor.open(sign_in_to_console(visitor, provider, "nobody"))
+    assert (refused.status, "team" in refused.text) == (403, True)
+
+
+def test_the_console_refreshes_a_sign_in_waits_for_its_provider_and_revokes_it(visitor, provider):
+    provider.set(token_seconds=3)
+    try:
+        assert visitor.open(sign_in_to_console(visitor, provider, "bo")).location == "/fleet"
+        provider.set(down=True, token_seconds=3600)
+        wait_until(lambda: visitor.open("/sign-in/team").status == 503, interval=0.25)
+    finally:
+        provider.set(down=False, token_seconds=3600)
+    with ThreadPoolExecutor(4) as tabs:  # A refresh token that was used twice would end the sign-in.
+        wait_until(lambda: {each.status for each in tabs.map(visitor.open, ["/sign-in/team"] * 4)} == {200}, 60, 0.25)
+    before = provider.requests()["/token/revocation"]
+    assert visitor.open("/sign-out", {}).location == "/sign-in"
+    assert provider.requests()["/token/revocation"] == before + 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import ssl
 import stat
 from datetime import timedelta
 
@@ -12,7 +13,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import berth
 from berth import _cert_set
-from berth._endpoint import Locator
+from berth._endpoint import Endpoint, Locator, Trust
+from berth._sign_in import console_link
 from berth.supervisor.ports import Ports
 from berth_api.v1.status_pb2 import GetStatusRequest
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
@@ -23,7 +25,9 @@ from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expe
 from berth_runtime.rpc.channels import Channels
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE
 from berth_runtime.rpc.tls import hosts_of, is_issued_by, load_credentials
+from tests.support.copies import free_addresses
 from tests.support.mesh import Mesh, wait_until
+from tests.support.visitor import Visitor
 
 FAR = {"name": "far", "connector": "local"}
 OFF_LOOPBACK = "192.0.2.1:7444"  # Only ever refused, before any socket is opened.
@@ -243,3 +247,26 @@ def test_a_configuration_error_hides_the_database_password(tmp_path, text):
     with pytest.raises(InputError) as caught:
         load_config(tmp_path / "berth.yaml")
     assert "271828" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_off_loopback_the_console_has_tls_and_needs_no_key_of_the_services(secure):
+    address, health = free_addresses(2)
+    port = address.rpartition(":")[2]
+    url, public = f"https://localhost:{port}", {"publicCert": "certs/public.crt", "publicKey": "certs/public.key"}
+    config = {"tls": files("certs", "absent", **public), "services": {"submit": secure.address}, "consoleUrl": url}
+    (secure.folder / "console.yaml").write_text(json.dumps(config))
+    options = ["--config", "console.yaml", "--state-dir", "console", "--health-listen", health]
+    # Berth does not take this short form of 127.0.0.1 for loopback.
+    console = secure.spawn("serve", "console", *options, "--listen", f"127.1:{port}")
+    wait_until(lambda: console.poll() is not None or is_healthy(health))
+    assert console.poll() is None, console.stderr.read()
+
+    trust = Trust((authority := secure.folder / "certs/ca.crt").read_bytes())
+    _, code = console_link._post(url, Endpoint(secure.address, secure.token, trust))
+    visitor = Visitor(url, ssl.create_default_context(cafile=authority))
+    cookie = visitor.open(f"/sign-in/link?code={code}").cookie
+    assert (cookie.startswith("__Host-"), "; Secure" in cookie) == (True, True)
+    assert "Administration" in visitor.open("/nowhere").text
+    assert [file.name for file in (secure.folder / "console").iterdir()] == ["console"]
+    console.terminate()
+    assert console.wait(30) == 0
