@@ -51,8 +51,8 @@ class Form:
         template = JobTemplate(
             command=self._read("command", _script if self._text("shell") else _words),
             priority=self._read("priority", _number),
-            retries=self._read("retries", _number),
-            time_limit_seconds=self._read("time_limit", _seconds),
+            retries=self._read("retries", _number) or 0,
+            time_limit_seconds=self._read("time_limit", _seconds) or 0,
         )
         for name in _TEXTS:
             setattr(template, name, self._text(name))
@@ -88,8 +88,8 @@ class Form:
 
     def _group(self) -> GroupSpec | None:
         group = GroupSpec(
-            completions=self._read("count", _number),
-            parallelism=self._read("parallelism", _number),
+            completions=self._read("count", _number) or 0,
+            parallelism=self._read("parallelism", _number) or 0,
             grid=self._read("grid", _axes),
             gang=bool(self._text("gang")),
             topology_key=self._text("topology_key"),
