@@ -12,11 +12,12 @@ from tests.support.users import bearer, channel_to
 
 def test_the_map_has_every_node_in_its_state(user_page, mesh):
     user_page.goto("/fleet")
-    expect(user_page.locator(".tile")).to_have_count(len(list(mesh.client().nodes())))
+    expect(user_page.locator(".tile")).to_have_count(len(mesh.client().nodes().nodes))
     expect(user_page.get_by_title("h100-23: cordoned")).to_be_visible()
-    expect(user_page.locator("#legend-cordoned")).to_contain_text("1 node, 8 GPUs")
+    expect(user_page.locator("#legend-cordoned")).to_contain_text(re.compile(r"1 node\s*8 GPUs"))
     user_page.locator("#cluster-west").get_by_role("link", name=re.compile(r"\d+ stranded")).click()
-    stranded = [node.name for node in mesh.client().nodes(cluster="west") if node.stranded_gpus and not node.room_held]
+    west = mesh.client().nodes(cluster="west").nodes
+    stranded = [node.name for node in west if node.stranded_gpus and not node.room_held]
     expect(user_page.locator("#nodes tbody th")).to_have_text(stranded)
     user_page.locator("#nodes tbody a").first.click()
     expect(user_page.locator("main")).to_contain_text("too little CPU")
@@ -38,7 +39,7 @@ def test_only_an_administrator_cordons_a_node(admin_page, user_page, site, mesh)
         admin_page.get_by_label("Reason").fill("a loose cable")
         admin_page.get_by_role("button", name="Cordon node", exact=True).click()
         expect(admin_page.locator("#heading .badge")).to_have_text("cordoned")
-        assert "a loose cable" in mesh.cli("audit", "-o", "json").stdout
+        assert "a loose cable" in mesh.cli("audit", "--since", "1h", "-o", "json").stdout
         admin_page.get_by_role("button", name="Uncordon node").click()
         expect(admin_page.locator("#heading .badge")).not_to_have_text("cordoned")
     finally:
