@@ -61,6 +61,7 @@ async def overview(visit: Visit) -> dict[str, Any]:
         "waits": waits,
         "can_retry": job.state in ("failed", "cancelled") or bool(job.group and job.group.counts[JobState.FAILED]),
         "why": why,
+        "held": job.held or bool(why and why.reason == pb.WAIT_REASON_HELD),  # Of a sweep that runs, only members are.
         "problems": list(problems),
         "facts": [(name, value) for name, value in detail_facts(job) if value and name not in ("Waits", "Inputs")],
         "conditions": [(CONDITIONS.get(each.kind, each.kind), each.jobs) for each in job.details.dependencies]

@@ -5,8 +5,9 @@ import sys
 
 from playwright.sync_api import expect
 
-from berth import JobSpec
+from berth import GroupSpec, JobSpec
 from tests.support.busy_fleet import real
+from tests.support.simulated import reach
 
 _WRITE = r"""
 import os, random
@@ -62,6 +63,17 @@ def test_a_sweep_shows_its_members_by_state_and_leads_to_its_first_failure(user_
     expect(user_page.locator("#log")).to_contain_text("lr 0.1 batch")
     user_page.get_by_role("link", name="See its last lines").click()
     expect(user_page.locator("#facts")).to_contain_text("lr=0.1")
+
+
+def test_a_sweep_that_was_held_while_it_ran_can_be_released(user_page, user_client):
+    sweep = user_client.submit(real("half-held", "exec sleep 600", group=GroupSpec(2, parallelism=1)))
+    try:
+        reach(user_client, sweep, "running")
+        user_client.hold(sweep)
+        user_page.goto(f"/jobs/{sweep}")
+        expect(user_page.get_by_role("button", name="Release")).to_be_visible()
+    finally:
+        user_client.cancel(sweep)
 
 
 def test_members_are_paged_both_ways_within_a_state(user_page, ids):
