@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 
 from berth_core.errors import InputError
-from berth_runtime.config.console import check_console_address
 from berth_runtime.config.schema import Config
 from berth_runtime.rpc.addresses import require_loopback
+from berth_runtime.rpc.console_address import check_console_address
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE, check_peer_addresses, service_token
 from berth_runtime.state_dir import StateDir
 from berth_runtime.telemetry.logs import start_logging

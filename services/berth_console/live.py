@@ -13,8 +13,8 @@ from berth_console.api import RefusalError
 from berth_console.visit import ADMIT, Visit
 
 _PAUSE_SECONDS = 1.5
-_SHARE = 0.05  # Of the time, at most, goes to redrawing, however many pages are open.
-_LONGEST_PAUSE_SECONDS = 60.0
+_SHARE = 0.05  # Of the time goes to redrawing, over all open pages, unless that would leave one too stale.
+_STALE_SECONDS, _MOST_STALE_SECONDS = 4.0, 60.0  # The first grows by a second for each open page.
 
 
 class _Drawing:
@@ -30,7 +30,7 @@ class _Drawing:
             if (began := time.monotonic()) >= self._due:
                 self._html = await draw()
                 rest = (time.monotonic() - began) * len(_drawings) / _SHARE
-                self._due = time.monotonic() + min(rest, _LONGEST_PAUSE_SECONDS)
+                self._due = time.monotonic() + min(rest, _STALE_SECONDS + len(_drawings), _MOST_STALE_SECONDS)
             return self._html
 
 

@@ -23,8 +23,8 @@ from berth_ledger.db.open import open_ledger
 from berth_ledger.events.feed import EventFeed
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.blobs.open import open_blobs
-from berth_runtime.config.console import console_url
 from berth_runtime.plugin_loader import PerPool
+from berth_runtime.rpc.console_address import console_url
 from berth_runtime.server.grpc_server import ServiceRegistration, serving
 from berth_runtime.server.rate_limits import RateLimiter
 from berth_runtime.service import Service

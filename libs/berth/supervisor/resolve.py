@@ -7,11 +7,11 @@ from typing import Any
 from berth.supervisor.ports import DEFAULT_PORT, Ports
 from berth.supervisor.services import SCHEDULER_SERVICES
 from berth_core.errors import InputError
-from berth_runtime.config.console import check_console_address
 from berth_runtime.config.loader import load_config
 from berth_runtime.config.schema import Config, LocalCluster
 from berth_runtime.plugin_loader import check_plugins
 from berth_runtime.rpc.addresses import require_loopback
+from berth_runtime.rpc.console_address import check_console_address
 from berth_runtime.rpc.service_auth import check_peer_addresses
 
 _PREFERRED_PORTS = {"submit": DEFAULT_PORT, "console": 7480}

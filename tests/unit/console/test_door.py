@@ -13,8 +13,8 @@ from berth_console.door.vault import Vault
 from berth_console.main import with_door
 from berth_console.submits import Submits
 from berth_core.errors import InputError
-from berth_runtime.config.console import check_console_address, console_url
 from berth_runtime.config.schema import Config
+from berth_runtime.rpc.console_address import check_console_address, console_url
 from tests.support.copies import free_addresses
 
 
