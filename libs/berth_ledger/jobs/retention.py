@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from berth_core.errors import NotFoundError
 from berth_ledger import stored_logs
+from berth_ledger.db import blocks
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind, is_needed
 from berth_ledger.files import references
@@ -57,6 +58,7 @@ def remove_jobs(transaction: Transaction, seconds: float) -> None:
     transaction.execute("DELETE FROM job_changes WHERE job_id IN ?", job_ids)
     transaction.execute("DELETE FROM traces WHERE id IN ?", job_ids)
     transaction.execute("DELETE FROM jobs WHERE id IN ?", job_ids)
+    blocks.forget(transaction, job_ids)
     transaction.execute(_FORGET_GIVEN_UP)
 
 
@@ -88,6 +90,7 @@ def _remove_piece(transaction: Transaction, first: int, last: int) -> int:
     transaction.execute("DELETE FROM job_changes WHERE job_id >= ? AND job_id < ?", first, end)
     transaction.execute("DELETE FROM traces WHERE id >= ? AND id < ?", first, end)
     transaction.execute("DELETE FROM jobs WHERE id >= ? AND id < ?", first, end)
+    blocks.forget(transaction, range(first, end))
     if end <= last:
         transaction.insert("expired_members", ("first_id", "last_id"), [(end, last)])
     return end - first

@@ -189,5 +189,15 @@ def test_summaries_go_with_their_jobs(books):
     assert books.read(lambda transaction: transaction.query("SELECT id FROM job_blocks")) == []
 
 
+def test_jobs_that_are_no_longer_kept_are_not_counted(books):
+    ids = books.submit(12)
+    sweep = writes.Submission(Request("team", "", b""), ["s"], [Template(b"{}", make_shape())], {0: GroupPolicy(9, 9)})
+    books.write(cancels.cancel, [ids[5], *books.write(writes.submit, sweep)], "team", "", "")
+    books.submit(8)
+    index(books)
+    books.write(retention.remove_jobs, -1)
+    assert books.read(queries.count_jobs, TemplateCache(), JobFilter()).by_state == {JobState.QUEUED: 19}
+
+
 def test_a_pattern_of_many_stars_fails_without_trying_every_split():
     assert not NamePattern("*a" * 125 + "*b").matches("a" * 253)

@@ -28,12 +28,12 @@ async def request_for(api: Api, filters: Mapping[str, str]) -> ListJobsRequest:
     request = ListJobsRequest(
         filter=JobFilter(
             states=STATES[state] if state else (),
-            user=filters.get("user"),
-            pool=filters.get("pool"),
-            cluster=filters.get("cluster"),
-            node=filters.get("node"),
-            label_selector=filters.get("labels"),
-            group_id=filters.get("group"),
+            user=filters.get("user", ""),
+            pool=filters.get("pool", ""),
+            cluster=filters.get("cluster", ""),
+            node=filters.get("node", ""),
+            label_selector=filters.get("labels", ""),
+            group_id=filters.get("group", ""),
         )
     )
     text = filters.get("q", "")
