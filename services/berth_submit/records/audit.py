@@ -22,9 +22,9 @@ class AuditServicer:
         since, until = (each.seconds + each.nanos / 1e9 for each in (request.since, request.until))
         if request.HasField("until") and until <= since:
             raise InputError('the period is empty. Give an "until" that is later than "since".')
-        texts = (plain_text(getattr(request, name), f"the {name}", 1000) for name in ("user", "action", "target"))
-        wanted = audit.Wanted(since, until if request.HasField("until") else None, *texts)
-        wanted = wanted._replace(newest_first=request.newest_first)
+        texts = {key: plain_text(getattr(request, key), f"the {key}", 1000) for key in ("user", "action", "target")}
+        end = until if request.HasField("until") else None
+        wanted = audit.Wanted(since, end, newest_first=request.newest_first, **texts)
         after, size = read_page_token(request.page_token), page_size(request.page_size)
 
         def respond(transaction: Transaction) -> pb.ListAuditEntriesResponse:

@@ -31,7 +31,7 @@ async def set_state(visit: Visit, query: Typed) -> Form:
     state, effect = _VERBS[verb]
 
     async def run(typed: Typed) -> Done:
-        wanted = f"POOL_STATE_{state.upper()}"
+        wanted = pb.PoolState.Value(f"POOL_STATE_{state.upper()}")
         await visit.api.call(pb.SetPoolStateRequest(pool=query["pool"], state=wanted, reason=typed["reason"]))
         return Done("/admin/pools", f'The pool "{query["pool"]}" is {state}.')
 
