@@ -17,6 +17,7 @@ from tests.support.core import make_shape
 FEW = 5
 ODD, SWEEP = 1, FEW + 2  # The groups' ids. They are the oldest, so a search from the newest passes all else first.
 SUBMISSIONS, USERS, NODES = 200, 10, 1000
+POD = b'{"spec": {"containers": [{"name": "main", "command": ["work"]}]}}'
 
 
 class Past(NamedTuple):
@@ -60,7 +61,7 @@ def _store(transaction: Transaction, jobs: list[Past]) -> None:
     first = jobs[0]
     transaction.now = now = first.submitted_at
     names = [first.name.removesuffix("-0")] if first.group else [job.name for job in jobs]
-    template = Template(b"{}", make_shape(Rules(first.pool, labels=(("team", first.team), ("time", str(now))))))
+    template = Template(POD, make_shape(Rules(first.pool, labels=(("team", first.team), ("time", str(now))))))
     groups = {0: GroupPolicy(len(jobs), len(jobs))} if first.group else {}
     ids = writes.submit(
         transaction, writes.Submission(Request(first.user, "", b""), names, [template] * len(names), groups)
