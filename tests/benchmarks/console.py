@@ -109,6 +109,8 @@ def _pages(client: berth.Client, raw: PrivateMesh) -> dict[str, tuple[str, str]]
         "jobs": ("/jobs", "talker"),
         "the oldest jobs, by their state": ("/jobs?state=failed", "odd"),
         "one user's jobs": ("/jobs?user=user-3", "train-"),
+        "the oldest jobs, by their name": ("/jobs?q=odd", "odd"),
+        "jobs, asked for in another order": ("/jobs?sort=name", "talker"),
         "a sweep": (f"/jobs/{SWEEP}", "sweep"),
         "a running sweep": (f"/jobs/{busy}", "busy"),
         "a job": (f"/jobs/{talker}", "THE LAST LINE"),
@@ -118,7 +120,7 @@ def _pages(client: berth.Client, raw: PrivateMesh) -> dict[str, tuple[str, str]]
         "a cluster": ("/fleet/cluster-0", "cluster-0"),
         "a node": ("/fleet/cluster-0/node-0", "node-0"),
         "sharing": ("/sharing", "default"),
-        "administration": ("/admin", "Administration"),
+        **{name: (f"/admin/{name}", name.title()) for name in ("limits", "pools", "cordons", "tokens", "audit")},
     }
 
 
