@@ -11,7 +11,7 @@ import tenacity
 
 from berth._endpoint import Endpoint, Locator
 from berth._errors import BerthError, UnavailableError
-from berth._retry import RETRY_SECONDS, Contact
+from berth._retry import RETRY_SECONDS, Contact, acting_for
 from berth._transport import Transport
 from berth_api.v1.sign_in_pb2 import GetSignInRequest, WhoAmIRequest
 from berth_runtime.rpc.addresses import is_loopback
@@ -20,6 +20,8 @@ _WAIT_SECONDS = 30
 
 
 def make_link(state_dir: Path | None) -> str:
+    if acting_for.get() is not None:
+        raise BerthError("the console signs you in only as yourself. Leave out --as.", "NO_CONSOLE")
     locator = Locator(None, None, state_dir)
     with closing(Transport(Contact(locator, RETRY_SECONDS))) as transport:
         transport.call("WhoAmI", WhoAmIRequest())  # It refreshes a sign-in, and explains a bad token.

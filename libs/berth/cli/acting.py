@@ -7,7 +7,7 @@ from typer.core import TyperGroup
 
 _WITHOUT_A_CALLER = (
     *("up", "down", "serve", "reload", "replay", "certs", "backup", "migrate", "health", "worker"),
-    *("login", "logout"),
+    *("login", "logout", "console"),
 )
 
 

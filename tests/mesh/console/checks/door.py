@@ -34,6 +34,7 @@ def test_a_link_signs_in_once_and_revoking_its_token_ends_the_session(mesh):
     missing = first.open("/nowhere")
     assert (missing.status, "guest" in missing.text, "no page at this address" in missing.text) == (404, True, True)
     assert first.open("/jobs", Host="elsewhere.example").status == 421
+    assert "only as yourself" in mesh.cli("--as", "guest", "console", check=False).stderr
 
     revoke_token(mesh, "guest", "door")
     assert first.open("/jobs").location.startswith("/sign-in?")
