@@ -33,9 +33,10 @@ TABS, LOADS = 50, 5
 REST_SECONDS = 3
 TARGET_CALLS, TARGET_KIB, TARGET_PERCENT = 2000, 500, 10
 
-# Notes when the page has first been drawn with the text that it is opened for.
+# Notes when the page has first been drawn with the text that it is opened for, and with no part still loading.
 _STOPWATCH = """window.ready = new Promise((resolve) => {
-  const look = () => document.readyState === "complete" && document.querySelector("main").textContent.includes(TEXT)
+  const isWhole = ({ textContent }) => textContent.includes(TEXT) && !textContent.includes("Loading the");
+  const look = () => document.readyState === "complete" && isWhole(document.querySelector("main"))
     ? setTimeout(() => resolve(performance.now())) : requestAnimationFrame(look);
   requestAnimationFrame(look);
   setTimeout(() => resolve(null), 60000);
