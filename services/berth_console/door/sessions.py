@@ -61,12 +61,16 @@ class Sessions:
         return {"token": token, "team": team, "owner": me.person or me.user}
 
     async def admit(self, request: web.Request) -> Visit:
+        credential: dict[str, Any] = {}
         try:
             credential = await self._fresh(handle := self.handle(request))
             return Visit(request, *await self.submits.ask(WhoAmIRequest(), credential["token"], credential["team"]))
         except RefusalError as refusal:
             if refusal.status not in (401, 403):
                 raise
+            # Submit's clock says when a token ends. One that can be refreshed gets there only if that has failed.
+            if refusal.reason == "SIGN_IN_EXPIRED" and provider.sign_in_of(credential):
+                raise RefusalError(503, "the sign-in provider does not answer") from None
             self.vault.take(handle)
             raise RefusalError(401, "your session has ended") from None
 
@@ -85,10 +89,8 @@ class Sessions:
             if not (credential := self.vault.read(handle)):
                 raise RefusalError(401, "you are not signed in")
             if (kept := provider.sign_in_of(credential)) and time.time() >= kept.refresh_at:
-                credential |= provider.holding(kept := await provider.refresh(kept))
+                credential |= provider.holding(await provider.refresh(kept))
                 self.vault.replace(handle, credential)
-        if kept and time.time() >= kept.expires_at:
-            raise RefusalError(503, "the sign-in provider does not answer")
         return credential
 
     def _lock(self, handle: str) -> asyncio.Lock:
