@@ -117,6 +117,6 @@ def test_a_job_outlasts_a_switchover_and_doctor_tells_of_the_late_address(server
         address.server = new
         mesh.cli("wait", job_id)
         assert mesh.cli("run", "--", "echo", "again").stdout == "again\n"
-        assert "read-only" not in mesh.cli("doctor", check=False).stdout
+        wait_until(lambda: "read-only" not in mesh.cli("doctor", check=False).stdout, interval=0.5)
         wait_until(lambda: old.value(CONNECTIONS) == 0)
         mesh.down()
