@@ -9,6 +9,8 @@ from google.protobuf.message import Message
 
 from berth._dialling import stub_type
 from berth._retry import details_of
+from berth_api.v1.fleet_pb2 import Cluster
+from berth_api.v1.submit_pb2 import ListClustersRequest
 
 _CALL_SECONDS = 30.0
 _STATUS = {
@@ -55,6 +57,9 @@ class Api:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+    async def clusters(self) -> list[Cluster]:
+        return [cluster async for page in self.pages(ListClustersRequest()) for cluster in page.clusters]
 
     async def stream(self, request: Message) -> AsyncGenerator[Any, None]:
         call = self._start(request, None)

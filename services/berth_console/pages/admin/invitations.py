@@ -6,7 +6,6 @@ from typing import Any
 from berth_api.v1 import admin_pb2, hosts_pb2
 from berth_api.v1.fleet_pb2 import Cluster
 from berth_api.v1.sharing_pb2 import ListPoolsRequest
-from berth_api.v1.submit_pb2 import ListClustersRequest
 from berth_console.api import RefusalError
 from berth_console.pages.admin.forms import PAGE_SIZE, Field, Form, Outcome, Typed, change, counted, query_of
 from berth_console.routing import Done, page
@@ -21,7 +20,7 @@ _ONCE = "Its join token is shown once, and replaces an unused one."
 async def invitations(visit: Visit) -> Mapping[str, Any]:
     query = query_of(visit)
     request = hosts_pb2.ListHostsRequest(host=query["host"], page_size=PAGE_SIZE, page_token=query["page"])
-    found, clusters = await visit.api.call(request), await _clusters(visit)
+    found, clusters = await visit.api.call(request), await visit.api.clusters()
     return {
         "clusters": [each for each in clusters if each.invitation],
         "takes_hosts": bool(_of_hosts(clusters)),
@@ -74,7 +73,7 @@ async def invite_host(visit: Visit, query: Typed) -> Form:
         advice = f'{_until(made)} Save it in a file on that host, and give that to "berth worker" as --join-token-file.'
         return Outcome(f'The join token of the host "{request.cluster}/{request.host}"', made.join_token, advice)
 
-    if not (names := _of_hosts(await _clusters(visit))):
+    if not (names := _of_hosts(await visit.api.clusters())):
         raise RefusalError(409, "there is no cluster of hosts. Add one with the hosts connector.")
     fields = [
         Field("cluster", "Cluster", value=query["cluster"], choices=names),
@@ -92,7 +91,7 @@ async def revoke(visit: Visit, query: Typed) -> Form:
     if host:
         found = (await visit.api.call(hosts_pb2.ListHostsRequest(cluster=cluster, host=host))).hosts
     else:
-        found = [each for each in await _clusters(visit) if each.name == cluster]
+        found = [each for each in await visit.api.clusters() if each.name == cluster]
     if not found:
         raise RefusalError(404, f"there is no such {noun}, or its agent is out of contact")
 
@@ -108,10 +107,6 @@ async def revoke(visit: Visit, query: Typed) -> Form:
         give_up = f"berth {'nodes' if host else 'clusters'} give-up {name}"
         explanation += f' Berth can then no longer stop those. Once you know that nothing runs there, run "{give_up}".'
     return Form(f'Revoke the {noun} "{name}"', explanation, f"Revoke the {noun}", _HOME, run, danger=True)
-
-
-async def _clusters(visit: Visit) -> list[Cluster]:
-    return [each async for found in visit.api.pages(ListClustersRequest()) for each in found.clusters]
 
 
 def _of_hosts(clusters: list[Cluster]) -> list[str]:

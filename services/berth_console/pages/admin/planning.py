@@ -4,7 +4,6 @@ import asyncio
 import uuid
 
 from berth_api.v1 import moves_pb2 as pb
-from berth_api.v1.submit_pb2 import ListClustersRequest
 from berth_console.api import RefusalError
 from berth_console.pages.admin.forms import Field, FieldError, Form, Typed, change
 from berth_console.routing import Done
@@ -47,7 +46,7 @@ async def create(visit: Visit, query: Typed) -> Form:
             raise RefusalError(409, f"no plan was made, since nothing would be gained: {made.gain.rstrip('.')}.{fixed}")
         return Done(f"/admin/plans/{made.id}")
 
-    names = [each.name async for found in visit.api.pages(ListClustersRequest()) for each in found.clusters]
+    names = [cluster.name for cluster in await visit.api.clusters()]
     if purpose == "make-room":
         cluster = Field("cluster", "Cluster", "Without one, that which needs the fewest moves.", choices=["", *names])
     else:

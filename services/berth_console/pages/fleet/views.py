@@ -8,8 +8,8 @@ from urllib.parse import quote
 from berth_api.v1.admin_pb2 import SetCordonRequest
 from berth_api.v1.fleet_pb2 import Cluster, Node
 from berth_api.v1.job_pb2 import JOB_STATE_COMMITTING, JOB_STATE_PLACED, JOB_STATE_RUNNING, Job, JobFilter
-from berth_api.v1.submit_pb2 import ListClustersRequest, ListJobsRequest, ListNodesRequest
-from berth_console.api import Api, RefusalError
+from berth_api.v1.submit_pb2 import ListJobsRequest, ListNodesRequest
+from berth_console.api import RefusalError
 from berth_console.loading import if_quick
 from berth_console.pages.fleet.node_map import PAGE_NODES, STATES, Survey, cell_of, strokes, survey
 from berth_console.rendering import templates
@@ -38,7 +38,7 @@ templates.globals.update(NODE_STATES=STATES, PAGE_NODES=PAGE_NODES, GPU=GPU)
 
 @page("/fleet", "fleet/site.html")
 async def site(visit: Visit) -> dict[str, Any]:
-    clusters = await _clusters(visit.api)
+    clusters = await visit.api.clusters()
 
     async def survey_all() -> dict[str, Survey]:
         return {cluster.name: await survey(visit.api, cluster) for cluster in clusters}
@@ -106,13 +106,9 @@ async def cordon(visit: Visit, form: Any) -> Done:
     return Done(_address(cluster, node), f"Cordoned {name}. Its jobs go on." if closed else f"Uncordoned {name}.")
 
 
-async def _clusters(api: Api) -> list[Cluster]:
-    return [cluster async for reply in api.pages(ListClustersRequest()) for cluster in reply.clusters]
-
-
 async def _cluster(visit: Visit) -> Cluster:
     name = visit.request.match_info["cluster"]
-    for cluster in await _clusters(visit.api):
+    for cluster in await visit.api.clusters():
         if cluster.name == name:
             return cluster
     raise RefusalError(404, f'there is no cluster "{name}". The page Fleet shows them all.')
