@@ -13,6 +13,7 @@ from berth_console.api import RefusalError
 from berth_console.visit import ADMIT, Visit
 
 _PAUSE_SECONDS = 1.5
+_FIRST_PAUSE_SECONDS = 0.05  # The page may lack a slow part, or have been out of view.
 _SHARE = 0.05  # Of the time goes to redrawing, over all open pages, unless that would leave one too stale.
 _STALE_SECONDS, _MOST_STALE_SECONDS = 4.0, 60.0  # The first grows by a second for each open page.
 
@@ -23,14 +24,14 @@ class _Drawing:
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._html = ""
-        self._due = 0.0
+        self.due = 0.0
 
     async def latest(self, draw: Callable[[], Awaitable[str]]) -> str:
         async with self._lock:
-            if (began := time.monotonic()) >= self._due:
+            if (began := time.monotonic()) >= self.due:
                 self._html = await draw()
                 rest = (time.monotonic() - began) * len(_drawings) / _SHARE
-                self._due = time.monotonic() + min(rest, _STALE_SECONDS + len(_drawings), _MOST_STALE_SECONDS)
+                self.due = time.monotonic() + min(rest, _STALE_SECONDS + len(_drawings), _MOST_STALE_SECONDS)
             return self._html
 
 
@@ -48,10 +49,11 @@ async def send(response: web.StreamResponse, event: str, data: object = None) ->
 
 
 async def follow(request: web.Request, draw: Callable[[Visit], Awaitable[str]]) -> web.StreamResponse:
-    response, shown = await open_stream(request), ""
+    response, shown, pause = await open_stream(request), "", _FIRST_PAUSE_SECONDS
     with contextlib.suppress(ConnectionError):
         while True:
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(pause)
+            pause = _PAUSE_SECONDS
             try:
                 visit = await request.app[ADMIT](request)
                 drawing = _drawings.setdefault((visit.api.token, visit.api.team, request.path_qs), _Drawing())
@@ -60,5 +62,5 @@ async def follow(request: web.Request, draw: Callable[[Visit], Awaitable[str]]) 
                 await send(response, "signed-out" if refusal.status == 401 else "trouble", str(refusal))
                 continue
             await send(response, "update", None if html == shown else html)
-            shown = html
+            shown, pause = html, max(pause, drawing.due - time.monotonic())
     return response

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceAsyncStub
 
 _ANSWER_SECONDS = 4.0
+_MOST_MAPPED = 500
 _MOST_SILENT = 10_000
 
 
@@ -139,6 +140,13 @@ class Agents:
                 response.next_page_token = f"{name}/{page[-1].name if page else ''}"
                 break
         return response
+
+    async def map_cluster(self, request: pb.MapClusterRequest) -> pb.MapClusterResponse:
+        self.channel(request.cluster)  # Refuses a wrong name.
+        request.filter.limit = min(request.filter.limit, _MOST_MAPPED)
+        answer = await self.describe(request.cluster, DescribeClusterRequest(map_filter=request.filter))
+        drawn = answer.map if answer.HasField("map") else None
+        return pb.MapClusterResponse(map=drawn, nodes=fitting(answer.nodes, answer.map.ByteSize()))
 
 
 def _complete(nodes: Iterable[Node], brief: bool) -> None:

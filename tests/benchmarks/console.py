@@ -77,6 +77,7 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
         for tabs in (0, TABS, TABS, 0) * 2:  # In this order, a steady drift favours neither.
             with _open_tabs(list(islice(cycle(live), tabs)), cookie):
                 rates[tabs].append(_placement_rate(mesh.client(), raw))
+        mesh.client().cancel(int(pages["a running sweep"][0].rpartition("/")[2]))
     alone, beside = map(statistics.mean, rates.values())
     return [
         *figures,
@@ -176,5 +177,5 @@ def _placement_rate(client: berth.Client, raw: PrivateMesh) -> float:
         ids = plain_fleet.submit(raw, requests, "timed")
         seconds = plain_fleet.await_placements(watch, TIMED_JOBS) - started_at
     client.cancel(ids)
-    client.wait_many(ids, timeout=300)
+    wait_until(lambda: sum(cluster.run_count for cluster in raw.clusters()) <= NODES, timeout=300, interval=0.2)
     return TIMED_JOBS / seconds

@@ -1384,6 +1384,7 @@ class DescribeClusterRequest(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     ONLY_SILENT_FIELD_NUMBER: _builtins.int
     BRIEF_FIELD_NUMBER: _builtins.int
+    MAP_FILTER_FIELD_NUMBER: _builtins.int
     node_limit: _builtins.int
     """At most this many nodes, in order of name. Default: none."""
     after_node: _builtins.str
@@ -1394,6 +1395,10 @@ class DescribeClusterRequest(_message.Message):
     """With node_limit: only the nodes that have runs and are out of contact or not ready."""
     brief: _builtins.bool
     """As in ListNodesRequest."""
+    @_builtins.property
+    def map_filter(self) -> _fleet_pb2.NodeFilter:
+        """In place of all the above: the cluster's map, and these nodes without their labels."""
+
     def __init__(
         self,
         *,
@@ -1402,10 +1407,11 @@ class DescribeClusterRequest(_message.Message):
         node: _builtins.str = ...,
         only_silent: _builtins.bool = ...,
         brief: _builtins.bool = ...,
+        map_filter: _fleet_pb2.NodeFilter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["map_filter", b"map_filter"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "brief", b"brief", "node", b"node", "node_limit", b"node_limit", "only_silent", b"only_silent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_node", b"after_node", "brief", b"brief", "map_filter", b"map_filter", "node", b"node", "node_limit", b"node_limit", "only_silent", b"only_silent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1420,6 +1426,7 @@ class DescribeClusterResponse(_message.Message):
     SUMMARY_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     LEDGER_ID_FIELD_NUMBER: _builtins.int
+    MAP_FIELD_NUMBER: _builtins.int
     ledger_id: _builtins.str
     """As in AgentIdentity."""
     @_builtins.property
@@ -1430,16 +1437,21 @@ class DescribeClusterResponse(_message.Message):
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Node]:
         """The nodes."""
 
+    @_builtins.property
+    def map(self) -> _fleet_pb2.ClusterMap:
+        """For map_filter."""
+
     def __init__(
         self,
         *,
         summary: _attempt_pb2.ClusterSummary | None = ...,
         nodes: _abc.Iterable[_fleet_pb2.Node] | None = ...,
         ledger_id: _builtins.str = ...,
+        map: _fleet_pb2.ClusterMap | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["summary", b"summary"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["map", b"map", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ledger_id", b"ledger_id", "nodes", b"nodes", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ledger_id", b"ledger_id", "map", b"map", "nodes", b"nodes", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,50 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _NodeState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _NodeStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_NodeState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    NODE_STATE_UNSPECIFIED: _NodeState.ValueType  # 0
+    """Not known."""
+    NODE_STATE_SILENT: _NodeState.ValueType  # 1
+    """It, or its cluster, is out of contact or not ready."""
+    NODE_STATE_CORDONED: _NodeState.ValueType  # 2
+    """It, or its cluster, is closed to new jobs."""
+    NODE_STATE_HELD: _NodeState.ValueType  # 3
+    """Room on it is held for a job or a pod."""
+    NODE_STATE_STRANDED: _NodeState.ValueType  # 4
+    """It has a stranded GPU."""
+    NODE_STATE_FULL: _NodeState.ValueType  # 5
+    """Every GPU is taken, or 95% of its CPU, memory or pods."""
+    NODE_STATE_PARTIAL: _NodeState.ValueType  # 6
+    """A GPU is taken, or 5% of one of those."""
+    NODE_STATE_FREE: _NodeState.ValueType  # 7
+    """None of the above."""
+
+class NodeState(_NodeState, metaclass=_NodeStateEnumTypeWrapper):
+    """A node is in the first of these states that fits it."""
+
+NODE_STATE_UNSPECIFIED: NodeState.ValueType  # 0
+"""Not known."""
+NODE_STATE_SILENT: NodeState.ValueType  # 1
+"""It, or its cluster, is out of contact or not ready."""
+NODE_STATE_CORDONED: NodeState.ValueType  # 2
+"""It, or its cluster, is closed to new jobs."""
+NODE_STATE_HELD: NodeState.ValueType  # 3
+"""Room on it is held for a job or a pod."""
+NODE_STATE_STRANDED: NodeState.ValueType  # 4
+"""It has a stranded GPU."""
+NODE_STATE_FULL: NodeState.ValueType  # 5
+"""Every GPU is taken, or 95% of its CPU, memory or pods."""
+NODE_STATE_PARTIAL: NodeState.ValueType  # 6
+"""A GPU is taken, or 5% of one of those."""
+NODE_STATE_FREE: NodeState.ValueType  # 7
+"""None of the above."""
+Global___NodeState: _TypeAlias = NodeState  # noqa: Y015
 
 @_typing.final
 class Cluster(_message.Message):
@@ -398,6 +443,7 @@ class Node(_message.Message):
     STRANDED_GPUS_FIELD_NUMBER: _builtins.int
     STRANDED_BY_FIELD_NUMBER: _builtins.int
     ROOM_HELD_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     """The cluster it is in."""
     name: _builtins.str
@@ -414,6 +460,8 @@ class Node(_message.Message):
     """"cpu" or "memory", whichever strands more. Empty if none is stranded."""
     room_held: _builtins.bool
     """Room on it is held for a job or a pod, so others may not get all that is free."""
+    state: Global___NodeState.ValueType
+    """Its state on a map. Unspecified if its agent does not say."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Its labels."""
@@ -455,16 +503,85 @@ class Node(_message.Message):
         stranded_gpus: _builtins.int | None = ...,
         stranded_by: _builtins.str = ...,
         room_held: _builtins.bool = ...,
+        state: Global___NodeState.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus", "stranded_gpus", b"stranded_gpus"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus", "capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "free", b"free", "gpus", b"gpus", "labels", b"labels", "name", b"name", "pool", b"pool", "problem", b"problem", "room_held", b"room_held", "stranded_by", b"stranded_by", "stranded_gpus", b"stranded_gpus", "taints", b"taints", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus", "capacity", b"capacity", "cluster", b"cluster", "cordoned", b"cordoned", "free", b"free", "gpus", b"gpus", "labels", b"labels", "name", b"name", "pool", b"pool", "problem", b"problem", "room_held", b"room_held", "state", b"state", "stranded_by", b"stranded_by", "stranded_gpus", b"stranded_gpus", "taints", b"taints", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__stranded_gpus: _TypeAlias = _typing.Literal["stranded_gpus"]  # noqa: Y015
     _WhichOneofArgType__stranded_gpus: _TypeAlias = _typing.Literal["_stranded_gpus", b"_stranded_gpus"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stranded_gpus) -> _WhichOneofReturnType__stranded_gpus | None: ...
 
 Global___Node: _TypeAlias = Node  # noqa: Y015
+
+@_typing.final
+class NodeFilter(_message.Message):
+    """Chooses some of a cluster's nodes, in order of name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    SEARCH_FIELD_NUMBER: _builtins.int
+    SKIP_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    state: Global___NodeState.ValueType
+    """Only those in this state. Default: any."""
+    search: _builtins.str
+    """Only those whose name contains this, in any letter case, or whose pool it names."""
+    skip: _builtins.int
+    """Leave out this many of the first that match."""
+    limit: _builtins.int
+    """Take at most this many, up to 500. Default: none."""
+    def __init__(
+        self,
+        *,
+        state: Global___NodeState.ValueType = ...,
+        search: _builtins.str = ...,
+        skip: _builtins.int = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "search", b"search", "skip", b"skip", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeFilter: _TypeAlias = NodeFilter  # noqa: Y015
+
+@_typing.final
+class ClusterMap(_message.Message):
+    """A whole cluster in a byte for each node."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATES_FIELD_NUMBER: _builtins.int
+    GPU_COUNTS_FIELD_NUMBER: _builtins.int
+    MATCH_COUNT_FIELD_NUMBER: _builtins.int
+    match_count: _builtins.int
+    """How many nodes match the filter, before skip and limit."""
+    @_builtins.property
+    def states(self) -> _containers.RepeatedScalarFieldContainer[Global___NodeState.ValueType]:
+        """Each node's state, in order of name."""
+
+    @_builtins.property
+    def gpu_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many GPUs are in each state, by the number of the NodeState. A shared GPU with room is partial."""
+
+    def __init__(
+        self,
+        *,
+        states: _abc.Iterable[Global___NodeState.ValueType] | None = ...,
+        gpu_counts: _abc.Iterable[_builtins.int] | None = ...,
+        match_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_counts", b"gpu_counts", "match_count", b"match_count", "states", b"states"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClusterMap: _TypeAlias = ClusterMap  # noqa: Y015
 
 @_typing.final
 class NodeRejection(_message.Message):

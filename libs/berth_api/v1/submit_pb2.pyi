@@ -1119,6 +1119,64 @@ class ListNodesResponse(_message.Message):
 Global___ListNodesResponse: _TypeAlias = ListNodesResponse  # noqa: Y015
 
 @_typing.final
+class MapClusterRequest(_message.Message):
+    """Asks for a cluster's map."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    FILTER_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.str
+    """The cluster."""
+    @_builtins.property
+    def filter(self) -> _fleet_pb2.NodeFilter:
+        """Which nodes to return in full."""
+
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.str = ...,
+        filter: _fleet_pb2.NodeFilter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "filter", b"filter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MapClusterRequest: _TypeAlias = MapClusterRequest  # noqa: Y015
+
+@_typing.final
+class MapClusterResponse(_message.Message):
+    """A cluster's map."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAP_FIELD_NUMBER: _builtins.int
+    NODES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def map(self) -> _fleet_pb2.ClusterMap:
+        """Unset if its agent does not answer, or is too old to draw one."""
+
+    @_builtins.property
+    def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_fleet_pb2.Node]:
+        """The nodes that the filter chose, without their labels."""
+
+    def __init__(
+        self,
+        *,
+        map: _fleet_pb2.ClusterMap | None = ...,
+        nodes: _abc.Iterable[_fleet_pb2.Node] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["map", b"map"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["map", b"map", "nodes", b"nodes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MapClusterResponse: _TypeAlias = MapClusterResponse  # noqa: Y015
+
+@_typing.final
 class MeasureJobsRequest(_message.Message):
     """Asks what running jobs use."""
 

@@ -109,6 +109,11 @@ class SubmitServiceStub:
                 request_serializer=berth_dot_v1_dot_submit__pb2.ListNodesRequest.SerializeToString,
                 response_deserializer=berth_dot_v1_dot_submit__pb2.ListNodesResponse.FromString,
                 _registered_method=True)
+        self.MapCluster = channel.unary_unary(
+                '/berth.v1.SubmitService/MapCluster',
+                request_serializer=berth_dot_v1_dot_submit__pb2.MapClusterRequest.SerializeToString,
+                response_deserializer=berth_dot_v1_dot_submit__pb2.MapClusterResponse.FromString,
+                _registered_method=True)
 
 
 class SubmitServiceServicer:
@@ -220,6 +225,13 @@ class SubmitServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MapCluster(self, request, context):
+        """Returns the state of every node of a cluster, and a few of them in full.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SubmitServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -292,6 +304,11 @@ def add_SubmitServiceServicer_to_server(servicer, server):
                     servicer.ListNodes,
                     request_deserializer=berth_dot_v1_dot_submit__pb2.ListNodesRequest.FromString,
                     response_serializer=berth_dot_v1_dot_submit__pb2.ListNodesResponse.SerializeToString,
+            ),
+            'MapCluster': grpc.unary_unary_rpc_method_handler(
+                    servicer.MapCluster,
+                    request_deserializer=berth_dot_v1_dot_submit__pb2.MapClusterRequest.FromString,
+                    response_serializer=berth_dot_v1_dot_submit__pb2.MapClusterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -677,6 +694,33 @@ class SubmitService:
             '/berth.v1.SubmitService/ListNodes',
             berth_dot_v1_dot_submit__pb2.ListNodesRequest.SerializeToString,
             berth_dot_v1_dot_submit__pb2.ListNodesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MapCluster(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/berth.v1.SubmitService/MapCluster',
+            berth_dot_v1_dot_submit__pb2.MapClusterRequest.SerializeToString,
+            berth_dot_v1_dot_submit__pb2.MapClusterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -72,6 +72,8 @@ class SubmitServiceStub:
     """Returns a page of clusters, by name."""
     ListNodes: _grpc.UnaryUnaryMultiCallable[_submit_pb2.ListNodesRequest, _submit_pb2.ListNodesResponse]
     """Returns a page of nodes, by cluster and name."""
+    MapCluster: _grpc.UnaryUnaryMultiCallable[_submit_pb2.MapClusterRequest, _submit_pb2.MapClusterResponse]
+    """Returns the state of every node of a cluster, and a few of them in full."""
 
 @_typing.type_check_only
 class SubmitServiceAsyncStub(SubmitServiceStub):
@@ -117,6 +119,8 @@ class SubmitServiceAsyncStub(SubmitServiceStub):
     """Returns a page of clusters, by name."""
     ListNodes: _aio.UnaryUnaryMultiCallable[_submit_pb2.ListNodesRequest, _submit_pb2.ListNodesResponse]  # type: ignore[assignment]
     """Returns a page of nodes, by cluster and name."""
+    MapCluster: _aio.UnaryUnaryMultiCallable[_submit_pb2.MapClusterRequest, _submit_pb2.MapClusterResponse]  # type: ignore[assignment]
+    """Returns the state of every node of a cluster, and a few of them in full."""
 
 class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
     """Berth's public API. Every call needs the metadata "authorization: Bearer TOKEN".
@@ -243,5 +247,13 @@ class SubmitServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_submit_pb2.ListNodesResponse, _abc.Awaitable[_submit_pb2.ListNodesResponse]]:
         """Returns a page of nodes, by cluster and name."""
+
+    @_abc_1.abstractmethod
+    def MapCluster(
+        self,
+        request: _submit_pb2.MapClusterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_submit_pb2.MapClusterResponse, _abc.Awaitable[_submit_pb2.MapClusterResponse]]:
+        """Returns the state of every node of a cluster, and a few of them in full."""
 
 def add_SubmitServiceServicer_to_server(servicer: SubmitServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

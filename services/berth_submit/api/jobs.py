@@ -181,6 +181,10 @@ class SubmitServicer:
         async with self._asking_agents.take():
             return await self._agents.list_nodes(request)
 
+    async def MapCluster(self, request: pb.MapClusterRequest, context: Context) -> pb.MapClusterResponse:
+        async with self._asking_agents.take():
+            return await self._agents.map_cluster(request)
+
     async def _note_read(self, job: StoredJob) -> None:
         if has_rights_of(job.row.owner):  # Otherwise its content is not shown.
             await note_acting(self._store.ledger, "job.read", job.row.id)

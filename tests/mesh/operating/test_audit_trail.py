@@ -28,8 +28,18 @@ HOUR = timedelta(hours=1)
 WHY = "=because, «so»"
 # They change nothing, and show no job's content. Whatever else is served must be called below, and leave an entry.
 ONLY_READ = {
-    "ListCordons",
-    *("ListServices", "ListClusters", "ListNodes", "ListHosts", "ListPools", "GetLimit", "GetUsage", "ListTokens"),
+    *("ListCordons", "MapCluster"),
+    *(
+        "ListServices",
+        "ListClusters",
+        "ListNodes",
+        "MapCluster",
+        "ListHosts",
+        "ListPools",
+        "GetLimit",
+        "GetUsage",
+        "ListTokens",
+    ),
     *("GetPlan", "ListPlans", "WatchPlan", "ListScaleGroups", "FindChunks", "GetSignIn", "ListAuditEntries"),
     *("GetAccounting", "GetStatus", "Examine"),
 }

@@ -2,38 +2,46 @@
 
 import random
 import re
+from collections import Counter
 
+import numpy as np
 import pytest
 
-from berth_api.v1.fleet_pb2 import Cluster, Node
+from berth_agent.node_states import count_gpus, node_states
+from berth_api.v1.fleet_pb2 import Gpu, Node, NodeState
 from berth_console.pages.fleet.node_map import STATES, cell_of, strokes
 from berth_console.pages.sharing.hours import plot
-from berth_core.model import GPU, GPU_SHARE
-
-
-def node(cpu=0, gpus=0, share=0, **fields):
-    free = {"cpu": 1000 - cpu, GPU: 2 - gpus, GPU_SHARE: share}
-    return Node(capacity={"cpu": 1000, GPU: 2}, used={"cpu": cpu, GPU: gpus}, free=free, **fields)
+from berth_core import model
+from berth_core.cache.free_room import free_room
+from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, PODS, Shape
+from tests.support.core import make_cache
 
 
 @pytest.mark.parametrize(
-    ("described", "cluster", "states"),
+    ("requests", "silent", "closed", "states"),
     [
-        (node(cpu=10), {}, "free free free"),
-        (node(gpus=1), {}, "partial full free"),
-        (node(gpus=2), {}, "full full full"),
-        (node(gpus=2, share=500), {}, "partial full full"),
-        (node(cpu=990, gpus=1, stranded_gpus=1), {}, "stranded full stranded"),
-        (node(gpus=1, room_held=True), {}, "held full held"),
-        (node(gpus=1, cordoned=True), {}, "cordoned full cordoned"),
-        (node(), {"cordoned": True}, "cordoned cordoned cordoned"),
-        (node(gpus=1, cordoned=True, problem="out of contact"), {}, "silent silent silent"),
-        (node(), {"ready": False}, "silent silent silent"),
+        ({CPU: 10}, False, False, "free free free"),
+        ({CPU: 10, GPU: 1}, False, False, "partial full free"),
+        ({CPU: 10, GPU: 2}, False, False, "full full full"),
+        ({CPU: 10, GPU_SHARE: 500}, False, False, "partial partial free"),
+        ({CPU: 990, GPU: 1}, False, False, "stranded full stranded"),
+        ({CPU: 10, GPU: 1}, False, True, "cordoned full cordoned"),
+        ({CPU: 10, GPU: 1}, True, True, "silent silent silent"),
     ],
 )
-def test_a_node_and_each_of_its_gpus_have_one_state(described, cluster, states):
-    cell = cell_of(described, Cluster(**{"ready": True} | cluster))
+def test_a_node_and_each_of_its_gpus_have_one_state_in_its_tile_and_in_the_totals(requests, silent, closed, states):
+    cache = make_cache([model.Node("a", {CPU: 1000, MEMORY: 1000, GPU: 2, PODS: 100})])
+    cache.add(["run"], ["a"], [Shape(tuple(sorted(requests.items())))])
+    nodes = cache.actual(0)
+    room = free_room(nodes, cache.resident_shapes(), cache.kept())
+    found = node_states(nodes, room, np.array([silent]), np.array([closed]))
+    taken = [1000] * requests.get(GPU, 0) or [requests.get(GPU_SHARE, 0)]
+    gpus = [Gpu(used_thousandths=each) for each in [*taken, 0][:2]]
+    used = {GPU: sum(map(bool, taken))}
+    cell = cell_of(Node(state=found.item(), used=used, gpus=gpus, stranded_gpus=room.stranded.item()))
     assert [cell.state, *cell.gpus] == states.split()
+    totals = Counter(dict(zip(NodeState.keys(), count_gpus(nodes, room, found), strict=True)))
+    assert +totals == Counter(f"NODE_STATE_{state.upper()}" for state in cell.gpus)
 
 
 @pytest.mark.parametrize("seed", range(5))

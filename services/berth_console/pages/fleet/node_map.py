@@ -1,15 +1,14 @@
-"""Sorts nodes and GPUs into the map's states, and draws many of them in few bytes."""
+"""Reads a cluster's map, and draws many nodes and GPUs in few bytes."""
 
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from berth_api.v1.fleet_pb2 import Cluster, Node
-from berth_api.v1.submit_pb2 import ListNodesRequest
+from berth_api.v1.fleet_pb2 import Cluster, Node, NodeFilter, NodeState
+from berth_api.v1.submit_pb2 import MapClusterRequest
 from berth_console.api import Api
-from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY
+from berth_core.model import GPU
 
 PAGE_NODES = 200  # A page of the list, and a block of a large map.
 STATES = {
@@ -21,8 +20,7 @@ STATES = {
     "cordoned": "Closed to new jobs",
     "silent": "Out of contact, or not ready",
 }
-_MARGIN = 0.05  # Few nodes are filled to the byte, and on Kubernetes none is quite empty.
-_MOST_GPUS = 256  # Of one node, as in Node.gpus.
+_NAMES = [name.removeprefix("NODE_STATE_").lower() for name in NodeState.keys()]  # noqa: SIM118
 _CLOSED = ("held", "cordoned", "silent")
 
 
@@ -32,34 +30,33 @@ class Cell(NamedTuple):
     gpus: list[str]
 
 
-@dataclass
-class Survey:
-    """A cluster's nodes in order of name, and how many nodes and GPUs are in each state."""
+class Survey(NamedTuple):
+    """Every node's state in order of name, how many nodes and GPUs are in each state, and the chosen nodes."""
 
-    cells: list[Cell] = field(default_factory=list)
-    nodes: Counter[str] = field(default_factory=Counter)
-    gpus: Counter[str] = field(default_factory=Counter)
-    whole: bool = True
-
-
-async def survey(api: Api, cluster: Cluster) -> Survey:
-    found = Survey()
-    if cluster.node_count:
-        request = ListNodesRequest(cluster=cluster.name, page_size=2000, brief=cluster.node_count > PAGE_NODES)
-        async for page in api.pages(request):
-            cells = [cell_of(node, cluster) for node in page.nodes]
-            found.cells += cells
-            found.nodes.update(cell.state for cell in cells)
-            found.gpus.update(itertools.chain.from_iterable(cell.gpus for cell in cells))
-            found.whole &= not page.unreachable_clusters
-    return found
+    states: list[str]
+    nodes: Counter[str]
+    gpus: Counter[str]
+    matches: int
+    cells: list[Cell]
 
 
-def cell_of(node: Node, cluster: Cluster) -> Cell:
-    state = _state(node, cluster)
-    count = min(node.capacity.get(GPU, 0), _MOST_GPUS)
-    if not count:
-        return Cell(node, state, [])
+async def survey(
+    api: Api, cluster: Cluster, limit: int, skip: int = 0, state: str = "", search: str = ""
+) -> Survey | None:
+    """Return None if the cluster has no map now."""
+    if not cluster.node_count:
+        return None
+    wanted = NodeFilter(state=f"NODE_STATE_{state.upper()}" if state else None, search=search, skip=skip, limit=limit)
+    reply = await api.call(MapClusterRequest(cluster=cluster.name, filter=wanted))
+    if not reply.HasField("map"):
+        return None
+    states = [_NAMES[number] for number in reply.map.states]
+    gpus = +Counter(dict(zip(_NAMES, reply.map.gpu_counts, strict=False)))
+    return Survey(states, Counter(states), gpus, reply.map.match_count, [cell_of(node) for node in reply.nodes])
+
+
+def cell_of(node: Node) -> Cell:
+    state, count = _NAMES[node.state] if node.state else "", len(node.gpus)
     if state == "silent":
         return Cell(node, state, [state] * count)
     taken = min(node.used.get(GPU, 0), count)
@@ -67,23 +64,6 @@ def cell_of(node: Node, cluster: Cluster) -> Cell:
     stranded = min(node.stranded_gpus, count - taken)
     rest = [state if state in _CLOSED else "free"] * (count - taken - stranded)
     return Cell(node, state, ["full"] * (taken - shared) + ["partial"] * shared + ["stranded"] * stranded + rest)
-
-
-def _state(node: Node, cluster: Cluster) -> str:
-    if not cluster.ready or node.problem not in ("", "disabled for a time"):
-        return "silent"
-    if cluster.cordoned or node.cordoned or node.problem:
-        return "cordoned"
-    if node.room_held:
-        return "held"
-    if node.stranded_gpus:
-        return "stranded"
-    capacity, used = node.capacity, node.used
-    most = max((used.get(name, 0) / has for name in (CPU, MEMORY, "pods") if (has := capacity.get(name))), default=0)
-    gpus = used.get(GPU, 0)
-    if most >= 1 - _MARGIN or (gpus and not node.free.get(GPU) and not node.free.get(GPU_SHARE)):
-        return "full"
-    return "partial" if gpus or most >= _MARGIN else "free"
 
 
 def strokes(states: Iterable[str], width: int) -> dict[str, str]:

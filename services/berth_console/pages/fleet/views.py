@@ -1,7 +1,7 @@
 """The site, a cluster and a node, and their cordons."""
 
+import asyncio
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -10,20 +10,19 @@ from berth_api.v1.fleet_pb2 import Cluster, Node
 from berth_api.v1.job_pb2 import JOB_STATE_COMMITTING, JOB_STATE_PLACED, JOB_STATE_RUNNING, Job, JobFilter
 from berth_api.v1.submit_pb2 import ListJobsRequest, ListNodesRequest
 from berth_console.api import RefusalError
-from berth_console.loading import if_quick
-from berth_console.pages.fleet.node_map import PAGE_NODES, STATES, Survey, cell_of, strokes, survey
+from berth_console.pages.fleet.node_map import PAGE_NODES, STATES, cell_of, strokes, survey
 from berth_console.rendering import templates
 from berth_console.routing import Done, action, page
 from berth_console.visit import Visit
 from berth_core.model import GPU
 
 _PAGE_CLUSTERS = 30
-_MANY_NODES = 2000
+_MOST_TILES, _FEW_NODES = 400, 8  # Of the site, and of a cluster that has tiles in a site of any size.
 _MOST_JOBS = 100
 
 
 class _Page(NamedTuple):
-    entries: Sequence[Any]
+    first: int
     number: int
     last: int
 
@@ -39,16 +38,19 @@ templates.globals.update(NODE_STATES=STATES, PAGE_NODES=PAGE_NODES, GPU=GPU)
 @page("/fleet", "fleet/site.html")
 async def site(visit: Visit) -> dict[str, Any]:
     clusters = await visit.api.clusters()
+    node_count, shown = sum(cluster.node_count for cluster in clusters), _page(visit, len(clusters), _PAGE_CLUSTERS)
+    listed, surveys = clusters[shown.first : shown.first + _PAGE_CLUSTERS], {}
 
-    async def survey_all() -> dict[str, Survey]:
-        return {cluster.name: await survey(visit.api, cluster) for cluster in clusters}
+    async def add(cluster: Cluster) -> None:
+        has_tiles = cluster in listed and (node_count <= _MOST_TILES or cluster.node_count <= _FEW_NODES)
+        surveys[cluster.name] = await survey(visit.api, cluster, _MOST_TILES if has_tiles else 0)
 
-    node_count = sum(cluster.node_count for cluster in clusters)
-    surveys = await if_quick(visit, survey_all, large=node_count > _MANY_NODES)
-    found = (surveys or {}).values()
+    await asyncio.gather(*map(add, clusters))
+    found = [each for each in surveys.values() if each]
     return {
         "clusters": clusters,
-        "shown": _page(visit, clusters, _PAGE_CLUSTERS),
+        "listed": listed,
+        "shown": shown,
         "surveys": surveys,
         "node_count": node_count,
         "nodes": sum((each.nodes for each in found), Counter[str]()),
@@ -64,14 +66,12 @@ async def one_cluster(visit: Visit) -> dict[str, Any]:
     state, text = query.get("state", ""), query.get("q", "").strip()
     if state and state not in STATES:
         raise RefusalError(400, f"a node's state is one of: {', '.join(STATES)}")
-    found = await if_quick(visit, lambda: survey(visit.api, cluster), large=cluster.node_count > _MANY_NODES)
-    matches = [
-        cell
-        for cell in (found.cells if found else [])
-        if state in ("", cell.state) and (not text or text.lower() in cell.node.name.lower() or text == cell.node.pool)
-    ]
-    shown = _page(visit, matches, PAGE_NODES)
-    return {"cluster": cluster, "survey": found, "matches": len(matches), "shown": shown, "state": state, "text": text}
+    asked = _page(visit, cluster.node_count, PAGE_NODES)
+    found = await survey(visit.api, cluster, PAGE_NODES, asked.first, state, text)
+    shown = _page(visit, found.matches if found else 0, PAGE_NODES)
+    if found and shown.first != asked.first:
+        found = await survey(visit.api, cluster, PAGE_NODES, shown.first, state, text)
+    return {"cluster": cluster, "survey": found, "shown": shown, "state": state, "text": text}
 
 
 @page("/fleet/{cluster}/{node:.+}", "fleet/node.html")
@@ -90,7 +90,7 @@ async def one_node(visit: Visit) -> dict[str, Any]:
             break
     if node is None and cluster.ready and not reply.unreachable_clusters and not jobs:
         raise RefusalError(404, f'cluster "{cluster.name}" has no node "{name}". It may have left.')
-    cell = None if node is None else cell_of(node, cluster)
+    cell = None if node is None else cell_of(node)
     return {"cluster": cluster, "name": name, "cell": cell, "jobs": jobs[:_MOST_JOBS], "more": len(jobs) > _MOST_JOBS}
 
 
@@ -114,11 +114,11 @@ async def _cluster(visit: Visit) -> Cluster:
     raise RefusalError(404, f'there is no cluster "{name}". The page Fleet shows them all.')
 
 
-def _page(visit: Visit, entries: Sequence[Any], size: int) -> _Page:
+def _page(visit: Visit, count: int, size: int) -> _Page:
     """A page past the end is the last one, since a live list can shrink."""
     text = visit.request.query.get("page", "1")
     if not text.isdecimal() or len(text) > 9:
         raise RefusalError(400, "a page is a number from 1")
-    last = max(1, -(-len(entries) // size))
+    last = max(1, -(-count // size))
     number = min(max(int(text), 1), last)
-    return _Page(entries[(number - 1) * size : number * size], number, last)
+    return _Page((number - 1) * size, number, last)

@@ -25,6 +25,13 @@ def test_the_map_has_every_node_in_its_state(user_page, mesh):
     expect(user_page.get_by_role("button", name="Cordon node")).to_have_count(0)
 
 
+def test_a_cluster_s_nodes_are_found_by_name_and_a_page_past_the_end_is_the_last(user_page):
+    user_page.goto("/fleet/east?q=H100-2&page=9")
+    expect(user_page.locator("#nodes tbody th")).to_have_text([f"h100-2{digit}" for digit in range(4)])
+    user_page.goto("/fleet/east?q=H100-2&state=cordoned")
+    expect(user_page.locator("#nodes tbody th")).to_have_text(["h100-23"])
+
+
 def test_the_api_lists_one_node_by_its_name(mesh):
     with channel_to(mesh.address) as channel:
         reply = SubmitServiceStub(channel).ListNodes(ListNodesRequest(node="a100-07"), metadata=bearer(mesh.token))
