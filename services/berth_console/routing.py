@@ -1,4 +1,4 @@
-"""Turns functions into pages, which stay live, and into actions."""
+"""Turns functions into pages, which stay live, and into actions. The guard shows the refusals that they raise."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from aiohttp import web
 
 from berth_console import live
-from berth_console.api import RefusalError
 from berth_console.rendering import templates
 from berth_console.visit import ADMIT, Visit
 
@@ -44,10 +43,7 @@ def page(path: str, template: str) -> Callable[[View], View]:
                     return web.Response(status=204)
                 return await live.follow(request, draw_live)
             visit = await request.app[ADMIT](request)
-            try:
-                return render(visit, template, await view(visit))
-            except RefusalError as refusal:
-                return render(visit, "refusal.html", {"refusal": refusal}, refusal.status)
+            return render(visit, template, await view(visit))
 
         return view
 
@@ -60,11 +56,7 @@ def action(path: str) -> Callable[[Act], Act]:
     def add(act: Act) -> Act:
         @routes.post(path)
         async def handle(request: web.Request) -> web.StreamResponse:
-            visit = await request.app[ADMIT](request)
-            try:
-                result = await act(visit, await request.post())
-            except RefusalError as refusal:
-                return render(visit, "refusal.html", {"refusal": refusal}, refusal.status)
+            result = await act(await request.app[ADMIT](request), await request.post())
             if not isinstance(result, Done):
                 return result
             response = web.Response(status=303, headers={"Location": result.location})

@@ -1,6 +1,7 @@
-"""Turns away requests for other hosts, and answers those that no page does."""
+"""Turns away requests for other hosts and changes from other sites, and shows every refusal."""
 
 import re
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
@@ -23,20 +24,42 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             text='This is not the console\'s name. Its operator sets that in "consoleUrl".'
         )
     try:
-        try:
-            return await handler(request)
-        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            if request.path.startswith("/static/") or request.path == "/favicon.ico":
-                raise
-            me = (await sessions.admit(request)).me if sessions.handle(request) else None
-            missing = RefusalError(error.status, "the console has no page at this address")
-            return show(request, "refusal.html", error.status, refusal=missing, me=me)
+        _check_origin(request)
+        return await handler(request)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+        if request.path.startswith("/static/") or request.path == "/favicon.ico":
+            raise
+        return await _refuse(request, RefusalError(error.status, "the console has no page at this address"))
+    except web.HTTPRequestEntityTooLarge:
+        problem = (
+            f"a form may hold {request.client_max_size // 2**20} MiB. Go back and shorten it, or use the command line"
+        )
+        return await _refuse(request, RefusalError(413, problem))
     except RefusalError as refusal:
-        if refusal.status != 401:
-            return show(request, "refusal.html", refusal.status, refusal=refusal)
+        return await _refuse(request, refusal)
+
+
+def _check_origin(request: web.Request) -> None:
+    """A cookie's SameSite is not enough, since another port or scheme of this host can be the same site."""
+    sessions, origin = request.app[SESSIONS], request.headers.get("Origin", "")
+    if request.method in ("GET", "HEAD") or origin in (sessions.origin(request), f"https://{request.host}"):
+        return
+    if origin and origin == sessions.url:
+        problem = "the proxy before the console alters the Host header. Its operator must have it passed on unchanged"
+        raise RefusalError(403, problem)
+    raise RefusalError(403, "this change did not come from the console's own pages, so it was refused")
+
+
+async def _refuse(request: web.Request, refusal: RefusalError) -> web.Response:
+    if refusal.status == 401:
         # A form cannot be sent again by a redirect, so its sender goes back to the page that had it.
         came_from = request.headers.get("Referer", "").partition(f"://{request.host}")[2]
         return go_to("/sign-in?" + urlencode({"next": request.raw_path if request.method == "GET" else came_from}))
+    me = None
+    if refusal.status != 503 or refusal.reason:  # Otherwise Submit is silent, and would be waited for again.
+        with suppress(RefusalError):
+            me = (await request.app[SESSIONS].admit(request)).me
+    return show(request, "refusal.html", refusal.status, refusal=refusal, me=me, is_form=request.method == "POST")
 
 
 def show(request: web.Request, template: str, status: int = 200, **values: Any) -> web.Response:

@@ -20,6 +20,7 @@ export function listen(address, handlers) {
     close();
     if (document.hidden) return;
     source = new EventSource(address());
+    reopenIn(SILENCE_MS, "The console is silent");
     for (const [name, handle] of Object.entries(all)) {
       source.addEventListener(name, (event) => {
         reopenIn(SILENCE_MS, "The console is silent");
@@ -102,7 +103,16 @@ setInterval(showTimes, 20_000);
 
 if (document.querySelector("[data-retry]")) {
   sayContact("Berth does not answer");
-  setInterval(() => fetch(location.href).then((reply) => reply.ok && location.reload(), () => {}), 3000);
+  // It reloads only once, since a download leaves this page in place.
+  const retry = async () => {
+    const reply = await fetch(location.href).catch(() => null);
+    reply?.body?.cancel();
+    const answered = reply && reply.status !== 429 && reply.status < 502;
+    if (!answered) return setTimeout(retry, 3000);
+    sayContact("");
+    location.reload();
+  };
+  setTimeout(retry, 3000);
 }
 
 const notice = document.cookie.match(/(?:^|; )berth-notice=([0-9a-f]+)/)?.[1];

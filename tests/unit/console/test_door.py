@@ -93,3 +93,43 @@ def test_off_loopback_the_console_needs_a_name_and_encryption():
 def test_a_credential_goes_only_over_https_or_to_the_meshs_own_loopback(url, here, words):
     with pytest.raises(BerthError, match=words):
         check_url(url, mesh_is_here=here)
+
+
+def answer(tmp_path, path, url="", **request):
+    """Return the status and text of the answer to a form, from a console whose Submit is down."""
+
+    async def send():
+        submits = Submits(Config.model_validate({"services": {"submit": free_addresses(1)}}))
+        async with TestClient(TestServer(with_door(Sessions(tmp_path, submits, url)))) as client:
+            reply = await client.post(path, allow_redirects=False, **request)
+            assert "default-src 'none'" in reply.headers["Content-Security-Policy"]
+            found = reply.status, await reply.text()
+        await submits.close()
+        return found
+
+    return asyncio.run(send())
+
+
+HERE = {"Host": "localhost", "Origin": "http://localhost"}
+
+
+def test_a_form_that_finds_submit_down_is_not_sent_again_by_itself(tmp_path):
+    status, text = answer(tmp_path, "/sign-in", data={"token": "a"}, headers=HERE)
+    assert (status, "data-retry" in text, "may or may not have been made" in text) == (503, False, True)
+
+
+def test_a_form_that_is_too_large_gets_a_page_with_the_limit(tmp_path):
+    status, text = answer(tmp_path, "/sign-in", data={"token": "a" * 2**20}, headers=HERE)
+    assert (status, "may hold 1 MiB" in text) == (413, True)
+
+
+def test_behind_a_tls_proxy_changes_come_only_from_https_and_an_altered_host_is_named(tmp_path):
+    def sign_out(host, origin):
+        return answer(tmp_path, "/sign-out", "https://a.example:7480", headers={"Host": host, "Origin": origin})
+
+    assert sign_out("a.example:7480", "https://a.example:7480")[0] == 303
+    assert sign_out("localhost:7480", "http://localhost:7480")[0] == 303
+    assert sign_out("a.example:7480", "http://a.example:7480")[0] == 403
+    for altered in ("a.example", "127.0.0.1:7480"):
+        status, text = sign_out(altered, "https://a.example:7480")
+        assert (status, "alters the Host header" in text) == (403, True)

@@ -17,7 +17,7 @@ from berth_api.v1.files_pb2 import JobResults, ListResultsRequest, ReadChunkRequ
 from berth_api.v1.job_pb2 import Job
 from berth_api.v1.submit_pb2 import GetJobRequest
 from berth_console.api import Api, RefusalError
-from berth_console.routing import page, render, routes
+from berth_console.routing import page, routes
 from berth_console.visit import ADMIT, Visit
 from berth_core.errors import InputError, UnavailableError
 from berth_runtime.archives.index import Entry, read_index, shown, verified
@@ -72,19 +72,14 @@ async def download(request: web.Request) -> web.StreamResponse:
     # A file's name need not be UTF-8, and Latin-1 keeps every byte.
     path = parse_qs(request.rel_url.raw_query_string, encoding="latin-1").get("path", [""])[0]
     wanted = path.encode("latin-1", "replace")
-    try:
-        results = await _results_of(visit.api, await _job(visit))
-        if not results.digest:
-            raise RefusalError(404, f"job {results.job_id} has no files: {results.problem}")
-        found = await _with_index(
-            visit.api, results, lambda read: list_archive(results.digest, read).only(wanted.__eq__)
-        )
-        if not found.entries or not stat.S_ISREG(found.entries[0].mode):
-            raise RefusalError(404, f"job {results.job_id} has kept no file {shown(wanted)}")
-        pieces = _pieces(visit.api, results.job_id, found)
-        first = await anext(pieces, b"")
-    except RefusalError as refusal:
-        return render(visit, "refusal.html", {"refusal": refusal}, refusal.status)
+    results = await _results_of(visit.api, await _job(visit))
+    if not results.digest:
+        raise RefusalError(404, f"job {results.job_id} has no files: {results.problem}")
+    found = await _with_index(visit.api, results, lambda read: list_archive(results.digest, read).only(wanted.__eq__))
+    if not found.entries or not stat.S_ISREG(found.entries[0].mode):
+        raise RefusalError(404, f"job {results.job_id} has kept no file {shown(wanted)}")
+    pieces = _pieces(visit.api, results.job_id, found)
+    first = await anext(pieces, b"")
     response = web.StreamResponse(
         headers={"Content-Type": "application/octet-stream", "Content-Disposition": attachment(wanted)}
     )

@@ -14,7 +14,7 @@ from berth_console.pages.logs.following import CHECK_SECONDS, follow
 from berth_console.pages.logs.reading import NO_LOG_OF_ITS_OWN, Log
 from berth_console.pages.logs.rows import Place
 from berth_console.pages.logs.search import MAX_CHARACTERS, Search
-from berth_console.routing import page, render, routes
+from berth_console.routing import page, routes
 from berth_console.visit import ADMIT, Visit
 
 
@@ -70,9 +70,9 @@ async def download(request: web.Request) -> web.StreamResponse:
                     checked = time.monotonic()
                 await response.prepare(request)
                 await response.write(piece.data)
-    except RefusalError as refusal:
+    except RefusalError:
         if not response.prepared:
-            return render(visit, "refusal.html", {"refusal": refusal}, refusal.status)
+            raise
         if request.transport:
             request.transport.abort()  # So that the browser does not take a part for the whole.
     except ConnectionError:

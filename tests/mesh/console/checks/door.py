@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from berth_console.api import RefusalError
+from berth_console.rendering import templates
 from tests.support.browser import serious_findings, sign_in_link
 from tests.support.users import make_token, revoke_token
 from tests.support.visitor import Visitor
@@ -39,3 +41,26 @@ def test_a_link_signs_in_once_and_revoking_its_token_ends_the_session(mesh):
     revoke_token(mesh, "guest", "door")
     assert first.open("/jobs").location.startswith("/sign-in?")
     assert link.partition("=")[2] not in mesh.log("console")
+
+
+def test_a_page_that_waited_for_berth_shows_its_answer_even_if_that_is_a_refusal(user_page, browser_log):
+    browser_log.allow("404|503")
+    silence = RefusalError(503, "Berth does not answer")
+    waiting = templates.get_template("refusal.html").render(refusal=silence, me=None, is_form=False)
+    user_page.clock.install()
+    user_page.route(
+        "**/jobs/999999999", lambda route: route.fulfill(status=503, content_type="text/html", body=waiting), times=1
+    )
+    user_page.goto("/jobs/999999999")
+    expect(user_page.locator("#contact")).to_contain_text("does not answer")
+    user_page.clock.fast_forward(3000)
+    expect(user_page.get_by_role("heading")).to_have_text("Not found")
+    expect(user_page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def test_a_page_whose_stream_never_begins_says_so(user_page):
+    user_page.clock.install()
+    user_page.route("**/jobs", lambda route: route.continue_() if route.request.is_navigation_request() else None)
+    user_page.goto("/jobs")
+    user_page.clock.fast_forward(90_000)
+    expect(user_page.locator("#contact")).to_contain_text("is silent")
