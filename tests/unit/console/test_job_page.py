@@ -11,8 +11,8 @@ from berth_api.v1 import job_pb2 as pb
 from berth_api.v1.submit_pb2 import GetJobGraphResponse
 from berth_api.v1.use_pb2 import LiveUse
 from berth_console.pages.job.files import attachment
-from berth_console.pages.job.overview import pipeline
-from berth_console.pages.job.timeline import MAX_RUNS, timeline
+from berth_console.pages.job.overview import facts, pipeline
+from berth_console.pages.job.timeline import MAX_RUNS, lanes, timeline
 from berth_console.pages.job.use import gauges
 
 
@@ -80,3 +80,20 @@ def test_use_is_set_against_requests_and_unknown_is_not_zero():
 )
 def test_a_download_has_a_safe_name(path, name):
     assert re.fullmatch(r"attachment; filename=\"(.*)\"; filename\*=UTF-8''\1", attachment(path))[1] == name
+
+
+def test_the_members_of_a_group_are_drawn_on_one_scale():
+    def member(started, ended):
+        runs = [run(1, started, started, ended, end_reason=1)]
+        return _results.job(pb.Job(state="JOB_STATE_SUCCEEDED", submit_time=at(0), finish_time=at(ended), runs=runs))
+
+    ran = [(lane[-1].left, lane[-1].width) for lane in lanes([member(10, 50), member(50, 200)])]
+    assert ran == [pytest.approx((5, 20), abs=1), pytest.approx((25, 75), abs=1)]
+    assert lanes([]) == []
+
+
+def test_a_script_is_shown_as_it_was_written():
+    script = "echo 'a b'\nexit 3"
+    job = pb.Job(state="JOB_STATE_QUEUED", details={"containers": [{"command": ["sh", "-c"], "args": [script]}]})
+    shown = dict(facts(_results.job(job)))
+    assert (shown["Command"], shown["Script"], "Arguments" in shown) == ("sh -c", script, False)

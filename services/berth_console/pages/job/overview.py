@@ -7,10 +7,11 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from berth import JobState, _results
-from berth.cli.jobs.detail_views import CONDITIONS, detail_facts
+from berth import Job, JobState, _results
+from berth.cli.jobs.detail_views import CONDITIONS, detail_facts, shell_words
 from berth.cli.jobs.group_views import describe_counts
 from berth.cli.jobs.job_views import describe_end, describe_first_failure
+from berth.cli.output import harmless
 from berth_api.v1 import job_pb2
 from berth_api.v1 import submit_pb2 as pb
 from berth_console import graphs
@@ -26,8 +27,8 @@ _FIRST_VIEW_SECONDS = 0.2
 
 @page("/jobs/{id:[0-9]+}", "job/overview.html")
 async def overview(visit: Visit) -> dict[str, Any]:
-    message = (await visit.api.call(pb.GetJobRequest(id=visit.request.match_info["id"]))).job
-    job, is_update = _results.job(message), visit.request.headers.get("Accept") == "text/event-stream"
+    message = await visit.job()
+    job, is_update = _results.job(message), visit.is_update
     waits = job.state == "queued" or bool(job.group and job.group.counts[JobState.QUEUED])
 
     async def ask(request: Message, wanted: bool) -> Any:
@@ -51,19 +52,18 @@ async def overview(visit: Visit) -> dict[str, Any]:
     )
     problems = dict.fromkeys(str(each) for each in answers if isinstance(each, RefusalError))
     why, measured, graph = (None if isinstance(each, RefusalError) else each for each in answers)
-    alone = replace(job, group=job.group and replace(job.group, first_failure=None))  # That has a line of its own.
     return {
         "job": message,
         "noun": "job" if not job.group else "gang" if job.group.gang else "sweep",
         "ended": job.state.is_final,
-        "ending": describe_end(alone) if job.state in ("failed", "cancelled") else "",
+        "ending": ending(job),
         "failure": describe_first_failure(job),
         "waits": waits,
         "can_retry": job.state in ("failed", "cancelled") or bool(job.group and job.group.counts[JobState.FAILED]),
         "why": why,
         "held": job.held or bool(why and why.reason == pb.WAIT_REASON_HELD),  # Of a sweep that runs, only members are.
         "problems": list(problems),
-        "facts": [(name, value) for name, value in detail_facts(job) if value and name not in ("Waits", "Inputs")],
+        "facts": facts(job),
         "conditions": [(CONDITIONS.get(each.kind, each.kind), each.jobs) for each in job.details.dependencies]
         if job.details
         else [],
@@ -75,6 +75,22 @@ async def overview(visit: Visit) -> dict[str, Any]:
         "files": kept,
         "members": listed,
     }
+
+
+def ending(job: Job) -> str:
+    alone = replace(job, group=job.group and replace(job.group, first_failure=None))  # That has a line of its own.
+    return describe_end(alone) if job.state in ("failed", "cancelled") else ""
+
+
+def facts(job: Job) -> list[tuple[str, object]]:
+    """A script is shown as it was written, since quoting it as one word makes it unreadable."""
+    found = [(name, value) for name, value in detail_facts(job) if value and name not in ("Waits", "Inputs")]
+    match [[*each.command, *each.args] for each in job.details.containers] if job.details else []:
+        case [[program, "-c", script]] if set(script) & set("'\n"):
+            lines = "\n".join(map(harmless, script.expandtabs().split("\n")))
+            others = [fact for fact in found if fact[0] not in ("Command", "Arguments")]
+            return [("Command", shell_words([program, "-c"])), ("Script", lines), *others]
+    return found
 
 
 def pipeline(response: pb.GetJobGraphResponse, here: str) -> graphs.Graph:

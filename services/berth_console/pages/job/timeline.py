@@ -1,6 +1,7 @@
 """A job's life as waits, starts and runs."""
 
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from berth.cli.output import duration
 from berth_console.rendering import span
 
 MAX_RUNS = 50
+_RUNS_IN_A_LANE = 5
 _THINNEST = 0.006  # Of the whole, so that the briefest stretch can be seen.
 _GROWTH = 1.05  # An open end moves in such steps, so that the page need not change at every update.
 _TONES = {None: "running", "completed": "succeeded"} | dict.fromkeys(
@@ -41,6 +43,8 @@ class Timeline(NamedTuple):
     stretches: list[Stretch]
     rows: list[Row]
     runs_left_out: int
+    start: datetime
+    seconds: float
 
 
 def lasted(seconds: float) -> str:
@@ -52,10 +56,10 @@ def outcome(run: Run) -> str:
     return f"{words}, exit code {run.exit_code}" if run.exit_code else words
 
 
-def timeline(job: Job, now: datetime | None = None) -> Timeline:
-    now, runs = now or datetime.now(UTC), job.runs[-MAX_RUNS:]
+def timeline(job: Job, now: datetime | None = None, most_runs: int = MAX_RUNS) -> Timeline:
+    now, runs = now or datetime.now(UTC), job.runs[-most_runs:]
     left_out = runs[0].number - 1 if runs else 0
-    at = (runs[0].record_time if left_out else job.submit_time) or now
+    start = at = (runs[0].record_time if left_out else job.submit_time) or now
     parts: list[tuple[str, str, float]] = []
 
     def until(end: datetime | None, tone: str, label: str) -> str:
@@ -77,13 +81,32 @@ def timeline(job: Job, now: datetime | None = None) -> Timeline:
         rows.append(Row(run, waited, tone, outcome(run), startup, ran, use_cells(run)))
     was_cancelled_waiting = job.state == "cancelled" and runs and runs[-1].end_reason != "cancelled"
     if job.state == "queued" or not runs or was_cancelled_waiting:
-        state = "held" if job.held else job.state
+        state = "held" if job.held else "waiting" if job.waiting else job.state
         rows.append(Row(None, until(job.finish_time, "queued", "Wait"), state, state))
-    least = _THINNEST * (sum(seconds for *_, seconds in parts) or 1)
+    whole = sum(seconds for *_, seconds in parts)
+    least = _THINNEST * (whole or 1)
     scale = 100 / sum(max(seconds, least) for *_, seconds in parts)
     stretches, left = [], 0.0
     for tone, label, seconds in parts:
         width = max(seconds, least) * scale
         stretches.append(Stretch(tone, label, round(left, 2), round(width, 2)))
         left += width
-    return Timeline(stretches, rows, left_out)
+    return Timeline(stretches, rows, left_out, start, whole)
+
+
+def lanes(jobs: Sequence[Job], now: datetime | None = None) -> list[list[Stretch]]:
+    """Return each job's stretches, all on one scale."""
+    lines = [timeline(job, now, _RUNS_IN_A_LANE) for job in jobs]
+    first = min((line.start for line in lines), default=datetime.now(UTC))
+    placed = [((line.start - first).total_seconds(), line) for line in lines]
+    whole = max((offset + line.seconds for offset, line in placed), default=0) or 1
+    return [
+        [
+            each._replace(
+                left=round((100 * offset + each.left * line.seconds) / whole, 1),
+                width=round(max(each.width * line.seconds / whole, 100 * _THINNEST), 1),
+            )
+            for each in line.stretches
+        ]
+        for offset, line in placed
+    ]

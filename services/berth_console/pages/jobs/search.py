@@ -41,7 +41,7 @@ async def request_for(api: Api, filters: Mapping[str, str]) -> ListJobsRequest:
     if is_id(job_id) and (await api.call(ListJobsRequest(filter=JobFilter(ids=[job_id])))).jobs:
         request.filter.ids.append(job_id)
     elif text:
-        request.name = text if set(text) & set("*?[") else f"*{text}*"
+        request.name = text if set(text) & set("*?") else f"*{text.replace('[', '[[]')}*"
     request.fold = not (request.filter.ids or request.filter.group_id)
     return request
 

@@ -11,6 +11,7 @@ const [view, lines, status, empty, earlierButton, laterButton, endButton] = "vie
 
 let earlier = null; // The place before which there are more rows.
 let characters = 0;
+let wasAtEnd = false;
 let state = "following"; // Or "ended", or "paused" while the page lacks the log's end.
 let stop = () => {};
 let turn = 0; // An answer is dropped if the reader has asked for something else since.
@@ -57,7 +58,8 @@ function show(problem) {
 }
 
 function offerEnd() {
-  endButton.hidden = state !== "paused" && isAtEnd();
+  wasAtEnd = isAtEnd();
+  endButton.hidden = state !== "paused" && wasAtEnd;
 }
 
 function settle(newState) {
@@ -147,6 +149,7 @@ earlierButton.onclick = showEarlier;
 laterButton.onclick = showLater;
 endButton.onclick = () => (state === "paused" ? follow(false) : toEnd(), view.focus());
 view.addEventListener("scroll", offerEnd);
+new ResizeObserver(() => wasAtEnd && state !== "paused" && toEnd()).observe(view); // Lines wrap anew.
 document.addEventListener("updated", () => state === "ended" && follow(true)); // The job may have been retried.
 
 if (at) {

@@ -58,8 +58,9 @@ def test_a_sweep_shows_its_members_by_state_and_leads_to_its_first_failure(user_
     expect(user_page.locator("#members")).to_contain_text("6 of 6 have ended")
     user_page.get_by_role("link", name="Failed 2").click()
     expect(user_page.locator("#members tbody tr")).to_have_text(
-        [re.compile(rf"failed\s+0\.1\s*{batch}\s") for batch in (32, 64)]
+        [re.compile(rf"failed\s+Last lines\s+0\.1\s*{batch}\s") for batch in (32, 64)]
     )
+    expect(user_page.locator("#members .lane .failed")).to_have_count(2)
     expect(user_page.locator("#log")).to_contain_text("lr 0.1 batch")
     user_page.get_by_role("link", name="See its last lines").click()
     expect(user_page.locator("#facts")).to_contain_text("lr=0.1")

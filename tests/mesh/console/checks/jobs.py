@@ -90,3 +90,10 @@ def test_a_failure_links_to_its_last_lines_and_a_mistake_is_explained(user_page,
     assert "tune-rate" in user_page.request.get(f"/jobs?q={ids['tune-rate']}").text()
     for query in ("state=odd", "sort=odd", "group=odd", "after=odd", "labels=((", "q=x&user=someone"):
         assert 'class="note bad"' in user_page.request.get(f"/jobs?{query}").text(), query
+
+
+def test_a_name_with_brackets_is_found_as_it_is_written(user_page, user_client):
+    job = user_client.submit(parked("fit[lr=0.1]"))
+    text = user_page.request.get("/jobs", params={"q": "fit[lr=0.1]"}).text()
+    user_client.cancel(job)
+    assert f'id="job-{job}"' in text

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.support.browser import sign_in_link
+from tests.support.browser import PHONE, sign_in_link
 from tests.support.busy_fleet import real
 
 
@@ -38,6 +38,15 @@ def test_a_long_log_opens_at_its_end_and_is_searched_and_downloaded(user_page, u
     reply = user_page.request.get(f"/jobs/{job}/log/download")
     assert reply.headers["content-disposition"].startswith("attachment")
     assert reply.body() == b"".join(chunk.data for chunk in user_client.logs(job))
+
+
+def test_a_log_says_how_its_job_ended_and_keeps_its_end_in_a_smaller_window(user_page, user_client):
+    job = user_client.submit(real("wide", "seq -f %0100g 99; exit 5"))
+    user_page.goto(f"/jobs/{job}/log")
+    expect(user_page.locator("#ending")).to_contain_text("failed with exit code 5")
+    expect(user_page.locator("#log-status")).to_have_text("Complete")
+    user_page.set_viewport_size(PHONE)
+    expect(user_page.locator("#log-lines > div").last).to_be_in_viewport()
 
 
 def test_following_resumes_leaves_the_reader_alone_and_ends_with_the_session(new_page, site, user_client, tmp_path):
