@@ -56,3 +56,14 @@ def test_an_error_stands_beside_its_field(name, field, text):
 def test_a_command_is_split_as_a_shell_would():
     form = Form({"command": "python -c 'a; b' \\\n  \"$c\" \\; #d\n"})
     assert (form.job().template.command, form.errors) == (["python", "-c", "a; b", "$c", ";", "#d"], {})
+
+
+@pytest.mark.parametrize(
+    ("typed", "field", "remedy"),
+    [({"command": "SEED=1 python a.py"}, "command", "Run it in a shell"), ({"gang": "on"}, "count", "how many")],
+)
+def test_a_variable_before_the_command_and_a_gang_without_a_size_are_explained(typed, field, remedy):
+    form = Form({"command": "python a.py seed=1"} | typed)
+    form.job()
+    assert list(form.errors) == [field]
+    assert remedy in form.errors[field]

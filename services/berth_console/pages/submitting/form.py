@@ -94,6 +94,8 @@ class Form:
             gang=bool(self._text("gang")),
             topology_key=self._text("topology_key"),
         )
+        if group.ByteSize() and not (self._text("count") or self._text("grid")):
+            self.errors["count"] = "say how many members the gang or sweep has"
         return group if group.ByteSize() or self._text("count") else None
 
     def _text(self, name: str) -> str:
@@ -122,6 +124,8 @@ def _words(text: str) -> list[str]:
     if special := re.search(r"[|&;<>$`\n]", _QUOTED.sub("", text)):
         what = "a second line" if special[0] == "\n" else special[0]
         raise InputError(f'only a shell understands {what}. Choose "Run it in a shell", or put it in quotes')
+    if re.match(r"[A-Za-z_]\w*=", text):
+        raise InputError('only a shell sets variables before a command. Choose "Run it in a shell", or use Variables')
     return words
 
 
