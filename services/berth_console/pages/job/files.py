@@ -15,7 +15,6 @@ from berth._files.common import describe_size
 from berth.cli.output import harmless
 from berth_api.v1.files_pb2 import JobResults, ListResultsRequest, ReadChunkRequest
 from berth_api.v1.job_pb2 import Job
-from berth_api.v1.submit_pb2 import GetJobRequest
 from berth_console.api import Api, RefusalError
 from berth_console.routing import page, routes
 from berth_console.visit import ADMIT, Visit
@@ -61,7 +60,7 @@ async def preview(api: Api, job: Job) -> Files | None:
 async def list_files(visit: Visit) -> dict[str, Any]:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", text := visit.request.query.get("page", "1")):
         raise RefusalError(400, "the page in the address must be a number from 1")
-    job, number = await _job(visit), int(text)
+    job, number = await visit.job(), int(text)
     files = await _list(visit.api, await _results_of(visit.api, job), (number - 1) * PAGE_SIZE, PAGE_SIZE)
     return {"job": job, "files": files, "number": number, "pages": -(-files.total // PAGE_SIZE)}
 
@@ -72,7 +71,7 @@ async def download(request: web.Request) -> web.StreamResponse:
     # A file's name need not be UTF-8, and Latin-1 keeps every byte.
     path = parse_qs(request.rel_url.raw_query_string, encoding="latin-1").get("path", [""])[0]
     wanted = path.encode("latin-1", "replace")
-    results = await _results_of(visit.api, await _job(visit))
+    results = await _results_of(visit.api, await visit.job())
     if not results.digest:
         raise RefusalError(404, f"job {results.job_id} has no files: {results.problem}")
     found = await _with_index(visit.api, results, lambda read: list_archive(results.digest, read).only(wanted.__eq__))
@@ -101,11 +100,6 @@ def attachment(path: bytes) -> str:
     name = name[-120:].strip(". ") or "file"
     plain = name.encode("ascii", "replace").decode().replace("?", "_")
     return f"attachment; filename=\"{plain}\"; filename*=UTF-8''{quote(name)}"
-
-
-async def _job(visit: Visit) -> Job:
-    job: Job = (await visit.api.call(GetJobRequest(id=visit.request.match_info["id"]))).job
-    return job
 
 
 async def _results_of(api: Api, job: Job) -> JobResults:

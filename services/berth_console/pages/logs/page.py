@@ -7,9 +7,10 @@ from typing import Any
 
 from aiohttp import web
 
-from berth_api.v1.job_pb2 import Job
-from berth_api.v1.submit_pb2 import GetJobRequest, ReadLogsRequest
+from berth import _results
+from berth_api.v1.submit_pb2 import ReadLogsRequest
 from berth_console.api import RefusalError
+from berth_console.pages.job.overview import ending
 from berth_console.pages.logs.following import CHECK_SECONDS, follow
 from berth_console.pages.logs.reading import NO_LOG_OF_ITS_OWN, Log
 from berth_console.pages.logs.rows import Place
@@ -20,15 +21,16 @@ from berth_console.visit import ADMIT, Visit
 
 @page("/jobs/{id}/log", "logs/page.html")
 async def log_page(visit: Visit) -> dict[str, Any]:
-    request, job, search = visit.request, await _job(visit), None
+    request, job, search = visit.request, await visit.job(), None
     run, text = _number(request, "run"), request.query.get("q", "")
     if len(text) > MAX_CHARACTERS or "\n" in text:
         raise RefusalError(400, f"search for up to {MAX_CHARACTERS} characters on one line")
-    if text and not job.HasField("group"):
+    if text and not job.HasField("group") and not visit.is_update:
         search = Search(text, _place(request, "from") or Place(run or 1, 0), _number(request, "line") or 1)
         async with contextlib.aclosing(Log(visit.api, job.id, run).pieces(search.place)) as pieces:
             await search.read(pieces)
-    return {"job": job, "shown_run": run or "", "shown_place": _place(request, "at") or "", "search": search}
+    shown = {"shown_run": run or "", "shown_place": _place(request, "at") or ""}
+    return {"job": job, "ending": ending(_results.job(job)), "search": search, **shown}
 
 
 @routes.get("/jobs/{id}/log/stream", allow_head=False)
@@ -57,7 +59,7 @@ async def rows(request: web.Request) -> web.Response:
 async def download(request: web.Request) -> web.StreamResponse:
     visit, response = await request.app[ADMIT](request), web.StreamResponse()
     try:
-        job, run, checked = await _job(visit), _number(request, "run"), time.monotonic()
+        job, run, checked = await visit.job(), _number(request, "run"), time.monotonic()
         if job.HasField("group"):
             raise RefusalError(400, NO_LOG_OF_ITS_OWN)
         response.content_type = "application/octet-stream"
@@ -78,11 +80,6 @@ async def download(request: web.Request) -> web.StreamResponse:
     except ConnectionError:
         pass
     return response
-
-
-async def _job(visit: Visit) -> Job:
-    job: Job = (await visit.api.call(GetJobRequest(id=visit.request.match_info["id"]))).job
-    return job
 
 
 def _number(request: web.Request, name: str) -> int | None:
