@@ -24,21 +24,24 @@ async def audit(visit: Visit) -> Mapping[str, Any]:
         page_token=query["page"],
         newest_first=True,
     )
-    found, error = pb.ListAuditEntriesResponse(), ""
+    found, error, faulty = pb.ListAuditEntriesResponse(), "", ""
     try:
         for name, days_later in (("since", 0), ("until", 1)):  # The last day counts whole.
             if query[name]:
                 day = date.fromisoformat(query[name]) + timedelta(days_later)
                 getattr(request, name).FromDatetime(datetime.combine(day, time()))
-        found = await visit.api.call(request)
+        if query["since"] and query["until"] and request.until.seconds <= request.since.seconds:
+            error, faulty = "the last day is before the first", "until"
+        else:
+            found = await visit.api.call(request)
     except (ValueError, OverflowError):
-        error = "that is not a date; write a form such as 2026-03-01"
+        error, faulty = "that is not a date; write a form such as 2026-03-01", name
     except RefusalError as refusal:
         if refusal.status != 400:
             raise
         error = str(refusal)
     entries = [(entry, _changes(entry)) for entry in found.entries]
-    return {"entries": entries, "following": found.next_page_token, "query": query, "error": error}
+    return {"entries": entries, "following": found.next_page_token, "query": query, "error": error, "faulty": faulty}
 
 
 def _changes(entry: pb.AuditEntry) -> list[tuple[str, str, str]]:

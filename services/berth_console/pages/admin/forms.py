@@ -1,5 +1,6 @@
 """The page that every change goes through: it says what will happen, takes a reason, and shows errors in place."""
 
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
@@ -23,6 +24,10 @@ class Field(NamedTuple):
     value: str = ""
     required: bool = False
     choices: Sequence[str] = ()
+    cue: str = ""  # A pattern for the API's refusals that are about it, since those do not name a field.
+
+
+_REASON = Field("reason", "Reason", "It goes in the audit trail.", cue="^the reason must")
 
 
 class Outcome(NamedTuple):
@@ -91,7 +96,7 @@ def change(path: str) -> Callable[[Describe], Describe]:
     def add(describe: Describe) -> Describe:
         @page(path, "admin/form.html")
         async def show(visit: Visit) -> Mapping[str, Any]:
-            return {"form": await describe(visit, query_of(visit)), "typed": None, "error": None}
+            return _shown(await describe(visit, query_of(visit)))
 
         @action(path)
         async def send(visit: Visit, sent: Any) -> Done | web.Response:
@@ -102,7 +107,7 @@ def change(path: str) -> Callable[[Describe], Describe]:
             try:
                 result = await form.run(typed)
             except RefusalError as error:
-                return render(visit, "admin/form.html", {"form": form, "typed": typed, "error": error}, error.status)
+                return render(visit, "admin/form.html", _shown(form, typed, error), error.status)
             if isinstance(result, Done):
                 return result
             return render(visit, "admin/outcome.html", {"outcome": result, "back": form.back})
@@ -110,6 +115,15 @@ def change(path: str) -> Callable[[Describe], Describe]:
         return describe
 
     return add
+
+
+def _shown(form: Form, typed: Typed | None = None, error: RefusalError | None = None) -> Mapping[str, Any]:
+    fields, faulty = [*form.fields, _REASON] if form.button else [], ""
+    if isinstance(error, FieldError):
+        faulty = error.field
+    elif error and error.status in (400, 404, 409):
+        faulty = next((each.name for each in fields if each.cue and re.search(each.cue, str(error))), "")
+    return {"form": form, "fields": fields, "typed": typed, "error": error, "faulty": faulty}
 
 
 def query_of(visit: Visit) -> Typed:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from berth_api.v1 import admin_pb2, hosts_pb2
+from berth_api.v1.audit_pb2 import ListAuditEntriesRequest
 from berth_api.v1.fleet_pb2 import Cluster
 from berth_api.v1.sharing_pb2 import ListPoolsRequest
 from berth_console.api import RefusalError
@@ -12,7 +13,9 @@ from berth_console.routing import Done, page
 from berth_console.visit import Visit
 
 _HOME = "/admin/invitations"
-_LIFETIME = Field("lifetime", "Lifetime", "How long the join token can be used, up to 365d.", value="1d")
+_LIFETIME = Field(
+    "lifetime", "Lifetime", "How long the join token can be used, up to 365d.", value="1d", cue="must last"
+)
 _ONCE = "Its join token is shown once, and replaces an unused one."
 
 
@@ -51,10 +54,11 @@ async def invite_cluster(visit: Visit, query: Typed) -> Form:
         return Outcome(f'The join token of the cluster "{name}"', made.join_token, advice, command=command)
 
     pools = [each.name for each in (await visit.api.call(ListPoolsRequest())).pools]
+    pool = await _last_pool(visit, query["cluster"]) if query["cluster"] else ""
     fields = [
-        Field("cluster", "Name", value=query["cluster"], required=True),
-        Field("pool", "Pool", "Without one, its agent says.", choices=["", *pools]),
-        Field("labels", "Labels", "Such as region=east, tier=spot.", value=query["labels"]),
+        Field("cluster", "Name", value=query["cluster"], required=True, cue="cluster's name|^cluster "),
+        Field("pool", "Pool", "Without one, its agent says.", value=pool, choices=["", *pools]),
+        Field("labels", "Labels", "Such as region=east, tier=spot.", value=query["labels"], cue="not a valid|labels"),
         _LIFETIME,
     ]
     return Form("Invite a cluster", f"Its agent will dial out. {_ONCE}", "Invite the cluster", _HOME, run, fields)
@@ -77,7 +81,9 @@ async def invite_host(visit: Visit, query: Typed) -> Form:
         raise RefusalError(409, "there is no cluster of hosts. Add one with the hosts connector.")
     fields = [
         Field("cluster", "Cluster", value=query["cluster"], choices=names),
-        Field("host", "Name", "The name that the host is to have, or has.", value=query["host"], required=True),
+        Field(
+            "host", "Name", "The name that the host is to have, or has.", value=query["host"], required=True, cue="name"
+        ),
         _LIFETIME,
     ]
     explanation = f"Its worker will get a credential of its own. {_ONCE}"
@@ -107,6 +113,12 @@ async def revoke(visit: Visit, query: Typed) -> Form:
         give_up = f"berth {'nodes' if host else 'clusters'} give-up {name}"
         explanation += f' Berth can then no longer stop those. Once you know that nothing runs there, run "{give_up}".'
     return Form(f'Revoke the {noun} "{name}"', explanation, f"Revoke the {noun}", _HOME, run, danger=True)
+
+
+async def _last_pool(visit: Visit, cluster: str) -> str:
+    """A new invitation replaces the old one's pool, which only the audit trail reports."""
+    request = ListAuditEntriesRequest(action="cluster.invite", target=cluster, page_size=1, newest_first=True)
+    return next((each.after.get("pool", "") for each in (await visit.api.call(request)).entries), "")
 
 
 def _of_hosts(clusters: list[Cluster]) -> list[str]:

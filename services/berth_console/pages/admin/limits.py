@@ -7,9 +7,23 @@ from aiohttp import web
 
 from berth_api.v1 import sharing_pb2 as pb
 from berth_console.api import RefusalError
-from berth_console.pages.admin.forms import PAGE_SIZE, Field, Form, Outcome, Typed, address, change, query_of
+from berth_console.pages.admin.forms import (
+    PAGE_SIZE,
+    Field,
+    FieldError,
+    Form,
+    Outcome,
+    Typed,
+    address,
+    change,
+    counted,
+    query_of,
+)
+from berth_console.rendering import amounts as written_amounts
 from berth_console.routing import Done, page, routes
 from berth_console.visit import Visit
+from berth_core.errors import InputError
+from berth_core.queue.limit_parsing import read_amounts, require_weights
 from berth_core.syntax.quantities import format_amounts
 
 _KINDS = {"quota": pb.LIMIT_KIND_QUOTA, "share": pb.LIMIT_KIND_SHARE}
@@ -59,7 +73,8 @@ async def set_limit(visit: Visit, query: Typed) -> Form:
     kind, subject = _kind(query), _subject(query)
     is_named = bool(subject.user or subject.whole_pool)
     now = await _limit(visit, query) if is_named else None
-    fields = [] if is_named else [Field("user", "User", 'Or "default", for all who have none', required=True)]
+    user = Field("user", "User", 'Or "default", for all who have none.', required=True, cue="user's name")
+    fields = [] if is_named else [user]
     for resource, (label, example) in _RESOURCES.items():
         if kind == "quota" or resource != "count":
             fields.append(Field(resource, label, f"Such as {example}. {_origin(now, resource) if now else ''}"))
@@ -70,8 +85,7 @@ async def set_limit(visit: Visit, query: Typed) -> Form:
     fields.append(Field("others", "Other resources", hint))
 
     async def run(typed: Typed) -> Done | Outcome:
-        amounts = typed.pairs("others") | {name: typed[name] for name in _RESOURCES if typed[name]}
-        if not amounts:
+        if not (amounts := _amounts(kind, typed)):
             raise RefusalError(400, "nothing was changed: give an amount of at least one resource")
         subject.user = subject.user if is_named else typed["user"]
         request = pb.SetLimitRequest(kind=_KINDS[kind], subject=subject, amounts=amounts, reason=typed["reason"])
@@ -102,6 +116,23 @@ async def delete_limit(visit: Visit, query: Typed) -> Form:
     if not own:
         return Form(heading, "There is nothing to delete. What is in force comes from the default.", "", back, run)
     return Form(heading, explanation, "Delete", back, run, fields, danger=True)
+
+
+def _amounts(kind: str, typed: Typed) -> dict[str, str]:
+    """Read the fields one after another, as the API will, so that an error has its field."""
+    amounts: dict[str, str] = {}
+    for field in filter(typed.get, (*_RESOURCES, "others")):
+        more = typed.pairs(field) if field == "others" else {field: typed[field]}
+        if twice := more.keys() & amounts.keys():
+            raise FieldError(field, f"{min(twice)} is given twice; keep one")
+        amounts |= more
+        try:
+            limit = read_amounts(amounts)
+            if kind == "share":
+                require_weights(limit)
+        except InputError as error:
+            raise FieldError(field, str(error).removeprefix(f"{field}: ")) from None
+    return amounts
 
 
 def _kind(query: Typed) -> str:
@@ -136,8 +167,9 @@ def _origin(limit: pb.Limit, resource: str) -> str:
 
 
 def _written(amounts: Mapping[str, int]) -> str:
-    pairs = sorted(format_amounts(amounts).items())
-    return ", ".join(f"{name.removeprefix('nvidia.com/')} {amount}" for name, amount in pairs if name != "pods")
+    jobs = counted(amounts["count"], "job") if "count" in amounts else ""
+    rest = written_amounts({name: amount for name, amount in amounts.items() if name != "count"})
+    return ", ".join(filter(None, (jobs, rest)))
 
 
 def _done(report: pb.LimitReport, notice: str) -> Done | Outcome:

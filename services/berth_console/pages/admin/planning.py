@@ -13,10 +13,12 @@ from berth_core.moves.ordering.move_file import read_moves_for_plan
 
 _FORCE = Field("force", "Also move jobs that did not opt in with berth/movable", type="checkbox")
 _EXAMPLE = 'YAML or JSON, such as moves: [{pod: "12", workload: web, from: node-a, to: node-b}]'
-_MOVES = Field("moves", "Moves", _EXAMPLE, "textarea", required=True)
+_MOVES = Field("moves", "Moves", _EXAMPLE, "textarea", required=True, cue="those moves")
+_NODES = Field("drain", "Nodes", "With commas between them.", required=True, cue="no node called")
+_JOB = Field("job", "Job", "The id of a waiting job.", required=True, cue="^there is no job|needs no room")
 _PURPOSES = {
-    "drain": ("Plan to empty nodes", [Field("drain", "Nodes", "With commas between them.", required=True), _FORCE]),
-    "make-room": ("Plan to make room for a job", [Field("job", "Job", "The id of a waiting job.", required=True)]),
+    "drain": ("Plan to empty nodes", [_NODES, _FORCE]),
+    "make-room": ("Plan to make room for a job", [_JOB]),
     "consolidate": ("Plan to empty as many nodes as possible", []),
     "given": ("Plan moves of your own", [_MOVES, _FORCE]),
 }
@@ -27,6 +29,10 @@ async def create(visit: Visit, query: Typed) -> Form:
     purpose = visit.request.match_info["purpose"]
 
     async def run(typed: Typed) -> Done:
+        if purpose == "drain" and not typed.words("drain"):
+            raise FieldError("drain", "name at least one node")
+        if purpose == "make-room" and not typed["job"]:
+            raise FieldError("job", "give the id of a waiting job")
         moves, per_batch = await _moves(typed) if purpose == "given" else ([], None)
         request = pb.CreatePlanRequest(
             cluster=typed["cluster"],
@@ -42,7 +48,10 @@ async def create(visit: Visit, query: Typed) -> Form:
         )
         made = (await visit.api.call(request)).plan
         if not made.id:
-            fixed = "".join(f" {each.subject} stays on {each.node}: {each.reason}." for each in made.fixed[:5])
+            fixed = "".join(
+                f" {'Job' if each.subject.isdigit() else 'Pod'} {each.subject} stays on {each.node}: {each.reason}."
+                for each in made.fixed[:3]
+            )
             raise RefusalError(409, f"no plan was made, since nothing would be gained: {made.gain.rstrip('.')}.{fixed}")
         return Done(f"/admin/plans/{made.id}")
 

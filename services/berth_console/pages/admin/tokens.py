@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from berth_api.v1 import token_pb2 as pb
+from berth_console.api import RefusalError
 from berth_console.pages.admin.forms import PAGE_SIZE, Field, Form, Outcome, Typed, change, query_of
 from berth_console.routing import Done, page
 from berth_console.visit import Visit
@@ -13,10 +14,16 @@ from berth_console.visit import Visit
 @page("/admin/tokens", "admin/tokens.html")
 async def tokens(visit: Visit) -> Mapping[str, Any]:
     query = query_of(visit)
-    found = await visit.api.call(
-        pb.ListTokensRequest(user=query["user"], page_size=PAGE_SIZE, page_token=query["page"])
-    )
-    return {"tokens": [(each, _state(each)) for each in found.tokens], "following": found.next_page_token}
+    request = pb.ListTokensRequest(user=query["user"], page_size=PAGE_SIZE, page_token=query["page"])
+    found, error = pb.ListTokensResponse(), ""
+    try:
+        found = await visit.api.call(request)
+    except RefusalError as refusal:
+        if refusal.status != 400:
+            raise
+        error = str(refusal)
+    shown = [(each, _state(each)) for each in found.tokens]
+    return {"tokens": shown, "following": found.next_page_token, "user": query["user"], "error": error}
 
 
 @change("/admin/tokens/create")
@@ -34,9 +41,16 @@ async def create(visit: Visit, query: Typed) -> Form:
         return Outcome(f'The token "{made.token.name}" of {made.token.user}', made.secret, advice)
 
     fields = [
-        Field("user", "User", "Whom the token identifies.", required=True),
-        Field("name", "Name", "What jobs' histories call it. It is never reused.", value="default", required=True),
-        Field("lifetime", "Lifetime", "Such as 90d. Without one, it never expires."),
+        Field("user", "User", "Whom the token identifies.", value=query["user"], required=True, cue="^a user's name"),
+        Field(
+            "name",
+            "Name",
+            "What jobs' histories call it. It is never reused.",
+            value="default",
+            required=True,
+            cue="^a token's name|has or had a token",
+        ),
+        Field("lifetime", "Lifetime", "Such as 90d. Without one, it never expires.", cue="token must last"),
         Field("admin", "Give it an administrator's rights", type="checkbox"),
     ]
     return Form("Create a token", "Its secret is shown once.", "Create the token", "/admin/tokens", run, fields)

@@ -64,6 +64,17 @@ def test_sharing_shows_causes_limits_and_hours(admin_page, user_page):
     expect(user_page.locator(".key li")).to_have_count(1)
 
 
+def test_sharing_shows_neither_the_default_as_a_team_nor_an_idle_share_as_exceeded(admin_page, mesh):
+    mesh.client().set_limit("quota", "default", pool="gpu", amounts={"cpu": 9000})
+    try:
+        admin_page.goto("/sharing?pool=gpu")
+        expect(robotics := admin_page.locator('[id="use-gpu/robotics"]')).to_contain_text("quota 9,000")
+        expect(robotics).to_contain_text("share 24 has no effect")
+        expect(admin_page.locator('[id="use-gpu/default"]')).to_have_count(0)
+    finally:
+        mesh.client().delete_limit("quota", "default", pool="gpu")
+
+
 @pytest.mark.parametrize(
     ("path", "status", "words"),
     [
