@@ -81,9 +81,7 @@ async def invite_host(visit: Visit, query: Typed) -> Form:
         raise RefusalError(409, "there is no cluster of hosts. Add one with the hosts connector.")
     fields = [
         Field("cluster", "Cluster", value=query["cluster"], choices=names),
-        Field(
-            "host", "Name", "The name that the host is to have, or has.", value=query["host"], required=True, cue="name"
-        ),
+        Field("host", "Name", "What it is, or will be, called.", value=query["host"], required=True, cue="valid name"),
         _LIFETIME,
     ]
     explanation = f"Its worker will get a credential of its own. {_ONCE}"

@@ -168,6 +168,10 @@ def test_plans_consolidate_and_make_room(admin_page, site, mesh):
         source = reach(client, mover := submit(empty, 1, movable=True), "running").node
         (target,) = set(empty) - {source}
         reach(client, submit([target], 1), "running")
+        admin_page.goto(f"/fleet/west/{source}")
+        admin_page.get_by_role("link", name="Plan to empty it").click()
+        expect(admin_page.get_by_label("Nodes")).to_have_value(source)
+        expect(admin_page.get_by_label("Cluster")).to_have_value("west")
         shown = send(admin_page, site, "plans/new/consolidate", cluster="west")
         assert f"job {mover} {source} {target} 1 waiting" in shown
         assert "cancelled" in send(admin_page, site, f"plans/{client.plans()[0].id}/cancel")

@@ -66,13 +66,15 @@ def test_sharing_shows_causes_limits_and_hours(admin_page, user_page):
 
 def test_sharing_shows_neither_the_default_as_a_team_nor_an_idle_share_as_exceeded(admin_page, mesh):
     mesh.client().set_limit("quota", "default", pool="gpu", amounts={"cpu": 9000})
+    mesh.client().set_limit("share", "default", pool="gpu", amounts={"cpu": 8000})
     try:
         admin_page.goto("/sharing?pool=gpu")
         expect(robotics := admin_page.locator('[id="use-gpu/robotics"]')).to_contain_text("quota 9,000")
-        expect(robotics).to_contain_text("share 24 has no effect")
+        expect(robotics).to_contain_text(re.compile("share 8,000.*share 24 has no effect", re.S))
         expect(admin_page.locator('[id="use-gpu/default"]')).to_have_count(0)
     finally:
-        mesh.client().delete_limit("quota", "default", pool="gpu")
+        for kind in ("quota", "share"):
+            mesh.client().delete_limit(kind, "default", pool="gpu")
 
 
 @pytest.mark.parametrize(
