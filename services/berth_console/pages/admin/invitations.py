@@ -14,7 +14,7 @@ from berth_console.visit import Visit
 
 _HOME = "/admin/invitations"
 _LIFETIME = Field(
-    "lifetime", "Lifetime", "How long the join token can be used, up to 365d.", value="1d", cue="must last"
+    "lifetime", "Lifetime", "How long the join token can be used, up to 365d.", value="1d", cue="^a join token"
 )
 _ONCE = "Its join token is shown once, and replaces an unused one."
 
