@@ -81,7 +81,7 @@ async def _usage(apis: list[Api], pool: str, every_team: bool) -> dict[str, list
     rows = defaultdict[str, list[tuple[str, Usage]]](list)
     for api, question in questions:
         async for reply in api.pages(question):
-            for report in reply.reports:
+            for report in (each for each in reply.reports if each.user != "default"):  # That is no team.
                 for usage in report.pools:
                     if not question.all_users or usage.running or usage.queued or usage.share or usage.quota:
                         rows[usage.pool].append((report.user, usage))
