@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from berth_console.visit import Visit
 
-_PATIENCE_SECONDS = 0.15
+_PATIENCE_SECONDS = 0.3
 T = TypeVar("T")
 
 

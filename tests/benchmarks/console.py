@@ -57,21 +57,20 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
         wait_until(lambda: summaries(mesh) >= JOBS // BLOCK, timeout=120, interval=0.2)
         pages = _pages(mesh.client(), raw)
         figures, link = [], sign_in_link(mesh)
-        with chromium() as browser:
-            signing_in = browser.new_page()
+        with chromium() as browser, browser.new_context() as window:
+            signing_in = window.new_page()
             signing_in.goto(link)
             signing_in.wait_for_url("**/jobs")
-            session = signing_in.context.storage_state()
-            signing_in.close()
+            cookie = "; ".join(f"{cookie['name']}={cookie['value']}" for cookie in window.cookies())
+            signing_in.goto("about:blank")  # It keeps the window open.
             for name, (path, text) in pages.items():
-                loads = [_load(browser, session, urljoin(link, path), text) for _ in range(LOADS)]
+                loads = [_load(window, urljoin(link, path), text) for _ in range(LOADS)]
                 seconds = statistics.median(seconds for seconds, _ in loads)
                 figures += [
                     Figure(f"{name}: ready", seconds * 1000, "ms"),
                     Figure("  against the yardstick", seconds * yardstick, "calls", under=TARGET_CALLS),
                     Figure("  weight", max(size for _, size in loads) / 1024, "KiB", under=TARGET_KIB),
                 ]
-        cookie = "; ".join(f"{cookie['name']}={cookie['value']}" for cookie in session["cookies"])
         live = [urljoin(link, pages[name][0]) for name in ("jobs", "a sweep", "a job", "fleet", "a cluster", "sharing")]
         rates: dict[int, list[float]] = {0: [], TABS: []}
         for tabs in (0, TABS, TABS, 0) * 2:  # In this order, a steady drift favours neither.
@@ -126,15 +125,16 @@ def _pages(client: berth.Client, raw: PrivateMesh) -> dict[str, tuple[str, str]]
     }
 
 
-def _load(browser, session, address: str, text: str) -> tuple[float, int]:
+def _load(window, address: str, text: str) -> tuple[float, int]:
     """Return the seconds and the uncompressed bytes, with streams, that it takes to show a text from an empty cache."""
-    with browser.new_context(storage_state=session) as context:
-        page, sizes = context.new_page(), []
+    with window.new_page() as page:
+        sizes = []
         page.goto(urljoin(address, "/static/icon.svg"))  # Starting the tab's process is not what is timed.
         page.add_init_script(_STOPWATCH.replace("TEXT", json.dumps(text)))
-        network = context.new_cdp_session(page)
+        network = window.new_cdp_session(page)
         network.on("Network.dataReceived", lambda event: sizes.append(event["dataLength"]))
         network.send("Network.enable")
+        network.send("Network.clearBrowserCache")
         if not page.goto(address, wait_until="commit").ok or not (milliseconds := page.evaluate("window.ready")):
             raise WrongResultError(f'{address} did not show "{text}"')
         return milliseconds / 1000, sum(sizes)
