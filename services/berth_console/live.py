@@ -49,11 +49,13 @@ async def send(response: web.StreamResponse, event: str, data: object = None) ->
 
 
 async def follow(request: web.Request, draw: Callable[[Visit], Awaitable[str]]) -> web.StreamResponse:
-    response, shown, pause = await open_stream(request), "", _FIRST_PAUSE_SECONDS
+    response, shown, due = await open_stream(request), "", time.monotonic() + _FIRST_PAUSE_SECONDS
     with contextlib.suppress(ConnectionError):
-        while True:
-            await asyncio.sleep(pause)
-            pause = _PAUSE_SECONDS
+        while request.transport:  # A page that was left must not hold back those that are open.
+            if (left := due - time.monotonic()) > 0:
+                await asyncio.sleep(min(left, _PAUSE_SECONDS))
+                continue
+            due = time.monotonic() + _PAUSE_SECONDS
             try:
                 visit = await request.app[ADMIT](request)
                 drawing = _drawings.setdefault((visit.api.token, visit.api.team, request.path_qs), _Drawing())
@@ -62,5 +64,5 @@ async def follow(request: web.Request, draw: Callable[[Visit], Awaitable[str]]) 
                 await send(response, "signed-out" if refusal.status == 401 else "trouble", str(refusal))
                 continue
             await send(response, "update", None if html == shown else html)
-            shown, pause = html, max(pause, drawing.due - time.monotonic())
+            shown, due = html, max(time.monotonic() + _PAUSE_SECONDS, drawing.due)
     return response

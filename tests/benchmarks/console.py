@@ -1,16 +1,17 @@
 """The console's pages in Chromium, with a million jobs and 20,000 nodes, and placement beside 50 open tabs"""
 
+import http.client
 import json
+import socket
 import statistics
 import threading
 import time
-import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import cycle, islice
 from pathlib import Path
-from urllib.parse import urljoin
+from urllib.parse import urljoin, urlsplit
 
 import berth
 from berth.replay.placement_watch import PlacementWatch
@@ -73,6 +74,7 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
                 ]
         live = [urljoin(link, pages[name][0]) for name in ("jobs", "a sweep", "a job", "fleet", "a cluster", "sharing")]
         rates: dict[int, list[float]] = {0: [], TABS: []}
+        _placement_rate(mesh.client(), raw)  # Not counted, since only the first follows no cancel.
         for tabs in (0, TABS, TABS, 0) * 2:  # In this order, a steady drift favours neither.
             with _open_tabs(list(islice(cycle(live), tabs)), cookie):
                 rates[tabs].append(_placement_rate(mesh.client(), raw))
@@ -143,20 +145,21 @@ def _load(window, address: str, text: str) -> tuple[float, int]:
 @contextmanager
 def _open_tabs(addresses: list[str], cookie: str) -> Iterator[None]:
     """Read the streams that tabs would. Each has an address of its own, so that none shares another's drawing."""
-    closing, updated = threading.Event(), set()
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    closing, updated, sockets = threading.Event(), set(), []
 
     def follow(number: int, address: str) -> None:
-        headers = {"Accept": "text/event-stream", "Cookie": cookie}
-        with opener.open(urllib.request.Request(f"{address}?tab={number}", headers=headers), timeout=120) as stream:
+        url = urlsplit(address)
+        connection = http.client.HTTPConnection(url.netloc, timeout=120)
+        connection.request("GET", f"{url.path}?tab={number}", headers={"Accept": "text/event-stream", "Cookie": cookie})
+        sockets.append(connection.sock)
+        with suppress(http.client.IncompleteRead), connection.getresponse() as stream:
             for line in stream:
                 if line == b"event: update\n":
                     updated.add(number)
                 elif line.startswith(b"event:"):
                     break
-                if closing.is_set():
-                    return
-        raise WrongResultError(f"{address} did not stay live")
+        if not closing.is_set():
+            raise WrongResultError(f"{address} did not stay live")
 
     with ThreadPoolExecutor(TABS) as threads:
         tabs = [threads.submit(follow, *tab) for tab in enumerate(addresses)]
@@ -165,6 +168,9 @@ def _open_tabs(addresses: list[str], cookie: str) -> Iterator[None]:
             yield
         finally:
             closing.set()
+            for each in sockets:
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
     for tab in tabs:
         tab.result()
 
