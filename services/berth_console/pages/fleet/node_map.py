@@ -46,11 +46,12 @@ async def survey(
     """Return None if the cluster has no map now."""
     if not cluster.node_count:
         return None
-    wanted = NodeFilter(state=f"NODE_STATE_{state.upper()}" if state else None, search=search, skip=skip, limit=limit)
+    number = NodeState.Value(f"NODE_STATE_{state.upper() or 'UNSPECIFIED'}")
+    wanted = NodeFilter(state=number, search=search, skip=skip, limit=limit)
     reply = await api.call(MapClusterRequest(cluster=cluster.name, filter=wanted))
     if not reply.HasField("map"):
         return None
-    states = [_NAMES[number] for number in reply.map.states]
+    states = [_NAMES[each] for each in reply.map.states]
     gpus = +Counter(dict(zip(_NAMES, reply.map.gpu_counts, strict=False)))
     return Survey(states, Counter(states), gpus, reply.map.match_count, [cell_of(node) for node in reply.nodes])
 
