@@ -17,9 +17,10 @@ from tests.benchmarks.database import new_server
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 from tests.benchmarks.process_usage import cpu_seconds
 from tests.compatibility import builds
-from tests.faults import books, checker, history, workload
-from tests.faults.fleet import Fleet
-from tests.faults.traffic import Traffic
+from tests.faults import books, checker, history
+from tests.faults.load import workload
+from tests.faults.load.traffic import Traffic
+from tests.faults.rig.fleet import Fleet
 from tests.support.mesh import BERTH
 from tests.support.postgres import Postgres
 

@@ -17,11 +17,12 @@ from pathlib import Path
 # Restarting PostgreSQL forks, and gRPC's fork handlers can abort the child. gRPC reads this when it is imported.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
-from tests.faults import books, checker, device_rules, history, pipeline_rules, sharing_rules
-from tests.faults.facts import Facts
-from tests.faults.fleet import Fleet
-from tests.faults.nemesis import SECONDS_APART, Nemesis
-from tests.faults.traffic import Traffic
+from tests.faults import books, checker, history
+from tests.faults.load.traffic import Traffic
+from tests.faults.rig.fleet import Fleet
+from tests.faults.rig.nemesis import SECONDS_APART, Nemesis
+from tests.faults.rules import device_rules, pipeline_rules, sharing_rules
+from tests.faults.rules.facts import Facts
 from tests.support.postgres import Postgres
 
 _JOBS_PER_SECOND_PER_NODE = 3  # Faults hold the queue up most of the time, and its bursts then fill the nodes.

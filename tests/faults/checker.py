@@ -6,8 +6,8 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from tests.faults import accounting_rules, device_rules, pipeline_rules, sharing_rules
-from tests.faults.facts import FINAL, Facts
+from tests.faults.rules import accounting_rules, device_rules, pipeline_rules, sharing_rules
+from tests.faults.rules.facts import FINAL, Facts
 
 _SHOWN_PER_RULE = 5
 _YIELDED = ("preempted", "moved")

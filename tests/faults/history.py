@@ -6,8 +6,9 @@ import json
 import time
 
 from berth_api.v1 import accounting_pb2, job_pb2, submit_pb2
-from tests.faults import books, host_work, mover
-from tests.faults.traffic import UNFINISHED, state_of
+from tests.faults import books
+from tests.faults.load import host_work, mover
+from tests.faults.load.traffic import UNFINISHED, state_of
 
 _READ_SECONDS = 30
 

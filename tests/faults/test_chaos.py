@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults import device_rules, history, pipeline_rules
+from tests.faults import history
 from tests.faults.checker import check
-from tests.faults.facts import Facts
-from tests.faults.fleet import Fleet, until
-from tests.faults.nemesis import deck
-from tests.faults.traffic import Traffic
-from tests.faults.workload import order
+from tests.faults.load.traffic import Traffic
+from tests.faults.load.workload import order
+from tests.faults.rig.fleet import Fleet, until
+from tests.faults.rig.nemesis import deck
+from tests.faults.rules import device_rules, pipeline_rules
+from tests.faults.rules.facts import Facts
 
 
 @pytest.mark.timeout(420)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.faults.checker import RULES, check
-from tests.faults.device_rules import GPU, SHARE
+from tests.faults.rules.device_rules import GPU, SHARE
 
 # By job. The gang's two shares fill the GPU that the last job then has to itself.
 GPUS = {6: {SHARE: 300}, 7: {SHARE: 700}, 8: {GPU: 1}}

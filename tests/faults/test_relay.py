@@ -2,8 +2,8 @@
 
 import asyncio
 
-from tests.faults.fleet import until
-from tests.faults.relay import Relay
+from tests.faults.rig.fleet import until
+from tests.faults.rig.relay import Relay
 
 
 def through_a_relay(scenario):

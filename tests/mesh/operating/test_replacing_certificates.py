@@ -18,7 +18,7 @@ from berth_runtime.config.loader import load_config
 from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE
 from berth_runtime.rpc.tls import name_of
-from tests.faults.relay import Relay
+from tests.faults.rig.relay import Relay
 from tests.support.doctor import Report
 from tests.support.joined import JoinedAgent
 from tests.support.mesh import Mesh, wait_until

@@ -18,7 +18,7 @@ from berth_core.errors import InputError
 from berth_core.model import GPU, PORTS, EndReason, Phase, Shape
 from berth_core.offers.port_ranges import join_ranges, lowest_ports
 from berth_runtime.rpc.channel_options import CLIENT_OPTIONS
-from tests.faults.relay import Relay
+from tests.faults.rig.relay import Relay
 from tests.support.connector_contract import ProcessContract, SharedGpuContract, until, with_open_driver
 from tests.support.hosts_driver import HostsDriver
 from tests.support.users import bearer

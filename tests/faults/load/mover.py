@@ -5,7 +5,7 @@ import itertools
 import random
 
 from berth_api.v1 import job_pb2, moves_pb2, submit_pb2
-from tests.faults import workload
+from tests.faults.load import workload
 
 CLUSTER = POOL = "moves"
 USER = "mover"

@@ -4,8 +4,8 @@ import itertools
 import math
 from collections import Counter, defaultdict
 
-from tests.faults import device_rules
-from tests.faults.device_rules import GPU, SHARE, WHOLE
+from tests.faults.rules import device_rules
+from tests.faults.rules.device_rules import GPU, SHARE, WHOLE
 
 POOL = ""  # In place of a user's name, as in the ledger.
 # How long a broken gang may run on. Faults come one upon another, and each can hold the order to stop up.

@@ -1,7 +1,7 @@
 """The real jobs that a chaos run gives its workers. Each run writes its own start and end into a journal."""
 
 from berth_api.v1 import job_pb2
-from tests.faults.workload import Order
+from tests.faults.load.workload import Order
 
 CLUSTER = POOL = "hosts"
 USER = "ops"

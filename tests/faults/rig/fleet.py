@@ -14,8 +14,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from berth_runtime.state_dir import StateDir
-from tests.faults import host_work, mover
-from tests.faults.relay import Relay
+from tests.faults.load import host_work, mover
+from tests.faults.rig.relay import Relay
 from tests.support.mesh import BERTH
 from tests.support.traps import Traps
 from tests.support.warm_start import client as warm_start

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tests.faults.device_rules import GPU, SHARE
+from tests.faults.rules.device_rules import GPU, SHARE
 
 TOLERANCE = 0.001
 # A worker's job writes its own journal, after its shell has started and before it has ended.

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 
-from tests.faults.fleet import until
+from tests.faults.rig.fleet import until
 
 STEPS = [
     f"{side}-{step}"

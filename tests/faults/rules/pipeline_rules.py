@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from tests.faults.facts import FINAL
+from tests.faults.rules.facts import FINAL
 
 KINDS = ("success", "failure", "any", "each")
 

@@ -4,7 +4,7 @@ import json
 from typing import NamedTuple
 
 from berth_api.v1 import job_pb2
-from tests.faults.device_rules import GPU, SHARE, WHOLE
+from tests.faults.rules.device_rules import GPU, SHARE, WHOLE
 
 GIB = 2**30
 SQUATTER, HOARDER = "batch", "intern"

@@ -14,10 +14,10 @@ from berth_api.v1.accounting_pb2_grpc import AccountingServiceStub
 from berth_api.v1.moves_pb2_grpc import MovesServiceStub
 from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
-from tests.faults import host_work, workload
-from tests.faults.facts import FINAL
-from tests.faults.mover import Mover
-from tests.faults.workload import HOARDER, SQUATTER, NoAnswerError
+from tests.faults.load import host_work, workload
+from tests.faults.load.mover import Mover
+from tests.faults.load.workload import HOARDER, SQUATTER, NoAnswerError
+from tests.faults.rules.facts import FINAL
 
 UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMMITTING", "PLACED", "RUNNING")]
 _STUBS = (AccountingServiceStub, SubmitServiceStub, SharingServiceStub, MovesServiceStub)
