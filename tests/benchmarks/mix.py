@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import random
 import subprocess
 from collections.abc import Sequence
@@ -20,7 +19,9 @@ from tests.compatibility import builds
 from tests.faults import books, checker, history
 from tests.faults.load import workload
 from tests.faults.load.traffic import Traffic
+from tests.faults.rig import configuration
 from tests.faults.rig.fleet import Fleet
+from tests.faults.rig.member import Member
 from tests.support.mesh import BERTH
 from tests.support.postgres import Postgres
 
@@ -43,25 +44,21 @@ class _CalmFleet(Fleet):
 
     def __init__(self, folder: Path, postgres: Postgres, build: builds.Build) -> None:
         super().__init__(folder, postgres, nodes=NODES_PER_CLUSTER)
-        self._python = build.python
-        self._env = {name: value for name, value in self._env.items() if name not in self.traps.env}
+        self._berth = [build.python, *BERTH[1:]]
+        self.env = {name: value for name, value in self.env.items() if name not in self.traps.env}
+        self.preparations.append(_CalmFleet._prepare)
 
-    async def _configure(self, stack: contextlib.AsyncExitStack) -> None:
-        await super()._configure(stack)
-        self.ledger_url = await asyncio.to_thread(
-            self.postgres.new_database, migrated=False
-        )  # Each has its own format.
+    def route(self, caller: Member, callee: Member) -> str:
+        return f"127.0.0.1:{callee.port}"
+
+    async def _prepare(self, _: contextlib.AsyncExitStack) -> None:
+        # Each build has its own format.
+        self.ledger_url = await asyncio.to_thread(self.postgres.new_database, migrated=False)
         for member in self.members:
-            file = self.folder / f"{member.name}.yaml"
-            text = json.dumps(json.loads(file.read_text()) | {"ledger": self.ledger_url})
-            for peer in self.members:
-                text = text.replace(f'"{peer.front.address}"', f'"127.0.0.1:{peer.port}"')
-            file.write_text(text)
-        command = [self._python, *BERTH[1:], "migrate", "--config", file]
-        await asyncio.to_thread(subprocess.run, command, env=self._env, check=True, capture_output=True)
-
-    def _command(self, member: Any) -> list[Any]:
-        return [self._python, *super()._command(member)[1:]]
+            member.berth, member.settings = self._berth, {"ledger": self.ledger_url}
+        configuration.write(self, self.members[0])
+        command = [*self._berth, "migrate", "--config", self.folder / f"{self.members[0].name}.yaml"]
+        await asyncio.to_thread(subprocess.run, command, env=self.env, check=True, capture_output=True)
 
     def cpu_seconds(self) -> float:
         return sum(cpu_seconds(member.process.pid) for member in self.members)

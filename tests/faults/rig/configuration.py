@@ -1,0 +1,55 @@
+"""The configuration of a chaos run: what the whole fleet shares, and each member's own file."""
+
+import json
+from urllib.parse import urlsplit
+
+from tests.faults.load import host_work, mover
+
+NODE = {"cpu": 16_000, "memory": 32 * 2**30, "nvidia.com/gpu": 4, "pods": 14}
+_HEADER = "name,cpu_milli,memory_mib,gpu,pods\n"
+
+
+def shared(fleet):
+    row = f"{NODE['cpu']},{NODE['memory'] // 2**20},{NODE['nvidia.com/gpu']},{NODE['pods']}"
+    config = {
+        "clusters": [_simulated(fleet, name, row, fleet.nodes_per_cluster) for name in fleet.clusters],
+        "stateDir": str(fleet.state_dir),
+        # Shorter than many faults, so that calls time out and reservations expire.
+        "agentTimeoutSeconds": 1.5,
+        "reservationSeconds": 2,
+        "pools": [{"name": "default", "keepRoomAfterSeconds": 1, "preemption": {"intervalSeconds": 0.5}}],
+    }
+    if fleet.whole:
+        listen = f"127.0.0.1:{fleet.copies_of('worker')[0].port}"
+        hosts = {"name": host_work.CLUSTER, "connector": "hosts", "pool": host_work.POOL, "workerListen": listen}
+        moves = _simulated(fleet, mover.CLUSTER, f"{1000 * mover.JOBS_PER_NODE},4096,1,9", mover.NODES)
+        config["clusters"] += [hosts | {"leaseOfferExpirySecs": 5}, moves | {"pool": mover.POOL}]
+        config["pools"] += [{"name": host_work.POOL}, {"name": mover.POOL}]
+    return config
+
+
+def write(fleet, member):
+    (fleet.folder / f"{member.name}.yaml").write_text(json.dumps(_own(fleet, member) | member.settings))
+
+
+def _simulated(fleet, name, row, nodes):
+    fleet.node_file(name).write_text(_HEADER + "".join(f"node-{number},{row}\n" for number in range(nodes)))
+    return {"name": name, "connector": "simulated", "nodes": str(fleet.node_file(name))}
+
+
+def _own(fleet, member):
+    config = fleet.config
+    if member.name in fleet.joined:
+        own = {key: config[key] for key in ("stateDir", "reservationSeconds")}
+        return own | {"clusters": [entry for entry in config["clusters"] if entry["name"] == member.name]}
+    services = {service: [fleet.route(member, each) for each in fleet.copies_of(service)] for service in fleet.services}
+    direct = [agent for agent in fleet.copies_of("agent") if agent.name not in fleet.joined]
+    own = config | {
+        "clusters": [entry for entry in config["clusters"] if entry["name"] not in fleet.joined],
+        "services": services | {"agents": {agent.name: fleet.route(member, agent) for agent in direct}},
+    }
+    if member.to_database:
+        url = urlsplit(fleet.ledger_url)
+        user, at, _ = url.netloc.rpartition("@")
+        own["ledger"] = url._replace(netloc=user + at + member.to_database.address).geturl()
+    return own

@@ -1,0 +1,78 @@
+"""One process of a chaos run, and the keeper that starts it again whenever it ends."""
+
+import asyncio
+import signal
+import socket
+import subprocess
+import time
+
+from tests.support.mesh import BERTH
+from tests.support.warm_start import client as warm_start
+
+
+async def until(condition, seconds):
+    """Return whether the condition came true in time."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        await asyncio.sleep(0.03)
+    return True
+
+
+class Member:
+    def __init__(self, name, service, port, front):
+        self.name = name
+        self.service = service
+        self.port = port
+        self.front = front
+        self.to_database = None
+        self.settings = {}  # Keys of its configuration file that differ from the fleet's, such as stateDir.
+        # These are read at each start.
+        self.berth = BERTH  # The command, before its arguments.
+        self.env = {}  # Added to the fleet's.
+        self.config_name = name
+
+        self.process = None
+        self.listening = False
+        self.draining = False
+
+    @property
+    def serving(self):
+        return self.listening and self.process.poll() is None
+
+    async def keep_running(self, fleet):
+        while True:
+            self.listening = self.draining = False
+            old_links, command = set(self.front.links), [*self.berth, *fleet.arguments(self)]
+            env = fleet.env | {"LOGNAME": self.name, "BERTH_CONTAINER_ENGINE": "none"} | self.env
+            with open(fleet.folder / "logs" / f"{self.name}.log", "a") as log:
+                process = warm_start.popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self.process = process
+            try:
+                while process.poll() is None:
+                    self.listening = self.listening or (
+                        bool(self.front.links - old_links) if self.service == "worker" else _accepts(self.port)
+                    )
+                    await asyncio.sleep(0.05)
+            finally:
+                process.kill()
+                process.wait()
+            # Refusing to start while the database is away is fair. Ending later, unasked, is not.
+            expected = (-signal.SIGKILL, 0) if self.draining else (-signal.SIGKILL,)
+            if self.listening and process.returncode not in expected:
+                fleet.troubles.append(f"{self.name} ended with status {process.returncode}")
+
+
+def keep_a_port():
+    """A bound socket that does not listen keeps others off the port while its service is down."""
+    keeper = socket.socket()
+    keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    keeper.bind(("127.0.0.1", 0))
+    return keeper
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        probe.settimeout(0.2)
+        return probe.connect_ex(("127.0.0.1", port)) == 0
