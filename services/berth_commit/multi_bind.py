@@ -20,7 +20,8 @@ from berth_core.jobspec.grids.placeholders import fill
 from berth_core.model import RunReport
 from berth_ledger import clusters, identity, leases
 from berth_ledger.db.database import BRIEF_ROWS, Ledger, Transaction
-from berth_ledger.jobs import groups, queries, runs, updates, wait_times, writes
+from berth_ledger.jobs import groups, runs, updates, writes
+from berth_ledger.jobs.reads import queries, wait_times
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.proto_codec import read_reports
 from berth_runtime.rpc.batch_streams import Outbox, late

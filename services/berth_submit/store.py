@@ -8,8 +8,9 @@ from berth_core.errors import NotFoundError
 from berth_ledger.db.database import Ledger
 from berth_ledger.db.schema import Kind
 from berth_ledger.events.feed import EventFeed
-from berth_ledger.jobs import queries, retention
-from berth_ledger.jobs.queries import JobFilter, StoredJob
+from berth_ledger.jobs import retention
+from berth_ledger.jobs.reads import queries
+from berth_ledger.jobs.reads.queries import JobFilter, StoredJob
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.errors import CallError
 

@@ -9,8 +9,8 @@ from berth_core.errors import InputError
 from berth_core.model import PODS, JobState, decode_shape
 from berth_core.syntax.selectors import parse_selector
 from berth_ledger.db.schema import Stopping
-from berth_ledger.jobs.label_matcher import LabelMatcher
-from berth_ledger.jobs.queries import JobFilter, Members, RunRow, StoredJob
+from berth_ledger.jobs.reads.label_matcher import LabelMatcher
+from berth_ledger.jobs.reads.queries import JobFilter, Members, RunRow, StoredJob
 from berth_submit.store import Store, parse_id, parse_number
 
 _MAX_IDS = 10_000

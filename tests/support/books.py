@@ -3,7 +3,8 @@
 from berth_core.model import RunStatus, Template
 from berth_ledger import clusters, leases
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import queries, runs, writes
+from berth_ledger.jobs import runs, writes
+from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.templates import TemplateCache
 from tests.support.core import make_shape
 

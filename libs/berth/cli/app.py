@@ -25,7 +25,7 @@ FUNCTIONS = {
     "list": "jobs.queries.list_jobs",
     "get": "jobs.queries.get",
     "logs": "jobs.queries.logs",
-    "download": "jobs.download.download",
+    "download": "files.download.download",
     "exec": "jobs.exec.exec_in_job",
     "watch": "jobs.queries.watch",
     "top": "jobs.top.top",
@@ -44,7 +44,7 @@ FUNCTIONS = {
 }
 # The modules with a `register` function, and the commands that it adds.
 FAMILIES = {
-    "jobs.files": ("files",),
+    "files.commands": ("files",),
     "fleet.admin": ("clusters", "nodes", "services"),
     "fleet.hosts": ("hosts", "offers"),
     "fleet.autoscale": ("autoscale",),

@@ -7,7 +7,7 @@ import msgspec
 
 from berth_core.jobspec.fields import Fields
 from berth_core.jobspec.known_fields import PREFERRED, REQUIRED
-from berth_core.jobspec.requests import is_sidecar, pod_requests
+from berth_core.jobspec.pod_spec.requests import is_sidecar, pod_requests
 from berth_core.model import (
     HostPort,
     Labels,

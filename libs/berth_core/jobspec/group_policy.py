@@ -8,7 +8,7 @@ from berth_core.error_text import describe
 from berth_core.jobspec.annotations import GANG_SIZE, MAX_GANG_SIZE, GangMark
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, did_you_mean, integer, items, mapping, text
 from berth_core.jobspec.pod import ON_FAILURE_RETRIES
-from berth_core.jobspec.requests import is_sidecar
+from berth_core.jobspec.pod_spec.requests import is_sidecar
 from berth_core.model import MAX_MEMBERS, FailureRule, GroupPolicy, SuccessRule
 
 _MAX_INT32 = 2**31 - 1  # Kubernetes writes this as the backoffLimit of a Job that has none.

@@ -7,7 +7,6 @@ import msgspec
 
 from berth_core.errors import InputError
 from berth_core.jobspec import known_fields as known
-from berth_core.jobspec.affinity import pinned_to_node, read_affinity
 from berth_core.jobspec.annotations import (
     INPUTS,
     INTERACTIVE,
@@ -19,18 +18,19 @@ from berth_core.jobspec.annotations import (
     without_waits,
 )
 from berth_core.jobspec.capabilities import Review
-from berth_core.jobspec.containers import read_containers
 from berth_core.jobspec.exported import is_export, without_cluster_additions
 from berth_core.jobspec.fields import FieldError, Fields, child, choice, integer, mapping, parsed, text
 from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD, FileSettings, with_digest
-from berth_core.jobspec.host_access import check_host_access
 from berth_core.jobspec.labels import read_job_labels, read_labels
-from berth_core.jobspec.pod_rules import read_pod_rules
-from berth_core.jobspec.prerequisites import read_prerequisites
+from berth_core.jobspec.pod_spec.affinity import pinned_to_node, read_affinity
+from berth_core.jobspec.pod_spec.containers import read_containers
+from berth_core.jobspec.pod_spec.host_access import check_host_access
+from berth_core.jobspec.pod_spec.pod_rules import read_pod_rules
+from berth_core.jobspec.pod_spec.prerequisites import read_prerequisites
+from berth_core.jobspec.pod_spec.requests import as_requests, pod_requests
+from berth_core.jobspec.pod_spec.resources import check_pod_resources, check_resources
+from berth_core.jobspec.pod_spec.tolerations import read_tolerations
 from berth_core.jobspec.presets import Preset, Presets, selector_under, with_preset_requests
-from berth_core.jobspec.requests import as_requests, pod_requests
-from berth_core.jobspec.resources import check_pod_resources, check_resources
-from berth_core.jobspec.tolerations import read_tolerations
 from berth_core.lifecycle.time_limits import TimeLimits
 from berth_core.model import (
     DEFAULT_GRACE_SECONDS,

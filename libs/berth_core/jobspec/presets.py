@@ -8,8 +8,8 @@ from berth_core.errors import InputError
 from berth_core.jobspec.annotations import PLAN
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.fields import FieldError, Fields, child, did_you_mean
-from berth_core.jobspec.requests import container_totals, is_sidecar, pod_requests
-from berth_core.jobspec.resources import needs_equal_limit
+from berth_core.jobspec.pod_spec.requests import container_totals, is_sidecar, pod_requests
+from berth_core.jobspec.pod_spec.resources import needs_equal_limit
 from berth_core.model import Labels, Selector
 from berth_core.syntax.quantities import format_amount, parse_quantity, to_amount
 from berth_core.syntax.selector_templates import fill_selector

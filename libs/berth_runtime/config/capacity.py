@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from berth_core.errors import InputError
-from berth_core.jobspec.resources import check_resource_name
+from berth_core.jobspec.pod_spec.resources import check_resource_name
 from berth_core.model import CPU, MEMORY, PODS, Node
 from berth_core.syntax.labels import check_label_key, check_label_value
 from berth_core.syntax.node_files import DEFAULT_POD_SLOTS, MAX_NODES, parse_capacity, parse_taint

@@ -6,8 +6,8 @@ from pydantic import AfterValidator, field_validator, model_validator
 
 from berth_core.errors import InputError
 from berth_core.jobspec.fields import FieldError
+from berth_core.jobspec.pod_spec.resources import check_requests
 from berth_core.jobspec.presets import Preset, Presets
-from berth_core.jobspec.resources import check_requests
 from berth_core.model import GPU
 from berth_core.syntax.node_files import parse_capacity
 from berth_runtime.config.base import FilePath, Name, Section, Text

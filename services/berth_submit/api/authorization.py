@@ -9,7 +9,7 @@ from berth_api.v1 import job_pb2
 from berth_api.v1.submit_pb2 import ExplainJobResponse, WaitReason
 from berth_core.model import JobState
 from berth_ledger.jobs import writes
-from berth_ledger.jobs.queries import JobFilter
+from berth_ledger.jobs.reads.queries import JobFilter
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import caller
 from berth_submit.store import Store

@@ -10,9 +10,10 @@ from berth_api.v1 import job_pb2
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.errors import InputError
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
-from berth_ledger.jobs import audit_entries, cancels, queries, updates
+from berth_ledger.jobs import audit_entries, cancels, updates
 from berth_ledger.jobs.history import Author, Change
-from berth_ledger.jobs.queries import JobFilter
+from berth_ledger.jobs.reads import queries
+from berth_ledger.jobs.reads.queries import JobFilter
 from berth_runtime.config.schema import Config
 from berth_runtime.rpc.identity import Caller
 from berth_submit import authors

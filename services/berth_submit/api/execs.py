@@ -16,7 +16,7 @@ from berth_api.v1.run_exec_pb2_grpc import RunExecServiceStub
 from berth_core.errors import InputError, RefusedError, UnavailableError
 from berth_core.model import JobState
 from berth_ledger.jobs import audit_entries
-from berth_ledger.jobs.queries import RunRow
+from berth_ledger.jobs.reads.queries import RunRow
 from berth_runtime.errors import CallError, describe
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context

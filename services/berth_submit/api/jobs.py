@@ -10,8 +10,9 @@ from berth_core.jobspec.grids.placeholders import fill
 from berth_core.syntax.name_patterns import NamePattern
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Waits
-from berth_ledger.jobs import history, inputs, queries
-from berth_ledger.jobs.queries import StoredJob
+from berth_ledger.jobs import history, inputs
+from berth_ledger.jobs.reads import queries
+from berth_ledger.jobs.reads.queries import StoredJob
 from berth_runtime.blobs.interface import Blobs
 from berth_runtime.rpc.identity import caller
 from berth_runtime.server.grpc_server import Context, header

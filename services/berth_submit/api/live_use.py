@@ -12,7 +12,7 @@ from berth_api.v1.job_pb2 import Job
 from berth_api.v1.use_pb2 import LiveUse
 from berth_core.model import JobState
 from berth_ledger.db.database import Transaction
-from berth_ledger.jobs import queries
+from berth_ledger.jobs.reads import queries
 from berth_runtime.turns import Turns, paced
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import own_only, require_own

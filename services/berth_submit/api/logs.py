@@ -13,7 +13,7 @@ from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.events import event_log
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.groups import Group
-from berth_ledger.jobs.queries import RunRow, StoredJob
+from berth_ledger.jobs.reads.queries import RunRow, StoredJob
 from berth_runtime.blobs.interface import Blobs
 from berth_submit.agents import Agents
 from berth_submit.api.authorization import require_own

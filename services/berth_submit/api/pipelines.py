@@ -6,9 +6,9 @@ from typing import cast
 
 from berth_api.v1 import job_pb2, submit_pb2
 from berth_ledger.db.database import Transaction
-from berth_ledger.jobs import queries
 from berth_ledger.jobs.dependencies import members, reads
 from berth_ledger.jobs.dependencies.reads import Edge
+from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.turns import paced
 from berth_submit.views import write_job

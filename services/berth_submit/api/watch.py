@@ -13,8 +13,8 @@ from berth_core.model import JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
 from berth_ledger.events.event_log import Event
-from berth_ledger.jobs import queries
-from berth_ledger.jobs.queries import JobFilter
+from berth_ledger.jobs.reads import queries
+from berth_ledger.jobs.reads.queries import JobFilter
 from berth_runtime.errors import CallError
 from berth_runtime.turns import Turns
 from berth_submit.api.authorization import searchable

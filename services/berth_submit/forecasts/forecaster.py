@@ -12,7 +12,7 @@ from berth_core.simulation.forecast import Cause, Estimate, Forecast
 from berth_core.syntax.steps import Steps
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.events import event_log
-from berth_ledger.jobs import pool_state
+from berth_ledger.jobs.reads import pool_state
 from berth_runtime.config.schema import Config, Pool
 from berth_runtime.tasks import Background
 from berth_runtime.turns import paced, served_user

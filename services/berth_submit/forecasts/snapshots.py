@@ -19,7 +19,7 @@ from berth_core.simulation.model import Cluster
 from berth_core.syntax.selectors import matches
 from berth_ledger import scale_groups
 from berth_ledger.db.database import Ledger, Transaction
-from berth_ledger.jobs import pool_state, queue_rows
+from berth_ledger.jobs.reads import pool_state, queue_rows
 from berth_ledger.sharing import past_usage
 from berth_runtime.config.schema import Config, Pool
 from berth_runtime.simulated_pool import cluster_of, scheduler_of

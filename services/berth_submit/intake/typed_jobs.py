@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping
 
 from berth_api.v1 import job_pb2
 from berth_core.jobspec import annotations as settings
-from berth_core.jobspec.affinity import affinity_for_selector
 from berth_core.jobspec.fields import MAX_ITEMS, FieldError, Fields, child, integer, parsed
 from berth_core.jobspec.file_limits import JOB_TOO_LARGE, TOO_MANY_ENTRIES
 from berth_core.jobspec.files import CHECKPOINT, KEEP, UPLOAD
 from berth_core.jobspec.grids.sweeps import NOT_A_GANG, errors_at, read_grid
 from berth_core.jobspec.grids.values import MAX_KEYS, Table, size_of
 from berth_core.jobspec.pod import MAX_POD_BYTES, Fleet, Job, read_pod, with_resources
-from berth_core.jobspec.resources import needs_equal_limit, split_share
-from berth_core.jobspec.tolerations import parse_toleration
+from berth_core.jobspec.pod_spec.affinity import affinity_for_selector
+from berth_core.jobspec.pod_spec.resources import needs_equal_limit, split_share
+from berth_core.jobspec.pod_spec.tolerations import parse_toleration
 from berth_core.model import GPU, GPU_SHARE, MAX_MEMBERS, Grid, GroupPolicy
 from berth_core.syntax.globs import check_glob
 from berth_core.syntax.labels import check_label_key

@@ -11,7 +11,7 @@ from berth_api.v1.run_logs_pb2 import LogQuery
 from berth_core.errors import NotFoundError, RefusedError, UnavailableError
 from berth_ledger import stored_logs
 from berth_ledger.db.database import Ledger
-from berth_ledger.jobs.queries import RunRow
+from berth_ledger.jobs.reads.queries import RunRow
 from berth_ledger.stored_logs import StoredLog
 from berth_runtime.blobs.interface import Blobs
 from berth_runtime.errors import describe

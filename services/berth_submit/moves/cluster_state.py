@@ -10,8 +10,9 @@ from berth_core.model import JobState
 from berth_core.queue.backoff import SchedulingKey
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind
-from berth_ledger.jobs import groups, queue_rows
-from berth_ledger.jobs.queries import StoredJob
+from berth_ledger.jobs import groups
+from berth_ledger.jobs.reads import queue_rows
+from berth_ledger.jobs.reads.queries import StoredJob
 from berth_ledger.jobs.templates import TemplateCache
 from berth_ledger.moves import plans
 from berth_ledger.moves.plans import MoveState

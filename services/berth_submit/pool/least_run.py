@@ -14,8 +14,8 @@ from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.fair_share import Policy
 from berth_core.queue.limits import charge_of
 from berth_core.queue.preemption import JobUnit, Round
-from berth_ledger.jobs import queue_rows
-from berth_ledger.jobs.queries import StoredJob
+from berth_ledger.jobs.reads import queue_rows
+from berth_ledger.jobs.reads.queries import StoredJob
 from berth_ledger.jobs.templates import StoredTemplate
 from berth_runtime.config.schema import Pool
 from berth_runtime.plugin_loader import Plugins

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from berth_core.model import GPU, WHOLE_GPU
 from berth_core.queue.backoff import Outcome
 from berth_core.queue.limits import COUNT, WHOLE_POOL, amount_of
-from berth_ledger.jobs import wait_times
+from berth_ledger.jobs.reads import wait_times
 from berth_ledger.sharing import usage
 from berth_runtime.telemetry import metric_names as names
 from berth_runtime.telemetry.metrics import Metrics, Reading, by_resource

@@ -15,7 +15,7 @@ from berth_api.v1.attempt_pb2 import Hold
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.preemption import JobUnit, Round, Victim
 from berth_ledger.jobs.evictions import Grant
-from berth_ledger.jobs.queue_rows import LiveRun
+from berth_ledger.jobs.reads.queue_rows import LiveRun
 from berth_ledger.jobs.templates import StoredTemplate
 from berth_ledger.sharing.holds import PLANNED, HoldKind
 from berth_runtime.config.schema import Preemption

@@ -14,8 +14,9 @@ from berth_core.syntax.selected_labels import SelectedLabels
 from berth_core.syntax.steps import Steps, finish
 from berth_ledger.db.database import BRIEF_ROWS
 from berth_ledger.events import event_log
-from berth_ledger.jobs import evictions, queue_rows
-from berth_ledger.jobs.queue_rows import QueueRows, WaitingGang
+from berth_ledger.jobs import evictions
+from berth_ledger.jobs.reads import queue_rows
+from berth_ledger.jobs.reads.queue_rows import QueueRows, WaitingGang
 from berth_ledger.jobs.templates import StoredTemplate
 from berth_ledger.sharing import holds, past_usage
 from berth_ledger.sharing.holds import Hold

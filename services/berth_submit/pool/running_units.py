@@ -9,8 +9,8 @@ from berth_core.jobspec.files import files_of
 from berth_core.model import decode_shape
 from berth_core.queue.limits import charge_of
 from berth_core.queue.preemption import JobUnit
-from berth_ledger.jobs import queue_rows
-from berth_ledger.jobs.queue_rows import LiveRun
+from berth_ledger.jobs.reads import queue_rows
+from berth_ledger.jobs.reads.queue_rows import LiveRun
 from berth_ledger.jobs.templates import StoredTemplate
 from berth_submit.store import Store
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Container, Iterable
 
 from berth_core.model import JobState
-from berth_ledger.jobs.queue_rows import QueueRows
+from berth_ledger.jobs.reads.queue_rows import QueueRows
 
 MANY_TEMPLATES = 500
 

@@ -10,7 +10,7 @@ import numpy as np
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.preemption import JobUnit, Loss, Round, Victim, VictimOrder
-from berth_ledger.jobs.queue_rows import LiveRun
+from berth_ledger.jobs.reads.queue_rows import LiveRun
 from berth_submit.pool.dry_run_client import DryRunClient
 
 _FEWEST_SHOWN, _GROWTH = 16, 8

@@ -11,8 +11,8 @@ import pytest
 
 import berth
 from berth import GroupSpec, LogChunk
-from berth.cli.jobs.group_views import describe_indexes
-from berth.cli.jobs.log_writer import LogWriter
+from berth.cli.jobs.views.groups import describe_indexes
+from berth.cli.jobs.views.log_writer import LogWriter
 from tests.support.jobs import shell, too_large, until_exists
 
 MESH_CONFIG = {"clusters": [{"name": "here", "connector": "local", "capacity": {"cpu": 8}}]}

@@ -5,8 +5,8 @@ import random
 import subprocess
 
 from berth import _results
-from berth.cli.jobs.detail_views import shell_words
-from berth.cli.jobs.job_views import print_story
+from berth.cli.jobs.views.details import shell_words
+from berth.cli.jobs.views.jobs import print_story
 from berth.cli.output import harmless
 from berth_api.v1.job_pb2 import Job
 from berth_submit.api.details import write_details

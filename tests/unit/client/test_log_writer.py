@@ -4,7 +4,7 @@ import random
 import sys
 
 from berth import LogChunk
-from berth.cli.jobs.log_writer import LogWriter
+from berth.cli.jobs.views.log_writer import LogWriter
 
 
 def chunk(index, data):

@@ -12,7 +12,7 @@ import pytest
 import berth
 from berth import _requests
 from berth._files.uploading import survey, upload
-from berth.cli.jobs.transfers import tell_of_absent_files
+from berth.cli.files.transfers import tell_of_absent_files
 from berth_core.jobspec.files import FileSettings, files_of
 from berth_core.model import Ability
 from berth_runtime.state_dir import StateDir

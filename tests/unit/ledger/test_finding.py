@@ -12,9 +12,10 @@ from berth_core.syntax.name_patterns import NamePattern
 from berth_core.syntax.selectors import parse_selector
 from berth_ledger.db import blocks
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import cancels, groups, queries, retention, runs, writes
-from berth_ledger.jobs.label_matcher import LabelMatcher
-from berth_ledger.jobs.queries import JobFilter
+from berth_ledger.jobs import cancels, groups, retention, runs, writes
+from berth_ledger.jobs.reads import queries
+from berth_ledger.jobs.reads.label_matcher import LabelMatcher
+from berth_ledger.jobs.reads.queries import JobFilter
 from berth_ledger.jobs.templates import TemplateCache
 from berth_ledger.sharing import job_counts
 from berth_submit.housekeeping import index_jobs

@@ -7,7 +7,8 @@ from berth_core.model import EndReason, GroupPolicy, JobState, Phase, RunStatus,
 from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.events import event_log
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import admission, cancels, queries, retention, runs, stops, writes
+from berth_ledger.jobs import admission, cancels, retention, runs, stops, writes
+from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.templates import TemplateCache
 from berth_ledger.sharing import holds, usage
 from berth_ledger.sharing.limits import LimitKind

@@ -4,7 +4,8 @@ import pytest
 
 from berth_core.model import EndReason, GroupPolicy, JobState, Phase
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import cancels, groups, queries, writes
+from berth_ledger.jobs import cancels, groups, writes
+from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.templates import TemplateCache
 
 

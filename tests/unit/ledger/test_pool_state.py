@@ -6,7 +6,8 @@ import pytest
 
 from berth_core.model import GroupPolicy, Template
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import pool_state, writes
+from berth_ledger.jobs import writes
+from berth_ledger.jobs.reads import pool_state
 from tests.support.core import make_shape
 
 

@@ -6,7 +6,8 @@ from berth_core.model import Axis, EndReason, Grid, GroupPolicy, JobState, Phase
 from berth_ledger.events import event_log
 from berth_ledger.events.feed import EventFeed, EventsPrunedError
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import cancels, queries, retention, writes
+from berth_ledger.jobs import cancels, retention, writes
+from berth_ledger.jobs.reads import queries
 from berth_runtime.config.schema import Retention
 from berth_submit.housekeeping import prune, sweep
 from tests.support.core import make_shape

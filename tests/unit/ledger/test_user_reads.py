@@ -4,7 +4,7 @@ import threading
 
 from berth_core.syntax.selectors import matches, parse_selector
 from berth_ledger import tokens
-from berth_ledger.jobs.label_matcher import LabelMatcher
+from berth_ledger.jobs.reads.label_matcher import LabelMatcher
 from berth_runtime.turns import served_user
 
 ENDLESS = "WITH RECURSIVE up (i) AS (SELECT 0 UNION ALL SELECT 1 - i FROM up) SELECT count(*) FROM up"

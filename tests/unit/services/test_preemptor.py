@@ -6,7 +6,8 @@ from unittest.mock import Mock
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_core.model import Template
 from berth_ledger.idempotency import Request
-from berth_ledger.jobs import queue_rows, runs, writes
+from berth_ledger.jobs import runs, writes
+from berth_ledger.jobs.reads import queue_rows
 from berth_ledger.sharing import limit_changes
 from berth_ledger.sharing.limits import LimitKind
 from berth_runtime.config.schema import Preemption

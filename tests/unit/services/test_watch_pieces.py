@@ -6,7 +6,7 @@ import pytest
 from berth_api.v1.submit_pb2 import WatchJobsRequest
 from berth_core.model import JobState
 from berth_ledger.events.event_log import Event
-from berth_ledger.jobs.queries import JobFilter
+from berth_ledger.jobs.reads.queries import JobFilter
 from berth_runtime.errors import CallError
 from berth_submit import stream_pieces
 from berth_submit.api import watch

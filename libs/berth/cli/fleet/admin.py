@@ -200,7 +200,7 @@ def _set_cordon(cluster: str, node: str, cordoned: bool, reason: str, output: st
 
 
 def _list_open(cluster: str, node: str, output: str, state_dir: Path | None) -> None:
-    from berth.cli.jobs.job_views import print_jobs
+    from berth.cli.jobs.views.jobs import print_jobs
 
     if not cluster:  # A filter would take it for every cluster.
         raise InvalidRequestError('the cluster\'s name is empty; "berth clusters" shows the names', "NO_CLUSTER")

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from berth import BerthError, Client, EndReason, Job, JobState, UnavailableError
 from berth.cli.exit_status import ExitStatus
-from berth.cli.jobs.job_views import describe_end
-from berth.cli.jobs.log_writer import LogWriter
 from berth.cli.jobs.run_notices import RunNotices
+from berth.cli.jobs.views.jobs import describe_end
+from berth.cli.jobs.views.log_writer import LogWriter
 from berth.cli.output import tell
 
 # A wrapper such as timeout(1) signals its child and then the whole group. That is one request, not two.

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from berth.cli.jobs.detail_views import CONDITIONS, describe_dependencies
-from berth.cli.jobs.group_views import describe_counts
-from berth.cli.jobs.job_views import describe_state
+from berth.cli.jobs.views.details import CONDITIONS, describe_dependencies
+from berth.cli.jobs.views.groups import describe_counts
+from berth.cli.jobs.views.jobs import describe_state
 from berth.cli.options import JobId, StateDir, connect
 from berth.cli.output import dot_text, mermaid_text, print_json, print_table, tell
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from berth.cli.jobs.detail_views import shell_words
+from berth.cli.jobs.views.details import shell_words
 
 _BRIEF_END = 15
 

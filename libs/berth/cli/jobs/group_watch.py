@@ -8,9 +8,9 @@ from contextlib import nullcontext, suppress
 
 from berth import Client, InvalidRequestError, Job, JobEvent
 from berth._types import JobFilter
-from berth.cli.jobs.group_views import describe_counts
-from berth.cli.jobs.job_views import describe_end, noun
-from berth.cli.jobs.progress import progress_bar
+from berth.cli.jobs.views.groups import describe_counts
+from berth.cli.jobs.views.jobs import describe_end, noun
+from berth.cli.jobs.views.progress import progress_bar
 from berth.cli.output import tell
 
 # The group's end comes on another stream than its members' events, and can overtake the last of them.

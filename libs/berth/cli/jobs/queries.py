@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from berth.cli.exit_status import ExitStatus
-from berth.cli.jobs.estimates import describe_estimate
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
-from berth.cli.jobs.group_views import describe_indexes
-from berth.cli.jobs.job_views import print_jobs, print_story
-from berth.cli.jobs.log_writer import LogWriter
 from berth.cli.jobs.moments import Since, Until
+from berth.cli.jobs.views.estimates import describe_estimate
+from berth.cli.jobs.views.groups import describe_indexes
+from berth.cli.jobs.views.jobs import print_jobs, print_story
+from berth.cli.jobs.views.log_writer import LogWriter
 from berth.cli.options import JobId, Output, StateDir, connect
 from berth.cli.output import harmless, print_json, print_json_array
 
@@ -132,7 +132,7 @@ def why(
     if (job_id is None) == (pool is None):
         raise typer.BadParameter("give either a job's id or --pool NAME")
     if job_id is None:
-        from berth.cli.jobs.pool_views import print_causes
+        from berth.cli.jobs.views.pools import print_causes
 
         with connect(state_dir) as client:
             (print_json if output == "json" else print_causes)(client.explain_pool(pool or ""))

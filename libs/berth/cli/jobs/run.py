@@ -164,7 +164,7 @@ def run(
     request_id = request_id or new_request_id()
     with connect(state_dir) as client:
         if has_own_folder:  # Before `submit`, which may be repeated and must then name the same files.
-            from berth.cli.jobs import transfers
+            from berth.cli.files import transfers
 
             if upload:
                 job = transfers.with_upload(client, job, upload[0])

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Self
 
 from berth import BerthError, Client, Explanation, Job, JobState
-from berth.cli.jobs.estimates import describe_estimate, has_moved
+from berth.cli.jobs.views.estimates import describe_estimate, has_moved
 from berth.cli.output import harmless, tell
 
 _FIRST_LOOK_SECONDS = 2.0

@@ -9,7 +9,7 @@ import typer
 
 from berth._errors import SubmitUnknownError, UnavailableError, WaitTimeoutError
 from berth.cli.exit_status import ExitStatus
-from berth.cli.jobs.job_views import describe_end, print_jobs
+from berth.cli.jobs.views.jobs import describe_end, print_jobs
 from berth.cli.options import JobIds, Output, RequestId, StateDir, Timeout, connect
 from berth.cli.output import print_json, print_json_array, tell
 
@@ -39,7 +39,7 @@ def submit(
     request = submit_files(sources, request_id, uploads)
     with connect(state_dir) as client:
         if uploads:
-            from berth.cli.jobs.transfers import upload
+            from berth.cli.files.transfers import upload
 
             uploads.fill(lambda folder: upload(client, folder).digest)
         try:
@@ -82,7 +82,7 @@ def advice_on_repeating() -> Iterator[None]:
 
 
 def _wait_for(client: "Client", ids: Sequence[str], timeout: float | None) -> Sequence["Job"]:
-    from berth.cli.jobs.progress import progress_bar
+    from berth.cli.jobs.views.progress import progress_bar
 
     try:
         with progress_bar(client, ids) as note_end:

@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from berth.cli.jobs.detail_views import UNKNOWN, describe_memory
 from berth.cli.jobs.filters import Cluster, Group, Labels, Node, Pool, SomeJobIds, User, job_filter
+from berth.cli.jobs.views.details import UNKNOWN, describe_memory
 from berth.cli.options import Output, StateDir, connect
 from berth.cli.output import harmless, print_json_array, print_table, tell
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from berth.replay.job_list import template_for
 from berth.replay.timed.history import LoggedJob
 from berth_core.errors import InputError
-from berth_core.jobspec.affinity import affinity_for_selector
 from berth_core.jobspec.annotations import MAX_GANG_SIZE, PRIORITY
 from berth_core.jobspec.fields import FieldError, Fields
 from berth_core.jobspec.pod import Fleet, read_pod
-from berth_core.jobspec.resources import needs_equal_limit
+from berth_core.jobspec.pod_spec.affinity import affinity_for_selector
+from berth_core.jobspec.pod_spec.resources import needs_equal_limit
 from berth_core.model import Template
 from berth_core.syntax.node_files import SIMULATED_ABILITIES
 from berth_core.syntax.selectors import parse_selector

@@ -9,7 +9,7 @@ from berth_connectors.kubernetes.client.objects import CLUSTER_LABEL, Part
 from berth_connectors.kubernetes.gpus.sharer_pod import on_gpu_nodes, with_share
 from berth_connectors.kubernetes.pods.admission import larger_amounts
 from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
-from berth_core.jobspec.requests import pod_requests
+from berth_core.jobspec.pod_spec.requests import pod_requests
 from berth_core.model import GPU, Requirement, Shape, Toleration
 
 _BINDING_RULES = ("node_selector", "host_ports", "pod_affinity", "pod_anti_affinity", "spread")

@@ -16,11 +16,11 @@ from berth_connectors.kubernetes.pods.gang_pods import gang_marks, with_gang_var
 from berth_connectors.kubernetes.pods.run_facts import with_fact_variables
 from berth_connectors.kubernetes.pods.sizing import size_to_requests
 from berth_core.errors import InputError
-from berth_core.jobspec.affinity import narrowed_to, pinned_to_node
 from berth_core.jobspec.annotations import is_movable
 from berth_core.jobspec.exported import FACT_MARK_PREFIX
 from berth_core.jobspec.files import files_of
-from berth_core.jobspec.prerequisites import claims
+from berth_core.jobspec.pod_spec.affinity import narrowed_to, pinned_to_node
+from berth_core.jobspec.pod_spec.prerequisites import claims
 from berth_core.syntax.edge_labels import TARGET_LOCATION
 
 _LONGEST_NAME = 63  # A longer one would be cut short as the pod's host name.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from berth_connectors.interface import LEAST_SHM_BYTES, THREADS_VARIABLE
-from berth_core.jobspec.requests import container_totals, pod_requests
+from berth_core.jobspec.pod_spec.requests import container_totals, pod_requests
 from berth_core.model import CPU, MEMORY
 from berth_core.syntax.quantities import parse_quantity
 

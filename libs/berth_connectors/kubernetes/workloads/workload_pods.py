@@ -5,7 +5,7 @@ from typing import Any
 from berth_connectors.kubernetes.client.objects import POD_NAME, Owner, Pod
 from berth_connectors.workloads import FixedPod, WorkloadPod
 from berth_core.jobspec.foreign_pods import admitted_rules, resident_shape
-from berth_core.jobspec.prerequisites import claims
+from berth_core.jobspec.pod_spec.prerequisites import claims
 from berth_core.model import POOL_LABEL, Rules, Shape
 
 SCHEDULER = "berth"

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from berth_core.jobspec.annotations import POOL, PRIORITY
 from berth_core.jobspec.fields import Fields
 from berth_core.jobspec.pod import Fleet, read_pod
-from berth_core.jobspec.requests import pod_requests
-from berth_core.jobspec.resources import needs_equal_limit, split_share
+from berth_core.jobspec.pod_spec.requests import pod_requests
+from berth_core.jobspec.pod_spec.resources import needs_equal_limit, split_share
 from berth_core.model import GPU, GPU_SHARE, Ability, Template
 from berth_core.syntax.quantities import format_amount, format_gpus, parse_quantity
 

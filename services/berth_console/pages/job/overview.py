@@ -8,9 +8,9 @@ from typing import Any
 from google.protobuf.message import Message
 
 from berth import Job, JobState, _results
-from berth.cli.jobs.detail_views import CONDITIONS, detail_facts, shell_words
-from berth.cli.jobs.group_views import describe_counts
-from berth.cli.jobs.job_views import describe_end, describe_first_failure
+from berth.cli.jobs.views.details import CONDITIONS, detail_facts, shell_words
+from berth.cli.jobs.views.groups import describe_counts
+from berth.cli.jobs.views.jobs import describe_end, describe_first_failure
 from berth.cli.output import harmless
 from berth_api.v1 import job_pb2
 from berth_api.v1 import submit_pb2 as pb

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from berth import Job, Run
-from berth.cli.jobs.detail_views import use_cells
+from berth.cli.jobs.views.details import use_cells
 from berth.cli.output import duration
 from berth_console.rendering import span
 

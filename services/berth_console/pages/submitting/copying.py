@@ -9,7 +9,7 @@ from berth_console.api import RefusalError
 from berth_console.pages.submitting.form import RESOURCE_FIELDS
 from berth_console.rendering import span
 from berth_core.jobspec.annotations import CALLER_DIR, CALLER_HOST
-from berth_core.jobspec.resources import needs_equal_limit
+from berth_core.jobspec.pod_spec.resources import needs_equal_limit
 from berth_core.syntax.quantities import format_amounts
 
 _DEFAULT_PRIORITY = 50

@@ -6,9 +6,9 @@ from berth_core.lifecycle.dependencies import DependencyKind
 from berth_core.model import JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.db.schema import Kind, Waits
-from berth_ledger.jobs import queries
 from berth_ledger.jobs.dependencies import reads
-from berth_ledger.jobs.queries import StoredJob
+from berth_ledger.jobs.reads import queries
+from berth_ledger.jobs.reads.queries import StoredJob
 from berth_ledger.jobs.templates import TemplateCache
 
 _MOST_NAMED = 5

@@ -12,7 +12,7 @@ from berth_ledger import clusters
 from berth_ledger.db.schema import Stopping
 from berth_ledger.jobs import groups
 from berth_ledger.jobs.dependencies.members import first_blocked, first_cancelled
-from berth_ledger.jobs.queries import JobRow, Members, RunRow, StoredJob
+from berth_ledger.jobs.reads.queries import JobRow, Members, RunRow, StoredJob
 from berth_runtime.service import Service
 from berth_submit import invited
 from berth_submit.agents import Agents

@@ -16,9 +16,9 @@ from berth_core.queue.backoff import SchedulingKey
 from berth_core.queue.limits import COUNT
 from berth_core.syntax.quantities import format_amount
 from berth_ledger import leases
-from berth_ledger.jobs import queue_rows
-from berth_ledger.jobs.queries import JobRow, StoredJob
-from berth_ledger.jobs.queue_rows import WaitingGang
+from berth_ledger.jobs.reads import queue_rows
+from berth_ledger.jobs.reads.queries import JobRow, StoredJob
+from berth_ledger.jobs.reads.queue_rows import WaitingGang
 from berth_ledger.sharing import holds, pools
 from berth_ledger.sharing.holds import Hold, HoldKind
 from berth_ledger.sharing.pools import PoolState

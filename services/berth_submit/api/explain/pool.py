@@ -13,8 +13,8 @@ from berth_core.error_text import describe
 from berth_core.errors import NotFoundError
 from berth_core.model import JobState
 from berth_core.queue.limits import COUNT, WHOLE_POOL
-from berth_ledger.jobs import queries, queue_rows, waiting
-from berth_ledger.jobs.waiting import Likeness
+from berth_ledger.jobs.reads import queries, queue_rows, waiting
+from berth_ledger.jobs.reads.waiting import Likeness
 from berth_ledger.sharing import holds, job_counts, usage
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.service import Service

@@ -6,7 +6,7 @@ from berth_api.v1 import submit_pb2 as pb
 from berth_api.v1.sampler_pb2 import Standing
 from berth_core.queue.limits import RANKED_RESOURCES, WHOLE_POOL, dominant_share
 from berth_ledger.db.database import Ledger
-from berth_ledger.jobs import queue_rows
+from berth_ledger.jobs.reads import queue_rows
 from berth_ledger.sharing import usage
 from berth_runtime.config.schema import Pool
 

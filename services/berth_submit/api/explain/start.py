@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from berth_api.v1 import submit_pb2 as pb
 from berth_core.model import JobState, decode_shape
 from berth_core.simulation.forecast import Cause
-from berth_ledger.jobs import pool_state
-from berth_ledger.jobs.queries import StoredJob
+from berth_ledger.jobs.reads import pool_state
+from berth_ledger.jobs.reads.queries import StoredJob
 from berth_ledger.sharing import pools
 from berth_runtime.service import Service
 from berth_submit.api.authorization import has_rights_of

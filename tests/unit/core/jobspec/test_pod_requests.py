@@ -1,6 +1,6 @@
 import pytest
 
-from berth_core.jobspec.requests import pod_requests
+from berth_core.jobspec.pod_spec.requests import pod_requests
 
 GPU = "nvidia.com/gpu"
 GI = 2**30

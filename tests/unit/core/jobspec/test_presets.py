@@ -8,8 +8,8 @@ import pytest
 from berth.supervisor.resolve import as_document, as_text
 from berth_core.errors import InputError
 from berth_core.jobspec.pod import Fleet, read_pod
+from berth_core.jobspec.pod_spec.requests import pod_requests
 from berth_core.jobspec.presets import Preset, Presets
-from berth_core.jobspec.requests import pod_requests
 from berth_core.model import Ability
 from berth_core.syntax.selectors import parse_selector
 from berth_runtime.config.loader import load_config

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from itertools import compress
 from typing import TYPE_CHECKING
 
-from berth.cli.jobs.detail_views import USE_HEADER, detail_facts, use_cells
 from berth.cli.jobs.grids import describe_values
-from berth.cli.jobs.group_views import describe_counts
+from berth.cli.jobs.views.details import USE_HEADER, detail_facts, use_cells
+from berth.cli.jobs.views.groups import describe_counts
 from berth.cli.output import harmless, print_table
 
 if TYPE_CHECKING:

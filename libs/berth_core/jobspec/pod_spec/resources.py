@@ -7,7 +7,7 @@ from berth_core.errors import InputError
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.fields import FieldError, Fields, child, did_you_mean, mapping
 from berth_core.jobspec.known_fields import RESOURCES
-from berth_core.jobspec.requests import Thousandths, container_totals, is_pod_level
+from berth_core.jobspec.pod_spec.requests import Thousandths, container_totals, is_pod_level
 from berth_core.model import CPU, GPU, GPU_SHARE, MEMORY, WHOLE_GPU
 from berth_core.syntax.labels import check_label_key
 from berth_core.syntax.quantities import (

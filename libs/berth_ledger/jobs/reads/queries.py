@@ -13,7 +13,7 @@ from berth_ledger.db.database import Row, Transaction
 from berth_ledger.db.schema import RUNS_PER_JOB, Kind, job_column
 from berth_ledger.jobs import gangs, groups
 from berth_ledger.jobs.dependencies import reads
-from berth_ledger.jobs.label_matcher import LabelMatcher
+from berth_ledger.jobs.reads.label_matcher import LabelMatcher
 from berth_ledger.jobs.templates import StoredTemplate, TemplateCache
 from berth_runtime.turns import paced
 

@@ -9,7 +9,7 @@ import typer
 
 from berth._errors import InvalidRequestError
 from berth.cli.exit_status import ExitStatus
-from berth.cli.jobs.group_views import describe_indexes
+from berth.cli.jobs.views.groups import describe_indexes
 from berth.cli.options import JobId, Output, StateDir, connect
 from berth.cli.output import harmless, print_json, tell
 
@@ -28,7 +28,7 @@ def download(
 ) -> None:
     """Fetch the files that a job kept, with their relative paths. A group's go into DIR/INDEX/."""
     from berth._files.common import counted, describe_size
-    from berth.cli.jobs.transfers import transfer_bar
+    from berth.cli.files.transfers import transfer_bar
 
     try:
         with connect(state_dir) as client, transfer_bar("Downloading") as progress:

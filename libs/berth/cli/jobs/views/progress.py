@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from berth import BerthError, Client, JobState
 from berth._waiting import OnEnd
-from berth.cli.jobs.group_views import describe_counts
+from berth.cli.jobs.views.groups import describe_counts
 
 _POLL_SECONDS = 0.4
 

@@ -4,9 +4,9 @@ from berth_core.error_text import describe
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.fields import FieldError, Fields, choice, entries, parsed, text, texts
 from berth_core.jobspec.known_fields import CONTAINER, ENV
-from berth_core.jobspec.ports import read_host_ports
-from berth_core.jobspec.requests import is_sidecar
-from berth_core.jobspec.resources import check_resources
+from berth_core.jobspec.pod_spec.ports import read_host_ports
+from berth_core.jobspec.pod_spec.requests import is_sidecar
+from berth_core.jobspec.pod_spec.resources import check_resources
 from berth_core.model import HostPort
 from berth_core.syntax.labels import check_dns_label
 

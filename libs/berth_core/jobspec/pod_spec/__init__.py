@@ -1,0 +1,1 @@
+"""Reads and checks the parts of a Pod's spec."""

@@ -1,0 +1,1 @@
+"""Reads jobs and runs back. Nothing here writes."""
