@@ -1,41 +1,97 @@
-"""Builds with a planted bug that the checker has to catch."""
+"""The checker's rules against real fleets, each with one bug of tests/support/injected/planted_bugs.py."""
 
 import asyncio
 
-from tests.faults import history
-from tests.faults.checker import check
+import pytest
+
+from tests.faults import history, scenarios
+from tests.faults.checker import RULES, check
 from tests.faults.load.traffic import Traffic
-from tests.faults.load.workload import order
-from tests.faults.rig.fleet import Fleet, until
+from tests.faults.rig.fleet import Fleet
+from tests.support.injected.planted_bugs import BUGS
+
+# For each bug: what brings it out, and words of the violation of each rule that has to catch it.
+CASES = {
+    "timeout_is_a_conflict": (
+        scenarios.the_reply_to_a_start_is_withheld,
+        {"two-live-runs": "job 1 started as", "too-many-starts": "times with 0 retries"},
+    ),
+    "acknowledged_before_the_write": (
+        scenarios.submit_is_killed_short_of_the_write,
+        {"lost": "was acknowledged as job 1, and is not there"},
+    ),
+    "every_share_gets_the_first_slot": (
+        scenarios.two_shares_do_not_fit_one_gpu,
+        {"gpu-overfilled": "to 1400 thousandths"},
+    ),
+    "the_first_share_to_end_frees_the_gpu": (
+        scenarios.a_whole_gpu_is_taken_after_one_of_two_shares_ends,
+        {"whole-gpu-shared": "GPU 0 of cluster-0/node-0"},
+    ),
+    "shares_take_no_room": (
+        scenarios.every_gpu_is_asked_for_beside_a_share,
+        {"wrong-gpus": "needs 4 of its node's 4 GPUs, and got [1, 2, 3, 4]"},
+    ),
+    "a_cancel_stops_the_whole_cluster": (
+        scenarios.one_of_two_jobs_is_cancelled,
+        {"ended-by-accident": "of job 2 was stopped with no cause"},
+    ),
+    "a_share_is_charged_as_a_whole_gpu": (
+        scenarios.a_share_runs_to_its_end,
+        {"misaccounted": "gpu_hours in cluster-0"},
+    ),
+    "the_last_job_is_not_waited_for": (
+        scenarios.a_job_waits_for_any_end,
+        {"started-early": "s before its any condition was met"},
+    ),
+    "a_cancel_counts_as_success": (
+        scenarios.a_job_waits_for_a_success_that_never_comes,
+        {"started-early": "though its success condition is ruled out"},
+    ),
+    "a_failure_is_not_waited_for": (
+        scenarios.a_job_waits_for_a_failure_that_never_comes,
+        {"waited-in-vain": "was cancelled while its conditions could still be met"},
+    ),
+    "an_end_releases_nobody": (
+        scenarios.a_job_waits_for_any_end,
+        {"waited-in-vain": "still waits, though its conditions are met"},
+    ),
+}
+# Those of release efbe79a. Do not add to them: plant a bug.
+RELEASED_RULES = """lost doubled unfinished two-live-runs started-twice too-many-starts overbooked alive-after-cancel
+    final-state-changed disagrees left-over miscounted-moves over-quota gang-in-part retry-taken usage-drifted hold-left
+    proves-nothing trouble"""
 
 
-def judge_sabotage(folder, sabotage, scenario):
+def judge(folder, stories, bug=""):
     async def record():
-        async with Fleet(folder, copies=1, clusters=1, sabotage=sabotage) as fleet, Traffic(fleet) as traffic:
-            await scenario(fleet, traffic)
-            return await history.gather(fleet, traffic)
+        async with Fleet(folder, copies=1, clusters=1, nodes=1, sabotage=bug) as fleet, Traffic(fleet) as traffic:
+            stage = scenarios.Stage(fleet, traffic)
+            for story in stories:
+                await asyncio.wait_for(story(stage), scenarios.PATIENCE_SECONDS)
+            if not bug:
+                await history.wait_for_quiet(fleet, traffic, scenarios.PATIENCE_SECONDS)
+            recorded = await history.gather(fleet, traffic)
+            return recorded | {"accounting": {"at the end": await history.accounting(traffic)}}
 
-    return check(asyncio.run(record()))
-
-
-def test_the_checker_catches_a_build_that_takes_a_commit_timeout_for_a_conflict(tmp_path):
-    async def withhold_the_reply_to_a_start(fleet, traffic):
-        with fleet.traps.holding("after-start"):
-            await traffic.submit("r", [order("endless")])
-            assert await until(lambda: fleet.traps.reached("after-start"), 60)
-            await until(lambda: len(history.journal(fleet, "cluster-0")) > 1, 30)
-
-    violations = judge_sabotage(tmp_path, "timeout-is-conflict", withhold_the_reply_to_a_start)
-    assert {"two-live-runs", "too-many-starts"} <= violations.keys()
+    violations = check(asyncio.run(record()))
+    violations.pop("proves-nothing")  # It asks for the breadth of a whole run.
+    return violations
 
 
-def test_the_checker_catches_a_build_that_acknowledges_before_the_write(tmp_path):
-    async def kill_submit_short_of_the_write(fleet, traffic):
-        (submit,) = fleet.copies_of("submit")
-        with fleet.traps.holding("before-submit"):
-            await asyncio.wait_for(traffic.submit("r", [order("brief", seconds=0.05)]), 60)
-            submit.process.kill()
-            submit.process.wait(30)
+@pytest.mark.parametrize("bug", BUGS)
+def test_the_checker_catches_the_planted_bug(tmp_path, bug):
+    BUGS[bug].find()  # Here, where a stale name fails at once and by name.
+    story, expected = CASES[bug]
+    violations = judge(tmp_path, [story], bug)
+    for rule, words in expected.items():
+        assert any(words in violation for violation in violations.get(rule, ())), violations
 
-    violations = judge_sabotage(tmp_path, "early-acknowledgement", kill_submit_short_of_the_write)
-    assert violations["lost"] == ["brief was acknowledged as job 1, and is not there"]
+
+def test_no_scenario_breaks_a_rule_without_its_bug(tmp_path):
+    assert judge(tmp_path, dict.fromkeys(story for story, _ in CASES.values())) == {}
+
+
+def test_every_rule_that_the_release_lacked_has_a_planted_bug():
+    caught = {rule for bug in BUGS for rule in CASES[bug][1]}
+    assert RULES.keys() - set(RELEASED_RULES.split()) - caught == set()

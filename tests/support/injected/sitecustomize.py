@@ -61,4 +61,4 @@ if "TEST_TRAPS" in os.environ and "serve" in sys.orig_argv:
     if os.environ.get("TEST_SABOTAGE"):
         import planted_bugs
 
-        planted_bugs.plant(_service)
+        planted_bugs.plant(os.environ["TEST_SABOTAGE"], _service)

@@ -1,0 +1,152 @@
+"""Short stories that bring a planted bug out. On a healthy fleet each breaks no rule, and leaves nothing behind.
+
+None waits for a length of time, and none knows whether its bug is there: it waits for either outcome.
+"""
+
+import asyncio
+import itertools
+
+from berth_api.v1 import job_pb2, submit_pb2
+from tests.faults import history
+from tests.faults.load.traffic import state_of
+from tests.faults.load.workload import GIB, order
+from tests.faults.rig.fleet import until
+from tests.faults.rules.device_rules import GPU, SHARE
+from tests.faults.rules.facts import FINAL
+
+PATIENCE_SECONDS = 60
+_BRIEF = 0.05
+
+
+class Stage:
+    """A fleet of one node, and one user."""
+
+    def __init__(self, fleet, traffic):
+        self.fleet, self.traffic = fleet, traffic
+        self._names = map("job-{}".format, itertools.count(1))
+        self._named = {}  # By id.
+
+    async def submit(self, gpus=None, after=None, **script):
+        """`after` is a kind of condition and a job's id. Without `seconds`, the job runs until it is stopped."""
+        name = next(self._names)
+        job = order(name, size={"cpu": 500, "memory": GIB} | (gpus or {}), **script)
+        if after:
+            kind, awaited = after
+            job.entry["after"] = [(kind, [self._named[awaited]])]
+            job.message.dependencies.add(kind=f"DEPENDENCY_KIND_{kind.upper()}", jobs=[awaited])
+        (job_id,) = await self.traffic.submit(name, [job])
+        self._named[job_id] = name
+        return job_id
+
+    async def start(self, gpus=None, **script):
+        job_id = await self.submit(gpus, **script)
+        await self.wait(job_id, _has_started)
+        return job_id
+
+    async def read(self, job_id):
+        request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(ids=[job_id]))
+        return (await self.traffic.call("ListJobs", request)).jobs[0]
+
+    async def wait(self, job_id, *outcomes):
+        while True:
+            job = await self.read(job_id)
+            if any(outcome(job) for outcome in outcomes):
+                return
+            await asyncio.sleep(0.03)
+
+    async def wait_for_start_or_refusal(self, job_id):
+        request = submit_pb2.ExplainJobRequest(id=job_id)
+        while not (
+            _has_started(await self.read(job_id)) or (await self.traffic.call("ExplainJob", request)).rejections
+        ):
+            await asyncio.sleep(0.03)
+
+    async def stop(self, *ids):
+        await self.traffic.cancel(list(ids))
+        await self.traffic.read_until_final(list(ids))
+
+    def journal(self):
+        return history.journal(self.fleet, self.fleet.clusters[0])
+
+
+def _has_started(job):
+    return any(run.HasField("start_time") for run in job.runs)
+
+
+def _has_ended(job):
+    return state_of(job) in FINAL
+
+
+def _waits(job):
+    return job.waiting
+
+
+async def the_reply_to_a_start_is_withheld(stage):
+    (commit,) = stage.fleet.copies_of("commit")
+    entries = len(stage.journal())
+
+    def commit_has_reacted():
+        return len(stage.journal()) > entries + 1 or "work failed: no answer in time" in stage.fleet.log(commit)
+
+    with stage.fleet.traps.holding("after-start"):
+        job = await stage.submit()
+        assert await until(lambda: stage.fleet.traps.reached("after-start") and commit_has_reacted(), PATIENCE_SECONDS)
+    await stage.stop(job)
+
+
+async def submit_is_killed_short_of_the_write(stage):
+    (submit,) = stage.fleet.copies_of("submit")
+    with stage.fleet.traps.holding("before-submit"):
+        sending = asyncio.create_task(stage.submit(seconds=_BRIEF))
+        assert await until(lambda: stage.fleet.traps.reached("before-submit"), PATIENCE_SECONDS)
+        await stage.traffic.call("ListJobs", submit_pb2.ListJobsRequest())  # An answer that was sent is here by now.
+        submit.process.kill()
+        submit.process.wait(PATIENCE_SECONDS)
+    await stage.traffic.read_until_final([await sending])
+
+
+async def two_shares_do_not_fit_one_gpu(stage):
+    await stage.stop(await stage.start({SHARE: 700}), await stage.start({SHARE: 700}))
+
+
+async def a_whole_gpu_is_taken_after_one_of_two_shares_ends(stage):
+    stays, leaves = await stage.start({SHARE: 500}), await stage.start({SHARE: 500})
+    await stage.stop(leaves)
+    await stage.stop(stays, await stage.start({GPU: 1}))
+
+
+async def every_gpu_is_asked_for_beside_a_share(stage):
+    share, whole = await stage.start({SHARE: 500}), await stage.submit({GPU: 4})
+    await stage.wait_for_start_or_refusal(whole)
+    await stage.stop(share, whole)
+
+
+async def one_of_two_jobs_is_cancelled(stage):
+    doomed, bystander = await stage.start(), await stage.start()
+    await stage.stop(doomed)
+    if not _has_ended(await stage.read(bystander)):  # Its own cancel would account for any stop.
+        await stage.stop(bystander)
+
+
+async def a_share_runs_to_its_end(stage):
+    await stage.wait(await stage.submit({SHARE: 250}, seconds=_BRIEF), _has_ended)
+
+
+async def _follow_a_job_that_is_cancelled(stage, kind):
+    first = await stage.start()
+    second = await stage.submit(after=(kind, first), seconds=_BRIEF)
+    await stage.wait(second, _waits, _has_ended)
+    await stage.stop(first)
+    await stage.wait(second, _waits, _has_ended)  # It is released in the write that ends the first.
+
+
+async def a_job_waits_for_any_end(stage):
+    await _follow_a_job_that_is_cancelled(stage, "any")
+
+
+async def a_job_waits_for_a_success_that_never_comes(stage):
+    await _follow_a_job_that_is_cancelled(stage, "success")
+
+
+async def a_job_waits_for_a_failure_that_never_comes(stage):
+    await _follow_a_job_that_is_cancelled(stage, "failure")
