@@ -29,12 +29,23 @@ def shared(fleet):
 
 
 def write(fleet, member):
+    if member.service == "worker":
+        return  # Its command line says all.
     (fleet.folder / f"{member.name}.yaml").write_text(json.dumps(_own(fleet, member) | member.settings))
 
 
 def _simulated(fleet, name, row, nodes):
     fleet.node_file(name).write_text(_HEADER + "".join(f"node-{number},{row}\n" for number in range(nodes)))
     return {"name": name, "connector": "simulated", "nodes": str(fleet.node_file(name))}
+
+
+def _tls(certs, service):
+    """Each gets only what docs/operating/tls.md says that it should hold."""
+    holder = "agent" if service == "agent" else "service"
+    files = {"ca": "ca.crt", "cert": f"{holder}.crt", "key": f"{holder}.key"}
+    if service == "submit":
+        files |= {"publicCert": "public.crt", "publicKey": "public.key"}
+    return {key: str(certs / name) for key, name in files.items()}
 
 
 def _own(fleet, member):
@@ -48,6 +59,8 @@ def _own(fleet, member):
         "clusters": [entry for entry in config["clusters"] if entry["name"] not in fleet.joined],
         "services": services | {"agents": {agent.name: fleet.route(member, agent) for agent in direct}},
     }
+    if fleet.certs:
+        own["tls"] = _tls(fleet.certs, member.service)
     if member.to_database:
         url = urlsplit(fleet.ledger_url)
         user, at, _ = url.netloc.rpartition("@")

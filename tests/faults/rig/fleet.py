@@ -1,4 +1,4 @@
-"""The processes of a chaos run, each behind a relay and restarted whenever it ends."""
+"""The processes of a chaos run, which reach one another through relays and are restarted whenever it ends."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import grpc
 
 from berth_runtime.state_dir import StateDir
 from tests.faults.load import host_work, mover
-from tests.faults.rig import configuration
+from tests.faults.rig import configuration, links
 from tests.faults.rig.member import Member, keep_a_port, until
 from tests.faults.rig.relay import Relay
 from tests.support.mesh import BERTH
@@ -32,7 +32,7 @@ class Fleet:
     It may change `config`, `env` and any member, and `add` members.
     """
 
-    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, whole=False, sabotage=""):
+    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, whole=False, tls=False, sabotage=""):
         self.folder = folder
         self.postgres = postgres
         self.state_dir = folder / "state"
@@ -40,9 +40,11 @@ class Fleet:
         self.clusters = [f"cluster-{number}" for number in range(clusters)]
         self.joined = [*self.clusters[1:], mover.CLUSTER] if whole else []
         self.members = []
+        self.relays = {}  # By the member that calls and the one that is called.
         self.troubles = []
         self.preparations = []
         self.whole = whole
+        self.certs = folder / "certs" if tls else None
         self.host_journal = folder / "hosts.jsonl"
         self.services = (*SCHEDULER, "rebalancer") if whole else SCHEDULER
         self._copies = copies
@@ -63,6 +65,9 @@ class Fleet:
                 self.ledger_url = await asyncio.to_thread(self.postgres.new_database)
             for prepare in self.preparations:
                 await prepare(self, self._stack)
+            await links.connect(self)
+            if self.certs:
+                await self.berth("certs", self.certs)
             for member in self.members:
                 configuration.write(self, member)
             keepers = [asyncio.create_task(self._keep_running(member)) for member in self.members]
@@ -80,9 +85,22 @@ class Fleet:
     def token(self):
         return (self.state_dir / "token").read_text().strip()
 
+    @property
+    def client_env(self):
+        """For the command line and the Python client, which then go through the clients' relays."""
+        address = ",".join(member.front.address for member in self.copies_of("submit"))
+        trust = {"BERTH_CA_FILE": str(self.certs / "ca.crt")} if self.certs else {}
+        return {"BERTH_ADDRESS": address, "BERTH_TOKEN": self.token} | trust
+
     def channel(self, address, options=()):
         """Return a client's channel to a Submit."""
-        return grpc.aio.insecure_channel(address, options)
+        if not self.certs:
+            return grpc.aio.insecure_channel(address, options)
+        trust = grpc.ssl_channel_credentials((self.certs / "ca.crt").read_bytes())
+        return grpc.aio.secure_channel(address, trust, options)
+
+    def member(self, name):
+        return next(member for member in self.members if member.name == name)
 
     def copies_of(self, service):
         return [member for member in self.members if member.service == service]
@@ -95,12 +113,13 @@ class Fleet:
 
     def route(self, caller, callee):
         """Return the address at which one member finds another."""
-        return callee.front.address
+        return self.relays[caller, callee].address
 
     def configure_wrong_ledger(self):
         """Return the name of a configuration that differs from Commit's in its ledger, a new and empty one."""
         folder = Path(tempfile.mkdtemp(prefix="wrong-", dir=self.folder))
-        shutil.copy(StateDir(self.state_dir).service_token, StateDir(folder).service_token)
+        if not self.certs:
+            shutil.copy(StateDir(self.state_dir).service_token, StateDir(folder).service_token)
         config = json.loads((self.folder / "commit-0.yaml").read_text()) | {"stateDir": str(folder)}
         config.pop("ledger", None)
         (self.folder / f"{folder.name}.yaml").write_text(json.dumps(config))
@@ -108,20 +127,30 @@ class Fleet:
 
     async def add(self, name, service, port=None):
         """Return a new member. An agent has its cluster's name."""
-        port = port or self._keep_a_port()
-        # The relay of an agent that dials out leads to the Submits, as a balancer does.
-        targets = [each.port for each in self.copies_of("submit")] if name in self.joined else [port]
-        member = Member(name, service, port, await self._relay(name, *targets))
+        member = Member(name, service, port or self._keep_a_port())
         if self.postgres and service in ("submit", "commit", "rebalancer"):
             # A relay for each, so that one copy can lose the database while the other takes its leases.
-            member.to_database = await self._relay(f"{name} to the database", self.postgres.port)
+            member.to_database = await self.relay(f"{name} to the database", self.postgres.port)
         self.members.append(member)
         return member
+
+    async def relay(self, name, port):
+        return await self._stack.enter_async_context(Relay(name, port))
+
+    async def berth(self, *arguments, build=BERTH):
+        """Run an operator's command, which reaches a Submit past the relays, and return what it printed."""
+        submits = ",".join(f"127.0.0.1:{each.port}" for each in self.copies_of("submit") if each.serving)
+        env = self.env | (self.client_env | {"BERTH_ADDRESS": submits} if submits else {})
+        command = [*build, *map(str, arguments)]
+        done = await asyncio.to_thread(warm_start.run, command, env=env, text=True, input="", timeout=120)
+        assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
+        return done.stdout
 
     def arguments(self, member):
         if member.service == "worker":
             words = ["worker", "--agent", member.front.address, "--token-file", self._worker_token]
             words += ["--name", member.name, "--worker-dir", self.folder / member.name, "--no-isolation"]
+            words += ["--ca-file", self.certs / "ca.crt"] if self.certs else []
             return [*words, "--capacity", f"cpu={host_work.CAPACITY['cpu']}m"]
         words = ["serve", member.service, "--config", self.folder / f"{member.config_name}.yaml"]
         if member.name in self.joined:
@@ -136,7 +165,7 @@ class Fleet:
                 await self.add(f"{service}-{copy}", service)
         for cluster in [*self.clusters, host_work.CLUSTER, mover.CLUSTER] if self.whole else self.clusters:
             await self.add(cluster, "agent")
-        if self.whole:  # They dial out, so a worker's relay leads to its agent.
+        if self.whole:
             self.host_journal.touch()
             port = self._keep_a_port()
             for name in host_work.WORKERS:
@@ -145,21 +174,13 @@ class Fleet:
     def _keep_a_port(self):
         return self._stack.enter_context(keep_a_port()).getsockname()[1]
 
-    async def _relay(self, name, *ports):
-        return await self._stack.enter_async_context(Relay(name, *ports))
-
     @property
     def _worker_token(self):
         return self.state_dir / "clusters" / host_work.CLUSTER / "worker-token"
 
     async def _invite(self, cluster):
-        submit = self.copies_of("submit")[0]
-        await until(lambda: submit.serving, 120)
-        env = self.env | {"BERTH_ADDRESS": f"127.0.0.1:{submit.port}", "BERTH_TOKEN": self.token}
-        command = [*BERTH, "clusters", "invite", cluster]
-        invited = await asyncio.to_thread(warm_start.run, command, env=env, text=True, input="", timeout=90)
-        assert invited.returncode == 0, invited.stderr
-        (self.folder / f"{cluster}.token").write_text(invited.stdout)
+        await until(lambda: any(submit.serving for submit in self.copies_of("submit")), 120)
+        (self.folder / f"{cluster}.token").write_text(await self.berth("clusters", "invite", cluster))
 
     async def _keep_running(self, member):
         if member.service == "worker":

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 
+from tests.faults.rig.links import Front
 from tests.support.mesh import BERTH
 from tests.support.warm_start import client as warm_start
 
@@ -21,11 +22,11 @@ async def until(condition, seconds):
 
 
 class Member:
-    def __init__(self, name, service, port, front):
+    def __init__(self, name, service, port):
         self.name = name
         self.service = service
         self.port = port
-        self.front = front
+        self.front = Front(name)
         self.to_database = None
         self.settings = {}  # Keys of its configuration file that differ from the fleet's, such as stateDir.
         # These are read at each start.

@@ -1,18 +1,15 @@
 """A TCP relay on loopback that can mistreat what passes through it."""
 
 import asyncio
-import itertools
 from contextlib import contextmanager, suppress
 
 _DELAY_SECONDS = 0.3
 
 
 class Relay:
-    """With several targets, it gives each connection to the next."""
-
-    def __init__(self, name, *target_ports):
+    def __init__(self, name, target_port):
         self.name = name
-        self._target_ports = itertools.cycle(target_ports)
+        self.target_port = target_port
         self.harmed = 0  # Pieces of data held, delayed or dropped, and connections reset.
         self.links = set()
         self._mode = None
@@ -52,7 +49,7 @@ class Relay:
 
     async def _serve(self, from_caller, to_caller):
         try:
-            from_target, to_target = await asyncio.open_connection("127.0.0.1", next(self._target_ports))
+            from_target, to_target = await asyncio.open_connection("127.0.0.1", self.target_port)
         except OSError:
             to_caller.transport.abort()
             return

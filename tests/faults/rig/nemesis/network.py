@@ -4,19 +4,26 @@ import asyncio
 from contextlib import ExitStack
 from functools import partial
 
+from tests.faults.rig import links
 from tests.faults.rig.nemesis.turn import Kind
 
 
 async def _impair(how, turn, among=None):
     choices = []
     for member in among or turn.fleet.members:
-        choices.append([member.front])
-        if member.to_database:
-            choices += [[member.to_database], [member.front, member.to_database]]
-    choices = [relays for relays in choices if all(relay.links for relay in relays) and turn.is_free(*relays)]
+        front = member.front
+        choices += [(front.name, front.relays)] * bool(front.links)
+        if (database := member.to_database) and database.links:
+            choices.append((database.name, [database]))
+            choices += [(f"{front.name} and {database.name}", [*front.relays, database])] * bool(front.links)
+    choices = [(name, relays) for name, relays in choices if turn.is_free(*relays)]
     if not choices:
         return None
-    relays = turn.dice.choice(choices)
+    name, relays = turn.dice.choice(choices)
+    return await _harm(how, turn, relays) and name
+
+
+async def _harm(how, turn, relays):
     before = sum(relay.harmed for relay in relays)
     with turn.using(*relays), ExitStack() as stack:
         for relay in relays:
@@ -26,7 +33,19 @@ async def _impair(how, turn, among=None):
                 stack.enter_context(relay.impaired(how))
         if how != "reset":
             await asyncio.sleep(turn.seconds)
-    return sum(relay.harmed for relay in relays) > before and " and ".join(relay.name for relay in relays)
+    return sum(relay.harmed for relay in relays) > before
+
+
+async def _partition(turn):
+    """Nothing passes, either way, between a member and some of its peers. It keeps at least one."""
+    if not (member := turn.pick(turn.fleet.members)):
+        return None
+    peers = {peer.name: relays for peer, relays in links.peers(turn.fleet, member).items() if turn.is_free(*relays)}
+    if len(peers) < 2:
+        return None
+    lost = sorted(turn.dice.sample(list(peers), turn.dice.randrange(1, len(peers))))
+    relays = [relay for name in lost for relay in peers[name]]
+    return await _harm("black-hole", turn, relays) and f"{member.name} from {', '.join(lost)}"
 
 
 async def _cut_worker(turn):
@@ -39,5 +58,6 @@ KINDS = {
     "black-hole": Kind(8, partial(_impair, "black-hole")),
     "delay": Kind(8, partial(_impair, "delay")),
     "drop-replies": Kind(9, partial(_impair, "drop-replies")),
+    "partition": Kind(10, _partition),
     "cut-worker": Kind(3, _cut_worker),
 }
