@@ -10,7 +10,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 GOGC=400 $(BIN)/pytest --numprocesses 4 --dist 
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools torch releases test test-unit test-deploy lint lint-protos stubs manifests demo bench chaos
+.PHONY: setup tools torch releases test test-unit test-deploy lint lint-protos stubs manifests demo bench chaos fuzz
 
 setup: $(READY)
 
@@ -94,3 +94,10 @@ bench: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m tests.faults.chaos $(CHAOS)
+
+.venv/.fuzz: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[dev,fuzz]'
+	touch $@
+
+fuzz: .venv/.fuzz
+	$(BIN)/python -m tests.fuzz $(FUZZ)
