@@ -60,6 +60,11 @@ def run(name, folder, seconds):
     return status == 0
 
 
+def mutate_bytes(data, max_size):
+    """atheris replaces `Mutate` when fuzzing starts, so it is looked up late."""
+    return atheris.Mutate(data, max_size)
+
+
 def fuzz(name, folder, seconds):
     target, findings, runs, accepted = TARGETS[name], set(), 0, 0
 
@@ -99,7 +104,7 @@ def fuzz(name, folder, seconds):
     }
     signal.signal(signal.SIGPROF, hang)
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + _MOST_BYTES,) * 2)
-    mutator = {"custom_mutator": TreeMutator(target.seeds, words, atheris.Mutate)} if target.is_document else {}
+    mutator = {"custom_mutator": TreeMutator(target.seeds, words, mutate_bytes)} if target.is_document else {}
     arguments = [name, str(folder / "corpus"), *(f"-{flag}={value}" for flag, value in flags.items())]
     atheris.Setup(arguments, try_one, **mutator)
     atheris.Fuzz()
