@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+from functools import partial
 
 from tests.faults.load.workload import GIB, order
 from tests.faults.rig.kubelets import FAILING_RANK
@@ -15,7 +16,7 @@ _WAVE_SECONDS = 2.5  # At least. A wave of each client makes about twelve pods i
 _LAST_WAVE_SECONDS = 3
 
 
-async def run(traffic, seed, seconds_left):
+async def run(fleet, traffic, seed, seconds_left):
     """Only endless jobs are stopped: one that ends as it is stopped could be either."""
 
     async def client(user, draw):
@@ -25,38 +26,49 @@ async def run(traffic, seed, seconds_left):
             orders, doomed = draw(plan, f"{user}{wave}")
             ids = await traffic.submit(f"{user}{wave}", orders, user=user)
             if doomed:
-                await asyncio.sleep(plan.choice([0.05, 1.5, 3]) if wave else 0)
-                if not wave:  # These run on through whatever comes first, such as the upgrade.
-                    await until_upgraded(traffic)
+                await asyncio.sleep(plan.choice([0.05, 1.5, 3]))
                 await traffic.cancel([ids[position] for position in doomed])
             await traffic.read_until_final(ids)
             await pace
             if seconds_left() < _LAST_WAVE_SECONDS:
                 return
 
-    await asyncio.gather(client(FINISHER, _finishing), client(STOPPER, _stopped))
+    async def outlast_the_upgrade():
+        small = {"size": _SIZES[0], "priority": 90}
+        orders = [_order("lasting-j", **small), _order("lasting-gang", members=2, gang=True, **small)]
+        ids = await traffic.submit("lasting", orders, user=STOPPER)
+        await fleet.upgraded.wait()
+        await asyncio.sleep(_WAVE_SECONDS)
+        await traffic.cancel(ids)
+        await traffic.read_until_final(ids)
+
+    clients = outlast_the_upgrade(), client(FINISHER, _finishing), client(STOPPER, _stopped)
+    for error in filter(None, await asyncio.gather(*clients, return_exceptions=True)):
+        fleet.troubles.append(f"a client of the pods: {error!r}")
 
 
 def _finishing(plan, name):
     """The last job may go to any cluster, and its retries to another."""
-    orders = [_order(plan, f"{name}-j{number}", seconds=plan.choice([0.05, 0.5, 1.5])) for number in range(3)]
-    orders.append(_order(plan, f"{name}-gang", members=plan.choice([2, 3]), gang=True, seconds=0.5))
-    orders.append(_order(plan, f"{name}-flop", seconds=0.2, exit_code=1, retries=plan.choice([0, 1])))
-    orders.append(_order(plan, f"{name}-roamer", selector="", seconds=0.2, exit_code=1, retries=1))
+    size = partial(plan.choice, _SIZES)
+    orders = [_order(f"{name}-j{number}", size=size(), seconds=plan.choice([0.05, 0.5, 1.5])) for number in range(3)]
+    orders.append(_order(f"{name}-gang", size=size(), members=plan.choice([2, 3]), gang=True, seconds=0.5))
+    orders.append(_order(f"{name}-flop", size=size(), seconds=0.2, exit_code=1, retries=plan.choice([0, 1])))
+    orders.append(_order(f"{name}-roamer", size=size(), selector="", seconds=0.2, exit_code=1, retries=1))
     return orders, []
 
 
 def _stopped(plan, name):
-    endless = _order(plan, f"{name}-j", stop_seconds=plan.choice([0, 0.5]))
+    size = partial(plan.choice, _SIZES)
+    endless = _order(f"{name}-j", size=size(), stop_seconds=plan.choice([0, 0.5]))
     if plan.random() < 0.4:
-        return [endless, _order(plan, f"{name}-gang", members=2, gang=True)], [0, 1]
-    gang = _order(plan, f"{name}-gang", members=2, gang=True, seconds=0.3, exit_code=1, retries=plan.choice([0, 1]))
+        return [endless, _order(f"{name}-gang", size=size(), members=2, gang=True)], [0, 1]
+    gang = _order(f"{name}-gang", size=size(), members=2, gang=True, seconds=0.3, exit_code=1, retries=plan.choice([0, 1]))
     gang.message.template.annotations[FAILING_RANK] = plan.choice("01")
     return [endless, gang], [0]
 
 
-def _order(plan, name, selector=NODE_SELECTOR, **script):
-    made = order(name, size=plan.choice(_SIZES), **script)
+def _order(name, selector=NODE_SELECTOR, **script):
+    made = order(name, **script)
     made.message.template.image = "localhost/work:1"
     made.message.template.node_selector = selector
     return made

@@ -32,14 +32,15 @@ async def prepare(fleet, stack):
     kubelets = await stack.enter_async_context(Kubelets(plane, fleet.troubles))
     token = await asyncio.to_thread(_furnish, plane, kubelets.port)
     agent = await fleet.add(CLUSTER, "agent")
-    agent.to_database = await stack.enter_async_context(Relay(f"{CLUSTER} to its API server", plane.port))
-    kubeconfig = plane.kubeconfig_for(token, port=agent.to_database.port)
+    agent.to_api_server = await stack.enter_async_context(Relay(f"{CLUSTER} to its API server", plane.port))
+    kubeconfig = plane.kubeconfig_for(token, port=agent.to_api_server.port)
     fleet.config["clusters"].append({"name": CLUSTER, "connector": "kubernetes", "kubeconfig": str(kubeconfig)})
-    fleet.kubernetes = Kubernetes(plane, kubelets)
+    fleet.kubernetes = Kubernetes(plane, kubelets, agent)
 
 
 class Kubernetes:
-    def __init__(self, control_plane, kubelets):
+    def __init__(self, control_plane, kubelets, agent):
+        self.agent = agent
         self.journal = kubelets.journal
         self._plane = control_plane
 

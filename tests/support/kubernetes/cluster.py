@@ -18,6 +18,8 @@ class Cluster:
     Entering raises CannotRunError where something is not installed. Every daemon logs to `folder`.
     """
 
+    PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kubectl", "openssl", "setpriv")
+
     def __init__(self, folder):
         self.folder = Path(folder).resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -26,7 +28,7 @@ class Cluster:
         self.token = secrets.token_hex(16)
 
     def __enter__(self):
-        programs.require("etcd", "kube-apiserver", "kube-scheduler", "kubectl", "openssl", "setpriv")
+        programs.require(*self.PROGRAMS)
         try:
             self._start()
         except BaseException:
