@@ -148,6 +148,25 @@ def test_a_reply_delayed_until_the_job_has_gone_on_without_it_leaves_one_pod(api
     assert_started_once(api, client, watch, job_id)
 
 
+@pytest.mark.parametrize(
+    "denials",
+    [
+        ['pods is forbidden: User "berth-agent" cannot create resource "pods"'],
+        ['pods "job" is forbidden: not yet ready to handle request'] * 3,
+    ],
+    ids=["roles", "admission"],
+)
+def test_what_a_restarted_server_denies_before_it_is_ready_fails_no_job(api, proxy, client, watch, denials):
+    with proxy.trap("creation", "request") as trap:
+        job_id = client.submit(job())
+        trap.wait()
+        proxy.denials += denials
+        trap.lose()
+    assert wait_until(lambda: {client.get(job_id).state} & {"placed", "failed"}) == {"placed"}
+    assert not proxy.denials
+    assert_started_once(api, client, watch, job_id)
+
+
 def test_a_delayed_binding_does_not_start_a_job_that_reads_cancelled(proxy, client, watch):
     with proxy.trap("binding", "request") as trap:
         job_id = client.submit(job())

@@ -17,7 +17,7 @@ def accountable_seconds(facts):
         since = math.floor(admitted[run.uid])
         if run.reason in ("completed", "failed"):
             whole = math.floor(run.end) - since
-            yield run, min(whole, run.end - run.start), whole
+            yield run, min(whole, run.end - admitted[run.uid]), whole
         else:
             yield run, 0, max(run.end, facts.jobs.get(run.job, {}).get("finished", 0)) - since
 

@@ -61,6 +61,7 @@ class FaultProxy:
         self.calls = []  # Pairs of method and path.
         self.tokens = set()
         self.revoked_tokens = set()
+        self.denials = []  # The messages with which the next creations of pods are forbidden, one each.
         self.throttles = False
         self.hangs_up = False
         self.expired_paths = set()
@@ -167,19 +168,22 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.calls.append((self.command, url.path))
         proxy.tokens.add(token := self.headers.get("Authorization", "").removeprefix("Bearer "))
+        is_write = self.command == "POST" and "dryRun" not in query
         if proxy.hangs_up:
             self.close_connection = True
         elif token in proxy.revoked_tokens:
             self._answer(401, {"Content-Type": "application/json"}, json.dumps(UNAUTHORIZED).encode())
         elif proxy.throttles:
             self._answer(429, {"Content-Type": "text/plain", "Retry-After": "1"}, b"Too many requests.\n")
+        elif proxy.denials and is_write and STEPS["creation"].fullmatch(url.path):
+            denial = UNAUTHORIZED | {"reason": "Forbidden", "code": 403, "message": proxy.denials.pop(0)}
+            self._answer(403, {"Content-Type": "application/json"}, json.dumps(denial).encode())
         elif "watch" in query:
             self._watch(proxy, url.path)
         else:
             if self.command == "GET" and url.path in proxy.expired_paths:
                 proxy.lists_may_pass.wait()
                 proxy.expired_paths.discard(url.path)
-            is_write = self.command == "POST" and "dryRun" not in query
             self._forward(proxy, body, proxy.take_trap(url.path) if is_write else None)
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _serve  # noqa: N815

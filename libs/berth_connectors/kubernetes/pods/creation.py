@@ -223,7 +223,7 @@ class Creator:
     async def _post(self, namespace: str, name: str, body: bytes, send_by: float) -> Reply:
         """Return the pod or a definite refusal. The fixed name makes it safe to ask again."""
         collection = f"/api/v1/namespaces/{namespace}/pods?fieldValidation=Strict"
-        may_exist = False
+        may_exist = was_readable = False
         while True:
             try:
                 reply = await self._api.call("POST", collection, body, send_by=None if may_exist else send_by)
@@ -236,13 +236,15 @@ class Creator:
                     if found.ok:
                         return found
                     raise found.error()
-                if is_definite:
+                # A server that has just restarted forbids everything, and may have read its roles only since the POST.
+                if is_definite and (reply.status != 403 or was_readable or not may_exist):
                     return reply
+                was_readable = may_exist
                 self._warn(reply.error())
             except NotSentError:
                 raise
             except UnavailableError as error:
-                may_exist = True
+                may_exist, was_readable = True, False
                 self._warn(error)
                 if isinstance(error, NoAnswerError):
                     return await self._find_unanswered(namespace, name)
@@ -329,4 +331,6 @@ def _is_definite(reply: Reply) -> bool:
     """Say whether this request certainly created nothing, and a repeat would get the same answer."""
     if "denied the request" in reply.message or "failed calling webhook" in reply.message:
         return True  # A webhook picks its own code.
+    if "not yet ready to handle request" in reply.message:
+        return False  # So admission forbids pods while the server starts.
     return 400 <= reply.status < 500 and reply.status not in (401, 408, 409, 429)
