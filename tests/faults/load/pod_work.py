@@ -62,7 +62,9 @@ def _stopped(plan, name):
     endless = _order(f"{name}-j", size=size(), stop_seconds=plan.choice([0, 0.5]))
     if plan.random() < 0.4:
         return [endless, _order(f"{name}-gang", size=size(), members=2, gang=True)], [0, 1]
-    gang = _order(f"{name}-gang", size=size(), members=2, gang=True, seconds=0.3, exit_code=1, retries=plan.choice([0, 1]))
+    gang = _order(
+        f"{name}-gang", size=size(), members=2, gang=True, seconds=0.3, exit_code=1, retries=plan.choice([0, 1])
+    )
     gang.message.template.annotations[FAILING_RANK] = plan.choice("01")
     return [endless, gang], [0]
 

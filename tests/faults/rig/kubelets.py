@@ -156,7 +156,11 @@ class Kubelets:
         else:
             await asyncio.sleep(_STOP_SECONDS + float(pod.marks.get(f"{SCRIPT}stop-seconds", 0)))
             reason, exit_code = "cancelled", 143
-        ending = {"exitCode": exit_code, "startedAt": began, "finishedAt": _stamp(self._note(pod, "end", reason=reason))}
+        ending = {
+            "exitCode": exit_code,
+            "startedAt": began,
+            "finishedAt": _stamp(self._note(pod, "end", reason=reason)),
+        }
         await told
         await self._report(pod, "Failed" if exit_code else "Succeeded", terminated=ending)
 

@@ -32,6 +32,7 @@ async def prepare(fleet, stack):
     kubelets = await stack.enter_async_context(Kubelets(plane, fleet.troubles))
     token = await asyncio.to_thread(_furnish, plane, kubelets.port)
     agent = await fleet.add(CLUSTER, "agent")
+    agent.env["TEST_TRAP_KUBERNETES"] = "1"
     agent.to_api_server = await stack.enter_async_context(Relay(f"{CLUSTER} to its API server", plane.port))
     kubeconfig = plane.kubeconfig_for(token, port=agent.to_api_server.port)
     fleet.config["clusters"].append({"name": CLUSTER, "connector": "kubernetes", "kubeconfig": str(kubeconfig)})

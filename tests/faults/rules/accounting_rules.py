@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tests.faults.rules import pod_rules
 from tests.faults.rules.device_rules import GPU, SHARE
 
 TOLERANCE = 0.001
@@ -10,7 +11,9 @@ _SELF_TIMED, _SHELL_SECONDS = "hosts", 1.0
 
 
 def _from_journals(facts):
-    hours = Counter()
+    """Return the least and the most hours. They differ only on Kubernetes."""
+    least, most = Counter(), Counter()
+    pods = {run.uid: bounds for run, *bounds in pod_rules.accountable_seconds(facts)}
     for job_id, runs in facts.runs.items():
         user = (facts.request_by_id(job_id) or {}).get("user")
         for run in runs:
@@ -22,13 +25,14 @@ def _from_journals(facts):
             }
             for field, rate in rates.items():
                 if rate and (run.cluster != _SELF_TIMED or field == "cpu_hours"):
-                    hours[user, run.cluster, field] += rate * (run.end - run.start) / 3600
-    return hours
+                    for hours, seconds in zip((least, most), pods.get(run.uid, [run.end - run.start] * 2), strict=True):
+                        hours[user, run.cluster, field] += rate * seconds / 3600
+    return least, most
 
 
 def _misaccounted(facts):
     """Each reading has the rows of a report by user and cluster."""
-    real = _from_journals(facts)
+    least, real = _from_journals(facts)
     self_timed = sum(run["cluster"] == _SELF_TIMED for job in facts.jobs.values() for run in job["runs"])
     for when, rows in facts.history.get("accounting", {}).items():
         told = Counter()
@@ -38,7 +42,7 @@ def _misaccounted(facts):
         for key in sorted(real.keys() | told.keys(), key=str):
             user, cluster, field = key
             slack = self_timed * _SHELL_SECONDS / 3600 if cluster == _SELF_TIMED else 0
-            if not real[key] * (1 - TOLERANCE) <= told[key] <= real[key] * (1 + TOLERANCE) + slack:
+            if not least[key] * (1 - TOLERANCE) <= told[key] <= real[key] * (1 + TOLERANCE) + slack:
                 yield f"{when}, {user} has {told[key]:.6g} {field} in {cluster}, and {real[key]:.6g} by its journal"
 
 

@@ -7,13 +7,14 @@ CLUSTER = "kubernetes"
 
 
 def accountable_seconds(facts):
-    """Yield each run with the least and the most time that may be accounted for it.
+    """Yield each pod's run with the least and the most time that may be accounted for it.
 
     Kubernetes keeps whole seconds, counted from a pod's admission. The record of a pod that is stopped goes with the
     pod, so an agent that was away then knows only that it has ended by now, and perhaps not that it ever ran.
     """
-    admitted = {entry["uid"]: entry["admitted"] for entry in _journal(facts) if entry["event"] == "start"}
-    for run in (run for runs in facts.runs.values() for run in runs if run.cluster == CLUSTER):
+    journal = facts.history["journals"].get(CLUSTER, ())
+    admitted = {entry["uid"]: entry["admitted"] for entry in journal if entry["event"] == "start"}
+    for run in _runs(facts):
         since = math.floor(admitted[run.uid])
         if run.reason in ("completed", "failed"):
             whole = math.floor(run.end) - since
@@ -23,19 +24,12 @@ def accountable_seconds(facts):
 
 
 def tally(facts):
-    runs = [run for runs in facts.runs.values() for run in runs if run.cluster == CLUSTER]
+    runs = _runs(facts)
     counts = Counter(run.reason for run in runs)
     counts["in gangs"] = sum(facts.jobs.get(run.job, {}).get("group") in facts.gangs for run in runs)
     counts["retries"] = sum(facts.runs[run.job][0] is not run for run in runs)
     return counts
 
 
-def _journal(facts):
-    return facts.history["journals"].get(CLUSTER, ())
-
-
-def _pod_left(facts):
-    return (f"the pod {name} is still there" for name in facts.history.get("pods", ()))
-
-
-RULES = {"pod-left": _pod_left}
+def _runs(facts):
+    return [run for runs in facts.runs.values() for run in runs if run.cluster == CLUSTER]

@@ -49,10 +49,13 @@ def _lay_traps(folder, service):
 
         surround(Ledger, "write", _name_of)
     if service == "agent":
-        from berth_connectors.simulated.connector import SimulatedConnector
+        if "TEST_TRAP_KUBERNETES" in os.environ:
+            from berth_connectors.kubernetes.connector import KubernetesConnector as Connector
+        else:
+            from berth_connectors.simulated.connector import SimulatedConnector as Connector
 
         for method in ("create", "start", "abort"):
-            surround(SimulatedConnector, method, lambda *_, method=method: method)
+            surround(Connector, method, lambda *_, method=method: method)
 
 
 if "TEST_TRAPS" in os.environ and "serve" in sys.orig_argv:

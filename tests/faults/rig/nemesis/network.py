@@ -13,17 +13,17 @@ async def _impair(how, turn, among=None):
     for member in among or turn.fleet.members:
         front = member.front
         choices += [(front.name, front.relays)] * bool(front.links)
-        if (database := member.to_database) and database.links:
-            choices.append((database.name, [database]))
-            choices += [(f"{front.name} and {database.name}", [*front.relays, database])] * bool(front.links)
+        if (store := member.to_database) and store.links:
+            choices.append((store.name, [store]))
+            choices += [(f"{front.name} and {store.name}", [*front.relays, store])] * bool(front.links)
     choices = [(name, relays) for name, relays in choices if turn.is_free(*relays)]
     if not choices:
         return None
     name, relays = turn.dice.choice(choices)
-    return await _harm(how, turn, relays) and name
+    return await harm(how, turn, relays) and name
 
 
-async def _harm(how, turn, relays):
+async def harm(how, turn, relays):
     before = sum(relay.harmed for relay in relays)
     with turn.using(*relays), ExitStack() as stack:
         for relay in relays:
@@ -45,7 +45,7 @@ async def _partition(turn):
         return None
     lost = sorted(turn.dice.sample(list(peers), turn.dice.randrange(1, len(peers))))
     relays = [relay for name in lost for relay in peers[name]]
-    return await _harm("black-hole", turn, relays) and f"{member.name} from {', '.join(lost)}"
+    return await harm("black-hole", turn, relays) and f"{member.name} from {', '.join(lost)}"
 
 
 async def _cut_worker(turn):
