@@ -8,6 +8,7 @@ from berth_ledger.db import blocks
 from berth_ledger.db.database import Ledger, Transaction
 from berth_ledger.events import event_log
 from berth_ledger.jobs import cancels, groups, retention
+from berth_ledger.sharing import past_usage
 from berth_runtime.config.schema import Config, Retention
 from berth_runtime.tasks import keep_running, until_first_ends
 
@@ -97,7 +98,9 @@ async def _remove_all(
 
 
 async def sweep(ledger: Ledger, kept: Retention) -> None:
-    """Remove the request ids and templates that no job needs. An index for this would slow every submission."""
+    """Remove the past usage, request ids and templates that no job needs. An index would slow every submission."""
+    for pool, users in (await ledger.read(past_usage.faded)).items():
+        await ledger.write(past_usage.remove_faded, pool, users)
     after: retention.RequestKey | None = ("", "")
     while after:
         spent, after = await ledger.read(retention.spent_requests, kept.job_seconds, after)

@@ -49,6 +49,10 @@ class PastUsage:
         means = ((user, self._mean(record, now)) for user, record in self.records.items())
         return {user: mean for user, mean in means if mean.get(COUNT, 0) > _NEGLIGIBLE_JOBS}
 
+    def faded(self, now: float) -> set[str]:
+        """Return the users who hold nothing, and whose past counts for nothing."""
+        return {user for user, record in self.records.items() if not record.held} - self.means(now).keys()
+
     def _mean(self, record: Record, now: float) -> dict[str, float]:
         exponent = -math.log(2) * max(now - record.time, 0) / self.half_life  # A clock may be set back.
         old, new = math.exp(exponent), -math.expm1(exponent)

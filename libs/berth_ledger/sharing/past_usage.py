@@ -49,6 +49,19 @@ def means(transaction: Transaction, pool: str, users: Collection[str] | None = N
     return past.means(transaction.now) if past else NO_PAST
 
 
+def faded(transaction: Transaction) -> dict[str, set[str]]:
+    """Return, by pool, the users whose records are no longer needed."""
+    pools = transaction.query("SELECT name, half_life FROM pools WHERE half_life IS NOT NULL")
+    pasts = {pool: PastUsage(half_life, _records(transaction, pool)) for pool, half_life in pools}
+    return {pool: users for pool, past in pasts.items() if (users := past.faded(transaction.now))}
+
+
+def remove_faded(transaction: Transaction, pool: str, users: Collection[str]) -> None:
+    if past := load(transaction, pool, users):  # Some may have started a run since they were found.
+        sql = "DELETE FROM past_usage WHERE pool = ? AND owner IN ?"
+        transaction.execute(sql, pool, list(past.faded(transaction.now)))
+
+
 def _half_life(transaction: Transaction, pool: str) -> float | None:
     half_life: float | None = transaction.value("SELECT half_life FROM pools WHERE name = ?", pool)
     return half_life

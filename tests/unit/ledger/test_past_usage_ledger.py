@@ -5,7 +5,8 @@ import pytest
 from berth_core.model import EndReason, Phase, RunStatus
 from berth_ledger.jobs import retention, runs
 from berth_ledger.sharing import past_usage, pools
-from berth_runtime.config.schema import Pool
+from berth_runtime.config.schema import Pool, Retention
+from berth_submit.housekeeping import sweep
 
 
 def at(books, now, work, *arguments):
@@ -49,6 +50,22 @@ def test_each_run_counts_once_through_repeats_restarts_and_retention(books):
     at(books, 150, retention.remove_jobs, 1)
     assert books.read(lambda transaction: transaction.value("SELECT count(*) FROM jobs")) == 2
     assert cpus(books, 200) == pytest.approx({"ada": 1, "bo": 1.5})
+
+
+def test_a_record_goes_once_it_has_faded_unless_its_user_holds_something(books):
+    def owners():
+        return books.read(lambda transaction: transaction.query("SELECT owner FROM past_usage ORDER BY owner"))
+
+    configure(books, 0, 100)
+    ada, bo = books.submit(owner="ada"), books.submit(owner="bo")
+    start(books, 0, ada)
+    end(books, 100, ada)
+    assert at(books, 1000, past_usage.faded) == {}
+    start(books, 1000, bo)  # Its mean is still 0.
+    at(books, 1000, past_usage.remove_faded, "main", ["ada", "bo"])
+    assert owners() == [("ada",), ("bo",)]
+    books.run(sweep(books.ledger, Retention()))
+    assert owners() == [("bo",)]
 
 
 def test_the_half_life_applies_from_when_it_is_set_changed_or_removed(books):
