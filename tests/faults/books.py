@@ -11,6 +11,7 @@ from berth_core.model import EndReason
 from berth_ledger.db.postgres import PostgresLedger
 from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.db.sqlite import SqliteLedger
+from berth_ledger.sharing.holds import HoldKind
 from berth_runtime.config.schema import Retention
 from berth_submit import housekeeping
 
@@ -36,6 +37,16 @@ async def keep_reading(fleet, readings):
         with suppress(psycopg.OperationalError, sqlite3.OperationalError):  # A fault has the database down.
             readings.append(await read(fleet))
         await asyncio.sleep(_SECONDS_APART)
+
+
+async def lending_hold(fleet, job_id):
+    """Return what tells this hold of a job that was passed over from a later one. Empty if none can be read."""
+    sql = f"SELECT made_at, node FROM holds WHERE job_id = {int(job_id)} AND kind = {HoldKind.PASSED_OVER:d}"
+    for _ in range(20):
+        with suppress(psycopg.OperationalError, sqlite3.OperationalError):
+            return await asyncio.to_thread(_query, fleet, sql)
+        await asyncio.sleep(0.25)
+    return []
 
 
 async def failures(fleet):

@@ -1,13 +1,14 @@
-"""Judges a saved history: `python -m tests.faults.checker history.json`. It imports nothing of Berth."""
+"""Judges saved histories, and adds them up: `python -m tests.faults.checker HISTORY...`. It imports nothing of Berth."""
 
 import json
 import math
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 
-from tests.faults.rules import accounting_rules, device_rules, pipeline_rules, sharing_rules
-from tests.faults.rules.facts import FINAL, Facts
+from tests.faults import report
+from tests.faults.rules import accounting_rules, backfill_rules, file_rules, device_rules, pipeline_rules, sharing_rules
+from tests.faults.rules.facts import FINAL, Facts, node_loads
 
 _SHOWN_PER_RULE = 5
 _YIELDED = ("preempted", "moved")
@@ -69,20 +70,6 @@ def _too_many_starts(facts):
             starts = sum(run.told not in _YIELDED for run in facts.runs.get(job["id"], ()))
         if (request := facts.request_of(job)) and starts > request["retries"] + 1:
             yield f"job {job['id']} started {starts} times with {request['retries']} retries"
-
-
-def node_loads(history):
-    """Yield each start with its cluster, and its node's use and capacity just after it."""
-    for cluster, journal in history["journals"].items():
-        used, live = defaultdict(Counter), {}
-        for entry in journal:
-            node = entry["node"]
-            if entry["event"] == "start":
-                live[entry["uid"]] = entry["requests"]
-                used[node].update(entry["requests"])
-                yield cluster, entry, used[node], history["nodes"][cluster].get(node, {})
-            else:
-                used[node].subtract(live.pop(entry["uid"], {}))
 
 
 def _overbooked(facts):
@@ -193,6 +180,12 @@ def _miscounted_moves(facts):
             yield f"plan {plan_id} is still {plan['state']}"
 
 
+def _started_while_held(facts):
+    for job_id, runs in facts.runs.items():
+        if runs[0].start < (facts.request_by_id(job_id) or {}).get("released", -math.inf):
+            yield f"job {job_id} started as {runs[0].uid} before any client released it"
+
+
 RULES = {
     "lost": _lost,
     "doubled": _doubled,
@@ -207,7 +200,10 @@ RULES = {
     "ended-by-accident": _ended_by_accident,
     "left-over": _left_over,
     "miscounted-moves": _miscounted_moves,
+    "started-while-held": _started_while_held,
     **accounting_rules.RULES,
+    **backfill_rules.RULES,
+    **file_rules.RULES,
     **device_rules.RULES,
     **sharing_rules.RULES,
     **pipeline_rules.RULES,
@@ -231,7 +227,19 @@ def judge(history):
     return int(bool(violations))
 
 
+def main(files):
+    reports, failed = [], []
+    for file in files:
+        history = json.loads(Path(file).read_text())
+        print(f"violations in {file}")
+        if judge(history):
+            failed.append(file)
+        reports.append(report.count(history))
+    print(f"totals of {len(files)} {'history' if len(files) == 1 else 'histories'}")
+    report.show(report.add_up(reports))
+    print(*(f"a rule is broken in {file}" for file in failed), "FAILED" if failed else "every rule holds", sep="\n")
+    return int(bool(failed))
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit("usage: python -m tests.faults.checker HISTORY")
-    sys.exit(judge(json.loads(Path(sys.argv[1]).read_text())))
+    sys.exit(main(sys.argv[1:]) if sys.argv[1:] else "usage: python -m tests.faults.checker HISTORY...")

@@ -50,6 +50,8 @@ async def gather(fleet, traffic, faults=(), readings=()):
         "books": [*readings, await books.read(fleet)],
         "failures": await books.failures(fleet),
         "victims": await books.victims(fleet),
+        "loans": traffic.loans,
+        "downloads": traffic.downloads,
         "plans": traffic.mover.plans,
         "troubles": fleet.troubles,
     }

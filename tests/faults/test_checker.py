@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.checker import RULES, check
+from tests.faults import report
+from tests.faults.checker import RULES, check, main
 from tests.faults.rules.device_rules import GPU, SHARE
 
 # By job. The gang's two shares fill the GPU that the last job then has to itself.
@@ -157,6 +158,22 @@ def follow_a_sweep(history, state, index=0):
     wait(history, "sweep", ("each", ["late"]))
 
 
+def lend(history, time_limit):
+    """Job 2 starts in held room a second after job 1, which is in the holder's way and has a limit of a minute."""
+    history["loans"] = [{"holder": "8", "cluster": "a", "node": "n", "since": 0.5, "until": 1.5}]
+    for entry, limit in zip(history["submits"][0]["jobs"], (60, time_limit), strict=True):
+        entry["time_limit"] = limit
+
+
+def pass_files(history, **second_run_saw):
+    """Job 1 has a checkpoint, and the results of job 8 as an input. Return the downloads."""
+    history["submits"][2]["jobs"][1]["files"] = {"upload": "abc", "checkpoint": False}
+    history["submits"][0]["jobs"][0]["files"] = {"upload": "def", "checkpoint": True, "input": "meek"}
+    first = history["journals"]["a"][2]["saw"] = {"upload": "def", "input": "z2 abc", "checkpoint": ""}
+    history["journals"]["b"][1]["saw"] = first | {"checkpoint": "u1"} | second_run_saw
+    return history.setdefault("downloads", {"8": {"results": "z2 abc", "log": "z2 abc"}})
+
+
 def account(history, cpu_seconds):
     """In "b", team-a had 2 millicores for a second."""
     row = {"user": "team-a", "cluster": "b", "cpu_hours": cpu_seconds / 3600, "gpu_hours": 0, "memory_gib_hours": 0}
@@ -254,6 +271,14 @@ FLAWS = [
     ("miscounted-moves", "8 was stopped 1 times", lambda h: named(h, "meek")["runs"][0].update(reason="moved")),
     ("miscounted-moves", "0 times for 1", lambda h: h["plans"].update(p=plan("succeeded", "done"))),
     ("miscounted-moves", "still running", lambda h: h["plans"].update(p=plan("running", "waiting"))),
+    ("started-while-held", "job 8", lambda h: h["submits"][2]["jobs"][1].update(released=101)),
+    ("outstayed-loan", "u3 of job 2 took room held for job 8, and could delay it by 1 s", lambda h: lend(h, 60)),
+    ("outstayed-loan", "for ever", lambda h: lend(h, 0)),
+    ("wrong-files", "found the upload 'torn'", lambda h: pass_files(h, upload="torn")),
+    ("wrong-files", "found the input ''", lambda h: pass_files(h, input="")),
+    ("wrong-files", "found the checkpoint ''", lambda h: pass_files(h, checkpoint="")),
+    ("wrong-files", "'z1 abc' as the results", lambda h: pass_files(h)["8"].update(results="z1 abc")),
+    ("wrong-files", "'z2 ab' as the log", lambda h: pass_files(h)["8"].update(log="z2 ab")),
     ("trouble", "status 1", lambda h: h["troubles"].append("commit-0 ended with status 1")),
 ]
 
@@ -303,6 +328,27 @@ def test_a_gang_that_fails_as_it_is_being_preempted_keeps_its_retry():
     assert check(history) == {}
     history["victims"] = ["z1"]
     assert list(check(history)) == ["too-many-starts"]
+
+
+def test_whole_files_and_a_borrower_that_ends_in_time_pass_and_are_counted():
+    history = sound()
+    pass_files(history)
+    lend(history, 59)
+    assert check(history) == {}
+    counts = report.count(history)
+    assert (counts["backfill"]["backfilled jobs"], counts["transfers"]["uploads and downloads"]) == (1, 3)
+
+
+def test_histories_are_added_up_and_one_broken_rule_fails_them_all(tmp_path, capsys):
+    spans = [("pause", 0.5, 11), ("delay", 1, 1.5), ("crash-after-start", 11, 13), ("pause", 14, 14.5)]
+    faults = [{"kind": kind, "target": "a", "began": began, "healed": healed} for kind, began, healed in spans]
+    files = [tmp_path / "broken.json", tmp_path / "sound.json"]
+    for file, troubles in zip(files, (["a service died"], []), strict=True):
+        file.write_text(json.dumps(sound() | {"faults": faults, "troubles": troubles}))
+    assert main(files) == 1
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert {"in all 24", "during the faults 14", "with a fault in force 10", "most seconds run in part 1"} <= set(lines)
+    assert lines[-2:] == [f"a rule is broken in {files[0]}", "FAILED"]
 
 
 def test_a_saved_history_is_judged_with_only_the_standard_library(tmp_path):

@@ -6,16 +6,18 @@ from tests.faults.load.workload import Order
 CLUSTER = POOL = "hosts"
 USER = "ops"
 WORKERS = ("worker-0", "worker-1")
-CAPACITY = {"cpu": 3000}
+CAPACITY = {"cpu": 4000}
 _ENDLESS_SECONDS = 900  # So that a run which is broken off leaves nothing behind for good.
 
 # LOGNAME is the worker's name. Only builtins write, since a stop signals every process of the job.
-_SCRIPT = r"""
+_PREAMBLE = r"""
 note() {
-  printf '{"event":"%s","reason":"%s","uid":"%s","job":%s,"node":"%s","requests":{"cpu":1000},"time":%s}\n' \
-    "$1" "$2" "$BERTH_RUN_ID" "$BERTH_JOB_ID" "$LOGNAME" "${EPOCHREALTIME/,/.}" >> "$JOURNAL"
+  printf '{"event":"%s","reason":"%s","uid":"%s","job":%s,"node":"%s","requests":{"cpu":1000},"time":%s%s}\n' \
+    "$1" "$2" "$BERTH_RUN_ID" "$BERTH_JOB_ID" "$LOGNAME" "${EPOCHREALTIME/,/.}" "$3" >> "$JOURNAL"
 }
 trap 'note end cancelled; exit 143' TERM
+"""
+_SCRIPT = r"""
 note start
 sleep "$1" & wait $! || { note end cancelled; exit 143; }
 if [ "$2" = 0 ]; then note end completed; else note end failed; fi
@@ -36,14 +38,17 @@ def draw_request(plan, request_id, journal):
             doomed.append(position)
         elif kind < 0.35:
             exit_code, retries = 1, plan.choice([0, 1])
-        template = job_pb2.JobTemplate(
-            command=["bash", "-c", _SCRIPT, "work", str(seconds), str(exit_code)],
-            env={"JOURNAL": str(journal)},
-            requests={"cpu": "1"},
-            retries=retries,
-            pool=POOL,
-        )
-        name = f"{request_id}-j{position}"
-        entry = {"name": name, "requests": {"cpu": 1000}, "retries": retries, "members": 0, "gang": False, "pool": POOL}
-        orders.append(Order(entry, job_pb2.JobSpec(name=name, template=template)))
+        orders.append(order(f"{request_id}-j{position}", _SCRIPT, [str(seconds), str(exit_code)], journal, retries))
     return orders, doomed
+
+
+def order(name, script, arguments, journal, retries):
+    template = job_pb2.JobTemplate(
+        command=["bash", "-c", _PREAMBLE + script, "work", *arguments],
+        env={"JOURNAL": str(journal)},
+        requests={"cpu": "1"},
+        retries=retries,
+        pool=POOL,
+    )
+    entry = {"name": name, "requests": {"cpu": 1000}, "retries": retries, "members": 0, "gang": False, "pool": POOL}
+    return Order(entry, job_pb2.JobSpec(name=name, template=template))

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import random
 import time
 from collections import Counter
@@ -11,21 +10,22 @@ import grpc
 
 from berth_api.v1 import job_pb2, sharing_pb2, submit_pb2
 from berth_api.v1.accounting_pb2_grpc import AccountingServiceStub
+from berth_api.v1.files_pb2_grpc import FileServiceStub
 from berth_api.v1.moves_pb2_grpc import MovesServiceStub
 from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
-from tests.faults.load import host_work, workload
+from tests.faults.load import contest, file_work, host_work, lending, second_thoughts, workload
 from tests.faults.load.mover import Mover
-from tests.faults.load.workload import HOARDER, SQUATTER, NoAnswerError
+from tests.faults.load.workload import HOARDER, NoAnswerError
 from tests.faults.rules.facts import FINAL
 
 UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMMITTING", "PLACED", "RUNNING")]
-_STUBS = (AccountingServiceStub, SubmitServiceStub, SharingServiceStub, MovesServiceStub)
+_STUBS = (AccountingServiceStub, SubmitServiceStub, SharingServiceStub, MovesServiceStub, FileServiceStub)
 _CALL_SECONDS = 3
 _MAX_CALLS = 400  # For one request.
 _MAX_OPEN_SUBMITS = 48
-_SQUAT_SECONDS = 20  # At most.
-_LAST_WAVE_SECONDS = 3
+_THIN_RATE = 30  # Jobs a second.
+_BACKLOG_SHARE, _BACKLOG_BOUNDS = 0.05, (150, 2000)  # Of all the jobs to send.
 _PIPELINE_SECONDS = 3  # Between two of them.
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -42,14 +42,17 @@ def state_of(job):
 class Traffic:
     def __init__(self, fleet, seed=0):
         self.submits, self.cancels, self.reads = [], [], []
-        self.quotas = {}
+        self.quotas, self.loans, self.downloads = {}, [], {}
         self.errors = Counter()
         self.sent = 0
+        self.last_sent = time.monotonic()
         self.mover = Mover(self, seed)
         self._fleet = fleet
         self._seed = seed
         self._random = random.Random(f"{seed}/calls")
         self._open_submits = 0
+        self._unanswered = 0  # Jobs in the open submissions.
+        self._left_queue = 0  # As many of the sent jobs as are known not to wait.
 
     async def __aenter__(self):
         addresses = [member.front.address for member in self._fleet.copies_of("submit")]
@@ -63,12 +66,13 @@ class Traffic:
             await channel.close()
 
     async def call(self, method, request, seconds=_CALL_SECONDS, user=None):
-        """Repeat a call, on any copy of Submit, until it is answered."""
+        """Repeat a call, on any copy of Submit, until it is answered. A stream's answer is a list."""
         metadata = (*self._metadata, ("berth-as", user)) if user else self._metadata
         for attempt in range(_MAX_CALLS):
             try:
                 stub = next(each for each in self._random.choice(self._stubs) if hasattr(each, method))
-                return await getattr(stub, method)(request, timeout=seconds, metadata=metadata)
+                call = getattr(stub, method)(request, timeout=seconds, metadata=metadata)
+                return [each async for each in call] if isinstance(call, grpc.aio.UnaryStreamCall) else await call
             except grpc.aio.AioRpcError as error:
                 self.errors[error.code().name] += 1
                 if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
@@ -105,61 +109,120 @@ class Traffic:
         await self.call("CancelJobs", submit_pb2.CancelJobsRequest(filter=job_pb2.JobFilter(ids=ids)))
 
     async def read_until_final(self, ids):
-        """The sooner a client sees `cancelled`, the more the checker can hold against a run."""
+        """Return their states. The sooner a client sees `cancelled`, the more the checker can hold against a run."""
+        states = {}
         for attempt in range(_MAX_CALLS):
-            request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(ids=ids))
-            jobs = (await self.call("ListJobs", request)).jobs
+            jobs = await self._list(ids)
             now = time.time()
-            self.reads += [{"id": j.id, "state": state_of(j), "time": now} for j in jobs if state_of(j) in FINAL]
-            if not (ids := [job.id for job in jobs if state_of(job) not in FINAL]):
-                return
-            await asyncio.sleep(min(0.05 * 1.5**attempt, 2))
+            ended = {job.id: state_of(job) for job in jobs if state_of(job) in FINAL}
+            self.reads += [{"id": job_id, "state": state, "time": now} for job_id, state in ended.items()]
+            states |= ended
+            if not (ids := [job.id for job in jobs if job.id not in ended]):
+                break
+            await asyncio.sleep(min(0.1 * 1.5**attempt, 1))
+        return states
+
+    async def polls(self, seconds):
+        deadline = time.monotonic() + seconds
+        yield
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.25)
+            yield
+
+    async def watch(self, ids, condition, seconds):
+        """Return the jobs once they meet the condition, or once the time is up."""
+        async for _ in self.polls(seconds):
+            if condition(jobs := await self._list(ids)):
+                break
+        return jobs
+
+    async def _list(self, ids):
+        return (await self.call("ListJobs", submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(ids=ids)))).jobs
 
     async def flow(self, jobs, seconds_left):
-        """Spread `jobs` over the time that the faults still need, and go on thinly if they need more."""
-        plan = random.Random(f"{self._seed}/jobs")
-        async with asyncio.TaskGroup() as clients:
-            settled = asyncio.Event()
-            clients.create_task(self._squat(settled, seconds_left))
-            clients.create_task(self._hoard(seconds_left))
-            clients.create_task(self._keep_workers_busy(seconds_left))
-            clients.create_task(self._keep_moving(seconds_left))
-            await settled.wait()
-            clients.create_task(self._keep_piping(clients, seconds_left))
-            number = 0
-            while (left := seconds_left()) or self.sent < jobs:
-                if self._open_submits >= _MAX_OPEN_SUBMITS:
-                    await asyncio.sleep(0.05)
-                    continue
-                number += 1
-                user, orders, doomed = workload.draw_request(plan, f"r{number}")
-                count = sum(order.entry["members"] or 1 for order in orders)
-                rate = max((jobs - self.sent) / max(left, 3), 30)
-                self.sent += count
-                self._open_submits += 1
-                times, wait = 1 + (plan.random() < 0.1), plan.choice([0, 0.02, 0.1, 0.5, 1.5])
-                clients.create_task(self._act(f"r{number}", user, orders, times, doomed, wait))
-                await asyncio.sleep(count / rate)
+        """Send `jobs` or more, until `seconds_left` is 0. What the release lacks waits for the fleet's upgrade."""
+        fleet, seed = self._fleet, self._seed
+        async with asyncio.TaskGroup() as self._clients:
+            self._start("the main flow", self._send_the_mix(jobs, seconds_left))
+            self._start("the hoarder", self._hoard(seconds_left))
+            self._start("the squatter", contest.run(self, fleet, seed, seconds_left))
+            self._start("the mover", self.mover.run(seconds_left))
+            for name in "vw":
+                self._start("a client of the workers", self._keep_workers_busy(name, seconds_left))
+            await fleet.upgraded.wait()
+            self._start("the pipelines", self._keep_piping(seconds_left))
+            self._start("the lender", lending.run(self, fleet, seed, seconds_left))
+            self._start("the changes", second_thoughts.run(self, seed, seconds_left))
+            for name in "efgx":
+                self._start("a client with files", file_work.run(self, fleet, seed, seconds_left, name))
 
-    async def _act(self, request_id, user, orders, times, doomed, wait):
-        try:
+    def _start(self, name, client):
+        async def run():
             try:
-                ids = await self.submit(request_id, orders, times, user)
-            finally:
-                self._open_submits -= 1
-            if doomed := [ids[position] for position in doomed]:
-                await asyncio.sleep(wait)
-                await self.cancel(doomed)
-                await self.read_until_final(doomed)
-        except NoAnswerError as error:
-            self._fleet.troubles.append(f"request {request_id}: {error}")
+                await client
+            except NoAnswerError as error:
+                self._fleet.troubles.append(f"{name}: {error}")
 
-    async def _keep_piping(self, clients, seconds_left):
+        return self._clients.create_task(run())
+
+    @property
+    def _sizes(self):
+        return workload.SIZES if self._fleet.upgraded.is_set() else workload.PLAIN_SIZES
+
+    async def _send_the_mix(self, jobs, seconds_left):
+        """Spread the jobs over the time that the faults still need, but wait while the backlog is at its bound."""
+        plan = random.Random(f"{self._seed}/jobs")
+        bound = sorted([int(jobs * _BACKLOG_SHARE), *_BACKLOG_BOUNDS])[1]
+        counter = self._start("the count of the backlog", self._keep_counting(bound))
+        number = 0
+        while left := seconds_left():
+            if self._open_submits >= _MAX_OPEN_SUBMITS or self.backlog >= bound:
+                await asyncio.sleep(0.05)
+                continue
+            number += 1
+            user, orders, doomed = workload.draw_request(plan, f"r{number}", self._sizes)
+            rate = (jobs - self.sent) / max(left, 3) if self._fleet.upgraded.is_set() else 0
+            count = sum(order.entry["members"] or 1 for order in orders)
+            self.sent, self.last_sent = self.sent + count, time.monotonic()
+            self._unanswered += count
+            self._open_submits += 1
+            times, wait = 1 + (plan.random() < 0.1), plan.choice([0, 0.02, 0.1, 0.5, 1.5])
+            self._start(f"request r{number}", self._act(f"r{number}", user, orders, count, times, doomed, wait))
+            await asyncio.sleep(count / max(rate, _THIN_RATE))
+        counter.cancel()
+
+    @property
+    def backlog(self):
+        """The default pool's queue as last counted, and all that has been sent since."""
+        return self.sent - self._left_queue
+
+    async def _keep_counting(self, bound):
+        queued = job_pb2.JobFilter(pool="default", states=[job_pb2.JOB_STATE_QUEUED])
+        while True:
+            stored, counts = self.sent - self._unanswered, self._fleet.upgraded.is_set()  # The release only lists.
+            request = submit_pb2.ListJobsRequest(filter=queued, count=counts, page_size=1 if counts else bound)
+            page = await self.call("ListJobs", request)
+            counted = sum(each.count for each in page.counts if each.state == job_pb2.JOB_STATE_QUEUED)
+            self._left_queue = stored - max(counted, len(page.jobs))
+            await asyncio.sleep(0.5)
+
+    async def _act(self, request_id, user, orders, count, times, doomed, wait):
+        try:
+            ids = await self.submit(request_id, orders, times, user)
+        finally:
+            self._open_submits -= 1
+            self._unanswered -= count
+        if doomed := [ids[position] for position in doomed]:
+            await asyncio.sleep(wait)
+            await self.cancel(doomed)
+            await self.read_until_final(doomed)
+
+    async def _keep_piping(self, seconds_left):
         for wave in itertools.count():
-            clients.create_task(self._pipe(f"p{wave}", random.Random(f"{self._seed}/pipelines/{wave}")))
-            if seconds_left() < _PIPELINE_SECONDS + _LAST_WAVE_SECONDS:
-                return
+            self._start(f"pipeline p{wave}", self._pipe(f"p{wave}", random.Random(f"{self._seed}/pipelines/{wave}")))
             await asyncio.sleep(_PIPELINE_SECONDS)
+            if not seconds_left():
+                return
 
     async def _pipe(self, name, plan):
         """The sequel and the cancels find the jobs that they name waiting, running or ended."""
@@ -170,85 +233,33 @@ class Traffic:
             ids = await self.submit(request_id, orders, 1 + (plan.random() < 0.1), pipeline.user)
             pipeline.ids.update(zip((order.entry["name"] for order in orders), ids, strict=True))
 
-        try:
-            await send(f"{name}-0", pipeline.opening())
-            for sweep in pipeline.maimed:
-                request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(group_id=pipeline.ids[sweep]))
-                await self.cancel([(await self.call("ListJobs", request)).jobs[-1].id])
-            await asyncio.sleep(plan.choice([0, 0.3, 1.5]))
-            await send(f"{name}-1", pipeline.sequel())
-            if doomed := [pipeline.ids[each] for each in pipeline.doomed]:
-                await asyncio.sleep(plan.choice([0, 0.3]))
-                await self.cancel(doomed)
-                await self.read_until_final(doomed)
-        except NoAnswerError as error:
-            self._fleet.troubles.append(f"pipeline {name}: {error}")
+        await send(f"{name}-0", pipeline.opening())
+        for sweep in pipeline.maimed:
+            request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(group_id=pipeline.ids[sweep]))
+            await self.cancel([(await self.call("ListJobs", request)).jobs[-1].id])
+        await asyncio.sleep(plan.choice([0, 0.3, 1.5]))
+        await send(f"{name}-1", pipeline.sequel())
+        if doomed := [pipeline.ids[each] for each in pipeline.doomed]:
+            await asyncio.sleep(plan.choice([0, 0.3]))
+            await self.cancel(doomed)
+            await self.read_until_final(doomed)
 
-    async def _keep_workers_busy(self, seconds_left):
-        plan = random.Random(f"{self._seed}/hosts")
-
-        async def client(name):
-            for wave in itertools.count():
-                orders, doomed = host_work.draw_request(plan, f"{name}{wave}", self._fleet.host_journal)
-                ids = await self.submit(f"{name}{wave}", orders, user=host_work.USER)
-                if doomed:
-                    await asyncio.sleep(plan.choice([0.05, 1.5]))
-                    await self.cancel([ids[position] for position in doomed])
-                await self.read_until_final(ids)
-                if seconds_left() < _LAST_WAVE_SECONDS:
-                    return
-
-        try:
-            await asyncio.gather(client("v"), client("w"))
-        except NoAnswerError as error:
-            self._fleet.troubles.append(f"the workers' client: {error}")
-
-    async def _keep_moving(self, seconds_left):
-        try:
-            await self.mover.run(seconds_left)
-        except NoAnswerError as error:
-            self._fleet.troubles.append(f"the mover: {error}")
+    async def _keep_workers_busy(self, name, seconds_left):
+        plan = random.Random(f"{self._seed}/hosts/{name}")
+        for wave in itertools.count():
+            orders, doomed = host_work.draw_request(plan, f"{name}{wave}", self._fleet.host_journal)
+            ids = await self.submit(f"{name}{wave}", orders, user=host_work.USER)
+            if doomed:
+                await asyncio.sleep(plan.choice([0.05, 1.5]))
+                await self.cancel([ids[position] for position in doomed])
+            await self.read_until_final(ids)
+            if not seconds_left():
+                return
 
     async def _hoard(self, seconds_left):
         """Keep one user at its quota, with more jobs waiting."""
-        try:
-            for wave in itertools.count():
-                await self.read_until_final(await self.submit(f"h{wave}", workload.hoard(f"h{wave}"), user=HOARDER))
-                if seconds_left() < _LAST_WAVE_SECONDS:
-                    return
-        except NoAnswerError as error:
-            self._fleet.troubles.append(f"the hoarder: {error}")
-
-    async def _squat(self, settled, seconds_left):
-        """Take every GPU, stay until some run is preempted, leave, and come back."""
-        try:
-            for wave in itertools.count():
-                ids = []
-                parts = workload.squatters(f"s{wave}", len(self._fleet.clusters), self._fleet.node_count)
-                for number, orders in enumerate(parts):  # Sent together, the jobs could leave a gang no cluster.
-                    ids += await self.submit(f"s{wave}-{number}", orders, user=SQUATTER)
-                    if not wave:
-                        await self._await_run(ids[-1:], lambda run: run.HasField("start_time"), math.inf)
-                settled.set()
-                # The first wave stays until it is preempted, however long the faults and a slow machine delay that.
-                deadline = time.monotonic() + min(_SQUAT_SECONDS, seconds_left()) if wave else math.inf
-                await self._await_run(ids, lambda run: run.end_reason == job_pb2.END_REASON_PREEMPTED, deadline)
-                await asyncio.sleep(1)
-                await self.cancel(ids)
-                await self.read_until_final(ids)
-                if seconds_left() < _LAST_WAVE_SECONDS:
-                    return
-                await asyncio.sleep(3)
-        except NoAnswerError as error:
-            self._fleet.troubles.append(f"the squatter: {error}")
-        finally:
-            settled.set()
-
-    async def _await_run(self, ids, condition, deadline):
-        """Wait for a run of these jobs, or of the members of these gangs."""
-        request = submit_pb2.ListJobsRequest(filter=job_pb2.JobFilter(user=SQUATTER, states=UNFINISHED), page_size=5000)
-        while time.monotonic() < deadline:
-            jobs = (await self.call("ListJobs", request)).jobs
-            if any(condition(run) for job in jobs if (job.group_id or job.id) in ids for run in job.runs):
+        for wave in itertools.count():
+            orders = workload.hoard(f"h{wave}", self._sizes)
+            await self.read_until_final(await self.submit(f"h{wave}", orders, user=HOARDER))
+            if not seconds_left():
                 return
-            await asyncio.sleep(0.2)

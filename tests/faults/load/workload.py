@@ -16,13 +16,12 @@ PLAIN_SIZES = [
     {"cpu": 3000, "memory": 2 * GIB},
     {"cpu": 2000, "memory": 2 * GIB, GPU: 2},
 ]
-_SIZES = [
+SIZES = [
     *PLAIN_SIZES,
     {"cpu": 500, "memory": GIB, GPU: 1},
     *({"cpu": 500, "memory": GIB, SHARE: thousandths} for thousandths in (250, 300, 500, 700)),
 ]
 _TIME_LIMITS = [60, 0, 600, 7200]
-_ALL_GPUS = {"cpu": 1000, "memory": GIB, GPU: 4}
 
 
 def quotas(nodes):
@@ -61,7 +60,7 @@ class Order(NamedTuple):
     message: job_pb2.JobSpec | job_pb2.Manifest
 
 
-def order(name, *, size=_SIZES[1], retries=0, members=0, gang=False, priority=50, time_limit=0, **script):
+def order(name, *, size=SIZES[1], retries=0, members=0, gang=False, priority=50, time_limit=0, pool="", **script):
     """Without `seconds`, the job runs until it is stopped."""
     template = job_pb2.JobTemplate(
         command=["work"],
@@ -70,11 +69,12 @@ def order(name, *, size=_SIZES[1], retries=0, members=0, gang=False, priority=50
         retries=retries,
         priority=priority,
         time_limit_seconds=time_limit,
+        pool=pool,
     )
     parallelism = 0 if gang else (members + 1) // 2
     group = job_pb2.GroupSpec(completions=members, parallelism=parallelism, gang=gang) if members else None
     entry = {"name": name, "requests": size, "retries": retries, "members": members, "gang": gang}
-    return Order(entry | {"time_limit": time_limit}, job_pb2.JobSpec(name=name, template=template, group=group))
+    return Order(entry | {"time_limit": time_limit, "pool": pool}, job_pb2.JobSpec(name=name, template=template, group=group))
 
 
 def _script(seconds=None, exit_code=0, stop_seconds=0):
@@ -101,7 +101,7 @@ def _gang_with_a_failing_member(plan, name, sizes):
     return Order(entry, job_pb2.Manifest(filename=f"{name}.json", content=content))
 
 
-def draw_request(plan, request_id, sizes=_SIZES):
+def draw_request(plan, request_id, sizes=SIZES):
     """Return a user, some orders, and the positions of those to cancel."""
     (user,) = plan.choices(list(_USERS), list(_USERS.values()))
     orders, doomed = [], []
@@ -165,7 +165,7 @@ class Pipeline:
 
     def _stage(self, *after, **script):
         name = f"{self._name}-j{len(self._stages)}"
-        stage = order(name, **{"size": self._plan.choice(_SIZES[:2]), "seconds": 0.1} | script)
+        stage = order(name, **{"size": self._plan.choice(SIZES[:2]), "seconds": 0.1} | script)
         stage.entry["after"] = after
         for kind, names in after:
             jobs = [self.ids.get(each, each) for each in names]
@@ -174,16 +174,7 @@ class Pipeline:
         return name
 
 
-def squatters(request_id, clusters, nodes):
-    """Return endless gangs, and endless jobs. They take every GPU, so that others get one only by preemption."""
-    script = {"size": _ALL_GPUS, "priority": 10}
-    gang = script | {"members": 2, "gang": True, "priority": 5}  # Last in the user's order, and so the first victims.
-    gangs = [order(f"{request_id}-g{number}", **gang) for number in range(clusters - 1)]
-    singles = range(nodes - 2 * len(gangs))
-    return gangs, [order(f"{request_id}-j{number}", stop_seconds=number % 2 / 2, **script) for number in singles]
-
-
-def hoard(request_id):
-    """Return a gang of shares and some jobs, which together are three times the hoarder's quota."""
-    gang = order(f"{request_id}-g", size=_SIZES[-2], members=2, gang=True, seconds=0.5)
+def hoard(request_id, sizes):
+    """Return a gang and some jobs, which together are three times the hoarder's quota."""
+    gang = order(f"{request_id}-g", size=sizes[-2], members=2, gang=True, seconds=0.5)
     return [gang, *(order(f"{request_id}-j{number}", seconds=0.5) for number in range(7))]

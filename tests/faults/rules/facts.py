@@ -1,7 +1,7 @@
 """A saved history, indexed for the checker's rules. It imports nothing of Berth."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 FINAL = ("succeeded", "failed", "cancelled")
@@ -80,6 +80,20 @@ class Facts:
 
     def request_by_id(self, job_id):
         return self.request_of(self.jobs[job_id]) if job_id in self.jobs else None
+
+
+def node_loads(history):
+    """Yield each start with its cluster, and its node's use and capacity just after it."""
+    for cluster, journal in history["journals"].items():
+        used, live = defaultdict(Counter), {}
+        for entry in journal:
+            node = entry["node"]
+            if entry["event"] == "start":
+                live[entry["uid"]] = entry["requests"]
+                used[node].update(entry["requests"])
+                yield cluster, entry, used[node], history["nodes"][cluster].get(node, {})
+            else:
+                used[node].subtract(live.pop(entry["uid"], {}))
 
 
 def _attempts(members, started, victims):
