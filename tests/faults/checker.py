@@ -1,4 +1,4 @@
-"""Judges saved histories, and adds them up: `python -m tests.faults.checker HISTORY...`. It imports nothing of Berth."""
+"""Judges and adds up saved histories: `python -m tests.faults.checker HISTORY...`. It imports nothing of Berth."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.faults import report
-from tests.faults.rules import accounting_rules, backfill_rules, file_rules, device_rules, pipeline_rules, sharing_rules
+from tests.faults.rules import accounting_rules, backfill_rules, device_rules, file_rules, pipeline_rules, sharing_rules
 from tests.faults.rules.facts import FINAL, Facts, node_loads
 
 _SHOWN_PER_RULE = 5

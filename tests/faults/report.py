@@ -29,7 +29,9 @@ def count(history):
         "jobs that a client changed": Counter(key for each in asked for key in ("released", "retried") if key in each),
         "starts of shares of a GPU": device_rules.tally(facts),
         "conditions of jobs and members": pipeline_rules.tally(facts),
-        "real runs on workers": Counter(e["reason"] for e in history["journals"].get("hosts", ()) if e["event"] == "end"),
+        "real runs on workers": Counter(
+            e["reason"] for e in history["journals"].get("hosts", ()) if e["event"] == "end"
+        ),
         "plans": Counter(plan["state"] for plan in plans),
         "moves": Counter(move["state"] for plan in plans for move in plan["moves"]),
         "failed calls": history.get("errors", {}),
@@ -53,7 +55,9 @@ def show(report):
     if starts["in all"] and starts["seconds of faults"]:
         during, in_force = (starts[name] / starts["in all"] for name in ("during the faults", "with a fault in force"))
         rate = starts["during the faults"] / starts["seconds of faults"]
-        print(f"{during:.1%} of the starts came during the faults, {rate:.0f} a second; {in_force:.1%} with one in force")
+        print(
+            f"{during:.1%} of the starts came during the faults, {rate:.0f} a second; {in_force:.1%} with one in force"
+        )
 
 
 def _with_sum(names):

@@ -41,7 +41,8 @@ async def run(traffic, fleet, seed, going, name):
         for job_id, fetched in earlier.items():
             fetched["results"] = await _download(traffic, job_id)
         if not going():
-            return await _read_logs(traffic, earlier)
+            break
+    await _read_logs(traffic, earlier)
 
 
 async def _orders(traffic, plan, request_id, journal):

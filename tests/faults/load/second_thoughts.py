@@ -27,7 +27,7 @@ async def _change(traffic, plan, name):
         each.message.hold = True
     flop_id, *ids = await traffic.submit(name, [flop, *held], user=_USER)
     queued = job_pb2.JobFilter(ids=ids, states=[job_pb2.JOB_STATE_QUEUED])
-    update = submit_pb2.JobUpdate(priority=plan.choice([60, 95]))
+    update = job_pb2.JobUpdate(priority=plan.choice([60, 95]))
     await traffic.call("ChangeJobs", submit_pb2.ChangeJobsRequest(filter=queued, update=update))
     await asyncio.sleep(plan.choice([0.3, 1.5]))
     for each in held:

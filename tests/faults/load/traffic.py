@@ -74,7 +74,7 @@ class Traffic:
                 call = getattr(stub, method)(request, timeout=seconds, metadata=metadata)
                 return [each async for each in call] if isinstance(call, grpc.aio.UnaryStreamCall) else await call
             except grpc.aio.AioRpcError as error:
-                self.errors[error.code().name] += 1
+                self.errors[f"{method}, {error.code().name}"] += 1
                 if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
                     raise NoAnswerError(f"{method} was refused: {error.details()}") from None
                 await asyncio.sleep(min(0.05 * 2**attempt, 1))

@@ -74,7 +74,9 @@ def order(name, *, size=SIZES[1], retries=0, members=0, gang=False, priority=50,
     parallelism = 0 if gang else (members + 1) // 2
     group = job_pb2.GroupSpec(completions=members, parallelism=parallelism, gang=gang) if members else None
     entry = {"name": name, "requests": size, "retries": retries, "members": members, "gang": gang}
-    return Order(entry | {"time_limit": time_limit, "pool": pool}, job_pb2.JobSpec(name=name, template=template, group=group))
+    return Order(
+        entry | {"time_limit": time_limit, "pool": pool}, job_pb2.JobSpec(name=name, template=template, group=group)
+    )
 
 
 def _script(seconds=None, exit_code=0, stop_seconds=0):

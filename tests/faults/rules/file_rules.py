@@ -11,11 +11,17 @@ def _output(facts, job):
 
 def _sightings(facts):
     """Yield each run that noted what it found, with that and with what it should have found."""
-    noted = {entry["uid"]: entry["saw"] for lines in facts.history["journals"].values() for entry in lines if "saw" in entry}
+    noted = {
+        entry["uid"]: entry["saw"] for lines in facts.history["journals"].values() for entry in lines if "saw" in entry
+    }
     for job_id, runs in facts.runs.items():
         if files := (facts.request_by_id(job_id) or {}).get("files"):
             earlier = facts.named.get(files.get("input"))
-            due = {"upload": [files["upload"]], "input": [_output(facts, earlier) if earlier else ""], "checkpoint": [""]}
+            due = {
+                "upload": [files["upload"]],
+                "input": [_output(facts, earlier) if earlier else ""],
+                "checkpoint": [""],
+            }
             for run in runs:
                 if run.uid in noted:
                     yield run, noted[run.uid], due

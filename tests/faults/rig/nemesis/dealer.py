@@ -32,7 +32,7 @@ class Nemesis:
         self._over = False
         # Every kind comes once before any comes twice, so that a short run has them all.
         kinds = deck(fleet.postgres)
-        cards = [kind for kind, copies in kinds.items() for _ in range(copies)]
+        self._cards = cards = [kind for kind, copies in kinds.items() for _ in range(copies)]
         plan = self._random.sample(list(kinds), len(kinds))
         while len(plan) < count:
             plan += self._random.sample(cards, len(cards))
@@ -41,14 +41,20 @@ class Nemesis:
     def seconds_left(self):
         return 0 if self._over else max(self._count - len(self.faults), 1) * SECONDS_APART
 
-    async def run(self):
-        """Return once every fault is dealt and healed. One that hit nothing is dealt again."""
+    async def run(self, wants_more=lambda: False):
+        """Return once every fault is dealt and healed. One that hit nothing is dealt again.
+
+        Further faults follow the planned ones for as long as `wants_more` says so.
+        """
         for name, kind in KINDS.items():
             if lack := kind.lacks(self._fleet.postgres):
                 print(f"{name} is left out of the deck: it needs {lack}", flush=True)
         under_way = set()
         async with asyncio.TaskGroup() as group:
             for _ in range(20 * self._count + 200):
+                if not self._plan and wants_more():
+                    self._plan.append(self._random.choice(self._cards))
+                    self._count += 1
                 if len(self.faults) == self._count:
                     break
                 if self._plan and len(under_way) < _AT_ONCE:
