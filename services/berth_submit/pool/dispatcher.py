@@ -1,4 +1,7 @@
-"""Feeds one pool's queue to the Samplers, keeping a bounded window of attempts in flight."""
+"""Feeds one pool's queue to the Samplers, keeping a bounded window of attempts in flight.
+
+The queue's times are monotonic, so that a wall clock which is wrong or jumps holds no job back.
+"""
 
 import functools
 import itertools
@@ -35,6 +38,7 @@ class _Flight:
     owed: int
     capacity_generation: int
     sent_at: float
+    traced_at: float  # The same moment by the wall clock.
     spans: JobSpans
     job_ids: list[int]  # As the queue knows them.
     gang_of: dict[int, int]  # By member.
@@ -90,7 +94,7 @@ class Dispatcher:
     async def _send_batches(self) -> None:
         while True:
             await self._samplers.connected()
-            now = time.time()
+            now = time.monotonic()
             for flight in self._flights.values():
                 if flight.active and flight.sent_at + _ACTIVE_SECONDS <= now:
                     flight.active = False
@@ -128,10 +132,10 @@ class Dispatcher:
         gang_of = write_jobs(batch, self._queue_cache.job_ids, message)
         traced, members_of = self._queue_cache.traceparents, self._queue_cache.job_ids
         units = {members_of(each)[0]: each for each in batch.job_ids if each in traced} if traced else {}
-        size = len(message.job_ids)
-        spans = self._waits.start_attempts(units, size, now)
+        size, wall = len(message.job_ids), time.time()
+        spans = self._waits.start_attempts(units, size, wall)
         message.traceparents.update(spans.traceparents)
-        flight = _Flight(size, batch.capacity_generation, now, spans, batch.job_ids, gang_of, bool(message.gangs))
+        flight = _Flight(size, batch.capacity_generation, now, wall, spans, batch.job_ids, gang_of, bool(message.gangs))
         flight.members_owed.update(gang_of.values())
         self._flights[message.id] = flight
         return request
@@ -175,7 +179,7 @@ class Dispatcher:
         return message
 
     def _add_setback(self, standing: sampler_pb2.Standing) -> None:
-        now, flights = time.time(), self._flights.values()
+        now, flights = time.monotonic(), self._flights.values()
         of_key = self._setbacks.by_key.get(self._queue.ranking.waiting[standing.job_id].claim.key_queue)
         own = furthest([of_key, *(each.stall for each in flights if standing.job_id in each.job_ids)], now)
         if stall := own or furthest((each.stall for each in flights), now):
@@ -203,7 +207,7 @@ class Dispatcher:
         if not job_ids:
             return
         self._metrics.count(ATTEMPTS, (self._pool, outcome.name.lower()), len(job_ids))
-        ended, now = flight.finish(job_ids), time.time()
+        ended, now = flight.finish(job_ids), time.monotonic()
         if flight.mixed and not message.knows_gangs:
             self._queue.settle(filter(flight.members_owed.__contains__, ended), Outcome.BACK_OFF, 0, now)
             ended = [unit for unit in ended if unit not in flight.members_owed]
@@ -211,8 +215,8 @@ class Dispatcher:
         if outcome is Outcome.CONFLICT:
             self._window.note_conflict()
         if flight.spans:
-            self._waits.end_attempts(flight.spans, message, flight.gang_of, flight.sent_at)
+            self._waits.end_attempts(flight.spans, message, flight.gang_of, flight.traced_at)
         if not flight.owed:
             del self._flights[message.batch_id]
-            self._metrics.observe(PHASE, ("attempt",), [time.time() - flight.sent_at])
+            self._metrics.observe(PHASE, ("attempt",), [now - flight.sent_at])
         self._changed.set()

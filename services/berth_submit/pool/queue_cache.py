@@ -271,7 +271,8 @@ class QueueCache:
                 key = key_of(job_id)
             if job_id in holders:
                 key = key._replace(holder=job_id)
-            add(job_id, owner, sort_key(QueuedJob(job_id, priority, owner, shape)), key, not_before)
+            due = not_before and not_before + rows.to_monotonic
+            add(job_id, owner, sort_key(QueuedJob(job_id, priority, owner, shape)), key, due)
             if state != JobState.QUEUED:
                 started.append(job_id)
             elif traceparent:

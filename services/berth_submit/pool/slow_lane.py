@@ -41,7 +41,7 @@ class SlowLane:
         self._filled.set()
         gangs = {row[0]: rows.gangs[row[0]] for row in kept if row[0] in rows.gangs}
         used = {row[2] for row in kept}.union(*(gang.template_ids for gang in gangs.values()))
-        return QueueRows(kept, gangs, {template_id: rows.templates[template_id] for template_id in used})
+        return rows._replace(jobs=kept, gangs=gangs, templates={each: rows.templates[each] for each in used})
 
     def note_changes(self, job_ids: Iterable[int]) -> None:
         if self._taking:

@@ -71,7 +71,7 @@ class Waits:
     def _arrive(self, job_id: int, now: float = 0.0) -> Wait:
         waits, now = self._waits.setdefault(job_id, []), now or time.time()
         if not waits or waits[-1].is_over:
-            cause = BACKOFF if self._cache.queue.not_before.get(job_id, 0.0) > now else TURN
+            cause = BACKOFF if self._cache.queue.not_before.get(job_id, 0.0) > time.monotonic() else TURN
             waits.append(Wait([Stretch(now, cause)], self._cache.is_loaded))
         self._to_look_at[job_id] = waits[-1]
         self.arrivals.setdefault(job_id, now)

@@ -1,5 +1,6 @@
 """What the owner of a pool's queue reads: the jobs that wait or hold room there, and the pool's policy."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class QueueRows(NamedTuple):
     jobs: list[Row]  # Id, owner, template, state, not before, traceparent, kind.
     gangs: dict[int, WaitingGang]
     templates: dict[int, StoredTemplate]
+    to_monotonic: float  # Add it to a time of the ledger's to get one of this process's monotonic clock.
 
 
 class LiveRun(NamedTuple):
@@ -93,4 +95,4 @@ def _complete(transaction: Transaction, cache: TemplateCache, rows: list[Row]) -
         for gang in loaded.values():
             own = [template_of[member] for member in gang.member_ids]
             waiting[gang.id] = WaitingGang(gang.member_ids, own, gang.policy.topology_key)
-    return QueueRows(rows, waiting, cache.load(transaction, template_ids))
+    return QueueRows(rows, waiting, cache.load(transaction, template_ids), time.monotonic() - transaction.now)
