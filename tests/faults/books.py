@@ -61,6 +61,13 @@ async def victims(fleet):
     return [uid for (uid,) in rows]
 
 
+async def may_be_alive(fleet, cluster):
+    """Return whether the cluster has yet to confirm the end of a run that was given up, or that cannot be read now."""
+    with suppress(psycopg.OperationalError, sqlite3.OperationalError):
+        return (cluster,) in await asyncio.to_thread(_query, fleet, "SELECT DISTINCT cluster FROM given_up")
+    return True
+
+
 async def expire_jobs(fleet):
     """Run Submit's retention as if the time for which jobs are kept had passed."""
     ledger = PostgresLedger(fleet.ledger_url) if fleet.ledger_url else SqliteLedger(fleet.state_dir / "ledger.db")

@@ -20,7 +20,7 @@ from tests.faults import books, checker, history, report
 from tests.faults.load import side_pools
 from tests.faults.load.traffic import Traffic
 from tests.faults.rig.fleet import Fleet
-from tests.faults.rig.nemesis import SECONDS_APART, Nemesis
+from tests.faults.rig.nemesis import PREPARATIONS, SECONDS_APART, Nemesis
 from tests.support.postgres import Postgres
 
 _JOBS_PER_SECOND_PER_NODE = 3  # Faults hold the queue up most of the time, and its bursts then fill the nodes.
@@ -38,10 +38,10 @@ def run(folder, *, seed, faults, jobs, ledger, patience):
 
 
 async def _record(fleet, seed, faults, jobs, patience):
-    fleet.preparations.append(side_pools.prepare)
+    fleet.preparations += [side_pools.prepare, *PREPARATIONS]
     async with fleet, Traffic(fleet, seed) as traffic:
         await traffic.set_limits()
-        nemesis, readings = Nemesis(fleet, seed, faults, traffic.mover), []
+        nemesis, readings = Nemesis(fleet, seed, faults, traffic), []
         reader = asyncio.create_task(books.keep_reading(fleet, readings))
         progress = asyncio.create_task(_show_progress(nemesis, traffic))
         load = asyncio.create_task(traffic.flow(jobs, nemesis.seconds_left))
@@ -58,7 +58,7 @@ async def _record(fleet, seed, faults, jobs, patience):
             reader.cancel()
         if traffic.sent < jobs:
             fleet.troubles.append(f"only {traffic.sent} of {jobs} jobs could be sent")
-        recorded = await history.gather(fleet, traffic, nemesis.faults, readings)
+        recorded = await history.gather(fleet, traffic, nemesis.faults, readings) | nemesis.evidence
         recorded["accounting"] = {"before retention": await history.accounting(traffic)}
         if not checker.check(recorded):  # Otherwise the ledger's jobs are evidence.
             await books.expire_jobs(fleet)

@@ -7,11 +7,20 @@ from collections import Counter
 from pathlib import Path
 
 from tests.faults import report
-from tests.faults.rules import accounting_rules, backfill_rules, device_rules, file_rules, pipeline_rules, sharing_rules
+from tests.faults.rules import (
+    accounting_rules,
+    backfill_rules,
+    device_rules,
+    file_rules,
+    operator_rules,
+    pipeline_rules,
+    sharing_rules,
+)
 from tests.faults.rules.facts import FINAL, Facts, node_loads
 
 _SHOWN_PER_RULE = 5
 _YIELDED = ("preempted", "moved")
+_FREE = (*_YIELDED, "given_up")
 
 
 def _lost(facts):
@@ -56,7 +65,7 @@ def _two_live_runs(facts):
 
 
 def _started_twice(facts):
-    starts = Counter((run.cluster, run.uid) for runs in facts.runs.values() for run in runs)
+    starts = Counter((run.cluster, run.uid) for runs in facts.real_runs.values() for run in runs)
     return (f"{cluster} started {uid} {count} times" for (cluster, uid), count in starts.items() if count > 1)
 
 
@@ -67,7 +76,7 @@ def _too_many_starts(facts):
         elif job["group"] in facts.gangs:
             continue
         else:
-            starts = sum(run.told not in _YIELDED for run in facts.runs.get(job["id"], ()))
+            starts = sum(run.told not in _FREE for run in facts.runs.get(job["id"], ()))
         if (request := facts.request_of(job)) and starts > request["retries"] + 1:
             yield f"job {job['id']} started {starts} times with {request['retries']} retries"
 
@@ -116,27 +125,38 @@ def _disagrees(facts):
             }
         else:
             runs = facts.runs.get(job["id"], [])
-            yield from _compare_runs(job, runs, in_gang=job["group"] in facts.gangs)
+            yield from _compare_runs(facts, job, runs)
             if job["group"] in facts.gangs:
                 continue  # Its state follows from its gang's attempts, which other rules judge.
-            evidence = [run.reason for run in runs if run.told not in _YIELDED]
+            evidence = [run.reason for run in runs if run.told not in _FREE]
             allowed = {
                 "succeeded": evidence[-1:] == ["completed"] and evidence.count("completed") == 1,
-                "failed": evidence == ["failed"] * (request["retries"] + 1),
+                "failed": evidence == ["failed"] * (request["retries"] + 1)
+                or (job["id"] in facts.forfeited and job["runs"][-1]["reason"] == "given_up"),
                 "cancelled": cancelled and "completed" not in evidence,
             }
         if not allowed[job["state"]]:
             yield f"job {job['id']} is {job['state']} after {evidence}, with {'a' if cancelled else 'no'} cancel"
 
 
-def _compare_runs(job, runs, in_gang):
+def _compare_runs(facts, job, runs):
+    in_gang = job["group"] in facts.gangs
     stops = ["cancelled", *_YIELDED, *["group_failed"] * in_gang]  # A journal has all these as cancelled.
     real = {(run.cluster, run.node, run.uid): run.reason for run in runs}
     told = {(run["cluster"], run["node"], run["uid"]): run["reason"] for run in job["runs"]}
+    for run in job["runs"]:
+        if (key := (run["cluster"], run["node"], run["uid"])) not in real and _was_kept_from_starting(facts, run):
+            del told[key]
     for key in real.keys() | told.keys():
         fitting = {None: ["reservation_lost", *stops], "cancelled": stops}.get(real.get(key), [real.get(key)])
         if told.get(key) not in fitting:
             yield f"run {key[2]} of job {job['id']} is {told.get(key)} in the ledger, {real.get(key)} in the journal"
+
+
+def _was_kept_from_starting(facts, run):
+    if run["reason"] == "refused":
+        return facts.met_a_full_disk(run["node"], run["recorded"], run["ended"])
+    return run["reason"] == "given_up" and any(told is run for _, told, _ in facts.given_up)
 
 
 def _ended_by_accident(facts):
@@ -164,7 +184,7 @@ def _left_over(facts):
             yield f"{name} does not say what it holds"
         elif cluster["runs"] or cluster["reserved"] or any(cluster["used"].values()):
             yield f"{name} has {cluster['runs']} runs and {cluster['reserved']} reservations, using {cluster['used']}"
-    for job_id, runs in facts.runs.items():
+    for job_id, runs in facts.real_runs.items():
         yield from (f"run {run.uid} of job {job_id} never ended" for run in runs if run.end == math.inf)
 
 
@@ -207,6 +227,7 @@ RULES = {
     **device_rules.RULES,
     **sharing_rules.RULES,
     **pipeline_rules.RULES,
+    **operator_rules.RULES,
     "trouble": lambda facts: facts.history["troubles"],
 }
 

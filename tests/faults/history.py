@@ -90,7 +90,9 @@ def _job(job):
 
 def _run(run):
     reason = job_pb2.EndReason.Name(run.end_reason).removeprefix("END_REASON_").lower()
-    return {"uid": run.uid, "cluster": run.cluster, "node": run.node, "reason": reason}
+    stamps = {"recorded": run.record_time, "started": run.start_time, "ended": run.end_time}
+    times = {name: stamp.ToNanoseconds() / 1e9 for name, stamp in stamps.items()}
+    return {"uid": run.uid, "cluster": run.cluster, "node": run.node, "reason": reason} | times
 
 
 async def _clusters(traffic):

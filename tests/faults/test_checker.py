@@ -26,6 +26,8 @@ def end(uid, job, time, reason):
 
 def job(number, name, state, *runs, group="", index=0, finished=0):
     runs = [{"cluster": cluster, "node": "n", "uid": uid, "reason": reason} for cluster, uid, reason in runs]
+    for run in runs:
+        run.update(recorded=0, started=0, ended=0)
     place = {"index": index, "finished": finished}
     return {"id": str(number), "name": name, "state": state, "group": group, "runs": runs} | place
 
@@ -174,6 +176,29 @@ def pass_files(history, **second_run_saw):
     return history.setdefault("downloads", {"8": {"results": "z2 abc", "log": "z2 abc"}})
 
 
+def cordon(history, closed, node="n"):
+    named(history, "flop")["runs"][2]["recorded"] = 1.9
+    history["cordons"] = [{"cluster": "b", "node": node, "closed": closed, "opened": 5}]
+
+
+def give_up(history, **order):
+    """Job 8's first run is given up at time 100.5, and lives on past the start of its second. Return the job."""
+    history["victims"].remove("z1")
+    line(history, "end", "z1").update(time=102.5)
+    named(history, "meek")["runs"][0].update(reason="given_up", recorded=99.9, started=100, ended=100.5)
+    noted = {"cluster": "c", "node": "", "fail": False, "asked": 100.4, "back": 102, "confirmed": 103}
+    history["give_ups"] = [noted | order]
+    return history["submits"][2]["jobs"][1]
+
+
+def skew(history, cpu_seconds, offset, member="b"):
+    """The clock jumps in the middle of the run in "b". The ledger knew of that run for 2.5 s."""
+    account(history, cpu_seconds)
+    named(history, "flop").update(finished=4)
+    named(history, "flop")["runs"][2]["recorded"] = 1.5
+    history["jumps"] = [{"member": member, "time": 2.5, "offset": offset}, {"member": member, "time": 9, "offset": 0}]
+
+
 def account(history, cpu_seconds):
     """In "b", team-a had 2 millicores for a second."""
     row = {"user": "team-a", "cluster": "b", "cpu_hours": cpu_seconds / 3600, "gpu_hours": 0, "memory_gib_hours": 0}
@@ -279,6 +304,15 @@ FLAWS = [
     ("wrong-files", "found the checkpoint ''", lambda h: pass_files(h, checkpoint="")),
     ("wrong-files", "'z1 abc' as the results", lambda h: pass_files(h)["8"].update(results="z1 abc")),
     ("wrong-files", "'z2 ab' as the log", lambda h: pass_files(h)["8"].update(log="z2 ab")),
+    ("placed-on-cordoned", "u2 was recorded on b/n", lambda h: cordon(h, 1.8)),
+    ("placed-on-cordoned", "u2 was recorded on b/n", lambda h: cordon(h, 1.8, node="")),
+    ("ran-again", "started 2 times", lambda h: give_up(h).update(at_most_once=True)),
+    ("ran-again", "given up for good", lambda h: give_up(h, fail=True)),
+    ("outlived-give-up", "z1 of job 8", lambda h: give_up(h, confirmed=102.4)),
+    ("two-live-runs", "z2 while z1", lambda h: give_up(h, cluster="a")),
+    ("two-live-runs", "z2 while z1", lambda h: give_up(h, asked=100.6)),
+    ("two-live-runs", "z2 while z1", lambda h: [give_up(h), line(h, "start", "z2").update(time=100.2)]),
+    ("disagrees", "refused in the ledger", lambda h: h["jobs"][0]["runs"][0].update(reason="refused")),
     ("trouble", "status 1", lambda h: h["troubles"].append("commit-0 ended with status 1")),
 ]
 
@@ -313,6 +347,39 @@ def test_a_job_may_start_once_its_conditions_are_met_and_be_cancelled_once_one_i
     wait(history, "gang", ("success", ["sweep"]), ("failure", ["flop", "stop"]), ("any", ["stop"]))
     never_ran(history, "cancelled", after, finished=5, members=members)
     assert check(history) == {}
+
+
+@pytest.mark.parametrize(("closed", "node"), [(1.95, "n"), (1.8, "other")])
+def test_a_run_may_start_under_a_cordon_that_came_after_it_or_is_of_another_node(closed, node):
+    history = sound()
+    cordon(history, closed, node)
+    assert check(history) == {}
+
+
+def test_a_run_that_an_operator_gave_up_may_overlap_the_next():
+    history = sound()
+    give_up(history)
+    assert check(history) == {}
+
+
+def test_a_node_may_refuse_a_run_while_its_disk_is_full():
+    history = sound()
+    history["jobs"][0]["runs"][0].update(reason="refused")
+    history["full_disks"] = [{"of": "n", "from": 0, "until": 1}]
+    assert check(history) == {}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "offset", "member", "passes"),
+    [
+        *((2.5, 3600, "b", True), (2.6, 3600, "b", False), (0.9, 3600, "b", False), (2.5, 3600, "a", False)),
+        *((0, -3600, "b", True), (0.7, -0.3, "b", True), (0.6, -0.3, "b", False), (1.4, 0.3, "b", False)),
+    ],
+)
+def test_accounting_may_be_off_by_no_more_than_a_jump_of_the_clusters_clock_explains(seconds, offset, member, passes):
+    history = sound()
+    skew(history, 0.002 * seconds, offset, member)
+    assert passes == all("in b," not in found for found in check(history)["misaccounted"])
 
 
 def test_a_member_waits_only_for_the_one_with_its_index():

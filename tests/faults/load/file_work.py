@@ -14,15 +14,16 @@ _SIZES = [100, 2000, 2000, 30_000, 30_000, _CHUNK_BYTES + 1000]
 # A run notes the digests of what it finds. Its result and its log are its id, and then its upload.
 _SCRIPT = r"""
 digest() { local sum; sum=$(tail -n "+$2" "$1" | sha256sum); echo "${sum%% *}"; }
+full() { note end failed; exit 1; }
 note start
 upload=$(digest data 1) input= checkpoint= status=0
 [ -d inputs ] && input="$(head -n 1 inputs/earlier/out/result) $(digest inputs/earlier/out/result 2)"
 if [ -n "$BERTH_CHECKPOINT_DIR" ]; then
   [ -e "$BERTH_CHECKPOINT_DIR/by" ] && read -r checkpoint < "$BERTH_CHECKPOINT_DIR/by" || status=1
-  echo "$BERTH_RUN_ID" > "$BERTH_CHECKPOINT_DIR/by"
+  echo "$BERTH_RUN_ID" > "$BERTH_CHECKPOINT_DIR/by.new" && mv "$BERTH_CHECKPOINT_DIR"/by{.new,} || full
 fi
 mkdir -p out
-{ echo "$BERTH_RUN_ID"; cat data; } | tee out/result
+{ echo "$BERTH_RUN_ID"; cat data; } | tee out/result || full
 sleep "$1" & wait $! || { note end cancelled; exit 143; }
 saw=",\"saw\":{\"upload\":\"$upload\",\"input\":\"$input\",\"checkpoint\":\"$checkpoint\"}"
 if [ "$status" = 0 ]; then note end completed "$saw"; else note end failed "$saw"; fi

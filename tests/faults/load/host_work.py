@@ -42,6 +42,10 @@ def draw_request(plan, request_id, journal):
     return orders, doomed
 
 
+def lasting(name, seconds, journal):
+    return order(name, _SCRIPT, [str(seconds), "0"], journal, retries=0)
+
+
 def order(name, script, arguments, journal, retries):
     template = job_pb2.JobTemplate(
         command=["bash", "-c", _PREAMBLE + script, "work", *arguments],

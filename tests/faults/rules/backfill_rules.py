@@ -18,7 +18,7 @@ def _latest_end(facts, run):
 def _borrowers(facts):
     """Yield each with its loan, and the time by which the runs in the holder's way had to end."""
     on_node = defaultdict(list)
-    for runs in facts.runs.values():
+    for runs in facts.real_runs.values():
         for run in runs:
             on_node[run.cluster, run.node].append(run)
     for loan in facts.history.get("loans", ()):

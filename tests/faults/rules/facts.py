@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 FINAL = ("succeeded", "failed", "cancelled")
-_FREE = {"preempted", "reservation_lost"}
+_FREE = {"preempted", "reservation_lost", "given_up"}
 
 
 @dataclass
@@ -67,12 +67,35 @@ class Facts:
             for told in job["runs"]:
                 if run := started.get((told["cluster"], told["uid"])):
                     run.told = told["reason"]
+        self.real_runs = dict(self.runs)  # `runs` differs from these only in runs that were given up.
+        self.given_up = list(_given_up(history))  # Each with its job's id and the operator's order.
+        self.forfeited = {job_id for job_id, _, order in self.given_up if self.forfeits(self.jobs[job_id], order)}
+        for _, told, _ in self.given_up:
+            if real := started.pop(key := (told["cluster"], told["uid"]), None):
+                self._end_at_the_give_up(real, told, started, key)
         victims = set(history["victims"])
         self.gangs = {  # The attempts of each, oldest first.
             job["id"]: _attempts(self.members[job["id"]], started, victims)
             for job in history["jobs"]
             if self.asked.get(job["name"], {}).get("gang") and not job["group"]
         }
+
+    def _end_at_the_give_up(self, real, told, started, key):
+        """From then on Berth promises nothing of it but that it is stopped. One that starts later is left out."""
+        runs = [run for run in self.runs.pop(real.job) if run is not real]
+        if real.start < told["ended"]:
+            started[key] = replace(real, end=min(real.end, told["ended"]), reason="given_up")
+            runs = sorted([*runs, started[key]], key=lambda run: run.start)
+        if runs:
+            self.runs[real.job] = runs
+
+    def forfeits(self, job, give_up):
+        """Whether this give-up fails the job, in place of queueing it."""
+        return give_up["fail"] or (self.request_of(job) or {}).get("at_most_once", False)
+
+    def met_a_full_disk(self, node, since, until):
+        disks = self.history.get("full_disks", ())
+        return any(disk["of"] == node and since <= disk["until"] and disk["from"] <= until for disk in disks)
 
     def request_of(self, job):
         """Return what a client asked for, which for a member is its group. None if nobody did."""
@@ -94,6 +117,21 @@ def node_loads(history):
                 yield cluster, entry, used[node], history["nodes"][cluster].get(node, {})
             else:
                 used[node].subtract(live.pop(entry["uid"], {}))
+
+
+def covers(place, run):
+    """Whether a cordon or a give-up is of the run's node, or of its whole cluster."""
+    return place["cluster"] == run["cluster"] and place["node"] in ("", run["node"])
+
+
+def _given_up(history):
+    """Yield only the runs that an operator really gave up. No rule excuses any other that the ledger calls so."""
+    for job in history["jobs"]:
+        for told in (run for run in job["runs"] if run["reason"] == "given_up"):
+            for order in reversed(history.get("give_ups", ())):
+                if covers(order, told) and order["asked"] <= told["ended"] and told["recorded"] <= order["back"]:
+                    yield job["id"], told, order
+                    break
 
 
 def _attempts(members, started, victims):

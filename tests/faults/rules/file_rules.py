@@ -14,7 +14,7 @@ def _sightings(facts):
     noted = {
         entry["uid"]: entry["saw"] for lines in facts.history["journals"].values() for entry in lines if "saw" in entry
     }
-    for job_id, runs in facts.runs.items():
+    for job_id, runs in facts.real_runs.items():
         if files := (facts.request_by_id(job_id) or {}).get("files"):
             earlier = facts.named.get(files.get("input"))
             due = {
@@ -37,6 +37,9 @@ def _wrong_files(facts):
                 yield f"run {run.uid} of job {run.job} found the {what} {found!r}, and not {due[what][0]!r}"
     for job_id, fetched in facts.history.get("downloads", {}).items():
         for what, found in fetched.items():
+            runs = facts.runs.get(job_id, ())
+            if what == "log" and any(facts.met_a_full_disk(run.node, run.start, run.end) for run in runs[-1:]):
+                continue  # Output is dropped while the disk is full.
             if job_id in facts.jobs and found != (due := _output(facts, facts.jobs[job_id])):
                 yield f"a client got {found!r} as the {what} of job {job_id}, and not {due!r}"
 

@@ -92,10 +92,11 @@ def _retry_taken(facts):
             continue
         else:
             failures = sum(run.reason == "failed" for run in facts.runs.get(job["id"], ()))
-        if (counted := facts.history["failures"].get(job["id"], 0)) > failures:
+        forfeited = job["id"] in facts.forfeited  # The ledger counts that as its last failure.
+        if (counted := facts.history["failures"].get(job["id"], 0)) > failures + forfeited:
             yield f"job {job['id']} failed {failures} times, and the ledger counts {counted}"
         request = facts.request_of(job)
-        if request and job["state"] == "failed" and failures <= request["retries"]:
+        if request and job["state"] == "failed" and failures <= request["retries"] and not forfeited:
             yield f"job {job['id']} is failed after {failures} failures, with {request['retries']} retries"
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections import deque
+from collections import defaultdict, deque
 
 from tests.faults.rig.nemesis import database, network, processes, steps
 from tests.faults.rig.nemesis.turn import LONG_SECONDS, SECONDS_APART, Turn
@@ -14,6 +14,7 @@ KINDS = {
     **steps.KINDS,
     **database.KINDS,
 }
+PREPARATIONS = ()  # What a fleet needs for them.
 _AT_ONCE = 5
 
 
@@ -22,11 +23,12 @@ def deck(postgres):
 
 
 class Nemesis:
-    def __init__(self, fleet, seed, count, mover):
+    def __init__(self, fleet, seed, count, traffic):
         self.faults = []
+        self.evidence = defaultdict(list)
         self._fleet = fleet
         self._count = count
-        self._mover = mover
+        self._traffic = traffic
         self._random = random.Random(f"{seed}/faults")
         self._busy = set()
         self._over = False
@@ -69,7 +71,7 @@ class Nemesis:
     async def _deal(self, kind, dice):
         began = time.time()
         seconds = LONG_SECONDS if dice.random() < 0.08 else dice.uniform(0.3, 2.5)
-        turn = Turn(self._fleet, self._mover, dice, seconds, self._busy)
+        turn = Turn(self._fleet, self._traffic, dice, seconds, self._busy, self.evidence)
         if target := await KINDS[kind].deal(turn):
             self.faults.append({"kind": kind, "target": target, "began": began, "healed": time.time()} | turn.notes)
         else:

@@ -53,7 +53,7 @@ async def _kill_rebalancers(turn):
     if not turn.is_free(*members):
         return None
     with turn.using(*members):
-        if not await until(lambda: turn.mover.in_mid_plan and all(each.serving for each in members), 5):
+        if not await until(lambda: turn.traffic.mover.in_mid_plan and all(each.serving for each in members), 5):
             return None
         await _restart(members)
     return "every rebalancer"

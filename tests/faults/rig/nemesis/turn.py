@@ -21,10 +21,11 @@ class Kind:
 @dataclass
 class Turn:
     fleet: object
-    mover: object
+    traffic: object
     dice: random.Random
     seconds: float  # How long the fault should last.
     busy: set  # What the faults under way have taken.
+    evidence: dict = field(default_factory=dict)  # Lists for the history, also of faults that came to nothing.
     notes: dict = field(default_factory=dict)  # Saved with the fault, for the checker.
 
     def is_free(self, *things):
