@@ -56,7 +56,7 @@ class Traffic:
 
     async def __aenter__(self):
         addresses = [member.front.address for member in self._fleet.copies_of("submit")]
-        self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
+        self._channels = [self._fleet.channel(address, _OPTIONS) for address in addresses]
         self._stubs = [[stub(channel) for stub in _STUBS] for channel in self._channels]
         self._metadata = (("authorization", f"Bearer {self._fleet.token}"),)
         return self
@@ -146,10 +146,10 @@ class Traffic:
             self._start("the main flow", self._send_the_mix(jobs, seconds_left))
             self._start("the hoarder", self._hoard(seconds_left))
             self._start("the squatter", contest.run(self, fleet, seed, seconds_left))
-            self._start("the mover", self.mover.run(seconds_left))
             for name in "vw":
                 self._start("a client of the workers", self._keep_workers_busy(name, seconds_left))
             await fleet.upgraded.wait()
+            self._start("the mover", self.mover.run(seconds_left))
             self._start("the pipelines", self._keep_piping(seconds_left))
             self._start("the lender", lending.run(self, fleet, seed, seconds_left))
             self._start("the changes", second_thoughts.run(self, seed, seconds_left))

@@ -7,6 +7,13 @@ from tests.faults.load import host_work, mover
 
 NODE = {"cpu": 16_000, "memory": 32 * 2**30, "nvidia.com/gpu": 4, "pods": 14}
 _HEADER = "name,cpu_milli,memory_mib,gpu,pods\n"
+_RELEASED_KEYS = {
+    *("stateDir", "ledger", "agentTimeoutSeconds", "reservationSeconds"),
+    *("tls", "ca", "cert", "key", "publicCert", "publicKey"),
+    *("clusters", "name", "connector", "nodes", "pool", "workerListen", "leaseOfferExpirySecs"),
+    *("pools", "keepRoomAfterSeconds", "preemption", "intervalSeconds"),
+    *("safeDruThreshold", "minDruDiff", "maxPreemption"),
+}
 
 
 def shared(fleet):
@@ -31,7 +38,33 @@ def shared(fleet):
 def write(fleet, member):
     if member.service == "worker":
         return  # Its command line says all.
-    (fleet.folder / f"{member.name}.yaml").write_text(json.dumps(_own(fleet, member) | member.settings))
+    config = _own(fleet, member) | member.settings
+    (fleet.folder / f"{member.name}.yaml").write_text(
+        json.dumps(_released(fleet, config) if member.released else config)
+    )
+
+
+def in_the_release(fleet, member):
+    """Say whether a fleet that starts on the release has this member from the start."""
+    if member.service != "agent":
+        return True
+    (entry,) = (entry for entry in fleet.config["clusters"] if entry["name"] == member.name)
+    return member.name not in fleet.joined and entry["connector"] in ("simulated", "hosts")
+
+
+def _released(fleet, config):
+    """Leave out the clusters that come later, and the keys that the release would refuse."""
+
+    def known(value):
+        if isinstance(value, dict):
+            return {key: known(each) for key, each in value.items() if key in _RELEASED_KEYS}
+        return list(map(known, value)) if isinstance(value, list) else value
+
+    agents = {
+        name: at for name, at in config["services"]["agents"].items() if in_the_release(fleet, fleet.member(name))
+    }
+    clusters = [entry for entry in config["clusters"] if entry["name"] in agents]
+    return known(config | {"clusters": clusters}) | {"services": config["services"] | {"agents": agents}}
 
 
 def _simulated(fleet, name, row, nodes):

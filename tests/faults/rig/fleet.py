@@ -1,4 +1,4 @@
-"""The processes of a chaos run, which reach one another through relays and are restarted whenever it ends."""
+"""The processes of a chaos run. They reach one another through relays, and each is restarted whenever it ends."""
 
 import asyncio
 import json
@@ -26,13 +26,14 @@ _NOT_INHERITED = ("BERTH_", "OTEL_", "GRPC_")
 class Fleet:
     """`postgres` is a running server, or None for SQLite. `sabotage` names a patch in sitecustomize.py.
 
-    A `whole` fleet also has Rebalancers with a cluster of their own, workers, and agents that dial out.
+    A `whole` fleet also has Rebalancers with a cluster of their own, workers, agents that dial out, and TLS.
+    With a `release`, which is its interpreter, it starts on that, and the rest of it waits for upgrade.py.
 
     Each of `preparations` is awaited with the fleet and its exit stack before any file is written or process started.
     It may change `config`, `env` and any member, and `add` members.
     """
 
-    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, whole=False, tls=False, sabotage=""):
+    def __init__(self, folder, postgres=None, *, copies=2, clusters=3, nodes=2, whole=False, release=None, sabotage=""):
         self.folder = folder
         self.postgres = postgres
         self.state_dir = folder / "state"
@@ -44,7 +45,8 @@ class Fleet:
         self.troubles = []
         self.preparations = []
         self.whole = whole
-        self.certs = folder / "certs" if tls else None
+        self.release = release
+        self.certs = folder / "certs" if whole else None
         self.host_journal = folder / "hosts.jsonl"
         self.services = (*SCHEDULER, "rebalancer") if whole else SCHEDULER
         self._copies = copies
@@ -62,19 +64,26 @@ class Fleet:
             await self._add_members()
             self.config = configuration.shared(self)
             if self.postgres:
-                self.ledger_url = await asyncio.to_thread(self.postgres.new_database)
+                self.ledger_url = await asyncio.to_thread(self.postgres.new_database, migrated=not self.release)
             for prepare in self.preparations:
                 await prepare(self, self._stack)
             await links.connect(self)
             if self.certs:
-                await self.berth("certs", self.certs)
+                await self.berth("certs", self.certs, released=bool(self.release))
             for member in self.members:
+                if self.release:
+                    member.released = configuration.in_the_release(self, member)
+                    if not member.released:
+                        member.may_run.clear()
                 configuration.write(self, member)
+            if self.release and self.postgres:
+                await self.migrate()
             keepers = [asyncio.create_task(self._keep_running(member)) for member in self.members]
             self._stack.push_async_callback(_cancel, keepers)
-            if not await until(lambda: all(member.serving for member in self.members), 120):
+            if not await until(lambda: all(each.serving for each in self.members if each.may_run.is_set()), 120):
                 raise RuntimeError(f"the services did not start; see {self.folder / 'logs'}")
-            self.upgraded.set()
+            if not self.release:
+                self.upgraded.set()
             self._stack = self._stack.pop_all()
         return self
 
@@ -137,20 +146,29 @@ class Fleet:
     async def relay(self, name, port):
         return await self._stack.enter_async_context(Relay(name, port))
 
-    async def berth(self, *arguments, build=BERTH):
+    async def berth(self, *arguments, released=False):
         """Run an operator's command, which reaches a Submit past the relays, and return what it printed."""
         submits = ",".join(f"127.0.0.1:{each.port}" for each in self.copies_of("submit") if each.serving)
         env = self.env | (self.client_env | {"BERTH_ADDRESS": submits} if submits else {})
-        command = [*build, *map(str, arguments)]
+        command = [*(self.on_the_release(BERTH) if released else BERTH), *map(str, arguments)]
         done = await asyncio.to_thread(warm_start.run, command, env=env, text=True, input="", timeout=120)
         assert done.returncode == 0, f"{command}: {done.stdout}{done.stderr}"
         return done.stdout
+
+    async def migrate(self):
+        submit = self.copies_of("submit")[0]
+        config = json.loads((self.folder / f"{submit.name}.yaml").read_text()) | {"ledger": self.ledger_url}
+        (file := self.folder / "operator.yaml").write_text(json.dumps(config))  # Past the relays, and their faults.
+        await self.berth("migrate", "--config", file, released=submit.released)
+
+    def on_the_release(self, command):
+        return [self.release if word == BERTH[0] else word for word in command]
 
     def arguments(self, member):
         if member.service == "worker":
             words = ["worker", "--agent", member.front.address, "--token-file", self._worker_token]
             words += ["--name", member.name, "--worker-dir", self.folder / member.name, "--no-isolation"]
-            words += ["--ca-file", self.certs / "ca.crt"] if self.certs else []
+            words += ["--ca-file", self.certs / "ca.crt"]
             return [*words, "--capacity", f"cpu={host_work.CAPACITY['cpu']}m"]
         words = ["serve", member.service, "--config", self.folder / f"{member.config_name}.yaml"]
         if member.name in self.joined:
@@ -183,6 +201,7 @@ class Fleet:
         (self.folder / f"{cluster}.token").write_text(await self.berth("clusters", "invite", cluster))
 
     async def _keep_running(self, member):
+        await member.may_run.wait()
         if member.service == "worker":
             await until(self._worker_token.exists, 120)
         if member.name in self.joined:

@@ -33,6 +33,9 @@ class Member:
         self.berth = BERTH  # The command, before its arguments.
         self.env = {}  # Added to the fleet's.
         self.config_name = name
+        self.released = False  # It runs the release, and not today's code.
+        self.may_run = asyncio.Event()
+        self.may_run.set()
 
         self.process = None
         self.listening = False
@@ -45,8 +48,12 @@ class Member:
     async def keep_running(self, fleet):
         while True:
             self.listening = self.draining = False
+            await self.may_run.wait()
             old_links, command = set(self.front.links), [*self.berth, *fleet.arguments(self)]
             env = fleet.env | {"LOGNAME": self.name, "BERTH_CONTAINER_ENGINE": "none"} | self.env
+            if self.released:
+                command = fleet.on_the_release(command)
+                del env["TEST_TRAPS"]  # They are laid in today's modules.
             with open(fleet.folder / "logs" / f"{self.name}.log", "a") as log:
                 process = warm_start.popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
             self.process = process

@@ -1,5 +1,6 @@
 """The checker's rules for single GPUs, from the device numbers in the journals. It imports nothing of Berth."""
 
+import math
 from collections import Counter, defaultdict
 
 GPU, SHARE, WHOLE = "nvidia.com/gpu", "berth/gpu-share", 1000
@@ -30,6 +31,29 @@ def _whole_gpu_shared(facts):
     for _, device, runs in _device_loads(facts.history):
         if len(runs) > 1 and WHOLE in runs.values():
             yield f"{device} had {', '.join(runs)} at once, and one of them asked for all of it"
+    yield from _taken_from_the_release(facts.history)
+
+
+def _by_the_release(history, cluster, start):
+    """Its agents count GPUs, and number none."""
+    return start["time"] < history.get("upgraded", {}).get(cluster, -math.inf)
+
+
+def _taken_from_the_release(history):
+    """The runs that the release started must still have as many devices to themselves as they asked for."""
+    for cluster in history["journals"].keys() & history.get("upgraded", {}):
+        unnumbered, numbered = defaultdict(dict), defaultdict(dict)  # By node, and then by run.
+        for entry in history["journals"][cluster]:
+            node, uid = entry["node"], entry["uid"]
+            if entry["event"] == "end":
+                unnumbered[node].pop(uid, None)
+                numbered[node].pop(uid, None)
+            elif _by_the_release(history, cluster, entry):
+                unnumbered[node][uid] = entry["requests"].get(GPU, 0)
+            elif entry.get("gpus") and (kept := sum(unnumbered[node].values())):
+                numbered[node][uid] = entry["gpus"]
+                if kept + len(set().union(*numbered[node].values())) > history["nodes"][cluster][node].get(GPU, 0):
+                    yield f"{uid} took one of the {kept} GPUs of {cluster}/{node} that runs of the release have"
 
 
 def _wrong_devices(facts):
@@ -37,6 +61,8 @@ def _wrong_devices(facts):
     for cluster, journal in facts.history["journals"].items():
         for start in (entry for entry in journal if entry["event"] == "start"):
             numbers, requests = start.get("gpus", []), start["requests"]
+            if _by_the_release(facts.history, cluster, start) and SHARE not in requests:
+                continue
             present = range(facts.history["nodes"][cluster].get(start["node"], {}).get(GPU, 0))
             wanted = requests.get(GPU, 0) + (SHARE in requests)
             if not len(numbers) == len(set(numbers).intersection(present)) == wanted:
