@@ -5,11 +5,14 @@ None waits for a length of time, and none knows whether its bug is there: it wai
 
 import asyncio
 import itertools
+import time
 
 from berth_api.v1 import job_pb2, submit_pb2
-from tests.faults import history
+from tests.faults import books, history
+from tests.faults.load import file_work, lending
 from tests.faults.load.traffic import state_of
 from tests.faults.load.workload import GIB, order
+from tests.faults.rig.configuration import NODE
 from tests.faults.rig.fleet import until
 from tests.faults.rules.device_rules import GPU, SHARE
 from tests.faults.rules.facts import FINAL
@@ -19,27 +22,29 @@ _BRIEF = 0.05
 
 
 class Stage:
-    """A fleet of one node, and one user."""
+    """One user, and a fleet whose default pool has one node."""
 
     def __init__(self, fleet, traffic):
         self.fleet, self.traffic = fleet, traffic
+        self.place = {"cluster": fleet.clusters[0], "node": "node-0"}
         self._names = map("job-{}".format, itertools.count(1))
-        self._named = {}  # By id.
+        self.entries = {}  # What the history notes of each job, by id.
 
-    async def submit(self, gpus=None, after=None, **script):
+    async def submit(self, size=None, after=None, hold=False, **script):
         """`after` is a kind of condition and a job's id. Without `seconds`, the job runs until it is stopped."""
         name = next(self._names)
-        job = order(name, size={"cpu": 500, "memory": GIB} | (gpus or {}), **script)
+        job = order(name, size={"cpu": 500, "memory": GIB} | (size or {}), **script)
+        job.message.hold = hold
         if after:
             kind, awaited = after
-            job.entry["after"] = [(kind, [self._named[awaited]])]
+            job.entry["after"] = [(kind, [self.entries[awaited]["name"]])]
             job.message.dependencies.add(kind=f"DEPENDENCY_KIND_{kind.upper()}", jobs=[awaited])
         (job_id,) = await self.traffic.submit(name, [job])
-        self._named[job_id] = name
+        self.entries[job_id] = job.entry
         return job_id
 
-    async def start(self, gpus=None, **script):
-        job_id = await self.submit(gpus, **script)
+    async def start(self, size=None, **script):
+        job_id = await self.submit(size, **script)
         await self.wait(job_id, _has_started)
         return job_id
 
@@ -150,3 +155,35 @@ async def a_job_waits_for_a_success_that_never_comes(stage):
 
 async def a_job_waits_for_a_failure_that_never_comes(stage):
     await _follow_a_job_that_is_cancelled(stage, "failure")
+
+
+async def a_held_job_waits_for_another(stage):
+    first = await stage.start()
+    held = await stage.submit(after=("any", first), hold=True, seconds=_BRIEF)
+    await stage.stop(first)
+    await stage.wait(held, lambda job: job.held, _has_ended)
+    stage.entries[held]["released"] = time.time()
+    if not _has_ended(await stage.read(held)):
+        await stage.traffic.call(
+            "ChangeJobs", submit_pb2.ChangeJobsRequest(filter=job_pb2.JobFilter(ids=[held]), hold=False)
+        )
+    await stage.wait(held, _has_ended)
+
+
+async def a_short_job_and_a_long_one_ask_for_held_room(stage):
+    blocker, holder = await stage.start(time_limit=600), await stage.submit({"cpu": NODE["cpu"]})
+    while not (hold := await lending.await_hold(stage.traffic, stage.fleet, holder, **stage.place)):
+        pass
+    since = time.time()
+    short, long = await stage.start(time_limit=120), await stage.submit(time_limit=7200)
+    await stage.wait_for_start_or_refusal(long)
+    stage.traffic.loans.append(stage.place | {"holder": holder, "since": since, "until": time.time()})
+    assert await books.lending_hold(stage.fleet, holder) == hold
+    await stage.stop(blocker, holder, short, long)
+
+
+async def jobs_on_workers_pass_files_on(stage):
+    await file_work.run(stage.traffic, stage.fleet, seed=0, going=lambda: False, name="files")
+
+
+NEED_WORKERS = {jobs_on_workers_pass_files_on}

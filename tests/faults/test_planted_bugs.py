@@ -56,6 +56,18 @@ CASES = {
         scenarios.a_job_waits_for_any_end,
         {"waited-in-vain": "still waits, though its conditions are met"},
     ),
+    "a_met_condition_releases_a_held_job": (
+        scenarios.a_held_job_waits_for_another,
+        {"started-while-held": "before any client released it"},
+    ),
+    "held_room_is_lent_for_too_long": (
+        scenarios.a_short_job_and_a_long_one_ask_for_held_room,
+        {"outstayed-loan": "of job 4 took room held for job 2"},
+    ),
+    "a_retry_gets_no_checkpoint": (
+        scenarios.jobs_on_workers_pass_files_on,
+        {"wrong-files": "found the checkpoint '', and not"},
+    ),
 }
 # Those of release efbe79a. Do not add to them: plant a bug.
 RELEASED_RULES = """lost doubled unfinished two-live-runs started-twice too-many-starts overbooked alive-after-cancel
@@ -65,7 +77,9 @@ RELEASED_RULES = """lost doubled unfinished two-live-runs started-twice too-many
 
 def judge(folder, stories, bug=""):
     async def record():
-        async with Fleet(folder, copies=1, clusters=1, nodes=1, sabotage=bug) as fleet, Traffic(fleet) as traffic:
+        whole = not scenarios.NEED_WORKERS.isdisjoint(stories)
+        fleet = Fleet(folder, copies=1, clusters=1, nodes=1, whole=whole, sabotage=bug)
+        async with fleet, Traffic(fleet) as traffic:
             stage = scenarios.Stage(fleet, traffic)
             for story in stories:
                 await asyncio.wait_for(story(stage), scenarios.PATIENCE_SECONDS)

@@ -43,7 +43,7 @@ async def _lend(traffic, fleet, plan, name, cluster):
     await traffic.watch(ids, lambda jobs: jobs[0].state == job_pb2.JOB_STATE_RUNNING, _PATIENCE_SECONDS)
     (holder,) = await send("b", [pinned("holder", cpu=NODE["cpu_milli"], priority=90, seconds=0.05)])
     ids = [*ids, holder]
-    if hold := await _await_hold(traffic, fleet, holder, cluster, node):
+    if hold := await await_hold(traffic, fleet, holder, cluster, node):
         since = time.time()
         long = [pinned(f"long{limit}", seconds=0.05, time_limit=limit) for limit in _LONG_LIMITS]
         short = [
@@ -59,7 +59,7 @@ async def _lend(traffic, fleet, plan, name, cluster):
     await traffic.read_until_final(ids)
 
 
-async def _await_hold(traffic, fleet, holder, cluster, node):
+async def await_hold(traffic, fleet, holder, cluster, node):
     request = submit_pb2.ListNodesRequest(cluster=cluster, node=node)
     async for _ in traffic.polls(_PATIENCE_SECONDS):
         hold = await books.lending_hold(fleet, holder)

@@ -14,6 +14,8 @@ from berth_core.errors import UnavailableError
 from berth_core.framework.gpu_shares import share_rows
 from berth_core.lifecycle.dependencies import DependencyKind, Verdict
 from berth_core.model import NO_SLOT, EndReason
+from berth_ledger.db.schema import BLOCKED, Waits
+from berth_ledger.files.checkpoints import Checkpoint
 from berth_ledger.jobs import runs
 
 
@@ -124,3 +126,21 @@ def a_failure_is_not_waited_for(verdict, kind, unfinished, failed, cancelled):
 def an_end_releases_nobody(count, *args):
     count(*args)
     return set()
+
+
+@_instead_of("berth_ledger.jobs.dependencies.gates.set_waits", "commit")
+def a_met_condition_releases_a_held_job(set_waits, transaction, changes):
+    return set_waits(
+        transaction, [(job, waits if waits & Waits.WAITING else waits & ~BLOCKED) for job, waits in changes]
+    )
+
+
+@_instead_of("berth_core.cache.timetable.Timetable.lending", "agent")
+def held_room_is_lent_for_too_long(lending, *args, **kwargs):
+    loan = lending(*args, **kwargs)
+    return loan and loan._replace(seconds=loan.seconds * 60)
+
+
+@_instead_of("berth_ledger.files.checkpoints.before_run", "submit")
+def a_retry_gets_no_checkpoint(before_run, *args):
+    return Checkpoint("", 0, before_run(*args).last_started)
