@@ -23,7 +23,8 @@ from tests.faults.rig.fleet import Fleet
 from tests.faults.rig.nemesis import PREPARATIONS, SECONDS_APART, Nemesis
 from tests.support.postgres import Postgres
 
-_JOBS_PER_SECOND_PER_NODE = 3  # Faults hold the queue up most of the time, and its bursts then fill the nodes.
+# Faults hold the queue up most of the time, so it has to catch up in bursts. Those fill the nodes and the quotas alike.
+_JOBS_PER_SECOND_PER_NODE, _QUOTA_SCALE = 1.5, 1.6
 _PROGRESS_SECONDS = 20
 
 
@@ -40,7 +41,7 @@ def run(folder, *, seed, faults, jobs, ledger, patience):
 async def _record(fleet, seed, faults, jobs, patience):
     fleet.preparations += [side_pools.prepare, *PREPARATIONS]
     async with fleet, Traffic(fleet, seed) as traffic:
-        await traffic.set_limits()
+        await traffic.set_limits(_QUOTA_SCALE)
         nemesis, readings = Nemesis(fleet, seed, faults, traffic), []
         reader = asyncio.create_task(books.keep_reading(fleet, readings))
         progress = asyncio.create_task(_show_progress(nemesis, traffic))

@@ -23,7 +23,8 @@ UNFINISHED = [getattr(job_pb2, f"JOB_STATE_{name}") for name in ("QUEUED", "COMM
 _STUBS = (AccountingServiceStub, SubmitServiceStub, SharingServiceStub, MovesServiceStub, FileServiceStub)
 _CALL_SECONDS = 3
 _MAX_CALLS = 400  # For one request.
-_MAX_OPEN_SUBMITS = 48
+_MAX_OPEN_SUBMITS = 12  # With more, repeats of calls that have timed out crowd out every other write.
+_MAX_OPEN_PIPELINES = 4
 _THIN_RATE = 30  # Jobs a second.
 _BACKLOG_SHARE, _BACKLOG_BOUNDS = 0.05, (150, 2000)  # Of all the jobs to send.
 _PIPELINE_SECONDS = 3  # Between two of them.
@@ -80,9 +81,9 @@ class Traffic:
                 await asyncio.sleep(min(0.05 * 2**attempt, 1))
         raise NoAnswerError(f"{method} kept failing")
 
-    async def set_limits(self):
-        self.quotas = workload.quotas(self._fleet.node_count)
-        shares = workload.shares(self._fleet.node_count)
+    async def set_limits(self, scale=1):
+        nodes = round(scale * self._fleet.node_count)
+        self.quotas, shares = workload.quotas(nodes), workload.shares(nodes)
         for kind, limits in ((sharing_pb2.LIMIT_KIND_QUOTA, self.quotas), (sharing_pb2.LIMIT_KIND_SHARE, shares)):
             for user, amounts in limits.items():
                 subject = sharing_pb2.Subject(user=user, whole_pool=not user)
@@ -170,25 +171,28 @@ class Traffic:
         return workload.SIZES if self._fleet.upgraded.is_set() else workload.PLAIN_SIZES
 
     async def _send_the_mix(self, jobs, seconds_left):
-        """Spread the jobs over the time that the faults still need, but wait while the backlog is at its bound."""
+        """Keep in step with the faults, and go on thinly when ahead. Wait while the backlog is at its bound."""
         plan = random.Random(f"{self._seed}/jobs")
         bound = sorted([int(jobs * _BACKLOG_SHARE), *_BACKLOG_BOUNDS])[1]
         counter = self._start("the count of the backlog", self._keep_counting(bound))
-        number = 0
+        number, count, in_all = 0, 0, seconds_left()
         while left := seconds_left():
-            if self._open_submits >= _MAX_OPEN_SUBMITS or self.backlog >= bound:
+            upgraded = self._fleet.upgraded.is_set()
+            is_behind = upgraded and self.sent < min(jobs * (1 - left / in_all) + bound, jobs)
+            is_due = is_behind or time.monotonic() > self.last_sent + count / _THIN_RATE
+            if not is_due or self._open_submits >= _MAX_OPEN_SUBMITS or self.backlog >= bound:
                 await asyncio.sleep(0.05)
                 continue
             number += 1
-            user, orders, doomed = workload.draw_request(plan, f"r{number}", self._sizes)
-            rate = (jobs - self.sent) / max(left, 3) if self._fleet.upgraded.is_set() else 0
+            bulk = max(bound // 500, 1) if is_behind else 1  # Each request is a write, and writes take turns.
+            user, orders, doomed = workload.draw_request(plan, f"r{number}", self._sizes, bulk)
             count = sum(order.entry["members"] or 1 for order in orders)
             self.sent, self.last_sent = self.sent + count, time.monotonic()
             self._unanswered += count
             self._open_submits += 1
             times, wait = 1 + (plan.random() < 0.1), plan.choice([0, 0.02, 0.1, 0.5, 1.5])
             self._start(f"request r{number}", self._act(f"r{number}", user, orders, count, times, doomed, wait))
-            await asyncio.sleep(count / max(rate, _THIN_RATE))
+            await asyncio.sleep(0.02)
         counter.cancel()
 
     @property
@@ -218,8 +222,11 @@ class Traffic:
             await self.read_until_final(doomed)
 
     async def _keep_piping(self, seconds_left):
+        piping = []
         for wave in itertools.count():
-            self._start(f"pipeline p{wave}", self._pipe(f"p{wave}", random.Random(f"{self._seed}/pipelines/{wave}")))
+            if len(piping := [task for task in piping if not task.done()]) < _MAX_OPEN_PIPELINES:
+                plan = random.Random(f"{self._seed}/pipelines/{wave}")
+                piping.append(self._start(f"pipeline p{wave}", self._pipe(f"p{wave}", plan)))
             await asyncio.sleep(_PIPELINE_SECONDS)
             if not seconds_left():
                 return

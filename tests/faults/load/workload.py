@@ -103,11 +103,11 @@ def _gang_with_a_failing_member(plan, name, sizes):
     return Order(entry, job_pb2.Manifest(filename=f"{name}.json", content=content))
 
 
-def draw_request(plan, request_id, sizes=SIZES):
+def draw_request(plan, request_id, sizes=SIZES, bulk=1):
     """Return a user, some orders, and the positions of those to cancel."""
     (user,) = plan.choices(list(_USERS), list(_USERS.values()))
     orders, doomed = [], []
-    for position in range(plan.choice([1, 4, 16, 32])):
+    for position in range(plan.choice([1, 4 * bulk, 16 * bulk, 32 * bulk])):
         script = {"size": plan.choice(sizes), "seconds": plan.choice([0.05, 0.3, 1])}
         if plan.random() < 0.1:
             script |= {"exit_code": 1, "retries": plan.choice([0, 1, 2])}
