@@ -9,7 +9,7 @@ import pytest
 
 from tests.faults.checker import check
 from tests.faults.rig.nemesis import deck
-from tests.faults.rules import device_rules, pipeline_rules
+from tests.faults.rules import device_rules, file_rules, pipeline_rules
 from tests.faults.rules.facts import Facts
 
 
@@ -34,6 +34,7 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     assert any(read["state"] == "cancelled" for read in saved["reads"])
     shares = device_rules.tally(Facts(saved))
     assert all(shares[kind] for kind in ("beside another", "in gangs", "with a time limit"))
+    assert all(file_rules.tally(Facts(saved))[f"runs that found their {what}"] for what in ("input", "checkpoint"))
     judged = pipeline_rules.tally(Facts(saved))
     assert all(judged[f"started after {kind}"] for kind in pipeline_rules.KINDS)
     assert all(judged[f"ruled out by {kind}"] for kind in ("success", "failure"))
