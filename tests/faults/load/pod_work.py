@@ -13,11 +13,10 @@ from tests.faults.rig.kubernetes import NODE_SELECTOR
 FINISHER, STOPPER = "builds", "notebooks"
 _SIZES = [{"cpu": 500, "memory": GIB}, {"cpu": 1000, "memory": GIB}, {"cpu": 1500, "memory": 3 * GIB}]
 _WAVE_SECONDS = 2.5  # At least. A wave of each client makes about twelve pods in all.
-_LAST_WAVE_SECONDS = 3
 
 
-async def run(fleet, traffic, seed, seconds_left):
-    """Only endless jobs are stopped: one that ends as it is stopped could be either."""
+def clients(traffic, fleet, seed, seconds_left):
+    """Return their coroutines. Only endless jobs are stopped: one that ends as it is stopped could be either."""
 
     async def client(user, draw):
         plan = random.Random(f"{seed}/pods/{user}")
@@ -30,7 +29,7 @@ async def run(fleet, traffic, seed, seconds_left):
                 await traffic.cancel([ids[position] for position in doomed])
             await traffic.read_until_final(ids)
             await pace
-            if seconds_left() < _LAST_WAVE_SECONDS:
+            if not seconds_left():
                 return
 
     async def outlast_the_upgrade():
@@ -42,9 +41,7 @@ async def run(fleet, traffic, seed, seconds_left):
         await traffic.cancel(ids)
         await traffic.read_until_final(ids)
 
-    clients = outlast_the_upgrade(), client(FINISHER, _finishing), client(STOPPER, _stopped)
-    for error in filter(None, await asyncio.gather(*clients, return_exceptions=True)):
-        fleet.troubles.append(f"a client of the pods: {error!r}")
+    return outlast_the_upgrade(), client(FINISHER, _finishing), client(STOPPER, _stopped)
 
 
 def _finishing(plan, name):
