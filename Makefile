@@ -10,7 +10,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 GOGC=400 $(BIN)/pytest --numprocesses 4 --dist 
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup tools torch releases test test-unit test-deploy lint lint-protos stubs manifests demo bench chaos fuzz
+.PHONY: setup tools torch releases test test-unit test-deploy lint lint-protos stubs manifests demo bench chaos fuzz soak
 
 setup: $(READY)
 
@@ -101,3 +101,6 @@ chaos: $(READY) releases
 
 fuzz: .venv/.fuzz
 	$(BIN)/python -m tests.fuzz $(FUZZ)
+
+soak: $(READY)
+	$(BIN)/python -m tests.soak $(SOAK)
