@@ -21,6 +21,7 @@ _CLASSES = {
     "upper": "A-Z",
     "xdigit": "0-9A-Fa-f",
 }
+_ANY_TEXT, _ANY_FOLDERS = "[^/]*", "(?:/.+)?"  # As pathspec writes "*" and "**".
 _UNESCAPED_END = re.compile(r"((?:\\.|[^\\])*?) *", re.DOTALL)
 
 
@@ -120,9 +121,20 @@ def _regex(parts: list[str]) -> str:
 
     with suppress(ValueError, re.error):
         if regex := GitIgnoreSpecPattern.pattern_to_regex("/".join(["top", *parts, "end"]))[0]:
-            regex = re.sub(r"\(\?P<\w+>", "(?:", regex)
+            regex = _without_backtracking(re.sub(r"\(\?P<\w+>", "(?:", regex))
             return _compile(regex).pattern if "[" in "".join(parts) else regex
     return ""
+
+
+def _without_backtracking(regex: str) -> str:
+    """What lies between two stars keeps the first place where it fits. Trying them all takes exponential time."""
+
+    def settled(text: str, star: str, group: str) -> str:
+        first, *rest = text.split(star)
+        return first + "".join(map(group.format, rest[:-1])) + "".join(star + last for last in rest[-1:])
+
+    runs = (settled(run, _ANY_TEXT, "(?>[^/]*?{})") for run in regex.split(_ANY_FOLDERS))
+    return settled(_ANY_FOLDERS.join(runs), _ANY_FOLDERS, "(?>(?:/[^/]+)*?{}(?=/))")
 
 
 def _compile(regex: str) -> re.Pattern[str]:

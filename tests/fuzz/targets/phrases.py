@@ -102,7 +102,7 @@ def patterns(data):
     [
         "a/b.log\n*.log\n!keep/**/x\n/build/\n# a\n",
         "a b\n\\#a\\ \n[[:alpha:]]?[!0-9]\n**/c/**\n",
-        f"{'a' * 100}\n*a*b\n",
+        f"{'a' * 100}\n*a*a*a*a*a*a*b\n",
         f"{'a/' * 50}a\n**/a/**/b\n",
     ],
     "libs/berth/_files/ignore_files.py",

@@ -71,6 +71,12 @@ def test_a_packed_log_is_read_unless_it_is_cut_short():
         read_swf(packed[:-9], "log.swf.gz", gangs=False)
 
 
+def test_a_packed_log_is_not_unpacked_past_the_limit(monkeypatch):
+    monkeypatch.setattr("berth.replay.timed.swf.MAX_UNPACKED_BYTES", 2**20)
+    with pytest.raises(InputError, match="unpacks to over 1 MiB"):
+        read_swf(gzip.compress(bytes(2**20)) * 2 + b"never reached", "log.swf.gz", gangs=False)
+
+
 def test_a_log_without_timed_is_refused_with_the_remedy():
     with pytest.raises(InputError, match="add --timed"):
         read_jobs(row().encode(), "log.swf")

@@ -112,6 +112,14 @@ def test_berthignore_brings_back_what_git_ignores(tmp_path, rules, brought_back)
     assert taken(tmp_path) == {".gitignore", ".berthignore", *brought_back}
 
 
+@pytest.mark.parametrize(
+    ("rule", "start"), [("*a" * 20 + "*b", "a" * 100), ("*" * 40 + "b", "a" * 100), ("**/a/" * 20 + "b", "a/" * 60)]
+)
+def test_a_rule_with_many_stars_does_not_hang(tmp_path, rule, start):
+    write_files(tmp_path, {".gitignore": rule, f"{start}b": "", f"{start}c": ""})
+    assert taken(tmp_path) == {".gitignore", f"{start}c"}
+
+
 @needs_git
 def test_a_repository_within_the_folder_has_its_own_rules(tmp_path):
     write_files(tmp_path, {".gitignore": "*.c", "a.c": "", "vendor/b.c": "", "vendor/b.o": ""})

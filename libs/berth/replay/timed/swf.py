@@ -1,6 +1,7 @@
 """Reads a log in the Standard Workload Format of the Parallel Workloads Archive."""
 
 import gzip
+import io
 import math
 import re
 import zlib
@@ -10,6 +11,8 @@ from berth.replay.timed.history import MAX_SECONDS, UNKNOWN_USER, History, Logge
 from berth_core.errors import InputError
 from berth_core.syntax.yaml_json import decode_text
 
+MAX_UNPACKED_BYTES = 256 * 2**20
+
 _FIELDS = 18
 _NUMBER = re.compile(r"-?[0-9]{1,15}(?:\.[0-9]*)?")
 _PARTS_OF_A_JOB = (2, 3, 4)  # Statuses of the extra rows of a job that was stopped and resumed.
@@ -18,9 +21,11 @@ _PARTS_OF_A_JOB = (2, 3, 4)  # Statuses of the extra rows of a job that was stop
 def read_swf(content: bytes, filename: str, *, gangs: bool) -> History:
     if filename.lower().endswith(".gz"):
         try:
-            content = gzip.decompress(content)
+            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_UNPACKED_BYTES + 1)
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{filename} cannot be unpacked: {error}. Fetch it again, or rename it.") from None
+        if len(content) > MAX_UNPACKED_BYTES:
+            raise InputError(f"{filename} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB. Unpack it with gunzip first.")
     try:
         text = decode_text(content, filename)
     except InputError:  # The format names no encoding, and an old log's comments may be in any.
