@@ -7,7 +7,8 @@ import asyncio
 import itertools
 import time
 
-from berth_api.v1 import job_pb2, submit_pb2
+from berth_api.v1 import admin_pb2, job_pb2, submit_pb2
+from berth_api.v1.admin_pb2_grpc import AdminServiceStub
 from tests.faults import books, history
 from tests.faults.load import file_work, lending
 from tests.faults.load.traffic import state_of
@@ -27,14 +28,16 @@ class Stage:
     def __init__(self, fleet, traffic):
         self.fleet, self.traffic = fleet, traffic
         self.place = {"cluster": fleet.clusters[0], "node": "node-0"}
+        self.evidence = {"cordons": [], "give_ups": []}  # For the history.
         self._names = map("job-{}".format, itertools.count(1))
         self.entries = {}  # What the history notes of each job, by id.
 
-    async def submit(self, size=None, after=None, hold=False, **script):
+    async def submit(self, size=None, after=None, hold=False, at_most_once=False, **script):
         """`after` is a kind of condition and a job's id. Without `seconds`, the job runs until it is stopped."""
         name = next(self._names)
         job = order(name, size={"cpu": 500, "memory": GIB} | (size or {}), **script)
         job.message.hold = hold
+        job.entry["at_most_once"] = job.message.template.at_most_once = at_most_once
         if after:
             kind, awaited = after
             job.entry["after"] = [(kind, [self.entries[awaited]["name"]])]
@@ -69,6 +72,12 @@ class Stage:
     async def stop(self, *ids):
         await self.traffic.cancel(list(ids))
         await self.traffic.read_until_final(list(ids))
+
+    async def administer(self, method, request):
+        (submit,) = self.fleet.copies_of("submit")
+        async with self.fleet.channel(submit.front.address, [("grpc.enable_http_proxy", 0)]) as channel:
+            call = getattr(AdminServiceStub(channel), method)
+            await call(request, metadata=[("authorization", f"Bearer {self.fleet.token}")])
 
     def journal(self):
         return history.journal(self.fleet, self.fleet.clusters[0])
@@ -180,6 +189,26 @@ async def a_short_job_and_a_long_one_ask_for_held_room(stage):
     stage.traffic.loans.append(stage.place | {"holder": holder, "since": since, "until": time.time()})
     assert await books.lending_hold(stage.fleet, holder) == hold
     await stage.stop(blocker, holder, short, long)
+
+
+async def a_job_comes_while_its_node_is_cordoned(stage):
+    await stage.administer("SetCordon", admin_pb2.SetCordonRequest(**stage.place, cordoned=True, reason="test"))
+    closed, job = time.time(), await stage.submit(seconds=_BRIEF)
+    await stage.wait_for_start_or_refusal(job)
+    stage.evidence["cordons"].append(stage.place | {"closed": closed, "opened": time.time()})
+    await stage.administer("SetCordon", admin_pb2.SetCordonRequest(**stage.place, reason="test"))
+    await stage.wait(job, _has_ended)
+
+
+async def the_node_of_an_at_most_once_job_is_given_up(stage):
+    job, asked = await stage.start(at_most_once=True), time.time()
+    await stage.administer("GiveUp", admin_pb2.GiveUpRequest(**stage.place, request_id="give-up", reason="test"))
+    back = time.time()  # Its agent was never away.
+    while await books.may_be_alive(stage.fleet, stage.place["cluster"]):
+        await asyncio.sleep(0.03)
+    times = {"asked": asked, "answered": back, "back": back, "confirmed": time.time()}
+    stage.evidence["give_ups"].append(stage.place | times | {"fail": False})
+    await stage.wait(job, _has_ended, lambda job: sum(run.HasField("start_time") for run in job.runs) > 1)
 
 
 async def jobs_on_workers_pass_files_on(stage):

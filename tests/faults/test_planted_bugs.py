@@ -68,6 +68,18 @@ CASES = {
         scenarios.jobs_on_workers_pass_files_on,
         {"wrong-files": "found the checkpoint '', and not"},
     ),
+    "only_whole_clusters_are_cordoned": (
+        scenarios.a_job_comes_while_its_node_is_cordoned,
+        {"placed-on-cordoned": "on cluster-0/node-0 while that was cordoned"},
+    ),
+    "a_run_that_is_given_up_never_started": (
+        scenarios.the_node_of_an_at_most_once_job_is_given_up,
+        {"ran-again": "may run at most once, and started 2 times"},
+    ),
+    "a_run_that_is_given_up_is_forgotten": (
+        scenarios.the_node_of_an_at_most_once_job_is_given_up,
+        {"outlived-give-up": "lived on after Berth took it for stopped"},
+    ),
 }
 # Those of release efbe79a. Do not add to them: plant a bug.
 RELEASED_RULES = """lost doubled unfinished two-live-runs started-twice too-many-starts overbooked alive-after-cancel
@@ -85,7 +97,7 @@ def judge(folder, stories, bug=""):
                 await asyncio.wait_for(story(stage), scenarios.PATIENCE_SECONDS)
             if not bug:
                 await history.wait_for_quiet(fleet, traffic, scenarios.PATIENCE_SECONDS)
-            recorded = await history.gather(fleet, traffic)
+            recorded = await history.gather(fleet, traffic) | stage.evidence
             return recorded | {"accounting": {"at the end": await history.accounting(traffic)}}
 
     violations = check(asyncio.run(record()))

@@ -14,6 +14,7 @@ from berth_core.errors import UnavailableError
 from berth_core.framework.gpu_shares import share_rows
 from berth_core.lifecycle.dependencies import DependencyKind, Verdict
 from berth_core.model import NO_SLOT, EndReason
+from berth_ledger.clusters import WHOLE_CLUSTER
 from berth_ledger.db.schema import BLOCKED, Waits
 from berth_ledger.files.checkpoints import Checkpoint
 from berth_ledger.jobs import runs
@@ -144,3 +145,20 @@ def held_room_is_lent_for_too_long(lending, *args, **kwargs):
 @_instead_of("berth_ledger.files.checkpoints.before_run", "submit")
 def a_retry_gets_no_checkpoint(before_run, *args):
     return Checkpoint("", 0, before_run(*args).last_started)
+
+
+@_instead_of("berth_ledger.clusters.cordons", "commit")
+def only_whole_clusters_are_cordoned(cordons, transaction, cluster):
+    return cordons(transaction, cluster) & {WHOLE_CLUSTER}
+
+
+@_instead_of("berth_ledger.jobs.runs.may_have_started", "submit")
+def a_run_that_is_given_up_never_started(may_have_started, reason, reached):
+    return reason is not EndReason.GIVEN_UP and may_have_started(reason, reached)
+
+
+@_instead_of("berth_ledger.jobs.runs.give_up", "submit")
+def a_run_that_is_given_up_is_forgotten(give_up, transaction, *args, **kwargs):
+    count = give_up(transaction, *args, **kwargs)
+    transaction.execute("DELETE FROM given_up")
+    return count
