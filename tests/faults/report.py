@@ -23,6 +23,7 @@ def count(history):
         "runs in the ledger": Counter(run["reason"] for job in jobs for run in job["runs"]),
         "starts in the journals": _starts(history, faults),
         "starts by cluster": Counter(run.cluster for runs in facts.runs.values() for run in runs),
+        "the upgrade": upgrade_tally(facts),
         "sharing the fleet": sharing_rules.tally(facts),
         "backfill": backfill_rules.tally(facts),
         "transfers": file_rules.tally(facts),
@@ -37,6 +38,23 @@ def count(history):
         "plans": Counter(plan["state"] for plan in plans),
         "moves": Counter(move["state"] for plan in plans for move in plan["moves"]),
         "failed calls": history.get("errors", {}),
+    }
+
+
+def upgrade_tally(facts):
+    if not (times := facts.history.get("upgraded")):
+        return {}
+    first, last = min(times.values()), max(times.values())
+    runs = [run for runs in facts.runs.values() for run in runs]
+    sent = [each for each in facts.history["submits"] if each["answers"] and each["acknowledged"] < first]
+    starts = [facts.runs[job][0].start for each in sent for job in each["answers"][0] if facts.runs.get(job)]
+    return {
+        "starts on the release": sum(run.start < first for run in runs),
+        "starts in the mixed fleet": sum(first <= run.start < last for run in runs),
+        "runs that outlasted it": sum(run.start < first and last < run.end for run in runs),
+        "jobs queued over the migration": sum(start > first for start in starts),
+        "faults before its end": sum(fault["began"] < last for fault in facts.history["faults"]),
+        "seconds": last - first,
     }
 
 

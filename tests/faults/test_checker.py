@@ -128,6 +128,18 @@ def line(history, event, uid):
     return next(entry for entry in history["journals"]["c"] if (entry["event"], entry["uid"]) == (event, uid))
 
 
+def upgrade(history, after):
+    """The release, which numbers no GPUs, has started this run and all before it."""
+    history["upgraded"] = {"c": line(history, "start", after)["time"] + 0.5}
+    line(history, "start", after).pop("gpus")
+
+
+def take_a_gpu_from_the_release(history):
+    upgrade(history, after="z1")
+    history["nodes"]["c"]["n"][GPU] = 1
+    swap_lines(history, ("end", "z1"), ("start", "z2"))
+
+
 def never_start(history, uid):
     history["journals"]["c"] = [entry for entry in history["journals"]["c"] if entry["uid"] != uid]
 
@@ -241,6 +253,8 @@ FLAWS = [
     ("whole-gpu-shared", "y3, z1 at once", lambda h: swap_lines(h, ("end", "y3"), ("start", "z1"))),
     ("whole-gpu-shared", "x1, y1 at once", lambda h: line(h, "start", "x1").update(requests={GPU: 1})),
     ("whole-gpu-shared", "z1, z2 at once", lambda h: swap_lines(h, ("end", "z1"), ("start", "z2"))),
+    ("whole-gpu-shared", "z2 took one of the 1 GPUs", take_a_gpu_from_the_release),
+    ("wrong-gpus", "x1 needs", lambda h: upgrade(h, after="x1")),  # A share.
     ("wrong-gpus", "got []", lambda h: line(h, "start", "x1").pop("gpus")),
     ("wrong-gpus", "got [2]", lambda h: line(h, "start", "x1").update(gpus=[2])),
     ("wrong-gpus", "got [0, 0]", lambda h: line(h, "start", "z1").update(requests={GPU: 2}, gpus=[0, 0])),
@@ -330,6 +344,12 @@ def test_a_flaw_breaks_its_rule(rule, words, spoil):
 
 def test_every_rule_has_a_flaw_that_breaks_it():
     assert {rule for rule, _, _ in FLAWS} == set(RULES)
+
+
+def test_the_release_need_not_number_the_gpus_of_a_run():
+    history = sound()
+    upgrade(history, after="z1")
+    assert check(history) == {}
 
 
 def test_a_request_with_no_answer_may_or_may_not_have_been_stored():

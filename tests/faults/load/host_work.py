@@ -46,6 +46,10 @@ def lasting(name, seconds, journal):
     return order(name, _SCRIPT, [str(seconds), "0"], journal, retries=0)
 
 
+def endless(name, journal):
+    return order(name, _SCRIPT, [str(_ENDLESS_SECONDS), "0"], journal, retries=0)
+
+
 def order(name, script, arguments, journal, retries):
     template = job_pb2.JobTemplate(
         command=["bash", "-c", _PREAMBLE + script, "work", *arguments],

@@ -62,7 +62,9 @@ async def _kill_rebalancers(turn):
 async def _use_wrong_ledger(turn):
     """Every Commit goes, since Commit gives the agents their orders. Submit stays, or it would store jobs there."""
     members = turn.fleet.copies_of("commit")
-    if not turn.is_free(*members):
+    on_hosts = turn.fleet.host_journal.read_text()
+    # An agent with no runs refuses no ledger, and tries that follow one another would never let a run start.
+    if not (turn.is_free(*members) and on_hosts.count('"start"') > on_hosts.count('"end"')):
         return None
 
     def refusals():
