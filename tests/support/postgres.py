@@ -100,7 +100,7 @@ class Postgres:
         from tests.support.mesh import wait_until
 
         settings = ["listen_addresses=127.0.0.1", f"port={self.port}", "unix_socket_directories="]
-        settings += ["fsync=on", "max_connections=200"]
+        settings += ["max_connections=200"]
         self._process = self._spawn("postgres", "-D", "data", *(f"--{setting}" for setting in settings))
         wait_until(self._answers)
 

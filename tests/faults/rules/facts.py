@@ -71,8 +71,8 @@ class Facts:
         self.given_up = list(_given_up(history))  # Each with its job's id and the operator's order.
         self.forfeited = {job_id for job_id, _, order in self.given_up if self.forfeits(self.jobs[job_id], order)}
         for _, told, _ in self.given_up:
-            if real := started.pop(key := (told["cluster"], told["uid"]), None):
-                self._end_at_the_give_up(real, told, started, key)
+            if (told["cluster"], told["uid"]) in started:
+                self._end_at_the_give_up(told, started)
         victims = set(history["victims"])
         self.gangs = {  # The attempts of each, oldest first.
             job["id"]: _attempts(self.members[job["id"]], started, victims)
@@ -80,8 +80,9 @@ class Facts:
             if self.asked.get(job["name"], {}).get("gang") and not job["group"]
         }
 
-    def _end_at_the_give_up(self, real, told, started, key):
+    def _end_at_the_give_up(self, told, started):
         """From then on Berth promises nothing of it but that it is stopped. One that starts later is left out."""
+        real = started.pop(key := (told["cluster"], told["uid"]))
         runs = [run for run in self.runs.pop(real.job) if run is not real]
         if real.start < told["ended"]:
             started[key] = replace(real, end=min(real.end, told["ended"]), reason="given_up")

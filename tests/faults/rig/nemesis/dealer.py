@@ -5,7 +5,7 @@ import random
 import time
 from collections import defaultdict, deque
 
-from tests.faults.rig.nemesis import database, network, processes, steps
+from tests.faults.rig.nemesis import clocks, database, disks, network, operators, processes, steps
 from tests.faults.rig.nemesis.turn import LONG_SECONDS, SECONDS_APART, Turn
 
 KINDS = {
@@ -13,8 +13,11 @@ KINDS = {
     **processes.KINDS,
     **steps.KINDS,
     **database.KINDS,
+    **clocks.KINDS,
+    **disks.KINDS,
+    **operators.KINDS,
 }
-PREPARATIONS = ()  # What a fleet needs for them.
+PREPARATIONS = clocks.prepare, disks.prepare, database.prepare  # What a fleet needs for them.
 _AT_ONCE = 5
 
 
