@@ -1,29 +1,23 @@
-"""Where a job or a gang would fit without some runs: ever, soonest, or after preemption."""
+"""Where a job or a gang would fit: now, or after preemption."""
 
-import bisect
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from berth_core.cache.ends import Timeline
 from berth_core.cache.what_if import Load, room_after, without
-from berth_core.framework.fit import count_slots, fits, request_matrix
-from berth_core.framework.gpu_shares import settle, share_rows
+from berth_core.framework.fit import fits, request_matrix
+from berth_core.framework.gpu_shares import settle
 from berth_core.framework.lending import room_rows, start_times
 from berth_core.framework.node_table import Floats, Ints, Mask, Nodes
-from berth_core.framework.topology_domains import NO_DOMAIN
-from berth_core.model import WHOLE_GPU, Shape
+from berth_core.model import Shape
 from berth_core.placement.gang_packing import Space, assignments, domains_of, is_valid_assignment
 from berth_core.placement.inter_pod_rules import may_await_others
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.sampling import eligible_together
 from berth_core.running_sums import sums_within
 
-_DOMAINS_COMPARED = 4
 _TRIED_ONE_BY_ONE = 64  # Victims. Each try looks at every node.
 
 
@@ -42,15 +36,6 @@ class Room(NamedTuple):
     victims: Sequence[int] = ()
     shortfall: float = 0.0
     start_in: float = math.inf
-
-
-class Outlook(NamedTuple):
-    """What time limits say of the room to come."""
-
-    now: float
-    nodes: Nodes  # With only the holds that come before this job's.
-    timeline: Callable[[Mask], Timeline]  # Of some nodes.
-    held: Mask  # The nodes that are kept for the jobs now.
 
 
 class Victims(NamedTuple):
@@ -76,27 +61,6 @@ class DryRun:
     def now(self) -> Room:
         rows = next(self._assignments(self._nodes), None)
         return Room() if rows is None else Room(self._names(rows))
-
-    def soonest(self, emptied: Nodes, outlook: Outlook | None = None) -> Room:
-        """Return the nodes with the earliest start time, among those that would hold the jobs in `emptied`.
-
-        If none has a start time, return those that lack least now.
-        """
-        plain = len(self._shapes) == 1 and not self._pipeline.looks_at_load(self._shapes[0], self._nodes)
-        if not (plain and outlook) and (room := self.now()).nodes:
-            return room._replace(start_in=0.0)
-        # The pods that it must be near may be runs, too.
-        views = [emptied, replace(self._nodes, free=emptied.free)]
-        for view in views if any(shape.rules.pod_affinity for shape in self._shapes) else views[:1]:
-            space = self._space(view)
-            if outlook and (first := _first_start(space, outlook)):
-                start, rows = first
-                shortfall = self._shortfall(space.taken(rows))
-                return Room(self._names(rows), shortfall=shortfall, start_in=max(start - outlook.now, 0.0))
-            found = islice(self._assignments(view, _nearly_free(outlook)), _DOMAINS_COMPARED)
-            if rooms := [Room(self._names(rows), shortfall=self._shortfall(space.taken(rows))) for rows in found]:
-                return min(rooms, key=lambda room: room.shortfall)
-        return Room()
 
     def preempting(self, victims: Victims) -> Room:
         """Take the fewest victims from the front that make room, then spare all that the room does not need."""
@@ -172,84 +136,9 @@ class DryRun:
 
         return assignments(space, nearness)
 
-    def _shortfall(self, taken: Ints) -> float:
-        lacking = np.maximum(taken - np.maximum(self._nodes.free, 0), 0).sum(axis=1, dtype=float)
-        return float((lacking / np.maximum(taken.sum(axis=1, dtype=float), 1)).max())
-
     def _names(self, rows: Ints) -> list[str]:
         names: list[str] = self._nodes.catalog.names[rows].tolist()
         return names
-
-
-def _nearly_free(outlook: Outlook | None) -> Floats | None:
-    """Return, as room, the part of each node's emptiest shared GPU that is not taken for ever."""
-    if outlook is None or not (rows := share_rows(outlook.nodes.resources)):
-        return None
-    slots = outlook.nodes.free[rows.share + 1 :]
-    shared = slots < WHOLE_GPU
-    freed = outlook.timeline(np.logical_or.reduce(shared)).freed_by(np.inf, len(outlook.nodes))[rows.share + 1 :]
-    room = np.zeros(outlook.nodes.free.shape)
-    room[rows.gpu] = ((slots + freed) * shared).max(axis=0) / (WHOLE_GPU + 1)
-    return room
-
-
-def _first_start(space: Space, outlook: Outlook) -> tuple[float, Ints] | None:
-    """Return the earliest moment at which runs' ends leave room, and the nodes. `space` has the most there could be.
-
-    Of the nodes that are ready by then, those that are busy longest are taken, so that idle ones stay open to all.
-    """
-    usable = space.eligible.any(axis=0) & (space.domains != NO_DOMAIN)
-    timeline = outlook.timeline(usable)
-    if len(space.eligible) == 1 and not space.rules:
-        return _first_start_of_equals(space, outlook, timeline, usable)
-
-    def place(time: float) -> Ints | None:
-        last, over = np.zeros(len(usable)), timeline.times <= time
-        np.maximum.at(last, timeline.rows[over], np.searchsorted(times, timeline.times[over]))
-        merit = np.tile(last + outlook.held / 2, (len(space.eligible), 1))
-        free = room_after(outlook.nodes, np.arange(len(usable)), timeline.freed_by(time, len(usable)))
-        summed = slice(shares.share if (shares := share_rows(space.resources)) else None)
-        np.minimum(free[summed], space.free[summed], out=free[summed])
-        settle(space.resources, free)
-        return next(assignments(replace(space, free=free), lambda columns, _: merit[:, columns]), None)
-
-    times = np.unique(np.append(timeline.times, -np.inf))
-    if place(times[-1]) is None:
-        return None
-    start = times.item(bisect.bisect_left(times, True, hi=len(times) - 1, key=lambda time: place(time) is not None))
-    rows = place(start)
-    return None if rows is None else (start, rows)
-
-
-def _first_start_of_equals(
-    space: Space, outlook: Outlook, timeline: Timeline, usable: Mask
-) -> tuple[float, Ints] | None:
-    """Count the slots that each node has now and that each end adds, with no search."""
-    wanted, idle = len(space.members), np.flatnonzero(usable)
-    rows = np.concatenate([idle, timeline.rows])
-    times = np.concatenate([np.full(len(idle), -np.inf), timeline.times])
-    free = np.hstack([outlook.nodes.free[:, idle], room_after(outlook.nodes, timeline.rows, timeline.freed())])
-    if share_rows(space.resources):  # The two tables may give a device different numbers.
-        slots = np.minimum(space.slots(rows, free), space.slots(rows, space.free[:, rows]))[0]
-    else:
-        slots = count_slots(space.requests, np.minimum(free, space.free[:, rows]), wanted)[0]
-    order = np.argsort(rows, kind="stable")
-    rows, times, slots = rows[order], times[order], slots[order]
-    slots[1:] -= slots[:-1] * (rows[1:] == rows[:-1])
-    gains = np.flatnonzero(slots > 0)
-    gains = gains[np.lexsort((times[gains], space.domains[rows[gains]]))]
-    rows, times, slots = rows[gains], times[gains], slots[gains]
-    domains = space.domains[rows]
-    enough = np.flatnonzero(sums_within(domains, slots) >= wanted)
-    if not len(enough):
-        return None
-    start = times[enough].min()
-    tied = domains[enough[times[enough] == start]]
-    own = tied[np.isin(tied, space.domains[outlook.held])] if tied[0] != tied[-1] else tied
-    ready = np.flatnonzero((domains == (own if len(own) else tied)[0]) & (times <= start))
-    ready = ready[np.lexsort((~outlook.held[rows[ready]], -times[ready]))][:wanted]
-    taken = np.diff(np.minimum(slots[ready].cumsum(), wanted), prepend=0)
-    return float(start), np.sort(np.repeat(rows[ready], taken))
 
 
 def _shortest(most: int, place: Callable[[int], Ints | None], one_by_one: range) -> tuple[int, Ints] | None:

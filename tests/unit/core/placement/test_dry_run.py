@@ -13,6 +13,7 @@ from berth_core.placement.gang_decision import decide_together
 from berth_core.placement.pipeline import Pipeline
 from berth_core.placement.reserve import take_room_together
 from berth_core.placement.sampling import Demand, SamplingOptions, take_sample
+from berth_core.placement.soonest import StartSearch
 from berth_core.plugins.sampling_strategies import RandomNodes
 from tests.support.core import REAL_FILTERS, fit_on_devices, make_cache, make_node, make_shape
 
@@ -84,9 +85,11 @@ def test_soonest_picks_the_node_that_lacks_least_of_those_that_are_large_enough(
     cache.add(["a", "b"], ["busy", "near"], cpus(6, 2))
     nodes = cache.view(0)
     emptied = with_only(nodes, Load.of([], nodes.resources))
-    assert DryRun(REAL_FILTERS, pending(*cpus(8)), nodes).soonest(emptied) == Room(["near"], shortfall=0.25)
-    assert DryRun(REAL_FILTERS, pending(*cpus(8)), nodes, {"near"}).soonest(emptied) == Room(["busy"], shortfall=0.75)
-    assert DryRun(REAL_FILTERS, pending(*cpus(9)), nodes).soonest(emptied) == Room()
+    assert StartSearch(REAL_FILTERS, pending(*cpus(8)), nodes).soonest(emptied) == Room(["near"], shortfall=0.25)
+    assert StartSearch(REAL_FILTERS, pending(*cpus(8)), nodes, {"near"}).soonest(emptied) == Room(
+        ["busy"], shortfall=0.75
+    )
+    assert StartSearch(REAL_FILTERS, pending(*cpus(9)), nodes).soonest(emptied) == Room()
 
 
 def test_each_candidate_of_a_gang_is_in_one_cluster_and_one_domain():
