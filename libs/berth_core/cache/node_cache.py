@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 
 from berth_core.cache.ends import Ends, Timeline
+from berth_core.cache.hold_book import HoldBook
 from berth_core.cache.timetable import Timetable
-from berth_core.cache.what_if import InSlot, Load, keeping, kept_by, without
+from berth_core.cache.what_if import InSlot, Load, keeping, without
 from berth_core.framework.fit import MAX_COLUMN_AMOUNT, request_matrix
 from berth_core.framework.gpu_shares import (
     MOST_SLOTS,
@@ -26,7 +27,7 @@ from berth_core.framework.gpu_shares import (
 from berth_core.framework.node_table import Catalog, Ints, Kept, Mask, Nodes
 from berth_core.framework.residents import Residents
 from berth_core.model import CPU, GPU, MEMORY, NO_SLOT, PODS, POOL_LABEL, Hold, Node, NodeTerm, Rules, Shape
-from berth_core.syntax.selected_labels import SelectedLabels, SelectorCounts, selectors_of
+from berth_core.syntax.selected_labels import SelectedLabels
 
 _CONDITION_TAINTS = "node.kubernetes.io/"  # Kubernetes sets these while a node is cordoned or unwell.
 _FIRST_SLOTS = 8
@@ -54,12 +55,9 @@ class NodeCache:
         self._slots: dict[str, int] = {}  # Of the residents that share a GPU.
         self._slots_wanted = 0  # How many get a row, if some node has so many GPUs. None until a share is met.
         self.holds: dict[int, Hold] = {}  # By job.
-        self._held_selectors = SelectorCounts()
-        self._claims: dict[str, int] = {}  # The reservations that have taken a hold's place, with their jobs.
+        self._held = HoldBook()
         self._ends = Ends()
 
-        self._timetable: list[Timetable | None] = []  # Of the holds that lend, once that has been worked out.
-        self._kept: list[Kept | None] = []  # What the holds come to, once that has been worked out.
         self._best_catalog: tuple[Catalog, Catalog] | None = None  # After the catalog that it was made from.
         self._laid_out = True
         self._rows: dict[str, int] = {}
@@ -119,23 +117,20 @@ class NodeCache:
         self._replace_holds([*(hold for hold in self.holds.values() if hold.job_id >= 0), *holds])
 
     def _replace_holds(self, holds: Iterable[Hold]) -> None:
-        before, self.holds = self.holds, {hold.job_id: hold for hold in holds}
-        if changed := set(before.values()) ^ set(self.holds.values()):
+        changed = self._held.replace(holds)
+        self.holds = self._held.by_job
+        if changed:
             if any(has_share(hold.shape) for hold in changed):
                 self.expect_held(self.holds.values())
-            for hold in changed:
-                self._held_selectors.add(selectors_of(hold.shape.rules), -1 if before.get(hold.job_id) == hold else 1)
-            self._claims = {key: job_id for key, job_id in self._claims.items() if job_id in self.holds}
-            self._holds_changed(changed)
+            self._note_room([hold.node for hold in changed])
 
     def expect_held(self, holds: Collection[Hold]) -> None:
         self.expect_on([hold.node for hold in holds], [hold.shape for hold in holds])
 
     def claim(self, keys: Iterable[tuple[str, int]]) -> None:
         """Take new reservations with their jobs. A job's hold does not count for as long as that resident stays."""
-        if claims := {key: job_id for key, job_id in keys if job_id in self.holds}:
-            self._claims.update(claims)
-            self._holds_changed([self.holds[job_id] for job_id in claims.values()])
+        if claimed := self._held.claim(keys):
+            self._note_room([hold.node for hold in claimed])
 
     def expect(self, shapes: Iterable[Shape], together: int = 1) -> bool:
         """Give later views the rows that these need, if so many may come to one node. Say whether any is a share."""
@@ -273,9 +268,7 @@ class NodeCache:
         if self._ends.times:
             for old, new in keys:
                 self._ends.rename(old, new)
-        if self._claims:
-            renamed = dict(keys)
-            self._claims = {renamed.get(key, key): job_id for key, job_id in self._claims.items()}
+        self._held.rename(keys)
 
     def remove(self, keys: Iterable[str]) -> None:
         """Free the room of those that hold any."""
@@ -291,8 +284,8 @@ class NodeCache:
             nodes, shapes = zip(*gone, strict=True)
             self._note_room(nodes)
             self._charge(nodes, shapes, -1, slots)
-            if self._claims and (lapsed := [key for key in self._claims if key not in self._residents]):
-                self._holds_changed([self.holds[self._claims.pop(key)] for key in lapsed])
+            if lapsed := self._held.end_claims(self._residents):
+                self._note_room([hold.node for hold in lapsed])
 
     def note_room_everywhere(self) -> None:
         self.counter += 1
@@ -338,27 +331,15 @@ class NodeCache:
         return self._ends.timeline(self.locate, self._resources, among, but)
 
     def _current_timetable(self, actual: Nodes) -> Timetable | None:
-        if not self._timetable:
-            kept = self.kept()
-            lending = [(row, hold) for row, hold in kept.holds if hold.lends] if kept else []
-            self._timetable = [Timetable(lending, self._resources, len(self._rows)) if lending else None]
-        if (timetable := self._timetable[0]) and timetable.counter != self.counter:
+        timetable = self._held.timetable(self._rows, self._resources)
+        if timetable and timetable.counter != self.counter:
             timetable.update(actual.free, self.timeline(timetable.held), self.counter)
         return timetable
 
     def kept(self, holders: Set[int] = frozenset(), newer: Sequence[Hold] = ()) -> Kept | None:
         """Return what is kept for all but these jobs. Each of the `newer` holds replaces any other of its job."""
         self._lay_out()
-        usual = not newer and holders.isdisjoint(self.holds)
-        if usual and self._kept:
-            return self._kept[0]
-        spent = {*holders, *self._claims.values()}
-        holds = self.holds | {hold.job_id: hold for hold in newer}
-        counting = [hold for job_id, hold in holds.items() if job_id not in spent and hold.node in self._rows]
-        kept = kept_by([(self._rows[hold.node], hold) for hold in counting], self._resources, len(self._rows))
-        if usual:
-            self._kept = [kept]
-        return kept
+        return self._held.kept(self._rows, self._resources, holders, newer)
 
     def held_rows(self, job_ids: Sequence[int]) -> list[int]:
         """Return the index of the node that is kept for each job, or nothing unless all have one."""
@@ -409,7 +390,7 @@ class NodeCache:
     def selected_labels(self) -> SelectedLabels:
         """Return the labels of a newcomer that the rules of residents and holders look at."""
         self._lay_out()
-        return self._by_rules.selectors.selected() | self._held_selectors.selected()
+        return self._by_rules.selectors.selected() | self._held.selectors.selected()
 
     def resident_shapes(self) -> Iterable[Shape]:
         return (shape for _, shape in self._residents.values())
@@ -423,10 +404,6 @@ class NodeCache:
 
     def pool_of(self, node: Node) -> str:
         return node.labels.get(POOL_LABEL, self._default_pool)
-
-    def _holds_changed(self, holds: Iterable[Hold]) -> None:
-        self._kept, self._timetable = [], []
-        self._note_room([hold.node for hold in holds])
 
     def _note_room(self, names: Iterable[str]) -> None:
         self.counter += 1
@@ -497,7 +474,8 @@ class NodeCache:
         self._last_used = np.append(self._last_used, np.nan)[[self._rows.get(name, -1) for name in self._nodes]]
         self._rows = {name: row for row, name in enumerate(self._nodes)}
         self._catalog = None
-        self._by_rules, self._kept, self._timetable = Residents(), [], []
+        self._by_rules = Residents()
+        self._held.forget_sums()
         self._ends.lay_out(len(self._resources))
         self._laid_out = True
         residents = self._residents.values()
