@@ -1,4 +1,4 @@
-"""The runs of a hosts cluster.
+"""A hosts cluster: the agent's calls, and its workers' streams.
 
 A run is recorded twice: by its host, which starts it at most once and never creates it on a start, and by the agent,
 which alone decides whether it starts. So an inert run can be deleted while its host is silent, and a started one ends
@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import logging
 import random
-import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from berth_api.v1 import offers_pb2 as pb
 from berth_api.v1.run_logs_pb2 import LogQuery, RunLog
 from berth_connectors.durable import open_store
 from berth_connectors.exec.session import Session
-from berth_connectors.files.muster import Muster
 from berth_connectors.gangs import GANG_PORTS
 from berth_connectors.hosts.admission import check_hello, check_inventory
 from berth_connectors.hosts.credentials import Credentials
@@ -27,7 +25,8 @@ from berth_connectors.hosts.live_use import unknown_on
 from berth_connectors.hosts.records import Records, RunRecord
 from berth_connectors.hosts.registry import TAG_LENGTH, Allotment, Host, HostRegistry, tag_of
 from berth_connectors.hosts.resources import write_room
-from berth_connectors.hosts.wire import is_news, read_hello, read_status
+from berth_connectors.hosts.runs import HostRuns
+from berth_connectors.hosts.wire import read_hello, read_status
 from berth_connectors.interface import ClusterEvents, Connector, FoundRun, GpuUse, Launch, Refusal, RefusalKind
 from berth_connectors.local.mps import mps_check
 from berth_connectors.run_logs import AWAY
@@ -56,10 +55,7 @@ class HostsConnector(Connector):
         self.settings = cluster
         self.state_dir = state_dir
         self.abilities |= {Ability.INTERACTIVE} if cluster.allow_exec else set()
-        self.muster = Muster(self._unstarted_in_gang)
         self._records = Records(state_dir / "hosts.db")
-        self._runs: dict[str, RunRecord] = {}  # From when they are prepared until they are forgotten.
-        self._preparing: dict[str, asyncio.Future[str | Refusal]] = {}
         self._links: dict[str, Link] = {}  # The newest stream under each name, which may owe its inventory.
         self._held_back: list[tuple[Link, pb.JoinResponse]] = []  # Orders that wait for a save to succeed.
 
@@ -70,10 +66,8 @@ class HostsConnector(Connector):
         self.credentials = Credentials(self._records, stored.credentials)
         self.execs = HostExecs(self.credentials)
         self.registry = HostRegistry(self.settings, self._records, stored, events)
-        for run in stored.runs:
-            self._runs[run.uid] = run
-            if run.status.phase < Phase.ENDED:
-                self.registry.hosts[run.host].hold(run)
+        self._runs = HostRuns(self._records, self.registry, stored.runs)
+        self.muster = self._runs.muster
         self.registry.show(self.registry.hosts.values())
         events.runs_found(
             [FoundRun(run.uid, run.job_id, run.host, run.shape, run.status, run.gpu_slot) for run in stored.runs]
@@ -133,7 +127,7 @@ class HostsConnector(Connector):
         try:
             await self.save()
         except UnavailableError:
-            self._delete([self._runs[uid] for uid in results if isinstance(uid, str) and uid in self._runs])
+            self._runs.delete(self._runs.among(uid for uid in results if isinstance(uid, str)))
             raise
         return results
 
@@ -200,27 +194,25 @@ class HostsConnector(Connector):
             address, run.gang_port = seats[launch.gang.gang_id]
             seat = pb.GangSeat(rank=launch.gang.rank, size=launch.gang.size, host=address, port=run.gang_port)
             order.gang.CopyFrom(seat)
-        host.hold(run)
-        self._records.set_run(run.uid, run)
-        self._preparing[run.uid] = answer
+        self._runs.prepare(host, run, answer)
         return answer
 
     async def start(self, uids: Sequence[str]) -> list[RunStatus]:
-        for run in self._in_phase(uids, Phase.INERT):
+        for run in self._runs.in_phase(uids, Phase.INERT):
             # On a silent host it stays inert, and expires: the job can then go elsewhere with no operator.
             if self.registry.hosts[run.host].link:
-                self._set_status(run, RunStatus(Phase.PLACED))
+                self._runs.set_status(run, RunStatus(Phase.PLACED))
         return await self._save_and_order(uids)
 
     async def abort(self, uids: Sequence[str]) -> list[RunStatus]:
-        self._delete(self._in_phase(uids, Phase.INERT))
-        statuses = self._statuses(uids)
+        self._runs.delete(self._runs.in_phase(uids, Phase.INERT))
+        statuses = self._runs.statuses(uids)
         await self.save()
         return statuses
 
     async def stop(self, uids: Sequence[str]) -> list[RunStatus]:
-        self._delete(self._in_phase(uids, Phase.INERT))
-        for run in self._in_phase(uids, Phase.PLACED, Phase.RUNNING):
+        self._runs.delete(self._runs.in_phase(uids, Phase.INERT))
+        for run in self._runs.in_phase(uids, Phase.PLACED, Phase.RUNNING):
             if not run.stopping:
                 run.stopping = True
                 self._records.set_run(run.uid, run)
@@ -228,11 +220,10 @@ class HostsConnector(Connector):
 
     async def forget(self, uids: Sequence[str]) -> None:
         # A run that was given up stays until its worker confirms the end, or it would read as gone while it lives.
-        ended = [run for run in self._in_phase(uids, Phase.ENDED) if run.status.reason is not EndReason.GIVEN_UP]
+        ended = [run for run in self._runs.in_phase(uids, Phase.ENDED) if run.status.reason is not EndReason.GIVEN_UP]
         for run in ended:
-            del self._runs[run.uid]
-            self._records.set_run(run.uid, None)
-        for host, runs in self._by_host(ended):
+            self._runs.forget(run)
+        for host, runs in self._runs.by_host(ended):
             if host.link:
                 self._held_back.append((host.link, pb.JoinResponse(forget_uids=[run.uid for run in runs])))
         await self._save_and_send_held_back()
@@ -260,7 +251,7 @@ class HostsConnector(Connector):
     async def collect_logs(self, query: LogQuery, seconds: float) -> list[RunLog]:
         by_link: dict[Link, list[str]] = {}
         for uid in query.uids:
-            host, run = self.registry.by_tag.get(uid.rpartition("-")[2]), self._runs.get(uid)
+            host, run = self.registry.by_tag.get(uid.rpartition("-")[2]), self._runs.by_uid.get(uid)
             if host and host.link and not (run and run.status.reason is EndReason.GIVEN_UP):  # It may write yet.
                 by_link.setdefault(host.link, []).append(uid)
         answers = await asyncio.gather(
@@ -276,7 +267,9 @@ class HostsConnector(Connector):
                 return unknown_on(host.name, some, "is out of contact")
             return await host.link.meter.measure(some)
 
-        answers = await asyncio.gather(*(ask(*each) for each in self._by_host(self._in_phase(uids, Phase.RUNNING))))
+        answers = await asyncio.gather(
+            *(ask(*each) for each in self._runs.by_host(self._runs.in_phase(uids, Phase.RUNNING)))
+        )
         return {uid: use for answer in answers for uid, use in answer.items()}
 
     async def check_mps(self) -> list[Check]:
@@ -294,65 +287,21 @@ class HostsConnector(Connector):
         given_up = RunStatus(Phase.ENDED, EndReason.GIVEN_UP, message="an operator gave up the host")
         changes = {uid: given_up if run.status.phase > Phase.INERT else _GONE for uid, run in host.live.items()}
         for uid, status in changes.items():
-            self._set_status(self._runs[uid], status)
+            self._runs.set_status(self._runs.by_uid[uid], status)
         self.registry.remove(host)
         self._events.runs_changed(changes)
         await self.save()
 
     async def _save_and_order(self, uids: Sequence[str]) -> list[RunStatus]:
         """Only what was decided before the save began is sure to be durable after it."""
-        statuses, orders = self._statuses(uids), self._orders(self._in_phase(uids, Phase.PLACED, Phase.RUNNING))
+        statuses, orders = (
+            self._runs.statuses(uids),
+            self._runs.orders(self._runs.in_phase(uids, Phase.PLACED, Phase.RUNNING)),
+        )
         await self.save()
         for host, order in orders:
             host.send(order)
         return statuses
-
-    def _orders(self, runs: Iterable[RunRecord]) -> list[tuple[Host, pb.JoinResponse]]:
-        """Return what the hosts may yet have to do about these runs."""
-        return [
-            (
-                host,
-                pb.JoinResponse(
-                    start_uids=[run.uid for run in some if run.status.phase is Phase.PLACED and not run.stopping],
-                    stop_uids=[run.uid for run in some if run.stopping],
-                ),
-            )
-            for host, some in self._by_host(runs)
-        ]
-
-    def _in_phase(self, uids: Sequence[str], *phases: Phase) -> list[RunRecord]:
-        return [run for uid in dict.fromkeys(uids) if (run := self._runs.get(uid)) and run.status.phase in phases]
-
-    def _unstarted_in_gang(self, uid: str) -> set[str]:
-        if (run := self._runs.get(uid)) is None or not run.gang_port or run.status.phase >= Phase.ENDED:
-            raise UnavailableError("the run is no live member of a gang in this cluster")
-        unstarted = (each for each in self._runs.values() if each.status.phase < Phase.RUNNING)
-        return {each.uid for each in unstarted if each.gang_port == run.gang_port}
-
-    def _statuses(self, uids: Sequence[str]) -> list[RunStatus]:
-        return [self._runs[uid].status if uid in self._runs else _GONE for uid in uids]
-
-    def _by_host(self, runs: Iterable[RunRecord]) -> list[tuple[Host, list[RunRecord]]]:
-        groups: dict[str, list[RunRecord]] = {}
-        for run in runs:
-            groups.setdefault(run.host, []).append(run)
-        return [(self.registry.hosts[name], some) for name, some in groups.items() if name in self.registry.hosts]
-
-    def _set_status(self, run: RunRecord, status: RunStatus) -> None:
-        run.status = status
-        self._records.set_run(run.uid, None if status.phase is Phase.GONE else run)
-        if status.phase >= Phase.ENDED and (host := self.registry.hosts.get(run.host)):
-            host.release(run)
-            self.muster.forget(run.uid)
-        if status.phase is Phase.GONE:
-            del self._runs[run.uid]
-
-    def _delete(self, inert: Sequence[RunRecord]) -> None:
-        for run in inert:
-            self._set_status(run, _GONE)
-        for host, runs in self._by_host(inert):
-            host.send(pb.JoinResponse(stop_uids=[run.uid for run in runs]))
-            self.registry.show([host])
 
     def greet(self, hello: pb.HostHello) -> Link:
         """The inventory is taken only after the welcome, so that it cannot be older than anything heard before."""
@@ -378,7 +327,7 @@ class HostsConnector(Connector):
         await self._apply_update(host, inventory, dict.fromkeys(host.live, _GONE) | listed)
         if host.link is link:
             self.registry.show([host])
-            orders = self._orders(self._in_phase(list(host.live), Phase.PLACED, Phase.RUNNING))
+            orders = self._runs.orders(self._runs.in_phase(list(host.live), Phase.PLACED, Phase.RUNNING))
             await self._send_once_saved(host, [order for _, order in orders])
 
     async def apply_update(self, link: Link, update: pb.JoinRequest) -> None:
@@ -403,29 +352,8 @@ class HostsConnector(Connector):
         self.registry.add_offers(host, update.offers)
         for failure in update.failures:
             kind = RefusalKind.REJECTED if failure.permanent else RefusalKind.CONFLICT
-            self._refuse(host, failure.uid, Refusal(kind, failure.message[:_MAX_REFUSAL]))
-        changes, cleanup = {}, pb.JoinResponse()
-        for uid, status in statuses.items():
-            if (run := host.live.get(uid)) is None:
-                if (known := self._runs.get(uid)) and known.host != host.name:
-                    continue
-                if status.phase < Phase.ENDED:  # Aborted while the host was silent, never recorded, or given up.
-                    cleanup.stop_uids.append(uid)
-                    if status.phase > Phase.INERT:
-                        cause = "was given up" if known else "this agent has no record of"
-                        log.warning('stops the run %s on the host "%s", which %s', uid, host.name, cause)
-                elif known is None or known.status.reason is EndReason.GIVEN_UP:
-                    if status.phase is Phase.ENDED:
-                        cleanup.forget_uids.append(uid)
-                    if known:
-                        self._set_status(known, _GONE)
-            elif uid in self._preparing:
-                if status.phase is Phase.INERT:
-                    self._runs[uid] = run
-                    self._preparing.pop(uid).set_result(uid)
-            elif is_news(status, run.status):
-                changes[uid] = _vanished(run) if status.phase is Phase.GONE else status
-                self._set_status(run, changes[uid])
+            self._runs.refuse(host, failure.uid, Refusal(kind, failure.message[:_MAX_REFUSAL]))
+        changes, cleanup = self._runs.take_statuses(host, statuses)
         if changes or update.offers or update.failures:
             self.registry.show([host])
         if changes:
@@ -447,22 +375,5 @@ class HostsConnector(Connector):
         if (host := self.registry.hosts.get(link.name)) and host.link is link:
             log.info('the host "%s" is out of contact: %s', host.name, reason)
             for uid in list(host.live):
-                self._refuse(host, uid, Refusal(RefusalKind.CONFLICT, f"the host is out of contact: {reason}"))
+                self._runs.refuse(host, uid, Refusal(RefusalKind.CONFLICT, f"the host is out of contact: {reason}"))
             self.registry.disconnect(host)
-
-    def _refuse(self, host: Host, uid: str, refusal: Refusal) -> None:
-        if uid in host.live and uid in self._preparing:
-            host.release(host.live[uid])
-            self._records.set_run(uid, None)
-            self._preparing.pop(uid).set_result(refusal)
-
-
-def _vanished(run: RunRecord) -> RunStatus:
-    """Return what it means that the run's own host has no record of it."""
-    if run.status.phase is Phase.INERT:
-        return _GONE
-    if run.stopping:
-        return RunStatus(
-            Phase.ENDED, EndReason.CANCELLED, message="it was stopped before it started", ended_at=time.time()
-        )
-    return RunStatus(Phase.ENDED, EndReason.NODE_LOST, message="its host has no record of it", ended_at=time.time())
