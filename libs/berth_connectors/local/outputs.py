@@ -1,11 +1,13 @@
 """Each run's log and fresh working folder, which outlive the run. Every method blocks."""
 
+import asyncio
 import contextlib
 import os
 import re
 import shutil
+import threading
 from collections import deque
-from collections.abc import Container
+from collections.abc import AsyncIterator, Container
 from pathlib import Path
 
 from berth_api.v1.run_logs_pb2 import RunLog
@@ -17,6 +19,7 @@ KEPT_OUTPUTS = 10_000
 KEPT_BYTES = 16 * 2**30
 PIECE_BYTES = 256 * 1024
 UID_PATTERN = re.compile(r"[a-z0-9-]{1,64}")
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
 _WORK_SIZE = "work-size"  # Saves walking every kept working folder at each start.
 
 
@@ -27,6 +30,7 @@ class Outputs:
         self._kept_bytes = kept_bytes
         self._retired: deque[tuple[str, int]] = deque()  # With their sizes, oldest first.
         self._retired_bytes = 0
+        self._retiring = threading.Lock()
 
     def load(self, live_uids: Container[str]) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -40,6 +44,10 @@ class Outputs:
 
     def retire(self, uid: str) -> None:
         """Keep a forgotten run's output in place of the oldest. The newest stays, whatever its size."""
+        with self._retiring:
+            self._retire(uid)
+
+    def _retire(self, uid: str) -> None:
         output, work_bytes = f"{self.folder}/{uid}", 0
         if not _remove_if_empty(f"{output}/work"):
             for parent, folders, files in os.walk(f"{output}/work"):
@@ -82,6 +90,24 @@ class Outputs:
         size = work_bytes + _bytes_on_disk(f"{self.folder}/{uid}/log")
         self._retired.append((uid, size))
         self._retired_bytes += size
+
+
+async def follow_log(outputs: Outputs, uid: str, offset: int, over: asyncio.Event | None) -> AsyncIterator[bytes]:
+    """Yield the log from this offset, and if there is an event, what is added until that is set."""
+    pause = _SHORTEST_PAUSE
+    while True:
+        # Looked at before the read, so that the last words of a run are never missed.
+        more_may_come = over is not None and not over.is_set()
+        piece, offset = await asyncio.to_thread(outputs.read, uid, offset)
+        if piece:
+            pause = _SHORTEST_PAUSE
+            yield piece
+        elif over is not None and more_may_come:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(over.wait(), pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        else:
+            return
 
 
 def _remove_if_empty(work: str) -> bool:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import os
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from pathlib import Path
@@ -18,11 +17,10 @@ from berth_connectors.exec.on_host import RunExecs
 from berth_connectors.exec.session import Session, not_running
 from berth_connectors.files.carrier import Carrier, StoreAccess
 from berth_connectors.local import shim
-from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs
+from berth_connectors.local.outputs import KEPT_OUTPUTS, UID_PATTERN, Outputs, follow_log
 from berth_connectors.local.run_folder import Command, RunFolder, shim_is_at_work
 from berth_connectors.local.run_records import KIND, RECORDS_FILE, Run, RunRecord, adopt, pick_up
-from berth_connectors.local.shim_pool import ShimPool
-from berth_connectors.local.spare_folders import SpareFolders
+from berth_connectors.local.run_setup import RunSetup, make_plain_workplaces
 from berth_connectors.usage.meter import Meter
 from berth_core.errors import UnavailableError
 from berth_core.model import EndReason, Phase, RunStatus
@@ -31,9 +29,7 @@ from berth_runtime.disk import sync_path
 _GONE = RunStatus(Phase.GONE)
 _PLACED = RunStatus(Phase.PLACED)
 _COMPANY_SECONDS = 0.02
-_MOST_RUNS_ON_THE_LOOP = 256
 _SHORTEST_PAUSE = 0.01
-_LONGEST_LOG_PAUSE = 0.25
 _LONGEST_RETRY_PAUSE = 5.0
 _log = logging.getLogger(__name__)
 
@@ -55,10 +51,8 @@ class ProcessRunner:
         self._runs_folder = folder.absolute() / "runs"
         self._outputs = Outputs(folder.absolute() / "output", kept_outputs)
         self._records = RecordFile(folder.absolute() / RECORDS_FILE)
-        self._shims = ShimPool(folder.absolute())
-        self._spares = SpareFolders(folder.absolute() / "spare")
-        self._carrier = Carrier(folder.absolute(), store or StoreAccess(), self._outputs.folder, self._retire)
-        self._outputs_lock = threading.Lock()
+        self._setup = RunSetup(folder.absolute())
+        self._carrier = Carrier(folder.absolute(), store or StoreAccess(), self._outputs.folder, self._outputs.retire)
         self.meter = Meter()
         self._on_change = on_change
         self._runs: dict[str, Run] = {}
@@ -110,8 +104,7 @@ class ProcessRunner:
             if run.shim:
                 run.shim.close()
         await self.meter.close()
-        await asyncio.to_thread(self._shims.close)
-        await asyncio.to_thread(self._spares.clear)
+        await asyncio.to_thread(self._setup.close)
         with contextlib.suppress(UnavailableError):  # Nothing that is still unsaved has been promised.
             await self._records.close()
 
@@ -125,7 +118,7 @@ class ProcessRunner:
             raise ValueError(f"{malformed[0]!r} cannot name a run's folder")
         async with self._alone_with(commands):
             new = [Run(self._folder(uid), RunRecord(each)) for uid, each in commands.items() if uid not in self._runs]
-            outcomes = await asyncio.gather(self._save(new), self._make_folders(new), return_exceptions=True)
+            outcomes = await asyncio.gather(self._save(new), self._setup.make_folders(new), return_exceptions=True)
             if error := next(filter(None, outcomes), None):
                 for run in new:
                     self._records.set(KIND, run.folder.uid, None)
@@ -136,9 +129,9 @@ class ProcessRunner:
     async def start(self, uids: Sequence[str]) -> list[RunStatus]:
         async with self._alone_with(uids):
             if runs := self._in_phase(uids, Phase.INERT):
-                await asyncio.gather(self._commit(runs), _make_plain_workplaces(runs))
-                if others := [run for run in runs if not (run.awaits_files or self._launch_at_once(run))]:
-                    await asyncio.to_thread(self._launch, others)
+                await asyncio.gather(self._commit(runs), make_plain_workplaces(runs))
+                if others := [run for run in runs if not (run.awaits_files or self._setup.launch_at_once(run))]:
+                    await asyncio.to_thread(self._setup.launch, others)
                 for run in runs:
                     run.status = _PLACED
                     if not run.awaits_files:
@@ -184,22 +177,9 @@ class ProcessRunner:
         execs = self._execs.setdefault(uid, RunExecs(run.folder, run.record.command, self.meter.exec_shims_of(uid)))
         return await execs.exec(session)
 
-    async def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
-        run = self._runs.get(uid)
-        pause = _SHORTEST_PAUSE
-        while True:
-            # Looked at before the read, so that the last words of a run are never missed.
-            more_may_come = follow and run is not None and not run.over.is_set()
-            piece, offset = await asyncio.to_thread(self._outputs.read, uid, offset)
-            if piece:
-                pause = _SHORTEST_PAUSE
-                yield piece
-            elif run is not None and more_may_come:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(run.over.wait(), pause)
-                pause = min(2 * pause, _LONGEST_LOG_PAUSE)
-            else:
-                return
+    def read_log(self, uid: str, offset: int, follow: bool) -> AsyncIterator[bytes]:
+        run = self._runs.get(uid) if follow else None
+        return follow_log(self._outputs, uid, offset, run.over if run else None)
 
     async def collect_logs(self, query: LogQuery) -> list[RunLog]:
         uids, most = query.uids[:], query.most_bytes
@@ -261,13 +241,6 @@ class ProcessRunner:
             except OSError:
                 raise error from None
 
-    async def _make_folders(self, runs: Sequence[Run]) -> None:
-        await asyncio.sleep(0)  # So that the flush of their records is under way meanwhile.
-        given = {run.folder.uid for run in runs if self._spares.give(run.folder)}
-        _fill_folders([run for run in runs if run.folder.uid in given], RunFolder.write_order)
-        if others := [run for run in runs if run.folder.uid not in given]:
-            await asyncio.to_thread(_fill_folders, others, RunFolder.create)
-
     async def _remove(self, runs: Sequence[Run]) -> None:
         if not runs:
             return
@@ -282,13 +255,8 @@ class ProcessRunner:
 
     def _remove_files(self, runs: Sequence[Run]) -> None:
         for run in runs:
-            if not (run.leaves_spare and not run.record.stopping and self._spares.keep(run.folder)):
-                run.folder.remove()
-            (self._carrier.retire if run.record.command.cargo else self._retire)(run.folder.uid)
-
-    def _retire(self, uid: str) -> None:
-        with self._outputs_lock:
-            self._outputs.retire(uid)
+            self._setup.take_folder(run)
+            (self._carrier.retire if run.record.command.cargo else self._outputs.retire)(run.folder.uid)
 
     def _adopt_folders(self, known: Collection[str]) -> dict[str, RunRecord]:
         self._runs_folder.mkdir(mode=0o700, exist_ok=True)
@@ -298,29 +266,8 @@ class ProcessRunner:
 
     def _recover(self, runs: Mapping[str, Run]) -> None:
         self._outputs.load(runs.keys() | self._carrier.spared)
-        self._spares.clear()
-        self._shims.open()
-        self._launch([run for run in runs.values() if pick_up(run)])
-
-    def _launch_at_once(self, run: Run) -> bool:
-        """Return whether it could be done with no waiting."""
-        if self._shims.has_idle and run.has_workplace:
-            self._launch([run], may_fork=False)
-        return bool(run.shim or run.launch_error)
-
-    def _launch(self, runs: Sequence[Run], *, may_fork: bool = True) -> None:
-        for run in runs:
-            command = run.record.command
-            if run.launch_error:
-                continue
-            try:
-                if not run.has_workplace:
-                    run.folder.make_workplace(command)
-                if run.events is None:
-                    run.events = run.folder.open_events()
-                run.shim = self._shims.hand_over(run.folder, bool(command.container), may_fork=may_fork)
-            except (OSError, ValueError) as error:
-                run.launch_error = str(error)
+        self._setup.open()
+        self._setup.launch([run for run in runs.values() if pick_up(run)])
 
     def _watch(self, run: Run) -> None:
         if run.status.phase is Phase.RUNNING:
@@ -356,7 +303,7 @@ class ProcessRunner:
             await self._commit([run])
             if fetched:
                 folder.begin_log(fetched)
-            await asyncio.to_thread(self._launch, [run])
+            await asyncio.to_thread(self._setup.launch, [run])
             self._say(run, "")
             self._watch(run)
 
@@ -473,31 +420,11 @@ class ProcessRunner:
         for run in runs:
             assert run.record.result is not None
             _log_unasked_stop(run.folder.uid, run.record.result)
-            if run.shim:
-                self._shims.give_back(run.shim)
-                run.leaves_spare = not run.record.command.container
-            run.status, run.shim = run.record.result, None
+            self._setup.take_shim(run)
+            run.status = run.record.result
             run.over.set()
         if runs:
             self._on_change({run.folder.uid: run.status for run in runs})
-
-
-async def _make_plain_workplaces(runs: Sequence[Run]) -> None:
-    """The launch makes the others in a thread, and reports any failure."""
-    await asyncio.sleep(0)  # So that the flush of the commit is under way meanwhile.
-    for run in runs[:_MOST_RUNS_ON_THE_LOOP]:
-        if not (run.record.command.account or run.record.command.cgroups):
-            with contextlib.suppress(OSError, ValueError):
-                run.folder.make_workplace(run.record.command)
-                run.has_workplace = True
-
-
-def _fill_folders(runs: Sequence[Run], fill: Callable[[RunFolder, Command], None]) -> None:
-    for run in runs:
-        try:
-            fill(run.folder, run.record.command)
-        except ValueError as error:  # Text that this machine cannot encode is no reason to fail the others.
-            run.launch_error = str(error)
 
 
 def _tell_shims_to_stop(runs: Sequence[Run], *, flush: bool) -> None:
