@@ -66,10 +66,18 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
 class Pace:
     """Spaces out work whose cost is mostly fixed. A few turns may come at once, so only a steady flow is slowed."""
 
-    def __init__(self, seconds: float, burst: int) -> None:
+    def __init__(self, seconds: float, burst: float) -> None:
         self._seconds = seconds
         self._credit = (burst - 1) * seconds
         self._next = -math.inf
+
+    def wait_at(self, now: float) -> float:
+        """Return the seconds until the next turn, and leave it untaken."""
+        return max(self._next - now, 0.0)
+
+    def is_rested(self, now: float) -> bool:
+        """Say whether a whole burst may come."""
+        return self._next <= now - self._credit
 
     def book(self, now: float) -> float:
         """Take the next turn, and return the seconds until it begins."""

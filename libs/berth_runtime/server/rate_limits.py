@@ -11,6 +11,7 @@ from berth_core.errors import InputError, RefusedError, UnavailableError
 from berth_runtime.config.schema import Limits
 from berth_runtime.errors import CallError, OverloadError
 from berth_runtime.server.chunk_places import ChunkPlaces
+from berth_runtime.tasks import Pace
 
 _BURST_SECONDS = 10.0
 # One user may take half of each, which leaves room for the others.
@@ -32,13 +33,12 @@ _FEW_USERS = 1024
 @dataclass(slots=True)
 class _Load:
     receiving: asyncio.Semaphore
+    pace: Pace
     prompt: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PROMPT_AT_ONCE))
     calls: int = 0
     streams: int = 0
     size: int = 0
     chunk_calls: int = 0
-    # The token bucket: each call moves this on by its share of a second, and a burst may move it only so far ahead.
-    paid_until: float = field(default_factory=time.monotonic)
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:
@@ -87,7 +87,7 @@ class RateLimiter:
             "grpc.http2.bdp_probe": 0,  # Or gRPC widens its windows, and buffers requests that nobody has asked for.
         }
         self._limits = limits
-        self._all = _Load(asyncio.Semaphore(_MAX_RECEIVING))
+        self._all = _Load(asyncio.Semaphore(_MAX_RECEIVING), Pace(0, 1))  # Only each user is paced.
         self._users: dict[str, _Load] = {}
         self._sweep_at = _FEW_USERS
 
@@ -176,13 +176,13 @@ class RateLimiter:
 
     def _charge(self, user: str, own: _Load) -> None:
         now, rate = time.monotonic(), self._limits.calls_per_second_per_user
-        if (early := own.paid_until - now - _BURST_SECONDS) > 0:
+        if early := own.pace.wait_at(now):
             message = (
                 f"{user} makes more than {rate:g} calls a second. "
                 "Put more jobs in each call, or have limits.callsPerSecondPerUser raised."
             )
             raise OverloadError("RATE_LIMITED", message, max(early, 0.01))
-        own.paid_until = max(own.paid_until, now) + 1 / rate
+        own.pace.book(now)
 
     def _add_user(self, user: str) -> _Load:
         if len(self._users) >= self._sweep_at:
@@ -190,7 +190,9 @@ class RateLimiter:
             self._users = {
                 name: load
                 for name, load in self._users.items()
-                if load.calls or load.streams or load.chunk_calls or load.paid_until > now
+                if load.calls or load.streams or load.chunk_calls or not load.pace.is_rested(now)
             }
             self._sweep_at = max(_FEW_USERS, 2 * len(self._users))
-        return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING // 2)))
+        rate = self._limits.calls_per_second_per_user
+        pace = Pace(1 / rate, 1 + rate * _BURST_SECONDS)
+        return self._users.setdefault(user, _Load(asyncio.Semaphore(_MAX_RECEIVING // 2), pace))

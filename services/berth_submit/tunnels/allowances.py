@@ -3,29 +3,28 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from berth_core.errors import UnavailableError
+from berth_runtime.tasks import Pace
 
 MAX_OPENING = 4
 _OPENING_SECONDS = 10.0
 
 
 class Allowance:
-    """A token bucket for each key. A refusal takes nothing from it."""
+    """A pace for each key. A refusal takes nothing from it."""
 
     def __init__(self, what: str, seconds: float, burst: int) -> None:
         self._what = what
-        self._seconds = seconds
-        self._credit = (burst - 1) * seconds
-        self._paid_until: dict[object, float] = {}
+        self._paces: dict[object, Pace] = defaultdict(lambda: Pace(seconds, burst))
 
     def take(self, key: object) -> None:
-        now = time.monotonic()
-        paid_until = max(self._paid_until.get(key, now), now)
-        if paid_until - now > self._credit:
+        now, pace = time.monotonic(), self._paces[key]
+        if pace.wait_at(now):
             raise UnavailableError(f"this cluster {self._what} too often. Check that only one agent serves it.")
-        self._paid_until[key] = paid_until + self._seconds
+        pace.book(now)
 
 
 class Openings:
