@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from berth.replay.inputs import ReplayInputs, read_plan
-from berth.replay.placements import fetch_placements, write_placements
+from berth.replay.placements import fetch_placements_by_id, write_placements
 from berth.replay.playback import Outcome, play
 from berth.replay.private_mesh import PrivateMesh
 from tests.benchmarks.figures import Figure, WrongResultError
@@ -42,7 +42,7 @@ def replay(folder: Path, plan: ReplayInputs, nodes: Path, jobs: Path) -> tuple[O
 
 
 def check(mesh: PrivateMesh, outcome: Outcome, nodes: Path, jobs: Path, placements: Path) -> None:
-    write_placements(placements, rows := fetch_placements(mesh))
+    write_placements(placements, rows := fetch_placements_by_id(mesh).values())
     if len(rows) != outcome.placed:
         raise WrongResultError(f"{outcome.placed:,} placements were timed, but the ledger has {len(rows):,}")
     if faults := find_faults(nodes, jobs, placements, mesh.state.path):

@@ -23,10 +23,6 @@ class Placement(NamedTuple):
 COLUMNS = Placement._fields
 
 
-def fetch_placements(mesh: PrivateMesh) -> list[Placement]:
-    return list(fetch_placements_by_id(mesh).values())
-
-
 def fetch_placements_by_id(mesh: PrivateMesh) -> dict[str, Placement]:
     request = ListJobsRequest(filter=ON_A_NODE, page_size=1000)
     placements: dict[str, Placement] = {}

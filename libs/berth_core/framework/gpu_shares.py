@@ -155,14 +155,6 @@ def take_each(resources: Sequence[str], room: Ints, nodes: Ints, requests: Ints)
     return slots
 
 
-def give_back(resources: Sequence[str], room: Ints, nodes: Ints, requests: Ints, slots: Ints | Sequence[int]) -> None:
-    """Undo `take_each`, or `take_one`, in place and in any order."""
-    touched, places = np.unique(nodes, return_inverse=True)
-    totals = np.zeros((len(room), len(touched)), dtype=np.int64)
-    np.add.at(totals.T, places, in_slots(resources, requests, slots).T)
-    room[:, touched] = plus(resources, room[:, touched], totals)
-
-
 def take_listed(rows: ShareRows, room: list[int], asked: Sequence[int]) -> int:
     """Do `take_one` on lists, which for one node is many times quicker than on arrays."""
     gpu, share, size = rows

@@ -55,8 +55,6 @@ class Taken(msgspec.Struct, frozen=True):
 
     ports: tuple[int, ...]  # Lowest first.
     gpus: tuple[str, ...]
-    parts: tuple[Offer, ...]  # What came from each offer, under that offer's id.
-    used_up: tuple[str, ...]  # The ids of offers of which nothing is left.
 
 
 def merge(offers: Sequence[Offer]) -> HostOffers:
@@ -165,27 +163,21 @@ class OfferBook:
         needed = dict(requests)
         ports = lowest_ports(held.ports, needed.pop(PORTS, 0))
         gpus = held.gpus[: needed.get(GPU, 0)]
-        parts, rests, used_up = [], [], []
+        rests = []
         for offer in self.use(host).offers:
             amounts = {name: min(needed.get(name, 0), amount) for name, amount in offer.amounts.items()}
             for name in amounts.keys() & needed.keys():
                 needed[name] -= amounts[name]
-            low, high = split_ranges(offer.ports, ports[-1]) if ports else ((), offer.ports)
-            part = replace(offer, amounts=amounts, ports=low, gpus=tuple(gpu for gpu in offer.gpus if gpu in gpus))
             rest = replace(
                 offer,
                 amounts={name: amount - amounts[name] for name, amount in offer.amounts.items()},
-                ports=high,
+                ports=split_ranges(offer.ports, ports[-1])[1] if ports else offer.ports,
                 gpus=tuple(gpu for gpu in offer.gpus if gpu not in gpus),
             )
-            if not _is_empty(part):
-                parts.append(part)
-            if _is_empty(rest):
-                used_up.append(offer.id)
-            else:
+            if not _is_empty(rest):
                 rests.append(rest)
         self._hold(host, rests)
-        return Taken(ports, gpus, tuple(parts), tuple(used_up))
+        return Taken(ports, gpus)
 
     def reject_expired(self, now: float) -> list[Offer]:
         """Reject offers that are too old, oldest first and within the limit. The rest stay usable."""

@@ -17,7 +17,7 @@ def test_what_is_reserved_never_expires_and_the_rest_is_usable_at_once():
     old = Offer("old", "h", 0, {"cpu": 2000}, ((8000, 8001),), ("0",))
     book.add([Offer("new", "h", 1, {"cpu": 2000}, ((8002, 8010),), ("1", "2")), old], 1)
     first = book.take("h", {"cpu": 3000, PORTS: 3, GPU: 1})
-    assert (first.ports, first.gpus, first.used_up) == ((8000, 8001, 8002), ("0",), ("old",))
+    assert (first.ports, first.gpus) == ((8000, 8001, 8002), ("0",))
     assert book.take("h", {"cpu": 1001}) is None
     second = book.take("h", {"cpu": 500, PORTS: 1, GPU: 1})
     assert (second.ports, second.gpus) == ((8003,), ("1",))
@@ -55,8 +55,6 @@ def test_taking_loses_nothing_and_hands_out_no_port_or_gpu_twice(seed):
         asked = {"cpu": rng.randrange(4), PORTS: rng.randrange(4), GPU: rng.randrange(2)}
         if taken := book.take("h", asked):
             assert (len(taken.ports), len(taken.gpus)) == (asked[PORTS], asked[GPU])
-            assert sum(part.amounts["cpu"] for part in taken.parts) == asked["cpu"]
-            assert ports_in(taken.parts) == set(taken.ports)
             cpu += asked["cpu"]
             ports.update(taken.ports)
             gpus.update(taken.gpus)

@@ -6,7 +6,7 @@ import pytest
 
 from berth_core.cache.what_if import Load, with_more, with_only, without
 from berth_core.framework.fit import count_slots, fits, request_matrix
-from berth_core.framework.gpu_shares import MOST_SLOTS, give_back, real_resources, remainders, take_one
+from berth_core.framework.gpu_shares import MOST_SLOTS, in_slots, plus, real_resources, remainders, take_one
 from berth_core.framework.interface import RoomScore
 from berth_core.model import GPU, GPU_SHARE, NO_SLOT, Hold, Rules
 from berth_core.placement.decision import Assumed, ScoreMatrix, Source
@@ -230,8 +230,8 @@ def test_the_count_of_copies_is_how_many_can_be_taken_and_giving_back_undoes_it(
         while fits(asked, room).item():
             slots.append(take_one(nodes.resources, room[:, 0], asked[:, 0]))
         assert counted == len(slots) > 0
-        give_back(nodes.resources, room, np.zeros(counted, dtype=int), np.tile(asked, counted), slots)
-        assert (room == np.tile(nodes.free, (blocks, 1))).all()
+        taken = in_slots(nodes.resources, np.tile(asked, counted), slots).sum(axis=1, keepdims=True)
+        assert (plus(nodes.resources, room, taken) == np.tile(nodes.free, (blocks, 1))).all()
 
 
 def test_one_batch_spans_clusters_with_and_without_the_rows():
