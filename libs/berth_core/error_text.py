@@ -1,4 +1,4 @@
-"""Pieces of error messages that quote what a person wrote."""
+"""Pieces of messages, most of which quote what a person wrote."""
 
 import difflib
 import json
@@ -14,6 +14,10 @@ def shorten(text: str) -> str:
     if len(text) > _LONGEST_QUOTE:
         text = text[:_LONGEST_QUOTE] + "..."
     return text if text.isprintable() else json.dumps(text)[1:-1]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def describe(value: object) -> str:

@@ -51,9 +51,5 @@ def describe_size(size: float) -> str:
     return f"{size:,.1f}".removesuffix(".0") + f" {unit}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def some_of(items: list[str], most: int = 5) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most:,} more" if len(items) > most else "")

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from berth._errors import InvalidRequestError, NotFoundError
-from berth._files.common import Call, client_errors, counted, counting, some_of
+from berth._files.common import Call, client_errors, counting, some_of
 from berth._messages import as_text, build, with_escapes
 from berth._types import Download, Id, Progress
 from berth_api.v1.files_pb2 import JobResults, ListResultsRequest, ReadChunkRequest
+from berth_core.error_text import counted
 from berth_core.syntax.globs import Choice, Globs
 from berth_runtime.archives.index import shown, verified
 from berth_runtime.archives.overlap import overlapped

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from berth._files.common import Call, client_errors, counted, counting, describe_size
+from berth._files.common import Call, client_errors, counting, describe_size
 from berth._files.selection import Selection, holds_tokens
 from berth._types import Progress
 from berth_api.v1.files_pb2 import ArchiveLimits, FindChunksRequest, FinishUploadRequest, WriteChunkRequest
+from berth_core.error_text import counted
 from berth_core.errors import InputError
 from berth_runtime.archives.index import Entry, shown
 from berth_runtime.archives.packing import OverLimitError, Scan, pack_together, scan

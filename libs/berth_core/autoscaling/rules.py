@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from berth_core.error_text import counted
 from berth_core.errors import InputError
 from berth_core.model import Node
 
@@ -138,7 +139,7 @@ def advise(
     elif spare:
         advice = _shrinking(rule, advice, history, now, idle, sum(not host.disabled for host in hosts))
     elif promised:
-        advice = replace(advice, reason=f"waiting for {count_hosts(promised)} to join")
+        advice = replace(advice, reason=f"waiting for {counted(promised, 'host')} to join")
     else:
         advice = replace(advice, reason=f"{len(idle):,} idle, within {rule.min_idle:,} to {rule.max_idle:,}")
     if advice.add:
@@ -150,14 +151,10 @@ def advise(
     return advice, history
 
 
-def count_hosts(count: int) -> str:
-    return f"{count:,} host{'s' * (count != 1)}"
-
-
 def _growing(rule: ScaleRule, advice: Advice, history: History, now: float) -> Advice:
     need = f"{advice.idle:,} idle, below minIdle {rule.min_idle:,}"
     if advice.shortfall:
-        need = f"waiting jobs need {count_hosts(advice.shortfall)} more"
+        need = f"waiting jobs need {counted(advice.shortfall, 'host')} more"
     cooling = now < _cooldown_end(rule, history, [history.last_up])
     wanted = max(advice.shortfall, 0 if cooling else rule.max_idle - advice.idle - advice.promised)
     room = wanted if rule.max_size is None else rule.max_size - advice.size - advice.promised

@@ -27,8 +27,9 @@ def download(
     state_dir: StateDir = None,
 ) -> None:
     """Fetch the files that a job kept, with their relative paths. A group's go into DIR/INDEX/."""
-    from berth._files.common import counted, describe_size
+    from berth._files.common import describe_size
     from berth.cli.files.transfers import transfer_bar
+    from berth_core.error_text import counted
 
     try:
         with connect(state_dir) as client, transfer_bar("Downloading") as progress:

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from berth import BerthError, Client, JobSpec
-from berth._files.common import counted, describe_size, some_of
+from berth._files.common import describe_size, some_of
 from berth._files.uploading import Survey, send, survey
 from berth._types import Progress
 from berth.cli.output import tell
 from berth_api.v1.files_pb2 import ListResultsRequest
+from berth_core.error_text import counted
 from berth_core.jobspec.files import UPLOAD
 from berth_runtime.archives.index import shown
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pydantic.alias_generators import to_camel
 
 from berth.replay.timed.figures import Run
-from berth.replay.timed.history import LoggedJob, counted, some_of
+from berth.replay.timed.history import LoggedJob, some_of
+from berth_core.error_text import counted
 from berth_core.model import CPU, PODS, Node
 from berth_runtime.config.schema import Config
 

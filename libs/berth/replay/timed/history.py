@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from berth.replay.job_list import Needs
-from berth_core.error_text import shorten
+from berth_core.error_text import counted, shorten
 from berth_core.errors import InputError
 
 UNKNOWN_USER = "(unknown)"
@@ -50,10 +50,6 @@ def collect(rows: Iterable[LoggedJob | Unusable], filename: str, notes: Sequence
         raise InputError(" ".join([f"{filename} has no job that can be replayed.", *skips, "Give it a row for each."]))
     jobs.sort(key=lambda job: job.arrival)
     return History(jobs, sum(map(len, lines.values())), [*notes, *skips])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def some_of(names: Sequence[str]) -> str:

@@ -7,9 +7,9 @@ from pathlib import Path
 from berth.replay.layout import amounts, document, legend, table, text
 from berth.replay.plots import COLOURS, plot
 from berth.replay.timed.figures import PERIODS, RESOURCE_NAMES, SHORTEST_COUNTED_RUN, Waits
-from berth.replay.timed.history import counted
 from berth.replay.timed.report import duration, results_table, waits_table
 from berth.replay.timed.trial import TimedInputs, TimedTrial
+from berth_core.error_text import counted
 from berth_core.model import CPU, GPU
 
 _MOST_BARS = 15

@@ -132,7 +132,3 @@ def query_of(visit: Visit) -> Typed:
 
 def address(path: str, **query: str) -> str:
     return f"{path}?{urlencode(query)}"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -8,9 +8,10 @@ from berth_api.v1.audit_pb2 import ListAuditEntriesRequest
 from berth_api.v1.fleet_pb2 import Cluster
 from berth_api.v1.sharing_pb2 import ListPoolsRequest
 from berth_console.api import RefusalError
-from berth_console.pages.admin.forms import PAGE_SIZE, Field, Form, Outcome, Typed, change, counted, query_of
+from berth_console.pages.admin.forms import PAGE_SIZE, Field, Form, Outcome, Typed, change, query_of
 from berth_console.routing import Done, page
 from berth_console.visit import Visit
+from berth_core.error_text import counted
 
 _HOME = "/admin/invitations"
 _LIFETIME = Field(

@@ -16,12 +16,12 @@ from berth_console.pages.admin.forms import (
     Typed,
     address,
     change,
-    counted,
     query_of,
 )
 from berth_console.rendering import amounts as written_amounts
 from berth_console.routing import Done, page, routes
 from berth_console.visit import Visit
+from berth_core.error_text import counted
 from berth_core.errors import InputError
 from berth_core.queue.limit_parsing import read_amounts, require_weights
 from berth_core.syntax.quantities import format_amounts

@@ -6,9 +6,10 @@ from urllib.parse import quote
 
 from berth_api.v1 import moves_pb2 as pb
 from berth_console import graphs
-from berth_console.pages.admin.forms import PAGE_SIZE, Field, Form, Typed, change, counted, query_of
+from berth_console.pages.admin.forms import PAGE_SIZE, Field, Form, Typed, change, query_of
 from berth_console.routing import Done, page
 from berth_console.visit import Visit
+from berth_core.error_text import counted
 
 _MOVES_SHOWN = 60  # With their two nodes each, they always fit in a drawing.
 _TONES = {"proposed": "waiting", "stopping": "warn", "halted": "failed"}

@@ -5,9 +5,10 @@ from typing import Any
 
 from berth_api.v1 import sharing_pb2 as pb
 from berth_console.api import RefusalError
-from berth_console.pages.admin.forms import Form, Typed, change, counted
+from berth_console.pages.admin.forms import Form, Typed, change
 from berth_console.routing import Done, page
 from berth_console.visit import Visit
+from berth_core.error_text import counted
 
 _VERBS = {
     "start": ("active", "It will accept and place jobs."),
