@@ -76,7 +76,9 @@ def fuzz(name, folder, seconds):
         runs += 1
         try:
             signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
-            accepted += target.accepts(data)
+            if target.accepts(data):
+                accepted += 1
+                mutator.accepted.append(data)
         except (Exception, Hang) as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             if (kind := f"{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}") not in findings:
@@ -104,9 +106,9 @@ def fuzz(name, folder, seconds):
     }
     signal.signal(signal.SIGPROF, hang)
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + _MOST_BYTES,) * 2)
-    mutator = {"custom_mutator": TreeMutator(target.seeds, words, mutate_bytes)} if target.is_document else {}
+    mutator = TreeMutator(target.seeds, words, mutate_bytes)
     arguments = [name, str(folder / "corpus"), *(f"-{flag}={value}" for flag, value in flags.items())]
-    atheris.Setup(arguments, try_one, **mutator)
+    atheris.Setup(arguments, try_one, **({"custom_mutator": mutator} if target.is_document else {}))
     atheris.Fuzz()
 
 

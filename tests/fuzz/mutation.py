@@ -1,6 +1,7 @@
 """Changes a document as a tree, since few changes to its bytes get past its syntax."""
 
 import ast
+import collections
 import json
 import random
 
@@ -31,12 +32,17 @@ def literals(sources):
 
 class TreeMutator:
     def __init__(self, seeds, words, mutate_bytes):
+        self.accepted = collections.deque(seeds, maxlen=1000)  # The latest such inputs.
+        self._seeds = seeds
         self._words = words
         self._mutate_bytes = mutate_bytes
         self._parts = [(key, parent[key]) for seed in seeds for parent, key in _places(_load(seed))]
 
     def __call__(self, data, max_size, seed):
-        dice, documents = random.Random(seed), _load(data)
+        dice = random.Random(seed)
+        # Most of a corpus is refused at its first fault, and a second one would never be reached.
+        data = dice.choice((data, dice.choice(self._seeds), dice.choice(self.accepted)))
+        documents = _load(data)
         if not documents or dice.random() < 0.1:
             return self._mutate_bytes(data, max_size)
         for _ in range(dice.choice((1, 1, 2, 3))):
