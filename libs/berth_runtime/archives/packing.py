@@ -128,7 +128,10 @@ def _target_inside(root: Path, seen_at: str, path: bytes, target: bytes) -> byte
     if seen_at and (target + b"/").startswith(os.fsencode(seen_at) + b"/"):
         target = base + target.removeprefix(os.fsencode(seen_at))
     folder = os.path.join(base, os.path.dirname(path))
-    target = os.path.relpath(os.path.realpath(os.path.join(folder, target)), folder)
+    try:
+        target = os.path.relpath(os.path.realpath(os.path.join(folder, target)), folder)
+    except RecursionError:  # A chain of more links than any system follows.
+        return b""
     return target if stays_inside(path, target) else b""
 
 

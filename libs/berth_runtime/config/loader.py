@@ -89,7 +89,9 @@ def _validate(document: object, context: dict[str, object], path: str, skipped: 
 
 def _explain(problem: ErrorDetails, skipped: int) -> str:
     """The first `skipped` keys of its place are not in the file that is named."""
-    keys, section = _follow(problem["loc"])
+    # pydantic adds this step for a fault in a mapping's key, but an unknown key may be called so too.
+    is_in_key = problem["loc"][-1:] == ("[key]",) and problem["type"] != "extra_forbidden"
+    keys, section = _follow(problem["loc"][:-1] if is_in_key else problem["loc"])
     value, context = problem["input"], problem.get("ctx", {})
     match problem["type"]:
         case "extra_forbidden":
@@ -131,7 +133,7 @@ def _follow(location: Location) -> tuple[Location, type[BaseModel]]:
     for step in location:
         if len(inside) > 1 and isinstance(step, str):  # Among alternatives, a step names the one that was chosen.
             inside = [model for model in inside if step in get_args(model.model_fields["connector"].annotation)]
-        elif step != "[key]":
+        else:
             keys.append(step)
             if len(inside) == 1:
                 section = inside[0]

@@ -54,7 +54,9 @@ def _travels_whole(root):
     with accepted():
         listing = list_archive(pack(root, entries, chunks.__setitem__), chunks.__getitem__)
         assert listing.entries == entries
-        assert not compare(listing, root, chunks.__getitem__)[1]
+        # A link's target may have been rewritten.
+        files = {entry.path for entry in entries if not entry.target}
+        assert files.isdisjoint(compare(listing, root, chunks.__getitem__)[1])
     for entry in entries:
         assert Path(os.path.realpath(root / os.fsdecode(entry.path))).is_relative_to(root.resolve())
 
@@ -81,7 +83,8 @@ def archives(data):
             )
         digest = stored(Archive(index_digests=[stored(index.SerializeToString())]).SerializeToString())
         listing = list_archive(digest, chunks.__getitem__)
-        compare(listing, root, chunks.__getitem__)
+        with contextlib.suppress(OSError):  # A download reports these, such as a name that is too long.
+            compare(listing, root, chunks.__getitem__)
         unpack(listing, root, chunks.__getitem__)
         compare(listing, root, chunks.__getitem__)
         _travels_whole(root)

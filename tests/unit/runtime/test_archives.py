@@ -44,6 +44,14 @@ def test_any_part_of_any_folder_comes_back_as_it_was(tmp_path, seed):
     assert max(map(len, chunks.values())) <= MAX_CHUNK_BYTES
 
 
+def test_a_very_long_chain_of_links_does_not_stop_a_folder_from_being_listed(tmp_path):
+    for number in range(1100):
+        (tmp_path / str(number)).symlink_to(str(number + 1))
+    (tmp_path / "start").symlink_to(tmp_path / "0")
+    found = scan(tmp_path, LIMITS)
+    assert len(found.entries) + len(found.passed_over) == 1101
+
+
 def test_modes_times_empty_folders_and_inner_links_are_kept(tmp_path):
     root, chunks = write(tmp_path / "from", {"bin/run": b"#!"}), {}
     (root / "bin/run").chmod(0o4755)

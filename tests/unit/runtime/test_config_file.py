@@ -33,6 +33,7 @@ def test_a_file_from_windows_is_read(load):
     ("text", "expected"),
     [
         ("comitCandidateNodes: 3", 'comitCandidateNodes: unknown key; did you mean "commitCandidateNodes"?'),
+        ('"[key]": 1', "[key]: unknown key; "),
         ("default_pool: a", 'default_pool: unknown key; did you mean "defaultPool"?'),
         ("pools: [{name: default, zzz: 1}]", "pools[0].zzz: unknown key; the keys here are: "),
         ("clusters: [{name: a, context: prod}]", "clusters[0].connector: this key is required"),
