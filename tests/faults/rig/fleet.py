@@ -24,7 +24,7 @@ _NOT_INHERITED = ("BERTH_", "OTEL_", "GRPC_")
 
 
 class Fleet:
-    """`postgres` is a running server, or None for SQLite. `sabotage` names a patch in sitecustomize.py.
+    """`postgres` is a running server, or None for SQLite. `sabotage` names a bug of planted_bugs.py.
 
     A `whole` fleet also has Rebalancers with a cluster of their own, workers, agents that dial out, and TLS.
     With a `release`, which is its interpreter, it starts on that, and the rest of it waits for upgrade.py.
