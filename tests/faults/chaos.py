@@ -81,6 +81,12 @@ def _count(text):
     return int(text)
 
 
+def _stop_the_fleet(*_):
+    """Only once: `timeout` signals twice, and a second interrupt would leave the clean-up hanging."""
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.raise_signal(signal.SIGINT)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults.chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
@@ -94,7 +100,7 @@ def main():
     options = parser.parse_args()
     if options.folder and options.folder.exists():
         parser.error(f"{options.folder} exists; name a new folder")
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # So that the fleet is stopped.
+    signal.signal(signal.SIGTERM, _stop_the_fleet)
     folder = options.folder = Path(options.folder or tempfile.mkdtemp(prefix="berth-chaos-")).absolute()
     print(f"seed {options.seed} on {options.ledger}; the logs and history.json go to {folder}", flush=True)
     began = time.monotonic()

@@ -1,5 +1,6 @@
 """Real jobs with uploads, inputs, checkpoints and results, and a client that fetches what they leave."""
 
+import asyncio
 import hashlib
 import itertools
 import random
@@ -48,12 +49,12 @@ async def run(traffic, fleet, seed, going, name):
 
 async def _orders(traffic, plan, request_id, journal):
     """A job, one that takes its results as an input, and one that fails until it finds its checkpoint."""
-    orders = []
-    for position in range(3):
-        data = plan.randbytes(plan.choice(_SIZES) // 2).hex().encode()
+    orders, contents = [], [plan.randbytes(plan.choice(_SIZES) // 2).hex().encode() for _ in range(3)]
+    uploads = await asyncio.gather(*(_upload(traffic, data) for data in contents))  # Together, they share writes.
+    for position, data in enumerate(contents):
         arguments = [str(plan.choice([0.05, 0.3]))]
         entry, message = job = host_work.order(f"{request_id}-j{position}", _SCRIPT, arguments, journal, position // 2)
-        message.template.upload = await _upload(traffic, data)
+        message.template.upload = uploads[position]
         message.template.keep.append("out")
         message.template.checkpoint = position == 2
         entry["files"] = {"upload": _digest(data), "checkpoint": message.template.checkpoint}
@@ -70,9 +71,8 @@ async def _upload(traffic, data):
     chunks = {"chunk_digests": map(_digest, pieces), "chunk_sizes": map(len, pieces)}
     index = files_pb2.ArchiveIndex(targets=[b""], **file, **chunks).SerializeToString()
     archive = files_pb2.Archive(index_digests=[_digest(index)]).SerializeToString()
-    for chunk in (*pieces, index, archive):
-        request = files_pb2.WriteChunkRequest(digest=_digest(chunk), data=chunk)
-        await traffic.call("WriteChunk", request, user=host_work.USER)
+    requests = [files_pb2.WriteChunkRequest(digest=_digest(chunk), data=chunk) for chunk in (*pieces, index, archive)]
+    await asyncio.gather(*(traffic.call("WriteChunk", request, user=host_work.USER) for request in requests))
     await traffic.call("FinishUpload", files_pb2.FinishUploadRequest(digest=_digest(archive)), user=host_work.USER)
     return _digest(archive)
 

@@ -69,15 +69,20 @@ class Traffic:
     async def call(self, method, request, seconds=_CALL_SECONDS, user=None):
         """Repeat a call, on any copy of Submit, until it is answered. A stream's answer is a list."""
         metadata = (*self._metadata, ("berth-as", user)) if user else self._metadata
+        patience = 1
         for attempt in range(_MAX_CALLS):
             try:
                 stub = next(each for each in self._random.choice(self._stubs) if hasattr(each, method))
-                call = getattr(stub, method)(request, timeout=seconds, metadata=metadata)
+                call = getattr(stub, method)(request, timeout=patience * seconds, metadata=metadata)
                 return [each async for each in call] if isinstance(call, grpc.aio.UnaryStreamCall) else await call
             except grpc.aio.AioRpcError as error:
                 self.errors[f"{method}, {error.code().name}"] += 1
                 if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
                     raise NoAnswerError(f"{method} was refused: {error.details()}") from None
+                if (
+                    error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+                ):  # A write goes on, and its repeat adds to the jam.
+                    patience = min(patience + 1, 4)
                 await asyncio.sleep(min(0.05 * 2**attempt, 1))
         raise NoAnswerError(f"{method} kept failing")
 

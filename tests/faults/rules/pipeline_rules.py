@@ -1,6 +1,6 @@
 """The checker's rules for jobs that wait for others. It imports nothing of Berth.
 
-No client of a chaos run retries, so a job ends once, and the final states say what became of each condition.
+No client retries a job of a pipeline, so each ends once, and the final states say what became of each condition.
 """
 
 import math
