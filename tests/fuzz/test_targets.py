@@ -26,6 +26,12 @@ def test_a_refusal_of_what_was_accepted_is_a_finding():
         Target(read, [], (), False).accepts(b"")
 
 
+def test_a_file_that_lands_outside_its_folder_is_a_finding(monkeypatch):
+    monkeypatch.setattr("berth_runtime.archives.index._check_entry", lambda entry: entry)
+    with pytest.raises(AssertionError, match="landed outside"):
+        TARGETS["archives"].accepts(b'[{"kind": "file", "path": "../b"}]')
+
+
 def test_mutated_documents_differ_and_most_are_still_documents():
     target = TARGETS["apply_files"]
     mutate = TreeMutator(target.seeds, literals(target.sources), lambda data, size: data[:size])

@@ -24,7 +24,12 @@ _FOLDER = [
     {"kind": "link", "path": "a/c", "target": "../d"},
     {"kind": "file", "path": "d", "data": "x", "size": 1},
 ]
-_THROUGH_A_LINK = [{"kind": "link", "path": "a", "target": ".."}, {"kind": "file", "path": "a/b", "data": "x"}]
+_SEEDS = [
+    *(_FOLDER[:count] for count in (1, 2, 3, 4)),
+    [{"kind": "link", "path": "a", "target": ".."}, {"kind": "file", "path": "a/b", "data": "x"}],
+    [{"kind": "file", "path": "a/../../b", "data": "x"}],
+    [{"kind": "file", "path": "/b", "data": "x"}],
+]
 
 
 @contextlib.contextmanager
@@ -61,7 +66,7 @@ def _travels_whole(root):
         assert Path(os.path.realpath(root / os.fsdecode(entry.path))).is_relative_to(root.resolve())
 
 
-@target([_FOLDER, _FOLDER[1:2], _THROUGH_A_LINK], "libs/berth_runtime/archives/*.py", is_document=True)
+@target(_SEEDS, "libs/berth_runtime/archives/*.py", is_document=True)
 def archives(data):
     chunks = {}
 
@@ -92,9 +97,8 @@ def archives(data):
 
 @target(
     [
-        _FOLDER,
+        *_SEEDS,
         [*_FOLDER, {"kind": "hard", "path": "e" * 120, "target": "d"}, {"kind": "pipe", "path": "./f"}],
-        _THROUGH_A_LINK,
     ],
     "libs/berth_connectors/kubernetes/files/tar_reader.py",
     is_document=True,
