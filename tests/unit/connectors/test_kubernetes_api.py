@@ -48,3 +48,18 @@ def test_a_late_request_goes_only_to_a_server_that_keeps_up(monkeypatch, status,
 
     uvloop.run(scenario())
     assert seen == (["/first", "/late", "/last"] if is_sent else ["/first", "/last"])
+
+
+def test_the_clusters_time_is_that_of_the_servers_latest_reply():
+    async def answer(_):
+        return web.Response(headers={"Date": "Thu, 01 Jan 1970 01:00:00 GMT"})
+
+    async def scenario():
+        async with test_utils.RawTestServer(answer, host="127.0.0.1") as server:
+            address = f"http://127.0.0.1:{server.port}"
+            api = Api(Credentials(address, "", ssl.create_default_context(), b"", None, None, "", 0), None)
+            await api.call("GET", "/version")
+            await api.close()
+            return api.cluster_time()
+
+    assert HOUR <= uvloop.run(scenario()) < 2 * HOUR

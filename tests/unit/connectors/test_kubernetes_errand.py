@@ -32,7 +32,8 @@ class Agent:
     """Every delivery fails, as it does once the fetcher has exited."""
 
     def __init__(self, first_pod, monkeypatch):
-        self.did, self.found, self.api, self.background = [], {}, None, Background()
+        self.did, self.found, self.background = [], {}, Background()
+        self.api = SimpleNamespace(cluster_time=lambda: 1010.0)
         self.run = Run(first_pod, 1, "node", None, PLACED)
         monkeypatch.setattr(errand, "Pipe", lambda *_: SimpleNamespace(tell=self._note))
         monkeypatch.setattr(errand, "_GIVE_UP_SECONDS", 0)
@@ -81,6 +82,18 @@ def test_a_job_whose_image_never_comes_meets_its_time_limit(monkeypatch):
         agent = Agent(pod(DONE, time_limit=1), monkeypatch)
         await until(lambda: agent.did)
         assert agent.did == [OUT_OF_TIME]
+
+    asyncio.run(play())
+
+
+@pytest.mark.parametrize(("time_limit", "did"), [(5, [OUT_OF_TIME]), (600, [])])
+def test_a_restarted_agent_counts_a_time_limit_by_the_clusters_clock_and_not_its_own(monkeypatch, time_limit, did):
+    async def play():
+        ten_seconds_ago = {"state": {"running": {"startedAt": "1970-01-01T00:16:40Z"}}}
+        agent = Agent(pod(DONE, ten_seconds_ago, time_limit), monkeypatch)
+        for _ in range(50):
+            await asyncio.sleep(0)
+        assert agent.did == did
 
     asyncio.run(play())
 

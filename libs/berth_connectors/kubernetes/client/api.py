@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
 import aiohttp
@@ -84,6 +85,7 @@ class Api:
         self._limiter = RequestLimiter(_REQUESTS_IN_FLIGHT)
         self._throttled_until = 0.0
         self._is_prompt = False  # By the latest request that had a `send_by`.
+        self._date, self._dated_at = "", 0.0  # Of the latest reply.
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=60),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -97,6 +99,13 @@ class Api:
         if self._reloading:
             self._reloading.cancel()
         await self._session.close()
+
+    def cluster_time(self) -> float:
+        """Return the time by the server's clock, which this machine's may differ from. It errs on the early side."""
+        try:
+            return parsedate_to_datetime(self._date).timestamp() + time.monotonic() - self._dated_at
+        except ValueError:
+            return time.time()
 
     async def keep_credentials_fresh(self) -> None:
         while True:
@@ -193,6 +202,7 @@ class Api:
                 **_route(credentials, ("Content-Type", content_type)),
                 **options,
             )
+            self._date, self._dated_at = response.headers.get("Date", ""), time.monotonic()
             # A budget refuses an eviction with the same status, which must not hold up other requests.
             if response.status == 429 and b'"DisruptionBudget"' not in await response.read():
                 asked = response.headers.get("Retry-After", "")

@@ -184,9 +184,10 @@ class Errand:
         limit = self._mark.time_limit
         patience = limit + _GIVE_UP_SECONDS if limit else None  # Its image may never come.
         if await self._until(lambda: is_ending() or bool(containers.first_start(run.pod)), patience):
-            # The node's clock counts only after a restart, since it may differ from the agent's.
-            began_at = time.time() if self._has_delivered else containers.first_start(run.pod)
-            left = began_at + limit - time.time() if limit else None
+            # The node's clock counts only after a restart, and then against the cluster's, never the agent's.
+            left: float | None = limit or None
+            if limit and not self._has_delivered:
+                left = containers.first_start(run.pod) + limit - self._courier.api.cluster_time()
             await self._until(lambda: is_ending() or self._has_overrun(), left)
         if not is_ending():
             await self._insist(lambda: self._actions.stop(run, OUT_OF_TIME))
