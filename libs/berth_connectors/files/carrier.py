@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import shutil
 import stat
@@ -84,7 +85,9 @@ class Carrier:
                     notice = (await transfer.fetch(Path(files.work), Path(files.checkpoint))).notice
             await _to_the_end(_finish_folders, cargo)
         except Exception as error:  # Even a fault of Berth's must end the run, or it would hold its room for ever.
-            reason = EndReason.REFUSED if isinstance(error, UnavailableError | OSError) else EndReason.START_FAILED
+            is_full = isinstance(error.__cause__, OSError) and error.__cause__.errno == errno.ENOSPC
+            is_blameless = is_full or isinstance(error, UnavailableError | OSError)
+            reason = EndReason.REFUSED if is_blameless else EndReason.START_FAILED
             return RunStatus(Phase.ENDED, reason, None, f"its files could not be fetched: {error}", 0.0, time.time())
         if cargo.fetches and cargo.in_gang:
             await self._wait_for_gang(uid, tell)

@@ -192,7 +192,7 @@ class Transfer(NamedTuple):
                     limit_this_thread(*self.ids)
                 return work(wait)
             except OSError as error:
-                raise InputError(f"the job's folder cannot be used: {error.strerror}") from None
+                raise InputError(f"the job's folder cannot be used: {error.strerror}") from error
 
         async with self.turns or contextlib.nullcontext():
             thread = ThreadPoolExecutor(1, "transfer")

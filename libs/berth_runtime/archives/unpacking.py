@@ -56,7 +56,7 @@ def unpack(
                     f"{shown(entry.path)} cannot be written: a file or a link is in its folder's place"
                 ) from None
             except OSError as error:
-                raise InputError(f"{shown(entry.path)} cannot be written: {error.strerror}") from None
+                raise InputError(f"{shown(entry.path)} cannot be written: {error.strerror}") from error
 
 
 def compare(listing: Listing, root: Path, read: Callable[[str], bytes]) -> tuple[Listing, list[bytes]]:
