@@ -132,7 +132,7 @@ def _disagrees(facts):
             allowed = {
                 "succeeded": evidence[-1:] == ["completed"] and evidence.count("completed") == 1,
                 "failed": evidence == ["failed"] * (request["retries"] + 1)
-                or (job["id"] in facts.forfeited and job["runs"][-1]["reason"] == "given_up"),
+                or (job["id"] in facts.forfeited and job["runs"][-1]["reason"] in ("given_up", "results_not_stored")),
                 "cancelled": cancelled and "completed" not in evidence,
             }
         if not allowed[job["state"]]:

@@ -382,6 +382,15 @@ def test_a_run_that_an_operator_gave_up_may_overlap_the_next():
     assert check(history) == {}
 
 
+@pytest.mark.parametrize(("since", "broken"), [(103.5, []), (105, ["disagrees", "retry-taken"])])
+def test_a_job_may_fail_for_its_results_only_if_the_store_was_full_as_it_ended(since, broken):
+    history = sound()
+    named(history, "meek").update(state="failed", finished=104)
+    named(history, "meek")["runs"][1].update(reason="results_not_stored")
+    history["full_disks"] = [{"of": "the store", "from": since, "until": 106}]
+    assert list(check(history)) == broken
+
+
 def test_a_node_may_refuse_a_run_while_its_disk_is_full():
     history = sound()
     history["jobs"][0]["runs"][0].update(reason="refused")

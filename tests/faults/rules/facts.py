@@ -73,6 +73,11 @@ class Facts:
         for _, told, _ in self.given_up:
             if (told["cluster"], told["uid"]) in started:
                 self._end_at_the_give_up(told, started)
+        for *_, last in self.runs.values():
+            unstored = (last.reason, last.told) == ("completed", "results_not_stored")
+            if unstored and self.met_a_full_disk("the store", last.end, self.jobs[last.job]["finished"]):
+                last.reason = last.told
+                self.forfeited.add(last.job)
         victims = set(history["victims"])
         self.gangs = {  # The attempts of each, oldest first.
             job["id"]: _attempts(self.members[job["id"]], started, victims)

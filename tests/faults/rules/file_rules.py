@@ -27,6 +27,7 @@ def _sightings(facts):
                     yield run, noted[run.uid], due
                 if files["checkpoint"]:  # A run that was cut short may or may not have left one.
                     is_sure = run.uid in noted and run.told == run.reason
+                    is_sure &= not facts.met_a_full_disk("the store", run.end, runs[-1].start)
                     due = due | {"checkpoint": [run.uid, *([] if is_sure else due["checkpoint"])]}
 
 

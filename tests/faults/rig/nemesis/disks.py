@@ -101,8 +101,6 @@ async def _fill(turn):
     logs = {path: path.stat().st_size for path in (fleet.folder / "logs" / each for each in log_names)}
 
     is_store, refusals = name == "the store", turn.traffic.errors[_STORE_REFUSAL]
-    # A node fails a job whose results are refused twice, 5 s apart.
-    seconds = min(turn.seconds, _NOTICE_SECONDS) if is_store else turn.seconds
 
     def is_felt():
         _top_up(folder / "ballast")  # Berth frees room as it goes.
@@ -114,13 +112,12 @@ async def _fill(turn):
         return is_store and turn.traffic.errors[_STORE_REFUSAL] > refusals
 
     with turn.using(*taken):
-        disk = os.statvfs(folder)
+        began, disk = time.time(), os.statvfs(folder)
         if not await _mount(folder, f"size={(disk.f_blocks - disk.f_bfree) * disk.f_frsize + _BALLAST_BYTES}"):
             return None
-        began = time.time()
         try:
             if felt := await until(is_felt, _NOTICE_SECONDS):
-                await until(lambda: _top_up(folder / "ballast"), began + seconds - time.time())
+                await until(lambda: _top_up(folder / "ballast"), began + turn.seconds - time.time())
         finally:
             (folder / "ballast").unlink(missing_ok=True)
             assert await _mount(folder, _ROOMY)
