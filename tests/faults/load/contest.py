@@ -28,7 +28,7 @@ async def run(traffic, fleet, seed, going):
     await traffic.call("SetLimit", share)
     plan, preempted = random.Random(f"{seed}/contest"), False
     for number in itertools.count():
-        gangs, singles = _squatters(plan, f"s{number}", len(fleet.clusters), fleet.upgraded.is_set())
+        gangs, singles = _squatters(plan, f"s{number}", len(fleet.clusters))
         ids = await traffic.submit(f"s{number}", gangs + singles, user=_SQUATTER)
         for wave in range(_WAVES_PER_ROUND):
             jobs = await traffic.watch(ids, _nearly_all_run, _SETTLING_SECONDS)
@@ -45,10 +45,10 @@ async def run(traffic, fleet, seed, going):
             return
 
 
-def _squatters(plan, name, clusters, upgraded):
+def _squatters(plan, name, clusters):
     """They fill every CPU. Some gangs come last in their user's order, and so are the first victims."""
     slots = clusters * NODES_PER_CLUSTER * NODE["cpu_milli"] // _SMALL["cpu"]
-    sizes = [_SMALL, _SMALL, _SMALL | {GPU: 1}, *[_SMALL | {SHARE: 400}] * upgraded]
+    sizes = [_SMALL, _SMALL, _SMALL | {GPU: 1}, _SMALL | {SHARE: 400}]
     gang = {"size": _SMALL, "members": 2, "gang": True, "pool": POOL}
     gangs = [order(f"{name}-g{n}", priority=plan.choice([5, 10]), **gang) for n in range(slots // 8)]
     singles = [

@@ -151,10 +151,10 @@ class Traffic:
         async with asyncio.TaskGroup() as self._clients:
             self._start("the main flow", self._send_the_mix(jobs, seconds_left))
             self._start("the hoarder", self._hoard(seconds_left))
-            self._start("the squatter", contest.run(self, fleet, seed, seconds_left))
             for name in "vw":
                 self._start("a client of the workers", self._keep_workers_busy(name, seconds_left))
             await fleet.upgraded.wait()
+            self._start("the squatter", contest.run(self, fleet, seed, seconds_left))
             self._start("the mover", self.mover.run(seconds_left))
             self._start("the pipelines", self._keep_piping(seconds_left))
             self._start("the lender", lending.run(self, fleet, seed, seconds_left))
