@@ -92,7 +92,7 @@ demo: $(or $(wildcard $(READY)),$(RUNNABLE))
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks $(BENCH)
 
-chaos: $(READY) releases
+chaos: $(READY) tools releases
 	$(BIN)/python -m tests.faults.chaos $(CHAOS)
 
 .venv/.fuzz: $(READY)

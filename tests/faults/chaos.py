@@ -19,6 +19,7 @@ os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 from tests.faults import books, checker, history, report
 from tests.faults.load import side_pools
 from tests.faults.load.traffic import Traffic
+from tests.faults.rig import kubernetes
 from tests.faults.rig.fleet import Fleet
 from tests.faults.rig.nemesis import PREPARATIONS, SECONDS_APART, Nemesis
 from tests.support.postgres import Postgres
@@ -40,6 +41,8 @@ def run(folder, *, seed, faults, jobs, ledger, patience):
 
 async def _record(fleet, seed, faults, jobs, patience):
     fleet.preparations += [side_pools.prepare, *PREPARATIONS]
+    if fleet.postgres:
+        fleet.preparations.append(kubernetes.prepare)
     async with fleet, Traffic(fleet, seed) as traffic:
         await traffic.set_limits(_QUOTA_SCALE)
         nemesis, readings = Nemesis(fleet, seed, faults, traffic), []
@@ -60,6 +63,8 @@ async def _record(fleet, seed, faults, jobs, patience):
         if traffic.sent < jobs:
             fleet.troubles.append(f"only {traffic.sent} of {jobs} jobs could be sent")
         recorded = await history.gather(fleet, traffic, nemesis.faults, readings) | nemesis.evidence
+        if fleet.kubernetes:
+            await fleet.kubernetes.add_to(recorded)
         recorded["accounting"] = {"before retention": await history.accounting(traffic)}
         if not checker.check(recorded):  # Otherwise the ledger's jobs are evidence.
             await books.expire_jobs(fleet)
@@ -98,6 +103,8 @@ def main():
     )
     parser.add_argument("--folder", type=Path, help="a new folder for the logs and the history")
     options = parser.parse_args()
+    if options.ledger == "postgresql" and (lack := kubernetes.missing()):
+        parser.error(f"{lack}. With `--ledger sqlite`, a run has no Kubernetes cluster")
     if options.folder and options.folder.exists():
         parser.error(f"{options.folder} exists; name a new folder")
     signal.signal(signal.SIGTERM, _stop_the_fleet)

@@ -186,6 +186,7 @@ def _left_over(facts):
             yield f"{name} has {cluster['runs']} runs and {cluster['reserved']} reservations, using {cluster['used']}"
     for job_id, runs in facts.real_runs.items():
         yield from (f"run {run.uid} of job {job_id} never ended" for run in runs if run.end == math.inf)
+    yield from (f"the pod {name} is still there" for name in facts.history.get("pods", ()))
 
 
 def _miscounted_moves(facts):

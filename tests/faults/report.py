@@ -4,7 +4,15 @@ import bisect
 import itertools
 from collections import Counter, defaultdict
 
-from tests.faults.rules import backfill_rules, device_rules, file_rules, operator_rules, pipeline_rules, sharing_rules
+from tests.faults.rules import (
+    backfill_rules,
+    device_rules,
+    file_rules,
+    operator_rules,
+    pipeline_rules,
+    pod_rules,
+    sharing_rules,
+)
 from tests.faults.rules.facts import Facts, node_loads
 
 # These spend much of their time waiting for their moment, so none of it counts as in force.
@@ -35,6 +43,7 @@ def count(history):
         ),
         "operators": operator_rules.tally(facts),
         "disks that were filled": Counter(fault["target"] for fault in faults if fault["kind"] == "fill-disk"),
+        "pods that ran": pod_rules.tally(facts),
         "plans": Counter(plan["state"] for plan in plans),
         "moves": Counter(move["state"] for plan in plans for move in plan["moves"]),
         "failed calls": history.get("errors", {}),

@@ -8,14 +8,17 @@ from pathlib import Path
 import pytest
 
 from tests.faults.checker import check
+from tests.faults.rig import kubernetes
 from tests.faults.rig.nemesis import deck
-from tests.faults.rules import device_rules, file_rules, pipeline_rules
+from tests.faults.rules import device_rules, file_rules, pipeline_rules, pod_rules
 from tests.faults.rules.facts import Facts
 
 
 @pytest.mark.timeout(420)
 @pytest.mark.parametrize("ledger", ["sqlite", "postgresql"])
 def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
+    if ledger == "postgresql" and (lack := kubernetes.missing()):
+        pytest.skip(lack)
     kinds = deck(postgres=ledger == "postgresql")
     options = f"--seed 1 --faults {len(kinds)} --jobs 600 --ledger {ledger} --patience 90".split()
     command = [sys.executable, "-m", "tests.faults.chaos", *options, "--folder", tmp_path / "run"]
@@ -38,5 +41,8 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     judged = pipeline_rules.tally(Facts(saved))
     assert all(judged[f"started after {kind}"] for kind in pipeline_rules.KINDS)
     assert all(judged[f"ruled out by {kind}"] for kind in ("success", "failure"))
-    saved["accounting"]["after retention"][0]["gpu_hours"] *= 1.002
+    if ledger == "postgresql":
+        pods = pod_rules.tally(Facts(saved))
+        assert all(pods[kind] for kind in ("completed", "failed", "cancelled", "in gangs"))
+    max(saved["accounting"]["after retention"], key=lambda row: row["gpu_hours"])["gpu_hours"] *= 1.002
     assert list(check(saved)) == ["misaccounted"]

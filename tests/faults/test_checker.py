@@ -10,6 +10,7 @@ import pytest
 from tests.faults import report
 from tests.faults.checker import RULES, check, main
 from tests.faults.rules.device_rules import GPU, SHARE
+from tests.faults.rules.facts import Facts
 
 # By job. The gang's two shares fill the GPU that the last job then has to itself.
 GPUS = {6: {SHARE: 300}, 7: {SHARE: 700}, 8: {GPU: 1}}
@@ -218,6 +219,7 @@ def account(history, cpu_seconds):
 
 
 FLAWS = [
+    ("left-over", "the pod flop-1 is still there", lambda h: h.update(pods=["flop-1"])),
     ("misaccounted", "5.56667e-07 cpu_hours in b", lambda h: account(h, 0.002004)),
     ("misaccounted", "5.54444e-07 cpu_hours in b", lambda h: account(h, 0.001996)),
     ("misaccounted", "vision has 0 gpu_hours in c", lambda h: account(h, 0.002)),
@@ -409,6 +411,24 @@ def test_accounting_may_be_off_by_no_more_than_a_jump_of_the_clusters_clock_expl
     history = sound()
     skew(history, 0.002 * seconds, offset, member)
     assert passes == all("in b," not in found for found in check(history)["misaccounted"])
+
+
+@pytest.mark.parametrize(
+    ("reason", "seconds", "holds"),
+    [
+        *(("completed", seconds, holds) for seconds, holds in [(2.1, False), (2.2, True), (3, True), (3.1, False)]),
+        *(("cancelled", seconds, holds) for seconds, holds in [(0, True), (8, True), (8.1, False)]),
+    ],
+)
+def test_a_pod_is_accounted_as_closely_as_kubernetes_records_it(reason, seconds, holds):
+    row = {"user": "u", "cluster": "kubernetes", "cpu_hours": seconds / 3600, "gpu_hours": 0, "memory_gib_hours": 0}
+    history = sound() | {
+        "submits": [submit("r", "u", [asked("pod")], ["1"])],
+        "jobs": [job(1, "pod", "cancelled", ("kubernetes", "p", reason), finished=9)],
+        "journals": {"kubernetes": [start("p", 1, 2.5, cpu=1000) | {"admitted": 1.9}, end("p", 1, 4.1, reason)]},
+        "accounting": {"at the end": [row]},
+    }
+    assert (not list(RULES["misaccounted"](Facts(history)))) == holds
 
 
 def test_a_member_waits_only_for_the_one_with_its_index():

@@ -5,6 +5,7 @@ import itertools
 import random
 from functools import partial
 
+from berth_api.v1 import job_pb2
 from tests.faults.load.workload import GIB, order
 from tests.faults.rig.kubelets import FAILING_RANK
 from tests.faults.rig.kubernetes import NODE_SELECTOR
@@ -12,6 +13,7 @@ from tests.faults.rig.kubernetes import NODE_SELECTOR
 # Accounting is by user, and can be judged closely only for pods that end by themselves.
 FINISHER, STOPPER = "builds", "notebooks"
 _SIZES = [{"cpu": 500, "memory": GIB}, {"cpu": 1000, "memory": GIB}, {"cpu": 1500, "memory": 3 * GIB}]
+_START_SECONDS = 120
 _WAVE_SECONDS = 2.5  # At least. A wave of each client makes about twelve pods in all.
 
 
@@ -36,6 +38,7 @@ def clients(traffic, fleet, seed, seconds_left):
         small = {"size": _SIZES[0], "priority": 90}
         orders = [_order("lasting-j", **small), _order("lasting-gang", members=2, gang=True, **small)]
         ids = await traffic.submit("lasting", orders, user=STOPPER)
+        await traffic.watch(ids[:1], lambda jobs: jobs[0].state == job_pb2.JOB_STATE_RUNNING, _START_SECONDS)
         await fleet.upgraded.wait()
         await asyncio.sleep(_WAVE_SECONDS)
         await traffic.cancel(ids)

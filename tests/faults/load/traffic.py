@@ -14,7 +14,7 @@ from berth_api.v1.files_pb2_grpc import FileServiceStub
 from berth_api.v1.moves_pb2_grpc import MovesServiceStub
 from berth_api.v1.sharing_pb2_grpc import SharingServiceStub
 from berth_api.v1.submit_pb2_grpc import SubmitServiceStub
-from tests.faults.load import contest, file_work, host_work, lending, second_thoughts, workload
+from tests.faults.load import contest, file_work, host_work, lending, pod_work, second_thoughts, workload
 from tests.faults.load.mover import Mover
 from tests.faults.load.workload import HOARDER, NoAnswerError
 from tests.faults.rules.facts import FINAL
@@ -153,6 +153,9 @@ class Traffic:
             self._start("the hoarder", self._hoard(seconds_left))
             for name in "vw":
                 self._start("a client of the workers", self._keep_workers_busy(name, seconds_left))
+            if fleet.kubernetes:
+                for client in pod_work.clients(self, fleet, seed, seconds_left):
+                    self._start("a client of the pods", client)
             await fleet.upgraded.wait()
             self._start("the squatter", contest.run(self, fleet, seed, seconds_left))
             self._start("the mover", self.mover.run(seconds_left))

@@ -10,7 +10,7 @@ _HEADER = "name,cpu_milli,memory_mib,gpu,pods\n"
 _RELEASED_KEYS = {
     *("stateDir", "ledger", "agentTimeoutSeconds", "reservationSeconds"),
     *("tls", "ca", "cert", "key", "publicCert", "publicKey"),
-    *("clusters", "name", "connector", "nodes", "pool", "workerListen", "leaseOfferExpirySecs"),
+    *("clusters", "name", "connector", "nodes", "pool", "workerListen", "leaseOfferExpirySecs", "kubeconfig"),
     *("pools", "keepRoomAfterSeconds", "preemption", "intervalSeconds"),
     *("safeDruThreshold", "minDruDiff", "maxPreemption"),
 }
@@ -49,7 +49,7 @@ def in_the_release(fleet, member):
     if member.service != "agent":
         return True
     (entry,) = (entry for entry in fleet.config["clusters"] if entry["name"] == member.name)
-    return member.name not in fleet.joined and entry["connector"] in ("simulated", "hosts")
+    return member.name not in fleet.joined and entry["connector"] in ("simulated", "hosts", "kubernetes")
 
 
 def _released(fleet, config):

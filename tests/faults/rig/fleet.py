@@ -52,6 +52,7 @@ class Fleet:
         self._copies = copies
         self.nodes_per_cluster = nodes
         self.node_count = nodes * clusters
+        self.kubernetes = None  # Set by its preparation.
         self.config = None  # What the members' files share.
         self.ledger_url = None  # Of PostgreSQL, past the relays.
         self.upgraded = asyncio.Event()  # Every member runs today's code, so the load may use all that it has.

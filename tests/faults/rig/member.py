@@ -27,7 +27,7 @@ class Member:
         self.service = service
         self.port = port
         self.front = Front(name)
-        self.to_database = None
+        self.to_database = self.to_api_server = None
         self.settings = {}  # Keys of its configuration file that differ from the fleet's, such as stateDir.
         # These are read at each start.
         self.berth = BERTH  # The command, before its arguments.

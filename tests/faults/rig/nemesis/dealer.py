@@ -5,7 +5,7 @@ import random
 import time
 from collections import defaultdict, deque
 
-from tests.faults.rig.nemesis import clocks, database, disks, network, operators, processes, steps
+from tests.faults.rig.nemesis import api_server, clocks, database, disks, network, operators, processes, steps
 from tests.faults.rig.nemesis.turn import LONG_SECONDS, SECONDS_APART, Turn
 
 KINDS = {
@@ -13,6 +13,7 @@ KINDS = {
     **processes.KINDS,
     **steps.KINDS,
     **database.KINDS,
+    **api_server.KINDS,
     **clocks.KINDS,
     **disks.KINDS,
     **operators.KINDS,

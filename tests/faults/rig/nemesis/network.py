@@ -13,7 +13,7 @@ async def _impair(how, turn, among=None):
     for member in among or turn.fleet.members:
         front = member.front
         choices += [(front.name, front.relays)] * bool(front.links)
-        if (store := member.to_database) and store.links:
+        if (store := member.to_database or member.to_api_server) and store.links:
             choices.append((store.name, [store]))
             choices += [(f"{front.name} and {store.name}", [*front.relays, store])] * bool(front.links)
     choices = [(name, relays) for name, relays in choices if turn.is_free(*relays)]
