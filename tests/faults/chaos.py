@@ -16,12 +16,14 @@ from pathlib import Path
 # Restarting PostgreSQL forks, and gRPC's fork handlers can abort the child. gRPC reads this when it is imported.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
+from tests.compatibility import builds
 from tests.faults import books, checker, history, report
 from tests.faults.load import side_pools
 from tests.faults.load.traffic import Traffic
 from tests.faults.rig import kubernetes
 from tests.faults.rig.fleet import Fleet
 from tests.faults.rig.nemesis import PREPARATIONS, SECONDS_APART, Nemesis
+from tests.faults.rig.upgrade import Upgrade
 from tests.support.postgres import Postgres
 
 # Faults hold the queue up most of the time, so it has to catch up in bursts. Those fill the nodes and the quotas alike.
@@ -29,12 +31,14 @@ _JOBS_PER_SECOND_PER_NODE, _QUOTA_SCALE = 1.5, 1.6
 _PROGRESS_SECONDS = 20
 
 
-def run(folder, *, seed, faults, jobs, ledger, patience):
+def run(folder, *, seed, faults, jobs, ledger, patience, upgrade):
     """Return the history, which is also saved in the folder."""
+    release = builds.installed(builds.RELEASES[-1]).python if upgrade else None
     with Postgres(folder / "logs") if ledger == "postgresql" else nullcontext() as postgres:
         rate = jobs / (faults * SECONDS_APART)
         nodes = min(max(math.ceil(rate / _JOBS_PER_SECOND_PER_NODE / 3), 2), 50)
-        recorded = asyncio.run(_record(Fleet(folder, postgres, nodes=nodes, whole=True), seed, faults, jobs, patience))
+        fleet = Fleet(folder, postgres, nodes=nodes, whole=True, release=release)
+        recorded = asyncio.run(_record(fleet, seed, faults, jobs, patience))
     (folder / "history.json").write_text(json.dumps({"seed": seed, "ledger": ledger} | recorded))
     return recorded
 
@@ -45,11 +49,16 @@ async def _record(fleet, seed, faults, jobs, patience):
         fleet.preparations.append(kubernetes.prepare)
     async with fleet, Traffic(fleet, seed) as traffic:
         await traffic.set_limits(_QUOTA_SCALE)
+        upgrade = Upgrade(fleet, traffic, seed)
+        if fleet.release:
+            await upgrade.start_witnesses()
         nemesis, readings = Nemesis(fleet, seed, faults, traffic), []
         reader = asyncio.create_task(books.keep_reading(fleet, readings))
         progress = asyncio.create_task(_show_progress(nemesis, traffic))
         load = asyncio.create_task(traffic.flow(jobs, nemesis.seconds_left))
         try:
+            if fleet.release:
+                await upgrade.run()
             await nemesis.run(lambda: traffic.sent < jobs and time.monotonic() < traffic.last_sent + patience)
             await asyncio.wait_for(load, patience)
         except TimeoutError:
@@ -62,7 +71,8 @@ async def _record(fleet, seed, faults, jobs, patience):
             reader.cancel()
         if traffic.sent < jobs:
             fleet.troubles.append(f"only {traffic.sent} of {jobs} jobs could be sent")
-        recorded = await history.gather(fleet, traffic, nemesis.faults, readings) | nemesis.evidence
+        recorded = await history.gather(fleet, traffic, upgrade.faults + nemesis.faults, readings) | nemesis.evidence
+        recorded["upgraded"] = upgrade.times
         if fleet.kubernetes:
             await fleet.kubernetes.add_to(recorded)
         recorded["accounting"] = {"before retention": await history.accounting(traffic)}
@@ -101,6 +111,7 @@ def main():
     parser.add_argument(
         "--patience", type=_count, default=180, help="seconds to wait for progress after the last fault"
     )
+    parser.add_argument("--no-upgrade", dest="upgrade", action="store_false", help="start on today's code")
     parser.add_argument("--folder", type=Path, help="a new folder for the logs and the history")
     options = parser.parse_args()
     if options.ledger == "postgresql" and (lack := kubernetes.missing()):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.faults import report
 from tests.faults.checker import check
 from tests.faults.rig import kubernetes
 from tests.faults.rig.nemesis import deck
@@ -21,6 +22,7 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
         pytest.skip(lack)
     kinds = deck(postgres=ledger == "postgresql")
     options = f"--seed 1 --faults {len(kinds)} --jobs 600 --ledger {ledger} --patience 90".split()
+    options += ["--no-upgrade"] * (ledger == "sqlite")
     command = [sys.executable, "-m", "tests.faults.chaos", *options, "--folder", tmp_path / "run"]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
         try:
@@ -35,6 +37,11 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     assert any(entry["reason"] == "completed" for entry in saved["journals"]["hosts"])
     assert {job["state"] for job in saved["jobs"]} == {"succeeded", "failed", "cancelled"}
     assert any(read["state"] == "cancelled" for read in saved["reads"])
+    if ledger == "postgresql":
+        upgrade = report.upgrade_tally(Facts(saved))
+        assert all(
+            upgrade[what] for what in ("starts on the release", "starts in the mixed fleet", "runs that outlasted it")
+        )
     shares = device_rules.tally(Facts(saved))
     assert all(shares[kind] for kind in ("beside another", "in gangs", "with a time limit"))
     assert all(file_rules.tally(Facts(saved))[f"runs that found their {what}"] for what in ("input", "checkpoint"))
