@@ -174,14 +174,14 @@ async def test_a_run_of_format_1_that_was_lost_does_not_start_after_a_crash_whil
     assert (driver.found, driver.times_started(uid)) == ({}, 0)
 
 
-@pytest.mark.parametrize("cut_at", [None, "_adopt_folders", "_save", "_recover", "_launch"])
+@pytest.mark.parametrize("cut_at", [None, "_adopt_folders", "_save", "_recover", "launch"])
 @with_open_driver
 async def test_runs_of_format_1_go_on_from_their_stage_and_stay_forgotten(driver, monkeypatch, cut_at):
     uids = {stage: await driver.create(driver.pod(0)) for stage in ("inert", "committed", "claimed")}
     current, stamp = await lay_out_as_format_1(driver, uids), driver.state_dir / "format.json"
     if cut_at:
         with monkeypatch.context() as patch, pytest.raises(CrashError):  # noqa: PT012
-            patch.setattr(runner.ProcessRunner, cut_at, crash)
+            patch.setattr(runner.RunSetup if cut_at == "launch" else runner.ProcessRunner, cut_at, crash)
             await driver.open()
         await driver.close()
     await driver.open()
