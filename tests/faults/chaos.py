@@ -15,6 +15,7 @@ from pathlib import Path
 
 # Restarting PostgreSQL forks, and gRPC's fork handlers can abort the child. gRPC reads this when it is imported.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ.setdefault("TEST_START", "warm")  # Hundreds of cold starts would take the CPU that the jobs need.
 
 from tests.compatibility import builds
 from tests.faults import books, checker, history, report

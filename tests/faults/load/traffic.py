@@ -26,7 +26,7 @@ _MAX_CALLS = 400  # For one request.
 _MAX_OPEN_SUBMITS = 12  # With more, repeats of calls that have timed out crowd out every other write.
 _MAX_OPEN_PIPELINES = 4
 _THIN_RATE = 30  # Jobs a second.
-_BACKLOG_SHARE, _BACKLOG_BOUNDS = 0.05, (150, 2000)  # Of all the jobs to send.
+_BACKLOG_SHARE, _BACKLOG_BOUNDS = 0.08, (150, 4000)  # Of all the jobs to send.
 _PIPELINE_SECONDS = 3  # Between two of them.
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
