@@ -119,6 +119,7 @@ def main():
         parser.error(f"{lack}. With `--ledger sqlite`, a run has no Kubernetes cluster")
     if options.folder and options.folder.exists():
         parser.error(f"{options.folder} exists; name a new folder")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts a background job with it ignored.
     signal.signal(signal.SIGTERM, _stop_the_fleet)
     folder = options.folder = Path(options.folder or tempfile.mkdtemp(prefix="berth-chaos-")).absolute()
     print(f"seed {options.seed} on {options.ledger}; the logs and history.json go to {folder}", flush=True)
