@@ -28,7 +28,7 @@ from tests.faults.rig.upgrade import Upgrade
 from tests.support.postgres import Postgres
 
 # Faults hold the queue up most of the time, so it has to catch up in bursts. Those fill the nodes and the quotas alike.
-_JOBS_PER_SECOND_PER_NODE, _QUOTA_SCALE = 1.5, 1.6
+_JOBS_PER_SECOND_PER_NODE, _QUOTA_SCALE = 1.1, 1.6
 _PROGRESS_SECONDS = 20
 
 

@@ -92,6 +92,7 @@ class KeyQueue:
     state: KeyState = KeyState.ACTIVE
     # The rest is what its attempts have shown, which outlasts any state.
     contended: bool = False  # It has been suspended before.
+    streak: int = 0  # Its starts since room last ran out for it.
     chances: int = _CHANCES
     starts_seen: int = 0  # The pool's count when it last started a job or waited. 0 until it has started one.
     infeasible: bool = False  # No node could ever hold such a job.
@@ -111,7 +112,8 @@ class Backoff:
     """Room is freed a moment before the queue hears of it, so a suspended key could lose it to any other.
 
     So when a key that has chances left is suspended, its rivals send one job each, and if one starts, the key wakes.
-    They do the same when its attempts stall. It also wakes with any rival whose pause ends.
+    They do the same when its attempts stall. It also wakes with any rival whose pause ends. A rival may send one more
+    for each start in its streak, or one shape that lacks room would throttle a fleet that has room for all the others.
     """
 
     def __init__(self, on_open: Callable[[KeyQueue], None]) -> None:
@@ -143,7 +145,7 @@ class Backoff:
         if room_is_short and key_queue.state is KeyState.BLOCKING:
             self._slow_rivals()
         key_queue.state = KeyState.ACTIVE
-        self._allow(key_queue, 1 if room_is_short else key_queue.allowance + 1)
+        self._allow(key_queue, 1 + key_queue.streak if room_is_short else key_queue.allowance + 1)
 
     def note_far(self, key_queue: KeyQueue) -> None:
         """Its jobs have no room nearby. If some appears, it wakes with the parked keys, so that rank still decides."""
@@ -159,6 +161,7 @@ class Backoff:
     def learn(self, key_queue: KeyQueue, count: int, outcome: Outcome, capacity_generation: int, now: float) -> None:
         if outcome is Outcome.LEFT_QUEUE:
             self._starts += 1
+            key_queue.streak += count
             key_queue.chances, key_queue.starts_seen = _CHANCES, self._starts
             if key_queue.suspended:
                 self._may_wake_early.add(key_queue)
@@ -170,6 +173,8 @@ class Backoff:
             if key_queue.contended:
                 self._wake(list(self._may_wake_early))
             return
+        if outcome in (Outcome.NO_ROOM, Outcome.CROWDED):
+            key_queue.streak = 0
         if key_queue.suspended:
             return
         key_queue.wide |= outcome is not Outcome.CONFLICT
@@ -243,4 +248,4 @@ class Backoff:
     def _slow_rivals(self) -> None:
         for rival in self.open:
             if rival.contended:
-                rival.allowance = 1
+                rival.allowance = min(rival.allowance, 1 + rival.streak)

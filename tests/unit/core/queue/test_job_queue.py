@@ -58,6 +58,18 @@ def test_a_timeout_pauses_a_shape_and_never_parks_it():
     assert take(queue, queue.next_due(), 10, 10).demands == [(A, 1, True)]
 
 
+@pytest.mark.parametrize(("has_run_out", "sent"), [(False, 41), (True, 1)])
+def test_a_shape_with_no_room_slows_only_the_rivals_whose_own_room_has_lately_run_out(has_run_out, sent):
+    queue = queue_of(*[(50, SMALL)] * 500)
+    attempt(queue, Outcome.BACK_OFF)
+    attempt(queue, Outcome.LEFT_QUEUE, now=1, limit=40)
+    if has_run_out:
+        attempt(queue, Outcome.CROWDED, now=1, limit=1)
+    queue.add(500, "ada", -90, BIG)
+    assert attempt(queue, Outcome.NO_ROOM, now=1, limit=1) == [500]
+    assert len(take(queue, 1, 1000, 10).job_ids) == sent
+
+
 def test_a_job_that_is_queued_again_before_its_outcome_arrives_is_kept():
     queue = queue_of((50, A))
     batch = take(queue, 0, 10, 10)
