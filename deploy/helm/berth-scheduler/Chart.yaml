@@ -1,5 +1,5 @@
 apiVersion: v2
 name: berth-scheduler
 description: Berth's scheduler, which places jobs on the clusters of its agents
-version: 0.1.0
+version: 0.2.0
 kubeVersion: ">=1.30.0-0"

@@ -162,7 +162,7 @@ class Traffic:
             self._start("the pipelines", self._keep_piping(seconds_left))
             self._start("the lender", lending.run(self, fleet, seed, seconds_left))
             self._start("the changes", second_thoughts.run(self, seed, seconds_left))
-            for name in "efgx":
+            for name in "efgxyz":
                 self._start("a client with files", file_work.run(self, fleet, seed, seconds_left, name))
 
     def _start(self, name, client):
