@@ -10,6 +10,7 @@ from berth_api.v1 import files_pb2, submit_pb2
 from tests.faults.load import host_work
 
 _CHUNK_BYTES = 2**19
+_AWAY_SECONDS = 60  # A log that is not yet stored cannot be read while its worker is away, but it must come.
 _SIZES = [100, 2000, 2000, 30_000, 30_000, _CHUNK_BYTES + 1000]
 
 # A run notes the digests of what it finds. Its result and its log are its id, and then its upload.
@@ -92,7 +93,10 @@ async def _download(traffic, job_id):
 
 async def _read_logs(traffic, jobs):
     for job_id, fetched in jobs.items():
-        pieces = await traffic.call("ReadLogs", submit_pb2.ReadLogsRequest(id=job_id))
+        async for _ in traffic.polls(_AWAY_SECONDS):
+            pieces = await traffic.call("ReadLogs", submit_pb2.ReadLogsRequest(id=job_id))
+            if not (pieces and pieces[-1].problem):
+                break
         last = max((piece.run for piece in pieces), default=0)
         fetched["log"] = _described(b"".join(piece.data for piece in pieces if piece.run == last))
         traffic.downloads[job_id] = fetched
