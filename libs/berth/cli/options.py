@@ -1,8 +1,9 @@
 """Options that several commands share."""
 
 import re
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -40,6 +41,15 @@ def connect(state_dir: Path | None) -> "Client":
     from berth import Client
 
     return Client(state_dir=state_dir)
+
+
+def call(proto: str, method: str, state_dir: Path | None, **fields: Any) -> Any:
+    """Make one call that the client has no method for. `proto` names the file that defines its request."""
+    from berth._messages import build
+
+    request = build(getattr(import_module(f"berth_api.v1.{proto}_pb2"), f"{method}Request"), **fields)
+    with connect(state_dir) as client:
+        return client._transport.call(method, request)
 
 
 Output = Annotated[Literal["table", "json"], typer.Option("--output", "-o", help="How to report.")]

@@ -2,13 +2,13 @@
 
 from datetime import UTC
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from berth._errors import BerthError, InvalidRequestError, SubmitUnknownError
 from berth.cli.fleet import listing
-from berth.cli.options import Output, Reason, StateDir, connect, parse_duration, parse_label
+from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration, parse_label
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
 ClusterName = Annotated[str, typer.Argument(metavar="NAME")]
@@ -46,14 +46,9 @@ def invite(
     state_dir: StateDir = None,
 ) -> None:
     """Add a cluster whose agent dials out, and print its join token."""
-    from berth._messages import build
-    from berth_api.v1.admin_pb2 import InviteClusterRequest
-
     labels = dict(map(parse_label, label or ()))
-    request = build(
-        InviteClusterRequest, cluster=name, labels=labels, pool=pool, lifetime_seconds=expires, reason=reason
-    )
-    response = _call("InviteCluster", request, state_dir)
+    fields = {"cluster": name, "labels": labels, "pool": pool, "lifetime_seconds": expires, "reason": reason}
+    response = call("admin", "InviteCluster", state_dir, **fields)
     end = response.expire_time.ToDatetime(UTC)
     if output == "json":
         print_json({"cluster": name, "join_token": response.join_token, "expire_time": end})
@@ -71,10 +66,7 @@ def invite(
 @clusters.command()
 def revoke(name: ClusterName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Shut out a cluster that was invited. Its runs stay, as a silent cluster's do."""
-    from berth._messages import build
-    from berth_api.v1.admin_pb2 import RevokeClusterRequest
-
-    count = _call("RevokeCluster", build(RevokeClusterRequest, cluster=name, reason=reason), state_dir).run_count
+    count = call("admin", "RevokeCluster", state_dir, cluster=name, reason=reason).run_count
     if output == "json":
         print_json({"cluster": name, "run_count": count})
         return
@@ -120,10 +112,7 @@ def give_up_cluster(
 @clusters.command()
 def adopt(name: ClusterName, reason: Reason = "", output: Output = "table", state_dir: StateDir = None) -> None:
     """Take a cluster whose agent holds runs of another ledger. Those runs are stopped."""
-    from berth._messages import build
-    from berth_api.v1.admin_pb2 import AdoptClusterRequest
-
-    _call("AdoptCluster", build(AdoptClusterRequest, cluster=name, reason=reason), state_dir)
+    call("admin", "AdoptCluster", state_dir, cluster=name, reason=reason)
     if output == "json":
         print_json({"cluster": name, "adopted": True})
     else:
@@ -165,9 +154,7 @@ def give_up_node(
 
 def services(output: Output = "table", state_dir: StateDir = None) -> None:
     """List the copies of the services, with their versions."""
-    from berth_api.v1.admin_pb2 import ListServicesRequest
-
-    found = _call("ListServices", ListServicesRequest(), state_dir).services
+    found = call("admin", "ListServices", state_dir).services
     if output == "json":
         print_json_array(
             {
@@ -189,10 +176,7 @@ def services(output: Output = "table", state_dir: StateDir = None) -> None:
 
 
 def _set_cordon(cluster: str, node: str, cordoned: bool, reason: str, output: str, state_dir: Path | None) -> None:
-    from berth._messages import build
-    from berth_api.v1.admin_pb2 import SetCordonRequest
-
-    _call("SetCordon", build(SetCordonRequest, cluster=cluster, node=node, cordoned=cordoned, reason=reason), state_dir)
+    call("admin", "SetCordon", state_dir, cluster=cluster, node=node, cordoned=cordoned, reason=reason)
     if output == "json":
         print_json({"cluster": cluster, "node": node or None, "cordoned": cordoned})
     else:
@@ -221,15 +205,11 @@ def _runs(count: int) -> str:
 def _give_up(
     cluster: str, node: str, force: bool, fail: bool, reason: str, output: str, state_dir: Path | None
 ) -> None:
-    from berth._messages import build
     from berth._requests import new_request_id
-    from berth_api.v1.admin_pb2 import GiveUpRequest
 
-    request = build(
-        GiveUpRequest, cluster=cluster, node=node, force=force, fail=fail, request_id=new_request_id(), reason=reason
-    )
+    fields = {"cluster": cluster, "node": node, "force": force, "fail": fail, "reason": reason}
     try:
-        count = _call("GiveUp", request, state_dir).run_count
+        count = call("admin", "GiveUp", state_dir, request_id=new_request_id(), **fields).run_count
     except SubmitUnknownError as error:
         cause = str(error).rpartition("\n")[0]  # Its last line is advice on submitting.
         raise BerthError(f"{cause}\nThe runs may or may not have been given up. Repeat this.", error.reason) from None
@@ -251,8 +231,3 @@ def _locate(name: str, cluster: str, state_dir: Path | None) -> tuple[str, str]:
 
 def _title(cluster: str, node: str) -> str:
     return f"node {cluster}/{node}" if node else f"cluster {cluster}"
-
-
-def _call(method: str, request: Any, state_dir: Path | None) -> Any:
-    with connect(state_dir) as client:
-        return client._transport.call(method, request)

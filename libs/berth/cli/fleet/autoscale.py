@@ -8,7 +8,7 @@ import typer
 
 from berth._errors import BerthError
 from berth.cli.fleet.listing import hands_over
-from berth.cli.options import Output, Reason, StateDir, connect
+from berth.cli.options import Output, Reason, StateDir, call
 from berth.cli.output import harmless, print_json, print_json_array, print_table
 
 GroupName = Annotated[str, typer.Argument(metavar="GROUP")]
@@ -89,13 +89,8 @@ def _confirm(name: str, state: str, output: str) -> None:
 
 
 def _call(method: str, state_dir: Path | None, **fields: Any) -> Any:
-    from berth._messages import build
-    from berth_api.v1 import autoscaling_pb2
-
-    request = build(getattr(autoscaling_pb2, f"{method}Request"), **fields)
     try:
-        with connect(state_dir) as client:
-            return client._transport.call(method, request)
+        return call("autoscaling", method, state_dir, **fields)
     except BerthError as error:
         if error.reason != "UNIMPLEMENTED":
             raise

@@ -8,7 +8,7 @@ import typer
 
 from berth._errors import InvalidRequestError, NotFoundError
 from berth.cli.fleet.listing import hands_over
-from berth.cli.options import Output, Reason, StateDir, connect, parse_duration
+from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
@@ -110,12 +110,8 @@ def revoke(
     host: HostName, cluster: InCluster = "", reason: Reason = "", output: Output = "table", state_dir: StateDir = None
 ) -> None:
     """Shut a host out until it is invited again. Its runs stay, as a silent host's do."""
-    from berth._messages import build
-    from berth_api.v1.hosts_pb2 import RevokeHostRequest
-
-    request = build(RevokeHostRequest, cluster=cluster or _cluster_of(host, state_dir), host=host, reason=reason)
-    with connect(state_dir) as client:
-        view = _host_view(client._transport.call("RevokeHost", request).host)
+    cluster = cluster or _cluster_of(host, state_dir)
+    view = _host_view(call("hosts", "RevokeHost", state_dir, cluster=cluster, host=host, reason=reason).host)
     if output == "json":
         print_json(view)
         return
@@ -216,14 +212,10 @@ def _cluster_of(host: str, state_dir: Path | None) -> str:
 
 
 def _disable(host: str, seconds: float, cluster: str, reason: str, output: str, state_dir: Path | None) -> None:
-    from berth._messages import build
-    from berth_api.v1.hosts_pb2 import DisableHostRequest
-
-    request = build(
-        DisableHostRequest, cluster=cluster or _cluster_of(host, state_dir), host=host, seconds=seconds, reason=reason
+    cluster = cluster or _cluster_of(host, state_dir)
+    view = _host_view(
+        call("hosts", "DisableHost", state_dir, cluster=cluster, host=host, seconds=seconds, reason=reason).host
     )
-    with connect(state_dir) as client:
-        view = _host_view(client._transport.call("DisableHost", request).host)
     if output == "json":
         print_json(view)
     else:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from berth.cli.options import Output, Reason, StateDir, connect, parse_duration
+from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration
 from berth.cli.output import print_json, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
@@ -32,12 +32,9 @@ def create(
     state_dir: StateDir = None,
 ) -> None:
     """Make a token and print it, this once. Only for administrators."""
-    from berth._messages import build
-    from berth_api.v1.token_pb2 import CreateTokenRequest
-
-    request = build(CreateTokenRequest, user=user, name=name, admin=admin, lifetime_seconds=expires, reason=reason)
-    with connect(state_dir) as client:
-        response = client._transport.call("CreateToken", request)
+    response = call(
+        "token", "CreateToken", state_dir, user=user, name=name, admin=admin, lifetime_seconds=expires, reason=reason
+    )
     if output == "json":
         print_json({**_facts(response.token), "token": response.secret})
     else:
@@ -81,13 +78,7 @@ def revoke(
     state_dir: StateDir = None,
 ) -> None:
     """End a token, and the streams that are open with it. Its jobs go on."""
-    from berth._messages import build
-    from berth_api.v1.token_pb2 import RevokeTokenRequest
-
-    with connect(state_dir) as client:
-        token = client._transport.call(
-            "RevokeToken", build(RevokeTokenRequest, user=user, name=name, reason=reason)
-        ).token
+    token = call("token", "RevokeToken", state_dir, user=user, name=name, reason=reason).token
     if output == "json":
         print_json(_facts(token))
     else:
