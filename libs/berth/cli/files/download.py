@@ -12,6 +12,7 @@ from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.views.groups import describe_indexes
 from berth.cli.options import JobId, Output, StateDir, connect
 from berth.cli.output import harmless, print_json, tell
+from berth_core.error_text import counted
 
 _MOST_NAMED = 20
 
@@ -29,7 +30,6 @@ def download(
     """Fetch the files that a job kept, with their relative paths. A group's go into DIR/INDEX/."""
     from berth._files.common import describe_size
     from berth.cli.files.transfers import transfer_bar
-    from berth_core.error_text import counted
 
     try:
         with connect(state_dir) as client, transfer_bar("Downloading") as progress:

@@ -10,6 +10,7 @@ from berth._errors import BerthError, InvalidRequestError, SubmitUnknownError
 from berth.cli.fleet import listing
 from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration, parse_label
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
+from berth_core.error_text import counted
 
 ClusterName = Annotated[str, typer.Argument(metavar="NAME")]
 NodeName = Annotated[str, typer.Argument(metavar="NODE", help="A node's name, or CLUSTER/NODE.")]
@@ -72,7 +73,7 @@ def revoke(name: ClusterName, reason: Reason = "", output: Output = "table", sta
         return
     print(f"revoked cluster {name}", flush=True)
     if count:
-        tell(f"It has {_runs(count)}, which Berth can no longer stop.")
+        tell(f"It has {counted(count, 'run')}, which Berth can no longer stop.")
         tell(f'Once you know that nothing runs there, run "berth clusters give-up {name}".')
 
 
@@ -195,11 +196,7 @@ def _list_open(cluster: str, node: str, output: str, state_dir: Path | None) -> 
         return
     if jobs:
         print_jobs(jobs)
-    print(harmless(f"would give up {_runs(len(jobs))} on {_title(cluster, node)}"))
-
-
-def _runs(count: int) -> str:
-    return f"{count:,} run{'' if count == 1 else 's'}"
+    print(harmless(f"would give up {counted(len(jobs), 'run')} on {_title(cluster, node)}"))
 
 
 def _give_up(
@@ -216,7 +213,7 @@ def _give_up(
     if output == "json":
         print_json({"cluster": cluster, "node": node or None, "run_count": count})
     else:
-        print(harmless(f"gave up {_runs(count)} on {_title(cluster, node)}"))
+        print(harmless(f"gave up {counted(count, 'run')} on {_title(cluster, node)}"))
 
 
 def _locate(name: str, cluster: str, state_dir: Path | None) -> tuple[str, str]:

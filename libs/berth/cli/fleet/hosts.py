@@ -10,6 +10,7 @@ from berth._errors import InvalidRequestError, NotFoundError
 from berth.cli.fleet.listing import hands_over
 from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
+from berth_core.error_text import counted
 
 if TYPE_CHECKING:
     from berth_api.v1.hosts_pb2 import HeldOffer, Host
@@ -187,7 +188,7 @@ def expire(
     if output == "json":
         print_json({"offer_ids": [each for answer in answers for each in answer.offer_ids], "count": count})
     else:
-        print(f"expired {count:,} offer{'' if count == 1 else 's'}")
+        print(f"expired {counted(count, 'offer')}")
 
 
 def _hosts(cluster: str, state_dir: Path | None, host: str = "", with_offers: bool = False) -> list["Host"]:

@@ -14,13 +14,13 @@ from berth.cli.jobs.changes import (
     Ports,
     Priority,
     TimeLimit,
-    count_jobs,
     job_update,
 )
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.jobs.submit import advice_on_repeating
 from berth.cli.options import Gpu, JobId, Output, Reason, RequestId, StateDir, connect
 from berth.cli.output import print_json, tell
+from berth_core.error_text import counted
 
 
 def cancel(
@@ -57,9 +57,9 @@ def cancel(
     if dry_run or not by_id or result.count != len(result.ids):
         is_cut = not ids and len(result.ids) == MAX_IDS < result.count
         note = f"; the first {MAX_IDS:,} ids are shown" if is_cut else ""
-        tell(f"{'would cancel' if dry_run else 'cancelled'} {count_jobs(result.count)}{note}")
+        tell(f"{'would cancel' if dry_run else 'cancelled'} {counted(result.count, 'job')}{note}")
     if by_id and (ended := len(set(ids or ())) - len(result.ids)) > 0:
-        tell(f"{count_jobs(ended)} had already ended")
+        tell(f"{counted(ended, 'job')} had already ended")
 
 
 def retry(
@@ -90,6 +90,6 @@ def retry(
     if output == "json":
         print_json({"id": job_id, "count": count})
     elif count:
-        print(f"queued {count_jobs(count)} again")
+        print(f"queued {counted(count, 'job')} again")
     else:
         tell(f"nothing to retry: no job of {job_id} has failed{'' if failed else ' or was cancelled'}")

@@ -9,6 +9,7 @@ import typer
 from berth.cli.jobs.filters import Group, Groups, Labels, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.options import Gpu, Output, Reason, StateDir, connect, parse_duration
 from berth.cli.output import print_json, tell
+from berth_core.error_text import counted
 
 if TYPE_CHECKING:
     from berth._types import JobFilter, JobUpdate
@@ -120,10 +121,6 @@ def job_update(
     return cast("JobUpdate", _given(values))
 
 
-def count_jobs(count: int) -> str:
-    return "1 job" if count == 1 else f"{count:,} jobs"
-
-
 def _given(values: Mapping[str, object]) -> dict[str, object]:
     return {key: value for key, value in values.items() if value is not None}
 
@@ -152,4 +149,4 @@ def _change(
         hint = "" if hold is not False or where.keys() & {"ids", "groups"} else "; for groups that are, add --groups"
         tell(f"nothing to {verb}: no queued job that you selected {'is held' if hold is False else 'needs it'}{hint}")
     else:
-        tell(f"{f'would {verb}' if dry_run else done} {count_jobs(result.count)}")
+        tell(f"{f'would {verb}' if dry_run else done} {counted(result.count, 'job')}")

@@ -8,6 +8,7 @@ import typer
 from berth.cli.options import Output, Reason, StateDir, connect
 from berth.cli.output import print_json, print_table, tell
 from berth.cli.sharing.limits import EVERYONE
+from berth_core.error_text import counted
 
 
 def apply(
@@ -52,5 +53,5 @@ def apply(
                 for each in result.differences
             ),
         )
-        count = f"{len(result.differences):,} change{'s' * (len(result.differences) > 1)}"
+        count = counted(len(result.differences), "change")
         tell(f"{count} would be made; this was a dry run" if dry_run else f"made {count}")

@@ -18,6 +18,7 @@ from berth_console.api import Api, RefusalError
 from berth_console.pages.jobs.search import STATES, filters_in, is_id, request_for
 from berth_console.routing import Done, action, render
 from berth_console.visit import Visit
+from berth_core.error_text import counted
 
 _DONE = {
     "cancel": "Cancelled",
@@ -113,7 +114,7 @@ async def act(visit: Visit, form: Any) -> Done | web.StreamResponse:
     if name not in _DONE:
         raise RefusalError(400, f"choose an action: one of {', '.join(_DONE)}.")
     ids = list(dict.fromkeys(word for text in form.getall("id", ()) for word in str(text).split()))
-    everything, counted = form.get("scope") == "all", str(form.get("counted", ""))
+    everything, confirmed = form.get("scope") == "all", str(form.get("counted", ""))
     view = urlencode(filters | ({"sort": str(form["sort"])} if form.get("sort") else {}))
     back = f"/jobs?{view}".rstrip("?")
     if len(ids) == 1 and is_id(ids[0]) and "from" not in form:
@@ -130,17 +131,17 @@ async def act(visit: Visit, form: Any) -> Done | web.StreamResponse:
     state = filters.get("state", "") if everything else ""
     order = _Order(visit.api, name, state, priority, str(form.get("reason", "")))
     more = False
-    if everything and not counted:
+    if everything and not confirmed:
         ids, more = await _matching(visit, order, filters)
     if len(ids) > order.most_ids:
         raise RefusalError(400, f"one action takes up to {order.most_ids:,} jobs or groups. Select fewer.")
     ids, count = await order.count(ids) if order.states else ([], 0)
-    if is_id(counted) and count <= int(counted):  # Members of a sweep can have joined those that were counted.
+    if is_id(confirmed) and count <= int(confirmed):  # Members of a sweep can have joined those that were counted.
         done = await order.carry_out(ids)
-        return Done(back, f"{_DONE[name]} {_jobs(done)}." if done else "No job was left to change.")
+        return Done(back, f"{_DONE[name]} {counted(done, 'job')}." if done else "No job was left to change.")
     examples = await _load(visit.api, ids[:_EXAMPLES])
-    values |= {"ids": ids, "jobs": _jobs(count), "count": count, "examples": examples, "priority": priority}
-    return render(visit, "jobs/confirm.html", values | {"more": more, "grown": bool(counted)})
+    values |= {"ids": ids, "jobs": counted(count, "job"), "count": count, "examples": examples, "priority": priority}
+    return render(visit, "jobs/confirm.html", values | {"more": more, "grown": bool(confirmed)})
 
 
 async def _matching(visit: Visit, order: _Order, filters: Mapping[str, str]) -> tuple[list[str], bool]:
@@ -205,11 +206,7 @@ def _pieces(ids: Sequence[str], size: int) -> list[Sequence[str]]:
     return [ids[start : start + size] for start in range(0, len(ids), size)]
 
 
-def _jobs(count: int) -> str:
-    return "1 job" if count == 1 else f"{count:,} jobs"
-
-
 def _after(error: BaseException, changed: int) -> BaseException:
     if changed and isinstance(error, RefusalError):
-        return RefusalError(409, f"it changed {_jobs(changed)}, and then stopped at this: {error}")
+        return RefusalError(409, f"it changed {counted(changed, 'job')}, and then stopped at this: {error}")
     return error
