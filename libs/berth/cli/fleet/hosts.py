@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from berth._errors import InvalidRequestError, NotFoundError
-from berth.cli.fleet.listing import hands_over
+from berth.cli.fleet.listing import hands_over, part_of_whole, rounded
 from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 from berth_core.error_text import counted
@@ -45,7 +45,7 @@ def list_hosts(
         (
             (
                 *(host[key] for key in ("cluster", "name", "address", "run_count")),
-                *(_share(name, host["offered"], host["total"]) for name in columns),
+                *(part_of_whole(name, host["offered"], host["total"]) for name in columns),
                 _credential(host),
                 _status(host),
             )
@@ -142,7 +142,7 @@ def list_offers(
         (
             (
                 *(offer[key] for key in ("id", "cluster", "host", "offer_time")),
-                *(_amount(name, offer["amounts"].get(name, 0)) for name in _COLUMNS),
+                *(rounded(name, offer["amounts"].get(name, 0)) for name in _COLUMNS),
                 ",".join(offer["gpu_ids"]),
                 ",".join(str(first) if first == last else f"{first}-{last}" for first, last in offer["ports"]),
             )
@@ -268,15 +268,3 @@ def _status(host: dict[str, Any]) -> str:
     if until := host["disabled_until"]:
         states.append(f"disabled until {until.astimezone():%Y-%m-%d %H:%M:%S}")
     return ", ".join(states) or ("idle" if host["idle"] else "busy")
-
-
-def _share(resource: str, offered: dict[str, int], total: dict[str, int]) -> str | None:
-    if not total.get(resource):
-        return None
-    return f"{_amount(resource, offered.get(resource, 0))}/{_amount(resource, total[resource])}"
-
-
-def _amount(resource: str, amount: int) -> str:
-    from berth.cli.fleet.listing import _rounded
-
-    return _rounded(resource, amount)

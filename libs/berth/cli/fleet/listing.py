@@ -85,19 +85,18 @@ def _cluster_row(cluster: "Cluster") -> tuple[object, ...]:
 
 
 def _capacity_row(cluster: "Cluster", resource: str) -> tuple[object, ...]:
-    from berth_core.model import GPU
     from berth_core.syntax.quantities import format_amounts
 
     columns = (cluster.total_capacity, cluster.capacity, cluster.used, cluster.allocatable)
-    if resource == GPU:
-        return (cluster.name, resource, *(format_amounts(amounts).get(GPU, "0") for amounts in columns))
+    if resource == _GPU:
+        return (cluster.name, resource, *(format_amounts(amounts).get(_GPU, "0") for amounts in columns))
     return (cluster.name, resource, *(_precise(resource, amounts.get(resource, 0)) for amounts in columns))
 
 
 def _node_row(node: "Node", resources: list[str], with_gpus: bool) -> tuple[object, ...]:
-    usage = [_usage(node, resource) for resource in resources] + [_devices(node.gpus)] * with_gpus
+    usage = [part_of_whole(name, node.used, node.capacity) for name in resources] + [_devices(node.gpus)] * with_gpus
     status = ", ".join(filter(None, ("cordoned" * node.cordoned, node.problem))) or "open"
-    free: list[object] = [_rounded(name, node.free.get(name, 0)) for name in ("cpu", "memory")]
+    free: list[object] = [rounded(name, node.free.get(name, 0)) for name in ("cpu", "memory")]
     if with_gpus:
         free.append(f"{_free_gpus(node):g}" if node.capacity.get(_GPU) else None)
         free.append(f"{node.stranded_gpus}({node.stranded_by})" if node.stranded_gpus else None)
@@ -155,10 +154,10 @@ def _resources(capacities: Sequence[Mapping[str, int]]) -> list[str]:
     return [name for name in _HEADINGS if name in present] + sorted(present - _HEADINGS.keys())
 
 
-def _usage(holder: "Node", resource: str) -> str | None:
-    if not holder.capacity.get(resource):
+def part_of_whole(resource: str, part: Mapping[str, int], whole: Mapping[str, int]) -> str | None:
+    if not whole.get(resource):
         return None
-    return f"{_rounded(resource, holder.used.get(resource, 0))}/{_rounded(resource, holder.capacity[resource])}"
+    return f"{rounded(resource, part.get(resource, 0))}/{rounded(resource, whole[resource])}"
 
 
 def _precise(resource: str, amount: int) -> str:
@@ -168,7 +167,7 @@ def _precise(resource: str, amount: int) -> str:
     return format_amount(resource, amount >> 20 << 20 if is_bytes(resource) and amount >> 20 else amount)
 
 
-def _rounded(resource: str, amount: int) -> str:
+def rounded(resource: str, amount: int) -> str:
     """A machine's memory is seldom a round number, and 16310784Ki tells a reader little."""
     from berth_core.syntax.quantities import format_amount, is_bytes
 
