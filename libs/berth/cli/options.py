@@ -53,11 +53,19 @@ def call(proto: str, method: str, state_dir: Path | None, **fields: Any) -> Any:
 
 
 Output = Annotated[Literal["table", "json"], typer.Option("--output", "-o", help="How to report.")]
+CsvOutput = Annotated[Literal["table", "json", "csv"], typer.Option("--output", "-o", help="How to report.")]
+GraphOutput = Annotated[
+    Literal["table", "json", "mermaid", "dot"], typer.Option("--output", "-o", help="How to report.")
+]
 StateDir = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The mesh's state folder. Default: BERTH_STATE_DIR.")
 ]
 JobId = Annotated[str, typer.Argument(metavar="ID")]
 JobIds = Annotated[list[str], typer.Argument(metavar="ID...")]
+Cpu = Annotated[str | None, typer.Option(metavar="QUANTITY", help="CPUs to ask for, such as 2 or 500m.")]
+Memory = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")]
+CpuLimit = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Slow it down at this many CPUs.")]
+MemoryLimit = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Stop it if it takes more.")]
 Gpu = Annotated[
     str | None, typer.Option(parser=_parse_gpus, metavar="N", help="GPUs to ask for, or a part of one, such as 0.25.")
 ]
@@ -66,6 +74,10 @@ Tty = Annotated[bool, typer.Option("--tty", "-t", help="Give the command a termi
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record. Up to 1,000 characters.")]
 RequestId = Annotated[
     str | None, typer.Option(metavar="TEXT", help="Makes a repeat safe: the same id gives the same jobs back.")
+]
+JoinLifetime = Annotated[
+    float | None,
+    typer.Option(parser=parse_duration, metavar="DURATION", help="How long the token can be used. Default: 1d."),
 ]
 Timeout = Annotated[
     float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop waiting after this long.")

@@ -8,7 +8,7 @@ import typer
 
 from berth._errors import BerthError, InvalidRequestError, SubmitUnknownError
 from berth.cli.fleet import listing
-from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration, parse_label
+from berth.cli.options import JoinLifetime, Output, Reason, StateDir, call, connect, parse_label
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 from berth_core.error_text import counted
 
@@ -38,10 +38,7 @@ def invite(
         list[str] | None, typer.Option("--label", "-l", metavar="KEY=VALUE", help="A label of the cluster. Repeatable.")
     ] = None,
     pool: Annotated[str, typer.Option(metavar="NAME", help="Its pool. Default: what its agent says.")] = "",
-    expires: Annotated[
-        float | None,
-        typer.Option(parser=parse_duration, metavar="DURATION", help="How long the token can be used. Default: 1d."),
-    ] = None,
+    expires: JoinLifetime = None,
     reason: Reason = "",
     output: Output = "table",
     state_dir: StateDir = None,

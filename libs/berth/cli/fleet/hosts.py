@@ -8,7 +8,7 @@ import typer
 
 from berth._errors import InvalidRequestError, NotFoundError
 from berth.cli.fleet.listing import hands_over, part_of_whole, rounded
-from berth.cli.options import Output, Reason, StateDir, call, connect, parse_duration
+from berth.cli.options import JoinLifetime, Output, Reason, StateDir, call, connect, parse_duration
 from berth.cli.output import harmless, print_json, print_json_array, print_table, tell
 from berth_core.error_text import counted
 
@@ -78,10 +78,7 @@ def enable(
 @hosts.command()
 def invite(
     host: Annotated[str, typer.Argument(metavar="HOST", help="The name that the host is to have, or has.")],
-    expires: Annotated[
-        float | None,
-        typer.Option(parser=parse_duration, metavar="DURATION", help="How long the token can be used. Default: 1d."),
-    ] = None,
+    expires: JoinLifetime = None,
     cluster: Annotated[str, typer.Option(metavar="NAME", help="Its cluster, if there are several of hosts.")] = "",
     reason: Reason = "",
     output: Output = "table",

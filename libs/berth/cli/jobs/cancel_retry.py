@@ -5,20 +5,22 @@ from typing import Annotated
 
 import typer
 
-from berth.cli.jobs.changes import (
-    Cpu,
-    CpuLimit,
-    Memory,
-    MemoryLimit,
-    NewPool,
-    Ports,
-    Priority,
-    TimeLimit,
-    job_update,
-)
+from berth.cli.jobs.changes import NewPool, Ports, Priority, TimeLimit, job_update
 from berth.cli.jobs.filters import Cluster, Group, Groups, Labels, Node, Pool, SomeJobIds, States, User, job_filter
 from berth.cli.jobs.submit import advice_on_repeating
-from berth.cli.options import Gpu, JobId, Output, Reason, RequestId, StateDir, connect
+from berth.cli.options import (
+    Cpu,
+    CpuLimit,
+    Gpu,
+    JobId,
+    Memory,
+    MemoryLimit,
+    Output,
+    Reason,
+    RequestId,
+    StateDir,
+    connect,
+)
 from berth.cli.output import print_json, tell
 from berth_core.error_text import counted
 

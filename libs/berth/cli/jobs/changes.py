@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from berth.cli.jobs.filters import Group, Groups, Labels, Pool, SomeJobIds, States, User, job_filter
-from berth.cli.options import Gpu, Output, Reason, StateDir, connect, parse_duration
+from berth.cli.options import Cpu, CpuLimit, Gpu, Memory, MemoryLimit, Output, Reason, StateDir, connect, parse_duration
 from berth.cli.output import print_json, tell
 from berth_core.error_text import counted
 
@@ -16,10 +16,6 @@ if TYPE_CHECKING:
 
 Priority = Annotated[int | None, typer.Option(min=0, metavar="N", help="Higher goes first among your jobs.")]
 NewPool = Annotated[str | None, typer.Option("--pool", metavar="NAME", help="The pool to move it to.")]
-Cpu = Annotated[str | None, typer.Option(metavar="QUANTITY", help="CPUs to ask for, such as 2 or 500m.")]
-Memory = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")]
-CpuLimit = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Slow it down at this many CPUs.")]
-MemoryLimit = Annotated[str | None, typer.Option(metavar="QUANTITY", help="Stop it if it takes more.")]
 Ports = Annotated[int | None, typer.Option(min=0, metavar="N", help="Free ports, named in BERTH_PORTS.")]
 TimeLimit = Annotated[
     float | None, typer.Option(parser=parse_duration, metavar="DURATION", help="Stop a run after this long; 0: never.")

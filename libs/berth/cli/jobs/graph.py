@@ -2,14 +2,12 @@
 
 import graphlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Literal
-
-import typer
+from typing import TYPE_CHECKING
 
 from berth.cli.jobs.views.details import CONDITIONS, describe_dependencies
 from berth.cli.jobs.views.groups import describe_counts
 from berth.cli.jobs.views.jobs import describe_state
-from berth.cli.options import JobId, StateDir, connect
+from berth.cli.options import GraphOutput, JobId, StateDir, connect
 from berth.cli.output import dot_text, mermaid_text, print_json, print_table, tell
 
 if TYPE_CHECKING:
@@ -21,10 +19,8 @@ _UNDER_WAY = "#0072b2"
 _DEEPEST_INDENT = 12
 _PARTIAL = "The pipeline is larger: this is the part nearest to the job that was asked for"
 
-Format = Annotated[Literal["table", "json", "mermaid", "dot"], typer.Option("--output", "-o", help="How to report.")]
 
-
-def graph(job_id: JobId, output: Format = "table", state_dir: StateDir = None) -> None:
+def graph(job_id: JobId, output: GraphOutput = "table", state_dir: StateDir = None) -> None:
     """Draw the pipeline that a job is part of, with each job's state."""
     with connect(state_dir) as client:
         pipeline = client.graph(job_id)

@@ -9,17 +9,31 @@ import typer
 from berth.cli.exit_status import ExitStatus
 from berth.cli.jobs.grids import Axes, Each, read_options
 from berth.cli.jobs.submit import advice_on_repeating
-from berth.cli.options import Gpu, Output, RequestId, StateDir, Stdin, Tty, connect, parse_duration, parse_label
+from berth.cli.options import (
+    Cpu,
+    CpuLimit,
+    Gpu,
+    Memory,
+    MemoryLimit,
+    Output,
+    RequestId,
+    StateDir,
+    Stdin,
+    Tty,
+    connect,
+    parse_duration,
+    parse_label,
+)
 from berth.cli.output import print_json, tell
 
 
 def run(
     command: Annotated[list[str] | None, typer.Argument(metavar="COMMAND", help="No shell reads it.")] = None,
     name: Annotated[str, typer.Option(metavar="TEXT", help="A name for people. Default: the command's.")] = "",
-    cpu: Annotated[str | None, typer.Option(metavar="QUANTITY", help="CPUs to ask for, such as 2 or 500m.")] = None,
-    memory: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Memory to ask for, such as 4Gi.")] = None,
-    cpu_limit: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Slow it down at this many CPUs.")] = None,
-    memory_limit: Annotated[str | None, typer.Option(metavar="QUANTITY", help="Stop it if it takes more.")] = None,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    cpu_limit: CpuLimit = None,
+    memory_limit: MemoryLimit = None,
     gpu: Gpu = None,
     ports: Annotated[int | None, typer.Option(min=1, metavar="N", help="Free ports, named in BERTH_PORTS.")] = None,
     pool: Annotated[str, typer.Option(metavar="NAME", help="The pool to run in.")] = "",

@@ -4,12 +4,12 @@ import dataclasses
 import json
 from collections.abc import Iterator
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from berth.cli.jobs.moments import parse_since, parse_until
-from berth.cli.options import StateDir, connect
+from berth.cli.options import CsvOutput, StateDir, connect
 from berth.cli.output import print_csv, print_json_array, print_table
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def audit(
     user: Annotated[str, typer.Option(metavar="NAME", help="Only the acts of this user or person.")] = "",
     action: Annotated[str, typer.Option(metavar="NAME", help="Only these, such as token.revoke, or token.")] = "",
     target: Annotated[str, typer.Option(metavar="NAME", help="Only the acts on this, such as vision/ci.")] = "",
-    output: Annotated[Literal["table", "json", "csv"], typer.Option("--output", "-o", help="How to report.")] = "table",
+    output: CsvOutput = "table",
     state_dir: StateDir = None,
 ) -> None:
     """List the administrative acts: when, who, what and why. Only for administrators."""

@@ -1,20 +1,19 @@
 """`berth moves`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from berth._errors import InvalidRequestError
 from berth.cli.exit_status import ExitStatus
 from berth.cli.moves import order
-from berth.cli.options import Output, Reason, StateDir, connect
+from berth.cli.options import GraphOutput, Output, Reason, StateDir, connect
 from berth.cli.output import print_json, print_json_array, tell
 
 if TYPE_CHECKING:
     from berth import Client, MovePlan
 
 PlanId = Annotated[str, typer.Argument(metavar="PLAN")]
-Review = Annotated[Literal["table", "json", "mermaid", "dot"], typer.Option("--output", "-o", help="How to report.")]
 Force = Annotated[bool, typer.Option("--force", help="Also move jobs that did not opt in with berth/movable.")]
 RequestId = Annotated[str | None, typer.Option(metavar="TEXT", help="Makes a repeat safe: nothing is stored twice.")]
 
@@ -43,7 +42,7 @@ def plan(
     ] = None,
     request_id: RequestId = None,
     reason: Reason = "",
-    output: Review = "table",
+    output: GraphOutput = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Choose moves for one purpose, and store them as a plan. Nothing moves until it is applied."""
@@ -81,7 +80,7 @@ def list_plans(output: Output = "table", state_dir: StateDir = None) -> None:
 
 
 @commands.command()
-def show(plan_id: PlanId, output: Review = "table", state_dir: StateDir = None) -> None:
+def show(plan_id: PlanId, output: GraphOutput = "table", state_dir: StateDir = None) -> None:
     """Show a plan's moves, its gain and what it leaves in place."""
     from berth.cli.moves.plan_views import print_plan
 

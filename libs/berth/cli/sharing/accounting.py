@@ -2,12 +2,12 @@
 
 import contextlib
 from datetime import date, datetime
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from berth.cli.jobs.moments import parse_since
-from berth.cli.options import StateDir, connect
+from berth.cli.options import CsvOutput, StateDir, connect
 from berth.cli.output import print_csv, print_json_array, print_table, tell
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def accounting(
     by: Annotated[list[str] | None, typer.Option(metavar="KEY", help=_KEYS)] = None,
     user: Annotated[str, typer.Option(metavar="NAME", help="Only this user's jobs.", show_default=False)] = "",
     pool: Annotated[str, typer.Option(metavar="NAME", help="Only jobs in this pool.", show_default=False)] = "",
-    output: Annotated[Literal["table", "json", "csv"], typer.Option("--output", "-o", help="How to report.")] = "table",
+    output: CsvOutput = "table",
     state_dir: StateDir = None,
 ) -> None:
     """Sum the CPU, GPU and memory hours of runs, over whole days in UTC."""
