@@ -18,14 +18,12 @@ def order(
 ) -> None:
     """Order the moves in a file into batches. It needs no server, and moves nothing."""
     from berth import moves
-    from berth_core.moves.ordering.move_file import MAX_BYTES, doubts, read_move_file
+    from berth_core.moves.ordering.move_file import doubts, read_move_file
 
-    name = "standard input" if file == "-" else file
+    content, name = read_file(file)
     try:
-        given, constraints = read_move_file(read_bytes(file, MAX_BYTES + 1), name)
+        given, constraints = read_move_file(content, name)
         ordered = moves.order(given, constraints)
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
     except (moves.InvalidMovesError, moves.NoOrderError) as error:
         raise InputError(f"{name}: {error}") from None
     warnings = list(doubts(given, constraints))
@@ -47,8 +45,15 @@ def order(
     )
 
 
-def read_bytes(file: str, most: int) -> bytes:
-    if file == "-":
-        return sys.stdin.buffer.read(most)
-    with open(file, "rb") as stream:
-        return stream.read(most)
+def read_file(file: str) -> tuple[bytes, str]:
+    """Return enough of a file of moves to tell if it is too large, and what errors should call it."""
+    from berth_core.moves.ordering.move_file import MAX_BYTES
+
+    name = "standard input" if file == "-" else file
+    try:
+        if file == "-":
+            return sys.stdin.buffer.read(MAX_BYTES + 1), name
+        with open(file, "rb") as stream:
+            return stream.read(MAX_BYTES + 1), name
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None

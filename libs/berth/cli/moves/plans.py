@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from berth._errors import InvalidRequestError
 from berth.cli.exit_status import ExitStatus
 from berth.cli.moves import order
 from berth.cli.options import GraphOutput, Output, Reason, StateDir, connect
@@ -156,13 +155,9 @@ commands.command()(order.order)
 
 
 def _read_moves(file: str) -> tuple[list[tuple[str, str, str]], int | None]:
-    from berth_core.moves.ordering.move_file import MAX_BYTES, read_moves_for_plan
+    from berth_core.moves.ordering.move_file import read_moves_for_plan
 
-    name = "standard input" if file == "-" else file
-    try:
-        return read_moves_for_plan(order.read_bytes(file, MAX_BYTES + 1), name)
-    except OSError as error:
-        raise InvalidRequestError(f"cannot read {name}: {error.strerror}") from None
+    return read_moves_for_plan(*order.read_file(file))
 
 
 def _report(changed: "MovePlan", output: str) -> None:
