@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 async def if_quick(visit: Visit, read: Callable[[], Awaitable[T]], *, large: bool = False) -> T | None:
     """Return None where the page should show its loading state. What is known to be `large` is not even tried."""
-    if visit.request.headers.get("Accept") == "text/event-stream":
+    if visit.is_update:
         return await read()
     try:
         return None if large else await asyncio.wait_for(read(), _PATIENCE_SECONDS)

@@ -72,10 +72,6 @@ async def revoke(visit: Visit, query: Typed) -> Form:
 
 
 def _state(token: pb.Token) -> str:
-    return (
-        "revoked"
-        if token.revoke_time.seconds
-        else "expired"
-        if 0 < token.expire_time.seconds <= time.time()
-        else "valid"
-    )
+    if token.revoke_time.seconds:
+        return "revoked"
+    return "expired" if 0 < token.expire_time.seconds <= time.time() else "valid"
