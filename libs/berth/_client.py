@@ -260,7 +260,7 @@ class Client:
 
     def cancel(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Ask for jobs to be cancelled, and return the ids of those that had not ended. Running ones take a while."""
-        return (self.cancel_matching(ids=as_list(ids, "ids"), reason=reason)).ids
+        return self.cancel_matching(ids=as_list(ids, "ids"), reason=reason).ids
 
     def cancel_matching(self, *, reason: str = "", dry_run: bool = False, **where: Unpack[JobFilter]) -> CancelResult:
         """Cancel the jobs that match, or with `dry_run` only report them. No filter, or a blank one, is refused."""
@@ -285,11 +285,11 @@ class Client:
 
     def hold(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Keep queued jobs or groups from starting, and return the ids of those that were not held before."""
-        return (self.change_matching(hold=True, reason=reason, ids=as_list(ids, "ids"))).ids
+        return self.change_matching(hold=True, reason=reason, ids=as_list(ids, "ids")).ids
 
     def release(self, ids: Id | Iterable[Id], *, reason: str = "") -> tuple[str, ...]:
         """Let held jobs or groups into the queue, and return the ids of those that were held."""
-        return (self.change_matching(hold=False, reason=reason, ids=as_list(ids, "ids"))).ids
+        return self.change_matching(hold=False, reason=reason, ids=as_list(ids, "ids")).ids
 
     def update(self, ids: Id | Iterable[Id], *, reason: str = "", **changes: Unpack[JobUpdate]) -> tuple[str, ...]:
         """Give queued jobs or groups new settings, and return the ids of those that had others."""

@@ -37,15 +37,8 @@ def hold(
     state_dir: StateDir = None,
 ) -> None:
     """Keep queued jobs or groups from starting, by id or by filter, until "berth release"."""
-    _change(
-        job_filter(ids, states, user, pool, None, None, labels, group, groups),
-        {},
-        True,
-        dry_run,
-        reason,
-        output,
-        state_dir,
-    )
+    where = job_filter(ids, states, user, pool, None, None, labels, group, groups)
+    _change(where, {}, True, dry_run, reason, output, state_dir)
 
 
 def release(

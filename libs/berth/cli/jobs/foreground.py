@@ -66,13 +66,13 @@ class _Attendant:
 
     def attend(self, stdin: bool, tty: bool) -> Job:
         self.job_id = self._submit()
-        with RunNotices(self._client, self.job_id, self._has_upload) as commentary:
+        with RunNotices(self._client, self.job_id, self._has_upload) as notices:
             if stdin or tty:
                 from berth.cli.jobs.exec import attach
 
-                attach(self._client, self.job_id, commentary, stdin=stdin, tty=tty)
+                attach(self._client, self.job_id, notices, stdin=stdin, tty=tty)
             job = self._follow()
-            commentary.note_place((job.group and job.group.first_failure) or job)
+            notices.note_place((job.group and job.group.first_failure) or job)
         return job
 
     def interrupt(self) -> None:
