@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from berth.replay.inputs import ReplayInputs, read_plan
+from berth.replay.inputs import ReplayInputs, read_inputs
 from berth.replay.placements import fetch_placements_by_id, write_placements
 from berth.replay.playback import Outcome, play
 from berth.replay.private_mesh import PrivateMesh
@@ -16,7 +16,7 @@ RATE_TARGET = 2.0
 def checked_replay(
     folder: Path, yardstick: float, nodes: Path, jobs: Path, clusters: int, config: Path | None = None
 ) -> list[Figure]:
-    plan = read_plan(nodes, jobs, clusters, config)
+    plan = read_inputs(nodes, jobs, clusters, config)
     outcome, usage_figures = replay(folder, plan, nodes, jobs)
     rate = outcome.placements_per_second
     gpus = Figure("GPUs allocated", outcome.gpus_allocated, f"of {outcome.gpus_total:,}")

@@ -4,7 +4,7 @@ import statistics
 import time
 from pathlib import Path
 
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from berth.replay.placement_watch import PlacementWatch
 from berth.replay.private_mesh import CALL_SECONDS
 from berth_api.v1.submit_pb2 import SubmitJobsRequest
@@ -18,7 +18,7 @@ TARGET_CALLS = 100
 
 def run(folder: Path, yardstick: float) -> list[Figure]:
     nodes, jobs = testbed.write_nodes(folder / "nodes.csv"), testbed.write_jobs(folder / "jobs.csv", JOBS)
-    plan = read_plan(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
+    plan = read_inputs(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
     specs = [spec for request in plan.workload.requests() for spec in request.jobs]
     state_dir = folder / "state"
     state_dir.mkdir(mode=0o700)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import berth
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from berth.replay.playback import Observer, play
 from tests.benchmarks.checked_replay import check
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
@@ -30,7 +30,7 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
     jobs_file, state_dir = folder / "jobs.csv", folder / "state"
     jobs_file.write_text("".join(traces.job_list("default").read_text().splitlines(keepends=True)[: JOB_COUNT + 1]))
     state_dir.mkdir(mode=0o700)
-    replay = replace(read_plan(traces.NODES, jobs_file, 1, None), settings=SETTINGS)
+    replay = replace(read_inputs(traces.NODES, jobs_file, 1, None), settings=SETTINGS)
     for template in replay.workload.templates.values():
         template.movable = True
     nodes, jobs = placement_checker.read_nodes(traces.NODES), placement_checker.read_jobs(jobs_file)

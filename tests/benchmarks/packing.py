@@ -5,7 +5,7 @@ import math
 import random
 from pathlib import Path
 
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 from tests.benchmarks.job_mixes import Mix, most_gpus_possible, resample, up_to_full_demand
@@ -89,7 +89,7 @@ def write_rows(path: Path, rows: list[dict]) -> None:
 
 
 def allocated_gpus(folder: Path, jobs: Path) -> int:
-    outcome, _ = replay(folder, read_plan(traces.NODES, jobs, CLUSTERS, None), traces.NODES, jobs)
+    outcome, _ = replay(folder, read_inputs(traces.NODES, jobs, CLUSTERS, None), traces.NODES, jobs)
     listed, (started, _) = checker.read_jobs(jobs), checker.read_journals(folder / "state")
     gpus = sum(listed[placement.job].needs[2] for placement in started)
     if gpus != outcome.gpus_allocated:

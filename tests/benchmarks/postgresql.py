@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.database import new_ledger
 from tests.benchmarks.figures import Figure, WrongResultError
@@ -14,7 +14,7 @@ RATIO_TARGET = 0.6
 
 def run(folder: Path, yardstick: float) -> list[Figure]:
     nodes, jobs = testbed.write_nodes(folder / "nodes.csv"), testbed.write_jobs(folder / "jobs.csv")
-    plan = read_plan(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
+    plan = read_inputs(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
     with new_ledger(folder / "server") as url:
         shared = dataclasses.replace(plan, settings=plan.settings | {"ledger": url})
         postgresql, _ = replay(folder / "postgresql", shared, nodes, jobs)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure, WrongResultError
 from tests.support import testbed
@@ -32,7 +32,7 @@ def _measure(folder: Path, times: int) -> tuple[float, int, list[Figure]]:
     folder.mkdir()
     nodes = testbed.write_nodes(folder / "nodes.csv", times)
     jobs = testbed.write_jobs(folder / "jobs.csv", times * testbed.JOBS_THAT_FIT)
-    plan = read_plan(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
+    plan = read_inputs(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
     outcome, usage = replay(folder, plan, nodes, jobs)
     if outcome.unplaced:
         raise WrongResultError(f"{outcome.unplaced:,} jobs were not placed, though all fit")

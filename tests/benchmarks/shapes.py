@@ -4,7 +4,7 @@ import csv
 import itertools
 from pathlib import Path
 
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure, UnavailableError, WrongResultError
 from tests.support import traces
@@ -18,10 +18,10 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
         raise UnavailableError(traces.ABSENT)
     usual_jobs = traces.job_list("default")
     jobs = write_distinct(usual_jobs, folder / "jobs.csv")
-    plan = read_plan(traces.NODES, jobs, CLUSTERS, None)
+    plan = read_inputs(traces.NODES, jobs, CLUSTERS, None)
     if len(plan.workload.templates) != len(plan.workload):
         raise WrongResultError(f"{len(plan.workload):,} jobs have only {len(plan.workload.templates):,} shapes")
-    usual, _ = replay(folder / "trace", read_plan(traces.NODES, usual_jobs, CLUSTERS, None), traces.NODES, usual_jobs)
+    usual, _ = replay(folder / "trace", read_inputs(traces.NODES, usual_jobs, CLUSTERS, None), traces.NODES, usual_jobs)
     distinct, usage = replay(folder / "distinct", plan, traces.NODES, jobs)
     ratio = distinct.placements_per_second / usual.placements_per_second
     return [

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from berth.replay.playback import Observer, play
 from tests.benchmarks.figures import Figure, WrongResultError
 
@@ -27,7 +27,7 @@ def run(folder: Path, yardstick: float) -> list[Figure]:
     nodes, jobs, state_dir = folder / "nodes.csv", folder / "jobs.csv", folder / "state"
     nodes.write_text(f"sn,cpu_milli,memory_mib\nnode,{JOBS // 2 * 1000},65536\n")
     jobs.write_text("name,cpu_milli,memory_mib\n" + "".join(f"job-{index},1000,64\n" for index in range(JOBS)))
-    plan = read_plan(nodes, jobs, 1, None)
+    plan = read_inputs(nodes, jobs, 1, None)
     state_dir.mkdir(mode=0o700)
     # An installed package has its bytecode, so the first round, which is not counted, must be able to write it.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("BERTH_", "PYTHONDONTWRITE"))}

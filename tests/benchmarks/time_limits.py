@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from berth.replay.inputs import read_plan
+from berth.replay.inputs import read_inputs
 from berth_api.v1.job_pb2 import JobTemplate
 from tests.benchmarks.checked_replay import replay
 from tests.benchmarks.figures import Figure
@@ -14,7 +14,7 @@ LIMITS = range(3600, 4600)
 
 def run(folder: Path, yardstick: float) -> list[Figure]:
     nodes, jobs = testbed.write_nodes(folder / "nodes.csv"), testbed.write_jobs(folder / "jobs.csv")
-    plan = read_plan(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
+    plan = read_inputs(nodes, jobs, len(testbed.CLUSTERS), testbed.write_settings(folder / "settings.json"))
     (template,) = plan.workload.templates.values()
     templates = {limit: JobTemplate(time_limit_seconds=limit) for limit in LIMITS}
     for each in templates.values():

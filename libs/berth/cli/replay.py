@@ -115,18 +115,18 @@ def _replay_on_mesh(
     shared_gpus: bool,
 ) -> None:
     from berth.replay.destinations import writing
-    from berth.replay.inputs import read_plan
+    from berth.replay.inputs import read_inputs
     from berth.replay.page import render_page
     from berth.replay.report import print_for_people, print_for_scripts
     from berth.replay.settings import read_settings
 
-    plan = read_plan(nodes, jobs, clusters, None, shared_gpus=shared_gpus)
-    plans = {name: replace(plan, settings=read_settings(file)) for name, file in files.items()}
+    inputs = read_inputs(nodes, jobs, clusters, None, shared_gpus=shared_gpus)
+    variants = {name: replace(inputs, settings=read_settings(file)) for name, file in files.items()}
     _check_destinations(placements, report, nodes, jobs, *files.values())
-    for note in plan.workload.notes:
+    for note in inputs.workload.notes:
         tell(f"note: {note}")
     _unwind_on_signals()
-    trials = _run_trials(plans, state_dir, in_detail=bool(placements or report or len(plans) > 1))
+    trials = _run_trials(variants, state_dir, in_detail=bool(placements or report or len(variants) > 1))
     if placements:
         _write_placements(placements, trials)
     if output == "json":
@@ -134,7 +134,7 @@ def _replay_on_mesh(
     else:
         print_for_people(trials)
     if report:
-        page = render_page(plan, nodes, jobs, trials)
+        page = render_page(inputs, nodes, jobs, trials)
         with writing("--report", report) as stream:
             stream.write(page)
 
@@ -161,24 +161,24 @@ def _named_files(configs: list[str]) -> dict[str, Path | None]:
     return files
 
 
-def _run_trials(plans: dict[str, "ReplayInputs"], state_dir: Path | None, *, in_detail: bool) -> list["Trial"]:
+def _run_trials(variants: dict[str, "ReplayInputs"], state_dir: Path | None, *, in_detail: bool) -> list["Trial"]:
     from berth.replay.errors import ReplayError
     from berth.replay.report import ProgressBar
     from berth.replay.trial import run_trial
     from berth.replay.work_folder import is_in_memory, work_folder
 
     trials = []
-    several = len(plans) > 1
+    several = len(variants) > 1
     with work_folder(state_dir) as top:
         if is_in_memory(top):
             tell(f"warning: {top} is in memory, so the time leaves out the cost of writing to a disk.")
-        for number, (name, plan) in enumerate(plans.items(), start=1):
+        for number, (name, inputs) in enumerate(variants.items(), start=1):
             folder, whose = (top / str(number), f"with {name}, ") if several else (top, "")
             folder.mkdir(mode=0o700, exist_ok=True)
-            progress = ProgressBar(len(plan.workload), f"{number} of {len(plans)}: " if several else "")
+            progress = ProgressBar(len(inputs.workload), f"{number} of {len(variants)}: " if several else "")
             try:
                 with progress.display:
-                    trials.append(run_trial(name, plan, folder, progress, in_detail=in_detail))
+                    trials.append(run_trial(name, inputs, folder, progress, in_detail=in_detail))
             except ReplayError as error:
                 tell(f"error: {whose}{error}")
                 tell(

@@ -30,7 +30,7 @@ class ReplayInputs:
             yield mesh
 
 
-def read_plan(
+def read_inputs(
     nodes_file: Path, jobs_file: Path, cluster_count: int, config_file: Path | None, *, shared_gpus: bool = False
 ) -> ReplayInputs:
     nodes = read_fleet(nodes_file, cluster_count)

@@ -20,17 +20,17 @@ _FRAGMENTS = "A fragment is the free part of a shared GPU. Only a share can use 
 _DEMAND = "Demand is what the jobs ask for, added up in the order of the list. Jobs never finish."
 
 
-def render_page(plan: ReplayInputs, nodes_file: Path, jobs_file: Path, trials: Sequence[Trial]) -> str:
+def render_page(inputs: ReplayInputs, nodes_file: Path, jobs_file: Path, trials: Sequence[Trial]) -> str:
     gpus = trials[0].outcome.gpus_total
-    cpus = sum(node.capacity.get(CPU, 0) for node in plan.nodes) / 1000
+    cpus = sum(node.capacity.get(CPU, 0) for node in inputs.nodes) / 1000
     end = trials[0].curve[-1]
     facts = {
-        "Nodes": f"{nodes_file}: {len(plan.nodes):,}, with {amounts(gpus, cpus)}",
-        "Jobs": f"{jobs_file}: {len(plan.workload):,}, asking for {amounts(end.gpus_asked, end.cpus_asked)}",
-        "Clusters": f"{plan.cluster_count:,}",
+        "Nodes": f"{nodes_file}: {len(inputs.nodes):,}, with {amounts(gpus, cpus)}",
+        "Jobs": f"{jobs_file}: {len(inputs.workload):,}, asking for {amounts(end.gpus_asked, end.cpus_asked)}",
+        "Clusters": f"{inputs.cluster_count:,}",
     }
     notes = [
-        *plan.workload.notes,
+        *inputs.workload.notes,
         *dict.fromkeys(warning for trial in trials for warning in trial.outcome.warnings),
         "Each configuration ran once. Sampling and ties are random, so small differences may be chance.",
     ]

@@ -25,17 +25,17 @@ class Trial:
         return self.curve[-1].gpus_allocated if self.shared_gpus else self.outcome.gpus_allocated
 
 
-def run_trial(name: str, plan: ReplayInputs, folder: Path, observer: Observer, *, in_detail: bool) -> Trial:
+def run_trial(name: str, inputs: ReplayInputs, folder: Path, observer: Observer, *, in_detail: bool) -> Trial:
     """Only `in_detail` or with shared GPUs does the trial have placements and a curve."""
-    with plan.mesh(folder) as mesh:
-        outcome = play(mesh, plan.workload, observer)
-        if not (in_detail or plan.shared_gpus):
+    with inputs.mesh(folder) as mesh:
+        outcome = play(mesh, inputs.workload, observer)
+        if not (in_detail or inputs.shared_gpus):
             return Trial(name, outcome, [], [])
         placements = fetch_placements_by_id(mesh)
     placed_on = [placements[job_id][2] if job_id in placements else None for job_id in outcome.job_ids]
-    jobs = cast("list[Needs]", plan.workload.shapes)
-    if not plan.shared_gpus:
-        return Trial(name, outcome, list(placements.values()), packing_curve(plan.nodes, jobs, placed_on))
+    jobs = cast("list[Needs]", inputs.workload.shapes)
+    if not inputs.shared_gpus:
+        return Trial(name, outcome, list(placements.values()), packing_curve(inputs.nodes, jobs, placed_on))
     devices = read_devices(folder)
-    curve = packing_curve(plan.nodes, jobs, placed_on, [devices.get(job_id, ()) for job_id in outcome.job_ids])
+    curve = packing_curve(inputs.nodes, jobs, placed_on, [devices.get(job_id, ()) for job_id in outcome.job_ids])
     return Trial(name, outcome, list(placements.values()), curve, True, [devices.get(each, ()) for each in placements])

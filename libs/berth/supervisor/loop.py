@@ -38,7 +38,7 @@ class Supervisor:
         self._selector = selectors.DefaultSelector()
         services = read_services(folder)
         self._address = dialable(services[0].address)
-        self._plan = {service: self._child_for(service) for service in services}
+        self._children = {service: self._child_for(service) for service in services}
         # The check needs gRPC, whose threads and memory the supervisor is better without.
         self._readiness = self._child("readiness", python_command("berth.supervisor.readiness", str(folder.path)))
 
@@ -56,7 +56,7 @@ class Supervisor:
 
     @property
     def _services(self) -> list[Child]:
-        return list(self._plan.values())
+        return list(self._children.values())
 
     def _child_for(self, service: Service) -> Child:
         return self._child(service.name, service.command(self._folder))
@@ -125,9 +125,10 @@ class Supervisor:
             self._say(f"warning: {self._folder.config} is damaged, so nothing was reloaded", sys.stderr)
             return
         # A changed cluster's old agent must have gone before its new one starts.
-        self._end([child for service, child in self._plan.items() if service not in wanted])
-        kept, self._plan = self._plan, {each: self._plan.get(each) or self._child_for(each) for each in wanted}
-        for service, child in self._plan.items():
+        self._end([child for service, child in self._children.items() if service not in wanted])
+        kept = self._children
+        self._children = {each: kept.get(each) or self._child_for(each) for each in wanted}
+        for service, child in self._children.items():
             if service not in kept:
                 self._restart(child)
         self._write_pids()
