@@ -14,9 +14,10 @@ from berth_api.v1.cluster_agent_pb2_grpc import ClusterAgentServiceStub
 from berth_api.v1.fleet_pb2 import Cluster, Node
 from berth_api.v1.status_pb2 import GetStatusRequest
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
+from berth_core.errors import NotFoundError
 from berth_ledger import clusters
 from berth_ledger.db.database import Ledger
-from berth_runtime.errors import CallError, describe
+from berth_runtime.errors import describe
 from berth_runtime.rpc.channels import with_retries
 from berth_runtime.service import Service
 from berth_submit.log_relay import LogRelays
@@ -45,7 +46,7 @@ class Agents:
     def channel(self, cluster: str, *, for_logs: bool = False) -> grpc.aio.Channel:
         if (channel := self._channels.channel(cluster, for_logs=for_logs)) is None:
             message = f'there is no cluster "{cluster[:80]}". "berth clusters" shows the names.'
-            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_CLUSTER", message)
+            raise NotFoundError("NO_SUCH_CLUSTER", message)
         return channel
 
     def stub(self, cluster: str) -> "ClusterAgentServiceAsyncStub":
@@ -65,7 +66,7 @@ class Agents:
             return
         if not answer.nodes:
             message = f'cluster "{cluster}" has no node "{node}". "berth nodes" shows the names.'
-            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_NODE", message)
+            raise NotFoundError("NO_SUCH_NODE", message)
 
     async def answers(self, cluster: str) -> bool:
         """Say whether logs can be read. Unlike the other calls, this waits a little for an agent that restarts."""

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import grpc
-
 from berth_core.errors import NotFoundError
 from berth_ledger.db.database import Ledger
 from berth_ledger.db.schema import Kind
@@ -12,7 +10,6 @@ from berth_ledger.jobs import retention
 from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.reads.queries import JobFilter, StoredJob
 from berth_ledger.jobs.templates import TemplateCache
-from berth_runtime.errors import CallError
 
 
 class Store(NamedTuple):
@@ -33,7 +30,7 @@ class Store(NamedTuple):
         """Return a filter, unless it names a group that does not exist."""
         if wanted.group_id is not None and await self.ledger.read(queries.kind, wanted.group_id) != Kind.GROUP:
             message = f'there is no group "{wanted.group_id}". "berth list --groups" shows the ids.'
-            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_JOB", message)
+            raise NotFoundError("NO_SUCH_JOB", message)
         return wanted
 
 

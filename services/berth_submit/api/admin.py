@@ -20,7 +20,7 @@ from berth_ledger.db.database import Transaction
 from berth_ledger.jobs import audit_entries, runs
 from berth_runtime.config.base import Name
 from berth_runtime.doctor.peers import channel_to, expected_peers
-from berth_runtime.errors import CallError, describe
+from berth_runtime.errors import describe
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.rpc.join_tokens import JoinToken, new_secret, secret_digest
 from berth_runtime.rpc.tls import public_identity
@@ -76,8 +76,7 @@ class AdminServicer:
         if not await self._ledger.read(runs.open_on, cluster, node):
             await self._agents.require(cluster, node)
         if not node and not request.force and (await self._agents.cluster(cluster)).ready:
-            raise CallError(
-                grpc.StatusCode.FAILED_PRECONDITION,
+            raise RefusedError(
                 "CLUSTER_IN_CONTACT",
                 f'nothing was given up: cluster "{cluster}" is in contact, and its jobs would run twice for a while. '
                 "Cordon it and cancel its jobs instead, or force this.",
@@ -115,7 +114,7 @@ class AdminServicer:
                     message = (
                         f'the cluster "{cluster}" was not adopted: {cause}. Check "berth doctor", and repeat this.'
                     )
-                    raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "NOT_ADOPTED", message)
+                    raise RefusedError("NOT_ADOPTED", message)
                 await asyncio.sleep(_LOOK_SECONDS)
         finally:
             await self._ledger.write(identity.end_adoption, cluster)

@@ -4,10 +4,8 @@ import dataclasses
 import uuid
 from functools import partial
 
-import grpc
-
 from berth_api.v1 import submit_pb2 as pb
-from berth_core.errors import InputError
+from berth_core.errors import InputError, RefusedError
 from berth_ledger import idempotency
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.jobs import audit_entries, cancels, updates, writes
@@ -15,7 +13,6 @@ from berth_ledger.jobs.history import Author
 from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.reads.queries import JobFilter
 from berth_runtime.config.schema import Config
-from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Caller
 from berth_submit.api.authorization import own_only, require_own
 from berth_submit.authors import author
@@ -121,5 +118,5 @@ async def retry_job(
                 write, noted = ledger.write_piece, count
     except writes.StillStoppingError:
         message = "nothing was retried, since the group is still being stopped. Wait for its end, then retry."
-        raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "STILL_STOPPING", message) from None
+        raise RefusedError("STILL_STOPPING", message) from None
     return pb.RetryJobResponse(count=noted, warnings=reviser.warnings)

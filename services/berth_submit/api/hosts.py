@@ -12,11 +12,11 @@ from berth_api.v1.host_agent_pb2 import ReleaseHostRequest
 from berth_api.v1.host_agent_pb2_grpc import HostAgentServiceStub
 from berth_api.v1.hosts_pb2_grpc import HostServiceStub
 from berth_core.error_text import describe as quoted
-from berth_core.errors import InputError, UnavailableError
+from berth_core.errors import InputError, NotFoundError, RefusedError, UnavailableError
 from berth_core.syntax.labels import check_dns_name
 from berth_ledger.audit import Author, time_text
 from berth_ledger.db.database import Ledger
-from berth_runtime.errors import CallError, describe
+from berth_runtime.errors import describe
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.grpc_server import Context
 from berth_runtime.service import Service
@@ -137,7 +137,7 @@ class HostServicer:
                     break
                 question.page_token = page.next_page_token
         message = f'cluster "{cluster}" has no host {quoted(name)}. "berth hosts" shows the names.'
-        raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_HOST", message)
+        raise NotFoundError("NO_SUCH_HOST", message)
 
     async def _list(self, cluster: str, question: pb.ListHostsRequest, *, is_new: bool = False) -> pb.ListHostsResponse:
         call = self._agent(cluster).ListHosts(question, timeout=_ANSWER_SECONDS)
@@ -169,7 +169,7 @@ async def _relayed(cluster: str, call: Awaitable[T], missing: str, *, is_new: bo
             case grpc.StatusCode.UNIMPLEMENTED:
                 raise _has_no_hosts(cluster, ", or its agent is too old for this" * is_new) from None
             case grpc.StatusCode.NOT_FOUND:
-                raise CallError(grpc.StatusCode.NOT_FOUND, missing, describe(error)) from None
+                raise NotFoundError(missing, describe(error)) from None
             case grpc.StatusCode.INVALID_ARGUMENT:
                 raise InputError(describe(error)) from None
         raise UnavailableError(f'cluster "{cluster}" is out of contact ({describe(error)})') from None
@@ -192,6 +192,6 @@ def _credential(host: pb.Host) -> str:
     return {pb.HOST_CREDENTIAL_OWN: "own", pb.HOST_CREDENTIAL_REVOKED: "revoked"}.get(host.credential, "shared")
 
 
-def _has_no_hosts(cluster: str, otherwise: str = "") -> CallError:
+def _has_no_hosts(cluster: str, otherwise: str = "") -> RefusedError:
     message = f'cluster "{cluster}" does not have the hosts connector{otherwise}. "berth clusters" shows which do.'
-    return CallError(grpc.StatusCode.FAILED_PRECONDITION, "NOT_A_HOSTS_CLUSTER", message)
+    return RefusedError("NOT_A_HOSTS_CLUSTER", message)

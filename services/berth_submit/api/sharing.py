@@ -5,11 +5,9 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import grpc
-
 from berth_api.v1 import sharing_pb2 as pb
 from berth_core.error_text import describe, nearest, shorten
-from berth_core.errors import InputError
+from berth_core.errors import InputError, NotFoundError
 from berth_core.queue.limit_parsing import read_amounts, read_resource, require_weights
 from berth_core.queue.limits import DEFAULT_USER, RANKED_RESOURCES, WHOLE_POOL, Limit, bounds_of
 from berth_core.syntax.quantities import is_bytes
@@ -21,7 +19,6 @@ from berth_ledger.sharing.limit_changes import Change
 from berth_ledger.sharing.limits import LimitKind
 from berth_ledger.sharing.pools import PoolState
 from berth_runtime.config.schema import Config, Pool
-from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import caller, checked_name, require_admin
 from berth_runtime.server.interceptor import Context
 from berth_submit.api import sharing_reports
@@ -165,7 +162,7 @@ class SharingServicer:
             if pool.name == name:
                 return pool
         message = f"there is no pool {describe(name)}; use one of: {', '.join(self._config.pool_names)}"
-        raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_POOL", message)
+        raise NotFoundError("NO_SUCH_POOL", message)
 
 
 def _set_state(transaction: Transaction, by: audit.Author, pool: str, state: PoolState) -> None:

@@ -1,13 +1,10 @@
 """The Token service's calls."""
 
-import grpc
-
 from berth_api.v1 import token_pb2 as pb
-from berth_core.errors import InputError
+from berth_core.errors import AlreadyExistsError, InputError, NotFoundError
 from berth_ledger import audit, tokens
 from berth_ledger.audit import Author
 from berth_ledger.db.database import Ledger, Transaction
-from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import SIGN_IN_TOKEN, caller, checked_name, require_admin
 from berth_runtime.server.interceptor import Context
 from berth_submit.api.authentication import STATE_FOLDER_TOKEN, Credentials, digest, new_secret
@@ -45,7 +42,7 @@ class TokenServicer:
         token = await self._ledger.write(create)
         if token is None:
             message = f'{user} has or had a token "{name}". Choose another name, and revoke that token if it is lost.'
-            raise CallError(grpc.StatusCode.ALREADY_EXISTS, "TOKEN_EXISTS", message)
+            raise AlreadyExistsError("TOKEN_EXISTS", message)
         return pb.CreateTokenResponse(token=_write(token), secret=secret)
 
     async def ListTokens(self, request: pb.ListTokensRequest, context: Context) -> pb.ListTokensResponse:
@@ -66,7 +63,7 @@ class TokenServicer:
         token = await self._ledger.write(_revoke, author(request.reason), user, name)
         if token is None:
             message = f'{user} has no token "{name}". "berth token list" shows the names.'
-            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_TOKEN", message)
+            raise NotFoundError("NO_SUCH_TOKEN", message)
         await self._credentials.renew()
         return pb.RevokeTokenResponse(token=_write(token))
 

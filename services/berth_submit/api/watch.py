@@ -6,16 +6,14 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence, Set
 from typing import NamedTuple
 
-import grpc
-
 from berth_api.v1.submit_pb2 import WatchJobsRequest, WatchJobsResponse
+from berth_core.errors import OutOfRangeError
 from berth_core.model import JobState
 from berth_ledger.db.database import Transaction
 from berth_ledger.events import event_log
 from berth_ledger.events.event_log import Event
 from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.reads.queries import JobFilter
-from berth_runtime.errors import CallError
 from berth_runtime.turns import Turns
 from berth_submit.api.authorization import searchable
 from berth_submit.store import Store, parse_number
@@ -165,6 +163,6 @@ def _resume(text: str, latest: int) -> _Place:
     return _Place(event, jobs)
 
 
-def _out_of_range(cursor: str) -> CallError:
+def _out_of_range(cursor: str) -> OutOfRangeError:
     message = f'the cursor "{cursor[:40]}" is not among the events that are kept. Watch again without a cursor.'
-    return CallError(grpc.StatusCode.OUT_OF_RANGE, "CURSOR_OUT_OF_RANGE", message)
+    return OutOfRangeError("CURSOR_OUT_OF_RANGE", message)

@@ -5,19 +5,17 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import grpc
 import msgspec
 from pydantic import ValidationError
 
 from berth_api.v1 import autoscaling_pb2 as pb
 from berth_core.error_text import describe, nearest
-from berth_core.errors import InputError
+from berth_core.errors import InputError, NotFoundError
 from berth_ledger import audit, scale_groups
 from berth_ledger.audit import Author
 from berth_ledger.db.database import Ledger, Transaction
 from berth_runtime.config.autoscaling import MachineSettings, ScaleRuleSettings
 from berth_runtime.config.schema import Config
-from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.interceptor import Context
 from berth_runtime.service import Service
@@ -63,7 +61,7 @@ class AutoscalingServicer:
         configured = name in groups_in_force(self._config, {})
         if not configured and name not in await self._ledger.read(scale_groups.load):
             message = f'there is no group {describe(name)}. "berth autoscale" shows the names.'
-            raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_GROUP", message)
+            raise NotFoundError("NO_SUCH_GROUP", message)
         rule = scale_groups.DELETED if configured and not request.changes_only else None
         await self._ledger.write(_store, self._config, by, "reset" if request.changes_only else "delete", name, rule)
         log.info('%s %s the autoscaling rule "%s"', by.name, "reset" if request.changes_only else "deleted", name)

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-import grpc
-
+from berth_core.errors import RefusedError
 from berth_core.moves.model import Move, NoOrderError
 from berth_core.moves.ordering.batches import order
 from berth_core.moves.ordering.constraints import BatchLimit, DisruptionBudget
 from berth_ledger.moves.plans import PlannedMove
-from berth_runtime.errors import CallError
 from berth_submit.moves.proposals import Proposal
 
 
@@ -27,7 +25,7 @@ def in_batches(moves: Sequence[PlannedMove], per_batch: int, budgets: Mapping[st
             (BatchLimit(per_batch), DisruptionBudget(budgets)),
         )
     except NoOrderError as error:
-        raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "NO_ORDER", f"nothing was stored: {error}") from None
+        raise RefusedError("NO_ORDER", f"nothing was stored: {error}") from None
     planned = {move.pod: move for move in moves}
     rings = {move.pod: number for number, ring in enumerate(ordered.rings, 1) for move in ring}
     return [

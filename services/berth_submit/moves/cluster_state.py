@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import grpc
-
 from berth_api.v1.cluster_agent_pb2 import Seeker
+from berth_core.errors import RefusedError
 from berth_core.jobspec.annotations import MOVABLE, is_movable
 from berth_core.model import JobState
 from berth_core.queue.backoff import SchedulingKey
@@ -18,7 +17,6 @@ from berth_ledger.moves import plans
 from berth_ledger.moves.plans import MoveState
 from berth_ledger.sharing import pools
 from berth_ledger.sharing.pools import PoolState
-from berth_runtime.errors import CallError
 from berth_submit.pool.dry_run_client import write_pending
 from berth_submit.pool.queue_cache import scheduling_key_of
 
@@ -100,5 +98,5 @@ def read_pending(transaction: Transaction, cache: TemplateCache, job: StoredJob)
     return write_pending(SchedulingKey((job.template.shape,), (0,)), [row.id])
 
 
-def _not_waiting(message: str) -> CallError:
-    return CallError(grpc.StatusCode.FAILED_PRECONDITION, "NOT_WAITING", f"{message}.")
+def _not_waiting(message: str) -> RefusedError:
+    return RefusedError("NOT_WAITING", f"{message}.")

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 
 from berth_api.v1 import moves_pb2 as pb
 from berth_api.v1.move_choice_pb2 import ProposeMovesRequest
-from berth_core.errors import InputError
+from berth_core.errors import InputError, RefusedError
 from berth_core.moves.ordering.constraints import DEFAULT_MOVES_PER_BATCH
 from berth_ledger import audit, clusters, idempotency
 from berth_ledger.audit import Author
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plan_control, plans
 from berth_ledger.moves.plans import Draft, PlannedMove
-from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_submit.intake.validation import MAX_REQUEST_ID_LENGTH
@@ -100,7 +99,7 @@ class Planner:
         async def ask(name: str) -> Proposal:
             try:
                 return await self._proposer.choose(name, purpose, force=False)
-            except CallError as error:
+            except RefusedError as error:
                 return Proposal(name, [], str(error))
 
         answers = await asyncio.gather(*map(ask, names))

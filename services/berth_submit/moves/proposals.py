@@ -12,11 +12,10 @@ from berth_api.v1 import workloads_pb2
 from berth_api.v1.move_choice_pb2_grpc import MoveChoiceServiceStub
 from berth_api.v1.workloads_pb2_grpc import WorkloadServiceStub
 from berth_core.error_text import describe
-from berth_core.errors import InputError
+from berth_core.errors import InputError, RefusedError
 from berth_core.model import decode_shape
 from berth_ledger.moves.plans import MoveState, PlannedMove, StoredMove
 from berth_runtime import errors
-from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.service import Service
 from berth_submit.agents import Agents
@@ -69,7 +68,7 @@ class Proposer:
         movable = {(run.job_id, run.uid): run.workload for run in cluster_state.runs if not run.fixed_reason}
         if any(move.job_id and (move.job_id, move.uid) not in movable for move in answer.moves):
             message = f'the agent of cluster "{cluster}" proposes to move a job that it may not. Check that agent.'
-            raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "MOVE_NOT_POSSIBLE", message)
+            raise RefusedError("MOVE_NOT_POSSIBLE", message)
         return Proposal(
             cluster,
             [
@@ -185,7 +184,7 @@ def _asking(cluster: str) -> Iterator[None]:
         if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND):
             raise InputError(errors.describe(error)) from None
         message = f'cluster "{cluster}" is out of contact ({errors.describe(error)}). Try again when it is back.'
-        raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "CLUSTER_OUT_OF_CONTACT", message) from None
+        raise RefusedError("CLUSTER_OUT_OF_CONTACT", message) from None
 
 
 def _to_check(move: PlannedMove, runs: Mapping[str, OpenRun]) -> choice.MoveToCheck:
@@ -201,4 +200,4 @@ def _refuse_if(problems: Sequence[str]) -> None:
     if problems:
         more = f"; and {len(problems) - _PROBLEMS_NAMED:,} more" * (len(problems) > _PROBLEMS_NAMED)
         message = f"nothing was stored: {'; '.join(problems[:_PROBLEMS_NAMED])}{more}. Mend or drop those moves."
-        raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "MOVE_NOT_POSSIBLE", message)
+        raise RefusedError("MOVE_NOT_POSSIBLE", message)

@@ -6,16 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-import grpc
-
 from berth_api.v1 import moves_pb2 as pb
 from berth_core.error_text import describe
-from berth_core.errors import InputError
+from berth_core.errors import InputError, NotFoundError
 from berth_ledger import audit
 from berth_ledger.audit import Author
 from berth_ledger.db.database import Transaction
 from berth_ledger.moves import plan_control, plans
-from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.interceptor import Context
@@ -129,5 +126,5 @@ def _news(transaction: Transaction, plan_id: int, sent: str) -> pb.WatchPlanResp
 def _plan_id(text: str) -> int:
     if (plan_id := parse_number(text)) is None:
         message = f'there is no plan {describe(text)}. "berth moves list" shows the plans.'
-        raise CallError(grpc.StatusCode.NOT_FOUND, "NO_SUCH_PLAN", message)
+        raise NotFoundError("NO_SUCH_PLAN", message)
     return plan_id

@@ -14,7 +14,7 @@ from berth_api.v1 import attempt_pb2, decision_pb2, fleet_pb2, move_choice_pb2, 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.tunnel_pb2 import Route
 from berth_commit.agents import Agents as CommitAgents
-from berth_core.errors import UnavailableError
+from berth_core.errors import RefusedError, UnavailableError
 from berth_core.model import Node, Phase, RunStatus, Shape
 from berth_core.placement.sampling import Sample
 from berth_core.simulation.cluster_state import ClusterState
@@ -24,7 +24,6 @@ from berth_ledger.idempotency import Request
 from berth_ledger.jobs import runs
 from berth_ledger.jobs.templates import TemplateCache
 from berth_runtime.config.schema import Config
-from berth_runtime.errors import CallError
 from berth_runtime.plugin_loader import Plugins
 from berth_runtime.proto_codec import read_reports, write_sample
 from berth_runtime.rpc.agents import AgentChannels
@@ -186,7 +185,7 @@ def test_an_agent_cannot_propose_to_move_a_job_of_another_cluster(books):
         return books.run(proposer.choose(cluster, move_choice_pb2.ProposeMovesRequest(consolidate=True), force=True))
 
     assert [move.workload for move in choose("east").moves] == [f"job {job}"]
-    with pytest.raises(CallError, match="a job that it may not"):
+    with pytest.raises(RefusedError, match="a job that it may not"):
         choose("west")
 
 

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 
 from berth_api.v1.submit_pb2 import WatchJobsRequest
+from berth_core.errors import OutOfRangeError
 from berth_core.model import JobState
 from berth_ledger.events.event_log import Event
 from berth_ledger.jobs.reads.queries import JobFilter
-from berth_runtime.errors import CallError
 from berth_submit import stream_pieces
 from berth_submit.api import watch
 
@@ -74,5 +74,5 @@ def test_a_large_event_comes_in_small_pieces_and_each_cursor_resumes_exactly(wat
 
 @pytest.mark.parametrize("cursor", ["2.1", "1.", "1.x", "1.2.3"])
 def test_a_cursor_that_was_never_given_is_out_of_range(watched, cursor):
-    with pytest.raises(CallError, match="not among the events"):
+    with pytest.raises(OutOfRangeError, match="not among the events"):
         watched(cursor)
