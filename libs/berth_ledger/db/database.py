@@ -78,6 +78,9 @@ class Transaction(ABC):
         rows = self.query(sql, *parameters)
         return rows[0][0] if rows else None
 
+    def last_number(self, counter: str) -> int:
+        return int(self.value("SELECT value FROM counters WHERE name = ?", counter))
+
     def take_numbers(self, counter: str, count: int) -> range:
         """Return numbers that were never used, and that follow the order of commits."""
         last = self.value("UPDATE counters SET value = value + ? WHERE name = ? RETURNING value", count, counter)

@@ -27,7 +27,6 @@ from berth_ledger.db.sqlite import RETIRED, SqliteTransaction
 _ROWS_PER_COPY = 10_000  # libpq would otherwise hold in memory all that a slow server has not taken yet.
 _PATIENCE_SECONDS = 600
 _IDENTITY = "SELECT id FROM identity"
-_LAST_JOB = "SELECT value FROM counters WHERE name = 'job'"
 # How to read a column for each of PostgreSQL's types, since SQLite lets any column hold any type.
 _WHOLE = "CASE typeof({0}) WHEN 'real' THEN CAST(round({0}) AS INTEGER) ELSE {0} END"
 _READINGS = {
@@ -96,7 +95,7 @@ def _copy(source: SqliteTransaction, path: Path, server: Server, token: str) -> 
         seeded = _seeded_rows()
         if earlier := postgres.unconfirmed(target):
             # The source may have been served since, so it is copied afresh.
-            if earlier.source != str(path) or source.value(_LAST_JOB) < target.value(_LAST_JOB):
+            if earlier.source != str(path) or source.last_number("job") < target.last_number("job"):
                 raise _not_empty(server)
             target.query(f"DROP TABLE {UNCONFIRMED}")
         elif any(name not in seeded or _count(target, name) > seeded[name] for name in postgres.tables(target)):

@@ -42,7 +42,7 @@ def signal(transaction: Transaction, kind: int) -> None:
 
 
 def latest(transaction: Transaction) -> int:
-    return int(transaction.value("SELECT value FROM counters WHERE name = 'event'"))
+    return transaction.last_number("event")
 
 
 def after(transaction: Transaction, cursor: int, limit: int) -> list[Event]:

@@ -98,7 +98,7 @@ def _remove_piece(transaction: Transaction, first: int, last: int) -> int:
 
 def no_longer_kept(transaction: Transaction, job_id: int) -> NotFoundError | None:
     """Return the error for a missing job, if it ever existed. Ids are given out with no gaps."""
-    if not 0 < job_id <= transaction.value("SELECT value FROM counters WHERE name = 'job'"):
+    if not 0 < job_id <= transaction.last_number("job"):
         return None
     return not_kept(job_id)
 

@@ -94,7 +94,7 @@ def owners(transaction: Transaction, ids: Sequence[int]) -> dict[int, str]:
 
 def unfinished(transaction: Transaction) -> tuple[Counter[str], int]:
     """Return each user's unfinished jobs, a group as its members, and the newest id."""
-    return job_counts.by_owner(transaction), transaction.value("SELECT value FROM counters WHERE name = 'job'")
+    return job_counts.by_owner(transaction), transaction.last_number("job")
 
 
 def count_jobs(transaction: Transaction, ids: list[int]) -> int:

@@ -109,7 +109,7 @@ def encode_draft(draft: Draft) -> str:
 def load(transaction: Transaction, plan_id: int) -> MovePlan:
     for row in transaction.query(f"SELECT {_PLAN_COLUMNS} FROM plans WHERE id = ?", plan_id):
         return _read_plan(row)
-    if 0 < plan_id <= transaction.value("SELECT value FROM counters WHERE name = 'plan'"):
+    if 0 < plan_id <= transaction.last_number("plan"):
         message = f"plan {plan_id} is no longer kept. retention.jobSeconds sets how long plans stay."
     else:
         message = f'there is no plan {plan_id}. "berth moves list" shows the plans.'

@@ -83,7 +83,7 @@ def of_pool(transaction: Transaction, pool: str) -> list[Hold]:
 
 def version(transaction: Transaction) -> int:
     """Return a number that grows with every change to any hold."""
-    return int(transaction.value("SELECT value FROM counters WHERE name = 'hold'"))
+    return transaction.last_number("hold")
 
 
 def in_cluster(transaction: Transaction, cluster: str) -> list[ClusterHold]:

@@ -156,4 +156,4 @@ def _serves(job_id: int, thorough: bool, event: int, asked_at: float, outlook: _
 
 
 def _latest(transaction: Transaction) -> tuple[int, int]:
-    return event_log.latest(transaction), pool_state.last_job(transaction)
+    return event_log.latest(transaction), transaction.last_number("job")

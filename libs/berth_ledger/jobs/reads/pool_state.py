@@ -52,10 +52,6 @@ def next_to_start(transaction: Transaction, job_id: int) -> int:
     return released or transaction.value(f"SELECT id FROM jobs WHERE {_GATED}", job_id, 1) or job_id
 
 
-def last_job(transaction: Transaction) -> int:
-    return int(transaction.value("SELECT value FROM counters WHERE name = 'job'"))
-
-
 def endless_runs(transaction: Transaction, pool: str) -> dict[str, int] | None:
     """If no run of the pool is known to end, return one running job of each user."""
     rows = transaction.query(
