@@ -75,6 +75,13 @@ def load_many(transaction: Transaction, group_ids: Collection[int]) -> dict[int,
     return {group_id: Group(group_id, _decode_policy(policy), *rest) for group_id, policy, *rest in rows}
 
 
+def span_of(transaction: Transaction, job_id: int) -> tuple[int, int, bool]:
+    """Return a group's first and last member, or else the job's own id twice, and whether it is a group."""
+    if transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP:
+        return *load(transaction, job_id).members, True
+    return job_id, job_id, False
+
+
 def sizes_and_deadlines(transaction: Transaction, group_ids: Collection[int]) -> dict[int, tuple[int, float]]:
     """A deadline is in seconds since 1970, or 0."""
     rows = transaction.query("SELECT id, plan, deadline_at FROM job_groups WHERE id IN ?", list(group_ids))

@@ -8,7 +8,6 @@ from berth_core.jobspec.files import files_of
 from berth_core.lifecycle.dependencies import Dependency, DependencyKind
 from berth_core.model import JobState
 from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import Kind
 from berth_ledger.files import references
 from berth_ledger.files.references import Role
 from berth_ledger.jobs import groups
@@ -52,7 +51,7 @@ def add(transaction: Transaction, ids: range, inputs: Named) -> None:
         for name, each in named.items()
     ]
     for source_id, name in {row[2]: row[1] for row in rows}.items():
-        first, last, _ = _jobs_of(transaction, source_id)
+        first, last, _ = groups.span_of(transaction, source_id)
         title = transaction.value("SELECT name FROM jobs WHERE id = ?", source_id)
         # A job of this submission is about to lose its id.
         whose = f'the job "{title}"' if source_id in ids else f'job {source_id}, "{title}"'
@@ -107,24 +106,18 @@ def require_kept(transaction: Transaction, job_id: int) -> None:
     """Refuse to retry a job, a group or a member that has lost an input."""
     for name, source in of_job(transaction, job_id).items():
         is_kept = transaction.value("SELECT id FROM jobs WHERE id = ?", source.id)
-        if not is_kept or _has_lost(transaction, *_jobs_of(transaction, source.id)[:2]):
+        if not is_kept or _has_lost(transaction, *groups.span_of(transaction, source.id)[:2]):
             problem = f'the input "{name}" comes from job {source.id}, whose results {_WHY_GONE}'
             raise RefusedError("INPUT_GONE", f"nothing was retried: {problem}. Submit both jobs anew.")
 
 
 def _delivered(transaction: Transaction, job_id: int, source: Source) -> tuple[int, int, bool]:
     """Return the first and the last job whose results this one gets, and whether each has a folder."""
-    first, last, is_group = _jobs_of(transaction, source.id)
+    first, last, is_group = groups.span_of(transaction, source.id)
     if not source.by_index:
         return first, last, is_group
     own = first + transaction.value("SELECT member_index FROM jobs WHERE id = ?", job_id)
     return own, min(own, last), False
-
-
-def _jobs_of(transaction: Transaction, job_id: int) -> tuple[int, int, bool]:
-    if transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP:
-        return *groups.load(transaction, job_id).members, True
-    return job_id, job_id, False
 
 
 def _has_lost(transaction: Transaction, first: int, last: int) -> bool:

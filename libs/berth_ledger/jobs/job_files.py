@@ -5,7 +5,7 @@ from typing import NamedTuple
 from berth_core.errors import RefusedError
 from berth_core.jobspec.files import FileSettings, files_of
 from berth_ledger.db.database import Transaction
-from berth_ledger.db.schema import RUNS_PER_JOB, Kind
+from berth_ledger.db.schema import RUNS_PER_JOB
 from berth_ledger.files import references
 from berth_ledger.files.chunks import ROWS_PER_PIECE
 from berth_ledger.files.references import Role
@@ -57,8 +57,7 @@ def of_run(transaction: Transaction, cache: TemplateCache, job_id: int, uid: str
 
 def results(transaction: Transaction, cache: TemplateCache, job_id: int, start: int) -> tuple[list[Results], bool]:
     """Return a job's, or a page of a group's members' from an index on. Say whether more follow."""
-    is_group = transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP
-    first, last = groups.load(transaction, job_id).members if is_group else (job_id, job_id)
+    first, last, is_group = groups.span_of(transaction, job_id)
     end = min(first + start + _MEMBERS_PER_PAGE - 1, last)
     rows = transaction.query(
         f"""SELECT j.id, j.template_id, j.finished_at IS NOT NULL, j.runs, f.run, a.digest, a.size, a.file_count
@@ -102,8 +101,8 @@ def delete(transaction: Transaction, job_id: int, start: int) -> int | None:
     """Delete the files of a job, and of a piece of its members from an id on. Return where to go on, if anywhere."""
     require_ended(transaction, [job_id])  # It may have been retried since.
     members = []
-    if transaction.value("SELECT kind FROM jobs WHERE id = ?", job_id) == Kind.GROUP:
-        first, last = groups.load(transaction, job_id).members
+    first, last, is_group = groups.span_of(transaction, job_id)
+    if is_group:
         sql = "SELECT DISTINCT job_id FROM job_files WHERE job_id BETWEEN ? AND ? ORDER BY job_id LIMIT ?"
         members = [each for (each,) in transaction.query(sql, max(first, start), last, ROWS_PER_PIECE)]
     references.delete(transaction, [job_id, *members])

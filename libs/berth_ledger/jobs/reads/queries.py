@@ -269,10 +269,10 @@ def _ranges(
     if after:
         first, last = (first, after - 1) if newest_first else (after + 1, last)
     if wanted.group_id is not None:
-        if kind(transaction, wanted.group_id) != Kind.GROUP:
+        low, high, is_group = groups.span_of(transaction, wanted.group_id)
+        if not is_group:
             return []
-        members = groups.load(transaction, wanted.group_id).members
-        first, last = max(first, members[0]), min(last, members[1])
+        first, last = max(first, low), min(last, high)
     tests = _block_tests(wanted)
     if wanted.ids is None and not wanted.groups and (tests or in_blocks):
         return blocks.worth_reading(transaction, tests, first, last, backwards=newest_first)
