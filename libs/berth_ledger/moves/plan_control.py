@@ -26,23 +26,17 @@ def note_rebalancer(transaction: Transaction, seat: str, *, present: bool = True
         transaction.insert("leases", ("name", "seat", "holder", "fence", "expires_at"), [row])
 
 
-def apply(
-    transaction: Transaction,
-    plan_id: int,
-    by: str,
-    *,
-    streaming: bool = False,
-    traceparent: str = "",
-) -> MovePlan:
+def apply(transaction: Transaction, plan_id: int, by: str, *, streaming: bool = False, traceparent: str = "") -> None:
     """Hand a plan to the Rebalancers. Cordon what it drains, and hold the room that it makes."""
     plan = plans.load(transaction, plan_id)
     if plan.state is PlanState.RUNNING and plan.streaming == streaming:
-        return plan
+        return
     _require(plan, "applied", PlanState.PROPOSED)
     if not transaction.value("SELECT 1 FROM leases WHERE holder = 'rebalancer' AND expires_at > ?", transaction.now):
         message = f'plan {plan_id} was not applied: no Rebalancer is running. Start one with "berth serve rebalancer".'
         raise RefusedError("NO_REBALANCER", message)
-    _cordon(transaction, plan, plan.draft.drain)
+    for node in plan.draft.drain:
+        clusters.set_cordon(transaction, plan.draft.cluster, node, True)
     if plan.draft.room_for:
         _hold_room(transaction, plan)
     transaction.execute(
@@ -53,28 +47,27 @@ def apply(
         traceparent,
         plan_id,
     )
-    return _set_state(transaction, plan_id, PlanState.RUNNING)
+    _set_state(transaction, plan_id, PlanState.RUNNING)
 
 
-def pause(transaction: Transaction, plan_id: int) -> MovePlan:
+def pause(transaction: Transaction, plan_id: int) -> None:
     """No further move starts. Those under way go on."""
     _require(plans.load(transaction, plan_id), "paused", *_LIVE)
-    return _set_state(transaction, plan_id, PlanState.PAUSED)
+    _set_state(transaction, plan_id, PlanState.PAUSED)
 
 
-def resume(transaction: Transaction, plan_id: int) -> MovePlan:
+def resume(transaction: Transaction, plan_id: int) -> None:
     _require(plans.load(transaction, plan_id), "resumed", *_LIVE)
-    return _set_state(transaction, plan_id, PlanState.RUNNING)
+    _set_state(transaction, plan_id, PlanState.RUNNING)
 
 
-def cancel(transaction: Transaction, plan_id: int, by: str) -> MovePlan:
+def cancel(transaction: Transaction, plan_id: int, by: str) -> None:
     """No further move starts, and the plan is STOPPING until those under way have ended."""
     plan = plans.load(transaction, plan_id)
     if plan.state in (PlanState.STOPPING, PlanState.CANCELLED):
-        return plan
+        return
     _require(plan, "cancelled", PlanState.PROPOSED, *_LIVE)
     stop(transaction, plan_id, PlanState.CANCELLED, f"cancelled by {by}")
-    return plans.load(transaction, plan_id)
 
 
 def joinable(transaction: Transaction, plan_id: int) -> MovePlan:
@@ -87,14 +80,9 @@ def joinable(transaction: Transaction, plan_id: int) -> MovePlan:
 
 
 def add_moves(
-    transaction: Transaction,
-    plan_id: int,
-    moves: Sequence[PlannedMove],
-    *,
-    drain: Sequence[str] = (),
-    budgets: Mapping[str, int] | None = None,
-) -> MovePlan:
-    """Let moves join a running stream, with the nodes that they drain and their workloads' budgets."""
+    transaction: Transaction, plan_id: int, moves: Sequence[PlannedMove], budgets: Mapping[str, int] | None = None
+) -> None:
+    """Let moves join a running stream, with their workloads' budgets."""
     plan = joinable(transaction, plan_id)
     sql = f"SELECT uid, target FROM moves WHERE plan_id = ? AND uid IN ? AND state <= {MoveState.MOVING:d}"
     known: dict[str, str] = dict(transaction.query(sql, plan_id, [move.uid for move in moves]))
@@ -109,14 +97,12 @@ def add_moves(
         plan_id,
         [move._replace(batch=move.batch + shift, ring=move.ring and move.ring + (last_ring or 0)) for move in new],
     )
-    _cordon(transaction, plan, drain)
     limits = dict(plan.draft.budgets)
     for workload, limit in (budgets or {}).items():
         limits[workload] = min(limit, limits.get(workload, limit))
-    draft = plan.draft._replace(drain=sorted({*plan.draft.drain, *drain}), budgets=limits)
+    draft = plan.draft._replace(budgets=limits)
     transaction.execute("UPDATE plans SET draft = ? WHERE id = ?", plans.encode_draft(draft), plan_id)
     plans.note_change(transaction, plan_id)
-    return plans.load(transaction, plan_id)
 
 
 def stop(transaction: Transaction, plan_id: int, outcome: PlanState, reason: str) -> None:
@@ -167,11 +153,6 @@ def finish_if_done(transaction: Transaction, plan_id: int) -> None:
     plans.note_change(transaction, plan_id)
 
 
-def _cordon(transaction: Transaction, plan: MovePlan, nodes: Sequence[str]) -> None:
-    for node in nodes:
-        clusters.set_cordon(transaction, plan.draft.cluster, node, True)
-
-
 def _hold_room(transaction: Transaction, plan: MovePlan) -> None:
     draft = plan.draft
     if (pool := pool_of_waiting(transaction, draft.room_for)) is None:
@@ -188,10 +169,9 @@ def _hold_room(transaction: Transaction, plan: MovePlan) -> None:
     )
 
 
-def _set_state(transaction: Transaction, plan_id: int, state: PlanState) -> MovePlan:
+def _set_state(transaction: Transaction, plan_id: int, state: PlanState) -> None:
     transaction.execute("UPDATE plans SET state = ? WHERE id = ?", int(state), plan_id)
     plans.note_change(transaction, plan_id)
-    return plans.load(transaction, plan_id)
 
 
 def _require(plan: MovePlan, verb: str, *states: PlanState) -> None:

@@ -141,11 +141,6 @@ def count_moves(transaction: Transaction, plan_ids: list[int]) -> dict[int, dict
     return counts
 
 
-def version(transaction: Transaction, plan_id: int) -> int | None:
-    found: int | None = transaction.value("SELECT version FROM plans WHERE id = ?", plan_id)
-    return found
-
-
 def note_change(transaction: Transaction, plan_id: int) -> None:
     """Wakes those who listen for "orders"."""
     transaction.execute("UPDATE plans SET version = version + 1 WHERE id = ?", plan_id)

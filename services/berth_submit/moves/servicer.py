@@ -103,7 +103,7 @@ class MovesServicer:
         return pb.JoinPlanResponse(plan=await self._planner.join(_plan_id(request.id), request, by))
 
     async def _change(
-        self, named: str, by: Author, verb: str, change: Callable[[Transaction, int], object]
+        self, named: str, by: Author, verb: str, change: Callable[[Transaction, int], None]
     ) -> pb.MovePlan:
         plan_id = _plan_id(named)
 
