@@ -55,11 +55,14 @@ class Intake:
         host_rules: Mapping[str, HostRules] | None = None,
         time_limits: Mapping[str, TimeLimits] | None = None,
     ) -> None:
-        self._time_limits = time_limits or {}
-        self._host_rules = host_rules or {}
-        self._presets = presets or Presets()
-        self._pools = tuple(pools)
-        self._default_pool = default_pool
+        self._fleet = Fleet(
+            tuple(pools),
+            default_pool,
+            frozenset(),
+            presets or Presets(),
+            host_rules or {},
+            time_limits=time_limits or {},
+        )
         self._cache: dict[bytes, Job] = {}
         self._cached_bytes = 0
 
@@ -70,10 +73,7 @@ class Intake:
 
     def read_in_steps(self, request: submit_pb2.SubmitJobsRequest, abilities: frozenset[Ability]) -> Steps[Accepted]:
         """The work of `read`, for a request that has passed `check_limits`."""
-        fleet = Fleet(
-            self._pools, self._default_pool, abilities, self._presets, self._host_rules, time_limits=self._time_limits
-        )
-        batch = _Batch()
+        fleet, batch = self._fleet._replace(abilities=abilities), _Batch()
         yield from self._add_typed(request.jobs, fleet, batch)
         for number, manifest in enumerate(request.manifests, 1):
             filename = _printable(manifest.filename) or f"manifest {number}"
