@@ -45,6 +45,12 @@ async def require_own(store: Store, job_ids: Sequence[int], doing: str) -> dict[
     return owners
 
 
+async def require_named(store: Store, wanted: JobFilter, doing: str) -> None:
+    """Like `require_own`, for the jobs and the group that a filter names."""
+    if named := [*(wanted.ids or ()), *filter(None, [wanted.group_id])]:
+        await require_own(store, named, doing)
+
+
 def own_only(wanted: JobFilter, doing: str) -> JobFilter:
     """Narrow a filter to the jobs that the caller may handle."""
     who = caller.get()

@@ -14,7 +14,7 @@ from berth_ledger.jobs.reads import queries
 from berth_ledger.jobs.reads.queries import JobFilter
 from berth_runtime.config.schema import Config
 from berth_runtime.rpc.identity import Caller
-from berth_submit.api.authorization import own_only, require_own
+from berth_submit.api.authorization import own_only, require_named, require_own
 from berth_submit.authors import author
 from berth_submit.intake.job_limits import JobLimits
 from berth_submit.intake.reviser import Reviser
@@ -32,8 +32,7 @@ async def cancel_jobs(store: Store, request: pb.CancelJobsRequest, who: Caller) 
     reason = request.reason or by.reason
     if wanted == JobFilter():
         raise InputError("nothing was cancelled, since the filter is empty. Name some jobs, or give a condition.")
-    if named := [*(wanted.ids or ()), *filter(None, [wanted.group_id])]:
-        await require_own(store, named, "cancel it")
+    await require_named(store, wanted, "cancel it")
     wanted = dataclasses.replace(own_only(wanted, "cancel"), unfinished=True)
 
     def match(transaction: Transaction, after: int) -> tuple[queries.Page, int, list[cancels.Piece]]:

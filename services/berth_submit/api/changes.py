@@ -17,7 +17,7 @@ from berth_ledger.jobs.reads.queries import JobFilter
 from berth_runtime.config.schema import Config
 from berth_runtime.rpc.identity import Caller
 from berth_submit import authors
-from berth_submit.api.authorization import own_only, require_own
+from berth_submit.api.authorization import own_only, require_named
 from berth_submit.intake.reviser import Reviser
 from berth_submit.store import Store
 from berth_submit.views import read_filter, write_time
@@ -34,8 +34,7 @@ async def change_jobs(
         raise InputError("nothing was changed, since the filter is empty. Name some jobs, or give a condition.")
     if not request.HasField("hold") and not request.update.ListFields():
         raise InputError("nothing was changed, since no change is given. Name one, such as a priority or a pool.")
-    if named := [*(wanted.ids or ()), *filter(None, [wanted.group_id])]:
-        await require_own(store, named, "change it")
+    await require_named(store, wanted, "change it")
     call = _Call(store, request, wanted, Reviser(config, store, request.update))
     checked = await call.go_through(None)  # So that one job which is refused leaves all the others as they are.
     author = Author(who.user, who.token, uuid.uuid4().hex, who.person)

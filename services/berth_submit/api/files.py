@@ -16,7 +16,8 @@ from berth_submit.files.archives import Archives
 from berth_submit.files.chunks import Chunks, checked_digest
 from berth_submit.files.deletion import delete_files
 from berth_submit.files.traffic import count_bytes
-from berth_submit.store import Store, parse_id, parse_number
+from berth_submit.store import Store, parse_id
+from berth_submit.views import read_page_token
 
 CHUNK_CALLS = ("WriteChunk", "ReadChunk")
 _MAX_DELETED = 1000
@@ -47,9 +48,7 @@ class FileServicer:
         return pb.FinishUploadResponse()
 
     async def ListResults(self, request: pb.ListResultsRequest, context: Context) -> pb.ListResultsResponse:
-        job_id, start = parse_id(request.id), parse_number(request.page_token or "0")
-        if start is None:
-            raise InputError("the page token is not one that Berth gave out. Start again without one.")
+        job_id, start = parse_id(request.id), read_page_token(request.page_token)
         await require_own(self._store, [job_id], "download its results")
         await note_acting(self._store.ledger, "files.download", job_id)
 

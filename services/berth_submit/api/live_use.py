@@ -15,7 +15,7 @@ from berth_ledger.db.database import Transaction
 from berth_ledger.jobs.reads import queries
 from berth_runtime.turns import Turns, paced
 from berth_submit.agents import Agents
-from berth_submit.api.authorization import own_only, require_own
+from berth_submit.api.authorization import own_only, require_named
 from berth_submit.reply_size import fitting
 from berth_submit.store import Store
 from berth_submit.views import page_size, read_filter, read_page_token, write_job
@@ -34,8 +34,7 @@ class LiveUses:
 
     async def page(self, request: pb.MeasureJobsRequest) -> pb.MeasureJobsResponse:
         wanted = await self._store.checked(own_only(await read_filter(self._store, request.filter), _DOING))
-        if named := [*(wanted.ids or ()), *filter(None, [wanted.group_id])]:
-            await require_own(self._store, named, "see what it uses")
+        await require_named(self._store, wanted, "see what it uses")
         if wanted.states and JobState.RUNNING not in wanted.states:
             return pb.MeasureJobsResponse()
         after, size = read_page_token(request.page_token), page_size(request.page_size)
