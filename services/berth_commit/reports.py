@@ -191,11 +191,11 @@ class _Session:
             return self._holds
         message = pb.Holds(version=version)
         for hold in sorted(holds.in_cluster(transaction, self._cluster)):
-            job_id, holder_id, node, shape, _ = hold
-            if older_agents.unknown(older_agents.newer_in([shape]), self._abilities):
+            if older_agents.unknown(older_agents.newer_in([hold.shape]), self._abilities):
                 continue  # An older agent has taken the place of the one that found this room.
-            gang_id = 0 if holder_id == job_id else holder_id
-            message.holds.add(job_id=job_id, gang_id=gang_id, node=node, shape=shape, lends=hold.lends)
+            message.holds.add(
+                job_id=hold.job_id, gang_id=hold.gang_id, node=hold.node, shape=hold.shape, lends=hold.lends
+            )
         return message
 
 

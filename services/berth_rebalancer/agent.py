@@ -48,8 +48,8 @@ class Agent:
         for move in moves:
             shape = subjects[move.uid].shape if move.job_id else b""
             request.moves.add(uid=move.uid, job_id=move.job_id, target=move.target, shape=shape)
-        for job_id, holder_id, node, shape, _ in holds:
-            request.holds.add(job_id=job_id, gang_id=0 if holder_id == job_id else holder_id, node=node, shape=shape)
+        for hold in holds:
+            request.holds.add(job_id=hold.job_id, gang_id=hold.gang_id, node=hold.node, shape=hold.shape)
         stub = MoveChoiceServiceStub(self._channel())
         return (await self._answer(stub.CheckMoves(request, timeout=self._timeout))).verdicts
 

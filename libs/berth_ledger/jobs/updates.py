@@ -11,7 +11,7 @@ from berth_core.queue.limits import charge_of
 from berth_ledger.db.database import JOBS_PER_PIECE, Transaction
 from berth_ledger.db.schema import Kind, Waits
 from berth_ledger.events import event_log
-from berth_ledger.jobs import admission, gangs, groups, history, templates
+from berth_ledger.jobs import admission, gangs, groups, history, templates, writes
 from berth_ledger.jobs.dependencies import gates
 from berth_ledger.jobs.history import Author
 from berth_ledger.sharing import holds, job_counts
@@ -130,7 +130,7 @@ def change(
 def check_retry(transaction: Transaction, named: int, failed_only: bool, revisions: Revisions) -> None:
     """Refuse a retry of a sweep if any of its pieces would be. One member for each template tells."""
     for group in groups.load_many(transaction, [named]).values():
-        states = [JobState.FAILED.value] if failed_only else [JobState.FAILED.value, JobState.CANCELLED.value]
+        states = writes.retried_states(failed_only)
         some = "SELECT min(id) FROM jobs WHERE id BETWEEN ? AND ? AND state IN ? GROUP BY template_id LIMIT ?"
         ids = [job_id for (job_id,) in transaction.query(some, *group.members, states, JOBS_PER_PIECE)]
         _revise(transaction, _load(transaction, "id IN ?", ids), revisions, writing=False)

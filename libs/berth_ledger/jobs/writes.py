@@ -120,7 +120,7 @@ def retry(
     """
     earlier = idempotency.earlier_answer(transaction, request)
     resume_at = None if earlier is None else idempotency.resume_at(transaction, request)
-    count, states = len(earlier or ()), _retried_states(failed_only)
+    count, states = len(earlier or ()), retried_states(failed_only)
     if earlier is not None and resume_at is None:
         return count
     sql = "SELECT j.kind, g.id FROM jobs j JOIN jobs g ON g.id = coalesce(j.group_id, j.id) WHERE j.id = ?"
@@ -180,13 +180,13 @@ def count_retries(transaction: Transaction, job_id: int, failed_only: bool) -> i
     if group and group.stopping == Stopping.ON_SUCCESS:
         return 0
     if group and group.policy.gang:
-        return group.policy.size if state in _retried_states(failed_only) else 0
+        return group.policy.size if state in retried_states(failed_only) else 0
     ids = group.members if group else (job_id, job_id)
     sql = "SELECT count(*) FROM jobs WHERE id BETWEEN ? AND ? AND state IN ?"
-    return int(transaction.value(sql, *ids, _retried_states(failed_only)))
+    return int(transaction.value(sql, *ids, retried_states(failed_only)))
 
 
-def _retried_states(failed_only: bool) -> list[int]:
+def retried_states(failed_only: bool) -> list[int]:
     return [int(JobState.FAILED)] if failed_only else [int(JobState.FAILED), int(JobState.CANCELLED)]
 
 

@@ -40,6 +40,10 @@ class ClusterHold(NamedTuple):
     kind: int
 
     @property
+    def gang_id(self) -> int:
+        return 0 if self.holder_id == self.job_id else self.holder_id
+
+    @property
     def lends(self) -> bool:
         return self.kind == HoldKind.PASSED_OVER
 
