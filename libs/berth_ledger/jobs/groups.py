@@ -200,7 +200,7 @@ def advance(transaction: Transaction, group_ids: Iterable[int]) -> None:
     going_on = []
     for group in loaded.values():
         if not group.stopping and not group.policy.gang:
-            if group.policy.one_success_is_enough and _first_in_state(transaction, group, JobState.SUCCEEDED):
+            if group.policy.one_success_is_enough and _has_a_success(transaction, group):
                 _fail_those_between_retries(transaction, group)
             elif why := why_it_fails(group.policy, group.failed_runs, group.failed_members):
                 give_up(transaction, group, why)
@@ -348,13 +348,9 @@ def first_released(transaction: Transaction, group_id: int) -> int | None:
     return found
 
 
-def _first_in_state(transaction: Transaction, group: Group, state: JobState) -> int | None:
-    found: int | None = transaction.value(
-        "SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND state = ? ORDER BY finished_at, id LIMIT 1",
-        *group.members,
-        int(state),
-    )
-    return found
+def _has_a_success(transaction: Transaction, group: Group) -> bool:
+    sql = f"SELECT id FROM jobs WHERE id BETWEEN ? AND ? AND state = {JobState.SUCCEEDED:d} LIMIT 1"
+    return bool(transaction.value(sql, *group.members))
 
 
 def _deadline(transaction: Transaction, policy: GroupPolicy) -> float | None:
