@@ -54,7 +54,7 @@ def cordons(transaction: Transaction, cluster: str) -> frozenset[str]:
 
 def cordons_after(transaction: Transaction, cluster: str, node: str, limit: int) -> list[tuple[str, str]]:
     sql = "SELECT cluster, node FROM cordons WHERE (cluster, node) > (?, ?) ORDER BY cluster, node LIMIT ?"
-    return [(row[0], row[1]) for row in transaction.query(sql, cluster, node, limit)]
+    return transaction.query(sql, cluster, node, limit)
 
 
 def has_cordon(transaction: Transaction, cluster: str, node: str) -> bool:

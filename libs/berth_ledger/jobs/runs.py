@@ -70,24 +70,22 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     All are turned back if the pool's owner or the cluster's agent has been replaced, or if the pool or a node has
     been closed. A gang is recorded whole or not at all.
     """
+    cluster, now = reserved.cluster, transaction.now
     ((fence, incarnation, cordon, state, has_quotas, half_life, hold),) = transaction.query(
         """SELECT (SELECT fence FROM leases WHERE name = ?), (SELECT incarnation FROM clusters WHERE name = ?),
         (SELECT node FROM cordons WHERE cluster = ? LIMIT 1), (SELECT state FROM pools WHERE name = ?),
         (SELECT has_quotas FROM pools WHERE name = ?), (SELECT half_life FROM pools WHERE name = ?),
         (SELECT job_id FROM holds LIMIT 1)""",
         leases.name_of("pool", reserved.pool),
-        reserved.cluster,
-        reserved.cluster,
+        cluster,
+        cluster,
         reserved.pool,
         reserved.pool,
         reserved.pool,
     )
     if (fence, incarnation) != (reserved.fence, reserved.incarnation) or state not in (None, PoolState.ACTIVE):
         return Recorded(turned_back=set(reserved.job_ids))
-    if cordon is not None and clusters.cordons(transaction, reserved.cluster) & {
-        clusters.WHOLE_CLUSTER,
-        *reserved.nodes,
-    }:
+    if cordon is not None and clusters.cordons(transaction, cluster) & {clusters.WHOLE_CLUSTER, *reserved.nodes}:
         return Recorded(turned_back=set(reserved.job_ids))
     allowed, whole = reserved.job_ids, {}
     if reserved.gang_ids:  # The members of any other gang stay gated, and so are neither charged nor recorded.
@@ -106,7 +104,6 @@ def record(transaction: Transaction, reserved: Reserved) -> Recorded:
     told = reserved.earlier_runs
     if told is not None and any(told.get(job_id, 0) + 1 != number for job_id, number in numbers.items()):
         raise RunSinceError  # So rare that undoing this write costs less than looking before each.
-    cluster, now = reserved.cluster, transaction.now
     transaction.insert(
         "runs",
         ("id", "cluster", "node", "uid", "recorded_at"),

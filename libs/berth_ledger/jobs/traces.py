@@ -40,9 +40,8 @@ class TracedJob(NamedTuple):
     in_gang: bool
     may_go_on: bool  # It, or its gang, has not finished.
     runs: dict[int, Run]  # By number, from the last that has been told.
-    dependencies_until: (
-        float  # When the last job that it depends on finished: 0 with none, and infinite if one has not.
-    )
+    # When the last job that it depends on finished: 0 with none, and infinite if one has not.
+    dependencies_until: float
 
 
 def begin(transaction: Transaction, ids: list[int]) -> None:

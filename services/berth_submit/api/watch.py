@@ -26,9 +26,8 @@ _EVENTS_AT_ONCE = 20_000
 _EVENTS_IN_ALL_PIECES = 100_000
 _SMALLEST_PIECE = 50
 _FEW_EVENTS = 100
-_BRIEF_PARTS = (
-    20  # Such a part of a piece is also built on the event loop, so it too shrinks as watches grow in number.
-)
+# Such a part of a piece is also built on the event loop, so it too shrinks as watches grow in number.
+_BRIEF_PARTS = 20
 _USERS_AT_ONCE = 32
 
 

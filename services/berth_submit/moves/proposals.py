@@ -11,7 +11,7 @@ from berth_api.v1 import moves_pb2 as pb
 from berth_api.v1 import workloads_pb2
 from berth_api.v1.move_choice_pb2_grpc import MoveChoiceServiceStub
 from berth_api.v1.workloads_pb2_grpc import WorkloadServiceStub
-from berth_core.error_text import describe
+from berth_core.error_text import counted, describe
 from berth_core.errors import InputError, RefusedError
 from berth_core.model import decode_shape
 from berth_ledger.moves.plans import MoveState, PlannedMove, StoredMove
@@ -123,7 +123,7 @@ class Proposer:
             if problem:
                 problems.append(f"{_named(move.pod)} cannot go to {describe(move.target)}: {problem}")
         _refuse_if(problems)
-        return Proposal(cluster, moves, f"{len(moves):,} move{'s' * (len(moves) > 1)} as asked", budgets)
+        return Proposal(cluster, moves, f"{counted(len(moves), 'move')} as asked", budgets)
 
     async def _resolve(
         self, cluster: str, wanted: Sequence[pb.RequestedMove], cluster_state: ClusterState

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+from berth_core.error_text import counted
 from berth_core.model import EndReason, JobState
 from berth_ledger.db.schema import Kind
 from berth_ledger.jobs.traces import Progress, Run, TracedJob
@@ -72,9 +73,7 @@ def _tell_wait(tracer: Tracer, job: TracedJob, number: int, times: tuple[float, 
     if wait and (count := wait.outcomes.total()):
         summary: dict[str, Any] = {"berth.job.id": str(job.id), "berth.attempts": count, "berth.reason": wait.reason}
         summary["berth.outcomes"] = [f"{each:,} {words}" for words, each in wait.outcomes.most_common()]
-        name = (
-            f"{count:,} more attempt{'s' * (count > 1)}: {', '.join(words for words, _ in wait.outcomes.most_common())}"
-        )
+        name = f"{counted(count, 'more attempt')}: {', '.join(words for words, _ in wait.outcomes.most_common())}"
         tracer.record(name, job.traceparent, wait.times, summary)
     name = f"{'' if job.in_gang else _member(job)}queue{'' if outcome == 'placed' else f': {outcome}'}"
     tracer.record(name, job.traceparent, times, attributes, "a cluster refused the job" * (outcome == "refused"), own)

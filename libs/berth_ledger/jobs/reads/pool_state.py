@@ -186,9 +186,8 @@ def _sweeps(
 
 def _templates(transaction: Transaction, ids: Collection[int]) -> dict[int, tuple[bytes, int]]:
     """Return shapes and priorities. The cache of templates would also read their Pods, which can be large."""
-    if (
-        transaction.value("SELECT sum(length(shape)) FROM templates WHERE id IN ?", list(ids)) or 0
-    ) > _MOST_SHAPE_BYTES:
+    size = transaction.value("SELECT sum(length(shape)) FROM templates WHERE id IN ?", list(ids))
+    if (size or 0) > _MOST_SHAPE_BYTES:
         raise TooLargeError
     rows = transaction.query("SELECT id, shape, priority FROM templates WHERE id IN ?", list(ids))
     return {template_id: (shape, priority) for template_id, shape, priority in rows}
