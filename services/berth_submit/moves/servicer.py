@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from berth_api.v1 import moves_pb2 as pb
@@ -17,6 +16,7 @@ from berth_runtime.plugin_loader import PerPool, Plugins
 from berth_runtime.rpc.identity import require_admin
 from berth_runtime.server.interceptor import Context
 from berth_runtime.service import Service
+from berth_runtime.tasks import wait_for_event
 from berth_submit.authors import administrator
 from berth_submit.moves import views
 from berth_submit.moves.planner import Planner, values_of
@@ -75,15 +75,13 @@ class MovesServicer:
         plan_id, sent, rung = _plan_id(request.id), request.cursor, asyncio.Event()
         with self._ledger.listen("orders", rung.set):
             while True:
-                rung.clear()
                 if response := await self._ledger.read(_news, plan_id, sent):
                     await context.write(response)
                     if response.plan.HasField("finish_time"):
                         return
                     sent = response.cursor
                 await asyncio.sleep(_PAUSE_SECONDS)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(rung.wait(), _POLL_SECONDS)
+                await wait_for_event(rung, _POLL_SECONDS)
 
     async def PausePlan(self, request: pb.PausePlanRequest, context: Context) -> pb.PausePlanResponse:
         by = administrator("pause plans", request.reason)
