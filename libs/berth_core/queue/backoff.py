@@ -92,7 +92,8 @@ class KeyQueue:
     state: KeyState = KeyState.ACTIVE
     # The rest is what its attempts have shown, which outlasts any state.
     contended: bool = False  # It has been suspended before.
-    streak: int = 0  # Its starts since room last ran out for it.
+    ran_out_in: int = -1  # The capacity generation in which room last ran out for it.
+    streak: int = 0  # Its starts from attempts of later generations.
     chances: int = _CHANCES
     starts_seen: int = 0  # The pool's count when it last started a job or waited. 0 until it has started one.
     infeasible: bool = False  # No node could ever hold such a job.
@@ -158,10 +159,13 @@ class Backoff:
         probe = [self._next_probe] if self._probe_pending and (self.parked or self._far) else []
         return min([*self._paused.values(), *probe], default=None)
 
-    def learn(self, key_queue: KeyQueue, count: int, outcome: Outcome, capacity_generation: int, now: float) -> None:
+    def learn(
+        self, key_queue: KeyQueue, count: int, outcome: Outcome, capacity_generation: int, now: float, *, setback: bool
+    ) -> None:
         if outcome is Outcome.LEFT_QUEUE:
             self._starts += 1
-            key_queue.streak += count
+            if capacity_generation > key_queue.ran_out_in:  # A batch's starts may be told after its lack of room.
+                key_queue.streak += count
             key_queue.chances, key_queue.starts_seen = _CHANCES, self._starts
             if key_queue.suspended:
                 self._may_wake_early.add(key_queue)
@@ -173,8 +177,9 @@ class Backoff:
             if key_queue.contended:
                 self._wake(list(self._may_wake_early))
             return
-        if outcome in (Outcome.NO_ROOM, Outcome.CROWDED):
-            key_queue.streak = 0
+        # With no setback, BACK_OFF means that earlier jobs were given the room, as is usual in a full fleet.
+        if outcome is not Outcome.CONFLICT and not (outcome is Outcome.BACK_OFF and setback):
+            key_queue.streak, key_queue.ran_out_in = 0, self.capacity_generation
         if key_queue.suspended:
             return
         key_queue.wide |= outcome is not Outcome.CONFLICT

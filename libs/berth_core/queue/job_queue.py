@@ -266,7 +266,10 @@ class JobQueue:
         together = [Batch(job_ids, indexes, demands, generation)] if job_ids else []
         return [*alone[:leading], *together, *alone[leading:]]
 
-    def settle(self, job_ids: Iterable[int], outcome: Outcome, capacity_generation: int, now: float) -> None:
+    def settle(
+        self, job_ids: Iterable[int], outcome: Outcome, capacity_generation: int, now: float, *, setback: bool = False
+    ) -> None:
+        """`setback` says that a step of the attempt failed or was late."""
         settled: dict[KeyQueue, int] = {}
         left_queue = outcome is Outcome.LEFT_QUEUE
         for job_id in job_ids:
@@ -281,7 +284,7 @@ class JobQueue:
                 self._push(entry)
         for key_queue, count in settled.items():
             if key_queue.user_queues:
-                self.backoff.learn(key_queue, count, outcome, capacity_generation, now)
+                self.backoff.learn(key_queue, count, outcome, capacity_generation, now, setback=setback)
         if left_queue:
             self.set_infeasible((key_queue, False) for key_queue in settled)
 

@@ -211,7 +211,8 @@ class Dispatcher:
         if flight.mixed and not message.knows_gangs:
             self._queue.settle(filter(flight.members_owed.__contains__, ended), Outcome.BACK_OFF, 0, now)
             ended = [unit for unit in ended if unit not in flight.members_owed]
-        self._queue.settle(ended, outcome, flight.capacity_generation, now)
+        setback = message.HasField("setback") or flight.stall is not None
+        self._queue.settle(ended, outcome, flight.capacity_generation, now, setback=setback)
         if outcome is Outcome.CONFLICT:
             self._window.note_conflict()
         if flight.spans:

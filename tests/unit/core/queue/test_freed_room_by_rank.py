@@ -106,3 +106,30 @@ def test_a_lone_key_whose_runs_free_several_slots_fills_them_with_one_batch():
     queue.settle(sent[16:], Outcome.NO_ROOM, 0, 0)
     queue.backoff.note_room()
     assert take(queue, 1, 1000, 100).job_ids[:16] == list(range(16, 32))
+
+
+@pytest.mark.parametrize(
+    ("unplaced", "told_first"),
+    [
+        pytest.param(Outcome.BACK_OFF, False, id="its own batch takes the last room"),
+        pytest.param(Outcome.NO_ROOM, True, id="its starts are told after its lack of room"),
+    ],
+)
+def test_starts_in_a_full_pool_do_not_let_a_key_take_freed_room_from_a_higher_rank(unplaced, told_first):
+    queue, (low, high) = JobQueue(), (SchedulingKey((make_shape(cpu=1, memory=each).encode(),)) for each in (1, 2))
+    for job_id in range(200):
+        queue.add(job_id, "ann", 1, low)
+    sent = take(queue, 0, 1000, 100).job_ids
+    outcomes = [(sent[:40], Outcome.LEFT_QUEUE), (sent[40:], unplaced)]
+    for job_ids, outcome in reversed(outcomes) if told_first else outcomes:
+        queue.settle(job_ids, outcome, 0, 0)
+    queue.start(sent[:40])
+    for job_id in range(200, 220):
+        queue.add(job_id, "ann", 0, high)
+    queue.backoff.note_room()
+    queue.settle(take(queue, 2, 20, 100).job_ids, Outcome.NO_ROOM, 1, 2)
+    # Runs end, and the queue has not heard. The one job that goes wakes the higher rank if it starts.
+    assert take(queue, 2, 1000, 100).job_ids == [40]
+    queue.settle([40], Outcome.LEFT_QUEUE, 1, 2)
+    queue.start([40])
+    assert take(queue, 2, 1000, 100).job_ids[:20] == list(range(200, 220))

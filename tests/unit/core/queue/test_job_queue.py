@@ -17,9 +17,9 @@ def queue_of(*jobs):
     return queue
 
 
-def attempt(queue, outcome, now=0.0, limit=1000):
+def attempt(queue, outcome, now=0.0, limit=1000, setback=False):
     batch = take(queue, now, limit, 100)
-    queue.settle(batch.job_ids, outcome, batch.capacity_generation, now)
+    queue.settle(batch.job_ids, outcome, batch.capacity_generation, now, setback=setback)
     if outcome is Outcome.LEFT_QUEUE:
         queue.start(batch.job_ids)
     return batch.job_ids
@@ -58,16 +58,24 @@ def test_a_timeout_pauses_a_shape_and_never_parks_it():
     assert take(queue, queue.next_due(), 10, 10).demands == [(A, 1, True)]
 
 
-@pytest.mark.parametrize(("has_run_out", "sent"), [(False, 41), (True, 1)])
-def test_a_shape_with_no_room_slows_only_the_rivals_whose_own_room_has_lately_run_out(has_run_out, sent):
+@pytest.mark.parametrize(
+    ("last", "setback", "sent"),
+    [
+        pytest.param(Outcome.LEFT_QUEUE, False, 42, id="a start"),
+        pytest.param(Outcome.BACK_OFF, True, 41, id="a timeout"),
+        pytest.param(Outcome.BACK_OFF, False, 1, id="room given to others"),
+        pytest.param(Outcome.CROWDED, False, 1, id="no room in the sample"),
+    ],
+)
+def test_a_shape_with_no_room_slows_only_the_rivals_whose_own_room_has_lately_run_out(last, setback, sent):
     queue = queue_of(*[(50, SMALL)] * 500)
     attempt(queue, Outcome.BACK_OFF)
+    queue.backoff.note_room()
     attempt(queue, Outcome.LEFT_QUEUE, now=1, limit=40)
-    if has_run_out:
-        attempt(queue, Outcome.CROWDED, now=1, limit=1)
+    attempt(queue, last, now=1, limit=1, setback=setback)
     queue.add(500, "ada", -90, BIG)
-    assert attempt(queue, Outcome.NO_ROOM, now=1, limit=1) == [500]
-    assert len(take(queue, 1, 1000, 10).job_ids) == sent
+    assert attempt(queue, Outcome.NO_ROOM, now=2, limit=1) == [500]
+    assert len(take(queue, 2, 1000, 10).job_ids) == sent
 
 
 def test_a_job_that_is_queued_again_before_its_outcome_arrives_is_kept():
