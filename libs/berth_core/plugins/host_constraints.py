@@ -19,8 +19,9 @@ from berth_core.framework.topology_domains import (
     count_pods,
     counted_rule,
 )
-from berth_core.model import POOL_LABEL, HostConstraint, Rules, Shape
+from berth_core.model import HostConstraint, Rules, Shape
 from berth_core.plugins.node_affinity import node_affinity_mask
+from berth_core.plugins.pool_and_abilities import in_pool
 
 SOFT_WEIGHT, FITNESS_WEIGHT = 50, 35
 
@@ -196,8 +197,7 @@ def _usable(constraint: HostConstraint, rules: Rules, nodes: Nodes) -> Ints:
     values = tuple(each for each in rules.host_constraints if each.kind == "HostAttrValue" and not each.soft)
 
     def count() -> Ints:
-        usable: Mask = nodes.label(POOL_LABEL).map(lambda pool: (pool or nodes.catalog.default_pool) == rules.pool)
-        usable &= node_affinity_mask(rules, nodes)
+        usable = in_pool(rules.pool, nodes) & node_affinity_mask(rules, nodes)
         for each in values:
             usable &= _having_value(each, nodes)
         return _count(constraint, nodes, np.flatnonzero(usable))

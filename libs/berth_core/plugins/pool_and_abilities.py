@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from berth_core.framework.interface import Filter, Rejection
-from berth_core.framework.node_table import Nodes
+from berth_core.framework.node_table import Mask, Nodes
 from berth_core.model import POOL_LABEL, Ability, Shape
 
 NO_GPU_SHARES = "do not share GPUs"
@@ -48,9 +48,9 @@ class NodePool(Filter):
         return any((pool or default) != shape.rules.pool for pool in nodes.label(POOL_LABEL).values)
 
     def filter(self, shape: Shape, nodes: Nodes) -> Iterable[Rejection]:
-        wanted, default = shape.rules.pool, nodes.catalog.default_pool
+        wanted = shape.rules.pool
         yield Rejection(
-            nodes.label(POOL_LABEL).map(lambda pool: (pool or default) != wanted),
+            ~in_pool(wanted, nodes),
             f'are not in the pool "{wanted}"',
             f"Submit the job to another pool, or give a node the label {POOL_LABEL}={wanted}.",
         )
@@ -73,6 +73,10 @@ class NodeAbilities(Filter):
             nodes.attribute("users").map(lambda users: users is not None and user not in users),
             *(_no_account(user) if user else _OWNER_UNKNOWN),
         )
+
+
+def in_pool(pool: str, nodes: Nodes) -> Mask:
+    return nodes.label(POOL_LABEL).map(lambda label: (label or nodes.catalog.default_pool) == pool)
 
 
 def _no_account(user: str) -> tuple[str, str]:

@@ -11,8 +11,9 @@ from berth_core.framework.node_table import Floats, Nodes
 from berth_core.framework.pod_queries import ByLabels, namespace_of
 from berth_core.framework.residents import NO_DOMAIN, Domains
 from berth_core.framework.topology_domains import CountedRule, DomainRule, Kind, by_label, count_pods, divide
-from berth_core.model import POOL_LABEL, Rules, Shape, Spread
+from berth_core.model import Rules, Shape, Spread
 from berth_core.plugins.node_affinity import node_affinity_mask
+from berth_core.plugins.pool_and_abilities import in_pool
 from berth_core.plugins.taints import tolerates
 from berth_core.syntax.selectors import matches
 
@@ -68,7 +69,7 @@ def spread_rules(rules: Rules, nodes: Nodes, *, required: bool) -> Iterator[tupl
 
 def _domains(spread: Spread, keys: tuple[str, ...], rules: Rules, nodes: Nodes) -> Domains:
     # Another pool's domains could never be filled, and would hold the lowest count at 0 for good.
-    among = nodes.label(POOL_LABEL).map(lambda pool: (pool or nodes.catalog.default_pool) == rules.pool)
+    among = in_pool(rules.pool, nodes)
     for key in keys:
         among &= by_label(nodes, key).inside
     if spread.honour_affinity:
