@@ -7,7 +7,6 @@ from contextlib import closing
 from enum import Enum, auto
 from typing import NamedTuple
 
-from berth_core.model import decode_shape
 from berth_core.simulation.fleet import Fleet
 from berth_core.simulation.model import Cluster, HeldRoom, Job, Run, Scheduler
 from berth_core.simulation.simulation import Simulation
@@ -95,12 +94,12 @@ class Forecast:
         snapshot, now = self._snapshot, self._snapshot.now
         running = []
         for run in snapshot.running:
-            end = min(run.start + _limit(run.job), now + snapshot.stopping.get(run.job.id, math.inf))
+            end = min(run.start + run.job.key.seconds(), now + snapshot.stopping.get(run.job.id, math.inf))
             running.append(run._replace(job=run.job._replace(run_time=max(end, now + _MOMENT) - run.start)))
             yield True
         led = _leading_since(snapshot)
         waiting = [
-            job._replace(run_time=_limit(job), arrival=min(max(job.arrival, led.get(job.user, -math.inf)), now))
+            job._replace(run_time=job.key.seconds(), arrival=min(max(job.arrival, led.get(job.user, -math.inf)), now))
             for job in snapshot.waiting
         ]
         simulation = Simulation(
@@ -118,7 +117,7 @@ class Forecast:
             elif (line := successors.get(run.job.id)) and (job := line.popleft()):
                 successors[job.id] = line
                 self._let_in.add(job.id)
-                simulation.add(job._replace(arrival=run.end, run_time=_limit(job)))
+                simulation.add(job._replace(arrival=run.end, run_time=job.key.seconds()))
 
         for run in sorted(running, key=lambda run: run.end):
             note(run)
@@ -174,8 +173,3 @@ def _leading_since(snapshot: Snapshot) -> dict[str, float]:
     oldest = {job.user: job.id for job in sorted(snapshot.waiting, key=lambda job: -job.id)}
     older = [run for run in snapshot.running if run.job.id < oldest.get(run.job.user, 0)]
     return {run.job.user: run.start for run in sorted(older, key=lambda run: run.start)}
-
-
-def _limit(job: Job) -> float:
-    """A gang is taken to keep all its room until its last member ends."""
-    return max(decode_shape(shape).seconds or math.inf for shape in job.key.shapes)
