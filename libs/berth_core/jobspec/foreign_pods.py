@@ -21,6 +21,7 @@ from berth_core.model import (
     Spread,
     Toleration,
 )
+from berth_core.syntax.selectors import in_order
 
 _OPERATORS = frozenset(get_args(Operator))
 _NOTHING: Fields = {}
@@ -64,11 +65,6 @@ def admitted_rules(pod: dict[str, Any], rules: Rules) -> Rules:
         preferred_pods=preferred,
         spread=tuple(_spread(each, labels) for each in spec.get("topologySpreadConstraints") or ()),
     )
-
-
-def in_order(requirements: Iterable[Requirement]) -> Selector:
-    """Return a selector that is equal to any other with the same requirements."""
-    return tuple(sorted(set(requirements), key=lambda each: (each.key, each.operator, each.values)))
 
 
 def _labels(labels: Fields | None) -> Labels:

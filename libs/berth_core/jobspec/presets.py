@@ -13,6 +13,7 @@ from berth_core.jobspec.pod_spec.resources import needs_equal_limit
 from berth_core.model import Labels, Selector
 from berth_core.syntax.quantities import format_amount, parse_quantity, to_amount
 from berth_core.syntax.selector_templates import fill_selector
+from berth_core.syntax.selectors import in_order
 
 _PATH = child("metadata.annotations", PLAN)
 
@@ -49,10 +50,9 @@ class Presets(NamedTuple):
 def selector_under(preset: Preset, own: Selector, labels: Labels) -> Selector:
     """A job can narrow its plan's choice of clusters, and never widen it."""
     try:
-        both = {*own, *preset.selector(dict(labels))}
+        return in_order(own + preset.selector(dict(labels)))
     except InputError as error:
         raise FieldError(_PATH, f'the plan "{preset.name}" gives a bad cluster selector: {error}') from None
-    return tuple(sorted(both, key=lambda each: (each.key, each.operator, each.values)))
 
 
 def with_preset_requests(spec: Fields, preset: Preset | None, defaults: Mapping[str, int], review: Review) -> Fields:

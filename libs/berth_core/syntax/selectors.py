@@ -1,7 +1,7 @@
 """Kubernetes label selectors."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from berth_core.error_text import describe
 from berth_core.errors import InputError
@@ -40,6 +40,11 @@ def parse_selector(text: str) -> Selector:
         return _parse(text)
     except InputError as error:
         raise InputError(f"{describe(text)} is not a label selector: {error}") from None
+
+
+def in_order(requirements: Iterable[Requirement]) -> Selector:
+    """Return a selector that is equal to any other with the same requirements."""
+    return tuple(sorted(set(requirements), key=lambda each: (each.key, each.operator, each.values)))
 
 
 def matches(selector: Selector, labels: Mapping[str, str]) -> bool:
@@ -90,7 +95,7 @@ def _parse(text: str) -> Selector:
             raise InputError(f'{problem}; write terms such as "zone=a", "zone in (a,b)" or "!spot", joined by commas')
         requirements.add(_requirement_of(match))
         position, more = match.end(), bool(match["end"])
-    return tuple(sorted(requirements, key=lambda each: (each.key, each.operator, each.values)))
+    return in_order(requirements)
 
 
 def _requirement_of(match: re.Match[str]) -> Requirement:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from berth_core.jobspec import known_fields as known
 from berth_core.jobspec.capabilities import Review
 from berth_core.jobspec.fields import FieldError, Fields, choice, entries, integer, mapping, parsed, text, texts
-from berth_core.jobspec.foreign_pods import in_order
 from berth_core.jobspec.labels import read_labels
 from berth_core.jobspec.pod_spec.affinity import read_expression
 from berth_core.model import Labels, Operator, PodTerm, Requirement, Selector, Spread
 from berth_core.syntax.labels import check_dns_label, check_label_key, check_label_value
+from berth_core.syntax.selectors import in_order
 
 _OPERATORS: tuple[Operator, ...] = ("In", "NotIn", "Exists", "DoesNotExist")
 _MAX_INT32 = 2**31 - 1
