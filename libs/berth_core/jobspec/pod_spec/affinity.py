@@ -32,10 +32,7 @@ def read_affinity(value: object, review: Review) -> tuple[tuple[NodeTerm, ...] |
 
 def affinity_for_selector(selector: Selector) -> Fields:
     """Return a `spec.affinity` that requires the selector, which must not be empty."""
-    expressions = [
-        {"key": each.key, "operator": each.operator} | ({"values": list(each.values)} if each.values else {})
-        for each in selector
-    ]
+    expressions = list(map(_written, selector))
     return {"nodeAffinity": {known.REQUIRED: {"nodeSelectorTerms": [{"matchExpressions": expressions}]}}}
 
 
