@@ -47,7 +47,7 @@ def growth(total: Mapping[str, int], groups: Sequence[WorkerGroup], nodes: Seque
     else:
         return []
     unbuilt = {name: amount - sum(node.capacity.get(name, 0) for node in nodes) for name, amount in total.items()}
-    capped = [Growth(machine, min(count, _how_many(machine, unbuilt, count))) for machine, count in found]
+    capped = [Growth(machine, _how_many(machine, unbuilt, count)) for machine, count in found]
     return [each for each in capped if 0 < each.nodes < MAX_COLUMN_AMOUNT]
 
 
@@ -70,9 +70,9 @@ def group_of(node: Node, groups: Sequence[WorkerGroup]) -> WorkerGroup | None:
     )
 
 
-def _how_many(machine: Node, room: Mapping[str, int], otherwise: int) -> int:
+def _how_many(machine: Node, room: Mapping[str, int], most: int) -> int:
     sizes = machine.capacity
-    return min((amount // sizes[name] for name, amount in room.items() if sizes.get(name)), default=otherwise)
+    return min([most, *(amount // sizes[name] for name, amount in room.items() if sizes.get(name))])
 
 
 def _another_like(node: Node) -> Node:
