@@ -1,5 +1,6 @@
-"""Makes what has been written survive a power cut."""
+"""Makes what has been written survive a power cut, and tells a full disk from other faults."""
 
+import errno
 import os
 from pathlib import Path
 
@@ -11,3 +12,9 @@ def sync_path(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_disk_full, error.exceptions))
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -16,6 +16,7 @@ from berth_core.errors import (
     RefusedError,
     UnavailableError,
 )
+from berth_runtime.disk import is_disk_full
 from berth_runtime.errors import CallError
 from berth_runtime.rpc.identity import Authenticator, act_for, caller, choose_team
 from berth_runtime.server.rate_limits import RateLimiter
@@ -34,6 +35,8 @@ _REFUSALS = {
     OutOfRangeError: grpc.StatusCode.OUT_OF_RANGE,
     RefusedError: grpc.StatusCode.FAILED_PRECONDITION,
 }
+_FAULT = "Berth met a fault of its own. The service's log has it."
+_DISK_FULL = "the service's disk is full. Free some space on it."
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 
 M = TypeVar("M", bound=Callable[..., Any])
@@ -122,13 +125,11 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 failure = CallError(grpc.StatusCode.INVALID_ARGUMENT, "INVALID_INPUT", str(error))
             except UnavailableError as error:
                 failure = CallError(grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE", str(error))
-            except Exception:
+            except Exception as error:
                 if context.done():
                     return None  # The caller has gone, which makes reads and writes fail.
                 log.exception("%s failed", name)
-                failure = CallError(
-                    grpc.StatusCode.INTERNAL, "INTERNAL", "Berth met a fault of its own. The service's log has it."
-                )
+                failure = CallError(grpc.StatusCode.INTERNAL, "INTERNAL", _DISK_FULL if is_disk_full(error) else _FAULT)
             status = failure.status()
             return await context.abort(status.code, status.details, tuple(status.trailing_metadata))
 

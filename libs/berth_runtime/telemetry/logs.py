@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from berth_core.errors import InputError
+from berth_runtime.disk import is_disk_full
 
 _IDS = ("job_id", "trace_id")
 _TRACES_REMEMBERED = 20_000
@@ -33,8 +34,17 @@ def start_logging(service: str, cluster: str = "") -> None:
         raise InputError(f'BERTH_LOG_FORMAT is "{style}". Set it to json or text.')
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(service, cluster) if style == "json" else _Text(service))
+    handler.addFilter(_name_full_disk)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     logging.captureWarnings(True)
+
+
+def _name_full_disk(record: logging.LogRecord) -> bool:
+    """A full disk is no fault in the code, so its line gets the cause in place of a stack."""
+    if record.exc_info and is_disk_full(record.exc_info[1]):
+        record.msg, record.args = f"{record.getMessage()} (the disk is full; free some space)", ()
+        record.exc_info = record.exc_text = None
+    return True
 
 
 class _Json(logging.Formatter):

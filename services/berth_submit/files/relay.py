@@ -13,6 +13,7 @@ from berth_api.v1.store_relay_pb2_grpc import StoreRelayServiceStub
 from berth_core.errors import InputError, RefusedError, UnavailableError
 from berth_ledger import identity
 from berth_ledger.db.database import Ledger
+from berth_runtime.disk import is_disk_full
 from berth_runtime.rpc.agents import AgentChannels
 from berth_runtime.tasks import Background, keep_running
 
@@ -90,6 +91,8 @@ async def _answer_or_problem(answer: Answerer, cluster: str, call: CallStoreRequ
         return await answer(cluster, call)
     except (InputError, RefusedError, UnavailableError) as error:
         return CallStoreResponse(problem=str(error), refused=not isinstance(error, UnavailableError))
-    except Exception:
+    except Exception as error:
         log.exception("a call to the store for job %d failed", call.job_id)
+        if is_disk_full(error):
+            return CallStoreResponse(problem="Submit's disk is full. Free some space on it.")
         return CallStoreResponse(problem="Berth met a fault of its own. Submit's log has it.")

@@ -68,6 +68,20 @@ def test_a_users_text_stays_inside_one_plain_line():
     assert line.endswith(f"é job_id=7 trace_id={'ab' * 16}")
 
 
+def test_a_full_disk_is_named_in_one_line_and_other_faults_keep_their_stack():
+    code = """
+import errno, logging
+from berth_runtime.telemetry.logs import start_logging
+start_logging("agent")
+full = OSError(errno.ENOSPC, "No space left on device")
+for error in full, ExceptionGroup("", [full]), ExceptionGroup("", [full, KeyError()]), OSError(errno.EIO, ""):
+    logging.error("%s failed", "100%", exc_info=error)
+"""
+    lines = map(json.loads, python(code, BERTH_LOG_FORMAT="json").stderr.splitlines())
+    named, other = ("100% failed (the disk is full; free some space)", False), ("100% failed", True)
+    assert [(line["message"], "exception" in line) for line in lines] == [named, named, other, other]
+
+
 def test_other_lines_are_readable_as_they_are():
     for line in ("error: no such file", "12", "{", '{"name": "a span"}', '{"message": 3}'):
         assert readable(line) == line

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 
 import grpc
 import pytest
@@ -191,6 +192,7 @@ def test_a_run_with_much_to_fetch_holds_up_another_by_one_chunk_and_small_calls_
         (StoreFullError("no room"), "the store is full", True),
         (UnavailableError("out of reach"), "out of reach", False),
         (KeyError("private"), "a fault of its own", False),
+        (OSError(errno.ENOSPC, "No space left on device"), "disk is full", False),
     ],
 )
 def test_a_call_that_fails_is_answered_with_its_problem(play, error, text, refused):
