@@ -13,7 +13,7 @@ from berth_api.v1 import fleet_pb2
 from berth_api.v1.attempt_pb2 import CacheVersion, ClusterSummary
 from berth_connectors.interface import GpuUse
 from berth_core.cache.node_cache import NodeCache
-from berth_core.errors import UnavailableError
+from berth_core.errors import InputError, UnavailableError
 from berth_core.framework.node_table import Nodes
 from berth_core.model import DISABLED, SILENCES, Ability, Rules, Shape
 from berth_core.scale_up.upcoming_capacity import UpcomingCapacity
@@ -52,6 +52,10 @@ class Cluster:
     def problem(self) -> str:
         """Why no reservation is taken, or nothing if they are."""
         return self.stale or self.refusal
+
+    def require_name(self, name: str) -> None:
+        if name != self.settings.name:
+            raise InputError(f'the agent at its address serves the cluster "{self.settings.name}"')
 
     def require_ready(self) -> None:
         if self.problem:

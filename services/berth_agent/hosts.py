@@ -81,7 +81,7 @@ class HostServicer:
         )
 
     async def ExpireOffers(self, request: pb.ExpireOffersRequest, context: Context) -> pb.ExpireOffersResponse:
-        self._require_cluster(request.cluster)
+        self._cluster.require_name(request.cluster)
         book = self._registry.book
         if request.all:
             offers = book.expire_all()
@@ -98,7 +98,7 @@ class HostServicer:
         return pb.ExpireOffersResponse(offer_ids=[offer.id for offer in offers])
 
     async def DisableHost(self, request: pb.DisableHostRequest, context: Context) -> pb.DisableHostResponse:
-        self._require_cluster(request.cluster)
+        self._cluster.require_name(request.cluster)
         if not 0 <= request.seconds <= _LONGEST_DISABLING:
             raise InputError('a host can be disabled for up to a year. For longer, use "berth nodes cordon".')
         # Nothing is awaited between the check and the change, so no reservation comes between them.
@@ -113,7 +113,7 @@ class HostServicer:
         return pb.DisableHostResponse(disabled=request.seconds > 0, host=self._describe(host.name, kept))
 
     async def InviteHost(self, request: pb.InviteHostRequest, context: Context) -> pb.InviteHostResponse:
-        self._require_cluster(request.cluster)
+        self._cluster.require_name(request.cluster)
         name = check_dns_name(request.host)
         seconds = request.lifetime_seconds if request.HasField("lifetime_seconds") else _DAY
         if not 0 < seconds <= 365 * _DAY:
@@ -126,20 +126,16 @@ class HostServicer:
         return response
 
     async def RevokeHost(self, request: pb.RevokeHostRequest, context: Context) -> pb.RevokeHostResponse:
-        self._require_cluster(request.cluster)
+        self._cluster.require_name(request.cluster)
         name = request.host if request.host in self._credentials.names() else self._host(request.host).name
         self._credentials.revoke(name)
         await self._connector.shut_out(name, "it is revoked")
         return pb.RevokeHostResponse(host=self._describe(name, self._kept_hosts()))
 
     async def ReleaseHost(self, request: ReleaseHostRequest, context: Context) -> ReleaseHostResponse:
-        self._require_cluster(request.cluster)
+        self._cluster.require_name(request.cluster)
         await self._connector.release(request.host)
         return ReleaseHostResponse()
-
-    def _require_cluster(self, name: str) -> None:
-        if name != self._cluster.settings.name:
-            raise InputError(f'the agent at its address serves the cluster "{self._cluster.settings.name}"')
 
     def _host(self, name: str) -> Host:
         if (host := self._registry.find(name)) is None:

@@ -269,7 +269,7 @@ class AgentServicer:
         return response
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
-        self._require_cluster(request.cluster)
+        self._cluster.require_name(request.cluster)
         for traceparent in request.traceparents:
             self._tracer.keep(traceparent)
         spans = self._tracer.start(f"agent.commit {self._cluster.settings.name}", dict(enumerate(request.traceparents)))
@@ -300,7 +300,7 @@ class AgentServicer:
         return pb.AbortResponse()
 
     async def Stop(self, request: pb.StopRequest, context: Context) -> pb.StopResponse:
-        self._require_cluster(request.cluster)
+        self._cluster.require_name(request.cluster)
         self._require_ledger(request.ledger_id)
         if request.HasField("holds"):
             self._set_holds(request.holds)
@@ -308,10 +308,6 @@ class AgentServicer:
         stop = functools.partial(self._connector.stop_for_moves, moved=frozenset(request.moved_uids))
         statuses = await self._to_the_end(self._runs.act(stop if request.moved_uids else self._connector.stop, uids))
         return pb.StopResponse(reports=write_reports(request.job_ids[:], uids, statuses))
-
-    def _require_cluster(self, name: str) -> None:
-        if name != self._cluster.settings.name:
-            raise InputError(f'the agent at its address serves the cluster "{self._cluster.settings.name}"')
 
     def _require_ledger(self, ledger_id: str) -> None:
         if ledger_id != self._binding.ledger_id:

@@ -21,8 +21,7 @@ class WorkloadServicer:
         self._background = background
 
     async def MovePods(self, request: pb.MovePodsRequest, context: Context) -> pb.MovePodsResponse:
-        if request.cluster != self._cluster.settings.name:
-            raise InputError(f'the agent at its address serves the cluster "{self._cluster.settings.name}"')
+        self._cluster.require_name(request.cluster)
         if self._moves is None:
             raise InputError("only a Kubernetes cluster has pods of its own to move")
         self._cluster.require_ready()
