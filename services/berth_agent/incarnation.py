@@ -3,11 +3,11 @@
 import contextlib
 import fcntl
 import json
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from berth_connectors.durable import write_atomically
 from berth_core.errors import InputError
 
 _FORMAT = 1
@@ -29,12 +29,7 @@ def next_incarnation(folder: Path) -> int:
     """For the agent that holds the folder."""
     record = folder / "agent.json"
     incarnation = max(time.time_ns() // 1000, _last_incarnation(record) + 1)
-    draft = record.with_suffix(".new")
-    with open(draft, "w") as stream:
-        json.dump({"format": _FORMAT, "incarnation": incarnation}, stream)
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(record)
+    write_atomically(record, json.dumps({"format": _FORMAT, "incarnation": incarnation}).encode())
     return incarnation
 
 

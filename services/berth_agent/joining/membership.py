@@ -1,6 +1,5 @@
 """What a joined agent keeps on disk: its key and certificate, whom it trusts, and the mesh's last welcome."""
 
-import os
 import time
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import msgspec
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from berth_connectors.durable import write_atomically
 from berth_core.errors import InputError
 from berth_runtime.disk import sync_path
 from berth_runtime.rpc.issuing import certificate_of, new_key
@@ -75,13 +75,8 @@ class Membership:
         record = msgspec.structs.replace(self.record, **changes)
         if record == self.record:
             return
-        draft = self._path.with_suffix(".new")
         try:
-            with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as stream:
-                stream.write(msgspec.json.encode(record))
-            sync_path(draft)
-            draft.replace(self._path)
-            sync_path(self._path.parent)
+            write_atomically(self._path, msgspec.json.encode(record), private=True)
             sync_path(self._path.parent.parent)  # The cluster's folder may be new.
         except OSError as error:
             raise InputError(f"cannot write {self._path}: {error.strerror}. Check the state folder's disk.") from None
