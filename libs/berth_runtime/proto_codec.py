@@ -34,8 +34,8 @@ def write_sample(sample: Sample, message: ClusterSample) -> None:
     message.cluster = sample.cluster
     message.nodes.extend(sample.names)
     message.resources.extend(sample.resources)
-    message.capacity = sample.capacity.astype("<i8", copy=False).tobytes()
-    message.free = sample.free.astype("<i8", copy=False).tobytes()
+    message.capacity = _write_ints(sample.capacity)
+    message.free = _write_ints(sample.free)
     message.members = np.packbits(sample.members, axis=1).tobytes()
     message.fixed_scores.extend(scores.astype("<f8", copy=False).tobytes() for scores in sample.fixed_scores)
     message.fixed_weight = sample.fixed_weight
@@ -66,8 +66,8 @@ def read_sample(message: ClusterSample, plugins: Plugins) -> Sample:
         cluster=message.cluster,
         names=names,
         resources=tuple(message.resources),
-        capacity=np.frombuffer(message.capacity, dtype="<i8").reshape(columns),
-        free=np.frombuffer(message.free, dtype="<i8").reshape(columns),
+        capacity=_read_ints(message.capacity).reshape(columns),
+        free=_read_ints(message.free).reshape(columns),
         members=np.unpackbits(bits, axis=1, count=len(names)).view(np.bool_),
         fixed_scores=[arrays[scores] for scores in fixed_scores],
         fixed_weight=message.fixed_weight,
@@ -88,7 +88,7 @@ def _write_lending(lending: Lending, message: ClusterSample) -> None:
     seconds, *room = lending.on(columns)
     message.lending.nodes.extend(columns.tolist())
     message.lending.seconds.extend(seconds.tolist())
-    message.lending.lent, message.lending.spare = (each.astype("<i8", copy=False).tobytes() for each in room)
+    message.lending.lent, message.lending.spare = map(_write_ints, room)
 
 
 def _read_lending(message: ClusterSample) -> Lending:
@@ -97,7 +97,7 @@ def _read_lending(message: ClusterSample) -> Lending:
     columns = told.nodes[:]
     lending.seconds[columns] = told.seconds[:]
     for room, written in ((lending.lent, told.lent), (lending.spare, told.spare)):
-        room[:, columns] = np.frombuffer(written, dtype="<i8").reshape(shape[0], -1)
+        room[:, columns] = _read_ints(written).reshape(shape[0], -1)
     return lending
 
 
@@ -105,7 +105,7 @@ def _write_scorer(scorer: Weighted[RoomScore]) -> RoomScorer:
     message = RoomScorer(name=scorer.name, weight=scorer.weight, config=scorer.config)
     if isinstance(scorer.plugin, LeastStranded):
         for resource, figures in scorer.plugin.usual_nodes().items():
-            kinds = scorer.plugin.own_kinds(resource).astype("<i8", copy=False).tobytes()
+            kinds = _write_ints(scorer.plugin.own_kinds(resource))
             message.usual_nodes.add(resource=resource, figures=figures, kinds=kinds)
     return message
 
@@ -115,7 +115,7 @@ def _show_cluster(plugin: LeastStranded, message: RoomScorer, sample: Sample) ->
     for usual in message.usual_nodes:
         plugin.see_usual_node(usual.resource, usual.figures[:])
         if usual.kinds:
-            kinds[usual.resource] = np.frombuffer(usual.kinds, dtype="<i8").reshape(4, -1)
+            kinds[usual.resource] = _read_ints(usual.kinds).reshape(4, -1)
     plugin.see_sample(sample.cluster, sample.resources, sample.capacity, kinds)
 
 
