@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import fcntl
 import os
 import secrets
@@ -15,7 +14,7 @@ from typing import TypeVar
 
 from berth_core.errors import UnavailableError
 from berth_runtime.blobs.interface import StoreFullError, checked, missing
-from berth_runtime.disk import sync_path
+from berth_runtime.disk import is_disk_full, sync_path
 
 T = TypeVar("T")
 
@@ -62,7 +61,7 @@ class FolderBlobs:
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if is_disk_full(error):
                 raise StoreFullError("its disk has no room") from None
             raise UnavailableError(f"the store's folder {self.place} cannot be used: {error.strerror}") from None
 
