@@ -80,7 +80,7 @@ class Runs:
                 failures.append(pb.PrepareFailure(uid=uid, message=f"the host cannot record a run: {error}"))
         else:
             for uid in commands:
-                self._note(uid, RunStatus(Phase.INERT))
+                self._note(uid, _INERT)
         return failures
 
     async def start(self, uids: Sequence[str]) -> None:
@@ -115,10 +115,8 @@ class Runs:
         template = RunTemplate(Shape(tuple(sorted(room.counts().items())), rules), order.pod, order.user)
         index = order.completion_index if order.HasField("completion_index") else -1
         facts = RunFacts(order.earlier_runs + 1, order.group_size, order.group_deadline)
-        launch, grant = (
-            Launch(order.uid, order.job_id, order.job_name, self._name, template, index, facts=facts),
-            Grant(room.gpus, ports, gpu_share=note.gpu_share),
-        )
+        launch = Launch(order.uid, order.job_id, order.job_name, self._name, template, index, facts=facts)
+        grant = Grant(room.gpus, ports, gpu_share=note.gpu_share)
         if order.HasField("gang"):
             launch = launch._replace(gang=GangPlace(0, order.gang.rank, order.gang.size))
             grant = grant._replace(gang_address=(order.gang.host, order.gang.port))

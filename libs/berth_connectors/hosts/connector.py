@@ -294,10 +294,8 @@ class HostsConnector(Connector):
 
     async def _save_and_order(self, uids: Sequence[str]) -> list[RunStatus]:
         """Only what was decided before the save began is sure to be durable after it."""
-        statuses, orders = (
-            self._runs.statuses(uids),
-            self._runs.orders(self._runs.in_phase(uids, Phase.PLACED, Phase.RUNNING)),
-        )
+        statuses = self._runs.statuses(uids)
+        orders = self._runs.orders(self._runs.in_phase(uids, Phase.PLACED, Phase.RUNNING))
         await self.save()
         for host, order in orders:
             host.send(order)
