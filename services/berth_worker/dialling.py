@@ -12,7 +12,7 @@ from berth_api.v1.host_agent_pb2_grpc import HostJoinServiceStub
 from berth_connectors.hosts.files import read_token
 from berth_core.errors import InputError
 from berth_runtime.rpc.addresses import is_loopback
-from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expecting
+from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, bearing, expecting
 from berth_worker.credential import OwnCredential
 from berth_worker.settings import Contact
 
@@ -45,7 +45,7 @@ class Dialler:
         if (own := self._own) and not own.is_accepted:
             request = RedeemHostInvitationRequest(credential=own.secret)
             call = HostJoinServiceStub(channel).RedeemHostInvitation
-            await call(request, metadata=_bearing(own.token.secret), timeout=_REDEEM_SECONDS)
+            await call(request, metadata=bearing(own.token.secret), timeout=_REDEEM_SECONDS)
             await asyncio.to_thread(own.accept)
 
     def refusal(self) -> str:
@@ -75,7 +75,7 @@ class Dialler:
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """Read each time, so that a new token needs no restart."""
-        return _bearing(self._own.secret if self._own else read_token(self._contact.token_file))
+        return bearing(self._own.secret if self._own else read_token(self._contact.token_file))
 
     def channel(self, options: Sequence[tuple[str, int]] = ()) -> grpc.aio.Channel:
         if self._tls:
@@ -107,7 +107,3 @@ class Dialler:
         if "certificate" in details:
             return " (its certificate is not an agent's from the authority in --ca-file)"
         return " (the TLS handshake failed; is that the cluster's workerListen address, and has it TLS?)"
-
-
-def _bearing(token: str) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {token}"),)

@@ -45,6 +45,11 @@ def expecting(name: str) -> tuple[str, str]:
     return ("grpc.ssl_target_name_override", name)
 
 
+def bearing(token: str) -> tuple[tuple[str, str], ...]:
+    """Return the metadata of a call that shows this token."""
+    return (("authorization", f"Bearer {token}"),)
+
+
 def cluster_host(cluster: str) -> str:
     """Return the name in a joined cluster's certificate. It is a digest, since not every cluster's name suits DNS."""
     return f"{hashlib.sha256(cluster.encode()).hexdigest()[:40]}.cluster.berth.internal"

@@ -6,6 +6,8 @@ from typing import Any
 
 import grpc
 
+from berth_runtime.rpc.channel_options import bearing
+
 _READY = grpc.ChannelConnectivity.READY
 _GRACE_SECONDS = 2.0  # For a call that was just connecting, or that a stopping server is finishing.
 
@@ -91,7 +93,7 @@ class RenewingChannel:
     def __init__(self, connect: Callable[[], grpc.aio.Channel], token: str, when_down: str = "") -> None:
         """`when_down` takes the place of gRPC's words for a connection that has failed."""
         self._connect = connect
-        self._metadata = (("authorization", f"Bearer {token}"),)
+        self._metadata = bearing(token)
         self._link = _Link(connect(), when_down)
         self._waiting: asyncio.Task[None] | None = None
         self._closing: set[asyncio.Task[None]] = set()

@@ -67,10 +67,6 @@ def dial(join: Join, address: str, token: JoinToken, authorities: bytes, *, may_
     return grpc.aio.secure_channel(f"dns:///{address}", grpc.ssl_channel_credentials(roots), [*options.items(), *named])
 
 
-def bearing(secret: str) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {secret}"),)
-
-
 def is_refusal(error: BaseException) -> bool:
     """Whether the mesh has answered, and would say the same again."""
     return isinstance(error, grpc.aio.AioRpcError) and error.code() in _REFUSALS

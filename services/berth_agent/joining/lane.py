@@ -7,13 +7,12 @@ from typing import Any
 
 import grpc
 
-from berth_agent.joining.dialling import bearing
 from berth_agent.joining.membership import Identity
 from berth_api.v1 import tunnel_pb2 as pb
 from berth_api.v1.tunnel_pb2_grpc import TunnelServiceStub
 from berth_core.errors import UnavailableError
 from berth_runtime.rpc import pipes
-from berth_runtime.rpc.channel_options import HEARTBEAT_SECONDS
+from berth_runtime.rpc.channel_options import HEARTBEAT_SECONDS, bearing
 from berth_runtime.rpc.issuing import certificate_digest
 from berth_runtime.tasks import Background
 

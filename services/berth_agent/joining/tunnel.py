@@ -12,13 +12,14 @@ from datetime import UTC, datetime
 import grpc
 import msgspec
 
-from berth_agent.joining.dialling import bearing, dial, explain, is_refusal
+from berth_agent.joining.dialling import dial, explain, is_refusal
 from berth_agent.joining.lane import ANSWER_SECONDS, Connect, OpenLane
 from berth_agent.joining.membership import Identity, Membership, identity_from, make_key, public_part
 from berth_api.v1 import tunnel_pb2 as pb
 from berth_api.v1.tunnel_pb2_grpc import TunnelServiceStub
 from berth_core.errors import InputError, UnavailableError
 from berth_runtime.doctor.report import Check, fault, fine
+from berth_runtime.rpc.channel_options import bearing
 from berth_runtime.rpc.join_tokens import JoinToken, read_join_token
 from berth_runtime.service import Join, Service
 from berth_runtime.tasks import until_first_ends
