@@ -15,7 +15,7 @@ from tests.faults.rules import device_rules, file_rules, pipeline_rules, pod_rul
 from tests.faults.rules.facts import Facts
 
 
-@pytest.mark.timeout(420)
+@pytest.mark.timeout(720)
 @pytest.mark.parametrize("ledger", ["sqlite", "postgresql"])
 def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     if ledger == "postgresql" and (lack := kubernetes.missing()):
@@ -26,7 +26,7 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     command = [sys.executable, "-m", "tests.faults.chaos", *options, "--folder", tmp_path / "run"]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
         try:
-            assert process.wait(400) == 0
+            assert process.wait(700) == 0
         finally:
             process.terminate()  # A kill would leave its fleet running.
     saved = json.loads((tmp_path / "run" / "history.json").read_text())

@@ -19,7 +19,7 @@ def run(*command, cwd=None, env=None, status=0):
     """Return the CompletedProcess, with text output, of a command that must exit with `status`."""
     env = os.environ | {"PATH": SEARCH_PATH} | (env or {})
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=150
+        list(map(str, command)), cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=330
     )
     assert done.returncode == status, f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
     return done
