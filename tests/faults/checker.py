@@ -154,6 +154,9 @@ def _compare_runs(facts, job, runs):
 
 
 def _was_kept_from_starting(facts, run):
+    if run["reason"] == "refused" and run["cluster"] == "kubernetes":  # A server that is starting forbids the binding.
+        restarts = (each for each in facts.history["faults"] if each["kind"] == "api-server-restart")
+        return any(each["began"] < run["ended"] and run["recorded"] < each["healed"] for each in restarts)
     if run["reason"] == "refused":
         return facts.met_a_full_disk(run["node"], run["recorded"], run["ended"])
     return run["reason"] == "given_up" and any(told is run for _, told, _ in facts.given_up)

@@ -4,12 +4,15 @@ import asyncio
 import hashlib
 import itertools
 import random
+import re
 import stat
 
 from berth_api.v1 import files_pb2, submit_pb2
 from tests.faults.load import host_work
 
 _CHUNK_BYTES = 2**19
+# The rule on checkpoints judges whether a run was right to start without the latest.
+_NO_CHECKPOINT = re.compile(rb"\Aberth: the store has no checkpoint from run .*\n")
 _AWAY_SECONDS = 60  # A log that is not yet stored cannot be read while its worker is away, but it must come.
 _SIZES = [100, 2000, 2000, 30_000, 30_000, _CHUNK_BYTES + 1000]
 
@@ -98,7 +101,8 @@ async def _read_logs(traffic, jobs):
             if not (pieces and pieces[-1].problem):
                 break
         last = max((piece.run for piece in pieces), default=0)
-        fetched["log"] = _described(b"".join(piece.data for piece in pieces if piece.run == last))
+        log = b"".join(piece.data for piece in pieces if piece.run == last)
+        fetched["log"] = _described(_NO_CHECKPOINT.sub(b"", log))
         traffic.downloads[job_id] = fetched
 
 
