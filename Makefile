@@ -4,9 +4,11 @@ READY := .venv/.ready
 # Berth without the tools of development, which is all that the demo needs.
 RUNNABLE := .venv/.runnable
 TOOLS := .tools/bin
+# GOGC saves Kubernetes a fifth of its CPU time.
+PYTEST := OPENBLAS_NUM_THREADS=1 GOGC=400 $(BIN)/pytest
 # In the order of the folders, so that the tests of real clusters run together and the quick ones come last.
-# Four at once, since they spend much of their time waiting. GOGC saves Kubernetes a fifth of its CPU time.
-PYTEST := OPENBLAS_NUM_THREADS=1 GOGC=400 $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+# Four at once, since they spend much of their time waiting.
+TOGETHER := --numprocesses 4 --dist loadfile --no-loadscope-reorder
 # Tests start thousands of processes, and without cached bytecode each would compile Berth again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -57,12 +59,14 @@ torch: .torch/.ready
 releases:
 	PYTHON="$(PYTHON)" tools/install_releases.sh
 
+# The chaos runs come last and alone: their two dozen processes, if starved, would do little but time out.
 test: $(READY) releases
-	$(PYTEST)
+	$(PYTEST) $(TOGETHER) --ignore tests/faults/test_chaos.py
+	$(PYTEST) --numprocesses 2 tests/faults/test_chaos.py
 
 # The quick tests. The ledger's run on SQLite only; `make test` runs them on PostgreSQL too.
 test-unit: $(READY)
-	$(PYTEST) tests/unit -k 'not postgres'
+	$(PYTEST) $(TOGETHER) tests/unit -k 'not postgres'
 
 # Needs root and podman. DEPLOY_CACHE=DIR keeps the base image between runs.
 test-deploy: $(READY) tools .tools/compose/bin/docker-compose

@@ -274,7 +274,7 @@ class Traffic:
     async def _hoard(self, seconds_left):
         """Keep one user at its quota, with more jobs waiting."""
         for wave in itertools.count():
-            orders = workload.hoard(f"h{wave}", self._sizes)
+            orders = workload.hoard(f"h{wave}", sizes := self._sizes)
             await self.read_until_final(await self.submit(f"h{wave}", orders, user=HOARDER))
-            if not seconds_left():
+            if not seconds_left() and sizes is workload.SIZES:  # Even a short run needs a gang with shares of GPUs.
                 return

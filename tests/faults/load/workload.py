@@ -178,5 +178,5 @@ class Pipeline:
 
 def hoard(request_id, sizes):
     """Return a gang and some jobs, which together are three times the hoarder's quota."""
-    gang = order(f"{request_id}-g", size=sizes[-2], members=2, gang=True, seconds=0.5)
+    gang = order(f"{request_id}-g", size=sizes[-2], members=2, gang=True, seconds=0.5, time_limit=600)
     return [gang, *(order(f"{request_id}-j{number}", seconds=0.5) for number in range(7))]
