@@ -13,7 +13,7 @@ from berth_api.v1.submit_pb2 import ListJobsResponse, ReadLogsRequest
 from berth_console.pages.jobs.search import filters_in, request_for
 from berth_console.pages.logs.rows import Piece, Place, Splitter
 from berth_console.pages.logs.search import Search
-from berth_core.errors import InputError
+from berth_core.errors import InputError, RefusedError
 from berth_core.syntax.name_patterns import NamePattern
 from berth_runtime.config import mesh_settings
 from berth_runtime.config.schema import Config
@@ -43,7 +43,7 @@ def _returning(value):
 def _refused_with_a_status():
     try:
         yield
-    except CallError as error:
+    except (CallError, RefusedError) as error:
         raise InputError(str(error)) from None
 
 
