@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -16,13 +17,12 @@ from berth_api.v1 import job_pb2
 from berth_api.v1 import submit_pb2 as pb
 from berth_console import graphs
 from berth_console.api import RefusalError
+from berth_console.loading import if_quick
 from berth_console.pages.job import files, members
 from berth_console.pages.job.timeline import timeline
 from berth_console.pages.job.use import gauges
 from berth_console.routing import page
 from berth_console.visit import Visit
-
-_FIRST_VIEW_SECONDS = 0.2
 
 
 @page("/jobs/{id:[0-9]+}", "job/overview.html")
@@ -32,12 +32,9 @@ async def overview(visit: Visit) -> dict[str, Any]:
     waits = job.state == "queued" or bool(job.group and job.group.counts[JobState.QUEUED])
 
     async def ask(request: Message, wanted: bool) -> Any:
-        """Return the answer, the refusal or None. What is slow does not hold up the first view: an update brings it."""
+        """Return the answer, the refusal or None."""
         try:
-            async with asyncio.timeout(None if is_update else _FIRST_VIEW_SECONDS):
-                return await visit.api.call(request) if wanted else None
-        except TimeoutError:
-            return None
+            return await if_quick(visit, partial(visit.api.call, request)) if wanted else None
         except RefusalError as refusal:
             return refusal
 
