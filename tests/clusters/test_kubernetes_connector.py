@@ -91,6 +91,14 @@ async def test_a_pod_that_admission_enlarges_is_placed_again_at_its_true_size(dr
 
 
 @with_open_driver
+async def test_a_null_field_counts_as_absent(driver):
+    pod = driver.pod(restartPolicy=None, initContainers=None, volumes=[{"name": "scratch", "emptyDir": None}])
+    pod["spec"]["containers"][0] |= {"restartPolicy": None, "env": None}
+    uid = await driver.create(pod)
+    assert driver.pods()[uid]["spec"]["restartPolicy"] == "Never"
+
+
+@with_open_driver
 async def test_marks_cannot_be_forged_and_a_copy_is_not_adopted(driver, api):
     marks = {"labels": {"run.berth/cluster": "other"}, "annotations": {"run.berth/job-id": "999"}}
     uid = await driver.create(driver.pod() | {"metadata": marks})

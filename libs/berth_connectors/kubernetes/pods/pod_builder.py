@@ -35,7 +35,7 @@ class PodBuilder:
         self, template: RunTemplate, account: Account, cluster: str, allowed: Collection[str], files_image: str
     ) -> None:
         pod = msgspec.json.decode(template.pod)
-        metadata, spec = pod.get("metadata") or {}, pod["spec"]
+        metadata, spec = pod.get("metadata") or {}, _without_nulls(pod["spec"])
         labels, self._annotations = _unmarked(metadata.get("labels")), _unmarked(metadata.get("annotations"))
         if labels.get(TARGET_LOCATION, "").startswith("-"):  # A southern latitude is no valid label there.
             self._annotations[TARGET_LOCATION] = labels.pop(TARGET_LOCATION)
@@ -104,6 +104,13 @@ class PodBuilder:
 def pod_name(launch: Launch) -> str:
     stem = _NOT_FOR_NAMES.sub("-", launch.job_name.lower())[: _LONGEST_NAME - len(launch.key) - 1]
     return f"{stem.strip('-') or 'job'}-{launch.key}"
+
+
+def _without_nulls(value: Any) -> Any:
+    """A job may write null for an absent field."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _unmarked(fields: dict[str, str] | None) -> dict[str, str]:
