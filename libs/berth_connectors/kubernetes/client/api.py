@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 JSON = "application/json"
 MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _REQUESTS_IN_FLIGHT = 48
 _READ_SECONDS = 8.0
 # A write may wait for an admission webhook, which by default has 10 s before it is ignored.

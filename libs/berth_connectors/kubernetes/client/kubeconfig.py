@@ -19,7 +19,6 @@ _AUTH_PROVIDERS = ("oidc", "gcp")
 class Context(NamedTuple):
     """Its entries have absolute paths, and no empty fields."""
 
-    name: str
     namespace: str
     cluster: Entry
     user: Entry
@@ -69,7 +68,7 @@ def read_context(paths: str, files: Sequence[Path], name: str | None) -> Context
         raise InputError(f'{where} has the auth-provider "{provider}", which Berth lacks. Use an exec plugin.')
     if "token" in user and os.path.isfile(user.get("tokenFile", "")):  # The file is the one that is kept fresh.
         del user["token"]
-    return Context(name, context.get("namespace") or "", cluster, user, user_folder, impersonation)
+    return Context(context.get("namespace") or "", cluster, user, user_folder, impersonation)
 
 
 def _resolved(entry: Entry, folder: Path) -> Entry:

@@ -4,12 +4,11 @@ import asyncio
 
 import msgspec
 
-from berth_connectors.kubernetes.client.api import Api, Reply
+from berth_connectors.kubernetes.client.api import STRATEGIC_PATCH, Api, Reply
 from berth_connectors.kubernetes.client.objects import FETCHER, STOPPED, ContainerState, ContainerStatus, Pod
 from berth_connectors.kubernetes.pods.added_containers import own_containers, own_have_exited
 from berth_core.errors import UnavailableError
 
-_STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 _NO_IMAGE = "@stopped"  # Makes a name invalid, so that no registry is asked.
 _NEVER_RAN = ("StartError", "ContainerCannotRun")
 
@@ -73,7 +72,7 @@ async def stop_job(api: Api, pod: Pod, mark: str) -> str:
         if each.name in own
     ]
     patch = {"metadata": {"uid": pod.metadata.uid, "annotations": {STOPPED: mark}}, "spec": {"containers": images}}
-    reply = await api.call("PATCH", pod.path, msgspec.json.encode(patch), content_type=_STRATEGIC_PATCH)
+    reply = await api.call("PATCH", pod.path, msgspec.json.encode(patch), content_type=STRATEGIC_PATCH)
     if (reply.status >= 500 and "webhook" not in reply.message) or reply.status in (401, 429):
         raise reply.error()
     return "" if reply.ok else reply.message or str(reply.status)

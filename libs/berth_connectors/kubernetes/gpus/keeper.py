@@ -179,7 +179,7 @@ class Keeper:
         pod = self._reservation.pod
         if pod is None or pod.metadata.deletion_timestamp is None or self._reservation.released.is_set():
             return 0
-        left = pod.metadata.deletion_timestamp.timestamp() - time.time()
+        left = pod.metadata.deletion_timestamp.timestamp() - self._api.cluster_time()
         return int(min(left, pod.metadata.deletion_grace_period_seconds or 0)) - _MARGIN_SECONDS
 
     async def _delete(self) -> bool:

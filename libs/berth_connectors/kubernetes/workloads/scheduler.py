@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from berth_connectors.kubernetes.client.api import Api
+from berth_connectors.kubernetes.client.api import STRATEGIC_PATCH, Api
 from berth_connectors.kubernetes.client.objects import Pod
 from berth_connectors.kubernetes.runs.actions import Actions, bind_pod
 from berth_connectors.kubernetes.runs.tracker import Tracker
@@ -20,7 +20,6 @@ from berth_core.model import Phase
 log = logging.getLogger(__name__)
 
 _ROLE = "berth-agent-workloads"
-_STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
 
 class KubernetesWorkloads(Workloads):
@@ -96,7 +95,7 @@ class KubernetesWorkloads(Workloads):
         # The version keeps this from landing on a pod that has been bound since.
         patch = {"metadata": {"resourceVersion": pod.metadata.resource_version}, "status": {"conditions": [condition]}}
         path = f"{pod.path}/status"
-        reply = await self._api.call("PATCH", path, msgspec.json.encode(patch), content_type=_STRATEGIC_PATCH)
+        reply = await self._api.call("PATCH", path, msgspec.json.encode(patch), content_type=STRATEGIC_PATCH)
         if reply.status == 403:
             self._warn(lacking("patch pods/status", _ROLE, pod.metadata.namespace))
         elif not reply.ok and reply.status not in (404, 409):
