@@ -41,7 +41,7 @@ async def take_exec(dialler: Dialler, runner: ProcessRunner, exec_id: str) -> No
                 code = await runner.exec(first.uid, Session(first.request.start, requests(), send))
                 await send(ExecResponse(exit_code=code))
             except (RefusedError, UnavailableError) as error:
-                await call.write(TakeExecRequest(reason=getattr(error, "reason", "EXEC_FAILED"), problem=str(error)))
+                await call.write(TakeExecRequest(reason=getattr(error, "reason", ""), problem=str(error)))
             await until_closed()
 
         async def until_closed() -> None:

@@ -82,9 +82,9 @@ class TakeExecRequest(_message.Message):
     exec_id: _builtins.str
     """In the first message, and alone: one of JoinResponse.exec_ids."""
     reason: _builtins.str
-    """In place of an exit code: why there is none, as a stable name for programs."""
+    """In place of an exit code: why it was refused, as a stable name for programs. Empty if it broke off."""
     problem: _builtins.str
-    """The same, for people."""
+    """In place of an exit code: why there is none, for people."""
     @_builtins.property
     def response(self) -> _exec_pb2.ExecResponse:
         """As the client gets it."""

@@ -29,8 +29,8 @@ _CANNOT_RUN = 126
 def main(protocol: str, descriptor: str) -> None:
     if protocol != PROTOCOL:
         sys.exit("berth: Berth was upgraded; restart this node's agent or worker")
-    runner = socket.socket(fileno=int(descriptor))
-    runner.set_inheritable(False)
+    runner = socket.socket(fileno=os.dup(int(descriptor)))  # The runner's number may be too high for `select`.
+    os.close(int(descriptor))
     length = int.from_bytes(runner.recv(LENGTH_BYTES, socket.MSG_WAITALL))
     is_engine, *order = marshal.loads(runner.recv(length, socket.MSG_WAITALL))
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
@@ -62,12 +62,12 @@ class _Command:
             patience = None if kill_at is None else max(kill_at - time.monotonic(), 0)
             ready = select.select([self._runner.fileno(), signals.descriptor], [], [], patience)[0]
             if not ready:
-                _signal_group(self._pid, signal.SIGKILL)
+                shim.signal_group(self._pid, signal.SIGKILL)
                 kill_at = None
             elif signals.descriptor in ready:
                 os.read(signals.descriptor, 4096)
             elif self._runner.recv(1):
-                _signal_group(self._pid, signal.SIGHUP, signal.SIGCONT)
+                shim.signal_group(self._pid, signal.SIGHUP, signal.SIGCONT)
                 kill_at = time.monotonic() + HANG_UP_SECONDS
             else:
                 return
@@ -75,9 +75,7 @@ class _Command:
     def kill(self) -> None:
         pause = 0.005
         while self._reap():
-            groups = {group for _, group in shim.find_descendants()} if sys.platform == "linux" else {self._pid}
-            for group in groups - {0, os.getpgrp()}:
-                _signal_group(group, signal.SIGKILL)
+            shim.signal_descendants(self._pid, signal.SIGKILL)
             time.sleep(pause)
             pause = min(2 * pause, 5)
 
@@ -112,9 +110,3 @@ def _become_command(argv: list[bytes], env: dict[bytes, bytes], workdir: bytes, 
         os.write(2, f"berth: {problem}\n".encode(errors="replace"))
     finally:
         os._exit(code)
-
-
-def _signal_group(group: int, *numbers: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        for number in numbers:
-            os.killpg(group, number)

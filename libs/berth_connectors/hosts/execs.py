@@ -74,8 +74,10 @@ async def _converse(call: _Call, host: str, uid: str, session: Session) -> int:
     speaking = asyncio.create_task(speak())
     try:
         async for answer in call.answers:
-            if answer.problem:
+            if answer.reason:
                 raise RefusedError(answer.reason, answer.problem)
+            if answer.problem:  # No refusal, since the command may have run.
+                raise UnavailableError(answer.problem)
             if answer.response.HasField("exit_code"):
                 return answer.response.exit_code
             await session.send(answer.response)

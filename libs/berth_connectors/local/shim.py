@@ -196,15 +196,15 @@ class Job:
     def end_tree(self, grace: float) -> None:
         """Return only when nothing of the job is alive, since its room is then given to another."""
         if grace and self.reap():
-            self._signal_tree(signal.SIGTERM, signal.SIGCONT)
+            signal_descendants(self.pid, signal.SIGTERM, signal.SIGCONT)
         self.wait_for_tree(grace)
         pause = 0.02
         while self.reap():
-            self._signal_tree(signal.SIGKILL)
+            signal_descendants(self.pid, signal.SIGKILL)
             self.sleep(pause)
             pause = min(2 * pause, 5)
         if sys.platform != "linux":
-            self._signal_tree(signal.SIGKILL)  # Orphans are not this process's children here.
+            signal_descendants(self.pid, signal.SIGKILL)  # Orphans are not this process's children here.
 
     def wait_for_tree(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -238,24 +238,23 @@ class Job:
                 code = os.waitstatus_to_exitcode(status)
                 self.exit_code = code if code >= 0 else 128 - code
 
-    def _signal_tree(self, *signals: int) -> None:
-        # By group, which a fork cannot outrun. The job has its own session, so its groups hold no stranger.
-        for group in self._process_groups():
-            for number in signals:
-                try:
-                    os.killpg(group, number)
-                except (ProcessLookupError, PermissionError):
-                    break
 
-    def _process_groups(self) -> set[int]:
-        if sys.platform != "linux":
-            return {self.pid}
-        return {group for _, group in find_descendants()} - {0, os.getpgrp()}
+def signal_descendants(main_pid: int, *signals: int) -> None:
+    # By group, which a fork cannot outrun. The job has its own session, so its groups hold no stranger.
+    groups = {group for _, group in find_descendants()} - {0, os.getpgrp()} if sys.platform == "linux" else {main_pid}
+    for group in groups:
+        signal_group(group, *signals)
+
+
+def signal_group(group: int, *signals: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        for number in signals:
+            os.killpg(group, number)
 
 
 def explain(reason: str, time_limit: float | None) -> str:
     return {
-        "TIME_LIMIT": f"passed its time limit of {time_limit or 0:g} s",
+        "TIME_LIMIT": f"passed its time limit of {time_limit or 0:.12g} s",
         "NODE_LOST": "its supervising process was told to stop, as when the machine shuts down",
     }.get(reason, "")
 

@@ -51,7 +51,7 @@ class Run(msgspec.Struct, gc=False):
         if reason is EndReason.CANCELLED:
             exit_code = _TERMINATED
         elif reason is EndReason.TIME_LIMIT:
-            exit_code, message = _TERMINATED, f"passed its time limit of {self.script.time_limit:g} s"
+            exit_code, message = _TERMINATED, f"passed its time limit of {self.script.time_limit:.12g} s"
         elif reason is EndReason.NODE_LOST:
             exit_code, message = None, f'the node "{self.node}" is no longer in the node file'
         self.status = RunStatus(Phase.ENDED, reason, exit_code, message, self.status.started_at, time)
