@@ -46,13 +46,13 @@ class Member:
         return self.listening and self.process.poll() is None
 
     async def keep_running(self, fleet):
-        # Jobs tell workers apart by this. The token is one user only if all copies of Submit have one account.
-        account = self.name if self.service == "worker" else "berth"
+        # Jobs tell workers apart by account. The token is one user only if all copies of Submit have the same.
+        names = {"TEST_MEMBER": self.name, "LOGNAME": self.name if self.service == "worker" else "berth"}
         while True:
             self.listening = self.draining = False
             await self.may_run.wait()
             old_links, command = set(self.front.links), [*self.berth, *fleet.arguments(self)]
-            env = fleet.env | {"LOGNAME": account, "BERTH_CONTAINER_ENGINE": "none"} | self.env
+            env = fleet.env | names | {"BERTH_CONTAINER_ENGINE": "none"} | self.env
             if self.released:
                 command = fleet.on_the_release(command)
                 del env["TEST_TRAPS"]  # They are laid in today's modules.

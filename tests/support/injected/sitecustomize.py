@@ -61,7 +61,7 @@ def _lay_traps(folder, service):
 if {"TEST_TRAPS", "TEST_CLOCKS"} <= os.environ.keys() and {"serve", "worker"}.intersection(sys.orig_argv):
     import wrong_clock
 
-    wrong_clock.lay(os.path.join(os.environ["TEST_CLOCKS"], os.environ["LOGNAME"]), "agent" in sys.orig_argv)
+    wrong_clock.lay(os.path.join(os.environ["TEST_CLOCKS"], os.environ["TEST_MEMBER"]), "agent" in sys.orig_argv)
 
 if "TEST_TRAPS" in os.environ and "serve" in sys.orig_argv:
     _service = sys.orig_argv[sys.orig_argv.index("serve") + 1]
