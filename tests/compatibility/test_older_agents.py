@@ -5,7 +5,8 @@ import subprocess
 
 import berth
 from tests.support.mesh import Mesh, wait_until
-from tests.support.simulated import free_address, is_listening, reach, simulated
+from tests.support.ports import free_address
+from tests.support.simulated import is_listening, reach, simulated
 
 
 def test_jobs_with_files_never_reach_a_released_agent_and_hold_up_no_others(release, tmp_path):

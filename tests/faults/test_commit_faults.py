@@ -7,7 +7,8 @@ import pytest
 import berth
 from berth import JobSpec
 from tests.support.mesh import Mesh, wait_until
-from tests.support.simulated import free_address, is_listening, journal, reach, simulated
+from tests.support.ports import free_address
+from tests.support.simulated import is_listening, journal, reach, simulated
 from tests.support.traps import Traps
 
 

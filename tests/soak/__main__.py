@@ -19,8 +19,9 @@ from berth._sign_in.console_link import make_link
 from tests.soak import gauges, judge, mix
 from tests.support.joined import JoinedAgent
 from tests.support.mesh import Mesh
+from tests.support.ports import free_address
 from tests.support.postgres import Postgres
-from tests.support.simulated import free_address, simulated
+from tests.support.simulated import simulated
 from tests.support.workers import Worker, hosts_cluster
 
 RETENTION_SECONDS = 45

@@ -1,9 +1,7 @@
 """A mesh of `berth serve` processes, with any number of copies of each service and nothing that restarts them."""
 
 import signal
-import socket
 import subprocess
-from contextlib import ExitStack
 
 import grpc
 
@@ -12,17 +10,11 @@ from berth_api.v1.status_pb2 import GetStatusRequest
 from berth_api.v1.status_pb2_grpc import StatusServiceStub
 from berth_runtime.state_dir import StateDir
 from tests.support.mesh import BERTH, Mesh, wait_until
+from tests.support.ports import free_addresses
 from tests.support.simulated import is_listening
 from tests.support.warm_start import client as warm_start
 
 SCHEDULER = ("submit", "sampler", "decision", "commit")
-
-
-def free_addresses(count):
-    """All are held until the last is chosen, so that no two are the same."""
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
 
 
 class Copies(Mesh):

@@ -6,10 +6,10 @@ import subprocess
 import urllib.error
 import urllib.request
 
-from tests.support.copies import free_addresses
 from tests.support.kubernetes.programs import find
 from tests.support.mesh import wait_until
 from tests.support.otlp import Receiver
+from tests.support.ports import free_addresses
 
 _LISTENERS = (
     *("admin.http.host-port", "http-server.host-port", "query.grpc-server.host-port", "query.http-server.host-port"),

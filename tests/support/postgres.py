@@ -21,6 +21,7 @@ import psycopg
 import pytest
 
 from berth_ledger.db.postgres import migrate
+from tests.support.ports import free_port
 
 _SIGNALS = {"fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 
@@ -52,8 +53,7 @@ class Postgres:
         if os.geteuid() == 0:  # The server refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             self._as_user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.port = listener.getsockname()[1]
+        self.port = free_port()
 
     def __enter__(self):
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.kubernetes.programs import PROJECT, CannotRunError, find, spawn
-from tests.support.simulated import free_address
+from tests.support.ports import free_address
 
 SHIPPED = PROJECT / "deploy" / "prometheus"
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

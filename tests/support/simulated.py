@@ -28,11 +28,6 @@ def reach(client, job_id, state):
     return wait_until(lambda: (job := client.get(job_id)).state == state and job)
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 def is_listening(address):
     host, port = address.split(":")
     with socket.socket() as probe:

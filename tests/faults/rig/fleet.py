@@ -13,9 +13,10 @@ import grpc
 from berth_runtime.state_dir import StateDir
 from tests.faults.load import host_work, mover
 from tests.faults.rig import configuration, links
-from tests.faults.rig.member import Member, keep_a_port, until
+from tests.faults.rig.member import Member, until
 from tests.faults.rig.relay import Relay
 from tests.support.mesh import BERTH
+from tests.support.ports import free_port
 from tests.support.traps import Traps
 from tests.support.warm_start import client as warm_start
 
@@ -137,7 +138,7 @@ class Fleet:
 
     async def add(self, name, service, port=None):
         """Return a new member. An agent has its cluster's name."""
-        member = Member(name, service, port or self._keep_a_port())
+        member = Member(name, service, port or free_port())
         if self.postgres and service in ("submit", "commit", "rebalancer"):
             # A relay for each, so that one copy can lose the database while the other takes its leases.
             member.to_database = await self.relay(f"{name} to the database", self.postgres.port)
@@ -186,12 +187,9 @@ class Fleet:
             await self.add(cluster, "agent")
         if self.whole:
             self.host_journal.touch()
-            port = self._keep_a_port()
+            port = free_port()
             for name in host_work.WORKERS:
                 await self.add(name, "worker", port)
-
-    def _keep_a_port(self):
-        return self._stack.enter_context(keep_a_port()).getsockname()[1]
 
     @property
     def _worker_token(self):

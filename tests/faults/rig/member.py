@@ -74,14 +74,6 @@ class Member:
                 fleet.troubles.append(f"{self.name} ended with status {process.returncode}")
 
 
-def keep_a_port():
-    """A bound socket that does not listen keeps others off the port while its service is down."""
-    keeper = socket.socket()
-    keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    keeper.bind(("127.0.0.1", 0))
-    return keeper
-
-
 def _accepts(port):
     with socket.socket() as probe:
         probe.settimeout(0.2)

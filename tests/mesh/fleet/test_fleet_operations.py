@@ -6,9 +6,10 @@ import shutil
 import pytest
 
 from berth import JobSpec
-from tests.support.copies import Copies, free_addresses
+from tests.support.copies import Copies
 from tests.support.doctor import Report
 from tests.support.mesh import wait_until
+from tests.support.ports import free_addresses
 from tests.support.simulated import journal, reach, simulated
 
 

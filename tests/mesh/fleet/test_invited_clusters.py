@@ -9,7 +9,8 @@ from berth._cert_set import make_set
 from tests.support.doctor import Report
 from tests.support.joined import JoinedAgent
 from tests.support.mesh import Mesh, wait_until
-from tests.support.simulated import free_address, reach, simulated
+from tests.support.ports import free_address
+from tests.support.simulated import reach, simulated
 
 
 def files(role):

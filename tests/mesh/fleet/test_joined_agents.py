@@ -19,7 +19,8 @@ from berth_runtime.rpc.join_tokens import read_join_token
 from tests.support.doctor import Report
 from tests.support.joined import JoinedAgent
 from tests.support.mesh import Mesh, wait_until
-from tests.support.simulated import free_address, reach, simulated
+from tests.support.ports import free_address
+from tests.support.simulated import reach, simulated
 from tests.support.stored_logs import shell, text, wait_for_store
 from tests.support.workers import hosts_cluster
 

@@ -30,7 +30,8 @@ from berth_runtime.rpc.tunnels import target
 from berth_submit.tunnels.allowances import MAX_OPENING
 from tests.support.joined import JoinedAgent
 from tests.support.mesh import Mesh, wait_until
-from tests.support.simulated import free_address, is_listening
+from tests.support.ports import free_address
+from tests.support.simulated import is_listening
 from tests.support.valve import Valve
 
 PATIENCE = 60

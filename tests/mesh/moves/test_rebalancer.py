@@ -7,7 +7,8 @@ import pytest
 from berth import BerthError, GroupSpec, JobSpec
 from tests.support.mesh import Mesh, wait_until
 from tests.support.otlp import Receiver
-from tests.support.simulated import free_address, journal, reach, simulated
+from tests.support.ports import free_address
+from tests.support.simulated import journal, reach, simulated
 
 NODES = [f"n{index:02}" for index in range(40)]
 

@@ -15,9 +15,10 @@ import pytest
 from berth import _cert_set
 from berth_ledger.db import schema
 from berth_ledger.db.sqlite import SqliteTransaction
-from tests.support.copies import Copies, free_addresses
+from tests.support.copies import Copies
 from tests.support.doctor import Report
 from tests.support.mesh import BERTH, Mesh, wait_until
+from tests.support.ports import free_addresses
 from tests.support.postgres import Postgres
 from tests.support.simulated import simulated
 from tests.support.users import make_token

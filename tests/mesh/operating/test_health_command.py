@@ -1,8 +1,8 @@
-import socket
 import subprocess
 import sys
 
 from tests.support.mesh import wait_until
+from tests.support.ports import free_address
 
 
 def health(address):
@@ -10,8 +10,7 @@ def health(address):
 
 
 def test_health_follows_a_service(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = free_address()
     (tmp_path / "berth.yaml").write_text("services: {sampler: [], decision: [], commit: []}")
     options = ["--config", tmp_path / "berth.yaml", "--state-dir", tmp_path, "--health-listen", address]
     with subprocess.Popen([sys.executable, "-m", "berth", "serve", "sampler", "--listen=127.0.0.1:0", *options]) as run:

@@ -16,9 +16,10 @@ from tests.support.dashboard import DASHBOARD, PANELS, VARIABLES, choices, read_
 from tests.support.kubernetes.programs import PROJECT
 from tests.support.mesh import Mesh, wait_until
 from tests.support.otlp import Receiver
+from tests.support.ports import free_address
 from tests.support.prometheus import SHIPPED, metrics_address, page, program, prometheus_for, scrape
 from tests.support.sharing import set_limit, work
-from tests.support.simulated import free_address, is_listening, reach, simulated
+from tests.support.simulated import is_listening, reach, simulated
 
 FILES = {
     "ca": "ca.crt",

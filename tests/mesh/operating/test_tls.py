@@ -25,8 +25,8 @@ from berth_runtime.rpc.channel_options import CLIENT_OPTIONS, SERVICE_NAME, expe
 from berth_runtime.rpc.channels import Channels
 from berth_runtime.rpc.service_auth import BY_CERTIFICATE
 from berth_runtime.rpc.tls import hosts_of, is_issued_by, load_credentials
-from tests.support.copies import free_addresses
 from tests.support.mesh import Mesh, wait_until
+from tests.support.ports import free_addresses
 from tests.support.visitor import Visitor
 
 FAR = {"name": "far", "connector": "local"}

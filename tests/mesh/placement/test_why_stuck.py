@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 import berth
-from tests.support.copies import Copies, free_addresses
+from tests.support.copies import Copies
 from tests.support.mesh import wait_until
+from tests.support.ports import free_addresses
 from tests.support.sharing import set_limit, work
 from tests.support.simulated import reach, simulated
 from tests.support.traps import Traps

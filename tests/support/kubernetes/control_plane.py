@@ -1,10 +1,8 @@
 """etcd and an API server on loopback. Nodes are only objects here, so a bound pod stays Pending."""
 
-import socket
-from contextlib import ExitStack
-
 from tests.support.kubernetes import daemons
 from tests.support.kubernetes.cluster import Cluster
+from tests.support.ports import free_port
 
 # Both plugins count on controllers, which do not run here.
 NO_CONTROLLERS = "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition"
@@ -46,7 +44,7 @@ class ControlPlane(Cluster):
             self._kill(name)
 
     def _start(self):
-        port, self._etcd_port, peer_port = _free_ports(3)
+        port, self._etcd_port, peer_port = free_port(), free_port(), free_port()
         self._make_credentials(port)
         self._processes["etcd"] = daemons.start_etcd(self.folder, self._etcd_port, peer_port)
         self.start_api_server()
@@ -55,8 +53,3 @@ class ControlPlane(Cluster):
         if process := self._processes.pop(name, None):
             process.kill()
             process.wait()
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

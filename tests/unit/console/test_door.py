@@ -15,7 +15,7 @@ from berth_console.submits import Submits
 from berth_core.errors import InputError
 from berth_runtime.config.schema import Config
 from berth_runtime.rpc.console_address import check_console_address, console_url
-from tests.support.copies import free_addresses
+from tests.support.ports import free_addresses
 
 
 def test_a_record_outlasts_the_process_and_only_its_handle_opens_it(tmp_path):
