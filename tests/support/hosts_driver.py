@@ -6,6 +6,7 @@ import random
 
 from berth_connectors.factory import make_connector
 from berth_connectors.hosts.worker_server import admitting_workers
+from berth_core.model import Phase
 from berth_runtime.config.runner import RunnerSettings
 from berth_runtime.config.schema import HostsCluster
 from berth_worker.main import work
@@ -89,3 +90,10 @@ class HostsDriver(LocalDriver):
 
     async def silent(self, name="one"):
         await until(lambda: self.nodes[name].trouble == "are out of contact")
+
+
+async def running(driver):
+    uid = await driver.run(driver.pod())
+    await driver.reach(uid, Phase.RUNNING)
+    await until(lambda: driver.times_started(uid))
+    return uid

@@ -9,9 +9,8 @@ import pytest
 from berth_connectors.exec.session import unattended
 from berth_connectors.local.runner import ProcessRunner
 from berth_core.errors import UnavailableError
-from berth_core.model import Phase
-from tests.support.connector_contract import until, with_open_driver
-from tests.support.hosts_driver import HostsDriver
+from tests.support.connector_contract import with_open_driver
+from tests.support.hosts_driver import HostsDriver, running
 
 
 @pytest.fixture
@@ -30,13 +29,6 @@ def many_open_files():
         for _ in range(1024):
             stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
         yield
-
-
-async def running(driver):
-    uid = await driver.run(driver.pod())
-    await driver.reach(uid, Phase.RUNNING)
-    await until(lambda: driver.times_started(uid))
-    return uid
 
 
 @pytest.mark.usefixtures("many_open_files")

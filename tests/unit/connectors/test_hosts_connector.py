@@ -20,7 +20,7 @@ from berth_core.offers.port_ranges import join_ranges, lowest_ports
 from berth_runtime.rpc.channel_options import CLIENT_OPTIONS
 from tests.faults.rig.relay import Relay
 from tests.support.connector_contract import ProcessContract, SharedGpuContract, until, with_open_driver
-from tests.support.hosts_driver import HostsDriver
+from tests.support.hosts_driver import HostsDriver, running
 from tests.support.users import bearer
 
 
@@ -36,13 +36,6 @@ class TestHosts(ProcessContract, SharedGpuContract):
 def offered(driver, name="one"):
     held = driver.connector.registry.book.hosts.get(name)
     return held.amounts if held else {}
-
-
-async def running(driver):
-    uid = await driver.run(driver.pod())
-    await driver.reach(uid, Phase.RUNNING)
-    await until(lambda: driver.times_started(uid))
-    return uid
 
 
 async def silence(driver):
