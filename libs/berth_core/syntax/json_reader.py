@@ -1,5 +1,6 @@
 """Reads JSON in short steps. The standard decoder gets the values that are small, and larger ones are walked here."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -30,7 +31,10 @@ class JsonReader:
         self._at = 0
         self._paused_at = 0
         self._decode = json.JSONDecoder(
-            object_pairs_hook=_json_object, parse_float=exact_number, parse_int=_json_int, parse_constant=_json_constant
+            object_pairs_hook=functools.partial(_json_object, {}),
+            parse_float=exact_number,
+            parse_int=_json_int,
+            parse_constant=_json_constant,
         ).raw_decode
 
     def read(self) -> Iterator[None]:
@@ -115,13 +119,14 @@ class JsonReader:
         return True
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(known_keys: dict[str, str], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The decoder shares equal keys only within one call, so each item of a long list would have copies."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
             raise duplicate(key)
         check_text(key)
-        mapping[key] = value
+        mapping[known_keys.setdefault(key, key)] = value
     return mapping
 
 

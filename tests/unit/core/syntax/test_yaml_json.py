@@ -25,6 +25,11 @@ def test_json_may_have_tabs_surrogate_pairs_and_several_documents():
     assert load('{\n\t"a": "\\ud83d\\ude00"}\n{"b": 1e3}') == [{"a": "\U0001f600"}, {"b": 1000}]
 
 
+def test_the_items_of_a_long_json_list_share_their_keys():
+    [nodes] = load(json.dumps([{"name": f"node-{number}"} for number in range(1000)]))
+    assert len({id(key) for node in nodes for key in node}) == 1
+
+
 def test_yaml_may_start_with_a_bracket():
     assert load("{a: [b]}") == [{"a": ["b"]}]
 
