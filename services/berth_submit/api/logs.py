@@ -108,9 +108,11 @@ class LogReader:
 
     async def _send_job(self, job_id: int, start: _Place, emit: _Emit, gang_id: int | None = None) -> None:
         """A member that has succeeded may run again until its gang ends."""
+        stop = None
         if start == _TAIL == self._start:
-            start = await self._find_tail(job_id)
+            start, stop = await self._find_tail(job_id)
             if self._request.follow:  # After a break, the tail would be found anew, and what came between be lost.
+                stop = None
                 async with self._relay.busy:
                     await emit(ReadLogsResponse(run=start[0], job_id=str(job_id)), start)
         if start[0] < 1:
@@ -119,6 +121,10 @@ class LogReader:
 
         async def send(data: bytes, end: int) -> None:
             nonlocal offset
+            if stop and (number, end) > stop:  # Written since the last lines were counted.
+                if (number, offset) >= stop:
+                    return
+                data, end = data[: stop[1] - end], stop[1]
             offset = end
             await emit(ReadLogsResponse(data=data, run=number, job_id=str(job_id)), (number, offset))
 
@@ -149,25 +155,33 @@ class LogReader:
             else:
                 await self._store.feed.change_to(gang_id, seen)
 
-    async def _find_tail(self, job_id: int) -> _Place:
-        """The lines are counted back over the runs. One that cannot be read is the first to be sent, for its note."""
+    async def _find_tail(self, job_id: int) -> tuple[_Place, _Place]:
+        """Return where the last lines begin and end.
+
+        They are counted back over the runs. One that cannot be read is the first to be sent, for its note.
+        """
         lines, place = self._request.tail, (self._only_run or 1, 0)
         async with self._relay.busy:
             job = await self._store.job(job_id)
+            stop = (len(job.runs) + 1, 0)
             for run in reversed(job.runs[place[0] - 1 : self._only_run]):
                 place = (run.id % RUNS_PER_JOB, 0)
-                if run.placed_at is not None or run.ended_at is not None:
+                if run.placed_at is None and run.ended_at is None:
+                    stop = place
+                else:
                     try:
-                        offset, lines = await self._runs.find_tail(run, lines)
+                        (offset, lines), size = await self._runs.find_tail(run, lines)
                     except UnreadableError as error:
                         if run.end_reason in BEFORE_THE_START:
                             continue
                         self._require_passing(job_id, run, error)
                         break
+                    if run.ended_at is None:
+                        stop = (place[0], size)
                     place = (place[0], offset)
                 if not lines:
                     break
-        return place
+        return place, stop
 
     async def _require_run(self, job: StoredJob) -> None:
         if job.members is None:

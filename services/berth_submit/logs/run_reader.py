@@ -68,17 +68,17 @@ class RunReader:
 
         await self._either(run, ask_store, ask_agent)
 
-    async def find_tail(self, run: RunRow, lines: int) -> Tail:
-        """The caller must hold the relay's `busy`."""
+    async def find_tail(self, run: RunRow, lines: int) -> tuple[Tail, int]:
+        """Return the log's size too. The caller must hold the relay's `busy`."""
 
-        async def ask_agent() -> Tail:
+        async def ask_agent() -> tuple[Tail, int]:
             async with self._agent_of(run, follow=False) as agent:
                 source, size = from_agent(agent, _request(run, 0, follow=False)), await _size(agent, run.uid)
                 size = await measure(self._relay, source) if size is None else size
-                return await find_tail(self._relay, source, size, lines)
+                return await find_tail(self._relay, source, size, lines), size
 
-        async def ask_store(log: StoredLog) -> Tail:
-            return await find_tail(self._relay, from_store(self._blobs, log), log.size, lines)
+        async def ask_store(log: StoredLog) -> tuple[Tail, int]:
+            return await find_tail(self._relay, from_store(self._blobs, log), log.size, lines), log.size
 
         return await self._either(run, ask_store, ask_agent)
 

@@ -136,6 +136,15 @@ def test_tails_runs_and_cursors_agree_with_the_whole_output_on_the_node_and_in_t
     assert f"there is no run 4: job {job_id} has runs 1 to 3" in refused.stderr
 
 
+def test_the_tail_of_a_log_that_keeps_growing_has_only_the_lines_that_were_asked_for(mesh):
+    client = mesh.client()
+    job_id = client.submit(shell("while sleep 0.001; do echo line; done"))
+    wait_until(lambda: len(text(client, job_id).splitlines()) >= 2)
+    tails = {text(client, job_id, tail=2) for _ in range(30)}
+    client.cancel(job_id)
+    assert tails == {b"line\nline\n"}
+
+
 def test_a_followed_tail_goes_on_with_what_each_member_writes_next(mesh):
     client, gate = mesh.client(), mesh.folder / "follow.gate"
     sweep = client.submit(shell(f"seq 3; until [ -e {gate} ]; do sleep 0.05; done; seq 4 6", group=GroupSpec(2)))
