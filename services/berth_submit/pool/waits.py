@@ -93,13 +93,18 @@ class Waits:
 
     def start_attempts(self, units: Mapping[int, int], batch_size: int, now: float) -> JobSpans:
         """`units` has each traced job or gang, by the job that carries its trace."""
-        parents = {}
+        parents, numbers = {}, {}
         for job_id, unit in units.items():
+            if self._tracer.enabled:  # Numbered now, since the wait may be told before word of its last attempt comes.
+                wait = self._arrive(unit, now)
+                wait.attempts = numbers[job_id] = wait.attempts + 1
             parent = self._cache.traceparents[unit]
-            is_late = self._tracer.enabled and self._arrive(unit, now).attempts >= ATTEMPTS_SHOWN
-            parents[job_id] = on_trial(parent) if is_late else parent
+            parents[job_id] = on_trial(parent) if numbers.get(job_id, 0) > ATTEMPTS_SHOWN else parent
         attributes = {"berth.pool": self._cache.pool.name, "berth.batch_size": batch_size}
-        return self._tracer.start("attempt", parents, attributes, new_trial=True)
+        spans = self._tracer.start("attempt", parents, attributes, new_trial=True)
+        for job_id, number in numbers.items():
+            spans.set(job_id, {"berth.attempt": number})
+        return spans
 
     def end_attempts(
         self, spans: JobSpans, message: attempt_pb2.Outcome, gang_of: Mapping[int, int], sent_at: float
@@ -112,10 +117,7 @@ class Waits:
             waits = self._waits.get(gang_of.get(job_id, job_id))
             # A run may have ended, and the next wait begun, before word of its attempt comes.
             wait = next((each for each in reversed(waits or ()) if each.stretches[0].since <= sent_at), None)
-            attributes: dict[str, str | int] = {"berth.job.id": str(job_id), "berth.outcome": kind.name.lower()}
-            if wait:
-                wait.attempts += 1
-                attributes["berth.attempt"] = wait.attempts
+            attributes = {"berth.job.id": str(job_id), "berth.outcome": kind.name.lower()}
             spans.set(job_id, attributes | ({"berth.reason": reason} if reason else {}), f"attempt: {words}")
             spans.end(
                 None, [job_id], error=reason if message.HasField("setback") or words.startswith("refused") else ""
