@@ -32,6 +32,16 @@ def make_namespace(cluster, name, labels=None, roles=("berth-agent-jobs", "berth
         wait_until(lambda needed=needed: cluster.api.has(f"/api/v1/namespaces/{name}/{needed}"))
 
 
+def delete_pods(cluster, pods):
+    for pod in pods:
+        path = "/api/v1/namespaces/{namespace}/pods/{name}".format(**pod["metadata"])
+        try:
+            cluster.api.delete(path, {"gracePeriodSeconds": 0})
+        except ApiError as error:
+            if error.status != 404:  # Its kubelet may just have finished a deletion.
+                raise
+
+
 class KubernetesDriver(ProcessDriver):
     def __init__(self, cluster, kubeconfig, folder):
         super().__init__()
@@ -71,13 +81,7 @@ class KubernetesDriver(ProcessDriver):
         return sum(1 + status["restartCount"] for status in statuses if "containerID" in status)
 
     def remove_pods(self):
-        for pod in self.pods().values():
-            path = "/api/v1/namespaces/{namespace}/pods/{name}".format(**pod["metadata"])
-            try:
-                self.cluster.api.delete(path, {"gracePeriodSeconds": 0})
-            except ApiError as error:
-                if error.status != 404:  # Its kubelet may just have finished a deletion.
-                    raise
+        delete_pods(self.cluster, self.pods().values())
 
     def residents_changed(self, residents):
         self.residents.update({resident.key: resident for resident in residents})
