@@ -4,6 +4,8 @@ import json
 import subprocess
 from contextlib import contextmanager
 
+from tests.support.ports import free_address
+
 _NODES = [{"name": name, "capacity": {"cpu": 8, "memory": "8Gi"}, "labels": {"rack": name}} for name in "abcd"]
 _CONFIG = {
     "clusters": [
@@ -22,7 +24,11 @@ _WORKER = ["worker", "--name", "one", "--no-isolation", "--capacity", "cpu=4", "
 
 def configure(folder, ledger_url=None):
     (folder / "nodes.json").write_text(json.dumps(_NODES))
-    (folder / "berth.yaml").write_text(json.dumps(_CONFIG | ({"ledger": ledger_url} if ledger_url else {})))
+    # Left to itself, the first release may give its workers a port that it has promised to a service.
+    listen = {"workerListen": free_address()}
+    clusters = [each | listen if each["connector"] == "hosts" else each for each in _CONFIG["clusters"]]
+    config = _CONFIG | {"clusters": clusters} | ({"ledger": ledger_url} if ledger_url else {})
+    (folder / "berth.yaml").write_text(json.dumps(config))
 
 
 @contextmanager

@@ -5,11 +5,10 @@ import socket
 import sys
 
 from berth_core.errors import InputError
+from berth_runtime.port_ranges import SERVICE_PORTS
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 7443
-# Below the ephemeral range, so that no outgoing connection takes the port of a service that is restarting.
-_PRIVATE_PORTS = range(10_000, 32_768)
 
 
 def split_address(address: str, source: str) -> tuple[str, int]:
@@ -41,7 +40,7 @@ class Ports:
 
     def any(self, host: str = LOOPBACK, *, prefer: int | None = None) -> str:
         problem = None
-        for port in [*([prefer] if prefer else []), *random.sample(_PRIVATE_PORTS, 200)]:
+        for port in [*([prefer] if prefer else []), *random.sample(SERVICE_PORTS, 200)]:
             try:
                 self._take(host, port)
             except OSError as error:

@@ -20,6 +20,7 @@ from berth_connectors.durable import write_atomically
 from berth_connectors.hosts.connector import HostsConnector
 from berth_connectors.hosts.files import ADDRESS_FILE, TOKEN_FILE, read_token
 from berth_core.errors import InputError, UnavailableError
+from berth_runtime.port_ranges import WORKER_LISTEN_PORTS
 from berth_runtime.rpc.addresses import dialable
 from berth_runtime.rpc.channel_options import SERVER_OPTIONS
 from berth_runtime.server.interceptor import Context, Interceptor
@@ -28,7 +29,6 @@ from berth_runtime.tasks import until_first_ends
 log = logging.getLogger(__name__)
 
 _OPTIONS = list((dict(SERVER_OPTIONS) | {"grpc.max_receive_message_length": 32 * 2**20}).items())
-_PRIVATE_PORTS = range(10_000, 20_000)  # Below those of gangs, of jobs and of outgoing connections.
 
 
 class _OfferServicer:
@@ -133,7 +133,7 @@ def _bind(server: grpc.aio.Server, connector: HostsConnector, tls: grpc.ServerCr
     if configured := connector.settings.worker_listen:
         choices = [configured]
     else:
-        choices = [f"127.0.0.1:{port}" for port in random.sample(_PRIVATE_PORTS, 50)]
+        choices = [f"127.0.0.1:{port}" for port in random.sample(WORKER_LISTEN_PORTS, 50)]
         with contextlib.suppress(OSError, ValueError):
             last_port = int((connector.state_dir / ADDRESS_FILE).read_text().rpartition(":")[2])
             choices.insert(0, f"127.0.0.1:{last_port}")

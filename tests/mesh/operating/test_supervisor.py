@@ -14,6 +14,8 @@ import pytest
 from berth.supervisor.files import MeshDir
 from berth.supervisor.log_file import MAX_LOG_BYTES, append_to_log
 from berth.supervisor.ports import Ports
+from berth_connectors.gangs import GANG_PORTS
+from berth_runtime.port_ranges import WORKER_LISTEN_PORTS
 from tests.support.jobs import shell, until_exists
 from tests.support.mesh import BERTH, is_alive, wait_until
 
@@ -203,6 +205,14 @@ def test_a_taken_port_is_named_unless_it_is_only_preferred(make_mesh):
         result = make_mesh(start=False).cli("up", "--detach", "--listen", f"127.0.0.1:{port}", check=False)
         assert f"cannot listen on 127.0.0.1:{port}" in result.stderr
         assert Ports().any(prefer=port) != f"127.0.0.1:{port}"
+
+
+def test_a_service_is_never_given_a_port_that_workers_gangs_or_jobs_may_take():
+    ports = Ports()
+    given = {int(ports.any().rpartition(":")[2]) for _ in range(50)}
+    for claim in ports.claims:
+        claim.close()
+    assert given.isdisjoint([*WORKER_LISTEN_PORTS, *GANG_PORTS, *range(31_000, 32_000)])
 
 
 def test_a_log_is_bounded(tmp_path):
