@@ -1,8 +1,8 @@
 """The asyncio twin of `berth._transport`."""
 
 import asyncio
-import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import grpc
@@ -11,6 +11,7 @@ from berth._dialling import dial, stub_type
 from berth._endpoint import Endpoint
 from berth._errors import BerthError
 from berth._retry import CALL_SECONDS, Contact, Operation
+from berth._transport import Transport
 
 T = TypeVar("T")
 
@@ -18,12 +19,13 @@ T = TypeVar("T")
 class AsyncTransport:
     def __init__(self, contact: Contact) -> None:
         self._contact = contact
+        self._blocking = Transport(contact)
         self._channels: list[grpc.aio.Channel] = []
         self._stubs: dict[tuple[Endpoint, type], Any] = {}
         self._refreshing = asyncio.Lock()  # So that many calls take one of the loop's threads.
 
     async def close(self) -> None:
-        self._contact.closed = True
+        self._blocking.close()
         while self._channels:
             await self._channels.pop().close(None)
 
@@ -71,15 +73,18 @@ class AsyncTransport:
     async def converse(
         self, method: str, first: Any, rest: Iterator[Any], *, deadline: float | None = None
     ) -> AsyncGenerator[Any, None]:
-        """Yield the responses of a call that streams both ways. It is never repeated."""
+        """Yield the responses of a call that streams both ways. It is never repeated.
+
+        gRPC's asyncio calls lose their status if a write meets it, so this is a blocking call with a thread of its own.
+        """
         if self._contact.locator.session:
             from berth._sign_in.identity import WhoAmIRequest
 
             await self.call("WhoAmI", WhoAmIRequest(), deadline=deadline)
-        operation, call = Operation(self._contact, deadline), None
+        operation, call, reader = Operation(self._contact, deadline), None, ThreadPoolExecutor(1)
         try:
-            call = self._invoke(operation, method, first, None, itertools.chain([first], rest))
-            async for response in call:
+            call = self._blocking.begin(operation, method, first, rest)
+            while (response := await asyncio.wrap_future(reader.submit(next, call, None))) is not None:
                 yield response
         except grpc.RpcError as error:
             self._contact.is_transient(error)  # So that the next call looks for the mesh again.
@@ -87,6 +92,7 @@ class AsyncTransport:
         finally:
             if call is not None:
                 call.cancel()
+            reader.shutdown(wait=False)
 
     async def _refresh(self) -> None:
         if (session := self._contact.locator.session) and session.is_due():
@@ -94,7 +100,7 @@ class AsyncTransport:
                 if session.is_due():
                     await asyncio.to_thread(session.refresh)
 
-    def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None, whole: Any = None) -> Any:
+    def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None) -> Any:
         endpoint = operation.begin_attempt()
         key = (endpoint, stub_type(request))
         if key not in self._stubs:
@@ -102,7 +108,7 @@ class AsyncTransport:
             self._channels.append(channel)
             self._stubs[key] = key[1](channel)
         rpc = getattr(self._stubs[key], method)
-        return rpc(whole or request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
+        return rpc(request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
 
     async def _repeat(self, operation: Operation, attempt: Callable[[], Awaitable[T]]) -> T:
         try:

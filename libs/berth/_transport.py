@@ -75,7 +75,7 @@ class Transport:
             self.call("WhoAmI", WhoAmIRequest(), deadline=deadline)
         operation, call = Operation(self.contact, deadline), None
         try:
-            call = self._invoke(operation, method, first, None, itertools.chain([first], rest))
+            call = self.begin(operation, method, first, rest)
             yield from call
         except grpc.RpcError as error:
             self.contact.is_transient(error)  # So that the next call looks for the mesh again.
@@ -83,6 +83,9 @@ class Transport:
         finally:
             if call is not None:
                 call.cancel()
+
+    def begin(self, operation: Operation, method: str, first: Any, rest: Iterator[Any]) -> Any:
+        return self._invoke(operation, method, first, None, itertools.chain([first], rest))
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None, whole: Any = None) -> Any:
         if (session := self.contact.locator.session) and session.is_due():

@@ -36,6 +36,15 @@ class ExecServicer:
         self._abandoned = asyncio.Event()
 
     async def ExecInRun(self, requests: AsyncIterator[ExecInRunRequest], context: Context) -> None:
+        with contextlib.suppress(grpc.aio.InternalError):  # The caller has left in the middle of a write.
+            await context.write(ExecInRunResponse())
+            try:
+                last = ExecInRunResponse(response=ExecResponse(exit_code=await self._run(requests, context)))
+            except (RefusedError, UnavailableError) as error:
+                last = ExecInRunResponse(reason=getattr(error, "reason", ""), problem=str(error))
+            await context.write(last)
+
+    async def _run(self, requests: AsyncIterator[ExecInRunRequest], context: Context) -> int:
         async def send(response: ExecResponse) -> None:
             await context.write(ExecInRunResponse(response=response))
 
@@ -48,8 +57,7 @@ class ExecServicer:
             raise not_running()
         session = Session(first.request.start, (each.request async for each in messages), send)
         run = self._attach if session.start.attach else self._connector.exec
-        with contextlib.suppress(grpc.aio.InternalError):  # The caller has left in the middle of a write.
-            await send(ExecResponse(exit_code=await run(first.uid, session)))
+        return await run(first.uid, session)
 
     async def stop_unattended(self) -> None:
         """A run that an earlier agent left gets the whole time again, since its client may still be on its way."""

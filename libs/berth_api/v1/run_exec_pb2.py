@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from berth_api.v1 import exec_pb2 as berth_dot_v1_dot_exec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x65rth/v1/run_exec.proto\x12\x08\x62\x65rth.v1\x1a\x13\x62\x65rth/v1/exec.proto\"G\n\x10\x45xecInRunRequest\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12&\n\x07request\x18\x02 \x01(\x0b\x32\x15.berth.v1.ExecRequest\"=\n\x11\x45xecInRunResponse\x12(\n\x08response\x18\x01 \x01(\x0b\x32\x16.berth.v1.ExecResponse\"m\n\x0fTakeExecRequest\x12\x0f\n\x07\x65xec_id\x18\x01 \x01(\t\x12(\n\x08response\x18\x02 \x01(\x0b\x32\x16.berth.v1.ExecResponse\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"G\n\x10TakeExecResponse\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12&\n\x07request\x18\x02 \x01(\x0b\x32\x15.berth.v1.ExecRequest2Z\n\x0eRunExecService\x12H\n\tExecInRun\x12\x1a.berth.v1.ExecInRunRequest\x1a\x1b.berth.v1.ExecInRunResponse(\x01\x30\x01\x32X\n\x0fHostExecService\x12\x45\n\x08TakeExec\x12\x19.berth.v1.TakeExecRequest\x1a\x1a.berth.v1.TakeExecResponse(\x01\x30\x01\x42\x37\n\x08\x62\x65rth.v1B\x0cRunExecProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x62\x65rth/v1/run_exec.proto\x12\x08\x62\x65rth.v1\x1a\x13\x62\x65rth/v1/exec.proto\"G\n\x10\x45xecInRunRequest\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12&\n\x07request\x18\x02 \x01(\x0b\x32\x15.berth.v1.ExecRequest\"^\n\x11\x45xecInRunResponse\x12(\n\x08response\x18\x01 \x01(\x0b\x32\x16.berth.v1.ExecResponse\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07problem\x18\x03 \x01(\t\"m\n\x0fTakeExecRequest\x12\x0f\n\x07\x65xec_id\x18\x01 \x01(\t\x12(\n\x08response\x18\x02 \x01(\x0b\x32\x16.berth.v1.ExecResponse\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\"G\n\x10TakeExecResponse\x12\x0b\n\x03uid\x18\x01 \x01(\t\x12&\n\x07request\x18\x02 \x01(\x0b\x32\x15.berth.v1.ExecRequest2Z\n\x0eRunExecService\x12H\n\tExecInRun\x12\x1a.berth.v1.ExecInRunRequest\x1a\x1b.berth.v1.ExecInRunResponse(\x01\x30\x01\x32X\n\x0fHostExecService\x12\x45\n\x08TakeExec\x12\x19.berth.v1.TakeExecRequest\x1a\x1a.berth.v1.TakeExecResponse(\x01\x30\x01\x42\x37\n\x08\x62\x65rth.v1B\x0cRunExecProtoP\x01Z\x10\x62\x65rth/v1;berthv1\xaa\x02\x08\x42\x65rth.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXECINRUNREQUEST']._serialized_start=58
   _globals['_EXECINRUNREQUEST']._serialized_end=129
   _globals['_EXECINRUNRESPONSE']._serialized_start=131
-  _globals['_EXECINRUNRESPONSE']._serialized_end=192
-  _globals['_TAKEEXECREQUEST']._serialized_start=194
-  _globals['_TAKEEXECREQUEST']._serialized_end=303
-  _globals['_TAKEEXECRESPONSE']._serialized_start=305
-  _globals['_TAKEEXECRESPONSE']._serialized_end=376
-  _globals['_RUNEXECSERVICE']._serialized_start=378
-  _globals['_RUNEXECSERVICE']._serialized_end=468
-  _globals['_HOSTEXECSERVICE']._serialized_start=470
-  _globals['_HOSTEXECSERVICE']._serialized_end=558
+  _globals['_EXECINRUNRESPONSE']._serialized_end=225
+  _globals['_TAKEEXECREQUEST']._serialized_start=227
+  _globals['_TAKEEXECREQUEST']._serialized_end=336
+  _globals['_TAKEEXECRESPONSE']._serialized_start=338
+  _globals['_TAKEEXECRESPONSE']._serialized_end=409
+  _globals['_RUNEXECSERVICE']._serialized_start=411
+  _globals['_RUNEXECSERVICE']._serialized_end=501
+  _globals['_HOSTEXECSERVICE']._serialized_start=503
+  _globals['_HOSTEXECSERVICE']._serialized_end=591
 # @@protoc_insertion_point(module_scope)

@@ -52,6 +52,12 @@ class ExecInRunResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESPONSE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """In place of an exit code: why it was refused, as a stable name for programs. Empty if it broke off."""
+    problem: _builtins.str
+    """In place of an exit code: why there is none, for people."""
     @_builtins.property
     def response(self) -> _exec_pb2.ExecResponse:
         """As the client gets it."""
@@ -60,10 +66,12 @@ class ExecInRunResponse(_message.Message):
         self,
         *,
         response: _exec_pb2.ExecResponse | None = ...,
+        reason: _builtins.str = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem", "reason", b"reason", "response", b"response"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -47,7 +47,8 @@ class RunExecServiceServicer:
     """
 
     def ExecInRun(self, request_iterator, context):
-        """Like ExecService.Exec, for a caller whom Submit has admitted.
+        """Like ExecService.Exec, for a caller whom Submit has admitted. The first response is empty, and Submit writes only
+        after it. The last has an exit code or a problem, since gRPC's asyncio calls lose their status if a write meets it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,9 @@ class RunExecServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RunExecServiceAsyncStub: ...
     ExecInRun: _grpc.StreamStreamMultiCallable[_run_exec_pb2.ExecInRunRequest, _run_exec_pb2.ExecInRunResponse]
-    """Like ExecService.Exec, for a caller whom Submit has admitted."""
+    """Like ExecService.Exec, for a caller whom Submit has admitted. The first response is empty, and Submit writes only
+    after it. The last has an exit code or a problem, since gRPC's asyncio calls lose their status if a write meets it.
+    """
 
 @_typing.type_check_only
 class RunExecServiceAsyncStub(RunExecServiceStub):
@@ -42,7 +44,9 @@ class RunExecServiceAsyncStub(RunExecServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ExecInRun: _aio.StreamStreamMultiCallable[_run_exec_pb2.ExecInRunRequest, _run_exec_pb2.ExecInRunResponse]  # type: ignore[assignment]
-    """Like ExecService.Exec, for a caller whom Submit has admitted."""
+    """Like ExecService.Exec, for a caller whom Submit has admitted. The first response is empty, and Submit writes only
+    after it. The last has an exit code or a problem, since gRPC's asyncio calls lose their status if a write meets it.
+    """
 
 class RunExecServiceServicer(metaclass=_abc_1.ABCMeta):
     """An agent's part in ExecService. Internal: needs the services' credential."""
@@ -53,7 +57,9 @@ class RunExecServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_run_exec_pb2.ExecInRunRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_run_exec_pb2.ExecInRunResponse], _abc.AsyncIterator[_run_exec_pb2.ExecInRunResponse]]:
-        """Like ExecService.Exec, for a caller whom Submit has admitted."""
+        """Like ExecService.Exec, for a caller whom Submit has admitted. The first response is empty, and Submit writes only
+        after it. The last has an exit code or a problem, since gRPC's asyncio calls lose their status if a write meets it.
+        """
 
 def add_RunExecServiceServicer_to_server(servicer: RunExecServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

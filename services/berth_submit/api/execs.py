@@ -7,8 +7,6 @@ from collections import Counter
 
 import grpc
 from google.protobuf.message import DecodeError
-from google.rpc.error_details_pb2 import ErrorInfo
-from google.rpc.status_pb2 import Status
 
 from berth_api.v1.exec_pb2 import ExecRequest, ExecStart, TerminalSize
 from berth_api.v1.run_exec_pb2 import ExecInRunRequest
@@ -95,13 +93,21 @@ class ExecServicer:
             await asyncio.Event().wait()
 
         async def listen() -> None:
-            async for answer in call:
+            async for answer in answers:
+                if answer.problem:
+                    raise _explained(job_id, run.cluster, answer.reason, answer.problem)
                 await context.write(answer.response)
+                if answer.response.HasField("exit_code"):
+                    return
 
         try:
+            await anext(answers := aiter(call), None)
             await until_first_ends(speak(), listen())
         except grpc.aio.AioRpcError as error:
-            raise _explained(error, job_id, run.cluster) from None
+            if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                problem = f'the agent of cluster "{run.cluster}" is too old. Upgrade it.'
+                raise _explained(job_id, run.cluster, "NEEDS_UPGRADE", problem) from None
+            raise _explained(job_id, run.cluster, "", describe(error)) from None
         except grpc.aio.InternalError:
             pass  # The client has left in the middle of a write.
         finally:
@@ -146,13 +152,7 @@ async def _next_request(context: Context) -> ExecInRunRequest | None:
     return ExecInRunRequest(request=request)
 
 
-def _explained(error: grpc.aio.AioRpcError, job_id: int, cluster: str) -> Exception:
-    refusal = f"no command can run in job {job_id}"
-    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
-        return RefusedError("NEEDS_UPGRADE", f'{refusal}: the agent of cluster "{cluster}" is too old. Upgrade it.')
-    if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
-        info, packed = ErrorInfo(), error.trailing_metadata().get("grpc-status-details-bin")
-        for detail in Status.FromString(packed).details if isinstance(packed, bytes) else ():
-            detail.Unpack(info)
-        return RefusedError(info.reason, f"{refusal}: {describe(error)}")
-    return UnavailableError(f'the command in job {job_id} of cluster "{cluster}" broke off: {describe(error)}')
+def _explained(job_id: int, cluster: str, reason: str, problem: str) -> Exception:
+    if reason:
+        return RefusedError(reason, f"no command can run in job {job_id}: {problem}")
+    return UnavailableError(f'the command in job {job_id} of cluster "{cluster}" broke off: {problem}')

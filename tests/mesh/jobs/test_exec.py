@@ -122,6 +122,21 @@ def test_each_refusal_says_why(client):
             client.exec(group, command)
 
 
+@pytest.mark.parametrize(
+    ("place", "outcome"), [("here", 3), ("metal", 3), ("closed", "EXEC_IS_OFF"), ("paper", "NO_PROCESSES")]
+)
+def test_input_that_is_left_unread_hides_neither_the_exit_code_nor_a_refusal(mesh, client, place, outcome):
+    job_id = job_in(client, place)
+
+    async def outcomes():
+        async with berth.AsyncClient(state_dir=mesh.state_dir) as twin:
+            calls = (twin.exec(job_id, ["sh", "-c", "exit 3"], input=bytes(2**22)) for _ in range(20))
+            ends = await asyncio.gather(*calls, return_exceptions=True)
+        return {end.reason if isinstance(end, berth.BerthError) else end.exit_code for end in ends}
+
+    assert asyncio.run(outcomes()) == {outcome}
+
+
 def test_only_the_owner_and_administrators_get_in_and_only_while_their_token_lasts(mesh, client):
     token = make_token(mesh, "ann")
     with client_with(mesh, token) as ann, client_with(mesh, make_token(mesh, "bob")) as bob:
