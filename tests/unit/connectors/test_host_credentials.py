@@ -43,7 +43,7 @@ async def code_of(driver, call):
     async with grpc.aio.insecure_channel(driver.address) as channel:
         try:
             await call(channel)
-        except grpc.aio.AioRpcError as error:
+        except grpc.RpcError as error:
             return error.code()
     return OK
 
@@ -60,9 +60,14 @@ async def speaking_for(driver, name, secret):
     async def store(_):
         return CallStoreResponse()
 
+    def join():
+        # A blocking call, since an asyncio one loses its status if the hello meets the refusal.
+        with grpc.insecure_channel(driver.address) as channel:
+            next(OfferServiceStub(channel).Join(iter([hello]), metadata=bearer(secret)), None)
+
     driver.connector.store_route, driver.connector.muster._unstarted = store, lambda _: set()
     calls = (
-        lambda to: OfferServiceStub(to).Join(iter([hello]), metadata=bearer(secret)).read(),
+        lambda _: asyncio.to_thread(join),
         lambda to: HostStoreServiceStub(to).CallStore(CallStoreRequest(uid=uid), metadata=bearer(secret)),
         lambda to: HostStoreServiceStub(to).MeetGang(MeetGangRequest(uid=uid), metadata=bearer(secret)),
     )
