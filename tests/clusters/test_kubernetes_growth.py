@@ -24,9 +24,12 @@ def mesh(tmp_path_factory, control_plane):
     lab = common | {"name": "lab", "labels": {"for": "growth"}, "workerGroups": GROUPS}
     dry = common | {"name": "dry", "labels": {"for": "waiting"}, "schedulingDeadlineSeconds": 2}
     dry["workerGroups"] = [{"name": "none", "cpu": 32, "memory": "64Gi", "labels": {"size": "none"}, "max": 3}]
-    spare = simulated(folder, "spare", [("s", {"cpu": 16})], labels={"for": "waiting"})
+    spare = simulated(folder, "spare", [("s", {"cpu": 16})], labels={"for": "waiting", "has": "room"})
     with Mesh(folder, {"clusters": [lab, dry, spare]}) as mesh:
         wait_until(lambda: [each.ready for each in mesh.client().clusters()] == [True] * 3)
+        # That is Submit's view. To the Sampler, a cluster that it has not yet reached has no room.
+        probe = JobSpec(["true"], cluster_selector="has=room", annotations={"simulated.berth/duration": "0"})
+        reach(mesh.client(), mesh.client().submit(probe), "succeeded")
         yield mesh
 
 
