@@ -299,7 +299,7 @@ class MultiBind:
 
     async def _record_starts(self, cluster: str, reports: list[RunReport], spans: JobSpans) -> None:
         try:
-            await record_reports(self._tools.ledger, self._metrics, cluster, reports)
+            await record_reports(self._tools.ledger, self._metrics, cluster, reports, is_reply=True)
             for status, job_ids, _ in reports:
                 spans.end({"berth.result": status.phase.name.lower()}, job_ids)
         finally:

@@ -109,7 +109,9 @@ class _Session:
         reports = read_reports(messages)
         if not reports:
             return
-        unknown = await record_reports(self._ledger, self._metrics, self._cluster, reports, self._ledger_id)
+        unknown = await record_reports(
+            self._ledger, self._metrics, self._cluster, reports, self._ledger_id, is_reply=False
+        )
         if ended := [uid for status, _, uids in reports if status.phase is Phase.ENDED for uid in uids]:
             self._recorded.next().extend(ended)
         if unknown:
@@ -178,7 +180,7 @@ class _Session:
             reply = await self._agents.stop(self._cluster, request)
         else:
             reply = await self._agents.commit(self._cluster, pb.CommitRequest(job_ids=job_ids, uids=uids))
-        await record_reports(self._ledger, self._metrics, self._cluster, read_reports(reply.reports))
+        await record_reports(self._ledger, self._metrics, self._cluster, read_reports(reply.reports), is_reply=True)
 
     def _read_orders(self, transaction: Transaction) -> tuple[frozenset[str], list[OpenRun], pb.Holds]:
         unsettled = runs.unsettled_runs(transaction, self._cluster, _ASK_AGAIN_SECONDS)

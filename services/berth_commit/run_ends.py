@@ -18,10 +18,10 @@ def count_from_zero(service: Service) -> None:
 
 
 async def record_reports(
-    ledger: Ledger, metrics: Metrics, cluster: str, reports: Sequence[RunReport], ledger_id: str = ""
+    ledger: Ledger, metrics: Metrics, cluster: str, reports: Sequence[RunReport], ledger_id: str = "", *, is_reply: bool
 ) -> list[tuple[int, str]]:
     tally = runs.Tally() if metrics.enabled else None
-    strays = await ledger.write(runs.apply_reports, cluster, reports, ledger_id, tally=tally)
+    strays = await ledger.write(runs.apply_reports, cluster, reports, ledger_id, tally=tally, is_reply=is_reply)
     for (pool, reason), count in (tally or {}).items():
         metrics.count(ENDED, (pool, reason.name.lower()), count)
     return strays

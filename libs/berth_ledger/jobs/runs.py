@@ -129,12 +129,14 @@ def apply_reports(
     ledger_id: str = "",
     *,
     tally: Tally | None = None,
+    is_reply: bool = False,
 ) -> list[tuple[int, str]]:
     """Change the open runs that the reports name, and no other. Late and repeated reports change nothing.
 
     Return the jobs and UIDs of runs that are said to be alive, although the ledger has ended them or never had them.
     A caller that acts on this gives the `ledger_id` that it expects, since an address can come to lead elsewhere.
-    A `tally` is left with the runs that this ended.
+    A `tally` is left with the runs that this ended. A reply may be older than what the agent's stream has said, so it
+    leaves the message of a run that is already in its phase.
     """
     if tally is not None:
         tally.clear()  # A write may be run more than once.
@@ -166,7 +168,7 @@ def apply_reports(
                 seen_ended += named
             continue
         transition = Transition.START if status.phase is Phase.RUNNING else Transition.PLACE
-        advanced[transition] += _advance(transaction, rows, status)
+        advanced[transition] += _advance(transaction, rows, status, is_reply)
         if len(reports) > 1:
             open_by_uid.update((uid, (uid, run_id, max(phase, status.phase))) for uid, run_id, phase in rows)
         if len(rows) < len(named):
@@ -226,10 +228,10 @@ def _open_runs(transaction: Transaction, condition: str, *parameters: object) ->
     return [OpenRun(run_id // RUNS_PER_JOB, uid, why and EndReason(why)) for run_id, uid, why in rows]
 
 
-def _advance(transaction: Transaction, rows: list[Row], status: RunStatus) -> list[int]:
+def _advance(transaction: Transaction, rows: list[Row], status: RunStatus, is_reply: bool) -> list[int]:
     """Return the jobs whose runs had not come so far."""
     message = writes.storable(status.message) or None
-    if level := [run_id for _, run_id, phase in rows if phase == status.phase]:
+    if not is_reply and (level := [run_id for _, run_id, phase in rows if phase == status.phase]):
         transaction.execute(
             "UPDATE runs SET message = ? WHERE id IN ? AND coalesce(message, '') != ?", message, level, message or ""
         )

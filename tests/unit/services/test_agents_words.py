@@ -14,6 +14,7 @@ from berth_api.v1 import attempt_pb2, decision_pb2, fleet_pb2, move_choice_pb2, 
 from berth_api.v1 import cluster_agent_pb2 as pb
 from berth_api.v1.tunnel_pb2 import Route
 from berth_commit.agents import Agents as CommitAgents
+from berth_commit.run_ends import record_reports
 from berth_core.errors import RefusedError, UnavailableError
 from berth_core.model import Node, Phase, RunStatus, Shape
 from berth_core.placement.sampling import Sample
@@ -141,6 +142,20 @@ def test_a_report_changes_no_run_of_another_cluster(books):
     books.record(job, "uid")
     books.write(runs.apply_reports, "west", [(RunStatus(Phase.GONE, node="elsewhere"), [job], ["uid"])])
     assert (books.read(runs.open_runs, "east"), books.job(job).runs[0].node) == ([runs.OpenRun(job, "uid")], "n")
+
+
+def test_a_late_reply_to_a_start_keeps_the_streams_word_on_why_a_run_waits(books):
+    (job,) = books.submit()
+    books.record(job, "uid")
+
+    def message_after(words, is_reply):
+        reports = [(RunStatus(Phase.PLACED, message=words), [job], ["uid"])]
+        books.run(record_reports(books.ledger, Mock(enabled=False), "east", reports, is_reply=is_reply))
+        return books.job(job).runs[0].message
+
+    assert message_after("the pod has a gate", is_reply=False) == "the pod has a gate"
+    assert message_after("", is_reply=True) == "the pod has a gate"
+    assert not message_after("", is_reply=False)
 
 
 @pytest.mark.parametrize("time", [math.inf, math.nan, 1e18, -1e18])
