@@ -5,6 +5,7 @@ None waits for a length of time, and none knows whether its bug is there: it wai
 
 import asyncio
 import itertools
+import re
 import time
 
 from berth_api.v1 import admin_pb2, job_pb2, submit_pb2
@@ -100,7 +101,9 @@ async def the_reply_to_a_start_is_withheld(stage):
     entries = len(stage.journal())
 
     def commit_has_reacted():
-        return len(stage.journal()) > entries + 1 or "work failed: no answer in time" in stage.fleet.log(commit)
+        # The holder of the cluster's lease may be the first to ask for the start.
+        gave_up = re.search(r"(work failed|runs of cluster cluster-0): no answer in time", stage.fleet.log(commit))
+        return len(stage.journal()) > entries + 1 or gave_up
 
     with stage.fleet.traps.holding("after-start"):
         job = await stage.submit()

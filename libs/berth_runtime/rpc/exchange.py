@@ -43,7 +43,7 @@ class _Stream:
 
 class Exchange:
     """The stream is only a short cut. What it does not answer is asked again as a call of its own, in the time that
-    is left, and every error is that call's. Each of the calls is safe to repeat.
+    is left, and every error but a timeout is that call's. Each of the calls is safe to repeat.
     """
 
     def __init__(self, channel: grpc.aio.Channel) -> None:
@@ -66,7 +66,10 @@ class Exchange:
 
     async def round_trip(self, timeout: float) -> float | None:
         """Return the seconds that the agent takes to answer an empty request, if it does."""
-        response, left = await self._ask(pb.ExchangeRequest(), timeout)
+        try:
+            response, left = await self._ask(pb.ExchangeRequest(), timeout)
+        except grpc.aio.AioRpcError:
+            return None
         return timeout - left if response.id else None
 
     async def _ask(self, request: pb.ExchangeRequest, timeout: float) -> tuple[pb.ExchangeResponse, float]:
@@ -83,9 +86,12 @@ class Exchange:
                 async with stream.writing:
                     await stream.call.write(request)
                 response = await answer
-        except (TimeoutError, *_BROKEN):
+        except (TimeoutError, *_BROKEN) as error:
             stream.is_open = False
             stream.reader.cancel()  # An agent that has stalled need not work through what nobody waits for.
+            if isinstance(error, TimeoutError):  # gRPC would still send a call that has no time left.
+                empty = grpc.aio.Metadata()
+                raise grpc.aio.AioRpcError(grpc.StatusCode.DEADLINE_EXCEEDED, empty, empty) from None
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise  # Otherwise it is gRPC's way to say that the stream was cancelled.

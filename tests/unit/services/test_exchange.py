@@ -113,6 +113,17 @@ def test_a_call_that_is_not_answered_in_time_fails_and_the_rest_of_its_stream_is
     asyncio.run(scenario())
 
 
+def test_a_call_whose_time_is_up_is_not_asked_again():
+    async def scenario():
+        async with connected() as (_, ask):
+            with pytest.raises(grpc.aio.AioRpcError) as caught:
+                await ask("slow", 0.01)  # As a call of its own, it would be answered at once.
+            assert caught.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+
+    for _ in range(30):
+        asyncio.run(scenario())
+
+
 def test_a_caller_that_leaves_loses_no_answer_of_another():
     async def scenario():
         async with connected() as (agent, ask):
