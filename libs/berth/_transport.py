@@ -2,7 +2,9 @@
 
 import copy
 import itertools
+import threading
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -19,6 +21,7 @@ class Transport:
     def __init__(self, contact: Contact) -> None:
         self.contact = contact
         self._channels: list[grpc.Channel] = []
+        self._interrupted: list[grpc.Channel] = []
         self._stubs: dict[tuple[Endpoint, type], Any] = {}
 
     def another(self) -> "Transport":
@@ -29,10 +32,13 @@ class Transport:
         self.contact.closed = True
         while self._channels:
             self._channels.pop().close()
+        while self._interrupted:
+            threading.Thread(target=self._interrupted.pop().close, daemon=True).start()  # It may never return.
 
     def call(self, method: str, request: Any, *, deadline: float | None = None) -> Any:
         operation = Operation(self.contact, deadline, request_id=getattr(request, "request_id", ""))
-        return self._repeat(operation, lambda: self._invoke(operation, method, request, CALL_SECONDS))
+        with self._interruptible():
+            return self._repeat(operation, lambda: self._invoke(operation, method, request, CALL_SECONDS))
 
     def pages(self, method: str, request: Any, *, deadline: float | None = None) -> Iterator[Any]:
         while True:
@@ -57,13 +63,14 @@ class Transport:
                 call = None
                 raise
 
-        try:
-            while (response := self._repeat(operation, read)) is not None:
-                request.cursor = response.cursor or request.cursor
-                yield response
-        finally:
-            if call is not None:
-                call.cancel()
+        with self._interruptible():
+            try:
+                while (response := self._repeat(operation, read)) is not None:
+                    request.cursor = response.cursor or request.cursor
+                    yield response
+            finally:
+                if call is not None:
+                    call.cancel()
 
     def converse(
         self, method: str, first: Any, rest: Iterator[Any], *, deadline: float | None = None
@@ -74,29 +81,44 @@ class Transport:
 
             self.call("WhoAmI", WhoAmIRequest(), deadline=deadline)
         operation, call = Operation(self.contact, deadline), None
-        try:
-            call = self.begin(operation, method, first, rest)
-            yield from call
-        except grpc.RpcError as error:
-            self.contact.is_transient(error)  # So that the next call looks for the mesh again.
-            raise operation.failure(error) from None
-        finally:
-            if call is not None:
-                call.cancel()
+        with self._interruptible():
+            try:
+                call = self.begin(operation, method, first, rest)
+                yield from call
+            except grpc.RpcError as error:
+                self.contact.is_transient(error)  # So that the next call looks for the mesh again.
+                raise operation.failure(error) from None
+            finally:
+                if call is not None:
+                    call.cancel()
 
     def begin(self, operation: Operation, method: str, first: Any, rest: Iterator[Any]) -> Any:
         return self._invoke(operation, method, first, None, itertools.chain([first], rest))
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """What a signal's handler raises can leave one of gRPC's locks held for good, so later calls dial anew."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit, RuntimeError) as error:
+            # If it lands just as a wait has let go of its lock, the failed release hides it.
+            cause = error.__context__ if isinstance(error, RuntimeError) else error
+            if not isinstance(cause, KeyboardInterrupt | SystemExit):
+                raise
+            self._interrupted += self._channels
+            self._channels, self._stubs = [], {}
+            raise cause from None
 
     def _invoke(self, operation: Operation, method: str, request: Any, longest: float | None, whole: Any = None) -> Any:
         if (session := self.contact.locator.session) and session.is_due():
             session.refresh()
         endpoint = operation.begin_attempt()
         key = (endpoint, stub_type(request))
-        if key not in self._stubs:
+        if (stub := self._stubs.get(key)) is None:
             channel = dial(endpoint, grpc.insecure_channel, grpc.secure_channel)
             self._channels.append(channel)
-            self._stubs[key] = key[1](channel)
-        rpc = getattr(self._stubs[key], method)
+            stub = self._stubs[key] = key[1](channel)
+        rpc = getattr(stub, method)
         return rpc(whole or request, metadata=endpoint.metadata, timeout=operation.timeout(longest))
 
     def _repeat(self, operation: Operation, attempt: Callable[[], T]) -> T:

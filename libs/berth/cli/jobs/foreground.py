@@ -2,6 +2,7 @@
 
 import math
 import signal
+import threading
 import time
 from collections.abc import Callable
 
@@ -48,6 +49,7 @@ def _interrupt_on_signals() -> None:
         nonlocal latest
         if time.monotonic() - latest > _ECHO_SECONDS:
             latest = time.monotonic()
+            threading.excepthook = lambda _: None  # gRPC's thread can trip over the read that this cuts short.
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGINT, interrupt)
