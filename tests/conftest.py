@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.mesh import Mesh
 
+pytest.register_assert_rewrite("tests.support.connector_contract")
 # Only the tests of containers use an engine, and they bring their own.
 os.environ["BERTH_CONTAINER_ENGINE"] = "none"
 # A shell's background job ignores Ctrl-C, and would pass that on to the commands that tests interrupt.

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 import pytest
 import uvloop
 
-from berth_connectors.interface import FoundRun, GangPlace, Launch, RefusalKind, RunTemplate
+from berth_connectors.interface import FoundRun, GangPlace, Launch, Refusal, RefusalKind, RunTemplate
 from berth_core.model import GPU, GPU_SHARE, NO_SLOT, WHOLE_GPU, Ability, EndReason, Phase, Rules, Shape
 
 SMALL = Shape((("cpu", 10), ("memory", 2**20), ("pods", 1)))
@@ -130,7 +130,11 @@ class Driver(ABC):
             self.launch(pod)._replace(gang=GangPlace(gang_id, rank, len(pods))) for rank, pod in enumerate(pods)
         ]
         results = await self.connector.create(launches)
-        self.uids += [result for result in results if isinstance(result, str)]
+        uids = [result for result in results if isinstance(result, str)]
+        self.uids += uids
+        if isinstance(results[0], Refusal) and results[0].message.endswith("of the host is in use"):
+            await self.call("abort", *uids)  # Another program had the port that was drawn, and Commit would try again.
+            return await self.create_gang(*pods)
         return results
 
     async def call(self, method, *uids):

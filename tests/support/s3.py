@@ -27,12 +27,12 @@ _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") f
 
 
 def _free_ports(count):
-    """Below those that the kernel hands out, since the server takes a while to bind them."""
+    """Below those that the kernel hands out, since the server takes a while to bind them, and apart from Berth's."""
     ports = []
     with ExitStack() as held:
         while len(ports) < count:
             with suppress(OSError):
-                listener = held.enter_context(socket.create_server(("127.0.0.1", random.randrange(20_000, 30_000))))
+                listener = held.enter_context(socket.create_server(("127.0.0.1", random.randrange(30_200, 31_000))))
                 ports.append(listener.getsockname()[1])
     return ports
 
