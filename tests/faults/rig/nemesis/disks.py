@@ -25,6 +25,8 @@ _turns = itertools.count()
 
 @functools.cache
 def can_mount():
+    if not shutil.which("mount"):
+        return False
     with tempfile.TemporaryDirectory() as folder:
         if subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], capture_output=True, check=False).returncode:
             return False
