@@ -51,5 +51,6 @@ def test_every_promise_holds_through_one_fault_of_each_kind(tmp_path, ledger):
     if ledger == "postgresql":
         pods = pod_rules.tally(Facts(saved))
         assert all(pods[kind] for kind in ("completed", "failed", "cancelled", "in gangs"))
-    max(saved["accounting"]["after retention"], key=lambda row: row["gpu_hours"])["gpu_hours"] *= 1.002
+    for row in saved["accounting"]["after retention"]:  # All, since a cluster whose clock jumped has a wider margin.
+        row["gpu_hours"] *= 1.002
     assert list(check(saved)) == ["misaccounted"]
