@@ -12,6 +12,7 @@ const [view, lines, status, empty, earlierButton, laterButton, endButton] = "vie
 let earlier = null; // The place before which there are more rows.
 let characters = 0;
 let wasAtEnd = false;
+let width = view.offsetWidth; // As of the last resize that was dealt with.
 let state = "following"; // Or "ended", or "paused" while the page lacks the log's end.
 let stop = () => {};
 let turn = 0; // An answer is dropped if the reader has asked for something else since.
@@ -58,7 +59,7 @@ function show(problem) {
 }
 
 function offerEnd() {
-  wasAtEnd = isAtEnd();
+  wasAtEnd = isAtEnd() || (wasAtEnd && width !== view.offsetWidth); // Then the lines moved, and not the reader.
   endButton.hidden = state !== "paused" && wasAtEnd;
 }
 
@@ -149,7 +150,10 @@ earlierButton.onclick = showEarlier;
 laterButton.onclick = showLater;
 endButton.onclick = () => (state === "paused" ? follow(false) : toEnd(), view.focus());
 view.addEventListener("scroll", offerEnd);
-new ResizeObserver(() => wasAtEnd && state !== "paused" && toEnd()).observe(view); // Lines wrap anew.
+new ResizeObserver(() => {
+  width = view.offsetWidth;
+  wasAtEnd && state !== "paused" ? toEnd() : offerEnd(); // Lines wrap anew.
+}).observe(view);
 document.addEventListener("updated", () => state === "ended" && follow(true)); // The job may have been retried.
 
 if (at) {
