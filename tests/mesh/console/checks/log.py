@@ -48,7 +48,7 @@ def test_a_log_says_how_its_job_ended_and_keeps_its_end_in_a_smaller_window(user
     # The browser may report the scroll to the end only after the lines have wrapped anew.
     user_page.locator("#log-view").evaluate("view => { onresize = () => view.dispatchEvent(new Event('scroll')) }")
     user_page.set_viewport_size(PHONE)
-    expect(user_page.locator("#log-lines > div").last).to_be_in_viewport()
+    expect(user_page.locator("#log-lines > div").last).to_be_in_viewport(ratio=0.9)
 
 
 def test_following_resumes_leaves_the_reader_alone_and_ends_with_the_session(new_page, site, user_client, tmp_path):
