@@ -198,7 +198,8 @@ async def test_a_container_that_its_engine_stops_is_lost_though_it_would_exit_0(
             shim.suspend()
         engine.stop()
         engine.start()
-        shim.resume()
+        if way != "engine":  # Otherwise it may have ended with its run.
+            shim.resume()
     assert (await driver.reach(uid, Phase.ENDED)).reason == EndReason.NODE_LOST
 
 
