@@ -54,6 +54,7 @@ class QueueCache:
         self._sort = sort
         self._cursor = 0
         self._applied = 0  # The last event that the queue reflects.
+        self._active_from: int | None = None  # The event that a pool which has been started waits to reflect.
         self._advanced = asyncio.Event()
         self._reading_holds = asyncio.Lock()
 
@@ -77,6 +78,7 @@ class QueueCache:
             finish(self._add(rows))
             if len(rows.jobs) < _LOAD_PAGE:
                 self.is_loaded = True
+                self._activate_if_due()
                 return
             last = rows.jobs[-1][0]
 
@@ -125,7 +127,14 @@ class QueueCache:
                 finish(self._add(lane.divert(rows, queue.ranking.waiting, queue.ranking.running)))
             self._after_changes()
             self._applied = self._cursor
+            self._activate_if_due()
             self._advanced.set()
+
+    def _activate_if_due(self) -> None:
+        """Not before it has the jobs that came while it was paused, or the room would go to those it had first."""
+        if self._active_from is not None and self._applied >= self._active_from:
+            self.active, self._active_from = True, None
+            self.changed.set()
 
     async def _follow_slow_lane(self) -> None:
         lane = self._slow_lane
@@ -221,7 +230,10 @@ class QueueCache:
 
     async def _read_policy(self) -> None:
         state, shares, quotas = await self.store.ledger.read(queue_rows.policy, self.pool.name)
-        self.active = state is PoolState.ACTIVE
+        if state is not PoolState.ACTIVE:
+            self.active, self._active_from = False, None
+        elif not self.active and self._active_from is None:
+            self._active_from = await self.store.ledger.read(event_log.latest)
         policy = self.queue.ranking.policy
         self.queue.set_policy(policy._replace(shares=shares, quotas=quotas, dru_mode=self.pool.dru_mode))
         self.changed.set()

@@ -13,7 +13,9 @@ from berth_ledger.events.feed import EventFeed
 from berth_ledger.idempotency import Request
 from berth_ledger.jobs import cancels, writes
 from berth_ledger.jobs.templates import TemplateCache
+from berth_ledger.sharing import pools
 from berth_runtime.config.schema import Pool
+from berth_runtime.tasks import until_first_ends, wait_for_event
 from berth_submit.pool.queue_cache import QueueCache
 from berth_submit.pool.slow_lane import MANY_TEMPLATES
 from berth_submit.store import Store
@@ -121,5 +123,26 @@ def test_freed_room_is_not_handed_out_while_its_last_user_still_ranks_as_holding
             await books.ledger.write(cancels.cancel, [ending], "ada", "")
             await scene.until(lambda: ending not in scene.queue)
             assert backoff.capacity_generation == before + 1
+
+    books.run(scenario())
+
+
+def test_a_pool_that_is_started_places_nothing_until_it_has_the_jobs_that_came_before(books):
+    async def scenario():
+        await books.ledger.write(pools.store, [Pool(name="main")], "main")
+        await books.ledger.write(pools.set_state, "main", pools.PoolState.PAUSED)
+        scene, sizes = Scene(books.ledger), []
+        await scene.cache.load()
+        assert not scene.cache.active
+        await scene.submit("ada", 300)
+        await books.ledger.write(pools.set_state, "main", pools.PoolState.ACTIVE)
+
+        async def dispatch():
+            while not scene.cache.active:
+                await wait_for_event(scene.cache.changed, None)
+            sizes.append(len(scene.queue))
+
+        await until_first_ends(scene.feed.follow(), scene.cache.follow(), dispatch())
+        assert sizes == [300]
 
     books.run(scenario())
