@@ -22,7 +22,9 @@ def _sightings(facts):
                 "input": [_output(facts, earlier) if earlier else ""],
                 "checkpoint": [""],
             }
-            for run in runs:
+            # In the ledger's order, since a run that was given up may start after its successor.
+            numbers = {told["uid"]: number for number, told in enumerate(facts.jobs[job_id]["runs"])}
+            for run in sorted(runs, key=lambda run: numbers.get(run.uid, len(numbers))):
                 if run.uid in noted:
                     yield run, noted[run.uid], due
                 if files["checkpoint"]:  # A run that was cut short may or may not have left one.
