@@ -247,16 +247,21 @@ Global___InputPart: _TypeAlias = InputPart  # noqa: Y015
 
 @_typing.final
 class DescribeRunFiles(_message.Message):
-    """Says nothing."""
+    """Asks about a run's files."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    LIMITS_ONLY_FIELD_NUMBER: _builtins.int
+    limits_only: _builtins.bool
+    """Ask only what it may store. A run that has ended is refused the rest, so that it cannot start without its files."""
     def __init__(
         self,
+        *,
+        limits_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limits_only", b"limits_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

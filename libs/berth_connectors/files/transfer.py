@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from berth_api.v1.files_pb2 import Archive, FindChunksRequest, WriteChunkRequest
+from berth_api.v1.files_pb2 import Archive, ArchiveLimits, FindChunksRequest, WriteChunkRequest
 from berth_api.v1.store_relay_pb2 import (
     CallStoreRequest,
     CallStoreResponse,
@@ -64,6 +64,9 @@ class Transfer(NamedTuple):
 
     async def describe(self) -> CallStoreResponse:
         return await self._call(CallStoreRequest(describe=DescribeRunFiles()))
+
+    async def limits(self) -> ArchiveLimits:
+        return (await self._call(CallStoreRequest(describe=DescribeRunFiles(limits_only=True)))).limits
 
     async def read(self, digest: str, holder_id: int = 0) -> bytes:
         async def fetch() -> bytes:
@@ -145,7 +148,7 @@ class Transfer(NamedTuple):
         return note
 
     async def _send(self, folder: Folder, globs: Globs | None) -> tuple[str, str]:
-        limits = (await self.describe()).limits
+        limits = await self.limits()
 
         def pack_all(wait: "_Wait") -> tuple[str, str]:
             found = scan(folder.path, limits, globs, folder.seen_at)

@@ -56,8 +56,7 @@ class NodeCalls:
         kind = call.WhichOneof("call")
         if kind not in ("list_input", "read_digest"):
             return ""
-        if run.has_ended:  # Its job may have gone on elsewhere.
-            raise RefusedError("RUN_ENDED", f"run {run.number} of job {run.job_id} has ended, and can only store files")
+        _require_open(run)
         if kind == "list_input":
             return "inputs"
         digest = checked_digest(call.read_digest)
@@ -81,6 +80,8 @@ class NodeCalls:
     async def _answer(self, run: RunFiles, call: CallStoreRequest) -> CallStoreResponse:
         kind, ledger = call.WhichOneof("call"), self._store.ledger
         if kind == "describe":
+            if call.describe.limits_only:
+                return CallStoreResponse(limits=self._archives.limits)
             return await self._describe(run)
         if kind == "list_input":
             found, start = await ledger.read(inputs.parts, run.job_id, call.list_input.name, call.list_input.start)
@@ -106,8 +107,7 @@ class NodeCalls:
         return CallStoreResponse()
 
     async def _describe(self, run: RunFiles) -> CallStoreResponse:
-        if run.has_ended:
-            return CallStoreResponse(limits=self._archives.limits)
+        _require_open(run)
         answer = CallStoreResponse(upload=run.settings.upload, limits=self._archives.limits)
         if run.settings.inputs:
             answer.inputs.extend(await self._store.ledger.read_briefly(inputs.of_job, run.job_id))
@@ -128,6 +128,11 @@ class NodeCalls:
         for role, digest in ((Role.CHECKPOINT, stored.checkpoint), (Role.RESULTS, stored.results)):
             if digest:
                 await self._archives.accept(run.owner, digest, functools.partial(_keep, run, role))
+
+
+def _require_open(run: RunFiles) -> None:
+    if run.has_ended:  # Its job may have gone on elsewhere.
+        raise RefusedError("RUN_ENDED", f"run {run.number} of job {run.job_id} has ended, and can only store files")
 
 
 def _keep(run: RunFiles, role: Role, transaction: Transaction, archive_id: int) -> None:

@@ -1,6 +1,7 @@
 """The store's rules, on a real ledger and a real folder, with a clock that the tests move."""
 
 import contextlib
+import functools
 import hashlib
 import random
 import stat
@@ -11,6 +12,8 @@ import pytest
 
 from berth_api.v1.files_pb2 import Archive, ArchiveIndex, FindChunksRequest, WriteChunkRequest
 from berth_api.v1.store_relay_pb2 import CallStoreRequest, DescribeRunFiles, ListInputParts, RunArchives
+from berth_connectors.files.carrier import Cargo, Carrier, StoreAccess
+from berth_connectors.files.keeper import RunFiles
 from berth_core.errors import NotFoundError, RefusedError, UnavailableError
 from berth_core.lifecycle.dependencies import Dependency, DependencyKind
 from berth_core.model import EndReason, GroupPolicy, Phase, Template
@@ -289,7 +292,8 @@ def test_an_earlier_run_may_record_late_but_never_over_a_later_one(world):
 def test_a_run_that_has_ended_reads_nothing_and_no_run_reads_what_a_later_one_stores(world):
     job = world.submit(world.upload(b"code"))
     world.end(ended := world.start(job), EndReason.PREEMPTED)
-    described = world.call(ended, describe=DescribeRunFiles())
+    assert "has ended" in world.call(ended, describe=DescribeRunFiles()).problem
+    described = world.call(ended, describe=DescribeRunFiles(limits_only=True))
     assert (described.upload, described.limits.ByteSize() > 0) == ("", True)
     assert "has ended" in world.call(ended, read_digest=sha(b"code")).problem
 
@@ -298,6 +302,16 @@ def test_a_run_that_has_ended_reads_nothing_and_no_run_reads_what_a_later_one_st
     world.end(second, EndReason.PREEMPTED)
     world.store(world.start(job), "checkpoint", b"later")
     assert world.call(second, read_digest=sha(b"later")).refused
+
+
+def test_a_run_that_was_given_up_before_its_fetch_does_not_start_without_its_files(world, tmp_path):
+    job, uid = world.start(world.submit(world.upload(b"code")))
+    world.end((job, uid), EndReason.GIVEN_UP)
+    carrier = Carrier(tmp_path, StoreAccess(functools.partial(world.nodes.answer, "east")), tmp_path, lambda _: None)
+    cargo = Cargo(RunFiles(job, str(tmp_path / uid / "work")), fetches=True)
+    end = world.run(carrier.fetch(uid, cargo, lambda _: None))
+    assert end.reason is EndReason.START_FAILED
+    assert f"run 1 of job {job} has ended" in end.message
 
 
 def test_a_run_cannot_read_another_jobs_archive_by_recording_it_as_its_checkpoint(world):

@@ -103,7 +103,7 @@ class Courier:
         if self._limits is None:
             with contextlib.suppress(TimeoutError, InputError, UnavailableError):
                 async with asyncio.timeout(_DESCRIBE_SECONDS):
-                    self._limits = (await self.keeper.transfer(run.uid, RunFiles(run.job_id)).describe()).limits
+                    self._limits = await self.keeper.transfer(run.uid, RunFiles(run.job_id)).limits()
         if self._limits is None:
             disk = await asyncio.to_thread(shutil.disk_usage, self._state_dir)
             return ArchiveLimits(max_entries=_ENTRIES_UNTIL_TOLD, max_bytes=disk.free)
