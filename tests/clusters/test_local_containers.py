@@ -114,6 +114,34 @@ async def test_each_way_to_fail_has_its_reason(driver):
     assert late.reason == EndReason.TIME_LIMIT
 
 
+@pytest.fixture
+def docker_hears_late(tmp_path, docker, monkeypatch):
+    """Its `inspect` answers as it does when the container's exit has overtaken the news of the kill."""
+    real = shutil.which("docker", path=docker.env["PATH"])
+    (client := tmp_path / "late" / "docker").parent.mkdir()
+    client.write_text(
+        f"""#!/bin/sh
+        [ "$2" = inspect ] || exec {real} "$@"
+        {real} "$@" | sed 's/"OOMKilled":true/"OOMKilled":false/'"""
+    )
+    client.chmod(0o755)
+    monkeypatch.setitem(docker.env, "PATH", f"{client.parent}{os.pathsep}{docker.env['PATH']}")
+
+
+@pytest.mark.usefixtures("docker_hears_late")
+@with_docker
+@with_open_driver
+async def test_a_kill_for_memory_is_named_though_docker_hears_of_it_after_the_exit(driver):
+    hungry, limits = "head -c 200000000 /dev/zero | tail", {"limits": {"memory": "24Mi"}}
+    pods = [pod(script, resources=limits) for script in (hungry, f"{hungry} || exit 3", "exit 137")]
+    ends = [status for status, _ in await asyncio.gather(*(ending(driver, each) for each in pods))]
+    assert [(end.reason, end.exit_code) for end in ends] == [
+        (EndReason.OUT_OF_MEMORY, 137),
+        (EndReason.OUT_OF_MEMORY, 3),
+        (EndReason.FAILED, 137),
+    ]
+
+
 @with_open_driver
 async def test_a_container_outlives_the_agent_and_gets_its_grace(driver, podman):
     uid = await ready(driver, pod("trap 'echo bye; exit 7' TERM; echo ready; sleep 300 & wait"))

@@ -15,6 +15,7 @@ _CREATION_LOG = "creation.log"  # Keeps a pull's progress out of the job's log. 
 _LONGEST_ERROR = 2000
 _ENGINE_SECONDS = 60
 _KILLED = 137
+_LATE_NEWS_SECONDS = 0.5  # Docker may hear of a kill for memory after the exit, and then leaves it out of `inspect`.
 _RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 5
 
@@ -101,16 +102,19 @@ class ContainerJob(shim.Job):
                 reason = "COMPLETED"
             elif state["OOMKilled"] or os.path.exists(_OUT_OF_MEMORY_MARK):
                 reason = "OUT_OF_MEMORY"
-            elif self.exit_code == _KILLED and "OciVersion" not in state and self._docker_stopped_it(started_at):
-                return "NODE_LOST", self.exit_code, started_at, "the container engine stopped it"
+            elif "OciVersion" not in state:  # Podman has no daemon that could hear late, or be restarted.
+                events = self._docker_events(started_at)
+                if b"oom" in events:
+                    reason = "OUT_OF_MEMORY"
+                elif self.exit_code == _KILLED and (b"kill" in events or b"die" not in events):
+                    return "NODE_LOST", self.exit_code, started_at, "the container engine stopped it"
         return reason, self.exit_code, started_at, shim.explain(reason, self._time_limit)
 
-    def _docker_stopped_it(self, started_at: float) -> bool:
-        """An engine that did not see the container die has been restarted since. Podman has no daemon to restart."""
-        span = f"--since={started_at:.3f}", f"--until={time.time():.3f}"
+    def _docker_events(self, started_at: float) -> list[bytes]:
+        """An engine that did not see the container die has been restarted since."""
+        span = f"--since={started_at:.3f}", f"--until={time.time() + _LATE_NEWS_SECONDS:.3f}"
         events = self._handle.ask("events", *span, f"--filter=container={self._handle.name}", "--format={{.Action}}")
-        actions = (events or b"").split()
-        return b"kill" in actions or b"die" not in actions
+        return (events or b"").split()
 
     def _create(self, began: float) -> str:
         """Return how the client ended. Its error, or its warnings, go to the log."""
